@@ -1,0 +1,1 @@
+"""The functional ATen graph, and the passes over it."""

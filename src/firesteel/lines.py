@@ -1,0 +1,33 @@
+"""Places in the user's source, which guards, graph nodes and kernels carry with them."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from typing import NamedTuple
+
+
+class UserLine(NamedTuple):
+    """Prints as `model.py:41 in forward`."""
+
+    file: str
+    number: int
+    function: str
+
+    def __str__(self) -> str:
+        text = f"{os.path.basename(self.file)}:{self.number} in {self.function}"
+        # This lands in comments of generated code, where a line break would end the comment.
+        return text if text.isprintable() else ascii(text)
+
+
+Stack = tuple[UserLine, ...]  # outermost call first
+
+
+def format_stack(stack: Stack) -> str:
+    """Lay a stack out as a traceback does, with the source of each line."""
+    rows = []
+    for line in stack:
+        rows.append(f'  File "{line.file}", line {line.number}, in {line.function}')
+        if text := linecache.getline(line.file, line.number).strip():
+            rows.append(f"    {text}")
+    return "\n".join(rows)

@@ -1,0 +1,1 @@
+"""The loop IR: lowering, fusion and the memory plan."""

@@ -1,0 +1,1 @@
+"""What the compiler tells its user: logs, counters and timings."""

@@ -1,0 +1,1 @@
+"""What a compiled call needs: guards, dispatch and loaded code. It imports no compiler stage."""

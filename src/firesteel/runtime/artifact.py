@@ -1,0 +1,42 @@
+"""Compiled code as plain data, which loads without any compiler stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firesteel.runtime.generated import execute
+
+Run = Callable[..., tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """Python source that defines `run(*inputs)`, and the values of the global names that it uses."""
+
+    source: str
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    parts: Mapping[str, Artifact] = field(default_factory=dict)  # each is bound to its own `run`
+    live: Mapping[str, object] = field(default_factory=dict)  # objects of this process: not portable
+
+    def load(self) -> Run:
+        parts = {name: part.load() for name, part in self.parts.items()}
+        run: Run = execute(self.source, "graph", {"torch": torch, **self.constants, **parts, **self.live})["run"]
+        return run
+
+
+@dataclass
+class CompiledGraph:
+    """What a back end makes of one captured graph.
+
+    A call is a transaction: it returns the graph's outputs, or raises with nothing changed that the
+    user can see (inputs, random state, grad and autocast modes).
+    """
+
+    run: Run
+    artifact: Artifact | None = None  # loads to `run`
+    written: frozenset[int] = frozenset()  # positions of the inputs that it writes
+    trial: Run | None = None  # serves the first call in place of `run`, and may replace `run`

@@ -1,0 +1,1 @@
+"""Native vector code through LLVM."""
