@@ -115,6 +115,13 @@ class Builder(Function):
         may_trap = symbol in ("//", "%") and not is_float and (b.number is None or b.number <= 0)
         return Value(self, a.dtype, a.lanes, *self.define(text, a, b, floor=self.depth if may_trap else None))
 
+    def divide(self, dividend: Index, divisor: Index) -> Value:
+        """`//` of numbers that are not negative. It is faster and never traps: a divisor of 0 counts as 1."""
+        a, b = self.alike(dividend, divisor)
+        if b.number is None:
+            b = self.splat(self.select(b.eq(0), 1, b), a.lanes)
+        return a if b.number in (0, 1) else self.pure(a.dtype, a.lanes, f"udiv {a}, {b.name}", a, b)
+
     def compare(self, relation: str, left: Operand, right: Operand) -> Value:
         a, b = self.alike(left, right)
         if a.dtype in HALVES:
@@ -293,8 +300,12 @@ class Builder(Function):
         flags = (self.value(flag, torch.int32) for flag in (int(write), 4 - level, 1))
         self.call("llvm.prefetch.p0", pointer, *flags, declare=True)
 
-    def stack(self, dtype: torch.dtype, count: int) -> Pointer:
-        """Scratch on the stack, aligned to a cache line. Keep it to a few kilobytes."""
+    def stack(self, dtype: torch.dtype, count: Index) -> Pointer:
+        """Scratch on the stack, aligned to a cache line. Keep it to a few kilobytes, and out of loops if not static."""
+        if isinstance(count, Value):
+            name = self.fresh()
+            self.emit(f"{name} = alloca {type_text(stored_as(dtype))}, {count}, align 64")
+            return Pointer(self, dtype, name, self.depth)
         return Pointer(self, dtype, self.allocate(f"[{count} x {type_text(stored_as(dtype))}]"), 0)
 
     def table(self, numbers: Sequence[float], dtype: torch.dtype) -> Pointer:
@@ -310,10 +321,10 @@ class Builder(Function):
 
     def atomic_add(self, pointer: Pointer, amount: Index) -> Value:
         """Add, and give what was there before."""
-        return self.effect(pointer.dtype, 1, f"atomicrmw add {pointer}, {self.value(amount, pointer.dtype)} acq_rel")
+        return self.effect(pointer.dtype, 1, f"atomicrmw add {pointer}, {self.value(amount, pointer.dtype)} seq_cst")
 
     def atomic_load(self, pointer: Pointer) -> Value:
-        text = f"load atomic {type_text(pointer.dtype)}, {pointer} acquire, align {pointer.dtype.itemsize}"
+        text = f"load atomic {type_text(pointer.dtype)}, {pointer} seq_cst, align {pointer.dtype.itemsize}"
         return self.effect(pointer.dtype, 1, text)
 
     def atomic_store(self, pointer: Pointer, value: Index) -> None:

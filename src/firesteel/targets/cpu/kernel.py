@@ -1,0 +1,113 @@
+"""The calling convention of a kernel, and what it can ask of the driver.
+
+A kernel is `void kernel(int64 *words, int64 thread, int64 threads, int32 *team)`, called on `threads` threads at
+once. `words` holds the fields below, then its pointers and scalars in the order in which it asked for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir
+from firesteel.targets.cpu import team
+from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.function import Module
+from firesteel.targets.cpu.indexing import evaluate_index
+from firesteel.targets.cpu.values import Index, Pointer, Value
+
+WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
+CACHE_LINE = 64
+
+
+class Strided(NamedTuple):
+    """A view, as a kernel sees it. `sizes` and `strides` are ints where they are static."""
+
+    pointer: Pointer
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    symbolic_sizes: tuple[ix.Index, ...]  # for `work` and for the size of scratch
+    symbolic_strides: tuple[ix.Index, ...]
+
+
+class KernelBuilder(Builder):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self._words = self.pointer_parameter(torch.int64)
+        self.thread, self.threads = self.parameter(), self.parameter()
+        self._team = self.pointer_parameter(torch.int32)
+        # In multiply-adds, of which a core does about 16 in a cycle. The driver sizes the team by it.
+        self.work: ix.Index = 0
+        self.private_bytes: ix.Index = 0
+        self.shared_bytes: ix.Index = 0
+        self.arguments: list[int | ir.Scalar] = []  # an int is a position among the step's pointers
+        self._pointers = 0
+
+    def next_pointer(self, dtype: torch.dtype) -> Pointer:
+        self._pointers += 1
+        return self.at(self._argument(self._pointers - 1), dtype)
+
+    def next_view(self, view: ir.View) -> Strided:
+        sizes, strides = (tuple(map(self.index, indices)) for indices in (view.sizes, view.strides))
+        return Strided(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes, view.strides)
+
+    def scalar(self, name: str, type_: type[int | float] = int) -> Value:
+        word = self._argument(ir.Scalar(name, type_))
+        return word.view(torch.float64) if type_ is float else word
+
+    def index(self, index: ix.Index) -> Index:
+        """The run-time value of an expression in the program's sizes."""
+        return evaluate_index(self, index, lambda symbol: self.scalar(symbol.name))
+
+    def private(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
+        """Scratch of this thread's own, aligned to a cache line. Each call gives a new piece."""
+        start = self._word(PRIVATE) + self.thread * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
+        self.private_bytes += _whole_lines(count * dtype.itemsize)
+        return self.at(start, dtype)
+
+    def shared(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
+        """Scratch that all threads see, aligned to a cache line. Each call gives a new piece."""
+        start = self._word(SHARED) + self.index(self.shared_bytes)
+        self.shared_bytes += _whole_lines(count * dtype.itemsize)
+        return self.at(start, dtype)
+
+    def barrier(self) -> None:
+        """Every thread must reach it. The driver puts barriers between kernels by itself."""
+        team.barrier(self, self._team, team.KERNEL_BARRIER, self.threads)
+
+    def share(self, count: Index) -> tuple[Value, Value]:
+        """This thread's part of `range(count)`, as a start and a stop. It may be empty."""
+        return self.divide(self.thread * count, self.threads), self.divide((self.thread + 1) * count, self.threads)
+
+    @contextmanager
+    def tasks(self, count: Index) -> Iterator[Value]:
+        """Loop over `range(count)`, each turn on whichever thread is free. Only one such loop between two barriers."""
+        task = self.variable(self.thread)
+        counter = (self._team + team.NEXT_TASK).view(torch.int64)
+        with self.repeat_while(lambda: task.value < count):
+            yield task.value
+            task.value += 1
+            with self.when(self.threads > 1):
+                task.value = self.atomic_add(counter, 1) + self.threads
+
+    def fail_if(self, condition: Value) -> None:
+        """Set the call's error flag if any lane is true."""
+        with self.when(self.any(condition), rarely=True):
+            self.atomic_store(self._team + team.FAILED, 1)
+
+    def _argument(self, source: int | ir.Scalar) -> Value:
+        if source not in self.arguments:
+            self.arguments.append(source)
+        return self._word(FIRST_ARGUMENT + self.arguments.index(source))
+
+    def _word(self, position: int) -> Value:
+        address, _ = self.define(f"getelementptr i64, {self._words}, i64 {position}", floor=0)
+        return Value(self, torch.int64, 1, *self.define(f"load i64, ptr {address}", floor=0))
+
+
+def _whole_lines(size: ix.Index) -> ix.Index:
+    return (size + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
