@@ -3,13 +3,14 @@
 A CPython instruction becomes a few of these. Between CPython instructions the stack and the local
 slots are exactly CPython's, so that CPython can take a frame over there. One CPython instruction
 holds at most one APPLY, CALL or CALL_STAR, and only POP, COPY, SWAP, NULL, CONST, SPREAD and jumps
-follow it; those settle the result without running any of the user's code.
+follow it; those settle the result without running any of the user's code. (An APPLY that always
+raises is followed by a RERAISE that is never reached, so that every path visibly ends.)
 """
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -40,8 +41,7 @@ class Op(enum.Enum):
     APPLY = enum.auto()  # (function, n): n operands -> function(*operands)
     CALL = enum.auto()  # (n, keyword names): callee, callee, n arguments -> result
     CALL_STAR = enum.auto()  # has keywords: callee, callee, iterable[, dict or NULL] -> result
-    MAKE_FUNCTION = enum.auto()  # attribute names: one value for each, code -> function
-    SET_FUNCTION_ATTRIBUTE = enum.auto()  # attribute name: value, function -> function
+    MAKE_FUNCTION = enum.auto()  # attribute names: one value for each, code -> function; see operations.make_function
 
     JUMP = enum.auto()  # goes to `target`
     JUMP_IF_IS = enum.auto()  # True | False | None | EXHAUSTED: value -> ; jumps if it is that object
@@ -70,6 +70,7 @@ class Instruction:
     target: int | None = None  # the index of the instruction that a jump goes to
     handler: Handler | None = None
     offset: int | None = None  # in CPython's bytecode, if CPython can take over just before this one
+    origin: int = 0  # the offset of the CPython instruction that this one is a part of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,7 @@ class Listing:
     code: CodeType
     instructions: tuple[Instruction, ...]
     slot_names: tuple[str, ...]  # CPython's order: locals, then other cells, then free variables
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # liveness and resume code, made on demand
 
 
 class UndecodableError(Exception):
