@@ -1,13 +1,291 @@
-"""Logs on standard `logging`. An artifact is silent until it is named in FIRESTEEL_LOGS."""
+"""Logs on standard `logging`, silent until FIRESTEEL_LOGS or `set_logs` asks for them.
+
+A *component* is a package's own logger, and has a level. An *artifact* is one kind of text that
+the compiler can show, on the logger `firesteel.artifacts.<name>`, and is off until it is named.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from firesteel.errors import OptionError
+
+_COMPONENTS = {
+    "all": ("firesteel",),
+    "capture": ("firesteel.capture",),
+    "aten": ("firesteel.graph",),
+    "loops": ("firesteel.loops",),
+    "targets": ("firesteel.targets",),
+    "runtime": ("firesteel.runtime",),
+    # The names that TORCH_LOGS has for the same work.
+    "dynamo": ("firesteel.capture",),
+    "dynamic": ("firesteel.capture",),
+    "aot": ("firesteel.graph", "firesteel.backend"),
+    "inductor": ("firesteel.loops", "firesteel.targets"),
+}
+
+
+class _Artifact(NamedTuple):
+    summary: str
+    made_by_compiling: bool = True  # so code loaded from the disk cache cannot show it
+    format: str | None = None
+
+
+_artifacts = {
+    "graph_breaks": _Artifact("each graph break, with its reason, the user's stack and a hint"),
+    "recompiles": _Artifact("the guard that failed before each recompile", made_by_compiling=False),
+    "recompiles_verbose": _Artifact("the guard that failed in every earlier variant", made_by_compiling=False),
+    "guards": _Artifact("what each variant assumes"),
+    "verbose_guards": _Artifact("the same, with the user's stack for each guard"),
+    "graph": _Artifact("the captured graph, as a table"),
+    "graph_code": _Artifact("the captured graph, as Python"),
+    "graph_sizes": _Artifact("the size of each tensor in the captured graph"),
+    "bytecode": _Artifact("a function's bytecode, and the Python that replaces it"),
+    "trace_source": _Artifact("each line as it is traced, with its inline depth"),
+    "trace_call": _Artifact("each traced tensor operation, with carets under its expression"),
+    "trace_bytecode": _Artifact("each instruction as it is traced"),
+    "side_effects": _Artifact("the writes to Python objects that are replayed"),
+    "sym_node": _Artifact("arithmetic on symbolic sizes and scalars"),
+    "aot_graphs": _Artifact("the functional ATen graphs, forward and backward"),
+    "aot_joint_graph": _Artifact("forward and backward as one graph, before they are split"),
+    "post_grad_graphs": _Artifact("the ATen graph after the passes"),
+    "fusion": _Artifact("which operators share a kernel"),
+    "schedule": _Artifact("the loop program: kernels, ATen calls and the memory plan"),
+    "output_code": _Artifact("the generated code"),
+    "perf_hints": _Artifact("what was left to ATen, and other causes of lost speed"),
+    "ddp_graphs": _Artifact("how a graph is split at gradient buckets"),
+    "cache": _Artifact("hits and misses of the disk cache, with reasons", made_by_compiling=False),
+    "compile_times": _Artifact("the time of each phase, when the process ends", made_by_compiling=False),
+}
+_DEFAULT = ("graph_breaks", "recompiles", "perf_hints")
+_LEVEL_OF_SIGN = {"+": logging.DEBUG, "-": logging.ERROR}
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+_root = logging.getLogger("firesteel")
+_artifact_root = _root.getChild("artifacts")
+_loggers = {name: _artifact_root.getChild(name) for name in _artifacts}
+_compile_id: ContextVar[str] = ContextVar("firesteel_compile_id", default="")
+_undo: list[Callable[[], object]] = []  # takes the present settings back
+_awaited: dict[str, int] = {}  # names in FIRESTEEL_LOGS that the user's code may yet register
 
 
 def log(artifact: str, text: Callable[[], str]) -> None:
     """Record `text()` under an artifact's name. The text is made only if someone listens."""
-    logger = logging.getLogger(f"firesteel.{artifact}")
+    logger = _loggers[artifact]
     if logger.isEnabledFor(logging.INFO):
-        logger.info("%s", text())
+        logger.info("%s", text(), stacklevel=2)
+
+
+def enabled(artifact: str) -> bool:
+    return _loggers[artifact].isEnabledFor(logging.INFO)
+
+
+def needs_compiling() -> bool:
+    """Whether an artifact is on that code from the disk cache would not show."""
+    return any(enabled(name) for name, artifact in _artifacts.items() if artifact.made_by_compiling)
+
+
+@contextmanager
+def compiling(frame: int, version: int) -> Iterator[None]:
+    """Mark the records made meanwhile as `[frame/version]`."""
+    token = _compile_id.set(f"[{frame}/{version}] ")
+    try:
+        yield
+    finally:
+        _compile_id.reset(token)
+
+
+@contextmanager
+def captured(artifact: str) -> Iterator[list[str]]:
+    """Turn an artifact on, and collect its texts."""
+    texts: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        texts.append(record.getMessage())
+        return was_on
+
+    logger = _loggers[artifact]
+    was_on, level = enabled(artifact), logger.level
+    logger.filters.insert(0, collect)  # ahead of an enclosing capture, which may stop the record
+    logger.setLevel(logging.INFO)
+    try:
+        yield texts
+    finally:
+        logger.removeFilter(collect)
+        logger.setLevel(level)
+
+
+def register_artifact(name: str, summary: str, format: str | None = None) -> Callable[[Callable[[], str]], None]:
+    """Add an artifact, and give the function that logs to it.
+
+    `format` is a `logging` format for each line, in place of the usual prefix.
+    """
+    artifact = _Artifact(summary, format=format)
+    if not name.isidentifier() or name in (*_COMPONENTS, "default", "help"):
+        raise OptionError(f"{name!r} cannot name a log artifact: it must be an identifier, and not a component")
+    if _artifacts.setdefault(name, artifact) != artifact:
+        raise OptionError(f"there is already a log artifact named {name!r}")
+    _loggers[name] = _artifact_root.getChild(name)
+    if name in _awaited:
+        _turn(name, _awaited.pop(name))
+    return lambda text: log(name, text)
+
+
+def set_logs(settings: str = "", /, *, modules: Mapping[str, int] | None = None, **named: int | bool | None) -> None:
+    """Choose what is logged, in place of all earlier choices. With no arguments, nothing is.
+
+    `set_logs("+capture,guards")` takes the syntax of FIRESTEEL_LOGS. The same with keywords is
+    `set_logs(capture=logging.DEBUG, guards=True)`, and `modules` gives levels to module paths.
+    """
+    levels = _parse(settings)
+    for name, value in {**(modules or {}), **named}.items():
+        _check_name(name)
+        if value is not None:
+            levels[name] = _level_of(name, value)
+    for name in levels:
+        _check_name(name)
+    _apply(levels)
+
+
+def check_environment() -> None:
+    """Refuse a wrong name in FIRESTEEL_LOGS. Not done on import, when users' artifacts are not yet known."""
+    for name in _awaited:
+        _check_name(name)
+
+
+def _parse(settings: str) -> dict[str, int]:
+    if not isinstance(settings, str):
+        raise OptionError(f"log settings are a string such as '+capture,guards', not {settings!r}")
+    items = filter(None, (item.strip() for item in settings.split(",")))
+    return {item[item[0] in "+-" :]: _LEVEL_OF_SIGN.get(item[0], logging.INFO) for item in items}
+
+
+def _level_of(name: str, value: object) -> int:
+    if name in _artifacts or name in ("default", "help"):
+        if type(value) is not bool:
+            raise OptionError(f"the log artifact {name} is set to True or False, not {value!r}")
+        return logging.INFO if value else logging.ERROR
+    if type(value) is not int or value not in _LEVELS:
+        raise OptionError(f"the log component {name} is set to a level such as logging.INFO, not {value!r}")
+    return value
+
+
+def _is_known(name: str) -> bool:
+    if name in _artifacts or name in _COMPONENTS or name in ("default", "help", "firesteel"):
+        return True
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), *name.split(".")[1:])
+    is_ours = name.startswith("firesteel.") and all(part.isidentifier() for part in name.split("."))
+    return name in sys.modules or (is_ours and (os.path.isdir(path) or os.path.isfile(path + ".py")))
+
+
+def _check_name(name: str) -> None:
+    if not _is_known(name):
+        import difflib
+
+        nearest = difflib.get_close_matches(name, [*_artifacts, *_COMPONENTS, "default"], n=1)
+        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+        raise OptionError(f"There is no log named {name!r}. {hint}FIRESTEEL_LOGS=help lists them all.")
+
+
+def _apply(levels: Mapping[str, int]) -> None:
+    handlers = _open_handlers() if levels else []
+    _awaited.clear()
+    while _undo:
+        _undo.pop()()
+    for handler in handlers:
+        _attach(_root, handler)
+    for name, level in levels.items():
+        if not _is_known(name):
+            _awaited[name] = level
+            continue
+        _turn(name, level)
+        if name in sys.modules and name.partition(".")[0] != "firesteel" and name not in (*_artifacts, *_COMPONENTS):
+            for handler in handlers:
+                _attach(logging.getLogger(name), handler)
+
+
+def _open_handlers() -> list[logging.Handler]:
+    handlers: list[logging.Handler] = [_StandardError()]
+    if path := os.environ.get("FIRESTEEL_LOGS_OUT"):
+        try:
+            handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+        except OSError as error:
+            raise OptionError(f"FIRESTEEL_LOGS_OUT names {path!r}, which cannot be written: {error.strerror}") from None
+    for handler in handlers:
+        handler.setFormatter(_Prefixed())
+    return handlers
+
+
+def _attach(logger: logging.Logger, handler: logging.Handler) -> None:
+    propagate, logger.propagate = logger.propagate, False  # or a handler of the root would repeat each record
+    logger.addHandler(handler)
+    _undo.extend(
+        [handler.close, lambda: logger.removeHandler(handler), lambda: setattr(logger, "propagate", propagate)]
+    )
+
+
+def _turn(name: str, level: int) -> None:
+    if name == "help":
+        print(help_text(), file=sys.stderr)
+    elif name == "default":
+        for artifact in _DEFAULT:
+            _turn(artifact, level)
+    elif name in _artifacts:
+        _set_level(_loggers[name], level)
+    else:
+        for path in _COMPONENTS.get(name, (name,)):
+            _set_level(logging.getLogger(path), level)
+
+
+def _set_level(logger: logging.Logger, level: int) -> None:
+    before = logger.level
+    logger.setLevel(level)
+    _undo.append(lambda: logger.setLevel(before))
+
+
+def help_text() -> str:
+    rows = ["FIRESTEEL_LOGS is a list of names, separated by commas.", ""]
+    rows += ["Components, or any module path (name: INFO, +name: DEBUG, -name: ERROR):"]
+    rows += [f"  {name:20}{', '.join(paths)}" for name, paths in _COMPONENTS.items()]
+    rows += ["", "Artifacts (off until named):", f"  {'default':20}{', '.join(_DEFAULT)}"]
+    rows += [f"  {name:20}{artifact.summary}" for name, artifact in _artifacts.items()]
+    return "\n".join(rows)
+
+
+class _StandardError(logging.StreamHandler):
+    """Writes to whatever `sys.stderr` is at the time, which notebooks and test runners replace."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
+class _Prefixed(logging.Formatter):
+    """Gives every line of a record its prefix, so that `grep` and interleaved ranks stay readable."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = super().format(record).splitlines() or [""]
+        name = record.name.removeprefix(f"{_artifact_root.name}.")
+        if name in _artifacts and (own_format := _artifacts[name].format):
+            copies = (logging.makeLogRecord({**vars(record), "msg": line, "args": ()}) for line in lines)
+            return "\n".join(map(logging.Formatter(own_format).format, copies))
+        return "\n".join(f"{_rank()}{_compile_id.get()}{record.levelname} {name}: {line}" for line in lines)
+
+
+def _rank() -> str:
+    distributed = sys.modules.get("torch.distributed")
+    joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    rank = distributed.get_rank() if distributed and joined else os.environ.get("RANK")
+    return "" if rank is None else f"[rank{rank}] "
+
+
+# A program that sets the root logger to INFO has not asked for the compiler's logs.
+for _logger in (_root, _artifact_root):
+    _logger.setLevel(_logger.level or logging.WARNING)
+_apply(_parse(os.environ.get("FIRESTEEL_LOGS", "")))
