@@ -252,7 +252,7 @@ def with_blocks(log):
             break
     attempt(log, enter, 5)
     attempt(log, enter, Box())
-    attempt(log, enter, type("Half", (), {"__enter__": print})())
+    attempt(log, enter, type("Half", (), {"__enter__": print, "__module__": "made"})())
     with Manager(log):
         raise IndexError("escapes")
 

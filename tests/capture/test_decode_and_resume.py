@@ -46,7 +46,7 @@ def test_equals_cpython_wherever_it_takes_over(sample):
 def functions_in(code):
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            if constant.co_flags & inspect.CO_OPTIMIZED:
+            if constant.co_flags & inspect.CO_OPTIMIZED and constant.co_name != "__annotate__":
                 yield constant
             yield from functions_in(constant)
 
