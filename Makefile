@@ -45,10 +45,10 @@ test-slow: setup  ## run the long sweeps
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-install: setup  ## install from a wheel and from a git URL, and run each outside the checkout
-	$(BIN)/python scripts/check_install.py
+	$(BIN)/python tools/check_install.py
 
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
-	$(PYTHON) scripts/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
+	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
 
 bench: $(VENV)/.bench  ## race the peers and score the results; ONLY=bert,vit picks workloads
 	mkdir -p $(dir $(RESULTS))

@@ -1,6 +1,6 @@
 """Run the tests on one release of torch for each supported Python.
 
-    python scripts/matrix.py [--only 3.12,3.14] [-- PYTEST_ARGUMENTS]
+    python tools/matrix.py [--only 3.12,3.14] [-- PYTEST_ARGUMENTS]
 
 The environments are made with micromamba, once, under ~/.cache/firesteel-matrix. They take about 12 GB.
 """
