@@ -1,0 +1,164 @@
+"""What a `Contract` step can compute, and its reference meaning.
+
+Matrix products and convolutions are one thing, a sum of products over strided memory. Each says which `Axes` its
+operands give, and a target schedules only those.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from firesteel.loops.index import Index
+
+Operands = Sequence[torch.Tensor | None]
+
+
+class Layout(Protocol):
+    @property
+    def sizes(self) -> tuple[Index, ...]: ...
+    @property
+    def strides(self) -> tuple[Index, ...]: ...
+
+
+class Axis(NamedTuple):
+    """A loop of a contraction, and how far one turn of it moves in each operand and in the result."""
+
+    extent: Index
+    left: Index
+    right: Index
+    result: int = -1  # the axis of the result that it moves along; a summed axis has none
+    scale: Index = 1
+
+
+class Axes(NamedTuple):
+    """`result[batch, rows, column]` is the sum, over `sums`, of `left[batch, rows, sums] * right[batch, sums, column]`.
+
+    In a depthwise convolution, the column moves in the left operand too.
+    """
+
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    column: Axis
+    sums: tuple[Axis, ...]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _widened(operands: Operands) -> list[torch.Tensor]:
+    return [each if each is None else each.to(compute_dtype(each.dtype)) for each in operands]
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """`left @ right`, with equal leading sizes."""
+
+    def __str__(self) -> str:
+        return "matmul"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        left, right = _widened(operands)
+        return [left @ right]
+
+    def axes(self, left: Layout, right: Layout) -> Axes:
+        rank = len(left.sizes)
+        batch = [Axis(left.sizes[d], left.strides[d], right.strides[d], d) for d in range(rank - 2)]
+        rows = [Axis(left.sizes[-2], left.strides[-2], 0, rank - 2)]
+        while batch and batch[-1][1:3] == (rows[0].extent * rows[0].left, 0):  # more rows, for the same right operand
+            rows.insert(0, batch.pop())
+        column = Axis(right.sizes[-1], 0, right.strides[-1], rank - 1)
+        return Axes(tuple(batch), tuple(rows), column, (Axis(left.sizes[-1], left.strides[-1], right.strides[-2]),))
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Of an image that is already padded, with no bias."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def __str__(self) -> str:
+        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups})"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        image, weight = _widened(operands)
+        none = [0] * len(self.stride)
+        return [torch.convolution(image, weight, None, self.stride, none, self.dilation, False, none, self.groups)]
+
+    def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
+        """If so, both operands are contiguous over the channels."""
+        return self.groups > 1 and tuple(weight_sizes[:2]) == (self.groups, 1)
+
+    def axes(self, image: Layout, weight: Layout) -> Axes:
+        outputs, inputs = weight.sizes[0] // self.groups, weight.sizes[1]
+        rows = [Axis(image.sizes[0], image.strides[0], 0, 0)]
+        taps = []
+        for d, (stride, dilation) in enumerate(zip(self.stride, self.dilation), 2):
+            extent = (image.sizes[d] - dilation * (weight.sizes[d] - 1) - 1) // stride + 1
+            rows.append(Axis(extent, stride * image.strides[d], 0, d))
+            taps.append(Axis(weight.sizes[d], dilation * image.strides[d], weight.strides[d]))
+        if self.is_depthwise(weight.sizes):
+            return Axes((), tuple(rows), Axis(self.groups, image.strides[1], weight.strides[0], 1), tuple(taps))
+        group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
+        channel = Axis(inputs, image.strides[1], weight.strides[1])
+        return Axes((group,), tuple(rows), Axis(outputs, 0, weight.strides[0], 1), (channel, *taps))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(scale * query @ key.mT + mask) @ value`, and as an extra each row's log-sum-exp.
+
+    Operands are `query, key, value, mask`, each `[batch, heads, length, width]` and contiguous in its last axis. Query
+    heads share key heads in equal runs. The mask is optional, and broadcasts over its other axes. A row whose scores
+    are all -inf gives zeros, and 0 as its log-sum-exp.
+    """
+
+    scale: float
+    causal: bool  # query i sees the keys up to i
+
+    def __str__(self) -> str:
+        return f"attention(scale={self.scale}, causal={self.causal})"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        query, key, value, mask = _widened(operands)
+        scores = self.scores(query, key, mask)
+        hidden = (scores == -math.inf).all(-1, keepdim=True)
+        weights = scores.softmax(-1).masked_fill(hidden, 0)
+        return [weights @ _for_each_head(value, query), scores.logsumexp(-1).masked_fill(hidden[..., 0], 0)]
+
+    def scores(self, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        scores = query @ _for_each_head(key, query).mT * self.scale + (0 if mask is None else mask)
+        if self.causal:
+            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+        return scores
+
+
+@dataclass(frozen=True)
+class AttentionGradients:
+    """The gradients of query, key and value, as three extras.
+
+    Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
+    """
+
+    forward: Attention
+
+    def __str__(self) -> str:
+        return f"gradients of {self.forward}"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        query, key, value, mask, gradient, logsumexp, overlap = _widened(operands)
+        weights = (self.forward.scores(query, key, mask) - logsumexp[..., None]).exp()
+        slopes = weights * (gradient @ _for_each_head(value, query).mT - overlap[..., None]) * self.forward.scale
+        shared = [each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (slopes.mT @ query, weights.mT @ gradient)]
+        return [slopes @ _for_each_head(key, query), *shared]
+
+
+def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)

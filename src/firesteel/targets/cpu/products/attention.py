@@ -1,0 +1,204 @@
+"""Fused attention: two products round an online softmax, so that no more than a strip of scores ever exists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.loops import index as ix
+from firesteel.loops.contraction import Attention, AttentionGradients
+from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.kernel import KernelBuilder, Strided
+from firesteel.targets.cpu.products import streaming
+from firesteel.targets.cpu.products.pack import pack
+from firesteel.targets.cpu.products.routine import Matrix, capped, is_one, may_be_ragged, round_up, routine
+from firesteel.targets.cpu.products.softmax import Running, Scores, normalise, online_softmax, softmax_gradient
+from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Ahead, Panels, multiply, tiling_for
+from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
+from firesteel.targets.cpu.values import Index, Value
+
+if TYPE_CHECKING:
+    from firesteel.targets.cpu.statements import Epilogue
+
+KEY_BLOCK, QUERY_BLOCK = 256, 20 * STRIP
+GRADIENT_KEY_BLOCK, GRADIENT_QUERY_BLOCK = 64, 6 * STRIP
+FEW_QUERIES = 4  # so few read keys and values where they lie
+SOFTMAX_COST = 16  # of one score, in multiply-adds
+
+
+class Factor:
+    """The right operand of a product, packed in scratch. The sizes are those of the whole, the limits of a block."""
+
+    def __init__(self, k: KernelBuilder, dtype: torch.dtype, rows: Index, columns: Index, limits: tuple[int, int]):
+        self.k, self.tiling = k, tiling_for(k.machine, dtype, rows, columns)
+        depth, width = limits[0], self.tiling.width
+        self.panels = Panels(k.private(dtype, depth * round_up(limits[1], width)), width, depth * width)
+
+    def pack(self, block: Matrix, depth: Index, columns: Index) -> None:
+        pack(self.k, block, self.panels, depth, columns, self.tiling.width)
+
+    def multiply(
+        self, left: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, accumulate: Value | bool = False
+    ) -> None:
+        nothing = Ahead(self.panels.start.view(torch.uint8))
+        multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, nothing, None, tiling=self.tiling)
+
+
+def emit_attention(
+    k: KernelBuilder, node: Attention, operands: Sequence[Strided], epilogue: Epilogue, logsumexp: Strided
+) -> None:
+    query, key, value, mask = operands
+    dtype, lanes = query.pointer.dtype, k.machine.lanes(query.pointer.dtype)
+    (batch, heads, queries, _), keys, (width, value_width) = query.sizes, key.sizes[2], _widths(key, value)
+    k.work = _pairs(query, key) * (width + value_width + SOFTMAX_COST) * (4 if is_one(queries) else 1)
+
+    key_block, query_block = round_up(capped(keys, KEY_BLOCK), lanes), capped(queries, QUERY_BLOCK)
+    products = _scratch(k, dtype, STRIP_ROOM, key_block + lanes)
+    totals = _scratch(k, dtype, query_block, value_width)
+    peaks, factors = (k.private(dtype, query_block + lanes) for _ in range(2))
+    running = Running(peaks, _scratch(k, dtype, query_block + lanes, lanes), totals)
+    packed_keys = Factor(k, dtype, queries, keys if not node.causal else k.value(keys), (width, key_block))
+    packed_values = Factor(k, dtype, queries, value_width, (key_block, value_width))
+    few = queries <= FEW_QUERIES
+
+    with runs(k, batch * heads, queries, STRIP, QUERY_BLOCK) as (job, top, rows, _):
+        item, head = unravel(job, [batch, heads])
+        shared = head // (heads // key.sizes[1])
+        seen = k.min(top + rows, keys) if node.causal else keys
+        with k.loop(0, k.max(seen, 1), key_block, runs=True) as first:
+            count = k.min(seen - first, key_block)
+            these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
+
+            def softmax(row: Index, height: Index, columns: Index) -> None:
+                part = mask and _head(mask, item, head).at(top + row, first)
+                scores = _scores(k, node, products, height, columns, part, top + row - first, keys)
+                online_softmax(k, scores, running.at(row), value_width, first > 0)
+
+            def in_place() -> None:
+                height = queries if isinstance(queries, int) else rows
+                streaming.stream(k, _head(query, item, head), these_keys.transposed, products, height, count, width)
+                softmax(0, height, count)
+                k.either(first > 0, lambda: None, lambda: streaming.clear(k, totals, height, value_width))
+                ragged = may_be_ragged(value_width, lanes)
+                streaming.add_rows(k, products, these_values, totals, height, value_width, count, ragged=ragged)
+
+            def packed() -> None:
+                packed_keys.pack(these_keys.transposed, width, count)
+                packed_values.pack(these_values, count, value_width)
+                with strips(k, rows) as (row, height):
+                    columns = k.min(top + row + height - first, count) if node.causal else count
+                    packed_keys.multiply(_head(query, item, head).at(top + row), products, height, columns, width)
+                    softmax(row, height, columns)
+                    packed_values.multiply(products, totals.at(row), height, value_width, columns, first > 0)
+
+            k.either(few, in_place, packed)
+
+        normalise(k, running, _head(logsumexp, item, head).at(top), rows, factors)
+        with k.loop(0, rows, runs=True) as row:
+            factor = k.load(factors + row)
+
+            def finish(column: Index, edge: Value | None) -> None:
+                epilogue.emit([item, head, top + row, column], k.load(totals.row(row) + column, lanes) * factor, edge)
+
+            each_vector(k, value_width, value_width, lanes, finish)
+
+
+def emit_attention_gradients(
+    k: KernelBuilder, node: AttentionGradients, operands: Sequence[Strided], results: Sequence[Strided]
+) -> None:
+    """A thread takes whole key heads, so no other adds to the gradients that it writes."""
+    query, key, value, mask, gradient, logsumexp, overlap = operands
+    dtype, lanes, causal = query.pointer.dtype, k.machine.lanes(query.pointer.dtype), node.forward.causal
+    (batch, shared_heads, keys, _), queries, (width, value_width) = key.sizes, query.sizes[2], _widths(key, value)
+    k.work = _pairs(query, key) * (3 * width + 2 * value_width + SOFTMAX_COST)
+
+    key_block = round_up(capped(keys, GRADIENT_KEY_BLOCK * (1 if causal else 2)), lanes)
+    query_block = capped(queries, GRADIENT_QUERY_BLOCK)
+    weights, slopes = (_scratch(k, dtype, query_block, key_block + lanes) for _ in range(2))
+    query_sums = _scratch(k, dtype, query_block, width)
+    key_sums, value_sums = (_scratch(k, dtype, key_block, each) for each in (width, value_width))
+    # Rows come in counts that differ from block to block. Tiles of one height cover them, and compile sooner.
+    keys_across, values_across = (Factor(k, dtype, STRIP, keys, (each, key_block)) for each in (width, value_width))
+    keys_down = Factor(k, dtype, STRIP, width, (key_block, width))
+    queries_down, gradients_down = (Factor(k, dtype, STRIP, each, (query_block, each)) for each in (width, value_width))
+
+    start, stop = k.share(batch * shared_heads)
+    with k.loop(start, stop) as job, k.loop(0, k.max(keys, 1), key_block, runs=True) as first:
+        item, shared = unravel(job, [batch, shared_heads])
+        count = k.min(keys - first, key_block)
+        these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
+        keys_across.pack(these_keys.transposed, width, count)
+        values_across.pack(these_values.transposed, value_width, count)
+        keys_down.pack(these_keys, count, width)
+        streaming.clear(k, key_sums, count, width)
+        streaming.clear(k, value_sums, count, value_width)
+        group = query.sizes[1] // shared_heads
+        with k.loop(0, group) as member, k.loop(first if causal else 0, queries, query_block) as top:
+            head, rows = shared * group + member, k.min(queries - top, query_block)
+            here = lambda view: _head(view, item, head).at(top)
+            keys_across.multiply(here(query), weights, rows, count, width)
+            values_across.multiply(here(gradient), slopes, rows, count, value_width)
+            scores = _scores(k, node.forward, weights, rows, count, mask and here(mask).at(0, first), top - first, keys)
+            softmax_gradient(k, scores, slopes, here(logsumexp), here(overlap))
+            keys_down.multiply(slopes, query_sums, rows, width, count)
+            _write(k, query_sums, here(results[0]), rows, width, first > 0)
+            queries_down.pack(here(query), rows, width)
+            queries_down.multiply(slopes.transposed, key_sums, count, width, rows, True)
+            gradients_down.pack(here(gradient), rows, value_width)
+            gradients_down.multiply(weights.transposed, value_sums, count, value_width, rows, True)
+        _write(k, key_sums, _head(results[1], item, shared).at(first), count, width, False)
+        _write(k, value_sums, _head(results[2], item, shared).at(first), count, value_width, False)
+
+
+@routine
+def _write(b: Builder, sums: Matrix, target: Matrix, rows: Index, columns: Index, accumulate: Value | bool) -> None:
+    lanes = b.machine.lanes(sums.start.dtype)
+    with b.loop(0, rows) as row:
+
+        def write(column: Index, mask: Value | None) -> None:
+            vector = b.variable(b.load(sums.row(row) + column, lanes))
+            with b.when(accumulate):
+                vector.value += b.load(target.row(row) + column, lanes, mask)
+            b.store(target.row(row) + column, vector.value, mask)
+
+        each_vector(b, columns, columns, lanes, write)
+
+
+def _scores(
+    k: Builder,
+    node: Attention,
+    products: Matrix,
+    rows: Index,
+    columns: Index,
+    mask: Matrix | None,
+    lead: Index,
+    keys: Index,
+) -> Scores:
+    """For a block whose first query lies `lead` places after its first key."""
+    dtype = products.start.dtype
+    visible = lead + 1 if node.causal else columns if may_be_ragged(keys, k.machine.lanes(dtype)) else None
+    return Scores(products, rows, columns, k.value(node.scale, dtype), mask, visible, int(node.causal))
+
+
+def _head(view: Strided, item: Index, head: Index) -> Matrix:
+    """One head's rows. An axis of size 1 broadcasts."""
+    by_item, by_head, by_row = (0 if is_one(size) else stride for size, stride in zip(view.sizes[:3], view.strides))
+    return Matrix(view.pointer + (item * by_item + head * by_head), by_row)
+
+
+def _widths(key: Strided, value: Strided) -> tuple[int, int]:
+    width, value_width = key.sizes[3], value.sizes[3]
+    assert isinstance(width, int) and isinstance(value_width, int), "lowering admits only static widths"
+    return width, value_width
+
+
+def _pairs(query: Strided, key: Strided) -> ix.Index:
+    return ix.product(query.symbolic_sizes[:3]) * key.symbolic_sizes[2]
+
+
+def _scratch(k: KernelBuilder, dtype: torch.dtype, rows: int, columns: int) -> Matrix:
+    """With room for the tiles that overhang it."""
+    columns = round_up(columns, k.machine.lanes(dtype))
+    return Matrix(k.private(dtype, (rows + TALLEST) * columns), columns)

@@ -1,0 +1,85 @@
+"""Copies a block of the right operand into panels, converting it to the panels' dtype on the way."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.products.routine import Matrix, is_one, routine
+from firesteel.targets.cpu.products.tile import Panels
+from firesteel.targets.cpu.values import Index, Pointer
+
+
+def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int) -> None:
+    """`source` has `depth` rows. Lanes past its last column are filled with zeros or with that column.
+
+    An int32 in a panel holds two bfloat16, of consecutive rows.
+    """
+    if panels.start.dtype == torch.int32:
+        if not is_one(source.down):
+            return _interleave(b, source, panels, depth // 2, columns, width=width)
+        source, depth = as_pairs(source), depth // 2
+    arguments = b, source, panels, depth, columns
+    gather = partial(_gather, *arguments, width=width)
+    if is_one(source.across):
+        _copy(*arguments, width=width)
+    elif is_one(source.down):
+        b.either(depth >= b.machine.lanes(panels.start.dtype), partial(_transpose, *arguments, width=width), gather)
+    else:
+        gather()
+
+
+def as_pairs(matrix: Matrix) -> Matrix:
+    """Of bfloat16 that is contiguous down its columns, which start an even number of elements apart."""
+    return Matrix(matrix.start.view(torch.int32), 1, matrix.across // 2)
+
+
+def _place(panels: Panels, column: Index, width: int) -> Pointer:
+    return panels.start + (column // width * panels.apart + column % width)
+
+
+@routine
+def _copy(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+    lanes = b.machine.lanes(panels.start.dtype)
+    whole = columns // width * width
+    with b.loop(0, depth) as k, b.loop(0, whole // width) as panel:
+        for column in range(0, width, lanes):
+            vector = b.load(source.row(k) + panel * width + column, lanes)
+            b.store(panels.start + k * panels.step + panel * panels.apart + column, vector)
+    with b.loop(whole, columns, lanes) as edge, b.loop(0, depth) as k:
+        vector = b.load(source.row(k) + edge, lanes, b.first(columns - edge, lanes))
+        b.store(_place(panels, edge, width) + k * panels.step, vector)
+
+
+@routine
+def _transpose(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+    dtype = panels.start.dtype
+    lanes = b.machine.lanes(dtype)
+    with b.loop(0, columns, lanes) as column, b.loop(0, depth, lanes, runs=True) as block:
+        k = b.min(block, depth - lanes)  # the last square overlaps the one before it
+        starts = [source.start + b.min(column + lane, columns - 1) * source.across for lane in range(lanes)]
+        place = _place(panels, column, width) + k * panels.step
+        for vector in b.transpose([b.load(start + k, lanes).to(dtype) for start in starts]):
+            b.store(place, vector)
+            place += panels.step
+
+
+@routine
+def _gather(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+    lanes = b.machine.lanes(panels.start.dtype)
+    with b.loop(0, (columns + lanes - 1) // lanes * lanes) as column, b.loop(0, depth) as k:
+        element = b.load(source.at(k, b.min(column, columns - 1)).start)
+        b.store(_place(panels, column, width) + k * panels.step, element)
+
+
+@routine
+def _interleave(b: Builder, source: Matrix, panels: Panels, pairs: Index, columns: Index, *, width: int) -> None:
+    lanes = b.machine.lanes(torch.int32)
+    picks = [lane + half for lane in range(lanes) for half in (0, lanes)]
+    with b.loop(0, pairs) as k, b.loop(0, columns, lanes) as column:
+        upper, lower = (
+            b.load(source.row(2 * k + each) + column, lanes, b.first(columns - column, lanes)) for each in (0, 1)
+        )
+        b.store(_place(panels, column, width) + k * panels.step, b.shuffle(upper, lower, picks).view(torch.int32))

@@ -1,0 +1,134 @@
+"""Products of a few rows. They are bound by memory, so they read the right operand once, where it lies."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from functools import partial
+
+import torch
+
+from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.products.routine import Matrix, ceil_div, fold_each, is_one, may_be_ragged, routine
+from firesteel.targets.cpu.products.tile import multiply_add
+from firesteel.targets.cpu.values import Index, Value
+
+STREAMS = 4  # columns whose dot products run at once
+TERMS = 8  # rows of the right operand that are added up between two visits to the result
+MOST_ROWS = 16
+
+
+def most_rows(left_across: Index, right_down: Index, right_across: Index) -> int:
+    """Up to how many rows `stream` is faster than packing. 0 if it cannot read these strides."""
+    if is_one(left_across) and is_one(right_down):
+        return MOST_ROWS
+    return 4 if is_one(right_across) else 0
+
+
+def stream(
+    b: Builder, left: Matrix, right: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, ragged: bool = True
+) -> None:
+    """`out = left @ right`. `out` needs room for whole vectors and for a multiple of 4 rows.
+
+    Unless `ragged`, `columns` fills whole vectors.
+    """
+    arguments = b, left, right, out, rows, columns, depth
+    if not (is_one(left.across) and is_one(right.down)):
+        clear(b, out, rows, columns)
+        return add_rows(*arguments, ragged=ragged)
+    tallest = b.machine.registers // 8
+    height = min(rows, tallest) if isinstance(rows, int) and rows != 3 else tallest
+    dots = partial(_dots, *arguments, height=height, ragged=may_be_ragged(depth, b.machine.lanes(out.start.dtype)))
+    b.either(rows <= height, partial(dots, spread=True), partial(dots, spread=False))
+
+
+@routine
+def _dots(
+    b: Builder,
+    left: Matrix,
+    right: Matrix,
+    out: Matrix,
+    rows: Index,
+    columns: Index,
+    depth: Index,
+    *,
+    height: int,
+    ragged: bool,
+    spread: bool,
+) -> None:
+    """Both operands are contiguous along the sum.
+
+    With `spread`, the columns in hand lie far apart, and each is followed by its neighbour. That makes a few long
+    runs through memory, which the hardware reads ahead at full speed. Otherwise they are neighbours.
+    """
+    dtype = out.start.dtype
+    lanes = b.machine.lanes(dtype)
+    factors = torch.int32 if left.start.dtype == torch.int32 else dtype
+    groups = ceil_div(columns, STREAMS)
+    with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, height) as row:
+        places = [group + each * groups if spread else group * STREAMS + each for each in range(STREAMS)]
+        weights = [right.start + b.min(place, columns - 1) * right.across for place in places]
+        inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(height)]
+        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(height * STREAMS)]
+
+        def step(k: Index, mask: Value | None) -> None:
+            xs, ws = ([b.load(p + k, lanes, mask).to(factors) for p in side] for side in (inputs, weights))
+            for total, (x, w) in zip(totals, itertools.product(xs, ws)):
+                total.value = multiply_add(x, w, total.value)
+
+        whole = depth // lanes * lanes
+        with b.loop(0, whole, lanes) as k:
+            if not spread:
+                for weight in weights:
+                    b.prefetch(weight + STREAMS * right.across + k, level=2)
+            step(k, None)
+        if ragged:
+            with b.when(whole < depth):
+                step(whole, b.first(depth - whole, lanes))
+
+        sums = fold_each([total.value for total in totals], operator.add)
+        piece = 1 if spread else min(STREAMS, lanes)
+        for first in range(0, len(totals), piece):
+            vector, lane = sums[first // lanes], first % lanes
+            target = out.row(row + first // STREAMS) + places[first % STREAMS]
+            b.store(target, b.shuffle(vector, vector, range(lane, lane + piece)))
+
+
+@routine
+def clear(b: Builder, out: Matrix, rows: Index, columns: Index) -> None:
+    lanes = b.machine.lanes(out.start.dtype)
+    with b.loop(0, rows) as row, b.loop(0, columns, lanes) as column:
+        b.store(out.row(row) + column, b.value(0.0, out.start.dtype, lanes))
+
+
+@routine
+def add_rows(
+    b: Builder, left: Matrix, right: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, *, ragged: bool
+) -> None:
+    """`out += left @ right`, whose rows are contiguous. They are taken from far apart, as columns are in `_dots`."""
+    dtype = out.start.dtype
+    lanes = b.machine.lanes(dtype)
+
+    def add(ks: list[Index]) -> None:
+        with b.loop(0, rows) as row:
+            factors = [b.splat(b.load(left.at(row, k).start).to(dtype), lanes) for k in ks]
+
+            def step(column: Index, mask: Value | None) -> None:
+                first, *others = [b.load(right.row(k) + column, lanes, mask).to(dtype) for k in ks]
+                total = first * factors[0]
+                for term, factor in zip(others, factors[1:]):
+                    total = b.fma(term, factor, total)
+                b.store(out.row(row) + column, b.load(out.row(row) + column, lanes) + total)
+
+            whole = columns // lanes * lanes
+            with b.loop(0, whole, lanes) as column:
+                step(column, None)
+            if ragged:
+                with b.when(whole < columns):
+                    step(whole, b.first(columns - whole, lanes))
+
+    groups = depth // TERMS
+    with b.loop(0, groups) as group:
+        add([group + each * groups for each in range(TERMS)])
+    with b.loop(groups * TERMS, depth) as k:
+        add([k])
