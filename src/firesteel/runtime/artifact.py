@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from firesteel.runtime.generated import execute
+from firesteel.runtime.native import Native
 
 Run = Callable[..., tuple[Any, ...]]
 
@@ -21,10 +22,13 @@ class Artifact:
     constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
     parts: Mapping[str, Artifact] = field(default_factory=dict)  # each is bound to its own `run`
     live: Mapping[str, object] = field(default_factory=dict)  # objects of this process: not portable
+    native: Native | None = None  # machine code, and the names that the source calls it by
 
     def load(self) -> Run:
         parts = {name: part.load() for name, part in self.parts.items()}
-        run: Run = execute(self.source, "graph", {"torch": torch, **self.constants, **parts, **self.live})["run"]
+        native = self.native.load() if self.native else {}
+        names = {"torch": torch, **self.constants, **parts, **self.live, **native}
+        run: Run = execute(self.source, "graph", names)["run"]
         return run
 
 

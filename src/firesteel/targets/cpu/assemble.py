@@ -7,8 +7,14 @@ import functools
 from llvmlite import binding as llvm
 
 from firesteel.report.counters import timed
+from firesteel.runtime.loader import Image
 from firesteel.targets.cpu.function import Module
+from firesteel.targets.cpu.link import link
 from firesteel.targets.cpu.machine import Machine
+
+
+def machine_code(module: Module) -> Image:
+    return link(object_code(module)) if module.declarations or module.definitions else Image(b"", {}, {})
 
 
 def object_code(module: Module) -> bytes:

@@ -1,11 +1,11 @@
 """The vector builder, through which all native code is written.
 
-    b = Builder(Module(machine))
-    x, n = b.pointer_parameter(torch.float32), b.parameter(torch.int64)
-    total = b.variable(b.value(0.0, torch.float32, 16))
-    with b.loop(0, n, 16) as i:
-        total.value += b.load(x + i, 16, b.first(n - i, 16))
-    b.finish("sum", b.fold(total.value, operator.add), export=True)
+b = Builder(Module(machine))
+x, n = b.pointer_parameter(torch.float32), b.parameter(torch.int64)
+total = b.variable(b.value(0.0, torch.float32, 16))
+with b.loop(0, n, 16) as i:
+    total.value += b.load(x + i, 16, b.first(n - i, 16))
+b.finish("sum", b.fold(total.value, operator.add), export=True)
 """
 
 from __future__ import annotations
@@ -167,6 +167,8 @@ class Builder(Function):
     @overload
     def min(self, a: Value, b: Operand) -> Value: ...
     @overload
+    def min(self, a: float, b: Value) -> Value: ...
+    @overload
     def min(self, a: Index, b: Index) -> Index: ...
     def min(self, a: Any, b: Any) -> Any:
         """`a if a < b else b`, one instruction on x86: a NaN on either side gives `b`."""
@@ -176,6 +178,8 @@ class Builder(Function):
     def max(self, a: int, b: int) -> int: ...
     @overload
     def max(self, a: Value, b: Operand) -> Value: ...
+    @overload
+    def max(self, a: float, b: Value) -> Value: ...
     @overload
     def max(self, a: Index, b: Index) -> Index: ...
     def max(self, a: Any, b: Any) -> Any:
@@ -196,7 +200,9 @@ class Builder(Function):
             return self.value(value.number, value.dtype, lanes)
         vector = type_text(value.dtype, lanes)
         one = self.pure(value.dtype, lanes, f"insertelement {vector} poison, {value}, i64 0", value)
-        return self.pure(value.dtype, lanes, f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer", one)
+        return self.pure(
+            value.dtype, lanes, f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer", one
+        )
 
     def insert(self, vector: Value, lane: Index, element: Value) -> Value:
         if vector.lanes == 1:
@@ -262,6 +268,11 @@ class Builder(Function):
             operands = pointer, self._alignment(dtype), self.splat(mask, lanes), self.value(0, dtype, lanes)
             loaded = self.effect(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands))
         return loaded.to(pointer.dtype)
+
+    def load_unchanging(self, pointer: Pointer) -> Value:
+        """An element that nothing writes meanwhile. The load is lifted out of loops, which therefore must run."""
+        dtype = stored_as(pointer.dtype)
+        return self.pure(dtype, 1, f"load {type_text(dtype)}, {pointer}", pointer).to(pointer.dtype)
 
     def store(self, pointer: Pointer, value: Value, mask: Value | None = None) -> None:
         """Store to consecutive elements, converting to the pointer's dtype."""

@@ -21,11 +21,11 @@ class Module:
         self.machine = machine
         self.declarations: dict[str, str] = {}
         self.subroutines: dict[Hashable, str] = {}
-        self._definitions: dict[str, str] = {}  # by their text, with the name left out
+        self.definitions: dict[str, str] = {}  # by their text, with the name left out
 
     def define(self, hint: str, before: str, after: str) -> str:
         """Add `{before} @name{after}`, unless an equal definition is there. Give the name."""
-        return self._definitions.setdefault(f"{before} @?{after}", f"{hint}_{len(self._definitions)}")
+        return self.definitions.setdefault(f"{before} @?{after}", f"{hint}_{len(self.definitions)}")
 
     def export(self, name: str, before: str, after: str) -> None:
         self.declarations[name] = f"{before} @{name}{after}"
@@ -34,9 +34,11 @@ class Module:
         return self.define("data", "", f" = private constant {type_and_value}, align 64")
 
     def __str__(self) -> str:
-        definitions = (text.replace("@?", f"@{name}", 1).lstrip() for text, name in self._definitions.items())
+        definitions = (text.replace("@?", f"@{name}", 1).lstrip() for text, name in self.definitions.items())
         width = self.machine.vector_bytes * 8
-        attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+        attributes = (
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+        )
         return "\n\n".join([*definitions, *self.declarations.values(), attributes]) + "\n"
 
 
@@ -91,15 +93,20 @@ class Function:
         self._parameters.append(f"{type_} {name}")
         return name
 
-    def finish(self, name: str, result: Value | Pointer | None = None, *, export: bool = False) -> str:
-        """Add the function to its module and give its name there, which is `name` itself only if exported."""
+    def finish(
+        self, name: str, result: Value | Pointer | None = None, *, export: bool = False, visible: bool = False
+    ) -> str:
+        """Add the function to its module and give its name there.
+
+        An exported one keeps `name`. Others are numbered and merged with their equals; `visible` ones can be looked up.
+        """
         body = "\n  ".join([*self._allocations, *self._scopes[0].lines, f"ret {'void' if result is None else result}"])
         returns = "void" if result is None else result.type
         after = f"({', '.join(self._parameters)}) #0 {{\nentry:\n  {body}\n}}"
         if export:
             self.module.export(name, f"define {returns}", after)
             return name
-        return self.module.define(name, f"define internal {returns}", after)
+        return self.module.define(name, f"define {'' if visible else 'internal '}{returns}", after)
 
     @contextmanager
     def scope(self, label: str, *, is_branch: bool) -> Iterator[Scope]:

@@ -14,6 +14,7 @@ import torch
 
 from firesteel.loops import index as ix
 from firesteel.loops import ir
+from firesteel.options import Options
 from firesteel.targets.cpu import team
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.function import Module
@@ -35,8 +36,9 @@ class Strided(NamedTuple):
 
 
 class KernelBuilder(Builder):
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, options: Options | None = None) -> None:
         super().__init__(module)
+        self.options = options or Options()
         self._words = self.pointer_parameter(torch.int64)
         self.thread, self.threads = self.parameter(), self.parameter()
         self._team = self.pointer_parameter(torch.int32)

@@ -1,0 +1,88 @@
+"""Binds runs of CPU kernels to Python functions.
+
+The driver (`targets/cpu/driver.py`) has CPython's own calling convention, so a call costs what a builtin's does.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel.runtime.loader import Image, Library, find_function
+from firesteel.torch_api import native as torch_native
+
+METH_FASTCALL = 0x80
+OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
+ALLOCATION = frozenset({torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP})
+OPTIONAL = OPENMP | ALLOCATION | {torch_native.DATA_POINTER}
+PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
+
+
+class Header(NamedTuple):
+    """The int64 words that the loader puts before a plan."""
+
+    kernels: int  # the address of their image
+    most_threads: int
+    cores: int
+    spins: int
+    handle_offset: int
+    tensor_type: int  # of the types whose handle may be read directly; 0 if none may
+    parameter_type: int
+
+
+@dataclass(frozen=True)
+class Native:
+    """The machine code of one program."""
+
+    driver: Image  # the same for every program
+    kernels: Image
+    plans: Mapping[str, bytes]  # the driver's table for each run, by the name that the host code calls it
+
+    def load(self) -> dict[str, Any]:
+        driver, kernels = Library(self.driver, OPTIONAL), Library(self.kernels)
+        header = struct.pack(f"{len(Header._fields)}q", *_header(kernels))
+        runs = {name: builtin(name, driver, "run", header + plan, kernels) for name, plan in self.plans.items()}
+        return {**runs, "allocator": functools.partial(_allocator, driver)}
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+def builtin(name: str, library: Library, symbol: str, *state: object) -> Callable[..., Any]:
+    """A function that runs `symbol(self, arguments, count)`, where `self` is a tuple that starts with `state`."""
+    definition = _MethodDefinition(name.encode(), library.address(symbol), METH_FASTCALL, None)
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    function: Callable[..., Any] = make(find_function("PyCFunction_NewEx"))(
+        ctypes.addressof(definition), (*state, definition, library), None
+    )
+    return function
+
+
+def _header(kernels: Library) -> Header:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
+    offset = torch_native.handle_offset() if find_function(torch_native.DATA_POINTER) else 0
+    return Header(
+        kernels=kernels.start,
+        most_threads=2**31 - 1 if all(map(find_function, OPENMP)) else 1,
+        cores=cores,
+        spins=BRIEF_SPINS if is_passive else PATIENT_SPINS,
+        handle_offset=offset,
+        tensor_type=id(torch.Tensor) if offset else 0,
+        parameter_type=id(torch.nn.Parameter) if offset else 0,
+    )
+
+
+def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """`empty_strided(sizes, strides)` for CPU tensors of one dtype."""
+    if dtype in torch_native.DTYPE_CODES and all(map(find_function, ALLOCATION)):
+        return builtin("empty_strided", driver, "allocate", torch_native.DTYPE_CODES[dtype])
+    return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")

@@ -1,0 +1,30 @@
+"""A program of the loop IR to an artifact: native kernels, and the Python that calls them."""
+
+from __future__ import annotations
+
+from firesteel.loops import ir
+from firesteel.options import Options
+from firesteel.report.counters import count, timed
+from firesteel.report.logs import log
+from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.native import Native
+from firesteel.targets.cpu import machine
+from firesteel.targets.cpu.assemble import machine_code
+from firesteel.targets.cpu.driver import driver
+from firesteel.targets.cpu.host import Host
+from firesteel.targets.cpu.kernels import Kernels
+
+
+def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
+    target = target or machine.current()
+    kernels = Kernels(target, options)
+    with timed("codegen"):
+        host = Host(program, kernels)
+        source = host.write()
+    log("output_code", lambda: source)
+    log("kernel_code", lambda: str(kernels.module))
+    count("kernels", len(kernels.names))
+    image = machine_code(kernels.module)
+    plans = {name: plan.encode(image.exports) for name, plan in host.plans.items()}
+    constants = {**program.constants, **host.spell.constants}
+    return Artifact(source, constants, live=host.spell.live, native=Native(driver(target), image, plans))

@@ -1,0 +1,67 @@
+"""The kernels of one program. Equal steps share one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir
+from firesteel.options import Options
+from firesteel.targets.cpu.function import Module
+from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.machine import Machine
+from firesteel.targets.cpu.nest import emit_launch
+from firesteel.targets.cpu.statements import Epilogue
+
+
+class Emitted(NamedTuple):
+    name: str
+    arguments: Sequence[int | ir.Scalar]  # an int is a position in `pointers_of(step)`
+    work: ix.Index
+    private_bytes: ix.Index
+    shared_bytes: ix.Index
+
+
+class Kernels:
+    def __init__(self, machine: Machine, options: Options) -> None:
+        self.module = Module(machine)
+        self.names: set[str] = set()
+        self._options = options
+        self._emitted: dict[tuple[object, ...], Emitted] = {}
+
+    def emit(self, step: ir.Launch | ir.Contract) -> Emitted:
+        key = _key(step)
+        emitted = self._emitted.get(key)
+        if emitted is None:
+            k = KernelBuilder(self.module, self._options)
+            if isinstance(step, ir.Launch):
+                emit_launch(k, step)
+            else:
+                _emit_contraction(k, step)
+            name = k.finish("loops" if isinstance(step, ir.Launch) else "product", visible=True)
+            self.names.add(name)
+            emitted = self._emitted[key] = Emitted(name, k.arguments, k.work, k.private_bytes, k.shared_bytes)
+        return emitted
+
+
+def pointers_of(step: ir.Launch | ir.Contract) -> Sequence[ir.Pointer]:
+    if isinstance(step, ir.Launch):
+        return step.pointers
+    views = [ir.Pointer(view.buffer, view.offset) for view in (*step.operands, *step.extras) if view is not None]
+    return [*views, *(step.epilogue.pointers if step.epilogue else ())]
+
+
+def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
+    if isinstance(step, ir.Launch):
+        return step.kernel, step.scalars
+    layouts = tuple(view and (view.buffer.dtype, view.sizes, view.strides) for view in (*step.operands, *step.extras))
+    return step.product, layouts, step.epilogue and _key(step.epilogue)
+
+
+def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
+    from firesteel.targets.cpu import products
+
+    operands = [None if view is None else k.next_view(view) for view in step.operands]
+    extras = [k.next_view(view) for view in step.extras]
+    products.emit(k, step.product, operands, None if step.epilogue is None else Epilogue(k, step.epilogue), extras)

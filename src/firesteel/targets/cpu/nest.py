@@ -1,0 +1,104 @@
+"""The parallel loops of a kernel: their division among threads, and their vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir
+from firesteel.targets.cpu import operations, schedule, tiles
+from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.passes import Passes, vector_loop
+from firesteel.targets.cpu.statements import Point
+from firesteel.targets.cpu.values import Index
+
+ENOUGH_PARTS = 512  # for a large team to get even shares
+SMALL_PART = 1024  # points, not worth dividing further
+
+
+def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
+    kernel, start = launch.kernel, Point.start(k, launch)
+    start.lifts_loads = True
+    k.work = start.in_program_names(schedule.work(kernel))
+    if not kernel.loops:
+        k.work = 0  # one thread
+    if schedule.vectorizes_passes(k.machine, kernel):
+        passes = Passes(start, lanes=None)
+        divide(start, kernel.loops, 1, lambda point, first, stop: _each(point, first, stop, passes))
+        return
+    loop, lanes = kernel.loops[-1], schedule.lanes_for(k.machine, kernel.loops[-1], kernel.body)
+    if tiling := tiles.tiling(kernel):
+        _by_tiles(start, tiling, lanes)
+        return
+    passes, cost = Passes(start, lanes), operations.cost(list(schedule.flattened(kernel.body)))
+
+    def innermost(point: Point, first: Index, stop: Index) -> None:
+        vector_loop(point, loop, first, stop, lanes, cost, passes.run_body)
+
+    divide(start, kernel.loops, lanes, innermost)
+
+
+def _by_tiles(start: Point, tiling: tiles.Tiling, side: int) -> None:
+    *others, last = (loop for loop in start.kernel.loops if loop != tiling.rows)
+    band = ix.Symbol(f"{tiling.rows}_band", (ix.extent_of(tiling.rows) + side - 1) // side)
+
+    def innermost(point: Point, first: Index, stop: Index) -> None:
+        with point.k.loop(first, stop, side, runs=True) as column:
+            tiles.emit_tile(point, tiling, point.symbols[band] * side, column, side)
+
+    divide(start, (*others, band, last), side, innermost)
+
+
+def _each(point: Point, first: Index, stop: Index, passes: Passes) -> None:
+    if not point.kernel.loops:
+        passes.run_body(point)
+        return
+    with point.k.loop(first, stop, runs=True) as index:
+        passes.run_body(point.at({point.kernel.loops[-1]: index}))
+
+
+def divide(
+    start: Point, loops: Sequence[ix.Symbol], step: int, innermost: Callable[[Point, Index, Index], None]
+) -> None:
+    """Call `innermost` for each range of the last loop that this thread owns. It starts at a multiple of `step`."""
+    k = start.k
+    if not loops:
+        innermost(start, 0, 1)
+        return
+    extents = [start.scalar_index(ix.extent_of(loop)) for loop in loops]
+    level = _level_to_divide(loops, weight=1 + len(schedule.passes(start.kernel)) * SMALL_PART)
+    is_last = level == len(loops) - 1
+    unit = step if is_last else 1
+    across = (extents[level] + (unit - 1)) // unit
+    begin, end = k.share(math.prod(extents[:level], start=across))  # type: ignore[type-var]
+    has_points = math.prod(extents[level + 1 :], start=end - begin) > 0  # type: ignore[type-var,operator]
+    with k.when(has_points), ExitStack() as nest:
+        symbols: dict[ix.Symbol, Index] = {}
+        first: Index = begin
+        stop: Index = end
+        if level:
+            row = nest.enter_context(k.loop(k.divide(begin, across), k.divide(end - 1, across) + 1, runs=True))
+            first, stop = k.max(begin - row * across, 0), k.min(end - row * across, across)
+            for loop, extent in zip(loops[level - 1 : 0 : -1], extents[level - 1 : 0 : -1]):
+                rest = k.divide(row, extent)
+                symbols[loop], row = row - rest * extent, rest
+            symbols[loops[0]] = row
+        if unit > 1:
+            first, stop = first * unit, k.min(stop * unit, extents[level])
+        for loop, extent in zip(loops[level:-1], extents[level + 1 :]):
+            symbols[loop] = nest.enter_context(k.loop(first, stop, runs=True))
+            first, stop = 0, extent
+        innermost(start.at(symbols), first, stop)
+
+
+def _level_to_divide(loops: Sequence[ix.Symbol], weight: int) -> int:
+    """The loops down to this one are counted as one range for the threads. Those below stay plain loops."""
+    parts = 1
+    for level, loop in enumerate(loops):
+        parts *= loop.extent if isinstance(loop.extent, int) else 1
+        below = schedule.points(loops[level + 1 :])
+        if parts >= ENOUGH_PARTS or (isinstance(below, int) and below * weight <= SMALL_PART):
+            return level
+    return len(loops) - 1

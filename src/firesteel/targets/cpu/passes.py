@@ -1,0 +1,147 @@
+"""The sequential loops of a kernel: reductions, scans, and rows kept from one pass for the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir
+from firesteel.targets.cpu import operations, schedule
+from firesteel.targets.cpu.statements import Point
+from firesteel.targets.cpu.values import Index, Pointer, Value
+
+BLOCK = 128  # terms that a lane adds up before the sum moves on to a float64 total
+
+
+def vector_loop(
+    point: Point, loop: ix.Symbol, first: Index, stop: Index, lanes: int, cost: int, body: Callable[[Point], None]
+) -> None:
+    """Emit `body` over a range of `loop` that is not empty, and ends at a multiple of `lanes` or at the extent."""
+    k, extent = point.k, ix.extent_of(loop)
+    if extent % lanes == 0:
+        with k.loop(first, stop, lanes, runs=True) as index:
+            body(point.vector_at(loop, index, lanes, None))
+    elif (k.machine.name == "avx512" and cost > schedule.LIGHT) or ix.at_most(extent, lanes):
+        # Masks cost next to nothing here, and one copy of the body compiles in half the time of two.
+        with k.loop(first, stop, lanes, runs=True) as index:
+            body(point.vector_at(loop, index, lanes, k.first(stop - index, lanes)))
+    else:
+        whole = stop & -lanes
+        with k.when(first < whole), k.loop(first, whole, lanes, runs=True) as index:
+            body(point.vector_at(loop, index, lanes, None))
+        with k.when(whole < stop):
+            body(point.vector_at(loop, whole, lanes, k.first(stop - whole, lanes)))
+
+
+class Accumulator:
+    def __init__(self, point: Point, statement: ir.Reduce | ir.Scan, lanes: int, is_long: bool) -> None:
+        k, dtype = point.k, statement.result.dtype
+        self._combine = statement.combine
+        self._identity = k.value(operations.identity(statement.combine, dtype), dtype, lanes)
+        self._partial = k.variable(self._identity)
+        is_blocked = is_long and isinstance(statement, ir.Reduce) and self._combine == "add" and dtype.is_floating_point
+        self.total = k.variable(k.value(0.0, torch.float64, lanes)) if is_blocked else None
+
+    def add(self, value: Value, mask: Value | None) -> Value:
+        old = self._partial.value
+        new = operations.combine(self._combine, old, value)
+        self._partial.value = new if mask is None else new.builder.select(mask, new, old)
+        return new
+
+    def end_block(self) -> None:
+        if self.total is not None:
+            self.total.value += self._partial.value.to(torch.float64)
+            self._partial.value = self._identity
+
+    def result(self, *, fold: bool) -> Value:
+        value = (self._partial if self.total is None else self.total).value
+        if fold:
+            value = value.builder.fold(value, lambda a, b: operations.combine(self._combine, a, b))
+        return value.to(self._identity.dtype)
+
+
+class Passes:
+    """Emits a kernel's body. `lanes` is the width along the parallel loops, or None if vectors lie along the passes."""
+
+    def __init__(self, start: Point, lanes: int | None) -> None:
+        self._lanes = lanes
+        self._rows: dict[int, Pointer] = {}  # by the number of the value that they keep
+        passes = schedule.passes(start.kernel)
+        self._row_unit = max((schedule.pass_lanes(start.k.machine, each) for each in passes), default=1)
+        for each in passes:
+            size = start.in_program_names(ix.product(self._row_sizes(each))) * (lanes or 1)
+            for statement in each.body:
+                if isinstance(statement, ir.Recall) and statement.source.number not in self._rows:
+                    self._rows[statement.source.number] = start.k.private(statement.source.dtype, size)
+
+    def run_body(self, point: Point) -> None:
+        for statement in point.kernel.body:
+            if isinstance(statement, ir.Pass):
+                self._run_pass(point, statement)
+            else:
+                point.run(statement)
+
+    def _run_pass(self, outside: Point, each: ir.Pass) -> None:
+        k = outside.k
+        step = 1 if self._lanes else schedule.pass_lanes(k.machine, each)
+        is_long = not ix.at_most(schedule.points(each.loops), BLOCK * step)
+        accumulators = {
+            statement.result: Accumulator(outside, statement, self._lanes or step, is_long)
+            for statement in each.body
+            if isinstance(statement, ir.Reduce | ir.Scan)
+        }
+        extents = [outside.scalar_index(ix.extent_of(loop)) for loop in each.loops]
+
+        def body(point: Point) -> None:
+            self._run_point(point, each, accumulators)
+
+        with ExitStack() as nest:
+            if not ix.at_most(1, schedule.points(each.loops)):
+                nest.enter_context(k.when(outside.scalar_index(schedule.points(each.loops)) > 0))
+            turns = [nest.enter_context(k.loop(0, extent, runs=True)) for extent in extents[:-1]]
+            point = outside.at(dict(zip(each.loops, turns)))
+            first, stop = 0, extents[-1] if extents else 1
+            if any(accumulator.total for accumulator in accumulators.values()):
+                first = nest.enter_context(k.loop(0, stop, BLOCK * step, runs=True))  # type: ignore[assignment]
+                stop = k.min(first + BLOCK * step, stop)
+            if step > 1:
+                vector_loop(point, each.loops[-1], first, stop, step, operations.cost(each.body), body)
+            else:
+                with k.loop(first, stop, runs=True) as index:
+                    body(point.at(dict.fromkeys(each.loops[-1:], index)))
+            for accumulator in accumulators.values():
+                accumulator.end_block()
+        for statement in each.body:
+            if isinstance(statement, ir.Reduce):
+                outside.values[statement.result.number] = accumulators[statement.result].result(fold=not self._lanes)
+
+    def _run_point(self, point: Point, each: ir.Pass, accumulators: dict[ir.Value, Accumulator]) -> None:
+        k = point.k
+        for statement in each.body:
+            if isinstance(statement, ir.Reduce | ir.Scan):
+                mask = None if self._lanes else point.mask
+                point.values[statement.result.number] = accumulators[statement.result].add(point[statement.value], mask)
+            elif isinstance(statement, ir.Recall):
+                row = self._rows[statement.source.number] + self._position(point, each)
+                point.values[statement.result.number] = k.load(row, point.lanes, point.mask)
+            else:
+                point.run(statement)
+            result = getattr(statement, "result", None)
+            if result is not None and result.number in self._rows:
+                k.store(self._rows[result.number] + self._position(point, each), k.splat(point[result], point.lanes))
+
+    def _row_sizes(self, each: ir.Pass) -> list[ix.Index]:
+        """Rows along the vectors have room for a last, partial vector to be stored whole."""
+        sizes = [ix.extent_of(loop) for loop in each.loops]
+        if sizes and not self._lanes:
+            sizes[-1] = (sizes[-1] + self._row_unit - 1) // self._row_unit * self._row_unit
+        return sizes
+
+    def _position(self, point: Point, each: ir.Pass) -> Index:
+        position: ix.Index = 0
+        for loop, size in zip(each.loops, self._row_sizes(each)):
+            position = position * size + loop
+        return point.scalar_index(position * (self._lanes or 1))

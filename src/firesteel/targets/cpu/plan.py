@@ -1,0 +1,94 @@
+"""The table by which the driver runs kernels.
+
+A native call's arguments land in slots: the number 1, then the thread count, other ints, floats and the addresses
+of tensors. Each word that a kernel takes is a sum of slots times coefficients. In int64:
+
+    plan = Counts, row (the work of the whole run), step...
+    step = the kernel's offset or COMMIT, row (the kernel's words)
+    row  = number of terms, (slot, coefficient, 1 if the term ends a word)...
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from firesteel.loops import index as ix
+
+ONE, THREADS = 0, 1  # slots
+COMMIT = -1
+
+# In the unit of `KernelBuilder.work`: about 1 and 5 microseconds.
+WORK_FOR_A_THREAD = 48 * 1024
+WORK_FOR_A_TEAM = 256 * 1024
+
+
+class Counts(NamedTuple):
+    first_float: int  # among the arguments
+    first_tensor: int
+    steps: int
+    most_words: int
+
+
+class Source(NamedTuple):
+    """An argument of the native call, as Python."""
+
+    order: int
+    text: str
+
+
+INT, FLOAT, TENSOR = range(3)
+Word: TypeAlias = Sequence[tuple[Source | None, int]]  # None is the number 1
+
+
+class Step(NamedTuple):
+    kernel: str | None  # None: commit
+    words: Sequence[Word]
+
+
+def word_of(index: ix.Index) -> Word:
+    terms = ix.terms_of(index)
+    return [(Source(INT, "*".join(map(str, monomial))) if monomial else None, c) for monomial, c in terms]
+
+
+def wants_team(work: ix.Index) -> bool:
+    return not ix.at_most(work, WORK_FOR_A_TEAM - 1)
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    work: ix.Index
+
+    def __post_init__(self) -> None:
+        words = [word_of(self.work), *(word for step in self.steps for word in step.words)]
+        sources = dict.fromkeys(source for word in words for source, _ in word if source is not None)
+        self.sources = sorted(sources, key=lambda source: source.order)
+
+    @property
+    def wants_team(self) -> bool:
+        return wants_team(self.work)
+
+    def arguments(self) -> list[str]:
+        return ["threads" if self.wants_team else "1", *(source.text for source in self.sources)]
+
+    def encode(self, offsets: Mapping[str, int]) -> bytes:
+        slots: dict[Source | None, int] = {source: slot for slot, source in enumerate(self.sources, THREADS + 1)}
+        slots[None] = ONE
+
+        def row(words: Sequence[Word]) -> list[int]:
+            numbers = []
+            for word in words:
+                for source, coefficient in word or [(None, 0)]:
+                    numbers += [slots[source], (coefficient + 2**63) % 2**64 - 2**63, 0]
+                numbers[-1] = 1
+            return [len(numbers) // 3, *numbers]
+
+        floats, tensors = (1 + sum(source.order < order for source in self.sources) for order in (FLOAT, TENSOR))
+        table = [*Counts(floats, tensors, len(self.steps), max(len(step.words) for step in self.steps))]
+        table += row([word_of(self.work)])
+        for step in self.steps:
+            table += [COMMIT if step.kernel is None else offsets[step.kernel], *row(step.words)]
+        return array("q", table).tobytes()

@@ -1,0 +1,119 @@
+"""Chooses the loops of a kernel that become vectors, and how wide those are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir
+from firesteel.targets.cpu import operations
+from firesteel.targets.cpu.machine import Machine
+
+TYPICAL_EXTENT = 256  # what a symbolic extent counts as
+LIGHT = 12  # a body of up to this cost waits on its loop and its accumulators, not on arithmetic
+GATHER_COST, FOLD_COST = 3, 10  # for each lane; for each result of a pass
+
+
+def estimate(extent: ix.Index | None) -> int:
+    return extent if isinstance(extent, int) else TYPICAL_EXTENT
+
+
+def points(loops: Sequence[ix.Symbol]) -> ix.Index:
+    return ix.product(map(ix.extent_of, loops))
+
+
+def passes(kernel: ir.Kernel) -> list[ir.Pass]:
+    return [statement for statement in kernel.body if isinstance(statement, ir.Pass)]
+
+
+def flattened(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
+    for statement in body:
+        yield from statement.body if isinstance(statement, ir.Pass) else (statement,)
+
+
+def work(kernel: ir.Kernel) -> ix.Index:
+    """In the driver's unit: an instruction on one lane."""
+    inside = sum((points(each.loops) * (operations.cost(each.body) + 2) for each in passes(kernel)), 0)
+    return points(kernel.loops) * (inside + operations.cost(kernel.body) + 2)
+
+
+def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement]) -> int:
+    statements = list(flattened(body))
+    has_doubles = any(isinstance(each, ir.Apply) and each.result.dtype == torch.float64 for each in statements)
+    lanes = machine.lanes(torch.float64 if has_doubles else torch.float32)
+    extent = estimate(loop.extent)
+    if operations.cost(statements) <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
+        # Several registers at once make independent chains, which hide the latency of the accumulation.
+        lanes *= next((times for times in (4, 2) if extent >= 4 * lanes * times or extent % (lanes * times) == 0), 1)
+    while lanes >= 2 * extent and lanes > 1:
+        lanes //= 2
+    return lanes
+
+
+def pass_lanes(machine: Machine, each: ir.Pass) -> int:
+    """1 where the points of a pass must go in order."""
+    if not each.loops or any(isinstance(statement, ir.Scan) for statement in each.body):
+        return 1
+    varying = _varying_symbols(each.body, each.loops[-1])
+    for store in (statement for statement in each.body if isinstance(statement, ir.Store)):
+        if _stride(store.index, each.loops[-1], varying) in (0, None):
+            return 1
+    return lanes_for(machine, each.loops[-1], each.body)
+
+
+def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
+    """Whether vectors lie along the passes (as for sums of rows) or along the parallel loops (of columns)."""
+    if not kernel.loops or not passes(kernel):
+        return not kernel.loops
+    outer = kernel.loops[-1]
+    lanes = min(machine.lanes(), lanes_for(machine, outer, kernel.body))
+    across = _vectors(outer, lanes) * _cost(kernel.body, outer, lanes, kernel.body)
+    along = estimate(outer.extent) * operations.cost(kernel.body)
+    for each in passes(kernel):
+        turns = [estimate(loop.extent) for loop in each.loops]
+        across += _vectors(outer, lanes) * math.prod(turns) * _cost(each.body, outer, lanes, kernel.body)
+        width = min(machine.lanes(), pass_lanes(machine, each))
+        inside = _vectors(each.loops[-1], width) * _cost(each.body, each.loops[-1], width, each.body) if turns else 0
+        folds = FOLD_COST * sum(isinstance(statement, ir.Reduce) for statement in each.body)
+        along += estimate(outer.extent) * (math.prod(turns[:-1]) * inside + folds)
+    return along <= across
+
+
+def _vectors(loop: ix.Symbol, lanes: int) -> int:
+    return -(-estimate(loop.extent) // lanes)
+
+
+def _cost(body: Sequence[ir.Statement], loop: ix.Symbol, lanes: int, context: Sequence[ir.Statement]) -> int:
+    varying = _varying_symbols(context, loop)
+    accesses = (statement for statement in body if isinstance(statement, ir.Load | ir.Store))
+    gathers = sum(_stride(access.index, loop, varying) not in (0, 1, -1, 2) for access in accesses)
+    return operations.cost(body) + gathers * GATHER_COST * lanes * (lanes > 1)
+
+
+def _stride(index: ix.Index, loop: ix.Symbol, varying: set[ix.Symbol]) -> ix.Index | None:
+    return ix.stride_along(index, loop) if varying.isdisjoint(ix.symbols_of(index)) else None
+
+
+def _varying_symbols(body: Sequence[ir.Statement], loop: ix.Symbol) -> set[ix.Symbol]:
+    """The bound symbols that change along `loop`."""
+    values: set[ir.Value | None] = set()
+    symbols = {loop}
+    for statement in flattened(body):
+        match statement:
+            case ir.Bind(symbol, value) if value in values:
+                symbols.add(symbol)
+            case ir.Apply(result, _, operands) if not values.isdisjoint(operands):
+                values.add(result)
+            case ir.Load(result, _, index, mask) if mask in values or not symbols.isdisjoint(ix.symbols_of(index)):
+                values.add(result)
+            case ir.Position(result, index) if not symbols.isdisjoint(ix.symbols_of(index)):
+                values.add(result)
+            case ir.Within(result, index, low, high):
+                if any(not symbols.isdisjoint(ix.symbols_of(each or 0)) for each in (index, low, high)):
+                    values.add(result)
+            case ir.Recall(result) | ir.Scan(result) | ir.Reduce(result):
+                values.add(result)
+    return symbols - {loop}

@@ -1,0 +1,40 @@
+"""How native code reaches a tensor without going through Python. Each way has a slower one to fall back on."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+import torch
+
+# From libtorch's stable C interface. A handle is the address of an `at::Tensor`.
+DATA_POINTER = "aoti_torch_get_data_ptr"
+EMPTY_STRIDED = "aoti_torch_empty_strided"
+DELETE_HANDLE = "aoti_torch_delete_tensor_object"
+WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # a handle to a Python object
+
+DTYPE_CODES = {
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+}
+
+
+@functools.cache
+def handle_offset() -> int:
+    """Where a Python tensor holds its `at::Tensor`, found by looking. 0 if it is not where it has always been."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        tensor = torch.empty(0, device="cpu")
+    offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, 8)
+    return next((at for at in offsets if ctypes.c_uint64.from_address(id(tensor) + at).value == tensor._cdata), 0)
+
+
+def bump_versions(*tensors: torch.Tensor) -> None:
+    torch._C._increment_version(tensors)

@@ -1,0 +1,85 @@
+"""Writes the coefficients of the CPU's vector math, found by the Remez exchange.
+
+python tools/fit_polynomials.py > src/firesteel/targets/cpu/polynomials.py
+"""
+
+import struct
+import sys
+
+from mpmath import mp
+
+mp.dps = 50
+GRID = 1500
+
+
+def erf_exponent(x):
+    return mp.log(mp.erfc(x)) / x
+
+
+# name: (what it approximates, the function, the weight that makes its error relative, interval, degrees)
+FITS = {
+    "EXPM1": (
+        "(exp(r) - 1 - r) / r**2",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: abs(r**2 / mp.expm1(r)),
+        (-0.3467, 0.34671),
+        (4, 10),
+    ),
+    "LOG": (
+        "(2 * atanh(s) / s - 2) / z, with z = s**2",
+        lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z,
+        lambda z: z / 2,
+        (1e-9, 0.0295),
+        (2, 6),
+    ),
+    "SIN": (
+        "(sin(r) - r) / r**3, in z = r**2",
+        lambda z: (mp.sin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.sin(mp.sqrt(z)),
+        (1e-9, 2.52),
+        (3, 7),
+    ),
+    "ERF": ("log(erfc(x)) / x", erf_exponent, lambda x: x * mp.erfc(x) / mp.erf(x), (1e-9, None), (9, 22)),
+}
+ERF_REACHES_ONE = (4.0, 6.0)
+
+
+def remez(function, weight, low, high, degree):
+    grid = [low + (high - low) * (1 - mp.cos(mp.pi * i / GRID)) / 2 for i in range(GRID + 1)]
+    values, weights = [function(x) for x in grid], [weight(x) for x in grid]
+    points = [round(GRID * (i + 0.3) / (degree + 2)) for i in range(degree + 2)]
+    for _ in range(25):
+        rows = [[grid[p] ** k for k in range(degree + 1)] + [(-1) ** i / weights[p]] for i, p in enumerate(points)]
+        *coefficients, level = mp.lu_solve(mp.matrix(rows), mp.matrix([values[p] for p in points]))
+        errors = [w * (v - mp.polyval(coefficients[::-1], x)) for x, v, w in zip(grid, values, weights)]
+        peaks = []
+        for i, error in enumerate(errors):
+            if not peaks or (error > 0) != (errors[peaks[-1]] > 0):
+                peaks.append(i)
+            elif abs(error) > abs(errors[peaks[-1]]):
+                peaks[-1] = i
+        while len(peaks) > degree + 2:
+            peaks.pop(0 if abs(errors[peaks[0]]) < abs(errors[peaks[-1]]) else -1)
+        points, worst = peaks, max(map(abs, errors))
+        if worst < 1.01 * abs(level):
+            break
+    return coefficients, worst
+
+
+def main():
+    print('"""Minimax polynomials, lowest power first. Written by tools/fit_polynomials.py."""\n\nimport torch')
+    for name, (meaning, function, weight, (low, high), degrees) in FITS.items():
+        print(f"\n# {meaning}\n{name} = {{")
+        for dtype, degree, end in zip(("float32", "float64"), degrees, ERF_REACHES_ONE):
+            coefficients, error = remez(function, weight, mp.mpf(low), mp.mpf(high or end), degree)
+            print(f"{name} {dtype}: relative error {float(error):.1e}", file=sys.stderr)
+            print(f"    torch.{dtype}: (")
+            for number in map(float, coefficients):
+                single = f"{struct.unpack('f', struct.pack('f', number))[0]:.9g}"
+                print(f"        {single if dtype == 'float32' else number},")
+            print("    ),")
+        print("}")
+
+
+if __name__ == "__main__":
+    main()
