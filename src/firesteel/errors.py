@@ -30,6 +30,10 @@ class OptionError(FiresteelError, ValueError):
     """An argument of `compile`, or a setting, has a value that is not valid."""
 
 
+class SizeRangeError(FiresteelError, ValueError):
+    """A size lies outside the range that `mark_dynamic` gave its dimension."""
+
+
 class FiresteelWarning(UserWarning):
     """Some code runs eagerly that was meant to be compiled."""
 

@@ -1,0 +1,50 @@
+"""Tensors that are made from Python data and NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture.registry import models
+from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.tensors.arguments import from_array, is_array
+from firesteel.capture.tensors.operators import record
+from firesteel.capture.values import Const, Value
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+
+@models(torch.from_numpy)
+def from_numpy(tracer: Tracer, array: Value) -> Value:
+    if not is_array(tracer.world.type_of(array)):
+        raise Commit
+    return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
+
+
+@models(torch.tensor)
+def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
+    if is_array(tracer.world.type_of(data)):
+        return record(tracer, torch.asarray, (data,), {**options, "copy": Const(True)})
+    return record(tracer, torch.tensor, (data,), options)
+
+
+def _legacy(constructor: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
+    if kwargs or any(tracer.world.is_instance(arg, torch.Tensor) for arg in args):
+        raise Commit
+    dtype = tracer.graph.state.initial(torch.get_default_dtype) if constructor is torch.Tensor else constructor.dtype
+    options = {"dtype": Const(dtype), "device": Const(torch.device("cpu"))}
+    if len(args) == 1 and tracer.world.type_of(args[0]) not in (int, torch.Size):
+        if tracer.world.type_of(args[0]) in (float, bool):
+            raise WillRaise("a tensor is made from a bare number")
+        return tensor(tracer, args[0], **options)
+    return record(tracer, torch.empty, args or (Const(0),), options)
+
+
+LEGACY_TYPES = [getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]
+for _constructor in (torch.Tensor, *LEGACY_TYPES):
+    models(_constructor)(partial(_legacy, _constructor))

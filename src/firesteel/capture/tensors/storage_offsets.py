@@ -1,0 +1,41 @@
+"""Operations that see a tensor's place in its storage, which no guard fixes and no fake knows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.sources import Source
+from firesteel.capture.stops import Commit
+from firesteel.capture.tensors.steps import Step, substitute
+from firesteel.torch_api.tracing import shares_storage
+
+if TYPE_CHECKING:
+    from firesteel.capture.tensors.inputs import Input
+    from firesteel.capture.tensors.recorder import Recorder
+
+
+def aliased_input(graph: Recorder, step: Step) -> Input | None:
+    """The input whose memory a tensor is a view of."""
+    inputs = graph.inputs
+    return next((inputs.all[each] for each in inputs.tensors.values() if shares_storage(each.example, step.example)), None)
+
+
+def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Compiled code sees an input's own elements, counted from its first. Any other use needs the real storage."""
+    if not args or type(args[0]) is not Step or (given := aliased_input(graph, args[0])) is None:
+        return
+    names = ("self", *(["src"] if name == "as_strided_scatter" else []), "size", "stride", "storage_offset")
+    call = substitute(dict(zip(names, args)) | kwargs, lambda step: step.example)
+    try:
+        offset = call["self"].storage_offset() if call.get("storage_offset") is None else call["storage_offset"]
+        reach = offset + sum((size - 1) * stride for size, stride in zip(call["size"], call["stride"]))
+    except (KeyError, TypeError):
+        return  # the call itself will say what is wrong
+    if reach > sum((size - 1) * stride for size, stride in zip(given.sizes, given.strides)):
+        raise Commit
+    if not (given.real.is_contiguous() or given.real.permute(given.real.dim_order()).is_contiguous()):
+        graph.needs_eager = True
+    elif call.get("storage_offset") is not None or name == "as_strided_scatter":
+        at_start = given.real.storage_offset() == 0
+        graph.tracer.world.guard("not {}" if at_start else "{}", Source("{}.storage_offset()", given.source))
+        graph.needs_eager |= not at_start

@@ -1,0 +1,40 @@
+"""What a user can say about a tensor ahead of compiling."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+import torch
+
+from firesteel.errors import OptionError
+from firesteel.torch_api.tracing import dynamic_marks
+
+Range = tuple[int | None, int | None]
+_ATTRIBUTE = "_firesteel_dynamic"
+
+
+def mark_dynamic(
+    tensor: torch.Tensor, dim: int | Iterable[int], *, min: int | None = None, max: int | None = None
+) -> None:
+    """Say that a dimension of an input will change, so that the first compilation serves every size of it.
+
+    Compiling for a marked tensor whose size lies outside `min` to `max` raises a FiresteelError.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise OptionError(f"mark_dynamic takes a tensor, not a {type(tensor).__name__}")
+    least, greatest = (limit if limit is None else operator.index(limit) for limit in (min, max))
+    if least is not None and greatest is not None and least > greatest:
+        raise OptionError(f"mark_dynamic: min={least} is greater than max={greatest}")
+    marks, rank = dict(vars(tensor).get(_ATTRIBUTE, {})), tensor.dim()
+    for each in map(operator.index, dim if isinstance(dim, Iterable) else [dim]):
+        if not -rank <= each < rank:
+            raise OptionError(f"mark_dynamic: a tensor of shape {tuple(tensor.shape)} has no dimension {each}")
+        marks[each % rank] = (least, greatest)
+    vars(tensor)[_ATTRIBUTE] = marks
+
+
+def marked_ranges(tensor: torch.Tensor) -> dict[int, Range]:
+    """The dimensions marked by `mark_dynamic`, ours or torch's, with the least and greatest size of each."""
+    marks = dynamic_marks(tensor) | vars(tensor).get(_ATTRIBUTE, {})
+    return {dim: limits for dim, limits in marks.items() if dim < tensor.dim()}

@@ -1,0 +1,102 @@
+"""Makes the fake tensors and symbols that stand for a graph's inputs. Importing this takes a second."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+NEEDS_DATA = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+
+@dataclass(frozen=True)
+class _Name(Source):
+    text: str
+
+    @property
+    def _name_template(self) -> str:
+        return self.text
+
+
+class _Printer(PythonPrinter):
+    """Prints each symbol as a numbered field of a template."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fields: dict[Any, int] = {}
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return f"{{{self.fields.setdefault(symbol, len(self.fields))}}}"
+
+
+def as_template(expression: Any) -> tuple[str, list[Any]]:
+    """Python for a sympy expression, and the symbols that its fields stand for."""
+    printer = _Printer()
+    return printer.doprint(expression), list(printer.fields)
+
+
+class Shapes:
+    """One capture's fake mode and size symbols."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(duck_shape=False)
+        self.mode = fake_tensor.FakeTensorMode(shape_env=self.env)
+        self._made = 0
+
+    def size(self, hint: int) -> Any:
+        """A new symbol for a size of at least 2."""
+        symbol = self.env.create_symbol(hint, self._name(), DimDynamic.DYNAMIC)
+        return self.env.create_symintnode(symbol, hint=hint)
+
+    def number(self, hint: float) -> Any:
+        """A new symbol for any int, or any float."""
+        symbol = self.env.create_unspecified_symbol(hint, self._name(), DimDynamic.DYNAMIC)
+        wrap = self.env.create_symintnode if type(hint) is int else self.env.create_symfloatnode
+        return wrap(symbol, hint=hint)
+
+    def unknown(self, cls: type) -> Any:
+        """A new symbol for an int, float or bool that depends on data."""
+        with self.env.ignore_fresh_unbacked_symbols():
+            return getattr(self.env, f"create_unbacked_sym{cls.__name__}")()
+
+    def tensor(self, sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if all(type(number) is int for number in (*sizes, *strides)):
+            meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+            return fake_tensor.FakeTensor(self.mode, meta, device)
+        with self.active(symbolic=True):
+            return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    @contextmanager
+    def active(self, *, symbolic: bool) -> Iterator[None]:
+        with self.mode, self.env.ignore_fresh_unbacked_symbols():
+            if symbolic:
+                with enable_python_dispatcher():
+                    yield
+            else:
+                yield
+
+    def assumptions(self) -> list[Any]:
+        """Every relation between symbols that some operation has relied on, in order."""
+        return [guard.expr for guard in self.env.guards]
+
+    def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
+        limits = self.env.var_to_range[symbol]
+        lower, upper = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))
+        return lower, upper
+
+    def _name(self) -> Source:
+        self._made += 1
+        return _Name(f"input{self._made}")

@@ -1,0 +1,108 @@
+"""The private names that the tracer meets in torch's own Python code. This is safe to import on a warm start."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_C = torch._C
+TensorBase = _C.TensorBase
+SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OPERATOR_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+
+check = torch._check
+disabled_torch_function = _C._disabled_torch_function_impl
+disabled_torch_dispatch = _C._disabled_torch_dispatch_impl
+has_torch_function = _C._has_torch_function
+has_torch_function_unary = _C._has_torch_function_unary
+has_torch_function_variadic = _C._has_torch_function_variadic
+
+function_mode_count = _C._len_torch_function_stack
+dispatch_mode_count = _C._len_torch_dispatch_stack
+transforms_active = _C._are_functorch_transforms_active
+jit_is_tracing = _C._is_tracing
+jit_tracing_state = _C._get_tracing_state
+any_autocast_enabled = _C._is_any_autocast_enabled
+forward_ad = torch.autograd.forward_ad
+
+
+def private(path: str) -> list[Any]:
+    """The object at a dotted path under `torch`, in a list that is empty if this release has none."""
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return [] if found is None else [found]
+
+
+def default_device_mode() -> torch.device | None:
+    """The default device, if setting it is all that the thread's function modes do."""
+    module = sys.modules.get("torch.utils._device")
+    modes = [_C._get_function_stack_at(position) for position in range(function_mode_count())]
+    if module is None or not modes or any(type(mode) is not module.DeviceContext for mode in modes):
+        return None
+    device: torch.device = modes[-1].device
+    return device
+
+
+def takes_default_device(function: object) -> bool:
+    return function in sys.modules["torch.utils._device"]._device_constructors()
+
+
+@contextmanager
+def function_modes_hidden() -> Iterator[None]:
+    modes = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
+def is_aten_name(name: str) -> bool:
+    return bool(_C._jit_get_schemas_for_operator(f"aten::{name}"))
+
+
+def has_symbolic_geometry(fake: torch.Tensor) -> bool:
+    return bool(fake._has_symbolic_sizes_strides)
+
+
+def shares_storage(fake: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(fake.untyped_storage()._cdata == other.untyped_storage()._cdata)
+
+
+def expression(scalar: Any) -> Any:
+    """The sympy form of a symbolic scalar, in the light of the equalities known so far."""
+    return scalar.node.expr
+
+
+def constant_of(scalar: Any) -> Any:
+    """The number that a symbolic scalar has turned out to be, or the scalar itself."""
+    if type(scalar) is torch.SymInt and (form := expression(scalar)).is_Integer:
+        return int(form)
+    if type(scalar) is torch.SymBool and not (form := expression(scalar)).free_symbols:
+        return bool(form)
+    return scalar
+
+
+def dynamic_marks(tensor: torch.Tensor) -> dict[int, tuple[int | None, int | None]]:
+    """The dimensions that torch's own helpers marked as dynamic, with the least and greatest size of each."""
+    marks, found = vars(tensor), {}
+    if marks:
+        for name in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"):
+            found.update(dict.fromkeys(marks.get(name, ()), (None, None)))
+        found.update({each.dim: (each.min, each.max) for each in marks.get("_dynamo_dynamic_range", ())})
+    return {dim % tensor.dim(): limits for dim, limits in found.items() if -tensor.dim() <= dim < tensor.dim()}
+
+
+def static_marks(tensor: torch.Tensor) -> set[int]:
+    return {dim % max(tensor.dim(), 1) for dim in vars(tensor).get("_dynamo_static_indices", ())}
+
+
+def hint_of(scalar: Any) -> Any:
+    """The value that a symbolic scalar has in the call being traced, or None if it depends on data."""
+    return scalar.node.hint
