@@ -1,0 +1,59 @@
+"""Wires the stages after capture together: graph, loops and a target, or the back end that the user chose."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.graph.effects import Effects, effects_of
+from firesteel.graph.nodes import UnsupportedError
+from firesteel.graph.pipeline import Target, compile_functionally
+from firesteel.options import Options
+from firesteel.report.counters import count
+from firesteel.report.logs import log
+from firesteel.runtime.artifact import Artifact, CompiledGraph
+from firesteel.runtime.transaction import undoable
+from firesteel.spelling import Speller
+from firesteel.targets import aten
+
+
+def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: Options) -> CompiledGraph:
+    """Compile a torch-level graph, under the grad and autocast modes that it starts in."""
+    as_captured = functools.cache(lambda: aten.compile_captured(captured))
+    if callable(options.backend):
+        effects = effects_of(captured, example_inputs)  # first, since the back end may edit the graph
+        extras = {} if options.mode == "default" else {"mode": options.mode}
+        run = options.backend(captured, example_inputs, **extras)
+        if not callable(run):
+            raise TypeError(f"a back end must return a callable, and {options.backend!r} returned {run!r}")
+        return CompiledGraph(undoable(run, *effects), None, frozenset(effects.written))
+    if options.backend != "eager":
+        try:
+            return compile_functionally(captured, example_inputs, options, lambda on: _target(on, options), as_captured)
+        except UnsupportedError as error:
+            reason = str(error)
+            count("graphs_run_as_captured")
+            log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
+    return _as_transaction(as_captured(), effects_of(captured, example_inputs))
+
+
+def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:
+    spell = Speller()
+    text = f"run = {spell(undoable)}(captured, {spell.arguments(effects)})\n"
+    artifact = Artifact(spell.header() + text, parts={"captured": captured}, live=spell.live)
+    return CompiledGraph(artifact.load(), artifact, frozenset(effects.written))
+
+
+@dataclass(frozen=True)
+class _Target:
+    is_lowered: Callable[[Any], bool]
+    compile: Callable[[fx.GraphModule], Artifact]
+
+
+def _target(devices: set[torch.device], options: Options) -> Target:
+    return _Target(lambda op: True, aten.compile_functional)

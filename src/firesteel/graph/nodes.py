@@ -1,0 +1,128 @@
+"""Questions that every pass asks of a node."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from firesteel.runtime.functional import on_copies
+from firesteel.torch_api.operators import Operator, name_of, parameters
+
+aten = torch.ops.aten
+
+
+class UnsupportedError(Exception):
+    """The graph has no faithful functional form, so it runs as it was captured."""
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor, symbolic scalar or tuple of those that stands for the node's result."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value_of(node), torch.Tensor)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, dict):
+        yield from leaves(list(value.values()))
+    elif isinstance(value, slice):
+        yield from leaves((value.start, value.stop, value.step))
+    else:
+        yield value
+
+
+def bind(op: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    bound = {each.name: each.default_value for each in parameters(op)}
+    bound.update(zip(list(bound), args))
+    return bound | dict(kwargs)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    return bind(node.target, node.args, node.kwargs)
+
+
+def is_view(node: Node) -> bool:
+    return isinstance(node.target, Operator) and bool(node.target.is_view)
+
+
+def viewed(node: Node) -> Node:
+    """The node whose memory this one shares."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call takes numbers from a random stream."""
+    if op is on_copies:
+        return draws(args[0], args[1:], kwargs)
+    if not isinstance(op, Operator) or not has_tag(op, torch.Tag.nondeterministic_seeded):
+        return False
+    rate = bind(op, args, kwargs).get("dropout_p")
+    return not (type(rate) in (int, float) and rate == 0)
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the call must happen exactly once, and in its turn."""
+    return bool(node.meta.get("effect"))
+
+
+@functools.cache
+def has_tag(op: Any, tag: torch.Tag) -> bool:
+    return isinstance(op, Operator) and tag in op.tags
+
+
+def name(node: Node) -> str:
+    """`add` for any overload of `aten.add`, and "" for what is not an ATen call."""
+    return _name(node.target) if node.op == "call_function" else ""
+
+
+@functools.cache
+def _name(target: Any) -> str:
+    return name_of(target) if isinstance(target, Operator) and target.namespace == "aten" else ""
+
+
+def is_pointwise(node: Node) -> bool:
+    return has_tag(node.target, torch.Tag.pointwise) or name(node) in ("_to_copy", "copy", "clone", "floor_divide")
+
+
+FACTORIES = frozenset("arange empty empty_strided full ones scalar_tensor zeros".split())
+_DIVISIONS = frozenset("div floor_divide fmod remainder".split())
+_SURE_OPERATORS = FACTORIES | frozenset(
+    """
+    _adaptive_avg_pool2d _log_softmax _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _safe_softmax _scaled_dot_product_flash_attention_for_cpu _softmax addmm all amax amin any argmax argmin
+    as_strided_scatter avg_pool2d baddbmm bmm cat constant_pad_nd convolution cumsum diagonal_scatter empty_like fill
+    flip full_like linalg_vector_norm max max_pool2d_with_indices mean min mm mv native_batch_norm native_group_norm
+    native_layer_norm new_empty new_empty_strided new_full new_ones new_zeros ones_like prod repeat roll select_scatter
+    slice_scatter sort stack sum sym_size topk tril triu var var_mean zero zeros_like
+    """.split()
+)
+_SURE_SCALAR_FUNCTIONS = frozenset(
+    [getattr(operator, each) for each in "getitem add sub mul neg abs eq ne lt le gt ge and_ or_".split()]
+    + [torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_ite, torch.sym_float]
+)
+
+
+def can_fail(node: Node) -> bool:
+    """Whether some values of the operands make the call raise. What is not known to be safe can."""
+    if node.op != "call_function" or node.target in _SURE_SCALAR_FUNCTIONS:
+        return False
+    if name(node) in _DIVISIONS or node.target in (operator.floordiv, operator.mod):
+        divisor = node.args[1]
+        exact = not is_tensor(node) or not value_of(node).is_floating_point()
+        return exact and (isinstance(divisor, Node) or divisor == 0)
+    if node.target is aten._local_scalar_dense.default:
+        return False
+    return not (is_view(node) or is_pointwise(node) or name(node) in _SURE_OPERATORS)

@@ -1,0 +1,42 @@
+"""Calls operators that write their arguments, and have no functional twin, as if they had one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from firesteel.torch_api.operators import Operator, results, written_parameters
+
+
+def on_copies(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Give the new value of each tensor that `op` writes, and then those of its results that are new."""
+    positional, copies = list(args), []
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [copy(item) for item in value]
+        if value is not None:
+            # The same strides, since a random operator's stream can depend on them.
+            value = value.new_empty_strided(value.shape, value.stride()).copy_(value)
+            copies.append(value)
+        return value
+
+    for position, name in written_parameters(op):
+        if position < len(positional):
+            positional[position] = copy(positional[position])
+        elif name in kwargs:
+            kwargs[name] = copy(kwargs[name])
+    returned, declared = op(*positional, **kwargs), results(op)
+    returned = (returned,) if len(declared) == 1 else returned or ()
+    return (*copies, *(value for value, result in zip(returned, declared) if result.alias_info is None))
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor's values under exactly these strides, copied only if they lie otherwise."""
+    present = tensor.stride()
+    if present == strides:
+        return tensor
+    if all(size == 1 or have == want for size, have, want in zip(tensor.shape, present, strides)):
+        return tensor.as_strided(tensor.shape, strides).detach()
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,0 +1,95 @@
+"""Runs a graph operator by operator, as generated Python: the target for devices that have no other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.functional import with_strides
+from firesteel.spelling import Speller, is_name
+
+aten = torch.ops.aten
+
+
+def compile_captured(module: fx.GraphModule) -> Artifact:
+    """Python that makes the graph's calls just as they stand."""
+    return _Writer(module).artifact()
+
+
+def compile_functional(module: fx.GraphModule) -> Artifact:
+    """Python for a functional ATen graph, whose outputs are fresh tensors with the strides that it declares."""
+    return _FunctionalWriter(module).artifact()
+
+
+class _Writer:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.names = {node: f"v{number}" for number, node in enumerate(module.graph.nodes)}
+        self.parts: dict[str, Artifact] = {}
+        self.spell = Speller(self._special)
+
+    def artifact(self) -> Artifact:
+        inputs = [self.names[node] for node in self.module.graph.nodes if node.op == "placeholder"]
+        body = "".join(f"    {line}\n" for line in self._statements())
+        source = f"{self.spell.header()}\ndef run({', '.join(inputs)}):\n{body}"
+        return Artifact(source, self.spell.constants, self.parts, self.spell.live)
+
+    def _special(self, value: Any) -> str | None:
+        if isinstance(value, fx.Node):
+            return self.names[value]
+        if isinstance(value, (fx.GraphModule, Artifact)):
+            name = f"part_{len(self.parts)}"
+            self.parts[name] = value if isinstance(value, Artifact) else type(self)(value).artifact()
+            return name
+        return None
+
+    def _statements(self) -> Iterator[str]:
+        nodes = [node for node in self.module.graph.nodes if node.op != "placeholder"]
+        last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
+        for node in nodes:
+            if node.op == "output":
+                yield f"return ({''.join(self._output(value) + ', ' for value in node.args[0])})"
+                continue
+            stack = node.meta.get("stack")
+            yield f"{self.names[node]} = {self._expression(node)}" + (f"  # {stack[-1]}" if stack else "")
+            if dead := [self.names[used] for used in (node, *node.all_input_nodes) if last_use[used] is node]:
+                yield f"del {', '.join(dead)}"
+
+    def _output(self, value: Any) -> str:
+        return self.spell(value)
+
+    def _expression(self, node: fx.Node) -> str:
+        if node.op == "get_attr":
+            return self.spell(getattr(self.module, node.target))
+        if node.op == "call_function":
+            return self.spell.call(node.target, node.args, node.kwargs)
+        receiver, *args = node.args
+        method = f"({self.spell(receiver)}).{node.target}"
+        if not is_name(node.target):
+            method = self.spell.call(getattr, (receiver, node.target))
+        return f"{method}({self.spell.arguments(args, node.kwargs)})"
+
+
+class _FunctionalWriter(_Writer):
+    def _output(self, value: Any) -> str:
+        example = value.meta.get("val") if isinstance(value, fx.Node) else None
+        if not isinstance(example, torch.Tensor):
+            return self.spell(value)
+        text = self.spell(value)
+        if all(type(stride) is int for stride in example.stride()):
+            text = self.spell.call(with_strides, (value, example.stride()))
+        return f"{text}.detach()"  # so that autograd does not take it for a view
+
+    def _expression(self, node: fx.Node) -> str:
+        if node.target is aten.view.default:  # a kernel may have chosen other strides than its fake did
+            return self.spell.call(torch.reshape, node.args)
+        if node.target is aten.copy.default and node.args[0].target is aten.empty_strided.default:
+            blank, source = node.args
+            return (
+                f"{self._expression(blank) if len(blank.users) > 1 else self.spell(blank)}.copy_({self.spell(source)})"
+            )
+        return super()._expression(node)

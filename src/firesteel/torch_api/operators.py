@@ -1,0 +1,61 @@
+"""What the dispatcher knows of an operator."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeAlias
+
+import torch
+
+Operator: TypeAlias = torch._ops.OpOverload
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def name_of(op: Operator) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return str(op._schema.name.partition("::")[2])
+
+
+def parameters(op: Operator) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def results(op: Operator) -> list[Any]:
+    return list(op._schema.returns)
+
+
+def is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and bool(parameter.alias_info.is_write)
+
+
+@functools.cache
+def written_parameters(op: Operator) -> tuple[tuple[int, str], ...]:
+    """The position and name of each parameter that the operator's schema says it writes."""
+    return tuple((position, each.name) for position, each in enumerate(parameters(op)) if is_written(each))
+
+
+def overloads(name: str) -> list[Operator]:
+    """The overloads of `aten.<name>` that the dispatcher has, which leaves out TorchScript's own."""
+    packet = getattr(torch.ops.aten, name, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
+
+
+@functools.cache
+def is_composite(op: Operator) -> bool:
+    """Whether the operator is only a sequence of others, as `linear` is."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return bool(torch._C._dispatch_has_kernel(name) and has(name, _COMPOSITE) and not has(name, "CPU"))
+
+
+def expand_composite(op: Operator, args: Any, kwargs: Any, *, symbolic: bool) -> Any:
+    # The kernels written in Python cope with symbolic sizes, but only those in C++ are what eager runs.
+    return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def reference_decomposition(op: Operator) -> Any:
+    """torch's own definition of the operator in terms of simpler ones, or None."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
