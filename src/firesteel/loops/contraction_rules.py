@@ -7,46 +7,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from firesteel.loops.context import Context
 from firesteel.loops.contraction import Attention, AttentionGradients, Convolution, MatrixProduct, compute_dtype
 from firesteel.loops.index import Index
-from firesteel.loops.rules import Unsupported, lowers
+from firesteel.loops.lazy import Lazy
+from firesteel.loops.rules import lowers, require, static
 
-if TYPE_CHECKING:
-    from firesteel.loops.lazy import Lazy
-
-Context = Any
 aten = torch.ops.aten
 
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
 MOST_TAPS = 512
 WIDEST_HEAD = 512
 FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
 
 
-def _require_floats(*tensors: Lazy) -> None:
-    if any(tensor.dtype not in FLOATS or tensor.dtype != tensors[0].dtype or 0 in tensor.sizes for tensor in tensors):
-        raise Unsupported
-
-
-def _static(sizes: Sequence[Index]) -> tuple[int, ...]:
-    numbers = tuple(size for size in sizes if isinstance(size, int))
-    if len(numbers) < len(sizes):
-        raise Unsupported
-    return numbers
+def _require_floats(*tensors: Lazy | None) -> None:
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    require(len(dtypes) == 1 and dtypes <= FLOATS)
 
 
 def _widened(cx: Context, tensor: Lazy) -> Lazy:
     """For an operand that is read many times where it lies."""
-    dtype = compute_dtype(tensor.dtype)
-    return tensor if dtype == tensor.dtype else cx.emit(aten._to_copy.default, tensor, dtype=dtype)
+    return cx.cast(tensor, compute_dtype(tensor.dtype))
 
 
-@lowers(aten.mm.default)
-@lowers(aten.bmm.default)
+@lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     _require_floats(left, right)
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
@@ -56,17 +45,16 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
 
 @lowers(aten.mv.default)
 def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
-    row = matmul(cx, cx.emit(aten.unsqueeze.default, vector, 0), cx.emit(aten.permute.default, matrix, [1, 0]))
-    return cx.emit(aten.squeeze.dim, row, 0)
+    return matmul(cx, vector.reshape([1, *vector.sizes]), matrix.permute([1, 0])).reshape(matrix.sizes[:1])
 
 
-@lowers(aten.addmm.default)
-@lowers(aten.baddbmm.default)
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
     _require_floats(bias, left, right)
-    if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
-        raise Unsupported  # a factor of 0 may hide a NaN, and BLAS libraries differ on whether alpha does
-    result = matmul(cx, left, right)
+    require(
+        static(alpha, beta)[0] != 0
+    )  # a factor of 0 may hide a NaN, and BLAS libraries differ on whether alpha does
+    result = (matrix_vector if right.rank == 1 else matmul)(cx, left, right)
     if alpha != 1:
         result = cx.emit(aten.mul.Tensor, result, alpha)
     return result if beta == 0 else cx.emit(aten.add.Tensor, result, bias, alpha=beta)
@@ -85,39 +73,34 @@ def convolution(
     output_padding: Sequence[Index],
     groups: Index,
 ) -> Lazy:
-    _require_floats(image, weight, *([] if bias is None else [bias]))
-    _, inputs, *window = _static(weight.sizes)
-    if transposed or len(image.sizes) != len(weight.sizes) or math.prod(window) > MOST_TAPS:
-        raise Unsupported
+    _require_floats(image, weight, bias)
+    _, inputs, *window = static(*weight.sizes)
+    require(not transposed and image.rank == weight.rank and math.prod(window) <= MOST_TAPS)
     strides, margins, dilations = (_for_each_axis(each, len(window)) for each in (stride, padding, dilation))
     image = _widened(cx, image)
     if any(margins):
         image = cx.emit(aten.constant_pad_nd.default, image, [side for m in reversed(margins) for side in (m, m)])
-    node = Convolution(strides, dilations, *_static([groups]))
+    node = Convolution(strides, dilations, *static(groups))
     innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
     result = cx.contract(node, [image, weight], cx.sizes, image.dtype, innermost=innermost, result_innermost=1)[0]
     if bias is None:
         return result
-    return cx.emit(aten.add.Tensor, result, cx.emit(aten.view.default, bias, [-1] + [1] * len(window)))
+    return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(window)))
 
 
 def _for_each_axis(setting: Sequence[Index], rank: int) -> tuple[int, ...]:
-    return _static(setting) * (rank // len(setting))
+    return static(*setting) * (rank // len(setting))
 
 
 def _attention_node(
     query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, dropout: float, causal: bool, scale: float | None
 ) -> Attention:
     _require_floats(query, key, value)
-    width, value_width = _static([query.sizes[3], value.sizes[3]])
-    if dropout != 0 or max(width, value_width) > WIDEST_HEAD or not isinstance(scale, int | float | None):
-        raise Unsupported
-    if key.sizes[:3] != value.sizes[:3] or key.sizes[0] != query.sizes[0]:
-        raise Unsupported
-    if query.sizes[1] != key.sizes[1] and math.fmod(*_static([query.sizes[1], key.sizes[1]])):
-        raise Unsupported
-    if mask is not None and (mask.dtype not in FLOATS or len(mask.sizes) > 4):
-        raise Unsupported
+    width, value_width = static(query.sizes[3], value.sizes[3])
+    require(dropout == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
+    require(not causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
+    require(mask is None or (mask.dtype in FLOATS and mask.rank <= 4))
     return Attention(1 / math.sqrt(width) if scale is None else float(scale), bool(causal))
 
 
@@ -125,8 +108,8 @@ def _mask_by_key(cx: Context, mask: Lazy | None, key: Lazy) -> Lazy | None:
     """With four axes and a value for each key. The other axes stay as small as they are."""
     if mask is None:
         return None
-    sizes = (1,) * (4 - len(mask.sizes)) + tuple(mask.sizes)
-    return _widened(cx, cx.emit(aten.expand.default, mask, [*sizes[:3], key.sizes[2]]))
+    sizes = (1,) * (4 - mask.rank) + mask.sizes
+    return _widened(cx, mask).expand([*sizes[:3], key.sizes[2]])
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)

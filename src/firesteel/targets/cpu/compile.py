@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from firesteel.loops import ir
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
@@ -13,10 +15,14 @@ from firesteel.targets.cpu.assemble import machine_code
 from firesteel.targets.cpu.driver import driver
 from firesteel.targets.cpu.host import Host
 from firesteel.targets.cpu.kernels import Kernels
+from firesteel.targets.cpu.products.ahead_of_time import pack_constants, tune
 
 
 def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
     target = target or machine.current()
+    if options.mode.startswith("max-autotune"):
+        program = tune(program, target, lambda trial: compile_program(trial, replace(options, mode="default"), target))
+    program = pack_constants(program, target)
     kernels = Kernels(target, options)
     with timed("codegen"):
         host = Host(program, kernels)

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 from firesteel.loops import index as ix
 from firesteel.loops import ir
-from firesteel.loops.contraction import Attention, AttentionGradients, Axes, Convolution, MatrixProduct
-from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.products import winograd
+from firesteel.loops.contraction import Attention, AttentionGradients, Convolution, MatrixProduct
+from firesteel.targets.cpu.kernel import KernelBuilder, Strided
 from firesteel.targets.cpu.products.attention import emit_attention, emit_attention_gradients
-from firesteel.targets.cpu.products.blocking import Choices
-from firesteel.targets.cpu.products.contraction import Contraction
-from firesteel.targets.cpu.products.depthwise import Depthwise
-
-if TYPE_CHECKING:
-    from firesteel.targets.cpu.kernel import Strided
+from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
 
 
 class _Layout(NamedTuple):
@@ -32,18 +24,15 @@ def emit(
     """Write the kernel of one `Contract` step. The product says which of its arguments may be None."""
     match product:
         case MatrixProduct() | Convolution():
-            left, right = operands
-            axes = product.axes(*[_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands])
-            _kind(axes, left.pointer.dtype)(k, axes, left.pointer, right.pointer, epilogue, Choices()).schedule()
+            emit(k, Scheduled(product), operands, epilogue, extras)
+        case Scheduled():
+            left, right = (each.pointer for each in operands)
+            layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
+            plan = product.plan(k.machine, layouts, (left.dtype, right.dtype))
+            schedule_for(plan)(k, plan, left, right, epilogue, product.packed_from is not None).schedule()
         case Attention():
             emit_attention(k, product, operands, epilogue, *extras)
         case AttentionGradients():
             emit_attention_gradients(k, product, operands, extras)
         case _:
             raise TypeError(f"no schedule for {product}")
-
-
-def _kind(axes: Axes, dtype: torch.dtype) -> type[Contraction]:
-    if axes.column.left != 0:
-        return Depthwise
-    return winograd.Winograd if winograd.applies(axes, dtype) else Contraction

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.products.blocking import WIDEST
-from firesteel.targets.cpu.products.contraction import Contraction, merged
+from firesteel.targets.cpu.products.contraction import Contraction
+from firesteel.targets.cpu.products.plan import WIDEST, Plan, merged
 from firesteel.targets.cpu.products.routine import Matrix, capped, may_be_ragged, round_up, routine
 from firesteel.targets.cpu.products.tile import TALLEST
 from firesteel.targets.cpu.products.work import each_vector, runs
@@ -14,6 +14,10 @@ from firesteel.targets.cpu.values import Index, Pointer, Value
 
 
 class Depthwise(Contraction):
+    @classmethod
+    def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
+        return None
+
     def schedule(self) -> None:
         k, taps = self.k, merged(self.axes.sums)
         block = round_up(capped(self.columns, WIDEST), self.lanes)
@@ -22,11 +26,13 @@ class Depthwise(Contraction):
         ragged = may_be_ragged(self.columns, self.lanes)
         with runs(k, 1, self.rows, TALLEST, TALLEST) as (_, top, rows, _):
             with k.loop(0, TALLEST) as row:
-                k.store(pixels + row, k.value(self.offset(top + k.min(rows - 1, row), self.row_axes, "left")))
+                k.store(pixels + row, k.value(self.offset(top + k.min(rows - 1, row), self.plan.row_axes, "left")))
             with k.loop(0, self.columns, block) as column:
                 columns = k.min(self.columns - column, block)
                 operands = self.left + column, self.right + column
-                _weigh_windows(k, *operands, sums, pixels, *tables, self.segments * self.depth, columns, ragged=ragged)
+                _weigh_windows(
+                    k, *operands, sums, pixels, *tables, self.plan.segments * self.depth, columns, ragged=ragged
+                )
                 self.finish(0, sums, top, rows, column, columns)
 
 

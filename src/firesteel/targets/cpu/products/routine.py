@@ -55,7 +55,7 @@ def round_up(count: Any, size: Index) -> Any:
     return ceil_div(count, size) * size
 
 
-def capped(size: Index, most: int) -> int:
+def capped(size: object, most: int) -> int:
     """The most that `min(size, most)` can be."""
     return min(size, most) if isinstance(size, int) else most
 
@@ -70,7 +70,7 @@ def is_one(number: Index) -> bool:
     return isinstance(number, int) and number == 1
 
 
-def may_be_ragged(count: Index, size: int) -> bool:
+def may_be_ragged(count: object, size: int) -> bool:
     return not isinstance(count, int) or count % size != 0
 
 

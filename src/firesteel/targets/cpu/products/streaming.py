@@ -15,14 +15,6 @@ from firesteel.targets.cpu.values import Index, Value
 
 STREAMS = 4  # columns whose dot products run at once
 TERMS = 8  # rows of the right operand that are added up between two visits to the result
-MOST_ROWS = 16
-
-
-def most_rows(left_across: Index, right_down: Index, right_across: Index) -> int:
-    """Up to how many rows `stream` is faster than packing. 0 if it cannot read these strides."""
-    if is_one(left_across) and is_one(right_down):
-        return MOST_ROWS
-    return 4 if is_one(right_across) else 0
 
 
 def stream(

@@ -65,8 +65,8 @@ class Ahead(NamedTuple):
     advance: Index = 0  # from one tile to the next
 
 
-def tiling_for(machine: Machine, dtype: torch.dtype, rows: Index, columns: Index, vectors: int = 0) -> Tiling:
-    """The fewest tiles that waste little on these sizes. Each one costs compile time."""
+def tiling_for(machine: Machine, dtype: torch.dtype, rows: object, columns: object, vectors: int = 0) -> Tiling:
+    """The fewest tiles that waste little on these sizes, which are unknown unless ints. Each costs compile time."""
     lanes = machine.lanes(dtype)
     widest = vectors or machine.registers // 8
     edges = list(range(widest - 1, 0, -1))
@@ -79,12 +79,14 @@ def tiling_for(machine: Machine, dtype: torch.dtype, rows: Index, columns: Index
     return Tiling(lanes, (Shape(widest, heights), *[Shape(edge, heights[:1]) for edge in edges]))
 
 
-def _heights(rows: Index, full: int) -> tuple[int, ...]:
+def _heights(rows: object, full: int) -> tuple[int, ...]:
     """Tiles of `full` and `full - 1` rows cover all but the smallest counts exactly, and both run at full speed."""
     if not isinstance(rows, int):
         return full, full - 1, 2
-    if rows <= full or rows % full == 0:
-        return (min(rows, full),)
+    if rows < STRIP:
+        full = ceil_div(rows, ceil_div(rows, full))
+    if rows % full == 0:
+        return (full,)
     return full, full - 1 if rows >= (full - 1) * (-rows % full) else rows % full
 
 

@@ -1,23 +1,25 @@
 """Winograd's F(4x4, 3x3): 36 products give the 16 results that take 144 otherwise.
 
 Patches of the image and the weights are evaluated, as polynomials, at 0, ±A, ±B and infinity. Each of the 36 pairs of
-points is then an ordinary matrix product over the channels, and interpolation gives the results. Weights are
-transformed in every call, a block at a time, so memory holds no second copy that could go stale.
+points is then an ordinary matrix product over the channels, and interpolation gives the results. Weights that are
+not constants are transformed in every call, a block at a time, so there is no second copy that could go stale.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
+from torch.nn import functional as F
 
-from firesteel.loops.contraction import Axes
+from firesteel.loops import index as ix
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.products.blocking import NARROWEST
+from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.pack import pack
-from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, round_up, routine
-from firesteel.targets.cpu.products.tile import TALLEST, Ahead, Panels, multiply, tiling_for
+from firesteel.targets.cpu.products.plan import NARROWEST, Plan
+from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, pick, round_up, routine
+from firesteel.targets.cpu.products.tile import TALLEST, Ahead, Panels, Tiling, multiply, tiling_for
 from firesteel.targets.cpu.products.work import each_vector, runs, unravel
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
@@ -27,9 +29,10 @@ POINTS = PATCH * PATCH
 DEEPEST, MOST_PATCHES, FEWEST_CHANNELS = 64, 56, 16
 
 
-def applies(axes: Axes, dtype: torch.dtype) -> bool:
-    """A dense 3x3 window that moves by one pixel, over contiguous channels and with the usual weights."""
-    if len(axes.sums) != 3 or dtype != torch.float32:
+def applies(plan: Plan) -> bool:
+    """A dense 3x3 window that moves by one pixel, over contiguous channels, with the usual weights, and a gain."""
+    axes = plan.axes
+    if len(axes.sums) != 3 or plan.dtype != torch.float32:
         return False
     (channel, *taps), (_, *plane) = axes.sums, axes.rows
     return (
@@ -37,40 +40,54 @@ def applies(axes: Axes, dtype: torch.dtype) -> bool:
         and [axis.right for axis in axes.sums] == [WINDOW * WINDOW, WINDOW, 1]
         and channel.left == 1
         and all(isinstance(axis.extent, int) and axis.extent >= FEWEST_CHANNELS for axis in (channel, axes.column))
+        and not ix.at_most(_saving(plan), 0)
     )
 
 
+def _grid(plan: Plan) -> list[ix.Index]:
+    images, height, width = (axis.extent for axis in plan.axes.rows)
+    return [images, ceil_div(height, SIDE), ceil_div(width, SIDE)]
+
+
+def _saving(plan: Plan) -> ix.Index:
+    """In cycles for each vector of weights: the direct sum, less the products and the three transforms."""
+    each_patch = 38 + 160 // capped(plan.columns, NARROWEST) + 200 // capped(plan.inner.extent, 200)
+    return plan.rows * WINDOW * WINDOW - ix.product(_grid(plan)) * each_patch - 250
+
+
+def _shape(plan: Plan) -> tuple[Tiling, int, int]:
+    """The tiles, and the depth and width of a block."""
+    tiling = tiling_for(plan.machine, plan.dtype, None, plan.columns)
+    depth = round_up(capped(plan.inner.extent, DEEPEST), tiling.lanes)
+    return tiling, depth, round_up(capped(plan.columns, NARROWEST), tiling.width)
+
+
 class Winograd(Contraction):
+    @classmethod
+    def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
+        """The transformed blocks, in order of use. If sizes vary, the direct sum may need `right` itself."""
+        if not isinstance(_saving(plan), int):
+            return None
+        tiling, depth, width = _shape(plan)
+        powers = [[1, 0, 0], *[[1, p, p * p] for p in (A, -A, B, -B)], [0, 0, 1]]
+        evaluate = torch.kron(*[torch.tensor(powers, dtype=plan.dtype, device=right.device)] * 2)
+        planes = right.to(plan.dtype).flatten(2).unflatten(0, (plan.jobs, -1)) @ evaluate.T
+        planes = F.pad(planes, [0, 0, 0, -planes.shape[2] % depth, 0, -planes.shape[1] % width])
+        blocks = planes.unflatten(2, (-1, depth)).unflatten(1, (-1, width // tiling.width, tiling.width))
+        return blocks.permute(0, 1, 4, 6, 2, 5, 3).contiguous()
+
     def schedule(self) -> None:
-        k = self.k
-        images, height, width = (k.index(axis.extent) for axis in self.axes.rows)
-        grid = [images, ceil_div(height, SIDE), ceil_div(width, SIDE)]
-        patches = grid[0] * grid[1] * grid[2]
-        # In cycles for each vector of weights: the products and the three transforms, against the direct sum.
-        each_patch = 38 + 160 // capped(self.columns, NARROWEST) + 200 // capped(self.depth, 200)
-        wins = patches * each_patch + 250 < self.rows * WINDOW * WINDOW
-        k.either(wins, lambda: self._transformed(grid, patches, height, width), super().schedule)
+        self.k.either(self.k.index(_saving(self.plan)) > 0, self._transformed, super().schedule)
 
-    def _transformed(self, grid: Sequence[Index], patches: Index, height: Index, width: Index) -> None:
-        k, dtype, lanes = self.k, self.dtype, self.lanes
-        tiling = tiling_for(k.machine, dtype, k.value(patches), self.columns)
-        block_width = round_up(capped(self.columns, NARROWEST), tiling.width)
-        block_depth = round_up(capped(self.depth, DEEPEST), lanes)
-        most, blocks = capped(patches, MOST_PATCHES) + TALLEST, ceil_div(self.columns, block_width)
-
-        def planes(size: int) -> Matrix:
-            """A row for each point. The padding keeps them out of one another's cache sets."""
-            return Matrix(k.private(dtype, POINTS * (size + lanes)), size + lanes)
-
-        inputs, weights, sums = (
-            planes(most * block_depth),
-            planes(block_depth * block_width),
-            planes(most * block_width),
-        )
-        terms = block_depth * WINDOW * WINDOW
-        raw = Panels(k.private(dtype, terms * block_width), tiling.width, terms * tiling.width)
-        results = Matrix(k.private(dtype, SIDE * SIDE * block_width), block_width)
+    def _transformed(self) -> None:
+        k, (tiling, block_depth, block_width) = self.k, _shape(self.plan)
+        grid = [k.index(extent) for extent in _grid(self.plan)]
+        patches, blocks = grid[0] * grid[1] * grid[2], ceil_div(self.columns, block_width)
+        height, width = (k.index(axis.extent) for axis in self.axes.rows[1:])
         by_image, by_row, by_column = (k.index(axis.left) for axis in self.axes.rows)
+        most = capped(patches, MOST_PATCHES) + TALLEST
+        inputs, sums = self._planes(most * block_depth), self._planes(most * block_width)
+        results = Matrix(k.private(self.dtype, SIDE * SIDE * block_width), block_width)
 
         longest = ceil_div(patches, k.max(ceil_div(patches, MOST_PATCHES), 1))  # equal runs pay least for the weights
         with runs(k, self.jobs * blocks, patches, 1, longest) as (task, top, count, goes_on):
@@ -80,27 +97,21 @@ class Winograd(Contraction):
             columns = k.min(self.columns - column, block_width)
             with k.loop(0, self.depth, block_depth) as first:
                 depth = k.min(self.depth - first, block_depth)
-                pack(k, right.at(first, column)._replace(down=1), raw, depth * WINDOW * WINDOW, columns, tiling.width)
-                _transform_weights(
-                    k, raw, weights, depth, columns, width=tiling.width, apart=block_depth * tiling.width
-                )
+                if self.is_packed:
+                    weights, ahead, apart = self._packed_weights(task, first, ceil_div(count, tiling.height))
+                else:
+                    weights, ahead, apart = self._weights(right.at(0, column), first, depth, columns)
+                    ahead = ahead._replace(step=k.select(goes_on | (first + depth < self.depth), ahead.step, 0))
                 with k.loop(0, count, runs=True) as patch:
                     n, y, x = unravel(top + patch, grid)
                     corner = Matrix(image.start + (n * by_image + first), by_row, by_column).at(y * SIDE, x * SIDE)
                     last = height + 1 - y * SIDE, width + 1 - x * SIDE
                     _transform_patch(k, corner, *last, inputs.at(0, patch * block_depth), depth)
-
-                is_last, size = k.value(first + block_depth >= self.depth), right.start.dtype.itemsize
-                following = right.at(
-                    k.select(is_last, 0, first + block_depth), k.select(is_last, column + columns, column)
-                )
                 with k.loop(0, POINTS) as point:
-                    # Each tile asks for one column of the next block, and each point has at least two tiles.
-                    start = following.at(0, k.min(2 * point, block_width - 2)).start.view(torch.uint8)
-                    ahead = Ahead(start, k.select(goes_on | ~is_last, right.down * size, 0), right.across * size)
                     panels = Panels(weights.row(point), tiling.width, block_depth * tiling.width)
                     left, out = Matrix(inputs.row(point), block_depth), Matrix(sums.row(point), block_width)
-                    multiply(k, left, panels, out, count, columns, depth, first > 0, ahead, None, tiling=tiling)
+                    wish = ahead._replace(start=ahead.start + point * apart)
+                    multiply(k, left, panels, out, count, columns, depth, first > 0, wish, None, tiling=tiling)
 
             with k.loop(0, count, runs=True) as patch:
                 n, y, x = unravel(top + patch, grid)
@@ -108,6 +119,29 @@ class Winograd(Contraction):
                 with k.loop(0, k.min(height - y * SIDE, SIDE), runs=True) as line:
                     pixel = (n * height + y * SIDE + line) * width + x * SIDE
                     self.finish(job, results.at(line * SIDE), pixel, k.min(width - x * SIDE, SIDE), column, columns)
+
+    def _weights(self, right: Matrix, first: Index, depth: Index, columns: Index) -> tuple[Matrix, Ahead, Index]:
+        """Transform a block. Also gives what the first point asks for ahead, and how that moves with the point."""
+        k, (tiling, block_depth, block_width) = self.k, _shape(self.plan)
+        terms, weights = block_depth * WINDOW * WINDOW, self._planes(block_depth * block_width)
+        raw = Panels(k.private(self.dtype, terms * block_width), tiling.width, terms * tiling.width)
+        pack(k, right.at(first)._replace(down=1), raw, depth * WINDOW * WINDOW, columns, tiling.width)
+        _transform_weights(k, raw, weights, depth, columns, width=tiling.width, apart=block_depth * tiling.width)
+        following = pick(k, first + depth < self.depth, (first + depth) * right.down, columns * right.across)
+        size = right.start.dtype.itemsize  # each tile asks for one column, and each point has two tiles at least
+        ahead = Ahead((right.start + following).view(torch.uint8), right.down * size, right.across * size)
+        return weights, ahead, 2 * ahead.advance
+
+    def _packed_weights(self, task: Index, first: Index, tiles: Index) -> tuple[Matrix, Ahead, Index]:
+        k, (tiling, depth, width) = self.k, _shape(self.plan)
+        block = task * ceil_div(self.depth, depth) + first // depth
+        weights = Matrix(self.right, depth * width).at(block * POINTS)
+        step = k.min(ceil_div(tiling.width * self.dtype.itemsize, tiles), 2 * CACHE_LINE)
+        return weights, Ahead(weights.row(2).view(torch.uint8), step, step * depth), weights.down * self.dtype.itemsize
+
+    def _planes(self, size: int) -> Matrix:
+        """Scratch with a row for each point. The padding keeps the rows out of one another's cache sets."""
+        return Matrix(self.k.private(self.dtype, POINTS * (size + self.lanes)), size + self.lanes)
 
 
 def _at_points(g0: Value, g1: Value, g2: Value) -> list[Value]:

@@ -1,0 +1,38 @@
+"""A contraction together with what was settled about it ahead of code generation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from firesteel.loops.contraction import Convolution, Layout, MatrixProduct, Operands
+from firesteel.targets.cpu.machine import Machine
+from firesteel.targets.cpu.products import winograd
+from firesteel.targets.cpu.products.contraction import Contraction
+from firesteel.targets.cpu.products.depthwise import Depthwise
+from firesteel.targets.cpu.products.plan import Choices, Plan
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    product: MatrixProduct | Convolution
+    choices: Choices = Choices()
+    packed_from: torch.dtype | None = None  # if set, the right operand's buffer is prepacked and its view a memento
+
+    def __str__(self) -> str:
+        return f"{self.product}{' prepacked' * (self.packed_from is not None)}"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        assert self.packed_from is None, "only a kernel reads panels"
+        return self.product.evaluate(operands)
+
+    def plan(self, machine: Machine, layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]) -> Plan:
+        return Plan(machine, self.product.axes(*layouts), dtypes[0], self.packed_from or dtypes[1], self.choices)
+
+
+def schedule_for(plan: Plan) -> type[Contraction]:
+    if plan.axes.column.left != 0:
+        return Depthwise
+    return winograd.Winograd if winograd.applies(plan) else Contraction

@@ -1,0 +1,106 @@
+"""Compiles a function from its ATen graph on, and holds the result to eager's in float64."""
+
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from firesteel.loops import ir
+from firesteel.loops.lower import lower
+from firesteel.loops.printer import format_program
+from firesteel.options import Options
+from firesteel.targets.cpu import machine
+from firesteel.targets.cpu.compile import compile_program
+
+TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TARGETS = [machine.host(), *[each for each in [machine.GENERIC["avx2"]] if each.features < machine.host().features]]
+
+
+def lowered(function, inputs, *, symbolic=False, static=(), options=Options()):
+    """With `symbolic`, every size above 1 is a symbol, but for those in `static`."""
+    function(*inputs)  # eager accepts them
+    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
+    for each in inputs:
+        kinds = [DimDynamic.DUCK if symbolic and size not in static else DimDynamic.STATIC for size in each.shape]
+        fakes.append(mode.from_tensor(each.detach(), symbolic_context=StatelessSymbolicContext(kinds)))
+    places = {}
+    for position, fake in enumerate(fakes):
+        for kind, numbers in (("size", fake.shape), ("stride", fake.stride())):
+            for axis, size in enumerate(numbers):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    places.setdefault(size.node.expr, (size, position, kind, axis))
+    sizes = [size for size, *_ in places.values()]
+
+    def flat(*arguments):
+        results = function(*arguments[len(sizes) :])
+        return tuple(each.clone() for each in (results if isinstance(results, tuple | list) else [results]))
+
+    with torch.no_grad():
+        graph = make_fx(flat, tracing_mode="symbolic" if symbolic else "fake")(*sizes, *fakes)
+    graph.graph.eliminate_dead_code()
+    arguments = lambda real: [*[getattr(real[at], kind)(axis) for _, at, kind, axis in places.values()], *real]
+    return lower(graph, options), arguments
+
+
+def compiled(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):
+    """Fails if any tensor operation is left to ATen. The result's `program` is the loop IR."""
+    program, arguments = lowered(function, inputs, symbolic=symbolic, static=static, options=options)
+    assert any(isinstance(step, ir.Contract) for step in program.steps), format_program(program)
+    assert [step.target for step in program.steps if isinstance(step, ir.Call) and "aten" in str(step.target)] == [], (
+        format_program(program)
+    )
+    native = compile_program(program, options, target).load()
+
+    def run(*real):
+        return native(*arguments(real))
+
+    run.program = program
+    return run
+
+
+def assert_matches(got, function, inputs):
+    with torch.no_grad():
+        eager = function(*inputs)
+        exact = function(*[each.double() if each.is_floating_point() else each for each in inputs])
+    eager, exact = ([each] if isinstance(each, torch.Tensor) else each for each in (eager, exact))
+    for ours, like, want in zip(got, eager, exact, strict=True):
+        assert (ours.dtype, ours.shape) == (like.dtype, like.shape)
+        error = TOLERANCES[like.dtype] * max(want.nan_to_num(0, 0, 0).abs().max().item(), 1.0)
+        torch.testing.assert_close(ours.double(), want, rtol=0, atol=error, equal_nan=True)
+
+
+def check(function, *inputs, threads=2, **settings):
+    run = compiled(function, inputs, **settings)
+    with thread_count(threads):
+        assert_matches(run(*inputs), function, inputs)
+    return run
+
+
+@contextmanager
+def thread_count(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def random(*sizes, dtype=torch.float32, layout="rows"):
+    """Random values. Where the layout leaves gaps, they hold NaN, which shows any read of them."""
+    values = torch.randn(sizes, generator=torch.Generator().manual_seed(sum(sizes))).to(dtype)
+    if layout == "columns":
+        return values.mT.contiguous().mT
+    if layout == "channels":
+        return values.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout in ("padded", "spaced"):
+        step = 2 if layout == "spaced" else 1
+        memory = torch.full((*sizes[:-1], sizes[-1] * step + 3), torch.nan, dtype=dtype)
+        return memory[..., : sizes[-1] * step : step].copy_(values)
+    return values
+
+
+def weight(*sizes, **kind):
+    return torch.nn.Parameter(random(*sizes, **kind), requires_grad=False)

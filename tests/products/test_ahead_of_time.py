@@ -1,0 +1,67 @@
+import pytest
+import torch
+from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
+from torch.nn import functional as F
+
+from firesteel.options import Options
+from firesteel.report.counters import counts
+from firesteel.targets.cpu import machine
+from firesteel.targets.cpu.products import tuning
+from firesteel.targets.cpu.products.ahead_of_time import pack_constants
+
+
+def constants_after_packing(function, image):
+    return list(pack_constants(lowered(function, [image])[0], machine.host()).constants)
+
+
+def check_frozen(function, image, weights, **settings):
+    """The weights are a constant of the graph, of which only panels remain."""
+    frozen = lambda image: function(image, weights)
+    assert all("panels" in name for name in constants_after_packing(frozen, image))
+    assert_matches(compiled(frozen, [image], **settings)(image), function, [image, weights])
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(8, 70, 33), (200, 150, 40), (20, 130, 2200)])
+def test_constant_weights_are_prepacked(rows, columns, depth, dtype, target):
+    check_frozen(F.linear, random(rows, depth, dtype=dtype), random(columns, depth, dtype=dtype), target=target)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("channels", "stride", "groups"), [(3, 2, 1), (280, 2, 2), (140, 1, 2)])
+def test_constant_filters_are_prepacked(channels, stride, groups, target):
+    convolve = lambda image, filters: F.conv2d(image, filters, stride=stride, padding=1, groups=groups)
+    check_frozen(convolve, random(1, channels, 21, 22), random(140, channels // groups, 3, 3), target=target)
+
+
+def test_prepacked_weights_serve_any_number_of_rows():
+    weights = random(50, 90)[:, 10:]
+    run = compiled(lambda x: x @ weights, [random(5, 50)], symbolic=True, static=[50])
+    for rows in (2, 7, 300):
+        assert_matches(run(random(rows, 50)), torch.mm, [random(rows, 50), weights])
+
+
+def test_weights_that_stream_are_not_copied():
+    weights = random(64, 32)
+    assert not any("panels" in name for name in constants_after_packing(lambda x: F.linear(x, weights), random(1, 32)))
+
+
+@pytest.mark.parametrize("winner", [1, -1])
+def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monkeypatch):
+    race, raced = tuning._race, []
+
+    def rigged(runs, inputs):
+        seconds = race(runs, inputs)
+        seconds[winner] = 0.0
+        raced.append(len(runs))
+        return seconds
+
+    monkeypatch.setattr(tuning, "_race", rigged)
+    monkeypatch.setattr(tuning, "SECONDS", 0)
+    state, before = torch.get_rng_state(), counts["tuned_products"]
+    twice = lambda x, first, second: (x @ first).relu() @ second
+    size = 300 + winner
+    check(twice, random(40, size), random(size, size), random(size, size).flip(0), options=Options(mode="max-autotune"))
+    assert counts["tuned_products"] == before + 1 and raced[0] > 2
+    assert torch.equal(torch.get_rng_state(), state)
