@@ -1,1 +1,31 @@
-"""A just-in-time compiler for PyTorch programs."""
+"""A just-in-time compiler for PyTorch programs. Every module whose names are not listed here is private."""
+
+from firesteel.api import compile, reset
+from firesteel.errors import (
+    CompilerError,
+    FiresteelError,
+    FiresteelWarning,
+    GraphBreakError,
+    MismatchError,
+    RecompileLimitError,
+)
+from firesteel.marks import disable, graph_break, mark_dynamic
+from firesteel.report.counters import compile_times, stats
+from firesteel.report.logs import set_logs
+
+__all__ = [
+    "CompilerError",
+    "FiresteelError",
+    "FiresteelWarning",
+    "GraphBreakError",
+    "MismatchError",
+    "RecompileLimitError",
+    "compile",
+    "compile_times",
+    "disable",
+    "graph_break",
+    "mark_dynamic",
+    "reset",
+    "set_logs",
+    "stats",
+]

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import linecache
 import os
+from types import CodeType
 from typing import NamedTuple
+
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+def is_own(code: CodeType) -> bool:
+    """Our models of builtins are not the user's lines, and they cannot change under us."""
+    return code.co_filename.startswith(_OWN_FOLDER)
 
 
 class UserLine(NamedTuple):

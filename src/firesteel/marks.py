@@ -1,9 +1,12 @@
-"""What a user can say about a tensor ahead of compiling."""
+"""What users put in their programs to steer the compiler. Outside compiled code they do nothing."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterable
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -38,3 +41,37 @@ def marked_ranges(tensor: torch.Tensor) -> dict[int, Range]:
     """The dimensions marked by `mark_dynamic`, ours or torch's, with the least and greatest size of each."""
     marks = dynamic_marks(tensor) | vars(tensor).get(_ATTRIBUTE, {})
     return {dim: limits for dim, limits in marks.items() if dim < tensor.dim()}
+
+
+def graph_break() -> None:
+    """End the graph here, and start a new one."""
+
+
+def _eager_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=("__dict__",) if type(function) is types.FunctionType else ())
+    def run_eagerly(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return run_eagerly
+
+
+_WRAPPER_CODE = _eager_wrapper(graph_break).__code__
+
+
+def disable(function: Callable[..., Any] | None = None) -> Any:
+    """Have a function, and all that it calls, run eagerly when compiled code calls it. Also a decorator.
+
+    A module, or a module class, is returned as it is, with its `forward` so marked.
+    """
+    if function is None:
+        return disable
+    if not callable(function):
+        raise TypeError(f"firesteel.disable takes a function or a module, not {type(function).__name__}")
+    if callable(getattr(function, "forward", None)):
+        function.forward = _eager_wrapper(function.forward)  # type: ignore[attr-defined]
+        return function
+    return _eager_wrapper(function)
+
+
+def is_disabled(function: object) -> bool:
+    return type(function) is types.FunctionType and function.__code__ is _WRAPPER_CODE

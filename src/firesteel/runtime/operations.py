@@ -16,11 +16,12 @@ from typing import Any, NoReturn
 
 
 class Marker(enum.Enum):
-    NULL = enum.auto()  # an unbound local, an absent entry, or the empty callee slot of a call
+    NULL = enum.auto()  # an unbound local, an empty cell or field, or the empty callee slot of a call
+    MISSING = enum.auto()  # no argument or no result; unlike NULL, a local may hold it
     EXHAUSTED = enum.auto()
 
 
-NULL, EXHAUSTED = Marker.NULL, Marker.EXHAUSTED
+NULL, MISSING, EXHAUSTED = Marker.NULL, Marker.MISSING, Marker.EXHAUSTED
 
 # Bits of `type.__flags__`.
 _SEQUENCE, _MAPPING, _IMMUTABLE, _HEAP_TYPE, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 8, 1 << 9, 1 << 22
@@ -40,13 +41,13 @@ def raise_error(error: BaseException) -> NoReturn:
 
 
 def special_method(owner: object, name: str) -> Any:
-    """A method as the interpreter finds it: on the type alone, then bound. NULL if there is none."""
+    """A method as the interpreter finds it: on the type alone, then bound. MISSING if there is none."""
     for base in type(owner).__mro__:
         if name in base.__dict__:
             found = base.__dict__[name]
             bind = getattr(type(found), "__get__", None)
             return found if bind is None else bind(found, owner, type(owner))
-    return NULL
+    return MISSING
 
 
 def import_name(globals: dict[str, Any], name: str, fromlist: tuple[str, ...] | None, level: int) -> Any:
@@ -81,7 +82,7 @@ def _function_name(function: Any) -> str:
 
 
 def _has_iteration(value: object) -> bool:
-    return special_method(value, "__iter__") is not NULL or special_method(value, "__getitem__") is not NULL
+    return special_method(value, "__iter__") is not MISSING or special_method(value, "__getitem__") is not MISSING
 
 
 # Expressions
@@ -113,12 +114,12 @@ def delete_global(globals: dict[str, Any], name: str) -> None:
 
 
 def import_from(module: Any, name: str) -> Any:
-    value = getattr(module, name, NULL)
-    if value is not NULL:
+    value = getattr(module, name, MISSING)
+    if value is not MISSING:
         return value
     package = getattr(module, "__name__", "<unknown module name>")
-    value = sys.modules.get(f"{package}.{name}", NULL)  # in a circular import, not yet an attribute
-    if value is not NULL:
+    value = sys.modules.get(f"{package}.{name}", MISSING)  # in a circular import, not yet an attribute
+    if value is not MISSING:
         return value
     path = getattr(module, "__file__", None)
     source = f"{package!r} ({path or 'unknown location'})"
@@ -227,12 +228,12 @@ def _take(iterator: Iterator[Any], count: int) -> list[Any]:
 # Exceptions
 
 
-def throw(error: Any, cause: Any = NULL) -> NoReturn:
+def throw(error: Any, cause: Any = MISSING) -> NoReturn:
     """`raise error from cause`."""
     error = _exception_instance(error, "exceptions must derive from BaseException")
     if cause is None:
         error.__cause__ = None
-    elif cause is not NULL:
+    elif cause is not MISSING:
         error.__cause__ = _exception_instance(cause, "exception causes must derive from BaseException")
     raise_error(error)
 
@@ -281,7 +282,7 @@ def enter_context(manager: Any) -> tuple[Any, Any]:
 
 def context_method(manager: Any, name: str) -> Any:
     method = special_method(manager, name)
-    if method is not NULL:
+    if method is not MISSING:
         return method
     kind = type(manager)
     missed = f" (missed {name} method)" if _SINCE_3_14 or name == "__exit__" else ""
@@ -333,8 +334,8 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     for key in keys:
         if key in keys[: len(values)]:
             raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
-        value = subject.get(key, NULL)
-        if value is NULL:
+        value = subject.get(key, MISSING)
+        if value is MISSING:
             return None
         values.append(value)
     return tuple(values)
@@ -348,7 +349,7 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
     values = []
     seen: list[str] = []
     for name in _positional_patterns(kind, positional) + keywords:
-        if name is NULL:
+        if name is MISSING:
             values.append(subject)
             continue
         if type(name) is not str:
@@ -356,20 +357,20 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
         if name in seen:
             raise TypeError(f"{_type_name(kind)}() got multiple sub-patterns for attribute {name!r}")
         seen.append(name)
-        value = getattr(subject, name, NULL)
-        if value is NULL:
+        value = getattr(subject, name, MISSING)
+        if value is MISSING:
             return None
         values.append(value)
     return tuple(values)
 
 
 def _positional_patterns(kind: type, count: int) -> tuple[Any, ...]:
-    """The attribute that each positional pattern matches. NULL is the subject itself, as in `int(n)`."""
+    """The attribute that each positional pattern matches. MISSING is the subject itself, as in `int(n)`."""
     if count == 0:
         return ()
-    names = getattr(kind, "__match_args__", NULL)
-    if names is NULL:
-        names = (NULL,) if kind.__flags__ & _MATCHES_ITSELF else ()
+    names = getattr(kind, "__match_args__", MISSING)
+    if names is MISSING:
+        names = (MISSING,) if kind.__flags__ & _MATCHES_ITSELF else ()
     if type(names) is not tuple:
         raise TypeError(f"{_type_name(kind)}.__match_args__ must be a tuple (got {_type_name(type(names))})")
     if len(names) < count:

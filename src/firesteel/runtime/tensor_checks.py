@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -52,3 +54,22 @@ def are_disjoint(tensors: Sequence[torch.Tensor], lengths: Sequence[int], writte
         if stop > end:
             end = stop
     return True
+
+
+def next_count(counter: torch.Tensor) -> float:
+    """What `counter.item()` will give after `counter += 1`."""
+    count: float = counter.item()
+    if counter.dtype is torch.float32 and 0 <= count < 2**24 and count.is_integer():
+        return count + 1
+    return float((counter + 1).item())
+
+
+_constant_results: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def constant_result(function: Callable[..., Any], key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that is marked `assume_constant_result`, once in this process for each `key`."""
+    results = _constant_results.setdefault(function, {})
+    if key not in results:
+        results[key] = function(*args, **kwargs)
+    return results[key]

@@ -59,3 +59,8 @@ def reference_decomposition(op: Operator) -> Any:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def overloads_of(target: Any) -> list[Operator]:
+    """The overloads that a call of `torch.ops.space.name`, or of one overload, may reach."""
+    return [target] if isinstance(target, Operator) else [getattr(target, name) for name in target.overloads()]

@@ -1,5 +1,15 @@
 """The part of the tracer that knows torch. Importing it registers its models."""
 
-from firesteel.capture.tensors import literals, metadata, modes, operators
-
-__all__ = ["literals", "metadata", "modes", "operators"]
+from firesteel.capture.tensors import (  # noqa: F401
+    assertions,
+    autograd,
+    compiler_marks,
+    control,
+    library,
+    literals,
+    metadata,
+    modes,
+    modules,
+    operators,
+    optimizers,
+)

@@ -76,6 +76,10 @@ class Dynamism:
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
         return len(seen) > 1 or bool(self.choice and not _NAMED_ATTRIBUTE.search(source.text))
 
+    def is_scheduled(self, source: Source) -> bool:
+        """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
+        return self.choice is not False and source.text.endswith("['lr']") and "param_groups" in source.text
+
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
         key = f"{tensor.dim()}-d {source.text}"
         seen: SeenTensor = self.history.get(key) or self.history.setdefault(key, SeenTensor())

@@ -46,7 +46,7 @@ class Inputs:
         self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
         self.symbols: dict[Any, Step] = {}
         self._numbers: dict[str, Step] = {}
-        self._varying: set[str] = set()  # the sources of all symbols
+        self.varying: set[str] = set()  # the sources of symbols, and of other numbers that are sure to change
         self._families: dict[Hashable, Any] = {}
 
     # Tensors
@@ -124,7 +124,7 @@ class Inputs:
             return self._numbers[source.text]
         if not (number in INT64 if type(number) is int else math.isfinite(number)):
             return None
-        if not (self.dynamism.number_varies(number, source) or self._follows_a_symbol(source)):
+        if not (self.dynamism.number_varies(number, source) or self._follows_a_change(source)):
             return None
         if source.text in self.dynamism.pinned:
             return None
@@ -132,10 +132,10 @@ class Inputs:
         step = self._numbers[source.text] = self.symbols[expression(scalar)]
         return step
 
-    def _follows_a_symbol(self, source: Source) -> bool:
-        pending, seen = [source] if self._varying else [], set()
+    def _follows_a_change(self, source: Source) -> bool:
+        pending, seen = [source], set()
         while pending:
-            if (part := pending.pop()).text in self._varying:
+            if (part := pending.pop()).text in self.varying or self.dynamism.is_scheduled(part):
                 return True
             if part.text not in seen:
                 seen.add(part.text)
@@ -147,7 +147,7 @@ class Inputs:
     def _symbol(self, scalar: Any, real: float, source: Source, origin: Known) -> Any:
         step = self.symbols[expression(scalar)] = Step(None, (), {}, scalar, self.tracer.stack())
         self.all[step] = Input(real, source, origin)
-        self._varying.add(source.text)
+        self.varying.add(source.text)
         return scalar
 
     def is_backed(self, scalar: Any) -> bool:

@@ -48,3 +48,12 @@ def _legacy(constructor: Callable[..., Any], tracer: Tracer, /, *args: Value, **
 LEGACY_TYPES = [getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]
 for _constructor in (torch.Tensor, *LEGACY_TYPES):
     models(_constructor)(partial(_legacy, _constructor))
+
+
+@models(type(torch.FloatTensor).__instancecheck__)
+def is_of_legacy_type(tracer: Tracer, cls: Value, instance: Value) -> Value:
+    if not tracer.world.is_instance(instance, torch.Tensor):
+        return Const(False)
+    legacy = tracer.constant(cls)
+    wanted = {"dtype": legacy.dtype, "layout": legacy.layout, "is_cuda" if legacy.is_cuda else "is_cpu": True}
+    return Const(all(tracer.constant(tracer.attribute(instance, name)) is each for name, each in wanted.items()))

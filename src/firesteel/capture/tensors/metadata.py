@@ -13,6 +13,7 @@ from firesteel.capture.registry import gets, models, replaces, sets
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise
 from firesteel.capture.storage import new_list
 from firesteel.capture.tensors.arguments import is_tensor, require_plain, tensor_step
+from firesteel.capture.tensors.assertions import assume, expected_truth
 from firesteel.capture.tensors.operators import constant_arguments, record
 from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step
@@ -258,7 +259,12 @@ def to_index(tracer: Tracer, tensor: Value) -> Value:
 def to_bool(tracer: Tracer, input: Value) -> Value:
     if type(input) is Symbolic and input.example.constant is not None and input.example.numel() == 1:
         return Const(bool(tracer.constant(_item(tracer, input))))  # a literal
-    raise GraphBreak("a branch depends on the data of a tensor", DATA_HINT)
+    if (expected := expected_truth(tracer)) is None:
+        raise GraphBreak("a branch depends on the data of a tensor", DATA_HINT)
+    truth = _item(tracer, record(tracer, Tensor.bool, (input,)))
+    assert type(truth) is Symbolic
+    assume(tracer.graph, truth, expected)
+    return Const(expected)
 
 
 @models(Tensor.tolist)

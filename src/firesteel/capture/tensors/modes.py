@@ -125,13 +125,3 @@ def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
 @models(tracing.has_torch_function)
 def any_of_them_overrides(tracer: Tracer, values: Value) -> Value:
     return any_overrides(tracer, *tracer.unpack(values))
-
-
-@models(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, "torch._utils.is_compiling")
-def is_compiling(tracer: Tracer) -> Value:
-    """False inside `torch.nn`, where True would change results."""
-    code = tracer.frames[-1].listing.code
-    if code.co_filename.startswith(torch.nn.__path__[0]):
-        return FALSE
-    tracer.plan.asked_compiling = True
-    return Const(tracer.plan.compiling)

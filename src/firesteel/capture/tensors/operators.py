@@ -63,10 +63,10 @@ def operator_model(target: Any) -> Model | None:
     else:
         is_builtin = cls is types.BuiltinFunctionType
         is_torchs = is_builtin and any(getattr(each, target.__name__, None) is target for each in OPERATOR_NAMESPACES)
-    return partial(_operator, target) if is_torchs and _is_operator(target.__name__) else None
+    return partial(_operator, target) if is_torchs and is_operator_name(target.__name__) else None
 
 
-def _is_operator(name: str) -> bool:
+def is_operator_name(name: str) -> bool:
     if name in _OPAQUE or (any(word in name for word in _OPAQUE_WORDS) and "fake_quantize" not in name):
         return False
     return name in _BINDINGS or name in _SPECIAL_METHODS or is_aten_name(name)
@@ -171,6 +171,8 @@ def _run(
         result = function(*fake_args, **fake_kwargs)
     if shapes != [str(fake.shape) for fake in inputs]:
         raise Commit  # it resized an input
+    if any(version(fake) != count for fake, count in tracer.graph.hooked):
+        raise Commit  # the hook belongs to the value from before this write
     return result, versions != list(map(version, fakes))
 
 

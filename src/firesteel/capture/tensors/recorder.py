@@ -42,6 +42,7 @@ class Recorder:
         self.steps: list[Step] = []
         self.state = ThreadState(self)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
+        self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.needs_eager = False  # the graph reads memory that its inputs' sizes and strides do not describe
 
     @cached_property

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture.stops import WillRaise
+from firesteel.capture.tensors.assertions import assume, expected_truth
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import Const, Known, Symbolic, Value
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, constant_of, hint_of
@@ -82,6 +83,11 @@ def _truth(graph: Recorder, number: Value) -> Value:
     assert type(number) is Symbolic
     if number.cls is int:
         number = _on_ints(graph, operator.ne, (number, Const(0))) or number
+    elif number.cls is float:
+        number = _on_data(graph, operator.ne, (number, Const(0.0)), [float, float]) or number
+    if type(number) is Symbolic and (expected := expected_truth(graph.tracer)) is not None:
+        assume(graph, number, expected)
+        return Const(expected)
     return Const(bool(graph.tracer.constant(number)))
 
 

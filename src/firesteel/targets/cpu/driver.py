@@ -89,7 +89,7 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer) -> 
     words = b.stack(int64, 1)
     _evaluate(b, _steps(table), slots, words)
     threads = b.min(b.load(slots + plan.THREADS), _field(b, table, "most_threads"))
-    steps = b.subroutine("steps", _run_steps, "steps")
+    steps = b.subroutine("steps", run_steps, "steps")
 
     def together() -> None:
         is_crowded = threads > _field(b, table, "cores")
@@ -108,7 +108,7 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer) -> 
     b.either(is_worth_a_team, together, lambda: b.call(steps, table, slots, shared, 0, 1))
 
 
-def _run_steps(b: Builder) -> None:
+def run_steps(b: Builder) -> None:
     """What each thread does. All of them reach every barrier, whatever the error flag says."""
     table, slots, shared = (b.pointer_parameter(dtype) for dtype in (int64, int64, int32))
     thread, threads = b.parameter(), b.parameter()

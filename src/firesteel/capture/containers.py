@@ -1,0 +1,143 @@
+"""From a value to its storage, and from a value to the key that it is in a dict."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import types
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.capture.sources import Source
+from firesteel.capture.stops import GraphBreak, WillRaise, throw
+from firesteel.capture.storage import ConstantItems, Items, KnownItems, KnownTable, Table
+from firesteel.capture.values import Const, Known, Value, Virtual, is_plain
+from firesteel.runtime.references import is_immutable
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+SEQUENCES = (tuple, list, torch.Size)
+SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
+TABLE_BASES = (OrderedDict, dict, set, frozenset)
+IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__, types.BuiltinFunctionType.__hash__)
+
+
+def base_of(cls: type, bases: tuple[type, ...]) -> type:
+    """The built-in container that `cls` is or extends. A method applied to anything else fails."""
+    for base in bases:
+        if base in cls.__mro__:
+            return base
+    raise WillRaise(f"a {cls.__name__} is used as a {bases[0].__name__}")
+
+
+def items(tracer: Tracer, value: Value) -> Items:
+    base = base_of(tracer.world.type_of(value), SEQUENCE_BASES)
+    if base in (list, deque):
+        value = tracer.world.canonical(value)
+    if type(value.content) is tuple:
+        return Items(value.content)
+    if value.content is None:
+        assert isinstance(value, (Const, Known)), value
+        value.content = KnownItems(tracer, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
+    storage: Items = value.content
+    return storage
+
+
+def table(tracer: Tracer, value: Value) -> Table:
+    cls = tracer.world.type_of(value)
+    if cls is types.MappingProxyType and type(value) is not Virtual:
+        base: type = dict
+    else:
+        base = base_of(cls, (*TABLE_BASES, types.MappingProxyType))
+    value = tracer.world.canonical(value)
+    if value.content is None:
+        assert isinstance(value, (Const, Known)), value
+        value.content = KnownTable(tracer, value, base, value.obj, value.source if type(value) is Known else None)
+    storage: Table = value.content
+    return storage
+
+
+def namespace(tracer: Tracer, cls: type) -> Table:
+    """The `__dict__` of a class."""
+    if cls not in tracer.namespaces:
+        world = tracer.world
+        fixed = is_immutable(cls) or cls.__module__.startswith("firesteel.")
+        real = type.__dict__["__dict__"].__get__(cls)
+        if fixed:
+            world.spelled_as(real, lambda: Source("vars({})", world.spell(cls)))
+        source = None if fixed else world.spell(cls).attribute("__dict__")
+        tracer.namespaces[cls] = KnownTable(tracer, Const(real if fixed else cls), type, real, source)
+    return tracer.namespaces[cls]
+
+
+def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
+    """The MRO of a class, each of its members pinned."""
+    if ("mro", cls) not in tracer.state:
+        tracer.state["mro", cls] = None
+        if not is_immutable(cls):
+            world = tracer.world
+            mro = world.spell(cls).attribute("__mro__")
+            for position, base in enumerate(cls.__mro__[1:], 1):
+                world.constant(world.known(base, mro.item(position)))
+    return cls.__mro__
+
+
+def look_along(tracer: Tracer, cls: type, start: int, name: str) -> Value | None:
+    key = Const(name)
+    for base in bases(tracer, cls)[start:]:
+        if (found := namespace(tracer, base).get(key)) is not None:
+            return found
+    return None
+
+
+def hashes_by_identity(tracer: Tracer, cls: type) -> bool:
+    method = tracer.class_attribute(cls, "__hash__")
+    if not isinstance(method, (Const, Known)) or not any(method.obj is known for known in IDENTITY_HASHES):
+        return False
+    tracer.world.constant(method)
+    return True
+
+
+class TracedKey:
+    """A key with an `__eq__` of the user's own, which is traced whenever the table compares keys."""
+
+    def __init__(self, tracer: Tracer, value: Value) -> None:
+        self.tracer, self.value = tracer, value
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TracedKey):
+            return False
+        return self.value is other.value or self.tracer.truth(self.tracer.apply(operator.eq, self.value, other.value))
+
+
+def key(tracer: Tracer, value: Value) -> Hashable:
+    if type(value) is Const and type(value.obj) is str:
+        return value.obj
+    cls = tracer.world.type_of(value)
+    if is_plain(cls):
+        constant: Hashable = tracer.constant(value)
+        return constant
+    if hashes_by_identity(tracer, cls):
+        return tracer.world.identify(value)
+    method = tracer.class_attribute(cls, "__hash__")
+    assert method is not None
+    if tracer.world.is_object(method, None):
+        throw(TypeError, f"unhashable type: '{cls.__name__}'")
+    if tracer.world.type_of(method) is types.FunctionType:
+        return TracedKey(tracer, value)
+    if issubclass(cls, tuple):
+        return tuple(key(tracer, item) for item in items(tracer, value).all())
+    if issubclass(cls, frozenset):
+        return frozenset(key(tracer, member) for member, _ in table(tracer, value).entries())
+    if issubclass(cls, (int, float, str)) and isinstance(value, (Const, Known)):  # such as a member of an IntEnum
+        base = next(base for base in (int, float, str) if issubclass(cls, base))
+        convert = getattr(base, f"__{base.__name__}__")
+        return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
+    raise GraphBreak(f"a {cls.__name__} is used as a key")

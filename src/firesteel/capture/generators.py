@@ -1,0 +1,159 @@
+"""Generators, as ordinary frames that return what is left of them.
+
+A generator is a Suspension that holds its frame as a tuple. The protocol around it is plain Python,
+traced like the user's own, so a break inside a generator is like any other. One that outlives its
+segment becomes a real generator that drives the Suspension, which a later segment opens up again.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.decode import decode
+from firesteel.capture.frames import Frame
+from firesteel.capture.stops import GraphBreak, Restart
+from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
+from firesteel.lines import is_own
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+
+class Suspension:
+    """`frame` is `(index, *record)`, a real generator that CPython took over, True while running, or None."""
+
+    __slots__ = ("frame",)
+    frame: Any
+
+
+def proceed(frame: Any, value: Any, error: BaseException | None) -> tuple[Any, Any]:
+    """Run a frame to its next `yield`. Gives what is left of it (None once it returns) and its value."""
+    if type(frame) is tuple:
+        from firesteel.capture.resume import suspend
+
+        index, function, handled, *rest = frame
+        listing = decode(function.__code__)
+        slots = len(listing.slot_names)
+        frame = suspend(listing, index, function.__globals__, rest[:slots], rest[slots:], handled)
+    try:
+        return frame, frame.send(value) if error is None else frame.throw(error)
+    except StopIteration as stop:
+        return None, stop.value
+
+
+def advance(state: Suspension, value: Any, error: BaseException | None) -> Any:
+    frame = state.frame
+    if frame is None:
+        if error is not None:
+            raise error
+        return None
+    if frame is True:
+        raise ValueError("generator already executing")
+    if value is not None and type(frame) is tuple and frame[0] == 0:
+        raise TypeError("can't send non-None value to a just-started generator")
+    state.frame = True
+    try:
+        state.frame, result = proceed(frame, value, error)
+    except BaseException as failure:
+        state.frame = None
+        if isinstance(failure, StopIteration):
+            raise RuntimeError("generator raised StopIteration") from failure
+        raise
+    return result
+
+
+def next_or(state: Suspension, default: Any) -> Any:
+    result = advance(state, None, None)
+    return default if state.frame is None else result
+
+
+def send(state: Suspension, value: Any = None, error: BaseException | None = None) -> Any:
+    result = advance(state, value, error)
+    if state.frame is None:
+        raise StopIteration() if result is None else StopIteration(result)
+    return result
+
+
+def throw(state: Suspension, error: Any, value: Any = None, traceback: Any = None) -> Any:
+    if isinstance(error, type):
+        error = value if isinstance(value, error) else error() if value is None else error(value)
+    return send(state, None, error)
+
+
+def close(state: Suspension) -> None:
+    if state.frame is None:
+        return
+    try:
+        advance(state, None, GeneratorExit())
+    except GeneratorExit:
+        return
+    if state.frame is not None:
+        raise RuntimeError("generator ignored GeneratorExit")
+
+
+def _drive(state: Suspension) -> Generator[Any, Any, Any]:
+    result = None
+    while True:
+        try:
+            value, error = (yield result), None
+        except BaseException as thrown:
+            if state.frame is True:  # dropped while a segment runs its frame
+                raise
+            value, error = None, thrown
+        result = advance(state, value, error)
+        if state.frame is None:
+            return result
+
+
+def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any, Any, Any]:
+    generator: Any = _drive(state)
+    next(generator)
+    generator.__name__, generator.__qualname__ = name, qualname
+    return generator  # type: ignore[no-any-return]
+
+
+def suspension_of(generator: Any) -> Suspension | None:
+    """None for the generators that CPython made."""
+    frame = generator.gi_frame
+    return frame.f_locals["state"] if frame is not None and frame.f_code is _drive.__code__ else None
+
+
+# The tracer's side
+
+
+def new_generator(tracer: Tracer, frame: Frame) -> Value:
+    code = frame.listing.code
+    if code in tracer.plan.notes.get("dropped generators", ()):
+        reason = f"the generator `{code.co_qualname}` is dropped while a `try` or `with` in it is open"
+        raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
+    state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
+    tracer.state.setdefault("generators", []).append((state, frame.listing))
+    return Virtual(types.GeneratorType, state, __name__=Const(code.co_name), __qualname__=Const(code.co_qualname))
+
+
+def state_of(tracer: Tracer, generator: Value) -> Value:
+    if isinstance(generator, Known):
+        state = tracer.compute(suspension_of(generator.obj), "{}({})", Const(suspension_of), generator)
+        if tracer.world.is_object(state, None):
+            hint = "Make the generator inside the compiled function."
+            raise GraphBreak("a generator that was made outside compiled code is advanced", hint)
+        return state
+    virtual: Value = generator.content
+    return virtual
+
+
+def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
+    """CPython closes a generator the moment that nothing holds it, and only CPython knows that moment."""
+    for state, listing in tracer.state.get("generators", ()):
+        frame = state.fields["frame"]
+        if state in kept or type(frame) is not Virtual or not (index := frame.content[0].obj):
+            continue
+        handler = listing.instructions[index - 1].handler
+        if handler and listing.instructions[handler.target].offset is None:  # that of a `yield from` itself
+            handler = listing.instructions[handler.target].handler
+        if handler and not is_own(listing.code):
+            tracer.plan.notes.setdefault("dropped generators", set()).add(listing.code)
+            tracer.plan.stop, tracer.plan.stop_step = None, -1
+            raise Restart

@@ -1,0 +1,31 @@
+"""What the trampoline needs to know of bytecode: where an error goes, and how CPython takes a frame over."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from firesteel.capture.decode import decode
+from firesteel.runtime.segment import Place, Record
+
+_FIRST_SLOT = 2  # after the function and the handled exception
+
+
+def finish(place: Place, frame: Record) -> Any:
+    from firesteel.capture import generators, resume
+
+    listing = decode(place.code)
+    function, handled = frame[:_FIRST_SLOT]
+    end = _FIRST_SLOT + len(listing.slot_names)
+    result = resume.finish(listing, place.index, function.__globals__, frame[_FIRST_SLOT:end], frame[end:], handled)
+    return generators.proceed(result, None, None) if place.code.co_flags & inspect.CO_GENERATOR else result
+
+
+def catch(place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
+    listing = decode(place.code)
+    instruction = listing.instructions[max(place.index - 1, 0)]
+    handler, first = instruction.handler, _FIRST_SLOT + len(listing.slot_names)
+    if handler is None or len(frame) < first + handler.depth:
+        return instruction.line, None
+    frame[first + handler.depth :] = [0] * handler.lasti + [error]
+    return instruction.line, handler.target

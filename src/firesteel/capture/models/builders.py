@@ -1,0 +1,192 @@
+"""How each kind of virtual object is made real. None of the user's code runs: that was traced already."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.capture import generators
+from firesteel.capture.models.classes import Address, layout_of
+from firesteel.capture.models.errors import Traceback
+from firesteel.capture.models.iterators import REAL_ITERATORS, Cursor
+from firesteel.capture.models.lazy import StandIn
+from firesteel.capture.models.mappings import VIEWS
+from firesteel.capture.registry import builds
+from firesteel.capture.values import ABSENT, Virtual
+from firesteel.runtime import effects
+
+if TYPE_CHECKING:
+    from firesteel.capture.writer import Writer
+
+
+def _blank(writer: Writer, value: Virtual, *args: str) -> str:
+    new = f"{writer.spell(layout_of(value.cls))}.__new__"
+    return writer.define(value, f"{new}({', '.join([writer.spell(value.cls), *args])})")
+
+
+def _fill(writer: Writer, value: Virtual, *skipped: str) -> str:
+    name = writer.built[value]
+    for field, item in list(value.fields.items()):
+        if field not in ("__dict__", *skipped) and item is not ABSENT:
+            writer.lines.append(f"write_field({name}, {field!a}, {writer.name(item)})")
+    writer.fill_attributes(value)
+    return name
+
+
+def _is_flat(writer: Writer, values: list[object]) -> bool:
+    """Whether these can be named at once, with no chance that one leads back to their container."""
+    return all(type(value) is not Virtual or value in writer.built for value in values)
+
+
+@builds(object)
+def build_object(writer: Writer, value: Virtual) -> str:
+    _blank(writer, value)
+    return _fill(writer, value)
+
+
+@builds(BaseException)
+def build_error(writer: Writer, value: Virtual) -> str:
+    name = _blank(writer, value)
+    writer.lines.append(f"{writer.spell(layout_of(value.cls))}.__init__({name}, *{writer.name(value.fields['args'])})")
+    return _fill(writer, value, "args")
+
+
+@builds(tuple)
+def build_tuple(writer: Writer, value: Virtual) -> str:
+    items = f"({writer.names(value.content)})"
+    if value in writer.built or value.cls is tuple:
+        return writer.define(value, items)
+    if value.cls is torch.Size or hasattr(value.cls, "n_sequence_fields"):  # which `tuple.__new__` refuses
+        return writer.define(value, f"{writer.spell(value.cls)}({items})")
+    _blank(writer, value, items)
+    return _fill(writer, value)
+
+
+@builds(list, deque)
+def build_list(writer: Writer, value: Virtual) -> str:
+    items, base = value.content.all(), writer.spell(list if issubclass(value.cls, list) else deque)
+    if value.cls is list and _is_flat(writer, items):
+        return writer.define(value, f"[{writer.names(items)}]")
+    name = _blank(writer, value)
+    limit = f", {writer.name(value.fields['maxlen'])}" if "maxlen" in value.fields else ""
+    writer.lines.append(f"{base}.__init__({name}, ({writer.names(items)}){limit})")
+    return _fill(writer, value, "maxlen")
+
+
+@builds(dict, OrderedDict, defaultdict)
+def build_dict(writer: Writer, value: Virtual) -> str:
+    if (owner := value.fields.get("owner")) is not None:
+        return writer.define(value, f"read_field({writer.name(owner)}, '__dict__')")
+    entries = value.content.entries()
+    if value.cls is dict and _is_flat(writer, [part for entry in entries for part in entry]):
+        return writer.define(value, f"{{{', '.join(f'{writer.name(k)}: {writer.name(v)}' for k, v in entries)}}}")
+    name, base = _blank(writer, value), writer.spell(OrderedDict if issubclass(value.cls, OrderedDict) else dict)
+    for key, item in entries:
+        writer.lines.append(f"{base}.__setitem__({name}, {writer.name(key)}, {writer.name(item)})")
+    return _fill(writer, value)
+
+
+@builds(set, frozenset)
+def build_set(writer: Writer, value: Virtual) -> str:
+    members = [member for member, _ in value.content.entries()]
+    if issubclass(value.cls, frozenset):
+        _blank(writer, value, f"({writer.names(members)})")
+    else:
+        name = _blank(writer, value)
+        writer.lines.append(f"set.update({name}, ({writer.names(members)}))")
+    return _fill(writer, value)
+
+
+@builds(*VIEWS)
+def build_view(writer: Writer, view: Virtual) -> str:
+    base, part = VIEWS[view.cls]
+    mapping = view.fields["mapping"]
+    owner = base if writer.world.is_instance(mapping, dict) else types.MappingProxyType
+    return writer.define(view, f"{writer.spell(owner)}.{part}({writer.name(mapping)})")
+
+
+@builds(types.MappingProxyType)
+def build_proxy(writer: Writer, proxy: Virtual) -> str:
+    if "owner" in proxy.fields:
+        return writer.define(proxy, f"vars({writer.name(proxy.fields['owner'])})")
+    return writer.define(proxy, f"{writer.spell(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
+
+
+@builds(*REAL_ITERATORS)
+def build_iterator(writer: Writer, iterator: Virtual) -> str:
+    cursor: Cursor = iterator.content
+    if cursor.position < 0:
+        return writer.define(iterator, "iter(())")
+    fresh = f"{writer.spell(cursor.start)}({writer.name(iterator.fields.get('owner', cursor.container))})"
+    return writer.define(iterator, f"{writer.spell(effects.advanced)}({fresh}, {cursor.position})")
+
+
+@builds(StandIn)
+def build_stand_in(writer: Writer, iterator: Virtual) -> str:
+    name = build_object(writer, iterator)
+    if writer.last:
+        writer.lines.append(f"{name} = {name}.real()")
+    return name
+
+
+@builds(types.GeneratorType)
+def build_generator(writer: Writer, generator: Virtual) -> str:
+    arguments = writer.names([generator.content, generator.fields["__name__"], generator.fields["__qualname__"]])
+    return writer.define(generator, f"{writer.spell(generators.real_generator)}({arguments})")
+
+
+@builds(types.CellType)
+def build_cell(writer: Writer, cell: Virtual) -> str:
+    name = writer.define(cell, f"{writer.spell(types.CellType)}()")
+    if (content := cell.fields["cell_contents"]) is not ABSENT:
+        writer.lines.append(f"{name}.cell_contents = {writer.name(content)}")
+    return name
+
+
+@builds(types.FunctionType)
+def build_function(writer: Writer, function: Virtual) -> str:
+    code, scope, closure = (writer.name(function.fields[name]) for name in ("__code__", "__globals__", "__closure__"))
+    if function in writer.built:  # it is in its own closure
+        return writer.built[function]
+    writer.define(function, f"{writer.spell(types.FunctionType)}({code}, {scope}, None, None, {closure})")
+    unset = [name for name in ("__defaults__", "__kwdefaults__") if writer.world.is_object(function.fields[name], None)]
+    return _fill(writer, function, "__code__", "__globals__", "__builtins__", "__closure__", *unset)
+
+
+@builds(types.BuiltinMethodType)
+def build_built_in_method(writer: Writer, method: Virtual) -> str:
+    function, receiver = method.fields["__func__"], method.fields["__self__"]
+    on_class = writer.world.type_of(function) is types.ClassMethodDescriptorType
+    binding = f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
+    return writer.define(method, f"{writer.name(function)}.__get__({binding})")
+
+
+@builds(functools.partial)
+def build_partial(writer: Writer, partial: Virtual) -> str:
+    function, args, keywords = (writer.name(partial.fields[name]) for name in ("func", "args", "keywords"))
+    _blank(writer, partial, function, f"*{args}", f"**{keywords}")
+    return _fill(writer, partial, "func", "args", "keywords")
+
+
+# Those that are made by one expression over their fields. `{cls}` is the class.
+EXPRESSIONS: dict[type, str] = {
+    types.MethodType: "{cls}({__func__}, {__self__})",
+    slice: "slice({start}, {stop}, {step})",
+    super: "super({__thisclass__}, {__self__})",
+    operator.itemgetter: "{cls}(*{arguments})",
+    operator.attrgetter: "{cls}(*{arguments})",
+    Address: "id({of})",
+    Traceback: "{of}.__traceback__",
+}
+
+
+@builds(*EXPRESSIONS)
+def build_by_expression(writer: Writer, value: Virtual) -> str:
+    template = EXPRESSIONS[value.cls]
+    names = {field: writer.name(item) for field, item in value.fields.items() if f"{{{field}}}" in template}
+    return writer.define(value, template.format(cls=writer.spell(value.cls) if "{cls}" in template else "", **names))

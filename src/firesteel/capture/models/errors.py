@@ -1,0 +1,131 @@
+"""Exceptions as objects, and raising them."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.frames import Outcome
+from firesteel.capture.registry import Model, gets, models, replaces, rule, sets
+from firesteel.capture.stops import Commit, GraphBreak, Raised
+from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
+from firesteel.runtime import operations
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+WITH_FIELDS = (BaseException, StopIteration, SystemExit, AttributeError, NameError, ImportError)
+
+
+@models(operations.raise_error)
+def raise_error(tracer: Tracer, error: Value) -> Value:
+    if type(error) is not Virtual:
+        raise Commit  # only CPython can add to a real traceback
+    if (handled := tracer.frames[-1].handled) is not error:
+        error.fields["__context__"] = handled
+    raise Raised(error)
+
+
+@models(operations.exception_matches)
+def exception_matches(tracer: Tracer, error: Value, expected: Value) -> Outcome:
+    kinds = tracer.unpack(expected) if tracer.world.is_instance(expected, tuple) else [expected]
+    if all(tracer.world.is_instance(kind, type) and issubclass(tracer.constant(kind), BaseException) for kind in kinds):
+        return Const(tracer.world.is_instance(error, tuple(map(tracer.constant, kinds))))
+    return tracer.inline(operations.exception_matches, error, expected)
+
+
+@models(sys.exception)
+def being_handled(tracer: Tracer) -> Value:
+    handled = tracer.frames[-1].handled
+    if tracer.world.is_object(handled, None):
+        raise Commit  # the caller of the compiled function may be handling one
+    return handled
+
+
+@replaces(sys.exc_info)
+def _exc_info() -> tuple[Any, Any, Any]:
+    error = sys.exception()
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
+
+
+def _initialise(tracer: Tracer, error: Value, /, *args: Value, **named: Value) -> Value:
+    if type(error) is not Virtual or (named and not issubclass(error.cls, WITH_FIELDS[3:])):
+        raise Commit
+    error.fields.update(named, args=new_tuple(args))
+    return NONE
+
+
+@rule
+def exception_initialiser(target: Any) -> Model | None:
+    is_init = type(target) is types.WrapperDescriptorType and target.__name__ == "__init__"
+    return _initialise if is_init and issubclass(target.__objclass__, BaseException) else None
+
+
+class Traceback:
+    """Stands for the traceback of an error that was raised only in the tracer. Handing it on is all that it allows."""
+
+    __slots__ = ("of",)
+    stands_for = types.TracebackType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_for_real(self), name)
+
+
+def _for_real(traceback: Traceback) -> Any:
+    return traceback
+
+
+@models(_for_real)
+def need_traceback(tracer: Tracer, traceback: Value) -> Value:
+    raise Commit
+
+
+@gets(*WITH_FIELDS)
+def error_field(tracer: Tracer, error: Value, name: str) -> Value:
+    if type(error) is not Virtual or name in error.fields:
+        value = tracer.world.field(error, name)
+        return NONE if value is ABSENT else value
+    if name in ("value", "code", "msg"):
+        return tracer.items(error.fields["args"]).at(0) or NONE
+    if name == "__traceback__" and error in tracer.raised_at:
+        return Virtual(Traceback, of=error)
+    if name in ("name", "obj") and error in tracer.raised_at:
+        raise Commit
+    return Const(False) if name == "__suppress_context__" else NONE
+
+
+@sets(*WITH_FIELDS)
+def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Value:
+    if value is ABSENT:
+        raise GraphBreak(f"`{name}` of an exception is deleted")
+    tracer.world.set_field(error, name, new_tuple(tracer.unpack(value)) if name == "args" else value)
+    if name == "__cause__":
+        tracer.world.set_field(error, "__suppress_context__", Const(True))
+    return NONE
+
+
+@replaces(BaseException.with_traceback)
+def _with_traceback(error: BaseException, traceback: Any) -> BaseException:
+    error.__traceback__ = traceback
+    return error
+
+
+@replaces(BaseException.add_note)
+def _add_note(error: BaseException, note: str) -> None:
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
+@replaces(BaseException.__str__, *[vars(cls)["__str__"] for cls in WITH_FIELDS[3:] if "__str__" in vars(cls)])
+def _text(error: BaseException) -> str:
+    return str(error.args[0] if len(error.args) == 1 else error.args) if error.args else ""
+
+
+@replaces(KeyError.__str__)
+def _key_text(error: KeyError) -> str:
+    return repr(error.args[0]) if len(error.args) == 1 else _text(error)
+
+
+@replaces(BaseException.__repr__)
+def _representation(error: BaseException) -> str:
+    return f"{type(error).__name__}({', '.join([repr(arg) for arg in error.args])})"

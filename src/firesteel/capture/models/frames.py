@@ -1,0 +1,71 @@
+"""Builtins that look at the frame that calls them, and imports."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import importlib.util
+import inspect
+import sys
+from typing import TYPE_CHECKING
+
+from firesteel.capture.registry import models
+from firesteel.capture.stops import Commit, GiveUp, GraphBreak
+from firesteel.capture.values import NONE, Const, Value
+from firesteel.runtime import operations
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+
+def _needs_the_frame(name: str) -> object:
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+        raise GiveUp(f"`{name}()` needs a real frame", "Move it into a small function of its own.")
+
+    return model
+
+
+for _function in (locals, eval, exec, breakpoint, sys._getframe, inspect.currentframe, inspect.stack):
+    models(_function)(_needs_the_frame(_function.__name__))  # type: ignore[type-var]
+
+models(globals)(lambda tracer: tracer.world.field(tracer.frames[-1].function, "__globals__"))
+
+
+@models(builtins.__build_class__)
+def define_class(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise GiveUp("a class is defined, a new one on every call", "Define the class outside the compiled function.")
+
+
+@models(print)
+def print_(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise GraphBreak("`print` must see real values", "Print outside the compiled function, or accept the split.")
+
+
+def _imported(tracer: Tracer, name: str) -> Value:
+    """A module that is loaded already. CPython runs a first import, which happens only once."""
+    modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
+    module = tracer.table(modules).get(Const(name))
+    if module is None or tracer.world.is_object(module, None):
+        raise Commit
+    return module
+
+
+@models(operations.import_name)
+def import_name(tracer: Tracer, scope: Value, name: Value, wanted: Value, level: Value) -> Value:
+    path, names, dots = tracer.constant(name), tracer.constant(wanted), tracer.constant(level)
+    if dots:
+        package = tracer.constant(tracer.table(scope).get(Const("__package__")) or NONE)
+        if not package:
+            raise Commit
+        path = importlib.util.resolve_name("." * dots + path, package)
+    module = _imported(tracer, path)
+    if not names:
+        return _imported(tracer, path.partition(".")[0])
+    if not all(tracer.truth(tracer.apply(hasattr, module, Const(part))) for part in names):
+        raise Commit  # perhaps a submodule that is yet to be imported
+    return module
+
+
+@models(importlib.import_module)
+def import_module(tracer: Tracer, name: Value, package: Value = NONE) -> Value:
+    return _imported(tracer, importlib.util.resolve_name(tracer.constant(name), tracer.constant(package)))

@@ -1,0 +1,107 @@
+"""Callables that wrap callables: `partial`, `lru_cache` and the getters of `operator`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture import attributes, folding
+from firesteel.capture.frames import Outcome
+from firesteel.capture.registry import models, replaces
+from firesteel.capture.sources import Source, call_of, display
+from firesteel.capture.stops import GraphBreak, WillRaise
+from firesteel.capture.storage import new_keywords
+from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+GETTERS = (operator.itemgetter, operator.attrgetter)
+
+
+def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:
+    function, args, keywords = (tracer.world.field(partial, name) for name in ("func", "args", "keywords"))
+    return function, tracer.unpack(args), {tracer.constant(key): item for key, item in tracer.table(keywords).entries()}
+
+
+@models(functools.partial.__new__)
+def new_partial(tracer: Tracer, cls: Value, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if not tracer.truth(tracer.apply(callable, function)):
+        raise WillRaise("a partial of what cannot be called")
+    if tracer.world.type_of(function) is functools.partial and not attributes.instance_table(tracer, function).entries():
+        function, earlier, named = _partial_parts(tracer, function)
+        args, kwargs = (*earlier, *args), named | kwargs
+    return Virtual(tracer.constant(cls), func=function, args=new_tuple(args), keywords=new_keywords(tracer, kwargs))
+
+
+@models(functools.partial.__call__)
+def call_partial(tracer: Tracer, partial: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    function, earlier, named = _partial_parts(tracer, partial)
+    if any(isinstance(arg, Known) and arg.obj is getattr(functools, "Placeholder", functools) for arg in earlier):
+        raise GraphBreak("a partial with placeholders is called")
+    return tracer.call(function, [*earlier, *args], named | kwargs)
+
+
+def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    """Have each call of the segment really call `function`, among its guards. The arguments must exist by then."""
+
+    def real(value: Value) -> tuple[Any, Source]:
+        if isinstance(value, (Const, Known)):
+            return value.obj, tracer.world.source_of(value)
+        if type(value) is Virtual and value.cls is tuple:
+            parts = [real(item) for item in value.content]
+            return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
+        plain = folding.reify(tracer, value)
+        return plain.obj, plain.source()
+
+    (callee, source), positional = real(function), [real(arg) for arg in args]
+    named = {name: real(arg) for name, arg in kwargs.items()}
+    try:
+        result = callee(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
+    except Exception as error:
+        raise WillRaise(f"{type(error).__name__}: {error}") from None
+    keywords = {name: operand for name, (_, operand) in named.items()}
+    return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))
+
+
+@models(vars(functools._lru_cache_wrapper)["__call__"])
+def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """The real cache is asked, so the function runs once and its result keeps its identity, as in eager."""
+    assert isinstance(cached, (Const, Known))
+    if cached.obj.cache_parameters()["maxsize"] == 0:
+        raise GraphBreak("a function under `lru_cache(0)` is called")
+    return call_ahead(tracer, cached, args, kwargs)
+
+
+for _cls in GETTERS:
+    models(_cls)(lambda tracer, first, /, *rest, cls=_cls: Virtual(cls, arguments=new_tuple([first, *rest])))
+
+
+def _arguments(tracer: Tracer, getter: Value) -> Value:
+    if isinstance(getter, (Const, Known)):
+        return tracer.compute(getter.obj.__reduce__()[1], "{}.__reduce__()[1]", getter)
+    return getter.fields["arguments"]
+
+
+def _get_items(keys: tuple[Any, ...], obj: Any) -> Any:
+    return obj[keys[0]] if len(keys) == 1 else tuple([obj[key] for key in keys])
+
+
+def _get_attributes(paths: tuple[str, ...], obj: Any) -> Any:
+    found = [functools.reduce(getattr, path.split("."), obj) for path in paths]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
+    models(_cls.__call__)(lambda tracer, getter, obj, /, get=_get: tracer.inline(get, _arguments(tracer, getter), obj))
+
+
+@replaces(operator.methodcaller)
+def _method_caller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return lambda obj: getattr(obj, name)(*args, **kwargs)
+
+
+@replaces(operator.call)
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

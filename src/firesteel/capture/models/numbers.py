@@ -1,0 +1,212 @@
+"""Numbers and text: conversions, and the pure functions and methods of plain values."""
+
+from __future__ import annotations
+
+import cmath
+import math
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture import folding
+from firesteel.capture.frames import Outcome
+from firesteel.capture.models.descriptors import call_special
+from firesteel.capture.models.operators import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
+from firesteel.capture.registry import Model, models, rule
+from firesteel.capture.sources import Source
+from firesteel.capture.stops import WillRaise
+from firesteel.capture.storage import new_list
+from firesteel.capture.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+SCALAR_BASES = (int, float, str)
+BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for side in ("", "r")}
+BINARY_METHODS |= {f"__{name}__" for name in COMPARISONS}
+PURE_FUNCTIONS = (
+    bin, chr, hex, oct, ord, complex, bytes, sys.intern, sys.getfilesystemencoding, os.fspath, re.compile, re.escape,
+    re.match, re.search, re.fullmatch, re.findall, re.split, re.sub, str.maketrans, float.fromhex,
+)  # fmt: skip
+PURE_NUMPY = {"prod", "sum", "round", "clip", "mean", "max", "min", "isscalar", "isclose"}
+
+
+def pure(function: Callable[..., Any]) -> Model:
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+        operands = [_as_operand(tracer, arg) for arg in args]
+        return folding.fold(tracer, function, operands, kwargs) if kwargs else fold_numbers(tracer, function, *operands)
+
+    return model
+
+
+def as_base_value(tracer: Tracer, value: Value) -> Value:
+    """The int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
+    cls = tracer.world.type_of(value)
+    if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, (Const, Known)):
+        return value
+    base = next(base for base in SCALAR_BASES if issubclass(cls, base))
+    convert = getattr(base, f"__{base.__name__}__")
+    return tracer.compute(convert(value.obj), "{}({})", Const(convert), value)
+
+
+def _as_operand(tracer: Tracer, value: Value) -> Value:
+    """Iterators made here are drained, which nobody can tell from the function's doing so."""
+    if type(value) is Virtual and tracer.class_attribute(value.cls, "__next__") is not None:
+        return new_list(tracer.unpack(value))
+    return as_base_value(tracer, value)
+
+
+for _function in PURE_FUNCTIONS:
+    models(_function)(pure(_function))
+
+
+@rule
+def pure_function(target: Any) -> Model | None:
+    cls, numpy = type(target), sys.modules.get("numpy")
+    if cls is types.BuiltinFunctionType and target.__self__ in (math, cmath):
+        return partial(_math, target)
+    if numpy is not None:
+        is_listed = cls.__module__.startswith("numpy") and any(target is vars(numpy).get(name) for name in PURE_NUMPY)
+        if cls is numpy.ufunc or is_listed or (cls is type and target.__module__ == "numpy" and is_plain(target)):
+            return pure(target)
+    return None
+
+
+def _math(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    name = function.__name__
+    if name in ("prod", "fsum") and args:
+        items = tracer.unpack(args[0])
+        if name == "prod" and any(type(item) is Symbolic for item in items):
+            product = kwargs.get("start", Const(1))
+            for item in items:
+                product = tracer.apply(operator.mul, product, item)
+            return product
+        args = (new_list(items), *args[1:])
+    elif len(args) == 1 and not all_plain(tracer, *args):
+        if name in ("floor", "ceil", "trunc") and tracer.class_attribute(tracer.world.type_of(args[0]), f"__{name}__"):
+            return call_special(tracer, args[0], f"__{name}__")
+        if tracer.class_attribute(tracer.world.type_of(args[0]), "__float__"):
+            args = (tracer.apply(float, args[0]),)
+    return pure(function)(tracer, *args, **kwargs)
+
+
+@rule
+def plain_method(target: Any) -> Model | None:
+    if type(target) not in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return None
+    owner, name = target.__objclass__, target.__name__
+    is_numpy = owner.__module__ == "numpy" and owner.__name__ == "generic"
+    if not (is_plain(owner) or is_numpy) or name in ("__iter__", "__reversed__", "__getattribute__", "__setattr__"):
+        return None
+
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        formats = owner is str and name in ("format", "__mod__")
+        if name == "join" and len(args) == 2:
+            args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
+        elif name in BINARY_METHODS and not formats and not all_plain(tracer, as_base_value(tracer, args[-1])):
+            return NOT_IMPLEMENTED
+        elif name == "__getitem__" and len(args) == 2 and tracer.world.type_of(args[1]) is not slice:
+            args = (args[0], args[1] if all_plain(tracer, args[1]) else tracer.apply(operator.index, args[1]))
+        operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
+        return folding.fold(tracer, target, operands, kwargs)
+
+    return model
+
+
+def unary(function: Callable[..., Any], *methods: str, template: str | None = None) -> Model:
+    """A builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
+
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        if not args or all_plain(tracer, args[0]):
+            if kwargs:
+                return folding.fold(tracer, function, args, kwargs)
+            return fold_numbers(tracer, function, *args, template=template if len(args) == 1 else None)
+        cls = tracer.world.type_of(args[0])
+        for name in methods:
+            if tracer.class_attribute(cls, name) is not None:
+                return call_special(tracer, args[0], name, *args[1:], *kwargs.values())
+        raise WillRaise(f"`{function.__name__}` of a {cls.__name__}")
+
+    return model
+
+
+for _function, _methods, _template in [
+    (operator.neg, ["__neg__"], "(-{})"),
+    (operator.pos, ["__pos__"], "(+{})"),
+    (operator.invert, ["__invert__"], "(~{})"),
+    (operator.index, ["__index__"], None),
+    (operator.abs, ["__abs__"], None),
+    (abs, ["__abs__"], None),
+    (round, ["__round__"], None),
+    (int, ["__int__", "__index__"], None),
+    (float, ["__float__"], None),
+    (str, ["__str__"], None),
+    (repr, ["__repr__"], None),
+    (ascii, [], None),
+]:
+    models(_function)(unary(_function, *_methods, template=_template))
+
+
+@models(format)
+def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Outcome:  # noqa: B008
+    if tracer.world.type_of(value) is str and type(spec) is Const and spec.obj == "":
+        return value
+    if all_plain(tracer, value):
+        return folding.fold(tracer, format, [value, spec])
+    return call_special(tracer, value, "__format__", spec)
+
+
+@models(object.__format__)
+def format_object(tracer: Tracer, value: Value, spec: Value, /) -> Outcome:
+    if tracer.truth(spec):
+        raise WillRaise("a format for an object that takes none")
+    return tracer.call(Const(str), [value])
+
+
+models(object.__str__)(lambda tracer, value, /: tracer.call(Const(repr), [value]))
+
+
+@models(hash)
+def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
+    """The hash of a string differs from process to process, so it is never written into a segment."""
+    if not (all_plain(tracer, value) or tracer.world.type_of(value) in (tuple, frozenset)):
+        return call_special(tracer, value, "__hash__")
+    plain = folding.reify(tracer, value)
+    try:
+        return tracer.world.found(hash(plain.obj), Source("hash({})", plain.source()))
+    except TypeError as error:
+        raise WillRaise(str(error)) from None
+
+
+def as_index(tracer: Tracer, value: Value) -> Value:
+    return value if tracer.world.type_of(value) is int else tracer.apply(operator.index, value)
+
+
+@models(range)
+def make_range(tracer: Tracer, /, *bounds: Value) -> Value:
+    return folding.fold(tracer, range, [as_index(tracer, bound) for bound in bounds])
+
+
+@models(slice)
+def make_slice(tracer: Tracer, /, *bounds: Value) -> Value:
+    if not 1 <= len(bounds) <= 3:
+        raise WillRaise("a slice of the wrong number of bounds")
+    start, stop, step = (NONE, *bounds, NONE) if len(bounds) == 1 else (*bounds, NONE)[:3]
+    return Virtual(slice, start=start, stop=stop, step=step)
+
+
+for _name in ("indices", "__repr__"):
+    models(vars(slice)[_name])(pure(vars(slice)[_name]))
+
+
+def _compare_slices(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Value:
+    return folding.fold(tracer, method, [left, right]) if tracer.world.type_of(right) is slice else NOT_IMPLEMENTED
+
+
+for _method in (slice.__eq__, slice.__ne__):
+    models(_method)(partial(_compare_slices, _method))

@@ -1,0 +1,254 @@
+"""Captures one segment: traces until a return or a stop, and writes the function that stands for that stretch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import firesteel.capture.models
+import firesteel.capture.tensors  # noqa: F401
+from firesteel.capture import generators, limits, opcodes
+from firesteel.capture.decode import decode
+from firesteel.capture.frames import Frame
+from firesteel.capture.instructions import Instruction, Op
+from firesteel.capture.models.iterators import is_real_iterator
+from firesteel.capture.plan import Plan
+from firesteel.capture.prologue import Prologue
+from firesteel.capture.sources import Source
+from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, RunEagerly, Stop, Turn, WillRaise
+from firesteel.capture.tensors.recorder import Backend, GraphCall
+from firesteel.capture.tracer import Tracer
+from firesteel.capture.values import ABSENT, Const, Known, Value
+from firesteel.capture.writer import RaisedAndAlive, Writer
+from firesteel.errors import GraphBreakError
+from firesteel.lines import format_stack, is_own
+from firesteel.runtime.segment import Action, Exit, Place, Segment
+
+CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
+
+
+def _invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every call, so that the first segment starts as any other does."""
+    return target(*args, **kwargs)
+
+
+def capture(
+    chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend, report: Callable[[str], None]
+) -> Segment:
+    """`report` is told of the graph break at which the segment ends, if it ends at one."""
+    while True:
+        with contextlib.suppress(Restart):
+            return Attempt(chain, inputs, plan, backend, report).run()
+
+
+def describe(stop: Stop) -> str:
+    hint = f"\nHint: {stop.hint}" if stop.hint else ""
+    return f"Graph break: {stop.reason}.\n{format_stack(stop.stack)}{hint}"
+
+
+class Attempt:
+    """One pass of the tracer. A stop is found by one attempt and kept to by the next, which has none of its effects."""
+
+    def __init__(
+        self, chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend, report: Callable[[str], None]
+    ) -> None:
+        self.plan, self.backend, self.report = plan, backend, report
+        self.tracer = Tracer(plan)
+        self.parameters = "frames" if chain else "target, args, kwargs"
+        self.labels: dict[str, str] = {}  # the user's names for sources
+        self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
+        self.boundaries: list[int] = []  # for each step, the last step before which CPython could take over
+        self.is_call: list[bool] = []
+        if chain:
+            self._enter_chain(chain, inputs[0])
+        else:
+            self._enter_call(*inputs)
+
+    def _enter_call(self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        known = self.tracer.world.known
+        arguments = known(args, Source("args"), typed=True), known(kwargs, Source("kwargs"), typed=True)
+        frame = self.tracer.inline(_invoke, known(target, Source("target")), *arguments)
+        assert isinstance(frame, Frame)
+        self.tracer.enter(frame)
+
+    def _enter_chain(self, chain: Sequence[Place], records: list[list[Any]]) -> None:
+        world = self.tracer.world
+        for position, (place, real) in enumerate(zip(chain, records, strict=True)):
+            source = Source("frames").item(position)
+            record: list[Value] = [world.known(obj, source.item(slot)) for slot, obj in enumerate(real)]
+            function = record[0] = world.known(real[0], source.item(0))
+            if is_own(place.code) and real[0].__closure__ is None and "<" not in place.code.co_qualname:
+                record[0] = Const(real[0])
+            function.typed = True
+            world.spelled_as(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
+            world.slots.update(record[2:])
+            frame = Frame.from_record(decode(place.code), place.index, record)
+            self.given[frame] = (place.index, record, source)
+            self.tracer.enter(frame)
+            self._label(frame)
+
+    def _label(self, frame: Frame) -> None:
+        code = frame.listing.code
+        if not is_own(code):
+            for name, value in zip(frame.listing.slot_names, frame.slots, strict=True):
+                if type(value) is Known and value.source.text.count("[") <= 2 and "." not in value.source.text:
+                    self.labels.setdefault(value.source.text, name)
+
+    # Tracing
+
+    def run(self) -> Segment:
+        try:
+            result = self._trace()
+            return self._end_at_exit() if result is None else self._end_with(result)
+        except RaisedAndAlive as alive:
+            self._stop_at(self.tracer.raised_at[alive.error], Commit())
+            raise Restart from None
+        except RunEagerly as stop:
+            stop.stack = stop.stack or self.tracer.stack()
+            self._refuse_if_whole(stop)
+            self.report(describe(stop))
+            return self._assemble(Writer(self.tracer, last=True), None, "(), None", Exit(Action.EAGER))
+
+    def _trace(self) -> Value | None:
+        """The result of the outermost frame, or None at the planned stop."""
+        tracer, plan, boundary = self.tracer, self.plan, 0
+        while tracer.step != plan.stop_step:
+            frame = tracer.frames[-1]
+            instructions = frame.listing.instructions
+            instruction = instructions[frame.index]
+            if instruction.offset is not None or instructions[frame.index - 1].op in CALLS:
+                boundary = tracer.step
+            self.boundaries.append(boundary)
+            self.is_call.append(instruction.op in CALLS)
+            if frame.index == 0 and len(tracer.frames) < 16:
+                self._label(frame)
+            try:
+                if plan.rolled or plan.forced_exit:
+                    self._check_planned_exits(frame, instruction)
+                limits.check_work(tracer)
+                if (result := tracer.advance()) is not None:
+                    return result
+            except RunEagerly:
+                raise
+            except Stop as stop:
+                stop.stack = tracer.stack()
+                self._stop_at(tracer.step, stop)
+                raise Restart from None
+            except Raised as raised:
+                origin = tracer.raised_at.get(raised.error)
+                stop = Commit() if origin is None else WillRaise("an operation that was expected to fail")
+                self._stop_at(tracer.step if origin is None else origin, stop)
+                raise Restart from None
+            tracer.step += 1
+        return None
+
+    def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
+        tracer = self.tracer
+        stop = self.plan.rolled.get(limits.loop_key(frame, frame.index))
+        if isinstance(stop, Turn):  # a real iterator ends the segment at each turn by itself
+            stop = None if not tracer.step or (frame.stack and is_real_iterator(frame.stack[-1])) else stop
+        if self.plan.forced_exit and tracer.step == self.plan.forced_exit[0]:
+            stop = self.plan.forced_exit[1]
+        if stop is not None:
+            raise type(stop)(*stop.args)
+
+    def _stop_at(self, step: int, stop: Stop) -> None:
+        """Plan the stop. CPython can run a call on its own; for anything else, it takes over the frame."""
+        self._refuse_if_whole(stop)
+        if not isinstance(stop, Turn):
+            stop.finishes = stop.finishes or not self.is_call[step]
+        self.plan.stop_before(self.boundaries[step] if stop.finishes or isinstance(stop, Turn) else step, stop)
+
+    def _refuse_if_whole(self, stop: Stop) -> None:
+        if isinstance(stop, GraphBreak) and self.plan.options.fullgraph:
+            raise GraphBreakError(describe(stop)) from None
+
+    # Ending
+
+    def _end_with(self, result: Value) -> Segment:
+        writer = self._replay(last=self.plan.stop is None and not self.given)
+        outcome = writer.names([result])
+        return self._assemble(writer, self._compile_graph(writer), outcome, None)
+
+    def _end_at_exit(self) -> Segment:
+        tracer, stop = self.tracer, self.plan.stop
+        assert stop is not None
+        writer, frames, frame = self._replay(last=False), list(tracer.frames), tracer.frames[-1]
+        action = Action.FINISH if stop.finishes else Action.CONTINUE if isinstance(stop, Turn) else Action.CALL
+        index, stack = frame.index, list(frame.stack)
+        call = self._write_call(writer, frame) if action is Action.CALL else "None"
+        records = ", ".join(self._write_frame(writer, each) for each in frames)
+        users = [position for position, each in enumerate(frames) if not is_own(each.listing.code)]
+        caller = (users[-1], frames[users[-1]].lines()[-1].number) if users else None
+        stop.stack = stop.stack or tracer.stack()
+        surprise = describe(stop) if isinstance(stop, WillRaise) and action is Action.CALL else ""
+        exit = Exit(action, tuple(each.index for each in frames), caller, surprise)
+        graph = self._compile_graph(writer)
+        if action is not Action.CONTINUE:
+            # The stop holds only for operands like these, so go through the motions again for their guards.
+            frame.index, frame.stack = index, stack
+            with contextlib.suppress(Stop, Raised, Restart):
+                tracer.advance()
+        if isinstance(stop, GraphBreak):
+            self.report(describe(stop))
+        return self._assemble(writer, graph, f"[{records}], {call}", exit)
+
+    def _replay(self, *, last: bool) -> Writer:
+        writer = Writer(self.tracer, last=last)
+        writer.replay_containers()
+        writer.replay_writes()
+        writer.guard_aliasing()
+        return writer
+
+    def _write_call(self, writer: Writer, frame: Frame) -> str:
+        instruction = self.tracer.instruction
+        frame.index += 1
+        if instruction.op is Op.CALL_STAR:
+            callee, iterable, keywords = opcodes.take_star_call(self.tracer, frame, instruction)
+            named = "{}" if keywords is ABSENT else writer.name(keywords)
+            return f"({writer.name(callee)}, {writer.name(iterable)}, {named})"
+        callee, args, kwargs = opcodes.take_call(self.tracer, frame, instruction)
+        named = ", ".join(f"{name!a}: {writer.name(value)}" for name, value in kwargs.items())
+        return f"({writer.name(callee)}, ({writer.names(args)}), {{{named}}})"
+
+    def _write_frame(self, writer: Writer, frame: Frame) -> str:
+        record = frame.record()
+        if frame in self.given and self.given[frame][:2] == (frame.index, record):
+            return writer.read(self.given[frame][2])
+        return f"[{writer.names(record)}]"
+
+    def _compile_graph(self, writer: Writer) -> GraphCall | None:
+        generators.check_dropped(self.tracer, writer.built)
+        graph = self.tracer.graph.compile(writer.outputs, self.backend)
+        writer.replay_writes()
+        return graph
+
+    def _assemble(self, writer: Writer, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
+        world = self.tracer.world
+        body = [*_graph_call(writer, graph), *writer.lines, f"return {outcome}"]
+        self.tracer.graph.guard()
+        world.guard_identities()
+        checks, notes = Prologue(world.guards.values(), writer.reads, self.labels).render(first_line=3)
+        lines = [
+            "try:",
+            *_indent(checks or ["pass"]),
+            "except Exception as error:",
+            "    return error.__traceback__.tb_lineno",
+            *body,
+        ]
+        source = "\n".join([f"def segment({self.parameters}):", *_indent(lines), ""])
+        bindings = {name: reference.binding for name, reference in world.references.items()}
+        return Segment(source, bindings, graph and graph.compiled, exit, notes)
+
+
+def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
+    if graph is None:
+        return []
+    outputs = "".join(f"{writer.built[output]}, " for output in writer.outputs)
+    call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
+    return ["try:", f"    {call}", "except FiresteelError:", "    raise", "except Exception as error:", "    return error"]
+
+
+def _indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

@@ -1,0 +1,310 @@
+"""The items of lists, dicts and sets.
+
+A virtual container holds all of its items. A known one is read lazily, so that it is guarded only
+on what the program looked at: appending to a growing list assumes nothing about its length.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.limits import MAX_ITEMS
+from firesteel.capture.sources import Source, literal
+from firesteel.capture.stops import GraphBreak
+from firesteel.capture.values import NONE, Const, Known, Value, Virtual, is_plain
+from firesteel.runtime.operations import NULL
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+Entry = tuple[Value, Value]
+
+
+class Items:
+    """The items of a list or a deque, or of a known tuple or range."""
+
+    def __init__(self, items: Iterable[Value] = ()) -> None:
+        self._items = list(items)
+
+    def all(self) -> list[Value]:
+        """Every item. Do not change the list; use `edit` for that."""
+        return self._items
+
+    def edit(self) -> list[Value]:
+        return self._items
+
+    def extend(self, items: Iterable[Value]) -> None:
+        self._items.extend(items)
+
+    def at(self, position: int) -> Value | None:
+        """The item at a position that is not negative, or None past the end."""
+        return self._items[position] if position < len(self._items) else None
+
+    def from_end(self, count: int) -> Value | None:
+        """The item at `-count`, or None."""
+        items = self.all()
+        return items[-count] if count <= len(items) else None
+
+    def length(self) -> Value:
+        return Const(len(self.all()))
+
+
+class ConstantItems(Items):
+    """Read on demand, since a range may be very long."""
+
+    def __init__(self, real: Sequence[object]) -> None:
+        self.real = real
+
+    def all(self) -> list[Value]:
+        _check_size(self.real)
+        return [Const(item) for item in self.real]
+
+    def at(self, position: int) -> Value | None:
+        return Const(self.real[position]) if position < len(self.real) else None
+
+    def length(self) -> Value:
+        return Const(len(self.real))
+
+
+class KnownItems(Items):
+    def __init__(self, tracer: Tracer, owner: Known, base: Any) -> None:
+        super().__init__()  # until loaded, only what the program appended
+        self.world, self.owner, self.base = tracer.world, owner, base
+        self.loaded = self.changed = False
+        self._least = 0  # the length that is guarded so far
+        self.real, self.source = owner.obj, owner.source
+        if type(owner.obj) is not base:  # a subclass may override any method, so read a plain copy
+            self.real = list(base.__iter__(owner.obj))
+            self.source = Source("list({}.__iter__({}))", self.world.spell(base), owner.source)
+
+    @property
+    def untouched(self) -> bool:
+        return not (self.loaded or self._items)
+
+    def all(self) -> list[Value]:
+        if not self.loaded:
+            _check_size(self.real)
+            self.loaded = True
+            self.world.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
+            self._items[:0] = [self._read(position) for position in range(len(self.real))]
+        return self._items
+
+    def edit(self) -> list[Value]:
+        self.changed = True
+        return self.all()
+
+    def extend(self, items: Iterable[Value]) -> None:
+        self.changed |= self.loaded
+        super().extend(items)
+
+    def at(self, position: int) -> Value | None:
+        if self.loaded or position >= len(self.real):
+            return self.all()[position] if position < len(self.all()) else None
+        if position >= self._least:
+            self._least = position + 1
+            self.world.guard(f"len({{}}) > {position}", self.source, about=("len", self.source))
+        return self._read(position)
+
+    def from_end(self, count: int) -> Value | None:
+        older = count - len(self._items)
+        if self.loaded or older > len(self.real):
+            return super().from_end(count)
+        return self._items[-count] if older <= 0 else self.world.found(self.real[-older], self.source.item(-older))
+
+    def length(self) -> Value:
+        if self.loaded:
+            return super().length()
+        more = len(self._items)
+        source = Source(f"(len({{}}) + {more})" if more else "len({})", self.source)
+        return self.world.known(len(self.real) + more, source, typed=True)
+
+    def appended(self) -> list[Value]:
+        return self._items[len(self.real) :] if self.loaded else self._items
+
+    def _read(self, position: int) -> Value:
+        return self.world.known(self.real[position], self.source.item(position))
+
+
+class Table:
+    """The entries of a dict, or the members of a set, in order."""
+
+    def __init__(self, tracer: Tracer, entries: Iterable[Entry] = ()) -> None:
+        self.tracer = tracer
+        self._entries: dict[Hashable, Entry] = {}
+        for key, value in entries:
+            self.set(key, value)
+
+    def get(self, key: Value) -> Value | None:
+        entry = self._entries.get(self.tracer.key(key))
+        return entry and entry[1]
+
+    def set(self, key: Value, value: Value = NONE) -> None:
+        hashed = self.tracer.key(key)
+        self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
+
+    def delete(self, key: Value) -> None:
+        """Remove a key that is there."""
+        del self._entries[self.tracer.key(key)]
+
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
+
+    def length(self) -> Value:
+        return Const(len(self._entries))
+
+
+class KnownTable(Table):
+    """`base` is dict, OrderedDict, set or frozenset; or `type`, for the namespace of a class."""
+
+    def __init__(self, tracer: Tracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
+        super().__init__(tracer)
+        self.world, self.owner, self.base, self.real, self.source = tracer.world, owner, base, real, source
+        self.complete = False
+        self.read_whole = False  # in a way that no list of constant keys describes
+        self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
+        self.edits: list[tuple[Value, Value | None]] = []  # None deletes
+        self._pending: dict[Hashable, Value | None] = {}  # the edits so far, by key, while incomplete
+        self._digested = 0
+
+    def get(self, key: Value) -> Value | None:
+        if not self.complete:
+            if self._is_open(key) and not self.edits:
+                assert isinstance(key, Known)
+                self.read_whole = True
+                return self._look_up(key.obj, key.source)
+            if self._digest() and _is_literal(hashed := self.tracer.key(key)):
+                if hashed in self._pending:
+                    return self._pending[hashed]
+                if hashed not in self.read:
+                    self.read[hashed] = self._look_up(hashed, self.world.spell(hashed))
+                return self.read[hashed]
+            self._load()
+        return super().get(key)
+
+    def set(self, key: Value, value: Value = NONE) -> None:
+        if self.complete:
+            super().set(key, value)
+        elif not self._is_open(key):
+            self.tracer.key(key)  # it must be hashable
+        self._edit(key, value)
+
+    def delete(self, key: Value) -> None:
+        if self.complete:
+            super().delete(key)
+        self._edit(key, None)
+
+    def entries(self) -> list[Entry]:
+        self._load()
+        return super().entries()
+
+    def length(self) -> Value:
+        if self.complete or self.edits or self.source is None:
+            return Const(len(self.entries()))
+        self.read_whole = True
+        return self.world.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
+
+    def _edit(self, key: Value, value: Value | None) -> None:
+        self.edits.append((key, value))
+        self.tracer.note_edit(self)
+
+    def _is_open(self, key: Value) -> bool:
+        """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
+        if type(key) is not Known or self.world.is_settled(key) or self.source is None:
+            return False
+        cls = self.world.type_of(key)
+        return is_plain(cls) or self.tracer.hashes_by_identity(cls)
+
+    def _digest(self) -> bool:
+        """Index the edits by key, specialising on those keys now that it matters. False if one is no literal."""
+        for key, value in self.edits[self._digested :]:
+            if not _is_literal(hashed := self.tracer.key(key)):
+                return False
+            self._pending[hashed] = value
+            self._digested += 1
+        return True
+
+    def _look_up(self, key: object, key_source: Source) -> Value | None:
+        present = self._method("__contains__")(key)
+        is_set = self.base in (set, frozenset)
+        if self.source is None:
+            if not present or is_set:
+                return NONE if present else None
+            self.world.spelled_as(self.real[key], lambda: self.world.source_of(self.owner).item(key_source))
+            return Const(self.real[key])
+        if not present or is_set or not self._is_exact():
+            test = self._call("__contains__", "({1} in {0})", key_source)
+            self.world.guard("{}" if present else "not {}", test)
+        if not present or is_set:
+            return NONE if present else None
+        return self.world.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
+
+    def _load(self) -> None:
+        if self.complete:
+            return
+        real_keys = list(self._method("__iter__")())
+        _check_size(real_keys)
+        keys: list[Value] = [Const(key) for key in real_keys]
+        if self.source is not None:
+            listed = Source("tuple({})", self._call("__iter__", "{}"))
+            if not real_keys:
+                self.world.guard("not {}", self._call("__len__", "{}"))
+            elif all(type(key) is str for key in real_keys):
+                self.world.guard("{} == {}", listed, literal(tuple(real_keys)))
+            else:
+                self.world.guard(f"len({{}}) == {len(keys)}", listed)
+                keys = [self.world.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
+        for key, real_key in zip(keys, real_keys, strict=True):
+            super().set(key, self._original(key, real_key))
+        self.complete = self.read_whole = True
+        for key, value in self.edits:
+            if value is None:
+                super().delete(key)
+            else:
+                super().set(key, value)
+
+    def _original(self, key: Value, real_key: object) -> Value:
+        if self.base in (set, frozenset):
+            return NONE
+        obj = self._method("__getitem__")(real_key)
+        if self.source is None:
+            return Const(obj)
+        return self.world.known(obj, self._call("__getitem__", "{}[{}]", self.world.source_of(key)))
+
+    def _is_exact(self) -> bool:
+        return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        """The built-in behaviour, whatever a subclass overrides."""
+        method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
+        return method.__get__(self.real)
+
+    def _call(self, name: str, short: str, *operands: Source) -> Source:
+        assert self.source is not None
+        if self._is_exact():
+            return self.source if short == "{}" else Source(short, self.source, *operands)
+        template = f"{{}}.{name}({', '.join(['{}'] * (1 + len(operands)))})"
+        return Source(template, self.world.spell(self.base), self.source, *operands)
+
+
+def _check_size(real: Sized) -> None:
+    if len(real) > MAX_ITEMS:
+        raise GraphBreak(f"all of a container of more than {MAX_ITEMS} items is needed at once")
+
+
+def _is_literal(key: Hashable) -> bool:
+    return all(map(_is_literal, key)) if type(key) is tuple else is_plain(type(key)) and key is not NULL
+
+
+def new_list(items: Iterable[Value] = (), cls: type = list) -> Virtual:
+    return Virtual(cls, Items(items))
+
+
+def new_dict(tracer: Tracer, entries: Iterable[Entry] = (), cls: type = dict) -> Virtual:
+    return Virtual(cls, Table(tracer, entries))
+
+
+def new_keywords(tracer: Tracer, keywords: dict[str, Value]) -> Virtual:
+    return new_dict(tracer, [(Const(name), value) for name, value in keywords.items()])

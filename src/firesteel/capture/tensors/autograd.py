@@ -1,0 +1,188 @@
+"""Autograd inside compiled code: custom functions, hooks, checkpoints and backward passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd.function import Function, FunctionCtx
+
+from firesteel.capture.instructions import Op
+from firesteel.capture.registry import models
+from firesteel.capture.stops import Commit, GraphBreak
+from firesteel.capture.tensors.arguments import Arguments, is_tensor, tensor_step
+from firesteel.capture.tensors.steps import substitute
+from firesteel.capture.values import NONE, Const, Known, Value, new_tuple
+from firesteel.runtime.autograd_custom import attach
+from firesteel.torch_api.autograd import version
+from firesteel.torch_api.tracing import private
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+Tensor = torch.Tensor
+TRUE = Const(True)
+_SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")
+
+
+@models(
+    Tensor.backward,
+    Tensor.register_post_accumulate_grad_hook,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    *private("Tensor._make_subclass"),
+    "torch.utils.hooks.BackwardHook.setup_input_hook",
+    "torch.utils.hooks.BackwardHook.setup_output_hook",
+)
+def on_the_real_graph(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """These act on autograd's own graph, which exists once the forward pass has run."""
+    raise Commit
+
+
+# Hooks. Each output of a graph is a true point of its backward pass, so a hook can be put on afterwards.
+
+
+def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value) -> Value:
+    step = tensor_step(tracer, tensor)
+    if not step.example.requires_grad:
+        raise Commit
+    tracer.graph.hooked.append((step.example, version(step.example)))
+    tracer.world.write(statement, tensor, *args)
+    return NONE
+
+
+@models(Tensor.register_hook)
+def register_hook(tracer: Tracer, tensor: Value, hook: Value) -> Value:
+    if tracer.instruction.op is not Op.POP:  # the program keeps the handle
+        raise Commit
+    return _after_the_graph(tracer, "{}.register_hook({})", tensor, hook)
+
+
+@models(Tensor.retain_grad)
+def retain_grad(tracer: Tracer, tensor: Value) -> Value:
+    return _after_the_graph(tracer, "{}.retain_grad()", tensor)
+
+
+# Custom functions
+
+
+@models(vars(Function)["apply"].__func__)
+def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
+    state, world = tracer.graph.state, tracer.world
+    function = tracer.constant(cls)
+    if kwargs or getattr(function, "boxed_grads_call", False):
+        raise Commit
+    needs = [is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args]
+    context = tracer.apply(FunctionCtx)
+    tracer.apply(setattr, context, Const("needs_input_grad"), new_tuple(map(Const, needs)))
+    grad_enabled = state.grad_enabled
+    state.write(torch.is_grad_enabled, False)
+    result = _run_forward(tracer, cls, context, args)
+    many = world.type_of(result) is tuple
+    # As in eager, a result is never the very tensor that was passed in.
+    given = {id(tensor_step(tracer, arg).example) for arg in args if is_tensor(tracer, arg)}
+    results = list(tracer.items(result).all()) if many else [result]
+    left = {tracer.constant(key): item for key, item in tracer.table(tracer.attribute(context, "__dict__")).entries()}
+    if "dirty_tensors" in left:
+        raise Commit
+    if not (grad_enabled and any(needs)):
+        for position, each in enumerate(results):
+            if is_tensor(tracer, each) and id(tensor_step(tracer, each).example) in given:
+                results[position] = tracer.apply(Tensor.view_as, each, each)
+    state.write(torch.is_grad_enabled, grad_enabled)
+    if grad_enabled and any(needs):
+        results = _attach(tracer, function, args, results, left)
+    return new_tuple(results) if many else results[0]
+
+
+def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, ...]) -> Value:
+    forward, setup = tracer.attribute(cls, "forward"), tracer.attribute(cls, "setup_context")
+    if tracer.world.same(setup, Const(Function.setup_context)):
+        return tracer.run(tracer.call(forward, [context, *args]))
+    code = tracer.constant(tracer.attribute(forward, "__code__"))
+    if len(args) < code.co_argcount:  # `setup_context` is given the defaults too
+        args = (*args, *tracer.unpack(tracer.attribute(forward, "__defaults__"))[len(args) - code.co_argcount :])
+    result = tracer.run(tracer.call(forward, args))
+    tracer.run(tracer.call(setup, [context, new_tuple(args), result]))
+    return result
+
+
+def _attach(
+    tracer: Tracer, function: type, args: tuple[Value, ...], results: list[Value], left: dict[str, Value]
+) -> list[Value]:
+    graph, operands = tracer.graph, Arguments(tracer)
+
+    def tensors(values: Any) -> tuple[Any, ...]:
+        return tuple(operands.convert(value) if is_tensor(tracer, value) else None for value in values)
+
+    def listed(name: str) -> list[Value]:
+        return tracer.unpack(left[name]) if name in left else []
+
+    outputs = tensors(results)
+    constant = [step.example for step in tensors(listed("non_differentiable")) if step]
+    attributes = {name: _attribute(operands, value) for name, value in left.items() if name not in _SET_BY_METHODS}
+    call = (function, tensors(args), outputs, tensors(listed("to_save")), attributes)
+    options = {
+        "non_differentiable": tuple(
+            position for position, step in enumerate(outputs) if step and any(step.example is each for each in constant)
+        ),
+        "materialize": tracer.truth(left.get("materialize_grads", TRUE)),
+    }
+    with graph.faking(symbolic=operands.symbolic):
+        fakes = attach(*substitute(call, lambda step: step.example), **options)
+    attached = tracer.unpack(graph.value_of(graph.add(attach, call, options, fakes)))
+    return [new if step else old for new, old, step in zip(attached, results, outputs)]
+
+
+def _attribute(operands: Arguments, value: Value) -> Any:
+    """Something that `forward` left on its context for `backward`."""
+    world = operands.tracer.world
+    if world.type_of(value) is torch.Size:
+        sizes = operands.convert(value)
+        return torch.Size(sizes) if all(type(size) is int for size in sizes) else sizes
+    if isinstance(value, (Const, Known)) and callable(value.obj):
+        return world.constant(value)
+    return operands.convert(value)
+
+
+# Checkpoints
+
+
+@contextmanager
+def without_effects(tracer: Tracer, what: str) -> Iterator[None]:
+    """Stop if the code traced in here writes to anything from outside the segment."""
+    graph = tracer.graph
+
+    def effects() -> tuple[int, ...]:
+        written = sum(version(step.example) for step in graph.inputs.tensors.values())
+        return len(tracer.world.writes), sum(len(table.edits) for table in tracer.edited), written
+
+    before = effects()
+    yield
+    if effects() != before:
+        raise GraphBreak(f"{what} has side effects", "Move them out of it.")
+
+
+def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """Trace the function in line, and ask the backward pass to recompute its nodes."""
+    graph = tracer.graph
+    reentrant = tracer.constant(kwargs.pop("use_reentrant", NONE)) in (None, True)
+    for name in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(name, None)
+    if "context_fn" in kwargs:
+        raise GraphBreak("a checkpoint has a `context_fn`")
+    if not graph.state.grad_enabled and not (reentrant and kwargs):
+        return tracer.run(tracer.call(function, args, kwargs))
+    needs = any(is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args)
+    if reentrant and (kwargs or not needs):
+        raise Commit
+    start = len(graph.steps)
+    # Eager runs the function twice, and its effects with it.
+    with without_effects(tracer, "a checkpointed function"):
+        result = tracer.run(tracer.call(function, args, kwargs))
+    for step in graph.steps[start:]:
+        step.meta["recompute"] = True
+    return result

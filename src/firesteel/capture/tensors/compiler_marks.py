@@ -1,0 +1,136 @@
+"""The helpers of `torch.compiler`, with which code tells a compiler what to do with it."""
+
+from __future__ import annotations
+
+import os
+import types
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture import calls, folding
+from firesteel.capture.frames import Outcome, is_own
+from firesteel.capture.registry import Model, models, rule
+from firesteel.capture.sources import Source, display, literal
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.tensors.autograd import checkpoint
+from firesteel.capture.values import NONE, Const, Known, Value, is_plain
+from firesteel.marks import mark_dynamic
+from firesteel.runtime.tensor_checks import constant_result
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_DISABLING = {
+    "DisableContext.__call__.<locals>._fn",
+    "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
+}
+_COMPILING = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+_DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
+_MARKS = "mark_dynamic maybe_mark_dynamic mark_static mark_unbacked mark_static_address".split()
+
+
+def caller_is_in(tracer: Tracer, folder: str) -> bool:
+    """Whether the running code lies in a folder of torch."""
+    codes = (frame.listing.code for frame in reversed(tracer.frames))
+    return next(code for code in codes if not is_own(code)).co_filename.startswith(_TORCH_FOLDER + folder)
+
+
+@models(
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    "torch._utils.is_compiling",
+    "torch._dynamo.external_utils.is_compiling",
+)
+def is_compiling(tracer: Tracer) -> Value:
+    """False to torch itself, which changes its results, or expects its own compiler, when told otherwise."""
+    if caller_is_in(tracer, "") and not caller_is_in(tracer, "_utils.py") and not caller_is_in(tracer, "_dynamo"):
+        return Const(False)
+    tracer.plan.asked_compiling = True
+    return Const(tracer.plan.compiling)
+
+
+@models("torch._dynamo.decorators.graph_break")
+def graph_break(tracer: Tracer, msg: Value = NONE) -> Value:
+    if caller_is_in(tracer, "optim"):  # it works around a fault of torch's own compiler
+        return NONE
+    raise GraphBreak("the program asks for a graph break", "Remove the call of `graph_break`.")
+
+
+@models(mark_dynamic, *(f"torch._dynamo.decorators.{name}" for name in _MARKS))
+def mark(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Marks are for a compiled function's inputs, and say nothing inside it."""
+    return NONE
+
+
+@models(torch.compiler.cudagraph_mark_step_begin)
+def mark_step(tracer: Tracer) -> Value:
+    return NONE
+
+
+@rule
+def marked_function(target: Any) -> Model | None:
+    if type(target) is torch.jit.ScriptFunction:
+        inlines = "_torchdynamo_inline" in vars(target)
+        return partial(_call_inner, target, "_torchdynamo_inline") if inlines else _torchscript
+    if type(target) is not types.FunctionType:
+        return None
+    name, marks = target.__code__.co_qualname, vars(target)
+    if str(target.__globals__.get("__name__")).startswith("torch._"):
+        if name in _DISABLING:
+            return _disabled
+        if name == _COMPILING and "_torchdynamo_orig_callable" in marks:
+            return partial(_call_inner, target, "_torchdynamo_orig_callable")
+        if name == _DISABLING_LAZILY:
+            return _lazily_disabled(target)
+    return partial(_constant, target) if marks.get("_dynamo_marked_constant") else None
+
+
+def _lazily_disabled(wrapper: types.FunctionType) -> Model:
+    """torch hides these from its own compiler. Two of them are well worth tracing."""
+    name = f"{wrapper.__module__}.{wrapper.__qualname__}"
+    if name == "torch.utils.checkpoint.checkpoint":
+        return checkpoint
+    return partial(_call_inner, wrapper, "__wrapped__") if name.endswith("Optimizer.zero_grad") else _for_real
+
+
+def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise Commit
+
+
+def _disabled(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise GraphBreak("a call of a function under `torch.compiler.disable`", "Remove the decorator.")
+
+
+def _torchscript(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise GraphBreak("a call of TorchScript code", "Call the Python that it was made from.")
+
+
+models(torch.ScriptMethod.__call__)(_torchscript)
+
+
+def _call_inner(wrapper: Any, name: str, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    inner = tracer.world.found(getattr(wrapper, name), tracer.world.spell(wrapper).attribute(name))
+    return tracer.call(inner, args, kwargs)
+
+
+def _constant(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """The first result of a function under `assume_constant_result` stands for all later ones."""
+    world, values = tracer.world, [*args, *kwargs.values()]
+    if not all(isinstance(value, (Const, Known)) for value in values):
+        return calls.inline(tracer, world.known(function, world.spell(function), typed=True), args, kwargs)
+    reals = [value.obj for value in values if isinstance(value, (Const, Known))]
+    told_apart = [
+        None if isinstance(real, torch.Tensor) else folding.constant(tracer, value) for value, real in zip(values, reals)
+    ]
+    key = repr([each if each is None or is_plain(type(each)) else id(each) for each in told_apart] + list(kwargs))
+    try:
+        result = constant_result(function, key, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
+    except Exception as error:
+        raise WillRaise(f"{type(error).__name__}: {error}") from None
+    operands = [world.spell(function), literal(key), *map(world.source_of, args)]
+    operands += [Source("**{{{}: {}}}", literal(name), world.source_of(value)) for name, value in kwargs.items()]
+    call = display("{}(", operands, ")")
+    return world.found(result, Source(call.template, world.spell(constant_result), *call.operands))

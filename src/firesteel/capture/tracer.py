@@ -1,0 +1,166 @@
+"""The interpreter: it steps through frames, and offers models the object protocol."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from firesteel.capture import calls, containers, folding, limits
+from firesteel.capture.frames import Frame, Outcome
+from firesteel.capture.instructions import Instruction
+from firesteel.capture.opcodes import HANDLERS, Returned
+from firesteel.capture.plan import Plan
+from firesteel.capture.registry import Model
+from firesteel.capture.sources import Source
+from firesteel.capture.stops import GraphBreak, Raised
+from firesteel.capture.storage import Items, KnownTable, Table
+from firesteel.capture.tensors.recorder import Recorder
+from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_const
+from firesteel.capture.world import World
+from firesteel.lines import Stack
+from firesteel.runtime import operations
+
+
+class Tracer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.frames: list[Frame] = []
+        self.world = World(self.stack)
+        self.graph = Recorder(self)
+        self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
+        self.work = 0  # all instructions since the graph last grew
+        self.raised_at: dict[Value, int] = {}  # the step that raised each virtual exception
+        self.edited: dict[KnownTable, None] = {}
+        self.namespaces: dict[type, Table] = {}
+        self.class_attributes: dict[tuple[type, str], Value | None] = {}
+        self.models: dict[int, tuple[object, Model | None]] = {}
+        self.state: dict[Hashable, Any] = {}  # for models that need memory of their own
+
+    # Running
+
+    def advance(self, floor: int = 0) -> Value | None:
+        """Run one instruction. Give the result once the frame at `floor` returns; its errors escape as Raised."""
+        frame = self.frames[-1]
+        instruction = frame.listing.instructions[frame.index]
+        frame.index += 1
+        self.work += 1
+        try:
+            outcome = HANDLERS[instruction.op](self, frame, instruction)
+        except Raised as raised:
+            self._unwind(raised, floor)
+            return None
+        if outcome is None:
+            return None
+        if type(outcome) is Frame:
+            self.enter(outcome)
+            return None
+        if type(outcome) is Returned:
+            self.frames.pop()
+            if len(self.frames) == floor:
+                return outcome.value
+            outcome = outcome.value
+        assert isinstance(outcome, Value), (instruction, outcome)
+        self.frames[-1].stack.append(outcome)
+        return None
+
+    def enter(self, frame: Frame) -> None:
+        limits.check_depth(self)
+        if self.frames:
+            frame.callers = self.frames[-1].lines()
+            if frame.handled is NONE:
+                frame.handled = self.frames[-1].handled
+        self.frames.append(frame)
+
+    def run(self, outcome: Outcome) -> Value:
+        """The value of an outcome. A break in here hands the whole outermost instruction to CPython."""
+        if not isinstance(outcome, Frame):
+            return outcome
+        floor = len(self.frames)
+        self.enter(outcome)
+        while (result := self.advance(floor)) is None:
+            limits.check_nested_work(self)
+        return result
+
+    def _unwind(self, raised: Raised, floor: int) -> None:
+        if type(raised.error) is Virtual and raised.error not in self.raised_at:
+            self.raised_at[raised.error] = self.step
+            raised.error.fields.setdefault("__context__", self.frames[-1].handled)
+        while len(self.frames) > floor:
+            if self.frames[-1].catch(raised.error):
+                return
+            self.frames.pop()
+        raise raised
+
+    @property
+    def instruction(self) -> Instruction:
+        """The one that runs next."""
+        frame = self.frames[-1]
+        return frame.listing.instructions[frame.index]
+
+    def stack(self) -> Stack:
+        return self.frames[-1].lines() if self.frames else ()
+
+    # The object protocol
+
+    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome:
+        return calls.call(self, callee, args, kwargs or {})
+
+    def inline(self, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Outcome:
+        """Trace a function of ours, whatever model is registered for it."""
+        return calls.inline(self, Const(function), args, kwargs)
+
+    def apply(self, function: Callable[..., Any], /, *args: Value) -> Value:
+        """Trace a call of a real function to its end, such as `apply(len, x)` or `apply(operator.add, a, b)`."""
+        return self.run(calls.call(self, Const(function), args, {}))
+
+    def attribute(self, obj: Value, name: str) -> Value:
+        return self.apply(getattr, obj, Const(name))
+
+    def truth(self, value: Value) -> bool:
+        return bool(self.constant(self.apply(operator.truth, value)))
+
+    def constant(self, value: Value) -> Any:
+        """Specialise on a value: a number (a symbolic size too), string, class, or tuple or list of such."""
+        return folding.constant(self, value)
+
+    def compute(self, obj: object, template: str, *operands: Value) -> Known:
+        """A value that each call works out afresh, ahead of the graph, from real operands. `obj` is today's."""
+        return self.world.found(obj, Source(template, *map(self.world.source_of, operands)))
+
+    def unpack(self, iterable: Value) -> list[Value]:
+        """The items of any iterable."""
+        if self.world.type_of(iterable) in containers.SEQUENCES:
+            return list(self.items(iterable).all())
+        iterator, items = self.apply(iter, iterable), []
+        while not is_const(item := self.apply(operations.step, iterator), DONE.obj):
+            items.append(item)
+            if len(items) > limits.MAX_ITEMS:
+                raise GraphBreak(f"an iterable of more than {limits.MAX_ITEMS} items is consumed at once")
+        return items
+
+    def items(self, sequence: Value) -> Items:
+        """The storage of a tuple, list, deque or range, or of an instance of a subclass."""
+        return containers.items(self, sequence)
+
+    def table(self, mapping: Value) -> Table:
+        """The storage of a dict or set, or of an instance of a subclass."""
+        return containers.table(self, mapping)
+
+    def key(self, value: Value) -> Hashable:
+        """Something that hashes and compares as `value` would."""
+        return containers.key(self, value)
+
+    def hashes_by_identity(self, cls: type) -> bool:
+        return containers.hashes_by_identity(self, cls)
+
+    def class_attribute(self, cls: type, name: str) -> Value | None:
+        """What the MRO of `cls` holds under `name`, with no descriptor applied."""
+        if (cls, name) not in self.class_attributes:
+            self.class_attributes[cls, name] = containers.look_along(self, cls, 0, name)
+        return self.class_attributes[cls, name]
+
+    def note_edit(self, table: KnownTable) -> None:
+        self.edited[table] = None
+        if table.base is type:
+            self.class_attributes.clear()

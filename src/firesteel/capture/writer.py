@@ -1,0 +1,144 @@
+"""Writes what a segment does after its graph: it builds the objects that live on, and replays the writes."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from firesteel.capture.registry import BUILDERS
+from firesteel.capture.sources import Source
+from firesteel.capture.storage import KnownItems, KnownTable
+from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+# How to set and to delete an entry of each kind of table, whatever a subclass overrides.
+_DICT = ("{base}.__setitem__({table}, {key}, {value})", "{base}.__delitem__({table}, {key})")
+EDITS = {
+    dict: _DICT,
+    OrderedDict: _DICT,
+    set: ("set.add({table}, {key})", "set.discard({table}, {key})"),
+    type: ("type.__setattr__({table}, {key}, {value})", "type.__delattr__({table}, {key})"),
+}
+_PLAIN_DICT = ("{table}[{key}] = {value}", "del {table}[{key}]")
+
+
+class RaisedAndAlive(Exception):
+    """An exception that the program caught lives on. It needs a real traceback, so it must be raised for real."""
+
+    def __init__(self, error: Value) -> None:
+        self.error = error
+
+
+class Writer:
+    def __init__(self, tracer: Tracer, *, last: bool) -> None:
+        self.tracer, self.world = tracer, tracer.world
+        self.last = last  # no segment follows this one
+        self.lines: list[str] = []
+        self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
+        self.outputs: list[Symbolic] = []
+        self.built: dict[Value, str] = {}
+        self._replayed = 0
+
+    def read(self, source: Source) -> str:
+        return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
+
+    def spell(self, obj: object) -> str:
+        return self.read(self.world.spell(obj))
+
+    def name(self, value: Value) -> str:
+        """An expression for the real object that `value` stands for."""
+        if isinstance(value, (Const, Known)):
+            return self.read(self.world.source_of(value))
+        if value in self.built:
+            return self.built[value]
+        if isinstance(value, Symbolic):
+            if value.cls in (int, float, bool) and self.tracer.graph.is_backed(value):
+                return self.name(self.tracer.graph.as_known(value))
+            self.built[value] = f"output{len(self.outputs)}"
+            self.outputs.append(value)
+            self.fill_attributes(value)
+            return self.built[value]
+        assert isinstance(value, Virtual)
+        if value in self.tracer.raised_at:
+            raise RaisedAndAlive(value)
+        return next(BUILDERS[base] for base in value.cls.__mro__ if base in BUILDERS)(self, value)
+
+    def names(self, values: Iterable[Value]) -> str:
+        """Items for a display, each followed by a comma."""
+        return "".join(f"{self.name(value)}, " for value in values).rstrip()
+
+    def define(self, value: Value, expression: str) -> str:
+        """Bind a new object to a variable, unless building its parts has come round to building it."""
+        if value not in self.built:
+            self.built[value] = f"made{len(self.built)}"
+            self.lines.append(f"{self.built[value]} = {expression}")
+        return self.built[value]
+
+    def fill_attributes(self, value: Value) -> None:
+        attributes = value.fields.get("__dict__")
+        if attributes is None:
+            return
+        if attributes.fields.get("owner") is not value:  # the program assigned it
+            self.lines.append(f"write_field({self.built[value]}, '__dict__', {self.name(attributes)})")
+        elif entries := attributes.content.entries():
+            pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
+            self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
+
+    def replay_containers(self) -> None:
+        for table in list(self.tracer.edited):
+            self._replay_table(table)
+        for items in self._changed_sequences():
+            target, base = self.name(items.owner), self.spell(items.base)
+            values = self.names(items.all() if items.changed else items.appended())
+            self.lines += [f"{base}.clear({target})"] * items.changed + [f"{base}.extend({target}, ({values}))"]
+
+    def replay_writes(self) -> None:
+        """Those that were noted since the last call."""
+        writes, self._replayed = self.world.writes[self._replayed :], len(self.world.writes)
+        last = {write.target: write for write in writes}
+        for write in writes:
+            if write.target is None or last[write.target] is write:
+                self.lines.append(write.statement.format(*map(self.name, write.operands)))
+
+    def _replay_table(self, table: KnownTable) -> None:
+        setter, deleter = _PLAIN_DICT if type(table.real) is dict else EDITS[table.base]
+        edits = table.edits
+        if all(value is not None and self.world.is_settled(key) for key, value in edits):
+            # Only the last value counts, and a value that was put back is no write at all.
+            final = {self.tracer.key(key): (key, value) for key, value in edits}
+            edits = [edit for key, edit in final.items() if table.read.get(key) is not edit[1]]
+        for key, value in edits:
+            parts = {"base": self.spell(table.base), "table": self.name(table.owner), "key": self.name(key)}
+            self.lines.append(deleter.format(**parts) if value is None else setter.format(**parts, value=self.name(value)))
+
+    def _changed_sequences(self) -> list[KnownItems]:
+        contents = [value.content for value in self.world.examined()]
+        return [items for items in contents if isinstance(items, KnownItems) and (items.changed or items.appended())]
+
+    def guard_aliasing(self) -> None:
+        """What was written must not turn out, in another call, to be something else that was read."""
+        examined = list(self.world.examined())
+        sequences = self._changed_sequences()
+        for base in (list, deque):
+            alike = [value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base]
+            self._keep_apart([value for value in alike if value.content in sequences], alike)
+        tables = [value for value in examined if isinstance(value.content, KnownTable)]
+        edited = [value for value in tables if value.content.edits]
+        keys = [key for value in edited for key, _ in value.content.edits]
+        if all(map(self.world.is_settled, keys)):
+            names = set(map(self.tracer.key, keys))
+            tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
+        kinds = {type(value.obj) for value in edited}
+        self._keep_apart(edited, [value for value in tables if type(value.obj) in kinds])
+        written = {write.target[0] for write in self.world.writes if type(write.target) is tuple}
+        changed = [value for value in examined if value in written]
+        kinds = {type(value.obj) for value in changed}
+        self._keep_apart(changed, [value for value in examined if type(value.obj) in kinds])
+
+    def _keep_apart(self, written: list[Known], read: list[Known]) -> None:
+        if written:
+            ours = set(written)
+            self.world.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])

@@ -1,0 +1,328 @@
+"""Decides, for each stage, which kernels compute it and whether it is stored.
+
+Stages are taken from the last to the first, so all the readers of one are known when its turn comes. It is
+inlined where that repeats no work, or little. Otherwise it is stored: by its first reader if that visits each
+element once, and else by a kernel of its own. A kernel runs at the position of the stage that began it, and
+inlining only ever delays pure work, so no cycle can form.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from firesteel.lines import Stack
+from firesteel.loops import layout
+from firesteel.loops.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
+from firesteel.loops.context import Context
+from firesteel.loops.group import Effect, Group
+from firesteel.loops.index import Symbol, extent_of, stride_along
+from firesteel.loops.lazy import (
+    Assertion,
+    Computed,
+    Contraction,
+    HostCall,
+    Lazy,
+    Read,
+    Source,
+    Stage,
+    Strided,
+    Write,
+    ancestors,
+)
+from firesteel.loops.terms import Term
+from firesteel.loops.walk import leaves
+
+DEEPEST = 120  # bounds the recursion over a kernel's terms
+LARGEST = 400  # terms in a kernel; past this, compiling it costs more than the fusion saves
+MOST_COPIES = 8  # of one stage's code
+SMALL = 1 << 16  # elements that stay in cache, and need no second thread
+ENOUGH_ROWS = 4  # to share among threads
+
+Use = tuple[Group, Read]
+
+
+@dataclass
+class Fused:
+    """The kernels and calls, in no order. `commit` is the first position at which inputs are overwritten."""
+
+    commit: int
+    groups: list[Group] = field(default_factory=list)
+    calls: list[HostCall] = field(default_factory=list)
+    contractions: list[Contraction] = field(default_factory=list)  # those that have no epilogue
+    homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
+    used: set[Stage] = field(default_factory=set)
+
+    def home(self, stage: Stage) -> Stage:
+        while stage in self.homes:
+            stage = self.homes[stage]
+        return stage
+
+
+def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, tuple[Lazy, Stack]]) -> Fused:
+    fusion = _Fusion(cx)
+    fusion.hold(outputs, math.inf)
+    fusion.write_inputs(written)
+    for event in reversed(cx.events):
+        fusion.place(event)
+    return fusion.result
+
+
+class _Fusion:
+    def __init__(self, cx: Context) -> None:
+        self.cx = cx
+        self.result = Fused(commit=len(cx.events) + 1)
+        self.uses: dict[Stage, list[Use]] = {}
+        self.held: dict[Stage, list[float]] = {}  # the positions at which its memory is read from outside a kernel
+        self.copies: dict[Group, Computed] = {}  # the kernels that begin an update by copying its base
+        self.writers: dict[Source, tuple[Group, Lazy]] = {}
+
+    def hold(self, values: object, position: float) -> None:
+        for view in leaves(values, Strided):
+            self.held.setdefault(view.stage, []).append(position)
+
+    def begin(self, sizes: Indices, position: int, stack: Stack) -> Group:
+        group = Group(sizes, position, stack, self.uses)
+        if 0 not in sizes:
+            self.result.groups.append(group)
+        return group
+
+    def store(self, group: Group, stage: Stage, value: Term) -> None:
+        """Makes `group` store all of `stage`. The value is over the stage's axes."""
+        if 0 not in stage.sizes:
+            adopted = group.adopt(value, stage.sizes, group.point, depth=getattr(stage, "depth", 0))
+            group.effects.append(Effect(Read(stage, group.point), adopted))
+
+    def write_inputs(self, written: dict[Source, tuple[Lazy, Stack]]) -> None:
+        """Writes that are computed from one another share a kernel, as an optimizer's moments and weights do."""
+        groups: dict[Stage, Group] = {}
+        for target, (value, stack) in sorted(written.items(), key=lambda item: -item[1][0].stage.position):
+            group = groups.get(value.stage)
+            alone = not isinstance(value.stage, Computed) or value.stage.body is None
+            if group is None or alone or group.point != axes_of(target.sizes, "i"):
+                group = self.begin(target.sizes, self.result.commit + len(self.writers), stack)
+                groups.update({} if alone else dict.fromkeys(ancestors(value.stage), group))
+            self.store(group, target, value.at(axes_of(target.sizes)))
+            self.writers[target] = group, value
+
+    def place(self, event: Stage | HostCall) -> None:
+        if isinstance(event, HostCall):
+            self.hold((event.args, event.kwargs), event.position)
+            self.result.calls.append(event)
+        elif isinstance(event, Assertion):
+            if 0 not in event.sizes:
+                group = self.begin(event.sizes, event.position, event.stack)
+                group.divided = True
+                group.effects.append(Effect(None, group.adopt(event.condition, event.sizes, group.point)))
+        elif isinstance(event, Contraction):
+            self.place_contraction(event)
+        elif event in self.uses or event in self.held:
+            self.result.used.add(event)
+            if isinstance(event, Computed):
+                self.place_computed(event)
+            elif isinstance(event, Source) and event in self.writers:
+                self.protect_input(event)
+
+    def place_computed(self, stage: Computed) -> None:
+        uses = self.uses.get(stage, [])
+        if stage.body is not None and uses:
+            if (stage not in self.held or stage.loads == 0) and self.worth_inlining(stage, uses):
+                self.inline(stage, uses)
+                uses = self.uses[stage] = []
+                if stage not in self.held:
+                    return
+            elif not stage.writes and (hosted := self.hosted(stage)) and self.can_inline(stage, hosted):
+                self.inline(stage, hosted)
+                group, read = hosted[0]
+                group.effects.append(Effect(Read(stage, read.coordinates), read))
+                self.share_with_update(stage, [use for use in uses if use[0] is not group])
+                return
+        self.share_with_update(stage, uses)
+        self.begin_kernels(stage)
+
+    def worth_inlining(self, stage: Computed, uses: Sequence[Use]) -> bool:
+        if stage.cost is not None:
+            return True
+        distinct = {(group, group.resolve(read.coordinates), read.mask): (group, read) for group, read in uses}
+        if len(distinct) > MOST_COPIES:
+            return False
+        if stage.per_row:
+            return len(distinct) == 1 and self.can_inline(stage, uses)
+        evaluations = sum(self.points(group.loops_around(_indices(read))) for group, read in distinct.values())
+        return evaluations <= self.cx.count(stage.sizes) and self.can_inline(stage, uses)
+
+    def can_inline(self, stage: Computed, uses: Sequence[Use]) -> bool:
+        """May divide a kernel's loops, so that a value that it needs once for each row is computed once."""
+        if any(read.depth > DEEPEST or group.size > LARGEST for group, read in uses):
+            return False
+        if not stage.per_row:
+            return True
+        group, read = uses[0]
+        if not group.divided:
+            rows = [loop for loop in group.loops if loop in varying(group.resolve(read.coordinates))]
+            if not group.visits_once(read, rows) or not self.worth_dividing(group, rows):
+                return False
+            group.divide(frozenset(rows))
+        if group.visits_once(read, group.loops):
+            return group.contraction is None or stage.body is None or stage.body.op != "reduce"
+        once = group.visits_once(read, group.loops_around(read.coordinates))
+        return once and stage.body is not None and stage.body.op != "reduce"
+
+    def worth_dividing(self, group: Group, rows: Sequence[Symbol]) -> bool:
+        """Not if it would leave threads idle, or turn a stream through memory into a walk down its columns."""
+        if len(rows) == len(group.loops) or self.points(group.loops) <= SMALL:
+            return True
+        return self.points(rows) >= ENOUGH_ROWS and self.innermost(group, group.effects[0].place) not in rows
+
+    def innermost(self, group: Group, place: Read | None) -> Symbol | None:
+        if place is None:
+            return None
+        index = address(group.resolve(place.coordinates), place.stage.strides)
+        return next((loop for loop in varying((index,)) if stride_along(index, loop) == 1), None)
+
+    def points(self, loops: Sequence[Symbol]) -> int:
+        return math.prod(self.cx.hint(extent_of(loop)) for loop in loops)
+
+    def inline(self, stage: Computed, uses: Sequence[Use]) -> None:
+        assert stage.body is not None
+        for group, read in uses:
+            read.inlined = group.adopt(stage.body, stage.sizes, read.coordinates, read.mask, read.depth + stage.depth)
+            group.stacks[stage.stack] = None
+
+    def first_reader(self, stage: Stage, before: float = math.inf) -> list[Use]:
+        """The uses in the kernel that needs `stage` ahead of all else, if they are all of one element."""
+        uses = self.uses.get(stage)
+        if not uses:
+            return []
+        group, read = min(uses, key=lambda use: use[0].position)
+        later = [other.position for other, _ in uses if other is not group] + self.held.get(stage, [])
+        own = [use for use in uses if use[0] is group]
+        alike = all(not each.mask and group.resolve(each.coordinates) == group.resolve(read.coordinates) for _, each in own)
+        return own if alike and group.position < min([before, *later]) else []
+
+    def hosted(self, stage: Computed) -> list[Use]:
+        """The uses in a kernel that can store `stage` on its way."""
+        uses = self.first_reader(stage)
+        if not uses or not uses[0][0].hosts:
+            return []
+        group, read = uses[0]
+        if stage.per_row:
+            return uses
+        if not group.visits_once(read, group.loops_around(read.coordinates)):
+            return []
+        if (nest := group.nest_of(read.coordinates)) is not None and self.cx.count(stage.sizes) > SMALL:
+            return uses if self.innermost(group, read) in group.nests[nest] else []
+        return uses
+
+    def begin_kernels(self, stage: Computed) -> None:
+        if stage.base is not None:
+            group = self.begin(stage.sizes, stage.position, stage.stack)
+            self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
+            group.hosts, self.copies[group] = False, stage
+        for write in stage.writes:
+            if 0 not in write.sizes:
+                self.begin_write(stage, write)
+        if stage.base is None and not stage.writes and stage.body is not None:
+            group = self.begin(stage.sizes, stage.position, stage.stack)
+            group.divided = stage.body.op == "reduce"
+            self.store(group, stage, stage.body)
+
+    def begin_write(self, stage: Computed, write: Write) -> None:
+        group = self.begin(write.sizes, stage.position, stage.stack)
+        if ordered := varying(tuple(group.point[axis] for axis in write.ordered)):
+            group.divide(frozenset(group.loops) - ordered)
+        group.ordered = bool(ordered)
+        group.divided |= bool(write.place.args or write.only_where is not None)
+        group.hosts = stage.base is None and write.only_where is None
+        place = group.adopt_place(write.place, write.sizes)
+        value = group.adopt(write.value, write.sizes, group.point)
+        condition = None if write.only_where is None else group.adopt(write.only_where, write.sizes, group.point)
+        group.effects.append(Effect(place, value, write.combine, condition))
+
+    def update_of(self, stage: Stage, uses: Sequence[Use]) -> Group | None:
+        """The kernel that copies `stage` to update it, if nothing reads the old values afterwards."""
+        for group, _ in uses:
+            update = self.copies.get(group)
+            if update and update.base and update.base.stage is stage and update.base.whole:
+                others = [other.position for other, _ in uses if other is not group] + self.held.get(stage, [])
+                if max(others, default=-1) < update.position:
+                    return group
+        return None
+
+    def share_with_update(self, stage: Stage, uses: Sequence[Use]) -> None:
+        if copy := self.update_of(stage, uses):
+            update = self.copies[copy]
+            if not stage.pinned or layout.same_strides(stage.sizes, stage.strides, update.strides):
+                stage.strides, self.result.homes[stage] = update.strides, update
+                self.result.groups.remove(copy)
+
+    def protect_input(self, source: Source) -> None:
+        """Updates a written input in place, or else makes sure that no kernel reads it once it is overwritten."""
+        writer, value = self.writers[source]
+        uses = self.uses.get(source, [])
+        if (copy := self.update_of(source, uses)) and value.whole and value.stage.output is None:
+            final = value.stage
+            if self.result.home(self.copies[copy]) is final and len(writer.effects) == 1:
+                if layout.same_strides(source.sizes, source.strides, final.strides):
+                    self.result.homes[final] = source
+                    self.result.groups.remove(copy)
+                    self.result.groups.remove(writer)
+                    return
+        point = writer.resolve(writer.point)
+        stale = [
+            read
+            for group, read in uses
+            if group.position > writer.position or (group is writer and writer.resolve(read.coordinates) != point)
+        ]
+        if stale:
+            snapshot = Stage(source.sizes, source.dtype, dense(source.sizes))
+            group = self.begin(source.sizes, self.result.commit - 1, next(iter(writer.stacks)))
+            self.store(group, snapshot, Read(source, axes_of(source.sizes)))
+            for read in stale:
+                read.stage = snapshot
+
+    def place_contraction(self, stage: Contraction) -> None:
+        needed = [
+            position
+            for extra in stage.extras
+            for position in [group.position for group, _ in self.uses.get(extra, [])] + self.held.get(extra, [])
+        ]
+        if not needed and stage not in self.uses and stage not in self.held:
+            return
+        if stage.innermost is None:
+            self.result.contractions.append(stage)
+            self.hold(stage.operands, stage.position)
+            return
+        produced = Term("produced", stage.dtype)
+        uses = self.first_reader(stage, before=min([self.result.commit - 1, *needed]))
+        if uses and self.can_follow(stage, *uses[0]):
+            group = uses[0][0]
+            for _, read in uses:
+                read.inlined = produced
+            point = uses[0][1].coordinates
+            if len(uses) < len(self.uses[stage]) or stage in self.held:
+                group.effects.append(Effect(Read(stage, point), produced))
+        else:
+            group = self.begin(stage.sizes, stage.position, stage.stack)
+            self.store(group, stage, produced)
+            point = group.point
+        group.contraction, group.point, group.divided = stage, point, True
+        group.stacks[stage.stack] = None
+        self.hold(stage.operands, group.position)
+
+    def can_follow(self, stage: Contraction, group: Group, read: Read) -> bool:
+        """Whether `group` can be the epilogue, with each of its stores a run along the product's vectors."""
+        if group.nests or group.contraction or not group.hosts or not group.visits_once(read, group.loops):
+            return False
+        assert stage.innermost is not None
+        loops = inverse(group.resolve(read.coordinates), stage.sizes)
+        lanes = axes_of(stage.sizes)[stage.innermost]
+        places = [effect.place for effect in group.effects if effect.place is not None]
+        stores = rewrite(tuple(address(group.resolve(each.coordinates), each.stage.strides) for each in places), loops)
+        runs = not isinstance(lanes, Symbol) or all(stride_along(index, lanes) == 1 for index in stores)
+        return runs and len(places) == len(group.effects)
+
+
+def _indices(read: Read) -> Indices:
+    return (*read.coordinates, *(condition.value for condition in read.mask))

@@ -1,0 +1,188 @@
+"""From a functional ATen graph to a `Program`: lower each node, fuse, schedule, and plan the arena."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel.lines import Stack
+from firesteel.loops import arena, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
+from firesteel.loops.context import Context
+from firesteel.loops.fuse import fuse
+from firesteel.loops.host import Host
+from firesteel.loops.index import at_most, product
+from firesteel.loops.lazy import HostCall, Lazy, Source, Strided
+from firesteel.loops.printer import format_fusion, format_program
+from firesteel.loops.rules import RULES, TAKE_ANY_SIZES, Unsupported, require
+from firesteel.loops.schedule import schedule
+from firesteel.loops.steps import Steps
+from firesteel.loops.walk import buffers_in, leaves, reads
+from firesteel.options import Options
+from firesteel.report.counters import timed
+from firesteel.report.logs import log
+
+aten = torch.ops.aten
+
+
+def is_lowered(op: Any) -> bool:
+    """Whether `op` has a rule. A use of it that the rule declines is still called in ATen."""
+    return op in RULES
+
+
+def lower(graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu") -> ir.Program:
+    """Operators on `device` become kernels, and all others are called in ATen."""
+    with timed("lower"):
+        program = _Lowering(graph, torch.device(device)).run()
+    log("fusion", lambda: format_fusion(program))
+    log("schedule", lambda: format_program(program))
+    return program
+
+
+class _Lowering:
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self.nodes = list(module.graph.nodes)
+        self.cx = Context()
+        self.host = Host(self.cx, device, any(node.target is aten.copy_.default for node in self.nodes))
+        self.constants: dict[str, torch.Tensor] = {}
+        self.returned = set(self.nodes[-1].all_input_nodes)
+        self.outputs: dict[fx.Node, Any] = {}
+        self.written: dict[Source, tuple[Lazy, Stack]] = {}
+        self.host_writes: list[HostCall] = []
+
+    def run(self) -> ir.Program:
+        cx = self.cx
+        inputs = self.bind_inputs([node for node in self.nodes if node.op == "placeholder"])
+        for node in self.nodes[:-1]:
+            if node.op != "placeholder":
+                cx.node, cx.stack = node, node.meta.get("stack", ())
+                cx.values[node] = self.lower_node(node)
+            if node in self.returned:
+                self.outputs[node] = self.output(node)  # at once, before any reader pins another layout
+        outputs = tuple(fx.node.map_arg(self.nodes[-1].args[0], self.outputs.__getitem__))
+
+        fused = fuse(cx, [outputs, [call.args for call in self.host_writes]], self.written)
+        for call in self.host_writes:
+            call.position = fused.commit + len(self.written)
+        fused.calls += self.host_writes
+        builder = Steps(fused, cx.hint, self.device, {each.name for each in inputs if isinstance(each, ir.Scalar)})
+        steps = schedule(builder.build(), lambda buffer: cx.hint(arena.bytes_of(buffer)))
+        results = builder.for_host(outputs)
+        used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
+        constants = {name: tensor for name, tensor in self.constants.items() if name in used}
+        written = tuple(source.buffer for source in self.written)
+        return ir.Program(tuple(inputs), tuple(steps), results, constants, *arena.plan(steps, cx.hint), written)
+
+    def bind_inputs(self, nodes: list[fx.Node]) -> list[ir.Buffer | ir.Scalar | None]:
+        """Plain symbols go first, since the other scalars and the sizes of the tensors are made of them."""
+        cx, inputs = self.cx, dict[int, ir.Buffer | ir.Scalar | None]()
+
+        def turn(number: int) -> int:
+            example = nodes[number].meta.get("val")
+            if isinstance(example, torch.SymInt):
+                return 0 if example.node.expr.is_Symbol else 1
+            return 2
+
+        for number in sorted(range(len(nodes)), key=turn):
+            node, example = nodes[number], nodes[number].meta.get("val")
+            if isinstance(example, torch.Tensor):
+                source = cx.add(self.host.source(f"x{number}", ir.Storage.INPUT, example))
+                inputs[number], cx.values[node] = source.buffer, Lazy.of(source)
+            else:
+                inputs[number], cx.values[node] = self.host.input(f"s{number}", example)
+        return [inputs[number] for number in range(len(nodes))]
+
+    def lower_node(self, node: fx.Node) -> Any:
+        cx, example = self.cx, node.meta.get("val")
+        if node.op == "get_attr":
+            return self.attribute(operator.attrgetter(str(node.target))(self.module))
+        if node.target is operator.getitem and isinstance(whole := cx.values[node.args[0]], tuple | list):
+            return whole[node.args[1]]
+        if node.target is aten.copy_.default:
+            return self.write(node)
+        if isinstance(example, torch.SymInt) and not node.meta.get("effect"):
+            known = cx.symbols.known(example)
+            if known is not None and not cx.symbols.data_dependent([known]) and example.node.hint is not None:
+                return known
+        if node.target in RULES:
+            mark = len(cx.events)
+            try:
+                return self.apply_rule(node)
+            except Unsupported:
+                del cx.events[mark:]
+        return self.host.call(node)
+
+    def attribute(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        name = self.host.name("c")
+        self.constants[name] = value
+        return Lazy.of(self.cx.add(self.host.source(name, ir.Storage.CONSTANT, value)))
+
+    def apply_rule(self, node: fx.Node) -> Any:
+        cx, example = self.cx, node.meta["val"]
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), cx.values.__getitem__)
+        operands = list(leaves([cx.values[each] for each in node.all_input_nodes], Lazy))
+        examples = list(leaves(example, torch.Tensor))
+        require(examples and all(map(self.host.native, examples)) and not any(map(_only_for_aten, operands)))
+        shapes = [cx.symbols.indices(each.shape) for each in examples]
+        sizes = [size for shape in (*shapes, *(each.sizes for each in operands)) for size in shape]
+        if 0 in sizes or cx.symbols.data_dependent(sizes):
+            require(node.target in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes))
+        cx.sizes, cx.dtype = shapes[0], examples[0].dtype
+        result = cx.emit(node.target, *args, **kwargs)
+        if isinstance(example, torch.Tensor):
+            return self.conform(result, example)
+        return tuple(self.conform(*pair) for pair in zip(result, example, strict=True))
+
+    def conform(self, result: Lazy | None, example: torch.Tensor | None) -> Lazy | None:
+        """Gives a rule's result eager's dtype, and sizes that are spelled as tracing spelled them."""
+        if result is None or example is None:
+            return None
+        cx, sizes = self.cx, self.cx.symbols.indices(example.shape)
+        if result.sizes != sizes:
+            require(not cx.symbols.data_dependent(sizes + result.sizes))
+            assert list(map(cx.hint, sizes)) == list(map(cx.hint, result.sizes)), f"{cx.node.target} gave {result.sizes}"
+            result = result.view(sizes, lambda point: point)
+        return cx.cast(result, example.dtype)
+
+    def write(self, node: fx.Node) -> Lazy:
+        cx = self.cx
+        target, value = fx.node.map_arg(node.args[:2], cx.values.__getitem__)
+        if _only_for_aten(target) or _only_for_aten(value):
+            arguments = [self.host.argument(each) for each in node.args[:2]]
+            if isinstance(value.stage, Source) and value.stage.buffer.storage is ir.Storage.INPUT:
+                arguments[1] = layout.strided(self.host.clone(value, node.args[1].meta["val"]))
+            self.host_writes.append(HostCall(aten.copy_.default, tuple(arguments), {}, None, stack=cx.stack))
+        elif 0 not in target.sizes:
+            self.written[target.stage] = cx.cast(value, target.dtype).expand(target.sizes), cx.stack
+        return target
+
+    def output(self, node: fx.Node) -> Any:
+        """The stage fills the output's own memory if the output is all of it, in the same order."""
+        cx, tensor = self.cx, self.cx.values[node]
+        if not isinstance(tensor, Lazy):
+            return tensor
+        stage, sizes = tensor.stage, tensor.sizes
+        if _only_for_aten(tensor):
+            return layout.strided(tensor)
+        strides = self.host.strides(node.meta["val"], sizes)
+        if isinstance(stage, Source):
+            fits = stage.buffer.storage is ir.Storage.RESULT and tensor.whole and stage.strides == strides
+        else:
+            fits = product(sizes) == product(stage.sizes) and layout.is_dense(sizes, strides, cx.hint)
+
+        def accept(view: Strided) -> bool:
+            return view.offset == 0 and layout.same_strides(sizes, view.strides, strides)
+
+        if not (fits and stage.output is None and layout.pin(tensor, accept, strides, cx.hint)):
+            stage = cx.copy(tensor, strides).stage
+        stage.output = sizes, strides
+        return Strided(stage, sizes, strides, 0)
+
+
+def _only_for_aten(tensor: Lazy) -> bool:
+    return isinstance(tensor.stage, Source) and tensor.stage.buffer.strides is None

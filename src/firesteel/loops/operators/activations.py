@@ -1,0 +1,237 @@
+"""Activation functions and their derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.axes import replaced
+from firesteel.loops.context import Context
+from firesteel.loops.index import Expr
+from firesteel.loops.lazy import Lazy
+from firesteel.loops.operators.promotion import aten, element, elementwise, overloads, promote
+from firesteel.loops.rules import lowers, require
+from firesteel.loops.terms import (
+    HALVES,
+    Term,
+    clamp,
+    erf,
+    exp,
+    expm1,
+    fma,
+    larger,
+    log1p,
+    sigmoid,
+    smaller,
+    tanh,
+    where,
+    widened,
+)
+
+Function = Callable[..., Term]
+
+_GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
+
+
+def activation(name: str, rounded: bool = False) -> Callable[[Function], Function]:
+    """Registers a function of float elements. Its other parameters are the operator's settings.
+
+    Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
+    """
+
+    def register(function: Function) -> Function:
+        def rule(cx: Context, *args: Any, **kwargs: Any) -> Lazy:
+            tensors = [arg for arg in args if isinstance(arg, Lazy)]
+            dtype = promote(*tensors)
+            require(dtype.is_floating_point)
+
+            def setting(value: Any) -> Any:
+                is_run_time = isinstance(value, ir.Scalar | Expr)
+                if is_run_time or (rounded and dtype in HALVES and isinstance(value, float)):
+                    return element(value, dtype if rounded else widened(dtype))
+                return value
+
+            settings, named = [setting(arg) for arg in args[len(tensors) :]], {k: setting(v) for k, v in kwargs.items()}
+            return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
+
+        lowers(*overloads(name), any_sizes=True)(rule)
+        return function
+
+    return register
+
+
+@lowers(aten.relu.default, any_sizes=True)
+def relu(cx: Context, x: Lazy) -> Lazy:
+    require(x.dtype != torch.bool)
+    return elementwise(cx, lambda value: larger(value, 0), x)
+
+
+@activation("threshold")
+def threshold(x: Term, limit: Any, value: Any) -> Term:
+    return where(x <= limit, value, x)
+
+
+@activation("threshold_backward")
+def threshold_backward(gradient: Term, x: Term, limit: Any) -> Term:
+    return where(x <= limit, 0, gradient)
+
+
+@activation("leaky_relu")
+def leaky_relu(x: Term, slope: Any = 0.01) -> Term:
+    return where(x > 0, x, x * slope)
+
+
+@activation("leaky_relu_backward")
+def leaky_relu_backward(gradient: Term, x: Term, slope: Any, is_result: bool) -> Term:
+    require(not is_result or (isinstance(slope, int | float) and slope >= 0))
+    return where(x > 0, gradient, gradient * slope)
+
+
+@activation("_prelu_kernel")
+def prelu(x: Term, weight: Term) -> Term:
+    return where(x > 0, x, x * weight)
+
+
+@activation("hardtanh")
+def hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
+    return clamp(x, low, high)
+
+
+@activation("hardtanh_backward")
+def hardtanh_backward(gradient: Term, x: Term, low: Any, high: Any) -> Term:
+    return where((x <= low) | (x >= high), 0, gradient)
+
+
+@activation("hardsigmoid")
+def hardsigmoid(x: Term) -> Term:
+    return clamp(x + 3, 0, 6) / 6
+
+
+@activation("hardsigmoid_backward")
+def hardsigmoid_backward(gradient: Term, x: Term) -> Term:
+    return where((x > -3) & (x < 3), gradient * (1 / 6), 0)
+
+
+@activation("hardswish")
+def hardswish(x: Term) -> Term:
+    return x * clamp(x + 3, 0, 6) / 6
+
+
+@activation("hardswish_backward")
+def hardswish_backward(gradient: Term, x: Term) -> Term:
+    return where(x <= -3, 0, where(x < 3, gradient * (x / 3 + 0.5), gradient))
+
+
+@activation("hardshrink", rounded=True)
+def hardshrink(x: Term, width: Any = 0.5) -> Term:
+    return where(abs(x) <= width, 0, x)
+
+
+@activation("elu")
+def elu(x: Term, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Term:
+    return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
+
+
+@activation("celu")
+def celu(x: Term, alpha: Any = 1.0) -> Term:
+    require(isinstance(alpha, int | float) and alpha != 0)
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@activation("elu_backward")
+def elu_backward(gradient: Term, x: Term, alpha: Any, scale: Any, input_scale: Any, is_result: bool) -> Term:
+    require(not is_result or (isinstance(alpha, int | float) and alpha >= 0))
+    below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
+    return where(x <= 0, gradient * input_scale * below, gradient * scale)
+
+
+@activation("softplus")
+def softplus(x: Term, beta: Any = 1, limit: Any = 20) -> Term:
+    return where(x * beta > limit, x, log1p(exp(x * beta)) / beta)
+
+
+@activation("softplus_backward")
+def softplus_backward(gradient: Term, x: Term, beta: Any, limit: Any) -> Term:
+    return where(x * beta > limit, gradient, gradient * sigmoid(x * beta))
+
+
+@activation("silu")
+def silu(x: Term) -> Term:
+    return x / (1 + exp(-x))
+
+
+@activation("silu_backward")
+def silu_backward(gradient: Term, x: Term) -> Term:
+    gate = sigmoid(x)
+    return gradient * gate * fma(x, 1 - gate, 1)
+
+
+@activation("mish")
+def mish(x: Term) -> Term:
+    return x * tanh(log1p(exp(x)))
+
+
+@activation("mish_backward")
+def mish_backward(gradient: Term, x: Term) -> Term:
+    gate = tanh(log1p(exp(x)))
+    return gradient * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+def _gelu_gate(x: Term, approximate: str) -> Term:
+    if approximate == "tanh":
+        return tanh(_GELU_SLOPE * fma(x * x * x, _GELU_CUBE, x))
+    return erf(x * math.sqrt(0.5))
+
+
+@activation("gelu")
+def gelu(x: Term, *, approximate: str = "none") -> Term:
+    return x * 0.5 * (1 + _gelu_gate(x, approximate))
+
+
+@activation("gelu_backward")
+def gelu_backward(gradient: Term, x: Term, *, approximate: str = "none") -> Term:
+    gate = _gelu_gate(x, approximate)
+    if approximate == "tanh":
+        density = 0.5 * (1 - gate * gate) * (_GELU_SLOPE * fma(x * x, 3 * _GELU_CUBE, 1))
+    else:
+        density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return gradient * fma(x, density, 0.5 * (1 + gate))
+
+
+@activation("sigmoid_backward")
+def sigmoid_backward(gradient: Term, result: Term) -> Term:
+    return gradient * (1 - result) * result
+
+
+@activation("tanh_backward")
+def tanh_backward(gradient: Term, result: Term) -> Term:
+    return gradient * (1 - result * result)
+
+
+@lowers(aten.log_sigmoid_forward.default, any_sizes=True)
+def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
+    require(x.dtype.is_floating_point and x.dtype not in HALVES)
+    decay = elementwise(cx, lambda value: exp(-abs(value)), x)
+    return elementwise(cx, lambda value, small: smaller(value, 0) - log1p(small), x, decay), decay
+
+
+@activation("log_sigmoid_backward")
+def log_sigmoid_backward(gradient: Term, x: Term, _: Term) -> Term:
+    return gradient * sigmoid(-x)
+
+
+@activation("native_dropout_backward")
+def dropout_backward(gradient: Term, kept: Term, scale: Any) -> Term:
+    return gradient * kept * scale
+
+
+@lowers(aten.glu.default)
+def gated(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
+    require(x.dtype.is_floating_point)
+    axis = dim % x.rank
+    gate = x.view(cx.sizes, lambda point: replaced(point, axis, point[axis] + cx.sizes[axis]))
+    return elementwise(cx, lambda a, b: a * sigmoid(b), x.view(cx.sizes, lambda point: point), gate)

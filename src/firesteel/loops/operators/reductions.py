@@ -1,0 +1,233 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops import layout
+from firesteel.loops.axes import Indices, axes_of, dense, replaced
+from firesteel.loops.context import Context
+from firesteel.loops.index import Index, dot, product
+from firesteel.loops.lazy import Computed, Lazy, Write, reads_in
+from firesteel.loops.operators.promotion import aten, element, overloads
+from firesteel.loops.operators.views import axis_of, without_axes
+from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import (
+    Term,
+    apply,
+    combining,
+    exp,
+    extreme,
+    holds,
+    larger,
+    log,
+    mask_of,
+    neutral,
+    position,
+    sqrt,
+    where,
+    widened,
+)
+
+LONG = 1 << 17  # a reduction of more elements into few results is split into parts, for threads to share
+FEW = 4
+PARTS = 64
+
+Dims = int | Sequence[int] | None
+
+
+def axes_for(x: Lazy, dims: Dims) -> list[int]:
+    """No dimension named means all of them."""
+    listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
+    return sorted({axis_of(x, dim) for dim in listed}) if listed and x.rank else list(range(x.rank))
+
+
+def reduce(cx: Context, combine: str, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v) -> Lazy:
+    """Combines `each(element)` over `axes`, which stay with size 1. The result is not rounded to 16 bits."""
+    sizes = tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes))
+    over = [x.sizes[axis] for axis in axes]
+
+    def merged(point: Indices, step: Indices) -> Indices:
+        return tuple(step[axes.index(axis)] if axis in axes else i for axis, i in enumerate(point))
+
+    if cx.count(sizes) >= FEW or cx.count(over) <= LONG:
+        return cx.fold(combine, sizes, over, lambda point, step: each(x.at(merged(point, step))))
+    order = layout.order_of(layout.preferred(x.sizes, reads_in(x.at(axes_of(x.sizes))), cx.hint), cx.hint)
+    long_enough = [axis for axis in order if axis in axes and cx.hint(x.sizes[axis]) >= PARTS]
+    axis = long_enough[0] if long_enough else max(axes, key=lambda axis: cx.hint(x.sizes[axis]))
+    if cx.count(over) >= 256 * cx.hint(x.sizes[axis]) > 256:
+        return reduce(cx, combine, reduce(cx, combine, x, [other for other in axes if other != axis], each), [axis])
+    length = (x.sizes[axis] + PARTS - 1) // PARTS
+
+    def part(point: Indices, step: Indices) -> Term:
+        at = merged(point, step)
+        at = replaced(at, axis, point[axis] * length + at[axis])
+        inside = mask_of((at[axis], None, x.sizes[axis]))
+        value = each(x.at(at, inside))
+
+        return where(holds(inside), value, neutral(combine, value.dtype))
+
+    parts = cx.fold(combine, replaced(sizes, axis, PARTS), replaced(over, axes.index(axis), length), part)
+    return reduce(cx, combine, parts, [axis])
+
+
+def finish(x: Lazy, axes: Sequence[int], keepdim: bool) -> Lazy:
+    return x if keepdim else without_axes(x, axes)
+
+
+def count_of(x: Lazy, axes: Sequence[int]) -> Index:
+    return product(x.sizes[axis] for axis in axes)
+
+
+def average(cx: Context, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v) -> Lazy:
+    total = reduce(cx, "add", x, axes, each)
+    return cx.pointwise(lambda value: value / element(count_of(x, axes), value.dtype), total)
+
+
+def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy]:
+    """The mean, and the sum of squares about it. Two passes keep their accuracy however large the mean is."""
+    mean = average(cx, x, axes)
+    return mean, reduce(cx, "add", cx.pointwise(lambda value, m: (value - m) * (value - m), x, mean), axes)
+
+
+def _accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
+
+
+def _total(combine: str) -> Callable[..., Lazy]:
+    def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+        axes, result = axes_for(x, dim), _accumulated(x, dtype)
+        return cx.cast(finish(reduce(cx, combine, x, axes, lambda value: value.to(result)), axes, keepdim), result)
+
+    return rule
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList, any_sizes=True)(_total("add"))
+lowers(aten.prod.default, aten.prod.dim_int, any_sizes=True)(_total("mul"))
+
+
+@lowers(aten.mean.default, aten.mean.dim, any_sizes=True)
+def mean(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+    axes, result = axes_for(x, dim), widened(dtype or x.dtype)
+    require(result.is_floating_point)
+    return finish(average(cx, x, axes, lambda value: value.to(result)), axes, keepdim)
+
+
+def _extreme(cx: Context, combine: str, x: Lazy, axes: Sequence[int]) -> Lazy:
+    require(cx.never_empty(count_of(x, axes)))
+    return reduce(cx, combine, x, axes)
+
+
+def _first_position(cx: Context, x: Lazy, best: Lazy, axes: Sequence[int]) -> Lazy:
+    """Of the extreme, counted in logical order. A NaN is the extreme if there is one."""
+    strides = dense(tuple(x.sizes[axis] for axis in axes))
+
+    def candidate(point: Indices) -> Term:
+        value, found = x.at(point), position(dot([point[axis] for axis in axes], strides))
+        return where(value.eq(best.at(point)) | value.is_nan(), found, extreme(torch.int64, largest=True))
+
+    return reduce(cx, "min", cx.map(x.sizes, candidate), axes)
+
+
+def _register_extremes(name: str) -> None:
+    @lowers(*overloads(f"a{name} {name}"))
+    def values(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
+        axes = axes_for(x, dim)
+        return finish(_extreme(cx, name, x, axes), axes, keepdim)
+
+    @lowers(*overloads(name, "dim"))
+    def both(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> tuple[Lazy, Lazy]:
+        axes = axes_for(x, dim)
+        best = _extreme(cx, name, x, axes)
+        return finish(best, axes, keepdim), finish(_first_position(cx, x, best, axes), axes, keepdim)
+
+    @lowers(*overloads(f"arg{name}"))
+    def positions(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
+        require(x.dtype != torch.bool)
+        return both(cx, x, dim, keepdim)[1]
+
+
+_register_extremes("max")
+_register_extremes("min")
+
+
+def _truth(combine: str) -> Callable[..., Lazy]:
+    def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
+        axes = [] if isinstance(dim, Sequence) and not dim else axes_for(x, dim)
+        return finish(reduce(cx, combine, x, axes, lambda value: value.to(torch.bool)), axes, keepdim)
+
+    return rule
+
+
+lowers(*overloads("any", "default", "dim", "dims"), any_sizes=True)(_truth("max"))
+lowers(*overloads("all", "default", "dim", "dims"), any_sizes=True)(_truth("min"))
+
+
+def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
+    def rule(cx: Context, x: Lazy, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+        axes, (taken,) = axes_for(x, dim), static(1 if correction is None else correction)
+        count = count_of(x, axes)
+        require(x.dtype.is_floating_point and cx.hint(count) > taken)  # or else eager warns
+        center, squares = squared_deviations(cx, x, axes)
+
+        def spread(total: Term) -> Term:
+            variance = total / larger(element(count, total.dtype) - taken, 0)
+            return sqrt(variance) if root else variance
+
+        result = finish(cx.pointwise(spread, squares), axes, keepdim)
+        return (result, finish(center, axes, keepdim)) if with_mean else result
+
+    return rule
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    lowers(*overloads(_name, "correction"))(_spread(_name.startswith("std"), _name.endswith("mean")))
+
+
+@lowers(aten.logsumexp.default)
+def log_sum_exp(cx: Context, x: Lazy, dim: Dims, keepdim: bool = False) -> Lazy:
+    require(x.dtype.is_floating_point and dim)
+    axes = axes_for(x, dim)
+    shift = cx.pointwise(lambda top: where(abs(top).eq(math.inf), 0, top), reduce(cx, "max", x, axes))
+    total = reduce(cx, "add", cx.pointwise(lambda value, top: exp(value - top), x, shift), axes)
+    return finish(cx.pointwise(lambda value, top: log(value) + top, total, shift), axes, keepdim)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def norm(cx: Context, x: Lazy, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+    axes, (p,) = axes_for(x, dim), static(ord)
+    require(x.dtype.is_floating_point and cx.never_empty(count_of(x, axes)))
+    x = cx.cast(x, dtype or x.dtype)
+    if p == 0:
+        result = reduce(cx, "add", x, axes, lambda value: value.ne(0).to(value.dtype))
+    elif p in (1, math.inf, -math.inf) or count_of(x, axes) == 1:
+        result = reduce(cx, "add" if p == 1 else "max" if p > 0 else "min", x, axes, abs)
+    elif p == 2:
+        result = cx.pointwise(sqrt, reduce(cx, "add", x, axes, lambda value: value * value))
+    else:
+        total = reduce(cx, "add", x, axes, lambda value: apply("pow", abs(value), p))
+        result = cx.pointwise(lambda value: apply("pow", value, 1 / p), total)
+    return finish(result, axes, keepdim)
+
+
+def _running(combine: str) -> Callable[..., Lazy]:
+    def rule(cx: Context, x: Lazy, dim: int, *, dtype: Any = None) -> Lazy:
+        axis, result = axis_of(x, dim), _accumulated(x, dtype)
+        require(result != torch.bool)
+        if not x.rank or x.sizes[axis] == 1:
+            return cx.cast(x, result)
+        point = axes_of(x.sizes)
+        value = x.at(point).to(result).to(torch.float64 if result == torch.float32 else widened(result))  # as eager
+        scan = Term("scan", value.dtype, (value,), combining(combine, value.dtype))
+        stage = Computed(x.sizes, result, layout.preferred(x.sizes, reads_in(value), cx.hint))
+        return cx.assemble(stage, None, lambda out: [Write(x.sizes, out.place(point), scan, ordered=(axis,))])
+
+    return rule
+
+
+lowers(aten.cumsum.default)(_running("add"))
+lowers(aten.cumprod.default)(_running("mul"))

@@ -1,0 +1,122 @@
+"""Gives each stored stage a buffer, and makes the steps of the program from fused groups and calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.arrange import arrange
+from firesteel.loops.axes import address, dense, inverse
+from firesteel.loops.emit import emit
+from firesteel.loops.fuse import Fused
+from firesteel.loops.group import Effect, Group
+from firesteel.loops.index import Symbol, dot, extent_of, symbols_of
+from firesteel.loops.layout import Hint
+from firesteel.loops.lazy import Contraction, HostCall, Read, Source, Stage, Strided
+from firesteel.loops.terms import position
+from firesteel.loops.walk import leaves, map_leaves
+
+
+class Steps:
+    """`inputs` names the scalars that are known before the first step, which the arena's size may depend on."""
+
+    def __init__(self, fused: Fused, hint: Hint, device: torch.device, inputs: set[str]) -> None:
+        self.fused, self.hint, self.device, self.inputs = fused, hint, device, inputs
+        self.buffers: dict[Stage, ir.Buffer] = {}
+        arguments = [(call.args, call.kwargs) for call in fused.calls]
+        self.seen_by_host = {fused.home(view.stage) for view in leaves(arguments, Strided)}
+        checks = [group.position for group in fused.groups if group.effects[0].place is None]
+        self.last_failure = max([*checks, *(call.position for call in fused.calls)], default=-1)
+
+    def build(self) -> list[ir.Step]:
+        fused = self.fused
+        events: list[Group | HostCall | Contraction] = [*fused.groups, *fused.calls, *fused.contractions]
+        steps: list[ir.Step] = []
+        committed = False
+        for event in sorted(events, key=lambda event: event.position):
+            if event.position >= fused.commit and not committed:
+                steps.append(ir.Commit())
+                committed = True
+            if isinstance(event, HostCall):
+                steps.append(self.call(event))
+            elif isinstance(event, Contraction):
+                steps.append(self.contract(event, None))
+            elif event.contraction is not None:
+                steps.append(self.contract(event.contraction, self.launch(event, event.effects)))
+            elif event.position <= self.last_failure and (place := self.input_written_by(event)):
+                steps += self.undoable(event, place)
+            else:
+                steps.append(self.launch(event, event.effects))
+        return steps
+
+    def buffer(self, stage: Stage) -> ir.Buffer:
+        stage = self.fused.home(stage)
+        if isinstance(stage, Source):
+            return stage.buffer
+        if stage not in self.buffers:
+            sizes, strides = stage.output or (stage.sizes, stage.strides)
+            planned = all(symbol.name in self.inputs for size in sizes for symbol in symbols_of(size))
+            private = planned and stage.output is None and stage not in self.seen_by_host
+            storage = ir.Storage.ARENA if private else ir.Storage.FRESH
+            self.buffers[stage] = ir.Buffer(f"t{len(self.buffers)}", storage, stage.dtype, self.device, sizes, strides)
+        return self.buffers[stage]
+
+    def view(self, view: Strided) -> ir.View:
+        return ir.View(self.buffer(view.stage), view.sizes, view.strides, view.offset)
+
+    def for_host(self, values: Any) -> Any:
+        def tensor(view: Strided) -> ir.Buffer | ir.View:
+            buffer = self.buffer(view.stage)
+            whole = (view.sizes, view.strides, view.offset) == (buffer.sizes, buffer.strides, 0)
+            return buffer if whole or buffer.strides is None else self.view(view)
+
+        return map_leaves(values, Strided, tensor)
+
+    def call(self, call: HostCall) -> ir.Call:
+        needed = self.fused.used | {source for _, source, _ in call.measures} if call.measures else self.fused.used
+        results = map_leaves(call.results, Source, lambda source: source.buffer if source in needed else None)
+        measures = tuple((name, source.buffer, axis) for name, source, axis in call.measures)
+        stacks = (call.stack,) if call.stack else ()
+        return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
+
+    def contract(self, stage: Contraction, epilogue: ir.Launch | None) -> ir.Contract:
+        operands = tuple(operand and self.view(operand) for operand in stage.operands)
+        extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
+        stacks = epilogue.stacks if epilogue else (stage.stack,) if stage.stack else ()
+        return ir.Contract(stage.product, operands, epilogue, extras, stacks)
+
+    def launch(self, group: Group, effects: Sequence[Effect]) -> ir.Launch:
+        epilogue = None
+        if stage := group.contraction:
+            loops = inverse(group.resolve(group.point), stage.sizes)
+            assert loops is not None
+            epilogue = stage.sizes, loops
+        return arrange(emit(group, effects, self.buffer), self.hint, list(group.stacks), epilogue)
+
+    def input_written_by(self, group: Group) -> Read | None:
+        place = group.effects[0].place
+        return place if place is not None and isinstance(self.fused.home(place.stage), Source) else None
+
+    def undoable(self, group: Group, place: Read) -> list[ir.Step]:
+        """A write to an input that may have to be taken back: first log each address, and the value there."""
+        loops = tuple(group.loops_around(group.point))
+        sizes = tuple(map(extent_of, loops))
+        addresses, values = (Stage(sizes, dtype, dense(sizes)) for dtype in (torch.int64, place.dtype))
+        index = position(address(group.resolve(place.coordinates), place.stage.strides))
+        log = [
+            Effect(Read(addresses, loops), index),
+            Effect(Read(values, loops), Read(place.stage, place.coordinates)),
+        ]
+        span = dot([size - 1 for size in place.stage.sizes], place.stage.strides, 1)
+        flat = Source((span,), place.dtype, (1,), buffer=self.buffer(place.stage))
+        undo = Group(sizes, group.position, (), {})
+        undo.divide(frozenset())
+        undo.ordered, target = bool(sizes), Symbol("k0", span)
+        undo.lookups[target] = Read(addresses, undo.point), undo.point
+        undo.effects.append(Effect(Read(flat, (target,)), Read(values, undo.point)))
+        write = dataclasses.replace(self.launch(group, group.effects), undo=self.launch(undo, undo.effects))
+        return [self.launch(group, log), write]

@@ -1,0 +1,36 @@
+"""What segments call to read and to replay effects of the standard library."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from firesteel.runtime.operations import MISSING
+
+
+def default_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return contextvars.Context().run(variable.get)
+    except LookupError:
+        return MISSING
+
+
+def may_raise(message: object, category: type | None) -> bool:
+    """Whether some filter could turn this warning into an error."""
+    kind = type(message) if isinstance(message, Warning) else category or UserWarning
+    if not (isinstance(kind, type) and issubclass(kind, Warning)):
+        return True
+    return any(action == "error" and issubclass(kind, matched) for action, _, matched, _, _ in warnings.filters)
+
+
+def warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str, Any]) -> None:
+    registry = scope.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category or UserWarning, file, line, scope.get("__name__"), registry)
+
+
+def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:
+    next(itertools.islice(iterator, steps, steps), None)
+    return iterator

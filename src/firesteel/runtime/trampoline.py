@@ -1,0 +1,96 @@
+"""Carries one call from segment to segment, and has CPython run what lies between them."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from firesteel.errors import FiresteelError
+from firesteel.runtime import user_frames
+from firesteel.runtime.segment import Action, Place, Record, Segment
+
+if TYPE_CHECKING:
+    from firesteel.runtime.dispatch import Dispatcher
+
+_NO_RESULT: Any = object()
+
+
+class Trampoline:
+    """The frames of one call that are waiting, outermost first. A segment takes over the innermost few."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.places: list[Place] = []
+        self.frames: list[Record] = []
+        self.eager_above = sys.maxsize  # CPython runs the frames beyond this many
+
+    def run(self, segment: Segment, outcome: tuple[Any, ...]) -> Any:
+        """Go on from the exit of a call's first segment, to the call's end."""
+        first: tuple[Any, ...] | None = (segment, outcome, 0)
+        del outcome
+        while True:
+            try:
+                if first is not None:
+                    taken, first = first, None
+                    result = self._leave(*taken)
+                    del taken
+                elif len(self.frames) > self.eager_above:
+                    result = self._finish_frame()
+                else:
+                    self.eager_above = sys.maxsize
+                    result = self._leave(*self.dispatcher.resume(self.places, self.frames))
+            except BaseException as error:
+                if not self._unwind(error):
+                    raise
+                continue
+            if result is not _NO_RESULT:
+                if not self.frames:
+                    return result
+                self.frames[-1].append(result)
+
+    def _leave(self, segment: Segment | None, outcome: Any, count: int) -> Any:
+        """Act on the outcome of a segment that was given `count` frames. Gives what the innermost now awaits."""
+        floor = len(self.frames) - count
+        if segment is None:
+            self.eager_above = floor
+            return _NO_RESULT
+        if len(outcome) == 1:
+            del self.places[floor:], self.frames[floor:]
+            return outcome[0]
+        frames, call = outcome
+        self.places[floor:], self.frames[floor:] = segment.places(frames), frames
+        exit = segment.exit
+        assert exit is not None
+        if exit.action is not Action.CALL:
+            return self._finish_frame() if exit.action is Action.FINISH else _NO_RESULT
+        if len(self.frames) > sys.getrecursionlimit():
+            raise RecursionError("maximum recursion depth exceeded")
+        caller = user_frames.stand_in(frames[exit.caller[0]][0], exit.caller[1]) if exit.caller else _call
+        handled = frames[-1][1]
+        result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
+        if exit.unless_it_raises:
+            self.dispatcher.report_late_break(exit.unless_it_raises)
+        return result
+
+    def _finish_frame(self) -> Any:
+        return self.dispatcher.compiler.finish(self.places.pop(), self.frames.pop())
+
+    def _unwind(self, error: BaseException) -> bool:
+        """Drop frames until one has a handler for `error`. False if none has."""
+        if isinstance(error, FiresteelError) or not isinstance(error, Exception):
+            self.eager_above = 0  # after a refusal or Ctrl-C, run the clean-up without compiling it first
+        if not isinstance(error, FiresteelError):
+            user_frames.hide_own_frames(error)
+        while self.frames:
+            place, frame = self.places[-1], self.frames[-1]
+            line, target = self.dispatcher.compiler.catch(place, frame, error)
+            user_frames.add_to_traceback(error, frame[0], line)
+            if target is not None:
+                self.places[-1] = Place.at(place.code, target)
+                return True
+            del self.places[-1], self.frames[-1]
+        return False
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)

@@ -1,0 +1,93 @@
+"""Ways to run the CPU target apart from capture."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from firesteel.loops import ir
+from firesteel.loops.index import Symbol
+from firesteel.loops.lower import lower
+from firesteel.options import Options
+from firesteel.runtime.loader import address_of
+from firesteel.targets.cpu import machine as machines
+from firesteel.targets.cpu.compile import compile_program
+
+CPU = torch.device("cpu")
+SIZE = Symbol("n")
+
+
+def buffer(name, storage, dtype=torch.float32, size=SIZE):
+    return ir.Buffer(name, storage, dtype, CPU, (size,), (1,))
+
+
+def pointwise_program(ops, dtype, arity=1):
+    """`run(n, *operands)` gives one tensor for each operation."""
+    inputs = [buffer(f"x{position}", ir.Storage.INPUT, dtype) for position in range(arity)]
+    outputs = [buffer(f"y{position}", ir.Storage.FRESH, dtype) for position in range(len(ops))]
+    i, numbers = Symbol("i", SIZE), itertools.count()
+    loads = [ir.Load(ir.Value(next(numbers), dtype), position, i) for position in range(arity)]
+    result = ir.Value(next(numbers), dtype)
+    parameters = (ir.Parameter(dtype, False),) * arity + (ir.Parameter(dtype, True),)
+    steps = []
+    for op, output in zip(ops, outputs):
+        body = (*loads, ir.Apply(result, op, tuple(load.result for load in loads)), ir.Store(arity, i, result))
+        kernel = ir.Kernel(parameters, (ir.Scalar("n", int),), (i,), body)
+        steps.append(ir.Launch(kernel, tuple(map(ir.Pointer, (*inputs, output))), ("n",)))
+    return ir.Program((ir.Scalar("n", int), *inputs), tuple(steps), tuple(outputs), {}, {}, 0)
+
+
+def load(program, machine=None):
+    return compile_program(program, Options(), machine).load()
+
+
+def lowered(function, *inputs):
+    """The program of a function of tensors, with static sizes."""
+
+    def flat(*tensors):
+        results = function(*tensors)
+        return results if isinstance(results, tuple) else (results,)
+
+    graph = make_fx(torch.func.functionalize(flat), tracing_mode="fake")(*inputs)
+    return lower(graph, Options())
+
+
+def assert_native_equals_eager(function, *inputs, machine=None, fence=False, **tolerances):
+    program = lowered(function, *inputs)
+    assert not [step.target for step in program.steps if isinstance(step, ir.Call)]
+    run, expected = load(program, machine), function(*inputs)
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for arguments in [[fenced(x, at_end) for x in inputs] for at_end in (False, True)] if fence else [inputs]:
+        torch.testing.assert_close(run(*arguments), expected, equal_nan=True, **tolerances)
+
+
+def runnable_machines():
+    """The host, and each narrower instruction set that it also runs."""
+    host = machines.host()
+    return [host, *(m for m in machines.GENERIC.values() if m.name != host.name and m.features <= host.features)]
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def fenced(tensor, at_end=True):
+    """A copy that touches a page which cannot be read or written, so that one step past it is a crash."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    size, page = span * tensor.element_size(), mmap.PAGESIZE
+    pages = -(-size // page)
+    memory = mmap.mmap(-1, (pages + 2) * page)
+    for fence in (0, pages + 1):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(memory) + fence * page), page, 0)
+    offset = (pages + 1) * page - size if at_end else page
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=span, offset=offset)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -1,0 +1,115 @@
+"""The errors of the vector math, in units in the last place. The slow test goes through every float32."""
+
+import functools
+import math
+
+import mpmath
+import pytest
+import torch
+from cpu_harness import load, pointwise_program, runnable_machines
+
+# The bounds that docs/internals/cpu.md gives, for float32 and float64.
+BOUNDS = {
+    "exp": (1.0, 1.0),
+    "exp2": (1.0, 1.0),
+    "expm1": (1.7, 2.0),
+    "log": (1.0, 1.0),
+    "log2": (1.8, 2.0),
+    "log10": (0.6, 2.0),
+    "log1p": (1.5, 1.5),
+    "erf": (3.2, 3.5),
+    "sin": (2.2, 2.5),
+    "cos": (2.5, 2.5),
+    "tan": (4.5, 4.5),
+    "sinh": (2.5, 2.5),
+    "cosh": (2.0, 2.0),
+    "tanh": (2.5, 2.5),
+}
+FLOATS = [torch.float32, torch.float64]
+EDGES = [0.0, 1.0, 2.0, 3.0, 0.5, math.inf, math.nan, 1e-45, 1e-40, 1e-20, 1e20, 3e38, 88.7, 89.0, 103.9, 104.0, 150.0]
+DOUBLE_EDGES = [5e-324, 1e-310, 1e300, 709.7, 709.9, 745.0, 746.0, 1023.9, 1074.0, 1e12, 2e12]
+
+
+@functools.cache
+def compiled(dtype, machine=None):
+    run = load(pointwise_program(list(BOUNDS), dtype), machine)
+    return lambda x: dict(zip(BOUNDS, run(len(x), x)))
+
+
+def arguments(dtype, count):
+    generator = torch.Generator().manual_seed(0)
+    normal = [torch.randn(count, dtype=dtype, generator=generator) * scale for scale in (1e-3, 1, 4, 60, 1e4)]
+    bits = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(dtype)
+    near_zeros = (torch.arange(count, dtype=torch.float64) * 37 * math.pi / 2).to(dtype)
+    edges = torch.tensor(EDGES + DOUBLE_EDGES, dtype=dtype)
+    return torch.cat([*normal, bits, near_zeros, edges, -edges])
+
+
+def float32_error(name, x, result):
+    exact = getattr(torch, name)(x.double())
+    rounded = exact.float()
+    ordinary = rounded.isfinite() & (exact != 0)
+    torch.testing.assert_close(result[~ordinary], rounded[~ordinary], rtol=0, atol=0, equal_nan=True)
+    assert ((result.signbit() == rounded.signbit()) | rounded.isnan()).all()
+    unit = torch.ldexp(torch.ones_like(exact), (exact.frexp().exponent - 24).clamp(min=-149))
+    return ((result - exact).abs() / unit).where(ordinary, 0).max().item()
+
+
+def float64_error(name, x, result):
+    special = {"exp2": lambda x: mpmath.power(2, x), "log2": lambda x: mpmath.log(x, 2)}
+    function, worst = special.get(name) or getattr(mpmath, name), 0.0
+    with mpmath.workprec(120):
+        for argument, got, eager in zip(x.tolist(), result.tolist(), getattr(torch, name)(x).tolist()):
+            if math.isfinite(argument) and math.isfinite(got) and got != 0:
+                exact = function(mpmath.mpf(argument))
+                worst = max(worst, float(abs(got - exact) / math.ulp(float(exact))))
+            else:
+                assert repr(got) == repr(eager), (name, argument)
+    return worst
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_float32_error(name):
+    x = arguments(torch.float32, 5000)
+    assert float32_error(name, x, compiled(torch.float32)(x)[name]) <= BOUNDS[name][0]
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.parametrize("count", [100, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_float64_error(name, count):
+    x = arguments(torch.float64, count)
+    error = float64_error(name, x, compiled(torch.float64)(x)[name])
+    print(f"{name}: {error:.2f} ULP")
+    assert error <= BOUNDS[name][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BOUNDS)
+def test_every_float32(name):
+    run, worst, step = load(pointwise_program([name], torch.float32)), 0.0, 2**18
+    for start in range(-(2**31), 2**31, step):
+        x = (torch.arange(step, dtype=torch.int32) + start).view(torch.float32)
+        worst = max(worst, float32_error(name, x, *run(step, x)))
+    print(f"{name}: {worst:.2f} ULP")
+    assert worst <= BOUNDS[name][0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_result_depends_on_neither_its_neighbours_nor_the_instruction_set(dtype):
+    x = arguments(dtype, 1000)
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    expected = {name: result[order] for name, result in compiled(dtype)(x).items()}
+    for machine in runnable_machines():
+        torch.testing.assert_close(compiled(dtype, machine)(x[order]), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_functions_of_two_arguments(dtype):
+    edges = torch.tensor(EDGES, dtype=dtype)
+    values = torch.cat([edges, -edges, torch.linspace(-9, 9, 50, dtype=dtype)])
+    x, y = (each.contiguous() for each in torch.cartesian_prod(values, values).T)
+    names = ["pow", "atan2", "hypot"]
+    for name, result in zip(names, load(pointwise_program(names, dtype, arity=2))(len(x), x, y)):
+        expected, info = getattr(torch, name)(x.double(), y.double()).to(dtype), torch.finfo(dtype)
+        torch.testing.assert_close(result, expected, rtol=2 * info.eps, atol=info.tiny * info.eps, equal_nan=True)
+        assert ((result.signbit() == expected.signbit()) | expected.isnan()).all()
