@@ -56,4 +56,10 @@ class _Target:
 
 
 def _target(devices: set[torch.device], options: Options) -> Target:
-    return _Target(lambda op: True, aten.compile_functional)
+    if any(device.type != "cpu" for device in devices):
+        return _Target(lambda op: True, aten.compile_functional)
+    # These bring LLVM with them, which a user of another back end need not wait for.
+    from firesteel.loops.lower import is_lowered, lower
+    from firesteel.targets.cpu.compile import compile_program
+
+    return _Target(is_lowered, lambda module: compile_program(lower(module, options), options))
