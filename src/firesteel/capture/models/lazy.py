@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import GraphBreak
-from firesteel.capture.values import Const, new_tuple
+from firesteel.capture.values import Const, Value, Virtual, new_tuple
 from firesteel.runtime.operations import EXHAUSTED, MISSING, step
 
 
@@ -93,7 +93,7 @@ class Map(StandIn):
     stands_for = map
 
     def __init__(self, function: Any, first: Any, /, *others: Any) -> None:
-        self.function, self.rows = function, Zip(first, *others)
+        self.function, self.rows = function, zip(first, *others)
 
     def step(self) -> Any:
         row = step(self.rows)
@@ -142,12 +142,20 @@ class Reversed(StandIn):
 
 
 def _made_by(cls: type) -> Callable[..., Any]:
-    return lambda tracer, /, *args, **kwargs: tracer.call(Const(cls), args, kwargs)
+    def model(tracer: Any, /, *args: Value, **kwargs: Value) -> Any:
+        return tracer.inline(_initialised, Const(vars(cls)["__init__"]), Virtual(cls), *args, **kwargs)
+
+    return model
+
+
+def _initialised(initialise: Any, iterator: StandIn, /, *args: Any, **kwargs: Any) -> StandIn:
+    initialise(iterator, *args, **kwargs)
+    return iterator
 
 
 for _cls in (Enumerate, Zip, Map, Filter):
     models(_cls.stands_for)(_made_by(_cls))
-models(list.__reversed__, range.__reversed__, deque.__reversed__)(_made_by(Reversed))
+models(Reversed, list.__reversed__, range.__reversed__, deque.__reversed__)(_made_by(Reversed))
 
 
 @replaces(reversed)
