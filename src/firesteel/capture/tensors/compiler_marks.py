@@ -12,7 +12,7 @@ import torch
 from firesteel.capture import calls, folding
 from firesteel.capture.frames import Outcome, is_own
 from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.sources import Source, display, literal
+from firesteel.capture.sources import call_of, literal
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise
 from firesteel.capture.tensors.autograd import checkpoint
 from firesteel.capture.values import NONE, Const, Known, Value, is_plain
@@ -131,6 +131,5 @@ def _constant(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -
     except Exception as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     operands = [world.spell(function), literal(key), *map(world.source_of, args)]
-    operands += [Source("**{{{}: {}}}", literal(name), world.source_of(value)) for name, value in kwargs.items()]
-    call = display("{}(", operands, ")")
-    return world.found(result, Source(call.template, world.spell(constant_result), *call.operands))
+    named = {name: world.source_of(value) for name, value in kwargs.items()}
+    return world.found(result, call_of(world.spell(constant_result), operands, named))

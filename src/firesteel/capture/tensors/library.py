@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.sources import Source, display
+from firesteel.capture.sources import call_of
 from firesteel.capture.stops import Commit, GraphBreak, Restart, throw
 from firesteel.capture.tensors.arguments import ForeignArgument
 from firesteel.capture.tensors.operators import is_operator_name, record
@@ -87,8 +87,8 @@ def _ask(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Val
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     if len(reals) < len(values) or not torch.distributed.is_initialized():
         raise Commit
-    call = display("{}(", [tracer.world.source_of(value) for value in values], ")")
-    return tracer.world.found(function(*reals), Source(call.template, tracer.world.spell(function), *call.operands))
+    world = tracer.world
+    return world.found(function(*reals), call_of(world.spell(function), list(map(world.source_of, values)), {}))
 
 
 def _transform(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

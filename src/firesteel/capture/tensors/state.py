@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.sources import Source, display, literal
+from firesteel.capture.sources import Source, call_of, literal
 from firesteel.capture.stops import RunEagerly
 from firesteel.capture.tensors.steps import Step
 from firesteel.capture.values import Const
@@ -43,9 +43,8 @@ class ThreadState:
         if (key := (reader, *args)) not in self._initial:
             name = reader.__name__
             function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.world.spell(reader)
-            call = display("{}(", [literal(arg) for arg in args], ")")
             found = self._initial[key] = reader(*args)
-            source = Source(call.template, function, *call.operands)
+            source = call_of(function, [literal(arg) for arg in args], {})
             if type(found) is bool:
                 self.world.guard("{}" if found else "not {}", source)
             else:
@@ -113,5 +112,5 @@ class ThreadState:
     def replay(self, changes: Sequence[Step]) -> None:
         """Have the segment itself change the modes, for want of a graph."""
         for step in changes:
-            call = display("{}(", [literal(arg) for arg in step.args], ")")
-            self.world.write(call.template, Const(step.target), *map(Const, step.args))
+            call = "{}(" + ", ".join(["{}"] * len(step.args)) + ")"
+            self.world.write(call, Const(step.target), *map(Const, step.args))
