@@ -25,7 +25,9 @@ def arrange(draft: Draft, hint: Hint, stacks: Sequence[Stack], epilogue: tuple[I
     nests = list(dict.fromkeys(statement.loops for statement in flat if isinstance(statement, ir.Pass)))
     lookups = list(dict.fromkeys(statement.symbol for statement in flat if isinstance(statement, ir.Bind)))
 
-    bounds = [side for each in flat if isinstance(each, ir.Within) for side in (each.low, each.high) if side is not None]
+    bounds = [
+        side for each in flat if isinstance(each, ir.Within) for side in (each.low, each.high) if side is not None
+    ]
     extents = [extent_of(loop) for loops in (draft.loops, *nests, lookups) for loop in loops]
     scalars = _scalar_names((*extents, *(epilogue[0] if epilogue else ()), *addresses, *others, *bounds))
     values: dict[Symbol, Index] = dict(scalars)

@@ -61,7 +61,11 @@ class _Emitter:
             passes.setdefault((self.places[term][1] - 1, term.detail[1]), []).append(term)
         for (nest, level), effect in placed:
             if nest is not None:
-                level = last if self.overwrites(effect) else min((at for at, other in passes if other == nest and at >= level), default=level)
+                level = (
+                    last
+                    if self.overwrites(effect)
+                    else min((at for at, other in passes if other == nest and at >= level), default=level)
+                )
                 passes.setdefault((level, nest), []).append(effect)
         overwriting = {nest for (nest, _), effect in placed if self.overwrites(effect)}
         for key in sorted(passes, key=lambda key: (key[0], key[1] in overwriting)):
@@ -96,7 +100,9 @@ class _Emitter:
             else:
                 value = self.value(term.stored_as(place.dtype))
                 pointer, index = self.locate(place)
-                done.append(ir.Store(pointer, index, value, None if condition is None else self.value(condition), combine))
+                done.append(
+                    ir.Store(pointer, index, value, None if condition is None else self.value(condition), combine)
+                )
         self.scope.body += done
 
     def place_effect(self, effect: Effect) -> tuple[int | None, int]:
@@ -121,7 +127,10 @@ class _Emitter:
             indices = (term.detail if term.op == "position" else term.detail.value,)
         nest, level = None, 0
         if indices:
-            nest, operands = self.group.nest_of(indices), [self.group.lookups[each][0] for each in self.lookups(indices)]
+            nest, operands = (
+                self.group.nest_of(indices),
+                [self.group.lookups[each][0] for each in self.lookups(indices)],
+            )
         for operand in operands:
             its_nest, its_level = self.place(operand)
             nest, level = (nest if its_nest is None else its_nest), max(level, its_level)

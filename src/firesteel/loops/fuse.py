@@ -198,7 +198,9 @@ class _Fusion:
         group, read = min(uses, key=lambda use: use[0].position)
         later = [other.position for other, _ in uses if other is not group] + self.held.get(stage, [])
         own = [use for use in uses if use[0] is group]
-        alike = all(not each.mask and group.resolve(each.coordinates) == group.resolve(read.coordinates) for _, each in own)
+        alike = all(
+            not each.mask and group.resolve(each.coordinates) == group.resolve(read.coordinates) for _, each in own
+        )
         return own if alike and group.position < min([before, *later]) else []
 
     def hosted(self, stage: Computed) -> list[Use]:

@@ -22,9 +22,17 @@ from firesteel.loops.axes import (
     rewrite,
     varying,
 )
-from firesteel.loops.index import Index, Operation, Quotient, Remainder, Symbol, divide_exactly, extent_of, product, terms_of
-
-
+from firesteel.loops.index import (
+    Index,
+    Operation,
+    Quotient,
+    Remainder,
+    Symbol,
+    divide_exactly,
+    extent_of,
+    product,
+    terms_of,
+)
 from firesteel.loops.lazy import Contraction, Read, Stage
 from firesteel.loops.terms import Mask, Term, constant, holds, mask_of, never, position, where
 

@@ -67,7 +67,9 @@ class Host:
             compact = tuple(1 if stride == 0 else size for size, stride in zip(sizes, strides, strict=True))
             packed = dense(compact, layout.order_of(strides, cx.hint))
             view = cx.copy(tensor.view(compact, lambda point: point), packed)
-            strides = tuple(old if old == 0 or size == 1 else new for size, old, new in zip(sizes, strides, packed, strict=True))
+            strides = tuple(
+                old if old == 0 or size == 1 else new for size, old, new in zip(sizes, strides, packed, strict=True)
+            )
         return Strided(view.stage, sizes, strides, view.offset)
 
     def call(self, node: fx.Node) -> Any:

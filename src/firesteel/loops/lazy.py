@@ -106,7 +106,9 @@ class Read(Term):
 
     __slots__ = ("coordinates", "depth", "inlined", "mask", "stage")
 
-    def __init__(self, stage: Stage, coordinates: Indices, mask: Mask = (), lookups: Mapping[Symbol, Term] = {}) -> None:
+    def __init__(
+        self, stage: Stage, coordinates: Indices, mask: Mask = (), lookups: Mapping[Symbol, Term] = {}
+    ) -> None:
         super().__init__("read", stage.dtype, tuple(lookups.values()), tuple(lookups))
         self.stage, self.coordinates, self.mask = stage, coordinates, mask
         self.depth = 0  # in a kernel: how far from a store

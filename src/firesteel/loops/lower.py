@@ -145,7 +145,9 @@ class _Lowering:
         cx, sizes = self.cx, self.cx.symbols.indices(example.shape)
         if result.sizes != sizes:
             require(not cx.symbols.data_dependent(sizes + result.sizes))
-            assert list(map(cx.hint, sizes)) == list(map(cx.hint, result.sizes)), f"{cx.node.target} gave {result.sizes}"
+            assert list(map(cx.hint, sizes)) == list(map(cx.hint, result.sizes)), (
+                f"{cx.node.target} gave {result.sizes}"
+            )
             result = result.view(sizes, lambda point: point)
         return cx.cast(result, example.dtype)
 

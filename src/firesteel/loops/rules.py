@@ -15,7 +15,7 @@ RULES: dict[Any, Callable[..., Any]] = {}
 TAKE_ANY_SIZES: set[Any] = set()
 
 
-class Unsupported(Exception):  # noqa: N818 - not an error: the operator is called in ATen instead
+class Unsupported(Exception):
     """This use of an operator is one that its rule does not take."""
 
 

@@ -50,7 +50,9 @@ def _table(functions: dict[str, Function], dtype_of: Callable[[torch.dtype], tor
             require(dtype)
             return elementwise(cx, function, *operands, dtype=dtype)
 
-        lowers(*[op for op in overloads(names, *_FORMS) if "Tensor" in str(op._schema.returns[0].type)], any_sizes=True)(rule)
+        lowers(
+            *[op for op in overloads(names, *_FORMS) if "Tensor" in str(op._schema.returns[0].type)], any_sizes=True
+        )(rule)
 
 
 def _op(name: str) -> Function:
@@ -112,9 +114,7 @@ _table(
     },
     lambda dtype: None if dtype == torch.bool else dtype,
 )
-_table(
-    {f"bitwise_{name}": _op(name) for name in ir.BITWISE}, lambda dtype: None if dtype.is_floating_point else dtype
-)
+_table({f"bitwise_{name}": _op(name) for name in ir.BITWISE}, lambda dtype: None if dtype.is_floating_point else dtype)
 _table({f"logical_{name}": _op(name) for name in ir.BITWISE}, lambda _: torch.bool)
 _table(
     {"bitwise_left_shift __lshift__": _shift("shl"), "bitwise_right_shift __rshift__": _shift("shr")},

@@ -51,7 +51,9 @@ def _scatter(
         base = cx.cast(base, torch.float32)
     values, point = cx.apart_from(base, values), axes_of(values.sizes)
     how = combine and combining(combine, base.dtype)
-    return cx.update(base, lambda out: [Write(values.sizes, out.place(locate(point)), values.at(point), tuple(ordered), how)])
+    return cx.update(
+        base, lambda out: [Write(values.sizes, out.place(locate(point)), values.at(point), tuple(ordered), how)]
+    )
 
 
 def _at_least_1d(x: Lazy) -> Lazy:
@@ -71,7 +73,9 @@ def embedding(cx: Context, table: Lazy, indices: Lazy, *_: Any) -> Lazy:
 
 
 @lowers(aten.embedding_dense_backward.default)
-def embedding_backward(cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, by_frequency: bool) -> Lazy:
+def embedding_backward(
+    cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, by_frequency: bool
+) -> Lazy:
     require(not by_frequency and gradient.dtype.is_floating_point)
     row, skipped = checked(cx, indices, count), element(padding, torch.int64)
     kept = gradient
@@ -147,11 +151,15 @@ def index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy
         mask = mask.reshape((*mask.sizes, *[1] * (x.rank - axis - mask.rank)))
         return arithmetic.select(cx, mask, values.reshape([]), x, x.dtype)
     sizes, locate, ordered = _subscripted(cx, x, indices)
-    require(values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1], strict=False)))
+    require(
+        values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1], strict=False))
+    )
     return _scatter(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
 
 
-def _along(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: str | None, wraps: bool = False) -> Lazy:
+def _along(
+    cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: str | None, wraps: bool = False
+) -> Lazy:
     require(x.rank and indices.rank <= 1 and values.dtype == x.dtype)
     axis = axis_of(x, dim)
     require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)))

@@ -59,7 +59,9 @@ def concatenate(cx: Context, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
         stage.body, stage.depth, stage.loads = body.stored_as(dtype), len(pieces) + 2, len(pieces)
 
     def writes(result: Lazy) -> list[Write]:
-        regions = (views.narrow(result, axis, start, piece.sizes[axis]) for start, piece in zip(starts, pieces, strict=False))
+        regions = (
+            views.narrow(result, axis, start, piece.sizes[axis]) for start, piece in zip(starts, pieces, strict=False)
+        )
         return [writing(region, piece) for region, piece in zip(regions, pieces, strict=True)]
 
     return cx.assemble(stage, None, writes)
@@ -79,7 +81,9 @@ def roll(cx: Context, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()
         axis = views.axis_of(x, dim)
         size = x.sizes[axis]
         wrapped = shift % size
-        x = concatenate(cx, [views.narrow(x, axis, size - wrapped, wrapped), views.narrow(x, axis, 0, size - wrapped)], axis)
+        x = concatenate(
+            cx, [views.narrow(x, axis, size - wrapped, wrapped), views.narrow(x, axis, 0, size - wrapped)], axis
+        )
     return x
 
 
@@ -135,7 +139,9 @@ def reflect(cx: Context, x: Lazy, padding: Sequence[Index]) -> Lazy:
 
 @lowers(aten.tril.default)
 def lower_triangle(cx: Context, x: Lazy, diagonal: Index = 0) -> Lazy:
-    return cx.map(x.sizes, lambda at: where(holds(mask_of((at[-1] - at[-2], None, diagonal + 1))), x.at(at), 0), x.dtype)
+    return cx.map(
+        x.sizes, lambda at: where(holds(mask_of((at[-1] - at[-2], None, diagonal + 1))), x.at(at), 0), x.dtype
+    )
 
 
 @lowers(aten.triu.default)
@@ -192,7 +198,9 @@ def slice_scatter(
 def select_scatter(cx: Context, base: Lazy, value: Lazy, dim: int, index: Index) -> Lazy:
     axis, region = views.axis_of(base, dim), views.select(cx, base, dim, index)
     require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)))
-    if base.whole and (padded := _over_constant(cx, base, views.unsqueeze(cx, value, axis), axis, _start_of(region, axis))):
+    if base.whole and (
+        padded := _over_constant(cx, base, views.unsqueeze(cx, value, axis), axis, _start_of(region, axis))
+    ):
         return padded
     return write_through(cx, base, value, lambda tensor: views.select(cx, tensor, dim, index))
 

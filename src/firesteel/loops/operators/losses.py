@@ -27,7 +27,9 @@ def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, igno
     cx.check(lambda t: t.eq(skipped) | ((t >= 0) & (t < element(classes, torch.int64))), target)
 
     def share(t: Term) -> Term:
-        return where(t.eq(skipped), 0, constant(1, widened(x.dtype)) if weight is None else weight.at([Lookup(t, classes)]))
+        return where(
+            t.eq(skipped), 0, constant(1, widened(x.dtype)) if weight is None else weight.at([Lookup(t, classes)])
+        )
 
     return axis, cx.pointwise(lambda t: t.ne(skipped), target), cx.pointwise(share, target)
 
@@ -37,7 +39,9 @@ def _total(cx: Context, x: Lazy) -> Lazy:
 
 
 @lowers(*overloads("nll_loss_forward nll_loss2d_forward"))
-def log_likelihood(cx: Context, x: Lazy, target: Lazy, weight: Any, reduction: int, ignored: Index) -> tuple[Lazy, Lazy]:
+def log_likelihood(
+    cx: Context, x: Lazy, target: Lazy, weight: Any, reduction: int, ignored: Index
+) -> tuple[Lazy, Lazy]:
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
 
     def loss(point: Indices) -> Term:

@@ -76,7 +76,11 @@ def _statistics(cx: Context, x: Lazy, axes: Sequence[int], epsilon: Any) -> tupl
     """The mean, the inverse of the standard deviation, and the sum of squared deviations."""
     mean, squares = squared_deviations(cx, x, axes)
     count = count_of(x, axes)
-    return mean, cx.pointwise(lambda total: _inverse_root(total / element(count, total.dtype), epsilon), squares), squares
+    return (
+        mean,
+        cx.pointwise(lambda total: _inverse_root(total / element(count, total.dtype), epsilon), squares),
+        squares,
+    )
 
 
 def _normalised(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
@@ -90,7 +94,14 @@ def _normalised(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | No
 
 
 def _backward(
-    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, axes: Sequence[int], shared: Sequence[int]
+    cx: Context,
+    gradient: Lazy,
+    x: Lazy,
+    mean: Lazy,
+    scale: Lazy,
+    weight: Lazy | None,
+    axes: Sequence[int],
+    shared: Sequence[int],
 ) -> tuple[Lazy, Lazy, Lazy]:
     """The statistics were taken over `axes`, and the weight and the bias are `shared` along other ones.
 
@@ -114,7 +125,11 @@ def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
     """In the shapes that the operator gives them. It leaves out, or leaves empty, those that nobody asked for."""
     shapes = [None if each is None else cx.symbols.indices(each.shape) for each in cx.node.meta["val"]]
     return [
-        None if sizes is None else cx.map(sizes, lambda _: constant(0, torch.float32)) if 0 in sizes else each.reshape(sizes)
+        None
+        if sizes is None
+        else cx.map(sizes, lambda _: constant(0, torch.float32))
+        if 0 in sizes
+        else each.reshape(sizes)
         for each, sizes in zip(results, shapes, strict=True)
     ]
 
@@ -133,7 +148,9 @@ def layer_norm_backward(
     _floats(x, gradient, mean, scale, weight)
     first = x.rank - len(shape)
     rows = (*x.sizes[:first], *[1] * len(shape))
-    gradients = _backward(cx, gradient, x, mean.reshape(rows), scale.reshape(rows), weight, range(first, x.rank), range(first))
+    gradients = _backward(
+        cx, gradient, x, mean.reshape(rows), scale.reshape(rows), weight, range(first, x.rank), range(first)
+    )
     return _as_results(cx, *gradients)
 
 
@@ -153,13 +170,17 @@ def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> 
 
 
 @lowers(aten.native_group_norm_backward.default)
-def group_norm_backward(cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Any, *settings: Any) -> Any:
+def group_norm_backward(
+    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Any, *settings: Any
+) -> Any:
     *_, groups, _ = settings
     _floats(x, gradient, mean, scale, weight)
     x, weight = _in_groups(x, groups, weight)
     rows = (*x.sizes[:2], *[1] * (x.rank - 2))
     statistics = mean.reshape(rows), scale.reshape(rows)
-    gradients = _backward(cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), [0, *range(3, x.rank)])
+    gradients = _backward(
+        cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), [0, *range(3, x.rank)]
+    )
     return _as_results(cx, *gradients)
 
 
@@ -186,7 +207,15 @@ def frozen_batch_norm(cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, v
 
 @lowers(aten._native_batch_norm_legit_functional.default, any_sizes=True)
 def batch_norm(
-    cx: Context, x: Lazy, weight: Any, bias: Any, old_mean: Any, old_variance: Any, training: bool, momentum: Any, eps: Any
+    cx: Context,
+    x: Lazy,
+    weight: Any,
+    bias: Any,
+    old_mean: Any,
+    old_variance: Any,
+    training: bool,
+    momentum: Any,
+    eps: Any,
 ) -> Any:
     """Gives the new running statistics too, if there are old ones."""
     require(cx.never_empty(*x.sizes))
@@ -196,7 +225,9 @@ def batch_norm(
         mean, scale, squares = _statistics(cx, x, axes, eps)
         share, count = element(momentum, mean.dtype), element(count_of(x, axes), mean.dtype)
         seen = mean, cx.pointwise(lambda total: total / (count - 1), squares)
-        running = [cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen, strict=False)]
+        running = [
+            cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen, strict=False)
+        ]
     else:
         require(running)
         mean, scale = old_mean, cx.pointwise(lambda value: _inverse_root(value, eps), old_variance)
@@ -205,7 +236,9 @@ def batch_norm(
 
 
 @lowers(aten.native_batch_norm.default, any_sizes=True)
-def plain_batch_norm(cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+def plain_batch_norm(
+    cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
     require((mean is None) == (variance is None) == training)  # or else it writes the running statistics
     return batch_norm(cx, x, weight, bias, mean, variance, training, *rest)
 
@@ -232,5 +265,7 @@ def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Any, *rest
     count = element(count_of(x, axes), for_bias.dtype)
     drift = cx.pointwise(lambda total: total / count, for_bias)
     stretch = cx.pointwise(lambda total, s: total * s / count, for_weight, scale)
-    for_input = cx.pointwise(lambda g, v, m, a, b, f: (g - a - (v - m) * b) * f, gradient, x, mean, drift, stretch, factor)
+    for_input = cx.pointwise(
+        lambda g, v, m, a, b, f: (g - a - (v - m) * b) * f, gradient, x, mean, drift, stretch, factor
+    )
     return _as_results(cx, for_input, for_weight, for_bias)

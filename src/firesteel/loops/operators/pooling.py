@@ -18,7 +18,19 @@ from firesteel.loops.operators.indexing import checked
 from firesteel.loops.operators.promotion import element, overloads
 from firesteel.loops.operators.reductions import average
 from firesteel.loops.rules import lowers, require, static
-from firesteel.loops.terms import Mask, Term, apply, constant, extreme, holds, mask_of, neutral, position, where, widened
+from firesteel.loops.terms import (
+    Mask,
+    Term,
+    apply,
+    constant,
+    extreme,
+    holds,
+    mask_of,
+    neutral,
+    position,
+    where,
+    widened,
+)
 
 MOST_UNROLLED = 9
 
@@ -35,7 +47,9 @@ def _sliding(rank: int, kernel: Any, stride: Any = (), padding: Any = (0,), dila
     def window(taps: int, step: int, margin: int, gap: int) -> Window:
         return Window(lambda i: (i * step - margin, i * step - margin + (taps - 1) * gap + 1), taps, gap)
 
-    settings = [each if isinstance(each, Sequence) else [each] for each in (kernel, stride or kernel, padding, dilation)]
+    settings = [
+        each if isinstance(each, Sequence) else [each] for each in (kernel, stride or kernel, padding, dilation)
+    ]
     return [window(*row) for row in zip(*[static(*each) * (rank // len(each)) for each in settings], strict=True)]
 
 
@@ -131,9 +145,14 @@ def _register(rank: int) -> None:
 
     @lowers(*overloads(f"avg_pool{rank}d"))
     def average_pool(cx: Context, x: Lazy, *settings: Any) -> Lazy:
-        kernel, stride, padding, _, with_padding, divisor = (*settings, *(None, (), (0,), False, True, None)[len(settings) :])
+        kernel, stride, padding, _, with_padding, divisor = (
+            *settings,
+            *(None, (), (0,), False, True, None)[len(settings) :],
+        )
         windows = _sliding(rank, kernel, stride, padding)
-        return _divided(cx, _pool(cx, "add", x, windows, lambda value, *_: value), x.sizes, windows, with_padding, divisor)
+        return _divided(
+            cx, _pool(cx, "add", x, windows, lambda value, *_: value), x.sizes, windows, with_padding, divisor
+        )
 
     @lowers(*overloads(f"_adaptive_avg_pool{rank}d"))
     def adaptive_average_pool(cx: Context, x: Lazy, _: Any) -> Lazy:

@@ -71,7 +71,12 @@ def expand(cx: Context, x: Lazy, sizes: Sequence[Index], *, implicit: bool = Fal
     if cx.node.target in _EXPANDS:
         sizes = cx.sizes
     new = [before if size == -1 else size for size, before in zip(sizes, old, strict=True)]
-    require(all(before in (1, size) or not cx.symbols.data_dependent([before, size]) for before, size in zip(old, new, strict=True)))
+    require(
+        all(
+            before in (1, size) or not cx.symbols.data_dependent([before, size])
+            for before, size in zip(old, new, strict=True)
+        )
+    )
     return x.expand(new)
 
 
@@ -192,4 +197,6 @@ def flip(cx: Context, x: Lazy, dims: Sequence[int]) -> Lazy:
 
 @lowers(aten.repeat.default)
 def repeat(cx: Context, x: Lazy, _: Sequence[Index]) -> Lazy:
-    return x.view(cx.sizes, lambda point: [i % size for i, size in zip(point[len(point) - x.rank :], x.sizes, strict=True)])
+    return x.view(
+        cx.sizes, lambda point: [i % size for i, size in zip(point[len(point) - x.rank :], x.sizes, strict=True)]
+    )
