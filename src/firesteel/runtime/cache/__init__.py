@@ -1,0 +1,6 @@
+"""The disk cache: plain values under a key, shared between processes. Every fault of it costs only a miss."""
+
+from firesteel.runtime.cache.codec import UnportableError
+from firesteel.runtime.cache.store import discard, enabled, get, put, variants
+
+__all__ = ["UnportableError", "discard", "enabled", "get", "put", "variants"]

@@ -1,0 +1,131 @@
+"""Turns plain values into JSON and byte blobs, and back. Nothing is pickled.
+
+Plain values are None, bools, numbers, strings, bytes, dtypes and small CPU tensors; tuples, lists, dicts and sets of
+them; and the runtime's own dataclasses, named tuples and enums, such as `Artifact`. Each comes back with its type.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import enum
+import importlib
+import json
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
+RECORD_HOMES = ("firesteel.runtime.", "firesteel.lines.")  # the modules that a warm start may import
+
+
+class UnportableError(Exception):
+    """A value means something only in this process."""
+
+
+def encode(value: object) -> tuple[bytes, list[bytes]]:
+    """JSON, in which each object is `{tag: content}`, and the distinct blobs that it refers to by position."""
+    blobs: dict[bytes, int] = {}
+
+    def walk(value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is list:
+            return [walk(item) for item in value]
+        if kind is bytes:
+            return {"bytes": blobs.setdefault(value, len(blobs))}
+        tag, content = _take_apart(value)
+        return {tag: walk(content)}
+
+    try:
+        return json.dumps(walk(value), separators=(",", ":")).encode(), list(blobs)
+    except (ValueError, RecursionError) as error:  # an int of thousands of digits, or a cycle
+        raise UnportableError(str(error)) from None
+
+
+def decode(text: bytes, blobs: Sequence[bytes]) -> Any:
+    builders = {**_BUILDERS, "bytes": blobs.__getitem__}
+
+    def build(tagged: dict[str, Any]) -> Any:
+        ((tag, content),) = tagged.items()
+        return builders[tag](content)
+
+    return json.loads(text, object_hook=build)
+
+
+def _take_apart(value: Any) -> tuple[str, Any]:
+    kind = type(value)
+    if kind in (tuple, set, frozenset):
+        return kind.__name__, list(value)
+    if kind is dict:
+        return "dict", [[key, item] for key, item in value.items()]
+    if kind is float:
+        return "float", struct.pack("d", value).hex()
+    if kind is complex:
+        return "complex", [value.real, value.imag]
+    if kind is torch.dtype:
+        return "dtype", str(value).removeprefix("torch.")
+    if kind is torch.Tensor:
+        return "tensor", _take_tensor_apart(value)
+    if not _is_record(kind):
+        raise UnportableError(f"it holds a {kind.__qualname__}")
+    if live := getattr(value, "live", None):
+        raise UnportableError(f"it refers to objects of this process: {', '.join(map(str, live))}")
+    if isinstance(value, enum.Enum):
+        fields = {"value": value.value}
+    elif isinstance(value, tuple):
+        fields = dict(zip(kind._fields, value))
+    else:
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return "record", [kind.__module__, kind.__qualname__, fields]
+
+
+def _is_record(kind: Any) -> bool:
+    if not f"{kind.__module__}.".startswith(RECORD_HOMES) or not kind.__qualname__.isidentifier():
+        return False
+    return dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum) or hasattr(kind, "_fields")
+
+
+def _build_record(module: str, name: str, fields: dict[str, Any]) -> Any:
+    if not f"{module}.".startswith(RECORD_HOMES) or not _is_record(
+        kind := getattr(importlib.import_module(module), name)
+    ):
+        raise ValueError(f"{module}.{name} is not one of the runtime's records")
+    return kind(**fields)
+
+
+def _take_tensor_apart(tensor: torch.Tensor) -> list[Any]:
+    is_odd = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    if is_odd or tensor.layout is not torch.strided or not tensor.is_cpu:
+        raise UnportableError("it holds a tensor that is not plain data on the CPU")
+    span = tensor.numel() and 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    if (length := span * tensor.element_size()) > LARGEST_TENSOR:
+        raise UnportableError(f"it holds a tensor of {length:,} bytes, and weights are never stored")
+    return [tensor.dtype, list(tensor.shape), list(tensor.stride()), ctypes.string_at(tensor.data_ptr(), length)]
+
+
+def _build_tensor(dtype: torch.dtype, sizes: list[int], strides: list[int], data: bytes) -> torch.Tensor:
+    # It outlives the call that loads it, so it takes on none of that call's modes.
+    with torch.inference_mode(False):
+        tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    if type(tensor) is not torch.Tensor or tensor.untyped_storage().nbytes() != len(data):
+        raise ValueError("a tensor's bytes do not fit its shape")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+    "float": lambda bits: struct.unpack("d", bytes.fromhex(bits))[0],
+    "complex": lambda parts: complex(*parts),
+    "dtype": lambda name: getattr(torch, name),
+    "tensor": lambda parts: _build_tensor(*parts),
+    "record": lambda parts: _build_record(*parts),
+}

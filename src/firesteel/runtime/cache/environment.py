@@ -1,0 +1,81 @@
+"""All that compiled code depends on besides the program, found without importing a compiler stage."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import sys
+from collections.abc import Mapping
+
+import torch
+
+from firesteel.version import VERSION
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
+MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+FEATURE_LINES = ("flags", "Features")
+# The features that code generation can use. The other flags tell of the kernel and the hypervisor, which differ
+# between machines that run the same code.
+FEATURE_PREFIXES = (
+    "sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "adx", "popcnt", "movbe", "gfni", "vaes", "vpclmul",
+    "apx", "asimd", "sve", "fp", "bf16", "i8mm", "atomics", "lrcpc", "fcma", "frint",
+)  # fmt: skip
+
+
+def fingerprint() -> dict[str, str]:
+    """By the name under which a miss reports each part."""
+    return {**_fixed_parts(), "FIRESTEEL_CPU": os.environ.get("FIRESTEEL_CPU", "")}
+
+
+def differences(theirs: Mapping[str, str]) -> str:
+    """Reads as `torch was 2.11.0 and is 2.13.0`."""
+    found = []
+    for part, now in fingerprint().items():
+        before = str(theirs.get(part, ""))
+        if before != now and part == "CPU features":
+            found.append(f"{part} differ in {' '.join(sorted(set(before.split()) ^ set(now.split())))}")
+        elif before != now:
+            found.append(f"{part} was {before or 'unset'} and is {now or 'unset'}")
+    return "; ".join(found)
+
+
+@functools.cache
+def _fixed_parts() -> dict[str, str]:
+    cpu = _first_processor()
+    features = " ".join(cpu.get(line, "") for line in FEATURE_LINES).split()
+    return {
+        "firesteel": f"{VERSION} ({_source_digest()})",
+        "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
+        "Python": f"{platform.python_version()}{getattr(sys, 'abiflags', '')} on {sys.platform}",
+        "CPU": " ".join([platform.machine(), *(cpu[line] for line in MODEL_LINES if line in cpu)]),
+        "CPU features": " ".join(sorted(name for name in features if name.startswith(FEATURE_PREFIXES))),
+    }
+
+
+def _source_digest() -> str:
+    """Of the content, since copying an installation changes its dates."""
+    digest = hashlib.sha256()
+    for folder, subfolders, names in os.walk(PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(name.encode() + file.read())
+    return digest.hexdigest()[:12]
+
+
+def _first_processor() -> dict[str, str]:
+    fields = {}
+    try:
+        with open("/proc/cpuinfo") as file:
+            for line in file:
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:  # nothing tells this machine from another of its architecture, but for its name
+        return {"model": f"{platform.node()} {torch.backends.cpu.get_cpu_capability()}"}
+    return fields

@@ -1,0 +1,150 @@
+"""The cache's folder: where it is, who may write to it, and how large it grows.
+
+    <folder>/entries/<kind>-<key>/<environment>-<variant>.entry
+    <folder>/entries/tally      the sizes written since the last count, so that a write need not list every entry
+
+No lock is taken. A file appears whole, by a rename, and any process may remove any file at any time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from firesteel.errors import FiresteelWarning, OptionError, environment_flag
+
+ENTRY, PARTIAL = ".entry", ".partial"
+DEFAULT_CAP = "2G"
+KEPT_FRACTION = 0.8  # of the cap, after an eviction, so that the next write does not start another
+ABANDONED_AFTER = 3600  # seconds, for the partial file of a writer that was killed
+
+_warned: set[str] = set()
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+def location() -> Path:
+    if named := os.environ.get("FIRESTEEL_CACHE_DIR"):
+        return Path(os.path.expanduser(named)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "firesteel").absolute()
+
+
+def size_cap() -> int:
+    text = os.environ.get("FIRESTEEL_CACHE_SIZE") or DEFAULT_CAP
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())):
+        raise OptionError(f"FIRESTEEL_CACHE_SIZE must be a size such as 500M or 2G, not {text!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Entries hold code, so whoever can write one can run anything as us. Root can do that anyway."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def refusal() -> str | None:
+    """Why the cache is not used, if it is not."""
+    if environment_flag("FIRESTEEL_NO_CACHE"):
+        return "FIRESTEEL_NO_CACHE is set"
+    for path in (location(), location() / "entries"):
+        with contextlib.suppress(OSError):  # the first write makes it
+            if not is_private(path.stat()):
+                reason = f"another user can write to {path}, and it would hold code that this process runs"
+                warn_once(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
+                return reason
+    return None
+
+
+def warn_once(text: str) -> None:
+    if text not in _warned:
+        _warned.add(text)
+        warnings.warn(text, FiresteelWarning, stacklevel=2)
+
+
+def entries() -> Path:
+    return location() / "entries"
+
+
+def write(path: Path, content: bytes) -> None:
+    """Put a file in place, whole or not at all. After a power cut it may be torn, which its checksum shows."""
+    for folder in (location(), entries(), path.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = path.with_name(f"{os.urandom(8).hex()}{PARTIAL}")
+    try:
+        with open(partial, "xb", opener=_open_privately) as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        remove(partial)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def files_in(folder: Path, suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
+    """The most recently used first."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for item in listing:
+            with contextlib.suppress(OSError):
+                if item.name.endswith(suffix) and item.is_file(follow_symlinks=False):
+                    found.append(File(item.stat().st_mtime, item.stat().st_size, Path(item.path)))
+    return sorted(found, reverse=True)
+
+
+def all_files(suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
+    return sorted((file for folder in _key_folders() for file in files_in(folder, suffix)), reverse=True)
+
+
+def _key_folders() -> list[Path]:
+    try:
+        return [Path(item.path) for item in os.scandir(entries()) if item.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+
+
+def account_for(size: int) -> None:
+    """Note a write, and evict the entries that were used longest ago if the cap may have been passed."""
+    tally, cap = entries() / "tally", size_cap()
+    with contextlib.suppress(OSError, ValueError):  # a tally that is missing or damaged is counted anew
+        if sum(map(int, tally.read_bytes().split())) + size <= cap:
+            with open(tally, "ab", opener=_open_privately) as file:
+                file.write(b"%d\n" % size)
+            return
+    files = all_files()
+    total = sum(file.size for file in files)
+    if total > cap:
+        while total > cap * (KEPT_FRACTION if len(files) > 1 else 1):
+            total -= files[-1].size
+            remove(files.pop().path)
+    _sweep([file for file in all_files(PARTIAL) if file.used < time.time() - ABANDONED_AFTER])
+    write(tally, b"%d\n" % total)
+
+
+def clear() -> None:
+    """Remove our own files and nothing else, whatever folder the user named."""
+    _sweep(all_files((ENTRY, PARTIAL)))
+    remove(entries() / "tally")
+
+
+def _sweep(files: list[File]) -> None:
+    for file in files:
+        remove(file.path)
+    for folder in _key_folders():
+        with contextlib.suppress(OSError):  # it is not empty
+            folder.rmdir()

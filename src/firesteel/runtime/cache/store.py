@@ -1,0 +1,155 @@
+"""Entries: one value each, filed under a kind, a key and a variant, and valid in one environment.
+
+An entry is a checksum, a line of JSON that says what it is, then the value's JSON and its blobs. The checksum covers
+the entry's own name too, so that a file in the wrong place is as damaged as a torn one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from firesteel.errors import OptionError
+from firesteel.report.counters import count
+from firesteel.report.logs import log
+from firesteel.runtime.cache import codec, environment, folder
+
+MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def enabled() -> bool:
+    return folder.refusal() is None
+
+
+def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "") -> bool:
+    """Store a plain value (see `codec`) in place of that variant's last one. Gives whether it was stored.
+
+    `kind` is an identifier, and `key` and `variant` are any text. `label` names the entry in the log.
+    """
+    if not enabled():
+        return False
+    path = _path(kind, key, variant)
+    try:
+        text, blobs = codec.encode(value)
+        lengths = [len(part) for part in (text, *blobs)]
+        header = {"environment": environment.fingerprint(), "variant": variant, "lengths": lengths}
+        body = b"".join([json.dumps(header).encode(), b"\n", text, *blobs])
+        size = CHECKSUM_BYTES + len(body)
+        if size > folder.size_cap():
+            raise codec.UnportableError("it is larger than FIRESTEEL_CACHE_SIZE")
+        _write(path, _checksum(path, body) + body)
+    except (codec.UnportableError, OSError) as error:
+        reason = str(error)
+        count("cache_not_stored")
+        log("cache", lambda: f"not stored: {_title(kind, key, label)}, since {reason}")
+        return False
+    count("cache_writes")
+    log("cache", lambda: f"stored: {_title(kind, key, label)}, {size:,} bytes")
+    return True
+
+
+def get(kind: str, key: str, variant: str = "", *, label: str = "") -> Any:
+    """The value that was stored, or None."""
+    if not enabled():
+        return None
+    path, title = _path(kind, key, variant), _title(kind, key, label)
+    if (entry := _read(path, title)) is None:
+        log("cache", lambda: f"miss: {title}, since {_why_missing(path.parent)}")
+        return None
+    log("cache", lambda: f"found: {title}")
+    return entry[1]
+
+
+def variants(kind: str, key: str, *, label: str = "") -> Iterator[tuple[str, Any]]:
+    """Each variant of a key with its value, the most recently used first. Each is read only when it is reached."""
+    if not enabled():
+        return
+    home, title, found = _path(kind, key, "").parent, _title(kind, key, label), False
+    ours = _environment_digest()
+    for file in folder.files_in(home):
+        if file.path.name.startswith(ours) and (entry := _read(file.path, title)) is not None:
+            found = True
+            yield entry
+    if not found:
+        log("cache", lambda: f"miss: {title}, since {_why_missing(home)}")
+
+
+def discard(kind: str, key: str, variant: str = "") -> None:
+    if enabled():
+        folder.remove(_path(kind, key, variant))
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        folder.write(path, content)
+    except FileNotFoundError:  # another process has just swept the empty folder away
+        folder.write(path, content)
+    for file in folder.files_in(path.parent)[MOST_VARIANTS:]:
+        folder.remove(file.path)
+    with contextlib.suppress(OSError):
+        folder.account_for(len(content))
+
+
+def _read(path: Path, title: str) -> tuple[str, Any] | None:
+    try:
+        header, parts = _unpack(path)
+        entry = header["variant"], codec.decode(parts[0], parts[1:])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Exception as error:
+        reason = str(error)
+        count("cache_unreadable")
+        log("cache", lambda: f"unreadable: {title}, since {reason}")
+        return None
+    with contextlib.suppress(OSError):  # the folder may be read-only
+        os.utime(path)
+    return entry
+
+
+def _unpack(path: Path) -> tuple[dict[str, Any], list[bytes]]:
+    with open(path, "rb") as file:
+        if not folder.is_private(os.fstat(file.fileno())):
+            raise PermissionError("another user can write to its file")
+        checksum, body = file.read(CHECKSUM_BYTES), file.read()
+    if checksum != _checksum(path, body):
+        raise ValueError("its file is damaged")
+    stream = io.BytesIO(body)
+    header = json.loads(stream.readline())
+    return header, [stream.read(length) for length in header["lengths"]]
+
+
+def _why_missing(home: Path) -> str:
+    for file in folder.files_in(home):
+        with contextlib.suppress(Exception):  # another version may have another format
+            if changes := environment.differences(_unpack(file.path)[0]["environment"]):
+                return changes
+    return "there is no such entry"
+
+
+def _path(kind: str, key: str, variant: str) -> Path:
+    if not kind.isidentifier():
+        raise OptionError(f"the kind of a cache entry must be an identifier, not {kind!r}")
+    return folder.entries() / f"{kind}-{_digest(key)}" / f"{_environment_digest()}-{_digest(variant)}{folder.ENTRY}"
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + body).digest()
+
+
+def _environment_digest() -> str:
+    return _digest(repr(environment.fingerprint()))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _title(kind: str, key: str, label: str) -> str:
+    return f"{kind} {label or _digest(key)[:12]}"
