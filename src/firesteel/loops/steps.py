@@ -47,7 +47,7 @@ class Steps:
                 steps.append(self.contract(event, None))
             elif event.contraction is not None:
                 steps.append(self.contract(event.contraction, self.launch(event, event.effects)))
-            elif event.position <= self.last_failure and (place := self.input_written_by(event)):
+            elif event.position <= self.last_failure and (place := self.input_written_by(event)) is not None:
                 steps += self.undoable(event, place)
             else:
                 steps.append(self.launch(event, event.effects))
