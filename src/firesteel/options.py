@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from firesteel.errors import OptionError
 
 BACKENDS = ("firesteel", "eager")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+VERIFY = ("first", "always", "passes", "never")
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +25,14 @@ class Options:
     backend: str | Callable[..., Any] | None = None
     mode: str = "default"
     recompile_limit: int = 8
+    freeze: bool = False
+    dtype: torch.dtype | None = None
+    passes: tuple[Callable[..., Any], ...] = ()
+    verify: str = "first"
+    rtol: float | None = None  # of verification; None suits the dtype
+    atol: float | None = None
+    debug_dir: str | None = None  # where reproducers go; None is `debug` in the cache's folder
+    save_tensors: bool = False  # whether a reproducer holds the user's values
 
     def __post_init__(self) -> None:
         _check_one_of("fullgraph", self.fullgraph, (False, True))
@@ -28,6 +42,25 @@ class Options:
             _check_one_of("backend", self.backend, (None, *BACKENDS), ", or a function of (graph_module, inputs)")
         if type(self.recompile_limit) is not int or self.recompile_limit < 1:
             raise OptionError(f"recompile_limit must be a positive int, not {self.recompile_limit!r}")
+        _check_one_of("freeze", self.freeze, (False, True))
+        _check_one_of("dtype", self.dtype, (None, *DTYPES))
+        _check_one_of("verify", self.verify, VERIFY)
+        _check_one_of("save_tensors", self.save_tensors, (False, True))
+        check_tolerances(self.rtol, self.atol)
+        if not isinstance(self.passes, (list, tuple)) or not all(map(callable, self.passes)):
+            raise OptionError(f"passes must be a list of functions from GraphModule to GraphModule: {self.passes!r}")
+        if not isinstance(self.debug_dir, (str, os.PathLike, type(None))):
+            raise OptionError(f"debug_dir must be a path, not {self.debug_dir!r}")
+        object.__setattr__(self, "passes", tuple(self.passes))
+        object.__setattr__(self, "debug_dir", self.debug_dir and os.fspath(self.debug_dir))
+        if callable(self.backend) and (self.freeze or self.dtype or self.passes):
+            raise OptionError(f"freeze, dtype and passes need firesteel's own back end, not {self.backend!r}")
+
+
+def check_tolerances(rtol: object, atol: object) -> None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, (int, float)) and 0 <= value < math.inf):
+            raise OptionError(f"{name} must be a finite number that is not negative, not {value!r}")
 
 
 def _check_one_of(name: str, value: object, valid: tuple[object, ...], or_else: str = "") -> None:

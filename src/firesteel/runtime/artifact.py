@@ -43,4 +43,6 @@ class CompiledGraph:
     run: Run
     artifact: Artifact | None = None  # loads to `run`
     written: frozenset[int] = frozenset()  # positions of the inputs that it writes
-    trial: Run | None = None  # serves the first call in place of `run`, and may replace `run`
+    trial: Run | None = None  # serves calls in place of `run` until it sets this to None, and may replace `run`
+    frozen: frozenset[int] = frozenset()  # positions of the inputs whose values were compiled in
+    changed: Callable[[], None] = lambda: None  # to be called when `artifact` changes after the first call
