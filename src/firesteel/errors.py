@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
+import traceback
 import warnings
+
+from firesteel.lines import is_own
 
 
 class FiresteelError(Exception):
@@ -16,6 +20,10 @@ class GraphBreakError(FiresteelError):
 
 class RecompileLimitError(FiresteelError):
     """Under `fullgraph=True`, a function needed more variants than `recompile_limit` allows."""
+
+
+class RecompileRefusedError(RecompileLimitError, RuntimeError):
+    """Under the stance "fail_on_recompile", a call needed compiling. torch raises a RuntimeError there."""
 
 
 class MismatchError(FiresteelError):
@@ -46,4 +54,27 @@ def report_fault(error: FiresteelError) -> None:
     """Raise `error` under FIRESTEEL_STRICT=1. Otherwise warn, and the caller goes on eagerly."""
     if environment_flag("FIRESTEEL_STRICT"):
         raise error
-    warnings.warn(f"{error}\nThis code runs eagerly instead.", FiresteelWarning, stacklevel=2)
+    text = f"{error}\nThis code runs eagerly instead."
+    if error.__cause__ is not None and environment_flag("FIRESTEEL_VERBOSE"):
+        text += "\n" + "".join(traceback.format_exception(error.__cause__))
+    elif error.__cause__ is not None:
+        text += " FIRESTEEL_VERBOSE=1 shows where the compiler failed."
+    warn(text)
+
+
+def warn(text: str) -> None:
+    """Warn from the user's line: the innermost one that is neither ours nor torch's."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and (is_own(frame.f_code) or frame.f_globals.get("__name__", "").startswith("torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, FiresteelWarning, stacklevel=level)
+
+
+def drop_own_frames(error: FiresteelError) -> None:
+    """Call this just before a bare `raise` to the user. The message holds the user's stack, and ours is noise.
+
+    A CompilerError keeps its cause: it is raised only to those who ask to see the compiler's faults.
+    """
+    if not environment_flag("FIRESTEEL_VERBOSE"):
+        error.__traceback__ = None
+        error.__suppress_context__ = True

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_MODULE_CALL = os.path.join("torch", "nn", "modules", "module.py")
 
 
 def is_own(code: CodeType) -> bool:
@@ -32,9 +33,9 @@ Stack = tuple[UserLine, ...]  # outermost call first
 
 
 def format_stack(stack: Stack) -> str:
-    """Lay a stack out as a traceback does, with the source of each line."""
+    """Lay a stack out as a traceback does, with the source of each line, and without the plumbing of module calls."""
     rows = []
-    for line in stack:
+    for line in [*(line for line in stack[:-1] if not line.file.endswith(_MODULE_CALL)), *stack[-1:]]:
         rows.append(f'  File "{line.file}", line {line.number}, in {line.function}')
         if text := linecache.getline(line.file, line.number).strip():
             rows.append(f"    {text}")

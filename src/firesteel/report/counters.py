@@ -12,10 +12,12 @@ from collections import Counter, defaultdict
 from contextlib import AbstractContextManager
 
 from firesteel.errors import OptionError
+from firesteel.report.journal import Span, journals
 from firesteel.report.logs import log
 
 counts: Counter[str] = Counter()
 durations: defaultdict[str, list[float]] = defaultdict(list)
+running: list[str] = []  # phases, outermost first
 
 
 def count(event: str, times: int = 1) -> None:
@@ -31,11 +33,15 @@ class timed(AbstractContextManager[None]):
 
     def __enter__(self) -> None:
         self.logger.debug("%s starts", self.phase)
+        running.append(self.phase)
         self.start = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         seconds = time.perf_counter() - self.start
+        running.remove(self.phase)
         durations[self.phase].append(seconds)
+        for journal in journals:
+            journal.spans.append(Span(self.phase, self.start, seconds, len(running)))
         self.logger.info("%s took %.1f ms", self.phase, seconds * 1e3)
 
 

@@ -92,6 +92,10 @@ def needs_compiling() -> bool:
     return any(enabled(name) for name, artifact in _artifacts.items() if artifact.made_by_compiling)
 
 
+def any_asked_for() -> bool:
+    return bool(_undo)
+
+
 @contextmanager
 def compiling(frame: int, version: int) -> Iterator[None]:
     """Mark the records made meanwhile as `[frame/version]`."""

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
-RECORD_HOMES = ("firesteel.runtime.", "firesteel.lines.")  # the modules that a warm start may import
+RECORD_HOMES = ("firesteel.runtime.", "firesteel.lines.", "firesteel.report.journal.")  # a warm start imports these
 
 
 class UnportableError(Exception):

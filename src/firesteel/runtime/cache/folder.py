@@ -13,11 +13,10 @@ import os
 import re
 import stat
 import time
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from firesteel.errors import FiresteelWarning, OptionError, environment_flag
+from firesteel.errors import OptionError, environment_flag, warn
 
 ENTRY, PARTIAL = ".entry", ".partial"
 DEFAULT_CAP = "2G"
@@ -67,7 +66,7 @@ def refusal() -> str | None:
 def warn_once(text: str) -> None:
     if text not in _warned:
         _warned.add(text)
-        warnings.warn(text, FiresteelWarning, stacklevel=2)
+        warn(text)
 
 
 def entries() -> Path:

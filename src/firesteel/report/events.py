@@ -1,0 +1,147 @@
+"""What capture and dispatch tell the world. Each event goes to the counters, the logs and any open journal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from firesteel.errors import warn
+from firesteel.lines import Stack
+from firesteel.report import guards, logs, printing, progress
+from firesteel.report.counters import count
+from firesteel.report.journal import Break, Compilation, Fallback, Graph, Journal, Recompile, journals
+from firesteel.report.logs import log
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from firesteel.runtime.segment import Place, Segment
+
+__all__ = ["Break", "journals"]
+
+_frames: dict[tuple[Any, ...], int] = {}
+_running: list[str] = []  # the functions that are being compiled; one thread compiles at a time
+_profiles: dict[str, Any] = {}  # by the path that each is written to
+
+
+@contextlib.contextmanager
+def recording(journal: Journal) -> Iterator[None]:
+    """Add to `journal` what happens meanwhile, on any thread. Nothing is taken from the disk cache."""
+    with logs.captured("perf_hints") as hints:
+        journals.append(journal)
+        try:
+            yield
+        finally:
+            journals.remove(journal)
+            known = {*journal.hints, *map(str, journal.fallbacks)}
+            journal.hints += [hint for hint in dict.fromkeys(hints) if hint not in known]
+
+
+@contextlib.contextmanager
+def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]:
+    """Around the making or loading of one segment, which starts at `chain` and follows `version` others there."""
+    key = (name, *((place.code.co_filename, place.code.co_firstlineno, place.index) for place in chain))
+    frame, start = _frames.setdefault(key, len(_frames)), time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logs.compiling(frame, version))
+        if not _running:
+            stack.enter_context(progress.shown(name))
+            stack.enter_context(_profiled())
+        _running.append(name)
+        stack.callback(_running.pop)
+        yield
+    for journal in journals:
+        journal.compilations.append(Compilation(name, frame, version, start, time.perf_counter() - start))
+
+
+@contextlib.contextmanager
+def _profiled() -> Iterator[None]:
+    """FIRESTEEL_PROFILE names a file, which holds the profile of all compilations so far."""
+    if not (path := os.environ.get("FIRESTEEL_PROFILE")):
+        yield
+        return
+    import cProfile
+
+    profile = _profiles.setdefault(path, cProfile.Profile())
+    with contextlib.suppress(ValueError):  # the program is under a profiler already
+        profile.enable()
+    try:
+        yield
+    finally:
+        profile.disable()
+        try:
+            profile.dump_stats(path)
+        except OSError as error:
+            warn(f"FIRESTEEL_PROFILE names {path!r}, which cannot be written: {error.strerror}")
+
+
+def graph_captured(module: fx.GraphModule) -> None:
+    count("graphs")
+    log("graph", lambda: printing.table(module.graph))
+    log("graph_code", lambda: printing.code(module))
+    log("graph_sizes", lambda: printing.sizes(module.graph))
+    if logs.enabled("sym_node") and (arithmetic := printing.symbolic_numbers(module.graph)):
+        log("sym_node", lambda: arithmetic)
+    if journals:
+        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+        lines = tuple(dict.fromkeys(line for node in calls for line in node.meta.get("stack", ())))
+        graph = Graph(_running[-1] if _running else "", len(calls), printing.code(module), lines)
+        for journal in journals:
+            journal.graphs.append(graph)
+
+
+def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[str]) -> None:
+    """`original` is the user's code in which the segment starts, and `writes` are the statements that it replays."""
+    count("segments")
+    log("guards", lambda: guards.listing(segment.guards.values(), verbose=False))
+    log("verbose_guards", lambda: guards.listing(segment.guards.values(), verbose=True))
+    log("bytecode", lambda: printing.replacement(original, segment.source))
+    if logs.enabled("side_effects") and (text := "\n".join(writes)):
+        log("side_effects", lambda: f"Replayed after the graph:\n{text}")
+
+
+def break_found(found: Break) -> None:
+    """Once for each break of a compiled function."""
+    count("graph_breaks")
+    log("graph_breaks", lambda: str(found))
+    for journal in journals:
+        journal.breaks[found] += 0
+
+
+def break_taken(taken: Break) -> None:
+    """Each time that a call passes through a break. The caller tests `journals` first, to keep calls cheap."""
+    for journal in journals:
+        journal.breaks[taken] += 1
+
+
+def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...]) -> None:
+    """`misses` are the variants that were tried on `inputs`, newest first, each with the line of its failed guard."""
+    count("recompiles")
+    if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
+        return
+    failures = [guards.failure(segment, line, inputs) for segment, line in misses]
+    if not failures:
+        return
+    log("recompiles", lambda: f"Recompiling {name}, because this guard failed: {failures[0]}")
+    each = [f"Variant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures)]
+    log(
+        "recompiles_verbose", lambda: "\n".join([f"Recompiling {name}, because a guard failed in each variant.", *each])
+    )
+    for journal in journals:
+        journal.recompiles.append(Recompile(name, failures[0]))
+
+
+def left_to_aten(operator: str, reason: str, stack: Stack) -> None:
+    count("aten_fallbacks")
+    fallback = Fallback(operator, reason, stack)
+    log("perf_hints", lambda: str(fallback))
+    for journal in journals:
+        journal.fallbacks[fallback] += 1
+
+
+def clear() -> None:
+    _frames.clear()

@@ -1,0 +1,94 @@
+"""What the compiler did during some stretch of a program, as data. `explain` and the HTML report read it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from firesteel.lines import Stack, UserLine, format_stack
+
+
+class Break(NamedTuple):
+    reason: str
+    hint: str
+    stack: Stack
+
+    def __str__(self) -> str:
+        hint = f"Hint: {self.hint}" if self.hint else ""
+        return "\n".join(filter(None, [f"Graph break: {self.reason}.", format_stack(self.stack), hint]))
+
+
+class FailedGuard(NamedTuple):
+    """`old` and `new` are the values of `subject`, as text, or empty where they cannot be told."""
+
+    guard: str
+    subject: str
+    old: str
+    new: str
+    stack: Stack  # of the line that made the assumption
+
+    @property
+    def change(self) -> str:
+        if not self.new:
+            return ""
+        return f"{self.subject} was {self.old} and is now {self.new}" if self.old else f"{self.subject} is {self.new}"
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [self.guard, self.change and f"  {self.change}", format_stack(self.stack[-1:])]))
+
+
+class Recompile(NamedTuple):
+    function: str
+    failed: FailedGuard
+
+
+class Graph(NamedTuple):
+    function: str
+    operations: int
+    code: str
+    lines: tuple[UserLine, ...]  # every line on the way to one of its operations
+
+
+class Fallback(NamedTuple):
+    """An operator that runs in ATen, between runs of generated kernels."""
+
+    operator: str
+    reason: str
+    stack: Stack
+
+    def __str__(self) -> str:
+        place = f"  # {self.stack[-1]}" if self.stack else ""
+        return f"{self.operator} is left to ATen: {self.reason}{place}"
+
+
+class Span(NamedTuple):
+    """One run of a phase, by `time.perf_counter`."""
+
+    phase: str
+    start: float
+    seconds: float
+    depth: int  # how many phases it ran inside
+
+
+class Compilation(NamedTuple):
+    function: str
+    frame: int
+    version: int  # how many variants of that stretch there were before it
+    start: float
+    seconds: float
+
+
+@dataclass(eq=False)
+class Journal:
+    compilations: list[Compilation] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
+    breaks: Counter[Break] = field(default_factory=Counter)  # how often the program passed through each
+    recompiles: list[Recompile] = field(default_factory=list)
+    fallbacks: Counter[Fallback] = field(default_factory=Counter)
+    hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and warnings
+    spans: list[Span] = field(default_factory=list)
+    traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers
+
+
+journals: list[Journal] = []  # those that are being kept now; nearly always none

@@ -1,0 +1,55 @@
+"""One line on a terminal, while a long compilation runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TextIO
+
+from firesteel.report import counters, logs
+
+QUIET_SECONDS = 3.0
+REDRAW_SECONDS = 0.2
+ERASE = "\r\x1b[K"
+
+
+@contextlib.contextmanager
+def shown(name: str) -> Iterator[None]:
+    if not _is_ours_to_draw_on(sys.stderr):
+        yield
+        return
+    done = threading.Event()
+    drawer = threading.Thread(target=_draw, args=(sys.stderr, name, done), name="firesteel progress", daemon=True)
+    drawer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        drawer.join()
+
+
+def _is_ours_to_draw_on(stream: TextIO) -> bool:
+    """Not where logs or another rank write to it, since the line would be mixed into theirs."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        is_alone = not logs.any_asked_for() and os.environ.get("LOCAL_RANK", "0") == "0"
+        return stream.isatty() and os.environ.get("TERM") != "dumb" and is_alone
+    return False
+
+
+def _draw(stream: TextIO, name: str, done: threading.Event) -> None:
+    start = time.perf_counter()
+    if done.wait(QUIET_SECONDS):
+        return
+    with contextlib.suppress(OSError, ValueError):
+        while not done.is_set():
+            phase = "".join(f": {phase}" for phase in counters.running[-1:])
+            text = f"firesteel is compiling {name}{phase} ({time.perf_counter() - start:.0f} s)"
+            text = text if text.isprintable() else ascii(text)
+            print(ERASE + text[: shutil.get_terminal_size().columns - 1], end="", file=stream, flush=True)
+            done.wait(REDRAW_SECONDS)
+        print(ERASE, end="", file=stream, flush=True)

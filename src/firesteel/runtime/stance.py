@@ -1,0 +1,69 @@
+"""The stance: whether calls use compiled code, and whether they may compile more. It holds for the whole process."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+from firesteel.errors import OptionError, RecompileRefusedError
+
+STANCES = (
+    "default",
+    "force_eager",
+    "eager_on_recompile",
+    "fail_on_recompile",
+    "eager_then_compile",
+    "aot_eager_then_compile",
+)
+
+current = "default"
+forces_eager = False  # read on every call
+_called_once: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class set_stance(contextlib.ContextDecorator):
+    """Change how all compiled functions behave. As torch's, it is a call, a context manager or a decorator.
+
+    Guards are always checked and the back end stays, whatever the other arguments of torch's say.
+    """
+
+    def __init__(
+        self, stance: str = "default", *, skip_guard_eval_unsafe: bool = False, force_backend: object = None
+    ) -> None:
+        if stance not in STANCES:
+            raise OptionError(f"Unknown stance {stance!r}. The valid ones are {', '.join(map(repr, STANCES))}.")
+        self._stance, self._before, self._is_entered = stance, [_take(stance)], True
+
+    def __call__(self, function: Any) -> Any:
+        self.__exit__()
+        return super().__call__(function)
+
+    def __enter__(self) -> None:
+        if not self._is_entered:
+            self._before.append(_take(self._stance))
+        self._is_entered = False
+
+    def __exit__(self, *_: object) -> None:
+        self._is_entered = False
+        if self._before:
+            _take(self._before.pop())
+
+
+def _take(stance: str) -> str:
+    global current, forces_eager
+    before, current, forces_eager = current, stance, stance == "force_eager"
+    return before
+
+
+def allows_compiling(dispatcher: Any, failed: object) -> bool:
+    """Asked when no segment applies. `failed` is the guard that failed, if there was a segment to try."""
+    if current == "fail_on_recompile":
+        cause = "it has not been compiled yet" if failed is None else f"this guard failed: {failed}"
+        raise RecompileRefusedError(
+            f"The stance is 'fail_on_recompile', and {dispatcher.name} needs compiling: {cause}"
+        )
+    if current.endswith("eager_then_compile") and dispatcher not in _called_once:
+        _called_once.add(dispatcher)
+        return False
+    return current not in ("eager_on_recompile", "force_eager")
