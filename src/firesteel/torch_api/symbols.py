@@ -79,6 +79,21 @@ class Shapes:
         with self.active(symbolic=True):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
+    def blank(self, fake: torch.Tensor) -> torch.Tensor:
+        """A meta tensor with the fake's geometry, which later changes to the fake leave alone."""
+        with torch.no_grad(), fake_tensor.in_kernel_invocation_manager(self.mode):
+            return torch.ops.aten.alias.default(fake).detach()  # type: ignore[no-any-return]
+
+    def from_blank(self, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
+        # Below this key, the new tensor gets a version counter of its own.
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return fake_tensor.FakeTensor(self.mode, meta, device)
+
+    def device_of(self, fake: Any) -> torch.device:
+        """As `fake.device`, without a trip through the dispatcher."""
+        device: torch.device = fake.fake_device
+        return device
+
     @contextmanager
     def active(self, *, symbolic: bool) -> Iterator[None]:
         with self.mode, self.env.ignore_fresh_unbacked_symbols():

@@ -71,8 +71,9 @@ def has_symbolic_geometry(fake: torch.Tensor) -> bool:
     return bool(fake._has_symbolic_sizes_strides)
 
 
-def shares_storage(fake: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(fake.untyped_storage()._cdata == other.untyped_storage()._cdata)
+def storage_of(fake: torch.Tensor) -> int:
+    """Equal for tensors that share memory, while any of them lives."""
+    return int(_C._storage_address(fake))
 
 
 def expression(scalar: Any) -> Any:

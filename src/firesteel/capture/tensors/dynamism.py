@@ -1,13 +1,15 @@
-"""Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw."""
+"""Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw.
+
+That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
@@ -22,55 +24,63 @@ if TYPE_CHECKING:
 FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
 _NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
+_IN_A_RECORD = re.compile(r"(?<!^args)\[\d+\][.\[]")  # `layers[3].keys`, `past[3][0]`
 
 
-@dataclass
-class SeenTensor:
-    shapes: list[tuple[int, ...]] = field(default_factory=list)  # distinct, oldest first
-    strides: set[tuple[int, int]] = field(default_factory=set)  # (dimension, stride) that no size explained
-    marked: set[int] = field(default_factory=set)
+class SeenTensor(TypedDict):
+    shapes: list[list[int]]  # distinct, oldest first
+    strides: list[list[int]]  # [dimension, stride] that no size explained
+    dynamic: list[int]  # dimensions that were marked, or guessed, to change
 
 
 class Dynamism:
     def __init__(self, plan: Plan) -> None:
         self.history, self.choice = plan.history, plan.options.dynamic
         self.pinned: set[str] = plan.notes.setdefault("static", set())  # sources that some operator needs static
+        self._changing: list[int] = self.history.setdefault("changing sizes", [])
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
         """The dimensions that get a symbol, with the bounds of each."""
-        shape, seen, marks = tuple(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
-        _check_ranges(shape, marks, source)
-        if shape not in seen.shapes:
-            seen.shapes.append(shape)
-        seen.marked.update(marks)
-        dynamic = set(seen.marked)
+        shape, seen, marks = list(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
+        _check_ranges(tuple(shape), marks, source)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if self.choice and not is_parameter and "'_buffers'" not in source.text:
+        is_weight = is_parameter or "'_buffers'" in source.text
+        if not seen["shapes"] and not is_weight and self.choice is None and _IN_A_RECORD.search(source.text):
+            # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
+            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
+        _include(seen["shapes"], shape)
+        _include(seen["dynamic"], *marks)
+        dynamic = set(seen["dynamic"])
+        if self.choice and not is_weight:
             dynamic.update(range(len(shape)))
-        elif self.choice is not False and len(seen.shapes) > (PARAMETER_SHAPES if is_parameter else 1):
-            dynamic.update(dim for dim, sizes in enumerate(zip(*seen.shapes)) if len(set(sizes)) > 1)
+        elif self.choice is not False and len(seen["shapes"]) > (PARAMETER_SHAPES if is_parameter else 1):
+            for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
+                if len(set(sizes)) > 1:
+                    dynamic.add(dim)
+                    _include(self._changing, *(size for size in sizes if size > 1))
         if not dynamic or source.text in self.pinned:
             return {}
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
         return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
 
     def family(self, tensor: torch.Tensor, source: Source) -> Hashable | None:
-        """A key that is equal for the inputs that are to share their symbols."""
-        shapes = self._seen(tensor, source).shapes
-        return tuple(shapes) if len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY else None
+        """A key that is equal for the inputs that are to share their symbols, until they are seen to differ."""
+        shapes = tuple(map(tuple, self._seen(tensor, source)["shapes"]))
+        many = len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY
+        return shapes if many or _IN_A_RECORD.search(source.text) else None
 
     def stride_varies(self, tensor: torch.Tensor, source: Source, dim: int, *, sizes_vary: bool) -> bool:
         """Whether a stride that is no product of sizes gets a symbol."""
         seen = self._seen(tensor, source)
-        seen.strides.add((dim, tensor.stride(dim)))
+        _include(seen["strides"], [dim, tensor.stride(dim)])
         if source.text in self.pinned:
             return False
-        changed = sum(each == dim for each, _ in seen.strides) > 1
-        return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen.shapes) == 1)
+        changed = sum(each == dim for each, _ in seen["strides"]) > 1
+        return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
 
     def number_varies(self, number: float, source: Source) -> bool:
-        seen = self.history.setdefault(f"{type(number).__name__} {source.text}", set())
-        seen.add(repr(number))
+        seen = self.history.setdefault(f"{type(number).__name__} {source.text}", [])
+        _include(seen, repr(number))
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
@@ -82,12 +92,19 @@ class Dynamism:
 
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
         key = f"{tensor.dim()}-d {source.text}"
-        seen: SeenTensor = self.history.get(key) or self.history.setdefault(key, SeenTensor())
+        seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[]))
         return seen
 
     @cached_property
     def _first_shapes(self) -> Counter[tuple[int, ...]]:
-        return Counter(seen.shapes[0] for seen in self.history.values() if type(seen) is SeenTensor and seen.shapes)
+        tensors = (seen for key, seen in self.history.items() if re.match(r"\d+-d ", key))
+        return Counter(tuple(seen["shapes"][0]) for seen in tensors if seen["shapes"])
+
+
+def _include(items: list[Any], *new: Any) -> None:
+    for item in new:
+        if item not in items:
+            items.append(item)
 
 
 def _check_ranges(shape: tuple[int, ...], marks: dict[int, Range], source: Source) -> None:

@@ -13,6 +13,7 @@ import torch
 from firesteel.capture.sources import Guard, Source, display, literal
 from firesteel.capture.stops import GraphBreak, Restart
 from firesteel.capture.tensors.dynamism import Dynamism
+from firesteel.capture.tensors.memo import Memo
 from firesteel.capture.tensors.steps import Step, scalars_in
 from firesteel.capture.values import Known
 from firesteel.marks import Range
@@ -41,6 +42,7 @@ class Inputs:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer, self.world = tracer, tracer.world
         self.shapes = Shapes()
+        self.memo = Memo(self)
         self.dynamism = Dynamism(tracer.plan)
         self.all: dict[Step, Input] = {}
         self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
@@ -58,14 +60,18 @@ class Inputs:
                 self._refuse_exotic(value)
                 sizes = self._sizes(value)
                 given = Input(value.obj, value.source, value, sizes, self._strides(value, sizes))
-                step = self.tensors[id(value.obj)] = Step(None, (), {}, self.fake(given), self.tracer.stack())
+                step = self.tensors[id(value.obj)] = Step(None, (), {}, self._fake(given), self.tracer.stack())
             self.all[step] = given
         return step
 
-    def fake(self, given: Input) -> torch.Tensor:
+    def _fake(self, given: Input) -> torch.Tensor:
         real = given.real
+        metadata = (given.sizes, given.strides, real.dtype, real.device)
         with torch.inference_mode(False):
-            fake = self.shapes.tensor(given.sizes, given.strides, real.dtype, real.device)
+            if all(type(size) is int for size in given.sizes):
+                fake = self.shapes.tensor(*metadata)
+            else:
+                fake = self.memo.input(lambda: self.shapes.tensor(*metadata), *metadata)
             if real.requires_grad:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)

@@ -1,4 +1,4 @@
-"""Tensors that are made from Python data and NumPy arrays."""
+"""Tensors that are made from Python data and NumPy arrays, and torch's own plain values."""
 
 from __future__ import annotations
 
@@ -11,11 +11,25 @@ import torch
 from firesteel.capture.registry import models
 from firesteel.capture.stops import Commit, WillRaise
 from firesteel.capture.tensors.arguments import from_array, is_array
-from firesteel.capture.tensors.operators import record
+from firesteel.capture.tensors.operators import constant_arguments, record
 from firesteel.capture.values import Const, Value
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+
+
+def _describe(cls: type, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    if cls is torch.finfo and not (args or kwargs):
+        args = (Const(tracer.graph.state.initial(torch.get_default_dtype)),)
+    positional, named = constant_arguments(tracer, args, kwargs)
+    try:
+        return Const(cls(*positional, **named))
+    except (TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
+
+
+for _cls in (torch.finfo, torch.iinfo, torch.device):
+    models(_cls)(partial(_describe, _cls))
 
 
 @models(torch.from_numpy)

@@ -152,14 +152,6 @@ def length(tracer: Tracer, tensor: Value) -> Value:
     return size(tracer, tensor, Const(0))
 
 
-@replaces(torch.Size.numel)
-def product_of_sizes(sizes: torch.Size) -> int:
-    count = 1
-    for each in sizes:
-        count *= each
-    return count
-
-
 @models(Tensor.storage_offset)
 def storage_offset(tracer: Tracer, tensor: Value) -> Value:
     step = tensor_step(tracer, tensor)

@@ -82,7 +82,12 @@ def setting_reader(target: Any) -> Model | None:
     return None
 
 
-@models(torch.inference_mode.__enter__, torch.inference_mode.__exit__, torch.manual_seed, torch.set_default_dtype)
+@models(
+    *(method for cls in (torch.inference_mode, torch.device) for method in (cls.__enter__, cls.__exit__)),
+    torch.manual_seed,
+    torch.set_default_dtype,
+    torch.set_default_device,
+)
 def change_for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """No graph can make these changes, so they happen between two."""
     raise Commit

@@ -13,14 +13,14 @@ import torch
 from firesteel.capture import calls
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, rule
-from firesteel.capture.stops import Commit, GraphBreak, Stop, WillRaise
-from firesteel.capture.tensors import storage_offsets
+from firesteel.capture.stops import Commit, GraphBreak, Restart, Stop, WillRaise
+from firesteel.capture.tensors import storage_offsets, subscripts
 from firesteel.capture.tensors.arguments import Arguments, ForeignArgument
 from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, is_aten_name, takes_default_device
+from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, function_modes_hidden, is_aten_name, takes_default_device
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -113,6 +113,8 @@ def record(
 ) -> Value:
     """Record one call. An operator that turns out to take no symbols is given constants."""
     name = getattr(function, "__name__", "")
+    if name in ("__getitem__", "__setitem__") and len(args) > 1:
+        args = (*subscripts.select_changing(tracer, *args[:2]), *args[2:])
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
         operands = Arguments(tracer, specialise=specialise, arrays=arrays)
@@ -126,6 +128,8 @@ def record(
         _prepare(tracer, function, name, positional, named)
         try:
             result, wrote = _run(tracer, function, positional, named, operands)
+        except (Restart, Stop):
+            raise
         except Exception as error:
             if retry and not specialise and any(tracer.graph.inputs.is_backed(n.example) for n in operands.numbers):
                 if _blames_symbols(error):
@@ -162,18 +166,29 @@ def _run(
     tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: Arguments
 ) -> tuple[Any, bool]:
     """What the call gives on fakes, and whether it wrote any of them."""
-    fakes = [step.example for step in operands.steps]
+    graph, fakes = tracer.graph, [step.example for step in operands.steps]
+    memo = graph.inputs.memo
+    key = memo.key((function, args, kwargs, graph.state.changed), fakes)
+    if memo.knows(key):
+        return memo.recall(key, fakes), False
     versions = list(map(version, fakes))
     inputs = [step.example for step in operands.steps if step.target is None] if "out" in kwargs else []
     shapes = [str(fake.shape) for fake in inputs]
     fake_args, fake_kwargs = substitute((args, kwargs), lambda step: step.example)
-    with tracer.graph.faking(symbolic=operands.symbolic):
-        result = function(*fake_args, **fake_kwargs)
+    try:
+        with graph.faking(symbolic=operands.symbolic):
+            result = function(*fake_args, **fake_kwargs)
+    except RuntimeError:
+        memo.note_failure(fakes)
+        raise
     if shapes != [str(fake.shape) for fake in inputs]:
         raise Commit  # it resized an input
     if any(version(fake) != count for fake, count in tracer.graph.hooked):
         raise Commit  # the hook belongs to the value from before this write
-    return result, versions != list(map(version, fakes))
+    written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]
+    with function_modes_hidden():
+        memo.note(key, result, fakes, written)
+    return result, bool(written)
 
 
 def _blames_symbols(error: Exception) -> bool:
@@ -184,8 +199,6 @@ def _diagnose(tracer: Tracer, name: str, error: Exception, operands: Arguments, 
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
     from firesteel.torch_api.symbols import NEEDS_DATA, NO_FAKE_KERNEL
 
-    if isinstance(error, Stop):
-        return error
     if isinstance(error, NEEDS_DATA):
         return GraphBreak(f"what `{name}` does depends on the data of a tensor", DATA_HINT)
     if retry and operands.symbolic and _blames_symbols(error):

@@ -166,9 +166,6 @@ class Recorder:
         tensors = [step for step in read if isinstance(step.example, torch.Tensor)]
         symbols = inputs.symbols_in(step.example for step in read)
         placeholders = list(dict.fromkeys([*tensors, *symbols, *read]))
-        with function_modes_hidden():
-            for step in tensors:
-                step.meta["input_value"] = inputs.fake(inputs.all[step])
         reals = [inputs.all[step].real for step in placeholders]
 
         def compile_with(options: Options) -> CompiledGraph:

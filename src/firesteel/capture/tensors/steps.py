@@ -77,7 +77,6 @@ def build(inputs: Sequence[Step], steps: Sequence[Step], outputs: Sequence[Step]
     for step in inputs:
         nodes[step] = node = graph.placeholder(f"input_{len(nodes)}")
         node.meta.update(step.meta, example_value=step.example, stack=step.stack)
-        node.meta.setdefault("input_value", step.example)
     for step in steps:
         kind = "call_method" if isinstance(step.target, str) else "call_function"
         nodes[step] = node = graph.create_node(kind, step.target, *substitute((step.args, step.kwargs), node_of))

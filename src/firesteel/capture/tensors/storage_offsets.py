@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit
 from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.torch_api.tracing import shares_storage
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.inputs import Input
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
 def aliased_input(graph: Recorder, step: Step) -> Input | None:
     """The input whose memory a tensor is a view of."""
     inputs = graph.inputs
-    return next((inputs.all[each] for each in inputs.tensors.values() if shares_storage(each.example, step.example)), None)
+    root = inputs.memo.memory(step.example).root
+    return next((inputs.all[each] for each in inputs.tensors.values() if each.example is root), None)
 
 
 def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
