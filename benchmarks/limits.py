@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from firesteel.runtime.loader import Library
-from firesteel.targets.cpu import assemble, link, machine
+from firesteel.targets.cpu import assemble, machine
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.function import Module
 
@@ -58,7 +58,7 @@ class Limits:
         module = Module(self.machine)
         emit_multiply_adds(Builder(module))
         emit_reads(Builder(module))
-        self._library = Library(link.link(assemble.object_code(module)))
+        self._library = Library(assemble.machine_code(module))
         self._pool = ThreadPoolExecutor(self.threads)
 
     def gflops(self, repeats: int = 15) -> list[float]:

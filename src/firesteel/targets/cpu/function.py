@@ -6,40 +6,74 @@ passes for that.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import hashlib
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.values import Pointer, Value
 
+GLOBAL_NAME = re.compile(r"@([\w.]+)")
+
+
+class Definition(NamedTuple):
+    text: str
+    stand_in: str  # what code that is compiled apart from it needs: a function's declaration, or a copy of a constant
+
 
 class Module:
-    """Functions and constants that become one piece of object code."""
+    """Functions and constants that become one image.
+
+    Each is named by a digest of its text, which holds the names of all that it uses. So a name stands for the same
+    code in every module, and is all that a cache of object code needs as a key.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.declarations: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}  # of intrinsics and of the process's own functions
+        self.definitions: dict[str, Definition] = {}
         self.subroutines: dict[Hashable, str] = {}
-        self.definitions: dict[str, str] = {}  # by their text, with the name left out
+        self.exports: dict[str, str] = {}  # the function that each public name stands for
 
-    def define(self, hint: str, before: str, after: str) -> str:
-        """Add `{before} @name{after}`, unless an equal definition is there. Give the name."""
-        return self.definitions.setdefault(f"{before} @?{after}", f"{hint}_{len(self.definitions)}")
-
-    def export(self, name: str, before: str, after: str) -> None:
-        self.declarations[name] = f"{before} @{name}{after}"
+    def function(self, hint: str, returns: str, parameters: Sequence[str], body: str) -> str:
+        name = f"{hint}_{_digest(returns, *parameters, body)}"
+        head = f"hidden {returns} @{name}({', '.join(parameters)})"
+        self.definitions[name] = Definition(f"define {head} #0 {{\nentry:\n  {body}\n}}", f"declare {head}")
+        return name
 
     def data(self, type_and_value: str) -> str:
-        return self.define("data", "", f" = private constant {type_and_value}, align 64")
+        name = f"data_{_digest(type_and_value)}"
+        text = f"@{name} = private constant {type_and_value}, align 64"
+        self.definitions[name] = Definition(text, text)
+        return name
+
+    def include(self, other: Module) -> None:
+        self.declarations.update(other.declarations)
+        self.definitions.update(other.definitions)
+        self.exports.update(other.exports)
+
+    def functions(self) -> list[str]:
+        return [name for name, each in self.definitions.items() if each.text != each.stand_in]
+
+    def text(self, names: Collection[str]) -> str:
+        """A module that defines these functions, each in a section of its own, and declares what they use."""
+        parts = [self.definitions[name].text.replace(" #0 {", f' #0 section ".text.{name}" {{', 1) for name in names]
+        for used in dict.fromkeys(GLOBAL_NAME.findall("".join(parts))):
+            if used not in names:
+                parts.append(self.declarations.get(used) or self.definitions[used].stand_in)
+        width = self.machine.vector_bytes * 8
+        parts.append(f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}')
+        return "\n\n".join(parts) + "\n"
 
     def __str__(self) -> str:
-        definitions = (text.replace("@?", f"@{name}", 1).lstrip() for text, name in self.definitions.items())
-        width = self.machine.vector_bytes * 8
-        attributes = (
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-        )
-        return "\n\n".join([*definitions, *self.declarations.values(), attributes]) + "\n"
+        return self.text(dict.fromkeys(self.functions()))
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.blake2b("\0".join(texts).encode(), digest_size=8).hexdigest()
 
 
 @dataclass
@@ -98,15 +132,13 @@ class Function:
     ) -> str:
         """Add the function to its module and give its name there.
 
-        An exported one keeps `name`. Others are numbered and merged with their equals; `visible` ones can be looked up.
+        Equal functions are one. The image exports an `export`ed one as `name`, and a `visible` one by its full name.
         """
         body = "\n  ".join([*self._allocations, *self._scopes[0].lines, f"ret {'void' if result is None else result}"])
-        returns = "void" if result is None else result.type
-        after = f"({', '.join(self._parameters)}) #0 {{\nentry:\n  {body}\n}}"
-        if export:
-            self.module.export(name, f"define {returns}", after)
-            return name
-        return self.module.define(name, f"define {'' if visible else 'internal '}{returns}", after)
+        full_name = self.module.function(name, "void" if result is None else result.type, self._parameters, body)
+        if export or visible:
+            self.module.exports[name if export else full_name] = full_name
+        return full_name
 
     @contextmanager
     def scope(self, label: str, *, is_branch: bool) -> Iterator[Scope]:

@@ -1,4 +1,4 @@
-"""Links an ELF object into one flat, position-independent image.
+"""Links functions from ELF objects into one flat, position-independent image.
 
 Linking while compiling leaves the loader nothing to do but map the bytes, so a warm start never imports LLVM.
 """
@@ -6,13 +6,13 @@ Linking while compiling leaves the loader nothing to do but map the bytes, so a 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from firesteel.errors import CompilerError
 from firesteel.runtime.loader import Image
 
-SYMBOL_TABLE, RELOCATIONS, ALLOCATED, GLOBAL = 2, 4, 2, 1
+SYMBOL_TABLE, RELOCATIONS = 2, 4
 X86_64, AARCH64 = 62, 183
 
 # An import is 8 bytes that jump to the address in the 8 bytes after them, which the loader fills in.
@@ -50,38 +50,65 @@ PATCHES: dict[int, Callable[[int, int, int], int]] = {
 }
 
 
-def link(elf: bytes) -> Image:
-    machine, table, count = (struct.unpack_from(form, elf, at)[0] for form, at in (("<H", 18), ("<Q", 40), ("<H", 60)))
-    sections = [Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)]
-    code, starts = bytearray(), {}
-    for number, section in enumerate(sections):
-        if section.flags & ALLOCATED:
-            code += bytes(-len(code) % max(section.alignment, 1))
-            starts[number] = len(code)
-            code += elf[section.offset : section.offset + section.size]
-    code += bytes(-len(code) % 16)
+class Symbol(NamedTuple):
+    name: str
+    section: int  # 0 if the file does not define it
+    offset: int
 
-    def rows(section: Section, form: str) -> Iterator[tuple[int, ...]]:
-        return struct.iter_unpack(form, elf[section.offset : section.offset + section.size])
 
-    symbols = next(section for section in sections if section.type == SYMBOL_TABLE)
-    addresses, imports, exports = [], {}, {}
-    for name_at, kind, _, home, value, _ in rows(symbols, "<IBBHQQ"):
-        name_at += sections[symbols.link].offset
-        name = elf[name_at : elf.index(0, name_at)].decode()
-        addresses.append(starts.get(home, 0) + value if home else len(code))
-        if name and not home:
-            imports[name] = len(code) + 8
-            code += JUMPS[machine] + bytes(8)
-        elif kind >> 4 == GLOBAL:
-            exports[name] = addresses[-1]
+class ObjectFile:
+    def __init__(self, elf: bytes) -> None:
+        self._elf = elf
+        self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", elf)
+        self.sections = [Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)]
+        self._relocations = {section.info: section for section in self.sections if section.type == RELOCATIONS}
+        symbols = next(section for section in self.sections if section.type == SYMBOL_TABLE)
+        names = self.contents(self.sections[symbols.link])
+        self.symbols = [
+            Symbol(names[at : names.index(0, at)].decode(), section, offset)
+            for at, _, _, section, offset, _ in struct.iter_unpack("<IBBHQQ", self.contents(symbols))
+        ]
+        self.named = {symbol.name: symbol for symbol in self.symbols}
 
-    for section in sections:
-        if section.type == RELOCATIONS and section.info in starts:
-            for offset, kind, symbol, addend in rows(section, "<QIIq"):
+    def contents(self, section: Section) -> bytes:
+        return self._elf[section.offset : section.offset + section.size]
+
+    def relocations(self, number: int) -> Iterator[tuple[int, int, int, int]]:
+        """The offset, kind, symbol and addend of each, in one section."""
+        table = self._relocations.get(number)
+        return struct.iter_unpack("<QIIq", self.contents(table) if table else b"")
+
+
+def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str]) -> Image:
+    """`files` has each function's own. Only the sections that the exports reach are kept."""
+    code, imports = bytearray(), dict[str, int]()
+    starts: dict[tuple[ObjectFile, int], int] = {}
+
+    def append(data: bytes, alignment: int) -> int:
+        code.extend(bytes(-len(code) % max(alignment, 1)) + data)
+        return len(code) - len(data)
+
+    def place_of(file: ObjectFile, symbol: Symbol) -> int:
+        if symbol.name in files:
+            file = files[symbol.name]
+            symbol = file.named[symbol.name]
+        if symbol.section:
+            return start_of(file, symbol.section) + symbol.offset
+        if symbol.name not in imports:
+            imports[symbol.name] = append(JUMPS[file.machine] + bytes(8), 16) + 8
+        return imports[symbol.name] - 8
+
+    def start_of(file: ObjectFile, number: int) -> int:
+        if (file, number) not in starts:
+            section = file.sections[number]
+            start = starts[file, number] = append(file.contents(section), section.alignment)
+            for offset, kind, symbol, addend in file.relocations(number):
                 if kind not in PATCHES:
                     raise CompilerError(f"cannot link a relocation of type {kind}")
-                place = starts[section.info] + offset
+                target, place = place_of(file, file.symbols[symbol]) + addend, start + offset
                 (word,) = struct.unpack_from("<I", code, place)
-                struct.pack_into("<I", code, place, PATCHES[kind](word, addresses[symbol] + addend, place))
-    return Image(bytes(code), imports, exports)
+                struct.pack_into("<I", code, place, PATCHES[kind](word, target, place))
+        return starts[file, number]
+
+    places = {public: place_of(files[name], files[name].named[name]) for public, name in exports.items()}
+    return Image(bytes(code), imports, places)
