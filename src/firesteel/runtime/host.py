@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from firesteel.runtime.loader import address_of
-from firesteel.torch_api.native import bump_versions
+from firesteel.torch_api.native import begin_span, bump_versions, end_span, profiler
 
-__all__ = ["KernelError", "bump_versions", "conform", "give_back", "release_memory", "roll_back", "take", "view"]
+__all__ = ["KernelError", "bump_versions", "conform", "give_back", "roll_back", "take", "view"]
+__all__ += ["begin_span", "end_span", "profiler"]
 
 HUGE_PAGE = 2 << 20
 LARGEST_KEPT = 1 << 30

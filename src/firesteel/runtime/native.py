@@ -9,12 +9,14 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.runtime import timing
 from firesteel.runtime.loader import Image, Library, find_function
 from firesteel.torch_api import native as torch_native
 
@@ -23,6 +25,7 @@ OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 ALLOCATION = frozenset({torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP})
 OPTIONAL = OPENMP | ALLOCATION | {torch_native.DATA_POINTER}
 PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
+OMP_PAUSE_SOFT = 1
 
 
 class Header(NamedTuple):
@@ -35,21 +38,36 @@ class Header(NamedTuple):
     handle_offset: int
     tensor_type: int  # of the types whose handle may be read directly; 0 if none may
     parameter_type: int
+    timers: int  # the address of `timing.timers`
+    clock: int = 0  # where to write the time at which each step starts, if anywhere
+
+    def pack(self) -> bytes:
+        return struct.pack(f"{len(self)}q", *self)
 
 
 @dataclass(frozen=True)
 class Native:
     """The machine code of one program."""
 
-    driver: Image  # the same for every program
-    kernels: Image
+    image: Image  # its kernels, and the driver
     plans: Mapping[str, bytes]  # the driver's table for each run, by the name that the host code calls it
+    notes: bytes  # for `timing`
 
     def load(self) -> dict[str, Any]:
-        driver, kernels = Library(self.driver, OPTIONAL), Library(self.kernels)
-        header = struct.pack(f"{len(Header._fields)}q", *_header(kernels))
-        runs = {name: builtin(name, driver, "run", header + plan, kernels) for name, plan in self.plans.items()}
-        return {**runs, "allocator": functools.partial(_allocator, driver)}
+        library = Library(self.image, OPTIONAL)
+        header = _header(library)
+        _prepare_for_forks()
+        runs = {name: self._bind(name, library, header) for name in self.plans}
+        return {**runs, "allocator": functools.partial(_allocator, library)}
+
+    def _bind(self, name: str, library: Library, header: Header) -> Callable[..., bool]:
+        plan, steps = self.plans[name], timing.Steps(self.notes, name)
+
+        def timed(*arguments: Any) -> bool:
+            with steps.clock(scalars=sys._getframe(1).f_locals) as clock:
+                return bool(builtin(name, library, "run", header._replace(clock=clock).pack() + plan)(*arguments))
+
+        return builtin(name, library, "run", header.pack() + plan, timed)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -78,7 +96,15 @@ def _header(kernels: Library) -> Header:
         handle_offset=offset,
         tensor_type=id(torch.Tensor) if offset else 0,
         parameter_type=id(torch.nn.Parameter) if offset else 0,
+        timers=ctypes.addressof(timing.timers),
     )
+
+
+@functools.cache
+def _prepare_for_forks() -> None:
+    """GNU OpenMP waits for ever in a forked child for its parent's threads. So end them first; they start again."""
+    if pause := find_function("omp_pause_resource_all"):
+        os.register_at_fork(before=functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause), OMP_PAUSE_SOFT))
 
 
 def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:

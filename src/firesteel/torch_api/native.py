@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 
@@ -38,3 +39,17 @@ def handle_offset() -> int:
 
 def bump_versions(*tensors: torch.Tensor) -> None:
     torch._C._increment_version(tensors)
+
+
+profiler = torch.autograd.profiler  # its `_is_profiler_enabled` is the cheapest way to ask
+
+
+def begin_span(name: str) -> Any:
+    """Open a range in `torch.profiler`. One that an exception leaves open ends when it is freed."""
+    span = torch._C._profiler._RecordFunctionFast(name)
+    span.__enter__()
+    return span
+
+
+def end_span(span: Any) -> None:
+    span.__exit__(None, None, None)

@@ -13,7 +13,7 @@ from firesteel.runtime.native import Native
 from firesteel.targets.cpu import machine
 from firesteel.targets.cpu.assemble import machine_code
 from firesteel.targets.cpu.driver import driver
-from firesteel.targets.cpu.host import Host
+from firesteel.targets.cpu.host import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
 from firesteel.targets.cpu.products.ahead_of_time import pack_constants, tune
 
@@ -25,12 +25,13 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     program = pack_constants(program, target)
     kernels = Kernels(target, options)
     with timed("codegen"):
-        host = Host(program, kernels)
+        host = CpuHost(program, kernels)
         source = host.write()
-    log("output_code", lambda: source)
+    log("output_code", lambda: source + "".join(plan.describe(name) for name, plan in host.plans.items()))
     log("kernel_code", lambda: str(kernels.module))
     count("kernels", len(kernels.names))
+    kernels.module.include(driver(target))
     image = machine_code(kernels.module)
     plans = {name: plan.encode(image.exports) for name, plan in host.plans.items()}
     constants = {**program.constants, **host.spell.constants}
-    return Artifact(source, constants, live=host.spell.live, native=Native(driver(target), image, plans))
+    return Artifact(source, constants, live=host.spell.live, native=Native(image, plans, host.notes.encode()))

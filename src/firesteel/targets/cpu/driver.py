@@ -9,10 +9,8 @@ import functools
 
 import torch
 
-from firesteel.runtime.loader import Image
 from firesteel.runtime.native import BRIEF_SPINS, Header
 from firesteel.targets.cpu import plan, team
-from firesteel.targets.cpu.assemble import machine_code
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.kernel import WORK
@@ -22,15 +20,17 @@ from firesteel.torch_api import native as torch_native
 
 int32, int64 = torch.int32, torch.int64
 TYPE_OFFSET = object.__basicsize__ - 8  # of `ob_type` in an object
+CLOCK_MONOTONIC = 1
 
 
 @functools.cache
-def driver(machine: Machine) -> Image:
+def driver(machine: Machine) -> Module:
     module = Module(machine)
     for emit in (_run, _allocate):
         b = Builder(module)
         b.finish(emit.__name__.lstrip("_"), emit(b), export=True)
-    return machine_code(module)
+    module.exports["steps"] = module.subroutines["steps"]  # for a caller that brings its own threads
+    return module
 
 
 def _c(b: Builder, name: str, *arguments: int | Value | Pointer, returns: torch.dtype = int64) -> Value:
@@ -48,20 +48,37 @@ def _steps(table: Pointer) -> Pointer:
 
 
 def _run(b: Builder) -> Value:
-    """`run(threads, *ints, *floats, *tensors)` gives whether the error flag was set."""
+    """`run(threads, *ints, *floats, *tensors)` gives whether the error flag was set.
+
+    Its state is the table, and the Python function that takes its place while kernels are being timed.
+    """
     state, arguments, count = b.parameter(), b.pointer_parameter(int64), b.parameter()
     table = b.at(_c(b, "PyBytes_AsString", _c(b, "PyTuple_GetItem", state, 0)), int64)
-    slots = b.stack(int64, count + 1)
-    _unpack(b, table, arguments, count, slots)
-    result = b.variable(0)
-    with b.when(_c(b, "PyErr_Occurred").eq(0)):
-        shared = b.stack(int32, team.WORDS)
-        b.store(shared, b.value(0, int32, team.WORDS))
-        saved = _c(b, "PyEval_SaveThread")
-        _start_team(b, table, slots, shared)
-        b.call("PyEval_RestoreThread", saved, declare=True)
-        result.value = _c(b, "PyBool_FromLong", b.load(shared + team.FAILED).to(int64))
+    slots, result = b.stack(int64, count + 1), b.variable(0)
+
+    def hand_over() -> None:
+        result.value = _c(b, "PyObject_Vectorcall", _c(b, "PyTuple_GetItem", state, 1), arguments, count, 0)
+
+    def run() -> None:
+        _unpack(b, table, arguments, count, slots)
+        with b.when(_c(b, "PyErr_Occurred").eq(0)):
+            shared = b.stack(int32, team.WORDS)
+            b.store(shared, b.value(0, int32, team.WORDS))
+            saved = _c(b, "PyEval_SaveThread")
+            _start_team(b, table, slots, shared)
+            _read_clock(b, table, _field(b, table, "steps"))
+            b.call("PyEval_RestoreThread", saved, declare=True)
+            result.value = _c(b, "PyBool_FromLong", b.load(shared + team.FAILED).to(int64))
+
+    timers = b.load(b.at(_field(b, table, "timers"), int64))
+    b.either(timers.eq(0) | _field(b, table, "clock").ne(0), run, hand_over)
     return result.value
+
+
+def _read_clock(b: Builder, table: Pointer, step: Value, is_my_task: Value | bool = True) -> None:
+    clock = _field(b, table, "clock")
+    with b.when(clock.ne(0) & is_my_task, rarely=True):
+        _c(b, "clock_gettime", CLOCK_MONOTONIC, b.at(clock, int64) + 2 * step, returns=int32)
 
 
 def _unpack(b: Builder, table: Pointer, arguments: Pointer, count: Value, slots: Pointer) -> None:
@@ -114,10 +131,9 @@ def run_steps(b: Builder) -> None:
     thread, threads = b.parameter(), b.parameter()
     words = b.stack(int64, _field(b, table, "most_words"))
     cursor = b.variable(_evaluate(b, _steps(table), slots, words).address)
-    remaining, was_alone = b.variable(_field(b, table, "steps")), b.variable(True)
-    is_first = b.variable(True)
-    with b.repeat_while(lambda: remaining.value > 0):
-        remaining.value -= 1
+    steps, done = _field(b, table, "steps"), b.variable(0)
+    is_first, was_alone = b.variable(True), b.variable(True)
+    with b.repeat_while(lambda: done.value < steps):
         step = b.at(cursor.value, int64)
         kernel = b.load(step)
         cursor.value = _evaluate(b, step + 1, slots, words).address
@@ -126,9 +142,11 @@ def run_steps(b: Builder) -> None:
         # Steps that the first thread runs alone, one after the other, need no barrier between them.
         with b.when(~is_first.value & (is_commit | ~(is_alone & was_alone.value))):
             team.barrier(b, shared, team.STEP_BARRIER, threads)
+        _read_clock(b, table, done.value, thread.eq(0))
         is_first.value, was_alone.value = is_commit, is_alone
+        done.value += 1
         with b.when(is_commit & b.atomic_load(shared + team.FAILED).ne(0), rarely=True):
-            remaining.value = 0
+            done.value = steps
         with b.when(~is_commit & (thread < wanted)):
             b.call(b.at(_field(b, table, "kernels") + kernel, torch.uint8), words, thread, wanted, shared)
 

@@ -44,6 +44,7 @@ class KernelBuilder(Builder):
         self._team = self.pointer_parameter(torch.int32)
         # In multiply-adds, of which a core does about 16 in a cycle. The driver sizes the team by it.
         self.work: ix.Index = 0
+        self.flops: ix.Index | None = None  # for reports, if it is not twice `work`
         self.private_bytes: ix.Index = 0
         self.shared_bytes: ix.Index = 0
         self.arguments: list[int | ir.Scalar] = []  # an int is a position among the step's pointers

@@ -19,6 +19,7 @@ class Emitted(NamedTuple):
     name: str
     arguments: Sequence[int | ir.Scalar]  # an int is a position in `pointers_of(step)`
     work: ix.Index
+    flops: ix.Index
     private_bytes: ix.Index
     shared_bytes: ix.Index
 
@@ -41,7 +42,8 @@ class Kernels:
                 _emit_contraction(k, step)
             name = k.finish("loops" if isinstance(step, ir.Launch) else "product", visible=True)
             self.names.add(name)
-            emitted = self._emitted[key] = Emitted(name, k.arguments, k.work, k.private_bytes, k.shared_bytes)
+            flops = 2 * k.work if k.flops is None else k.flops
+            emitted = self._emitted[key] = Emitted(name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes)
         return emitted
 
 

@@ -11,11 +11,14 @@ of tensors. Each word that a kernel takes is a sum of slots times coefficients. 
 from __future__ import annotations
 
 from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from firesteel.lines import Stack
 from firesteel.loops import index as ix
+from firesteel.targets.host import comment
 
 ONE, THREADS = 0, 1  # slots
 COMMIT = -1
@@ -46,11 +49,18 @@ Word: TypeAlias = Sequence[tuple[Source | None, int]]  # None is the number 1
 class Step(NamedTuple):
     kernel: str | None  # None: commit
     words: Sequence[Word]
+    stacks: Sequence[Stack] = ()
 
 
 def word_of(index: ix.Index) -> Word:
     terms = ix.terms_of(index)
     return [(Source(INT, "*".join(map(str, monomial))) if monomial else None, c) for monomial, c in terms]
+
+
+def shareable(works: Sequence[ix.Index]) -> ix.Index:
+    """The work in those steps that may be worth more than one thread."""
+    counts = Counter(works).items()
+    return sum((work * times for work, times in counts if not ix.at_most(work, 2 * WORK_FOR_A_THREAD - 1)), 0)
 
 
 def wants_team(work: ix.Index) -> bool:
@@ -73,6 +83,11 @@ class Plan:
 
     def arguments(self) -> list[str]:
         return ["threads" if self.wants_team else "1", *(source.text for source in self.sources)]
+
+    def describe(self, name: str) -> str:
+        """As a comment. The `kernel_code` log has the functions of these names."""
+        steps = (f"#     {step.kernel or 'stop if a check has failed'}{comment(step.stacks)}\n" for step in self.steps)
+        return f"\n# {name} runs:\n{''.join(steps)}"
 
     def encode(self, offsets: Mapping[str, int]) -> bytes:
         slots: dict[Source | None, int] = {source: slot for slot, source in enumerate(self.sources, THREADS + 1)}
