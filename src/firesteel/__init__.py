@@ -9,9 +9,11 @@ from firesteel.errors import (
     MismatchError,
     RecompileLimitError,
 )
+from firesteel.explanation import explain
 from firesteel.marks import disable, graph_break, mark_dynamic
 from firesteel.report.counters import compile_times, stats
 from firesteel.report.logs import set_logs
+from firesteel.runtime.stance import set_stance
 
 __all__ = [
     "CompilerError",
@@ -23,9 +25,11 @@ __all__ = [
     "compile",
     "compile_times",
     "disable",
+    "explain",
     "graph_break",
     "mark_dynamic",
     "reset",
     "set_logs",
+    "set_stance",
     "stats",
 ]

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import sys
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 
+from firesteel.arguments import options_from
 from firesteel.compiler import Compiler
-from firesteel.errors import FiresteelWarning, OptionError, environment_flag
+from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.options import Options
-from firesteel.report import counters, logs
+from firesteel.report import counters, events, logs
 from firesteel.runtime import dispatch, host
 from firesteel.runtime.wrappers import Compiled, CompiledFunction, compiled_module, parts_of
 
@@ -43,7 +42,13 @@ def compile(  # type: ignore[misc]
     options: Mapping[str, Any] | None = None,
     disable: bool = False,
     recompile_limit: int | None = 8,
-    **unknown: Any,
+    freeze: bool = False,
+    dtype: torch.dtype | None = None,
+    passes: Sequence[Callable[[torch.fx.GraphModule], torch.fx.GraphModule]] = (),
+    verify: str = "first",
+    name: str | None = None,
+    isolate_recompiles: bool = False,
+    **more: Any,
 ) -> Any:
     """Give a function or module that behaves as `model` does, and runs as native code. Also a decorator.
 
@@ -51,26 +56,27 @@ def compile(  # type: ignore[misc]
         fullgraph: Raise GraphBreakError at a graph break, rather than run that one operation eagerly.
         dynamic: None compiles for the first sizes, and for all sizes once one changes. True and False insist.
         backend: None for ours, "eager" to run the captured graph, or `backend(graph_module, example_inputs)`.
-        mode: As torch.compile takes it.
-        options: Any of the other arguments by name, as a mapping.
+        mode: As torch.compile takes it. "max-autotune" times several schedules for each matrix product.
+        options: Any of the other arguments by name. Inductor's own options are ignored, with one notice.
         disable: Give `model` back as it is.
         recompile_limit: How many variants of one stretch of code to compile before new ones run eagerly.
+        freeze: Treat the weights as constants, which are folded and prepacked. For inference only.
+        dtype: Compute in this floating-point type. Inputs and outputs keep theirs.
+        passes: Your own rewrites of the ATen graph, each from GraphModule to GraphModule.
+        verify: Compare with the captured graph on the "first" call, "always", after all "passes", or "never".
+        name: What logs, reports and profiles call it.
+        isolate_recompiles: Accepted from torch.compile. Each function or module has its own limit in any case.
+        more: `rtol`, `atol`, `debug_dir` and `save_tensors`, which concern verification.
     """
-    settings = {
-        "fullgraph": fullgraph,
-        "dynamic": dynamic,
-        "backend": backend,
-        "mode": "default" if mode is None else mode,
-        "recompile_limit": 8 if recompile_limit is None else recompile_limit,
-    }
-    checked = _options_from(settings, {**unknown, **(options or {})})
+    arguments = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode, "verify": verify}
+    arguments |= {"recompile_limit": recompile_limit, "freeze": freeze, "dtype": dtype, "passes": passes, **more}
+    checked = options_from(arguments, options)
     logs.check_environment()
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _python_is_known()
 
     def apply(model: Any) -> Any:
-        if not callable(model):
-            raise OptionError(f"firesteel.compile takes a function or a module, not {type(model).__name__!r}")
-        return model if turned_off else _wrap(model, checked)
+        check_callable(model, "compile")
+        return model if turned_off else _wrap(model, checked, name)
 
     return apply if model is None else apply(model)
 
@@ -80,48 +86,59 @@ def reset() -> None:
     dispatch.reset_all()
     host.release_memory()
     counters.clear()
+    events.clear()
 
 
-def _options_from(settings: dict[str, Any], more: Mapping[str, Any]) -> Options:
-    valid = [field.name for field in dataclasses.fields(Options)]
-    for name in more:
-        if name not in valid:
-            raise OptionError(f"Unknown option {name!r}. The valid ones are {', '.join(valid)}.")
-    return Options(**{**settings, **more})
+def check_callable(model: object, entry: str) -> None:
+    if not callable(model):
+        raise OptionError(f"firesteel.{entry} takes a function or a module, not {type(model).__name__!r}")
 
 
 @functools.cache
 def _python_is_known() -> bool:
     known = sys.implementation.name == "cpython" and sys.version_info[:2] in PYTHONS
     if not known:
-        text = f"firesteel does not know the bytecode of Python {sys.version.split()[0]}, so everything runs eagerly."
-        warnings.warn(text, FiresteelWarning, stacklevel=3)
+        warn(f"firesteel does not know the bytecode of Python {sys.version.split()[0]}, so everything runs eagerly.")
     return known
 
 
-def _wrap(model: Any, options: Options) -> Any:
+def _wrap(model: Any, options: Options, name: str | None = None) -> Any:
     if issubclass(type(model), Compiled):
         model = parts_of(model)[0]
     if isinstance(model, type) and issubclass(model, torch.nn.Module):  # as a class decorator
-        model.forward = _wrap(model.forward, options)  # type: ignore[method-assign]
+        model.forward = _wrap(model.forward, options, name)  # type: ignore[method-assign]
         return model
     make = compiled_module if isinstance(model, torch.nn.Module) else CompiledFunction
-    return make(model, _dispatcher_for(model, options), _wrap)
+    return make(model, _dispatcher_for(model, options, name), _wrap)
 
 
-def _dispatcher_for(model: Any, options: Options) -> dispatch.Dispatcher:
+def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.Dispatcher:
     """Compiling one thing twice, with the same options, gives the same compiled code."""
     owner, function = (model.__self__, model.__func__) if type(model) is types.MethodType else (model, model)
     family = function.__code__ if type(function) is types.FunctionType else type(function)
-    name = str(getattr(function, "__qualname__", type(function).__qualname__))
+    name = str(name or name_of(model))
     try:
         if id(owner) not in _dispatchers:
             weakref.finalize(owner, _dispatchers.pop, id(owner), None).atexit = False
         known = _dispatchers.setdefault(id(owner), {})
-        key: Hashable = (id(family), options)
+        key: Hashable = (id(family), options, name)
         hash(key)
     except TypeError:  # it takes no weak reference, or a back end cannot be hashed
         known, key = {}, None
     if key not in known:
         known[key] = dispatch.Dispatcher(name, id(family), options, functools.partial(Compiler, name, options))
     return known[key]
+
+
+def isolated(model: Any, options: Options) -> Any:
+    """Compiled anew, sharing code with nothing else."""
+    name = name_of(model)
+    compiler = functools.partial(Compiler, name, options)
+    return CompiledFunction(model, dispatch.Dispatcher(name, id(compiler), options, compiler), _wrap)
+
+
+def name_of(model: Any) -> str:
+    """`forward` and `_call_impl` are named after the class that they are bound to, not the one that defines them."""
+    if type(model) is types.MethodType and isinstance(model.__self__, torch.nn.Module):
+        return f"{type(model.__self__).__qualname__}.{getattr(model, '__name__', '')}".removesuffix("._call_impl")
+    return str(getattr(model, "__qualname__", type(model).__qualname__))

@@ -7,7 +7,10 @@ import os
 from types import CodeType
 from typing import NamedTuple
 
+import torch
+
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _MODULE_CALL = os.path.join("torch", "nn", "modules", "module.py")
 
 
@@ -40,3 +43,12 @@ def format_stack(stack: Stack) -> str:
         if text := linecache.getline(line.file, line.number).strip():
             rows.append(f"    {text}")
     return "\n".join(rows)
+
+
+def line_of(stack: Stack) -> UserLine:
+    """The line that a user would look for: the innermost outside torch, such as the call of a Linear."""
+    return next((line for line in reversed(stack) if not is_in_torch(line.file)), stack[-1])
+
+
+def is_in_torch(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import warn
-from firesteel.lines import Stack
+from firesteel.lines import Stack, is_in_torch
 from firesteel.report import guards, logs, printing, progress
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, Compilation, Fallback, Graph, Journal, Recompile, journals
@@ -88,7 +88,9 @@ def graph_captured(module: fx.GraphModule) -> None:
         log("sym_node", lambda: arithmetic)
     if journals:
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-        lines = tuple(dict.fromkeys(line for node in calls for line in node.meta.get("stack", ())))
+        lines = tuple(
+            dict.fromkeys(line for node in calls for line in node.meta.get("stack", ()) if not is_in_torch(line.file))
+        )
         graph = Graph(_running[-1] if _running else "", len(calls), printing.code(module), lines)
         for journal in journals:
             journal.graphs.append(graph)

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from firesteel.lines import Stack, UserLine, format_stack
+from firesteel.lines import Stack, UserLine, format_stack, line_of
 
 
 class Break(NamedTuple):
@@ -35,7 +35,8 @@ class FailedGuard(NamedTuple):
         return f"{self.subject} was {self.old} and is now {self.new}" if self.old else f"{self.subject} is {self.new}"
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [self.guard, self.change and f"  {self.change}", format_stack(self.stack[-1:])]))
+        place = format_stack((line_of(self.stack),)) if self.stack else ""
+        return "\n".join(filter(None, [self.guard, self.change and f"  {self.change}", place]))
 
 
 class Recompile(NamedTuple):
@@ -47,7 +48,7 @@ class Graph(NamedTuple):
     function: str
     operations: int
     code: str
-    lines: tuple[UserLine, ...]  # every line on the way to one of its operations
+    lines: tuple[UserLine, ...]  # every line outside torch on the way to one of its operations
 
 
 class Fallback(NamedTuple):
@@ -58,7 +59,7 @@ class Fallback(NamedTuple):
     stack: Stack
 
     def __str__(self) -> str:
-        place = f"  # {self.stack[-1]}" if self.stack else ""
+        place = f"  # {line_of(self.stack)}" if self.stack else ""
         return f"{self.operator} is left to ATen: {self.reason}{place}"
 
 
@@ -86,9 +87,14 @@ class Journal:
     breaks: Counter[Break] = field(default_factory=Counter)  # how often the program passed through each
     recompiles: list[Recompile] = field(default_factory=list)
     fallbacks: Counter[Fallback] = field(default_factory=Counter)
-    hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and warnings
+    hints: list[str] = field(default_factory=list)  # the other texts of perf_hints
     spans: list[Span] = field(default_factory=list)
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers
+
+    @property
+    def recompile_limit(self) -> int:
+        """The least that lets every variant so far be compiled."""
+        return 1 + max((compilation.version for compilation in self.compilations), default=0)
 
 
 journals: list[Journal] = []  # those that are being kept now; nearly always none

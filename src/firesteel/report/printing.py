@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.lines import line_of
+
 if TYPE_CHECKING:
     from torch import fx
 
@@ -103,4 +105,4 @@ def _operands(node: fx.Node, skip: int = 0) -> str:
 
 def _place(node: fx.Node) -> str:
     stack = node.meta.get("stack")
-    return str(stack[-1]) if stack else ""
+    return str(line_of(stack)) if stack else ""

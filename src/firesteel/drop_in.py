@@ -1,0 +1,127 @@
+"""Plugs firesteel into torch's own compiler. No other module of ours touches that.
+
+`install` has firesteel serve `torch.compile` itself, for `firesteel run`. `backend` is what
+`torch.compile(model, backend="firesteel")` finds through its entry point: there torch captures, and we compile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing.spawn
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from firesteel import api
+from firesteel.arguments import BACKEND_FOR
+from firesteel.errors import OptionError, environment_flag
+from firesteel.marks import mark_dynamic
+from firesteel.options import BACKENDS
+from firesteel.runtime.stance import set_stance
+
+# The rest of torch calls torch.compile for what only its own tracer does, such as `torch.cond` in eager code.
+SERVED_PARTS_OF_TORCH = ("torch.nn.modules.module", "torch.compiler")
+
+
+@functools.cache
+def install() -> None:
+    """From now on `torch.compile`, `Module.compile`, `torch.compiler.set_stance` and `reset` are firesteel's."""
+    torch_compile, torch_reset = torch.compile, torch.compiler.reset
+
+    @functools.wraps(torch_compile)
+    def compile(model: Any = None, **settings: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("torch.") and caller not in SERVED_PARTS_OF_TORCH:
+            return torch_compile(model, **settings)
+        if environment_flag("TORCH_COMPILE_DISABLE") or environment_flag("TORCHDYNAMO_DISABLE"):
+            settings["disable"] = True
+        return api.compile(model, **{**settings, "backend": _registered(settings.get("backend"))})
+
+    @functools.wraps(torch_reset)
+    def reset() -> None:
+        api.reset()
+        if "torch._dynamo" in sys.modules:
+            torch_reset()
+
+    torch.compile, torch.compiler.reset, torch.compiler.set_stance = compile, reset, set_stance
+    _pass_on_to_spawned_processes()
+
+
+def _registered(backend: Any) -> Any:
+    """The function behind a name that a script or a package has registered with torch."""
+    if not isinstance(backend, str) or backend in (*BACKEND_FOR, *BACKENDS):
+        return backend
+    from torch._dynamo.backends.registry import list_backends, lookup_backend
+
+    if backend not in list_backends(exclude_tags=()):
+        valid = ", ".join(map(repr, dict.fromkeys([*BACKENDS, *BACKEND_FOR, *list_backends()])))
+        raise OptionError(f"Unknown backend {backend!r}. The valid ones are {valid}.")
+    return lookup_backend(backend)
+
+
+class _Installer:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return install, ()
+
+
+def _pass_on_to_spawned_processes() -> None:
+    """A spawned process unpickles its parent's preparation data before it imports the script."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer()}
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The graph's code is plain Python, so it is captured and compiled as any other function is."""
+    dynamic_dims = _read_sizes_from_tensors(module)
+    rewritten = fx.GraphModule(module, module.graph)
+    compiled = api.compile(rewritten.forward, mode=mode, options=options, name="torch.compile's graph")
+
+    def run(*inputs: Any) -> Any:
+        if not dynamic_dims:
+            return compiled(*inputs)
+        with contextlib.ExitStack() as marked:  # the first call tells us which sizes torch has seen change
+            while dynamic_dims:
+                position, dims = dynamic_dims.popitem()
+                marked.enter_context(_marked(inputs[position], dims))
+            return compiled(*inputs)
+
+    return run
+
+
+@contextlib.contextmanager
+def _marked(tensor: torch.Tensor, dims: list[int]) -> Iterator[None]:
+    before = set(vars(tensor))
+    mark_dynamic(tensor, dims)
+    added = set(vars(tensor)) - before
+    try:
+        yield
+    finally:
+        for name in added:
+            vars(tensor).pop(name, None)
+
+
+def _read_sizes_from_tensors(module: fx.GraphModule) -> dict[int, list[int]]:
+    """torch passes each symbolic size as an input of its own, which would hide from us that it is a tensor's.
+
+    Gives the symbolic dimensions of each tensor input, by its position.
+    """
+    inputs = [(node, node.meta.get("example_value")) for node in module.graph.nodes if node.op == "placeholder"]
+    sizes = {str(value): node for node, value in inputs if isinstance(value, torch.SymInt)}
+    dynamic_dims: dict[int, list[int]] = {}
+    for position, (node, value) in enumerate(inputs):
+        for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()):
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                dynamic_dims.setdefault(position, []).append(dim)
+                if (given := sizes.pop(str(size), None)) is not None and given.users:
+                    with module.graph.inserting_before(next(n for n in module.graph.nodes if n.op != "placeholder")):
+                        given.replace_all_uses_with(module.graph.call_method("size", (node, dim)))
+    return dynamic_dims

@@ -1,0 +1,104 @@
+"""`explain`: what the compiler makes of a program, as data, as text and as a page."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from firesteel import api
+from firesteel.arguments import options_from
+from firesteel.report import events
+from firesteel.report.journal import Journal
+from firesteel.runtime.wrappers import Compiled, parts_of
+
+if TYPE_CHECKING:
+    from firesteel.runtime.timing import KernelTime
+
+GENEROUS_LIMIT = 64  # of recompiles, so that an explanation can tell which limit would suffice
+
+
+@dataclass(eq=False, repr=False)
+class Explanation(Journal):
+    name: str = ""
+    kernels: list[KernelTime] = field(default_factory=list)
+    result: Any = None  # of the last call
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        from firesteel.runtime.timing import time_kernels
+
+        times: list[KernelTime] = []
+        try:
+            with events.recording(self), time_kernels() as times:
+                yield
+        finally:
+            self._add_times(times)
+
+    def _add_times(self, times: list[KernelTime]) -> None:
+        merged: dict[object, KernelTime] = {}
+        for kernel in (*self.kernels, *times):
+            if (earlier := merged.get(key := (kernel.name, kernel.stacks, kernel.code))) is not None:
+                sums = {
+                    name: getattr(earlier, name) + getattr(kernel, name)
+                    for name in ("calls", "seconds", "flops", "bytes")
+                }
+                kernel = kernel._replace(**sums)
+            merged[key] = kernel
+        self.kernels = list(merged.values())
+
+    def __repr__(self) -> str:
+        from firesteel.report import summary
+
+        return summary.text(self.name, self, self.kernels)
+
+    def _repr_html_(self) -> str:
+        from firesteel.report import page
+
+        return page.framed(page.render(self.name, self, self.kernels, None))
+
+    def html(self) -> str:
+        """One self-contained page. Measuring the machine's limits for it takes about a second."""
+        from firesteel.report import page
+
+        return page.render(self.name, self, self.kernels, machine_limits() if self.kernels else None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.html(), encoding="utf-8", errors="backslashreplace")
+
+
+def machine_limits() -> tuple[float, float]:
+    """Float32 operations a second, and bytes read from memory a second, on torch's threads."""
+    from firesteel.targets.cpu.limits import Limits
+
+    limits = Limits()
+    return max(limits.gflops(5)) * 1e9, max(limits.gigabytes_per_second(3)) * 1e9
+
+
+def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explanation]:
+    """Give a function that compiles and calls `model` once, as `compile(model, **settings)` would, and explains it.
+
+    Call that again with other arguments to see recompiles: each explanation covers all calls so far.
+    A compiled `model` keeps its settings. `fullgraph` and `recompile_limit` are lifted, so that all is seen.
+    """
+    api.check_callable(model, "explain")
+    if issubclass(type(model), Compiled):
+        model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
+        earlier = dispatcher.options
+        settings = {each.name: getattr(earlier, each.name) for each in dataclasses.fields(earlier)} | settings
+    options = options_from(settings, settings.pop("options", None))
+    options = dataclasses.replace(
+        options, fullgraph=False, recompile_limit=max(options.recompile_limit, GENEROUS_LIMIT)
+    )
+    compiled, explanation = api.isolated(model, options), Explanation(name=api.name_of(model))
+
+    def call(*args: Any, **kwargs: Any) -> Explanation:
+        with explanation.recording():
+            explanation.result = compiled(*args, **kwargs)
+        return explanation
+
+    return call

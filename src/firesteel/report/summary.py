@@ -1,0 +1,79 @@
+"""A journal as plain text, for a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from firesteel.lines import line_of
+from firesteel.report.journal import Journal
+from firesteel.report.printing import columns
+
+if TYPE_CHECKING:
+    from firesteel.runtime.timing import KernelTime
+
+SLOWEST_SHOWN = 5
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 100 else f"{seconds * scale:.3g} {unit}"
+
+
+def headline(journal: Journal) -> str:
+    numbers = {"graph": journal.graphs, "graph break": journal.breaks, "recompile": journal.recompiles}
+    seconds = sum(compilation.seconds for compilation in journal.compilations)
+    return f"{', '.join(counted(len(items), noun) for noun, items in numbers.items())}; compiled in {duration(seconds)}"
+
+
+def text(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
+    graphs = [
+        f"{number}. {counted(graph.operations, 'operation')}" + "".join(f", from {line}" for line in graph.lines[:1])
+        for number, graph in enumerate(journal.graphs, 1)
+    ]
+    breaks = [f"{counted(times, 'time')}: {found}" for found, times in journal.breaks.items()]
+    recompiles = [
+        f"{counted(times, 'time')}: {recompile.function}, because this guard failed: {recompile.failed}"
+        for recompile, times in Counter(journal.recompiles).items()
+    ]
+    if recompiles:
+        recompiles.append(f"recompile_limit={journal.recompile_limit} would suffice.")
+    fallbacks = [f"{counted(times, 'time')}: {fallback}" for fallback, times in journal.fallbacks.most_common()]
+    sections = {
+        "Graphs": graphs,
+        "Graph breaks": breaks,
+        "Recompiles": recompiles,
+        "Left to ATen": fallbacks,
+        "Hints": journal.hints,
+        "Slowest kernels": _slowest(kernels),
+    }
+    return "\n\n".join([f"{name}: {headline(journal)}", *(_section(*each) for each in sections.items() if each[1])])
+
+
+def _section(title: str, items: Iterable[str]) -> str:
+    body = "\n".join(textwrap.indent(item, "    ").removeprefix("  ") for item in items)
+    return f"{title}\n{_without_controls(body)}"
+
+
+def _without_controls(text: str) -> str:
+    """The user's strings must not steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def _slowest(kernels: Sequence[KernelTime]) -> list[str]:
+    total = sum(kernel.seconds for kernel in kernels) or 1.0
+    rows = [
+        (duration(kernel.seconds), f"{kernel.seconds / total:.0%}", kernel.kind, _last_line(kernel))
+        for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds)[:SLOWEST_SHOWN]
+    ]
+    return columns(rows).splitlines()
+
+
+def _last_line(kernel: KernelTime) -> str:
+    return next((str(line_of(stack)) for stack in kernel.stacks if stack), "")
