@@ -12,8 +12,8 @@ mp.dps = 50
 GRID = 1500
 
 
-def erf_exponent(x):
-    return mp.log(mp.erfc(x)) / x
+def erf_root(x):
+    return mp.erfc(x) ** (-1 / mp.mpf(8))
 
 
 # name: (what it approximates, the function, the weight that makes its error relative, interval, degrees)
@@ -39,7 +39,13 @@ FITS = {
         (1e-9, 2.52),
         (3, 7),
     ),
-    "ERF": ("log(erfc(x)) / x", erf_exponent, lambda x: x * mp.erfc(x) / mp.erf(x), (1e-9, None), (9, 22)),
+    "ERF": (
+        "(erfc(x) ** (-1 / 8) - 1) / x",
+        lambda x: (erf_root(x) - 1) / x,
+        lambda x: 8 * x * mp.erfc(x) / erf_root(x) / mp.erf(x),
+        (1e-9, None),
+        (8, 21),
+    ),
 }
 ERF_REACHES_ONE = (4.0, 6.0)
 

@@ -104,7 +104,9 @@ def _header(kernels: Library) -> Header:
 def _prepare_for_forks() -> None:
     """GNU OpenMP waits for ever in a forked child for its parent's threads. So end them first; they start again."""
     if pause := find_function("omp_pause_resource_all"):
-        os.register_at_fork(before=functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause), OMP_PAUSE_SOFT))
+        os.register_at_fork(
+            before=functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause), OMP_PAUSE_SOFT)
+        )
 
 
 def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:

@@ -14,10 +14,7 @@ from pathlib import Path
 import torch
 
 from firesteel.runtime import host, native
-from firesteel.targets.cpu import driver, machine, plan, team
-from firesteel.targets.cpu.assemble import machine_code
-from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.function import Module
+from firesteel.targets.cpu import machine, plan, team
 
 NEON = machine.GENERIC["neon"]
 PAGE = 4096
@@ -41,18 +38,11 @@ def pytest_configure():
 
 
 def load(self):
-    runs = {name: functools.partial(call, self.kernels, table) for name, table in self.plans.items()}
+    runs = {name: functools.partial(call, self.image, table) for name, table in self.plans.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}
 
 
-@functools.cache
-def steps_image():
-    b = Builder(Module(NEON))
-    b.finish("steps", driver.run_steps(b), export=True)
-    return machine_code(b.module)
-
-
-def call(kernels, table, *arguments):
+def call(image, table, *arguments):
     file, fixups, regions = bytearray(PAGE), [], {}
 
     def append(data, alignment=64):
@@ -64,12 +54,10 @@ def call(kernels, table, *arguments):
             regions[address] = append(ctypes.string_at(address, size) if size else b""), size
         return regions[address][0]
 
-    images = steps_image(), kernels
-    starts = [append(image.code, PAGE) for image in images]
-    code_end = append(b"", PAGE)
-    for image, start in zip(images, starts):
-        fixups += [(start + place, append(name.encode() + b"\0")) for name, place in image.imports.items()]
-    header = dict.fromkeys(native.Header._fields, 0) | {"kernels": starts[1]}
+    start, code_end = append(image.code, PAGE), append(b"", PAGE)
+    needed = (name for name in image.imports if not name.startswith("Py") and name not in native.OPTIONAL)
+    fixups += [(start + image.imports[name], append(name.encode() + b"\0")) for name in needed]
+    header = dict.fromkeys(native.Header._fields, 0) | {"kernels": start}
     table_at = append(struct.pack(f"{len(header)}q", *header.values()) + table)
     fixups.append((table_at + 8 * list(header).index("kernels"), 0))
     slots = append(struct.pack("q", 1) + bytes(8 * len(arguments)))
@@ -84,7 +72,7 @@ def call(kernels, table, *arguments):
         struct.pack_into("d" if isinstance(argument, float) else "q", file, slots + 8 * slot, argument)
     shared = append(bytes(4 * team.WORDS))
     fixups_at = append(b"".join(struct.pack("2q", *fixup) for fixup in fixups))
-    job = code_end, starts[0] + images[0].exports["steps"], table_at, slots, shared, arguments[0], fixups_at, len(fixups)
+    job = code_end, start + image.exports["steps"], table_at, slots, shared, arguments[0], fixups_at, len(fixups)
     struct.pack_into("8q", file, 0, *job)
 
     with tempfile.NamedTemporaryFile(dir=folder.name) as exchange:

@@ -14,7 +14,9 @@ on_each_machine = pytest.mark.parametrize("machine", runnable_machines(), ids=la
 
 def sample(*sizes, dtype=torch.float32):
     values = torch.randn(sizes, generator=torch.Generator().manual_seed(sum(sizes)))
-    return values > 0 if dtype == torch.bool else (values if dtype.is_floating_point else (values * 30).long()).to(dtype)
+    return (
+        values > 0 if dtype == torch.bool else (values if dtype.is_floating_point else (values * 30).long()).to(dtype)
+    )
 
 
 def indices(high, *sizes):

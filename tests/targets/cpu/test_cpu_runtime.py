@@ -31,7 +31,7 @@ def test_code_follows_distinct_kernels_and_not_depth():
     x = torch.randn(40, 50)
     shallow, deep = (compile_program(lowered(lambda x: layers(x, count), x), Options()) for count in (3, 12))
     assert len(deep.native.plans) == 1
-    assert deep.native.kernels.code == shallow.native.kernels.code
+    assert deep.native.image == shallow.native.image
     torch.testing.assert_close(deep.load()(x), (layers(x, 12),))
 
 
@@ -161,8 +161,8 @@ def test_code_calls_only_what_every_host_has(target):
     program = lowered(everything, torch.ones(70, 70), torch.ones(70, dtype=torch.int64))
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
-    assert set(code.kernels.imports) <= library | {"syscall"}
-    assert all(name in native.OPTIONAL or name.startswith(("Py", "syscall")) for name in code.driver.imports)
+    others = {name for name in code.image.imports if not name.startswith("Py")}
+    assert others <= library | native.OPTIONAL | {"syscall", "clock_gettime"}
 
 
 def test_a_missing_function_is_an_error_and_not_a_crash():

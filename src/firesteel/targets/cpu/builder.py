@@ -16,7 +16,7 @@ from typing import Any, overload
 
 import torch
 
-from firesteel.targets.cpu import conversions
+from firesteel.targets.cpu import conversions, masked
 from firesteel.targets.cpu.function import Function
 from firesteel.targets.cpu.values import (
     HALVES,
@@ -24,6 +24,7 @@ from firesteel.targets.cpu.values import (
     Index,
     Operand,
     Pointer,
+    Prefix,
     Value,
     Variable,
     literal,
@@ -242,9 +243,11 @@ class Builder(Function):
 
     def first(self, count: Index, lanes: int) -> Value | None:
         """The mask of the first `count` lanes (none if negative), or None where that is surely all of them."""
-        if isinstance(count, int):
-            return None if count >= lanes else self.vector([lane < count for lane in range(lanes)], torch.bool)
-        return self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32)
+        if not isinstance(count, int):
+            return Prefix(self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32), count)
+        if count >= lanes:
+            return None
+        return Prefix(self.vector([lane < count for lane in range(lanes)], torch.bool), max(count, 0))
 
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:
@@ -264,9 +267,7 @@ class Builder(Function):
                 result.value = self.load(pointer.view(dtype))
             loaded = result.value
         else:
-            name = f"llvm.masked.load.{type_suffix(dtype, lanes)}.p0"
-            operands = pointer, self._alignment(dtype), self.splat(mask, lanes), self.value(0, dtype, lanes)
-            loaded = self.effect(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands))
+            loaded = masked.load(pointer.view(dtype), self.splat(mask, lanes))
         return loaded.to(pointer.dtype)
 
     def load_unchanging(self, pointer: Pointer) -> Value:
@@ -283,28 +284,24 @@ class Builder(Function):
             with self.when(mask):
                 self.store(pointer.view(value.dtype), value)
         else:
-            name = f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0"
-            self.call(name, value, pointer, self._alignment(value.dtype), self.splat(mask, value.lanes), declare=True)
+            masked.store(pointer.view(value.dtype), value, self.splat(mask, value.lanes))
 
     def gather(self, pointer: Pointer, offsets: Value, mask: Value | None = None) -> Value:
         """The elements at a vector of int32 or int64 offsets."""
         dtype, lanes = stored_as(pointer.dtype), offsets.lanes
         if lanes == 1:
             return self.load(pointer + offsets, 1, mask)
-        name = f"llvm.masked.gather.{type_suffix(dtype, lanes)}.v{lanes}p0"
-        active = self.value(True if mask is None else mask, torch.bool, lanes)
-        operands = self._addresses(pointer, offsets), self._alignment(dtype), active, self.value(0, dtype, lanes)
-        return self.effect(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands)).to(pointer.dtype)
+        return masked.gather(pointer.view(dtype), offsets, None if mask is None else self.splat(mask, lanes)).to(
+            pointer.dtype
+        )
 
     def scatter(self, pointer: Pointer, offsets: Value, value: Value, mask: Value | None = None) -> None:
         """Store to a vector of offsets. Of equal offsets, the last lane wins."""
         dtype, lanes = stored_as(pointer.dtype), offsets.lanes
         if lanes == 1:
             return self.store(pointer + offsets, value, mask)
-        name = f"llvm.masked.scatter.{type_suffix(dtype, lanes)}.v{lanes}p0"
         value = self.splat(value.to(pointer.dtype).to(dtype), lanes)
-        active = self.value(True if mask is None else mask, torch.bool, lanes)
-        return self.call(name, value, self._addresses(pointer, offsets), self._alignment(dtype), active, declare=True)
+        return masked.scatter(pointer.view(dtype), offsets, value, None if mask is None else self.splat(mask, lanes))
 
     def prefetch(self, pointer: Pointer, *, level: int = 1, write: bool = False) -> None:
         """Ask for a cache line. Any address is harmless."""
@@ -341,15 +338,6 @@ class Builder(Function):
     def atomic_store(self, pointer: Pointer, value: Index) -> None:
         stored = self.value(value, pointer.dtype)
         self.emit(f"store atomic {stored}, {pointer} release, align {pointer.dtype.itemsize}")
-
-    def _alignment(self, dtype: torch.dtype) -> Value:
-        return self.value(dtype.itemsize, torch.int32)
-
-    def _addresses(self, pointer: Pointer, offsets: Value) -> Value:
-        text = f"getelementptr {type_text(stored_as(pointer.dtype))}, {pointer}, {offsets}"
-        addresses = self.pure(torch.int64, offsets.lanes, text, pointer, offsets)
-        addresses.type = f"<{offsets.lanes} x ptr>"
-        return addresses
 
     # Control flow, beside Function's `when`, `either` and `repeat_while`
 

@@ -65,7 +65,9 @@ class Module:
             if used not in names:
                 parts.append(self.declarations.get(used) or self.definitions[used].stand_in)
         width = self.machine.vector_bytes * 8
-        parts.append(f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}')
+        parts.append(
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+        )
         return "\n\n".join(parts) + "\n"
 
     def __str__(self) -> str:

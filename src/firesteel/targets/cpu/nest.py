@@ -28,10 +28,11 @@ def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
         passes = Passes(start, lanes=None)
         divide(start, kernel.loops, 1, lambda point, first, stop: _each(point, first, stop, passes))
         return
-    loop, lanes = kernel.loops[-1], schedule.lanes_for(k.machine, kernel.loops[-1], kernel.body)
+    loop = kernel.loops[-1]
     if tiling := tiles.tiling(kernel):
-        _by_tiles(start, tiling, lanes)
+        _by_tiles(start, tiling, schedule.lanes_for(k.machine, loop, kernel.body))
         return
+    lanes = schedule.lanes_for(k.machine, loop, kernel.body, schedule.estimate_points(*kernel.loops))
     passes, cost = Passes(start, lanes), operations.cost(list(schedule.flattened(kernel.body)))
 
     def innermost(point: Point, first: Index, stop: Index) -> None:

@@ -24,8 +24,8 @@ def vector_loop(
     if extent % lanes == 0:
         with k.loop(first, stop, lanes, runs=True) as index:
             body(point.vector_at(loop, index, lanes, None))
-    elif (k.machine.name == "avx512" and cost > schedule.LIGHT) or ix.at_most(extent, lanes):
-        # Masks cost next to nothing here, and one copy of the body compiles in half the time of two.
+    elif cost > (schedule.LIGHT if k.machine.name == "avx512" else schedule.HEAVY) or ix.at_most(extent, lanes):
+        # Masks cost little beside this much work, and one copy of the body compiles in half the time of two.
         with k.loop(first, stop, lanes, runs=True) as index:
             body(point.vector_at(loop, index, lanes, k.first(stop - index, lanes)))
     else:
@@ -70,7 +70,7 @@ class Passes:
         self._lanes = lanes
         self._rows: dict[int, Pointer] = {}  # by the number of the value that they keep
         passes = schedule.passes(start.kernel)
-        self._row_unit = max((schedule.pass_lanes(start.k.machine, each) for each in passes), default=1)
+        self._row_unit = max((schedule.pass_lanes(start.k.machine, start.kernel, each) for each in passes), default=1)
         for each in passes:
             size = start.in_program_names(ix.product(self._row_sizes(each))) * (lanes or 1)
             for statement in each.body:
@@ -86,7 +86,7 @@ class Passes:
 
     def _run_pass(self, outside: Point, each: ir.Pass) -> None:
         k = outside.k
-        step = 1 if self._lanes else schedule.pass_lanes(k.machine, each)
+        step = 1 if self._lanes else schedule.pass_lanes(k.machine, outside.kernel, each)
         is_long = not ix.at_most(schedule.points(each.loops), BLOCK * step)
         accumulators = {
             statement.result: Accumulator(outside, statement, self._lanes or step, is_long)

@@ -12,17 +12,25 @@ from firesteel.loops import ir
 from firesteel.targets.cpu import operations
 from firesteel.targets.cpu.machine import Machine
 
-TYPICAL_EXTENT = 256  # what a symbolic extent counts as
+TYPICAL_EXTENT = 256  # what a symbolic factor of an extent counts as
 LIGHT = 12  # a body of up to this cost waits on its loop and its accumulators, not on arithmetic
+HEAVY = 60
+LARGE = 4 << 20  # in the unit of `work`
 GATHER_COST, FOLD_COST = 3, 10  # for each lane; for each result of a pass
 
 
 def estimate(extent: ix.Index | None) -> int:
-    return extent if isinstance(extent, int) else TYPICAL_EXTENT
+    if isinstance(extent, int):
+        return extent
+    return TYPICAL_EXTENT * max([1, *(factor for atoms, factor in ix.terms_of(extent or 1) if atoms)])
 
 
 def points(loops: Sequence[ix.Symbol]) -> ix.Index:
     return ix.product(map(ix.extent_of, loops))
+
+
+def estimate_points(*loops: ix.Symbol) -> int:
+    return math.prod(estimate(loop.extent) for loop in loops)
 
 
 def passes(kernel: ir.Kernel) -> list[ir.Pass]:
@@ -40,7 +48,8 @@ def work(kernel: ir.Kernel) -> ix.Index:
     return points(kernel.loops) * (inside + operations.cost(kernel.body) + 2)
 
 
-def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement]) -> int:
+def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], turns: int = 1) -> int:
+    """`turns` is about how many points run `body` in one call."""
     statements = list(flattened(body))
     has_doubles = any(isinstance(each, ir.Apply) and each.result.dtype == torch.float64 for each in statements)
     lanes = machine.lanes(torch.float64 if has_doubles else torch.float32)
@@ -48,12 +57,16 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement]) -
     if operations.cost(statements) <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
         # Several registers at once make independent chains, which hide the latency of the accumulation.
         lanes *= next((times for times in (4, 2) if extent >= 4 * lanes * times or extent % (lanes * times) == 0), 1)
+    elif any(isinstance(each, ir.Apply) and each.op in ir.VECTOR_MATH for each in statements):
+        # The same for polynomials, where the kernel is large enough to repay twice the code.
+        is_worth_it = turns * operations.cost(statements) >= LARGE and operations.cost(statements) <= 2 * HEAVY
+        lanes *= next((times for times in (4, 2) if is_worth_it and ix.extent_of(loop) % (lanes * times) == 0), 1)
     while lanes >= 2 * extent and lanes > 1:
         lanes //= 2
     return lanes
 
 
-def pass_lanes(machine: Machine, each: ir.Pass) -> int:
+def pass_lanes(machine: Machine, kernel: ir.Kernel, each: ir.Pass) -> int:
     """1 where the points of a pass must go in order."""
     if not each.loops or any(isinstance(statement, ir.Scan) for statement in each.body):
         return 1
@@ -61,7 +74,7 @@ def pass_lanes(machine: Machine, each: ir.Pass) -> int:
     for store in (statement for statement in each.body if isinstance(statement, ir.Store)):
         if _stride(store.index, each.loops[-1], varying) in (0, None):
             return 1
-    return lanes_for(machine, each.loops[-1], each.body)
+    return lanes_for(machine, each.loops[-1], each.body, estimate_points(*kernel.loops, *each.loops))
 
 
 def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
@@ -75,7 +88,7 @@ def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
     for each in passes(kernel):
         turns = [estimate(loop.extent) for loop in each.loops]
         across += _vectors(outer, lanes) * math.prod(turns) * _cost(each.body, outer, lanes, kernel.body)
-        width = min(machine.lanes(), pass_lanes(machine, each))
+        width = min(machine.lanes(), pass_lanes(machine, kernel, each))
         inside = _vectors(each.loops[-1], width) * _cost(each.body, each.loops[-1], width, each.body) if turns else 0
         folds = FOLD_COST * sum(isinstance(statement, ir.Reduce) for statement in each.body)
         along += estimate(outer.extent) * (math.prod(turns[:-1]) * inside + folds)

@@ -172,6 +172,16 @@ class Value:
         return self.builder.pure(dtype, lanes, f"bitcast {self} to {type_text(dtype, lanes)}", self)
 
 
+class Prefix(Value):
+    """The mask of the first `count` lanes."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, mask: Value, count: Index) -> None:
+        super().__init__(mask.builder, mask.dtype, mask.lanes, mask.name, mask.depth)
+        self.count = count
+
+
 class Pointer:
     """An address and the dtype that lies there. Adding to it counts in elements."""
 

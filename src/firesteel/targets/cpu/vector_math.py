@@ -30,8 +30,8 @@ class Format(NamedTuple):
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds to an integer, which the low bits of the sum then hold."""
-        return 1.5 * 2.0**self.fraction_bits
+        """Adding this rounds to an integer, which the low bits of the sum then hold, plus twice the bias."""
+        return 1.5 * 2.0**self.fraction_bits + 2 * self.bias
 
 
 FORMATS = {
@@ -55,7 +55,7 @@ def apply(name: str, *operands: Value) -> Value:
 def exp(x: Value) -> Value:
     b, form = x.builder, FORMATS[x.dtype]
     shifted, r = _reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2))
-    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1), r, 1.0), r, 1.0), shifted)
+    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
 
 
 def exp2(x: Value) -> Value:
@@ -63,7 +63,7 @@ def exp2(x: Value) -> Value:
     x = _clamp(x, form.bias + form.fraction_bits + 3)
     shifted = x + form.rounder
     r = (x - (shifted - form.rounder)) * LN2
-    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1), r, 1.0), r, 1.0), shifted)
+    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
 
 
 def expm1(x: Value) -> Value:
@@ -95,10 +95,15 @@ def cosh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """1 - erfc(x), where the logarithm of erfc is close to a polynomial."""
+    """`t / (t + 1)`, where `t + 1 = 1 / erfc(x)` is the eighth power of something close to a polynomial."""
     b = x.builder
     size = b.min(FORMATS[x.dtype].saturated, abs(x))
-    return b.elementwise("copysign", _expm1_in_range(size * _horner(size, polynomials.ERF)), x)
+    first, *rest = (8 * coefficient for coefficient in polynomials.ERF[x.dtype])  # so that nothing underflows early
+    square = size * size  # even and odd terms apart make two short chains of one long one
+    t = b.fma(b.fma(_horner(square, rest[1::2]), size, _horner(square, rest[::2])), square, size * first)
+    for scale in (1 / 16, 1 / 8, 1 / 4):  # each turn squares `1 + 2 * scale * t`
+        t = b.fma(t * scale, t, t)
+    return b.elementwise("copysign", t / (t + 1.0), x)
 
 
 def log(x: Value) -> Value:
@@ -185,8 +190,8 @@ def _patch(name: str, result: Value, x: Value, is_hard: Value) -> Value:
     return patched.value
 
 
-def _horner(x: Value, table: Mapping[torch.dtype, Sequence[float]]) -> Value:
-    *lower, highest = table[x.dtype]
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    *lower, highest = coefficients
     result = x.builder.value(highest, x.dtype, x.lanes)
     for coefficient in reversed(lower):
         result = x.builder.fma(result, x, coefficient)
@@ -207,7 +212,7 @@ def _reduce_by_ln2(x: Value) -> tuple[Value, Value]:
 
 
 def _expm1_near_zero(r: Value) -> Value:
-    return r.builder.fma(_horner(r, polynomials.EXPM1), r * r, r)
+    return r.builder.fma(_horner(r, polynomials.EXPM1[r.dtype]), r * r, r)
 
 
 def _expm1_in_range(x: Value) -> Value:
@@ -218,19 +223,26 @@ def _expm1_in_range(x: Value) -> Value:
 
 def _power_of_two(shifted: Value) -> Value:
     form = FORMATS[shifted.dtype]
-    return ((shifted.view(form.integer) + form.bias) << form.fraction_bits).view(shifted.dtype)
+    return ((shifted.view(form.integer) - form.bias) << form.fraction_bits).view(shifted.dtype)
 
 
 def _scale(x: Value, shifted: Value) -> Value:
     """`x * 2**n`, rounded once even where that is subnormal."""
     b, form = x.builder, FORMATS[x.dtype]
-    n = shifted - form.rounder
-    if b.machine.name == "avx512" and x.lanes == b.machine.lanes(x.dtype):
-        kind, mask = ("ps", torch.int16) if x.dtype == torch.float32 else ("pd", torch.int8)
-        flags = b.value(-1, mask), b.value(4, torch.int32)  # all lanes, in the current rounding mode
-        return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)
-    half = b.fma(n, 0.5, form.rounder)
-    return x * _power_of_two(half) * _power_of_two(shifted - (half - form.rounder))
+    if b.machine.name == "avx512" and x.lanes >= b.machine.lanes(x.dtype):
+        return _scale_at_once(x, shifted - form.rounder)
+    both = shifted.view(form.integer)  # the sum of two factors' exponents, under bits that are shifted out
+    first, second = ((part << form.fraction_bits).view(x.dtype) for part in (both >> 1, both - (both >> 1)))
+    return x * first * second
+
+
+def _scale_at_once(x: Value, n: Value) -> Value:
+    b = x.builder
+    if x.lanes > b.machine.lanes(x.dtype):
+        return b.shuffle(*map(_scale_at_once, b.halves(x), b.halves(n)), range(x.lanes))
+    kind, mask = ("ps", torch.int16) if x.dtype == torch.float32 else ("pd", torch.int8)
+    flags = b.value(-1, mask), b.value(4, torch.int32)  # all lanes, in the current rounding mode
+    return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)
 
 
 def _log_parts(x: Value) -> tuple[Value, Value]:
@@ -243,7 +255,7 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     s = f / (f + 2.0)
     z = s * s
     power = n.to(torch.int32).to(x.dtype)
-    return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, _horner(z, polynomials.LOG), -f), s, f)
+    return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, _horner(z, polynomials.LOG[z.dtype]), -f), s, f)
 
 
 def _log_edges(x: Value, result: Value) -> Value:
@@ -258,7 +270,7 @@ def _sin_after_turns(x: Value, turns: Value, shifted: Value) -> Value:
     for part in form.pi:
         x = b.fma(turns, -part, x)
     z = x * x
-    result = _clamp(b.fma(_horner(z, polynomials.SIN) * z, x, x), 1.0)
+    result = _clamp(b.fma(_horner(z, polynomials.SIN[z.dtype]) * z, x, x), 1.0)
     odd = shifted.view(form.integer) << x.dtype.itemsize * 8 - 1
     return (result.view(form.integer) ^ odd).view(x.dtype)
 
