@@ -9,6 +9,7 @@ inlining only ever delays pure work, so no cycle can form.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -39,6 +40,8 @@ LARGEST = 400  # terms in a kernel; past this, compiling it costs more than the 
 MOST_COPIES = 8  # of one stage's code
 SMALL = 1 << 16  # elements that stay in cache, and need no second thread
 ENOUGH_ROWS = 4  # to share among threads
+MOST_SIBLINGS = 4
+NEAR = 8  # the ancestors among which siblings share an operand
 
 Use = tuple[Group, Read]
 
@@ -77,6 +80,7 @@ class _Fusion:
         self.held: dict[Stage, list[float]] = {}  # the positions at which its memory is read from outside a kernel
         self.copies: dict[Group, Computed] = {}  # the kernels that begin an update by copying its base
         self.writers: dict[Source, tuple[Group, Lazy]] = {}
+        self.recent: deque[tuple[Group, Computed, set[Stage]]] = deque(maxlen=MOST_SIBLINGS)
 
     def hold(self, values: object, position: float) -> None:
         for view in leaves(values, Strided):
@@ -222,16 +226,45 @@ class _Fusion:
             group = self.begin(stage.sizes, stage.position, stage.stack)
             self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
             group.hosts, self.copies[group] = False, stage
+        shared: dict[Indices, Group] = {}
         for write in stage.writes:
             if 0 not in write.sizes:
-                self.begin_write(stage, write)
+                group = shared.get(write.sizes) or self.begin(write.sizes, stage.position, stage.stack)
+                self.begin_write(group, stage, write)
+                few = len(stage.writes) <= MOST_SIBLINGS and self.cx.count(stage.sizes) <= SMALL
+                if few and stage.base is None and not group.divided:  # small pieces, which cost less than a step does
+                    shared[write.sizes] = group
         if stage.base is None and not stage.writes and stage.body is not None:
-            group = self.begin(stage.sizes, stage.position, stage.stack)
-            group.divided = stage.body.op == "reduce"
+            operands = self.largest_operands(stage)
+            group = self.sibling(stage, operands) or self.begin(stage.sizes, stage.position, stage.stack)
+            group.divided |= stage.body.op == "reduce"
+            group.stacks[stage.stack] = None
             self.store(group, stage, stage.body)
+            self.recent.append((group, stage, operands))
 
-    def begin_write(self, stage: Computed, write: Write) -> None:
-        group = self.begin(write.sizes, stage.position, stage.stack)
+    def largest_operands(self, stage: Computed) -> set[Stage]:
+        counts = {each: self.cx.count(each.sizes) for each in ancestors(stage, NEAR)}
+        return {each for each, count in counts.items() if count == max(counts.values())}
+
+    def sibling(self, stage: Computed, operands: set[Stage]) -> Group | None:
+        """A kernel that goes through the same large operand in the same way, and runs before `stage` is needed."""
+        reduces = stage not in operands
+        if stage.per_row != reduces:
+            return None
+        needed = self.first_needed(stage)
+        for group, other, shared in reversed(self.recent):
+            alike = (other.sizes, other.per_row, other not in shared) == (stage.sizes, reduces, reduces)
+            free = group.contraction is None and group.nest_of(group.point) is None and group.size < LARGEST // 2
+            if alike and free and group.position < needed and not operands.isdisjoint(shared):
+                if layout.same_strides(stage.sizes, stage.strides, other.strides):
+                    return group
+        return None
+
+    def first_needed(self, stage: Stage) -> float:
+        positions = [group.position for group, _ in self.uses.get(stage, [])] + self.held.get(stage, [])
+        return min(positions, default=math.inf)
+
+    def begin_write(self, group: Group, stage: Computed, write: Write) -> None:
         if ordered := varying(tuple(group.point[axis] for axis in write.ordered)):
             group.divide(frozenset(group.loops) - ordered)
         group.ordered = bool(ordered)

@@ -53,6 +53,7 @@ class Group:
     """
 
     def __init__(self, sizes: Indices, position: int, stack: Stack, uses: dict[Stage, list[tuple[Group, Read]]]):
+        self.sizes = sizes
         self.point = axes_of(sizes, "i")
         self.loops = loops_in(self.point)
         self.nests: list[list[Symbol]] = []

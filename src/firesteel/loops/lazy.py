@@ -13,9 +13,9 @@ import torch
 
 from firesteel.lines import Stack
 from firesteel.loops import ir
-from firesteel.loops.axes import Indices, axes_of, bindings, reshaped, rewrite
+from firesteel.loops.axes import Indices, axes_of, bindings, in_bounds, reshaped, rewrite
 from firesteel.loops.index import Index, Symbol
-from firesteel.loops.terms import Mask, Term, constant, never, widened
+from firesteel.loops.terms import Mask, Term, as_index, constant, never, position, widened
 
 
 @dataclass(eq=False, repr=False)
@@ -155,18 +155,27 @@ class Lazy:
 
     def place(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Read:
         lookups: dict[Symbol, Term] = {}
-        values = []
+        values: list[Index] = []
         for each in point:
-            if isinstance(each, Lookup):
-                symbol = Symbol(f"x{len(lookups)}", each.extent)
+            if not isinstance(each, Lookup):
+                values.append(each)
+            elif (known := as_index(each.value)) is not None and in_bounds((known,), (each.extent,)):
+                values.append(known)
+            else:
+                values.append(symbol := Symbol(f"x{len(lookups)}", each.extent))
                 lookups[symbol] = each.value.to(torch.int64)
-            values.append(symbol if isinstance(each, Lookup) else each)
         return Read(self.stage, self._locate(tuple(values)), mask, lookups)
 
     def at(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Term:
         if 0 in self.sizes or never(mask):
             return constant(0, widened(self.dtype))
-        return self.place(point, mask).stored_as(widened(self.dtype))
+        read = self.place(point, mask)
+        body = self.stage.body if isinstance(self.stage, Computed) else None
+        if body is not None and body.op == "constant":
+            return body
+        if body is not None and body.op == "position" and not read.args:
+            return position(rewrite((body.detail,), bindings(axes_of(self.stage.sizes), read.coordinates))[0])
+        return read.stored_as(widened(self.dtype))
 
     def view(self, sizes: Sequence[Index], locate: Callable[[Indices], Sequence[Index]]) -> Lazy:
         """`locate` takes a point of the view to a point of this tensor."""

@@ -22,6 +22,7 @@ from firesteel.loops.steps import Steps
 from firesteel.loops.walk import buffers_in, leaves, reads
 from firesteel.options import Options
 from firesteel.report.counters import timed
+from firesteel.report.events import left_to_aten
 from firesteel.report.logs import log
 
 aten = torch.ops.aten
@@ -107,12 +108,16 @@ class _Lowering:
             known = cx.symbols.known(example)
             if known is not None and not cx.symbols.data_dependent([known]) and example.node.hint is not None:
                 return known
+        reason = "it has no lowering"
         if node.target in RULES:
             mark = len(cx.events)
             try:
                 return self.apply_rule(node)
-            except Unsupported:
+            except Unsupported as refusal:
                 del cx.events[mark:]
+                reason = str(refusal) or "its lowering does not take these arguments"
+        if hasattr(node.target, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
+            left_to_aten(str(node.target), reason, cx.stack)
         return self.host.call(node)
 
     def attribute(self, value: Any) -> Any:
@@ -127,11 +132,15 @@ class _Lowering:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), cx.values.__getitem__)
         operands = list(leaves([cx.values[each] for each in node.all_input_nodes], Lazy))
         examples = list(leaves(example, torch.Tensor))
-        require(examples and all(map(self.host.native, examples)) and not any(map(_only_for_aten, operands)))
+        native = all(map(self.host.native, examples)) and not any(map(_only_for_aten, operands))
+        require(native, "kernels do not take this dtype, layout or device")
         shapes = [cx.symbols.indices(each.shape) for each in examples]
         sizes = [size for shape in (*shapes, *(each.sizes for each in operands)) for size in shape]
         if 0 in sizes or cx.symbols.data_dependent(sizes):
-            require(node.target in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes))
+            taken = node.target in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes)
+            require(taken, "a size is 0, or depends on data")
+        if not examples:
+            return cx.emit(node.target, *args, **kwargs)
         cx.sizes, cx.dtype = shapes[0], examples[0].dtype
         result = cx.emit(node.target, *args, **kwargs)
         if isinstance(example, torch.Tensor):

@@ -32,12 +32,13 @@ def lowers(*operators: Any, any_sizes: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def require(condition: object) -> None:
+def require(condition: object, reason: str = "") -> None:
+    """`reason` tells the user why the operator runs in ATen."""
     if not condition:
-        raise Unsupported
+        raise Unsupported(reason)
 
 
 def static(*values: Any) -> tuple[Any, ...]:
     """The values, which a rule needs to be plain numbers and not run-time ones."""
-    require(all(isinstance(value, int | float) for value in values))
+    require(all(isinstance(value, int | float) for value in values), "it needs a number that is known at compile time")
     return values

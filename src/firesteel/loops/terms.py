@@ -7,6 +7,7 @@ widened to float32, and `to` rounds it.
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.index import Index, at_most
+from firesteel.loops.index import Index, at_most, symbols_of, terms_of
 
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -24,6 +25,8 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Term | Number"
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_ORDERINGS = {"lt": (None, 0), "le": (None, 1), "ge": (0, None), "gt": (1, None)}  # as bounds on `a - b`
+_SMALL_COEFFICIENT = 1 << 15
 _COSTS = {
     **dict.fromkeys(["constant", "argument", "produced"], 0),
     **dict.fromkeys(["div", "rem", "sqrt"], 8),
@@ -176,9 +179,33 @@ def combining(op: str, dtype: torch.dtype) -> Any:
     return _ON_BOOLS.get(op, op) if dtype == torch.bool else op
 
 
+def as_index(term: Term) -> Index | None:
+    """The index that an int64 term equals, if it is too small for one more operation to wrap it."""
+    if term.dtype != torch.int64 or term.op not in ("position", "constant"):
+        return None
+    small = all(abs(c) < _SMALL_COEFFICIENT for _, c in terms_of(term.detail))
+    return term.detail if small and all(symbol.low is not None for symbol in symbols_of(term.detail)) else None
+
+
+def _on_indices(op: str, a: Index, b: Index) -> Term | None:
+    """Arithmetic on positions stays an index, so that `x[arange(n) + 1]` is a view and needs no check."""
+    if op in ("add", "sub"):
+        return position(getattr(operator, op)(a, b))
+    if op == "mul" and int in (type(a), type(b)) and all(each.extent is not None for each in symbols_of(a + b)):
+        return position(a * b)
+    if op in _ORDERINGS:
+        condition = holds(mask_of((a - b, *_ORDERINGS[op])))
+        return condition if condition.op == "constant" else None
+    return None
+
+
 def apply(op: str, *operands: Operand) -> Term:
     args = _alike(operands)
     dtype = args[0].dtype
+    if dtype == torch.int64 and len(args) == 2:
+        a, b = map(as_index, args)
+        if a is not None and b is not None and (folded := _on_indices(op, a, b)) is not None:
+            return folded
     if op in ir.COMPARISONS:
         return Term(op, torch.bool, tuple(arg.to(torch.uint8) for arg in args) if dtype == torch.bool else args)
     op = combining(op, dtype)

@@ -1,17 +1,19 @@
 """The lowering rules, a module for each family of operators. Importing the package fills the table."""
 
-from firesteel.loops.operators import (
+from firesteel.loops.operators import (  # noqa: F401
     activations,
     arithmetic,
     factories,
     indexing,
     joins,
     losses,
+    multiplication,
     norms,
+    padding,
     pooling,
     reductions,
     resampling,
+    scans,
+    updates,
     views,
 )
-
-FAMILIES = (arithmetic, activations, views, joins, factories, reductions, norms, indexing, pooling, resampling, losses)

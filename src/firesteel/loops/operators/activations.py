@@ -13,12 +13,15 @@ from firesteel.loops.axes import replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Expr
 from firesteel.loops.lazy import Lazy
+from firesteel.loops.operators.joins import concatenate
 from firesteel.loops.operators.promotion import aten, element, elementwise, overloads, promote
-from firesteel.loops.rules import lowers, require
+from firesteel.loops.operators.views import narrow
+from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import (
     HALVES,
     Term,
     clamp,
+    constant,
     erf,
     exp,
     expm1,
@@ -37,7 +40,7 @@ Function = Callable[..., Term]
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
-def activation(name: str, rounded: bool = False) -> Callable[[Function], Function]:
+def activation(names: str, rounded: bool = False) -> Callable[[Function], Function]:
     """Registers a function of float elements. Its other parameters are the operator's settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
@@ -58,7 +61,7 @@ def activation(name: str, rounded: bool = False) -> Callable[[Function], Functio
             settings, named = [setting(arg) for arg in args[len(tensors) :]], {k: setting(v) for k, v in kwargs.items()}
             return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
 
-        lowers(*overloads(name), any_sizes=True)(rule)
+        lowers(*overloads(names), any_sizes=True)(rule)
         return function
 
     return register
@@ -96,6 +99,13 @@ def prelu(x: Term, weight: Term) -> Term:
     return where(x > 0, x, x * weight)
 
 
+@lowers(aten._prelu_kernel_backward.default, any_sizes=True)
+def prelu_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy) -> tuple[Lazy, Lazy]:
+    require(x.dtype.is_floating_point)
+    for_input = elementwise(cx, lambda g, value, w: where(value > 0, g, g * w), gradient, x, weight)
+    return for_input, elementwise(cx, lambda g, value: where(value > 0, 0, g * value), gradient, x)
+
+
 @activation("hardtanh")
 def hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
     return clamp(x, low, high)
@@ -129,6 +139,17 @@ def hardswish_backward(gradient: Term, x: Term) -> Term:
 @activation("hardshrink", rounded=True)
 def hardshrink(x: Term, width: Any = 0.5) -> Term:
     return where(abs(x) <= width, 0, x)
+
+
+@activation("softshrink")
+def softshrink(x: Term, width: Any = 0.5) -> Term:
+    require(0 <= static(width)[0] <= torch.finfo(torch.float16).max)
+    return where(x > width, x - width, where(x < -width, x + width, x * 0))
+
+
+@activation("hardshrink_backward softshrink_backward", rounded=True)
+def shrink_backward(gradient: Term, x: Term, width: Any) -> Term:
+    return where(abs(x) <= width, 0, gradient)
 
 
 @activation("elu")
@@ -235,3 +256,20 @@ def gated(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
     axis = dim % x.rank
     gate = x.view(cx.sizes, lambda point: replaced(point, axis, point[axis] + cx.sizes[axis]))
     return elementwise(cx, lambda a, b: a * sigmoid(b), x.view(cx.sizes, lambda point: point), gate)
+
+
+@lowers(aten.glu_backward.default)
+def gated_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
+    require(x.dtype.is_floating_point and x.dtype == gradient.dtype)
+    axis = dim % x.rank
+    value, gate = (narrow(x, axis, first, gradient.sizes[axis]) for first in (0, gradient.sizes[axis]))
+    opening = cx.pointwise(sigmoid, gate)
+    for_value = cx.pointwise(Term.__mul__, gradient, opening)
+    for_gate = cx.pointwise(lambda g, a, s: (1 - s) * s * a * g, gradient, value, opening)
+    return concatenate(cx, [for_value, for_gate], axis)
+
+
+@activation("logit_backward")
+def logit_backward(gradient: Term, x: Term, eps: Any = None) -> Term:
+    low, outside = (0, math.nan) if eps is None or static(eps)[0] < 0 else (eps, 0)
+    return where((x < low) | (x > 1 - constant(low, x.dtype)), outside, gradient / (x * (1 - x)))

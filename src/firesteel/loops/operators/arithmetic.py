@@ -14,7 +14,7 @@ from firesteel.loops import ir
 from firesteel.loops.context import Context
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.operators.promotion import aten, element, elementwise, floating, overloads, promote, representable
-from firesteel.loops.rules import lowers, require
+from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import (
     HALVES,
     INTEGERS,
@@ -24,7 +24,6 @@ from firesteel.loops.terms import (
     copysign,
     exp,
     expm1,
-    floor,
     fma,
     larger,
     log,
@@ -81,8 +80,9 @@ def _shift(op: str) -> Function:
     return shift
 
 
-def _log_add_exp(a: Term, b: Term) -> Term:
-    return where(a.eq(b) & abs(a).eq(math.inf), a, larger(a, b) + log1p(exp(-abs(a - b))))
+def _log_add_exp(a: Term, b: Term, log_of_base: float = 1) -> Term:
+    rest = log1p(exp(abs(a - b) * -log_of_base)) * (1 / log_of_base)
+    return where(a.eq(b) & abs(a).eq(math.inf), a, larger(a, b) + rest)
 
 
 def _times_log(logarithm: Function) -> Function:
@@ -97,6 +97,7 @@ _table(
         "fmax": lambda a, b: where(a.is_nan(), b, where(b.is_nan(), a, larger(a, b))),
         "fmin": lambda a, b: where(a.is_nan(), b, where(b.is_nan(), a, smaller(a, b))),
         "sign sgn": _sign,
+        "heaviside": lambda x, middle: where(x.eq(0), middle, (x > 0).to(x.dtype)),
         "signbit": _on_floats(lambda x: copysign(constant(1, x.dtype), x) < 0, lambda x: x < 0),
         "isnan": Term.is_nan,
         "isinf": _on_floats(lambda x: abs(x).eq(math.inf), _always(False)),
@@ -134,10 +135,17 @@ _table(
         "rad2deg": lambda x: x * (180 / math.pi),
         "sinc": lambda x: where(x.eq(0), 1, apply("sin", x * math.pi) / (x * math.pi)),
         "xlogy": _times_log(log),
+        "special_xlog1py": _times_log(log1p),
+        "special_entr": lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * log(x))),
+        "angle": lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi),
     },
     floating,
 )
-_table({"hypot": _op("hypot"), "logaddexp": _log_add_exp}, lambda dtype: dtype if dtype.is_floating_point else None)
+_table(
+    {"hypot": _op("hypot"), "logaddexp": _log_add_exp, "logaddexp2": lambda a, b: _log_add_exp(a, b, math.log(2))},
+    lambda dtype: dtype if dtype.is_floating_point else None,
+)
+_table({"nextafter": _op("nextafter")}, lambda dtype: dtype if dtype in (torch.float32, torch.float64) else None)
 
 
 def _scaled(cx: Context, a: Any, b: Any, alpha: Any, sign: int) -> Lazy:
@@ -163,114 +171,6 @@ def subtract(cx: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, any_sizes=True)
 def subtract_from(cx: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
     return _scaled(cx, b, a, alpha, -1)
-
-
-@lowers(aten.mul.Tensor, aten.mul.Scalar, any_sizes=True)
-def multiply(cx: Context, a: Any, b: Any) -> Lazy:
-    return _with_exact_scalar(cx, operator.mul, a, b, promote(a, b))
-
-
-def _with_exact_scalar(cx: Context, function: Function, a: Any, b: Any, dtype: torch.dtype) -> Lazy:
-    """Eager does not round a factor or a divisor to 16 bits if it is one number, even in a tensor."""
-    if dtype in HALVES and isinstance(b, Lazy) and all(size == 1 for size in b.sizes):
-        return cx.pointwise(lambda x, y: function(element(x, dtype), y.to(torch.float32)), a, b, dtype=dtype)
-    return elementwise(cx, function, a, b, dtype=dtype, exact=True)
-
-
-def _divide_integers(a: Term, b: Term) -> tuple[Term, Term]:
-    """The quotient and remainder of C, without its traps. The caller checks for a zero divisor."""
-    if b.op == "constant" and b.detail not in (0, -1):
-        return apply("div", a, b), apply("rem", a, b)
-    negates = b.eq(-1) if b.dtype.is_signed else constant(False, torch.bool)
-    safe = where(b.eq(0) | negates, 1, b)
-    return where(negates, -a, apply("div", a, safe)), apply("rem", a, safe)
-
-
-def _fmod(a: Term, b: Term) -> Term:
-    return apply("rem", a, b) if a.dtype.is_floating_point else _divide_integers(a, b)[1]
-
-
-def _signs_differ(rest: Term, b: Term) -> Term:
-    return rest.ne(0) & ((rest < 0) ^ (b < 0))
-
-
-def _remainder(a: Term, b: Term) -> Term:
-    rest = _fmod(a, b)
-    return where(_signs_differ(rest, b), rest + b, rest)
-
-
-def _floor_divide(a: Term, b: Term) -> Term:
-    """Python's: the exact remainder is taken off first, so a quotient just below a whole number is not rounded up."""
-    rest = _fmod(a, b)
-    borrow = _signs_differ(rest, b).to(a.dtype)
-    if not a.dtype.is_floating_point:
-        return _divide_integers(a, b)[0] - borrow
-    near = (a - rest) / b - borrow
-    whole = floor(near) + (near - floor(near) > 0.5).to(a.dtype)
-    return where(b.eq(0), a / b, where(near.eq(0), copysign(near, a / b), whole))
-
-
-def _truncating_divide(a: Term, b: Term) -> Term:
-    return trunc(a / b) if a.dtype.is_floating_point else _divide_integers(a, b)[0]
-
-
-def _dividing(cx: Context, a: Any, b: Any) -> torch.dtype:
-    dtype = promote(a, b)
-    require(dtype != torch.bool and not (dtype in INTEGERS and isinstance(b, int) and b == 0))
-    if dtype in INTEGERS and not isinstance(b, int):
-        cx.check(lambda divisor: element(divisor, dtype).ne(0), b)
-    return dtype
-
-
-@lowers(*overloads("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"), any_sizes=True)
-def divide(cx: Context, a: Any, b: Any, *, rounding_mode: str | None = None) -> Lazy:
-    if rounding_mode is None:
-        return _with_exact_scalar(cx, operator.truediv, a, b, floating(promote(a, b)))
-    require(promote(a, b) not in HALVES)  # eager rounds its steps or not, by the layout of the operands
-    function = _floor_divide if rounding_mode == "floor" else _truncating_divide
-    return elementwise(cx, function, a, b, dtype=_dividing(cx, a, b))
-
-
-@lowers(aten.floor_divide.default, aten.floor_divide.Scalar, any_sizes=True)
-def floor_divide(cx: Context, a: Any, b: Any) -> Lazy:
-    return divide(cx, a, b, rounding_mode="floor")
-
-
-@lowers(*overloads("remainder", "Tensor", "Scalar", "Scalar_Tensor"), any_sizes=True)
-def remainder(cx: Context, a: Any, b: Any) -> Lazy:
-    return elementwise(cx, _remainder, a, b, dtype=_dividing(cx, a, b))
-
-
-@lowers(aten.fmod.Tensor, aten.fmod.Scalar, any_sizes=True)
-def fmod(cx: Context, a: Any, b: Any) -> Lazy:
-    return elementwise(cx, _fmod, a, b, dtype=_dividing(cx, a, b))
-
-
-def _whole_power(x: Term, exponent: int) -> Term:
-    if exponent < 2:
-        return x if exponent else constant(1, x.dtype)
-    root = _whole_power(x, exponent // 2)
-    return root * root * x if exponent % 2 else root * root
-
-
-_POWERS: dict[float, Function] = {
-    **{exponent: functools.partial(_whole_power, exponent=exponent) for exponent in range(4)},
-    0.5: sqrt,
-    -0.5: lambda x: 1 / sqrt(x),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-
-
-@lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, any_sizes=True)
-def power(cx: Context, base: Any, exponent: Any) -> Lazy:
-    dtype = promote(base, exponent)
-    if not dtype.is_floating_point:
-        require(dtype != torch.bool and isinstance(exponent, int) and 0 <= exponent < 128)
-        return elementwise(cx, lambda x: _whole_power(x, exponent), base, dtype=dtype)
-    if isinstance(exponent, int | float) and exponent in _POWERS:
-        return elementwise(cx, _POWERS[exponent], base, dtype=dtype)
-    return elementwise(cx, _op("pow"), base, exponent)
 
 
 @lowers(aten.addcmul.default, any_sizes=True)
@@ -350,3 +250,31 @@ def nan_to_num(cx: Context, x: Lazy, nan: Any = None, posinf: Any = None, neginf
         return where(value.is_nan(), for_nan, where(value.eq(math.inf), high, where(value.eq(-math.inf), low, value)))
 
     return elementwise(cx, finite, x, *[default if value is None else value for value, default in given])
+
+
+@lowers(aten.round.decimals, any_sizes=True)
+def round_to(cx: Context, x: Lazy, *, decimals: int) -> Lazy:
+    require(x.dtype.is_floating_point and abs(static(decimals)[0]) < 300)
+    unit = constant(10.0 ** abs(decimals), widened(x.dtype))
+    if decimals < 0:
+        return elementwise(cx, lambda value: apply("round", value / unit) * unit, x)
+    return elementwise(cx, lambda value: apply("round", value * unit) / unit, x)
+
+
+@lowers(aten.logit.default, any_sizes=True)
+def logit(cx: Context, x: Lazy, eps: float | None = None) -> Lazy:
+    dtype = floating(x.dtype)
+    require(eps is None or (dtype not in HALVES and static(eps)[0] <= 0.5))
+
+    def log_odds(p: Term) -> Term:
+        if eps is not None and eps >= 0:
+            p = smaller(larger(p, eps), 1 - constant(eps, dtype))
+        return log(p / (1 - p))
+
+    return elementwise(cx, log_odds, x, dtype=dtype)
+
+
+@lowers(*overloads("_assert_async", "default", "msg"))
+def assert_true(cx: Context, condition: Lazy, *_: Any) -> None:
+    require(all(size == 1 for size in condition.sizes))
+    cx.check(lambda value: value.to(torch.bool), condition)

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from firesteel.loops.axes import Indices
 from firesteel.loops.context import Context
-from firesteel.loops.index import Expr
+from firesteel.loops.index import Expr, at_most
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.operators.promotion import aten, element, overloads, representable
 from firesteel.loops.rules import lowers, require
-from firesteel.loops.terms import INTEGERS, holds, mask_of, position
+from firesteel.loops.terms import INTEGERS, Term, fma, holds, mask_of, position, where
 
 
 def filled(cx: Context, value: Any, options: dict[str, Any]) -> Lazy:
@@ -56,3 +57,23 @@ def arange(cx: Context, *args: Any, **options: Any) -> Lazy:
 def identity(cx: Context, *_: Any, **options: Any) -> Lazy:
     require(not options.get("pin_memory"))
     return cx.map(cx.sizes, lambda at: holds(mask_of((at[1] - at[0], 0, 1))), cx.dtype)
+
+
+@lowers(aten.linspace.default)
+def evenly_spaced(cx: Context, start: Any, end: Any, _: Any, **options: Any) -> Lazy:
+    """Each half is counted from its own end, so that both ends are exact."""
+    require(not options.get("pin_memory") and cx.dtype in (torch.float32, torch.float64))
+    first, last, (count,) = element(start, cx.dtype), element(end, cx.dtype), cx.sizes
+    if count == 1:
+        return cx.map(cx.sizes, lambda _: first)
+    require(at_most(2, count))
+    step = (last - first) / element(count - 1, cx.dtype)
+
+    def value(at: Indices) -> Term:
+        rising, falling = (
+            fma(step, element(at[0], cx.dtype), first),
+            fma(-step, element(count - 1 - at[0], cx.dtype), last),
+        )
+        return where(holds(mask_of((at[0], None, count // 2))), rising, falling)
+
+    return cx.map(cx.sizes, value)

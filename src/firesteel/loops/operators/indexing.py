@@ -13,12 +13,14 @@ from firesteel.loops.index import Index, at_most, product
 from firesteel.loops.lazy import Lazy, Lookup, Write
 from firesteel.loops.operators import arithmetic
 from firesteel.loops.operators.promotion import aten, element, overloads, representable
+from firesteel.loops.operators.scans import scan
 from firesteel.loops.operators.views import axis_of
-from firesteel.loops.rules import lowers, require
-from firesteel.loops.terms import HALVES, combining, constant, neutral, where, widened
+from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import HALVES, Term, apply, combining, constant, larger, neutral, where, widened
 
 Locate = Callable[[Indices], Sequence[Index | Lookup]]
 
+MOST_COMPARED = 64
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
@@ -58,6 +60,10 @@ def _scatter(
 
 def _at_least_1d(x: Lazy) -> Lazy:
     return x if x.rank else x.reshape([1])
+
+
+def _flat(x: Lazy) -> Lazy:
+    return x.reshape([product(x.sizes)])
 
 
 def _constant(cx: Context, value: Any, sizes: Sequence[Index], dtype: torch.dtype) -> Lazy:
@@ -111,7 +117,7 @@ def gather(cx: Context, x: Lazy, dim: int, indices: Lazy, *, sparse_grad: bool =
 @lowers(aten.take.default)
 def take(cx: Context, x: Lazy, indices: Lazy) -> Lazy:
     require(indices.dtype == torch.int64)
-    flat = x.reshape([product(x.sizes)])
+    flat = _flat(x)
     found = checked(cx, indices, flat.sizes[0], wraps=True)
     return _gather(cx, flat, indices.sizes, lambda point: [found(point)])
 
@@ -180,10 +186,11 @@ def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, al
     return _along(cx, x, dim, indices, values, "add")
 
 
-@lowers(aten.index_fill.int_Scalar)
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Any) -> Lazy:
     require(x.rank and indices.dtype == torch.int64)
-    values = _constant(cx, value, replaced(x.sizes, axis_of(x, dim), product(indices.sizes)), x.dtype)
+    sizes = replaced(x.sizes, axis_of(x, dim), product(indices.sizes))
+    values = value.expand(sizes) if isinstance(value, Lazy) else _constant(cx, value, sizes, x.dtype)
     return _along(cx, x, dim, indices, values, None, wraps=True)
 
 
@@ -209,6 +216,84 @@ def scatter_add(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy) -> 
 def scatter_reduce(
     cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, *, include_self: bool = True
 ) -> Lazy:
+    if reduce == "mean":
+        require(x.dtype.is_floating_point)
+        sums = scatter_reduce(cx, x, dim, indices, source, "sum", include_self=include_self)
+        counts = scatter(cx, _constant(cx, int(include_self), x.sizes, torch.int64), dim, indices, 1, reduce="add")
+        return cx.pointwise(lambda total, count: total / larger(count, 1).to(total.dtype), sums, counts)
     require(reduce in _REDUCTIONS)
     start = x if include_self else scatter(cx, x, dim, indices, neutral(_REDUCTIONS[reduce], x.dtype))
     return scatter(cx, start, dim, indices, source, reduce=reduce)
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, **options: bool) -> Lazy:
+    axis = axis_of(x, dim)
+    require(x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]))
+    require(reduce in ("prod", "mean", "amax", "amin"))
+    return scatter_reduce(cx, x, dim, indices.view(source.sizes, lambda at: [at[axis]]), source, reduce, **options)
+
+
+@lowers(aten.put.default)
+def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = False) -> Lazy:
+    require(indices.dtype == torch.int64 and product(indices.sizes) == product(values.sizes))
+    flat, places, values = map(_flat, (x, indices, values))
+    return _along(cx, flat, 0, places, values, "add" if accumulate else None, wraps=True).reshape(x.sizes)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
+    """A running count of the mask tells each element which one of `source` is its own."""
+    require(mask.dtype == torch.bool and source.dtype == x.dtype and cx.never_empty(*source.sizes, *cx.sizes))
+    chosen, old, new = _flat(mask.expand(cx.sizes)), _flat(x.expand(cx.sizes)), _flat(source)
+    counts = scan(cx, "add", chosen, 0, torch.int64)
+    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(new.sizes[0], torch.int64))
+
+    def value(at: Indices) -> Term:
+        return where(chosen.at(at), new.at([Lookup(counts.at(at) - 1, new.sizes[0])]), old.at(at))
+
+    return cx.map(old.sizes, value, x.dtype).reshape(cx.sizes)
+
+
+@lowers(aten.isin.Tensor_Tensor)
+def is_among(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
+    dtype, others = torch.promote_types(x.dtype, others.dtype), _flat(others)
+    require(torch.bool not in (x.dtype, others.dtype) and x.rank and not assume_unique)
+    require(cx.count(others.sizes) <= MOST_COMPARED, "sorting is faster for so many values")
+    found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
+    return cx.pointwise(Term.__invert__, found) if invert else found
+
+
+@lowers(aten.searchsorted.Tensor)
+def search_sorted(
+    cx: Context,
+    bounds: Lazy,
+    x: Lazy,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+) -> Lazy:
+    """Eager's own bisection, so that bounds which are not sorted give its answer too."""
+    require(bounds.rank and sorter is None and side in (None, "right", *["left"] * (not right)))
+    require(bounds.dtype == x.dtype != torch.bool and (bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != ()))
+    (count,) = static(bounds.sizes[-1])
+    require(count <= MOST_COMPARED**2)
+
+    def place(point: Indices) -> Term:
+        value, low, high = x.at(point), constant(0, torch.int64), constant(count, torch.int64)
+        for _ in range(count.bit_length()):
+            middle = apply("shr", low + high, 1)
+            bound = bounds.at([*point[: bounds.rank - 1], Lookup(middle, count)])
+            beyond = ~(bound > value if right or side == "right" else bound >= value) & (low < high)
+            low, high = where(beyond, middle + 1, low), where(beyond, high, middle)
+        return low
+
+    return cx.map(x.sizes, place)
+
+
+@lowers(aten.bucketize.Tensor)
+def bucketize(cx: Context, x: Lazy, bounds: Lazy, **options: bool) -> Lazy:
+    require(bounds.rank == 1)
+    return search_sorted(cx, bounds, x, **options)

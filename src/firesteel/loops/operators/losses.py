@@ -1,19 +1,33 @@
-"""The losses that check their targets. The others are arithmetic, which the graph spells out."""
+"""Losses and their gradients."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firesteel.loops.axes import Indices, removed
 from firesteel.loops.context import Context
-from firesteel.loops.index import Index
+from firesteel.loops.index import Index, product
 from firesteel.loops.lazy import Lazy, Lookup
-from firesteel.loops.operators.promotion import aten, element, elementwise, overloads
+from firesteel.loops.operators.promotion import aten, element, overloads
 from firesteel.loops.operators.reductions import average, reduce
-from firesteel.loops.rules import lowers, require
-from firesteel.loops.terms import Term, constant, larger, log, log1p, position, where, widened
+from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import (
+    Term,
+    clamp,
+    constant,
+    exp,
+    larger,
+    log,
+    log1p,
+    position,
+    sigmoid,
+    smaller,
+    where,
+    widened,
+)
 
 NONE, MEAN, SUM = range(3)
 
@@ -72,13 +86,83 @@ def log_likelihood_backward(
     )
 
 
-@lowers(aten.binary_cross_entropy.default)
-def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Any = None, reduction: int = MEAN) -> Lazy:
-    require(x.dtype.is_floating_point and (x.dtype, x.sizes) == (target.dtype, target.sizes))
-    cx.check(lambda p, t: (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), x, target)
-    losses = elementwise(cx, lambda p, t: (t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100), x, target)
-    if weight is not None:
-        losses = elementwise(cx, Term.__mul__, losses, weight)
+def _reduced(cx: Context, losses: Lazy, reduction: int) -> Lazy:
     if reduction == NONE:
         return losses
-    return average(cx, losses, range(x.rank)).reshape([]) if reduction == MEAN else _total(cx, losses)
+    return average(cx, losses, range(losses.rank)).reshape([]) if reduction == MEAN else _total(cx, losses)
+
+
+def _slopes(cx: Context, gradient: Lazy, slopes: Lazy, reduction: int) -> Lazy:
+    count = element(product(slopes.sizes) if reduction == MEAN else 1, slopes.dtype)
+    return cx.pointwise(lambda g, slope: slope * (g.to(slope.dtype) / count), gradient, slopes)
+
+
+def _require_alike(x: Lazy, *others: Lazy | None) -> None:
+    require(x.dtype.is_floating_point and all(each is None or each.dtype == x.dtype for each in others))
+
+
+def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
+    return losses if weight is None else cx.pointwise(Term.__mul__, losses, weight)
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Any = None, reduction: int = MEAN) -> Lazy:
+    _require_alike(x, target, weight)
+    require(x.sizes == target.sizes)
+    cx.check(lambda p, t: (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), x, target)
+    losses = cx.pointwise(lambda p, t: (t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100), x, target)
+    return _reduced(cx, _times(cx, losses, weight), reduction)
+
+
+@lowers(aten.binary_cross_entropy_backward.default)
+def binary_cross_entropy_backward(
+    cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Any = None, reduction: int = MEAN
+) -> Lazy:
+    _require_alike(x, target, weight)
+    slopes = cx.pointwise(lambda p, t: (p - t) / larger((1 - p) * p, 1e-12), x, target)
+    return _slopes(cx, gradient, _times(cx, slopes, weight), reduction)
+
+
+@lowers(aten.binary_cross_entropy_with_logits.default)
+def logistic_loss(
+    cx: Context, x: Lazy, target: Lazy, weight: Any = None, pos_weight: Any = None, reduction: int = MEAN
+) -> Lazy:
+    _require_alike(x, target, weight, pos_weight)
+
+    def loss(logit: Term, t: Term, emphasis: Term | None) -> Term:
+        log_chance = smaller(logit, 0) - log1p(exp(-abs(logit)))
+        return (1 - t) * logit - (log_chance if emphasis is None else log_chance * ((emphasis - 1) * t + 1))
+
+    return _reduced(cx, _times(cx, cx.pointwise(loss, x, target, pos_weight), weight), reduction)
+
+
+def _register(name: str, loss: Callable[..., Term], slope: Callable[..., Term]) -> None:
+    """Both take an element, its target, and the width of the quadratic part if the loss has one."""
+
+    def elements(cx: Context, function: Callable[..., Term], x: Lazy, target: Lazy, *width: Any) -> Lazy:
+        _require_alike(x, target)
+        require(all(each > 0 for each in static(*width)))
+        return cx.pointwise(function, x, target, *width)
+
+    @lowers(*overloads(name))
+    def forward(cx: Context, x: Lazy, target: Lazy, reduction: int = MEAN, *width: Any) -> Lazy:
+        return _reduced(cx, elements(cx, loss, x, target, *width), reduction)
+
+    @lowers(*overloads(f"{name}_backward"))
+    def backward(cx: Context, gradient: Lazy, x: Lazy, target: Lazy, reduction: int, *width: Any) -> Lazy:
+        return _slopes(cx, gradient, elements(cx, slope, x, target, *width), reduction)
+
+
+def _huber(x: Term, target: Term, width: float = 1.0) -> Term:
+    gap = abs(x - target)
+    return where(gap < width, 0.5 * gap * gap, width * (gap - 0.5 * width))
+
+
+_register("mse_loss", lambda x, t: (x - t) * (x - t), lambda x, t: 2 * (x - t))
+_register("huber_loss", _huber, lambda x, t, width: clamp(x - t, -width, width))
+_register(
+    "smooth_l1_loss",
+    lambda x, t, width=1.0: _huber(x, t, width) / width,
+    lambda x, t, width: clamp((x - t) / width, -1, 1),
+)
+_register("soft_margin_loss", lambda x, t: log1p(exp(-x * t)), lambda x, t: -t * sigmoid(-x * t))

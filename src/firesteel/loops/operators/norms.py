@@ -154,6 +154,28 @@ def layer_norm_backward(
     return _as_results(cx, *gradients)
 
 
+def _all_but(x: Lazy, dim: int) -> list[int]:
+    return [axis for axis in range(x.rank) if axis != dim]
+
+
+@lowers(aten._weight_norm_interface.default)
+def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Any:
+    _floats(direction, length)
+    norms = cx.pointwise(sqrt, reduce(cx, "add", direction, _all_but(direction, dim), lambda value: value * value))
+    require(dim in (0, direction.rank - 1) and length.sizes == norms.sizes)
+    return cx.pointwise(Term.__mul__, direction, cx.pointwise(Term.__truediv__, length, norms)), norms
+
+
+@lowers(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Any:
+    _floats(direction, gradient, length, norms)
+    overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, direction), _all_but(direction, dim))
+    require(length.sizes == norms.sizes == overlap.sizes)
+    for_length, scale = (cx.pointwise(Term.__truediv__, each, norms) for each in (overlap, length))
+    along = cx.pointwise(lambda s, d, n: s * d / n, scale, for_length, norms)
+    return cx.pointwise(lambda g, v, s, a: s * g - a * v, gradient, direction, scale, along), for_length
+
+
 def _in_groups(x: Lazy, groups: int, *parameters: Lazy | None) -> list[Any]:
     members = x.sizes[1] // static(groups)[0]
     each = (groups, members, *[1] * (x.rank - 2))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.loops import ir
 from firesteel.loops.axes import Indices, axes_of, dense
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, dot, maximum, minimum, product
@@ -119,6 +120,31 @@ def _divided(cx: Context, x: Lazy, sizes: Indices, windows: Sequence[Window], wi
     return cx.map(x.sizes, quotient)
 
 
+def _covering(windows: Sequence[Window]) -> list[Window]:
+    """Along each axis, the sliding windows that hold an element."""
+
+    def covering(window: Window) -> Window:
+        first, end = window.bounds(0)
+        step = window.bounds(1)[0] - first
+        return Window(lambda i: ((i - end) // step + 1, (i - first) // step + 1), (window.taps + step - 1) // step)
+
+    return [covering(window) for window in windows]
+
+
+def _sums(cx: Context, x: Lazy, windows: Sequence[Window]) -> Lazy:
+    return _pool(cx, "add", x, windows, lambda value, *_: value)
+
+
+def _put_back(cx: Context, x: Lazy, indices: Lazy, rank: int, combine: ir.Combine | None) -> Lazy:
+    """Zeros, but for each element at the place in its plane that `indices` names."""
+    planes, point = (*cx.sizes[:-rank], product(cx.sizes[-rank:])), axes_of(x.sizes)
+    place = [*point[:-rank], checked(cx, indices, planes[-1])(point)]
+    ordered, zeros = tuple(range(x.rank - rank, x.rank)), cx.map(planes, lambda _: constant(0, widened(x.dtype)))
+    return cx.update(zeros, lambda out: [Write(x.sizes, out.place(place), x.at(point), ordered, combine)]).reshape(
+        cx.sizes
+    )
+
+
 def _register(rank: int) -> None:
     @lowers(*overloads(f"max_pool{rank}d_with_indices"))
     def max_pool(cx: Context, x: Lazy, *settings: Any) -> tuple[Lazy, Lazy]:
@@ -133,26 +159,18 @@ def _register(rank: int) -> None:
 
     @lowers(*overloads(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward"))
     def max_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *rest: Any) -> Lazy:
-        planes, point = (*x.sizes[:-rank], product(x.sizes[-rank:])), axes_of(gradient.sizes)
-        found = checked(cx, rest[-1], planes[-1])(point)
-        ordered = tuple(range(x.rank - rank, x.rank))
-        zeros = cx.map(planes, lambda _: constant(0, widened(gradient.dtype)))
-
-        def writes(result: Lazy) -> list[Write]:
-            return [Write(gradient.sizes, result.place([*point[:-rank], found]), gradient.at(point), ordered, "add")]
-
-        return cx.update(zeros, writes).reshape(x.sizes)
+        return _put_back(cx, gradient, rest[-1], rank, "add")
 
     @lowers(*overloads(f"avg_pool{rank}d"))
-    def average_pool(cx: Context, x: Lazy, *settings: Any) -> Lazy:
-        kernel, stride, padding, _, with_padding, divisor = (
-            *settings,
-            *(None, (), (0,), False, True, None)[len(settings) :],
-        )
+    def average_pool(cx: Context, x: Lazy, kernel: Any, stride: Any = (), padding: Any = (0,), *rest: Any) -> Lazy:
+        _, with_padding, divisor = (*rest, *(False, True, None)[len(rest) :])
         windows = _sliding(rank, kernel, stride, padding)
-        return _divided(
-            cx, _pool(cx, "add", x, windows, lambda value, *_: value), x.sizes, windows, with_padding, divisor
-        )
+        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, with_padding, divisor)
+
+    @lowers(*overloads(f"avg_pool{rank}d_backward"))
+    def average_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *settings: Any) -> Lazy:
+        windows = _sliding(rank, *settings[:3])
+        return _sums(cx, _divided(cx, gradient, x.sizes, windows, *settings[4:]), _covering(windows))
 
     @lowers(*overloads(f"_adaptive_avg_pool{rank}d"))
     def adaptive_average_pool(cx: Context, x: Lazy, _: Any) -> Lazy:
@@ -160,7 +178,20 @@ def _register(rank: int) -> None:
         if product(cx.sizes[-rank:]) == 1:
             return average(cx, x, range(x.rank - rank, x.rank))
         windows = _adaptive(x.sizes[-rank:], cx.sizes[-rank:])
-        return _divided(cx, _pool(cx, "add", x, windows, lambda value, *_: value), x.sizes, windows, False, None)
+        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, False, None)
+
+    @lowers(*overloads(f"_adaptive_avg_pool{rank}d_backward"))
+    def adaptive_average_pool_backward(cx: Context, gradient: Lazy, x: Lazy) -> Lazy:
+        """The windows that hold an element are its own window, when pooling the other way."""
+        sizes, counts = x.sizes[-rank:], gradient.sizes[-rank:]
+        return _sums(
+            cx, _divided(cx, gradient, x.sizes, _adaptive(sizes, counts), False, None), _adaptive(counts, sizes)
+        )
+
+    @lowers(*overloads(f"max_unpool{rank}d"))
+    def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: Any) -> Lazy:
+        require(x.dtype.is_floating_point and indices.dtype == torch.int64 and indices.sizes == x.sizes)
+        return _put_back(cx, x, indices, rank, None)
 
 
 _register(2)

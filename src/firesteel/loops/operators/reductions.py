@@ -1,4 +1,4 @@
-"""Reductions and scans."""
+"""Reductions."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from firesteel.loops import layout
 from firesteel.loops.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, dot, product
-from firesteel.loops.lazy import Computed, Lazy, Write, reads_in
+from firesteel.loops.lazy import Lazy, reads_in
 from firesteel.loops.operators.promotion import aten, element, overloads
-from firesteel.loops.operators.views import axis_of, without_axes
+from firesteel.loops.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import (
+    HALVES,
     Term,
     apply,
-    combining,
     exp,
     extreme,
     holds,
@@ -43,6 +43,7 @@ Dims = int | Sequence[int] | None
 def axes_for(x: Lazy, dims: Dims) -> list[int]:
     """No dimension named means all of them."""
     listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
+    require(len({axis_of(x, dim) for dim in listed}) == len(listed))  # or else eager raises
     return sorted({axis_of(x, dim) for dim in listed}) if listed and x.rank else list(range(x.rank))
 
 
@@ -94,13 +95,13 @@ def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy,
     return mean, reduce(cx, "add", cx.pointwise(lambda value, m: (value - m) * (value - m), x, mean), axes)
 
 
-def _accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
+def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
 
 
 def _total(combine: str) -> Callable[..., Lazy]:
     def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-        axes, result = axes_for(x, dim), _accumulated(x, dtype)
+        axes, result = axes_for(x, dim), accumulated(x, dtype)
         return cx.cast(finish(reduce(cx, combine, x, axes, lambda value: value.to(result)), axes, keepdim), result)
 
     return rule
@@ -214,20 +215,67 @@ def norm(cx: Context, x: Lazy, ord: Any = 2, dim: Dims = None, keepdim: bool = F
     return finish(result, axes, keepdim)
 
 
-def _running(combine: str) -> Callable[..., Lazy]:
-    def rule(cx: Context, x: Lazy, dim: int, *, dtype: Any = None) -> Lazy:
-        axis, result = axis_of(x, dim), _accumulated(x, dtype)
-        require(result != torch.bool)
-        if not x.rank or x.sizes[axis] == 1:
-            return cx.cast(x, result)
-        point = axes_of(x.sizes)
-        value = x.at(point).to(result).to(torch.float64 if result == torch.float32 else widened(result))  # as eager
-        scan = Term("scan", value.dtype, (value,), combining(combine, value.dtype))
-        stage = Computed(x.sizes, result, layout.preferred(x.sizes, reads_in(value), cx.hint))
-        return cx.assemble(stage, None, lambda out: [Write(x.sizes, out.place(point), scan, ordered=(axis,))])
-
-    return rule
+@lowers(*overloads("norm", "Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"))
+def older_norm(cx: Context, x: Lazy, p: Any = None, *rest: Any, **options: Any) -> Lazy:
+    return norm(cx, x, 2 if p is None else p, *rest, **options)
 
 
-lowers(aten.cumsum.default)(_running("add"))
-lowers(aten.cumprod.default)(_running("mul"))
+@lowers(aten.renorm.default)
+def limit_norms(cx: Context, x: Lazy, p: Any, dim: int, limit: Any) -> Lazy:
+    require(x.rank > 1 and x.dtype not in HALVES and static(p, limit)[0] > 0 <= limit)
+    norms = norm(cx, x, p, [axis for axis in range(x.rank) if axis != axis_of(x, dim)], keepdim=True)
+    return cx.pointwise(Term.__mul__, x, cx.pointwise(lambda n: where(n > limit, limit / (n + 1e-7), 1), norms))
+
+
+@lowers(aten.dist.default)
+def distance(cx: Context, a: Lazy, b: Lazy, p: Any = 2) -> Lazy:
+    return norm(cx, cx.emit(aten.sub.Tensor, a, b), p)
+
+
+@lowers(aten.aminmax.default)
+def both_extremes(cx: Context, x: Lazy, *, dim: Dims = None, keepdim: bool = False) -> list[Lazy]:
+    axes = axes_for(x, dim)
+    return [finish(_extreme(cx, combine, x, axes), axes, keepdim) for combine in ("min", "max")]
+
+
+@lowers(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, any_sizes=True)
+def count_nonzero(cx: Context, x: Lazy, dim: Dims = None) -> Lazy:
+    axes = axes_for(x, dim)
+    return without_axes(reduce(cx, "add", x, axes, lambda value: value.ne(0).to(torch.int64)), axes)
+
+
+@lowers(aten.nansum.default, any_sizes=True)
+def sum_of_numbers(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
+    require(dtype is None or dtype.is_floating_point)
+    numbers = cx.pointwise(lambda value: where(value.is_nan(), 0, value), x, dtype=x.dtype)
+    return _total("add")(cx, numbers, dim, keepdim, dtype=dtype)
+
+
+@lowers(aten.dot.default, aten.vdot.default)
+def inner_product(cx: Context, a: Lazy, b: Lazy) -> Lazy:
+    require(a.dtype == b.dtype != torch.bool)
+    return reduce(cx, "add", cx.pointwise(Term.__mul__, a, b), [0]).reshape([])
+
+
+@lowers(aten.trace.default)
+def trace(cx: Context, x: Lazy) -> Lazy:
+    require(x.dtype != torch.bool)
+    return _total("add")(cx, diagonal(cx, x))
+
+
+@lowers(aten.addr.default)
+def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
+    require(x.dtype == a.dtype == b.dtype and x.dtype.is_floating_point and static(beta, alpha))
+    outer = cx.pointwise(lambda row, column: alpha * row * column, a.reshape([*a.sizes, 1]), b)
+    return outer if beta == 0 else cx.pointwise(lambda old, new: beta * old + new, x, outer)
+
+
+@lowers(aten.linalg_cross.default)
+def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
+    require(a.dtype == b.dtype != torch.bool)
+    axis = axis_of(a, dim)
+
+    def turned(x: Lazy, turns: int) -> Lazy:
+        return x.view(x.sizes, lambda at: replaced(at, axis, (at[axis] + turns) % 3))
+
+    return cx.pointwise(lambda p, q, r, s: p * q - r * s, turned(a, 1), turned(b, 2), turned(a, 2), turned(b, 1))

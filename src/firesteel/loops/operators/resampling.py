@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +16,16 @@ from firesteel.loops.context import Context
 from firesteel.loops.index import Index, divide_exactly
 from firesteel.loops.lazy import Lazy, Lookup
 from firesteel.loops.operators.promotion import aten, element, overloads
+from firesteel.loops.operators.reductions import reduce
+from firesteel.loops.operators.writes import accumulate
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term, clamp, constant, floor, larger, position, smaller, where, widened
 
-_CUBIC = -0.75
+Weights = Callable[[Term], dict[int, Term]]
+Taps = Callable[[Index], list[tuple[Index | Lookup, Term | None]]]  # the inputs of an output, and their weights
+
+MOST_TAPS = 33
+BILINEAR, ZEROS, BORDER = 0, 0, 1  # modes of a grid sampler
 
 
 def _step(size: Index, count: Index, factor: Any, corners: bool, dtype: torch.dtype) -> Term:
@@ -25,89 +35,146 @@ def _step(size: Index, count: Index, factor: Any, corners: bool, dtype: torch.dt
     return constant(1 / factor, dtype) if factor and factor > 0 else element(size, dtype) / element(count, dtype)
 
 
-def _by_axis(cx: Context, x: Lazy, factors: Sequence[Any], resample: Callable[[Lazy, int, Index, Any], Lazy]) -> Lazy:
-    require(x.dtype.is_floating_point and cx.never_empty(*x.sizes))
-    static(*[factor for factor in factors if factor is not None])
-    padded = [*factors, *[None] * x.rank]
-    for axis in reversed(range(2, x.rank)):
-        x = resample(x, axis, cx.sizes[axis], padded[axis - 2])
-    return x
+def _nearest(shift: float, cx: Context, size: Index, count: Index, factor: Any) -> Taps:
+    times = divide_exactly(count, size)
+    if times in (1, 2, 4, 8, 16) and factor in (None, times):
+        return lambda i: [(i // times, None)]
+    # Eager ignores the factor where the sizes stay or double, but only in some layouts.
+    require(factor is None or not 1 <= factor < 3 or (isinstance(size, int) and times not in (1, 2)))
+    require(cx.dtype != torch.float64)  # there the precision of the position depends on the layout too
+    step, last = _step(size, count, factor, False, torch.float32), element(size - 1, torch.int64)
+    table = cx.map(
+        [count], lambda at: smaller(floor((element(at[0], step.dtype) + shift) * step).to(torch.int64), last)
+    )
+    return lambda i: [(Lookup(table.at([i]), size), None)]
 
 
-def _pick(x: Lazy, point: Indices, axis: int, index: Term) -> Term:
-    return x.at([*point[:axis], Lookup(index, x.sizes[axis]), *point[axis + 1 :]])
-
-
-def _nearest(shift: float) -> Callable[..., Lazy]:
-    def rule(cx: Context, x: Lazy, _: Any, *factors: Any) -> Lazy:
-        def resample(x: Lazy, axis: int, count: Index, factor: Any) -> Lazy:
-            size, sizes = x.sizes[axis], replaced(x.sizes, axis, count)
-            times = divide_exactly(count, size)
-            if times in (1, 2, 4, 8, 16) and factor in (None, times):
-                return x.view(sizes, lambda point: replaced(point, axis, point[axis] // times))
-            # Eager ignores the factor where the sizes stay or double, but only in some layouts.
-            require(factor is None or not 1 <= factor < 3 or (isinstance(size, int) and times not in (1, 2)))
-            step, last = _step(size, count, factor, False, widened(x.dtype)), element(size - 1, torch.int64)
-
-            def source(point: Indices) -> Term:
-                return smaller(floor((position(point[0]).to(step.dtype) + shift) * step).to(torch.int64), last)
-
-            require(x.dtype != torch.float64)  # there the precision of the position depends on the layout too
-            table = cx.map([count], source)
-            return cx.map(sizes, lambda point: _pick(x, point, axis, table.at([point[axis]])), x.dtype)
-
-        return _by_axis(cx, x, factors, resample)
-
-    return rule
-
-
-lowers(*overloads("upsample_nearest1d upsample_nearest2d upsample_nearest3d"))(_nearest(0.0))
-lowers(*overloads("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"))(_nearest(0.5))
-
-
-def _linear_weights(t: Term) -> dict[int, Term]:
+def _linear(t: Term) -> dict[int, Term]:
     return {0: 1 - t, 1: t}
 
 
-def _cubic_weights(t: Term) -> dict[int, Term]:
-    def near(d: Term) -> Term:
-        return ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1
+def _cubic_kernel(a: float) -> tuple[Callable[[Term], Term], Callable[[Term], Term]]:
+    """Keys' kernel at distances below 1, and from 1 to 2."""
+    return (lambda d: ((a + 2) * d - (a + 3)) * d * d + 1), (lambda d: ((a * d - 5 * a) * d + 8 * a) * d - 4 * a)
 
-    def far(d: Term) -> Term:
-        return ((_CUBIC * d - 5 * _CUBIC) * d + 8 * _CUBIC) * d - 4 * _CUBIC
 
+def _cubic(t: Term) -> dict[int, Term]:
+    near, far = _cubic_kernel(-0.75)
     return {-1: far(t + 1), 0: near(t), 1: near(1 - t), 2: far(2 - t)}
 
 
-def _weighted(weights_at: Callable[[Term], dict[int, Term]]) -> Callable[..., Lazy]:
-    def rule(cx: Context, x: Lazy, _: Any, corners: bool, *factors: Any) -> Lazy:
-        def resample(x: Lazy, axis: int, count: Index, factor: Any) -> Lazy:
-            size, dtype = x.sizes[axis], widened(x.dtype)
-            require(factor in (None, 1) or corners or not 1 <= factor < 2 or (isinstance(size, int) and count != size))
-            if count == size:
-                return x
-            step, last = _step(size, count, factor, corners, dtype), element(size - 1, torch.int64)
+def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: Any, corners: bool) -> Taps:
+    require(factor in (None, 1) or corners or not 1 <= factor < 2 or (isinstance(size, int) and count != size))
+    if count == size:
+        return lambda i: [(i, None)]
+    dtype = widened(cx.dtype)
+    step, last = _step(size, count, factor, corners, dtype), element(size - 1, torch.int64)
 
-            def source(point: Indices) -> Term:
-                i = position(point[0]).to(dtype)
-                real = step * i if corners else step * (i + 0.5) - 0.5
-                return where(real < 0, 0, real) if weights_at is _linear_weights else real
+    def source(point: Indices) -> Term:
+        i = position(point[0]).to(dtype)
+        real = step * i if corners else step * (i + 0.5) - 0.5
+        return where(real < 0, 0, real) if weights is _linear else real
 
-            real = cx.map([count], source)
-            below = cx.pointwise(lambda value: smaller(floor(value).to(torch.int64), last), real)
-            fraction = cx.pointwise(lambda value, whole: clamp(value - whole.to(dtype), 0, 1), real, below)
-
-            def blend(point: Indices) -> Term:
-                first, weights = below.at([point[axis]]), weights_at(fraction.at([point[axis]]))
-                terms = [_pick(x, point, axis, clamp(first + n, 0, last)) * weight for n, weight in weights.items()]
-                return sum(terms[1:], terms[0])
-
-            return cx.map(replaced(x.sizes, axis, count), blend)
-
-        return _by_axis(cx, x, factors, resample)
-
-    return rule
+    real = cx.map([count], source)
+    below = cx.pointwise(lambda value: smaller(floor(value).to(torch.int64), last), real)
+    fraction = cx.pointwise(lambda value, whole: clamp(value - whole.to(dtype), 0, 1), real, below)
+    return lambda i: [
+        (Lookup(clamp(below.at([i]) + n, 0, last), size), w) for n, w in weights(fraction.at([i])).items()
+    ]
 
 
-lowers(*overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"))(_weighted(_linear_weights))
-lowers(aten.upsample_bicubic2d.default)(_weighted(_cubic_weights))
+def _antialiased(reach: int, cx: Context, size: Index, count: Index, factor: Any, corners: bool) -> Taps:
+    """A filter that reaches so many inputs to each side, and is stretched by as much as the image shrinks."""
+    static(size, count)
+    require(cx.dtype in (torch.float32, torch.float64) and (factor is None or size != count))
+    if count == size:
+        return lambda i: [(i, None)]
+    step = _step(size, count, factor, corners, cx.dtype)
+    longest = (size - 1) / max(count - 1, 1) if corners else 1 / factor if factor else size / count
+    taps, stretch = 2 * math.ceil(reach * max(longest, 1)) + 1, larger(step, 1)
+    require(taps <= MOST_TAPS, "the image shrinks by too much")
+    centers = cx.map([count], lambda at: step * (element(at[0], cx.dtype) + 0.5))
+    firsts = cx.pointwise(lambda center: larger((center - reach * stretch + 0.5).to(torch.int64), 0), centers)
+
+    def weight(at: Indices) -> Term:
+        source, (near, far) = firsts.at(at[:1]) + position(at[1]), _cubic_kernel(-0.5)
+        d = abs((source.to(cx.dtype) - centers.at(at[:1]) + 0.5) / stretch)
+        return where((source < size) & (d < reach), 1 - d if reach == 1 else where(d < 1, near(d), far(d)), 0)
+
+    raw = cx.map([count, taps], weight)
+    table = cx.pointwise(lambda w, total: where(total.eq(0), w, w / total), raw, reduce(cx, "add", raw, [1]))
+    return lambda i: [(Lookup(smaller(firsts.at([i]) + n, size - 1), size), table.at([i, n])) for n in range(taps)]
+
+
+def _weigh(value: Term, weight: Term | None) -> Term:
+    return value if weight is None else value * weight
+
+
+def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy:
+    def blend(at: Indices) -> Term:
+        terms = [_weigh(x.at([*at[:axis], source, *at[axis + 1 :]]), weight) for source, weight in taps(at[axis])]
+        return functools.reduce(operator.add, terms)
+
+    return cx.map(replaced(x.sizes, axis, count), blend)
+
+
+def _scattered(cx: Context, gradient: Lazy, axis: int, size: Index, taps: Taps) -> Lazy:
+    def shares(at: Indices, g: Term) -> list[tuple[list[Index | Lookup], Term]]:
+        return [([*at[:axis], source, *at[axis + 1 :]], _weigh(g, weight)) for source, weight in taps(at[axis])]
+
+    return accumulate(cx, gradient, replaced(gradient.sizes, axis, size), [axis], shares)
+
+
+def _register(names: str, taps_for: Callable[..., Taps], has_corners: bool) -> None:
+    def by_axis(cx: Context, small: Indices, large: Indices, settings: Sequence[Any]) -> dict[int, Taps]:
+        require(cx.dtype.is_floating_point and cx.never_empty(*small, *large))
+        corners, factors = settings[:has_corners], [*settings[has_corners:], *[None] * len(small)]
+        static(*[factor for factor in factors if factor is not None])
+        return {a: taps_for(cx, small[a], large[a], factors[a - 2], *corners) for a in range(2, len(small))}
+
+    @lowers(*overloads(names))
+    def forward(cx: Context, x: Lazy, _: Any, *settings: Any) -> Lazy:
+        for axis, taps in reversed(by_axis(cx, x.sizes, cx.sizes, settings).items()):
+            x = _gathered(cx, x, axis, cx.sizes[axis], taps)
+        return x
+
+    @lowers(*overloads(" ".join(f"{name}_backward" for name in names.split())))
+    def backward(cx: Context, gradient: Lazy, _: Any, __: Any, *settings: Any) -> Lazy:
+        for axis, taps in by_axis(cx, cx.sizes, gradient.sizes, settings).items():
+            gradient = _scattered(cx, gradient, axis, cx.sizes[axis], taps)
+        return gradient
+
+
+_register("upsample_nearest1d upsample_nearest2d upsample_nearest3d", functools.partial(_nearest, 0.0), False)
+_register(" ".join(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)), functools.partial(_nearest, 0.5), False)
+_register("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", functools.partial(_weighted, _linear), True)
+_register("upsample_bicubic2d", functools.partial(_weighted, _cubic), True)
+_register("_upsample_bilinear2d_aa", functools.partial(_antialiased, 1), True)
+_register("_upsample_bicubic2d_aa", functools.partial(_antialiased, 2), True)
+
+
+@lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def sample_grid(cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool) -> Lazy:
+    require(x.dtype == grid.dtype and x.dtype in (torch.float32, torch.float64) and cx.never_empty(*x.sizes))
+    require(mode == BILINEAR and padding in (ZEROS, BORDER))
+
+    def taps(at: Indices, axis: int) -> list[tuple[Lookup, Term, Term]]:
+        """Each neighbour along an axis, its weight, and whether it is inside."""
+        size = element(x.sizes[axis], x.dtype)
+        unit = grid.at([at[0], *at[2:], x.rank - 1 - axis]) + 1
+        real = unit * ((size - 1) * 0.5) if corners else unit * (size * 0.5) - 0.5
+        if padding == BORDER:
+            real = smaller(where(real > 0, real, 0), size - 1)
+        places = [(floor(real) + n, weight) for n, weight in _linear(real - floor(real)).items()]
+        inside = [(place >= 0) & (place < size) for place, _ in places]
+        return [(Lookup(where(ok, p, 0).to(torch.int64), x.sizes[axis]), w, ok) for (p, w), ok in zip(places, inside)]
+
+    def blend(at: Indices) -> Term:
+        terms = []
+        for corner in itertools.product(*[taps(at, axis) for axis in range(2, x.rank)]):
+            places, weights, inside = zip(*corner)
+            value = where(functools.reduce(operator.and_, inside), x.at([*at[:2], *places]), 0)
+            terms.append(value * functools.reduce(operator.mul, weights))
+        return functools.reduce(operator.add, terms)
+
+    return cx.map(cx.sizes, blend)

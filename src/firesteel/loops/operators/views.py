@@ -137,6 +137,14 @@ def narrow(x: Lazy, axis: int, first: Index, length: Index, step: Index = 1) -> 
     return x.view(replaced(x.sizes, axis, length), lambda point: replaced(point, axis, first + point[axis] * step))
 
 
+@lowers(aten.narrow_copy.default)
+def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> Lazy:
+    axis = axis_of(x, dim)
+    first = _from_the_start(start, x.sizes[axis])
+    require(at_most(0, first) and at_most(first + length, x.sizes[axis]))
+    return narrow(x, axis, first, length)
+
+
 @lowers(*view_forms("select", "int"))
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     axis = axis_of(x, dim)
@@ -195,8 +203,36 @@ def flip(cx: Context, x: Lazy, dims: Sequence[int]) -> Lazy:
     return x.view(x.sizes, lambda point: [x.sizes[a] - 1 - i if a in axes else i for a, i in enumerate(point)])
 
 
+@lowers(aten.rot90.default)
+def rotate(cx: Context, x: Lazy, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Lazy:
+    for _ in range(static(turns)[0] % 4):
+        x = transpose(cx, flip(cx, x, dims[1:]), *dims)
+    return x
+
+
 @lowers(aten.repeat.default)
 def repeat(cx: Context, x: Lazy, _: Sequence[Index]) -> Lazy:
     return x.view(
         cx.sizes, lambda point: [i % size for i, size in zip(point[len(point) - x.rank :], x.sizes, strict=True)]
     )
+
+
+@lowers(aten.pixel_shuffle.default)
+def pixel_shuffle(cx: Context, x: Lazy, factor: int) -> Lazy:
+    (n,) = static(factor)
+    return x.view(cx.sizes, lambda at: (*at[:-3], (at[-3] * n + at[-2] % n) * n + at[-1] % n, at[-2] // n, at[-1] // n))
+
+
+@lowers(aten.pixel_unshuffle.default)
+def pixel_unshuffle(cx: Context, x: Lazy, factor: int) -> Lazy:
+    (n,) = static(factor)
+    return x.view(
+        cx.sizes, lambda at: (*at[:-3], at[-3] // (n * n), at[-2] * n + at[-3] // n % n, at[-1] * n + at[-3] % n)
+    )
+
+
+@lowers(aten.channel_shuffle.default)
+def channel_shuffle(cx: Context, x: Lazy, groups: int) -> Lazy:
+    (n,) = static(groups)
+    require(x.rank > 2 and n > 0 and x.sizes[1] % n == 0)
+    return x.view(x.sizes, lambda at: replaced(at, 1, at[1] % n * (x.sizes[1] // n) + at[1] // n))

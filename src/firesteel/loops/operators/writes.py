@@ -1,0 +1,30 @@
+"""Stages that are stored piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from firesteel.loops.axes import Indices, axes_of
+from firesteel.loops.context import Context
+from firesteel.loops.index import Index
+from firesteel.loops.lazy import Lazy, Lookup, Write
+from firesteel.loops.terms import Term, constant, widened
+
+Share = tuple[Sequence[Index | Lookup], Term]
+
+
+def writing(region: Lazy, value: Lazy) -> Write:
+    point = axes_of(value.sizes)
+    return Write(value.sizes, region.place(point), value.at(point))
+
+
+def accumulate(
+    cx: Context, x: Lazy, sizes: Indices, ordered: Sequence[int], shares: Callable[[Indices, Term], Sequence[Share]]
+) -> Lazy:
+    """The gradient of a gather: zeros, to which each element of `x` adds its `shares`, each at a point.
+
+    Only elements that differ in the `ordered` axes may add to the same point.
+    """
+    point, zeros = axes_of(x.sizes), cx.map(sizes, lambda _: constant(0, widened(x.dtype)))
+    pieces = shares(point, x.at(point))
+    return cx.update(zeros, lambda sums: [Write(x.sizes, sums.place(at), v, tuple(ordered), "add") for at, v in pieces])
