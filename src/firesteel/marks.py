@@ -22,7 +22,7 @@ def mark_dynamic(
 ) -> None:
     """Say that a dimension of an input will change, so that the first compilation serves every size of it.
 
-    Compiling for a marked tensor whose size lies outside `min` to `max` raises a FiresteelError.
+    A call whose input in that place has a size outside `min` to `max` raises SizeRangeError.
     """
     if not isinstance(tensor, torch.Tensor):
         raise OptionError(f"mark_dynamic takes a tensor, not a {type(tensor).__name__}")

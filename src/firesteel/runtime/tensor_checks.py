@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from firesteel.torch_api.metadata import address_of, metadata_views
 from firesteel.torch_api.tracing import (
     default_device_mode,
     dispatch_mode_count,
@@ -36,6 +38,31 @@ def interceptor() -> str | torch.device | None:
 def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return int(torch.autocast_decrement_nesting())
+
+
+# For some tests and the tensors that passed them: views of the tensors' metadata, its bytes, and `requires_grad`.
+_passed: dict[tuple[str, tuple[int, ...]], tuple[list[memoryview], bytes, list[bool]]] = {}
+_MOST_PASSED = 256
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def passed_before(tests: str, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether tensors at these very addresses, with the same bytes for metadata, have passed the tests so named.
+
+    The views are read only once the addresses have proved to be those of live tensors, so no tensor is kept alive.
+    """
+    entry = _passed.get((tests, tuple(map(address_of, tensors))))
+    if entry is None:
+        return False
+    return b"".join(entry[0]) == entry[1] and list(map(_requires_grad, tensors)) == entry[2]
+
+
+def note_passed(tests: str, tensors: Sequence[torch.Tensor]) -> bool:
+    if (views := metadata_views(tensors)) is not None:
+        if len(_passed) >= _MOST_PASSED:
+            _passed.clear()
+        _passed[tests, tuple(map(address_of, tensors))] = views, b"".join(views), list(map(_requires_grad, tensors))
+    return True
 
 
 def are_disjoint(tensors: Sequence[torch.Tensor], lengths: Sequence[int], written: int) -> bool:

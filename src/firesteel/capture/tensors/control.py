@@ -106,12 +106,12 @@ def _site(tracer: Tracer) -> str:
 @contextmanager
 def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     """If this cannot be one node, trace again. The operator is then the plain Python that it stands for."""
-    from firesteel.torch_api.symbols import NEEDS_DATA
+    from firesteel.torch_api.symbols import needs_data
 
     site = _site(tracer)
     try:
         yield
-    except (Stop, Raised, *NEEDS_DATA) as trouble:
+    except (Stop, Raised, *needs_data()) as trouble:
         if tracer.plan.options.fullgraph and isinstance(trouble, GraphBreak):
             raise
         tracer.plan.notes[site] = True

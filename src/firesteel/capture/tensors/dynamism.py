@@ -5,6 +5,7 @@ That history holds only dicts, lists, strings and numbers, so that it can be kep
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Hashable
@@ -16,6 +17,7 @@ import torch
 from firesteel.capture.sources import Source
 from firesteel.errors import SizeRangeError
 from firesteel.marks import Range, marked_ranges
+from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
+FROZEN_STATES = 3
+_PROCESS = os.urandom(8).hex()
 _NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
 _IN_A_RECORD = re.compile(r"(?<!^args)\[\d+\][.\[]")  # `layers[3].keys`, `past[3][0]`
 
@@ -38,20 +42,23 @@ class Dynamism:
         self.history, self.choice = plan.history, plan.options.dynamic
         self.pinned: set[str] = plan.notes.setdefault("static", set())  # sources that some operator needs static
         self._changing: list[int] = self.history.setdefault("changing sizes", [])
+        if self.history.get("this process", {}).get("token") != _PROCESS:
+            self.history["this process"] = {"token": _PROCESS, "ranges": {}, "frozen": {}}
+        self._local = self.history["this process"]  # what must not outlast the script that led to it
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
         """The dimensions that get a symbol, with the bounds of each."""
         shape, seen, marks = list(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
-        _check_ranges(tuple(shape), marks, source)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        is_weight = is_parameter or "'_buffers'" in source.text
-        if not seen["shapes"] and not is_weight and self.choice is None and _IN_A_RECORD.search(source.text):
+        if marks or self._local["ranges"]:
+            marks = self._ranges(tensor, source, marks)
+        is_parameter, is_data = isinstance(tensor, torch.nn.Parameter), not is_weight(tensor, source)
+        if not seen["shapes"] and is_data and self.choice is None and _IN_A_RECORD.search(source.text):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
             seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
         _include(seen["shapes"], shape)
         _include(seen["dynamic"], *marks)
         dynamic = set(seen["dynamic"])
-        if self.choice and not is_weight:
+        if self.choice and is_data:
             dynamic.update(range(len(shape)))
         elif self.choice is not False and len(seen["shapes"]) > (PARAMETER_SHAPES if is_parameter else 1):
             for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
@@ -62,6 +69,21 @@ class Dynamism:
             return {}
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
         return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
+
+    def _ranges(self, tensor: torch.Tensor, source: Source, marks: dict[int, Range]) -> dict[int, Range]:
+        """A marked range holds for the later tensors in the same place too, unless they bring their own marks."""
+        key, ranges = f"{tensor.dim()}-d {source.text}", self._local["ranges"]
+        if marks:
+            ranges[key] = [[dim, *limits] for dim, limits in marks.items()]
+        marks = {dim: (least, greatest) for dim, least, greatest in ranges.get(key, ())}
+        _check_ranges(tuple(tensor.shape), marks, source)
+        return marks
+
+    def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
+        """False once a weight has been replaced or written so often that freezing it is a waste."""
+        states = self._local["frozen"].setdefault(source.text, [])
+        _include(states, [id(weight), weight.data_ptr(), version(weight)])
+        return len(states) <= FROZEN_STATES
 
     def family(self, tensor: torch.Tensor, source: Source) -> Hashable | None:
         """A key that is equal for the inputs that are to share their symbols, until they are seen to differ."""
@@ -101,6 +123,11 @@ class Dynamism:
         return Counter(tuple(seen["shapes"][0]) for seen in tensors if seen["shapes"])
 
 
+def is_weight(tensor: object, source: Source) -> bool:
+    """Whether a tensor is a parameter or a buffer."""
+    return isinstance(tensor, torch.nn.Parameter) or "'_buffers'" in source.text
+
+
 def _include(items: list[Any], *new: Any) -> None:
     for item in new:
         if item not in items:
@@ -116,5 +143,6 @@ def _check_ranges(shape: tuple[int, ...], marks: dict[int, Range], source: Sourc
         else:
             continue
         raise SizeRangeError(
-            f"dimension {dim} of the input of shape {shape} has size {shape[dim]}, but was marked as {broken}"
+            f"dimension {dim} of the input `{source}`, of shape {shape}, has size {shape[dim]} "
+            f"but was marked as {broken}"
         )

@@ -1,32 +1,30 @@
-"""The tensors and numbers that a graph takes from outside, and the guards on them."""
+"""The tensors and numbers that a graph takes from outside, and the symbols for their sizes."""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from firesteel.capture.sources import Guard, Source, display, literal
+from firesteel.capture.sources import Source, literal
 from firesteel.capture.stops import GraphBreak, Restart
-from firesteel.capture.tensors.dynamism import Dynamism
+from firesteel.capture.tensors.dynamism import Dynamism, is_weight
+from firesteel.capture.tensors.guards import INT64
 from firesteel.capture.tensors.memo import Memo
 from firesteel.capture.tensors.steps import Step, scalars_in
 from firesteel.capture.values import Known
 from firesteel.marks import Range
-from firesteel.runtime.tensor_checks import are_disjoint
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fake_kernels import original_expression
 from firesteel.torch_api.symbols import Shapes, as_template
-from firesteel.torch_api.tracing import constant_of, expression, function_modes_hidden
+from firesteel.torch_api.tracing import expression, function_modes_hidden
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-INT64 = range(-(2**63), 2**63)
 
 
 @dataclass(slots=True)
@@ -36,6 +34,10 @@ class Input:
     origin: Known  # the value that the tensor or the symbol comes from
     sizes: Sequence[Any] = ()
     strides: Sequence[Any] = ()
+
+    @property
+    def is_weight(self) -> bool:
+        return is_weight(self.real, self.source)
 
 
 class Inputs:
@@ -76,6 +78,15 @@ class Inputs:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)
         return fake
+
+    def mark_weights(self, tensors: Iterable[Step]) -> None:
+        """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""
+        modules = [value for value in self.world.examined() if isinstance(value.obj, torch.nn.Module)]
+        attributes = {id(each) for module in modules for each in vars(module.obj).values()}
+        for step in tensors:
+            given = self.all[step]
+            is_held = (given.is_weight or id(given.real) in attributes) and not given.real.is_inference()
+            step.meta["weight"] = is_held and self.dynamism.keeps_still(given.real, given.source)
 
     def _refuse_exotic(self, value: Known) -> None:
         real = value.obj
@@ -180,93 +191,17 @@ class Inputs:
         """How each call works out an int, or a backed symbolic scalar, ahead of the graph."""
         if type(scalar) is int:
             return literal(scalar)
-        return self._spell(form if (form := original_expression(scalar)) in self.symbols else expression(scalar))
+        return self.spell_expression(form if (form := original_expression(scalar)) in self.symbols else expression(scalar))
 
-    def _spell(self, form: Any) -> Source:
+    def spell_expression(self, form: Any) -> Source:
         if form in self.symbols:
             return self.all[self.symbols[form]].source
         template, symbols = as_template(form)
-        operands = [self._spell(symbol) for symbol in symbols]
+        operands = [self.spell_expression(symbol) for symbol in symbols]
         if "math." in template:
             template = template.replace("math.", f"{{{len(operands)}}}.")
             operands.append(self.world.spell(math))
         return Source(f"({template})", *operands)
-
-    # Guards
-
-    def guard(self) -> None:
-        for step in self.tensors.values():
-            self._guard_tensor(self.all[step], step)
-        floats = {symbol: step for symbol, step in self.symbols.items() if type(step.example) is torch.SymFloat}
-        for symbol, step in self.symbols.items():
-            if symbol not in floats:
-                self._guard_bounds(symbol, step)
-        for relation in self.shapes.assumptions():
-            steps = [step for symbol, step in self.symbols.items() if symbol in relation.free_symbols]
-            if relation.is_Equality and any(symbol in floats for symbol in relation.free_symbols):
-                for step in steps:  # floats are equal only if their bits are
-                    self.world.constant(self.world.known(self.all[step].real, self.all[step].source))
-            elif steps:
-                test = self._spell(relation)
-                self._assume(test.template[1:-1], test.operands, steps[-1])
-
-    def _assume(self, test: str, operands: Sequence[Source], step: Step, about: Hashable = None) -> None:
-        """A guard whose cause is the line that first used an input."""
-        key = about or (test, *[operand.text for operand in operands])
-        self.world.guards[key] = Guard(test, tuple(operands), step.stack)
-
-    def _guard_tensor(self, given: Input, step: Step) -> None:
-        real, source = given.real, given.source
-
-        def assume(name: str, test: str, *expected: Source) -> None:
-            attribute = source.attribute(name)
-            self._assume(test, (attribute, *expected), step, about=attribute.text)
-
-        assume("layout", "{} is torch.strided")
-        assume("dtype", "{} is {}", literal(real.dtype))
-        if real.is_cpu:
-            assume("is_cpu", "{}")
-        else:
-            assume("device", "{} == {}", self.world.spell(real.device))
-        if real.is_floating_point() or real.is_complex():
-            assume("requires_grad", "{}" if real.requires_grad else "not {}")
-        sizes = display("(", [self.spell(size) for size in given.sizes], ")")
-        self._assume("{} == {}", (source.attribute("shape"), sizes), step)
-        if given.sizes:
-            strides = display("(", [self.spell(stride) for stride in given.strides], ")")
-            self._assume("{} == {}", (Source("{}.stride()", source), strides), step)
-        if real.is_floating_point() or real.is_complex():
-            for name in ("is_conj", "is_neg") if real.is_complex() else ("is_neg",):
-                self._assume("not {}", (Source(f"{{}}.{name}()", source),), step)
-
-    def _guard_bounds(self, symbol: Any, step: Step) -> None:
-        given, (least, greatest) = self.all[step], self.shapes.bounds(symbol)
-        if type(given.origin.obj) is int:  # unlike a size, it may not fit a register
-            least, greatest = INT64[0] if least is None else least, INT64[-1] if greatest is None else greatest
-        if greatest is None:
-            self._assume("{} >= {}", (given.source, literal(least)), step)
-        else:
-            self._assume("{} <= {} <= {}", (literal(least), given.source, literal(greatest)), step)
-
-    def guard_overlap(self, written: list[Step], others: list[Step]) -> bool:
-        """Assume that the written tensors stay apart from all the rest, or stay entangled. Say which."""
-        tensors = [self.all[step] for step in written + others if isinstance(step.example, torch.Tensor)]
-        count = sum(self.all[step].real.numel() > 0 for step in written)
-        tensors = [given for given in tensors if given.real.numel()]
-        if not count or len(tensors) < 2:
-            return True
-        reals = [given.real for given in tensors]
-        apart = are_disjoint(reals, [_span(real.shape, real.stride(), real) for real in reals], count)
-        lengths = [self.spell(constant_of(_span(given.sizes, given.strides, given.real))) for given in tensors]
-        listed = display("(", [given.source for given in tensors], ")")
-        operands = (self.world.spell(are_disjoint), listed, display("(", lengths, ")"), literal(count))
-        self._assume("{}({}, {}, {})" if apart else "not {}({}, {}, {})", operands, written[0])
-        return apart
-
-
-def _span(sizes: Sequence[Any], strides: Sequence[Any], like: torch.Tensor) -> Any:
-    """The bytes from the start of a tensor's first element to the end of its last."""
-    return (1 + sum(map(operator.mul, (size - 1 for size in sizes), strides))) * like.element_size()
 
 
 def _assume_within(size: Any, limits: Range) -> None:

@@ -171,12 +171,12 @@ def _ask(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs
         return tensor_step(tracer, value).example if is_tensor(tracer, value) else tracer.constant(value)
 
     positional, named = list(map(example, args)), {name: example(value) for name, value in kwargs.items()}
-    from firesteel.torch_api.symbols import NEEDS_DATA
+    from firesteel.torch_api.symbols import needs_data
 
     try:
         with tracer.graph.faking(symbolic=False):
             return Const(function(*positional, **named))
-    except NEEDS_DATA:
+    except needs_data():
         raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
     except (TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None

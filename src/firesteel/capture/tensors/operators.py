@@ -44,7 +44,7 @@ _SYNTAX = {
 }
 _SPECIAL_METHODS = frozenset({*_SYNTAX, *(f"__r{name}__" for name in _SPECIAL)})
 # Python functions that only call operators. Recording each whole is faster, and needs one guard.
-_WHOLE_MODULES = frozenset({"torch.nn.functional", "torch.functional"})
+_WHOLE_MODULES = frozenset({"torch.nn.functional", "torch.functional", "torch.masked._ops"})
 _WHOLE_METHODS = frozenset("norm split unflatten unique unique_consecutive stft istft lu __reversed__".split())
 # These change a tensor's sizes, strides or history, which a graph cannot do to one of its inputs.
 _RESHAPING = frozenset(
@@ -197,9 +197,9 @@ def _blames_symbols(error: Exception) -> bool:
 
 def _diagnose(tracer: Tracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
-    from firesteel.torch_api.symbols import NEEDS_DATA, NO_FAKE_KERNEL
+    from firesteel.torch_api.symbols import NO_FAKE_KERNEL, needs_data
 
-    if isinstance(error, NEEDS_DATA):
+    if isinstance(error, needs_data()):
         return GraphBreak(f"what `{name}` does depends on the data of a tensor", DATA_HINT)
     if retry and operands.symbolic and _blames_symbols(error):
         tracer.graph.inputs.pin(step.example for step in (*operands.steps, *operands.numbers))

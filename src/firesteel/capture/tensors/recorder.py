@@ -14,11 +14,12 @@ import torch
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.storage import new_list
-from firesteel.capture.tensors import scalars
+from firesteel.capture.tensors import guards, printing, scalars
 from firesteel.capture.tensors.state import ThreadState
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.options import Options
+from firesteel.report.logs import log
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, constant_of, expression, function_modes_hidden, hint_of
 
@@ -81,6 +82,8 @@ class Recorder:
         if not step.optional:
             self.size += 1
             self.tracer.work = 0
+        if type(example) in SYMBOLIC_TYPES:
+            log("sym_node", lambda: printing.arithmetic(step))
         return step
 
     def value_of(self, step: Step, operands: dict[int, Value] | None = None) -> Value:
@@ -166,10 +169,14 @@ class Recorder:
         tensors = [step for step in read if isinstance(step.example, torch.Tensor)]
         symbols = inputs.symbols_in(step.example for step in read)
         placeholders = list(dict.fromkeys([*tensors, *symbols, *read]))
+        if self.tracer.plan.options.freeze:
+            inputs.mark_weights(tensors)
         reals = [inputs.all[step].real for step in placeholders]
 
         def compile_with(options: Options) -> CompiledGraph:
-            return backend(build(placeholders, steps, results), reals, options)
+            module = build(placeholders, steps, results)
+            log("graph_sizes", lambda: printing.sizes(module, inputs))
+            return backend(module, reals, options)
 
         options = self.tracer.plan.options
         eager = dataclasses.replace(options, backend="eager")
@@ -177,11 +184,13 @@ class Recorder:
         if compiled.written and not self.needs_eager:
             written = [step for position, step in enumerate(tensors) if position in compiled.written]
             others = [step for position, step in enumerate(tensors) if position not in compiled.written]
-            if not inputs.guard_overlap(written, others):
+            if not guards.guard_overlap(inputs, written, others):
                 compiled = compile_with(eager)
+        for position in sorted(compiled.frozen):
+            guards.guard_frozen(inputs, placeholders[position])
         return GraphCall(compiled, [inputs.all[step].source for step in placeholders])
 
     def guard(self) -> None:
         """Last of all: add to the World the guards on input metadata and size relations."""
         if self.has_inputs:
-            self.inputs.guard()
+            guards.guard_inputs(self.inputs)
