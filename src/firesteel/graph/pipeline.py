@@ -12,11 +12,13 @@ from torch.fx import Node
 from firesteel.graph import simplify
 from firesteel.graph.backward import record_backward
 from firesteel.graph.boundary import Boundary, leaving_with_history
-from firesteel.graph.builder import Builder
 from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.decompose import decompose
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.nodes import UnsupportedError, can_fail, has_effect, leaves, value_of
+from firesteel.graph.optimize.editing import Edit
+from firesteel.graph.optimize.freezing import weights_of
+from firesteel.graph.optimize.stages import late_passes
 from firesteel.graph.printing import format_graph
 from firesteel.graph.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.training import Training
@@ -57,19 +59,25 @@ def compile_functionally(
         target = choose_target(_devices(builder.graph.nodes))
         streams = _streams(builder.graph)
         with plain_modes(), timed("graph.passes"):
-            _optimise(builder, target, options)
+            for edit in (early := _early_passes(target)).values():
+                edit(builder)
             results, values, gradients = map(list, end.args[0])
             boundary.results[:], writes = results, dict(zip(writes, values))
             backward = dict(training.split(gradients, streams)) if training else {}
             modules = {"forward": _forward(traced, boundary.results, writes), **backward}
+    weights = weights_of(captured, examples, boundary.written) if options.freeze and not training else {}
+    late = late_passes(options, fakes, early, {traced.inputs[at].node.name: each for at, each in weights.items()})
     parts = {"captured": as_captured()} if training else {}
     for name, module in modules.items():
         if training:
             log("aot_graphs", lambda name=name, module=module: format_graph(module.graph, name))  # type: ignore[misc]
+        with timed("graph.passes"):
+            module = late(module)
         log("post_grad_graphs", lambda name=name, module=module: format_graph(module.graph, name))  # type: ignore[misc]
         parts[name] = target.compile(module)
     artifact = boundary.artifact(parts, streams)
-    return CompiledGraph(artifact.load(), artifact, frozenset(boundary.written))
+    portable = None if weights else artifact  # weights are never stored
+    return CompiledGraph(artifact.load(), portable, frozenset(boundary.written), frozen=frozenset(weights))
 
 
 def _record(
@@ -90,12 +98,14 @@ def _record(
         return traced, boundary, training, boundary.close()
 
 
-def _optimise(builder: Builder, target: Target, options: Options) -> None:
-    remove_dead_code(builder.graph)
-    simplify.rewrites.apply(builder)
-    decompose(builder, target.is_lowered)
-    merge_equal_nodes(builder.graph)
-    remove_dead_code(builder.graph)
+def _early_passes(target: Target) -> dict[str, Edit]:
+    return {
+        "remove_dead_code": lambda builder: remove_dead_code(builder.graph),
+        "simplify": simplify.rewrites.apply,
+        "decompose": lambda builder: decompose(builder, target.is_lowered),
+        "merge_equal_nodes": lambda builder: merge_equal_nodes(builder.graph),
+        "remove_leftovers": lambda builder: remove_dead_code(builder.graph),
+    }
 
 
 def _forward(traced: Trace, results: list[Node], writes: dict[Node, Node]) -> fx.GraphModule:

@@ -1,0 +1,1 @@
+"""Decides whether two computations agree. `testing`, `passes` and verification all ask here."""
