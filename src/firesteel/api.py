@@ -17,6 +17,7 @@ from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.options import Options
 from firesteel.report import counters, events, logs
 from firesteel.runtime import dispatch, host
+from firesteel.runtime.cache import folder
 from firesteel.runtime.wrappers import Compiled, CompiledFunction, compiled_module, parts_of
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -72,6 +73,7 @@ def compile(  # type: ignore[misc]
     arguments |= {"recompile_limit": recompile_limit, "freeze": freeze, "dtype": dtype, "passes": passes, **more}
     checked = options_from(arguments, options)
     logs.check_environment()
+    folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _python_is_known()
 
     def apply(model: Any) -> Any:

@@ -40,14 +40,15 @@ class Explanation(Journal):
             self._add_times(times)
 
     def _add_times(self, times: list[KernelTime]) -> None:
+        """Steps with the same code and the same lines, as in the layers of a model, count as one kernel."""
         merged: dict[object, KernelTime] = {}
         for kernel in (*self.kernels, *times):
-            if (earlier := merged.get(key := (kernel.name, kernel.stacks, kernel.code))) is not None:
+            if (earlier := merged.get(key := (kernel.name, kernel.stacks))) is not None:
                 sums = {
                     name: getattr(earlier, name) + getattr(kernel, name)
                     for name in ("calls", "seconds", "flops", "bytes")
                 }
-                kernel = kernel._replace(**sums)
+                kernel = dataclasses.replace(kernel, **sums)
             merged[key] = kernel
         self.kernels = list(merged.values())
 
