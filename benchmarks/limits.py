@@ -10,76 +10,10 @@ measured just before and after it: `Limits` can be kept and asked again.
 from __future__ import annotations
 
 import argparse
-import ctypes
 import json
 import statistics
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
-from firesteel.runtime.loader import Library
-from firesteel.targets.cpu import assemble, machine
-from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.function import Module
-
-CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
-STREAMS = 4
-TURNS = 5_000_000
-READ_BYTES = 512 << 20  # far more than any cache
-
-
-def emit_multiply_adds(b: Builder) -> None:
-    data, turns, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
-    factor = b.load(data, lanes)
-    totals = [b.variable(b.load(data + chain * lanes, lanes)) for chain in range(CHAINS)]
-    with b.loop(0, turns):
-        for total in totals:
-            total.value = b.fma(factor, factor, total.value)
-    for chain, total in enumerate(totals):
-        b.store(data + chain * lanes, total.value)
-    b.finish("multiply_adds", export=True)
-
-
-def emit_reads(b: Builder) -> None:
-    data, count, lanes = b.pointer_parameter(torch.int32), b.parameter(), b.machine.lanes()
-    seen = b.variable(b.value(0, torch.int32, lanes))
-    with b.loop(0, count // STREAMS, lanes) as position:
-        for stream in range(STREAMS):
-            seen.value ^= b.load(data + stream * (count // STREAMS) + position, lanes)
-    b.store(data, seen.value)
-    b.finish("reads", export=True)
-
-
-class Limits:
-    def __init__(self) -> None:
-        self.machine, self.threads = machine.current(), torch.get_num_threads()
-        module = Module(self.machine)
-        emit_multiply_adds(Builder(module))
-        emit_reads(Builder(module))
-        self._library = Library(assemble.machine_code(module))
-        self._pool = ThreadPoolExecutor(self.threads)
-
-    def gflops(self, repeats: int = 15) -> list[float]:
-        lanes = self.machine.lanes()
-        seconds = self._timer("multiply_adds", torch.ones(self.threads, CHAINS * lanes), TURNS)
-        return [2 * lanes * CHAINS * TURNS * self.threads / seconds() / 1e9 for _ in range(repeats)]
-
-    def gigabytes_per_second(self, repeats: int = 15) -> list[float]:
-        count = READ_BYTES // self.threads // 1024 * 256
-        seconds = self._timer("reads", torch.ones(self.threads, count), count)
-        return [4 * count * self.threads / seconds() / 1e9 for _ in range(repeats)]
-
-    def _timer(self, name: str, data: torch.Tensor, count: int) -> Callable[[], float]:
-        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library.address(name))
-
-        def seconds() -> float:
-            start = time.perf_counter()
-            list(self._pool.map(lambda row: function(row.data_ptr(), count), data))  # ctypes releases the GIL
-            return time.perf_counter() - start
-
-        return seconds
+from firesteel.targets.cpu.limits import Limits
 
 
 def main() -> None:
