@@ -1,7 +1,8 @@
-"""Makes the fake tensors and symbols that stand for a graph's inputs. Importing this takes a second."""
+"""Makes the fake tensors and symbols that stand for a graph's inputs. The first symbol imports sympy."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,15 +12,17 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._sympy.printers import PythonPrinter
 
-NEEDS_DATA = (
-    GuardOnDataDependentSymNode,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-)
+from firesteel.torch_api.fake_mode import FakeMode, meta_of, wrap
+
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+
+def needs_data() -> tuple[type[Exception], ...]:
+    """The errors that fakes raise for want of data. Call it in the `except` clause."""
+    errors = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+    symbols = sys.modules.get("torch.fx.experimental.symbolic_shapes")
+    return errors if symbols is None else (*errors, symbols.GuardOnDataDependentSymNode)
 
 
 @dataclass(frozen=True)
@@ -31,41 +34,36 @@ class _Name(Source):
         return self.text
 
 
-class _Printer(PythonPrinter):
-    """Prints each symbol as a numbered field of a template."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fields: dict[Any, int] = {}
-
-    def _print_Symbol(self, symbol: Any) -> str:
-        return f"{{{self.fields.setdefault(symbol, len(self.fields))}}}"
-
-
 def as_template(expression: Any) -> tuple[str, list[Any]]:
     """Python for a sympy expression, and the symbols that its fields stand for."""
-    printer = _Printer()
-    return printer.doprint(expression), list(printer.fields)
+    from torch.utils._sympy.printers import PythonPrinter
+
+    printer, fields = PythonPrinter(), dict[Any, int]()
+    printer._print_Symbol = lambda symbol: f"{{{fields.setdefault(symbol, len(fields))}}}"  # type: ignore[method-assign]
+    return printer.doprint(expression), list(fields)
 
 
 class Shapes:
     """One capture's fake mode and size symbols."""
 
     def __init__(self) -> None:
-        self.env = ShapeEnv(duck_shape=False)
-        self.mode = fake_tensor.FakeTensorMode(shape_env=self.env)
+        self.mode = FakeMode()
         self._made = 0
+
+    @property
+    def env(self) -> Any:
+        return self.mode.shape_env
 
     def size(self, hint: int) -> Any:
         """A new symbol for a size of at least 2."""
-        symbol = self.env.create_symbol(hint, self._name(), DimDynamic.DYNAMIC)
+        symbol = self.env.create_symbol(hint, self._name(), _dynamic())
         return self.env.create_symintnode(symbol, hint=hint)
 
     def number(self, hint: float) -> Any:
         """A new symbol for any int, or any float."""
-        symbol = self.env.create_unspecified_symbol(hint, self._name(), DimDynamic.DYNAMIC)
-        wrap = self.env.create_symintnode if type(hint) is int else self.env.create_symfloatnode
-        return wrap(symbol, hint=hint)
+        symbol = self.env.create_unspecified_symbol(hint, self._name(), _dynamic())
+        node = self.env.create_symintnode if type(hint) is int else self.env.create_symfloatnode
+        return node(symbol, hint=hint)
 
     def unknown(self, cls: type) -> Any:
         """A new symbol for an int, float or bool that depends on data."""
@@ -75,19 +73,18 @@ class Shapes:
     def tensor(self, sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if all(type(number) is int for number in (*sizes, *strides)):
             meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
-            return fake_tensor.FakeTensor(self.mode, meta, device)
+            return wrap(self.mode, meta, device)
         with self.active(symbolic=True):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
     def blank(self, fake: torch.Tensor) -> torch.Tensor:
         """A meta tensor with the fake's geometry, which later changes to the fake leave alone."""
-        with torch.no_grad(), fake_tensor.in_kernel_invocation_manager(self.mode):
-            return torch.ops.aten.alias.default(fake).detach()  # type: ignore[no-any-return]
+        return meta_of(fake)
 
     def from_blank(self, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
         # Below this key, the new tensor gets a version counter of its own.
         with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            return fake_tensor.FakeTensor(self.mode, meta, device)
+            return wrap(self.mode, meta, device)
 
     def device_of(self, fake: Any) -> torch.device:
         """As `fake.device`, without a trip through the dispatcher."""
@@ -96,7 +93,7 @@ class Shapes:
 
     @contextmanager
     def active(self, *, symbolic: bool) -> Iterator[None]:
-        with self.mode, self.env.ignore_fresh_unbacked_symbols():
+        with self.mode:
             if symbolic:
                 with enable_python_dispatcher():
                     yield
@@ -105,7 +102,7 @@ class Shapes:
 
     def assumptions(self) -> list[Any]:
         """Every relation between symbols that some operation has relied on, in order."""
-        return [guard.expr for guard in self.env.guards]
+        return [guard.expr for guard in self.env.guards] if self.mode.has_symbols else []
 
     def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
         limits = self.env.var_to_range[symbol]
@@ -115,3 +112,9 @@ class Shapes:
     def _name(self) -> Source:
         self._made += 1
         return _Name(f"input{self._made}")
+
+
+def _dynamic() -> Any:
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    return DimDynamic.DYNAMIC
