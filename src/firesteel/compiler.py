@@ -5,18 +5,19 @@ The stages are imported when first needed, so that `import firesteel` and a warm
 
 from __future__ import annotations
 
-import traceback
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.errors import CompilerError, FiresteelError, report_fault
+from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, report_fault
 from firesteel.options import Options
+from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
-from firesteel.report.logs import log
+from firesteel.report.journal import Break
+from firesteel.runtime import stored
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.dispatch import Site
-from firesteel.runtime.segment import Action, Exit, Place, Record, Segment
+from firesteel.runtime.segment import Place, Record, Segment
 
 if TYPE_CHECKING:
     from firesteel.capture.plan import Plan
@@ -26,27 +27,41 @@ class Compiler:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.rolled: dict[Any, Any] = {}
-        self.breaks: dict[str, None] = {}
+        self.breaks: set[Break] = set()
 
-    def capture(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+    def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
         try:
-            from firesteel.capture.segments import capture
-
-            with timed("capture"):
-                segment = capture(site.chain, inputs, self.plan(site), self._compile_graph, self.report_break)
+            with events.compiling(self.name, site.chain, site.compiled):
+                segment = self._load_or_capture(site, inputs)
+                if segment.exit and segment.exit.why and not segment.exit.should_raise:
+                    self.report_break(segment.exit.why)
+                return segment
         except Exception as error:
-            if isinstance(error, FiresteelError) and not isinstance(error, CompilerError):
+            if isinstance(error, (FiresteelError, FiresteelWarning)) and not isinstance(error, CompilerError):
                 raise
-            cause = traceback.format_exception_only(error)[-1].strip()
-            fault = CompilerError(f"firesteel failed to compile {self.name}: {cause}")
-            fault.__cause__ = error
-            count("faults")
-            report_fault(fault)
-            return Segment("def segment(*inputs):\n    return (), None\n", {}, None, Exit(Action.EAGER), {})
-        count("segments")
-        log("guards", lambda: "\n".join(dict.fromkeys(map(str, segment.guards.values()))))
-        log("bytecode", lambda: segment.source)
+            self._report_fault(error, site, inputs)
+            return Segment.fallback()
+
+    def _load_or_capture(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+        shelf = stored.Shelf(self.name, self.options, site.chain, inputs) if stored.may_store(self.options) else None
+        if shelf and not (logs.needs_compiling() or events.journals):
+            with timed("load"):
+                if segment := shelf.find(inputs, site.history):
+                    return segment
+        from firesteel.capture.segments import capture
+
+        with timed("capture"):
+            segment, references = capture(site.chain, inputs, self.plan(site), _compile_graph)
+        if shelf:
+            shelf.keep(segment, references, site.history, again=site.compiled > 0)
         return segment
+
+    def _report_fault(self, error: Exception, site: Site, inputs: tuple[Any, ...]) -> None:
+        where = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()) if note)
+        fault = CompilerError(f"firesteel failed to compile {self.name}: {type(error).__name__}: {error}{where}")
+        fault.__cause__ = error
+        count("faults")
+        report_fault(fault)
 
     def plan(self, site: Site) -> Plan:
         from firesteel.capture.plan import Plan
@@ -63,15 +78,14 @@ class Compiler:
 
         return handover.catch(place, frame, error)
 
-    def report_break(self, text: str) -> None:
-        if text not in self.breaks:
-            self.breaks[text] = None
-            count("graph_breaks")
-            log("graph_breaks", lambda: text)
+    def report_break(self, found: Break) -> None:
+        if found not in self.breaks:
+            self.breaks.add(found)
+            events.break_found(found)
 
-    def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
-        from firesteel.backend import compile_graph
 
-        count("graphs")
-        log("graph_code", lambda: graph.code.strip())
-        return compile_graph(graph, inputs, options)
+def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
+    from firesteel.backend import compile_graph
+
+    events.graph_captured(graph)
+    return compile_graph(graph, inputs, options)

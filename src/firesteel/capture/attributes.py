@@ -12,7 +12,8 @@ from firesteel.capture.calls import call_method
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.stops import GraphBreak, Raised, WillRaise, throw
 from firesteel.capture.storage import Table, new_dict
-from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain
+from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
+from firesteel.runtime.operations import type_name
 from firesteel.runtime.references import is_immutable
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def missing(tracer: Tracer, obj: Value, name: str) -> Value:
         throw(AttributeError, f"type object '{tracer.constant(obj).__name__}' has no attribute '{name}'")
     if issubclass(cls, types.ModuleType) and (module := instance_table(tracer, obj).get(Const("__name__"))):
         throw(AttributeError, f"module '{tracer.constant(module)}' has no attribute '{name}'")
-    throw(AttributeError, f"'{cls.__name__}' object has no attribute '{name}'")
+    throw(AttributeError, f"'{type_name(shown_type(cls))}' object has no attribute '{name}'")
 
 
 def has_dict(cls: type) -> bool:

@@ -75,12 +75,14 @@ def describe(tracer: Tracer, callee: Value) -> str:
 
 def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
     try:
-        return model(tracer, *args, **kwargs)
+        outcome = model(tracer, *args, **kwargs)
     except TypeError as error:
         assert error.__traceback__ is not None
         if error.__traceback__.tb_next is not None:
             raise
         raise WillRaise("a call with the wrong arguments") from None
+    assert outcome is not None, f"{model} gave no value"
+    return outcome
 
 
 def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:

@@ -7,15 +7,18 @@ segment becomes a real generator that drives the Suspension, which a later segme
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame
-from firesteel.capture.stops import GraphBreak, Restart
+from firesteel.capture.instructions import Instruction, Op
+from firesteel.capture.stops import GraphBreak, Raised, Restart, new_error
 from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
 from firesteel.lines import is_own
+from firesteel.runtime.operations import exception_matches
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -122,6 +125,12 @@ def suspension_of(generator: Any) -> Suspension | None:
 
 # The tracer's side
 
+_EFFECTLESS = {
+    Op.NOP, Op.CONST, Op.POP, Op.COPY, Op.SWAP, Op.BUILD, Op.LOAD_GLOBAL, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT,
+    Op.HANDLED, Op.SET_HANDLED, Op.RERAISE,
+}  # fmt: skip
+_TESTS = (exception_matches, operator.truth)
+
 
 def new_generator(tracer: Tracer, frame: Frame) -> Value:
     code = frame.listing.code
@@ -147,13 +156,36 @@ def state_of(tracer: Tracer, generator: Value) -> Value:
 def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
     """CPython closes a generator the moment that nothing holds it, and only CPython knows that moment."""
     for state, listing in tracer.state.get("generators", ()):
-        frame = state.fields["frame"]
-        if state in kept or type(frame) is not Virtual or not (index := frame.content[0].obj):
+        suspended = state.fields["frame"]
+        if state in kept or type(suspended) is not Virtual or is_own(listing.code):
             continue
-        handler = listing.instructions[index - 1].handler
-        if handler and listing.instructions[handler.target].offset is None:  # that of a `yield from` itself
-            handler = listing.instructions[handler.target].handler
-        if handler and not is_own(listing.code):
+        index, *record = suspended.content
+        if not _closes_quietly(tracer, Frame.from_record(listing, index.obj, record)):
             tracer.plan.notes.setdefault("dropped generators", set()).add(listing.code)
             tracer.plan.stop, tracer.plan.stop_step = None, -1
             raise Restart
+
+
+def _closes_quietly(tracer: Tracer, frame: Frame) -> bool:
+    """Whether GeneratorExit gets out of the frame having met nothing but `except` clauses that do not match."""
+    error, instructions = new_error(GeneratorExit), frame.listing.instructions
+    if not frame.catch(error):
+        return True
+    if instructions[frame.index].offset is None:  # the handler of a `yield from`, whose delegate is checked apart
+        frame.index += 1
+        if not frame.catch(error):
+            return True
+    floor = len(tracer.frames)
+    tracer.enter(frame)
+    try:
+        while _only_tests(tracer.instruction):
+            tracer.advance(floor)
+    except Raised as raised:
+        return raised.error is error
+    finally:
+        del tracer.frames[floor:]
+    return False
+
+
+def _only_tests(instruction: Instruction) -> bool:
+    return instruction.op in _EFFECTLESS or (instruction.op is Op.APPLY and instruction.arg[0] in _TESTS)

@@ -189,6 +189,8 @@ def call_star(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome
     entries = [] if keywords is ABSENT else tracer.table(keywords).entries()
     if not all(tracer.world.type_of(name) is str for name, _ in entries):
         raise WillRaise("keywords that are not strings")
+    if not any(tracer.class_attribute(tracer.world.type_of(iterable), name) for name in ("__iter__", "__getitem__")):
+        raise WillRaise("`*` of what is not iterable")
     return tracer.call(callee, tracer.unpack(iterable), {tracer.constant(name): value for name, value in entries})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ class Plan:
     stop: Stop | None = None
     stop_step: int = -1  # the step before which the segment ends
     notes: dict[str, Any] = field(default_factory=dict)  # for models that raise Restart
-    forced_exit: tuple[int, Stop] | None = None  # tests put a stop at each step in turn
+    forced_exit: tuple[int, Callable[[], Stop]] | None = None  # tests put a stop at each step in turn
 
     def stop_before(self, step: int, stop: Stop) -> None:
         self.stop, self.stop_step = stop, step

@@ -2,50 +2,60 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from firesteel.capture.sources import Guard, Source
-from firesteel.runtime.segment import GuardNote
+from firesteel.runtime.notes import Guards
 
 DEEPEST_INLINE = 12  # Python's parser has a limit
 
-# From the path that a guard takes to the one that the user wrote.
-_SHORTHANDS = [
-    (re.compile(r"read_field\(([^(), ]+), '(\w+)'\)"), r"\1.\2"),
-    (re.compile(r"\.__dict__\['_(?:modules|parameters|buffers)'\]\['(\d+)'\]"), r"[\1]"),
-    (re.compile(r"\.__dict__(?:\['_(?:modules|parameters|buffers)'\])?\['(\w+)'\]"), r".\1"),
-    (re.compile(r"\b([A-Za-z]\w*?)_\d+\b(?:\(\)(?=$|[ .]))?(?!')"), r"\1"),
-    (re.compile(r"(?<![\w.\]])[\w.\[\]']+\.__(?:globals|builtins)__\['(\w+)'\]"), r"\1"),
-]
-
 
 class Prologue:
-    def __init__(self, guards: Iterable[Guard], reads: Mapping[Source, str], labels: Mapping[str, str]) -> None:
-        guards = list(guards)
-        self.lines: list[tuple[str, Guard | None]] = []
-        self._labels = labels
+    def __init__(self, guards: Iterable[Guard], reads: Mapping[Source, str], first_line: int) -> None:
+        self.lines: list[str] = []
+        self.notes: Guards = {}  # for each line that can fail
+        self._first_line = first_line
         self._wanted, self._names = reads, dict[Source, str]()
-        self._uses: Counter[Source] = Counter()
-        self._count([*(source for guard in guards for source in guard.operands), *reads])
+        self._guard: Guard | None = None
+        self._cause: object = None
+        always, skippable = [], []
         for guard in guards:
-            self._guard: Guard | None = guard
-            if guard.test is None:
-                self._bind(guard.operands[0])
-            else:
-                test = guard.test.format(*map(self._express, guard.operands))
-                self.lines.append((f"if not ({test}): return {{line}}", guard))
+            (always if guard.unless is None else skippable).append(guard)
+        conditions = dict.fromkeys(guard.unless for guard in skippable if guard.unless)
+        self._uses = _count_uses([*(source for guard in always for source in guard.operands), *reads, *conditions])
+        for self._guard in always:
+            self._check(self._guard)
         self._guard = None
         for source in reads:
             self._bind(source)
+        for condition, block in itertools.groupby(skippable, lambda guard: guard.unless):
+            assert condition is not None
+            self._add(f"if not {self._express(condition)}:", None)
+            for guard in block:
+                operands = map(self._inline, guard.operands)
+                self._add(f"    {self._test((guard.test or '({},)').format(*operands))}", guard)
 
-    def _count(self, sources: list[Source]) -> None:
-        while sources:
-            source = sources.pop()
-            self._uses[source] += 1
-            if self._uses[source] == 1:
-                sources += source.operands
+    def _check(self, guard: Guard) -> None:
+        if guard.test is None:
+            self._bind(guard.operands[0])
+            return
+        operands = [self._express(source) for source in guard.operands]
+        test = guard.test.format(*operands)
+        self._add(self._test(f"{test} or binds({guard.binds!r}, {operands[0]})" if guard.binds else test), guard)
+
+    def _test(self, test: str) -> str:
+        return f"if not ({test}): return {self._first_line + len(self.lines)}"
+
+    def _add(self, line: str, guard: Guard | None) -> None:
+        if guard is not None:
+            texts = tuple([source.text for source in guard.operands])
+            self.notes[self._first_line + len(self.lines)] = (guard.test, texts, guard.cause)
+            if guard.cause and guard.cause[-1] != self._cause:
+                self._cause = guard.cause[-1]
+                line += f"  # {self._cause}"
+        self.lines.append(line)
 
     def _express(self, source: Source, depth: int = 0) -> str:
         if not source.operands:
@@ -54,56 +64,27 @@ class Prologue:
             return self._bind(source)
         return source.template.format(*[self._express(operand, depth + 1) for operand in source.operands])
 
+    def _inline(self, source: Source) -> str:
+        """Binds no name, for a line that may be skipped."""
+        if source in self._names or not source.operands:
+            return self._names.get(source, source.text)
+        return source.template.format(*map(self._inline, source.operands))
+
     def _bind(self, source: Source) -> str:
         if not source.operands:
             return source.text
         if source not in self._names:
             expression = source.template.format(*map(self._express, source.operands))
             name = self._names[source] = self._wanted.get(source, f"v{len(self._names)}")
-            self.lines.append((f"{name} = {expression}", self._guard and Guard(None, (source,), self._guard.cause)))
+            self._add(f"{name} = {expression}", self._guard and Guard(None, (source,), self._guard.cause))
         return self._names[source]
 
-    def render(self, first_line: int) -> tuple[list[str], Mapping[int, GuardNote]]:
-        """The lines, and what to tell the user about each line that can fail."""
-        lines, guards, cause = [], {}, None
-        for number, (text, guard) in enumerate(self.lines, first_line):
-            if text.endswith("{line}"):
-                text = text.removesuffix("{line}") + str(number)
-            if guard is not None:
-                guards[number] = guard
-                if guard.cause and guard.cause[-1] != cause:
-                    text += f"  # {(cause := guard.cause[-1])}"
-            lines.append(text)
-        return lines, Notes(guards, self._labels)
 
-
-class Notes(Mapping[int, GuardNote]):
-    """Guards in the user's terms. Few are ever read, so they are worded on demand."""
-
-    def __init__(self, guards: Mapping[int, Guard], labels: Mapping[str, str]) -> None:
-        self._guards, self._labels = guards, labels
-
-    def __getitem__(self, line: int) -> GuardNote:
-        guard = self._guards[line]
-        text = (guard.test or "{} exists").format(*[self._word(source) for source in guard.operands])
-        text = re.sub(r"( is \S+) is not None$", r"\1", text)
-        return GuardNote(text, guard.cause, guard.operands[0].text if guard.operands else "")
-
-    def _word(self, source: Source) -> str:
-        text = self._label(source, 0)
-        for pattern, shorthand in _SHORTHANDS:
-            text = pattern.sub(shorthand, text)
-        return text
-
-    def _label(self, source: Source, depth: int) -> str:
-        if source.text in self._labels or not source.operands:
-            return self._labels.get(source.text, source.text)
-        if depth > 64 or (depth > 4 and source.text.startswith("<")):
-            return "..."
-        return source.template.format(*[self._label(operand, depth + 1) for operand in source.operands])
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._guards)
-
-    def __len__(self) -> int:
-        return len(self._guards)
+def _count_uses(sources: list[Source]) -> Counter[Source]:
+    uses: Counter[Source] = Counter()
+    while sources:
+        source = sources.pop()
+        uses[source] += 1
+        if uses[source] == 1:
+            sources += source.operands
+    return uses

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
 
 import firesteel.capture.models
 import firesteel.capture.tensors  # noqa: F401
@@ -21,39 +22,47 @@ from firesteel.capture.tensors.recorder import Backend, GraphCall
 from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import ABSENT, Const, Known, Value
 from firesteel.capture.writer import RaisedAndAlive, Writer
-from firesteel.errors import GraphBreakError
+from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.lines import format_stack, is_own
-from firesteel.runtime.segment import Action, Exit, Place, Segment
+from firesteel.report import events
+from firesteel.report.journal import Break
+from firesteel.runtime.notes import Notes
+from firesteel.runtime.operations import invoke
+from firesteel.runtime.references import Reference
+from firesteel.runtime.segment import PASSED, Action, Exit, Place, Segment
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 
 
-def _invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The outermost frame of every call, so that the first segment starts as any other does."""
-    return target(*args, **kwargs)
+class Captured(NamedTuple):
+    segment: Segment
+    references: list[Reference]
 
 
-def capture(
-    chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend, report: Callable[[str], None]
-) -> Segment:
-    """`report` is told of the graph break at which the segment ends, if it ends at one."""
+def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> Captured:
     while True:
-        with contextlib.suppress(Restart):
-            return Attempt(chain, inputs, plan, backend, report).run()
+        attempt = Attempt(chain, inputs, plan, backend)
+        try:
+            return Captured(attempt.run(), list(attempt.tracer.world.references.values()))
+        except Restart:
+            continue
+        except FiresteelError:
+            raise
+        except Exception as error:
+            error.add_note(format_stack(attempt.tracer.stack()))
+            raise
 
 
-def describe(stop: Stop) -> str:
-    hint = f"\nHint: {stop.hint}" if stop.hint else ""
-    return f"Graph break: {stop.reason}.\n{format_stack(stop.stack)}{hint}"
+def _as_break(stop: Stop) -> Break:
+    return Break(stop.reason, stop.hint, stop.stack)
 
 
 class Attempt:
     """One pass of the tracer. A stop is found by one attempt and kept to by the next, which has none of its effects."""
 
-    def __init__(
-        self, chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend, report: Callable[[str], None]
-    ) -> None:
-        self.plan, self.backend, self.report = plan, backend, report
+    def __init__(self, chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> None:
+        self.plan, self.backend = plan, backend
+        self.first_code: CodeType | None = None  # the user's, in which the segment starts
         self.tracer = Tracer(plan)
         self.parameters = "frames" if chain else "target, args, kwargs"
         self.labels: dict[str, str] = {}  # the user's names for sources
@@ -68,7 +77,7 @@ class Attempt:
     def _enter_call(self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         known = self.tracer.world.known
         arguments = known(args, Source("args"), typed=True), known(kwargs, Source("kwargs"), typed=True)
-        frame = self.tracer.inline(_invoke, known(target, Source("target")), *arguments)
+        frame = self.tracer.inline(invoke, known(target, Source("target")), *arguments)
         assert isinstance(frame, Frame)
         self.tracer.enter(frame)
 
@@ -91,6 +100,7 @@ class Attempt:
     def _label(self, frame: Frame) -> None:
         code = frame.listing.code
         if not is_own(code):
+            self.first_code = code if self.given else self.first_code or code
             for name, value in zip(frame.listing.slot_names, frame.slots, strict=True):
                 if type(value) is Known and value.source.text.count("[") <= 2 and "." not in value.source.text:
                     self.labels.setdefault(value.source.text, name)
@@ -107,8 +117,8 @@ class Attempt:
         except RunEagerly as stop:
             stop.stack = stop.stack or self.tracer.stack()
             self._refuse_if_whole(stop)
-            self.report(describe(stop))
-            return self._assemble(Writer(self.tracer, last=True), None, "(), None", Exit(Action.EAGER))
+            exit = Exit(Action.EAGER, why=_as_break(stop))
+            return self._assemble(Writer(self.tracer, last=True), None, "(), None", exit)
 
     def _trace(self) -> Value | None:
         """The result of the outermost frame, or None at the planned stop."""
@@ -149,7 +159,7 @@ class Attempt:
         if isinstance(stop, Turn):  # a real iterator ends the segment at each turn by itself
             stop = None if not tracer.step or (frame.stack and is_real_iterator(frame.stack[-1])) else stop
         if self.plan.forced_exit and tracer.step == self.plan.forced_exit[0]:
-            stop = self.plan.forced_exit[1]
+            raise self.plan.forced_exit[1]()
         if stop is not None:
             raise type(stop)(*stop.args)
 
@@ -162,7 +172,7 @@ class Attempt:
 
     def _refuse_if_whole(self, stop: Stop) -> None:
         if isinstance(stop, GraphBreak) and self.plan.options.fullgraph:
-            raise GraphBreakError(describe(stop)) from None
+            raise GraphBreakError(str(_as_break(stop))) from None
 
     # Ending
 
@@ -182,16 +192,15 @@ class Attempt:
         users = [position for position, each in enumerate(frames) if not is_own(each.listing.code)]
         caller = (users[-1], frames[users[-1]].lines()[-1].number) if users else None
         stop.stack = stop.stack or tracer.stack()
-        surprise = describe(stop) if isinstance(stop, WillRaise) and action is Action.CALL else ""
-        exit = Exit(action, tuple(each.index for each in frames), caller, surprise)
+        should_raise = isinstance(stop, WillRaise) and action is Action.CALL
+        why = _as_break(stop) if should_raise or isinstance(stop, GraphBreak) else None
+        exit = Exit(action, tuple(each.index for each in frames), caller, why, should_raise)
         graph = self._compile_graph(writer)
         if action is not Action.CONTINUE:
             # The stop holds only for operands like these, so go through the motions again for their guards.
             frame.index, frame.stack = index, stack
             with contextlib.suppress(Stop, Raised, Restart):
                 tracer.advance()
-        if isinstance(stop, GraphBreak):
-            self.report(describe(stop))
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 
     def _replay(self, *, last: bool) -> Writer:
@@ -229,17 +238,22 @@ class Attempt:
         body = [*_graph_call(writer, graph), *writer.lines, f"return {outcome}"]
         self.tracer.graph.guard()
         world.guard_identities()
-        checks, notes = Prologue(world.guards.values(), writer.reads, self.labels).render(first_line=3)
+        prologue = Prologue(world.guards.values(), writer.reads, first_line=3)
         lines = [
             "try:",
-            *_indent(checks or ["pass"]),
+            *_indent(prologue.lines or ["pass"]),
             "except Exception as error:",
             "    return error.__traceback__.tb_lineno",
+            f"if probing: return {PASSED}",
             *body,
         ]
         source = "\n".join([f"def segment({self.parameters}):", *_indent(lines), ""])
         bindings = {name: reference.binding for name, reference in world.references.items()}
-        return Segment(source, bindings, graph and graph.compiled, exit, notes)
+        segment = Segment.from_source(source, bindings, exit, Notes.of(prologue.notes, self.labels))
+        if graph is not None:
+            segment.use(graph.compiled)
+        events.segment_made(segment, self.first_code, writer.lines)
+        return segment
 
 
 def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
@@ -247,7 +261,7 @@ def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
         return []
     outputs = "".join(f"{writer.built[output]}, " for output in writer.outputs)
     call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
-    return ["try:", f"    {call}", "except FiresteelError:", "    raise", "except Exception as error:", "    return error"]
+    return ["try:", f"    {call}", "except Exception as error:", "    return error"]
 
 
 def _indent(lines: Iterable[str]) -> list[str]:

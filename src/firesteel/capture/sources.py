@@ -58,6 +58,8 @@ class Guard(NamedTuple):
     test: str | None  # "{} is None"
     operands: tuple[Source, ...]
     cause: Stack
+    binds: str = ""  # the reference that it compares with, which a segment from the disk cache learns here
+    unless: Source | None = None  # it is checked last, and only if this is false
 
 
 def display(opening: str, items: list[Source], closing: str) -> Source:

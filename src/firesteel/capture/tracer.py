@@ -19,6 +19,7 @@ from firesteel.capture.tensors.recorder import Recorder
 from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_const
 from firesteel.capture.world import World
 from firesteel.lines import Stack
+from firesteel.report import tracing
 from firesteel.runtime import operations
 
 
@@ -35,6 +36,7 @@ class Tracer:
         self.namespaces: dict[type, Table] = {}
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
+        self.follower = tracing.follower()  # None unless a log asks for each step
         self.state: dict[Hashable, Any] = {}  # for models that need memory of their own
 
     # Running
@@ -45,6 +47,9 @@ class Tracer:
         instruction = frame.listing.instructions[frame.index]
         frame.index += 1
         self.work += 1
+        if self.follower:
+            code, depth = frame.listing.code, len(frame.callers)
+            self.follower.step(code, instruction.origin, instruction.line, depth, self.graph.size)
         try:
             outcome = HANDLERS[instruction.op](self, frame, instruction)
         except Raised as raised:
@@ -82,10 +87,21 @@ class Tracer:
             limits.check_nested_work(self)
         return result
 
+    def note_raise(self, error: Virtual, handled: Value) -> None:
+        """Make the exception that is being handled the context of `error`, without closing a cycle."""
+        self.raised_at.setdefault(error, self.step)
+        if handled is error or self.world.is_object(handled, None):
+            return
+        link = handled
+        while type(link) is Virtual:
+            if link.fields.get("__context__") is error:
+                link.fields["__context__"] = NONE
+            link = link.fields.get("__context__", NONE)
+        error.fields["__context__"] = handled
+
     def _unwind(self, raised: Raised, floor: int) -> None:
         if type(raised.error) is Virtual and raised.error not in self.raised_at:
-            self.raised_at[raised.error] = self.step
-            raised.error.fields.setdefault("__context__", self.frames[-1].handled)
+            self.note_raise(raised.error, self.frames[-1].handled)
         while len(self.frames) > floor:
             if self.frames[-1].catch(raised.error):
                 return

@@ -89,6 +89,12 @@ def is_plain(cls: type) -> bool:
     return cls.__module__ == "numpy" and numpy is not None and issubclass(cls, (numpy.number, numpy.bool_))
 
 
+def shown_type(cls: type) -> type:
+    """The type that the program is to see, where a class of ours stands in for a built-in one."""
+    shown: type = vars(cls).get("stands_for", cls) if cls.__module__.startswith("firesteel.") else cls
+    return shown
+
+
 def new_tuple(items: Iterable[Value], cls: type = tuple) -> Virtual:
     return Virtual(cls, tuple(items))
 

@@ -38,12 +38,12 @@ class World:
 
     # Guards
 
-    def guard(self, test: str | None, *operands: Source, about: Hashable = None) -> None:
+    def guard(self, test: str | None, *operands: Source, about: Hashable = None, **how: Any) -> None:
         """Assume `test`. A later guard `about` the same thing must imply this one, and takes its place."""
         if about is not None:
-            self.guards[about] = Guard(test, operands, self._cause())
+            self.guards[about] = Guard(test, operands, self._cause(), **how)
         elif (key := (test, *[operand.text for operand in operands])) not in self.guards:
-            self.guards[key] = Guard(test, operands, self._cause())
+            self.guards[key] = Guard(test, operands, self._cause(), **how)
 
     def known(self, obj: object, source: Source, *, typed: bool = False) -> Known:
         """The value for `obj`, which `source` reaches. It assumes nothing, not even that `source` evaluates."""
@@ -100,7 +100,8 @@ class World:
             self.type_of(value)
             self.guard("same_value({}, {})", source, self.spell(obj))
         else:
-            self._pin(obj, source, about=source.text)
+            # The guard on its type may be all that finds that class in another process.
+            self._pin(obj, source, about=None if value.typed and not import_path(cls) else source.text)
         value.typed = True
         self._settled.add(source.text)
         return obj
@@ -134,7 +135,7 @@ class World:
         if not (isinstance(left, (Const, Known)) and isinstance(right, (Const, Known))):
             return False
         answer = left.obj is right.obj
-        if any(type(one) is Const and (type(one.obj) in SPELLINGS or type(one.obj) is tuple) for one in (left, right)):
+        if any(type(one) is Const and _is_literal(one.obj) for one in (left, right)):
             # Generated code has its own copy of a literal, so the value stands in for the identity.
             return self.type_of(left) is self.type_of(right) and self._equal_literals(left, right) and answer
         if not (self.is_settled(left) and self.is_settled(right)):
@@ -161,7 +162,7 @@ class World:
     def identify(self, value: Value) -> Value:
         """As `canonical`, where it matters too that different values stay different objects."""
         value = self.canonical(value)
-        if isinstance(value, (Const, Known)):
+        if type(value) is Known or (type(value) is Const and not _is_literal(value.obj)):
             self._identified[self.type_of(value)][id(value.obj)] = self.source_of(value)
         return value
 
@@ -261,7 +262,9 @@ class World:
     def _pin(self, obj: object, source: Source, about: Hashable) -> None:
         name = self._names.get(id(obj)) or self._refer(obj, pinned=True)
         may_be_none = name.text.endswith("()") and source.template != "type({})"  # as a dead reference gives
-        self.guard("{} is {} is not None" if may_be_none else "{} is {}", source, name, about=about)
+        reference = self.references[name.text.removesuffix("()")]
+        test = "{} is {} is not None" if may_be_none else "{} is {}"
+        self.guard(test, source, name, about=about, binds="" if reference.path else reference.name)
 
 
 class Write:
@@ -271,6 +274,10 @@ class Write:
 
     def __init__(self, statement: str, operands: tuple[Value, ...], target: Hashable) -> None:
         self.statement, self.operands, self.target = statement, operands, target
+
+
+def _is_literal(obj: object) -> bool:
+    return type(obj) in SPELLINGS or type(obj) is tuple
 
 
 def _name_of(obj: object) -> str:

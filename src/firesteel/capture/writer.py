@@ -112,7 +112,9 @@ class Writer:
             edits = [edit for key, edit in final.items() if table.read.get(key) is not edit[1]]
         for key, value in edits:
             parts = {"base": self.spell(table.base), "table": self.name(table.owner), "key": self.name(key)}
-            self.lines.append(deleter.format(**parts) if value is None else setter.format(**parts, value=self.name(value)))
+            self.lines.append(
+                deleter.format(**parts) if value is None else setter.format(**parts, value=self.name(value))
+            )
 
     def _changed_sequences(self) -> list[KnownItems]:
         contents = [value.content for value in self.world.examined()]
@@ -123,7 +125,9 @@ class Writer:
         examined = list(self.world.examined())
         sequences = self._changed_sequences()
         for base in (list, deque):
-            alike = [value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base]
+            alike = [
+                value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base
+            ]
             self._keep_apart([value for value in alike if value.content in sequences], alike)
         tables = [value for value in examined if isinstance(value.content, KnownTable)]
         edited = [value for value in tables if value.content.edits]

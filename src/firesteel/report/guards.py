@@ -15,7 +15,8 @@ from firesteel.lines import format_stack
 from firesteel.report.journal import FailedGuard
 
 if TYPE_CHECKING:
-    from firesteel.runtime.segment import GuardNote, Segment
+    from firesteel.runtime.notes import GuardNote
+    from firesteel.runtime.segment import Segment
 
 LONGEST_VALUE = 120
 # Showing these runs none of the user's code.

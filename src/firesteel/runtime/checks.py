@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from firesteel.errors import FiresteelError
 from firesteel.runtime.operations import NULL, Marker
 
 
@@ -52,6 +51,5 @@ def write_field(obj: object, name: str, value: object) -> None:
 SCOPE: dict[str, object] = {
     "torch": torch,
     **Marker.__members__,
-    "FiresteelError": FiresteelError,
     **{helper.__name__: helper for helper in (float_from_bits, same_value, read_field, write_field)},
 }

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from firesteel.errors import CompilerError, FiresteelWarning, GraphBreakError, RecompileLimitError, report_fault
+from firesteel import errors
 from firesteel.lines import format_stack
 from firesteel.options import Options
+from firesteel.report import events
 from firesteel.report.counters import count
+from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
-from firesteel.runtime.segment import Action, GuardNote, Place, Record, Segment
+from firesteel.runtime import stance
+from firesteel.runtime.notes import GuardNote
+from firesteel.runtime.segment import Action, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
 MOST_BORROWED = 32
+MOST_ATTEMPTS = 3  # another thread may change what a new segment assumes before it runs
 OUR_OWN_MISTAKES = (NameError, AttributeError, KeyError, TypeError)  # operators fail on data in other ways
 
 _compile_lock = threading.RLock()
@@ -33,17 +36,18 @@ class Site:
     """Where segments start: at the call itself, or with a chain of frames at given places."""
 
     chain: tuple[Place, ...]
-    segments: tuple[Segment, ...] = ()  # newest first; replaced whole, so that readers need no lock
+    segments: tuple[Segment, ...] = ()  # last used first; replaced whole, so that readers need no lock
     compiled: int = 0
     history: dict[str, Any] = field(default_factory=dict)  # the sizes and numbers that compiles have seen
-    failures: Counter[str] = field(default_factory=Counter)  # the guards that led to recompiles
+    failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
+    lock: Any = field(default_factory=threading.Lock)  # for `segments`; unlike the compile lock, never held for long
 
 
 class Compiler(Protocol):
     """The stages, which are imported only when one of these is called."""
 
-    def capture(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        """Compile the stretch that starts at `site`. `inputs` are the arguments of the segment."""
+    def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+        """Load or compile the stretch that starts at `site`. `inputs` are the arguments of the segment."""
 
     def finish(self, place: Place, frame: Record) -> Any:
         """Have CPython run a frame to its end."""
@@ -51,7 +55,7 @@ class Compiler(Protocol):
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
         """The frame's line, and the index of its handler, for which its stack is made ready."""
 
-    def report_break(self, text: str) -> None: ...
+    def report_break(self, found: Break) -> None: ...
 
 
 class Dispatcher:
@@ -72,17 +76,14 @@ class Dispatcher:
         self._warned = False
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        misses = ()
-        for segment in self.entry.segments:
-            outcome = segment.run(target, args, kwargs)
+        segment, outcome = None, 0
+        if segments := self.entry.segments:
+            outcome = (segment := segments[0]).run(target, args, kwargs)
             if type(outcome) is tuple and len(outcome) == 1:
                 return outcome[0]
-            if type(outcome) is not int:
-                break
-            misses += ((segment, outcome),)  # type: ignore[assignment]
-        else:
-            segment, outcome = self._on_miss(self.entry, (target, args, kwargs), misses)
-        if not self._made_progress(segment, outcome):
+        if type(outcome) is int:
+            segment, outcome = self._search(self.entry, (target, args, kwargs), segment, outcome)
+        if segment is None or not self._made_progress(segment, outcome):
             return target(*args, **kwargs)
         return outcome[0] if len(outcome) == 1 else Trampoline(self).run(segment, outcome)
 
@@ -90,34 +91,36 @@ class Dispatcher:
         """Run the next segment. Gives it (None to leave the frames to CPython), its outcome and its frame count."""
         site = self.sites.get(tuple(places)) or self._site_for(places)
         given = frames[-len(site.chain) :]
-        misses = []
-        for segment in site.segments:
-            outcome = segment.run(given)
-            if type(outcome) is not int:
-                break
-            misses.append((segment, outcome))
-        else:
-            segment, outcome = self._on_miss(site, (given,), misses)
-        return segment if self._made_progress(segment, outcome) else None, outcome, len(given)
+        segment, outcome = None, 0
+        if segments := site.segments:
+            outcome = (segment := segments[0]).run(given)
+        if type(outcome) is int:
+            segment, outcome = self._search(site, (given,), segment, outcome)
+        return segment if segment and self._made_progress(segment, outcome) else None, outcome, len(given)
 
-    def report_late_break(self, text: str) -> None:
+    def report_late_break(self, found: Break) -> None:
         if self.options.fullgraph:
-            raise GraphBreakError(text)
-        self.compiler.report_break(text)
+            raise errors.GraphBreakError(str(found))
+        self.compiler.report_break(found)
+        events.break_taken(found)
 
-    def _made_progress(self, segment: Segment | None, outcome: Any) -> bool:
-        if segment is None:
-            return False
+    def _made_progress(self, segment: Segment, outcome: Any) -> bool:
         if type(outcome) is tuple:
-            return segment.exit is None or segment.exit.action is not Action.EAGER
+            if segment.exit is None or segment.exit.action is not Action.EAGER:
+                return True
+            if journals and segment.exit.why:
+                events.break_taken(segment.exit.why)
+            return False
+        if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):
+            raise outcome
         # The graph failed and changed nothing. Plain Python will raise at the user's line, after the right effects.
         count("reruns")
         log("perf_hints", lambda: f"{self.name}: a graph raised {outcome!r}, so its stretch is run again eagerly")
         if isinstance(outcome, OUR_OWN_MISTAKES):
-            fault = CompilerError(f"The code compiled for {self.name} failed: {outcome!r}")
+            fault = errors.CompilerError(f"The code compiled for {self.name} failed: {outcome!r}")
             fault.__cause__ = outcome
-            segment.run = lambda *inputs: 0
-            report_fault(fault)
+            segment.withdraw()
+            errors.report_fault(fault)
         return False
 
     def _site_for(self, places: list[Place]) -> Site:
@@ -132,65 +135,77 @@ class Dispatcher:
         chain = tuple(places[start:])
         return self.sites.get(chain) or self.sites.setdefault(chain, Site(chain))
 
-    def _on_miss(self, site: Site, inputs: tuple[Any, ...], misses: Sequence[tuple[Segment, int]]) -> tuple[Any, Any]:
-        tried = {segment for segment, _ in misses}
-        failed = misses[0][0].guards.get(misses[0][1]) if misses else None
-        for _ in range(3):  # another thread may change what a new segment assumes before it runs
+    def _search(self, site: Site, inputs: tuple[Any, ...], first: Segment | None, line: int) -> tuple[Any, Any]:
+        """Go on after the `first` segment has failed at `line`. Gives the one that applies, and its outcome."""
+        misses = {first: line} if first else {}
+        made = 0
+        while True:
+            for segment in self._candidates(site):
+                if segment not in misses:
+                    if type(outcome := segment.run(*inputs)) is not int:
+                        return _put_first(site, segment), outcome
+                    misses[segment] = outcome
+            if made == MOST_ATTEMPTS:
+                break
             with _compile_lock:
-                candidates = [segment for segment in self._candidates(site) if segment not in tried][:MOST_BORROWED]
-            for segment in candidates:
-                if type(outcome := segment.run(*inputs)) is not int:
-                    return self._keep(site, segment), outcome
-                tried.add(segment)
-            with _compile_lock:
-                if any(segment not in tried for segment in site.segments):
+                if not all(segment in misses for segment in site.segments):
                     continue  # another thread has compiled one meanwhile
-                if not self._may_compile(site, failed):
+                if not self._may_compile(site, [(each, misses[each]) for each in site.segments], inputs):
                     return None, None
-                segment = self._keep(site, self.compiler.capture(site, inputs))
+                _put_first(site, self.compiler.segment_for(site, inputs))
                 site.compiled += 1
-            if type(outcome := segment.run(*inputs)) is not int:
-                return segment, outcome
-            tried.add(segment)
-            failed = segment.guards.get(outcome)
+                made += 1
         if threading.active_count() == 1:
-            report_fault(CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
+            failed = next(reversed(misses)).guards.get(next(reversed(misses.values())))
+            errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
 
     def _candidates(self, site: Site) -> Iterator[Segment]:
         """Guards alone decide whether a segment applies, so one compiled for a sibling is as good as our own."""
         yield from site.segments
-        siblings = [other for other in _dispatchers if other.family == self.family and other.options == self.options]
-        theirs = [other.sites[site.chain] for other in siblings if other is not self and site.chain in other.sites]
-        yield from {segment: None for other in theirs for segment in other.segments if segment.guards}
-
-    def _keep(self, site: Site, segment: Segment) -> Segment:
+        if site.compiled >= self.options.recompile_limit:
+            return
         with _compile_lock:
-            if segment not in site.segments:
-                # One that only leaves everything to CPython must not hide those that are compiled.
-                site.segments = (segment, *site.segments) if segment.guards else (*site.segments, segment)
-        return segment
+            siblings = [each for each in _dispatchers if each.family == self.family and each.options == self.options]
+        theirs = [other.sites[site.chain] for other in siblings if other is not self and site.chain in other.sites]
+        borrowed = {segment: None for other in theirs for segment in other.segments if not segment.is_fallback}
+        yield from list(borrowed)[:MOST_BORROWED]
 
-    def _may_compile(self, site: Site, failed: GuardNote | None) -> bool:
+    def _may_compile(self, site: Site, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...]) -> bool:
         alive = tuple(segment for segment in site.segments if not segment.is_dead)
-        site.compiled -= len(site.segments) - len(alive)
+        site.compiled = max(site.compiled - len(site.segments) + len(alive), 0)
         site.segments = alive
-        if failed is not None and not self._warned:
-            site.failures[f"{failed.text}\n{format_stack(failed.cause[-1:])}".rstrip()] += 1
-        if site.compiled < self.options.recompile_limit:
-            if site.compiled:
-                count("recompiles")
-                log("recompiles", lambda: f"Recompiling {self.name}, because this guard failed: {failed}")
-            return True
-        culprit = site.failures.most_common(1)[0][0] if site.failures else "none"
+        if site.compiled >= self.options.recompile_limit and self._warned:
+            return False
+        failed: GuardNote | None = misses[0][0].guards.get(misses[0][1]) if misses else None
+        if not stance.allows_compiling(self, failed):
+            return False
+        if failed is not None:
+            site.failures.setdefault((failed.subject, failed.cause[-1:]), []).append(failed)
+        if site.compiled >= self.options.recompile_limit:
+            self._report_limit(site)
+            return False
+        if misses:
+            events.recompiling(self.name, misses, inputs)
+        return True
+
+    def _report_limit(self, site: Site) -> None:
         text = f"{self.name} has reached recompile_limit={self.options.recompile_limit}."
-        text += f" The guard that keeps failing: {culprit}"
+        if site.failures:
+            culprit = max(site.failures.values(), key=len)[-1]
+            text += f" The guard that keeps failing: {culprit.text}\n{format_stack(culprit.cause[-1:])}".rstrip()
         if self.options.fullgraph:
-            raise RecompileLimitError(text)
-        if not self._warned:
-            self._warned = True
-            warnings.warn(f"{text}\nNew variants run eagerly.", FiresteelWarning, stacklevel=5)
-        return False
+            raise errors.RecompileLimitError(text)
+        self._warned = True
+        errors.warn(f"{text}\nNew variants run eagerly.")
+
+
+def _put_first(site: Site, segment: Segment) -> Segment:
+    """A fallback goes last instead: it applies to every call, and would hide the segments that are compiled."""
+    with site.lock:
+        others = tuple(other for other in site.segments if other is not segment)
+        site.segments = (*others, segment) if segment.is_fallback else (segment, *others)
+    return segment
 
 
 def reset_all() -> None:

@@ -66,7 +66,7 @@ def make_function(code: CodeType, globals: dict[str, Any], attributes: Mapping[s
 # Names in messages
 
 
-def _type_name(kind: type) -> str:
+def type_name(kind: type) -> str:
     """The name that C code prints, which for a type written in C includes its module."""
     if kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE) == _HEAP_TYPE or kind.__module__ == "builtins":
         return kind.__name__
@@ -86,6 +86,11 @@ def _has_iteration(value: object) -> bool:
 
 
 # Expressions
+
+
+def invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every call, so that the first segment starts as any other does."""
+    return target(*args, **kwargs)
 
 
 def holds(left: Any, right: Any, compare: Callable[[Any, Any], Any]) -> bool:
@@ -156,12 +161,12 @@ def extend_list(items: list[Any], iterable: Any) -> None:
     except TypeError:
         if _has_iteration(iterable):
             raise
-    raise TypeError(f"Value after * must be an iterable, not {_type_name(type(iterable))}")
+    raise TypeError(f"Value after * must be an iterable, not {type_name(type(iterable))}")
 
 
 def update_dict(items: dict[Any, Any], mapping: Any) -> None:
     if type(mapping) is not dict and not hasattr(mapping, "keys"):
-        raise TypeError(f"'{_type_name(type(mapping))}' object is not a mapping")
+        raise TypeError(f"'{type_name(type(mapping))}' object is not a mapping")
     dict.update(items, mapping)
 
 
@@ -169,7 +174,7 @@ def merge_keywords(keywords: dict[str, Any], mapping: Any, function: Any) -> Non
     """The `**mapping` of a call to `function`."""
     if type(mapping) is not dict:
         if not hasattr(mapping, "keys"):
-            kind = _type_name(type(mapping))
+            kind = type_name(type(mapping))
             raise TypeError(f"{_function_name(function)} argument after ** must be a mapping, not {kind}")
         mapping = dict(mapping)
     if keywords:
@@ -212,7 +217,7 @@ def _start_unpacking(iterable: Any) -> Iterator[Any]:
     except TypeError:
         if _has_iteration(iterable):
             raise
-    raise TypeError(f"cannot unpack non-iterable {_type_name(type(iterable))} object")
+    raise TypeError(f"cannot unpack non-iterable {type_name(type(iterable))} object")
 
 
 def _take(iterator: Iterator[Any], count: int) -> list[Any]:
@@ -286,7 +291,7 @@ def context_method(manager: Any, name: str) -> Any:
         return method
     kind = type(manager)
     missed = f" (missed {name} method)" if _SINCE_3_14 or name == "__exit__" else ""
-    kind_name = _type_name(kind)
+    kind_name = type_name(kind)
     if _SINCE_3_14:
         kind_name = ("" if kind.__module__ in ("builtins", "__main__") else kind.__module__ + ".") + kind.__qualname__
     raise TypeError(f"'{kind_name}' object does not support the context manager protocol{missed}")
@@ -353,9 +358,9 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
             values.append(subject)
             continue
         if type(name) is not str:
-            raise TypeError(f"__match_args__ elements must be strings (got {_type_name(type(name))})")
+            raise TypeError(f"__match_args__ elements must be strings (got {type_name(type(name))})")
         if name in seen:
-            raise TypeError(f"{_type_name(kind)}() got multiple sub-patterns for attribute {name!r}")
+            raise TypeError(f"{type_name(kind)}() got multiple sub-patterns for attribute {name!r}")
         seen.append(name)
         value = getattr(subject, name, MISSING)
         if value is MISSING:
@@ -372,8 +377,8 @@ def _positional_patterns(kind: type, count: int) -> tuple[Any, ...]:
     if names is MISSING:
         names = (MISSING,) if kind.__flags__ & _MATCHES_ITSELF else ()
     if type(names) is not tuple:
-        raise TypeError(f"{_type_name(kind)}.__match_args__ must be a tuple (got {_type_name(type(names))})")
+        raise TypeError(f"{type_name(kind)}.__match_args__ must be a tuple (got {type_name(type(names))})")
     if len(names) < count:
         plural = "" if len(names) == 1 else "s"
-        raise TypeError(f"{_type_name(kind)}() accepts {len(names)} positional sub-pattern{plural} ({count} given)")
+        raise TypeError(f"{type_name(kind)}() accepts {len(names)} positional sub-pattern{plural} ({count} given)")
     return names[:count]

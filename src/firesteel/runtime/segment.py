@@ -17,14 +17,15 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from firesteel.lines import Stack
+from firesteel.report.journal import Break
 from firesteel.runtime import checks
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.generated import execute
+from firesteel.runtime.notes import Notes
 
 Record = list[Any]
+PASSED = 0
 
 
 class Place:
@@ -53,35 +54,77 @@ class Exit:
     action: Action
     indices: tuple[int, ...] = ()  # where each frame goes on, outermost first
     caller: tuple[int, int] | None = None  # the innermost frame that is the user's, and its line
-    unless_it_raises: str = ""  # the call is expected to fail; if it does not, this is the graph break to report
-
-
-class GuardNote(NamedTuple):
-    """What a user reads about the guard on one line of a segment."""
-
-    text: str
-    cause: Stack
-    subject: str  # the generated expression whose value it tests
-
-    def __str__(self) -> str:
-        return f"{self.text}  # {self.cause[-1]}" if self.cause else self.text
+    why: Break | None = None
+    should_raise: bool = False  # the call is expected to fail, and is a graph break only if it does not
 
 
 class Segment:
-    def __init__(
-        self,
-        source: str,
-        bindings: Mapping[str, object],
-        graph: CompiledGraph | None,
-        exit: Exit | None,
-        guards: Mapping[int, GuardNote],
-    ) -> None:
-        self.source, self.graph, self.exit, self.guards = source, graph, exit, guards
-        self.namespace = execute(source, "segment", {**checks.SCOPE, **bindings})
+    """`code` is a module that defines the function `segment`. `source` is its text, unless it came from the disk."""
+
+    def __init__(self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> None:
+        self.code, self.exit, self.guards, self.source = code, exit, guards, ""
+        self.namespace = {**checks.SCOPE, **bindings, "probing": False, "binds": _is_bound_already}
+        exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
+        self.graph: CompiledGraph | None = None
+        self.is_fallback = False  # it has no guards, and leaves everything to CPython
         self._places: tuple[Place, ...] | None = None
-        if graph is not None:
-            self.namespace["graph"] = graph.run if graph.trial is None else _on_trial(graph, self.namespace)
+        self._when_proven: Callable[[], None] = lambda: None
+
+    @classmethod
+    def from_source(cls, source: str, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> Segment:
+        segment = cls(compile(source, "<firesteel segment>", "exec", dont_inherit=True), bindings, exit, guards)
+        segment.source = source
+        return segment
+
+    @classmethod
+    def fallback(cls) -> Segment:
+        source = "def segment(*inputs):\n    return (), None\n"
+        segment = cls.from_source(source, {}, Exit(Action.EAGER), Notes.of({}, {}))
+        segment.is_fallback = True
+        return segment
+
+    def use(self, graph: CompiledGraph) -> None:
+        self.graph, graph.changed = graph, self._settle
+        self.namespace["graph"] = graph.run if graph.trial is None else self._call_on_trial
+
+    def when_proven(self, action: Callable[[], None]) -> None:
+        """Act once the graph has passed its checks, and again whenever it changes."""
+        self._when_proven = action
+        if self.graph is None or self.graph.trial is None:
+            action()
+
+    def _call_on_trial(self, *inputs: Any) -> Any:
+        assert self.graph is not None
+        outputs = (self.graph.trial or self.graph.run)(*inputs)
+        self._settle()
+        return outputs
+
+    def _settle(self) -> None:
+        assert self.graph is not None
+        if self.graph.trial is None:
+            self.namespace["graph"] = self.graph.run
+            self._when_proven()
+
+    def withdraw(self) -> None:
+        """Leave to CPython, from now on, the calls that pass its guards."""
+
+        def leave(*inputs: Any) -> Any:
+            outcome = run(*inputs)
+            return outcome if type(outcome) is int else ((), None)
+
+        run, self.run, self.exit = self.run, leave, Exit(Action.EAGER)
+        self.namespace["graph"] = _refuse
+        if self.graph is not None:
+            self.graph.artifact = None
+            self._when_proven()
+
+    def probe(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
+        """Run the guards alone, before any other thread has the segment. Gives PASSED, or the line that failed."""
+        self.namespace.update(probing=True, binds=binds)
+        line: int = self.run(*inputs)
+        self.namespace.update(probing=False, binds=_is_bound_already)
+        return line
 
     def places(self, frames: Sequence[Record]) -> tuple[Place, ...]:
         """Where the frames at the exit stand. Guards have fixed their code, so the first answer holds for good."""
@@ -97,11 +140,9 @@ class Segment:
         return any(type(value) is weakref.ref and value() is None for value in self.namespace.values())
 
 
-def _on_trial(graph: CompiledGraph, namespace: dict[str, Any]) -> Callable[..., Any]:
-    def first_call(*inputs: Any) -> Any:
-        outputs = (graph.trial or graph.run)(*inputs)
-        graph.trial = None
-        namespace["graph"] = graph.run
-        return outputs
+def _is_bound_already(name: str, obj: object) -> bool:
+    return False
 
-    return first_call
+
+def _refuse(*inputs: Any) -> Any:
+    raise RuntimeError("withdrawn")

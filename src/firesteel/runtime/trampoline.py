@@ -6,7 +6,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import FiresteelError
+from firesteel.report import events
+from firesteel.report.journal import journals
 from firesteel.runtime import user_frames
+from firesteel.runtime.operations import invoke
 from firesteel.runtime.segment import Action, Place, Record, Segment
 
 if TYPE_CHECKING:
@@ -61,15 +64,17 @@ class Trampoline:
         self.places[floor:], self.frames[floor:] = segment.places(frames), frames
         exit = segment.exit
         assert exit is not None
+        if journals and exit.why and not exit.should_raise:
+            events.break_taken(exit.why)
         if exit.action is not Action.CALL:
             return self._finish_frame() if exit.action is Action.FINISH else _NO_RESULT
         if len(self.frames) > sys.getrecursionlimit():
             raise RecursionError("maximum recursion depth exceeded")
-        caller = user_frames.stand_in(frames[exit.caller[0]][0], exit.caller[1]) if exit.caller else _call
+        caller = user_frames.stand_in(frames[exit.caller[0]][0], exit.caller[1]) if exit.caller else invoke
         handled = frames[-1][1]
         result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
-        if exit.unless_it_raises:
-            self.dispatcher.report_late_break(exit.unless_it_raises)
+        if exit.should_raise and exit.why:
+            self.dispatcher.report_late_break(exit.why)
         return result
 
     def _finish_frame(self) -> Any:
@@ -90,7 +95,3 @@ class Trampoline:
                 return True
             del self.places[-1], self.frames[-1]
         return False
-
-
-def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)

@@ -10,7 +10,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch.autograd import profiler
+
+from firesteel.errors import FiresteelError, drop_own_frames
 from firesteel.options import Options
+from firesteel.runtime import stance
 from firesteel.runtime.dispatch import Dispatcher
 
 Wrap = Callable[[Any, Options], Any]
@@ -30,7 +34,16 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target, dispatcher, _ = parts_of(self)
-        return dispatcher.call(target, args, kwargs)
+        if stance.forces_eager:
+            return target(*args, **kwargs)
+        try:
+            if profiler._is_profiler_enabled:
+                with profiler.record_function(f"firesteel: {dispatcher.name}"):
+                    return dispatcher.call(target, args, kwargs)
+            return dispatcher.call(target, args, kwargs)
+        except FiresteelError as error:
+            drop_own_frames(error)
+            raise
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         target, dispatcher, wrap = parts_of(self)

@@ -17,4 +17,5 @@ from firesteel.capture.models import (  # noqa: F401
     own,
     sequences,
     sets,
+    twins,
 )

@@ -14,11 +14,11 @@ from firesteel.capture import generators
 from firesteel.capture.models.classes import Address, layout_of
 from firesteel.capture.models.errors import Traceback
 from firesteel.capture.models.iterators import REAL_ITERATORS, Cursor
-from firesteel.capture.models.lazy import StandIn
 from firesteel.capture.models.mappings import VIEWS
 from firesteel.capture.registry import builds
 from firesteel.capture.values import ABSENT, Virtual
 from firesteel.runtime import effects
+from firesteel.runtime.stand_ins import StandIn
 
 if TYPE_CHECKING:
     from firesteel.capture.writer import Writer
@@ -162,7 +162,9 @@ def build_function(writer: Writer, function: Virtual) -> str:
 def build_built_in_method(writer: Writer, method: Virtual) -> str:
     function, receiver = method.fields["__func__"], method.fields["__self__"]
     on_class = writer.world.type_of(function) is types.ClassMethodDescriptorType
-    binding = f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
+    binding = (
+        f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
+    )
     return writer.define(method, f"{writer.name(function)}.__get__({binding})")
 
 

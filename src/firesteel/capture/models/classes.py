@@ -6,6 +6,7 @@ import abc
 import collections
 import functools
 import types
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import attributes, calls, containers
@@ -14,7 +15,7 @@ from firesteel.capture.registry import Model, models, replaces, rule
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.storage import new_dict, new_list
-from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.references import is_immutable
 
 if TYPE_CHECKING:
@@ -58,7 +59,9 @@ def _new_instance(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) 
     if getattr(real, "__abstractmethods__", None):
         raise WillRaise(f"the abstract class {real.__name__} is instantiated")
     if issubclass(real, BaseException):
-        if layout.__module__ != "builtins" or issubclass(real, (OSError, UnicodeError, SyntaxError, BaseExceptionGroup)):
+        if layout.__module__ != "builtins" or issubclass(
+            real, (OSError, UnicodeError, SyntaxError, BaseExceptionGroup)
+        ):
             raise GraphBreak(f"a {real.__name__} is made, which has fields of its own")
         return Virtual(real, args=new_tuple(args))
     if layout not in LAYOUTS:
@@ -107,8 +110,7 @@ def _initialise_namespace(namespace: Any, /, **attributes: Any) -> None:
 def type_of(tracer: Tracer, obj: Value, /, *rest: Value, **kwargs: Value) -> Value:
     if rest or kwargs:
         raise GraphBreak("a class is made", "Define the class outside the compiled function.")
-    cls = tracer.world.type_of(obj)
-    return Const(vars(cls).get("stands_for", cls) if cls.__module__.startswith("firesteel.capture") else cls)
+    return Const(shown_type(tracer.world.type_of(obj)))
 
 
 @models(super)
@@ -217,12 +219,26 @@ def describe_class(tracer: Tracer, cls: Value) -> Value:
     return Const(type.__repr__(real))
 
 
-@models(vars(type)["__or__"], types.UnionType.__or__)
-def union(tracer: Tracer, left: Value, right: Value) -> Value:
+def _type_expression(combine: Any, template: str, tracer: Tracer, left: Value, right: Value, /) -> Value:
     first, second = tracer.constant(left), tracer.constant(right)
-    joined, spell = first | second, tracer.world.spell
-    tracer.world.spelled_as(joined, lambda: Source("({} | {})", spell(first), spell(second)))
-    return Const(joined)
+    made, spell = combine(first, second), tracer.world.spell
+    tracer.world.spelled_as(made, lambda: Source(template, spell(first), spell(second)))
+    return Const(made)
+
+
+for _cls in (type, types.UnionType, types.GenericAlias):
+    for _name, _combine, _template in [("__or__", or_, "({} | {})"), ("__ror__", lambda a, b: b | a, "({1} | {0})")]:
+        if _name in vars(_cls):
+            models(vars(_cls)[_name])(functools.partial(_type_expression, _combine, _template))
+
+
+@rule
+def generic_alias(target: Any) -> Model | None:
+    """`list[int]`, which annotations and `typing.cast` evaluate."""
+    is_built_in = type(target) is types.ClassMethodDescriptorType and target.__name__ == "__class_getitem__"
+    if target is types.GenericAlias or (is_built_in and target.__objclass__.__name__ != "Generic"):
+        return functools.partial(_type_expression, types.GenericAlias, "type(list[int])({}, {})")
+    return None
 
 
 @models(types.MethodType)

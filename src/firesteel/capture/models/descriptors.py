@@ -22,7 +22,7 @@ from firesteel.runtime.references import is_immutable
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-TupleGetter = type(collections.namedtuple("Sample", "field").field)  # noqa: PYI024
+TupleGetter = type(collections.namedtuple("Sample", "field").field)
 # Their C-level attributes only hand out what is stored.
 HOLDERS = (
     types.FunctionType, types.CellType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType,
@@ -193,7 +193,7 @@ def set_field(tracer: Tracer, descriptor: Value, obj: Value, value: Value = ABSE
     real = tracer.constant(descriptor)
     name, holder = real.__name__, real.__objclass__
     if holder in SETTERS:
-        return SETTERS[holder](tracer, obj, name, value)
+        return SETTERS[holder](tracer, obj, name, value) or NONE
     is_slot = type(real) is types.MemberDescriptorType and not is_immutable(holder) and not issubclass(holder, tuple)
     is_ours = type(obj) is Virtual and (holder is types.FunctionType or name == "__dict__") and value is not ABSENT
     if not (is_slot or is_ours or holder is types.CellType or name == "default_factory"):
@@ -211,8 +211,6 @@ def class_field(tracer: Tracer, obj: Value, name: str) -> Value:
         return Virtual(types.MappingProxyType, containers.namespace(tracer, cls), owner=Const(cls))
     if name == "__mro__":
         return Const(containers.bases(tracer, cls))
-    if name == "__annotations__" and "__annotations__" not in vars(cls):
-        raise GraphBreak("reading `__annotations__` of a class that has none yet")
     try:
         real = vars(type)[name].__get__(cls)
     except AttributeError:
@@ -224,7 +222,10 @@ def class_field(tracer: Tracer, obj: Value, name: str) -> Value:
 
 @gets(types.CodeType)
 def code_field(tracer: Tracer, obj: Value, name: str) -> Value:
-    return tracer.world.field(Const(tracer.world.constant(obj)), name)
+    code = Const(tracer.world.constant(obj))
+    if name == "co_filename":  # the one thing that equal code may differ in, from machine to machine
+        return tracer.compute(code.obj.co_filename, "{}.co_filename", code)
+    return tracer.world.field(code, name)
 
 
 @gets(types.FunctionType)

@@ -22,8 +22,7 @@ WITH_FIELDS = (BaseException, StopIteration, SystemExit, AttributeError, NameErr
 def raise_error(tracer: Tracer, error: Value) -> Value:
     if type(error) is not Virtual:
         raise Commit  # only CPython can add to a real traceback
-    if (handled := tracer.frames[-1].handled) is not error:
-        error.fields["__context__"] = handled
+    tracer.note_raise(error, tracer.frames[-1].handled)
     raise Raised(error)
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @replaces(any)
 def _any(iterable: Any, /) -> bool:
-    for item in iterable:  # noqa: SIM110
+    for item in iterable:
         if item:
             return True
     return False
@@ -30,7 +30,7 @@ def _any(iterable: Any, /) -> bool:
 
 @replaces(all)
 def _all(iterable: Any, /) -> bool:
-    for item in iterable:  # noqa: SIM110
+    for item in iterable:
         if not item:
             return False
     return True
@@ -114,7 +114,9 @@ def _order(ranks: list[Any], reverse: bool) -> list[int]:
 def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
     """The real sort decides, asking the tracer for each comparison where the ranks are not plain."""
     try:
-        return new_list(Const(tracer.constant(at)) for at in tracer.unpack(folding.fold(tracer, _order, [ranks, reverse])))
+        return new_list(
+            Const(tracer.constant(at)) for at in tracer.unpack(folding.fold(tracer, _order, [ranks, reverse]))
+        )
     except folding.NotPlain:
         precedes = functools.cmp_to_key(lambda a, b: -tracer.truth(tracer.apply(operator.lt, a, b)))  # type: ignore[arg-type]
         return new_list(map(Const, _order([precedes(rank) for rank in tracer.unpack(ranks)], tracer.truth(reverse))))

@@ -29,7 +29,10 @@ def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], 
 def new_partial(tracer: Tracer, cls: Value, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if not tracer.truth(tracer.apply(callable, function)):
         raise WillRaise("a partial of what cannot be called")
-    if tracer.world.type_of(function) is functools.partial and not attributes.instance_table(tracer, function).entries():
+    if (
+        tracer.world.type_of(function) is functools.partial
+        and not attributes.instance_table(tracer, function).entries()
+    ):
         function, earlier, named = _partial_parts(tracer, function)
         args, kwargs = (*earlier, *args), named | kwargs
     return Virtual(tracer.constant(cls), func=function, args=new_tuple(args), keywords=new_keywords(tracer, kwargs))
@@ -105,3 +108,24 @@ def _method_caller(name: str, /, *args: Any, **kwargs: Any) -> Any:
 @replaces(operator.call)
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+class _Ranked:
+    __slots__ = ("compare", "obj")
+
+    def __init__(self, compare: Any, obj: Any) -> None:
+        self.compare, self.obj = compare, obj
+
+    def __lt__(self, other: _Ranked) -> Any:
+        return self.compare(self.obj, other.obj) < 0
+
+    def __gt__(self, other: _Ranked) -> Any:
+        return self.compare(self.obj, other.obj) > 0
+
+    def __eq__(self, other: Any) -> Any:
+        return self.compare(self.obj, other.obj) == 0
+
+
+@replaces(functools.cmp_to_key)
+def _comparison_to_key(mycmp: Any) -> Any:
+    return functools.partial(_Ranked, mycmp)

@@ -186,6 +186,8 @@ def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Out
     if tracer.world.is_object(frame.handled, None):
         frame.handled = NONE
     if not tracer.world.is_object(error, None):
+        if type(error) is Virtual:
+            tracer.note_raise(error, frame.handled)
         if not frame.catch(error):
             raise Raised(error)
     elif frame.index:

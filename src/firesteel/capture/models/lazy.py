@@ -1,149 +1,24 @@
-"""The lazy iterators of the builtins and of itertools, written in Python so that they can be traced."""
+"""Lazy iterators: stand-ins for those of the builtins, and itertools written in Python."""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.values import Const, Value, Virtual, new_tuple
+from firesteel.runtime import stand_ins
 from firesteel.runtime.operations import EXHAUSTED, MISSING, step
+from firesteel.runtime.stand_ins import StandIn
 
 
-class StandIn:
-    """Between segments it stays what it is, so that what it draws from stays compiled. A result is made `real`."""
-
-    __slots__ = ()
-    stands_for: ClassVar[type]
-
-    def step(self) -> Any:
-        raise NotImplementedError
-
-    def real(self) -> Iterator[Any]:
-        raise NotImplementedError
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        return self.stands_for
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        item = self.step()
-        if item is EXHAUSTED:
-            raise StopIteration
-        return item
-
-
-class Enumerate(StandIn):
-    __slots__ = ("count", "source")
-    stands_for = enumerate
-
-    def __init__(self, iterable: Any, start: int = 0) -> None:
-        self.source, self.count = iter(iterable), operator.index(start)
-
-    def step(self) -> Any:
-        item = step(self.source)
-        if item is EXHAUSTED:
-            return item
-        count = self.count
-        self.count = count + 1
-        return count, item
-
-    def real(self) -> Iterator[Any]:
-        return enumerate(self.source, self.count)
-
-
-class Zip(StandIn):
-    __slots__ = ("sources", "strict")
-    stands_for = zip
-
-    def __init__(self, *iterables: Any, strict: bool = False) -> None:
-        self.sources, self.strict = [iter(iterable) for iterable in iterables], strict
-
-    def step(self) -> Any:
-        items = []
-        for source in self.sources:
-            item = step(source)
-            if item is EXHAUSTED:
-                if self.strict:
-                    self._check_all_ended(len(items))
-                return item
-            items.append(item)
-        return tuple(items) if items else EXHAUSTED
-
-    def _check_all_ended(self, first_ended: int) -> None:
-        for position in range(max(first_ended, 1), len(self.sources)):
-            if first_ended or step(self.sources[position]) is not EXHAUSTED:
-                others = "argument 1" if position == 1 else f"arguments 1-{position}"
-                raise ValueError(f"zip() argument {position + 1} is {'shorter' if first_ended else 'longer'} than {others}")
-
-    def real(self) -> Iterator[Any]:
-        return zip(*self.sources, strict=self.strict)
-
-
-class Map(StandIn):
-    __slots__ = ("function", "rows")
-    stands_for = map
-
-    def __init__(self, function: Any, first: Any, /, *others: Any) -> None:
-        self.function, self.rows = function, zip(first, *others)
-
-    def step(self) -> Any:
-        row = step(self.rows)
-        return row if row is EXHAUSTED else self.function(*row)
-
-    def real(self) -> Iterator[Any]:
-        return map(self.function, *self.rows.__reduce__()[1])
-
-
-class Filter(StandIn):
-    __slots__ = ("function", "source")
-    stands_for = filter
-
-    def __init__(self, function: Any, iterable: Any, /) -> None:
-        self.function, self.source = function, iter(iterable)
-
-    def step(self) -> Any:
-        while (item := step(self.source)) is not EXHAUSTED:
-            if item if self.function is None else self.function(item):
-                break
-        return item
-
-    def real(self) -> Iterator[Any]:
-        return filter(self.function, self.source)
-
-
-class Reversed(StandIn):
-    __slots__ = ("left", "sequence")
-    stands_for = reversed
-
-    def __init__(self, sequence: Any) -> None:
-        self.sequence, self.left = sequence, len(sequence)
-
-    def step(self) -> Any:
-        if not 0 < self.left <= len(self.sequence):
-            self.left = 0
-            return EXHAUSTED
-        self.left -= 1
-        return self.sequence[self.left]
-
-    def real(self) -> Iterator[Any]:
-        iterator: Any = reversed(self.sequence)
-        for _ in range(len(self.sequence) - self.left):
-            next(iterator)
-        return iterator  # type: ignore[no-any-return]
-
-
-def _made_by(cls: type) -> Callable[..., Any]:
+def _made_by(cls: Any) -> Callable[..., Any]:
     def model(tracer: Any, /, *args: Value, **kwargs: Value) -> Any:
-        return tracer.inline(_initialised, Const(vars(cls)["__init__"]), Virtual(cls), *args, **kwargs)
+        return tracer.inline(_initialised, Const(cls.__init__), Virtual(cls), *args, **kwargs)
 
     return model
 
@@ -153,9 +28,17 @@ def _initialised(initialise: Any, iterator: StandIn, /, *args: Any, **kwargs: An
     return iterator
 
 
-for _cls in (Enumerate, Zip, Map, Filter):
-    models(_cls.stands_for)(_made_by(_cls))
-models(Reversed, list.__reversed__, range.__reversed__, deque.__reversed__)(_made_by(Reversed))
+for _callable, _cls in [
+    (enumerate, stand_ins.Enumerate),
+    (zip, stand_ins.Zip),
+    (map, stand_ins.Map),
+    (filter, stand_ins.Filter),
+    (stand_ins.Reversed, stand_ins.Reversed),
+    (list.__reversed__, stand_ins.ReversedList),
+    (range.__reversed__, stand_ins.ReversedRange),
+    (deque.__reversed__, stand_ins.ReversedDeque),
+]:
+    models(_callable)(_made_by(_cls))
 
 
 @replaces(reversed)
@@ -165,7 +48,7 @@ def _reversed(sequence: Any, /) -> Any:
         return cls.__reversed__(sequence)
     if hasattr(cls, "__reversed__") or not hasattr(cls, "__getitem__"):
         raise TypeError(f"'{cls.__name__}' object is not reversible")
-    return Reversed(sequence)
+    return stand_ins.Reversed(sequence)
 
 
 # itertools
@@ -203,7 +86,7 @@ def _cycle(iterable: Any, /) -> Iterator[Any]:
         seen.append(item)
         yield item
     while seen:
-        for item in seen:  # noqa: UP028
+        for item in seen:
             yield item
 
 
@@ -248,10 +131,10 @@ def _pairwise(iterable: Any, /) -> Iterator[Any]:
 def _zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
     sources = [iter(iterable) for iterable in iterables]
     while True:
-        row = [step(source) for source in sources]
-        if not [item for item in row if item is not EXHAUSTED]:
+        row = [next(source, MISSING) for source in sources]
+        if not [item for item in row if item is not MISSING]:
             return
-        yield tuple([fillvalue if item is EXHAUSTED else item for item in row])
+        yield tuple([fillvalue if item is MISSING else item for item in row])
 
 
 @replaces(itertools.starmap)
@@ -309,7 +192,9 @@ def _groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
     current = MISSING
     while True:
         serial += 1
-        while item is MISSING or (item is not EXHAUSTED and current is not MISSING and (label is current or label == current)):
+        while item is MISSING or (
+            item is not EXHAUSTED and current is not MISSING and (label is current or label == current)
+        ):
             fetch()
         if item is EXHAUSTED:
             return

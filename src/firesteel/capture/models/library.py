@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copyreg
+import functools
 import logging
 import sys
 import threading
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.frames import Outcome
 from firesteel.capture.models.classes import layout_of
 from firesteel.capture.models.functions import call_ahead
-from firesteel.capture.registry import builds, gets, models
+from firesteel.capture.registry import Model, builds, gets, models, rule
 from firesteel.capture.stops import Commit, GraphBreak, throw
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual
 from firesteel.lines import is_own
@@ -26,9 +27,35 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
     from firesteel.capture.writer import Writer
 
+_DISPATCH = functools.singledispatch(print).dispatch.__code__
+
 # Each only reads state that compiled code never writes, so it may as well be called among the guards.
 for _reader in (threading.get_ident, sys.getrecursionlimit, weakref.ref.__call__):
     models(_reader)(lambda tracer, /, *args, reader=_reader: call_ahead(tracer, Const(reader), args, {}))
+
+
+@models(weakref.ref)
+def weak_reference(tracer: Tracer, obj: Value, callback: Value = NONE, /) -> Value:
+    if not isinstance(obj, (Const, Known)) or not tracer.world.is_object(callback, None):
+        raise Commit
+    return call_ahead(tracer, Const(weakref.ref), (obj,), {})
+
+
+@rule
+def single_dispatch(target: Any) -> Model | None:
+    """Which implementation `functools.singledispatch` picks is looked up in its own cache."""
+    if type(target) is not types.FunctionType or target.__code__ is not _DISPATCH:
+        return None
+    return lambda tracer, cls: call_ahead(tracer, Const(target), (cls,), {})
+
+
+def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise Commit
+
+
+# What a lock protects must be read after it is taken and written before it is released.
+for _lock in (threading.Lock(), threading.RLock()):
+    models(*[vars(type(_lock))[name] for name in ("acquire", "release", "__enter__", "__exit__")])(_for_real)
 
 
 # Context variables. A `set` that is reset within the segment is never replayed.
@@ -91,14 +118,17 @@ def context_field(tracer: Tracer, obj: Value, name: str) -> Value:
 
 
 @models(warnings.warn)
-def warn(tracer: Tracer, message: Value, category: Value = NONE, stacklevel: Value = Const(1), source: Value = NONE) -> Value:  # noqa: B008
+def warn(
+    tracer: Tracer, message: Value, category: Value = NONE, stacklevel: Value = Const(1), source: Value = NONE
+) -> Value:  # noqa: B008
     """Issued after the graph, with the other writes, unless a filter would turn it into an error."""
     frames = [frame for frame in tracer.frames if not is_own(frame.listing.code)]
     if not frames or tracer.truth(call_ahead(tracer, Const(effects.may_raise), (message, category), {})):
         raise Commit
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]
     line, scope = frame.lines()[-1], tracer.world.field(frame.function, "__globals__")
-    operands = (message, category, Const(line.file), Const(line.number), scope)
+    file = tracer.attribute(Const(frame.listing.code), "co_filename")
+    operands = (message, category, file, Const(line.number), scope)
     tracer.world.write("{}({}, {}, {}, {}, {})", Const(effects.warn_at), *operands)
     return NONE
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import types
 from collections import OrderedDict, defaultdict
 from functools import partial
@@ -114,11 +115,17 @@ def _contains_item(view: Any, item: Any) -> bool:
 # Making
 
 
+@replaces(vars(collections)["_count_elements"])
+def _count_elements(counter: Any, iterable: Any, /) -> None:
+    for item in iterable:
+        counter[item] = counter.get(item, 0) + 1
+
+
 def _update(store: Any, mapping: Any, source: Any, named: dict[str, Any]) -> None:
     if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
         source = dict.items(source)
     elif hasattr(source, "keys"):
-        source = [(key, source[key]) for key in source.keys()]  # noqa: SIM118
+        source = [(key, source[key]) for key in source.keys()]
     for key, value in source:
         store(mapping, key, value)
     for key, value in named.items():

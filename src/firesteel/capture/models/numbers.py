@@ -14,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import folding
+from firesteel.capture.calls import BUILTIN_METHODS
 from firesteel.capture.frames import Outcome
 from firesteel.capture.models.descriptors import call_special
 from firesteel.capture.models.operators import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
@@ -31,7 +32,7 @@ BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for si
 BINARY_METHODS |= {f"__{name}__" for name in COMPARISONS}
 PURE_FUNCTIONS = (
     bin, chr, hex, oct, ord, complex, bytes, sys.intern, sys.getfilesystemencoding, os.fspath, re.compile, re.escape,
-    re.match, re.search, re.fullmatch, re.findall, re.split, re.sub, str.maketrans, float.fromhex,
+    re.match, re.search, re.fullmatch, re.findall, re.split, re.sub, str.maketrans,
 )  # fmt: skip
 PURE_NUMPY = {"prod", "sum", "round", "clip", "mean", "max", "min", "isscalar", "isclose"}
 
@@ -97,7 +98,7 @@ def _math(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwarg
 
 @rule
 def plain_method(target: Any) -> Model | None:
-    if type(target) not in (types.MethodDescriptorType, types.WrapperDescriptorType):
+    if type(target) not in BUILTIN_METHODS:
         return None
     owner, name = target.__objclass__, target.__name__
     is_numpy = owner.__module__ == "numpy" and owner.__name__ == "generic"

@@ -186,7 +186,7 @@ models(bool)(lambda tracer, value=Const(False), /: truth(tracer, value))
 
 
 def _negate(value: Any) -> bool:
-    return False if value else True  # noqa: SIM211
+    return False if value else True
 
 
 @models(operator.not_)
@@ -211,12 +211,14 @@ def get_item(tracer: Tracer, container: Value, key: Value, /) -> Outcome:
     return call_special(tracer, container, "__getitem__", key)
 
 
-models(operator.setitem)(lambda tracer, container, key, item, /: call_special(tracer, container, "__setitem__", key, item))
+models(operator.setitem)(
+    lambda tracer, container, key, item, /: call_special(tracer, container, "__setitem__", key, item)
+)
 models(operator.delitem)(lambda tracer, container, key, /: call_special(tracer, container, "__delitem__", key))
 
 
 def search(container: Any, wanted: Any) -> bool:
-    for item in container:  # noqa: SIM110
+    for item in container:
         if item is wanted or item == wanted:
             return True
     return False

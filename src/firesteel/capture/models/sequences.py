@@ -61,7 +61,7 @@ def is_sequence(tracer: Tracer, value: Value) -> bool:
 def _collect(iterable: Any) -> list[Any]:
     items = []
     for item in iterable:
-        items.append(item)  # noqa: PERF402
+        items.append(item)
     return items
 
 
@@ -233,12 +233,19 @@ def _extend(append: Callable[[Any, Any], None], sequence: Any, iterable: Any) ->
         append(sequence, item)
 
 
-@models(list.extend, operations.extend_list)
+@models(list.extend)
 def extend(tracer: Tracer, sequence: Value, iterable: Value, /) -> Outcome:
     if not is_sequence(tracer, iterable):
         return tracer.inline(_extend, Const(list.append), sequence, iterable)
     tracer.items(sequence).extend(tracer.unpack(iterable))
     return NONE
+
+
+@models(operations.extend_list)
+def spread_into(tracer: Tracer, sequence: Value, iterable: Value) -> Outcome:
+    if is_sequence(tracer, iterable):
+        return extend(tracer, sequence, iterable)
+    return tracer.inline(operations.extend_list, sequence, iterable)
 
 
 models(deque.extend)(lambda tracer, *args: tracer.inline(_extend, Const(deque.append), *args))
@@ -295,6 +302,14 @@ def _edit(name: str, tracer: Tracer, sequence: Value, /, *positions: Value) -> V
 for _name in ("pop", "clear", "reverse", "__delitem__"):
     models(*methods(_name, list, deque))(partial(_edit, _name))
 models(deque.popleft)(lambda tracer, queue, /: _edit("pop", tracer, queue, Const(0)))
+
+
+@models(deque.rotate)
+def rotate(tracer: Tracer, queue: Value, steps: Value = Const(1), /) -> Value:  # noqa: B008
+    items = tracer.items(queue).edit()
+    cut = -_position(tracer, steps) % max(len(items), 1)
+    items[:] = items[cut:] + items[:cut]
+    return NONE
 
 
 @replaces(list.remove, deque.remove)

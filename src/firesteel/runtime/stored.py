@@ -1,0 +1,198 @@
+"""Segments in the disk cache: whole, so that a new process checks their guards and runs, with no tracing.
+
+A segment's references are found again in one of two ways, and must match their fingerprints in both. Those
+with an import path are looked up. The others, code above all, are bound by the first guard that compares with them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import marshal
+import os
+import re
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from firesteel.options import Options
+from firesteel.report.counters import count
+from firesteel.report.guards import failure
+from firesteel.report.logs import log
+from firesteel.runtime import cache
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.fingerprints import digest, fingerprint
+from firesteel.runtime.notes import Notes
+from firesteel.runtime.references import Path, Reference, follow
+from firesteel.runtime.segment import PASSED, Exit, Place, Segment
+
+
+class Described(NamedTuple):
+    """A reference, as another process can know it."""
+
+    name: str
+    path: Path | None
+    fingerprint: str
+    weak: bool
+
+
+class Entry(NamedTuple):
+    options: dict[str, str]
+    code: bytes
+    notes: bytes
+    references: list[Described]
+    exit: Exit | None
+    has_graph: bool
+    history: bytes  # the sizes and numbers that its site had seen
+    is_recompile: bool
+
+
+def may_store(options: Options) -> bool:
+    """The user's own passes and back ends are Python that no guard covers."""
+    checks_again = options.verify in ("always", "passes")
+    return not (callable(options.backend) or options.passes or checks_again) and cache.enabled()
+
+
+class Shelf:
+    """The stored variants of one site."""
+
+    def __init__(self, name: str, options: Options, chain: Iterable[Place], inputs: tuple[Any, ...]) -> None:
+        places = [(fingerprint(place.code), place.index) for place in chain]
+        self.key = digest(name, places or _home_of(inputs[0]))
+        self.label = f"{name}, after a break" if places else name
+        self.options = {field.name: repr(getattr(options, field.name)) for field in dataclasses.fields(options)}
+
+    def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
+        """A segment whose guards pass. `history` learns what the process that stored it had seen."""
+        learned = None
+        for variant, entry in cache.variants("segment", self.key, label=self.label):
+            trial = _Trial(entry)
+            if (stale := self._other_options(entry) or trial.run(inputs)) is None:
+                if self._add_graph(trial.segment, entry, variant):
+                    count("cache_hits")
+                    log("cache", lambda: f"hit: {self.label}")
+                    _learn(history, entry)
+                    return trial.segment
+                continue
+            log("cache", lambda: f"miss: a stored variant of {self.label} does not apply, since {stale()}")
+            if learned is None and entry.is_recompile and trial.saw_the_same_code:
+                learned = entry
+        if learned is not None:
+            _learn(history, learned)
+        return None
+
+    def _other_options(self, entry: Entry) -> Callable[[], str] | None:
+        for name, value in self.options.items():
+            if entry.options.get(name) != value:
+                return lambda: f"it was compiled with {name}={entry.options.get(name)}, not {value}"
+        return None
+
+    def _add_graph(self, segment: Segment, entry: Entry, variant: str) -> bool:
+        if entry.has_graph:
+            if (artifact := cache.get("graph", variant, label=self.label)) is None:
+                return False
+            segment.use(CompiledGraph(artifact.load(), artifact))
+        return True
+
+    def keep(self, segment: Segment, references: Iterable[Reference], history: dict[str, Any], again: bool) -> None:
+        """Store a new segment: at once, or as soon as its graph has been verified."""
+        try:
+            described = _describe(references, segment.source)
+        except cache.UnportableError:
+            count("cache_not_stored")
+            log("cache", lambda: f"not stored: {self.label}, since {error}")  # noqa: F821
+            return
+        graph, variant = segment.graph, digest(self.key, self.options, segment.source, described, segment.exit)
+        code, notes = marshal.dumps(segment.code), segment.guards.to_bytes()
+        entry = Entry(self.options, code, notes, described, segment.exit, bool(graph), marshal.dumps(history), again)
+
+        def store() -> None:
+            if graph and not graph.artifact:
+                log("cache", lambda: f"not stored: {self.label}, since its graph holds weights or failed its check")
+                cache.discard("segment", self.key, variant)
+            elif not graph or cache.put("graph", variant, graph.artifact, label=self.label):
+                cache.put("segment", self.key, entry, variant, label=self.label)
+
+        segment.when_proven(store)
+
+
+def _home_of(target: Any) -> tuple[Any, ...]:
+    """Enough to keep unrelated functions of one name apart, and too little to hide an edit from the log."""
+    function = target.__func__ if type(target) is types.MethodType else target
+    if type(function) is not types.FunctionType:
+        return (type(target).__module__,)
+    code = function.__code__
+    return os.path.basename(code.co_filename), code.co_name == "<lambda>" and code.co_firstlineno
+
+
+def _learn(history: dict[str, Any], entry: Entry) -> None:
+    for key, seen in marshal.loads(entry.history).items():
+        history.setdefault(key, seen)
+
+
+def _describe(references: Iterable[Reference], source: str) -> list[Described]:
+    described, first_uses = [], {}
+    for use in re.finditer(r"\b[A-Za-z]\w*_\d+\b", source):
+        first_uses.setdefault(use[0], use.end())
+    for name, obj, path, weak in references:
+        if name not in first_uses:
+            continue
+        rest_of_line = source[first_uses[name] : source.index("\n", first_uses[name])]
+        mark = fingerprint(obj)
+        if mark is None or (path is None and f"binds({name!r}" not in rest_of_line):
+            raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{_stem(name)}`")
+        described.append(Described(name, path, mark, weak))
+    return described
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("_")[0]
+
+
+def _unbound() -> object:
+    """Stands for a reference, weak or not, that no guard has bound yet. No object is it, or what it gives."""
+    return object()
+
+
+class _Trial:
+    """Runs the guards of a stored segment alone, and binds its references on the way."""
+
+    segment: Segment
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.waiting = {each.name: each for each in entry.references}
+        self.taken: set[int] = set()
+        self.refused: Described | None = None
+
+    @property
+    def saw_the_same_code(self) -> bool:
+        return not self.waiting
+
+    def run(self, inputs: tuple[Any, ...]) -> Callable[[], str] | None:
+        """None if the segment applies, and otherwise the reason."""
+        entry = self.entry
+        self.segment = Segment(
+            marshal.loads(entry.code), dict.fromkeys(self.waiting, _unbound), entry.exit, Notes.from_bytes(entry.notes)
+        )
+        for each in entry.references:
+            if each.path and not self.binds(each.name, follow(each.path)):
+                return lambda: f"`{'.'.join(each.path or ())}` has changed, or is not imported"
+        if (line := self.segment.probe(inputs, self.binds)) == PASSED:
+            return None
+        if self.refused is not None:
+            name, place = _stem(self.refused.name), self.segment.guards[line].cause[-1:]
+            return lambda: f"`{name}` has changed" + "".join(f"  # used at {each}" for each in place)
+        return lambda: f"this guard failed: {failure(self.segment, line, inputs)}"
+
+    def binds(self, name: str, obj: object) -> bool:
+        """Objects that were two when the segment was traced must be two now, since it may have compared them."""
+        if (wanted := self.waiting.get(name)) is None:
+            return False
+        if fingerprint(obj) != wanted.fingerprint or (id(obj) in self.taken and type(obj) is not types.CodeType):
+            self.refused = wanted
+            return False
+        del self.waiting[name]
+        self.taken.add(id(obj))
+        self.segment.namespace[name] = weakref.ref(obj) if wanted.weak else obj
+        return True
