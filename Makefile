@@ -4,11 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+WORKERS ?= logical
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 
 CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,openvino
 RESULTS ?= build/race.json
 
-.PHONY: help setup demo chat test lint test-slow test-install test-matrix bench
+.PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -33,7 +35,7 @@ chat: setup  ## talk to a small compiled language model
 	$(BIN)/python examples/chat.py
 
 test: lint  ## run the linters and the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: setup  ## run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -42,7 +44,11 @@ lint: setup  ## run ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 test-slow: setup  ## run the long sweeps
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
+
+test-cases: setup  ## run every case and architecture twice: on an empty compile cache, then on what that run left
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && for run in cold warm; do \
+		echo "== $$run"; $(PYTEST) tests/cases -m '' --compile-cache="$$cache" $(ARGS) || exit; done
 
 test-install: setup  ## install from a wheel and from a git URL, and run each outside the checkout
 	$(BIN)/python tools/check_install.py

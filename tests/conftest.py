@@ -1,22 +1,43 @@
 """Every test runs strict, with seeded examples and a compile cache of its own."""
 
 import atexit
+import itertools
 import os
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Falling back to eager would pass any comparison with eager, so a fault has to raise.
 os.environ["FIRESTEEL_STRICT"] = "1"
-for name in ("FIRESTEEL_DISABLE", "FIRESTEEL_LOGS_OUT"):
+for name in ("FIRESTEEL_DISABLE", "FIRESTEEL_LOGS_OUT", "FIRESTEEL_NO_CACHE", "FIRESTEEL_CACHE_SIZE"):
     os.environ.pop(name, None)
 
 os.environ["FIRESTEEL_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="firesteel-tests-")
 atexit.register(shutil.rmtree, cache, ignore_errors=True)
+
+# The workers of pytest-xdist share the cores, where a thread that spins only holds up the others.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # HYPOTHESIS_PROFILE=sweep tries many fresh examples in each test that sets no count of its own.
 common = dict(deadline=None, database=None, suppress_health_check=list(HealthCheck), print_blob=True)
 settings.register_profile("quick", derandomize=True, max_examples=25, **common)
 settings.register_profile("sweep", derandomize=False, max_examples=500, **common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile-cache", metavar="FOLDER", help="let all tests share this compile cache, and keep it")
+
+
+@pytest.fixture(autouse=True)
+def compile_cache(request):
+    """An entry that another test left would make what is compiled depend on the order of the tests."""
+    folder = request.config.getoption("--compile-cache") or os.path.join(cache, str(next(numbers)))
+    os.environ["FIRESTEEL_CACHE_DIR"] = folder
+    yield folder
+    os.environ["FIRESTEEL_CACHE_DIR"] = cache
