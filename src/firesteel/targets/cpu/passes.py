@@ -10,6 +10,7 @@ import torch
 from firesteel.loops import index as ix
 from firesteel.loops import ir
 from firesteel.targets.cpu import operations, schedule
+from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.statements import Point
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
@@ -71,6 +72,7 @@ class Passes:
         self._rows: dict[int, Pointer] = {}  # by the number of the value that they keep
         passes = schedule.passes(start.kernel)
         self._row_unit = max((schedule.pass_lanes(start.k.machine, start.kernel, each) for each in passes), default=1)
+        self._ahead = {} if lanes else schedule.rows_to_prefetch(start.k.machine, start.kernel)
         for each in passes:
             size = start.in_program_names(ix.product(self._row_sizes(each))) * (lanes or 1)
             for statement in each.body:
@@ -120,6 +122,10 @@ class Passes:
 
     def _run_point(self, point: Point, each: ir.Pass, accumulators: dict[ir.Value, Accumulator]) -> None:
         k = point.k
+        for pointer, index in self._ahead.get(id(each), ()):
+            start = point.pointers[pointer] + point.scalar_index(index)
+            for lane in range(0, point.lanes, CACHE_LINE // start.dtype.itemsize):
+                k.prefetch(start + lane, level=2)
         for statement in each.body:
             if isinstance(statement, ir.Reduce | ir.Scan):
                 mask = None if self._lanes else point.mask

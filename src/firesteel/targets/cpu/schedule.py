@@ -57,7 +57,7 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], t
     if operations.cost(statements) <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
         # Several registers at once make independent chains, which hide the latency of the accumulation.
         lanes *= next((times for times in (4, 2) if extent >= 4 * lanes * times or extent % (lanes * times) == 0), 1)
-    elif any(isinstance(each, ir.Apply) and each.op in ir.VECTOR_MATH for each in statements):
+    elif _has_vector_math(statements):
         # The same for polynomials, where the kernel is large enough to repay twice the code.
         is_worth_it = turns * operations.cost(statements) >= LARGE and operations.cost(statements) <= 2 * HEAVY
         lanes *= next((times for times in (4, 2) if is_worth_it and ix.extent_of(loop) % (lanes * times) == 0), 1)
@@ -93,6 +93,34 @@ def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
         folds = FOLD_COST * sum(isinstance(statement, ir.Reduce) for statement in each.body)
         along += estimate(outer.extent) * (math.prod(turns[:-1]) * inside + folds)
     return along <= across
+
+
+def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tuple[int, ix.Index]]]:
+    """The pointers and indices of the next row, by the `id` of the pass that should ask for them.
+
+    A kernel of several passes reads and writes memory in bursts, and leaves it idle while it computes in between.
+    """
+    all_passes = [each for each in passes(kernel) if each.loops]
+    computing = [each for each in all_passes if _has_vector_math(each.body)]
+    if len(all_passes) < 2 or not kernel.loops or not computing:
+        return {}
+    busiest, row = computing[-1], kernel.loops[-1]
+    row_bytes = 4 * estimate_points(*busiest.loops)
+    if not 16 * row_bytes <= machine.l2 <= row_bytes * estimate_points(*kernel.loops):
+        return {}
+    bound = {statement.symbol for statement in flattened(kernel.body) if isinstance(statement, ir.Bind)}
+    rows = (
+        (access.pointer, ix.substitute(access.index, {row: row + 1}))
+        for each in all_passes
+        for access in each.body
+        if isinstance(access, ir.Load | ir.Store) and each.loops == busiest.loops
+        if _stride(access.index, each.loops[-1], bound) == 1 and row in ix.symbols_of(access.index)
+    )
+    return {id(busiest): list(dict.fromkeys(rows))}
+
+
+def _has_vector_math(statements: Sequence[ir.Statement]) -> bool:
+    return any(isinstance(each, ir.Apply) and each.op in ir.VECTOR_MATH for each in statements)
 
 
 def _vectors(loop: ix.Symbol, lanes: int) -> int:
