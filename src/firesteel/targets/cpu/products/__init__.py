@@ -29,7 +29,7 @@ def emit(
             left, right = (each.pointer for each in operands)
             layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
             plan = product.plan(k.machine, layouts, (left.dtype, right.dtype))
-            schedule_for(plan)(k, plan, left, right, epilogue, product.packed_from is not None).schedule()
+            schedule_for(plan)(k, plan, left, right, epilogue).schedule()
         case Attention():
             emit_attention(k, product, operands, epilogue, *extras)
         case AttentionGradients():

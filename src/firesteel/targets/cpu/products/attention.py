@@ -12,10 +12,11 @@ from firesteel.loops.contraction import Attention, AttentionGradients
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.kernel import KernelBuilder, Strided
 from firesteel.targets.cpu.products import streaming
+from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import pack
 from firesteel.targets.cpu.products.routine import Matrix, capped, is_one, may_be_ragged, round_up, routine
 from firesteel.targets.cpu.products.softmax import Running, Scores, normalise, online_softmax, softmax_gradient
-from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Ahead, Panels, multiply, tiling_for
+from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, multiply, tiling_for
 from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
 from firesteel.targets.cpu.values import Index, Value
 
@@ -42,8 +43,7 @@ class Factor:
     def multiply(
         self, left: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, accumulate: Value | bool = False
     ) -> None:
-        nothing = Ahead(self.panels.start.view(torch.uint8))
-        multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, nothing, None, tiling=self.tiling)
+        multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, Ahead.idle(self.k), self.tiling)
 
 
 def emit_attention(
@@ -53,6 +53,7 @@ def emit_attention(
     dtype, lanes = query.pointer.dtype, k.machine.lanes(query.pointer.dtype)
     (batch, heads, queries, _), keys, (width, value_width) = query.sizes, key.sizes[2], _widths(key, value)
     k.work = _pairs(query, key) * (width + value_width + SOFTMAX_COST) * (4 if is_one(queries) else 1)
+    k.flops = _pairs(query, key) * (width + value_width) * (1 if node.causal else 2)
 
     key_block, query_block = round_up(capped(keys, KEY_BLOCK), lanes), capped(queries, QUERY_BLOCK)
     products = _scratch(k, dtype, STRIP_ROOM, key_block + lanes)
@@ -63,7 +64,7 @@ def emit_attention(
     packed_values = Factor(k, dtype, queries, value_width, (key_block, value_width))
     few = queries <= FEW_QUERIES
 
-    with runs(k, batch * heads, queries, STRIP, QUERY_BLOCK) as (job, top, rows, _):
+    with runs(k, batch * heads, queries, STRIP, QUERY_BLOCK, 4 * STRIP) as (job, top, rows, _):
         item, head = unravel(job, [batch, heads])
         shared = head // (heads // key.sizes[1])
         seen = k.min(top + rows, keys) if node.causal else keys
@@ -88,7 +89,7 @@ def emit_attention(
                 packed_keys.pack(these_keys.transposed, width, count)
                 packed_values.pack(these_values, count, value_width)
                 with strips(k, rows) as (row, height):
-                    columns = k.min(top + row + height - first, count) if node.causal else count
+                    columns = k.max(k.min(top + row + height - first, count), 0) if node.causal else count
                     packed_keys.multiply(_head(query, item, head).at(top + row), products, height, columns, width)
                     softmax(row, height, columns)
                     packed_values.multiply(products, totals.at(row), height, value_width, columns, first > 0)
@@ -113,6 +114,7 @@ def emit_attention_gradients(
     dtype, lanes, causal = query.pointer.dtype, k.machine.lanes(query.pointer.dtype), node.forward.causal
     (batch, shared_heads, keys, _), queries, (width, value_width) = key.sizes, query.sizes[2], _widths(key, value)
     k.work = _pairs(query, key) * (3 * width + 2 * value_width + SOFTMAX_COST)
+    k.flops = _pairs(query, key) * (3 * width + 2 * value_width) * (1 if causal else 2)
 
     key_block = round_up(capped(keys, GRADIENT_KEY_BLOCK * (1 if causal else 2)), lanes)
     query_block = capped(queries, GRADIENT_QUERY_BLOCK)

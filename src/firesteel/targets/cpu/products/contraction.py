@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,33 +11,34 @@ from torch.nn import functional as F
 
 from firesteel.loops import index as ix
 from firesteel.loops.contraction import Axis
-from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
+from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.products import streaming
+from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import as_pairs, pack
-from firesteel.targets.cpu.products.plan import MOST_COMBINED, NARROWEST, Plan, merged, number, points
+from firesteel.targets.cpu.products.plan import DEEPEST, MANY_ROWS, MOST_COMBINED, Plan, merged, number, points
 from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, is_one, may_be_ragged, pick, round_up
-from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Ahead, Panels, Windows, multiply
+from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, Windows, multiply, tiling_for
 from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
 from firesteel.targets.cpu.statements import Epilogue
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
-MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
-STREAMED_COLUMNS = 2048
+STREAMED_COLUMNS, FLIPPED_COLUMNS = 2048, 48  # in one run
+SHORTEST_RUN = 4 * STRIP  # rows that are worth packing a block again for
+PACKING_COST = 8  # rows that take as long as packing
 STREAMING_COST = 4  # multiply-adds that take as long as reading one weight from memory
 
 
 class Contraction:
-    """Writes one kernel. If `is_packed`, `right` points to what `prepacked` made of the right operand."""
+    """Writes one kernel."""
 
-    def __init__(
-        self, k: KernelBuilder, plan: Plan, left: Pointer, right: Pointer, epilogue: Epilogue, is_packed: bool
-    ) -> None:
+    def __init__(self, k: KernelBuilder, plan: Plan, left: Pointer, right: Pointer, epilogue: Epilogue) -> None:
         self.k, self.plan, self.axes, self.epilogue = k, plan, plan.axes, epilogue
-        self.left, self.right, self.is_packed = left, right, is_packed
+        self.left, self.right, self.is_packed = left, right, plan.is_packed
         self.dtype, self.lanes = plan.dtype, plan.tiling.lanes
         sizes = plan.jobs, plan.rows, plan.columns, plan.inner.extent
         self.jobs, self.rows, self.columns, self.depth = map(k.index, sizes)
         k.work = plan.jobs * (plan.rows + STREAMING_COST) * plan.columns * points(plan.axes.sums)
+        k.flops = 2 * plan.jobs * plan.rows * plan.columns * points(plan.axes.sums)
 
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
@@ -50,8 +52,10 @@ class Contraction:
         return (panels if plan.per_step == 2 else panels.to(plan.dtype)).contiguous()
 
     def schedule(self) -> None:
-        few = 0 if self.is_packed else self.plan.streamed_rows
-        self.k.either(few > 0 and self.rows <= few, self._stream, self._tile)
+        k, plan, rows = self.k, self.plan, self.rows
+        few, several = (0, 0) if self.is_packed else (plan.streamed_rows, plan.flipped_rows)
+        flips = several > few and (rows <= several) & (-rows & (self.lanes - 1) < PACKING_COST)
+        k.either(few > 0 and rows <= few, self._stream, lambda: k.either(flips, self._flip, self._tile))
 
     def _stream(self) -> None:
         k, plan = self.k, self.plan
@@ -65,32 +69,66 @@ class Contraction:
             streaming.stream(k, left, right, out, self.rows, columns, depth, may_be_ragged(self.columns, self.lanes))
             self.finish(job, out, 0, self.rows, column, columns)
 
+    def _flip(self) -> None:
+        """Computes the transposed result: the few rows are packed, once for all threads, and no weight is copied."""
+        k, plan, lanes, terms = self.k, self.plan, self.lanes, number(self.plan.inner.extent)
+        tiling = tiling_for(k.machine, self.dtype, STRIP, plan.rows)
+        most, steps = round_up(capped(self.rows, plan.flipped_rows), tiling.width), terms // plan.per_step
+        left, right = self.operands(0)
+        panels = Panels(k.shared(plan.factors, steps * most), tiling.width, steps * tiling.width)
+        start, stop = (k.min(each * lanes, steps) for each in k.share(ceil_div(steps, lanes)))
+        part = panels._replace(start=panels.start + start * tiling.width)
+        source = left.transposed.at(start * plan.per_step)
+        pack(k, source, part, (stop - start) * plan.per_step, self.rows, tiling.width)
+        k.barrier()
+
+        weights, ahead = (as_pairs(right) if plan.per_step == 2 else right).transposed, Ahead.idle(k)
+        grain = math.lcm(tiling.height, lanes)
+        longest = round_up(FLIPPED_COLUMNS, grain)
+        deepest = min(k.machine.l2 // 2 // plan.factors.itemsize // most, 2 * DEEPEST)
+        depth = round_up(ceil_div(steps, ceil_div(steps, deepest)), lanes)
+        sums = Matrix(k.private(self.dtype, longest * (most + lanes)), most + lanes)
+        out = Matrix(k.private(self.dtype, most * longest), longest)
+        with runs(k, 1, self.columns, grain, longest, grain) as (_, column, columns, _):
+            tiles = ceil_div(columns, tiling.height) * ceil_div(self.rows, tiling.width)
+            following = k.min(column + (2 * tiling.height if depth >= steps else columns), self.columns)
+            wanted = k.min(self.columns - following, columns)
+            with k.loop(0, steps, depth) as first:
+                count = k.min(steps - first, depth)
+                ahead.span(weights.row(following) + first * wanted, count * wanted, tiles, count)
+                block = panels._replace(start=panels.start + first * tiling.width)
+                multiply(k, weights.at(column, first), block, sums, columns, self.rows, count, first > 0, ahead, tiling)
+            turned = Panels(out.start, out.down, tiling.width)
+            pack(k, sums.transposed, turned, round_up(self.rows, lanes), columns, tiling.width)
+            self.finish(0, out, 0, self.rows, column, columns)
+
     def _tile(self) -> None:
         """For each block of the right operand: pack it, then run the rows past it while asking for the next block."""
         k, tiling, blocks = self.k, self.plan.tiling, self.plan.blocks
-        width = pick(k, self.rows >= MANY_ROWS, blocks.width, blocks.narrow_width)
-        across, depth = ceil_div(self.columns, width), k.max(self.depth, 1)
-        stride = blocks.width + self.lanes * (blocks.width > NARROWEST)  # keeps rows out of one another's cache sets
+        deepest, width = (pick(k, self.rows >= MANY_ROWS, *both) for both in zip(blocks.for_many, blocks.for_few))
+        across, depth, ahead = ceil_div(self.columns, width), k.max(self.depth, 1), Ahead.idle(k)
+        stride = blocks.largest.width + self.lanes  # keeps rows out of one another's cache sets
         room = STRIP_ROOM if blocks.height is None else capped(self.rows, blocks.height) + TALLEST
         sums = Matrix(k.private(self.dtype, room * stride), stride)
 
-        with runs(k, self.jobs * across, self.rows, tiling.height, blocks.height) as (task, top, rows, goes_on):
+        shortest = STRIP if self.is_packed else SHORTEST_RUN
+        with runs(k, self.jobs * across, self.rows, tiling.height, blocks.height, shortest) as run:
+            task, top, rows, goes_on = run
             job, block = unravel(task, [self.jobs, across])
             left, right = self.operands(job)
             column = block * width
             columns = k.min(self.columns - column, width)
-            tiles_across = ceil_div(columns, tiling.width)
-            tiles = ceil_div(rows, tiling.height) * tiles_across
-            with k.loop(0, depth, blocks.depth, runs=True) as first:
-                count, is_last = k.min(self.depth - first, blocks.depth), first + blocks.depth >= depth
+            tiles = ceil_div(rows, tiling.height) * ceil_div(columns, tiling.width)
+            with k.loop(0, depth, deepest, runs=True) as first:
+                count, is_last = k.min(self.depth - first, deepest), first + deepest >= depth
                 panels, apart = self._panels(right.at(first, column), count, columns)
-                ahead = self._ahead(right.at(0, column), first, count, columns, tiles, is_last, goes_on)
+                self._ask_for_next(ahead, right.at(0, column), first, count, columns, tiles, is_last, goes_on)
                 with strips(k, rows) as (row, height):
                     out = sums if blocks.height is None else sums.at(row)
                     strip, windows = self._strip(left.at(0, first), top + row, height, count, apart)
-                    wish = ahead._replace(start=ahead.start + row // tiling.height * tiles_across * ahead.advance)
                     steps = count // self.plan.per_step
-                    multiply(k, strip, panels, out, height, columns, steps, first > 0, wish, windows, tiling=tiling)
+                    wish = self._ask_for_strip(left.at(top + row + height, first), count, row + height < rows, ahead)
+                    multiply(k, strip, panels, out, height, columns, steps, first > 0, wish, tiling, windows)
                     with k.when(is_last):
                         self.finish(job, out, top + row, height, column, columns)
 
@@ -104,17 +142,16 @@ class Contraction:
             with k.loop(0, rows, runs=True) as row:
                 k.store(offsets + row, k.value(self.offset(top + row, plan.row_axes, "left")))
             return left, Windows(offsets, self.table(plan.taps, "left"), plan.segments, apart)
-        left, steps = left.at(top), plan.blocks.depth // plan.per_step
+        left, width = left.at(top), plan.tiling.width
         if not plan.copies_strips:
             return as_pairs(left.transposed).transposed if plan.per_step == 2 else left, None
-        if is_one(left.across):
-            stride = round_up(steps, self.lanes) + self.lanes
-            copy = Matrix(k.private(plan.factors, STRIP_ROOM * stride), stride)
-            pack(k, left, Panels(copy.start, copy.down, self.lanes), rows, count, self.lanes)
-            return copy, None
-        copy = Matrix(k.private(plan.factors, steps * 2 * STRIP), 2 * STRIP)
-        pack(k, left.transposed, Panels(copy.start, copy.down, self.lanes), count, rows, self.lanes)
-        return copy.transposed, None
+        stride = round_up(plan.blocks.largest.depth, 2 * self.lanes) + 2 * self.lanes
+        copy = Matrix(k.private(plan.factors, STRIP_ROOM * stride), stride)
+        if plan.per_step == 2:  # the pairs lie across rows that are contiguous
+            pack(k, left.transposed, Panels(copy.start, 2 * STRIP, self.lanes), count, rows, self.lanes)
+            return Matrix(copy.start, 1, 2 * STRIP), None
+        pack(k, left, Panels(copy.start, copy.down, width), rows, count, width)
+        return copy, None
 
     def _panels(self, block: Matrix, count: Index, columns: Index) -> tuple[Panels, Index]:
         """A block as tiles walk it, and how far apart its segments start."""
@@ -122,8 +159,9 @@ class Contraction:
         if self.is_packed:
             segment = self.depth // plan.per_step * width
             return Panels(block.start.view(plan.factors), width, segment * plan.segments), segment
-        steps = plan.blocks.depth * plan.segments // plan.per_step
-        panels = Panels(k.private(plan.factors, steps * plan.blocks.width), width, steps * width)
+        room = max(each.width * (each.depth * plan.segments // plan.per_step + 1) for each in plan.blocks[:2])
+        # The spare row keeps the panels out of one another's cache sets while they are filled.
+        panels = Panels(k.private(plan.factors, room), width, (count * plan.segments // plan.per_step + 1) * width)
         if len(merged([axis._replace(left=0) for axis in (plan.inner, *plan.taps)])) == 1:
             # The usual weights, with taps innermost. They keep that order, and a segment takes every n-th row.
             down = k.index(plan.taps[-1].right) if plan.taps else block.down
@@ -135,8 +173,9 @@ class Contraction:
             pack(k, source, panels._replace(start=panels.start + tap * count * width), count, columns, width)
         return panels, count * width
 
-    def _ahead(
+    def _ask_for_next(
         self,
+        ahead: Ahead,
         block: Matrix,
         first: Index,
         count: Index,
@@ -144,18 +183,24 @@ class Contraction:
         tiles: Index,
         is_last: Value | bool,
         goes_on: Value,
-    ) -> Ahead:
+    ) -> None:
         """Spread the reading of the next block over this block's tiles."""
-        k, plan, size = self.k, self.plan, self.right.dtype.itemsize
-        if is_one(block.across):  # each tile walks down the next block, a little to the right of the last
-            start = block.start + pick(k, is_last, columns, (first + count) * block.down)
-            step = k.select(goes_on | ~k.value(is_last), block.down * size * plan.per_step, 0)
-            advance = k.min(ceil_div(columns * size + CACHE_LINE, tiles), CACHE_LINE)
-            return Ahead(start.view(torch.uint8), step, advance)
-        # The next columns lie in one piece, of which each block of the sum asks for its share.
-        start = block.at(0, columns).start + first * plan.segments * columns
-        step = k.select(goes_on, k.min(ceil_div(columns * size * plan.per_step, tiles), CACHE_LINE), 0)
-        return Ahead(start.view(torch.uint8), step, step * (count * plan.segments // plan.per_step))
+        k, terms = self.k, count * self.plan.segments
+        steps = terms // self.plan.per_step
+        if is_one(block.across):
+            following = block._replace(start=block.start + pick(k, is_last, columns, (first + count) * block.down))
+            ahead.rows(following, k.select(goes_on | ~k.value(is_last), count, 0), columns, steps)
+        else:  # the next columns lie in one piece, of which each block of the sum asks for its share
+            start = block.at(0, columns).start + first * self.plan.segments * columns
+            ahead.span(start, k.select(goes_on, terms * columns, 0), tiles, steps)
+
+    def _ask_for_strip(self, strip: Matrix, count: Index, is_needed: Value, otherwise: Ahead) -> Ahead:
+        """The hardware does not foresee a strip of a transposed operand, which takes a little of many pages."""
+        if not self.plan.copies_strips or is_one(strip.across):
+            return otherwise
+        k, ahead = self.k, Ahead.idle(self.k)
+        ahead.edge(strip.transposed, count, STRIP, count // self.plan.per_step)
+        return Ahead(k.at(k.select(is_needed, ahead.words.address, otherwise.words.address), torch.int64))
 
     def finish(self, job: Index, sums: Matrix, top: Index, rows: Index, column: Index, columns: Index) -> None:
         """Run the epilogue over a block of the result."""

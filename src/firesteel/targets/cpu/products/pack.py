@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.products.routine import Matrix, is_one, routine
 from firesteel.targets.cpu.products.tile import Panels
-from firesteel.targets.cpu.values import Index, Pointer
+from firesteel.targets.cpu.values import Index, Pointer, Value
 
 
 def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int) -> None:
@@ -61,9 +62,24 @@ def _transpose(b: Builder, source: Matrix, panels: Panels, depth: Index, columns
         k = b.min(block, depth - lanes)  # the last square overlaps the one before it
         starts = [source.start + b.min(column + lane, columns - 1) * source.across for lane in range(lanes)]
         place = _place(panels, column, width) + k * panels.step
-        for vector in b.transpose([b.load(start + k, lanes).to(dtype) for start in starts]):
+        for vector in _square(b, [start + k for start in starts], dtype):
             b.store(place, vector)
             place += panels.step
+
+
+def _square(b: Builder, rows: list[Pointer], dtype: torch.dtype) -> Iterator[Value]:
+    """The columns of the square whose rows start at these places."""
+    lanes = len(rows)
+    if lanes != 8 or rows[0].dtype != dtype or dtype.itemsize != 4:
+        yield from b.transpose([b.load(row, lanes).to(dtype) for row in rows])
+        return
+    # With AVX2, loads can cross the halves of a vector for free, and shuffles cannot.
+    mix = lambda x, y, picks: b.shuffle(x, y, [pick + half for half in (0, 4) for pick in picks])
+    for k in (0, 4):
+        w, x, y, z = (b.shuffle(b.load(rows[i] + k, 4), b.load(rows[i + 4] + k, 4), range(8)) for i in range(4))
+        for picks in ((0, 8, 1, 9), (2, 10, 3, 11)):
+            upper, lower = mix(w, x, picks), mix(y, z, picks)
+            yield from (mix(upper, lower, (0, 1, 8, 9)), mix(upper, lower, (2, 3, 10, 11)))
 
 
 @routine

@@ -15,8 +15,9 @@ from firesteel.targets.cpu.products.routine import capped, ceil_div, round_up
 from firesteel.targets.cpu.products.tile import STRIP, tiling_for
 
 NARROWEST, WIDEST, DEEPEST = 64, 512, 1024  # columns, and terms of the sum, in one block
-PAGE = 4096  # bytes; addresses this far apart compete for the same few cache sets
 MOST_DOTS, MOST_COMBINED = 16, 4  # rows up to which streaming beats packing
+MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
+MOST_FLIPPED, DEEPEST_FLIPPED = 128, 1 << 14
 
 
 class Choices(NamedTuple):
@@ -27,18 +28,30 @@ class Choices(NamedTuple):
     widest: int = 0
 
 
-class Blocks(NamedTuple):
-    """A block of the right operand stays in the second-level cache while the rows run past it."""
+class Block(NamedTuple):
+    """Of the right operand. It stays in the second-level cache while the rows run past it."""
 
     depth: int  # turns of the inner summed axis
     width: int
-    narrow_width: int  # for few rows
+
+
+class Blocks(NamedTuple):
+    for_many: Block  # rows
+    for_few: Block
     height: int | None  # if the sum may take several blocks: how many rows' partial sums wait for the next one
+
+    @property
+    def largest(self) -> Block:
+        return Block(*map(max, self.for_many, self.for_few))
 
 
 class Plan:
-    def __init__(self, machine: Machine, axes: Axes, left: torch.dtype, right: torch.dtype, choices: Choices) -> None:
-        self.machine, self.axes = machine, axes
+    """If `is_packed`, the right operand's memory holds what the schedule's `prepacked` made of it."""
+
+    def __init__(
+        self, machine: Machine, axes: Axes, left: torch.dtype, right: torch.dtype, choices: Choices, is_packed: bool
+    ) -> None:
+        self.machine, self.axes, self.is_packed = machine, axes, is_packed
         self.jobs, self.rows, self.columns = points(axes.batch), points(axes.rows), axes.column.extent
         self.row_axes, sums = merged(axes.rows), merged(axes.sums)
         # Tiles loop over the longest summed axis. The others, a convolution's taps, cut the sum into segments.
@@ -50,14 +63,20 @@ class Plan:
         self.dtype = compute_dtype(left)
         self.per_step = 2 if left == right == torch.bfloat16 and self._reads_pairs() else 1  # terms
         self.factors = torch.int32 if self.per_step == 2 else self.dtype  # what tiles load
-        step = self.inner.left
-        is_scattered = isinstance(step, int) and step != 0 and step * left.itemsize % PAGE == 0
-        is_readable = step == 1 if self.per_step == 2 else left == self.dtype and not is_scattered
-        self.copies_strips = self.is_plain and not is_readable
-        if self.copies_strips and step != 1 and choices == Choices():
-            choices = Choices(deepest=256 * self.per_step, widest=256)  # a wide block repays the copies
+        self.is_bare = right == self.dtype or self.per_step == 2  # tiles could read the right operand as it is
+        self.copies_strips = self.is_plain and (self.inner.left != 1 or (left != self.dtype and self.per_step == 1))
         self.tiling = tiling_for(machine, self.dtype, self.rows, self.columns, choices.vectors)
         self.blocks = self._blocks(choices)
+
+    @property
+    def flipped_rows(self) -> int:
+        """Up to how many rows the operands may change roles, which spares packing the right one."""
+        depth, columns = self.inner.extent, self.columns
+        if not (self.is_plain and self.is_bare and self.inner.right == self.jobs == 1):
+            return 0
+        if not (isinstance(depth, int) and isinstance(columns, int) and depth <= DEEPEST_FLIPPED):
+            return 0
+        return min(depth * columns // (depth + columns) // 2, MOST_FLIPPED)  # rows and results are transposed instead
 
     @property
     def streamed_rows(self) -> int:
@@ -65,7 +84,7 @@ class Plan:
         if not self.is_plain:
             return 0
         if self.inner.left == self.inner.right == 1:
-            return MOST_DOTS
+            return self.tiling.lanes // 2 if self.flipped_rows >= MOST_DOTS else MOST_DOTS
         return MOST_COMBINED if self.axes.column.right == 1 else 0
 
     def _reads_pairs(self) -> bool:
@@ -79,17 +98,34 @@ class Plan:
         )
 
     def _blocks(self, choices: Choices) -> Blocks:
-        l2, depth, tile = self.machine.l2, self.inner.extent, self.tiling.width
+        l2, tile = self.machine.l2, self.tiling.width
         room = l2 // 4 * self.per_step // self.factors.itemsize  # the next block, the rows and the sums need the rest
-        grain = self.tiling.lanes * self.per_step
-        deepest = max(min(room // NARROWEST, choices.deepest or DEEPEST) // self.segments // grain, 1) * grain
-        is_deep = not isinstance(depth, int) or depth > deepest
-        if isinstance(depth, int):
-            deepest = min(round_up(ceil_div(depth, ceil_div(depth, deepest)), grain), depth)
-        width = choices.widest or (NARROWEST if is_deep else room // (deepest * self.segments))
-        width = round_up(min(max(width // NARROWEST, 1) * NARROWEST, capped(self.columns, WIDEST)), tile)
-        height = max(l2 // 16 // width // STRIP, 4) * STRIP if is_deep else None
-        return Blocks(deepest, width, min(width, round_up(NARROWEST, tile)), height)
+        if self.copies_strips:
+            many = few = self._block(room, 256)  # a wide block repays the copies
+        elif self.axes.column.right == 1 and not self.is_packed:
+            many, few = self._block(room, 128), self._block(room, 192)  # long runs of each row
+        else:
+            many = self._block(room, NARROWEST)
+            few = self._block(room, max(32, tile), widens=False)
+        if choices.deepest:
+            many = few = self._block(choices.deepest * choices.widest, choices.widest, widens=False)
+        if isinstance(self.rows, int):
+            many = few = many if self.rows >= MANY_ROWS else few
+        is_deep = not ix.at_most(self.inner.extent, min(many.depth, few.depth))
+        return Blocks(many, few, max(l2 // 4 // max(many.width, few.width) // STRIP, 4) * STRIP if is_deep else None)
+
+    def _block(self, room: int, width: int, widens: bool = True) -> Block:
+        """As deep as `room` elements allow at this width. A shallow sum leaves room for more columns."""
+        terms, tile, grain = self.inner.extent, self.tiling.width, self.tiling.lanes * self.per_step
+        depth = max(min(room // capped(self.columns, width), DEEPEST) // self.segments // grain, 1) * grain
+        if isinstance(terms, int):
+            depth = min(round_up(ceil_div(terms, ceil_div(terms, depth)), grain), terms)
+        if widens:
+            width = min(max(room // (depth * self.segments), width), WIDEST)
+        width = max(width // tile, 1) * tile
+        if isinstance(self.columns, int):
+            width = round_up(ceil_div(self.columns, ceil_div(self.columns, width)), tile)
+        return Block(depth, width)
 
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:

@@ -12,6 +12,10 @@ from firesteel.targets.cpu.values import Index, Pointer, Value
 P = ParamSpec("P")
 
 
+class Fixed(int):
+    """An argument that a routine is specialised on."""
+
+
 class Matrix(NamedTuple):
     """Strides count elements."""
 
@@ -33,7 +37,8 @@ class Matrix(NamedTuple):
 def routine(emit: Callable[Concatenate[Builder, P], None]) -> Callable[Concatenate[Builder, P], None]:
     """Make calling `emit` call a native function, which `emit` writes once for each set of keyword arguments.
 
-    Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None stays None.
+    Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None and
+    `Fixed` numbers stay as they are.
     """
 
     def call(b: Builder, /, *arguments: P.args, **static: P.kwargs) -> None:
@@ -45,6 +50,10 @@ def routine(emit: Callable[Concatenate[Builder, P], None]) -> Callable[Concatena
         b.call(b.subroutine(key, write, emit.__name__), *_leaves(arguments))
 
     return call
+
+
+def fixed(number: Index) -> Index:
+    return Fixed(number) if isinstance(number, int) else number
 
 
 def ceil_div(count: Any, size: Index) -> Any:
@@ -94,17 +103,21 @@ def _leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, tuple):
         for branch in tree:
             yield from _leaves(branch)
-    elif tree is not None:
+    elif tree is not None and not isinstance(tree, Fixed):
         yield tree
 
 
 def _kind(argument: Index | Pointer) -> Hashable:
+    if isinstance(argument, Fixed):
+        return argument
     if isinstance(argument, int):
         return "i1" if isinstance(argument, bool) else "i64"
     return argument.dtype if isinstance(argument, Pointer) else argument.type
 
 
-def _parameter_like(b: Builder, argument: Index | Pointer) -> Value | Pointer:
+def _parameter_like(b: Builder, argument: Index | Pointer) -> Index | Pointer:
+    if isinstance(argument, Fixed):
+        return argument
     return (
         b.pointer_parameter(argument.dtype) if isinstance(argument, Pointer) else b.parameter(b.value(argument).dtype)
     )

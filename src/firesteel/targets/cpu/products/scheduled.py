@@ -29,7 +29,8 @@ class Scheduled:
         return self.product.evaluate(operands)
 
     def plan(self, machine: Machine, layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]) -> Plan:
-        return Plan(machine, self.product.axes(*layouts), dtypes[0], self.packed_from or dtypes[1], self.choices)
+        axes, is_packed = self.product.axes(*layouts), self.packed_from is not None
+        return Plan(machine, axes, dtypes[0], self.packed_from or dtypes[1], self.choices, is_packed)
 
 
 def schedule_for(plan: Plan) -> type[Contraction]:

@@ -13,7 +13,8 @@ import torch
 
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.machine import Machine
-from firesteel.targets.cpu.products.routine import Matrix, ceil_div, routine
+from firesteel.targets.cpu.products.ahead import Ahead, steps_in_a_turn
+from firesteel.targets.cpu.products.routine import Matrix, ceil_div, fixed, routine
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
 TALLEST = 8  # each row of a tile takes a general register
@@ -57,24 +58,18 @@ class Windows(NamedTuple):
     apart: Index  # from one segment to the next in a panel
 
 
-class Ahead(NamedTuple):
-    """Memory to ask for while the tiles compute: one address in each step. Strides count bytes."""
-
-    start: Pointer
-    step: Index = 0
-    advance: Index = 0  # from one tile to the next
-
-
 def tiling_for(machine: Machine, dtype: torch.dtype, rows: object, columns: object, vectors: int = 0) -> Tiling:
     """The fewest tiles that waste little on these sizes, which are unknown unless ints. Each costs compile time."""
     lanes = machine.lanes(dtype)
     widest = vectors or machine.registers // 8
+    if not vectors and widest == 2 and rows in (3, 4, 7, 8):  # 4 x 2 sums are too few to hide their latency
+        widest = 3
     edges = list(range(widest - 1, 0, -1))
     if isinstance(columns, int):
         needed = ceil_div(columns, lanes)
         widest = min(widest, needed)
         edges = [needed % widest] if needed % widest else []
-    height = TALLEST if (TALLEST + 1) * widest < machine.registers else 6
+    height = next(each for each in (TALLEST, 6, 4) if (each + 1) * widest < machine.registers)
     heights = _heights(rows, height)
     return Tiling(lanes, (Shape(widest, heights), *[Shape(edge, heights[:1]) for edge in edges]))
 
@@ -82,7 +77,7 @@ def tiling_for(machine: Machine, dtype: torch.dtype, rows: object, columns: obje
 def _heights(rows: object, full: int) -> tuple[int, ...]:
     """Tiles of `full` and `full - 1` rows cover all but the smallest counts exactly, and both run at full speed."""
     if not isinstance(rows, int):
-        return full, full - 1, 2
+        return (full, full - 1, 2) if full > 4 else (full, 2)
     if rows < STRIP:
         full = ceil_div(rows, ceil_div(rows, full))
     if rows % full == 0:
@@ -90,8 +85,27 @@ def _heights(rows: object, full: int) -> tuple[int, ...]:
     return full, full - 1 if rows >= (full - 1) * (-rows % full) else rows % full
 
 
-@routine
 def multiply(
+    b: Builder,
+    left: Matrix,
+    right: Panels,
+    out: Matrix,
+    rows: Index,
+    columns: Index,
+    depth: Index,
+    accumulate: Value | bool,
+    ahead: Ahead,
+    tiling: Tiling,
+    windows: Windows | None = None,
+) -> None:
+    """`out = left @ right`, or `out +=`. It writes whole tiles, so `out` needs room to the next tile's edge."""
+    left, right = left._replace(across=fixed(left.across)), right._replace(step=fixed(right.step))
+    out = out._replace(across=fixed(1))
+    _cover(b, left, right, out, rows, columns, depth, accumulate, ahead, windows, tiling=tiling)
+
+
+@routine
+def _cover(
     b: Builder,
     left: Matrix,
     right: Panels,
@@ -105,28 +119,28 @@ def multiply(
     *,
     tiling: Tiling,
 ) -> None:
-    """`out = left @ right`, or `out +=`. It writes whole tiles, so `out` needs room to the next tile's edge."""
-    asked = b.variable(0)
-
-    def down_a_panel(panel: Panels, column: Index, shape: Shape) -> None:
-        done = b.variable(0)
+    def down_the_rows(first: Index, count: Index, shape: Shape) -> None:
+        panels, done = right._replace(start=right.start + first * right.apart), b.variable(0)
         with b.repeat_while(lambda: done.value < rows):
-            row, wish = done.value, ahead._replace(start=ahead.start + asked.value)
-            source = left if windows else left.at(row)
+            row = done.value
+            source, target = left if windows else left.at(row), out.at(row, first * tiling.width)
             these = windows and windows._replace(rows=windows.rows + row)
 
             def run(height: int) -> None:
-                arguments = source, panel, out.at(row, column), rows - row, depth, accumulate, wish, these
-                _tile(b, *arguments, height=height, vectors=shape.vectors)
+                arguments = source, panels, target, rows - row, count, depth, accumulate, ahead, these
+                _tiles(b, *arguments, height=height, vectors=shape.vectors)
                 done.value = row + height
 
             _choose(b, [(_suits(h, shape.heights[0], rows - row), partial(run, h)) for h in reversed(shape.heights)])
-            asked.value += ahead.advance
 
-    with b.loop(0, columns, tiling.width) as column:
-        panel = right._replace(start=right.start + column // tiling.width * right.apart)
-        fits = [(columns - column <= shape.vectors * tiling.lanes, shape) for shape in reversed(tiling.shapes)]
-        _choose(b, [(test, partial(down_a_panel, panel, column, shape)) for test, shape in fits])
+    widest, *edges = tiling.shapes
+    whole = b.divide(columns + (tiling.width - 1 - (edges[0].vectors * tiling.lanes if edges else 0)), tiling.width)
+    with b.when(whole > 0):
+        down_the_rows(0, whole, widest)
+    if edges:
+        rest = columns - whole * tiling.width
+        with b.when(rest > 0):
+            _choose(b, [(rest <= e.vectors * tiling.lanes, partial(down_the_rows, whole, 1, e)) for e in edges[::-1]])
 
 
 def _suits(height: int, full: int, left_over: Value) -> Value:
@@ -143,12 +157,13 @@ def _choose(b: Builder, cases: list[tuple[Value | bool, partial[None]]]) -> None
 
 
 @routine
-def _tile(
+def _tiles(
     b: Builder,
     left: Matrix,
-    panel: Panels,
+    panels: Panels,
     out: Matrix,
     rows: Index,
+    count: Index,
     depth: Index,
     accumulate: Value | bool,
     ahead: Ahead,
@@ -157,34 +172,48 @@ def _tile(
     height: int,
     vectors: int,
 ) -> None:
-    dtype = out.start.dtype
-    lanes = b.machine.lanes(dtype)
+    """`count` tiles side by side. Their rows stay in the nearest cache, and the panels pass through it."""
+    dtype, unrolled = out.start.dtype, steps_in_a_turn(b.machine)
+    lanes, whole = b.machine.lanes(dtype), depth & -unrolled
     # Rows past the edge repeat the last one. Their results are never read.
     picks = [b.min(rows - 1, row) if row else 0 for row in range(height)]
     sources = [left.start + b.load(windows.rows + row) if windows else left.row(row) for row in picks]
-    totals = [[b.variable(b.value(0.0, dtype, lanes)) for _ in range(vectors)] for _ in range(height)]
-    asked = b.variable(0)
 
-    with b.loop(0, windows.taps if windows else 1, runs=True) as segment:
-        offset = b.variable(b.load(windows.segments + segment) if windows else 0)
-        start = panel.start + (segment * windows.apart if windows else 0)
-        with b.loop(0, depth) as k:
-            b.prefetch(ahead.start + asked.value, level=2)
-            factors = [b.load(start + k * panel.step + vector * lanes, lanes) for vector in range(vectors)]
-            here = offset.value
-            for source, row_totals in zip(sources, totals):
-                element = b.splat(b.load(source + here), lanes)
-                for total, factor in zip(row_totals, factors):
-                    total.value = multiply_add(element, factor, total.value)
-            offset.value = here + left.across
-            asked.value += ahead.step
+    with b.loop(0, count, runs=True) as tile:
+        panel = panels.start + tile * panels.apart
+        totals = [[b.variable(b.value(0.0, dtype, lanes)) for _ in range(vectors)] for _ in range(height)]
+        first, stride, twin = ahead.take(panel)
+        asked = b.variable(first)
 
-    places = [(out.row(row) + v * lanes, total) for row in range(height) for v, total in enumerate(totals[row])]
-    with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate
+        with b.loop(0, windows.taps if windows else 1, runs=True) as segment:
+            offset = b.load(windows.segments + segment) if windows else 0
+            start = panel + (segment * windows.apart if windows else 0)
+
+            def steps(k: Index, many: int) -> None:
+                here, terms = [source + (offset + k * left.across) for source in sources], start + k * panels.step
+                for step in range(many):
+                    factors = [b.load(terms + (step * panels.step + v * lanes), lanes) for v in range(vectors)]
+                    for place, row_totals in zip(here, totals):
+                        element = b.splat(b.load(place + step * left.across), lanes)
+                        for total, factor in zip(row_totals, factors):
+                            total.value = multiply_add(element, factor, total.value)
+
+            with b.loop(0, whole, unrolled) as k:
+                wanted = b.at(asked.value, torch.uint8)
+                b.prefetch(wanted, level=2)
+                b.prefetch(wanted + twin, level=2)
+                asked.value += stride
+                steps(k, unrolled)
+            with b.loop(whole, depth) as k:
+                steps(k, 1)
+
+        corner = out.at(0, tile * (vectors * lanes))
+        places = [(corner.row(row) + v * lanes, total) for row in range(height) for v, total in enumerate(totals[row])]
+        with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate
+            for place, total in places:
+                total.value += b.load(place, lanes)
         for place, total in places:
-            total.value += b.load(place, lanes)
-    for place, total in places:
-        b.store(place, total.value)
+            b.store(place, total.value)
 
 
 def multiply_add(x: Value, y: Value, total: Value) -> Value:

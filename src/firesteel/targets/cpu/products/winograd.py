@@ -14,12 +14,12 @@ from torch.nn import functional as F
 
 from firesteel.loops import index as ix
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.kernel import CACHE_LINE
+from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.pack import pack
 from firesteel.targets.cpu.products.plan import NARROWEST, Plan
-from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, pick, round_up, routine
-from firesteel.targets.cpu.products.tile import TALLEST, Ahead, Panels, Tiling, multiply, tiling_for
+from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, round_up, routine
+from firesteel.targets.cpu.products.tile import TALLEST, Panels, Tiling, multiply, tiling_for
 from firesteel.targets.cpu.products.work import each_vector, runs, unravel
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
@@ -89,6 +89,7 @@ class Winograd(Contraction):
         inputs, sums = self._planes(most * block_depth), self._planes(most * block_width)
         results = Matrix(k.private(self.dtype, SIDE * SIDE * block_width), block_width)
 
+        ahead = Ahead.idle(k)
         longest = ceil_div(patches, k.max(ceil_div(patches, MOST_PATCHES), 1))  # equal runs pay least for the weights
         with runs(k, self.jobs * blocks, patches, 1, longest) as (task, top, count, goes_on):
             job, block = unravel(task, [self.jobs, blocks])
@@ -97,11 +98,15 @@ class Winograd(Contraction):
             columns = k.min(self.columns - column, block_width)
             with k.loop(0, self.depth, block_depth) as first:
                 depth = k.min(self.depth - first, block_depth)
+                tiles = POINTS * ceil_div(count, tiling.height) * ceil_div(columns, tiling.width)
                 if self.is_packed:
-                    weights, ahead, apart = self._packed_weights(task, first, ceil_div(count, tiling.height))
+                    block = task * ceil_div(self.depth, block_depth) + first // block_depth
+                    weights = Matrix(self.right, block_depth * block_width).at(block * POINTS)
+                    ahead.span(weights.row(2), POINTS * weights.down, tiles, depth)
                 else:
-                    weights, ahead, apart = self._weights(right.at(0, column), first, depth, columns)
-                    ahead = ahead._replace(step=k.select(goes_on | (first + depth < self.depth), ahead.step, 0))
+                    weights = self._weights(right.at(0, column), first, depth, columns)
+                    start = right.at(0, column + columns).start + first * WINDOW * WINDOW * columns
+                    ahead.span(start, k.select(goes_on, depth * WINDOW * WINDOW * columns, 0), tiles, depth)
                 with k.loop(0, count, runs=True) as patch:
                     n, y, x = unravel(top + patch, grid)
                     corner = Matrix(image.start + (n * by_image + first), by_row, by_column).at(y * SIDE, x * SIDE)
@@ -110,8 +115,7 @@ class Winograd(Contraction):
                 with k.loop(0, POINTS) as point:
                     panels = Panels(weights.row(point), tiling.width, block_depth * tiling.width)
                     left, out = Matrix(inputs.row(point), block_depth), Matrix(sums.row(point), block_width)
-                    wish = ahead._replace(start=ahead.start + point * apart)
-                    multiply(k, left, panels, out, count, columns, depth, first > 0, wish, None, tiling=tiling)
+                    multiply(k, left, panels, out, count, columns, depth, first > 0, ahead, tiling)
 
             with k.loop(0, count, runs=True) as patch:
                 n, y, x = unravel(top + patch, grid)
@@ -120,24 +124,14 @@ class Winograd(Contraction):
                     pixel = (n * height + y * SIDE + line) * width + x * SIDE
                     self.finish(job, results.at(line * SIDE), pixel, k.min(width - x * SIDE, SIDE), column, columns)
 
-    def _weights(self, right: Matrix, first: Index, depth: Index, columns: Index) -> tuple[Matrix, Ahead, Index]:
+    def _weights(self, right: Matrix, first: Index, depth: Index, columns: Index) -> Matrix:
         """Transform a block. Also gives what the first point asks for ahead, and how that moves with the point."""
         k, (tiling, block_depth, block_width) = self.k, _shape(self.plan)
         terms, weights = block_depth * WINDOW * WINDOW, self._planes(block_depth * block_width)
         raw = Panels(k.private(self.dtype, terms * block_width), tiling.width, terms * tiling.width)
         pack(k, right.at(first)._replace(down=1), raw, depth * WINDOW * WINDOW, columns, tiling.width)
         _transform_weights(k, raw, weights, depth, columns, width=tiling.width, apart=block_depth * tiling.width)
-        following = pick(k, first + depth < self.depth, (first + depth) * right.down, columns * right.across)
-        size = right.start.dtype.itemsize  # each tile asks for one column, and each point has two tiles at least
-        ahead = Ahead((right.start + following).view(torch.uint8), right.down * size, right.across * size)
-        return weights, ahead, 2 * ahead.advance
-
-    def _packed_weights(self, task: Index, first: Index, tiles: Index) -> tuple[Matrix, Ahead, Index]:
-        k, (tiling, depth, width) = self.k, _shape(self.plan)
-        block = task * ceil_div(self.depth, depth) + first // depth
-        weights = Matrix(self.right, depth * width).at(block * POINTS)
-        step = k.min(ceil_div(tiling.width * self.dtype.itemsize, tiles), 2 * CACHE_LINE)
-        return weights, Ahead(weights.row(2).view(torch.uint8), step, step * depth), weights.down * self.dtype.itemsize
+        return weights
 
     def _planes(self, size: int) -> Matrix:
         """Scratch with a row for each point. The padding keeps the rows out of one another's cache sets."""

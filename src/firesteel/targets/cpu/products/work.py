@@ -6,40 +6,101 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import torch
+
+from firesteel.loops import index as ix
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.products.routine import ceil_div, may_be_ragged
+from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
+from firesteel.targets.cpu.products.routine import ceil_div, is_one, may_be_ragged, routine
 from firesteel.targets.cpu.products.tile import STRIP, TALLEST
-from firesteel.targets.cpu.values import Index, Value
+from firesteel.targets.cpu.values import Index, Pointer, Value
 
 STRIP_ROOM = 2 * STRIP + TALLEST  # rows that hold any strip and the tile that overhangs it
+WORTH_STEALING = 1 << 20  # multiply-adds for each thread
+MOST_THIEVES, NEIGHBOURS = 256, 3
+LINE = CACHE_LINE // 8
 
 
 @contextmanager
 def runs(
-    k: KernelBuilder, jobs: Index, length: Index, grain: int, longest: Index | None
-) -> Iterator[tuple[Index, Value, Value, Value]]:
-    """Loop over this thread's share of `jobs` ranges of `length`, cut at multiples of `grain`.
+    k: KernelBuilder, jobs: Index, length: Index, grain: int, longest: Index | None, shortest: Index | None = None
+) -> Iterator[tuple[Index, Pointer, Value, Value, Value]]:
+    """Loop over this thread's part of `jobs` ranges of `length`, cut at multiples of `grain`.
 
-    All ranges are laid end to end and shared out evenly, so any number of threads is in balance. A turn gives a job,
-    where the run starts in it, its length (`longest` at most), and whether this thread goes on to a later job.
+    All ranges are laid end to end and shared out evenly, so any number of threads is in balance. Cores differ in
+    speed though, as when one shares its hardware with a neighbour. So given `shortest`, which is the least that is
+    worth a run of its own, a thread that is done takes from the far end of another's share. Every thread must then
+    come here. A turn gives a job, where the run starts in it, its length (`longest` at most), and whether this
+    thread expects to go on to a later job.
     """
     grains = ceil_div(length, grain)
-    first, stop = k.share(jobs * grains)
-    position = k.variable(first)
-    with k.repeat_while(lambda: position.value < stop):
+    total, most = jobs * grains, grains if longest is None else longest // grain
+    first, last = k.share(total)
+    position, stop = k.variable(first), k.variable(last)
+    steals = shortest is not None and not ix.at_most(k.work, 2 * WORTH_STEALING - 1)
+    if shortest is not None and steals:
+        is_open = (k.threads > 1) & (k.threads <= MOST_THIEVES) & (k.threads * WORTH_STEALING <= k.index(k.work))
+        ledger, claim = k.shared(torch.int64, MOST_THIEVES * LINE), k.stack(torch.int64, 2)
+        with k.when(is_open):
+            k.store(ledger + k.thread * LINE, k.value(0))
+            k.barrier()
+            stop.value = first
+
+    def has_work() -> Value:
+        if shortest is not None and steals:
+            with k.when(is_open & (position.value >= stop.value)):
+                _claim(k, claim, ledger, k.thread, k.threads, total, grains, most, ceil_div(shortest, grain))
+                position.value, stop.value = k.load(claim), k.load(claim + 1)
+        return position.value < stop.value
+
+    with k.repeat_while(has_work):
         here = position.value
-        job = 0 if isinstance(jobs, int) and jobs == 1 else here // grains
+        job = 0 if is_one(jobs) else k.divide(here, grains)
         start = here - job * grains
-        count = k.min(stop - here, grains - start)
-        if longest is not None:
-            count = k.min(count, longest // grain)
-        yield job, start * grain, k.min(count * grain, length - start * grain), stop > (job + 1) * grains
+        count = k.min(k.min(stop.value - here, grains - start), most)
+        goes_on = (here >= first) & (last > (job + 1) * grains)
+        yield job, start * grain, k.min(count * grain, length - start * grain), goes_on
         position.value = here + count
 
 
+@routine
+def _claim(
+    b: Builder,
+    claim: Pointer,
+    ledger: Pointer,
+    thread: Value,
+    threads: Value,
+    total: Index,
+    period: Index,
+    most: Index,
+    least: Index,
+) -> None:
+    """Store the start and the stop of the next piece. It is empty once there is nothing more to take.
+
+    A thread's word of the ledger counts, in its two halves, what was taken from each end of its share. Pieces shrink
+    with what is left, so that the threads end together.
+    """
+    b.store(claim, b.value(0, torch.int64, 2))
+    distance = b.variable(0)
+    with b.repeat_while(lambda: distance.value < b.min(threads, NEIGHBOURS + 1)):
+        is_own, owner = distance.value.eq(0), (thread + distance.value) % threads
+        first, stop = b.divide(owner * total, threads), b.divide((owner + 1) * total, threads)
+        untaken = lambda word: (first + (word & 0xFFFFFFFF), stop - (word >> 32))
+        low, high = untaken(b.atomic_load(ledger + owner * LINE))
+        distance.value += 1
+        with b.when(low < high):
+            to_boundary = b.select(is_own, period - low % period, (high - 1) % period + 1)
+            piece, half = b.min(b.min(to_boundary, most), high - low), b.max((high - low) >> 1, least)
+            piece = b.select(piece < half + least, piece, half)
+            low, high = untaken(b.atomic_add(ledger + owner * LINE, b.select(is_own, piece, piece << 32)))
+            with b.when(low < high):
+                b.store(claim, b.select(is_own, low, b.max(low, high - piece)))
+                b.store(claim + 1, b.select(is_own, b.min(low + piece, high), high))
+                distance.value = threads
+
+
 @contextmanager
-def strips(b: Builder, rows: Index) -> Iterator[tuple[Index, Value]]:
+def strips(b: Builder, rows: Index) -> Iterator[tuple[Index, Pointer, Value]]:
     """Loop over the start and height of each strip. The last takes the remainder too, for its tiles to even out."""
     last = b.max(b.value(rows) // STRIP - 1, 0) * STRIP
     with b.loop(0, last + 1, STRIP, runs=True) as row:
@@ -58,7 +119,7 @@ def unravel(position: Index, extents: Sequence[Index]) -> list[Index]:
 
 
 def each_vector(
-    b: Builder, count: Index, total: Index, lanes: int, body: Callable[[Index, Value | None], None]
+    b: Builder, count: Index, total: Index, lanes: int, body: Callable[[Index, Pointer, Value | None], None]
 ) -> None:
     """Call `body(position, mask)` over `range(count)`, which is a piece of `total` that starts at a whole vector."""
     with b.loop(0, count, lanes, runs=True) as position:
