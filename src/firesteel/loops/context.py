@@ -69,7 +69,8 @@ class Context:
         terms = list(subterms(body))
         reads = [term for term in terms if isinstance(term, Read)]
         stage = Computed(sizes, body.dtype, layout.preferred(sizes, reads, self.hint), body=body)
-        stage.depth, cost = min(len(terms), 8), sum(term.cost for term in terms)
+        stage.depth, stage.own_cost = min(len(terms), 8), sum(term.cost for term in terms)
+        cost = stage.own_cost
         for read in reads:
             operand = read.stage
             if isinstance(operand, Computed) and operand.cost is not None:
@@ -141,11 +142,6 @@ class Context:
         point = axes_of(value.sizes)
         return self.assemble(stage, None, lambda copy: [Write(value.sizes, copy.place(point), value.at(point))])
 
-    def strides(self, tensor: Lazy) -> Indices | None:
-        """Its strides, if it is sure to be in memory."""
-        view = layout.strided(tensor) if tensor.stage.pinned else None
-        return view and view.strides
-
     def in_memory(self, tensor: Lazy, accept: Callable[[Strided], bool], wanted: Indices) -> Strided:
         """An acceptable view of `tensor`, or else a copy with the `wanted` strides."""
         if view := layout.pin(tensor, accept, wanted, self.hint):
@@ -170,15 +166,17 @@ class Context:
     ) -> list[Lazy]:
         """The results of `product`: the one of `sizes`, which may take an epilogue, and then the extras.
 
-        `innermost` has for each operand the axis that needs stride 1, or the axes of which one does.
+        `innermost` has for each operand the axis that needs stride 1, or the axes of which one does. An extra
+        may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
         views = tuple(each and self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True))
         shape = tuple(sizes or ())
         axis = result_innermost % len(shape) if shape else None
         strides = () if axis is None else layout.with_innermost(shape, range(len(shape)), axis)
-        others = tuple(Stage(tuple(each), kind, dense(tuple(each)), pinned=True) for each, kind in extras)
+        others = tuple(Stage(tuple(each), kind, dense(tuple(each))) for each, kind in extras)
+        for other in others:
+            other.innermost = len(other.sizes) - 1 if views[0] and len(other.sizes) == len(views[0].sizes) else None
         stage = Contraction(shape, dtype, strides, product=product, operands=views, extras=others, innermost=axis)
-        stage.pinned = True
         results = [self.add(each) for each in (stage, *others)]
         return [Lazy.of(each) for each in results[sizes is None :]]
 
@@ -186,7 +184,10 @@ class Context:
         axes = [innermost] if isinstance(innermost, int) else list(innermost or ())
         axes = [axis % tensor.rank for axis in axes]
         sizes = tensor.sizes
-        wanted = layout.with_innermost(sizes, range(tensor.rank), axes[0]) if axes else dense(sizes)
+        natural = layout.preferred(sizes, reads_in(tensor.at(axes_of(sizes))), self.hint)
+        choices = axes or list(range(tensor.rank))[:-3:-1]
+        nearest = min(choices, key=lambda axis: (sizes[axis] == 1, self.hint(natural[axis])), default=None)
+        wanted = () if nearest is None else layout.with_innermost(sizes, range(tensor.rank), nearest)
 
         def accept(view: Strided) -> bool:
             return not axes or any(sizes[axis] == 1 or view.strides[axis] == 1 for axis in axes)

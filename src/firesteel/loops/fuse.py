@@ -18,8 +18,10 @@ from firesteel.loops import layout
 from firesteel.loops.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
 from firesteel.loops.context import Context
 from firesteel.loops.group import Effect, Group
-from firesteel.loops.index import Symbol, extent_of, stride_along
+from firesteel.loops.index import Symbol, stride_along
+from firesteel.loops.inlining import LARGEST, SMALL, Use, can_inline, innermost, worth_inlining
 from firesteel.loops.lazy import (
+    NEAR,
     Assertion,
     Computed,
     Contraction,
@@ -32,18 +34,11 @@ from firesteel.loops.lazy import (
     Write,
     ancestors,
 )
+from firesteel.loops.schedule import hoist
 from firesteel.loops.terms import Term
 from firesteel.loops.walk import leaves
 
-DEEPEST = 120  # bounds the recursion over a kernel's terms
-LARGEST = 400  # terms in a kernel; past this, compiling it costs more than the fusion saves
-MOST_COPIES = 8  # of one stage's code
-SMALL = 1 << 16  # elements that stay in cache, and need no second thread
-ENOUGH_ROWS = 4  # to share among threads
 MOST_SIBLINGS = 4
-NEAR = 8  # the ancestors among which siblings share an operand
-
-Use = tuple[Group, Read]
 
 
 @dataclass
@@ -64,6 +59,7 @@ class Fused:
 
 
 def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, tuple[Lazy, Stack]]) -> Fused:
+    cx.events = hoist(cx.events, cx.count)
     fusion = _Fusion(cx)
     fusion.hold(outputs, math.inf)
     fusion.write_inputs(written)
@@ -131,12 +127,12 @@ class _Fusion:
     def place_computed(self, stage: Computed) -> None:
         uses = self.uses.get(stage, [])
         if stage.body is not None and uses:
-            if (stage not in self.held or stage.loads == 0) and self.worth_inlining(stage, uses):
+            if (stage not in self.held or stage.loads == 0) and worth_inlining(self.cx, stage, uses):
                 self.inline(stage, uses)
                 uses = self.uses[stage] = []
                 if stage not in self.held:
                     return
-            elif not stage.writes and (hosted := self.hosted(stage)) and self.can_inline(stage, hosted):
+            elif not stage.writes and (hosted := self.hosted(stage)) and can_inline(self.cx, stage, hosted):
                 self.inline(stage, hosted)
                 group, read = hosted[0]
                 group.effects.append(Effect(Read(stage, read.coordinates), read))
@@ -144,49 +140,6 @@ class _Fusion:
                 return
         self.share_with_update(stage, uses)
         self.begin_kernels(stage)
-
-    def worth_inlining(self, stage: Computed, uses: Sequence[Use]) -> bool:
-        if stage.cost is not None:
-            return True
-        distinct = {(group, group.resolve(read.coordinates), read.mask): (group, read) for group, read in uses}
-        if len(distinct) > MOST_COPIES:
-            return False
-        if stage.per_row:
-            return len(distinct) == 1 and self.can_inline(stage, uses)
-        evaluations = sum(self.points(group.loops_around(_indices(read))) for group, read in distinct.values())
-        return evaluations <= self.cx.count(stage.sizes) and self.can_inline(stage, uses)
-
-    def can_inline(self, stage: Computed, uses: Sequence[Use]) -> bool:
-        """May divide a kernel's loops, so that a value that it needs once for each row is computed once."""
-        if any(read.depth > DEEPEST or group.size > LARGEST for group, read in uses):
-            return False
-        if not stage.per_row:
-            return True
-        group, read = uses[0]
-        if not group.divided:
-            rows = [loop for loop in group.loops if loop in varying(group.resolve(read.coordinates))]
-            if not group.visits_once(read, rows) or not self.worth_dividing(group, rows):
-                return False
-            group.divide(frozenset(rows))
-        if group.visits_once(read, group.loops):
-            return group.contraction is None or stage.body is None or stage.body.op != "reduce"
-        once = group.visits_once(read, group.loops_around(read.coordinates))
-        return once and stage.body is not None and stage.body.op != "reduce"
-
-    def worth_dividing(self, group: Group, rows: Sequence[Symbol]) -> bool:
-        """Not if it would leave threads idle, or turn a stream through memory into a walk down its columns."""
-        if len(rows) == len(group.loops) or self.points(group.loops) <= SMALL:
-            return True
-        return self.points(rows) >= ENOUGH_ROWS and self.innermost(group, group.effects[0].place) not in rows
-
-    def innermost(self, group: Group, place: Read | None) -> Symbol | None:
-        if place is None:
-            return None
-        index = address(group.resolve(place.coordinates), place.stage.strides)
-        return next((loop for loop in varying((index,)) if stride_along(index, loop) == 1), None)
-
-    def points(self, loops: Sequence[Symbol]) -> int:
-        return math.prod(self.cx.hint(extent_of(loop)) for loop in loops)
 
     def inline(self, stage: Computed, uses: Sequence[Use]) -> None:
         assert stage.body is not None
@@ -218,7 +171,7 @@ class _Fusion:
         if not group.visits_once(read, group.loops_around(read.coordinates)):
             return []
         if (nest := group.nest_of(read.coordinates)) is not None and self.cx.count(stage.sizes) > SMALL:
-            return uses if self.innermost(group, read) in group.nests[nest] else []
+            return uses if innermost(group, read) in group.nests[nest] else []
         return uses
 
     def begin_kernels(self, stage: Computed) -> None:
@@ -357,7 +310,3 @@ class _Fusion:
         stores = rewrite(tuple(address(group.resolve(each.coordinates), each.stage.strides) for each in places), loops)
         runs = not isinstance(lanes, Symbol) or all(stride_along(index, lanes) == 1 for index in stores)
         return runs and len(places) == len(group.effects)
-
-
-def _indices(read: Read) -> Indices:
-    return (*read.coordinates, *(condition.value for condition in read.mask))

@@ -292,7 +292,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    """If the error flag is set, the call fails here. The steps after it write inputs, and cannot fail."""
+    """If the error flag is set, the call fails here. The steps after it may write inputs, and cannot fail."""
 
 
 Step: TypeAlias = Launch | Contract | Call | Commit

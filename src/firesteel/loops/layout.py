@@ -67,6 +67,8 @@ def pin(tensor: Lazy, accept: Callable[[Strided], bool], wanted: Indices, hint: 
     view, before = strided(tensor), stage.strides
     if (view is None or not accept(view)) and not stage.pinned:
         stage.strides = dense(stage.sizes, order_of(_pulled_back(tensor, wanted, hint), hint))
+        if stage.innermost is not None:
+            stage.strides = with_innermost(stage.sizes, order_of(stage.strides, hint), stage.innermost)
         view = strided(tensor)
     if view is None or not accept(view):
         stage.strides = before

@@ -17,6 +17,8 @@ from firesteel.loops.axes import Indices, axes_of, bindings, in_bounds, reshaped
 from firesteel.loops.index import Index, Symbol
 from firesteel.loops.terms import Mask, Term, as_index, constant, never, position, widened
 
+NEAR = 8  # how many of a stage's `ancestors` heuristics look at
+
 
 @dataclass(eq=False, repr=False)
 class Stage:
@@ -27,6 +29,7 @@ class Stage:
     strides: Indices
     stack: Stack = ()
     pinned: bool = False
+    innermost: int | None = None  # an axis that has stride 1 in any layout, because a product writes along it
     position: int = -1  # in program order
     output: tuple[Indices, Indices] | None = None  # the sizes and strides of the result whose memory it fills
 
@@ -46,6 +49,7 @@ class Computed(Stage):
     base: Lazy | None = None
     writes: tuple[Write, ...] = ()
     depth: int = 0  # of the body
+    own_cost: int = 0  # of the body
     cost: int | None = None  # of computing an element from sources alone; None if that is not cheap
     loads: int = 0  # from those sources
     per_row: bool = False  # a reduction, or computed from one that has as many elements
@@ -60,12 +64,11 @@ class Assertion(Stage):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Contraction(Stage):
-    """The result of a product. `extras` are the product's other results, which fusion leaves in memory."""
+    """The result of a product, unless it has no `innermost` axis. `extras` are its other results, left in memory."""
 
     product: ir.Product
     operands: tuple[Strided | None, ...]
     extras: tuple[Stage, ...]
-    innermost: int | None  # None if all the results are extras
 
 
 @dataclass(eq=False, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,9 @@ from firesteel.loops.fuse import Fused
 from firesteel.loops.group import Effect, Group
 from firesteel.loops.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.layout import Hint
-from firesteel.loops.lazy import Contraction, HostCall, Read, Source, Stage, Strided
+from firesteel.loops.lazy import NEAR, Contraction, HostCall, Read, Source, Stage, Strided
 from firesteel.loops.terms import position
-from firesteel.loops.walk import leaves, map_leaves
+from firesteel.loops.walk import leaves, map_leaves, writes
 
 
 class Steps:
@@ -38,7 +39,9 @@ class Steps:
         steps: list[ir.Step] = []
         committed = False
         for event in sorted(events, key=lambda event: event.position):
-            if event.position >= fused.commit and not committed:
+            place = self.input_written_by(event) if isinstance(event, Group) else None
+            final = event.position >= fused.commit or (place is not None and event.position > self.last_failure)
+            if final and not committed:
                 steps.append(ir.Commit())
                 committed = True
             if isinstance(event, HostCall):
@@ -47,10 +50,12 @@ class Steps:
                 steps.append(self.contract(event, None))
             elif event.contraction is not None:
                 steps.append(self.contract(event.contraction, self.launch(event, event.effects)))
-            elif event.position <= self.last_failure and (place := self.input_written_by(event)) is not None:
+            elif place is not None and not committed:
                 steps += self.undoable(event, place)
             else:
-                steps.append(self.launch(event, event.effects))
+                launch = self.launch(event, event.effects)
+                if event.effects[0].place is not None or not _repeats_a_check(launch, steps):
+                    steps.append(launch)
         return steps
 
     def buffer(self, stage: Stage) -> ir.Buffer:
@@ -120,3 +125,12 @@ class Steps:
         undo.effects.append(Effect(Read(flat, (target,)), Read(values, undo.point)))
         write = dataclasses.replace(self.launch(group, group.effects), undo=self.launch(undo, undo.effects))
         return [self.launch(group, log), write]
+
+
+def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.Step]) -> bool:
+    for step in itertools.islice(reversed(steps), NEAR):
+        if not isinstance(step, ir.Launch) or writes(step):
+            break
+        if (step.pointers, step.scalars, step.kernel) == (check.pointers, check.scalars, check.kernel):
+            return True
+    return False

@@ -1,0 +1,203 @@
+"""Runs PyTorch's own operator samples (OpInfo) through `firesteel.compile`, and compares with eager.
+
+    python tests/loops/operator_sweep.py [--dtypes float32,int64] [--variants plain,strided] [-k add,mul]
+
+Each operator runs in a process of its own, so a crash or a hang costs that operator alone.
+"""
+
+import argparse
+import collections
+import functools
+import itertools
+import logging
+import multiprocessing
+import os
+import random
+import sys
+import warnings
+from copy import deepcopy
+
+import torch
+from loop_harness import calls_in, programs
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import firesteel
+
+DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
+VARIANTS = "plain strided symbolic gradients errors".split()
+TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
+SECONDS = 300
+
+
+def comparable(op, dtype):
+    """Leaves out what has no single right answer, reseeds the generator or is not a dense tensor."""
+    reseeds = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    excluded = any(word in op.name for word in ("empty", "sparse", "resize", "jiterator"))
+    return dtype in op.supported_dtypes("cpu") and not (op.has_nondeterministic_output or reseeds or excluded)
+
+
+def samples_of(op, dtype, variant, count, seed):
+    """The usual first few for plain float32, and otherwise a choice that differs with the dtype and the variant."""
+    if variant == "errors":
+        wanted = op.error_inputs_func and dtype == torch.float32
+        return [error.sample_input for error in op.error_inputs("cpu")] if wanted else []
+    if variant == "gradients" and not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
+        return []
+    every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=variant == "gradients"), 200))
+    if (variant, dtype, seed) == ("plain", torch.float32, 0):
+        return every[: 2 * count : 2]
+    chosen = random.Random(f"{dtype}{variant}{seed}").sample(every, min(count, len(every)))
+    return [sample.noncontiguous() for sample in chosen] if variant == "strided" else chosen
+
+
+def outcome(function, args, kwargs, gradients):
+    """On copies of the arguments, which are compared too, since some operators write to them."""
+    torch.manual_seed(0)
+    copy = functools.cache(lambda x: deepcopy(x.detach(), storages).requires_grad_(x.requires_grad))
+    storages = {}
+    args, kwargs = tree_map_only(torch.Tensor, copy, (args, kwargs))
+    results = function(args, kwargs)
+    if not gradients:
+        return results, [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
+    outputs, inputs = (
+        [each for each in tree_flatten(tree)[0] if getattr(each, "requires_grad", False)]
+        for tree in (results, (args, kwargs))
+    )
+    slopes = [torch.randn(each.shape).to(each.dtype) for each in outputs]
+    return results, outputs and torch.autograd.grad(outputs, inputs, slopes, allow_unused=True)
+
+
+def difference(want, got, precise):
+    """Past the tolerance, a float result still passes if it is about as near to float64's as eager's is."""
+    (wanted, structure), (found, other) = tree_flatten(want), tree_flatten(got)
+    if structure != other:
+        return f"{structure} became {other}"
+    for number, (a, b) in enumerate(zip(wanted, found)):
+        if not isinstance(a, torch.Tensor | float):
+            if a != b:
+                return f"{a!r} became {b!r}"
+            continue
+        dtype = getattr(a, "dtype", torch.float32)
+        tolerance = TOLERANCE.get(dtype.to_real(), 0)
+        try:
+            torch.testing.assert_close(b, a, rtol=tolerance, atol=tolerance, equal_nan=True)
+        except AssertionError as error:
+            if not (tolerance and getattr(b, "dtype", None) == dtype and as_accurate(a, b, precise, number)):
+                return f"result {number}: {' '.join(str(error).split())[:200]}"
+    return None
+
+
+def as_accurate(eager, ours, precise, number):
+    try:
+        exact = tree_flatten(precise())[0][number]
+        return eager.shape == ours.shape and bool((ours - exact).norm() <= 2 * (eager - exact).norm())
+    except RuntimeError:
+        return False
+
+
+def judge(op, sample, variant):
+    """None, or the kind of fault and its description."""
+    function, gradients = op.op, variant == "gradients"
+    args, kwargs = (sample.input, *sample.args), sample.kwargs
+
+    def call(args, kwargs):
+        return function(*args, **kwargs)
+
+    def precise():
+        widen = lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        return outcome(call, *tree_map_only(torch.Tensor, widen, (args, kwargs)), gradients)
+
+    try:
+        want = outcome(call, args, kwargs, gradients)
+    except Exception as error:
+        want = error
+    firesteel.reset()
+    fast = firesteel.compile(
+        call, fullgraph=not isinstance(want, Exception), dynamic=variant == "symbolic", verify="never"
+    )
+    try:
+        got = outcome(fast, args, kwargs, gradients)
+    except firesteel.GraphBreakError as error:
+        return "SPLIT", str(error).partition("\n")[0]
+    except Exception as error:
+        return None if type(error) is type(want) else ("RAISED", f"{error!r} from {error.__cause__!r}"[:300])
+    if isinstance(want, Exception):
+        return "WRONG", f"eager raises {want!r}"[:200]
+    found = difference(want, got, precise)
+    return found and ("WRONG", found)
+
+
+def sweep(op, options, pipe):
+    """An operator that is all ATen's in float32 is not tried again in other dtypes."""
+    faults, left, tried = [], set(), 0
+    for name in options.dtypes:
+        dtype = getattr(torch, name)
+        with programs() as made:
+            for variant in options.variants if comparable(op, dtype) else ():
+                if dtype != torch.float32 and variant not in options.in_every_dtype:
+                    continue
+                first = (variant, dtype) == ("plain", torch.float32)
+                for sample in samples_of(op, dtype, variant, max(3 * first, options.samples), options.seed):
+                    tried += 1
+                    if fault := judge(op, sample, variant):
+                        faults.append((fault[0], name, variant, f"{fault[1]}\n    {sample.summary()[:400]}"))
+                        break
+        calls = [call for program in made for call in calls_in(program)]
+        left.update(calls)
+        if dtype == torch.float32 and len(calls) == sum(len(program.steps) for program in made):
+            break
+    pipe.send((faults, left, tried))
+
+
+def isolated(op, options):
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=sweep, args=(op, options, writer))
+    child.start()
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(SECONDS) else ([("HUNG", "", "", "")], set(), 0)
+    except EOFError:
+        return [("CRASHED", "", "", "")], set(), 0
+    finally:
+        child.kill()
+        child.join()
+
+
+def main():
+    names = lambda text: text.split(",")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--dtypes", type=names, default=DTYPES)
+    parser.add_argument("--variants", type=names, default=VARIANTS)
+    parser.add_argument("--in-every-dtype", type=names, default=VARIANTS, help="the others run in float32 alone")
+    parser.add_argument("--samples", type=int, default=1, help="for each operator, dtype and variant")
+    parser.add_argument("--seed", type=int, default=0, help="chooses other samples")
+    parser.add_argument("--part", default="1/1", help="2/3 takes the second of every three operators")
+    parser.add_argument("--left", action="store_true", help="list the operators that ran in ATen")
+    parser.add_argument("-k", type=names, help="only these operators")
+    options = parser.parse_args()
+    os.environ["FIRESTEEL_STRICT"] = "1"
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)  # OpenMP does not survive a fork
+    firesteel.compile(lambda x: x.softmax(0) @ x, dynamic=True)(torch.ones(3, requires_grad=True))  # imports, once
+
+    ops = [op for op in op_db if any(comparable(op, getattr(torch, name)) for name in options.dtypes)]
+    part, parts = map(int, options.part.split("/"))
+    counts, split, left = collections.Counter(), set(), set()
+    for op in (op for op in ops[part - 1 :: parts] if not options.k or op.full_name in options.k):
+        faults, calls, tried = isolated(op, options)
+        counts.update({"operators": 1, "samples": tried}, **collections.Counter(fault[0] for fault in faults))
+        for kind, dtype, variant, text in faults:
+            print(f"{op.full_name} {dtype} {variant}: {kind} {text}", flush=True)
+            split.update([op.full_name] if (kind, dtype, variant) == ("SPLIT", "float32", "plain") else [])
+        if options.left and calls - left:
+            print(f"{op.full_name} leaves {' '.join(sorted(calls - left))}", flush=True)
+        left |= calls
+    print(dict(counts), f"not one graph in float32: {len(split)} {sorted(split)}")
+    return len(split) > MOST_SPLIT or not counts.keys() <= {"operators", "samples", "SPLIT"}
+
+
+if __name__ == "__main__":
+    sys.exit(main())
