@@ -19,12 +19,12 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.transaction import undoable
 from firesteel.spelling import Speller
-from firesteel.targets import aten
+from firesteel.targets import aten, cuda
 
 
 def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: Options) -> CompiledGraph:
     """Compile a torch-level graph, under the grad and autocast modes that it starts in."""
-    as_captured = functools.cache(lambda: aten.compile_captured(captured))
+    as_captured = functools.cache(aten.compile_captured)
     if callable(options.backend):
         effects = effects_of(captured, example_inputs)  # first, since the back end may edit the graph
         extras = {} if options.mode == "default" else {"mode": options.mode}
@@ -39,7 +39,7 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
             reason = str(error)
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
-    return _as_transaction(as_captured(), effects_of(captured, example_inputs))
+    return _as_transaction(as_captured(captured), effects_of(captured, example_inputs))
 
 
 def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:
@@ -57,9 +57,17 @@ class _Target:
 
 def _target(devices: set[torch.device], options: Options) -> Target:
     if any(device.type != "cpu" for device in devices):
-        return _Target(lambda op: True, aten.compile_functional)
+        return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
     from firesteel.loops.lower import is_lowered, lower
     from firesteel.targets.cpu.compile import compile_program
 
     return _Target(is_lowered, lambda module: compile_program(lower(module, options), options))
+
+
+def _accelerator_target(devices: set[torch.device], options: Options) -> Target:
+    if (device := cuda.device_for(devices)) is None:
+        return _Target(lambda op: True, aten.compile_functional)
+    from firesteel.targets.cuda import compile as triton
+
+    return _Target(triton.is_lowered, lambda module: triton.compile_graph(module, options, device))

@@ -40,7 +40,8 @@ Body = Callable[[Indices], Term]
 class Context:
     """`sizes`, `dtype` and `node` are those of the operator that is being lowered, or of its first result."""
 
-    def __init__(self) -> None:
+    def __init__(self, contractions: bool = True) -> None:
+        self.contractions = contractions  # whether the target takes them
         self.symbols = Symbols()
         self.hint = self.symbols.hint
         self.events: list[Stage | HostCall] = []
@@ -169,6 +170,7 @@ class Context:
         `innermost` has for each operand the axis that needs stride 1, or the axes of which one does. An extra
         may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
+        require(self.contractions)
         views = tuple(each and self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True))
         shape = tuple(sizes or ())
         axis = result_innermost % len(shape) if shape else None

@@ -33,20 +33,22 @@ def is_lowered(op: Any) -> bool:
     return op in RULES
 
 
-def lower(graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu") -> ir.Program:
-    """Operators on `device` become kernels, and all others are called in ATen."""
+def lower(
+    graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu", *, contractions: bool = True
+) -> ir.Program:
+    """Operators on `device` become kernels. All others are called in ATen, and without `contractions` products too."""
     with timed("lower"):
-        program = _Lowering(graph, torch.device(device)).run()
+        program = _Lowering(graph, torch.device(device), contractions).run()
     log("fusion", lambda: format_fusion(program))
     log("schedule", lambda: format_program(program))
     return program
 
 
 class _Lowering:
-    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+    def __init__(self, module: fx.GraphModule, device: torch.device, contractions: bool) -> None:
         self.module, self.device = module, device
         self.nodes = list(module.graph.nodes)
-        self.cx = Context()
+        self.cx = Context(contractions)
         self.host = Host(self.cx, device, any(node.target is aten.copy_.default for node in self.nodes))
         self.constants: dict[str, torch.Tensor] = {}
         self.returned = set(self.nodes[-1].all_input_nodes)

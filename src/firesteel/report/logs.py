@@ -58,9 +58,10 @@ _artifacts = {
     "fusion": _Artifact("which operators share a kernel"),
     "schedule": _Artifact("the loop program: kernels, ATen calls and the memory plan"),
     "output_code": _Artifact("the generated code"),
-    "kernel_code": _Artifact("the LLVM IR of the kernels"),
+    "kernel_code": _Artifact("the LLVM IR or the Triton source of the kernels"),
     "perf_hints": _Artifact("what was left to ATen, and other causes of lost speed"),
     "ddp_graphs": _Artifact("how a graph is split at gradient buckets"),
+    "cudagraphs": _Artifact("each CUDA graph that is recorded, or why there is none"),
     "cache": _Artifact("hits and misses of the disk cache, with reasons", made_by_compiling=False),
     "compile_times": _Artifact("the time of each phase, when the process ends", made_by_compiling=False),
 }

@@ -26,7 +26,7 @@ class Host(abc.ABC):
         self.spell = Speller(self._spell_ir)
         self.lines: list[str] = []
         self._allocated: set[str] = set()
-        self._has_undo = False
+        self.has_undo = False
 
     @abc.abstractmethod
     def empty(self, buffer: ir.Buffer) -> str:
@@ -40,9 +40,12 @@ class Host(abc.ABC):
     def enclose(self, lines: list[str]) -> list[str]:
         """Put round the steps what they need for the whole call, such as the arena."""
 
+    def finish(self) -> None:  # noqa: B027 - a target may have nothing left to do
+        """Add the last lines that may raise."""
+
     def log_undo(self, function: str, arguments: Iterable[str]) -> None:
         """Add a line that notes the call to make if a later one raises."""
-        self._has_undo = True
+        self.has_undo = True
         self.lines.append(f"undo_log.append(({function}, {', '.join(arguments)}))")
 
     def write(self) -> str:
@@ -51,17 +54,18 @@ class Host(abc.ABC):
         for stage, buffers, dying in zip(stages, used, _last_uses(used, program.outputs)):
             self._allocate(buffers)
             if isinstance(stage, ir.Call):
-                self._call(stage)
+                self.call(stage)
             else:
                 self.run(stage)
             if dying and stage is not stages[-1]:
                 self.lines.append(f"del {', '.join(dying)}")
         self._allocate(_buffers_in(program.outputs))
+        self.finish()
         return self._function()
 
     def _function(self) -> str:
         program, lines = self.program, self.lines
-        if self._has_undo:
+        if self.has_undo:
             handler = ["except BaseException:", "    roll_back(undo_log)", "    raise"]
             lines = ["undo_log = []", "try:", *indented(lines), *handler]
         lines = self.enclose(lines)
@@ -90,7 +94,7 @@ class Host(abc.ABC):
                 self._allocated.add(buffer.name)
                 self.lines.append(f"{buffer.name} = {self.empty(buffer)}")
 
-    def _call(self, call: ir.Call) -> None:
+    def call(self, call: ir.Call) -> None:
         target = "" if call.results is None else f"{_pattern(call.results)} = "
         self.lines.append(target + self.spell.call(call.target, call.args, call.kwargs) + comment(call.stacks))
         self.lines += [f"{name} = {buffer.name}.size({axis})" for name, buffer, axis in call.measures]

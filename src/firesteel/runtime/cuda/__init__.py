@@ -1,0 +1,1 @@
+"""What compiled CUDA code needs when it runs."""

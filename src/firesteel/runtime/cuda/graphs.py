@@ -1,0 +1,143 @@
+"""Runs a compiled program as a CUDA graph: one launch in place of one for each kernel.
+
+A graph holds addresses. An input that was at one address on two calls, as a weight is, is read where it lies, and
+each replay checks that it is still there. The others are copied in. Results are copied out, so they are the caller's.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from firesteel.report.counters import count
+from firesteel.report.logs import log
+from firesteel.runtime.artifact import Run
+from firesteel.runtime.cuda import launch
+from firesteel.runtime.host import KernelError, bump_versions, roll_back
+from firesteel.runtime.transaction import memory_span
+from firesteel.torch_api.autograd import set_version, version
+
+MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
+MOST_WATCHED = 256  # sets of sizes that have been seen once
+ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise
+
+Result = TypeVar("Result")
+
+
+def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
+    """Record the work of `function` on the GPU without doing it. Give what does it, and the function's result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"):
+        result = function()
+    return graph.replay, result
+
+
+def current_stream(device: torch.device) -> Hashable | None:
+    """None inside a capture of the user's own, which takes in the kernels as they are."""
+    return None if launch.is_capturing() else torch.cuda.current_stream(device).cuda_stream
+
+
+@dataclass
+class _Recording:
+    replay: Callable[[], None]
+    copied: dict[int, torch.Tensor]  # by the position of the input
+    outputs: Sequence[Any]
+    checks: Sequence[tuple[torch.Tensor, Sequence[Any]]]
+
+
+@dataclass
+class _Variant:
+    """For one stream and one value of each scalar."""
+
+    addresses: dict[int, int]  # of the inputs that have never moved
+    recording: _Recording | None = None
+
+
+class Replayed:
+    """The first call with some sizes runs plainly, which compiles the kernels. The second is recorded."""
+
+    def __init__(self, run: Run, device: torch.device, written: Sequence[int]) -> None:
+        self._run, self._device, self._written = run, device, written
+        self._variants: dict[Hashable, _Variant] = {}
+        self._recordings_left = MOST_RECORDINGS
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        with launch.on_device(self._device), self._lock:
+            stream = current_stream(self._device)
+            recording = None if stream is None else self._recording_for(stream, inputs)
+            if recording is not None:
+                return self._replay(recording, inputs)
+        return self._run(*inputs)
+
+    def _recording_for(self, stream: Hashable, inputs: Sequence[Any]) -> _Recording | None:
+        addresses = {at: each.data_ptr() for at, each in enumerate(inputs) if _is_on(each, self._device)}
+        scalars = [repr(each) for each in inputs if isinstance(each, int | float)]
+        key = stream, *scalars, *(addresses.get(at) for at in self._written)  # a written input is never copied
+        variant = self._variants.get(key)
+        if variant is None:
+            if len(self._variants) > MOST_WATCHED:
+                self._variants = {key: each for key, each in self._variants.items() if each.recording}
+            self._variants[key] = _Variant(addresses)
+            return None
+        if not variant.addresses.items() <= addresses.items():
+            variant.addresses, variant.recording = dict(variant.addresses.items() & addresses.items()), None
+        if variant.recording is None and self._recordings_left:
+            self._recordings_left -= 1
+            variant.recording = self._record(inputs, addresses.keys() - variant.addresses.keys())
+            if not self._recordings_left and variant.recording:
+                log("cudagraphs", lambda: f"After {MOST_RECORDINGS} CUDA graphs, other sizes and addresses get none.")
+        return variant.recording
+
+    def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
+        versions = [(inputs[at], version(inputs[at])) for at in self._written]
+        launch.recording.checks = checks = []
+        try:
+            with torch.inference_mode(False), torch.no_grad():  # so that any later call may write the copies
+                copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
+            arguments = [copies.get(at, each) for at, each in enumerate(inputs)]
+            replay, outputs = capture(lambda: self._run(*arguments), self._device)
+        except RuntimeError as error:  # an operator waits for the GPU, or there is no memory for a second call
+            reason, self._recordings_left = str(error).partition("\n")[0], 0
+            log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
+            return None
+        finally:
+            launch.recording.checks = None
+            for tensor, before in versions:
+                set_version(tensor, before)
+        count("cuda_graphs")
+        log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {sorted(moving)}.")
+        return _Recording(replay, copies, outputs, checks)
+
+    def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        _copy([(copy, inputs[at]) for at, copy in recording.copied.items()])
+        recording.replay()
+        results = [_empty_like(each) if isinstance(each, torch.Tensor) else each for each in recording.outputs]
+        _copy([pair for pair in zip(results, recording.outputs) if isinstance(pair[0], torch.Tensor)])
+        for flag, undo_log in recording.checks[-1:]:
+            if flag.item():
+                roll_back(undo_log)
+                raise KernelError()
+        bump_versions(*(inputs[at] for at in self._written))
+        return tuple(results)
+
+
+def _is_on(value: object, device: torch.device) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == device
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, whether or not they overlap, and the same alignment."""
+    skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    if not skipped:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return tensor.new_empty(skipped + len(memory_span(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)
+
+
+def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for target, source in pairs:
+        memory_span(target).copy_(memory_span(source))

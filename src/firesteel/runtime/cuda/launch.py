@@ -1,0 +1,119 @@
+"""Loads and launches Triton kernels, and reads their error flag."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import linecache
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firesteel.errors import CompilerError
+from firesteel.runtime.cuda.blocks import Form, Order, choose
+from firesteel.runtime.host import KernelError
+
+NARROW_REACH = 2**31 - 2**21  # up to here indices are int32, with room for the lanes that overhang a loop
+# As in the IR, nothing is fused into a multiply-add, and subnormal numbers are kept.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+def load_kernels(source: str) -> dict[str, Launcher]:
+    """Triton compiles each function on its first launch, and keeps a disk cache of its own."""
+    name = f"firesteel_kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    linecache.cache[f"{name}.py"] = len(source), None, source.splitlines(keepends=True), f"{name}.py"  # Triton reads it
+    namespace: dict[str, Any] = {"__name__": name}
+    exec(compile(source, f"{name}.py", "exec", dont_inherit=True), namespace)
+    return {name: value for name, value in namespace.items() if isinstance(value, Launcher)}
+
+
+class Launcher:
+    """`rows` and `partials` are the dtypes of the memory that the whole kernel and its phases need."""
+
+    def __init__(
+        self,
+        whole: Any,
+        form: Form,
+        rows: Sequence[torch.dtype] = (),
+        phases: Sequence[Any] = (),
+        last: Any = None,
+        partials: Sequence[torch.dtype] = (),
+    ) -> None:
+        import triton.language as tl
+
+        self._whole, self._form, self._rows = whole, form, rows
+        self._phases, self._last, self._partials = phases, last, partials
+        self._index_types = tl.int32, tl.int64
+
+    def __call__(self, points: int, length: int, reach: int, *arguments: Any) -> None:
+        """`length` is that of the longest pass, and `reach` bounds the indices."""
+        if points <= 0:
+            return
+        order = self._form.order
+        in_order = order is Order.STRICT or (order is Order.RELAXED and torch.are_deterministic_algorithms_enabled())
+        blocks = choose(self._form, points, length, in_order, bool(self._phases))
+        dtypes, count = (self._rows, points * length) if blocks.shares == 1 else (self._partials, points * blocks.shares)
+        if dtypes:
+            device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
+            arguments += tuple(torch.empty(count, dtype=dtype, device=device) for dtype in dtypes)
+        arguments += blocks.across, blocks.along, blocks.shares, self._index_types[reach >= NARROW_REACH]
+        programs = -(-points // blocks.across)
+        for function in [self._whole] if blocks.shares == 1 else self._phases:
+            launch(function, (programs, blocks.shares), arguments, blocks.warps)
+        if blocks.shares > 1 and self._last is not None:
+            launch(self._last, (programs, 1), arguments, blocks.warps)
+
+
+def launch(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
+    try:
+        function[grid](*arguments, num_warps=warps, **OPTIONS)
+    except Exception as error:
+        raise CompilerError(f"Triton could not compile or launch a kernel: {error}") from error
+
+
+def float_bits(number: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", number))[0]
+    return bits
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current stream of the current device. The CPU is the device of its interpreter."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+class _Recording(threading.local):
+    """While a CUDA graph is captured, the checks that each replay has to make."""
+
+    checks: list[tuple[torch.Tensor, Sequence[Any]]] | None = None
+
+
+recording = _Recording()
+
+
+class Flag:
+    """One call's error flag. The host waits only for the kernels that can set it, and later ones run on meanwhile."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensor = self._copy = torch.zeros(1, dtype=torch.int32, device=device)
+        self._arrived: torch.cuda.Event | None = None
+        self._is_captured = recording.checks is not None or (self.tensor.is_cuda and is_capturing())
+
+    def send(self) -> None:
+        if self.tensor.is_cuda and not self._is_captured:
+            self._copy = self.tensor.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def check(self, undo_log: Sequence[Any] = ()) -> None:
+        if recording.checks is not None:
+            recording.checks.append((self.tensor, undo_log))
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        if not self._is_captured and self._copy.item():
+            raise KernelError()
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,128 @@
+"""The host code of CUDA: a launch for each kernel, on the current stream.
+
+Reading the error flag waits for the GPU. So it is read as late as can be: at the end of the call, or before an
+operator whose effects could not be taken back. A kernel that writes an input for good reads it on the GPU instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from firesteel.loops import index as ix
+from firesteel.loops import ir, walk
+from firesteel.targets.cuda import analysis, operations
+from firesteel.targets.cuda.analysis import Binding
+from firesteel.targets.cuda.kernel import TritonKernel
+from firesteel.targets.host import Host, NativeStep, comment, indented, may_fail
+
+KERNELS_HEADER = """import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from firesteel.runtime.cuda import library
+from firesteel.runtime.cuda.blocks import Form, Order
+from firesteel.runtime.cuda.launch import Launcher
+"""
+PURE_MODULES = ("_operator", "math", "builtins", "torch")
+
+
+class CudaHost(Host):
+    def __init__(self, program: ir.Program, device: torch.device) -> None:
+        super().__init__(program)
+        self.kernels: dict[tuple[ir.Kernel, Binding], TritonKernel] = {}
+        self._device = self.spell(device)
+        self._arena_views: dict[torch.dtype, str] = {}
+        self._has_flag = self._is_unchecked = False
+        self._reaches: dict[str, list[ix.Index]] = {}
+
+    def write(self) -> str:
+        body = super().write()
+        imports = "from firesteel.runtime.cuda.launch import Flag, float_bits, load_kernels, on_device\n"
+        kernels = f'\nglobals().update(load_kernels("""\n{self.kernel_source()}"""))\n\n' if self.kernels else ""
+        return imports + kernels + body
+
+    def kernel_source(self) -> str:
+        return "\n\n".join([KERNELS_HEADER, *(kernel.source() for kernel in self.kernels.values())])
+
+    def empty(self, buffer: ir.Buffer) -> str:
+        keywords = {"dtype": buffer.dtype, "device": buffer.device}
+        return f"torch.empty_strided({self.spell.arguments((buffer.sizes, buffer.strides), keywords)})"
+
+    def enclose(self, lines: list[str]) -> list[str]:
+        first = [f"flag = Flag({self._device})"] * self._has_flag
+        if self._arena_views:
+            first.append(f"arena = torch.empty({self.program.arena_bytes}, dtype=torch.uint8, device={self._device})")
+            first += [f"{name} = arena.view({dtype})" for dtype, name in self._arena_views.items()]
+        return [f"with on_device({self._device}):", *indented(first + lines)] if self.kernels else lines
+
+    def call(self, call: ir.Call) -> None:
+        if call.measures or not is_plain(call) or any(walk.leaves(call.results, ir.Scalar)) and walk.reads(call):
+            self.finish()
+        super().call(call)
+
+    def finish(self) -> None:
+        if self._is_unchecked:
+            self.lines.append(f"flag.check({'undo_log' * self.has_undo})")
+        self._is_unchecked = False
+
+    def run(self, steps: Sequence[NativeStep]) -> None:
+        launches = [step for step in steps if isinstance(step, ir.Launch)]
+        last_check = next(filter(may_fail, reversed(launches)), None)
+        for launch in launches:
+            writes_input = any(buffer.storage is ir.Storage.INPUT for buffer in walk.writes(launch))
+            function, arguments = self._launch(launch, is_gated=writes_input and self._is_unchecked and not launch.undo)
+            self.lines.append(f"{function}({', '.join(arguments)}){comment(launch.stacks)}")
+            if launch.undo:
+                self.log_undo(*self._launch(launch.undo, is_gated=False))
+            if may_fail(launch):
+                self._has_flag = self._is_unchecked = True
+            if launch is last_check:
+                self.lines.append("flag.send()")
+
+    def _launch(self, launch: ir.Launch, is_gated: bool) -> tuple[str, list[str]]:
+        names = [pointer.buffer.name for pointer in launch.pointers]
+        tensors, offsets = zip(*map(self._address, launch.pointers)) if names else ((), ())
+        binding = Binding(tuple(map(names.index, names)), tuple(offset != 0 for offset in offsets), is_gated)
+        kernel = self.kernels.get((launch.kernel, binding))
+        if kernel is None:
+            kernel = TritonKernel(f"kernel{len(self.kernels)}", launch.kernel, binding)
+            self.kernels[launch.kernel, binding] = kernel
+            self._reaches[kernel.name] = list(dict.fromkeys(map(operations.reach, analysis.indices(launch.kernel))))
+        own_names = {scalar.name: name for scalar, name in zip(launch.kernel.scalars, launch.scalars)}
+
+        def outside(index: ix.Index, is_absolute: bool = False) -> ix.Index:
+            form = "abs({})" if is_absolute else "{}"
+            spelled = {s: ("{}" if s.low is not None and s.low >= 0 else form) for s in ix.symbols_of(index)}
+            return ix.substitute(index, {s: ix.Symbol(spelled[s].format(own_names[s.name]), low=s.low) for s in spelled})
+
+        lengths = [outside(analysis.points(each.loops)) for each in kernel.passes]
+        reaches = [outside(each, is_absolute=True) for each in self._reaches[kernel.name]]
+        sizes = [str(outside(analysis.points(launch.kernel.loops))), _greatest(lengths), _greatest(reaches)]
+        forms = {float: "float_bits({})", bool: "int({})", int: "{}"}
+        scalars = [forms[scalar.type].format(own_names[scalar.name]) for scalar in launch.kernel.scalars]
+        moved = [str(offset) for offset in offsets if offset != 0]
+        return f"launch_{kernel.name}", [*sizes, *tensors, *moved, *scalars, *["flag.tensor"] * kernel.takes_flag]
+
+    def _address(self, pointer: ir.Pointer) -> tuple[str, ix.Index]:
+        buffer, offset = pointer
+        if buffer.storage is not ir.Storage.ARENA:
+            return buffer.name, offset
+        name = self._arena_views.setdefault(buffer.dtype, str(buffer.dtype).replace("torch.", "arena_"))
+        return name, self.program.offsets[buffer.name] // buffer.dtype.itemsize + offset
+
+
+def is_plain(call: ir.Call) -> bool:
+    """Whether all that it does is to compute its results."""
+    schema = getattr(call.target, "_schema", None)
+    if schema is None:
+        return getattr(call.target, "__module__", None) in PURE_MODULES
+    return schema.name.startswith("aten::") and "print" not in schema.name and not schema.is_mutable
+
+
+def _greatest(indices: Sequence[ix.Index]) -> str:
+    static = max((each for each in indices if isinstance(each, int)), default=0)
+    others = dict.fromkeys(str(each) for each in indices if not isinstance(each, int))
+    return f"max({', '.join([str(static), *others])})" if others else str(static)
