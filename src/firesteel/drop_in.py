@@ -81,6 +81,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The graph's code is plain Python, so it is captured and compiled as any other function is."""
+    _hide_backward_passes_from_torch()
     dynamic_dims = _read_sizes_from_tensors(module)
     rewritten = fx.GraphModule(module, module.graph)
     compiled = api.compile(rewritten.forward, mode=mode, options=options, name="torch.compile's graph")
@@ -95,6 +96,19 @@ def backend(
             return compiled(*inputs)
 
     return run
+
+
+@functools.cache
+def _hide_backward_passes_from_torch() -> None:
+    """`loss.backward()` inside a function that torch compiles would have it trace our runtime, and all that calls."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    from firesteel.runtime import autograd
+
+    for each in vars(autograd).values():
+        if isinstance(each, type) and issubclass(each, torch.autograd.Function):
+            set_code_exec_strategy(each.backward.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 @contextlib.contextmanager

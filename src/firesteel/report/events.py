@@ -19,6 +19,7 @@ from firesteel.report.logs import log
 if TYPE_CHECKING:
     from torch import fx
 
+    from firesteel.runtime.dispatch import Site
     from firesteel.runtime.segment import Place, Segment
 
 __all__ = ["Break", "journals"]
@@ -44,8 +45,7 @@ def recording(journal: Journal) -> Iterator[None]:
 @contextlib.contextmanager
 def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]:
     """Around the making or loading of one segment, which starts at `chain` and follows `version` others there."""
-    key = (name, *((place.code.co_filename, place.code.co_firstlineno, place.index) for place in chain))
-    frame, start = _frames.setdefault(key, len(_frames)), time.perf_counter()
+    frame, start = _frame_of(name, chain), time.perf_counter()
     with contextlib.ExitStack() as stack:
         stack.enter_context(logs.compiling(frame, version))
         if not _running:
@@ -56,6 +56,11 @@ def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]
         yield
     for journal in journals:
         journal.compilations.append(Compilation(name, frame, version, start, time.perf_counter() - start))
+
+
+def _frame_of(name: str, chain: Sequence[Place]) -> int:
+    key = (name, *((place.code.co_filename, place.code.co_firstlineno, place.index) for place in chain))
+    return _frames.setdefault(key, len(_frames))
 
 
 @contextlib.contextmanager
@@ -120,7 +125,9 @@ def break_taken(taken: Break) -> None:
         journal.breaks[taken] += 1
 
 
-def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...]) -> None:
+def recompiling(
+    name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...], site: Site | None = None
+) -> None:
     """`misses` are the variants that were tried on `inputs`, newest first, each with the line of its failed guard."""
     count("recompiles")
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
@@ -128,13 +135,14 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
     failures = [guards.failure(segment, line, inputs) for segment, line in misses]
     if not failures:
         return
-    log("recompiles", lambda: f"Recompiling {name}, because this guard failed: {failures[0]}")
-    each = [f"Variant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures)]
-    log(
-        "recompiles_verbose", lambda: "\n".join([f"Recompiling {name}, because a guard failed in each variant.", *each])
-    )
+    # The variant that passed the most guards differs least from this call.
+    nearest = failures[max(range(len(misses)), key=lambda age: misses[age][1])]
+    each = "".join(f"\nVariant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures))
+    with logs.compiling(_frame_of(name, site.chain), site.compiled) if site else contextlib.nullcontext():
+        log("recompiles", lambda: f"Recompiling {name}, because this guard failed: {nearest}")
+        log("recompiles_verbose", lambda: f"Recompiling {name}, because a guard failed in each variant.{each}")
     for journal in journals:
-        journal.recompiles.append(Recompile(name, failures[0]))
+        journal.recompiles.append(Recompile(name, nearest))
 
 
 def left_to_aten(operator: str, reason: str, stack: Stack) -> None:

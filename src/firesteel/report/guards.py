@@ -35,46 +35,48 @@ def failure(segment: Segment, line: int, inputs: tuple[Any, ...]) -> FailedGuard
     note = segment.guards.get(line)
     if note is None:
         return FailedGuard("the code that was compiled earlier has been withdrawn", "", "", "", ())
-    subject, old = _subject_and_value(note.text)
     names = ("frames",) if len(inputs) == 1 else ("target", "args", "kwargs")
-    new = ""
-    with contextlib.suppress(Exception):  # the path to it may be gone
-        value = eval(note.subject, {**segment.namespace, **dict(zip(names, inputs))})
-        new = show(_as_tested(subject, value))
-    return FailedGuard(note.text, subject, old, new if subject else "", note.cause)
+    subject = old = new = ""
+    with contextlib.suppress(Exception):  # the path to it may be gone, or too long to have been kept
+        worded, old = _subject_of(_parse(note.text.removesuffix(" exists")))
+        generated, _ = _subject_of(_parse(getattr(note, "code", note.subject)))
+        subject = ast.unparse(worded)
+        new = show(eval(ast.unparse(generated), {**segment.namespace, **dict(zip(names, inputs))}))
+    return FailedGuard(note.text, subject, old, new, note.cause)
 
 
-def _subject_and_value(guard: str) -> tuple[str, str]:
-    """`x.dtype is torch.float32` gives `x.dtype` and `torch.float32`."""
-    try:
-        test = ast.parse(guard.removesuffix(" exists"), mode="eval").body
-    except (SyntaxError, ValueError, RecursionError):
-        return "", ""
-    if isinstance(test, ast.BoolOp):  # `type(n) is int and n == 3`
-        test = test.values[-1]
+def _parse(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _subject_of(test: ast.expr, holds: bool = True) -> tuple[ast.expr, str]:
+    """What a test is about, and the value that made it hold: `x.dtype is torch.float32` has both."""
     match test:
-        case ast.Compare(left=left, ops=[ast.Eq() | ast.Is()], comparators=[right]) if _is_path(left):
-            return ast.unparse(left), ast.unparse(right)
+        case ast.UnaryOp(op=ast.Not(), operand=inner):
+            return _subject_of(inner, not holds)
+        case ast.Call(func=ast.Name(id="bool"), args=[inner]):
+            return _subject_of(inner, holds)
+        case ast.Compare(left=inner, ops=[ast.Is()], comparators=[ast.Constant(value=bool(truth))]) if _is_test(inner):
+            return _subject_of(inner, holds == truth)
+        case ast.Compare(left=left, ops=[ast.Is(), ast.IsNot()], comparators=[right, _]):  # with a weak reference
+            return left, ast.unparse(right)
+        case ast.Compare(left=left, ops=[ast.Eq() | ast.Is()], comparators=[right]):
+            return left, ast.unparse(right) if holds else f"not {ast.unparse(right)}"
+        case ast.Compare(left=left, ops=[ast.NotEq() | ast.IsNot()], comparators=[right]):
+            return left, f"not {ast.unparse(right)}" if holds else ast.unparse(right)
+        case ast.Compare(left=ast.Constant(), comparators=[inner, *_]) | ast.Compare(left=inner):  # a bound, or `in`
+            return inner, ""
         case ast.Call(func=ast.Name(id="same_value"), args=[left, right]):
-            return ast.unparse(left), ast.unparse(right)
-        case ast.UnaryOp(op=ast.Not(), operand=operand) if _is_path(operand):
-            return ast.unparse(operand), "false"
-        case ast.Compare(left=left, ops=[ast.IsNot() | ast.NotEq()], comparators=[right]) if _is_path(left):
-            return ast.unparse(left), f"not {ast.unparse(right)}"
-    return (ast.unparse(test), "") if _is_path(test) and not isinstance(test, ast.Call) else ("", "")
+            return left, ast.unparse(right)
+        case ast.BoolOp(values=[*_, last]):  # `type(n) is int and n == 3`
+            return _subject_of(last, holds)
+        case ast.Call(func=ast.Name(id="len")):
+            return test, "not 0" if holds else "0"
+    return test, "true" if holds else "false"
 
 
-def _is_path(node: ast.expr) -> bool:
-    return isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call))
-
-
-def _as_tested(subject: str, value: Any) -> Any:
-    """A guard's operand may be wrapped in its test, as `x` is in `type(x) is Tensor`."""
-    if subject.startswith("type(") and not isinstance(value, type):
-        return type(value)
-    if subject.startswith("len(") and type(value) in (tuple, list, dict, set, frozenset, str):
-        return len(value)
-    return value
+def _is_test(node: ast.expr) -> bool:
+    return isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and ast.unparse(node.func) == "bool")
 
 
 def show(value: Any, depth: int = 0) -> str:
