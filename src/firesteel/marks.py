@@ -14,7 +14,9 @@ from firesteel.errors import OptionError
 from firesteel.torch_api.tracing import dynamic_marks
 
 Range = tuple[int | None, int | None]
+Bounds = tuple[int, int | None, int | None]  # a dimension and its range
 _ATTRIBUTE = "_firesteel_dynamic"
+bounds_met: set[Bounds] = set()  # in this process; others were recalled from disk, and may be an older script's
 
 
 def mark_dynamic(
@@ -41,6 +43,13 @@ def marked_ranges(tensor: torch.Tensor) -> dict[int, Range]:
     """The dimensions marked by `mark_dynamic`, ours or torch's, with the least and greatest size of each."""
     marks = dynamic_marks(tensor) | vars(tensor).get(_ATTRIBUTE, {})
     return {dim: limits for dim, limits in marks.items() if dim < tensor.dim()}
+
+
+def marked_bounds(tensor: torch.Tensor) -> tuple[Bounds, ...]:
+    """The marks that limit a size."""
+    bounds = tuple(sorted((dim, *limits) for dim, limits in marked_ranges(tensor).items() if limits != (None, None)))
+    bounds_met.update(bounds)
+    return bounds
 
 
 def graph_break() -> None:

@@ -12,4 +12,5 @@ from firesteel.capture.tensors import (  # noqa: F401
     modules,
     operators,
     optimizers,
+    symbolic_forms,
 )

@@ -79,6 +79,8 @@ def marked_function(target: Any) -> Model | None:
         return None
     name, marks = target.__code__.co_qualname, vars(target)
     if str(target.__globals__.get("__name__")).startswith("torch._"):
+        if name in _DISABLING and str(target.__module__).startswith("torch.optim."):  # torch's compiler did this
+            return partial(_call_inner, target, "_torchdynamo_orig_callable")
         if name in _DISABLING:
             return _disabled
         if name == _COMPILING and "_torchdynamo_orig_callable" in marks:

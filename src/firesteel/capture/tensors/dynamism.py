@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 
 from firesteel.capture.sources import Source
+from firesteel.capture.stops import Commit
 from firesteel.errors import SizeRangeError
-from firesteel.marks import Range, marked_ranges
+from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
@@ -25,16 +26,22 @@ if TYPE_CHECKING:
 
 FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
+PATIENCE = 3  # past this many values, an operator that takes no symbol runs between two graphs
 FROZEN_STATES = 3
-_PROCESS = os.urandom(8).hex()
+_PROCESS = os.urandom(8).hex()  # addresses mean nothing to another
 _NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
 _IN_A_RECORD = re.compile(r"(?<!^args)\[\d+\][.\[]")  # `layers[3].keys`, `past[3][0]`
+
+
+class KeepsChanging(Commit):
+    """An operator takes no symbol where the program keeps giving it new values, so it runs between two graphs."""
 
 
 class SeenTensor(TypedDict):
     shapes: list[list[int]]  # distinct, oldest first
     strides: list[list[int]]  # [dimension, stride] that no size explained
     dynamic: list[int]  # dimensions that were marked, or guessed, to change
+    bounds: list[list[Any]]  # [dimension, least, greatest] of the last marks
 
 
 class Dynamism:
@@ -42,15 +49,14 @@ class Dynamism:
         self.history, self.choice = plan.history, plan.options.dynamic
         self.pinned: set[str] = plan.notes.setdefault("static", set())  # sources that some operator needs static
         self._changing: list[int] = self.history.setdefault("changing sizes", [])
-        if self.history.get("this process", {}).get("token") != _PROCESS:
-            self.history["this process"] = {"token": _PROCESS, "ranges": {}, "frozen": {}}
-        self._local = self.history["this process"]  # what must not outlast the script that led to it
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
         """The dimensions that get a symbol, with the bounds of each."""
         shape, seen, marks = list(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
-        if marks or self._local["ranges"]:
-            marks = self._ranges(tensor, source, marks)
+        if marks:  # a range holds for the later tensors in the same place too, unless they bring their own marks
+            seen["bounds"] = [list(each) for each in marked_bounds(tensor)]
+        marks |= {dim: (least, most) for dim, least, most in seen["bounds"] if (dim, least, most) in bounds_met}
+        _check_ranges(tuple(shape), marks, source)
         is_parameter, is_data = isinstance(tensor, torch.nn.Parameter), not is_weight(tensor, source)
         if not seen["shapes"] and is_data and self.choice is None and _IN_A_RECORD.search(source.text):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
@@ -70,18 +76,9 @@ class Dynamism:
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
         return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
 
-    def _ranges(self, tensor: torch.Tensor, source: Source, marks: dict[int, Range]) -> dict[int, Range]:
-        """A marked range holds for the later tensors in the same place too, unless they bring their own marks."""
-        key, ranges = f"{tensor.dim()}-d {source.text}", self._local["ranges"]
-        if marks:
-            ranges[key] = [[dim, *limits] for dim, limits in marks.items()]
-        marks = {dim: (least, greatest) for dim, least, greatest in ranges.get(key, ())}
-        _check_ranges(tuple(tensor.shape), marks, source)
-        return marks
-
     def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
         """False once a weight has been replaced or written so often that freezing it is a waste."""
-        states = self._local["frozen"].setdefault(source.text, [])
+        states = self.history.setdefault(f"frozen in {_PROCESS} {source.text}", [])
         _include(states, [id(weight), weight.data_ptr(), version(weight)])
         return len(states) <= FROZEN_STATES
 
@@ -108,13 +105,20 @@ class Dynamism:
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
         return len(seen) > 1 or bool(self.choice and not _NAMED_ATTRIBUTE.search(source.text))
 
+    def keeps_changing(self, origin: Any, source: Source) -> bool:
+        """Whether a tensor has been compiled for many shapes, or a number for many values."""
+        if isinstance(origin, torch.Tensor):
+            return len(self._seen(origin, source)["shapes"]) > PATIENCE
+        values = self.history.get(f"{type(origin).__name__} {source.text}", ())
+        return len(values) > (1 if self.is_scheduled(source) else PATIENCE)
+
     def is_scheduled(self, source: Source) -> bool:
         """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
         return self.choice is not False and source.text.endswith("['lr']") and "param_groups" in source.text
 
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
         key = f"{tensor.dim()}-d {source.text}"
-        seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[]))
+        seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[], bounds=[]))
         return seen
 
     @cached_property

@@ -11,6 +11,7 @@ import torch
 
 from firesteel.capture.sources import Guard, Source, call_of, display, literal
 from firesteel.capture.tensors.steps import Step
+from firesteel.marks import marked_bounds
 from firesteel.runtime.tensor_checks import are_disjoint, note_passed, passed_before
 from firesteel.torch_api.tracing import constant_of
 
@@ -23,11 +24,12 @@ FEW_WEIGHTS = 3  # fewer are quicker to check one by one
 
 def guard_inputs(inputs: Inputs) -> None:
     weights = [step for step in inputs.tensors.values() if _rarely_changes(inputs.all[step])]
-    together = dict.fromkeys(weights if len(weights) >= FEW_WEIGHTS and "unless" in Guard._fields else ())
+    together = dict.fromkeys(weights if len(weights) >= FEW_WEIGHTS else ())
     for step in inputs.tensors.values():
         if step not in together:
             for test, *operands in _metadata(inputs, inputs.all[step]):
                 _assume(inputs, test, operands, step)
+            _guard_marks(inputs, step)
     floats = {symbol for symbol, step in inputs.symbols.items() if type(step.example) is torch.SymFloat}
     for symbol, step in inputs.symbols.items():
         if symbol not in floats:
@@ -66,6 +68,14 @@ def _metadata(inputs: Inputs, given: Input) -> Iterator[tuple[Any, ...]]:
         yield "{}" if real.requires_grad else "not {}", source.attribute("requires_grad")
         for name in ("is_conj", "is_neg") if real.is_complex() else ("is_neg",):
             yield "not {}", Source(f"{{}}.{name}()", source)
+
+
+def _guard_marks(inputs: Inputs, step: Step) -> None:
+    """A tensor that is marked with other ranges must meet the tracer, which enforces them."""
+    given = inputs.all[step]
+    if given.sizes and not given.is_weight:
+        operands = (given.source, inputs.world.spell(marked_bounds), literal(marked_bounds(given.real)))
+        _assume(inputs, "not {0}.__dict__ or {1}({0}) in ((), {2})", operands, step)
 
 
 def _tuple(inputs: Inputs, numbers: Sequence[Any]) -> Source:

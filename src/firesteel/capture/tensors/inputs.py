@@ -11,7 +11,7 @@ import torch
 
 from firesteel.capture.sources import Source, literal
 from firesteel.capture.stops import GraphBreak, Restart
-from firesteel.capture.tensors.dynamism import Dynamism, is_weight
+from firesteel.capture.tensors.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.guards import INT64
 from firesteel.capture.tensors.memo import Memo
 from firesteel.capture.tensors.steps import Step, scalars_in
@@ -24,6 +24,7 @@ from firesteel.torch_api.tracing import expression, function_modes_hidden
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+
 
 
 
@@ -177,9 +178,21 @@ class Inputs:
         free = {symbol for scalar in scalars for symbol in expression(scalar).free_symbols}
         return [step for symbol, step in self.symbols.items() if symbol in free]
 
+    def keeps_changing(self, symbols: Iterable[Step]) -> bool:
+        """Whether to fix these symbols would be to compile again and again."""
+        origins = [self.all[step].origin for step in symbols]
+        return any(self.dynamism.keeps_changing(origin.obj, origin.source) for origin in origins)
+
+    def fixed_since(self, count: int) -> list[Step]:
+        """The symbols that operators have fixed to one value, since there were `count` assumptions."""
+        equations = [each for each in self.shapes.assumptions()[count:] if each.is_Equality and each.lhs.is_Symbol]
+        return [self.symbols[each.lhs] for each in equations if each.rhs.is_Number and each.lhs in self.symbols]
+
     def pin(self, examples: Iterable[Any]) -> None:
         """Trace again, with static sizes for the inputs that these examples depend on, if there are any."""
         if steps := self.symbols_in(examples):
+            if self.keeps_changing(steps):
+                raise KeepsChanging
             self._restart({self.all[step].origin.source.text for step in steps})
 
     def _restart(self, static: set[str]) -> NoReturn:

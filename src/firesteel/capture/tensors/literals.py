@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.registry import models
-from firesteel.capture.stops import Commit, WillRaise
-from firesteel.capture.tensors.arguments import from_array, is_array
+from firesteel.capture import folding
+from firesteel.capture.registry import gets, models, replaces
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.tensors.arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.operators import constant_arguments, record
-from firesteel.capture.values import Const, Value
+from firesteel.capture.tensors.scalars import is_changing
+from firesteel.capture.values import Const, Known, Value
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -39,8 +42,56 @@ def from_numpy(tracer: Tracer, array: Value) -> Value:
     return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
 
 
+def _array_attribute(tracer: Tracer, array: Value, name: str) -> Value:
+    if name not in ("shape", "ndim", "size", "itemsize", "nbytes", "strides") or not isinstance(array, (Const, Known)):
+        raise GraphBreak(f"a NumPy array's `{name}` is read")
+    return folding.adopt(tracer, getattr(array.obj, name), tracer.world.source_of(array).attribute(name))
+
+
+if "numpy" in sys.modules:  # torch imports it, if it is installed
+    gets(sys.modules["numpy"].ndarray)(_array_attribute)
+    replaces(sys.modules["numpy"].ndarray.__len__)(lambda array: array.shape[0])
+
+
+def _is_computed(tracer: Tracer, data: Value) -> bool:
+    """Whether there are tensors, or numbers that the graph computes, among the elements."""
+    if tracer.world.type_of(data) in (list, tuple, torch.Size):
+        return any(is_tensor(tracer, item) or _is_computed(tracer, item) for item in tracer.items(data).all())
+    return is_changing(tracer.graph, data)
+
+
+def _elements(data: Any) -> list[Any]:
+    return [each for item in data for each in _elements(item)] if isinstance(data, (list, tuple)) else [data]
+
+
+def _stacked(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    if isinstance(data, (list, tuple)):
+        return torch.stack([_stacked(item, dtype, device) for item in data])
+    if isinstance(data, torch.Tensor):
+        return data.detach().reshape(()).to(dtype=dtype, device=device)
+    return torch.full((), data, dtype=dtype, device=device)
+
+
+def _assembled(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
+    """A tensor of elements that the graph computes."""
+    if dtype is None:
+        dtype = torch.bool
+        for each in _elements(data):
+            dtype = torch.promote_types(dtype, (each if isinstance(each, torch.Tensor) else torch.tensor(type(each)())).dtype)
+    return _stacked(data, dtype, device or torch.get_default_device())
+
+
+@models(torch.as_tensor)
+def as_tensor(tracer: Tracer, data: Value, *args: Value, **options: Value) -> Value:
+    if _is_computed(tracer, data):
+        return tracer.run(tracer.inline(_assembled, data, *args, **options))
+    return record(tracer, torch.as_tensor, (data, *args), options)
+
+
 @models(torch.tensor)
 def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
+    if options.keys() <= {"dtype", "device"} and _is_computed(tracer, data):
+        return tracer.run(tracer.inline(_assembled, data, **options))
     if is_array(tracer.world.type_of(data)):
         return record(tracer, torch.asarray, (data,), {**options, "copy": Const(True)})
     return record(tracer, torch.tensor, (data,), options)

@@ -16,6 +16,7 @@ from firesteel.capture.registry import Model, rule
 from firesteel.capture.stops import Commit, GraphBreak, Restart, Stop, WillRaise
 from firesteel.capture.tensors import storage_offsets, subscripts
 from firesteel.capture.tensors.arguments import Arguments, ForeignArgument
+from firesteel.capture.tensors.dynamism import KeepsChanging
 from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
@@ -50,6 +51,9 @@ _WHOLE_METHODS = frozenset("norm split unflatten unique unique_consecutive stft 
 _RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_ set_""".split()
 )
+# Eager lets a tensor of one int stand for a size in these.
+_SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
+_SIZED_METHODS = frozenset("view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split())
 _SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
 
 
@@ -98,6 +102,8 @@ def _operator(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -
 def _python_function(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     try:
         return record(tracer, function, args, kwargs, retry=False)
+    except KeepsChanging:
+        raise
     except Stop:  # line by line, the trouble may pass, or else cost only the operation that has it
         callee = tracer.world.known(function, tracer.world.spell(function), typed=True)
         return calls.inline(tracer, callee, args, kwargs)
@@ -115,6 +121,9 @@ def record(
     name = getattr(function, "__name__", "")
     if name in ("__getitem__", "__setitem__") and len(args) > 1:
         args = (*subscripts.select_changing(tracer, *args[:2]), *args[2:])
+    if name in _SIZED_METHODS or name in _SIZED_FACTORIES:
+        first = name in _SIZED_METHODS
+        args = (*args[:first], *(subscripts.with_ints(tracer, arg) for arg in args[first:]))
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
         operands = Arguments(tracer, specialise=specialise, arrays=arrays)
@@ -133,6 +142,9 @@ def record(
         except Exception as error:
             if retry and not specialise and any(tracer.graph.inputs.is_backed(n.example) for n in operands.numbers):
                 if _blames_symbols(error):
+                    inputs = tracer.graph.inputs
+                    if inputs.keeps_changing(inputs.symbols_in(number.example for number in operands.numbers)):
+                        raise KeepsChanging from None
                     continue
             raise _diagnose(tracer, name, error, operands, retry) from None
         if result is not NotImplemented or not operands.numbers:
@@ -168,12 +180,16 @@ def _run(
     """What the call gives on fakes, and whether it wrote any of them."""
     graph, fakes = tracer.graph, [step.example for step in operands.steps]
     memo = graph.inputs.memo
+    refused = tracer.plan.notes.setdefault("keeps changing", set())
+    if refused and (function, tracer.stack()) in refused:
+        raise KeepsChanging
     key = memo.key((function, args, kwargs, graph.state.changed), fakes)
     if memo.knows(key):
         return memo.recall(key, fakes), False
     versions = list(map(version, fakes))
     inputs = [step.example for step in operands.steps if step.target is None] if "out" in kwargs else []
     shapes = [str(fake.shape) for fake in inputs]
+    assumed = len(graph.inputs.shapes.assumptions()) if operands.symbolic else None
     fake_args, fake_kwargs = substitute((args, kwargs), lambda step: step.example)
     try:
         with graph.faking(symbolic=operands.symbolic):
@@ -183,6 +199,11 @@ def _run(
         raise
     if shapes != [str(fake.shape) for fake in inputs]:
         raise Commit  # it resized an input
+    # Where the number of results follows the size, the code after the operator would be compiled again anyway.
+    if assumed is not None and type(result) not in (tuple, list):
+        if graph.inputs.keeps_changing(graph.inputs.fixed_since(assumed)):
+            refused.add((function, tracer.stack()))  # so that the next trace stops before the symbol is fixed
+            raise KeepsChanging
     if any(version(fake) != count for fake, count in tracer.graph.hooked):
         raise Commit  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]

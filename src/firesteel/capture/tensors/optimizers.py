@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models
+from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import Commit
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual
@@ -38,6 +38,23 @@ def step_count(tracer: Tracer, x: Value) -> Outcome:
     if first is not count:
         world.guard("{} == {}", count.source, first.source)
     return first
+
+
+@replaces("torch.utils._foreach_utils._group_tensors_by_device_and_dtype")
+def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Split parallel lists by the device and dtype of the first. Empty lists stay empty."""
+    groups: dict[Any, Any] = {}
+    for position, first in enumerate(tensorlistlist[0]):
+        key = (first.device, first.dtype)
+        if key not in groups:
+            groups[key] = ([[] for _ in tensorlistlist], [])
+        lists, positions = groups[key]
+        for group, tensors in zip(lists, tensorlistlist, strict=True):
+            if len(tensors):
+                group.append(tensors[position])
+        if with_indices:
+            positions.append(position)
+    return groups
 
 
 @models("torch.autograd.profiler.record_function.__enter__")

@@ -14,12 +14,11 @@ import torch
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.storage import new_list
-from firesteel.capture.tensors import guards, printing, scalars
+from firesteel.capture.tensors import guards, scalars
 from firesteel.capture.tensors.state import ThreadState
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.options import Options
-from firesteel.report.logs import log
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, constant_of, expression, function_modes_hidden, hint_of
 
@@ -82,8 +81,6 @@ class Recorder:
         if not step.optional:
             self.size += 1
             self.tracer.work = 0
-        if type(example) in SYMBOLIC_TYPES:
-            log("sym_node", lambda: printing.arithmetic(step))
         return step
 
     def value_of(self, step: Step, operands: dict[int, Value] | None = None) -> Value:
@@ -174,9 +171,7 @@ class Recorder:
         reals = [inputs.all[step].real for step in placeholders]
 
         def compile_with(options: Options) -> CompiledGraph:
-            module = build(placeholders, steps, results)
-            log("graph_sizes", lambda: printing.sizes(module, inputs))
-            return backend(module, reals, options)
+            return backend(build(placeholders, steps, results), reals, options)
 
         options = self.tracer.plan.options
         eager = dataclasses.replace(options, backend="eager")

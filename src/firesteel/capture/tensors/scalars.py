@@ -79,6 +79,14 @@ def argument(graph: Recorder, number: Value) -> Any:
     return world.constant(number)
 
 
+def is_changing(graph: Recorder, value: Value) -> bool:
+    """Whether a value is an int or a float that a step would take as a symbol."""
+    if type(value) is Const or graph.tracer.world.type_of(value) not in (int, float):
+        return False
+    step = argument(graph, value)
+    return type(step) is Step and type(constant_of(step.example)) in SYMBOLIC_TYPES
+
+
 def _truth(graph: Recorder, number: Value) -> Value:
     assert type(number) is Symbolic
     if number.cls is int:

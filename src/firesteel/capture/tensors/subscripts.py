@@ -1,16 +1,15 @@
-"""Subscripts that hold a changing int. torch's own would fix it to its present value."""
+"""Subscripts and sizes that hold a changing int, or a tensor of one. torch would fix it to its present value."""
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firesteel.capture.tensors import scalars
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
-from firesteel.capture.tensors.steps import Step
-from firesteel.capture.values import Const, Value, new_tuple
-from firesteel.torch_api.tracing import constant_of
+from firesteel.capture.values import Const, Value, Virtual, new_tuple
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -18,7 +17,9 @@ if TYPE_CHECKING:
 
 def select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value, Value]:
     """Apply the changing ints with `select`, ahead of the rest as eager does. Gives that view and what is left."""
-    items = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
+    given = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
+    items = [_with_int_bounds(tracer, item) for item in given]
+    index = index if items == given else new_tuple(items)
     if not any(_changes(tracer, item) for item in items):
         return tensor, index
     widths: list[Any] = [_width(tracer, item) for item in items]
@@ -28,15 +29,39 @@ def select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value,
     widths = [rank - used if each is ... else each for each in widths]
     for position in reversed(range(len(items))):
         if _changes(tracer, items[position]):
-            tensor = tracer.apply(torch.Tensor.select, tensor, Const(sum(widths[:position])), items.pop(position))
+            place = tracer.apply(operator.index, items.pop(position))
+            tensor = tracer.apply(torch.Tensor.select, tensor, Const(sum(widths[:position])), place)
     return tensor, new_tuple(items)
 
 
-def _changes(tracer: Tracer, item: Value) -> bool:
-    if type(item) is Const or tracer.world.type_of(item) is not int:
+def with_ints(tracer: Tracer, sizes: Value) -> Value:
+    """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
+    if tracer.world.type_of(sizes) in (tuple, list):
+        given = tracer.items(sizes).all()
+        if any(_holds_an_int(tracer, size) for size in given):
+            return new_tuple([with_ints(tracer, size) for size in given])
+    return tracer.apply(operator.index, sizes) if _holds_an_int(tracer, sizes) else sizes
+
+
+def _holds_an_int(tracer: Tracer, value: Value) -> bool:
+    if not is_tensor(tracer, value):
         return False
-    step = scalars.argument(tracer.graph, item)
-    return type(step) is Step and type(constant_of(step.example)) is not int
+    fake = tensor_step(tracer, value).example
+    return not fake.dim() and fake.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
+
+
+def _changes(tracer: Tracer, item: Value) -> bool:
+    if tracer.world.type_of(item) is int:
+        return scalars.is_changing(tracer.graph, item)
+    return _holds_an_int(tracer, item)
+
+
+def _with_int_bounds(tracer: Tracer, item: Value) -> Value:
+    if tracer.world.type_of(item) is not slice:
+        return item
+    bounds = {name: tracer.world.field(item, name) for name in ("start", "stop", "step")}
+    read = {name: tracer.apply(operator.index, bound) for name, bound in bounds.items() if is_tensor(tracer, bound)}
+    return Virtual(slice, **bounds | read) if read else item
 
 
 def _width(tracer: Tracer, item: Value) -> Any:

@@ -1,0 +1,235 @@
+"""`torch.nn` at its least regular, and the tensors, callees and modes that must stay outside a graph."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from tensor_harness import agree, agree_on, one_graph
+from torch import nn
+from torch.nn.utils import parametrizations, rnn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import firesteel
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 5, 2, bidirectional=True, batch_first=True),
+        lambda: nn.GRU(4, 5),
+        lambda: nn.RNN(4, 5, nonlinearity="relu"),
+        lambda: nn.Sequential(nn.Flatten(0, 1), nn.LSTMCell(4, 5)),
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval(),
+        lambda: parametrizations.weight_norm(nn.Linear(4, 2)),
+        lambda: parametrizations.spectral_norm(nn.Linear(4, 2)).eval(),
+        lambda: nn.Sequential(nn.BatchNorm1d(3), nn.InstanceNorm1d(3), nn.Upsample(scale_factor=2)),
+    ],
+)
+def test_module_is_one_graph(make, grad):
+    def scenario(compile):
+        module = make()
+        fast = compile(module)
+        with torch.set_grad_enabled(grad):
+            return [fast(torch.randn(2, 3, 4)) for _ in range(2)], dict(module.state_dict())
+
+    assert agree(scenario, fullgraph=True)["graphs"] == 1
+
+
+@pytest.mark.parametrize("padding", [[[0, 0, 1], [0, 1, 1]], [[1, 0, 0], [0, 0, 0]], [[0, 0, 0], [0, 0, 1]]])
+@torch.no_grad()
+def test_transformer_pads_as_eager_does(padding):
+    model = nn.Transformer(4, 2, 1, 1, 8, batch_first=True).eval()
+    causal = nn.Transformer.generate_square_subsequent_mask(2)
+
+    def program(source, target, padded):
+        memory = model.encoder(source, src_key_padding_mask=padded)
+        return memory, model.decoder(target, memory, tgt_mask=causal, memory_key_padding_mask=padded)
+
+    with warnings.catch_warnings(action="ignore"):
+        one_graph(program, torch.randn(2, 3, 4), torch.randn(2, 2, 4), torch.tensor(padding).bool())
+
+
+def test_packed_sequences():
+    lstm = nn.LSTM(4, 5)
+
+    def program(x, lengths):
+        packed, _ = lstm(rnn.pack_padded_sequence(x.sin(), lengths, enforce_sorted=False))
+        return rnn.pad_packed_sequence(packed)[0] * 2
+
+    calls = [(torch.randn(3, 2, 4), torch.tensor(lengths)) for lengths in ([2, 3], [1, 2])]
+    assert agree_on(program, *calls)["graphs"] >= 2
+
+
+def test_lazy_modules_initialise_once_and_then_are_one_graph():
+    def scenario(compile):
+        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+        fast = compile(model)
+        return [fast(torch.randn(3, 5)) for _ in range(3)], dict(model.state_dict()), type(model[0]).__name__
+
+    assert agree(scenario, fullgraph=True)["graphs"] >= 1
+
+
+class Logged(torch.Tensor):
+    names = []
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        cls.names.append(function.__name__)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+class Plain(torch.Tensor):
+    def doubled(self):
+        return self * 2
+
+
+class Scaled:
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return args[0] * 7
+
+
+def test_subclasses_see_each_operator_and_keep_their_type():
+    def scenario(compile):
+        Logged.names.clear()
+        fast = compile(lambda a, b, x: (torch.relu(a + x.sin()).sum(), b.doubled(), torch.add(x, Scaled()).cos()))
+        x = torch.randn(3)
+        results = [fast(x.as_subclass(Logged), x.as_subclass(Plain), x) for _ in range(2)]
+        return list(Logged.names), [[(type(each).__name__, each.tolist()) for each in result] for result in results]
+
+    assert agree(scenario)["graphs"] >= 2
+
+
+@pytest.mark.parametrize(
+    "exotic",
+    [
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_mkldnn(),
+        lambda x: torch.nested.nested_tensor([x[0], x[1]]),
+        lambda x: torch.nested.nested_tensor([x[0], x[1]], layout=torch.jagged),
+        lambda x: torch._neg_view(x),
+    ],
+)
+def test_exotic_tensors_run_outside_the_graph(exotic):
+    def program(x):
+        y = x.relu()
+        dense = y.dequantize() if y.is_quantized else torch.stack(y.unbind()) if y.is_nested else y.to_dense()
+        return dense * 2 + 1
+
+    def scenario(compile):
+        fast, x = compile(program), torch.randn(2, 3)
+        return [fast(each) for each in (x, exotic(x), exotic(x), x)]
+
+    with warnings.catch_warnings(action="ignore"):
+        assert agree(scenario)["graphs"] >= 2
+
+
+def test_meta_tensors():
+    result = firesteel.compile(lambda x: (x @ x.T).relu(), fullgraph=True)(torch.empty(3, 4, device="meta"))
+    assert (result.shape, result.device.type) == ((3, 3), "meta")
+
+
+def scripted_function(x: torch.Tensor) -> torch.Tensor:
+    return x.cos() if x.sum() > 0 else x
+
+
+def test_torchscript_callees_split_the_graph():
+    with warnings.catch_warnings(action="ignore"):
+        function, module = torch.jit.script(scripted_function), torch.jit.trace(nn.Linear(3, 3), torch.ones(3))
+    assert agree_on(lambda x: module(function(x + 1) * 2).sin(), (torch.randn(3),))["graphs"] == 3
+
+
+class FunctionLog(TorchFunctionMode):
+    def __init__(self, names):
+        self.names = names
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+class DispatchLog(TorchDispatchMode):
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", [FunctionLog, DispatchLog])
+def test_active_modes_see_what_they_see_in_eager(mode):
+    def inside(x, names):
+        y = x.exp()
+        with mode(names):
+            y = y.sin() + 1
+        return y.cos()
+
+    def scenario(compile):
+        fast, names, x = compile(lambda x: x.sin() * 2), [], torch.randn(3)
+        results = [fast(x)]
+        with mode(names):
+            results += [fast(x), fast(x)]
+        return results, fast(x), compile(inside)(x, names), names
+
+    assert agree(scenario)["graphs"] >= 2
+
+
+def test_function_transforms_outside_and_inside():
+    def scenario(compile):
+        weight, x = torch.randn(3), torch.randn(2, 3)
+        loss = lambda row: (row * weight).sin().sum()  # noqa: E731
+        fast = compile(loss)
+        outside = fast(x[0]), torch.vmap(fast)(x), torch.func.grad(fast)(x[0]), torch.func.jvp(fast, (x,), (x,))
+        inside = compile(lambda x: torch.vmap(torch.func.grad(loss))(x * 2) + torch.func.jacrev(torch.sin)(x[0]).sum())
+        return outside, inside(x), inside(x + 1)
+
+    assert agree(scenario)["graphs"] >= 3
+
+
+def test_functional_call_swaps_the_weights():
+    layer = nn.Linear(3, 2)
+    before = copy.deepcopy(layer.state_dict())
+    weights = {name: torch.randn_like(value) for name, value in before.items()}
+    counts = agree_on(lambda w, x: torch.func.functional_call(layer, w, (x,)).sin(), (weights, torch.randn(3)))
+    assert counts["graphs"] >= 1 and torch.equal(layer.weight, before["weight"])
+
+
+def test_helpers_of_torchs_compiler():
+    calls = []
+
+    @torch.compiler.assume_constant_result
+    def width():
+        calls.append(1)
+        return 3
+
+    @torch.compiler.allow_in_graph
+    def allowed(x):
+        return x * 2
+
+    @torch.compiler.nested_compile_region
+    def region(x):
+        return x.sin()
+
+    fast = firesteel.compile(lambda x: region(allowed(x)) * width() + torch.compiler.is_compiling(), fullgraph=True)
+    x = torch.randn(3)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), (x * 2).sin() * 3 + 1)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("stop", [torch.compiler.disable(lambda: None), torch._dynamo.graph_break])
+def test_torchs_own_breaks(stop):
+    def program(x):
+        y = x.sin()
+        stop()
+        return y.cos()
+
+    counts = agree_on(program, (torch.randn(3),))
+    assert (counts["graphs"], counts["graph_breaks"]) == (2, 1)
