@@ -1,8 +1,13 @@
 """Looks at the programs that `firesteel.compile` lowers, and runs them in the evaluator on request."""
 
 import contextlib
+import copy
 from unittest import mock
 
+import torch
+from torch.utils._pytree import tree_leaves
+
+import firesteel
 from firesteel.loops import ir
 from firesteel.loops.evaluate import evaluate
 from firesteel.runtime.artifact import Artifact
@@ -31,3 +36,34 @@ def calls_in(program):
 
 def kernels_in(program):
     return [step for step in program.steps if isinstance(step, ir.Launch)]
+
+
+def compiled(function, *calls, evaluated=False, left=(), dynamic=False, **tolerances):
+    """Checks each call against eager, with what it writes to its arguments, and gives the programs that ran.
+
+    No ATen operator may be left in them but those named in `left`.
+    """
+    firesteel.reset()
+    fast = firesteel.compile(function, fullgraph=True, dynamic=dynamic, verify="never")
+    with programs(evaluated) as made:
+        for arguments in calls:
+            want, got = (observed(each, copy.deepcopy(arguments)) for each in (function, fast))
+            torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
+    assert made
+    calls = {call for program in made for call in calls_in(program)}
+    assert calls == set(left), f"ATen runs {calls}"
+    return made
+
+
+def observed(function, arguments):
+    """The results, the tensors among the arguments afterwards, and the gradients of those that ask for one."""
+    results = tree_leaves(function(*arguments))
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    outputs, inputs = ([x for x in each if getattr(x, "requires_grad", False)] for each in (results, tensors))
+    slopes = [torch.linspace(-1, 2, x.numel(), dtype=x.dtype).view(x.shape) for x in outputs]
+    return results, tensors, torch.autograd.grad(outputs, inputs, slopes) if inputs else []
+
+
+def only(made):
+    (program,) = made
+    return program

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from firesteel.loops import ir
-from firesteel.loops.index import Index, at_most, dot, maximum, product
+from firesteel.loops.axes import memoised
+from firesteel.loops.index import Index, at_most, dot, product
 from firesteel.loops.layout import Hint
 from firesteel.loops.walk import reads, writes
 
 ALIGNMENT = 64
 
+Life = tuple[int, int]  # the first and the last step that use a buffer
+
+_fits = memoised(at_most)
+
 
 @dataclass(eq=False)
 class _Slot:
+    start: Index
     size: Index
+    lives: list[Life] = field(default_factory=list)  # in order
+
+    def is_free(self, life: Life) -> bool:
+        before = bisect.bisect(self.lives, (life[1] + 1,))
+        return not before or self.lives[before - 1][1] < life[0]
 
 
 def bytes_of(buffer: ir.Buffer) -> Index:
@@ -24,36 +36,34 @@ def bytes_of(buffer: ir.Buffer) -> Index:
 
 
 def plan(steps: Sequence[ir.Step], hint: Hint) -> tuple[dict[str, Index], Index]:
-    """The offset of each arena buffer, and the size of the arena."""
-    used = [[each for each in reads(step) + writes(step) if each.storage is ir.Storage.ARENA] for step in steps]
-    last = {buffer.name: number for number, buffers in enumerate(used) for buffer in buffers}
-    for step in steps:
-        if isinstance(step, ir.Launch) and step.undo is not None:
-            last.update({buffer.name: len(steps) for buffer in reads(step.undo)})
-    slots: dict[str, _Slot] = {}
-    free: list[_Slot] = []
-    for number, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer.name not in slots:
-                slots[buffer.name] = _take(free, (bytes_of(buffer) + ALIGNMENT - 1) // ALIGNMENT, hint)
-        free += dict.fromkeys(slots[buffer.name] for buffer in buffers if last[buffer.name] == number)
-    starts: dict[_Slot, Index] = {}
+    """The offset of each arena buffer, and the size of the arena.
+
+    The largest buffers are placed first, each in the tightest slot that is free, so a slot never has to grow.
+    """
+    lives: dict[str, Life] = {}
+    sizes: dict[str, Index] = {}
+    for number, step in enumerate(steps):
+        logs = reads(step.undo) if isinstance(step, ir.Launch) and step.undo else []
+        for buffer in reads(step) + writes(step) + logs:
+            if buffer.storage is ir.Storage.ARENA:
+                if buffer.name not in lives:
+                    lives[buffer.name], sizes[buffer.name] = (number, number), _aligned(bytes_of(buffer))
+                first, last = lives[buffer.name]
+                lives[buffer.name] = first, len(steps) if buffer in logs else max(last, number)
+    slots: list[_Slot] = []
+    offsets: dict[str, Index] = {}
     end: Index = 0
-    for slot in dict.fromkeys(slots.values()):
-        starts[slot], end = end, dot([slot.size], [ALIGNMENT], end)
-    return {name: starts[slot] for name, slot in slots.items()}, end
+    for name in sorted(lives, key=lambda name: -hint(sizes[name])):
+        life, size = lives[name], sizes[name]
+        slot = next((each for each in reversed(slots) if each.is_free(life) and _fits(size, each.size)), None)
+        if slot is None:
+            slots.append(slot := _Slot(end, size))
+            end = end + size
+        bisect.insort(slot.lives, life)
+        offsets[name] = slot.start
+    return offsets, end
 
 
-def _take(free: list[_Slot], size: Index, hint: Hint) -> _Slot:
-    """The tightest free slot that fits, and of those the latest, which is in cache. Or else grow the largest."""
-    latest_first = free[::-1]
-    fitting = [slot for slot in latest_first if hint(size) <= hint(slot.size) and at_most(size, slot.size)]
-    if fitting:
-        slot = min(fitting, key=lambda slot: hint(slot.size))
-    elif smaller := [slot for slot in latest_first if at_most(slot.size, size) and 4 * hint(slot.size) >= hint(size)]:
-        slot = max(smaller, key=lambda slot: hint(slot.size))
-        slot.size = maximum(slot.size, size)
-    else:
-        return _Slot(size)
-    free.remove(slot)
-    return slot
+@memoised
+def _aligned(size: Index) -> Index:
+    return dot([(size + ALIGNMENT - 1) // ALIGNMENT], [ALIGNMENT])

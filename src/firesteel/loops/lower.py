@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.lines import Stack
-from firesteel.loops import arena, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
+from firesteel.loops import arena, contraction_convolution, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
 from firesteel.loops.context import Context
 from firesteel.loops.fuse import fuse
 from firesteel.loops.host import Host
@@ -107,9 +107,10 @@ class _Lowering:
         if node.target is aten.copy_.default:
             return self.write(node)
         if isinstance(example, torch.SymInt) and not node.meta.get("effect"):
-            known = cx.symbols.known(example)
-            if known is not None and not cx.symbols.data_dependent([known]) and example.node.hint is not None:
-                return known
+            if (known := cx.symbols.known(example)) is not None:
+                traced = example.node.hint is not None and not cx.symbols.data_dependent([known])
+                if traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
+                    return known
         reason = "it has no lowering"
         if node.target in RULES:
             mark = len(cx.events)

@@ -41,7 +41,7 @@ _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
 def activation(names: str, rounded: bool = False) -> Callable[[Function], Function]:
-    """Registers a function of float elements. Its other parameters are the operator's settings.
+    """Registers a function of float elements. Its other parameters, which follow those, are the settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
     """
@@ -58,7 +58,10 @@ def activation(names: str, rounded: bool = False) -> Callable[[Function], Functi
                     return element(value, dtype if rounded else widened(dtype))
                 return value
 
-            settings, named = [setting(arg) for arg in args[len(tensors) :]], {k: setting(v) for k, v in kwargs.items()}
+            settings, named = (
+                [setting(arg) for arg in args if not isinstance(arg, Lazy)],
+                {k: setting(v) for k, v in kwargs.items()},
+            )
             return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
 
         lowers(*overloads(names), any_sizes=True)(rule)

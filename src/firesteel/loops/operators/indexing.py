@@ -28,7 +28,10 @@ def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> C
     """The coordinate that `indices` holds at a point. With `wraps`, a negative one counts from the end."""
     require(indices.dtype in (torch.int32, torch.int64) and cx.never_empty(extent))
     size = element(extent, torch.int64)
-    cx.check(lambda i: (i.to(torch.int64) >= (-size if wraps else 0)) & (i.to(torch.int64) < size), indices)
+    cx.check(
+        lambda i: (i.to(torch.int64) >= element(-extent if wraps else 0, torch.int64)) & (i.to(torch.int64) < size),
+        indices,
+    )
 
     def lookup(point: Sequence[Index]) -> Lookup:
         value = indices.at(point[len(point) - indices.rank :]).to(torch.int64)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from firesteel.loops import layout
+from firesteel.loops.axes import dense
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index
 from firesteel.loops.lazy import Lazy
@@ -186,6 +188,9 @@ def _in_groups(x: Lazy, groups: int, *parameters: Lazy | None) -> list[Any]:
 def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> Any:
     *_, groups, eps = settings
     _floats(x, weight, bias)
+    given = cx.symbols.indices(cx.node.args[0].meta["val"].stride())
+    layouts = dense(x.sizes), layout.with_innermost(x.sizes, range(x.rank), 1)
+    require(any(layout.same_strides(x.sizes, given, each) for each in layouts))  # or else eager raises
     x, weight, bias = _in_groups(x, groups, weight, bias)
     mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
     return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)

@@ -1,0 +1,121 @@
+"""Each family of rules against eager, with gradients and special values. `make test-operators` goes wider."""
+
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loop_harness import compiled
+
+ROOT = Path(__file__).parents[2]
+NAMES = {"torch": torch, "F": F, "special": torch.special, "__name__": __name__}
+
+
+def function_of(parameters, text):
+    """Gives the value of each expression in `text`."""
+    expressions = [each.strip() for line in text.strip().splitlines() for each in line.split(" | ")]
+    return eval(f"lambda {parameters}: [{', '.join(expressions)}]", dict(NAMES))
+
+
+# x and y are [2, 4, 6, 9], w is [4], and i is [2, 4, 6, 9] with values below 4.
+DIFFERENTIABLE = {
+    "activations": """
+        F.gelu(x) | F.gelu(x, approximate="tanh") | F.silu(x) | F.mish(x) | F.elu(x) | F.selu(x) | F.celu(x, 2.0)
+        F.softplus(x, 2) | F.hardswish(x) | F.hardsigmoid(x) | F.relu6(x) | F.leaky_relu(x) | F.prelu(x, w)
+        F.logsigmoid(x) | F.glu(x, 1) | F.softshrink(x) | F.hardshrink(x) | x.sigmoid().logit(0.2) | x.lerp(y, 0.7)
+    """,
+    "norms": """
+        F.layer_norm(x, [6, 9], y[0, 0], y[0, 1]) | F.rms_norm(x, [9], y[0, 0, 0]) | F.group_norm(x, 2, w, w * 2)
+        F.batch_norm(x, None, None, w, w * 2, True) | F.instance_norm(x) | F.normalize(x, dim=1) | x.softmax(1)
+        x.log_softmax(2) | torch._weight_norm(x, y[:, :1, :1, :1].contiguous(), 0) | F.local_response_norm(x, 2)
+    """,
+    "reductions and scans": """
+        x.sum((0, 2)) | x.mean(1) | x.amax(3) | x.min(2).values | x.var(1) | x.std() | x.logsumexp(-1) | x.norm(3, 1)
+        x.cumsum(2) | x.cummax(3).values | x.nansum(0) | w.dot(w) | x[0, 0].trace() | x.dist(y)
+        torch.linalg.cross(x[..., :3], y[..., 3:6])
+    """,
+    "pooling": """
+        F.max_pool2d(x, 3, 2, 1) | F.max_pool2d(x, 2, dilation=2, ceil_mode=True) | F.adaptive_max_pool2d(x, (4, 2))
+        F.avg_pool2d(x, 3, 2, 1, count_include_pad=False) | F.avg_pool2d(x, (4, 5), 3, 1, ceil_mode=True)
+        F.adaptive_avg_pool2d(x, (4, 11)) | F.avg_pool3d(x, 2) | F.max_pool1d(x[0], 2)
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(6, 9))
+    """,
+    "resampling": """
+        F.interpolate(x, scale_factor=2.0) | F.interpolate(x, (5, 13)) | F.interpolate(x, (7, 4), mode="nearest-exact")
+        F.interpolate(x, (11, 5), mode="bilinear") | F.interpolate(x, (4, 12), mode="bicubic", align_corners=True)
+        F.interpolate(x, (4, 3), mode="bilinear", antialias=True)
+        F.interpolate(x, (8, 5), mode="bicubic", antialias=True)
+        F.pixel_shuffle(x, 2) | F.pixel_unshuffle(x, 3) | F.channel_shuffle(x, 2)
+        F.grid_sample(x.detach(), y.detach()[..., :2], align_corners=False)
+        F.grid_sample(x.detach(), y.detach()[..., :2], padding_mode="border", align_corners=True)
+    """,
+    "padding and views": """
+        F.pad(x, (1, -2, 0, 3), value=2) | F.pad(x, (2, 1, 3, 0), "reflect") | F.pad(x, (2, 1, 0, 4), "replicate")
+        F.pad(x, (1, 2, 1, 0), "circular") | F.unfold(x, (2, 3), 2, 1, 2) | x.triu(1)
+        x.unfold(3, 3, 2) | x.diagonal(1, 2, 3) | w.diag_embed(-1) | x.roll(2, 3) | x.rot90(1, (2, 3)) | x[..., 1::3]
+        torch.block_diag(x[0, 0], w) | x.repeat(2, 1, 1, 2)
+    """,
+    "indexing": """
+        x.gather(1, i) | x.scatter_add(1, i, y) | x[:, i[0, 0]] | x.index_select(2, i[0, 0, 0]) | x.take(i)
+        x.index_add(1, i[0, 0, 0, :4], y) | x.index_fill(1, i[0, 0, 0, :2], 3.0) | F.embedding(i, x[0, 0], 1)
+        x.index_put((i[0, 0] % 2,), y[0], accumulate=True) | x.detach().masked_scatter(i > 1, y.detach())
+        x.detach().scatter_reduce(1, i, y.detach(), "mean") | torch.isin(i, i[0, 0, 0, :2])
+        torch.bucketize(x.detach(), w.detach().abs().cumsum(0) - 1, right=True)
+    """,
+    "losses": """
+        F.cross_entropy(x, i[:, 0], w.detach().abs(), ignore_index=2)
+        F.cross_entropy(x[0, 0], i[0, 0, :, 0], label_smoothing=0.1)
+        F.mse_loss(x, y) | F.l1_loss(x, y) | F.huber_loss(x, y, "sum", 0.5) | F.smooth_l1_loss(x, y, reduction="none")
+        F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid()) | F.soft_margin_loss(x, y.detach().sign())
+        F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=y.detach().abs())
+        F.kl_div(x, y.sigmoid(), reduction="sum")
+    """,
+}
+
+
+@pytest.mark.parametrize("evaluated", [pytest.param(False, marks=pytest.mark.slow, id="native"), True])
+@pytest.mark.parametrize("family", DIFFERENTIABLE)
+def test_values_and_gradients(family, evaluated):
+    torch.manual_seed(0)
+    x, y, w = torch.randn(2, 4, 6, 9), torch.randn(2, 6, 9, 4).permute(0, 3, 1, 2), torch.randn(4)
+    function = function_of("x, y, w, i", DIFFERENTIABLE[family] + "x.sum() + y.sum() + w.sum()")
+    arguments = *(each.requires_grad_() for each in (x, y, w)), torch.randint(4, x.shape)
+    compiled(function, arguments, evaluated=evaluated, atol=2e-4, rtol=1e-4)
+
+
+FOR_ALL = """
+    a + b | a * b | a == b | a < b | a.maximum(b) | a.logical_xor(b) | a.sign() | a.bool() | a.float() | a.isinf()
+    a.amax(0) | a.any(0) | torch.where(a > b, a, b) | a.count_nonzero() | a.cummin(0)
+"""
+FOR_NUMBERS = "a - b | -a | a.abs() | a**3 | a.clamp(1, 5) | a.relu() | a.argmax() | a.fmin(b) | a.heaviside(b)"
+FOR_INTEGERS = """
+    a // b.bitwise_or(1) | a % b.bitwise_or(1) | a.fmod(3) | a.div(b.bitwise_or(2), rounding_mode="floor")
+    a << b | a >> b | ~a | a.sum() | a.cumsum(0) | a / b | a.to(torch.int8) | a.sqrt()
+"""
+FOR_FLOATS = """
+    a / b | a.exp() | a.log() | a.log1p() | a.expm1() | a.rsqrt() | a.sigmoid() | a.tanh() | a.erf() | a.round()
+    a.frac() | a.copysign(b) | a.signbit() | a.nan_to_num() | a.xlogy(b) | a.logaddexp(b) | a.pow(b) | a.atan2(b)
+    F.softplus(a) | F.elu(a) | F.hardtanh(a) | F.softshrink(a) | special.entr(a) | a.logit() | a.half() | a.bfloat16()
+"""
+FLOATS = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-4, -60.25, 6e4, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.parametrize("name", "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
+def test_every_pair_of_special_values(name):
+    dtype = getattr(torch, name)
+    if dtype.is_floating_point:
+        values, text = torch.tensor(FLOATS, dtype=dtype), FOR_ALL + FOR_NUMBERS + FOR_FLOATS
+    elif dtype == torch.bool:
+        values, text = torch.tensor([False, True]), FOR_ALL
+    else:
+        limits, text = torch.iinfo(dtype), FOR_ALL + FOR_NUMBERS + FOR_INTEGERS
+        # The least value is left out: eager traps when it divides that by -1.
+        values = torch.tensor([0, 1, 2, 7, 64, -1, -3, limits.max, limits.min + 1]).to(dtype)
+    compiled(function_of("a, b", text), (values[:, None], values[None]), evaluated=name not in ("int8", "float32"))
+
+
+def test_the_page_of_operators_is_current():
+    page = runpy.run_path(str(ROOT / "tools/list_operators.py"))["page"]()
+    assert (ROOT / "docs/operators.md").read_text() == page, "run `python tools/list_operators.py`"

@@ -1,0 +1,64 @@
+"""Writes docs/operators.md from the table of lowering rules."""
+
+import collections
+import textwrap
+from pathlib import Path
+
+from firesteel.loops.lower import RULES
+
+FAMILIES = {
+    "Arithmetic, comparison and math": "arithmetic multiplication",
+    "Activations": "activations",
+    "Views, copies and casts": "views",
+    "Concatenation and padding": "joins padding",
+    "Writes through views": "updates",
+    "Factories": "factories",
+    "Reductions and scans": "reductions scans",
+    "Softmax and norms": "norms",
+    "Gathers and scatters": "indexing",
+    "Pooling": "pooling",
+    "Resampling": "resampling",
+    "Losses": "losses",
+}
+OTHERS = "Matrix products, convolution and attention"
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by tools/list_operators.py. -->
+
+These {count} ATen operators become native kernels, for `bool`, `uint8`, `int8` to `int64`, `float16`, `bfloat16`,
+`float32` and `float64`. So do their in-place and `out=` forms, and the functions that PyTorch defines in terms of them,
+such as `linear`, `einsum`, `rms_norm` and `cross_entropy`.
+
+Any other operator is called in ATen between kernels. It stays in the graph, gives eager's result, and is not fused:
+
+| Runs in ATen | Examples |
+|---|---|
+| Random operators, so that the stream is eager's | `rand`, `bernoulli`, the mask of `dropout` |
+| Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
+| Sorting, factorisations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
+| Complex, sparse, quantised and 8-bit float tensors | |
+| Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
+| Custom operators | |
+
+`firesteel.explain` and `FIRESTEEL_LOGS=perf_hints` name each one, with its reason and your line. A bad index or an
+integer division by zero raises eager's exception in either case. [The loop IR](internals/loops.md) says how to add an
+operator.
+"""
+
+
+def page():
+    titles = {module: title for title, modules in FAMILIES.items() for module in modules.split()}
+    names = collections.defaultdict(set)
+    for operator, rule in RULES.items():
+        names[titles.get(rule.__module__.rpartition(".")[2], OTHERS)].add(operator.overloadpacket.__name__)
+    sections = [INTRODUCTION.format(count=len(set().union(*names.values())))]
+    for title in (*FAMILIES, OTHERS):
+        listed = ", ".join(f"`{name}`" for name in sorted(names[title], key=lambda name: (name.strip("_"), name)))
+        sections.append(f"## {title}\n\n{textwrap.fill(listed, 120)}\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    (Path(__file__).parents[1] / "docs/operators.md").write_text(page())
