@@ -21,6 +21,7 @@ from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_
 from firesteel.graph.memory import Storage
 from firesteel.graph.nodes import UnsupportedError, value_of
 from firesteel.graph.trace import Trace, plain_modes
+from firesteel.report.logs import log
 from firesteel.runtime.autograd_custom import CustomBackward
 from firesteel.torch_api.autograd import expected_gradients, sequence_number, view_base
 
@@ -65,7 +66,19 @@ def record_backward(trace: Trace, leaving: list[Tensor], bucket_bytes: int | Non
         for tensor in leaving:
             walk.start_at(tensor)
         walk.run()
+    if bucket_bytes is not None:
+        log("ddp_graphs", lambda: _describe_buckets(trace, walk.result, bucket_bytes))
     return walk.result
+
+
+def _describe_buckets(trace: Trace, backward: Backward, bucket_bytes: int) -> str:
+    lines = [
+        f"The backward pass hands over its gradients in {len(backward.regions)} parts, for buckets of {bucket_bytes} bytes:"
+    ]
+    for region in backward.regions:
+        stack = trace.stack_of(region.function)
+        lines.append(f"  {region.parameter_bytes} bytes of gradients" + (f", back from {stack[-1]}" if stack else ""))
+    return "\n".join(lines)
 
 
 class _Walk:

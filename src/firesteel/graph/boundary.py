@@ -107,14 +107,26 @@ class Boundary:
             self.storage_of_result[len(self.results)] = storage
             return self.result(self.trace.builder.fit(self.memory.read(alias), alias.geometry))
         name = f"v{len(self._names)}"
-        statements = self.after if tensor.grad_fn is None else self.with_history
-        statements.append(f"{name} = {self.view(tensor)}{'' if tensor.requires_grad else self._detach(storage)}")
+        if tensor.grad_fn is None:
+            self.after.append(f"{name} = {self.view(tensor)}{'' if tensor.requires_grad else self._detach(storage)}")
+        else:
+            self.with_history.append(f"{name} = {self.view(tensor, autograd.view_base(tensor))}")
         return name
 
-    def view(self, tensor: Tensor) -> str:
-        """The expression that takes a tensor afresh from its storage."""
-        text = self.root(tensor)
-        for alias in reversed(list(self.memory[tensor].lineage())):
+    def set_apart(self, tensor: Tensor) -> str:
+        """Name a tensor that lies in another's memory, though autograd does not know it for a view."""
+        return self._names.setdefault(id(tensor), f"h{len(self._names)}")
+
+    def view(self, tensor: Tensor, base: Tensor | None = None) -> str:
+        """The expression that takes a tensor afresh from its storage, or from a base whose history it shares."""
+        lineage = list(self.memory[tensor].lineage())
+        if base is None or self.memory[base].parent is None:
+            text = self.root(tensor)
+        elif self.memory[base] in lineage:
+            text, lineage = self._names[id(base)], lineage[: lineage.index(self.memory[base])]
+        else:
+            raise UnsupportedError("a view leaves the graph after its base changed shape")
+        for alias in reversed(lineage):
             if alias.step is not None:
                 text = self.spell.call(alias.step.op, (Code(text), *alias.step.args))
         return text

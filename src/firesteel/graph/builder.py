@@ -73,7 +73,7 @@ class Builder:
         called = args[0] if op is on_copies else op
         if draws(op, args, kwargs) or getattr(called, "namespace", "aten") not in ("aten", "prims"):
             node.meta["effect"] = True
-        self._bind_sizes(node)
+        self.bind_sizes(node)
         if self.check(late):
             raise UnsupportedError(f"{op} assumes something of a size that the graph cannot compute")
         return node
@@ -160,7 +160,7 @@ class Builder:
             self._binders[expression] = node
             node.meta["symbol"] = expression
 
-    def _bind_sizes(self, node: Node) -> None:
+    def bind_sizes(self, node: Node) -> None:
         """Read the sizes that the data decides from the tensors that first have them."""
         value = value_of(node)
         for position, result in enumerate(value if isinstance(value, (tuple, list)) else [value]):

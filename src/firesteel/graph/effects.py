@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from firesteel.graph import trace
-from firesteel.graph.nodes import bind, draws, leaves
+from firesteel.graph import control, trace
+from firesteel.graph.nodes import bind, draws, input_value, leaves, placeholders
 from firesteel.graph.twins import written_arguments
 from firesteel.runtime.transaction import Stream
 from firesteel.torch_api import operators
-from firesteel.torch_api.fake_kernels import Observer, storage_key
+from firesteel.torch_api.fake_kernels import Observer, real_tensors, storage_key
 
 
 class Effects(NamedTuple):
@@ -53,6 +53,17 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
     return Effects(tuple(written), (*streams, *dict.fromkeys(generators)))
 
 
+def streams_of(node: fx.Node) -> list[Stream]:
+    """What the branches of a `cond` or a `while_loop` may draw from."""
+    branches = [each for each in node.args if isinstance(each, fx.GraphModule)]
+    effects = [effects_of(each, [input_value(given) for given in placeholders(each)]) for each in branches]
+    return [stream for each in effects for stream in each.streams]
+
+
+def _like(fake: Tensor) -> Tensor:
+    return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+
+
 def _is_generator(value: Any) -> bool:
     return isinstance(value, torch.Generator)
 
@@ -64,15 +75,18 @@ def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], l
     def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if trace.is_arithmetic(node, args):
             return trace.arithmetic(fakes, node, args, kwargs)
+        if node.target in control.OPERATORS:  # capture lets no branch write, but one may draw
+            with real_tensors():
+                survey.streams.update(dict.fromkeys(streams_of(node)))
+            return tuple(trace.with_autograd_state(_like(each), each) for each in node.meta["example_value"])
         return trace.invoke(node, args, kwargs)
 
     with trace.isolated(fakes):
         inputs, storages = [], {}
-        for position, (node, example) in enumerate(zip(trace.placeholders(captured), examples)):
-            value = trace.input_value(node)
+        for position, (node, example) in enumerate(zip(placeholders(captured), examples)):
+            value = input_value(node)
             if isinstance(value, Tensor):
-                value = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-                value = trace.with_autograd_state(value, example)
+                value = trace.with_autograd_state(_like(value), example)
                 storages[position] = storage_key(value)
             inputs.append(value)
         with survey:

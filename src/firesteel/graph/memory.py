@@ -6,6 +6,7 @@ step by step, into a new value of the root. The other views are then taken afres
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.geometry import dense_order, disjoint, repeats_elements
+from firesteel.graph.geometry import dense_order, disjoint, equal, repeats_elements
 from firesteel.graph.nodes import UnsupportedError, value_of
 
 aten = torch.ops.aten
@@ -57,6 +58,23 @@ class Alias:
     def root(self) -> Alias:
         *_, root = self.lineage()
         return root
+
+
+def may_overlap(a: Alias, b: Alias) -> bool:
+    if a.storage is not b.storage or disjoint(a.geometry, b.geometry):
+        return False
+    # Addresses are hard to compare where strides are symbolic, but the pieces of one split are plainly apart.
+    cuts = [[each for each in alias.lineage() if each.step and each.step.op is aten.slice.Tensor] for alias in (a, b)]
+    return not any(_precedes(*pair) or _precedes(*pair[::-1]) for pair in itertools.product(*cuts))
+
+
+def _precedes(a: Alias, b: Alias) -> bool:
+    """Whether one slice of a tensor ends where another starts."""
+    assert a.step and b.step and a.parent
+    if a.parent is not b.parent or len(a.step.args) < 3 or len(b.step.args) < 3 or repeats_elements(a.parent.geometry):
+        return False
+    (axis, _, end, *_), (other_axis, start, *_) = a.step.args, b.step.args
+    return axis == other_axis and end is not None and start is not None and equal(end, start)
 
 
 class Memory:

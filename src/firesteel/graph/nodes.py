@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx import Node
 
 from firesteel.runtime.functional import on_copies
@@ -23,6 +24,15 @@ class UnsupportedError(Exception):
 def value_of(node: Node) -> Any:
     """The fake tensor, symbolic scalar or tuple of those that stands for the node's result."""
     return node.meta.get("val")
+
+
+def placeholders(module: fx.GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def input_value(node: Node) -> Any:
+    """What capture held for one of a graph's inputs."""
+    return node.meta.get("example_value")
 
 
 def is_tensor(node: Any) -> bool:

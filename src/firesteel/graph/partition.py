@@ -81,7 +81,7 @@ def _pinned(readers: dict[Node, list[Node]]) -> set[Node]:
         if is_tensor(node) and any(map(needs_original, users)):
             while is_view(node):
                 node = node.args[0]
-            if name(node) not in FACTORIES:
+            if name(node) not in FACTORIES and node.op != "get_attr":
                 pinned.add(node)
     return pinned
 

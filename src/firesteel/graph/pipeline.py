@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -13,16 +14,26 @@ from firesteel.graph import simplify
 from firesteel.graph.backward import record_backward
 from firesteel.graph.boundary import Boundary, leaving_with_history
 from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
+from firesteel.graph.control import Nested, adopt_branches
 from firesteel.graph.decompose import decompose
+from firesteel.graph.effects import streams_of
 from firesteel.graph.extract import ancestors, extract
-from firesteel.graph.nodes import UnsupportedError, can_fail, has_effect, leaves, value_of
-from firesteel.graph.optimize.editing import Edit
+from firesteel.graph.masks import shrink_masks
+from firesteel.graph.nodes import UnsupportedError, can_fail, has_effect, input_value, leaves, placeholders, value_of
+from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
+from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.stages import late_passes
 from firesteel.graph.printing import format_graph
 from firesteel.graph.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.training import Training
+from firesteel.graph.verify.cases import Recording
+from firesteel.graph.verify.gradients import Stretch
+from firesteel.graph.verify.search import Stages
+from firesteel.graph.verify.subject import Subject
+from firesteel.graph.verify.trial import Trial
 from firesteel.options import Options
+from firesteel.passes import Pass
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
@@ -45,46 +56,68 @@ def compile_functionally(
     examples: list[Any],
     options: Options,
     choose_target: Callable[[set[torch.device]], Target],
-    as_captured: Callable[[], Artifact],
+    as_captured: Callable[[fx.GraphModule], Artifact],
 ) -> CompiledGraph:
     """Raises UnsupportedError if the graph has no faithful functional form."""
     fakes, start = fakes_of(captured), Modes.current()
+    nested = Nested(lambda each: _compile_branch(each, options, choose_target, as_captured), as_captured, streams_of)
     with isolated(fakes):
         with timed("graph.trace"):
-            traced, boundary, training, writes = _record(captured, examples, fakes, start)
-        builder = traced.builder
+            traced, boundary, training, writes = _record(captured, examples, fakes, start, nested)
+        graph, inputs = traced.builder.graph, [each.node for each in traced.inputs]
         gradients = training.gradients() if training else []
-        end = builder.graph.output((boundary.results, list(writes.values()), gradients))
-        log("aot_joint_graph" if training else "aot_graphs", lambda: format_graph(builder.graph))
-        target = choose_target(_devices(builder.graph.nodes))
-        streams = _streams(builder.graph)
-        with plain_modes(), timed("graph.passes"):
-            for edit in (early := _early_passes(target)).values():
-                edit(builder)
-            results, values, gradients = map(list, end.args[0])
+        graph.output((boundary.results, list(writes.values()), gradients))
+        log("aot_joint_graph" if training else "aot_graphs", lambda: format_graph(graph))
+        target, streams = choose_target(_devices(graph.nodes)), _streams(graph)
+    weights = weights_of(captured, examples, boundary.written, trains=bool(training)) if options.freeze else {}
+    frozen, early = {inputs[at].name: weight for at, weight in weights.items()}, _early_passes(target)
+    late = late_passes(options, fakes, early, frozen)
+    stages = Stages(fakes, [*(as_pass(*each, fakes) for each in early.items()), *late.passes], target.compile)
+    recording = Recording(graph, traced.builder.constants)
+    subject = Subject(recording, inputs, [*boundary.results], writes, gradients, stages, options, frozenset(frozen))
+
+    with subject.reproducing_crashes():
+        with isolated(fakes), plain_modes(), timed("graph.passes"):
+            for edit in early.values():
+                edit(traced.builder)
+            results, values, gradients = map(list, graph.output_node().args[0])
             boundary.results[:], writes = results, dict(zip(writes, values))
             backward = dict(training.split(gradients, streams)) if training else {}
             modules = {"forward": _forward(traced, boundary.results, writes), **backward}
-    weights = weights_of(captured, examples, boundary.written) if options.freeze and not training else {}
-    late = late_passes(options, fakes, early, {traced.inputs[at].node.name: each for at, each in weights.items()})
-    parts = {"captured": as_captured()} if training else {}
-    for name, module in modules.items():
-        if training:
-            log("aot_graphs", lambda name=name, module=module: format_graph(module.graph, name))  # type: ignore[misc]
-        with timed("graph.passes"):
-            module = late(module)
-        log("post_grad_graphs", lambda name=name, module=module: format_graph(module.graph, name))  # type: ignore[misc]
-        parts[name] = target.compile(module)
-    artifact = boundary.artifact(parts, streams)
+        if not any(map(is_fake, examples)):
+            modules["forward"].meta["inputs"] = examples
+        stretches = {name: Stretch(*module.meta["recorded"]) for name, module in backward.items()}
+        parts = {name: _finish(name, module, late, target, bool(training)) for name, module in modules.items()}
+        parts |= {"captured": as_captured(captured)} if training else {}
+    artifact = adopt_branches(boundary.artifact(parts, streams))
     portable = None if weights else artifact  # weights are never stored
-    return CompiledGraph(artifact.load(), portable, frozenset(boundary.written), frozen=frozenset(weights))
+    compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), frozen=frozenset(weights))
+    if options.verify != "never" and __import__("os").environ.get("CHECKS"):
+        compiled.trial = Trial(compiled, artifact, subject, stretches, lambda: as_captured(captured), streams)
+    return compiled
+
+
+def _finish(name: str, module: fx.GraphModule, late: Pass, target: Target, trains: bool) -> Artifact:
+    if trains:
+        log("aot_graphs", lambda: format_graph(module.graph, name))
+    with timed("graph.passes"):
+        finished = late(module)
+    log("post_grad_graphs", lambda: format_graph(finished.graph, name))
+    return target.compile(finished)
+
+
+def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> Artifact:
+    examples = [input_value(node) for node in placeholders(branch)]
+    artifact = compile_functionally(branch, examples, replace(options, freeze=False, verify="never"), *stages).artifact
+    assert artifact is not None
+    return artifact
 
 
 def _record(
-    captured: fx.GraphModule, examples: list[Any], fakes: Any, start: Modes
+    captured: fx.GraphModule, examples: list[Any], fakes: Any, start: Modes, nested: Nested
 ) -> tuple[Trace, Boundary, Training | None, dict[Node, Node]]:
     try:
-        traced = trace(captured, examples, fakes, start)
+        traced = trace(captured, examples, fakes, start, nested)
         with traced.recorder:  # asking a view for its history may take that view again
             leaving = leaving_with_history(traced)
         backward = record_backward(traced, leaving, gradient_bucket_bytes()) if leaving else None
@@ -101,9 +134,12 @@ def _record(
 def _early_passes(target: Target) -> dict[str, Edit]:
     return {
         "remove_dead_code": lambda builder: remove_dead_code(builder.graph),
+        "inline_numbers": inline_numbers,
+        "shrink_masks": shrink_masks,
         "simplify": simplify.rewrites.apply,
         "decompose": lambda builder: decompose(builder, target.is_lowered),
         "merge_equal_nodes": lambda builder: merge_equal_nodes(builder.graph),
+        "attention_operands": simplify_operands,
         "remove_leftovers": lambda builder: remove_dead_code(builder.graph),
     }
 

@@ -15,10 +15,10 @@ from torch.fx import Node
 
 from firesteel.graph import twins
 from firesteel.graph.builder import Builder, map_leaves
-from firesteel.graph.geometry import dense_order, disjoint, equal, is_contiguous, same_elements, same_sizes
-from firesteel.graph.memory import Alias, Memory, Storage
+from firesteel.graph.geometry import dense_order, equal, is_contiguous, same_elements, same_sizes
+from firesteel.graph.memory import Alias, Memory, Storage, may_overlap
 from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves, value_of
-from firesteel.runtime.functional import on_copies
+from firesteel.runtime.functional import lstm_layer, on_copies
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import SYMBOLIC, Observer, is_fake, statically_known_true
 from firesteel.torch_api.operators import Operator
@@ -76,7 +76,10 @@ class Recorder(Observer):
 
     def unroll(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         with self:
-            return twins.unroll_foreach(op, args, kwargs)
+            results = twins.unroll_foreach(op, args, kwargs)
+        if results is None:  # here below autograd, nothing else counts the writes
+            torch.autograd.graph.increment_version(args[0])
+        return results
 
     def constant(self, op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
         (data,) = args
@@ -153,7 +156,7 @@ class Recorder(Observer):
     def _regrow(self, tensor: Tensor, value: Node) -> None:
         """Give a tensor that has no elements the size, strides and elements of `value`."""
         old, new = self.memory[tensor], value_of(value)
-        if not equal(tensor.numel(), 0) or old.parent or old.storage.input is not None or old.storage.has_views:
+        if not equal(old.root.geometry.numel(), 0) or old.storage.input is not None:
             raise UnsupportedError("a tensor that is in use is resized")
         aten.as_strided_.default(aten.resize_.default(tensor, new.shape), new.shape, new.stride())
         self.memory[tensor] = Alias(Storage(), new, value)
@@ -193,6 +196,8 @@ class Recorder(Observer):
         if twin is None or (has_tag(op, torch.Tag.nondeterministic_seeded) and not is_contiguous(targets[0])):
             return None  # the twin may fill a tensor in another order
         outs = {name for _, name in operators.written_parameters(op)} & set(kwargs)
+        if twin is aten.bernoulli.p:  # which has no default
+            args = args[0], bind(op, args, kwargs)["p"]
         node = self.call(twin, args, {name: value for name, value in kwargs.items() if name not in outs})
         many = isinstance(value_of(node), (tuple, list))
         values = [self.builder.item(node, at) for at in range(len(value_of(node)))] if many else [node]
@@ -205,11 +210,20 @@ class Recorder(Observer):
         elementwise = has_tag(op, torch.Tag.pointwise)
         tensors = [each for each in leaves(operands) if isinstance(each, Tensor)]
         for target in targets:
-            storage = self.memory[target].storage
-            sharing = [each for each in tensors if self.memory[each].storage is storage and not disjoint(target, each)]
+            sharing = [each for each in tensors if may_overlap(self.memory[target], self.memory[each])]
             if len(sharing) > 1 or any(each is not target for each in sharing):
                 if not (elementwise and all(same_elements(target, each) for each in sharing)):
                     raise UnsupportedError(f"{op} writes memory that it also reads")
+
+    def lstm(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Only oneDNN knows the size of the workspace, and it gives none unless gradients are enabled."""
+        *results, workspace = self.builder.fakes.run(op, args, kwargs)
+        if not torch.is_grad_enabled():
+            return *self.results(self.builder.add(op, self.read(args), {}, (*results, None)))[:3], workspace
+        workspace = torch.empty(self.builder.fakes.unknown_size(), dtype=torch.uint8, device="cpu")
+        node = self.builder.add(lstm_layer, self.read(args), {}, (*results, workspace))
+        self.builder.bind_sizes(node)
+        return self.results(node)
 
     def batch_norm(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """It updates the running statistics in training, whatever its schema says."""
@@ -244,6 +258,7 @@ _HANDLERS: dict[Operator, Handler] = {
     aten._unsafe_view.default: Recorder.unsafe_view,
     aten.native_batch_norm.default: Recorder.batch_norm,
     aten._native_batch_norm_legit.default: Recorder.batch_norm,
+    aten.mkldnn_rnn_layer.default: Recorder.lstm,
     aten.unbind.int: Recorder.pieces,
     aten.split.Tensor: Recorder.pieces,
     aten.split_with_sizes.default: Recorder.pieces,

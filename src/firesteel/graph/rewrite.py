@@ -71,7 +71,7 @@ class Rules:
 
 def build(builder: Builder, node: Node, replacement: Replacement) -> tuple[Any, list[Node]]:
     """Add a replacement just ahead of `node`. Gives its result, and the nodes that were made for it."""
-    _move_to(builder, node)
+    move_to(builder, node)
     with builder.graph.inserting_before(node):
         try:
             return _build(builder, replacement), builder.made
@@ -80,7 +80,8 @@ def build(builder: Builder, node: Node, replacement: Replacement) -> tuple[Any, 
             raise
 
 
-def _move_to(builder: Builder, node: Node) -> None:
+def move_to(builder: Builder, node: Node) -> None:
+    """Have new nodes take after `node`."""
     builder.stamp = {key: node.meta[key] for key in _INHERITED if key in node.meta}
     builder.made = []
     builder.forget_scalars()
@@ -129,7 +130,7 @@ def fits(node: Node, results: Any) -> bool:
 
 def replace(builder: Builder, node: Node, results: Any) -> None:
     """Put `results` in the place of `node`, under its strides, which later views rely on."""
-    _move_to(builder, node)
+    move_to(builder, node)
     for old, new in _pairs(node, results):
         if old.users:
             with builder.graph.inserting_before(node):

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from firesteel.graph import control
 from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.memory import Alias, Memory
-from firesteel.graph.nodes import UnsupportedError, leaves
+from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
 from firesteel.graph.recorder import Recorder, is_plain
 from firesteel.runtime.modes import Modes
 from firesteel.torch_api import autograd
@@ -61,18 +62,9 @@ class Trace:
         return self.timeline[max(at - 1, 0)][1].get("stack", ())
 
 
-def placeholders(module: fx.GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if node.op == "placeholder"]
-
-
-def input_value(node: Node) -> Any:
-    return node.meta.get("input_value", node.meta.get("example_value"))
-
-
 def fakes_of(captured: fx.GraphModule) -> Fakes:
     """The fake mode and symbols that the graph was captured with."""
-    examples = [input_value(node) for node in placeholders(captured)]
-    return Fakes([*examples, *leaves([node.meta.get("example_value") for node in captured.graph.nodes])])
+    return Fakes(list(leaves([node.meta.get("example_value") for node in captured.graph.nodes])))
 
 
 @contextmanager
@@ -139,7 +131,7 @@ def with_autograd_state(tensor: Tensor, example: Any) -> Tensor:
         return tensor if example.is_leaf else autograd.with_history(tensor)
 
 
-def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Modes) -> Trace:
+def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Modes, nested: control.Nested) -> Trace:
     """Record a captured graph. This must run inside `isolated`."""
     builder = Builder(fx.Graph(), fakes, {})
     result = Trace(Recorder(builder), start, start)
@@ -157,6 +149,8 @@ def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Mo
             return None
         if is_arithmetic(node, args):
             return _record_arithmetic(builder, node, args, kwargs)
+        if node.target in control.OPERATORS:
+            return control.record_control(result.recorder, node, args, nested)
         if getattr(node.target, "__name__", node.target) in _UNSEEN_EFFECTS:
             raise UnsupportedError(f"{node.name} acts on autograd's graph")
         value = invoke(node, args, kwargs)

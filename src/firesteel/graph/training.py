@@ -84,10 +84,8 @@ class Training:
         )
         boundary.with_history.append("")
         for edge in edges:
-            if (
-                edge in self.backward.held
-                and (at := self.trace.memory[self.backward.held[edge]].storage.input) is not None
-            ):
+            alias = self.trace.memory[self.backward.held[edge]] if edge in self.backward.held else None
+            if alias is not None and alias.parent is None and (at := alias.storage.input) is not None:
                 boundary.with_history.append(f"x{at}.copy_({self._carriers[edge]})")
                 self._carriers[edge] = f"x{at}"
         if region.custom is not None:
@@ -103,7 +101,10 @@ class Training:
             return Code(self.boundary.spell.call(junction, (list(gradient.shape), gradient.dtype, gradient.device)))
         alias = self.trace.memory[tensor]
         if alias.parent is not None:
-            raise UnsupportedError("a tensor that shares its memory with another has a history of its own")
+            if alias.storage.input is not None and alias.storage.writes:
+                raise UnsupportedError("a written input shares its memory with a tensor of another history")
+            self._carriers[edge] = self.boundary.set_apart(tensor)
+            return Code(f"{self.boundary.view(tensor)}.detach()")
         if alias.storage.input is None:
             self._carriers[edge] = self.boundary.name(tensor)
         else:
@@ -142,7 +143,8 @@ class Training:
         given = self.trace.inputs[position]
         if given.alias is None:
             return True
-        return not given.alias.storage.writes and given.alias.storage in kept
+        recomputed_from = any(user.meta.get("recompute") for user in given.node.users)
+        return not given.alias.storage.writes and (given.alias.storage in kept or recomputed_from)
 
     def _finish(self, planned: _Link, name: str, gradients: list[Node | None], saved: set[Node]) -> Any:
         boundary, region, spell = self.boundary, planned.region, self.boundary.spell
@@ -156,6 +158,8 @@ class Training:
             scalars, tensors, body = self._needs(computed, tangents, saved)
             if computed:
                 module = extract(self.trace.builder, [*scalars, *tensors, *tangents], body, computed, {})
+                recorded = dict(zip(gradients, region.gradients))  # as they were before the passes, for verification
+                module.meta["recorded"] = tangents, [recorded[node] for node in computed]
             position = {node: at for at, node in enumerate(tangents + computed)}
             routes = [None if node is None else position[node] for node in gradients]
             backward, reads = Code(name if computed else "None"), len(tensors)

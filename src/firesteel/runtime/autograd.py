@@ -15,7 +15,8 @@ from torch import Tensor
 
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.autograd_replay import Replay
-from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary
+from firesteel.runtime.transaction import Escaping
+from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, has_saved_tensor_hooks, is_ordinary
 
 
 class Stretch(NamedTuple):
@@ -81,7 +82,12 @@ def link(
     replay: Replay | None,
 ) -> tuple[Tensor, ...]:
     """Give `results`, which are already computed, a history that leads to `upstream`."""
-    linked: tuple[Tensor, ...] = Compiled.apply(_Parcel(stretch, results, scalars, saved, replay), *upstream)
+    try:
+        linked: tuple[Tensor, ...] = Compiled.apply(_Parcel(stretch, results, scalars, saved, replay), *upstream)
+    except Exception as error:
+        if has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
+            raise Escaping(error) from None
+        raise
     return linked
 
 

@@ -40,3 +40,17 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     if all(size == 1 or have == want for size, have, want in zip(tensor.shape, present, strides)):
         return tensor.as_strided(tensor.shape, strides).detach()
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def lstm_layer(*args: Any) -> tuple[Any, ...]:
+    """oneDNN fills the workspace that the backward pass reads only while gradients are enabled."""
+    args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
+    with torch.enable_grad():
+        return tuple(torch.ops.aten.mkldnn_rnn_layer.default(*args))
+
+
+def mask_from(state: torch.Tensor, sizes: list[int], chance: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """What the CPU's generator draws from a given state, and its state afterwards."""
+    generator = torch.Generator().set_state(state)
+    mask = torch.empty(sizes, dtype=torch.bool, device="cpu").bernoulli_(chance, generator=generator)
+    return mask, generator.get_state()

@@ -14,6 +14,13 @@ from firesteel.torch_api.autograd import set_version, version, view_base
 Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
 
 
+class Escaping(Exception):
+    """Carries an error of the user's own code out of a call that is past undoing, and so must not run again."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class RandomState:
     """Where some streams of random numbers stand."""
 

@@ -77,6 +77,10 @@ def views_replayed() -> AbstractContextManager[Any]:
     return torch.autograd._force_original_view_tracking(True)  # type: ignore[no-any-return]
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 @contextmanager
 def saved_tensor_hooks_hidden() -> Iterator[None]:
     """Keep the user's pack and unpack hooks (checkpointing, offloading) from seeing the compiler's own runs."""
@@ -85,3 +89,7 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(before)
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

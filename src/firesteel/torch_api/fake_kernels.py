@@ -135,6 +135,13 @@ class Fakes:
         with self.symbols.ignore_fresh_unbacked_symbols():
             return getattr(self.symbols, f"create_unbacked_sym{kind}")()
 
+    def unknown_size(self) -> Any:
+        with self.mode.shape_env.ignore_fresh_unbacked_symbols():
+            size = self.symbols.create_unbacked_symint()
+        torch._check(size >= 0)
+        self.new_checks()  # a size cannot fail that one
+        return size
+
     def depends_on_data(self, value: Any) -> bool:
         """Whether a symbolic scalar mentions a value that was read from a tensor."""
         return not is_backed(original_expression(value))

@@ -143,7 +143,7 @@ def meta_of(fake: Any) -> Tensor:
         with torch.no_grad(), in_kernel_invocation_manager(fake.fake_mode):
             return aten.alias.default(fake).detach()  # type: ignore[no-any-return]
     # An operator would ask the fake for its device, and outside the mode that imports sympy by way of DTensor.
-    with bare():
+    with torch.inference_mode(fake.is_inference()), bare():
         meta = torch.empty(0, dtype=fake.dtype, device=META)
         return meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
 
@@ -181,7 +181,7 @@ def describe(value: Any, mentioned: set[Any]) -> Any:
     if kind is FakeTensor:
         if value.constant is not None or value.layout != torch.strided or value.is_conj() or value.is_neg():
             raise UndescribedError
-        geometry = (*value.shape, *value.stride(), value.storage_offset())
+        geometry = (*value.shape, *value.stride(), value.storage_offset(), int(value.is_inference()))
         mentioned.add(device := value.fake_device)
         return value.dtype, device, describe(geometry, mentioned) if value._has_symbolic_sizes_strides else geometry
     if isinstance(value, (tuple, list)):

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 Trial = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
 
 
-class bare:  # noqa: N801 - used as a function is
+class bare:
     """Within this, calls go straight to their kernels, whatever modes are on."""
 
     def __enter__(self) -> None:
@@ -169,7 +169,7 @@ def _range(first: float, end: float | None = None, step: float = 1, **kwargs: An
 def _rows(table: Tensor, *args: Any, **kwargs: Any) -> int:
     """For a lookup, which at worst takes the largest slice of the table for each index."""
     indices = _broadcast([index.shape for index in _tensors(args, kwargs)])
-    return math.prod(indices) * table.numel() // min(size for size in table.shape if size > 1)
+    return math.prod(indices) * table.numel() // min((size for size in table.shape if size > 1), default=1)
 
 
 def _embedding(table: Tensor, indices: Tensor, *args: Any) -> int:

@@ -1,0 +1,100 @@
+"""Scalars, sizes and branches that data decides stay within one compiled graph."""
+
+from unittest import mock
+
+import pytest
+import torch
+from graph_harness import check, compiling, fast, randn
+
+
+def scaled_by_item(x):
+    top = x.max().item()
+    return x * (top * 2 + 1), top
+
+
+def sized_by_item(x):
+    count = (x > 0).sum().item()
+    torch._check(count >= 0)
+    torch._check(count <= x.shape[0])
+    return x[:count].sum(), torch.ones(count) * x.sum()
+
+
+def masked(x):
+    kept = x[x > 0]
+    return kept.exp() / kept.sum(), kept.shape[0]
+
+
+def routed(x):
+    (rows,) = torch.where(x > 0)
+    return torch.zeros_like(x).index_add_(0, rows, x[rows].sin())
+
+
+def branch(x):
+    y = x.tanh()
+    return torch.cond(x.sum() > 0, lambda t: (t.sin() * y, t + 1), lambda t: (t.cos(), y * 2), (x * 2,))[0] * x
+
+
+def nested_branches(x):
+    inner = lambda t: torch.cond(t.max() > 2, torch.sin, torch.cos, (t,))
+    return torch.cond(x.sum() > 0, inner, lambda t: t * 2, (x,))
+
+
+def loop(x):
+    more = lambda turns, t: t.abs().sum() < 20
+    return torch.while_loop(more, lambda turns, t: (turns + 1, t * 1.5 + x), (torch.tensor(0), x.clone()))
+
+
+def plain_cond(test, yes, no, operands):
+    return (yes if test else no)(*operands)
+
+
+def plain_loop(more, body, carried):
+    while more(*carried):
+        carried = body(*carried)
+    return carried
+
+
+def check_plainly(program, *makers, **options):
+    """Eager's own `cond` and `while_loop` call torch.compile, which takes seconds."""
+    return check(
+        program, *makers, eager=mock.patch.multiple(torch, cond=plain_cond, while_loop=plain_loop)(program), **options
+    )
+
+
+def shifted(size, shift, requires_grad):
+    return lambda: [(torch.randn(size) + shift).requires_grad_(requires_grad)]
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("program", [scaled_by_item, sized_by_item, masked, routed, branch, nested_branches, loop])
+def test_one_graph_serves_all_data(program, requires_grad):
+    calls = [shifted(size, shift, requires_grad) for size, shift in ((5, 0), (7, 9), (6, -9), (9, 0.5))]
+    (graph,) = check_plainly(program, *calls, dynamic=True)
+    assert not live_objects(graph.artifact)
+
+
+def live_objects(artifact):
+    return [*artifact.live.values(), *(each for part in artifact.parts.values() for each in live_objects(part))]
+
+
+def test_a_branch_draws_from_eagers_stream():
+    program = lambda x: torch.cond(x.sum() > 0, lambda t: t + torch.rand(5), lambda t: t * 2, (x,)) + torch.rand(5)
+    check_plainly(program, shifted(5, 3, False), shifted(5, -3, False))
+
+
+def test_the_operand_of_a_branch_not_taken_gets_no_gradient():
+    program = lambda x, a, b: torch.cond(x.sum() > 0, lambda t: t * a, lambda t: t * b, (x,))
+    check_plainly(program, randn((5,), (5,), (5,), requires_grad=True))
+
+
+def test_a_failed_check_raises_eagers_error():
+    def program(x):
+        count = (x > 0).sum().item()
+        torch._check(count < 3, lambda: "too many")
+        return x * count
+
+    with compiling():
+        compiled = fast(program)
+        assert compiled(torch.tensor([1.0, -1.0, 2.0])).tolist() == [2.0, -2.0, 4.0]
+        with pytest.raises(RuntimeError, match="too many"):
+            compiled(torch.ones(3))
