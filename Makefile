@@ -6,11 +6,15 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
+TRITON ?= triton==3.9.0
+ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' \
+	|| { echo 'Skipped: this PyTorch sees no CUDA device.'; exit 0; };
 
 CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,openvino
 RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
+.PHONY: test-neon test-triton test-gpu bench-gpu
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -55,6 +59,24 @@ test-install: setup  ## install from a wheel and from a git URL, and run each ou
 
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
 	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
+
+test-neon: setup  ## run the CPU's kernels as AArch64 code; needs Debian's qemu-user and gcc-aarch64-linux-gnu
+	PYTHONPATH=tests/targets/cpu $(PYTEST) -p emulated_neon tests/targets/cpu/test_cpu_kernels.py \
+		tests/targets/cpu/test_vector_math.py tests/products $(ARGS)
+
+# Triton gets a folder of its own: torch imports it wherever it finds it, which would slow all else here.
+$(VENV)/.triton: | $(VENV)/.setup
+	$(PIP) --no-deps --upgrade --target $(VENV)/triton '$(TRITON)'
+	touch $@
+
+test-triton: $(VENV)/.triton  ## interpret the GPU's kernels on the CPU, and compile them; QUICK=1 takes a part
+	PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
+
+test-gpu: setup  ## run the CUDA target's tests on a GPU
+	$(ON_A_GPU) env FIRESTEEL_TEST_GPU=1 $(BIN)/python -m pytest tests/targets/cuda -m '' $(ARGS)
+
+bench-gpu: setup  ## time the workloads on a GPU, beside eager and torch.compile
+	$(BIN)/python benchmarks/gpu.py $(if $(ONLY),--only $(ONLY))
 
 bench: $(VENV)/.bench  ## race the peers and score the results; ONLY=bert,vit picks workloads
 	mkdir -p $(dir $(RESULTS))
