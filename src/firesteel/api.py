@@ -69,9 +69,9 @@ def compile(  # type: ignore[misc]
         isolate_recompiles: Accepted from torch.compile. Each function or module has its own limit in any case.
         more: `rtol`, `atol`, `debug_dir` and `save_tensors`, which concern verification.
     """
-    arguments = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend, "mode": mode, "verify": verify}
-    arguments |= {"recompile_limit": recompile_limit, "freeze": freeze, "dtype": dtype, "passes": passes, **more}
-    checked = options_from(arguments, options)
+    capturing = {"fullgraph": fullgraph, "dynamic": dynamic, "recompile_limit": recompile_limit, "backend": backend}
+    compiling = {"mode": mode, "freeze": freeze, "dtype": dtype, "passes": passes, "verify": verify}
+    checked = options_from({**capturing, **compiling, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _python_is_known()
@@ -108,7 +108,7 @@ def _wrap(model: Any, options: Options, name: str | None = None) -> Any:
     if issubclass(type(model), Compiled):
         model = parts_of(model)[0]
     if isinstance(model, type) and issubclass(model, torch.nn.Module):  # as a class decorator
-        model.forward = _wrap(model.forward, options, name)  # type: ignore[method-assign]
+        model.forward = _wrap(model.forward, options, name)  # type: ignore[attr-defined]
         return model
     make = compiled_module if isinstance(model, torch.nn.Module) else CompiledFunction
     return make(model, _dispatcher_for(model, options, name), _wrap)

@@ -107,7 +107,7 @@ def _hide_backward_passes_from_torch() -> None:
     from firesteel.runtime import autograd
 
     for each in vars(autograd).values():
-        if isinstance(each, type) and issubclass(each, torch.autograd.Function):
+        if isinstance(each, type(torch.autograd.Function)):
             set_code_exec_strategy(each.backward.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 

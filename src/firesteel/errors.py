@@ -9,6 +9,8 @@ import warnings
 
 from firesteel.lines import is_own
 
+listeners: list[list[str]] = []  # each gains the text of every warning
+
 
 class FiresteelError(Exception):
     """The base of every error that firesteel raises."""
@@ -64,6 +66,8 @@ def report_fault(error: FiresteelError) -> None:
 
 def warn(text: str) -> None:
     """Warn from the user's line: the innermost one that is neither ours nor torch's."""
+    for texts in listeners:
+        texts.append(text)
     frame, level = sys._getframe(), 1
     while frame.f_back and (is_own(frame.f_code) or frame.f_globals.get("__name__", "").startswith("torch.")):
         frame, level = frame.f_back, level + 1

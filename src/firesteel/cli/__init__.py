@@ -27,7 +27,7 @@ def _dispatch(options: argparse.Namespace, program_arguments: list[str]) -> int:
 
         return run(options.program, program_arguments, is_module=options.is_module, report=options.report)
     if options.command == "replay":
-        from firesteel.graph.verify.replay import replay
+        from firesteel.reproduce import replay
 
         return replay(options.reproducer)
     from firesteel.cli import doctor
@@ -52,8 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("program", help="the script or module; all that follows is its own arguments")
     command("doctor", "print versions, processor, threads and cache, and run a self-check")
     command("cache", "describe or empty the disk cache").add_argument("action", choices=["info", "clear"])
-    replay = command("replay", "run the reproducer that a failed verification wrote")
-    replay.add_argument("reproducer", help="the path that the warning or error named")
+    replay = command("replay", "run the reproducer that a mismatch or a compiler fault left")
+    replay.add_argument("reproducer", nargs="?", help="the path that the warning or error named; else the newest")
     return parser
 
 

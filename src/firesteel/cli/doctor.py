@@ -13,8 +13,9 @@ from importlib import metadata
 
 import torch
 
-import firesteel
+from firesteel import api
 from firesteel.errors import FiresteelError, FiresteelWarning, environment_flag
+from firesteel.report.counters import stats
 from firesteel.report.printing import columns
 from firesteel.report.summary import duration
 from firesteel.runtime import loader
@@ -128,11 +129,11 @@ def _compare(run: Callable[[torch.nn.Module, torch.Tensor], object]) -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(96, 200), torch.nn.GELU(), torch.nn.LayerNorm(200), torch.nn.Softmax(1))
     x = torch.randn(257, 96)
-    firesteel.reset()
-    compiled = firesteel.compile(model, fullgraph=True)
+    api.reset()
+    compiled = api.compile(model, fullgraph=True)
     for _ in range(2):
         torch.testing.assert_close(run(compiled, x), run(model, x), rtol=1e-3, atol=1e-4)
-    if not firesteel.stats()["kernels"]:
+    if not stats()["kernels"]:
         raise FiresteelError("no kernel was generated")
 
 

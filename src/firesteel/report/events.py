@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from firesteel.errors import warn
+from firesteel.errors import listeners, warn
 from firesteel.lines import Stack, is_in_torch
 from firesteel.report import guards, logs, printing, progress
 from firesteel.report.counters import count
@@ -34,10 +34,12 @@ def recording(journal: Journal) -> Iterator[None]:
     """Add to `journal` what happens meanwhile, on any thread. Nothing is taken from the disk cache."""
     with logs.captured("perf_hints") as hints:
         journals.append(journal)
+        listeners.append(hints)
         try:
             yield
         finally:
             journals.remove(journal)
+            listeners[:] = [each for each in listeners if each is not hints]
             known = {*journal.hints, *map(str, journal.fallbacks)}
             journal.hints += [hint for hint in dict.fromkeys(hints) if hint not in known]
 

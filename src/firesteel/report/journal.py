@@ -87,7 +87,7 @@ class Journal:
     breaks: Counter[Break] = field(default_factory=Counter)  # how often the program passed through each
     recompiles: list[Recompile] = field(default_factory=list)
     fallbacks: Counter[Fallback] = field(default_factory=Counter)
-    hints: list[str] = field(default_factory=list)  # the other texts of perf_hints
+    hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and our warnings
     spans: list[Span] = field(default_factory=list)
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers
 

@@ -20,6 +20,7 @@ _COMPONENTS = {
     "all": ("firesteel",),
     "capture": ("firesteel.capture",),
     "aten": ("firesteel.graph",),
+    "passes": ("firesteel.passes",),
     "loops": ("firesteel.loops",),
     "targets": ("firesteel.targets",),
     "runtime": ("firesteel.runtime",),

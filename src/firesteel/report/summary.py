@@ -37,23 +37,30 @@ def text(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
         f"{number}. {counted(graph.operations, 'operation')}" + "".join(f", from {line}" for line in graph.lines[:1])
         for number, graph in enumerate(journal.graphs, 1)
     ]
-    breaks = [f"{counted(times, 'time')}: {found}" for found, times in journal.breaks.items()]
+    breaks = [_with_count(str(found).removeprefix("Graph break: "), times) for found, times in journal.breaks.items()]
     recompiles = [
-        f"{counted(times, 'time')}: {recompile.function}, because this guard failed: {recompile.failed}"
+        _with_count(f"{recompile.function}, because this guard failed: {recompile.failed}", times)
         for recompile, times in Counter(journal.recompiles).items()
     ]
     if recompiles:
         recompiles.append(f"recompile_limit={journal.recompile_limit} would suffice.")
-    fallbacks = [f"{counted(times, 'time')}: {fallback}" for fallback, times in journal.fallbacks.most_common()]
+    fallbacks = [
+        _with_count(str(fallback).replace(" is left to ATen", "", 1), times)
+        for fallback, times in journal.fallbacks.most_common()
+    ]
     sections = {
         "Graphs": graphs,
         "Graph breaks": breaks,
         "Recompiles": recompiles,
         "Left to ATen": fallbacks,
-        "Hints": journal.hints,
+        "Hints and warnings": journal.hints,
         "Slowest kernels": _slowest(kernels),
     }
     return "\n\n".join([f"{name}: {headline(journal)}", *(_section(*each) for each in sections.items() if each[1])])
+
+
+def _with_count(text: str, times: int) -> str:
+    return f"({times:,} times) {text}" if times > 1 else text
 
 
 def _section(title: str, items: Iterable[str]) -> str:
