@@ -5,6 +5,7 @@ The stages are imported when first needed, so that `import firesteel` and a warm
 
 from __future__ import annotations
 
+import sysconfig
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from firesteel.report.journal import Break
 from firesteel.runtime import stored
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.dispatch import Site
+from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
 
 if TYPE_CHECKING:
@@ -51,12 +53,15 @@ class Compiler:
         from firesteel.capture.segments import capture
 
         with timed("capture"):
-            segment, references = capture(site.chain, inputs, self.plan(site), _compile_graph)
+            segment, references = capture(site.chain, inputs, self.plan(site), self)
         if shelf:
             shelf.keep(segment, references, site.history, again=site.compiled > 0)
         return segment
 
     def _report_fault(self, error: Exception, site: Site, inputs: tuple[Any, ...]) -> None:
+        from firesteel.reproduce import of_failed_compile
+
+        error.add_note(of_failed_compile(error, None if site.chain else inputs, self.options))
         where = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()) if note)
         fault = CompilerError(f"firesteel failed to compile {self.name}: {type(error).__name__}: {error}{where}")
         fault.__cause__ = error
@@ -83,9 +88,16 @@ class Compiler:
             self.breaks.add(found)
             events.break_found(found)
 
+    def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
+        from firesteel.backend import compile_graph
 
-def _compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
-    from firesteel.backend import compile_graph
+        events.graph_captured(graph)
+        return compile_graph(graph, inputs, options)
 
-    events.graph_captured(graph)
-    return compile_graph(graph, inputs, options)
+    def guard_loop(self) -> Image | None:
+        """`backend="eager"` runs no machine code of ours at all. The loop relies on the GIL."""
+        if self.options.backend == "eager" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+            return None
+        from firesteel.targets.cpu import guard_loop, machine
+
+        return guard_loop.guard_loop(machine.current())

@@ -61,11 +61,15 @@ def table(tracer: Tracer, value: Value) -> Table:
     return storage
 
 
+def _is_fixed(cls: type) -> bool:
+    return is_immutable(cls) or cls.__module__.startswith("firesteel.")
+
+
 def namespace(tracer: Tracer, cls: type) -> Table:
     """The `__dict__` of a class."""
     if cls not in tracer.namespaces:
         world = tracer.world
-        fixed = is_immutable(cls) or cls.__module__.startswith("firesteel.")
+        fixed = _is_fixed(cls)
         real = type.__dict__["__dict__"].__get__(cls)
         if fixed:
             world.spelled_as(real, lambda: Source("vars({})", world.spell(cls)))
@@ -78,7 +82,7 @@ def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
     """The MRO of a class, each of its members pinned."""
     if ("mro", cls) not in tracer.state:
         tracer.state["mro", cls] = None
-        if not is_immutable(cls):
+        if not _is_fixed(cls):
             world = tracer.world
             mro = world.spell(cls).attribute("__mro__")
             for position, base in enumerate(cls.__mro__[1:], 1):

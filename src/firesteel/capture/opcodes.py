@@ -5,6 +5,7 @@ A handler returns what to push, a Frame to enter, Returned to leave its own fram
 
 from __future__ import annotations
 
+import builtins
 import types
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from firesteel.capture.sources import Source
 from firesteel.capture.stops import Raised, WillRaise, throw
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
+from firesteel.lines import is_own
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -146,6 +148,9 @@ def delete_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.LOAD_GLOBAL)
 def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     name = Const(instruction.arg)
+    if type(frame.function) is Const and is_own(frame.listing.code):  # our models see the real builtins
+        scope = frame.function.obj.__globals__
+        return Const(scope[name.obj] if name.obj in scope else vars(builtins)[name.obj])
     for scope in ("__globals__", "__builtins__"):
         if (value := tracer.table(tracer.world.field(frame.function, scope)).get(name)) is not None:
             return value

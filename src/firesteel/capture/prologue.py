@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from firesteel.capture.sources import Guard, Source
 from firesteel.runtime.notes import Guards
+from firesteel.runtime.segment import SOME_GUARD
 
 DEEPEST_INLINE = 12  # Python's parser has a limit
+_NEGATION = re.compile(r"not ((?:(?! and | or | if ).)*)")
 
 
 class Prologue:
-    def __init__(self, guards: Iterable[Guard], reads: Mapping[Source, str], first_line: int) -> None:
+    """A guard that fails returns its line, counted from `first_line`, if there is one. `given` have names already."""
+
+    def __init__(
+        self,
+        guards: Iterable[Guard],
+        reads: Mapping[Source, str],
+        first_line: int | None,
+        given: Mapping[Source, str] = {},
+    ) -> None:
         self.lines: list[str] = []
         self.notes: Guards = {}  # for each line that can fail
         self._first_line = first_line
-        self._wanted, self._names = reads, dict[Source, str]()
+        self._wanted, self._names = reads, dict(given)
         self._guard: Guard | None = None
         self._cause: object = None
         always, skippable = [], []
         for guard in guards:
             (always if guard.unless is None else skippable).append(guard)
         conditions = dict.fromkeys(guard.unless for guard in skippable if guard.unless)
-        self._uses = _count_uses([*(source for guard in always for source in guard.operands), *reads, *conditions])
+        self._uses = _count_uses(
+            [*(source for guard in always for source in guard.operands), *reads, *conditions], given
+        )
         for self._guard in always:
             self._check(self._guard)
         self._guard = None
@@ -46,10 +59,11 @@ class Prologue:
         self._add(self._test(f"{test} or binds({guard.binds!r}, {operands[0]})" if guard.binds else test), guard)
 
     def _test(self, test: str) -> str:
-        return f"if not ({test}): return {self._first_line + len(self.lines)}"
+        line = SOME_GUARD if self._first_line is None else self._first_line + len(self.lines)
+        return f"if {opposite[1] if (opposite := _NEGATION.fullmatch(test)) else f'not ({test})'}: return {line}"
 
     def _add(self, line: str, guard: Guard | None) -> None:
-        if guard is not None:
+        if guard is not None and self._first_line is not None:
             texts = tuple([source.text for source in guard.operands])
             self.notes[self._first_line + len(self.lines)] = (guard.test, texts, guard.cause)
             if guard.cause and guard.cause[-1] != self._cause:
@@ -80,11 +94,11 @@ class Prologue:
         return self._names[source]
 
 
-def _count_uses(sources: list[Source]) -> Counter[Source]:
+def _count_uses(sources: list[Source], given: Mapping[Source, str]) -> Counter[Source]:
     uses: Counter[Source] = Counter()
     while sources:
         source = sources.pop()
         uses[source] += 1
-        if uses[source] == 1:
+        if uses[source] == 1 and source not in given:
             sources += source.operands
     return uses

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from torch import fx
 
 import firesteel.capture.models
 import firesteel.capture.tensors  # noqa: F401
 from firesteel.capture import generators, limits, opcodes
+from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame
 from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.models.iterators import is_real_iterator
 from firesteel.capture.plan import Plan
-from firesteel.capture.prologue import Prologue
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, RunEagerly, Stop, Turn, WillRaise
-from firesteel.capture.tensors.recorder import Backend, GraphCall
+from firesteel.capture.tensors.recorder import GraphCall
 from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import ABSENT, Const, Known, Value
 from firesteel.capture.writer import RaisedAndAlive, Writer
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.lines import format_stack, is_own
+from firesteel.options import Options
 from firesteel.report import events
 from firesteel.report.journal import Break
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.guard_table import GuardTable
+from firesteel.runtime.loader import Image
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.operations import invoke
 from firesteel.runtime.references import Reference
-from firesteel.runtime.segment import PASSED, Action, Exit, Place, Segment
+from firesteel.runtime.segment import Action, Exit, Place, Segment
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
+
+
+class Backend(Protocol):
+    """What capture needs of the later stages."""
+
+    def compile_graph(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph: ...
+
+    def guard_loop(self) -> Image | None:
+        """The code that checks a table of guards, or None to have them all checked in Python."""
 
 
 class Captured(NamedTuple):
@@ -64,7 +79,7 @@ class Attempt:
         self.plan, self.backend = plan, backend
         self.first_code: CodeType | None = None  # the user's, in which the segment starts
         self.tracer = Tracer(plan)
-        self.parameters = "frames" if chain else "target, args, kwargs"
+        self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
         self.boundaries: list[int] = []  # for each step, the last step before which CPython could take over
@@ -229,7 +244,7 @@ class Attempt:
 
     def _compile_graph(self, writer: Writer) -> GraphCall | None:
         generators.check_dropped(self.tracer, writer.built)
-        graph = self.tracer.graph.compile(writer.outputs, self.backend)
+        graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
         writer.replay_writes()
         return graph
 
@@ -238,18 +253,12 @@ class Attempt:
         body = [*_graph_call(writer, graph), *writer.lines, f"return {outcome}"]
         self.tracer.graph.guard()
         world.guard_identities()
-        prologue = Prologue(world.guards.values(), writer.reads, first_line=3)
-        lines = [
-            "try:",
-            *_indent(prologue.lines or ["pass"]),
-            "except Exception as error:",
-            "    return error.__traceback__.tb_lineno",
-            f"if probing: return {PASSED}",
-            *body,
-        ]
-        source = "\n".join([f"def segment({self.parameters}):", *_indent(lines), ""])
+        loop = self.backend.guard_loop()
+        made = assemble(self.parameters, list(world.guards.values()), writer.reads, body, tabulate=bool(loop))
         bindings = {name: reference.binding for name, reference in world.references.items()}
-        segment = Segment.from_source(source, bindings, exit, Notes.of(prologue.notes, self.labels))
+        segment = Segment.from_source(made.source, bindings, exit, Notes.of(made.notes, self.labels), made.quick_source)
+        if loop and made.rows:
+            segment.hasten(GuardTable(loop, made.rows))
         if graph is not None:
             segment.use(graph.compiled)
         events.segment_made(segment, self.first_code, writer.lines)
@@ -262,7 +271,3 @@ def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
     outputs = "".join(f"{writer.built[output]}, " for output in writer.outputs)
     call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
     return ["try:", f"    {call}", "except Exception as error:", "    return error"]
-
-
-def _indent(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]

@@ -76,6 +76,10 @@ class Symbolic(Value):
         return f"Symbolic({self.cls.__qualname__}, {self.node})"
 
 
+class Deferred:
+    """The class of a virtual object that is good for nothing but to be dropped. Any use makes it outlive the segment."""
+
+
 NONE, ABSENT, DONE, NOT_IMPLEMENTED = Const(None), Const(NULL), Const(EXHAUSTED), Const(NotImplemented)
 
 _PLAIN = frozenset({*SPELLINGS, re.Pattern, re.Match, types.UnionType})

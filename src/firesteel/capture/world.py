@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from firesteel.capture.sources import SPELLINGS, Guard, Source, display, literal
-from firesteel.capture.stops import GraphBreak
-from firesteel.capture.values import ABSENT, Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.stops import Commit, GraphBreak
+from firesteel.capture.values import ABSENT, Const, Deferred, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.lines import Stack
 from firesteel.runtime.checks import read_field
-from firesteel.runtime.operations import NULL, Marker
+from firesteel.runtime.operations import EXHAUSTED, MISSING, NULL, Marker
 from firesteel.runtime.references import Reference, import_path
 
 SINGLETONS = (type(None), bool, type(...), type(NotImplemented), Marker, torch.dtype)
@@ -62,10 +62,14 @@ class World:
             return type(value.obj)
         if type(value) is not Known:
             assert isinstance(value, (Virtual, Symbolic))
+            if value.cls is Deferred:
+                raise Commit
             return value.cls
         cls = type(value.obj)
         if not value.typed:
             value.typed = True
+            for singleton in (EXHAUSTED, NULL, MISSING):  # which the guard below implies
+                self.guards.pop(("{} is not {}", value.source.text, singleton.name), None)
             if value.obj is None:
                 self.guard("{} is None", value.source, about=value.source.text)
             else:
@@ -105,6 +109,12 @@ class World:
         value.typed = True
         self._settled.add(source.text)
         return obj
+
+    def truth(self, value: Known) -> bool:
+        """Of a plain value, whose type is guarded."""
+        if value.source.text not in self._settled:
+            self.guard("{}" if value.obj else "not {}", value.source)
+        return bool(value.obj)
 
     def is_object(self, value: Value, singleton: object) -> bool:
         """`value is singleton`, for None, True, False and the markers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -82,7 +82,7 @@ class Dispatcher:
             if type(outcome) is tuple and len(outcome) == 1:
                 return outcome[0]
         if type(outcome) is int:
-            segment, outcome = self._search(self.entry, (target, args, kwargs), segment, outcome)
+            segment, outcome = self._search(self.entry, (target, args, kwargs), segment)
         if segment is None or not self._made_progress(segment, outcome):
             return target(*args, **kwargs)
         return outcome[0] if len(outcome) == 1 else Trampoline(self).run(segment, outcome)
@@ -95,7 +95,7 @@ class Dispatcher:
         if segments := site.segments:
             outcome = (segment := segments[0]).run(given)
         if type(outcome) is int:
-            segment, outcome = self._search(site, (given,), segment, outcome)
+            segment, outcome = self._search(site, (given,), segment)
         return segment if segment and self._made_progress(segment, outcome) else None, outcome, len(given)
 
     def report_late_break(self, found: Break) -> None:
@@ -135,28 +135,28 @@ class Dispatcher:
         chain = tuple(places[start:])
         return self.sites.get(chain) or self.sites.setdefault(chain, Site(chain))
 
-    def _search(self, site: Site, inputs: tuple[Any, ...], first: Segment | None, line: int) -> tuple[Any, Any]:
-        """Go on after the `first` segment has failed at `line`. Gives the one that applies, and its outcome."""
-        misses = {first: line} if first else {}
+    def _search(self, site: Site, inputs: tuple[Any, ...], first: Segment | None) -> tuple[Any, Any]:
+        """Go on after the `first` segment has failed. Gives the one that applies, and its outcome."""
+        misses = {first}
         made = 0
         while True:
             for segment in self._candidates(site):
                 if segment not in misses:
                     if type(outcome := segment.run(*inputs)) is not int:
                         return _put_first(site, segment), outcome
-                    misses[segment] = outcome
+                    misses.add(segment)
             if made == MOST_ATTEMPTS:
                 break
             with _compile_lock:
                 if not all(segment in misses for segment in site.segments):
                     continue  # another thread has compiled one meanwhile
-                if not self._may_compile(site, [(each, misses[each]) for each in site.segments], inputs):
+                if not self._may_compile(site, inputs):
                     return None, None
                 _put_first(site, self.compiler.segment_for(site, inputs))
                 site.compiled += 1
                 made += 1
         if threading.active_count() == 1:
-            failed = next(reversed(misses)).guards.get(next(reversed(misses.values())))
+            failed = site.segments[0].guards.get(site.segments[0].probe(inputs))
             errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
 
@@ -171,13 +171,14 @@ class Dispatcher:
         borrowed = {segment: None for other in theirs for segment in other.segments if not segment.is_fallback}
         yield from list(borrowed)[:MOST_BORROWED]
 
-    def _may_compile(self, site: Site, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...]) -> bool:
+    def _may_compile(self, site: Site, inputs: tuple[Any, ...]) -> bool:
         alive = tuple(segment for segment in site.segments if not segment.is_dead)
         site.compiled = max(site.compiled - len(site.segments) + len(alive), 0)
         site.segments = alive
         if site.compiled >= self.options.recompile_limit and self._warned:
             return False
-        failed: GuardNote | None = misses[0][0].guards.get(misses[0][1]) if misses else None
+        misses = [(segment, segment.probe(inputs)) for segment in site.segments]
+        failed = misses[0][0].guards.get(misses[0][1]) if misses else None
         if not stance.allows_compiling(self, failed):
             return False
         if failed is not None:

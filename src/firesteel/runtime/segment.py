@@ -22,10 +22,11 @@ from typing import Any, ClassVar
 from firesteel.report.journal import Break
 from firesteel.runtime import checks
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
 
 Record = list[Any]
-PASSED = 0
+PASSED, SOME_GUARD = 0, -1  # in place of the line of the guard that failed
 
 
 class Place:
@@ -63,26 +64,34 @@ class Segment:
 
     def __init__(self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> None:
         self.code, self.exit, self.guards, self.source = code, exit, guards, ""
-        self.namespace = {**checks.SCOPE, **bindings, "probing": False, "binds": _is_bound_already}
+        self.namespace = {**checks.SCOPE, **bindings, "binds": _is_bound_already}
         exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
         self.graph: CompiledGraph | None = None
+        self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
         self._places: tuple[Place, ...] | None = None
         self._when_proven: Callable[[], None] = lambda: None
 
     @classmethod
-    def from_source(cls, source: str, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> Segment:
-        segment = cls(compile(source, "<firesteel segment>", "exec", dont_inherit=True), bindings, exit, guards)
+    def from_source(
+        cls, source: str, bindings: Mapping[str, object], exit: Exit | None, guards: Notes, more: str = ""
+    ) -> Segment:
+        segment = cls(compile(source + more, "<firesteel segment>", "exec", dont_inherit=True), bindings, exit, guards)
         segment.source = source
         return segment
 
     @classmethod
     def fallback(cls) -> Segment:
-        source = "def segment(*inputs):\n    return (), None\n"
+        source = "def segment(*inputs, probing=False):\n    return 0 if probing else ((), None)\n"
         segment = cls.from_source(source, {}, Exit(Action.EAGER), Notes.of({}, {}))
         segment.is_fallback = True
         return segment
+
+    def hasten(self, table: GuardTable) -> None:
+        """Run the module's function `quick` from now on. Its references must be bound by now."""
+        self.table, self.run = table, self.namespace["quick"]
+        self.namespace["check_table"] = table.load(self.namespace["table_constants"]())
 
     def use(self, graph: CompiledGraph) -> None:
         self.graph, graph.changed = graph, self._settle
@@ -119,11 +128,16 @@ class Segment:
             self.graph.artifact = None
             self._when_proven()
 
-    def probe(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
-        """Run the guards alone, before any other thread has the segment. Gives PASSED, or the line that failed."""
-        self.namespace.update(probing=True, binds=binds)
-        line: int = self.run(*inputs)
-        self.namespace.update(probing=False, binds=_is_bound_already)
+    def probe(self, inputs: tuple[Any, ...]) -> int:
+        """Run the guards alone. Gives PASSED, or the line that failed."""
+        line: int = self.namespace["segment"](*inputs, probing=True)
+        return line
+
+    def bind(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
+        """As `probe`, for a segment from the disk that no other thread has yet. See `stored`."""
+        self.namespace["binds"] = binds
+        line = self.probe(inputs)
+        self.namespace["binds"] = _is_bound_already
         return line
 
     def places(self, frames: Sequence[Record]) -> tuple[Place, ...]:

@@ -22,6 +22,7 @@ from firesteel.report.logs import log
 from firesteel.runtime import cache
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.fingerprints import digest, fingerprint
+from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.references import Path, Reference, follow
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
@@ -42,6 +43,7 @@ class Entry(NamedTuple):
     notes: bytes
     references: list[Described]
     exit: Exit | None
+    table: GuardTable | None
     has_graph: bool
     history: bytes  # the sizes and numbers that its site had seen
     is_recompile: bool
@@ -68,7 +70,7 @@ class Shelf:
         for variant, entry in cache.variants("segment", self.key, label=self.label):
             trial = _Trial(entry)
             if (stale := self._other_options(entry) or trial.run(inputs)) is None:
-                if self._add_graph(trial.segment, entry, variant):
+                if self._complete(trial.segment, entry, variant):
                     count("cache_hits")
                     log("cache", lambda: f"hit: {self.label}")
                     _learn(history, entry)
@@ -87,11 +89,13 @@ class Shelf:
                 return lambda: f"it was compiled with {name}={entry.options.get(name)}, not {value}"
         return None
 
-    def _add_graph(self, segment: Segment, entry: Entry, variant: str) -> bool:
+    def _complete(self, segment: Segment, entry: Entry, variant: str) -> bool:
         if entry.has_graph:
             if (artifact := cache.get("graph", variant, label=self.label)) is None:
                 return False
             segment.use(CompiledGraph(artifact.load(), artifact))
+        if entry.table:
+            segment.hasten(entry.table)
         return True
 
     def keep(self, segment: Segment, references: Iterable[Reference], history: dict[str, Any], again: bool) -> None:
@@ -104,7 +108,8 @@ class Shelf:
             return
         graph, variant = segment.graph, digest(self.key, self.options, segment.source, described, segment.exit)
         code, notes = marshal.dumps(segment.code), segment.guards.to_bytes()
-        entry = Entry(self.options, code, notes, described, segment.exit, bool(graph), marshal.dumps(history), again)
+        seen = marshal.dumps(history)
+        entry = Entry(self.options, code, notes, described, segment.exit, segment.table, bool(graph), seen, again)
 
         def store() -> None:
             if graph and not graph.artifact:
@@ -178,7 +183,7 @@ class _Trial:
         for each in entry.references:
             if each.path and not self.binds(each.name, follow(each.path)):
                 return lambda: f"`{'.'.join(each.path or ())}` has changed, or is not imported"
-        if (line := self.segment.probe(inputs, self.binds)) == PASSED:
+        if (line := self.segment.bind(inputs, self.binds)) == PASSED:
             return None
         if self.refused is not None:
             name, place = _stem(self.refused.name), self.segment.guards[line].cause[-1:]

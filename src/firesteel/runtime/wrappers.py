@@ -92,6 +92,8 @@ class CompiledModule(Compiled):
         if name in ("__call__", "__reduce_ex__", "__deepcopy__"):
             return object.__getattribute__(self, name)
         module, dispatcher, wrap = parts_of(self)
+        if name == "_orig_mod":  # as scripts written for torch.compile call it
+            return module
         value = getattr(module, name)
         if name == "forward":
             return wrap(value, dispatcher.options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import re
 import sys
 import weakref
 from types import CodeType
@@ -34,3 +36,19 @@ def decode(code: CodeType) -> Listing:
         _parts[key] = translate(code, RULES[sys.version_info[:2]]), code.co_varnames + cells + code.co_freevars, {}
         weakref.finalize(code, _parts.pop, key, None)
     return _listings.setdefault(key, Listing(code, *_parts[key]))
+
+
+_OF_DEFINITIONS = re.compile(
+    r"LOAD_(CONST|SMALL_INT|CLOSURE|LOCALS|FAST\w*)|STORE_(NAME|DEREF)|BUILD_(TUPLE|CONST_KEY_MAP|MAP)|MAKE_\w+|"
+    r"SET_FUNCTION_ATTRIBUTE|COPY\w*|RESUME|RETURN_\w+|PRECALL|CALL|PUSH_NULL|NOP|EXTENDED_ARG"
+)
+
+
+def only_defines_methods(class_body: CodeType) -> bool:
+    """Whether the body of a class does nothing but bind constants and functions, with the built-in decorators."""
+    return all(
+        each.argval in ("__name__", "staticmethod", "classmethod", "property")
+        if each.opname == "LOAD_NAME"
+        else _OF_DEFINITIONS.fullmatch(each.opname) and each.argval != "__slots__"
+        for each in dis.get_instructions(class_body)
+    )

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import abc
 import builtins
+import functools
 import importlib
 import importlib.util
 import inspect
 import sys
 from typing import TYPE_CHECKING
 
-from firesteel.capture.registry import models
-from firesteel.capture.stops import Commit, GiveUp, GraphBreak
-from firesteel.capture.values import NONE, Const, Value
+import torch
+
+from firesteel.capture.decode import only_defines_methods
+from firesteel.capture.registry import builds, models
+from firesteel.capture.stops import Commit, GiveUp, GraphBreak, Restart
+from firesteel.capture.values import NONE, Const, Deferred, Value, Virtual, is_const
 from firesteel.runtime import operations
+from firesteel.runtime.references import is_immutable
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+    from firesteel.capture.writer import Writer
+
+
+_NEW_CLASS = functools.partial(
+    GiveUp, "a class is defined, a new one on every call", "Define the class outside the compiled function."
+)
 
 
 def _needs_the_frame(name: str) -> object:
@@ -32,8 +44,29 @@ models(globals)(lambda tracer: tracer.world.field(tracer.frames[-1].function, "_
 
 
 @models(builtins.__build_class__)
-def define_class(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise GiveUp("a class is defined, a new one on every call", "Define the class outside the compiled function.")
+def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
+    """Where defining a class has no effect, it is put off. Libraries define some that most calls never touch."""
+    code = tracer.constant(tracer.world.field(body, "__code__"))
+    if keywords or code in tracer.plan.notes.get("used classes", ()) or not only_defines_methods(code):
+        raise _NEW_CLASS()
+    if not all(_is_extended_quietly(tracer, base) for base in bases):
+        raise _NEW_CLASS()
+    return Virtual(Deferred, code)
+
+
+def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
+    if tracer.world.type_of(base) not in (type, abc.ABCMeta, type(torch.autograd.Function)):
+        return False
+    hook = tracer.class_attribute(tracer.constant(base), "__init_subclass__")
+    return is_const(hook, vars(object)["__init_subclass__"]) and not is_immutable(tracer.constant(base))
+
+
+@builds(Deferred)
+def build_class(writer: Writer, cls: Virtual) -> str:
+    plan = writer.tracer.plan
+    plan.notes.setdefault("used classes", set()).add(cls.content)
+    plan.stop, plan.stop_step = None, -1
+    raise Restart
 
 
 @models(print)

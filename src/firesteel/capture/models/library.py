@@ -120,7 +120,7 @@ def context_field(tracer: Tracer, obj: Value, name: str) -> Value:
 @models(warnings.warn)
 def warn(
     tracer: Tracer, message: Value, category: Value = NONE, stacklevel: Value = Const(1), source: Value = NONE
-) -> Value:  # noqa: B008
+) -> Value:
     """Issued after the graph, with the other writes, unless a filter would turn it into an error."""
     frames = [frame for frame in tracer.frames if not is_own(frame.listing.code)]
     if not frames or tracer.truth(call_ahead(tracer, Const(effects.may_raise), (message, category), {})):

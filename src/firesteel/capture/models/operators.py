@@ -13,7 +13,7 @@ from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.models.descriptors import call_special
 from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import WillRaise
-from firesteel.capture.values import NOT_IMPLEMENTED, Const, Symbolic, Value, is_const, is_plain, new_tuple
+from firesteel.capture.values import NOT_IMPLEMENTED, Const, Known, Symbolic, Value, is_const, is_plain, new_tuple
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
@@ -167,6 +167,8 @@ def _truth_by_length(sized: Any) -> bool:
 def truth(tracer: Tracer, value: Value, /) -> Outcome:
     """Always settled: a number that only the graph knows breaks here, where CPython can be asked."""
     cls = tracer.world.type_of(value)
+    if is_plain(cls) and cls is not bool and type(value) is Known:
+        return Const(tracer.world.truth(value))
     if is_plain(cls):
         answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value, template="bool({})")
     elif (method := tracer.class_attribute(cls, "__bool__")) is not None:
