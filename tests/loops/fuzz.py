@@ -3,7 +3,8 @@
     python tests/loops/fuzz.py [--minutes 30] [--seed N]
     python tests/loops/fuzz.py --only N
 
-Inputs lie against pages that cannot be touched, and the gaps in them are compared too. One program in three runs
+Inputs lie against pages that cannot be touched, and the gaps in them are compared too. Every other program
+is fused as if its tensors were large. One in three runs
 in the evaluator, which checks every address, poisons the arena and finds races. A crash costs one program.
 """
 
@@ -29,7 +30,8 @@ SECONDS = 600
 def run(seed):
     choose = random.Random(-seed)
     families = choose.choice([FAMILIES, [*FAMILIES[:3], *choose.choices(FAMILIES, k=3)]])
-    program = Program(seed, families, symbolic=choose.random() < 0.15, gradients=choose.random() < 0.15, longest=16)
+    symbolic, gradients = choose.random() < 0.15, choose.random() < 0.15
+    program = Program(seed, families, symbolic, gradients, longest=10 if symbolic else 24)
     try:
         firesteel.reset()
         program.check(evaluated=seed % 3 == 0)

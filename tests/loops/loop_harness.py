@@ -8,8 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import firesteel
-from firesteel.loops import ir
+from firesteel.loops import fuse, inlining, ir
 from firesteel.loops.evaluate import evaluate
+from firesteel.loops.operators import reductions
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu import compile as target
 
@@ -27,6 +28,17 @@ def programs(evaluated=False):
 
     with mock.patch.object(target, "compile_program", compile_program):
         yield made
+
+
+@contextlib.contextmanager
+def as_if_large():
+    """Lowers the thresholds of fusion, so that small programs meet the choices that large ones do."""
+    with (
+        mock.patch.multiple(inlining, SMALL=8, LARGEST=25),
+        mock.patch.multiple(fuse, SMALL=8),
+        mock.patch.multiple(reductions, LONG=8, PARTS=3),
+    ):
+        yield
 
 
 def calls_in(program):

@@ -4,6 +4,7 @@ A program grows one line at a time, and a line stays if eager can run it. Result
 rounding are tracked, and never reach an operation that would turn a last digit into another answer.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import mmap
@@ -11,7 +12,7 @@ import random
 
 import torch
 import torch.nn.functional as F
-from loop_harness import programs
+from loop_harness import as_if_large, programs
 
 import firesteel
 
@@ -24,6 +25,7 @@ LINES = {
         ^ torch.maximum({a}, {b}) | ! {a} > {b} | ! {a} == {k} | ! {a}.floor() | ! {a}.to({t}) | ! {a} & {b}
         ! {a} // ({b}.abs() + 1) | ! {a} % {k} | ! torch.where({b} > 0, {a}, {c}) | ! {a}.masked_fill({b} < 0, {k})
         ~ {a}.tanh() | ~ {a}.sigmoid() * {b} | ~ {a}.sin() | ~ F.gelu({a}) | ~ F.silu({a}) | ~ ({a} * {a} + 1).rsqrt()
+        = {a} + {b} * {c} | = {a} * {b}.transpose({d}, {e}) | = {a} - {b}.unsqueeze({d}) | = {a} + {b}.flip({d})
         = {a}.float() | = {a}.double() | = torch.ones_like({a}) | = torch.arange({a}.shape[-1]) + {a}
     """,
     "views": """
@@ -42,6 +44,8 @@ LINES = {
         ! {a}.any({d}) | ^ {a}.min({d}).values | ~ {a}.softmax({d}) | ~ {a}.log_softmax({d}) | ~ {a}.cumsum({d})
         ~ F.layer_norm({a}, {a}.shape[-1:], eps=0.5) | ~ {a}.var({d}, correction=0, keepdim=True) | ~ {a}.logsumexp({d})
         ~ {a} * ({a} * {b}).sum({d}, keepdim=True) | ^ F.max_pool2d({a}, 3, 2, 1) | ~ F.avg_pool2d({a}, 2, 1, 1)
+        ~ F.adaptive_avg_pool1d({a}, {k}) | ~ F.interpolate({a}, 5, mode="linear") | ~ F.instance_norm({a}, eps=0.5)
+        ~ F.group_norm({a}, 2, eps=0.5) | ! {a}.cummax({d}).indices | ~ {a} - {b}.mean() | ! {a}.max({d}, True).indices
     """,
     "products": """
         ~ {a} @ {b} | ~ {a} @ {b}.mT | ~ F.linear({a}, {b}, {b}[:, 0]) | ~ {a}.mT @ {a}
@@ -215,7 +219,7 @@ class Program:
         exec(compile(self.source, f"<program {self.seed}>", "exec"), namespace)
         function = namespace["program"]
         fast = firesteel.compile(function, dynamic=self.symbolic, verify="never")
-        with programs(evaluated) as made:
+        with programs(evaluated) as made, as_if_large() if self.seed % 2 else contextlib.nullcontext():
             for call, sizes in enumerate(self.calls()):
                 (want, wanted), (got, found) = (self.observe(each, sizes, call) for each in (function, fast))
                 assert want == got, f"with sizes {sizes}, {want} became {got}"

@@ -7,16 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from firesteel.loops import ir
-from firesteel.loops.axes import memoised
-from firesteel.loops.index import Index, at_most, dot, product
+from firesteel.loops.index import Index, at_most, dot, memoised, product
 from firesteel.loops.layout import Hint
 from firesteel.loops.walk import reads, writes
 
 ALIGNMENT = 64
 
 Life = tuple[int, int]  # the first and the last step that use a buffer
-
-_fits = memoised(at_most)
 
 
 @dataclass(eq=False)
@@ -55,7 +52,7 @@ def plan(steps: Sequence[ir.Step], hint: Hint) -> tuple[dict[str, Index], Index]
     end: Index = 0
     for name in sorted(lives, key=lambda name: -hint(sizes[name])):
         life, size = lives[name], sizes[name]
-        slot = next((each for each in reversed(slots) if each.is_free(life) and _fits(size, each.size)), None)
+        slot = next((each for each in reversed(slots) if each.is_free(life) and at_most(size, each.size)), None)
         if slot is None:
             slots.append(slot := _Slot(end, size))
             end = end + size

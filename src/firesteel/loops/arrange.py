@@ -6,17 +6,23 @@ Offsets and the program's scalars become parameters, so kernels that differ only
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from firesteel.lines import Stack
 from firesteel.loops import ir
-from firesteel.loops.axes import Bindings, Indices, axes_of, memoised, rewrite, varying
+from firesteel.loops.axes import Bindings, Indices, axes_of, rewrite, varying
 from firesteel.loops.emit import Draft
-from firesteel.loops.index import Index, Symbol, extent_of, stride_along, substitute, symbols_of, terms_of
+from firesteel.loops.index import Index, Symbol, extent_of, memoised, stride_along, substitute, symbols_of, terms_of
 from firesteel.loops.layout import Hint
 from firesteel.loops.walk import statements
 
 
-def arrange(draft: Draft, hint: Hint, stacks: Sequence[Stack], epilogue: tuple[Indices, Bindings] | None) -> ir.Launch:
+class Arranged(NamedTuple):
+    kernel: ir.Kernel
+    offsets: Sequence[int]  # for each of its pointers
+    scalars: tuple[str, ...]  # the program's names for its own
+
+
+def arrange(draft: Draft, hint: Hint, epilogue: tuple[Indices, Bindings] | None) -> Arranged:
     """An epilogue comes with the sizes of the contraction, and with its loops in terms of the axes of those."""
     flat = list(statements(draft.body))
     accesses = [statement for statement in flat if isinstance(statement, ir.Load | ir.Store)]
@@ -65,8 +71,7 @@ def arrange(draft: Draft, hint: Hint, stacks: Sequence[Stack], epilogue: tuple[I
         loops,
         body,
     )
-    pointers = tuple(ir.Pointer(buffer, offset) for buffer, offset in zip(draft.buffers, offsets, strict=True))
-    return ir.Launch(kernel, pointers, (*[old.name for old in scalars], *floats), stacks=tuple(filter(None, stacks)))
+    return Arranged(kernel, offsets, (*[old.name for old in scalars], *floats))
 
 
 def _scalar_names(indices: Indices) -> dict[Symbol, Symbol]:
@@ -81,13 +86,10 @@ def _by_stride(loops: Sequence[Symbol], addresses: Indices, hint: Hint) -> Seque
     widest = sorted(addresses, key=lambda index: -len(varying((index,))))
 
     def stride(loop: Symbol) -> float:
-        steps = (_stride(index, loop) for index in widest)
+        steps = (stride_along(index, loop) for index in widest)
         return next((abs(hint(step)) for step in steps if step and not varying((step,))), float("inf"))
 
     return sorted(loops, key=lambda loop: -stride(loop))
-
-
-_stride = memoised(stride_along)
 
 
 @memoised
@@ -96,7 +98,7 @@ def _merged(loops: tuple[Symbol, ...], indices: Indices) -> tuple[tuple[Symbol, 
     runs: list[tuple[Symbol, Index]] = []
     for loop in loops:
         extent = extent_of(loop)
-        strides = ((_stride(index, runs[-1][0]), _stride(index, loop)) for index in indices) if runs else ()
+        strides = ((stride_along(index, runs[-1][0]), stride_along(index, loop)) for index in indices) if runs else ()
         if runs and all(low is not None and high == low * extent for high, low in strides):
             extent = extent * runs.pop()[1]
         runs.append((loop, extent))

@@ -1,17 +1,25 @@
-"""Shapes, strides and coordinates. Results are memoised, because every layer of a model asks the same questions."""
+"""Shapes, strides and coordinates."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import TypeAlias
 
-from firesteel.loops.index import Index, Symbol, at_most, dot, extent_of, product, stride_along, substitute, symbols_of
+from firesteel.loops.index import (
+    Index,
+    Symbol,
+    at_most,
+    dot,
+    extent_of,
+    memoised,
+    product,
+    stride_along,
+    substitute,
+    symbols_of,
+)
 
 Indices: TypeAlias = tuple[Index, ...]
 Bindings: TypeAlias = tuple[tuple[Symbol, Index], ...]
-
-memoised = lru_cache(maxsize=8192)
 
 
 @memoised

@@ -17,7 +17,6 @@ from firesteel.loops.axes import (
     in_bounds,
     inverse,
     loops_in,
-    memoised,
     reshaped,
     rewrite,
     varying,
@@ -30,6 +29,7 @@ from firesteel.loops.index import (
     Symbol,
     divide_exactly,
     extent_of,
+    memoised,
     product,
     terms_of,
 )

@@ -7,12 +7,15 @@ its own range, so an expression simplifies as it is built, with no context. `str
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+memoised = functools.lru_cache(maxsize=8192)  # every layer of a model asks the same questions
 
 
 class Expr:
@@ -34,12 +37,10 @@ class Expr:
         return str(self)
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else _collect((*self.terms, *terms_of(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Index) -> Index:
-        if isinstance(other, int):
-            return self if other == 1 else _collect((monomial, c * other) for monomial, c in self.terms)
-        return _collect((_times(m, n), c * d) for m, c in self.terms for n, d in other.terms)
+        return self if other == 1 else _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -188,6 +189,7 @@ def maximum(a: Index, b: Index) -> Index:
     return b if at_most(a, b) else a if at_most(b, a) else Maximum(*sorted((a, b), key=str))
 
 
+@memoised
 def stride_along(index: Index, loop: Symbol) -> Index | None:
     """How much `index` grows with each step of `loop`, or None if it is not linear in it."""
     if loop not in symbols_of(index):
@@ -221,6 +223,11 @@ def value_of(index: Index, values: Mapping[str, int]) -> int:
 
 def at_most(a: Index, b: Index) -> bool:
     """True if `a <= b` follows from the ranges of the symbols. False means false or unknown."""
+    return a <= b if isinstance(a, int) and isinstance(b, int) else _follows(a, b)
+
+
+@memoised
+def _follows(a: Index, b: Index) -> bool:
     return _never_negative(b - a)
 
 
@@ -244,6 +251,16 @@ def divide_exactly(a: Index, b: Index) -> Index | None:
         term = _collect([(tuple(rest), c // lead_coefficient)])
         result, a = result + term, a - term * b
     return result
+
+
+@memoised
+def _sum(a: Expr, b: Index) -> Index:
+    return _collect((*a.terms, *terms_of(b)))
+
+
+@memoised
+def _product(a: Expr, b: Index) -> Index:
+    return _collect((_times(m, n), c * d) for m, c in a.terms for n, d in terms_of(b))
 
 
 def _times(a: Monomial, b: Monomial) -> Monomial:
@@ -355,6 +372,7 @@ def _low_digits(a: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
     return None
 
 
+@memoised
 def _quotient(a: Index, b: Index) -> Index:
     if not at_most(0, b) or b == 0:
         return Quotient(a, b)
@@ -370,6 +388,7 @@ def _quotient(a: Index, b: Index) -> Index:
     return Quotient(a, b) if at_most(0, a) and not at_most(0, rest) else whole + Quotient(rest, b)
 
 
+@memoised
 def _remainder(a: Index, b: Index) -> Index:
     if not at_most(0, b) or b == 0:
         return Remainder(a, b)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from firesteel.loops.axes import Indices, address, affine, axes_of, dense, varying
-from firesteel.loops.index import Index, Symbol, at_most, stride_along
+from firesteel.loops.index import Index, Symbol, at_most, memoised, stride_along
 from firesteel.loops.lazy import Contraction, Lazy, Read, Strided
 
 Hint = Callable[[Index], int]
@@ -24,20 +24,24 @@ def order_of(strides: Sequence[Index], hint: Hint) -> tuple[int, ...]:
 
 def preferred(sizes: Indices, reads: Sequence[Read], hint: Hint) -> Indices:
     """The layout of the first operand that spans the most axes, and of a product before any other."""
-    axes = axes_of(sizes)
-    loops = varying(axes)
+    loops = varying(axes_of(sizes))
     if len(loops) < 2 or not reads:
         return dense(sizes)
     lead = max(reads, key=lambda read: (len(varying(read.coordinates) & loops), isinstance(read.stage, Contraction)))
-    strides: list[Index] = []
-    for axis in axes:
-        steps = [
-            (stride_along(coordinate, axis) or 1) * stride
-            for coordinate, stride in zip(lead.coordinates, lead.stage.strides, strict=True)
-            if isinstance(axis, Symbol) and axis in varying((coordinate,))
-        ]
-        strides.append(min((abs(hint(step)) for step in steps if not varying((step,))), default=0))
-    return dense(sizes, order_of(strides, hint))
+    steps = _steps(sizes, lead.coordinates, lead.stage.strides)
+    return dense(sizes, order_of([min([abs(hint(step)) for step in each], default=0) for each in steps], hint))
+
+
+@memoised
+def _steps(sizes: Indices, coordinates: Indices, strides: Indices) -> tuple[Indices, ...]:
+    """For each axis, how far it moves through memory by each of the coordinates that it is in."""
+
+    def along(axis: Symbol) -> Indices:
+        moved = [(each, stride) for each, stride in zip(coordinates, strides, strict=True) if axis in varying((each,))]
+        steps = [(stride_along(coordinate, axis) or 1) * stride for coordinate, stride in moved]
+        return tuple(step for step in steps if not varying((step,)))
+
+    return tuple(along(axis) if isinstance(axis, Symbol) else () for axis in axes_of(sizes))
 
 
 def strided(tensor: Lazy) -> Strided | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.arrange import arrange
+from firesteel.loops.arrange import Arranged, arrange
 from firesteel.loops.axes import address, dense, inverse
 from firesteel.loops.emit import emit
 from firesteel.loops.fuse import Fused
@@ -28,6 +28,7 @@ class Steps:
     def __init__(self, fused: Fused, hint: Hint, device: torch.device, inputs: set[str]) -> None:
         self.fused, self.hint, self.device, self.inputs = fused, hint, device, inputs
         self.buffers: dict[Stage, ir.Buffer] = {}
+        self.arranged: dict[object, Arranged] = {}  # equal layers give equal drafts
         arguments = [(call.args, call.kwargs) for call in fused.calls]
         self.seen_by_host = {fused.home(view.stage) for view in leaves(arguments, Strided)}
         checks = [group.position for group in fused.groups if group.effects[0].place is None]
@@ -100,7 +101,12 @@ class Steps:
             loops = inverse(group.resolve(group.point), stage.sizes)
             assert loops is not None
             epilogue = stage.sizes, loops
-        return arrange(emit(group, effects, self.buffer), self.hint, list(group.stacks), epilogue)
+        draft = emit(group, effects, self.buffer)
+        key = tuple(draft.loops), tuple(draft.ordered), tuple(draft.body), epilogue, *[b.dtype for b in draft.buffers]
+        if (done := self.arranged.get(key)) is None:
+            done = self.arranged[key] = arrange(draft, self.hint, epilogue)
+        pointers = tuple(map(ir.Pointer, draft.buffers, done.offsets))
+        return ir.Launch(done.kernel, pointers, done.scalars, stacks=tuple(filter(None, group.stacks)))
 
     def input_written_by(self, group: Group) -> Read | None:
         place = group.effects[0].place

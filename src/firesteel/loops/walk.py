@@ -14,10 +14,10 @@ def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
     """The instances of `kind` in nested lists, tuples and dicts."""
     if isinstance(value, kind):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         for item in value:
             yield from leaves(item, kind)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         yield from leaves(list(value.values()), kind)
 
 
