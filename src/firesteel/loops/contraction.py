@@ -7,8 +7,9 @@ operands give, and a target schedules only those.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -45,6 +46,16 @@ class Axes(NamedTuple):
     rows: tuple[Axis, ...]
     column: Axis
     sums: tuple[Axis, ...]
+    # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
+    gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
+
+
+class SumOfProducts(ABC):
+    @abstractmethod
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]: ...
+
+    @abstractmethod
+    def axes(self, left: Layout, right: Layout, /) -> Axes: ...
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -56,7 +67,7 @@ def _widened(operands: Operands) -> list[torch.Tensor]:
 
 
 @dataclass(frozen=True)
-class MatrixProduct:
+class MatrixProduct(SumOfProducts):
     """`left @ right`, with equal leading sizes."""
 
     def __str__(self) -> str:
@@ -77,7 +88,7 @@ class MatrixProduct:
 
 
 @dataclass(frozen=True)
-class Convolution:
+class Convolution(SumOfProducts):
     """Of an image that is already padded, with no bias."""
 
     stride: tuple[int, ...]
@@ -109,6 +120,39 @@ class Convolution:
         group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
         channel = Axis(inputs, image.strides[1], weight.strides[1])
         return Axes((group,), tuple(rows), Axis(outputs, 0, weight.strides[0], 1), (channel, *taps))
+
+
+@dataclass(frozen=True)
+class FilterGradient(SumOfProducts):
+    """From the result's gradient, as `[pixels, outputs]`, and the padded image: `[groups, outputs, taps * inputs]`."""
+
+    forward: Convolution
+    window: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"filter gradient of {self.forward}"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        (gradient, image), (stride, dilation, groups) = _widened(operands), astuple(self.forward)
+        for axis, (taps, step, gap) in enumerate(zip(self.window, stride, dilation), 2):
+            image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
+        windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
+        return [gradient.T.unflatten(0, (groups, -1)) @ windows]
+
+    def axes(self, gradient: Layout, image: Layout) -> Axes:
+        stride, dilation, groups = astuple(self.forward)
+        outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
+        pixels, taps = [Axis(image.sizes[0], 0, image.strides[0])], []
+        for size, apart, count, step, gap in zip(image.sizes[2:], image.strides[2:], self.window, stride, dilation):
+            pixels.append(Axis((size - gap * (count - 1) - 1) // step + 1, 0, step * apart))
+            taps.append(Axis(count, 0, gap * apart))
+        return Axes(
+            (Axis(groups, outputs * gradient.strides[1], inputs * image.strides[1], 0),),
+            (Axis(outputs, gradient.strides[1], 0, 1),),
+            Axis(math.prod(self.window) * inputs, 0, 0, 2),
+            (Axis(gradient.sizes[0], gradient.strides[0], 0),),
+            gathered=(tuple(pixels), (*taps, Axis(inputs, 0, image.strides[1]))),
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""Lowers ATen's matrix products, convolution and attention to contractions.
+"""Lowers ATen's matrix products and attention to contractions.
 
-Biases, scales and padding are ordinary operations here. Fusion moves them into the epilogue or the producer.
+Biases and scales are ordinary operations here. Fusion moves them into the epilogue.
 """
 
 from __future__ import annotations
@@ -12,32 +12,29 @@ from typing import Any
 import torch
 
 from firesteel.loops.context import Context
-from firesteel.loops.contraction import Attention, AttentionGradients, Convolution, MatrixProduct, compute_dtype
-from firesteel.loops.index import Index
+from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
 
 aten = torch.ops.aten
 
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
-MOST_TAPS = 512
 WIDEST_HEAD = 512
-FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
 
 
-def _require_floats(*tensors: Lazy | None) -> None:
+def require_floats(*tensors: Lazy | None) -> None:
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
-    require(len(dtypes) == 1 and dtypes <= FLOATS)
+    require(len(dtypes) == 1 and dtypes <= FLOATS, "its operands are not of one float type")
 
 
-def _widened(cx: Context, tensor: Lazy) -> Lazy:
+def widened(cx: Context, tensor: Lazy) -> Lazy:
     """For an operand that is read many times where it lies."""
     return cx.cast(tensor, compute_dtype(tensor.dtype))
 
 
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    _require_floats(left, right)
+    require_floats(left, right)
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
@@ -50,7 +47,7 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
-    _require_floats(bias, left, right)
+    require_floats(bias, left, right)
     require(
         static(alpha, beta)[0] != 0
     )  # a factor of 0 may hide a NaN, and BLAS libraries differ on whether alpha does
@@ -60,42 +57,10 @@ def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 
     return result if beta == 0 else cx.emit(aten.add.Tensor, result, bias, alpha=beta)
 
 
-@lowers(aten.convolution.default)
-def convolution(
-    cx: Context,
-    image: Lazy,
-    weight: Lazy,
-    bias: Lazy | None,
-    stride: Sequence[Index],
-    padding: Sequence[Index],
-    dilation: Sequence[Index],
-    transposed: bool,
-    output_padding: Sequence[Index],
-    groups: Index,
-) -> Lazy:
-    _require_floats(image, weight, bias)
-    _, inputs, *window = static(*weight.sizes)
-    require(not transposed and image.rank == weight.rank and math.prod(window) <= MOST_TAPS)
-    strides, margins, dilations = (_for_each_axis(each, len(window)) for each in (stride, padding, dilation))
-    image = _widened(cx, image)
-    if any(margins):
-        image = cx.emit(aten.constant_pad_nd.default, image, [side for m in reversed(margins) for side in (m, m)])
-    node = Convolution(strides, dilations, *static(groups))
-    innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
-    result = cx.contract(node, [image, weight], cx.sizes, image.dtype, innermost=innermost, result_innermost=1)[0]
-    if bias is None:
-        return result
-    return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(window)))
-
-
-def _for_each_axis(setting: Sequence[Index], rank: int) -> tuple[int, ...]:
-    return static(*setting) * (rank // len(setting))
-
-
 def _attention_node(
     query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, dropout: float, causal: bool, scale: float | None
 ) -> Attention:
-    _require_floats(query, key, value)
+    require_floats(query, key, value)
     width, value_width = static(query.sizes[3], value.sizes[3])
     require(dropout == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
     require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
@@ -109,7 +74,7 @@ def _mask_by_key(cx: Context, mask: Lazy | None, key: Lazy) -> Lazy | None:
     if mask is None:
         return None
     sizes = (1,) * (4 - mask.rank) + mask.sizes
-    return _widened(cx, mask).expand([*sizes[:3], key.sizes[2]])
+    return widened(cx, mask).expand([*sizes[:3], key.sizes[2]])
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -125,7 +90,7 @@ def attention(
     scale: float | None = None,
 ) -> Sequence[Lazy]:
     node = _attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    operands = [_widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key)]
+    operands = [widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key)]
     rows, dtype = tuple(query.sizes[:3]), compute_dtype(query.dtype)
     sizes = (*rows, value.sizes[3])
     return cx.contract(node, operands, sizes, dtype, innermost=[3] * 4, result_innermost=-1, extras=[(rows, dtype)])
@@ -147,8 +112,8 @@ def attention_gradients(
     scale: float | None = None,
 ) -> Sequence[Lazy]:
     node = AttentionGradients(_attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale))
-    gradient = _widened(cx, gradient)
+    gradient = widened(cx, gradient)
     overlap = cx.emit(aten.sum.dim_IntList, cx.emit(aten.mul.Tensor, gradient, result), [3])
-    operands = [_widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key), gradient, logsumexp, overlap]
+    operands = [widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key), gradient, logsumexp, overlap]
     extras = [(each.sizes, gradient.dtype) for each in (query, key, value)]
     return cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 5 + [None] * 2, extras=extras)[-3:]

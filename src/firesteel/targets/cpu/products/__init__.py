@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from firesteel.loops import index as ix
 from firesteel.loops import ir
-from firesteel.loops.contraction import Attention, AttentionGradients, Convolution, MatrixProduct
+from firesteel.loops.contraction import Attention, AttentionGradients, SumOfProducts
 from firesteel.targets.cpu.kernel import KernelBuilder, Strided
 from firesteel.targets.cpu.products.attention import emit_attention, emit_attention_gradients
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
@@ -23,7 +23,7 @@ def emit(
 ) -> None:
     """Write the kernel of one `Contract` step. The product says which of its arguments may be None."""
     match product:
-        case MatrixProduct() | Convolution():
+        case SumOfProducts():
             emit(k, Scheduled(product), operands, epilogue, extras)
         case Scheduled():
             left, right = (each.pointer for each in operands)

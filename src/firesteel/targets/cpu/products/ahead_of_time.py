@@ -9,7 +9,7 @@ import torch
 
 from firesteel.loops import ir, walk
 from firesteel.loops.axes import dense
-from firesteel.loops.contraction import Convolution, MatrixProduct
+from firesteel.loops.contraction import SumOfProducts
 from firesteel.loops.index import symbols_of
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu.machine import Machine
@@ -34,6 +34,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         assert left is not None and right is not None
         if right.buffer.storage is not ir.Storage.CONSTANT or any(map(symbols_of, (right.offset, *right.sizes))):
             return step
+        node = replace(node, packed_from=right.buffer.dtype)
         plan = node.plan(machine, (left, right), (left.buffer.dtype, right.buffer.dtype))
         key = right, node, left.sizes, left.strides
         if key not in buffers:
@@ -46,7 +47,6 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
                 buffers[key] = replace(right.buffer, name=name, dtype=panels.dtype, sizes=sizes, strides=dense(sizes))
         if (buffer := buffers[key]) is None:
             return step
-        node = replace(node, packed_from=right.buffer.dtype)
         return replace(step, product=node, operands=(left, replace(right, buffer=buffer, offset=0)))
 
     with torch.no_grad():
@@ -59,7 +59,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
 def _rewritten(program: ir.Program, rewrite: Callable[[ir.Contract, Scheduled], ir.Contract]) -> ir.Program:
     def step_for(step: ir.Step) -> ir.Step:
         match step:
-            case ir.Contract(product=MatrixProduct() | Convolution() as product):
+            case ir.Contract(product=SumOfProducts() as product):
                 return rewrite(step, Scheduled(product))
             case ir.Contract(product=Scheduled() as node):
                 return rewrite(step, node)

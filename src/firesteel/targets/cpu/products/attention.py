@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from firesteel.targets.cpu.statements import Epilogue
 
 KEY_BLOCK, QUERY_BLOCK = 256, 20 * STRIP
-GRADIENT_KEY_BLOCK, GRADIENT_QUERY_BLOCK = 64, 6 * STRIP
+GRADIENT_KEY_BLOCK, GRADIENT_QUERY_BLOCK = 128, 6 * STRIP
 FEW_QUERIES = 4  # so few read keys and values where they lie
 SOFTMAX_COST = 16  # of one score, in multiply-adds
 
@@ -34,6 +34,7 @@ class Factor:
 
     def __init__(self, k: KernelBuilder, dtype: torch.dtype, rows: Index, columns: Index, limits: tuple[int, int]):
         self.k, self.tiling = k, tiling_for(k.machine, dtype, rows, columns)
+        self.ahead = Ahead.idle(k)
         depth, width = limits[0], self.tiling.width
         self.panels = Panels(k.private(dtype, depth * round_up(limits[1], width)), width, depth * width)
 
@@ -43,7 +44,7 @@ class Factor:
     def multiply(
         self, left: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, accumulate: Value | bool = False
     ) -> None:
-        multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, Ahead.idle(self.k), self.tiling)
+        multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, self.ahead, self.tiling)
 
 
 def emit_attention(
@@ -116,7 +117,8 @@ def emit_attention_gradients(
     k.work = _pairs(query, key) * (3 * width + 2 * value_width + SOFTMAX_COST)
     k.flops = _pairs(query, key) * (3 * width + 2 * value_width) * (1 if causal else 2)
 
-    key_block = round_up(capped(keys, GRADIENT_KEY_BLOCK * (1 if causal else 2)), lanes)
+    narrow = max(4 * lanes, 32)  # little of such a block lies above the diagonal
+    key_block = round_up(capped(keys, narrow if causal else GRADIENT_KEY_BLOCK), lanes)
     query_block = capped(queries, GRADIENT_QUERY_BLOCK)
     weights, slopes = (_scratch(k, dtype, query_block, key_block + lanes) for _ in range(2))
     query_sums = _scratch(k, dtype, query_block, width)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch.nn import functional as F
@@ -12,17 +12,17 @@ from torch.nn import functional as F
 from firesteel.loops import index as ix
 from firesteel.loops.contraction import Axis
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.products import streaming
+from firesteel.targets.cpu.products import flipped, streaming
 from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import as_pairs, pack
-from firesteel.targets.cpu.products.plan import DEEPEST, MANY_ROWS, MOST_COMBINED, Plan, merged, number, points
+from firesteel.targets.cpu.products.plan import MANY_ROWS, MOST_COMBINED, Plan, merged, number, points
 from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, is_one, may_be_ragged, pick, round_up
-from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, Windows, multiply, tiling_for
+from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, Windows, multiply
 from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
 from firesteel.targets.cpu.statements import Epilogue
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
-STREAMED_COLUMNS, FLIPPED_COLUMNS = 2048, 48  # in one run
+STREAMED_COLUMNS = 2048  # in one run
 SHORTEST_RUN = 4 * STRIP  # rows that are worth packing a block again for
 PACKING_COST = 8  # rows that take as long as packing
 STREAMING_COST = 4  # multiply-adds that take as long as reading one weight from memory
@@ -54,8 +54,11 @@ class Contraction:
     def schedule(self) -> None:
         k, plan, rows = self.k, self.plan, self.rows
         few, several = (0, 0) if self.is_packed else (plan.streamed_rows, plan.flipped_rows)
-        flips = several > few and (rows <= several) & (-rows & (self.lanes - 1) < PACKING_COST)
-        k.either(few > 0 and rows <= few, self._stream, lambda: k.either(flips, self._flip, self._tile))
+        idle = -rows & (self.lanes // flipped.lanes_for_a_row(plan) - 1)  # rows that would only fill a vector
+        flips = several > few and (rows <= several) & (idle < PACKING_COST)
+        k.either(
+            few > 0 and rows <= few, self._stream, lambda: k.either(flips, partial(flipped.schedule, self), self._tile)
+        )
 
     def _stream(self) -> None:
         k, plan = self.k, self.plan
@@ -68,39 +71,6 @@ class Contraction:
                 left, right, depth = as_pairs(left.transposed).transposed, as_pairs(right), depth // 2
             streaming.stream(k, left, right, out, self.rows, columns, depth, may_be_ragged(self.columns, self.lanes))
             self.finish(job, out, 0, self.rows, column, columns)
-
-    def _flip(self) -> None:
-        """Computes the transposed result: the few rows are packed, once for all threads, and no weight is copied."""
-        k, plan, lanes, terms = self.k, self.plan, self.lanes, number(self.plan.inner.extent)
-        tiling = tiling_for(k.machine, self.dtype, STRIP, plan.rows)
-        most, steps = round_up(capped(self.rows, plan.flipped_rows), tiling.width), terms // plan.per_step
-        left, right = self.operands(0)
-        panels = Panels(k.shared(plan.factors, steps * most), tiling.width, steps * tiling.width)
-        start, stop = (k.min(each * lanes, steps) for each in k.share(ceil_div(steps, lanes)))
-        part = panels._replace(start=panels.start + start * tiling.width)
-        source = left.transposed.at(start * plan.per_step)
-        pack(k, source, part, (stop - start) * plan.per_step, self.rows, tiling.width)
-        k.barrier()
-
-        weights, ahead = (as_pairs(right) if plan.per_step == 2 else right).transposed, Ahead.idle(k)
-        grain = math.lcm(tiling.height, lanes)
-        longest = round_up(FLIPPED_COLUMNS, grain)
-        deepest = min(k.machine.l2 // 2 // plan.factors.itemsize // most, 2 * DEEPEST)
-        depth = round_up(ceil_div(steps, ceil_div(steps, deepest)), lanes)
-        sums = Matrix(k.private(self.dtype, longest * (most + lanes)), most + lanes)
-        out = Matrix(k.private(self.dtype, most * longest), longest)
-        with runs(k, 1, self.columns, grain, longest, grain) as (_, column, columns, _):
-            tiles = ceil_div(columns, tiling.height) * ceil_div(self.rows, tiling.width)
-            following = k.min(column + (2 * tiling.height if depth >= steps else columns), self.columns)
-            wanted = k.min(self.columns - following, columns)
-            with k.loop(0, steps, depth) as first:
-                count = k.min(steps - first, depth)
-                ahead.span(weights.row(following) + first * wanted, count * wanted, tiles, count)
-                block = panels._replace(start=panels.start + first * tiling.width)
-                multiply(k, weights.at(column, first), block, sums, columns, self.rows, count, first > 0, ahead, tiling)
-            turned = Panels(out.start, out.down, tiling.width)
-            pack(k, sums.transposed, turned, round_up(self.rows, lanes), columns, tiling.width)
-            self.finish(0, out, 0, self.rows, column, columns)
 
     def _tile(self) -> None:
         """For each block of the right operand: pack it, then run the rows past it while asking for the next block."""
@@ -121,8 +91,8 @@ class Contraction:
             tiles = ceil_div(rows, tiling.height) * ceil_div(columns, tiling.width)
             with k.loop(0, depth, deepest, runs=True) as first:
                 count, is_last = k.min(self.depth - first, deepest), first + deepest >= depth
-                panels, apart = self._panels(right.at(first, column), count, columns)
-                self._ask_for_next(ahead, right.at(0, column), first, count, columns, tiles, is_last, goes_on)
+                panels, apart = self.panels(right, first, column, count, columns)
+                self.ask_for_next(ahead, right.at(0, column), first, count, columns, tiles, is_last, goes_on)
                 with strips(k, rows) as (row, height):
                     out = sums if blocks.height is None else sums.at(row)
                     strip, windows = self._strip(left.at(0, first), top + row, height, count, apart)
@@ -153,15 +123,13 @@ class Contraction:
         pack(k, left, Panels(copy.start, copy.down, width), rows, count, width)
         return copy, None
 
-    def _panels(self, block: Matrix, count: Index, columns: Index) -> tuple[Panels, Index]:
+    def panels(self, right: Matrix, first: Index, column: Index, count: Index, columns: Index) -> tuple[Panels, Index]:
         """A block as tiles walk it, and how far apart its segments start."""
-        k, plan, width = self.k, self.plan, self.plan.tiling.width
+        k, plan, width, block = self.k, self.plan, self.plan.tiling.width, right.at(first, column)
         if self.is_packed:
             segment = self.depth // plan.per_step * width
             return Panels(block.start.view(plan.factors), width, segment * plan.segments), segment
-        room = max(each.width * (each.depth * plan.segments // plan.per_step + 1) for each in plan.blocks[:2])
-        # The spare row keeps the panels out of one another's cache sets while they are filled.
-        panels = Panels(k.private(plan.factors, room), width, (count * plan.segments // plan.per_step + 1) * width)
+        panels = self.empty_panels(count)
         if len(merged([axis._replace(left=0) for axis in (plan.inner, *plan.taps)])) == 1:
             # The usual weights, with taps innermost. They keep that order, and a segment takes every n-th row.
             down = k.index(plan.taps[-1].right) if plan.taps else block.down
@@ -173,7 +141,13 @@ class Contraction:
             pack(k, source, panels._replace(start=panels.start + tap * count * width), count, columns, width)
         return panels, count * width
 
-    def _ask_for_next(
+    def empty_panels(self, count: Index) -> Panels:
+        """A spare row in each keeps them out of one another's cache sets while they are filled."""
+        plan, width = self.plan, self.plan.tiling.width
+        room = max(each.width * (each.depth * plan.segments // plan.per_step + 1) for each in plan.blocks[:2])
+        return Panels(self.k.private(plan.factors, room), width, (count * plan.segments // plan.per_step + 1) * width)
+
+    def ask_for_next(
         self,
         ahead: Ahead,
         block: Matrix,
@@ -202,20 +176,33 @@ class Contraction:
         ahead.edge(strip.transposed, count, STRIP, count // self.plan.per_step)
         return Ahead(k.at(k.select(is_needed, ahead.words.address, otherwise.words.address), torch.int64))
 
-    def finish(self, job: Index, sums: Matrix, top: Index, rows: Index, column: Index, columns: Index) -> None:
-        """Run the epilogue over a block of the result."""
+    def finish(
+        self, job: Index, sums: Matrix, top: Index, rows: Index, column: Index, columns: Index, twin: int = 0
+    ) -> None:
+        """Run the epilogue over a block of the result. With `twin`, each sum has a second half that far on."""
+        with self.k.loop(0, rows) as row:
+            self.finish_row(job, sums.row(row), self.coordinates(top + row, self.axes.rows), column, columns, twin)
+
+    def finish_row(
+        self, job: Index, sums: Pointer, row: Sequence[Index], column: Index, columns: Index, twin: int = 0
+    ) -> None:
         k, axes = self.k, self.axes
-        with k.loop(0, rows) as row:
-            indices: list[Index] = [0] * len(self.epilogue.kernel.loops)
-            for position, group in ((job, axes.batch), (top + row, axes.rows), (column, [axes.column])):
-                for axis, coordinate in zip(group, unravel(position, [k.index(axis.extent) for axis in group])):
-                    indices[axis.result] += coordinate * k.index(axis.scale)
+        indices: list[Index] = [0] * len(self.epilogue.kernel.loops)
+        point = *self.coordinates(job, axes.batch), *row, column
+        for axis, coordinate in zip((*axes.batch, *axes.rows, axes.column), point, strict=True):
+            indices[axis.result] += coordinate * k.index(axis.scale)
 
-            def finish_vector(position: Index, mask: Value | None) -> None:
-                here = [index + position if axis == axes.column.result else index for axis, index in enumerate(indices)]
-                self.epilogue.emit(here, k.load(sums.row(row) + position, self.lanes), mask, axes.column.result)
+        def finish_vector(position: Index, mask: Value | None) -> None:
+            here = [index + position if axis == axes.column.result else index for axis, index in enumerate(indices)]
+            total = k.load(sums + position, self.lanes)
+            if twin:
+                total += k.load(sums + position + twin, self.lanes)
+            self.epilogue.emit(here, total, mask, axes.column.result)
 
-            each_vector(k, columns, self.columns, self.lanes, finish_vector)
+        each_vector(k, columns, self.columns, self.lanes, finish_vector)
+
+    def coordinates(self, position: Index, axes: Sequence[Axis]) -> list[Index]:
+        return unravel(position, [self.k.index(axis.extent) for axis in axes])
 
     def operands(self, job: Index) -> tuple[Matrix, Matrix]:
         index, plan, batch = self.k.index, self.plan, self.axes.batch
@@ -228,7 +215,7 @@ class Contraction:
 
     def offset(self, position: Index, axes: Sequence[Axis], side: str) -> Index:
         """Where the point of `axes` at a flat position lies in one operand."""
-        coordinates = unravel(position, [self.k.index(axis.extent) for axis in axes])
+        coordinates = self.coordinates(position, axes)
         return sum(coordinate * self.k.index(getattr(axis, side)) for coordinate, axis in zip(coordinates, axes))
 
     def table(self, taps: Sequence[Axis], side: str) -> Pointer:

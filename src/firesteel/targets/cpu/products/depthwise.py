@@ -6,62 +6,83 @@ import torch
 
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.products.contraction import Contraction
-from firesteel.targets.cpu.products.plan import WIDEST, Plan, merged
-from firesteel.targets.cpu.products.routine import Matrix, capped, may_be_ragged, round_up, routine
+from firesteel.targets.cpu.products.plan import WIDEST, Plan, number, points
+from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, fixed, may_be_ragged, round_up, routine
 from firesteel.targets.cpu.products.tile import TALLEST
 from firesteel.targets.cpu.products.work import each_vector, runs
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
+MOST_UNROLLED = 7  # taps along a line
+COST = 4  # of a multiply-add, against one in a tile
+
 
 class Depthwise(Contraction):
+    """Takes a few neighbours on a line at once, since their windows share most of what they load."""
+
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
         return None
 
     def schedule(self) -> None:
-        k, taps = self.k, merged(self.axes.sums)
-        block = round_up(capped(self.columns, WIDEST), self.lanes)
-        sums = Matrix(k.private(self.dtype, TALLEST * block), block)
-        pixels, tables = k.stack(torch.int64, TALLEST), (self.table(taps, "left"), self.table(taps, "right"))
-        ragged = may_be_ragged(self.columns, self.lanes)
-        with runs(k, 1, self.rows, TALLEST, TALLEST) as (_, top, rows, _):
-            with k.loop(0, TALLEST) as row:
-                k.store(pixels + row, k.value(self.offset(top + k.min(rows - 1, row), self.plan.row_axes, "left")))
-            with k.loop(0, self.columns, block) as column:
-                columns = k.min(self.columns - column, block)
-                operands = self.left + column, self.right + column
-                _weigh_windows(
-                    k, *operands, sums, pixels, *tables, self.plan.segments * self.depth, columns, ragged=ragged
-                )
-                self.finish(0, sums, top, rows, column, columns)
+        k, (*lines, line), (*taps, along) = self.k, self.axes.rows, self.axes.sums
+        k.work *= COST
+        if number(along.extent) > MOST_UNROLLED:
+            taps, along = [*taps, along], along._replace(extent=1)
+        length, block = k.index(line.extent), round_up(capped(self.columns, WIDEST), self.lanes)
+        pixels = ceil_div(length, ceil_div(length, TALLEST)) if isinstance(length, int) else TALLEST - 1
+        sums, tables = Matrix(k.private(self.dtype, pixels * block), block), self.table(taps, "left")
+        weight_taps, ragged = self.table(taps, "right"), may_be_ragged(self.columns, self.lanes)
+        steps = fixed(k.index(line.left)), fixed(k.index(along.left))
+
+        with runs(k, k.index(points(lines)), length, pixels, None, length) as (which, start, count, _):
+            image, place = self.left + self.offset(which, lines, "left"), self.coordinates(which, lines)
+            with k.loop(start, start + count, pixels) as x, k.loop(0, self.columns, block) as column:
+                columns, first = k.min(self.columns - column, block), k.max(k.min(x, length - pixels), 0)
+                weights = Matrix(self.right + column, fixed(k.index(along.right)))
+
+                def weigh(at: Index, many: int) -> None:
+                    arguments = Matrix(image + (at * steps[0] + column), *steps), weights, sums.at(at - first)
+                    sizes = {"pixels": many, "along": along.extent, "ragged": ragged}
+                    _weigh_windows(k, *arguments, tables, weight_taps, number(points(taps)), columns, **sizes)
+
+                def one_by_one() -> None:
+                    with k.loop(0, length) as at:
+                        weigh(at, 1)
+
+                k.either(length >= pixels, lambda: weigh(first, pixels), one_by_one)  # the last few overlap
+                with k.loop(x, k.min(x + pixels, length)) as at:
+                    self.finish_row(0, sums.row(at - first), [*place, at], column, columns)
 
 
 @routine
 def _weigh_windows(
     b: Builder,
-    image: Pointer,
-    weights: Pointer,
+    image: Matrix,
+    weights: Matrix,
     out: Matrix,
-    pixels: Pointer,
     image_taps: Pointer,
     weight_taps: Pointer,
     taps: Index,
     columns: Index,
     *,
+    pixels: int,
+    along: int,
     ragged: bool,
 ) -> None:
-    dtype = image.dtype
+    """`image` has a row for each pixel, and a column for each tap along the line. The tables hold the other taps."""
+    dtype = image.start.dtype
     lanes = b.machine.lanes(dtype)
-    windows = [image + b.load(pixels + row) for row in range(TALLEST)]
 
     def weigh(column: Index, mask: Value | None) -> None:
-        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in windows]
+        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(pixels)]
         with b.loop(0, taps, runs=True) as tap:
-            weight = b.load(weights + (b.load(weight_taps + tap) + column), lanes, mask).to(dtype)
-            offset = b.load(image_taps + tap) + column
-            for window, total in zip(windows, totals):
-                total.value = b.fma(b.load(window + offset, lanes, mask), weight, total.value)
-        for row, total in enumerate(totals):
-            b.store(out.row(row) + column, total.value)
+            line, row = image.start + (b.load(image_taps + tap) + column), b.load(weight_taps + tap) + column
+            factors = [b.load(weights.row(x) + row, lanes, mask).to(dtype) for x in range(along)]
+            for pixel, total in enumerate(totals):
+                for x, factor in enumerate(factors):  # LLVM merges the loads of one address
+                    element = b.load(line + (pixel * image.down + x * image.across), lanes, mask)
+                    total.value = b.fma(element, factor, total.value)
+        for pixel, total in enumerate(totals):
+            b.store(out.row(pixel) + column, total.value)
 
     each_vector(b, columns, columns if ragged else lanes, lanes, weigh)

@@ -16,9 +16,9 @@ from firesteel.targets.cpu.values import Index, Pointer, Value
 def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int) -> None:
     """`source` has `depth` rows. Lanes past its last column are filled with zeros or with that column.
 
-    An int32 in a panel holds two bfloat16, of consecutive rows.
+    An integer in a panel holds two elements, of consecutive rows.
     """
-    if panels.start.dtype == torch.int32:
+    if not panels.start.dtype.is_floating_point:
         if not is_one(source.down):
             return _interleave(b, source, panels, depth // 2, columns, width=width)
         source, depth = as_pairs(source), depth // 2
@@ -33,8 +33,10 @@ def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Inde
 
 
 def as_pairs(matrix: Matrix) -> Matrix:
-    """Of bfloat16 that is contiguous down its columns, which start an even number of elements apart."""
-    return Matrix(matrix.start.view(torch.int32), 1, matrix.across // 2)
+    """Of a matrix that is contiguous down its columns, which start an even number of elements apart."""
+    return Matrix(
+        matrix.start.view(torch.int32 if matrix.start.dtype == torch.bfloat16 else torch.int64), 1, matrix.across // 2
+    )
 
 
 def _place(panels: Panels, column: Index, width: int) -> Pointer:
@@ -88,6 +90,28 @@ def _gather(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: I
     with b.loop(0, (columns + lanes - 1) // lanes * lanes) as column, b.loop(0, depth) as k:
         element = b.load(source.at(k, b.min(column, columns - 1)).start)
         b.store(_place(panels, column, width) + k * panels.step, element)
+
+
+@routine
+def gather_windows(
+    b: Builder,
+    image: Pointer,
+    by_row: Pointer,
+    by_piece: Pointer,
+    panels: Panels,
+    depth: Index,
+    columns: Index,
+    *,
+    width: int,
+    piece: int,
+) -> None:
+    """Pack a matrix whose rows, and pieces of `piece` contiguous columns, lie at the offsets in two tables."""
+    with b.loop(0, columns, width) as column, b.loop(0, depth) as k:
+        source, place = image + b.load(by_row + k), _place(panels, column, width) + k * panels.step
+        for each in range(width // piece):
+            b.store(
+                place + each * piece, b.load(source + b.load_unchanging(by_piece + (column // piece + each)), piece)
+            )
 
 
 @routine

@@ -81,7 +81,7 @@ class Plan:
     @property
     def streamed_rows(self) -> int:
         """Up to how many rows the right operand is better read where it lies. 0 if its strides forbid that."""
-        if not self.is_plain:
+        if not self.is_plain or self.axes.gathered:
             return 0
         if self.inner.left == self.inner.right == 1:
             return self.tiling.lanes // 2 if self.flipped_rows >= MOST_DOTS else MOST_DOTS
@@ -89,7 +89,6 @@ class Plan:
 
     def _reads_pairs(self) -> bool:
         """Whether the processor multiplies pairs of bfloat16, and both operands can be read as pairs."""
-        is_even = lambda index: ix.divide_exactly(index, 2) is not None
         strides = zip((self.inner.left, self.inner.right), (self.row_axes[0].left, self.axes.column.right))
         return (
             "avx512bf16" in self.machine.features
@@ -140,6 +139,10 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
 
 def points(axes: Sequence[Axis]) -> ix.Index:
     return ix.product(axis.extent for axis in axes)
+
+
+def is_even(index: ix.Index) -> bool:
+    return ix.divide_exactly(index, 2) is not None
 
 
 def number(index: ix.Index) -> int:

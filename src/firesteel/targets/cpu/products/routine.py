@@ -37,8 +37,8 @@ class Matrix(NamedTuple):
 def routine(emit: Callable[Concatenate[Builder, P], None]) -> Callable[Concatenate[Builder, P], None]:
     """Make calling `emit` call a native function, which `emit` writes once for each set of keyword arguments.
 
-    Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None and
-    `Fixed` numbers stay as they are.
+    Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None stays
+    None, and a `Fixed` number arrives as an int.
     """
 
     def call(b: Builder, /, *arguments: P.args, **static: P.kwargs) -> None:
@@ -117,7 +117,7 @@ def _kind(argument: Index | Pointer) -> Hashable:
 
 def _parameter_like(b: Builder, argument: Index | Pointer) -> Index | Pointer:
     if isinstance(argument, Fixed):
-        return argument
+        return int(argument)
     return (
         b.pointer_parameter(argument.dtype) if isinstance(argument, Pointer) else b.parameter(b.value(argument).dtype)
     )

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import torch
 
-from firesteel.loops.contraction import Convolution, Layout, MatrixProduct, Operands
+from firesteel.loops.contraction import Layout, Operands, SumOfProducts
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.products import winograd
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.depthwise import Depthwise
+from firesteel.targets.cpu.products.gathered import Gathered
 from firesteel.targets.cpu.products.plan import Choices, Plan
 
 
 @dataclass(frozen=True)
 class Scheduled:
-    product: MatrixProduct | Convolution
+    product: SumOfProducts
     choices: Choices = Choices()
     packed_from: torch.dtype | None = None  # if set, the right operand's buffer is prepacked and its view a memento
 
@@ -34,6 +35,8 @@ class Scheduled:
 
 
 def schedule_for(plan: Plan) -> type[Contraction]:
+    if plan.axes.gathered:
+        return Gathered
     if plan.axes.column.left != 0:
         return Depthwise
-    return winograd.Winograd if winograd.applies(plan) else Contraction
+    return winograd.Winograd if winograd.scheme_for(plan) else Contraction

@@ -99,9 +99,16 @@ def multiply(
     windows: Windows | None = None,
 ) -> None:
     """`out = left @ right`, or `out +=`. It writes whole tiles, so `out` needs room to the next tile's edge."""
-    left, right = left._replace(across=fixed(left.across)), right._replace(step=fixed(right.step))
-    out = out._replace(across=fixed(1))
-    _cover(b, left, right, out, rows, columns, depth, accumulate, ahead, windows, tiling=tiling)
+    _cover(b, *_with_fixed_steps(left, right, out), rows, columns, depth, accumulate, ahead, windows, tiling=tiling)
+
+
+def _with_fixed_steps(left: Matrix, right: Panels, out: Matrix) -> tuple[Matrix, Panels, Matrix]:
+    """They become parts of addresses in the unrolled loop."""
+    return (
+        left._replace(across=fixed(left.across)),
+        right._replace(step=fixed(right.step)),
+        out._replace(across=fixed(1)),
+    )
 
 
 @routine
@@ -127,7 +134,15 @@ def _cover(
             these = windows and windows._replace(rows=windows.rows + row)
 
             def run(height: int) -> None:
-                arguments = source, panels, target, rows - row, count, depth, accumulate, ahead, these
+                arguments = (
+                    *_with_fixed_steps(source, panels, target),
+                    rows - row,
+                    count,
+                    depth,
+                    accumulate,
+                    ahead,
+                    these,
+                )
                 _tiles(b, *arguments, height=height, vectors=shape.vectors)
                 done.value = row + height
 
@@ -174,7 +189,7 @@ def _tiles(
 ) -> None:
     """`count` tiles side by side. Their rows stay in the nearest cache, and the panels pass through it."""
     dtype, unrolled = out.start.dtype, steps_in_a_turn(b.machine)
-    lanes, whole = b.machine.lanes(dtype), depth & -unrolled
+    lanes, in_a_load, whole = b.machine.lanes(dtype), b.machine.lanes(panels.start.dtype), depth & -unrolled
     # Rows past the edge repeat the last one. Their results are never read.
     picks = [b.min(rows - 1, row) if row else 0 for row in range(height)]
     sources = [left.start + b.load(windows.rows + row) if windows else left.row(row) for row in picks]
@@ -192,9 +207,9 @@ def _tiles(
             def steps(k: Index, many: int) -> None:
                 here, terms = [source + (offset + k * left.across) for source in sources], start + k * panels.step
                 for step in range(many):
-                    factors = [b.load(terms + (step * panels.step + v * lanes), lanes) for v in range(vectors)]
+                    factors = [b.load(terms + (step * panels.step + v * in_a_load), in_a_load) for v in range(vectors)]
                     for place, row_totals in zip(here, totals):
-                        element = b.splat(b.load(place + step * left.across), lanes)
+                        element = b.splat(b.load(place + step * left.across), in_a_load)
                         for total, factor in zip(row_totals, factors):
                             total.value = multiply_add(element, factor, total.value)
 
@@ -219,4 +234,4 @@ def _tiles(
 def multiply_add(x: Value, y: Value, total: Value) -> Value:
     if x.dtype == torch.int32:  # pairs of bfloat16
         return x.builder.dot_bfloat16(total, x.view(torch.bfloat16), y.view(torch.bfloat16))
-    return x.builder.fma(x, y, total)
+    return x.builder.fma(x.view(total.dtype), y.view(total.dtype), total)  # an int64 is a pair of float32

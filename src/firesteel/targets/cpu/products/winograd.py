@@ -1,225 +1,201 @@
-"""Winograd's F(4x4, 3x3): 36 products give the 16 results that take 144 otherwise.
+"""Winograd's convolution: at each point of a transformed patch, an ordinary matrix product over the channels.
 
-Patches of the image and the weights are evaluated, as polynomials, at 0, ±A, ±B and infinity. Each of the 36 pairs of
-points is then an ordinary matrix product over the channels, and interpolation gives the results. Weights that are
-not constants are transformed in every call, a block at a time, so there is no second copy that could go stale.
+Weights that are not constants are transformed in every call, so there is no second copy that could go stale.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
 
-from firesteel.loops import index as ix
-from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.products import winograd_transforms as transforms
 from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.pack import pack
-from firesteel.targets.cpu.products.plan import NARROWEST, Plan
-from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, round_up, routine
+from firesteel.targets.cpu.products.plan import Plan, number
+from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, fixed, round_up
 from firesteel.targets.cpu.products.tile import TALLEST, Panels, Tiling, multiply, tiling_for
-from firesteel.targets.cpu.products.work import each_vector, runs, unravel
-from firesteel.targets.cpu.values import Index, Pointer, Value
+from firesteel.targets.cpu.products.winograd_transforms import FOUR_BY_FOUR, TWO_BY_TWO, WINDOW, Scheme
+from firesteel.targets.cpu.products.work import runs, unravel
+from firesteel.targets.cpu.values import Index, Pointer
 
-A, B = 0.625, 1.5  # exact in binary, and they round less than the textbook's 1 and 2
-SIDE, WINDOW, PATCH = 4, 3, 6
-POINTS = PATCH * PATCH
-DEEPEST, MOST_PATCHES, FEWEST_CHANNELS = 64, 56, 16
+TAPS = WINDOW * WINDOW
+FEWEST_CHANNELS = 16
+TYPICAL = 2, 32, 32  # images, height and width, for sizes that are not known
+LARGEST_TRANSFORMED = 10 << 20  # bytes of weights that a call may transform all at once
 
 
-def applies(plan: Plan) -> bool:
-    """A dense 3x3 window that moves by one pixel, over contiguous channels, with the usual weights, and a gain."""
+def scheme_for(plan: Plan) -> Scheme | None:
+    """For a dense 3x3 window that moves by one pixel over contiguous channels: the fastest, if any is."""
     axes = plan.axes
     if len(axes.sums) != 3 or plan.dtype != torch.float32:
-        return False
-    (channel, *taps), (_, *plane) = axes.sums, axes.rows
-    return (
-        all(tap.extent == WINDOW and tap.left == axis.left for tap, axis in zip(taps, plane))
-        and [axis.right for axis in axes.sums] == [WINDOW * WINDOW, WINDOW, 1]
+        return None
+    (channel, down, across), (_, *plane) = axes.sums, axes.rows
+    is_suited = (
+        all(tap.extent == WINDOW and tap.left == axis.left for tap, axis in zip((down, across), plane))
+        and down.right == WINDOW * across.right
         and channel.left == 1
         and all(isinstance(axis.extent, int) and axis.extent >= FEWEST_CHANNELS for axis in (channel, axes.column))
-        and not ix.at_most(_saving(plan), 0)
     )
+    return min((None, TWO_BY_TWO, FOUR_BY_FOUR), key=lambda each: _cost(plan, each)) if is_suited else None
 
 
-def _grid(plan: Plan) -> list[ix.Index]:
-    images, height, width = (axis.extent for axis in plan.axes.rows)
-    return [images, ceil_div(height, SIDE), ceil_div(width, SIDE)]
+def _typical_patches(plan: Plan, side: int) -> int:
+    sizes = [axis.extent if isinstance(axis.extent, int) else size for axis, size in zip(plan.axes.rows, TYPICAL)]
+    return sizes[0] * math.prod(ceil_div(size, side) for size in sizes[1:])
 
 
-def _saving(plan: Plan) -> ix.Index:
-    """In cycles for each vector of weights: the direct sum, less the products and the three transforms."""
-    each_patch = 38 + 160 // capped(plan.columns, NARROWEST) + 200 // capped(plan.inner.extent, 200)
-    return plan.rows * WINDOW * WINDOW - ix.product(_grid(plan)) * each_patch - 250
+def _cost(plan: Plan, scheme: Scheme | None) -> float:
+    """For each vector of weights, in the time of a vector multiply-add."""
+    if scheme is None:
+        return TAPS * max(_typical_patches(plan, 1) + 6 * (not plan.is_packed), 12)
+    patches = _typical_patches(plan, scheme.side)
+    each_patch = 1.1 + 10 / number(plan.columns) + 10 / number(plan.axes.sums[0].extent)
+    if plan.is_packed:
+        return scheme.points * max(patches * each_patch, 14)  # few patches wait for memory
+    return scheme.points * (max(patches * each_patch, 8) + 5) + TAPS * 6
 
 
-def _shape(plan: Plan) -> tuple[Tiling, int, int]:
-    """The tiles, and the depth and width of a block."""
-    tiling = tiling_for(plan.machine, plan.dtype, None, plan.columns)
-    depth = round_up(capped(plan.inner.extent, DEEPEST), tiling.lanes)
-    return tiling, depth, round_up(capped(plan.columns, NARROWEST), tiling.width)
+class Blocking(NamedTuple):
+    """Transformed weights lie as `[job, block of filters, block of channels, point, panel, channel, filter]`."""
+
+    scheme: Scheme
+    tiling: Tiling
+    depth: int  # channels in a block
+    width: int  # filters in a block
+    patches: int  # at most, in a band
+    is_kept: bool  # all weights are transformed before any is used, and not each block when its turn comes
+
+    @classmethod
+    def of(cls, plan: Plan) -> Blocking:
+        scheme, channels, filters = scheme_for(plan), number(plan.axes.sums[0].extent), number(plan.columns)
+        assert scheme is not None
+        tiling = tiling_for(plan.machine, plan.dtype, None, filters)
+        fitting = max(plan.machine.l2 // 2 // (scheme.points * 4 * 64), 12)  # patches of 64 channels
+        size = number(plan.jobs) * channels * filters * scheme.points * 4
+        is_kept = plan.is_packed or (size <= LARGEST_TRANSFORMED and _typical_patches(plan, scheme.side) > 2 * fitting)
+        depth = round_up(ceil_div(channels, ceil_div(channels, 256 if is_kept else 64)), tiling.lanes)
+        width = round_up(min(filters, 32) if is_kept else 1, tiling.width)
+        is_near = is_kept and size <= 4 * plan.machine.l2  # otherwise a band must repay fetching the weights
+        return cls(scheme, tiling, depth, width, min(fitting if is_near else 2 * fitting, 96), is_kept)
+
+    @property
+    def plane(self) -> int:
+        return self.depth * self.width + 16  # the padding keeps the planes out of one another's cache sets
 
 
 class Winograd(Contraction):
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
-        """The transformed blocks, in order of use. If sizes vary, the direct sum may need `right` itself."""
-        if not isinstance(_saving(plan), int):
-            return None
-        tiling, depth, width = _shape(plan)
-        powers = [[1, 0, 0], *[[1, p, p * p] for p in (A, -A, B, -B)], [0, 0, 1]]
-        evaluate = torch.kron(*[torch.tensor(powers, dtype=plan.dtype, device=right.device)] * 2)
-        planes = right.to(plan.dtype).flatten(2).unflatten(0, (plan.jobs, -1)) @ evaluate.T
-        planes = F.pad(planes, [0, 0, 0, -planes.shape[2] % depth, 0, -planes.shape[1] % width])
-        blocks = planes.unflatten(2, (-1, depth)).unflatten(1, (-1, width // tiling.width, tiling.width))
-        return blocks.permute(0, 1, 4, 6, 2, 5, 3).contiguous()
+        scheme, tiling, depth, width, *_ = blocking = Blocking.of(plan)
+        powers = torch.tensor([[1, 0, 0], *[[1, p, p * p] for p in scheme.roots], [0, 0, 1]], dtype=plan.dtype)
+        taps = right.to(plan.dtype).flatten(2).unflatten(0, (plan.jobs, -1))
+        taps = F.pad(taps, [0, 0, 0, -taps.shape[2] % depth, 0, -taps.shape[1] % width])
+        taps = taps.unflatten(2, (-1, depth)).unflatten(1, (-1, width // tiling.width, tiling.width))
+        taps = taps.permute(0, 1, 4, 6, 2, 5, 3).reshape(-1, TAPS, depth * width)
+        return torch.kron(powers, powers) @ F.pad(taps, [0, blocking.plane - depth * width])
 
     def schedule(self) -> None:
-        self.k.either(self.k.index(_saving(self.plan)) > 0, self._transformed, super().schedule)
+        k, self.blocking = self.k, Blocking.of(self.plan)
+        scheme, tiling, depth, width, most, is_kept = self.blocking
+        channels, points = number(self.axes.sums[0].extent), scheme.points
+        deep, across, block = ceil_div(channels, depth), ceil_div(self.columns, width), points * self.blocking.plane
+        sizes = [k.index(axis.extent) for axis in self.axes.rows]
+        self.grid = [sizes[0], *[ceil_div(size, scheme.side) for size in sizes[1:]]]
+        patches = self.grid[0] * self.grid[1] * self.grid[2]
+        bands = k.max(ceil_div(patches, most), 1)
+        room = capped(patches, most) + TALLEST
+        inputs, sums = self._planes(deep * points, room * depth), self._planes(points, room * width)
 
-    def _transformed(self) -> None:
-        k, (tiling, block_depth, block_width) = self.k, _shape(self.plan)
-        grid = [k.index(extent) for extent in _grid(self.plan)]
-        patches, blocks = grid[0] * grid[1] * grid[2], ceil_div(self.columns, block_width)
+        kept = self.right if self.is_packed else self._transform_all() if is_kept else None
+        ahead, transformed = Ahead.idle(k), k.variable(-1)
+        with runs(k, self.jobs * bands, self.columns, width, width, width) as (task, column, columns, _):
+            job, band = unravel(task, [self.jobs, bands])
+            top = band * patches // bands
+            count = (band + 1) * patches // bands - top
+            with k.when(transformed.value.ne(task)):
+                self._transform_band(job, top, count, inputs)
+                transformed.value = task
+            tiles = points * ceil_div(count, tiling.height) * ceil_div(columns, tiling.width)
+            with k.loop(0, deep) as level:
+                first, terms = level * depth, k.min(channels - level * depth, depth)
+                if kept is not None:
+                    weights = kept + ((job * across + column // width) * deep + level) * block
+                    ahead.span(weights + 2 * self.blocking.plane, block, tiles, terms)
+                else:
+                    weights, following = k.private(self.dtype, block), self._filters(job).at(0, column + columns)
+                    self._transform_block(job, column, first, weights)
+                    wanted = k.min(self.columns - column - columns, columns) * TAPS
+                    ahead.span(following.start + first * wanted, terms * wanted, tiles, terms)
+                with k.loop(0, points) as point:
+                    panels = Panels(weights + point * self.blocking.plane, tiling.width, depth * tiling.width)
+                    left, out = Matrix(inputs.row(level * points + point), depth), Matrix(sums.row(point), width)
+                    multiply(k, left, panels, out, count, columns, terms, level > 0, ahead, tiling)
+            self._interpolate_band(job, top, count, sums, column, columns)
+
+    def _filters(self, job: Index) -> Matrix:
+        """With a row for each channel."""
+        down, across = (self.k.index(axis.right) for axis in (self.axes.sums[0], self.axes.column))
+        return Matrix(self.right + self.offset(job, self.axes.batch, "right"), down, across)
+
+    def _transform_all(self) -> Pointer:
+        k, (scheme, _, depth, width, *_), block = self.k, self.blocking, self.blocking.plane
+        counts = [self.jobs, ceil_div(self.columns, width), ceil_div(self.axes.sums[0].extent, depth)]
+        kept = k.shared(self.dtype, math.prod(counts) * scheme.points * block)
+        with k.loop(*k.share(math.prod(counts))) as each:
+            job, column, level = unravel(each, counts)
+            self._transform_block(job, column * width, level * depth, kept + each * (scheme.points * block))
+        k.barrier()
+        return kept
+
+    def _transform_block(self, job: Index, column: Index, first: Index, target: Pointer) -> None:
+        k, (scheme, tiling, depth, width, *_) = self.k, self.blocking
+        channel, _, tap = self.axes.sums
+        terms, panel = k.min(number(channel.extent) - first, depth), tiling.width
+        raw = Panels(k.private(self.dtype, depth * TAPS * panel), panel, 0)
+        with k.loop(column, k.min(column + width, self.columns), panel) as start:
+            source, columns = self._filters(job).at(first, start), k.min(self.columns - start, panel)
+            if channel.right == TAPS * tap.right:
+                pack(k, source._replace(down=k.index(tap.right)), raw, terms * TAPS, columns, panel)
+            else:
+                with k.loop(0, TAPS) as each:
+                    part = raw._replace(start=raw.start + each * panel, step=TAPS * panel)
+                    pack(
+                        k, source._replace(start=source.start + each * k.index(tap.right)), part, terms, columns, panel
+                    )
+            planes = Matrix(target + (start - column) * depth, fixed(self.blocking.plane))
+            taps = Matrix(raw.start, fixed(TAPS * panel), fixed(panel))
+            transforms.transform_weights(k, taps, planes, terms, scheme=scheme, width=panel)
+
+    def _transform_band(self, job: Index, top: Index, count: Index, inputs: Matrix) -> None:
+        k, scheme, depth = self.k, self.blocking.scheme, self.blocking.depth
+        channels, image = number(self.axes.sums[0].extent), self.left + self.offset(job, self.axes.batch, "left")
         height, width = (k.index(axis.extent) for axis in self.axes.rows[1:])
         by_image, by_row, by_column = (k.index(axis.left) for axis in self.axes.rows)
-        most = capped(patches, MOST_PATCHES) + TALLEST
-        inputs, sums = self._planes(most * block_depth), self._planes(most * block_width)
-        results = Matrix(k.private(self.dtype, SIDE * SIDE * block_width), block_width)
+        with k.loop(0, count) as patch, k.loop(0, channels, depth) as first:
+            n, y, x = unravel(top + patch, self.grid)
+            y, x = y * scheme.side, x * scheme.side
+            corner = Matrix(image + (n * by_image + first), by_row, by_column).at(y, x)
+            planes, terms = inputs.at(first // depth * scheme.points, patch * depth), k.min(channels - first, depth)
+            transforms.transform_patch(k, corner, height + 1 - y, width + 1 - x, planes, terms, scheme=scheme)
 
-        ahead = Ahead.idle(k)
-        longest = ceil_div(patches, k.max(ceil_div(patches, MOST_PATCHES), 1))  # equal runs pay least for the weights
-        with runs(k, self.jobs * blocks, patches, 1, longest) as (task, top, count, goes_on):
-            job, block = unravel(task, [self.jobs, blocks])
-            image, right = self.operands(job)
-            column = block * block_width
-            columns = k.min(self.columns - column, block_width)
-            with k.loop(0, self.depth, block_depth) as first:
-                depth = k.min(self.depth - first, block_depth)
-                tiles = POINTS * ceil_div(count, tiling.height) * ceil_div(columns, tiling.width)
-                if self.is_packed:
-                    block = task * ceil_div(self.depth, block_depth) + first // block_depth
-                    weights = Matrix(self.right, block_depth * block_width).at(block * POINTS)
-                    ahead.span(weights.row(2), POINTS * weights.down, tiles, depth)
-                else:
-                    weights = self._weights(right.at(0, column), first, depth, columns)
-                    start = right.at(0, column + columns).start + first * WINDOW * WINDOW * columns
-                    ahead.span(start, k.select(goes_on, depth * WINDOW * WINDOW * columns, 0), tiles, depth)
-                with k.loop(0, count, runs=True) as patch:
-                    n, y, x = unravel(top + patch, grid)
-                    corner = Matrix(image.start + (n * by_image + first), by_row, by_column).at(y * SIDE, x * SIDE)
-                    last = height + 1 - y * SIDE, width + 1 - x * SIDE
-                    _transform_patch(k, corner, *last, inputs.at(0, patch * block_depth), depth)
-                with k.loop(0, POINTS) as point:
-                    panels = Panels(weights.row(point), tiling.width, block_depth * tiling.width)
-                    left, out = Matrix(inputs.row(point), block_depth), Matrix(sums.row(point), block_width)
-                    multiply(k, left, panels, out, count, columns, depth, first > 0, ahead, tiling)
+    def _interpolate_band(
+        self, job: Index, top: Index, count: Index, sums: Matrix, column: Index, columns: Index
+    ) -> None:
+        k, scheme, block = self.k, self.blocking.scheme, self.blocking.width
+        height, width = (k.index(axis.extent) for axis in self.axes.rows[1:])
+        results = Matrix(k.private(self.dtype, scheme.side**2 * block), block)
+        with k.loop(0, count) as patch:
+            n, y, x = unravel(top + patch, self.grid)
+            y, x = y * scheme.side, x * scheme.side
+            transforms.interpolate_patch(k, sums.at(0, patch * block), results, columns, scheme=scheme)
+            with k.loop(0, k.min(height - y, scheme.side), runs=True) as line:
+                with k.loop(0, k.min(width - x, scheme.side), runs=True) as pixel:
+                    place = results.row(line * scheme.side + pixel)
+                    self.finish_row(job, place, [n, y + line, x + pixel], column, columns)
 
-            with k.loop(0, count, runs=True) as patch:
-                n, y, x = unravel(top + patch, grid)
-                _interpolate_patch(k, sums.at(0, patch * block_width), results, columns)
-                with k.loop(0, k.min(height - y * SIDE, SIDE), runs=True) as line:
-                    pixel = (n * height + y * SIDE + line) * width + x * SIDE
-                    self.finish(job, results.at(line * SIDE), pixel, k.min(width - x * SIDE, SIDE), column, columns)
-
-    def _weights(self, right: Matrix, first: Index, depth: Index, columns: Index) -> Matrix:
-        """Transform a block. Also gives what the first point asks for ahead, and how that moves with the point."""
-        k, (tiling, block_depth, block_width) = self.k, _shape(self.plan)
-        terms, weights = block_depth * WINDOW * WINDOW, self._planes(block_depth * block_width)
-        raw = Panels(k.private(self.dtype, terms * block_width), tiling.width, terms * tiling.width)
-        pack(k, right.at(first)._replace(down=1), raw, depth * WINDOW * WINDOW, columns, tiling.width)
-        _transform_weights(k, raw, weights, depth, columns, width=tiling.width, apart=block_depth * tiling.width)
-        return weights
-
-    def _planes(self, size: int) -> Matrix:
-        """Scratch with a row for each point. The padding keeps the rows out of one another's cache sets."""
-        return Matrix(self.k.private(self.dtype, POINTS * (size + self.lanes)), size + self.lanes)
-
-
-def _at_points(g0: Value, g1: Value, g2: Value) -> list[Value]:
-    fma = g0.builder.fma
-    return [g0, *[fma(g1, sign * p, fma(g2, p * p, g0)) for p in (A, B) for sign in (1, -1)], g2]
-
-
-def _against_points(*d: Value) -> list[Value]:
-    """For each point, `d` dotted with the coefficients of the polynomial whose roots are the other finite points."""
-    fma = d[0].builder.fma
-    ends = [fma(d[i], A * A * B * B, fma(d[i + 2], -(A * A + B * B), d[i + 4])) for i in (0, 1)]
-    middle = [
-        fma(fma(d[1], -other * other, d[3]), sign * p, fma(d[2], -other * other, d[4]))
-        for p, other in ((A, B), (B, A))
-        for sign in (1, -1)
-    ]
-    return [ends[0], *middle, ends[1]]
-
-
-def _interpolated(*m: Value) -> list[Value]:
-    """Lagrange's denominators are divided out here, where there are the fewest values."""
-    fma = m[0].builder.fma
-    over_a, over_b = 1 / (2 * A * A * (A * A - B * B)), 1 / (2 * B * B * (B * B - A * A))
-    even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
-    results = []
-    for power, end in enumerate((m[0] * (1 / (A * A * B * B)), None, None, m[5])):
-        at_a, at_b = odd if power % 2 else even
-        rest = at_b * (B**power * over_b) if end is None else fma(at_b, B**power * over_b, end)
-        results.append(fma(at_a, A**power * over_a, rest))
-    return results
-
-
-def _both_ways(
-    b: Builder,
-    transform: Callable[..., list[Value]],
-    size: int,
-    load: Callable[[int, Index], Value],
-    place: Callable[[Index, int], Pointer],
-) -> None:
-    """Apply `transform` down the columns of a square of vectors, and then along its rows."""
-    lanes = b.machine.lanes()
-    between = Matrix(b.stack(torch.float32, POINTS * lanes), PATCH * lanes, lanes)
-    with b.loop(0, size) as x:
-        transformed = transform(*[load(y, x) for y in range(size)])
-        for y, vector in enumerate(transformed):
-            b.store(between.at(y, x).start, vector)
-    with b.loop(0, len(transformed)) as row:
-        for x, vector in enumerate(transform(*[b.load(between.at(row, x).start, lanes) for x in range(size)])):
-            b.store(place(row, x), vector)
-
-
-@routine
-def _transform_weights(
-    b: Builder, raw: Panels, planes: Matrix, depth: Index, columns: Index, *, width: int, apart: int
-) -> None:
-    lanes = b.machine.lanes()
-    with b.loop(0, depth) as k, b.loop(0, columns, lanes) as column:
-        panel, lane = column // width, column % width
-        source = raw.start + (panel * raw.apart + k * (WINDOW * WINDOW * width) + lane)
-        taps = [[b.load(source + (y * WINDOW + x) * width, lanes) for y in range(WINDOW)] for x in range(WINDOW)]
-        place = planes.start + (panel * apart + k * width + lane)
-        for row in zip(*[_at_points(*down) for down in taps]):
-            for vector in _at_points(*row):
-                b.store(place, vector)
-                place += planes.down
-
-
-@routine
-def _transform_patch(
-    b: Builder, image: Matrix, last_row: Index, last_column: Index, planes: Matrix, depth: Index
-) -> None:
-    """A patch that overhangs the image repeats its edge, which only changes results that lie outside too."""
-    lanes = b.machine.lanes()
-
-    def transform(k: Index, mask: Value | None) -> None:
-        load = lambda y, x: b.load(image.at(b.min(last_row, y), b.min(last_column, x)).start + k, lanes, mask)
-        _both_ways(b, _against_points, PATCH, load, lambda y, x: planes.row(y * PATCH + x) + k)
-
-    each_vector(b, depth, depth, lanes, transform)
-
-
-@routine
-def _interpolate_patch(b: Builder, planes: Matrix, results: Matrix, columns: Index) -> None:
-    lanes = b.machine.lanes()
-    with b.loop(0, columns, lanes) as column:
-        load = lambda y, x: b.load(planes.row(y * PATCH + x) + column, lanes)
-        _both_ways(b, _interpolated, PATCH, load, lambda y, x: results.row(y * SIDE + x) + column)
+    def _planes(self, count: int, size: int) -> Matrix:
+        return Matrix(self.k.private(self.dtype, count * (size + 16)), size + 16)

@@ -1,0 +1,211 @@
+"""Lowers convolutions, transposed ones, and their gradients to contractions.
+
+Bias and padding are ordinary operations here. Fusion moves them into the epilogue or the producer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from firesteel.loops import layout
+from firesteel.loops.axes import Indices, axes_of, dense
+from firesteel.loops.context import Context
+from firesteel.loops.contraction import Convolution, FilterGradient
+from firesteel.loops.contraction_rules import require_floats, widened
+from firesteel.loops.index import Index
+from firesteel.loops.lazy import Computed, Lazy, Write
+from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import Term, constant, holds, mask_of, where
+
+aten = torch.ops.aten
+
+MOST_TAPS = 512
+FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
+
+
+class Sliding(NamedTuple):
+    """How a window moves along one axis."""
+
+    taps: int
+    stride: int
+    margin: int
+    dilation: int
+
+    def reach(self, turns: Index) -> Index:
+        return (turns - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+class Phases(NamedTuple):
+    """Along one axis of a transposed convolution: remainders by the stride, of places that take as many taps."""
+
+    first: int
+    length: int
+    taps: int
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    cx: Context,
+    image: Lazy,
+    weight: Lazy,
+    bias: Lazy | None,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    output_padding: Sequence[Index],
+    groups: Index,
+) -> Lazy:
+    require_floats(image, weight, bias)
+    slides = _slides(image, weight, stride, padding, dilation)
+    result = (_transposed if transposed else _direct)(cx, image, weight, slides, *static(groups), cx.sizes)
+    if bias is None:
+        return result
+    return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(slides)))
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_gradients(
+    cx: Context,
+    gradient: Lazy,
+    image: Lazy,
+    weight: Lazy,
+    bias_sizes: Sequence[Index] | None,
+    stride: Sequence[Index],
+    padding: Sequence[Index],
+    dilation: Sequence[Index],
+    transposed: bool,
+    output_padding: Sequence[Index],
+    groups: Index,
+    wanted: Sequence[bool],
+) -> Sequence[Lazy | None]:
+    """A convolution and its transpose are each other's gradient."""
+    require_floats(gradient, image, weight)
+    slides, (count,) = _slides(image, weight, stride, padding, dilation), static(groups)
+    few, many = (image, gradient) if transposed else (gradient, image)
+    results: list[Lazy | None] = [None] * 3
+    if wanted[0]:
+        results[0] = (_direct if transposed else _transposed)(cx, gradient, weight, slides, count, image.sizes)
+    if wanted[1]:
+        results[1] = _filter_gradient(cx, few, many, slides, count)
+    if wanted[2]:
+        wide, pixels = widened(cx, gradient), (gradient.sizes[0], *gradient.sizes[2:])
+        results[2] = cx.fold("add", gradient.sizes[1:2], pixels, lambda at, by: wide.at((by[0], *at, *by[1:])))
+    return results
+
+
+def _slides(image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Sliding]:
+    _, _, *window = static(*weight.sizes)
+    static(image.sizes[1])
+    require(image.rank == weight.rank)
+    require(math.prod(window) <= MOST_TAPS, f"its window has more than {MOST_TAPS} taps")
+    return [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
+
+
+def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
+    return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
+
+
+def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence[Index]) -> Lazy:
+    """With zeros wherever the windows leave the image in so many turns."""
+    image = widened(cx, image)
+    even = [size + 2 * each.margin for size, each in zip(image.sizes[2:], slides)]
+    if list(turns) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
+        margins = [side for each in reversed(slides) for side in (each.margin, each.margin)]
+        return cx.emit(aten.constant_pad_nd.default, image, margins) if any(margins) else image
+
+    def element(point: Indices) -> Term:
+        at = [place - each.margin for place, each in zip(point[2:], slides)]
+        inside = mask_of(*[(place, 0, size) for place, size in zip(at, image.sizes[2:])])
+        return where(holds(inside), image.at((*point[:2], *at), inside), constant(0, image.dtype))
+
+    return cx.map((*image.sizes[:2], *[each.reach(count) for each, count in zip(slides, turns)]), element)
+
+
+def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
+    node, image = _node(slides, groups), _padded(cx, image, slides, sizes[2:])
+    (inputs,) = static(weight.sizes[1])
+    innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
+    return cx.contract(node, [image, weight], sizes, image.dtype, innermost=innermost, result_innermost=1)[0]
+
+
+def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
+    """Each phase of the stride is a direct convolution with some of the taps, so no product with a gap is computed."""
+    require(all(1 in (each.stride, each.dilation) for each in slides), "it is transposed, strided and dilated")
+    channels, skipped = sizes[1] // groups, [each.margin % each.stride for each in slides]
+    turns = [(size + skip + each.stride - 1) // each.stride for size, skip, each in zip(sizes[2:], skipped, slides)]
+
+    def convolved(part: Sequence[Phases]) -> Lazy:
+        """As `[images, groups, *phases, channels, *turns]`."""
+        counts = [each.length for each in part]
+        filters = _filters_of(cx, weight, slides, part, groups)
+        steps = [
+            Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
+            for (_, _, taps), each in zip(part, slides)
+        ]
+        result = _direct(cx, image, filters, steps, groups, (sizes[0], filters.sizes[0], *turns))
+        return result.reshape([sizes[0], groups, *counts, channels, *turns])
+
+    parts = list(itertools.product(*map(_phases, slides)))
+    if all(each.stride == 1 for each in slides):
+        return convolved(parts[0]).reshape(sizes)
+    values = [convolved(part) if all(each.taps for each in part) else None for part in parts]
+    dtype, rank = widened(cx, image).dtype, len(slides)
+
+    def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> Write:
+        extents = (sizes[0], groups, *[each.length for each in part], channels, *turns)
+        point = axes_of(extents)
+        rows = zip(point[-rank:], slides, part, point[2:])
+        places = [turn * each.stride + phases.first + phase for turn, each, phases, phase in rows]
+        place = whole.place([point[0], point[1] * channels + point[2 + rank], *places])
+        return Write(extents, place, constant(0, dtype) if value is None else value.at(point))
+
+    room = (*sizes[:2], *[count * each.stride for count, each in zip(turns, slides)])
+    stage = Computed(room, dtype, layout.with_innermost(room, range(len(room)), 1), pinned=True)
+    whole = cx.assemble(stage, None, lambda whole: [write(whole, *each) for each in zip(parts, values)])
+    return whole.view(sizes, lambda point: (*point[:2], *[place + skip for place, skip in zip(point[2:], skipped)]))
+
+
+def _phases(slide: Sliding) -> list[Phases]:
+    taps, longer = divmod(slide.taps, slide.stride)
+    return [each for each in (Phases(0, longer, taps + 1), Phases(longer, slide.stride - longer, taps)) if each.length]
+
+
+def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequence[Phases], groups: int) -> Lazy:
+    """The taps of some phases, back to front, with an output channel for each phase."""
+    inputs, channels, rank = weight.sizes[0] // groups, weight.sizes[1], len(slides)
+    window = [each.taps for each in part]
+
+    def locate(point: Indices) -> Indices:
+        group, *phases, channel, input_ = point[: rank + 3]
+        rows = zip(phases, point[-rank:], part, slides)
+        taps = [these.first + phase + (these.taps - 1 - tap) * each.stride for phase, tap, these, each in rows]
+        return group * inputs + input_, channel, *taps
+
+    view = weight.view([groups, *[each.length for each in part], channels, inputs, *window], locate)
+    sizes = (groups * math.prod(each.length for each in part) * channels, inputs, *window)
+    if math.prod(window) == 1 or _node(slides, groups).is_depthwise(sizes):
+        return view.reshape(sizes)
+    return Lazy.of(cx.copy(view, dense(view.sizes)).stage).reshape(sizes)
+
+
+def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+    gradient, image = widened(cx, gradient), _padded(cx, image, slides, gradient.sizes[2:])
+    window, pixels = tuple(each.taps for each in slides), (gradient.sizes[0], *gradient.sizes[2:])
+    outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
+    if outputs == inputs == 1:
+
+        def product(point: Indices, by: Indices) -> Term:
+            places = [turn * each.stride + tap * each.dilation for turn, tap, each in zip(by[1:], point[2:], slides)]
+            return gradient.at((by[0], point[0], *by[1:])) * image.at((by[0], point[0], *places))
+
+        return cx.fold("add", (groups, 1, *window), pixels, product)
+    rows = gradient.permute([0, *range(2, gradient.rank), 1]).reshape([math.prod(pixels), gradient.sizes[1]])
+    node, sizes = FilterGradient(_node(slides, groups), window), (groups, outputs, math.prod(window) * inputs)
+    result = cx.contract(node, [rows, image], sizes, image.dtype, innermost=[(1, 0), 1])[0]
+    return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

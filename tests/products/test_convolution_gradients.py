@@ -1,0 +1,58 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
+
+from firesteel.loops.evaluate import evaluate
+
+aten = torch.ops.aten
+
+
+def forth_and_back(stride, padding, dilation, transposed, extra, groups):
+    def both(image, filters, bias):
+        how = stride, padding, dilation, transposed, extra, groups
+        result = aten.convolution(image, filters, bias, *how)
+        return result, *aten.convolution_backward(result * 0.5, image, filters, bias.shape, *how, [True] * 3)
+
+    return both
+
+
+@settings(max_examples=settings().max_examples * 3 // 5)
+@given(st.data(), st.sampled_from([1, 2, 2, 2, 3]), st.booleans(), st.sampled_from(TARGETS))
+def test_any_convolution_or_its_transpose_has_eagers_gradients(data, rank, transposed, target):
+    each_axis = lambda low, high: data.draw(st.tuples(*[st.integers(low, high)] * rank))
+    window, stride, padding = each_axis(1, 4), each_axis(1, 3 if rank < 3 else 2), each_axis(0, 2)
+    dilation = [gap if step == 1 else 1 for gap, step in zip(each_axis(1, 2), stride)]
+    extra = [more % step * transposed for more, step in zip(each_axis(0, 2), stride)]
+    groups = data.draw(st.sampled_from([1, 1, 3, 18]))
+    inputs, outputs = (data.draw(st.sampled_from([1, 3, 12, 40] if groups < 18 else [1, 1, 2])) for _ in range(2))
+    dtype = data.draw(st.sampled_from([torch.float32, *TOLERANCES]))
+    layout = data.draw(st.sampled_from(["rows", "channels"]))
+    image = random(data.draw(st.integers(1, 2)), groups * inputs, *each_axis(7, 10), dtype=dtype, layout=layout)
+    filters = random(*((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *window, dtype=dtype)
+    function = forth_and_back(stride, padding, dilation, transposed, extra, groups)
+    check(function, image, filters, random(groups * outputs, dtype=dtype), target=target)
+
+
+@pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (2, 24)])
+def test_one_compilation_serves_all_image_sizes(stride, groups):
+    function = forth_and_back([stride] * 2, [1, 1], [1, 1], False, [0, 0], groups)
+    weights = random(24, 24 // groups, 3, 3), random(24)
+    run = compiled(function, (random(2, 24, 9, 6), *weights), symbolic=True, static=[3, 24])
+    for images, height, width in [(2, 4, 5), (4, 19, 22)]:
+        inputs = random(images, 24, height, width), *weights
+        assert_matches(run(*inputs), function, inputs)
+
+
+def test_a_stride_multiplies_no_gap_so_infinity_stays_in_its_window():
+    image = random(1, 8, 5, 5)
+    image[0, 0, 2, 2] = torch.inf
+    check(lambda x, w: torch.conv_transpose2d(x, w, stride=2), image, random(8, 8, 3, 3))
+
+
+def test_the_evaluator_agrees_with_eager():
+    function = forth_and_back([2, 1], [0, 1], [1, 2], False, [0, 0], 2)
+    inputs = random(2, 4, 7, 8), random(6, 2, 3, 2), random(6)
+    program, arguments = lowered(function, inputs)
+    assert_matches(evaluate(program, arguments(inputs)), function, inputs)
