@@ -123,7 +123,7 @@ def _title(program: ir.Program) -> str:
     stacks = (stack for step in program.steps if not isinstance(step, ir.Commit) for stack in step.stacks)
     lines = next(filter(None, stacks), ())
     line = next((line for line in lines if not _is_call_of_a_module(line)), None)
-    return "firesteel" if line is None else f"firesteel: {line}"
+    return "firesteel graph" if line is None else f"firesteel graph: {line}"
 
 
 def _is_call_of_a_module(line: UserLine) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import itertools
 import mmap
 
@@ -68,6 +69,14 @@ def runnable_machines():
     """The host, and each narrower instruction set that it also runs."""
     host = machines.host()
     return [host, *(m for m in machines.GENERIC.values() if m.name != host.name and m.features <= host.features)]
+
+
+def machines_to_try():
+    """Where AVX-512 cannot run, its schedules still can: LLVM splits their vectors and spells out their masks."""
+    runnable, wide = runnable_machines(), machines.GENERIC["avx512"]
+    if runnable[0].name != "avx2":
+        return runnable
+    return [*runnable, dataclasses.replace(wide, cpu=runnable[0].cpu, features=runnable[0].features)]
 
 
 @contextlib.contextmanager

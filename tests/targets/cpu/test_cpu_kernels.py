@@ -1,15 +1,20 @@
 """Loop kernels against eager, on each instruction set, with every input against a fence."""
 
+import platform
+
 import pytest
 import torch
-from cpu_harness import assert_native_equals_eager, fenced, load, lowered, runnable_machines, threads
+from cpu_harness import assert_native_equals_eager, fenced, load, lowered, machines_to_try, threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+import firesteel
+from firesteel.targets.cpu import machine as machines
+
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-on_each_machine = pytest.mark.parametrize("machine", runnable_machines(), ids=lambda machine: machine.name)
+on_each_machine = pytest.mark.parametrize("machine", machines_to_try(), ids=lambda machine: machine.name)
 
 
 def sample(*sizes, dtype=torch.float32):
@@ -52,6 +57,9 @@ PROGRAMS = {
     "scatter add": (lambda x, i, v: x.scatter_add(1, i, v), sample(3, 5), indices(5, 3, 37), sample(3, 37)),
     "index add": (lambda x, i, v: x.index_add(0, i, v), sample(4, 37), indices(4, 9), sample(9, 37)),
     "pooling": (lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2)), sample(1, 3, 9, 41)),
+    "several vectors at once": (lambda x: (x.sin() + x).softmax(1), sample(300, 1024)),
+    "next rows prefetched": (lambda x: x.log_softmax(1), sample(700, 401)),
+    "masked gather": (lambda x, i: F.pad(x.gather(1, i), (5, 9)), sample(3, 20), indices(20, 3, 37)),
     "division": (lambda a, b: (a // (b + 1), a % (b + 1)), sample(37, dtype=torch.int64), indices(9, 37)),
 }
 
@@ -81,6 +89,48 @@ def test_halves_round_as_in_eager(dtype, machine):
     ties = ((every.double() + every.roll(1).double()) / 2).float()
     x = torch.cat([every.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
     assert_native_equals_eager(lambda x, h: (x.to(dtype), h.float()), x, every, machine=machine, rtol=0, atol=0)
+
+
+@on_each_machine
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64], ids=str)
+def test_symbolic_tails_of_every_length_touch_nothing_beyond(dtype, machine, monkeypatch):
+    def function(x, y):
+        y.copy_(torch.where(x != 0, x, y))
+        return torch.cat([x, y], 1).flip(1), F.pad(x[:, ::3], (2, 5)), x.T.contiguous(), x.amax(1)
+
+    monkeypatch.setattr(machines, "current", lambda: machine)
+    firesteel.reset()
+    fast, before = firesteel.compile(function, dynamic=True, fullgraph=True, verify="never"), firesteel.stats()
+    for length in range(40, 6, -1):
+        x, y = sample(5, length, dtype=dtype), sample(length + 1, 5, dtype=dtype)[1:].T.contiguous()
+        written = fenced(y, at_end=length % 2)
+        found = fast(fenced(x, at_end=length % 3), written)
+        torch.testing.assert_close((found, written), (function(x, y), y), rtol=0, atol=0)
+    assert (firesteel.stats() - before)["graphs"] == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_addresses_past_two_to_the_31(dynamic):
+    def function(x, rows, places):
+        x[4, 1:] = 7
+        return x + 1, x.T.contiguous(), x.sum(0), x[rows], x.gather(0, places)
+
+    memory = torch.empty(2**32 + 99, dtype=torch.uint8)  # only the pages that are touched exist
+    x = memory.as_strided((9, 40), (2**29, 1)).copy_(sample(9, 40, dtype=torch.uint8))
+    small, others = x.clone(), (indices(9, 12), indices(9, 3, 40))
+    if machines.host().name == "neon" and platform.machine() == "x86_64":
+        pytest.skip("the emulator would be sent a copy of all that memory")
+    firesteel.reset()
+    found = firesteel.compile(function, dynamic=dynamic, fullgraph=True, verify="never")(x, *others)
+    torch.testing.assert_close((found, x), (function(small, *others), small), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_loops_of_more_than_two_to_the_31_points():
+    x = torch.zeros(2**31 + 1000, dtype=torch.uint8)
+    x[-5] = 9
+    result, place, total = firesteel.compile(lambda x: (x + 1, x.argmax(), x.sum()), verify="never")(x)
+    assert result[-6:-3].tolist() == [1, 10, 1] and result[0] == 1 and (place, total) == (len(x) - 5, 9)
 
 
 def test_nan_wins_extremes_in_any_lane():
@@ -121,6 +171,6 @@ def test_layouts_and_sizes_that_fill_no_vector(data):
         order = data.draw(st.permutations(axes))
         return sample(*(sizes[axis] for axis in order)).permute([order.index(axis) for axis in axes])
 
-    axis, machine = data.draw(st.sampled_from(axes)), data.draw(st.sampled_from(runnable_machines()))
+    axis, machine = data.draw(st.sampled_from(axes)), data.draw(st.sampled_from(machines_to_try()))
     function = lambda x, y: (x * y, (x - y).softmax(axis), (x + y).sum(axis))
     assert_native_equals_eager(function, tensor(), tensor(), machine=machine, rtol=1e-4, atol=1e-4, fence=True)

@@ -1,10 +1,9 @@
 """A native call as its caller sees it: a transaction, safe among threads, loadable from plain data."""
 
-import dataclasses
 import gc
-import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,12 +11,13 @@ import torch
 from cpu_harness import load, lowered, pointwise_program, runnable_machines, threads
 from torch.nn import functional as F
 
+from firesteel import stats
 from firesteel.errors import CompilerError, OptionError
 from firesteel.loops import ir
 from firesteel.options import Options
 from firesteel.runtime import host, native
 from firesteel.runtime.loader import Image, Library, find_function
-from firesteel.targets.cpu import machine
+from firesteel.targets.cpu import assemble, machine
 from firesteel.targets.cpu.compile import compile_program
 
 
@@ -33,6 +33,32 @@ def test_code_follows_distinct_kernels_and_not_depth():
     assert len(deep.native.plans) == 1
     assert deep.native.image == shallow.native.image
     torch.testing.assert_close(deep.load()(x), (layers(x, 12),))
+
+
+def test_object_code_is_reused_in_a_process_and_from_the_disk():
+    def compiled_functions(function):
+        before, x = stats(), torch.randn(30, 70)
+        torch.testing.assert_close(load(lowered(function, x))(x)[0], function(x))
+        return (stats() - before)["functions_compiled"]
+
+    assemble.forget_object_code()
+    assert compiled_functions(lambda x: layers(x, 1)) > 5
+    assert compiled_functions(lambda x: layers(x, 1).cumsum(0)) in (1, 2)  # not the driver, nor the mean
+    assemble.forget_object_code()
+    assert compiled_functions(lambda x: layers(x, 1)) == 0
+
+
+def test_llvm_runs_on_several_threads(monkeypatch):
+    def function(x):
+        return [getattr(x[size:], name)() for size, name in enumerate(("sin", "exp", "erf", "log", "tanh", "atan"))]
+
+    monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
+    assemble.forget_object_code()
+    x = torch.rand(100)
+    with threads(4):
+        run = load(lowered(lambda x: tuple(function(x)), x))
+    torch.testing.assert_close(list(run(x)), function(x))
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("firesteel")]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -136,17 +162,21 @@ def test_another_process_loads_an_artifact_with_no_compiler():
     x = torch.arange(600_000.0).view(600, 1000) / 1e5
     artifact = compile_program(lowered(lambda x: layers(x, 1), x), Options())
     script = f"""
-import os, sys, torch
+import os, signal, sys, torch
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.native import Image, Native
 run = Artifact({artifact.source!r}, native={artifact.native!r}).load()
 x = torch.arange(600_000.0).view(600, 1000) / 1e5
 assert torch.allclose(run(x)[0], (x - x.mean(0)).softmax(1))
 assert not [name for name in sys.modules if name.startswith(("llvmlite", "firesteel.targets", "firesteel.loops"))]
-if not os.fork():  # as a DataLoader's worker does it: OpenMP's threads are gone, and must not be waited for
-    torch.set_num_threads(1)
-    os._exit(int(not run(x)[0].isfinite().all()))
-sys.exit(os.wait()[1])
+torch.set_num_threads(3)
+run(x)
+if not os.fork():  # OpenMP's threads are gone in the child, and must not be waited for
+    signal.alarm(200)
+    is_right = run(x)[0].isfinite().all()
+    torch.set_num_threads(1)  # as a DataLoader's worker does
+    os._exit(int(not (is_right and run(x)[0].isfinite().all())))
+assert os.wait()[1] == 0 and torch.get_num_threads() == 3 and run(x)[0].isfinite().all()
 """
     subprocess.run([sys.executable, "-"], input=script.encode(), check=True, timeout=300)
 

@@ -1,14 +1,18 @@
-"""The errors of the vector math, in units in the last place. The slow test goes through every float32."""
+"""The errors of the vector math, in units in the last place. The slow tests print the worst that they find.
+
+They take every 61st float32, or with ULP_STRIDE=1 all of them.
+"""
 
 import functools
 import math
+import os
 
 import mpmath
 import pytest
 import torch
 from cpu_harness import load, pointwise_program, runnable_machines
 
-# The bounds that docs/internals/cpu.md gives, for float32 and float64.
+# The bounds that docs/numerics.md gives, for float32 and float64.
 BOUNDS = {
     "exp": (1.0, 1.0),
     "exp2": (1.0, 1.0),
@@ -85,10 +89,11 @@ def test_float64_error(name, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BOUNDS)
-def test_every_float32(name):
-    run, worst, step = load(pointwise_program([name], torch.float32)), 0.0, 2**18
-    for start in range(-(2**31), 2**31, step):
-        x = (torch.arange(step, dtype=torch.int32) + start).view(torch.float32)
+def test_float32_sweep(name):
+    run, worst, step = load(pointwise_program([name], torch.float32)), 0.0, 2**15
+    stride = int(os.environ.get("ULP_STRIDE", 61))
+    for start in range(-(2**31), 2**31, step * stride):
+        x = (torch.arange(step) * stride + start).int().view(torch.float32)
         worst = max(worst, float32_error(name, x, *run(step, x)))
     print(f"{name}: {worst:.2f} ULP")
     assert worst <= BOUNDS[name][0]

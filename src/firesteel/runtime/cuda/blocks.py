@@ -54,6 +54,8 @@ def choose(form: Form, points: int, length: int, in_order: bool, can_share: bool
         across, along = 32, BLOCK // 32
     programs, turns, shares = -(-points // across), length // along, 1
     if can_share:
-        fitting = (size for size in (256, 64, 16, 4) if size * programs <= 2 * ENOUGH_PROGRAMS and size * across <= 4096)
+        fitting = (
+            size for size in (256, 64, 16, 4) if size * programs <= 2 * ENOUGH_PROGRAMS and size * across <= 4096
+        )
         shares = next((size for size in fitting if turns >= max(size * 2, TURNS_WORTH_SHARING)), 1)
     return Blocks(across, along, shares, 4 if across * along < BLOCK else 8 if across * along < 4 * BLOCK else 16)

@@ -22,12 +22,16 @@ OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 def load_kernels(source: str) -> dict[str, Launcher]:
+    return {name: value for name, value in load_module(source).items() if isinstance(value, Launcher)}
+
+
+def load_module(source: str) -> dict[str, Any]:
     """Triton compiles each function on its first launch, and keeps a disk cache of its own."""
     name = f"firesteel_kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     linecache.cache[f"{name}.py"] = len(source), None, source.splitlines(keepends=True), f"{name}.py"  # Triton reads it
     namespace: dict[str, Any] = {"__name__": name}
     exec(compile(source, f"{name}.py", "exec", dont_inherit=True), namespace)
-    return {name: value for name, value in namespace.items() if isinstance(value, Launcher)}
+    return namespace
 
 
 class Launcher:
@@ -55,7 +59,9 @@ class Launcher:
         order = self._form.order
         in_order = order is Order.STRICT or (order is Order.RELAXED and torch.are_deterministic_algorithms_enabled())
         blocks = choose(self._form, points, length, in_order, bool(self._phases))
-        dtypes, count = (self._rows, points * length) if blocks.shares == 1 else (self._partials, points * blocks.shares)
+        dtypes, count = (
+            (self._rows, points * length) if blocks.shares == 1 else (self._partials, points * blocks.shares)
+        )
         if dtypes:
             device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
             arguments += tuple(torch.empty(count, dtype=dtype, device=device) for dtype in dtypes)

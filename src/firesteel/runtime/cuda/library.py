@@ -1,30 +1,26 @@
 """Triton functions that generated kernels call."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-Block = Any
-
 
 @triton.jit
-def maximum(a: Block, b: Block) -> Block:
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a > b) | (a != a), a, b)
 
 
 @triton.jit
-def minimum(a: Block, b: Block) -> Block:
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where((a < b) | (a != a), a, b)
 
 
 @triton.jit
-def multiply(a: Block, b: Block) -> Block:
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
 @triton.jit
-def row_max(block: Block) -> Block:
+def row_max(block: tl.tensor) -> tl.tensor:
     """`tl.max` passes over NaN. So reduce integers that are ordered as the floats are, with NaN the greatest."""
     if block.dtype == tl.float64:
         return _row_max(block, tl.int64, 0x7FFFFFFFFFFFFFFF)
@@ -33,25 +29,25 @@ def row_max(block: Block) -> Block:
 
 
 @triton.jit
-def _row_max(block: Block, integer: tl.constexpr, greatest: tl.constexpr) -> Block:
+def _row_max(block: tl.tensor, integer: tl.constexpr, greatest: tl.constexpr) -> tl.tensor:
     bits = block.to(integer, bitcast=True)
     key = tl.max(tl.where(block != block, greatest, tl.where(bits < 0, bits ^ greatest, bits)), 1)[:, None]
     return tl.where(key < 0, key ^ greatest, key).to(block.dtype, bitcast=True)
 
 
 @triton.jit
-def row_min(block: Block) -> Block:
+def row_min(block: tl.tensor) -> tl.tensor:
     return row_max(block * -1.0) * -1.0
 
 
 @triton.jit
-def floor_divide(a: Block, b: Block) -> Block:
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     quotient = a // b
     return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
 
 
 @triton.jit
-def floor_remainder(a: Block, b: Block) -> Block:
+def floor_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a - floor_divide(a, b) * b
 
 
@@ -59,12 +55,12 @@ def floor_remainder(a: Block, b: Block) -> Block:
 
 
 @triton.jit
-def widen(half: Block) -> Block:
+def widen(half: tl.tensor) -> tl.tensor:
     return (half.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def to_bfloat16(single: Block) -> Block:
+def to_bfloat16(single: tl.tensor) -> tl.tensor:
     bits = single.to(tl.int32, bitcast=True)
     rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
     return tl.where(single != single, 0x7FC0, rounded).to(tl.int16).to(tl.bfloat16, bitcast=True)

@@ -229,7 +229,7 @@ def _power_of_two(shifted: Value) -> Value:
 def _scale(x: Value, shifted: Value) -> Value:
     """`x * 2**n`, rounded once even where that is subnormal."""
     b, form = x.builder, FORMATS[x.dtype]
-    if b.machine.name == "avx512" and x.lanes >= b.machine.lanes(x.dtype):
+    if "avx512f" in b.machine.features and x.lanes >= b.machine.lanes(x.dtype):
         return _scale_at_once(x, shifted - form.rounder)
     both = shifted.view(form.integer)  # the sum of two factors' exponents, under bits that are shifted out
     first, second = ((part << form.fraction_bits).view(x.dtype) for part in (both >> 1, both - (both >> 1)))

@@ -96,7 +96,9 @@ class CudaHost(Host):
         def outside(index: ix.Index, is_absolute: bool = False) -> ix.Index:
             form = "abs({})" if is_absolute else "{}"
             spelled = {s: ("{}" if s.low is not None and s.low >= 0 else form) for s in ix.symbols_of(index)}
-            return ix.substitute(index, {s: ix.Symbol(spelled[s].format(own_names[s.name]), low=s.low) for s in spelled})
+            return ix.substitute(
+                index, {s: ix.Symbol(spelled[s].format(own_names[s.name]), low=s.low) for s in spelled}
+            )
 
         lengths = [outside(analysis.points(each.loops)) for each in kernel.passes]
         reaches = [outside(each, is_absolute=True) for each in self._reaches[kernel.name]]

@@ -88,13 +88,13 @@ class _Writer:
         owner, kernel = self.owner, self.kernel
         names = [f"p{number}" for number in range(len(kernel.pointers))]
         names += [f"offset{number}" for number, has_one in enumerate(owner.binding.has_offset) if has_one]
-        names += [scalar.name for scalar in kernel.scalars] + ["flag"] * owner.takes_flag
+        names += [f"given_{scalar.name}" for scalar in kernel.scalars] + ["flag"] * owner.takes_flag
         if self.phase is None:
             names += [f"row{value.number}" for value in owner.kept]
         else:
             names += [f"partial{value.number}" for value in owner.reductions]
         names += [f"{name}: tl.constexpr" for name in ("X", "R", "S", "INDEX")]
-        floats = [scalar.name for scalar in kernel.scalars if scalar.type is float]
+        floats = [f"given_{scalar.name}" for scalar in kernel.scalars if scalar.type is float]
         return f"@triton.jit{f'(do_not_specialize={floats})' if floats else ''}\ndef {self.name}({', '.join(names)}):"
 
     def _begin(self) -> None:
@@ -105,7 +105,7 @@ class _Writer:
         for number in (number for number, has_one in enumerate(binding.has_offset) if has_one):
             self.line(f"p{number} += offset{number}")
         for scalar in (scalar for scalar in self.kernel.scalars if scalar.type is not float):
-            self.line(f"{scalar.name} = tl.cast({scalar.name}, INDEX)")
+            self.line(f"{scalar.name} = tl.cast(given_{scalar.name}, INDEX)")
         self.line(f"x = tl.program_id(0).to(INDEX) * X + tl.arange(0, X){'[:, None]' * bool(self.owner.passes)}")
         self._unravel("x", self.kernel.loops, ACROSS)
 
@@ -222,7 +222,9 @@ class _Writer:
             self.barrier()
         wanted = axes | self.axes.get(own_mask, 0)
         mask = self.mask(wanted, own_mask and _name(own_mask))
-        text = f"tl.load({pointer} + ({self.spread(index, axes, wanted)}){'' if mask is None else f', {mask}, other=0'})"
+        text = (
+            f"tl.load({pointer} + ({self.spread(index, axes, wanted)}){'' if mask is None else f', {mask}, other=0'})"
+        )
         self.define(result, f"{text} != 0" if result.dtype == torch.bool else text, wanted)
 
     def store(
@@ -255,7 +257,7 @@ def _constant(w: _Writer, constant: ir.Constant) -> None:
 
 def _argument(w: _Writer, argument: ir.Argument) -> None:
     """It arrives as its bits, since Triton would round a Python float to float32."""
-    bits = f"tl.zeros({w.shape(0)}, tl.int64) + {argument.name}"
+    bits = f"tl.zeros({w.shape(0)}, tl.int64) + given_{argument.name}"
     w.define(argument.result, f"({bits}).to(tl.float64, bitcast=True)", 0)
 
 

@@ -20,7 +20,14 @@ FOR_ALL = {
     "abs": "tl.abs({0})",
     "where": "tl.where({0}, {1}, {2})",
 }
-FOR_BOOLS = {**FOR_ALL, "not": "{0} == 0", "add": "{0} | {1}", "mul": "{0} & {1}", "min": "{0} & {1}", "max": "{0} | {1}"}
+FOR_BOOLS = {
+    **FOR_ALL,
+    "not": "{0} == 0",
+    "add": "{0} | {1}",
+    "mul": "{0} & {1}",
+    "min": "{0} & {1}",
+    "max": "{0} | {1}",
+}
 FOR_INTEGERS = {
     **FOR_ALL,
     "neg": "-{0}",

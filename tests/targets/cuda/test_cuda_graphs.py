@@ -1,0 +1,151 @@
+"""`mode="reduce-overhead"`. With no GPU, a recorder of operators and launches stands in for CUDA's own."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton_harness import DEVICE, ON_GPU, indices, sample, triton_target
+
+import firesteel
+from firesteel.report.logs import captured
+from firesteel.runtime.cuda import graphs, launch
+
+
+class Recorder(TorchDispatchMode):
+    """As in a CUDA graph, the work is bound to addresses, and capturing it leaves results as they were."""
+
+    def __init__(self):
+        super().__init__()
+        self.work = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the device"
+        result = op(*args, **kwargs or {})
+        if not op.is_view and "empty" not in str(op):
+            self.work.append(lambda: result.data.copy_(op(*args, **kwargs or {})))
+            result.view(-1).view(torch.uint8).fill_(0xFF)
+        return result
+
+
+def capture(function, device):
+    recorder, real = Recorder(), launch.launch
+    with (
+        mock.patch.object(launch, "launch", lambda *job: recorder.work.append(functools.partial(real, *job))),
+        recorder,
+    ):
+        result = function()
+    return lambda: [step() for step in recorder.work], result
+
+
+@pytest.fixture(autouse=True)
+def target(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "capture", capture)
+        monkeypatch.setattr(graphs, "current_stream", lambda device: 0)
+    with triton_target():
+        yield
+
+
+def compiled(function, **options):
+    before = firesteel.stats()
+    fast = firesteel.compile(function, mode="reduce-overhead", **options)
+    return fast, lambda: (firesteel.stats() - before)["cuda_graphs"]
+
+
+@torch.no_grad()
+def test_inputs_are_copied_in_and_results_outlive_later_calls():
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4), nn.Softmax(1)).to(DEVICE)
+    fast, recordings = compiled(model)
+    inputs = [sample(3, 8) + shift for shift in range(5)]
+    torch.testing.assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
+    model[0].weight.mul_(2)  # read where it lies
+    torch.testing.assert_close(fast(inputs[0]), model(inputs[0]))
+    assert recordings() == 1
+    model[0].weight.data = model[0].weight.data + 1
+    torch.testing.assert_close(fast(inputs[0]), model(inputs[0]))
+    assert recordings() == 2
+
+
+def test_strided_and_unaligned_inputs():
+    function = lambda x, y: (x * y).sum(1)
+    fast, recordings = compiled(function)
+    inputs = [((sample(4, 21) + shift)[:, 1::2], (sample(10) + shift).expand(4, 10)) for shift in range(4)]
+    torch.testing.assert_close([fast(*each) for each in inputs], [function(*each) for each in inputs])
+    assert recordings() == 1
+
+
+def test_each_size_has_a_graph_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_RECORDINGS", 2)
+    fast, recordings = compiled(lambda x: x.sin().sum(0), dynamic=True, verify="never")
+    inputs = [sample(size, 5) + turn for turn in range(3) for size in (2, 3, 4)]
+    with captured("cudagraphs") as texts:
+        torch.testing.assert_close([fast(x) for x in inputs], [x.sin().sum(0) for x in inputs])
+    assert recordings() == 2 and "After 2 CUDA graphs" in texts[-1]
+
+
+def decode(cache, length, table, token):
+    cache.index_copy_(0, length, table[token])
+    total = cache.sum(0) + table[token + 1]
+    length.add_(1)
+    return total
+
+
+def test_a_cache_is_written_in_place_once_a_call():
+    fast, recordings = compiled(decode)
+    states = [(torch.zeros(6, 4, device=DEVICE), indices(1, 1)) for _ in range(2)]
+    table = sample(10, 4)
+    for token in indices(9, 5, 1):
+        torch.testing.assert_close(fast(*states[0], table, token), decode(*states[1], table, token))
+        torch.testing.assert_close(*states)
+        assert [each._version for each in states[0]] == [each._version for each in states[1]]
+    assert recordings() == 1
+    if not ON_GPU:  # where eager's own error would end the process's use of CUDA
+        for function, state in zip((fast, decode), states):
+            with pytest.raises(IndexError):
+                function(*state, table, torch.tensor([9]))
+        torch.testing.assert_close(*states)
+
+
+def test_training_replays_forward_and_backward():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(DEVICE)
+    fast, recordings = compiled(model)
+    inputs = [sample(3, 8) + shift for shift in range(4)]
+    losses = [[function(x).sum() for x in inputs] for function in (fast, model)]  # all forwards before any backward
+    torch.testing.assert_close(*([torch.autograd.grad(loss, model[0].weight) for loss in each] for each in losses))
+    assert recordings() >= 2
+
+
+@pytest.mark.parametrize(
+    "function, reason",
+    [(lambda x: x[x > 0] * 2, "depend on data"), (lambda x: x.sin() * x.sum().item(), "value to the host")],
+)
+def test_what_cannot_be_captured_says_why_and_runs_without(function, reason):
+    fast, recordings = compiled(function, fullgraph=True)
+    with captured("cudagraphs") as texts:
+        for shift in range(3):
+            torch.testing.assert_close(fast(sample(9) + shift), function(sample(9) + shift))
+    assert recordings() == 0 and reason in texts[0] and "test_cuda_graphs.py" in texts[0]
+
+
+def test_a_failed_capture_costs_only_the_graph(monkeypatch):
+    monkeypatch.setattr(graphs, "capture", mock.Mock(side_effect=RuntimeError("not permitted when capturing")))
+    fast, recordings = compiled(lambda x: x.sin() + 1)
+    with captured("cudagraphs") as texts:
+        for shift in range(4):
+            torch.testing.assert_close(fast(sample(9) + shift), (sample(9) + shift).sin() + 1)
+    assert graphs.capture.call_count == 1 and "not permitted" in texts[0]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_work_goes_to_the_current_stream(mode):
+    fast, stream = firesteel.compile(lambda x: x.sin() * 2, mode=mode), torch.cuda.Stream()
+    for value in range(4):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # a kernel on another stream would overtake the fill
+            result = fast(torch.full((1000,), float(value), device=DEVICE))
+        stream.synchronize()
+        torch.testing.assert_close(result, torch.full_like(result, value).sin() * 2)
