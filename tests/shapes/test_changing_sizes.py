@@ -140,7 +140,9 @@ def test_ints_beyond_a_register_are_left_to_python():
 
 @pytest.mark.slow
 def test_indexing_past_two_to_the_31():
-    fast = firesteel.compile(lambda x, at: (x[at] + 1, x[-3:] * 2, x.amax()), dynamic=True, fullgraph=True, verify="never")
+    fast = firesteel.compile(
+        lambda x, at: (x[at] + 1, x[-3:] * 2, x.amax()), dynamic=True, fullgraph=True, verify="never"
+    )
     for size in (100, 2**31 + 9):
         x = torch.zeros(size, dtype=torch.int8)
         x[-2] = 5

@@ -72,7 +72,9 @@ def test_a_static_cache_is_written_in_place():
         fast(torch.tensor([[7]]), cache=cache)
     assert cache.layers[0].keys is keys and keys.data_ptr() == address
     assert keys[0, 0].any(1).sum() == 5
-    assert not [event.name for event in profile.events() if list(keys.shape) in event.input_shapes and "copy" in event.name]
+    assert not [
+        event.name for event in profile.events() if list(keys.shape) in event.input_shapes and "copy" in event.name
+    ]
 
 
 @pytest.mark.slow

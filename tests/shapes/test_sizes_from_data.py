@@ -107,3 +107,18 @@ def test_an_index_from_data_that_is_out_of_range_raises():
     assert fast(torch.arange(4), torch.tensor(-1)) == 6
     with pytest.raises(IndexError, match="out of bounds"):
         fast(torch.arange(4), torch.tensor(4))
+
+
+def test_a_users_back_end_can_run_branches():
+    calls = [(torch.randn(6) + shift,) for shift in (-9, 9)]
+    assert agree_on(nested_cond, *calls, backend=lambda module, inputs: module, fullgraph=True)["graphs"] == 1
+
+
+def test_a_branch_with_effects_runs_only_if_it_is_taken():
+    def program(x):
+        taken = []
+        y = torch.cond(x.sum() > 0, lambda t: taken.append("yes") or t + 1, lambda t: taken.append("no") or t - 1, (x,))
+        return y.tolist(), taken
+
+    fast = firesteel.compile(program)
+    assert [fast(torch.tensor([n])) for n in (1.0, -1.0)] == [([2.0], ["yes"]), ([-2.0], ["no"])]

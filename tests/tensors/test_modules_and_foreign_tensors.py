@@ -184,7 +184,7 @@ def test_active_modes_see_what_they_see_in_eager(mode):
 def test_function_transforms_outside_and_inside():
     def scenario(compile):
         weight, x = torch.randn(3), torch.randn(2, 3)
-        loss = lambda row: (row * weight).sin().sum()  # noqa: E731
+        loss = lambda row: (row * weight).sin().sum()
         fast = compile(loss)
         outside = fast(x[0]), torch.vmap(fast)(x), torch.func.grad(fast)(x[0]), torch.func.jvp(fast, (x,), (x,))
         inside = compile(lambda x: torch.vmap(torch.func.grad(loss))(x * 2) + torch.func.jacrev(torch.sin)(x[0]).sum())

@@ -68,7 +68,7 @@ def subscripts(x):
 
 
 def operates_from_the_right(x):
-    return 1 - x, 2 / x, 2**x, 3 // x, 3 % x, True & (x > 0), 1 << x.long().abs(), -x, +x, abs(x), x == None  # noqa: E711
+    return 1 - x, 2 / x, 2**x, 3 // x, 3 % x, True & (x > 0), 1 << x.long().abs(), -x, +x, abs(x), x == None
 
 
 def iterates(x):
@@ -130,8 +130,10 @@ def changes_modes(x):
 
 
 def broadcasts(x):
-    return torch.broadcast_shapes(x.shape, (2, 1, 1)), torch.broadcast_tensors(x + 1, x + 2), torch.meshgrid(
-        x[0], x[1], indexing="ij"
+    return (
+        torch.broadcast_shapes(x.shape, (2, 1, 1)),
+        torch.broadcast_tensors(x + 1, x + 2),
+        torch.meshgrid(x[0], x[1], indexing="ij"),
     )
 
 

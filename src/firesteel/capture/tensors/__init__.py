@@ -13,4 +13,5 @@ from firesteel.capture.tensors import (  # noqa: F401
     operators,
     optimizers,
     symbolic_forms,
+    transforms,
 )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +11,7 @@ from firesteel.capture.instructions import Op
 from firesteel.capture.registry import models
 from firesteel.capture.stops import Commit, GraphBreak
 from firesteel.capture.tensors.arguments import Arguments, is_tensor, tensor_step
+from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import substitute
 from firesteel.capture.values import NONE, Const, Known, Value, new_tuple
 from firesteel.runtime.autograd_custom import attach
@@ -151,21 +150,6 @@ def _attribute(operands: Arguments, value: Value) -> Any:
 # Checkpoints
 
 
-@contextmanager
-def without_effects(tracer: Tracer, what: str) -> Iterator[None]:
-    """Stop if the code traced in here writes to anything from outside the segment."""
-    graph = tracer.graph
-
-    def effects() -> tuple[int, ...]:
-        written = sum(version(step.example) for step in graph.inputs.tensors.values())
-        return len(tracer.world.writes), sum(len(table.edits) for table in tracer.edited), written
-
-    before = effects()
-    yield
-    if effects() != before:
-        raise GraphBreak(f"{what} has side effects", "Move them out of it.")
-
-
 def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace the function in line, and ask the backward pass to recompute its nodes."""
     graph = tracer.graph
@@ -181,8 +165,8 @@ def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value
         raise Commit
     start = len(graph.steps)
     # Eager runs the function twice, and its effects with it.
-    with without_effects(tracer, "a checkpointed function"):
+    with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
     for step in graph.steps[start:]:
-        step.meta["recompute"] = True
+        step.meta["recompute"] = start + 1  # it tells one checkpoint from the next
     return result

@@ -125,7 +125,8 @@ def _constant(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -
         return calls.inline(tracer, world.known(function, world.spell(function), typed=True), args, kwargs)
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     told_apart = [
-        None if isinstance(real, torch.Tensor) else folding.constant(tracer, value) for value, real in zip(values, reals)
+        None if isinstance(real, torch.Tensor) else folding.constant(tracer, value)
+        for value, real in zip(values, reals)
     ]
     key = repr([each if each is None or is_plain(type(each)) else id(each) for each in told_apart] + list(kwargs))
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,8 @@ from firesteel.capture.registry import models
 from firesteel.capture.stops import GraphBreak, Raised, Restart, Stop
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
-from firesteel.capture.tensors.autograd import without_effects
 from firesteel.capture.tensors.operators import record
+from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Symbolic, Value, new_tuple
 from firesteel.torch_api.autograd import version, with_history
@@ -39,7 +39,9 @@ def flatten(tracer: Tracer, tree: Value) -> tuple[list[Value], Any, Rebuild]:
 
     def rebuild(tensors: Iterator[Value]) -> Value:
         new = [part[2](tensors) for part in parts]
-        return new_dict(tracer, zip(keys, new)) if cls is dict else new_list(new) if cls is list else new_tuple(new, cls)
+        return (
+            new_dict(tracer, zip(keys, new)) if cls is dict else new_list(new) if cls is list else new_tuple(new, cls)
+        )
 
     form = ([tracer.constant(key) for key in keys], [part[1] for part in parts])
     return [tensor for part in parts for tensor in part[0]], form, rebuild
@@ -61,20 +63,30 @@ class Region:
     rebuild: Rebuild
 
     @classmethod
-    def trace(cls, tracer: Tracer, function: Value, args: Sequence[Value], own: Sequence[Step] = ()) -> Region:
+    def trace(
+        cls,
+        tracer: Tracer,
+        function: Value,
+        args: Sequence[Value],
+        own: Sequence[Step] = (),
+        kwargs: Mapping[str, Value] | None = None,
+    ) -> Region:
         graph = tracer.graph
         outer, numbers, modes = graph.steps, graph.numbers, dict(graph.state.changed)
         earlier = [step.example for step in (*outer, *own) if isinstance(step.example, torch.Tensor)]
         versions = list(map(version, earlier))
         graph.steps, graph.numbers = [], dict(numbers)
         try:
-            with without_effects(tracer, "a function that is given to a higher-order operator"):
-                tensors, form, rebuild = flatten(tracer, tracer.run(tracer.call(function, args)))
+            given = [function, *args, *(kwargs or {}).values()]
+            with without_effects(tracer, "a function that is given to a higher-order operator", given):
+                tensors, form, rebuild = flatten(tracer, tracer.run(tracer.call(function, args, kwargs)))
             outputs = [tensor_step(tracer, tensor) for tensor in tensors]
             steps, free = needed(graph.steps, outputs)
         finally:
             graph.steps, graph.numbers = outer, numbers
-        restored = all(graph.state.read(*key) == modes.get(key, graph.state.initial(*key)) for key in graph.state.changed)
+        restored = all(
+            graph.state.read(*key) == modes.get(key, graph.state.initial(*key)) for key in graph.state.changed
+        )
         if versions != list(map(version, earlier)) or not restored:
             raise GraphBreak("a function that is given to a higher-order operator writes to its surroundings")
         return cls(steps, outputs, [step for step in free if step not in own], form, rebuild)
@@ -99,7 +111,7 @@ def fresh_like(tracer: Tracer, *alike: torch.Tensor) -> torch.Tensor:
         return with_history(fake.requires_grad_()) if any(each.requires_grad for each in alike) else fake
 
 
-def _site(tracer: Tracer) -> str:
+def site_of(tracer: Tracer) -> str:
     return f"in Python: {tracer.stack()}"
 
 
@@ -108,7 +120,7 @@ def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     """If this cannot be one node, trace again. The operator is then the plain Python that it stands for."""
     from firesteel.torch_api.symbols import needs_data
 
-    site = _site(tracer)
+    site = site_of(tracer)
     try:
         yield
     except (Stop, Raised, *needs_data()) as trouble:
@@ -135,7 +147,7 @@ def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands:
 
     graph, operands = tracer.graph, operands or new_tuple([])
     on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not graph.is_backed(pred))
-    if not on_data or _site(tracer) in tracer.plan.notes:
+    if not on_data or site_of(tracer) in tracer.plan.notes:
         return tracer.inline(_branch, pred, true_fn, false_fn, operands)
     with or_else_in_python(tracer):
         if not is_tensor(tracer, pred):
@@ -155,7 +167,7 @@ def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: V
     from firesteel.runtime import control
 
     graph = tracer.graph
-    if _site(tracer) in tracer.plan.notes:
+    if site_of(tracer) in tracer.plan.notes:
         return tracer.inline(_loop, cond_fn, body_fn, carried_inputs)
     with or_else_in_python(tracer):
         tensors, form, rebuild = flatten(tracer, new_tuple(tracer.unpack(carried_inputs)))

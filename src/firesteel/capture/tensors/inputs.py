@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 
-
-
 @dataclass(slots=True)
 class Input:
     real: Any
@@ -204,7 +202,9 @@ class Inputs:
         """How each call works out an int, or a backed symbolic scalar, ahead of the graph."""
         if type(scalar) is int:
             return literal(scalar)
-        return self.spell_expression(form if (form := original_expression(scalar)) in self.symbols else expression(scalar))
+        return self.spell_expression(
+            form if (form := original_expression(scalar)) in self.symbols else expression(scalar)
+        )
 
     def spell_expression(self, form: Any) -> Source:
         if form in self.symbols:

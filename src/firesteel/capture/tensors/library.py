@@ -11,7 +11,7 @@ import torch
 
 from firesteel.capture.registry import Model, models, rule
 from firesteel.capture.sources import call_of
-from firesteel.capture.stops import Commit, GraphBreak, Restart, throw
+from firesteel.capture.stops import Commit, Restart, throw
 from firesteel.capture.tensors.arguments import ForeignArgument
 from firesteel.capture.tensors.operators import is_operator_name, record
 from firesteel.capture.values import Const, Known, Value
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _DISTRIBUTED = ("torch.distributed.", "torch.nn.parallel.")
 _DISTRIBUTED_QUESTIONS = frozenset("get_rank get_world_size get_backend is_initialized".split())
 _DISTRIBUTED_WRAPPERS = frozenset("forward _run_ddp_forward _inside_ddp_forward no_sync __getattr__".split())
-_TRANSFORMS = ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
 
 @rule
@@ -72,8 +71,6 @@ def load_operator(tracer: Tracer, owner: Value, name: Value) -> Value:
 def distributed_call(target: Any) -> Model | None:
     if type(target) is types.FunctionType:
         module, name = str(target.__globals__.get("__name__")), target.__name__
-        if module.startswith(_TRANSFORMS):
-            return _transform
         if module == "torch.distributed.distributed_c10d" and name in _DISTRIBUTED_QUESTIONS:
             return partial(_ask, target)
         steers = module.startswith(_DISTRIBUTED) and name not in _DISTRIBUTED_WRAPPERS
@@ -89,7 +86,3 @@ def _ask(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Val
         raise Commit
     world = tracer.world
     return world.found(function(*reals), call_of(world.spell(function), list(map(world.source_of, values)), {}))
-
-
-def _transform(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise GraphBreak("a torch.func transform", "It runs eagerly, with the code around it compiled.")

@@ -77,7 +77,9 @@ def _assembled(data: Any, dtype: torch.dtype | None = None, device: Any = None) 
     if dtype is None:
         dtype = torch.bool
         for each in _elements(data):
-            dtype = torch.promote_types(dtype, (each if isinstance(each, torch.Tensor) else torch.tensor(type(each)())).dtype)
+            dtype = torch.promote_types(
+                dtype, (each if isinstance(each, torch.Tensor) else torch.tensor(type(each)())).dtype
+            )
     return _stacked(data, dtype, device or torch.get_default_device())
 
 
@@ -110,7 +112,9 @@ def _legacy(constructor: Callable[..., Any], tracer: Tracer, /, *args: Value, **
     return record(tracer, torch.empty, args or (Const(0),), options)
 
 
-LEGACY_TYPES = [getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]
+LEGACY_TYPES = [
+    getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+]
 for _constructor in (torch.Tensor, *LEGACY_TYPES):
     models(_constructor)(partial(_legacy, _constructor))
 

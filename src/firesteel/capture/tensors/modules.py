@@ -23,14 +23,14 @@ def initialise_lazily(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
     raise Commit
 
 
-def _as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
+def as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
     return calls.inline(tracer, tracer.world.known(function, tracer.world.spell(function), typed=True), args, kwargs)
 
 
 @models(torch.backends.mha.get_fastpath_enabled)
 def fast_path_is_enabled(tracer: Tracer) -> Outcome:
     """The fast path of `nn.Transformer*` is one opaque operator, which would leave nothing to compile."""
-    return Const(False) if caller_is_in(tracer, "nn") else _as_written(tracer, torch.backends.mha.get_fastpath_enabled)
+    return Const(False) if caller_is_in(tracer, "nn") else as_written(tracer, torch.backends.mha.get_fastpath_enabled)
 
 
 @replaces("torch.nn.modules.transformer._detect_is_causal_mask")
@@ -42,12 +42,14 @@ def detect_causal_mask(mask: Tensor | None, is_causal: bool | None = None, size:
 @models(nn.TransformerEncoder.forward)
 def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     nests = tracer.truth(tracer.run(tracer.inline(_would_nest, *args, **kwargs)))
-    if nests and tracer.truth(tracer.run(_as_written(tracer, torch.backends.mha.get_fastpath_enabled))):
+    if nests and tracer.truth(tracer.run(as_written(tracer, torch.backends.mha.get_fastpath_enabled))):
         return tracer.inline(_encode_as_if_nested, *args, **kwargs)
-    return _as_written(tracer, nn.TransformerEncoder.forward, *args, **kwargs)
+    return as_written(tracer, nn.TransformerEncoder.forward, *args, **kwargs)
 
 
-def _would_nest(self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> bool:
+def _would_nest(
+    self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> bool:
     if src_key_padding_mask is None or mask is not None or src.dim() != 3 or torch.is_autocast_enabled():
         return False
     first = self.layers[0]

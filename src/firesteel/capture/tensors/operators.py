@@ -21,7 +21,13 @@ from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, function_modes_hidden, is_aten_name, takes_default_device
+from firesteel.torch_api.tracing import (
+    OPERATOR_NAMESPACES,
+    TensorBase,
+    function_modes_hidden,
+    is_aten_name,
+    takes_default_device,
+)
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -35,7 +41,7 @@ _BINDINGS = frozenset(
 _OPAQUE = frozenset(
     """backward retain_grad record_stream pin_memory is_pinned is_set_to from_file manual_seed _print _version
     sym_storage_offset _is_zerotensor _efficientzerotensor is_vulkan_available cudnn_is_acceptable _make_dual
-    _unpack_dual _fw_primal _lazy_clone dequantize int_repr set_data apply_ map_ map2_""".split()
+    _unpack_dual _fw_primal _lazy_clone dequantize int_repr set_data apply_ map_ map2_ _pack_padded_sequence""".split()
 )
 _OPAQUE_WORDS = ("sparse", "quantize_", "quantized", "mkldnn", "nested", "_cufft", "_cudnn", "_debug", "fbgemm")
 _SPECIAL = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div""".split()
@@ -53,7 +59,9 @@ _RESHAPING = frozenset(
 )
 # Eager lets a tensor of one int stand for a size in these.
 _SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
-_SIZED_METHODS = frozenset("view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split())
+_SIZED_METHODS = frozenset(
+    "view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split()
+)
 _SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
 
 
@@ -119,6 +127,12 @@ def record(
 ) -> Value:
     """Record one call. An operator that turns out to take no symbols is given constants."""
     name = getattr(function, "__name__", "")
+    if (
+        name == "__getitem__"
+        and tracer.graph.batch_levels
+        and (indices := subscripts.batched_indices(tracer, args[-1]))
+    ):
+        return record(tracer, torch.ops.aten.index.Tensor, (args[0], indices))
     if name in ("__getitem__", "__setitem__") and len(args) > 1:
         args = (*subscripts.select_changing(tracer, *args[:2]), *args[2:])
     if name in _SIZED_METHODS or name in _SIZED_FACTORIES:

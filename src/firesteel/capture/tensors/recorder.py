@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import GraphBreak
+from firesteel.capture.stops import GraphBreak, Restart
 from firesteel.capture.storage import new_list
 from firesteel.capture.tensors import guards, scalars
 from firesteel.capture.tensors.state import ThreadState
@@ -43,6 +43,8 @@ class Recorder:
         self.state = ThreadState(self)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
+        self.batch_levels = 0  # calls of vmap that are under way
+        self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
         self.needs_eager = False  # the graph reads memory that its inputs' sizes and strides do not describe
 
     @cached_property
@@ -156,6 +158,10 @@ class Recorder:
         Mode changes that are still pending go into the graph, or into `world.write`. One more
         instruction may be traced after this, for the sake of its guards alone.
         """
+        if self.skipped_modes:  # the code after this segment will need them
+            self.tracer.plan.notes["real modes"] = True
+            self.tracer.plan.stop, self.tracer.plan.stop_step = None, -1
+            raise Restart
         results = [output.node for output in outputs]
         steps, read = needed(self.steps, results)
         if not outputs and all(map(self.state.is_change, steps)):

@@ -44,7 +44,9 @@ _SAME_AS = {
     torch.sym_int: math.trunc,
     operator.not_: torch.sym_not,
     **{getattr(operator, f"i{name}"): getattr(operator, name) for name in "add sub mul truediv floordiv mod".split()},
-    **{operator.ipow: operator.pow, operator.iand: operator.and_, operator.ior: operator.or_},
+    operator.ipow: operator.pow,
+    operator.iand: operator.and_,
+    operator.ior: operator.or_,
 }
 _KEEP_INTS = {math.trunc, math.floor, math.ceil, round, operator.index, operator.pos}
 

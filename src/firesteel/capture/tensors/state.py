@@ -71,6 +71,13 @@ class ThreadState:
     def grad_enabled(self) -> bool:
         return bool(self.read(torch.is_grad_enabled))
 
+    @contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        """Trace code that its caller, and not the graph, will run in grad mode."""
+        before, self.changed[(torch.is_grad_enabled,)] = self.grad_enabled, True
+        yield
+        self.changed[(torch.is_grad_enabled,)] = before
+
     @property
     def default_device(self) -> torch.device | None:
         self.require_plain_dispatch()

@@ -69,20 +69,27 @@ def needed(steps: Sequence[Step], outputs: Iterable[Step]) -> tuple[list[Step], 
 def build(inputs: Sequence[Step], steps: Sequence[Step], outputs: Sequence[Step]) -> fx.GraphModule:
     from firesteel.torch_api.fake_kernels import graph_module
 
-    graph, nodes = fx.Graph(), {}
+    graph, nodes, inner = fx.Graph(), {}, dict[str, fx.GraphModule]()
 
     def node_of(step: Step) -> Any:
         return nodes[step] if step in nodes else settled(step)
+
+    def named(argument: Any) -> Any:
+        if not isinstance(argument, fx.GraphModule):
+            return argument
+        inner[name := f"graph_{len(inner)}"] = argument
+        return graph.get_attr(name)
 
     for step in inputs:
         nodes[step] = node = graph.placeholder(f"input_{len(nodes)}")
         node.meta.update(step.meta, example_value=step.example, stack=step.stack)
     for step in steps:
         kind = "call_method" if isinstance(step.target, str) else "call_function"
-        nodes[step] = node = graph.create_node(kind, step.target, *substitute((step.args, step.kwargs), node_of))
+        args, kwargs = substitute((tuple(map(named, step.args)), step.kwargs), node_of)
+        nodes[step] = node = graph.create_node(kind, step.target, args, kwargs)
         node.meta.update(step.meta, example_value=step.example, stack=step.stack)
     graph.output(tuple(map(node_of, outputs)))
-    return graph_module(graph, {})
+    return graph_module(graph, inner)
 
 
 def scalars_in(example: Any) -> list[Any]:

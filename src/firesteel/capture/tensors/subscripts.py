@@ -34,6 +34,21 @@ def select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value,
     return tensor, new_tuple(items)
 
 
+def batched_indices(tracer: Tracer, index: Value) -> Value | None:
+    """Under vmap a tensor of one int may stand for many, so it gathers. Gives the subscript as a list of tensors."""
+    items = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
+    in_tensors = [_holds_an_int(tracer, item) for item in items]
+    if not any(in_tensors) or not all(
+        held or tracer.world.type_of(item) is int for held, item in zip(in_tensors, items)
+    ):
+        return None
+    like = items[in_tensors.index(True)]
+    return new_tuple([
+        item if held else tracer.apply(torch.Tensor.new_full, like, new_tuple([]), item)
+        for held, item in zip(in_tensors, items)
+    ])  # fmt: skip
+
+
 def with_ints(tracer: Tracer, sizes: Value) -> Value:
     """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
     if tracer.world.type_of(sizes) in (tuple, list):

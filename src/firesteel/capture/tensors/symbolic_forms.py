@@ -36,7 +36,9 @@ def _linspace(start: float, end: float, steps: int, *, dtype: Any = None, device
     return torch.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places)).to(dtype)
 
 
-def _when_changing(function: Any, form: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _when_changing(
+    function: Any, form: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value
+) -> Outcome:
     numbers = [*args, *(value for name, value in kwargs.items() if name not in ("dtype", "device"))]
     dtype = tracer.constant(kwargs.get("dtype", Const(None)))
     is_usual = all(tracer.world.type_of(each) in (int, float) for each in numbers) and (

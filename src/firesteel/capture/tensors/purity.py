@@ -1,0 +1,61 @@
+"""Tells whether a traced call had effects, where eager would run it twice, or perhaps not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.stops import GraphBreak
+from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
+from firesteel.capture.values import Known, Value, Virtual
+from firesteel.torch_api.autograd import version
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+
+@contextmanager
+def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterator[None]:
+    """Stop if the code traced in here writes to anything from outside the segment, or that `given` leads to."""
+    made = _reachable(given)
+    before = _outside(tracer), list(map(_parts, made))
+    yield
+    if (_outside(tracer), list(map(_parts, made))) != before:
+        raise GraphBreak(f"{what} has side effects", "Move them out of it.")
+
+
+def _outside(tracer: Tracer) -> tuple[Any, ...]:
+    written = sum(version(step.example) for step in tracer.graph.inputs.tensors.values())
+    lists = [value.content for value in tracer.world.examined() if isinstance(value.content, KnownItems)]
+    items = {each: list(each.all() if each.changed else each.appended()) for each in lists}
+    changed = {each: values for each, values in items.items() if values or each.changed}
+    last = {(table, tracer.key(key)): value for table in tracer.edited for key, value in table.edits}
+    edits = {place: value for place, value in last.items() if not _is_put_back(*place, value)}
+    return len(tracer.world.writes), written, changed, edits
+
+
+def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:
+    """As `functional_call` does with the weights that it swaps."""
+    if key in table.read:
+        return table.read[key] is value
+    is_its_item = type(value) is Known and value.source.operands[:1] == (table.source,)
+    return is_its_item and type(table.real) is dict and table.real.get(key) is value.obj  # type: ignore[union-attr]
+
+
+def _reachable(roots: Iterable[Value]) -> list[Virtual]:
+    pending, found = list(roots), dict[Virtual, None]()
+    while pending:
+        if type(value := pending.pop()) is Virtual and value not in found:
+            found[value] = None
+            pending += _parts(value)
+    return list(found)
+
+
+def _parts(value: Virtual) -> list[Value]:
+    content, parts = value.content, list(value.fields.values())
+    if isinstance(content, Table) and not isinstance(content, KnownTable):
+        return parts + [each for entry in content.entries() for each in entry]
+    if type(content) is Items:
+        return parts + content.all()
+    return parts + [each for each in content if isinstance(each, Value)] if type(content) is tuple else parts
