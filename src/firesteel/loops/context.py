@@ -129,10 +129,9 @@ class Context:
         result.base, result.writes = base, tuple(writes(Lazy.of(result)))
         return Lazy.of(self.add(result))
 
-    def update(self, base: Lazy, writes: Callable[[Lazy], Sequence[Write]]) -> Lazy:
+    def update(self, base: Lazy, writes: Callable[[Lazy], Sequence[Write]], strides: Indices = ()) -> Lazy:
         """`base` after some writes, which fusion makes in place if nothing needs the old values."""
-        strides = layout.preferred(base.sizes, reads_in(base.at(axes_of(base.sizes))), self.hint)
-        return self.assemble(Computed(base.sizes, base.dtype, strides), base, writes)
+        return self.assemble(Computed(base.sizes, base.dtype, strides or self.layout_of(base)), base, writes)
 
     def apart_from(self, base: Lazy, value: Lazy) -> Lazy:
         """`value`, stored first if it is computed from `base`, so that writing it there needs no copy of `base`."""
@@ -142,6 +141,10 @@ class Context:
         stage = Computed(value.sizes, value.dtype, dense(value.sizes))
         point = axes_of(value.sizes)
         return self.assemble(stage, None, lambda copy: [Write(value.sizes, copy.place(point), value.at(point))])
+
+    def layout_of(self, tensor: Lazy) -> Indices:
+        """The strides that a copy of `tensor` would best have."""
+        return layout.preferred(tensor.sizes, reads_in(tensor.at(axes_of(tensor.sizes))), self.hint)
 
     def in_memory(self, tensor: Lazy, accept: Callable[[Strided], bool], wanted: Indices) -> Strided:
         """An acceptable view of `tensor`, or else a copy with the `wanted` strides."""
@@ -186,7 +189,7 @@ class Context:
         axes = [innermost] if isinstance(innermost, int) else list(innermost or ())
         axes = [axis % tensor.rank for axis in axes]
         sizes = tensor.sizes
-        natural = layout.preferred(sizes, reads_in(tensor.at(axes_of(sizes))), self.hint)
+        natural = self.layout_of(tensor)
         choices = axes or list(range(tensor.rank))[:-3:-1]
         nearest = min(choices, key=lambda axis: (sizes[axis] == 1, self.hint(natural[axis])), default=None)
         wanted = () if nearest is None else layout.with_innermost(sizes, range(tensor.rank), nearest)

@@ -33,6 +33,7 @@ from firesteel.loops.lazy import (
     Strided,
     Write,
     ancestors,
+    indices_in,
 )
 from firesteel.loops.schedule import hoist
 from firesteel.loops.terms import Term
@@ -175,6 +176,8 @@ class _Fusion:
         return uses
 
     def begin_kernels(self, stage: Computed) -> None:
+        if stage.body is not None and any(_cuts_vectors(write, stage) for write in stage.writes):
+            stage.writes = ()
         if stage.base is not None:
             group = self.begin(stage.sizes, stage.position, stage.stack)
             self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
@@ -224,9 +227,20 @@ class _Fusion:
         group.divided |= bool(write.place.args or write.only_where is not None)
         group.hosts = stage.base is None and write.only_where is None
         place = group.adopt_place(write.place, write.sizes)
+        if ordered and write.value.op != "scan":
+            self.write_whole_lines(group, place)
         value = group.adopt(write.value, write.sizes, group.point)
         condition = None if write.only_where is None else group.adopt(write.only_where, write.sizes, group.point)
         group.effects.append(Effect(place, value, write.combine, condition))
+
+    def write_whole_lines(self, group: Group, place: Read) -> None:
+        """A scatter of rows takes a few cache lines of each at a time, and not one column."""
+        column = innermost(group, place)
+        if column in group.loops and isinstance(width := column.extent, int) and self.cx.count(group.sizes) > SMALL:
+            run = next((run for run in (64, 48, 32, 16) if width % run == 0 and width > run), None)
+            if run and not group.loops_of(tuple(group.lookups)) & {column}:
+                group.loops.remove(low := group.split(group.loops, column, width // run, run))
+                group.nests[0].append(low)
 
     def update_of(self, stage: Stage, uses: Sequence[Use]) -> Group | None:
         """The kernel that copies `stage` to update it, if nothing reads the old values afterwards."""
@@ -310,3 +324,9 @@ class _Fusion:
         stores = rewrite(tuple(address(group.resolve(each.coordinates), each.stage.strides) for each in places), loops)
         runs = not isinstance(lanes, Symbol) or all(stride_along(index, lanes) == 1 for index in stores)
         return runs and len(places) == len(group.effects)
+
+
+def _cuts_vectors(write: Write, stage: Stage) -> bool:
+    """Whether the mask of a write varies along the contiguous axis. Such stores are slower than masked loads."""
+    mask = frozenset() if write.only_where is None else varying(tuple(indices_in(write.only_where)))
+    return any(stride == 1 and axis in mask for axis, stride in zip(axes_of(stage.sizes), stage.strides, strict=True))

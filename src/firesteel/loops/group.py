@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ from firesteel.loops.index import (
     product,
     terms_of,
 )
-from firesteel.loops.lazy import Contraction, Read, Stage
+from firesteel.loops.lazy import Contraction, Read, Stage, indices_in
 from firesteel.loops.terms import Mask, Term, constant, holds, mask_of, never, position, where
 
 
@@ -147,7 +147,7 @@ class Group:
         key = (value, local.extent)
         if key not in self._interned:
             symbol = self._interned[key] = Symbol(f"k{len(self.lookups)}", local.extent)
-            self.lookups[symbol] = value, tuple(_indices_in(value))
+            self.lookups[symbol] = value, tuple(indices_in(value))
         return self._interned[key]
 
     def _read(self, stage: Stage, coordinates: Indices, mask: Mask, depth: int) -> Term:
@@ -169,13 +169,17 @@ class Group:
         """Substitutes, and splits any loop that is taken apart by `//` or `%`, so that indices stay linear."""
         indices = self.resolve(rewrite(indices, values))
         while self.contraction is None and (split := self._splittable(indices)):
-            loops, loop, high_extent, low_extent = split
-            high, low = self._new_loop(high_extent), self._new_loop(low_extent)
-            loops[loops.index(loop) : loops.index(loop) + 1] = high, low
-            new = ((loop, high * low_extent + low),)
-            self._splits = (*[(old, rewrite((value,), new)[0]) for old, value in self._splits], *new)
-            indices = rewrite(indices, new)
+            self.split(*split)
+            indices = self.resolve(indices)
         return indices
+
+    def split(self, loops: list[Symbol], loop: Symbol, high_extent: Index, low_extent: Index) -> Symbol:
+        """Replaces one of `loops` by two, and gives the inner one."""
+        high, low = self._new_loop(high_extent), self._new_loop(low_extent)
+        loops[loops.index(loop) : loops.index(loop) + 1] = high, low
+        new = ((loop, high * low_extent + low),)
+        self._splits = (*[(old, rewrite((value,), new)[0]) for old, value in self._splits], *new)
+        return low
 
     def _splittable(self, indices: Indices) -> tuple[list[Symbol], Symbol, Index, Index] | None:
         for loop, high, low in _digits(indices):
@@ -221,13 +225,3 @@ def _digits(indices: Indices) -> tuple[tuple[Symbol, Index, Index], ...]:
                     if low is not None and high is not None and c > 0 and 1 not in (low, high) and high != 0:
                         found.append((loop, high, low))
     return tuple(found)
-
-
-def _indices_in(term: Term) -> Iterator[Index]:
-    if isinstance(term, Read):
-        yield from term.coordinates
-        yield from (condition.value for condition in term.mask)
-    elif term.op in ("position", "within"):
-        yield term.detail if term.op == "position" else term.detail.value
-    for arg in term.args:
-        yield from _indices_in(arg)

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from firesteel.loops.axes import Indices, address, affine, axes_of, dense, varying
+from firesteel.loops.axes import Indices, address, affine, axes_of, dense, rewrite, varying
 from firesteel.loops.index import Index, Symbol, at_most, memoised, stride_along
-from firesteel.loops.lazy import Contraction, Lazy, Read, Strided
+from firesteel.loops.lazy import Contraction, Lazy, Read, Strided, indices_in
 
 Hint = Callable[[Index], int]
 
@@ -27,9 +27,16 @@ def preferred(sizes: Indices, reads: Sequence[Read], hint: Hint) -> Indices:
     loops = varying(axes_of(sizes))
     if len(loops) < 2 or not reads:
         return dense(sizes)
-    lead = max(reads, key=lambda read: (len(varying(read.coordinates) & loops), isinstance(read.stage, Contraction)))
-    steps = _steps(sizes, lead.coordinates, lead.stage.strides)
+    places = [(_spanned(read), read.stage) for read in reads]
+    coordinates, lead = max(places, key=lambda each: (len(varying(each[0]) & loops), isinstance(each[1], Contraction)))
+    steps = _steps(sizes, coordinates, lead.strides)
     return dense(sizes, order_of([min([abs(hint(step)) for step in each], default=0) for each in steps], hint))
+
+
+def _spanned(read: Read) -> Indices:
+    """Its coordinates, where one that is data counts as moving with the axes that the data does."""
+    moving = [sum(varying(tuple(indices_in(value)))) for value in read.args]
+    return rewrite(read.coordinates, tuple(zip(read.detail, moving, strict=True))) if moving else read.coordinates
 
 
 @memoised

@@ -221,6 +221,16 @@ def reads_in(*roots: Term) -> list[Read]:
     return [term for term in subterms(*roots) if isinstance(term, Read)]
 
 
+def indices_in(root: Term) -> Iterator[Index]:
+    """Those that the value of a term depends on."""
+    for term in subterms(root):
+        if isinstance(term, Read):
+            yield from term.coordinates
+            yield from (condition.value for condition in term.mask)
+        elif term.op in ("position", "within"):
+            yield term.detail if term.op == "position" else term.detail.value
+
+
 def ancestors(stage: Stage, limit: int = 64) -> set[Stage]:
     """The nearest stages that inlining could make a kernel for `stage` read, and the stage itself."""
     found, waiting = {stage}, [stage]

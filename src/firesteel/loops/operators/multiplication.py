@@ -107,7 +107,7 @@ def _whole_power(x: Term, exponent: int) -> Term:
 
 
 _POWERS: dict[float, Function] = {
-    **{exponent: functools.partial(_whole_power, exponent=exponent) for exponent in range(4)},
+    **{exponent: functools.partial(_whole_power, exponent=exponent) for exponent in range(7)},
     0.5: sqrt,
     -0.5: lambda x: 1 / sqrt(x),
     -1: lambda x: 1 / x,

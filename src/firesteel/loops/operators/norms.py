@@ -192,8 +192,19 @@ def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> 
     layouts = dense(x.sizes), layout.with_innermost(x.sizes, range(x.rank), 1)
     require(any(layout.same_strides(x.sizes, given, each) for each in layouts))  # or else eager raises
     x, weight, bias = _in_groups(x, groups, weight, bias)
-    mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
-    return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+    if x.rank == 3 or cx.layout_of(x)[2] != 1:
+        mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
+        return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+    # With the channels last, a group is too narrow for a vector. So its statistics are put together from theirs.
+    pixels = count_of(x, range(3, x.rank))
+    means, within = squared_deviations(cx, x, range(3, x.rank))
+    mean, between = squared_deviations(cx, means, [2])
+
+    def inverse_deviation(a: Term, b: Term) -> Term:
+        return _inverse_root((a / element(pixels, a.dtype) + b) / element(x.sizes[2], a.dtype), eps)
+
+    scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
+    return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
 
 
 @lowers(aten.native_group_norm_backward.default)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from firesteel.loops import layout
-from firesteel.loops.axes import Indices, axes_of, dense, replaced
+from firesteel.loops.axes import Indices, dense, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, dot, product
-from firesteel.loops.lazy import Lazy, reads_in
+from firesteel.loops.lazy import Lazy
 from firesteel.loops.operators.promotion import aten, element, overloads
 from firesteel.loops.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.rules import lowers, require, static
@@ -57,7 +57,7 @@ def reduce(cx: Context, combine: str, x: Lazy, axes: Sequence[int], each: Callab
 
     if cx.count(sizes) >= FEW or cx.count(over) <= LONG:
         return cx.fold(combine, sizes, over, lambda point, step: each(x.at(merged(point, step))))
-    order = layout.order_of(layout.preferred(x.sizes, reads_in(x.at(axes_of(x.sizes))), cx.hint), cx.hint)
+    order = layout.order_of(cx.layout_of(x), cx.hint)
     long_enough = [axis for axis in order if axis in axes and cx.hint(x.sizes[axis]) >= PARTS]
     axis = long_enough[0] if long_enough else max(axes, key=lambda axis: cx.hint(x.sizes[axis]))
     if cx.count(over) >= 256 * cx.hint(x.sizes[axis]) > 256:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from firesteel.loops.axes import Indices, replaced
+from firesteel.loops.axes import Indices, axes_of, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, divide_exactly
 from firesteel.loops.lazy import Lazy, Lookup
@@ -119,10 +119,14 @@ def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy
 
 
 def _scattered(cx: Context, gradient: Lazy, axis: int, size: Index, taps: Taps) -> Lazy:
+    sizes, i = replaced(gradient.sizes, axis, size), axes_of(gradient.sizes)[axis]
+    if (times := divide_exactly(gradient.sizes[axis], size)) and taps(i) == [(i // times, None)]:
+        return cx.fold("add", sizes, [times], lambda at, n: gradient.at(replaced(at, axis, at[axis] * times + n[0])))
+
     def shares(at: Indices, g: Term) -> list[tuple[list[Index | Lookup], Term]]:
         return [([*at[:axis], source, *at[axis + 1 :]], _weigh(g, weight)) for source, weight in taps(at[axis])]
 
-    return accumulate(cx, gradient, replaced(gradient.sizes, axis, size), [axis], shares)
+    return accumulate(cx, gradient, sizes, [axis], shares)
 
 
 def _register(names: str, taps_for: Callable[..., Taps], has_corners: bool) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from firesteel.loops import layout
 from firesteel.loops.axes import Indices, axes_of
 from firesteel.loops.context import Context
-from firesteel.loops.lazy import Computed, Lazy, Write, reads_in
+from firesteel.loops.lazy import Computed, Lazy, Write
 from firesteel.loops.operators.promotion import overloads
 from firesteel.loops.operators.reductions import accumulated
 from firesteel.loops.operators.views import axis_of
@@ -24,7 +23,7 @@ def scan(cx: Context, combine: str, x: Lazy, axis: int, dtype: torch.dtype) -> L
     precise = dtype == torch.float32 and combine in ("add", "mul")  # as eager is
     value = x.at(point).to(dtype).to(torch.float64 if precise else widened(dtype))
     running = Term("scan", value.dtype, (value,), combining(combine, value.dtype))
-    stage = Computed(x.sizes, dtype, layout.preferred(x.sizes, reads_in(value), cx.hint))
+    stage = Computed(x.sizes, dtype, cx.layout_of(x))
     return cx.assemble(stage, None, lambda out: [Write(x.sizes, out.place(point), running, ordered=(axis,))])
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from firesteel.loops.axes import Indices, axes_of
+from firesteel.loops.axes import Indices, axes_of, dense
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index
+from firesteel.loops.layout import order_of
 from firesteel.loops.lazy import Lazy, Lookup, Write
 from firesteel.loops.terms import Term, constant, widened
 
@@ -27,4 +28,9 @@ def accumulate(
     """
     point, zeros = axes_of(x.sizes), cx.map(sizes, lambda _: constant(0, widened(x.dtype)))
     pieces = shares(point, x.at(point))
-    return cx.update(zeros, lambda sums: [Write(x.sizes, sums.place(at), v, tuple(ordered), "add") for at, v in pieces])
+    strides = dense(sizes, order_of(cx.layout_of(x), cx.hint)) if len(sizes) == x.rank else ()
+
+    def writes(sums: Lazy) -> list[Write]:
+        return [Write(x.sizes, sums.place(at), share, tuple(ordered), "add") for at, share in pieces]
+
+    return cx.update(zeros, writes, strides)
