@@ -92,7 +92,7 @@ def compile_functionally(
     artifact = adopt_branches(boundary.artifact(parts, streams))
     portable = None if weights else artifact  # weights are never stored
     compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), frozen=frozenset(weights))
-    if options.verify != "never" and __import__("os").environ.get("CHECKS"):
+    if options.verify != "never":
         compiled.trial = Trial(compiled, artifact, subject, stretches, lambda: as_captured(captured), streams)
     return compiled
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -277,12 +278,17 @@ class _Prefixed(logging.Formatter):
     """Gives every line of a record its prefix, so that `grep` and interleaved ranks stay readable."""
 
     def format(self, record: logging.LogRecord) -> str:
-        lines = super().format(record).splitlines() or [""]
+        lines = without_controls(super().format(record)).splitlines() or [""]
         name = record.name.removeprefix(f"{_artifact_root.name}.")
         if name in _artifacts and (own_format := _artifacts[name].format):
             copies = (logging.makeLogRecord({**vars(record), "msg": line, "args": ()}) for line in lines)
             return "\n".join(map(logging.Formatter(own_format).format, copies))
         return "\n".join(f"{_rank()}{_compile_id.get()}{record.levelname} {name}: {line}" for line in lines)
+
+
+def without_controls(text: str) -> str:
+    """The user's strings must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def _rank() -> str:

@@ -12,11 +12,13 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.extract import fresh_outputs
-from firesteel.graph.nodes import viewed
+from firesteel.graph.nodes import value_of, viewed
 from firesteel.graph.trace import isolated, plain_modes
 from firesteel.passes import Pass
 from firesteel.passes.chaining import keeps_shapes
+from firesteel.passes.shapes import is_decided_by_data
 from firesteel.torch_api.fake_kernels import Fakes
+from firesteel.torch_api.operators import Operator
 
 aten = torch.ops.aten
 Edit: TypeAlias = Callable[[Builder], None]
@@ -83,3 +85,22 @@ def move_to(builder: Builder, node: Node) -> Any:
     builder.stamp = {key: node.meta[key] for key in ("stack", "recompute", "backward") if key in node.meta}
     builder.forget_scalars()
     return builder.graph.inserting_before(node)
+
+
+def recompute(builder: Builder, node: Node) -> None:
+    """Work out a node's value again, after its operands have changed. The builder must stand ahead of it."""
+    if node.target is aten.view.default and not _can_view(builder, node):
+        node.update_arg(0, builder.contiguous(node.args[0]))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+    if not isinstance(node.target, Operator):
+        node.meta["val"] = node.target(*args, **kwargs)
+    elif "val" not in node.meta or not is_decided_by_data(builder.fakes, node):
+        node.meta["val"] = builder.fakes.run(node.target, args, kwargs)
+
+
+def _can_view(builder: Builder, node: Node) -> bool:
+    try:
+        builder.fakes.run(node.target, fx.node.map_arg(node.args, value_of), {})
+    except (RuntimeError, ValueError):
+        return False
+    return True

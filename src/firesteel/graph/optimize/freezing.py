@@ -18,6 +18,7 @@ from firesteel.graph.optimize.editing import add_constant
 from firesteel.graph.rewrite import Call, Rules
 from firesteel.graph.trace import placeholders
 from firesteel.report.counters import count
+from firesteel.report.logs import log
 from firesteel.runtime.functional import with_strides
 from firesteel.torch_api.fake_kernels import SYMBOLIC, real_tensors
 
@@ -26,10 +27,15 @@ SMALL = 1 << 18  # elements; a result up to this size is kept even if it is larg
 norms = Rules()
 
 
-def weights_of(captured: fx.GraphModule, examples: Sequence[Any], written: Collection[int]) -> dict[int, Tensor]:
+def weights_of(
+    captured: fx.GraphModule, examples: Sequence[Any], written: Collection[int], *, trains: bool
+) -> dict[int, Tensor]:
     """The inputs that capture can guard as weights, and that the graph only reads, by position."""
-    marked = [at for at, node in enumerate(placeholders(captured)) if node.meta.get("weight", type(examples[at]) is torch.nn.Parameter)]
-    return {at: examples[at].detach() for at in marked if at not in written and examples[at].device.type != "meta"}
+    if trains:
+        log("perf_hints", lambda: "Nothing is frozen in a graph that needs gradients. Call it under torch.no_grad().")
+        return {}
+    marked = [at for at, node in enumerate(placeholders(captured)) if node.meta.get("weight")]
+    return {at: examples[at].detach() for at in marked if at not in written and not examples[at].is_meta}
 
 
 def freeze(builder: Builder, weights: Mapping[str, Tensor]) -> None:

@@ -1,22 +1,30 @@
-"""Which passes a forward or backward graph takes, in order."""
+"""Which passes a forward or backward graph takes on its own, in order."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 from torch import Tensor
 
+from firesteel.graph.optimize.adopting import adopted
+from firesteel.graph.optimize.attention import fuse_attention
+from firesteel.graph.optimize.attention_operands import simplify_operands
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import freeze
+from firesteel.graph.optimize.precision import compute_in
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.torch_api.fake_kernels import Fakes
 
 
 def late_passes(options: Options, fakes: Fakes, early: Mapping[str, Edit], weights: Mapping[str, Tensor]) -> chain:
-    """What follows the `early` passes, which are exact and see forward and backward as one graph."""
-    edits: dict[str, Edit] = {}
+    """What follows the `early` passes, which see forward and backward as one graph."""
+    users = [adopted(each, fakes) for each in chain(*options.passes).passes]
+    edits: list[tuple[str, Edit]] = list(early.items()) if users else []
+    edits.append(("fuse_attention", fuse_attention))
+    if (dtype := options.dtype) is not None:
+        edits += [("dtype", lambda builder: compute_in(builder, dtype)), ("simplify", early["simplify"])]
+        edits.append(("remove_dead_code", early["remove_dead_code"]))
     if weights:
-        edits["freeze"] = functools.partial(freeze, weights=weights)
-    return chain(*(as_pass(name, edit, fakes) for name, edit in edits.items()))
+        edits += [("freeze", lambda builder: freeze(builder, weights)), ("attention_operands", simplify_operands)]
+    return chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))

@@ -1,0 +1,108 @@
+"""Runs a program with other rounding than its own: next to none, or some more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.compare.samples import span
+from firesteel.compare.tape import Interceptor, is_foreign, map_tensors, tensors_in, written_by
+from firesteel.options import DTYPES
+from firesteel.torch_api.operators import Operator, name_of
+
+_UNDEFINED = frozenset("empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split())
+# These round nothing, so any right way to run them gives the same bits from the same operands.
+_EXACT = frozenset(
+    """
+    _local_scalar_dense _to_copy _unsafe_view abs amax amin argmax argmin cat ceil clamp clamp_max clamp_min clone
+    constant_pad_nd copy copysign embedding eq fill flip floor full full_like gather ge gt hardtanh index index_select
+    isinf isnan le lift_fresh lt masked_fill max max_pool2d_with_indices maximum min minimum ne neg new_full new_ones
+    new_zeros nonzero ones ones_like relu repeat roll round scalar_tensor select_scatter sign signbit slice_scatter sort
+    stack threshold_backward topk tril triu trunc where zero zeros zeros_like
+    """.split()
+)
+WIDE_NOISE = 16  # units in the last place: well above what another order of a sum makes
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (tensor.dtype in DTYPES or tensor.is_complex())
+
+
+def _in_its_layout(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Later views may count on the strides."""
+    flat = tensor.as_strided([span(tensor.shape, tensor.stride())], [1])
+    if len(flat) > 8 * tensor.numel():  # a thin slice of something large
+        return change(tensor)
+    return change(flat).as_strided(tensor.shape, tensor.stride())
+
+
+class InFloat64(Interceptor):
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_view or is_foreign(op):
+            return op(*args, **kwargs)
+        written = written_by(op, args, kwargs)
+        narrow = [each for each in written if _is_float(each) and each.dtype != _wide(each.dtype)]
+        wider = {id(each): _widened(each) for each in narrow}  # such as an input that is written
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return _wide(value)
+            return map_tensors(lambda each: wider[id(each)] if id(each) in wider else _widened(each), value)
+
+        result = op(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+        originals = {id(wider[id(each)]): each.copy_(wider[id(each)]) for each in narrow}
+        return map_tensors(lambda each: originals[id(each)] if id(each) in originals else _widened(each), result)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype in DTYPES else dtype
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    if not _is_float(tensor) or tensor.dtype == _wide(tensor.dtype):
+        return tensor
+    return _in_its_layout(lambda flat: flat.to(_wide(flat.dtype)), tensor)
+
+
+class WithNoise(Interceptor):
+    """Disturbs what each inexact operator reads and gives, so the results show how much rounding can matter.
+
+    Runs with one seed and both signs push each near tie both ways. `narrow` is the epsilon of a 16-bit type that the
+    program may be computed in, and whose roundings may fall anywhere.
+    """
+
+    def __init__(self, seed: int, sign: int, narrow: float = 0.0) -> None:
+        super().__init__()
+        self._generator, self._sign, self._narrow = torch.Generator().manual_seed(seed), sign, narrow
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = name_of(op).removesuffix("_")
+        if name in _UNDEFINED:
+            blank = op(*args, **kwargs)
+            blank.untyped_storage().fill_(0xFF if self._sign > 0 else 0)  # NaN, and then 0
+            return blank
+        if op.is_view or torch.Tag.inplace_view in op.tags or is_foreign(op) or (name in _EXACT and not self._narrow):
+            return op(*args, **kwargs)
+        written = {id(each) for each in written_by(op, args, kwargs)}
+        if "batch_norm" in name:
+            written.update(id(each) for each in args[3:5])  # whatever the schema says
+        args, kwargs = map_tensors(lambda each: each if id(each) in written else self._disturbed(each), (args, kwargs))
+        result = op(*args, **kwargs)
+        for each in tensors_in(result):
+            if _is_float(each) and 0 not in each.stride():
+                each.copy_(self._disturbed(each))
+        return result
+
+    def _disturbed(self, tensor: Tensor) -> Tensor:
+        return _in_its_layout(self._noisy, tensor) if _is_float(tensor) else tensor
+
+    def _noisy(self, tensor: Tensor) -> Tensor:
+        info = torch.finfo(tensor.dtype)
+        size = max(self._narrow, info.eps * (WIDE_NOISE if info.bits > 16 else 1))
+        noise = torch.rand(tensor.shape, generator=self._generator, device="cpu").sub_(0.5).mul_(2 * size * self._sign)
+        result = torch.addcmul(tensor, tensor, noise.to(tensor.device)).to(tensor.dtype)
+        return torch.where(result.abs() < math.inf, result, tensor)

@@ -1,0 +1,193 @@
+"""Measures how far two values lie apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from firesteel.compare.trees import Pair
+
+PIECE = 1 << 18  # elements compared at a time, so that a comparison needs next to no memory
+DROWNING = 1e3
+
+
+class Difference(NamedTuple):
+    path: str
+    text: str
+    excess: float = math.inf  # the error, as a multiple of what was allowed
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.text}"
+
+
+class Tolerance(NamedTuple):
+    """An element may be off by `atol + rtol * |expected| + scaled * (the RMS of the expected elements)`."""
+
+    rtol: float
+    atol: float = 0.0
+    scaled: float = 0.0
+
+
+def tensor_of(value: Any) -> Tensor | None:
+    """A number, an array or any kind of tensor as a dense tensor of real numbers."""
+    if isinstance(value, (bool, float, complex)) or (isinstance(value, int) and abs(value) < 1 << 63):
+        dtype = {float: torch.float64, complex: torch.complex128}.get(type(value))
+        value = torch.tensor(value, dtype=dtype, device="cpu")
+    elif type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc":
+        value = torch.as_tensor(value.copy(), device="cpu")
+    if not isinstance(value, Tensor):
+        return None
+    value = value.detach()
+    if value.is_nested:
+        value = torch.cat([each.flatten() for each in value.unbind()])
+    elif value.layout != torch.strided:
+        value = value.to_dense()
+    elif value.is_quantized:
+        value = value.dequantize()
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def unlike(pair: Pair) -> Difference | None:
+    """A difference in anything but the values of numbers."""
+    path, actual, expected, structure = pair
+    if structure:
+        return Difference(path, structure)
+    for name in ("dtype", "device", "layout", "shape") if not getattr(expected, "is_nested", False) else ("dtype",):
+        if (ours := getattr(actual, name, None)) != (theirs := getattr(expected, name, None)):
+            return Difference(path, f"its {name} is {ours}, not {theirs}")
+    if not isinstance(expected, Tensor) and actual is not expected:
+        if tensor_of(actual) is not None and tensor_of(expected) is not None:
+            return None
+        equal = actual == expected
+        if not (equal if isinstance(equal, bool) else all(getattr(equal, "flat", [equal]))):
+            return Difference(path, f"it is {actual!r}, not {expected!r}")
+    return None
+
+
+def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:
+    """NaN equals NaN, and what is not a float must be equal."""
+    if (found := unlike(pair)) is not None:
+        return found
+    actual, expected = tensor_of(pair.actual), tensor_of(pair.expected)
+    if actual is None or expected is None or expected.is_meta:
+        return None
+    wrong, worst = 0, (0.0, (), 0, 0)
+    for origin, ours, theirs in _pieces(actual, expected):
+        if (excess := _excess(ours, theirs, tolerance)) is not None and (count := int((excess > 1).sum())):
+            wrong, flat = wrong + count, int(excess.argmax())
+            at = tuple(flat // math.prod(ours.shape[axis + 1 :]) % size for axis, size in enumerate(ours.shape))
+            if float(excess[at]) > worst[0]:
+                worst = float(excess[at]), tuple(map(sum, zip(origin, at))), ours[at].item(), theirs[at].item()  # type: ignore[assignment]
+    if not wrong:
+        return None
+    times, place, got, wanted = worst
+    text = (
+        f"{got:.7g} where {wanted:.7g} is expected" if isinstance(got, float) else f"{got} where {wanted} is expected"
+    )
+    if math.isfinite(times):
+        text += f", an error of {abs(got - wanted):.3g}, which is {times:.3g} times the tolerance"
+    if expected.ndim:
+        text = f"{wrong} of {expected.numel()} elements differ. The worst, at {list(place)}, is {text}"
+    return Difference(pair.path, text, times)
+
+
+def _pieces(actual: Tensor, expected: Tensor) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """Each with the index of its first element."""
+    if expected.numel() <= PIECE:
+        yield [0] * expected.ndim, actual, expected
+        return
+    axis = next(axis for axis, size in enumerate(expected.shape) if size > 1)
+    step = max(1, PIECE * expected.shape[axis] // expected.numel())
+    for number, halves in enumerate(zip(actual.split(step, axis), expected.split(step, axis))):
+        for origin, ours, theirs in _pieces(*halves):
+            origin[axis] += number * step
+            yield origin, ours, theirs
+
+
+def _excess(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor | None:
+    """Each element's error as a multiple of what it may be. None is a quick way to say that all pass."""
+    if expected.is_floating_point() and expected.itemsize < 4:
+        actual, expected = actual.float(), expected.float()
+    if torch.equal(actual, expected):
+        return None
+    if not expected.is_floating_point():
+        return torch.where(actual == expected, 0.0, math.inf)
+    # The scale leaves out what is equal anyway, such as the -1e9 of a mask and the zeros of a sparse gradient.
+    error = (actual - expected).abs_()
+    differing = error.sign()
+    scale = float(torch.linalg.vector_norm(expected * differing) / differing.sum().sqrt())
+    if math.isfinite(scale) and float(error.max()) <= tolerance.atol + tolerance.scaled * scale:
+        return None
+    actual, expected = actual.double(), expected.double()
+    equal = _equal(actual, expected)
+    scale = rms(expected[~equal])
+    allowed = tolerance.atol + tolerance.rtol * expected.abs() + tolerance.scaled * scale
+    return ((actual - expected).abs() / allowed).nan_to_num(math.inf, math.inf).masked_fill(equal, 0)
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def rms(tensor: Tensor) -> float:
+    """Of the finite elements."""
+    return _rms(tensor.double().nan_to_num(0, 0, 0))
+
+
+def _rms(tensor: Tensor) -> float:
+    largest = float(tensor.abs().max()) if tensor.numel() else 0.0
+    if largest == 0 or not math.isfinite(largest):
+        return largest and math.inf
+    return largest * float((tensor / largest).square().mean().sqrt())  # squares of its own could overflow
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """The RMS of the difference, in which unequal integers count as 1. It is infinite if they cannot be compared."""
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return _rms((actual != expected).double())
+    actual, expected = actual.double(), expected.double()
+    return _rms((actual - expected).masked_fill(_equal(actual, expected), 0))
+
+
+class Dispute:
+    """Two tensors of one shape that differ, and RMS measures of other results against them.
+
+    These leave out huge elements on which the two agree, such as those of a mask, since they would drown all else.
+    """
+
+    def __init__(self, actual: Tensor, expected: Tensor) -> None:
+        self._drowning = None
+        if actual.shape == expected.shape and expected.is_floating_point():
+            agreed, sizes = _equal(actual.double(), expected.double()), expected.double().abs().nan_to_num(0, 0)
+            in_dispute = float(
+                torch.maximum(sizes, actual.double().abs().nan_to_num(0, 0)).masked_fill(agreed, 0).max()
+            )
+            self._drowning = agreed & (sizes > DROWNING * in_dispute) & (sizes > DROWNING)
+        self.actual, self.expected = self._heard(actual), self._heard(expected)
+
+    def _heard(self, tensor: Tensor) -> Tensor:
+        if self._drowning is None or tensor.shape != self._drowning.shape:
+            return tensor
+        return tensor.double().masked_fill(self._drowning, 0)
+
+    def distance_of(self, other: Tensor) -> float:
+        return distance(self._heard(other), self.expected)
+
+    def errors_from(self, exact: Tensor) -> tuple[float, float]:
+        """Of the actual and the expected one. Where that has overflowed, doing so too is no error."""
+        exact = self._heard(exact)
+        lost = ~(self.expected - exact).isfinite() & _equal(self.actual, self.expected)
+        return distance(torch.where(lost, exact, self.actual), exact), rms(self.expected - exact)
+
+
+def cosine_similarity(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.double().flatten(), expected.double().flatten()
+    shared = _equal(actual, expected) & ~expected.isfinite()
+    actual, expected = actual.masked_fill(shared, 0), expected.masked_fill(shared, 0)
+    return 1.0 if torch.equal(actual, expected) else float(actual @ expected / (actual.norm() * expected.norm()))

@@ -1,0 +1,127 @@
+"""Decides whether a result is what a reference gives, but for rounding."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel.compare.closeness import Difference, Dispute, Tolerance, difference, rms, tensor_of
+from firesteel.compare.samples import span
+from firesteel.compare.trees import pairs
+from firesteel.options import DTYPES
+from firesteel.report.counters import count
+
+RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+MULTIPLE = 4  # of the error that rounding is seen to make
+SLIGHT = 0.02  # relative RMS; an error beyond this leaves room for a fault to hide behind it
+
+
+def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
+    """The float type among these that has the fewest digits."""
+    floats = {dtype.to_real() for dtype in dtypes if dtype is not None} & set(DTYPES)
+    return max(floats, key=RTOL.__getitem__, default=torch.float64)
+
+
+class Verdict(enum.Enum):
+    SAME = enum.auto()
+    UNSURE = enum.auto()  # rounding alone could make this large a difference, as it does by tipping a near tie
+    WRONG = enum.auto()
+
+
+class Ruling(NamedTuple):
+    verdict: Verdict
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class Judge:
+    precision: torch.dtype  # the coarsest type that the program computes in
+    rtol: float | None = None
+    atol: float | None = None
+
+    def tolerance(self, floor: float = 0.0) -> Tolerance:
+        rtol = RTOL[self.precision] if self.rtol is None else self.rtol
+        return Tolerance(rtol, floor, rtol) if self.atol is None else Tolerance(rtol, self.atol)
+
+    def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Ruling:
+        """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
+        tolerance, doubts = self.tolerance(floor), {}
+        for pair in pairs(actual, expected, ""):
+            if (found := difference(pair, tolerance)) is not None:
+                ours, theirs = tensor_of(pair.actual), tensor_of(pair.expected)
+                if pair.unlike or ours is None or theirs is None or ours.dtype != theirs.dtype:
+                    return Ruling(Verdict.WRONG, found)
+                doubts[pair.path] = _Doubt(ours, theirs, found)
+        return self._inquire(doubts, expected, rerun) if doubts else Ruling(Verdict.SAME)
+
+    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any]) -> Ruling:
+        from firesteel.compare.arithmetic import InFloat64, WithNoise
+        from firesteel.compare.tape import Tape, is_random
+
+        def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
+            """Nothing, if an operator cannot work in this way or a disturbed index is out of range."""
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                with contextlib.ExitStack() as stack:
+                    for mode in modes:
+                        stack.enter_context(mode)
+                    again = rerun()
+                found = [(pair.path, pair.actual) for pair in pairs(again, expected, "") if pair.path in doubts]
+                return [(path, tensor) for path, value in found if (tensor := tensor_of(value)) is not None]
+            return []
+
+        count("results_in_doubt")
+        narrow = torch.finfo(self.precision).eps if self.precision.itemsize == 2 else 0.0
+        share, floor = max(SLIGHT, 4 * RTOL[self.precision]), RTOL[torch.float32] * typical_size(expected)
+        for seed, sign in ((1, 1), (1, -1), (2, 1), (2, -1)):
+            for path, noisy in results(WithNoise(seed, sign, narrow)):
+                doubt = doubts[path]
+                doubt.spread = max(doubt.spread, doubt.distance_of(noisy))
+                if doubt.is_within_spread() and doubt.is_slight(share, floor):
+                    del doubts[path]
+            if doubts and (seed, sign) == (1, -1):
+                draws = Tape(is_random)  # a wider type would take other numbers from the stream
+                results(draws.playing())
+                for path, exact in results(draws.playing(), InFloat64()):
+                    if doubts[path].is_as_accurate(exact):
+                        del doubts[path]
+            if not doubts:
+                return Ruling(Verdict.SAME)
+        wrong = [doubt for doubt in doubts.values() if not doubt.is_within_spread()]
+        return Ruling(Verdict.WRONG if wrong else Verdict.UNSURE, (wrong or [*doubts.values()])[0].difference)
+
+
+def typical_size(results: Any) -> float:
+    """The median RMS of some float tensors, from a sample of each. One that should be zero is small beside this."""
+    tensors = [pair.expected for pair in pairs(results, results) if isinstance(pair.expected, torch.Tensor)]
+    floats = [each for each in tensors if each.is_floating_point() and each.numel() and not each.is_meta]
+    samples = [each.detach().as_strided([span(each.shape, each.stride())], [1]) for each in floats]
+    sizes = sorted(rms(each[:: len(each) // 4096 | 1]) for each in samples)
+    return sizes[(len(sizes) - 1) // 2] if len(sizes) > 2 else 0.0
+
+
+class _Doubt(Dispute):
+    def __init__(self, actual: torch.Tensor, expected: torch.Tensor, found: Difference) -> None:
+        super().__init__(actual, expected)
+        self.difference, self._dtype = found, expected.dtype
+        self.error = self.distance_of(actual)
+        self.spread = 0.0  # the farthest that noise has moved the expected result
+
+    def is_within_spread(self) -> bool:
+        return self.error <= MULTIPLE * self.spread
+
+    def is_slight(self, share: float, floor: float) -> bool:
+        return self._dtype.is_floating_point and self.error <= max(share * rms(self.expected), floor)
+
+    def is_as_accurate(self, exact: torch.Tensor) -> bool:
+        if not exact.shape == self.actual.shape == self.expected.shape:
+            return False
+        if not self._dtype.is_floating_point:
+            return torch.equal(self.actual, exact)
+        (ours, theirs), size = self.errors_from(exact), rms(self._heard(exact))
+        # Where eager's result is mostly error, one that is no worse may still be wrong for another reason.
+        return ours <= min(MULTIPLE * theirs, SLIGHT * size) + torch.finfo(self._dtype).eps * size

@@ -1,0 +1,228 @@
+"""Attention that is written out as matmul, scale, mask, softmax and matmul becomes the fused operator."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from firesteel.graph.builder import Builder
+from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
+from firesteel.graph.geometry import equal, same_sizes
+from firesteel.graph.nodes import arguments, is_tensor, name, value_of
+from firesteel.graph.optimize.attention_operands import ATTENTION, HIDING, number_in, simplify_operands
+from firesteel.graph.optimize.editing import move_to
+from firesteel.graph.optimize.positions import Half, Positions
+from firesteel.graph.rewrite import Call, build, replace
+from firesteel.report.counters import count
+from firesteel.torch_api.fake_kernels import statically_known_true
+
+aten = torch.ops.aten
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_PRODUCTS = (aten.bmm.default, aten.mm.default)
+_RESHAPES = frozenset("_to_copy alias clone detach expand permute squeeze unsqueeze view".split())
+WIDEST_HEAD = 512
+ABSORBING = -1e30  # added to a score, it gives what filling the score with it would
+
+
+class _Mask(NamedTuple):
+    """A term of the scores: `values * factor`, or else `fill` where `values` is `hides`."""
+
+    values: Node
+    factor: float
+    fill: float | None = None
+    hides: bool = True
+
+
+class _Scores(NamedTuple):
+    product: Node
+    scale: float
+    masks: list[_Mask]
+    leading: Sequence[Any] | None  # the sizes ahead of the last two, as the masks see them
+
+
+def fuse_attention(builder: Builder) -> None:
+    graph, fused = builder.graph, 0
+    known = functools.cache(lambda: Positions(graph))
+    for softmax in [node for op in _SOFTMAXES for node in graph.find_nodes(op="call_function", target=op)]:
+        if value_of(softmax).ndim >= 2 and softmax.args[1] in (-1, value_of(softmax).ndim - 1):
+            mixing, scores = _mixing(softmax), _scores(softmax.args[0])
+            if mixing and scores and _fits(scores.product, softmax, mixing):
+                _fuse(builder, softmax, scores, mixing, known())
+                fused += 1
+    if fused:
+        count("attentions_fused", fused)
+        merge_equal_nodes(graph)
+        remove_dead_code(graph)
+        simplify_operands(builder)
+
+
+def _passes_through(node: Node) -> bool:
+    """Whether it gives its operand's elements in the same order, but for rounding."""
+    if name(node) not in _RESHAPES:
+        return False
+    old, new = value_of(node.args[0]), value_of(node)
+    if name(node) == "permute":  # einsum moves axes of size 1 about
+        moved = [axis % old.ndim for axis in node.args[1] if not equal(old.shape[axis], 1)]
+        return moved == sorted(moved)
+    alike = old.device == new.device and old.is_floating_point() and new.is_floating_point()
+    return alike and node.target is not aten.view.dtype and equal(old.numel(), new.numel())
+
+
+def _same_matrices(*nodes: Node) -> bool:
+    return all(same_sizes(value_of(nodes[0]).shape[-2:], value_of(node).shape[-2:]) for node in nodes)
+
+
+def _mixing(weights: Node) -> Node | None:
+    """The product with the values, if nothing else reads the weights."""
+    while len(weights.users) == 1:
+        (user,) = weights.users
+        if user.target in _PRODUCTS:
+            return user if user.args[0] is weights and user.args[1] is not weights else None
+        if not _passes_through(user):
+            break
+        weights = user
+    return None
+
+
+def _scores(node: Any, depth: int = 16) -> _Scores | None:
+    """Reads the steps between the first product and the softmax as `scale * product + masks`."""
+    if not is_tensor(node) or len(node.users) != 1 or not depth:
+        return None
+    if node.target in _PRODUCTS:
+        return _Scores(node, 1.0, [], None)
+    if node.target is aten.baddbmm.default:
+        named = arguments(node)
+        alpha, beta = number_in(named["alpha"]), number_in(named["beta"])
+        if alpha is None or beta is None:
+            return None
+        return _Scores(node, alpha, [_Mask(node.args[0], beta)] if beta else [], value_of(node).shape[:-2])
+    if _passes_through(node):
+        return _scores(node.args[0], depth - 1)
+    for operand, factor, mask in _readings(node):
+        if is_tensor(operand) and same_sizes(value_of(operand).shape, value_of(node).shape):
+            if (inner := _scores(operand, depth - 1)) is not None and _same_matrices(inner.product, node):
+                return _extended(inner, factor, mask, value_of(node).shape[:-2])
+    return None
+
+
+def _readings(node: Node) -> list[tuple[Any, float, _Mask | None]]:
+    """The ways to read a node as `factor * operand + mask`."""
+    kind, args = name(node), node.args
+    if kind in ("mul", "div") and not node.kwargs.get("rounding_mode"):
+        pairs = [args[:2], args[1::-1]] if kind == "mul" else [args[:2]]
+        return [(a, n if kind == "mul" else 1 / n, None) for a, b in pairs if (n := number_in(b)) and math.isfinite(n)]
+    if kind == "add" and is_tensor(args[1]) and arguments(node)["alpha"] == 1:
+        return [(a, 1.0, _Mask(b, 1.0)) for a, b in (args[:2], args[1::-1])]
+    if kind == "masked_fill":
+        choices = [(args[0], args[1], args[2], True)]
+    else:
+        choices = [(args[2], args[0], args[1], True), (args[1], args[0], args[2], False)] if kind == "where" else []
+    return [
+        (scores, 1.0, _Mask(condition, 1.0, fill, hides))
+        for scores, condition, filler, hides in choices
+        if (fill := number_in(filler)) is not None and fill <= HIDING
+    ]
+
+
+def _extended(inner: _Scores, factor: float, mask: _Mask | None, leading: Sequence[Any]) -> _Scores | None:
+    if mask is None:
+        if any(each.fill is not None and not each.fill * each.factor * factor <= HIDING / 100 for each in inner.masks):
+            return None
+        masks = [each._replace(factor=each.factor * factor) for each in inner.masks]
+        return inner._replace(scale=inner.scale * factor, masks=masks)
+    if inner.masks and not same_sizes(inner.leading or (), leading):
+        return None
+    # In a row that is all hidden, finite fills and what is added to them decide the weights.
+    if any(each.fill not in (None, -math.inf) for each in inner.masks):
+        return None
+    return inner._replace(masks=[*inner.masks, mask], leading=leading)
+
+
+def _fits(product: Node, softmax: Node, mixing: Node) -> bool:
+    if not _same_matrices(product, softmax, mixing.args[0]):
+        return False
+    query, key, value = map(value_of, (*product.args[-2:], mixing.args[1]))
+    width = query.shape[-1]
+    if type(width) is not int or not 0 < width <= WIDEST_HEAD or not equal(width, value.shape[-1]):
+        return False
+    alike = query.dtype == value.dtype and query.is_floating_point() and query.itemsize > 1
+    return (
+        alike
+        and query.device.type == "cpu"
+        and all(statically_known_true(size > 0) for size in (*query.shape, *key.shape))
+    )
+
+
+def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known: Positions) -> None:
+    leading = list(scores.leading if scores.masks and scores.leading is not None else value_of(softmax).shape[:-2])
+    groups = [math.prod(leading[:-1]), leading[-1] if leading else 1]
+    with move_to(builder, mixing):
+        query, turned, value = (
+            _with_heads(builder, each, groups) for each in (*scores.product.args[-2:], mixing.args[1])
+        )
+        is_turn = turned.target is aten.transpose.int and {axis % 4 for axis in turned.args[1:]} == {2, 3}
+        key = turned.args[0] if is_turn else builder.call(aten.transpose.int, turned, 2, 3)
+        operands = [
+            each if equal(value_of(each).stride(-1), 1) else builder.contiguous(each) for each in (query, key, value)
+        ]
+    # The fused operator gives zeros for a row that is all hidden, and a plain softmax gives NaN.
+    may_hide_rows = softmax.target is aten._softmax.default and not all(_spares_rows(known, m) for m in scores.masks)
+    may_hide_rows |= softmax.target is aten._softmax.default and len(scores.masks) > 1
+    masks = [tuple(mask) for mask in scores.masks]
+    call = Call(_attend, *operands, scores.scale, masks, leading, may_hide_rows, list(value_of(mixing).shape))
+    replace(builder, mixing, build(builder, mixing, call)[0])
+
+
+def _spares_rows(known: Positions, mask: _Mask) -> bool:
+    if mask.fill is None:
+        fills = [number_in(each) for each in mask.values.args[1:]] if name(mask.values) == "where" else [None]
+        return mask.factor == 1 and all(fill is not None and math.isfinite(fill) for fill in fills)
+    form = known.truth(mask.values)
+    return mask.fill > -math.inf or (isinstance(form, Half) and (form.opposite() if mask.hides else form).is_causal())
+
+
+def _with_heads(builder: Builder, matrices: Node, groups: list[Any]) -> Node:
+    """The operand with four axes. `matmul` copied it to have three, so this looks for what it was before."""
+    sizes, node, found = [*groups, *value_of(matrices).shape[-2:]], matrices, None
+    while True:
+        if same_sizes(value_of(node).shape, sizes):
+            found = node
+        if name(node) not in ("view", "clone") or value_of(node.args[0]).dtype != value_of(node).dtype:
+            return found or builder.call(aten.view.default, matrices, sizes)
+        node = node.args[0]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    masks: Sequence[Any],
+    leading: list[Any],
+    may_hide_rows: bool,
+    sizes: list[Any],
+) -> Tensor:
+    total, options = None, {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
+    for values, factor, fill, hides in masks:
+        if fill is None:
+            term = values.to(options["dtype"])
+            term = term if factor == 1 else term * factor
+            total = term if total is None else total + term
+        else:
+            hidden = torch.scalar_tensor(fill if fill == -math.inf else ABSORBING, **options)
+            shown = torch.scalar_tensor(0.0, **options) if total is None else total
+            total = torch.where(values, hidden, shown) if hides else torch.where(values, shown, hidden)
+    if total is not None:
+        if len(leading) > 2 and total.ndim > 3:
+            total = total.expand(*leading[:-1], *total.shape[-3:]).flatten(0, -4)
+        total = total[(None,) * (4 - total.ndim)]
+    result = ATTENTION(query, key, value, attn_mask=total, scale=scale)[0]
+    if total is not None and may_hide_rows:
+        result = result.masked_fill(total.amax(-1, keepdim=True) == -math.inf, math.nan)
+    return result.reshape(sizes)

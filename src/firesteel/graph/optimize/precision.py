@@ -1,0 +1,142 @@
+"""`dtype=`: computes in another float type. Inputs, outputs, integers and random streams keep their own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.cleanup import remove_dead_code
+from firesteel.graph.nodes import bind, has_effect, is_pointwise, is_view, leaves, name, value_of
+from firesteel.graph.optimize.editing import move_to, recompute
+from firesteel.options import DTYPES
+from firesteel.torch_api.operators import Operator
+
+aten = torch.ops.aten
+
+# These only move the elements of their first operand, so a table or a cache is not cast whole for their sake.
+_MOVES = frozenset(
+    "clone copy embedding gather index index_copy index_put index_select select_scatter slice_scatter".split()
+)
+# The CPU has these for every float type. Others, such as linear algebra and FFTs, may lack the narrow ones.
+_EVERY_TYPE = frozenset(
+    """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _log_softmax _log_softmax_backward_data
+    _native_batch_norm_legit_no_training _safe_softmax _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward _softmax _softmax_backward_data addmm addmv amax amin
+    avg_pool2d avg_pool2d_backward baddbmm bmm cat constant_pad_nd convolution convolution_backward cumsum flip full
+    max_pool2d_with_indices mean mm mv native_group_norm native_layer_norm native_layer_norm_backward ones
+    scalar_tensor stack sum upsample_bilinear2d upsample_nearest2d var var_mean zeros
+    """.split()
+)
+_NEED_EVERY_DIGIT = frozenset("ceil cos floor round sin trunc".split())
+
+
+def compute_in(builder: Builder, dtype: torch.dtype) -> None:
+    graph = builder.graph
+    original = {node: value_of(node) for node in graph.nodes}
+    positions = _positions(graph)
+    casts: dict[tuple[Node, torch.dtype], Node] = {}
+
+    def cast(operand: Any, to: torch.dtype | None) -> Any:
+        """None stands for the type that the operand had."""
+        if not isinstance(operand, Node) or not _is_float(value_of(operand)):
+            return operand
+        to = to or original[operand].dtype
+        if value_of(operand).dtype is not to and (operand, to) not in casts:
+            casts[operand, to] = _cast(builder, operand, to)
+        return casts.get((operand, to), operand)
+
+    for node in list(graph.nodes):
+        with move_to(builder, node):
+            if node.op == "output":
+                node.args = (tuple(_as_it_was(builder, cast(each, None), original.get(each)) for each in node.args[0]),)
+            elif node.op == "call_function" and node.target is not aten.copy_.default:
+                to = _type_for(node, dtype, node in positions)
+                named = bind(node.target, node.args, node.kwargs) if isinstance(node.target, Operator) else {}
+                wide = named.get("logsumexp")  # which attention keeps in the type that it sums in
+
+                def convert(leaf: Any, to: torch.dtype | None = to, wide: Any = wide) -> Any:
+                    if to is not None and leaf is wide:
+                        return cast(leaf, torch.promote_types(to, torch.float32))
+                    return cast(leaf, to) if to is None or isinstance(leaf, Node) else _setting(leaf, to)
+
+                node.args, node.kwargs = map_leaves(convert, node.args), map_leaves(convert, dict(node.kwargs))
+                if to is not None or node.target is operator.getitem:
+                    recompute(builder, node)
+    remove_dead_code(graph)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in DTYPES
+
+
+def _type_for(node: Node, dtype: torch.dtype, is_position: bool) -> torch.dtype | None:
+    """None leaves the node as it was."""
+    tensors = [each for each in leaves([value_of(each) for each in (node, *node.all_input_nodes)]) if _is_tensor(each)]
+    floats = [each for each in tensors if _is_float(each)]
+    if not name(node) or not floats or has_effect(node) or node.target is aten.view.dtype:
+        return None
+    if any(each.is_complex() or (each.is_floating_point() and not _is_float(each)) for each in tensors):
+        return None
+    if is_view(node) or name(node) in _MOVES:
+        source = value_of(node.args[0])
+        return source.dtype if _is_float(source) and name(node) != "as_strided" else None
+    if all(each.itemsize < dtype.itemsize or each.dtype is dtype for each in floats) and name(node) != "empty_strided":
+        return dtype
+    return dtype if not is_position and (is_pointwise(node) or name(node) in _EVERY_TYPE) else None
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _setting(value: Any, dtype: torch.dtype) -> Any:
+    """A number that stood for "very large" in the old type stays finite in the new one."""
+    if isinstance(value, torch.dtype) and value in DTYPES:
+        return dtype
+    if type(value) is float and math.isfinite(value):
+        return max(torch.finfo(dtype).min, min(value, torch.finfo(dtype).max))
+    return value
+
+
+def _cast(builder: Builder, node: Node, dtype: torch.dtype) -> Node:
+    if node.target is aten.expand.default:  # cast the few elements, and not their many repeats
+        return builder.call(aten.expand.default, _cast(builder, node.args[0], dtype), *node.args[1:])
+    return builder.call(aten._to_copy.default, node, dtype=dtype)
+
+
+def _as_it_was(builder: Builder, node: Any, example: Any) -> Any:
+    return builder.fit(node, example) if isinstance(example, Tensor) else node
+
+
+def _positions(graph: torch.fx.Graph) -> set[Node]:
+    """Floats that count, on their way to an angle or an index. bfloat16 cannot tell 256 from 257."""
+
+    def is_simple(node: Node) -> bool:
+        outer_product = name(node) in ("mm", "bmm") and value_of(node.args[0]).shape[-1] == 1
+        return _is_float(value_of(node)) and (
+            is_view(node) or is_pointwise(node) or name(node) == "cat" or outer_product
+        )
+
+    counting: set[Node] = set()
+    for node in graph.nodes:
+        operands = [value_of(each) for each in node.all_input_nodes]
+        from_integers = any(_is_tensor(each) and each.dtype in (torch.int32, torch.int64) for each in operands)
+        if name(node) in ("arange", "linspace") and _is_float(value_of(node)):
+            counting.add(node)
+        elif is_simple(node) and (from_integers or not counting.isdisjoint(node.all_input_nodes)):
+            counting.add(node)
+    kept: set[Node] = set()
+    for node in reversed(graph.nodes):
+        to_integers = name(node) == "_to_copy" and not _is_float(value_of(node))
+        if (name(node) in _NEED_EVERY_DIGIT or to_integers) and (node in counting or node.args[0] in counting):
+            kept.add(node)
+        elif (node in counting or is_simple(node)) and not kept.isdisjoint(node.users):
+            kept.add(node)
+    return kept

@@ -1,0 +1,58 @@
+"""Writes a case as a script that compiles it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from firesteel.compare.samples import sample_like
+from firesteel.graph.nodes import value_of
+from firesteel.graph.verify.cases import Case
+from firesteel.options import Options
+from firesteel.reproduce.scripts import Script, written
+from firesteel.runtime.functional import on_copies
+from firesteel.spelling import Speller
+
+aten = torch.ops.aten
+
+
+def write_case(kind: str, text: str, case: Case, options: Options, frozen: Collection[str]) -> str:
+    """Gives a sentence on where it is."""
+    return written(kind, text, options, functools.partial(_fill, case, options, frozen))
+
+
+def _fill(case: Case, options: Options, frozen: Collection[str], script: Script) -> None:
+    names = {node: f"v{number}" for number, node in enumerate((*case.inputs, *case.body))}
+
+    def special(value: Any) -> str | None:
+        if isinstance(value, Node):
+            return names[value]
+        return f"torch.ops.{value}" if type(value) is type(aten.add.Tensor) else None
+
+    spell, generator = Speller(special), torch.Generator().manual_seed(0)
+    values = {node: case.recording.constants[node.target] for node in case.body if node.op == "get_attr"}
+    for node, value in case.inputs.items():
+        values[node] = sample_like(value_of(node), generator) if value is None else value
+        if node.name in frozen:
+            values[node] = torch.nn.Parameter(values[node], requires_grad=False)
+    lines = [f"def graph({', '.join(map(spell, values))}):"]
+    for node in case.body:
+        if node not in values:
+            stack, (args, kwargs, *_) = node.meta.get("stack"), case.recording.steps[node]
+            call = spell.call(node.target, args, kwargs)
+            if node.target is on_copies:
+                call = f"({spell.call(args[0], args[1:], kwargs)},)"
+            lines.append(f"    {names[node]} = {call}" + (f"  # {stack[-1]}" if stack else ""))
+    lines += [f"    {names[target]}.copy_({names[value]})" for target, value in case.writes.items()]
+    lines.append(f"    return {spell(case.outputs)}")
+    script.imports.update(line for line in spell.header().splitlines() if line.startswith("import "))
+    script.statements += [line for line in spell.header().splitlines() if not line.startswith("import ")]
+    script.statements.append("\n".join(lines))
+    symbolic = any(isinstance(value_of(node), (torch.SymInt, torch.SymFloat)) for node in case.inputs)
+    options = dataclasses.replace(options, dynamic=symbolic, verify="passes" if options.verify == "passes" else "first")
+    script.call("graph", tuple(values.values()), {}, options)

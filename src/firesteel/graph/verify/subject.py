@@ -1,0 +1,117 @@
+"""What is known of a graph that is being compiled, and the reports on it when something goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from firesteel.compare.closeness import Difference
+from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
+from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
+from firesteel.graph.nodes import UnsupportedError, has_effect, leaves
+from firesteel.graph.verify.cases import Case, Recording, Values, as_declared
+from firesteel.graph.verify.search import Finding, Stages
+from firesteel.options import Options
+from firesteel.report.counters import count, timed
+
+
+@dataclass(frozen=True)
+class Subject:
+    recording: Recording  # forward and backward, before any pass
+    inputs: Sequence[Node]
+    results: Sequence[Node]
+    writes: Mapping[Node, Node]
+    gradients: Sequence[Node]
+    stages: Stages
+    options: Options
+    frozen: frozenset[str]  # names of inputs
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        values = leaves([step.value for step in self.recording.steps.values()])
+        dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
+        return Judge(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol)
+
+    @functools.cached_property
+    def effects(self) -> list[Node]:
+        return [node for node in self.recording.steps if has_effect(node)]
+
+    @functools.cached_property
+    def forward_effects(self) -> list[Node]:
+        return [node for node in self.effects if not node.meta.get("backward")]
+
+    def case(self, given: Values, outputs: Sequence[Node], writes: Mapping[Node, Node]) -> Case:
+        """A case with no effects, so that it can run any number of times. `given` holds what they gave."""
+        steps, inputs = self.recording.steps, {}
+        for node, step in steps.items():
+            if node.target is operator.getitem and isinstance(given.get(step.args[0]), (tuple, list)):
+                inputs[node] = as_declared(node, given[step.args[0]][step.args[1]])
+            elif node in given and isinstance(given[node], (torch.Tensor, int, float)):
+                inputs[node] = as_declared(node, given[node])
+        operands = [each for node in self.effects if node in given for each in steps[node].operands]
+        operands = [each for each in operands if isinstance(steps[each].value, torch.Tensor)]
+        outputs = [node for node in dict.fromkeys([*outputs, *operands]) if node not in inputs]
+        return Case(self.recording, inputs, tuple(outputs), writes).taking(())
+
+    def fault_in(self, ruling: Ruling, make_case: Callable[[], Case], *, firm: bool = True) -> MismatchError | None:
+        """Follow a comparison up. One that is not `firm` counts only if the fault shows again."""
+        verdict, found = ruling
+        if verdict is Verdict.SAME and self.options.verify != "passes":
+            return None
+        finding = None
+        with timed("verify.search"), _quietly():
+            case = make_case()
+            if self.options.verify == "passes" and verdict is not Verdict.WRONG:
+                if (faulty := self.stages.faulty_pass(case, self.judge)) is not None:
+                    verdict, found = Verdict.WRONG, faulty[1]
+            if verdict is Verdict.UNSURE and (wrong := self.stages.first_wrong_operator(case, self.judge)):
+                verdict, case = Verdict.WRONG, wrong[0]
+            if verdict is Verdict.WRONG:
+                finding = self.stages.find_mismatch(case, self.judge)
+        if verdict is not Verdict.WRONG or (finding is None and not firm):
+            return None
+        count("mismatches")
+        assert found is not None
+        return MismatchError(self._report(found, finding))
+
+    def _report(self, found: Difference, finding: Finding | None) -> str:
+        text = f"Compiled code gave another result than PyTorch does.\n{found}.\n"
+        if finding is None:
+            return text + "No pass or kernel goes wrong when it is tried again, so the fault may lie between them."
+        text += str(finding)
+        return text + "\n" + self._reproducer("mismatch", text, finding)
+
+    def _reproducer(self, kind: str, text: str, finding: Finding) -> str:
+        from firesteel.graph.verify.script import write_case
+
+        return write_case(kind, text, finding.case, self.options, self.frozen)
+
+    @contextlib.contextmanager
+    def reproducing_crashes(self) -> Iterator[None]:
+        """Add to an error of the passes or the target which of them it is, and where its reproducer lies."""
+        try:
+            yield
+        except Exception as error:
+            is_fault = isinstance(error, CompilerError) or not isinstance(error, (FiresteelError, FiresteelWarning))
+            if is_fault and not isinstance(error, (UnsupportedError, MemoryError)):
+                with _quietly():
+                    inputs = dict.fromkeys(node for node in self.recording.steps if node.op == "placeholder")
+                    outputs = [*self.results, *self.gradients, *self.effects]
+                    outputs = [node for node in outputs if isinstance(self.recording.steps[node].value, torch.Tensor)]
+                    case = Case(self.recording, inputs, tuple(outputs), self.writes)
+                    if (finding := self.stages.find_crash(case, error)) is not None:
+                        error.add_note(str(finding))
+                        error.add_note(self._reproducer("crash", f"{error!r}\n{finding}", finding))
+            raise
+
+
+def _quietly() -> Any:
+    """A search runs the very code that is at fault. If it fails, the report only says less."""
+    return contextlib.suppress(Exception)

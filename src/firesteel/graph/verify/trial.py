@@ -1,0 +1,218 @@
+"""Runs a compiled graph's first call beside the captured graph, and compares the two."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.compare.closeness import Difference
+from firesteel.compare.judge import Ruling, Verdict
+from firesteel.compare.samples import stand_ins
+from firesteel.compare.tape import Tape, is_foreign
+from firesteel.errors import MismatchError, report_fault
+from firesteel.graph.nodes import draws, name
+from firesteel.graph.verify.cases import Case, Values
+from firesteel.graph.verify.gradients import BackwardCheck, Stretch
+from firesteel.graph.verify.subject import Subject
+from firesteel.report.counters import count, timed
+from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
+from firesteel.runtime.generated import execute
+from firesteel.runtime.modes import Modes
+from firesteel.runtime.transaction import RandomState, Stream, undoable
+from firesteel.torch_api.autograd import saved_tensors_are_hooked
+
+MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
+
+
+class Call:
+    """One call's starting point, from which it can be run again with no effect happening twice."""
+
+    def __init__(self, subject: Subject, inputs: Sequence[Any], written: Sequence[int], streams: Sequence[Stream]):
+        self.subject, self.written, self._streams = subject, written, streams
+        self.inputs = stand_ins(inputs, written)
+        self._modes, self._random = Modes.current(), RandomState(streams)
+        self._tape = Tape() if any(map(self._needs_taping, subject.effects)) else None
+
+    def _needs_taping(self, node: Any) -> bool:
+        args, kwargs, *_ = self.subject.recording.steps[node]
+        return not draws(node.target, args, kwargs) and (not name(node) or is_foreign(node.target))
+
+    def taped(self) -> Any:
+        return self._tape.playing() if self._tape else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[Any]:
+        """Go back to the start, and then return to the present."""
+        present = RandomState(self._streams)
+        self._random.restore()
+        try:
+            with self._modes.installed(), self.taped() as player:
+                yield player
+        finally:
+            present.restore()
+
+    def observe(self, run: Run) -> dict[str, Any]:
+        """All that a run on copies of the inputs leaves behind."""
+        inputs = stand_ins(self.inputs, self.written)
+        with self.again() as player:
+            return self.outcome(run(*inputs), inputs, player)
+
+    def outcome(self, outputs: Sequence[Any], inputs: Sequence[Any], player: Any) -> dict[str, Any]:
+        seen = {"outputs": list(outputs), "inputs": {at: inputs[at] for at in self.written}}
+        seen["shapes"] = [(each.shape, each.stride()) for each in inputs if isinstance(each, Tensor)]
+        if torch.device("cpu") in self._streams:
+            seen["random state"] = torch.get_rng_state()
+        return seen | {"operands": player.operands if player else {}}
+
+    def effects(self, also: Sequence[Any] = ()) -> Values:
+        """The values of the inputs, of the forward pass's effects, and `also` of some other nodes."""
+        subject = self.subject
+        given, wanted = dict(zip(subject.inputs, self.inputs)), {*subject.forward_effects, *also}
+        with self.again(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return given | dict(subject.recording.run(subject.recording.needed(wanted, given), given, wanted))
+
+    def case(self) -> Case:
+        return self.subject.case(self.effects(), self.subject.results, self.subject.writes)
+
+
+class Trial:
+    """Stands in for a graph's code until that has passed, and puts the captured graph in its place if it fails."""
+
+    def __init__(
+        self,
+        graph: CompiledGraph,
+        artifact: Artifact,
+        subject: Subject,
+        stretches: Mapping[str, Stretch],
+        captured: Callable[[], Artifact],
+        streams: Sequence[Stream],
+    ) -> None:
+        self._graph, self._source, self._stretches, self._streams = graph, artifact.source, stretches, streams
+        self._subject: Subject | None = subject
+        self._compiled, self._written = graph.run, sorted(graph.written)
+        self._captured = functools.cache(lambda: captured().load())
+        self._always = subject.options.verify == "always"
+        self._watched, self.failed = 0, False
+        self._run: Run = self._checked
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self._run(*inputs)
+
+    def _checked(self, *inputs: Any) -> tuple[Any, ...]:
+        if (subject := self._subject) is None:  # another thread has just finished
+            return self._run(*inputs)
+        with timed("verify"):
+            call, random = Call(subject, inputs, self._written, self._streams), RandomState(self._streams)
+            modes = Modes.current()
+            expected = _attempt(lambda: call.observe(self._captured()))
+        # A run that the user could notice is made on copies first, since a wrong one could not be taken back.
+        reshapes = (
+            not isinstance(expected, Exception) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
+        )
+        rehearse = bool(self._written) or reshapes or saved_tensors_are_hooked()
+        actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
+        if isinstance(actual, Exception) and isinstance(expected, Exception):
+            raise actual
+        with timed("verify"):
+            fault = self._fault(call, actual, expected)
+        if fault is None:
+            outputs = (self._for_real(call, inputs) if rehearse else actual)["outputs"]
+            count("graphs_verified")
+            if not self._always:
+                self._settle(self._watching if self._stretches else self._compiled)
+            return tuple(outputs)
+        random.restore()
+        modes.install()
+        return self._instead(call, inputs, fault, raised=isinstance(actual, Exception))
+
+    def _for_real(self, call: Call, inputs: Sequence[Any]) -> dict[str, Any]:
+        run = self._with_backward_checked(call)
+        with call.taped() as player:
+            return call.outcome(run(*inputs), inputs, player)
+
+    def _fault(self, call: Call, actual: Any, expected: Any) -> MismatchError | None:
+        subject, firm = call.subject, True
+        if isinstance(actual, Exception):
+            ruling = Ruling(Verdict.WRONG, Difference("The call", f"it raised {actual!r}"))
+        elif isinstance(expected, Exception):
+            ruling = Ruling(Verdict.WRONG, Difference("The call", f"it should have raised {expected!r}"))
+        else:
+            shared = [key for key in expected["operands"] if key in actual["operands"]]
+
+            def comparable(seen: dict[str, Any]) -> dict[str, Any]:
+                return seen | {"shapes": None, "operands": {key: seen["operands"][key] for key in shared}}
+
+            rerun = lambda: comparable(call.observe(self._captured()))
+            ruling = _with_plain_path(subject.judge.rule(comparable(actual), comparable(expected), rerun))
+            if "random state" in actual and not torch.equal(actual["random state"], expected["random state"]):
+                firm = threading.active_count() == 1  # another thread may have drawn from the stream meanwhile
+        return subject.fault_in(ruling, call.case, firm=firm)
+
+    def _instead(self, call: Call, inputs: Sequence[Any], fault: MismatchError, *, raised: bool) -> tuple[Any, ...]:
+        eager = undoable(self._captured(), self._written, self._streams)
+        if raised:  # eager may refuse the real inputs where it took their copies, as it does a write to a leaf
+            with call.taped():
+                outputs = eager(*inputs)
+            self.fail(fault)
+            return outputs
+        self.fail(fault)
+        with call.taped():
+            return eager(*inputs)
+
+    def fail(self, fault: MismatchError) -> None:
+        if not self.failed:
+            self.failed, self._graph.artifact = True, None
+            self._settle(undoable(self._captured(), self._written, self._streams))
+            self._graph.changed()
+            report_fault(fault)
+
+    def _settle(self, run: Run) -> None:
+        self._run, self._graph.trial = run, None
+        self._graph.run = self if self._stretches else run  # a backward pass may yet fail
+        if run != self._watching:
+            self._subject = None
+
+    # The backward pass
+
+    def _watching(self, *inputs: Any) -> tuple[Any, ...]:
+        if (subject := self._subject) is None or self._watched >= MOST_WATCHED:
+            self._settle(self._compiled)
+            return self._compiled(*inputs)
+        return tuple(self._for_real(Call(subject, inputs, self._written, self._streams), inputs)["outputs"])
+
+    def _with_backward_checked(self, call: Call) -> Run:
+        """The compiled code, bound to backward graphs that know this call."""
+        self._watched += 1
+        if not self._stretches or saved_tensors_are_hooked():  # a hook may change what is saved
+            return self._compiled
+        names, check = dict(self._compiled.__globals__), BackwardCheck(call, self._stretches, self._backward_ends)
+        names |= {part: functools.partial(check.run, part, names[part]) for part in self._stretches}
+        run: Run = execute(self._source, "graph", names).pop("run")  # no cycle, so the inputs are freed at once
+        return run
+
+    def _backward_ends(self, fault: MismatchError | None) -> None:
+        if fault is not None:
+            self.fail(fault)
+        elif not self._always and not self.failed:
+            self._settle(self._compiled)
+
+
+def _attempt(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Exception as error:
+        return error
+
+
+def _with_plain_path(ruling: Ruling) -> Ruling:
+    """`['outputs'][0]` reads as `outputs[0]`."""
+    if ruling.difference is None:
+        return ruling
+    path = ruling.difference.path.replace("['", "", 1).replace("']", "", 1)
+    return ruling._replace(difference=ruling.difference._replace(path=f"The graph's {path}"))

@@ -1,0 +1,154 @@
+"""Writes Python that builds objects again: tensors, modules, and the user's own functions and classes, as source."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import enum
+import functools
+import inspect
+import linecache
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.compare.samples import span
+from firesteel.spelling import Speller, is_name
+
+MOST_OBJECTS = 20_000
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.Size, torch.dtype, torch.layout)
+
+
+class Rebuilder:
+    """`spell` gives an expression, and adds the `imports`, `statements` and `files` that it needs."""
+
+    def __init__(self, saves_values: bool) -> None:
+        self.saves_values = saves_values
+        self.imports: set[str] = set()
+        self.statements: list[str] = []
+        self.files: dict[str, Tensor] = {}  # flat, to be written as raw bytes
+        self._names: dict[int, tuple[str, Any]] = {}
+        self._bound: set[str] = set()
+
+    def spell(self, value: Any) -> str:
+        kind = type(value)
+        if id(value) in self._names:
+            return self._names[id(value)][0]
+        if kind in _LITERALS or kind is torch.memory_format or value is Ellipsis:
+            return "float('nan')" if value != value else Speller()(value)
+        if kind is torch.device:
+            return f"torch.device({str(value)!a})"
+        if kind in (tuple, list, set, frozenset):
+            items = "".join(f"{self.spell(item)}, " for item in value)
+            return {tuple: f"({items})", list: f"[{items[:-2]}]"}.get(kind) or f"{kind.__name__}([{items[:-2]}])"
+        if kind in (dict, collections.OrderedDict):
+            text = "{" + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in value.items()) + "}"
+            return text if kind is dict else f"{self.spell(kind)}({text if value else ''})"
+        if kind is functools.partial:
+            return f"{self.spell(kind)}(*{self.spell((value.func, *value.args))}, **{self.spell(value.keywords)})"
+        if kind is types.MethodType:
+            return f"{self.spell(value.__func__)}.__get__({self.spell(value.__self__)})"
+        if isinstance(value, enum.Enum):
+            return f"{self.spell(kind)}[{value.name!a}]"
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return f"{self.spell(kind)}(*{self.spell(tuple(value))})"
+        if isinstance(value, Tensor):
+            return self._assign("tensor", value, self._tensor(value))
+        if (imported := self._imported(value)) is not None:
+            return imported
+        return self._define(value) if isinstance(value, (type, types.FunctionType)) else self._instance(value)
+
+    def _assign(self, prefix: str, value: Any, expression: str) -> str:
+        if len(self._names) >= MOST_OBJECTS:
+            raise ValueError(f"the call reaches more than {MOST_OBJECTS} objects")
+        name = f"{prefix}_{len(self._names)}"
+        self._names[id(value)] = name, value
+        self.statements.append(f"{name} = {expression}")
+        return name
+
+    def _tensor(self, tensor: Tensor) -> str:
+        sizes, strides, data = list(tensor.shape), list(tensor.stride()), tensor.detach()
+        values = ""
+        if data.numel() and not data.is_meta:
+            if self.saves_values:
+                name = f"{len(self.files)}.bin"
+                self.files[name] = data.as_strided([span(sizes, strides)], [1]).cpu().resolve_conj().resolve_neg()
+                values = f", file={name!a}"
+            elif data.is_floating_point() or data.is_complex():
+                values = ", low=-1" if data.is_complex() or not bool((data.double() >= 0).all()) else ""
+            else:  # so that indices stay valid
+                values = f", low={int(data.long().min())}, high={min(int(data.long().max()), (1 << 63) - 2)}"
+        text = f"tensor({sizes}, {strides}, {tensor.dtype}, {str(tensor.device)!a}{values})"
+        if isinstance(tensor, torch.nn.Parameter):
+            return f"torch.nn.Parameter({text}, requires_grad={tensor.requires_grad})"
+        return text + ".requires_grad_()" * tensor.requires_grad
+
+    def _imported(self, value: Any) -> str | None:
+        """The name of something that an installed package has."""
+        if type(value).__name__ in ("OpOverload", "OpOverloadPacket"):
+            return f"torch.ops.{value}"
+        if value is torch.ops or type(value).__name__ == "_OpNamespace":
+            return value.__name__
+        is_module = isinstance(value, types.ModuleType)
+        home = value if is_module else sys.modules.get(getattr(value, "__module__", None) or "")
+        if home is None or not (is_module or _is_installed(home)):
+            return None
+        paths = [""] if is_module else [getattr(value, name, None) for name in ("__qualname__", "__name__")]
+        for path in paths:
+            parts = path.split(".") if path else []
+            if path is not None and functools.reduce(lambda at, part: getattr(at, part, None), parts, home) is value:
+                self.imports.add(f"import {home.__name__}")
+                return ".".join([home.__name__, *parts])
+        return None
+
+    def _instance(self, value: Any) -> str:
+        if not hasattr(value, "__dict__") or isinstance(value, (dict, list, tuple, set)):
+            raise ValueError(f"no code can build a {type(value).__name__} again")
+        name = self._assign("object", value, f"object.__new__({self.spell(type(value))})")
+        self.statements.append(f"vars({name}).update({self.spell(dict(vars(value)))})")
+        return name
+
+    def _define(self, value: Any) -> str:
+        """Copy the source of a function or a class, after whatever it names."""
+        tree = _source_of(value)
+        name = getattr(tree, "name", f"function_{len(self._names)}")
+        self._names[id(value)] = name, value
+        self._bound.add(name)
+        scope = dict(vars(sys.modules[value.__module__])) if isinstance(value, type) else {}
+        for member in vars(value).values() if isinstance(value, type) else [value]:
+            if isinstance(member := getattr(member, "__func__", member), types.FunctionType):
+                scope |= member.__globals__ | inspect.getclosurevars(member).nonlocals  # type: ignore[operator]
+        local = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+        for used in [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id not in local]:
+            if used in scope and used not in self._bound and is_name(used):
+                self._bound.add(used)
+                if (text := self.spell(scope[used])) != used:
+                    self.statements.append(f"{used} = {text}")
+        self.statements.append(f"{name} = " * isinstance(tree, ast.Lambda) + ast.unparse(tree))
+        return name
+
+
+def _is_installed(module: types.ModuleType) -> bool:
+    if module.__name__.partition(".")[0] in ("torch", "firesteel", *sys.builtin_module_names):
+        return True
+    return str(getattr(module, "__file__", "")).startswith(_INSTALLED)
+
+
+def _source_of(value: Any) -> ast.AST:
+    if isinstance(value, type):
+        file, line, name = inspect.getsourcefile(value), inspect.getsourcelines(value)[1], value.__name__
+    else:
+        file, line, name = value.__code__.co_filename, value.__code__.co_firstlineno, value.__code__.co_name
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file or "")))):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Lambda)) and getattr(node, "name", "<lambda>") == name:
+            decorators = getattr(node, "decorator_list", [])
+            if line == min(each.lineno for each in (node, *decorators)):
+                if isinstance(node, ast.FunctionDef):
+                    node.decorator_list = []  # this is the function inside them
+                return node
+    raise ValueError(f"the source of {name} is not at hand")

@@ -1,0 +1,90 @@
+"""Lays a reproducer out and writes it."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.options import Options
+from firesteel.report.counters import count
+from firesteel.reproduce.folder import SCRIPT, new_folder
+from firesteel.reproduce.rebuilding import Rebuilder
+
+PREFIX = "A reproducer is in "
+_PROLOGUE = """
+os.environ.update(FIRESTEEL_STRICT="1", FIRESTEEL_NO_CACHE="1")
+torch.manual_seed(0)
+
+
+def tensor(sizes, strides, dtype, device, low=0, high=1, file=None):
+    count = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    if file is not None:
+        flat = torch.frombuffer(bytearray(pathlib.Path(__file__).with_name(file).read_bytes()), dtype=dtype)
+    elif dtype.is_floating_point or dtype.is_complex:
+        flat = torch.randn(count) if low < 0 else torch.rand(count) + 0.5
+    else:
+        flat = torch.randint(low, high + 1, [count])
+    return flat.to(device, dtype).as_strided(sizes, strides)
+"""
+_NOT_PASSED_ON = ("debug_dir", "save_tensors")
+
+
+class Script(Rebuilder):
+    def call(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> None:
+        """End with a call of `function`, compiled as the user compiled theirs."""
+        chosen = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
+        chosen = {k: v for k, v in chosen.items() if k not in _NOT_PASSED_ON and v != getattr(Options(), k)}
+        settings = "".join(f", {name}={self.spell(value)}" for name, value in chosen.items())
+        arguments = [*map(self.spell, args), *([f"**{self.spell(dict(kwargs))}"] if kwargs else [])]
+        self.statements.append(f"firesteel.compile({function}{settings})({', '.join(arguments)})")
+        self.statements.append('print("The fault does not show.")')
+
+    def text(self, report: str) -> str:
+        values = "the user's own" if self.saves_values else "random. save_tensors=True would have kept the real ones"
+        header = f"{report}\n\nFound with torch {torch.__version__}. The tensors' values are {values}."
+        comments = [f"# {line if line.isprintable() else ascii(line)}".rstrip() for line in header.splitlines()]
+        imports = sorted({"import firesteel", "import os", "import pathlib", "import torch", *self.imports})
+        spaced = [f"\n\n{each}\n\n" if "\n" in each else each for each in self.statements]
+        return "\n".join([*comments, "", *imports, _PROLOGUE, *spaced, ""]).replace("\n\n\n\n", "\n\n\n")
+
+
+def written(kind: str, report: str, options: Options, fill: Callable[[Script], None]) -> str:
+    """Write a reproducer, and give a sentence that says where. A failure to do so is only mentioned."""
+    try:
+        script = Script(options.save_tensors)
+        try:
+            fill(script)
+        except Exception as error:
+            script = Script(options.save_tensors)
+            script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {error}'!a})")
+        folder = new_folder(kind, options.debug_dir)
+        for name, flat in script.files.items():
+            (folder / name).write_bytes(ctypes.string_at(flat.data_ptr(), flat.nbytes))
+        (folder / SCRIPT).write_text(script.text(report), encoding="utf-8")
+    except OSError as error:
+        return f"No reproducer could be written: {error}"
+    count("reproducers")
+    return f"{PREFIX}{folder}. Run it with `firesteel replay`."
+
+
+def of_failed_compile(error: Exception, call: Sequence[Any] | None, options: Options) -> str:
+    """For a fault in capture, or one that no part of a graph shows. `call` is the function, its args and kwargs.
+
+    Gives "" if the error has a reproducer already.
+    """
+    if any(note.startswith(PREFIX) for note in getattr(error, "__notes__", ())):
+        return ""
+
+    def fill(script: Script) -> None:
+        if call is None:
+            raise ValueError("the call that was being compiled is not known")
+        function, args, kwargs = call
+        script.statements.append(f"torch.set_grad_enabled({torch.is_grad_enabled()})")
+        script.call(script.spell(function), args, kwargs, options)
+
+    return written("capture", "".join(traceback.format_exception(error)).strip(), options, fill)
