@@ -16,7 +16,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 PROGRAM = """
-import pathlib, sys, torch, firesteel
+import importlib.metadata, pathlib, sys, torch, firesteel
 
 package = pathlib.Path(firesteel.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists(), package
@@ -28,6 +28,9 @@ with torch.no_grad():
     with torch.profiler.profile() as profile:
         fast(x)
 assert "aten::gelu" not in {event.name for event in profile.events()}, "it ran eagerly"
+with torch.no_grad():
+    assert "<h1>" in firesteel.explain(model)(x).html()
+assert importlib.metadata.entry_points(group="torch_dynamo_backends")["firesteel"].load()
 """
 
 
@@ -46,6 +49,7 @@ def main() -> None:
             environment = {"PATH": "", "HOME": scratch, "FIRESTEEL_STRICT": "1"}
             if subprocess.run([python, "-I", "-c", PROGRAM], cwd=scratch, env=environment).returncode:
                 sys.exit(f"{source}: FAILED")
+            subprocess.run([python.with_name("firesteel"), "cache", "info"], cwd=scratch, env=environment, check=True)
             print(f"{os.path.basename(source) if source == str(wheel) else source}: installs, compiles and runs")
             pip("uninstall", "--yes", "firesteel")
 

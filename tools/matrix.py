@@ -2,7 +2,7 @@
 
     python tools/matrix.py [--only 3.12,3.14] [-- PYTEST_ARGUMENTS]
 
-The environments are made with micromamba, once, under ~/.cache/firesteel-matrix. They take about 12 GB.
+The environments are made with micromamba, once, under ~/.cache/firesteel-matrix. They take about 16 GB.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Pairing(NamedTuple):
 PAIRINGS = [
     Pairing("3.11", "2.13.0", from_conda=False),
     Pairing("3.12", "2.13.0", from_conda=True),
-    Pairing("3.13", "2.14.1", from_conda=True),
+    Pairing("3.13", "2.16.0", from_conda=False),
     Pairing("3.14", "2.11.0", from_conda=False),
 ]
 
@@ -46,7 +46,7 @@ def prepare(pairing: Pairing) -> Path:
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     wanted = [f"torch=={pairing.torch}", *project["dependencies"], *project["optional-dependencies"]["test"]]
     if not stamp.exists() or stamp.read_text().splitlines() != wanted:
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
         stamp.write_text("\n".join(wanted))
     return python
 

@@ -39,6 +39,8 @@ def install() -> None:
             return torch_compile(model, **settings)
         if environment_flag("TORCH_COMPILE_DISABLE") or environment_flag("TORCHDYNAMO_DISABLE"):
             settings["disable"] = True
+        if settings.get("recompile_limit") is None and (config := sys.modules.get("torch._dynamo.config")):
+            settings["recompile_limit"] = config.recompile_limit
         return api.compile(model, **{**settings, "backend": _registered(settings.get("backend"))})
 
     @functools.wraps(torch_reset)

@@ -57,6 +57,12 @@ def test_component_levels(settings, shown, capsys):
     assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == shown
 
 
+def test_a_users_text_cannot_steer_the_terminal(capsys):
+    set_logs(guards=True)
+    log("guards", lambda: "name == '\x1b[2J\rfaked'")
+    assert capsys.readouterr().err == "INFO guards: name == '\\x1b[2J\\rfaked'\n"
+
+
 def test_a_later_choice_replaces_an_earlier_one():
     set_logs("default,-perf_hints")
     assert [name for name in logs._artifacts if logs.enabled(name)] == ["graph_breaks", "recompiles"]

@@ -49,7 +49,7 @@ def _draw(stream: TextIO, name: str, done: threading.Event) -> None:
         while not done.is_set():
             phase = "".join(f": {phase}" for phase in counters.running[-1:])
             text = f"firesteel is compiling {name}{phase} ({time.perf_counter() - start:.0f} s)"
-            text = text if text.isprintable() else ascii(text)
+            text = " ".join(logs.without_controls(text).split())
             print(ERASE + text[: shutil.get_terminal_size().columns - 1], end="", file=stream, flush=True)
             done.wait(REDRAW_SECONDS)
         print(ERASE, end="", file=stream, flush=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from firesteel.lines import line_of
 from firesteel.report.journal import Journal
+from firesteel.report.logs import without_controls
 from firesteel.report.printing import columns
 
 if TYPE_CHECKING:
@@ -65,12 +66,7 @@ def _with_count(text: str, times: int) -> str:
 
 def _section(title: str, items: Iterable[str]) -> str:
     body = "\n".join(textwrap.indent(item, "    ").removeprefix("  ") for item in items)
-    return f"{title}\n{_without_controls(body)}"
-
-
-def _without_controls(text: str) -> str:
-    """The user's strings must not steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return f"{title}\n{without_controls(body)}"
 
 
 def _slowest(kernels: Sequence[KernelTime]) -> list[str]:
