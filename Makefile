@@ -14,6 +14,7 @@ CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,o
 RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
+.PHONY: test-operators fuzz
 .PHONY: test-neon test-triton test-gpu bench-gpu
 
 help:  ## list the targets
@@ -53,6 +54,12 @@ test-slow: setup  ## run the long sweeps
 test-cases: setup  ## run every case and architecture twice: on an empty compile cache, then on what that run left
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && for run in cold warm; do \
 		echo "== $$run"; $(PYTEST) tests/cases -m '' --compile-cache="$$cache" $(ARGS) || exit; done
+
+test-operators: setup  ## run PyTorch's operator samples in every dtype: strided, symbolic, with gradients and errors
+	$(BIN)/python tests/loops/operator_sweep.py $(ARGS)
+
+fuzz: setup  ## compare random programs with eager for half an hour; ARGS="--minutes 5" shortens it
+	$(BIN)/python tests/loops/fuzz.py $(ARGS)
 
 test-install: setup  ## install from a wheel and from a git URL, and run each outside the checkout
 	$(BIN)/python tools/check_install.py
