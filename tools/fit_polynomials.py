@@ -39,6 +39,13 @@ FITS = {
         (1e-9, 2.52),
         (3, 7),
     ),
+    "ATAN": (
+        "(atan(r) - r) / r**3, in z = r**2",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        (1e-9, 1.0),
+        (7, 19),
+    ),
     "ERF": (
         "(erfc(x) ** (-1 / 8) - 1) / x",
         lambda x: (erf_root(x) - 1) / x,

@@ -22,8 +22,8 @@ from firesteel.torch_api import native as torch_native
 
 METH_FASTCALL = 0x80
 OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
-ALLOCATION = frozenset({torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP})
-OPTIONAL = OPENMP | ALLOCATION | {torch_native.DATA_POINTER}
+ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
+OPTIONAL = OPENMP | ALLOCATION
 PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
 OMP_PAUSE_SOFT = 1
 
@@ -112,5 +112,5 @@ def _prepare_for_forks() -> None:
 def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """`empty_strided(sizes, strides)` for CPU tensors of one dtype."""
     if dtype in torch_native.DTYPE_CODES and all(map(find_function, ALLOCATION)):
-        return builtin("empty_strided", driver, "allocate", torch_native.DTYPE_CODES[dtype])
+        return builtin("empty_strided", driver, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")

@@ -39,6 +39,7 @@ PROGRAMS = {
     "rolled": (lambda x: x.roll(5, 1), sample(3, 37)),
     "padded": (lambda x: F.pad(x, (3, 20, 1, 2), value=2.0), sample(4, 21)),
     "joined": (lambda x, y: (torch.cat([x, y], 1).exp(), torch.cat([x, x], 0) + 1), sample(3, 21), sample(3, 30)),
+    "reflected": (lambda x: (F.pad(x, (9, 3), mode="reflect"), F.pad(x, (2, 20), mode="replicate")), sample(3, 70)),
     "repeated": (lambda x: x.repeat(1, 5) + 1, sample(3, 7)),
     "transposed": (lambda x, y: x + y.T, sample(37, 50), sample(50, 37)),
     "two layouts": (lambda x: (x.exp(), x.exp().T.contiguous()), sample(33, 18)),

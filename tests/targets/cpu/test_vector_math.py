@@ -8,6 +8,7 @@ import math
 import os
 
 import mpmath
+import numpy
 import pytest
 import torch
 from cpu_harness import load, pointwise_program, runnable_machines
@@ -25,6 +26,12 @@ BOUNDS = {
     "sin": (2.2, 2.5),
     "cos": (2.5, 2.5),
     "tan": (4.5, 4.5),
+    "asin": (4, 4),
+    "acos": (4, 4),
+    "atan": (4, 4),
+    "asinh": (4, 4),
+    "acosh": (4, 4),
+    "atanh": (4, 4),
     "sinh": (2.5, 2.5),
     "cosh": (2.0, 2.0),
     "tanh": (2.5, 2.5),
@@ -118,3 +125,16 @@ def test_functions_of_two_arguments(dtype):
         expected, info = getattr(torch, name)(x.double(), y.double()).to(dtype), torch.finfo(dtype)
         torch.testing.assert_close(result, expected, rtol=2 * info.eps, atol=info.tiny * info.eps, equal_nan=True)
         assert ((result.signbit() == expected.signbit()) | expected.isnan()).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_remainders_are_exact(dtype):
+    edges = torch.tensor(EDGES + DOUBLE_EDGES, dtype=dtype)
+    x, y = torch.cartesian_prod(torch.cat([edges, -edges]), torch.cat([edges, -edges])).T
+    divisors = arguments(dtype, 2000).flip(0)
+    multiples = divisors * torch.arange(len(divisors)) ** 2  # whose quotients round to a whole number or just miss
+    x = torch.cat([x, arguments(dtype, 2000), multiples, multiples.nextafter(multiples * 0)])
+    y = torch.cat([y, divisors, divisors, divisors])
+    (result,) = load(pointwise_program(["rem"], dtype, arity=2))(len(x), x, y)
+    with numpy.errstate(invalid="ignore"):
+        assert list(map(repr, result.tolist())) == list(map(repr, numpy.fmod(x.numpy(), y.numpy()).tolist()))

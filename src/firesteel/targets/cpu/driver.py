@@ -9,6 +9,7 @@ import functools
 
 import torch
 
+from firesteel.runtime.host import HUGE_PAGE
 from firesteel.runtime.native import BRIEF_SPINS, Header
 from firesteel.targets.cpu import plan, team
 from firesteel.targets.cpu.builder import Builder
@@ -20,7 +21,7 @@ from firesteel.torch_api import native as torch_native
 
 int32, int64 = torch.int32, torch.int64
 TYPE_OFFSET = object.__basicsize__ - 8  # of `ob_type` in an object
-CLOCK_MONOTONIC = 1
+CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
 
 
 @functools.cache
@@ -165,7 +166,7 @@ def _evaluate(b: Builder, row: Pointer, slots: Pointer, words: Pointer) -> Point
 
 
 def _allocate(b: Builder) -> Value:
-    """`allocate(sizes, strides)`, both tuples, gives a new CPU tensor."""
+    """`allocate(sizes, strides)`, both tuples, gives a new, dense CPU tensor. Its state is the dtype and its size."""
     state, arguments, _ = b.parameter(), b.pointer_parameter(int64), b.parameter()
     dtype = _c(b, "PyLong_AsLongLong", _c(b, "PyTuple_GetItem", state, 0))
     rank = _c(b, "PyTuple_Size", b.load(arguments))
@@ -175,6 +176,11 @@ def _allocate(b: Builder) -> Value:
         b.store(numbers + ((i & 1) * rank + (i >> 1)), _c(b, "PyLong_AsLongLong", item))
 
     def wrap() -> None:
+        size = b.variable(_c(b, "PyLong_AsLongLong", _c(b, "PyTuple_GetItem", state, 1)))
+        with b.loop(0, rank) as axis:
+            size.value *= b.load(numbers + axis)
+        with b.when(size.value >= HUGE_PAGE, rarely=True):
+            _ask_for_huge_pages(b, b.load(handle), size.value)
         result.value = _c(b, torch_native.WRAP, b.load(handle))
         _c(b, torch_native.DELETE_HANDLE, b.load(handle))
 
@@ -182,3 +188,12 @@ def _allocate(b: Builder) -> Value:
         status = _c(b, torch_native.EMPTY_STRIDED, rank, numbers, numbers + rank, dtype, 0, -1, handle, returns=int32)
         b.either(status.eq(0), wrap, lambda: _c(b, "PyErr_NoMemory"))
     return result.value
+
+
+def _ask_for_huge_pages(b: Builder, handle: Value, size: Value) -> None:
+    """A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does."""
+    address = b.stack(int64, 1)
+    with b.when(_c(b, torch_native.DATA_POINTER, handle, address, returns=int32).eq(0)):
+        start, end = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE, (b.load(address) + size) & -HUGE_PAGE
+        with b.when(start < end):
+            _c(b, "madvise", start, end - start, MADV_HUGEPAGE, returns=int32)

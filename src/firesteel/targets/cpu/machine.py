@@ -59,6 +59,8 @@ def current() -> Machine:
 @functools.cache
 def host() -> Machine:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if "linux" not in triple:
+        raise CompilerError(f"firesteel makes native code for Linux only, and this system is {triple}")
     try:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # some systems do not tell

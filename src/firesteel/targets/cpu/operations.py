@@ -80,16 +80,17 @@ OPERATIONS: Mapping[str, Callable[..., Value]] = {
     "min": _extreme("min"),
     "max": _extreme("max"),
     "div": lambda x, y: x / y if x.dtype.is_floating_point else x // y,
-    "rem": lambda x, y: vector_math.library("fmod", x, y) if x.dtype.is_floating_point else x % y,
+    "rem": lambda x, y: vector_math.fmod(x, y) if x.dtype.is_floating_point else x % y,
     "fma": lambda x, y, z: x.builder.fma(x, y, z),
     "where": lambda condition, x, y: x.builder.select(condition, x, y),
 }
 
 COSTS = {
-    **dict.fromkeys(ir.LIBRARY_MATH | {"rem"}, 300),
+    **dict.fromkeys(ir.LIBRARY_MATH, 300),
     **dict.fromkeys(vector_math.VECTORIZED, 20),
     "exp": 13,
     "pow": 100,
+    "rem": 20,
     "div": 4,
     "sqrt": 6,
 }

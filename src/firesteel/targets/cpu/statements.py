@@ -192,6 +192,8 @@ def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: Val
     if stride not in (1, -1, 2):
         base, offsets = point.split(load.index)
         assert offsets is not None
+        if stride is None and _is_mostly_consecutive(point, load.index):
+            return _load_if_consecutive(pointer + base, offsets, mask)
         return k.gather(pointer + base, offsets, mask)
     first = pointer + point.scalar_index(load.index)
     if stride == 1:
@@ -209,6 +211,29 @@ def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: Val
         ]
     low, high = k.load(first, lanes, masks[0]), k.load(first + (lanes - 1), lanes, masks[1])
     return k.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+
+
+def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
+    """As the indices that wrap round, reflect or stop at an edge are."""
+    along = point.along
+    atoms = [atom for monomial, _ in ix.terms_of(index) for atom in monomial if along in atom.symbols]
+    is_long = along is not None and not ix.at_most(ix.extent_of(along), 2 * point.lanes)
+    is_short = any(isinstance(atom, ix.Remainder) and ix.at_most(atom.right, point.lanes) for atom in atoms)
+    return is_long and bool(atoms) and not is_short and not any(isinstance(atom, ix.Quotient) for atom in atoms)
+
+
+def _load_if_consecutive(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
+    b, lanes = pointer.builder, offsets.lanes
+    result = b.variable(b.value(0, pointer.dtype, lanes))
+
+    def gather() -> None:
+        result.value = b.gather(pointer, offsets, mask)
+
+    def load() -> None:
+        result.value = b.load(pointer + offsets[0].to(torch.int64), lanes, mask)
+
+    b.either(b.any((offsets - b.iota(lanes, offsets.dtype)).ne(offsets[0])), gather, load)
+    return result.value
 
 
 def _reversed(vector: Value) -> Value:

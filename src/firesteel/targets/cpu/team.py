@@ -58,7 +58,4 @@ def _barrier(b: Builder) -> None:
 
 
 def _futex(b: Builder, word: Pointer, operation: int, argument: Value) -> None:
-    if "linux" in b.machine.triple:
-        b.call("syscall", 202 if b.machine.is_x86 else 98, word, operation, argument, 0, declare=True)
-    elif operation == FUTEX_WAIT:
-        b.call("sched_yield", declare=True)
+    b.call("syscall", 202 if b.machine.is_x86 else 98, word, operation, argument, 0, declare=True)

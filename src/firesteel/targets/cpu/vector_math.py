@@ -85,13 +85,13 @@ def sinh(x: Value) -> Value:
     b, size = x.builder, abs(x)
     t = _expm1_in_range(b.min(40.0, size))
     result = (t + t / (t + 1.0)) * 0.5
-    return _patch("sinh", b.elementwise("copysign", result, x), x, size > 40.0)
+    return _patch("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
 
 
 def cosh(x: Value) -> Value:
     size = abs(x)
     t = exp(size)
-    return _patch("cosh", x.builder.fma(t, 0.5, 0.5 / t), x, size > 80.0)
+    return _patch("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
 
 
 def erf(x: Value) -> Value:
@@ -135,7 +135,7 @@ def sin(x: Value) -> Value:
     shifted = b.fma(size, 1 / math.pi, form.rounder)
     result = _sin_after_turns(size, shifted - form.rounder, shifted)
     sign = x.view(form.integer) & torch.iinfo(form.integer).min
-    return _patch("sin", (result.view(form.integer) ^ sign).view(x.dtype), x, size > form.reducible)
+    return _patch("sin", (result.view(form.integer) ^ sign).view(x.dtype), size > form.reducible, x)
 
 
 def cos(x: Value) -> Value:
@@ -143,11 +143,71 @@ def cos(x: Value) -> Value:
     shifted = b.fma(size, 1 / math.pi, 0.5) + form.rounder
     result = _sin_after_turns(size, shifted - form.rounder - 0.5, shifted)
     exact = b.select(size < 2.0 ** -(form.fraction_bits // 2 + 2), 1.0, result)
-    return _patch("cos", exact, x, size > form.reducible)
+    return _patch("cos", exact, size > form.reducible, x)
 
 
 def tan(x: Value) -> Value:
     return sin(x) / cos(x)
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, x.builder.value(1.0, x.dtype))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    b, form = x.builder, FORMATS[x.dtype]
+    y, x = b.alike(y, x)
+    is_steep = abs(y) > abs(x)
+    ratio = b.select(is_steep, abs(x), abs(y)) / b.select(is_steep, abs(y), abs(x))
+    ratio = b.select(abs(x).eq(abs(y)), b.select(y.eq(0.0), b.value(0.0, x.dtype), 1.0), ratio)  # 0 / 0 and inf / inf
+    z = ratio * ratio
+    angle = b.fma(_horner(z, polynomials.ATAN[x.dtype]) * z, ratio, ratio)
+    angle = b.select(is_steep, (form.pi[1] / 2 - angle) + form.pi[0] / 2, angle)
+    angle = b.select(x.view(form.integer) < 0, (form.pi[1] - angle) + form.pi[0], angle)
+    return b.elementwise("copysign", angle, y)
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, _other_leg(x))
+
+
+def acos(x: Value) -> Value:
+    return atan2(_other_leg(x), x)
+
+
+def atanh(x: Value) -> Value:
+    size = abs(x)
+    return x.builder.elementwise("copysign", log1p((size + size) / (1.0 - size)) * 0.5, x)
+
+
+def asinh(x: Value) -> Value:
+    b, size = x.builder, abs(x)
+    result = log1p(b.fma(size, size / (b.elementwise("sqrt", b.fma(x, x, 1.0)) + 1.0), size))
+    return _patch("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
+
+
+def acosh(x: Value) -> Value:
+    b, excess = x.builder, x - 1.0
+    result = log1p(excess + b.elementwise("sqrt", b.fma(excess, excess, excess + excess)))
+    return _patch("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
+
+
+def hypot(x: Value, y: Value) -> Value:
+    if x.dtype == torch.float64:
+        return library("hypot", x, y)
+    b, wide_x, wide_y = x.builder, x.to(torch.float64), y.to(torch.float64)
+    result = b.elementwise("sqrt", b.fma(wide_x, wide_x, wide_y * wide_y)).to(x.dtype)
+    return b.select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, result)
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """Exact, as the library's is: the rounded quotient is right or one too large, and the remainder is a float."""
+    b, dividend, divisor = x.builder, abs(x), abs(y)
+    quotient = b.elementwise("trunc", dividend / divisor)
+    rest = b.fma(-quotient, divisor, dividend)
+    result = b.elementwise("copysign", b.select(rest < 0.0, rest + divisor, rest), x)
+    is_hard = (quotient >= 2.0 ** FORMATS[x.dtype].fraction_bits) | divisor.eq(math.inf)
+    return _patch("fmod", result, is_hard & divisor.ne(0.0), x, y)
 
 
 def power(x: Value, y: Value) -> Value:
@@ -181,13 +241,17 @@ def library(name: str, *operands: Value) -> Value:
     return b.load(rows[0], lanes)
 
 
-def _patch(name: str, result: Value, x: Value, is_hard: Value) -> Value:
+def _patch(name: str, result: Value, is_hard: Value, *operands: Value) -> Value:
     """Let the library redo the rare lanes that are beyond an algorithm."""
-    b = x.builder
+    b = result.builder
     patched = b.variable(result)
     with b.when(b.any(is_hard), rarely=True):
-        patched.value = b.select(is_hard, library(name, x), result)
+        patched.value = b.select(is_hard, library(name, *operands), result)
     return patched.value
+
+
+def _other_leg(x: Value) -> Value:
+    return x.builder.elementwise("sqrt", x.builder.fma(-x, x, 1.0))
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
@@ -277,6 +341,7 @@ def _sin_after_turns(x: Value, turns: Value, shifted: Value) -> Value:
 
 VECTORIZED: Mapping[str, Callable[..., Value]] = {
     **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf)},
-    **{each.__name__: each for each in (sin, cos, tan, sinh, cosh, tanh)},
+    **{each.__name__: each for each in (sin, cos, tan, sinh, cosh, tanh, hypot, fmod)},
+    **{each.__name__: each for each in (asin, acos, atan, atan2, asinh, acosh, atanh)},
     "pow": power,
 }
