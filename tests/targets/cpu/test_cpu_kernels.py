@@ -46,6 +46,7 @@ PROGRAMS = {
     "channels last": (lambda x: x.contiguous(memory_format=torch.channels_last), sample(2, 24, 5, 7)),
     "rows": (lambda x: (x.sum(1), x.amax(1), x.amin(1), (x > 2).any(1), (x > -2).all(1)), sample(7, 300)),
     "columns": (lambda x: (x.sum(0), x.amax(0), (x > 2).any(0)), sample(300, 70)),
+    "slabs": (lambda x: (x.sum(0), x.amin(0) * 2, (x > 3).any(0), x.cumsum(0)), sample(131, 4203)),
     "middle": (lambda x: x.mean((0, 2)), sample(5, 6, 21)),
     "short rows": (lambda x: x.prod(1), sample(50, 3)),
     "everything": (lambda x: (x.sum(), x.max()), sample(301, 503)),

@@ -6,16 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+import torch
+
 from firesteel.loops import index as ix
 from firesteel.loops import ir
 from firesteel.targets.cpu import operations, schedule, tiles
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.passes import Passes, vector_loop
+from firesteel.targets.cpu.passes import Passes, Slab, vector_loop
 from firesteel.targets.cpu.statements import Point
 from firesteel.targets.cpu.values import Index
 
 ENOUGH_PARTS = 512  # for a large team to get even shares
 SMALL_PART = 1024  # points, not worth dividing further
+SLAB_WIDTH, SLAB_HEIGHT = 2048, 16
 
 
 def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
@@ -36,9 +39,27 @@ def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
     passes, cost = Passes(start, lanes), operations.cost(list(schedule.flattened(kernel.body)))
 
     def innermost(point: Point, first: Index, stop: Index) -> None:
-        vector_loop(point, loop, first, stop, lanes, cost, passes.run_body)
+        if schedule.goes_by_slabs(k.machine, kernel):
+            _by_slabs(point, first, stop, lanes, cost, passes)
+        else:
+            vector_loop(point, loop, first, stop, lanes, cost, passes.run_body)
 
     divide(start, kernel.loops, lanes, innermost)
+
+
+def _by_slabs(point: Point, first: Index, stop: Index, lanes: int, cost: int, passes: Passes) -> None:
+    """Walking down each narrow column would miss the caches and the TLB at every step. So go across a few rows."""
+    k, loop, (each,) = point.k, point.kernel.loops[-1], schedule.passes(point.kernel)
+    carried = [statement.result for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
+    saved = {result: k.private(torch.float64, SLAB_WIDTH) for result in carried}
+    height = point.scalar_index(schedule.points(each.loops))
+    with k.loop(first, stop, SLAB_WIDTH, runs=True) as left, k.loop(0, k.max(height, 1), SLAB_HEIGHT, runs=True) as top:
+
+        def body(vector: Point) -> None:
+            places = {result: row + (vector.symbols[loop] - left) for result, row in saved.items()}
+            passes.run_slab(vector, Slab(top, k.min(top + SLAB_HEIGHT, height), top + SLAB_HEIGHT >= height, places))
+
+        vector_loop(point, loop, left, k.min(left + SLAB_WIDTH, stop), lanes, cost, body)
 
 
 def _by_tiles(start: Point, tiling: tiles.Tiling, side: int) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 
@@ -37,6 +38,15 @@ def vector_loop(
             body(point.vector_at(loop, whole, lanes, k.first(stop - whole, lanes)))
 
 
+class Slab(NamedTuple):
+    """A range of a pass's one loop, and where the accumulators of the vector in hand wait between slabs."""
+
+    first: Index
+    stop: Index
+    is_last: Value | bool
+    saved: Mapping[ir.Value, Pointer]
+
+
 class Accumulator:
     def __init__(self, point: Point, statement: ir.Reduce | ir.Scan, lanes: int, is_long: bool) -> None:
         k, dtype = point.k, statement.result.dtype
@@ -56,6 +66,14 @@ class Accumulator:
         if self.total is not None:
             self.total.value += self._partial.value.to(torch.float64)
             self._partial.value = self._identity
+
+    def resume(self, saved: Pointer) -> None:
+        state = self._partial if self.total is None else self.total
+        state.value = saved.builder.load(saved.view(state.value.dtype), self._identity.lanes)
+
+    def save(self, saved: Pointer) -> None:
+        value = (self._partial if self.total is None else self.total).value
+        saved.builder.store(saved.view(value.dtype), value)
 
     def result(self, *, fold: bool) -> Value:
         value = (self._partial if self.total is None else self.total).value
@@ -86,7 +104,18 @@ class Passes:
             else:
                 point.run(statement)
 
-    def _run_pass(self, outside: Point, each: ir.Pass) -> None:
+    def run_slab(self, point: Point, slab: Slab) -> None:
+        """The body of a kernel with one pass, but only some turns of that. What follows it waits for the last slab."""
+        k, body = point.k, point.kernel.body
+        (each,) = schedule.passes(point.kernel)
+        for statement in body[: body.index(each)]:
+            point.run(statement)
+        self._run_pass(point, each, slab)
+        with k.when(slab.is_last):
+            for statement in body[body.index(each) + 1 :]:
+                point.run(statement)
+
+    def _run_pass(self, outside: Point, each: ir.Pass, slab: Slab | None = None) -> None:
         k = outside.k
         step = 1 if self._lanes else schedule.pass_lanes(k.machine, outside.kernel, each)
         is_long = not ix.at_most(schedule.points(each.loops), BLOCK * step)
@@ -96,6 +125,10 @@ class Passes:
             if isinstance(statement, ir.Reduce | ir.Scan)
         }
         extents = [outside.scalar_index(ix.extent_of(loop)) for loop in each.loops]
+        if slab is not None:
+            with k.when(slab.first > 0):
+                for result, accumulator in accumulators.items():
+                    accumulator.resume(slab.saved[result])
 
         def body(point: Point) -> None:
             self._run_point(point, each, accumulators)
@@ -105,9 +138,12 @@ class Passes:
                 nest.enter_context(k.when(outside.scalar_index(schedule.points(each.loops)) > 0))
             turns = [nest.enter_context(k.loop(0, extent, runs=True)) for extent in extents[:-1]]
             point = outside.at(dict(zip(each.loops, turns)))
-            first, stop = 0, extents[-1] if extents else 1
-            if any(accumulator.total for accumulator in accumulators.values()):
-                first = nest.enter_context(k.loop(0, stop, BLOCK * step, runs=True))  # type: ignore[assignment]
+            first: Index = 0
+            stop = extents[-1] if extents else 1
+            if slab is not None:
+                first, stop = slab.first, slab.stop
+            elif any(accumulator.total for accumulator in accumulators.values()):
+                first = nest.enter_context(k.loop(0, stop, BLOCK * step, runs=True))
                 stop = k.min(first + BLOCK * step, stop)
             if step > 1:
                 vector_loop(point, each.loops[-1], first, stop, step, operations.cost(each.body), body)
@@ -116,6 +152,9 @@ class Passes:
                     body(point.at(dict.fromkeys(each.loops[-1:], index)))
             for accumulator in accumulators.values():
                 accumulator.end_block()
+        if slab is not None:
+            for result, accumulator in accumulators.items():
+                accumulator.save(slab.saved[result])
         for statement in each.body:
             if isinstance(statement, ir.Reduce):
                 outside.values[statement.result.number] = accumulators[statement.result].result(fold=not self._lanes)

@@ -95,6 +95,18 @@ def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
     return along <= across
 
 
+def goes_by_slabs(machine: Machine, kernel: ir.Kernel) -> bool:
+    """Whether a kernel with vectors along its parallel loops goes down many long rows, and can pause between them."""
+    if len(passes(kernel)) != 1 or len((each := passes(kernel)[0]).loops) != 1:
+        return False
+    before = kernel.body[: kernel.body.index(each)]
+    width, height = estimate(kernel.loops[-1].extent), estimate(each.loops[0].extent)
+    is_large = width >= 512 and height >= 128 and 4 * width * height >= machine.l2
+    writes = any(isinstance(statement, ir.Store) for statement in before)
+    rereads = any(isinstance(load, ir.Load) and kernel.pointers[load.pointer].written for load in before)
+    return is_large and not writes and not rereads
+
+
 def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tuple[int, ix.Index]]]:
     """The pointers and indices of the next row, by the `id` of the pass that should ask for them.
 

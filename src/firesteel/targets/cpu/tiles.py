@@ -12,6 +12,7 @@ from firesteel.loops import index as ix
 from firesteel.loops import ir
 from firesteel.targets.cpu import schedule
 from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.statements import Point
 from firesteel.targets.cpu.values import Index, Pointer
 
@@ -61,6 +62,10 @@ def emit_tile(start: Point, plan: Tiling, row: Index, column: Index, side: int) 
 
     move(ir.Load)
     with k.loop(0, rows, runs=True) as line:
+        if 4 * schedule.estimate_points(*start.kernel.loops) >= k.machine.l2:
+            for access in tiles:  # no hardware follows this stride, so ask for what a later band will need
+                memory = start.pointers[access.pointer] + corner.at({last: column + line}).scalar_index(access.index)
+                k.prefetch(memory + CACHE_LINE // memory.dtype.itemsize, level=2)
         point = start.at({plan.rows: row + line}).vector_at(last, column, side, k.first(columns, side))
         point.staged = {access: tile + line * side for access, tile in tiles.items()}
         for statement in start.kernel.body:
