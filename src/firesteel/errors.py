@@ -69,7 +69,11 @@ def warn(text: str) -> None:
     for texts in listeners:
         texts.append(text)
     frame, level = sys._getframe(), 1
-    while frame.f_back and (is_own(frame.f_code) or frame.f_globals.get("__name__", "").startswith("torch.")):
+    while frame.f_back and (
+        is_own(frame.f_code)
+        or frame.f_code.co_filename.startswith("<firesteel")
+        or frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, FiresteelWarning, stacklevel=level)
 

@@ -13,15 +13,16 @@ from torch.fx import Node
 from firesteel.errors import FiresteelError, OptionError
 from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import UnsupportedError, has_effect, is_tensor, value_of
+from firesteel.graph.nodes import UnsupportedError, draws, has_effect, is_tensor, value_of
 from firesteel.graph.optimize.editing import add_constant, editing, move_to, recompute
 from firesteel.graph.printing import format_type
 from firesteel.graph.rewrite import Call, build
 from firesteel.graph.trace import placeholders, plain_modes
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, keeps_shapes, name_of
+from firesteel.runtime.functional import on_copies
 from firesteel.torch_api import operators
-from firesteel.torch_api.fake_kernels import Fakes
+from firesteel.torch_api.fake_kernels import Fakes, real_tensors
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
     def run(module: fx.GraphModule) -> fx.GraphModule:
         inputs = [dict(node.meta) for node in placeholders(module)]
         outputs = [value_of(each) if isinstance(each, Node) else each for each in module.graph.output_node().args[0]]
-        known = {node.name: (node.target, dict(node.meta)) for node in module.graph.nodes}
+        targets = {node.target for node in module.graph.nodes}
         module.meta["functional"] = True
         try:
             with plain_modes():
@@ -49,7 +50,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
         with editing(module, fakes) as builder:
             for node in list(module.graph.nodes)[len(inputs) : -1]:
                 try:
-                    _adopt(builder, module, node, known.get(node.name))
+                    _adopt(builder, node, targets)
                 except (UnsupportedError, RuntimeError, TypeError, ValueError) as error:
                     raise OptionError(f"The pass {title} left `{node.format_node()}`, which fails: {error}") from error
             _restore_outputs(builder, outputs, title)
@@ -60,30 +61,34 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
     return keeps_shapes(run)
 
 
-def _adopt(builder: Builder, module: fx.GraphModule, node: Node, was: tuple[Any, dict[str, Any]] | None) -> None:
-    is_ours = was is not None and was[0] == node.target
-    if was is not None and is_ours:
-        node.meta = was[1] | node.meta  # a pass that copies the graph may not copy these
+def _adopt(builder: Builder, node: Node, targets: set[Any]) -> None:
+    """`targets` are those that the graph had before the pass."""
     if "stack" not in node.meta:
         neighbours = [each for each in (*node.users, *node.all_input_nodes) if "stack" in each.meta]
         node.meta["stack"] = neighbours[0].meta["stack"] if neighbours else ()
-    if node.op == "get_attr":
-        if isinstance(constant := builder.constants[node.target], Tensor):
-            with move_to(builder, node):
-                _swap(builder, node, add_constant(builder, constant.detach(), builder.fakes.like(constant)))
-        return
+    target = _method(node.target) if node.op == "call_method" else node.target
     if node.op == "call_module":
         raise UnsupportedError("a graph calls functions, and no modules")
-    if is_ours and (has_effect(node) or not holds_tensor(value_of(node))):
-        return
-    if is_ours or (node.target is operator.getitem and not is_tensor(node.args[0])):
+    if node.op == "get_attr":
+        with real_tensors():
+            constant = builder.constants[node.target].detach()
         with move_to(builder, node):
-            return recompute(builder, node)
-    target = _method(node.target) if node.op == "call_method" else node.target
-    if (isinstance(target, operators.Operator) and operators.written_parameters(target)) or _is_in_place(node):
+            _swap(builder, node, add_constant(builder, constant, builder.fakes.like(constant)))
+    elif target is aten.copy_.default and target in targets and node.args[0].op == "placeholder" and not node.users:
+        node.meta.update(val=value_of(node.args[0]), effect=True)
+    elif (target in targets and "val" in node.meta) or (target is operator.getitem and not is_tensor(node.args[0])):
+        if not has_effect(node) and ("val" not in node.meta or holds_tensor(value_of(node))):
+            with move_to(builder, node):
+                recompute(builder, node)
+            node.meta["effect"] = draws(target, node.args, node.kwargs)
+    elif target is on_copies:
+        with move_to(builder, node):
+            _swap(builder, node, builder.call(target, *node.args, **node.kwargs))
+    elif (isinstance(target, operators.Operator) and operators.written_parameters(target)) or _is_in_place(node):
         raise UnsupportedError("the graph is functional, so nothing in it may write a tensor")
-    recorded = Call(functools.partial(target), *node.args, **node.kwargs)  # as a function, so composites expand
-    _swap(builder, node, build(builder, node, recorded)[0])
+    else:
+        recorded = Call(functools.partial(target), *node.args, **node.kwargs)  # as a function, so composites expand
+        _swap(builder, node, build(builder, node, recorded)[0])
 
 
 def _method(name: str) -> Any:

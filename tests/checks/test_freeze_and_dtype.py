@@ -1,0 +1,136 @@
+import pytest
+import torch
+from checks_harness import compile_and_run, lines_with, same_as_eager
+from torch import nn
+from torch.nn import functional as F
+
+import firesteel
+from firesteel.testing import assert_same
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def trained(norm):
+    for each in (*norm.parameters(), norm.running_mean, norm.running_var):
+        each.uniform_(0.5, 2)
+    return norm
+
+
+def convolutional():
+    filtered = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 8, 3, groups=2, bias=False))
+    layers = [nn.Conv2d(3, 4, 3), trained(nn.BatchNorm2d(4)), nn.ReLU(), filtered, trained(nn.BatchNorm2d(8))]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 5), trained(nn.BatchNorm1d(5, affine=False))).eval()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_batch_norms_and_computed_filters_are_folded(dynamic):
+    text = same_as_eager(convolutional(), torch.randn(2, 3, 6, 6), freeze=True, dynamic=dynamic)
+    assert "batch_norm" not in text and "weight_norm" not in text and len(lines_with(text, "mul")) == 1
+
+
+CHANGES = {
+    "in place": lambda model: model[0].weight.mul_(2),
+    "replaced": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight * 2)),
+    "new data": lambda model: setattr(model[0].weight, "data", model[0].weight * 2),
+    "buffer": lambda model: model[1].running_var.add_(1),
+    "loaded": lambda model: model.load_state_dict(convolutional().state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_weight_recompiles(change):
+    firesteel.reset()
+    model, x = convolutional()[:2] if change != "loaded" else convolutional(), torch.randn(2, 3, 6, 6)
+    fast = firesteel.compile(model, freeze=True)
+    before = fast(x), fast(x)
+    assert firesteel.stats()["graphs"] == 1
+    CHANGES[change](model)
+    assert_same(fast(x), model(x))
+    assert firesteel.stats()["graphs"] == 2 and not torch.allclose(before[0], model(x))
+
+
+def test_two_models_of_one_class_keep_their_own_weights():
+    x = torch.randn(2, 4)
+    for model in (nn.Linear(4, 4), nn.Linear(4, 4)):
+        assert_same(firesteel.compile(model, freeze=True)(x), model(x))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(600, 1))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.weight * self.weight.t()) + self.calls, self.weight.exp(), self.weight + torch.rand(1)
+
+
+def test_state_draws_broadcasts_and_outputs_are_not_shared_constants():
+    model, x = Stateful(), torch.ones(())
+    (_, first, drawn), text = compile_and_run(model, x, freeze=True)
+    assert len(lines_with(text, "mul")) == 2 and not lines_with(text, "exp.")
+    first.zero_()
+    total, second, drawn_again = firesteel.compile(model, fullgraph=True, freeze=True)(x)
+    assert_same((total, second), (model.weight * model.weight.t() + 2, model.weight.exp()))
+    assert firesteel.stats()["graphs"] == 1 and not torch.equal(drawn, drawn_again)
+
+
+def test_nothing_is_frozen_when_gradients_are_needed():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    with torch.enable_grad():
+        firesteel.compile(model, freeze=True)(x).sum().backward()
+    assert_same(model.weight.grad, x.sum(0).expand(3, 3))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.qkv = nn.Embedding(20, 16), nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def forward(self, ids):
+        q, k, v = self.qkv(self.norm(self.table(ids))).view(2, 6, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        mask = torch.zeros(6, dtype=q.dtype).masked_fill(ids[:, None, None] > 15, torch.finfo(q.dtype).min)
+        return F.gelu(F.scaled_dot_product_attention(q, k, v, mask)), ids * 1000 + 1
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_bfloat16_inside_a_float32_model(freeze):
+    model, ids = Block(), torch.randint(20, (2, 6))
+    result, text = compile_and_run(model, ids, dtype=torch.bfloat16, freeze=freeze)
+    assert_same(result, model(ids), rtol=0.05, atol=0.02)
+    assert all("bfloat16[" in line for word in ("addmm", "gelu") for line in lines_with(text, word))
+    assert "float32[" in lines_with(text, "embedding")[0] and not torch.equal(result[0], model(ids)[0])
+
+
+def test_float32_inside_a_bfloat16_model():
+    model, ids = Block().bfloat16(), torch.randint(20, (2, 6))
+    (result, _), text = compile_and_run(model, ids, dtype=torch.float32)
+    assert ": float32[" in lines_with(text, "addmm")[0]
+    assert_same(result, model.float()(ids)[0].bfloat16(), rtol=2**-7, atol=1e-6)
+
+
+def test_gradients_in_another_type():
+    model, ids = Block(), torch.randint(20, (2, 6))
+    with torch.enable_grad():
+        fast = firesteel.compile(model, dtype=torch.bfloat16)
+        found = [torch.autograd.grad(each(ids)[0].sum(), [*model.parameters()]) for each in (fast, model)]
+    assert_same(*found, cosine=0.999)
+
+
+def test_positions_random_streams_and_linear_algebra_keep_their_type():
+    def function(x, frequencies):
+        angles = torch.arange(1000, 1004)[:, None].float() * frequencies
+        return x * angles.cos(), torch.rand_like(x), torch.linalg.inv(x + 4 * torch.eye(4))
+
+    inputs, results = (torch.rand(4, 4), torch.rand(4)), []
+    for each in (firesteel.compile(function, dtype=torch.bfloat16), function):
+        torch.manual_seed(1)
+        results.append(each(*inputs))
+    assert_same(*results, rtol=0.02, atol=0.01)
+    assert torch.equal(results[0][1], results[1][1])
