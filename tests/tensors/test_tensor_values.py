@@ -1,5 +1,6 @@
 """What programs ask of tensors and make them from, each as one graph."""
 
+import copy
 import enum
 import math
 
@@ -8,8 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tensor_harness import agree, agree_on, one_graph
+from torch import nn
 
 import firesteel
+
+LAYER = nn.Linear(4, 4)
 
 
 class Axis(enum.IntEnum):
@@ -50,6 +54,25 @@ def edits_a_literal(x):
 
 def takes_numpy_scalars(x):
     return x * np.float32(2) + np.sqrt(3) - np.pi, np.float64(0.5) * x, x.view(np.int64(-1)), x / np.prod(x.shape)
+
+
+def computes_with_numpy(x):
+    angles = np.arange(4)[None] / np.power(100, np.linspace(0, 1, 3))[:, None]
+    table = np.concatenate([np.sin(angles[:, :2]), np.cos(angles[:, 2:])], axis=1).astype(np.float32)
+    first, second = np.zeros(3), np.zeros(3)
+    x = x + torch.from_numpy(table) * table.max() + len(table) + table[0, 1]
+    return x[np.array([0, 2])], torch.from_numpy(first).add_(1), first, second, table.T.shape
+
+
+def is_written_the_old_way(x):
+    noise = torch.autograd.Variable(torch.FloatTensor(x.size()).zero_(), requires_grad=False)
+    return nn.Softmax(dim=1)(LAYER.to(x.device).float()(x + noise)), x.new(2).fill_(1).type_as(x)
+
+
+def uses_distributions(x):
+    policy = torch.distributions.Categorical(logits=x)
+    action = policy.sample()
+    return action, policy.log_prob(action), policy.entropy(), round(x.sum().item(), 2)
 
 
 def reads_metadata(x):
@@ -143,7 +166,7 @@ def broadcasts(x):
         unpacks_return_types, asks_for_types, builds_descriptions, builds_literals, edits_a_literal,
         takes_numpy_scalars, reads_metadata, subscripts, operates_from_the_right, iterates, keeps_attributes,
         writes_through_views, uses_out, draws, is_complex, calls_operators_by_schema, checks_its_input,
-        changes_modes, broadcasts,
+        changes_modes, broadcasts, computes_with_numpy, is_written_the_old_way, uses_distributions,
     ],
 )  # fmt: skip
 def test_is_one_graph(program):
@@ -167,6 +190,23 @@ def test_numpy_arithmetic_runs_between_graphs():
 
 def test_a_write_through_from_numpy_reaches_the_array():
     one_graph(lambda array: torch.from_numpy(array).mul_(2) + 1, np.random.rand(3))
+
+
+def test_numpy_sees_what_a_tensor_wrote():
+    def scenario(compile):
+        fast, x = compile(lambda x, array: (array.sum(), x.add_(1) * array.sum(), np.add(array, 1, array))), torch.ones(3)
+        return [copy.deepcopy(fast(x, x.numpy())) for _ in range(2)]
+
+    assert agree(scenario)["graph_breaks"] == 2
+
+
+def test_a_module_is_converted_between_graphs():
+    def scenario(compile):
+        layer = nn.Linear(2, 2)
+        fast = compile(lambda x: layer.to(x)(x.sin()))
+        return [fast(torch.ones(2, dtype=dtype)) for dtype in (torch.float32, torch.float64, torch.float64)]
+
+    assert agree(scenario, fullgraph=True)["graphs"] >= 2
 
 
 def test_a_tensor_is_its_own_key():

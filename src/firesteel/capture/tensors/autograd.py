@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.instructions import Op
@@ -21,13 +22,14 @@ from firesteel.torch_api.tracing import private
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-Tensor = torch.Tensor
 TRUE = Const(True)
 _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")
 
 
 @models(
     Tensor.backward,
+    Tensor.__deepcopy__,
+    Tensor.__reduce_ex__,
     Tensor.register_post_accumulate_grad_hook,
     torch.autograd.backward,
     torch.autograd.grad,
@@ -124,7 +126,7 @@ def _attach(
     constant = [step.example for step in tensors(listed("non_differentiable")) if step]
     attributes = {name: _attribute(operands, value) for name, value in left.items() if name not in _SET_BY_METHODS}
     call = (function, tensors(args), outputs, tensors(listed("to_save")), attributes)
-    options = {
+    options: dict[str, Any] = {
         "non_differentiable": tuple(
             position for position, step in enumerate(outputs) if step and any(step.example is each for each in constant)
         ),

@@ -18,7 +18,7 @@ from firesteel.capture.tensors.operators import record
 from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Symbolic, Value, new_tuple
-from firesteel.torch_api.autograd import version, with_history
+from firesteel.torch_api.autograd import with_history
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -74,7 +74,7 @@ class Region:
         graph = tracer.graph
         outer, numbers, modes = graph.steps, graph.numbers, dict(graph.state.changed)
         earlier = [step.example for step in (*outer, *own) if isinstance(step.example, torch.Tensor)]
-        versions = list(map(version, earlier))
+        writes = [graph.inputs.memo.memory(fake).writes for fake in earlier]
         graph.steps, graph.numbers = [], dict(numbers)
         try:
             given = [function, *args, *(kwargs or {}).values()]
@@ -87,7 +87,7 @@ class Region:
         restored = all(
             graph.state.read(*key) == modes.get(key, graph.state.initial(*key)) for key in graph.state.changed
         )
-        if versions != list(map(version, earlier)) or not restored:
+        if writes != [graph.inputs.memo.memory(fake).writes for fake in earlier] or not restored:
             raise GraphBreak("a function that is given to a higher-order operator writes to its surroundings")
         return cls(steps, outputs, [step for step in free if step not in own], form, rebuild)
 
@@ -123,7 +123,9 @@ def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     site = site_of(tracer)
     try:
         yield
-    except (Stop, Raised, *needs_data()) as trouble:
+    except Exception as trouble:
+        if not isinstance(trouble, (Stop, Raised, *needs_data())):
+            raise
         if tracer.plan.options.fullgraph and isinstance(trouble, GraphBreak):
             raise
         tracer.plan.notes[site] = True

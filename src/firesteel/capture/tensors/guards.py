@@ -46,10 +46,10 @@ def guard_inputs(inputs: Inputs) -> None:
         _guard_weights(inputs, list(together))
 
 
-def _assume(inputs: Inputs, test: str, operands: Sequence[Source], step: Step, **shortcut: Source) -> None:
+def _assume(inputs: Inputs, test: str, operands: Sequence[Source], step: Step, unless: Source | None = None) -> None:
     """A guard whose cause is the line that first used an input."""
     key: Hashable = (test, *[operand.text for operand in operands])
-    inputs.world.guards[key] = Guard(test, tuple(operands), step.stack, **shortcut)
+    inputs.world.guards[key] = Guard(test, tuple(operands), step.stack, unless=unless)
 
 
 def _metadata(inputs: Inputs, given: Input) -> Iterator[tuple[Any, ...]]:
@@ -91,11 +91,11 @@ def _rarely_changes(given: Input) -> bool:
 def _guard_weights(inputs: Inputs, weights: list[Step]) -> None:
     """The same tests, which a call skips if these very tensors have passed them and are as they were."""
     world = inputs.world
-    tests = [(step, *test) for step in weights for test in _metadata(inputs, inputs.all[step])]
-    name = literal(hashlib.blake2b(repr([test[1:] for test in tests]).encode(), digest_size=12).hexdigest())
+    tests = [(step, test) for step in weights for test in _metadata(inputs, inputs.all[step])]
+    name = literal(hashlib.blake2b(repr([test for _, test in tests]).encode(), digest_size=12).hexdigest())
     arguments = [name, display("(", [inputs.all[step].source for step in weights], ")")]
     skip = call_of(world.spell(passed_before), arguments, {})
-    for step, test, *operands in tests:
+    for step, (test, *operands) in tests:
         _assume(inputs, test, operands, step, unless=skip)
     _assume(inputs, "{}", [call_of(world.spell(note_passed), arguments, {})], weights[-1], unless=skip)
 

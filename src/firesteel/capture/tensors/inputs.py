@@ -78,6 +78,10 @@ class Inputs:
                 return fake if real.is_leaf else with_history(fake)
         return fake
 
+    def writes(self) -> int:
+        """How often the trace has written the inputs' memory, through `.data` too."""
+        return sum(self.memo.memory(step.example).writes for step in self.tensors.values())
+
     def mark_weights(self, tensors: Iterable[Step]) -> None:
         """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""
         modules = [value for value in self.world.examined() if isinstance(value.obj, torch.nn.Module)]

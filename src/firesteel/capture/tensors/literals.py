@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import folding
-from firesteel.capture.registry import gets, models, replaces
-from firesteel.capture.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.registry import models
+from firesteel.capture.stops import Commit, WillRaise
 from firesteel.capture.tensors.arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.operators import constant_arguments, record
 from firesteel.capture.tensors.scalars import is_changing
-from firesteel.capture.values import Const, Known, Value
+from firesteel.capture.values import NONE, Const, Value
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -40,17 +37,6 @@ def from_numpy(tracer: Tracer, array: Value) -> Value:
     if not is_array(tracer.world.type_of(array)):
         raise Commit
     return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
-
-
-def _array_attribute(tracer: Tracer, array: Value, name: str) -> Value:
-    if name not in ("shape", "ndim", "size", "itemsize", "nbytes", "strides") or not isinstance(array, (Const, Known)):
-        raise GraphBreak(f"a NumPy array's `{name}` is read")
-    return folding.adopt(tracer, getattr(array.obj, name), tracer.world.source_of(array).attribute(name))
-
-
-if "numpy" in sys.modules:  # torch imports it, if it is installed
-    gets(sys.modules["numpy"].ndarray)(_array_attribute)
-    replaces(sys.modules["numpy"].ndarray.__len__)(lambda array: array.shape[0])
 
 
 def _is_computed(tracer: Tracer, data: Value) -> bool:
@@ -99,7 +85,14 @@ def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
     return record(tracer, torch.tensor, (data,), options)
 
 
-def _legacy(constructor: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+@models(torch.autograd.Variable)
+def variable(tracer: Tracer, data: Value = NONE, requires_grad: Value = NONE, **older: Value) -> Value:
+    if older or not is_tensor(tracer, data) or tracer.truth(requires_grad):
+        raise Commit
+    return record(tracer, torch.Tensor.detach, (data,))
+
+
+def _legacy(constructor: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
     if kwargs or any(tracer.world.is_instance(arg, torch.Tensor) for arg in args):
         raise Commit

@@ -30,6 +30,7 @@ class Memory:
 
     root: Tensor
     loose: bool = False  # one of the views is a stand-in
+    writes: int = 0
 
 
 class _Operand(NamedTuple):
@@ -96,6 +97,7 @@ class Memo:
         for fake in written:
             self._kinds.pop(id(fake), None)  # it may have been reshaped
             memory = self.memory(fake)
+            memory.writes += 1
             if memory.loose and (fake is not memory.root or any(each.requires_grad for each in operands)):
                 self._start_again()
         self._find_views(result, operands)
@@ -136,7 +138,7 @@ class Memo:
             if owners:
                 self._memories[id(result)] = (result, owners[0])
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> Any:
         cls = type(value)
         if cls is Step:
             return self._describe(value.example)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from firesteel.capture.registry import gets, models, replaces, sets
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise
@@ -24,7 +25,6 @@ from firesteel.torch_api.tracing import TensorBase, constant_of
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-Tensor = torch.Tensor
 MAX_LISTED = 256  # elements that `tolist` keeps in the graph
 _DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
 _LAYOUT_FLAGS = "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized"

@@ -85,6 +85,9 @@ def setting_reader(target: Any) -> Model | None:
 @models(
     *(method for cls in (torch.inference_mode, torch.device) for method in (cls.__enter__, cls.__exit__)),
     torch.manual_seed,
+    torch.Generator.manual_seed,
+    torch.Generator.get_state,
+    torch.Generator.set_state,
     torch.set_default_dtype,
     torch.set_default_device,
 )

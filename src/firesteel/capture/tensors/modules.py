@@ -1,4 +1,4 @@
-"""The places where `torch.nn` steps outside what can be traced."""
+"""The places where `torch.nn` and `torch.distributions` step outside what can be traced."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from firesteel.capture import calls
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import Commit
+from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.tensors.arguments import is_tensor
 from firesteel.capture.tensors.compiler_marks import caller_is_in
-from firesteel.capture.values import Const, Value
+from firesteel.capture.values import NONE, Const, Value, new_tuple
+from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -25,6 +27,41 @@ def initialise_lazily(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
 
 def as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
     return calls.inline(tracer, tracer.world.known(function, tracer.world.spell(function), typed=True), args, kwargs)
+
+
+@models(*private("_C._nn._parse_to"))
+def parse_to(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    def example(value: Value) -> Any:
+        if not is_tensor(tracer, value):
+            return tracer.constant(value)
+        return torch.empty(0, **{name: tracer.constant(tracer.attribute(value, name)) for name in ("dtype", "device")})
+
+    try:
+        parsed = private("_C._nn._parse_to")[0](*map(example, args), **{k: example(v) for k, v in kwargs.items()})
+    except (TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
+    return new_tuple(map(Const, parsed))
+
+
+@models("torch.nn.modules.module.Module._apply")
+def convert_module(tracer: Tracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:  # noqa: B008
+    """A `forward` often moves a layer to where it already is. Any real conversion happens between two graphs."""
+    steps = tracer.graph.size
+    if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > steps:
+        raise Commit
+    return module
+
+
+def _changes_nothing(module: nn.Module, convert: Any, recurse: bool) -> bool:
+    return all(convert(each) is each for each in (*module.parameters(recurse), *module.buffers(recurse)))
+
+
+@models("torch.distributions.utils.lazy_property.__get__")
+def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value = NONE) -> Outcome:
+    """A distribution looks its parameters up on its class only to ask which are lazy."""
+    if tracer.world.is_object(instance, None) and caller_is_in(tracer, "distributions"):
+        return descriptor
+    return as_written(tracer, torch.distributions.utils.lazy_property.__get__, descriptor, instance, owner)
 
 
 @models(torch.backends.mha.get_fastpath_enabled)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.values import Known, Value, Virtual
-from firesteel.torch_api.autograd import version
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -26,13 +25,12 @@ def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterat
 
 
 def _outside(tracer: Tracer) -> tuple[Any, ...]:
-    written = sum(version(step.example) for step in tracer.graph.inputs.tensors.values())
     lists = [value.content for value in tracer.world.examined() if isinstance(value.content, KnownItems)]
     items = {each: list(each.all() if each.changed else each.appended()) for each in lists}
     changed = {each: values for each, values in items.items() if values or each.changed}
     last = {(table, tracer.key(key)): value for table in tracer.edited for key, value in table.edits}
     edits = {place: value for place, value in last.items() if not _is_put_back(*place, value)}
-    return len(tracer.world.writes), written, changed, edits
+    return len(tracer.world.writes), tracer.graph.inputs.writes(), changed, edits
 
 
 def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:

@@ -151,7 +151,7 @@ def _result_type(function: Any, operands: Sequence[Value], classes: list[type]) 
     if function in (torch.sym_max, torch.sym_min):
         return classes[0] if len(kinds) == 1 else None
     if function is round:
-        return int if len(classes) == 1 else None
+        return int if len(classes) == 1 else classes[0]
     if function is operator.pow:
         exponent = operands[1]
         if float in kinds:  # a complex result fails the graph, and Python then works it out

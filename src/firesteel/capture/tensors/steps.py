@@ -69,7 +69,7 @@ def needed(steps: Sequence[Step], outputs: Iterable[Step]) -> tuple[list[Step], 
 def build(inputs: Sequence[Step], steps: Sequence[Step], outputs: Sequence[Step]) -> fx.GraphModule:
     from firesteel.torch_api.fake_kernels import graph_module
 
-    graph, nodes, inner = fx.Graph(), {}, dict[str, fx.GraphModule]()
+    graph, nodes, inner = fx.Graph(), dict[Step, fx.Node](), dict[str, fx.GraphModule]()
 
     def node_of(step: Step) -> Any:
         return nodes[step] if step in nodes else settled(step)
