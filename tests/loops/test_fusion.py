@@ -105,8 +105,8 @@ def test_a_convolutional_network_stays_channels_last():
     convolutions = [step for step in program.steps if isinstance(step, ir.Contract)]
     assert [step.operands[0].strides[1] for step in convolutions[1:]] == [1, 1]
     written = [p.buffer for k in kernels_in(program) for p, own in zip(k.pointers, k.kernel.pointers) if own.written]
-    # Padding the input takes two kernels, pooling one, and each other border one. No activation is transposed.
-    assert len([buffer for buffer in written if len(buffer.sizes) == 4 and buffer.sizes[2] > 3]) == 5
+    # Pooling and each of the three borders take one kernel. No activation is transposed.
+    assert len([buffer for buffer in written if len(buffer.sizes) == 4 and buffer.sizes[2] > 3]) == 4
 
 
 def test_attention_and_its_gradients_are_written_as_the_next_product_reads_them():

@@ -60,7 +60,7 @@ DIFFERENTIABLE = {
     "indexing": """
         x.gather(1, i) | x.scatter_add(1, i, y) | x[:, i[0, 0]] | x.index_select(2, i[0, 0, 0]) | x.take(i)
         x.index_add(1, i[0, 0, 0, :4], y) | x.index_fill(1, i[0, 0, 0, :2], 3.0) | F.embedding(i, x[0, 0], 1)
-        x.index_put((i[0, 0] % 2,), y[0], accumulate=True) | x.detach().masked_scatter(i > 1, y.detach())
+        x.index_put((i[0, 0] % 2,), y[0], accumulate=True) | x.masked_scatter(i > 1, y)
         x.detach().scatter_reduce(1, i, y.detach(), "mean") | torch.isin(i, i[0, 0, 0, :2])
         torch.bucketize(x.detach(), w.detach().abs().cumsum(0) - 1, right=True)
     """,
@@ -89,7 +89,8 @@ FOR_ALL = """
     a + b | a * b | a == b | a < b | a.maximum(b) | a.logical_xor(b) | a.sign() | a.bool() | a.float() | a.isinf()
     a.amax(0) | a.any(0) | torch.where(a > b, a, b) | a.count_nonzero() | a.cummin(0)
 """
-FOR_NUMBERS = "a - b | -a | a.abs() | a**3 | a.clamp(1, 5) | a.relu() | a.argmax() | a.fmin(b) | a.heaviside(b)"
+FOR_NUMBERS = "a - b | -a | a.abs() | a**3 | a.clamp(1, 5) | a.relu() | a.argmax() | a.fmin(b) | a.heaviside(b)\n"
+FOR_NUMBERS += "F.hardtanh(a, 0, 6) | F.threshold(a, 1, 9)"
 FOR_INTEGERS = """
     a // b.bitwise_or(1) | a % b.bitwise_or(1) | a.fmod(3) | a.div(b.bitwise_or(2), rounding_mode="floor")
     a << b | a >> b | ~a | a.sum() | a.cumsum(0) | a / b | a.to(torch.int8) | a.sqrt()

@@ -14,11 +14,12 @@ from firesteel.loops.context import Context
 from firesteel.loops.index import Expr
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.operators.joins import concatenate
-from firesteel.loops.operators.promotion import aten, element, elementwise, overloads, promote
+from firesteel.loops.operators.promotion import aten, element, elementwise, fits, overloads, promote
 from firesteel.loops.operators.views import narrow
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import (
     HALVES,
+    INTEGERS,
     Term,
     clamp,
     constant,
@@ -40,8 +41,8 @@ Function = Callable[..., Term]
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
-def activation(names: str, rounded: bool = False) -> Callable[[Function], Function]:
-    """Registers a function of float elements. Its other parameters, which follow those, are the settings.
+def activation(names: str, rounded: bool = False, integers: bool = False) -> Callable[[Function], Function]:
+    """Registers a function of floats, or of `integers` too. Its other parameters, which follow those, are the settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
     """
@@ -50,7 +51,8 @@ def activation(names: str, rounded: bool = False) -> Callable[[Function], Functi
         def rule(cx: Context, *args: Any, **kwargs: Any) -> Lazy:
             tensors = [arg for arg in args if isinstance(arg, Lazy)]
             dtype = promote(*tensors)
-            require(dtype.is_floating_point)
+            whole = integers and dtype in INTEGERS and len(args) == 3
+            require(dtype.is_floating_point or (whole and all(type(n) is int and fits(n, dtype) for n in args[1:])))
 
             def setting(value: Any) -> Any:
                 is_run_time = isinstance(value, ir.Scalar | Expr)
@@ -76,7 +78,7 @@ def relu(cx: Context, x: Lazy) -> Lazy:
     return elementwise(cx, lambda value: larger(value, 0), x)
 
 
-@activation("threshold")
+@activation("threshold", integers=True)
 def threshold(x: Term, limit: Any, value: Any) -> Term:
     return where(x <= limit, value, x)
 
@@ -109,7 +111,7 @@ def prelu_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy) -> tuple[
     return for_input, elementwise(cx, lambda g, value: where(value > 0, 0, g * value), gradient, x)
 
 
-@activation("hardtanh")
+@activation("hardtanh", integers=True)
 def hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
     return clamp(x, low, high)
 

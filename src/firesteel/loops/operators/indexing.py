@@ -258,6 +258,20 @@ def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
     return cx.map(old.sizes, value, x.dtype).reshape(cx.sizes)
 
 
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: Any) -> Lazy:
+    require(mask.dtype == torch.bool and cx.never_empty(*cx.sizes))
+    chosen, values, count = _flat(mask.expand(gradient.sizes)), _flat(gradient), product(cx.sizes)
+    counts, at = scan(cx, "add", chosen, 0, torch.int64), axes_of(values.sizes)
+    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(count, torch.int64))
+
+    def writes(result: Lazy) -> list[Write]:
+        place = result.place([Lookup(counts.at(at) - 1, count)])
+        return [Write(values.sizes, place, values.at(at), (0,), only_where=chosen.at(at))]
+
+    return cx.update(_constant(cx, 0, [count], gradient.dtype), writes).reshape(cx.sizes)
+
+
 @lowers(aten.isin.Tensor_Tensor)
 def is_among(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
     dtype, others = torch.promote_types(x.dtype, others.dtype), _flat(others)
