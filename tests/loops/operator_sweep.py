@@ -39,7 +39,7 @@ def comparable(op, dtype):
 
 
 def samples_of(op, dtype, variant, count, seed):
-    """The usual first few for plain float32, and otherwise a choice that differs with the dtype and the variant."""
+    """The usual first few for plain float32, and otherwise a choice that starts with a tensor of some size."""
     if variant == "errors":
         wanted = op.error_inputs_func and dtype == torch.float32
         return [error.sample_input for error in op.error_inputs("cpu")] if wanted else []
@@ -48,7 +48,9 @@ def samples_of(op, dtype, variant, count, seed):
     every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=variant == "gradients"), 200))
     if (variant, dtype, seed) == ("plain", torch.float32, 0):
         return every[: 2 * count : 2]
-    chosen = random.Random(f"{dtype}{variant}{seed}").sample(every, min(count, len(every)))
+    random.Random(f"{dtype}{variant}{seed}").shuffle(every)
+    telling = [sample for sample in every if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 2][:1]
+    chosen = [*telling, *(sample for sample in every if sample not in telling)][:count]
     return [sample.noncontiguous() for sample in chosen] if variant == "strided" else chosen
 
 

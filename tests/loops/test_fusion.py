@@ -8,7 +8,7 @@ from torch import nn
 
 import firesteel
 from firesteel.loops import ir
-from firesteel.loops.printer import format_program
+from firesteel.loops.printer import format_fusion, format_program
 from firesteel.loops.walk import statements
 
 
@@ -153,6 +153,8 @@ def test_an_operator_that_is_left_to_aten_says_why():
 
 
 def test_a_program_prints_its_kernels_and_steps():
-    text = format_program(only(compiled(lambda x: x.exp().sum(1), (torch.randn(3, 5),))))
+    program = only(compiled(lambda x: x.exp().sum(1), (torch.randn(3, 5),)))
+    text = format_program(program)
+    assert format_fusion(program).startswith("kernel0: exp, sum  # test_fusion.py:")
     assert "parallel i0 < 3:\n        for j0 < 5:\n            v0: f32 = p0[5*i0 + j0]" in text
     assert "kernel0(x0, t0)  # test_fusion.py:" in text

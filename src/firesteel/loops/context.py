@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from firesteel.lines import Stack
 from firesteel.loops import ir, layout
 from firesteel.loops.axes import Indices, axes_of, dense, varying
 from firesteel.loops.index import Index, at_most, product
@@ -18,6 +17,7 @@ from firesteel.loops.lazy import (
     Contraction,
     HostCall,
     Lazy,
+    Origin,
     Read,
     Source,
     Stage,
@@ -47,12 +47,12 @@ class Context:
         self.events: list[Stage | HostCall] = []
         self.values: dict[torch.fx.Node, Any] = {}
         self.node: torch.fx.Node
-        self.stack: Stack = ()
+        self.origin = Origin()
         self.sizes: Indices = ()
         self.dtype = torch.float32
 
     def add(self, event: Event) -> Event:
-        event.position, event.stack = len(self.events), self.stack
+        event.position, event.origin = len(self.events), self.origin
         self.events.append(event)
         return event
 

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from firesteel.lines import Stack
 from firesteel.loops import layout
 from firesteel.loops.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
 from firesteel.loops.context import Context
@@ -27,6 +26,7 @@ from firesteel.loops.lazy import (
     Contraction,
     HostCall,
     Lazy,
+    Origin,
     Read,
     Source,
     Stage,
@@ -59,7 +59,7 @@ class Fused:
         return stage
 
 
-def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, tuple[Lazy, Stack]]) -> Fused:
+def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, tuple[Lazy, Origin]]) -> Fused:
     cx.events = hoist(cx.events, cx.count)
     fusion = _Fusion(cx)
     fusion.hold(outputs, math.inf)
@@ -83,8 +83,8 @@ class _Fusion:
         for view in leaves(values, Strided):
             self.held.setdefault(view.stage, []).append(position)
 
-    def begin(self, sizes: Indices, position: int, stack: Stack) -> Group:
-        group = Group(sizes, position, stack, self.uses)
+    def begin(self, sizes: Indices, position: int, origin: Origin) -> Group:
+        group = Group(sizes, position, origin, self.uses)
         if 0 not in sizes:
             self.result.groups.append(group)
         return group
@@ -95,14 +95,14 @@ class _Fusion:
             adopted = group.adopt(value, stage.sizes, group.point, depth=getattr(stage, "depth", 0))
             group.effects.append(Effect(Read(stage, group.point), adopted))
 
-    def write_inputs(self, written: dict[Source, tuple[Lazy, Stack]]) -> None:
+    def write_inputs(self, written: dict[Source, tuple[Lazy, Origin]]) -> None:
         """Writes that are computed from one another share a kernel, as an optimizer's moments and weights do."""
         groups: dict[Stage, Group] = {}
-        for target, (value, stack) in sorted(written.items(), key=lambda item: -item[1][0].stage.position):
+        for target, (value, origin) in sorted(written.items(), key=lambda item: -item[1][0].stage.position):
             group = groups.get(value.stage)
             alone = not isinstance(value.stage, Computed) or value.stage.body is None
             if group is None or alone or group.point != axes_of(target.sizes, "i"):
-                group = self.begin(target.sizes, self.result.commit + len(self.writers), stack)
+                group = self.begin(target.sizes, self.result.commit + len(self.writers), origin)
                 groups.update({} if alone else dict.fromkeys(ancestors(value.stage), group))
             self.store(group, target, value.at(axes_of(target.sizes)))
             self.writers[target] = group, value
@@ -113,7 +113,7 @@ class _Fusion:
             self.result.calls.append(event)
         elif isinstance(event, Assertion):
             if 0 not in event.sizes:
-                group = self.begin(event.sizes, event.position, event.stack)
+                group = self.begin(event.sizes, event.position, event.origin)
                 group.divided = True
                 group.effects.append(Effect(None, group.adopt(event.condition, event.sizes, group.point)))
         elif isinstance(event, Contraction):
@@ -146,7 +146,7 @@ class _Fusion:
         assert stage.body is not None
         for group, read in uses:
             read.inlined = group.adopt(stage.body, stage.sizes, read.coordinates, read.mask, read.depth + stage.depth)
-            group.stacks[stage.stack] = None
+            group.origins[stage.origin] = None
 
     def first_reader(self, stage: Stage, before: float = math.inf) -> list[Use]:
         """The uses in the kernel that needs `stage` ahead of all else, if they are all of one element."""
@@ -179,22 +179,22 @@ class _Fusion:
         if stage.body is not None and any(_cuts_vectors(write, stage) for write in stage.writes):
             stage.writes = ()
         if stage.base is not None:
-            group = self.begin(stage.sizes, stage.position, stage.stack)
+            group = self.begin(stage.sizes, stage.position, stage.origin)
             self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
             group.hosts, self.copies[group] = False, stage
         shared: dict[Indices, Group] = {}
         for write in stage.writes:
             if 0 not in write.sizes:
-                group = shared.get(write.sizes) or self.begin(write.sizes, stage.position, stage.stack)
+                group = shared.get(write.sizes) or self.begin(write.sizes, stage.position, stage.origin)
                 self.begin_write(group, stage, write)
                 few = len(stage.writes) <= MOST_SIBLINGS and self.cx.count(stage.sizes) <= SMALL
                 if few and stage.base is None and not group.divided:  # small pieces, which cost less than a step does
                     shared[write.sizes] = group
         if stage.base is None and not stage.writes and stage.body is not None:
             operands = self.largest_operands(stage)
-            group = self.sibling(stage, operands) or self.begin(stage.sizes, stage.position, stage.stack)
+            group = self.sibling(stage, operands) or self.begin(stage.sizes, stage.position, stage.origin)
             group.divided |= stage.body.op == "reduce"
-            group.stacks[stage.stack] = None
+            group.origins[stage.origin] = None
             self.store(group, stage, stage.body)
             self.recent.append((group, stage, operands))
 
@@ -279,7 +279,7 @@ class _Fusion:
         ]
         if stale:
             snapshot = Stage(source.sizes, source.dtype, dense(source.sizes))
-            group = self.begin(source.sizes, self.result.commit - 1, next(iter(writer.stacks)))
+            group = self.begin(source.sizes, self.result.commit - 1, next(iter(writer.origins)))
             self.store(group, snapshot, Read(source, axes_of(source.sizes)))
             for read in stale:
                 read.stage = snapshot
@@ -306,11 +306,11 @@ class _Fusion:
             if len(uses) < len(self.uses[stage]) or stage in self.held:
                 group.effects.append(Effect(Read(stage, point), produced))
         else:
-            group = self.begin(stage.sizes, stage.position, stage.stack)
+            group = self.begin(stage.sizes, stage.position, stage.origin)
             self.store(group, stage, produced)
             point = group.point
         group.contraction, group.point, group.divided = stage, point, True
-        group.stacks[stage.stack] = None
+        group.origins[stage.origin] = None
         self.hold(stage.operands, group.position)
 
     def can_follow(self, stage: Contraction, group: Group, read: Read) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.lines import Stack
 from firesteel.loops import ir
 from firesteel.loops.axes import (
     Bindings,
@@ -33,7 +32,7 @@ from firesteel.loops.index import (
     product,
     terms_of,
 )
-from firesteel.loops.lazy import Contraction, Read, Stage, indices_in
+from firesteel.loops.lazy import Contraction, Origin, Read, Stage, indices_in
 from firesteel.loops.terms import Mask, Term, constant, holds, mask_of, never, position, where
 
 
@@ -52,13 +51,13 @@ class Group:
     Until it is `divided`, any of `loops` may yet move to a nest: the loops of one or more passes.
     """
 
-    def __init__(self, sizes: Indices, position: int, stack: Stack, uses: dict[Stage, list[tuple[Group, Read]]]):
+    def __init__(self, sizes: Indices, position: int, origin: Origin, uses: dict[Stage, list[tuple[Group, Read]]]):
         self.sizes = sizes
         self.point = axes_of(sizes, "i")
         self.loops = loops_in(self.point)
         self.nests: list[list[Symbol]] = []
         self.position = position
-        self.stacks = {stack: None}
+        self.origins = {origin: None}
         self.effects: list[Effect] = []
         self.lookups: dict[Symbol, tuple[Term, Indices]] = {}  # the value, and the indices that it follows from
         self.divided = False

@@ -248,6 +248,7 @@ class Launch:
     scalars: tuple[str, ...]  # the program's names for `kernel.scalars`
     undo: Launch | None = None
     stacks: tuple[Stack, ...] = ()  # the user's lines that it computes
+    operators: tuple[str, ...] = ()  # and the ATen operators, in order
 
 
 class Product(Protocol):

@@ -20,6 +20,17 @@ from firesteel.loops.terms import Mask, Term, as_index, constant, never, positio
 NEAR = 8  # how many of a stage's `ancestors` heuristics look at
 
 
+class Origin(NamedTuple):
+    """The node of the graph that a stage comes from."""
+
+    number: int = -1
+    operator: str = ""
+    stack: Stack = ()
+
+
+_NOWHERE = Origin()
+
+
 @dataclass(eq=False, repr=False)
 class Stage:
     """An array. Its strides are a preference until something that reads its memory pins them."""
@@ -27,7 +38,7 @@ class Stage:
     sizes: Indices
     dtype: torch.dtype
     strides: Indices
-    stack: Stack = ()
+    origin: Origin = _NOWHERE
     pinned: bool = False
     innermost: int | None = None  # an axis that has stride 1 in any layout, because a product writes along it
     position: int = -1  # in program order
@@ -80,7 +91,7 @@ class HostCall:
     kwargs: Mapping[str, Any]
     results: Any
     measures: tuple[tuple[str, Source, int], ...] = ()
-    stack: Stack = ()
+    origin: Origin = _NOWHERE
     position: int = -1
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.lines import Stack
 from firesteel.loops import arena, contraction_convolution, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
 from firesteel.loops.context import Context
 from firesteel.loops.fuse import fuse
 from firesteel.loops.host import Host
 from firesteel.loops.index import at_most, product
-from firesteel.loops.lazy import HostCall, Lazy, Source, Strided
+from firesteel.loops.lazy import HostCall, Lazy, Origin, Source, Strided
 from firesteel.loops.printer import format_fusion, format_program
 from firesteel.loops.rules import RULES, TAKE_ANY_SIZES, Unsupported, require
 from firesteel.loops.schedule import schedule
@@ -53,15 +52,16 @@ class _Lowering:
         self.constants: dict[str, torch.Tensor] = {}
         self.returned = set(self.nodes[-1].all_input_nodes)
         self.outputs: dict[fx.Node, Any] = {}
-        self.written: dict[Source, tuple[Lazy, Stack]] = {}
+        self.written: dict[Source, tuple[Lazy, Origin]] = {}
         self.host_writes: list[HostCall] = []
 
     def run(self) -> ir.Program:
         cx = self.cx
         inputs = self.bind_inputs([node for node in self.nodes if node.op == "placeholder"])
-        for node in self.nodes[:-1]:
+        for number, node in enumerate(self.nodes[:-1]):
             if node.op != "placeholder":
-                cx.node, cx.stack = node, node.meta.get("stack", ())
+                name = getattr(node.target, "__name__", "").partition(".")[0]
+                cx.node, cx.origin = node, Origin(number, name, node.meta.get("stack", ()))
                 cx.values[node] = self.lower_node(node)
             if node in self.returned:
                 self.outputs[node] = self.output(node)  # at once, before any reader pins another layout
@@ -120,7 +120,7 @@ class _Lowering:
                 del cx.events[mark:]
                 reason = str(refusal) or "its lowering does not take these arguments"
         if hasattr(node.target, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
-            left_to_aten(str(node.target), reason, cx.stack)
+            left_to_aten(str(node.target), reason, cx.origin.stack)
         return self.host.call(node)
 
     def attribute(self, value: Any) -> Any:
@@ -170,9 +170,9 @@ class _Lowering:
             arguments = [self.host.argument(each) for each in node.args[:2]]
             if isinstance(value.stage, Source) and value.stage.buffer.storage is ir.Storage.INPUT:
                 arguments[1] = layout.strided(self.host.clone(value, node.args[1].meta["val"]))
-            self.host_writes.append(HostCall(aten.copy_.default, tuple(arguments), {}, None, stack=cx.stack))
+            self.host_writes.append(HostCall(aten.copy_.default, tuple(arguments), {}, None, origin=cx.origin))
         elif 0 not in target.sizes:
-            self.written[target.stage] = cx.cast(value, target.dtype).expand(target.sizes), cx.stack
+            self.written[target.stage] = cx.cast(value, target.dtype).expand(target.sizes), cx.origin
         return target
 
     def output(self, node: fx.Node) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from firesteel.lines import Stack
+from firesteel.lines import Stack, line_of
 from firesteel.loops import ir
 from firesteel.loops.index import Symbol
 from firesteel.loops.walk import reads, writes
@@ -33,9 +33,19 @@ def format_program(program: ir.Program) -> str:
 
 
 def format_fusion(program: ir.Program) -> str:
-    """For each step, the user's lines that it computes."""
+    """For each step, the operators and the user's lines that it computes."""
     names = _kernel_names(program)
-    return "\n".join(_step(step, names) + _comment(getattr(step, "stacks", ())) for step in program.steps)
+
+    def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
+        launch = step.epilogue if isinstance(step, ir.Contract) else step
+        if isinstance(launch, ir.Call):
+            return f"host: {_target(launch)}"
+        runs = [str(step.product)] if isinstance(step, ir.Contract) else []
+        if launch is None:
+            return runs[0]
+        return f"{' -> '.join([*runs, names[launch.kernel]])}: {', '.join(launch.operators)}"
+
+    return "\n".join(line(step) + _comment(step.stacks) for step in program.steps if not isinstance(step, ir.Commit))
 
 
 def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
@@ -53,7 +63,7 @@ def _kernel_names(program: ir.Program) -> dict[ir.Kernel, str]:
 
 
 def _comment(stacks: Sequence[Stack]) -> str:
-    return "  # " + ", ".join(dict.fromkeys(str(stack[-1]) for stack in stacks)) if stacks else ""
+    return "  # " + ", ".join(dict.fromkeys(str(line_of(stack)) for stack in stacks)) if stacks else ""
 
 
 def _dtype(dtype: torch.dtype) -> str:
@@ -138,6 +148,10 @@ def _argument(value: Any) -> str:
     return type(value).__name__ if isinstance(value, torch.nn.Module) else repr(value)
 
 
+def _target(call: ir.Call) -> str:
+    return str(call.target if hasattr(call.target, "_schema") else getattr(call.target, "__name__", call.target))
+
+
 def _step(step: ir.Step, names: dict[ir.Kernel, str]) -> str:
     match step:
         case ir.Launch():
@@ -148,7 +162,6 @@ def _step(step: ir.Step, names: dict[ir.Kernel, str]) -> str:
             return f"{step.product}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}"
         case ir.Call():
             arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
-            name = step.target if hasattr(step.target, "_schema") else getattr(step.target, "__name__", step.target)
             sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)
-            return f"{_argument(step.results)} = {name}({', '.join(arguments)}){sizes}"
+            return f"{_argument(step.results)} = {_target(step)}({', '.join(arguments)}){sizes}"
     return "commit"

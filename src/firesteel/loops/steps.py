@@ -17,7 +17,7 @@ from firesteel.loops.fuse import Fused
 from firesteel.loops.group import Effect, Group
 from firesteel.loops.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.layout import Hint
-from firesteel.loops.lazy import NEAR, Contraction, HostCall, Read, Source, Stage, Strided
+from firesteel.loops.lazy import NEAR, Contraction, HostCall, Origin, Read, Source, Stage, Strided
 from firesteel.loops.terms import position
 from firesteel.loops.walk import leaves, map_leaves, writes
 
@@ -86,13 +86,13 @@ class Steps:
         needed = self.fused.used | {source for _, source, _ in call.measures} if call.measures else self.fused.used
         results = map_leaves(call.results, Source, lambda source: source.buffer if source in needed else None)
         measures = tuple((name, source.buffer, axis) for name, source, axis in call.measures)
-        stacks = (call.stack,) if call.stack else ()
+        stacks = (call.origin.stack,) if call.origin.stack else ()
         return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
 
     def contract(self, stage: Contraction, epilogue: ir.Launch | None) -> ir.Contract:
         operands = tuple(operand and self.view(operand) for operand in stage.operands)
         extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
-        stacks = epilogue.stacks if epilogue else (stage.stack,) if stage.stack else ()
+        stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
         return ir.Contract(stage.product, operands, epilogue, extras, stacks)
 
     def launch(self, group: Group, effects: Sequence[Effect]) -> ir.Launch:
@@ -106,7 +106,9 @@ class Steps:
         if (done := self.arranged.get(key)) is None:
             done = self.arranged[key] = arrange(draft, self.hint, epilogue)
         pointers = tuple(map(ir.Pointer, draft.buffers, done.offsets))
-        return ir.Launch(done.kernel, pointers, done.scalars, stacks=tuple(filter(None, group.stacks)))
+        stacks = tuple(dict.fromkeys(origin.stack for origin in group.origins if origin.stack))
+        operators = tuple(origin.operator for origin in sorted(group.origins) if origin.operator)
+        return ir.Launch(done.kernel, pointers, done.scalars, stacks=stacks, operators=operators)
 
     def input_written_by(self, group: Group) -> Read | None:
         place = group.effects[0].place
@@ -124,7 +126,7 @@ class Steps:
         ]
         span = dot([size - 1 for size in place.stage.sizes], place.stage.strides, 1)
         flat = Source((span,), place.dtype, (1,), buffer=self.buffer(place.stage))
-        undo = Group(sizes, group.position, (), {})
+        undo = Group(sizes, group.position, Origin(), {})
         undo.divide(frozenset())
         undo.ordered, target = bool(sizes), Symbol("k0", span)
         undo.lookups[target] = Read(addresses, undo.point), undo.point
