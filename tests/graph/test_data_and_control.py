@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from graph_harness import check, compiling, fast, randn
 
 
@@ -85,6 +86,22 @@ def test_a_branch_draws_from_eagers_stream():
 def test_the_operand_of_a_branch_not_taken_gets_no_gradient():
     program = lambda x, a, b: torch.cond(x.sum() > 0, lambda t: t * a, lambda t: t * b, (x,))
     check_plainly(program, randn((5,), (5,), (5,), requires_grad=True))
+
+
+@pytest.mark.parametrize("fails", [lambda x, i: x[i], lambda x, i: F.one_hot(i, 3)])
+def test_an_index_out_of_range_stops_the_writes_after_it(fails):
+    def program(count, x, i):
+        result = fails(x, i)
+        count.add_(1)
+        return result
+
+    count, x = torch.zeros(()), torch.randn(3, 2)
+    with compiling():
+        compiled = fast(program)
+        torch.testing.assert_close(compiled(count, x, torch.tensor(2)), fails(x, torch.tensor(2)))
+        with pytest.raises((IndexError, RuntimeError)):
+            compiled(count, x, torch.tensor(7))
+    assert count == 1
 
 
 def test_a_failed_check_raises_eagers_error():

@@ -80,6 +80,10 @@ def draws(x, y):
     return torch.rand(4) + torch.rand(4), y.bernoulli_(0.3), F.dropout(x, 0.5)
 
 
+def mapped(x, y):
+    return torch.vmap(lambda row: row.sum() * 3 + y)(x)
+
+
 def narrowing_write(x, y):
     counts = torch.zeros(4, 4, dtype=torch.int32)
     counts[:2] = x[0] * 10
@@ -95,6 +99,7 @@ def complex_parts(x, y):
 PROGRAMS = [
     write_through_views, stale_view, swap, outputs_share_memory, equal_results_stay_apart, out_arguments,
     reshaped_in_place, pieces_written, bits_written, strided_window, foreach, draws, narrowing_write, complex_parts,
+    mapped,
 ]  # fmt: skip
 
 

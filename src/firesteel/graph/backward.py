@@ -72,9 +72,7 @@ def record_backward(trace: Trace, leaving: list[Tensor], bucket_bytes: int | Non
 
 
 def _describe_buckets(trace: Trace, backward: Backward, bucket_bytes: int) -> str:
-    lines = [
-        f"The backward pass hands over its gradients in {len(backward.regions)} parts, for buckets of {bucket_bytes} bytes:"
-    ]
+    lines = [f"The backward pass runs in {len(backward.regions)} parts, for buckets of {bucket_bytes} bytes:"]
     for region in backward.regions:
         stack = trace.stack_of(region.function)
         lines.append(f"  {region.parameter_bytes} bytes of gradients" + (f", back from {stack[-1]}" if stack else ""))

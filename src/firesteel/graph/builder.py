@@ -35,12 +35,27 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Copy nested arguments through `function`, which must leave ints as they are."""
     if isinstance(value, (tuple, list)):
-        items = [map_leaves(function, item) for item in value]
+        items = [item if type(item) is int else map_leaves(function, item) for item in value]
         return items if isinstance(value, (list, torch.Size)) else tuple(items)
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
     return function(value)
+
+
+def add_node(graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None) -> Node:
+    """As `graph.create_node`, which takes three times as long to look through the arguments and make up a name."""
+    node = graph.create_node(kind, target, name=name or _stem(target))
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
+    return node
+
+
+@functools.cache
+def _stem(target: Any) -> str:
+    return target if isinstance(target, str) else target.__name__.partition(".")[0].strip("_")
 
 
 class Builder:
@@ -112,7 +127,7 @@ class Builder:
         return self.add(aten.copy.default, (blank, node), {}, self.fakes.alias(value_of(blank)))
 
     def _node(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
-        node = self.graph.create_node(kind, target, tuple(args), kwargs)
+        node = add_node(self.graph, kind, target, args, kwargs)
         node.meta.update(self.stamp, val=value)
         self.made.append(node)
         if isinstance(value, SYMBOLIC):

@@ -25,7 +25,8 @@ def merge_equal_nodes(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or has_effect(node) or "symbol" in node.meta or _binds_a_size(node):
             continue
-        first = seen.setdefault((node.target, _key(node.args), _key(sorted(node.kwargs.items()))), node)
+        checkpoint = node.meta.get("recompute")  # what two of them shared would have to be saved
+        first = seen.setdefault((node.target, _key(node.args), _key(sorted(node.kwargs.items())), checkpoint), node)
         # A forward node must not come to depend on the backward pass.
         if first is not node and (node.meta.get("backward") or not first.meta.get("backward")):
             node.replace_all_uses_with(first)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.nodes import UnsupportedError, has_effect, input_value, leaves, placeholders
 from firesteel.graph.recorder import Recorder
 from firesteel.runtime import control
@@ -19,7 +19,7 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd_custom import attach
 from firesteel.runtime.transaction import Stream
 from firesteel.torch_api.autograd import any_autocast_enabled
-from firesteel.torch_api.fake_kernels import SYMBOLIC, graph_module, real_tensors
+from firesteel.torch_api.fake_kernels import SYMBOLIC, depends_on_data, graph_module, real_tensors
 
 OPERATORS = (control.cond, control.while_loop)
 
@@ -36,7 +36,7 @@ def record_control(recorder: Recorder, node: Node, args: Any, nested: Nested) ->
     builder, examples = recorder.builder, node.meta["example_value"]
     branches = [each for each in args if isinstance(each, fx.GraphModule)]
     expected = [input_value(each) for each in placeholders(branches[0])]
-    if any(map(builder.fakes.depends_on_data, _scalars([*expected, *examples]))):
+    if any(map(depends_on_data, _scalars([*expected, *examples]))):
         raise UnsupportedError("a branch or a loop takes a size that depends on data")
     with real_tensors(), torch.no_grad():
         compiled = {branch: nested.compile(_with_new_outputs(branch)) for branch in branches}
@@ -91,13 +91,15 @@ def _with_new_outputs(branch: fx.GraphModule) -> fx.GraphModule:
     outputs = graph.graph_copy(branch.graph, {})
     layout = {"memory_format": torch.contiguous_format}
     graph.output(tuple(graph.call_function(torch.clone, (each,), layout) for each in leaves(outputs)))
-    return graph_module(graph, {})
+    return graph_module(graph, {node.target: getattr(branch, node.target) for node in graph.find_nodes(op="get_attr")})
 
 
 def _alone(target: Any, args: Any, count: int) -> fx.GraphModule:
     """A graph of just this call, which takes its operands one by one."""
     graph = fx.Graph()
-    args = map_leaves(lambda leaf: leaf if isinstance(leaf, fx.GraphModule) else graph.placeholder("operand"), args)
+    args = fx.node.map_aggregate(
+        args, lambda each: each if isinstance(each, fx.GraphModule) else graph.placeholder("x")
+    )
     called = graph.call_function(target, args)
     graph.output(tuple(graph.call_function(operator.getitem, (called, at)) for at in range(count)))
     return graph_module(graph, {})

@@ -55,7 +55,9 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
 
 def streams_of(node: fx.Node) -> list[Stream]:
     """What the branches of a `cond` or a `while_loop` may draw from."""
-    branches = [each for each in node.args if isinstance(each, fx.GraphModule)]
+    named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
+    attributes = [getattr(node.graph.owning_module, name) for name in named]
+    branches = [each for each in (*node.args, *attributes) if isinstance(each, fx.GraphModule)]
     effects = [effects_of(each, [input_value(given) for given in placeholders(each)]) for each in branches]
     return [stream for each in effects for stream in each.streams]
 

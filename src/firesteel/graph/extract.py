@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import Builder, add_node
 from firesteel.graph.geometry import dense_order
 from firesteel.graph.nodes import is_tensor, value_of, viewed
 from firesteel.torch_api.fake_kernels import graph_module
@@ -43,7 +43,9 @@ def extract(
         copies[node] = graph.placeholder(node.name)
         copies[node].meta.update(node.meta)
     for node in body:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = add_node(graph, node.op, node.target, args, kwargs, node.name)
+        copies[node].meta.update(node.meta)
         if node.op == "get_attr":
             constants[node.target] = source.constants[node.target]
     builder = Builder(graph, source.fakes, constants)

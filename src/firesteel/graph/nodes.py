@@ -12,6 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from firesteel.runtime.functional import on_copies
+from firesteel.torch_api.fake_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
 aten = torch.ops.aten
@@ -135,4 +136,6 @@ def can_fail(node: Node) -> bool:
         return exact and (isinstance(divisor, Node) or divisor == 0)
     if node.target is aten._local_scalar_dense.default:
         return False
+    if node.target is aten.select.int:  # guards cover any index but one that is read from a tensor
+        return isinstance(node.args[2], Node) and depends_on_data(value_of(node.args[2]))
     return not (is_view(node) or is_pointwise(node) or name(node) in _SURE_OPERATORS)

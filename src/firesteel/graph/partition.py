@@ -29,7 +29,7 @@ def choose_saved(gradients: Iterable[Node], free: Collection[Node], exposed: Col
     while stack:
         node = stack.pop()
         edges.append(((node, "in"), (node, "out"), _cost(node, free, exposed)))
-        if not _can_recompute(node) or (node in pinned and not _is_checkpointed(node)):
+        if not _can_recompute(node) or (node in pinned and not _is_checkpointed(node)) or _joins_checkpoints(node):
             edges.append(("forward", (node, "in"), None))
             continue
         for operand in node.all_input_nodes:
@@ -97,6 +97,22 @@ def _is_checkpointed(node: Node) -> bool:
         return False
     users = [user for user in node.users if not _is_backward(user)]
     return all(user.meta.get("recompute") == call and (not is_view(user) or _is_checkpointed(user)) for user in users)
+
+
+def _joins_checkpoints(node: Node) -> bool:
+    """Whether one checkpoint hands the node to another. To recompute it would bring both into memory at once."""
+    call = node.meta.get("recompute")
+    if not call or not is_tensor(node) or is_view(node) or name(node) in FACTORIES or node.op == "get_attr":
+        return False
+
+    def reaches_another(reader: Node) -> bool:
+        if _is_backward(reader):
+            return False
+        return (reader.meta.get("recompute") or call) != call or (
+            is_view(reader) and any(map(reaches_another, reader.users))
+        )
+
+    return any(map(reaches_another, node.users))
 
 
 def _can_recompute(node: Node) -> bool:

@@ -21,6 +21,7 @@ from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves, value
 from firesteel.runtime.functional import lstm_layer, on_copies
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import SYMBOLIC, Observer, is_fake, statically_known_true
+from firesteel.torch_api.fake_mode import CPU
 from firesteel.torch_api.operators import Operator
 
 aten = torch.ops.aten
@@ -34,7 +35,13 @@ class Recorder(Observer):
         self.builder, self.memory = builder, Memory(builder)
 
     def observe(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if args and isinstance(args[0], (int, float, *SYMBOLIC)) and (op.is_view or op is aten._to_copy.default):
+            args = self._wrapped(args[0]), *args[1:]  # as the rules of `vmap` pass them
         return _handler(op)(self, op, args, kwargs)
+
+    def _wrapped(self, number: Any) -> Tensor:
+        dtype = torch.float64 if isinstance(number, (float, torch.SymFloat)) else torch.int64
+        return self.results(self.builder.call(aten.scalar_tensor.default, number, dtype=dtype, device=CPU))
 
     def read(self, value: Any) -> Any:
         """Replace the tensors in a nested value by their present nodes."""
@@ -219,7 +226,9 @@ class Recorder(Observer):
         """Only oneDNN knows the size of the workspace, and it gives none unless gradients are enabled."""
         *results, workspace = self.builder.fakes.run(op, args, kwargs)
         if not torch.is_grad_enabled():
-            return *self.results(self.builder.add(op, self.read(args), {}, (*results, None)))[:3], workspace
+            return *self.results(self.builder.add(op, self.read(args), {}, (*results, None)))[
+                :3
+            ], self.builder.fakes.alias(workspace)
         workspace = torch.empty(self.builder.fakes.unknown_size(), dtype=torch.uint8, device="cpu")
         node = self.builder.add(lstm_layer, self.read(args), {}, (*results, workspace))
         self.builder.bind_sizes(node)

@@ -20,9 +20,10 @@ from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeho
 from firesteel.graph.recorder import Recorder, is_plain
 from firesteel.runtime.modes import Modes
 from firesteel.torch_api import autograd
-from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, is_fake
+from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
 
 _STAMPS = ("stack", "recompute")
+_ONE_HOT = (torch.nn.functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
 # These act on autograd's own graph, which no ATen call shows.
 _UNSEEN_EFFECTS = frozenset("backward grad register_hook register_post_accumulate_grad_hook retain_grad".split())
 
@@ -116,7 +117,7 @@ def is_arithmetic(node: Node, args: Any) -> bool:
 def arithmetic(fakes: Fakes, node: Node, args: Any, kwargs: Any) -> Any:
     """The value of such a node. What was read from a tensor has other symbols now than it had in capture."""
     example = node.meta["example_value"]
-    if not isinstance(example, SYMBOLIC) or not fakes.depends_on_data(example):
+    if not isinstance(example, SYMBOLIC) or not depends_on_data(example):
         return example
     if any(isinstance(each, (float, torch.SymFloat)) for each in (example, *leaves(args))):
         return fakes.unknown(example)
@@ -154,6 +155,9 @@ def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Mo
         if getattr(node.target, "__name__", node.target) in _UNSEEN_EFFECTS:
             raise UnsupportedError(f"{node.name} acts on autograd's graph")
         value = invoke(node, args, kwargs)
+        if node.target in _ONE_HOT:  # ATen leaves this check out for fakes
+            labels = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
+            torch.ops.aten._assert_async(((labels >= 0) & (labels < value.shape[-1])).all())
         if builder.check(fakes.new_checks()):
             raise UnsupportedError(f"{node.name} assumes something of a size that the graph cannot compute")
         return value

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from firesteel.compare.samples import sample_like
 from firesteel.errors import OptionError
-from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, is_fake
+from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
 
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
@@ -86,7 +86,7 @@ def is_decided_by_data(fakes: Fakes, node: fx.Node) -> bool:
     def symbols(*values: Any) -> set[Any]:
         parts: list[Any] = []
         fx.node.map_aggregate(values, lambda each: parts.extend(each.shape if isinstance(each, Tensor) else [each]))
-        unknown = [each for each in parts if isinstance(each, SYMBOLIC) and fakes.depends_on_data(each)]
+        unknown = [each for each in parts if isinstance(each, SYMBOLIC) and depends_on_data(each)]
         return {symbol for each in unknown for symbol in each.node.expr.free_symbols}
 
     if node.meta["val"] is None:

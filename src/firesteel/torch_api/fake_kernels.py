@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import fx
@@ -47,6 +47,11 @@ def original_expression(value: Any) -> Any:
     return value.node._expr
 
 
+def depends_on_data(value: Any) -> bool:
+    """Whether a symbolic scalar mentions a value that was read from a tensor."""
+    return not is_backed(original_expression(value))
+
+
 class Observer(TorchDispatchMode):
     """Sees each ATen call, after autocast and autograd have had their turn."""
 
@@ -64,18 +69,11 @@ class Observer(TorchDispatchMode):
         raise NotImplementedError
 
 
-class _Blank(NamedTuple):
-    """What is remembered of a result."""
-
-    meta: torch.Tensor
-    device: torch.device
-
-
 class Fakes:
     """One compilation's fake tensors and symbols.
 
     Results are remembered by the metadata of the arguments, so a repeated layer costs a lookup. Equal
-    results then share a fake storage, which therefore says nothing about aliasing.
+    results are then one fake, whose storage therefore says nothing about aliasing.
     """
 
     def __init__(self, examples: list[Any]) -> None:
@@ -84,6 +82,8 @@ class Fakes:
         self.mode = mode or FakeMode(scalars[0].node.shape_env if scalars else None)
         self.symbolic = bool(scalars)
         self._remembered: dict[Hashable, Any] = {}
+        self._kinds: dict[int, tuple[Any, Hashable]] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._checks_seen = {id(check) for check in self._checks()}
         self._check_count = self.symbols.num_deferred_runtime_asserts if self.symbols else 0
 
@@ -107,27 +107,44 @@ class Fakes:
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new fake with the tensor's sizes, strides and dtype, and no history."""
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        return self.run(torch.ops.aten.empty_strided.default, (tensor.shape, tensor.stride()), options)
+        return self.alias(self.run(torch.ops.aten.empty_strided.default, (tensor.shape, tensor.stride()), options))
 
-    def alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A new fake for the same elements, with no history."""
-        return self._rebuild(getattr(tensor, "firesteel_blank", None) or self._blank(tensor))
+    def alias(self, tensor: Any) -> torch.Tensor:
+        """A new fake for the same elements as one that never changes, with no history."""
+        if (meta := getattr(tensor, "firesteel_meta", None)) is None:
+            if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+                raise NotImplementedError("a tensor is not plain and dense")
+            meta = tensor.firesteel_meta = meta_of(tensor)
+        # Below this key, the new tensor gets a version counter of its own.
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return wrap(self.mode, meta, tensor.fake_device)
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """What a call gives. The fakes may be those that an equal call gave, so they must never be changed."""
         try:
-            key = (op, torch.is_inference_mode_enabled(), describe((*args, *kwargs.items()), set()))
+            key = (op, torch.is_inference_mode_enabled(), self._describe((*args, *kwargs.items())))
         except UndescribedError:
             return op(*args, **kwargs)
-        if (blank := self._remembered.get(key)) is not None:
-            return self._rebuild(blank)
+        if (result := self._remembered.get(key)) is not None:
+            return result
         result = op(*args, **kwargs)
-        try:
-            describe(result, set())  # a size that depends on data is a new symbol each time
-            if op.namespace == "aten":
-                self._remembered[key] = self._blank(result)
-        except UndescribedError:
-            pass
+        with suppress(UndescribedError):  # a size that depends on data is a new symbol each time
+            fakes = result if isinstance(result, (tuple, list)) else [result]
+            if op.namespace == "aten" and all(each is None or is_fake(each) for each in fakes):
+                for fake in fakes:
+                    self._kinds[id(fake)] = fake, self._describe(fake)
+                self._remembered[key] = result
         return result
+
+    def _describe(self, value: Any) -> Hashable:
+        """Reading symbolic sizes is slow, so each remembered fake is described once, and then known by a number."""
+        if isinstance(value, (tuple, list)):
+            return tuple([item if type(item) is int else self._describe(item) for item in value])
+        if type(value) is not FakeTensor:
+            return describe(value, set())  # type: ignore[no-any-return]
+        if known := self._kinds.get(id(value)):
+            return known[1]
+        return FakeTensor, self._numbers.setdefault(describe(value, set()), len(self._numbers))
 
     def unknown(self, example: Any) -> Any:
         """A new symbol of the same kind as a symbolic scalar, of which nothing is known."""
@@ -141,10 +158,6 @@ class Fakes:
         torch._check(size >= 0)
         self.new_checks()  # a size cannot fail that one
         return size
-
-    def depends_on_data(self, value: Any) -> bool:
-        """Whether a symbolic scalar mentions a value that was read from a tensor."""
-        return not is_backed(original_expression(value))
 
     def new_checks(self) -> list[Any]:
         """The conditions that were assumed since the last call, and that must be checked at run time."""
@@ -168,21 +181,3 @@ class Fakes:
     def _checks(self) -> Iterator[Any]:
         for checks in self.symbols.deferred_runtime_asserts.values() if self.symbols else ():
             yield from checks
-
-    def _blank(self, result: Any) -> Any:
-        if is_fake(result):
-            if result.layout != torch.strided or result.is_conj() or result.is_neg():
-                raise UndescribedError
-            return _Blank(meta_of(result), result.fake_device)
-        if type(result) in (tuple, list):
-            return type(result)(item if item is None else self._blank(item) for item in result)
-        raise UndescribedError
-
-    def _rebuild(self, blank: Any) -> Any:
-        if type(blank) is _Blank:
-            # Below this key, the new tensor gets a version counter of its own.
-            with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-                fake = wrap(self.mode, blank.meta, blank.device)
-            fake.firesteel_blank = blank
-            return fake
-        return blank if blank is None else type(blank)(map(self._rebuild, blank))
