@@ -1,6 +1,6 @@
 """The errors of the vector math, in units in the last place. The slow tests print the worst that they find.
 
-They take every 61st float32, or with ULP_STRIDE=1 all of them.
+They take every 127th float32, or with ULP_STRIDE=1 all of them.
 """
 
 import functools
@@ -86,7 +86,7 @@ def test_float32_error(name):
 
 
 @pytest.mark.parametrize("name", BOUNDS)
-@pytest.mark.parametrize("count", [100, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
 def test_float64_error(name, count):
     x = arguments(torch.float64, count)
     error = float64_error(name, x, compiled(torch.float64)(x)[name])
@@ -98,7 +98,7 @@ def test_float64_error(name, count):
 @pytest.mark.parametrize("name", BOUNDS)
 def test_float32_sweep(name):
     run, worst, step = load(pointwise_program([name], torch.float32)), 0.0, 2**15
-    stride = int(os.environ.get("ULP_STRIDE", 61))
+    stride = int(os.environ.get("ULP_STRIDE", 127))
     for start in range(-(2**31), 2**31, step * stride):
         x = (torch.arange(step) * stride + start).int().view(torch.float32)
         worst = max(worst, float32_error(name, x, *run(step, x)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,7 +17,7 @@ from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.cuda import launch
-from firesteel.runtime.host import KernelError, bump_versions, roll_back
+from firesteel.runtime.host import KernelError, bump_versions
 from firesteel.runtime.transaction import memory_span
 from firesteel.torch_api.autograd import set_version, version
 
@@ -41,12 +41,19 @@ def current_stream(device: torch.device) -> Hashable | None:
     return None if launch.is_capturing() else torch.cuda.current_stream(device).cuda_stream
 
 
+class _Input(NamedTuple):
+    """Stands for an input in an undo log, which must not keep it alive."""
+
+    position: int
+
+
 @dataclass
 class _Recording:
     replay: Callable[[], None]
     copied: dict[int, torch.Tensor]  # by the position of the input
     outputs: Sequence[Any]
-    checks: Sequence[tuple[torch.Tensor, Sequence[Any]]]
+    flag: torch.Tensor | None = None
+    undo_log: Sequence[Sequence[Any]] = ()
 
 
 @dataclass
@@ -95,7 +102,8 @@ class Replayed:
 
     def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
         versions = [(inputs[at], version(inputs[at])) for at in self._written]
-        launch.recording.checks = checks = []
+        checks: list[tuple[torch.Tensor, Sequence[Any]]] = []
+        launch.recording.checks = checks
         try:
             with torch.inference_mode(False), torch.no_grad():  # so that any later call may write the copies
                 copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
@@ -111,17 +119,21 @@ class Replayed:
                 set_version(tensor, before)
         count("cuda_graphs")
         log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {sorted(moving)}.")
-        return _Recording(replay, copies, outputs, checks)
+        if not checks:
+            return _Recording(replay, copies, outputs)
+        (flag, undo_log), stand_ins = checks[-1], {id(inputs[at]): _Input(at) for at in self._written}
+        undo_log = [[stand_ins.get(id(each), each) for each in undo] for undo in undo_log]
+        return _Recording(replay, copies, outputs, flag, undo_log)
 
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> tuple[Any, ...]:
         _copy([(copy, inputs[at]) for at, copy in recording.copied.items()])
         recording.replay()
         results = [_empty_like(each) if isinstance(each, torch.Tensor) else each for each in recording.outputs]
         _copy([pair for pair in zip(results, recording.outputs) if isinstance(pair[0], torch.Tensor)])
-        for flag, undo_log in recording.checks[-1:]:
-            if flag.item():
-                roll_back(undo_log)
-                raise KernelError()
+        if recording.flag is not None and recording.flag.item():
+            for undo, *arguments in reversed(recording.undo_log):
+                undo(*(inputs[each.position] if isinstance(each, _Input) else each for each in arguments))
+            raise KernelError()
         bump_versions(*(inputs[at] for at in self._written))
         return tuple(results)
 

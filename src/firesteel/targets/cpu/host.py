@@ -68,7 +68,7 @@ class CpuHost(Host):
 
         name, rows = f"{kind}_{len(self.plans)}", []
         for step, kernel in zip(steps, emitted):
-            self.notes.add(name, step, kernel)
+            self.notes.add(name, step, None if kind == "undo" else kernel)
             if kernel is None or isinstance(step, ir.Commit):
                 rows.append(plan.Step(None, [[]]))
                 continue

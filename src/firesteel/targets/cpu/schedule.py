@@ -102,9 +102,9 @@ def goes_by_slabs(machine: Machine, kernel: ir.Kernel) -> bool:
     before = kernel.body[: kernel.body.index(each)]
     width, height = estimate(kernel.loops[-1].extent), estimate(each.loops[0].extent)
     is_large = width >= 512 and height >= 128 and 4 * width * height >= machine.l2
-    writes = any(isinstance(statement, ir.Store) for statement in before)
-    rereads = any(isinstance(load, ir.Load) and kernel.pointers[load.pointer].written for load in before)
-    return is_large and not writes and not rereads
+    # What comes before the pass is repeated for each slab, so it must not write, nor read what the pass may write.
+    unrepeatable = ir.Load | ir.Store if any(isinstance(statement, ir.Store) for statement in each.body) else ir.Store
+    return is_large and not any(isinstance(statement, unrepeatable) for statement in before)
 
 
 def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tuple[int, ix.Index]]]:

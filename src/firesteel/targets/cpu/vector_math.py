@@ -303,7 +303,8 @@ def _scale(x: Value, shifted: Value) -> Value:
 def _scale_at_once(x: Value, n: Value) -> Value:
     b = x.builder
     if x.lanes > b.machine.lanes(x.dtype):
-        return b.shuffle(*map(_scale_at_once, b.halves(x), b.halves(n)), range(x.lanes))
+        low, high = map(_scale_at_once, b.halves(x), b.halves(n))
+        return b.shuffle(low, high, range(x.lanes))
     kind, mask = ("ps", torch.int16) if x.dtype == torch.float32 else ("pd", torch.int8)
     flags = b.value(-1, mask), b.value(4, torch.int32)  # all lanes, in the current rounding mode
     return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)

@@ -123,9 +123,9 @@ class _Writer:
         length, is_held = points(each.loops), self.owner.form.is_held
         self.width = str(power_of_two(length)) if is_held and isinstance(length, int) else "R"
         carried = [statement for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
-        for statement in carried:
-            shape = self.shape(ACROSS | ALONG * isinstance(statement, ir.Reduce))
-            self.line(f"total{statement.result.number} = {_identity(statement, shape)}")
+        for total in carried:
+            shape = self.shape(ACROSS | ALONG * isinstance(total, ir.Reduce))
+            self.line(f"total{total.result.number} = {_identity(total, shape)}")
         with self._turns(length):
             self._unravel("r", each.loops, ALONG)
             for statement in each.body:
