@@ -72,7 +72,9 @@ def test_logged_and_timed(caplog):
         passes.chain(passes.logged(lambda module: module), passes.timed(passes.logged(appending(torch.neg))))(*traced())
     idle, changed, times = caplog.messages
     assert "changed nothing" in idle and "ms before" in times
-    assert "append took" in changed and any(line.startswith("+") and "torch.neg" in line for line in changed.split("\n"))
+    assert "append took" in changed and any(
+        line.startswith("+") and "torch.neg" in line for line in changed.split("\n")
+    )
 
 
 def replacing(target, make):

@@ -11,6 +11,7 @@ from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import simplify_operands
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import freeze
+from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.options import Options
 from firesteel.passes import chain
@@ -21,7 +22,7 @@ def late_passes(options: Options, fakes: Fakes, early: Mapping[str, Edit], weigh
     """What follows the `early` passes, which see forward and backward as one graph."""
     users = [adopted(each, fakes) for each in chain(*options.passes).passes]
     edits: list[tuple[str, Edit]] = list(early.items()) if users else []
-    edits.append(("fuse_attention", fuse_attention))
+    edits += [("fuse_attention", fuse_attention), ("narrow", narrow_to_what_is_read)]
     if (dtype := options.dtype) is not None:
         edits += [("dtype", lambda builder: compute_in(builder, dtype)), ("simplify", early["simplify"])]
         edits.append(("remove_dead_code", early["remove_dead_code"]))
