@@ -77,7 +77,7 @@ $(VENV)/.triton: | $(VENV)/.setup
 	touch $@
 
 test-triton: $(VENV)/.triton  ## interpret the GPU's kernels on the CPU, and compile them; QUICK=1 takes a part
-	PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
 
 test-gpu: setup  ## run the CUDA target's tests on a GPU
 	$(ON_A_GPU) env FIRESTEEL_TEST_GPU=1 $(BIN)/python -m pytest tests/targets/cuda -m '' $(ARGS)

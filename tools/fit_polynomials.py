@@ -12,6 +12,10 @@ mp.dps = 50
 GRID = 1500
 
 
+def flattened_erfc(x):
+    return (1 + 2 * x) * mp.exp(x**2) * mp.erfc(x) - 1
+
+
 def erf_root(x):
     return mp.erfc(x) ** (-1 / mp.mpf(8))
 
@@ -45,6 +49,13 @@ FITS = {
         lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
         (1e-9, 1.0),
         (7, 19),
+    ),
+    "ERFC": (
+        "(1 + 2 * x) * exp(x**2) * erfc(x) - 1, in q = (x - 2) / (x + 2)",
+        lambda q: flattened_erfc(2 * (1 + q) / (1 - q)),
+        lambda q: 1,
+        (-1.0, 0.87),
+        (10, 24),
     ),
     "ERF": (
         "(erfc(x) ** (-1 / 8) - 1) / x",

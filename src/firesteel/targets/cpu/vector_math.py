@@ -106,6 +106,15 @@ def erf(x: Value) -> Value:
     return b.elementwise("copysign", t / (t + 1.0), x)
 
 
+def erfc(x: Value) -> Value:
+    b = x.builder
+    size = b.min(28.0, abs(x))
+    flat = _horner((size - 2.0) / (size + 2.0), polynomials.ERFC[x.dtype])
+    ratio, square = (flat + 1.0) / b.fma(size, 2.0, 1.0), size * size
+    result = b.fma(ratio, b.fma(-size, size, square), ratio) * exp(-square)  # with what rounding took from the square
+    return b.select(x.eq(0.0), 1.0, b.select(x < 0.0, 2.0 - result, result))
+
+
 def log(x: Value) -> Value:
     power, rest = _log_parts(x)
     high, low = FORMATS[x.dtype].ln2
@@ -341,7 +350,7 @@ def _sin_after_turns(x: Value, turns: Value, shifted: Value) -> Value:
 
 
 VECTORIZED: Mapping[str, Callable[..., Value]] = {
-    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf)},
+    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc)},
     **{each.__name__: each for each in (sin, cos, tan, sinh, cosh, tanh, hypot, fmod)},
     **{each.__name__: each for each in (asin, acos, atan, atan2, asinh, acosh, atanh)},
     "pow": power,
