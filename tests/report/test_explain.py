@@ -27,8 +27,9 @@ def layer(x, weight, label):
     for turn in range(3):
         print(end="")
     if label != "plain":
-        hidden = +hidden
-    return torch.sort(hidden).values * 2
+        hidden = -hidden
+    scale = 2
+    return torch.sort(hidden).values * scale
 """
 
 
@@ -50,12 +51,11 @@ def test_it_is_data(explained):
     changes = [(each.failed.subject, each.failed.old, each.failed.new) for each in explained.recompiles]
     assert ("x.dtype", "torch.float32", "torch.float64") in changes
     assert any(subject == "label" and new == repr(HOSTILE) for subject, _, new in changes)
-    assert explained.recompile_limit == 3
     assert [(graph.operations, graph.lines[0].number) for graph in explained.graphs][0] == (2, 5)
-    assert {(each.operator.split(".")[1], each.stack[-1].number) for each in explained.fallbacks} == {("sort", 10)}
+    assert {(each.operator.split(".")[1], each.stack[-1].number) for each in explained.fallbacks} == {("sort", 11)}
     products = [kernel for kernel in explained.kernels if kernel.kind == "matmul"]
     assert sum(kernel.flops for kernel in products) >= 3 * 2 * 64 * 32 * 48 and all(each.seconds for each in products)
-    torch.testing.assert_close(explained.result, torch.full((64, 48), 2.0, dtype=torch.float64))
+    torch.testing.assert_close(explained.result, torch.full((64, 48), -2.0, dtype=torch.float64))
 
 
 def test_it_prints(explained):
@@ -65,7 +65,7 @@ def test_it_prints(explained):
         'print(end="")',
         "9 times",
         "was torch.float32 and is now torch.float64",
-        "recompile_limit=3",
+        f"recompile_limit={explained.recompile_limit} would suffice",
         "aten.sort",
     ]:
         assert part in text
@@ -82,6 +82,31 @@ def test_it_runs_the_program_once_and_leaves_compiled_code_alone():
     before = firesteel.stats()
     fast(torch.ones(3))
     assert firesteel.stats() == before
+
+
+def test_the_limit_that_it_names_is_the_least_that_suffices():
+    def call_thrice(function):
+        return [function(torch.ones(1, dtype=dtype)) for dtype in (torch.int8, torch.int16, torch.int32)][-1]
+
+    limit = call_thrice(firesteel.explain(lambda x: -x, backend="eager")).recompile_limit
+    call_thrice(firesteel.compile(lambda x: -x, backend="eager", fullgraph=True, recompile_limit=limit))
+    with pytest.raises(firesteel.RecompileLimitError):
+        call_thrice(firesteel.compile(lambda x: -x, backend="eager", fullgraph=True, recompile_limit=limit - 1))
+
+
+def test_each_kind_of_guard_gives_its_old_and_new_value():
+    def program(x, how, extra=None, items=(1,)):
+        return (x.relu() if how == "relu" else x) + (extra is None) + len(items)
+
+    explainer, x = firesteel.explain(program, backend="eager"), torch.ones(2, 3)
+    explainer(x, "relu", None, (1,))
+    for arguments, change in [
+        ((x, "tanh", None, (1,)), "how was 'relu' and is now 'tanh'"),
+        ((x, "relu", None, (1, 2)), "len(items) was 1 and is now 2"),
+        ((x.t().contiguous().t(), "relu", None, (1,)), "x.stride() was (3, 1) and is now (1, 2)"),
+        ((x.clone().requires_grad_(), "relu", None, (1,)), "x.requires_grad was False and is now True"),
+    ]:
+        assert explainer(*arguments).recompiles[-1].failed.change == change
 
 
 def test_it_tells_of_a_fault(monkeypatch):
@@ -128,7 +153,7 @@ def check_page(page):
     assert f"tanh()  # {HOSTILE}" in parsed.text and "<b>model.py" in parsed.text
     assert f"is now {HOSTILE!r}" in parsed.text
     rows = {each["id"]: each["class"] for tag, each in parsed.tags if tag == "tr"}
-    assert [rows[f"f0-{line}"] for line in (4, 5, 6, 7, 9)] == ["traced", "recompile", "traced", "break", "graph"]
+    assert [rows[f"f0-{line}"] for line in (4, 5, 7, 9, 10)] == ["", "recompile", "break", "graph", "traced"]
     return parsed
 
 

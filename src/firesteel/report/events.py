@@ -127,9 +127,7 @@ def break_taken(taken: Break) -> None:
         journal.breaks[taken] += 1
 
 
-def recompiling(
-    name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...], site: Site | None = None
-) -> None:
+def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...], site: Site) -> None:
     """`misses` are the variants that were tried on `inputs`, newest first, each with the line of its failed guard."""
     count("recompiles")
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
@@ -140,7 +138,7 @@ def recompiling(
     # The variant that passed the most guards differs least from this call.
     nearest = failures[max(range(len(misses)), key=lambda age: misses[age][1])]
     each = "".join(f"\nVariant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures))
-    with logs.compiling(_frame_of(name, site.chain), site.compiled) if site else contextlib.nullcontext():
+    with logs.compiling(_frame_of(name, site.chain), site.compiled):
         log("recompiles", lambda: f"Recompiling {name}, because this guard failed: {nearest}")
         log("recompiles_verbose", lambda: f"Recompiling {name}, because a guard failed in each variant.{each}")
     for journal in journals:

@@ -39,9 +39,12 @@ def failure(segment: Segment, line: int, inputs: tuple[Any, ...]) -> FailedGuard
     subject = old = new = ""
     with contextlib.suppress(Exception):  # the path to it may be gone, or too long to have been kept
         worded, old = _subject_of(_parse(note.text.removesuffix(" exists")))
-        generated, _ = _subject_of(_parse(getattr(note, "code", note.subject)))
+        generated, _ = _subject_of(_parse(note.code))
         subject = ast.unparse(worded)
-        new = show(eval(ast.unparse(generated), {**segment.namespace, **dict(zip(names, inputs))}))
+        value = eval(ast.unparse(generated), {**segment.namespace, **dict(zip(names, inputs))})
+        new = show(value)
+        if type(value) in (tuple, list, dict, set):
+            old = {"False": "empty", "True": "not empty"}.get(old, old)
     return FailedGuard(note.text, subject, old, new, note.cause)
 
 
@@ -72,7 +75,7 @@ def _subject_of(test: ast.expr, holds: bool = True) -> tuple[ast.expr, str]:
             return _subject_of(last, holds)
         case ast.Call(func=ast.Name(id="len")):
             return test, "not 0" if holds else "0"
-    return test, "true" if holds else "false"
+    return test, str(holds)
 
 
 def _is_test(node: ast.expr) -> bool:
