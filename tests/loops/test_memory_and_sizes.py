@@ -99,6 +99,7 @@ def test_a_write_in_place_sees_none_of_its_own_stores(evaluated):
 
 BAD = {
     "subscript": lambda x, i: x[i],
+    "select": lambda x, i: x[i[1]] + x[i[0] - 5],
     "embedding": lambda x, i: F.embedding(i, x),
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
@@ -144,7 +145,8 @@ def test_one_program_serves_all_sizes_with_the_kernels_of_a_static_one():
 def test_sizes_that_depend_on_data_may_be_0_or_1(evaluated):
     def select(x, limit):
         kept = x[x[:, 0] > limit]
-        return (kept * 2).tanh(), kept.sum(0), kept.mean(), torch.cat([kept, x]), torch.arange(kept.shape[0])
+        normed = kept.softmax(0), F.layer_norm(kept, [4]), x.index_add(0, torch.arange(kept.shape[0]), kept)
+        return (kept * 2).tanh(), kept.sum(0), kept.mean(), torch.cat([kept, x]), *normed
 
     x = torch.arange(36.0).view(9, 4)
     calls = [(x, torch.tensor(limit)) for limit in (10.0, 99.0, 30.0, -1.0)]

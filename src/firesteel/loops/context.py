@@ -174,7 +174,9 @@ class Context:
         may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
         require(self.contractions)
-        views = tuple(each and self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True))
+        views = tuple(
+            None if each is None else self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True)
+        )
         shape = tuple(sizes or ())
         axis = result_innermost % len(shape) if shape else None
         strides = () if axis is None else layout.with_innermost(shape, range(len(shape)), axis)

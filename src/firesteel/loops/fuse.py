@@ -256,7 +256,7 @@ class _Fusion:
         if copy := self.update_of(stage, uses):
             update = self.copies[copy]
             if not stage.pinned or layout.same_strides(stage.sizes, stage.strides, update.strides):
-                stage.strides, self.result.homes[stage] = update.strides, update
+                stage.strides, self.result.homes[stage] = update.strides, self.result.home(update)
                 self.result.groups.remove(copy)
 
     def protect_input(self, source: Source) -> None:

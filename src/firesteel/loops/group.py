@@ -125,9 +125,10 @@ class Group:
         elif term.args:
             args = tuple([self._adopt(arg, values, mask, depth, done) for arg in term.args])
             key = (term.op, term.dtype, args, term.detail)
-            if (result := self._interned.get(key)) is None:
-                result = self._interned[key] = where(*args) if term.op == "where" else Term(*key)
+            if key not in self._interned:
+                self._interned[key] = where(*args) if term.op == "where" else Term(*key)
                 self.size += 1
+            result = self._interned[key]
         else:
             result = term
         done[term] = result

@@ -90,7 +90,7 @@ class Steps:
         return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
 
     def contract(self, stage: Contraction, epilogue: ir.Launch | None) -> ir.Contract:
-        operands = tuple(operand and self.view(operand) for operand in stage.operands)
+        operands = tuple(None if each is None else self.view(each) for each in stage.operands)
         extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
         stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
         return ir.Contract(stage.product, operands, epilogue, extras, stacks)

@@ -55,7 +55,7 @@ def _scatter(
     if combine is not None and base.dtype in HALVES:
         base = cx.cast(base, torch.float32)
     values, point = cx.apart_from(base, values), axes_of(values.sizes)
-    how = combine and combining(combine, base.dtype)
+    how = None if combine is None else combining(combine, base.dtype)
     return cx.update(
         base, lambda out: [Write(values.sizes, out.place(locate(point)), values.at(point), tuple(ordered), how)]
     )
@@ -74,7 +74,7 @@ def _constant(cx: Context, value: Any, sizes: Sequence[Index], dtype: torch.dtyp
     return cx.map(sizes, lambda _: element(value, dtype), dtype)
 
 
-@lowers(aten.embedding.default)
+@lowers(aten.embedding.default, any_sizes=True)
 def embedding(cx: Context, table: Lazy, indices: Lazy, *_: Any) -> Lazy:
     require(table.rank == 2)
     row = checked(cx, indices, table.sizes[0])
@@ -94,7 +94,7 @@ def embedding_backward(
     return _scatter(cx, zeros, kept, lambda point: [row(point[:-1]), point[-1]], range(indices.rank), "add")
 
 
-@lowers(aten.index_select.default)
+@lowers(aten.index_select.default, any_sizes=True)
 def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
     require(x.rank and indices.rank <= 1)
     axis = axis_of(x, dim)
@@ -176,13 +176,13 @@ def _along(
     return _scatter(cx, x, values, lambda point: _with(point, axis, found([point[axis]])), [axis], combine)
 
 
-@lowers(aten.index_copy.default)
+@lowers(aten.index_copy.default, any_sizes=True)
 def index_copy(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy) -> Lazy:
     require(indices.dtype == torch.int64)
     return _along(cx, x, dim, indices, values, None)
 
 
-@lowers(aten.index_add.default)
+@lowers(aten.index_add.default, any_sizes=True)
 def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, alpha: Any = 1) -> Lazy:
     if alpha != 1:
         values = cx.pointwise(lambda value: value * element(alpha, x.dtype), values, dtype=values.dtype)

@@ -33,14 +33,14 @@ def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy
     return top, powers, reduce(cx, "add", powers, axes)
 
 
-@lowers(aten._softmax.default)
+@lowers(aten._softmax.default, any_sizes=True)
 def softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
     require(not half_to_float)
     _, powers, total = _exponentials(cx, x, axes_for(x, dim))
     return cx.pointwise(Term.__mul__, powers, cx.pointwise(lambda value: 1 / value, total), dtype=x.dtype)
 
 
-@lowers(aten._safe_softmax.default)
+@lowers(aten._safe_softmax.default, any_sizes=True)
 def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = None) -> Lazy:
     """A row that is all masked out gives zeros."""
     x = cx.cast(x, dtype or x.dtype)
@@ -49,21 +49,21 @@ def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = Non
     return cx.pointwise(lambda power, s, m: where(m.eq(-math.inf), 0, power * s), powers, scale, top, dtype=x.dtype)
 
 
-@lowers(aten._log_softmax.default)
+@lowers(aten._log_softmax.default, any_sizes=True)
 def log_softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
     require(not half_to_float)
     top, _, total = _exponentials(cx, x, axes_for(x, dim))
     return cx.pointwise(lambda value, m, rest: value - m - rest, x, top, cx.pointwise(log, total), dtype=x.dtype)
 
 
-@lowers(aten._softmax_backward_data.default)
+@lowers(aten._softmax_backward_data.default, any_sizes=True)
 def softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
     _floats(gradient, result)
     overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, result), axes_for(result, dim))
     return cx.pointwise(lambda g, y, total: y * (g - total), gradient, result, overlap, dtype=cx.dtype)
 
 
-@lowers(aten._log_softmax_backward_data.default)
+@lowers(aten._log_softmax_backward_data.default, any_sizes=True)
 def log_softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
     _floats(gradient, result)
     total = reduce(cx, "add", gradient, axes_for(result, dim))
@@ -136,9 +136,10 @@ def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
     ]
 
 
-@lowers(aten.native_layer_norm.default)
+@lowers(aten.native_layer_norm.default, any_sizes=True)
 def layer_norm(cx: Context, x: Lazy, shape: Sequence[Index], weight: Any, bias: Any, eps: Any) -> Any:
     _floats(x, weight, bias)
+    require(cx.never_empty(*shape) and not cx.symbols.data_dependent(x.sizes[-len(shape) :]))
     mean, scale, _ = _statistics(cx, x, range(x.rank - len(shape), x.rank), eps)
     return _normalised(cx, x, mean, scale, weight, bias), mean, scale
 

@@ -162,8 +162,16 @@ def _register(rank: int) -> None:
         return _put_back(cx, gradient, rest[-1], rank, "add")
 
     @lowers(*overloads(f"avg_pool{rank}d"))
-    def average_pool(cx: Context, x: Lazy, kernel: Any, stride: Any = (), padding: Any = (0,), *rest: Any) -> Lazy:
-        _, with_padding, divisor = (*rest, *(False, True, None)[len(rest) :])
+    def average_pool(
+        cx: Context,
+        x: Lazy,
+        kernel: Any,
+        stride: Any = (),
+        padding: Any = (0,),
+        ceil_mode: bool = False,
+        with_padding: bool = True,
+        divisor: Any = None,
+    ) -> Lazy:
         windows = _sliding(rank, kernel, stride, padding)
         return _divided(cx, _sums(cx, x, windows), x.sizes, windows, with_padding, divisor)
 

@@ -83,7 +83,7 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
     ]
 
 
-def _antialiased(reach: int, cx: Context, size: Index, count: Index, factor: Any, corners: bool) -> Taps:
+def _antialiased(reach: int, cx: Context, size: int, count: int, factor: Any, corners: bool) -> Taps:
     """A filter that reaches so many inputs to each side, and is stretched by as much as the image shrinks."""
     static(size, count)
     require(cx.dtype in (torch.float32, torch.float64) and (factor is None or size != count))

@@ -12,10 +12,10 @@ from firesteel.loops import layout
 from firesteel.loops.axes import removed, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, at_most, dot, maximum, minimum, product
-from firesteel.loops.lazy import Lazy
+from firesteel.loops.lazy import Lazy, Lookup
 from firesteel.loops.operators.promotion import aten, overloads
 from firesteel.loops.rules import lowers, require, static
-from firesteel.loops.terms import HALVES, Term
+from firesteel.loops.terms import HALVES, Term, position, where
 
 _TO_THE_END = 1 << 62
 
@@ -146,6 +146,18 @@ def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> 
 
 
 @lowers(*view_forms("select", "int"))
+def select_or_gather(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
+    """An index that comes from data, as in `x[t]`, has to be checked."""
+    if not cx.symbols.data_dependent([index]):
+        return select(cx, x, dim, index)
+    axis = axis_of(x, dim)
+    require(cx.never_empty(x.sizes[axis]))
+    given, size = position(index), position(x.sizes[axis])
+    cx.check(lambda: (given >= -size) & (given < size))
+    chosen = Lookup(where(given < 0, given + size, given), x.sizes[axis])
+    return cx.map(cx.sizes, lambda point: x.at([*point[:axis], chosen, *point[axis:]]), x.dtype)
+
+
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     axis = axis_of(x, dim)
     require(not cx.symbols.data_dependent([index]))
