@@ -168,7 +168,7 @@ def test_a_key_keeps_a_bounded_number_of_variants(monkeypatch):
     assert len(list(cache.variants("test", "key"))) == 3
 
 
-@pytest.mark.parametrize("part", ["firesteel", "torch", "Python", "CPU", "CPU features"])
+@pytest.mark.parametrize("part", ["firesteel", "torch", "Python", "Triton", "CPU", "CPU features"])
 def test_another_environment_is_a_miss_that_names_the_part(part):
     def write():
         environment._fixed_parts()[part] += " other"

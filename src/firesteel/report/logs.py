@@ -145,7 +145,7 @@ def register_artifact(name: str, summary: str, format: str | None = None) -> Cal
     return lambda text: log(name, text)
 
 
-def set_logs(settings: str = "", /, *, modules: Mapping[str, int] | None = None, **named: int | bool | None) -> None:
+def set_logs(settings: str = "", /, *, modules: Mapping[str, int] | None = None, **named: int | str | None) -> None:
     """Choose what is logged, in place of all earlier choices. With no arguments, nothing is.
 
     `set_logs("+capture,guards")` takes the syntax of FIRESTEEL_LOGS. The same with keywords is
@@ -179,6 +179,7 @@ def _level_of(name: str, value: object) -> int:
         if type(value) is not bool:
             raise OptionError(f"the log artifact {name} is set to True or False, not {value!r}")
         return logging.INFO if value else logging.ERROR
+    value = logging.getLevelNamesMapping().get(value, value) if isinstance(value, str) else value
     if type(value) is not int or value not in _LEVELS:
         raise OptionError(f"the log component {name} is set to a level such as logging.INFO, not {value!r}")
     return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import sys
@@ -50,9 +51,14 @@ def _fixed_parts() -> dict[str, str]:
         "firesteel": f"{VERSION} ({_source_digest()})",
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{platform.python_version()}{getattr(sys, 'abiflags', '')} on {sys.platform}",
+        "Triton": "installed" if _is_installed("triton") else "absent",  # a GPU's code needs it to load
         "CPU": " ".join([platform.machine(), *(cpu[line] for line in MODEL_LINES if line in cpu)]),
         "CPU features": " ".join(sorted(name for name in features if name.startswith(FEATURE_PREFIXES))),
     }
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
 
 
 def _source_digest() -> str:
