@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
+from firesteel.graph.verify import recomputing
 from firesteel.loops.lower import RULES
 
 aten = torch.ops.aten
@@ -260,3 +261,19 @@ def test_symbolic_sizes_are_searched_too(bad_sine):
     with pytest.raises(MismatchError) as caught:
         firesteel.compile(lambda x: (x.flatten() / math.prod(x.shape)).sin().cumsum(0), dynamic=True)(torch.randn(4, 5))
     assert re.search("the kernel for aten.sin,", str(caught.value))
+
+
+def test_the_reference_recomputes_the_forward_pass_in_sections(monkeypatch, bad_sine):
+    def function(x):
+        results = []
+        for _ in range(6):
+            x = F.dropout(x.tanh() * x.softmax(0), 0.1) + x
+            results.append(x)
+        return results[2], x.cos()
+
+    monkeypatch.setattr(recomputing, "SECTION_BYTES", 64)
+    early, late = firesteel.compile(function)(torch.randn(4, 8, requires_grad=True))
+    early.sum().backward(retain_graph=True)
+    assert firesteel.stats()["backward_graphs_verified"] == 1
+    with pytest.raises(MismatchError, match="the kernel for aten.sin,"):
+        late.sum().backward()

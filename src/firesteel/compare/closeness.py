@@ -30,6 +30,7 @@ class Tolerance(NamedTuple):
     rtol: float
     atol: float = 0.0
     scaled: float = 0.0
+    outliers: float = 1.0  # one element in a hundred may be off by this multiple of that
 
 
 def tensor_of(value: Any) -> Tensor | None:
@@ -82,7 +83,7 @@ def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:
             at = tuple(flat // math.prod(ours.shape[axis + 1 :]) % size for axis, size in enumerate(ours.shape))
             if float(excess[at]) > worst[0]:
                 worst = float(excess[at]), tuple(map(sum, zip(origin, at))), ours[at].item(), theirs[at].item()  # type: ignore[assignment]
-    if not wrong:
+    if not wrong or (worst[0] <= tolerance.outliers and 100 * wrong <= expected.numel()):
         return None
     times, place, got, wanted = worst
     text = (

@@ -46,7 +46,9 @@ class Judge:
 
     def tolerance(self, floor: float = 0.0) -> Tolerance:
         rtol = RTOL[self.precision] if self.rtol is None else self.rtol
-        return Tolerance(rtol, floor, rtol) if self.atol is None else Tolerance(rtol, self.atol)
+        # The errors of long sums have heavy tails, where a fault is either widespread or gross.
+        outliers = min(max(SLIGHT / rtol, 1), 30) if self.rtol is None and self.atol is None else 1
+        return Tolerance(rtol, floor, rtol, outliers) if self.atol is None else Tolerance(rtol, self.atol)
 
     def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Ruling:
         """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
@@ -57,9 +59,9 @@ class Judge:
                 if pair.unlike or ours is None or theirs is None or ours.dtype != theirs.dtype:
                     return Ruling(Verdict.WRONG, found)
                 doubts[pair.path] = _Doubt(ours, theirs, found)
-        return self._inquire(doubts, expected, rerun) if doubts else Ruling(Verdict.SAME)
+        return self._inquire(doubts, expected, rerun, floor) if doubts else Ruling(Verdict.SAME)
 
-    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any]) -> Ruling:
+    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any], floor: float) -> Ruling:
         from firesteel.compare.arithmetic import InFloat64, WithNoise
         from firesteel.compare.tape import Tape, is_random
 
@@ -76,7 +78,7 @@ class Judge:
 
         count("results_in_doubt")
         narrow = torch.finfo(self.precision).eps if self.precision.itemsize == 2 else 0.0
-        share, floor = max(SLIGHT, 4 * RTOL[self.precision]), RTOL[torch.float32] * typical_size(expected)
+        share, floor = max(SLIGHT, 4 * RTOL[self.precision]), max(floor, RTOL[torch.float32] * typical_size(expected))
         for seed, sign in ((1, 1), (1, -1), (2, 1), (2, -1)):
             for path, noisy in results(WithNoise(seed, sign, narrow)):
                 doubt = doubts[path]

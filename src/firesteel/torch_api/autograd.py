@@ -93,3 +93,8 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
 
 def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def backward_pass_number() -> int:
+    """Tells apart the calls of `backward` and `grad`."""
+    return int(torch._C._current_graph_task_id())

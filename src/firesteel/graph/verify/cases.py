@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -38,28 +38,35 @@ class Recording:
         self.constants = dict(constants)
         nodes = [node for node in graph.nodes if node.op != "output"]
         self.steps = {node: Step(node.args, node.kwargs, node.all_input_nodes, value_of(node)) for node in nodes}
+        self._turns = {node: turn for turn, node in enumerate(nodes)}
 
     def needed(self, roots: Iterable[Node], given: Collection[Node]) -> list[Node]:
         """What `roots` need beyond what is `given`, in order."""
-        wanted, found = set(roots), []
-        for node, step in reversed(self.steps.items()):
-            if node in wanted and node not in given:
-                found.append(node)
-                wanted.update(step.operands)
-        return found[::-1]
+        found, pending = set(), list(roots)
+        while pending:
+            if (node := pending.pop()) not in found and node not in given:
+                found.add(node)
+                pending += self.steps[node].operands
+        return sorted(found, key=self._turns.__getitem__)
 
-    def run(self, nodes: Sequence[Node], given: Values, wanted: Collection[Node]) -> Iterator[tuple[Node, Any]]:
+    def run(
+        self, nodes: Sequence[Node], fetch: Callable[[Node], Any], wanted: Collection[Node]
+    ) -> Iterator[tuple[Node, Any]]:
         """Call the operators one by one. Gives each value that is `wanted`, and keeps none past its last use."""
         last_reader = {operand: node for node in nodes for operand in (node, *self.steps[node].operands)}
-        values = dict(given)
-        del given
+        values: Values = {}
         for node in nodes:
+            values.update((operand, fetch(operand)) for operand in self.steps[node].operands if operand not in values)
             values[node] = self.call(node, values)
             if node in wanted:
                 yield node, values[node]
             for operand in (node, *self.steps[node].operands):
                 if last_reader[operand] is node:
                     del values[operand]
+
+    def evaluate(self, nodes: Collection[Node], given: Values) -> Values:
+        """What is `given`, and the values of `nodes`."""
+        return given | dict(self.run(self.needed(nodes, given), given.__getitem__, set(nodes)))
 
     def call(self, node: Node, values: Values) -> Any:
         if node.op == "get_attr":
@@ -93,8 +100,8 @@ class Case:
 
     def values(self, nodes: Sequence[Node]) -> list[Any]:
         with plain_modes():
-            found = dict(self.recording.run(self.recording.needed(nodes, self.inputs), self.inputs, set(nodes)))
-        return [self.inputs[node] if node in self.inputs else found[node] for node in nodes]
+            found = self.recording.evaluate(nodes, self.inputs)
+        return [found[node] for node in nodes]
 
     def results(self) -> list[Any]:
         return self.values([*self.outputs, *self.writes.values()])
@@ -155,7 +162,8 @@ def interpreted(module: fx.GraphModule) -> Any:
 
     def run(*given: Any) -> list[Any]:
         values = dict(zip(inputs, given))
-        values |= recording.run([node for node in recording.steps if node not in values], values, set(outputs))
+        body = [node for node in recording.steps if node not in values]
+        values |= dict(recording.run(body, values.__getitem__, set(outputs)))
         return list(fx.node.map_arg(outputs, values.__getitem__))
 
     return run

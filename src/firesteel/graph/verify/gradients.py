@@ -5,8 +5,9 @@ Those are in the recording. They start from the forward pass's inputs, so what w
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,10 +20,13 @@ from firesteel.compare.tape import Tape
 from firesteel.compare.trees import Pair
 from firesteel.errors import MismatchError
 from firesteel.graph.nodes import has_effect
-from firesteel.graph.verify.cases import Values
-from firesteel.report.counters import count, timed
+from firesteel.graph.verify.cases import Case, Values
+from firesteel.graph.verify.recomputing import ForwardValues
+from firesteel.graph.verify.subject import checking
+from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.transaction import RandomState
+from firesteel.torch_api.autograd import backward_pass_number
 
 if TYPE_CHECKING:
     from firesteel.graph.verify.trial import Call
@@ -36,110 +40,100 @@ class Stretch(NamedTuple):
 
 
 class BackwardCheck:
-    """For the backward graphs of one forward call."""
+    """For the backward graphs of one forward call. It lets go of the call's inputs once it has seen them all."""
 
     def __init__(self, call: Call, stretches: Mapping[str, Stretch], ends: Callable[[MismatchError | None], None]):
-        self._call: Call | None = call
         self._pending, self._ends = dict(stretches), ends
-        self._sums = _sums(call.inputs)
-        self._forward: Values | None = None  # what the pending graphs read of the forward pass
-        self._bodies: dict[str, list[Node]] = {}
-        self._readers: Counter[Node] = Counter()
+        self._reference: _Reference | None = _Reference(call, stretches)
 
     def run(self, part: str, compiled: Run, *inputs: Any) -> tuple[Any, ...]:
-        call, stretch = self._call, self._pending.pop(part, None)
-        if call is None or stretch is None:
+        reference, stretch = self._reference, self._pending.pop(part, None)
+        if not self._pending:
+            self._reference = None
+        if reference is None or stretch is None or not reference.inputs_are_unchanged():
             return compiled(*inputs)
-        try:
-            return self._check(call, part, stretch, compiled, inputs)
-        finally:
-            if not self._pending:
-                self._call = self._forward = None
-
-    def _check(self, call: Call, part: str, stretch: Stretch, compiled: Run, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        subject, recording = call.subject, call.subject.recording
         tangents = dict(zip(stretch.tangents, inputs[len(inputs) - len(stretch.tangents) :]))
-        body = self._body(call, part, stretch)
-        effects = [node for node in body if has_effect(node)]
+        effects = [node for node in reference.bodies[part] if has_effect(node)]
+        expected: Iterable[tuple[Node, Any]] = reference.results(part, tangents, effects)
         known: Values = {}
-        try:
-            if effects:  # these run once, on operands that are sure to be right
-                tape, random = Tape(), RandomState([torch.device("cpu")])
-                with timed("verify"), tape.playing():
-                    given = self._reads(call, body) | tangents
-                    known = dict(recording.run(body, given, {*effects, *stretch.gradients}))
-                random.restore()
-                with tape.playing():
-                    actual = compiled(*inputs)
-                expected: Iterable[tuple[Node, Any]] = [(node, (given | known)[node]) for node in stretch.gradients]
-            else:
+        if effects:  # these happen once, on operands that are sure to be right
+            tape, random = Tape(), RandomState([torch.device("cpu")])
+            with checking(), tape.playing():
+                expected = list(expected)
+            known = {node: value for node, value in expected if node in effects}
+            random.restore()
+            with tape.playing():
                 actual = compiled(*inputs)
-                with timed("verify"):
-                    expected = recording.run(body, self._reads(call, body) | tangents, set(stretch.gradients))
-        except _ChangedError:
-            return compiled(*inputs) if effects else actual
-
-        def make_case() -> Any:
-            given = call.effects() | tangents | {node: known[node] for node in effects}
-            return subject.case(given, stretch.gradients, {})
-
-        with timed("verify"):
-            # Some gradients are zero but for rounding, such as that of a bias ahead of a softmax or a norm.
-            found, floor = (
-                dict(zip(stretch.gradients, actual)),
-                RTOL[subject.judge.precision] * typical_size(actual) / 10,
-            )
-            tolerance, ruling = subject.judge.tolerance(floor), Ruling(Verdict.SAME)
-            # Each is compared as it is made and then dropped, so there are never two of every gradient.
-            if any(difference(Pair("", found[node], value), tolerance) for node, value in expected if node in found):
-                del expected
-                if not torch.equal(self._sums, _sums(call.inputs)):
-                    return actual
-                case = make_case()
-                rerun = lambda: case.values(stretch.gradients)
-                ruling = _about_gradients(subject.judge.rule(list(actual), rerun(), rerun, floor))
-            fault = subject.fault_in(ruling, make_case)
+        else:
+            actual = compiled(*inputs)
+        case = functools.cache(lambda: reference.case(stretch, tangents | known))
+        with checking():
+            ruling = reference.rule(dict(zip(stretch.gradients, actual)), expected, case)
+            fault = reference.call.subject.fault_in(ruling, case)
         count("backward_graphs_verified", fault is None)
         self._ends(fault)
-        return actual if fault is None else tuple(each.clone() for each in make_case().values(stretch.gradients))
-
-    def _body(self, call: Call, part: str, stretch: Stretch) -> list[Node]:
-        if not self._bodies:
-            recording = call.subject.recording
-            outside = {node for node in recording.steps if node.op == "placeholder" or not node.meta.get("backward")}
-            for name, each in {part: stretch, **self._pending}.items():
-                self._bodies[name] = recording.needed(each.gradients, outside)
-                self._readers.update(_operands(call, self._bodies[name]))
-        return self._bodies[part]
-
-    def _reads(self, call: Call, body: list[Node]) -> Values:
-        if self._forward is None:
-            try:
-                self._forward = call.effects([node for node in self._readers if node.op != "placeholder"])
-            except (RuntimeError, IndexError) as error:
-                self._pending.clear()
-                raise _ChangedError from error
-        operands = _operands(call, body)
-        self._readers.subtract(operands)
-        forward = self._forward
-        return {node: forward[node] if self._readers[node] else forward.pop(node) for node in operands & forward.keys()}
+        return actual if fault is None else tuple(each.clone() for each in case().values(stretch.gradients))
 
 
-class _ChangedError(Exception):
-    """The forward pass fails on its inputs as they are now, so the user has written to them."""
+class _Reference:
+    def __init__(self, call: Call, stretches: Mapping[str, Stretch]) -> None:
+        self.call, self._stretches, self._recording = call, stretches, call.subject.recording
+        self._sums = _sums(call.inputs)
+        self._checked_in: int | None = None
 
+    def inputs_are_unchanged(self) -> bool:
+        """The user may have written to one since the forward pass, and through `.data` that leaves no version."""
+        if self._checked_in != (task := backward_pass_number()):
+            if self._sums_differ():
+                return False
+            self._checked_in = task
+        return True
 
-def _operands(call: Call, body: list[Node]) -> set[Node]:
-    return {operand for node in body for operand in call.subject.recording.steps[node].operands} - set(body)
+    def _sums_differ(self) -> bool:
+        return not torch.equal(self._sums, _sums(self.call.inputs))
+
+    @functools.cached_property
+    def bodies(self) -> dict[str, list[Node]]:
+        steps = self._recording.steps
+        outside = {node for node in steps if node.op == "placeholder" or not node.meta.get("backward")}
+        return {part: self._recording.needed(each.gradients, outside) for part, each in self._stretches.items()}
+
+    @functools.cached_property
+    def _forward(self) -> ForwardValues:
+        readers: Counter[Node] = Counter()
+        for part, body in self.bodies.items():
+            read = {operand for node in body for operand in self._recording.steps[node].operands}
+            readers.update(read.difference(body, self._stretches[part].tangents))
+        return ForwardValues(self._recording, readers, self.call.effects)
+
+    def results(self, part: str, tangents: Values, effects: Sequence[Node]) -> Iterator[tuple[Node, Any]]:
+        """The gradients and the `effects`, each as soon as it is made."""
+        forward, wanted = self._forward, {*self._stretches[part].gradients, *effects}
+        fetch = lambda node: tangents[node] if node in tangents else forward.take(node)
+        yield from self._recording.run(self.bodies[part], fetch, wanted)
+
+    def case(self, stretch: Stretch, given: Values) -> Case:
+        return self.call.subject.case(self.call.effects() | given, stretch.gradients, {})
+
+    def rule(self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case]) -> Ruling:
+        judge = self.call.subject.judge
+        # Some gradients are zero but for rounding, such as that of a bias ahead of a softmax or a norm.
+        floor = RTOL[judge.precision] * typical_size(list(actual.values())) / 10
+        # Each is dropped once it is compared, so there are never two of every gradient.
+        pairs = ((node, Pair("", actual[node], value)) for node, value in expected if node in actual)
+        doubted = [node for node, pair in pairs if difference(pair, judge.tolerance(floor))]
+        if not doubted or self._sums_differ():  # a hook may have stepped the optimizer meanwhile
+            return Ruling(Verdict.SAME)
+        positions = [list(actual).index(node) for node in doubted]
+        rerun = lambda: dict(zip(positions, case().values(doubted)))
+        verdict, found = judge.rule(dict(zip(positions, map(actual.get, doubted))), rerun(), rerun, floor)
+        return Ruling(verdict, found and found._replace(path=f"The backward pass's gradients{found.path}"))
 
 
 def _sums(inputs: Sequence[Any]) -> Tensor:
-    """Tells whether the user has written to an input since the forward pass, which `.data` would hide."""
-    dense = [each for each in inputs if isinstance(each, Tensor) and each.itemsize > 1 and not each.is_meta]
-    sums = [complex(each.sum()) for each in dense]
+    sums = [complex(each.sum()) for each in inputs if isinstance(each, Tensor) and _can_sum(each)]
     return torch.view_as_real(torch.tensor(sums, dtype=torch.complex128, device="cpu")).nan_to_num()
 
 
-def _about_gradients(ruling: Ruling) -> Ruling:
-    found = ruling.difference
-    return ruling._replace(difference=found and found._replace(path=f"The backward pass's gradients{found.path}"))
+def _can_sum(tensor: Tensor) -> bool:
+    return not tensor.is_meta and (tensor.itemsize > 1 or not tensor.is_floating_point())

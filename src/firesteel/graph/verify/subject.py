@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,8 +58,8 @@ class Subject:
                 inputs[node] = as_declared(node, given[node])
         operands = [each for node in self.effects if node in given for each in steps[node].operands]
         operands = [each for each in operands if isinstance(steps[each].value, torch.Tensor)]
-        outputs = [node for node in dict.fromkeys([*outputs, *operands]) if node not in inputs]
-        return Case(self.recording, inputs, tuple(outputs), writes).taking(())
+        outputs = [*outputs, *(node for node in operands if node not in inputs)]
+        return Case(self.recording, inputs, tuple(dict.fromkeys(outputs)), writes).taking(())
 
     def fault_in(self, ruling: Ruling, make_case: Callable[[], Case], *, firm: bool = True) -> MismatchError | None:
         """Follow a comparison up. One that is not `firm` counts only if the fault shows again."""
@@ -110,6 +111,15 @@ class Subject:
                         error.add_note(str(finding))
                         error.add_note(self._reproducer("crash", f"{error!r}\n{finding}", finding))
             raise
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """Time a check, and then hand back the memory that eager's temporaries took, which compiled code will not reuse."""
+    with timed("verify"):
+        yield
+        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _quietly() -> Any:

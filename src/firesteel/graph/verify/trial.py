@@ -17,10 +17,11 @@ from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape, is_foreign
 from firesteel.errors import MismatchError, report_fault
 from firesteel.graph.nodes import draws, name
+from firesteel.graph.trace import plain_modes
 from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.gradients import BackwardCheck, Stretch
-from firesteel.graph.verify.subject import Subject
-from firesteel.report.counters import count, timed
+from firesteel.graph.verify.subject import Subject, checking
+from firesteel.report.counters import count
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.generated import execute
 from firesteel.runtime.modes import Modes
@@ -73,9 +74,8 @@ class Call:
     def effects(self, also: Sequence[Any] = ()) -> Values:
         """The values of the inputs, of the forward pass's effects, and `also` of some other nodes."""
         subject = self.subject
-        given, wanted = dict(zip(subject.inputs, self.inputs)), {*subject.forward_effects, *also}
-        with self.again(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return given | dict(subject.recording.run(subject.recording.needed(wanted, given), given, wanted))
+        with self.again(), plain_modes():
+            return subject.recording.evaluate([*subject.forward_effects, *also], dict(zip(subject.inputs, self.inputs)))
 
     def case(self) -> Case:
         return self.subject.case(self.effects(), self.subject.results, self.subject.writes)
@@ -107,19 +107,17 @@ class Trial:
     def _checked(self, *inputs: Any) -> tuple[Any, ...]:
         if (subject := self._subject) is None:  # another thread has just finished
             return self._run(*inputs)
-        with timed("verify"):
+        with checking():
             call, random = Call(subject, inputs, self._written, self._streams), RandomState(self._streams)
             modes = Modes.current()
             expected = _attempt(lambda: call.observe(self._captured()))
         # A run that the user could notice is made on copies first, since a wrong one could not be taken back.
-        reshapes = (
-            not isinstance(expected, Exception) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
-        )
+        reshapes = isinstance(expected, dict) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
         rehearse = bool(self._written) or reshapes or saved_tensors_are_hooked()
         actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
         if isinstance(actual, Exception) and isinstance(expected, Exception):
             raise actual
-        with timed("verify"):
+        with checking():
             fault = self._fault(call, actual, expected)
         if fault is None:
             outputs = (self._for_real(call, inputs) if rehearse else actual)["outputs"]
