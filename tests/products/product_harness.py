@@ -1,6 +1,7 @@
 """Compiles a function from its ATen graph on, and holds the result to eager's in float64."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -15,7 +16,10 @@ from firesteel.targets.cpu import machine
 from firesteel.targets.cpu.compile import compile_program
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-TARGETS = [machine.host(), *[each for each in [machine.GENERIC["avx2"]] if each.features < machine.host().features]]
+HOST, AVX2 = machine.host(), machine.GENERIC["avx2"]
+# Both widths run on either kind of x86: LLVM splits vectors that are wider than the processor's.
+WIDE = HOST if HOST.name == "avx512" else replace(HOST, name="avx512", vector_bytes=64, registers=32, l2=1 << 20)
+TARGETS = [HOST] if not HOST.is_x86 else [replace(AVX2, l2=1 << 19) if HOST is WIDE else HOST, WIDE]
 
 
 def lowered(function, inputs, *, symbolic=False, static=(), options=Options()):

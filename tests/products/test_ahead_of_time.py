@@ -65,3 +65,13 @@ def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monke
     check(twice, random(40, size), random(size, size), random(size, size).flip(0), options=Options(mode="max-autotune"))
     assert counts["tuned_products"] == before + 1 and raced[0] > 2
     assert torch.equal(torch.get_rng_state(), state)
+    check(twice, random(40, size), random(size, size), random(size, size), options=Options(mode="max-autotune"))
+    assert len(raced) == 1, "the choice is remembered"
+
+
+def test_autotuning_times_constant_filters_as_they_are_packed(monkeypatch):
+    monkeypatch.setattr(tuning, "SECONDS", 0)
+    monkeypatch.setattr(tuning, "BLOCKS", [])
+    before = counts["tuned_products"]
+    check_frozen(F.conv2d, random(1, 32, 14, 14), random(32, 32, 3, 3), options=Options(mode="max-autotune"))
+    assert counts["tuned_products"] == before + 1

@@ -16,8 +16,8 @@ from firesteel.loops import layout
 from firesteel.loops.axes import Indices, axes_of, dense
 from firesteel.loops.context import Context
 from firesteel.loops.contraction import Convolution, FilterGradient
-from firesteel.loops.contraction_rules import require_floats, widened
-from firesteel.loops.index import Index
+from firesteel.loops.contraction_rules import matmul, require_floats, widened
+from firesteel.loops.index import Index, product
 from firesteel.loops.lazy import Computed, Lazy, Write
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term, constant, holds, mask_of, where
@@ -128,10 +128,27 @@ def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence
 
 
 def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
-    node, image = _node(slides, groups), _padded(cx, image, slides, sizes[2:])
     (inputs,) = static(weight.sizes[1])
+    if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
+        is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
+        if is_whole and (inputs < FEW_CHANNELS or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
+            return _patchwise(cx, image, weight, sizes)
+    node, image = _node(slides, groups), _padded(cx, image, slides, sizes[2:])
     innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
     return cx.contract(node, [image, weight], sizes, image.dtype, innermost=innermost, result_innermost=1)[0]
+
+
+def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
+    """Windows that do not overlap are the rows of a matrix, which is no larger than the image."""
+    pixels, window = (sizes[0], *sizes[2:]), weight.sizes[2:]
+
+    def locate(point: Indices) -> Indices:
+        places = zip(point[1:], point[len(pixels) + 1 :], window)
+        return point[0], point[len(pixels)], *[turn * taps + tap for turn, tap, taps in places]
+
+    rows = image.view([*pixels, *weight.sizes[1:]], locate).reshape([product(pixels), product(weight.sizes[1:])])
+    result = matmul(cx, rows, weight.reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))
+    return result.reshape([*pixels, sizes[1]]).permute([0, len(pixels), *range(1, len(pixels))])
 
 
 def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
@@ -200,11 +217,11 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[
     outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
     if outputs == inputs == 1:
 
-        def product(point: Indices, by: Indices) -> Term:
+        def term(point: Indices, by: Indices) -> Term:
             places = [turn * each.stride + tap * each.dilation for turn, tap, each in zip(by[1:], point[2:], slides)]
             return gradient.at((by[0], point[0], *by[1:])) * image.at((by[0], point[0], *places))
 
-        return cx.fold("add", (groups, 1, *window), pixels, product)
+        return cx.fold("add", (groups, 1, *window), pixels, term)
     rows = gradient.permute([0, *range(2, gradient.rank), 1]).reshape([math.prod(pixels), gradient.sizes[1]])
     node, sizes = FilterGradient(_node(slides, groups), window), (groups, outputs, math.prod(window) * inputs)
     result = cx.contract(node, [rows, image], sizes, image.dtype, innermost=[(1, 0), 1])[0]

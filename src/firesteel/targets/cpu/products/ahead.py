@@ -17,6 +17,7 @@ from firesteel.targets.cpu.products.routine import Matrix
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
 START, STOP, STEP, TWIN, ADVANCE = range(5)
+WORDS = 8
 
 
 def steps_in_a_turn(machine: Machine) -> int:
@@ -35,9 +36,14 @@ class Ahead(NamedTuple):
 
     @classmethod
     def idle(cls, b: Builder) -> Ahead:
-        ahead = cls(b.stack(torch.int64, 8))
-        b.store(ahead.words, b.value(0, torch.int64, 8))
+        ahead = cls(b.stack(torch.int64, 2 * WORDS))
+        b.store(ahead.words, b.value(0, torch.int64, 2 * WORDS))
         return ahead
+
+    @property
+    def urgent(self) -> Ahead:
+        """A second record, which tiles serve first."""
+        return Ahead(self.words + WORDS)
 
     def span(self, start: Pointer, elements: Index, tiles: Index, steps: Index) -> None:
         """Spread consecutive elements over some tiles of `steps` steps each."""
@@ -66,7 +72,8 @@ class Ahead(NamedTuple):
     def take(self, harmless: Pointer) -> tuple[Value, Value, Value]:
         """One tile's share: its first address, its step and its twin. With nothing left, it stays on `harmless`."""
         b = harmless.builder
-        start, stop, step, twin, advance = (b.load(self.words + word) for word in (START, STOP, STEP, TWIN, ADVANCE))
-        b.store(self.words + START, start + advance)
+        words = self.words + b.select(b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP), WORDS, 0)
+        start, stop, step, twin, advance = (b.load(words + word) for word in (START, STOP, STEP, TWIN, ADVANCE))
+        b.store(words + START, start + advance)
         is_left = start < stop
         return b.select(is_left, start, harmless.address), b.select(is_left, step, 0), b.select(is_left, twin, 0)

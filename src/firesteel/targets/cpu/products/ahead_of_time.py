@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,9 +14,14 @@ from firesteel.loops.axes import dense
 from firesteel.loops.contraction import SumOfProducts
 from firesteel.loops.index import symbols_of
 from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.loader import address_of
+from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.products import tuning
+from firesteel.targets.cpu.products.routine import round_up
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
+
+SMALL_PANELS, HUGE_PAGE, REGION = 256 << 10, 2 << 20, 64 << 20  # bytes; what is not written of a region costs nothing
 
 
 def tune(program: ir.Program, machine: Machine, compile_plainly: Callable[[ir.Program], Artifact]) -> ir.Program:
@@ -26,7 +33,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     """Replace each constant right operand by its panels, and drop the constants that nothing reads any more."""
     if not program.constants:
         return program
-    constants = dict(program.constants)
+    constants, pages = dict(program.constants), _HugePages()
     buffers: dict[tuple[object, ...], ir.Buffer | None] = {}
 
     def with_panels(step: ir.Contract, node: Scheduled) -> ir.Contract:
@@ -43,7 +50,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
             buffers[key] = None
             if 0 not in right.strides and (panels := schedule_for(plan).prepacked(plan, weights)) is not None:
                 name, sizes = f"{right.buffer.name}_panels{len(buffers)}", tuple(panels.shape)
-                constants[name] = panels
+                constants[name] = pages.copy_of(panels)
                 buffers[key] = replace(right.buffer, name=name, dtype=panels.dtype, sizes=sizes, strides=dense(sizes))
         if (buffer := buffers[key]) is None:
             return step
@@ -54,6 +61,25 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     read = {buffer.name for buffer in walk.buffers_in(program.outputs)}
     read.update(buffer.name for step in program.steps for buffer in walk.reads(step))
     return replace(program, constants={name: tensor for name, tensor in constants.items() if name in read})
+
+
+class _HugePages:
+    """Memory for panels. They are read from end to end in every call, and small pages would each cost a table walk."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        size = round_up(tensor.numel() * tensor.element_size(), CACHE_LINE)
+        if size > len(self._free):
+            if size < SMALL_PANELS:
+                return tensor.contiguous()
+            memory = mmap.mmap(-1, max(size, REGION) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
+        piece, self._free = self._free[:size], self._free[size:]
+        return torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor)
 
 
 def _rewritten(program: ir.Program, rewrite: Callable[[ir.Contract, Scheduled], ir.Contract]) -> ir.Program:

@@ -15,7 +15,7 @@ from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.products import flipped, streaming
 from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import as_pairs, pack
-from firesteel.targets.cpu.products.plan import MANY_ROWS, MOST_COMBINED, Plan, merged, number, points
+from firesteel.targets.cpu.products.plan import MANY_ROWS, MOST_COMBINED, WIDEST, Plan, merged, number, points
 from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, is_one, may_be_ragged, pick, round_up
 from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, Windows, multiply
 from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
@@ -24,7 +24,9 @@ from firesteel.targets.cpu.values import Index, Pointer, Value
 
 STREAMED_COLUMNS = 2048  # in one run
 SHORTEST_RUN = 4 * STRIP  # rows that are worth packing a block again for
+TALLEST_BAND = 768
 PACKING_COST = 8  # rows that take as long as packing
+LONG_EPILOGUE, ABREAST = 20, 2
 STREAMING_COST = 4  # multiply-adds that take as long as reading one weight from memory
 
 
@@ -42,23 +44,24 @@ class Contraction:
 
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
-        """A constant right operand as whole panels, or None where the schedule would not pack it anyway."""
+        """A constant right operand as whole panels, in any layout, or None where the schedule would not pack it anyway."""
         if plan.streamed_rows and ix.at_most(plan.rows, MOST_COMBINED):
             return None
         axes, width = [*plan.axes.batch, *plan.taps, plan.inner, plan.axes.column], plan.tiling.width
         matrices = right.as_strided([axis.extent for axis in axes], [axis.right for axis in axes])
-        matrices = F.pad(matrices.reshape(plan.jobs, -1, plan.columns), [0, -number(plan.columns) % width])
+        matrices = matrices.reshape(plan.jobs, -1, plan.columns)
+        if missing := -number(plan.columns) % width:
+            matrices = F.pad(matrices, [0, missing])
         panels = matrices.unflatten(2, (-1, width)).unflatten(1, (-1, plan.per_step)).permute(0, 3, 1, 4, 2)
-        return (panels if plan.per_step == 2 else panels.to(plan.dtype)).contiguous()
+        return panels if plan.per_step == 2 else panels.to(plan.dtype)
 
     def schedule(self) -> None:
         k, plan, rows = self.k, self.plan, self.rows
         few, several = (0, 0) if self.is_packed else (plan.streamed_rows, plan.flipped_rows)
         idle = -rows & (self.lanes // flipped.lanes_for_a_row(plan) - 1)  # rows that would only fill a vector
         flips = several > few and (rows <= several) & (idle < PACKING_COST)
-        k.either(
-            few > 0 and rows <= few, self._stream, lambda: k.either(flips, partial(flipped.schedule, self), self._tile)
-        )
+        not_streamed = partial(k.either, flips, partial(flipped.schedule, self), self._tile)
+        k.either(few > 0 and rows <= few, self._stream, not_streamed)
 
     def _stream(self) -> None:
         k, plan = self.k, self.plan
@@ -81,26 +84,43 @@ class Contraction:
         room = STRIP_ROOM if blocks.height is None else capped(self.rows, blocks.height) + TALLEST
         sums = Matrix(k.private(self.dtype, room * stride), stride)
 
+        bands, band = self._bands(across)
         shortest = STRIP if self.is_packed else SHORTEST_RUN
-        with runs(k, self.jobs * across, self.rows, tiling.height, blocks.height, shortest) as run:
+        with runs(k, self.jobs * bands * across, band, tiling.height, blocks.height, shortest) as run:
             task, top, rows, goes_on = run
-            job, block = unravel(task, [self.jobs, across])
+            job, which, block = unravel(task, [self.jobs, bands, across])
             left, right = self.operands(job)
-            column = block * width
-            columns = k.min(self.columns - column, width)
+            top, column = top + which * band, block * width
+            rows, columns = k.min(rows, self.rows - top), k.min(self.columns - column, width)
             tiles = ceil_div(rows, tiling.height) * ceil_div(columns, tiling.width)
-            with k.loop(0, depth, deepest, runs=True) as first:
+            goes_on &= column + width < self.columns
+            with k.when(rows > 0), k.loop(0, depth, deepest, runs=True) as first:
                 count, is_last = k.min(self.depth - first, deepest), first + deepest >= depth
                 panels, apart = self.panels(right, first, column, count, columns)
                 self.ask_for_next(ahead, right.at(0, column), first, count, columns, tiles, is_last, goes_on)
                 with strips(k, rows) as (row, height):
-                    out = sums if blocks.height is None else sums.at(row)
+                    out, steps = sums if blocks.height is None else sums.at(row), count // self.plan.per_step
                     strip, windows = self._strip(left.at(0, first), top + row, height, count, apart)
-                    steps = count // self.plan.per_step
-                    wish = self._ask_for_strip(left.at(top + row + height, first), count, row + height < rows, ahead)
-                    multiply(k, strip, panels, out, height, columns, steps, first > 0, wish, tiling, windows)
+                    if self.plan.copies_strips and not is_one(left.across):  # a little of many pages
+                        following = left.at(top + row + height, first).transposed
+                        ahead.urgent.edge(following, k.select(row + height < rows, count, 0), STRIP, steps)
+                    multiply(k, strip, panels, out, height, columns, steps, first > 0, ahead, tiling, windows)
                     with k.when(is_last):
                         self.finish(job, out, top + row, height, column, columns)
+
+    def _bands(self, blocks: Index) -> tuple[Index, Index]:
+        """How many bands the rows of a tall product are cut into, and their height. Each packs the blocks again.
+
+        A thread then keeps to rows that it has probably just written, and they stay in cache for all the blocks.
+        """
+        k, rows = self.k, self.rows
+        is_tall = (rows >= 2 * SHORTEST_RUN) & (3 * rows >= self.columns) & (blocks > 1)
+        if is_tall is False:
+            return 1, rows
+        for_each = ceil_div(k.threads, k.max(self.jobs, 1))
+        wanted = k.min(round_up(ceil_div(rows, TALLEST_BAND), for_each), rows // SHORTEST_RUN)
+        bands = pick(k, is_tall, wanted, 1)
+        return bands, round_up(ceil_div(rows, bands), self.plan.tiling.height)
 
     def _strip(
         self, left: Matrix, top: Index, rows: Index, count: Index, apart: Index
@@ -168,14 +188,6 @@ class Contraction:
             start = block.at(0, columns).start + first * self.plan.segments * columns
             ahead.span(start, k.select(goes_on, terms * columns, 0), tiles, steps)
 
-    def _ask_for_strip(self, strip: Matrix, count: Index, is_needed: Value, otherwise: Ahead) -> Ahead:
-        """The hardware does not foresee a strip of a transposed operand, which takes a little of many pages."""
-        if not self.plan.copies_strips or is_one(strip.across):
-            return otherwise
-        k, ahead = self.k, Ahead.idle(self.k)
-        ahead.edge(strip.transposed, count, STRIP, count // self.plan.per_step)
-        return Ahead(k.at(k.select(is_needed, ahead.words.address, otherwise.words.address), torch.int64))
-
     def finish(
         self, job: Index, sums: Matrix, top: Index, rows: Index, column: Index, columns: Index, twin: int = 0
     ) -> None:
@@ -192,14 +204,19 @@ class Contraction:
         for axis, coordinate in zip((*axes.batch, *axes.rows, axes.column), point, strict=True):
             indices[axis.result] += coordinate * k.index(axis.scale)
 
-        def finish_vector(position: Index, mask: Value | None) -> None:
+        def finish_vector(position: Index, mask: Value | None, lanes: int = self.lanes) -> None:
             here = [index + position if axis == axes.column.result else index for axis, index in enumerate(indices)]
-            total = k.load(sums + position, self.lanes)
+            total = k.load(sums + position, lanes)
             if twin:
-                total += k.load(sums + position + twin, self.lanes)
+                total += k.load(sums + position + twin, lanes)
             self.epilogue.emit(here, total, mask, axes.column.result)
 
-        each_vector(k, columns, self.columns, self.lanes, finish_vector)
+        done: Index = 0
+        if self.epilogue.cost >= LONG_EPILOGUE and capped(self.columns, WIDEST) >= ABREAST * self.lanes:
+            done = columns & -(ABREAST * self.lanes)  # several vectors at once hide the latency of long chains
+            with k.loop(0, done, ABREAST * self.lanes) as position:
+                finish_vector(position, None, ABREAST * self.lanes)
+        each_vector(k, columns, self.columns, self.lanes, finish_vector, done)
 
     def coordinates(self, position: Index, axes: Sequence[Axis]) -> list[Index]:
         return unravel(position, [self.k.index(axis.extent) for axis in axes])

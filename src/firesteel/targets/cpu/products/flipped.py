@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from firesteel.targets.cpu.products.contraction import Contraction
 
 LONGEST_RUN = 48  # columns of the result
-PACKED_BY_EACH = 1 << 12  # elements; so few are not worth a barrier
 
 
 def lanes_for_a_row(plan: Plan) -> int:
@@ -50,15 +49,9 @@ def schedule(c: Contraction) -> None:
     left, right = c.operands(0)
     weights = (as_pairs(right) if per_step == 2 else right).transposed
 
-    if steps * per_step * most <= PACKED_BY_EACH:
-        panels = Panels(k.private(factors, steps * most), width, steps * width)
-        pack(k, left.transposed, panels, steps * per_step, c.rows, width)
-    else:
-        panels = Panels(k.shared(factors, steps * most), width, steps * width)
-        start, stop = (k.min(each * lanes, steps) for each in k.share(ceil_div(steps, lanes)))
-        part = panels._replace(start=panels.start + start * width)
-        pack(k, left.transposed.at(start * per_step), part, (stop - start) * per_step, c.rows, width)
-        k.barrier()
+    # Each thread packs all the rows. A shared copy would take longer to pass from core to core.
+    panels = Panels(k.private(factors, steps * most), width, steps * width)
+    pack(k, left.transposed, panels, steps * per_step, c.rows, width)
 
     grain = math.lcm(tiling.height, lanes)
     longest, across = round_up(LONGEST_RUN, grain), c.rows * spread
@@ -68,7 +61,7 @@ def schedule(c: Contraction) -> None:
     out, ahead = Matrix(k.private(c.dtype, most * spread * longest), longest), Ahead.idle(k)
     with runs(k, 1, c.columns, grain, longest, grain) as (_, column, columns, _):
         tiles = ceil_div(columns, tiling.height) * ceil_div(across, tiling.width)
-        following = k.min(column + (2 * tiling.height if depth >= steps else columns), c.columns)
+        following = k.min(column + (tiling.height if depth >= steps else columns), c.columns)
         wanted = k.min(c.columns - following, columns)
         with k.loop(0, steps, depth) as first:
             count, block = k.min(steps - first, depth), panels._replace(start=panels.start + first * width)

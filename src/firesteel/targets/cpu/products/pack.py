@@ -34,9 +34,8 @@ def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Inde
 
 def as_pairs(matrix: Matrix) -> Matrix:
     """Of a matrix that is contiguous down its columns, which start an even number of elements apart."""
-    return Matrix(
-        matrix.start.view(torch.int32 if matrix.start.dtype == torch.bfloat16 else torch.int64), 1, matrix.across // 2
-    )
+    pair = torch.int32 if matrix.start.dtype == torch.bfloat16 else torch.int64
+    return Matrix(matrix.start.view(pair), 1, matrix.across // 2)
 
 
 def _place(panels: Panels, column: Index, width: int) -> Pointer:
@@ -109,9 +108,8 @@ def gather_windows(
     with b.loop(0, columns, width) as column, b.loop(0, depth) as k:
         source, place = image + b.load(by_row + k), _place(panels, column, width) + k * panels.step
         for each in range(width // piece):
-            b.store(
-                place + each * piece, b.load(source + b.load_unchanging(by_piece + (column // piece + each)), piece)
-            )
+            offset = b.load(by_piece + (column // piece + each))
+            b.store(place + each * piece, b.load(source + offset, piece))
 
 
 @routine

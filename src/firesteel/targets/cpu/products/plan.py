@@ -17,7 +17,7 @@ from firesteel.targets.cpu.products.tile import STRIP, tiling_for
 NARROWEST, WIDEST, DEEPEST = 64, 512, 1024  # columns, and terms of the sum, in one block
 MOST_DOTS, MOST_COMBINED = 16, 4  # rows up to which streaming beats packing
 MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
-MOST_FLIPPED, DEEPEST_FLIPPED = 128, 1 << 14
+MOST_FLIPPED = 128
 
 
 class Choices(NamedTuple):
@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     vectors: int = 0  # across a tile
     deepest: int = 0
     widest: int = 0
+    is_plain: bool = False  # neither flipped nor Winograd's
 
 
 class Block(NamedTuple):
@@ -51,7 +52,7 @@ class Plan:
     def __init__(
         self, machine: Machine, axes: Axes, left: torch.dtype, right: torch.dtype, choices: Choices, is_packed: bool
     ) -> None:
-        self.machine, self.axes, self.is_packed = machine, axes, is_packed
+        self.machine, self.axes, self.choices, self.is_packed = machine, axes, choices, is_packed
         self.jobs, self.rows, self.columns = points(axes.batch), points(axes.rows), axes.column.extent
         self.row_axes, sums = merged(axes.rows), merged(axes.sums)
         # Tiles loop over the longest summed axis. The others, a convolution's taps, cut the sum into segments.
@@ -72,11 +73,12 @@ class Plan:
     def flipped_rows(self) -> int:
         """Up to how many rows the operands may change roles, which spares packing the right one."""
         depth, columns = self.inner.extent, self.columns
-        if not (self.is_plain and self.is_bare and self.inner.right == self.jobs == 1):
+        if not (self.is_plain and self.is_bare and self.inner.right == self.jobs == 1) or self.choices.is_plain:
             return 0
-        if not (isinstance(depth, int) and isinstance(columns, int) and depth <= DEEPEST_FLIPPED):
+        if not (isinstance(depth, int) and isinstance(columns, int)):
             return 0
-        return min(depth * columns // (depth + columns) // 2, MOST_FLIPPED)  # rows and results are transposed instead
+        worthwhile = depth * columns // (depth + columns) // 2  # rows and results are transposed instead
+        return min(worthwhile, self.machine.l2 // self.dtype.itemsize // depth, MOST_FLIPPED)
 
     @property
     def streamed_rows(self) -> int:

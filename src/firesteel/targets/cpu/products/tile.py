@@ -104,11 +104,8 @@ def multiply(
 
 def _with_fixed_steps(left: Matrix, right: Panels, out: Matrix) -> tuple[Matrix, Panels, Matrix]:
     """They become parts of addresses in the unrolled loop."""
-    return (
-        left._replace(across=fixed(left.across)),
-        right._replace(step=fixed(right.step)),
-        out._replace(across=fixed(1)),
-    )
+    left, out = (each._replace(across=fixed(each.across)) for each in (left, out))
+    return left, right._replace(step=fixed(right.step)), out
 
 
 @routine
@@ -134,16 +131,8 @@ def _cover(
             these = windows and windows._replace(rows=windows.rows + row)
 
             def run(height: int) -> None:
-                arguments = (
-                    *_with_fixed_steps(source, panels, target),
-                    rows - row,
-                    count,
-                    depth,
-                    accumulate,
-                    ahead,
-                    these,
-                )
-                _tiles(b, *arguments, height=height, vectors=shape.vectors)
+                arguments = rows - row, count, depth, accumulate, ahead, these
+                _tiles(b, *_with_fixed_steps(source, panels, target), *arguments, height=height, vectors=shape.vectors)
                 done.value = row + height
 
             _choose(b, [(_suits(h, shape.heights[0], rows - row), partial(run, h)) for h in reversed(shape.heights)])

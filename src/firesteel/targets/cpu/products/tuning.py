@@ -1,4 +1,4 @@
-"""`mode="max-autotune"`: chooses a contraction's tiles and blocks by timing them on random data."""
+"""`mode="max-autotune"`: chooses a contraction's tiles and blocks by timing them, and remembers them on disk."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from firesteel.loops import index as ix
 from firesteel.loops import ir, layout
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
+from firesteel.runtime import cache
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu.machine import Machine
-from firesteel.targets.cpu.products.contraction import Contraction
-from firesteel.targets.cpu.products.plan import Choices, Plan, number
+from firesteel.targets.cpu.products.depthwise import Depthwise
+from firesteel.targets.cpu.products.plan import MOST_COMBINED, Choices, Plan, number
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
 
-DEPTHS, WIDTHS = (256, 512, 1024), (64, 256)
+BLOCKS = (128, 256), (256, 64), (256, 256), (512, 128), (1024, 64), (1024, 192)  # depth and width
 FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 100, 0.3
 MARGIN = 0.97  # a smaller gain cannot be told from noise, and the rules' choice stays
 
@@ -37,47 +38,63 @@ class Tuner:
         if any(ix.symbols_of(index) for view in views for index in (*view.sizes, *view.strides)):
             return step
         layouts = [(view.buffer.dtype, view.sizes, view.strides) for view in views]
-        key = repr((node.product, layouts, self.machine.cpu, self.machine.name, torch.get_num_threads()))
+        is_constant = views[1].buffer.storage is ir.Storage.CONSTANT
+        key = repr((node.product, layouts, is_constant, self.machine.name, torch.get_num_threads()))
         if key not in self._known:
-            sizes = tuple(ix.extent_of(loop) for loop in step.epilogue.kernel.loops)
-            with timed("autotune"):
-                self._known[key] = self._fastest(node, views, sizes)
+            remembered = cache.get("tuning", key, label=str(node))
+            if remembered is None:
+                sizes = tuple(ix.extent_of(loop) for loop in step.epilogue.kernel.loops)
+                with timed("autotune"):
+                    remembered = tuple(self._fastest(node, views, sizes, is_constant))
+                cache.put("tuning", key, remembered, label=str(node))
+            self._known[key] = Choices(*remembered)
         return replace(step, product=replace(node, choices=self._known[key]))
 
-    def _fastest(self, node: Scheduled, views: Sequence[ir.View], sizes: tuple[ix.Index, ...]) -> Choices:
-        plan_for = lambda each: replace(node, choices=each).plan(self.machine, views, [v.buffer.dtype for v in views])
-        plan = plan_for(Choices())
-        if schedule_for(plan) is not Contraction or number(plan.rows) <= plan.streamed_rows:
+    def _fastest(
+        self, node: Scheduled, views: Sequence[ir.View], sizes: tuple[ix.Index, ...], is_constant: bool
+    ) -> Choices:
+        dtypes = [view.buffer.dtype for view in views]
+        packed = replace(node, packed_from=dtypes[1] if is_constant else None)
+        plans = {each: replace(packed, choices=each).plan(self.machine, views, dtypes) for each in self._variants()}
+        plan = plans[Choices()]
+        if schedule_for(plan) is Depthwise or number(plan.rows) <= min(plan.streamed_rows, MOST_COMBINED):
             return Choices()
-        widest = self.machine.registers // 8
-        varied = [Choices(vectors) for vectors in range(2, widest)]
-        varied += [Choices(0, depth, width) for depth in DEPTHS for width in WIDTHS]
         distinct: dict[object, Choices] = {}
-        for choices in (Choices(), *varied):
-            distinct.setdefault((plan_for(choices).tiling, plan_for(choices).blocks), choices)
-        candidates = list(distinct.values())
-        programs = [_alone(replace(node, choices=each), views, sizes, plan) for each in candidates]
-        seconds = _race([self.compile(program).load() for program in programs], [_noise(view) for view in views])
+        for choices, each in plans.items():
+            is_flipped = not is_constant and number(each.rows) <= each.flipped_rows
+            distinct.setdefault((schedule_for(each), is_flipped, each.tiling, each.blocks), choices)
+        candidates, noise = list(distinct.values()), [_noise(view) for view in views]
+        weights = noise.pop() if is_constant else None
+        programs = [_alone(replace(node, choices=each), views, sizes, plan, weights) for each in candidates]
+        seconds = _race([self.compile(program).load() for program in programs], noise)
         count("tuned_products")
         rows = [f"  {time * 1e6:10.1f} us  {choices}" for time, choices in zip(seconds, candidates)]
         log("perf_hints", lambda: "\n".join([f"tuned {node} of {[view.sizes for view in views]}", *rows]))
         return min(zip([seconds[0] * MARGIN, *seconds[1:]], candidates))[1]
 
+    def _variants(self) -> list[Choices]:
+        tiles = [Choices(vectors, is_plain=True) for vectors in range(2, max(self.machine.registers // 8, 3) + 1)]
+        return [Choices(), *tiles, *[Choices(0, depth, width, True) for depth, width in BLOCKS]]
 
-def _alone(node: Scheduled, views: Sequence[ir.View], sizes: tuple[ix.Index, ...], plan: Plan) -> ir.Program:
-    """A program of the one step, whose epilogue only stores."""
-    device = views[0].buffer.device
-    inputs = [
-        ir.Buffer(name, ir.Storage.INPUT, view.buffer.dtype, device, (_span(view),), (1,))
-        for name, view in zip(("left", "right"), views)
+
+def _alone(
+    node: Scheduled, views: Sequence[ir.View], sizes: tuple[ix.Index, ...], plan: Plan, weights: torch.Tensor | None
+) -> ir.Program:
+    """A program of the one step, whose epilogue only stores. `weights` is the right operand, if that is a constant."""
+    device, constants = views[0].buffer.device, {} if weights is None else {"right": weights}
+    kinds = ir.Storage.INPUT, ir.Storage.CONSTANT if constants else ir.Storage.INPUT
+    buffers = [
+        ir.Buffer(name, kind, view.buffer.dtype, device, (_span(view),), (1,))
+        for name, kind, view in zip(("left", "right"), kinds, views)
     ]
     strides = layout.with_innermost(sizes, range(len(sizes)), plan.axes.column.result)
     result = ir.Buffer("result", ir.Storage.FRESH, plan.dtype, device, sizes, strides)
     value, loops = ir.Value(0, plan.dtype), tuple(ix.Symbol(f"i{axis}", size) for axis, size in enumerate(sizes))
     body = ir.Produced(value), ir.Store(0, ix.dot(loops, strides), value)
     epilogue = ir.Launch(ir.Kernel((ir.Parameter(plan.dtype, True),), (), loops, body), (ir.Pointer(result),), ())
-    operands = tuple(ir.View(buffer, view.sizes, view.strides) for buffer, view in zip(inputs, views))
-    return ir.Program(tuple(inputs), (ir.Contract(node, operands, epilogue),), (result,), {}, {}, 0)
+    operands = tuple(ir.View(buffer, view.sizes, view.strides) for buffer, view in zip(buffers, views))
+    inputs = tuple(buffer for buffer in buffers if buffer.name not in constants)
+    return ir.Program(inputs, (ir.Contract(node, operands, epilogue),), (result,), constants, {}, 0)
 
 
 def _span(view: ir.View) -> int:

@@ -31,7 +31,7 @@ LARGEST_TRANSFORMED = 10 << 20  # bytes of weights that a call may transform all
 def scheme_for(plan: Plan) -> Scheme | None:
     """For a dense 3x3 window that moves by one pixel over contiguous channels: the fastest, if any is."""
     axes = plan.axes
-    if len(axes.sums) != 3 or plan.dtype != torch.float32:
+    if len(axes.sums) != 3 or plan.dtype != torch.float32 or plan.choices.is_plain:
         return None
     (channel, down, across), (_, *plane) = axes.sums, axes.rows
     is_suited = (
@@ -163,9 +163,8 @@ class Winograd(Contraction):
             else:
                 with k.loop(0, TAPS) as each:
                     part = raw._replace(start=raw.start + each * panel, step=TAPS * panel)
-                    pack(
-                        k, source._replace(start=source.start + each * k.index(tap.right)), part, terms, columns, panel
-                    )
+                    one_tap = source._replace(start=source.start + each * k.index(tap.right))
+                    pack(k, one_tap, part, terms, columns, panel)
             planes = Matrix(target + (start - column) * depth, fixed(self.blocking.plane))
             taps = Matrix(raw.start, fixed(TAPS * panel), fixed(panel))
             transforms.transform_weights(k, taps, planes, terms, scheme=scheme, width=panel)

@@ -102,11 +102,9 @@ def transform_weights(b: Builder, taps: Matrix, planes: Matrix, depth: Index, *,
     """`taps` has a row for each channel and a column for each tap, of `width` filters. `planes` has one panel."""
     lanes = b.machine.lanes()
     with b.loop(0, depth) as k, b.loop(0, width, lanes) as lane:
-        window = [
-            [b.load(taps.at(k, y * WINDOW + x).start + lane, lanes) for y in range(WINDOW)] for x in range(WINDOW)
-        ]
+        window = [b.load(taps.at(k, tap).start + lane, lanes) for tap in range(WINDOW * WINDOW)]
         place = planes.start + (k * width + lane)
-        for row in zip(*[scheme.at_points(*down) for down in window]):
+        for row in zip(*[scheme.at_points(*window[x::WINDOW]) for x in range(WINDOW)]):
             for vector in scheme.at_points(*row):
                 b.store(place, vector)
                 place += planes.down

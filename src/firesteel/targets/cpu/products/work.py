@@ -119,10 +119,10 @@ def unravel(position: Index, extents: Sequence[Index]) -> list[Index]:
 
 
 def each_vector(
-    b: Builder, count: Index, total: Index, lanes: int, body: Callable[[Index, Pointer, Value | None], None]
+    b: Builder, count: Index, total: Index, lanes: int, body: Callable[[Index, Value | None], None], start: Index = 0
 ) -> None:
-    """Call `body(position, mask)` over `range(count)`, which is a piece of `total` that starts at a whole vector."""
-    with b.loop(0, count, lanes, runs=True) as position:
+    """Call `body(position, mask)` up to `count`, within a piece of `total` that starts at a whole vector."""
+    with b.loop(start, count, lanes, runs=isinstance(start, int) and start == 0) as position:
         if not may_be_ragged(total, lanes):
             body(position, None)
         elif b.machine.name == "avx512":  # where a mask costs nothing

@@ -1,0 +1,141 @@
+"""Each schedule on sizes at its edges, and the instructions of its tile on processors that need not be at hand."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from product_harness import TARGETS, assert_matches, check, compiled, lowered, random, thread_count
+from torch.nn import functional as F
+
+from firesteel.options import Options
+from firesteel.report.logs import captured
+from firesteel.targets.cpu import assemble, machine
+from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.host import CpuHost
+from firesteel.targets.cpu.kernels import Kernels
+
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES | {"avx512bf16"})
+
+
+def assembly(function, inputs, target):
+    kernels = Kernels(target, Options())
+    CpuHost(lowered(function, inputs)[0], kernels).write()
+    return assemble.assembly(kernels.module)
+
+
+@each_target
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(12, 301, 258), (32, 250, 333), (49, 500, 2200)])
+def test_several_rows_read_linear_weights_where_they_lie(rows, columns, depth, target):
+    layer = lambda x, weights, bias: F.gelu(F.linear(x, weights, bias))
+    check(layer, random(rows, depth), random(columns, depth), random(columns), target=target, threads=3)
+
+
+@each_target
+def test_one_compilation_of_a_linear_layer_serves_every_schedule(target):
+    weights = random(300, 320)
+    run = compiled(F.linear, (random(5, 320), weights), symbolic=True, static=[300, 320], target=target)
+    for rows in (*range(2, 20), 33, 76, 77, 78, 191, 192, 193, 601, 1543):
+        with thread_count(1 + rows % 4):
+            assert_matches(run(random(rows, 320), weights), F.linear, (random(rows, 320), weights))
+
+
+def test_threads_that_take_from_one_another_give_the_same_bits():
+    """With more threads than cores some are held up, so their shares are taken."""
+    step = lambda total, left, right: torch.addmm(total, left, right)
+    inputs = random(700, 200), random(700, 300), random(300, 200)
+    run = compiled(step, inputs)
+    with thread_count(1):
+        (alone,) = run(*inputs)
+    assert_matches([alone], step, inputs)
+    for threads in (2, 3, 7, 16, 33):
+        with thread_count(threads):
+            for _ in range(3):
+                scale = 2.0 ** (threads % 5)  # memory that a call leaves unwritten then holds other values
+                assert torch.equal(run(inputs[0] * scale, inputs[1] * scale, inputs[2])[0], alone * scale)
+
+
+@pytest.fixture
+def emulated_dots(monkeypatch):
+    """The instruction's meaning: the products of both bfloat16 in a lane are added to its float32."""
+    calls = []
+
+    def dot(b, total, x, y):
+        calls.append(total)
+        x, y = x.view(torch.int32), y.view(torch.int32)
+        for half in (lambda pair: pair & -65536, lambda pair: pair << 16):
+            total = b.fma(half(x).view(torch.float32), half(y).view(torch.float32), total)
+        return total
+
+    monkeypatch.setattr(Builder, "dot_bfloat16", dot)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("rows", "left", "right"),
+    [
+        *[(rows, "rows", "columns") for rows in (1, 30, 150)],
+        (150, "rows", "rows"),
+        (150, "columns", "rows"),
+        (150, "rows", "constant"),
+    ],
+)
+def test_bfloat16_is_multiplied_in_pairs(rows, left, right, emulated_dots):
+    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
+    x = random(rows, 2200, dtype=torch.bfloat16, layout=left)
+    weights = random(2200, 134, dtype=torch.bfloat16, layout=right)
+    if right == "constant":
+        assert_matches(compiled(lambda x: x @ weights, [x], target=target)(x), torch.mm, [x, weights])
+    else:
+        check(torch.mm, x, weights, target=target)
+    assert emulated_dots
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction", "count"),
+    [
+        (machine.GENERIC["avx2"], torch.float32, r"vfmadd231ps.*ymm", 6 * 2 * 4),
+        (machine.GENERIC["avx512"], torch.float32, r"vfmadd231ps.*zmm", 6 * 4 * 2),
+        (WITH_DOTS, torch.bfloat16, r"vdpbf16ps.*zmm", 6 * 4 * 2),
+        (machine.GENERIC["neon"], torch.float32, r"fmla", 6 * 4 * 2),
+    ],
+    ids=["avx2", "avx512", "avx512bf16", "neon"],
+)
+def test_the_tile_keeps_its_sums_in_registers(target, dtype, instruction, count):
+    text = assembly(F.linear, (random(240, 256, dtype=dtype), random(256, 256, dtype=dtype)), target)
+    loop = max(
+        re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.M),
+        key=lambda block: len(re.findall(instruction, block)),
+    )
+    assert len(re.findall(instruction, loop)) == count
+    assert not re.search(r"rsp|\[sp", loop), loop
+    assert len(loop.splitlines()) < 2 * count
+
+
+@each_target
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("channels", "side", "layout"), [(96, 7, "rows"), (270, 14, "channels")])
+def test_winograd_on_small_images(channels, side, layout, frozen, target):
+    convolve = lambda image, filters: F.conv2d(image, filters, padding=1)
+    image, filters = random(1, channels, side, side), random(100, channels, 3, 3, layout=layout)
+    function, inputs = (lambda image: convolve(image, filters), [image]) if frozen else (convolve, [image, filters])
+    with captured("kernel_code") as code:
+        assert_matches(compiled(function, inputs, target=target)(*inputs), convolve, [image, filters])
+    assert "interpolate_patch" in code[0] or (side == 7 and not frozen)
+
+
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (7, 2, 1), (31, 1, 2)])
+def test_depthwise_lines_of_any_length(taps, stride, dilation):
+    convolve = lambda signal, filters: F.conv1d(signal, filters, None, stride, taps, dilation, 20)
+    filters = random(20, 1, taps)
+    run = compiled(convolve, (random(2, 20, 40), filters), symbolic=True, static=[20, taps])
+    for length in (2, 4, 5, 6, 13, 100):
+        assert_matches(run(random(2, 20, length), filters), convolve, (random(2, 20, length), filters))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("channels", "taps"), [(3, 4), (24, 1)])
+def test_windows_that_do_not_overlap(channels, taps, dtype):
+    convolve = lambda image, filters: F.conv2d(image, filters, stride=taps)
+    check(convolve, random(2, channels, 18, 21, dtype=dtype), random(40, channels, taps, taps, dtype=dtype))
