@@ -13,7 +13,7 @@ import pytest
 import torch
 from cpu_harness import load, pointwise_program, runnable_machines
 
-# The bounds that docs/numerics.md gives, for float32 and float64.
+# For float32 and float64, a little above the errors that docs/numerics.md gives.
 BOUNDS = {
     "exp": (1.0, 1.0),
     "exp2": (1.0, 1.0),
@@ -23,16 +23,16 @@ BOUNDS = {
     "log10": (0.6, 2.0),
     "log1p": (1.5, 1.5),
     "erf": (5.5, 5.5),
-    "erfc": (6, 6),
+    "erfc": (5.5, 5.5),
     "sin": (2.2, 2.5),
     "cos": (2.5, 2.5),
     "tan": (4.5, 4.5),
-    "asin": (4, 4),
-    "acos": (4, 4),
-    "atan": (4, 4),
-    "asinh": (4, 4),
-    "acosh": (4, 4),
-    "atanh": (4, 4),
+    "asin": (2.5, 2.5),
+    "acos": (2.5, 2.5),
+    "atan": (2.0, 2.0),
+    "asinh": (2.5, 2.5),
+    "acosh": (2.5, 2.5),
+    "atanh": (3.0, 3.0),
     "sinh": (2.5, 2.5),
     "cosh": (2.0, 2.0),
     "tanh": (2.5, 2.5),
