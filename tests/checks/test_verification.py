@@ -1,4 +1,5 @@
 import math
+import os
 import re
 import warnings
 
@@ -277,3 +278,19 @@ def test_the_reference_recomputes_the_forward_pass_in_sections(monkeypatch, bad_
     assert firesteel.stats()["backward_graphs_verified"] == 1
     with pytest.raises(MismatchError, match="the kernel for aten.sin,"):
         late.sum().backward()
+
+
+def test_a_graph_too_large_for_eager_runs_unchecked(monkeypatch):
+    x, real = torch.rand(2000), os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: 1000 if name == "SC_PHYS_PAGES" else real(name))
+    torch.testing.assert_close(firesteel.compile(lambda x: (x[:, None] - x).amax(1))(x), x - x.min())
+    assert firesteel.stats()["graphs"] == 1 and not firesteel.stats()["graphs_verified"]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_faults_are_found_in_other_modes(mode, bad_sine):
+    def function(x, cache, at):
+        cache[at] = F.dropout(F.linear(x, x), 0.5).float().sin()
+
+    with mode(), pytest.raises(MismatchError, match="the kernel for aten.sin,"):
+        firesteel.compile(function)(torch.randn(2, 3), torch.zeros(5, 2), torch.tensor([1, 3]))

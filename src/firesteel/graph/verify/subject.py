@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,8 @@ from torch.fx import Node
 from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
-from firesteel.graph.nodes import UnsupportedError, has_effect, leaves
+from firesteel.graph.geometry import estimated_bytes
+from firesteel.graph.nodes import UnsupportedError, has_effect, is_view, leaves
 from firesteel.graph.verify.cases import Case, Recording, Values, as_declared
 from firesteel.graph.verify.search import Finding, Stages
 from firesteel.options import Options
@@ -39,6 +41,13 @@ class Subject:
         values = leaves([step.value for step in self.recording.steps.values()])
         dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
         return Judge(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol)
+
+    @functools.cached_property
+    def fits_in_memory(self) -> bool:
+        """Whether eager could hold a few of the largest value, which fused code may never hold at all."""
+        made = [step.value for node, step in self.recording.steps.items() if step.operands and not is_view(node)]
+        sizes = [estimated_bytes(each) for each in made if isinstance(each, torch.Tensor) and each.device.type == "cpu"]
+        return 4 * max(sizes, default=0) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     @functools.cached_property
     def effects(self) -> list[Node]:

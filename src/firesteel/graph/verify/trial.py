@@ -22,6 +22,7 @@ from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.gradients import BackwardCheck, Stretch
 from firesteel.graph.verify.subject import Subject, checking
 from firesteel.report.counters import count
+from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.generated import execute
 from firesteel.runtime.modes import Modes
@@ -110,7 +111,14 @@ class Trial:
         with checking():
             call, random = Call(subject, inputs, self._written, self._streams), RandomState(self._streams)
             modes = Modes.current()
-            expected = _attempt(lambda: call.observe(self._captured()))
+            expected = _attempt(lambda: call.observe(self._captured())) if subject.fits_in_memory else MemoryError()
+        if isinstance(expected, Warning):  # the user has made an error of it
+            raise expected
+        if isinstance(expected, (MemoryError, torch.OutOfMemoryError)):
+            log("perf_hints", lambda: "A graph is not verified, since it needs too much memory unless it is fused.")
+            self._settle(self._compiled)
+            with call.taped():
+                return self._compiled(*inputs)
         # A run that the user could notice is made on copies first, since a wrong one could not be taken back.
         reshapes = isinstance(expected, dict) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
         rehearse = bool(self._written) or reshapes or saved_tensors_are_hooked()
