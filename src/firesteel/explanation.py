@@ -63,7 +63,7 @@ class Explanation(Journal):
         return page.framed(page.render(self.name, self, self.kernels, None))
 
     def html(self) -> str:
-        """One self-contained page. Measuring the machine's limits for it takes about a second."""
+        """One self-contained page. Measuring the machine's limits for it takes a second or two."""
         from firesteel.report import page
 
         return page.render(self.name, self, self.kernels, machine_limits() if self.kernels else None)
@@ -77,7 +77,7 @@ def machine_limits() -> tuple[float, float]:
     from firesteel.targets.cpu.limits import Limits
 
     limits = Limits()
-    return max(limits.gflops(5)) * 1e9, max(limits.gigabytes_per_second(3)) * 1e9
+    return max(limits.gflops(15)) * 1e9, max(limits.gigabytes_per_second(8)) * 1e9
 
 
 def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explanation]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import html
 import linecache
 import os
@@ -14,7 +15,7 @@ import jinja2
 
 from firesteel.lines import Stack, UserLine, format_stack, is_in_torch, line_of
 from firesteel.report import summary
-from firesteel.report.journal import Journal
+from firesteel.report.journal import Compilation, Journal, Span
 
 if TYPE_CHECKING:
     from firesteel.runtime.timing import KernelTime
@@ -135,19 +136,26 @@ def _is_library(path: str) -> bool:
     return "-packages" in path or path.startswith(os.path.dirname(os.__file__))
 
 
-def _timeline(journal: Journal) -> list[tuple[object, list[Bar]]]:
-    compilations = journal.compilations[:MOST_COMPILATIONS]
-    longest = max((each.seconds for each in compilations), default=0) or 1.0
+def _timeline(journal: Journal) -> list[tuple[Compilation, list[Bar]]]:
+    """A phase that runs later, as verification does, is drawn at the end of the compilation before it."""
+    compilations = sorted(journal.compilations, key=lambda each: each.start)
+    starts, ends = [each.start for each in compilations], [each.seconds for each in compilations]
+    rows: list[list[Span]] = [[] for _ in compilations]
+    for span in journal.spans:
+        if (at := bisect.bisect(starts, span.start) - 1) < 0:
+            continue
+        if span.start - starts[at] < compilations[at].seconds:
+            rows[at].append(span._replace(start=span.start - starts[at]))
+        elif not span.depth:
+            rows[at].append(span._replace(start=ends[at]))
+            ends[at] += span.seconds
+    longest = max(ends[:MOST_COMPILATIONS], default=0) or 1.0
     return [
         (
             each,
-            [
-                Bar(span.phase, span.seconds, (span.start - each.start) / longest, span.seconds / longest, span.depth)
-                for span in journal.spans
-                if each.start <= span.start < each.start + each.seconds
-            ],
+            [Bar(span.phase, span.seconds, span.start / longest, span.seconds / longest, span.depth) for span in row],
         )
-        for each in compilations
+        for each, row in zip(compilations[:MOST_COMPILATIONS], rows)
     ]
 
 
