@@ -23,6 +23,7 @@ import torch
 from workloads import WORKLOADS
 
 import firesteel
+from firesteel.targets.cpu.limits import Limits
 
 SHAPES = [(1, 8), (1, 32), (2, 77), (4, 128), (6, 200)]
 NEW_TOKENS = 32
@@ -76,12 +77,12 @@ def generate() -> None:
     }
     tokens = [step() for step in steps.values()]
     assert all(torch.equal(each, tokens[0]) for each in tokens)
-    weights = torch.cat([parameter.flatten() for parameter in load.model.parameters()])
-    times = race({**steps, "reading": weights.amax}, turns=3)
-    limit = times.pop("reading") * NEW_TOKENS
+    times, bandwidth = race(steps, turns=2), max(Limits().gigabytes_per_second())
+    limit = NEW_TOKENS * sum(parameter.nbytes for parameter in load.model.parameters()) / (bandwidth * 1e9)
+    print(f"At {bandwidth:.1f} GB/s, reading the weights allows {NEW_TOKENS / limit:.1f} tokens/s")
     for name, seconds in times.items():
         speed = f"{NEW_TOKENS / seconds:5.1f} tokens/s, {times['eager'] / seconds:.2f}x eager"
-        print(f"{name:14}{speed}, {limit / seconds:.0%} of the speed of reading the weights")
+        print(f"{name:14}{speed}, {limit / seconds:.0%} of that")
 
 
 def main() -> None:

@@ -159,3 +159,20 @@ def sliced(x, start, stop):
 def test_any_sequence_of_sizes_and_bounds(sequence):
     calls = [(torch.randn(size, 2), start, stop) for size, start, stop in sequence]
     assert agree_on(sliced, *calls, fullgraph=True, backend="eager")["graphs"] >= 1
+
+
+def test_a_counter_that_changed_in_one_formula_is_an_input_in_all():
+    def program(x, step):
+        return x * (step + 1) if step < 3 else x / (step - 1)
+
+    assert agree_on(program, *[(torch.ones(2), step) for step in range(8)], fullgraph=True)["graphs"] == 3
+
+
+@pytest.mark.slow
+def test_sizes_that_grow_too_involved_are_fixed():
+    def program(x):
+        for window in (3, 5, 7, 4, 6):
+            x = F.pad(x, (0, -x.shape[1] % window)).unflatten(1, (-1, window)).repeat(1, 1, 2)[..., 1:].flatten(1)
+        return x
+
+    assert agree_on(program, *over((2, 10), (3, 10), (4, 10)), dynamic=True, fullgraph=True)["graphs"] == 1

@@ -194,7 +194,10 @@ def test_a_write_through_from_numpy_reaches_the_array():
 
 def test_numpy_sees_what_a_tensor_wrote():
     def scenario(compile):
-        fast, x = compile(lambda x, array: (array.sum(), x.add_(1) * array.sum(), np.add(array, 1, array))), torch.ones(3)
+        fast, x = (
+            compile(lambda x, array: (array.sum(), x.add_(1) * array.sum(), np.add(array, 1, array))),
+            torch.ones(3),
+        )
         return [copy.deepcopy(fast(x, x.numpy())) for _ in range(2)]
 
     assert agree(scenario)["graph_breaks"] == 2

@@ -81,6 +81,12 @@ def expression(scalar: Any) -> Any:
     return scalar.node.expr
 
 
+def divisions_in(form: Any) -> list[Any]:
+    """Each floor division and remainder in a sympy expression, as often as it occurs."""
+    own = [form] if type(form).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") else []
+    return own + [each for operand in form.args for each in divisions_in(operand)]
+
+
 def constant_of(scalar: Any) -> Any:
     """The number that a symbolic scalar has turned out to be, or the scalar itself."""
     if type(scalar) is torch.SymInt and (form := expression(scalar)).is_Integer:

@@ -30,7 +30,8 @@ PATIENCE = 3  # past this many values, an operator that takes no symbol runs bet
 FROZEN_STATES = 3
 _PROCESS = os.urandom(8).hex()  # addresses mean nothing to another
 _NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
-_IN_A_RECORD = re.compile(r"(?<!^args)\[\d+\][.\[]")  # `layers[3].keys`, `past[3][0]`
+_VARIABLE = re.compile(r"^args\[\d+\]|^frames\[\d+\]\[\d+\]|__closure__\[\d+\]")
+_IN_A_RECORD = re.compile(r"[^']\][.\[]")  # `layers[3].keys`, `past[3][0]`
 
 
 class KeepsChanging(Commit):
@@ -58,7 +59,7 @@ class Dynamism:
         marks |= {dim: (least, most) for dim, least, most in seen["bounds"] if (dim, least, most) in bounds_met}
         _check_ranges(tuple(shape), marks, source)
         is_parameter, is_data = isinstance(tensor, torch.nn.Parameter), not is_weight(tensor, source)
-        if not seen["shapes"] and is_data and self.choice is None and _IN_A_RECORD.search(source.text):
+        if not seen["shapes"] and is_data and self.choice is None and _is_in_a_record(source):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
             seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
         _include(seen["shapes"], shape)
@@ -86,20 +87,21 @@ class Dynamism:
         """A key that is equal for the inputs that are to share their symbols, until they are seen to differ."""
         shapes = tuple(map(tuple, self._seen(tensor, source)["shapes"]))
         many = len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY
-        return shapes if many or _IN_A_RECORD.search(source.text) else None
+        return shapes if many or _is_in_a_record(source) else None
 
     def stride_varies(self, tensor: torch.Tensor, source: Source, dim: int, *, sizes_vary: bool) -> bool:
         """Whether a stride that is no product of sizes gets a symbol."""
         seen = self._seen(tensor, source)
         _include(seen["strides"], [dim, tensor.stride(dim)])
-        if source.text in self.pinned:
+        if source.text in self.pinned or f"{source.text}.stride()[{dim}]" in self.pinned:
             return False
         changed = sum(each == dim for each, _ in seen["strides"]) > 1
         return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
 
     def number_varies(self, number: float, source: Source) -> bool:
         seen = self.history.setdefault(f"{type(number).__name__} {source.text}", [])
-        _include(seen, repr(number))
+        if len(seen) <= PATIENCE:
+            _include(seen, repr(number))
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
@@ -111,6 +113,9 @@ class Dynamism:
             return len(self._seen(origin, source)["shapes"]) > PATIENCE
         values = self.history.get(f"{type(origin).__name__} {source.text}", ())
         return len(values) > (1 if self.is_scheduled(source) else PATIENCE)
+
+    def has_changed(self, size: int) -> bool:
+        return size in self._changing
 
     def is_scheduled(self, source: Source) -> bool:
         """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
@@ -130,6 +135,10 @@ class Dynamism:
 def is_weight(tensor: object, source: Source) -> bool:
     """Whether a tensor is a parameter or a buffer."""
     return isinstance(tensor, torch.nn.Parameter) or "'_buffers'" in source.text
+
+
+def _is_in_a_record(source: Source) -> bool:
+    return bool(_IN_A_RECORD.search(_VARIABLE.sub("variable", source.text)))
 
 
 def _include(items: list[Any], *new: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -20,10 +21,12 @@ from firesteel.marks import Range
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fake_kernels import original_expression
 from firesteel.torch_api.symbols import Shapes, as_template
-from firesteel.torch_api.tracing import expression, function_modes_hidden
+from firesteel.torch_api.tracing import divisions_in, expression, function_modes_hidden
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+
+MOST_DIVISIONS = 6  # in one size or stride; windows that are padded to fit, stage after stage, soon pass it
 
 
 @dataclass(slots=True)
@@ -111,8 +114,10 @@ class Inputs:
             family = self.dynamism.family(value.obj, value.source)
             for dim, limits in dynamic.items():
                 key = (family or value.source, dim, sizes[dim])
+                source = value.source.attribute("shape").item(dim)
+                if source.text in self.dynamism.pinned:
+                    continue
                 if key not in self._families:
-                    source = value.source.attribute("shape").item(dim)
                     self._families[key] = self._symbol(self.shapes.size(sizes[dim]), sizes[dim], source, value)
                 sizes[dim] = self._families[key]
                 _assume_within(sizes[dim], limits)
@@ -144,23 +149,24 @@ class Inputs:
             return self._numbers[source.text]
         if not (number in INT64 if type(number) is int else math.isfinite(number)):
             return None
-        if not (self.dynamism.number_varies(number, source) or self._follows_a_change(source)):
-            return None
-        if source.text in self.dynamism.pinned:
+        if not self._follows_a_change(source) or source.text in self.dynamism.pinned:
             return None
         scalar = self._symbol(self.shapes.number(number), number, source, value)
         step = self._numbers[source.text] = self.symbols[expression(scalar)]
         return step
 
     def _follows_a_change(self, source: Source) -> bool:
-        pending, seen = [source], set()
+        """Whether a number, or any that it is worked out from, changes. All of them enter the history."""
+        pending, seen, changes = [source], set(), False
         while pending:
             if (part := pending.pop()).text in self.varying or self.dynamism.is_scheduled(part):
-                return True
-            if part.text not in seen:
+                changes = True
+            if part.text not in seen and part.text not in self.varying:
                 seen.add(part.text)
                 pending += part.operands
-        return False
+                if (value := self.world.value_at(part)) is not None and type(value.obj) in (int, float):
+                    changes |= self.dynamism.number_varies(value.obj, part)
+        return changes
 
     # Symbols
 
@@ -196,6 +202,16 @@ class Inputs:
             if self.keeps_changing(steps):
                 raise KeepsChanging
             self._restart({self.all[step].origin.source.text for step in steps})
+
+    def keep_simple(self, example: Any) -> None:
+        """Trace again with fewer symbols if a size has grown so involved that reasoning about it would take minutes."""
+        for scalar in scalars_in(example):
+            if len(divisions := divisions_in(expression(scalar))) > MOST_DIVISIONS:
+                used = Counter(symbol for each in divisions for symbol in each.free_symbols if symbol in self.symbols)
+                culprits = [self.all[self.symbols[symbol]] for symbol, _ in used.most_common()]
+                unchanged = [given for given in culprits if not self.dynamism.has_changed(given.real)]
+                if culprits:
+                    self._restart({(unchanged or culprits)[0].source.text})
 
     def _restart(self, static: set[str]) -> NoReturn:
         self.dynamism.pinned |= static

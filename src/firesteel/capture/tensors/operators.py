@@ -57,11 +57,6 @@ _WHOLE_METHODS = frozenset("norm split unflatten unique unique_consecutive stft 
 _RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_ set_""".split()
 )
-# Eager lets a tensor of one int stand for a size in these.
-_SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
-_SIZED_METHODS = frozenset(
-    "view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split()
-)
 _SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
 
 
@@ -127,17 +122,7 @@ def record(
 ) -> Value:
     """Record one call. An operator that turns out to take no symbols is given constants."""
     name = getattr(function, "__name__", "")
-    if (
-        name == "__getitem__"
-        and tracer.graph.batch_levels
-        and (indices := subscripts.batched_indices(tracer, args[-1]))
-    ):
-        return record(tracer, torch.ops.aten.index.Tensor, (args[0], indices))
-    if name in ("__getitem__", "__setitem__") and len(args) > 1:
-        args = (*subscripts.select_changing(tracer, *args[:2]), *args[2:])
-    if name in _SIZED_METHODS or name in _SIZED_FACTORIES:
-        first = name in _SIZED_METHODS
-        args = (*args[:first], *(subscripts.with_ints(tracer, arg) for arg in args[first:]))
+    function, args = subscripts.rewrite(tracer, function, name, args)
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
         operands = Arguments(tracer, specialise=specialise, arrays=arrays)
@@ -154,13 +139,13 @@ def record(
         except (Restart, Stop):
             raise
         except Exception as error:
-            if retry and not specialise and any(tracer.graph.inputs.is_backed(n.example) for n in operands.numbers):
-                if _blames_symbols(error):
-                    inputs = tracer.graph.inputs
-                    if inputs.keeps_changing(inputs.symbols_in(number.example for number in operands.numbers)):
-                        raise KeepsChanging from None
-                    continue
-            raise _diagnose(tracer, name, error, operands, retry) from None
+            inputs = tracer.graph.inputs
+            symbols = inputs.symbols_in(number.example for number in operands.numbers)
+            if specialise or not (retry and symbols and _blames_symbols(error)):
+                raise _diagnose(tracer, name, error, operands, retry) from None
+            if inputs.keeps_changing(symbols):
+                raise KeepsChanging from None
+            continue
         if result is not NotImplemented or not operands.numbers:
             break
     if result is NotImplemented:
@@ -213,11 +198,12 @@ def _run(
         raise
     if shapes != [str(fake.shape) for fake in inputs]:
         raise Commit  # it resized an input
-    # Where the number of results follows the size, the code after the operator would be compiled again anyway.
-    if assumed is not None and type(result) not in (tuple, list):
-        if graph.inputs.keeps_changing(graph.inputs.fixed_since(assumed)):
+    if assumed is not None:
+        # Where the number of results follows the size, the code after the operator would be compiled again anyway.
+        if type(result) not in (tuple, list) and graph.inputs.keeps_changing(graph.inputs.fixed_since(assumed)):
             refused.add((function, tracer.stack()))  # so that the next trace stops before the symbol is fixed
             raise KeepsChanging
+        graph.inputs.keep_simple(result)
     if any(version(fake) != count for fake, count in tracer.graph.hooked):
         raise Commit  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]

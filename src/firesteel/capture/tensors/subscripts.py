@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +15,26 @@ from firesteel.capture.values import Const, Value, Virtual, new_tuple
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
+# Eager lets a tensor of one int stand for a size in these.
+_SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
+_SIZED_METHODS = frozenset(
+    "view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split()
+)
 
-def select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value, Value]:
+
+def rewrite(tracer: Tracer, function: Any, name: str, args: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
+    """A call that means the same, and that leaves such ints to the graph."""
+    if name in ("__getitem__", "__setitem__") and len(args) > 1:
+        if name == "__getitem__" and tracer.graph.batch_levels and (indices := _batched_indices(tracer, args[1])):
+            return torch.ops.aten.index.Tensor, (args[0], indices)
+        return function, (*_select_changing(tracer, *args[:2]), *args[2:])
+    if name in _SIZED_METHODS or name in _SIZED_FACTORIES:
+        first = name in _SIZED_METHODS
+        return function, (*args[:first], *(_with_ints(tracer, arg) for arg in args[first:]))
+    return function, args
+
+
+def _select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value, Value]:
     """Apply the changing ints with `select`, ahead of the rest as eager does. Gives that view and what is left."""
     given = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
     items = [_with_int_bounds(tracer, item) for item in given]
@@ -34,7 +53,7 @@ def select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value,
     return tensor, new_tuple(items)
 
 
-def batched_indices(tracer: Tracer, index: Value) -> Value | None:
+def _batched_indices(tracer: Tracer, index: Value) -> Value | None:
     """Under vmap a tensor of one int may stand for many, so it gathers. Gives the subscript as a list of tensors."""
     items = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
     in_tensors = [_holds_an_int(tracer, item) for item in items]
@@ -49,12 +68,12 @@ def batched_indices(tracer: Tracer, index: Value) -> Value | None:
     ])  # fmt: skip
 
 
-def with_ints(tracer: Tracer, sizes: Value) -> Value:
+def _with_ints(tracer: Tracer, sizes: Value) -> Value:
     """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
     if tracer.world.type_of(sizes) in (tuple, list):
         given = tracer.items(sizes).all()
         if any(_holds_an_int(tracer, size) for size in given):
-            return new_tuple([with_ints(tracer, size) for size in given])
+            return new_tuple([_with_ints(tracer, size) for size in given])
     return tracer.apply(operator.index, sizes) if _holds_an_int(tracer, sizes) else sizes
 
 
