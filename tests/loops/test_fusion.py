@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_harness import compiled, kernels_in, only
+from loop_harness import compiled, kernels_in, only, programs
 from torch import nn
 
 import firesteel
@@ -134,6 +134,19 @@ def test_an_optimizer_step_is_one_kernel_for_each_weight():
 
     program = only(compiled(step, [torch.rand(7, 9) for _ in range(4)]))
     assert (len(kernels_in(program)), program.arena_bytes) == (1, 0)
+
+
+def test_random_draws_go_ahead_of_one_native_run():
+    def noisy(x):
+        return F.dropout(F.dropout(x.exp(), 0.5).softmax(1) @ x, 0.25)
+
+    x, fast = torch.randn(9, 9), firesteel.compile(noisy, fullgraph=True)
+    with programs() as made:
+        torch.manual_seed(0)
+        got = fast(x)
+    torch.manual_seed(0)
+    torch.testing.assert_close(got, noisy(x))
+    assert [type(step) for step in only(made).steps] == [ir.Call, ir.Call, ir.Launch, ir.Contract]
 
 
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():

@@ -7,8 +7,12 @@ from typing import TypeAlias
 
 from firesteel.loops.index import (
     Index,
+    Operation,
+    Quotient,
+    Remainder,
     Symbol,
     at_most,
+    divide_exactly,
     dot,
     extent_of,
     memoised,
@@ -16,6 +20,7 @@ from firesteel.loops.index import (
     stride_along,
     substitute,
     symbols_of,
+    terms_of,
 )
 
 Indices: TypeAlias = tuple[Index, ...]
@@ -116,3 +121,25 @@ def replaced(values: Sequence[Index], axis: int, value: Index) -> Indices:
 
 def removed(values: Sequence[Index], axis: int) -> Indices:
     return (*values[:axis], *values[axis + 1 :])
+
+
+def operations_in(index: Index) -> list[Operation]:
+    return [atom for monomial, _ in terms_of(index) for atom in monomial if isinstance(atom, Operation)]
+
+
+@memoised
+def digits(indices: Indices) -> tuple[tuple[Symbol, Index, Index], ...]:
+    """Each loop that the indices cut into two whole digits, with the extents of the high and the low one."""
+    found = []
+    waiting = [operation for index in indices for operation in operations_in(index)]
+    while waiting:
+        operation = waiting.pop()
+        waiting += operations_in(operation.left)
+        if isinstance(operation, Quotient | Remainder):
+            for monomial, c in terms_of(operation.left):
+                for loop in loops_in(monomial):
+                    low = divide_exactly(operation.right, product(each for each in monomial if each != loop) * c)
+                    high = None if low is None or loop.extent is None else divide_exactly(loop.extent, low)
+                    if low is not None and high is not None and c > 0 and 1 not in (low, high) and high != 0:
+                        found.append((loop, high, low))
+    return tuple(found)

@@ -190,7 +190,7 @@ class _Fusion:
                 few = len(stage.writes) <= MOST_SIBLINGS and self.cx.count(stage.sizes) <= SMALL
                 if few and stage.base is None and not group.divided:  # small pieces, which cost less than a step does
                     shared[write.sizes] = group
-        if stage.base is None and not stage.writes and stage.body is not None:
+        if stage.base is None and not stage.writes and stage.body is not None and not stage.undefined:
             operands = self.largest_operands(stage)
             group = self.sibling(stage, operands) or self.begin(stage.sizes, stage.position, stage.origin)
             group.divided |= stage.body.op == "reduce"

@@ -13,24 +13,20 @@ from firesteel.loops.axes import (
     Indices,
     axes_of,
     bindings,
+    digits,
     in_bounds,
     inverse,
     loops_in,
+    operations_in,
     reshaped,
     rewrite,
     varying,
 )
 from firesteel.loops.index import (
     Index,
-    Operation,
-    Quotient,
-    Remainder,
     Symbol,
-    divide_exactly,
     extent_of,
-    memoised,
     product,
-    terms_of,
 )
 from firesteel.loops.lazy import Contraction, Origin, Read, Stage, indices_in
 from firesteel.loops.terms import Mask, Term, constant, holds, mask_of, never, position, where
@@ -182,7 +178,7 @@ class Group:
         return low
 
     def _splittable(self, indices: Indices) -> tuple[list[Symbol], Symbol, Index, Index] | None:
-        for loop, high, low in _digits(indices):
+        for loop, high, low in digits(indices):
             for loops in (self.loops, *self.nests):
                 if loop in loops:
                     return loops, loop, high, low
@@ -198,30 +194,8 @@ class Group:
             extents = tuple(map(extent_of, nest))
             if product(extents) == product(sizes) and 0 not in sizes:
                 steps = reshaped(tuple(nest), extents, sizes)
-                if not any(_operations_in(step) for step in steps):
+                if not any(operations_in(step) for step in steps):
                     return number, steps
         steps = tuple(0 if size == 1 else self._new_loop(size) for size in sizes)
         self.nests.append(loops_in(steps))
         return len(self.nests) - 1, steps
-
-
-def _operations_in(index: Index) -> list[Operation]:
-    return [atom for monomial, _ in terms_of(index) for atom in monomial if isinstance(atom, Operation)]
-
-
-@memoised
-def _digits(indices: Indices) -> tuple[tuple[Symbol, Index, Index], ...]:
-    """Each loop that the indices cut into two whole digits, with the extents of the high and the low one."""
-    found = []
-    waiting = [operation for index in indices for operation in _operations_in(index)]
-    while waiting:
-        operation = waiting.pop()
-        waiting += _operations_in(operation.left)
-        if isinstance(operation, Quotient | Remainder):
-            for monomial, c in terms_of(operation.left):
-                for loop in loops_in(monomial):
-                    low = divide_exactly(operation.right, product(each for each in monomial if each != loop) * c)
-                    high = None if low is None or loop.extent is None else divide_exactly(loop.extent, low)
-                    if low is not None and high is not None and c > 0 and 1 not in (low, high) and high != 0:
-                        found.append((loop, high, low))
-    return tuple(found)

@@ -13,7 +13,7 @@ import torch
 
 from firesteel.lines import Stack
 from firesteel.loops import ir
-from firesteel.loops.axes import Indices, axes_of, bindings, in_bounds, reshaped, rewrite
+from firesteel.loops.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
 from firesteel.loops.index import Index, Symbol
 from firesteel.loops.terms import Mask, Term, as_index, constant, never, position, widened
 
@@ -59,6 +59,7 @@ class Computed(Stage):
     body: Term | None = None
     base: Lazy | None = None
     writes: tuple[Write, ...] = ()
+    undefined: bool = False  # any values will do, so it takes no kernel to store it
     depth: int = 0  # of the body
     own_cost: int = 0  # of the body
     cost: int | None = None  # of computing an element from sources alone; None if that is not cheap
@@ -210,6 +211,12 @@ class Lazy:
     def permute(self, order: Sequence[int]) -> Lazy:
         back = sorted(range(self.rank), key=order.__getitem__)
         return self.view([self.sizes[axis] for axis in order], lambda point: [point[axis] for axis in back])
+
+    def merged(self, axis: int) -> tuple[Index, Index] | None:
+        """The sizes of two axes of the stage that `axis` runs through, if no one stride can."""
+        loop = axes_of(self.sizes)[axis]
+        found = digits((address(self.coordinates, self.stage.strides),))
+        return next(((high, low) for each, high, low in found if each == loop), None)
 
     def _locate(self, point: Indices) -> Indices:
         axes = axes_of(self.sizes)

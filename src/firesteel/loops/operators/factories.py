@@ -9,7 +9,7 @@ import torch
 from firesteel.loops.axes import Indices
 from firesteel.loops.context import Context
 from firesteel.loops.index import Expr, at_most
-from firesteel.loops.lazy import Lazy
+from firesteel.loops.lazy import Computed, Lazy
 from firesteel.loops.operators.promotion import aten, element, overloads, representable
 from firesteel.loops.rules import lowers, require
 from firesteel.loops.terms import INTEGERS, Term, fma, holds, mask_of, position, where
@@ -21,8 +21,17 @@ def filled(cx: Context, value: Any, options: dict[str, Any]) -> Lazy:
     return cx.map(cx.sizes, lambda _: element(value, cx.dtype), cx.dtype)
 
 
-@lowers(*overloads("zeros zeros_like new_zeros zero"), aten.empty.memory_format, any_sizes=True)
+@lowers(aten.empty.memory_format, any_sizes=True)
 @lowers(*overloads("empty_like empty_strided empty_permuted new_empty new_empty_strided"), any_sizes=True)
+def empty(cx: Context, *_: Any, **options: Any) -> Lazy:
+    """Kernels read zeros. ATen gets memory that nothing has written, as when it draws random numbers like it."""
+    tensor = filled(cx, 0, options)
+    assert isinstance(tensor.stage, Computed)
+    tensor.stage.undefined = True
+    return tensor
+
+
+@lowers(*overloads("zeros zeros_like new_zeros zero"), any_sizes=True)
 def zeros(cx: Context, *_: Any, **options: Any) -> Lazy:
     return filled(cx, 0, options)
 
