@@ -104,10 +104,8 @@ def test_bfloat16_is_multiplied_in_pairs(rows, left, right, emulated_dots):
 )
 def test_the_tile_keeps_its_sums_in_registers(target, dtype, instruction, count):
     text = assembly(F.linear, (random(240, 256, dtype=dtype), random(256, 256, dtype=dtype)), target)
-    loop = max(
-        re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.M),
-        key=lambda block: len(re.findall(instruction, block)),
-    )
+    blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
+    loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
     assert len(re.findall(instruction, loop)) == count
     assert not re.search(r"rsp|\[sp", loop), loop
     assert len(loop.splitlines()) < 2 * count

@@ -6,6 +6,7 @@ operands give, and a target schedules only those.
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ class Axes(NamedTuple):
     sums: tuple[Axis, ...]
     # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
     gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
+    siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
 
 
 class SumOfProducts(ABC):
@@ -79,12 +81,44 @@ class MatrixProduct(SumOfProducts):
 
     def axes(self, left: Layout, right: Layout) -> Axes:
         rank = len(left.sizes)
-        batch = [Axis(left.sizes[d], left.strides[d], right.strides[d], d) for d in range(rank - 2)]
+        batch = [
+            Axis(_plainer(right.sizes[d], left.sizes[d]), left.strides[d], right.strides[d], d) for d in range(rank - 2)
+        ]
         rows = [Axis(left.sizes[-2], left.strides[-2], 0, rank - 2)]
         while batch and batch[-1][1:3] == (rows[0].extent * rows[0].left, 0):  # more rows, for the same right operand
             rows.insert(0, batch.pop())
         column = Axis(right.sizes[-1], 0, right.strides[-1], rank - 1)
-        return Axes(tuple(batch), tuple(rows), column, (Axis(left.sizes[-1], left.strides[-1], right.strides[-2]),))
+        terms = Axis(_plainer(right.sizes[-2], left.sizes[-1]), left.strides[-1], right.strides[-2])
+        return Axes(tuple(batch), tuple(rows), column, (terms,))
+
+
+def _plainer(size: Index, equal: Index) -> Index:
+    return size if isinstance(size, int) else equal
+
+
+@dataclass(frozen=True)
+class SiblingProducts(SumOfProducts):
+    """One matrix times several, as `[rows, pieces, width]`. These are the transposes of contiguous matrices."""
+
+    width: int
+
+    def __str__(self) -> str:
+        return "sibling matmuls"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        left, *rights = _widened(operands)
+        return [(left @ torch.cat(rights, 1)).unflatten(1, (-1, self.width))]
+
+    def axes(self, left: Layout, /, *rights: Layout) -> Axes:
+        *firsts, pieces = itertools.accumulate(right.sizes[1] // self.width for right in rights)
+        depth = rights[0].sizes[0]
+        return Axes(
+            (Axis(pieces, 0, self.width * depth, 1),),
+            (Axis(left.sizes[0], left.strides[0], 0, 0),),
+            Axis(self.width, 0, depth, 2),
+            (Axis(depth, left.strides[1], 1),),
+            siblings=tuple(firsts),
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import torch
 
 from firesteel.loops.context import Context
 from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
+from firesteel.loops.contraction_siblings import merged_with_siblings
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
 
@@ -35,6 +36,8 @@ def widened(cx: Context, tensor: Lazy) -> Lazy:
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     require_floats(left, right)
+    if cx.node.target is aten.mm.default and (merged := merged_with_siblings(cx, left)) is not None:
+        return merged
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
@@ -48,9 +51,9 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
     require_floats(bias, left, right)
-    require(
-        static(alpha, beta)[0] != 0
-    )  # a factor of 0 may hide a NaN, and BLAS libraries differ on whether alpha does
+    require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
+    if (merged := merged_with_siblings(cx, left)) is not None:
+        return merged
     result = (matrix_vector if right.rank == 1 else matmul)(cx, left, right)
     if alpha != 1:
         result = cx.emit(aten.mul.Tensor, result, alpha)

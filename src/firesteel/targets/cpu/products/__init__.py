@@ -26,10 +26,10 @@ def emit(
         case SumOfProducts():
             emit(k, Scheduled(product), operands, epilogue, extras)
         case Scheduled():
-            left, right = (each.pointer for each in operands)
+            pointers = [each.pointer for each in operands]
             layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
-            plan = product.plan(k.machine, layouts, (left.dtype, right.dtype))
-            schedule_for(plan)(k, plan, left, right, epilogue).schedule()
+            plan = product.plan(k.machine, layouts, [pointer.dtype for pointer in pointers])
+            schedule_for(plan)(k, plan, pointers, epilogue).schedule()
         case Attention():
             emit_attention(k, product, operands, epilogue, *extras)
         case AttentionGradients():

@@ -49,7 +49,7 @@ class Ahead(NamedTuple):
         """Spread consecutive elements over some tiles of `steps` steps each."""
         b, size = start.builder, elements * start.dtype.itemsize
         turns = steps // steps_in_a_turn(b.machine)
-        step = b.min(b.divide(size, tiles * turns) + 1, 2 * CACHE_LINE)
+        step = b.min(b.divide(size, tiles * turns) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
         self._aim(start, size, step, step >> 1, step * turns)
 
     def rows(self, block: Matrix, rows: Index, columns: Index, steps: Index) -> None:

@@ -18,6 +18,7 @@ from firesteel.runtime.loader import address_of
 from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.products import tuning
+from firesteel.targets.cpu.products.plan import number
 from firesteel.targets.cpu.products.routine import round_up
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
 
@@ -37,30 +38,43 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     buffers: dict[tuple[object, ...], ir.Buffer | None] = {}
 
     def with_panels(step: ir.Contract, node: Scheduled) -> ir.Contract:
-        left, right = step.operands
-        assert left is not None and right is not None
-        if right.buffer.storage is not ir.Storage.CONSTANT or any(map(symbols_of, (right.offset, *right.sizes))):
+        left, *rights = views = [view for view in step.operands if view is not None]
+        if not all(map(_is_constant, rights)):
             return step
+        right = rights[0]
         node = replace(node, packed_from=right.buffer.dtype)
-        plan = node.plan(machine, (left, right), (left.buffer.dtype, right.buffer.dtype))
-        key = right, node, left.sizes, left.strides
+        plan = node.plan(machine, views, (left.buffer.dtype, right.buffer.dtype))
+        key = *rights, node, left.sizes, left.strides
         if key not in buffers:
-            source = constants[right.buffer.name]
-            weights = source.as_strided(right.sizes, right.strides, source.storage_offset() + right.offset)
+            weights, *siblings = (_seen_through(view, constants[view.buffer.name]) for view in rights)
+            if siblings:
+                weights = torch.cat([each.T for each in (weights, *siblings)]).T
             buffers[key] = None
-            if 0 not in right.strides and (panels := schedule_for(plan).prepacked(plan, weights)) is not None:
+            if (panels := schedule_for(plan).prepacked(plan, weights)) is not None:
                 name, sizes = f"{right.buffer.name}_panels{len(buffers)}", tuple(panels.shape)
                 constants[name] = pages.copy_of(panels)
                 buffers[key] = replace(right.buffer, name=name, dtype=panels.dtype, sizes=sizes, strides=dense(sizes))
         if (buffer := buffers[key]) is None:
             return step
-        return replace(step, product=node, operands=(left, replace(right, buffer=buffer, offset=0)))
+        return replace(
+            step, product=node, operands=(left, *[replace(each, buffer=buffer, offset=0) for each in rights])
+        )
 
     with torch.no_grad():
         program = _rewritten(program, with_panels)
     read = {buffer.name for buffer in walk.buffers_in(program.outputs)}
     read.update(buffer.name for step in program.steps for buffer in walk.reads(step))
     return replace(program, constants={name: tensor for name, tensor in constants.items() if name in read})
+
+
+def _is_constant(view: ir.View) -> bool:
+    is_static = not any(map(symbols_of, (view.offset, *view.sizes, *view.strides)))
+    return view.buffer.storage is ir.Storage.CONSTANT and is_static and 0 not in view.strides
+
+
+def _seen_through(view: ir.View, tensor: torch.Tensor) -> torch.Tensor:
+    sizes, strides = ([number(index) for index in each] for each in (view.sizes, view.strides))
+    return tensor.as_strided(sizes, strides, tensor.storage_offset() + number(view.offset))
 
 
 class _HugePages:

@@ -33,9 +33,9 @@ STREAMING_COST = 4  # multiply-adds that take as long as reading one weight from
 class Contraction:
     """Writes one kernel."""
 
-    def __init__(self, k: KernelBuilder, plan: Plan, left: Pointer, right: Pointer, epilogue: Epilogue) -> None:
+    def __init__(self, k: KernelBuilder, plan: Plan, operands: Sequence[Pointer], epilogue: Epilogue) -> None:
         self.k, self.plan, self.axes, self.epilogue = k, plan, plan.axes, epilogue
-        self.left, self.right, self.is_packed = left, right, plan.is_packed
+        (self.left, self.right, *self.siblings), self.is_packed = operands, plan.is_packed
         self.dtype, self.lanes = plan.dtype, plan.tiling.lanes
         sizes = plan.jobs, plan.rows, plan.columns, plan.inner.extent
         self.jobs, self.rows, self.columns, self.depth = map(k.index, sizes)
@@ -44,7 +44,7 @@ class Contraction:
 
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
-        """A constant right operand as whole panels, in any layout, or None where the schedule would not pack it anyway."""
+        """A constant right operand as whole panels, or None where the schedule would not pack it anyway."""
         if plan.streamed_rows and ix.at_most(plan.rows, MOST_COMBINED):
             return None
         axes, width = [*plan.axes.batch, *plan.taps, plan.inner, plan.axes.column], plan.tiling.width
@@ -227,7 +227,13 @@ class Contraction:
         if self.is_packed:  # these strides hold for the corners of blocks
             terms, width = self.depth * plan.segments, plan.tiling.width
             return left, Matrix(self.right + job * (terms * round_up(self.columns, width)), width, terms)
-        right = self.right + self.offset(job, batch, "right")
+        right = self.right
+        for first, sibling in zip(
+            map(number, self.axes.siblings), self.siblings, strict=True
+        ):  # as if they lay end to end
+            moved = sibling + -self.offset(first, batch, "right")
+            right = self.k.at(self.k.select(job >= first, moved.address, right.address), right.dtype)
+        right += self.offset(job, batch, "right")
         return left, Matrix(right, index(plan.inner.right), index(self.axes.column.right))
 
     def offset(self, position: Index, axes: Sequence[Axis], side: str) -> Index:

@@ -46,8 +46,7 @@ def schedule(c: Contraction) -> None:
     tiling = tiling_for(k.machine, c.dtype, STRIP, plan.rows * spread)
     width, steps = tiling.width // spread, number(plan.inner.extent) // per_step
     most = round_up(capped(c.rows, plan.flipped_rows), width)
-    left, right = c.operands(0)
-    weights = (as_pairs(right) if per_step == 2 else right).transposed
+    left, _ = c.operands(0)
 
     # Each thread packs all the rows. A shared copy would take longer to pass from core to core.
     panels = Panels(k.private(factors, steps * most), width, steps * width)
@@ -59,8 +58,10 @@ def schedule(c: Contraction) -> None:
     depth = round_up(depth, lanes)
     sums = Matrix(k.private(c.dtype, longest * (most * spread + lanes)), most * spread + lanes)
     out, ahead = Matrix(k.private(c.dtype, most * spread * longest), longest), Ahead.idle(k)
-    with runs(k, 1, c.columns, grain, longest, grain) as (_, column, columns, _):
-        tiles = ceil_div(columns, tiling.height) * ceil_div(across, tiling.width)
+    with runs(k, c.jobs, c.columns, grain, longest, grain) as (job, column, columns, _):
+        _, right = c.operands(job)
+        weights = (as_pairs(right) if per_step == 2 else right).transposed
+        tiles = ceil_div(columns, tiling.height) * k.max(across // tiling.width, 1)  # an edge finds them in cache
         following = k.min(column + (tiling.height if depth >= steps else columns), c.columns)
         wanted = k.min(c.columns - following, columns)
         with k.loop(0, steps, depth) as first:
@@ -69,4 +70,4 @@ def schedule(c: Contraction) -> None:
             multiply(k, weights.at(column, first), block, sums, columns, across, count, first > 0, ahead, tiling)
         turned = Panels(out.start, out.down, tiling.width)
         pack(k, sums.transposed, turned, round_up(across, lanes), columns, tiling.width)
-        c.finish(0, out._replace(down=spread * longest), 0, c.rows, column, columns, longest * (spread - 1))
+        c.finish(job, out._replace(down=spread * longest), 0, c.rows, column, columns, longest * (spread - 1))

@@ -8,9 +8,12 @@ from functools import partial
 import torch
 
 from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.products.routine import Matrix, is_one, routine
 from firesteel.targets.cpu.products.tile import Panels
 from firesteel.targets.cpu.values import Index, Pointer, Value
+
+ROWS_AHEAD = 4  # each row is a short run, on which the hardware would start too late
 
 
 def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int) -> None:
@@ -47,6 +50,8 @@ def _copy(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Ind
     lanes = b.machine.lanes(panels.start.dtype)
     whole = columns // width * width
     with b.loop(0, depth) as k, b.loop(0, whole // width) as panel:
+        for column in range(0, width, CACHE_LINE // source.start.dtype.itemsize):
+            b.prefetch(source.row(k + ROWS_AHEAD) + panel * width + column)
         for column in range(0, width, lanes):
             vector = b.load(source.row(k) + panel * width + column, lanes)
             b.store(panels.start + k * panels.step + panel * panels.apart + column, vector)

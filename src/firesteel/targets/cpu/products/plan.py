@@ -73,7 +73,8 @@ class Plan:
     def flipped_rows(self) -> int:
         """Up to how many rows the operands may change roles, which spares packing the right one."""
         depth, columns = self.inner.extent, self.columns
-        if not (self.is_plain and self.is_bare and self.inner.right == self.jobs == 1) or self.choices.is_plain:
+        shares_rows = all(axis.extent == 1 or axis.left == 0 for axis in self.axes.batch)
+        if not (self.is_plain and self.is_bare and self.inner.right == 1 and shares_rows) or self.choices.is_plain:
             return 0
         if not (isinstance(depth, int) and isinstance(columns, int)):
             return 0

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import operator
 from functools import partial
 
 import torch
 
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.products.routine import Matrix, ceil_div, fold_each, is_one, may_be_ragged, routine
+from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, fold_each, is_one, may_be_ragged, routine
 from firesteel.targets.cpu.products.tile import multiply_add
 from firesteel.targets.cpu.values import Index, Value
 
+TALLEST = 4
 STREAMS = 4  # columns whose dot products run at once
 TERMS = 8  # rows of the right operand that are added up between two visits to the result
 
@@ -20,7 +21,7 @@ TERMS = 8  # rows of the right operand that are added up between two visits to t
 def stream(
     b: Builder, left: Matrix, right: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, ragged: bool = True
 ) -> None:
-    """`out = left @ right`. `out` needs room for whole vectors and for a multiple of 4 rows.
+    """`out = left @ right`. `out` needs room for whole vectors, 3 more columns and a multiple of 4 rows.
 
     Unless `ragged`, `columns` fills whole vectors.
     """
@@ -28,8 +29,7 @@ def stream(
     if not (is_one(left.across) and is_one(right.down)):
         clear(b, out, rows, columns)
         return add_rows(*arguments, ragged=ragged)
-    tallest = b.machine.registers // 8
-    height = min(rows, tallest) if isinstance(rows, int) and rows != 3 else tallest
+    height = capped(rows, TALLEST)
     dots = partial(_dots, *arguments, height=height, ragged=may_be_ragged(depth, b.machine.lanes(out.start.dtype)))
     b.either(rows <= height, partial(dots, spread=True), partial(dots, spread=False))
 
@@ -56,33 +56,37 @@ def _dots(
     dtype = out.start.dtype
     lanes = b.machine.lanes(dtype)
     factors = torch.int32 if left.start.dtype == torch.int32 else dtype
-    groups = ceil_div(columns, STREAMS)
+    streams = min(STREAMS, (b.machine.registers - 1) // (height + 1))
+    groups = ceil_div(columns, streams)
     with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, height) as row:
-        places = [group + each * groups if spread else group * STREAMS + each for each in range(STREAMS)]
+        places = [group + each * groups if spread else group * streams + each for each in range(streams)]
         weights = [right.start + b.min(place, columns - 1) * right.across for place in places]
         inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(height)]
-        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(height * STREAMS)]
+        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(height * streams)]
 
         def step(k: Index, mask: Value | None) -> None:
-            xs, ws = ([b.load(p + k, lanes, mask).to(factors) for p in side] for side in (inputs, weights))
-            for total, (x, w) in zip(totals, itertools.product(xs, ws)):
-                total.value = multiply_add(x, w, total.value)
+            ws = [b.load(weight + k, lanes, mask).to(factors) for weight in weights]
+            for each, start in enumerate(inputs):
+                x = b.load(start + k, lanes, mask).to(factors)
+                for total, w in zip(totals[each * streams :], ws):
+                    total.value = multiply_add(x, w, total.value)
 
         whole = depth // lanes * lanes
         with b.loop(0, whole, lanes) as k:
             if not spread:
                 for weight in weights:
-                    b.prefetch(weight + STREAMS * right.across + k, level=2)
+                    b.prefetch(weight + streams * right.across + k, level=2)
             step(k, None)
         if ragged:
             with b.when(whole < depth):
                 step(whole, b.first(depth - whole, lanes))
 
-        sums = fold_each([total.value for total in totals], operator.add)
-        piece = 1 if spread else min(STREAMS, lanes)
+        vectors = [total.value for total in totals]
+        sums = fold_each(vectors + vectors[: (1 << (len(vectors) - 1).bit_length()) - len(vectors)], operator.add)
+        piece = 1 if spread else math.gcd(streams, lanes)
         for first in range(0, len(totals), piece):
             vector, lane = sums[first // lanes], first % lanes
-            target = out.row(row + first // STREAMS) + places[first % STREAMS]
+            target = out.row(row + first // streams) + places[first % streams]
             b.store(target, b.shuffle(vector, vector, range(lane, lane + piece)))
 
 
