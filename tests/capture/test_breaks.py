@@ -111,6 +111,42 @@ def test_one_split_at_any_depth(program):
     assert {"sin", "cos", "exp", "mul"} <= set(graphs.operators)
 
 
+class Breaks(torch.nn.Module):
+    def forward(self, x):
+        return inner(x)
+
+
+def test_a_break_in_one_turn_leaves_the_other_turns_in_one_graph():
+    layers = [torch.nn.Linear(6 + extra, 7 + extra) for extra in range(12)]
+    model, graphs = torch.nn.Sequential(layers[0], Breaks(), *layers[1:]), Graphs()
+    same(graphs.compile(model)(X), model(X))
+    assert (len(graphs), graphs.calls) == (2, 2)
+
+
+@pytest.mark.parametrize("change", ["items.append(4)", "items.pop()", "items.clear()", "table[3] = 0", "table[9] = 9"])
+@pytest.mark.parametrize("over", ["items", "table.values()", "table.items()"])
+def test_a_loop_that_is_resumed_sees_changes_to_its_container(over, change):
+    lines = f"for item in {over}:\n  graph_break(); log.append(item)\n  if len(log) == 1: {change}"
+    exec(f"def program(items, table, log):\n {lines}", scope := {"graph_break": firesteel.graph_break})
+
+    def outcome(function):
+        arguments = [1, 2, 3], {1: 1, 2: 2, 3: 3}, []
+        try:
+            return function(*arguments), arguments
+        except RuntimeError as error:
+            return str(error), arguments
+
+    assert outcome(Graphs().compile(scope["program"])) == outcome(scope["program"])
+
+
+def test_an_iterator_from_outside_is_advanced_for_real():
+    graphs, numbers = Graphs(), iter(range(10, 1000))
+    fast = graphs.compile(lambda x, numbers: x * next(numbers), fullgraph=True)
+    same([fast(X, numbers) for _ in range(5)], [X * number for number in range(10, 15)])
+    assert next(numbers) == 15
+    assert len(graphs) <= 2
+
+
 def test_a_break_inside_a_builtin_leaves_the_rest_compiled():
     graphs = Graphs()
     same(graphs.compile(in_sort_key)(X, []), in_sort_key(X, []))
@@ -210,7 +246,7 @@ def test_locals_leaves_one_frame_to_cpython():
     got, names = graphs.compile(program)(X)
     same(got, program(X)[0])
     assert names == ["scale", "x", "y"]
-    assert graphs.operators == ["cos", "mul", "exp"]
+    assert graphs.operators == ["cos", "mul", "sin", "exp"]
 
 
 def test_a_generator_that_outlives_the_call_is_a_real_one():

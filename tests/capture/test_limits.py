@@ -13,6 +13,13 @@ from firesteel.capture import limits
 X = torch.linspace(-1, 1, 4)
 
 
+@pytest.fixture
+def low_limits(monkeypatch):
+    """The real ones take seconds to reach."""
+    for name, value in {"MAX_TURNS": 200, "LONG_LOOP": 20, "LONG_LOOP_NODES": 100, "MAX_WORK": 20_000}.items():
+        monkeypatch.setattr(limits, name, value)
+
+
 def by_name(x, name):
     return x + len(name) if name == name.lower() and getattr(torch, name) else x
 
@@ -73,11 +80,11 @@ def test_a_million_turns_of_python_are_not_traced_one_by_one():
 
     with counting() as events:
         same(Graphs().compile(program)(X, 1_000_000), X + 1_500_000)
-    assert events["segments"] == events["graph_breaks"] == 1
+    assert (events["segments"], events["graph_breaks"]) == (2, 1)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph):
+def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph, low_limits):
     def program(x):
         for _ in range(limits.MAX_TURNS * 2):
             x = ((x * 0.5).sin() + 0.25).cos().abs()
@@ -89,7 +96,7 @@ def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph):
     assert graphs.calls == limits.MAX_TURNS * 2
 
 
-def test_a_long_while_loop_is_rolled_too():
+def test_a_long_while_loop_is_rolled_too(low_limits):
     def program(x, turns):
         turn = 0
         while turn < turns:
@@ -97,7 +104,7 @@ def test_a_long_while_loop_is_rolled_too():
         return x
 
     graphs = Graphs()
-    same(graphs.compile(program)(X, 5000), program(X, 5000))
+    same(graphs.compile(program)(X, 500), program(X, 500))
     assert 5 <= len(graphs.operators) <= 20
 
 
@@ -124,7 +131,7 @@ def test_endless_recursion_raises_as_it_does_eagerly(program):
         Graphs().compile(program)(X, -1)
 
 
-def test_exponential_recursion_runs_eagerly():
+def test_exponential_recursion_runs_eagerly(low_limits):
     def fibonacci(n):
         return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 

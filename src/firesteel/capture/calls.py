@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import generators
 from firesteel.capture.decode import decode
@@ -28,11 +28,11 @@ BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, type
 def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
     world = tracer.world
     if isinstance(callee, (Const, Known)):
-        if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
-            return call(tracer, unbound[0], [unbound[1], *args], kwargs)
         if model := model_of(tracer, callee.obj):
             world.constant(callee)
             return _run_model(tracer, model, args, kwargs)
+        if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
+            return call(tracer, unbound[0], [unbound[1], *args], kwargs)
     cls = world.type_of(callee)
     if cls is types.FunctionType:
         return inline(tracer, callee, args, kwargs)
@@ -60,9 +60,10 @@ def call_method(
 
 
 def model_of(tracer: Tracer, target: object) -> Model | None:
-    if id(target) not in tracer.models:
-        tracer.models[id(target)] = (target, find_model(target))
-    return tracer.models[id(target)][1]
+    if (entry := tracer.models.get(id(target))) is None:
+        is_bound = type(target) in BOUND_BUILTINS and _descriptor_behind(target) is not None
+        entry = tracer.models[id(target)] = (target, None if is_bound else find_model(target))
+    return entry[1]
 
 
 def describe(tracer: Tracer, callee: Value) -> str:
@@ -85,28 +86,34 @@ def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapp
     return outcome
 
 
-def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:
-    """Take a real bound built-in method apart, since it is a new object each time that it is looked up."""
-    receiver, name = method.obj.__self__, method.obj.__name__
+def _descriptor_behind(method: Any) -> Any:
+    """What a class holds for a real bound built-in method. None for a plain built-in function."""
+    receiver, name = method.__self__, method.__name__
     if receiver is None or isinstance(receiver, types.ModuleType):
         return None
-    owners = [(base, (receiver,)) for base in type(receiver).__mro__]
+    owners: list[tuple[type, tuple[Any, ...]]] = [(base, (receiver,)) for base in type(receiver).__mro__]
     if isinstance(receiver, type):
         owners += [(base, (None, receiver)) for base in receiver.__mro__]
     for base, binding in owners:
         descriptor = vars(base).get(name)
         wanted = BUILTIN_METHODS[:2] if len(binding) == 1 else BUILTIN_METHODS[2:]
-        if isinstance(descriptor, wanted) and descriptor.__get__(*binding) == method.obj:
-            if type(method) is Const:
-                return Const(descriptor), Const(receiver)
-            assert isinstance(method, Known)
-            tracer.world.type_of(method)
-            bound_to = tracer.world.found(receiver, method.source.attribute("__self__"))
-            rebound = "{}.__get__({})" if len(binding) == 1 else "{}.__get__(None, {})"
-            expected = Source(rebound, tracer.world.spell(descriptor), bound_to.source)
-            tracer.world.guard("{} == {}", method.source, expected)
-            return Const(descriptor), bound_to
+        if isinstance(descriptor, wanted) and descriptor.__get__(*binding) == method:  # type: ignore[attr-defined]
+            return descriptor
     return None
+
+
+def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:
+    """Take a real bound built-in method apart, since it is a new object each time that it is looked up."""
+    if (descriptor := _descriptor_behind(method.obj)) is None:
+        return None
+    if not isinstance(method, Known):
+        return Const(descriptor), Const(method.obj.__self__)
+    world = tracer.world
+    world.type_of(method)
+    receiver = world.found(method.obj.__self__, method.source.attribute("__self__"))
+    rebound = "{}.__get__(None, {})" if type(descriptor) is types.ClassMethodDescriptorType else "{}.__get__({})"
+    world.guard("{} == {}", method.source, Source(rebound, world.spell(descriptor), receiver.source))
+    return Const(descriptor), receiver
 
 
 def listing_of(tracer: Tracer, function: Value) -> Listing:

@@ -11,14 +11,16 @@ from firesteel.lines import Stack, UserLine, is_own
 
 
 class Frame:
-    __slots__ = ("callers", "function", "handled", "index", "listing", "loops", "slots", "stack")
+    __slots__ = ("_lines", "callers", "function", "handled", "index", "is_own", "listing", "loops", "slots", "stack")
 
     def __init__(self, function: Value, listing: Listing, slots: list[Value]) -> None:
         self.function, self.listing, self.slots = function, listing, slots
         self.stack: list[Value] = []
         self.index = 0  # of the next instruction
         self.handled: Value = NONE  # the exception that `except` is handling, here or in a caller
+        self.is_own = is_own(listing.code)
         self.callers: Stack = ()
+        self._lines: Stack = ()
         self.loops: dict[int, tuple[int, int]] = {}  # loop header -> turns so far, graph size when it began
 
     @classmethod
@@ -58,11 +60,12 @@ class Frame:
 
     def lines(self) -> Stack:
         """The user's stack, down to the instruction that this frame is running."""
-        code = self.listing.code
-        if is_own(code):
+        if self.is_own:
             return self.callers
-        line = self.listing.instructions[max(self.index - 1, 0)].line
-        return (*self.callers, UserLine(code.co_filename, line, code.co_name))
+        code, line = self.listing.code, self.listing.instructions[self.index and self.index - 1].line
+        if not self._lines or self._lines[-1].number != line:
+            self._lines = (*self.callers, UserLine(code.co_filename, line, code.co_name))
+        return self._lines
 
     def take(self, count: int) -> list[Value]:
         """Pop `count` values, deepest first."""

@@ -162,7 +162,7 @@ def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
         index, *record = suspended.content
         if not _closes_quietly(tracer, Frame.from_record(listing, index.obj, record)):
             tracer.plan.notes.setdefault("dropped generators", set()).add(listing.code)
-            tracer.plan.stop, tracer.plan.stop_step = None, -1
+            tracer.plan.forget_stop()
             raise Restart
 
 

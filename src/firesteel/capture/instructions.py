@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 class Op(enum.Enum):
     """Each comment gives the argument, then the effect on the stack, whose top is on the right."""
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and these key the table of handlers
+
     NOP = enum.auto()
     CONST = enum.auto()  # value: -> value
     NULL = enum.auto()  # -> NULL

@@ -14,6 +14,7 @@ MAX_DEPTH = 256  # frames
 MAX_TURNS = 4096  # of any one loop
 LONG_LOOP, LONG_LOOP_NODES = 400, 2000  # a loop past both is rolled, so that compile time stays in seconds
 MAX_LOOP_NODES = 16_000
+SHORT_LOOP = 128  # items; after a break in a longer loop, each turn is a segment
 NODES_WORTH_A_TURN = 4  # with fewer, going from segment to segment costs more than eager does
 MAX_NODES = 32_000  # in one graph
 MAX_WORK = 400_000  # instructions without a tensor operation
@@ -45,7 +46,7 @@ def count_turn(tracer: Tracer, frame: Frame, header: int) -> None:
     worth_compiling = plan.options.fullgraph or grown >= NODES_WORTH_A_TURN * turns
     give_up = GiveUp("a long loop does too little in each turn to gain from compiling", "Vectorise the loop.")
     plan.rolled[loop_key(frame, header)] = Turn() if worth_compiling else give_up
-    plan.stop, plan.stop_step = None, -1
+    plan.forget_stop()
     raise Restart
 
 

@@ -11,14 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firesteel.capture import limits
+from firesteel.capture import calls, limits
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Raised, WillRaise, throw
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
-from firesteel.lines import is_own
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -148,7 +147,7 @@ def delete_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.LOAD_GLOBAL)
 def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     name = Const(instruction.arg)
-    if type(frame.function) is Const and is_own(frame.listing.code):  # our models see the real builtins
+    if type(frame.function) is Const and frame.is_own:  # our models see the real builtins
         scope = frame.function.obj.__globals__
         return Const(scope[name.obj] if name.obj in scope else vars(builtins)[name.obj])
     for scope in ("__globals__", "__builtins__"):
@@ -168,7 +167,7 @@ def take_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> Call:
     count, names = instruction.arg
     callee, *args = _take_callee(tracer, frame, frame.take(count))
     split = len(args) - len(names)
-    return Call(callee, args[:split], dict(zip(names, args[split:], strict=True)))
+    return Call(callee, args[:split], dict(zip(names, args[split:], strict=True)) if names else {})
 
 
 def take_star_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> tuple[Value, Value, Value]:
@@ -183,9 +182,14 @@ def _take_callee(tracer: Tracer, frame: Frame, args: list[Value]) -> list[Value]
 
 
 @handles(Op.APPLY)
+def apply(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
+    function, count = instruction.arg
+    return calls.call(tracer, Const(function), frame.take(count), {})
+
+
 @handles(Op.CALL)
 def call(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
-    return tracer.call(*take_call(tracer, frame, instruction))
+    return calls.call(tracer, *take_call(tracer, frame, instruction))
 
 
 @handles(Op.CALL_STAR)

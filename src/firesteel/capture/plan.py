@@ -23,10 +23,15 @@ class Plan:
     forced_exit: tuple[int, Callable[[], Stop]] | None = None  # tests put a stop at each step in turn
 
     def stop_before(self, step: int, stop: Stop) -> None:
+        stop.__traceback__ = stop.__context__ = None  # whose frames hold the user's objects, in a cycle with this
         self.stop, self.stop_step = stop, step
         if self.compiling and not self.options.fullgraph:
             # Libraries trade thread-local state for shared state under the flag, which is sound only
             # if the whole call is one segment. Without it the program may take another path.
             self.compiling = False
             if self.asked_compiling:
-                self.stop, self.stop_step = None, -1
+                self.forget_stop()
+
+    def forget_stop(self) -> None:
+        """The next attempt takes other steps, so it must find its stop anew."""
+        self.stop, self.stop_step = None, -1

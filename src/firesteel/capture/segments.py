@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +17,6 @@ from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame
 from firesteel.capture.instructions import Instruction, Op
-from firesteel.capture.models.iterators import is_real_iterator
 from firesteel.capture.plan import Plan
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, RunEagerly, Stop, Turn, WillRaise
@@ -66,6 +66,8 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
         except Exception as error:
             error.add_note(format_stack(attempt.tracer.stack()))
             raise
+        finally:
+            attempt.tracer.close()
 
 
 def _as_break(stop: Stop) -> Break:
@@ -114,7 +116,7 @@ class Attempt:
 
     def _label(self, frame: Frame) -> None:
         code = frame.listing.code
-        if not is_own(code):
+        if not frame.is_own:
             self.first_code = code if self.given else self.first_code or code
             for name, value in zip(frame.listing.slot_names, frame.slots, strict=True):
                 if type(value) is Known and value.source.text.count("[") <= 2 and "." not in value.source.text:
@@ -151,7 +153,8 @@ class Attempt:
             try:
                 if plan.rolled or plan.forced_exit:
                     self._check_planned_exits(frame, instruction)
-                limits.check_work(tracer)
+                if not tracer.step % 64:
+                    limits.check_work(tracer)
                 if (result := tracer.advance()) is not None:
                     return result
             except RunEagerly:
@@ -171,8 +174,8 @@ class Attempt:
     def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
         tracer = self.tracer
         stop = self.plan.rolled.get(limits.loop_key(frame, frame.index))
-        if isinstance(stop, Turn):  # a real iterator ends the segment at each turn by itself
-            stop = None if not tracer.step or (frame.stack and is_real_iterator(frame.stack[-1])) else stop
+        if isinstance(stop, Turn) and not tracer.step:
+            stop = None
         if self.plan.forced_exit and tracer.step == self.plan.forced_exit[0]:
             raise self.plan.forced_exit[1]()
         if stop is not None:
@@ -181,6 +184,8 @@ class Attempt:
     def _stop_at(self, step: int, stop: Stop) -> None:
         """Plan the stop. CPython can run a call on its own; for anything else, it takes over the frame."""
         self._refuse_if_whole(stop)
+        if isinstance(stop, Turn) and self.given and not self.boundaries[step]:
+            stop = Commit()  # the next segment would start where this one does
         if not isinstance(stop, Turn):
             stop.finishes = stop.finishes or not self.is_call[step]
         self.plan.stop_before(self.boundaries[step] if stop.finishes or isinstance(stop, Turn) else step, stop)
@@ -204,7 +209,7 @@ class Attempt:
         index, stack = frame.index, list(frame.stack)
         call = self._write_call(writer, frame) if action is Action.CALL else "None"
         records = ", ".join(self._write_frame(writer, each) for each in frames)
-        users = [position for position, each in enumerate(frames) if not is_own(each.listing.code)]
+        users = [position for position, each in enumerate(frames) if not each.is_own]
         caller = (users[-1], frames[users[-1]].lines()[-1].number) if users else None
         stop.stack = stop.stack or tracer.stack()
         should_raise = isinstance(stop, WillRaise) and action is Action.CALL
@@ -212,7 +217,7 @@ class Attempt:
         exit = Exit(action, tuple(each.index for each in frames), caller, why, should_raise)
         graph = self._compile_graph(writer)
         if action is not Action.CONTINUE:
-            # The stop holds only for operands like these, so go through the motions again for their guards.
+            # The stop is needed only for operands like these, so go through the motions again for their guards.
             frame.index, frame.stack = index, stack
             with contextlib.suppress(Stop, Raised, Restart):
                 tracer.advance()
@@ -261,8 +266,14 @@ class Attempt:
             segment.hasten(GuardTable(loop, made.rows))
         if graph is not None:
             segment.use(graph.compiled)
-        events.segment_made(segment, self.first_code, writer.lines)
+        events.segment_made(segment, self.first_code, _in_the_users_words(writer, segment.guards))
         return segment
+
+
+def _in_the_users_words(writer: Writer, notes: Notes) -> Iterator[str]:
+    sources = {name: source.text for source, name in writer.reads.items()}
+    for line in writer.lines:
+        yield notes.word(re.sub(r"\bkept\d+\b", lambda name: sources.get(name[0], name[0]), line))
 
 
 def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:

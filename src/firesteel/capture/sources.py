@@ -105,5 +105,5 @@ SPELLINGS: dict[type, Callable[[Any], str]] = {
 def literal(value: object) -> Source:
     """Spell a value of one of the types in SPELLINGS, or a tuple of them."""
     if isinstance(value, tuple):
-        return Source(f"({''.join(f'{literal(item)}, ' for item in value).removesuffix(' ')})")
+        return Source(f"({', '.join([literal(item).text for item in value])}{',' * (len(value) == 1)})")
     return Source(SPELLINGS[type(value)](value))

@@ -206,6 +206,12 @@ class KnownTable(Table):
         self.read_whole = True
         return self.world.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
 
+    def guard_order(self) -> None:
+        """Of a set of strings, all of whose entries have been read."""
+        if self.source is not None and all(type(key) is str for key in self.real):
+            listed = Source("tuple({})", self._call("__iter__", "{}"))
+            self.world.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
+
     def _edit(self, key: Value, value: Value | None) -> None:
         self.edits.append((key, value))
         self.tracer.note_edit(self)
@@ -251,6 +257,9 @@ class KnownTable(Table):
             listed = Source("tuple({})", self._call("__iter__", "{}"))
             if not real_keys:
                 self.world.guard("not {}", self._call("__len__", "{}"))
+            elif self.base in (set, frozenset) and all(type(key) is str for key in real_keys):
+                # Their order differs from process to process, so it is assumed only if the program sees it.
+                self.world.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
             elif all(type(key) is str for key in real_keys):
                 self.world.guard("{} == {}", listed, literal(tuple(real_keys)))
             else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import calls, containers, folding, limits
 from firesteel.capture.frames import Frame, Outcome
@@ -22,6 +22,9 @@ from firesteel.lines import Stack
 from firesteel.report import tracing
 from firesteel.runtime import operations
 
+if TYPE_CHECKING:
+    from firesteel.capture.models.real_iterators import Progress
+
 
 class Tracer:
     def __init__(self, plan: Plan) -> None:
@@ -33,11 +36,18 @@ class Tracer:
         self.work = 0  # all instructions since the graph last grew
         self.raised_at: dict[Value, int] = {}  # the step that raised each virtual exception
         self.edited: dict[KnownTable, None] = {}
+        self.stepped: dict[Value, Progress] = {}  # the real iterators that were advanced
         self.namespaces: dict[type, Table] = {}
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
         self.follower = tracing.follower()  # None unless a log asks for each step
         self.state: dict[Hashable, Any] = {}  # for models that need memory of their own
+
+    def close(self) -> None:
+        """Let go of the user's objects now. The tracer is full of cycles, which would keep them until a collection."""
+        self.world.close()
+        for part in (self.graph, self):
+            vars(part).clear()
 
     # Running
 
@@ -122,9 +132,9 @@ class Tracer:
     def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome:
         return calls.call(self, callee, args, kwargs or {})
 
-    def inline(self, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Outcome:
-        """Trace a function of ours, whatever model is registered for it."""
-        return calls.inline(self, Const(function), args, kwargs)
+    def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        """Trace a function, whatever model is registered for it."""
+        return calls.inline(self, function if isinstance(function, Value) else Const(function), args, kwargs)
 
     def apply(self, function: Callable[..., Any], /, *args: Value) -> Value:
         """Trace a call of a real function to its end, such as `apply(len, x)` or `apply(operator.add, a, b)`."""

@@ -87,10 +87,10 @@ _PLAIN = frozenset({*SPELLINGS, re.Pattern, re.Match, types.UnionType})
 
 def is_plain(cls: type) -> bool:
     """Whether instances are immutable, hold no other object of interest and have only pure methods."""
-    if cls in _PLAIN:
-        return True
-    numpy = sys.modules.get("numpy")
-    return cls.__module__ == "numpy" and numpy is not None and issubclass(cls, (numpy.number, numpy.bool_))
+    if cls in _PLAIN or cls.__module__ != "numpy":
+        return cls in _PLAIN
+    numpy = sys.modules["numpy"]
+    return issubclass(cls, (numpy.number, numpy.bool_))
 
 
 def shown_type(cls: type) -> type:

@@ -36,6 +36,11 @@ class World:
         self._settled: set[str] = set()
         self._identified: defaultdict[type, dict[int, Source]] = defaultdict(dict)
 
+    def close(self) -> None:
+        for value in self._known.values():
+            value.obj = value.content = None
+        vars(self).clear()
+
     # Guards
 
     def guard(self, test: str | None, *operands: Source, about: Hashable = None, **how: Any) -> None:
@@ -50,6 +55,10 @@ class World:
         if (value := self._known.get(source.text)) is None:
             value = self._known[source.text] = Known(obj, source, typed=typed)
         return value
+
+    def value_at(self, source: Source) -> Known | None:
+        """The value that `source` has reached in this trace, if any."""
+        return self._known.get(source.text)
 
     def found(self, obj: object, source: Source, *, typed: bool = False) -> Known:
         """As `known`, where the evaluation may fail in another call; the segment then does not apply."""
@@ -111,7 +120,7 @@ class World:
         return obj
 
     def truth(self, value: Known) -> bool:
-        """Of a plain value, whose type is guarded."""
+        """Where asking has no effects."""
         if value.source.text not in self._settled:
             self.guard("{}" if value.obj else "not {}", value.source)
         return bool(value.obj)

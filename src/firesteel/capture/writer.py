@@ -10,6 +10,7 @@ from firesteel.capture.registry import BUILDERS
 from firesteel.capture.sources import Source
 from firesteel.capture.storage import KnownItems, KnownTable
 from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual
+from firesteel.runtime import effects
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -88,6 +89,8 @@ class Writer:
             self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
 
     def replay_containers(self) -> None:
+        for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
+            self.lines.append(f"{self.spell(effects.advanced)}({self.name(iterator)}, {progress.steps})")
         for table in list(self.tracer.edited):
             self._replay_table(table)
         for items in self._changed_sequences():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 import types
 from typing import Any
 
@@ -34,6 +35,8 @@ def _descriptor(obj: object, name: str) -> Any:
 
 def read_field(obj: object, name: str) -> Any:
     """Read a slot or a C-level attribute without running any of the user's code. NULL if it is empty."""
+    if name == "__dict__" and issubclass(type(obj), threading.local):  # each thread has its own
+        return threading.local.__getattribute__(obj, name)  # type: ignore[arg-type]
     descriptor = _descriptor(obj, name)
     try:
         return getattr(obj, name) if descriptor is None else descriptor.__get__(obj, type(obj))

@@ -20,6 +20,7 @@ from firesteel.runtime import stance
 from firesteel.runtime.notes import GuardNote
 from firesteel.runtime.segment import Action, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
+from firesteel.runtime.transaction import Escaping
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
 MOST_BORROWED = 32
@@ -85,7 +86,11 @@ class Dispatcher:
             segment, outcome = self._search(self.entry, (target, args, kwargs), segment)
         if segment is None or not self._made_progress(segment, outcome):
             return target(*args, **kwargs)
-        return outcome[0] if len(outcome) == 1 else Trampoline(self).run(segment, outcome)
+        if len(outcome) == 1:
+            return outcome[0]
+        trampoline = Trampoline(self, segment, outcome)
+        del outcome  # the user's locals must die when the program lets go of them
+        return trampoline.run()
 
     def resume(self, places: list[Place], frames: list[Record]) -> tuple[Segment | None, Any, int]:
         """Run the next segment. Gives it (None to leave the frames to CPython), its outcome and its frame count."""
@@ -111,6 +116,8 @@ class Dispatcher:
             if journals and segment.exit.why:
                 events.break_taken(segment.exit.why)
             return False
+        if isinstance(outcome, Escaping):
+            raise outcome.error from None
         if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):
             raise outcome
         # The graph failed and changed nothing. Plain Python will raise at the user's line, after the right effects.
@@ -187,7 +194,7 @@ class Dispatcher:
             self._report_limit(site)
             return False
         if misses:
-            events.recompiling(self.name, misses, inputs)
+            events.recompiling(self.name, misses, inputs, site)
         return True
 
     def _report_limit(self, site: Site) -> None:

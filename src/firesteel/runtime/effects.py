@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import gc
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -34,3 +35,15 @@ def warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str, 
 def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:
     next(itertools.islice(iterator, steps, steps), None)
     return iterator
+
+
+def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
+    """A sequence and a position in it that give what a built-in iterator has left, and the container behind it.
+
+    A dict's iterator can only list all that it has left, so the answer is None if that is more than `most_listed`.
+    """
+    mapping = next((each for each in gc.get_referents(iterator) if isinstance(each, dict)), None)
+    if mapping is not None and len(mapping) > most_listed:
+        return None
+    _, (items,), *position = iterator.__reduce__()
+    return items, (position and position[0]) or 0, items if mapping is None else mapping

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import marshal
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from firesteel.lines import Stack, UserLine
+from firesteel.lines import Stack, UserLine, line_of
 
 # By line: the test, such as "{} is None", the texts of its operands, and the user's lines that led to it.
 Guards = dict[int, tuple[str | None, tuple[str, ...], Stack]]
@@ -30,9 +31,10 @@ class GuardNote(NamedTuple):
     text: str
     cause: Stack
     subject: str  # the generated expression whose value it tests
+    code: str  # the generated test
 
     def __str__(self) -> str:
-        return f"{self.text}  # {self.cause[-1]}" if self.cause else self.text
+        return f"{self.text}  # {line_of(self.cause)}" if self.cause else self.text
 
 
 class Notes(Mapping[int, GuardNote]):
@@ -47,12 +49,14 @@ class Notes(Mapping[int, GuardNote]):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Notes:
-        return cls(lambda: marshal.loads(data))
+        return cls(lambda: marshal.loads(zlib.decompress(data)))
 
     def to_bytes(self) -> bytes:
         guards, labels = self._data
-        stacks = {stack: tuple(map(tuple, stack)) for stack in {guard[2] for guard in guards.values()}}
-        return marshal.dumps(({line: (*guard[:2], stacks[guard[2]]) for line, guard in guards.items()}, labels))
+        distinct = {id(stack): stack for _, _, stack in guards.values()}
+        stacks = {key: tuple(map(tuple, stack)) for key, stack in distinct.items()}
+        plain = {line: (test, operands, stacks[id(stack)]) for line, (test, operands, stack) in guards.items()}
+        return zlib.compress(marshal.dumps((plain, labels)), level=1)
 
     @cached_property
     def _data(self) -> tuple[Guards, Labels]:
@@ -60,11 +64,13 @@ class Notes(Mapping[int, GuardNote]):
 
     def __getitem__(self, line: int) -> GuardNote:
         test, operands, cause = self._data[0][line]
-        text = (test or "{} exists").format(*map(self._word, operands))
+        text = (test or "{} exists").format(*map(self.word, operands))
         text = re.sub(r"( is \S+) is not None$", r"\1", text)
-        return GuardNote(text, tuple(UserLine(*each) for each in cause), operands[0] if operands else "")
+        stack = tuple(UserLine(*each) for each in cause)
+        return GuardNote(text, stack, operands[0] if operands else "", (test or "{}").format(*operands))
 
-    def _word(self, text: str) -> str:
+    def word(self, text: str) -> str:
+        """A generated expression, as the user would have written it."""
         text = _INPUT.sub(lambda found: self._label(found[0]), text)
         for pattern, shorthand in _SHORTHANDS:
             text = pattern.sub(shorthand, text)

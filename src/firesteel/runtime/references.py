@@ -47,6 +47,7 @@ def follow(path: Path) -> Any:
         found, names = _hidden_builtins.get(names[0]), names[1:]
     for name in names:
         found = vars(found).get(name) if issubclass(type(found), (type, types.ModuleType)) else None
+        found = found.__func__ if type(found) in (staticmethod, classmethod) else found
     return found
 
 

@@ -102,9 +102,10 @@ class Shelf:
         """Store a new segment: at once, or as soon as its graph has been verified."""
         try:
             described = _describe(references, segment.source)
-        except cache.UnportableError:
+        except cache.UnportableError as error:
+            reason = str(error)
             count("cache_not_stored")
-            log("cache", lambda: f"not stored: {self.label}, since {error}")  # noqa: F821
+            log("cache", lambda: f"not stored: {self.label}, since {reason}")
             return
         graph, variant = segment.graph, digest(self.key, self.options, segment.source, described, segment.exit)
         code, notes = marshal.dumps(segment.code), segment.guards.to_bytes()

@@ -21,22 +21,19 @@ _NO_RESULT: Any = object()
 class Trampoline:
     """The frames of one call that are waiting, outermost first. A segment takes over the innermost few."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, segment: Segment, outcome: tuple[Any, ...]) -> None:
         self.dispatcher = dispatcher
+        self.first = [(segment, outcome, 0)]  # until it is acted on
         self.places: list[Place] = []
         self.frames: list[Record] = []
         self.eager_above = sys.maxsize  # CPython runs the frames beyond this many
 
-    def run(self, segment: Segment, outcome: tuple[Any, ...]) -> Any:
+    def run(self) -> Any:
         """Go on from the exit of a call's first segment, to the call's end."""
-        first: tuple[Any, ...] | None = (segment, outcome, 0)
-        del outcome
         while True:
             try:
-                if first is not None:
-                    taken, first = first, None
-                    result = self._leave(*taken)
-                    del taken
+                if self.first:
+                    result = self._leave(*self.first.pop())
                 elif len(self.frames) > self.eager_above:
                     result = self._finish_frame()
                 else:
@@ -50,6 +47,7 @@ class Trampoline:
                 if not self.frames:
                     return result
                 self.frames[-1].append(result)
+                del result
 
     def _leave(self, segment: Segment | None, outcome: Any, count: int) -> Any:
         """Act on the outcome of a segment that was given `count` frames. Gives what the innermost now awaits."""

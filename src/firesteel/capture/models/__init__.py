@@ -17,5 +17,6 @@ from firesteel.capture.models import (  # noqa: F401
     own,
     sequences,
     sets,
+    shortcuts,
     twins,
 )

@@ -65,7 +65,7 @@ def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
 def build_class(writer: Writer, cls: Virtual) -> str:
     plan = writer.tracer.plan
     plan.notes.setdefault("used classes", set()).add(cls.content)
-    plan.stop, plan.stop_step = None, -1
+    plan.forget_stop()
     raise Restart
 
 

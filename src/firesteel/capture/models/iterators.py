@@ -11,25 +11,22 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture import generators
 from firesteel.capture.calls import call_method, listing_of
 from firesteel.capture.frames import Frame, Outcome
+from firesteel.capture.models import real_iterators
 from firesteel.capture.models.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.models.sequences import methods
 from firesteel.capture.models.sets import SETS, in_order
 from firesteel.capture.registry import gets, models
-from firesteel.capture.stops import Commit, GraphBreak, Raised, throw
+from firesteel.capture.stops import GraphBreak, Raised, throw
 from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), set(), {}.values(), {}.items()]
+SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
 # Stepping one of these runs none of the user's code, so CPython may do it between two segments at no loss.
-REAL_ITERATORS = {type(make(sample)) for sample in SAMPLES for make in (iter, reversed) if make is iter or not isinstance(sample, set)}  # fmt: skip
-REAL_ITERATORS |= {enumerate, zip, type(iter(range(1 << 70))), type(iter("é"))}
-
-
-def is_real_iterator(value: Value) -> bool:
-    return type(value) is Known and type(value.obj) in REAL_ITERATORS
+REAL_ITERATORS = {type(make(sample)) for sample in SAMPLES for make in (iter, reversed)}
+REAL_ITERATORS |= {enumerate, zip, *(type(iter(sample)) for sample in (set(), range(1 << 70), "é"))}
 
 
 @dataclass
@@ -144,7 +141,7 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         state = generators.state_of(tracer, iterator)
         return tracer.inline(generators.next_or, state, default) if default else tracer.inline(generators.send, state)
     if cls in REAL_ITERATORS:
-        raise Commit
+        return real_iterators.step(tracer, iterator) or default or throw(StopIteration)
     if (method := tracer.class_attribute(cls, "__next__")) is None:
         throw(TypeError, f"'{cls.__name__}' object is not an iterator")
     if tracer.world.type_of(method) is types.WrapperDescriptorType:

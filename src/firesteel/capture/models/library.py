@@ -19,7 +19,6 @@ from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.registry import Model, builds, gets, models, rule
 from firesteel.capture.stops import Commit, GraphBreak, throw
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual
-from firesteel.lines import is_own
 from firesteel.runtime import effects
 from firesteel.runtime.operations import MISSING
 
@@ -122,7 +121,7 @@ def warn(
     tracer: Tracer, message: Value, category: Value = NONE, stacklevel: Value = Const(1), source: Value = NONE
 ) -> Value:
     """Issued after the graph, with the other writes, unless a filter would turn it into an error."""
-    frames = [frame for frame in tracer.frames if not is_own(frame.listing.code)]
+    frames = [frame for frame in tracer.frames if not frame.is_own]
     if not frames or tracer.truth(call_ahead(tracer, Const(effects.may_raise), (message, category), {})):
         raise Commit
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]

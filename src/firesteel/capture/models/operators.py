@@ -166,6 +166,8 @@ def _truth_by_length(sized: Any) -> bool:
 @models(operator.truth)
 def truth(tracer: Tracer, value: Value, /) -> Outcome:
     """Always settled: a number that only the graph knows breaks here, where CPython can be asked."""
+    if type(value) is Const and type(value.obj) is bool:
+        return value
     cls = tracer.world.type_of(value)
     if is_plain(cls) and cls is not bool and type(value) is Known:
         return Const(tracer.world.truth(value))

@@ -13,6 +13,7 @@ from firesteel.capture.models.numbers import pure
 from firesteel.capture.models.operators import COMPARISONS
 from firesteel.capture.models.sequences import methods
 from firesteel.capture.registry import models
+from firesteel.capture.sources import Source, literal
 from firesteel.capture.stops import throw
 from firesteel.capture.storage import KnownTable, new_dict
 from firesteel.capture.values import NONE, NOT_IMPLEMENTED, Const, Value
@@ -38,9 +39,18 @@ def in_order(tracer: Tracer, members: Value) -> list[Value]:
     table = tracer.table(members)
     listed = [member for member, _ in table.entries()]
     if isinstance(table, KnownTable) and not table.edits:
+        table.guard_order()
+        _guard_hashes(tracer, list(map(tracer.key, listed)) if table.source is None else [])
         return listed
     by_key = {tracer.key(member): member for member in listed}
+    _guard_hashes(tracer, list(by_key))
     return [by_key[key] for key in set(iter(by_key))]
+
+
+def _guard_hashes(tracer: Tracer, keys: list[Hashable]) -> None:
+    """Strings hash differently in each process, and the order of a set follows the hashes."""
+    if len(keys) > 1 and not all(type(key) is int for key in keys):
+        tracer.world.guard("{} == {}", Source("hash({})", literal("seed")), literal(hash("seed")))
 
 
 def _members(tracer: Tracer, iterable: Value) -> Members:

@@ -1,0 +1,80 @@
+"""Built-in iterators that exist already, as one does in a loop that is resumed after a break.
+
+Each call of the segment looks up where the iterator stands, so its position is never specialised.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from firesteel.capture import limits
+from firesteel.capture.models.functions import call_ahead
+from firesteel.capture.stops import Commit, Turn, WillRaise
+from firesteel.capture.storage import KnownItems, KnownTable
+from firesteel.capture.values import Const, Known, Value
+from firesteel.runtime import effects
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+OVER_SEQUENCES = {type(iter(sample)) for sample in ((), [], range(0), "", "é", b"")}
+OVER_DICTS = {type(iter(view)) for view in ({}, {}.values(), {}.items(), OrderedDict())}
+
+
+@dataclass
+class Progress:
+    items: Value
+    start: Value
+    container: Value
+    steps: int = 0
+    has_ended: bool = False
+
+
+def step(tracer: Tracer, iterator: Value) -> Value | None:
+    """The next item, or None. What cannot be followed is stepped by CPython, between two segments."""
+    iterator = tracer.world.identify(iterator)
+    if iterator not in tracer.stepped:
+        tracer.stepped[iterator] = _look_into(tracer, iterator)
+    progress = tracer.stepped[iterator]
+    if progress.has_ended:
+        return None
+    if _was_changed(tracer, progress.container):
+        raise Commit
+    length = tracer.apply(len, progress.items)
+    if progress.steps and not _is_short(tracer, length):
+        raise Turn
+    position = tracer.apply(operator.add, progress.start, Const(progress.steps))
+    progress.steps += 1
+    progress.has_ended = not tracer.truth(tracer.apply(operator.lt, position, length))
+    return None if progress.has_ended else tracer.apply(operator.getitem, progress.items, position)
+
+
+def _is_short(tracer: Tracer, length: Value) -> bool:
+    return tracer.truth(tracer.apply(operator.le, length, Const(limits.SHORT_LOOP)))
+
+
+def _look_into(tracer: Tracer, iterator: Value) -> Progress:
+    cls = tracer.world.type_of(iterator)
+    if cls not in OVER_SEQUENCES and cls not in OVER_DICTS:
+        raise Commit
+    try:
+        found = call_ahead(tracer, Const(effects.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
+    except WillRaise:
+        raise Commit from None
+    if tracer.world.is_object(found, None):
+        raise Commit
+    return Progress(*tracer.items(found).all())
+
+
+def _was_changed(tracer: Tracer, container: Value) -> bool:
+    assert isinstance(container, Known)
+    if isinstance(container.obj, dict):
+        table = tracer.table(container)
+        assert isinstance(table, KnownTable)
+        table.read_whole = True
+        return bool(table.edits)
+    items = tracer.items(container)
+    return isinstance(items, KnownItems) and (items.changed or bool(items.appended()))

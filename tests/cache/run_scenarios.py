@@ -1,0 +1,42 @@
+"""Imports each module of a folder, runs its program compiled and plainly, and prints what happened as JSON."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import firesteel
+from firesteel.report import logs
+
+STAGES = ("capture", "graph", "loops", "targets", "backend", "passes")
+HEAVY = ("sympy", "torch._dynamo", "llvmlite", "bytecode", *[f"firesteel.{stage}" for stage in STAGES])
+
+
+def observe(module, wrap):
+    torch.manual_seed(0)
+    fast = wrap(module.make() if hasattr(module, "make") else module.program)
+    results = []
+    for size in getattr(module, "SIZES", [4, 4]):
+        x = torch.linspace(0.1, 1, size, requires_grad=hasattr(module, "TRAINS"))
+        results.append(y := fast(x))
+        if x.requires_grad:
+            y.sum().backward()
+            results.append(x.grad)
+    return results
+
+
+def run(name):
+    module, before = importlib.import_module(name), firesteel.stats()
+    with logs.captured("cache") as said:
+        got = observe(module, lambda program: firesteel.compile(program, **getattr(module, "OPTIONS", {})))
+    events, imported = firesteel.stats() - before, [each for each in HEAVY if each in sys.modules]
+    pairs = zip(got, observe(module, lambda program: program), strict=True)
+    right = all(ours.dtype == eager.dtype and torch.allclose(ours, eager, atol=1e-6) for ours, eager in pairs)
+    return {"right": right, "events": events, "log": "\n".join(said), "imported": imported}
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, sys.argv[1])
+    print(json.dumps({file.stem: run(file.stem) for file in sorted(Path(sys.argv[1]).glob("*.py"))}))

@@ -1,0 +1,186 @@
+"""Whole segments, across real processes: a second process compiles nothing, and no edit finds stale code.
+
+Each scenario is a module in which `<<old|new>>` marks an edit. Three processes run them all, on one cache: one
+with the old text, one with the same text in another folder, and one with the new text.
+"""
+
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+# What the log must say of the edit, and the module.
+PORTABLE = {
+    "constant": ("`program` has changed", "def program(x): return x * <<2|3>>"),
+    "constant_type": ("`program` has changed", "def program(x): return x.long() * <<2|2.0>>"),
+    "callee": ("`helper` has changed", "def helper(x): return x.<<sin|cos>>()\ndef program(x): return helper(x)"),
+    "nested": ("`program` has changed", "def program(x): return sum(x * <<i|2>> for i in range(3))"),
+    "global": ("SCALE", "SCALE = <<2|3>>\ndef program(x): return x * SCALE"),
+    "default": ("__defaults__", "def program(x, scale=<<2|3>>): return x * scale"),
+    "closure": ("guard failed", "def make(scale=<<2|3>>): return lambda x: x * scale"),
+    "alias": ("has changed|guard failed", "act = torch.<<sin|cos>>\ndef program(x): return act(x)"),
+    "shadowed_builtin": ("abs", "<<pass|abs = torch.neg>>\ndef program(x): return abs(x)"),
+    "option": ("dynamic=None, not False", "OPTIONS = {<<|'dynamic': False>>}\ndef program(x): return x + 1"),
+    "class_attribute": ("scale", "class Knobs: scale = <<2|3>>\ndef program(x): return x * Knobs.scale"),
+    "base_class": (
+        "has changed",
+        """
+        class A: scale = 2
+        class B: scale = 3
+        class Knobs(<<A|B>>): pass
+        def program(x): return x * Knobs().scale
+        """,
+    ),
+    "local_class": (
+        "`forward` has changed",
+        """
+        def make():
+            class Net(nn.Module):
+                def forward(self, x): return x.<<sin|cos>>()
+            return Net()
+        """,
+    ),
+    "enum": (
+        "guard failed|has changed",
+        """
+        Way = enum.Enum("Way", "UP DOWN")
+        WAY = Way.<<UP|DOWN>>
+        def program(x): return x + 1 if WAY is Way.UP else x - 1
+        """,
+    ),
+    "sentinels": (
+        "guard failed|has changed",
+        "A = object()\nB = <<object()|A>>\ndef program(x): return x + 1 if A is B else x - 1",
+    ),
+    "layer": (
+        "guard failed",
+        "def make(): return nn.Sequential(nn.Linear(4, 3), nn.<<ReLU|Tanh>>()).requires_grad_(False)",
+    ),
+    "hook": (
+        "_forward_hooks",
+        """
+        def make():
+            model = nn.Tanh()
+            <<pass|model.register_forward_hook(lambda module, args, output: output + 1)>>
+            return model
+        """,
+    ),
+    "after_a_break": (
+        "`program` has changed",
+        """
+        def program(x):
+            for turn, scale in enumerate([2, 3]):
+                x = x * scale + turn
+                print(end="")
+            return x.<<sin|cos>>()
+        """,
+    ),
+    "training": ("`program` has changed", "TRAINS = True\ndef program(x): return x.<<sin|cos>>() * x"),
+}
+# Guards cannot see these edits, or need not.
+OTHERS = {
+    "weights": """
+        def make():
+            model = nn.Linear(4, 3).requires_grad_(False)
+            model.weight.fill_(<<0.123456|2>>)
+            return model
+        """,
+    "zz_frozen": """
+        OPTIONS = {"freeze": True}
+        def make():
+            model = nn.Linear(4, 3).requires_grad_(False)
+            model.weight.fill_(<<0.123456|2>>)
+            return model
+        """,
+    "x_sizes": "SIZES = <<[4, 5]|[9, 6, 7]>>\ndef program(x): return x.sin()",
+    "x_sizes_remembered": """
+        SIZES = <<[4, 5]|[9, 6, 7]>>
+        OFFSET = torch.ones((), dtype=torch.<<float32|float64>>)
+        def program(x): return x.sin() + OFFSET
+        """,
+    "z_set_order": "def program(x): return torch.stack([x * len(name) for name in set(['a', 'bb', 'ccc', 'dddd'])])",
+    "zz_backward": """
+        TRAINS = True
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x): return x * 2
+            @staticmethod
+            def backward(context, gradient): return gradient * <<2|3>>
+        def program(x): return Twice.apply(x).sin()
+        """,
+    "zz_operator": """
+        library = torch.library.Library("mine", "DEF")
+        library.define("scale(Tensor x) -> Tensor")
+        library.impl("scale", lambda x: x * <<2|3>>, "CompositeImplicitAutograd")
+        def program(x): return torch.ops.mine.scale(x).sin()
+        """,
+    "zz_pass": """
+        OPTIONS = {"passes": [lambda module: module]}
+        def program(x): return x.sin() * 5
+        """,
+}
+SOURCES = {name: source for name, (_, source) in PORTABLE.items()} | OTHERS
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+
+    def run(version, hash_seed):
+        folder = tmp_path_factory.mktemp("program")
+        for name, source in SOURCES.items():
+            text = re.sub(r"<<(.*?)\|(.*?)>>", lambda edit: edit[version], textwrap.dedent(source))
+            (folder / f"s_{name}.py").write_text(f"import enum, torch\nfrom torch import nn\n{text}\n")
+        command = [sys.executable, Path(__file__).with_name("run_scenarios.py"), folder]
+        env = os.environ | {"FIRESTEEL_CACHE_DIR": str(cache), "PYTHONHASHSEED": str(hash_seed)}
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return {name.removeprefix("s_"): seen for name, seen in json.loads(done.stdout).items()}
+
+    return {"cold": run(1, 1), "warm": run(1, 2), "edited": run(2, 3), "cache": cache}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_run_is_right(runs, name):
+    assert runs["cold"][name]["events"]["graphs"] >= 1
+    assert [runs[run][name]["right"] for run in ("cold", "warm", "edited")] == [True] * 3
+
+
+@pytest.mark.parametrize("name", [*PORTABLE, "weights", "x_sizes"])
+def test_a_second_process_neither_traces_nor_imports_a_compiler(runs, name):
+    warm = runs["warm"][name]
+    assert "segments" not in warm["events"], warm["log"]
+    assert warm["events"]["cache_hits"] >= 1
+    assert warm["imported"] == []
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_an_edit_is_a_miss_and_the_log_says_which(runs, name):
+    edited = runs["edited"][name]
+    assert edited["events"]["graphs"] >= 1
+    assert re.search(f"miss: .*({PORTABLE[name][0]})", edited["log"]), edited["log"]
+
+
+def test_weights_are_inputs_and_are_never_stored(runs):
+    assert "segments" not in runs["edited"]["weights"]["events"]
+    stored = b"".join(file.read_bytes() for file in runs["cache"].rglob("*") if file.is_file())
+    assert struct.pack("f", 0.123456) not in stored
+
+
+def test_sizes_that_turned_out_dynamic_are_remembered(runs):
+    assert "segments" not in runs["edited"]["x_sizes"]["events"]
+    assert runs["edited"]["x_sizes_remembered"]["events"]["graphs"] == 1
+
+
+@pytest.mark.parametrize("name", ["zz_frozen", "zz_operator", "zz_pass"])
+def test_what_is_not_portable_still_reuses_its_kernels(runs, name):
+    events = runs["warm"][name]["events"]
+    assert events["graphs"] == 1
+    assert events["kernels_from_cache"] >= 1
+    assert "functions_compiled" not in events
