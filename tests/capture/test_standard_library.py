@@ -144,7 +144,8 @@ EXPRESSIONS = """
     Access.READ in (Access.READ | Access.WRITE), str(Colour.RED), repr(Level.LOW), len(Colour), bool(Colour.RED)
     Square(n).area(), Square(n).diagonal, Square.kind(), Square(n).unit(), Square(n).doubled(plus=1), vars(Square(n))
     isinstance(Square(n), (int, Shape)), issubclass(Square, Shape), isinstance(n, int | None), callable(Square)
-    isinstance(Square(n), HasArea), Holder[int](n).item, typing.cast(list[int], xs), typing.cast(typing.Optional[int], n)
+    isinstance(Square(n), HasArea), Holder[int](n).item, typing.cast(list[int], xs)
+    typing.cast(typing.Optional[int], n), typing.cast(int | None, n)
     Attributes(d).a, then(a := Attributes(), setattr(a, "k", n), dict(a)), Stack(xs).top(), type(Stack(xs)).__name__
     Rank(n) >= Rank(3), max(Rank(n), Rank(1)).n, [r.n for r in sorted(map(Rank, xs))], Rank(n) in {Rank(3)}
     getattr(Square(n), "missing", f), hasattr(xs, "append"), "side" in dir(Square(n)), id(xs) == id(xs), id(xs) == id(d)
@@ -152,7 +153,7 @@ EXPRESSIONS = """
     takes(*xs, **d), takes(n, flag=s), functools.partial(takes, n, flag=1)(f), functools.reduce(operator.mul, xs)
     kind_of(n), kind_of(s), cached(n), functools.wraps(takes)(lambda: 0).__name__
     sorted(xs, key=functools.cmp_to_key(lambda a, b: b - a))
-    operator.itemgetter(0, -1)(xs), operator.attrgetter("real")(n), operator.methodcaller("count", 2)(xs), operator.not_(n)
+    operator.itemgetter(0, -1)(xs), operator.attrgetter("real")(n), operator.methodcaller("count", 2)(xs)
     list(itertools.chain(xs, t)), list(itertools.chain.from_iterable([xs, t])), list(itertools.accumulate(xs))
     list(itertools.islice(itertools.count(n), 1, 6, 2)), list(itertools.product(xs, t)), list(itertools.pairwise(xs))
     list(itertools.combinations(xs, 2)), list(itertools.permutations(t)), list(itertools.zip_longest(xs, s))

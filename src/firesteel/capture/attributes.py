@@ -27,7 +27,7 @@ PROXIES = {"GenericAlias", "ProxyType", "CallableProxyType", "weakproxy", "weakc
 
 def _or_fallback(obj: Any, name: str) -> Any:
     try:
-        return type(obj).__getattribute__(obj, name)
+        return type(obj).__getattribute__(obj, name)  # type: ignore[call-arg]
     except AttributeError:
         pass
     return type(obj).__getattr__(obj, name)

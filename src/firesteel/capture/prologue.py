@@ -31,7 +31,7 @@ class Prologue:
         self._wanted, self._names = reads, dict(given)
         self._guard: Guard | None = None
         self._cause: object = None
-        always, skippable = [], []
+        always, skippable = list[Guard](), list[Guard]()
         for guard in guards:
             (always if guard.unless is None else skippable).append(guard)
         conditions = dict.fromkeys(guard.unless for guard in skippable if guard.unless)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # as its last act, and a break inside that frame then costs no more than any other.
 Model = Callable[..., "Outcome"]
 Rule = Callable[[Any], Model | None]
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F")
 
 _by_identity: dict[int, tuple[object, Model]] = {}
 _by_name: dict[str, Model] = {}
@@ -26,7 +26,7 @@ BUILDERS: dict[type, Callable[..., str]] = {}
 def models(*callables: object) -> Callable[[F], F]:
     """Register `model(tracer, *args, **kwargs)`. A string names a Python function that may not be imported yet."""
 
-    def register(model: F) -> F:
+    def register(model: Any) -> Any:
         for target in callables:
             if isinstance(target, str):
                 _by_name[target] = model
@@ -40,7 +40,7 @@ def models(*callables: object) -> Callable[[F], F]:
 def replaces(*callables: object) -> Callable[[F], F]:
     """Register a plain Python function to be traced in place of these callables."""
 
-    def register(replacement: F) -> F:
+    def register(replacement: Any) -> Any:
         models(*callables)(lambda tracer, /, *args, **kwargs: tracer.inline(replacement, *args, **kwargs))
         return replacement
 

@@ -165,8 +165,10 @@ class Attempt:
                 raise Restart from None
             except Raised as raised:
                 origin = tracer.raised_at.get(raised.error)
-                stop = Commit() if origin is None else WillRaise("an operation that was expected to fail")
-                self._stop_at(tracer.step if origin is None else origin, stop)
+                if origin is None:
+                    self._stop_at(tracer.step, Commit())
+                else:
+                    self._stop_at(origin, WillRaise("an operation that was expected to fail"))
                 raise Restart from None
             tracer.step += 1
         return None

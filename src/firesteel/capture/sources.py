@@ -25,6 +25,7 @@ class Source:
     """
 
     __slots__ = ("operands", "template", "text")
+    text: str
 
     def __init__(self, template: str, *operands: Source) -> None:
         self.template, self.operands = template, operands

@@ -30,7 +30,7 @@ class Tracer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.frames: list[Frame] = []
-        self.world = World(self.stack)
+        self.world: World = World(self.stack)
         self.graph = Recorder(self)
         self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
         self.work = 0  # all instructions since the graph last grew

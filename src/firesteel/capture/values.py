@@ -77,7 +77,7 @@ class Symbolic(Value):
 
 
 class Deferred:
-    """The class of a virtual object that is good for nothing but to be dropped. Any use makes it outlive the segment."""
+    """The class of a virtual object that is good for nothing but to be dropped. A use makes it a real one."""
 
 
 NONE, ABSENT, DONE, NOT_IMPLEMENTED = Const(None), Const(NULL), Const(EXHAUSTED), Const(NotImplemented)

@@ -202,8 +202,9 @@ class World:
     def field(self, value: Value, name: str) -> Value:
         """A slot or a C-level attribute, or ABSENT if it is empty. Reading it must have no effects."""
         if type(value) is Const:
-            obj = read_field(value.obj, name)
-            self.spelled_as(obj, lambda: self.spell(value.obj).attribute(name))
+            owner = value.obj
+            obj = read_field(owner, name)
+            self.spelled_as(obj, lambda: self.spell(owner).attribute(name))
             return Const(obj)
         cls = self.type_of(value)
         if not (cls is types.MethodType or is_plain(cls)):

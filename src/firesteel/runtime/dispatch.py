@@ -18,7 +18,7 @@ from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.notes import GuardNote
-from firesteel.runtime.segment import Action, Place, Record, Segment
+from firesteel.runtime.segment import SOME_GUARD, Action, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transaction import Escaping
 
@@ -77,7 +77,8 @@ class Dispatcher:
         self._warned = False
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        segment, outcome = None, 0
+        segment: Segment | None = None
+        outcome: Any = SOME_GUARD
         if segments := self.entry.segments:
             outcome = (segment := segments[0]).run(target, args, kwargs)
             if type(outcome) is tuple and len(outcome) == 1:
@@ -96,7 +97,8 @@ class Dispatcher:
         """Run the next segment. Gives it (None to leave the frames to CPython), its outcome and its frame count."""
         site = self.sites.get(tuple(places)) or self._site_for(places)
         given = frames[-len(site.chain) :]
-        segment, outcome = None, 0
+        segment: Segment | None = None
+        outcome: Any = SOME_GUARD
         if segments := site.segments:
             outcome = (segment := segments[0]).run(given)
         if type(outcome) is int:

@@ -29,7 +29,7 @@ def fingerprint(obj: Any) -> str | None:
     """None for an object that nothing short of its address identifies."""
     describe = next((describe for kinds, describe in _KINDS if issubclass(type(obj), kinds)), _other)
     parts = describe(obj)
-    return parts and digest(type(obj).__name__, *parts)
+    return digest(type(obj).__name__, *parts) if parts else None
 
 
 def _code(code: types.CodeType) -> tuple[Any, ...]:

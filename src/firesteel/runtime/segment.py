@@ -64,7 +64,7 @@ class Segment:
 
     def __init__(self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> None:
         self.code, self.exit, self.guards, self.source = code, exit, guards, ""
-        self.namespace = {**checks.SCOPE, **bindings, "binds": _is_bound_already}
+        self.namespace: dict[str, Any] = {**checks.SCOPE, **bindings, "binds": _is_bound_already}
         exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
         self.graph: CompiledGraph | None = None

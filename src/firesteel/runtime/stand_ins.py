@@ -63,7 +63,7 @@ class Zip(StandIn):
         self.sources, self.strict = [iter(iterable) for iterable in iterables], strict
 
     def step(self) -> Any:
-        items = []
+        items: list[Any] = []
         for source in self.sources:
             item = step(source)
             if item is EXHAUSTED:
@@ -118,7 +118,7 @@ class Filter(StandIn):
 
 class Reversed(StandIn):
     __slots__ = ("left", "sequence")
-    stands_for = reversed
+    stands_for: ClassVar[type] = reversed
 
     def __init__(self, sequence: Any) -> None:
         self.sequence, self.left = sequence, len(sequence)
@@ -139,7 +139,7 @@ class Reversed(StandIn):
 
 class ReversedList(Reversed):
     __slots__ = ()
-    stands_for = type(reversed([]))
+    stands_for = type(reversed([0]))
 
 
 class ReversedRange(Reversed):
@@ -149,4 +149,4 @@ class ReversedRange(Reversed):
 
 class ReversedDeque(Reversed):
     __slots__ = ()
-    stands_for = type(reversed(deque()))
+    stands_for = type(reversed(deque([0])))

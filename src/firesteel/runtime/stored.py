@@ -137,7 +137,7 @@ def _learn(history: dict[str, Any], entry: Entry) -> None:
 
 
 def _describe(references: Iterable[Reference], source: str) -> list[Described]:
-    described, first_uses = [], {}
+    described, first_uses = [], dict[str, int]()
     for use in re.finditer(r"\b[A-Za-z]\w*_\d+\b", source):
         first_uses.setdefault(use[0], use.end())
     for name, obj, path, weak in references:

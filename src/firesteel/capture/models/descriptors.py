@@ -22,7 +22,7 @@ from firesteel.runtime.references import is_immutable
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-TupleGetter = type(collections.namedtuple("Sample", "field").field)
+TupleGetter: Any = type(vars(collections.namedtuple("Sample", "field"))["field"])
 # Their C-level attributes only hand out what is stored.
 HOLDERS = (
     types.FunctionType, types.CellType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType,

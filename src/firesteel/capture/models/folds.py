@@ -74,7 +74,8 @@ def _reduce(function: Any, iterable: Any, initial: Any = MISSING, /) -> Any:
 
 
 def _extreme(pick: Any, beats: Any, iterable: Any, key: Any = None, default: Any = MISSING) -> Any:
-    best = best_rank = MISSING
+    best: Any = MISSING
+    best_rank = best
     for item in iterable:
         rank = item if key is None else key(item)
         if best is MISSING:

@@ -17,7 +17,7 @@ from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-GETTERS = (operator.itemgetter, operator.attrgetter)
+GETTERS: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
 
 
 def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
 # Stepping one of these runs none of the user's code, so CPython may do it between two segments at no loss.
-REAL_ITERATORS = {type(make(sample)) for sample in SAMPLES for make in (iter, reversed)}
-REAL_ITERATORS |= {enumerate, zip, *(type(iter(sample)) for sample in (set(), range(1 << 70), "é"))}
+REAL_ITERATORS: set[type] = {type(make(sample)) for sample in SAMPLES for make in (iter, reversed)}
+REAL_ITERATORS |= {enumerate, zip, *(type(iter(sample)) for sample in ({0}, range(1 << 70), "é"))}
 
 
 @dataclass
@@ -91,9 +91,6 @@ for _cls in (*READABLE, *SETS, *VIEWS):
     for _start in methods("__iter__", _cls) + methods("__reversed__", _cls):
         _made = iter(_sample) if _start.__name__ == "__iter__" else reversed(_sample)
         models(_start)(partial(_over_table, _start, type(_made), _part))
-for _cls in (*REAL_ITERATORS, types.GeneratorType, map, filter):
-    models(*methods("__iter__", _cls))(lambda tracer, iterator, /: iterator)
-    models(*methods("__next__", _cls))(lambda tracer, iterator, /: advance(tracer, iterator))
 
 
 def _by_position(sequence: Any) -> Any:
@@ -151,6 +148,9 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
     return tracer.inline(_next_or, iterator, default) if default else call_method(tracer, method, iterator, [])
 
 
+for _cls in (*REAL_ITERATORS, types.GeneratorType, map, filter):
+    models(*methods("__iter__", _cls))(lambda tracer, iterator, /: iterator)
+    models(*methods("__next__", _cls))(advance)
 models(operations.step)(lambda tracer, iterator: advance(tracer, iterator, DONE))
 
 

@@ -204,7 +204,7 @@ def _groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
 
 @replaces(itertools.tee)
 def _tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
-    source, seen = iter(iterable), []
+    source, seen = iter(iterable), list[Any]()
 
     def branch() -> Iterator[Any]:
         for position in _count():
@@ -238,7 +238,7 @@ def _product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
 def _choices(choose: Callable[..., Any]) -> Callable[..., Any]:
     """The real function picks the positions."""
 
-    def model(tracer: Any, iterable: Any, r: Any = Const(None)) -> Any:  # noqa: B008
+    def model(tracer: Any, iterable: Any, r: Any = Const(None)) -> Any:
         pool = tracer.unpack(iterable)
         picks = list(itertools.islice(choose(range(len(pool)), tracer.constant(r)), MAX_ITEMS + 1))
         if len(picks) > MAX_ITEMS:

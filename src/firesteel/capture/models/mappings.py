@@ -103,7 +103,7 @@ for _cls, (_base, _part) in VIEWS.items():
     models(*methods("__len__", _cls))(lambda tracer, view, /: tracer.table(viewed(view)).length())
     if _base is dict:
         models(vars(types.MappingProxyType)[_part])(partial(_view, _cls))
-KEYS, ITEMS = type({}.keys()), type({}.items())
+KEYS, ITEMS = type({0: 0}.keys()), type({0: 0}.items())
 models(vars(KEYS)["__contains__"])(lambda tracer, view, key, /: contains(tracer, viewed(view), key))
 
 
@@ -272,7 +272,7 @@ def _set_default_ordered(mapping: Any, /, key: Any, default: Any = None) -> Any:
 
 
 @models(*methods("popitem", *WRITABLE))
-def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Value:  # noqa: B008
+def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Value:
     if not (entries := tracer.table(mapping).entries()):
         raise WillRaise("popitem() of an empty dict")
     key, value = entries[-1 if tracer.truth(last) else 0]
@@ -289,7 +289,7 @@ def clear(tracer: Tracer, container: Value, /) -> Value:
 
 
 @models(OrderedDict.move_to_end)
-def move_to_end(tracer: Tracer, mapping: Value, /, key: Value, last: Value = Const(True)) -> Value:  # noqa: B008
+def move_to_end(tracer: Tracer, mapping: Value, /, key: Value, last: Value = Const(True)) -> Value:
     table, value = tracer.table(mapping), pop(tracer, mapping, key)
     behind = [] if tracer.truth(last) else table.entries()
     table.set(key, value)

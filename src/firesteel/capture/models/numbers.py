@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 SCALAR_BASES = (int, float, str)
 BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for side in ("", "r")}
 BINARY_METHODS |= {f"__{name}__" for name in COMPARISONS}
-PURE_FUNCTIONS = (
+PURE_FUNCTIONS: tuple[Any, ...] = (
     bin, chr, hex, oct, ord, complex, bytes, sys.intern, sys.getfilesystemencoding, os.fspath, re.compile, re.escape,
     re.match, re.search, re.fullmatch, re.findall, re.split, re.sub, str.maketrans,
 )  # fmt: skip
@@ -154,7 +154,7 @@ for _function, _methods, _template in [
 
 
 @models(format)
-def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Outcome:  # noqa: B008
+def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Outcome:
     if tracer.world.type_of(value) is str and type(spec) is Const and spec.obj == "":
         return value
     if all_plain(tracer, value):

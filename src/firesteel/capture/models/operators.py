@@ -23,7 +23,10 @@ ARITHMETIC = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
     "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>",
 }  # fmt: skip
-COMPARISONS = {"eq": ("==", "eq"), "ne": ("!=", "ne"), "lt": ("<", "gt"), "le": ("<=", "ge"), "gt": (">", "lt"), "ge": (">=", "le")}  # fmt: skip
+COMPARISONS = {
+    "eq": ("==", "eq"), "ne": ("!=", "ne"),
+    "lt": ("<", "gt"), "le": ("<=", "ge"), "gt": (">", "lt"), "ge": (">=", "le"),
+}  # fmt: skip
 
 
 def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value, template: str | None = None) -> Value:
@@ -126,7 +129,8 @@ def holds(tracer: Tracer, left: Value, right: Value, compare: Value) -> Outcome:
 models(operator.is_)(lambda tracer, left, right, /: Const(tracer.world.same(left, right)))
 models(operator.is_not)(lambda tracer, left, right, /: Const(not tracer.world.same(left, right)))
 models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.world.same(left, right) else NOT_IMPLEMENTED)
-models(object.__lt__, object.__le__, object.__gt__, object.__ge__)(lambda tracer, left, right, /: NOT_IMPLEMENTED)
+for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
+    models(vars(object)[_name])(lambda tracer, left, right, /: NOT_IMPLEMENTED)
 
 
 @models(object.__ne__)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import limits
 from firesteel.capture.models.functions import call_ahead
@@ -20,8 +20,8 @@ from firesteel.runtime import effects
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-OVER_SEQUENCES = {type(iter(sample)) for sample in ((), [], range(0), "", "é", b"")}
-OVER_DICTS = {type(iter(view)) for view in ({}, {}.values(), {}.items(), OrderedDict())}
+_SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict()]
+FOLLOWED = {type(iter(sample)) for sample in _SAMPLES}
 
 
 @dataclass
@@ -57,8 +57,7 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
 
 
 def _look_into(tracer: Tracer, iterator: Value) -> Progress:
-    cls = tracer.world.type_of(iterator)
-    if cls not in OVER_SEQUENCES and cls not in OVER_DICTS:
+    if tracer.world.type_of(iterator) not in FOLLOWED:
         raise Commit
     try:
         found = call_ahead(tracer, Const(effects.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
@@ -66,7 +65,8 @@ def _look_into(tracer: Tracer, iterator: Value) -> Progress:
         raise Commit from None
     if tracer.world.is_object(found, None):
         raise Commit
-    return Progress(*tracer.items(found).all())
+    items, start, container = tracer.items(found).all()
+    return Progress(items, start, container)
 
 
 def _was_changed(tracer: Tracer, container: Value) -> bool:

@@ -70,12 +70,12 @@ def _collect_tuple(iterable: Any) -> tuple[Any, ...]:
 
 
 @models(list)
-def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:  # noqa: B008
+def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
     return new_list(tracer.unpack(iterable)) if is_sequence(tracer, iterable) else tracer.inline(_collect, iterable)
 
 
 @models(tuple)
-def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:  # noqa: B008
+def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
     if tracer.world.type_of(iterable) is tuple:
         return iterable
     if is_sequence(tracer, iterable):
@@ -84,7 +84,7 @@ def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:  # no
 
 
 @models(torch.Size)
-def make_size(tracer: Tracer, iterable: Value = Const(()), /) -> Value:  # noqa: B008
+def make_size(tracer: Tracer, iterable: Value = Const(()), /) -> Value:
     return new_tuple([as_index(tracer, item) for item in tracer.unpack(iterable)], torch.Size)
 
 
@@ -169,7 +169,8 @@ def _count(sequence: Any, wanted: Any) -> int:
     return len([item for item in sequence if item is wanted or item == wanted])
 
 
-for _name, _replacement in [("__contains__", search), ("index", _index), ("count", _count)]:
+SEARCHES: dict[str, Callable[..., Any]] = {"__contains__": search, "index": _index, "count": _count}
+for _name, _replacement in SEARCHES.items():
     for _method in methods(_name, tuple, list, deque):
         models(_method)(partial(_folded_or, _replacement, _method))
 for _method in methods("__repr__", tuple, list, torch.Size):
@@ -271,7 +272,7 @@ def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
 
 
 @models(deque.__init__)
-def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:  # noqa: B008
+def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:
     if isinstance(queue, (Const, Known)):
         raise GraphBreak("a deque is initialised again")
     queue.fields["maxlen"] = maxlen
@@ -305,7 +306,7 @@ models(deque.popleft)(lambda tracer, queue, /: _edit("pop", tracer, queue, Const
 
 
 @models(deque.rotate)
-def rotate(tracer: Tracer, queue: Value, steps: Value = Const(1), /) -> Value:  # noqa: B008
+def rotate(tracer: Tracer, queue: Value, steps: Value = Const(1), /) -> Value:
     items = tracer.items(queue).edit()
     cut = -_position(tracer, steps) % max(len(items), 1)
     items[:] = items[cut:] + items[:cut]
