@@ -131,3 +131,37 @@ def test_what_transformers_adds_under_tracing_is_removed(implementation):
     assert ", True, attn_mask=None" in line
     assert not any(lines_with(text, word) for word in ("cumsum", "index.", "expand", "where"))
     assert firesteel.stats()["attentions_fused"] == (implementation == "eager")
+
+
+def causal(q, k):
+    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(1)
+
+
+TRAINED = {  # and whether it is fused
+    "plain": (lambda q, k, v, m: (q @ k.mT / 3).softmax(-1) @ v, True),
+    "causal": (lambda q, k, v, m: (q @ k.mT).masked_fill(causal(q, k), -1e9).softmax(-1) @ v, True),
+    "padded": (lambda q, k, v, m: (q @ k.mT * 0.3).masked_fill(m[:1], -math.inf).softmax(-1) @ v, True),
+    "fixed keys": (lambda q, k, v, m: (q @ k.detach().mT).softmax(-1) @ v.detach(), True),
+    "one tensor": (lambda q, k, v, m: (k @ k.mT).softmax(-1) @ k, True),
+    "hidden rows": (lambda q, k, v, m: (q @ k.mT).masked_fill(m, -1e9).softmax(-1) @ v, False),
+    "learned bias": (lambda q, k, v, m: (q @ k.mT + v[:, :, None, :, 0]).softmax(-1) @ v, False),
+}
+
+
+@pytest.mark.parametrize("form", TRAINED)
+def test_the_backward_pass_is_fused_too(form):
+    (function, is_fused), inputs = TRAINED[form], [each.requires_grad_() for each in operands(2, 3)]
+    result, text = compile_and_run(function, *inputs, padding())
+    slope, results = torch.randn_like(result), (result, function(*inputs, padding()))
+    torch.testing.assert_close(
+        *[(each, torch.autograd.grad(each, inputs, slope, allow_unused=True)) for each in results]
+    )
+    assert (bool(lines_with(text, f"{FUSED}_backward")), bool(lines_with(text, "bmm"))) == (is_fused, not is_fused)
+
+
+def test_masks_that_are_applied_under_other_shapes():
+    def function(q, k, v, m, slopes):
+        scores = torch.baddbmm(slopes, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3).view(2, 3, 5, 7) + m * -1e9
+        return scores.softmax(-1).flatten(0, 1) @ v.flatten(0, 1)
+
+    assert lines_with(same_as_eager(function, *operands(2, 3), padding()[:1], torch.randn(6, 1, 7)), FUSED)

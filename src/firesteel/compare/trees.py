@@ -51,7 +51,9 @@ def _children(value: Any) -> dict[str, Any] | None:
         return None
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
     state = {name: getattr(value, name) for name in slots if not name.startswith("__")} | getattr(value, "__dict__", {})
-    is_record = type(value).__eq__ is object.__eq__ or any(isinstance(item, Tensor) for item in state.values())
+    is_record = not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]) or any(
+        isinstance(item, Tensor) for item in state.values()
+    )
     if not state or not is_record or type(value).__module__ in ("builtins", "enum"):
         return None
     return {f".{name}": item for name, item in state.items()}

@@ -20,6 +20,7 @@ from firesteel.graph.effects import streams_of
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.masks import shrink_masks
 from firesteel.graph.nodes import UnsupportedError, can_fail, has_effect, input_value, leaves, placeholders, value_of
+from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
@@ -139,6 +140,7 @@ def _early_passes(target: Target) -> dict[str, Edit]:
         "simplify": simplify.rewrites.apply,
         "decompose": lambda builder: decompose(builder, target.is_lowered),
         "merge_equal_nodes": lambda builder: merge_equal_nodes(builder.graph),
+        "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
         "attention_operands": simplify_operands,
         "remove_leftovers": lambda builder: remove_dead_code(builder.graph),
     }

@@ -45,7 +45,8 @@ class Rebuilder:
             return f"torch.device({str(value)!a})"
         if kind in (tuple, list, set, frozenset):
             items = "".join(f"{self.spell(item)}, " for item in value)
-            return {tuple: f"({items})", list: f"[{items[:-2]}]"}.get(kind) or f"{kind.__name__}([{items[:-2]}])"
+            listed = f"[{items[:-2]}]"
+            return f"({items})" if kind is tuple else listed if kind is list else f"{kind.__name__}({listed})"
         if kind in (dict, collections.OrderedDict):
             text = "{" + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in value.items()) + "}"
             return text if kind is dict else f"{self.spell(kind)}({text if value else ''})"

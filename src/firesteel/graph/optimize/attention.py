@@ -15,6 +15,12 @@ from firesteel.graph.builder import Builder
 from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import arguments, is_tensor, name, value_of
+from firesteel.graph.optimize.attention_gradients import (
+    forward_readers,
+    fuse_gradients,
+    gradients_of,
+    is_differentiated,
+)
 from firesteel.graph.optimize.attention_operands import ATTENTION, HIDING, number_in, simplify_operands
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.optimize.positions import Half, Positions
@@ -37,29 +43,47 @@ class _Mask(NamedTuple):
     factor: float
     fill: float | None = None
     hides: bool = True
+    leading: Sequence[Any] = ()  # the sizes of the scores ahead of the last two, where it is applied
 
 
 class _Scores(NamedTuple):
     product: Node
     scale: float
     masks: list[_Mask]
-    leading: Sequence[Any] | None  # the sizes ahead of the last two, as the masks see them
 
 
-def fuse_attention(builder: Builder) -> None:
+def fuse_attention(builder: Builder, *, with_gradients: bool = False) -> None:
+    """`with_gradients` takes those that have a backward pass in the same graph, and without it the others."""
     graph, fused = builder.graph, 0
     known = functools.cache(lambda: Positions(graph))
     for softmax in [node for op in _SOFTMAXES for node in graph.find_nodes(op="call_function", target=op)]:
-        if value_of(softmax).ndim >= 2 and softmax.args[1] in (-1, value_of(softmax).ndim - 1):
-            mixing, scores = _mixing(softmax), _scores(softmax.args[0])
-            if mixing and scores and _fits(scores.product, softmax, mixing):
-                _fuse(builder, softmax, scores, mixing, known())
-                fused += 1
+        rank = value_of(softmax).ndim
+        if rank < 2 or softmax.args[1] not in (-1, rank - 1) or is_differentiated(softmax) != with_gradients:
+            continue
+        mixing, scores = _mixing(softmax), _scores(softmax.args[0])
+        if not (mixing and scores and _fits(scores.product, softmax, mixing)):
+            continue
+        if not with_gradients:
+            _fuse(builder, softmax, scores, mixing, known())
+        elif _has_plain_gradients(scores, known()) and (
+            gradients := gradients_of(scores.product, softmax, mixing, _passes_through)
+        ):
+            fuse_gradients(builder, _fuse(builder, softmax, scores, mixing, known()), gradients)
+        else:
+            continue
+        fused += 1
     if fused:
         count("attentions_fused", fused)
-        merge_equal_nodes(graph)
         remove_dead_code(graph)
+        merge_equal_nodes(graph)
         simplify_operands(builder)
+
+
+def _has_plain_gradients(scores: _Scores, known: Positions) -> bool:
+    """A row that finite numbers hide whole has even weights, which its log-sum-exp is too coarse to give back."""
+    if all(mask.fill == -math.inf for mask in scores.masks):
+        return True
+    return len(scores.masks) == 1 and _is_causal(known, scores.masks[0])
 
 
 def _passes_through(node: Node) -> bool:
@@ -80,8 +104,8 @@ def _same_matrices(*nodes: Node) -> bool:
 
 def _mixing(weights: Node) -> Node | None:
     """The product with the values, if nothing else reads the weights."""
-    while len(weights.users) == 1:
-        (user,) = weights.users
+    while len(readers := forward_readers(weights)) == 1:
+        (user,) = readers
         if user.target in _PRODUCTS:
             return user if user.args[0] is weights and user.args[1] is not weights else None
         if not _passes_through(user):
@@ -95,13 +119,13 @@ def _scores(node: Any, depth: int = 16) -> _Scores | None:
     if not is_tensor(node) or len(node.users) != 1 or not depth:
         return None
     if node.target in _PRODUCTS:
-        return _Scores(node, 1.0, [], None)
+        return _Scores(node, 1.0, [])
     if node.target is aten.baddbmm.default:
         named = arguments(node)
         alpha, beta = number_in(named["alpha"]), number_in(named["beta"])
         if alpha is None or beta is None:
             return None
-        return _Scores(node, alpha, [_Mask(node.args[0], beta)] if beta else [], value_of(node).shape[:-2])
+        return _Scores(node, alpha, [_Mask(node.args[0], beta, leading=value_of(node).shape[:-2])] if beta else [])
     if _passes_through(node):
         return _scores(node.args[0], depth - 1)
     for operand, factor, mask in _readings(node):
@@ -131,17 +155,14 @@ def _readings(node: Node) -> list[tuple[Any, float, _Mask | None]]:
 
 
 def _extended(inner: _Scores, factor: float, mask: _Mask | None, leading: Sequence[Any]) -> _Scores | None:
-    if mask is None:
-        if any(each.fill is not None and not each.fill * each.factor * factor <= HIDING / 100 for each in inner.masks):
-            return None
-        masks = [each._replace(factor=each.factor * factor) for each in inner.masks]
-        return inner._replace(scale=inner.scale * factor, masks=masks)
-    if inner.masks and not same_sizes(inner.leading or (), leading):
+    masks = [each._replace(factor=each.factor * factor) for each in inner.masks]
+    masks += [] if mask is None else [mask._replace(leading=leading)]
+    if any(each.fill is not None and not each.fill * each.factor <= HIDING / 100 for each in masks):
         return None
-    # In a row that is all hidden, finite fills and what is added to them decide the weights.
-    if any(each.fill not in (None, -math.inf) for each in inner.masks):
+    # In a row that is all hidden, the exact size of a finite fill beside the other masks decides the weights.
+    if len(masks) > 1 and any(each.fill not in (None, -math.inf) for each in masks):
         return None
-    return inner._replace(masks=[*inner.masks, mask], leading=leading)
+    return _Scores(inner.product, inner.scale * factor, masks)
 
 
 def _fits(product: Node, softmax: Node, mixing: Node) -> bool:
@@ -159,8 +180,9 @@ def _fits(product: Node, softmax: Node, mixing: Node) -> bool:
     )
 
 
-def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known: Positions) -> None:
-    leading = list(scores.leading if scores.masks and scores.leading is not None else value_of(softmax).shape[:-2])
+def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known: Positions) -> Node:
+    """Gives the call of the fused operator."""
+    leading = list(scores.masks[-1].leading if scores.masks else value_of(softmax).shape[:-2])
     groups = [math.prod(leading[:-1]), leading[-1] if leading else 1]
     with move_to(builder, mixing):
         query, turned, value = (
@@ -172,19 +194,34 @@ def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known:
             each if equal(value_of(each).stride(-1), 1) else builder.contiguous(each) for each in (query, key, value)
         ]
     # The fused operator gives zeros for a row that is all hidden, and a plain softmax gives NaN.
-    may_hide_rows = softmax.target is aten._softmax.default and not all(_spares_rows(known, m) for m in scores.masks)
-    may_hide_rows |= softmax.target is aten._softmax.default and len(scores.masks) > 1
-    masks = [tuple(mask) for mask in scores.masks]
-    call = Call(_attend, *operands, scores.scale, masks, leading, may_hide_rows, list(value_of(mixing).shape))
-    replace(builder, mixing, build(builder, mixing, call)[0])
+    spares_rows = len(scores.masks) == 1 and _spares_rows(known, scores.masks[0])
+    gives_nan = softmax.target is aten._softmax.default and not spares_rows
+    masks = [(*mask[:-1], list(mask.leading)) for mask in scores.masks]
+    call = Call(_attend, *operands, scores.scale, masks, leading, gives_nan, list(value_of(mixing).shape))
+    result, made = build(builder, mixing, call)
+    attention = next(node for node in made if node.target is ATTENTION)
+    replace(builder, mixing, result)
+    return attention
+
+
+def _choices(mask: _Mask) -> list[float | None]:
+    """The two numbers that an added mask is made of."""
+    return [number_in(each) for each in mask.values.args[1:]] if name(mask.values) == "where" else [None, None]
+
+
+def _is_causal(known: Positions, mask: _Mask) -> bool:
+    if mask.fill is None:
+        condition, hides = mask.values.args[0] if _choices(mask)[0] == 0 else None, False
+    else:
+        condition, hides = mask.values, mask.hides
+    return isinstance(form := known.truth(condition), Half) and (form.opposite() if hides else form).is_causal()
 
 
 def _spares_rows(known: Positions, mask: _Mask) -> bool:
-    if mask.fill is None:
-        fills = [number_in(each) for each in mask.values.args[1:]] if name(mask.values) == "where" else [None]
-        return mask.factor == 1 and all(fill is not None and math.isfinite(fill) for fill in fills)
-    form = known.truth(mask.values)
-    return mask.fill > -math.inf or (isinstance(form, Half) and (form.opposite() if mask.hides else form).is_causal())
+    """Whether it is sure to leave a finite score in each row."""
+    numbers = _choices(mask) if mask.fill is None else [mask.fill]
+    is_finite = mask.factor == 1 and all(number is not None and math.isfinite(number) for number in numbers)
+    return is_finite or _is_causal(known, mask)
 
 
 def _with_heads(builder: Builder, matrices: Node, groups: list[Any]) -> Node:
@@ -205,11 +242,14 @@ def _attend(
     scale: float,
     masks: Sequence[Any],
     leading: list[Any],
-    may_hide_rows: bool,
+    gives_nan: bool,
     sizes: list[Any],
 ) -> Tensor:
     total, options = None, {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
-    for values, factor, fill, hides in masks:
+    for values, factor, fill, hides, own in masks:
+        if not same_sizes(own, leading):
+            matrix = [1, 1, *values.shape][-2:]
+            values = values.expand(*own, *matrix).reshape(*leading, *matrix)
         if fill is None:
             term = values.to(options["dtype"])
             term = term if factor == 1 else term * factor
@@ -223,6 +263,6 @@ def _attend(
             total = total.expand(*leading[:-1], *total.shape[-3:]).flatten(0, -4)
         total = total[(None,) * (4 - total.ndim)]
     result = ATTENTION(query, key, value, attn_mask=total, scale=scale)[0]
-    if total is not None and may_hide_rows:
+    if total is not None and gives_nan:
         result = result.masked_fill(total.amax(-1, keepdim=True) == -math.inf, math.nan)
     return result.reshape(sizes)

@@ -96,6 +96,7 @@ def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> tuple[Node 
     if choice.target is not aten.where.self:
         return mask, False
     condition, first, second = choice.args
+    terms: dict[Node, Half | bool | None]
     if number_in(second) == 0 and isinstance(hidden := known.truth(condition), Half):
         fill, terms = number_in(first), {condition: hidden.opposite()}
         if not hidden.opposite().is_causal():

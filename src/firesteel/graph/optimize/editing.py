@@ -18,7 +18,6 @@ from firesteel.passes import Pass
 from firesteel.passes.chaining import keeps_shapes
 from firesteel.passes.shapes import is_decided_by_data
 from firesteel.torch_api.fake_kernels import Fakes
-from firesteel.torch_api.operators import Operator
 
 aten = torch.ops.aten
 Edit: TypeAlias = Callable[[Builder], None]
@@ -92,7 +91,7 @@ def recompute(builder: Builder, node: Node) -> None:
     if node.target is aten.view.default and not _can_view(builder, node):
         node.update_arg(0, builder.contiguous(node.args[0]))
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
-    if not isinstance(node.target, Operator):
+    if not hasattr(node.target, "namespace"):  # not an operator
         node.meta["val"] = node.target(*args, **kwargs)
     elif "val" not in node.meta or not is_decided_by_data(builder.fakes, node):
         node.meta["val"] = builder.fakes.run(node.target, args, kwargs)

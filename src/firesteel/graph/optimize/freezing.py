@@ -146,7 +146,7 @@ def fold_batch_norm(node: Node) -> Call | None:
 
 
 def _coefficients(statistics: Sequence[Any], epsilon: float, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    weight, bias, mean, variance = (each if each is None else each.double() for each in statistics)
+    weight, bias, mean, variance = statistics[0], statistics[1], statistics[2].double(), statistics[3].double()
     scale = (variance + epsilon).rsqrt() * (1.0 if weight is None else weight)
     shift = (-mean if offset is None else offset - mean) * scale
     return scale, shift if bias is None else shift + bias

@@ -93,7 +93,9 @@ def _minds_no_strides(node: Node) -> bool:
 
 def _operand_cuts(node: Node, cut: Cut) -> Cuts | None:
     """None if the node cannot be computed for the cut alone."""
-    kind, source = name(node), node.args[0] if node.args else None
+    if not node.args:
+        return None
+    kind, source = name(node), node.args[0]
     if node.target is operator.getitem:
         is_alone = node.args[1] == 0 and len(source.users) == 1 and not has_effect(source)
         return {source: cut} if is_alone and _operand_cuts(source, cut) else None

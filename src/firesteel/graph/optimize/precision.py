@@ -15,7 +15,6 @@ from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.nodes import bind, has_effect, is_pointwise, is_view, leaves, name, value_of
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.options import DTYPES
-from firesteel.torch_api.operators import Operator
 
 aten = torch.ops.aten
 
@@ -58,7 +57,7 @@ def compute_in(builder: Builder, dtype: torch.dtype) -> None:
                 node.args = (tuple(_as_it_was(builder, cast(each, None), original.get(each)) for each in node.args[0]),)
             elif node.op == "call_function" and node.target is not aten.copy_.default:
                 to = _type_for(node, dtype, node in positions)
-                named = bind(node.target, node.args, node.kwargs) if isinstance(node.target, Operator) else {}
+                named = bind(node.target, node.args, node.kwargs) if name(node) else {}
                 wide = named.get("logsumexp")  # which attention keeps in the type that it sums in
 
                 def convert(leaf: Any, to: torch.dtype | None = to, wide: Any = wide) -> Any:

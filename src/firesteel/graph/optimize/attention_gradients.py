@@ -1,0 +1,92 @@
+"""The backward pass of attention that was written out, and its replacement by the fused operator's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from firesteel.graph.builder import Builder
+from firesteel.graph.nodes import arguments, is_view, name, value_of
+from firesteel.graph.optimize.attention_operands import GRADIENTS
+from firesteel.graph.optimize.editing import move_to
+from firesteel.graph.rewrite import replace
+
+aten = torch.ops.aten
+
+
+class Gradients(NamedTuple):
+    first: Node  # the earliest node that reads `given`
+    given: Node  # of the result
+    found: dict[int, Node]  # of the query, the transposed key and the value, as far as they are needed
+
+
+def forward_readers(node: Node) -> list[Node]:
+    """Those of its users that are not there for the backward pass alone."""
+    forward = [user for user in node.users if not user.meta.get("backward")]
+    return [user for user in forward if not (is_view(user) and user.users and not forward_readers(user))]
+
+
+def is_differentiated(softmax: Node) -> bool:
+    return len(forward_readers(softmax)) < len(softmax.users) or _slopes(softmax) is not None
+
+
+def _slopes(weights: Node) -> Node | None:
+    for user in weights.users:
+        if user.target is aten._softmax_backward_data.default:
+            return user
+        if name(user) in ("detach", "alias") and (found := _slopes(user)):
+            return found
+    return None
+
+
+def gradients_of(
+    product: Node, softmax: Node, mixing: Node, passes_through: Callable[[Node], bool]
+) -> Gradients | None:
+    """None unless they lie just as autograd makes them, with no gradient for a mask and none from elsewhere."""
+    slopes = _slopes(softmax)
+    if slopes is None or not (product.target is mixing.target is aten.bmm.default):
+        return None
+    of_weights = slopes.args[0]
+    while passes_through(of_weights):
+        of_weights = of_weights.args[0]
+    if not _multiplies(of_weights, 1, mixing.args[1]):
+        return None
+    given, of_scores = of_weights.args[0], slopes
+    while len(of_scores.users) == 1 and (user := next(iter(of_scores.users))).target is not aten.bmm.default:
+        if not passes_through(user) and name(user) not in ("mul", "div", "masked_fill", "where"):
+            return None
+        of_scores = user
+    query, key = product.args
+    found = {0: user for user in of_scores.users if _multiplies(user, 1, key)}
+    found |= {1: user for user in of_scores.users if _multiplies(user, 0, query)}
+    if len(found) != len(of_scores.users) or len(set(found.values())) != len(found):
+        return None
+    found |= {2: user for user in given.users if _multiplies(user, 0, mixing.args[0])}
+    return Gradients(min(of_weights, *found.values()), given, found)
+
+
+def _multiplies(node: Node, side: int, matrices: Node) -> bool:
+    """Whether it is a product with the transpose of `matrices` on one side."""
+    if node.target is not aten.bmm.default:
+        return False
+    return bool(node.args[side].target is aten.transpose.int and node.args[side].args == (matrices, 1, 2))
+
+
+def fuse_gradients(builder: Builder, attention: Node, gradients: Gradients) -> None:
+    named = arguments(attention)
+    with move_to(builder, attention.next):
+        result, logsumexp = builder.item(attention, 0), builder.item(attention, 1)
+    with move_to(builder, gradients.first):
+        given = builder.call(aten.view.default, builder.contiguous(gradients.given), list(value_of(result).shape))
+        operands = given, named["query"], named["key"], named["value"], result, logsumexp
+        fused = builder.call(GRADIENTS, *operands, 0.0, False, attn_mask=named["attn_mask"], scale=named["scale"])
+        results = {}
+        for position, node in gradients.found.items():
+            gradient = builder.item(fused, position)
+            gradient = builder.call(aten.transpose.int, gradient, 2, 3) if position == 1 else gradient
+            results[node] = builder.reshape(gradient, value_of(node).shape)
+    for node, gradient in results.items():
+        replace(builder, node, gradient)
