@@ -145,7 +145,7 @@ EXPRESSIONS = """
     Square(n).area(), Square(n).diagonal, Square.kind(), Square(n).unit(), Square(n).doubled(plus=1), vars(Square(n))
     isinstance(Square(n), (int, Shape)), issubclass(Square, Shape), isinstance(n, int | None), callable(Square)
     isinstance(Square(n), HasArea), Holder[int](n).item, typing.cast(list[int], xs)
-    typing.cast(typing.Optional[int], n), typing.cast(int | None, n)
+    typing.cast(typing.Optional[int], n), typing.cast(int | None, n), list[int](t)
     Attributes(d).a, then(a := Attributes(), setattr(a, "k", n), dict(a)), Stack(xs).top(), type(Stack(xs)).__name__
     Rank(n) >= Rank(3), max(Rank(n), Rank(1)).n, [r.n for r in sorted(map(Rank, xs))], Rank(n) in {Rank(3)}
     getattr(Square(n), "missing", f), hasattr(xs, "append"), "side" in dir(Square(n)), id(xs) == id(xs), id(xs) == id(d)

@@ -241,6 +241,14 @@ def generic_alias(target: Any) -> Model | None:
     return None
 
 
+@models(vars(types.GenericAlias)["__call__"])
+def call_alias(tracer: Tracer, alias: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    origin = tracer.world.constant(alias).__origin__
+    if attributes.has_dict(origin):
+        raise GraphBreak(f"a `{origin.__qualname__}` is made through an alias, which it remembers")
+    return tracer.call(Const(origin), args, kwargs)
+
+
 @models(types.MethodType)
 def make_method(tracer: Tracer, function: Value, obj: Value, /) -> Value:
     return Virtual(types.MethodType, __func__=function, __self__=obj)

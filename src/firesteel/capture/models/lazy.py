@@ -204,7 +204,8 @@ def _groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
 
 @replaces(itertools.tee)
 def _tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
-    source, seen = iter(iterable), list[Any]()
+    source = iter(iterable)
+    seen: list[Any] = []
 
     def branch() -> Iterator[Any]:
         for position in _count():

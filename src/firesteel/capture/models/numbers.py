@@ -136,7 +136,7 @@ def unary(function: Callable[..., Any], *methods: str, template: str | None = No
     return model
 
 
-for _function, _methods, _template in [
+UNARY: list[tuple[Any, list[str], str | None]] = [
     (operator.neg, ["__neg__"], "(-{})"),
     (operator.pos, ["__pos__"], "(+{})"),
     (operator.invert, ["__invert__"], "(~{})"),
@@ -149,7 +149,8 @@ for _function, _methods, _template in [
     (str, ["__str__"], None),
     (repr, ["__repr__"], None),
     (ascii, [], None),
-]:
+]
+for _function, _methods, _template in UNARY:
     models(_function)(unary(_function, *_methods, template=_template))
 
 
