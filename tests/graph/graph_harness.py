@@ -71,6 +71,23 @@ def randn(*shapes, requires_grad=False):
     return lambda: [torch.randn(shape, requires_grad=requires_grad) for shape in shapes]
 
 
+def saved_bytes(function, *inputs):
+    storages = {}
+
+    def pack(tensor):
+        if not isinstance(tensor._base if tensor._base is not None else tensor, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(*inputs)
+    return sum(storages.values())
+
+
+def live_objects(artifact):
+    return [*artifact.live.values(), *(each for part in artifact.parts.values() for each in live_objects(part))]
+
+
 def final_graphs(function, *inputs, **options):
     """The text of each graph that reaches the target."""
     with compiling(), logs.captured("post_grad_graphs") as texts:

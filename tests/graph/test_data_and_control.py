@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_harness import check, compiling, fast, randn
+from graph_harness import check, compiling, fast, live_objects, randn
 
 
 def scaled_by_item(x):
@@ -72,10 +72,6 @@ def test_one_graph_serves_all_data(program, requires_grad):
     calls = [shifted(size, shift, requires_grad) for size, shift in ((5, 0), (7, 9), (6, -9), (9, 0.5))]
     (graph,) = check_plainly(program, *calls, dynamic=True)
     assert not live_objects(graph.artifact)
-
-
-def live_objects(artifact):
-    return [*artifact.live.values(), *(each for part in artifact.parts.values() for each in live_objects(part))]
 
 
 def test_a_branch_draws_from_eagers_stream():

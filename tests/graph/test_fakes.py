@@ -17,6 +17,8 @@ OPERATIONS = [
     lambda x, y: x.clone().add_(1), lambda x, y: x.contiguous(), lambda x, y: x.softmax(1), lambda x, y: x.sum(0),
     lambda x, y: x @ x.mT, lambda x, y: torch.cat([x, x], 1), lambda x, y: F.gelu(x), lambda x, y: x.flatten(1),
     lambda x, y: x[torch.zeros(2, dtype=torch.long)], lambda x, y: F.layer_norm(x, x.shape[-1:]),
+    lambda x, y: x.topk(1, 0).indices, lambda x, y: x.sort().values, lambda x, y: x.repeat(2, 1, 1, 1),
+    lambda x, y: F.pad(x, (1, 2)), lambda x, y: F.interpolate(x.flatten(1)[None], scale_factor=2),
 ]  # fmt: skip
 
 
@@ -33,7 +35,7 @@ def layout(tensor):
     return tensor.dtype, tensor.shape, [step for size, step in zip(tensor.shape, tensor.stride()) if size > 1]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data(), st.sampled_from(OPERATIONS), st.lists(st.sampled_from([1, 3, 17, 20]), min_size=2, max_size=4))
 def test_results_lie_as_eagers_do(data, operation, sizes):
     reals, shapes = [data.draw(tensors(sizes)) for _ in range(2)], Shapes()

@@ -7,9 +7,12 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from graph.graph_harness import check, compiling, fast, final_graphs, randn
+from graph.graph_harness import check, compiling, fast, final_graphs, randn, saved_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import firesteel
+from firesteel.report import logs
 
 
 def leaves(*shapes):
@@ -245,19 +248,6 @@ def test_a_sparse_embedding_keeps_its_sparse_gradient():
     same(scenario, lambda rows: table(rows).tanh(), functional=False)
 
 
-def saved_bytes(function, *inputs):
-    storages = {}
-
-    def pack(tensor):
-        if not isinstance(tensor._base if tensor._base is not None else tensor, nn.Parameter):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        result = function(*inputs)
-    return sum(storages.values())
-
-
 def test_no_more_is_saved_than_in_eager():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True), torch.randn(3, 10, 16)
     with compiling():
@@ -306,6 +296,18 @@ def test_products_are_not_computed_again():
     assert forward.count("aten.mm(") == 1 and backward.count("aten.mm(") == 2
 
 
+def test_a_large_model_hands_over_its_gradients_block_by_block(monkeypatch):
+    monkeypatch.setattr("firesteel.graph.backward.BYTES_ON_ONE_PROCESS", 100)
+
+    def program(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2]):
+            x = x + (x @ up).tanh() @ down * x
+        return x
+
+    (graph,) = check(program, lambda: [torch.randn(3, 4), *leaves(*[(4, 4)] * 6)()])
+    assert sum(name.startswith("backward") for name in graph.artifact.parts) == 3
+
+
 def test_backward_frees_the_inputs_without_the_collector():
     w = torch.randn(4, 4, requires_grad=True)
     with compiling():
@@ -320,6 +322,33 @@ def test_backward_frees_the_inputs_without_the_collector():
         assert held() is None
     finally:
         gc.enable()
+
+
+OPTIMIZERS = [
+    lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
+    lambda parameters: torch.optim.AdamW(parameters, lr=0.1),
+    lambda parameters: torch.optim.AdamW(parameters, lr=0.1, foreach=True),
+]
+
+
+@pytest.mark.parametrize("make, kernels", [*zip(OPTIMIZERS, (3, 4, 6))])  # one for a weight, and the scalars
+def test_an_update_is_fused_and_follows_the_learning_rate(make, kernels):
+    def train(wrap):
+        torch.manual_seed(0)
+        weights = leaves((5, 7), (9,))()
+        optimizer = make(weights)
+        step = wrap(lambda: optimizer.step())
+        for number in range(12):
+            optimizer.param_groups[0]["lr"] *= 0.9
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            step()
+        return weights
+
+    with compiling() as graphs, logs.captured("fusion") as texts:
+        torch.testing.assert_close(train(lambda step: fast(step, fullgraph=False)), train(lambda step: step))
+    assert len(graphs) <= 3 and not firesteel.stats()["aten_fallbacks"]
+    assert texts[-1].count("kernel") <= kernels
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

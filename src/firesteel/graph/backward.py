@@ -25,6 +25,10 @@ from firesteel.report.logs import log
 from firesteel.runtime.autograd_custom import CustomBackward
 from firesteel.torch_api.autograd import expected_gradients, sequence_number, view_base
 
+# A region holds all that it saved, and all its gradients, until it ends. So even one process does well to have several.
+BYTES_ON_ONE_PROCESS = 128 << 20
+PATIENCE = 3  # buckets
+
 
 class Edge(NamedTuple):
     """A tensor as autograd knows it: the function that made it, and which result it was."""
@@ -61,7 +65,7 @@ class Backward:
 
 def record_backward(trace: Trace, leaving: list[Tensor], bucket_bytes: int | None) -> Backward:
     """Record the gradients of the tensors that leave the graph. A region ends after `bucket_bytes` of parameters."""
-    walk = _Walk(trace, bucket_bytes)
+    walk = _Walk(trace, bucket_bytes or BYTES_ON_ONE_PROCESS)
     with trace.recorder, plain_modes():
         for tensor in leaving:
             walk.start_at(tensor)
@@ -80,7 +84,7 @@ def _describe_buckets(trace: Trace, backward: Backward, bucket_bytes: int) -> st
 
 
 class _Walk:
-    def __init__(self, trace: Trace, bucket_bytes: int | None) -> None:
+    def __init__(self, trace: Trace, bucket_bytes: int) -> None:
         self.trace, self.bucket_bytes = trace, bucket_bytes
         self.result = Backward()
         self.result.inputs = {Edge(each.history, 0): at for at, each in enumerate(trace.inputs) if each.history}
@@ -166,8 +170,11 @@ class _Walk:
     def _has_room(self, region: Region, function: Any) -> bool:
         if region.custom is not None:
             return False
-        full = self.bucket_bytes is not None and region.parameter_bytes >= self.bucket_bytes
-        return not (full and self._following(function))  # a weight's own transpose stays with its product
+        if region.parameter_bytes < self.bucket_bytes or not self._following(function):
+            return True  # a weight's own transpose stays with its product
+        # Between two blocks, one gradient carries all, and a cut there costs no fusion. It is worth waiting for.
+        has_others = any(sender is region for waiting in self.pending.values() for sender, _ in waiting)
+        return has_others and region.parameter_bytes < PATIENCE * self.bucket_bytes
 
     def _tangent(self, region: Region, slot: int, example: Tensor) -> Tensor:
         builder = self.trace.builder

@@ -226,9 +226,8 @@ class Recorder(Observer):
         """Only oneDNN knows the size of the workspace, and it gives none unless gradients are enabled."""
         *results, workspace = self.builder.fakes.run(op, args, kwargs)
         if not torch.is_grad_enabled():
-            return *self.results(self.builder.add(op, self.read(args), {}, (*results, None)))[
-                :3
-            ], self.builder.fakes.alias(workspace)
+            node = self.builder.add(op, self.read(args), {}, (*results, None))
+            return *self.results(node)[:3], self.builder.fakes.alias(workspace)
         workspace = torch.empty(self.builder.fakes.unknown_size(), dtype=torch.uint8, device="cpu")
         node = self.builder.add(lstm_layer, self.read(args), {}, (*results, workspace))
         self.builder.bind_sizes(node)

@@ -125,7 +125,7 @@ class Training:
         kept = set().union(*(region.saved for region in self.backward.regions))
         free = {each.node: f"x{at}" for at, each in enumerate(inputs) if self._is_free(at, kept)}
         for at, storage in boundary.storage_of_result.items():
-            if storage in kept and storage.input is None:
+            if storage in kept and storage.input is None and not boundary.results[at].meta.get("recompute"):
                 free.setdefault(boundary.results[at], f"r{at}.detach()")
         exposed = {*(each.node for each in inputs), *(viewed(node) for node in boundary.results)}
         self._saved_names = free

@@ -181,6 +181,14 @@ def _padded(tensor: Tensor, padding: Sequence[int], *args: Any) -> int:
     return math.prod(size + margin for size, margin in zip(reversed(tensor.shape), margins))
 
 
+def _resized(image: Tensor, sizes: Sequence[int], *args: Any) -> int:
+    return image.numel() + math.prod(image.shape[: -len(sizes)]) * math.prod(sizes)
+
+
+def _repeated(tensor: Tensor, counts: Sequence[int]) -> int:
+    return tensor.numel() * math.prod(counts)
+
+
 def _convolution(image: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, *rest: Any) -> float:
     positions = image.shape[0] * math.prod(size + 2 * max(padding) for size in image.shape[2:])
     if rest[1]:  # transposed
@@ -198,18 +206,23 @@ def _attention_backward(gradient: Tensor, *args: Any, **kwargs: Any) -> int:
 
 _NO_LARGER = """
     _log_softmax _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data all amax amin any argmax argmin
-    avg_pool2d cat cumprod cumsum flip gather glu linalg_vector_norm logsumexp max max_pool2d_with_indices mean min
-    mse_loss mse_loss_backward mv native_batch_norm native_batch_norm_backward native_group_norm native_layer_norm
-    native_layer_norm_backward nll_loss_backward nll_loss_forward prod roll select_scatter slice_scatter stack std sum
-    tril triu var var_mean
+    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data _weight_norm_interface all amax
+    amin aminmax any argmax argmin avg_pool2d avg_pool2d_backward avg_pool3d binary_cross_entropy
+    binary_cross_entropy_with_logits cat channel_shuffle cummax cummin cumprod cumsum diagonal_scatter dot flip gather
+    glu index_add index_add_ index_copy index_copy_ linalg_vector_norm logsumexp max max_pool2d_with_indices
+    max_pool2d_with_indices_backward max_pool3d_with_indices mean min mse_loss mse_loss_backward mv native_batch_norm
+    native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm
+    native_layer_norm_backward nll_loss_backward nll_loss_forward pixel_shuffle prod roll scatter scatter_add
+    select_scatter slice_scatter smooth_l1_loss sort stack std std_mean sum topk tril triu var var_mean
     """
 _ELEMENTWISE = """
     _prelu_kernel _to_copy clone copy_ elu elu_backward empty_like fill_ floor_divide full_like gelu gelu_backward
     hardsigmoid hardswish hardtanh leaky_relu leaky_relu_backward masked_fill masked_fill_ mish ones_like softplus
-    zero_ zeros_like
+    hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ silu_ zero_ zeros_like
     """
 _SIZED = "empty empty_strided full new_empty new_full new_ones new_zeros ones select_backward slice_backward zeros"
+_PADDED = "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
+_RESIZED = "_adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d"
 _TRIALS: dict[str, Trial] = {
     **dict.fromkeys(_NO_LARGER.split(), _within(_operands)),
     **dict.fromkeys([*_ELEMENTWISE.split(), "scalar_tensor"], _elementwise),
@@ -218,7 +231,9 @@ _TRIALS: dict[str, Trial] = {
     **dict.fromkeys(["index", "index_select"], _within(_rows)),
     "_grouped_mm": _run_as_it_is,  # with offsets of zero, every group is empty
     "arange": _within(_range),
-    "constant_pad_nd": _within(_padded),
+    **dict.fromkeys(_PADDED.split(), _within(_padded)),
+    **dict.fromkeys(_RESIZED.split(), _within(_resized)),
+    "repeat": _within(_repeated),
     "convolution": _within(_convolution),
     "embedding": _within(_embedding),
     "_scaled_dot_product_flash_attention_for_cpu": _within(_attention),
