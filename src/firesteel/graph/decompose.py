@@ -33,11 +33,12 @@ def _expand(builder: Builder, node: Node, is_lowered: IsLowered, depth: int) -> 
     """Replace a node by lowered ones, or leave the graph as it was."""
     function = decomposition_of(node.target)
     rewrite = next(filter(None, (rule(node) for rule in simplify.rewrites.for_target(node.target))), None)
-    if (function is None and rewrite is None) or depth == 0 or has_effect(node) or _is_complex(node):
+    replacement = rewrite or (Call(function, *node.args, **node.kwargs) if function else None)
+    if replacement is None or depth == 0 or has_effect(node) or _is_complex(node):
         return False
     before = node.prev
     try:
-        results, made = build(builder, node, rewrite or Call(function, *node.args, **node.kwargs))
+        results, made = build(builder, node, replacement)
     except (UnsupportedError, RuntimeError, NotImplementedError):  # such as a branch on a size that data decides
         return False
     with builder.graph.inserting_after(node):

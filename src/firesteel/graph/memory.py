@@ -175,7 +175,7 @@ def _scattered(op: Any) -> Fold:
     return fold
 
 
-_FOLDS: dict[Any, Fold] = {
+_FOLDS: dict[Any, Any] = {
     aten.alias.default: _reshaped,
     aten.detach.default: _reshaped,
     aten.squeeze.default: _reshaped,

@@ -144,7 +144,7 @@ class Fakes:
             return describe(value, set())  # type: ignore[no-any-return]
         if known := self._kinds.get(id(value)):
             return known[1]
-        return FakeTensor, self._numbers.setdefault(describe(value, set()), len(self._numbers))
+        return "tensor", self._numbers.setdefault(describe(value, set()), len(self._numbers))
 
     def unknown(self, example: Any) -> Any:
         """A new symbol of the same kind as a symbolic scalar, of which nothing is known."""

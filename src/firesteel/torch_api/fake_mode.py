@@ -65,7 +65,7 @@ class FakeMode(FakeTensorMode):
         self._mode_key = torch._C._TorchDispatchModeKey.FAKE
         self._allow_unsafe_data_ptr_access = False
         self.allow_meta, self.allow_non_fake_inputs = True, False
-        self.in_kernel_invocation, self.enter_stack = False, []
+        self.in_kernel_invocation, self.enter_stack = False, list[Any]()
         self._layouts: dict[Hashable, Any] = {}
         with torch._C._DisableTorchDispatch():
             self.fields = vars(FakeTensor(self, torch.empty(0, device=META), CPU))
@@ -82,7 +82,9 @@ class FakeMode(FakeTensorMode):
         return getattr(self, name)
 
     def _complete(self, symbols: Any) -> None:
-        vars(self).update(vars(FakeTensorMode(shape_env=symbols)) | vars(self))
+        for name, value in vars(FakeTensorMode(shape_env=symbols)).items():
+            if name not in vars(self):
+                setattr(self, name, value)
 
     @property
     def has_symbols(self) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
+from torch._ops import OpOverload as Operator
 
-Operator: TypeAlias = torch._ops.OpOverload
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
