@@ -117,6 +117,17 @@ def test_every_pair_of_special_values(name):
     compiled(function_of("a, b", text), (values[:, None], values[None]), evaluated=name not in ("int8", "float32"))
 
 
+def test_nan_and_infinity_spread_as_far_as_in_eager():
+    nan, inf = math.nan, math.inf
+    x = torch.tensor([[[[nan, 1, -inf, 3], [0, -0.0, 2, 2], [-inf, -inf, -inf, -inf], [inf, 1, nan, nan]]]])
+    text = """
+        x.softmax(3) | x.log_softmax(3) | x.logsumexp(3) | x.cummax(3) | x.argmin(3) | x.max(2) | x.var(3) | x.triu()
+        F.max_pool2d(x, 2, 1, return_indices=True) | F.avg_pool2d(x, 2) | F.interpolate(x, 7, mode="bilinear")
+        F.interpolate(x, 2, mode="bilinear", antialias=True) | torch.searchsorted(x[0, 0, 1], x) | x.diag_embed()
+    """
+    compiled(function_of("x", text), (x,), evaluated=True)
+
+
 def test_the_page_of_operators_is_current():
     page = runpy.run_path(str(ROOT / "tools/list_operators.py"))["page"]()
     assert (ROOT / "docs/operators.md").read_text() == page, "run `python tools/list_operators.py`"

@@ -28,7 +28,7 @@ SHIFTS = frozenset({"shl", "shr"})  # integers; the count is within the width, a
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})  # integers or floats to bool; only `ne` holds for NaN
 EXACT_FLOAT = frozenset({"fma", "sqrt", "floor", "ceil", "trunc", "round", "copysign"})  # `round` ties to even
 VECTOR_MATH = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
-LIBRARY_MATH = frozenset(  # as in C's math library, and rare enough to be called there lane by lane
+LIBRARY_MATH = frozenset(  # as in C's math library, and rare enough that a target may call it lane by lane
     {"expm1", "log1p", "exp2", "log2", "log10", "pow", "erfc", "lgamma", "hypot", "nextafter"}
     | {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
 )

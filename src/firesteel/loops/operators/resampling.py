@@ -22,7 +22,8 @@ from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term, clamp, constant, floor, larger, position, smaller, where, widened
 
 Weights = Callable[[Term], dict[int, Term]]
-Taps = Callable[[Index], list[tuple[Index | Lookup, Term | None]]]  # the inputs of an output, and their weights
+Weigh = Callable[[Term], Term]
+Taps = Callable[[Index], list[tuple[Index | Lookup, Weigh]]]  # the inputs of an output, and how to weigh each
 
 MOST_TAPS = 33
 BILINEAR, ZEROS, BORDER = 0, 0, 1  # modes of a grid sampler
@@ -35,10 +36,14 @@ def _step(size: Index, count: Index, factor: Any, corners: bool, dtype: torch.dt
     return constant(1 / factor, dtype) if factor and factor > 0 else element(size, dtype) / element(count, dtype)
 
 
+def _whole(value: Term) -> Term:
+    return value
+
+
 def _nearest(shift: float, cx: Context, size: Index, count: Index, factor: Any) -> Taps:
     times = divide_exactly(count, size)
     if times in (1, 2, 4, 8, 16) and factor in (None, times):
-        return lambda i: [(i // times, None)]
+        return lambda i: [(i // times, _whole)]
     # Eager ignores the factor where the sizes stay or double, but only in some layouts.
     require(factor is None or not 1 <= factor < 3 or (isinstance(size, int) and times not in (1, 2)))
     require(cx.dtype != torch.float64)  # there the precision of the position depends on the layout too
@@ -46,7 +51,7 @@ def _nearest(shift: float, cx: Context, size: Index, count: Index, factor: Any) 
     table = cx.map(
         [count], lambda at: smaller(floor((element(at[0], step.dtype) + shift) * step).to(torch.int64), last)
     )
-    return lambda i: [(Lookup(table.at([i]), size), None)]
+    return lambda i: [(Lookup(table.at([i]), size), _whole)]
 
 
 def _linear(t: Term) -> dict[int, Term]:
@@ -66,7 +71,7 @@ def _cubic(t: Term) -> dict[int, Term]:
 def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: Any, corners: bool) -> Taps:
     require(factor in (None, 1) or corners or not 1 <= factor < 2 or (isinstance(size, int) and count != size))
     if count == size:
-        return lambda i: [(i, None)]
+        return lambda i: [(i, _whole)]
     dtype = widened(cx.dtype)
     step, last = _step(size, count, factor, corners, dtype), element(size - 1, torch.int64)
 
@@ -79,7 +84,7 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
     below = cx.pointwise(lambda value: smaller(floor(value).to(torch.int64), last), real)
     fraction = cx.pointwise(lambda value, whole: clamp(value - whole.to(dtype), 0, 1), real, below)
     return lambda i: [
-        (Lookup(clamp(below.at([i]) + n, 0, last), size), w) for n, w in weights(fraction.at([i])).items()
+        (Lookup(clamp(below.at([i]) + n, 0, last), size), w.__mul__) for n, w in weights(fraction.at([i])).items()
     ]
 
 
@@ -88,7 +93,7 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: Any, co
     static(size, count)
     require(cx.dtype in (torch.float32, torch.float64) and (factor is None or size != count))
     if count == size:
-        return lambda i: [(i, None)]
+        return lambda i: [(i, _whole)]
     step = _step(size, count, factor, corners, cx.dtype)
     longest = (size - 1) / max(count - 1, 1) if corners else 1 / factor if factor else size / count
     taps, stretch = 2 * math.ceil(reach * max(longest, 1)) + 1, larger(step, 1)
@@ -103,16 +108,16 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: Any, co
 
     raw = cx.map([count, taps], weight)
     table = cx.pointwise(lambda w, total: where(total.eq(0), w, w / total), raw, reduce(cx, "add", raw, [1]))
-    return lambda i: [(Lookup(smaller(firsts.at([i]) + n, size - 1), size), table.at([i, n])) for n in range(taps)]
 
+    def unless_outside(weight: Term) -> Weigh:
+        return lambda value: where(weight.eq(0), 0, value * weight)  # a NaN beyond the filter must not get in
 
-def _weigh(value: Term, weight: Term | None) -> Term:
-    return value if weight is None else value * weight
+    return lambda i: [(Lookup(firsts.at([i]) + n, size), unless_outside(table.at([i, n]))) for n in range(taps)]
 
 
 def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy:
     def blend(at: Indices) -> Term:
-        terms = [_weigh(x.at([*at[:axis], source, *at[axis + 1 :]]), weight) for source, weight in taps(at[axis])]
+        terms = [weigh(x.at([*at[:axis], source, *at[axis + 1 :]])) for source, weigh in taps(at[axis])]
         return functools.reduce(operator.add, terms)
 
     return cx.map(replaced(x.sizes, axis, count), blend)
@@ -120,11 +125,11 @@ def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy
 
 def _scattered(cx: Context, gradient: Lazy, axis: int, size: Index, taps: Taps) -> Lazy:
     sizes, i = replaced(gradient.sizes, axis, size), axes_of(gradient.sizes)[axis]
-    if (times := divide_exactly(gradient.sizes[axis], size)) and taps(i) == [(i // times, None)]:
+    if (times := divide_exactly(gradient.sizes[axis], size)) and taps(i) == [(i // times, _whole)]:
         return cx.fold("add", sizes, [times], lambda at, n: gradient.at(replaced(at, axis, at[axis] * times + n[0])))
 
     def shares(at: Indices, g: Term) -> list[tuple[list[Index | Lookup], Term]]:
-        return [([*at[:axis], source, *at[axis + 1 :]], _weigh(g, weight)) for source, weight in taps(at[axis])]
+        return [([*at[:axis], source, *at[axis + 1 :]], weigh(g)) for source, weigh in taps(at[axis])]
 
     return accumulate(cx, gradient, sizes, [axis], shares)
 
