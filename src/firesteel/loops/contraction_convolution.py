@@ -62,8 +62,8 @@ def convolution(
     groups: Index,
 ) -> Lazy:
     require_floats(image, weight, bias)
-    slides = _slides(image, weight, stride, padding, dilation)
-    result = (_transposed if transposed else _direct)(cx, image, weight, slides, *static(groups), cx.sizes)
+    slides, (count,) = _slides(image, weight, stride, padding, dilation), static(groups)
+    result = (_transposed if transposed else _direct)(cx, image, weight, slides, count, cx.sizes)
     if bias is None:
         return result
     return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(slides)))

@@ -21,7 +21,7 @@ from firesteel.loops.contraction import SiblingProducts, compute_dtype
 from firesteel.loops.index import at_most
 from firesteel.loops.lazy import Lazy, Source
 from firesteel.loops.rules import static
-from firesteel.loops.terms import Term, holds, mask_of, where
+from firesteel.loops.terms import Term, constant, holds, mask_of, where
 
 aten = torch.ops.aten
 
@@ -58,20 +58,23 @@ def merged_with_siblings(cx: Context, left: Lazy) -> Lazy | None:
     )[0]
 
     def with_bias(point: Indices) -> Term:
-        total = None
+        total = constant(0, products.dtype)
         for (_, _, bias), start, end in zip(family, [0, *ends], ends):
             assert bias is not None
             inside = mask_of((point[1], start, end))
-            own = bias.at([(point[1] - start) * width + point[2]], inside)
-            total = own if total is None else where(holds(inside), own, total)
+            total = where(holds(inside), bias.at([(point[1] - start) * width + point[2]], inside), total)
         return products.at(point) + total
 
     if node.target is aten.addmm.default:
         whole = cx.map(sizes, with_bias)
     whole = cx.cast(whole, left.dtype).reshape([rows, ends[-1] * width])
     for member, columns, end in zip(family, widths, ends):
-        cx.values[member.node] = whole.view([rows, columns], lambda at: (at[0], at[1] + end * width - columns))  # noqa: B023
+        cx.values[member.node] = _columns(whole, end * width - columns, columns)
     return cx.values[node]
+
+
+def _columns(matrix: Lazy, first: int, count: int) -> Lazy:
+    return matrix.view([matrix.sizes[0], count], lambda at: (at[0], at[1] + first))
 
 
 def _member(cx: Context, node: fx.Node, left: Lazy) -> Member | None:

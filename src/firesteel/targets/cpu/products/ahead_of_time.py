@@ -56,9 +56,8 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
                 buffers[key] = replace(right.buffer, name=name, dtype=panels.dtype, sizes=sizes, strides=dense(sizes))
         if (buffer := buffers[key]) is None:
             return step
-        return replace(
-            step, product=node, operands=(left, *[replace(each, buffer=buffer, offset=0) for each in rights])
-        )
+        mementos = [replace(each, buffer=buffer, offset=0) for each in rights]
+        return replace(step, product=node, operands=(left, *mementos))
 
     with torch.no_grad():
         program = _rewritten(program, with_panels)

@@ -86,7 +86,18 @@ def emit_attention(
                 ragged = may_be_ragged(value_width, lanes)
                 streaming.add_rows(k, products, these_values, totals, height, value_width, count, ragged=ragged)
 
+            def ask_for_next() -> None:
+                """A head is a little of each of many rows, which the hardware does not foresee."""
+                is_last = first + key_block >= seen
+                item, head = unravel(k.select(is_last, k.min(job + 1, batch * heads - 1), job), [batch, heads])
+                shared, start = head // (heads // key.sizes[1]), k.select(is_last, 0, first + key_block)
+                wanted = k.min(keys - start, key_block)
+                packed_keys.ahead.urgent.rows(_head(key, item, shared).at(start), wanted, width, width)
+                packed_keys.ahead.rows(_head(query, item, head), k.select(is_last, rows, 0), width, width)
+                packed_values.ahead.rows(_head(value, item, shared).at(start), wanted, value_width, count)
+
             def packed() -> None:
+                ask_for_next()
                 packed_keys.pack(these_keys.transposed, width, count)
                 packed_values.pack(these_values, count, value_width)
                 with strips(k, rows) as (row, height):
@@ -139,9 +150,16 @@ def emit_attention_gradients(
         streaming.clear(k, key_sums, count, width)
         streaming.clear(k, value_sums, count, value_width)
         group = query.sizes[1] // shared_heads
+        next_item, next_shared = unravel(k.min(job + 1, stop - 1), [batch, shared_heads])
+        keys_across.ahead.rows(_head(key, next_item, next_shared).at(first), count, width, width)
+        values_across.ahead.rows(_head(value, next_item, next_shared).at(first), count, value_width, value_width)
         with k.loop(0, group) as member, k.loop(first if causal else 0, queries, query_block) as top:
             head, rows = shared * group + member, k.min(queries - top, query_block)
             here = lambda view: _head(view, item, head).at(top)
+            wanted = k.select(k.value(first).eq(0), rows, 0)
+            for factor, view, columns in ((keys_across, query, width), (values_across, gradient, value_width)):
+                following = _head(view, next_item, next_shared * group + member).at(top)
+                factor.ahead.urgent.rows(following, wanted, columns, columns)
             keys_across.multiply(here(query), weights, rows, count, width)
             values_across.multiply(here(gradient), slopes, rows, count, value_width)
             scores = _scores(k, node.forward, weights, rows, count, mask and here(mask).at(0, first), top - first, keys)

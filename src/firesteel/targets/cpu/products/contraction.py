@@ -228,10 +228,8 @@ class Contraction:
             terms, width = self.depth * plan.segments, plan.tiling.width
             return left, Matrix(self.right + job * (terms * round_up(self.columns, width)), width, terms)
         right = self.right
-        for first, sibling in zip(
-            map(number, self.axes.siblings), self.siblings, strict=True
-        ):  # as if they lay end to end
-            moved = sibling + -self.offset(first, batch, "right")
+        for first, sibling in zip(map(number, self.axes.siblings), self.siblings, strict=True):
+            moved = sibling + -self.offset(first, batch, "right")  # as if they lay end to end
             right = self.k.at(self.k.select(job >= first, moved.address, right.address), right.dtype)
         right += self.offset(job, batch, "right")
         return left, Matrix(right, index(plan.inner.right), index(self.axes.column.right))

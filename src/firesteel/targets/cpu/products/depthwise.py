@@ -41,9 +41,9 @@ class Depthwise(Contraction):
                 weights = Matrix(self.right + column, fixed(k.index(along.right)))
 
                 def weigh(at: Index, many: int) -> None:
-                    arguments = Matrix(image + (at * steps[0] + column), *steps), weights, sums.at(at - first)
-                    sizes = {"pixels": many, "along": along.extent, "ragged": ragged}
-                    _weigh_windows(k, *arguments, tables, weight_taps, number(points(taps)), columns, **sizes)
+                    windows, out = Matrix(image + (at * steps[0] + column), *steps), sums.at(at - first)
+                    arguments = windows, weights, out, tables, weight_taps, number(points(taps)), columns
+                    _weigh_windows(k, *arguments, pixels=many, along=number(along.extent), ragged=ragged)
 
                 def one_by_one() -> None:
                     with k.loop(0, length) as at:

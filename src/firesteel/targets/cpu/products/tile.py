@@ -131,8 +131,8 @@ def _cover(
             these = windows and windows._replace(rows=windows.rows + row)
 
             def run(height: int) -> None:
-                arguments = rows - row, count, depth, accumulate, ahead, these
-                _tiles(b, *_with_fixed_steps(source, panels, target), *arguments, height=height, vectors=shape.vectors)
+                operands, sizes = _with_fixed_steps(source, panels, target), (rows - row, count, depth)
+                _tiles(b, *operands, *sizes, accumulate, ahead, these, height=height, vectors=shape.vectors)
                 done.value = row + height
 
             _choose(b, [(_suits(h, shape.heights[0], rows - row), partial(run, h)) for h in reversed(shape.heights)])

@@ -143,7 +143,7 @@ class Winograd(Contraction):
 
     def _transform_all(self) -> Pointer:
         k, (scheme, _, depth, width, *_), block = self.k, self.blocking, self.blocking.plane
-        counts = [self.jobs, ceil_div(self.columns, width), ceil_div(self.axes.sums[0].extent, depth)]
+        counts = [number(self.plan.jobs), ceil_div(self.columns, width), ceil_div(self.axes.sums[0].extent, depth)]
         kept = k.shared(self.dtype, math.prod(counts) * scheme.points * block)
         with k.loop(*k.share(math.prod(counts))) as each:
             job, column, level = unravel(each, counts)

@@ -24,7 +24,7 @@ LINE = CACHE_LINE // 8
 @contextmanager
 def runs(
     k: KernelBuilder, jobs: Index, length: Index, grain: int, longest: Index | None, shortest: Index | None = None
-) -> Iterator[tuple[Index, Pointer, Value, Value, Value]]:
+) -> Iterator[tuple[Index, Value, Value, Value]]:
     """Loop over this thread's part of `jobs` ranges of `length`, cut at multiples of `grain`.
 
     All ranges are laid end to end and shared out evenly, so any number of threads is in balance. Cores differ in
@@ -100,7 +100,7 @@ def _claim(
 
 
 @contextmanager
-def strips(b: Builder, rows: Index) -> Iterator[tuple[Index, Pointer, Value]]:
+def strips(b: Builder, rows: Index) -> Iterator[tuple[Index, Value]]:
     """Loop over the start and height of each strip. The last takes the remainder too, for its tiles to even out."""
     last = b.max(b.value(rows) // STRIP - 1, 0) * STRIP
     with b.loop(0, last + 1, STRIP, runs=True) as row:
