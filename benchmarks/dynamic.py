@@ -3,7 +3,7 @@
 
     python benchmarks/dynamic.py [batches] [symbolic] [generate]
 
-batches:  the graphs that 40 random padded batches need, and their time against eager's.
+batches:  the graphs that 40 random padded batches need, and the largest difference from eager.
 symbolic: code for any batch and length, against code for the one shape.
 generate: tokens a second against eager's, and against the time that reading the weights takes.
 
@@ -50,9 +50,7 @@ def batches() -> None:
     fast, before = firesteel.compile(model, fullgraph=True), firesteel.stats()
     error = max(float((fast(**batch)[0] - model(**batch)[0]).abs().max()) for batch in inputs)
     made = firesteel.stats() - before
-    times = race({"eager": lambda: [model(**b) for b in inputs], "fast": lambda: [fast(**b) for b in inputs]}, turns=1)
-    print(f"40 padded batches: {made['graphs'] + made['cache_hits']} graphs, largest error {error:.1e},", end=" ")
-    print(f"{times['fast']:.2f} s against eager's {times['eager']:.2f} s")
+    print(f"40 padded batches: {made['graphs'] + made['cache_hits']} graphs, and at most {error:.1e} from eager")
 
 
 def symbolic() -> None:

@@ -59,6 +59,7 @@ PROGRAMS = {
     "one_hot": lambda x: F.one_hot(x.long().abs()).sum(0),
     "selection": lambda x: (x[x > 0].softmax(0), x[x > 0].view(-1, 1) * x, torch.cat([x[x > 0], x]), x[x > 0].numel()),
     "tensors as sizes": lambda x: (torch.zeros(x.argmax(), 2), torch.arange(x.argmin()), x.repeat([x.argmax(), 1])),
+    "two masks": lambda x: (x[x > 0] * 2, x[x < 0] * 3, x[(chosen := x > 1)] + x.sin()[chosen]),
     "checked": checked_length,
     "routed": routed,
     "masked update": masked_update,

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from tensor_harness import agree, agree_on, one_graph
 from torch import nn
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.func import functional_call, grad, grad_and_value, vmap
 
 import firesteel
@@ -68,3 +69,12 @@ def test_a_function_with_effects_runs_eagerly():
 def test_what_eager_refuses_is_refused(program):
     with pytest.raises(RuntimeError, match=r"vmap|scalar"):
         firesteel.compile(program)(torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_associative_scan(reverse):
+    def scan(a, b):
+        step = lambda left, right: (left[0] * right[0], right[0] * left[1] + right[1])
+        return associative_scan(step, (a, b), dim=1, reverse=reverse, combine_mode="generic")
+
+    one_graph(scan, torch.rand(2, 7), torch.randn(2, 7))

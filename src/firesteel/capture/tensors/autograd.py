@@ -69,7 +69,7 @@ def retain_grad(tracer: Tracer, tensor: Value) -> Value:
 # Custom functions
 
 
-@models(vars(Function)["apply"].__func__)
+@models(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # it is C code in newer releases
 def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
     state, world = tracer.graph.state, tracer.world

@@ -65,6 +65,12 @@ def mark(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     return NONE
 
 
+@models("torch._dynamo.mutation_guard.GenerationTracker.tag")
+def tag_module(tracer: Tracer, cls: Value, module: Value) -> Value:
+    """Once torch's own compiler has run, it notes each new module for itself."""
+    return NONE
+
+
 @models(torch.compiler.cudagraph_mark_step_begin)
 def mark_step(tracer: Tracer) -> Value:
     return NONE

@@ -102,7 +102,7 @@ def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> Non
 
 
 @models(Tensor.requires_grad_)
-def requires_grad_(tracer: Tracer, tensor: Value, requires_grad: Value = Const(True)) -> Value:  # noqa: B008
+def requires_grad_(tracer: Tracer, tensor: Value, requires_grad: Value = Const(True)) -> Value:
     set_attribute(tracer, tensor, "requires_grad", requires_grad)
     return tensor
 

@@ -44,7 +44,7 @@ def parse_to(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
 
 @models("torch.nn.modules.module.Module._apply")
-def convert_module(tracer: Tracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:  # noqa: B008
+def convert_module(tracer: Tracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:
     """A `forward` often moves a layer to where it already is. Any real conversion happens between two graphs."""
     steps = tracer.graph.size
     if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > steps:

@@ -45,6 +45,8 @@ class ThreadState:
             function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.world.spell(reader)
             found = self._initial[key] = reader(*args)
             source = call_of(function, [literal(arg) for arg in args], {})
+            if reader is interceptor:  # as one atom it keeps its turn, ahead of the guards that a mode would see
+                source = Source(source.text)
             if type(found) is bool:
                 self.world.guard("{}" if found else "not {}", source)
             else:

@@ -59,7 +59,7 @@ def _one_hot_of_all_classes(input: Tensor) -> Tensor:
 
 
 @models(torch.nn.functional.one_hot)
-def one_hot(tracer: Tracer, input: Value, num_classes: Value = Const(-1)) -> Outcome:  # noqa: B008
+def one_hot(tracer: Tracer, input: Value, num_classes: Value = Const(-1)) -> Outcome:
     is_labels = is_tensor(tracer, input) and tracer.constant(tracer.attribute(input, "dtype")) is torch.int64
     if is_labels and not is_changing(tracer.graph, num_classes) and tracer.constant(num_classes) == -1:
         return tracer.inline(_one_hot_of_all_classes, input)

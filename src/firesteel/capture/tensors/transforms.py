@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import Model, models, rule
+from firesteel.capture.registry import Model, models, replaces, rule
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.tensors.arguments import tensor_step
 from firesteel.capture.tensors.control import Region, flatten, or_else_in_python, shared_inputs, site_of
@@ -134,6 +134,27 @@ def transform(target: Any) -> Model | None:
     if type(target) is not types.FunctionType or target.__globals__.get("__name__") not in _MODULES:
         return None
     return None if target.__name__.startswith("_check") else _TRACED.get(target.__name__, untraced)
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    if isinstance(trees[0], dict):
+        return {key: _map(function, *[tree[key] for tree in trees]) for key in trees[0]}
+    if isinstance(trees[0], (tuple, list)):
+        return type(trees[0])([_map(function, *parts) for parts in zip(*trees)])
+    return function(*trees)
+
+
+@replaces("torch._higher_order_ops.associative_scan.associative_scan")
+def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
+    """Each round doubles the stretch that every element stands for."""
+    lengths: list[int] = []
+    _map(lambda x: lengths.append(x.shape[dim]), xs)
+    xs, reach = _map(lambda x: x.flip(dim).movedim(dim, 0) if reverse else x.movedim(dim, 0), xs), 1
+    while reach < lengths[0]:
+        combined = torch.vmap(combine_fn)(_map(lambda x: x[:-reach], xs), _map(lambda x: x[reach:], xs))  # noqa: B023
+        xs = _map(lambda x, later: torch.cat([x[:reach], later]), xs, combined)  # noqa: B023
+        reach *= 2
+    return _map(lambda x: (x.flip(0) if reverse else x).movedim(0, dim).contiguous(), xs)
 
 
 # torch has a mode that lets `table[i]` take a batched `i`. Subscripts that are traced under vmap need no such help.
