@@ -3,6 +3,7 @@ import torch
 from checks_harness import compile_and_run, lines_with, same_as_eager
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.testing import assert_same
@@ -134,3 +135,16 @@ def test_positions_random_streams_and_linear_algebra_keep_their_type():
         results.append(each(*inputs))
     assert_same(*results, rtol=0.02, atol=0.01)
     assert torch.equal(results[0][1], results[1][1])
+
+
+def test_another_type_with_sizes_that_data_decides_and_a_checkpoint():
+    def function(x):
+        kept = checkpoint(lambda y: F.dropout(y.exp(), 0.5).tanh(), x, use_reentrant=False)
+        return kept[x > 0].sum()
+
+    x, results = torch.randn(4, 5, requires_grad=True), []
+    for each in (firesteel.compile(function, dtype=torch.float64, fullgraph=True, passes=[lambda m: m]), function):
+        torch.manual_seed(1)
+        with torch.enable_grad():
+            results.append((total := each(x), torch.autograd.grad(total, x)))
+    assert_same(*results)

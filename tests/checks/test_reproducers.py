@@ -10,6 +10,7 @@ from torch import nn
 import firesteel
 from firesteel import CompilerError, MismatchError
 from firesteel.capture import segments
+from firesteel.graph.verify.search import Stages
 from firesteel.loops.lower import RULES
 from firesteel.reproduce import replay
 
@@ -104,3 +105,12 @@ def test_replay_gives_an_exit_code(tmp_path):
 def test_replay_shows_the_fault_in_a_new_process(tmp_path, capfd):
     script = script_of(MismatchError, Deep(), torch.randn(2, 4), passes=[sin_to_cos], debug_dir=tmp_path, freeze=True)
     assert replay(script.parent) == 1 and "the pass sin_to_cos" in capfd.readouterr().err
+
+
+def test_a_fault_that_the_search_misses_leaves_the_whole_graph(tmp_path, monkeypatch):
+    monkeypatch.setitem(RULES, aten.sin.default, RULES[aten.cos.default])
+    monkeypatch.setattr(Stages, "find_mismatch", lambda *args: None)
+    script = script_of(MismatchError, Deep(), torch.randn(2, 4), debug_dir=tmp_path)
+    assert "The search found no pass or kernel" in script.read_text()
+    with pytest.raises(MismatchError):
+        run(script, monkeypatch)

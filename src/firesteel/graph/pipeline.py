@@ -85,7 +85,7 @@ def compile_functionally(
             boundary.results[:], writes = results, dict(zip(writes, values))
             backward = dict(training.split(gradients, streams)) if training else {}
             modules = {"forward": _forward(traced, boundary.results, writes), **backward}
-        if not any(map(is_fake, examples)):
+        if options.passes and not any(map(is_fake, examples)):
             modules["forward"].meta["inputs"] = examples
         stretches = {name: Stretch(*module.meta["recorded"]) for name, module in backward.items()}
         parts = {name: _finish(name, module, late, target, bool(training)) for name, module in modules.items()}

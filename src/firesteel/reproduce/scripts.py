@@ -35,6 +35,11 @@ _NOT_PASSED_ON = ("debug_dir", "save_tensors")
 
 
 class Script(Rebuilder):
+    def note_modes(self) -> None:
+        self.statements.append(f"torch.set_grad_enabled({torch.is_grad_enabled()})")
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            self.statements.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
+
     def call(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> None:
         """End with a call of `function`, compiled as the user compiled theirs."""
         chosen = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
@@ -84,7 +89,7 @@ def of_failed_compile(error: Exception, call: Sequence[Any] | None, options: Opt
         if call is None:
             raise ValueError("the call that was being compiled is not known")
         function, args, kwargs = call
-        script.statements.append(f"torch.set_grad_enabled({torch.is_grad_enabled()})")
+        script.note_modes()
         script.call(script.spell(function), args, kwargs, options)
 
     return written("capture", "".join(traceback.format_exception(error)).strip(), options, fill)

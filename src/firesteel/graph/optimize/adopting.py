@@ -13,7 +13,7 @@ from torch.fx import Node
 from firesteel.errors import FiresteelError, OptionError
 from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import UnsupportedError, draws, has_effect, is_tensor, value_of
+from firesteel.graph.nodes import UnsupportedError, draws, has_effect, is_tensor, name, value_of
 from firesteel.graph.optimize.editing import add_constant, editing, move_to, recompute
 from firesteel.graph.printing import format_type
 from firesteel.graph.rewrite import Call, build
@@ -77,11 +77,11 @@ def _adopt(builder: Builder, node: Node, targets: set[Any]) -> None:
     elif target is aten.copy_.default and target in targets and node.args[0].op == "placeholder" and not node.users:
         node.meta.update(val=value_of(node.args[0]), effect=True)
     elif (target in targets and "val" in node.meta) or (target is operator.getitem and not is_tensor(node.args[0])):
-        if not has_effect(node) and ("val" not in node.meta or holds_tensor(value_of(node))):
+        if not has_effect(node) and (target is operator.getitem or (name(node) and holds_tensor(value_of(node)))):
             with move_to(builder, node):
                 recompute(builder, node)
             node.meta["effect"] = draws(target, node.args, node.kwargs)
-    elif target is on_copies:
+    elif target in targets and getattr(target, "__module__", None) == on_copies.__module__:
         with move_to(builder, node):
             _swap(builder, node, builder.call(target, *node.args, **node.kwargs))
     elif (isinstance(target, operators.Operator) and operators.written_parameters(target)) or _is_in_place(node):
@@ -91,13 +91,15 @@ def _adopt(builder: Builder, node: Node, targets: set[Any]) -> None:
         _swap(builder, node, build(builder, node, recorded)[0])
 
 
-def _method(name: str) -> Any:
-    return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
+def _method(method: str) -> Any:
+    return lambda receiver, *args, **kwargs: getattr(receiver, method)(*args, **kwargs)
 
 
 def _is_in_place(node: Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target))
-    return (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")) or "out" in node.kwargs
+    called = str(getattr(node.target, "__name__", node.target))
+    return "out" in node.kwargs or (
+        called.endswith("_") and not called.endswith("__") and called not in ("and_", "or_")
+    )
 
 
 def _swap(builder: Builder, node: Node, result: Any) -> None:

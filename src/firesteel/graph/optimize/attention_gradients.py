@@ -60,12 +60,16 @@ def gradients_of(
             return None
         of_scores = user
     query, key = product.args
-    found = {0: user for user in of_scores.users if _multiplies(user, 1, key)}
-    found |= {1: user for user in of_scores.users if _multiplies(user, 0, query)}
-    if len(found) != len(of_scores.users) or len(set(found.values())) != len(found):
+    sought = [(of_scores, 1, key), (of_scores, 0, query), (given, 0, mixing.args[0])]
+    found = {
+        position: user
+        for position, (gradient, side, matrices) in enumerate(sought)
+        for user in gradient.users
+        if _multiplies(user, side, matrices)
+    }
+    if not set(of_scores.users) <= set(found.values()) or len(set(found.values())) < len(found):
         return None
-    found |= {2: user for user in given.users if _multiplies(user, 0, mixing.args[0])}
-    return Gradients(min(of_weights, *found.values()), given, found)
+    return Gradients(min([of_weights, *found.values()]), given, found)
 
 
 def _multiplies(node: Node, side: int, matrices: Node) -> bool:

@@ -12,9 +12,11 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.cleanup import remove_dead_code
+from firesteel.graph.geometry import equal
 from firesteel.graph.nodes import bind, has_effect, is_pointwise, is_view, leaves, name, value_of
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.options import DTYPES
+from firesteel.passes.shapes import is_decided_by_data
 
 aten = torch.ops.aten
 
@@ -56,7 +58,8 @@ def compute_in(builder: Builder, dtype: torch.dtype) -> None:
             if node.op == "output":
                 node.args = (tuple(_as_it_was(builder, cast(each, None), original.get(each)) for each in node.args[0]),)
             elif node.op == "call_function" and node.target is not aten.copy_.default:
-                to = _type_for(node, dtype, node in positions)
+                is_fixed = is_decided_by_data(builder.fakes, node)  # its sizes cannot be worked out again
+                to = None if is_fixed else _type_for(node, dtype, node in positions)
                 named = bind(node.target, node.args, node.kwargs) if name(node) else {}
                 wide = named.get("logsumexp")  # which attention keeps in the type that it sums in
 
@@ -118,7 +121,7 @@ def _positions(graph: torch.fx.Graph) -> set[Node]:
     """Floats that count, on their way to an angle or an index. bfloat16 cannot tell 256 from 257."""
 
     def is_simple(node: Node) -> bool:
-        outer_product = name(node) in ("mm", "bmm") and value_of(node.args[0]).shape[-1] == 1
+        outer_product = name(node) in ("mm", "bmm") and equal(value_of(node.args[0]).shape[-1], 1)
         return _is_float(value_of(node)) and (
             is_view(node) or is_pointwise(node) or name(node) == "cat" or outer_product
         )

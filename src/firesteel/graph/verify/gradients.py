@@ -18,11 +18,12 @@ from firesteel.compare.closeness import difference
 from firesteel.compare.judge import RTOL, Ruling, Verdict, typical_size
 from firesteel.compare.tape import Tape
 from firesteel.compare.trees import Pair
-from firesteel.errors import MismatchError
+from firesteel.errors import FiresteelError, MismatchError
 from firesteel.graph.nodes import has_effect
 from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.recomputing import ForwardValues
-from firesteel.graph.verify.subject import checking
+from firesteel.graph.verify.script import write_case
+from firesteel.graph.verify.subject import checking, outcome_of
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.transaction import RandomState
@@ -42,7 +43,7 @@ class Stretch(NamedTuple):
 class BackwardCheck:
     """For the backward graphs of one forward call. It lets go of the call's inputs once it has seen them all."""
 
-    def __init__(self, call: Call, stretches: Mapping[str, Stretch], ends: Callable[[MismatchError | None], None]):
+    def __init__(self, call: Call, stretches: Mapping[str, Stretch], ends: Callable[[FiresteelError | None], None]):
         self._pending, self._ends = dict(stretches), ends
         self._reference: _Reference | None = _Reference(call, stretches)
 
@@ -67,12 +68,14 @@ class BackwardCheck:
         else:
             actual = compiled(*inputs)
         case = functools.cache(lambda: reference.case(stretch, tangents | known))
-        with checking():
-            ruling = reference.rule(dict(zip(stretch.gradients, actual)), expected, case)
-            fault = reference.call.subject.fault_in(ruling, case)
+        found, subject = dict(zip(stretch.gradients, actual)), reference.call.subject
+        write_whole = lambda text: write_case("mismatch", text, case(), subject.options, ())
+        fault = outcome_of(lambda: subject.fault_in(reference.rule(found, expected, case), case, write_whole))
         count("backward_graphs_verified", fault is None)
         self._ends(fault)
-        return actual if fault is None else tuple(each.clone() for each in case().values(stretch.gradients))
+        if not isinstance(fault, MismatchError):
+            return actual
+        return tuple(each.clone() for each in case().values(stretch.gradients))
 
 
 class _Reference:

@@ -1,10 +1,10 @@
-"""Writes a case as a script that compiles it."""
+"""Writes a case, or a whole captured graph, as a script that compiles it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from firesteel.graph.nodes import value_of
 from firesteel.graph.verify.cases import Case
 from firesteel.options import Options
 from firesteel.reproduce.scripts import Script, written
+from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.functional import on_copies
 from firesteel.spelling import Speller
 
@@ -24,6 +25,25 @@ aten = torch.ops.aten
 def write_case(kind: str, text: str, case: Case, options: Options, frozen: Collection[str]) -> str:
     """Gives a sentence on where it is."""
     return written(kind, text, options, functools.partial(_fill, case, options, frozen))
+
+
+def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options: Options) -> str:
+    """The whole graph, as the calls that the user's code made."""
+
+    def names_for(artifact: Artifact, script: Script) -> dict[str, str]:
+        names = {name: script.spell(value) for name, value in {**artifact.constants, **artifact.live}.items()}
+        for name, part in artifact.parts.items():
+            given = "".join(f"{key!a}: {value}, " for key, value in names_for(part, script).items())
+            names[name] = f"(exec({part.source!a}, names := {{{given}}}) or names['run'])"
+        return names
+
+    def fill(script: Script) -> None:
+        script.statements += [f"{name} = {value}" for name, value in names_for(captured, script).items()]
+        script.statements.append(captured.source.strip())
+        script.note_modes()
+        script.call("run", inputs, {}, options)
+
+    return written("mismatch", text, options, fill)
 
 
 def _fill(case: Case, options: Options, frozen: Collection[str], script: Script) -> None:

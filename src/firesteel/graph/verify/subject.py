@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import UnsupportedError, has_effect, is_view, leaves
 from firesteel.graph.verify.cases import Case, Recording, Values, as_declared
+from firesteel.graph.verify.script import write_case
 from firesteel.graph.verify.search import Finding, Stages
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
+
+_NOT_FOUND = "The search found no pass or kernel at fault. It does not look into branches, loops and random operators."
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,13 @@ class Subject:
         outputs = [*outputs, *(node for node in operands if node not in inputs)]
         return Case(self.recording, inputs, tuple(dict.fromkeys(outputs)), writes).taking(())
 
-    def fault_in(self, ruling: Ruling, make_case: Callable[[], Case], *, firm: bool = True) -> MismatchError | None:
-        """Follow a comparison up. One that is not `firm` counts only if the fault shows again."""
+    def fault_in(
+        self, ruling: Ruling, make_case: Callable[[], Case], write_whole: Callable[[str], str], *, firm: bool = True
+    ) -> MismatchError | None:
+        """Follow a comparison up. One that is not `firm` counts only if the fault shows again.
+
+        `write_whole` writes the reproducer if no part of the case does show it.
+        """
         verdict, found = ruling
         if verdict is Verdict.SAME and self.options.verify != "passes":
             return None
@@ -89,18 +96,12 @@ class Subject:
             return None
         count("mismatches")
         assert found is not None
-        return MismatchError(self._report(found, finding))
-
-    def _report(self, found: Difference, finding: Finding | None) -> str:
-        text = f"Compiled code gave another result than PyTorch does.\n{found}.\n"
-        if finding is None:
-            return text + "No pass or kernel goes wrong when it is tried again, so the fault may lie between them."
-        text += str(finding)
-        return text + "\n" + self._reproducer("mismatch", text, finding)
+        text = f"Compiled code gave another result than PyTorch does.\n{found}.\n{finding or _NOT_FOUND}"
+        if finding is not None:
+            return MismatchError(f"{text}\n{self._reproducer('mismatch', text, finding)}")
+        return MismatchError(f"{text}\n{write_whole(text)}")
 
     def _reproducer(self, kind: str, text: str, finding: Finding) -> str:
-        from firesteel.graph.verify.script import write_case
-
         return write_case(kind, text, finding.case, self.options, self.frozen)
 
     @contextlib.contextmanager
@@ -129,6 +130,17 @@ def checking() -> Iterator[None]:
         yield
         with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | None:
+    """A check that itself goes wrong is a fault of the compiler like any other."""
+    try:
+        with checking():
+            return check()
+    except Exception as error:
+        fault = CompilerError(f"firesteel failed to verify a graph: {type(error).__name__}: {error}")
+        fault.__cause__ = error
+        return fault
 
 
 def _quietly() -> Any:

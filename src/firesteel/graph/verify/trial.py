@@ -15,12 +15,13 @@ from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Ruling, Verdict
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape, is_foreign
-from firesteel.errors import MismatchError, report_fault
+from firesteel.errors import FiresteelError, MismatchError, report_fault
 from firesteel.graph.nodes import draws, name
 from firesteel.graph.trace import plain_modes
 from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.gradients import BackwardCheck, Stretch
-from firesteel.graph.verify.subject import Subject, checking
+from firesteel.graph.verify.script import write_captured
+from firesteel.graph.verify.subject import Subject, checking, outcome_of
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
@@ -97,7 +98,7 @@ class Trial:
         self._graph, self._source, self._stretches, self._streams = graph, artifact.source, stretches, streams
         self._subject: Subject | None = subject
         self._compiled, self._written = graph.run, sorted(graph.written)
-        self._captured = functools.cache(lambda: captured().load())
+        self._as_captured, self._captured = captured, functools.cache(lambda: captured().load())
         self._always = subject.options.verify == "always"
         self._watched, self.failed = 0, False
         self._run: Run = self._checked
@@ -125,8 +126,7 @@ class Trial:
         actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
         if isinstance(actual, Exception) and isinstance(expected, Exception):
             raise actual
-        with checking():
-            fault = self._fault(call, actual, expected)
+        fault = outcome_of(lambda: self._fault(call, inputs, actual, expected))
         if fault is None:
             outputs = (self._for_real(call, inputs) if rehearse else actual)["outputs"]
             count("graphs_verified")
@@ -142,7 +142,7 @@ class Trial:
         with call.taped() as player:
             return call.outcome(run(*inputs), inputs, player)
 
-    def _fault(self, call: Call, actual: Any, expected: Any) -> MismatchError | None:
+    def _fault(self, call: Call, inputs: Sequence[Any], actual: Any, expected: Any) -> MismatchError | None:
         subject, firm = call.subject, True
         if isinstance(actual, Exception):
             ruling = Ruling(Verdict.WRONG, Difference("The call", f"it raised {actual!r}"))
@@ -158,9 +158,10 @@ class Trial:
             ruling = _with_plain_path(subject.judge.rule(comparable(actual), comparable(expected), rerun))
             if "random state" in actual and not torch.equal(actual["random state"], expected["random state"]):
                 firm = threading.active_count() == 1  # another thread may have drawn from the stream meanwhile
-        return subject.fault_in(ruling, call.case, firm=firm)
+        write_whole = lambda text: write_captured(text, self._as_captured(), inputs, subject.options)
+        return subject.fault_in(ruling, call.case, write_whole, firm=firm)
 
-    def _instead(self, call: Call, inputs: Sequence[Any], fault: MismatchError, *, raised: bool) -> tuple[Any, ...]:
+    def _instead(self, call: Call, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool) -> tuple[Any, ...]:
         eager = undoable(self._captured(), self._written, self._streams)
         if raised:  # eager may refuse the real inputs where it took their copies, as it does a write to a leaf
             with call.taped():
@@ -171,7 +172,7 @@ class Trial:
         with call.taped():
             return eager(*inputs)
 
-    def fail(self, fault: MismatchError) -> None:
+    def fail(self, fault: FiresteelError) -> None:
         if not self.failed:
             self.failed, self._graph.artifact = True, None
             self._settle(undoable(self._captured(), self._written, self._streams))
@@ -202,7 +203,7 @@ class Trial:
         run: Run = execute(self._source, "graph", names).pop("run")  # no cycle, so the inputs are freed at once
         return run
 
-    def _backward_ends(self, fault: MismatchError | None) -> None:
+    def _backward_ends(self, fault: FiresteelError | None) -> None:
         if fault is not None:
             self.fail(fault)
         elif not self._always and not self.failed:
