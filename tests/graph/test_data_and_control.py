@@ -25,6 +25,11 @@ def masked(x):
     return kept.exp() / kept.sum(), kept.shape[0]
 
 
+def alike_but_for_data(x):
+    above, below = x > 0, x < 0
+    return above.sum().item(), below.sum().item(), x[above] + (x * 2)[above], x[below]
+
+
 def routed(x):
     (rows,) = torch.where(x > 0)
     return torch.zeros_like(x).index_add_(0, rows, x[rows].sin())
@@ -67,7 +72,9 @@ def shifted(size, shift, requires_grad):
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.parametrize("program", [scaled_by_item, sized_by_item, masked, routed, branch, nested_branches, loop])
+@pytest.mark.parametrize(
+    "program", [scaled_by_item, sized_by_item, masked, alike_but_for_data, routed, branch, nested_branches, loop]
+)
 def test_one_graph_serves_all_data(program, requires_grad):
     calls = [shifted(size, shift, requires_grad) for size, shift in ((5, 0), (7, 9), (6, -9), (9, 0.5))]
     (graph,) = check_plainly(program, *calls, dynamic=True)

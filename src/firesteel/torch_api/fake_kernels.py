@@ -73,7 +73,7 @@ class Fakes:
     """One compilation's fake tensors and symbols.
 
     Results are remembered by the metadata of the arguments, so a repeated layer costs a lookup. Equal
-    results are then one fake, whose storage therefore says nothing about aliasing.
+    results then share a fake storage, which therefore says nothing about aliasing.
     """
 
     def __init__(self, examples: list[Any]) -> None:
@@ -120,13 +120,13 @@ class Fakes:
             return wrap(self.mode, meta, tensor.fake_device)
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """What a call gives. The fakes may be those that an equal call gave, so they must never be changed."""
+        """What a call gives. The fakes must never be changed."""
         try:
             key = (op, torch.is_inference_mode_enabled(), self._describe((*args, *kwargs.items())))
         except UndescribedError:
             return op(*args, **kwargs)
         if (result := self._remembered.get(key)) is not None:
-            return result
+            return self._again(result)
         result = op(*args, **kwargs)
         with suppress(UndescribedError):  # a size that depends on data is a new symbol each time
             fakes = result if isinstance(result, (tuple, list)) else [result]
@@ -135,6 +135,15 @@ class Fakes:
                     self._kinds[id(fake)] = fake, self._describe(fake)
                 self._remembered[key] = result
         return result
+
+    def _again(self, result: Any) -> Any:
+        """Each value needs a fake of its own, since torch notes on it the symbols for `item` and `nonzero`."""
+        if not is_fake(result):
+            return result and type(result)(map(self._again, result))
+        fake = self.alias(result)
+        fake.firesteel_meta = result.firesteel_meta
+        self._kinds[id(fake)] = fake, self._kinds[id(result)][1]
+        return fake
 
     def _describe(self, value: Any) -> Hashable:
         """Reading symbolic sizes is slow, so each remembered fake is described once, and then known by a number."""
