@@ -31,6 +31,22 @@ def masked_update(x):
     return y
 
 
+def reads_around_writes(x):
+    counts = x.long()
+    _, first = counts[0], counts[0]
+    seen = [first.item()]
+    counts.add_(1)
+    seen.append(first.item())
+    first.data.add_(1)
+    return seen, first.item()
+
+
+def reads_around_a_write_to_the_base(x):
+    counts = x.long()
+    _, first = counts[0], counts[0]
+    return first.item(), counts.add_(1), first.item()
+
+
 def counts_down(x):
     def body(turns, value):
         return turns - 1, value * 0.5 + x
@@ -59,7 +75,9 @@ PROGRAMS = {
     "one_hot": lambda x: F.one_hot(x.long().abs()).sum(0),
     "selection": lambda x: (x[x > 0].softmax(0), x[x > 0].view(-1, 1) * x, torch.cat([x[x > 0], x]), x[x > 0].numel()),
     "tensors as sizes": lambda x: (torch.zeros(x.argmax(), 2), torch.arange(x.argmin()), x.repeat([x.argmax(), 1])),
-    "two masks": lambda x: (x[x > 0] * 2, x[x < 0] * 3, x[(chosen := x > 1)] + x.sin()[chosen]),
+    "two masks": lambda x: (x[x > 0] * 2, x[-x > 0] * 3, x[(chosen := x > 1)] + x.sin()[chosen]),
+    "around writes": reads_around_writes,
+    "around a write to the base": reads_around_a_write_to_the_base,
     "checked": checked_length,
     "routed": routed,
     "masked update": masked_update,

@@ -113,3 +113,9 @@ def static_marks(tensor: torch.Tensor) -> set[int]:
 def hint_of(scalar: Any) -> Any:
     """The value that a symbolic scalar has in the call being traced, or None if it depends on data."""
     return scalar.node.hint
+
+
+def forget_data(fake: torch.Tensor) -> None:
+    """Drop the symbols that torch notes on a fake for `item`, `nonzero` and `unique`."""
+    for name in ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo"):
+        setattr(fake, name, None)

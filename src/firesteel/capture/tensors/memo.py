@@ -16,7 +16,7 @@ from torch import Tensor
 
 from firesteel.capture.stops import Restart
 from firesteel.capture.tensors.steps import Step, scalars_in
-from firesteel.torch_api.tracing import SYMBOLIC_TYPES, expression, function_modes_hidden, storage_of
+from firesteel.torch_api.tracing import SYMBOLIC_TYPES, expression, forget_data, function_modes_hidden, storage_of
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.inputs import Inputs
@@ -68,6 +68,7 @@ class Memo:
         self._results: dict[Hashable, Any] = {}
         self._memories: dict[int, tuple[Tensor, Memory]] = {}
         self._kinds: dict[int, tuple[Tensor, int]] = {}  # for each fake, a number that equal ones share
+        self._writes_seen: dict[int, int] = {}
         self._numbering: dict[Hashable, int] = {}
 
     def memory(self, fake: Tensor) -> Memory:
@@ -91,6 +92,13 @@ class Memo:
     def recall(self, key: Hashable, operands: Sequence[Tensor]) -> Any:
         with function_modes_hidden():
             return self._rebuild(self._results[key], operands)
+
+    def refresh(self, operands: Sequence[Tensor]) -> None:
+        """Before a call runs. A fake's version misses the writes through `.data` and to the base of a stand-in."""
+        for fake in operands:
+            if (writes := self.memory(fake).writes) != self._writes_seen.get(id(fake), 0):
+                self._writes_seen[id(fake)] = writes
+                forget_data(fake)
 
     def note(self, key: Hashable | None, result: Any, operands: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         """Learn from a call that did run."""

@@ -185,6 +185,7 @@ def _run(
     key = memo.key((function, args, kwargs, graph.state.changed), fakes)
     if memo.knows(key):
         return memo.recall(key, fakes), False
+    memo.refresh(fakes)
     versions = list(map(version, fakes))
     inputs = [step.example for step in operands.steps if step.target is None] if "out" in kwargs else []
     shapes = [str(fake.shape) for fake in inputs]
