@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from firesteel.runtime import host, native
-from firesteel.targets.cpu import machine, plan, team
+from firesteel.targets.cpu import guard_loop, link, machine, plan, team
 
 NEON = machine.GENERIC["neon"]
 PAGE = 4096
@@ -32,12 +32,16 @@ class KnownBlock(host.Block):
 def pytest_configure():
     source = Path(__file__).with_name("neon_guest.c")
     subprocess.run(["aarch64-linux-gnu-gcc", "-O1", "-pthread", source, "-o", guest], check=True)
+    guards = guard_loop.guard_loop(machine.host())  # they read this process's objects, so they cannot be emulated
+    guard_loop.guard_loop = lambda target: guards
     machine.host = lambda: NEON
     host.Block = KnownBlock
     native.Native.load = load
 
 
-def load(self):
+def load(self, natively=native.Native.load):
+    if link.JUMPS[link.AARCH64] not in self.image.code:
+        return natively(self)
     runs = {name: functools.partial(call, self.image, table) for name, table in self.plans.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}
 
