@@ -14,7 +14,7 @@ from torch.fx import Node
 from firesteel.compare.samples import stand_ins
 from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.extract import extract
-from firesteel.graph.nodes import has_effect, is_tensor, is_view, value_of
+from firesteel.graph.nodes import has_effect, is_tensor, is_view, name, value_of
 from firesteel.graph.trace import isolated, placeholders, plain_modes
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.functional import with_strides
@@ -96,7 +96,8 @@ class Case:
     @functools.cached_property
     def work(self) -> list[Node]:
         """The nodes whose results can be outputs or inputs in their turn."""
-        return [node for node in self.body if is_tensor(node) and node.op == "call_function" and not is_view(node)]
+        calls = [node for node in self.body if is_tensor(node) and node.op == "call_function"]
+        return [node for node in calls if not is_view(node) and "empty" not in name(node)]
 
     def values(self, nodes: Sequence[Node]) -> list[Any]:
         with plain_modes():
@@ -157,7 +158,7 @@ def as_declared(node: Node, value: Any) -> Any:
 def interpreted(module: fx.GraphModule) -> Any:
     """A function that runs the module operator by operator."""
     names = [node.target for node in module.graph.find_nodes(op="get_attr")]
-    recording, inputs = Recording(module.graph, {name: getattr(module, name) for name in names}), placeholders(module)
+    recording, inputs = Recording(module.graph, {key: getattr(module, key) for key in names}), placeholders(module)
     outputs = module.graph.output_node().args[0]
 
     def run(*given: Any) -> list[Any]:

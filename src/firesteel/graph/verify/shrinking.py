@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from firesteel.graph.verify.cases import Case
 
-SECONDS = 15  # the user is waiting for a result
+SECONDS = 15  # of this thread's own time, so that a busy machine finds as much; the user is waiting for a result
 FEW = 12
 
 
 def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
-    deadline = time.monotonic() + SECONDS
+    deadline = time.thread_time() + SECONDS
 
     def still_fails(make: Callable[[], Case]) -> Case | None:
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             return None
         smaller = make()
         return smaller if fails(smaller) else None
