@@ -61,6 +61,12 @@ def test_bias_activation_and_residual_join_the_product():
     assert [type(step) for step in run.program.steps if not isinstance(step, ir.Commit)] == [ir.Contract]
 
 
+def test_heads_that_were_merged_into_one_batch_are_not_copied():
+    scores = lambda query, key: query.transpose(1, 2) @ key.permute(0, 2, 3, 1)
+    run = check(scores, random(2, 9, 3, 16), random(2, 11, 3, 16))
+    assert [type(step) for step in run.program.steps if not isinstance(step, ir.Commit)] == [ir.Contract]
+
+
 def test_weights_are_read_in_place_on_every_call():
     x, w = random(40, 32), weight(48, 32)
     run = check(F.linear, x, w)

@@ -147,7 +147,7 @@ def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
         return point[0], point[len(pixels)], *[turn * taps + tap for turn, tap, taps in places]
 
     rows = image.view([*pixels, *weight.sizes[1:]], locate).reshape([product(pixels), product(weight.sizes[1:])])
-    result = matmul(cx, rows, weight.reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))
+    result = matmul(cx, rows, cx.cast(weight, rows.dtype).reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))
     return result.reshape([*pixels, sizes[1]]).permute([0, len(pixels), *range(1, len(pixels))])
 
 
@@ -157,22 +157,28 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
     channels, skipped = sizes[1] // groups, [each.margin % each.stride for each in slides]
     turns = [(size + skip + each.stride - 1) // each.stride for size, skip, each in zip(sizes[2:], skipped, slides)]
 
+    longest = [-(-each.taps // each.stride) for each in slides]
+    reaches = [
+        Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
+        for taps, each in zip(longest, slides)
+    ]
+    padded = _padded(cx, image, reaches, turns)  # once, for all the phases
+
     def convolved(part: Sequence[Phases]) -> Lazy:
         """As `[images, groups, *phases, channels, *turns]`."""
-        counts = [each.length for each in part]
+        steps = [Sliding(phases.taps, 1, 0, each.dilation) for phases, each in zip(part, slides)]
+        starts = [0, 0, *[taps - phases.taps for taps, phases in zip(longest, part)]]
+        covered = (*padded.sizes[:2], *[step.reach(count) for step, count in zip(steps, turns)])
+        source = padded.view(covered, lambda point: [place + start for place, start in zip(point, starts)])
         filters = _filters_of(cx, weight, slides, part, groups)
-        steps = [
-            Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
-            for (_, _, taps), each in zip(part, slides)
-        ]
-        result = _direct(cx, image, filters, steps, groups, (sizes[0], filters.sizes[0], *turns))
-        return result.reshape([sizes[0], groups, *counts, channels, *turns])
+        result = _direct(cx, source, filters, steps, groups, (sizes[0], filters.sizes[0], *turns))
+        return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *turns])
 
     parts = list(itertools.product(*map(_phases, slides)))
     if all(each.stride == 1 for each in slides):
         return convolved(parts[0]).reshape(sizes)
     values = [convolved(part) if all(each.taps for each in part) else None for part in parts]
-    dtype, rank = widened(cx, image).dtype, len(slides)
+    dtype, rank = padded.dtype, len(slides)
 
     def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> Write:
         extents = (sizes[0], groups, *[each.length for each in part], channels, *turns)

@@ -38,6 +38,9 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     require_floats(left, right)
     if cx.node.target is aten.mm.default and (merged := merged_with_siblings(cx, left)) is not None:
         return merged
+    if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
+        unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
+        return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]

@@ -59,7 +59,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         mementos = [replace(each, buffer=buffer, offset=0) for each in rights]
         return replace(step, product=node, operands=(left, *mementos))
 
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
         program = _rewritten(program, with_panels)
     read = {buffer.name for buffer in walk.buffers_in(program.outputs)}
     read.update(buffer.name for step in program.steps for buffer in walk.reads(step))

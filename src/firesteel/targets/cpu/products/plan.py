@@ -54,7 +54,7 @@ class Plan:
     ) -> None:
         self.machine, self.axes, self.choices, self.is_packed = machine, axes, choices, is_packed
         self.jobs, self.rows, self.columns = points(axes.batch), points(axes.rows), axes.column.extent
-        self.row_axes, sums = merged(axes.rows), merged(axes.sums)
+        self.row_axes, sums = merged(axes.rows), merged(_contiguous_last(axes.sums))
         # Tiles loop over the longest summed axis. The others, a convolution's taps, cut the sum into segments.
         self.inner = max(reversed(sums), key=lambda axis: axis.extent if isinstance(axis.extent, int) else math.inf)
         self.taps = [axis for axis in sums if axis is not self.inner]
@@ -128,6 +128,11 @@ class Plan:
         if isinstance(self.columns, int):
             width = round_up(ceil_div(self.columns, ceil_div(self.columns, width)), tile)
         return Block(depth, width)
+
+
+def _contiguous_last(sums: Sequence[Axis]) -> Sequence[Axis]:
+    """Channels that are innermost in both operands can merge with the taps along a line."""
+    return (*sums[1:], sums[0]) if sums[0].left == sums[0].right == 1 else sums
 
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:

@@ -25,7 +25,7 @@ from firesteel.targets.cpu.values import Index, Pointer
 TAPS = WINDOW * WINDOW
 FEWEST_CHANNELS = 16
 TYPICAL = 2, 32, 32  # images, height and width, for sizes that are not known
-LARGEST_TRANSFORMED = 10 << 20  # bytes of weights that a call may transform all at once
+LARGEST_TRANSFORMED = 10 << 20  # bytes of weights, or of a band of patches, that are transformed all at once
 
 
 def scheme_for(plan: Plan) -> Scheme | None:
@@ -80,7 +80,8 @@ class Blocking(NamedTuple):
         depth = round_up(ceil_div(channels, ceil_div(channels, 256 if is_kept else 64)), tiling.lanes)
         width = round_up(min(filters, 32) if is_kept else 1, tiling.width)
         is_near = is_kept and size <= 4 * plan.machine.l2  # otherwise a band must repay fetching the weights
-        return cls(scheme, tiling, depth, width, min(fitting if is_near else 2 * fitting, 96), is_kept)
+        most = min(max(LARGEST_TRANSFORMED // (scheme.points * 4 * channels), 24), 96)
+        return cls(scheme, tiling, depth, width, min(fitting if is_near else 2 * fitting, most), is_kept)
 
     @property
     def plane(self) -> int:
@@ -91,7 +92,7 @@ class Winograd(Contraction):
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
         scheme, tiling, depth, width, *_ = blocking = Blocking.of(plan)
-        powers = torch.tensor([[1, 0, 0], *[[1, p, p * p] for p in scheme.roots], [0, 0, 1]], dtype=plan.dtype)
+        powers = right.new_tensor([[1, 0, 0], *[[1, p, p * p] for p in scheme.roots], [0, 0, 1]], dtype=plan.dtype)
         taps = right.to(plan.dtype).flatten(2).unflatten(0, (plan.jobs, -1))
         taps = F.pad(taps, [0, 0, 0, -taps.shape[2] % depth, 0, -taps.shape[1] % width])
         taps = taps.unflatten(2, (-1, depth)).unflatten(1, (-1, width // tiling.width, tiling.width))

@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Time single products against the machine's limits, with weights that come from memory as they do in a model.
+
+python benchmarks/products.py [--only WORD]
+
+Winograd's convolutions pass 100%, since the multiply-adds of a direct convolution are what is counted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import firesteel
+from firesteel.targets.cpu.limits import Limits
+
+TURNS = 7
+LAYERS_BYTES, LAYERS_FLOPS, MOST_LAYERS = 64e6, 4e9, 24
+
+
+class Case(NamedTuple):
+    name: str
+    layer: Callable[[Tensor, Tensor], Tensor]
+    input: Tensor
+    weight: tuple[int, ...]
+    flops: int
+
+
+def linear(rows: int, inputs: int, outputs: int) -> Case:
+    name = f"linear, {rows} x {inputs} -> {outputs}"
+    return Case(name, F.linear, torch.randn(rows, inputs), (outputs, inputs), 2 * rows * inputs * outputs)
+
+
+def convolution(side: int, inputs: int, outputs: int, taps: int) -> Case:
+    image = torch.randn(1, side + taps - 1, side + taps - 1, inputs).permute(0, 3, 1, 2)
+    name, weight = f"{taps}x{taps} convolution, {side}x{side} x {inputs} -> {outputs}", (outputs, inputs, taps, taps)
+    return Case(name, F.conv2d, image, weight, 2 * side * side * math.prod(weight))
+
+
+CASES = [
+    linear(1, 576, 1536),
+    linear(32, 384, 1536),
+    linear(197, 768, 768),
+    linear(512, 768, 3072),
+    linear(231, 330, 1301),
+    convolution(56, 64, 256, 1),
+    convolution(28, 128, 128, 3),
+    convolution(7, 512, 512, 3),
+]
+
+
+class Layers(torch.nn.Module):
+    """Enough copies that the weights do not stay in cache. Little is returned, so allocation is not timed."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        count = min(LAYERS_BYTES / 4 / math.prod(case.weight), LAYERS_FLOPS / case.flops, MOST_LAYERS)
+        self.layer = case.layer
+        self.weights = torch.nn.ParameterList(torch.randn(case.weight) for _ in range(math.ceil(count)))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [self.layer(x, weight).diagonal(0, -1, -2).clone() for weight in self.weights]
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default="")
+    only, limits = parser.parse_args().only, Limits()
+    gigabytes = max(limits.gigabytes_per_second(5))
+    print(f"{limits.machine.cpu}, {limits.threads} threads, {max(limits.gflops(3)):.0f} GFLOP/s, {gigabytes:.0f} GB/s")
+    print(f"{'share of the nearer limit':42}{'eager':>9}{'default':>9}{'frozen':>9}")
+    for case in (case for case in CASES if only in case.name):
+        model = Layers(case)
+        contestants = [model, *[firesteel.compile(model, freeze=each, verify="never") for each in (False, True)]]
+        calls = [partial(each, case.input) for each in contestants]
+        turns = [[seconds(call) for call in calls] for _ in range(TURNS)]
+        least = max(case.flops / max(limits.gflops(3)), 4 * math.prod(case.weight) / gigabytes) / 1e9
+        print(f"{case.name:42}" + "".join(f"{least * len(model.weights) / min(each):9.0%}" for each in zip(*turns)))
+        firesteel.reset()
+
+
+if __name__ == "__main__":
+    main()
