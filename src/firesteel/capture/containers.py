@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-import operator
+import gc
 import types
 from collections import OrderedDict, deque
 from collections.abc import Hashable
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from firesteel.capture.keys import TracedKey
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import GraphBreak, WillRaise, throw
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.storage import ConstantItems, Items, KnownItems, KnownTable, Table
-from firesteel.capture.values import Const, Known, Value, Virtual, is_plain
+from firesteel.capture.values import Const, Known, Value, Virtual, is_ours, is_plain
 from firesteel.runtime.references import is_immutable
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def items(tracer: Tracer, value: Value) -> Items:
 def table(tracer: Tracer, value: Value) -> Table:
     cls = tracer.world.type_of(value)
     if cls is types.MappingProxyType and type(value) is not Virtual:
+        if type(value) is Known:
+            return table(tracer, _behind(tracer, value))
         base: type = dict
     else:
         base = base_of(cls, (*TABLE_BASES, types.MappingProxyType))
@@ -61,8 +64,18 @@ def table(tracer: Tracer, value: Value) -> Table:
     return storage
 
 
+def _behind(tracer: Tracer, proxy: Known) -> Value:
+    """The dict that a read-only view shows, so that the program's writes to it show through."""
+    if any(edited.base is type for edited in tracer.edited):
+        raise Commit  # it may be that class's namespace
+    mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
+    if tracer.world.type_of(mapping) not in (dict, OrderedDict):
+        raise GraphBreak("a read-only view of a mapping that is not a plain dict")
+    return mapping
+
+
 def _is_fixed(cls: type) -> bool:
-    return is_immutable(cls) or cls.__module__.startswith("firesteel.")
+    return is_immutable(cls) or is_ours(cls)
 
 
 def namespace(tracer: Tracer, cls: type) -> Table:
@@ -104,21 +117,6 @@ def hashes_by_identity(tracer: Tracer, cls: type) -> bool:
         return False
     tracer.world.constant(method)
     return True
-
-
-class TracedKey:
-    """A key with an `__eq__` of the user's own, which is traced whenever the table compares keys."""
-
-    def __init__(self, tracer: Tracer, value: Value) -> None:
-        self.tracer, self.value = tracer, value
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, TracedKey):
-            return False
-        return self.value is other.value or self.tracer.truth(self.tracer.apply(operator.eq, self.value, other.value))
 
 
 def key(tracer: Tracer, value: Value) -> Hashable:

@@ -17,7 +17,7 @@ class Frame:
         self.function, self.listing, self.slots = function, listing, slots
         self.stack: list[Value] = []
         self.index = 0  # of the next instruction
-        self.handled: Value = NONE  # the exception that `except` is handling, here or in a caller
+        self.handled: Value = NONE  # what `except` is handling, here or in a caller; a generator's own only
         self.is_own = is_own(listing.code)
         self.callers: Stack = ()
         self._lines: Stack = ()

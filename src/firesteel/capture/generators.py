@@ -18,7 +18,7 @@ from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.stops import GraphBreak, Raised, Restart, new_error
 from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
 from firesteel.lines import is_own
-from firesteel.runtime.operations import exception_matches
+from firesteel.runtime.operations import exception_matches, pass_on
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -50,7 +50,7 @@ def advance(state: Suspension, value: Any, error: BaseException | None) -> Any:
     frame = state.frame
     if frame is None:
         if error is not None:
-            raise error
+            pass_on(error)
         return None
     if frame is True:
         raise ValueError("generator already executing")

@@ -243,8 +243,6 @@ def leave(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
 def suspend(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
     """A generator's frame is an ordinary one that returns what is left of it; see `generators.proceed`."""
     value = frame.stack.pop()
-    if len(tracer.frames) > 1 and frame.handled is tracer.frames[-2].handled:
-        frame.handled = NONE  # it was the consumer's
     return Returned(new_tuple([new_tuple([Const(frame.index), *frame.record()]), value]))
 
 

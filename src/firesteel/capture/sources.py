@@ -70,8 +70,9 @@ def display(opening: str, items: list[Source], closing: str) -> Source:
 
 
 def call_of(callee: Source, args: list[Source], kwargs: dict[str, Source]) -> Source:
-    operands = args + [Source("**{{{}: {}}}", literal(name), source) for name, source in kwargs.items()]
-    return Source("{}(" + ", ".join(["{}"] * len(operands)) + ")", callee, *operands)
+    fields = ["{}"] * len(args) + ["**{{{}: {}}}"] * len(kwargs)
+    named = [part for name, source in kwargs.items() for part in (literal(name), source)]
+    return Source("{}(" + ", ".join(fields) + ")", callee, *args, *named)
 
 
 def _spell_float(number: float) -> str:

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.keys import TracedKey
 from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.sources import Source, literal
 from firesteel.capture.stops import GraphBreak
@@ -38,6 +39,15 @@ class Items:
 
     def extend(self, items: Iterable[Value]) -> None:
         self._items.extend(items)
+
+    def push(self, item: Value, limit: int) -> None:
+        """Append to a deque that keeps its last `limit` items."""
+        (items := self.edit()).append(item)
+        del items[: max(len(items) - limit, 0)]
+
+    def pop(self, position: int) -> Value:
+        """Raises IndexError as a list does."""
+        return self.edit().pop(position)
 
     def at(self, position: int) -> Value | None:
         """The item at a position that is not negative, or None past the end."""
@@ -74,6 +84,8 @@ class KnownItems(Items):
         super().__init__()  # until loaded, only what the program appended
         self.world, self.owner, self.base = tracer.world, owner, base
         self.loaded = self.changed = False
+        self.dropped: list[int] = []  # the ends, 0 or -1, from which items were popped; `real` is what is left
+        self._limit: int | None = None  # of a deque that was appended to, and may have overflowed
         self._least = 0  # the length that is guarded so far
         self.real, self.source = owner.obj, owner.source
         if type(owner.obj) is not base:  # a subclass may override any method, so read a plain copy
@@ -84,12 +96,18 @@ class KnownItems(Items):
     def untouched(self) -> bool:
         return not (self.loaded or self._items)
 
+    @property
+    def is_modified(self) -> bool:
+        return bool(self.changed or self.dropped or self.appended())
+
     def all(self) -> list[Value]:
         if not self.loaded:
             _check_size(self.real)
             self.loaded = True
             self.world.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
+            if self._limit is not None and len(self._items) > self._limit:
+                del self.edit()[: len(self._items) - self._limit]
         return self._items
 
     def edit(self) -> list[Value]:
@@ -100,8 +118,28 @@ class KnownItems(Items):
         self.changed |= self.loaded
         super().extend(items)
 
+    def push(self, item: Value, limit: int) -> None:
+        if self.loaded:
+            return super().push(item, limit)
+        self._limit = limit
+        self._items.append(item)
+
+    def pop(self, position: int) -> Value:
+        if self.loaded or self._limit is not None or position not in (0, -1):
+            return super().pop(position)
+        if position and self._items:
+            return self._items.pop()
+        if not self.real:
+            return super().pop(position)
+        item = self.from_end(1) if position else self.at(0)
+        assert item is not None
+        self.dropped.append(position)
+        self.real = list(self.real)[:-1] if position else list(self.real)[1:]
+        self.source, self._least = Source("list({})[:-1]" if position else "list({})[1:]", self.source), 0
+        return item
+
     def at(self, position: int) -> Value | None:
-        if self.loaded or position >= len(self.real):
+        if self.loaded or self._limit is not None or position >= len(self.real):
             return self.all()[position] if position < len(self.all()) else None
         if position >= self._least:
             self._least = position + 1
@@ -110,7 +148,7 @@ class KnownItems(Items):
 
     def from_end(self, count: int) -> Value | None:
         older = count - len(self._items)
-        if self.loaded or older > len(self.real):
+        if self.loaded or older > len(self.real) or (self._limit is not None and count > self._limit):
             return super().from_end(count)
         return self._items[-count] if older <= 0 else self.world.found(self.real[-older], self.source.item(-older))
 
@@ -119,6 +157,9 @@ class KnownItems(Items):
             return super().length()
         more = len(self._items)
         source = Source(f"(len({{}}) + {more})" if more else "len({})", self.source)
+        if self._limit is not None:
+            source = Source("min({}, {})", source, literal(self._limit))
+            return self.world.known(min(len(self.real) + more, self._limit), source, typed=True)
         return self.world.known(len(self.real) + more, source, typed=True)
 
     def appended(self) -> list[Value]:
@@ -134,26 +175,38 @@ class Table:
     def __init__(self, tracer: Tracer, entries: Iterable[Entry] = ()) -> None:
         self.tracer = tracer
         self._entries: dict[Hashable, Entry] = {}
+        self._has_traced_keys = False
         for key, value in entries:
             self.set(key, value)
 
     def get(self, key: Value) -> Value | None:
-        entry = self._entries.get(self.tracer.key(key))
+        entry = self._entries.get(self._place(key))
         return entry and entry[1]
 
     def set(self, key: Value, value: Value = NONE) -> None:
-        hashed = self.tracer.key(key)
+        hashed = self._place(key)
+        self._has_traced_keys |= type(hashed) is TracedKey
         self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
 
     def delete(self, key: Value) -> None:
         """Remove a key that is there."""
-        del self._entries[self.tracer.key(key)]
+        del self._entries[self._place(key)]
 
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
 
     def length(self) -> Value:
         return Const(len(self._entries))
+
+    def _place(self, key: Value) -> Hashable:
+        """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
+        hashed = self.tracer.key(key)
+        is_traced = type(hashed) is TracedKey
+        if (is_traced or self._has_traced_keys) and hashed not in self._entries:
+            for place, (other, _) in self._entries.items():
+                if (type(place) is TracedKey) != is_traced and TracedKey(self.tracer, other).matches(key):
+                    return place
+        return hashed
 
 
 class KnownTable(Table):

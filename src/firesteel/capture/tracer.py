@@ -83,9 +83,17 @@ class Tracer:
         limits.check_depth(self)
         if self.frames:
             frame.callers = self.frames[-1].lines()
-            if frame.handled is NONE:
-                frame.handled = self.frames[-1].handled
+            if frame.handled is NONE and not frame.is_generator:
+                frame.handled = self.handled
         self.frames.append(frame)
+
+    @property
+    def handled(self) -> Value:
+        """The exception that is being handled. A generator keeps only its own, since its consumer may change."""
+        frame = self.frames[-1]
+        if frame.is_generator and len(self.frames) > 1 and self.world.is_object(frame.handled, None):
+            return self.frames[-2].handled
+        return frame.handled
 
     def run(self, outcome: Outcome) -> Value:
         """The value of an outcome. A break in here hands the whole outermost instruction to CPython."""
@@ -111,7 +119,7 @@ class Tracer:
 
     def _unwind(self, raised: Raised, floor: int) -> None:
         if type(raised.error) is Virtual and raised.error not in self.raised_at:
-            self.note_raise(raised.error, self.frames[-1].handled)
+            self.note_raise(raised.error, self.handled)
         while len(self.frames) > floor:
             if self.frames[-1].catch(raised.error):
                 return

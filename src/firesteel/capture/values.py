@@ -93,9 +93,13 @@ def is_plain(cls: type) -> bool:
     return issubclass(cls, (numpy.number, numpy.bool_))
 
 
+def is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("firesteel.")
+
+
 def shown_type(cls: type) -> type:
     """The type that the program is to see, where a class of ours stands in for a built-in one."""
-    shown: type = vars(cls).get("stands_for", cls) if cls.__module__.startswith("firesteel.") else cls
+    shown: type = vars(cls).get("stands_for", cls) if is_ours(cls) else cls
     return shown
 
 

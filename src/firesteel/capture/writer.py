@@ -96,7 +96,9 @@ class Writer:
         for items in self._changed_sequences():
             target, base = self.name(items.owner), self.spell(items.base)
             values = self.names(items.all() if items.changed else items.appended())
-            self.lines += [f"{base}.clear({target})"] * items.changed + [f"{base}.extend({target}, ({values}))"]
+            removals = [f"{base}.__delitem__({target}, {end})" for end in items.dropped]
+            self.lines += [f"{base}.clear({target})"] if items.changed else removals
+            self.lines += [f"{base}.extend({target}, ({values}))"] if values else []
 
     def replay_writes(self) -> None:
         """Those that were noted since the last call."""
@@ -111,7 +113,8 @@ class Writer:
         edits = table.edits
         if all(value is not None and self.world.is_settled(key) for key, value in edits):
             # Only the last value counts, and a value that was put back is no write at all.
-            final = {self.tracer.key(key): (key, value) for key, value in edits}
+            first = {self.tracer.key(key): key for key, _ in reversed(edits)}  # as 1 stays when True is stored
+            final = {(hashed := self.tracer.key(key)): (first[hashed], value) for key, value in edits}
             edits = [edit for key, edit in final.items() if table.read.get(key) is not edit[1]]
         for key, value in edits:
             parts = {"base": self.spell(table.base), "table": self.name(table.owner), "key": self.name(key)}
@@ -121,7 +124,7 @@ class Writer:
 
     def _changed_sequences(self) -> list[KnownItems]:
         contents = [value.content for value in self.world.examined()]
-        return [items for items in contents if isinstance(items, KnownItems) and (items.changed or items.appended())]
+        return [items for items in contents if isinstance(items, KnownItems) and items.is_modified]
 
     def guard_aliasing(self) -> None:
         """What was written must not turn out, in another call, to be something else that was read."""

@@ -40,6 +40,13 @@ def raise_error(error: BaseException) -> NoReturn:
     raise error
 
 
+def pass_on(error: BaseException) -> NoReturn:
+    """Raise an error as a finished generator does: it gets no context."""
+    finished: Any = (None for _ in ())
+    finished.close()
+    raise finished.throw(error)
+
+
 def special_method(owner: object, name: str) -> Any:
     """A method as the interpreter finds it: on the type alone, then bound. MISSING if there is none."""
     for base in type(owner).__mro__:
@@ -320,7 +327,7 @@ def throw_to(delegate: Any, error: BaseException) -> tuple[Any, bool]:
             return delegate.throw(error), False
         except StopIteration as stop:
             return stop.value, True
-    raise_error(error)
+    pass_on(error)
 
 
 # `match`. The last two give a tuple of the matched parts, or None.

@@ -69,14 +69,23 @@ class Trampoline:
         if len(self.frames) > sys.getrecursionlimit():
             raise RecursionError("maximum recursion depth exceeded")
         caller = user_frames.stand_in(frames[exit.caller[0]][0], exit.caller[1]) if exit.caller else invoke
-        handled = frames[-1][1]
+        handled = self._handled()
         result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
         if exit.should_raise and exit.why:
             self.dispatcher.report_late_break(exit.why)
         return result
 
     def _finish_frame(self) -> Any:
-        return self.dispatcher.compiler.finish(self.places.pop(), self.frames.pop())
+        finish = self.dispatcher.compiler.finish
+        if len(self.frames) > 1 and self.frames[-1][1] is None and (handled := self._handled()) is not None:
+            return user_frames.call_while_handling(handled, finish, self.places.pop(), self.frames.pop())
+        return finish(self.places.pop(), self.frames.pop())
+
+    def _handled(self) -> BaseException | None:
+        """A generator's frame holds only an exception of its own. Without one, its consumer's shows through."""
+        frames = self.frames
+        handled: BaseException | None = frames[-2][1] if frames[-1][1] is None and len(frames) > 1 else frames[-1][1]
+        return handled
 
     def _unwind(self, error: BaseException) -> bool:
         """Drop frames until one has a handler for `error`. False if none has."""

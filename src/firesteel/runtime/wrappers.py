@@ -51,7 +51,12 @@ class Compiled:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         target, dispatcher, wrap = parts_of(self)
-        return wrap(copy.deepcopy(target, memo), dispatcher.options)
+        twin = copy.deepcopy(target, memo)
+        return memo[id(self)] if id(self) in memo else wrap(twin, dispatcher.options)  # the target may hold us
+
+    def __copy__(self) -> Any:
+        target, dispatcher, wrap = parts_of(self)
+        return wrap(copy.copy(target), dispatcher.options)
 
 
 _PARTS: Any = vars(Compiled)["_firesteel"]
@@ -89,7 +94,7 @@ class CompiledModule(Compiled):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("__call__", "__reduce_ex__", "__deepcopy__"):
+        if name in ("__call__", "__reduce_ex__", "__deepcopy__", "__copy__"):
             return object.__getattribute__(self, name)
         module, dispatcher, wrap = parts_of(self)
         if name == "_orig_mod":  # as scripts written for torch.compile call it
@@ -112,7 +117,10 @@ class CompiledModule(Compiled):
 
 
 class _ProxyType(type):
-    """Serves `type(self).attribute` in the user's methods."""
+    """Serves `type(self).attribute` and `type(self)(...)` in the user's methods."""
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return vars(cls)["_stands_for"]()(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(vars(cls)["_stands_for"](), name)

@@ -160,7 +160,7 @@ models(issubclass)(lambda tracer, cls, classes, /: _check_each(tracer, "__subcla
 def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
     """The real type, and `__class__` if the type overrides that."""
     cls = tracer.world.type_of(obj)
-    if _inherits(tracer, cls, "__class__") and not cls.__module__.startswith("firesteel.runtime"):
+    if _inherits(tracer, cls, "__class__") and not str(cls.__module__).startswith("firesteel.runtime"):
         return [cls]
     return [cls, tracer.constant(tracer.attribute(obj, "__class__"))]
 
@@ -216,7 +216,7 @@ models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bas
 @models(vars(type)["__repr__"])
 def describe_class(tracer: Tracer, cls: Value) -> Value:
     real = tracer.world.constant(cls)
-    return Const(type.__repr__(real))
+    return tracer.compute(type.__repr__(real), "type.__repr__({})", Const(real))
 
 
 def _type_expression(combine: Any, template: str, tracer: Tracer, left: Value, right: Value, /) -> Value:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, gets, models, replaces, rule, sets
-from firesteel.capture.stops import Commit, GraphBreak, Raised
+from firesteel.capture.stops import Commit, GraphBreak, Raised, WillRaise
 from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime import operations
 
@@ -22,7 +22,15 @@ WITH_FIELDS = (BaseException, StopIteration, SystemExit, AttributeError, NameErr
 def raise_error(tracer: Tracer, error: Value) -> Value:
     if type(error) is not Virtual:
         raise Commit  # only CPython can add to a real traceback
-    tracer.note_raise(error, tracer.frames[-1].handled)
+    tracer.note_raise(error, tracer.handled)
+    raise Raised(error)
+
+
+@models(operations.pass_on)
+def pass_on(tracer: Tracer, error: Value) -> Value:
+    if type(error) is not Virtual:
+        raise Commit
+    tracer.note_raise(error, NONE)
     raise Raised(error)
 
 
@@ -36,10 +44,15 @@ def exception_matches(tracer: Tracer, error: Value, expected: Value) -> Outcome:
 
 @models(sys.exception)
 def being_handled(tracer: Tracer) -> Value:
-    handled = tracer.frames[-1].handled
-    if tracer.world.is_object(handled, None):
-        raise Commit  # the caller of the compiled function may be handling one
-    return handled
+    if tracer.world.is_object(tracer.handled, None):
+        _assume_caller_handles_none(tracer)
+    return tracer.handled
+
+
+def _assume_caller_handles_none(tracer: Tracer) -> None:
+    """If the caller of the compiled function is handling an exception, only CPython can chain others to it."""
+    if not tracer.world.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
+        raise Commit
 
 
 @replaces(sys.exc_info)
@@ -91,6 +104,8 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
         return Virtual(Traceback, of=error)
     if name in ("name", "obj") and error in tracer.raised_at:
         raise Commit
+    if name == "__context__" and error in tracer.raised_at:
+        _assume_caller_handles_none(tracer)
     return Const(False) if name == "__suppress_context__" else NONE
 
 
@@ -98,6 +113,8 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
 def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Value:
     if value is ABSENT:
         raise GraphBreak(f"`{name}` of an exception is deleted")
+    if name in ("__cause__", "__context__") and not tracer.world.is_instance(value, (BaseException, type(None))):
+        raise WillRaise(f"`{name}` is set to what is not an exception")
     tracer.world.set_field(error, name, new_tuple(tracer.unpack(value)) if name == "args" else value)
     if name == "__cause__":
         tracer.world.set_field(error, "__suppress_context__", Const(True))

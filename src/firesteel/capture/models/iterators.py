@@ -17,7 +17,7 @@ from firesteel.capture.models.sequences import methods
 from firesteel.capture.models.sets import SETS, in_order
 from firesteel.capture.registry import gets, models
 from firesteel.capture.stops import GraphBreak, Raised, throw
-from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_ours, new_tuple
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         throw(TypeError, f"'{cls.__name__}' object is not an iterator")
     if tracer.world.type_of(method) is types.WrapperDescriptorType:
         raise GraphBreak(f"a `{cls.__qualname__}` that was made outside compiled code is advanced")
-    if default is DONE and cls.__module__.startswith("firesteel."):
+    if default is DONE and is_ours(cls):
         return tracer.call(tracer.attribute(iterator, "step"), [])
     return tracer.inline(_next_or, iterator, default) if default else call_method(tracer, method, iterator, [])
 

@@ -6,6 +6,7 @@ import contextvars
 import copyreg
 import functools
 import logging
+import random
 import sys
 import threading
 import types
@@ -13,7 +14,7 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.frames import Outcome
+from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.models.classes import layout_of
 from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.registry import Model, builds, gets, models, rule
@@ -55,6 +56,9 @@ def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 # What a lock protects must be read after it is taken and written before it is released.
 for _lock in (threading.Lock(), threading.RLock()):
     models(*[vars(type(_lock))[name] for name in ("acquire", "release", "__enter__", "__exit__")])(_for_real)
+
+# A draw moves its generator on, so it cannot be made among guards that may yet fail.
+models(random.Random.random, random.Random.getrandbits)(_for_real)
 
 
 # Context variables. A `set` that is reset within the segment is never replayed.
@@ -122,7 +126,11 @@ def warn(
 ) -> Value:
     """Issued after the graph, with the other writes, unless a filter would turn it into an error."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
-    if not frames or tracer.truth(call_ahead(tracer, Const(effects.may_raise), (message, category), {})):
+    if (
+        not frames
+        or _holds_the_log(frames)
+        or tracer.truth(call_ahead(tracer, Const(effects.may_raise), (message, category), {}))
+    ):
         raise Commit
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]
     line, scope = frame.lines()[-1], tracer.world.field(frame.function, "__globals__")
@@ -130,6 +138,12 @@ def warn(
     operands = (message, category, file, Const(line.number), scope)
     tracer.world.write("{}({}, {}, {}, {}, {})", Const(effects.warn_at), *operands)
     return NONE
+
+
+def _holds_the_log(frames: list[Frame]) -> bool:
+    """Whether the program is inside its own `catch_warnings(record=True)`, and so may look for the warning next."""
+    log = getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None)
+    return type(log) is list and any(type(slot) is Known and slot.obj is log for each in frames for slot in each.slots)
 
 
 def _logs_at(level: int) -> Any:

@@ -219,6 +219,14 @@ def _union(left: Any, right: Any) -> Any:
     return {**left, **right} if isinstance(right, dict) else NotImplemented
 
 
+@replaces(OrderedDict.__or__, defaultdict.__or__)
+def _union_of_own_kind(left: Any, right: Any) -> Any:
+    if not isinstance(right, dict):
+        return NotImplemented
+    union = type(left)(left) if isinstance(left, OrderedDict) else defaultdict.copy(left)
+    return _union_in_place(union, right)
+
+
 @replaces(*methods("__ior__", *WRITABLE))
 def _union_in_place(mapping: Any, other: Any) -> Any:
     (OrderedDict if isinstance(mapping, OrderedDict) else dict).update(mapping, other)

@@ -72,7 +72,9 @@ def pure_function(target: Any) -> Model | None:
     if cls is types.BuiltinFunctionType and target.__self__ in (math, cmath):
         return partial(_math, target)
     if numpy is not None:
-        is_listed = cls.__module__.startswith("numpy") and any(target is vars(numpy).get(name) for name in PURE_NUMPY)
+        is_listed = str(cls.__module__).startswith("numpy") and any(
+            target is vars(numpy).get(name) for name in PURE_NUMPY
+        )
         if cls is numpy.ufunc or is_listed or (cls is type and target.__module__ == "numpy" and is_plain(target)):
             return pure(target)
     return None

@@ -206,9 +206,19 @@ def negate(tracer: Tracer, value: Value, /) -> Outcome:
 # Containers
 
 
+def _length_by_method(sized: Any) -> int:
+    count = operator.index(type(sized).__len__(sized))
+    if count < 0:
+        raise ValueError("__len__() should return >= 0")
+    return int(count)
+
+
 @models(len)
 def length(tracer: Tracer, sized: Value, /) -> Outcome:
-    return call_special(tracer, sized, "__len__")
+    count = call_special(tracer, sized, "__len__")
+    method = tracer.class_attribute(tracer.world.type_of(sized), "__len__")
+    is_python = method is not None and tracer.world.type_of(method) is types.FunctionType
+    return tracer.inline(_length_by_method, sized) if is_python and isinstance(count, Frame) else count
 
 
 @models(operator.getitem)

@@ -77,4 +77,4 @@ def _was_changed(tracer: Tracer, container: Value) -> bool:
         table.read_whole = True
         return bool(table.edits)
     items = tracer.items(container)
-    return isinstance(items, KnownItems) and (items.changed or bool(items.appended()))
+    return isinstance(items, KnownItems) and items.is_modified

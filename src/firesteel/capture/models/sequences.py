@@ -16,7 +16,7 @@ from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.models.numbers import as_index, pure
 from firesteel.capture.models.operators import COMPARISONS, search
 from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import GraphBreak, Raised, WillRaise, new_error, throw
+from firesteel.capture.stops import GraphBreak, Raised, new_error, throw
 from firesteel.capture.storage import KnownItems, new_list
 from firesteel.capture.values import NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
 from firesteel.runtime import operations
@@ -155,7 +155,10 @@ def _folded_or(replacement: Callable[..., Any], method: Any, tracer: Tracer, /, 
     try:
         return folding.fold(tracer, method, args)
     except folding.NotPlain:
-        return tracer.inline(replacement, *args)
+        sequence, *rest = args
+        if method.__objclass__ is not tracer.world.type_of(sequence):  # a subclass's own `__iter__` has no say
+            sequence = (new_tuple if method.__objclass__ is tuple else new_list)(tracer.items(sequence).all())
+        return tracer.inline(replacement, sequence, *rest)
 
 
 def _index(sequence: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
@@ -207,25 +210,25 @@ for _name in COMPARISONS:
 # Changing
 
 
-def _trim(tracer: Tracer, sequence: Value, *, from_left: bool) -> None:
+def _limit(tracer: Tracer, sequence: Value) -> int | None:
     """A full deque drops items at the far end."""
-    if tracer.world.is_instance(sequence, deque):
-        if (limit := tracer.constant(tracer.world.field(sequence, "maxlen"))) is not None:
-            items = tracer.items(sequence).edit()
-            del items[slice(max(len(items) - limit, 0)) if from_left else slice(limit, None)]
+    is_deque = tracer.world.is_instance(sequence, deque)
+    return tracer.constant(tracer.world.field(sequence, "maxlen")) if is_deque else None
 
 
 @models(list.append, deque.append)
 def append(tracer: Tracer, sequence: Value, item: Value, /) -> Value:
-    tracer.items(sequence).extend([item])
-    _trim(tracer, sequence, from_left=True)
+    if (limit := _limit(tracer, sequence)) is None:
+        tracer.items(sequence).extend([item])
+    else:
+        tracer.items(sequence).push(item, limit)
     return NONE
 
 
 @models(deque.appendleft)
 def append_left(tracer: Tracer, sequence: Value, item: Value, /) -> Value:
-    tracer.items(sequence).edit().insert(0, item)
-    _trim(tracer, sequence, from_left=False)
+    items = tracer.items(sequence).edit()
+    items[:] = [item, *items][: _limit(tracer, sequence)]
     return NONE
 
 
@@ -295,14 +298,28 @@ def insert(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Valu
 
 def _edit(name: str, tracer: Tracer, sequence: Value, /, *positions: Value) -> Value:
     items = tracer.items(sequence).edit()
-    if not items and name == "pop" and tracer.world.is_instance(sequence, deque):
-        raise WillRaise("pop from an empty deque")
     return _on_values(getattr(items, name), *[_position(tracer, position) for position in positions]) or NONE
 
 
-for _name in ("pop", "clear", "reverse", "__delitem__"):
+for _name in ("clear", "reverse", "__delitem__"):
     models(*methods(_name, list, deque))(partial(_edit, _name))
-models(deque.popleft)(lambda tracer, queue, /: _edit("pop", tracer, queue, Const(0)))
+
+
+@models(list.pop)
+def pop(tracer: Tracer, sequence: Value, position: Value = Const(-1), /) -> Value:
+    item: Value = _on_values(tracer.items(sequence).pop, _position(tracer, position))
+    return item
+
+
+def _pop_end(end: int, tracer: Tracer, queue: Value, /) -> Value:
+    try:
+        return tracer.items(queue).pop(end)
+    except IndexError:
+        throw(IndexError, "pop from an empty deque")
+
+
+models(deque.pop)(partial(_pop_end, -1))
+models(deque.popleft)(partial(_pop_end, 0))
 
 
 @models(deque.rotate)
