@@ -21,6 +21,7 @@ BACKEND_FOR = {
     "aot_eager": "eager",
     "aot_eager_decomp_partition": "eager",
 }
+SHAPE_HINTS = ("shapes_spec", "dynamic_shapes")  # one argument of torch.compile, by release
 
 _noticed: set[str] = set()
 
@@ -30,7 +31,7 @@ def options_from(arguments: Mapping[str, Any], options: Mapping[str, Any] | None
     if not isinstance(options, Mapping | None):
         raise OptionError(f"options must be a dict from names to values, not {options!r}")
     arguments = dict(arguments)
-    ignored = ["shapes_spec"] * (arguments.pop("shapes_spec", None) is not None)
+    ignored = [name for name in SHAPE_HINTS if arguments.pop(name, None) is not None]
     for name in arguments:
         _check_name(name)
     ours = {name: value for name, value in arguments.items() if value is not None}

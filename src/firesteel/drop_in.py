@@ -85,10 +85,13 @@ def backend(
     """The graph's code is plain Python, so it is captured and compiled as any other function is."""
     _hide_backward_passes_from_torch()
     dynamic_dims = _read_sizes_from_tensors(module)
+    numbers = _unwrap_numbers(module)
     rewritten = fx.GraphModule(module, module.graph)
     compiled = api.compile(rewritten.forward, mode=mode, options=options, name="torch.compile's graph")
 
     def run(*inputs: Any) -> Any:
+        if numbers:
+            inputs = tuple(each.item() if position in numbers else each for position, each in enumerate(inputs))
         if not dynamic_dims:
             return compiled(*inputs)
         with contextlib.ExitStack() as marked:  # the first call tells us which sizes torch has seen change
@@ -123,6 +126,22 @@ def _marked(tensor: torch.Tensor, dims: list[int]) -> Iterator[None]:
     finally:
         for name in added:
             vars(tensor).pop(name, None)
+
+
+def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
+    """torch passes a float that may change, such as a norm's `eps`, as a tensor that the graph calls `item` on.
+
+    Has the graph take the number itself, and gives the positions of those inputs.
+    """
+    positions = set()
+    for position, node in enumerate([node for node in module.graph.nodes if node.op == "placeholder"]):
+        was_wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        if was_wrapped and node.users and all(user.target == "item" for user in node.users):
+            positions.add(position)
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                module.graph.erase_node(user)
+    return positions
 
 
 def _read_sizes_from_tensors(module: fx.GraphModule) -> dict[int, list[int]]:

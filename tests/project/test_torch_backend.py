@@ -35,6 +35,15 @@ def test_dynamic_sizes_take_one_graph(backend):
     assert firesteel.stats()["graphs"] == 1 and firesteel.stats()["kernels"] and not firesteel.stats()["graph_breaks"]
 
 
+def test_floats_that_torch_makes_symbolic_break_no_graph(backend):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.Dropout(0.3)).eval().requires_grad_(False)
+    fast, x = torch.compile(model, backend=backend, dynamic=True), torch.randn(3, 6)
+    torch.testing.assert_close(fast(x), model(x))
+    assert firesteel.stats()["graphs"] == 1 and not firesteel.stats()["graph_breaks"]
+    model[0].eps = 0.5
+    torch.testing.assert_close(fast(x), model(x))
+
+
 def test_training_with_the_whole_step_under_torch_compile(backend):
     def step(model, x):
         loss = model(x).square().mean()
