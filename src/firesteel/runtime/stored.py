@@ -26,6 +26,7 @@ from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.references import Path, Reference, follow
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
+from firesteel.torch_api.autograd import gradient_bucket_bytes
 
 
 class Described(NamedTuple):
@@ -63,6 +64,7 @@ class Shelf:
         self.key = digest(name, places or _home_of(inputs[0]))
         self.label = f"{name}, after a break" if places else name
         self.options = {field.name: repr(getattr(options, field.name)) for field in dataclasses.fields(options)}
+        self.options["gradient_bucket_bytes"] = repr(gradient_bucket_bytes())  # where the backward graph is cut
 
     def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
         """A segment whose guards pass. `history` learns what the process that stored it had seen."""
