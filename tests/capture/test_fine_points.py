@@ -104,6 +104,20 @@ def test_a_generator_that(program, breaks):
     agrees(lambda: program, (breaks,), (breaks,))
 
 
+def test_an_error_from_outside_has_a_traceback_once_it_is_thrown():
+    def produce():
+        try:
+            yield
+        except KeyError as error:
+            yield error.__traceback__ is None
+
+    def throw(error):
+        next(produced := produce())
+        return produced.throw(error)
+
+    assert Graphs().compile(throw)(KeyError()) is False
+
+
 def test_an_error_is_chained_to_the_one_that_the_caller_handles():
     @Graphs().compile
     def context():

@@ -82,9 +82,10 @@ def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value)
         raise GraphBreak("a function under `lru_cache(0)` is called")
     if _depends_on_its_turn(tracer, inspect.unwrap(cached.obj)):
         raise Commit
-    if changed := tracer.graph.state.changed:
-        modes = Const(tuple((*key, WRITERS[key[0]], setting) for key, setting in changed.items()))
-        return call_ahead(tracer, Const(effects.call_in_modes), (modes, cached, *args), kwargs)
+    state = tracer.graph.state
+    modes = tuple((*key, WRITERS[key[0]], now) for key, now in state.changed.items() if now != state.initial(*key))
+    if modes:
+        return call_ahead(tracer, Const(effects.call_in_modes), (Const(modes), cached, *args), kwargs)
     return call_ahead(tracer, cached, args, kwargs)
 
 

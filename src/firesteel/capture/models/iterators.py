@@ -16,7 +16,7 @@ from firesteel.capture.models.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.models.sequences import methods
 from firesteel.capture.models.sets import SETS, in_order
 from firesteel.capture.registry import gets, models
-from firesteel.capture.stops import GraphBreak, Raised, throw
+from firesteel.capture.stops import Commit, GraphBreak, Raised, throw
 from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_ours, new_tuple
 from firesteel.runtime import operations
 
@@ -185,6 +185,8 @@ def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Out
     if not tracer.world.is_object(error, None):
         if type(error) is Virtual:
             tracer.note_raise(error, frame.handled)
+        elif tracer.world.is_object(tracer.world.field(error, "__traceback__"), None):
+            raise Commit  # only CPython can give a real error its first traceback
         if not frame.catch(error):
             raise Raised(error)
     elif frame.index:
