@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import gc
 import itertools
 import warnings
@@ -37,7 +38,7 @@ def call_in_modes(modes: tuple[Any, ...], function: Any, /, *args: Any, **kwargs
     """Call under torch's modes as the program will have set them. Each is `(read, *which, write, setting)`."""
     with contextlib.ExitStack() as restoring:
         for read, *which, write, setting in modes:
-            restoring.callback(write, *which, read(*which))
+            restoring.callback(functools.partial(write, *which, read(*which)))
             write(*which, setting)
         return function(*args, **kwargs)
 

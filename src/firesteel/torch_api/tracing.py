@@ -39,6 +39,13 @@ def private(path: str) -> list[Any]:
     return [] if found is None else [found]
 
 
+def is_allowed_in_graph(function: object) -> bool:
+    """torch's compiler keeps that mark in a set of its own, so nothing has it until that is imported."""
+    marked = getattr(sys.modules.get("torch._dynamo.trace_rules"), "_allowed_callable_ids", None)
+    is_users = not str(getattr(function, "__module__", "")).startswith("torch.")
+    return is_users and id(function) in (getattr(marked, "function_ids", None) or ())
+
+
 def default_device_mode() -> torch.device | None:
     """The default device, if setting it is all that the thread's function modes do."""
     module = sys.modules.get("torch.utils._device")

@@ -1,6 +1,7 @@
 """The part of the tracer that knows torch. Importing it registers its models."""
 
 from firesteel.capture.tensors import (  # noqa: F401
+    allowed,
     arrays,
     assertions,
     autograd,

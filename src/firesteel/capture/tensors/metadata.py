@@ -13,6 +13,7 @@ from torch import Tensor
 from firesteel.capture.registry import gets, models, replaces, sets
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise
 from firesteel.capture.storage import new_list
+from firesteel.capture.tensors import constants
 from firesteel.capture.tensors.arguments import is_tensor, require_plain, tensor_step
 from firesteel.capture.tensors.assertions import assume, expected_truth
 from firesteel.capture.tensors.operators import constant_arguments, record
@@ -220,7 +221,11 @@ def tensor_type(tracer: Tracer, tensor: Value, /, *args: Value, **kwargs: Value)
 def _item(tracer: Tracer, tensor: Value) -> Value:
     if tensor_step(tracer, tensor).example.is_complex():
         raise GraphBreak("a complex number is read from a tensor")
-    return record(tracer, Tensor.item, (tensor,))
+    return _constant_item(tracer, tensor) or record(tracer, Tensor.item, (tensor,))
+
+
+def _constant_item(tracer: Tracer, tensor: Value) -> Value | None:
+    return None if tensor_step(tracer, tensor).example.dim() else constants.listed(tracer, tensor)
 
 
 models(Tensor.item)(_item)
@@ -251,6 +256,8 @@ def to_index(tracer: Tracer, tensor: Value) -> Value:
 def to_bool(tracer: Tracer, input: Value) -> Value:
     if type(input) is Symbolic and input.example.constant is not None and input.example.numel() == 1:
         return Const(bool(tracer.constant(_item(tracer, input))))  # a literal
+    if (constant := _constant_item(tracer, input)) is not None:
+        return Const(bool(tracer.constant(constant)))
     if (expected := expected_truth(tracer)) is None:
         raise GraphBreak("a branch depends on the data of a tensor", DATA_HINT)
     truth = _item(tracer, record(tracer, Tensor.bool, (input,)))
@@ -262,6 +269,8 @@ def to_bool(tracer: Tracer, input: Value) -> Value:
 @models(Tensor.tolist)
 def to_list(tracer: Tracer, tensor: Value) -> Value:
     step = tensor_step(tracer, tensor)
+    if (listed := constants.listed(tracer, tensor)) is not None:
+        return listed
     count = tracer.constant(numel(tracer, tensor))
     if count > MAX_LISTED or step.example.is_complex():
         raise Commit  # one real call is quicker than an `item` for each element

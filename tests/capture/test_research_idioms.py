@@ -1,0 +1,96 @@
+"""Idioms of research code that look as if they depended on data, or hide behind a library's own bookkeeping."""
+
+import functools
+import threading
+
+import pytest
+import torch
+from capture_harness import Graphs, counting, same
+
+import firesteel
+
+X = torch.arange(24.0).reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(dim=torch.arange(1, x.dim()).tolist()),
+        lambda x: x.split(torch.tensor([1, 1, 2]).cumsum(0)[:2].tolist(), dim=1),
+        lambda x: [x * rate.item() for rate in torch.linspace(0, 0.3, 3) if rate > 0],
+        lambda x: x + 1 if (torch.tensor(x.shape) % 2 == 0).any() else x,
+    ],
+)
+def test_tensors_made_from_constants_can_steer_the_program(function):
+    graphs = Graphs()
+    same(graphs.compile(function, fullgraph=True)(X), function(X))
+    assert len(graphs) == 1
+
+
+def written(x):
+    values = torch.zeros(2)
+    values[1:].add_(x[0, 0, 1])
+    return values.tolist()
+
+
+def written_after_a_copy_was_taken(x):
+    values = torch.zeros(2)
+    before = values.clone()
+    values += x[0, 0, :2]
+    return before.tolist(), values.clone().tolist()
+
+
+@pytest.mark.parametrize("backend", ["eager", None])
+@pytest.mark.parametrize(
+    "function",
+    [written, written_after_a_copy_was_taken, lambda x: torch.full((2,), x.shape[0]).tolist()],
+)
+def test_other_tensors_are_not_taken_for_constants(function, backend):
+    fast = firesteel.compile(function, fullgraph=True, backend=backend)
+    for x in (X, X + 1, X.repeat(2, 1, 1), X.repeat(3, 1, 1)):
+        assert fast(x) == function(x)
+
+
+class Plan:
+    def __init__(self, rank):
+        self.rank = rank
+
+
+def library_operator():
+    lock, axes_for = threading.Lock(), functools.cache(lambda plan: tuple(range(1, plan.rank)))
+
+    @torch.compiler.allow_in_graph
+    def total(x, *, scale):
+        with lock:
+            return x.sum(axes_for(Plan(x.dim()))) * scale
+
+    return total
+
+
+def test_an_allowed_function_that_cannot_be_interpreted_joins_the_graph():
+    total = library_operator()
+
+    def loss(x):
+        return total(x.sin(), scale=2).cos().sum()
+
+    fast = firesteel.compile(loss, fullgraph=True)
+    with counting() as events:
+        for rows in (2, 3, 4):
+            x = torch.randn(rows, 3, 4, requires_grad=True)
+            torch.testing.assert_close(*[torch.autograd.grad(each(x), x) for each in (fast, loss)])
+    assert (events["segments"], events["cache_not_stored"]) == (2, 2)
+
+
+def test_an_allowed_function_keeps_its_effects(capsys):
+    calls = []
+
+    @torch.compiler.allow_in_graph
+    def noisy(x):
+        calls.append(1)
+        print("called")
+        return x * 2
+
+    fast = Graphs().compile(lambda x: noisy(x) + 1)
+    for _ in range(2):
+        same(fast(X), X * 2 + 1)
+    assert (calls, capsys.readouterr().out) == ([1, 1], "called\n" * 2)
