@@ -1,11 +1,13 @@
 """Idioms of research code that look as if they depended on data, or hide behind a library's own bookkeeping."""
 
+import copy
 import functools
 import threading
 
 import pytest
 import torch
 from capture_harness import Graphs, counting, same
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import firesteel
 
@@ -49,6 +51,32 @@ def test_other_tensors_are_not_taken_for_constants(function, backend):
     fast = firesteel.compile(function, fullgraph=True, backend=backend)
     for x in (X, X + 1, X.repeat(2, 1, 1), X.repeat(3, 1, 1)):
         assert fast(x) == function(x)
+
+
+@pytest.mark.parametrize("backend", ["eager", None])
+def test_batch_norm_with_a_cumulative_average(backend):
+    plain = torch.nn.BatchNorm1d(3, momentum=None)
+    fast = firesteel.compile(copy.deepcopy(plain), fullgraph=True, backend=backend)
+    with counting() as events:
+        for _ in range(3):
+            x = torch.randn(5, 3, 4, requires_grad=True)
+            torch.testing.assert_close(*[torch.autograd.grad(each(x).sin().sum(), x) for each in (fast, plain)])
+            torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    assert (events["graphs"], events["reruns"]) == (1, 0)
+
+
+def test_the_choice_of_attention_kernel_is_kept_to():
+    def attend(x, choice):
+        heads = x.sin().transpose(1, 2)
+        with sdpa_kernel([SDPBackend.MATH] if choice is None else choice):
+            return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    fast, x = firesteel.compile(attend, fullgraph=True), torch.randn(2, 5, 3, 8)
+    for choice in (None, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
+        torch.testing.assert_close(fast(x, choice), attend(x, choice), check_stride=True)
+    with pytest.raises(RuntimeError, match="No viable backend|No available kernel"):
+        fast(x, SDPBackend.EFFICIENT_ATTENTION)
+    assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
 
 
 class Plan:

@@ -164,10 +164,17 @@ LOOKUPS: dict[type, Lookup] = {
 }
 
 
+def is_extension_metaclass(cls: type) -> bool:
+    """That of pybind11's classes, such as torch's enums. It reads attributes as `type` does, but writes its own way."""
+    return (cls.__module__, cls.__name__) == ("pybind11_builtins", "pybind11_type")
+
+
 def lookup_of(owner: type) -> Lookup:
     """The model of the `__getattribute__` that a built-in type defines."""
     if owner in LOOKUPS:
         return LOOKUPS[owner]
+    if is_extension_metaclass(owner):
+        return on_type
     if is_plain(owner) or (owner.__module__ in ORDINARY_MODULES and owner.__name__ not in PROXIES):
         return on_object
     raise GraphBreak(f"an attribute of a `{owner.__qualname__}`, whose lookup is not Python code")

@@ -39,6 +39,9 @@ def private(path: str) -> list[Any]:
     return [] if found is None else [found]
 
 
+ATTENTION_SETTINGS = private("_C._get_flash_sdp_enabled") + private("_C._get_math_sdp_enabled")
+
+
 def is_allowed_in_graph(function: object) -> bool:
     """torch's compiler keeps that mark in a set of its own, so nothing has it until that is imported."""
     marked = getattr(sys.modules.get("torch._dynamo.trace_rules"), "_allowed_callable_ids", None)

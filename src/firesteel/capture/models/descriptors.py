@@ -88,6 +88,8 @@ def built_in_attribute_access(target: Any) -> Model | None:
         return attributes.lookup_of(owner)(tracer, obj, text) or attributes.missing(tracer, obj, text)
 
     def put(tracer: Tracer, obj: Value, name: Value, value: Value = ABSENT) -> Outcome:
+        if attributes.is_extension_metaclass(owner):
+            raise GraphBreak("an attribute of an extension's class is written")
         if owner not in (type, threading.local):
             attributes.lookup_of(owner)  # refuses the types that have their own ways
         return attributes.put(tracer, obj, _name(tracer, name), value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,9 @@ from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import Commit, WillRaise
 from firesteel.capture.tensors.arguments import is_tensor
 from firesteel.capture.tensors.compiler_marks import caller_is_in
-from firesteel.capture.values import NONE, Const, Value, new_tuple
+from firesteel.capture.tensors.modes import change_for_real
+from firesteel.capture.tensors.operators import record
+from firesteel.capture.values import NONE, Const, Symbolic, Value, new_tuple
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
@@ -62,6 +65,48 @@ def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value 
     if tracer.world.is_object(instance, None) and caller_is_in(tracer, "distributions"):
         return descriptor
     return as_written(tracer, torch.distributions.utils.lazy_property.__get__, descriptor, instance, owner)
+
+
+@models(torch.batch_norm)
+def batch_norm(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """With `momentum=None`, a layer works its momentum out from a counter that is a tensor."""
+    if len(args) == 9 and type(momentum := args[6]) is Symbolic and not tracer.graph.is_backed(momentum):
+        if not any(tracer.world.is_object(each, None) for each in args[3:5]) and tracer.truth(args[5]):
+            return tracer.inline(_normalise_and_average, *args)
+    return record(tracer, torch.batch_norm, args, kwargs)
+
+
+def _normalise_and_average(
+    input: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, *rest: Any
+) -> Tensor:
+    latest = torch.zeros_like(mean), torch.zeros_like(variance)
+    output = torch.batch_norm(input, weight, bias, *latest, training, 1.0, *rest)
+    for running, new in zip((mean, variance), latest):
+        running.copy_(running * (1 - momentum) + new * momentum)
+    return output
+
+
+@replaces("torch.nn.attention.sdpa_kernel")
+def choose_attention_kernels(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    """The choice belongs to the whole process, so it is made between two graphs."""
+    block = _enter_kernel_choice(args, kwargs)
+    try:
+        yield {}
+    finally:
+        _leave(block)
+
+
+def _enter_kernel_choice(args: Any, kwargs: Any) -> Any:
+    block = torch.nn.attention.sdpa_kernel(*args, **kwargs)
+    block.__enter__()
+    return block
+
+
+def _leave(block: Any) -> None:
+    block.__exit__(None, None, None)
+
+
+models(_enter_kernel_choice, _leave)(change_for_real)
 
 
 @models(torch.backends.mha.get_fastpath_enabled)

@@ -22,6 +22,7 @@ from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import (
+    ATTENTION_SETTINGS,
     OPERATOR_NAMESPACES,
     TensorBase,
     function_modes_hidden,
@@ -169,6 +170,9 @@ def _prepare(tracer: Tracer, function: Any, name: str, args: tuple[Any, ...], kw
         kwargs["device"] = device
     if name in _RESHAPING and (name == "set_" or (args and type(args[0]) is Step and args[0].target is None)):
         raise Commit
+    if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+        for reader in ATTENTION_SETTINGS:  # the kernel decides the result's strides
+            graph.state.initial(reader)
     if name.startswith("as_strided"):
         storage_offsets.check_as_strided(graph, name, args, kwargs)
 
