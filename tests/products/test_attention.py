@@ -51,6 +51,12 @@ def test_any_attention_equals_eager(make, sizes, settings, masked, group, dtype,
     check(make(*settings), *inputs, target=target, threads=threads)
 
 
+@pytest.mark.parametrize("keys", [264, 300])
+def test_tiles_three_vectors_wide_stay_within_a_block_of_keys(keys):
+    """With 16 registers, 8 queries take such tiles."""
+    check(attend(), *heads(8, keys, dtype=torch.float64), target=TARGETS[0])
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_one_compilation_serves_all_lengths(causal):
     function = attend_and_back(causal)

@@ -56,7 +56,8 @@ def emit_attention(
     k.work = _pairs(query, key) * (width + value_width + SOFTMAX_COST) * (4 if is_one(queries) else 1)
     k.flops = _pairs(query, key) * (width + value_width) * (1 if node.causal else 2)
 
-    key_block, query_block = round_up(capped(keys, KEY_BLOCK), lanes), capped(queries, QUERY_BLOCK)
+    tile = tiling_for(k.machine, dtype, queries, None).width  # only the last block of keys may end in a narrower one
+    key_block, query_block = round_up(capped(keys, KEY_BLOCK // tile * tile), lanes), capped(queries, QUERY_BLOCK)
     products = _scratch(k, dtype, STRIP_ROOM, key_block + lanes)
     totals = _scratch(k, dtype, query_block, value_width)
     peaks, factors = (k.private(dtype, query_block + lanes) for _ in range(2))
