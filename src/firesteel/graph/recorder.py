@@ -247,6 +247,16 @@ class Recorder(Observer):
         self.memory.write(self.memory[variance], self.builder.item(node, 4))
         return tuple(self.results(self.builder.item(node, position)) for position in range(3))
 
+    def cudnn_batch_norm(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """What a batch norm becomes on a GPU. The plain one fuses, and its gradient needs no reserved space."""
+        reserved = self.compute(aten.empty.memory_format, ([0],), {"dtype": torch.uint8, "device": args[0].device})
+        return *self.batch_norm(op, args, kwargs), reserved
+
+    def cudnn_batch_norm_backward(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        x, gradient, weight, *statistics, epsilon, _ = args
+        operands = gradient, x, weight, *statistics, True, epsilon, [True] * 3
+        return self.compute(aten.native_batch_norm_backward.default, operands, {})
+
 
 def is_plain(value: Any) -> bool:
     """Whether a value is a dense tensor whose memory holds its elements as they are."""
@@ -266,6 +276,8 @@ _HANDLERS: dict[Operator, Handler] = {
     aten._unsafe_view.default: Recorder.unsafe_view,
     aten.native_batch_norm.default: Recorder.batch_norm,
     aten._native_batch_norm_legit.default: Recorder.batch_norm,
+    aten.cudnn_batch_norm.default: Recorder.cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: Recorder.cudnn_batch_norm_backward,
     aten.mkldnn_rnn_layer.default: Recorder.lstm,
     aten.unbind.int: Recorder.pieces,
     aten.split.Tensor: Recorder.pieces,
@@ -281,7 +293,7 @@ _IN_PLACE_VIEWS = "as_strided_ squeeze_ t_ transpose_ unsqueeze_".split()
 # These write their arguments behind their schemas' backs, or give tensors that have no memory.
 _REFUSED = """
     _efficientzerotensor batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats
-    cudnn_batch_norm miopen_batch_norm record_stream
+    miopen_batch_norm record_stream
     """.split()
 
 

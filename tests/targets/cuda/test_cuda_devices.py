@@ -1,14 +1,19 @@
 """Which graphs go to the CUDA target, and what is made of them. Fake tensors do, so this needs no Triton or GPU."""
 
+import contextlib
+import copy
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import firesteel
 from firesteel.options import Options
 from firesteel.report.logs import captured
+from firesteel.runtime.cuda import graphs
 from firesteel.runtime.cuda.blocks import Form, Order, choose
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
@@ -49,6 +54,77 @@ def test_products_and_the_cpus_share_of_a_mixed_graph_stay_in_aten():
     assert all(name in host for name in ("_aten_exp(", "_aten_mm(", "_aten__to_copy(", "with on_device("))
     assert host.count("launch_kernel") == 1 and "libdevice.sin" in source and "libdevice.exp" not in source
     assert "Replayed" not in source and "uses a tensor on cpu" in texts[0]
+
+
+def source_on_a_gpu(function, *sizes, dtype=torch.float32):
+    with FakeTensorMode():
+        x = torch.empty(sizes, dtype=dtype, device=GPU)
+    graph = make_fx(lambda x: tuple(function(x)), tracing_mode="fake")(x)
+    graph.graph.eliminate_dead_code()
+    return compile_graph(graph, Options(mode="reduce-overhead"), GPU).source
+
+
+@pytest.mark.parametrize("kind, more", [("flash", ()), ("cudnn", (None, False)), ("efficient", (None, False))])
+def test_each_of_the_gpus_attentions_can_be_recorded(kind, more):
+    attend = getattr(aten, f"_scaled_dot_product_{kind}_attention")
+    assert "Replayed" in source_on_a_gpu(lambda x: [attend(x, x, x, *more)[0] * 2], 2, 4, 16, 32, dtype=torch.float16)
+
+
+def test_log_sigmoid_keeps_no_buffer_on_a_gpu():
+    source = source_on_a_gpu(aten.log_sigmoid_forward, 3, 5)
+    assert "launch_kernel" in source and "empty_strided((0,)" in source
+
+
+class CudnnNorm(torch.nn.BatchNorm2d):
+    """Calls the operator that `F.batch_norm` picks on a GPU."""
+
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        return aten.cudnn_batch_norm(x, self.weight, self.bias, *statistics, self.training, 0.1, self.eps)[0].sin()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_cudnns_batch_norm_becomes_kernels(training):
+    """The CPU has no such operator, so only a graph in which it was replaced can run."""
+    ours, x = CudnnNorm(4).train(training), torch.randn(3, 4, 5, 5, requires_grad=True)
+    plain = copy.deepcopy(ours)
+    fast = firesteel.compile(ours, fullgraph=True, verify="never")
+    outcomes = [
+        (y, torch.autograd.grad((y * x).sum(), [x, *norm.parameters()]), norm.running_mean, norm.running_var)
+        for y, norm in ((fast(x), ours), (torch.nn.BatchNorm2d.forward(plain, x).sin(), plain))
+    ]
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+
+
+def test_a_refused_capture_gives_back_the_users_stream(monkeypatch):
+    """`torch.cuda.graph` is the real one, over stand-ins for all that needs a GPU."""
+    streams = ["the user's"]
+
+    class Switch(contextlib.AbstractContextManager):
+        def __init__(self, stream):
+            self.stream = stream
+
+        def __enter__(self):
+            self.before, streams[0] = streams[0], self.stream
+
+        def __exit__(self, *_):
+            streams[0] = self.before
+
+    graph = mock.Mock(**{"capture_end.side_effect": [RuntimeError("capture was invalidated"), None]})
+    for name, stand_in in {"stream": Switch, "Stream": str, "CUDAGraph": lambda: graph}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for owner, name in ((torch.cuda, "synchronize"), (torch.cuda, "empty_cache"), (torch._C, "_host_emptyCache")):
+        monkeypatch.setattr(owner, name, mock.Mock(), raising=False)
+    with pytest.raises(RuntimeError, match="invalidated"):
+        graphs.capture(lambda: None, CPU)
+    assert streams == ["the user's"] and graph.capture_end.call_count == 2
+
+
+def test_a_call_with_an_input_on_another_device_is_not_recorded(monkeypatch):
+    monkeypatch.setattr(graphs, "current_stream", lambda device: 0)
+    monkeypatch.setattr(graphs, "capture", mock.Mock(side_effect=AssertionError))
+    run = graphs.Replayed(lambda x, seed: (x + 1,), CPU, ())
+    assert [run(torch.tensor(turn), torch.empty((), device="meta"))[0] for turn in range(3)] == [1, 2, 3]
 
 
 def test_changing_sizes_compile_few_variants():

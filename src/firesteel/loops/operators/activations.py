@@ -242,7 +242,9 @@ def tanh_backward(gradient: Term, result: Term) -> Term:
 def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
     require(x.dtype.is_floating_point and x.dtype not in HALVES)
     decay = elementwise(cx, lambda value: exp(-abs(value)), x)
-    return elementwise(cx, lambda value, small: smaller(value, 0) - log1p(small), x, decay), decay
+    result = elementwise(cx, lambda value, small: smaller(value, 0) - log1p(small), x, decay)
+    kept = cx.symbols.indices(cx.node.meta["val"][1].shape)  # a GPU keeps nothing for the backward pass
+    return result, cx.map(kept, lambda _: constant(0, x.dtype)) if kept == (0,) else decay
 
 
 @activation("log_sigmoid_backward")

@@ -6,6 +6,7 @@ each replay checks that it is still there. The others are copied in. Results are
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from firesteel.errors import CompilerError
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
@@ -30,8 +32,18 @@ Result = TypeVar("Result")
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
     """Record the work of `function` on the GPU without doing it. Give what does it, and the function's result."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"):
+    try:
+        return _capture(function, device)
+    except Exception:
+        with contextlib.suppress(RuntimeError):  # only a capture that ends well takes the random generator out of one
+            _capture(lambda: torch.zeros(1, device=device), device)
+        raise
+
+
+def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    # If CUDA refuses the capture, `torch.cuda.graph` leaves its own stream current.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = function()
     return graph.replay, result
 
@@ -82,7 +94,10 @@ class Replayed:
         return self._run(*inputs)
 
     def _recording_for(self, stream: Hashable, inputs: Sequence[Any]) -> _Recording | None:
-        addresses = {at: each.data_ptr() for at, each in enumerate(inputs) if _is_on(each, self._device)}
+        tensors = {at: each for at, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
+        if any(each.device != self._device for each in tensors.values()):
+            return None  # whatever fake tensors say, attention keeps its seed on the CPU unless it was captured
+        addresses = {at: each.data_ptr() for at, each in tensors.items()}
         scalars = [repr(each) for each in inputs if isinstance(each, int | float)]
         key = stream, *scalars, *(addresses.get(at) for at in self._written)  # a written input is never copied
         variant = self._variants.get(key)
@@ -109,7 +124,7 @@ class Replayed:
                 copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
             arguments = [copies.get(at, each) for at, each in enumerate(inputs)]
             replay, outputs = capture(lambda: self._run(*arguments), self._device)
-        except RuntimeError as error:  # an operator waits for the GPU, or there is no memory for a second call
+        except (RuntimeError, CompilerError) as error:  # something waits for the GPU, or memory is short
             reason, self._recordings_left = str(error).partition("\n")[0], 0
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
             return None
@@ -136,10 +151,6 @@ class Replayed:
             raise KernelError()
         bump_versions(*(inputs[at] for at in self._written))
         return tuple(results)
-
-
-def _is_on(value: object, device: torch.device) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == device
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

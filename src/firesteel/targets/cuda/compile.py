@@ -12,7 +12,7 @@ from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
-from firesteel.targets.cuda.host import CudaHost, is_plain
+from firesteel.targets.cuda.host import CudaHost, is_plain, reads_values
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
 VENDOR_WORDS = ("convolution", "attention", "cudnn")  # in the names of operators that no decomposition would beat
@@ -53,7 +53,7 @@ def _why_not_capturable(program: ir.Program, device: torch.device) -> str | None
             return f"{name} uses a tensor on {elsewhere[0]}"
         if call.measures:
             return f"the sizes of {name} depend on data"
-        if read and (call.results is None or any(walk.leaves(call.results, ir.Scalar))) and is_plain(call):
+        if (reads_values(call) or read and call.results is None) and is_plain(call):
             return f"{name} brings a tensor's value to the host"
         if not is_plain(call) or any(walk.leaves((call.args, call.kwargs), torch.Generator)):
             return f"{name} may do more than launch kernels"

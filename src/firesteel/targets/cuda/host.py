@@ -59,7 +59,7 @@ class CudaHost(Host):
         return [f"with on_device({self._device}):", *indented(first + lines)] if self.kernels else lines
 
     def call(self, call: ir.Call) -> None:
-        if call.measures or not is_plain(call) or any(walk.leaves(call.results, ir.Scalar)) and walk.reads(call):
+        if call.measures or not is_plain(call) or reads_values(call):
             self.finish()
         super().call(call)
 
@@ -122,6 +122,11 @@ def is_plain(call: ir.Call) -> bool:
     if schema is None:
         return getattr(call.target, "__module__", None) in PURE_MODULES
     return schema.name.startswith("aten::") and "print" not in schema.name and not schema.is_mutable
+
+
+def reads_values(call: ir.Call) -> bool:
+    """Whether it waits for a tensor's values. The numbers that attention gives beside its tensors are only sizes."""
+    return bool(walk.reads(call)) and any(walk.leaves(call.results, ir.Scalar)) and "attention" not in str(call.target)
 
 
 def _greatest(indices: Sequence[ix.Index]) -> str:
