@@ -35,6 +35,18 @@ def written(x):
     return values.tolist()
 
 
+def written_with_others(x):
+    count = torch.tensor(0.0)
+    torch._foreach_add_([count], 1)
+    return count.item()
+
+
+def written_as_a_statistic(x):
+    mean = torch.zeros(3)
+    torch.nn.functional.batch_norm(x, mean, torch.ones(3), training=True)
+    return (mean > 0).tolist()
+
+
 def written_after_a_copy_was_taken(x):
     values = torch.zeros(2)
     before = values.clone()
@@ -45,7 +57,13 @@ def written_after_a_copy_was_taken(x):
 @pytest.mark.parametrize("backend", ["eager", None])
 @pytest.mark.parametrize(
     "function",
-    [written, written_after_a_copy_was_taken, lambda x: torch.full((2,), x.shape[0]).tolist()],
+    [
+        written,
+        written_with_others,
+        written_as_a_statistic,
+        written_after_a_copy_was_taken,
+        lambda x: torch.full((2,), x.shape[0]).tolist(),
+    ],
 )
 def test_other_tensors_are_not_taken_for_constants(function, backend):
     fast = firesteel.compile(function, fullgraph=True, backend=backend)

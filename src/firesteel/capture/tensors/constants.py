@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,7 @@ _MAKERS = "arange linspace tensor as_tensor ones zeros full"
 _EXACT = """getitem unbind view reshape flatten squeeze unsqueeze flip cat stack clone detach contiguous to cpu long
     int float bool eq ne lt le gt ge all any max min neg abs"""
 _EXACT_IF_WHOLE = "add sub mul floordiv mod pow sum prod cumsum"
+_ALL = frozenset(f"{_MAKERS} {_EXACT} {_EXACT_IF_WHOLE}".split())
 
 
 class _NotConstant(Exception):
@@ -30,11 +32,28 @@ def listed(tracer: Tracer, tensor: Value) -> Value | None:
     """What `tolist` gives, or None if the tensor may differ from call to call."""
     if type(tensor) is not Symbolic:
         return None
+    done: dict[Step, Any] = {}
     try:
         with function_modes_hidden():
-            return folding.adopt(tracer, _evaluate(tracer, tensor.node, {}).tolist(), None)
+            real = _evaluate(tracer, tensor.node, done)
+            return None if _may_be_written(tracer, done) else folding.adopt(tracer, real.tolist(), None)
     except _NotConstant:
         return None
+
+
+def _may_be_written(tracer: Tracer, steps: Iterable[Step]) -> bool:
+    """Some operators write without counting a version, as the `_foreach` ones do. So only those listed may use it."""
+    memory = tracer.graph.inputs.memo.memory
+    watched = {memory(step.example) for step in steps if isinstance(step.example, torch.Tensor)}
+    operands: list[Step] = []
+    for step in tracer.graph.steps:
+        if _name(step) not in _ALL or "out" in step.kwargs:
+            substitute((step.args, step.kwargs), operands.append)
+    return any(isinstance(each.example, torch.Tensor) and memory(each.example) in watched for each in operands)
+
+
+def _name(step: Step) -> str:
+    return step.target if isinstance(step.target, str) else getattr(step.target, "__name__", "")
 
 
 def _evaluate(tracer: Tracer, step: Step, done: dict[Step, Any]) -> Any:
@@ -52,15 +71,14 @@ def _evaluate(tracer: Tracer, step: Step, done: dict[Step, Any]) -> Any:
 
 
 def _is_repeatable(tracer: Tracer, step: Step) -> bool:
-    name = step.target if isinstance(step.target, str) else getattr(step.target, "__name__", "")
     if not isinstance(step.target, str) and getattr(step.target, "__module__", None) not in ("torch", "_operator"):
         return False
     results = step.example if isinstance(step.example, (tuple, list)) else [step.example]
     if "out" in step.kwargs or not all(_is_small_and_unwritten(tracer, each) for each in results):
         return False
-    if name in _EXACT_IF_WHOLE.split():
+    if _name(step) in _EXACT_IF_WHOLE.split():
         return not any(each.is_floating_point() for each in results)
-    return name in f"{_MAKERS} {_EXACT}".split()
+    return _name(step) in _ALL
 
 
 def _is_small_and_unwritten(tracer: Tracer, fake: Any) -> bool:
