@@ -176,3 +176,12 @@ def test_sizes_that_grow_too_involved_are_fixed():
         return x
 
     assert agree_on(program, *over((2, 10), (3, 10), (4, 10)), dynamic=True, fullgraph=True)["graphs"] == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_operator_left_to_aten_gets_the_layout_of_a_copy(dynamic):
+    def program(x):
+        return F.pdist(x) * 2, torch.bernoulli(x.contiguous().sigmoid()), torch.rand_like(x.contiguous())
+
+    calls = [(torch.randn(5, 8)[:, ::2],), (torch.randn(4, 6).t(),)]
+    assert agree_on(program, *calls, dynamic=dynamic, fullgraph=True)["reruns"] == 0

@@ -56,9 +56,11 @@ class Host:
         tensor = self.cx.values[node]
         if not isinstance(tensor, Lazy):
             return map_leaves(tensor, Lazy, lambda each: self._with_strides(each, each.stage.strides))
-        if isinstance(tensor.stage, Source) and tensor.whole:
-            return Strided(tensor.stage, tensor.sizes, tensor.stage.strides, 0)
-        return self._with_strides(tensor, self.strides(node.meta["val"], tensor.sizes))
+        stage, strides = tensor.stage, self.strides(node.meta["val"], tensor.sizes)
+        if isinstance(stage, Source) and tensor.whole:  # it may also be a copy of that source, in another layout
+            if stage.buffer.strides is None or layout.same_strides(tensor.sizes, stage.strides, strides):
+                return Strided(stage, tensor.sizes, stage.strides, 0)
+        return self._with_strides(tensor, strides)
 
     def _with_strides(self, tensor: Lazy, strides: Indices) -> Strided:
         sizes, cx = tensor.sizes, self.cx
