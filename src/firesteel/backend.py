@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.graph.effects import Effects, effects_of
+from firesteel.graph.control import Nested
+from firesteel.graph.effects import Effects, effects_of, first_commit, streams_of
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.pipeline import Target, compile_functionally
 from firesteel.options import Options
@@ -40,6 +41,11 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
     return _as_transaction(as_captured(captured), effects_of(captured, example_inputs))
+
+
+def needed_commit(captured: fx.GraphModule, example_inputs: list[Any]) -> int | None:
+    """Where the graph must end, so that a failure does not have a custom operator run again."""
+    return first_commit(captured, example_inputs, Nested(aten.compile_captured, aten.compile_captured, streams_of))
 
 
 def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:

@@ -93,3 +93,16 @@ def final_graphs(function, *inputs, **options):
     with compiling(), logs.captured("post_grad_graphs") as texts:
         fast(function, **options)(*inputs)
     return texts
+
+
+def leaves(*shapes):
+    return randn(*shapes, requires_grad=True)
+
+
+def same(scenario, function, functional=True, **options):
+    """`scenario` takes the function, eager or compiled, and gives what it saw."""
+    torch.manual_seed(0)
+    expected = scenario(function)
+    with compiling(functional=functional):
+        torch.manual_seed(0)
+        torch.testing.assert_close(scenario(fast(function, **options)), expected, rtol=1e-4, atol=1e-5)

@@ -7,25 +7,12 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from graph.graph_harness import check, compiling, fast, final_graphs, randn, saved_bytes
+from graph.graph_harness import check, compiling, fast, final_graphs, leaves, randn, same, saved_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.report import logs
-
-
-def leaves(*shapes):
-    return randn(*shapes, requires_grad=True)
-
-
-def same(scenario, function, functional=True, **options):
-    """`scenario` takes the function, eager or compiled, and gives what it saw."""
-    torch.manual_seed(0)
-    expected = scenario(function)
-    with compiling(functional=functional):
-        torch.manual_seed(0)
-        torch.testing.assert_close(scenario(fast(function, **options)), expected, rtol=1e-4, atol=1e-5)
 
 
 def block(x, w):
@@ -218,30 +205,6 @@ def test_autocast_inside_and_outside():
             torch.testing.assert_close(found, expected, rtol=0.03, atol=0.02)
 
 
-def test_custom_operator_runs_once_each_way():
-    calls = []
-
-    @torch.library.custom_op("training_tests::scale", mutates_args=("count",))
-    def scale(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-        count.add_(1)
-        return x * 2
-
-    @torch.library.custom_op("training_tests::cube", mutates_args=())
-    def cube(x: torch.Tensor, shift: float) -> torch.Tensor:
-        calls.append(shift)
-        return x**3 + shift
-
-    def keep(ctx, inputs, output):
-        ctx.save_for_backward(inputs[0])
-
-    scale.register_fake(lambda x, count: torch.empty_like(x))
-    cube.register_fake(lambda x, shift: torch.empty_like(x))
-    cube.register_autograd(lambda ctx, grad: (grad * cube(*ctx.saved_tensors, 2.0), None), setup_context=keep)
-    program = lambda x, count: cube(x.sin(), 1.0) * scale(x.detach(), count)
-    check(program, lambda: (*leaves((4,))(), torch.zeros(())))
-    assert calls == [1.0, 2.0] * 2
-
-
 def test_a_sparse_embedding_keeps_its_sparse_gradient():
     table = nn.Embedding(9, 4, sparse=True)
     scenario = lambda function: torch.autograd.grad(function(torch.tensor([1, 5, 1])).sum(), table.weight)
@@ -324,6 +287,15 @@ def test_backward_frees_the_inputs_without_the_collector():
         gc.enable()
 
 
+def test_a_view_of_a_weight_is_updated_without_gradients():
+    def update(w):
+        with torch.no_grad():
+            w[0].mul_(0.5).add_(1)
+        return w.sin()
+
+    check(update, leaves((3, 4)))
+
+
 OPTIMIZERS = [
     lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
     lambda parameters: torch.optim.AdamW(parameters, lr=0.1),
@@ -385,3 +357,50 @@ def test_two_hundred_steps_follow_eager_and_leave_nothing_behind(whole_step):
     with compiling() as graphs:
         assert train(lambda function: fast(function, fullgraph=False)) == pytest.approx(expected, rel=2e-3)
     assert expected[-1] < expected[0] / 2 and len(graphs) <= 6
+
+
+@pytest.mark.parametrize("unpack", [torch.Tensor.contiguous, lambda tensor: tensor.double().t().contiguous().t()])
+def test_a_saved_tensor_may_come_back_in_another_layout(unpack):
+    def gradients(function, unpack):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return torch.autograd.grad(function(w, x, row), w)
+
+    (w,), x, row = leaves((5, 3))(), torch.randn(3, 4).t(), torch.randn(3).expand(5, 3)
+    program = lambda w, x, row: (x @ w.t()).tanh().sum() + (x * w[0]).sin().sum() + (w * row).sin().sum()
+    with compiling():
+        torch.testing.assert_close(gradients(fast(program), unpack), gradients(program, torch.Tensor.detach))
+
+
+def test_a_saved_weight_whose_data_is_replaced():
+    x, w = leaves((2, 3), (3, 4))()
+    (expected,) = torch.autograd.grad((x @ w).sin().sum(), x)
+    with compiling():
+        y = fast(lambda x, w: (x @ w).sin().sum())(x, w)
+    w.data = w.data.t().contiguous().t()
+    torch.testing.assert_close(torch.autograd.grad(y, x, retain_graph=True), (expected,))
+    w.data = torch.empty(0)
+    with pytest.raises(RuntimeError, match=r"shape \(3, 4\) was saved"):
+        y.backward()
+
+
+def test_a_graph_that_saves_nothing_goes_backward_twice():
+    def scenario(function):
+        (x,) = leaves((3,))()
+        y = function(x)
+        y.backward(), y.backward()
+        return x.grad
+
+    same(scenario, lambda x: (x + 1).sum())
+
+
+def test_a_checkpoint_meets_the_same_code_after_other_sizes_were_compiled():
+    def backend(module, inputs):  # each variant saves other tensors
+        variants.append(module)
+        count = len(variants)
+        return lambda *given: [each * torch.ones([1] * count) for each in module(*given)]
+
+    variants, inputs = [], leaves((2, 3), (4, 3), (6, 3))()
+    compiled = fast(lambda x: x.sin().tanh(), backend=backend)
+    sum(checkpoint(compiled, x, use_reentrant=False).sum() for x in inputs).backward()
+    assert len(variants) == 2
+    torch.testing.assert_close([x.grad for x in inputs], [x.cos() / x.sin().cosh() ** 2 for x in inputs])

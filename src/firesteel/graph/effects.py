@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from firesteel.graph import control, trace
-from firesteel.graph.nodes import bind, draws, input_value, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, bind, can_fail, draws, input_value, leaves, placeholders
 from firesteel.graph.twins import written_arguments
+from firesteel.runtime.modes import Modes
 from firesteel.runtime.transaction import Stream
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer, real_tensors, storage_key
@@ -60,6 +61,21 @@ def streams_of(node: fx.Node) -> list[Stream]:
     branches = [each for each in (*node.args, *attributes) if isinstance(each, fx.GraphModule)]
     effects = [effects_of(each, [input_value(given) for given in placeholders(each)]) for each in branches]
     return [stream for each in effects for stream in each.streams]
+
+
+def first_commit(captured: fx.GraphModule, examples: list[Any], nested: control.Nested) -> int | None:
+    """The `meta["commit"]` of the first call that has one and can fail. Capture gives one after a custom operator."""
+    calls = [node for node in captured.graph.nodes if "commit" in node.meta and node.target not in control.OPERATORS]
+    if not calls:
+        return None
+    fakes, start = trace.fakes_of(captured), Modes.current()
+    try:
+        with trace.isolated(fakes):
+            nodes = trace.trace(captured, examples, fakes, start, nested).builder.graph.nodes
+            failing = {node.meta.get("commit") for node in nodes if can_fail(node)}
+    except (UnsupportedError, RuntimeError):  # so assume the worst
+        failing = {node.meta["commit"] for node in calls if isinstance(node.meta["example_value"], Tensor)}
+    return next((node.meta["commit"] for node in calls if node.meta["commit"] in failing), None)
 
 
 def _like(fake: Tensor) -> Tensor:

@@ -48,11 +48,13 @@ class Compiled(torch.autograd.Function):
             ctx.blanks = [(result.shape, result.dtype, result.device) for result in parcel.results]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parcel.saved)
+        ctx.layouts = [None if parcel.stretch.orders is None else _layout(each) for each in parcel.saved]
         return parcel.results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        stretch, replay, saved = ctx.stretch, ctx.replay, ctx.saved_tensors
+        stretch, replay = ctx.stretch, ctx.replay
+        saved = ctx.saved_tensors if ctx.layouts else ()  # as in eager, what saves nothing can run again
         if not graph_is_retained():
             ctx.replay = None
         present = [gradient for gradient in gradients if gradient is not None]
@@ -68,8 +70,9 @@ class Compiled(torch.autograd.Function):
                 for at, (gradient, order) in enumerate(zip(gradients, stretch.orders))
             )
         if stretch.backward is not None:
+            read = map(_as_it_was, saved[: stretch.reads], ctx.layouts)
             with autocast_disabled():
-                gradients += stretch.backward(*ctx.scalars, *saved[: stretch.reads], *gradients)
+                gradients += stretch.backward(*ctx.scalars, *read, *gradients)
         return None, *(None if route is None else gradients[route] for route in stretch.routes)
 
 
@@ -110,6 +113,23 @@ class _Identity(torch.autograd.Function):
 def present_history(tensor: Tensor) -> Tensor:
     """A junction that keeps the history which a tensor has now, before a write gives it another."""
     return _Identity.apply(tensor)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _as_it_was(saved: Tensor, layout: tuple[Any, ...] | None) -> Tensor:
+    """Kernels rely on a saved tensor's layout, which an unpack hook or an assignment to `.data` may have changed."""
+    if layout is None or _layout(saved) == layout:
+        return saved
+    sizes, strides, dtype, device = layout
+    if saved.shape != sizes:
+        raise RuntimeError(f"a tensor of shape {tuple(sizes)} was saved for backward, and is now {tuple(saved.shape)}")
+    restored = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    restored[distinct] = saved[distinct]
+    return restored
 
 
 def _laid_out(gradient: Tensor, order: tuple[int, ...] | None) -> Tensor:

@@ -14,7 +14,7 @@ class CustomBackward(NamedTuple):
     """Called as (*saved tensors, *gradients), it gives a gradient for each argument that needs one."""
 
     function: Any
-    attributes: Mapping[str, Any]  # what forward left on ctx
+    attributes: dict[str, Any]  # what forward, and then each backward pass, left on ctx
     needs: tuple[bool, ...]
     saved: tuple[bool, ...]  # whether each thing saved is a tensor, and not None
     results: tuple[Any, ...]  # for each result: None, or the (sizes, dtype, device) of zeros to stand in
@@ -30,11 +30,12 @@ class CustomBackward(NamedTuple):
             else arrived.get(at)
             for at, blank in enumerate(self.results)
         ]
-        ctx = SimpleNamespace(
-            **self.attributes, saved_tensors=saved, saved_variables=saved, needs_input_grad=self.needs
-        )
+        lent = {"saved_tensors": saved, "saved_variables": saved, "needs_input_grad": self.needs}
+        ctx = SimpleNamespace(**self.attributes, **lent)
         own = self.function.backward is not torch.autograd.Function.backward
         found = (self.function.backward if own else self.function.vjp)(ctx, *gradients)
+        self.attributes.clear()
+        self.attributes.update((name, value) for name, value in vars(ctx).items() if name not in lent)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(self.needs) or any(extra is not None for extra in found[len(self.needs) :]):
             raise RuntimeError(
@@ -61,7 +62,7 @@ class Attached(torch.autograd.Function):
         ctx.save_for_backward(*(each for each in done.saved if each is not None))
         ctx.custom = CustomBackward(
             done.function,
-            done.attributes,
+            dict(done.attributes),
             ctx.needs_input_grad[1:],
             tuple(each is not None for each in done.saved),
             tuple(_blank(each) if done.materialize else None for each in done.results),

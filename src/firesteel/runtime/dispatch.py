@@ -21,6 +21,7 @@ from firesteel.runtime.notes import GuardNote
 from firesteel.runtime.segment import SOME_GUARD, Action, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transaction import Escaping
+from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
 MOST_BORROWED = 32
@@ -214,6 +215,11 @@ def _put_first(site: Site, segment: Segment) -> Segment:
     """A fallback goes last instead: it applies to every call, and would hide the segments that are compiled."""
     with site.lock:
         others = tuple(other for other in site.segments if other is not segment)
+        if has_saved_tensor_hooks() and not segment.is_fallback:
+            # A checkpoint repeats a call, and must meet the same segment although a more general one has come since.
+            if segment not in site.segments:
+                site.segments = tuple(sorted((*others, segment), key=lambda each: each.is_fallback))
+            return segment
         site.segments = (*others, segment) if segment.is_fallback else (segment, *others)
     return segment
 

@@ -9,7 +9,7 @@ import torch
 
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
-from firesteel.torch_api.autograd import set_version, version, view_base
+from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
 
 Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
 
@@ -73,11 +73,13 @@ def undoable(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run
         backups = [Backup(inputs[position]) for position in written]
         try:
             return tuple(run(*inputs))
-        except BaseException:
+        except BaseException as error:
+            modes.install()
+            if isinstance(error, Exception) and ends_recomputation(error):
+                raise Escaping(error) from None
             for backup in backups:
                 backup.restore()
             random.restore()
-            modes.install()
             raise
 
     return transaction

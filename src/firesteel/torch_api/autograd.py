@@ -81,6 +81,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def ends_recomputation(error: Exception) -> bool:
+    """Whether this is how a checkpoint's hook says that it has all it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 @contextmanager
 def saved_tensor_hooks_hidden() -> Iterator[None]:
     """Keep the user's pack and unpack hooks (checkpointing, offloading) from seeing the compiler's own runs."""
@@ -89,10 +94,6 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(before)
-
-
-def saved_tensors_are_hooked() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def backward_pass_number() -> int:

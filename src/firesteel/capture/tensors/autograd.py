@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,7 @@ from firesteel.capture.stops import Commit, GraphBreak
 from firesteel.capture.tensors.arguments import Arguments, is_tensor, tensor_step
 from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import substitute
-from firesteel.capture.values import NONE, Const, Known, Value, new_tuple
+from firesteel.capture.values import NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime.autograd_custom import attach
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import private
@@ -140,10 +141,16 @@ def _attach(
 
 def _attribute(operands: Arguments, value: Value) -> Any:
     """Something that `forward` left on its context for `backward`."""
-    world = operands.tracer.world
-    if world.type_of(value) is torch.Size:
-        sizes = operands.convert(value)
-        return torch.Size(sizes) if all(type(size) is int for size in sizes) else sizes
+    tracer, world = operands.tracer, operands.tracer.world
+    cls = world.type_of(value)
+    if cls is torch.Size:  # a graph would hold it as a plain tuple
+        sizes = tuple(map(operands.convert, tracer.unpack(value)))
+        example = torch.Size(substitute(sizes, lambda step: step.example))
+        return tracer.graph.add(torch.Size, (sizes,), {}, example, optional=True)
+    if cls is tuple or (cls is list and type(value) is Virtual):
+        return cls(_attribute(operands, item) for item in tracer.unpack(value))
+    if issubclass(cls, (tuple, list, enum.Enum)):
+        raise Commit  # a copy would lose its class, or its tie to the program's own list
     if isinstance(value, (Const, Known)) and callable(value.obj):
         return world.constant(value)
     return operands.convert(value)

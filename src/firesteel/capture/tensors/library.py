@@ -43,10 +43,16 @@ def _record(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> 
 
 
 def _custom(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Its schema says that it is pure, but its code may count or log, so a failure after it should not repeat it."""
+    graph, plan = tracer.graph, tracer.plan
+    graph.has_custom_operator = False  # these do not end one another's graphs
     try:
         return record(tracer, operator, args, kwargs)
     except ForeignArgument:
         raise Commit from None
+    finally:
+        # Code that has asked `is_compiling()` is written for one graph, and a commit would take the answer back.
+        graph.has_custom_operator = not (plan.compiling and plan.asked_compiling)
 
 
 def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

@@ -238,7 +238,8 @@ def _refuse_leaves(result: Any, operands: Arguments) -> None:
     if isinstance(result, torch.Tensor):
         if result.layout is not torch.strided:
             raise GraphBreak("an operation gives a tensor that is not dense", "Only dense tensors are compiled.")
-        if result.requires_grad and result.is_leaf and not any(step.example.requires_grad for step in operands.steps):
+        # `is_leaf` comes last: it raises for a view of a parameter that was made and written under `no_grad`.
+        if result.requires_grad and not any(step.example.requires_grad for step in operands.steps) and result.is_leaf:
             raise Commit  # gradients accumulate in a leaf, so it must be a real tensor
 
 

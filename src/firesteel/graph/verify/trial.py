@@ -28,7 +28,7 @@ from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.generated import execute
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transaction import RandomState, Stream, undoable
-from firesteel.torch_api.autograd import saved_tensors_are_hooked
+from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
 
@@ -122,7 +122,7 @@ class Trial:
                 return self._compiled(*inputs)
         # A run that the user could notice is made on copies first, since a wrong one could not be taken back.
         reshapes = isinstance(expected, dict) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
-        rehearse = bool(self._written) or reshapes or saved_tensors_are_hooked()
+        rehearse = bool(self._written) or reshapes or has_saved_tensor_hooks()
         actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
         if isinstance(actual, Exception) and isinstance(expected, Exception):
             raise actual
@@ -196,7 +196,7 @@ class Trial:
     def _with_backward_checked(self, call: Call) -> Run:
         """The compiled code, bound to backward graphs that know this call."""
         self._watched += 1
-        if not self._stretches or saved_tensors_are_hooked():  # a hook may change what is saved
+        if not self._stretches or has_saved_tensor_hooks():  # a hook may change what is saved
             return self._compiled
         names, check = dict(self._compiled.__globals__), BackwardCheck(call, self._stretches, self._backward_ends)
         names |= {part: functools.partial(check.run, part, names[part]) for part in self._stretches}
