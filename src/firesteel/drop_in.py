@@ -19,12 +19,13 @@ from torch import fx
 from firesteel import api
 from firesteel.arguments import BACKEND_FOR
 from firesteel.errors import OptionError, environment_flag
-from firesteel.marks import mark_dynamic
+from firesteel.marks import disable, mark_dynamic
 from firesteel.options import BACKENDS
 from firesteel.runtime.stance import set_stance
 
 # The rest of torch calls torch.compile for what only its own tracer does, such as `torch.cond` in eager code.
 SERVED_PARTS_OF_TORCH = ("torch.nn.modules.module", "torch.compiler")
+CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 @functools.cache
@@ -86,6 +87,7 @@ def backend(
     _hide_backward_passes_from_torch()
     dynamic_dims = _read_sizes_from_tensors(module)
     numbers = _unwrap_numbers(module)
+    _replace_higher_order_operators(module)
     rewritten = fx.GraphModule(module, module.graph)
     compiled = api.compile(rewritten.forward, mode=mode, options=options, name="torch.compile's graph")
 
@@ -126,6 +128,28 @@ def _marked(tensor: torch.Tensor, dims: list[int]) -> Iterator[None]:
     finally:
         for name in added:
             vars(tensor).pop(name, None)
+
+
+def _replace_higher_order_operators(module: fx.GraphModule) -> None:
+    """These take graphs as operands. Their Python is torch's dispatcher, in which tracing would meet break after break.
+
+    The one for a checkpoint leaves the random state to torch's own back end, and would draw each dropout anew.
+    """
+    from torch.utils.checkpoint import checkpoint
+
+    for block in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
+        for node in [node for node in block.graph.nodes if isinstance(node.target, torch._ops.HigherOrderOperator)]:
+            if node.target.name() in CHECKPOINTS:
+                kept = node.kwargs.get("preserve_rng_state", True)
+                node.target, node.kwargs = checkpoint, {"use_reentrant": False, "preserve_rng_state": kept}
+            elif block is module:
+                node.target, node.args = _call_eagerly, (node.target, *node.args)
+        fx.GraphModule.recompile(block)  # now: torch's lazy modules would do it in the middle of a call
+
+
+@disable
+def _call_eagerly(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
 
 
 def _unwrap_numbers(module: fx.GraphModule) -> set[int]:

@@ -5,6 +5,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import drop_in
@@ -60,6 +61,29 @@ def test_training_with_the_whole_step_under_torch_compile(backend):
     torch.testing.assert_close([each.grad for each in twin.parameters()], [each.grad for each in model.parameters()])
     assert firesteel.stats()["kernels"] and not firesteel.stats()["graph_breaks"]
     assert firesteel.stats()["segments"] == firesteel.stats()["graphs"] <= 3  # torch has not traced our backward pass
+
+
+def test_a_checkpoint_recomputes_with_the_same_dropout_mask(backend):
+    def program(x):
+        return checkpoint(lambda y: torch.nn.functional.dropout(y.sin(), 0.5).cos(), x, use_reentrant=False)
+
+    def step(function):
+        torch.manual_seed(0)
+        y = function(x := torch.randn(8, 4, requires_grad=True))
+        return y, torch.autograd.grad(y.sum(), x), torch.rand(1)
+
+    torch.testing.assert_close(step(torch.compile(program, backend=backend, fullgraph=True)), step(program))
+    assert firesteel.stats()["graphs"] == 1 and firesteel.stats()["kernels"] and not firesteel.stats()["graph_breaks"]
+
+
+def test_an_operator_that_takes_graphs_is_one_break(backend):
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,)) + 1
+
+    fast = torch.compile(program, backend=backend, fullgraph=True)
+    for x in (torch.ones(3), -torch.ones(3)):
+        torch.testing.assert_close(fast(x), (x.sin() if x.sum() > 0 else x.cos()) + 1)
+    assert firesteel.stats()["graph_breaks"] == 1 and firesteel.stats()["kernels"]
 
 
 def test_options_reach_firesteel(backend):
