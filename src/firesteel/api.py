@@ -132,9 +132,8 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     return known[key]
 
 
-def isolated(model: Any, options: Options) -> Any:
+def isolated(model: Any, options: Options, name: str) -> Any:
     """Compiled anew, sharing code with nothing else."""
-    name = name_of(model)
     compiler = functools.partial(Compiler, name, options)
     return CompiledFunction(model, dispatch.Dispatcher(name, id(compiler), options, compiler), _wrap)
 

@@ -84,18 +84,22 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
     """Give a function that compiles and calls `model` once, as `compile(model, **settings)` would, and explains it.
 
     Call that again with other arguments to see recompiles: each explanation covers all calls so far.
-    A compiled `model` keeps its settings. `fullgraph` and `recompile_limit` are lifted, so that all is seen.
+    A compiled `model` keeps its settings. `fullgraph`, `recompile_limit` and `disable` are lifted, to show all.
     """
     api.check_callable(model, "explain")
+    name = settings.pop("name", None)
+    for unused in ("disable", "isolate_recompiles"):
+        settings.pop(unused, None)
     if issubclass(type(model), Compiled):
         model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
-        earlier = dispatcher.options
+        earlier, name = dispatcher.options, name or dispatcher.name
         settings = {each.name: getattr(earlier, each.name) for each in dataclasses.fields(earlier)} | settings
     options = options_from(settings, settings.pop("options", None))
     options = dataclasses.replace(
         options, fullgraph=False, recompile_limit=max(options.recompile_limit, GENEROUS_LIMIT)
     )
-    compiled, explanation = api.isolated(model, options), Explanation(name=api.name_of(model))
+    name = str(name or api.name_of(model))
+    compiled, explanation = api.isolated(model, options, name), Explanation(name=name)
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         with explanation.recording():

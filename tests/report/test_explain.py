@@ -16,7 +16,9 @@ import torch
 
 import firesteel
 from firesteel import explanation as explanation_module
+from firesteel.lines import UserLine
 from firesteel.report import progress
+from firesteel.report.journal import Fallback
 
 HOSTILE = "</pre></td><script>document.title = 'ran'</script><img src=x onerror=\"document.title='ran'\">"
 SOURCE = f"""
@@ -71,6 +73,13 @@ def test_it_prints(explained):
         assert part in text
 
 
+def test_an_operator_is_listed_once_for_each_of_the_users_lines():
+    line, explanation = UserLine("model.py", 3, "forward"), explanation_module.Explanation()
+    for number in (1, 2):
+        explanation.fallbacks[Fallback("aten.sort", "why", (line, UserLine(torch.__file__, number, "inner")))] += 1
+    assert str(explanation).endswith("Left to ATen\n  (2 times) aten.sort: why  # model.py:3 in forward")
+
+
 def test_it_runs_the_program_once_and_leaves_compiled_code_alone():
     calls = []
     model = torch.nn.Linear(3, 3).requires_grad_(False)
@@ -82,6 +91,13 @@ def test_it_runs_the_program_once_and_leaves_compiled_code_alone():
     before = firesteel.stats()
     fast(torch.ones(3))
     assert firesteel.stats() == before
+
+
+def test_it_takes_every_argument_of_compile():
+    settings = {"name": "encoder", "disable": True, "isolate_recompiles": True, "options": {"backend": "eager"}}
+    explanation = firesteel.explain(lambda x: -x, **settings)(torch.ones(1))
+    assert explanation.name == explanation.graphs[0].function == "encoder" and not explanation.kernels
+    assert firesteel.explain(firesteel.compile(abs, name="size"))(-1).name == "size"
 
 
 def test_the_limit_that_it_names_is_the_least_that_suffices():

@@ -45,10 +45,8 @@ def text(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
     ]
     if recompiles:
         recompiles.append(f"recompile_limit={journal.recompile_limit} would suffice.")
-    fallbacks = [
-        _with_count(str(fallback).replace(" is left to ATen", "", 1), times)
-        for fallback, times in journal.fallbacks.most_common()
-    ]
+    left = Counter(map(str, journal.fallbacks.elements()))  # stacks that differ only inside torch read the same
+    fallbacks = [_with_count(text.replace(" is left to ATen", "", 1), times) for text, times in left.most_common()]
     sections = {
         "Graphs": graphs,
         "Graph breaks": breaks,
