@@ -33,7 +33,7 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(samples, USER_PAGES), ids=name_of)
+@pytest.mark.parametrize("page", list(filter(samples, USER_PAGES)), ids=name_of)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     firesteel.reset()
