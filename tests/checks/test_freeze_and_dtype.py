@@ -34,7 +34,21 @@ def test_batch_norms_and_computed_filters_are_folded(dynamic):
     assert "batch_norm" not in text and "weight_norm" not in text and len(lines_with(text, "mul")) == 1
 
 
+def recalibrate(model):
+    model.train()(torch.randn(2, 3, 6, 6))
+    model.eval()
+
+
+def fused_step(model):
+    for each in model.parameters():
+        each.grad = torch.ones_like(each)
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+
+
 CHANGES = {
+    "running statistics": recalibrate,  # these three count no version
+    "fused optimizer": fused_step,
+    "through data": lambda model: model[0].weight.data.mul_(2),
     "in place": lambda model: model[0].weight.mul_(2),
     "replaced": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight * 2)),
     "new data": lambda model: setattr(model[0].weight, "data", model[0].weight * 2),
@@ -53,6 +67,15 @@ def test_a_changed_weight_recompiles(change):
     CHANGES[change](model)
     assert_same(fast(x), model(x))
     assert firesteel.stats()["graphs"] == 2 and not torch.allclose(before[0], model(x))
+
+
+def test_a_weight_that_keeps_changing_unseen_is_no_longer_frozen():
+    firesteel.reset()
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = firesteel.compile(model, freeze=True, fullgraph=True, recompile_limit=5)
+    for _ in range(8):
+        model.weight.data.add_(1)
+        assert_same(fast(x), model(x))
 
 
 def test_two_models_of_one_class_keep_their_own_weights():
@@ -148,3 +171,18 @@ def test_another_type_with_sizes_that_data_decides_and_a_checkpoint():
         with torch.enable_grad():
             results.append((total := each(x), torch.autograd.grad(total, x)))
     assert_same(*results)
+
+
+def test_a_factor_beyond_the_new_type_keeps_its_value():
+    x = torch.rand(8) * 100
+    assert_same(firesteel.compile(lambda x: x / 1e5 * 0.1 * 1e5, dtype=torch.float16)(x + 100), x / 10 + 10, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "attend", [lambda x, mask: (x + mask).softmax(-1), lambda x, mask: (x @ x + mask).softmax(-1) @ x]
+)
+def test_a_given_mask_stays_finite_in_a_narrower_type(attend):
+    fast, x, mask = firesteel.compile(attend, dtype=torch.bfloat16), torch.rand(4, 4), torch.zeros(4, 4)
+    fast(x, mask)
+    mask[0], mask[1] = torch.finfo().min, -torch.inf
+    assert_same(fast(x, mask), attend(x, mask), atol=0.02)

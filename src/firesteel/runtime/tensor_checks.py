@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import operator
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,6 +84,31 @@ def are_disjoint(tensors: Sequence[torch.Tensor], lengths: Sequence[int], writte
         if stop > end:
             end = stop
     return True
+
+
+SAMPLED_BYTES = 32
+
+
+def sample_of(weight: torch.Tensor) -> bytes:
+    """Its first bytes. They lie in one page, so they can be read while any tensor starts at its address."""
+    if not (weight.is_cpu and weight.numel() and weight.untyped_storage().nbytes()):
+        return b""
+    own = weight.nbytes if weight.is_contiguous() else weight.itemsize
+    return ctypes.string_at(weight.data_ptr(), min(own, SAMPLED_BYTES, 4096 - weight.data_ptr() % 4096))
+
+
+def are_as_frozen(
+    weights: Sequence[torch.Tensor], addresses: tuple[int, ...], lengths: tuple[int, ...], checksum: int
+) -> bool:
+    """Batch norms, fused optimizers and `.data` write without counting a version, but seldom spare the first bytes."""
+    if tuple(map(torch.Tensor.data_ptr, weights)) != addresses:
+        return False
+    return zlib.crc32(b"".join(_windows(addresses, lengths))) == checksum
+
+
+@functools.lru_cache(maxsize=256)
+def _windows(addresses: tuple[int, ...], lengths: tuple[int, ...]) -> list[memoryview]:
+    return [memoryview((ctypes.c_char * length).from_address(at)) for at, length in zip(addresses, lengths) if length]
 
 
 def next_count(counter: torch.Tensor) -> float:

@@ -18,6 +18,7 @@ from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit
 from firesteel.errors import SizeRangeError
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
+from firesteel.runtime.tensor_checks import sample_of
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
@@ -80,7 +81,7 @@ class Dynamism:
     def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
         """False once a weight has been replaced or written so often that freezing it is a waste."""
         states = self.history.setdefault(f"frozen in {_PROCESS} {source.text}", [])
-        _include(states, [id(weight), weight.data_ptr(), version(weight)])
+        _include(states, [id(weight), weight.data_ptr(), version(weight), hash(sample_of(weight))])
         return len(states) <= FROZEN_STATES
 
     def family(self, tensor: torch.Tensor, source: Source) -> Hashable | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import torch
 from firesteel.capture.sources import Guard, Source, call_of, display, literal
 from firesteel.capture.tensors.steps import Step
 from firesteel.marks import marked_bounds
-from firesteel.runtime.tensor_checks import are_disjoint, note_passed, passed_before
+from firesteel.runtime.tensor_checks import are_as_frozen, are_disjoint, note_passed, passed_before, sample_of
 from firesteel.torch_api.tracing import constant_of
 
 if TYPE_CHECKING:
@@ -130,9 +131,13 @@ def _span(sizes: Sequence[Any], strides: Sequence[Any], like: torch.Tensor) -> A
     return (1 + sum(map(operator.mul, (size - 1 for size in sizes), strides))) * like.element_size()
 
 
-def guard_frozen(inputs: Inputs, step: Step) -> None:
-    """Assume that a weight whose values were compiled in is the same tensor, and has not been written."""
-    given = inputs.all[step]
-    inputs.world.constant(given.origin)
-    _assume(inputs, "{} == {}", (given.source.attribute("_version"), literal(given.real._version)), step)
-    _assume(inputs, "{} == {}", (Source("{}.data_ptr()", given.source), literal(given.real.data_ptr())), step)
+def guard_frozen(inputs: Inputs, steps: Sequence[Step]) -> None:
+    """Assume that the weights whose values were compiled in are the same tensors, and have not been written."""
+    weights = [inputs.all[step] for step in steps]
+    for step, given in zip(steps, weights):
+        inputs.world.constant(given.origin)
+        _assume(inputs, "{} == {}", (given.source.attribute("_version"), literal(given.real._version)), step)
+    addresses, samples = tuple(given.real.data_ptr() for given in weights), [sample_of(given.real) for given in weights]
+    known = map(literal, (addresses, tuple(map(len, samples)), zlib.crc32(b"".join(samples))))
+    listed = display("(", [given.source for given in weights], ")")
+    _assume(inputs, "{}", [call_of(inputs.world.spell(are_as_frozen), [listed, *known], {})], steps[0])

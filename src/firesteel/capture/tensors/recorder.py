@@ -190,8 +190,8 @@ class Recorder:
             others = [step for position, step in enumerate(tensors) if position not in compiled.written]
             if not guards.guard_overlap(inputs, written, others):
                 compiled = compile_with(eager)
-        for position in sorted(compiled.frozen):
-            guards.guard_frozen(inputs, placeholders[position])
+        if compiled.frozen:
+            guards.guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
         return GraphCall(compiled, [inputs.all[step].source for step in placeholders])
 
     def guard(self) -> None:

@@ -13,7 +13,8 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.geometry import equal
-from firesteel.graph.nodes import bind, has_effect, is_pointwise, is_view, leaves, name, value_of
+from firesteel.graph.nodes import arguments, bind, has_effect, is_pointwise, is_view, leaves, name, value_of
+from firesteel.graph.optimize.attention_operands import HIDING
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.options import DTYPES
 from firesteel.passes.shapes import is_decided_by_data
@@ -41,7 +42,7 @@ _NEED_EVERY_DIGIT = frozenset("ceil cos floor round sin trunc".split())
 def compute_in(builder: Builder, dtype: torch.dtype) -> None:
     graph = builder.graph
     original = {node: value_of(node) for node in graph.nodes}
-    positions = _positions(graph)
+    positions, scores = _positions(graph), _scores(graph)
     casts: dict[tuple[Node, torch.dtype], Node] = {}
 
     def cast(operand: Any, to: torch.dtype | None) -> Any:
@@ -50,7 +51,7 @@ def compute_in(builder: Builder, dtype: torch.dtype) -> None:
             return operand
         to = to or original[operand].dtype
         if value_of(operand).dtype is not to and (operand, to) not in casts:
-            casts[operand, to] = _cast(builder, operand, to)
+            casts[operand, to] = _cast(builder, operand, to, saturating=operand in scores)
         return casts.get((operand, to), operand)
 
     for node in list(graph.nodes):
@@ -63,10 +64,10 @@ def compute_in(builder: Builder, dtype: torch.dtype) -> None:
                 named = bind(node.target, node.args, node.kwargs) if name(node) else {}
                 wide = named.get("logsumexp")  # which attention keeps in the type that it sums in
 
-                def convert(leaf: Any, to: torch.dtype | None = to, wide: Any = wide) -> Any:
+                def convert(leaf: Any, node: Node = node, to: torch.dtype | None = to, wide: Any = wide) -> Any:
                     if to is not None and leaf is wide:
                         return cast(leaf, torch.promote_types(to, torch.float32))
-                    return cast(leaf, to) if to is None or isinstance(leaf, Node) else _setting(leaf, to)
+                    return cast(leaf, to) if to is None or isinstance(leaf, Node) else _setting(node, leaf, to)
 
                 node.args, node.kwargs = map_leaves(convert, node.args), map_leaves(convert, dict(node.kwargs))
                 if to is not None or node.target is operator.getitem:
@@ -98,23 +99,42 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _setting(value: Any, dtype: torch.dtype) -> Any:
+def _setting(node: Node, value: Any, dtype: torch.dtype) -> Any:
     """A number that stood for "very large" in the old type stays finite in the new one."""
     if isinstance(value, torch.dtype) and value in DTYPES:
         return dtype
     if type(value) is float and math.isfinite(value):
+        if name(node) == "div" or (name(node) == "mul" and abs(value) < -HIDING):  # a factor is applied in float32
+            return value
         return max(torch.finfo(dtype).min, min(value, torch.finfo(dtype).max))
     return value
 
 
-def _cast(builder: Builder, node: Node, dtype: torch.dtype) -> Node:
+def _cast(builder: Builder, node: Node, dtype: torch.dtype, *, saturating: bool) -> Node:
     if node.target is aten.expand.default:  # cast the few elements, and not their many repeats
-        return builder.call(aten.expand.default, _cast(builder, node.args[0], dtype), *node.args[1:])
+        few = _cast(builder, node.args[0], dtype, saturating=saturating)
+        return builder.call(aten.expand.default, few, *node.args[1:])
+    if saturating and (largest := torch.finfo(dtype).max) < torch.finfo(value_of(node).dtype).max:
+        clamped = builder.call(aten.clamp.default, node, -largest, largest)
+        node = builder.call(aten.where.self, builder.call(aten.isinf.default, node), node, clamped)
     return builder.call(aten._to_copy.default, node, dtype=dtype)
 
 
 def _as_it_was(builder: Builder, node: Any, example: Any) -> Any:
     return builder.fit(node, example) if isinstance(example, Tensor) else node
+
+
+def _scores(graph: torch.fx.Graph) -> set[Node]:
+    """The terms of what a softmax reads. If a mask's finite numbers overflowed, a row that it hides would be NaN."""
+    terms: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if name(node) in ("_softmax", "_safe_softmax", "_log_softmax"):
+            terms.add(node.args[0])
+        elif "attention" in name(node) and (mask := arguments(node).get("attn_mask")) is not None:
+            terms.add(mask)
+        elif node in terms and (is_view(node) or is_pointwise(node) or name(node) == "cat"):
+            terms.update(node.all_input_nodes)
+    return terms
 
 
 def _positions(graph: torch.fx.Graph) -> set[Node]:
