@@ -40,6 +40,13 @@ def test_attention_written_by_hand_is_fused(form):
     assert lines_with(text, FUSED) and not lines_with(text, "bmm")
 
 
+@pytest.mark.parametrize("form", ["-inf fill", "finite fill", "where"])
+def test_a_fill_hides_padding_that_is_not_finite(form):
+    q, k, v = operands(2, 3)
+    k[0, :, 4], k[0, :, 5], q[1] = math.nan, math.inf, math.nan
+    assert lines_with(same_as_eager(WRITTEN_OUT[form], q, k, v, padding(), verify="never"), FUSED)
+
+
 @pytest.mark.parametrize("leading", [(), (3,), (2, 2, 3)])
 def test_any_number_of_leading_axes(leading):
     bias = torch.randn(*leading[1:], 1, 7)
@@ -52,6 +59,9 @@ LEFT_ALONE = {
     "other axis": lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v,
     "mild fill": lambda q, k, v, m: (q @ k.mT).masked_fill(m, -3.0).softmax(-1) @ v,
     "fill, then negated": lambda q, k, v, m: ((q @ k.mT).masked_fill(m, -1e9) * -1).softmax(-1) @ v,
+    "rounded scores": lambda q, k, v, m: (q.round() @ k.round().mT * 37).bfloat16().float().softmax(-1) @ v,
+    "rounded weights": lambda q, k, v, m: (q @ k.mT * 0).softmax(-1).bfloat16().float() @ v,
+    "wider mask": lambda q, k, v, m: (q @ k.mT + m.double() * -1e300).softmax(-1).float() @ v,
     "capped": lambda q, k, v, m: (q @ k.mT).tanh().softmax(-1) @ v,
 }
 
@@ -137,6 +147,13 @@ def causal(q, k):
     return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).triu(1)
 
 
+def scaled_unseen(q, k, v, m):
+    scores = q @ k.mT
+    with torch.no_grad():
+        scores *= 0.3
+    return scores.softmax(-1) @ v
+
+
 TRAINED = {  # and whether it is fused
     "plain": (lambda q, k, v, m: (q @ k.mT / 3).softmax(-1) @ v, True),
     "causal": (lambda q, k, v, m: (q @ k.mT).masked_fill(causal(q, k), -1e9).softmax(-1) @ v, True),
@@ -144,6 +161,7 @@ TRAINED = {  # and whether it is fused
     "fixed keys": (lambda q, k, v, m: (q @ k.detach().mT).softmax(-1) @ v.detach(), True),
     "one tensor": (lambda q, k, v, m: (k @ k.mT).softmax(-1) @ k, True),
     "hidden rows": (lambda q, k, v, m: (q @ k.mT).masked_fill(m, -1e9).softmax(-1) @ v, False),
+    "scaled under no_grad": (scaled_unseen, False),
     "learned bias": (lambda q, k, v, m: (q @ k.mT + v[:, :, None, :, 0]).softmax(-1) @ v, False),
 }
 

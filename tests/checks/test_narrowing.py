@@ -54,3 +54,17 @@ def test_a_cut_of_a_cut():
     x, weight = torch.randn(6, 4, 8), torch.randn(8, 8)
     same_as_eager(lambda x, weight: ((x @ weight)[:, 1] @ weight)[2] + 1, x, weight)
     assert firesteel.stats()["products_narrowed"] == 2
+
+
+@pytest.mark.parametrize(
+    "read", [lambda y: (y * 1j).t().view(-1) * 2, lambda y: torch.rand_like(y + 1), torch.randn_like]
+)
+def test_the_rows_keep_their_order_in_memory(read):
+    function = lambda x, weight: read((x @ weight).permute(2, 1, 0)[:, 0])
+    inputs, results = (torch.randn(4, 6, 8), torch.randn(8, 8)), []
+    firesteel.reset()
+    for each in (firesteel.compile(function, verify="never"), function):
+        torch.manual_seed(1)
+        results.append(each(*inputs))
+    torch.testing.assert_close(*results, check_stride=True)
+    assert firesteel.stats()["products_narrowed"] == (read is not torch.randn_like)

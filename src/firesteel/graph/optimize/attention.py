@@ -66,7 +66,7 @@ def fuse_attention(builder: Builder, *, with_gradients: bool = False) -> None:
         if not with_gradients:
             _fuse(builder, softmax, scores, mixing, known())
         elif _has_plain_gradients(scores, known()) and (
-            gradients := gradients_of(scores.product, softmax, mixing, _passes_through)
+            gradients := gradients_of(scores.product, scores.scale, softmax, mixing, _passes_through)
         ):
             fuse_gradients(builder, _fuse(builder, softmax, scores, mixing, known()), gradients)
         else:
@@ -104,14 +104,22 @@ def _same_matrices(*nodes: Node) -> bool:
 
 def _mixing(weights: Node) -> Node | None:
     """The product with the values, if nothing else reads the weights."""
-    while len(readers := forward_readers(weights)) == 1:
+    steps = [weights]
+    while len(readers := forward_readers(steps[-1])) == 1:
         (user,) = readers
         if user.target in _PRODUCTS:
-            return user if user.args[0] is weights and user.args[1] is not weights else None
+            is_mixing = user.args[0] is steps[-1] and user.args[1] is not steps[-1]
+            return user if is_mixing and all(_holds(step, user) for step in steps) else None
         if not _passes_through(user):
             break
-        weights = user
+        steps.append(user)
     return None
+
+
+def _holds(step: Node, product: Node) -> bool:
+    """A cast to fewer digits than the product has must round, and the fused operator would not."""
+    dtype = value_of(step).dtype
+    return dtype is value_of(product).dtype or dtype.itemsize > value_of(product).itemsize
 
 
 def _scores(node: Any, depth: int = 16) -> _Scores | None:
@@ -127,7 +135,8 @@ def _scores(node: Any, depth: int = 16) -> _Scores | None:
             return None
         return _Scores(node, alpha, [_Mask(node.args[0], beta, leading=value_of(node).shape[:-2])] if beta else [])
     if _passes_through(node):
-        return _scores(node.args[0], depth - 1)
+        inner = _scores(node.args[0], depth - 1)
+        return inner if inner and _holds(node, inner.product) else None
     for operand, factor, mask in _readings(node):
         if is_tensor(operand) and same_sizes(value_of(operand).shape, value_of(node).shape):
             if (inner := _scores(operand, depth - 1)) is not None and _same_matrices(inner.product, node):
@@ -159,6 +168,8 @@ def _extended(inner: _Scores, factor: float, mask: _Mask | None, leading: Sequen
     masks += [] if mask is None else [mask._replace(leading=leading)]
     if any(each.fill is not None and not each.fill * each.factor <= HIDING / 100 for each in masks):
         return None
+    if any(value_of(each.values).dtype is torch.float64 is not value_of(inner.product).dtype for each in masks):
+        return None  # float32 may not hold its numbers
     # In a row that is all hidden, the exact size of a finite fill beside the other masks decides the weights.
     if len(masks) > 1 and any(each.fill not in (None, -math.inf) for each in masks):
         return None
@@ -196,7 +207,7 @@ def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known:
     # The fused operator gives zeros for a row that is all hidden, and a plain softmax gives NaN.
     spares_rows = len(scores.masks) == 1 and _spares_rows(known, scores.masks[0])
     gives_nan = softmax.target is aten._softmax.default and not spares_rows
-    masks = [(*mask[:-1], list(mask.leading)) for mask in scores.masks]
+    masks = [(*mask[:-1], list(mask.leading), _is_causal(known, mask)) for mask in scores.masks]
     call = Call(_attend, *operands, scores.scale, masks, leading, gives_nan, list(value_of(mixing).shape))
     result, made = build(builder, mixing, call)
     attention = next(node for node in made if node.target is ATTENTION)
@@ -246,10 +257,15 @@ def _attend(
     sizes: list[Any],
 ) -> Tensor:
     total, options = None, {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
-    for values, factor, fill, hides, own in masks:
+    for values, factor, fill, hides, own, is_causal in masks:
         if not same_sizes(own, leading):
             matrix = [1, 1, *values.shape][-2:]
             values = values.expand(*own, *matrix).reshape(*leading, *matrix)
+        if fill is not None and not is_causal:
+            # A fill wipes out a NaN, as the key of padding may be, and an added mask does not. `is_causal` fills.
+            covered = _with_four_axes(values if hides else ~values, leading)
+            key = key.masked_fill(covered.all(2)[..., None], 0.0)
+            query = query if fill == -math.inf else query.masked_fill(covered.all(3, keepdim=True), 0.0)
         if fill is None:
             term = values.to(options["dtype"])
             term = term if factor == 1 else term * factor
@@ -258,11 +274,14 @@ def _attend(
             hidden = torch.scalar_tensor(fill if fill == -math.inf else ABSORBING, **options)
             shown = torch.scalar_tensor(0.0, **options) if total is None else total
             total = torch.where(values, hidden, shown) if hides else torch.where(values, shown, hidden)
-    if total is not None:
-        if len(leading) > 2 and total.ndim > 3:
-            total = total.expand(*leading[:-1], *total.shape[-3:]).flatten(0, -4)
-        total = total[(None,) * (4 - total.ndim)]
+    total = None if total is None else _with_four_axes(total, leading)
     result = ATTENTION(query, key, value, attn_mask=total, scale=scale)[0]
     if total is not None and gives_nan:
         result = result.masked_fill(total.amax(-1, keepdim=True) == -math.inf, math.nan)
     return result.reshape(sizes)
+
+
+def _with_four_axes(mask: Tensor, leading: list[Any]) -> Tensor:
+    if len(leading) > 2 and mask.ndim > 3:
+        mask = mask.expand(*leading[:-1], *mask.shape[-3:]).flatten(0, -4)
+    return mask[(None,) * (4 - mask.ndim)]

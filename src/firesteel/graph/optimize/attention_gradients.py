@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.nodes import arguments, is_view, name, value_of
-from firesteel.graph.optimize.attention_operands import GRADIENTS
+from firesteel.graph.optimize.attention_operands import GRADIENTS, number_in
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.rewrite import replace
 
@@ -43,7 +44,7 @@ def _slopes(weights: Node) -> Node | None:
 
 
 def gradients_of(
-    product: Node, softmax: Node, mixing: Node, passes_through: Callable[[Node], bool]
+    product: Node, scale: float, softmax: Node, mixing: Node, passes_through: Callable[[Node], bool]
 ) -> Gradients | None:
     """None unless they lie just as autograd makes them, with no gradient for a mask and none from elsewhere."""
     slopes = _slopes(softmax)
@@ -54,11 +55,15 @@ def gradients_of(
         of_weights = of_weights.args[0]
     if not _multiplies(of_weights, 1, mixing.args[1]):
         return None
-    given, of_scores = of_weights.args[0], slopes
+    given, of_scores, factor = of_weights.args[0], slopes, 1.0
     while len(of_scores.users) == 1 and (user := next(iter(of_scores.users))).target is not aten.bmm.default:
-        if not passes_through(user) and name(user) not in ("mul", "div", "masked_fill", "where"):
+        if name(user) in ("mul", "div") and user.args[0] is of_scores and (number := number_in(user.args[1])):
+            factor = factor * number if name(user) == "mul" else factor / number
+        elif not passes_through(user) and name(user) not in ("masked_fill", "where"):
             return None
         of_scores = user
+    if not math.isclose(factor, scale):  # the scores were scaled out of autograd's sight
+        return None
     query, key = product.args
     sought = [(of_scores, 1, key), (of_scores, 0, query), (given, 0, mixing.args[0])]
     found = {

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.cleanup import remove_dead_code
-from firesteel.graph.geometry import equal, same_sizes
+from firesteel.graph.geometry import equal, estimate, same_sizes
 from firesteel.graph.nodes import arguments, has_effect, is_pointwise, is_tensor, is_view, name, value_of
 from firesteel.graph.optimize.attention_operands import ATTENTION
 from firesteel.graph.optimize.editing import move_to, recompute
@@ -86,7 +86,7 @@ def _cut_made_by(node: Node) -> Cut | None:
 
 
 def _minds_no_strides(node: Node) -> bool:
-    if node.op == "output" or name(node) == "as_strided" or node.target is aten.view.dtype:
+    if node.op == "output" or has_effect(node) or name(node) == "as_strided" or node.target is aten.view.dtype:
         return False
     return not is_view(node) or all(map(_minds_no_strides, node.users))
 
@@ -162,8 +162,19 @@ def _narrowed(builder: Builder, node: Node, cut: Cut, parts: dict[Node, Node]) -
 
 def _replace(builder: Builder, node: Node, part: Node) -> None:
     """The part lies densely, where the slice had gaps, so its views get other strides."""
-    views = [user for user in node.replace_all_uses_with(builder.contiguous(part)) if is_view(user)]
+    views = [user for user in node.replace_all_uses_with(_in_order_of(builder, part, value_of(node))) if is_view(user)]
     for view in views:
         with move_to(builder, view):
             recompute(builder, view)
         views += filter(is_view, view.users)
+
+
+def _in_order_of(builder: Builder, part: Node, like: torch.Tensor) -> Node:
+    """The order of the axes in memory decides the strides of what is computed from a tensor, and random draws."""
+    long = [axis for axis, size in enumerate(like.shape) if not equal(size, 1)]
+    turns = iter(sorted(long, key=lambda axis: -estimate(like.stride(axis))))
+    order = [next(turns) if axis in long else axis for axis in range(like.ndim)]
+    if order == sorted(order):
+        return builder.contiguous(part)
+    dense = builder.contiguous(builder.call(aten.permute.default, part, order))
+    return builder.call(aten.permute.default, dense, [order.index(axis) for axis in range(like.ndim)])
