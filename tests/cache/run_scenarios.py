@@ -1,5 +1,6 @@
 """Imports each module of a folder, runs its program compiled and plainly, and prints what happened as JSON."""
 
+import contextlib
 import importlib
 import json
 import sys
@@ -20,11 +21,16 @@ def observe(module, wrap):
     results = []
     for size in getattr(module, "SIZES", [4, 4]):
         x = torch.linspace(0.1, 1, size, requires_grad=hasattr(module, "TRAINS"))
-        results.append(y := fast(x))
+        with getattr(module, "settings", contextlib.nullcontext)():
+            results.append(y := fast(x))
         if x.requires_grad:
             y.sum().backward()
             results.append(x.grad)
     return results
+
+
+def are_alike(ours, eager):
+    return (ours.dtype, ours.stride()) == (eager.dtype, eager.stride()) and torch.allclose(ours, eager, atol=1e-6)
 
 
 def run(name):
@@ -33,7 +39,7 @@ def run(name):
         got = observe(module, lambda program: firesteel.compile(program, **getattr(module, "OPTIONS", {})))
     events, imported = firesteel.stats() - before, [each for each in HEAVY if each in sys.modules]
     pairs = zip(got, observe(module, lambda program: program), strict=True)
-    right = all(ours.dtype == eager.dtype and torch.allclose(ours, eager, atol=1e-6) for ours, eager in pairs)
+    right = all(are_alike(*pair) for pair in pairs)
     return {"right": right, "events": events, "log": "\n".join(said), "imported": imported}
 
 

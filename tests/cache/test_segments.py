@@ -14,6 +14,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+
+import firesteel
+from firesteel.report import logs
+from firesteel.runtime.artifact import Artifact
 
 # What the log must say of the edit, and the module.
 PORTABLE = {
@@ -81,6 +86,33 @@ PORTABLE = {
             return x.<<sin|cos>>()
         """,
     ),
+    "twin_bases": (
+        "guard failed|has changed",
+        """
+        A, B = [type("Base", (), {}) for _ in range(2)]
+        class Knobs(<<A|B>>): pass
+        def program(x): return x + 1 if issubclass(Knobs, A) else x - 1
+        """,
+    ),
+    "vmap": ("SCALE", "SCALE = <<2|3>>\ndef program(x): return torch.vmap(lambda row: row * SCALE)(x)"),
+    "mkldnn": (
+        "mkldnn.enabled=True, not False",
+        """
+        def settings(): return torch.backends.mkldnn.flags(enabled=<<True|False>>, allow_tf32=None)
+        WEIGHT = torch.ones(4, 2, 2, 2, 2).to(memory_format=torch.channels_last_3d)
+        def program(x): return torch.conv3d(x.repeat(3, 2, 4, 4, 1), WEIGHT)
+        """,
+    ),
+    "attention_backend": (
+        "flash_sdp_enabled=True, not False",
+        """
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        def settings(): return sdpa_kernel(<<[SDPBackend.FLASH_ATTENTION] + |>>[SDPBackend.MATH])
+        def program(x):
+            q = x.repeat(1, 3, 2, 1).transpose(1, 2)
+            return nn.functional.scaled_dot_product_attention(q, q, q)
+        """,
+    ),
     "training": ("`program` has changed", "TRAINS = True\ndef program(x): return x.<<sin|cos>>() * x"),
 }
 # Guards cannot see these edits, or need not.
@@ -90,6 +122,13 @@ OTHERS = {
             model = nn.Linear(4, 3).requires_grad_(False)
             model.weight.fill_(<<0.123456|2>>)
             return model
+        """,
+    "x_symbolic_training": """
+        TRAINS, SIZES, OPTIONS = True, [4, 5], {"dynamic": True}
+        def program(x):
+            y = x[: len(x) // 2].softmax(0) * x[x > 0].sum()
+            print(end="")
+            return y * len(x) ** 0.5
         """,
     "zz_frozen": """
         OPTIONS = {"freeze": True}
@@ -152,7 +191,7 @@ def test_every_run_is_right(runs, name):
     assert [runs[run][name]["right"] for run in ("cold", "warm", "edited")] == [True] * 3
 
 
-@pytest.mark.parametrize("name", [*PORTABLE, "weights", "x_sizes"])
+@pytest.mark.parametrize("name", [*PORTABLE, "weights", "x_sizes", "x_symbolic_training"])
 def test_a_second_process_neither_traces_nor_imports_a_compiler(runs, name):
     warm = runs["warm"][name]
     assert "segments" not in warm["events"], warm["log"]
@@ -184,3 +223,21 @@ def test_what_is_not_portable_still_reuses_its_kernels(runs, name):
     assert events["graphs"] == 1
     assert events["kernels_from_cache"] >= 1
     assert "functions_compiled" not in events
+
+
+def test_an_entry_that_does_not_load_is_a_miss(monkeypatch):
+    def program(x):
+        return x.sin() + 1
+
+    def load_fails_once(artifact):
+        monkeypatch.undo()
+        raise OSError("undefined symbol")
+
+    x = torch.arange(3.0)
+    firesteel.compile(program)(x)
+    firesteel.reset()
+    monkeypatch.setattr(Artifact, "load", load_fails_once)
+    with logs.captured("cache") as said:
+        torch.testing.assert_close(firesteel.compile(program)(x), program(x))
+    assert any("does not load" in text and "undefined symbol" in text for text in said)
+    assert firesteel.stats()["graphs"] == 1

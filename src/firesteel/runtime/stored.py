@@ -21,12 +21,12 @@ from firesteel.report.guards import failure
 from firesteel.report.logs import log
 from firesteel.runtime import cache
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.fingerprints import digest, fingerprint
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.references import Path, Reference, follow
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
-from firesteel.torch_api.autograd import gradient_bucket_bytes
 
 
 class Described(NamedTuple):
@@ -63,8 +63,8 @@ class Shelf:
         places = [(fingerprint(place.code), place.index) for place in chain]
         self.key = digest(name, places or _home_of(inputs[0]))
         self.label = f"{name}, after a break" if places else name
-        self.options = {field.name: repr(getattr(options, field.name)) for field in dataclasses.fields(options)}
-        self.options["gradient_bucket_bytes"] = repr(gradient_bucket_bytes())  # where the backward graph is cut
+        chosen = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        self.options = {name: repr(value) for name, value in (chosen | settings()).items()}
 
     def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
         """A segment whose guards pass. `history` learns what the process that stored it had seen."""
@@ -92,12 +92,19 @@ class Shelf:
         return None
 
     def _complete(self, segment: Segment, entry: Entry, variant: str) -> bool:
-        if entry.has_graph:
-            if (artifact := cache.get("graph", variant, label=self.label)) is None:
-                return False
-            segment.use(CompiledGraph(artifact.load(), artifact))
-        if entry.table:
-            segment.hasten(entry.table)
+        artifact = cache.get("graph", variant, label=self.label) if entry.has_graph else None
+        if entry.has_graph and artifact is None:
+            return False
+        try:
+            if artifact is not None:
+                segment.use(CompiledGraph(artifact.load(), artifact))
+            if entry.table:
+                segment.hasten(entry.table)
+        except Exception as error:  # it links to something that this installation lacks, say
+            reason = repr(error)
+            count("cache_unreadable")
+            log("cache", lambda: f"miss: a stored variant of {self.label} does not load: {reason}")
+            return False
         return True
 
     def keep(self, segment: Segment, references: Iterable[Reference], history: dict[str, Any], again: bool) -> None:

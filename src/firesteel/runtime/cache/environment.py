@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 import torch
 
+from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -29,6 +30,23 @@ FEATURE_PREFIXES = (
 def fingerprint() -> dict[str, str]:
     """By the name under which a miss reports each part."""
     return {**_fixed_parts(), "FIRESTEEL_CPU": os.environ.get("FIRESTEEL_CPU", "")}
+
+
+def settings() -> dict[str, object]:
+    """What the program may change as it runs, and compiling reads without a guard.
+
+    With these, torch picks the operators behind attention, convolution and einsum, and so their results' strides.
+    """
+    attention = ("flash", "mem_efficient", "cudnn", "math")
+    libraries = ("mkldnn", "cudnn", "opt_einsum")
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return {
+        **{f"{kind}_sdp_enabled": getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in attention},
+        **{f"torch.backends.{name}.enabled": getattr(torch.backends, name).enabled for name in libraries},
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "compute_capabilities": [torch.cuda.get_device_capability(gpu) for gpu in gpus],
+        "gradient_bucket_bytes": gradient_bucket_bytes(),  # where the backward graph is cut
+    }
 
 
 def differences(theirs: Mapping[str, str]) -> str:
