@@ -10,7 +10,10 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
+from firesteel.graph.optimize import attention
 from firesteel.graph.verify import recomputing
+from firesteel.loops.axes import dense
+from firesteel.loops.host import Host
 from firesteel.loops.lower import RULES
 
 aten = torch.ops.aten
@@ -109,6 +112,56 @@ def test_a_wrong_backward_pass_is_replaced(bad_sine, lenient):
         gradients = [torch.autograd.grad(fast(x), x)[0] for _ in range(3)]
     torch.testing.assert_close(gradients, [-x.detach().sin()] * 3)
     assert len(seen) == 1
+
+
+def test_a_stored_backward_pass_that_never_ran_is_checked_later(bad_sine):
+    def function(x):
+        return x.cos().sum()
+
+    x = torch.randn(5, requires_grad=True)
+    firesteel.compile(function)(x)
+    firesteel.reset()
+    fast = firesteel.compile(function)
+    fast(x).backward()
+    assert firesteel.stats()["cache_hits"] == 1 and not firesteel.stats()["graphs"]
+    with pytest.raises(MismatchError, match="the kernel for aten.sin,"):
+        fast(x).backward()
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_stored_graph_is_compiled_again_at_most_once(runs_backward):
+    def function(x):
+        return x.tanh().sum() * runs_backward
+
+    x, graphs = torch.randn(5, requires_grad=True), []
+    for turn in range(3):
+        firesteel.reset()
+        fast = firesteel.compile(function)
+        for _ in range(3):
+            loss = fast(x)
+            if turn or runs_backward:
+                loss.backward()
+        graphs.append(firesteel.stats()["graphs"])
+    assert graphs == [1, not runs_backward, 0]
+
+
+def test_the_search_names_a_fault_in_fusing_gradients(monkeypatch):
+    real = attention.fuse_gradients
+
+    def swapped(builder, node, gradients):
+        real(builder, node, gradients._replace(found={2: gradients.found[0]} if 0 in gradients.found else {}))
+
+    monkeypatch.setattr(attention, "fuse_gradients", swapped)
+    q, k = torch.randn(2, 4, 8, requires_grad=True), torch.randn(2, 4, 8)
+    with pytest.raises(MismatchError, match="the pass fuse_attention_and_gradients"):
+        firesteel.compile(lambda q, k: (q @ k.mT).softmax(-1) @ k)(q, k).sum().backward()
+
+
+@pytest.mark.parametrize("verify", ["always", "passes"])
+def test_the_stricter_modes_compare_strides(verify, monkeypatch):
+    monkeypatch.setattr(Host, "strides", lambda self, example, sizes: dense(sizes))
+    with pytest.raises(MismatchError, match=r"outputs\[0\]: its strides are \(3, 1\), not \(1, 4\)"):
+        firesteel.compile(lambda x: x.t() * 2, verify=verify)(torch.randn(3, 4))
 
 
 def test_inputs_that_change_before_the_backward_pass_raise_no_alarm():

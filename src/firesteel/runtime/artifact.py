@@ -45,4 +45,5 @@ class CompiledGraph:
     written: frozenset[int] = frozenset()  # positions of the inputs that it writes
     trial: Run | None = None  # serves calls in place of `run` until it sets this to None, and may replace `run`
     frozen: frozenset[int] = frozenset()  # positions of the inputs whose values were compiled in
-    changed: Callable[[], None] = lambda: None  # to be called when `artifact` changes after the first call
+    unproven: tuple[str, ...] = ()  # the backward graphs among its parts, until a backward pass has been checked
+    changed: Callable[[], None] = lambda: None  # to be called when `artifact` or `unproven` changes later on

@@ -70,6 +70,7 @@ class Segment:
         self.graph: CompiledGraph | None = None
         self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
+        self._is_retired = False
         self._places: tuple[Place, ...] | None = None
         self._when_proven: Callable[[], None] = lambda: None
 
@@ -128,6 +129,10 @@ class Segment:
             self.graph.artifact = None
             self._when_proven()
 
+    def retire(self) -> None:
+        """Apply to no further call, so that the next is compiled anew."""
+        self.run, self._is_retired = lambda *inputs: SOME_GUARD, True
+
     def probe(self, inputs: tuple[Any, ...]) -> int:
         """Run the guards alone. Gives PASSED, or the line that failed."""
         line: int = self.namespace["segment"](*inputs, probing=True)
@@ -150,8 +155,9 @@ class Segment:
 
     @property
     def is_dead(self) -> bool:
-        """Whether something that it was compiled for is gone, so that it can never apply again."""
-        return any(type(value) is weakref.ref and value() is None for value in self.namespace.values())
+        """Whether it can never apply again, as when something that it was compiled for is gone."""
+        references = (value for value in self.namespace.values() if type(value) is weakref.ref)
+        return self._is_retired or any(reference() is None for reference in references)
 
 
 def _is_bound_already(name: str, obj: object) -> bool:

@@ -20,7 +20,7 @@ from firesteel.report.counters import count
 from firesteel.report.guards import failure
 from firesteel.report.logs import log
 from firesteel.runtime import cache
-from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.fingerprints import digest, fingerprint
 from firesteel.runtime.guard_table import GuardTable
@@ -48,6 +48,10 @@ class Entry(NamedTuple):
     has_graph: bool
     history: bytes  # the sizes and numbers that its site had seen
     is_recompile: bool
+    unproven: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
+
+
+_recalled: set[str] = set()  # variants that this process compiles again, to check their backward graphs
 
 
 def may_store(options: Options) -> bool:
@@ -70,6 +74,8 @@ class Shelf:
         """A segment whose guards pass. `history` learns what the process that stored it had seen."""
         learned = None
         for variant, entry in cache.variants("segment", self.key, label=self.label):
+            if entry.unproven and variant in _recalled:
+                continue
             trial = _Trial(entry)
             if (stale := self._other_options(entry) or trial.run(inputs)) is None:
                 if self._complete(trial.segment, entry, variant):
@@ -97,7 +103,9 @@ class Shelf:
             return False
         try:
             if artifact is not None:
-                segment.use(CompiledGraph(artifact.load(), artifact))
+                parts = dict(artifact.parts)
+                watched = {name: self._recalling(segment, variant, parts.pop(name).load()) for name in entry.unproven}
+                segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
             if entry.table:
                 segment.hasten(entry.table)
         except Exception as error:  # it links to something that this installation lacks, say
@@ -106,6 +114,19 @@ class Shelf:
             log("cache", lambda: f"miss: a stored variant of {self.label} does not load: {reason}")
             return False
         return True
+
+    def _recalling(self, segment: Segment, variant: str, backward: Run) -> Run:
+        """Only a graph that was compiled in this process can be checked, so the next call compiles this one."""
+        held = weakref.ref(segment)
+
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            _recalled.add(variant)
+            if (loaded := held()) is not None and not loaded.is_dead:
+                log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
+                loaded.retire()
+            return backward(*inputs)
+
+        return run
 
     def keep(self, segment: Segment, references: Iterable[Reference], history: dict[str, Any], again: bool) -> None:
         """Store a new segment: at once, or as soon as its graph has been verified."""
@@ -120,13 +141,18 @@ class Shelf:
         code, notes = marshal.dumps(segment.code), segment.guards.to_bytes()
         seen = marshal.dumps(history)
         entry = Entry(self.options, code, notes, described, segment.exit, segment.table, bool(graph), seen, again)
+        has_graph = False
 
         def store() -> None:
+            nonlocal has_graph
             if graph and not graph.artifact:
                 log("cache", lambda: f"not stored: {self.label}, since its graph holds weights or failed its check")
                 cache.discard("segment", self.key, variant)
-            elif not graph or cache.put("graph", variant, graph.artifact, label=self.label):
+            elif not graph:
                 cache.put("segment", self.key, entry, variant, label=self.label)
+            elif has_graph := has_graph or cache.put("graph", variant, graph.artifact, label=self.label):
+                unproven = () if variant in _recalled else graph.unproven  # no variant is recalled twice
+                cache.put("segment", self.key, entry._replace(unproven=unproven), variant, label=self.label)
 
         segment.when_proven(store)
 

@@ -134,7 +134,7 @@ class Case:
             else:
                 args, kwargs = fx.node.map_arg((args, kwargs), copies.__getitem__)
                 copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
-            kept = ("stack", "symbol") if node in self.inputs else ("stack", "symbol", "effect")
+            kept = ("stack", "symbol") if node in self.inputs else ("stack", "symbol", "effect", "backward")
             copies[node].meta.update({key: node.meta[key] for key in kept if key in node.meta}, val=value)
         inputs, body, outputs = ([copies[node] for node in nodes] for nodes in (self.inputs, self.body, self.outputs))
         writes = {copies[target]: copies[value] for target, value in self.writes.items()}

@@ -116,7 +116,9 @@ class _Reference:
         yield from self._recording.run(self.bodies[part], fetch, wanted)
 
     def case(self, stretch: Stretch, given: Values) -> Case:
-        return self.call.subject.case(self.call.effects() | given, stretch.gradients, {})
+        """With the forward results, since some passes rewrite gradients only together with those."""
+        subject = self.call.subject
+        return subject.case(self.call.effects() | given, [*stretch.gradients, *subject.results], {})
 
     def rule(self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case]) -> Ruling:
         judge = self.call.subject.judge

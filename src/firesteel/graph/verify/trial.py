@@ -16,6 +16,7 @@ from firesteel.compare.judge import Ruling, Verdict
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape, is_foreign
 from firesteel.errors import FiresteelError, MismatchError, report_fault
+from firesteel.graph.geometry import same_strides
 from firesteel.graph.nodes import draws, name
 from firesteel.graph.trace import plain_modes
 from firesteel.graph.verify.cases import Case, Values
@@ -102,6 +103,7 @@ class Trial:
         self._always = subject.options.verify == "always"
         self._watched, self.failed = 0, False
         self._run: Run = self._checked
+        graph.unproven = tuple(stretches)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self._run(*inputs)
@@ -156,6 +158,8 @@ class Trial:
 
             rerun = lambda: comparable(call.observe(self._captured()))
             ruling = _with_plain_path(subject.judge.rule(comparable(actual), comparable(expected), rerun))
+            if ruling.verdict is Verdict.SAME and subject.options.verify != "first":
+                ruling = _on_strides(actual["outputs"], expected["outputs"])
             if "random state" in actual and not torch.equal(actual["random state"], expected["random state"]):
                 firm = threading.active_count() == 1  # another thread may have drawn from the stream meanwhile
         write_whole = lambda text: write_captured(text, self._as_captured(), inputs, subject.options)
@@ -197,6 +201,7 @@ class Trial:
         """The compiled code, bound to backward graphs that know this call."""
         self._watched += 1
         if not self._stretches or has_saved_tensor_hooks():  # a hook may change what is saved
+            self._graph.unproven = ()  # so no other process could check it either
             return self._compiled
         names, check = dict(self._compiled.__globals__), BackwardCheck(call, self._stretches, self._backward_ends)
         names |= {part: functools.partial(check.run, part, names[part]) for part in self._stretches}
@@ -208,6 +213,9 @@ class Trial:
             self.fail(fault)
         elif not self._always and not self.failed:
             self._settle(self._compiled)
+            if self._graph.unproven:
+                self._graph.unproven = ()
+                self._graph.changed()
 
 
 def _attempt(function: Callable[[], Any]) -> Any:
@@ -215,6 +223,16 @@ def _attempt(function: Callable[[], Any]) -> Any:
         return function()
     except Exception as error:
         return error
+
+
+def _on_strides(actual: Sequence[Any], expected: Sequence[Any]) -> Ruling:
+    """Not by default: right values under other strides are a smaller loss than eager speed."""
+    for at, (ours, theirs) in enumerate(zip(actual, expected)):
+        if isinstance(ours, Tensor) and ours.layout == torch.strided and not ours.is_nested and ours.numel():
+            if not same_strides(ours, theirs):
+                text = f"its strides are {ours.stride()}, not {theirs.stride()}"
+                return Ruling(Verdict.WRONG, Difference(f"The graph's outputs[{at}]", text))
+    return Ruling(Verdict.SAME)
 
 
 def _with_plain_path(ruling: Ruling) -> Ruling:
