@@ -72,6 +72,7 @@ def emulated_dots(monkeypatch):
     return calls
 
 
+@each_target
 @pytest.mark.parametrize(
     ("rows", "left", "right"),
     [
@@ -81,8 +82,8 @@ def emulated_dots(monkeypatch):
         (150, "rows", "constant"),
     ],
 )
-def test_bfloat16_is_multiplied_in_pairs(rows, left, right, emulated_dots):
-    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
+def test_bfloat16_is_multiplied_in_pairs(rows, left, right, target, emulated_dots):
+    target = replace(target, features=target.features | {"avx512bf16"})
     x = random(rows, 2200, dtype=torch.bfloat16, layout=left)
     weights = random(2200, 134, dtype=torch.bfloat16, layout=right)
     if right == "constant":
