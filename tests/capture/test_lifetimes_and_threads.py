@@ -1,6 +1,7 @@
 import gc
-import os
-import signal
+import inspect
+import itertools
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -110,24 +111,33 @@ def test_compiling_does_not_show_on_other_threads():
     assert seen == [(False, torch.Tensor, True)]
 
 
-@pytest.mark.parametrize("delay", [0.001, 0.004, 0.01, 0.03, 0.06])
-def test_ctrl_c_at_any_moment_of_a_compile_leaves_everything_usable(delay):
-    def program(x, log):
+@pytest.mark.parametrize("stage", ["capture/calls", "capture/tensors", "graph", "loops", "targets", "runtime/cache"])
+def test_ctrl_c_in_any_stage_of_a_compile_leaves_everything_usable(stage):
+    def program(x, scale):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for _ in range(30):
-                x = (x * (1 + delay)).softmax(0)
+            for _ in range(8):
+                x = (x * scale).softmax(0)
         return x
 
+    def interrupt(frame, event, argument):
+        """As a signal's handler would, at the tenth call of a plain function there."""
+        code = frame.f_code
+        is_plain = not code.co_flags & inspect.CO_GENERATOR and not code.co_name.startswith("__")
+        if event == "call" and is_plain and f"firesteel/{stage}" in code.co_filename and next(calls) == 10:
+            raise KeyboardInterrupt
+
     firesteel.compile(lambda x: x.softmax(0))(X)  # an import that is interrupted may stay half done, in any program
-    fast, timer = firesteel.compile(program), threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+    firesteel.reset()
+    fast, calls = firesteel.compile(program), itertools.count()
     with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        fast(X, [])
-        timer.join()
-        signal.pause()
-    assert torch.is_grad_enabled()
+        sys.setprofile(interrupt)
+        try:
+            fast(X, 2)
+        finally:
+            sys.setprofile(None)
+    assert torch.is_grad_enabled() and gc.isenabled()
     assert type(torch.ones(1)) is torch.Tensor
-    same(fast(X, []), program(X, []))
+    same(fast(X, 2), program(X, 2))
     assert parts_of(fast)[1].entry.segments[0].graph is not None
 
 

@@ -45,7 +45,7 @@ def test_every_argument_of_torch_compile_is_accepted():
         {"options": {"verify": "always", "recompile-limit": 2}},
         {"freeze": True, "dtype": torch.float32, "passes": [lambda module: module], "verify": "never", "rtol": 0.1},
     ],
-    ids=str,
+    ids=lambda settings: ",".join(settings),
 )
 def test_modes_back_ends_and_options(settings):
     assert is_compiled(firesteel.compile(**settings)(where_am_i))
