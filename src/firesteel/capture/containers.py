@@ -131,6 +131,8 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     method = tracer.class_attribute(cls, "__hash__")
     assert method is not None
     if tracer.world.is_object(method, None):
+        if not _errors_name_only_the_key():
+            raise WillRaise(f"a {cls.__name__} is used as a key")
         throw(TypeError, f"unhashable type: '{cls.__name__}'")
     if tracer.world.type_of(method) is types.FunctionType:
         return TracedKey(tracer, value)
@@ -143,3 +145,12 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         convert = getattr(base, f"__{base.__name__}__")
         return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
+
+
+def _errors_name_only_the_key() -> bool:
+    """Later Pythons say what an unhashable key was used for too, which only the real operation knows."""
+    try:
+        dict.fromkeys([[0]])
+    except TypeError as error:
+        return str(error).startswith("unhashable")
+    return False

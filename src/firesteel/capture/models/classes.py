@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import attributes, calls, containers
 from firesteel.capture.frames import Outcome
+from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.registry import Model, models, replaces, rule
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak, WillRaise
@@ -236,7 +237,9 @@ for _cls in (type, types.UnionType, types.GenericAlias):
 def generic_alias(target: Any) -> Model | None:
     """`list[int]`, which annotations and `typing.cast` evaluate."""
     is_built_in = type(target) is types.ClassMethodDescriptorType and target.__name__ == "__class_getitem__"
-    if target is types.GenericAlias or (is_built_in and target.__objclass__.__name__ != "Generic"):
+    if is_built_in and target.__objclass__.__name__ == "Generic":  # `typing` keeps these in a cache
+        return lambda tracer, cls, parameters, /: call_ahead(tracer, Const(target), (cls, parameters), {})
+    if target is types.GenericAlias or is_built_in:
         return functools.partial(_type_expression, types.GenericAlias, "type(list[int])({}, {})")
     return None
 
