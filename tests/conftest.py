@@ -35,6 +35,12 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
+def early_snapshots(monkeypatch):
+    """So whatever a test changes between two calls must get past a snapshot of the guards, and then their table."""
+    monkeypatch.setattr("firesteel.runtime.guard_checker.FIRST_WAIT", 1)
+
+
+@pytest.fixture(autouse=True)
 def compile_cache(request):
     """An entry that another test left would make what is compiled depend on the order of the tests."""
     folder = request.config.getoption("--compile-cache") or os.path.join(cache, str(next(numbers)))

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Iterable
 
 from firesteel.capture.sources import Guard, Source
-from firesteel.runtime.guard_table import Step
+from firesteel.runtime.guard_table import COMPARISONS, MOST_ARGUMENTS, Row, Step, encode
 
-# The step that gives each kind of source from its operands.
-SOURCES = {"{}[{}]": Step.ITEM, "getattr({}, {})": Step.ATTRIBUTE, "tuple({})": Step.TUPLE}
+# The step that gives each kind of source from its operands, and its number.
+SOURCES = {
+    "{}[{}]": (Step.ITEM, 0),
+    "getattr({}, {})": (Step.ATTRIBUTE, 0),
+    "tuple({})": (Step.TUPLE, 0),
+    **{f"({{}} {relation} {{}})": (Step.COMPARE, code) for code, relation in enumerate(COMPARISONS)},
+    **{f"{{}}({', '.join(['{}'] * count)})": (Step.CALL, 0) for count in range(1, MOST_ARGUMENTS + 1)},
+}
 # By the test and the template of its first operand, which the step takes apart: the step and its number.
 FUSED_TESTS = {
     ("{} is {}", "type({})"): (Step.TYPE_IS, 0),
@@ -22,7 +27,7 @@ FUSED_TESTS = {
 TESTS = {"{} is {}": (Step.IS, 1), "{} is not {}": (Step.IS, 0), "{}": (Step.TRUTH, 1), "not {}": (Step.TRUTH, 0)}
 _ATTRIBUTE, _LENGTH = re.compile(r"\{\}\.(\w+)"), re.compile(r"len\(\{\}\) (==|>) (\d{1,9})")
 _IS_NAMED = re.compile(r"\{\} is (None|torch\.\w+)")
-_WEAK = re.compile(r"\w+_\d+\(\)")
+_WEAK, _DISPLAY = re.compile(r"\w+_\d+\(\)"), re.compile(r"\((\{\}, )+\{\}\)")
 _CONSTANT = re.compile(r"[\w.+-]+|torch\.device\(.*|['(b].*", re.DOTALL)  # a name or a literal: no call of note
 
 Register = tuple[int, int]  # its bank, and its place there
@@ -33,25 +38,29 @@ class Tabulation:
     def __init__(self, parameters: list[str], guards: Iterable[Guard], reads: Iterable[Source]) -> None:
         self.constants: list[str] = []  # as expressions
         self.kept: dict[Source, None] = {}  # what the table hands on to the Python that follows it
-        self._rows: list[tuple[Step, Register, Register, int | Register]] = []
+        self._rows: list[tuple[Step, list[Register], int]] = []
         self._registers: dict[str, Register | None] = {name: (INPUTS, at) for at, name in enumerate(parameters)}
         self._inputs, self._results = len(parameters), 0
         self.others = [guard for guard in guards if guard.unless is not None or not self._add_guard(guard)]
+        for condition in dict.fromkeys(guard.unless for guard in self.others if guard.unless):
+            self._register(condition)
         needed = [source for guard in self.others for source in (*guard.operands, guard.unless) if source]
         self._keep([*needed, *reads])
+        self._add_row(Step.PACK, list(self.kept))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def encode(self) -> bytes:
         starts = (0, len(self.constants), len(self.constants) + self._inputs)
-        cells = [cell if isinstance(cell, int) else starts[cell[0]] + cell[1] for row in self._rows for cell in row]
-        return struct.pack(f"{4 + len(cells)}i", len(self._rows), len(self.kept), 0, 0, *cells)
+        return encode([Row(step, tuple([starts[bank] + at for bank, at in used]), n) for step, used, n in self._rows])
 
     def _add_guard(self, guard: Guard) -> bool:
         test, operands = guard.test, list(guard.operands)
         if test is None:
             return self._register(operands[0]) is not None
+        if test == "{} is {} is not None":
+            return self._add_row(Step.IS, operands, 1) and self._add_row(Step.IS, [operands[1], Source("None")])
         if named := _IS_NAMED.fullmatch(test):
             test, operands = "{} is {}", [*operands, Source(named[1])]
         if operands and (test, operands[0].template) in FUSED_TESTS:
@@ -67,11 +76,11 @@ class Tabulation:
             return False
         return self._add_row(step, operands, number)
 
-    def _add_row(self, step: Step, operands: list[Source], number: int | Register = 0) -> bool:
-        first, second = self._register(operands[0]), self._register(operands[-1])
-        if first is not None and second is not None:
-            self._rows.append((step, first, second, number))
-        return first is not None and second is not None
+    def _add_row(self, step: Step, operands: list[Source], number: int = 0) -> bool:
+        registers = [register for each in operands if (register := self._register(each))]
+        if len(registers) == len(operands):
+            self._rows.append((step, registers, number))
+        return len(registers) == len(operands)
 
     def _register(self, source: Source) -> Register | None:
         """Where the value of `source` is, once the rows so far have run. None if only Python can work it out."""
@@ -85,13 +94,15 @@ class Tabulation:
             self.constants.append(source.text)
             return CONSTANTS, len(self.constants) - 1
         if template in SOURCES:
-            added = self._add_row(SOURCES[template], operands)
+            added = self._add_row(SOURCES[template][0], operands, SOURCES[template][1])
         elif attribute := _ATTRIBUTE.fullmatch(template):
             added = self._add_row(Step.ATTRIBUTE, [*operands, Source(repr(attribute[1]))])
         elif template == "read_field({}, {})":
-            added = self._add_row(Step.CALL, operands, self._register(Source("read_field")) or 0)
+            added = self._add_row(Step.CALL, [Source("read_field"), *operands])
+        elif _DISPLAY.fullmatch(template):
+            added = self._add_row(Step.PACK, operands)
         else:
-            added = bool(_WEAK.fullmatch(template)) and self._add_row(Step.DEREFERENCE, [Source(template[:-2])])
+            added = bool(_WEAK.fullmatch(template)) and self._add_row(Step.CALL, [Source(template[:-2])])
         self._results += added
         return (RESULTS, self._results - 1) if added else None
 
@@ -104,5 +115,4 @@ class Tabulation:
                 if self._registers.get(source.text) is None:
                     sources += source.operands
                 else:
-                    self._add_row(Step.KEEP, [source], len(self.kept))
                     self.kept[source] = None

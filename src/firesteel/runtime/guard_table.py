@@ -7,43 +7,72 @@ a call, out of a cold cache. A row makes the same calls of CPython's API, and is
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firesteel.runtime.loader import Image, Library
 from firesteel.runtime.native import builtin
 
+Check = Callable[..., tuple[Any, ...] | None]
+COMPARISONS = "<", "<=", "==", "!=", ">", ">="  # in the order of CPython's codes
+
 
 class Step(enum.IntEnum):
-    """A row is four int32: its step, registers `a` and `b`, and a number `c`. The commonest steps come first.
+    """What a row does with its operands `a`, `b`, ... and its number `n`. The commonest steps come first."""
 
-    The registers hold the constants, the segment's inputs, and then the result of each row that has one.
-    """
-
-    CONTAINS = enum.auto()  # (b in a) == c
+    CONTAINS = enum.auto()  # (b in a) == n
     ITEM = enum.auto()  # a[b]
     TYPE_IS = enum.auto()  # type(a) is b
-    LENGTH = enum.auto()  # len(a) == c
-    IS = enum.auto()  # (a is b) == c
-    ATTRIBUTE = enum.auto()  # getattr(a, b)
-    KEEP = enum.auto()  # a is item c of the answer, if all rows pass
+    TRUTH = enum.auto()  # bool(a) == n
     EQUALS = enum.auto()  # a == b
-    LONGER = enum.auto()  # len(a) > c
-    TRUTH = enum.auto()  # bool(a) == c
+    ATTRIBUTE = enum.auto()  # getattr(a, b)
+    IS = enum.auto()  # (a is b) == n
+    LENGTH = enum.auto()  # len(a) == n
+    LONGER = enum.auto()  # len(a) > n
+    CALL = enum.auto()  # a(b, ...)
+    COMPARE = enum.auto()  # a against b, by COMPARISONS[n]
     TUPLE = enum.auto()  # tuple(a)
-    DEREFERENCE = enum.auto()  # a()
-    CALL = enum.auto()  # what register c holds, called with a and b
+    PACK = enum.auto()  # (a, b, ...)
+    RECALL = enum.auto()  # if snapshot `a` of object `b` still holds, the `n` objects that it knows; see guard_snapshot
+
+
+GIVES_RESULT = frozenset({Step.ITEM, Step.ATTRIBUTE, Step.CALL, Step.COMPARE, Step.TUPLE, Step.PACK})
+MOST_ARGUMENTS = 4  # of a call
+
+
+class Row(NamedTuple):
+    """Operands are registers, which hold the constants, the segment's inputs, and then the rows' results."""
+
+    step: Step
+    operands: tuple[int, ...]
+    number: int = 0
+
+
+def encode(rows: Sequence[Row]) -> bytes:
+    """As int32: the numbers of cells and of results, then each row's step, number, count of operands and operands."""
+    cells = [cell for step, operands, number in rows for cell in (step, number, len(operands), *operands)]
+    results = sum(row.number if row.step is Step.RECALL else row.step in GIVES_RESULT for row in rows)
+    return array("i", [len(cells), results, *cells, 0, 0]).tobytes()  # the loop reads two operands of every row
+
+
+def decode(encoded: bytes) -> Iterator[Row]:
+    cells, at, steps = array("i", encoded), 2, [None, *Step]
+    while at < cells[0] + 2:
+        step, number, count = cells[at : at + 3]
+        yield Row(steps[step], tuple(cells[at + 3 : at + 3 + count]), number)  # type: ignore[arg-type]
+        at += 3 + count
 
 
 class GuardTable(NamedTuple):
     loop: Image
-    rows: bytes  # after one row that holds the numbers of rows and of kept values
+    rows: bytes  # the result of the last is the answer: what the Python that follows needs
 
-    def load(self, constants: tuple[Any, ...]) -> Callable[..., tuple[Any, ...] | None]:
-        """A function of the segment's inputs that gives the kept values, or None if a guard fails or raises."""
+    def load(self, constants: tuple[Any, ...], when_stale: Check | None = None) -> Check:
+        """A function of the segment's inputs that gives the answer, or None if a guard fails or raises."""
         if self.loop.code not in _loaded:
             _loaded[self.loop.code] = Library(self.loop)
-        return builtin("check_guards", _loaded[self.loop.code], "check", self.rows, constants)
+        return builtin("check_guards", _loaded[self.loop.code], "check", self.rows, constants, when_stale)
 
 
 _loaded: dict[bytes, Library] = {}

@@ -16,12 +16,14 @@ import enum
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Any, ClassVar
 
 from firesteel.report.journal import Break
 from firesteel.runtime import checks
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.guard_checker import Checker
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
 
@@ -91,8 +93,8 @@ class Segment:
 
     def hasten(self, table: GuardTable) -> None:
         """Run the module's function `quick` from now on. Its references must be bound by now."""
+        Checker(table, self.namespace["table_constants"](), partial(self.namespace.__setitem__, "check_table"))
         self.table, self.run = table, self.namespace["quick"]
-        self.namespace["check_table"] = table.load(self.namespace["table_constants"]())
 
     def use(self, graph: CompiledGraph) -> None:
         self.graph, graph.changed = graph, self._settle

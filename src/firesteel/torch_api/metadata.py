@@ -1,6 +1,6 @@
-"""Where torch keeps a tensor's sizes, strides, dtype, device and flags: one stretch of its `TensorImpl`.
+"""Where torch keeps a tensor's sizes, strides, dtype, device and flags, its version and the address of its data.
 
-The stretch is found by looking at tensors of known metadata. If it is not as expected, it is not used.
+Each place is found by looking at tensors of known metadata. If one is not as expected, it is not used.
 """
 
 from __future__ import annotations
@@ -9,9 +9,12 @@ import ctypes
 import functools
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+
+from firesteel.torch_api.native import handle_offset
 
 address_of = operator.attrgetter("_cdata")
 _INLINE_RANK = 5  # more sizes than this are kept elsewhere
@@ -40,3 +43,62 @@ def _span() -> tuple[int, int] | None:
     if not 0 < start < end or not layout.startswith(between, start + len(geometry)):
         return None
     return start, end + len(keys) - start
+
+
+class _Offsets(NamedTuple):
+    """Of a pointer in a `TensorImpl`, and then of fields in what it points to."""
+
+    data: tuple[int, int]
+    version: tuple[int, int]
+    requires_grad: tuple[int, int, int, int]  # the table of methods, the flag and the `grad_fn`
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def words_behind(tensor: torch.Tensor, what: str) -> list[int] | None:
+    """The addresses of words that stay the same only if `what` does: "metadata", or a field of `_Offsets`.
+
+    A word may be read as long as the tensor lives and those before it are unchanged.
+    """
+    span, offsets, impl = _span(), _offsets(), address_of(tensor)
+    if span is None or offsets is None or tensor.dim() > _INLINE_RANK:
+        return None
+    handle = id(tensor) + handle_offset()
+    if what == "metadata":
+        return [handle, *range(impl + span[0], impl + sum(span), 8)]
+    (pointer, *fields), words = getattr(offsets, what), [handle]
+    for each in [impl, address_of(tensor._base)] if what == "requires_grad" and tensor._is_view() else [impl]:
+        target = word_at(each + pointer)
+        words += [each + pointer, *[target + field for field in fields if target]]
+    return words
+
+
+@functools.cache
+def _offsets() -> _Offsets | None:
+    """Reads nothing but objects that it knows to be there, so the offsets of pointers are given, and checked."""
+    storage, meta, counter = 16, 24, 40
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        probe, source = (torch.zeros(3, dtype=torch.float32, device="cpu") for _ in range(2))
+        pointer = lambda offset: word_at(address_of(probe) + offset)
+        if not handle_offset() or pointer(storage) != probe.untyped_storage()._cdata or pointer(meta):
+            return None
+        if pointer(meta + 8) or not pointer(counter):
+            return None
+        data = [at for at in range(0, 48, 8) if word_at(pointer(storage) + at) == probe.data_ptr()]
+        version = _changed(pointer(counter), 24, lambda: torch._C._increment_version([probe]))
+        if not probe.requires_grad_().requires_grad or not pointer(meta):
+            return None
+        flag = _changed(pointer(meta), _SEARCHED, lambda: probe.requires_grad_(False))
+        with torch.enable_grad():
+            grad_fn = _changed(pointer(meta), _SEARCHED, lambda: probe.add_(source.requires_grad_()))
+    if not (data and grad_fn and len(version) == len(flag) == 1):
+        return None
+    return _Offsets((storage, data[0]), (counter, version[0]), (meta, 0, flag[0], grad_fn[0]))
+
+
+def _changed(start: int, size: int, action: Callable[[], object]) -> list[int]:
+    before = {offset: word_at(start + offset) for offset in range(0, size, 8)}
+    action()
+    return [offset for offset, word in before.items() if word_at(start + offset) != word]

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from firesteel.runtime.guard_table import Step
+from firesteel.runtime.guard_table import MOST_ARGUMENTS, Step
 from firesteel.runtime.loader import Image
 from firesteel.targets.cpu.assemble import machine_code
 from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.machine import Machine
-from firesteel.targets.cpu.values import Value
+from firesteel.targets.cpu.values import Pointer, Value
 
 int32, int64 = torch.int32, torch.int64
 TYPE_OFFSET, FIRST_ITEM = object.__basicsize__ - 8, tuple.__basicsize__
@@ -28,25 +28,31 @@ def guard_loop(machine: Machine) -> Image:
 
 
 def _check(b: Builder) -> Value:
-    """`check(*inputs)`, whose state is the rows and the tuple of constants."""
+    """`check(*inputs)`, whose state is the rows, the tuple of constants, and what to call if a snapshot is stale."""
 
     def api(name: str, *arguments: int | Value, returns: torch.dtype = int64) -> Value:
         return b.call_for(returns, name, *arguments, declare=True).to(int64)
 
+    def owned(obj: Value) -> Value:
+        b.call("Py_IncRef", obj, declare=True)
+        return obj
+
     state, inputs, input_count = b.parameter(), b.parameter(), b.parameter()
     table = b.at(api("PyBytes_AsString", api("PyTuple_GetItem", state, 0)), int32)
     constants = api("PyTuple_GetItem", state, 1)
-    row_count, constant_count = b.load(table).to(int64), api("PyTuple_Size", constants)
+    cell_count, result_count = (b.load(table + each).to(int64) for each in range(2))
+    constant_count = api("PyTuple_Size", constants)
     borrowed = constant_count + input_count
-    memory = api("PyMem_Malloc", (borrowed + row_count) * 8)
-    answer = b.variable(api("PyTuple_New", b.load(table + 1).to(int64)))
-    registers, pair = b.at(memory, int64), b.stack(int64, 2)
-    used, done, holds = b.variable(borrowed), b.variable(0), b.variable(memory.ne(0) & answer.value.ne(0))
+    memory = api("PyMem_Malloc", (borrowed + result_count) * 8)
+    registers, arguments = b.at(memory, int64), b.stack(int64, MOST_ARGUMENTS)
+    used, done, holds, is_stale = b.variable(borrowed), b.variable(0), b.variable(memory.ne(0)), b.variable(False)
 
     def run_row() -> None:
-        done.value += 1
-        step, first, second, c = (b.load(table + (done.value * 4 + part)).to(int64) for part in range(4))
-        x, y = b.load(registers + first), b.load(registers + second)
+        row = table + (done.value + 2)
+        step, n, count = (b.load(row + part).to(int64) for part in range(3))
+        operand = lambda position: b.load(registers + b.load(row + (position + 3)).to(int64))
+        x, y = operand(0), b.load(registers + b.select(count > 1, b.load(row + 4).to(int64), 0))
+        done.value += count + 3
 
         def test(condition: Value) -> None:
             holds.value = condition
@@ -56,29 +62,38 @@ def _check(b: Builder) -> Value:
             holds.value = obj.ne(0)
             used.value += 1
 
-        def keep() -> None:
-            b.call("Py_IncRef", x, declare=True)
-            api("PyTuple_SetItem", answer.value, c, x, returns=int32)
-
         def call() -> None:
-            b.store(pair, x)
-            b.store(pair + 1, y)
-            result(api("PyObject_Vectorcall", b.load(registers + c), pair.address, 2, 0))
+            with b.loop(1, count) as position:
+                b.store(arguments + (position - 1), operand(position))
+            result(api("PyObject_Vectorcall", x, arguments.address, count - 1, 0))
+
+        def pack() -> None:
+            result(items := api("PyTuple_New", count))
+            with b.when(holds.value), b.loop(0, count) as position:
+                b.store(b.at(items + FIRST_ITEM, int64) + position, owned(operand(position)))
+
+        def recall() -> None:
+            snapshot = b.at(api("PyBytes_AsString", x), int64)
+            holds.value = _are_unchanged(b, snapshot + (n + 1), b.load(snapshot).eq(y))
+            is_stale.value = ~holds.value
+            with b.when(holds.value), b.loop(0, n) as position:
+                result(owned(b.load(snapshot + (position + 1))))
 
         actions: dict[Step, Callable[[], None]] = {
-            Step.CONTAINS: lambda: test(api("PySequence_Contains", x, y, returns=int32).eq(c)),
+            Step.CONTAINS: lambda: test(api("PySequence_Contains", x, y, returns=int32).eq(n)),
             Step.ITEM: lambda: result(api("PyObject_GetItem", x, y)),
             Step.TYPE_IS: lambda: test(b.load(b.at(x + TYPE_OFFSET, int64)).eq(y)),
-            Step.LENGTH: lambda: test(api("PyObject_Size", x).eq(c)),
-            Step.IS: lambda: test(x.eq(y).to(int64).eq(c)),
-            Step.ATTRIBUTE: lambda: result(api("PyObject_GetAttr", x, y)),
-            Step.KEEP: keep,
+            Step.TRUTH: lambda: test(api("PyObject_IsTrue", x, returns=int32).eq(n)),
             Step.EQUALS: lambda: test(api("PyObject_RichCompareBool", x, y, PY_EQ, returns=int32).eq(1)),
-            Step.LONGER: lambda: test(api("PyObject_Size", x) > c),
-            Step.TRUTH: lambda: test(api("PyObject_IsTrue", x, returns=int32).eq(c)),
-            Step.TUPLE: lambda: result(api("PySequence_Tuple", x)),
-            Step.DEREFERENCE: lambda: result(api("PyObject_CallNoArgs", x)),
+            Step.ATTRIBUTE: lambda: result(api("PyObject_GetAttr", x, y)),
+            Step.IS: lambda: test(x.eq(y).to(int64).eq(n)),
+            Step.LENGTH: lambda: test(api("PyObject_Size", x).eq(n)),
+            Step.LONGER: lambda: test(api("PyObject_Size", x) > n),
             Step.CALL: call,
+            Step.COMPARE: lambda: result(api("PyObject_RichCompare", x, y, n)),
+            Step.TUPLE: lambda: result(api("PySequence_Tuple", x)),
+            Step.PACK: pack,
+            Step.RECALL: recall,
         }
 
         def choose(steps: list[Step]) -> None:
@@ -89,13 +104,31 @@ def _check(b: Builder) -> Value:
     with b.when(holds.value):
         api("memcpy", memory, constants + FIRST_ITEM, constant_count * 8)
         api("memcpy", memory + constant_count * 8, inputs, input_count * 8)
-    with b.repeat_while(lambda: holds.value & (done.value < row_count)):
+    with b.repeat_while(lambda: holds.value & (done.value < cell_count)):
         run_row()
+    answer = b.variable(0)
+    with b.when(holds.value):
+        answer.value = owned(b.load(registers + (used.value - 1)))
     with b.when(~holds.value, rarely=True):
         b.call("PyErr_Clear", declare=True)
-        b.call("Py_DecRef", answer.value, declare=True)
         answer.value = api("Py_BuildValue", b.table(b"\0", torch.uint8).address)  # None
-    with b.loop(borrowed, used.value) as owned:
-        b.call("Py_DecRef", b.load(registers + owned), declare=True)
+    with b.loop(borrowed, used.value) as position:
+        b.call("Py_DecRef", b.load(registers + position), declare=True)
     b.call("PyMem_Free", memory, declare=True)
+    with b.when(is_stale.value, rarely=True):
+        b.call("Py_DecRef", answer.value, declare=True)
+        answer.value = api("PyObject_Vectorcall", api("PyTuple_GetItem", state, 2), inputs, input_count, 0)
     return answer.value
+
+
+def _are_unchanged(b: Builder, words: Pointer, may_be: Value) -> Value:
+    """`words` are pairs of an address and its value, up to address 0. Each may be read if those before it hold.
+
+    No address comes from another's load, so the processor waits for many cold lines at once.
+    """
+    pair, holds = b.variable(words.address), b.variable(may_be)
+    with b.repeat_while(lambda: holds.value & b.load(b.at(pair.value, int64)).ne(0)):
+        here = b.at(pair.value, int64)
+        holds.value = b.load(b.at(b.load(here), int64)).eq(b.load(here + 1))
+        pair.value += 16
+    return holds.value

@@ -1,0 +1,57 @@
+"""Decides when a guard table is worth a snapshot (see guard_snapshot.py), and when to take another."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from firesteel.report.counters import count
+from firesteel.runtime.guard_table import Check, GuardTable
+
+FIRST_WAIT, LONGEST_WAIT = 32, 4096  # calls. Taking a snapshot costs about as much as a hundred of the whole table
+HAS_DICT_VERSIONS = sys.version_info < (3, 13) and sys.maxsize > 2**32
+
+
+class Checker:
+    """Passes to `install` the quickest check that is right, whenever that changes."""
+
+    def __init__(self, table: GuardTable, constants: tuple[Any, ...], install: Callable[[Check], None]) -> None:
+        self._table, self._constants, self._install = table, constants, install
+        self._whole = table.load(constants)
+        self._wait = self._calls_left = FIRST_WAIT
+        self._stamps: dict[int, int] = {}
+        self._restless: set[int] = set()
+        install(self._counting if HAS_DICT_VERSIONS else self._whole)
+
+    def _counting(self, *inputs: Any) -> tuple[Any, ...] | None:
+        if (answer := self._whole(*inputs)) is not None:
+            self._calls_left -= 1
+            if self._calls_left <= 0:
+                self._wait = self._calls_left = min(2 * self._wait, LONGEST_WAIT)
+                self._shorten(inputs)
+        return answer
+
+    def _stale(self, *inputs: Any) -> tuple[Any, ...] | None:
+        count("guard_snapshots_stale")
+        self._install(self._counting)
+        return self._whole(*inputs)
+
+    def _shorten(self, inputs: tuple[Any, ...]) -> None:
+        from firesteel.runtime.guard_snapshot import Snapshot
+        from firesteel.runtime.guard_watch import layouts_are_as_expected
+
+        if not layouts_are_as_expected():
+            return self._install(self._whole)
+        try:
+            snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless)
+            changed = {at for at, stamp in snapshot.stamps.items() if self._stamps.get(at, stamp) != stamp}
+            self._stamps = snapshot.stamps
+            if changed and len(changed) <= max(len(self._stamps) // 4, 2):  # more is a new state, as after `eval()`
+                self._restless |= changed
+                snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless)
+        except Exception:  # another thread has changed something since the table passed
+            return None
+        rows, constants = snapshot.shortened()
+        count("guard_snapshots")
+        return self._install(self._table._replace(rows=rows).load(constants, self._stale))
