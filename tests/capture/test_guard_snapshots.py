@@ -89,29 +89,35 @@ def snapshots():
     return firesteel.stats()["guard_snapshots"]
 
 
-def check(changes, **options):
+def check(changes, *, learns=True, **options):
+    """Gives the number of recompiles, since a graph may well be right for tensors that it was not made for."""
     model, parts = new_model()
+    model.requires_grad_(learns)
     fast, x = firesteel.compile(model, recompile_limit=50, verify="never", **options), torch.randn(2, 3)
+    recompiles = firesteel.stats()["recompiles"]
+    guard_checker.FIRST_WAIT = 2  # by then the weights have passed once, and are left to the snapshot too
     for number, name in enumerate([None, *changes], 1):
         if name:
             CHANGES[name](model, parts, number)
         before, want = snapshots(), model(x)
-        for _ in range(2 if name else 1):
+        for _ in range(2):
             got = fast(x)
             torch.testing.assert_close(got, want)
             assert got.requires_grad == want.requires_grad
         assert name or snapshots() > before
+    return firesteel.stats()["recompiles"] - recompiles
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_seen(name):
-    check(["requires_grad", name] if name == "base requires_grad" else [name], backend=as_captured)
+    recompiles = check([name], learns=name != "base requires_grad", backend=as_captured)
+    assert recompiles == 1 or name not in ("strides", "swap", "requires_grad", "base requires_grad")
 
 
 @pytest.mark.parametrize("name", ["parameter", "values", "data", "through data", "strides"])
 def test_a_change_to_a_frozen_weight_is_seen(name):
     with torch.no_grad():
-        check([name], freeze=True)
+        assert check([name], freeze=True) == 1
 
 
 @given(st.lists(st.sampled_from(sorted(CHANGES.keys() - {"swap"})), min_size=2, max_size=4))

@@ -175,7 +175,7 @@ class Watcher:
         if function is read_field:
             return not is_plain(arguments[0]) and self.field(*arguments)
         if function is passed_before:
-            return self._tensors(arguments[1], "metadata", "requires_grad")
+            return self._tensors(arguments[1], "metadata", "requires_grad") and passed_before(*arguments)
         if function is are_as_frozen:
             weights, addresses, lengths, _ = arguments
             samples = (range(at & -8, at + length, 8) if length else () for at, length in zip(addresses, lengths))
