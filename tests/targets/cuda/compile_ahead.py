@@ -1,12 +1,12 @@
 """Compiles launches to machine code for sm_80 and sm_90 with no GPU, through the same steps as a launch on one.
 
-It reads the JSON that `triton_harness.describe` makes, and prints how many binaries each architecture got.
+It reads the JSON that `triton_harness.alone` makes, and prints how many launches compiled, to how many binaries.
 """
 
-import collections
 import functools
 import json
 import sys
+import traceback
 
 import torch
 import triton
@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from firesteel.runtime.cuda import launch
 
 ARCHITECTURES = (80, 90)
+LEAST_SHARED_MEMORY = 99 * 1024  # for a block, on any GPU from sm_80 on; a launch that needs more is refused
 
 
 class AbsentDriver:
@@ -42,16 +43,23 @@ def argument(value):
 
 
 def main():
-    driver, binaries = AbsentDriver(), collections.Counter()
+    driver, jobs, counts = AbsentDriver(), json.load(sys.stdin), {}
     triton.runtime.driver.set_active(driver)
     load = functools.cache(launch.load_module)
-    for job in json.load(sys.stdin):
-        function, arguments = load(job["source"])[job["name"]], [argument(each) for each in job["arguments"]]
-        for driver.device, architecture in enumerate(ARCHITECTURES):
-            kernel = function.run(*arguments, grid=(1,), warmup=True, num_warps=job["warps"], **launch.OPTIONS)
-            assert f".target sm_{architecture}" in kernel.asm["ptx"]
-            binaries[f"sm_{architecture}"] += kernel.asm["cubin"].startswith(b"\x7fELF")
-    print(json.dumps(binaries))
+    for driver.device, architecture in enumerate(ARCHITECTURES):
+        binaries = []
+        for job in jobs:
+            function, arguments = load(job["source"])["kernel"], [argument(each) for each in job["arguments"]]
+            try:
+                kernel = function.run(*arguments, grid=(1,), warmup=True, num_warps=job["warps"], **launch.OPTIONS)
+            except Exception:
+                print(traceback.format_exc(), job["source"], job["arguments"], sep="\n", file=sys.stderr)
+                continue
+            assert f".target sm_{architecture}" in kernel.asm["ptx"] and kernel.asm["cubin"].startswith(b"\x7fELF")
+            assert kernel.metadata.shared <= LEAST_SHARED_MEMORY
+            binaries.append(kernel.hash)
+        counts[f"sm_{architecture}"] = {"launches": len(binaries), "binaries": len(set(binaries))}
+    print(json.dumps(counts))
 
 
 if __name__ == "__main__":

@@ -16,11 +16,14 @@ DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 @pytest.fixture(scope="module")
-def all_launches():
+def all_launches(pytestconfig):
     """Compiled when the module's tests end, however few of them ran."""
     launches = []
     yield launches
-    assert_compile_ahead(launches)
+    if not ON_GPU:
+        counts = assert_compile_ahead(launches)
+        with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            print(f"\nCompiled ahead of time: {counts}")
 
 
 @pytest.fixture

@@ -83,17 +83,23 @@ def describe(function, grid, arguments, warps):
     return {"source": source, "name": name, "arguments": arguments, "warps": warps, "programs": math.prod(grid)}
 
 
+def alone(job):
+    """A launch without its graph's other kernels and its own name, so that equal ones are compiled once."""
+    header, *functions = job["source"].split("\n\n\n")
+    (function,) = (each for each in functions if f"def {job['name']}(" in each)
+    source = f"{header}\n\n\n{function.replace(job['name'], 'kernel')}\n"
+    return {"source": source, "arguments": job["arguments"], "warps": job["warps"]}
+
+
 def assert_compile_ahead(launches):
     """Triton is either an interpreter or a compiler in one process, so this takes another."""
-    if ON_GPU:
-        return
-    jobs = list({json.dumps({**each, "programs": None}): each for each in launches}.values())
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_ahead.py")
-    done = subprocess.run(
-        [sys.executable, script], input=json.dumps(jobs), env=environment, text=True, stdout=subprocess.PIPE, check=True
-    )
-    assert jobs and json.loads(done.stdout) == {"sm_80": len(jobs), "sm_90": len(jobs)}
+    command, jobs = [sys.executable, Path(__file__).with_name("compile_ahead.py")], list(map(alone, launches))
+    done = subprocess.run(command, input=json.dumps(jobs), env=environment, text=True, stdout=subprocess.PIPE)
+    assert done.returncode == 0
+    counts = json.loads(done.stdout)
+    assert jobs and [each["launches"] for each in counts.values()] == [len(jobs)] * 2
+    return counts
 
 
 def sample(*sizes, dtype=torch.float32):
