@@ -94,6 +94,20 @@ def test_nan_wins_and_zero_keeps_its_sign(launches):
     check(launches, function, x, tolerance=0)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, *(pytest.param(each, marks=slow) for each in (torch.uint8, torch.int64))]
+)
+def test_integer_division_at_its_edges(dtype, launches):
+    def divisions(a, b):
+        run = torch.arange(256, device=a.device) - 64  # on a GPU, this shows a fault of Triton's that `divide` avoids
+        pairs = (a, b), (run, 16)
+        return [(x.div(y, rounding_mode="trunc"), x // y, x % y, x.fmod(y)) for x, y in pairs], a[run % 4]
+
+    least, greatest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    a, b = (torch.tensor([least or 1, least + 1, -7, -2, 1, 3, greatest]).to(DEVICE, dtype) for _ in range(2))
+    check(launches, divisions, a[:, None], b, tolerance=0)
+
+
 def test_few_long_passes_are_shared_between_programs(launches):
     assert check(launches, lambda x: x.sum(), sample(70_001), tolerance=1e-3) == ["pass0", "last"]
     assert check(launches, lambda x: x.sin().softmax(1), sample(2, 20_001)) == ["pass0", "pass1", "pass2"]

@@ -41,8 +41,23 @@ def row_min(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """As in C. Triton's compiler takes a run of consecutive dividends to be positive, and would share one quotient
+    among -8, -7, -6 and -5 over 4. Its interpreter does not. The least integer is its own `abs`, and so is right too.
+    """
+    magnitude = tl.abs(a)
+    quotient = magnitude // b
+    return tl.where(magnitude == a, quotient, -quotient)
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a - divide(a, b) * b
+
+
+@triton.jit
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    quotient = a // b
+    quotient = divide(a, b)
     return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
 
 

@@ -42,6 +42,7 @@ def form_of(kernel: ir.Kernel) -> Form:
 def revisits_memory(kernel: ir.Kernel, binding: Binding) -> bool:
     """Whether one point comes back to a buffer that it writes. On a GPU, that may be another thread."""
     accesses = [each for each in statements(kernel.body) if isinstance(each, ir.Load | ir.Store)]
+    accesses += [each for each in kernel.body if isinstance(each, ir.Store) and each.combine]  # these load first
     visits = Counter(binding.buffers[each.pointer] for each in accesses)
     return any(isinstance(each, ir.Store) and visits[binding.buffers[each.pointer]] > 1 for each in accesses)
 

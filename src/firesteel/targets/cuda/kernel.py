@@ -147,7 +147,8 @@ class _Writer:
             self.line(f"r = {lanes}")
         else:
             first, step = ("0", "R") if self.phase is None else ("tl.program_id(1) * R", "S * R")
-            self.line(f"for start in range({first}, {count}, {step}):")
+            # Triton would take a bare count from 2**31 to 2**32 as unsigned, and then compare it as signed.
+            self.line(f"for start in range({first}, tl.cast({count}, INDEX), {step}):")
             self.indent += "    "
             self.has_stored |= self.owner.revisits  # by the turn before
             self.line(f"r = start + {lanes}")

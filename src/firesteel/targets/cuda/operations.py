@@ -32,8 +32,8 @@ FOR_INTEGERS = {
     **FOR_ALL,
     "neg": "-{0}",
     "not": "~{0}",
-    "div": "{0} // {1}",  # Triton's truncate, as C's do
-    "rem": "{0} % {1}",
+    "div": "library.divide({0}, {1})",
+    "rem": "library.remainder({0}, {1})",
     "min": "tl.minimum({0}, {1})",
     "max": "tl.maximum({0}, {1})",
     "fma": "{0} * {1} + {2}",
