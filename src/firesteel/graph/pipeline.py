@@ -16,6 +16,7 @@ from firesteel.graph.boundary import Boundary, leaving_with_history
 from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.control import Nested, adopt_branches
 from firesteel.graph.decompose import decompose
+from firesteel.graph.devices import move_numbers
 from firesteel.graph.effects import streams_of
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.masks import shrink_masks
@@ -139,6 +140,7 @@ def _early_passes(target: Target) -> dict[str, Edit]:
         "shrink_masks": shrink_masks,
         "simplify": simplify.rewrites.apply,
         "decompose": lambda builder: decompose(builder, target.is_lowered),
+        "move_numbers": lambda builder: move_numbers(builder, target.is_lowered),
         "merge_equal_nodes": lambda builder: merge_equal_nodes(builder.graph),
         "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
         "attention_operands": simplify_operands,

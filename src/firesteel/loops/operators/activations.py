@@ -247,9 +247,10 @@ def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
     return result, cx.map(kept, lambda _: constant(0, x.dtype)) if kept == (0,) else decay
 
 
-@activation("log_sigmoid_backward")
-def log_sigmoid_backward(gradient: Term, x: Term, _: Term) -> Term:
-    return gradient * sigmoid(-x)
+@lowers(aten.log_sigmoid_backward.default, any_sizes=True)
+def log_sigmoid_backward(cx: Context, gradient: Lazy, x: Lazy, _: Lazy) -> Lazy:
+    require(promote(gradient, x).is_floating_point)
+    return elementwise(cx, lambda slope, value: slope * sigmoid(-value), gradient, x)
 
 
 @activation("native_dropout_backward")

@@ -33,9 +33,15 @@ def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy
     return top, powers, reduce(cx, "add", powers, axes)
 
 
+def _widened_if(cx: Context, x: Lazy, half_to_float: bool) -> Lazy:
+    """Only CUDA takes the flag, which its autocast sets."""
+    require(not half_to_float or (x.dtype == torch.float16 and cx.node.meta["val"].device.type == "cuda"))
+    return cx.cast(x, cx.dtype) if half_to_float else x
+
+
 @lowers(aten._softmax.default, any_sizes=True)
 def softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
-    require(not half_to_float)
+    x = _widened_if(cx, x, half_to_float)
     _, powers, total = _exponentials(cx, x, axes_for(x, dim))
     return cx.pointwise(Term.__mul__, powers, cx.pointwise(lambda value: 1 / value, total), dtype=x.dtype)
 
@@ -51,7 +57,7 @@ def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = Non
 
 @lowers(aten._log_softmax.default, any_sizes=True)
 def log_softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
-    require(not half_to_float)
+    x = _widened_if(cx, x, half_to_float)
     top, _, total = _exponentials(cx, x, axes_for(x, dim))
     return cx.pointwise(lambda value, m, rest: value - m - rest, x, top, cx.pointwise(log, total), dtype=x.dtype)
 
