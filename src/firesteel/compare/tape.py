@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from firesteel.runtime.transaction import RandomState, default_streams
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer
 from firesteel.torch_api.operators import Operator
@@ -59,7 +60,7 @@ class Interceptor(Observer):
 class _Entry(NamedTuple):
     result: Any
     written: list[Tensor]
-    random: Tensor | None  # the state that it left, if it drew numbers
+    random: RandomState  # as it left the streams that it drew from
 
 
 class Tape:
@@ -89,10 +90,9 @@ class Player(Interceptor):
         operands = [each for each in tensors_in((args, kwargs)) if each.numel() and id(each) not in self._given]
         self.operands[f"call {turn + 1} of {op}"] = [each.detach().clone() for each in operands]
         if turn == len(entries):
-            before = torch.get_rng_state()
+            before = RandomState(default_streams())
             result = op(*args, **kwargs)
-            after = None if torch.equal(before, torch.get_rng_state()) else torch.get_rng_state()
-            entries.append(_Entry(_copied(result, written), [each.clone() for each in written], after))
+            entries.append(_Entry(_copied(result, written), [each.clone() for each in written], before.moved()))
         else:
             result = _replay(entries[turn], written)
         self._given.update((id(each), each) for each in tensors_in(result) if op.namespace.endswith("_functional"))
@@ -120,6 +120,5 @@ def _replay(entry: _Entry, written: list[Tensor]) -> Any:
 
     for target, value in zip(written, entry.written):
         target.copy_(value)
-    if entry.random is not None:
-        torch.set_rng_state(entry.random)
+    entry.random.restore()
     return rebuilt(entry.result)

@@ -33,6 +33,15 @@ class RandomState:
         for generator, state in self._states:
             generator.set_state(state)
 
+    def moved(self) -> RandomState:
+        """Where those of the streams that have been drawn from stand now."""
+        return RandomState(each for each, state in self._states if not torch.equal(each.get_state(), state))
+
+
+def default_streams() -> list[Stream]:
+    """The CPU's, and those of the GPUs once they are in use."""
+    return [torch.default_generator, *torch.cuda.default_generators]
+
 
 def _generator(stream: Stream) -> torch.Generator:
     if isinstance(stream, torch.Generator):

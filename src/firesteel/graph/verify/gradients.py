@@ -26,7 +26,7 @@ from firesteel.graph.verify.script import write_case
 from firesteel.graph.verify.subject import checking, outcome_of
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.transaction import RandomState
+from firesteel.runtime.transaction import RandomState, default_streams
 from firesteel.torch_api.autograd import backward_pass_number
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class BackwardCheck:
         expected: Iterable[tuple[Node, Any]] = reference.results(part, tangents, effects)
         known: Values = {}
         if effects:  # these happen once, on operands that are sure to be right
-            tape, random = Tape(), RandomState([torch.device("cpu")])
+            tape, random = Tape(), RandomState(default_streams())
             with checking(), tape.playing():
                 expected = list(expected)
             known = {node: value for node, value in expected if node in effects}
