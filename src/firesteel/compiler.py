@@ -5,10 +5,7 @@ The stages are imported when first needed, so that `import firesteel` and a warm
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import sysconfig
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +17,7 @@ from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break
 from firesteel.runtime import stored
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
@@ -36,7 +34,8 @@ class Compiler:
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
         try:
-            with events.compiling(self.name, site.chain, site.compiled), _collector_paused():
+            # Compiling makes many objects that live on, which would set off collections of all of torch's to no gain.
+            with events.compiling(self.name, site.chain, site.compiled), collector_paused():
                 segment = self._load_or_capture(site, inputs)
                 if segment.exit and segment.exit.why and not segment.exit.should_raise:
                     self.report_break(segment.exit.why)
@@ -109,15 +108,3 @@ class Compiler:
         from firesteel.targets.cpu import guard_loop, machine
 
         return guard_loop.guard_loop(machine.current())
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects that live on, which would set off collections of all of torch's to no gain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import importlib.util
+import re
 from unittest import mock
 
 import pytest
@@ -11,12 +13,15 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import firesteel
+from firesteel import backend
+from firesteel.compare.tape import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
-from firesteel.runtime.cuda import graphs
+from firesteel.runtime.cuda import graphs, launch
 from firesteel.runtime.cuda.blocks import Form, Order, choose
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
+from firesteel.torch_api.fake_mode import FakeMode
 
 CPU, GPU, OTHER_GPU = map(torch.device, ("cpu", "cuda:0", "cuda:1"))
 aten = torch.ops.aten
@@ -67,12 +72,96 @@ def source_on_a_gpu(function, *sizes, dtype=torch.float32):
 @pytest.mark.parametrize("kind, more", [("flash", ()), ("cudnn", (None, False)), ("efficient", (None, False))])
 def test_each_of_the_gpus_attentions_can_be_recorded(kind, more):
     attend = getattr(aten, f"_scaled_dot_product_{kind}_attention")
-    assert "Replayed" in source_on_a_gpu(lambda x: [attend(x, x, x, *more)[0] * 2], 2, 4, 16, 32, dtype=torch.float16)
+    with_seeds = lambda x: [each for each in attend(x * 2, x, x, *more) if torch.is_tensor(each)]  # as in training
+    assert "Replayed" in source_on_a_gpu(with_seeds, 2, 4, 16, 32, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_efficient_attentions_backward_has_its_seeds_placed(dropout):
+    def gradients(x):
+        forward = aten._scaled_dot_product_efficient_attention(x, x, x, None, True, dropout)
+        wanted = [True, True, True, False]
+        return aten._scaled_dot_product_efficient_attention_backward(x, x, x, x, None, *forward, dropout, wanted)[:3]
+
+    before, _, call = source_on_a_gpu(gradients, 2, 4, 16, 32).rpartition("attention_backward(")
+    assert re.findall(r"(\w+) = placed_seed\(\1\)", before) == (call.split(", ")[7:9] if dropout else [])
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_a_seed_from_a_replay_is_on_the_cpu_outside_a_capture(is_capturing, monkeypatch):
+    monkeypatch.setattr(launch, "is_capturing", lambda: is_capturing)
+    seed = mock.Mock(is_cpu=False)
+    assert launch.placed_seed(seed) is (seed if is_capturing else seed.cpu())
 
 
 def test_log_sigmoid_keeps_no_buffer_on_a_gpu():
     source = source_on_a_gpu(aten.log_sigmoid_forward, 3, 5)
     assert "launch_kernel" in source and "empty_strided((0,)" in source
+    source = source_on_a_gpu(lambda x: [aten.log_sigmoid_backward(x, x, aten.log_sigmoid_forward(x)[1])], 3, 5)
+    assert "launch_kernel0(15, " in source and "_aten_" not in source
+
+
+@pytest.mark.parametrize("softmax", [aten._softmax, aten._log_softmax])
+def test_autocasts_softmax_is_a_kernel_that_never_rounds_to_half(softmax):
+    source = source_on_a_gpu(lambda x: [softmax(x, 1, True)], 3, 5, dtype=torch.float16)
+    assert "libdevice.exp" in source and "tl.float16" not in source and "_aten_" not in source
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, number: x * number,
+        lambda x, number: x.masked_fill(x > 0, number),
+        lambda x, number: x.index_put([x.argmax(0)], number),
+        lambda x, number: x + number.to(GPU),
+    ],
+)
+def test_a_number_on_the_cpu_keeps_nothing_out_of_a_kernel_or_a_cuda_graph(use, monkeypatch):
+    monkeypatch.setattr(cuda, "device_for", lambda devices: GPU)
+    monkeypatch.setattr(launch, "load_kernels", lambda source: {})
+    with FakeMode():
+        x = torch.empty(3, 3, device=GPU)
+    graph = torch.fx.Graph()
+    given = graph.placeholder("x")
+    given.meta["example_value"] = x
+    graph.output((graph.call_function(use, (given, graph.call_function(torch.full, ([], 2.5)))),))
+    with captured("output_code") as texts:
+        backend.compile_graph(torch.fx.GraphModule({}, graph), [x], Options(mode="reduce-overhead", verify="never"))
+    assert "2.5, tl.float32" in texts[0] and "Replayed" in texts[0] and "_aten_" not in texts[0]
+
+
+def test_triton_is_never_given_a_negative_dividend():
+    """Its compiler then gives wrong quotients and addresses, which its interpreter cannot show."""
+
+    def divisions(x):
+        run = torch.arange(256, device=GPU) - 64
+        return [run.div(4, rounding_mode="trunc"), run // 4, x.index_select(0, run % 16), run.fmod(16)]
+
+    kernels = source_on_a_gpu(divisions, 256).partition("def run(")[0]
+    assert "library.divide(" in kernels and "library.remainder(" in kernels and not re.search(r"v\d+ (//|%)", kernels)
+
+
+def test_a_loop_counts_in_the_type_of_indices():
+    """Triton's compiler drops a loop up to a bare number from 2**31 to 2**32."""
+    source = source_on_a_gpu(lambda x: [x.cumsum(0, dtype=torch.uint8)], 2**31, dtype=torch.uint8)
+    assert f"range(0, tl.cast({2**31}, INDEX), R)" in source
+
+
+def test_a_scatter_of_one_element_has_a_barrier_between_its_load_and_its_store():
+    source = source_on_a_gpu(lambda x: [x.index_add(0, x.argmax().view(1), x.sum().view(1))], 5)
+    assert re.search(r"tl.load\((p\d).*\n.*debug_barrier.*\n.*tl.store\(\1", source)
+
+
+def test_a_taped_operator_leaves_a_gpus_generator_as_it_did(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    tape, start, after = Tape(is_random), generator.get_state(), []
+    for _ in range(2):
+        generator.set_state(start)
+        with tape.playing():
+            torch.rand(3, generator=generator)
+        after.append(generator.get_state())
+    assert torch.equal(*after) and not torch.equal(after[0], start)
 
 
 class CudnnNorm(torch.nn.BatchNorm2d):
@@ -118,6 +207,12 @@ def test_a_refused_capture_gives_back_the_users_stream(monkeypatch):
     with pytest.raises(RuntimeError, match="invalidated"):
         graphs.capture(lambda: None, CPU)
     assert streams == ["the user's"] and graph.capture_end.call_count == 2
+
+
+def test_no_other_capture_or_collection_can_start_during_a_capture(monkeypatch):
+    monkeypatch.setattr(graphs, "_capture", lambda function, device: function())
+    state = lambda: (graphs._one_capture.locked(), gc.isenabled())
+    assert [graphs.capture(state, CPU), state()] == [(True, False), (False, True)]
 
 
 def test_a_call_with_an_input_on_another_device_is_not_recorded(monkeypatch):

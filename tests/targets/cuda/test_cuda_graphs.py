@@ -69,6 +69,29 @@ def test_inputs_are_copied_in_and_results_outlive_later_calls():
     assert recordings() == 2
 
 
+def test_inputs_that_reuse_freed_addresses_cost_one_more_recording_in_all():
+    """An allocator often hands a tensor the memory of the one before it, and then one day does not."""
+    weight, memories = sample(4), [sample(4) + shift for shift in range(5)]
+    function = lambda weight, *others: weight * sum(others)
+    fast, recordings = compiled(function)
+    for turn in range(7):
+        if turn >= 2:
+            memories[turn - 2] = memories[turn - 2] + 1
+        others = [torch.from_dlpack(each) for each in memories]  # new storages, at the same addresses
+        with captured("cudagraphs") as texts:
+            torch.testing.assert_close(fast(weight, *others), function(weight, *others))
+        assert turn != 2 or len(texts[0].partition("positions")[2].split(",")) == len(others)
+    assert recordings() == 2
+
+
+def test_results_that_only_aten_can_make_are_copied_out():
+    function = lambda x: (torch.complex(x.sin(), x), x.abs().long().to(torch.uint64))
+    fast, recordings = compiled(function)
+    inputs = [sample(9) + shift for shift in range(4)]
+    torch.testing.assert_close([fast(x) for x in inputs], [function(x) for x in inputs])
+    assert recordings() == 1
+
+
 def test_strided_and_unaligned_inputs():
     function = lambda x, y: (x * y).sum(1)
     fast, recordings = compiled(function)

@@ -1,13 +1,14 @@
 """Runs a compiled program as a CUDA graph: one launch in place of one for each kernel.
 
-A graph holds addresses. An input that was at one address on two calls, as a weight is, is read where it lies, and
-each replay checks that it is still there. The others are copied in. Results are copied out, so they are the caller's.
+A graph holds addresses. An input that has been at one address on every call, as a weight is, is read where it lies,
+and each replay checks that it still is. The others are copied in. Results are copied out, so they are the caller's.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from firesteel.errors import CompilerError
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
+from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.cuda import launch
 from firesteel.runtime.host import KernelError, bump_versions
 from firesteel.runtime.transaction import memory_span
@@ -29,15 +31,18 @@ ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned o
 
 Result = TypeVar("Result")
 
+_one_capture = threading.Lock()  # torch allows one in a process, and autograd has a thread for each GPU
+
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
     """Record the work of `function` on the GPU without doing it. Give what does it, and the function's result."""
-    try:
-        return _capture(function, device)
-    except Exception:
-        with contextlib.suppress(RuntimeError):  # only a capture that ends well takes the random generator out of one
-            _capture(lambda: torch.zeros(1, device=device), device)
-        raise
+    with _one_capture, collector_paused():  # CUDA ends a capture during which a graph is freed
+        try:
+            return _capture(function, device)
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # only one that ends well takes the random generator out of it
+                _capture(lambda: torch.zeros(1, device=device), device)
+            raise
 
 
 def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
@@ -73,7 +78,14 @@ class _Variant:
     """For one stream and one value of each scalar."""
 
     addresses: dict[int, int]  # of the inputs that have never moved
+    owners: dict[int, weakref.ref[torch.UntypedStorage]]  # at the first call, of those that could be copied
     recording: _Recording | None = None
+
+    def narrow(self, addresses: dict[int, int]) -> None:
+        """An input has moved, so also give up on those that were only handed an earlier tensor's memory."""
+        freed = {at for at, owner in self.owners.items() if owner() is None}
+        self.addresses = {at: each for at, each in self.addresses.items() & addresses.items() if at not in freed}
+        self.recording = None
 
 
 class Replayed:
@@ -104,10 +116,11 @@ class Replayed:
         if variant is None:
             if len(self._variants) > MOST_WATCHED:
                 self._variants = {key: each for key, each in self._variants.items() if each.recording}
-            self._variants[key] = _Variant(addresses)
+            owners = {at: weakref.ref(tensors[at].untyped_storage()) for at in tensors.keys() - self._written}
+            self._variants[key] = _Variant(addresses, owners)
             return None
         if not variant.addresses.items() <= addresses.items():
-            variant.addresses, variant.recording = dict(variant.addresses.items() & addresses.items()), None
+            variant.narrow(addresses)
         if variant.recording is None and self._recordings_left:
             self._recordings_left -= 1
             variant.recording = self._record(inputs, addresses.keys() - variant.addresses.keys())

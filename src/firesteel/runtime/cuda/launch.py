@@ -121,5 +121,13 @@ class Flag:
             raise KernelError()
 
 
+def placed_seed(seed: torch.Tensor) -> torch.Tensor:
+    """Efficient attention keeps its seed on the GPU if it is captured, and otherwise on the CPU.
+
+    Its backward pass dereferences that seed by the same rule, unchecked, though only one of the two may be captured.
+    """
+    return seed if seed.is_cpu or is_capturing() else seed.cpu()
+
+
 def is_capturing() -> bool:
     return bool(torch.cuda.is_current_stream_capturing())

@@ -57,7 +57,4 @@ def _why_not_capturable(program: ir.Program, device: torch.device) -> str | None
             return f"{name} brings a tensor's value to the host"
         if not is_plain(call) or any(walk.leaves((call.args, call.kwargs), torch.Generator)):
             return f"{name} may do more than launch kernels"
-    for output in walk.leaves(program.outputs, ir.Buffer | ir.View):  # type: ignore[arg-type]
-        if not isinstance(output, ir.Buffer) or output.strides is None:
-            return "it returns a tensor of a kind that kernels cannot copy"
     return None if program.steps else "it computes nothing"

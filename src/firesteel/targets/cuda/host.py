@@ -40,7 +40,7 @@ class CudaHost(Host):
 
     def write(self) -> str:
         body = super().write()
-        imports = "from firesteel.runtime.cuda.launch import Flag, float_bits, load_kernels, on_device\n"
+        imports = "from firesteel.runtime.cuda.launch import Flag, float_bits, load_kernels, on_device, placed_seed\n"
         kernels = f'\nglobals().update(load_kernels("""\n{self.kernel_source()}"""))\n\n' if self.kernels else ""
         return imports + kernels + body
 
@@ -61,6 +61,7 @@ class CudaHost(Host):
     def call(self, call: ir.Call) -> None:
         if call.measures or not is_plain(call) or reads_values(call):
             self.finish()
+        self.lines += [f"{seed.name} = placed_seed({seed.name})" for seed in _seeds_read_by(call)]
         super().call(call)
 
     def finish(self) -> None:
@@ -127,6 +128,14 @@ def is_plain(call: ir.Call) -> bool:
 def reads_values(call: ir.Call) -> bool:
     """Whether it waits for a tensor's values. The numbers that attention gives beside its tensors are only sizes."""
     return bool(walk.reads(call)) and any(walk.leaves(call.results, ir.Scalar)) and "attention" not in str(call.target)
+
+
+def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
+    if "efficient_attention_backward" not in str(call.target):
+        return []
+    names = (each.name for each in call.target._schema.arguments)  # type: ignore[attr-defined]
+    given = {**dict(zip(names, call.args)), **call.kwargs}
+    return [] if given["dropout_p"] == 0 else [given["philox_seed"], given["philox_offset"]]
 
 
 def _greatest(indices: Sequence[ix.Index]) -> str:
