@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from firesteel.runtime.loader import address_of
+from firesteel.runtime.recycling import Recycler, release_spares
 from firesteel.torch_api.native import begin_span, bump_versions, end_span, profiler
 
-__all__ = ["KernelError", "bump_versions", "conform", "give_back", "roll_back", "take", "view"]
+__all__ = ["KernelError", "Recycler", "bump_versions", "conform", "give_back", "roll_back", "take", "view"]
 __all__ += ["begin_span", "end_span", "profiler"]
 
 HUGE_PAGE = 2 << 20
@@ -61,6 +62,7 @@ def give_back(block: Block) -> None:
 
 def release_memory() -> None:
     _idle.clear()
+    release_spares()
 
 
 def view(base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

@@ -18,6 +18,7 @@ from firesteel.torch_api.native import handle_offset
 
 address_of = operator.attrgetter("_cdata")
 _INLINE_RANK = 5  # more sizes than this are kept elsewhere
+_STORAGE = 72  # the bytes of a StorageImpl before its Python object
 _SEARCHED = 176  # no more than the size of a TensorImpl
 
 
@@ -73,6 +74,16 @@ def words_behind(tensor: torch.Tensor, what: str) -> list[int] | None:
         target = word_at(each + pointer)
         words += [each + pointer, *[target + field for field in fields if target]]
     return words
+
+
+def storage_state(tensor: torch.Tensor) -> memoryview | None:
+    """Bytes that differ while anything else refers to its storage, even weakly, or once that has been altered.
+
+    They are the counts of references, the data, its owner, its size and its flags. Read them only while `tensor` lives.
+    """
+    if (offsets := _offsets()) is None:
+        return None
+    return memoryview((ctypes.c_char * _STORAGE).from_address(word_at(address_of(tensor) + offsets.data[0]))).cast("B")
 
 
 @functools.cache

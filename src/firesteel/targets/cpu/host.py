@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from firesteel.loops import index as ix
-from firesteel.loops import ir
+from firesteel.loops import ir, walk
+from firesteel.loops.arena import bytes_of
+from firesteel.runtime.recycling import SMALLEST
 from firesteel.targets.cpu import plan
 from firesteel.targets.cpu.kernels import Emitted, Kernels, pointers_of
 from firesteel.targets.cpu.notes import Notes
@@ -24,11 +26,15 @@ class CpuHost(Host):
         self.plans: dict[str, Plan] = {}
         self.notes = Notes()
         self._kernels = kernels
+        self._results = {buffer.name for buffer in walk.buffers_in(program.outputs)}
         self._scratch: list[ix.Index] = []
         self._known_at_once = {THREADS.name, *(each.name for each in program.inputs if isinstance(each, ir.Scalar))}
 
     def empty(self, buffer: ir.Buffer) -> str:
         allocate = self.spell.define(f"allocator({buffer.dtype})", str(buffer.dtype).replace("torch", "empty"))
+        if buffer.name in self._results and not ix.at_most(bytes_of(buffer), SMALLEST - 1):
+            recycler = f"Recycler({allocate}, {buffer.dtype.itemsize}).empty  # for {buffer.name}"
+            allocate = self.spell.define(recycler, f"empty_{buffer.name}")
         return f"{allocate}({self.spell.arguments((buffer.sizes, buffer.strides))})"
 
     def enclose(self, lines: list[str]) -> list[str]:
