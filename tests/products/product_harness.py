@@ -1,9 +1,9 @@
 """Compiles a function from its ATen graph on, and holds the result to eager's in float64."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from native_harness import thread_count
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -80,16 +80,6 @@ def check(function, *inputs, threads=2, **settings):
     with thread_count(threads):
         assert_matches(run(*inputs), function, inputs)
     return run
-
-
-@contextmanager
-def thread_count(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def random(*sizes, dtype=torch.float32, layout="rows"):

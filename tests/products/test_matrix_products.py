@@ -2,7 +2,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, thread_count, weight
+from native_harness import thread_count
+from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from product_harness import TARGETS, assert_matches, check, compiled, lowered, random, thread_count
+from native_harness import fenced, thread_count
+from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
+from firesteel.loops import ir
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.targets.cpu import assemble, machine
@@ -39,6 +41,33 @@ def test_one_compilation_of_a_linear_layer_serves_every_schedule(target):
     for rows in (*range(2, 20), 33, 76, 77, 78, 191, 192, 193, 601, 1543):
         with thread_count(1 + rows % 4):
             assert_matches(run(random(rows, 320), weights), F.linear, (random(rows, 320), weights))
+
+
+@each_target
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(5, 129, 1), (9, 1301, 49), (32, 576, 200)])
+def test_several_rows_read_the_rows_of_weights_where_they_lie(rows, columns, depth, target):
+    """The weights end at a page that cannot be touched."""
+    with captured("kernel_code") as code:
+        check(torch.mm, random(rows, depth), fenced(random(depth, columns)), target=target, threads=3)
+    assert "_copy" not in code[0]
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("depth", "layout"), [(8192, "rows"), (5003, "columns")])
+def test_threads_share_a_long_sum_into_few_results(depth, layout, symbolic):
+    operands = lambda depth: (random(20, depth, layout=layout), random(depth, 33))
+    run = check(torch.mm, *operands(depth), symbolic=symbolic, static=[20, 33], threads=5)
+    product = next(step for step in run.program.steps if isinstance(step, ir.Contract))
+    assert product.operands[0].sizes[0] >= 4
+    for other in (2, 7, 9001) if symbolic else ():
+        assert_matches(run(*operands(other)), torch.mm, operands(other))
+
+
+@pytest.mark.parametrize(("images", "groups", "parts"), [(6, 1, 3), (8, 2, 4), (7, 1, 1)])
+def test_threads_share_the_images_of_a_filter_s_gradient(images, groups, parts):
+    gradient = lambda image, slope: torch.nn.grad.conv2d_weight(image, (6, 4 // groups, 3, 3), slope, groups=groups)
+    run = check(gradient, random(images, 4, 30, 30), random(images, 6, 28, 28), threads=5)
+    assert [step.product.parts for step in run.program.steps if isinstance(step, ir.Contract)] == [parts]
 
 
 def test_threads_that_take_from_one_another_give_the_same_bits():

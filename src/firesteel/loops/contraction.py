@@ -158,10 +158,14 @@ class Convolution(SumOfProducts):
 
 @dataclass(frozen=True)
 class FilterGradient(SumOfProducts):
-    """From the result's gradient, as `[pixels, outputs]`, and the padded image: `[groups, outputs, taps * inputs]`."""
+    """From the result's gradient, as `[pixels, outputs]`, and the padded image.
+
+    Gives `[parts, groups, outputs, taps * inputs]`, where each part sums over an equal share of the images.
+    """
 
     forward: Convolution
     window: tuple[int, ...]
+    parts: int = 1
 
     def __str__(self) -> str:
         return f"filter gradient of {self.forward}"
@@ -171,20 +175,25 @@ class FilterGradient(SumOfProducts):
         for axis, (taps, step, gap) in enumerate(zip(self.window, stride, dilation), 2):
             image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
         windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
-        return [gradient.T.unflatten(0, (groups, -1)) @ windows]
+        shares = gradient.T.unflatten(0, (groups, -1)).chunk(self.parts, 2), windows.chunk(self.parts, 1)
+        return [torch.stack(list(map(torch.matmul, *shares)))]
 
     def axes(self, gradient: Layout, image: Layout) -> Axes:
         stride, dilation, groups = astuple(self.forward)
         outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
-        pixels, taps = [Axis(image.sizes[0], 0, image.strides[0])], []
+        images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts
+        pixels, taps = [Axis(images, 0, image.strides[0])], []
         for size, apart, count, step, gap in zip(image.sizes[2:], image.strides[2:], self.window, stride, dilation):
             pixels.append(Axis((size - gap * (count - 1) - 1) // step + 1, 0, step * apart))
             taps.append(Axis(count, 0, gap * apart))
         return Axes(
-            (Axis(groups, outputs * gradient.strides[1], inputs * image.strides[1], 0),),
-            (Axis(outputs, gradient.strides[1], 0, 1),),
-            Axis(math.prod(self.window) * inputs, 0, 0, 2),
-            (Axis(gradient.sizes[0], gradient.strides[0], 0),),
+            (
+                Axis(self.parts, terms * gradient.strides[0], images * image.strides[0], 0),
+                Axis(groups, outputs * gradient.strides[1], inputs * image.strides[1], 1),
+            ),
+            (Axis(outputs, gradient.strides[1], 0, 2),),
+            Axis(math.prod(self.window) * inputs, 0, 0, 3),
+            (Axis(terms, gradient.strides[0], 0),),
             gathered=(tuple(pixels), (*taps, Axis(inputs, 0, image.strides[1]))),
         )
 

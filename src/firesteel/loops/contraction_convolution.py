@@ -16,8 +16,8 @@ from firesteel.loops import layout
 from firesteel.loops.axes import Indices, axes_of, dense
 from firesteel.loops.context import Context
 from firesteel.loops.contraction import Convolution, FilterGradient
-from firesteel.loops.contraction_rules import matmul, require_floats, widened
-from firesteel.loops.index import Index, product
+from firesteel.loops.contraction_rules import matmul, parts_of_the_sum, require_floats, widened
+from firesteel.loops.index import Index, divide_exactly, product
 from firesteel.loops.lazy import Computed, Lazy, Write
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term, constant, holds, mask_of, where
@@ -229,6 +229,10 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[
 
         return cx.fold("add", (groups, 1, *window), pixels, term)
     rows = gradient.permute([0, *range(2, gradient.rank), 1]).reshape([math.prod(pixels), gradient.sizes[1]])
-    node, sizes = FilterGradient(_node(slides, groups), window), (groups, outputs, math.prod(window) * inputs)
-    result = cx.contract(node, [rows, image], sizes, image.dtype, innermost=[(1, 0), 1])[0]
+    sizes, wanted = (groups, outputs, math.prod(window) * inputs), parts_of_the_sum(cx, outputs, inputs, rows.sizes[0])
+    parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
+    node = FilterGradient(_node(slides, groups), window, parts)
+    result = shares = cx.contract(node, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
+    if parts > 1:
+        result = cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
     return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

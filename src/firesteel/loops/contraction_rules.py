@@ -6,6 +6,7 @@ Biases and scales are ordinary operations here. Fusion moves them into the epilo
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from firesteel.loops.context import Context
 from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
 from firesteel.loops.contraction_siblings import merged_with_siblings
+from firesteel.loops.index import Index, at_most
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
 
@@ -21,6 +23,7 @@ aten = torch.ops.aten
 
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
 WIDEST_HEAD = 512
+NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
 
 
 def require_floats(*tensors: Lazy | None) -> None:
@@ -41,6 +44,35 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
         unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
         return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
+    if left.rank == 2 and (parts := parts_of_the_sum(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
+        return _in_parts(cx, left, right, parts)
+    return _product(cx, left, right)
+
+
+def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
+    """Threads that shared out a small result would each read a whole operand. So they share out a long sum."""
+    if not (at_most(rows, NARROW) and at_most(columns, NARROW)) or cx.hint(depth) < 4 * SHALLOWEST_PART:
+        return 1
+    return min(1 << (cx.hint(depth) // SHALLOWEST_PART).bit_length() - 1, MOST_PARTS)
+
+
+def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
+    """Their number does not depend on the threads, so neither does the result."""
+    (rows, depth), columns = left.sizes, right.sizes[1]
+
+    def stretches(count: int, start: Index, length: Index) -> Lazy:
+        lefts = left.view([count, rows, length], lambda at: (at[1], start + at[0] * length + at[2]))
+        rights = right.view([count, length, columns], lambda at: (start + at[0] * length + at[1], at[2]))
+        return _product(cx, lefts, rights)
+
+    pieces, covered = stretches(parts, 0, depth // parts), depth // parts * parts
+    total = cx.fold("add", (rows, columns), (parts,), lambda at, by: pieces.at((*by, *at)))
+    if covered == depth:
+        return total
+    return cx.pointwise(operator.add, total, stretches(1, covered, depth - covered).reshape([rows, columns]))
+
+
+def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]

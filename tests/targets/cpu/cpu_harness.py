@@ -1,19 +1,16 @@
 """Ways to run the CPU target apart from capture."""
 
-import contextlib
-import ctypes
 import dataclasses
 import itertools
-import mmap
 
 import torch
+from native_harness import fenced
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from firesteel.loops import ir
 from firesteel.loops.index import Symbol
 from firesteel.loops.lower import lower
 from firesteel.options import Options
-from firesteel.runtime.loader import address_of
 from firesteel.targets.cpu import machine as machines
 from firesteel.targets.cpu.compile import compile_program
 
@@ -77,26 +74,3 @@ def machines_to_try():
     if runnable[0].name != "avx2":
         return runnable
     return [*runnable, dataclasses.replace(wide, cpu=runnable[0].cpu, features=runnable[0].features)]
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def fenced(tensor, at_end=True):
-    """A copy that touches a page which cannot be read or written, so that one step past it is a crash."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    size, page = span * tensor.element_size(), mmap.PAGESIZE
-    pages = -(-size // page)
-    memory = mmap.mmap(-1, (pages + 2) * page)
-    for fence in (0, pages + 1):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(memory) + fence * page), page, 0)
-    offset = (pages + 1) * page - size if at_end else page
-    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=span, offset=offset)
-    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)

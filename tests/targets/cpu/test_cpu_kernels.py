@@ -4,9 +4,10 @@ import platform
 
 import pytest
 import torch
-from cpu_harness import assert_native_equals_eager, fenced, load, lowered, machines_to_try, threads
+from cpu_harness import assert_native_equals_eager, load, lowered, machines_to_try
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from native_harness import fenced, thread_count
 from torch.nn import functional as F
 
 import firesteel
@@ -157,7 +158,7 @@ def test_any_team_covers_each_point_once():
     run = load(lowered(function, x, y))
     expected = function(x.clone(), y)
     for count in (1, 2, 3, 7, 33):
-        with threads(count):
+        with thread_count(count):
             written = fenced(x)
             torch.testing.assert_close(run(written, y), expected, rtol=1e-4, atol=1e-3)
             assert torch.equal(written, x + y.transpose(1, 2))

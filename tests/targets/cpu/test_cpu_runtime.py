@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cpu_harness import load, lowered, pointwise_program, runnable_machines, threads
+from cpu_harness import load, lowered, pointwise_program, runnable_machines
+from native_harness import thread_count
 from torch.nn import functional as F
 
 from firesteel import stats
@@ -55,7 +56,7 @@ def test_llvm_runs_on_several_threads(monkeypatch):
     monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
     assemble.forget_object_code()
     x = torch.rand(100)
-    with threads(4):
+    with thread_count(4):
         run = load(lowered(lambda x: tuple(function(x)), x))
     torch.testing.assert_close(list(run(x)), function(x))
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("firesteel")]
@@ -73,7 +74,7 @@ def test_a_failed_call_leaves_its_inputs_as_they_were(between, count):
     good, bad = torch.tensor([1, 3, 2]), torch.tensor([1, 1, 9])
     run = load(lowered(step, cache, total, good, values, good.clone()))
     before = cache.clone(), total.clone()
-    with threads(count):
+    with thread_count(count):
         for slots, picks in ((bad, good), (good, bad)):
             with pytest.raises(host.KernelError):
                 run(cache, total, slots, values, picks)

@@ -57,7 +57,7 @@ class Ahead(NamedTuple):
         b, size = block.start.builder, block.start.dtype.itemsize
         step = b.divide(columns * size + CACHE_LINE, steps // steps_in_a_turn(b.machine)) + 1
         down = block.down * size
-        self._aim(block.start, rows * down, b.min(step, CACHE_LINE), down, 2 * down)
+        self._aim(block.start, rows * down, b.min(step, 2 * CACHE_LINE), down, 2 * down)
 
     def edge(self, block: Matrix, rows: Index, columns: int, steps: Index) -> None:
         """Walk down the last two cache lines of a narrow block, a row in each turn."""

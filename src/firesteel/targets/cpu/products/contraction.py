@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from firesteel.loops import index as ix
 from firesteel.loops.contraction import Axis
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.products import flipped, streaming
+from firesteel.targets.cpu.products import flipped, streaming, unpacked
 from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import as_pairs, pack
 from firesteel.targets.cpu.products.plan import MANY_ROWS, MOST_COMBINED, WIDEST, Plan, merged, number, points
@@ -60,7 +60,9 @@ class Contraction:
         few, several = (0, 0) if self.is_packed else (plan.streamed_rows, plan.flipped_rows)
         idle = -rows & (self.lanes // flipped.lanes_for_a_row(plan) - 1)  # rows that would only fill a vector
         flips = several > few and (rows <= several) & (idle < PACKING_COST)
-        not_streamed = partial(k.either, flips, partial(flipped.schedule, self), self._tile)
+        spares_packing = plan.unpacked_rows > few and rows <= plan.unpacked_rows
+        not_flipped = partial(k.either, spares_packing, partial(unpacked.schedule, self), self._tile)
+        not_streamed = partial(k.either, flips, partial(flipped.schedule, self), not_flipped)
         k.either(few > 0 and rows <= few, self._stream, not_streamed)
 
     def _stream(self) -> None:

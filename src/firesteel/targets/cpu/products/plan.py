@@ -17,7 +17,7 @@ from firesteel.targets.cpu.products.tile import STRIP, tiling_for
 NARROWEST, WIDEST, DEEPEST = 64, 512, 1024  # columns, and terms of the sum, in one block
 MOST_DOTS, MOST_COMBINED = 16, 4  # rows up to which streaming beats packing
 MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
-MOST_FLIPPED = 128
+MOST_FLIPPED, MOST_UNPACKED = 128, 32
 
 
 class Choices(NamedTuple):
@@ -26,7 +26,7 @@ class Choices(NamedTuple):
     vectors: int = 0  # across a tile
     deepest: int = 0
     widest: int = 0
-    is_plain: bool = False  # neither flipped nor Winograd's
+    is_plain: bool = False  # neither flipped, unpacked nor Winograd's
 
 
 class Block(NamedTuple):
@@ -80,6 +80,15 @@ class Plan:
             return 0
         worthwhile = depth * columns // (depth + columns) // 2  # rows and results are transposed instead
         return min(worthwhile, self.machine.l2 // self.dtype.itemsize // depth, MOST_FLIPPED)
+
+    @property
+    def unpacked_rows(self) -> int:
+        """Up to how many rows tiles read a right operand with contiguous rows where it lies."""
+        is_bare = self.is_bare and self.per_step == 1 and not (self.is_packed or self.copies_strips)
+        if not (self.is_plain and is_bare and self.axes.column.right == 1) or self.choices.is_plain:
+            return 0
+        is_wide = not ix.at_most(self.columns, 2 * NARROWEST) and ix.at_most(self.tiling.lanes, self.inner.right)
+        return MOST_UNPACKED if is_wide else 0
 
     @property
     def streamed_rows(self) -> int:

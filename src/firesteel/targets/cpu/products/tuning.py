@@ -61,8 +61,8 @@ class Tuner:
             return Choices()
         distinct: dict[object, Choices] = {}
         for choices, each in plans.items():
-            is_flipped = not is_constant and number(each.rows) <= each.flipped_rows
-            distinct.setdefault((schedule_for(each), is_flipped, each.tiling, each.blocks), choices)
+            spares_packing = not is_constant and number(each.rows) <= max(each.flipped_rows, each.unpacked_rows)
+            distinct.setdefault((schedule_for(each), spares_packing, each.tiling, each.blocks), choices)
         candidates, noise = list(distinct.values()), [_noise(view) for view in views]
         weights = noise.pop() if is_constant else None
         programs = [_alone(replace(node, choices=each), views, sizes, plan, weights) for each in candidates]

@@ -1,0 +1,32 @@
+"""What the tests of native code run under: a number of threads, and memory with nothing beside it."""
+
+import contextlib
+import ctypes
+import mmap
+
+import torch
+
+from firesteel.runtime.loader import address_of
+
+
+@contextlib.contextmanager
+def thread_count(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def fenced(tensor, at_end=True):
+    """A copy that touches a page which cannot be read or written, so that one step past it is a crash."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    size, page = span * tensor.element_size(), mmap.PAGESIZE
+    pages = -(-size // page)
+    memory = mmap.mmap(-1, (pages + 2) * page)
+    for fence in (0, pages + 1):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(memory) + fence * page), page, 0)
+    offset = (pages + 1) * page - size if at_end else page
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=span, offset=offset)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
