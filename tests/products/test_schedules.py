@@ -44,7 +44,7 @@ def test_one_compilation_of_a_linear_layer_serves_every_schedule(target):
 
 
 @each_target
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(5, 129, 1), (9, 1301, 49), (32, 576, 200)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(5, 129, 2), (9, 1301, 49), (32, 576, 200)])
 def test_several_rows_read_the_rows_of_weights_where_they_lie(rows, columns, depth, target):
     """The weights end at a page that cannot be touched."""
     with captured("kernel_code") as code:

@@ -114,7 +114,7 @@ class Plan:
         if self.copies_strips:
             many = few = self._block(room, 256)  # a wide block repays the copies
         elif self.axes.column.right == 1 and not self.is_packed:
-            many, few = self._block(room, 128), self._block(room, 192)  # long runs of each row
+            many, few = self._block(room, 128), self._block(room, WIDEST)  # long runs of each row
         else:
             many = self._block(room, NARROWEST)
             few = self._block(room, max(32, tile), widens=False)
