@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
-TRITON ?= triton==3.9.0
+# The release that the CUDA build of this torch installs.
+TRITON ?= triton==3.7.1
 ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' \
 	|| { echo 'Skipped: this PyTorch sees no CUDA device.'; exit 0; };
 
