@@ -210,11 +210,12 @@ def test_a_transformer_trains_as_in_eager_and_is_verified(dynamic, launches):
     assert (firesteel.stats() - before)["graphs"] == 1
 
 
-def test_the_disk_cache_holds_triton_code(launches):
-    check(launches, *QUICK["embedding"])
+def test_the_disk_cache_holds_triton_code_and_its_literals(launches):
+    function = lambda table, picks: table[picks] * torch.tensor([1.0, 2.0, 3.0], device=table.device)
+    check(launches, function, sample(10, 3), indices(10, 4))
     firesteel.reset()
     before = firesteel.stats()
-    check(launches, *QUICK["embedding"])
+    check(launches, function, sample(10, 3), indices(10, 4))
     assert (firesteel.stats() - before)["cache_hits"] == 1 and not (firesteel.stats() - before)["kernels"]
 
 

@@ -1,6 +1,6 @@
 """Turns plain values into JSON and byte blobs, and back. Nothing is pickled.
 
-Plain values are None, bools, numbers, strings, bytes, dtypes and small CPU tensors; tuples, lists, dicts and sets of
+Plain values are None, bools, numbers, strings, bytes, dtypes and small tensors; tuples, lists, dicts and sets of
 them; and the runtime's own dataclasses, named tuples and enums, such as `Artifact`. Each comes back with its type.
 """
 
@@ -100,22 +100,27 @@ def _build_record(module: str, name: str, fields: dict[str, Any]) -> Any:
 
 def _take_tensor_apart(tensor: torch.Tensor) -> list[Any]:
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    if is_odd or tensor.layout is not torch.strided or not tensor.is_cpu:
-        raise UnportableError("it holds a tensor that is not plain data on the CPU")
+    if is_odd or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        raise UnportableError("it holds a tensor that is not plain data on the CPU or on CUDA")
     span = tensor.numel() and 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
     if (length := span * tensor.element_size()) > LARGEST_TENSOR:
         raise UnportableError(f"it holds a tensor of {length:,} bytes, and weights are never stored")
-    return [tensor.dtype, list(tensor.shape), list(tensor.stride()), ctypes.string_at(tensor.data_ptr(), length)]
+    memory = tensor if tensor.is_cpu else tensor.as_strided([span], [1]).cpu()
+    data = ctypes.string_at(memory.data_ptr(), length)
+    return [tensor.dtype, list(tensor.shape), list(tensor.stride()), data, str(tensor.device)]
 
 
-def _build_tensor(dtype: torch.dtype, sizes: list[int], strides: list[int], data: bytes) -> torch.Tensor:
+def _build_tensor(dtype: torch.dtype, sizes: list[int], strides: list[int], data: bytes, device: str) -> torch.Tensor:
     # It outlives the call that loads it, so it takes on none of that call's modes.
     with torch.inference_mode(False):
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
     if type(tensor) is not torch.Tensor or tensor.untyped_storage().nbytes() != len(data):
         raise ValueError("a tensor's bytes do not fit its shape")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
+    if device == "cpu":
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.as_strided([len(data) // dtype.itemsize], [1]).to(device).as_strided(sizes, strides)
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
