@@ -17,6 +17,7 @@ from firesteel import backend
 from firesteel.compare.tape import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
+from firesteel.runtime.cache import codec
 from firesteel.runtime.cuda import graphs, launch
 from firesteel.runtime.cuda.blocks import Form, Order, choose
 from firesteel.targets import cuda
@@ -152,6 +153,18 @@ def test_a_scatter_of_one_element_has_a_barrier_between_its_load_and_its_store()
     assert re.search(r"tl.load\((p\d).*\n.*debug_barrier.*\n.*tl.store\(\1", source)
 
 
+def test_the_disk_cache_stores_a_literal_on_a_gpu_with_its_device(monkeypatch):
+    """`torch.tensor([], device="cuda")` is in each of transformers' decoders."""
+    literal, moves = torch.arange(12.0).view(3, 4).t()[1:, ::2], []
+    with monkeypatch.context() as patches:
+        for name, value in {"is_cpu": False, "is_cuda": True, "device": GPU}.items():
+            patches.setattr(torch.Tensor, name, value)
+        encoded = codec.encode(literal)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: moves.append(device) or tensor.clone())
+    back = codec.decode(*encoded)
+    assert moves == ["cuda:0"] and torch.equal(back, literal) and back.stride() == literal.stride()
+
+
 def test_a_taped_operator_leaves_a_gpus_generator_as_it_did(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
@@ -185,7 +198,7 @@ def test_cudnns_batch_norm_becomes_kernels(training):
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
 
 
-def test_a_refused_capture_gives_back_the_users_stream(monkeypatch):
+def test_a_refused_capture_gives_back_the_users_stream_and_shares_no_workspace(monkeypatch):
     """`torch.cuda.graph` is the real one, over stand-ins for all that needs a GPU."""
     streams = ["the user's"]
 
@@ -202,11 +215,14 @@ def test_a_refused_capture_gives_back_the_users_stream(monkeypatch):
     graph = mock.Mock(**{"capture_end.side_effect": [RuntimeError("capture was invalidated"), None]})
     for name, stand_in in {"stream": Switch, "Stream": str, "CUDAGraph": lambda: graph}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    for owner, name in ((torch.cuda, "synchronize"), (torch.cuda, "empty_cache"), (torch._C, "_host_emptyCache")):
-        monkeypatch.setattr(owner, name, mock.Mock(), raising=False)
+    for name in ("cuda.synchronize", "cuda.empty_cache", "_C._host_emptyCache"):
+        monkeypatch.setattr(f"torch.{name}", mock.Mock(), raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", graph.clear, raising=False)
     with pytest.raises(RuntimeError, match="invalidated"):
         graphs.capture(lambda: None, CPU)
-    assert streams == ["the user's"] and graph.capture_end.call_count == 2
+    assert streams == ["the user's"]
+    steps = ["clear", "capture_begin", "capture_end"]  # each capture starts with no workspace of another's
+    assert [name for name, *_ in graph.method_calls] == [*steps, *steps, "clear"]
 
 
 def test_no_other_capture_or_collection_can_start_during_a_capture(monkeypatch):

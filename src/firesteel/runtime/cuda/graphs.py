@@ -24,6 +24,7 @@ from firesteel.runtime.cuda import launch
 from firesteel.runtime.host import KernelError, bump_versions
 from firesteel.runtime.transaction import memory_span
 from firesteel.torch_api.autograd import set_version, version
+from firesteel.torch_api.cuda import forget_cublas_workspaces
 
 MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
 MOST_WATCHED = 256  # sets of sizes that have been seen once
@@ -47,9 +48,12 @@ def capture(function: Callable[[], Result], device: torch.device) -> tuple[Calla
 
 def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    # Streams come from a small pool, each with one workspace. A graph must not borrow another's, which may be freed.
+    forget_cublas_workspaces()
     # If CUDA refuses the capture, `torch.cuda.graph` leaves its own stream current.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = function()
+    forget_cublas_workspaces()
     return graph.replay, result
 
 
