@@ -66,9 +66,9 @@ def _target(devices: set[torch.device], options: Options) -> Target:
         return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
     from firesteel.loops.lower import is_lowered, lower
-    from firesteel.targets.cpu.compile import compile_program
+    from firesteel.targets.cpu.compile import compile_program, products_on
 
-    return _Target(is_lowered, lambda module: compile_program(lower(module, options), options))
+    return _Target(is_lowered, lambda module: compile_program(lower(module, options, products=products_on()), options))
 
 
 def _accelerator_target(devices: set[torch.device], options: Options) -> Target:

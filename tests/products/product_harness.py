@@ -13,7 +13,7 @@ from firesteel.loops.lower import lower
 from firesteel.loops.printer import format_program
 from firesteel.options import Options
 from firesteel.targets.cpu import machine
-from firesteel.targets.cpu.compile import compile_program
+from firesteel.targets.cpu.compile import compile_program, products_on
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 HOST, AVX2 = machine.host(), machine.GENERIC["avx2"]
@@ -22,7 +22,7 @@ WIDE = HOST if HOST.name == "avx512" else replace(HOST, name="avx512", vector_by
 TARGETS = [HOST] if not HOST.is_x86 else [replace(AVX2, l2=1 << 19) if HOST is WIDE else HOST, WIDE]
 
 
-def lowered(function, inputs, *, symbolic=False, static=(), options=Options()):
+def lowered(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):
     """With `symbolic`, every size above 1 is a symbol, but for those in `static`."""
     function(*inputs)  # eager accepts them
     mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
@@ -45,12 +45,12 @@ def lowered(function, inputs, *, symbolic=False, static=(), options=Options()):
         graph = make_fx(flat, tracing_mode="symbolic" if symbolic else "fake")(*sizes, *fakes)
     graph.graph.eliminate_dead_code()
     arguments = lambda real: [*[getattr(real[at], kind)(axis) for _, at, kind, axis in places.values()], *real]
-    return lower(graph, options), arguments
+    return lower(graph, options, products=products_on(target)), arguments
 
 
 def compiled(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):
     """Fails if any tensor operation is left to ATen. The result's `program` is the loop IR."""
-    program, arguments = lowered(function, inputs, symbolic=symbolic, static=static, options=options)
+    program, arguments = lowered(function, inputs, symbolic=symbolic, static=static, target=target, options=options)
     assert any(isinstance(step, ir.Contract) for step in program.steps), format_program(program)
     assert [step.target for step in program.steps if isinstance(step, ir.Call) and "aten" in str(step.target)] == [], (
         format_program(program)

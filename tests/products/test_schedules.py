@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from native_harness import fenced, thread_count
 from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
-from firesteel.loops import ir
+from firesteel.loops import ir, walk
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.targets.cpu import assemble, machine
@@ -23,7 +24,7 @@ WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES 
 
 def assembly(function, inputs, target):
     kernels = Kernels(target, Options())
-    CpuHost(lowered(function, inputs)[0], kernels).write()
+    CpuHost(lowered(function, inputs, target=target)[0], kernels).write()
     return assemble.assembly(kernels.module)
 
 
@@ -120,6 +121,46 @@ def test_bfloat16_is_multiplied_in_pairs(rows, left, right, target, emulated_dot
     else:
         check(torch.mm, x, weights, target=target)
     assert emulated_dots
+
+
+@each_target
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("convolve", "image", "filters"),
+    [
+        (partial(F.conv2d, padding=1), (2, 300, 11, 9), (70, 300, 3, 2)),
+        (partial(F.conv2d, stride=2), (1, 24, 9, 9), (20, 24, 1, 1)),
+        (partial(F.conv1d, dilation=2, groups=3), (2, 30, 90), (21, 10, 17)),
+        (partial(F.conv_transpose2d, stride=2), (1, 16, 15, 12), (16, 9, 3, 4)),
+    ],
+    ids=["3x2", "strided", "more taps than channels", "transposed"],
+)
+def test_windows_of_bfloat16_are_multiplied_in_pairs(convolve, image, filters, frozen, target, emulated_dots):
+    target = replace(target, features=target.features | {"avx512bf16"})
+    image, filters = (random(*each, dtype=torch.bfloat16) for each in (image, filters))
+    function, inputs = (lambda image: convolve(image, filters), [image]) if frozen else (convolve, [image, filters])
+    assert_matches(compiled(function, inputs, target=target)(*inputs), convolve, [image, filters])
+    assert emulated_dots
+
+
+def test_pairs_of_channels_may_start_at_odd_places(emulated_dots):
+    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
+    image = fenced(random(1, 13, 13, 10, dtype=torch.bfloat16, layout="padded").movedim(-1, 1))
+    check(F.conv2d, image, random(12, 10, 2, 2, dtype=torch.bfloat16), target=target)
+    assert emulated_dots
+
+
+@pytest.mark.parametrize(
+    ("convolve", "filters"),
+    [(partial(F.conv2d, groups=16), (16, 1, 3, 3)), (partial(F.conv_transpose2d, stride=2), (16, 8, 4, 4))],
+    ids=["depthwise", "transposed"],
+)
+def test_constant_filters_are_not_rearranged_in_every_call(convolve, filters):
+    image, filters = random(1, 16, 9, 9, layout="channels"), random(*filters)
+    run = compiled(lambda image: convolve(image, filters), [image])
+    assert_matches(run(image), convolve, [image, filters])
+    read = [each.storage for step in run.program.steps if isinstance(step, ir.Launch) for each in walk.reads(step)]
+    assert ir.Storage.CONSTANT not in read
 
 
 @pytest.mark.parametrize(

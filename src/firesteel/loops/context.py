@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 
 from firesteel.loops import ir, layout
 from firesteel.loops.axes import Indices, axes_of, dense, varying
+from firesteel.loops.constants import rearranged
 from firesteel.loops.index import Index, at_most, product
 from firesteel.loops.lazy import (
     Assertion,
@@ -37,15 +39,24 @@ Event = TypeVar("Event", bound=Stage | HostCall)
 Body = Callable[[Indices], Term]
 
 
+class Products(enum.Enum):
+    """What a target does with matrix products, convolution and attention."""
+
+    IN_ATEN = enum.auto()
+    NATIVE = enum.auto()
+    PAIRED = enum.auto()  # native, with an instruction that multiplies pairs of bfloat16
+
+
 class Context:
     """`sizes`, `dtype` and `node` are those of the operator that is being lowered, or of its first result."""
 
-    def __init__(self, contractions: bool = True) -> None:
-        self.contractions = contractions  # whether the target takes them
+    def __init__(self, products: Products = Products.NATIVE) -> None:
+        self.products = products
         self.symbols = Symbols()
         self.hint = self.symbols.hint
         self.events: list[Stage | HostCall] = []
         self.values: dict[torch.fx.Node, Any] = {}
+        self.constants: dict[str, torch.Tensor] = {}
         self.node: torch.fx.Node
         self.origin = Origin()
         self.sizes: Indices = ()
@@ -146,16 +157,23 @@ class Context:
         """The strides that a copy of `tensor` would best have."""
         return layout.preferred(tensor.sizes, reads_in(tensor.at(axes_of(tensor.sizes))), self.hint)
 
-    def in_memory(self, tensor: Lazy, accept: Callable[[Strided], bool], wanted: Indices) -> Strided:
-        """An acceptable view of `tensor`, or else a copy with the `wanted` strides."""
-        if view := layout.pin(tensor, accept, wanted, self.hint):
-            return view
-        return self.copy(tensor, wanted)
-
     def copy(self, tensor: Lazy, strides: Indices) -> Strided:
         copy = self.map(tensor.sizes, tensor.at, tensor.dtype).stage
         copy.strides, copy.pinned = strides, True
         return Strided(copy, tensor.sizes, strides, 0)
+
+    def is_constant(self, tensor: Lazy) -> bool:
+        return isinstance(tensor.stage, Source) and tensor.stage.buffer.name in self.constants
+
+    def laid_out(self, tensor: Lazy, strides: Indices) -> Lazy:
+        """A copy for a product to read. That of a constant is made now."""
+        if isinstance(source := tensor.stage, Source) and self.is_constant(tensor):
+            if (values := rearranged(self.constants[source.buffer.name], tensor, strides)) is not None:
+                name = f"{source.buffer.name}_{len(self.constants)}"
+                buffer = dataclasses.replace(source.buffer, name=name, sizes=tensor.sizes, strides=strides)
+                self.constants[name] = values
+                return Lazy.of(self.add(Source(tensor.sizes, tensor.dtype, strides, pinned=True, buffer=buffer)))
+        return Lazy.of(self.copy(tensor, strides).stage)
 
     def contract(
         self,
@@ -173,7 +191,7 @@ class Context:
         `innermost` has for each operand the axis that needs stride 1, or the axes of which one does. An extra
         may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
-        require(self.contractions)
+        require(self.products is not Products.IN_ATEN)
         views = tuple(
             None if each is None else self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True)
         )
@@ -199,7 +217,8 @@ class Context:
         def accept(view: Strided) -> bool:
             return not axes or any(sizes[axis] == 1 or view.strides[axis] == 1 for axis in axes)
 
-        view = self.in_memory(tensor, accept, wanted)
+        view = layout.pin(tensor, accept, wanted, self.hint)
+        view = view or Strided(self.laid_out(tensor, wanted).stage, sizes, wanted, 0)
         strides = tuple(wanted[axis] if size == 1 else view.strides[axis] for axis, size in enumerate(sizes))
         if axes and not any(strides[axis] == 1 for axis in axes):
             unit = next(axis for axis in axes if sizes[axis] == 1)

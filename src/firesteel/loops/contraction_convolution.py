@@ -14,8 +14,8 @@ import torch
 
 from firesteel.loops import layout
 from firesteel.loops.axes import Indices, axes_of, dense
-from firesteel.loops.context import Context
-from firesteel.loops.contraction import Convolution, FilterGradient
+from firesteel.loops.context import Context, Products
+from firesteel.loops.contraction import Convolution, FilterGradient, compute_dtype
 from firesteel.loops.contraction_rules import matmul, parts_of_the_sum, require_floats, widened
 from firesteel.loops.index import Index, divide_exactly, product
 from firesteel.loops.lazy import Computed, Lazy, Write
@@ -24,7 +24,7 @@ from firesteel.loops.terms import Term, constant, holds, mask_of, where
 
 aten = torch.ops.aten
 
-MOST_TAPS = 512
+MOST_TAPS, FEW_PIXELS = 512, 150
 FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
 
 
@@ -113,7 +113,6 @@ def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
 
 def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence[Index]) -> Lazy:
     """With zeros wherever the windows leave the image in so many turns."""
-    image = widened(cx, image)
     even = [size + 2 * each.margin for size, each in zip(image.sizes[2:], slides)]
     if list(turns) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
         margins = [side for each in reversed(slides) for side in (each.margin, each.margin)]
@@ -133,9 +132,29 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
         is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
         if is_whole and (inputs < FEW_CHANNELS or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
             return _patchwise(cx, image, weight, sizes)
-    node, image = _node(slides, groups), _padded(cx, image, slides, sizes[2:])
+    node, image = _node(slides, groups), _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
+    if image.dtype == torch.bfloat16:
+        by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
+        if not layout.pin(
+            weight, lambda view: layout.same_strides(view.sizes, view.strides, by_channel), by_channel, cx.hint
+        ):
+            weight = cx.laid_out(weight, by_channel)
     innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
-    return cx.contract(node, [image, weight], sizes, image.dtype, innermost=innermost, result_innermost=1)[0]
+    dtype = compute_dtype(image.dtype)
+    return cx.contract(node, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
+
+
+def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+    """Windows are read where they lie, so in float32, unless the target multiplies pairs of bfloat16 channels."""
+    (channels,) = static(image.sizes[1] // groups)
+    if cx.products is not Products.PAIRED or image.dtype != torch.bfloat16 or channels < FEW_CHANNELS or channels % 2:
+        return widened(cx, image)
+    pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
+    is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)
+    suits_winograd = [(each.taps, each.stride, each.dilation) for each in slides] == [(3, 1, 1)] * 2
+    if pixels < FEW_PIXELS:  # these wait for their weights
+        return image if is_laid_out else widened(cx, image)
+    return widened(cx, image) if suits_winograd and channels >= 2 * FEW_CHANNELS else image
 
 
 def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
@@ -162,7 +181,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
         Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
         for taps, each in zip(longest, slides)
     ]
-    padded = _padded(cx, image, reaches, turns)  # once, for all the phases
+    padded = _padded(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, turns)  # once, for all the phases
 
     def convolved(part: Sequence[Phases]) -> Lazy:
         """As `[images, groups, *phases, channels, *turns]`."""
@@ -178,7 +197,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
     if all(each.stride == 1 for each in slides):
         return convolved(parts[0]).reshape(sizes)
     values = [convolved(part) if all(each.taps for each in part) else None for part in parts]
-    dtype, rank = padded.dtype, len(slides)
+    dtype, rank = compute_dtype(image.dtype), len(slides)
 
     def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> Write:
         extents = (sizes[0], groups, *[each.length for each in part], channels, *turns)
@@ -214,11 +233,11 @@ def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequ
     sizes = (groups * math.prod(each.length for each in part) * channels, inputs, *window)
     if math.prod(window) == 1 or _node(slides, groups).is_depthwise(sizes):
         return view.reshape(sizes)
-    return Lazy.of(cx.copy(view, dense(view.sizes)).stage).reshape(sizes)
+    return cx.laid_out(view, dense(view.sizes)).reshape(sizes)
 
 
 def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
-    gradient, image = widened(cx, gradient), _padded(cx, image, slides, gradient.sizes[2:])
+    gradient, image = widened(cx, gradient), _padded(cx, widened(cx, image), slides, gradient.sizes[2:])
     window, pixels = tuple(each.taps for each in slides), (gradient.sizes[0], *gradient.sizes[2:])
     outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
     if outputs == inputs == 1:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.loops import arena, contraction_convolution, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
-from firesteel.loops.context import Context
+from firesteel.loops.context import Context, Products
 from firesteel.loops.fuse import fuse
 from firesteel.loops.host import Host
 from firesteel.loops.index import at_most, product
@@ -33,23 +33,22 @@ def is_lowered(op: Any) -> bool:
 
 
 def lower(
-    graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu", *, contractions: bool = True
+    graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu", *, products: Products = Products.NATIVE
 ) -> ir.Program:
-    """Operators on `device` become kernels. All others are called in ATen, and without `contractions` products too."""
+    """Operators on `device` become kernels. All others are called in ATen."""
     with timed("lower"):
-        program = _Lowering(graph, torch.device(device), contractions).run()
+        program = _Lowering(graph, torch.device(device), products).run()
     log("fusion", lambda: format_fusion(program))
     log("schedule", lambda: format_program(program))
     return program
 
 
 class _Lowering:
-    def __init__(self, module: fx.GraphModule, device: torch.device, contractions: bool) -> None:
+    def __init__(self, module: fx.GraphModule, device: torch.device, products: Products) -> None:
         self.module, self.device = module, device
         self.nodes = list(module.graph.nodes)
-        self.cx = Context(contractions)
+        self.cx = Context(products)
         self.host = Host(self.cx, device, any(node.target is aten.copy_.default for node in self.nodes))
-        self.constants: dict[str, torch.Tensor] = {}
         self.returned = set(self.nodes[-1].all_input_nodes)
         self.outputs: dict[fx.Node, Any] = {}
         self.written: dict[Source, tuple[Lazy, Origin]] = {}
@@ -75,7 +74,7 @@ class _Lowering:
         steps = schedule(builder.build(), lambda buffer: cx.hint(arena.bytes_of(buffer)))
         results = builder.for_host(outputs)
         used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
-        constants = {name: tensor for name, tensor in self.constants.items() if name in used}
+        constants = {name: tensor for name, tensor in cx.constants.items() if name in used}
         written = tuple(source.buffer for source in self.written)
         return ir.Program(tuple(inputs), tuple(steps), results, constants, *arena.plan(steps, cx.hint), written)
 
@@ -127,7 +126,7 @@ class _Lowering:
         if not isinstance(value, torch.Tensor):
             return value
         name = self.host.name("c")
-        self.constants[name] = value
+        self.cx.constants[name] = value
         return Lazy.of(self.cx.add(self.host.source(name, ir.Storage.CONSTANT, value)))
 
     def apply_rule(self, node: fx.Node) -> Any:

@@ -28,6 +28,8 @@ def _margins(x: Lazy, padding: Sequence[Index]) -> list[tuple[Index, Index]]:
 def pad(cx: Context, x: Lazy, padding: Sequence[Index], value: Any = 0) -> Lazy:
     representable(cx, value, x.dtype)
     require(not cx.symbols.data_dependent(padding))
+    if all(side == 0 for side in padding):
+        return x
     margins, fill = _margins(x, padding), element(value, x.dtype)
     sizes = tuple(before + size + after for size, (before, after) in zip(x.sizes, margins, strict=True))
     point, shifts = axes_of(sizes), [before for before, _ in margins]

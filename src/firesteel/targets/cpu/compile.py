@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from firesteel.loops import ir
+from firesteel.loops.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
@@ -16,6 +17,10 @@ from firesteel.targets.cpu.driver import driver
 from firesteel.targets.cpu.host import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
 from firesteel.targets.cpu.products.ahead_of_time import pack_constants, tune
+
+
+def products_on(target: machine.Machine | None = None) -> Products:
+    return Products.PAIRED if (target or machine.current()).multiplies_pairs else Products.NATIVE
 
 
 def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:

@@ -33,6 +33,11 @@ class Machine:
         return self.vector_bytes // dtype.itemsize
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Of bfloat16."""
+        return "avx512bf16" in self.features
+
+    @property
     def is_x86(self) -> bool:
         return self.name != "neon"
 

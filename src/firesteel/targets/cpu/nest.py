@@ -14,7 +14,7 @@ from firesteel.targets.cpu import operations, schedule, tiles
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.passes import Passes, Slab, vector_loop
 from firesteel.targets.cpu.statements import Point
-from firesteel.targets.cpu.values import Index
+from firesteel.targets.cpu.values import Index, Value
 
 ENOUGH_PARTS = 512  # for a large team to get even shares
 SMALL_PART = 1024  # points, not worth dividing further
@@ -40,11 +40,27 @@ def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
 
     def innermost(point: Point, first: Index, stop: Index) -> None:
         if schedule.goes_by_slabs(k.machine, kernel):
-            _by_slabs(point, first, stop, lanes, cost, passes)
-        else:
+            return _by_slabs(point, first, stop, lanes, cost, passes)
+        with k.when(_stores_anything(point)):
             vector_loop(point, loop, first, stop, lanes, cost, passes.run_body)
 
     divide(start, kernel.loops, lanes, innermost)
+
+
+def _stores_anything(point: Point) -> Value | bool:
+    """For a kernel that fills a border: whether the last loop is worth entering here."""
+    *before, store = point.kernel.body
+    if not isinstance(store, ir.Store) or store.mask is None:
+        return True
+    for each in before:
+        indices = (each.index, each.low or 0, each.high or 0) if isinstance(each, ir.Within) else ()
+        moves = any(point.kernel.loops[-1] in ix.symbols_of(index) for index in indices)
+        if moves or not isinstance(each, ir.Within | ir.Constant | ir.Apply):
+            return True
+    outside = point.at({})
+    for each in before:
+        outside.run(each)
+    return outside[store.mask]
 
 
 def _by_slabs(point: Point, first: Index, stop: Index, lanes: int, cost: int, passes: Passes) -> None:

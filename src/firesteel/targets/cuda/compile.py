@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir, lower, walk
+from firesteel.loops.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
@@ -24,7 +25,7 @@ def is_lowered(op: Any) -> bool:
 
 
 def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device) -> Artifact:
-    return compile_program(lower.lower(graph, options, device, contractions=False), options, device)
+    return compile_program(lower.lower(graph, options, device, products=Products.IN_ATEN), options, device)
 
 
 def compile_program(program: ir.Program, options: Options, device: torch.device) -> Artifact:

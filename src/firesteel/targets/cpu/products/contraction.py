@@ -157,11 +157,11 @@ class Contraction:
             down = k.index(plan.taps[-1].right) if plan.taps else block.down
             pack(k, block._replace(down=down), panels, count * plan.segments, columns, width)
             return panels._replace(step=width * plan.segments), width
-        offsets = self.table(plan.taps, "right")
+        offsets, segment = self.table(plan.taps, "right"), count // plan.per_step * width
         with k.loop(0, plan.segments) as tap:
             source = block._replace(start=block.start + k.load(offsets + tap))
-            pack(k, source, panels._replace(start=panels.start + tap * count * width), count, columns, width)
-        return panels, count * width
+            pack(k, source, panels._replace(start=panels.start + tap * segment), count, columns, width)
+        return panels, segment
 
     def empty_panels(self, count: Index) -> Panels:
         """A spare row in each keeps them out of one another's cache sets while they are filled."""

@@ -56,7 +56,10 @@ class Plan:
         self.jobs, self.rows, self.columns = points(axes.batch), points(axes.rows), axes.column.extent
         self.row_axes, sums = merged(axes.rows), merged(_contiguous_last(axes.sums))
         # Tiles loop over the longest summed axis. The others, a convolution's taps, cut the sum into segments.
-        self.inner = max(reversed(sums), key=lambda axis: axis.extent if isinstance(axis.extent, int) else math.inf)
+        choosable = [axis for axis in sums if left != torch.bfloat16 or axis.left == 1] or sums  # pairs are neighbours
+        self.inner = max(
+            reversed(choosable), key=lambda axis: axis.extent if isinstance(axis.extent, int) else math.inf
+        )
         self.taps = [axis for axis in sums if axis is not self.inner]
         self.segments = number(points(self.taps))
         self.is_plain = len(self.row_axes) == 1 and not self.taps
@@ -101,9 +104,10 @@ class Plan:
 
     def _reads_pairs(self) -> bool:
         """Whether the processor multiplies pairs of bfloat16, and both operands can be read as pairs."""
-        strides = zip((self.inner.left, self.inner.right), (self.row_axes[0].left, self.axes.column.right))
+        by_row = self.row_axes[0].left if self.is_plain else 0  # windows are found by their offsets, odd or even
+        strides = zip((self.inner.left, self.inner.right), (by_row, self.axes.column.right))
         return (
-            "avx512bf16" in self.machine.features
+            self.machine.multiplies_pairs
             and is_even(self.inner.extent)
             and all(is_even(other) if along == 1 else other == 1 for along, other in strides)
         )

@@ -1,6 +1,6 @@
 """Products of several rows with weights whose own rows are contiguous, as in the backward pass of `nn.Linear`.
 
-So few tiles would neither repay a copy nor hide the wait for it. The weights are their panels, a shallow block at a time.
+So few tiles would neither repay a copy nor hide the wait for it. They read the weights in place, in shallow blocks.
 """
 
 from __future__ import annotations

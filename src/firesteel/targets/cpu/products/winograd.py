@@ -31,7 +31,7 @@ LARGEST_TRANSFORMED = 10 << 20  # bytes of weights, or of a band of patches, tha
 def scheme_for(plan: Plan) -> Scheme | None:
     """For a dense 3x3 window that moves by one pixel over contiguous channels: the fastest, if any is."""
     axes = plan.axes
-    if len(axes.sums) != 3 or plan.dtype != torch.float32 or plan.choices.is_plain:
+    if len(axes.sums) != 3 or plan.factors != torch.float32 or plan.choices.is_plain:
         return None
     (channel, down, across), (_, *plane) = axes.sums, axes.rows
     is_suited = (
