@@ -2,17 +2,21 @@
 
     python tests/loops/operator_sweep.py [--dtypes float32,int64] [--variants plain,strided] [-k add,mul]
 
-Each operator runs in a process of its own, so a crash or a hang costs that operator alone.
+Each operator runs in a process of its own, so a crash or a hang costs that operator alone. Each ends with a line
+of progress, and `--start` takes a run up again at that line's number.
 """
 
 import argparse
 import collections
 import functools
+import gc
 import itertools
 import logging
 import multiprocessing
 import os
 import random
+import resource
+import signal
 import sys
 import warnings
 from copy import deepcopy
@@ -25,10 +29,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 import firesteel
 
 DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
-VARIANTS = "plain strided symbolic gradients errors".split()
+VARIANTS = "plain strided channels_last symbolic gradients errors".split()
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
-SECONDS = 300
+CPU_SECONDS = 300
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def comparable(op, dtype):
@@ -43,15 +48,35 @@ def samples_of(op, dtype, variant, count, seed):
     if variant == "errors":
         wanted = op.error_inputs_func and dtype == torch.float32
         return [error.sample_input for error in op.error_inputs("cpu")] if wanted else []
-    if variant == "gradients" and not (op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")):
+    gradients = with_gradients(op, dtype, variant)
+    if (variant == "gradients" and not gradients) or (variant == "channels_last" and dtype != torch.float32):
         return []
-    every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=variant == "gradients"), 200))
+    every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=gradients), 200))
+    if variant == "channels_last":
+        every = [sample for sample in every if is_rearranged(sample.input)]
     if (variant, dtype, seed) == ("plain", torch.float32, 0):
         return every[: 2 * count : 2]
     random.Random(f"{dtype}{variant}{seed}").shuffle(every)
     telling = [sample for sample in every if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 2][:1]
     chosen = [*telling, *(sample for sample in every if sample not in telling)][:count]
+    if variant == "channels_last":
+        return [sample.transform(channels_last) for sample in chosen]
     return [sample.noncontiguous() for sample in chosen] if variant == "strided" else chosen
+
+
+def with_gradients(op, dtype, variant):
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    return differentiable and variant in ("gradients", "channels_last")
+
+
+def channels_last(x):
+    if not isinstance(x, torch.Tensor) or x.dim() not in CHANNELS_LAST or x.layout != torch.strided:
+        return x
+    return x.detach().contiguous(memory_format=CHANNELS_LAST[x.dim()]).requires_grad_(x.requires_grad)
+
+
+def is_rearranged(x):
+    return isinstance(x, torch.Tensor) and x.dim() in CHANNELS_LAST and not channels_last(x).is_contiguous()
 
 
 def outcome(function, args, kwargs, gradients):
@@ -91,6 +116,15 @@ def difference(want, got, precise):
     return None
 
 
+def other_strides(want, got):
+    """Only a dimension of several elements has a stride that matters."""
+    for number, (a, b) in enumerate(zip(tree_flatten(want)[0], tree_flatten(got)[0])):
+        dense = isinstance(a, torch.Tensor) and a.layout == torch.strided and a.numel()
+        if dense and any(size > 1 and x != y for size, x, y in zip(a.shape, a.stride(), b.stride())):
+            return f"result {number} of {list(a.shape)}: strides {a.stride()} became {b.stride()}"
+    return None
+
+
 def as_accurate(eager, ours, precise, number):
     try:
         exact = tree_flatten(precise())[0][number]
@@ -99,9 +133,9 @@ def as_accurate(eager, ours, precise, number):
         return False
 
 
-def judge(op, sample, variant):
+def judge(op, sample, dtype, variant):
     """None, or the kind of fault and its description."""
-    function, gradients = op.op, variant == "gradients"
+    function, gradients = op.op, with_gradients(op, dtype, variant)
     args, kwargs = (sample.input, *sample.args), sample.kwargs
 
     def call(args, kwargs):
@@ -127,12 +161,15 @@ def judge(op, sample, variant):
         return None if type(error) is type(want) else ("RAISED", f"{error!r} from {error.__cause__!r}"[:300])
     if isinstance(want, Exception):
         return "WRONG", f"eager raises {want!r}"[:200]
-    found = difference(want, got, precise)
-    return found and ("WRONG", found)
+    if found := difference(want, got, precise):
+        return "WRONG", found
+    found = other_strides(want[0], got[0])  # not of gradients, which in eager follow the slopes' layout
+    return found and ("STRIDES", found)
 
 
 def sweep(op, options, pipe):
     """An operator that is all ATen's in float32 is not tried again in other dtypes."""
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))  # a busy machine is no hang
     faults, left, tried = [], set(), 0
     for name in options.dtypes:
         dtype = getattr(torch, name)
@@ -143,12 +180,12 @@ def sweep(op, options, pipe):
                 first = (variant, dtype) == ("plain", torch.float32)
                 for sample in samples_of(op, dtype, variant, max(3 * first, options.samples), options.seed):
                     tried += 1
-                    if fault := judge(op, sample, variant):
+                    if fault := judge(op, sample, dtype, variant):
                         faults.append((fault[0], name, variant, f"{fault[1]}\n    {sample.summary()[:400]}"))
                         break
         calls = [call for program in made for call in calls_in(program)]
         left.update(calls)
-        if dtype == torch.float32 and len(calls) == sum(len(program.steps) for program in made):
+        if dtype == torch.float32 and tried and len(calls) == sum(len(program.steps) for program in made):
             break
     pipe.send((faults, left, tried))
 
@@ -159,9 +196,10 @@ def isolated(op, options):
     child.start()
     writer.close()
     try:
-        return reader.recv() if reader.poll(SECONDS) else ([("HUNG", "", "", "")], set(), 0)
+        return reader.recv()
     except EOFError:
-        return [("CRASHED", "", "", "")], set(), 0
+        child.join()
+        return [("HUNG" if child.exitcode == -signal.SIGXCPU else "CRASHED", "", "", "")], set(), 0
     finally:
         child.kill()
         child.join()
@@ -176,19 +214,24 @@ def main():
     parser.add_argument("--samples", type=int, default=1, help="for each operator, dtype and variant")
     parser.add_argument("--seed", type=int, default=0, help="chooses other samples")
     parser.add_argument("--part", default="1/1", help="2/3 takes the second of every three operators")
+    parser.add_argument("--start", type=int, default=1, help="the number of the first operator to run")
     parser.add_argument("--left", action="store_true", help="list the operators that ran in ATen")
     parser.add_argument("-k", type=names, help="only these operators")
     options = parser.parse_args()
     os.environ["FIRESTEEL_STRICT"] = "1"
+    os.environ["FIRESTEEL_NO_CACHE"] = "1"  # all samples share one function, whose entries each would have to search
+    torch.manual_seed = torch.default_generator.manual_seed  # the original formats a stack for each absent device
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)  # OpenMP does not survive a fork
     firesteel.compile(lambda x: x.softmax(0) @ x, dynamic=True)(torch.ones(3, requires_grad=True))  # imports, once
+    gc.freeze()  # or each child's first full collection copies the whole heap
 
     ops = [op for op in op_db if any(comparable(op, getattr(torch, name)) for name in options.dtypes)]
     part, parts = map(int, options.part.split("/"))
     counts, split, left = collections.Counter(), set(), set()
-    for op in (op for op in ops[part - 1 :: parts] if not options.k or op.full_name in options.k):
+    ops = [op for op in ops[part - 1 :: parts] if not options.k or op.full_name in options.k]
+    for number, op in list(enumerate(ops, 1))[options.start - 1 :]:
         faults, calls, tried = isolated(op, options)
         counts.update({"operators": 1, "samples": tried}, **collections.Counter(fault[0] for fault in faults))
         for kind, dtype, variant, text in faults:
@@ -197,6 +240,7 @@ def main():
         if options.left and calls - left:
             print(f"{op.full_name} leaves {' '.join(sorted(calls - left))}", flush=True)
         left |= calls
+        print(f"[{number}/{len(ops)}] {op.full_name}: {tried} samples", file=sys.stderr, flush=True)
     print(dict(counts), f"not one graph in float32: {len(split)} {sorted(split)}")
     return len(split) > MOST_SPLIT or not counts.keys() <= {"operators", "samples", "SPLIT"}
 
