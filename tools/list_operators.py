@@ -38,6 +38,7 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 | Random operators, so that the stream is eager's | `rand`, `bernoulli`, the mask of `dropout` |
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
 | Sorting, factorisations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
+| Operators whose kernels in ATen were as fast as ours, or faster | `embedding_bag`, the gradient of `grid_sample` |
 | Complex, sparse, quantised and 8-bit float tensors | |
 | Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
 | Custom operators | |

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.fx.immutable_collections
 
+from firesteel.torch_api.operators import COMPUTING_NAMESPACES
+
 # A name identifies a function only where the versions in the cache key pin its meaning.
 _PINNED_PACKAGES = frozenset({"torch", "firesteel", "operator", "math", "builtins"})
-_PINNED_OPERATORS = frozenset({"aten", "prims"})
 
 
 def is_name(text: str) -> bool:
@@ -94,7 +95,7 @@ class Speller:
     def _by_name(self, value: Any) -> str | None:
         if type(value).__name__ in ("OpOverload", "OpOverloadPacket"):
             parts = str(value).split(".")
-            if parts[0] not in _PINNED_OPERATORS:
+            if parts[0] not in COMPUTING_NAMESPACES:
                 return None
             path = "torch.ops"
             for part in parts:

@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 import firesteel
 
 DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
-VARIANTS = "plain strided channels_last symbolic gradients errors".split()
+VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradients errors".split()
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
 CPU_SECONDS = 300
@@ -49,24 +49,24 @@ def samples_of(op, dtype, variant, count, seed):
         wanted = op.error_inputs_func and dtype == torch.float32
         return [error.sample_input for error in op.error_inputs("cpu")] if wanted else []
     gradients = with_gradients(op, dtype, variant)
-    if (variant == "gradients" and not gradients) or (variant == "channels_last" and dtype != torch.float32):
+    if (variant == "gradients" and not gradients) or ("channels_last" in variant and dtype != torch.float32):
         return []
     every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=gradients), 200))
-    if variant == "channels_last":
+    if "channels_last" in variant:
         every = [sample for sample in every if is_rearranged(sample.input)]
     if (variant, dtype, seed) == ("plain", torch.float32, 0):
         return every[: 2 * count : 2]
     random.Random(f"{dtype}{variant}{seed}").shuffle(every)
     telling = [sample for sample in every if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 2][:1]
     chosen = [*telling, *(sample for sample in every if sample not in telling)][:count]
-    if variant == "channels_last":
+    if "channels_last" in variant:
         return [sample.transform(channels_last) for sample in chosen]
     return [sample.noncontiguous() for sample in chosen] if variant == "strided" else chosen
 
 
 def with_gradients(op, dtype, variant):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    return differentiable and variant in ("gradients", "channels_last")
+    return differentiable and (variant == "gradients" or "channels_last" in variant)
 
 
 def channels_last(x):
@@ -128,6 +128,8 @@ def other_strides(want, got):
 def as_accurate(eager, ours, precise, number):
     try:
         exact = tree_flatten(precise())[0][number]
+        if eager.itemsize == 2:  # where a 16-bit intermediate of eager's overflows, float64's result is the one to give
+            eager = eager.where(eager.isfinite(), exact.to(eager.dtype))
         return eager.shape == ours.shape and bool((ours - exact).norm() <= 2 * (eager - exact).norm())
     except RuntimeError:
         return False
@@ -151,7 +153,7 @@ def judge(op, sample, dtype, variant):
         want = error
     firesteel.reset()
     fast = firesteel.compile(
-        call, fullgraph=not isinstance(want, Exception), dynamic=variant == "symbolic", verify="never"
+        call, fullgraph=not isinstance(want, Exception), dynamic="symbolic" in variant, verify="never"
     )
     try:
         got = outcome(fast, args, kwargs, gradients)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from loop_harness import compiled
 
+import firesteel
+
 ROOT = Path(__file__).parents[2]
 NAMES = {"torch": torch, "F": F, "special": torch.special, "__name__": __name__}
 
@@ -34,7 +36,7 @@ DIFFERENTIABLE = {
     "reductions and scans": """
         x.sum((0, 2)) | x.mean(1) | x.amax(3) | x.min(2).values | x.var(1) | x.std() | x.logsumexp(-1) | x.norm(3, 1)
         x.cumsum(2) | x.cummax(3).values | x.nansum(0) | w.dot(w) | x[0, 0].trace() | x.dist(y)
-        torch.linalg.cross(x[..., :3], y[..., 3:6])
+        torch.linalg.cross(x[..., :3], y[..., 3:6]) | x.logcumsumexp(1)
     """,
     "pooling": """
         F.max_pool2d(x, 3, 2, 1) | F.max_pool2d(x, 2, dilation=2, ceil_mode=True) | F.adaptive_max_pool2d(x, (4, 2))
@@ -124,8 +126,73 @@ def test_nan_and_infinity_spread_as_far_as_in_eager():
         x.softmax(3) | x.log_softmax(3) | x.logsumexp(3) | x.cummax(3) | x.argmin(3) | x.max(2) | x.var(3) | x.triu()
         F.max_pool2d(x, 2, 1, return_indices=True) | F.avg_pool2d(x, 2) | F.interpolate(x, 7, mode="bilinear")
         F.interpolate(x, 2, mode="bilinear", antialias=True) | torch.searchsorted(x[0, 0, 1], x) | x.diag_embed()
+        x.logcumsumexp(3) | x.logcumsumexp(2)
     """
     compiled(function_of("x", text), (x,), evaluated=True)
+
+
+@pytest.mark.parametrize("size", [(5, 6), (5, 11), (3, 3)], ids=str)
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resampling_makes_nan_of_an_infinity_where_eager_does(mode, antialias, size):
+    def resized(x, slope):
+        return F.interpolate(x, size, mode=mode, antialias=antialias) * slope
+
+    x, slope = torch.randn(1, 2, 5, 6), torch.ones(1, 2, *size)
+    x[0, 0, 1, 2] = slope[0, 1, 1, 1] = math.inf
+    compiled(resized, (x.requires_grad_(), slope), evaluated=True)
+
+
+def test_symbolic_sizes_that_turn_out_equal_spread_no_infinity():
+    x = torch.tensor([1, 2, math.inf, 4, 5]).expand(2, 3, 5)
+    calls = [(x, torch.ones(size)) for size in (8, 5)]
+    assert len(compiled(lambda x, like: F.interpolate(x, len(like), mode="linear"), *calls, dynamic=True)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+def test_symbolic_sizes_are_resized_by_eagers_own_operators(dtype):
+    text = """
+        F.interpolate(x, scale_factor=2) | F.interpolate(x, scale_factor=(0.7, 3.5), mode="nearest-exact")
+        F.interpolate(x, scale_factor=0.7, mode="bilinear", recompute_scale_factor=True) | F.upsample_bilinear(x, 5)
+        F.interpolate(x, (x.shape[3], 4), mode="bicubic")
+    """
+    calls = [(torch.randint(256, size).to(dtype),) for size in ((2, 3, 6, 9), (4, 3, 7, 10))]
+    calls = [(x.requires_grad_(x.is_floating_point()),) for (x,) in calls]
+    declined = ["_upsample_nearest_exact2d", "upsample_bilinear2d"]  # for sizes that a float decides
+    others = ["upsample_nearest2d", "upsample_bicubic2d"]
+    declined += [f"{name}_backward" for name in declined] if dtype.is_floating_point else others
+    left = [f"aten.{name}.default" for name in declined]
+    made = compiled(function_of("x", text), *calls, dynamic=True, evaluated=True, left=left, atol=2e-3, rtol=0)
+    assert len(made) == 1 + 5 * dtype.is_floating_point  # one forward graph, and a backward one for each result
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_eagers_strides(dynamic):
+    text = """
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2) | gappy.slice_scatter(gappy, 1, 0, 99)
+        F.grid_sample(x, x[..., :2], "bicubic", align_corners=True)
+    """
+    x, gappy = torch.randn(2, 4, 6, 3).permute(0, 3, 1, 2), torch.randn(4, 5, 2)[..., 0]
+    function = function_of("x, gappy", text)
+    fast = firesteel.compile(function, fullgraph=True, dynamic=dynamic, verify="never")
+    assert [each.stride() for each in fast(x, gappy)] == [each.stride() for each in function(x, gappy)]
+
+
+def test_a_gradient_that_eager_refuses_for_its_layout_is_refused():
+    x, labels = torch.randn(2, 4, 5, 3, requires_grad=True).permute(0, 3, 1, 2), torch.randint(3, (2, 4, 5))
+    function = function_of("x, labels", "F.nll_loss(x, labels)")
+    for each in (function, firesteel.compile(function, fullgraph=True, verify="never")):
+        with pytest.raises(RuntimeError, match="must be contiguous"):
+            each(x, labels)[0].backward()
+
+
+def test_backward_graphs_share_a_size_that_two_inputs_turn_out_to_have():
+    def bags(i, table, w):
+        return [F.embedding_bag(i, table, mode="sum", per_sample_weights=w, padding_idx=n) for n in (None, 2)]
+
+    i, table, w = torch.randint(7, (5, 3)), torch.randn(7, 4, requires_grad=True), torch.randn(5, 3, requires_grad=True)
+    left = [f"aten._embedding_bag{end}.default" for end in ("", "_backward", "_per_sample_weights_backward")]
+    compiled(bags, (i, table, w), dynamic=True, evaluated=True, left=left)
 
 
 def test_the_page_of_operators_is_current():

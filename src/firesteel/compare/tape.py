@@ -18,7 +18,7 @@ from firesteel.torch_api.operators import Operator
 
 def is_foreign(op: Operator) -> bool:
     """A custom operator or a collective may do anything."""
-    return op.namespace not in ("aten", "prim", "prims", "profiler") or operators.name_of(op) == "_print"
+    return op.namespace not in (*operators.COMPUTING_NAMESPACES, "profiler") or operators.name_of(op) == "_print"
 
 
 def is_random(op: Operator) -> bool:

@@ -15,8 +15,8 @@ from torch.fx import Node
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws, leaves, value_of
 from firesteel.runtime.functional import on_copies
-from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, original_expression
-from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, original_expression
+from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ class Builder:
         late = self.check(self.fakes.new_checks())
         node = self.add(op, args, kwargs, value)
         called = args[0] if op is on_copies else op
-        if draws(op, args, kwargs) or getattr(called, "namespace", "aten") not in ("aten", "prims"):
+        if draws(op, args, kwargs) or getattr(called, "namespace", "aten") not in COMPUTING_NAMESPACES:
             node.meta["effect"] = True
         self.bind_sizes(node)
         if self.check(late):
@@ -106,11 +106,11 @@ class Builder:
         """The node's values with the dtype, sizes and strides of `like`."""
         if same_type(value_of(node), like) and same_strides(value_of(node), like):
             return node
-        return self._copy(node, like, like.stride())
+        return self.copy(node, like, like.stride())
 
     def cast(self, node: Node, like: Tensor) -> Node:
         """The node's values with the dtype and sizes of `like`, under any strides."""
-        return node if same_type(value_of(node), like) else self._copy(node, like, contiguous_strides(like.shape))
+        return node if same_type(value_of(node), like) else self.copy(node, like, contiguous_strides(like.shape))
 
     def contiguous(self, node: Node) -> Node:
         if is_contiguous(value_of(node)):
@@ -122,7 +122,7 @@ class Builder:
             return node
         return self.call(aten.view.default, self.contiguous(node), list(sizes))
 
-    def _copy(self, node: Node, like: Tensor, strides: Sequence[Any]) -> Node:
+    def copy(self, node: Node, like: Tensor, strides: Sequence[Any]) -> Node:
         blank = self.call(aten.empty_strided.default, like.shape, list(strides), dtype=like.dtype, device=like.device)
         return self.add(aten.copy.default, (blank, node), {}, self.fakes.alias(value_of(blank)))
 
@@ -181,7 +181,9 @@ class Builder:
         for position, result in enumerate(value if isinstance(value, (tuple, list)) else [value]):
             for axis, size in enumerate(result.shape if isinstance(result, Tensor) else ()):
                 if type(size) is not int and (symbol := original_expression(size)).is_Symbol:
-                    if symbol not in self._binders:
+                    # A traced symbol that turned out equal to others has its value from them, and not from a tensor.
+                    follows = not depends_on_data(size) and size.node.expr.free_symbols <= self._binders.keys()
+                    if symbol not in self._binders and not follows:
                         holder = node if result is value else self.item(node, position)
                         self.add(aten.sym_size.int, (holder, axis), {}, size)
 

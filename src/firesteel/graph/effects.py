@@ -37,7 +37,7 @@ class _Survey(Observer):
             written += [named.get("running_mean"), named.get("running_var")]
         self.written.update(storage_key(each) for each in leaves(written) if each is not None)
         result = op(*args, **kwargs)
-        if draws(op, args, kwargs) or op.namespace not in ("aten", "prim", "prims"):
+        if draws(op, args, kwargs) or op.namespace not in operators.COMPUTING_NAMESPACES:
             self.streams.update((each.device, None) for each in leaves(result) if isinstance(each, Tensor))
         return result
 

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder, add_node
-from firesteel.graph.geometry import dense_order
+from firesteel.graph.geometry import dense_order, repeats_elements
 from firesteel.graph.nodes import is_tensor, value_of, viewed
 from firesteel.torch_api.fake_kernels import graph_module
 
@@ -81,5 +81,8 @@ def _out_of_inputs(builder: Builder, node: Node) -> Node:
 
 
 def _copy(builder: Builder, node: Node) -> Node:
-    builder.stamp = {"stack": node.meta.get("stack", ())}
+    """Only a view loses its gaps. A whole tensor with gaps may stand for a result that has them in eager."""
+    builder.stamp, value = {"stack": node.meta.get("stack", ())}, value_of(node)
+    if viewed(node) is node and _has_gaps(node) and not repeats_elements(value):
+        return builder.copy(node, value, value.stride())
     return builder.call(aten.clone.default, node)

@@ -18,6 +18,8 @@ from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.memory import Alias, Memory
 from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
 from firesteel.graph.recorder import Recorder, is_plain
+from firesteel.graph.resizing import RESIZERS
+from firesteel.quiet import quiet
 from firesteel.runtime.modes import Modes
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
@@ -70,11 +72,11 @@ def fakes_of(captured: fx.GraphModule) -> Fakes:
 
 @contextmanager
 def isolated(fakes: Fakes) -> Iterator[None]:
-    """Compute on fakes, and leave no mark on the thread's modes, its cache of casts or the user's hooks."""
+    """Compute on fakes, and leave no mark on the thread's modes, its cache of casts or the user's hooks and log."""
     try:
         with Modes.current()._replace(autocast_cache=False).installed(), fakes.active():
             with autograd.saved_tensor_hooks_hidden(), autograd.views_replayed():
-                with torch.autograd.set_detect_anomaly(False):
+                with torch.autograd.set_detect_anomaly(False), quiet():
                     yield
     finally:
         torch.clear_autocast_cache()
@@ -154,7 +156,9 @@ def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Mo
             return control.record_control(result.recorder, node, args, nested)
         if getattr(node.target, "__name__", node.target) in _UNSEEN_EFFECTS:
             raise UnsupportedError(f"{node.name} acts on autograd's graph")
-        value = invoke(node, args, kwargs)
+        resize = RESIZERS.get(node.target) if fakes.symbolic else None
+        if resize is None or (value := resize(node.meta["example_value"].shape, *args, **kwargs)) is None:
+            value = invoke(node, args, kwargs)
         if node.target in _ONE_HOT:  # ATen leaves this check out for fakes
             labels = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
             torch.ops.aten._assert_async(((labels >= 0) & (labels < value.shape[-1])).all())

@@ -106,10 +106,7 @@ class Host:
             pairs = [self._results(call, each) for each in example]
             return tuple(named for named, _ in pairs), tuple(value for _, value in pairs)
         if isinstance(example, torch.Tensor):
-            measured = []
-            for axis, size in enumerate(example.shape):
-                if self.cx.symbols.known(size) is None:
-                    measured.append((self.cx.symbols.bind(self.name("u"), size, low=0).name, axis))
+            measured = self._name_sizes(example)
             source = self.cx.add(self.source(self.name("r"), ir.Storage.RESULT, example))
             call.measures += tuple((name, source, axis) for name, axis in measured)
             return source, Lazy.of(source)
@@ -117,6 +114,21 @@ class Host:
             return None, example
         scalar = ir.Scalar(self.name("v"), _SCALARS[type(example)])
         return scalar, self.scalar(scalar, example)
+
+    def _name_sizes(self, example: torch.Tensor) -> list[tuple[str, int]]:
+        """A new symbol for each size that the others do not give, with the axis to measure it on."""
+        symbols = self.cx.symbols
+        unknown = ((axis, size) for axis, size in enumerate(example.shape) if symbols.known(size) is None)
+        return [(symbols.bind(self.name("u"), size, low=0).name, axis) for axis, size in unknown]
+
+    def tensor_input(self, name: str, example: torch.Tensor) -> Source:
+        """A gradient may have a size that only the forward graph has worked out, such as `int(n * 0.7)`."""
+        measured = self._name_sizes(example)
+        source = self.cx.add(self.source(name, ir.Storage.INPUT, example))
+        whole = Strided(source, source.sizes, source.strides, 0)
+        for symbol, axis in measured:
+            self.cx.add(HostCall(torch.Tensor.size, (whole, axis), {}, ir.Scalar(symbol, int)))
+        return source
 
     def scalar(self, scalar: ir.Scalar, example: Any, is_input: bool = False) -> Index | ir.Scalar:
         if isinstance(example, torch.SymInt):

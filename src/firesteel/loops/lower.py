@@ -91,7 +91,7 @@ class _Lowering:
         for number in sorted(range(len(nodes)), key=turn):
             node, example = nodes[number], nodes[number].meta.get("val")
             if isinstance(example, torch.Tensor):
-                source = cx.add(self.host.source(f"x{number}", ir.Storage.INPUT, example))
+                source = self.host.tensor_input(f"x{number}", example)
                 inputs[number], cx.values[node] = source.buffer, Lazy.of(source)
             else:
                 inputs[number], cx.values[node] = self.host.input(f"s{number}", example)

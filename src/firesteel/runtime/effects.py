@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from firesteel.quiet import may_be_error
 from firesteel.runtime.operations import MISSING
 
 
@@ -26,7 +27,7 @@ def may_raise(message: object, category: type | None) -> bool:
     kind = type(message) if isinstance(message, Warning) else category or UserWarning
     if not (isinstance(kind, type) and issubclass(kind, Warning)):
         return True
-    return any(action == "error" and issubclass(kind, matched) for action, _, matched, _, _ in warnings.filters)
+    return may_be_error(kind)
 
 
 def warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str, Any]) -> None:

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 from firesteel.runtime.references import DESCRIPTORS, is_immutable
+from firesteel.torch_api.operators import OWN_NAMESPACES
 
 _VALID_VERSION_TAG = 1 << 19  # a type's flag that comes and goes with CPython's caches
 _OPERATOR_CLASSES = ("OpOverload", "OpOverloadPacket")
-_TORCHS_OWN = ("aten", "prims", "c10d", "_c10d_functional", "profiler")  # others have rules in the user's Python
 
 
 def digest(*parts: object) -> str:
@@ -84,7 +84,7 @@ def _other(obj: Any) -> tuple[Any, ...] | None:
     if cls.__module__ == "numpy" and cls.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return obj.__name__, _release("numpy")
     if cls.__module__ == "torch._ops" and cls.__name__ in _OPERATOR_CLASSES:
-        return (str(obj),) if str(obj).partition(".")[0] in _TORCHS_OWN else None
+        return (str(obj),) if str(obj).partition(".")[0] in OWN_NAMESPACES else None
     return None
 
 

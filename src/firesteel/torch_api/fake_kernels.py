@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
@@ -17,6 +17,7 @@ from firesteel.torch_api.fake_mode import DEVICE, META, FakeMode, UndescribedErr
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 real_tensors = _disable_current_modes
+eager_kernels = no_python_dispatcher  # within this, no definition in Python stands in for an operator
 
 
 def is_fake(value: object) -> bool:

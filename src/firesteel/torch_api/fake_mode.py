@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel.torch_api import operators
+from firesteel.torch_api.corrections import CORRECTIONS
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.trials import Layout, bare, try_on_zeros
 
@@ -100,7 +101,7 @@ class FakeMode(FakeTensorMode):
         kind, kwargs = _kind(op), kwargs or {}
         key = None if kind is _Kind.OTHER else _static_key(op, args, kwargs)
         if key is None:
-            return self._ask_torch(op, types, args, kwargs)
+            return self._ask(op, types, args, kwargs)
         if kind is _Kind.COMPOSITE:
             with self:
                 return operators.expand_composite(op, args, kwargs, symbolic=False)
@@ -111,7 +112,7 @@ class FakeMode(FakeTensorMode):
         if key not in self._layouts:
             self._layouts[key] = None if _is_sized_by_data(op, args) else try_on_zeros(op, args, kwargs)
         if (layouts := self._layouts[key]) is None:
-            return self._ask_torch(op, types, args, kwargs)
+            return self._ask(op, types, args, kwargs)
         return args[0] if kind is _Kind.IN_PLACE else self._allocate(layouts)
 
     def _allocate(self, layouts: Any) -> Any:
@@ -119,6 +120,13 @@ class FakeMode(FakeTensorMode):
             return layouts and type(layouts)(map(self._allocate, layouts))
         with bare():
             return wrap(self, torch.empty_strided(layouts.sizes, layouts.strides, dtype=layouts.dtype, device=META))
+
+    def _ask(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        ask = functools.partial(self._ask_torch, op, types, args, kwargs)
+        correct = CORRECTIONS.get(op.name())
+        if correct is None or getattr(args[0], "fake_device", None) != CPU:
+            return ask()
+        return correct(ask, *args, **kwargs)
 
     def _ask_torch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         asking = _asking.set(True)

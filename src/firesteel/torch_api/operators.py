@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload as Operator
 
+# torch's release fixes what the operators of these namespaces mean. Any other has its rules in the user's Python.
+COMPUTING_NAMESPACES = frozenset({"aten", "prim", "prims"})  # these touch only their operands and the random state
+OWN_NAMESPACES = COMPUTING_NAMESPACES | {"c10d", "_c10d_functional", "profiler"}
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

@@ -19,6 +19,7 @@ from firesteel.capture.tensors.state import ThreadState
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.options import Options
+from firesteel.quiet import quiet
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, constant_of, expression, function_modes_hidden, hint_of
 
@@ -120,7 +121,7 @@ class Recorder:
     def faking(self, *, symbolic: bool) -> Iterator[None]:
         """Run operators on fakes, under the modes that the traced program has reached."""
         shapes = self.inputs.shapes
-        with function_modes_hidden(), self.state.installed(), shapes.active(symbolic=symbolic):
+        with function_modes_hidden(), self.state.installed(), shapes.active(symbolic=symbolic), quiet():
             yield
 
     # Symbolic numbers

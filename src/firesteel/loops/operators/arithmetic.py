@@ -80,7 +80,7 @@ def _shift(op: str) -> Function:
     return shift
 
 
-def _log_add_exp(a: Term, b: Term, log_of_base: float = 1) -> Term:
+def log_add_exp(a: Term, b: Term, log_of_base: float = 1) -> Term:
     rest = log1p(exp(abs(a - b) * -log_of_base)) * (1 / log_of_base)
     return where(a.eq(b) & abs(a).eq(math.inf), a, larger(a, b) + rest)
 
@@ -142,7 +142,7 @@ _table(
     floating,
 )
 _table(
-    {"hypot": _op("hypot"), "logaddexp": _log_add_exp, "logaddexp2": lambda a, b: _log_add_exp(a, b, math.log(2))},
+    {"hypot": _op("hypot"), "logaddexp": log_add_exp, "logaddexp2": lambda a, b: log_add_exp(a, b, math.log(2))},
     lambda dtype: dtype if dtype.is_floating_point else None,
 )
 _table({"nextafter": _op("nextafter")}, lambda dtype: dtype if dtype in (torch.float32, torch.float64) else None)

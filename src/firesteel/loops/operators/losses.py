@@ -23,7 +23,6 @@ from firesteel.loops.terms import (
     log,
     log1p,
     position,
-    sigmoid,
     smaller,
     where,
     widened,
@@ -76,6 +75,9 @@ def log_likelihood_backward(
     """Not a scatter but a comparison with the class, so that it fuses into the backward of the log-softmax."""
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
     require(gradient.dtype == total_weight.dtype == x.dtype and gradient.rank <= target.rank)
+    strides = cx.symbols.indices(cx.node.args[1].meta["val"].stride())
+    spans = [cx.hint(stride) for stride, size in zip(strides, x.sizes, strict=True) if size != 1 and stride != 0]
+    require(x.rank < 4 or spans == sorted(spans, reverse=True))  # or else eager raises
 
     def slope(counted: Term, share: Term, g: Term, total: Term) -> Term:
         return where(counted, -share * (g / total if reduction == MEAN else g), 0)
@@ -165,4 +167,4 @@ _register(
     lambda x, t, width=1.0: _huber(x, t, width) / width,
     lambda x, t, width: clamp((x - t) / width, -1, 1),
 )
-_register("soft_margin_loss", lambda x, t: log1p(exp(-x * t)), lambda x, t: -t * sigmoid(-x * t))
+_register("soft_margin_loss", lambda x, t: log1p(exp(-x * t)), lambda x, t: -t * (z := exp(-x * t)) / (1 + z))

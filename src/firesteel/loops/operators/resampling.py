@@ -70,8 +70,8 @@ def _cubic(t: Term) -> dict[int, Term]:
 
 def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: Any, corners: bool) -> Taps:
     require(factor in (None, 1) or corners or not 1 <= factor < 2 or (isinstance(size, int) and count != size))
-    if count == size:
-        return lambda i: [(i, _whole)]
+    if count == size and weights is _linear:
+        return lambda i: [(i, lambda value: value + value * 0)]  # as in eager, an infinity meets a weight of 0
     dtype = widened(cx.dtype)
     step, last = _step(size, count, factor, corners, dtype), element(size - 1, torch.int64)
 
@@ -83,8 +83,12 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
     real = cx.map([count], source)
     below = cx.pointwise(lambda value: smaller(floor(value).to(torch.int64), last), real)
     fraction = cx.pointwise(lambda value, whole: clamp(value - whole.to(dtype), 0, 1), real, below)
+    apart = constant(1, torch.int64)
+    if weights is _linear and not isinstance(count - size, int):  # where they turn out equal, both taps are one
+        apart = position(count).ne(position(size)).to(torch.int64)
     return lambda i: [
-        (Lookup(clamp(below.at([i]) + n, 0, last), size), w.__mul__) for n, w in weights(fraction.at([i])).items()
+        (Lookup(clamp(below.at([i]) + apart * n, 0, last), size), weight.__mul__)
+        for n, weight in weights(fraction.at([i])).items()
     ]
 
 
@@ -92,14 +96,13 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: Any, co
     """A filter that reaches so many inputs to each side, and is stretched by as much as the image shrinks."""
     static(size, count)
     require(cx.dtype in (torch.float32, torch.float64) and (factor is None or size != count))
-    if count == size:
-        return lambda i: [(i, _whole)]
     step = _step(size, count, factor, corners, cx.dtype)
     longest = (size - 1) / max(count - 1, 1) if corners else 1 / factor if factor else size / count
     taps, stretch = 2 * math.ceil(reach * max(longest, 1)) + 1, larger(step, 1)
     require(taps <= MOST_TAPS, "the image shrinks by too much")
     centers = cx.map([count], lambda at: step * (element(at[0], cx.dtype) + 0.5))
     firsts = cx.pointwise(lambda center: larger((center - reach * stretch + 0.5).to(torch.int64), 0), centers)
+    ends = cx.pointwise(lambda center: smaller((center + reach * stretch + 0.5).to(torch.int64), size), centers)
 
     def weight(at: Indices) -> Term:
         source, (near, far) = firsts.at(at[:1]) + position(at[1]), _cubic_kernel(-0.5)
@@ -109,10 +112,11 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: Any, co
     raw = cx.map([count, taps], weight)
     table = cx.pointwise(lambda w, total: where(total.eq(0), w, w / total), raw, reduce(cx, "add", raw, [1]))
 
-    def unless_outside(weight: Term) -> Weigh:
-        return lambda value: where(weight.eq(0), 0, value * weight)  # a NaN beyond the filter must not get in
+    def tap(i: Index, n: int) -> tuple[Lookup, Weigh]:
+        source = firsts.at([i]) + n  # a NaN beyond the filter must not get in
+        return Lookup(source, size), lambda value: where(source < ends.at([i]), value * table.at([i, n]), 0)
 
-    return lambda i: [(Lookup(firsts.at([i]) + n, size), unless_outside(table.at([i, n]))) for n in range(taps)]
+    return lambda i: [tap(i, n) for n in range(taps)]
 
 
 def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy:
@@ -144,11 +148,14 @@ def _register(names: str, taps_for: Callable[..., Taps], has_corners: bool) -> N
     @lowers(*overloads(names))
     def forward(cx: Context, x: Lazy, _: Any, *settings: Any) -> Lazy:
         for axis, taps in reversed(by_axis(cx, x.sizes, cx.sizes, settings).items()):
-            x = _gathered(cx, x, axis, cx.sizes[axis], taps)
+            if x.sizes[axis] != cx.sizes[axis] or not names.endswith("_aa"):  # only there does eager skip an axis
+                x = _gathered(cx, x, axis, cx.sizes[axis], taps)
         return x
 
     @lowers(*overloads(" ".join(f"{name}_backward" for name in names.split())))
     def backward(cx: Context, gradient: Lazy, _: Any, __: Any, *settings: Any) -> Lazy:
+        if names == "upsample_bicubic2d" and gradient.sizes == cx.sizes:  # only this one is a copy in eager
+            return gradient
         for axis, taps in by_axis(cx, cx.sizes, gradient.sizes, settings).items():
             gradient = _scattered(cx, gradient, axis, cx.sizes[axis], taps)
         return gradient

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import torch
 
-from firesteel.loops.axes import Indices, axes_of
+from firesteel.loops.axes import Indices, axes_of, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.lazy import Computed, Lazy, Write
-from firesteel.loops.operators.promotion import overloads
+from firesteel.loops.operators.arithmetic import log_add_exp
+from firesteel.loops.operators.promotion import aten, overloads
 from firesteel.loops.operators.reductions import accumulated
 from firesteel.loops.operators.views import axis_of
-from firesteel.loops.rules import lowers, require
-from firesteel.loops.terms import Term, combining, position, where, widened
+from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import Term, combining, holds, mask_of, position, where, widened
 
 
 def scan(cx: Context, combine: str, x: Lazy, axis: int, dtype: torch.dtype) -> Lazy:
@@ -46,6 +49,23 @@ def _register_extreme(name: str, combine: str) -> None:
             return where(x.at(point).eq(best.at(point)) | x.at(point).is_nan(), position(point[axis]), 0)
 
         return best, scan(cx, "max", cx.map(x.sizes, record), axis, torch.int64)
+
+
+@lowers(aten.logcumsumexp.default)
+def running_log_sum(cx: Context, x: Lazy, dim: int) -> Lazy:
+    """Each round doubles the stretch that an element sums. Unlike one pass along the axis, it runs on whole vectors."""
+    require(x.rank and x.dtype.is_floating_point)
+    axis = axis_of(x, dim)
+    (size,) = static(x.sizes[axis])
+
+    def joined(sums: Lazy, reach: int, at: Indices) -> Term:
+        inside = mask_of((at[axis], reach, None))
+        earlier = sums.at(replaced(at, axis, at[axis] - reach), inside)
+        return log_add_exp(sums.at(at), where(holds(inside), earlier, -math.inf))
+
+    for doublings in range((size - 1).bit_length()):
+        x = cx.map(x.sizes, functools.partial(joined, x, 1 << doublings))
+    return x
 
 
 _register_total("cumsum", "add")

@@ -1,0 +1,53 @@
+"""`interpolate` on symbolic sizes, where torch would put a formula of its own in the place of eager's operator.
+
+That formula rounds integers otherwise, and makes NaN of infinities that eager keeps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from firesteel.torch_api.fake_kernels import SYMBOLIC, depends_on_data, eager_kernels
+
+_NAMES = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
+_NAMES |= {mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")}
+
+
+def _interpolate(
+    sizes: Sequence[Any],
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor | None:
+    """`sizes` are those of the result. Capture has checked the other arguments."""
+    given = None if recompute_scale_factor else scale_factor
+    factors = list(given) if isinstance(given, (tuple, list)) else [given] * (input.ndim - 2)
+    is_unknown = any(isinstance(each, SYMBOLIC) and depends_on_data(each) for each in sizes)
+    if mode not in _NAMES or antialias or is_unknown or not input.is_cpu:
+        return None
+    if not all(each is None or type(each) in (int, float) for each in factors):
+        return None
+    op = getattr(torch.ops.aten, f"{_NAMES[mode]}{input.ndim - 2}d").default
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    with eager_kernels():
+        result: Tensor = op(input, sizes[2:], *corners, *factors)
+    return result
+
+
+# Each takes the sizes of the result and then the call's own arguments, and gives None for a call that it leaves alone.
+RESIZERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.interpolate: _interpolate,
+    functional.upsample: _interpolate,
+    functional.upsample_nearest: _interpolate,
+    functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
+}
