@@ -18,6 +18,7 @@ from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
+from firesteel.runtime.control import Branch
 from firesteel.runtime.transaction import undoable
 from firesteel.spelling import Speller
 from firesteel.targets import aten, cuda
@@ -45,7 +46,8 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
 
 def needed_commit(captured: fx.GraphModule, example_inputs: list[Any]) -> int | None:
     """Where the graph must end, so that a failure does not have a custom operator run again."""
-    return first_commit(captured, example_inputs, Nested(aten.compile_captured, aten.compile_captured, streams_of))
+    nested = Nested(lambda branch: Branch(aten.compile_captured(branch)), aten.compile_captured, streams_of)
+    return first_commit(captured, example_inputs, nested)
 
 
 def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:

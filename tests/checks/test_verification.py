@@ -114,7 +114,7 @@ def test_a_wrong_backward_pass_is_replaced(bad_sine, lenient):
     assert len(seen) == 1
 
 
-def test_a_stored_backward_pass_that_never_ran_is_checked_later(bad_sine):
+def test_a_stored_backward_pass_that_never_ran_is_not_used_unchecked(bad_sine):
     def function(x):
         return x.cos().sum()
 
@@ -123,9 +123,77 @@ def test_a_stored_backward_pass_that_never_ran_is_checked_later(bad_sine):
     firesteel.reset()
     fast = firesteel.compile(function)
     fast(x).backward()
+    torch.testing.assert_close(x.grad, -x.detach().sin())
     assert firesteel.stats()["cache_hits"] == 1 and not firesteel.stats()["graphs"]
     with pytest.raises(MismatchError, match="the kernel for aten.sin,"):
         fast(x).backward()
+
+
+@pytest.mark.parametrize("edit", [lambda x: x, lambda x: x.mul_(3), lambda x: x.data.mul_(3)])
+def test_the_first_pass_through_a_stored_graph_has_eagers_gradients_and_effects(edit):
+    def function(x, weight, mean):
+        hidden = F.dropout(F.batch_norm((x + weight).exp(), mean, mean + 1, training=True))
+        return hidden, hidden.tanh().sum(), (hidden * weight).sum()
+
+    def observed(run):
+        torch.manual_seed(0)
+        x, weight, mean, hooked = torch.randn(4, 5), torch.randn(5, requires_grad=True), torch.zeros(5), []
+        hidden, first, second = run(x, weight, mean)
+        hidden.register_hook(hooked.append)
+        edit(x)
+        (first + second).backward()
+        return weight.grad, mean, hooked, torch.rand(1)
+
+    firesteel.compile(function)(torch.randn(4, 5), torch.randn(5, requires_grad=True), torch.zeros(5))
+    firesteel.reset()
+    torch.testing.assert_close(observed(firesteel.compile(function)), observed(function))
+    assert firesteel.stats()["cache_hits"] == 1 and not firesteel.stats()["graphs"]
+
+
+def in_a_branch(x):
+    return torch.cond(x.sum() < 99, lambda x: (x * 2).sin() + 1, lambda x: x - 1, (x.exp(),)) * 3
+
+
+def in_a_late_turn(x):
+    def turn(i, x):
+        return i + 1, torch.cond(i > 2, lambda x: (x * 2).sin() + 1, lambda x: x - 1, (x,))
+
+    return torch.while_loop(lambda i, x: i < 5, turn, (torch.tensor(0), x))[1]
+
+
+@pytest.mark.parametrize(("function", "planted"), [(in_a_branch, "pass"), (in_a_late_turn, "kernel")])
+def test_the_search_enters_branches_and_loops(function, planted, request):
+    if planted == "kernel":
+        request.getfixturevalue("bad_sine")
+    with pytest.raises(MismatchError, match=rf"(?s)at fault is the {planted} [^\n]* aten.sin, at.*\(x \* 2\).sin"):
+        firesteel.compile(function, fullgraph=True, passes=[sin_to_cos] * (planted == "pass"))(torch.randn(5))
+
+
+WARNING = {
+    "python": lambda x: F.softmax(x * 2),
+    "native": lambda x: x[:1].var(0),
+    "left to ATen": lambda x: torch.range(0, 3) + x,
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"verify": "always"}, {"backend": "eager"}], ids=str)
+@pytest.mark.parametrize("kind", WARNING)
+def test_an_operator_warns_no_more_often_than_in_eager(kind, options):
+    def counts(function):
+        for _ in range(2):
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("always")
+                function(torch.randn(3, 4, requires_grad=True)).sum().backward()
+            yield len(seen)
+
+    first, second = counts(firesteel.compile(WARNING[kind], fullgraph=True, **options))
+    assert list(counts(WARNING[kind])) == [1, 1] and first == 1 and second <= 1
+
+
+@pytest.mark.parametrize("verify", ["first", "never"])
+def test_an_operators_warning_can_be_made_an_error(verify):
+    with warnings.catch_warnings(action="error", category=UserWarning), pytest.raises(UserWarning, match="Implicit"):
+        firesteel.compile(WARNING["python"], verify=verify)(torch.randn(3, 4))
 
 
 @pytest.mark.parametrize("runs_backward", [False, True])
@@ -157,8 +225,8 @@ def test_the_search_names_a_fault_in_fusing_gradients(monkeypatch):
         firesteel.compile(lambda q, k: (q @ k.mT).softmax(-1) @ k)(q, k).sum().backward()
 
 
-@pytest.mark.parametrize("verify", ["always", "passes"])
-def test_the_stricter_modes_compare_strides(verify, monkeypatch):
+@pytest.mark.parametrize("verify", ["first", "always", "passes"])
+def test_strides_are_compared(verify, monkeypatch):
     monkeypatch.setattr(Host, "strides", lambda self, example, sizes: dense(sizes))
     with pytest.raises(MismatchError, match=r"outputs\[0\]: its strides are \(3, 1\), not \(1, 4\)"):
         firesteel.compile(lambda x: x.t() * 2, verify=verify)(torch.randn(3, 4))

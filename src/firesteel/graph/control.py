@@ -27,7 +27,7 @@ OPERATORS = (control.cond, control.while_loop)
 class Nested(NamedTuple):
     """How to compile a captured graph that lies within another."""
 
-    compile: Callable[[fx.GraphModule], Artifact]
+    compile: Callable[[fx.GraphModule], control.Branch]
     as_captured: Callable[[fx.GraphModule], Artifact]
     streams_of: Callable[[Node], Collection[Stream]]
 
@@ -45,7 +45,7 @@ def record_control(recorder: Recorder, node: Node, args: Any, nested: Nested) ->
 
     def argument(value: Any) -> Any:
         if isinstance(value, fx.GraphModule):
-            return control.Branch(compiled[value])
+            return compiled[value]
         if isinstance(value, (tuple, list)):
             return [_laid_out(builder, operand, next(layouts)) for operand in recorder.read(value)]
         return recorder.read(value)

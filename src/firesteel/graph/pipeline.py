@@ -29,6 +29,7 @@ from firesteel.graph.optimize.stages import late_passes
 from firesteel.graph.printing import format_graph
 from firesteel.graph.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.training import Training
+from firesteel.graph.verify.branches import RecordedBranch
 from firesteel.graph.verify.cases import Recording
 from firesteel.graph.verify.gradients import Stretch
 from firesteel.graph.verify.search import Stages
@@ -108,11 +109,12 @@ def _finish(name: str, module: fx.GraphModule, late: Pass, target: Target, train
     return target.compile(finished)
 
 
-def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> Artifact:
+def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> RecordedBranch:
+    """It is checked as a part of the graph around it, so its own trial never runs."""
     examples = [input_value(node) for node in placeholders(branch)]
-    artifact = compile_functionally(branch, examples, replace(options, freeze=False, verify="never"), *stages).artifact
-    assert artifact is not None
-    return artifact
+    compiled = compile_functionally(branch, examples, replace(options, freeze=False, verify="first"), *stages)
+    assert compiled.artifact and isinstance(compiled.trial, Trial) and compiled.trial.subject
+    return RecordedBranch(compiled.artifact, compiled.trial.subject)
 
 
 def _record(

@@ -60,7 +60,7 @@ class Compiled(torch.autograd.Function):
         present = [gradient for gradient in gradients if gradient is not None]
         if not present:
             return (None,) * (1 + len(stretch.routes))
-        if torch.is_grad_enabled() or not all(map(is_ordinary, present)):
+        if torch.is_grad_enabled() or not all(map(is_ordinary, present)) or (replay and replay.is_preferred()):
             if replay is None:
                 raise RuntimeError("Trying to backward through the graph a second time, but it was not retained")
             return None, *replay.gradients(stretch.result_points, gradients, stretch.upstream_points)

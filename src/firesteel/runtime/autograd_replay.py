@@ -12,7 +12,23 @@ from torch import Tensor
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transaction import RandomState, Stream
-from firesteel.torch_api.autograd import version, view_base
+from firesteel.torch_api.autograd import has_saved_tensor_hooks, version, view_base
+
+MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
+
+
+class Unproven:
+    """A captured graph from the disk, whose compiled backward pass has never been checked."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._watched = run, 0
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self._run(*inputs)
+
+    def watches_another_call(self) -> bool:
+        self._watched += 1
+        return self._watched <= MOST_WATCHED and not has_saved_tensor_hooks()  # a hook may change what is saved
 
 
 class Replay:
@@ -30,6 +46,14 @@ class Replay:
         self._versions = self._present_versions()
         self._modes, self._random = Modes.current(), RandomState(streams)
         self._points: list[Any] = []
+        is_watched = isinstance(captured, Unproven) and captured.watches_another_call()
+        self._sums = checksums(self._inputs) if is_watched else None
+
+    def is_preferred(self) -> bool:
+        """Whether to serve a plain backward pass too: the compiled one is unchecked, and a rerun gives the same."""
+        if self._sums is None or self._points:
+            return self._sums is not None
+        return self._present_versions() == self._versions and torch.equal(self._sums, checksums(self._inputs))
 
     def gradients(
         self, results: Sequence[int | None], gradients: Sequence[Tensor | None], upstream: Sequence[int | None]
@@ -75,6 +99,17 @@ class Replay:
         finally:
             random.restore()
         return [*given, *left, *outputs, *(view_base(each) if isinstance(each, Tensor) else each for each in outputs)]
+
+
+def checksums(inputs: Sequence[Any]) -> Tensor:
+    """These show a write through `.data`, which leaves no version."""
+    with torch.no_grad():
+        sums = [complex(each.sum()) for each in inputs if isinstance(each, Tensor) and _can_sum(each)]
+    return torch.view_as_real(torch.tensor(sums, dtype=torch.complex128, device="cpu")).nan_to_num()
+
+
+def _can_sum(tensor: Tensor) -> bool:
+    return not tensor.is_meta and (tensor.itemsize > 1 or not tensor.is_floating_point())
 
 
 def _block(tensor: Tensor) -> Any:

@@ -21,6 +21,7 @@ from firesteel.report.guards import failure
 from firesteel.report.logs import log
 from firesteel.runtime import cache
 from firesteel.runtime.artifact import CompiledGraph, Run
+from firesteel.runtime.autograd_replay import Unproven
 from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.fingerprints import digest, fingerprint
 from firesteel.runtime.guard_table import GuardTable
@@ -103,8 +104,10 @@ class Shelf:
             return False
         try:
             if artifact is not None:
-                parts = dict(artifact.parts)
-                watched = {name: self._recalling(segment, variant, parts.pop(name).load()) for name in entry.unproven}
+                parts, names = dict(artifact.parts), entry.unproven and (*entry.unproven, "captured")
+                watched = {name: self._recalling(segment, variant, parts.pop(name).load()) for name in names}
+                if watched:  # eager autograd serves the first backward pass
+                    watched["captured"] = Unproven(watched["captured"])
                 segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
             if entry.table:
                 segment.hasten(entry.table)

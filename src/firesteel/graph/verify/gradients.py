@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from firesteel.compare.closeness import difference
@@ -26,6 +25,7 @@ from firesteel.graph.verify.script import write_case
 from firesteel.graph.verify.subject import checking, outcome_of
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
+from firesteel.runtime.autograd_replay import checksums
 from firesteel.runtime.transaction import RandomState, default_streams
 from firesteel.torch_api.autograd import backward_pass_number
 
@@ -81,7 +81,7 @@ class BackwardCheck:
 class _Reference:
     def __init__(self, call: Call, stretches: Mapping[str, Stretch]) -> None:
         self.call, self._stretches, self._recording = call, stretches, call.subject.recording
-        self._sums = _sums(call.inputs)
+        self._sums = checksums(call.inputs)
         self._checked_in: int | None = None
 
     def inputs_are_unchanged(self) -> bool:
@@ -93,7 +93,7 @@ class _Reference:
         return True
 
     def _sums_differ(self) -> bool:
-        return not torch.equal(self._sums, _sums(self.call.inputs))
+        return not torch.equal(self._sums, checksums(self.call.inputs))
 
     @functools.cached_property
     def bodies(self) -> dict[str, list[Node]]:
@@ -133,12 +133,3 @@ class _Reference:
         rerun = lambda: dict(zip(positions, case().values(doubted)))
         verdict, found = judge.rule(dict(zip(positions, map(actual.get, doubted))), rerun(), rerun, floor)
         return Ruling(verdict, found and found._replace(path=f"The backward pass's gradients{found.path}"))
-
-
-def _sums(inputs: Sequence[Any]) -> Tensor:
-    sums = [complex(each.sum()) for each in inputs if isinstance(each, Tensor) and _can_sum(each)]
-    return torch.view_as_real(torch.tensor(sums, dtype=torch.complex128, device="cpu")).nan_to_num()
-
-
-def _can_sum(tensor: Tensor) -> bool:
-    return not tensor.is_meta and (tensor.itemsize > 1 or not tensor.is_floating_point())

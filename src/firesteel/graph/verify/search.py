@@ -64,7 +64,7 @@ class Stages:
         for each, module in self.modules(case):
             now = [(node, node.target, step[:2]) for node, step in Recording(module.graph, {}).steps.items()]
             if now != before or hasattr(each, "__wrapped__"):  # the user's may have changed a constant
-                if (found := _wrong(case, interpreted(module), expected, judge)) is not None:
+                if (found := wrong_result(case, interpreted(module), expected, judge)) is not None:
                     return each, found
             before = now
         return None
@@ -72,7 +72,7 @@ class Stages:
     def find_mismatch(self, case: Case, judge: Judge) -> Finding | None:
         def fails(smaller: Case) -> bool:
             with contextlib.suppress(Exception):  # a part may lack the node that measures one of its sizes
-                return _wrong(smaller, self.runnable(smaller, stage), smaller.results(), judge) is not None
+                return wrong_result(smaller, self.runnable(smaller, stage), smaller.results(), judge) is not None
             return False
 
         stage, _ = self.faulty_pass(case, judge) or (None, None)
@@ -106,7 +106,7 @@ class Stages:
         return None
 
 
-def _wrong(case: Case, run: Any, expected: list[Any], judge: Judge) -> Difference | None:
+def wrong_result(case: Case, run: Any, expected: list[Any], judge: Judge) -> Difference | None:
     try:
         actual = case.results_of(run)
     except (RuntimeError, IndexError) as error:

@@ -18,13 +18,15 @@ from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import UnsupportedError, has_effect, is_view, leaves
+from firesteel.graph.verify.branches import branches_run_by
 from firesteel.graph.verify.cases import Case, Recording, Values, as_declared
 from firesteel.graph.verify.script import write_case
-from firesteel.graph.verify.search import Finding, Stages
+from firesteel.graph.verify.search import Finding, Stages, wrong_result
 from firesteel.options import Options
+from firesteel.quiet import quiet
 from firesteel.report.counters import count, timed
 
-_NOT_FOUND = "The search found no pass or kernel at fault. It does not look into branches, loops and random operators."
+_NOT_FOUND = "The search found no pass or kernel at fault. It does not look into random operators."
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,16 @@ class Subject:
         if verdict is Verdict.SAME and self.options.verify != "passes":
             return None
         finding = None
-        with timed("verify.search"), _quietly():
+        with timed("verify.search"), _at_best():
             case = make_case()
             if self.options.verify == "passes" and verdict is not Verdict.WRONG:
                 if (faulty := self.stages.faulty_pass(case, self.judge)) is not None:
                     verdict, found = Verdict.WRONG, faulty[1]
             if verdict is Verdict.UNSURE and (wrong := self.stages.first_wrong_operator(case, self.judge)):
                 verdict, case = Verdict.WRONG, wrong[0]
-            if verdict is Verdict.WRONG:
+            if verdict is not Verdict.SAME and (finding := self._fault_in_branches(case)) is not None:
+                verdict = Verdict.WRONG
+            elif verdict is Verdict.WRONG:
                 finding = self.stages.find_mismatch(case, self.judge)
         if verdict is not Verdict.WRONG or (finding is None and not firm):
             return None
@@ -100,6 +104,18 @@ class Subject:
         if finding is not None:
             return MismatchError(f"{text}\n{self._reproducer('mismatch', text, finding)}")
         return MismatchError(f"{text}\n{write_whole(text)}")
+
+    def _fault_in_branches(self, case: Case) -> Finding | None:
+        """A case calls its branches as they were compiled, so it is blind to their faults."""
+        runs: dict[Recording, Any] = {}
+        for branch, inner in branches_run_by(case):
+            if inner.recording not in runs:
+                runs[inner.recording] = branch.stages.runnable(inner, None)
+            if (finding := branch._fault_in_branches(inner)) is not None:
+                return finding
+            if wrong_result(inner, runs[inner.recording], inner.results(), branch.judge) is not None:
+                return branch.stages.find_mismatch(inner, branch.judge)
+        return None
 
     def _reproducer(self, kind: str, text: str, finding: Finding) -> str:
         return write_case(kind, text, finding.case, self.options, self.frozen)
@@ -112,7 +128,7 @@ class Subject:
         except Exception as error:
             is_fault = isinstance(error, CompilerError) or not isinstance(error, (FiresteelError, FiresteelWarning))
             if is_fault and not isinstance(error, (UnsupportedError, MemoryError)):
-                with _quietly():
+                with _at_best():
                     inputs = dict.fromkeys(node for node in self.recording.steps if node.op == "placeholder")
                     outputs = [*self.results, *self.gradients, *self.effects]
                     outputs = [node for node in outputs if isinstance(self.recording.steps[node].value, torch.Tensor)]
@@ -135,7 +151,7 @@ def checking() -> Iterator[None]:
 def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | None:
     """A check that itself goes wrong is a fault of the compiler like any other."""
     try:
-        with checking():
+        with checking(), quiet():
             return check()
     except Exception as error:
         fault = CompilerError(f"firesteel failed to verify a graph: {type(error).__name__}: {error}")
@@ -143,6 +159,6 @@ def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | No
         return fault
 
 
-def _quietly() -> Any:
+def _at_best() -> Any:
     """A search runs the very code that is at fault. If it fails, the report only says less."""
     return contextlib.suppress(Exception)

@@ -23,15 +23,15 @@ from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.gradients import BackwardCheck, Stretch
 from firesteel.graph.verify.script import write_captured
 from firesteel.graph.verify.subject import Subject, checking, outcome_of
+from firesteel.quiet import quiet
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
+from firesteel.runtime.autograd_replay import MOST_WATCHED
 from firesteel.runtime.generated import execute
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transaction import RandomState, Stream, undoable
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
-
-MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
 
 
 class Call:
@@ -97,7 +97,7 @@ class Trial:
         streams: Sequence[Stream],
     ) -> None:
         self._graph, self._source, self._stretches, self._streams = graph, artifact.source, stretches, streams
-        self._subject: Subject | None = subject
+        self.subject: Subject | None = subject
         self._compiled, self._written = graph.run, sorted(graph.written)
         self._as_captured, self._captured = captured, functools.cache(lambda: captured().load())
         self._always = subject.options.verify == "always"
@@ -109,7 +109,7 @@ class Trial:
         return self._run(*inputs)
 
     def _checked(self, *inputs: Any) -> tuple[Any, ...]:
-        if (subject := self._subject) is None:  # another thread has just finished
+        if (subject := self.subject) is None:  # another thread has just finished
             return self._run(*inputs)
         with checking():
             call, random = Call(subject, inputs, self._written, self._streams), RandomState(self._streams)
@@ -125,19 +125,22 @@ class Trial:
         # A run that the user could notice is made on copies first, since a wrong one could not be taken back.
         reshapes = isinstance(expected, dict) and expected["shapes"] != call.outcome((), inputs, None)["shapes"]
         rehearse = bool(self._written) or reshapes or has_saved_tensor_hooks()
-        actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
+        with quiet():  # the user has had the operators' warnings from the run above
+            actual = _attempt(lambda: call.observe(self._compiled) if rehearse else self._for_real(call, inputs))
         if isinstance(actual, Exception) and isinstance(expected, Exception):
             raise actual
         fault = outcome_of(lambda: self._fault(call, inputs, actual, expected))
         if fault is None:
-            outputs = (self._for_real(call, inputs) if rehearse else actual)["outputs"]
+            with quiet():
+                outputs = (self._for_real(call, inputs) if rehearse else actual)["outputs"]
             count("graphs_verified")
             if not self._always:
                 self._settle(self._watching if self._stretches else self._compiled)
             return tuple(outputs)
         random.restore()
         modes.install()
-        return self._instead(call, inputs, fault, raised=isinstance(actual, Exception))
+        with quiet():
+            return self._instead(call, inputs, fault, raised=isinstance(actual, Exception))
 
     def _for_real(self, call: Call, inputs: Sequence[Any]) -> dict[str, Any]:
         run = self._with_backward_checked(call)
@@ -158,7 +161,7 @@ class Trial:
 
             rerun = lambda: comparable(call.observe(self._captured()))
             ruling = _with_plain_path(subject.judge.rule(comparable(actual), comparable(expected), rerun))
-            if ruling.verdict is Verdict.SAME and subject.options.verify != "first":
+            if ruling.verdict is Verdict.SAME:
                 ruling = _on_strides(actual["outputs"], expected["outputs"])
             if "random state" in actual and not torch.equal(actual["random state"], expected["random state"]):
                 firm = threading.active_count() == 1  # another thread may have drawn from the stream meanwhile
@@ -187,12 +190,12 @@ class Trial:
         self._run, self._graph.trial = run, None
         self._graph.run = self if self._stretches else run  # a backward pass may yet fail
         if run != self._watching:
-            self._subject = None
+            self.subject = None
 
     # The backward pass
 
     def _watching(self, *inputs: Any) -> tuple[Any, ...]:
-        if (subject := self._subject) is None or self._watched >= MOST_WATCHED:
+        if (subject := self.subject) is None or self._watched >= MOST_WATCHED:
             self._settle(self._compiled)
             return self._compiled(*inputs)
         return tuple(self._for_real(Call(subject, inputs, self._written, self._streams), inputs)["outputs"])
@@ -226,7 +229,6 @@ def _attempt(function: Callable[[], Any]) -> Any:
 
 
 def _on_strides(actual: Sequence[Any], expected: Sequence[Any]) -> Ruling:
-    """Not by default: right values under other strides are a smaller loss than eager speed."""
     for at, (ours, theirs) in enumerate(zip(actual, expected)):
         if isinstance(ours, Tensor) and ours.layout == torch.strided and not ours.is_nested and ours.numel():
             if not same_strides(ours, theirs):
