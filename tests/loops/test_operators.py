@@ -170,7 +170,9 @@ def test_symbolic_sizes_are_resized_by_eagers_own_operators(dtype):
 def test_results_have_eagers_strides(dynamic):
     text = """
         F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2) | gappy.slice_scatter(gappy, 1, 0, 99)
-        F.grid_sample(x, x[..., :2], "bicubic", align_corners=True)
+        F.grid_sample(x, x[..., :2], "bicubic", align_corners=True) | F.pad(x, [1] * 6, "reflect") | x.roll(1, 2)
+        F.channel_shuffle(x, 3) | F.logsigmoid(x) | F.max_pool1d(x[0].transpose(0, 1), 2)
+        F.batch_norm(x.mT, None, None, training=True) | F.cross_entropy(x.mT, x[:, 0].long().mT * 0, reduction="none")
     """
     x, gappy = torch.randn(2, 4, 6, 3).permute(0, 3, 1, 2), torch.randn(4, 5, 2)[..., 0]
     function = function_of("x, gappy", text)

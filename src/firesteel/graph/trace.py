@@ -18,7 +18,7 @@ from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.memory import Alias, Memory
 from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
 from firesteel.graph.recorder import Recorder, is_plain
-from firesteel.graph.resizing import RESIZERS
+from firesteel.graph.substitutes import SUBSTITUTES
 from firesteel.quiet import quiet
 from firesteel.runtime.modes import Modes
 from firesteel.torch_api import autograd
@@ -156,8 +156,9 @@ def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Mo
             return control.record_control(result.recorder, node, args, nested)
         if getattr(node.target, "__name__", node.target) in _UNSEEN_EFFECTS:
             raise UnsupportedError(f"{node.name} acts on autograd's graph")
-        resize = RESIZERS.get(node.target) if fakes.symbolic else None
-        if resize is None or (value := resize(node.meta["example_value"].shape, *args, **kwargs)) is None:
+        example = node.meta.get("example_value")
+        substitute = SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None
+        if substitute is None or (value := substitute(node.meta["example_value"].shape, *args, **kwargs)) is None:
             value = invoke(node, args, kwargs)
         if node.target in _ONE_HOT:  # ATen leaves this check out for fakes
             labels = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))

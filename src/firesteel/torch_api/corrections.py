@@ -13,39 +13,53 @@ Ask = Callable[[], Any]  # gives the answer of torch's fake kernel
 Correction = Callable[..., Any]  # takes that, and the operator's arguments
 
 
-def _in_format_of(x: Tensor, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    with x.fake_mode:  # type: ignore[attr-defined]
-        return torch.empty(sizes, dtype=dtype, device="cpu", memory_format=suggest_memory_format(x))
+def _new(like: Any, sizes: Sequence[Any], layout: torch.memory_format) -> Tensor:
+    with like.fake_mode:
+        return torch.empty(sizes, dtype=like.dtype, device="cpu", memory_format=layout)
 
 
-def _as_first_operand(ask: Ask, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    result = ask()
-    return _in_format_of(x, result.shape, result.dtype)
+def _with_first_result_in(layout: torch.memory_format, results: Any) -> Any:
+    if isinstance(results, Tensor):
+        return _new(results, results.shape, layout)
+    return _with_first_result_in(layout, results[0]), *results[1:]
 
 
-def _contiguous(ask: Ask, *_: Any, **__: Any) -> Tensor:
-    result = ask()
-    with result.fake_mode:
-        return torch.empty(result.shape, dtype=result.dtype, device="cpu")
+def _contiguous(ask: Ask, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(torch.contiguous_format, ask())
+
+
+def _as_first_operand(ask: Ask, x: Tensor, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(suggest_memory_format(x), ask())
+
+
+def _rolled(ask: Ask, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    return _as_first_operand(ask, x) if dims else ask()
 
 
 def _resized(ask: Ask, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -> Any:
     sizes = [*x.shape[:2], *size]
-    return ask() if all(type(each) is int for each in (*sizes, *x.shape)) else _in_format_of(x, sizes, x.dtype)
+    return ask() if all(type(each) is int for each in (*sizes, *x.shape)) else _new(x, sizes, suggest_memory_format(x))
 
 
 def _resized_back(ask: Ask, gradient: Tensor, _: Any, sizes: Sequence[Any], *__: Any, **___: Any) -> Tensor:
-    return _in_format_of(gradient, sizes, gradient.dtype)
+    return _new(gradient, sizes, suggest_memory_format(gradient))
 
 
-_RESIZERS = """
+_CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
+_AS_FIRST_OPERAND = """
+    _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training channel_shuffle max_unpool2d native_batch_norm reflection_pad2d
+    reflection_pad3d replication_pad2d replication_pad3d
+    """
+_RESIZED = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-    """.split()
-
-CORRECTIONS: dict[str, Correction] = {
-    **dict.fromkeys([f"aten::{name}" for name in _RESIZERS], _resized),
-    **dict.fromkeys([f"aten::{name}_backward" for name in _RESIZERS], _resized_back),
-    **dict.fromkeys(["aten::grid_sampler_2d", "aten::grid_sampler_3d"], _contiguous),
-    "aten::max_unpool2d": _as_first_operand,
+    """
+_NAMES: dict[Correction, list[str]] = {
+    _contiguous: _CONTIGUOUS.split(),
+    _as_first_operand: _AS_FIRST_OPERAND.split(),
+    _rolled: ["roll"],
+    _resized: _RESIZED.split(),
+    _resized_back: [f"{name}_backward" for name in _RESIZED.split()],
 }
+CORRECTIONS = {f"aten::{name}": correction for correction, names in _NAMES.items() for name in names}

@@ -162,7 +162,7 @@ class Trial:
             rerun = lambda: comparable(call.observe(self._captured()))
             ruling = _with_plain_path(subject.judge.rule(comparable(actual), comparable(expected), rerun))
             if ruling.verdict is Verdict.SAME:
-                ruling = _on_strides(actual["outputs"], expected["outputs"])
+                ruling = _on_strides(actual["outputs"], expected["outputs"], subject.options.verify != "first")
             if "random state" in actual and not torch.equal(actual["random state"], expected["random state"]):
                 firm = threading.active_count() == 1  # another thread may have drawn from the stream meanwhile
         write_whole = lambda text: write_captured(text, self._as_captured(), inputs, subject.options)
@@ -228,10 +228,11 @@ def _attempt(function: Callable[[], Any]) -> Any:
         return error
 
 
-def _on_strides(actual: Sequence[Any], expected: Sequence[Any]) -> Ruling:
+def _on_strides(actual: Sequence[Any], expected: Sequence[Any], on_any_device: bool) -> Ruling:
+    """A GPU's libraries choose layouts of their own, and right values under others are no reason to run eagerly."""
     for at, (ours, theirs) in enumerate(zip(actual, expected)):
         if isinstance(ours, Tensor) and ours.layout == torch.strided and not ours.is_nested and ours.numel():
-            if not same_strides(ours, theirs):
+            if (ours.is_cpu or on_any_device) and not same_strides(ours, theirs):
                 text = f"its strides are {ours.stride()}, not {theirs.stride()}"
                 return Ruling(Verdict.WRONG, Difference(f"The graph's outputs[{at}]", text))
     return Ruling(Verdict.SAME)

@@ -1,7 +1,4 @@
-"""`interpolate` on symbolic sizes, where torch would put a formula of its own in the place of eager's operator.
-
-That formula rounds integers otherwise, and makes NaN of infinities that eager keeps.
-"""
+"""Functions that take another way through fakes than through real tensors, and how to trace eager's way."""
 
 from __future__ import annotations
 
@@ -29,7 +26,7 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor | None:
-    """`sizes` are those of the result. Capture has checked the other arguments."""
+    """With symbolic sizes torch would trace a formula, which rounds integers otherwise and makes NaN of infinities."""
     given = None if recompute_scale_factor else scale_factor
     factors = list(given) if isinstance(given, (tuple, list)) else [given] * (input.ndim - 2)
     is_unknown = any(isinstance(each, SYMBOLIC) and depends_on_data(each) for each in sizes)
@@ -44,10 +41,17 @@ def _interpolate(
     return result
 
 
+def _max_pool1d(function: Callable[..., Tensor], sizes: Sequence[Any], *args: Any, **kwargs: Any) -> Tensor:
+    """Where no gradient is needed, eager has a kernel of its own, whose result is contiguous."""
+    result = function(*args, **kwargs)
+    return result.contiguous() if result.is_cpu and not result.requires_grad else result
+
+
 # Each takes the sizes of the result and then the call's own arguments, and gives None for a call that it leaves alone.
-RESIZERS: dict[Any, Callable[..., Tensor | None]] = {
+SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.interpolate: _interpolate,
     functional.upsample: _interpolate,
     functional.upsample_nearest: _interpolate,
     functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
+    **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
 }
