@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.fx import Node
+
 from firesteel.graph.builder import Builder
 from firesteel.graph.nodes import is_pointwise, is_tensor, name, value_of
 from firesteel.graph.optimize.editing import move_to
 
 _NUMBERS = frozenset("full ones scalar_tensor zeros".split())
-_FILLS = frozenset("fill index_fill index_put masked_fill".split())
+_COPIES = frozenset("_to_copy copy index_put where".split())
+_FILLS = frozenset("fill index_fill masked_fill".split())
 
 
 def move_numbers(builder: Builder, is_lowered: Callable[[Any], bool]) -> None:
@@ -19,8 +23,16 @@ def move_numbers(builder: Builder, is_lowered: Callable[[Any], bool]) -> None:
         if name(node) not in _NUMBERS or (number := value_of(node)).ndim or number.device.type != "cpu":
             continue
         for user in list(node.users):
-            takes_numbers = is_tensor(user) and (is_pointwise(user) or name(user) in _FILLS)
-            if takes_numbers and is_lowered(user.target) and (device := value_of(user).device).type == "cuda":
+            if is_lowered(user.target) and _reads_alike_on_a_gpu(user, number.dtype):
                 with move_to(builder, node):
-                    moved = builder.call(node.target, *node.args, **{**node.kwargs, "device": device})
+                    moved = builder.call(node.target, *node.args, **{**node.kwargs, "device": value_of(user).device})
                 user.replace_input_with(node, moved)
+
+
+def _reads_alike_on_a_gpu(user: Node, dtype: torch.dtype) -> bool:
+    """16-bit arithmetic takes a number from the CPU in float32, but would round one from the GPU."""
+    if not is_tensor(user) or (result := value_of(user)).device.type != "cuda":
+        return False
+    if name(user) in _FILLS:  # ATen checks on the host that a number of another type fits
+        return bool(result.dtype == dtype)
+    return name(user) in _COPIES or (is_pointwise(user) and (result.itemsize != 2 or result.dtype == dtype))

@@ -109,15 +109,18 @@ def test_autocasts_softmax_is_a_kernel_that_never_rounds_to_half(softmax):
 
 
 @pytest.mark.parametrize(
-    "use",
+    "use, is_moved",
     [
-        lambda x, number: x * number,
-        lambda x, number: x.masked_fill(x > 0, number),
-        lambda x, number: x.index_put([x.argmax(0)], number),
-        lambda x, number: x + number.to(GPU),
+        (lambda x, number: x * number, True),
+        (lambda x, number: x.masked_fill(x > 0, number), True),
+        (lambda x, number: x.half().where(x > 0, number), True),
+        (lambda x, number: x.index_put([x.argmax(0)], number), True),
+        (lambda x, number: x + number.to(GPU), True),
+        (lambda x, number: number * x.half(), False),
+        (lambda x, number: x.half().masked_fill(x > 0, number), False),
     ],
 )
-def test_a_number_on_the_cpu_keeps_nothing_out_of_a_kernel_or_a_cuda_graph(use, monkeypatch):
+def test_a_number_on_the_cpu_joins_a_kernel_unless_that_would_round_it(use, is_moved, monkeypatch):
     monkeypatch.setattr(cuda, "device_for", lambda devices: GPU)
     monkeypatch.setattr(launch, "load_kernels", lambda source: {})
     with FakeMode():
@@ -128,7 +131,7 @@ def test_a_number_on_the_cpu_keeps_nothing_out_of_a_kernel_or_a_cuda_graph(use, 
     graph.output((graph.call_function(use, (given, graph.call_function(torch.full, ([], 2.5)))),))
     with captured("output_code") as texts:
         backend.compile_graph(torch.fx.GraphModule({}, graph), [x], Options(mode="reduce-overhead", verify="never"))
-    assert "2.5, tl.float32" in texts[0] and "Replayed" in texts[0] and "_aten_" not in texts[0]
+    assert ("Replayed" in texts[0]) == ("_aten_" not in texts[0]) == is_moved
 
 
 def test_triton_is_never_given_a_negative_dividend():
