@@ -132,7 +132,10 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
         is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
         if is_whole and (inputs < FEW_CHANNELS or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
             return _patchwise(cx, image, weight, sizes)
-    node, image = _node(slides, groups), _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
+    node, image = (
+        _node(slides, groups),
+        _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:]),
+    )
     if image.dtype == torch.bfloat16:
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
         if not layout.pin(

@@ -137,8 +137,14 @@ class _Machine:
 
     def contract(self, step: ir.Contract) -> None:
         results = list(step.product.evaluate(self.argument(step.operands)))
+        if follower := step.follower:
+            between = follower.between
+            sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
+            self.values[between.name] = torch.empty_strided(sizes, strides, dtype=between.dtype)
         if step.epilogue is not None:
             self.launch(step.epilogue, results.pop(0))
+        if follower:
+            self.launch(follower.launch)
         for view, result in zip(step.extras, results, strict=True):
             self.argument(view).copy_(result)
 

@@ -259,6 +259,22 @@ class Product(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Follower:
+    """A kernel that runs after a contraction. It alone reads `between`, which is all that the epilogue writes.
+
+    For each `band`, the `turns` of its outermost loops read only what comes from a box of the contraction's result.
+    The box is one stretch of `between`, so a target needs no more of that at a time, and the arena has none of it.
+    """
+
+    launch: Launch
+    between: Buffer
+    band: Symbol
+    corner: tuple[Index, ...]  # of the box
+    sizes: tuple[Index, ...]
+    turns: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
+
+
+@dataclass(frozen=True, slots=True)
 class Contract:
     """A contraction. It never fails, and writes nothing that its operands cover.
 
@@ -271,6 +287,11 @@ class Contract:
     epilogue: Launch | None
     extras: tuple[View, ...] = ()
     stacks: tuple[Stack, ...] = ()
+    follower: Follower | None = None
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [each for each in (self.epilogue, self.follower and self.follower.launch) if each]
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from torch import fx
 
 from firesteel.loops import arena, contraction_convolution, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
 from firesteel.loops.context import Context, Products
+from firesteel.loops.followers import join_followers
 from firesteel.loops.fuse import fuse
 from firesteel.loops.host import Host
 from firesteel.loops.index import at_most, product
@@ -72,6 +73,7 @@ class _Lowering:
         fused.calls += self.host_writes
         builder = Steps(fused, cx.hint, self.device, {each.name for each in inputs if isinstance(each, ir.Scalar)})
         steps = schedule(builder.build(), lambda buffer: cx.hint(arena.bytes_of(buffer)))
+        steps = join_followers(steps, torch.get_num_threads())
         results = builder.for_host(outputs)
         used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
         constants = {name: tensor for name, tensor in cx.constants.items() if name in used}

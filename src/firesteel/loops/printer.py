@@ -37,13 +37,11 @@ def format_fusion(program: ir.Program) -> str:
     names = _kernel_names(program)
 
     def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
-        launch = step.epilogue if isinstance(step, ir.Contract) else step
-        if isinstance(launch, ir.Call):
-            return f"host: {_target(launch)}"
-        runs = [str(step.product)] if isinstance(step, ir.Contract) else []
-        if launch is None:
-            return runs[0]
-        return f"{' -> '.join([*runs, names[launch.kernel]])}: {', '.join(launch.operators)}"
+        if isinstance(step, ir.Call):
+            return f"host: {_target(step)}"
+        runs, launches = ([str(step.product)], step.launches) if isinstance(step, ir.Contract) else ([], [step])
+        chain = " -> ".join([*runs, *(names[launch.kernel] for launch in launches)])
+        return f"{chain}: {', '.join(name for launch in launches for name in launch.operators)}" if launches else chain
 
     return "\n".join(line(step) + _comment(step.stacks) for step in program.steps if not isinstance(step, ir.Commit))
 
@@ -56,7 +54,7 @@ def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
 
 
 def _kernel_names(program: ir.Program) -> dict[ir.Kernel, str]:
-    launches = [step.epilogue if isinstance(step, ir.Contract) else step for step in program.steps]
+    launches = [each for step in program.steps for each in getattr(step, "launches", [step])]
     launches += [launch.undo for launch in launches if isinstance(launch, ir.Launch)]
     kernels = dict.fromkeys(launch.kernel for launch in launches if isinstance(launch, ir.Launch))
     return {kernel: f"kernel{number}" for number, kernel in enumerate(kernels)}
@@ -159,7 +157,10 @@ def _step(step: ir.Step, names: dict[ir.Kernel, str]) -> str:
             return f"{names[step.kernel]}({', '.join([*map(_argument, step.pointers), *step.scalars])}){undo}"
         case ir.Contract():
             results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
-            return f"{step.product}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}"
+            follower = (
+                step.follower and f" -> {_step(step.follower.launch, names)} in {step.follower.band.extent} bands"
+            )
+            return f"{step.product}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}{follower or ''}"
         case ir.Call():
             arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
             sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)

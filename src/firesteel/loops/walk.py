@@ -51,7 +51,7 @@ def reads(step: ir.Step) -> list[ir.Buffer]:
         case ir.Launch():
             return _buffers(step, written=False)
         case ir.Contract():
-            return buffers_in(step.operands) + (reads(step.epilogue) if step.epilogue else [])
+            return buffers_in(step.operands) + _of_launches(step, written=False)
         case ir.Call():
             return buffers_in((step.args, step.kwargs))
     return []
@@ -62,10 +62,15 @@ def writes(step: ir.Step) -> list[ir.Buffer]:
         case ir.Launch():
             return _buffers(step, written=True)
         case ir.Contract():
-            return buffers_in(step.extras) + (writes(step.epilogue) if step.epilogue else [])
+            return buffers_in(step.extras) + _of_launches(step, written=True)
         case ir.Call():
             return buffers_in(step.results)
     return []
+
+
+def _of_launches(step: ir.Contract, written: bool) -> list[ir.Buffer]:
+    between = step.follower and step.follower.between
+    return [buffer for launch in step.launches for buffer in _buffers(launch, written) if buffer is not between]
 
 
 def _buffers(launch: ir.Launch, written: bool) -> list[ir.Buffer]:

@@ -155,7 +155,7 @@ def _buffers_in(value: Any) -> Iterator[ir.Buffer]:
         case ir.Launch():
             yield from _buffers_in((value.pointers, value.undo))
         case ir.Contract():
-            yield from _buffers_in((value.operands, value.extras, value.epilogue))
+            yield from _buffers_in((value.operands, value.extras, value.launches))
         case ir.Call():
             yield from _buffers_in((value.args, list(value.kwargs.values()), value.results))
         case list() | tuple():

@@ -92,8 +92,8 @@ class CpuHost(Host):
                 continue
             buffer, offset = pointers[argument]
             base, offset = Source(plan.TENSOR, buffer.name), offset * buffer.dtype.itemsize
-            if buffer.storage is ir.Storage.ARENA:
-                base, offset = MEMORY, offset + self.program.offsets[buffer.name]
+            if buffer.storage is ir.Storage.ARENA:  # one with no place there is in the kernel's own scratch
+                base, offset = MEMORY, offset + self.program.offsets.get(buffer.name, 0)
             words.append([(base, 1), *plan.word_of(offset)])
         return words
 

@@ -41,6 +41,7 @@ class KernelBuilder(Builder):
         self.options = options or Options()
         self._words = self.pointer_parameter(torch.int64)
         self.thread, self.threads = self.parameter(), self.parameter()
+        self._seat = self.thread  # which scratch is its own
         self._team = self.pointer_parameter(torch.int32)
         # In multiply-adds, of which a core does about 16 in a cycle. The driver sizes the team by it.
         self.work: ix.Index = 0
@@ -68,19 +69,33 @@ class KernelBuilder(Builder):
 
     def private(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
         """Scratch of this thread's own, aligned to a cache line. Each call gives a new piece."""
-        start = self._word(PRIVATE) + self.thread * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
+        start = self._word(PRIVATE) + self._seat * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
         self.private_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
     def shared(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
         """Scratch that all threads see, aligned to a cache line. Each call gives a new piece."""
+        if self.is_alone:
+            return self.private(dtype, count)
         start = self._word(SHARED) + self.index(self.shared_bytes)
         self.shared_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
     def barrier(self) -> None:
         """Every thread must reach it. The driver puts barriers between kernels by itself."""
-        team.barrier(self, self._team, team.KERNEL_BARRIER, self.threads)
+        if not self.is_alone:
+            team.barrier(self, self._team, team.KERNEL_BARRIER, self.threads)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """What is written meanwhile takes each thread for a whole team."""
+        whole, (self.thread, self.threads) = (self.thread, self.threads), (self.value(0), self.value(1))
+        yield
+        self.thread, self.threads = whole
+
+    @property
+    def is_alone(self) -> bool:
+        return self.thread is not self._seat
 
     def share(self, count: Index) -> tuple[Value, Value]:
         """This thread's part of `range(count)`, as a start and a stop. It may be empty."""

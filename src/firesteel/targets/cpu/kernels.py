@@ -12,7 +12,7 @@ from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.nest import emit_launch
-from firesteel.targets.cpu.statements import Epilogue
+from firesteel.targets.cpu.statements import Epilogue, Point
 
 
 class Emitted(NamedTuple):
@@ -51,14 +51,19 @@ def pointers_of(step: ir.Launch | ir.Contract) -> Sequence[ir.Pointer]:
     if isinstance(step, ir.Launch):
         return step.pointers
     views = [ir.Pointer(view.buffer, view.offset) for view in (*step.operands, *step.extras) if view is not None]
-    return [*views, *(step.epilogue.pointers if step.epilogue else ())]
+    return [*views, *(pointer for launch in step.launches for pointer in launch.pointers)]
 
 
 def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
     if isinstance(step, ir.Launch):
         return step.kernel, step.scalars
-    layouts = tuple(view and (view.buffer.dtype, view.sizes, view.strides) for view in (*step.operands, *step.extras))
-    return step.product, layouts, step.epilogue and _key(step.epilogue)
+    layouts: tuple[object, ...] = tuple(
+        view and (view.buffer.dtype, view.sizes, view.strides) for view in (*step.operands, *step.extras)
+    )
+    if follower := step.follower:
+        places = [each.offset if each.buffer is follower.between else None for each in follower.launch.pointers]
+        layouts += (follower.corner, follower.sizes, follower.turns, *places)
+    return step.product, layouts, *map(_key, step.launches)
 
 
 def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
@@ -66,4 +71,4 @@ def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
 
     operands = [None if view is None else k.next_view(view) for view in step.operands]
     extras = [k.next_view(view) for view in step.extras]
-    products.emit(k, step.product, operands, None if step.epilogue is None else Epilogue(k, step.epilogue), extras)
+    products.emit(k, step, operands, step.epilogue and Epilogue(Point.start(k, step.epilogue)), extras)

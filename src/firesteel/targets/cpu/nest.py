@@ -22,11 +22,14 @@ SLAB_WIDTH, SLAB_HEIGHT = 2048, 16
 
 
 def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
-    kernel, start = launch.kernel, Point.start(k, launch)
+    start = Point.start(k, launch)
+    k.work = start.in_program_names(schedule.work(launch.kernel)) if launch.kernel.loops else 0  # one thread
+    emit_loops(start)
+
+
+def emit_loops(start: Point) -> None:
+    k, kernel = start.k, start.kernel
     start.lifts_loads = True
-    k.work = start.in_program_names(schedule.work(kernel))
-    if not kernel.loops:
-        k.work = 0  # one thread
     if schedule.vectorizes_passes(k.machine, kernel):
         passes = Passes(start, lanes=None)
         divide(start, kernel.loops, 1, lambda point, first, stop: _each(point, first, stop, passes))

@@ -49,9 +49,9 @@ def _describe(step: ir.Launch | ir.Contract, kernel: Emitted) -> list[str]:
     views = [view for view in (*step.operands, *step.extras) if view is not None]
     sizes = [str(_elements(view) * view.buffer.dtype.itemsize) for view in views]
     code = f"{step.product}({', '.join(str(list(view.sizes)) for view in views)})"
-    if step.epilogue is not None:
-        sizes += _bytes(step.epilogue)
-        code += f" -> {format_kernel(step.epilogue.kernel)}"
+    for launch in step.launches:
+        sizes += _bytes(launch, step.follower.between if step.follower else None)
+        code += f" -> {format_kernel(launch.kernel)}"
     kind = str(step.product).partition("(")[0].removesuffix(" prepacked")
     return [kernel.name, kind, code, str(kernel.flops), " + ".join(sizes)]
 
@@ -72,13 +72,13 @@ def _flops(kernel: ir.Kernel) -> ix.Index:
     return schedule.points(kernel.loops) * count(kernel.body)
 
 
-def _bytes(launch: ir.Launch) -> list[str]:
+def _bytes(launch: ir.Launch, in_scratch: ir.Buffer | None = None) -> list[str]:
     """For each pointer, the elements that its accesses reach, but no more than its buffer has."""
     kernel, reached = launch.kernel, defaultdict[int, dict[ix.Index, ix.Index]](dict)
     for loops, body in [((), kernel.body), *((each.loops, each.body) for each in schedule.passes(kernel))]:
         around = {*kernel.loops, *loops}
         for access in body:
-            if isinstance(access, ir.Load | ir.Store):
+            if isinstance(access, ir.Load | ir.Store) and launch.pointers[access.pointer].buffer is not in_scratch:
                 moving = {symbol for symbol in ix.symbols_of(access.index) if symbol.extent is not None}
                 reached[access.pointer][access.index] = schedule.points(list(moving if moving <= around else around))
     texts = []

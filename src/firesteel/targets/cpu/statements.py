@@ -115,17 +115,18 @@ class Point:
 
 
 class Epilogue:
-    """What a contraction does with its result."""
+    """What a contraction does with its result, or with the box of it that starts at `corner`."""
 
-    def __init__(self, k: KernelBuilder, launch: ir.Launch) -> None:
-        self.kernel = launch.kernel
-        self.cost = operations.cost(launch.kernel.body)
-        self._start = Point.start(k, launch)
+    def __init__(self, start: Point, corner: Sequence[Index] = ()) -> None:
+        self.start, self.kernel, self._corner = start, start.kernel, corner
+        self.cost = operations.cost(start.kernel.body)
 
     def emit(self, indices: Sequence[Index], value: Value, mask: Value | None = None, axis: int = -1) -> None:
         """Emit the body for a vector of the result that starts at `indices` and lies along `axis`."""
         loops = self.kernel.loops
-        point = self._start.at(dict(zip(loops, indices, strict=True)))
+        if self._corner:
+            indices = [index + first for index, first in zip(indices, self._corner, strict=True)]
+        point = self.start.at(dict(zip(loops, indices, strict=True)))
         if loops:
             point = point.vector_at(loops[axis], indices[axis], value.lanes, mask)
         for statement in self.kernel.body:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from firesteel.loops import index as ix
 from firesteel.loops import ir
-from firesteel.loops.contraction import Attention, AttentionGradients, SumOfProducts
+from firesteel.loops.contraction import Attention, AttentionGradients
 from firesteel.targets.cpu.kernel import KernelBuilder, Strided
+from firesteel.targets.cpu.products import banded
 from firesteel.targets.cpu.products.attention import emit_attention, emit_attention_gradients
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
+from firesteel.targets.cpu.statements import Epilogue
+from firesteel.targets.cpu.values import Index
 
 
 class _Layout(NamedTuple):
@@ -19,17 +22,22 @@ class _Layout(NamedTuple):
 
 
 def emit(
-    k: KernelBuilder, product: ir.Product, operands: Sequence[Any], epilogue: Any, extras: Sequence[Strided]
+    k: KernelBuilder, step: ir.Contract, operands: Sequence[Any], epilogue: Any, extras: Sequence[Strided]
 ) -> None:
     """Write the kernel of one `Contract` step. The product says which of its arguments may be None."""
-    match product:
-        case SumOfProducts():
-            emit(k, Scheduled(product), operands, epilogue, extras)
+    match product := Scheduled.of(step) or step.product:
         case Scheduled():
-            pointers = [each.pointer for each in operands]
+            left, *rights = pointers = [each.pointer for each in operands]
             layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
             plan = product.plan(k.machine, layouts, [pointer.dtype for pointer in pointers])
-            schedule_for(plan)(k, plan, pointers, epilogue).schedule()
+
+            def multiply(offset: Index, epilogue: Epilogue) -> None:
+                schedule_for(plan)(k, plan, [left + offset, *rights], epilogue).schedule()
+
+            if step.follower is None:
+                multiply(0, epilogue)
+            else:
+                banded.emit(k, step, plan.axes, epilogue, multiply)
         case Attention():
             emit_attention(k, product, operands, epilogue, *extras)
         case AttentionGradients():

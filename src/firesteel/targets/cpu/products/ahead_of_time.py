@@ -11,7 +11,6 @@ import torch
 
 from firesteel.loops import ir, walk
 from firesteel.loops.axes import dense
-from firesteel.loops.contraction import SumOfProducts
 from firesteel.loops.index import symbols_of
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.loader import address_of
@@ -97,11 +96,6 @@ class _HugePages:
 
 def _rewritten(program: ir.Program, rewrite: Callable[[ir.Contract, Scheduled], ir.Contract]) -> ir.Program:
     def step_for(step: ir.Step) -> ir.Step:
-        match step:
-            case ir.Contract(product=SumOfProducts() as product):
-                return rewrite(step, Scheduled(product))
-            case ir.Contract(product=Scheduled() as node):
-                return rewrite(step, node)
-        return step
+        return rewrite(step, node) if isinstance(step, ir.Contract) and (node := Scheduled.of(step)) else step
 
     return replace(program, steps=tuple(map(step_for, program.steps)))

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
+from firesteel.loops import ir
 from firesteel.loops.contraction import Layout, Operands, SumOfProducts
+from firesteel.loops.index import Index
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.products import winograd
+from firesteel.targets.cpu.products.banded import of_a_band
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.depthwise import Depthwise
 from firesteel.targets.cpu.products.gathered import Gathered
@@ -21,6 +24,13 @@ class Scheduled:
     product: SumOfProducts
     choices: Choices = Choices()
     packed_from: torch.dtype | None = None  # if set, the right operand's buffer is prepacked and its view a memento
+    band: tuple[Index, ...] = ()  # the sizes of the box of the result that is made at a time, if not all
+
+    @classmethod
+    def of(cls, step: ir.Contract) -> Scheduled | None:
+        if isinstance(step.product, SumOfProducts):
+            return cls(step.product, band=step.follower.sizes if step.follower else ())
+        return step.product if isinstance(step.product, cls) else None
 
     def __str__(self) -> str:
         return f"{self.product}{' prepacked' * (self.packed_from is not None)}"
@@ -31,6 +41,7 @@ class Scheduled:
 
     def plan(self, machine: Machine, layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]) -> Plan:
         axes, is_packed = self.product.axes(*layouts), self.packed_from is not None
+        axes = of_a_band(axes, self.band) if self.band else axes
         return Plan(machine, axes, dtypes[0], self.packed_from or dtypes[1], self.choices, is_packed)
 
 

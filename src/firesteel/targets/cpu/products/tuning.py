@@ -35,7 +35,8 @@ class Tuner:
     def tuned(self, step: ir.Contract, node: Scheduled) -> ir.Contract:
         views = [view for view in step.operands if view is not None]
         assert step.epilogue is not None
-        if len(views) > 2 or any(ix.symbols_of(index) for view in views for index in (*view.sizes, *view.strides)):
+        is_symbolic = any(ix.symbols_of(index) for view in views for index in (*view.sizes, *view.strides))
+        if len(views) > 2 or is_symbolic or node.band:
             return step
         layouts = [(view.buffer.dtype, view.sizes, view.strides) for view in views]
         is_constant = views[1].buffer.storage is ir.Storage.CONSTANT

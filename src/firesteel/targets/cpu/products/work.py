@@ -37,7 +37,7 @@ def runs(
     total, most = jobs * grains, grains if longest is None else longest // grain
     first, last = k.share(total)
     position, stop = k.variable(first), k.variable(last)
-    steals = shortest is not None and not ix.at_most(k.work, 2 * WORTH_STEALING - 1)
+    steals = shortest is not None and not k.is_alone and not ix.at_most(k.work, 2 * WORTH_STEALING - 1)
     if shortest is not None and steals:
         is_open = (k.threads > 1) & (k.threads <= MOST_THIEVES) & (k.threads * WORTH_STEALING <= k.index(k.work))
         ledger, claim = k.shared(torch.int64, MOST_THIEVES * LINE), k.stack(torch.int64, 2)
