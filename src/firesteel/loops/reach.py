@@ -12,7 +12,7 @@ from firesteel.loops.index import Index, Symbol, dot, extent_of, stride_along, s
 
 
 class Lines(NamedTuple):
-    """An array as `images` times `height` lines along an axis of the result. Each has `size` elements in `rows` rows."""
+    """An array as `images` times `height` lines along an axis of the result, each of `size` elements in `rows` rows."""
 
     axis: int
     images: int
