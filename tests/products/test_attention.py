@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from native_harness import thread_count
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 
+from firesteel.loops import ir
 from firesteel.loops.evaluate import evaluate
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -64,6 +68,20 @@ def test_one_compilation_serves_all_lengths(causal):
     for queries, keys in [(2, 2), (4, 530), (5, 4), (33, 17), (49, 64), (520, 520), (300, 40)]:
         inputs = heads(queries, keys, shared=3)
         assert_matches(run(*inputs), function, inputs)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("threads", "group", "parts", "shares"), [(2, 4, 1, 2), (3, 1, 3, 1), (16, 2, 4, 2)])
+def test_threads_share_the_gradients_of_one_key_head(threads, group, parts, shares, causal):
+    function, inputs = attend_and_back(causal), partial(heads, shared=1, group=group, batch=1)
+    with thread_count(threads):
+        run = compiled(function, inputs(530, 530), symbolic=True, static=[group, 16])
+        program, arguments = lowered(function, inputs(7, 530))
+        for lengths in [(530, 530), (3, 3)]:
+            assert_matches(run(*inputs(*lengths)), function, inputs(*lengths))
+    node = [step.product for step in run.program.steps if isinstance(step, ir.Contract)][-1]
+    assert (node.parts, node.shares) == (parts, shares)
+    assert_matches(evaluate(program, arguments(inputs(7, 530))), function, inputs(7, 530))
 
 
 def test_one_query_against_a_growing_cache():

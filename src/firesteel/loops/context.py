@@ -52,6 +52,7 @@ class Context:
 
     def __init__(self, products: Products = Products.NATIVE) -> None:
         self.products = products
+        self.threads = torch.get_num_threads()  # a guess at those of later calls, which may only decide what is fast
         self.symbols = Symbols()
         self.hint = self.symbols.hint
         self.events: list[Stage | HostCall] = []

@@ -232,9 +232,13 @@ class AttentionGradients:
     """The gradients of query, key and value, as three extras.
 
     Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
+    So that more threads find work, the query's gradient may come in `parts` of any making, and the others in `shares`,
+    one for each run of a key's query heads. These lie side by side on the axis of heads, and are to be added up.
     """
 
     forward: Attention
+    parts: int = 1
+    shares: int = 1
 
     def __str__(self) -> str:
         return f"gradients of {self.forward}"
@@ -243,8 +247,9 @@ class AttentionGradients:
         query, key, value, mask, gradient, logsumexp, overlap = _widened(operands)
         weights = (self.forward.scores(query, key, mask) - logsumexp[..., None]).exp()
         slopes = weights * (gradient @ _for_each_head(value, query).mT - overlap[..., None]) * self.forward.scale
-        shared = [each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (slopes.mT @ query, weights.mT @ gradient)]
-        return [slopes @ _for_each_head(key, query), *shared]
+        runs = (key.shape[1] * self.shares, -1)
+        shared = [each.unflatten(1, runs).sum(2) for each in (slopes.mT @ query, weights.mT @ gradient)]
+        return [(slopes @ _for_each_head(key, query) / self.parts).repeat_interleave(self.parts, 1), *shared]
 
 
 def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from firesteel.loops.axes import replaced
 from firesteel.loops.context import Context
 from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
 from firesteel.loops.contraction_siblings import merged_with_siblings
@@ -22,7 +23,7 @@ from firesteel.loops.rules import lowers, require, static
 aten = torch.ops.aten
 
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
-WIDEST_HEAD = 512
+WIDEST_HEAD, FEWEST_KEYS = 512, 128
 NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
 
 
@@ -149,9 +150,28 @@ def attention_gradients(
     attn_mask: Lazy | None = None,
     scale: float | None = None,
 ) -> Sequence[Lazy]:
-    node = AttentionGradients(_attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale))
+    node = _shared_out(cx, _attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale), query, key)
     gradient = widened(cx, gradient)
     overlap = cx.emit(aten.sum.dim_IntList, cx.emit(aten.mul.Tensor, gradient, result), [3])
     operands = [widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key), gradient, logsumexp, overlap]
-    extras = [(each.sizes, gradient.dtype) for each in (query, key, value)]
-    return cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 5 + [None] * 2, extras=extras)[-3:]
+    pieces = (query, node.parts), (key, node.shares), (value, node.shares)
+    extras = [(replaced(each.sizes, 1, each.sizes[1] * count), gradient.dtype) for each, count in pieces]
+    results = cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 5 + [None] * 2, extras=extras)[-3:]
+    return [_added_up(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
+
+
+def _shared_out(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
+    """A thread takes whole key heads, unless there are too few to go round and each is much work."""
+    jobs, keys, group = cx.count(key.sizes[:2]), cx.hint(key.sizes[2]), query.sizes[1] // key.sizes[1]
+    is_even = lambda jobs: jobs % cx.threads == 0 or jobs >= 4 * cx.threads
+    if keys < 2 * FEWEST_KEYS or not isinstance(group, int):
+        return AttentionGradients(forward)
+    shares = next(each for each in range(1, group + 1) if group % each == 0 and (is_even(jobs * each) or each == group))
+    parts = min(cx.threads // math.gcd(jobs * shares, cx.threads), keys // FEWEST_KEYS, MOST_PARTS // 4)
+    return AttentionGradients(forward, 1 if is_even(jobs * shares) else parts, shares)
+
+
+def _added_up(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:
+    if count == 1:
+        return pieces
+    return cx.fold("add", sizes, (count,), lambda at, by: pieces.at(replaced(at, 1, at[1] * count + by[0])))

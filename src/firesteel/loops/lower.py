@@ -73,7 +73,7 @@ class _Lowering:
         fused.calls += self.host_writes
         builder = Steps(fused, cx.hint, self.device, {each.name for each in inputs if isinstance(each, ir.Scalar)})
         steps = schedule(builder.build(), lambda buffer: cx.hint(arena.bytes_of(buffer)))
-        steps = join_followers(steps, torch.get_num_threads())
+        steps = join_followers(steps, cx.threads)
         results = builder.for_host(outputs)
         used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
         constants = {name: tensor for name, tensor in cx.constants.items() if name in used}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import torch
@@ -122,10 +123,11 @@ def emit_attention(
 def emit_attention_gradients(
     k: KernelBuilder, node: AttentionGradients, operands: Sequence[Strided], results: Sequence[Strided]
 ) -> None:
-    """A thread takes whole key heads, so no other adds to the gradients that it writes."""
+    """A job is a run of query heads against every n-th block of their keys. No other adds to what it writes."""
     query, key, value, mask, gradient, logsumexp, overlap = operands
     dtype, lanes, causal = query.pointer.dtype, k.machine.lanes(query.pointer.dtype), node.forward.causal
-    (batch, shared_heads, keys, _), queries, (width, value_width) = key.sizes, query.sizes[2], _widths(key, value)
+    (batch, _, keys, _), queries, (width, value_width) = key.sizes, query.sizes[2], _widths(key, value)
+    jobs = [batch, results[1].sizes[1], node.parts]
     k.work = _pairs(query, key) * (3 * width + 2 * value_width + SOFTMAX_COST)
     k.flops = _pairs(query, key) * (3 * width + 2 * value_width) * (1 if causal else 2)
 
@@ -140,39 +142,45 @@ def emit_attention_gradients(
     keys_down = Factor(k, dtype, STRIP, width, (key_block, width))
     queries_down, gradients_down = (Factor(k, dtype, STRIP, each, (query_block, each)) for each in (width, value_width))
 
-    start, stop = k.share(batch * shared_heads)
-    with k.loop(start, stop) as job, k.loop(0, k.max(keys, 1), key_block, runs=True) as first:
-        item, shared = unravel(job, [batch, shared_heads])
-        count = k.min(keys - first, key_block)
+    (start, stop), group = k.share(jobs[0] * jobs[1] * jobs[2]), query.sizes[1] // jobs[1]
+    with k.loop(start, stop) as job, ExitStack() as blocks:
+        item, run, part = unravel(job, jobs)
+        own_sums = lambda head: _head(results[0], item, head * node.parts + part)
+        if node.parts > 1:
+            with k.loop(run * group, (run + 1) * group) as head:
+                streaming.clear(k, query_sums, 1, width)
+                _write(k, query_sums._replace(down=0), own_sums(head), queries, width, False)
+        first = blocks.enter_context(k.loop(part * key_block, k.max(keys, 1), node.parts * key_block))
+        count, shared = k.min(keys - first, key_block), run // node.shares
         these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
         keys_across.pack(these_keys.transposed, width, count)
         values_across.pack(these_values.transposed, value_width, count)
         keys_down.pack(these_keys, count, width)
         streaming.clear(k, key_sums, count, width)
         streaming.clear(k, value_sums, count, value_width)
-        group = query.sizes[1] // shared_heads
-        next_item, next_shared = unravel(k.min(job + 1, stop - 1), [batch, shared_heads])
+        next_item, next_run, _ = unravel(k.min(job + 1, stop - 1), jobs)
+        next_shared = next_run // node.shares
         keys_across.ahead.rows(_head(key, next_item, next_shared).at(first), count, width, width)
         values_across.ahead.rows(_head(value, next_item, next_shared).at(first), count, value_width, value_width)
         with k.loop(0, group) as member, k.loop(first if causal else 0, queries, query_block) as top:
-            head, rows = shared * group + member, k.min(queries - top, query_block)
+            head, rows = run * group + member, k.min(queries - top, query_block)
             here = lambda view: _head(view, item, head).at(top)
             wanted = k.select(k.value(first).eq(0), rows, 0)
             for factor, view, columns in ((keys_across, query, width), (values_across, gradient, value_width)):
-                following = _head(view, next_item, next_shared * group + member).at(top)
+                following = _head(view, next_item, next_run * group + member).at(top)
                 factor.ahead.urgent.rows(following, wanted, columns, columns)
             keys_across.multiply(here(query), weights, rows, count, width)
             values_across.multiply(here(gradient), slopes, rows, count, value_width)
             scores = _scores(k, node.forward, weights, rows, count, mask and here(mask).at(0, first), top - first, keys)
             softmax_gradient(k, scores, slopes, here(logsumexp), here(overlap))
             keys_down.multiply(slopes, query_sums, rows, width, count)
-            _write(k, query_sums, here(results[0]), rows, width, first > 0)
+            _write(k, query_sums, own_sums(head).at(top), rows, width, node.parts > 1 or first > 0)
             queries_down.pack(here(query), rows, width)
             queries_down.multiply(slopes.transposed, key_sums, count, width, rows, True)
             gradients_down.pack(here(gradient), rows, value_width)
             gradients_down.multiply(weights.transposed, value_sums, count, value_width, rows, True)
-        _write(k, key_sums, _head(results[1], item, shared).at(first), count, width, False)
-        _write(k, value_sums, _head(results[2], item, shared).at(first), count, value_width, False)
+        _write(k, key_sums, _head(results[1], item, run).at(first), count, width, False)
+        _write(k, value_sums, _head(results[2], item, run).at(first), count, value_width, False)
 
 
 @routine
