@@ -14,8 +14,6 @@ import firesteel
 from firesteel.runtime import guard_checker, guard_snapshot
 from firesteel.runtime.guard_table import decode
 
-pytestmark = pytest.mark.skipif(not guard_checker.HAS_DICT_VERSIONS, reason="dicts have no version here")
-
 
 def new_model():
     """With classes and functions of its own, which a test may change."""
@@ -94,7 +92,7 @@ def check(changes, *, learns=True, **options):
     model, parts = new_model()
     model.requires_grad_(learns)
     fast, x = firesteel.compile(model, recompile_limit=50, verify="never", **options), torch.randn(2, 3)
-    recompiles = firesteel.stats()["recompiles"]
+    graphs = firesteel.stats()["graphs"]
     guard_checker.FIRST_WAIT = 2  # by then the weights have passed once, and are left to the snapshot too
     for number, name in enumerate([None, *changes], 1):
         if name:
@@ -105,7 +103,7 @@ def check(changes, *, learns=True, **options):
             torch.testing.assert_close(got, want)
             assert got.requires_grad == want.requires_grad
         assert name or snapshots() > before
-    return firesteel.stats()["recompiles"] - recompiles
+    return firesteel.stats()["graphs"] - graphs - 1
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +10,8 @@ from firesteel.report.counters import count
 from firesteel.runtime.guard_table import Check, GuardTable
 
 FIRST_WAIT, LONGEST_WAIT = 32, 4096  # calls. Taking a snapshot costs about as much as a hundred of the whole table
-HAS_DICT_VERSIONS = sys.version_info < (3, 13) and sys.maxsize > 2**32
+
+_one_at_a_time = threading.Lock()
 
 
 class Checker:
@@ -20,16 +21,19 @@ class Checker:
         self._table, self._constants, self._install = table, constants, install
         self._whole = table.load(constants)
         self._wait = self._calls_left = FIRST_WAIT
-        self._stamps: dict[int, int] = {}
+        self._stamps: dict[int, object] = {}
         self._restless: set[int] = set()
-        install(self._counting if HAS_DICT_VERSIONS else self._whole)
+        install(self._counting)
 
     def _counting(self, *inputs: Any) -> tuple[Any, ...] | None:
         if (answer := self._whole(*inputs)) is not None:
             self._calls_left -= 1
-            if self._calls_left <= 0:
-                self._wait = self._calls_left = min(2 * self._wait, LONGEST_WAIT)
-                self._shorten(inputs)
+            if self._calls_left <= 0 and _one_at_a_time.acquire(blocking=False):
+                try:
+                    self._wait = self._calls_left = min(2 * self._wait, LONGEST_WAIT)
+                    self._shorten(inputs)
+                finally:
+                    _one_at_a_time.release()
         return answer
 
     def _stale(self, *inputs: Any) -> tuple[Any, ...] | None:
@@ -39,17 +43,17 @@ class Checker:
 
     def _shorten(self, inputs: tuple[Any, ...]) -> None:
         from firesteel.runtime.guard_snapshot import Snapshot
-        from firesteel.runtime.guard_watch import layouts_are_as_expected
+        from firesteel.runtime.guard_watch import dict_versions_if_usable
 
-        if not layouts_are_as_expected():
+        if (versions := dict_versions_if_usable(self._table.library())) is None:
             return self._install(self._whole)
         try:
-            snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless)
+            snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
             changed = {at for at, stamp in snapshot.stamps.items() if self._stamps.get(at, stamp) != stamp}
             self._stamps = snapshot.stamps
             if changed and len(changed) <= max(len(self._stamps) // 4, 2):  # more is a new state, as after `eval()`
                 self._restless |= changed
-                snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless)
+                snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
         except Exception:  # another thread has changed something since the table passed
             return None
         rows, constants = snapshot.shortened()

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from firesteel.runtime.dict_versions import Versions
 from firesteel.runtime.guard_table import GIVES_RESULT, Row, Step, decode, encode
 from firesteel.runtime.guard_watch import RULES, Watch, Watcher, is_plain
 
@@ -45,14 +46,16 @@ class Snapshot:
     `restless` are the registers of dicts and roots that have differed from one snapshot to the next.
     """
 
-    def __init__(self, rows: bytes, constants: tuple[Any, ...], inputs: tuple[Any, ...], restless: set[int]) -> None:
+    def __init__(
+        self, rows: bytes, constants: tuple[Any, ...], inputs: tuple[Any, ...], restless: set[int], versions: Versions
+    ) -> None:
         self.values, self.constants, self.inputs = [*constants], len(constants), len(inputs)
         self.known = set(range(len(constants)))
-        self.stamps: dict[int, int] = {}  # by register: each root's address, and each watched dict's version
+        self.stamps: dict[int, object] = {}  # by register: each root's address, and each watched dict's version
         self.roots: dict[int, Watch] = {0: Watch()}  # the first constant stands for them all
         self.rows: list[tuple[Row, int | None, bool]] = []  # with its register, and whether it is settled
         self._restless, avoided = restless, {id(constants[at]) for at in restless if at < len(constants)}
-        self.watcher = watcher = Watcher(avoided)
+        self.watcher = watcher = Watcher(avoided, versions)
         watcher.homes.update(dict.fromkeys(map(id, constants), self.roots[0]))
         for each in inputs:
             self._add_unknown(each)

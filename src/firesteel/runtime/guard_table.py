@@ -39,6 +39,7 @@ class Step(enum.IntEnum):
 
 GIVES_RESULT = frozenset({Step.ITEM, Step.ATTRIBUTE, Step.CALL, Step.COMPARE, Step.TUPLE, Step.PACK})
 MOST_ARGUMENTS = 4  # of a call
+MOST_WATCHERS = 8  # of dicts, in CPython
 
 
 class Row(NamedTuple):
@@ -70,9 +71,12 @@ class GuardTable(NamedTuple):
 
     def load(self, constants: tuple[Any, ...], when_stale: Check | None = None) -> Check:
         """A function of the segment's inputs that gives the answer, or None if a guard fails or raises."""
+        return builtin("check_guards", self.library(), "check", self.rows, constants, when_stale)
+
+    def library(self) -> Library:
         if self.loop.code not in _loaded:
             _loaded[self.loop.code] = Library(self.loop)
-        return builtin("check_guards", _loaded[self.loop.code], "check", self.rows, constants, when_stale)
+        return _loaded[self.loop.code]
 
 
 _loaded: dict[bytes, Library] = {}

@@ -1,8 +1,7 @@
 """Which words of memory decide each kind of guard. While they stay the same, so does its outcome.
 
 The rules are given objects that are *known*: in a later call they are surely the very same, and alive. A rule says
-whether it could make the outcome known too. A dict's version carries most of the weight: up to CPython 3.12 it changes
-with every write, and is never reused.
+whether it could make the outcome known too. A dict's version carries most of the weight.
 """
 
 from __future__ import annotations
@@ -17,12 +16,14 @@ from typing import Any
 
 import torch
 
+from firesteel.runtime import dict_versions
 from firesteel.runtime.checks import read_field
 from firesteel.runtime.guard_table import Step
+from firesteel.runtime.loader import Library
 from firesteel.runtime.tensor_checks import are_as_frozen, passed_before
 from firesteel.torch_api.metadata import word_at, words_behind
 
-TYPE, SIZE, ITEMS, REFERENT, DICT_VERSION, TYPE_VERSION = 8, 16, 24, 16, 24, 384  # offsets in CPython's objects
+TYPE, SIZE, ITEMS, REFERENT, TYPE_VERSION = 8, 16, 24, 16, 384  # offsets in CPython's objects
 IMMUTABLE_TYPE = 1 << 8
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.layout})
@@ -45,15 +46,16 @@ def is_plain(obj: object) -> bool:
 
 
 @functools.cache
-def layouts_are_as_expected() -> bool:
+def dict_versions_if_usable(loop: Library) -> dict_versions.Versions | None:
+    """None unless this interpreter lays its objects out as the rules expect."""
     probe, items = type("Probe", (), {"x": 0})(), [None, ...]
-    table, cls, reference = vars(probe), type(probe), weakref.ref(probe)
-    versions = lambda: (probe.x, word_at(id(table) + DICT_VERSION), word_at(id(cls) + TYPE_VERSION))
+    cls, reference = type(probe), weakref.ref(probe)
+    versions = lambda: (probe.x, word_at(id(cls) + TYPE_VERSION))
     before = versions()
-    probe.x, cls.x = 1, 2
+    cls.x = 1
     found = [word_at(at) for at in (id(probe) + TYPE, id(reference) + REFERENT, id(items) + SIZE)]
     is_as_expected = found == [id(cls), id(probe), 2] and word_at(word_at(id(items) + ITEMS) + 8) == id(...)
-    return is_as_expected and all(old != new for old, new in zip(before, versions()))
+    return dict_versions.versions(loop) if is_as_expected and before[1] != versions()[1] else None
 
 
 _dict_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
@@ -68,11 +70,12 @@ class Watch:
 
 
 class Watcher:
-    def __init__(self, avoided: Container[int]) -> None:
+    def __init__(self, avoided: Container[int], words_of: dict_versions.Versions) -> None:
         self.homes: dict[int, Watch] = {}  # by the address of each known object that can change
         self.held: list[object] = []  # what must live as long as the words are read
-        self.versions: dict[int, int] = {}  # of the dicts that are watched, by address
+        self.versions: dict[int, list[int]] = {}  # of the dicts that are watched, by address
         self.avoided = avoided  # the addresses of dicts that keep changing
+        self._words_of = words_of
         self._class_dicts: set[int] = set()
         self._lookups: dict[tuple[type, str], Any] = {}
 
@@ -100,8 +103,9 @@ class Watcher:
             return False
         if id(table) in self.versions and holder is None:
             return True
-        self.versions[id(table)] = word_at(id(table) + DICT_VERSION)
-        return self.watch(table if holder is None else holder, [id(table) + DICT_VERSION])
+        addresses = self._words_of(table)
+        self.versions[id(table)] = list(map(word_at, addresses))
+        return self.watch(table if holder is None else holder, addresses)
 
     def contents(self, obj: Any, *_: object) -> bool:
         """Whether the length of a container, and what it holds unless it is a list, are known."""

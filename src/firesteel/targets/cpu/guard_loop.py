@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
 
-from firesteel.runtime.guard_table import MOST_ARGUMENTS, Step
+from firesteel.runtime.guard_table import MOST_ARGUMENTS, MOST_WATCHERS, Step
 from firesteel.runtime.loader import Image
 from firesteel.targets.cpu.assemble import machine_code
 from firesteel.targets.cpu.builder import Builder
@@ -24,7 +25,16 @@ PY_EQ = 2
 def guard_loop(machine: Machine) -> Image:
     b = Builder(module := Module(machine))
     b.finish("check", _check(b), export=True)
+    for number in range(MOST_WATCHERS if sys.version_info >= (3, 13) else 0):
+        b = Builder(module)
+        b.finish(f"unwatch_{number}", _unwatch(b, number), export=True)
     return machine_code(module)
+
+
+def _unwatch(b: Builder, number: int) -> Value:
+    """The callback of a watcher of dicts (see runtime/dict_versions.py)."""
+    _event, table = b.parameter(int32), b.parameter()
+    return b.call_for(int32, "PyDict_Unwatch", b.value(number, int32), table, declare=True)
 
 
 def _check(b: Builder) -> Value:
