@@ -30,10 +30,12 @@ def new_model():
         def __init__(self):
             super().__init__()
             self.linear, self.scale, self.terms, self.settings = nn.Linear(3, 3), 0.5, [1, 2], {"sign": 1}
+            self.width, self.shift = 6, 0.0
             self.register_buffer("ramp", torch.arange(6.0)[::2])
 
         def forward(self, x):
             x = self.linear(x) * self.scale + self.ramp if self.training else self.linear(x)
+            x = x * 2 if max(self.width - 1, 0) % 4 == 1 and self.shift == 0.0 else x
             for term in self.terms:
                 x = x + term
             return shift(x.tanh() ** self.power) * self.settings["sign"] + self.settings.get("more", 0)
@@ -51,6 +53,8 @@ def twice(write):
 
 CHANGES = {
     "attribute": twice(lambda m, p, n: setattr(p.block, "scale", n / 7)),
+    "arithmetic": lambda m, p, n: setattr(p.block, "width", p.block.width + 1),
+    "zero": lambda m, p, n: setattr(p.block, "shift", p.block.shift + 1),
     "mode": lambda m, p, n: m.train(not m.training),
     "hook": lambda m, p, n: p.block.register_forward_hook(lambda _, __, y: y * 2),
     "shadow": lambda m, p, n: setattr(p.block, "power", n),

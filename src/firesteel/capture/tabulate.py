@@ -6,15 +6,26 @@ import re
 from collections.abc import Iterable
 
 from firesteel.capture.sources import Guard, Source
-from firesteel.runtime.guard_table import COMPARISONS, MOST_ARGUMENTS, Row, Step, encode
+from firesteel.runtime.guard_table import MOST_ARGUMENTS, Row, Step, encode
 
-# The step that gives each kind of source from its operands, and its number.
+# The step that gives each kind of source from its operands.
 SOURCES = {
-    "{}[{}]": (Step.ITEM, 0),
-    "getattr({}, {})": (Step.ATTRIBUTE, 0),
-    "tuple({})": (Step.TUPLE, 0),
-    **{f"({{}} {relation} {{}})": (Step.COMPARE, code) for code, relation in enumerate(COMPARISONS)},
-    **{f"{{}}({', '.join(['{}'] * count)})": (Step.CALL, 0) for count in range(1, MOST_ARGUMENTS + 1)},
+    "{}[{}]": Step.ITEM,
+    "getattr({}, {})": Step.ATTRIBUTE,
+    "tuple({})": Step.TUPLE,
+    **{f"{{}}({', '.join(['{}'] * count)})": Step.CALL for count in range(1, MOST_ARGUMENTS + 1)},
+}
+# The others are calls of these functions.
+OPERATORS = dict(
+    zip(
+        "+ - * / // % & | < <= == != > >=".split(),
+        "add sub mul truediv floordiv mod and_ or_ lt le eq ne gt ge".split(),
+    )
+)
+FUNCTIONS = {
+    "len({})": "len",
+    **{f"{name}({{}}, {{}})": name for name in ("read_field", "same_value")},
+    **{f"({{}} {symbol} {{}})": f"operator.{name}" for symbol, name in OPERATORS.items()},
 }
 # By the test and the template of its first operand, which the step takes apart: the step and its number.
 FUSED_TESTS = {
@@ -72,6 +83,8 @@ class Tabulation:
             step, number = Step.LENGTH if length[1] == "==" else Step.LONGER, int(length[2])
         elif test in TESTS:
             step, number = TESTS[test]
+        elif template := next((each for each in (test, f"({test})") if each in FUNCTIONS), None):
+            step, number, operands = Step.TRUTH, 1, [Source(template, *operands)]
         else:
             return False
         return self._add_row(step, operands, number)
@@ -94,11 +107,11 @@ class Tabulation:
             self.constants.append(source.text)
             return CONSTANTS, len(self.constants) - 1
         if template in SOURCES:
-            added = self._add_row(SOURCES[template][0], operands, SOURCES[template][1])
+            added = self._add_row(SOURCES[template], operands)
         elif attribute := _ATTRIBUTE.fullmatch(template):
             added = self._add_row(Step.ATTRIBUTE, [*operands, Source(repr(attribute[1]))])
-        elif template == "read_field({}, {})":
-            added = self._add_row(Step.CALL, [Source("read_field"), *operands])
+        elif template in FUNCTIONS:
+            added = self._add_row(Step.CALL, [Source(FUNCTIONS[template]), *operands])
         elif _DISPLAY.fullmatch(template):
             added = self._add_row(Step.PACK, operands)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 import threading
 import types
@@ -53,6 +54,7 @@ def write_field(obj: object, name: str, value: object) -> None:
 
 SCOPE: dict[str, object] = {
     "torch": torch,
+    "operator": operator,
     **Marker.__members__,
     **{helper.__name__: helper for helper in (float_from_bits, same_value, read_field, write_field)},
 }

@@ -7,7 +7,6 @@ differs, the whole table runs again.
 
 from __future__ import annotations
 
-import operator
 import types
 from array import array
 from collections.abc import Callable
@@ -20,7 +19,6 @@ from firesteel.runtime.guard_table import GIVES_RESULT, Row, Step, decode, encod
 from firesteel.runtime.guard_watch import RULES, Watch, Watcher, is_plain
 
 ROOTS = torch.nn.Module, types.FunctionType, types.ModuleType, type
-RELATIONS = operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge
 
 # What `targets/cpu/guard_loop.py` does natively.
 MEANINGS: dict[Step, Callable[..., Any]] = {
@@ -34,7 +32,6 @@ MEANINGS: dict[Step, Callable[..., Any]] = {
     Step.LENGTH: lambda n, a: len(a) == n,
     Step.LONGER: lambda n, a: len(a) > n,
     Step.CALL: lambda n, a, *arguments: a(*arguments),
-    Step.COMPARE: lambda n, a, b: RELATIONS[n](a, b),
     Step.TUPLE: lambda n, a: tuple(a),
     Step.PACK: lambda n, *items: items,
 }

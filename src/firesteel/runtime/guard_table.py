@@ -15,7 +15,6 @@ from firesteel.runtime.loader import Image, Library
 from firesteel.runtime.native import builtin
 
 Check = Callable[..., tuple[Any, ...] | None]
-COMPARISONS = "<", "<=", "==", "!=", ">", ">="  # in the order of CPython's codes
 
 
 class Step(enum.IntEnum):
@@ -31,13 +30,12 @@ class Step(enum.IntEnum):
     LENGTH = enum.auto()  # len(a) == n
     LONGER = enum.auto()  # len(a) > n
     CALL = enum.auto()  # a(b, ...)
-    COMPARE = enum.auto()  # a against b, by COMPARISONS[n]
     TUPLE = enum.auto()  # tuple(a)
     PACK = enum.auto()  # (a, b, ...)
     RECALL = enum.auto()  # if snapshot `a` of object `b` still holds, the `n` objects that it knows; see guard_snapshot
 
 
-GIVES_RESULT = frozenset({Step.ITEM, Step.ATTRIBUTE, Step.CALL, Step.COMPARE, Step.TUPLE, Step.PACK})
+GIVES_RESULT = frozenset({Step.ITEM, Step.ATTRIBUTE, Step.CALL, Step.TUPLE, Step.PACK})
 MOST_ARGUMENTS = 4  # of a call
 MOST_WATCHERS = 8  # of dicts, in CPython
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from firesteel.runtime import dict_versions
-from firesteel.runtime.checks import read_field
+from firesteel.runtime.checks import read_field, same_value
 from firesteel.runtime.guard_table import Step
 from firesteel.runtime.loader import Library
 from firesteel.runtime.tensor_checks import are_as_frozen, passed_before
@@ -36,6 +36,7 @@ POINTERS = {
     *[(types.FunctionType, name) for name in ("__code__", "__defaults__", "__kwdefaults__")],
     (types.CellType, "cell_contents"),
 }
+PURE = same_value, abs, min, max, round, divmod, pow, sum, int, float, bool, str
 OF_TENSORS = {"_version": "version", "requires_grad": "requires_grad"}
 PLAIN_GETTERS = [vars(cls)["__getattribute__"] for cls in (object, type, types.ModuleType)]
 
@@ -184,8 +185,9 @@ class Watcher:
             weights, addresses, lengths, _ = arguments
             samples = (range(at & -8, at + length, 8) if length else () for at, length in zip(addresses, lengths))
             return self._tensors(weights, "metadata", "data") and all(map(self.watch, weights, samples))
-        is_builtin = type(function) in (types.WrapperDescriptorType, types.MethodDescriptorType)
-        return is_builtin and function.__objclass__ in ATOMS and is_plain(arguments) and is_plain(function(*arguments))
+        if function is len:
+            return self.contents(*arguments)
+        return _is_pure(function) and is_plain(arguments) and is_plain(function(*arguments))
 
     def _tensors(self, tensors: Sequence[torch.Tensor], *properties: str) -> bool:
         return all(type(each) in TENSORS for each in tensors) and all(
@@ -201,8 +203,12 @@ class Watcher:
             self.homes[id(result)] = self.homes[id(holder)]
 
 
-def _all_plain(_: Watcher, *operands: object) -> bool:
-    return all(map(is_plain, operands))
+def _is_pure(function: Any) -> bool:
+    """Whether equal plain arguments always give it an equal result."""
+    if type(function) in (types.WrapperDescriptorType, types.MethodDescriptorType):
+        return function.__objclass__ in ATOMS
+    is_arithmetic = type(function) is types.BuiltinFunctionType and function.__module__ in ("_operator", "math")
+    return is_arithmetic or any(function is each for each in PURE)
 
 
 RULES: dict[Step, Callable[..., bool]] = {
@@ -210,13 +216,12 @@ RULES: dict[Step, Callable[..., bool]] = {
     Step.ITEM: Watcher.item,
     Step.TYPE_IS: Watcher.type_of,
     Step.TRUTH: Watcher.contents,
-    Step.EQUALS: _all_plain,
+    Step.EQUALS: lambda _, *operands: is_plain(operands),
     Step.ATTRIBUTE: Watcher.attribute,
     Step.IS: lambda *_: True,
     Step.LENGTH: Watcher.contents,
     Step.LONGER: Watcher.contents,
     Step.CALL: Watcher.call,
-    Step.COMPARE: _all_plain,
     Step.TUPLE: lambda watcher, table: type(table) is dict and watcher.contents(table),
     Step.PACK: lambda *_: True,
 }

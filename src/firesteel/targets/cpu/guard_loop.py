@@ -100,7 +100,6 @@ def _check(b: Builder) -> Value:
             Step.LENGTH: lambda: test(api("PyObject_Size", x).eq(n)),
             Step.LONGER: lambda: test(api("PyObject_Size", x) > n),
             Step.CALL: call,
-            Step.COMPARE: lambda: result(api("PyObject_RichCompare", x, y, n)),
             Step.TUPLE: lambda: result(api("PySequence_Tuple", x)),
             Step.PACK: pack,
             Step.RECALL: recall,
