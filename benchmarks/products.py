@@ -39,6 +39,11 @@ def linear(rows: int, inputs: int, outputs: int) -> Case:
     return Case(name, F.linear, torch.randn(rows, inputs), (outputs, inputs), 2 * rows * inputs * outputs)
 
 
+def transposed(rows: int, inputs: int, outputs: int) -> Case:
+    name = f"x @ w, {rows} x {inputs} -> {outputs}"
+    return linear(rows, inputs, outputs)._replace(name=name, layer=torch.mm, weight=(inputs, outputs))
+
+
 def convolution(side: int, inputs: int, outputs: int, taps: int) -> Case:
     image = torch.randn(1, side + taps - 1, side + taps - 1, inputs).permute(0, 3, 1, 2)
     name, weight = f"{taps}x{taps} convolution, {side}x{side} x {inputs} -> {outputs}", (outputs, inputs, taps, taps)
@@ -51,6 +56,8 @@ CASES = [
     linear(197, 768, 768),
     linear(512, 768, 3072),
     linear(231, 330, 1301),
+    transposed(16, 768, 3072),
+    transposed(128, 768, 3072),
     convolution(56, 64, 256, 1),
     convolution(28, 128, 128, 3),
     convolution(7, 512, 512, 3),
