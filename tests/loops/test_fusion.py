@@ -1,5 +1,7 @@
 """What shares a kernel, what is stored, and in which layout."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,3 +173,11 @@ def test_a_program_prints_its_kernels_and_steps():
     assert format_fusion(program).startswith("kernel0: exp, sum  # test_fusion.py:")
     assert "parallel i0 < 3:\n        for j0 < 5:\n            v0: f32 = p0[5*i0 + j0]" in text
     assert "kernel0(x0, t0)  # test_fusion.py:" in text
+
+
+def test_a_window_larger_than_its_image_takes_a_turn_for_each_pixel_only():
+    program = only(compiled(lambda x: F.avg_pool2d(x, 1280, ceil_mode=True), [torch.randn(2, 3, 7, 7)]))
+    loops = [
+        loop for each in statements(kernels_in(program)[0].kernel.body) if isinstance(each, ir.Pass) for loop in each.loops
+    ]
+    assert math.prod(loop.extent for loop in loops) == 49

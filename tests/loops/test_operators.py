@@ -41,6 +41,7 @@ DIFFERENTIABLE = {
     "pooling": """
         F.max_pool2d(x, 3, 2, 1) | F.max_pool2d(x, 2, dilation=2, ceil_mode=True) | F.adaptive_max_pool2d(x, (4, 2))
         F.avg_pool2d(x, 3, 2, 1, count_include_pad=False) | F.avg_pool2d(x, (4, 5), 3, 1, ceil_mode=True)
+        F.avg_pool2d(x, 1280, ceil_mode=True) | F.avg_pool2d(x, 11, 2, 5) | F.max_pool2d(x, (9, 3), 2, (4, 1))
         F.adaptive_avg_pool2d(x, (4, 11)) | F.avg_pool3d(x, 2) | F.max_pool1d(x[0], 2)
         F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(6, 9))
     """,

@@ -70,18 +70,20 @@ def _pool(
 ) -> Lazy:
     """Combines `each(element, the output's point, the element's)` over the part of each window that is inside."""
     first = x.rank - len(windows)
+    # A window that is longer than its axis goes through the axis instead.
+    whole = [each.dilation == 1 and cx.hint(each.taps) > cx.hint(size) for each, size in zip(windows, x.sizes[first:])]
 
     def tap(point: Indices, step: Sequence[Index]) -> Term:
         at: Indices = point[:first]
         inside: Mask = ()
-        for window, i, j, size in zip(windows, point[first:], step, x.sizes[first:], strict=True):
+        for window, i, j, size, is_whole in zip(windows, point[first:], step, x.sizes[first:], whole, strict=True):
             start, end = window.bounds(i)
-            at += (start + j * window.dilation,)
-            inside += mask_of((at[-1], 0, size), (at[-1] - end, None, 0))
+            at += (j if is_whole else start + j * window.dilation,)
+            inside += mask_of((at[-1] - start, 0, None) if is_whole else (at[-1], 0, size), (at[-1] - end, None, 0))
         value = each(x.at(at, inside), point, at)
         return where(holds(inside), value, neutral(combine, value.dtype))
 
-    taps = [window.taps for window in windows]
+    taps = [size if is_whole else each.taps for each, size, is_whole in zip(windows, x.sizes[first:], whole)]
     if not all(isinstance(count, int) for count in taps) or math.prod(static(*taps)) > MOST_UNROLLED:
         return cx.fold(combine, cx.sizes, taps, tap)
     steps = list(itertools.product(*map(range, static(*taps))))
