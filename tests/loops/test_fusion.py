@@ -178,6 +178,9 @@ def test_a_program_prints_its_kernels_and_steps():
 def test_a_window_larger_than_its_image_takes_a_turn_for_each_pixel_only():
     program = only(compiled(lambda x: F.avg_pool2d(x, 1280, ceil_mode=True), [torch.randn(2, 3, 7, 7)]))
     loops = [
-        loop for each in statements(kernels_in(program)[0].kernel.body) if isinstance(each, ir.Pass) for loop in each.loops
+        loop
+        for each in statements(kernels_in(program)[0].kernel.body)
+        if isinstance(each, ir.Pass)
+        for loop in each.loops
     ]
     assert math.prod(loop.extent for loop in loops) == 49

@@ -17,7 +17,7 @@ def test_any_convolution_equals_eager(data, rank, dtype, target):
     each_axis = lambda low, high: data.draw(st.tuples(*[st.integers(low, high)] * rank))
     window, stride, dilation, padding = each_axis(1, 3), each_axis(1, 3), each_axis(1, 2), each_axis(0, 2)
     groups = data.draw(st.sampled_from([1, 1, 3, 18]))
-    inputs, outputs = (data.draw(st.sampled_from([1, 2, 17, 70] if groups < 18 else [1, 1, 2])) for _ in range(2))
+    inputs, outputs = (data.draw(st.sampled_from([1, 2, 17, 70] if groups < 18 else [1, 1, 2, 4, 8])) for _ in range(2))
     image = random(
         data.draw(st.integers(1, 2)), groups * inputs, *each_axis(5, 9), dtype=dtype, layout=data.draw(layouts)
     )

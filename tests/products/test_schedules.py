@@ -15,6 +15,7 @@ from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.targets.cpu import assemble, machine
 from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.host import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
 
@@ -201,6 +202,62 @@ def test_depthwise_lines_of_any_length(taps, stride, dilation):
     run = compiled(convolve, (random(2, 20, 40), filters), symbolic=True, static=[20, taps])
     for length in (2, 4, 5, 6, 13, 100):
         assert_matches(run(random(2, 20, length), filters), convolve, (random(2, 20, length), filters))
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("channels", "filters", "dtype", "settings"),
+    [
+        (13, (3, 13, 3, 3), torch.float32, {}),
+        (64, (1, 64, 2, 3), torch.bfloat16, {"dilation": 2}),
+        (70, (4, 35, 1, 1), torch.float32, {"groups": 2, "stride": (1, 2)}),
+        (20, (1, 20, 3, 1), torch.float64, {"padding": 1}),
+    ],
+)
+def test_a_few_filters_take_vectors_along_the_sum(channels, filters, dtype, settings, target):
+    image = fenced(random(2, channels, 11, 13, dtype=dtype, layout="channels"))
+    image[0, 0, 5, 6] = torch.nan
+    with captured("kernel_code") as code:
+        check(partial(F.conv2d, **settings), image, fenced(random(*filters, dtype=dtype)), target=target, threads=3)
+    assert "_dots" in code[0]
+
+
+def test_a_few_columns_for_any_number_of_rows():
+    weights = random(1, 100)
+    run = compiled(F.linear, (random(70, 100, layout="padded"), weights), symbolic=True, static=[100, 103])
+    for rows in (2, 25, 1000):
+        inputs = random(rows, 100, layout="padded"), weights
+        assert_matches(run(*inputs), F.linear, inputs)
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "stride", "dtype"),
+    [
+        (2, 2, 1, torch.float32),
+        (4, 4, 2, torch.bfloat16),
+        (8, 8, 1, torch.float64),
+        (1, 3, 2, torch.float32),
+        (4, 8, 1, torch.float32),
+    ],
+)
+def test_vectors_lie_across_small_groups(inputs, outputs, stride, dtype, target):
+    image = fenced(random(2, 5 * inputs, 9, 11, dtype=dtype, layout="channels"))
+    image[0, inputs, 4, 4] = torch.nan  # which must keep to its group
+    convolve = partial(F.conv2d, stride=stride, groups=5)
+    with captured("kernel_code") as code:
+        check(convolve, image, random(5 * outputs, inputs, 3, 3, dtype=dtype), target=target, threads=3)
+    assert "_weigh_windows" in code[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 3, 3), (70, 16, 1), (5, 1, 4)])
+def test_a_batch_of_tiny_products_is_one_kernel_with_its_neighbours(rows, depth, columns, dtype):
+    function = lambda bias, left, right: torch.baddbmm(bias, left.abs(), right).tanh()
+    inputs = [random(*sizes, dtype=dtype) for sizes in [(columns,), (9, rows, depth), (9, depth, columns)]]
+    program, _ = lowered(function, inputs)
+    assert not any(isinstance(step, ir.Contract | ir.Call) for step in program.steps)
+    assert_matches(compile_program(program, Options()).load()(*inputs), function, inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

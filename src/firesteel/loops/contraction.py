@@ -18,6 +18,7 @@ import torch
 from firesteel.loops.index import Index
 
 Operands = Sequence[torch.Tensor | None]
+SMALL_GROUPS = 1, 2, 4, 8  # channels
 
 
 class Layout(Protocol):
@@ -40,7 +41,8 @@ class Axis(NamedTuple):
 class Axes(NamedTuple):
     """`result[batch, rows, column]` is the sum, over `sums`, of `left[batch, rows, sums] * right[batch, sums, column]`.
 
-    In a depthwise convolution, the column moves in the left operand too.
+    In a depthwise convolution, the column moves in the left operand too. Its first summed axis then goes through the
+    small group of columns that holds it, from the first of them on.
     """
 
     batch: tuple[Axis, ...]
@@ -138,8 +140,9 @@ class Convolution(SumOfProducts):
         return [torch.convolution(image, weight, None, self.stride, none, self.dilation, False, none, self.groups)]
 
     def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
-        """If so, both operands are contiguous over the channels."""
-        return self.groups > 1 and tuple(weight_sizes[:2]) == (self.groups, 1)
+        """Or with groups so small that vectors lie across them. Both operands are then contiguous that way."""
+        outputs, inputs = weight_sizes[:2]
+        return self.groups > 1 and inputs in SMALL_GROUPS and outputs == self.groups * inputs
 
     def axes(self, image: Layout, weight: Layout) -> Axes:
         outputs, inputs = weight.sizes[0] // self.groups, weight.sizes[1]
@@ -149,10 +152,11 @@ class Convolution(SumOfProducts):
             extent = (image.sizes[d] - dilation * (weight.sizes[d] - 1) - 1) // stride + 1
             rows.append(Axis(extent, stride * image.strides[d], 0, d))
             taps.append(Axis(weight.sizes[d], dilation * image.strides[d], weight.strides[d]))
-        if self.is_depthwise(weight.sizes):
-            return Axes((), tuple(rows), Axis(self.groups, image.strides[1], weight.strides[0], 1), tuple(taps))
-        group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
         channel = Axis(inputs, image.strides[1], weight.strides[1])
+        if self.is_depthwise(weight.sizes):
+            column = Axis(weight.sizes[0], image.strides[1], weight.strides[0], 1)
+            return Axes((), tuple(rows), column, (channel, *taps))
+        group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
         return Axes((group,), tuple(rows), Axis(outputs, 0, weight.strides[0], 1), (channel, *taps))
 
 

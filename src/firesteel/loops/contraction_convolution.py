@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 
 from firesteel.loops import layout
-from firesteel.loops.axes import Indices, axes_of, dense
+from firesteel.loops.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.context import Context, Products
-from firesteel.loops.contraction import Convolution, FilterGradient, compute_dtype
+from firesteel.loops.contraction import SMALL_GROUPS, Convolution, FilterGradient, compute_dtype
 from firesteel.loops.contraction_rules import matmul, parts_of_the_sum, require_floats, widened
 from firesteel.loops.index import Index, divide_exactly, product
 from firesteel.loops.lazy import Computed, Lazy, Write
@@ -132,10 +132,14 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
         is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
         if is_whole and (inputs < FEW_CHANNELS or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
             return _patchwise(cx, image, weight, sizes)
-    node, image = (
-        _node(slides, groups),
-        _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:]),
-    )
+    (outputs,) = static(weight.sizes[0] // groups)
+    if groups > 1 and inputs in SMALL_GROUPS and inputs < outputs <= SMALL_GROUPS[-1] and outputs % inputs == 0:
+        # With a copy of each group for every so many filters, it is depthwise.
+        repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
+        image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
+        groups *= outputs // inputs
+    node = _node(slides, groups)
+    image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype == torch.bfloat16:
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
         if not layout.pin(
@@ -151,6 +155,8 @@ def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Slid
     """Windows are read where they lie, so in float32, unless the target multiplies pairs of bfloat16 channels."""
     (channels,) = static(image.sizes[1] // groups)
     if cx.products is not Products.PAIRED or image.dtype != torch.bfloat16 or channels < FEW_CHANNELS or channels % 2:
+        return widened(cx, image)
+    if groups > 1 and channels in SMALL_GROUPS:
         return widened(cx, image)
     pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
     is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)

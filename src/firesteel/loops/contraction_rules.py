@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 
-from firesteel.loops.axes import replaced
-from firesteel.loops.context import Context
+from firesteel.loops.axes import Indices, replaced
+from firesteel.loops.context import Context, Products
 from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
 from firesteel.loops.contraction_siblings import merged_with_siblings
 from firesteel.loops.index import Index, at_most
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
+from firesteel.loops.terms import Term
 
 aten = torch.ops.aten
 
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
 WIDEST_HEAD, FEWEST_KEYS = 512, 128
+FEW_COLUMNS, FEW_TERMS = 4, 48
 NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
 
 
@@ -45,9 +47,21 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
         unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
         return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
+    is_tiny = at_most(right.sizes[-1], FEW_COLUMNS) and at_most(right.sizes[-1] * left.sizes[-1], FEW_TERMS)
+    if is_tiny and left.rank > 2 and cx.products is not Products.IN_ATEN:
+        return _tiny_products(cx, left, right)
     if left.rank == 2 and (parts := parts_of_the_sum(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
         return _in_parts(cx, left, right, parts)
     return _product(cx, left, right)
+
+
+def _tiny_products(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    """A batch of matrices that would fill no tile is an ordinary reduction, which fuses with its neighbours."""
+
+    def term(at: Indices, by: Indices) -> Term:
+        return left.at((*at[:-1], *by)) * right.at((*at[:-2], *by, at[-1]))
+
+    return cx.fold("add", (*left.sizes[:-1], right.sizes[-1]), left.sizes[-1:], term)
 
 
 def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> int:

@@ -11,7 +11,7 @@ from firesteel.loops import ir
 from firesteel.loops.contraction import Layout, Operands, SumOfProducts
 from firesteel.loops.index import Index
 from firesteel.targets.cpu.machine import Machine
-from firesteel.targets.cpu.products import winograd
+from firesteel.targets.cpu.products import narrow, winograd
 from firesteel.targets.cpu.products.banded import of_a_band
 from firesteel.targets.cpu.products.contraction import Contraction
 from firesteel.targets.cpu.products.depthwise import Depthwise
@@ -50,4 +50,6 @@ def schedule_for(plan: Plan) -> type[Contraction]:
         return Gathered
     if plan.axes.column.left != 0:
         return Depthwise
+    if narrow.suits(plan):
+        return narrow.Narrow
     return winograd.Winograd if winograd.scheme_for(plan) else Contraction

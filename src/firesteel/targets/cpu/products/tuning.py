@@ -17,6 +17,7 @@ from firesteel.runtime import cache
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu.machine import Machine
 from firesteel.targets.cpu.products.depthwise import Depthwise
+from firesteel.targets.cpu.products.narrow import Narrow
 from firesteel.targets.cpu.products.plan import MOST_COMBINED, Choices, Plan, number
 from firesteel.targets.cpu.products.scheduled import Scheduled, schedule_for
 
@@ -58,7 +59,7 @@ class Tuner:
         packed = replace(node, packed_from=dtypes[1] if is_constant else None)
         plans = {each: replace(packed, choices=each).plan(self.machine, views, dtypes) for each in self._variants()}
         plan = plans[Choices()]
-        if schedule_for(plan) is Depthwise or number(plan.rows) <= min(plan.streamed_rows, MOST_COMBINED):
+        if schedule_for(plan) in (Depthwise, Narrow) or number(plan.rows) <= min(plan.streamed_rows, MOST_COMBINED):
             return Choices()
         distinct: dict[object, Choices] = {}
         for choices, each in plans.items():
