@@ -19,7 +19,7 @@ from firesteel.torch_api.native import handle_offset
 address_of = operator.attrgetter("_cdata")
 _INLINE_RANK = 5  # more sizes than this are kept elsewhere
 _STORAGE = 72  # the bytes of a StorageImpl before its Python object
-_SEARCHED = 176  # no more than the size of a TensorImpl
+_SEARCHED = 184  # a TensorImpl has 176 or 184 bytes, and its block of the heap no fewer than 184
 
 
 def metadata_views(tensors: Sequence[torch.Tensor]) -> list[memoryview] | None:
@@ -38,7 +38,8 @@ def _span() -> tuple[int, int] | None:
     layout = ctypes.string_at(address_of(probe), _SEARCHED)
     geometry = struct.pack("11q", probe.dim(), *probe.shape, *probe.stride())
     keys = struct.pack("Q", torch._C._dispatch_keys(probe).raw_repr())  # these tell the layout and the lazy bits
-    start, end = layout.find(geometry), layout.rfind(keys)
+    start = layout.find(geometry)
+    end = layout.find(keys, start + len(geometry))
     # Between them lie the storage offset, the count of elements, the dtype (7) and the device (0, with no index).
     between = struct.pack("qqHbb", 0, probe.numel(), 7, 0, -1)
     if not 0 < start < end or not layout.startswith(between, start + len(geometry)):
