@@ -3,7 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
+from torch import nn
 
+import firesteel
 from firesteel.loops.evaluate import evaluate
 
 aten = torch.ops.aten
@@ -56,3 +58,23 @@ def test_the_evaluator_agrees_with_eager():
     inputs = random(2, 4, 7, 8), random(6, 2, 3, 2), random(6)
     program, arguments = lowered(function, inputs)
     assert_matches(evaluate(program, arguments(inputs)), function, inputs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_images_are_saved_with_their_channels_last(dynamic):
+    torch.manual_seed(0)
+    layers = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(8, 8, 3, groups=8),
+        nn.Tanh(),
+    ]
+    model, image, saved = nn.Sequential(*layers, nn.Flatten(2)), random(2, 3, 14, 16), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = firesteel.compile(model, fullgraph=True, dynamic=dynamic)(image)
+    got, want = (torch.autograd.grad(each.square().sum(), model.parameters()) for each in (result, model(image)))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert result.is_contiguous()
+    assert {each.stride(1) for each in saved if each.shape in [(2, 8, 12, 14), (2, 8, 6, 7)]} == {1}

@@ -14,6 +14,7 @@ from firesteel.graph.backward import Backward, Edge, Region
 from firesteel.graph.boundary import Boundary, Code, gains_history
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.geometry import dense_order
+from firesteel.graph.layouts import save_channels_last
 from firesteel.graph.nodes import UnsupportedError, is_tensor, value_of, viewed
 from firesteel.graph.partition import choose_saved
 from firesteel.runtime.autograd import Stretch, junction, link, present_history
@@ -129,7 +130,8 @@ class Training:
                 free.setdefault(boundary.results[at], f"r{at}.detach()")
         exposed = {*(each.node for each in inputs), *(viewed(node) for node in boundary.results)}
         self._saved_names = free
-        saved, remaining = choose_saved(gradients, free, exposed), iter(gradients)
+        saved = save_channels_last(self.trace.builder, choose_saved(gradients, free, exposed), {*free, *exposed})
+        remaining = iter(gradients)
         for number, planned in enumerate(self._links):
             nodes = [None if node is None else next(remaining) for node in planned.region.gradients]
             if (module := self._finish(planned, f"backward_{number}", nodes, saved)) is not None:
