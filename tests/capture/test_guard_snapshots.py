@@ -1,8 +1,10 @@
 """A snapshot stands in for most of a guard table. No change may get past it."""
 
 import gc
+import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,3 +168,38 @@ def test_a_snapshot_keeps_nothing_alive():
     assert [each() for each in references] == [None] * 4
     other, _ = new_model()
     torch.testing.assert_close(call(other, torch.ones(2, 3)), other(torch.ones(2, 3)))
+
+
+@pytest.mark.parametrize("name", ["Block", "block", "b"])
+def test_a_table_keeps_no_class_alive_whatever_its_name(name):
+    cls = type(name, (nn.Module,), {"forward": lambda self, x: x * 2})
+    call, before = firesteel.compile(lambda model, x: model(x), backend=as_captured), snapshots()
+    call(cls(), torch.ones(2))
+    assert snapshots() > before
+    reference = weakref.ref(cls)
+    del cls
+    gc.collect()
+    assert reference() is None
+
+
+class Local(threading.local):
+    scale = 2
+
+
+class Watched(Local):
+    def __getattribute__(self, name):
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize("cls", [Local, Watched])
+def test_each_thread_is_held_to_its_own_attributes(cls):
+    state, before = cls(), snapshots()
+    fast = firesteel.compile(lambda x: x * state.scale, backend=as_captured)
+
+    def scaled(scale):
+        state.scale = scale
+        return fast(torch.ones(1)).item()
+
+    assert scaled(3) == 3 and snapshots() > before
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(scaled, 4).result() == 4

@@ -39,7 +39,7 @@ TESTS = {"{} is {}": (Step.IS, 1), "{} is not {}": (Step.IS, 0), "{}": (Step.TRU
 _ATTRIBUTE, _LENGTH = re.compile(r"\{\}\.(\w+)"), re.compile(r"len\(\{\}\) (==|>) (\d{1,9})")
 _IS_NAMED = re.compile(r"\{\} is (None|torch\.\w+)")
 _WEAK, _DISPLAY = re.compile(r"\w+_\d+\(\)"), re.compile(r"\((\{\}, )+\{\}\)")
-_CONSTANT = re.compile(r"[\w.+-]+|torch\.device\(.*|['(b].*", re.DOTALL)  # a name or a literal: no call of note
+_CONSTANT = re.compile(r"[\w.+-]+|torch\.device\(.*|(\(|b?').*", re.DOTALL)  # a name or a literal: no call of note
 
 Register = tuple[int, int]  # its bank, and its place there
 CONSTANTS, INPUTS, RESULTS = range(3)

@@ -171,7 +171,7 @@ class Watcher:
             return descriptor.__objclass__ is type and name in ("__dict__", "__mro__") and self._class(obj, obj)
         if name != "__dict__":
             return False
-        table, place = descriptor.__get__(obj), _dict_pointer(obj)
+        table, place = read_field(obj, name), _dict_pointer(obj)  # they differ where each thread has its own
         return bool(place) and word_at(place) == id(table) and self.watch(obj, [place]) and self.identify(table, obj)
 
     def call(self, function: Any, *arguments: Any) -> bool:
@@ -184,7 +184,8 @@ class Watcher:
         if function is are_as_frozen:
             weights, addresses, lengths, _ = arguments
             samples = (range(at & -8, at + length, 8) if length else () for at, length in zip(addresses, lengths))
-            return self._tensors(weights, "metadata", "data") and all(map(self.watch, weights, samples))
+            may_be_read = self._tensors(weights, "metadata", "data") and are_as_frozen(*arguments)
+            return may_be_read and all(map(self.watch, weights, samples))
         if function is len:
             return self.contents(*arguments)
         return _is_pure(function) and is_plain(arguments) and is_plain(function(*arguments))
