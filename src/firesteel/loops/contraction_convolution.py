@@ -142,9 +142,8 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
     image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype == torch.bfloat16:
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
-        if not layout.pin(
-            weight, lambda view: layout.same_strides(view.sizes, view.strides, by_channel), by_channel, cx.hint
-        ):
+        is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
+        if not layout.pin(weight, is_by_channel, by_channel, cx.hint):
             weight = cx.laid_out(weight, by_channel)
     innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
     dtype = compute_dtype(image.dtype)

@@ -194,10 +194,8 @@ def _tiles(
             start = panel + (segment * windows.apart if windows else 0)
 
             def steps(k: Index, many: int) -> None:
-                here, terms = (
-                    [(source + offset).view(start.dtype) + k * left.across for source in sources],
-                    start + k * panels.step,
-                )
+                here = [(source + offset).view(start.dtype) + k * left.across for source in sources]
+                terms = start + k * panels.step
                 for step in range(many):
                     factors = [b.load(terms + (step * panels.step + v * in_a_load), in_a_load) for v in range(vectors)]
                     for place, row_totals in zip(here, totals):
