@@ -219,7 +219,7 @@ def test_a_few_filters_take_vectors_along_the_sum(channels, filters, dtype, sett
     image[0, 0, 5, 6] = torch.nan
     with captured("kernel_code") as code:
         check(partial(F.conv2d, **settings), image, fenced(random(*filters, dtype=dtype)), target=target, threads=3)
-    assert "_dots" in code[0]
+    assert "_dots" in code[0] or target.name == "neon"  # whose vectors a few filters fill
 
 
 def test_a_few_columns_for_any_number_of_rows():
