@@ -95,6 +95,17 @@ def test_halves_round_as_in_eager(dtype, machine):
 
 
 @on_each_machine
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8], ids=str)
+def test_a_tail_of_one_narrow_element_leaves_its_neighbour_alone(dtype, machine, monkeypatch):
+    monkeypatch.setattr(machines, "current", lambda: machine)
+    firesteel.reset()
+    fast = firesteel.compile(lambda y, x, mask: y.copy_(x.masked_fill(mask < 0, 2)), fullgraph=True, verify="never")
+    memory = torch.full((4, 300), 7, dtype=dtype)
+    fast(memory[:, :289], torch.ones(289, dtype=dtype), torch.ones(4, 289, 3, dtype=torch.bool)[..., 0])
+    assert memory[:, :289].eq(1).all() and memory[:, 289:].eq(7).all()
+
+
+@on_each_machine
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64], ids=str)
 def test_symbolic_tails_of_every_length_touch_nothing_beyond(dtype, machine, monkeypatch):
     def function(x, y):

@@ -45,7 +45,8 @@ def store(pointer: Pointer, value: Value, mask: Value) -> None:
             b.store(row, value)
             _copy_lanes(row, pointer, mask)
 
-    if b.machine.name == "avx512":
+    # Given a constant mask of one lane, LLVM can store a narrowed value at the width that it had before.
+    if b.machine.name == "avx512" and _static_count(mask) != 1:
         partly()
     elif (count := _static_count(mask)) is not None:
         for bit in (1 << shift for shift in range(count.bit_length()) if count >> shift & 1):
