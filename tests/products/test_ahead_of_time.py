@@ -35,11 +35,20 @@ def test_constant_filters_are_prepacked(channels, stride, groups, target):
     check_frozen(convolve, random(1, channels, 21, 22), random(140, channels // groups, 3, 3), target=target)
 
 
-def test_prepacked_weights_serve_any_number_of_rows():
-    weights = random(50, 90)[:, 10:]
-    run = compiled(lambda x: x @ weights, [random(5, 50)], symbolic=True, static=[50])
-    for rows in (2, 7, 300):
-        assert_matches(run(random(rows, 50)), torch.mm, [random(rows, 50), weights])
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("columns", "depth"), [(80, 50), (330, 2200)])
+def test_prepacked_weights_serve_any_number_of_rows(columns, depth, dtype, target):
+    weights = random(depth, columns + 10, dtype=dtype)[:, 10:]
+    run = compiled(lambda x: x @ weights, [random(5, depth, dtype=dtype)], symbolic=True, static=[depth], target=target)
+    for rows in (2, 7, 40, 300):
+        left = random(rows, depth, dtype=dtype)
+        assert_matches(run(left), torch.mm, [left, weights])
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_a_batch_of_deep_weights_is_prepacked(target):
+    check_frozen(torch.bmm, random(3, 40, 2200), random(3, 2200, 150), target=target)
 
 
 def test_weights_that_stream_are_not_copied():

@@ -44,15 +44,22 @@ class Contraction:
 
     @classmethod
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
-        """A constant right operand as whole panels, or None where the schedule would not pack it anyway."""
+        """A constant right operand as whole panels, or None where the schedule would not pack it anyway.
+
+        They lie as `[job, block of the sum, panel, tap, term, column]`, so that each block is in one piece.
+        """
         if plan.streamed_rows and ix.at_most(plan.rows, MOST_COMBINED):
             return None
         axes, width = [*plan.axes.batch, *plan.taps, plan.inner, plan.axes.column], plan.tiling.width
         matrices = right.as_strided([axis.extent for axis in axes], [axis.right for axis in axes])
-        matrices = matrices.reshape(plan.jobs, -1, plan.columns)
+        matrices = matrices.reshape(plan.jobs, plan.segments, -1, plan.columns)
         if missing := -number(plan.columns) % width:
             matrices = F.pad(matrices, [0, missing])
-        panels = matrices.unflatten(2, (-1, width)).unflatten(1, (-1, plan.per_step)).permute(0, 3, 1, 4, 2)
+        blocks = [
+            block.unflatten(3, (-1, width)).unflatten(2, (-1, plan.per_step)).permute(0, 4, 1, 2, 5, 3)
+            for block in matrices.split(plan.blocks.largest.depth, 2)
+        ]
+        panels = blocks[0] if len(blocks) == 1 else torch.cat([block.flatten(1) for block in blocks], 1)
         return panels if plan.per_step == 2 else panels.to(plan.dtype)
 
     def schedule(self) -> None:
@@ -99,7 +106,7 @@ class Contraction:
             with k.when(rows > 0), k.loop(0, depth, deepest, runs=True) as first:
                 count, is_last = k.min(self.depth - first, deepest), first + deepest >= depth
                 panels, apart = self.panels(right, first, column, count, columns)
-                self.ask_for_next(ahead, right.at(0, column), first, count, columns, tiles, is_last, goes_on)
+                self.ask_for_next(ahead, right, first, column, count, columns, tiles, is_last, goes_on)
                 with strips(k, rows) as (row, height):
                     out, steps = sums if blocks.height is None else sums.at(row), count // self.plan.per_step
                     strip, windows = self._strip(left.at(0, first), top + row, height, count, apart)
@@ -147,17 +154,18 @@ class Contraction:
 
     def panels(self, right: Matrix, first: Index, column: Index, count: Index, columns: Index) -> tuple[Panels, Index]:
         """A block as tiles walk it, and how far apart its segments start."""
-        k, plan, width, block = self.k, self.plan, self.plan.tiling.width, right.at(first, column)
+        k, plan, width = self.k, self.plan, self.plan.tiling.width
+        segment = count // plan.per_step * width
         if self.is_packed:
-            segment = self.depth // plan.per_step * width
-            return Panels(block.start.view(plan.factors), width, segment * plan.segments), segment
-        panels = self.empty_panels(count)
+            start = right.at(first, column * count).start
+            return Panels(start.view(plan.factors), width, segment * plan.segments), segment
+        block, panels = right.at(first, column), self.empty_panels(count)
         if len(merged([axis._replace(left=0) for axis in (plan.inner, *plan.taps)])) == 1:
             # The usual weights, with taps innermost. They keep that order, and a segment takes every n-th row.
             down = k.index(plan.taps[-1].right) if plan.taps else block.down
             pack(k, block._replace(down=down), panels, count * plan.segments, columns, width)
             return panels._replace(step=width * plan.segments), width
-        offsets, segment = self.table(plan.taps, "right"), count // plan.per_step * width
+        offsets = self.table(plan.taps, "right")
         with k.loop(0, plan.segments) as tap:
             source = block._replace(start=block.start + k.load(offsets + tap))
             pack(k, source, panels._replace(start=panels.start + tap * segment), count, columns, width)
@@ -172,8 +180,9 @@ class Contraction:
     def ask_for_next(
         self,
         ahead: Ahead,
-        block: Matrix,
+        right: Matrix,
         first: Index,
+        column: Index,
         count: Index,
         columns: Index,
         tiles: Index,
@@ -182,12 +191,16 @@ class Contraction:
     ) -> None:
         """Spread the reading of the next block over this block's tiles."""
         k, terms = self.k, count * self.plan.segments
-        steps = terms // self.plan.per_step
-        if is_one(block.across):
-            following = block._replace(start=block.start + pick(k, is_last, columns, (first + count) * block.down))
-            ahead.rows(following, k.select(goes_on | ~k.value(is_last), count, 0), columns, steps)
+        steps, is_more = terms // self.plan.per_step, goes_on | ~k.value(is_last)
+        next_first, next_column = pick(k, is_last, 0, first + count), pick(k, is_last, column + columns, column)
+        if self.is_packed:
+            next_count = k.min(self.depth - next_first, self.plan.blocks.largest.depth)
+            size = k.select(is_more, next_count * self.plan.segments * columns, 0)
+            ahead.span(right.at(next_first, next_column * next_count).start, size, tiles, steps)
+        elif is_one(right.across):
+            ahead.rows(right.at(next_first, next_column), k.select(is_more, count, 0), columns, steps)
         else:  # the next columns lie in one piece, of which each block of the sum asks for its share
-            start = block.at(0, columns).start + first * self.plan.segments * columns
+            start = right.at(0, column + columns).start + first * self.plan.segments * columns
             ahead.span(start, k.select(goes_on, terms * columns, 0), tiles, steps)
 
     def finish(
@@ -226,9 +239,9 @@ class Contraction:
     def operands(self, job: Index) -> tuple[Matrix, Matrix]:
         index, plan, batch = self.k.index, self.plan, self.axes.batch
         left = Matrix(self.left + self.offset(job, batch, "left"), index(plan.row_axes[0].left), index(plan.inner.left))
-        if self.is_packed:  # these strides hold for the corners of blocks
-            terms, width = self.depth * plan.segments, plan.tiling.width
-            return left, Matrix(self.right + job * (terms * round_up(self.columns, width)), width, terms)
+        if self.is_packed:  # a block of `count` terms starts at (first, column * count)
+            down = plan.segments * round_up(self.columns, plan.tiling.width)
+            return left, Matrix(self.right + job * (self.depth * down), down, plan.segments)
         right = self.right
         for first, sibling in zip(map(number, self.axes.siblings), self.siblings, strict=True):
             moved = sibling + -self.offset(first, batch, "right")  # as if they lay end to end

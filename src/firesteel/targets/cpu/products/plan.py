@@ -126,6 +126,8 @@ class Plan:
             many = few = self._block(choices.deepest * choices.widest, choices.widest, widens=False)
         if isinstance(self.rows, int):
             many = few = many if self.rows >= MANY_ROWS else few
+        elif self.is_packed:  # the panels are cut at one depth
+            few = few._replace(depth=many.depth)
         is_deep = not ix.at_most(self.inner.extent, min(many.depth, few.depth))
         return Blocks(many, few, max(l2 // 4 // max(many.width, few.width) // STRIP, 4) * STRIP if is_deep else None)
 
