@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Measure what no kernel can beat on this machine: fused multiply-adds from registers, and reads from memory.
 
-    python benchmarks/limits.py [--json]
+    python benchmarks/limits.py [--json] [WORKLOAD ...]
 
-Both run on `torch.get_num_threads()` threads. A shared machine drifts, so compare a workload with limits that were
-measured just before and after it: `Limits` can be kept and asked again.
+Both run on `torch.get_num_threads()` threads. A shared machine drifts, so a workload of the race takes turns with the
+limit that binds it, and the median of the turns' shares is given. It counts the arithmetic of products and attention,
+or for generation the weights that are read, over the time of the whole call.
 """
 
 from __future__ import annotations
@@ -12,21 +13,53 @@ from __future__ import annotations
 import argparse
 import json
 import statistics
+import time
+from pathlib import Path
 
+import torch
+from race import step_of
+from workloads import WORKLOADS
+
+from firesteel.runtime.timing import time_kernels
 from firesteel.targets.cpu.limits import Limits
+
+TURNS = 21
+
+
+def compare(name: str, limits: Limits) -> None:
+    load = WORKLOADS[name]()
+    torch.set_grad_enabled(load.kind == "train")
+    step, waits_for_memory = step_of("firesteel", load, Path()), load.kind == "generate"
+    for _ in range(3):
+        step()
+    with time_kernels() as kernels:
+        step()
+    amount = sum(each.bytes if waits_for_memory else each.flops for each in kernels if each.kind != "loops") / 1e9
+    measure, unit = (limits.gigabytes_per_second, "GB/s") if waits_for_memory else (limits.gflops, "GFLOP/s")
+    turns = []
+    for _ in range(TURNS):
+        start = time.perf_counter()
+        step()
+        rate = amount / (time.perf_counter() - start)
+        time.sleep(0.05)  # torch's threads stop spinning
+        turns.append((rate, limit := max(measure(2)), rate / limit))
+    rate, limit, share = map(statistics.median, zip(*turns))
+    print(f"{name:16}{rate:6.1f} of {limit:6.1f} {unit:8}{share:5.0%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
-    limits = Limits()
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
+    options, limits = parser.parse_args(), Limits()
     samples = {"GFLOP/s of float32 multiply-adds": limits.gflops(), "GB/s of reads": limits.gigabytes_per_second()}
-    if as_json:
+    if options.json:
         return print(json.dumps({"threads": limits.threads, **samples}))
     print(f"{limits.machine.cpu}, {limits.machine.name}, {limits.threads} threads")
     for name, values in samples.items():
         print(f"{max(values):7.1f} {name} at best, {statistics.median(values):.1f} in the median")
+    for name in options.workloads:
+        compare(name, limits)
 
 
 if __name__ == "__main__":
