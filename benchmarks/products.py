@@ -3,7 +3,7 @@
 
 python benchmarks/products.py [--only WORD]
 
-Winograd's convolutions pass 100%, since the multiply-adds of a direct convolution are what is counted.
+Frozen 3x3 convolutions may pass 100%: they are Winograd's, and a direct convolution's multiply-adds are counted.
 """
 
 from __future__ import annotations

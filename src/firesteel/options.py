@@ -56,6 +56,11 @@ class Options:
         if callable(self.backend) and (self.freeze or self.dtype or self.passes):
             raise OptionError(f"freeze, dtype and passes need firesteel's own back end, not {self.backend!r}")
 
+    @property
+    def trades_exactness(self) -> bool:
+        """Whether the user allows algorithms that differ from eager's in more than rounding."""
+        return self.freeze or self.dtype is not None or self.mode.startswith("max-autotune")
+
 
 def check_tolerances(rtol: object, atol: object) -> None:
     for name, value in (("rtol", rtol), ("atol", atol)):

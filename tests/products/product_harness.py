@@ -16,6 +16,7 @@ from firesteel.targets.cpu import machine
 from firesteel.targets.cpu.compile import compile_program, products_on
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+WITH_WINOGRAD = Options(freeze=True)
 HOST, AVX2 = machine.host(), machine.GENERIC["avx2"]
 # Both widths run on either kind of x86: LLVM splits vectors that are wider than the processor's.
 WIDE = HOST if HOST.name == "avx512" else replace(HOST, name="avx512", vector_bytes=64, registers=32, l2=1 << 20)

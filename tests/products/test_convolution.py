@@ -1,11 +1,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, weight
+from product_harness import TARGETS, TOLERANCES, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir
 from firesteel.loops.evaluate import evaluate
+from firesteel.options import Options
 from firesteel.report.logs import captured
 
 CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -37,10 +38,9 @@ def test_any_convolution_equals_eager(data, rank, dtype, target):
 @pytest.mark.parametrize(("images", "inputs", "outputs", "groups"), [(1, 64, 64, 1), (2, 140, 150, 2)])
 def test_winograd_on_sizes_that_fill_no_patch(images, inputs, outputs, groups, target):
     convolve = lambda image, filters: F.conv2d(image, filters, padding=1, groups=groups)
+    operands = random(images, inputs, 30, 33), random(outputs, inputs // groups, 3, 3)
     with captured("kernel_code") as code:
-        check(
-            convolve, random(images, inputs, 30, 33), random(outputs, inputs // groups, 3, 3), target=target, threads=3
-        )
+        check(convolve, *operands, target=target, threads=3, options=WITH_WINOGRAD)
     assert "interpolate_patch" in code[0]
 
 
@@ -53,11 +53,11 @@ def test_sums_of_several_blocks_over_taps(layout):
     )
 
 
-@pytest.mark.parametrize("groups", [1, 32])
-def test_one_compilation_serves_all_image_sizes(groups):
+@pytest.mark.parametrize(("groups", "options"), [(1, Options()), (1, WITH_WINOGRAD), (32, Options())])
+def test_one_compilation_serves_all_image_sizes(groups, options):
     convolve = lambda image, filters: F.conv2d(image, filters, padding=1, groups=groups)
     filters = weight(32, 32 // groups, 3, 3)
-    run = compiled(convolve, (random(2, 32, 5, 6), filters), symbolic=True, static=[3, 32])
+    run = compiled(convolve, (random(2, 32, 5, 6), filters), symbolic=True, static=[3, 32], options=options)
     for images, height, width in [(2, 2, 2), (3, 7, 4), (2, 29, 34)]:
         inputs = random(images, 32, height, width), filters
         assert_matches(run(*inputs), convolve, inputs)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from native_harness import fenced, thread_count
-from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
+from product_harness import TARGETS, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
 from firesteel.loops import ir, walk
@@ -191,7 +191,8 @@ def test_winograd_on_small_images(channels, side, layout, frozen, target):
     image, filters = random(1, channels, side, side), random(100, channels, 3, 3, layout=layout)
     function, inputs = (lambda image: convolve(image, filters), [image]) if frozen else (convolve, [image, filters])
     with captured("kernel_code") as code:
-        assert_matches(compiled(function, inputs, target=target)(*inputs), convolve, [image, filters])
+        run = compiled(function, inputs, target=target, options=WITH_WINOGRAD)
+    assert_matches(run(*inputs), convolve, [image, filters])
     assert "interpolate_patch" in code[0] or (side == 7 and not frozen)
 
 

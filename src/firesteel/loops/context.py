@@ -50,8 +50,8 @@ class Products(enum.Enum):
 class Context:
     """`sizes`, `dtype` and `node` are those of the operator that is being lowered, or of its first result."""
 
-    def __init__(self, products: Products = Products.NATIVE) -> None:
-        self.products = products
+    def __init__(self, products: Products, trades_exactness: bool) -> None:
+        self.products, self.trades_exactness = products, trades_exactness
         self.threads = torch.get_num_threads()  # a guess at those of later calls, which may only decide what is fast
         self.symbols = Symbols()
         self.hint = self.symbols.hint

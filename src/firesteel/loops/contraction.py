@@ -52,6 +52,7 @@ class Axes(NamedTuple):
     # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
     gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
     siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
+    may_mix: bool = False  # see `Convolution`
 
 
 class SumOfProducts(ABC):
@@ -130,9 +131,11 @@ class Convolution(SumOfProducts):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel, as Winograd's is
 
     def __str__(self) -> str:
-        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups})"
+        mixing = ", may_mix" * self.may_mix
+        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups}{mixing})"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
         image, weight = _widened(operands)
@@ -157,7 +160,8 @@ class Convolution(SumOfProducts):
             column = Axis(weight.sizes[0], image.strides[1], weight.strides[0], 1)
             return Axes((), tuple(rows), column, (channel, *taps))
         group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
-        return Axes((group,), tuple(rows), Axis(outputs, 0, weight.strides[0], 1), (channel, *taps))
+        column = Axis(outputs, 0, weight.strides[0], 1)
+        return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix)
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,12 @@ def _slides(image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Slidi
     return [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
 
 
-def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
-    return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
+def _node(slides: Sequence[Sliding], groups: int, may_mix: bool = False) -> Convolution:
+    return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups, may_mix)
+
+
+def _allows_winograd(cx: Context, slides: Sequence[Sliding]) -> bool:
+    return cx.trades_exactness and [(each.taps, each.stride, each.dilation) for each in slides] == [(3, 1, 1)] * 2
 
 
 def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence[Index]) -> Lazy:
@@ -138,7 +142,7 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
         repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
-    node = _node(slides, groups)
+    node = _node(slides, groups, _allows_winograd(cx, slides))
     image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype == torch.bfloat16:
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
@@ -159,10 +163,9 @@ def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Slid
         return widened(cx, image)
     pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
     is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)
-    suits_winograd = [(each.taps, each.stride, each.dilation) for each in slides] == [(3, 1, 1)] * 2
     if pixels < FEW_PIXELS:  # these wait for their weights
         return image if is_laid_out else widened(cx, image)
-    return widened(cx, image) if suits_winograd and channels >= 2 * FEW_CHANNELS else image
+    return widened(cx, image) if _allows_winograd(cx, slides) and channels >= 2 * FEW_CHANNELS else image
 
 
 def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:

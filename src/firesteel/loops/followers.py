@@ -55,7 +55,7 @@ def _follower(step: ir.Contract, between: ir.Buffer, launch: ir.Launch, threads:
         return None
     if not (lines := lines_of(step, between, BAND_BYTES)) or not (reach := reach_of(launch, between, lines)):
         return None
-    in_patches = isinstance(step.product, Convolution) and lines.axis == 2
+    in_patches = isinstance(step.product, Convolution) and step.product.may_mix and lines.axis == 2
     units = _units_in_a_band(lines, reach, BAND_BYTES // between.dtype.itemsize, threads, in_patches)
     bands, height = math.ceil(reach.units / units), min(reach.lines(units), lines.height)
     is_worth_it = (

@@ -38,17 +38,17 @@ def lower(
 ) -> ir.Program:
     """Operators on `device` become kernels. All others are called in ATen."""
     with timed("lower"):
-        program = _Lowering(graph, torch.device(device), products).run()
+        program = _Lowering(graph, torch.device(device), Context(products, options.trades_exactness)).run()
     log("fusion", lambda: format_fusion(program))
     log("schedule", lambda: format_program(program))
     return program
 
 
 class _Lowering:
-    def __init__(self, module: fx.GraphModule, device: torch.device, products: Products) -> None:
+    def __init__(self, module: fx.GraphModule, device: torch.device, cx: Context) -> None:
         self.module, self.device = module, device
         self.nodes = list(module.graph.nodes)
-        self.cx = Context(products)
+        self.cx = cx
         self.host = Host(self.cx, device, any(node.target is aten.copy_.default for node in self.nodes))
         self.returned = set(self.nodes[-1].all_input_nodes)
         self.outputs: dict[fx.Node, Any] = {}

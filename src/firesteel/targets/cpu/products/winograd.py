@@ -1,5 +1,6 @@
 """Winograd's convolution: at each point of a transformed patch, an ordinary matrix product over the channels.
 
+Pixels beyond a window cancel only up to rounding, and a NaN never does. So it serves only where the user allows it.
 Weights that are not constants are transformed in every call, so there is no second copy that could go stale.
 """
 
@@ -31,7 +32,7 @@ LARGEST_TRANSFORMED = 10 << 20  # bytes of weights, or of a band of patches, tha
 def scheme_for(plan: Plan) -> Scheme | None:
     """For a dense 3x3 window that moves by one pixel over contiguous channels: the fastest, if any is."""
     axes = plan.axes
-    if len(axes.sums) != 3 or plan.factors != torch.float32 or plan.choices.is_plain:
+    if not axes.may_mix or plan.factors != torch.float32 or plan.choices.is_plain:
         return None
     (channel, down, across), (_, *plane) = axes.sums, axes.rows
     is_suited = (
