@@ -55,7 +55,7 @@ class Compiler:
         from firesteel.capture.segments import capture
 
         with timed("capture"):
-            segment, references = capture(site.chain, inputs, self.plan(site), self)
+            segment, references, _ = capture(site.chain, inputs, self.plan(site), self)
         if shelf:
             shelf.keep(segment, references, site.history, again=site.compiled > 0)
         return segment

@@ -57,6 +57,11 @@ class Options:
             raise OptionError(f"freeze, dtype and passes need firesteel's own back end, not {self.backend!r}")
 
     @property
+    def checks_capture(self) -> bool:
+        """Whether first calls are compared with real Python. A back end of the user's may differ on purpose."""
+        return self.verify != "never" and not callable(self.backend)
+
+    @property
     def trades_exactness(self) -> bool:
         """Whether the user allows algorithms that differ from eager's in more than rounding."""
         return self.freeze or self.dtype is not None or self.mode.startswith("max-autotune")

@@ -13,7 +13,7 @@ from firesteel.capture.prologue import Prologue
 from firesteel.capture.sources import Guard, Source
 from firesteel.capture.tabulate import Tabulation
 from firesteel.runtime.notes import Guards
-from firesteel.runtime.segment import PASSED, SOME_GUARD
+from firesteel.runtime.segment import SOME_GUARD
 
 FEWEST_ROWS = 24  # that are worth a native call
 
@@ -31,7 +31,8 @@ def assemble(
     listed = ", ".join(parameters)
     prologue = Prologue(guards, reads, first_line=3)
     checks = _trying(prologue.lines, "error.__traceback__.tb_lineno")
-    source = _function(f"segment({listed}, probing=False)", [*checks, f"if probing: return {PASSED}", *body])
+    read = ", ".join(reads.values())
+    source = _function(f"segment({listed}, probing=False)", [*checks, f"if probing: return [{read}]", *body])
     if not tabulate or len(table := Tabulation(parameters, guards, reads)) < FEWEST_ROWS:
         return Assembled(source, prologue.notes)
     kept = {source: reads.get(source, f"found{position}") for position, source in enumerate(table.kept)}

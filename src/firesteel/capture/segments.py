@@ -18,6 +18,7 @@ from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame
 from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.plan import Plan
+from firesteel.capture.rehearsing import rehearsal_of
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, RunEagerly, Stop, Turn, WillRaise
 from firesteel.capture.tensors.recorder import GraphCall
@@ -35,6 +36,7 @@ from firesteel.runtime.loader import Image
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.operations import invoke
 from firesteel.runtime.references import Reference
+from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import Action, Exit, Place, Segment
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
@@ -55,13 +57,14 @@ class Backend(Protocol):
 class Captured(NamedTuple):
     segment: Segment
     references: list[Reference]
+    rehearsal: Rehearsal | None
 
 
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> Captured:
     while True:
         attempt = Attempt(chain, inputs, plan, backend)
         try:
-            return Captured(attempt.run(), list(attempt.tracer.world.references.values()))
+            return Captured(attempt.run(), list(attempt.tracer.world.references.values()), attempt.rehearsal)
         except Restart:
             continue
         except FiresteelError:
@@ -89,6 +92,7 @@ class Attempt:
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
         self.boundaries: list[int] = []  # for each step, the last step before which CPython could take over
         self.is_call: list[bool] = []
+        self.rehearsal: Rehearsal | None = None
         if chain:
             self._enter_chain(chain, inputs[0])
         else:
@@ -204,7 +208,13 @@ class Attempt:
     def _end_with(self, result: Value) -> Segment:
         writer = self._replay(last=self.plan.stop is None and not self.given)
         outcome = writer.names([result])
-        return self._assemble(writer, self._compile_graph(writer), outcome, None)
+        graph = self._compile_graph(writer)
+        segment = self._assemble(writer, graph, outcome, None)
+        if self.plan.options.checks_capture:
+            inputs = [writer.read(source) for source in graph.inputs] if graph else []
+            resumed = [frame.listing for frame in self.given]
+            self.rehearsal = rehearsal_of(writer, self.parameters, inputs, outcome, resumed)
+        return segment
 
     def _end_at_exit(self) -> Segment:
         tracer, stop = self.tracer, self.plan.stop
@@ -266,7 +276,7 @@ class Attempt:
 
     def _assemble(self, writer: Writer, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
         world = self.tracer.world
-        body = [*_graph_call(writer, graph), *writer.lines, f"return {outcome}"]
+        body = [*_graph_call(writer, graph), *map(str, writer.lines), f"return {outcome}"]
         self.tracer.graph.guard()
         world.guard_identities()
         loop = self.backend.guard_loop()
@@ -283,7 +293,7 @@ class Attempt:
 
 def _in_the_users_words(writer: Writer, notes: Notes) -> Iterator[str]:
     sources = {name: source.text for source, name in writer.reads.items()}
-    for line in writer.lines:
+    for line in map(str, writer.lines):
         yield notes.word(re.sub(r"\bkept\d+\b", lambda name: sources.get(name[0], name[0]), line))
 
 

@@ -241,6 +241,10 @@ class World:
     def examined(self) -> Iterable[Known]:
         return [value for value in self._canonical.values() if type(value) is Known]
 
+    def reached(self) -> list[object]:
+        """The real objects that sources have led to."""
+        return [value.obj for value in self._known.values()]
+
     # Naming objects in generated code
 
     def source_of(self, value: Value) -> Source:

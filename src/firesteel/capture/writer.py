@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.capture.registry import BUILDERS
 from firesteel.capture.sources import Source
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 # How to set and to delete an entry of each kind of table, whatever a subclass overrides.
-_DICT = ("{base}.__setitem__({table}, {key}, {value})", "{base}.__delitem__({table}, {key})")
+# The operands are the table, its base class, the key and the value.
+_DICT = ("{1}.__setitem__({0}, {2}, {3})", "{1}.__delitem__({0}, {2})")
 EDITS = {
     dict: _DICT,
     OrderedDict: _DICT,
-    set: ("set.add({table}, {key})", "set.discard({table}, {key})"),
-    type: ("type.__setattr__({table}, {key}, {value})", "type.__delattr__({table}, {key})"),
+    set: ("set.add({0}, {2})", "set.discard({0}, {2})"),
+    type: ("type.__setattr__({0}, {2}, {3})", "type.__delattr__({0}, {2})"),
 }
-_PLAIN_DICT = ("{table}[{key}] = {value}", "del {table}[{key}]")
+_PLAIN_DICT = ("{0}[{2}] = {3}", "del {0}[{2}]")
 
 
 class RaisedAndAlive(Exception):
@@ -33,11 +34,22 @@ class RaisedAndAlive(Exception):
         self.error = error
 
 
+class Effect(NamedTuple):
+    """A statement that changes something outside the segment. Any other line only builds new objects."""
+
+    statement: str
+    rehearsed: str = ""  # the same on a copy, or nothing if a rehearsal leaves it out
+
+    def __str__(self) -> str:
+        return self.statement
+
+
 class Writer:
     def __init__(self, tracer: Tracer, *, last: bool) -> None:
         self.tracer, self.world = tracer, tracer.world
         self.last = last  # no segment follows this one
-        self.lines: list[str] = []
+        self.lines: list[str | Effect] = []
+        self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
         self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
         self.outputs: list[Symbolic] = []
         self.built: dict[Value, str] = {}
@@ -88,25 +100,36 @@ class Writer:
             pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
             self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
 
+    def write_to(self, template: str, owner: str, *operands: str, field: str | None = None) -> None:
+        """Add a statement that changes the contents of `owner`, which is `{0}` in it, or else one of its fields."""
+        place = f"({owner},)" if field is None else f"({owner}, {field!a})"
+        self.places[place] = None
+        self.lines.append(Effect(template.format(owner, *operands), template.format(f"copy_of{place}", *operands)))
+
     def replay_containers(self) -> None:
         for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
-            self.lines.append(f"{self.spell(effects.advanced)}({self.name(iterator)}, {progress.steps})")
+            self.lines.append(Effect(f"{self.spell(effects.advanced)}({self.name(iterator)}, {progress.steps})"))
         for table in list(self.tracer.edited):
             self._replay_table(table)
         for items in self._changed_sequences():
             target, base = self.name(items.owner), self.spell(items.base)
             values = self.names(items.all() if items.changed else items.appended())
-            removals = [f"{base}.__delitem__({target}, {end})" for end in items.dropped]
-            self.lines += [f"{base}.clear({target})"] if items.changed else removals
-            self.lines += [f"{base}.extend({target}, ({values}))"] if values else []
+            for removal in ["clear({0})"] if items.changed else [f"__delitem__({{0}}, {end})" for end in items.dropped]:
+                self.write_to("{1}." + removal, target, base)
+            if values:
+                self.write_to("{1}.extend({0}, ({2}))", target, base, values)
 
     def replay_writes(self) -> None:
-        """Those that were noted since the last call."""
+        """Emit the writes that are pending."""
         writes, self._replayed = self.world.writes[self._replayed :], len(self.world.writes)
         last = {write.target: write for write in writes}
         for write in writes:
             if write.target is None or last[write.target] is write:
-                self.lines.append(write.statement.format(*map(self.name, write.operands)))
+                operands = list(map(self.name, write.operands))
+                if type(write.target) is tuple:
+                    self.write_to(write.statement, *operands, field=write.target[1])
+                else:
+                    self.lines.append(Effect(write.statement.format(*operands)))
 
     def _replay_table(self, table: KnownTable) -> None:
         setter, deleter = _PLAIN_DICT if type(table.real) is dict else EDITS[table.base]
@@ -117,10 +140,11 @@ class Writer:
             final = {(hashed := self.tracer.key(key)): (first[hashed], value) for key, value in edits}
             edits = [edit for key, edit in final.items() if table.read.get(key) is not edit[1]]
         for key, value in edits:
-            parts = {"base": self.spell(table.base), "table": self.name(table.owner), "key": self.name(key)}
-            self.lines.append(
-                deleter.format(**parts) if value is None else setter.format(**parts, value=self.name(value))
-            )
+            operands = self.name(table.owner), self.spell(table.base), self.name(key)
+            if value is None:
+                self.write_to(deleter, *operands)
+            else:
+                self.write_to(setter, *operands, self.name(value))
 
     def _changed_sequences(self) -> list[KnownItems]:
         contents = [value.content for value in self.world.examined()]

@@ -4,6 +4,7 @@ Its generated function checks the guards, calls the graph, replays the writes, a
 
     an int           the line of the guard that failed; nothing has happened
     an exception     the graph failed; nothing has happened
+    a FirstCall      CPython is to run its frames, under the check of that object
     (result,)        the outermost of its frames returned
     (frames, call)   it reached its exit; `call` is `(function, args, kwargs)` or None
 
@@ -61,6 +62,14 @@ class Exit:
     should_raise: bool = False  # the call is expected to fail, and is a graph break only if it does not
 
 
+class FirstCall:
+    """The outcome of a segment that has yet to be checked against the user's real Python."""
+
+    def run(self, python: Callable[[], Any]) -> Any:
+        """Give the result of the segment's outermost frame. `python` has CPython run the frames to their end."""
+        raise NotImplementedError
+
+
 class Segment:
     """`code` is a module that defines the function `segment`. `source` is its text, unless it came from the disk."""
 
@@ -73,6 +82,7 @@ class Segment:
         self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
         self._is_retired = False
+        self._unchecked: Callable[..., Any] | None = None  # `run`, while a check stands in for it
         self._places: tuple[Place, ...] | None = None
         self._when_proven: Callable[[], None] = lambda: None
 
@@ -86,7 +96,7 @@ class Segment:
 
     @classmethod
     def fallback(cls) -> Segment:
-        source = "def segment(*inputs, probing=False):\n    return 0 if probing else ((), None)\n"
+        source = "def segment(*inputs, probing=False):\n    return [] if probing else ((), None)\n"
         segment = cls.from_source(source, {}, Exit(Action.EAGER), Notes.of({}, {}))
         segment.is_fallback = True
         return segment
@@ -101,10 +111,18 @@ class Segment:
         self.namespace["graph"] = graph.run if graph.trial is None else self._call_on_trial
 
     def when_proven(self, action: Callable[[], None]) -> None:
-        """Act once the graph has passed its checks, and again whenever it changes."""
+        """Act once the segment has passed its checks, and again whenever its graph changes."""
         self._when_proven = action
-        if self.graph is None or self.graph.trial is None:
-            action()
+        self._settle()
+
+    def hold(self, check: Callable[..., int | FirstCall]) -> None:
+        """Let `check` take the calls until `release` or `withdraw`."""
+        self._unchecked, self.run = self.run, check
+
+    def release(self) -> None:
+        if (run := self._unchecked) is not None:
+            self.run, self._unchecked = run, None
+            self._settle()
 
     def _call_on_trial(self, *inputs: Any) -> Any:
         assert self.graph is not None
@@ -113,20 +131,17 @@ class Segment:
         return outputs
 
     def _settle(self) -> None:
-        assert self.graph is not None
-        if self.graph.trial is None:
+        if self.graph is not None:
+            if self.graph.trial is not None:
+                return
             self.namespace["graph"] = self.graph.run
+        if self._unchecked is None:
             self._when_proven()
 
     def withdraw(self) -> None:
         """Leave to CPython, from now on, the calls that pass its guards."""
-
-        def leave(*inputs: Any) -> Any:
-            outcome = run(*inputs)
-            return outcome if type(outcome) is int else ((), None)
-
-        run, self.run, self.exit = self.run, leave, Exit(Action.EAGER)
-        self.namespace["graph"] = _refuse
+        self.run, self._unchecked = lambda *inputs: self.probe(inputs) or ((), None), None
+        self.exit = Exit(Action.EAGER)
         if self.graph is not None:
             self.graph.artifact = None
             self._when_proven()
@@ -137,8 +152,13 @@ class Segment:
 
     def probe(self, inputs: tuple[Any, ...]) -> int:
         """Run the guards alone. Gives PASSED, or the line that failed."""
-        line: int = self.namespace["segment"](*inputs, probing=True)
-        return line
+        reads = self.read(inputs)
+        return reads if isinstance(reads, int) else PASSED
+
+    def read(self, inputs: tuple[Any, ...]) -> int | list[Any]:
+        """Run the guards alone. Gives what they have read for the segment's body, or the line that failed."""
+        reads: int | list[Any] = self.namespace["segment"](*inputs, probing=True)
+        return reads
 
     def bind(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
         """As `probe`, for a segment from the disk that no other thread has yet. See `stored`."""
@@ -164,7 +184,3 @@ class Segment:
 
 def _is_bound_already(name: str, obj: object) -> bool:
     return False
-
-
-def _refuse(*inputs: Any) -> Any:
-    raise RuntimeError("withdrawn")

@@ -1,0 +1,19 @@
+"""What capture hands to the check of a segment's first call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """A segment's body in a form that changes nothing: each write goes to a copy of the object that it is meant for.
+
+    `source` defines `rehearsal(*inputs, reads)`, where `reads` is what the segment's guards have read. That gives the
+    graph's inputs, the places that are written, and `replay(copy_of, *outputs)`, which gives the segment's result.
+    """
+
+    source: str
+    reached: list[object]  # the objects from outside that the trace saw
+    hooks_tensors: bool  # the segment puts hooks on tensors, which a rehearsal leaves out
+    depends_on_compiling: bool  # the program was told that it is being compiled, as real Python will not be
