@@ -54,7 +54,7 @@ def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:
     spell = Speller()
     text = f"run = {spell(undoable)}(captured, {spell.arguments(effects)})\n"
     artifact = Artifact(spell.header() + text, parts={"captured": captured}, live=spell.live)
-    return CompiledGraph(artifact.load(), artifact, frozenset(effects.written))
+    return CompiledGraph(artifact.load(), artifact, frozenset(effects.written), effects.streams)
 
 
 @dataclass(frozen=True)

@@ -84,11 +84,11 @@ def test_the_user_gets_the_right_result_and_one_warning(bad_sine, lenient):
     assert [each.category for each in seen] == [FiresteelWarning] and seen[0].filename == __file__
 
 
-def test_a_strict_mismatch_changes_nothing(bad_sine):
-    state, random = torch.ones(5), torch.get_rng_state()
+def test_a_strict_mismatch_before_a_break_leaves_the_inputs_alone(bad_sine):
+    state = torch.ones(5)
     with pytest.raises(MismatchError, match=r"inputs\[0\]"):
-        firesteel.compile(lambda x: x.add_(x.sin() + torch.rand(5)))(state)
-    assert state.eq(1).all() and state._version == 0 and torch.equal(random, torch.get_rng_state())
+        firesteel.compile(lambda x: print(x.add_(x.sin() + torch.rand(5))))(state)
+    assert state.eq(1).all() and state._version == 0
 
 
 @pytest.mark.parametrize("planted", ["pass", "kernel"])

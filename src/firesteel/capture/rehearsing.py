@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from firesteel.capture.generators import Suspension, suspension_of
@@ -23,7 +23,7 @@ _UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, Tr
 
 def _runs_torchs_compiler(callee: Any) -> bool:
     is_control_flow = str(callee.__module__).startswith("torch._higher_order_ops")
-    return is_control_flow or callee.__code__.co_name == "compile_wrapper"
+    return is_control_flow or callee.__code__.co_qualname.startswith("_TorchDynamoContext.")
 
 
 # Functions whose real Python is no reference for their model.
@@ -39,7 +39,7 @@ def rehearsal_of(
     """Give the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
     tracer = writer.tracer
     reached = tracer.world.reached()
-    if obstacle := _obstacle(writer, reached, resumed):
+    if obstacle := _obstacle(writer, reached.values(), resumed):
         log("perf_hints", lambda: f"The first call is not checked against real Python, since {obstacle}.")
         return None
     statements = [line.rehearsed if isinstance(line, Effect) else line for line in writer.lines]
@@ -53,10 +53,10 @@ def rehearsal_of(
         f"    return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
     told_so = tracer.plan.asked_compiling and tracer.plan.compiling
-    return Rehearsal("\n".join(lines), reached, bool(tracer.graph.hooked), told_so)
+    return Rehearsal("\n".join(lines), reached, tracer.graph.has_custom_operator, bool(tracer.graph.hooked), told_so)
 
 
-def _obstacle(writer: Writer, reached: list[object], resumed: Sequence[Listing]) -> str | None:
+def _obstacle(writer: Writer, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
     callees = [callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType]
     for reason, applies in _UNLIKE_THEIR_MODELS.items():
         for callee in filter(applies, callees):

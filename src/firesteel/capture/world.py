@@ -241,9 +241,9 @@ class World:
     def examined(self) -> Iterable[Known]:
         return [value for value in self._canonical.values() if type(value) is Known]
 
-    def reached(self) -> list[object]:
-        """The real objects that sources have led to."""
-        return [value.obj for value in self._known.values()]
+    def reached(self) -> dict[str, object]:
+        """The real objects that sources have led to, by the texts of those."""
+        return {text: value.obj for text, value in self._known.items()}
 
     # Naming objects in generated code
 

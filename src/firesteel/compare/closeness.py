@@ -23,6 +23,10 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}: {self.text}"
 
+    def of_a_graph(self) -> Difference:
+        """The same, with a path such as `['outputs'][0]` reworded as `The graph's outputs[0]`."""
+        return self._replace(path="The graph's " + self.path.replace("['", "", 1).replace("']", "", 1))
+
 
 class Tolerance(NamedTuple):
     """An element may be off by `atol + rtol * |expected| + scaled * (the RMS of the expected elements)`."""
@@ -67,6 +71,19 @@ def unlike(pair: Pair) -> Difference | None:
         if not (equal if isinstance(equal, bool) else all(getattr(equal, "flat", [equal]))):
             return Difference(path, f"it is {actual!r}, not {expected!r}")
     return None
+
+
+def other_strides(actual: Any, expected: Any, *, on_any_device: bool = False) -> str | None:
+    """Say how two tensors of one shape differ in their strides, apart from those of dimensions of size one.
+
+    A GPU's libraries choose layouts of their own, and right values under others are no reason to run eagerly.
+    """
+    if not isinstance(actual, Tensor) or actual.layout != torch.strided or actual.is_nested or not actual.numel():
+        return None
+    is_same = all(a == b or size == 1 for size, a, b in zip(actual.shape, actual.stride(), expected.stride()))
+    if is_same or not (actual.is_cpu or on_any_device):
+        return None
+    return f"its strides are {actual.stride()}, not {expected.stride()}"
 
 
 def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:

@@ -13,6 +13,7 @@ import torch
 from firesteel.compare.closeness import Difference, Dispute, Tolerance, difference, rms, tensor_of
 from firesteel.compare.samples import span
 from firesteel.compare.trees import pairs
+from firesteel.interrupts import suppress
 from firesteel.options import DTYPES
 from firesteel.report.counters import count
 
@@ -50,6 +51,10 @@ class Judge:
         outliers = min(max(SLIGHT / rtol, 1), 30) if self.rtol is None and self.atol is None else 1
         return Tolerance(rtol, floor, rtol, outliers) if self.atol is None else Tolerance(rtol, self.atol)
 
+    def agrees(self, actual: Any, expected: Any) -> bool:
+        """Whether a result is within the tolerance, with no further inquiry."""
+        return not any(difference(pair, self.tolerance()) for pair in pairs(actual, expected, ""))
+
     def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Ruling:
         """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
         tolerance, doubts = self.tolerance(floor), {}
@@ -67,7 +72,7 @@ class Judge:
 
         def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
             """Nothing, if an operator cannot work in this way or a disturbed index is out of range."""
-            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            with suppress(RuntimeError, IndexError, ValueError):
                 with contextlib.ExitStack() as stack:
                     for mode in modes:
                         stack.enter_context(mode)

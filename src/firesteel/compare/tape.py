@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from firesteel.runtime.transaction import RandomState, default_streams
+from firesteel.interrupts import synchronous
+from firesteel.runtime.random_streams import RandomState, default_streams
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer
 from firesteel.torch_api.operators import Operator
@@ -58,7 +59,7 @@ class Interceptor(Observer):
 
 
 class _Entry(NamedTuple):
-    result: Any
+    result: Any  # or the error that it raised
     written: list[Tensor]
     random: RandomState  # as it left the streams that it drew from
 
@@ -91,7 +92,11 @@ class Player(Interceptor):
         self.operands[f"call {turn + 1} of {op}"] = [each.detach().clone() for each in operands]
         if turn == len(entries):
             before = RandomState(default_streams())
-            result = op(*args, **kwargs)
+            try:
+                result = op(*args, **kwargs)
+            except synchronous(Exception) as error:
+                entries.append(_Entry(error, [each.clone() for each in written], before.moved()))
+                raise
             entries.append(_Entry(_copied(result, written), [each.clone() for each in written], before.moved()))
         else:
             result = _replay(entries[turn], written)
@@ -120,5 +125,7 @@ def _replay(entry: _Entry, written: list[Tensor]) -> Any:
 
     for target, value in zip(written, entry.written):
         target.copy_(value)
-    entry.random.restore()
+    entry.random.skip_to()
+    if isinstance(entry.result, Exception):
+        raise entry.result
     return rebuilt(entry.result)

@@ -20,7 +20,8 @@ from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.trace import Input, Trace
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.modes import change_modes
-from firesteel.runtime.transaction import RandomState, Stream, check_history_writable, check_writable
+from firesteel.runtime.random_streams import RandomState, Stream
+from firesteel.runtime.transaction import check_history_writable, check_writable, take_back_draws
 from firesteel.spelling import Speller
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fake_kernels import SYMBOLIC
@@ -175,7 +176,8 @@ class Boundary:
         body = self._within_modes(f"{self.spell(tuple(map(Code, results)))} = {call}")
         if streams:
             body = [f"random = {self.spell.call(RandomState, [streams])}", "try:", *_indented(body)]
-            body += ["except BaseException:", "    random.restore()", "    raise"]
+            call_again = [Code("random"), Code("error"), Code("run"), tuple(map(Code, inputs)), tuple(self.written)]
+            body += ["except Exception as error:", f"    {self.spell.call(take_back_draws, call_again)}", "    raise"]
         body = [*self._checks(), *self.before, *body, *self._final_modes()]
         if len(body) == 1 and self._returned == self.spell(tuple(map(Code, results))) and ".data" not in call:
             return parts["forward"]

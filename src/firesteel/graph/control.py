@@ -17,7 +17,7 @@ from firesteel.graph.recorder import Recorder
 from firesteel.runtime import control
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd_custom import attach
-from firesteel.runtime.transaction import Stream
+from firesteel.runtime.random_streams import Stream
 from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.fake_kernels import SYMBOLIC, depends_on_data, graph_module, real_tensors
 

@@ -11,7 +11,7 @@ from firesteel.graph import control, trace
 from firesteel.graph.nodes import UnsupportedError, bind, can_fail, draws, input_value, leaves, placeholders
 from firesteel.graph.twins import written_arguments
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.transaction import Stream
+from firesteel.runtime.random_streams import Stream
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer, real_tensors, storage_key
 

@@ -41,7 +41,7 @@ from firesteel.report.counters import timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.transaction import Stream
+from firesteel.runtime.random_streams import Stream
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.torch_api.fake_kernels import is_fake
 
@@ -94,9 +94,9 @@ def compile_functionally(
         parts |= {"captured": as_captured(captured)} if training else {}
     artifact = adopt_branches(boundary.artifact(parts, streams))
     portable = None if weights else artifact  # weights are never stored
-    compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), frozen=frozenset(weights))
+    compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), streams, frozen=frozenset(weights))
     if options.verify != "never":
-        compiled.trial = Trial(compiled, artifact, subject, stretches, lambda: as_captured(captured), streams)
+        compiled.trial = Trial(compiled, artifact, subject, stretches, lambda: as_captured(captured))
     return compiled
 
 

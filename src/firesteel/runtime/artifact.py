@@ -10,6 +10,7 @@ import torch
 
 from firesteel.runtime.generated import execute
 from firesteel.runtime.native import Native
+from firesteel.runtime.random_streams import Stream
 
 Run = Callable[..., tuple[Any, ...]]
 
@@ -43,6 +44,7 @@ class CompiledGraph:
     run: Run
     artifact: Artifact | None = None  # loads to `run`
     written: frozenset[int] = frozenset()  # positions of the inputs that it writes
+    streams: tuple[Stream, ...] = ()  # of random numbers, that it may draw from
     trial: Run | None = None  # serves calls in place of `run` until it sets this to None, and may replace `run`
     frozen: frozenset[int] = frozenset()  # positions of the inputs whose values were compiled in
     unproven: tuple[str, ...] = ()  # the backward graphs among its parts, until a backward pass has been checked

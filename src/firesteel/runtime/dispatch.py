@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from firesteel import errors
@@ -18,7 +19,7 @@ from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.notes import GuardNote
-from firesteel.runtime.segment import SOME_GUARD, Action, Place, Record, Segment
+from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transaction import Escaping
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
@@ -88,6 +89,8 @@ class Dispatcher:
             segment, outcome = self._search(self.entry, (target, args, kwargs), segment)
         if segment is None or not self._made_progress(segment, outcome):
             return target(*args, **kwargs)
+        if isinstance(outcome, FirstCall):
+            return outcome.run(partial(target, *args, **kwargs))
         if len(outcome) == 1:
             return outcome[0]
         trampoline = Trampoline(self, segment, outcome)
@@ -119,6 +122,8 @@ class Dispatcher:
             if journals and segment.exit.why:
                 events.break_taken(segment.exit.why)
             return False
+        if isinstance(outcome, FirstCall):
+            return True
         if isinstance(outcome, Escaping):
             raise outcome.error from None
         if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):

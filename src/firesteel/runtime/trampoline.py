@@ -10,7 +10,7 @@ from firesteel.report import events
 from firesteel.report.journal import journals
 from firesteel.runtime import user_frames
 from firesteel.runtime.operations import invoke
-from firesteel.runtime.segment import Action, Place, Record, Segment
+from firesteel.runtime.segment import Action, FirstCall, Place, Record, Segment
 
 if TYPE_CHECKING:
     from firesteel.runtime.dispatch import Dispatcher
@@ -55,6 +55,8 @@ class Trampoline:
         if segment is None:
             self.eager_above = floor
             return _NO_RESULT
+        if isinstance(outcome, FirstCall):
+            return outcome.run(lambda: self._finish_frames(floor))
         if len(outcome) == 1:
             del self.places[floor:], self.frames[floor:]
             return outcome[0]
@@ -75,6 +77,20 @@ class Trampoline:
             self.dispatcher.report_late_break(exit.why)
         return result
 
+    def _finish_frames(self, floor: int) -> Any:
+        """Have CPython run the frames beyond the first `floor`, and give the result of the outermost of those."""
+        while True:
+            try:
+                result = self._finish_frame()
+            except BaseException as error:
+                if not self._unwind(error, floor):
+                    raise
+                continue
+            if len(self.frames) == floor:
+                return result
+            self.frames[-1].append(result)
+            del result
+
     def _finish_frame(self) -> Any:
         finish = self.dispatcher.compiler.finish
         if len(self.frames) > 1 and self.frames[-1][1] is None and (handled := self._handled()) is not None:
@@ -87,13 +103,13 @@ class Trampoline:
         handled: BaseException | None = frames[-2][1] if frames[-1][1] is None and len(frames) > 1 else frames[-1][1]
         return handled
 
-    def _unwind(self, error: BaseException) -> bool:
-        """Drop frames until one has a handler for `error`. False if none has."""
+    def _unwind(self, error: BaseException, floor: int = 0) -> bool:
+        """Drop frames, down to `floor` of them, until one has a handler for `error`. False if none has."""
         if isinstance(error, FiresteelError) or not isinstance(error, Exception):
             self.eager_above = 0  # after a refusal or Ctrl-C, run the clean-up without compiling it first
         if not isinstance(error, FiresteelError):
             user_frames.hide_own_frames(error)
-        while self.frames:
+        while len(self.frames) > floor:
             place, frame = self.places[-1], self.frames[-1]
             line, target = self.dispatcher.compiler.catch(place, frame, error)
             user_frames.add_to_traceback(error, frame[0], line)

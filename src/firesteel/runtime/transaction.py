@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from firesteel.interrupts import interrupt_behind
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
+from firesteel.runtime.random_streams import RandomState, Stream, default_streams  # noqa: F401
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
-
-Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
 
 
 class Escaping(Exception):
@@ -19,38 +19,6 @@ class Escaping(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
-
-
-class RandomState:
-    """Where some streams of random numbers stand."""
-
-    __slots__ = ("_states",)
-
-    def __init__(self, streams: Iterable[Stream]) -> None:
-        self._states = [(generator, generator.get_state()) for generator in map(_generator, streams)]
-
-    def restore(self) -> None:
-        for generator, state in self._states:
-            generator.set_state(state)
-
-    def moved(self) -> RandomState:
-        """Where those of the streams that have been drawn from stand now."""
-        return RandomState(each for each, state in self._states if not torch.equal(each.get_state(), state))
-
-
-def default_streams() -> list[Stream]:
-    """The CPU's, and those of the GPUs once they are in use."""
-    return [torch.default_generator, *torch.cuda.default_generators]
-
-
-def _generator(stream: Stream) -> torch.Generator:
-    if isinstance(stream, torch.Generator):
-        return stream
-    if stream.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(stream)
-    module.init()
-    return module.default_generators[module.current_device() if stream.index is None else stream.index]
 
 
 def memory_span(tensor: torch.Tensor) -> torch.Tensor:
@@ -88,10 +56,29 @@ def undoable(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run
                 raise Escaping(error) from None
             for backup in backups:
                 backup.restore()
-            random.restore()
+            take_back_draws(random, error, run, inputs, written)
             raise
 
     return transaction
+
+
+def take_back_draws(
+    start: RandomState, error: BaseException, run: Run, inputs: Sequence[Any], written: Sequence[int]
+) -> None:
+    """Undo the draws of a call that failed with `error`, if plain Python is to run it again."""
+
+    def fail_again() -> None:
+        with Modes.current().installed():
+            run(*(_copy_of(each) if at in written else each for at, each in enumerate(inputs)))
+
+    if isinstance(error, Exception) and not isinstance(error, Escaping) and interrupt_behind(error) is None:
+        start.take_back(fail_again)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided:
+        return tensor.detach().clone()
+    return memory_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def check_writable(*tensors: torch.Tensor) -> None:

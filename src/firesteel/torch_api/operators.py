@@ -58,6 +58,13 @@ def expand_composite(op: Operator, args: Any, kwargs: Any, *, symbolic: bool) ->
     return op.decompose(*args, **kwargs) if symbolic else op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def call_cpu_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
+    """Enter the operator's own kernel, so that an active dispatch mode sees the operators that this calls."""
+    keys = torch._C.DispatchKey
+    has_own = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), keys.CPU)
+    return op._op_dk(keys.CPU if has_own else keys.CompositeExplicitAutograd, *args, **kwargs)
+
+
 def reference_decomposition(op: Operator) -> Any:
     """torch's own definition of the operator in terms of simpler ones, or None."""
     from torch._decomp import decomposition_table
