@@ -53,11 +53,12 @@ class Compiler:
                 if segment := shelf.find(inputs, site.history):
                     return segment
         from firesteel.capture.segments import capture
+        from firesteel.capture.tensors.dynamism import portable
 
         with timed("capture"):
-            segment, references, _ = capture(site.chain, inputs, self.plan(site), self)
+            segment, references, _, opener = capture(site.chain, inputs, self.plan(site), self)
         if shelf:
-            shelf.keep(segment, references, site.history, again=site.compiled > 0)
+            shelf.keep(segment, references, opener(), portable(site.history), again=site.compiled > 0)
         return segment
 
     def _report_fault(self, error: Exception, site: Site, inputs: tuple[Any, ...]) -> None:

@@ -7,10 +7,9 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from firesteel import api
+from firesteel import api, private_files
 from firesteel.arguments import options_from
 from firesteel.report import events
 from firesteel.report.journal import Journal
@@ -69,7 +68,7 @@ class Explanation(Journal):
         return page.render(self.name, self, self.kernels, machine_limits() if self.kernels else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.html(), encoding="utf-8", errors="backslashreplace")
+        private_files.write(path, self.html().encode(errors="backslashreplace"))
 
 
 def machine_limits() -> tuple[float, float]:

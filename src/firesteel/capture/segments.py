@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame
 from firesteel.capture.instructions import Instruction, Op
+from firesteel.capture.opener import write_opener
 from firesteel.capture.plan import Plan
 from firesteel.capture.rehearsing import rehearsal_of
 from firesteel.capture.sources import Source
@@ -34,6 +36,7 @@ from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.loader import Image
 from firesteel.runtime.notes import Notes
+from firesteel.runtime.opener import Opener
 from firesteel.runtime.operations import invoke
 from firesteel.runtime.references import Reference
 from firesteel.runtime.rehearsal import Rehearsal
@@ -58,13 +61,16 @@ class Captured(NamedTuple):
     segment: Segment
     references: list[Reference]
     rehearsal: Rehearsal | None
+    opener: Callable[[], Opener | None]  # for the disk cache
 
 
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> Captured:
     while True:
         attempt = Attempt(chain, inputs, plan, backend)
         try:
-            return Captured(attempt.run(), list(attempt.tracer.world.references.values()), attempt.rehearsal)
+            segment, world = attempt.run(), attempt.tracer.world
+            opener = partial(write_opener, segment, attempt.parameters, list(world.guards.values()))
+            return Captured(segment, list(world.references.values()), attempt.rehearsal, opener)
         except Restart:
             continue
         except FiresteelError:

@@ -13,7 +13,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from firesteel import drop_in
+from firesteel import drop_in, private_files
 from firesteel.errors import OptionError
 from firesteel.explanation import Explanation
 from firesteel.lines import is_own
@@ -66,7 +66,7 @@ def _reported(path: str, title: str) -> Iterator[None]:
         path = f"{stem}.rank{os.environ.get('RANK', '0')}{suffix}"
     path, explanation, process = os.path.abspath(path), Explanation(name=title), os.getpid()
     try:
-        open(path, "a").close()  # fail now, not after hours of training
+        private_files.touch(path)  # fail now, not after hours of training
     except OSError as error:
         raise OptionError(f"cannot write the report to {path!r}: {error.strerror}") from None
     try:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from firesteel import private_files
 from firesteel.errors import OptionError
 
 _COMPONENTS = {
@@ -223,6 +224,7 @@ def _open_handlers() -> list[logging.Handler]:
     handlers: list[logging.Handler] = [_StandardError()]
     if path := os.environ.get("FIRESTEEL_LOGS_OUT"):
         try:
+            private_files.touch(path)
             handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
         except OSError as error:
             raise OptionError(f"FIRESTEEL_LOGS_OUT names {path!r}, which cannot be written: {error.strerror}") from None

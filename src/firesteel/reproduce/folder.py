@@ -8,6 +8,7 @@ import os
 import time
 from pathlib import Path
 
+from firesteel import private_files
 from firesteel.runtime.cache.folder import location
 
 SCRIPT = "reproduce.py"
@@ -26,8 +27,7 @@ def _run(process: int) -> str:
 def new_folder(kind: str, debug_dir: str | None) -> Path:
     """It is private to its user, since a reproducer shows the user's code and may hold their data."""
     run = root(debug_dir) / _run(os.getpid())
-    for folder in (*reversed(run.parents[:2]), run):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_files.make_folder(run)
     for number in itertools.count(len(list(run.iterdir())) + 1):
         if number > MOST_IN_A_RUN:
             break

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.samples import span
+from firesteel.reproduce.disguises import Disguise, element, magnitude
 from firesteel.spelling import Speller, is_name
 
 MOST_OBJECTS = 20_000
@@ -24,18 +25,29 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.Size, torch.dtype, torch.layout)
 
 
-class Rebuilder:
-    """`spell` gives an expression, and adds the `imports`, `statements` and `files` that it needs."""
+class CannotRebuildError(Exception):
+    """Its text holds none of the user's data."""
 
-    def __init__(self, saves_values: bool) -> None:
-        self.saves_values = saves_values
+
+class Rebuilder:
+    """`spell` gives an expression, and adds the `imports`, `statements` and `files` that it needs.
+
+    Without a `disguise`, the values are the user's own.
+    """
+
+    def __init__(self, disguise: Disguise | None) -> None:
+        self.disguise = disguise
         self.imports: set[str] = set()
         self.statements: list[str] = []
         self.files: dict[str, Tensor] = {}  # flat, to be written as raw bytes
         self._names: dict[int, tuple[str, Any]] = {}
         self._bound: set[str] = set()
 
-    def spell(self, value: Any) -> str:
+    def spell(self, value: Any, *, is_element: bool = False) -> str:
+        if self.disguise and type(value) in (str, bytes):
+            value = self.disguise.text(value)
+        elif self.disguise and is_element:
+            value = element(value)
         kind = type(value)
         if id(value) in self._names:
             return self._names[id(value)][0]
@@ -44,11 +56,12 @@ class Rebuilder:
         if kind is torch.device:
             return f"torch.device({str(value)!a})"
         if kind in (tuple, list, set, frozenset):
-            items = "".join(f"{self.spell(item)}, " for item in value)
+            items = "".join(f"{self.spell(item, is_element=True)}, " for item in value)
             listed = f"[{items[:-2]}]"
             return f"({items})" if kind is tuple else listed if kind is list else f"{kind.__name__}({listed})"
         if kind in (dict, collections.OrderedDict):
-            text = "{" + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in value.items()) + "}"
+            pairs = (f"{self.spell(key)}: {self.spell(item, is_element=is_element)}" for key, item in value.items())
+            text = "{" + ", ".join(pairs) + "}"
             return text if kind is dict else f"{self.spell(kind)}({text if value else ''})"
         if kind is functools.partial:
             return f"{self.spell(kind)}(*{self.spell((value.func, *value.args))}, **{self.spell(value.keywords)})"
@@ -66,7 +79,7 @@ class Rebuilder:
 
     def _assign(self, prefix: str, value: Any, expression: str) -> str:
         if len(self._names) >= MOST_OBJECTS:
-            raise ValueError(f"the call reaches more than {MOST_OBJECTS} objects")
+            raise CannotRebuildError(f"the call reaches more than {MOST_OBJECTS} objects")
         name = f"{prefix}_{len(self._names)}"
         self._names[id(value)] = name, value
         self.statements.append(f"{name} = {expression}")
@@ -76,14 +89,16 @@ class Rebuilder:
         sizes, strides, data = list(tensor.shape), list(tensor.stride()), tensor.detach()
         values = ""
         if data.numel() and not data.is_meta:
-            if self.saves_values:
+            if self.disguise is None:
                 name = f"{len(self.files)}.bin"
                 self.files[name] = data.as_strided([span(sizes, strides)], [1]).cpu().resolve_conj().resolve_neg()
                 values = f", file={name!a}"
             elif data.is_floating_point() or data.is_complex():
                 values = ", low=-1" if data.is_complex() or not bool((data.double() >= 0).all()) else ""
             else:  # so that indices stay valid
-                values = f", low={int(data.long().min())}, high={min(int(data.long().max()), (1 << 63) - 2)}"
+                least, greatest = int(data.long().min()), int(data.long().max())
+                high = magnitude(greatest) if greatest >= 0 else -1
+                values = f", low={max(-1, min(least, 1))}, high={high}"
         text = f"tensor({sizes}, {strides}, {tensor.dtype}, {str(tensor.device)!a}{values})"
         if isinstance(tensor, torch.nn.Parameter):
             return f"torch.nn.Parameter({text}, requires_grad={tensor.requires_grad})"
@@ -104,14 +119,26 @@ class Rebuilder:
             parts = path.split(".") if path else []
             if path is not None and functools.reduce(lambda at, part: getattr(at, part, None), parts, home) is value:
                 self.imports.add(f"import {home.__name__}")
+                if self.disguise and _is_installed(home):
+                    self.disguise.note_library(home)
                 return ".".join([home.__name__, *parts])
         return None
 
     def _instance(self, value: Any) -> str:
         if not hasattr(value, "__dict__") or isinstance(value, (dict, list, tuple, set)):
-            raise ValueError(f"no code can build a {type(value).__name__} again")
+            raise CannotRebuildError(f"no code can build a {type(value).__name__} again")
         name = self._assign("object", value, f"object.__new__({self.spell(type(value))})")
-        self.statements.append(f"vars({name}).update({self.spell(dict(vars(value)))})")
+        homes = [home for cls in type(value).__mro__ if (home := sys.modules.get(cls.__module__))]
+        if self.disguise:
+            for home in filter(_is_installed, homes):
+                self.disguise.note_library(home)
+
+        def field(item: Any) -> str:
+            is_geometry = type(item) is tuple and len(item) <= 6 and all(type(each) is int for each in item)
+            return repr(item) if is_geometry and _is_installed(homes[0]) else self.spell(item)
+
+        fields = ", ".join(f"{self.spell(key)}: {field(item)}" for key, item in vars(value).items())
+        self.statements.append(f"vars({name}).update({{{fields}}})")
         return name
 
     def _define(self, value: Any) -> str:
@@ -130,7 +157,8 @@ class Rebuilder:
                 self._bound.add(used)
                 if (text := self.spell(scope[used])) != used:
                     self.statements.append(f"{used} = {text}")
-        self.statements.append(f"{name} = " * isinstance(tree, ast.Lambda) + ast.unparse(tree))
+        source = self.disguise.source(tree) if self.disguise else ast.unparse(tree)
+        self.statements.append(f"{name} = " * isinstance(tree, ast.Lambda) + source)
         return name
 
 
@@ -152,4 +180,4 @@ def _source_of(value: Any) -> ast.AST:
                 if isinstance(node, ast.FunctionDef):
                     node.decorator_list = []  # this is the function inside them
                 return node
-    raise ValueError(f"the source of {name} is not at hand")
+    raise CannotRebuildError(f"the source of {name} is not at hand")

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
+from firesteel import private_files
+from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.report.counters import count
+from firesteel.reproduce.disguises import Disguise
 from firesteel.reproduce.folder import SCRIPT, new_folder
-from firesteel.reproduce.rebuilding import Rebuilder
+from firesteel.reproduce.rebuilding import CannotRebuildError, Rebuilder
 
 PREFIX = "A reproducer is in "
 _PROLOGUE = """
@@ -44,14 +47,18 @@ class Script(Rebuilder):
         """End with a call of `function`, compiled as the user compiled theirs."""
         chosen = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
         chosen = {k: v for k, v in chosen.items() if k not in _NOT_PASSED_ON and v != getattr(Options(), k)}
-        settings = "".join(f", {name}={self.spell(value)}" for name, value in chosen.items())
+        spelled = {name: ascii(value) if type(value) is str else self.spell(value) for name, value in chosen.items()}
+        settings = "".join(f", {name}={text}" for name, text in spelled.items())
         arguments = [*map(self.spell, args), *([f"**{self.spell(dict(kwargs))}"] if kwargs else [])]
         self.statements.append(f"firesteel.compile({function}{settings})({', '.join(arguments)})")
         self.statements.append('print("The fault does not show.")')
 
+    def graph(self, source: str) -> str:
+        return self.disguise.graph(source) if self.disguise else source
+
     def text(self, report: str) -> str:
-        values = "the user's own" if self.saves_values else "random. save_tensors=True would have kept the real ones"
-        header = f"{report}\n\nFound with torch {torch.__version__}. The tensors' values are {values}."
+        values = "stand-ins. save_tensors=True would have kept the real ones" if self.disguise else "the user's own"
+        header = f"{report}\n\nFound with torch {torch.__version__}. The values are {values}."
         comments = [f"# {line if line.isprintable() else ascii(line)}".rstrip() for line in header.splitlines()]
         imports = sorted({"import firesteel", "import os", "import pathlib", "import torch", *self.imports})
         spaced = [f"\n\n{each}\n\n" if "\n" in each else each for each in self.statements]
@@ -59,19 +66,24 @@ class Script(Rebuilder):
 
 
 def written(kind: str, report: str, options: Options, fill: Callable[[Script], None]) -> str:
-    """Write a reproducer, and give a sentence that says where. A failure to do so is only mentioned."""
+    """Write a reproducer, and give a sentence that says where. A failure to do so is only mentioned.
+
+    `report` goes on disk as it is, so it must hold no value and no exception's text.
+    """
+    disguise = None if options.save_tensors else Disguise()
     try:
-        script = Script(options.save_tensors)
         try:
-            fill(script)
-        except Exception as error:
-            script = Script(options.save_tensors)
-            script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {error}'!a})")
+            if disguise:
+                fill(Script(disguise))  # it learns the words of all the code before it judges a string
+            fill(script := Script(disguise))
+        except synchronous(Exception) as error:
+            script, why = Script(disguise), error if type(error) is CannotRebuildError else type(error).__name__
+            script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {why}'!a})")
         folder = new_folder(kind, options.debug_dir)
         for name, flat in script.files.items():
-            (folder / name).write_bytes(ctypes.string_at(flat.data_ptr(), flat.nbytes))
-        (folder / SCRIPT).write_text(script.text(report), encoding="utf-8")
-    except OSError as error:
+            private_files.write(folder / name, ctypes.string_at(flat.data_ptr(), flat.nbytes))
+        private_files.write(folder / SCRIPT, script.text(report).encode())
+    except synchronous(OSError) as error:
         return f"No reproducer could be written: {error}"
     count("reproducers")
     return f"{PREFIX}{folder}. Run it with `firesteel replay`."
@@ -87,9 +99,16 @@ def of_failed_compile(error: Exception, call: Sequence[Any] | None, options: Opt
 
     def fill(script: Script) -> None:
         if call is None:
-            raise ValueError("the call that was being compiled is not known")
+            raise CannotRebuildError("the call that was being compiled is not known")
         function, args, kwargs = call
         script.note_modes()
         script.call(script.spell(function), args, kwargs, options)
 
-    return written("capture", "".join(traceback.format_exception(error)).strip(), options, fill)
+    return written("capture", _without_values(error), options, fill)
+
+
+def _without_values(error: BaseException) -> str:
+    """Where it was raised, and the user's lines that led there. An exception's text may quote data."""
+    stacks = [note for note in getattr(error, "__notes__", ()) if note.startswith('  File "')]
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return "\n".join([f"Traceback (most recent call last):\n{frames}{type(error).__name__}", *stacks])

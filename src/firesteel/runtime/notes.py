@@ -69,6 +69,13 @@ class Notes(Mapping[int, GuardNote]):
         stack = tuple(UserLine(*each) for each in cause)
         return GuardNote(text, stack, operands[0] if operands else "", (test or "{}").format(*operands))
 
+    @property
+    def labels(self) -> Labels:
+        return self._data[1]
+
+    def test_at(self, line: int) -> str | None:
+        return self._data[0].get(line, (None,))[0]
+
     def word(self, text: str) -> str:
         """A generated expression, as the user would have written it."""
         text = _INPUT.sub(lambda found: self._label(found[0]), text)

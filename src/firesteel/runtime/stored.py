@@ -2,10 +2,13 @@
 
 A segment's references are found again in one of two ways, and must match their fingerprints in both. Those
 with an import path are looked up. The others, code above all, are bound by the first guard that compares with them.
+
+A segment that was specialised on private values is sealed under them, and so is its graph. See `opener`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import marshal
 import os
@@ -26,8 +29,11 @@ from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.fingerprints import digest, fingerprint
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
+from firesteel.runtime.opener import LEARNS, Learner, Opener
 from firesteel.runtime.references import Path, Reference, follow
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
+
+MOST_SUSPECTS = 4  # that the log names, of the values that one secret covers
 
 
 class Described(NamedTuple):
@@ -39,11 +45,16 @@ class Described(NamedTuple):
     weak: bool
 
 
-class Entry(NamedTuple):
-    options: dict[str, str]
+class Program(NamedTuple):
+    """The code of a segment or of an opener, with what running its guards takes."""
+
     code: bytes
     notes: bytes
     references: list[Described]
+
+
+class Entry(NamedTuple):
+    program: Program
     exit: Exit | None
     table: GuardTable | None
     has_graph: bool
@@ -51,6 +62,19 @@ class Entry(NamedTuple):
     is_recompile: bool
     unproven: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
 
+
+class Sealed(NamedTuple):
+    opener: Program
+    literals: dict[int, bytes]
+    entry: bytes
+
+
+class Variant(NamedTuple):
+    options: dict[str, str]
+    content: Entry | Sealed
+
+
+Reason = Callable[[], str]  # for a miss
 
 _recalled: set[str] = set()  # variants that this process compiles again, to check their backward graphs
 
@@ -74,32 +98,40 @@ class Shelf:
     def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
         """A segment whose guards pass. `history` learns what the process that stored it had seen."""
         learned = None
-        for variant, entry in cache.variants("segment", self.key, label=self.label):
+        for variant, (options, content) in cache.variants("segment", self.key, label=self.label):
+            opened = self._other_options(options) or _open(content, inputs)
+            if callable(opened):
+                self._log_miss(opened)
+                continue
+            entry, secret = opened
             if entry.unproven and variant in _recalled:
                 continue
-            trial = _Trial(entry)
-            if (stale := self._other_options(entry) or trial.run(inputs)) is None:
-                if self._complete(trial.segment, entry, variant):
+            trial = _Trial(entry.program, entry.exit)
+            if (stale := trial.run(inputs)) is None:
+                if self._complete(trial.segment, entry, variant, secret):
                     count("cache_hits")
                     log("cache", lambda: f"hit: {self.label}")
                     _learn(history, entry)
                     return trial.segment
                 continue
-            log("cache", lambda: f"miss: a stored variant of {self.label} does not apply, since {stale()}")
+            self._log_miss(stale)
             if learned is None and entry.is_recompile and trial.saw_the_same_code:
                 learned = entry
         if learned is not None:
             _learn(history, learned)
         return None
 
-    def _other_options(self, entry: Entry) -> Callable[[], str] | None:
+    def _log_miss(self, reason: Reason) -> None:
+        log("cache", lambda: f"miss: a stored variant of {self.label} does not apply, since {reason()}")
+
+    def _other_options(self, stored: dict[str, str]) -> Reason | None:
         for name, value in self.options.items():
-            if entry.options.get(name) != value:
-                return lambda: f"it was compiled with {name}={entry.options.get(name)}, not {value}"
+            if stored.get(name) != value:
+                return lambda: f"it was compiled with {name}={stored.get(name)}, not {value}"
         return None
 
-    def _complete(self, segment: Segment, entry: Entry, variant: str) -> bool:
-        artifact = cache.get("graph", variant, label=self.label) if entry.has_graph else None
+    def _complete(self, segment: Segment, entry: Entry, variant: str, secret: bytes) -> bool:
+        artifact = cache.get("graph", digest(variant, secret), label=self.label) if entry.has_graph else None
         if entry.has_graph and artifact is None:
             return False
         try:
@@ -131,20 +163,31 @@ class Shelf:
 
         return run
 
-    def keep(self, segment: Segment, references: Iterable[Reference], history: dict[str, Any], again: bool) -> None:
+    def keep(
+        self,
+        segment: Segment,
+        references: list[Reference],
+        opener: Opener | None,
+        history: dict[str, Any],
+        again: bool,
+    ) -> None:
         """Store a new segment: at once, or as soon as its graph has been verified."""
         try:
-            described = _describe(references, segment.source)
+            program = _program(segment, references)
+            opening = opener and _program(Segment.from_source(opener.source, {}, None, opener.notes), references)
         except cache.UnportableError as error:
-            reason = str(error)
-            count("cache_not_stored")
-            log("cache", lambda: f"not stored: {self.label}, since {reason}")
-            return
-        graph, variant = segment.graph, digest(self.key, self.options, segment.source, described, segment.exit)
-        code, notes = marshal.dumps(segment.code), segment.guards.to_bytes()
-        seen = marshal.dumps(history)
-        entry = Entry(self.options, code, notes, described, segment.exit, segment.table, bool(graph), seen, again)
+            return self._refuse(error)
+        variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
+        graph, secret = segment.graph, opener.secret if opener else b""
+        entry = Entry(program, segment.exit, segment.table, bool(graph), marshal.dumps(history), again)
         has_graph = False
+
+        def put(entry: Entry) -> None:
+            try:
+                content = Sealed(opening, opener.literals, cache.seal(entry, secret)) if opener and opening else entry
+            except cache.UnportableError as error:
+                return self._refuse(error)
+            cache.put("segment", self.key, Variant(self.options, content), variant, label=self.label)
 
         def store() -> None:
             nonlocal has_graph
@@ -152,12 +195,18 @@ class Shelf:
                 log("cache", lambda: f"not stored: {self.label}, since its graph holds weights or failed its check")
                 cache.discard("segment", self.key, variant)
             elif not graph:
-                cache.put("segment", self.key, entry, variant, label=self.label)
-            elif has_graph := has_graph or cache.put("graph", variant, graph.artifact, label=self.label):
+                put(entry)
+            elif has_graph := has_graph or cache.put(
+                "graph", digest(variant, secret), graph.artifact, label=self.label
+            ):
                 unproven = () if variant in _recalled else graph.unproven  # no variant is recalled twice
-                cache.put("segment", self.key, entry._replace(unproven=unproven), variant, label=self.label)
+                put(entry._replace(unproven=unproven))
 
         segment.when_proven(store)
+
+    def _refuse(self, error: cache.UnportableError) -> None:
+        count("cache_not_stored")
+        log("cache", lambda: f"not stored: {self.label}, since {error}")
 
 
 def _home_of(target: Any) -> tuple[Any, ...]:
@@ -172,6 +221,31 @@ def _home_of(target: Any) -> tuple[Any, ...]:
 def _learn(history: dict[str, Any], entry: Entry) -> None:
     for key, seen in marshal.loads(entry.history).items():
         history.setdefault(key, seen)
+
+
+def _program(segment: Segment, references: Iterable[Reference]) -> Program:
+    return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment.source))
+
+
+def _open(content: Entry | Sealed, inputs: tuple[Any, ...]) -> tuple[Entry, bytes] | Reason:
+    """The entry and its secret, if these inputs lead to the values that it is sealed under."""
+    if isinstance(content, Entry):
+        return content, b""
+    trial = _Trial(content.opener, None)
+    learner, notes = Learner(content.literals, trial.segment.namespace), trial.segment.guards
+    if (stale := trial.run(inputs)) is None:
+        with contextlib.suppress(cache.WrongSecretError):
+            return cache.unseal(content.entry, learner.secret), learner.secret
+
+    def reason() -> str:
+        if stale is not None and notes.test_at(trial.line) != LEARNS:
+            return stale()
+        subjects = [notes.word(notes[line].subject) for line in notes if notes.test_at(line) == LEARNS]
+        suspects = subjects[learner.confirmed : len(learner.learned)]
+        listed = ", ".join(f"`{each}`" for each in suspects[:MOST_SUSPECTS]) + ", ..." * (len(suspects) > MOST_SUSPECTS)
+        return f"a private value that it was compiled for has changed: {'one of ' * (len(suspects) > 1)}{listed}"
+
+    return reason
 
 
 def _describe(references: Iterable[Reference], source: str) -> list[Described]:
@@ -199,13 +273,13 @@ def _unbound() -> object:
 
 
 class _Trial:
-    """Runs the guards of a stored segment alone, and binds its references on the way."""
+    """Runs the guards of a stored segment or opener alone, and binds its references on the way."""
 
-    segment: Segment
-
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.waiting = {each.name: each for each in entry.references}
+    def __init__(self, program: Program, exit: Exit | None) -> None:
+        self.waiting = {each.name: each for each in program.references}
+        bindings, notes = dict.fromkeys(self.waiting, _unbound), Notes.from_bytes(program.notes)
+        self.segment = Segment(marshal.loads(program.code), bindings, exit, notes)
+        self.line = PASSED
         self.taken: set[int] = set()
         self.refused: Described | None = None
 
@@ -213,16 +287,13 @@ class _Trial:
     def saw_the_same_code(self) -> bool:
         return not self.waiting
 
-    def run(self, inputs: tuple[Any, ...]) -> Callable[[], str] | None:
-        """None if the segment applies, and otherwise the reason."""
-        entry = self.entry
-        self.segment = Segment(
-            marshal.loads(entry.code), dict.fromkeys(self.waiting, _unbound), entry.exit, Notes.from_bytes(entry.notes)
-        )
-        for each in entry.references:
+    def run(self, inputs: tuple[Any, ...]) -> Reason | None:
+        """None if the guards pass, and otherwise the reason."""
+        for each in list(self.waiting.values()):
             if each.path and not self.binds(each.name, follow(each.path)):
                 return lambda: f"`{'.'.join(each.path or ())}` has changed, or is not imported"
-        if (line := self.segment.bind(inputs, self.binds)) == PASSED:
+        self.line = line = self.segment.bind(inputs, self.binds)
+        if line == PASSED:
             return None
         if self.refused is not None:
             name, place = _stem(self.refused.name), self.segment.guards[line].cause[-1:]

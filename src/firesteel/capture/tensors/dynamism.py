@@ -1,6 +1,7 @@
 """Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw.
 
-That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process.
+That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process. A source
+may hold a private key, so the history knows it by a digest.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
+from firesteel.capture.opener import is_setting
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit
 from firesteel.errors import SizeRangeError
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
+from firesteel.runtime.fingerprints import digest
 from firesteel.runtime.tensor_checks import sample_of
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
@@ -29,7 +32,8 @@ FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: th
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
 PATIENCE = 3  # past this many values, an operator that takes no symbol runs between two graphs
 FROZEN_STATES = 3
-_PROCESS = os.urandom(8).hex()  # addresses mean nothing to another
+_SALT = os.urandom(16)  # never stored, so no other process can confirm a guess at a private number
+_PRIVATE, _FROZEN = "private ", "frozen "
 _NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
 _VARIABLE = re.compile(r"^args\[\d+\]|^frames\[\d+\]\[\d+\]|__closure__\[\d+\]")
 _IN_A_RECORD = re.compile(r"[^']\][.\[]")  # `layers[3].keys`, `past[3][0]`
@@ -80,7 +84,7 @@ class Dynamism:
 
     def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
         """False once a weight has been replaced or written so often that freezing it is a waste."""
-        states = self.history.setdefault(f"frozen in {_PROCESS} {source.text}", [])
+        states = self.history.setdefault(_FROZEN + source.text, [])
         _include(states, [id(weight), weight.data_ptr(), version(weight), hash(sample_of(weight))])
         return len(states) <= FROZEN_STATES
 
@@ -100,9 +104,9 @@ class Dynamism:
         return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
 
     def number_varies(self, number: float, source: Source) -> bool:
-        seen = self.history.setdefault(f"{type(number).__name__} {source.text}", [])
+        seen = self.history.setdefault(_key(type(number).__name__, source), [])
         if len(seen) <= PATIENCE:
-            _include(seen, repr(number))
+            _include(seen, repr(number) if is_setting(source) else _PRIVATE + digest(_SALT, number))
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
@@ -112,7 +116,7 @@ class Dynamism:
         """Whether a tensor has been compiled for many shapes, or a number for many values."""
         if isinstance(origin, torch.Tensor):
             return len(self._seen(origin, source)["shapes"]) > PATIENCE
-        values = self.history.get(f"{type(origin).__name__} {source.text}", ())
+        values = self.history.get(_key(type(origin).__name__, source), ())
         return len(values) > (1 if self.is_scheduled(source) else PATIENCE)
 
     def has_changed(self, size: int) -> bool:
@@ -123,7 +127,7 @@ class Dynamism:
         return self.choice is not False and source.text.endswith("['lr']") and "param_groups" in source.text
 
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
-        key = f"{tensor.dim()}-d {source.text}"
+        key = _key(f"{tensor.dim()}-d", source)
         seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[], bounds=[]))
         return seen
 
@@ -131,6 +135,19 @@ class Dynamism:
     def _first_shapes(self) -> Counter[tuple[int, ...]]:
         tensors = (seen for key, seen in self.history.items() if re.match(r"\d+-d ", key))
         return Counter(tuple(seen["shapes"][0]) for seen in tensors if seen["shapes"])
+
+
+def portable(history: dict[str, Any]) -> dict[str, Any]:
+    """What another process can use. It cannot recognise a private number, but may know that one has changed."""
+
+    def is_one_private_number(seen: Any) -> bool:
+        return type(seen) is list and len(seen) == 1 and str(seen[0]).startswith(_PRIVATE)
+
+    return {key: seen for key, seen in history.items() if not (key.startswith(_FROZEN) or is_one_private_number(seen))}
+
+
+def _key(kind: str, source: Source) -> str:
+    return f"{kind} {digest(source.text)}"
 
 
 def is_weight(tensor: object, source: Source) -> bool:

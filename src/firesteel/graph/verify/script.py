@@ -34,12 +34,12 @@ def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options
         names = {name: script.spell(value) for name, value in {**artifact.constants, **artifact.live}.items()}
         for name, part in artifact.parts.items():
             given = "".join(f"{key!a}: {value}, " for key, value in names_for(part, script).items())
-            names[name] = f"(exec({part.source!a}, names := {{{given}}}) or names['run'])"
+            names[name] = f"(exec({script.graph(part.source)!a}, names := {{{given}}}) or names['run'])"
         return names
 
     def fill(script: Script) -> None:
         script.statements += [f"{name} = {value}" for name, value in names_for(captured, script).items()]
-        script.statements.append(captured.source.strip())
+        script.statements.append(script.graph(captured.source).strip())
         script.note_modes()
         script.call("run", inputs, {}, options)
 
@@ -72,7 +72,7 @@ def _fill(case: Case, options: Options, frozen: Collection[str], script: Script)
     lines.append(f"    return {spell(case.outputs)}")
     script.imports.update(line for line in spell.header().splitlines() if line.startswith("import "))
     script.statements += [line for line in spell.header().splitlines() if not line.startswith("import ")]
-    script.statements.append("\n".join(lines))
+    script.statements.append(script.graph("\n".join(lines)))
     symbolic = any(isinstance(value_of(node), (torch.SymInt, torch.SymFloat)) for node in case.inputs)
     options = dataclasses.replace(options, dynamic=symbolic, verify="passes" if options.verify == "passes" else "first")
     script.call("graph", tuple(values.values()), {}, options)

@@ -100,10 +100,10 @@ class Subject:
             return None
         count("mismatches")
         assert found is not None
-        text = f"Compiled code gave another result than PyTorch does.\n{found}.\n{finding or _NOT_FOUND}"
-        if finding is not None:
-            return MismatchError(f"{text}\n{self._reproducer('mismatch', text, finding)}")
-        return MismatchError(f"{text}\n{write_whole(text)}")
+        summary, culprit = "Compiled code gave another result than PyTorch does.", finding or _NOT_FOUND
+        report = f"{summary}\n{culprit}"  # for the disk, so without the values that differ
+        reproducer = write_whole(report) if finding is None else self._reproducer("mismatch", report, finding)
+        return MismatchError(f"{summary}\n{found}.\n{culprit}\n{reproducer}")
 
     def _fault_in_branches(self, case: Case) -> Finding | None:
         """A case calls its branches as they were compiled, so it is blind to their faults."""
@@ -135,7 +135,7 @@ class Subject:
                     case = Case(self.recording, inputs, tuple(outputs), self.writes)
                     if (finding := self.stages.find_crash(case, error)) is not None:
                         error.add_note(str(finding))
-                        error.add_note(self._reproducer("crash", f"{error!r}\n{finding}", finding))
+                        error.add_note(self._reproducer("crash", f"{type(error).__name__}\n{finding}", finding))
             raise
 
 

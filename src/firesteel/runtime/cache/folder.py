@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from firesteel import private_files
 from firesteel.errors import OptionError, environment_flag, warn
 
 ENTRY, PARTIAL = ".entry", ".partial"
@@ -35,7 +36,8 @@ class File(NamedTuple):
 def location() -> Path:
     if named := os.environ.get("FIRESTEEL_CACHE_DIR"):
         return Path(os.path.expanduser(named)).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "firesteel").absolute()
+    home = os.environ.get("XDG_CACHE_HOME", "")  # a relative one is invalid, and would follow the working directory
+    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "firesteel").absolute()
 
 
 def size_cap() -> int:
@@ -75,8 +77,7 @@ def entries() -> Path:
 
 def write(path: Path, content: bytes) -> None:
     """Put a file in place, whole or not at all. After a power cut it may be torn, which its checksum shows."""
-    for folder in (location(), entries(), path.parent):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_files.make_folder(path.parent)
     partial = path.with_name(f"{os.urandom(8).hex()}{PARTIAL}")
     try:
         with open(partial, "xb", opener=_open_privately) as file:
@@ -87,7 +88,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    return private_files.opener(path, flags | os.O_NOFOLLOW)
 
 
 def remove(path: Path) -> None:

@@ -1,14 +1,14 @@
 """Entries: one value each, filed under a kind, a key and a variant, and valid in one environment.
 
-An entry is a checksum, a line of JSON that says what it is, then the value's JSON and its blobs. The checksum covers
-the entry's own name too, so that a file in the wrong place is as damaged as a torn one.
+An entry is a checksum, a line of JSON that says what it is, and then the value, sealed under its key. The key is on
+disk only as a digest, so an entry says nothing to a reader who could not have asked for it. The checksum covers the
+entry's own name too, so that a file in the wrong place is as damaged as a torn one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from typing import Any
 from firesteel.errors import OptionError
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.cache import codec, environment, folder
+from firesteel.runtime.cache import codec, environment, folder, sealing
 
 MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -37,10 +37,8 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
         return False
     path = _path(kind, key, variant)
     try:
-        text, blobs = codec.encode(value)
-        lengths = [len(part) for part in (text, *blobs)]
-        header = {"environment": environment.fingerprint(), "variant": variant, "lengths": lengths}
-        body = b"".join([json.dumps(header).encode(), b"\n", text, *blobs])
+        header = {"environment": environment.fingerprint(), "variant": variant}
+        body = b"".join([json.dumps(header).encode(), b"\n", sealing.seal(value, _bytes(key))])
         size = CHECKSUM_BYTES + len(body)
         if size > folder.size_cap():
             raise codec.UnportableError("it is larger than FIRESTEEL_CACHE_SIZE")
@@ -60,7 +58,7 @@ def get(kind: str, key: str, variant: str = "", *, label: str = "") -> Any:
     if not enabled():
         return None
     path, title = _path(kind, key, variant), _title(kind, key, label)
-    if (entry := _read(path, title)) is None:
+    if (entry := _read(path, key, title)) is None:
         log("cache", lambda: f"miss: {title}, since {_why_missing(path.parent)}")
         return None
     log("cache", lambda: f"found: {title}")
@@ -74,7 +72,7 @@ def variants(kind: str, key: str, *, label: str = "") -> Iterator[tuple[str, Any
     home, title, found = _path(kind, key, "").parent, _title(kind, key, label), False
     ours = _environment_digest()
     for file in folder.files_in(home):
-        if file.path.name.startswith(ours) and (entry := _read(file.path, title)) is not None:
+        if file.path.name.startswith(ours) and (entry := _read(file.path, key, title)) is not None:
             found = True
             yield entry
     if not found:
@@ -97,10 +95,10 @@ def _write(path: Path, content: bytes) -> None:
         folder.account_for(len(content))
 
 
-def _read(path: Path, title: str) -> tuple[str, Any] | None:
+def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
     try:
-        header, parts = _unpack(path)
-        entry = header["variant"], codec.decode(parts[0], parts[1:])
+        header, sealed = _unpack(path)
+        entry = header["variant"], sealing.unseal(sealed, _bytes(key))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:
@@ -113,16 +111,15 @@ def _read(path: Path, title: str) -> tuple[str, Any] | None:
     return entry
 
 
-def _unpack(path: Path) -> tuple[dict[str, Any], list[bytes]]:
+def _unpack(path: Path) -> tuple[dict[str, Any], bytes]:
     with open(path, "rb") as file:
         if not folder.is_private(os.fstat(file.fileno())):
             raise PermissionError("another user can write to its file")
         checksum, body = file.read(CHECKSUM_BYTES), file.read()
     if checksum != _checksum(path, body):
         raise ValueError("its file is damaged")
-    stream = io.BytesIO(body)
-    header = json.loads(stream.readline())
-    return header, [stream.read(length) for length in header["lengths"]]
+    header, _, sealed = body.partition(b"\n")
+    return json.loads(header), sealed
 
 
 def _why_missing(home: Path) -> str:
@@ -148,7 +145,11 @@ def _environment_digest() -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+    return hashlib.sha256(_bytes(text)).hexdigest()[:32]
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def _title(kind: str, key: str, label: str) -> str:
