@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.runtime import timing
+from firesteel.runtime import operands, timing
 from firesteel.runtime.loader import Image, Library, find_function
 from firesteel.torch_api import native as torch_native
 
 METH_FASTCALL = 0x80
 OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
-OPTIONAL = OPENMP | ALLOCATION
+INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
+OPTIONAL = OPENMP | ALLOCATION | INSPECTION
 PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
 OMP_PAUSE_SOFT = 1
 
@@ -45,6 +46,15 @@ class Header(NamedTuple):
         return struct.pack(f"{len(self)}q", *self)
 
 
+class State(NamedTuple):
+    """What the driver has of its own in each call."""
+
+    table: bytes  # a header, and a plan
+    timed: object  # takes its place while kernels are being timed
+    hold: object
+    pause: object
+
+
 @dataclass(frozen=True)
 class Native:
     """The machine code of one program."""
@@ -63,11 +73,18 @@ class Native:
     def _bind(self, name: str, library: Library, header: Header) -> Callable[..., bool]:
         plan, steps = self.plans[name], timing.Steps(self.notes, name)
 
+        def bound(header: Header, instead: object) -> Callable[..., bool]:
+            return builtin(name, library, "run", *State(header.pack() + plan, instead, operands.hold, _pause))
+
         def timed(*arguments: Any) -> bool:
             with steps.clock(scalars=sys._getframe(1).f_locals) as clock:
-                return bool(builtin(name, library, "run", header._replace(clock=clock).pack() + plan)(*arguments))
+                return bound(header._replace(clock=clock), None)(*arguments)
 
-        return builtin(name, library, "run", header.pack() + plan, timed)
+        return bound(header, timed)
+
+
+def _pause() -> None:
+    """On entering a Python function, CPython runs signal handlers and raises what other threads have sent."""
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -87,7 +104,7 @@ def builtin(name: str, library: Library, symbol: str, *state: object) -> Callabl
 def _header(kernels: Library) -> Header:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    offset = torch_native.handle_offset() if find_function(torch_native.DATA_POINTER) else 0
+    offset = torch_native.handle_offset() if all(map(find_function, INSPECTION)) else 0
     return Header(
         kernels=kernels.start,
         most_threads=2**31 - 1 if all(map(find_function, OPENMP)) else 1,

@@ -43,6 +43,10 @@ class Host(abc.ABC):
     def finish(self) -> None:  # noqa: B027 - a target may have nothing left to do
         """Add the last lines that may raise."""
 
+    def recovery(self) -> list[str]:
+        """What a call does on its way out with an exception."""
+        return ["roll_back(undo_log)"] * self.has_undo
+
     def log_undo(self, function: str, arguments: Iterable[str]) -> None:
         """Add a line that notes the call to make if a later one raises."""
         self.has_undo = True
@@ -65,12 +69,17 @@ class Host(abc.ABC):
 
     def _function(self) -> str:
         program, lines = self.program, self.lines
-        if self.has_undo:
-            handler = ["except BaseException:", "    roll_back(undo_log)", "    raise"]
-            lines = ["undo_log = []", "try:", *indented(lines), *handler]
-        lines = self.enclose(lines)
         if program.written:
-            lines.append(f"bump_versions({self.spell.arguments(program.written)})")
+            lines = [*lines, f"bump_versions({self.spell.arguments(program.written)})"]
+        if recovery := self.recovery():
+            lines = [
+                "undo_log = []",
+                "try:",
+                *indented(lines),
+                "except BaseException:",
+                *indented([*recovery, "raise"]),
+            ]
+        lines = self.enclose(lines)
         if program.steps:
             begin = f"span = profiler._is_profiler_enabled and begin_span({self.spell(_title(program))})"
             lines = [begin, *lines, "if span:", "    end_span(span)"]

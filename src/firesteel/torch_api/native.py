@@ -12,6 +12,11 @@ import torch
 DATA_POINTER = "aoti_torch_get_data_ptr"
 EMPTY_STRIDED = "aoti_torch_empty_strided"
 DELETE_HANDLE = "aoti_torch_delete_tensor_object"
+ALIAS = "aoti_torch__reinterpret_tensor"
+GETTERS = {
+    name: f"aoti_torch_get_{name}"
+    for name in ("numel", "dim", "strides", "dtype", "device_type", "storage_offset", "storage_size")
+}
 WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # a handle to a Python object
 
 DTYPE_CODES = {

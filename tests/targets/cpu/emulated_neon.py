@@ -64,6 +64,8 @@ def call(image, table, *arguments):
     header = dict.fromkeys(native.Header._fields, 0) | {"kernels": start}
     table_at = append(struct.pack(f"{len(header)}q", *header.values()) + table)
     fixups.append((table_at + 8 * list(header).index("kernels"), 0))
+    counts = plan.Counts(*struct.unpack_from(f"{len(plan.Counts._fields)}q", table))
+    progress = ctypes.c_int64.from_address(arguments[counts.progress - plan.THREADS]) if counts.progress else None
     slots = append(struct.pack("q", 1) + bytes(8 * len(arguments)))
     for slot, argument in enumerate(arguments, plan.THREADS):
         if isinstance(argument, torch.Tensor):
@@ -75,6 +77,7 @@ def call(image, table, *arguments):
             fixups.append((slots + 8 * slot, 0))
         struct.pack_into("d" if isinstance(argument, float) else "q", file, slots + 8 * slot, argument)
     shared = append(bytes(4 * team.WORDS))
+    struct.pack_into("i", file, shared + 4 * team.PROGRESS, progress.value if counts.is_undo else 0)
     fixups_at = append(b"".join(struct.pack("2q", *fixup) for fixup in fixups))
     job = code_end, start + image.exports["steps"], table_at, slots, shared, arguments[0], fixups_at, len(fixups)
     struct.pack_into("8q", file, 0, *job)
@@ -86,4 +89,6 @@ def call(image, table, *arguments):
     for address, (start, size) in regions.items():
         if after[start : start + size] != file[start : start + size]:
             ctypes.memmove(address, after[start : start + size], size)
+    if counts.progress and not counts.is_undo:
+        progress.value += struct.unpack_from("2q", after, shared + 4 * team.END)[1]
     return bool(after[shared + 4 * team.FAILED])

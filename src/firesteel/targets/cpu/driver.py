@@ -10,9 +10,11 @@ import functools
 import torch
 
 from firesteel.runtime.host import HUGE_PAGE
-from firesteel.runtime.native import BRIEF_SPINS, Header
+from firesteel.runtime.native import BRIEF_SPINS
 from firesteel.targets.cpu import plan, team
 from firesteel.targets.cpu.builder import Builder
+from firesteel.targets.cpu.driver_operands import Operands
+from firesteel.targets.cpu.driver_table import c_call, evaluate, field, own, steps_of
 from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.kernel import WORK
 from firesteel.targets.cpu.machine import Machine
@@ -20,7 +22,6 @@ from firesteel.targets.cpu.values import Pointer, Value
 from firesteel.torch_api import native as torch_native
 
 int32, int64 = torch.int32, torch.int64
-TYPE_OFFSET = object.__basicsize__ - 8  # of `ob_type` in an object
 CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
 
 
@@ -34,84 +35,81 @@ def driver(machine: Machine) -> Module:
     return module
 
 
-def _c(b: Builder, name: str, *arguments: int | Value | Pointer, returns: torch.dtype = int64) -> Value:
-    """Call a C function. Addresses travel as int64."""
-    words = [each.address if isinstance(each, Pointer) else each for each in arguments]
-    return b.call_for(returns, name, *words, declare=True)
-
-
-def _field(b: Builder, table: Pointer, name: str) -> Value:
-    return b.load(table + (Header._fields + plan.Counts._fields).index(name))
-
-
-def _steps(table: Pointer) -> Pointer:
-    return table + len(Header._fields + plan.Counts._fields)
-
-
 def _run(b: Builder) -> Value:
-    """`run(threads, *ints, *floats, *tensors)` gives whether the error flag was set.
+    """`run(threads, *ints, *floats, *tensors)` gives whether the error flag was set. Its state is a `State`.
 
-    Its state is the table, and the Python function that takes its place while kernels are being timed.
+    A long run is done in stretches. Between two it holds nothing but the GIL, and lets interrupts in.
     """
     state, arguments, count = b.parameter(), b.pointer_parameter(int64), b.parameter()
-    table = b.at(_c(b, "PyBytes_AsString", _c(b, "PyTuple_GetItem", state, 0)), int64)
+    table = b.at(c_call(b, "PyBytes_AsString", own(b, state, "table")), int64)
     slots, result = b.stack(int64, count + 1), b.variable(0)
+    operands = Operands(b, state, table, arguments, count, slots)
+    shared, words = b.stack(int32, team.WORDS), b.stack(int64, field(b, table, "most_words"))
+    start, end = (shared + team.START).view(int64), (shared + team.END).view(int64)
+    work, goes_on = b.stack(int64, 2), b.variable(True)
+
+    def is_long() -> Value:
+        return b.load(work + 1) >= plan.WORK_TO_RELEASE_THE_GIL
 
     def hand_over() -> None:
-        result.value = _c(b, "PyObject_Vectorcall", _c(b, "PyTuple_GetItem", state, 1), arguments, count, 0)
+        result.value = c_call(b, "PyObject_Vectorcall", own(b, state, "timed"), arguments, count, 0)
 
     def run() -> None:
-        _unpack(b, table, arguments, count, slots)
-        with b.when(_c(b, "PyErr_Occurred").eq(0)):
-            shared = b.stack(int32, team.WORDS)
-            b.store(shared, b.value(0, int32, team.WORDS))
-            saved = _c(b, "PyEval_SaveThread")
-            _start_team(b, table, slots, shared)
-            _read_clock(b, table, _field(b, table, "steps"))
-            b.call("PyEval_RestoreThread", saved, declare=True)
-            result.value = _c(b, "PyBool_FromLong", b.load(shared + team.FAILED).to(int64))
+        operands.read_numbers()
+        b.store(shared, b.value(0, int32, team.WORDS))
+        b.store(shared + team.MAY_PAUSE, b.value(1))
+        evaluate(b, steps_of(b, table), slots, work)
+        with b.repeat_while(lambda: goes_on.value):
+            goes_on.value = b.value(False)
+            with operands.held(words, is_long()):
+                run_stretch()
+                goes_on.value = b.load(end).ne(0)
+            with b.when(goes_on.value, rarely=True):
+                pause()
+        with b.when(c_call(b, "PyErr_Occurred").eq(0)):
+            _read_clock(b, table, field(b, table, "steps"))
+            result.value = c_call(b, "PyBool_FromLong", b.load(shared + team.FAILED).to(int64))
 
-    timers = b.load(b.at(_field(b, table, "timers"), int64))
-    b.either(timers.eq(0) | _field(b, table, "clock").ne(0), run, hand_over)
+    def run_stretch() -> None:
+        has_progress, is_undo = field(b, table, "progress").ne(0), field(b, table, "is_undo").ne(0)
+        progress = b.at(b.load(slots + field(b, table, "progress")), int64)
+        with b.when(is_undo, rarely=True):
+            b.store(shared + team.PROGRESS, b.load(progress))
+        saved = b.variable(0)
+        with b.when(is_long()):
+            saved.value = c_call(b, "PyEval_SaveThread")
+        _start_team(b, table, slots, shared, b.load(work))
+        with b.when(is_long()):
+            b.call("PyEval_RestoreThread", saved.value, declare=True)
+        with b.when(has_progress & ~is_undo):
+            b.store(progress, b.load(progress) + b.load(end + 1) - b.load(start + 1))
+
+    def pause() -> None:
+        for word in range(2):
+            b.store(start + word, b.load(end + word))
+        b.store((shared + team.NEXT_TASK).view(int64), b.value(0))
+        answer = c_call(b, "PyObject_CallNoArgs", own(b, state, "pause"))
+        b.call("Py_DecRef", answer, declare=True)
+        goes_on.value = answer.ne(0)
+
+    timers = b.load(b.at(field(b, table, "timers"), int64))
+    b.either(timers.eq(0) | field(b, table, "clock").ne(0), run, hand_over)
     return result.value
 
 
 def _read_clock(b: Builder, table: Pointer, step: Value, is_my_task: Value | bool = True) -> None:
-    clock = _field(b, table, "clock")
+    clock = field(b, table, "clock")
     with b.when(clock.ne(0) & is_my_task, rarely=True):
-        _c(b, "clock_gettime", CLOCK_MONOTONIC, b.at(clock, int64) + 2 * step, returns=int32)
+        c_call(b, "clock_gettime", CLOCK_MONOTONIC, b.at(clock, int64) + 2 * step, returns=int32)
 
 
-def _unpack(b: Builder, table: Pointer, arguments: Pointer, count: Value, slots: Pointer) -> None:
-    b.store(slots + plan.ONE, b.value(1))
-    slots += plan.THREADS
-    floats, tensors = _field(b, table, "first_float"), _field(b, table, "first_tensor")
-    with b.loop(0, floats) as i:
-        b.store(slots + i, _c(b, "PyLong_AsLongLong", b.load(arguments + i)))
-    with b.loop(floats, tensors) as i:
-        b.store(slots + i, _c(b, "PyFloat_AsDouble", b.load(arguments + i), returns=torch.float64).view(int64))
-    with b.loop(tensors, count) as i:
-        tensor, is_done = b.load(arguments + i), b.variable(False)
-        kind = b.load(b.at(tensor + TYPE_OFFSET, int64))
-        with b.when(kind.eq(_field(b, table, "tensor_type")) | kind.eq(_field(b, table, "parameter_type"))):
-            handle = tensor + _field(b, table, "handle_offset")
-            is_done.value = _c(b, torch_native.DATA_POINTER, handle, slots + i, returns=int32).eq(0)
-        with b.when(~is_done.value, rarely=True), b.when(_c(b, "PyErr_Occurred").eq(0)):
-            address = _c(b, "PyObject_CallMethod", tensor, b.table(b"data_ptr\0", torch.uint8), 0)
-            with b.when(address.ne(0)):
-                b.store(slots + i, _c(b, "PyLong_AsLongLong", address))
-                b.call("Py_DecRef", address, declare=True)
-
-
-def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer) -> None:
-    words = b.stack(int64, 1)
-    _evaluate(b, _steps(table), slots, words)
-    threads = b.min(b.load(slots + plan.THREADS), _field(b, table, "most_threads"))
+def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer, work: Value) -> None:
+    threads = b.min(b.load(slots + plan.THREADS), field(b, table, "most_threads"))
     steps = b.subroutine("steps", run_steps, "steps")
 
     def together() -> None:
-        is_crowded = threads > _field(b, table, "cores")
-        b.store(shared + team.SPINS, b.select(is_crowded, BRIEF_SPINS, _field(b, table, "spins")))
+        is_crowded = threads > field(b, table, "cores")
+        b.store(shared + team.SPINS, b.select(is_crowded, BRIEF_SPINS, field(b, table, "spins")))
         job = b.stack(int64, 3)
         for position, pointer in enumerate((table, slots, shared)):
             b.store(job + position, pointer.address)
@@ -119,81 +117,88 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer) -> 
 
     def member(m: Builder) -> None:
         job = m.pointer_parameter(int64)
-        place = (_c(m, name, returns=int32).to(int64) for name in ("omp_get_thread_num", "omp_get_num_threads"))
+        place = (c_call(m, name, returns=int32).to(int64) for name in ("omp_get_thread_num", "omp_get_num_threads"))
         m.call(steps, *(m.at(m.load(job + position), int64) for position in range(3)), *place)
 
-    is_worth_a_team = (threads > 1) & (b.load(words + WORK) >= plan.WORK_FOR_A_TEAM)
+    is_worth_a_team = (threads > 1) & (work >= plan.WORK_FOR_A_TEAM)
     b.either(is_worth_a_team, together, lambda: b.call(steps, table, slots, shared, 0, 1))
 
 
 def run_steps(b: Builder) -> None:
-    """What each thread does. All of them reach every barrier, whatever the error flag says."""
+    """What each thread does. All of them reach every barrier, and end their stretch at the same step."""
     table, slots, shared = (b.pointer_parameter(dtype) for dtype in (int64, int64, int32))
     thread, threads = b.parameter(), b.parameter()
-    words = b.stack(int64, _field(b, table, "most_words"))
-    cursor = b.variable(_evaluate(b, _steps(table), slots, words).address)
-    steps, done = _field(b, table, "steps"), b.variable(0)
+    words = b.stack(int64, field(b, table, "most_words"))
+    start, end = (shared + team.START).view(int64), (shared + team.END).view(int64)
+    first = evaluate(b, steps_of(b, table), slots, words).address
+    cursor, done = b.variable(b.select(b.load(start).eq(0), first, b.load(start))), b.variable(b.load(start + 1))
+    work_left, goes_on = b.variable(threads * plan.WORK_BETWEEN_PAUSES), b.variable(True)
     is_first, was_alone = b.variable(True), b.variable(True)
-    with b.repeat_while(lambda: done.value < steps):
-        step = b.at(cursor.value, int64)
-        kernel = b.load(step)
-        cursor.value = _evaluate(b, step + 1, slots, words).address
+
+    def head(name: str) -> Value:
+        return b.load(b.at(cursor.value, int64) + plan.StepHead._fields.index(name))
+
+    def run_step() -> None:
+        kernel, is_due = head("kernel"), head("undoes") <= b.load(shared + team.PROGRESS).to(int64)
+        cursor.value = evaluate(b, b.at(cursor.value, int64) + len(plan.StepHead._fields), slots, words).address
+        work_left.value -= b.load(words + WORK)
         wanted = b.max(b.min(b.load(words + WORK) // plan.WORK_FOR_A_THREAD, threads), 1)
-        is_commit, is_alone = kernel.eq(plan.COMMIT), wanted.eq(1)
+        is_check, is_alone = kernel.eq(plan.CHECK), wanted.eq(1)
         # Steps that the first thread runs alone, one after the other, need no barrier between them.
-        with b.when(~is_first.value & (is_commit | ~(is_alone & was_alone.value))):
+        with b.when(~is_first.value & (is_check | ~(is_alone & was_alone.value))):
             team.barrier(b, shared, team.STEP_BARRIER, threads)
         _read_clock(b, table, done.value, thread.eq(0))
-        is_first.value, was_alone.value = is_commit, is_alone
+        is_first.value, was_alone.value = b.value(False), is_alone
+        has_failed = is_check & b.atomic_load(shared + team.FAILED).ne(0)
+        with b.when(is_check):  # a later step may set the flag, so all must have read it first
+            team.barrier(b, shared, team.STEP_BARRIER, threads)
+            is_first.value = b.value(True)
+        with b.when(~is_check & is_due & (thread < wanted)):
+            b.call(b.at(field(b, table, "kernels") + kernel, torch.uint8), words, thread, wanted, shared)
         done.value += 1
-        with b.when(is_commit & b.atomic_load(shared + team.FAILED).ne(0), rarely=True):
-            done.value = steps
-        with b.when(~is_commit & (thread < wanted)):
-            b.call(b.at(_field(b, table, "kernels") + kernel, torch.uint8), words, thread, wanted, shared)
+        goes_on.value = ~has_failed & (done.value < field(b, table, "steps"))
+        cursor.value = b.select(goes_on.value, cursor.value, 0)
 
-
-def _evaluate(b: Builder, row: Pointer, slots: Pointer, words: Pointer) -> Pointer:
-    """Fill `words` from a row of terms, and give the row's end."""
-    length = b.load(row) * 3
-    word, total = b.variable(0), b.variable(0)
-    with b.loop(0, length, 3) as term:
-        slot, coefficient, ends_word = (b.load(row + (term + part)) for part in (1, 2, 3))
-        total.value += b.load(slots + slot) * coefficient
-        b.store(words + word.value, total.value)
-        word.value += ends_word
-        total.value &= ends_word - 1
-    return row + (length + 1)
+    with b.repeat_while(lambda: goes_on.value):
+        run_step()
+        with b.when(goes_on.value & (work_left.value < 0), rarely=True):
+            goes_on.value = head("may_pause").eq(0) | b.load(shared + team.MAY_PAUSE).eq(0)
+    with b.when(thread.eq(0)):
+        b.store(end, cursor.value)
+        b.store(end + 1, done.value)
 
 
 def _allocate(b: Builder) -> Value:
     """`allocate(sizes, strides)`, both tuples, gives a new, dense CPU tensor. Its state is the dtype and its size."""
     state, arguments, _ = b.parameter(), b.pointer_parameter(int64), b.parameter()
-    dtype = _c(b, "PyLong_AsLongLong", _c(b, "PyTuple_GetItem", state, 0))
-    rank = _c(b, "PyTuple_Size", b.load(arguments))
+    dtype = c_call(b, "PyLong_AsLongLong", c_call(b, "PyTuple_GetItem", state, 0))
+    rank = c_call(b, "PyTuple_Size", b.load(arguments))
     numbers, handle, result = b.stack(int64, 2 * rank + 1), b.stack(int64, 1), b.variable(0)
     with b.loop(0, 2 * rank) as i:
-        item = _c(b, "PyTuple_GetItem", b.load(arguments + (i & 1)), i >> 1)
-        b.store(numbers + ((i & 1) * rank + (i >> 1)), _c(b, "PyLong_AsLongLong", item))
+        item = c_call(b, "PyTuple_GetItem", b.load(arguments + (i & 1)), i >> 1)
+        b.store(numbers + ((i & 1) * rank + (i >> 1)), c_call(b, "PyLong_AsLongLong", item))
 
     def wrap() -> None:
-        size = b.variable(_c(b, "PyLong_AsLongLong", _c(b, "PyTuple_GetItem", state, 1)))
+        size = b.variable(c_call(b, "PyLong_AsLongLong", c_call(b, "PyTuple_GetItem", state, 1)))
         with b.loop(0, rank) as axis:
             size.value *= b.load(numbers + axis)
         with b.when(size.value >= HUGE_PAGE, rarely=True):
             _ask_for_huge_pages(b, b.load(handle), size.value)
-        result.value = _c(b, torch_native.WRAP, b.load(handle))
-        _c(b, torch_native.DELETE_HANDLE, b.load(handle))
+        result.value = c_call(b, torch_native.WRAP, b.load(handle))
+        c_call(b, torch_native.DELETE_HANDLE, b.load(handle))
 
-    with b.when(_c(b, "PyErr_Occurred").eq(0)):
-        status = _c(b, torch_native.EMPTY_STRIDED, rank, numbers, numbers + rank, dtype, 0, -1, handle, returns=int32)
-        b.either(status.eq(0), wrap, lambda: _c(b, "PyErr_NoMemory"))
+    with b.when(c_call(b, "PyErr_Occurred").eq(0)):
+        status = c_call(
+            b, torch_native.EMPTY_STRIDED, rank, numbers, numbers + rank, dtype, 0, -1, handle, returns=int32
+        )
+        b.either(status.eq(0), wrap, lambda: c_call(b, "PyErr_NoMemory"))
     return result.value
 
 
 def _ask_for_huge_pages(b: Builder, handle: Value, size: Value) -> None:
     """A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does."""
     address = b.stack(int64, 1)
-    with b.when(_c(b, torch_native.DATA_POINTER, handle, address, returns=int32).eq(0)):
+    with b.when(c_call(b, torch_native.DATA_POINTER, handle, address, returns=int32).eq(0)):
         start, end = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE, (b.load(address) + size) & -HUGE_PAGE
         with b.when(start < end):
-            _c(b, "madvise", start, end - start, MADV_HUGEPAGE, returns=int32)
+            c_call(b, "madvise", start, end - start, MADV_HUGEPAGE, returns=int32)

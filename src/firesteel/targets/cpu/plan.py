@@ -3,8 +3,8 @@
 A native call's arguments land in slots: the number 1, then the thread count, other ints, floats and the addresses
 of tensors. Each word that a kernel takes is a sum of slots times coefficients. In int64:
 
-    plan = Counts, row (the work of the whole run), step...
-    step = the kernel's offset or COMMIT, row (the kernel's words)
+    plan = Counts, row (what is expected of a tensor, or nothing)..., row (the work to share, and in all), step...
+    step = StepHead, row (the kernel's words)
     row  = number of terms, (slot, coefficient, 1 if the term ends a word)...
 """
 
@@ -13,7 +13,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from firesteel.lines import Stack
@@ -21,11 +21,13 @@ from firesteel.loops import index as ix
 from firesteel.targets.host import comment
 
 ONE, THREADS = 0, 1  # slots
-COMMIT = -1
+CHECK = -1  # in place of a kernel: stop if the error flag is set
 
 # In the unit of `KernelBuilder.work`: about 1 and 5 microseconds.
 WORK_FOR_A_THREAD = 48 * 1024
 WORK_FOR_A_TEAM = 256 * 1024
+WORK_TO_RELEASE_THE_GIL = 2**21  # some 40 microseconds
+WORK_BETWEEN_PAUSES = 2**30  # for each thread: some 20 ms
 
 
 class Counts(NamedTuple):
@@ -33,6 +35,15 @@ class Counts(NamedTuple):
     first_tensor: int
     steps: int
     most_words: int
+    first_row_of_steps: int  # words after these counts
+    progress: int  # the slot with the address of the call's `Progress`, or 0
+    is_undo: int  # then it reads that count, and otherwise adds to it
+
+
+class StepHead(NamedTuple):
+    kernel: int  # its offset, or CHECK
+    may_pause: int  # before it
+    undoes: int  # it is skipped unless the call has got past this many steps
 
 
 class Source(NamedTuple):
@@ -43,18 +54,29 @@ class Source(NamedTuple):
 
 
 INT, FLOAT, TENSOR = range(3)
+PROGRESS = Source(INT, "addressof(progress)")
 Word: TypeAlias = Sequence[tuple[Source | None, int]]  # None is the number 1
 
 
 class Step(NamedTuple):
-    kernel: str | None  # None: commit
+    kernel: str | None  # None: a check
     words: Sequence[Word]
     stacks: Sequence[Stack] = ()
+    may_pause: bool = False
+    undoes: int = 0
 
 
 def word_of(index: ix.Index) -> Word:
     terms = ix.terms_of(index)
     return [(Source(INT, "*".join(map(str, monomial))) if monomial else None, c) for monomial, c in terms]
+
+
+def _sum(words: Sequence[Word]) -> Word:
+    totals = Counter[Source | None]()
+    for word in words:
+        for source, coefficient in word:
+            totals[source] += coefficient
+    return list(totals.items())
 
 
 def shareable(works: Sequence[ix.Index]) -> ix.Index:
@@ -71,9 +93,12 @@ def wants_team(work: ix.Index) -> bool:
 class Plan:
     steps: list[Step]
     work: ix.Index
+    expected: Mapping[Source, Sequence[Word]] = field(default_factory=dict)  # see runtime/operands.py
+    has_progress: bool = False
 
     def __post_init__(self) -> None:
-        words = [word_of(self.work), *(word for step in self.steps for word in step.words)]
+        rows = [*(step.words for step in self.steps), *self.expected.values(), [[(PROGRESS, 1)]] * self.has_progress]
+        words = [word_of(self.work), *(word for row in rows for word in row)]
         sources = dict.fromkeys(source for word in words for source, _ in word if source is not None)
         self.sources = sorted(sources, key=lambda source: source.order)
 
@@ -102,8 +127,14 @@ class Plan:
             return [len(numbers) // 3, *numbers]
 
         floats, tensors = (1 + sum(source.order < order for source in self.sources) for order in (FLOAT, TENSOR))
-        table = [*Counts(floats, tensors, len(self.steps), max(len(step.words) for step in self.steps))]
-        table += row([word_of(self.work)])
+        expected = [self.expected.get(source, ()) for source in self.sources if source.order == TENSOR]
+        operands = [number for words in expected for number in row(words)]
+        most_words = max(2, *map(len, expected), *(len(step.words) for step in self.steps))
+        all_work = _sum([step.words[0] for step in self.steps])
+        is_undo = any(step.undoes for step in self.steps)
+        counts = Counts(floats, tensors, len(self.steps), most_words, len(operands), slots.get(PROGRESS, 0), is_undo)
+        table = [*counts, *operands, *row([word_of(self.work), all_work])]
         for step in self.steps:
-            table += [COMMIT if step.kernel is None else offsets[step.kernel], *row(step.words)]
+            table += StepHead(CHECK if step.kernel is None else offsets[step.kernel], step.may_pause, step.undoes)
+            table += row(step.words)
         return array("q", table).tobytes()

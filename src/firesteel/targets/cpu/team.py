@@ -1,4 +1,4 @@
-"""What the threads of one native call share: an error flag, barriers and a task counter.
+"""What the threads of one native call share: an error flag, their stretch of steps, barriers and a task counter.
 
 It is an array of int32 on the caller's stack. Fields that different threads write lie on cache lines of their own.
 """
@@ -11,6 +11,11 @@ from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.values import Pointer, Value
 
 FAILED, SPINS = 0, 1
+MAY_PAUSE, PROGRESS = 2, 3  # the latter is the call's, for an undo
+START, END = (
+    4,
+    8,
+)  # of a stretch of steps, two int64 each: the address of a step (0: the first, or none), and its number
 NEXT_TASK = 16  # an int64
 STEP_BARRIER, KERNEL_BARRIER = 32, 64  # two, since a kernel may use only a part of the team
 ARRIVED, GENERATION, SLEEPERS = 0, 16, 17  # within a barrier

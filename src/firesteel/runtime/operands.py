@@ -1,0 +1,54 @@
+"""What kernels assume of a tensor that others can reach.
+
+Guards cannot vouch for it: its storage may have been released, and another thread may change it after they have run.
+So the driver looks once more, and holds the storage while kernels run. This module is its slow path.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel.torch_api.native import DTYPE_CODES
+
+ANY = -1  # in place of a stride or a dtype
+
+
+class Expected(NamedTuple):
+    """The first words of a row in a plan. Its strides follow."""
+
+    elements: Any
+    span: Any  # elements, from the first to the last
+    itemsize: int
+    dtype: int
+    rank: int
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Not so if its storage has been released or shrunk, or if it is one of autograd's lazy zeros."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.is_meta or not tensor.numel() or _covers(tensor, span)
+
+
+def _covers(tensor: torch.Tensor, span: int) -> bool:
+    start = tensor.storage_offset() * tensor.itemsize
+    return start + span * tensor.itemsize <= tensor.untyped_storage().nbytes() and tensor.data_ptr() > start
+
+
+def hold(tensor: torch.Tensor, row: bytes) -> tuple[int, torch.Tensor]:
+    """The address of the first element, and what keeps that alive."""
+    words, alias = array("q", row), tensor.data
+    if not words:  # it is the host's own
+        return alias.data_ptr(), alias
+    expected, strides = Expected(*words[: len(Expected._fields)]), words[len(Expected._fields) :]
+    is_alike = alias.is_cpu and alias.numel() == expected.elements
+    if is_alike and not expected.elements:
+        return 0, alias
+    is_alike &= expected.dtype in (ANY, DTYPE_CODES.get(alias.dtype)) and expected.rank == alias.dim()
+    if not is_alike or any(wanted not in (ANY, actual) for wanted, actual in zip(strides, alias.stride())):
+        raise RuntimeError(f"a tensor has become {alias.dtype} {tuple(alias.shape)} while compiled code was using it")
+    if not _covers(alias, expected.span):
+        raise RuntimeError(f"a tensor of shape {tuple(alias.shape)} has no memory: its storage may have been released")
+    return alias.data_ptr(), alias
