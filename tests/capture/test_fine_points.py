@@ -255,7 +255,7 @@ def test_a_read_only_view_shows_writes_to_what_is_behind_it():
     agrees(make, fullgraph=True)
 
 
-# Cached functions, which run ahead of the graph
+# Cached functions
 
 
 def test_a_cached_call_with_keywords_can_be_made_twice():

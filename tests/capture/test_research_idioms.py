@@ -113,7 +113,7 @@ def library_operator():
     return total
 
 
-def test_an_allowed_function_that_cannot_be_interpreted_joins_the_graph():
+def test_an_allowed_function_that_cannot_be_interpreted_is_no_graph_break():
     total = library_operator()
 
     def loss(x):
@@ -124,7 +124,7 @@ def test_an_allowed_function_that_cannot_be_interpreted_joins_the_graph():
         for rows in (2, 3, 4):
             x = torch.randn(rows, 3, 4, requires_grad=True)
             torch.testing.assert_close(*[torch.autograd.grad(each(x), x) for each in (fast, loss)])
-    assert (events["segments"], events["cache_not_stored"]) == (2, 2)
+    assert events["graphs"] >= 2 and not events["graph_breaks"]
 
 
 def test_an_allowed_function_keeps_its_effects(capsys):

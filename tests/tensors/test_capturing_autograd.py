@@ -103,7 +103,6 @@ def written_base(x, weight):
 WHOLE = {
     "setup_context": lambda x, w: TwoResults.apply(x.sin(), w)[0] * 2,
     "identity": lambda x, w: Reverse.apply(x) @ w + Reverse.apply(x.detach()),
-    "custom operator": lambda x, w: cube(x @ w, 0.5).sin() + torch.ops.firesteel_tests.cube(x, 2.0),
     "hook": hooked,
     "checkpoint": lambda x, w: checkpoint(lambda y: F.dropout(y @ w).sin(), x, use_reentrant=False).exp(),
     "reentrant checkpoint": lambda x, w: checkpoint(lambda y, w: (y @ w).sin(), x, w, use_reentrant=True),
@@ -131,7 +130,13 @@ def with_a_removed_hook(x, weight):
     return hidden.sin()
 
 
-@pytest.mark.parametrize("program", [lambda x, w: InPlace.apply(x @ w).sin(), with_a_new_leaf, with_a_removed_hook])
+def with_custom_operators(x, weight):
+    return cube(x @ weight, 0.5).sin() + torch.ops.firesteel_tests.cube(x, 2.0)
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x, w: InPlace.apply(x @ w).sin(), with_a_new_leaf, with_a_removed_hook, with_custom_operators]
+)
 def test_what_needs_real_tensors_is_no_graph_break(program):
     assert agree(gradients_of(program), fullgraph=True)["graphs"] >= 2
 

@@ -221,7 +221,7 @@ def test_helpers_of_torchs_compiler():
     x = torch.randn(3)
     for _ in range(3):
         torch.testing.assert_close(fast(x), (x * 2).sin() * 3 + 1)
-    assert calls == [1]
+    assert calls == [1] * 3
 
 
 @pytest.mark.parametrize("stop", [torch.compiler.disable(lambda: None), torch._dynamo.graph_break])

@@ -129,8 +129,3 @@ def test_a_failure_does_not_repeat_an_earlier_custom_operator(program, backend):
         return result, len(NOTED)
 
     same(scenario, program, backend=backend)
-
-
-def test_a_custom_operator_stays_in_a_graph_that_cannot_fail_after_it():
-    program = lambda x, at: noted(noted(x[at]).sin()).softmax(0)
-    assert len(check(program, lambda: (torch.randn(4), torch.tensor([1, 3])))) == 1

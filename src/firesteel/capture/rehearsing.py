@@ -29,7 +29,6 @@ def _runs_torchs_compiler(callee: Any) -> bool:
 # Functions whose real Python is no reference for their model.
 _UNLIKE_THEIR_MODELS: dict[str, Callable[[Any], bool]] = {
     "would start torch's own compiler": _runs_torchs_compiler,
-    "is assumed to have a constant result": lambda callee: bool(vars(callee).get("_dynamo_marked_constant")),
 }
 
 

@@ -50,9 +50,6 @@ class Backend(Protocol):
 
     def compile_graph(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph: ...
 
-    def needed_commit(self, graph: fx.GraphModule, inputs: list[Any]) -> int | None:
-        """The step before which the graph must end, since it can fail after a custom operator has run."""
-
     def guard_loop(self) -> Image | None:
         """The code that checks a table of guards, or None to have them all checked in Python."""
 
@@ -270,15 +267,9 @@ class Attempt:
 
     def _compile_graph(self, writer: Writer) -> GraphCall | None:
         generators.check_dropped(self.tracer, writer.built)
-        graph = self.tracer.graph.compile(writer.outputs, self._compile_transaction)
+        graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
         writer.replay_writes()
         return graph
-
-    def _compile_transaction(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
-        if self.tracer.graph.has_custom_operator and (step := self.backend.needed_commit(graph, inputs)) is not None:
-            self._stop_at(step, Commit())
-            raise Restart
-        return self.backend.compile_graph(graph, inputs, options)
 
     def _assemble(self, writer: Writer, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
         world = self.tracer.world

@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from firesteel.capture import caches
 from firesteel.capture.registry import BUILDERS
 from firesteel.capture.sources import Source
 from firesteel.capture.storage import KnownItems, KnownTable
@@ -63,6 +64,8 @@ class Writer:
 
     def name(self, value: Value) -> str:
         """An expression for the real object that `value` stands for."""
+        if type(value) is Known:
+            caches.check_leaving(self.tracer, value)
         if isinstance(value, (Const, Known)):
             return self.read(self.world.source_of(value))
         if value in self.built:
@@ -107,6 +110,8 @@ class Writer:
         self.lines.append(Effect(template.format(owner, *operands), template.format(f"copy_of{place}", *operands)))
 
     def replay_containers(self) -> None:
+        for call in caches.real_calls(self):
+            self.lines.append(Effect(call))
         for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
             self.lines.append(Effect(f"{self.spell(effects.advanced)}({self.name(iterator)}, {progress.steps})"))
         for table in list(self.tracer.edited):

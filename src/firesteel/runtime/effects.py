@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-import functools
 import gc
 import itertools
 import warnings
@@ -33,15 +31,6 @@ def may_raise(message: object, category: type | None) -> bool:
 def warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str, Any]) -> None:
     registry = scope.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, category or UserWarning, file, line, scope.get("__name__"), registry)
-
-
-def call_in_modes(modes: tuple[Any, ...], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call under torch's modes as the program will have set them. Each is `(read, *which, write, setting)`."""
-    with contextlib.ExitStack() as restoring:
-        for read, *which, write, setting in modes:
-            restoring.callback(functools.partial(write, *which, read(*which)))
-            write(*which, setting)
-        return function(*args, **kwargs)
 
 
 def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
-import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -117,14 +115,3 @@ def next_count(counter: torch.Tensor) -> float:
     if counter.dtype is torch.float32 and 0 <= count < 2**24 and count.is_integer():
         return count + 1
     return float((counter + 1).item())
-
-
-_constant_results: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def constant_result(function: Callable[..., Any], key: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that is marked `assume_constant_result`, once in this process for each `key`."""
-    results = _constant_results.setdefault(function, {})
-    if key not in results:
-        results[key] = function(*args, **kwargs)
-    return results[key]

@@ -14,15 +14,16 @@ from torch.autograd import profiler
 
 from firesteel.errors import FiresteelError, drop_own_frames
 from firesteel.options import Options
-from firesteel.runtime import stance
+from firesteel.runtime import detours, stance
 from firesteel.runtime.dispatch import Dispatcher
 
 Wrap = Callable[[Any, Options], Any]
 
+_NEVER_CALL_FORWARD = ("torch.nn.modules.module", "torch.nn.modules.container")  # but for `__call__`
 # CPython looks these up on the type, so the proxy's type must have those that the user's class has.
 SPECIAL_METHODS = (
     "len", "iter", "next", "reversed", "contains", "getitem", "setitem", "delitem", "bool", "repr", "str", "dir",
-    "add", "iadd", "mul", "rmul", "imul", "enter", "exit",
+    "add", "iadd", "mul", "rmul", "imul", "enter", "exit", "aenter", "aexit", "aiter", "anext",
 )  # fmt: skip
 
 
@@ -63,10 +64,25 @@ _PARTS: Any = vars(Compiled)["_firesteel"]
 parts_of: Callable[[Compiled], tuple[Any, Dispatcher, Wrap]] = _PARTS.__get__
 
 
+def _of_the_function(name: str) -> property:
+    def read(wrapper: Compiled) -> Any:
+        function = wrapper._firesteel[0]
+        while type(function) is functools.partial:
+            function = function.func
+        return getattr(function, name)
+
+    return property(read)
+
+
 class CompiledFunction(Compiled):
+    # With these, `inspect` takes it for a function, and tells a coroutine or generator function by its code.
+    __code__, __defaults__, __kwdefaults__ = map(_of_the_function, ("__code__", "__defaults__", "__kwdefaults__"))
+
     def __init__(self, target: Any, dispatcher: Dispatcher, wrap: Wrap) -> None:
         self._firesteel = (target, dispatcher, wrap)
         functools.update_wrapper(self, target, updated=("__dict__",) if type(target) is types.FunctionType else ())
+        if hasattr(self, "__code__"):
+            vars(self).setdefault("__name__", self.__code__.co_name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and type(self._firesteel[0]) is types.FunctionType
@@ -86,44 +102,87 @@ def _home(function: object) -> Any:
 
 
 class CompiledModule(Compiled):
-    """A proxy that shares the module's `__dict__` and reports its `__class__`.
+    """A proxy that shares the module's `__dict__` and reports its `__class__`."""
 
-    The module's methods run with the proxy as `self`, which is how `generate` reaches the compiled `forward`.
-    """
-
-    __slots__ = ()
+    __slots__ = ("_firesteel_forward",)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__reduce_ex__", "__deepcopy__", "__copy__"):
             return object.__getattribute__(self, name)
-        module, dispatcher, wrap = parts_of(self)
+        module = parts_of(self)[0]
         if name == "_orig_mod":  # as scripts written for torch.compile call it
             return module
         value = getattr(module, name)
         if name == "forward":
-            return wrap(value, dispatcher.options)
+            return _compiled_forward(self, value.__wrapped__ if type(value) is detours.Detour else value)
         if type(value) is types.MethodType and value.__self__ is module:
-            return types.MethodType(value.__func__, self)
+            return types.MethodType(Method(value.__func__), self)
         return value
 
     def __setattr__(self, name: str, value: object) -> None:
         module = parts_of(self)[0]
         if name == "forward" and type(value) is types.MethodType and value.__self__ is self:
-            value = types.MethodType(value.__func__, module)
+            function = value.__func__
+            value = types.MethodType(function.__wrapped__ if type(function) is Method else function, module)
         setattr(module, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(parts_of(self)[0], name)
 
 
+_FORWARD: Any = vars(CompiledModule)["_firesteel_forward"]
+
+
+def _compiled_forward(proxy: CompiledModule, forward: Any) -> Any:
+    last = _FORWARD.__get__(proxy)
+    if last is None or last.__wrapped__ != forward:
+        _, dispatcher, wrap = parts_of(proxy)
+        _FORWARD.__set__(proxy, last := wrap(forward, dispatcher.options))
+    return last
+
+
+class Method:
+    """A function of a module's class, as the proxy binds it. It runs on the module itself; see `detours`."""
+
+    __slots__ = ("__wrapped__",)
+
+    def __init__(self, function: Any) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, proxy: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        function, module = self.__wrapped__, parts_of(proxy)[0]
+        if getattr(function, "__globals__", {}).get("__name__") in _NEVER_CALL_FORWARD:
+            result = function(module, *args, **kwargs)
+        else:
+            call = functools.partial(detours.call_with_detour, module, functools.partial(_compiled_forward, proxy))
+            result = detours.resumed_with(call, call(function, module, *args, **kwargs))
+        return proxy if result is module else result
+
+    def __getattribute__(self, name: str) -> Any:
+        function = object.__getattribute__(self, "__wrapped__")
+        return function if name == "__wrapped__" else getattr(function, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == (other.__wrapped__ if type(other) is Method else other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
 class _ProxyType(type):
-    """Serves `type(self).attribute` and `type(self)(...)` in the user's methods."""
+    """Has `type(proxy)` pass attributes and calls on to the module's class."""
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return vars(cls)["_stands_for"]()(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(vars(cls)["_stands_for"](), name)
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        setattr(vars(cls)["_stands_for"](), name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        delattr(vars(cls)["_stands_for"](), name)
 
 
 _proxy_types: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
@@ -141,4 +200,5 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
         _proxy_types[cls] = _ProxyType(cls.__name__, (CompiledModule,), namespace)
     proxy: Any = object.__new__(_proxy_types[cls])
     _PARTS.__set__(proxy, (module, dispatcher, wrap))
+    _FORWARD.__set__(proxy, None)
     return proxy

@@ -1,29 +1,23 @@
-"""Callables that wrap callables: `partial`, `lru_cache` and the getters of `operator`."""
+"""Callables that wrap callables: `partial` and the getters of `operator`."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
-import re
-import types
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import attributes, folding
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import models, replaces
 from firesteel.capture.sources import Source, call_of, display
-from firesteel.capture.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.storage import new_keywords
-from firesteel.capture.tensors.state import WRITERS
 from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
-from firesteel.runtime import effects
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 GETTERS: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
-_RANDOM = re.compile(r"rand(n|int|perm)?(_like)?|(normal|uniform|bernoulli)_?|multinomial")
 
 
 def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:
@@ -53,7 +47,7 @@ def call_partial(tracer: Tracer, partial: Value, /, *args: Value, **kwargs: Valu
 
 
 def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    """Have each call of the segment really call `function`, among its guards. The arguments must exist by then."""
+    """Have the guards call `function`, a query that runs no code of the user's. The arguments must exist by then."""
 
     def real(value: Value) -> tuple[Any, Source]:
         if isinstance(value, (Const, Known)):
@@ -72,35 +66,6 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     keywords = {name: operand for name, (_, operand) in named.items()}
     return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))
-
-
-@models(vars(functools._lru_cache_wrapper)["__call__"])
-def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """The real cache is asked, so the function runs once and its result keeps its identity, as in eager."""
-    assert isinstance(cached, (Const, Known))
-    if cached.obj.cache_parameters()["maxsize"] == 0:
-        raise GraphBreak("a function under `lru_cache(0)` is called")
-    if _depends_on_its_turn(tracer, inspect.unwrap(cached.obj)):
-        raise Commit
-    state = tracer.graph.state
-    modes = tuple((*key, WRITERS[key[0]], now) for key, now in state.changed.items() if now != state.initial(*key))
-    if modes:
-        return call_ahead(tracer, Const(effects.call_in_modes), (Const(modes), cached, *args), kwargs)
-    return call_ahead(tracer, cached, args, kwargs)
-
-
-def _depends_on_its_turn(tracer: Tracer, function: Any) -> bool:
-    """Whether its code names what the segment has written, or a random operator. It cannot then run ahead."""
-    if type(function) is not types.FunctionType:
-        return False
-    names = function.__code__.co_names
-    if tracer.graph.size and any(map(_RANDOM.fullmatch, names)):
-        return True
-    keys = [key for table in tracer.edited for key, _ in table.edits]
-    if any(type(key) is Const and type(key.obj) is str and key.obj in names for key in keys):
-        return True
-    cells = [write.target[0] for write in tracer.world.writes if type(write.target) is tuple]
-    return any(type(cell) is Known and cell.obj is own for cell in cells for own in function.__closure__ or ())
 
 
 for _cls in GETTERS:

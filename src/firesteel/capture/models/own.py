@@ -10,7 +10,8 @@ from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, models, rule
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.values import Const, Value
-from firesteel.runtime.wrappers import Compiled, CompiledModule
+from firesteel.runtime.detours import Detour
+from firesteel.runtime.wrappers import Compiled, CompiledModule, Method
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -24,6 +25,16 @@ def _target(tracer: Tracer, wrapper: Value) -> Value:
 def call_compiled(tracer: Tracer, wrapper: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     """What is compiled on its own joins the graph of a compiled caller."""
     return tracer.call(_target(tracer, wrapper), args, kwargs)
+
+
+@models(Method.__call__)
+def call_method(tracer: Tracer, method: Value, proxy: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    return tracer.call(tracer.world.field(method, "__wrapped__"), [_target(tracer, proxy), *args], kwargs)
+
+
+@models(Detour.__call__)
+def call_detour(tracer: Tracer, detour: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    return tracer.call(tracer.world.field(detour, "__wrapped__"), args, kwargs)
 
 
 @models(CompiledModule.__getattribute__)

@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import calls, folding
 from firesteel.capture.frames import Outcome, is_own
 from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.sources import call_of, literal
-from firesteel.capture.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.stops import Commit, GraphBreak
 from firesteel.capture.tensors.autograd import checkpoint
-from firesteel.capture.values import NONE, Const, Known, Value, is_plain
+from firesteel.capture.values import NONE, Const, Value
 from firesteel.marks import mark_dynamic
-from firesteel.runtime.tensor_checks import constant_result
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -93,7 +90,7 @@ def marked_function(target: Any) -> Model | None:
             return partial(_call_inner, target, "_torchdynamo_orig_callable")
         if name == _DISABLING_LAZILY:
             return _lazily_disabled(target)
-    return partial(_constant, target) if marks.get("_dynamo_marked_constant") else None
+    return None
 
 
 def _lazily_disabled(wrapper: types.FunctionType) -> Model:
@@ -122,23 +119,3 @@ models(torch.ScriptMethod.__call__)(_torchscript)
 def _call_inner(wrapper: Any, name: str, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     inner = tracer.world.found(getattr(wrapper, name), tracer.world.spell(wrapper).attribute(name))
     return tracer.call(inner, args, kwargs)
-
-
-def _constant(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    """The first result of a function under `assume_constant_result` stands for all later ones."""
-    world, values = tracer.world, [*args, *kwargs.values()]
-    if not all(isinstance(value, (Const, Known)) for value in values):
-        return calls.inline(tracer, world.known(function, world.spell(function), typed=True), args, kwargs)
-    reals = [value.obj for value in values if isinstance(value, (Const, Known))]
-    told_apart = [
-        None if isinstance(real, torch.Tensor) else folding.constant(tracer, value)
-        for value, real in zip(values, reals)
-    ]
-    key = repr([each if each is None or is_plain(type(each)) else id(each) for each in told_apart] + list(kwargs))
-    try:
-        result = constant_result(function, key, *reals[: len(args)], **dict(zip(kwargs, reals[len(args) :])))
-    except Exception as error:
-        raise WillRaise(f"{type(error).__name__}: {error}") from None
-    operands = [world.spell(function), literal(key), *map(world.source_of, args)]
-    named = {name: world.source_of(value) for name, value in kwargs.items()}
-    return world.found(result, call_of(world.spell(constant_result), operands, named))

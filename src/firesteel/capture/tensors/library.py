@@ -12,10 +12,8 @@ import torch
 from firesteel.capture.registry import Model, models, rule
 from firesteel.capture.sources import call_of
 from firesteel.capture.stops import Commit, Restart, throw
-from firesteel.capture.tensors.arguments import ForeignArgument
 from firesteel.capture.tensors.operators import is_operator_name, record
 from firesteel.capture.values import Const, Known, Value
-from firesteel.torch_api.operators import overloads_of, results, written_parameters
 from firesteel.torch_api.tracing import OPERATOR_TYPES
 
 if TYPE_CHECKING:
@@ -34,25 +32,11 @@ def registered_operator(target: Any) -> Model | None:
     namespace, name = str(target).split(".")[:2]
     if namespace in ("aten", "prims"):
         return partial(_record, target) if namespace == "prims" or is_operator_name(name) else None
-    is_pure = all(results(op) and not written_parameters(op) for op in overloads_of(target))
-    return partial(_custom, target) if is_pure and "c10d" not in namespace and namespace != "profiler" else _for_real
+    return _for_real  # whatever its schema says, its code may read or change Python's state, or raise
 
 
 def _record(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     return record(tracer, operator, args, kwargs)
-
-
-def _custom(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    """Its schema says that it is pure, but its code may count or log, so a failure after it should not repeat it."""
-    graph, plan = tracer.graph, tracer.plan
-    graph.has_custom_operator = False  # these do not end one another's graphs
-    try:
-        return record(tracer, operator, args, kwargs)
-    except ForeignArgument:
-        raise Commit from None
-    finally:
-        # Code that has asked `is_compiling()` is written for one graph, and a commit would take the answer back.
-        graph.has_custom_operator = not (plan.compiling and plan.asked_compiling)
 
 
 def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

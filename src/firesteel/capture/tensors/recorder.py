@@ -46,7 +46,6 @@ class Recorder:
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.batch_levels = 0  # calls of vmap that are under way
         self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
-        self.has_custom_operator = False  # a later step that can fail must then wait for the next segment
         self.needs_eager = False  # the graph reads memory that its inputs' sizes and strides do not describe
 
     @cached_property
@@ -85,8 +84,6 @@ class Recorder:
         if not step.optional:
             self.size += 1
             self.tracer.work = 0
-            if self.has_custom_operator:
-                step.meta["commit"] = self.tracer.step
         return step
 
     def value_of(self, step: Step, operands: dict[int, Value] | None = None) -> Value:
