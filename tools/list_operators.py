@@ -53,6 +53,8 @@ def page():
     titles = {module: title for title, modules in FAMILIES.items() for module in modules.split()}
     names = collections.defaultdict(set)
     for operator, rule in RULES.items():
+        if not hasattr(operator, "overloadpacket"):  # a function of firesteel's own
+            continue
         names[titles.get(rule.__module__.rpartition(".")[2], OTHERS)].add(operator.overloadpacket.__name__)
     sections = [INTRODUCTION.format(count=len(set().union(*names.values())))]
     for title in (*FAMILIES, OTHERS):

@@ -11,6 +11,8 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.nodes import is_pointwise, is_tensor, name, value_of
 from firesteel.graph.optimize.editing import move_to
+from firesteel.runtime.updates import updated
+from firesteel.torch_api.operators import name_of
 
 _NUMBERS = frozenset("full ones scalar_tensor zeros".split())
 _COPIES = frozenset("_to_copy copy index_put where".split())
@@ -33,6 +35,7 @@ def _reads_alike_on_a_gpu(user: Node, dtype: torch.dtype) -> bool:
     """16-bit arithmetic takes a number from the CPU in float32, but would round one from the GPU."""
     if not is_tensor(user) or (result := value_of(user)).device.type != "cuda":
         return False
-    if name(user) in _FILLS:  # ATen checks on the host that a number of another type fits
+    called = name_of(user.args[3]).removesuffix("_") if user.target is updated else name(user)
+    if called in _FILLS:  # ATen checks on the host that a number of another type fits
         return bool(result.dtype == dtype)
-    return name(user) in _COPIES or (is_pointwise(user) and (result.itemsize != 2 or result.dtype == dtype))
+    return called in _COPIES or (is_pointwise(user) and (result.itemsize != 2 or result.dtype == dtype))

@@ -2,6 +2,7 @@
 
 A storage has one root tensor, and each view is a step from its parent. A write to a view is folded,
 step by step, into a new value of the root. The other views are then taken afresh when they are next read.
+A write to a part of an input is not folded. It stays one node, so that the target can store just those elements.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import dense_order, disjoint, equal, repeats_elements
 from firesteel.graph.nodes import UnsupportedError, value_of
+from firesteel.runtime.updates import updated
 
 aten = torch.ops.aten
 SAME_ELEMENTS = (aten.detach.default, aten.alias.default)
@@ -32,6 +34,7 @@ class Step(NamedTuple):
 class Storage:
     input: int | None = None  # the position of the graph input that owns it
     writes: list[Tensor] = field(default_factory=list)  # the geometry of each so far
+    is_overwritten: bool = False  # one write has covered all of it
     has_views: bool = False
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)
 
@@ -58,6 +61,15 @@ class Alias:
     def root(self) -> Alias:
         *_, root = self.lineage()
         return root
+
+
+def holds_callers_values(storage: Storage) -> bool:
+    """Whether it is an input's, and may still have elements that the graph must leave alone."""
+    return storage.input is not None and not storage.is_overwritten
+
+
+def _covers(view: Tensor, whole: Tensor) -> bool:
+    return equal(view.numel() * view.itemsize, whole.numel() * whole.itemsize)
 
 
 def may_overlap(a: Alias, b: Alias) -> bool:
@@ -123,14 +135,34 @@ class Memory:
         if repeats_elements(target.geometry):
             raise UnsupportedError("a write to a tensor whose elements overlap")
         value = self.builder.cast(value, target.geometry)
+        if _covers(target.geometry, target.root.geometry):
+            target.storage.is_overwritten = True
+        if holds_callers_values(target.storage):
+            return self.update(target, aten.copy_.default, value)
         for alias in target.lineage():
             if alias.parent is None or alias.step is None:
-                alias.storage.writes.append(target.geometry)
-                alias.node, alias.seen = self.builder.fit(value, alias.geometry), len(alias.storage.writes)
+                self.note_write(target, self.builder.fit(value, alias.geometry))
             elif fold := _FOLDS.get(alias.step.op):
                 value = fold(self.builder, self.read(alias.parent), value, *alias.step.args)
             else:
                 raise UnsupportedError(f"a write through {alias.step.op}")
+
+    def update(self, target: Alias, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Write a part of an input with an in-place operator, whose other arguments hold nodes."""
+        if any(repeats_elements(alias.geometry) for alias in (target, target.root)):
+            raise UnsupportedError("a write to a tensor whose elements overlap")
+        steps = [alias.step for alias in target.lineage() if alias.step and alias.step.op not in SAME_ELEMENTS]
+        whole = region = self.read(target.root)
+        for step in reversed(steps):
+            region = self._take(step, region)
+        operands = whole, region, [tuple(step) for step in reversed(steps)], op, *args
+        self.note_write(target, self.builder.add(updated, operands, kwargs, self.builder.fakes.like(value_of(whole))))
+
+    def note_write(self, target: Alias, whole: Node) -> None:
+        """`whole` is the new value of the root."""
+        root = target.root
+        root.storage.writes.append(target.geometry)
+        root.node, root.seen = whole, len(root.storage.writes)
 
     def _take(self, step: Step, parent: Node) -> Node:
         return parent if step.op in SAME_ELEMENTS else self.builder.call(step.op, parent, *step.args)

@@ -12,6 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from firesteel.runtime.functional import on_copies
+from firesteel.runtime.updates import updated
 from firesteel.torch_api.fake_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
@@ -120,6 +121,7 @@ _SURE_OPERATORS = FACTORIES | frozenset(
     slice_scatter sort stack sum sym_size topk tril triu var var_mean zero zeros_like
     """.split()
 )
+_SURE_UPDATES = frozenset("copy_ masked_fill_ tril_ triu_".split())
 _SURE_SCALAR_FUNCTIONS = frozenset(
     [getattr(operator, each) for each in "getitem add sub mul neg abs eq ne lt le gt ge and_ or_".split()]
     + [torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_ite, torch.sym_float]
@@ -136,6 +138,8 @@ def can_fail(node: Node) -> bool:
         return exact and (isinstance(divisor, Node) or divisor == 0)
     if node.target is aten._local_scalar_dense.default:
         return False
+    if node.target is updated:
+        return _name(node.args[3]) not in _SURE_UPDATES
     if node.target is aten.select.int:  # guards cover any index but one that is read from a tensor
         return isinstance(node.args[2], Node) and depends_on_data(value_of(node.args[2]))
     return not (is_view(node) or is_pointwise(node) or name(node) in _SURE_OPERATORS)

@@ -16,9 +16,10 @@ from torch.fx import Node
 from firesteel.graph import twins
 from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.geometry import dense_order, equal, is_contiguous, same_elements, same_sizes
-from firesteel.graph.memory import Alias, Memory, Storage, may_overlap
+from firesteel.graph.memory import Alias, Memory, Storage, holds_callers_values, may_overlap
 from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves, value_of
 from firesteel.runtime.functional import lstm_layer, on_copies
+from firesteel.runtime.updates import SELECTIVE
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import SYMBOLIC, Observer, is_fake, statically_known_true
 from firesteel.torch_api.fake_mode import CPU
@@ -173,7 +174,8 @@ class Recorder(Observer):
         if not isinstance(source, Tensor):
             return self.write(aten.fill_.Scalar, (target, source), {})
         if self.memory[target].storage is self.memory[source].storage and same_elements(target, source):
-            self.memory.write(self.memory[target], self.read(target))
+            alias = self.memory[target]  # eager stores nothing, as at the end of `x[i] += y`
+            self.memory.note_write(alias, self.memory.read(alias.root))
         else:
             self._check_overlap(op, [target], source)
             self.memory.write(self.memory[target], self.read(source))
@@ -197,6 +199,15 @@ class Recorder(Observer):
         outputs, fresh = iter(written), iter(values[len(targets) :])
         results = [next(outputs) if each.alias_info else self.results(next(fresh)) for each in operators.results(op)]
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    def write_selected(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """The operator writes only the elements that an index or a mask selects."""
+        target, *rest = args
+        if not holds_callers_values(self.memory[target].storage):
+            return self.write(op, args, kwargs)
+        self._check_overlap(op, [target], (args, kwargs))
+        self.memory.update(self.memory[target], op, *self.read(rest), **self.read(kwargs))
+        return target
 
     def _through_twin(self, op: Operator, args: Args, kwargs: Kwargs, targets: list[Tensor]) -> list[Node] | None:
         twin = twins.functional_twin(op)
@@ -306,6 +317,8 @@ def _handler(op: Operator) -> Handler:
         return Recorder.expand
     if twins.is_foreach(op):
         return Recorder.unroll
+    if name in SELECTIVE:
+        return Recorder.write_selected
     if op.is_view:
         return Recorder.view if name in _VIEWS else Recorder.compute if op.namespace == "prims" else Recorder.refuse
     if has_tag(op, torch.Tag.inplace_view) or name in _REFUSED:

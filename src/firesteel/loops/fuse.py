@@ -12,6 +12,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from firesteel.loops import layout
 from firesteel.loops.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
@@ -42,6 +43,14 @@ from firesteel.loops.walk import leaves
 MOST_SIBLINGS = 4
 
 
+class Written(NamedTuple):
+    """The new value of an input."""
+
+    value: Lazy
+    origin: Origin
+    updates: Sequence[Stage] | None  # if only their writes may reach the input: the stages from it to the value
+
+
 @dataclass
 class Fused:
     """The kernels and calls, in no order. `commit` is the first position at which inputs are overwritten."""
@@ -51,6 +60,7 @@ class Fused:
     calls: list[HostCall] = field(default_factory=list)
     contractions: list[Contraction] = field(default_factory=list)  # those that have no epilogue
     homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
+    deferred: dict[Group, Source] = field(default_factory=dict)  # writes to a copy, made again at the commit
     used: set[Stage] = field(default_factory=set)
 
     def home(self, stage: Stage) -> Stage:
@@ -59,7 +69,7 @@ class Fused:
         return stage
 
 
-def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, tuple[Lazy, Origin]]) -> Fused:
+def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, Written]) -> Fused:
     cx.events = hoist(cx.events, cx.count)
     fusion = _Fusion(cx)
     fusion.hold(outputs, math.inf)
@@ -76,7 +86,8 @@ class _Fusion:
         self.uses: dict[Stage, list[Use]] = {}
         self.held: dict[Stage, list[float]] = {}  # the positions at which its memory is read from outside a kernel
         self.copies: dict[Group, Computed] = {}  # the kernels that begin an update by copying its base
-        self.writers: dict[Source, tuple[Group, Lazy]] = {}
+        self.writers: dict[Source, tuple[Group, Written]] = {}
+        self.stores: dict[Stage, list[Group]] = {}  # the kernels that make a stage's writes
         self.recent: deque[tuple[Group, Computed, set[Stage]]] = deque(maxlen=MOST_SIBLINGS)
 
     def hold(self, values: object, position: float) -> None:
@@ -95,17 +106,18 @@ class _Fusion:
             adopted = group.adopt(value, stage.sizes, group.point, depth=getattr(stage, "depth", 0))
             group.effects.append(Effect(Read(stage, group.point), adopted))
 
-    def write_inputs(self, written: dict[Source, tuple[Lazy, Origin]]) -> None:
+    def write_inputs(self, written: dict[Source, Written]) -> None:
         """Writes that are computed from one another share a kernel, as an optimizer's moments and weights do."""
         groups: dict[Stage, Group] = {}
-        for target, (value, origin) in sorted(written.items(), key=lambda item: -item[1][0].stage.position):
+        for target in sorted(written, key=lambda target: -written[target].value.stage.position):
+            value, origin, _ = written[target]
             group = groups.get(value.stage)
             alone = not isinstance(value.stage, Computed) or value.stage.body is None
             if group is None or alone or group.point != axes_of(target.sizes, "i"):
                 group = self.begin(target.sizes, self.result.commit + len(self.writers), origin)
                 groups.update({} if alone else dict.fromkeys(ancestors(value.stage), group))
             self.store(group, target, value.at(axes_of(target.sizes)))
-            self.writers[target] = group, value
+            self.writers[target] = group, written[target]
 
     def place(self, event: Stage | HostCall) -> None:
         if isinstance(event, HostCall):
@@ -187,6 +199,7 @@ class _Fusion:
             if 0 not in write.sizes:
                 group = shared.get(write.sizes) or self.begin(write.sizes, stage.position, stage.origin)
                 self.begin_write(group, stage, write)
+                self.stores.setdefault(stage, []).append(group)
                 few = len(stage.writes) <= MOST_SIBLINGS and self.cx.count(stage.sizes) <= SMALL
                 if few and stage.base is None and not group.divided:  # small pieces, which cost less than a step does
                     shared[write.sizes] = group
@@ -261,7 +274,7 @@ class _Fusion:
 
     def protect_input(self, source: Source) -> None:
         """Updates a written input in place, or else makes sure that no kernel reads it once it is overwritten."""
-        writer, value = self.writers[source]
+        writer, (value, _, updates) = self.writers[source]
         uses = self.uses.get(source, [])
         if (copy := self.update_of(source, uses)) and value.whole and value.stage.output is None:
             final = value.stage
@@ -271,6 +284,10 @@ class _Fusion:
                     self.result.groups.remove(copy)
                     self.result.groups.remove(writer)
                     return
+        if updates is not None:
+            self.result.groups.remove(writer)
+            self.result.deferred.update((group, source) for stage in updates for group in self.stores.get(stage, ()))
+            return
         point = writer.resolve(writer.point)
         stale = [
             read

@@ -62,6 +62,14 @@ class Host:
                 return Strided(stage, tensor.sizes, stage.strides, 0)
         return self._with_strides(tensor, strides)
 
+    def lasting_argument(self, node: fx.Node) -> Any:
+        """For a call that comes after inputs have been overwritten."""
+        value = self.argument(node)
+        stage = value.stage if isinstance(value, Strided) else None
+        if isinstance(stage, Source) and stage.buffer.storage is ir.Storage.INPUT:
+            return layout.strided(self._call(aten.clone.default, (value,), {}, node.meta["val"]))
+        return value
+
     def _with_strides(self, tensor: Lazy, strides: Indices) -> Strided:
         sizes, cx = tensor.sizes, self.cx
         view = layout.pin(tensor, lambda view: layout.same_strides(sizes, view.strides, strides), strides, cx.hint)

@@ -11,7 +11,7 @@ from torch import fx
 from firesteel.loops import arena, contraction_convolution, contraction_rules, ir, layout, operators  # noqa: F401 - these fill the table
 from firesteel.loops.context import Context, Products
 from firesteel.loops.followers import join_followers
-from firesteel.loops.fuse import fuse
+from firesteel.loops.fuse import Written, fuse
 from firesteel.loops.host import Host
 from firesteel.loops.index import at_most, product
 from firesteel.loops.lazy import HostCall, Lazy, Origin, Source, Strided
@@ -24,6 +24,7 @@ from firesteel.options import Options
 from firesteel.report.counters import timed
 from firesteel.report.events import left_to_aten
 from firesteel.report.logs import log
+from firesteel.runtime.updates import update, updated, updates_between
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ class _Lowering:
         self.host = Host(self.cx, device, any(node.target is aten.copy_.default for node in self.nodes))
         self.returned = set(self.nodes[-1].all_input_nodes)
         self.outputs: dict[fx.Node, Any] = {}
-        self.written: dict[Source, tuple[Lazy, Origin]] = {}
+        self.written: dict[Source, Written] = {}
         self.host_writes: list[HostCall] = []
 
     def run(self) -> ir.Program:
@@ -67,7 +68,7 @@ class _Lowering:
                 self.outputs[node] = self.output(node)  # at once, before any reader pins another layout
         outputs = tuple(fx.node.map_arg(self.nodes[-1].args[0], self.outputs.__getitem__))
 
-        fused = fuse(cx, [outputs, [call.args for call in self.host_writes]], self.written)
+        fused = fuse(cx, [outputs, [(call.args, call.kwargs) for call in self.host_writes]], self.written)
         for call in self.host_writes:
             call.position = fused.commit + len(self.written)
         fused.calls += self.host_writes
@@ -120,8 +121,9 @@ class _Lowering:
             except Unsupported as refusal:
                 del cx.events[mark:]
                 reason = str(refusal) or "its lowering does not take these arguments"
-        if hasattr(node.target, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
-            left_to_aten(str(node.target), reason, cx.origin.stack)
+        called = node.args[3] if node.target is updated else node.target
+        if hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
+            left_to_aten(str(called), reason, cx.origin.stack)
         return self.host.call(node)
 
     def attribute(self, value: Any) -> Any:
@@ -165,16 +167,24 @@ class _Lowering:
         return cx.cast(result, example.dtype)
 
     def write(self, node: fx.Node) -> Lazy:
-        cx = self.cx
-        target, value = fx.node.map_arg(node.args[:2], cx.values.__getitem__)
-        if _only_for_aten(target) or _only_for_aten(value):
-            arguments = [self.host.argument(each) for each in node.args[:2]]
-            if isinstance(value.stage, Source) and value.stage.buffer.storage is ir.Storage.INPUT:
-                arguments[1] = layout.strided(self.host.clone(value, node.args[1].meta["val"]))
-            self.host_writes.append(HostCall(aten.copy_.default, tuple(arguments), {}, None, origin=cx.origin))
+        """A `copy_` into an input. Kernels make it if they can, and otherwise ATen does, after all of theirs."""
+        cx, (given, new) = self.cx, node.args[:2]
+        target, value, updates = cx.values[given], cx.values[new], updates_between(given, new)
+        stages = [cx.values[each].stage for each in updates or ()]
+        if updates is not None and (_only_for_aten(target) or any(isinstance(each, Source) for each in stages)):
+            for each in updates:
+                self.write_in_aten(update, given, each.args[2:], each.kwargs)
+        elif _only_for_aten(target) or _only_for_aten(value):
+            self.write_in_aten(aten.copy_.default, given, (new,), {})
         elif 0 not in target.sizes:
-            self.written[target.stage] = cx.cast(value, target.dtype).expand(target.sizes), cx.origin
+            value = cx.cast(value, target.dtype).expand(target.sizes)
+            self.written[target.stage] = Written(value, cx.origin, None if updates is None else stages)
         return target
+
+    def write_in_aten(self, function: Any, given: fx.Node, args: Any, kwargs: Any) -> None:
+        args, kwargs = fx.node.map_arg((tuple(args), kwargs), self.host.lasting_argument)
+        operands = self.host.argument(given), *args
+        self.host_writes.append(HostCall(function, operands, dict(kwargs), None, origin=self.cx.origin))
 
     def output(self, node: fx.Node) -> Any:
         """The stage fills the output's own memory if the output is all of it, in the same order."""

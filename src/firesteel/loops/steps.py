@@ -11,14 +11,14 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.arrange import Arranged, arrange
-from firesteel.loops.axes import address, dense, inverse
+from firesteel.loops.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.emit import emit
 from firesteel.loops.fuse import Fused
 from firesteel.loops.group import Effect, Group
 from firesteel.loops.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.layout import Hint
 from firesteel.loops.lazy import NEAR, Contraction, HostCall, Origin, Read, Source, Stage, Strided
-from firesteel.loops.terms import position
+from firesteel.loops.terms import Term, position
 from firesteel.loops.walk import leaves, map_leaves, writes
 
 
@@ -32,12 +32,14 @@ class Steps:
         arguments = [(call.args, call.kwargs) for call in fused.calls]
         self.seen_by_host = {fused.home(view.stage) for view in leaves(arguments, Strided)}
         checks = [group.position for group in fused.groups if group.effects[0].place is None]
-        self.last_failure = max([*checks, *(call.position for call in fused.calls)], default=-1)
+        calls = [call.position for call in fused.calls if call.position < fused.commit]
+        self.last_failure = max([*checks, *calls], default=-1)
 
     def build(self) -> list[ir.Step]:
         fused = self.fused
         events: list[Group | HostCall | Contraction] = [*fused.groups, *fused.calls, *fused.contractions]
         steps: list[ir.Step] = []
+        redo: list[ir.Step] = []
         committed = False
         for event in sorted(events, key=lambda event: event.position):
             place = self.input_written_by(event) if isinstance(event, Group) else None
@@ -52,12 +54,17 @@ class Steps:
             elif event.contraction is not None:
                 steps.append(self.contract(event.contraction, self.launch(event, event.effects)))
             elif place is not None and not committed:
-                steps += self.undoable(event, place)
+                log, undo = self.logged(event, place.stage)
+                steps += [log, dataclasses.replace(self.launch(event, event.effects), undo=undo)]
+            elif event in fused.deferred:
+                log, replay = self.logged(event, fused.deferred[event])
+                steps += [self.launch(event, event.effects), log]
+                redo.append(replay)
             else:
                 launch = self.launch(event, event.effects)
                 if event.effects[0].place is not None or not _repeats_a_check(launch, steps):
                     steps.append(launch)
-        return steps
+        return steps + [ir.Commit()] * bool(redo and not committed) + redo
 
     def buffer(self, stage: Stage) -> ir.Buffer:
         stage = self.fused.home(stage)
@@ -114,25 +121,34 @@ class Steps:
         place = group.effects[0].place
         return place if place is not None and isinstance(self.fused.home(place.stage), Source) else None
 
-    def undoable(self, group: Group, place: Read) -> list[ir.Step]:
-        """A write to an input that may have to be taken back: first log each address, and the value there."""
+    def logged(self, group: Group, target: Stage) -> tuple[ir.Launch, ir.Launch]:
+        """A kernel that logs the elements that a write stores to, and one that stores the logged values to `target`.
+
+        Ahead of a write to an input, that is an undo log. After a write to a copy of an input, it is a redo log.
+        """
+        place, _, _, condition = group.effects[0]
+        assert place is not None
         loops = tuple(group.loops_around(group.point))
         sizes = tuple(map(extent_of, loops))
-        addresses, values = (Stage(sizes, dtype, dense(sizes)) for dtype in (torch.int64, place.dtype))
-        index = position(address(group.resolve(place.coordinates), place.stage.strides))
-        log = [
-            Effect(Read(addresses, loops), index),
-            Effect(Read(values, loops), Read(place.stage, place.coordinates)),
-        ]
-        span = dot([size - 1 for size in place.stage.sizes], place.stage.strides, 1)
-        flat = Source((span,), place.dtype, (1,), buffer=self.buffer(place.stage))
-        undo = Group(sizes, group.position, Origin(), {})
-        undo.divide(frozenset())
-        undo.ordered, target = bool(sizes), Symbol("k0", span)
-        undo.lookups[target] = Read(addresses, undo.point), undo.point
-        undo.effects.append(Effect(Read(flat, (target,)), Read(values, undo.point)))
-        write = dataclasses.replace(self.launch(group, group.effects), undo=self.launch(undo, undo.effects))
-        return [self.launch(group, log), write]
+        log, replay = list[Effect](), Group(sizes, group.position, Origin(), {})
+
+        def noted(term: Term) -> Read:
+            entries = Stage(sizes, term.dtype, dense(sizes))
+            log.append(Effect(Read(entries, loops), term))
+            return Read(entries, replay.point)
+
+        span = dot([size - 1 for size in target.sizes], target.strides, 1)
+        index = address(group.resolve(place.coordinates), target.strides)
+        if varying((index,)).isdisjoint(group.lookups):
+            (index,) = rewrite((index,), bindings(loops, replay.point))
+        else:
+            addresses, index = noted(position(index)), Symbol("k0", span)
+            replay.divide(frozenset())
+            replay.ordered, replay.lookups[index] = bool(sizes), (addresses, replay.point)
+        flat = Source((span,), place.dtype, (1,), buffer=self.buffer(target))
+        values, chosen = noted(Read(place.stage, place.coordinates)), None if condition is None else noted(condition)
+        replay.effects.append(Effect(Read(flat, (index,)), values, only_where=chosen))
+        return self.launch(group, log), self.launch(replay, replay.effects)
 
 
 def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.Step]) -> bool:

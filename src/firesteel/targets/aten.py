@@ -10,6 +10,7 @@ from torch import fx
 
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.functional import with_strides
+from firesteel.runtime.updates import update, updates_between
 from firesteel.spelling import Speller, is_name
 
 aten = torch.ops.aten
@@ -22,18 +23,43 @@ def compile_captured(module: fx.GraphModule) -> Artifact:
 
 def compile_functional(module: fx.GraphModule) -> Artifact:
     """Python for a functional ATen graph, whose outputs are fresh tensors with the strides that it declares."""
-    return _FunctionalWriter(module).artifact()
+    return _FunctionalWriter(module, _with_updates_in_place(module.graph)).artifact()
+
+
+def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
+    """An input that is written in part gets those writes again, in place of a copy of its whole new value."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(original, {}))
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    chains = {write: updates_between(*write.args[:2]) for write in writes}
+
+    def lasting(node: fx.Node) -> fx.Node:
+        """It may lie in an input that is overwritten first."""
+        if not isinstance(node.meta.get("val"), torch.Tensor):
+            return node
+        with graph.inserting_before(writes[0]):
+            return graph.call_function(aten.clone.default, (node,))
+
+    replaced = {write: chain for write, chain in chains.items() if chain is not None}
+    for write, chain in replaced.items():
+        for each in chain:
+            args, kwargs = fx.node.map_arg((each.args[2:], each.kwargs), lasting)
+            with graph.inserting_before(graph.output_node()):
+                graph.call_function(update, (write.args[0], *args), kwargs)
+    for write in replaced:
+        graph.erase_node(write)
+    return graph
 
 
 class _Writer:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module = module
-        self.names = {node: f"v{number}" for number, node in enumerate(module.graph.nodes)}
+    def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
+        self.module, self.graph = module, graph or module.graph
+        self.names = {node: f"v{number}" for number, node in enumerate(self.graph.nodes)}
         self.parts: dict[str, Artifact] = {}
         self.spell = Speller(self._special)
 
     def artifact(self) -> Artifact:
-        inputs = [self.names[node] for node in self.module.graph.nodes if node.op == "placeholder"]
+        inputs = [self.names[node] for node in self.graph.nodes if node.op == "placeholder"]
         body = "".join(f"    {line}\n" for line in self._statements())
         source = f"{self.spell.header()}\ndef run({', '.join(inputs)}):\n{body}"
         return Artifact(source, self.spell.constants, self.parts, self.spell.live)
@@ -48,7 +74,7 @@ class _Writer:
         return None
 
     def _statements(self) -> Iterator[str]:
-        nodes = [node for node in self.module.graph.nodes if node.op != "placeholder"]
+        nodes = [node for node in self.graph.nodes if node.op != "placeholder"]
         last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
         for node in nodes:
             if node.op == "output":

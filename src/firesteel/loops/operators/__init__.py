@@ -5,6 +5,7 @@ from firesteel.loops.operators import (  # noqa: F401
     arithmetic,
     factories,
     indexing,
+    input_updates,
     joins,
     losses,
     multiplication,

@@ -8,11 +8,11 @@ from typing import Any
 from firesteel.loops.axes import Indices, axes_of, bindings, replaced, rewrite
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, at_most
-from firesteel.loops.lazy import Computed, Lazy, Read, Write
+from firesteel.loops.lazy import Computed, Lazy
 from firesteel.loops.operators import views
 from firesteel.loops.operators.padding import pad
 from firesteel.loops.operators.promotion import aten
-from firesteel.loops.operators.writes import accumulate, writing
+from firesteel.loops.operators.writes import accumulate, moved, writing
 from firesteel.loops.rules import lowers, require
 from firesteel.loops.terms import Term, constant, widened
 
@@ -25,16 +25,9 @@ def write_through(cx: Context, base: Lazy, value: Lazy, region_of: Callable[[Laz
     stage = value.stage
     if isinstance(stage, Computed) and stage.base is not None and value.whole and value.dtype == base.dtype:
         if (stage.base.stage, stage.base.sizes, stage.base.coordinates) == (old.stage, old.sizes, old.coordinates):
-            return cx.update(base, lambda result: [_moved(write, region_of(result)) for write in stage.writes])
+            return cx.update(base, lambda result: [moved(write, region_of(result)) for write in stage.writes])
     value = cx.apart_from(base, cx.cast(value, base.dtype))
     return cx.update(base, lambda result: [writing(region_of(result), value)])
-
-
-def _moved(write: Write, region: Lazy) -> Write:
-    """An update of a region that is then written back is an update of the whole, and a smaller one."""
-    place = write.place
-    coordinates = rewrite(region.coordinates, bindings(axes_of(region.sizes), place.coordinates))
-    return write._replace(place=Read(region.stage, coordinates, (), dict(zip(place.detail, place.args, strict=True))))
 
 
 def _over_constant(cx: Context, base: Lazy, value: Lazy, axis: int, first: Index) -> Lazy | None:

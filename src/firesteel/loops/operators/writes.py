@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from firesteel.loops.axes import Indices, axes_of, dense
+from firesteel.loops.axes import Indices, axes_of, bindings, dense, rewrite
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index
 from firesteel.loops.layout import order_of
-from firesteel.loops.lazy import Lazy, Lookup, Write
+from firesteel.loops.lazy import Lazy, Lookup, Read, Write
 from firesteel.loops.terms import Term, constant, widened
 
 Share = tuple[Sequence[Index | Lookup], Term]
@@ -17,6 +17,13 @@ Share = tuple[Sequence[Index | Lookup], Term]
 def writing(region: Lazy, value: Lazy) -> Write:
     point = axes_of(value.sizes)
     return Write(value.sizes, region.place(point), value.at(point))
+
+
+def moved(write: Write, region: Lazy) -> Write:
+    """An update of a region that is then written back is an update of the whole, and a smaller one."""
+    place = write.place
+    coordinates = rewrite(region.coordinates, bindings(axes_of(region.sizes), place.coordinates))
+    return write._replace(place=Read(region.stage, coordinates, (), dict(zip(place.detail, place.args, strict=True))))
 
 
 def accumulate(
