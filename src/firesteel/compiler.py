@@ -56,7 +56,11 @@ class Compiler:
         from firesteel.capture.tensors.dynamism import portable
 
         with timed("capture"):
-            segment, references, _, opener = capture(site.chain, inputs, self.plan(site), self)
+            segment, references, rehearsal, opener = capture(site.chain, inputs, self.plan(site), self)
+        if rehearsal:
+            from firesteel.verify.first_call import Check
+
+            segment.hold(Check(segment, rehearsal, self.name, self.options))
         if shelf:
             shelf.keep(segment, references, opener(), portable(site.history), again=site.compiled > 0)
         return segment

@@ -15,7 +15,10 @@ from torch._subclasses import fake_tensor
 
 from firesteel.torch_api.fake_mode import FakeMode, meta_of, wrap
 
-NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+_NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+# Kernels in C++ raise a plain RuntimeError for these.
+_WANTS_MEMORY = ("data is not allocated", "data pointer")
+_SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
 
 
 def needs_data() -> tuple[type[Exception], ...]:
@@ -23,6 +26,19 @@ def needs_data() -> tuple[type[Exception], ...]:
     errors = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
     symbols = sys.modules.get("torch.fx.experimental.symbolic_shapes")
     return errors if symbols is None else (*errors, symbols.GuardOnDataDependentSymNode)
+
+
+def lacks_fake_kernel(error: Exception) -> bool:
+    return isinstance(error, _NO_FAKE_KERNEL) or any(words in str(error) for words in _WANTS_MEMORY)
+
+
+def refuses_symbols(error: Exception) -> bool:
+    return any(word in str(error) for word in _SYMBOL_WORDS)
+
+
+def is_limit_of_fakes(error: Exception) -> bool:
+    """Whether an operator failed only because its operands are fake or symbolic."""
+    return isinstance(error, needs_data()) or lacks_fake_kernel(error) or refuses_symbols(error)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,6 @@ _WHOLE_METHODS = frozenset("norm split unflatten unique unique_consecutive stft 
 _RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_ set_""".split()
 )
-_SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
 
 
 @rule
@@ -218,18 +217,20 @@ def _run(
 
 
 def _blames_symbols(error: Exception) -> bool:
-    return isinstance(error, (TypeError, AssertionError)) or any(word in str(error) for word in _SYMBOL_WORDS)
+    from firesteel.torch_api.symbols import refuses_symbols
+
+    return isinstance(error, (TypeError, AssertionError)) or refuses_symbols(error)
 
 
 def _diagnose(tracer: Tracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
-    from firesteel.torch_api.symbols import NO_FAKE_KERNEL, needs_data
+    from firesteel.torch_api.symbols import lacks_fake_kernel, needs_data
 
     if isinstance(error, needs_data()):
         return GraphBreak(f"what `{name}` does depends on the data of a tensor", DATA_HINT)
     if retry and operands.symbolic and _blames_symbols(error):
         tracer.graph.inputs.pin(step.example for step in (*operands.steps, *operands.numbers))
-    if isinstance(error, NO_FAKE_KERNEL) or "data is not allocated" in str(error) or "data pointer" in str(error):
+    if lacks_fake_kernel(error):
         return GraphBreak(f"`{name}` cannot say what it gives without running", "Register a fake kernel for it.")
     return WillRaise(f"`{name}` fails: {type(error).__name__}: {error}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import operator
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from firesteel.compare.calls import OUT_OF_MEMORY, checking
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
@@ -22,9 +22,11 @@ from firesteel.graph.verify.branches import branches_run_by
 from firesteel.graph.verify.cases import Case, Recording, Values, as_declared
 from firesteel.graph.verify.script import write_case
 from firesteel.graph.verify.search import Finding, Stages, wrong_result
+from firesteel.interrupts import suppress, synchronous
 from firesteel.options import Options
 from firesteel.quiet import quiet
 from firesteel.report.counters import count, timed
+from firesteel.report.logs import log
 
 _NOT_FOUND = "The search found no pass or kernel at fault. It does not look into random operators."
 
@@ -125,7 +127,7 @@ class Subject:
         """Add to an error of the passes or the target which of them it is, and where its reproducer lies."""
         try:
             yield
-        except Exception as error:
+        except synchronous(Exception) as error:
             is_fault = isinstance(error, CompilerError) or not isinstance(error, (FiresteelError, FiresteelWarning))
             if is_fault and not isinstance(error, (UnsupportedError, MemoryError)):
                 with _at_best():
@@ -139,21 +141,15 @@ class Subject:
             raise
 
 
-@contextlib.contextmanager
-def checking() -> Iterator[None]:
-    """Time a check, and then hand back the memory that eager's temporaries took, which compiled code will not reuse."""
-    with timed("verify"):
-        yield
-        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
-            ctypes.CDLL(None).malloc_trim(0)
-
-
 def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | None:
     """A check that itself goes wrong is a fault of the compiler like any other."""
     try:
         with checking(), quiet():
             return check()
-    except Exception as error:
+    except synchronous(*OUT_OF_MEMORY):
+        log("perf_hints", lambda: "A check is skipped, since there is not enough memory for it.")
+        return None
+    except synchronous(Exception) as error:
         fault = CompilerError(f"firesteel failed to verify a graph: {type(error).__name__}: {error}")
         fault.__cause__ = error
         return fault
@@ -161,4 +157,4 @@ def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | No
 
 def _at_best() -> Any:
     """A search runs the very code that is at fault. If it fails, the report only says less."""
-    return contextlib.suppress(Exception)
+    return suppress(Exception)
