@@ -19,6 +19,7 @@ from firesteel.report import counters, events, logs
 from firesteel.runtime import dispatch, host
 from firesteel.runtime.cache import folder
 from firesteel.runtime.wrappers import Compiled, CompiledFunction, compiled_module, parts_of
+from firesteel.torch_api import names
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
@@ -74,7 +75,7 @@ def compile(  # type: ignore[misc]
     checked = options_from({**capturing, **compiling, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
-    turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _python_is_known()
+    turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not (_python_is_known() and _torch_is_known())
 
     def apply(model: Any) -> Any:
         check_callable(model, "compile")
@@ -102,6 +103,13 @@ def _python_is_known() -> bool:
     if not known:
         warn(f"firesteel does not know the bytecode of Python {sys.version.split()[0]}, so everything runs eagerly.")
     return known
+
+
+@functools.cache
+def _torch_is_known() -> bool:
+    if missing := names.missing():
+        warn(f"torch {torch.__version__} lacks {', '.join(missing)}, so everything runs eagerly.")
+    return not missing
 
 
 def _wrap(model: Any, options: Options, name: str | None = None) -> Any:

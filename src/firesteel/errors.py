@@ -52,11 +52,11 @@ def environment_flag(name: str) -> bool:
     return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def report_fault(error: FiresteelError) -> None:
-    """Raise `error` under FIRESTEEL_STRICT=1. Otherwise warn, and the caller goes on eagerly."""
+def report_fault(error: FiresteelError, remedy: str = "This code runs eagerly instead.") -> None:
+    """Raise `error` under FIRESTEEL_STRICT=1. Otherwise warn, and the caller goes on as `remedy` says."""
     if environment_flag("FIRESTEEL_STRICT"):
         raise error
-    text = f"{error}\nThis code runs eagerly instead."
+    text = f"{error}\n{remedy}"
     if error.__cause__ is not None and environment_flag("FIRESTEEL_VERBOSE"):
         text += "\n" + "".join(traceback.format_exception(error.__cause__))
     elif error.__cause__ is not None:

@@ -6,10 +6,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from firesteel.errors import CompilerError, report_fault
+from firesteel.interrupts import synchronous
 from firesteel.report.counters import count
 from firesteel.runtime.guard_table import Check, GuardTable
+from firesteel.tested import Shortcut, is_tested
 
 FIRST_WAIT, LONGEST_WAIT = 32, 4096  # calls. Taking a snapshot costs about as much as a hundred of the whole table
+MOST_ERRORS = 4  # in a row
 
 _one_at_a_time = threading.Lock()
 
@@ -23,6 +27,7 @@ class Checker:
         self._wait = self._calls_left = FIRST_WAIT
         self._stamps: dict[int, object] = {}
         self._restless: set[int] = set()
+        self._errors = 0
         install(self._counting)
 
     def _counting(self, *inputs: Any) -> tuple[Any, ...] | None:
@@ -42,20 +47,39 @@ class Checker:
         return self._whole(*inputs)
 
     def _shorten(self, inputs: tuple[Any, ...]) -> None:
+        from firesteel.runtime.guard_snapshot import GuardFails
+
+        try:
+            check = self._shortened(inputs)
+        except GuardFails:
+            return
+        except synchronous(Exception) as error:
+            # What another thread changes under a rule can make it raise, though hardly time after time.
+            self._errors += 1
+            if self._errors >= MOST_ERRORS or threading.active_count() == 1:
+                self._install(self._whole)
+                fault = CompilerError(f"firesteel failed to take a snapshot of guards: {error!r}")
+                fault.__cause__ = error
+                count("faults")
+                report_fault(fault, "All of them are checked on each call instead.")
+            return
+        self._errors = 0
+        self._install(check or self._whole)
+
+    def _shortened(self, inputs: tuple[Any, ...]) -> Check | None:
+        """None where objects may not be laid out as a snapshot expects."""
         from firesteel.runtime.guard_snapshot import Snapshot
         from firesteel.runtime.guard_watch import dict_versions_if_usable
 
-        if (versions := dict_versions_if_usable(self._table.library())) is None:
-            return self._install(self._whole)
-        try:
-            snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
-            changed = {at for at, stamp in snapshot.stamps.items() if self._stamps.get(at, stamp) != stamp}
-            self._stamps = snapshot.stamps
-            if changed and len(changed) <= max(len(self._stamps) // 4, 2):  # more is a new state, as after `eval()`
-                self._restless |= changed
-                snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
-        except Exception:  # another thread has changed something since the table passed
+        versions = is_tested(Shortcut.GUARD_SNAPSHOTS) and dict_versions_if_usable(self._table.library())
+        if not versions:
             return None
+        snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
+        changed = {at for at, stamp in snapshot.stamps.items() if self._stamps.get(at, stamp) != stamp}
+        self._stamps = snapshot.stamps
+        if changed and len(changed) <= max(len(self._stamps) // 4, 2):  # more is a new state, as after `eval()`
+            self._restless |= changed
+            snapshot = Snapshot(self._table.rows, self._constants, inputs, self._restless, versions)
         rows, constants = snapshot.shortened()
         count("guard_snapshots")
-        return self._install(self._table._replace(rows=rows).load(constants, self._stale))
+        return self._table._replace(rows=rows).load(constants, self._stale)

@@ -37,6 +37,10 @@ MEANINGS: dict[Step, Callable[..., Any]] = {
 }
 
 
+class GuardFails(Exception):
+    """Another thread has changed something since the table passed."""
+
+
 class Snapshot:
     """Runs the rows in Python, and learns which are *settled* by words of memory.
 
@@ -65,7 +69,7 @@ class Snapshot:
             outcome = MEANINGS[row.step](row.number, *operands)
             self.rows.append((row, len(self.values) if gives else None, is_settled))
             if not gives and not outcome:
-                raise ValueError("a guard fails")
+                raise GuardFails
             if gives and is_settled:
                 self._add_known(outcome, row, operands)
             elif gives:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api import operators
 from firesteel.torch_api.corrections import CORRECTIONS
 from firesteel.torch_api.operators import Operator
@@ -59,27 +60,33 @@ def _kind(op: Any) -> _Kind:
 
 
 class FakeMode(FakeTensorMode):
-    """Until something reads an attribute that is not set here, neither sympy nor torch._dynamo is imported."""
+    """It starts light: until something reads an attribute that is not set here, it imports neither sympy nor Dynamo."""
 
     def __init__(self, symbols: Any = None) -> None:
+        self._layouts: dict[Hashable, Any] = {}
+        self.fields: dict[str, Any] | None = None  # of a new fake on the CPU
+        self._is_light = is_tested(Shortcut.LIGHT_FAKES)
+        if self._is_light:
+            self._start_light(symbols)
+        else:
+            super().__init__(shape_env=_new_symbols() if symbols is None else symbols)
+
+    def _start_light(self, symbols: Any) -> None:
         TorchDispatchMode.__init__(self)
         self._mode_key = torch._C._TorchDispatchModeKey.FAKE
         self._allow_unsafe_data_ptr_access = False
         self.allow_meta, self.allow_non_fake_inputs = True, False
         self.in_kernel_invocation, self.enter_stack = False, list[Any]()
-        self._layouts: dict[Hashable, Any] = {}
         with torch._C._DisableTorchDispatch():
             self.fields = vars(FakeTensor(self, torch.empty(0, device=META), CPU))
         if symbols is not None:
             self._complete(symbols)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_dispatch_key" or self.has_symbols:
+        if name.startswith("__") or name == "_dispatch_key" or self.has_symbols or not self._is_light:
             raise AttributeError(name)
-        with torch._C._DisableTorchDispatch():  # the imports make tensors of their own
-            from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-            self._complete(ShapeEnv(duck_shape=False))
+        with torch._C._DisableTorchDispatch():
+            self._complete(_new_symbols())
         return getattr(self, name)
 
     def _complete(self, symbols: Any) -> None:
@@ -137,9 +144,16 @@ class FakeMode(FakeTensorMode):
             _asking.reset(asking)
 
 
+def _new_symbols() -> Any:
+    with torch._C._DisableTorchDispatch():  # the imports make tensors of their own
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        return ShapeEnv(duck_shape=False)
+
+
 def wrap(mode: FakeTensorMode, meta: Tensor, device: torch.device = CPU) -> Tensor:
     """A fake with the geometry and the storage of a meta tensor, made in a fraction of its constructor's time."""
-    if device != CPU or type(mode) is not FakeMode:
+    if device != CPU or type(mode) is not FakeMode or mode.fields is None:
         return FakeTensor(mode, meta, device)
     fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=CPU)
     torch._C._set_throw_on_mutable_data_ptr(fake)

@@ -1,6 +1,7 @@
 """Where torch keeps a tensor's sizes, strides, dtype, device and flags, its version and the address of its data.
 
-Each place is found by looking at tensors of known metadata. If one is not as expected, it is not used.
+Each place is found by looking at tensors of known metadata. If one is not as expected, or the release has not been
+tested, it is not used.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api.native import handle_offset
 
 address_of = operator.attrgetter("_cdata")
@@ -33,6 +35,8 @@ def metadata_views(tensors: Sequence[torch.Tensor]) -> list[memoryview] | None:
 
 @functools.cache
 def _span() -> tuple[int, int] | None:
+    if not is_tested(Shortcut.TENSOR_LAYOUT):
+        return None
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         probe = torch.empty_strided((2, 1, 3, 1, 1), (5, 7, 1, 11, 13), dtype=torch.float64, device="cpu")
     layout = ctypes.string_at(address_of(probe), _SEARCHED)
@@ -90,6 +94,8 @@ def storage_state(tensor: torch.Tensor) -> memoryview | None:
 @functools.cache
 def _offsets() -> _Offsets | None:
     """Reads nothing but objects that it knows to be there, so the offsets of pointers are given, and checked."""
+    if not is_tested(Shortcut.TENSOR_LAYOUT):
+        return None
     storage, meta, counter = 16, 24, 40
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
         probe, source = (torch.zeros(3, dtype=torch.float32, device="cpu") for _ in range(2))

@@ -9,36 +9,28 @@ from typing import Any
 
 import torch
 
+from firesteel.torch_api.names import private, required
+
 _C = torch._C
-TensorBase = _C.TensorBase
+TensorBase = required("_C.TensorBase")
 SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-OPERATOR_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+OPERATOR_TYPES = (required("_ops.OpOverload"), required("_ops.OpOverloadPacket"))
+OPERATOR_NAMESPACES = tuple(required(f"_C._{name}") for name in ("VariableFunctions", "nn", "fft", "linalg", "special"))
 
-check = torch._check
-disabled_torch_function = _C._disabled_torch_function_impl
-disabled_torch_dispatch = _C._disabled_torch_dispatch_impl
-has_torch_function = _C._has_torch_function
-has_torch_function_unary = _C._has_torch_function_unary
-has_torch_function_variadic = _C._has_torch_function_variadic
+check = required("_check")
+disabled_torch_function = required("_C._disabled_torch_function_impl")
+disabled_torch_dispatch = required("_C._disabled_torch_dispatch_impl")
+has_torch_function = required("_C._has_torch_function")
+has_torch_function_unary = required("_C._has_torch_function_unary")
+has_torch_function_variadic = required("_C._has_torch_function_variadic")
 
-function_mode_count = _C._len_torch_function_stack
-dispatch_mode_count = _C._len_torch_dispatch_stack
-transforms_active = _C._are_functorch_transforms_active
-jit_is_tracing = _C._is_tracing
-jit_tracing_state = _C._get_tracing_state
-any_autocast_enabled = _C._is_any_autocast_enabled
+function_mode_count = required("_C._len_torch_function_stack")
+dispatch_mode_count = required("_C._len_torch_dispatch_stack")
+transforms_active = required("_C._are_functorch_transforms_active")
+jit_is_tracing = required("_C._is_tracing")
+jit_tracing_state = required("_C._get_tracing_state")
+any_autocast_enabled = required("_C._is_any_autocast_enabled")
 forward_ad = torch.autograd.forward_ad
-
-
-def private(path: str) -> list[Any]:
-    """The object at a dotted path under `torch`, in a list that is empty if this release has none."""
-    found: Any = torch
-    for name in path.split("."):
-        found = getattr(found, name, None)
-    return [] if found is None else [found]
-
-
 ATTENTION_SETTINGS = private("_C._get_flash_sdp_enabled") + private("_C._get_math_sdp_enabled")
 
 

@@ -14,17 +14,22 @@ import torch
 from llvmlite import binding as llvm
 from llvmlite.binding import ffi
 
+from firesteel import interrupts
 from firesteel.errors import CompilerError
 from firesteel.report.counters import count, timed
-from firesteel.runtime import cache
+from firesteel.runtime import cache, resources
 from firesteel.runtime.loader import Image
 from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.link import ObjectFile, link
 from firesteel.targets.cpu.machine import Machine
+from firesteel.tested import Shortcut, is_tested
 
 MOST_THREADS = 8
 BATCH_CHARACTERS = 12_000  # about 25 ms of LLVM's time, against the 2 ms that it takes to start on a module
 MOST_REMEMBERED = 20_000  # functions, of about 2 KB each
+# LLVM aborts when an allocation fails, so it is started only with bytes to spare: several times what it is seen to use.
+LEAST_ROOM, ROOM_PER_CHARACTER, PARSED_PER_CHARACTER = 32 << 20, 400, 100
+ROOM_PER_THREAD = resources.THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
 
 _compiled: dict[Machine, dict[str, ObjectFile]] = {}
 _lock = threading.Lock()
@@ -85,12 +90,37 @@ def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
 
 
 def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
-    threads = min(torch.get_num_threads(), len(texts), MOST_THREADS)
-    if threads <= 1:
-        return [_emit(_parsed(text, machine), machine) for text in texts]
+    if not texts:
+        return []
+    room = LEAST_ROOM + ROOM_PER_CHARACTER * max(map(len, texts))
+    threads = min(torch.get_num_threads(), resources.cores(), len(texts), MOST_THREADS)
+    room_for_all = threads * (room + ROOM_PER_THREAD) + PARSED_PER_CHARACTER * sum(map(len, texts))
+    if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and resources.has_room(room_for_all):
+        with interrupts.suppress(_NoThreadError):
+            return _compile_on_threads(texts, machine, threads)
+    objects = []
+    for text in texts:
+        resources.require_room(room, "LLVM")
+        with _borrowed_target(machine) as target:
+            objects.append(bytes(target.emit_object(_parsed(text, machine))))
+    return objects
+
+
+class _NoThreadError(Exception):
+    """The system refuses to start one."""
+
+
+def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int) -> list[bytes]:
     pool = ThreadPoolExecutor(threads, "firesteel-llvm")
+
+    def start(module: llvm.ModuleRef) -> Future[bytes]:
+        try:
+            return pool.submit(_emit_unlocked, module, machine)
+        except interrupts.synchronous(RuntimeError) as error:
+            raise _NoThreadError from error
+
     try:
-        jobs: list[Future[bytes]] = [pool.submit(_emit, _parsed(text, machine), machine) for text in texts]
+        jobs = [start(_parsed(text, machine)) for text in texts]
         return [job.result() for job in jobs]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -109,16 +139,11 @@ def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
     return parsed
 
 
-def _emit(module: llvm.ModuleRef, machine: Machine) -> bytes:
+def _emit_unlocked(module: llvm.ModuleRef, machine: Machine) -> bytes:
     """llvmlite holds one lock over all its calls. LLVM needs none between threads that share no context or target."""
-    with _borrowed_target(machine) as target:
-        emit_unlocked = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
-        if emit_unlocked is None:
-            return bytes(target.emit_object(module))
-        with ffi.OutputString() as error:
-            buffer = emit_unlocked(target, module, True, error)
-            if not buffer:
-                raise CompilerError(f"LLVM made no machine code: {error}")
+    with _borrowed_target(machine) as target, ffi.OutputString() as error:
+        if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, True, error)):
+            raise CompilerError(f"LLVM made no machine code: {error}")
     try:
         return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
     finally:
@@ -131,11 +156,8 @@ def _borrowed_target(machine: Machine) -> Iterator[llvm.TargetMachine]:
     try:
         target = idle.get_nowait()
     except queue.Empty:
-        features = [f"+{name}" for name in sorted(machine.features)]
-        if machine.is_x86 and "avx512f" not in machine.features:
-            features.append("-avx512f")  # the processor's name may promise what a hypervisor has switched off
         kind = llvm.Target.from_triple(machine.triple)
-        target = kind.create_target_machine(machine.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small")
+        target = kind.create_target_machine(machine.cpu, machine.feature_string, opt=2, reloc="pic", codemodel="small")
     yield target
     idle.put(target)
 

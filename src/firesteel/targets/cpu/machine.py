@@ -11,10 +11,13 @@ import torch
 from llvmlite import binding as llvm
 
 from firesteel.errors import CompilerError, OptionError
+from firesteel.interrupts import synchronous
 
 KIB = 1024
 AVX2_FEATURES = frozenset({"avx2", "fma", "f16c"})
 AVX512_FEATURES = AVX2_FEATURES | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+# On Arm, LLVM does not report what a host lacks. Code generation would use these of its own accord.
+ARM_EXTENSIONS = frozenset("sve sve2 sme bf16 i8mm dotprod fullfp16 fp16fml lse rcpc cssc mops".split())
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Machine:
     l1: int = 32 * KIB  # bytes of data cache for one core
     l2: int = 1024 * KIB
     l3: int = 8192 * KIB  # shared
+    absent: frozenset[str] = frozenset()  # features that `cpu` may imply, and that the system hides
 
     def lanes(self, dtype: torch.dtype = torch.float32) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -36,6 +40,12 @@ class Machine:
     def multiplies_pairs(self) -> bool:
         """Of bfloat16."""
         return "avx512bf16" in self.features
+
+    @property
+    def feature_string(self) -> str:
+        """For LLVM. Taking a feature away takes those that need it too, so that comes last."""
+        present, absent = sorted(self.features), sorted(self.absent - self.features)
+        return ",".join([*(f"+{name}" for name in present), *(f"-{name}" for name in absent)])
 
     @property
     def is_x86(self) -> bool:
@@ -58,7 +68,8 @@ def current() -> Machine:
     runnable = [each.name for each in GENERIC.values() if each.features <= machine.features]
     if name not in runnable:
         raise OptionError(f"FIRESTEEL_CPU is {name!r}, but this processor runs only: {', '.join(runnable)}")
-    return replace(GENERIC[name], triple=machine.triple, l1=machine.l1, l2=machine.l2, l3=machine.l3)
+    shared = {field: getattr(machine, field) for field in ("triple", "l1", "l2", "l3", "absent")}
+    return replace(GENERIC[name], **shared)
 
 
 @functools.cache
@@ -67,16 +78,18 @@ def host() -> Machine:
     if "linux" not in triple:
         raise CompilerError(f"firesteel makes native code for Linux only, and this system is {triple}")
     try:
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # some systems do not tell
-        features = frozenset()
+        reported = dict(llvm.get_host_cpu_features())
+    except synchronous(RuntimeError):  # some systems do not tell
+        reported = {}
     if triple.startswith(("aarch64", "arm64")):
-        features |= {"neon"}
+        reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
+    features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:
             sizes = _cache_sizes()
             l1, l2, l3 = (sizes.get(level, size) for level, size in enumerate((machine.l1, machine.l2, machine.l3), 1))
-            return replace(machine, triple=triple, cpu=cpu, features=features, l1=l1, l2=l2, l3=l3)
+            absent = frozenset(reported) - features
+            return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l1=l1, l2=l2, l3=l3)
     raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")
 
 

@@ -1,0 +1,40 @@
+"""Looks up torch's private names in a way that a release without one of them can still import firesteel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# Calls and backward passes use these where no fall back could catch their absence.
+_USED_LATER = (
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._autograd._unsafe_set_version_counter",
+    "_C._current_graph_task_id",
+    "_C._increment_version",
+    "autograd.forward_ad._current_level",
+    "autograd.profiler._is_profiler_enabled",
+)
+_missing: list[str] = []
+
+
+def private(path: str) -> list[Any]:
+    """The object at a dotted path under `torch`, in a list that is empty if this release has none."""
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return [] if found is None else [found]
+
+
+def required(path: str) -> Any:
+    """If this release has none, nothing is compiled, and a class stands in for it that nothing uses."""
+    if found := private(path):
+        return found[0]
+    _missing.append(path)
+    return type("Missing", (), {})
+
+
+def missing() -> list[str]:
+    paths = [*_missing, *(path for path in _USED_LATER if not private(path))]
+    return [f"torch.{path}" for path in dict.fromkeys(paths)]
