@@ -3,11 +3,13 @@
     python tests/loops/operator_sweep.py [--dtypes float32,int64] [--variants plain,strided] [-k add,mul]
 
 Each operator runs in a process of its own, so a crash or a hang costs that operator alone. Each ends with a line
-of progress, and `--start` takes a run up again at that line's number.
+of progress, and `--start` takes a run up again at that line's number. In the variant `special`, a sample that has
+native code is called again with each kind of special value.
 """
 
 import argparse
 import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -23,13 +25,14 @@ from copy import deepcopy
 
 import torch
 from loop_harness import calls_in, programs
+from special_values import KINDS, with_special_values
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import firesteel
 
 DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
-VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradients errors".split()
+VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradients errors special".split()
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
 CPU_SECONDS = 300
@@ -52,6 +55,8 @@ def samples_of(op, dtype, variant, count, seed):
     if (variant == "gradients" and not gradients) or ("channels_last" in variant and dtype != torch.float32):
         return []
     every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=gradients), 200))
+    if variant == "special":
+        every = [sample for sample in every if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 2]
     if "channels_last" in variant:
         every = [sample for sample in every if is_rearranged(sample.input)]
     if (variant, dtype, seed) == ("plain", torch.float32, 0):
@@ -66,7 +71,7 @@ def samples_of(op, dtype, variant, count, seed):
 
 def with_gradients(op, dtype, variant):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    return differentiable and (variant == "gradients" or "channels_last" in variant)
+    return differentiable and (variant in ("gradients", "special") or "channels_last" in variant)
 
 
 def channels_last(x):
@@ -135,6 +140,64 @@ def as_accurate(eager, ours, precise, number):
         return False
 
 
+def special_difference(want, got, precise, kind):
+    """Each element must be eager's, or else float64's where an intermediate of eager's leaves the dtype's range."""
+    for number, (a, b) in enumerate(zip(tree_flatten(want)[0], tree_flatten(got)[0], strict=True)):
+        if not (isinstance(a, torch.Tensor) and a.is_floating_point() and a.numel() and a.shape == b.shape):
+            if found := difference(a, b, precise):
+                return found
+            continue
+        a, b, tolerance = a.detach(), b.detach(), TOLERANCE[a.dtype]
+        largest = float(a.nan_to_num(0, 0, 0).abs().max())
+        scale = largest if kind in ("huge", "tiny") else max(largest, 1) if kind == "equal" else 1
+        near = functools.partial(b.isclose, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+        right = near(a)
+        if not right.all():
+            with contextlib.suppress(RuntimeError):
+                right |= near(tree_flatten(precise())[0][number].to(a.dtype))
+        if not right.all():
+            return f"result {number}: {a[~right][:3].tolist()} became {b[~right][:3].tolist()} in {int((~right).sum())}"
+    return None
+
+
+def judge_special_values(function, fast, arguments, gradients):
+    found = []
+    for kind in KINDS:
+        generator = torch.Generator().manual_seed(0)
+        changed = tree_map_only(torch.Tensor, functools.partial(refilled, kind=kind, generator=generator), arguments)
+        want, got = (outcome_or_error(each, *changed, gradients) for each in (function, fast))
+        if isinstance(want, Exception) or isinstance(got, Exception):
+            fault = type(want) is not type(got) and f"{want!r:.100} became {got!r:.100}"
+        else:
+            fault = special_difference(want, got, functools.partial(in_float64, function, changed, gradients), kind)
+        found += [f"{kind}: {fault}"] if fault else []
+    return found and ("WRONG", "\n    ".join(found))
+
+
+def refilled(x, kind, generator):
+    """With the same strides, so that the same code runs."""
+    if x.layout != torch.strided or not x.is_floating_point() or 0 in x.stride():
+        return x
+    values = with_special_values(x.detach(), kind, generator)
+    return deepcopy(x.detach()).copy_(values).requires_grad_(x.requires_grad)
+
+
+def outcome_or_error(*arguments):
+    try:
+        return outcome(*arguments)
+    except Exception as error:
+        return error
+
+
+def in_float64(function, arguments, gradients):
+    widen = lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    return outcome(function, *tree_map_only(torch.Tensor, widen, arguments), gradients)
+
+
+def is_native(made):
+    return any(len(calls_in(program)) < len(program.steps) for program in made)
+
+
 def judge(op, sample, dtype, variant):
     """None, or the kind of fault and its description."""
     function, gradients = op.op, with_gradients(op, dtype, variant)
@@ -143,20 +206,15 @@ def judge(op, sample, dtype, variant):
     def call(args, kwargs):
         return function(*args, **kwargs)
 
-    def precise():
-        widen = lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-        return outcome(call, *tree_map_only(torch.Tensor, widen, (args, kwargs)), gradients)
-
-    try:
-        want = outcome(call, args, kwargs, gradients)
-    except Exception as error:
-        want = error
+    precise = functools.partial(in_float64, call, (args, kwargs), gradients)
+    want = outcome_or_error(call, args, kwargs, gradients)
     firesteel.reset()
     fast = firesteel.compile(
         call, fullgraph=not isinstance(want, Exception), dynamic="symbolic" in variant, verify="never"
     )
     try:
-        got = outcome(fast, args, kwargs, gradients)
+        with programs() as made:
+            got = outcome(fast, args, kwargs, gradients)
     except firesteel.GraphBreakError as error:
         return "SPLIT", str(error).partition("\n")[0]
     except Exception as error:
@@ -165,6 +223,8 @@ def judge(op, sample, dtype, variant):
         return "WRONG", f"eager raises {want!r}"[:200]
     if found := difference(want, got, precise):
         return "WRONG", found
+    if variant == "special" and is_native(made):  # some of LAPACK's routines never return from a NaN
+        return judge_special_values(call, fast, (args, kwargs), gradients)
     found = other_strides(want[0], got[0])  # not of gradients, which in eager follow the slopes' layout
     return found and ("STRIDES", found)
 
@@ -185,9 +245,8 @@ def sweep(op, options, pipe):
                     if fault := judge(op, sample, dtype, variant):
                         faults.append((fault[0], name, variant, f"{fault[1]}\n    {sample.summary()[:400]}"))
                         break
-        calls = [call for program in made for call in calls_in(program)]
-        left.update(calls)
-        if dtype == torch.float32 and tried and len(calls) == sum(len(program.steps) for program in made):
+        left.update(call for program in made for call in calls_in(program))
+        if dtype == torch.float32 and tried and not is_native(made):
             break
     pipe.send((faults, left, tried))
 
