@@ -11,11 +11,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from firesteel.loops.index import Index
+from firesteel.runtime import attention
 
 Operands = Sequence[torch.Tensor | None]
 SMALL_GROUPS = 1, 2, 4, 8  # channels
@@ -208,31 +209,30 @@ class FilterGradient(SumOfProducts):
 
 @dataclass(frozen=True)
 class Attention:
-    """`softmax(scale * query @ key.mT + mask) @ value`, and as an extra each row's log-sum-exp.
+    """`runtime.attention.attend`, with each row's log-sum-exp as an extra.
 
-    Operands are `query, key, value, mask`, each `[batch, heads, length, width]` and contiguous in its last axis. Query
-    heads share key heads in equal runs. The mask is optional, and broadcasts over its other axes. A row whose scores
-    are all -inf gives zeros, and 0 as its log-sum-exp.
+    Operands are `query, key, value, mask, visible`, each `[batch, heads, length, width]` and contiguous in its last
+    axis. Query heads share key heads in equal runs. The last two are optional, and broadcast over their other axes.
     """
 
     scale: float
     causal: bool  # query i sees the keys up to i
+    fill: float = -math.inf
+    adds_fill: bool = False
+    is_safe: bool = True
+    as_written: bool = False  # or else as ATen's fused operator, which differs in where a NaN or an overflow shows
 
     def __str__(self) -> str:
-        return f"attention(scale={self.scale}, causal={self.causal})"
+        steps = f", fill={self.fill}, adds_fill={self.adds_fill}, is_safe={self.is_safe}" if self.as_written else ""
+        return f"attention(scale={self.scale}, causal={self.causal}{steps})"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        query, key, value, mask = _widened(operands)
-        scores = self.scores(query, key, mask)
-        hidden = (scores == -math.inf).all(-1, keepdim=True)
-        weights = scores.softmax(-1).masked_fill(hidden, 0)
-        return [weights @ _for_each_head(value, query), scores.logsumexp(-1).masked_fill(hidden[..., 0], 0)]
+        query, key, value = _widened(operands[:3])
+        return attention.attend(query, key, value, **self.settings(*operands[3:]))
 
-    def scores(self, query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        scores = query @ _for_each_head(key, query).mT * self.scale + (0 if mask is None else mask)
-        if self.causal:
-            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-        return scores
+    def settings(self, mask: torch.Tensor | None, visible: torch.Tensor | None) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) for name in ("scale", "fill", "adds_fill", "is_safe")}
+        return {"attn_mask": mask, "visible": visible, "is_causal": self.causal, **numbers}
 
 
 @dataclass(frozen=True)
@@ -252,13 +252,8 @@ class AttentionGradients:
         return f"gradients of {self.forward}"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        query, key, value, mask, gradient, logsumexp, overlap = _widened(operands)
-        weights = (self.forward.scores(query, key, mask) - logsumexp[..., None]).exp()
-        slopes = weights * (gradient @ _for_each_head(value, query).mT - overlap[..., None]) * self.forward.scale
-        runs = (key.shape[1] * self.shares, -1)
-        shared = [each.unflatten(1, runs).sum(2) for each in (slopes.mT @ query, weights.mT @ gradient)]
-        return [(slopes @ _for_each_head(key, query) / self.parts).repeat_interleave(self.parts, 1), *shared]
-
-
-def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
+        query, key, value, gradient, *sums = _widened([*operands[:3], *operands[5:]])
+        settings = self.forward.settings(*operands[3:5])
+        of_query, *shared = attention.gradients_by_head(gradient, query, key, value, *sums, **settings)
+        shares = [each.unflatten(1, (key.shape[1] * self.shares, -1)).sum(2) for each in shared]
+        return [(of_query / self.parts).repeat_interleave(self.parts, 1), *shares]

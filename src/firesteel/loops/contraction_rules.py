@@ -20,6 +20,7 @@ from firesteel.loops.index import Index, at_most
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term
+from firesteel.runtime.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 
 aten = torch.ops.aten
 
@@ -111,28 +112,6 @@ def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 
 
 
 def _attention_node(
-    query: Lazy, key: Lazy, value: Lazy, mask: Lazy | None, dropout: float, causal: bool, scale: float | None
-) -> Attention:
-    require_floats(query, key, value)
-    width, value_width = static(query.sizes[3], value.sizes[3])
-    require(dropout == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
-    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
-    require(not causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
-    require(mask is None or (mask.dtype in FLOATS and mask.rank <= 4))
-    return Attention(1 / math.sqrt(width) if scale is None else float(scale), bool(causal))
-
-
-def _mask_by_key(cx: Context, mask: Lazy | None, key: Lazy) -> Lazy | None:
-    """With four axes and a value for each key. The other axes stay as small as they are."""
-    if mask is None:
-        return None
-    sizes = (1,) * (4 - mask.rank) + mask.sizes
-    return widened(cx, mask).expand([*sizes[:3], key.sizes[2]])
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def attention(
-    cx: Context,
     query: Lazy,
     key: Lazy,
     value: Lazy,
@@ -140,16 +119,41 @@ def attention(
     is_causal: bool = False,
     *,
     attn_mask: Lazy | None = None,
+    visible: Lazy | None = None,
     scale: float | None = None,
-) -> Sequence[Lazy]:
-    node = _attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale)
-    operands = [widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key)]
+    **steps: Any,
+) -> Attention:
+    """Only `attend` has `visible` and the settings of its `steps`."""
+    require_floats(query, key, value)
+    width, value_width = static(query.sizes[3], value.sizes[3])
+    require(dropout_p == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
+    require(steps or not is_causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
+    require(attn_mask is None or (attn_mask.dtype in FLOATS and attn_mask.rank <= 4))
+    scale = 1 / math.sqrt(width) if scale is None else float(scale)
+    return Attention(scale, bool(is_causal), **steps, as_written=bool(steps))
+
+
+def _masks(cx: Context, key: Lazy, settings: dict[str, Any]) -> list[Lazy | None]:
+    """With four axes and a value for each key. The other axes stay as small as they are."""
+
+    def by_key(mask: Lazy) -> Lazy:
+        return mask.expand([*((1,) * (4 - mask.rank) + mask.sizes)[:3], key.sizes[2]])
+
+    added, visible = settings.get("attn_mask"), settings.get("visible")
+    return [added and by_key(widened(cx, added)), visible and by_key(visible)]
+
+
+@lowers(FLASH, attend)
+def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, **settings: Any) -> Sequence[Lazy]:
+    node = _attention_node(query, key, value, *options, **settings)
+    operands = [widened(cx, query), key, value, *_masks(cx, key, settings)]
     rows, dtype = tuple(query.sizes[:3]), compute_dtype(query.dtype)
     sizes = (*rows, value.sizes[3])
-    return cx.contract(node, operands, sizes, dtype, innermost=[3] * 4, result_innermost=-1, extras=[(rows, dtype)])
+    return cx.contract(node, operands, sizes, dtype, innermost=[3] * 5, result_innermost=-1, extras=[(rows, dtype)])
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@lowers(FLASH_BACKWARD, attend_backward)
 def attention_gradients(
     cx: Context,
     gradient: Lazy,
@@ -158,19 +162,18 @@ def attention_gradients(
     value: Lazy,
     result: Lazy,
     logsumexp: Lazy,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Lazy | None = None,
-    scale: float | None = None,
+    *options: Any,
+    **settings: Any,
 ) -> Sequence[Lazy]:
-    node = _shared_out(cx, _attention_node(query, key, value, attn_mask, dropout_p, is_causal, scale), query, key)
+    node = _shared_out(cx, _attention_node(query, key, value, *options, **settings), query, key)
     gradient = widened(cx, gradient)
-    overlap = cx.emit(aten.sum.dim_IntList, cx.emit(aten.mul.Tensor, gradient, result), [3])
-    operands = [widened(cx, query), key, value, _mask_by_key(cx, attn_mask, key), gradient, logsumexp, overlap]
+    # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
+    term = (lambda g, y: g * y + g * 0) if node.forward.as_written and not node.forward.is_safe else Term.__mul__
+    overlap = cx.emit(aten.sum.dim_IntList, cx.pointwise(term, gradient, result), [3])
+    operands = [widened(cx, query), key, value, *_masks(cx, key, settings), gradient, logsumexp, overlap]
     pieces = (query, node.parts), (key, node.shares), (value, node.shares)
     extras = [(replaced(each.sizes, 1, each.sizes[1] * count), gradient.dtype) for each, count in pieces]
-    results = cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 5 + [None] * 2, extras=extras)[-3:]
+    results = cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)[-3:]
     return [_added_up(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
 
 

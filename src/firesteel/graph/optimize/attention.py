@@ -21,11 +21,12 @@ from firesteel.graph.optimize.attention_gradients import (
     gradients_of,
     is_differentiated,
 )
-from firesteel.graph.optimize.attention_operands import ATTENTION, HIDING, number_in, simplify_operands
+from firesteel.graph.optimize.attention_operands import HIDING, number_in, simplify_operands
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.graph.rewrite import Call, build, replace
 from firesteel.report.counters import count
+from firesteel.runtime.attention import attend
 from firesteel.torch_api.fake_kernels import statically_known_true
 
 aten = torch.ops.aten
@@ -33,7 +34,6 @@ _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _PRODUCTS = (aten.bmm.default, aten.mm.default)
 _RESHAPES = frozenset("_to_copy alias clone detach expand permute squeeze unsqueeze view".split())
 WIDEST_HEAD = 512
-ABSORBING = -1e30  # added to a score, it gives what filling the score with it would
 
 
 class _Mask(NamedTuple):
@@ -64,11 +64,11 @@ def fuse_attention(builder: Builder, *, with_gradients: bool = False) -> None:
         if not (mixing and scores and _fits(scores.product, softmax, mixing)):
             continue
         if not with_gradients:
-            _fuse(builder, softmax, scores, mixing, known())
+            _fuse(builder, softmax, scores, mixing)
         elif _has_plain_gradients(scores, known()) and (
             gradients := gradients_of(scores.product, scores.scale, softmax, mixing, _passes_through)
         ):
-            fuse_gradients(builder, _fuse(builder, softmax, scores, mixing, known()), gradients)
+            fuse_gradients(builder, _fuse(builder, softmax, scores, mixing), gradients)
         else:
             continue
         fused += 1
@@ -191,7 +191,7 @@ def _fits(product: Node, softmax: Node, mixing: Node) -> bool:
     )
 
 
-def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known: Positions) -> Node:
+def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node) -> Node:
     """Gives the call of the fused operator."""
     leading = list(scores.masks[-1].leading if scores.masks else value_of(softmax).shape[:-2])
     groups = [math.prod(leading[:-1]), leading[-1] if leading else 1]
@@ -204,13 +204,23 @@ def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node, known:
         operands = [
             each if equal(value_of(each).stride(-1), 1) else builder.contiguous(each) for each in (query, key, value)
         ]
-    # The fused operator gives zeros for a row that is all hidden, and a plain softmax gives NaN.
-    spares_rows = len(scores.masks) == 1 and _spares_rows(known, scores.masks[0])
-    gives_nan = softmax.target is aten._softmax.default and not spares_rows
-    masks = [(*mask[:-1], list(mask.leading), _is_causal(known, mask)) for mask in scores.masks]
-    call = Call(_attend, *operands, scores.scale, masks, leading, gives_nan, list(value_of(mixing).shape))
-    result, made = build(builder, mixing, call)
-    attention = next(node for node in made if node.target is ATTENTION)
+    masks = [(*mask[:-1], list(mask.leading)) for mask in scores.masks]
+    dtype = value_of(query).dtype
+    added, visible = build(builder, mixing, Call(_joined_masks, masks, leading, dtype))[0]
+    fill = next((mask.fill * mask.factor for mask in scores.masks if mask.fill is not None), -math.inf)
+    with move_to(builder, mixing):
+        attention = builder.call(
+            attend,
+            *operands,
+            scale=scores.scale,
+            attn_mask=added,
+            visible=visible,
+            is_causal=False,
+            fill=fill if fill >= torch.finfo(value_of(softmax.args[0]).dtype).min else -math.inf,
+            adds_fill=False,
+            is_safe=softmax.target is aten._safe_softmax.default,
+        )
+        result = builder.reshape(builder.item(attention, 0), value_of(mixing).shape)
     replace(builder, mixing, result)
     return attention
 
@@ -228,13 +238,6 @@ def _is_causal(known: Positions, mask: _Mask) -> bool:
     return isinstance(form := known.truth(condition), Half) and (form.opposite() if hides else form).is_causal()
 
 
-def _spares_rows(known: Positions, mask: _Mask) -> bool:
-    """Whether it is sure to leave a finite score in each row."""
-    numbers = _choices(mask) if mask.fill is None else [mask.fill]
-    is_finite = mask.factor == 1 and all(number is not None and math.isfinite(number) for number in numbers)
-    return is_finite or _is_causal(known, mask)
-
-
 def _with_heads(builder: Builder, matrices: Node, groups: list[Any]) -> Node:
     """The operand with four axes. `matmul` copied it to have three, so this looks for what it was before."""
     sizes, node, found = [*groups, *value_of(matrices).shape[-2:]], matrices, None
@@ -246,42 +249,21 @@ def _with_heads(builder: Builder, matrices: Node, groups: list[Any]) -> Node:
         node = node.args[0]
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    masks: Sequence[Any],
-    leading: list[Any],
-    gives_nan: bool,
-    sizes: list[Any],
-) -> Tensor:
-    total, options = None, {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
-    for values, factor, fill, hides, own, is_causal in masks:
+def _joined_masks(masks: Sequence[Any], leading: list[Any], dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """The sum of those that are added, and where no other fills the scores."""
+    added = visible = None
+    for values, factor, fill, hides, own in masks:
         if not same_sizes(own, leading):
             matrix = [1, 1, *values.shape][-2:]
             values = values.expand(*own, *matrix).reshape(*leading, *matrix)
-        if fill is not None and not is_causal:
-            # A fill wipes out a NaN, as the key of padding may be, and an added mask does not. `is_causal` fills.
-            covered = _with_four_axes(values if hides else ~values, leading)
-            key = key.masked_fill(covered.all(2)[..., None], 0.0)
-            query = query if fill == -math.inf else query.masked_fill(covered.all(3, keepdim=True), 0.0)
+        if len(leading) > 2 and values.ndim > 3:
+            values = values.expand(*leading[:-1], *values.shape[-3:]).flatten(0, -4)
         if fill is None:
-            term = values.to(options["dtype"])
+            term = values.to(torch.promote_types(dtype, torch.float32))
             term = term if factor == 1 else term * factor
-            total = term if total is None else total + term
+            added = term if added is None else added + term
+            visible = None if visible is None else visible | ~(term < math.inf)  # which an earlier fill does not hide
         else:
-            hidden = torch.scalar_tensor(fill if fill == -math.inf else ABSORBING, **options)
-            shown = torch.scalar_tensor(0.0, **options) if total is None else total
-            total = torch.where(values, hidden, shown) if hides else torch.where(values, shown, hidden)
-    total = None if total is None else _with_four_axes(total, leading)
-    result = ATTENTION(query, key, value, attn_mask=total, scale=scale)[0]
-    if total is not None and gives_nan:
-        result = result.masked_fill(total.amax(-1, keepdim=True) == -math.inf, math.nan)
-    return result.reshape(sizes)
-
-
-def _with_four_axes(mask: Tensor, leading: list[Any]) -> Tensor:
-    if len(leading) > 2 and mask.ndim > 3:
-        mask = mask.expand(*leading[:-1], *mask.shape[-3:]).flatten(0, -4)
-    return mask[(None,) * (4 - mask.ndim)]
+            shown = ~values if hides else values
+            visible = shown if visible is None else visible & shown
+    return None if added is None else added[(None,) * (4 - added.ndim)], visible

@@ -10,10 +10,11 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import arguments, is_view, name, value_of
-from firesteel.graph.optimize.attention_operands import GRADIENTS, number_in
+from firesteel.graph.nodes import is_view, name, value_of
+from firesteel.graph.optimize.attention_operands import number_in
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.rewrite import replace
+from firesteel.runtime.attention import attend_backward
 
 aten = torch.ops.aten
 
@@ -85,13 +86,11 @@ def _multiplies(node: Node, side: int, matrices: Node) -> bool:
 
 
 def fuse_gradients(builder: Builder, attention: Node, gradients: Gradients) -> None:
-    named = arguments(attention)
     with move_to(builder, attention.next):
         result, logsumexp = builder.item(attention, 0), builder.item(attention, 1)
     with move_to(builder, gradients.first):
         given = builder.call(aten.view.default, builder.contiguous(gradients.given), list(value_of(result).shape))
-        operands = given, named["query"], named["key"], named["value"], result, logsumexp
-        fused = builder.call(GRADIENTS, *operands, 0.0, False, attn_mask=named["attn_mask"], scale=named["scale"])
+        fused = builder.call(attend_backward, given, *attention.args, result, logsumexp, **attention.kwargs)
         results = {}
         for position, node in gradients.found.items():
             gradient = builder.item(fused, position)

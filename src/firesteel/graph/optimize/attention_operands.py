@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -16,36 +16,45 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.geometry import equal, same_sizes
-from firesteel.graph.nodes import arguments, is_tensor, is_view, name, value_of, viewed
-from firesteel.graph.optimize.editing import move_to
+from firesteel.graph.nodes import arguments, is_tensor, is_view, name, value_of
+from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.options import DTYPES
+from firesteel.runtime.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.torch_api.fake_kernels import real_tensors
 
 aten = torch.ops.aten
-ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-GRADIENTS = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FORWARD = (FLASH, attend)
+_AS_WRITTEN = {FLASH: attend, FLASH_BACKWARD: attend_backward}
 _FILLS = ("full", "ones", "scalar_tensor", "zeros")
 HIDING = -1e9  # a score this low has no weight beside any other
 
 
 def simplify_operands(builder: Builder) -> None:
     graph = builder.graph
-    calls = [node for op in (ATTENTION, GRADIENTS) for node in graph.find_nodes(op="call_function", target=op)]
+    calls = [node for op in (*FORWARD, FLASH_BACKWARD, attend_backward) for node in graph.find_nodes(op="call_function", target=op)]
     if not calls:
         return
     for node in calls:
         _share_heads(builder, node)
-    if masked := [node for node in calls if isinstance(node.kwargs.get("attn_mask"), Node)]:
+    if masked := [node for node in calls if masks_of(node)]:
         known = Positions(graph)
-        reduce = functools.cache(lambda mask: _reduced_mask(builder, known, mask))
+        added = functools.cache(lambda mask: _reduced_mask(builder, known, mask))
+        filled = functools.cache(lambda visible, fill: _reduced_condition(builder, known, visible, fill))
         for node in masked:
-            _use_mask(node, *reduce(node.kwargs["attn_mask"]))
+            if (visible := node.kwargs.get("visible")) is not None:
+                _use_condition(node, filled(visible, node.kwargs["fill"]))
+            else:
+                _use_mask(node, added(node.kwargs["attn_mask"]))
         remove_dead_code(graph)
         for node in reversed(known.safe_lookups):
             if not node.users:  # it was kept for the check that it makes
                 graph.erase_node(node)
     remove_dead_code(graph)
+
+
+def masks_of(attention: Node) -> list[Node]:
+    return [mask for key in ("attn_mask", "visible") if (mask := attention.kwargs.get(key)) is not None]
 
 
 def inline_numbers(builder: Builder) -> None:
@@ -62,62 +71,96 @@ def inline_numbers(builder: Builder) -> None:
             builder.graph.erase_node(node)
 
 
-def _update(node: Node, **changes: Any) -> None:
-    named = arguments(node) | changes
-    node.kwargs = {key: named.pop(key) for key in ("attn_mask", "scale")}
-    node.args = tuple(named.values())
-
-
 # Masks
 
 
-def _use_mask(node: Node, mask: Node | None, causal: bool) -> None:
+class _Reduced(NamedTuple):
+    rest: Node | None  # what is left of a mask
+    fill: float | None = None  # what it has above the diagonal, if `is_causal` is to do that part
+
+
+def _use_condition(node: Node, reduced: _Reduced) -> None:
+    if reduced.fill is None or _spans_the_scores(node, node.kwargs["visible"]):
+        node.kwargs |= {"visible": reduced.rest, "is_causal": node.kwargs["is_causal"] or reduced.fill is not None}
+
+
+def _use_mask(node: Node, reduced: _Reduced) -> None:
+    """ATen's `is_causal` would wipe out a NaN that the mask keeps, so such a call becomes `attend`."""
     named = arguments(node)
-    if causal:
-        scores = [value_of(named[each]).shape[2] for each in ("query", "key")]
-        scale = named["scale"]
-        # ATen scales the -inf of the scores that `is_causal` hides.
-        if not same_sizes(value_of(named["attn_mask"]).shape[-2:], scores) or not (scale is None or _positive(scale)):
-            return
-    _update(node, attn_mask=mask, is_causal=causal or named["is_causal"])
+    if reduced.fill is None:
+        return node.update_kwarg("attn_mask", reduced.rest)
+    width, scale = value_of(named["query"]).shape[3], named["scale"]
+    is_static = type(width) is int and width > 0 and not isinstance(scale, Node)
+    if named["is_causal"] or not is_static or not _spans_the_scores(node, named["attn_mask"]):
+        return None
+    node.target, node.args = _AS_WRITTEN.get(node.target, node.target), tuple(filter(is_tensor, node.args))
+    node.kwargs = {
+        "scale": 1 / math.sqrt(width) if scale is None else scale,
+        "attn_mask": reduced.rest,
+        "visible": None,
+        "is_causal": True,
+        "fill": reduced.fill,
+        "adds_fill": True,
+        "is_safe": named.get("is_safe", True),
+    }
+    return None
 
 
-def _positive(number: Any) -> bool:
-    return isinstance(number, (int, float)) and number > 0
+def _spans_the_scores(node: Node, mask: Node) -> bool:
+    named = arguments(node)
+    return same_sizes(value_of(mask).shape[-2:], [value_of(named[each]).shape[2] for each in ("query", "key")])
 
 
-def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> tuple[Node | None, bool]:
-    """What is left of a mask, and whether `is_causal` is to do the rest."""
-    if viewed(mask).op == "get_attr":
-        return _reduced_constant(builder, mask)
+def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> _Reduced:
+    """For a mask that is added."""
+    if (table := _constant_in(builder, mask)) is not None:
+        with real_tensors():
+            fill = float(table.min()) if table.numel() else 0.0
+            is_plain = fill <= HIDING and bool(((table == 0) | (table == fill)).all())
+            return _reduced_table(mask, table == 0, fill) if is_plain or not table.any() else _Reduced(mask)
     choice = mask
     while name(choice) in ("expand", "clone", "alias") or (is_view(choice) and _adds_leading_axes(choice)):
         choice = choice.args[0]
     if choice.target is not aten.where.self:
-        return mask, False
+        return _Reduced(mask)
     condition, first, second = choice.args
-    terms: dict[Node, Half | bool | None]
-    if number_in(second) == 0 and isinstance(hidden := known.truth(condition), Half):
-        fill, terms = number_in(first), {condition: hidden.opposite()}
-        if not hidden.opposite().is_causal():
-            return mask, False
-    elif number_in(first) == 0:
-        fill, terms = number_in(second), {term: known.truth(term) for term in _terms(condition)}
-    else:
-        return mask, False
-    if fill is None or not fill <= HIDING:
-        return mask, False
+    chosen, otherwise = number_in(first), number_in(second)
+    if otherwise == 0 and chosen is not None and chosen <= HIDING:
+        is_causal = isinstance(hidden := known.truth(condition), Half) and hidden.opposite().is_causal()
+        return _Reduced(None, chosen) if is_causal else _Reduced(mask)
+    if chosen != 0 or otherwise is None or not otherwise <= HIDING:
+        return _Reduced(mask)
+    reduced = _reduced_condition(builder, known, condition, otherwise)
+    if reduced.rest is None or reduced.rest is condition:
+        return _Reduced(mask) if reduced.rest else reduced
+    with move_to(builder, mask):
+        smaller = builder.call(aten.where.self, reduced.rest, first, second)
+        sizes = [1] * (4 - value_of(smaller).ndim) + list(value_of(smaller).shape)
+        return reduced._replace(rest=builder.reshape(smaller, sizes))
+
+
+def _reduced_condition(builder: Builder, known: Positions, visible: Node, fill: float) -> _Reduced:
+    """For a mask that says which scores are left as they are."""
+    if (table := _constant_in(builder, visible)) is not None:
+        return _reduced_table(visible, table, fill)
+    terms = {term: known.truth(term) for term in _terms(visible)}
     rest = [term for term, form in terms.items() if form is not True]
     others = [term for term in rest if not (isinstance(form := terms[term], Half) and form.is_causal())]
     causal = len(others) < len(rest) and (fill == -math.inf or not others)  # a finite fill shows in a row all hidden
     rest = others if causal else rest
-    if not rest or len(rest) == len(terms):
-        return mask if rest else None, causal
-    with move_to(builder, mask):
-        visible = functools.reduce(lambda a, b: builder.call(aten.logical_and.default, a, b), rest)
-        smaller = builder.call(aten.where.self, visible, first, second)
-        sizes = [1] * (4 - value_of(smaller).ndim) + list(value_of(smaller).shape)
-        return builder.reshape(smaller, sizes), causal
+    if len(rest) == len(terms):
+        return _Reduced(visible)
+    with move_to(builder, visible):
+        both = functools.reduce(lambda a, b: builder.call(aten.logical_and.default, a, b), rest) if rest else None
+    return _Reduced(both, fill if causal else None)
+
+
+def _reduced_table(mask: Node, visible: torch.Tensor, fill: float) -> _Reduced:
+    with real_tensors():
+        if visible.all():
+            return _Reduced(None)
+        is_causal = visible.ndim > 1 and torch.equal(visible, torch.ones_like(visible).tril())
+        return _Reduced(None, fill) if is_causal else _Reduced(mask)
 
 
 def _adds_leading_axes(node: Node) -> bool:
@@ -144,23 +187,17 @@ def number_in(operand: Any) -> float | None:
     return float(operand) if type(operand) in (int, float) else None
 
 
-def _reduced_constant(builder: Builder, mask: Node) -> tuple[Node | None, bool]:
+def _constant_in(builder: Builder, mask: Node) -> torch.Tensor | None:
     def values(node: Node) -> Any:
         if node.op == "get_attr":
             return builder.constants[node.target]
         return node.target(values(node.args[0]), *node.args[1:], **node.kwargs)
 
     node = mask
-    while node.op != "get_attr":
-        if len(node.all_input_nodes) > 1:  # a size that varies
-            return mask, False
+    while is_view(node) and len(node.all_input_nodes) == 1:  # a second would be a size that varies
         node = node.args[0]
     with real_tensors():
-        table = values(mask)
-        if not table.any():
-            return None, False
-        later = torch.ones(table.shape[-2:], dtype=torch.bool).triu(1)
-        return (None, True) if torch.where(later, table <= HIDING, table == 0).all() else (mask, False)
+        return values(mask) if node.op == "get_attr" else None
 
 
 # Heads
@@ -171,13 +208,13 @@ def _share_heads(builder: Builder, node: Node) -> None:
     key, value = _unrepeated(named["key"]), _unrepeated(named["value"])
     if key is None or value is None or not same_sizes(value_of(key).shape, value_of(value).shape):
         return
-    if node.target is ATTENTION:
-        return _update(node, key=key, value=value)
-    sums = {item: _sum_over_repeats(item, key) for item in node.users if item.args[1] > 0}
+    sums = {item: _sum_over_repeats(item, key) for item in node.users if node.target not in FORWARD and item.args[1] > 0}
     if None in sums.values():
         return
-    _update(node, key=key, value=value)
-    node.meta["val"] = builder.fakes.run(GRADIENTS, *torch.fx.node.map_arg((node.args, node.kwargs), value_of))
+    at = list(named).index("key")
+    node.args = (*node.args[:at], key, value, *node.args[at + 2 :])
+    if node.target not in FORWARD:
+        recompute(builder, node)
     for item, total in sums.items():
         assert total is not None
         with move_to(builder, total):

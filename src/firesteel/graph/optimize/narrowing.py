@@ -16,13 +16,13 @@ from firesteel.graph.builder import Builder
 from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.geometry import equal, estimate, same_sizes
 from firesteel.graph.nodes import arguments, has_effect, is_pointwise, is_tensor, is_view, name, value_of
-from firesteel.graph.optimize.attention_operands import ATTENTION
+from firesteel.graph.optimize.attention_operands import FORWARD, masks_of
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.report.counters import count
 from firesteel.torch_api.fake_kernels import statically_known_true
 
 aten = torch.ops.aten
-_COSTLY = (aten.mm.default, aten.addmm.default, ATTENTION)
+_COSTLY = (aten.mm.default, aten.addmm.default, *FORWARD)
 
 
 class Cut(NamedTuple):
@@ -114,9 +114,8 @@ def _operand_cuts(node: Node, cut: Cut) -> Cuts | None:
     named = arguments(node) if kind else {}
     if node.target in (aten.mm.default, aten.addmm.default) and cut.axis == 0:
         return _apart(_broadcast(node.args[:-2], cut, 2) | {node.args[-2]: cut}, node.args[-1])
-    if node.target is ATTENTION and cut.axis == 2 and not named["is_causal"]:
-        masks = [named["attn_mask"]] if named["attn_mask"] is not None else []
-        return _apart(_broadcast(masks, cut, 4) | {source: cut}, named["key"], named["value"])
+    if node.target in FORWARD and cut.axis == 2 and not named["is_causal"]:
+        return _apart(_broadcast(masks_of(node), cut, 4) | {source: cut}, named["key"], named["value"])
     if kind == "native_layer_norm" and cut.axis < rank - len(named["normalized_shape"]):
         return _apart({source: cut}, *node.args[2:4])
     if kind in ("_softmax", "_log_softmax") and named["dim"] % rank != cut.axis:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -15,8 +16,9 @@ from firesteel.targets.cpu.kernel import KernelBuilder, Strided
 from firesteel.targets.cpu.products import streaming
 from firesteel.targets.cpu.products.ahead import Ahead
 from firesteel.targets.cpu.products.pack import pack
-from firesteel.targets.cpu.products.routine import Matrix, capped, is_one, may_be_ragged, round_up, routine
+from firesteel.targets.cpu.products.routine import Matrix, capped, is_one, may_be_ragged, pick, round_up, routine
 from firesteel.targets.cpu.products.softmax import Running, Scores, normalise, online_softmax, softmax_gradient
+from firesteel.targets.cpu.products.tameness import ATEN_KEY_BLOCK, Scan, limit_of_factors, scale_and_fill
 from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, multiply, tiling_for
 from firesteel.targets.cpu.products.work import STRIP_ROOM, each_vector, runs, strips, unravel
 from firesteel.targets.cpu.values import Index, Value
@@ -51,7 +53,7 @@ class Factor:
 def emit_attention(
     k: KernelBuilder, node: Attention, operands: Sequence[Strided], epilogue: Epilogue, logsumexp: Strided
 ) -> None:
-    query, key, value, mask = operands
+    query, key, value, *masks = operands
     dtype, lanes = query.pointer.dtype, k.machine.lanes(query.pointer.dtype)
     (batch, heads, queries, _), keys, (width, value_width) = query.sizes, key.sizes[2], _widths(key, value)
     k.work = _pairs(query, key) * (width + value_width + SOFTMAX_COST) * (4 if is_one(queries) else 1)
@@ -70,23 +72,42 @@ def emit_attention(
     with runs(k, batch * heads, queries, STRIP, QUERY_BLOCK, 4 * STRIP) as (job, top, rows, _):
         item, head = unravel(job, [batch, heads])
         shared = head // (heads // key.sizes[1])
-        seen = k.min(top + rows, keys) if node.causal else keys
+        careful: Value | bool = node.causal or node.as_written
+        if careful and few is not True:  # a few queries gain less from a shortcut than its scan costs
+            scan, scanned = Scan(k, dtype), pick(k, few, 0, keys)
+            scan.look_at(_head(value, item, shared), scanned, value_width)
+            if node.causal and (node.adds_fill or node.fill != -math.inf):
+                scan.look_at(_head(query, item, head).at(top), rows, width, limit_of_factors(node, width))
+                scan.look_at(_head(key, item, shared), scanned, width, limit_of_factors(node, width))
+            careful = scan.found | few
+        seen = keys
+        if node.causal:
+            seen = pick(k, careful, _reach(k, node, top + rows, keys), k.min(top + rows, keys))
         with k.loop(0, k.max(seen, 1), key_block, runs=True) as first:
             count = k.min(seen - first, key_block)
             these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
 
             def softmax(row: Index, height: Index, columns: Index) -> None:
-                part = mask and _head(mask, item, head).at(top + row, first)
-                scores = _scores(k, node, products, height, columns, part, top + row - first, keys)
+                parts = [each and _head(each, item, head).at(top + row, first) for each in masks]
+                scores = _scores(k, node, products, height, columns, parts, top + row - first, keys, careful)
                 online_softmax(k, scores, running.at(row), value_width, first > 0)
+
+            def mix_with_care(row: Index, height: Index) -> None:
+                """Reads the values where they lie, and just those that eager reads."""
+                if node.as_written:
+                    share = 1.0 / k.value(keys).to(dtype)
+                    scale_and_fill(k, products, height, count, share, count, k.value(0.0, dtype), False)
+                k.either(first > 0, lambda: None, lambda: streaming.clear(k, totals.at(row), height, value_width))
+                with k.loop(0, height, FEW_QUERIES) as at:
+                    depth = k.max(k.min(_reach(k, node, top + row + at + 1, keys) - first, count), 0)
+                    sizes, ragged = (k.min(height - at, FEW_QUERIES), value_width, depth), may_be_ragged(value_width, lanes)
+                    streaming.add_rows(k, products.at(at), these_values, totals.at(row + at), *sizes, ragged=ragged)
 
             def in_place() -> None:
                 height = queries if isinstance(queries, int) else rows
                 streaming.stream(k, _head(query, item, head), these_keys.transposed, products, height, count, width)
                 softmax(0, height, count)
-                k.either(first > 0, lambda: None, lambda: streaming.clear(k, totals, height, value_width))
-                ragged = may_be_ragged(value_width, lanes)
-                streaming.add_rows(k, products, these_values, totals, height, value_width, count, ragged=ragged)
+                mix_with_care(0, height)
 
             def ask_for_next() -> None:
                 """A head is a little of each of many rows, which the hardware does not foresee."""
@@ -103,16 +124,21 @@ def emit_attention(
                 packed_keys.pack(these_keys.transposed, width, count)
                 packed_values.pack(these_values, count, value_width)
                 with strips(k, rows) as (row, height):
-                    columns = k.max(k.min(top + row + height - first, count), 0) if node.causal else count
+                    columns = count
+                    if node.causal:
+                        columns = pick(k, careful, count, k.max(k.min(top + row + height - first, count), 0))
                     packed_keys.multiply(_head(query, item, head).at(top + row), products, height, columns, width)
                     softmax(row, height, columns)
-                    packed_values.multiply(products, totals.at(row), height, value_width, columns, first > 0)
+                    sizes = height, value_width, columns
+                    mix = lambda: packed_values.multiply(products, totals.at(row), *sizes, first > 0)
+                    k.either(careful, lambda: mix_with_care(row, height), mix)
 
             k.either(few, in_place, packed)
 
-        normalise(k, running, _head(logsumexp, item, head).at(top), rows, factors)
+        normalise(k, running, _head(logsumexp, item, head).at(top), rows, factors, is_safe=node.is_safe)
+        shares = k.value(pick(k, careful, keys, 1) if node.as_written else 1).to(dtype)
         with k.loop(0, rows, runs=True) as row:
-            factor = k.load(factors + row)
+            factor = k.load(factors + row) * shares
 
             def finish(column: Index, edge: Value | None) -> None:
                 epilogue.emit([item, head, top + row, column], k.load(totals.row(row) + column, lanes) * factor, edge)
@@ -124,7 +150,7 @@ def emit_attention_gradients(
     k: KernelBuilder, node: AttentionGradients, operands: Sequence[Strided], results: Sequence[Strided]
 ) -> None:
     """A job is a run of query heads against every n-th block of their keys. No other adds to what it writes."""
-    query, key, value, mask, gradient, logsumexp, overlap = operands
+    query, key, value, *masks, gradient, logsumexp, overlap = operands
     dtype, lanes, causal = query.pointer.dtype, k.machine.lanes(query.pointer.dtype), node.forward.causal
     (batch, _, keys, _), queries, (width, value_width) = key.sizes, query.sizes[2], _widths(key, value)
     jobs = [batch, results[1].sizes[1], node.parts]
@@ -150,6 +176,7 @@ def emit_attention_gradients(
             with k.loop(run * group, (run + 1) * group) as head:
                 streaming.clear(k, query_sums, 1, width)
                 _write(k, query_sums._replace(down=0), own_sums(head), queries, width, False)
+        careful = causal and _is_wild(k, node, operands, item, run, group)
         first = blocks.enter_context(k.loop(part * key_block, k.max(keys, 1), node.parts * key_block))
         count, shared = k.min(keys - first, key_block), run // node.shares
         these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
@@ -162,7 +189,8 @@ def emit_attention_gradients(
         next_shared = next_run // node.shares
         keys_across.ahead.rows(_head(key, next_item, next_shared).at(first), count, width, width)
         values_across.ahead.rows(_head(value, next_item, next_shared).at(first), count, value_width, value_width)
-        with k.loop(0, group) as member, k.loop(first if causal else 0, queries, query_block) as top:
+        earliest = 0 if node.forward.as_written else first // ATEN_KEY_BLOCK * ATEN_KEY_BLOCK
+        with k.loop(0, group) as member, k.loop(pick(k, careful, earliest, first) if causal else 0, queries, query_block) as top:
             head, rows = run * group + member, k.min(queries - top, query_block)
             here = lambda view: _head(view, item, head).at(top)
             wanted = k.select(k.value(first).eq(0), rows, 0)
@@ -171,8 +199,13 @@ def emit_attention_gradients(
                 factor.ahead.urgent.rows(following, wanted, columns, columns)
             keys_across.multiply(here(query), weights, rows, count, width)
             values_across.multiply(here(gradient), slopes, rows, count, value_width)
-            scores = _scores(k, node.forward, weights, rows, count, mask and here(mask).at(0, first), top - first, keys)
-            softmax_gradient(k, scores, slopes, here(logsumexp), here(overlap))
+            parts = [each and here(each).at(0, first) for each in masks]
+            scores = _scores(k, node.forward, weights, rows, count, parts, top - first, keys, careful)
+            softmax_gradient(k, scores, slopes, here(logsumexp), here(overlap), k.value(node.forward.scale, dtype))
+            if causal and not node.forward.adds_fill:
+                with k.when(careful):  # a fill stops the gradient, and ATen's kernel fills the weights instead
+                    one, zero, filled = k.value(1.0, dtype), k.value(0.0, dtype), slopes if node.forward.as_written else weights
+                    scale_and_fill(k, filled, rows, count, one, top - first + 1, zero, False)
             keys_down.multiply(slopes, query_sums, rows, width, count)
             _write(k, query_sums, own_sums(head).at(top), rows, width, node.parts > 1 or first > 0)
             queries_down.pack(here(query), rows, width)
@@ -181,6 +214,27 @@ def emit_attention_gradients(
             gradients_down.multiply(weights.transposed, value_sums, count, value_width, rows, True)
         _write(k, key_sums, _head(results[1], item, run).at(first), count, width, False)
         _write(k, value_sums, _head(results[2], item, run).at(first), count, value_width, False)
+
+
+def _is_wild(
+    k: Builder, node: AttentionGradients, operands: Sequence[Strided], item: Index, run: Index, group: Index
+) -> Value:
+    """Whether anything that a run of query heads reads is not tame."""
+    query, key, value, *_, gradient, logsumexp, _ = operands
+    (width, value_width), scan = _widths(key, value), Scan(k, query.pointer.dtype)
+    limit, queries, keys = limit_of_factors(node.forward, width), query.sizes[2], key.sizes[2]
+    scan.look_at(_head(key, item, run // node.shares), keys, width, limit)
+    scan.look_at(_head(value, item, run // node.shares), keys, value_width)
+    with k.loop(run * group, (run + 1) * group) as head:
+        scan.look_at(_head(query, item, head), queries, width, limit)
+        scan.look_at(_head(gradient, item, head), queries, value_width)
+        scan.look_at(_head(logsumexp, item, head), queries, 1)
+    return scan.found
+
+
+def _reach(k: Builder, node: Attention, queries: Index, keys: Index) -> Index:
+    """How many values eager reads for the first so many queries."""
+    return k.min(round_up(queries, ATEN_KEY_BLOCK), keys) if node.causal and not node.as_written else keys
 
 
 @routine
@@ -203,14 +257,21 @@ def _scores(
     products: Matrix,
     rows: Index,
     columns: Index,
-    mask: Matrix | None,
+    masks: Sequence[Matrix | None],
     lead: Index,
     keys: Index,
+    careful: Value | bool,
 ) -> Scores:
     """For a block whose first query lies `lead` places after its first key."""
-    dtype = products.start.dtype
-    visible = lead + 1 if node.causal else columns if may_be_ragged(keys, k.machine.lanes(dtype)) else None
-    return Scores(products, rows, columns, k.value(node.scale, dtype), mask, visible, int(node.causal))
+    dtype, (mask, visible) = products.start.dtype, masks
+    scale, fill = k.value(node.scale, dtype), k.value(node.fill, dtype)
+    if not node.causal:
+        seen = columns if may_be_ragged(keys, k.machine.lanes(dtype)) else None
+        return Scores(products, rows, columns, scale, mask, visible, fill, seen, 0)
+    with k.when(careful, rarely=True):  # the scores above the diagonal are then spelled out, and seen
+        scale_and_fill(k, products, rows, columns, scale, lead + 1, fill, node.adds_fill)
+    scale = k.select(k.value(careful), 1.0, scale)
+    return Scores(products, rows, columns, scale, mask, visible, fill, pick(k, careful, columns, lead + 1), 1)
 
 
 def _head(view: Strided, item: Index, head: Index) -> Matrix:

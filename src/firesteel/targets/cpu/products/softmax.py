@@ -26,19 +26,28 @@ class Scores(NamedTuple):
     columns: Index
     scale: Value
     mask: Matrix | None
-    visible: Index | None  # how many columns the first row sees, unless every row sees whole vectors of them
+    visible: Matrix | None  # where it is false, the score is `fill`
+    fill: Value
+    lead: Index | None  # how many columns the first row sees, unless every row sees whole vectors of them
     slope: Index  # how many more each further row sees
 
     def load(self, b: Builder, row: Index, column: Index) -> Value:
-        """One vector of scores. It is -inf where it is hidden, and past the last column."""
+        """One vector of scores. It is -inf past the columns that the row sees."""
         lanes, seen = b.machine.lanes(self.scale.dtype), None
-        if self.visible is not None:
-            limit = b.value(b.min(self.columns, self.visible + row * self.slope)).to(torch.int32)
+        if self.lead is not None:
+            limit = b.value(b.min(self.columns, self.lead + row * self.slope)).to(torch.int32)
             seen = b.iota(lanes, torch.int32) < limit - b.value(column).to(torch.int32)
         scores = b.load(self.products.row(row) + column, lanes) * self.scale
         if self.mask is not None:
             scores += b.load(self.mask.row(row) + column, lanes, seen)
+        scores = self.where_visible(b, row, column, scores, self.fill)
         return scores if seen is None else b.select(seen, scores, -math.inf)
+
+    def where_visible(self, b: Builder, row: Index, column: Index, vector: Value, otherwise: Value | float) -> Value:
+        if self.visible is None:
+            return vector
+        inside = None if self.lead is None else b.first(self.columns - column, vector.lanes)
+        return b.select(b.load(self.visible.row(row) + column, vector.lanes, inside), vector, otherwise)
 
 
 class Running(NamedTuple):
@@ -84,12 +93,12 @@ def online_softmax(b: Builder, scores: Scores, running: Running, width: Index, r
 
 
 @routine
-def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, factors: Pointer) -> None:
+def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, factors: Pointer, *, is_safe: bool) -> None:
     """Store each row's log-sum-exp, and the factor that divides its totals by the sum of its weights."""
     lanes = b.machine.lanes(factors.dtype)
     with b.loop(0, rows, lanes, runs=True) as row:
         weight = fold_each([b.load(running.weights.row(row + each), lanes) for each in range(lanes)], operator.add)[0]
-        hidden, peaks = weight.eq(0.0), running.peaks + row
+        hidden, peaks = weight.eq(0.0) & is_safe, running.peaks + row
         b.store(peaks, b.select(hidden, 0.0, b.load(peaks, lanes) + vector_math.log(weight)))
         b.store(factors + row, b.select(hidden, 1.0, 1.0 / weight))
     with b.loop(0, rows, runs=True) as row:
@@ -97,7 +106,7 @@ def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, fact
 
 
 @routine
-def softmax_gradient(b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix) -> None:
+def softmax_gradient(b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix, scale: Value) -> None:
     """Replace products by weights, and the weights' gradient in `slopes` by the products' gradient."""
     lanes = b.machine.lanes(scores.scale.dtype)
     with b.loop(0, scores.rows) as row:
@@ -105,7 +114,8 @@ def softmax_gradient(b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matr
         with b.loop(0, scores.columns, lanes) as column:
             weight, place = _weight(scores.load(b, row, column) - shift), slopes.row(row) + column
             b.store(scores.products.row(row) + column, weight)
-            b.store(place, weight * (b.load(place, lanes) - mean) * scores.scale)
+            slope = weight * (b.load(place, lanes) - mean) * scale
+            b.store(place, scores.where_visible(b, row, column, slope, 0.0))
 
 
 def _weight(x: Value) -> Value:
