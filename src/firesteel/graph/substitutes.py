@@ -47,6 +47,12 @@ def _max_pool1d(function: Callable[..., Tensor], sizes: Sequence[Any], *args: An
     return result.contiguous() if result.is_cpu and not result.requires_grad else result
 
 
+def _check_fractions(sizes: Sequence[Any], input: Tensor, q: Any, *args: Any, **kwargs: Any) -> None:
+    """ATen leaves this check out for fakes."""
+    if isinstance(q, Tensor) and input.is_cpu:
+        torch.ops.aten._assert_async(((q >= 0) & (q <= 1)).all())
+
+
 # Each takes the sizes of the result and then the call's own arguments, and gives None for a call that it leaves alone.
 SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.interpolate: _interpolate,
@@ -54,4 +60,5 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.upsample_nearest: _interpolate,
     functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
     **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
+    **dict.fromkeys([torch.quantile, torch.nanquantile, "quantile", "nanquantile"], _check_fractions),
 }

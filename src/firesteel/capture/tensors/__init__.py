@@ -7,6 +7,7 @@ from firesteel.capture.tensors import (  # noqa: F401
     autograd,
     compiler_marks,
     control,
+    fast_paths,
     library,
     literals,
     metadata,

@@ -160,11 +160,12 @@ def _huber(x: Term, target: Term, width: float = 1.0) -> Term:
     return where(gap < width, 0.5 * gap * gap, width * (gap - 0.5 * width))
 
 
+def _smooth_l1(x: Term, target: Term, width: float = 1.0) -> Term:
+    gap = abs(x - target)
+    return where(gap < width, 0.5 * gap * gap / width, gap - 0.5 * width)
+
+
 _register("mse_loss", lambda x, t: (x - t) * (x - t), lambda x, t: 2 * (x - t))
 _register("huber_loss", _huber, lambda x, t, width: clamp(x - t, -width, width))
-_register(
-    "smooth_l1_loss",
-    lambda x, t, width=1.0: _huber(x, t, width) / width,
-    lambda x, t, width: clamp((x - t) / width, -1, 1),
-)
+_register("smooth_l1_loss", _smooth_l1, lambda x, t, width: clamp((x - t) / width, -1, 1))
 _register("soft_margin_loss", lambda x, t: log1p(exp(-x * t)), lambda x, t: -t * (z := exp(-x * t)) / (1 + z))

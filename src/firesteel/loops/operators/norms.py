@@ -13,10 +13,13 @@ from firesteel.loops.axes import dense
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index
 from firesteel.loops.lazy import Lazy
-from firesteel.loops.operators.promotion import aten, element, overloads
+from firesteel.loops.operators.promotion import aten, element, on_the_cpu, overloads
 from firesteel.loops.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
 from firesteel.loops.rules import lowers, require, static
-from firesteel.loops.terms import Term, constant, exp, fma, log, sqrt, where, widened
+from firesteel.loops.terms import Term, constant, exp, fma, holds, log, mask_of, sqrt, where, widened
+
+
+ATEN_VECTOR_BYTES = 32
 
 
 def _floats(x: Lazy, *others: Lazy | None) -> None:
@@ -91,6 +94,16 @@ def _statistics(cx: Context, x: Lazy, axes: Sequence[int], epsilon: Any) -> tupl
     )
 
 
+def _unless_overflowing(cx: Context, x: Lazy, axes: Sequence[int], mean: Lazy, scale: Lazy) -> Lazy:
+    """Eager merges the moments of a row's whole vectors with those of its tail. If either has no element, it weighs
+    the square of the mean by 0. So a row too large to be normalised gives NaN, and not a silent 0."""
+    if not on_the_cpu(cx):
+        return scale
+    count, lanes = count_of(x, axes), ATEN_VECTOR_BYTES // x.dtype.itemsize
+    is_lopsided = holds(mask_of((count % lanes, None, 1))) | holds(mask_of((count, None, lanes)))
+    return cx.pointwise(lambda m, s: where(is_lopsided & (m * m).eq(math.inf), math.nan, s), mean, scale)
+
+
 def _normalised(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
     def value(v: Term, m: Term, s: Term, w: Term | None, b: Term | None) -> Term:
         unit = (v - m) * s
@@ -146,7 +159,9 @@ def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
 def layer_norm(cx: Context, x: Lazy, shape: Sequence[Index], weight: Any, bias: Any, eps: Any) -> Any:
     _floats(x, weight, bias)
     require(cx.never_empty(*shape) and not cx.symbols.data_dependent(x.sizes[-len(shape) :]))
-    mean, scale, _ = _statistics(cx, x, range(x.rank - len(shape), x.rank), eps)
+    axes = range(x.rank - len(shape), x.rank)
+    mean, scale, _ = _statistics(cx, x, axes, eps)
+    scale = _unless_overflowing(cx, x, axes, mean, scale)
     return _normalised(cx, x, mean, scale, weight, bias), mean, scale
 
 
@@ -201,6 +216,7 @@ def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> 
     x, weight, bias = _in_groups(x, groups, weight, bias)
     if x.rank == 3 or cx.layout_of(x)[2] != 1:
         mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
+        scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
         return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
     # With the channels last, a group is too narrow for a vector. So its statistics are put together from theirs.
     pixels = count_of(x, range(3, x.rank))
@@ -211,7 +227,8 @@ def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> 
         return _inverse_root((a / element(pixels, a.dtype) + b) / element(x.sizes[2], a.dtype), eps)
 
     scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
-    return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
+    scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
+    return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
 
 
 @lowers(aten.native_group_norm_backward.default)

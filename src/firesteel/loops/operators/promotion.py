@@ -15,6 +15,7 @@ from firesteel.loops.index import Expr, Symbol
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import Unsupported, require
 from firesteel.loops.terms import INTEGERS, Term, constant, position
+from firesteel.loops.walk import leaves
 
 aten = torch.ops.aten
 
@@ -23,6 +24,11 @@ def overloads(names: str, *kinds: str) -> list[Any]:
     """Those of the overloads `kinds` that the named operators have in this version of torch."""
     packets = [getattr(aten, name) for name in names.split() if hasattr(aten, name)]
     return [getattr(packet, kind) for packet in packets for kind in kinds or ["default"] if hasattr(packet, kind)]
+
+
+def on_the_cpu(cx: Context) -> bool:
+    """For the few operators whose kernels in ATen differ by device in more than rounding."""
+    return all(each.device.type == "cpu" for each in leaves(cx.node.meta["val"], torch.Tensor))
 
 
 def _category(dtype: torch.dtype) -> int:

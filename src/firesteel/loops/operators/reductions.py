@@ -13,7 +13,7 @@ from firesteel.loops.axes import Indices, dense, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, dot, product
 from firesteel.loops.lazy import Lazy
-from firesteel.loops.operators.promotion import aten, element, overloads
+from firesteel.loops.operators.promotion import aten, element, on_the_cpu, overloads
 from firesteel.loops.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import (
@@ -90,9 +90,23 @@ def average(cx: Context, x: Lazy, axes: Sequence[int], each: Callable[[Term], Te
 
 
 def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy]:
-    """The mean, and the sum of squares about it. Two passes keep their accuracy however large the mean is."""
-    mean = average(cx, x, axes)
-    return mean, reduce(cx, "add", cx.pointwise(lambda value, m: (value - m) * (value - m), x, mean), axes)
+    """The mean, and the sum of squares about it.
+
+    Two passes keep their accuracy however large the mean is. The second also measures the rounding of the first, so
+    equal values have just that value as their mean, and no spread.
+    """
+    rough = average(cx, x, axes)
+    deviations = cx.pointwise(Term.__sub__, x, rough)
+    excess, squares = reduce(cx, "add", deviations, axes), reduce(cx, "add", deviations, axes, lambda d: d * d)
+
+    def mean(m: Term, total: Term) -> Term:
+        return where(abs(total) < math.inf, m + total / element(count_of(x, axes), m.dtype), m)
+
+    def about_the_mean(sum_of_squares: Term, total: Term) -> Term:
+        surplus = total * (total / element(count_of(x, axes), total.dtype))
+        return where(sum_of_squares < math.inf, larger(sum_of_squares - surplus, 0), sum_of_squares)
+
+    return cx.pointwise(mean, rough, excess), cx.pointwise(about_the_mean, squares, excess)
 
 
 def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
@@ -173,14 +187,18 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
         axes, (taken,) = axes_for(x, dim), static(1 if correction is None else correction)
         count = count_of(x, axes)
         require(x.dtype.is_floating_point and cx.hint(count) > taken)  # or else eager warns
-        center, squares = squared_deviations(cx, x, axes)
+        # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
+        center, squares = squared_deviations(cx, cx.cast(x, torch.float64) if on_the_cpu(cx) else x, axes)
 
         def spread(total: Term) -> Term:
             variance = total / larger(element(count, total.dtype) - taken, 0)
             return sqrt(variance) if root else variance
 
         result = finish(cx.pointwise(spread, squares), axes, keepdim)
-        return (result, finish(center, axes, keepdim)) if with_mean else result
+        if not with_mean:
+            return result
+        center = cx.pointwise(lambda m, total: where(total.is_nan(), total, m), center, squares)  # as a running mean is
+        return result, finish(center, axes, keepdim)
 
     return rule
 

@@ -15,17 +15,18 @@ from firesteel.loops.axes import Indices, axes_of, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, divide_exactly
 from firesteel.loops.lazy import Lazy, Lookup
-from firesteel.loops.operators.promotion import aten, element, overloads
+from firesteel.loops.operators.promotion import aten, element, on_the_cpu, overloads
 from firesteel.loops.operators.reductions import reduce
 from firesteel.loops.operators.writes import accumulate
 from firesteel.loops.rules import lowers, require, static
-from firesteel.loops.terms import Term, clamp, constant, floor, larger, position, smaller, where, widened
+from firesteel.loops.terms import Term, clamp, constant, floor, fma, larger, position, smaller, where, widened
 
 Weights = Callable[[Term], dict[int, Term]]
 Weigh = Callable[[Term], Term]
 Taps = Callable[[Index], list[tuple[Index | Lookup, Weigh]]]  # the inputs of an output, and how to weigh each
 
 MOST_TAPS = 33
+LONGEST = 1 << 23  # past so many outputs, eager's float32 positions are no longer exact
 BILINEAR, ZEROS, BORDER = 0, 0, 1  # modes of a grid sampler
 
 
@@ -43,15 +44,28 @@ def _whole(value: Term) -> Term:
 def _nearest(shift: float, cx: Context, size: Index, count: Index, factor: Any) -> Taps:
     times = divide_exactly(count, size)
     if times in (1, 2, 4, 8, 16) and factor in (None, times):
+        require(cx.hint(count) <= LONGEST)
+        cx.check(lambda: position(count) <= LONGEST)
         return lambda i: [(i // times, _whole)]
     # Eager ignores the factor where the sizes stay or double, but only in some layouts.
     require(factor is None or not 1 <= factor < 3 or (isinstance(size, int) and times not in (1, 2)))
     require(cx.dtype != torch.float64)  # there the precision of the position depends on the layout too
     step, last = _step(size, count, factor, False, torch.float32), element(size - 1, torch.int64)
+    if shift and on_the_cpu(cx) and "backward" not in cx.origin.operator:
+        require(_is_one_choice(*static(size, count), factor), "eager's choice of pixel depends on its kernel")
     table = cx.map(
         [count], lambda at: smaller(floor((element(at[0], step.dtype) + shift) * step).to(torch.int64), last)
     )
     return lambda i: [(Lookup(table.at([i]), size), _whole)]
+
+
+def _is_one_choice(size: int, count: int, factor: float | None) -> bool:
+    """Some of eager's kernels take a half off a position and add it again, which may round across a whole number."""
+    options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+    step = torch.tensor(1 / factor, **options) if factor else torch.tensor(size, **options) / count
+    exact = (torch.arange(count, **options) + 0.5).double() * step.item()
+    again = (exact - 0.5).float().double() + 0.5
+    return count <= LONGEST and all(torch.equal(exact.float().floor(), each.floor().float()) for each in (again, again.float()))
 
 
 def _linear(t: Term) -> dict[int, Term]:
@@ -77,7 +91,7 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
 
     def source(point: Indices) -> Term:
         i = position(point[0]).to(dtype)
-        real = step * i if corners else step * (i + 0.5) - 0.5
+        real = step * i if corners else fma(step, i + 0.5, -0.5)
         return where(real < 0, 0, real) if weights is _linear else real
 
     real = cx.map([count], source)
@@ -173,14 +187,21 @@ _register("_upsample_bicubic2d_aa", functools.partial(_antialiased, 2), True)
 def sample_grid(cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool) -> Lazy:
     require(x.dtype == grid.dtype and x.dtype in (torch.float32, torch.float64) and cx.never_empty(*x.sizes))
     require(mode == BILINEAR and padding in (ZEROS, BORDER))
+    # The CPU's kernel for images weighs what lies outside as 0, so a coordinate that is not finite gives NaN.
+    # The others leave it out.
+    weighs_all = x.rank == 4 and on_the_cpu(cx)
 
     def taps(at: Indices, axis: int) -> list[tuple[Lookup, Term, Term]]:
         """Each neighbour along an axis, its weight, and whether it is inside."""
         size = element(x.sizes[axis], x.dtype)
         unit = grid.at([at[0], *at[2:], x.rank - 1 - axis]) + 1
-        real = unit * ((size - 1) * 0.5) if corners else unit * (size * 0.5) - 0.5
+        if corners:
+            real = unit * ((size - 1) * 0.5)
+        else:  # rounded as in eager, since that decides which neighbours are read
+            real = fma(unit, size * 0.5, -0.5) if weighs_all else (unit * size - 1) * 0.5
         if padding == BORDER:
-            real = smaller(where(real > 0, real, 0), size - 1)
+            for_nan = size - 1 if x.rank == 5 and on_the_cpu(cx) else 0
+            real = where(real.is_nan(), for_nan, clamp(real, 0, size - 1))
         places = [(floor(real) + n, weight) for n, weight in _linear(real - floor(real)).items()]
         inside = [(place >= 0) & (place < size) for place, _ in places]
         return [(Lookup(where(ok, p, 0).to(torch.int64), x.sizes[axis]), w, ok) for (p, w), ok in zip(places, inside)]
@@ -189,8 +210,9 @@ def sample_grid(cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corne
         terms = []
         for corner in itertools.product(*[taps(at, axis) for axis in range(2, x.rank)]):
             places, weights, inside = zip(*corner)
-            value = where(functools.reduce(operator.and_, inside), x.at([*at[:2], *places]), 0)
-            terms.append(value * functools.reduce(operator.mul, weights))
+            is_inside, weight = functools.reduce(operator.and_, inside), functools.reduce(operator.mul, weights)
+            value = x.at([*at[:2], *places])
+            terms.append(where(is_inside, value, 0) * weight if weighs_all else where(is_inside, value * weight, 0))
         return functools.reduce(operator.add, terms)
 
     return cx.map(cx.sizes, blend)

@@ -1,0 +1,165 @@
+"""The fast paths that `nn.Transformer*` and `nn.MultiheadAttention` take in inference.
+
+Each is one opaque operator, which would leave nothing to compile. So its steps are traced, and they are not those of
+the ordinary path: any number in a mask but 0 hides, a causal hint is ignored, and an empty row gives NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from firesteel.capture.frames import Outcome
+from firesteel.capture.registry import models, replaces
+from firesteel.capture.stops import GraphBreak
+from firesteel.capture.tensors.modules import as_written
+from firesteel.capture.values import Value
+from firesteel.torch_api.tracing import private
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
+
+BY_KEY = 1  # the type of a mask that has one row for each item of the batch
+_ASSERT, _CANONICAL_MASK = private("_assert_async")[0], private("nn.functional._canonical_mask")[0]
+
+
+@replaces(*private("_native_multi_head_attention"))
+def attend_to_itself(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    if query is key and key is value:
+        projected = functional.linear(query, weight, bias).chunk(3, -1)
+    else:
+        projected = tuple(map(functional.linear, (query, key, value), weight.chunk(3), bias.chunk(3)))
+    q, k, v = [each.unflatten(2, (heads, -1)).transpose(1, 2) for each in projected]
+    needs_weights = need_weights and query.numel() > 0
+    if mask is None and not needs_weights:
+        mixed = functional.scaled_dot_product_attention(q, k, v)
+    else:
+        scores = q @ k.mT * (width // heads) ** -0.5
+        if mask is not None:
+            hidden = mask.view(q.shape[0], 1, 1, k.shape[2]) if mask_type == BY_KEY else mask
+            scores = scores.masked_fill(hidden.bool(), -math.inf)
+        weights = scores.softmax(-1)
+        mixed = weights @ v
+    result = functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, None if not needs_weights else weights.mean(1) if average_attn_weights else weights
+
+
+@replaces(*private("_transformer_encoder_layer_fwd"))
+def encode_once(
+    x: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    first_gain: Tensor,
+    first_shift: Tensor,
+    second_gain: Tensor,
+    second_shift: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    def attend(x: Tensor) -> Tensor:
+        projections = weight, bias, out_weight, out_bias
+        return attend_to_itself(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        wide = functional.linear(x, up_weight, up_bias)
+        return functional.linear(functional.gelu(wide) if use_gelu else wide.relu(), down_weight, down_bias)
+
+    for block, gain, shift in ((attend, first_gain, first_shift), (feed, second_gain, second_shift)):
+        if norm_first:
+            x = block(functional.layer_norm(x, gain.shape, gain, shift, eps)) + x
+        else:
+            x = functional.layer_norm(block(x) + x, gain.shape, gain, shift, eps)
+    return x
+
+
+@replaces("torch.nn.modules.transformer._detect_is_causal_mask")
+def detect_causal_mask(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """Eager reads the mask only to choose a kernel. Applying it gives the same values."""
+    return is_causal is True
+
+
+@models(nn.TransformerEncoder.forward)
+def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if not tracer.truth(tracer.run(tracer.inline(_would_nest, *args, **kwargs))):
+        return as_written(tracer, nn.TransformerEncoder.forward, *args, **kwargs)
+    if not tracer.truth(tracer.run(tracer.inline(_hides_its_nesting, *args, **kwargs))):
+        raise GraphBreak(
+            "`TransformerEncoder` would hand nested tensors to a hook, or to a layer that is not the standard one",
+            "Construct it with `enable_nested_tensor=False`.",
+        )
+    return tracer.inline(_encode_as_if_nested, *args, **kwargs)
+
+
+def _would_nest(
+    self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> bool:
+    if src_key_padding_mask is None or mask is not None or src.dim() != 3 or torch.is_autocast_enabled():
+        return False
+    if not getattr(self, "use_nested_tensor", False) or not torch.backends.mha.get_fastpath_enabled():
+        return False
+    return _infers(self.layers[0]) and not (torch.is_grad_enabled() and src.requires_grad)
+
+
+def _infers(layer: nn.Module) -> bool:
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in layer.parameters())
+    return not (layer.training or trains)
+
+
+def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether each layer takes its fast path, so that none of the user's code meets a nested tensor."""
+    return all(
+        type(layer).forward is nn.TransformerEncoderLayer.forward
+        and _infers(layer)
+        and not any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+        for layer in self.layers
+    )
+
+
+def _encode_as_if_nested(
+    self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Tensor:
+    """Eager keeps as many positions of each item as are not padding, and puts zeros in the place of the others.
+
+    With `mask_check`, it does so only if all the padding is on the right.
+    """
+    _CANONICAL_MASK(src_key_padding_mask, "src_key_padding_mask", None, "mask", src.dtype)  # for its errors
+    padded = src_key_padding_mask.bool().view(src.shape[:2])
+    dropped = torch.arange(src.shape[1], device=src.device) >= (~padded).sum(1, keepdim=True)
+    if getattr(self, "mask_check", True):
+        dropped = dropped & (dropped == padded).all()
+    else:
+        padded = dropped
+    _ASSERT(~dropped.all())  # eager refuses to pad a batch that has nothing left
+    for layer in self.layers:
+        src = layer(src.masked_fill(dropped[..., None], 0.0), src_key_padding_mask=padded)
+    src = src.masked_fill(dropped[..., None], 0.0).contiguous()
+    return src if self.norm is None else self.norm(src)
