@@ -8,7 +8,16 @@ from torch.nn import functional as F
 
 import firesteel
 
-FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+
+def fused(text, suffix=""):
+    """The calls of our fused operator, and of ATen's."""
+    names = f" attend{suffix}(", f"_flash_attention_for_cpu{suffix}("
+    return [line for line in text.splitlines() if any(name in line for name in names)]
+
+
+def masking(line):
+    """Whether the call is causal, and whether a mask is left."""
+    return "is_causal=True" in line, any(f"{key}=" in line.replace(f"{key}=None", "") for key in ("attn_mask", "visible"))
 
 
 def operands(*leading, rows=5, keys=7, width=8, dtype=torch.float32):
@@ -37,21 +46,21 @@ WRITTEN_OUT = {
 @pytest.mark.parametrize("form", WRITTEN_OUT)
 def test_attention_written_by_hand_is_fused(form):
     text = same_as_eager(WRITTEN_OUT[form], *operands(2, 3), padding())
-    assert lines_with(text, FUSED) and not lines_with(text, "bmm")
+    assert fused(text) and not lines_with(text, "bmm")
 
 
 @pytest.mark.parametrize("form", ["-inf fill", "finite fill", "where"])
 def test_a_fill_hides_padding_that_is_not_finite(form):
     q, k, v = operands(2, 3)
     k[0, :, 4], k[0, :, 5], q[1] = math.nan, math.inf, math.nan
-    assert lines_with(same_as_eager(WRITTEN_OUT[form], q, k, v, padding(), verify="never"), FUSED)
+    assert fused(same_as_eager(WRITTEN_OUT[form], q, k, v, padding(), verify="never"))
 
 
 @pytest.mark.parametrize("leading", [(), (3,), (2, 2, 3)])
 def test_any_number_of_leading_axes(leading):
     bias = torch.randn(*leading[1:], 1, 7)
     text = same_as_eager(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, *operands(*leading), bias)
-    assert lines_with(text, FUSED)
+    assert fused(text)
 
 
 LEFT_ALONE = {
@@ -68,7 +77,7 @@ LEFT_ALONE = {
 
 @pytest.mark.parametrize("form", LEFT_ALONE)
 def test_what_only_looks_like_attention_is_left_alone(form):
-    assert not lines_with(same_as_eager(LEFT_ALONE[form], *operands(2, 3), padding()), FUSED)
+    assert not fused(same_as_eager(LEFT_ALONE[form], *operands(2, 3), padding()))
 
 
 def attend(q, k, v, visible):
@@ -97,8 +106,8 @@ MASKS = {  # the mask, and then whether is_causal is set and whether a mask is l
 def test_masks_made_from_positions(form, dynamic):
     mask, causal, is_left = MASKS[form]
     function = lambda q, k, v, m: attend(q, k, v, mask(*grid(q, k), m))
-    (line,) = lines_with(same_as_eager(function, *operands(2, 3), padding(), dynamic=dynamic), FUSED)
-    assert (", True" in line, "attn_mask=None" not in line) == (causal, is_left)
+    (line,) = fused(same_as_eager(function, *operands(2, 3), padding(), dynamic=dynamic))
+    assert masking(line) == (causal, is_left)
 
 
 def test_a_frozen_triangle_becomes_is_causal():
@@ -110,8 +119,8 @@ def test_a_frozen_triangle_becomes_is_causal():
         def forward(self, q, k, v):
             return (q @ k.mT).masked_fill(self.triangle[:, :, :7, :7] == 0, -math.inf).softmax(-1) @ v
 
-    (line,) = lines_with(same_as_eager(Head(), *operands(2, 3, rows=7), freeze=True), FUSED)
-    assert ", True, attn_mask=None" in line
+    (line,) = fused(same_as_eager(Head(), *operands(2, 3, rows=7), freeze=True))
+    assert masking(line) == (True, False)
 
 
 def test_repeated_keys_are_shared_in_both_directions():
@@ -137,8 +146,8 @@ def test_what_transformers_adds_under_tracing_is_removed(implementation):
     model = transformers.LlamaModel(config).eval()
     with torch.no_grad():
         text = same_as_eager(lambda ids: model(ids).last_hidden_state, torch.randint(50, (2, 7)))
-    (line,) = lines_with(text, FUSED)
-    assert ", True, attn_mask=None" in line
+    (line,) = fused(text)
+    assert masking(line) == (True, False)
     assert not any(lines_with(text, word) for word in ("cumsum", "index.", "expand", "where"))
     assert firesteel.stats()["attentions_fused"] == (implementation == "eager")
 
@@ -174,7 +183,7 @@ def test_the_backward_pass_is_fused_too(form):
     torch.testing.assert_close(
         *[(each, torch.autograd.grad(each, inputs, slope, allow_unused=True)) for each in results]
     )
-    assert (bool(lines_with(text, f"{FUSED}_backward")), bool(lines_with(text, "bmm"))) == (is_fused, not is_fused)
+    assert (bool(fused(text, "_backward")), bool(lines_with(text, "bmm"))) == (is_fused, not is_fused)
 
 
 def test_masks_that_are_applied_under_other_shapes():
@@ -182,4 +191,4 @@ def test_masks_that_are_applied_under_other_shapes():
         scores = torch.baddbmm(slopes, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3).view(2, 3, 5, 7) + m * -1e9
         return scores.softmax(-1).flatten(0, 1) @ v.flatten(0, 1)
 
-    assert lines_with(same_as_eager(function, *operands(2, 3), padding()[:1], torch.randn(6, 1, 7)), FUSED)
+    assert fused(same_as_eager(function, *operands(2, 3), padding()[:1], torch.randn(6, 1, 7)))
