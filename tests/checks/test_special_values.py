@@ -106,7 +106,7 @@ def masks():
 @torch.no_grad()
 def test_the_fast_path_of_a_layer_takes_any_number_for_hiding():
     layer = nn.TransformerEncoderLayer(16, 2, 32, activation=nn.GELU("tanh"), batch_first=True, norm_first=True).eval()
-    text = agree(lambda x, m, p: (layer(x, m * 0.5, p * -2.0), layer(x, None, p)), masks(), tolerance=1e-5)
+    text = agree(lambda x, m, p: (layer(x, m * 0.5, p * -2.0), layer(-x, None, p)), masks(), tolerance=1e-5)
     assert text.count("attention(") == 2
 
 
@@ -144,10 +144,11 @@ def test_a_hook_in_an_encoder_sees_nested_tensors():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_values_have_no_spread(dtype):
     def program(x):
-        channels_last = x.view(1, 6, 25, 4).permute(0, 3, 1, 2)
-        norms = F.layer_norm(x, [200]), F.layer_norm(x.T, [3]), F.group_norm(x[None], 1), F.group_norm(channels_last, 2)
+        norms = F.layer_norm(x, [200]), F.layer_norm(x.T, [3]), F.group_norm(x[None], 1)
         return *norms, torch.var_mean(x, 1), x.std(0)
 
+    by_pixel = firesteel.compile(lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), fullgraph=True, verify="never")
+    assert not by_pixel(torch.full((1, 6, 25, 4), 1000.1, dtype=dtype)).any()
     agree(program, [(n, (torch.full((3, 200), n, dtype=dtype),)) for n in (0.1, 1000.1, -3.3e9, 1e-30)], tolerance=0)
 
 

@@ -81,7 +81,8 @@ class _Reduced(NamedTuple):
 
 def _use_condition(node: Node, reduced: _Reduced) -> None:
     if reduced.fill is None or _spans_the_scores(node, node.kwargs["visible"]):
-        node.kwargs |= {"visible": reduced.rest, "is_causal": node.kwargs["is_causal"] or reduced.fill is not None}
+        node.update_kwarg("visible", reduced.rest)
+        node.update_kwarg("is_causal", node.kwargs["is_causal"] or reduced.fill is not None)
 
 
 def _use_mask(node: Node, reduced: _Reduced) -> None:
