@@ -105,7 +105,7 @@ MASKS = {  # the mask, and then whether is_causal is set and whether a mask is l
 @pytest.mark.parametrize("form, dynamic", [*((form, False) for form in MASKS), ("causal and padded", True)])
 def test_masks_made_from_positions(form, dynamic):
     mask, causal, is_left = MASKS[form]
-    function = lambda q, k, v, m: attend(q, k, v, mask(*grid(q, k), m))
+    function = lambda q, k, v, m: attend(*[x.view(*x.shape[:3], 8) for x in (q, k, v)], mask(*grid(q, k), m))
     (line,) = fused(same_as_eager(function, *operands(2, 3), padding(), dynamic=dynamic))
     assert masking(line) == (causal, is_left)
 

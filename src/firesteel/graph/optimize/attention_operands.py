@@ -45,7 +45,7 @@ def simplify_operands(builder: Builder) -> None:
             if (visible := node.kwargs.get("visible")) is not None:
                 _use_condition(node, filled(visible, node.kwargs["fill"]))
             else:
-                _use_mask(node, added(node.kwargs["attn_mask"]))
+                _use_mask(builder, node, added(node.kwargs["attn_mask"]))
         remove_dead_code(graph)
         for node in reversed(known.safe_lookups):
             if not node.users:  # it was kept for the check that it makes
@@ -85,17 +85,17 @@ def _use_condition(node: Node, reduced: _Reduced) -> None:
         node.update_kwarg("is_causal", node.kwargs["is_causal"] or reduced.fill is not None)
 
 
-def _use_mask(node: Node, reduced: _Reduced) -> None:
+def _use_mask(builder: Builder, node: Node, reduced: _Reduced) -> None:
     """ATen's `is_causal` would wipe out a NaN that the mask keeps, so such a call becomes `attend`."""
     named = arguments(node)
     if reduced.fill is None:
-        return node.update_kwarg("attn_mask", reduced.rest)
+        node.update_kwarg("attn_mask", reduced.rest)
+        return
     width, scale = value_of(named["query"]).shape[3], named["scale"]
     is_static = type(width) is int and width > 0 and not isinstance(scale, Node)
     if named["is_causal"] or not is_static or not _spans_the_scores(node, named["attn_mask"]):
-        return None
-    node.target, node.args = _AS_WRITTEN.get(node.target, node.target), tuple(filter(is_tensor, node.args))
-    node.kwargs = {
+        return
+    settings = {
         "scale": 1 / math.sqrt(width) if scale is None else scale,
         "attn_mask": reduced.rest,
         "visible": None,
@@ -104,7 +104,10 @@ def _use_mask(node: Node, reduced: _Reduced) -> None:
         "adds_fill": True,
         "is_safe": named.get("is_safe", True),
     }
-    return None
+    target, operands = _AS_WRITTEN.get(node.target, node.target), tuple(filter(is_tensor, node.args))
+    with move_to(builder, node):
+        node.replace_all_uses_with(builder.add(target, operands, settings, value_of(node)))
+    builder.graph.erase_node(node)
 
 
 def _spans_the_scores(node: Node, mask: Node) -> bool:
