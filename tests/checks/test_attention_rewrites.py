@@ -17,7 +17,9 @@ def fused(text, suffix=""):
 
 def masking(line):
     """Whether the call is causal, and whether a mask is left."""
-    return "is_causal=True" in line, any(f"{key}=" in line.replace(f"{key}=None", "") for key in ("attn_mask", "visible"))
+    return "is_causal=True" in line, any(
+        f"{key}=" in line.replace(f"{key}=None", "") for key in ("attn_mask", "visible")
+    )
 
 
 def operands(*leading, rows=5, keys=7, width=8, dtype=torch.float32):

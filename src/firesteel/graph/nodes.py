@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +12,14 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from firesteel.runtime.attention import attend, attend_backward
 from firesteel.runtime.functional import on_copies
 from firesteel.runtime.updates import updated
 from firesteel.torch_api.fake_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
 aten = torch.ops.aten
+_OWN_OPERATORS = (attend, attend_backward)
 
 
 class UnsupportedError(Exception):
@@ -55,6 +58,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def bind(op: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments by name, defaults included."""
+    if op in _OWN_OPERATORS:  # which have no defaults
+        return dict(zip(inspect.signature(op).parameters, args)) | dict(kwargs)
     bound = {each.name: each.default_value for each in parameters(op)}
     bound.update(zip(list(bound), args))
     return bound | dict(kwargs)
@@ -96,12 +101,14 @@ def has_tag(op: Any, tag: torch.Tag) -> bool:
 
 
 def name(node: Node) -> str:
-    """`add` for any overload of `aten.add`, and "" for what is not an ATen call."""
+    """`add` for any overload of `aten.add`, and "" for what is neither ATen's operator nor one of ours."""
     return _name(node.target) if node.op == "call_function" else ""
 
 
 @functools.cache
 def _name(target: Any) -> str:
+    if target in _OWN_OPERATORS:
+        return str(target.__name__)
     return name_of(target) if isinstance(target, Operator) and target.namespace == "aten" else ""
 
 
@@ -115,10 +122,10 @@ _SURE_OPERATORS = FACTORIES | frozenset(
     """
     _adaptive_avg_pool2d _log_softmax _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     _safe_softmax _scaled_dot_product_flash_attention_for_cpu _softmax addmm all amax amin any argmax argmin
-    as_strided_scatter avg_pool2d baddbmm bmm cat constant_pad_nd convolution cumsum diagonal_scatter empty_like fill
-    flip full_like linalg_vector_norm max max_pool2d_with_indices mean min mm mv native_batch_norm native_group_norm
-    native_layer_norm new_empty new_empty_strided new_full new_ones new_zeros ones_like prod repeat roll select_scatter
-    slice_scatter sort stack sum sym_size topk tril triu var var_mean zero zeros_like
+    as_strided_scatter attend avg_pool2d baddbmm bmm cat constant_pad_nd convolution cumsum diagonal_scatter empty_like
+    fill flip full_like linalg_vector_norm max max_pool2d_with_indices mean min mm mv native_batch_norm
+    native_group_norm native_layer_norm new_empty new_empty_strided new_full new_ones new_zeros ones_like prod repeat
+    roll select_scatter slice_scatter sort stack sum sym_size topk tril triu var var_mean zero zeros_like
     """.split()
 )
 _SURE_UPDATES = frozenset("copy_ masked_fill_ tril_ triu_".split())

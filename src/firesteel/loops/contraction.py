@@ -10,7 +10,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -180,7 +180,8 @@ class FilterGradient(SumOfProducts):
         return f"filter gradient of {self.forward}"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        (gradient, image), (stride, dilation, groups) = _widened(operands), astuple(self.forward)
+        gradient, image = _widened(operands)
+        stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
         for axis, (taps, step, gap) in enumerate(zip(self.window, stride, dilation), 2):
             image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
         windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
@@ -188,7 +189,7 @@ class FilterGradient(SumOfProducts):
         return [torch.stack(list(map(torch.matmul, *shares)))]
 
     def axes(self, gradient: Layout, image: Layout) -> Axes:
-        stride, dilation, groups = astuple(self.forward)
+        stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
         outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
         images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts
         pixels, taps = [Axis(images, 0, image.strides[0])], []

@@ -32,7 +32,11 @@ HIDING = -1e9  # a score this low has no weight beside any other
 
 def simplify_operands(builder: Builder) -> None:
     graph = builder.graph
-    calls = [node for op in (*FORWARD, FLASH_BACKWARD, attend_backward) for node in graph.find_nodes(op="call_function", target=op)]
+    calls = [
+        node
+        for op in (*FORWARD, FLASH_BACKWARD, attend_backward)
+        for node in graph.find_nodes(op="call_function", target=op)
+    ]
     if not calls:
         return
     for node in calls:
@@ -212,7 +216,9 @@ def _share_heads(builder: Builder, node: Node) -> None:
     key, value = _unrepeated(named["key"]), _unrepeated(named["value"])
     if key is None or value is None or not same_sizes(value_of(key).shape, value_of(value).shape):
         return
-    sums = {item: _sum_over_repeats(item, key) for item in node.users if node.target not in FORWARD and item.args[1] > 0}
+    sums = {
+        item: _sum_over_repeats(item, key) for item in node.users if node.target not in FORWARD and item.args[1] > 0
+    }
     if None in sums.values():
         return
     at = list(named).index("key")

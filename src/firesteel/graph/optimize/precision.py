@@ -30,11 +30,10 @@ _EVERY_TYPE = frozenset(
     """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _log_softmax _log_softmax_backward_data
     _native_batch_norm_legit_no_training _safe_softmax _scaled_dot_product_flash_attention_for_cpu
-    _scaled_dot_product_flash_attention_for_cpu_backward _softmax _softmax_backward_data addmm addmv amax amin
-    attend attend_backward
-    avg_pool2d avg_pool2d_backward baddbmm bmm cat constant_pad_nd convolution convolution_backward cumsum flip full
-    max_pool2d_with_indices mean mm mv native_group_norm native_layer_norm native_layer_norm_backward ones
-    scalar_tensor stack sum upsample_bilinear2d upsample_nearest2d var var_mean zeros
+    _scaled_dot_product_flash_attention_for_cpu_backward _softmax _softmax_backward_data addmm addmv amax amin attend
+    attend_backward avg_pool2d avg_pool2d_backward baddbmm bmm cat constant_pad_nd convolution convolution_backward
+    cumsum flip full max_pool2d_with_indices mean mm mv native_group_norm native_layer_norm native_layer_norm_backward
+    ones scalar_tensor stack sum upsample_bilinear2d upsample_nearest2d var var_mean zeros
     """.split()
 )
 _NEED_EVERY_DIGIT = frozenset("ceil cos floor round sin trunc".split())

@@ -41,7 +41,9 @@ Function = Callable[..., Term]
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
-def activation(names: str, rounded: bool = False, integers: bool = False, by_device: bool = False) -> Callable[[Function], Function]:
+def activation(
+    names: str, rounded: bool = False, integers: bool = False, by_device: bool = False
+) -> Callable[[Function], Function]:
     """Registers a function of floats, or of `integers` too. Its other parameters, which follow those, are the settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.

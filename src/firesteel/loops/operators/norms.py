@@ -18,7 +18,6 @@ from firesteel.loops.operators.reductions import average, axes_for, count_of, re
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term, constant, exp, fma, holds, log, mask_of, sqrt, where, widened
 
-
 ATEN_VECTOR_BYTES = 32
 
 

@@ -65,7 +65,9 @@ def _is_one_choice(size: int, count: int, factor: float | None) -> bool:
     step = torch.tensor(1 / factor, **options) if factor else torch.tensor(size, **options) / count
     exact = (torch.arange(count, **options) + 0.5).double() * step.item()
     again = (exact - 0.5).float().double() + 0.5
-    return count <= LONGEST and all(torch.equal(exact.float().floor(), each.floor().float()) for each in (again, again.float()))
+    return count <= LONGEST and all(
+        torch.equal(exact.float().floor(), each.floor().float()) for each in (again, again.float())
+    )
 
 
 def _linear(t: Term) -> dict[int, Term]:

@@ -100,7 +100,10 @@ def emit_attention(
                 k.either(first > 0, lambda: None, lambda: streaming.clear(k, totals.at(row), height, value_width))
                 with k.loop(0, height, FEW_QUERIES) as at:
                     depth = k.max(k.min(_reach(k, node, top + row + at + 1, keys) - first, count), 0)
-                    sizes, ragged = (k.min(height - at, FEW_QUERIES), value_width, depth), may_be_ragged(value_width, lanes)
+                    sizes, ragged = (
+                        (k.min(height - at, FEW_QUERIES), value_width, depth),
+                        may_be_ragged(value_width, lanes),
+                    )
                     streaming.add_rows(k, products.at(at), these_values, totals.at(row + at), *sizes, ragged=ragged)
 
             def in_place() -> None:
@@ -190,7 +193,10 @@ def emit_attention_gradients(
         keys_across.ahead.rows(_head(key, next_item, next_shared).at(first), count, width, width)
         values_across.ahead.rows(_head(value, next_item, next_shared).at(first), count, value_width, value_width)
         earliest = 0 if node.forward.as_written else first // ATEN_KEY_BLOCK * ATEN_KEY_BLOCK
-        with k.loop(0, group) as member, k.loop(pick(k, careful, earliest, first) if causal else 0, queries, query_block) as top:
+        with (
+            k.loop(0, group) as member,
+            k.loop(pick(k, careful, earliest, first) if causal else 0, queries, query_block) as top,
+        ):
             head, rows = run * group + member, k.min(queries - top, query_block)
             here = lambda view: _head(view, item, head).at(top)
             wanted = k.select(k.value(first).eq(0), rows, 0)
@@ -204,7 +210,11 @@ def emit_attention_gradients(
             softmax_gradient(k, scores, slopes, here(logsumexp), here(overlap), k.value(node.forward.scale, dtype))
             if causal and not node.forward.adds_fill:
                 with k.when(careful):  # a fill stops the gradient, and ATen's kernel fills the weights instead
-                    one, zero, filled = k.value(1.0, dtype), k.value(0.0, dtype), slopes if node.forward.as_written else weights
+                    one, zero, filled = (
+                        k.value(1.0, dtype),
+                        k.value(0.0, dtype),
+                        slopes if node.forward.as_written else weights,
+                    )
                     scale_and_fill(k, filled, rows, count, one, top - first + 1, zero, False)
             keys_down.multiply(slopes, query_sums, rows, width, count)
             _write(k, query_sums, own_sums(head).at(top), rows, width, node.parts > 1 or first > 0)

@@ -106,7 +106,9 @@ def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, fact
 
 
 @routine
-def softmax_gradient(b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix, scale: Value) -> None:
+def softmax_gradient(
+    b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix, scale: Value
+) -> None:
     """Replace products by weights, and the weights' gradient in `slopes` by the products' gradient."""
     lanes = b.machine.lanes(scores.scale.dtype)
     with b.loop(0, scores.rows) as row:

@@ -47,7 +47,9 @@ def _scan(b: Builder, found: Pointer, block: Matrix, rows: Index, limit: Value, 
     largest = b.variable(b.value(0, bits, lanes))
     with b.loop(0, rows) as row, b.loop(0, columns, lanes, runs=True) as column:
         mask = b.first(columns - column, lanes) if may_be_ragged(columns, lanes) else None
-        largest.value = b.max(abs(b.load(block.row(row) + column, lanes, mask).to(limit.dtype)).view(bits), largest.value)
+        largest.value = b.max(
+            abs(b.load(block.row(row) + column, lanes, mask).to(limit.dtype)).view(bits), largest.value
+        )
     with b.when(b.any(largest.value > limit.view(bits)), rarely=True):
         b.store(found, b.value(1, torch.int32))
 
