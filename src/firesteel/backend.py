@@ -19,7 +19,7 @@ from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.control import Branch
-from firesteel.runtime.transaction import undoable
+from firesteel.runtime.transaction import journaled, undoable
 from firesteel.spelling import Speller
 from firesteel.targets import aten, cuda
 
@@ -33,7 +33,7 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
         run = options.backend(captured, example_inputs, **extras)
         if not callable(run):
             raise TypeError(f"a back end must return a callable, and {options.backend!r} returned {run!r}")
-        return CompiledGraph(undoable(run, *effects), None, frozenset(effects.written))
+        return CompiledGraph(undoable(run, effects.written, effects.streams), None, frozenset(effects.written))
     if options.backend != "eager":
         try:
             return compile_functionally(captured, example_inputs, options, lambda on: _target(on, options), as_captured)
@@ -41,7 +41,7 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
             reason = str(error)
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
-    return _as_transaction(as_captured(captured), effects_of(captured, example_inputs))
+    return _as_transaction(captured, effects_of(captured, example_inputs))
 
 
 def needed_commit(captured: fx.GraphModule, example_inputs: list[Any]) -> int | None:
@@ -50,9 +50,9 @@ def needed_commit(captured: fx.GraphModule, example_inputs: list[Any]) -> int | 
     return first_commit(captured, example_inputs, nested)
 
 
-def _as_transaction(captured: Artifact, effects: Effects) -> CompiledGraph:
-    spell = Speller()
-    text = f"run = {spell(undoable)}(captured, {spell.arguments(effects)})\n"
+def _as_transaction(module: fx.GraphModule, effects: Effects) -> CompiledGraph:
+    spell, captured = Speller(), aten.compile_journaled(module, effects.writers)
+    text = f"run = {spell(journaled)}(captured, {spell.arguments((effects.written, effects.streams))})\n"
     artifact = Artifact(spell.header() + text, parts={"captured": captured}, live=spell.live)
     return CompiledGraph(artifact.load(), artifact, frozenset(effects.written), effects.streams)
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import firesteel
+from firesteel import backend
 from firesteel.report.logs import captured
+from firesteel.targets import aten
 
 ROWS, MASK = torch.tensor([3, 1]), torch.arange(24).view(4, 6) % 5 == 0
 PLACES = torch.tensor([[1, 2, 0], [3, 0, 1]])
@@ -187,3 +189,66 @@ def test_an_index_that_is_overwritten_in_the_same_call(dtype):
         cache, place = torch.zeros(5, dtype=dtype), torch.tensor([0])
         seen.append([[function(cache, place, torch.full((1,), n, dtype=dtype)) for n in (1, 2, 3)], cache, place])
     torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("name", some(WRITES, "row index_put_flat scatter put masked_fill tril"))
+def test_a_graph_that_runs_operator_by_operator_takes_back_only_its_own_writes(name, inference):
+    with torch.inference_mode(inference):
+        check(then_pause(WRITES[name]), WRITES[name], backend="eager")
+
+
+def test_a_graph_with_no_functional_form_takes_back_only_its_own_writes():
+    write = lambda x, v: x.fill_diagonal_(-1)
+    check(then_pause(write), write)
+    assert firesteel.stats()["graphs_run_as_captured"]
+
+
+@pytest.mark.parametrize("how", [None, "eager"])
+def test_a_bad_index_leaves_what_eager_leaves(how):
+    def step(cache, counts, places):
+        counts[1:] += 1
+        cache.index_add_(0, places, torch.ones(2, 3))
+        return pause(cache.sum())
+
+    seen = []
+    for function in (step, firesteel.compile(step, backend=how)):
+        seen.append(state := (torch.zeros(4, 3), torch.zeros(3)))
+        for _ in range(2):
+            function(*state, ROWS)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            function(*state, torch.tensor([2, 4]))
+    torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("name", some(["row_added", "index_put_flat", "masked_scatter", "several"], "several"))
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_write_with_history(name, is_view):
+    def program(x, v):
+        paused = pause(v.detach())
+        WRITES[name](x, v * paused.sign())
+        return x * x
+
+    def gradients(function):
+        leaves = [each.requires_grad_() for each in operands()]
+        x = (leaves[0] * 1).view(4, 6) if is_view else leaves[0] * 1
+        # The pause now comes first, so the result may hold either value of the other elements.
+        probe, v = operands()
+        WRITES[name](probe, v)
+        others, memory = (probe == x).numpy(), x.detach().numpy()
+        meanwhile.append(lambda: memory.__setitem__(others, -1))
+        try:
+            result = function(x, leaves[1])
+        finally:
+            meanwhile.clear()
+        return x.detach(), torch.autograd.grad(x.sum() + result[~torch.from_numpy(others)].sum(), leaves)
+
+    compiled = firesteel.compile(program, fullgraph=True, verify="never")
+    torch.testing.assert_close(gradients(compiled), gradients(program))
+    assert firesteel.stats()["kernels"] and not firesteel.stats()["graphs_run_as_captured"]
+
+
+@pytest.mark.parametrize("name", ["several", "mask_with_values"])
+def test_a_device_with_no_kernels_of_ours(name, monkeypatch):
+    monkeypatch.setattr(backend, "_target", lambda *_: backend._Target(lambda op: True, aten.compile_functional))
+    check(then_pause(WRITES[name]), WRITES[name], failing=False)

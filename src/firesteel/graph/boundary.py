@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from firesteel.graph.geometry import dense_order
 from firesteel.graph.memory import Storage
@@ -22,6 +23,7 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.modes import change_modes
 from firesteel.runtime.random_streams import RandomState, Stream
 from firesteel.runtime.transaction import check_history_writable, check_writable, take_back_draws
+from firesteel.runtime.updates import update, updates_between
 from firesteel.spelling import Speller
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fake_kernels import SYMBOLIC
@@ -87,10 +89,21 @@ class Boundary:
     def final_value(self, tensor: Tensor) -> str:
         """Ask the graph for the value that a tensor's storage ends with."""
         root = self.memory[tensor].root
+        if (at := root.storage.input) is not None:
+            if (updates := updates_between(self.trace.inputs[at].node, self.memory.read(root))) is not None:
+                return self._updated_in_place(at, updates)
         self.storage_of_result[len(self.results)] = root.storage
         name = self.result(self.memory.read(root))
         self._roots.setdefault(root.storage, name)
         return name
+
+    def _updated_in_place(self, at: int, updates: list[Node]) -> str:
+        """Have ATen write the parts of an input, and name an alias of it. A `copy_` from that only records history."""
+        for each in updates:
+            args, kwargs = map_arg((each.args[2:], each.kwargs), lambda node: Code(self.result(node)))
+            self.after.append(self.spell.call(update, (Code(f"x{at}.data"), *args), kwargs))
+        self.with_history.append(f"w{at} = x{at}.data")
+        return f"w{at}"
 
     def name(self, tensor: Tensor) -> str:
         """The name of the real tensor that a fake one stands for."""

@@ -19,6 +19,7 @@ from firesteel.torch_api.fake_kernels import Observer, real_tensors, storage_key
 class Effects(NamedTuple):
     written: tuple[int, ...]  # positions of inputs
     streams: tuple[Stream, ...]
+    writers: frozenset[fx.Node]  # the calls that may write an input
 
 
 class _Survey(Observer):
@@ -47,11 +48,12 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
     generators = [each for each in leaves([(node.args, node.kwargs) for node in nodes]) if _is_generator(each)]
     tensors = {position: each for position, each in enumerate(examples) if isinstance(each, Tensor)}
     try:
-        written, streams = _survey(captured, examples)
+        written, streams, writers = _survey(captured, examples)
     except Exception:  # fakes cannot run it, so assume the worst
-        written, streams = list(tensors), [torch.device("cpu"), *(each.device for each in tensors.values())]
+        written, writers = list(tensors), set(nodes)
+        streams = [torch.device("cpu"), *(each.device for each in tensors.values())]
     streams = [stream for stream in dict.fromkeys(streams) if stream.type != "meta"]
-    return Effects(tuple(written), (*streams, *dict.fromkeys(generators)))
+    return Effects(tuple(written), (*streams, *dict.fromkeys(generators)), frozenset(writers))
 
 
 def streams_of(node: fx.Node) -> list[Stream]:
@@ -86,9 +88,10 @@ def _is_generator(value: Any) -> bool:
     return isinstance(value, torch.Generator)
 
 
-def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], list[Any]]:
+def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], list[Any], set[fx.Node]]:
     fakes = trace.fakes_of(captured)
-    survey = _Survey(fakes.symbolic)
+    survey, storages = _Survey(fakes.symbolic), dict[int, int]()
+    written, writers = set[int](), set[fx.Node]()
 
     def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
         if trace.is_arithmetic(node, args):
@@ -97,10 +100,15 @@ def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], l
             with real_tensors():
                 survey.streams.update(dict.fromkeys(streams_of(node)))
             return tuple(trace.with_autograd_state(_like(each), each) for each in node.meta["example_value"])
-        return trace.invoke(node, args, kwargs)
+        survey.written.clear()
+        result = trace.invoke(node, args, kwargs)
+        if survey.written and (positions := [at for at, key in storages.items() if key in survey.written]):
+            written.update(positions)
+            writers.add(node)
+        return result
 
     with trace.isolated(fakes):
-        inputs, storages = [], {}
+        inputs = []
         for position, (node, example) in enumerate(zip(placeholders(captured), examples)):
             value = input_value(node)
             if isinstance(value, Tensor):
@@ -109,4 +117,4 @@ def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], l
             inputs.append(value)
         with survey:
             trace.evaluate(captured, inputs, call)
-    return [position for position, key in storages.items() if key in survey.written], list(survey.streams)
+    return sorted(written), list(survey.streams), writers

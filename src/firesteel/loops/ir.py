@@ -316,6 +316,8 @@ class Call:
 class Commit:
     """If the error flag is set, the call fails here. The steps after it may write inputs, and cannot fail."""
 
+    keeps_order: bool = False  # they write in eager's order, so the call may be interrupted between them
+
 
 Step: TypeAlias = Launch | Contract | Call | Commit
 

@@ -40,12 +40,12 @@ class Steps:
         events: list[Group | HostCall | Contraction] = [*fused.groups, *fused.calls, *fused.contractions]
         steps: list[ir.Step] = []
         redo: list[ir.Step] = []
-        committed = False
+        committed, keeps_order = False, not fused.deferred and all(each.position < fused.commit for each in events)
         for event in sorted(events, key=lambda event: event.position):
             place = self.input_written_by(event) if isinstance(event, Group) else None
             final = event.position >= fused.commit or (place is not None and event.position > self.last_failure)
             if final and not committed:
-                steps.append(ir.Commit())
+                steps.append(ir.Commit(keeps_order))
                 committed = True
             if isinstance(event, HostCall):
                 steps.append(self.call(event))

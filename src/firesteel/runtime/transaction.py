@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from firesteel.interrupts import interrupt_behind
 from firesteel.runtime.artifact import Run
+from firesteel.runtime.journal import Journal, can_journal
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.random_streams import RandomState, Stream, default_streams  # noqa: F401
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
@@ -28,35 +30,52 @@ def memory_span(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Backup:
-    """A tensor's values, geometry and version."""
+    """A tensor's geometry and version, and its values unless a journal has those."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, with_values: bool) -> None:
         self._tensor, self._geometry, self._version = tensor, tensor.data, version(tensor)
-        self._memory = memory_span(tensor) if tensor.layout == torch.strided else tensor.data
-        self._values = self._memory.clone()
+        self._memory = memory_span(tensor) if with_values and tensor.layout == torch.strided else tensor.data
+        self._values = self._memory.clone() if with_values else None
 
     def restore(self) -> None:
         with torch.inference_mode(self._memory.is_inference()):
-            self._memory.copy_(self._values)
+            if self._values is not None:
+                self._memory.copy_(self._values)
             self._tensor.data = self._geometry
         set_version(self._tensor, self._version)
 
 
-def undoable(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
-    """Make a transaction of a call that writes its inputs and sets modes as it goes."""
+def journaled(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
+    """Make a transaction of a call that writes its inputs and sets modes as it goes.
 
+    `run` takes a `Journal` ahead of the inputs, and makes its writes within that.
+    """
+    return _transaction(run, written, streams, can_journal)
+
+
+def undoable(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
+    """The same for code that may write by any means. All of each written input is backed up."""
+    return _transaction(lambda journal, *inputs: run(*inputs), written, streams, lambda tensor: False)
+
+
+def _transaction(
+    run: Run, written: Sequence[int], streams: Sequence[Stream], is_journaled: Callable[[torch.Tensor], bool]
+) -> Run:
     def transaction(*inputs: Any) -> tuple[Any, ...]:
         modes, random = Modes.current(), RandomState(streams)
-        backups = [Backup(inputs[position]) for position in written]
+        tensors = [inputs[position] for position in written]
+        backups = [Backup(each, with_values=not is_journaled(each)) for each in tensors]
+        journal = Journal(filter(is_journaled, tensors))
         try:
-            return tuple(run(*inputs))
+            return tuple(run(journal, *inputs))
         except BaseException as error:
             modes.install()
             if isinstance(error, Exception) and ends_recomputation(error):
                 raise Escaping(error) from None
+            journal.roll_back()
             for backup in backups:
                 backup.restore()
-            take_back_draws(random, error, run, inputs, written)
+            take_back_draws(random, error, functools.partial(run, Journal(())), inputs, written)
             raise
 
     return transaction

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,11 @@ aten = torch.ops.aten
 def compile_captured(module: fx.GraphModule) -> Artifact:
     """Python that makes the graph's calls just as they stand."""
     return _Writer(module).artifact()
+
+
+def compile_journaled(module: fx.GraphModule, writers: Collection[fx.Node]) -> Artifact:
+    """The same, for `transaction.journaled`: it takes a journal first, and makes the calls of `writers` within that."""
+    return _Writer(module, writers=writers).artifact()
 
 
 def compile_functional(module: fx.GraphModule) -> Artifact:
@@ -52,14 +57,17 @@ def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
 
 
 class _Writer:
-    def __init__(self, module: fx.GraphModule, graph: fx.Graph | None = None) -> None:
-        self.module, self.graph = module, graph or module.graph
+    def __init__(
+        self, module: fx.GraphModule, graph: fx.Graph | None = None, writers: Collection[fx.Node] | None = None
+    ) -> None:
+        self.module, self.graph, self.writers = module, graph or module.graph, writers
         self.names = {node: f"v{number}" for number, node in enumerate(self.graph.nodes)}
         self.parts: dict[str, Artifact] = {}
         self.spell = Speller(self._special)
 
     def artifact(self) -> Artifact:
         inputs = [self.names[node] for node in self.graph.nodes if node.op == "placeholder"]
+        inputs = inputs if self.writers is None else ["journal", *inputs]
         body = "".join(f"    {line}\n" for line in self._statements())
         source = f"{self.spell.header()}\ndef run({', '.join(inputs)}):\n{body}"
         return Artifact(source, self.spell.constants, self.parts, self.spell.live)
@@ -81,7 +89,8 @@ class _Writer:
                 yield f"return ({''.join(self._output(value) + ', ' for value in node.args[0])})"
                 continue
             stack = node.meta.get("stack")
-            yield f"{self.names[node]} = {self._expression(node)}" + (f"  # {stack[-1]}" if stack else "")
+            line = f"{self.names[node]} = {self._expression(node)}" + (f"  # {stack[-1]}" if stack else "")
+            yield from ["with journal:", f"    {line}"] if node in (self.writers or ()) else [line]
             if dead := [self.names[used] for used in (node, *node.all_input_nodes) if last_use[used] is node]:
                 yield f"del {', '.join(dead)}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from firesteel.loops import ir, walk
+from firesteel.runtime.updates import update
 
 
 class Writes:
@@ -16,7 +17,7 @@ class Writes:
         at, commit = next(((at, step) for at, step in enumerate(steps) if type(step) is ir.Commit), (len(steps), None))
         final = [place for place in range(at, len(steps)) if _writes_an_input(steps[place])]
         self._final = {id(steps[place]) for place in final}
-        is_in_order = not final or (commit is not None and getattr(commit, "keeps_order", False))
+        is_in_order = not final or (commit is not None and commit.keeps_order)
         self._unbroken = set() if is_in_order else set(map(id, steps[final[0] + 1 : final[-1] + 1]))
 
     def is_final(self, step: ir.Step) -> bool:
@@ -28,5 +29,5 @@ class Writes:
 
 def _writes_an_input(step: ir.Step) -> bool:
     if isinstance(step, ir.Call):
-        return bool(getattr(getattr(step.target, "_schema", None), "is_mutable", False))
+        return step.target is update or bool(getattr(getattr(step.target, "_schema", None), "is_mutable", False))
     return any(buffer.storage is ir.Storage.INPUT for buffer in walk.writes(step))
