@@ -13,6 +13,7 @@ from firesteel.compare.trees import Pair
 
 PIECE = 1 << 18  # elements compared at a time, so that a comparison needs next to no memory
 DROWNING = 1e3
+DRIFT_TAIL = 8  # times the tolerance, by which the worst element of a tensor that has only drifted may be off
 
 
 class Difference(NamedTuple):
@@ -35,6 +36,7 @@ class Tolerance(NamedTuple):
     atol: float = 0.0
     scaled: float = 0.0
     outliers: float = 1.0  # one element in a hundred may be off by this multiple of that
+    drift: float = 0.0  # the relative RMS error that a long chain of roundings explains
 
 
 def tensor_of(value: Any) -> Tensor | None:
@@ -102,6 +104,8 @@ def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:
                 worst = float(excess[at]), tuple(map(sum, zip(origin, at))), ours[at].item(), theirs[at].item()  # type: ignore[assignment]
     if not wrong or (worst[0] <= tolerance.outliers and 100 * wrong <= expected.numel()):
         return None
+    if worst[0] <= DRIFT_TAIL and tolerance.drift and _relative_error(actual, expected) <= tolerance.drift:
+        return None
     times, place, got, wanted = worst
     text = (
         f"{got:.7g} where {wanted:.7g} is expected" if isinstance(got, float) else f"{got} where {wanted} is expected"
@@ -111,6 +115,16 @@ def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:
     if expected.ndim:
         text = f"{wrong} of {expected.numel()} elements differ. The worst, at {list(place)}, is {text}"
     return Difference(pair.path, text, times)
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The RMS of the error over that of the expected values, both among the elements that differ."""
+    error = size = 0.0
+    for _, ours, theirs in _pieces(actual, expected):
+        equal = _equal(ours, theirs)
+        error += float((ours.double() - theirs.double()).masked_fill_(equal, 0).square_().sum())
+        size += float(theirs.double().masked_fill(equal, 0).square_().sum())
+    return math.sqrt(error / size) if size else math.inf
 
 
 def _pieces(actual: Tensor, expected: Tensor) -> Iterator[tuple[list[int], Tensor, Tensor]]:

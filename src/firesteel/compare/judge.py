@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,12 +45,17 @@ class Judge:
     precision: torch.dtype  # the coarsest type that the program computes in
     rtol: float | None = None
     atol: float | None = None
+    depth: int = 0  # the most operators that round, on any path through the program
 
     def tolerance(self, floor: float = 0.0) -> Tolerance:
         rtol = RTOL[self.precision] if self.rtol is None else self.rtol
         # The errors of long sums have heavy tails, where a fault is either widespread or gross.
-        outliers = min(max(SLIGHT / rtol, 1), 30) if self.rtol is None and self.atol is None else 1
-        return Tolerance(rtol, floor, rtol, outliers) if self.atol is None else Tolerance(rtol, self.atol)
+        outliers = min(max(SLIGHT / rtol, 1), 30)
+        # Eager rounds each 16-bit result, where fused code keeps float32, so the two part as in a random walk.
+        walk = torch.finfo(self.precision).eps / 4 * math.sqrt(self.depth) if self.precision.itemsize == 2 else 0.0
+        if self.rtol is None and self.atol is None:
+            return Tolerance(rtol, floor, rtol, outliers, drift=min(walk, rtol))
+        return Tolerance(rtol, floor, rtol) if self.atol is None else Tolerance(rtol, self.atol)
 
     def agrees(self, actual: Any, expected: Any) -> bool:
         """Whether a result is within the tolerance, with no further inquiry."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -14,6 +13,7 @@ from firesteel.compare.judge import Judge, Verdict
 from firesteel.graph.nodes import is_tensor, name
 from firesteel.graph.verify.cases import Case, Recording, interpreted
 from firesteel.graph.verify.shrinking import shrink
+from firesteel.interrupts import suppress, synchronous
 from firesteel.lines import format_stack
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, name_of
@@ -71,7 +71,7 @@ class Stages:
 
     def find_mismatch(self, case: Case, judge: Judge) -> Finding | None:
         def fails(smaller: Case) -> bool:
-            with contextlib.suppress(Exception):  # a part may lack the node that measures one of its sizes
+            with suppress(Exception):  # a part may lack the node that measures one of its sizes
                 return wrong_result(smaller, self.runnable(smaller, stage), smaller.results(), judge) is not None
             return False
 
@@ -86,7 +86,7 @@ class Stages:
                 for _, module in self.modules(smaller):  # noqa: B007 - the last is compiled
                     done += 1
                 self.compile(module)
-            except Exception as again:
+            except synchronous(Exception) as again:
                 return [[*self.passes, None][done]] if _origin(again) == _origin(error) else []
             return []
 
@@ -100,7 +100,7 @@ class Stages:
         for node in case.work:
             given = {each: value for each, value in values.items() if each is not node}
             alone = Case(case.recording, given, (node,)).giving([node])
-            ruling = judge.rule([values[node]], alone.results(), alone.results)
+            ruling = replace(judge, depth=1).rule([values[node]], alone.results(), alone.results)
             if ruling.verdict is Verdict.WRONG and ruling.difference is not None:
                 return alone, ruling.difference
         return None
@@ -109,7 +109,7 @@ class Stages:
 def wrong_result(case: Case, run: Any, expected: list[Any], judge: Judge) -> Difference | None:
     try:
         actual = case.results_of(run)
-    except (RuntimeError, IndexError) as error:
+    except synchronous(RuntimeError, IndexError) as error:
         return Difference("", f"it raised {error!r}")
     ruling = judge.rule(actual, expected, case.results)
     return ruling.difference if ruling.verdict is Verdict.WRONG else None

@@ -46,7 +46,14 @@ class Subject:
     def judge(self) -> Judge:
         values = leaves([step.value for step in self.recording.steps.values()])
         dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
-        return Judge(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol)
+        return Judge(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol, self._depth())
+
+    def _depth(self) -> int:
+        depths: dict[Node, int] = {}
+        for node, step in self.recording.steps.items():
+            rounds = bool(step.operands) and not is_view(node) and not node.meta.get("backward")
+            depths[node] = rounds + max(map(depths.__getitem__, step.operands), default=0)
+        return max(depths.values(), default=0)
 
     @functools.cached_property
     def fits_in_memory(self) -> bool:
