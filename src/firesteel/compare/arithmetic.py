@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.compare.assertions import call_safely
 from firesteel.compare.samples import span
 from firesteel.compare.tape import Interceptor, is_foreign, map_tensors, tensors_in, written_by
 from firesteel.options import DTYPES
@@ -53,7 +54,7 @@ class InFloat64(Interceptor):
                 return _wide(value)
             return map_tensors(lambda each: wider[id(each)] if id(each) in wider else _widened(each), value)
 
-        result = op(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+        result = call_safely(op, tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()})
         originals = {id(wider[id(each)]): each.copy_(wider[id(each)]) for each in narrow}
         return map_tensors(lambda each: originals[id(each)] if id(each) in originals else _widened(each), result)
 
@@ -85,13 +86,15 @@ class WithNoise(Interceptor):
             blank = op(*args, **kwargs)
             blank.untyped_storage().fill_(0xFF if self._sign > 0 else 0)  # NaN, and then 0
             return blank
-        if op.is_view or torch.Tag.inplace_view in op.tags or is_foreign(op) or (name in _EXACT and not self._narrow):
+        if op.is_view or torch.Tag.inplace_view in op.tags or is_foreign(op):
             return op(*args, **kwargs)
+        if name in _EXACT and not self._narrow:
+            return call_safely(op, args, kwargs)
         written = {id(each) for each in written_by(op, args, kwargs)}
         if "batch_norm" in name:
             written.update(id(each) for each in args[3:5])  # whatever the schema says
         args, kwargs = map_tensors(lambda each: each if id(each) in written else self._disturbed(each), (args, kwargs))
-        result = op(*args, **kwargs)
+        result = call_safely(op, args, kwargs)
         for each in tensors_in(result):
             if _is_float(each) and 0 not in each.stride():
                 each.copy_(self._disturbed(each))

@@ -5,6 +5,7 @@ import copy
 import gc
 import importlib.util
 import re
+import threading
 from unittest import mock
 
 import pytest
@@ -204,6 +205,7 @@ def test_cudnns_batch_norm_becomes_kernels(training):
 def test_a_refused_capture_gives_back_the_users_stream_and_shares_no_workspace(monkeypatch):
     """`torch.cuda.graph` is the real one, over stand-ins for all that needs a GPU."""
     streams = ["the user's"]
+    monkeypatch.setattr(graphs, "_refused", threading.Event())
 
     class Switch(contextlib.AbstractContextManager):
         def __init__(self, stream):
@@ -226,6 +228,8 @@ def test_a_refused_capture_gives_back_the_users_stream_and_shares_no_workspace(m
     assert streams == ["the user's"]
     steps = ["clear", "capture_begin", "capture_end"]  # each capture starts with no workspace of another's
     assert [name for name, *_ in graph.method_calls] == [*steps, *steps, "clear"]
+    with pytest.raises(RuntimeError, match="an earlier capture"):
+        graphs.capture(lambda: None, CPU)
 
 
 def test_no_other_capture_or_collection_can_start_during_a_capture(monkeypatch):

@@ -143,7 +143,11 @@ def test_training_replays_forward_and_backward():
 
 @pytest.mark.parametrize(
     "function, reason",
-    [(lambda x: x[x > 0] * 2, "depend on data"), (lambda x: x.sin() * x.sum().item(), "value to the host")],
+    [
+        (lambda x: x[x > 0] * 2, "depend on data"),
+        (lambda x: x.sin() * x.sum().item(), "value to the host"),
+        (lambda x: torch.linalg.eigvalsh(x.view(3, 3).sin()), "not known to be capturable"),
+    ],
 )
 def test_what_cannot_be_captured_says_why_and_runs_without(function, reason):
     fast, recordings = compiled(function, fullgraph=True)

@@ -7,8 +7,10 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
@@ -69,14 +71,20 @@ def _fixed_parts() -> dict[str, str]:
         "firesteel": f"{VERSION} ({_source_digest()})",
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{platform.python_version()}{getattr(sys, 'abiflags', '')} on {sys.platform}",
-        "Triton": "installed" if _is_installed("triton") else "absent",  # a GPU's code needs it to load
+        "Triton": _version_of("triton"),  # a GPU's code was verified with it
         "CPU": " ".join([platform.machine(), *(cpu[line] for line in MODEL_LINES if line in cpu)]),
         "CPU features": " ".join(sorted(name for name in features if name.startswith(FEATURE_PREFIXES))),
     }
 
 
-def _is_installed(package: str) -> bool:
-    return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
+def _version_of(package: str) -> str:
+    """From its source: importing it takes long, and its distribution has several names."""
+    if (module := sys.modules.get(package)) is not None:
+        return str(getattr(module, "__version__", "unknown"))
+    if (spec := importlib.util.find_spec(package)) is None or spec.origin is None:
+        return "absent"
+    found = re.search(rb"""^__version__ = ['"](.*?)['"]""", Path(spec.origin).read_bytes(), re.MULTILINE)
+    return found[1].decode() if found else "unknown"
 
 
 def _source_digest() -> str:

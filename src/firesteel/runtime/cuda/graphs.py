@@ -33,14 +33,18 @@ ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned o
 Result = TypeVar("Result")
 
 _one_capture = threading.Lock()  # torch allows one in a process, and autograd has a thread for each GPU
+_refused = threading.Event()  # each refusal may leak its memory, or leave torch's allocator broken
 
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
     """Record the work of `function` on the GPU without doing it. Give what does it, and the function's result."""
     with _one_capture, collector_paused():  # CUDA ends a capture during which a graph is freed
+        if _refused.is_set():
+            raise RuntimeError("an earlier capture in this process has failed")
         try:
             return _capture(function, device)
         except Exception:
+            _refused.set()
             with contextlib.suppress(RuntimeError):  # only one that ends well takes the random generator out of it
                 _capture(lambda: torch.zeros(1, device=device), device)
             raise

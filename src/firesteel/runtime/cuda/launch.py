@@ -7,13 +7,14 @@ import hashlib
 import linecache
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from firesteel.errors import CompilerError
+from firesteel.interrupts import synchronous
 from firesteel.runtime.cuda.blocks import Form, Order, choose
+from firesteel.runtime.cuda.fallback import LaunchError
 from firesteel.runtime.host import KernelError
 
 NARROW_REACH = 2**31 - 2**21  # up to here indices are int32, with room for the lanes that overhang a loop
@@ -51,9 +52,30 @@ class Launcher:
         self._whole, self._form, self._rows = whole, form, rows
         self._phases, self._last, self._partials = phases, last, partials
         self._index_types = tl.int32, tl.int64
+        self._prepared: set[Hashable] = set()
 
     def __call__(self, points: int, length: int, reach: int, *arguments: Any) -> None:
         """`length` is that of the longest pass, and `reach` bounds the indices."""
+
+        def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
+            device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
+            return torch.empty(count, dtype=dtype, device=device)
+
+        self._each_launch(launch, allocate, points, length, reach, arguments)
+
+    def prepare(self, points: int, length: int, reach: int, *arguments: Any) -> None:
+        """Compile what a call would launch. A dtype may stand for a tensor that is aligned."""
+        self._each_launch(self._compile_once, lambda count, dtype: dtype, points, length, reach, arguments)
+
+    def _each_launch(
+        self,
+        action: Callable[[Any, tuple[int, int], Sequence[Any], int], None],
+        allocate: Callable[[int, torch.dtype], object],
+        points: int,
+        length: int,
+        reach: int,
+        arguments: tuple[Any, ...],
+    ) -> None:
         if points <= 0:
             return
         order = self._form.order
@@ -62,22 +84,42 @@ class Launcher:
         dtypes, count = (
             (self._rows, points * length) if blocks.shares == 1 else (self._partials, points * blocks.shares)
         )
-        if dtypes:
-            device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
-            arguments += tuple(torch.empty(count, dtype=dtype, device=device) for dtype in dtypes)
+        arguments += tuple([allocate(count, dtype) for dtype in dtypes])
         arguments += blocks.across, blocks.along, blocks.shares, self._index_types[reach >= NARROW_REACH]
         programs = -(-points // blocks.across)
         for function in [self._whole] if blocks.shares == 1 else self._phases:
-            launch(function, (programs, blocks.shares), arguments, blocks.warps)
+            action(function, (programs, blocks.shares), arguments, blocks.warps)
         if blocks.shares > 1 and self._last is not None:
-            launch(self._last, (programs, 1), arguments, blocks.warps)
+            action(self._last, (programs, 1), arguments, blocks.warps)
+
+    def _compile_once(self, function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
+        *values, across, along, shares, index_type = arguments
+        key = id(function), across, along, shares, id(index_type), warps, *map(_specialisation, values)
+        if key not in self._prepared:
+            compile_kernel(function, grid, arguments, warps)
+            self._prepared.add(key)
+
+
+def _specialisation(argument: Any) -> Hashable:
+    """What Triton compiles a kernel apart for."""
+    if isinstance(argument, int):
+        return argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31
+    return not isinstance(argument, torch.Tensor) or argument.data_ptr() % 16 == 0
+
+
+def compile_kernel(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
+    try:
+        if (kernel := function.warmup(*arguments, grid=grid, num_warps=warps, **OPTIONS)) is not None:
+            kernel[(*grid, 1)]  # this loads it, and has the C compiler build its launcher
+    except synchronous(Exception) as error:
+        raise LaunchError(f"Triton could not compile or launch a kernel: {error}") from error
 
 
 def launch(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
     try:
         function[grid](*arguments, num_warps=warps, **OPTIONS)
-    except Exception as error:
-        raise CompilerError(f"Triton could not compile or launch a kernel: {error}") from error
+    except synchronous(Exception) as error:
+        raise LaunchError(f"Triton could not compile or launch a kernel: {error}") from error
 
 
 def float_bits(number: float) -> int:

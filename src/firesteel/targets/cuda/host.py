@@ -2,11 +2,14 @@
 
 Reading the error flag waits for the GPU. So it is read as late as can be: at the end of the call, or before an
 operator whose effects could not be taken back. A kernel that writes an input for good reads it on the GPU instead.
+
+If Triton fails, the call starts again in ATen. So the kernels that follow a lasting effect are compiled ahead of it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,7 +18,7 @@ from firesteel.loops import ir, walk
 from firesteel.targets.cuda import analysis, operations
 from firesteel.targets.cuda.analysis import Binding
 from firesteel.targets.cuda.kernel import TritonKernel
-from firesteel.targets.host import Host, NativeStep, comment, indented, may_fail
+from firesteel.targets.host import TENSORS, Host, NativeStep, comment, indented, may_fail
 
 KERNELS_HEADER = """import torch
 import triton
@@ -37,12 +40,25 @@ class CudaHost(Host):
         self._arena_views: dict[torch.dtype, str] = {}
         self._has_flag = self._is_unchecked = False
         self._reaches: dict[str, list[ix.Index]] = {}
+        self._first_effect: int | None = None  # the position of its line
+        self._known = {each.name for each in program.inputs if isinstance(each, ir.Scalar)}  # ahead of that line
+        self._preparations: list[str] = []
 
     def write(self) -> str:
         body = super().write()
         imports = "from firesteel.runtime.cuda.launch import Flag, float_bits, load_kernels, on_device, placed_seed\n"
+        imports += "from firesteel.runtime.cuda.fallback import past_return\n"
         kernels = f'\nglobals().update(load_kernels("""\n{self.kernel_source()}"""))\n\n' if self.kernels else ""
         return imports + kernels + body
+
+    def _function(self) -> str:
+        if (start := self._first_effect) is not None and self.kernels:
+            self.lines[start:] = [*self._preparations, "with past_return():", *indented(self.lines[start:])]
+        return super()._function()
+
+    def _note_effect(self) -> None:
+        if self._first_effect is None:
+            self._first_effect = len(self.lines)
 
     def kernel_source(self) -> str:
         return "\n\n".join([KERNELS_HEADER, *(kernel.source() for kernel in self.kernels.values())])
@@ -62,7 +78,12 @@ class CudaHost(Host):
         if call.measures or not is_plain(call) or reads_values(call):
             self.finish()
         self.lines += [f"{seed.name} = placed_seed({seed.name})" for seed in _seeds_read_by(call)]
+        if not is_plain(call) or _draws(call):
+            self._note_effect()
         super().call(call)
+        if self._first_effect is None:
+            self._known.update(scalar.name for scalar in walk.leaves(call.results, ir.Scalar))
+            self._known.update(name for name, _, _ in call.measures)
 
     def finish(self) -> None:
         if self._is_unchecked:
@@ -75,13 +96,27 @@ class CudaHost(Host):
         for launch in launches:
             writes_input = any(buffer.storage is ir.Storage.INPUT for buffer in walk.writes(launch))
             function, arguments = self._launch(launch, is_gated=writes_input and self._is_unchecked and not launch.undo)
+            undo = self._launch(launch.undo, is_gated=False) if launch.undo else None
+            if undo:
+                self.lines.append(f"{undo[0]}.prepare({', '.join(undo[1])})")
+            elif writes_input:
+                self._note_effect()
+            if self._first_effect is not None:
+                self._prepare(launch, function, arguments)
             self.lines.append(f"{function}({', '.join(arguments)}){comment(launch.stacks)}")
-            if launch.undo:
-                self.log_undo(*self._launch(launch.undo, is_gated=False))
+            if undo:
+                self.log_undo(*undo)
             if may_fail(launch):
                 self._has_flag = self._is_unchecked = True
             if launch is last_check:
                 self.lines.append("flag.send()")
+
+    def _prepare(self, launch: ir.Launch, function: str, arguments: list[str]) -> None:
+        """A dtype stands for a tensor that may not exist yet. A size that data decides later has no stand-in."""
+        offsets = [self._address(pointer)[1] for pointer in launch.pointers]
+        if {*launch.scalars, *(symbol.name for each in offsets for symbol in ix.symbols_of(each))} <= self._known:
+            later = {each.name: str(each.dtype) for each, _ in launch.pointers if each.storage in TENSORS}
+            self._preparations.append(f"{function}.prepare({', '.join(later.get(each, each) for each in arguments)})")
 
     def _launch(self, launch: ir.Launch, is_gated: bool) -> tuple[str, list[str]]:
         names = [pointer.buffer.name for pointer in launch.pointers]
@@ -133,9 +168,18 @@ def reads_values(call: ir.Call) -> bool:
 def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
     if "efficient_attention_backward" not in str(call.target):
         return []
-    names = (each.name for each in call.target._schema.arguments)  # type: ignore[attr-defined]
-    given = {**dict(zip(names, call.args)), **call.kwargs}
+    given = _arguments_of(call)
     return [] if given["dropout_p"] == 0 else [given["philox_seed"], given["philox_offset"]]
+
+
+def _draws(call: ir.Call) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ())
+    return is_seeded and not ("attention" in str(call.target) and _arguments_of(call).get("dropout_p", 0) == 0)
+
+
+def _arguments_of(call: ir.Call) -> dict[str, Any]:
+    names = (each.name for each in call.target._schema.arguments)  # type: ignore[attr-defined]
+    return {**dict(zip(names, call.args)), **call.kwargs}
 
 
 def _greatest(indices: Sequence[ix.Index]) -> str:
