@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from firesteel.runtime import arenas
 from firesteel.runtime.generated import execute
 from firesteel.runtime.native import Native
 from firesteel.runtime.random_streams import Stream
@@ -30,6 +32,8 @@ class Artifact:
         native = self.native.load() if self.native else {}
         names = {"torch": torch, **self.constants, **parts, **self.live, **native}
         run: Run = execute(self.source, "graph", names)["run"]
+        if self.native:  # arenas are shared, so those that other code needs are simply mapped again
+            weakref.finalize(run, arenas.release).atexit = False
         return run
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 
+from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api.metadata import storage_state
 
 Numbers = tuple[int, ...]
@@ -22,16 +23,12 @@ SPARES = 2  # for each result, since in `y = f(x)` the last one still lives duri
 class _Spare:
     """A tensor that the user never sees, over the storage of one that they were given."""
 
-    __slots__ = ("_size", "_state", "_unused", "layout", "tensor")
-    kept = 0
+    __slots__ = ("__weakref__", "_state", "_unused", "is_needed", "layout", "tensor")
 
     def __init__(self, tensor: torch.Tensor, layout: object, state: memoryview) -> None:
-        self.tensor, self.layout, self._size = tensor, layout, tensor.nbytes
+        self.tensor, self.layout, self.is_needed = tensor, layout, True
         self._state, self._unused = state, bytes(state)
-        _Spare.kept += self._size
-
-    def __del__(self) -> None:
-        type(self).kept -= self._size
+        _sizes[weakref.ref(self, _sizes.pop)] = tensor.nbytes  # a callback in Python could swallow a Ctrl-C
 
     @property
     def is_free(self) -> bool:
@@ -42,9 +39,10 @@ class Recycler:
     """Allocates one result of one program, call after call."""
 
     def __init__(self, allocate: Callable[[Numbers, Numbers], torch.Tensor], itemsize: int) -> None:
-        self._allocate, self._fewest = allocate, SMALLEST // itemsize
+        self._allocate = allocate
+        self._fewest = SMALLEST // itemsize if is_tested(Shortcut.RECYCLING) else math.inf
         self._spares: list[_Spare] = []
-        _recyclers.add(self)
+        self._reference = weakref.ref(self, _holders.discard)
 
     def empty(self, sizes: Numbers, strides: Numbers) -> torch.Tensor:
         if math.prod(sizes) < self._fewest:
@@ -54,12 +52,23 @@ class Recycler:
         if spare is None:
             spares = [each for each in spares if each.layout == layout][1 - SPARES :]
             tensor = self._allocate(sizes, strides)
-            if _Spare.kept + tensor.nbytes > MOST_KEPT or (state := storage_state(tensor)) is None:
+            if held() + tensor.nbytes > MOST_KEPT or (state := storage_state(tensor)) is None:
                 return tensor
             spares.append(spare := _Spare(tensor, layout, state))
-        result = spare.tensor.data  # no view, and with a version of its own
-        self._spares += spares
+        result, spare.is_needed = spare.tensor.data, True  # no view, and with a version of its own
+        self._put_back(spares)
         return result
+
+    def trim(self) -> None:
+        needed = [spare for spare in self._take() if spare.is_needed]
+        for spare in needed:
+            spare.is_needed = False
+        self._put_back(needed)
+
+    def _put_back(self, spares: list[_Spare]) -> None:
+        if spares:
+            self._spares += spares
+            _holders.add(self._reference)
 
     def _take(self) -> list[_Spare]:
         """One at a time, so that no two threads get the same."""
@@ -71,9 +80,26 @@ class Recycler:
             return taken
 
 
-_recyclers: weakref.WeakSet[Recycler] = weakref.WeakSet()
+_sizes: dict[weakref.ref[_Spare], int] = {}
+_holders: set[weakref.ref[Recycler]] = set()  # those that may have spares
 
 
-def release_spares() -> None:
-    for recycler in list(_recyclers):
+def trim() -> None:
+    """Let go of the spares that no call has used since the last time."""
+    for recycler in _take_holders():
+        recycler.trim()
+
+
+def release() -> None:
+    for recycler in _take_holders():
         recycler._take()
+
+
+def held() -> int:
+    return sum(_sizes.copy().values())
+
+
+def _take_holders() -> list[Recycler]:
+    references = _holders.copy()
+    _holders.difference_update(references)
+    return [recycler for reference in references if (recycler := reference()) is not None]

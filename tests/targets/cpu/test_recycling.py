@@ -20,7 +20,7 @@ def doubling(**options):
 
 def kept():
     gc.collect()
-    return recycling._Spare.kept
+    return recycling.held()
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
