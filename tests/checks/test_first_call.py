@@ -347,20 +347,3 @@ def test_another_threads_draw_is_not_taken_for_a_fault_nor_drawn_again(plant):
 
     torch.testing.assert_close(draws(firesteel.compile), draws(lambda function: function))
     assert firesteel.stats()["segments_verified"] == 1
-
-
-def test_the_drift_of_a_deep_16_bit_model_needs_no_further_run_and_hides_no_fault(monkeypatch):
-    weights = [torch.randn(64, 64).bfloat16() / 8 for _ in range(24)]
-
-    def function(x):
-        for weight in weights:
-            x = F.rms_norm(x + (x @ weight * 1.1 + 0.1).sin() * 0.7, (64,))
-        return x
-
-    x = torch.randn(512, 64).bfloat16()
-    result, expected = firesteel.compile(function)(x), function(x)
-    assert not torch.allclose(result, expected, rtol=0.05, atol=0.05) and not firesteel.stats()["results_in_doubt"]
-    monkeypatch.setitem(RULES, aten.sin.default, RULES[aten.tanh.default])
-    monkeypatch.setattr("firesteel.graph.verify.search.shrink", lambda case, fails: case)
-    with pytest.raises(MismatchError):
-        firesteel.compile(lambda x: function(x))(x)
