@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, report_fault
+from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
@@ -21,6 +22,7 @@ from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
+from firesteel.shelter import import_whole
 
 if TYPE_CHECKING:
     from firesteel.capture.plan import Plan
@@ -40,7 +42,7 @@ class Compiler:
                 if segment.exit and segment.exit.why and not segment.exit.should_raise:
                     self.report_break(segment.exit.why)
                 return segment
-        except Exception as error:
+        except synchronous(Exception) as error:
             if isinstance(error, (FiresteelError, FiresteelWarning)) and not isinstance(error, CompilerError):
                 raise
             self._report_fault(error, site, inputs)
@@ -52,6 +54,7 @@ class Compiler:
             with timed("load"):
                 if segment := shelf.find(inputs, site.history):
                     return segment
+        import_whole("firesteel.capture.segments", "firesteel.backend")
         from firesteel.capture.segments import capture
         from firesteel.capture.tensors.dynamism import portable
 

@@ -46,7 +46,7 @@ def assemble(
 
 
 def _trying(lines: list[str], failure: str) -> list[str]:
-    return ["try:", *_indent(lines or ["pass"]), "except Exception as error:", f"    return {failure}"]
+    return ["try:", *_indent(lines or ["pass"]), "except synchronous(Exception) as error:", f"    return {failure}"]
 
 
 def _function(header: str, lines: list[str]) -> str:

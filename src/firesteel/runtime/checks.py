@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import NULL, Marker
 
 
@@ -41,7 +42,7 @@ def read_field(obj: object, name: str) -> Any:
     descriptor = _descriptor(obj, name)
     try:
         return getattr(obj, name) if descriptor is None else descriptor.__get__(obj, type(obj))
-    except (AttributeError, ValueError):  # an empty cell raises the latter
+    except synchronous(AttributeError, ValueError):  # an empty cell raises the latter
         return NULL
 
 
@@ -56,5 +57,5 @@ SCOPE: dict[str, object] = {
     "torch": torch,
     "operator": operator,
     **Marker.__members__,
-    **{helper.__name__: helper for helper in (float_from_bits, same_value, read_field, write_field)},
+    **{helper.__name__: helper for helper in (float_from_bits, same_value, read_field, write_field, synchronous)},
 }

@@ -9,8 +9,10 @@ from __future__ import annotations
 import enum
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
 from typing import Any, NamedTuple
 
+from firesteel.interrupts import synchronous
 from firesteel.runtime.loader import Image, Library
 from firesteel.runtime.native import builtin
 
@@ -69,12 +71,21 @@ class GuardTable(NamedTuple):
 
     def load(self, constants: tuple[Any, ...], when_stale: Check | None = None) -> Check:
         """A function of the segment's inputs that gives the answer, or None if a guard fails or raises."""
-        return builtin("check_guards", self.library(), "check", self.rows, constants, when_stale)
+        return builtin(
+            "check_guards", self.library(), "check", self.rows, constants, when_stale, _none_unless_interrupted
+        )
 
     def library(self) -> Library:
         if self.loop.code not in _loaded:
             _loaded[self.loop.code] = Library(self.loop)
         return _loaded[self.loop.code]
+
+
+def _none_unless_interrupted(error: BaseException, traceback: TracebackType | None = None) -> None:
+    try:
+        raise error.with_traceback(traceback)
+    except synchronous(Exception):
+        error.__traceback__ = None  # or it and this frame would keep each other, and the inputs, alive
 
 
 _loaded: dict[bytes, Library] = {}

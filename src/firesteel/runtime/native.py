@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.runtime import operands, timing
+from firesteel.runtime import openmp, operands, timing
 from firesteel.runtime.loader import Image, Library, find_function
 from firesteel.torch_api import native as torch_native
 
@@ -26,7 +26,6 @@ ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_nati
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
 OPTIONAL = OPENMP | ALLOCATION | INSPECTION
 PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
-OMP_PAUSE_SOFT = 1
 
 
 class Header(NamedTuple):
@@ -40,6 +39,7 @@ class Header(NamedTuple):
     tensor_type: int  # of the types whose handle may be read directly; 0 if none may
     parameter_type: int
     timers: int  # the address of `timing.timers`
+    pool_key: int  # see openmp.py
     clock: int = 0  # where to write the time at which each step starts, if anywhere
 
     def pack(self) -> bytes:
@@ -66,7 +66,6 @@ class Native:
     def load(self) -> dict[str, Any]:
         library = Library(self.image, OPTIONAL)
         header = _header(library)
-        _prepare_for_forks()
         runs = {name: self._bind(name, library, header) for name in self.plans}
         return {**runs, "allocator": functools.partial(_allocator, library)}
 
@@ -114,16 +113,8 @@ def _header(kernels: Library) -> Header:
         tensor_type=id(torch.Tensor) if offset else 0,
         parameter_type=id(torch.nn.Parameter) if offset else 0,
         timers=ctypes.addressof(timing.timers),
+        pool_key=openmp.pool_key(),
     )
-
-
-@functools.cache
-def _prepare_for_forks() -> None:
-    """GNU OpenMP waits for ever in a forked child for its parent's threads. So end them first; they start again."""
-    if pause := find_function("omp_pause_resource_all"):
-        os.register_at_fork(
-            before=functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause), OMP_PAUSE_SOFT)
-        )
 
 
 def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:

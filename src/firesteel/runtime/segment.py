@@ -3,7 +3,7 @@
 Its generated function checks the guards, calls the graph, replays the writes, and returns one of:
 
     an int           the line of the guard that failed; nothing has happened
-    an exception     the graph failed; nothing has happened
+    an exception     the graph failed and nothing has happened, or it was interrupted
     a FirstCall      CPython is to run its frames, under the check of that object
     (result,)        the outermost of its frames returned
     (frames, call)   it reached its exit; `call` is `(function, args, kwargs)` or None
@@ -27,6 +27,7 @@ from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.guard_checker import Checker
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.notes import Notes
+from firesteel.runtime.recovery import sheltered
 
 Record = list[Any]
 PASSED, SOME_GUARD = 0, -1  # in place of the line of the guard that failed
@@ -126,8 +127,8 @@ class Segment:
 
     def _call_on_trial(self, *inputs: Any) -> Any:
         assert self.graph is not None
-        outputs = (self.graph.trial or self.graph.run)(*inputs)
-        self._settle()
+        run = self.graph.trial or self.graph.run
+        outputs, _ = sheltered(lambda: (run(*inputs), self._settle()))
         return outputs
 
     def _settle(self) -> None:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import itertools
 import json
+import os
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,8 @@ from typing import Any
 from firesteel.lines import Stack, UserLine
 
 timers = ctypes.c_int64(0)  # how many blocks are open. Each native call reads it
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal's handler may call compiled code
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _open: list[tuple[list[KernelTime], dict[tuple[Steps, int], KernelTime]]] = []
 
 

@@ -24,6 +24,7 @@ from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.generated import execute
+from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import SOME_GUARD, FirstCall, Segment
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
@@ -59,7 +60,7 @@ class Check:
         with timed("verify"):
             operands, places, replay = self._rehearsal(*inputs, reads)
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
-            call = None if has_saved_tensor_hooks() else self.graph.begin(operands)
+            call = None if has_saved_tensor_hooks() else sheltered(partial(self.graph.begin, operands))
             if call is not None:
                 return _Comparison(self, call, operands, Copies(places, reached.values()), replay, reached)
         self.segment.release()
@@ -111,10 +112,10 @@ class _Comparison(FirstCall):
         except synchronous(Exception) as error:
             if isinstance(error, _NOT_OF_THE_PROGRAM):
                 raise
-            if not (instead := self._concluded(self._after_error, error)):
+            if not (instead := sheltered(partial(self._concluded, self._after_error, error))):
                 raise
             return instead[0]
-        return (self._concluded(self._after_result, result, operands) or (result,))[0]
+        return (sheltered(partial(self._concluded, self._after_result, result, operands)) or (result,))[0]
 
     def _concluded(self, compare: Callable[..., tuple[Any] | None], *real: Any) -> tuple[Any] | None:
         """Compare, and act on the verdict. Gives a result that is to take the place of real Python's, if any."""

@@ -114,6 +114,7 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer, wor
         for position, pointer in enumerate((table, slots, shared)):
             b.store(job + position, pointer.address)
         b.call("GOMP_parallel", b.symbol(b.subroutine("member", member, "member")), job, threads, 0, declare=True)
+        c_call(b, "pthread_setspecific", field(b, table, "pool_key"), 1, returns=int32)
 
     def member(m: Builder) -> None:
         job = m.pointer_parameter(int64)

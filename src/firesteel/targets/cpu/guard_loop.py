@@ -38,7 +38,7 @@ def _unwatch(b: Builder, number: int) -> Value:
 
 
 def _check(b: Builder) -> Value:
-    """`check(*inputs)`, whose state is the rows, the tuple of constants, and what to call if a snapshot is stale."""
+    """`check(*inputs)`, whose state is the rows, the constants, and what to call for a stale snapshot or an error."""
 
     def api(name: str, *arguments: int | Value, returns: torch.dtype = int64) -> Value:
         return b.call_for(returns, name, *arguments, declare=True).to(int64)
@@ -115,11 +115,12 @@ def _check(b: Builder) -> Value:
         api("memcpy", memory + constant_count * 8, inputs, input_count * 8)
     with b.repeat_while(lambda: holds.value & (done.value < cell_count)):
         run_row()
-    answer = b.variable(0)
+    answer, error = b.variable(0), b.stack(int64, 3)  # the latter's class, value and traceback
+    b.store(error, b.value(0))
     with b.when(holds.value):
         answer.value = owned(b.load(registers + (used.value - 1)))
     with b.when(~holds.value, rarely=True):
-        b.call("PyErr_Clear", declare=True)
+        b.call("PyErr_Fetch", error, error + 1, error + 2, declare=True)
         answer.value = api("Py_BuildValue", b.table(b"\0", torch.uint8).address)  # None
     with b.loop(borrowed, used.value) as position:
         b.call("Py_DecRef", b.load(registers + position), declare=True)
@@ -127,6 +128,13 @@ def _check(b: Builder) -> Value:
     with b.when(is_stale.value, rarely=True):
         b.call("Py_DecRef", answer.value, declare=True)
         answer.value = api("PyObject_Vectorcall", api("PyTuple_GetItem", state, 2), inputs, input_count, 0)
+    with b.when(b.load(error).ne(0), rarely=True):
+        b.call("Py_DecRef", answer.value, declare=True)
+        b.call("PyErr_NormalizeException", error, error + 1, error + 2, declare=True)
+        count = b.select(b.load(error + 2).ne(0), 2, 1)
+        answer.value = api("PyObject_Vectorcall", api("PyTuple_GetItem", state, 3), (error + 1).address, count, 0)
+        for part in range(3):
+            b.call("Py_DecRef", b.load(error + part), declare=True)
     return answer.value
 
 

@@ -1,0 +1,71 @@
+"""Runs a piece of the compiler so that an interrupt comes out as itself, and leaves the thread as it was."""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+from firesteel.interrupts import interrupt_behind
+from firesteel.runtime.collector import has_paused_collector, resume_collector
+from firesteel.runtime.modes import Modes
+from firesteel.shelter import Shelter, is_users
+from firesteel.torch_api.thread_state import ThreadState
+
+Result = TypeVar("Result")
+
+
+def sheltered(work: Callable[[], Result]) -> Result:
+    shelter, undo, before = Shelter(), ExitStack(), _State()
+    try:
+        try:
+            shelter.open(undo)
+            return work()
+        except BaseException as error:
+            if (interrupt := interrupt_behind(error)) is None:
+                raise
+            shelter.keep(interrupt)
+            _drop_locals(error, interrupt)
+            before.restore()
+            raise
+        finally:
+            undo.close()
+    finally:
+        undo.close()  # the first time may have been cut short
+        shelter.deliver()
+
+
+class _State:
+    """What the compiler changes for a while."""
+
+    def __init__(self) -> None:
+        self._torch, self._modes = ThreadState(), Modes.current()
+        self._context, self._had_paused_collector = contextvars.copy_context(), has_paused_collector()
+
+    def restore(self) -> None:
+        self._torch.restore()
+        self._modes.install()
+        for variable in contextvars.copy_context():
+            if variable.name.startswith("firesteel"):
+                variable.set(self._context.run(variable.get))
+        if not self._had_paused_collector:
+            resume_collector()
+        _release_llvm()
+
+
+def _drop_locals(*errors: BaseException) -> None:
+    """A context manager that was left half open closes when it is freed. That must be now, and not in the user's code."""
+    for error in errors:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
+            if not is_users(frame) and frame.f_globals.get("__name__") != Shelter.__module__:
+                frame.clear()
+
+
+def _release_llvm() -> None:
+    """llvmlite takes its lock in a context manager of Python code."""
+    if (ffi := sys.modules.get("llvmlite.binding.ffi")) is not None:
+        while (lock := ffi.lib._lock._lock)._is_owned():
+            lock.release()

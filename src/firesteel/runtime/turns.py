@@ -1,0 +1,112 @@
+"""One thread compiles at a time, and no fork happens meanwhile.
+
+A turn is no lock. The compiler calls the user's code (back ends, passes, log handlers, finalizers), which may wait
+for the very thread that wants the next turn. So nobody waits for a turn that is spent in such code.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TypeVar
+
+from firesteel.shelter import LONGEST_WAIT, frames_above, is_users, postpone
+from firesteel.torch_api.thread_state import DispatchFlags
+
+Result = TypeVar("Result")
+
+POLL, PATIENCE = 0.005, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
+
+
+@dataclass(eq=False)
+class _Turn:
+    subject: object
+    bottom: FrameType
+    thread: int = field(default_factory=threading.get_ident)
+    flags: DispatchFlags | None = None  # as they were, once it has begun
+    stalled_since: float | None = None
+
+    def is_stalled(self, tops: dict[int, FrameType]) -> bool:
+        frames = list(frames_above(self.bottom, tops.get(self.thread)))
+        if frames and frames[-1].f_back is None:  # its thread has left it behind
+            return True
+        if self.thread in tops and not any(map(is_users, frames)):
+            self.stalled_since = None
+            return False
+        self.stalled_since = self.stalled_since or time.monotonic()
+        return time.monotonic() - self.stalled_since > PATIENCE
+
+
+_queue: list[_Turn] = []  # those that run, and then those that wait
+
+
+def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
+    """Do the work when this thread's turn has come. None if a stalled turn has the same subject."""
+    turn = _Turn(subject, sys._getframe())
+    try:
+        try:
+            _wait(turn)
+            if any(each.subject is subject and each.thread != turn.thread for each in _ahead_of(turn)):
+                return None
+            return work()
+        finally:
+            _leave(turn)
+    finally:
+        _leave(turn)  # the first time may have been cut short
+
+
+def _ahead_of(turn: _Turn) -> list[_Turn]:
+    queue = list(_queue)
+    return queue[: queue.index(turn)]
+
+
+def _wait(turn: _Turn) -> None:
+    _queue.append(turn)
+    is_nested, end = any(each.thread == turn.thread for each in _ahead_of(turn)), time.monotonic() + LONGEST_WAIT
+    while not is_nested and (ahead := _ahead_of(turn)) and time.monotonic() < end:
+        tops = sys._current_frames()
+        if all([each.is_stalled(tops) for each in ahead]):
+            break
+        del tops
+        time.sleep(POLL)
+    turn.flags = DispatchFlags()
+
+
+def _leave(turn: _Turn) -> None:
+    if turn in _queue:
+        _queue.remove(turn)
+
+
+_FORK = object()
+
+
+def _before_fork() -> None:
+    """A child would inherit half an import, or LLVM's locks, and not the thread that could finish with them."""
+    caller = sys._getframe().f_back
+    if caller is not None:
+        try:
+            _wait(_Turn(_FORK, caller))
+        except BaseException as interrupt:  # CPython would drop it
+            here, parent = caller.f_lasti, os.getpid()
+            postpone(interrupt, lambda *_: caller.f_lasti != here and os.getpid() == parent)
+
+
+def _after_fork() -> None:
+    for turn in list(_queue):
+        if turn.subject is _FORK and turn.thread == threading.get_ident():
+            _leave(turn)
+
+
+def _in_child() -> None:
+    lost = [turn for turn in _queue if turn.thread != threading.get_ident()]
+    if flags := next((turn.flags for turn in lost if turn.flags), None):
+        flags.restore()
+    _queue[:] = [turn for turn in _queue if turn not in lost and turn.subject is not _FORK]
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
