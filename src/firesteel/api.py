@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 
 # By the id of the function or module, which keeps its compiled code alive for as long as it lives itself.
-_dispatchers: dict[int, dict[Hashable, dispatch.Dispatcher]] = {}
+_dispatchers: dict[int, dict[Hashable, Any]] = {}
 
 
 @overload
@@ -129,8 +129,10 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     name = str(name or name_of(model))
     try:
         if id(owner) not in _dispatchers:
-            weakref.finalize(owner, _dispatchers.pop, id(owner), None).atexit = False
-        known = _dispatchers.setdefault(id(owner), {})
+            # A callback in Python, as `weakref.finalize` has, could drop an interrupt.
+            watch = weakref.ref(owner, functools.partial(_dispatchers.pop, id(owner)))
+            _dispatchers.setdefault(id(owner), {weakref.ref: watch})
+        known = _dispatchers[id(owner)]
         key: Hashable = (id(family), options, name)
         hash(key)
     except TypeError:  # it takes no weak reference, or a back end cannot be hashed

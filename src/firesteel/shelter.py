@@ -10,7 +10,6 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import contextvars
 import ctypes
-import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -32,7 +31,7 @@ _sigaction = ctypes.CDLL(None).sigaction
 _here = threading.local()
 
 
-def frames_above(bottom: FrameType, top: FrameType | None) -> Iterator[FrameType]:
+def frames_above(bottom: FrameType | None, top: FrameType | None) -> Iterator[FrameType]:
     while top is not None and top is not bottom:
         yield top
         top = top.f_back
@@ -91,6 +90,10 @@ class Shelter:
         self._waiting = error
         if sys.getprofile() is None:  # under a profiler it waits until the end
             postpone(error, self._is_due)
+
+    def keep_to_the_end(self, error: BaseException) -> None:
+        self._take()
+        self._waiting = error
 
     def _take(self) -> BaseException | None:
         error, self._waiting = self._waiting, None
@@ -160,7 +163,7 @@ def import_whole(*names: str) -> None:
     def load() -> None:
         with suppress(Exception):  # the caller's own import will raise it again
             for name in names:
-                importlib.import_module(name)
+                __import__(name)
         done.set()
 
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from firesteel import errors
+from firesteel.interrupts import interrupt_behind
 from firesteel.lines import format_stack
 from firesteel.options import Options
 from firesteel.report import events
@@ -19,9 +19,11 @@ from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.notes import GuardNote
+from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transaction import Escaping
+from firesteel.runtime.turns import in_turn
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
@@ -29,9 +31,7 @@ MOST_BORROWED = 32
 MOST_ATTEMPTS = 3  # another thread may change what a new segment assumes before it runs
 OUR_OWN_MISTAKES = (NameError, AttributeError, KeyError, TypeError)  # operators fail on data in other ways
 
-_compile_lock = threading.RLock()
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_compile_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_dispatchers: set[weakref.ref[Dispatcher]] = set()  # a WeakSet runs Python as one dies, and so could drop an interrupt
 
 
 @dataclass
@@ -39,11 +39,18 @@ class Site:
     """Where segments start: at the call itself, or with a chain of frames at given places."""
 
     chain: tuple[Place, ...]
-    segments: tuple[Segment, ...] = ()  # last used first; replaced whole, so that readers need no lock
+    segments: tuple[Segment, ...] = ()  # last used first; replaced whole, by `change`
     compiled: int = 0
     history: dict[str, Any] = field(default_factory=dict)  # the sizes and numbers that compiles have seen
     failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
-    lock: Any = field(default_factory=threading.Lock)  # for `segments`; unlike the compile lock, never held for long
+
+    def change(self, rearranged: Callable[[tuple[Segment, ...]], tuple[Segment, ...]]) -> None:
+        """A lock would be held while finalizers and signal handlers run, which may call compiled code."""
+        while True:
+            after = rearranged(before := self.segments)
+            if self.segments is before:  # CPython switches no thread between these two lines
+                self.segments = after
+                return
 
 
 class Compiler(Protocol):
@@ -69,8 +76,7 @@ class Dispatcher:
         self.family = family  # the same for closures of one code, and for instances of one class
         self._new_compiler = compiler
         self.reset()
-        with _compile_lock:
-            _dispatchers.add(self)
+        _dispatchers.add(weakref.ref(self, _dispatchers.discard))
 
     def reset(self) -> None:
         self.compiler = self._new_compiler()
@@ -124,6 +130,8 @@ class Dispatcher:
             return False
         if isinstance(outcome, FirstCall):
             return True
+        if (interrupt := interrupt_behind(outcome)) is not None:
+            raise interrupt
         if isinstance(outcome, Escaping):
             raise outcome.error from None
         if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):
@@ -162,34 +170,49 @@ class Dispatcher:
                     misses.add(segment)
             if made == MOST_ATTEMPTS:
                 break
-            with _compile_lock:
-                if not all(segment in misses for segment in site.segments):
-                    continue  # another thread has compiled one meanwhile
-                if not self._may_compile(site, inputs):
-                    return None, None
-                _put_first(site, self.compiler.segment_for(site, inputs))
-                site.compiled += 1
-                made += 1
+            if self._has_given_up(site):
+                return None, None
+            if (added := in_turn(site, partial(self._extend, site, inputs, misses))) is None:
+                return None, None
+            made += added
         if threading.active_count() == 1:
             failed = site.segments[0].guards.get(site.segments[0].probe(inputs))
             errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
+
+    def _has_given_up(self, site: Site) -> bool:
+        is_full = site.compiled >= self.options.recompile_limit and self._warned
+        return is_full and not any(segment.is_dead for segment in site.segments)
+
+    def _extend(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> int | None:
+        """Compile a segment, unless another thread has meanwhile. Gives how many it made, or None if it may not."""
+
+        def add() -> None:
+            segment = self.compiler.segment_for(site, inputs)
+            site.compiled += 1
+            _put_first(site, segment)
+
+        if not misses.issuperset(site.segments):
+            return 0
+        if not self._may_compile(site, inputs):
+            return None
+        sheltered(add)
+        return 1
 
     def _candidates(self, site: Site) -> Iterator[Segment]:
         """Guards alone decide whether a segment applies, so one compiled for a sibling is as good as our own."""
         yield from site.segments
         if site.compiled >= self.options.recompile_limit:
             return
-        with _compile_lock:
-            siblings = [each for each in _dispatchers if each.family == self.family and each.options == self.options]
+        siblings = [each for each in _all() if each.family == self.family and each.options == self.options]
         theirs = [other.sites[site.chain] for other in siblings if other is not self and site.chain in other.sites]
         borrowed = {segment: None for other in theirs for segment in other.segments if not segment.is_fallback}
         yield from list(borrowed)[:MOST_BORROWED]
 
     def _may_compile(self, site: Site, inputs: tuple[Any, ...]) -> bool:
-        alive = tuple(segment for segment in site.segments if not segment.is_dead)
-        site.compiled = max(site.compiled - len(site.segments) + len(alive), 0)
-        site.segments = alive
+        dead = {segment for segment in site.segments if segment.is_dead}
+        site.change(lambda segments: tuple(segment for segment in segments if segment not in dead))
+        site.compiled = max(site.compiled - len(dead), 0)
         if site.compiled >= self.options.recompile_limit and self._warned:
             return False
         misses = [(segment, segment.probe(inputs)) for segment in site.segments]
@@ -218,18 +241,26 @@ class Dispatcher:
 
 def _put_first(site: Site, segment: Segment) -> Segment:
     """A fallback goes last instead: it applies to every call, and would hide the segments that are compiled."""
-    with site.lock:
-        others = tuple(other for other in site.segments if other is not segment)
+
+    def rearranged(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+        others = tuple(other for other in segments if other is not segment)
         if has_saved_tensor_hooks() and not segment.is_fallback:
             # A checkpoint repeats a call, and must meet the same segment although a more general one has come since.
-            if segment not in site.segments:
-                site.segments = tuple(sorted((*others, segment), key=lambda each: each.is_fallback))
-            return segment
-        site.segments = (*others, segment) if segment.is_fallback else (segment, *others)
+            return (
+                segments
+                if segment in segments
+                else tuple(sorted((*others, segment), key=lambda each: each.is_fallback))
+            )
+        return (*others, segment) if segment.is_fallback else (segment, *others)
+
+    site.change(rearranged)
     return segment
 
 
+def _all() -> list[Dispatcher]:
+    return [dispatcher for reference in _dispatchers.copy() if (dispatcher := reference()) is not None]
+
+
 def reset_all() -> None:
-    with _compile_lock:
-        for dispatcher in _dispatchers:
-            dispatcher.reset()
+    for dispatcher in _all():
+        dispatcher.reset()

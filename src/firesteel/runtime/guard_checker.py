@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ FIRST_WAIT, LONGEST_WAIT = 32, 4096  # calls. Taking a snapshot costs about as m
 MOST_ERRORS = 4  # in a row
 
 _one_at_a_time = threading.Lock()
+os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Checker:
@@ -33,12 +35,10 @@ class Checker:
     def _counting(self, *inputs: Any) -> tuple[Any, ...] | None:
         if (answer := self._whole(*inputs)) is not None:
             self._calls_left -= 1
-            if self._calls_left <= 0 and _one_at_a_time.acquire(blocking=False):
-                try:
+            if self._calls_left <= 0 and not _one_at_a_time.locked():
+                with _one_at_a_time:
                     self._wait = self._calls_left = min(2 * self._wait, LONGEST_WAIT)
                     self._shorten(inputs)
-                finally:
-                    _one_at_a_time.release()
         return answer
 
     def _stale(self, *inputs: Any) -> tuple[Any, ...] | None:

@@ -7,9 +7,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from firesteel.interrupts import interrupt_behind
+from firesteel.interrupts import interrupt_behind, suppress
 from firesteel.runtime.collector import has_paused_collector, resume_collector
 from firesteel.runtime.modes import Modes
 from firesteel.shelter import Shelter, is_users
@@ -27,7 +27,7 @@ def sheltered(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             if (interrupt := interrupt_behind(error)) is None:
                 raise
-            shelter.keep(interrupt)
+            shelter.keep_to_the_end(interrupt)
             _drop_locals(error, interrupt)
             before.restore()
             raise
@@ -57,15 +57,20 @@ class _State:
 
 
 def _drop_locals(*errors: BaseException) -> None:
-    """A context manager that was left half open closes when it is freed. That must be now, and not in the user's code."""
+    """A context manager that was left half open closes when it is freed. That must be now, and not later on."""
     for error in errors:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
             if not is_users(frame) and frame.f_globals.get("__name__") != Shelter.__module__:
-                frame.clear()
+                with suppress(RuntimeError):  # it has not ended
+                    frame.clear()
 
 
 def _release_llvm() -> None:
     """llvmlite takes its lock in a context manager of Python code."""
-    if (ffi := sys.modules.get("llvmlite.binding.ffi")) is not None:
-        while (lock := ffi.lib._lock._lock)._is_owned():
-            lock.release()
+    while (lock := _llvm_lock()) is not None and lock._is_owned():
+        lock.release()
+
+
+def _llvm_lock() -> Any:
+    library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
+    return getattr(getattr(library, "_lock", None), "_lock", None)

@@ -32,17 +32,20 @@ class Trampoline:
         """Go on from the exit of a call's first segment, to the call's end."""
         while True:
             try:
-                if self.first:
-                    result = self._leave(*self.first.pop())
-                elif len(self.frames) > self.eager_above:
-                    result = self._finish_frame()
-                else:
-                    self.eager_above = sys.maxsize
-                    result = self._leave(*self.dispatcher.resume(self.places, self.frames))
+                return self._go_on()
             except BaseException as error:
                 if not self._unwind(error):
                     raise
-                continue
+
+    def _go_on(self) -> Any:
+        while True:
+            if self.first:
+                result = self._leave(*self.first.pop())
+            elif len(self.frames) > self.eager_above:
+                result = self._finish_frame()
+            else:
+                self.eager_above = sys.maxsize
+                result = self._leave(*self.dispatcher.resume(self.places, self.frames))
             if result is not _NO_RESULT:
                 if not self.frames:
                     return result

@@ -6,6 +6,7 @@ for the very thread that wants the next turn. So nobody waits for a turn that is
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TypeVar
 
+from firesteel.lines import is_own
 from firesteel.shelter import LONGEST_WAIT, frames_above, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
@@ -70,7 +72,7 @@ def _wait(turn: _Turn) -> None:
     is_nested, end = any(each.thread == turn.thread for each in _ahead_of(turn)), time.monotonic() + LONGEST_WAIT
     while not is_nested and (ahead := _ahead_of(turn)) and time.monotonic() < end:
         tops = sys._current_frames()
-        if all([each.is_stalled(tops) for each in ahead]):
+        if sum(each.is_stalled(tops) for each in ahead) == len(ahead):
             break
         del tops
         time.sleep(POLL)
@@ -91,9 +93,23 @@ def _before_fork() -> None:
     if caller is not None:
         try:
             _wait(_Turn(_FORK, caller))
+            _wait_for_imports()
         except BaseException as interrupt:  # CPython would drop it
             here, parent = caller.f_lasti, os.getpid()
             postpone(interrupt, lambda *_: caller.f_lasti != here and os.getpid() == parent)
+
+
+def _wait_for_imports() -> None:
+    """Those of ours that need no turn, such as verification's."""
+
+    def is_importing(top: FrameType) -> bool:
+        codes = [frame.f_code for frame in frames_above(None, top)]
+        callers = (outer for inner, outer in itertools.pairwise(codes) if "importlib._bootstrap" in inner.co_filename)
+        return any(map(is_own, callers))
+
+    me, end = threading.get_ident(), time.monotonic() + LONGEST_WAIT
+    while time.monotonic() < end and any(is_importing(top) for at, top in sys._current_frames().items() if at != me):
+        time.sleep(POLL)
 
 
 def _after_fork() -> None:

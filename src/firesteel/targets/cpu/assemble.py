@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import queue
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,7 +31,6 @@ LEAST_ROOM, ROOM_PER_CHARACTER, PARSED_PER_CHARACTER = 32 << 20, 400, 100
 ROOM_PER_THREAD = resources.THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
 
 _compiled: dict[Machine, dict[str, ObjectFile]] = {}
-_lock = threading.Lock()
 
 
 def machine_code(module: Module) -> Image:
@@ -54,25 +52,22 @@ def assembly(module: Module) -> str:
 
 
 def forget_object_code() -> None:
-    with _lock:
-        _compiled.clear()
+    _compiled.clear()
 
 
 def _object_files(module: Module) -> dict[str, ObjectFile]:
     """The file that holds each function. Programs share many: forward and backward, or two shapes of one model."""
     names = module.functions()
-    with _lock:
-        known = _compiled.setdefault(module.machine, {})
-        files = {name: known[name] for name in names if name in known}
+    known = _compiled.setdefault(module.machine, {})
+    files = {name: file for name in names if (file := known.get(name)) is not None}
     batches = _batches(module, [name for name in names if name not in files])
     count("functions_compiled", sum(map(len, batches)))
     with timed("llvm"):
         for batch, elf in zip(batches, _compile_all([module.text(batch) for batch in batches], module.machine)):
             files.update(dict.fromkeys(batch, ObjectFile(elf)))
-    with _lock:
-        if len(known) > MOST_REMEMBERED:
-            known.clear()
-        known.update(files)
+    if len(known) > MOST_REMEMBERED:
+        known.clear()
+    known.update(files)
     return files
 
 
