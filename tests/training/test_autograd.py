@@ -220,7 +220,7 @@ def test_no_more_is_saved_than_in_eager():
 def test_a_chain_of_cheap_operators_saves_one_tensor():
     (x,) = leaves((256,))()
     with compiling():
-        assert saved_bytes(fast(lambda x: x.sin().cos().exp().sigmoid() * 2), x) == x.nbytes
+        assert saved_bytes(fast(lambda x: (x + 1).sin().cos().exp().sigmoid() * 2), x) == x.nbytes
 
 
 def test_a_checkpointed_block_saves_only_its_input():

@@ -7,10 +7,12 @@ or, if no gradient reaches it, not at all.
 
 from __future__ import annotations
 
+import functools
 import heapq
+import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from torch.fx import Node
 from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.memory import Storage
 from firesteel.graph.nodes import UnsupportedError, value_of
+from firesteel.graph.origins import Edge, Origin
 from firesteel.graph.trace import Trace, plain_modes
 from firesteel.report.logs import log
 from firesteel.runtime.autograd_custom import CustomBackward
@@ -30,17 +33,6 @@ BYTES_ON_ONE_PROCESS = 128 << 20
 PATIENCE = 3  # buckets
 
 
-class Edge(NamedTuple):
-    """A tensor as autograd knows it: the function that made it, and which result it was."""
-
-    function: Any
-    slot: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> Edge:
-        return Edge(tensor.grad_fn, tensor.output_nr)
-
-
 @dataclass(eq=False)
 class Region:
     function: Any
@@ -48,9 +40,25 @@ class Region:
     upstream: list[Edge] = field(default_factory=list)
     gradients: list[Node | None] = field(default_factory=list)  # for each edge upstream
     saved: set[Storage] = field(default_factory=set)  # what eager keeps for it
+    origins: dict[Any, Origin] = field(default_factory=dict)  # of its functions, in the order that they run
     custom: CustomBackward | None = None  # the user's own backward, which then makes up the whole region
     custom_saved: tuple[Tensor, ...] = ()
     parameter_bytes: int = 0
+
+    def branches(self) -> list[tuple[int, ...]]:
+        """Sets of positions upstream. A pass that asks for one of each runs every function that saves or acts."""
+        reach = {edge: 1 << at for at, edge in enumerate(self.upstream)}
+        sets = set()
+        for origin in reversed(self.origins.values()):
+            mask = functools.reduce(operator.or_, (reach.get(each.edge, 0) for each in origin.operands if each.edge), 0)
+            reach.update((each.edge, mask) for each in origin.results if each.edge)
+            if mask and (origin.saves or origin.is_foreign):
+                sets.add(mask)
+        least: list[int] = []
+        for mask in sorted(sets):
+            if all(mask & each != each for each in least):
+                least.append(mask)
+        return [tuple(at for at in range(mask.bit_length()) if mask >> at & 1) for mask in least]
 
 
 @dataclass
@@ -89,6 +97,7 @@ class _Walk:
         self.result = Backward()
         self.result.inputs = {Edge(each.history, 0): at for at, each in enumerate(trace.inputs) if each.history}
         self.leaves = {id(each.value): at for at, each in enumerate(trace.inputs) if each.requires_grad}
+        self.forward_storages = trace.recorder.storages | {each.alias.storage for each in trace.inputs if each.alias}
         self.starts: defaultdict[Any, dict[int, Tensor]] = defaultdict(dict)
         self.pending: defaultdict[Any, dict[tuple[Region, int], Tensor]] = defaultdict(dict)
         self.ends: defaultdict[Region, dict[Edge, Tensor | None]] = defaultdict(dict)
@@ -157,15 +166,25 @@ class _Walk:
             region = Region(function, custom=custom)
             self.result.regions.append(region)
             examples = {slot: gradient for (_, slot), gradient in arrived.items()} | starts
+            if custom is not None:  # a second derivative reaches the results that it saves
+                examples = {
+                    each.output_nr: each for each in function.saved_tensors if each.grad_fn is function
+                } | examples
             gradients = {slot: self._tangent(region, slot, example) for slot, example in sorted(examples.items())}
-        self.trace.memory.touched = region.saved
         if custom is None:
-            for pair, gradient in zip(function.next_functions, _call(function, gradients)):
-                if pair[0] is not None:
-                    self._send(region, Edge(*pair), gradient)
+            self._record(region, function, gradients)
         else:
             self._leave_to_user(region)
+
+    def _record(self, region: Region, function: Any, gradients: dict[int, Tensor]) -> None:
         self.trace.memory.touched = set()
+        found = _call(function, gradients)
+        read = self.trace.memory.touched & self.forward_storages
+        origin = region.origins[function] = self.trace.recorder.origin_of(function, read)
+        region.saved.update(read, (each.alias.storage for each in origin.places if each.is_saved and not each.before))
+        for pair, gradient in zip(function.next_functions, found):
+            if pair[0] is not None:
+                self._send(region, Edge(*pair), gradient)
 
     def _has_room(self, region: Region, function: Any) -> bool:
         if region.custom is not None:

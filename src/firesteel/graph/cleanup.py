@@ -9,7 +9,13 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from firesteel.graph.nodes import can_fail, has_effect
+from firesteel.graph.nodes import can_fail, has_effect, is_tensor, is_view, viewed
+
+
+def supersede(old: Node, new: Node) -> None:
+    """Put `new` in the place of `old`. A second derivative may ask for the old value, so `derivation` follows this."""
+    old.replace_all_uses_with(new)
+    old.meta["heir"] = new
 
 
 def remove_dead_code(graph: fx.Graph) -> None:
@@ -27,10 +33,21 @@ def merge_equal_nodes(graph: fx.Graph) -> None:
             continue
         checkpoint = node.meta.get("recompute")  # what two of them shared would have to be saved
         first = seen.setdefault((node.target, _key(node.args), _key(sorted(node.kwargs.items())), checkpoint), node)
-        # A forward node must not come to depend on the backward pass.
-        if first is not node and (node.meta.get("backward") or not first.meta.get("backward")):
-            node.replace_all_uses_with(first)
+        if first is not node and _can_stand_for(first, node):
+            supersede(node, first)
             graph.erase_node(node)
+
+
+def _can_stand_for(first: Node, later: Node) -> bool:
+    if first.meta.get("backward"):
+        return bool(later.meta.get("backward"))  # a forward node must not come to depend on the backward pass
+    # The backward pass reads what the user holds as it then is.
+    return not later.meta.get("backward") or is_view(later) or not any(map(_is_exposed, later.all_input_nodes))
+
+
+def _is_exposed(node: Node) -> bool:
+    owner = viewed(node)
+    return is_tensor(owner) and (owner.op == "placeholder" or any(user.op == "output" for user in owner.users))
 
 
 def _binds_a_size(node: Node) -> bool:

@@ -32,6 +32,7 @@ def save_channels_last(builder: Builder, saved: set[Node], visible: Collection[N
                 restored = builder.copy(stored, image, image.stride())
             for reader in readers:
                 reader.replace_input_with(node, restored)
+            node.meta["heir"] = restored
             replaced ^= {node, stored}
     return replaced
 

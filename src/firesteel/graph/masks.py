@@ -6,10 +6,11 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
+from firesteel.graph.cleanup import supersede
 from firesteel.graph.geometry import is_contiguous
 from firesteel.graph.nodes import value_of
 from firesteel.graph.rewrite import move_to
-from firesteel.runtime.functional import mask_from
+from firesteel.runtime.masks import draw_mask, mask_from
 from firesteel.torch_api.fake_kernels import real_tensors
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ def shrink_masks(builder: Builder) -> None:
                 blank = builder.call(aten.empty.memory_format, value.shape, dtype=torch.bool, device=value.device)
                 draw = _repeatable if node.meta.get("recompute") else _once
                 mask = draw(builder, blank, node.args[1])
-                node.replace_all_uses_with(builder.call(aten._to_copy.default, mask, dtype=value.dtype))
+                supersede(node, builder.call(aten._to_copy.default, mask, dtype=value.dtype))
             builder.graph.erase_node(node)
 
 
@@ -37,8 +38,6 @@ def _repeatable(builder: Builder, blank: Node, chance: float) -> Node:
     with real_tensors():
         length = len(torch.get_rng_state())
     mask, state = value_of(blank), torch.empty(length, dtype=torch.uint8, device="cpu")
-    before = builder.add(torch.get_rng_state, (), {}, state)
-    drawn = builder.add(mask_from, (before, mask.shape, chance), {}, (mask, builder.fakes.like(state)))
-    after = builder.add(torch.set_rng_state, (builder.item(drawn, 1),), {}, None)
-    before.meta["effect"] = after.meta["effect"] = True
-    return builder.item(drawn, 0)
+    before = builder.add(draw_mask, (mask.shape, chance), {}, state)
+    before.meta["effect"] = True
+    return builder.add(mask_from, (before, mask.shape, chance), {}, mask)

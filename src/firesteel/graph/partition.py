@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch.fx import Node
 
-from firesteel.graph.geometry import estimated_bytes, repeats_elements
+from firesteel.graph.builder import Builder
+from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
 from firesteel.graph.nodes import FACTORIES, has_effect, has_tag, is_pointwise, is_tensor, is_view, name, value_of
 from firesteel.torch_api.fake_kernels import SYMBOLIC
 from firesteel.torch_api.operators import Operator
@@ -17,15 +18,19 @@ _DATA_MOVES = frozenset("cat constant_pad_nd select_scatter slice_scatter".split
 _CHECKPOINT_PENALTY = 1 << 20  # per byte, so that what the user asked to have recomputed is saved only if it must be
 
 
-def choose_saved(gradients: Iterable[Node], free: Collection[Node], exposed: Collection[Node]) -> set[Node]:
+def choose_saved(
+    builder: Builder, gradients: Iterable[Node], free: Collection[Node], exposed: Collection[Node]
+) -> set[Node]:
     """The forward nodes to save, with the fewest bytes. What eager saves is one of the cuts considered.
 
     The `free` nodes stay in memory anyway. The user may overwrite the `exposed` ones, so saving one takes a copy.
+    So does computing again from a free one: a write through `.data` does not reach what eager made of it earlier.
     """
     wanted = _frontier(gradients)
     pinned = _pinned(wanted)
     edges: list[tuple[object, object, int | None]] = [((node, "out"), "backward", None) for node in wanted]
     stack, seen = list(wanted), set(wanted)
+    copied: dict[Node, list[Node]] = {}  # with their readers
     while stack:
         node = stack.pop()
         edges.append(((node, "in"), (node, "out"), _cost(node, free, exposed)))
@@ -33,12 +38,40 @@ def choose_saved(gradients: Iterable[Node], free: Collection[Node], exposed: Col
             edges.append(("forward", (node, "in"), None))
             continue
         for operand in node.all_input_nodes:
+            if _lies_in(operand, free) and not is_view(node) and not node.meta.get("recompute"):
+                edges += [("forward", (operand, "copy"), _copy_cost(operand)), ((operand, "copy"), (node, "in"), None)]
+                copied.setdefault(operand, []).append(node)
+                continue
             edges.append(((operand, "out"), (node, "in"), None))
             if operand not in seen:
                 seen.add(operand)
                 stack.append(operand)
     late = _minimum_cut(edges)
-    return {node for node in seen if (node, "out") in late and (node, "in") not in late}
+    saved = {node for node in seen if (node, "out") in late and (node, "in") not in late}
+    for node, readers in copied.items():
+        if readers := [each for each in readers if (each, "in") in late]:
+            saved.add(_copy_for(builder, node, readers))
+    return saved
+
+
+def _lies_in(node: Node, owners: Collection[Node]) -> bool:
+    while node not in owners and is_view(node):
+        node = node.args[0]
+    return node in owners and is_tensor(node)
+
+
+def _copy_cost(node: Node) -> int | None:
+    value = value_of(node)
+    return None if dense_order(value) is None else estimated_bytes(value) + 1
+
+
+def _copy_for(builder: Builder, node: Node, readers: list[Node]) -> Node:
+    builder.stamp = {"stack": node.meta.get("stack", ())}
+    with builder.graph.inserting_before(min(readers)):
+        copy = builder.copy(node, value_of(node), value_of(node).stride())
+    for reader in readers:
+        reader.replace_input_with(node, copy)
+    return copy
 
 
 def _is_backward(node: Node) -> bool:

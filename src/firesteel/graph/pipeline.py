@@ -85,13 +85,13 @@ def compile_functionally(
                 edit(traced.builder)
             results, values, gradients = map(list, graph.output_node().args[0])
             boundary.results[:], writes = results, dict(zip(writes, values))
-            backward = dict(training.split(gradients, streams)) if training else {}
+            backward = dict(training.split(gradients)) if training else {}
             modules = {"forward": _forward(traced, boundary.results, writes), **backward}
         if options.passes and not any(map(is_fake, examples)):
             modules["forward"].meta["inputs"] = examples
         stretches = {name: Stretch(*module.meta["recorded"]) for name, module in backward.items()}
         parts = {name: _finish(name, module, late, target, bool(training)) for name, module in modules.items()}
-        parts |= {"captured": as_captured(captured)} if training else {}
+        parts |= training.rebuilders if training else {}
     artifact = adopt_branches(boundary.artifact(parts, streams))
     portable = None if weights else artifact  # weights are never stored
     compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), streams, frozen=frozenset(weights))

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from firesteel.errors import CompilerError
 from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.cleanup import supersede
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError, value_of
 from firesteel.graph.recorder import Recorder
@@ -134,7 +135,7 @@ def replace(builder: Builder, node: Node, results: Any) -> None:
     for old, new in _pairs(node, results):
         if old.users:
             with builder.graph.inserting_before(node):
-                old.replace_all_uses_with(builder.fit(new, value_of(old)) if isinstance(value_of(old), Tensor) else new)
+                supersede(old, builder.fit(new, value_of(old)) if isinstance(value_of(old), Tensor) else new)
         builder.graph.erase_node(old)
     if isinstance(results, Sequence):
         builder.graph.erase_node(node)

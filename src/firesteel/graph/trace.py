@@ -17,7 +17,8 @@ from firesteel.graph import control
 from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.memory import Alias, Memory
 from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
-from firesteel.graph.recorder import Recorder, is_plain
+from firesteel.graph.origins import OriginRecorder
+from firesteel.graph.recorder import is_plain
 from firesteel.graph.substitutes import SUBSTITUTES
 from firesteel.quiet import quiet
 from firesteel.runtime.modes import Modes
@@ -44,7 +45,7 @@ class Input:
 class Trace:
     """A captured graph's effect on fake tensors, and the ATen graph that is being recorded of it."""
 
-    recorder: Recorder
+    recorder: OriginRecorder
     start: Modes
     end: Modes
     inputs: list[Input] = field(default_factory=list)
@@ -137,7 +138,7 @@ def with_autograd_state(tensor: Tensor, example: Any) -> Tensor:
 def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Modes, nested: control.Nested) -> Trace:
     """Record a captured graph. This must run inside `isolated`."""
     builder = Builder(fx.Graph(), fakes, {})
-    result = Trace(Recorder(builder), start, start)
+    result = Trace(OriginRecorder(builder), start, start)
     for position, (node, example) in enumerate(zip(placeholders(captured), examples, strict=True)):
         builder.stamp = {"stack": node.meta.get("stack", ())}
         result.inputs.append(_input(result, position, input_value(node), example))

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.backward import Backward, Edge, Region
-from firesteel.graph.boundary import Boundary, Code, gains_history
+from firesteel.graph.backward import Backward, Region
+from firesteel.graph.boundary import Boundary, Code
+from firesteel.graph.derivation import Derivation, Step
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.geometry import dense_order
 from firesteel.graph.layouts import save_channels_last
 from firesteel.graph.nodes import UnsupportedError, is_tensor, value_of, viewed
+from firesteel.graph.origins import Edge
 from firesteel.graph.partition import choose_saved
-from firesteel.runtime.autograd import Stretch, junction, link, present_history
+from firesteel.graph.rebuilding import Rebuilder, needed_to_rebuild
+from firesteel.graph.saving import Live, SavedList, live_tensors
+from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.autograd import Fallback, Stretch, junction, link, present_history
 from firesteel.runtime.autograd_custom import CustomBackward
-from firesteel.runtime.autograd_replay import Replay
-from firesteel.runtime.transaction import Stream
-from firesteel.torch_api.autograd import view_base
-
-aten = torch.ops.aten
 
 
 @dataclass
@@ -33,155 +32,136 @@ class _Link:
     region: Region
     statement: int  # its position in Boundary.with_history
     results: list[str]
-    blanks: list[Any]
-    upstream: list[Edge]  # the region's own, and then those further up that only a replay sends gradients to
-    upstream_names: list[str]
-    custom: str = ""
-    saved: list[str] = field(default_factory=list)
+    upstream: list[str]
 
 
 class Training:
     def __init__(self, boundary: Boundary, backward: Backward) -> None:
         self.boundary, self.backward, self.trace = boundary, backward, boundary.trace
-        self._points = self._replay_points()
+        self.rebuilders: dict[str, Artifact] = {}  # parts of the call, beside the backward graphs
         self._carriers: dict[Edge, str] = {edge: f"x{at}" for edge, at in backward.inputs.items()}
         for edge, at in backward.inputs.items():
             if at in boundary.rewritten:
                 self._carriers[edge] = f"old{at}"
                 boundary.with_history.append(f"old{at} = {boundary.spell.call(present_history, [Code(f'x{at}')])}")
-        self._beyond: dict[Any, list[Edge]] = {}  # for a region's function, the nearest edges that a replay knows
+        self._custom_saved = {Edge.of(each): each for region in backward.regions for each in region.custom_saved}
         self._links = [self._plan(region) for region in reversed(backward.regions)]
-        self._saved_names: dict[Node, str] = {}
+        self._recorded = {node: Step.of(node) for node in self.trace.builder.graph.nodes}
+        self._live: dict[Node, Live] = {}
+        self._saved_names = {each.node: f"x{at}" for at, each in enumerate(self.trace.inputs) if each.alias is None}
 
     def gradients(self) -> list[Node]:
         return [node for each in self._links for node in each.region.gradients if node is not None]
 
     # Before the passes: everything that the fake tensors know
 
-    def _replay_points(self) -> dict[Edge, int]:
-        inputs, outputs = self.trace.inputs, self.trace.outputs
-        points = dict(self.backward.inputs)
-        places = [(len(inputs) + at, each.value) for at, each in enumerate(inputs) if gains_history(each)]
-        tensors = [(at, each) for at, each in enumerate(outputs) if isinstance(each, Tensor) and each.grad_fn]
-        places += [(2 * len(inputs) + at, each) for at, each in tensors]
-        places += [(2 * len(inputs) + len(outputs) + at, view_base(each)) for at, each in tensors]
-        for point, tensor in places:
-            if Edge.of(tensor) in self.backward.held or Edge.of(tensor) in self.backward.views:
-                points.setdefault(Edge.of(tensor), point)
-        return points
-
     def _plan(self, region: Region) -> _Link:
         boundary, edges = self.boundary, [Edge(region.function, slot) for slot in region.tangents]
-        known = [[edge] if edge in self._points else self._beyond[edge.function] for edge in region.upstream]
-        beyond = self._beyond[region.function] = list(dict.fromkeys(edge for each in known for edge in each))
-        upstream = list(region.upstream)
-        if any(edge in self._points for edge in edges):
-            own = set(upstream)
-            upstream += [edge for edge in beyond if edge not in own]
-        names = [self._carriers.get(edge) or boundary.name(self.backward.views[edge]) for edge in upstream]
-        blanks = [self._result(edge, value_of(region.tangents[edge.slot])) for edge in edges]
-        planned = _Link(
-            region, len(boundary.with_history), [self._carriers[edge] for edge in edges], blanks, upstream, names
-        )
+        upstream = [self._carriers.get(edge) or boundary.name(self.backward.views[edge]) for edge in region.upstream]
+        results = [self._result(edge, value_of(region.tangents[edge.slot])) for edge in edges]
+        planned = _Link(region, len(boundary.with_history), results, upstream)
         boundary.with_history.append("")
+        if region.custom is not None:
+            self._link_custom(planned, region.custom, dict(zip([*region.upstream, *edges], [*upstream, *results])))
         for edge in edges:
             alias = self.trace.memory[self.backward.held[edge]] if edge in self.backward.held else None
             if alias is not None and alias.parent is None and (at := alias.storage.input) is not None:
                 boundary.with_history.append(f"x{at}.copy_({self._carriers[edge]})")
                 self._carriers[edge] = f"x{at}"
-        if region.custom is not None:
-            planned.custom = boundary.spell.call(CustomBackward, region.custom._replace(fed=tuple(region.tangents)))
-            planned.saved = [self._custom_saved(each) for each in region.custom_saved]
         return planned
 
-    def _result(self, edge: Edge, gradient: Tensor) -> Code:
-        """Name the tensor that carries an edge, and give the expression for it before it has a history."""
-        tensor = self.backward.held.get(edge)
+    def _result(self, edge: Edge, gradient: Tensor) -> str:
+        """Name the tensor that carries an edge. It has no history yet."""
+        boundary, tensor = self.boundary, self.backward.held.get(edge)
         if tensor is None:
-            self._carriers[edge] = f"j{len(self._carriers)}"
-            return Code(self.boundary.spell.call(junction, (list(gradient.shape), gradient.dtype, gradient.device)))
-        alias = self.trace.memory[tensor]
-        if alias.parent is not None:
+            name = self._carriers[edge] = f"j{len(self._carriers)}"
+            blank = boundary.spell.call(junction, (list(gradient.shape), gradient.dtype, gradient.device))
+            saved = self._custom_saved.get(edge)  # the user's backward reads its values, and may use its history
+            boundary.with_history.append(f"{name} = {blank if saved is None else f'{boundary.view(saved)}.detach()'}")
+        elif (alias := self.trace.memory[tensor]).parent is not None:
             if alias.storage.input is not None and alias.storage.writes:
                 raise UnsupportedError("a written input shares its memory with a tensor of another history")
-            self._carriers[edge] = self.boundary.set_apart(tensor)
-            return Code(f"{self.boundary.view(tensor)}.detach()")
-        if alias.storage.input is None:
-            self._carriers[edge] = self.boundary.name(tensor)
+            name = self._carriers[edge] = boundary.set_apart(tensor)
+            boundary.with_history.append(f"{name} = {boundary.view(tensor)}.detach()")
         else:
-            self._carriers[edge] = self.boundary.final_value(tensor)
-        return Code(self._carriers[edge])
+            name = self._carriers[edge] = (boundary.name if alias.storage.input is None else boundary.final_value)(
+                tensor
+            )
+        return name
 
-    def _custom_saved(self, tensor: Tensor) -> str:
+    def _link_custom(self, planned: _Link, custom: CustomBackward, carriers: dict[Edge, str]) -> None:
+        spell, region = self.boundary.spell, planned.region
+        saved = [self._saved_by_user(each, carriers) for each in region.custom_saved]
+        backward = Code(spell.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
+        routes = tuple(range(len(region.tangents), len(region.tangents) + len(region.upstream)))
+        self._link(planned, spell.call(Stretch, (backward, routes, bool(saved))), [], saved)
+
+    def _saved_by_user(self, tensor: Tensor, carriers: dict[Edge, str]) -> str:
         alias = self.trace.memory[tensor]
         if alias.storage.input is not None and alias.storage.writes:
             raise UnsupportedError("a custom function saves an input that the graph writes")
-        return f"{self.boundary.view(tensor)}.detach()"
+        given = next((f"x{at}" for at, each in enumerate(self.trace.inputs) if each.value is tensor), None)
+        return given or carriers.get(Edge.of(tensor)) or f"{self.boundary.view(tensor)}.detach()"
 
     # After the passes
 
-    def split(self, gradients: list[Node], streams: tuple[Stream, ...]) -> Iterator[tuple[str, fx.GraphModule]]:
+    def split(self, gradients: list[Node]) -> Iterator[tuple[str, fx.GraphModule]]:
         """Give the backward graphs by name, and add what they save to the forward results."""
-        boundary, inputs = self.boundary, self.trace.inputs
-        kept = set().union(*(region.saved for region in self.backward.regions))
-        free = {each.node: f"x{at}" for at, each in enumerate(inputs) if self._is_free(at, kept)}
-        for at, storage in boundary.storage_of_result.items():
-            if storage in kept and storage.input is None and not boundary.results[at].meta.get("recompute"):
-                free.setdefault(boundary.results[at], f"r{at}.detach()")
-        exposed = {*(each.node for each in inputs), *(viewed(node) for node in boundary.results)}
-        self._saved_names = free
-        saved = save_channels_last(self.trace.builder, choose_saved(gradients, free, exposed), {*free, *exposed})
+        boundary, builder = self.boundary, self.trace.builder
+        self._live = live_tensors(boundary, set().union(*(region.saved for region in self.backward.regions)))
+        free = {*self._live, *self._saved_names}
+        exposed = {*(each.node for each in self.trace.inputs), *(viewed(node) for node in boundary.results)}
+        saved = save_channels_last(builder, choose_saved(builder, gradients, free, exposed), free | exposed)
+        derivation = Derivation(builder, self._recorded, saved, free)
         remaining = iter(gradients)
         for number, planned in enumerate(self._links):
             nodes = [None if node is None else next(remaining) for node in planned.region.gradients]
-            if (module := self._finish(planned, f"backward_{number}", nodes, saved)) is not None:
+            if not planned.region.custom and (module := self._link_compiled(planned, number, nodes, saved, derivation)):
                 yield f"backward_{number}", module
-        given = tuple(Code(f"x{at}") for at in range(len(inputs)))
-        replay = boundary.spell.call(Replay, (Code("captured"), given, tuple(boundary.written), streams))
-        boundary.before.append(f"replay = {replay}")
 
-    def _is_free(self, position: int, kept: set[Any]) -> bool:
-        """Whether an input can be saved as it is: eager relies on it too, so the user leaves it alone."""
-        given = self.trace.inputs[position]
-        if given.alias is None:
-            return True
-        recomputed_from = any(user.meta.get("recompute") for user in given.node.users)
-        return not given.alias.storage.writes and (given.alias.storage in kept or recomputed_from)
-
-    def _finish(self, planned: _Link, name: str, gradients: list[Node | None], saved: set[Node]) -> Any:
-        boundary, region, spell = self.boundary, planned.region, self.boundary.spell
-        tangents, module, scalars = list(region.tangents.values()), None, []
-        edges = [Edge(region.function, slot) for slot in region.tangents]
-        if region.custom is not None:
-            backward, orders, reads = Code(planned.custom), None, len(planned.saved)
-            routes: list[int | None] = [len(tangents) + at for at in range(len(region.upstream))]
-        else:
-            computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
-            scalars, tensors, body = self._needs(computed, tangents, saved)
-            if computed:
-                module = extract(self.trace.builder, [*scalars, *tensors, *tangents], body, computed, {})
-                recorded = dict(zip(gradients, region.gradients))  # as they were before the passes, for verification
-                module.meta["recorded"] = tangents, [recorded[node] for node in computed]
-            position = {node: at for at, node in enumerate(tangents + computed)}
-            routes = [None if node is None else position[node] for node in gradients]
-            backward, reads = Code(name if computed else "None"), len(tensors)
-            orders = tuple(_order(value_of(tangent)) for tangent in tangents)
-            checked = [each.node for each in self.trace.inputs if each.alias and each.alias.storage in region.saved]
-            tensors += [node for node in checked if node in self._saved_names and node not in tensors]
-            planned.saved = [self._saved_name(node) for node in tensors]
-        routes += [None] * (len(planned.upstream) - len(routes))
-        points = [tuple(map(self._points.get, each)) for each in (edges, planned.upstream)]
-        stretch = spell.call(Stretch, (backward, reads, orders, tuple(routes), *points))
-        if region.custom is None:
-            boundary.preamble.append(f"{name}_stretch = {stretch}")
-            stretch = f"{name}_stretch"
-        replay = Code("replay") if any(point is not None for point in points[0]) else None
-        names = (map(self._saved_name, scalars), planned.saved, planned.upstream_names)
-        call = spell.call(
-            link, (Code(stretch), tuple(planned.blanks), *(tuple(map(Code, each)) for each in names), replay)
+    def _link_compiled(
+        self, planned: _Link, number: int, gradients: list[Node | None], saved: set[Node], derivation: Derivation
+    ) -> fx.GraphModule | None:
+        region, spell, builder, module = planned.region, self.boundary.spell, self.trace.builder, None
+        tangents = list(region.tangents.values())
+        computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
+        scalars, tensors, body = self._needs(computed, tangents, saved)
+        if computed:
+            module = extract(builder, [*scalars, *tensors, *tangents], body, computed, {})
+            recorded = dict(zip(gradients, region.gradients))  # as they were before the passes, for verification
+            live = {at: self._live[node].place for at, node in enumerate(tensors, len(scalars)) if node in self._live}
+            module.meta["recorded"] = tangents, [recorded[node] for node in computed], live
+        nodes = needed_to_rebuild(region, derivation)
+        listed = SavedList(region, self._live, self._saved_name)
+        listed.extend([*scalars, *tensors, *(node for node in nodes if node in derivation.given)])
+        held = listed.finish({at: name for at, name in enumerate(planned.results) if self._is_held(region, at)})
+        self.rebuilders[f"rebuild_{number}"] = Rebuilder(region, derivation, listed.locate).artifact(
+            nodes, builder.constants
         )
-        boundary.with_history[planned.statement] = f"{spell(tuple(map(Code, planned.results)))} = {call}"
+        origins = region.origins.values()
+        acts = any(each.is_foreign for each in origins)
+        fallback = spell.call(Fallback, (Code(f"rebuild_{number}"), region.branches(), acts, held, listed.twins))
+        position = {node: at for at, node in enumerate(tangents + computed)}
+        routes = tuple(None if node is None else position[node] for node in gradients)
+        saves = bool(listed.tensors) or any(each.saves for each in origins)
+        orders = tuple(_order(value_of(tangent)) for tangent in tangents)
+        backward, reads = Code(f"backward_{number}" if computed else "None"), (len(scalars), len(tensors))
+        stretch = spell.call(Stretch, (backward, routes, saves, Code(fallback), reads, orders))
+        self.boundary.preamble.append(f"stretch_{number} = {stretch}")
+        self._link(planned, f"stretch_{number}", listed.scalars, listed.tensors)
         return module
+
+    def _is_held(self, region: Region, position: int) -> bool:
+        """Whether the user holds a result of the region that its last function saves."""
+        edge, last = Edge(region.function, list(region.tangents)[position]), region.origins[region.function]
+        places = [each for each in last.results if each.is_saved and each.edge == edge and not last.is_checkpointed]
+        return edge in self.backward.held and any(each.alias.storage.input is None for each in places)
+
+    def _link(self, planned: _Link, stretch: str, scalars: list[str], saved: list[str]) -> None:
+        names = (planned.results, scalars, saved, planned.upstream)
+        call = self.boundary.spell.call(link, (Code(stretch), *(tuple(map(Code, each)) for each in names)))
+        results = self.boundary.spell(tuple(map(Code, planned.results)))
+        self.boundary.with_history[planned.statement] = f"{results} = {call}"
 
     def _needs(self, outputs: list[Node], tangents: list[Node], saved: set[Node]) -> tuple[list[Node], ...]:
         """The saved scalars and tensors that a backward graph reads, and its nodes in the order to run them."""

@@ -7,27 +7,46 @@ an unused result costs nothing, and saved tensors are freed stretch by stretch.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from firesteel.interrupts import synchronous
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.autograd_replay import Replay
+from firesteel.runtime.autograd_eager import EagerGraph
+from firesteel.runtime.autograd_values import Freed, Saved, Value
 from firesteel.runtime.transaction import Escaping
-from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, has_saved_tensor_hooks, is_ordinary
+from firesteel.torch_api import autograd
+from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
+
+
+class Unproven(NamedTuple):
+    """Stands for a backward graph from the disk that has never been checked. Eager's functions serve in its place."""
+
+    on_use: Callable[[], None]
+
+
+class Fallback(NamedTuple):
+    """How to make eager's own functions for a stretch, and when they are needed."""
+
+    rebuild: Callable[..., Any]
+    branches: Sequence[Sequence[int]]  # a pass that asks for none of one set upstream leaves a branch out
+    acts: bool  # it calls a custom operator
+    held: Mapping[int, int]  # where among the saved tensors some results are
+    twins: Sequence[tuple[int, int]]  # saved tensors that are one, until `.data` is assigned
 
 
 class Stretch(NamedTuple):
     """The part of a backward pass from some results up to the next tensors that autograd knows."""
 
-    backward: Run | None  # (*scalars, *saved, *gradients) -> new gradients
-    reads: int  # how many saved tensors it takes; the others are there to have their versions checked
-    orders: tuple[tuple[int, ...] | None, ...] | None  # how each gradient must lie; None takes them as they come
+    backward: Run | Unproven | None  # (*scalars, *saved, *gradients) -> new gradients
     routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *new gradients)
-    result_points: tuple[int | None, ...]  # where a Replay finds each result; None for one that nobody can hold
-    upstream_points: tuple[int | None, ...]
+    saves: bool  # as in eager, what saves nothing can run again
+    fallback: Fallback | None = None  # None for the user's own backward, which needs none
+    reads: tuple[int, int] = 0, 0  # how many of the scalars and of the saved tensors the compiled code takes
+    orders: tuple[tuple[int, ...] | None, ...] = ()  # how each gradient must lie for it
 
 
 class _Parcel(NamedTuple):
@@ -37,43 +56,96 @@ class _Parcel(NamedTuple):
     results: tuple[Tensor, ...]
     scalars: tuple[Any, ...]
     saved: tuple[Tensor, ...]
-    replay: Replay | None
+    histories: list[Tensor] | None  # of the tensors upstream, for a second derivative to reach
 
 
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parcel: _Parcel, *upstream: Tensor) -> tuple[Tensor, ...]:
-        ctx.stretch, ctx.scalars, ctx.replay = parcel.stretch, parcel.scalars, parcel.replay
+        ctx.stretch, ctx.scalars, ctx.histories = parcel.stretch, parcel.scalars, parcel.histories
+        ctx.remainder = None  # the functions that an earlier pass left for later
         if len(parcel.results) > 1:
             ctx.blanks = [(result.shape, result.dtype, result.device) for result in parcel.results]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parcel.saved)
-        ctx.layouts = [None if parcel.stretch.orders is None else _layout(each) for each in parcel.saved]
+        ctx.layouts, ctx.versions = list(map(_layout, parcel.saved)), list(map(version, parcel.saved))
         return parcel.results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        stretch, replay = ctx.stretch, ctx.replay
-        saved = ctx.saved_tensors if ctx.layouts else ()  # as in eager, what saves nothing can run again
-        if not graph_is_retained():
-            ctx.replay = None
-        present = [gradient for gradient in gradients if gradient is not None]
-        if not present:
+        stretch = ctx.stretch
+        if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(stretch.routes))
-        if torch.is_grad_enabled() or not all(map(is_ordinary, present)) or (replay and replay.is_preferred()):
-            if replay is None:
-                raise RuntimeError("Trying to backward through the graph a second time, but it was not retained")
-            return None, *replay.gradients(stretch.result_points, gradients, stretch.upstream_points)
-        if stretch.orders is not None:
-            gradients = tuple(
-                _laid_out(_zeros(*ctx.blanks[at]) if gradient is None else gradient, order)
-                for at, (gradient, order) in enumerate(zip(gradients, stretch.orders))
-            )
-        if stretch.backward is not None:
-            read = map(_as_it_was, saved[: stretch.reads], ctx.layouts)
-            with autocast_disabled():
-                gradients += stretch.backward(*ctx.scalars, *read, *gradients)
+        if stretch.fallback is None:
+            gradients += stretch.backward(*(ctx.saved_tensors if stretch.saves else ()), *gradients)
+        elif isinstance(way := ctx.remainder or _choose(ctx, gradients), EagerGraph):
+            return None, *way.gradients(gradients, _asked_for(ctx))
+        elif stretch.backward is not None:
+            gradients += _run_compiled(ctx, way, gradients)
         return None, *(None if route is None else gradients[route] for route in stretch.routes)
+
+
+def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequence[Tensor]:
+    """The saved tensors, if compiled code can serve this pass, and otherwise eager's functions."""
+    stretch, fallback = ctx.stretch, ctx.stretch.fallback
+    is_partial = not autograd.asks_for_all() and _leaves_out_a_branch(ctx)
+    try:
+        saved = list(map(_as_it_was, ctx.saved_tensors, ctx.layouts)) if stretch.saves else []
+    except synchronous(RuntimeError) as error:
+        if not is_partial or (values := _salvage(ctx, error)) is None:
+            raise
+        return _rebuild(ctx, values, {}, is_partial)
+    if isinstance(stretch.backward, Unproven):
+        stretch.backward.on_use()
+    elif not (
+        torch.is_grad_enabled()
+        or (is_partial and (fallback.acts or not graph_is_retained()))
+        or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
+        or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in fallback.twins)
+    ):
+        return saved
+    held = {at: saved[position] for at, position in fallback.held.items()} if torch.is_grad_enabled() else {}
+    values = [Saved(each if each.is_leaf else each.detach()) for each in saved]
+    return _rebuild(ctx, values, held, is_partial)
+
+
+def _leaves_out_a_branch(ctx: Any) -> bool:
+    upstream = ctx.next_functions
+    branches = ctx.stretch.fallback.branches
+    return not all(any(autograd.is_asked_for(upstream[at][0]) for at in branch) for branch in branches)
+
+
+def _asked_for(ctx: Any) -> list[bool]:
+    return [autograd.asks_for_all() or autograd.is_asked_for(function) for function, _ in ctx.next_functions]
+
+
+def _salvage(ctx: Any, error: RuntimeError) -> list[Value] | None:
+    """Saved tensors that were written or freed are an error only to the functions that read them."""
+    try:
+        unchecked = autograd.saved_unchecked(ctx)
+    except synchronous(RuntimeError):
+        return [Freed(str(error))] * len(ctx.versions)
+    return unchecked and [Saved(each.detach(), expected) for each, expected in zip(unchecked, ctx.versions)]
+
+
+def _rebuild(ctx: Any, saved: Sequence[Value], held: Mapping[int, Tensor], is_partial: bool) -> EagerGraph:
+    histories = ctx.histories or [None] * len(ctx.stretch.routes)
+    graph = EagerGraph(ctx.stretch.fallback.rebuild, ctx.scalars, saved, histories, held)
+    if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
+        ctx.remainder = graph
+    return graph
+
+
+def _run_compiled(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    stretch = ctx.stretch
+    given = [
+        _laid_out(_zeros(*ctx.blanks[at]) if gradient is None else gradient, order)
+        for at, (gradient, order) in enumerate(zip(gradients, stretch.orders))
+    ]
+    scalars, tensors = stretch.reads
+    with autocast_disabled():
+        found: tuple[Any, ...] = stretch.backward(*ctx.scalars[:scalars], *saved[:tensors], *given)
+    return found
 
 
 def link(
@@ -82,13 +154,15 @@ def link(
     scalars: tuple[Any, ...],
     saved: tuple[Tensor, ...],
     upstream: tuple[Tensor, ...],
-    replay: Replay | None,
 ) -> tuple[Tensor, ...]:
     """Give `results`, which are already computed, a history that leads to `upstream`."""
+    histories = None
+    if saved and stretch.fallback:
+        histories = [each if each.is_leaf else present_history(each) for each in upstream]
     try:
-        linked: tuple[Tensor, ...] = Compiled.apply(_Parcel(stretch, results, scalars, saved, replay), *upstream)
-    except Exception as error:
-        if has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
+        linked: tuple[Tensor, ...] = Compiled.apply(_Parcel(stretch, results, scalars, saved, histories), *upstream)
+    except synchronous(Exception) as error:
+        if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
         raise
     return linked
@@ -111,7 +185,7 @@ class _Identity(torch.autograd.Function):
 
 
 def present_history(tensor: Tensor) -> Tensor:
-    """A junction that keeps the history which a tensor has now, before a write gives it another."""
+    """A junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
     return _Identity.apply(tensor)
 
 
@@ -119,9 +193,9 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _as_it_was(saved: Tensor, layout: tuple[Any, ...] | None) -> Tensor:
+def _as_it_was(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
     """Kernels rely on a saved tensor's layout, which an unpack hook or an assignment to `.data` may have changed."""
-    if layout is None or _layout(saved) == layout:
+    if _layout(saved) == layout:
         return saved
     sizes, strides, dtype, device = layout
     if saved.shape != sizes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,14 +47,14 @@ class Rerun(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = iter(ctx.saved_tensors)
-        inputs = [
-            next(tensors).detach().requires_grad_(needed) if scalar is None else scalar
-            for scalar, needed in zip(ctx.scalars, ctx.needs_input_grad)
-        ]
-        with torch.enable_grad():
+        tensors, create_graph = iter(ctx.saved_tensors), torch.is_grad_enabled()
+        with torch.enable_grad():  # through an alias, the gradient stops short of an operand's own hooks and history
+            inputs = [next(tensors)[...] if scalar is None else scalar for scalar in ctx.scalars]
             outputs = ctx.again(*inputs)
         given = [(out, each) for out, each in zip(outputs, gradients) if each is not None and out.requires_grad]
-        if given:
-            torch.autograd.backward(*zip(*given))
-        return tuple(each.grad if isinstance(each, Tensor) else None for each in inputs)
+        if not given:
+            return (None,) * len(inputs)
+        results, given_gradients = zip(*given)
+        targets = list(itertools.compress(inputs, ctx.needs_input_grad))
+        found = iter(torch.autograd.grad(results, targets, given_gradients, None, create_graph, allow_unused=True))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

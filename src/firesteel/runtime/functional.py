@@ -47,10 +47,3 @@ def lstm_layer(*args: Any) -> tuple[Any, ...]:
     args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
     with torch.enable_grad():
         return tuple(torch.ops.aten.mkldnn_rnn_layer.default(*args))
-
-
-def mask_from(state: torch.Tensor, sizes: list[int], chance: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """What the CPU's generator draws from a given state, and its state afterwards."""
-    generator = torch.Generator().set_state(state)
-    mask = torch.empty(sizes, dtype=torch.bool, device="cpu").bernoulli_(chance, generator=generator)
-    return mask, generator.get_state()

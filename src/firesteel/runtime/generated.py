@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 
@@ -9,3 +10,17 @@ def execute(source: str, kind: str, namespace: dict[str, Any]) -> dict[str, Any]
     """Run `source` as a module whose globals are `namespace`, and give those back."""
     exec(compile(source, f"<firesteel {kind}>", "exec", dont_inherit=True), namespace)
     return namespace
+
+
+class Deferred:
+    """The `run` of some source that few programs need, and that Python therefore compiles when it is first called."""
+
+    def __init__(self, source: str, namespace: dict[str, Any]) -> None:
+        self._source, self._namespace = source, dict(namespace)
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        return execute(self._source, "graph", self._namespace)["run"]
+
+    def __call__(self, *args: Any) -> Any:
+        return self._run(*args)

@@ -23,8 +23,8 @@ from firesteel.report.counters import count
 from firesteel.report.guards import failure
 from firesteel.report.logs import log
 from firesteel.runtime import cache
-from firesteel.runtime.artifact import CompiledGraph, Run
-from firesteel.runtime.autograd_replay import Unproven
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.autograd import Unproven
 from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.fingerprints import digest, fingerprint
 from firesteel.runtime.guard_table import GuardTable
@@ -136,10 +136,8 @@ class Shelf:
             return False
         try:
             if artifact is not None:
-                parts, names = dict(artifact.parts), entry.unproven and (*entry.unproven, "captured")
-                watched = {name: self._recalling(segment, variant, parts.pop(name).load()) for name in names}
-                if watched:  # eager autograd serves the first backward pass
-                    watched["captured"] = Unproven(watched["captured"])
+                watched = dict.fromkeys(entry.unproven, Unproven(self._recalling(segment, variant)))
+                parts = {name: part for name, part in artifact.parts.items() if name not in watched}
                 segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
             if entry.table:
                 segment.hasten(entry.table)
@@ -150,18 +148,17 @@ class Shelf:
             return False
         return True
 
-    def _recalling(self, segment: Segment, variant: str, backward: Run) -> Run:
+    def _recalling(self, segment: Segment, variant: str) -> Callable[[], None]:
         """Only a graph that was compiled in this process can be checked, so the next call compiles this one."""
         held = weakref.ref(segment)
 
-        def run(*inputs: Any) -> tuple[Any, ...]:
+        def recall() -> None:
             _recalled.add(variant)
             if (loaded := held()) is not None and not loaded.is_dead:
                 log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
                 loaded.retire()
-            return backward(*inputs)
 
-        return run
+        return recall
 
     def keep(
         self,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 set_grad_enabled = torch._C._set_grad_enabled
 autocast_disabled = torch._C._DisableAutocast
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def any_autocast_enabled() -> bool:
@@ -52,6 +54,69 @@ def gradient_bucket_bytes() -> int | None:
 def graph_is_retained() -> bool:
     """Whether the backward pass that is running was asked to keep its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def asks_for_all() -> bool:
+    """Whether the backward pass that is running goes to every leaf, as one with no `inputs` does."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def is_asked_for(function: Any) -> bool:
+    """Whether the backward pass that is running needs the gradient that goes to an autograd node."""
+    try:
+        return function is not None and bool(torch._C._will_engine_execute_node(function))
+    except RuntimeError as error:  # it will not answer for a leaf whose gradient `autograd.grad` returns
+        if "leaf node" in str(error):
+            return True
+        raise
+
+
+def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequence[Any]) -> Sequence[Any]:
+    """`autograd.grad` from (tensor, gradient) pairs, like the pass that is running. torch's own would import sympy."""
+    tensors, gradients = zip(*roots)
+    flags = graph_is_retained(), torch.is_grad_enabled()
+    run: Any = torch.autograd.Variable._execution_engine.run_backward
+    return run(tensors, gradients, *flags, tuple(targets), allow_unreachable=True, accumulate_grad=False)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def saved_names(kind: type) -> tuple[str, ...]:
+    """The tensors, and lists of them, that one of ATen's autograd nodes may save."""
+    return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def holds_saved(function: Any, name: str) -> bool:
+    """Whether the node did save that. It must not be asked about an operand that was a Python number."""
+    saved = getattr(function, f"_raw_saved_{name}")
+    return any(each.data is not None for each in (saved if isinstance(saved, tuple) else (saved,)))
+
+
+def saved_unchecked(ctx: Any) -> list[torch.Tensor] | None:
+    """What a custom function saved, whatever its versions are now, unless hooks have packed it."""
+    saved = ctx._raw_saved_tensors
+    return None if any(each.unpack_hook is not None for each in saved) else [each.data for each in saved]
+
+
+def without_memory(cls: type, sizes: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has all the metadata of a tensor, and none of its memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, sizes, strides, offset, dtype=dtype, device=device)
+
+
+def restride(tensor: torch.Tensor, sizes: Any, strides: Any, offset: int) -> None:
+    """Change the metadata of such an instance, from within its `__torch_dispatch__`."""
+    with torch._C._DisableTorchDispatch():
+        tensor.as_strided_(sizes, strides, offset)
+
+
+@contextmanager
+def only_autograd() -> Iterator[None]:
+    """Have operators pass through autograd, and through no mode or transform that the thread is in."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with torch.inference_mode(False), torch.enable_grad(), autocast_disabled(), torch._C.DisableTorchFunction():
+        with temporarily_clear_interpreter_stack(), _disable_current_modes():
+            yield
 
 
 def next_sequence_number() -> int:

@@ -38,6 +38,12 @@ def written_parameters(op: Operator) -> tuple[tuple[int, str], ...]:
     return tuple((position, each.name) for position, each in enumerate(parameters(op)) if is_written(each))
 
 
+@functools.cache
+def works_in_place(op: Operator) -> bool:
+    """Whether the operator writes its first operand, and gives that."""
+    return len(results(op)) == 1 and is_written(results(op)[0]) and is_written(parameters(op)[0])
+
+
 def overloads(name: str) -> list[Operator]:
     """The overloads of `aten.<name>` that the dispatcher has, which leaves out TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
+from firesteel.compare.calls import checking
 from firesteel.compare.closeness import difference
 from firesteel.compare.judge import RTOL, Ruling, Verdict, typical_size
 from firesteel.compare.tape import Tape
@@ -22,11 +24,10 @@ from firesteel.graph.nodes import has_effect
 from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.recomputing import ForwardValues
 from firesteel.graph.verify.script import write_case
-from firesteel.graph.verify.subject import checking, outcome_of
+from firesteel.graph.verify.subject import outcome_of
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.autograd_replay import checksums
-from firesteel.runtime.transaction import RandomState, default_streams
+from firesteel.runtime.random_streams import RandomState, default_streams
 from firesteel.torch_api.autograd import backward_pass_number
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Stretch(NamedTuple):
 
     tangents: Sequence[Node]
     gradients: Sequence[Node]
+    live: Mapping[int, int]  # its inputs that the user holds, by their places among the graph's inputs and results
 
 
 class BackwardCheck:
@@ -62,15 +64,15 @@ class BackwardCheck:
             with checking(), tape.playing():
                 expected = list(expected)
             known = {node: value for node, value in expected if node in effects}
-            random.restore()
-            with tape.playing():
+            with random.replayed(), tape.playing():
                 actual = compiled(*inputs)
         else:
             actual = compiled(*inputs)
         case = functools.cache(lambda: reference.case(stretch, tangents | known))
         found, subject = dict(zip(stretch.gradients, actual)), reference.call.subject
+        rule = lambda: reference.rule(found, expected, case, {place: inputs[at] for at, place in stretch.live.items()})
         write_whole = lambda text: write_case("mismatch", text, case(), subject.options, ())
-        fault = outcome_of(lambda: subject.fault_in(reference.rule(found, expected, case), case, write_whole))
+        fault = outcome_of(lambda: subject.fault_in(rule(), case, write_whole))
         count("backward_graphs_verified", fault is None)
         self._ends(fault)
         if not isinstance(fault, MismatchError):
@@ -120,16 +122,37 @@ class _Reference:
         subject = self.call.subject
         return subject.case(self.call.effects() | given, [*stretch.gradients, *subject.results], {})
 
-    def rule(self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case]) -> Ruling:
+    def _were_changed(self, live: Mapping[int, Tensor], case: Case) -> bool:
+        """Whether the user has given an input other `.data`, or written to that of an output."""
+        subject = self.call.subject
+        nodes = [*subject.inputs, *subject.results]
+        pairs = zip(live.values(), case.values([nodes[place] for place in live]))
+        return any(difference(Pair("", now.detach(), then.detach()), subject.judge.tolerance(0)) for now, then in pairs)
+
+    def rule(
+        self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case], live: Mapping[int, Tensor]
+    ) -> Ruling:
         judge = self.call.subject.judge
         # Some gradients are zero but for rounding, such as that of a bias ahead of a softmax or a norm.
         floor = RTOL[judge.precision] * typical_size(list(actual.values())) / 10
         # Each is dropped once it is compared, so there are never two of every gradient.
         pairs = ((node, Pair("", actual[node], value)) for node, value in expected if node in actual)
         doubted = [node for node, pair in pairs if difference(pair, judge.tolerance(floor))]
-        if not doubted or self._sums_differ():  # a hook may have stepped the optimizer meanwhile
+        # A hook may have stepped the optimizer meanwhile, or another thread may have drawn during the forward pass.
+        if not doubted or self._sums_differ() or not self.call.is_repeatable or self._were_changed(live, case()):
             return Ruling(Verdict.SAME)
         positions = [list(actual).index(node) for node in doubted]
         rerun = lambda: dict(zip(positions, case().values(doubted)))
         verdict, found = judge.rule(dict(zip(positions, map(actual.get, doubted))), rerun(), rerun, floor)
         return Ruling(verdict, found and found._replace(path=f"The backward pass's gradients{found.path}"))
+
+
+def checksums(inputs: Sequence[Any]) -> Tensor:
+    """These show a write through `.data`, which leaves no version."""
+    with torch.no_grad():
+        sums = [complex(each.sum()) for each in inputs if isinstance(each, Tensor) and _can_sum(each)]
+    return torch.view_as_real(torch.tensor(sums, dtype=torch.complex128, device="cpu")).nan_to_num()
+
+
+def _can_sum(tensor: Tensor) -> bool:
+    return not tensor.is_meta and (tensor.itemsize > 1 or not tensor.is_floating_point())

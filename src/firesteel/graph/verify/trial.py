@@ -22,11 +22,12 @@ from firesteel.quiet import quiet
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
-from firesteel.runtime.autograd_replay import MOST_WATCHED
 from firesteel.runtime.generated import execute
 from firesteel.runtime.random_streams import RandomState, Stream
 from firesteel.runtime.transaction import Escaping, undoable
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
+
+MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
 
 
 class Call(calls.Call):
