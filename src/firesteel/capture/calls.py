@@ -30,6 +30,8 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[s
     if isinstance(callee, (Const, Known)):
         if model := model_of(tracer, callee.obj):
             world.constant(callee)
+            if type(callee.obj) in BUILTIN_METHODS[:2]:
+                _check_receiver(tracer, callee.obj, args)
             return _run_model(tracer, model, args, kwargs)
         if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
             return call(tracer, unbound[0], [unbound[1], *args], kwargs)
@@ -72,6 +74,14 @@ def describe(tracer: Tracer, callee: Value) -> str:
         return tracer.world.type_of(callee).__qualname__
     module = getattr(obj, "__module__", None)
     return obj.__qualname__ if module in (None, "builtins") else f"{module}.{obj.__name__}"
+
+
+def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
+    """One model often serves several types, where each real method takes only its own."""
+    owner = method.__objclass__
+    if owner is not object and owner.__module__ in ("builtins", "collections"):
+        if not args or not tracer.world.is_instance(args[0], owner):
+            raise WillRaise(f"`{method.__qualname__}` is applied to an object of another type")
 
 
 def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
@@ -134,6 +144,7 @@ def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mappi
     if code.co_freevars:
         slots += tracer.items(tracer.world.field(function, "__closure__")).all()
     frame = Frame(function, listing, slots)
+    frame.called_at = tracer.step
     return generators.new_generator(tracer, frame) if frame.is_generator else frame
 
 

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firesteel.capture.keys import TracedKey
+from firesteel.capture.keys import AddressKey, TracedKey
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.storage import ConstantItems, Items, KnownItems, KnownTable, Table
 from firesteel.capture.values import Const, Known, Value, Virtual, is_ours, is_plain
+from firesteel.runtime.operations import type_name
 from firesteel.runtime.references import is_immutable
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ SEQUENCES = (tuple, list, torch.Size)
 SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
 TABLE_BASES = (OrderedDict, dict, set, frozenset)
 IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__, types.BuiltinFunctionType.__hash__)
+LOWEST_ADDRESS = 1 << 22
 
 
 def base_of(cls: type, bases: tuple[type, ...]) -> type:
@@ -123,8 +125,14 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if type(value) is Const and type(value.obj) is str:
         return value.obj
     cls = tracer.world.type_of(value)
+    if value in tracer.addresses:
+        return _address_key(tracer, value)
     if is_plain(cls):
         constant: Hashable = tracer.constant(value)
+        if constant != constant:
+            raise Commit  # a NaN is found by its identity
+        if isinstance(constant, (int, float)) and constant >= LOWEST_ADDRESS and constant % 8 == 0:
+            _meet_addresses(tracer, number_is_key=True)
         return constant
     if hashes_by_identity(tracer, cls):
         return tracer.world.identify(value)
@@ -133,8 +141,8 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if tracer.world.is_object(method, None):
         if not _errors_name_only_the_key():
             raise WillRaise(f"a {cls.__name__} is used as a key")
-        throw(TypeError, f"unhashable type: '{cls.__name__}'")
-    if tracer.world.type_of(method) is types.FunctionType:
+        throw(TypeError, f"unhashable type: '{type_name(cls)}'")
+    if tracer.world.type_of(method) is not types.WrapperDescriptorType:
         return TracedKey(tracer, value)
     if issubclass(cls, tuple):
         return tuple(key(tracer, item) for item in items(tracer, value).all())
@@ -145,6 +153,25 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         convert = getattr(base, f"__{base.__name__}__")
         return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
+
+
+def _address_key(tracer: Tracer, address: Value) -> AddressKey:
+    assert isinstance(address, Known)
+    tracer.world.identify(tracer.addresses[address])
+    tracer.state.setdefault("address keys", set()).add(address)
+    _meet_addresses(tracer, number_is_key=False)
+    hashed = AddressKey(address.obj)
+    hashed.source = address.source
+    return hashed
+
+
+def _meet_addresses(tracer: Tracer, *, number_is_key: bool) -> None:
+    """Once some key is a number that could be an address, the addresses among the keys are specialised."""
+    if number_is_key:
+        tracer.state["a key may be an address"] = True
+    if "a key may be an address" in tracer.state:
+        for address in sorted(tracer.state.pop("address keys", ()), key=repr):
+            tracer.world.constant(address)
 
 
 def _errors_name_only_the_key() -> bool:

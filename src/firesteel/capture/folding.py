@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from firesteel.capture import set_order
 from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.sources import Source, call_of, display, literal
-from firesteel.capture.stops import GraphBreak, Raised, WillRaise, new_error
+from firesteel.capture.stops import GraphBreak, NotPlain, Raised, WillRaise, new_error
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 
@@ -23,10 +24,6 @@ if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
-
-
-class NotPlain(GraphBreak):
-    """An operand is no plain value, nor a built-in container of such."""
 
 
 class Plain(NamedTuple):
@@ -53,7 +50,11 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
         if cls in (set, frozenset):
-            return _gather(tracer, cls, [member for member, _ in tracer.table(value).entries()], depth)
+            members = _gather(tracer, cls, [member for member, _ in tracer.table(value).entries()], depth)
+            if len(members.obj) < 2:
+                return members
+            ordered, source = set_order.real_set(tracer, value)
+            return Plain(ordered, lambda: source, True)
         if cls is dict:
             return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
         if cls is slice:
@@ -136,7 +137,7 @@ def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
     world, cls = tracer.world, type(obj)
     if obj is NotImplemented:  # a matter of types alone
         return Const(obj)
-    if cls not in (tuple, list, torch.Size, dict, set, frozenset, slice):
+    if cls not in (tuple, list, torch.Size, dict, slice):
         if not (is_plain(cls) or isinstance(obj, ALWAYS_CONSTANT)):
             raise NotPlain(f"a built-in operation gives a {cls.__name__}")
         return Const(obj) if source is None else world.found(obj, source)
@@ -151,6 +152,4 @@ def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
     items = [adopt(tracer, part, source and source.item(position)) for position, part in enumerate(parts)]
     if cls is dict:
         return new_dict(tracer, [item.content for item in items])
-    if cls in (set, frozenset):
-        return new_dict(tracer, [(item, Const(None)) for item in items], cls)
     return new_list(items) if cls is list else new_tuple(items, cls)

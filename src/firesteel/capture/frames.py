@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import inspect
+import os
 
 from firesteel.capture.decode import live_slots
 from firesteel.capture.instructions import Listing
-from firesteel.capture.values import ABSENT, NONE, Const, Known, Value
+from firesteel.capture.values import NONE, Const, Known, Value, Virtual
 from firesteel.lines import Stack, UserLine, is_own
+
+_MODELS = os.path.join(os.path.dirname(__file__), "models", "")
+
+
+class Unread:
+    """The class of what a dead slot holds. Its field `of` is what the program left there."""
 
 
 class Frame:
-    __slots__ = ("_lines", "callers", "function", "handled", "index", "is_own", "listing", "loops", "slots", "stack")
+    __slots__ = (
+        "_lines", "called_at", "callers", "function", "handled", "index", "is_own", "listing", "loops", "slots", "stack"
+    )  # fmt: skip
 
     def __init__(self, function: Value, listing: Listing, slots: list[Value]) -> None:
         self.function, self.listing, self.slots = function, listing, slots
@@ -19,6 +28,7 @@ class Frame:
         self.index = 0  # of the next instruction
         self.handled: Value = NONE  # what `except` is handling, here or in a caller; a generator's own only
         self.is_own = is_own(listing.code)
+        self.called_at: int | None = None  # the step of the call, if that is in this segment
         self.callers: Stack = ()
         self._lines: Stack = ()
         self.loops: dict[int, tuple[int, int]] = {}  # loop header -> turns so far, graph size when it began
@@ -33,18 +43,20 @@ class Frame:
     def record(self) -> list[Value]:
         """The frame as data: its function, handled exception, slots and stack.
 
-        What was made here and will not be read again is dropped. Real objects stay, since a local
+        What was made here and will not be read again is `Unread`. Real objects stay, since a local
         may be all that keeps one alive.
         """
         live = live_slots(self.listing, self.index)
         if self.index:  # a waiting frame may yet be sent to the handler of the call that it waits for
             handler = self.listing.instructions[self.index - 1].handler
             live |= live_slots(self.listing, handler.target) if handler else frozenset()
-        slots = [
-            value if slot in live or value is ABSENT or isinstance(value, (Const, Known)) else NONE
-            for slot, value in enumerate(self.slots)
-        ]
+        slots = [value if slot in live else self._unread(value) for slot, value in enumerate(self.slots)]
         return [self.function, self.handled, *slots, *self.stack]
+
+    def _unread(self, value: Value) -> Value:
+        if isinstance(value, (Const, Known)) or (type(value) is Virtual and value.cls is Unread):
+            return value
+        return NONE if self.is_own else Virtual(Unread, of=value)
 
     def catch(self, error: Value) -> bool:
         """Go to the handler of the instruction that is running, if it has one."""
@@ -57,6 +69,11 @@ class Frame:
     @property
     def is_generator(self) -> bool:
         return bool(self.listing.code.co_flags & inspect.CO_GENERATOR)
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it stands in for a builtin."""
+        return self.listing.code.co_filename.startswith(_MODELS)
 
     def lines(self) -> Stack:
         """The user's stack, down to the instruction that this frame is running."""

@@ -139,7 +139,14 @@ def new_generator(tracer: Tracer, frame: Frame) -> Value:
         raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
     state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
     tracer.state.setdefault("generators", []).append((state, frame.listing))
-    return Virtual(types.GeneratorType, state, __name__=Const(code.co_name), __qualname__=Const(code.co_qualname))
+    renamed = frame.function.fields if type(frame.function) is Virtual else {}
+    names = {"__name__": code.co_name, "__qualname__": code.co_qualname}
+    fields = {field: renamed.get(field, Const(name)) for field, name in names.items()}
+    if type(function := frame.function) is Known and not frame.is_own:  # read only if the program comes to ask
+        fields = {
+            name: tracer.world.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
+        }
+    return Virtual(types.GeneratorType, state, **fields)
 
 
 def state_of(tracer: Tracer, generator: Value) -> Value:

@@ -35,6 +35,9 @@ class Call(NamedTuple):
 
 Handler = Callable[["Tracer", Frame, Instruction], Outcome | Returned | None]
 HANDLERS: dict[Op, Handler] = {}
+WITH_IDENTITY = frozenset(
+    {int, float, complex, str, bytes, tuple, frozenset}
+)  # constants that `is` can tell from a copy
 
 
 def handles(op: Op, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -54,10 +57,16 @@ HANDLERS[Op.COPY] = lambda tracer, frame, instruction: frame.stack[-int(instruct
 @handles(Op.CONST)
 def load_constant(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     constant, code = instruction.arg, frame.listing.code
-    if type(constant) is types.CodeType:
-        position = next(position for position, item in enumerate(code.co_consts) if item is constant)
-        tracer.world.spelled_as(constant, lambda: Source(f"{{}}.co_consts[{position}]", tracer.world.spell(code)))
+    if type(constant) is types.CodeType or (type(constant) in WITH_IDENTITY and not frame.is_own):
+        tracer.world.spelled_as(constant, partial(_source_in, tracer, code, constant))
     return Const(constant)
+
+
+def _source_in(tracer: Tracer, code: types.CodeType, constant: Any) -> Source:
+    for position, item in enumerate(code.co_consts):
+        if item is constant:
+            return Source(f"{{}}.co_consts[{position}]", tracer.world.spell(code))
+    return tracer.world.spell(constant)  # a name, which decoding has made an operand
 
 
 @handles(Op.POP)

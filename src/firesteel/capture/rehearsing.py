@@ -10,8 +10,8 @@ from typing import Any
 
 from firesteel.capture.generators import Suspension, suspension_of
 from firesteel.capture.instructions import Listing
-from firesteel.capture.models.classes import Address
 from firesteel.capture.models.errors import Traceback
+from firesteel.capture.models.identity import Address
 from firesteel.capture.values import Virtual
 from firesteel.capture.writer import Effect, Writer
 from firesteel.report.logs import log

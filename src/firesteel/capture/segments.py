@@ -16,17 +16,17 @@ import firesteel.capture.tensors  # noqa: F401
 from firesteel.capture import generators, limits, opcodes
 from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
-from firesteel.capture.frames import Frame
+from firesteel.capture.frames import Frame, Unread
 from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.opener import write_opener
 from firesteel.capture.plan import Plan
 from firesteel.capture.rehearsing import rehearsal_of
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, RunEagerly, Stop, Turn, WillRaise
+from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, Rewind, RunEagerly, Stop, Turn, WillRaise
 from firesteel.capture.tensors.recorder import GraphCall
 from firesteel.capture.tracer import Tracer
-from firesteel.capture.values import ABSENT, Const, Known, Value
-from firesteel.capture.writer import RaisedAndAlive, Writer
+from firesteel.capture.values import ABSENT, Const, Known, Value, Virtual
+from firesteel.capture.writer import Writer
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.lines import format_stack, is_own
 from firesteel.options import Options
@@ -121,6 +121,8 @@ class Attempt:
             world.slots.update(record[2:])
             frame = Frame.from_record(decode(place.code), place.index, record)
             self.given[frame] = (place.index, record, source)
+            for value in record[2:]:
+                world.loosen(value)
             self.tracer.enter(frame)
             self._label(frame)
 
@@ -138,14 +140,14 @@ class Attempt:
         try:
             result = self._trace()
             return self._end_at_exit() if result is None else self._end_with(result)
-        except RaisedAndAlive as alive:
-            self._stop_at(self.tracer.raised_at[alive.error], Commit())
+        except Rewind as rewind:
+            self._stop_at(rewind.step, Commit())
             raise Restart from None
         except RunEagerly as stop:
             stop.stack = stop.stack or self.tracer.stack()
             self._refuse_if_whole(stop)
             exit = Exit(Action.EAGER, why=_as_break(stop))
-            return self._assemble(Writer(self.tracer, last=True), None, "(), None", exit)
+            return self._assemble(Writer(self.tracer), None, "(), None", exit)
 
     def _trace(self) -> Value | None:
         """The result of the outermost frame, or None at the planned stop."""
@@ -163,6 +165,8 @@ class Attempt:
             try:
                 if plan.rolled or plan.forced_exit:
                     self._check_planned_exits(frame, instruction)
+                if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
+                    raise Turn
                 if not tracer.step % 64:
                     limits.check_work(tracer)
                 if (result := tracer.advance()) is not None:
@@ -171,7 +175,7 @@ class Attempt:
                 raise
             except Stop as stop:
                 stop.stack = tracer.stack()
-                self._stop_at(tracer.step, stop)
+                self._stop_at(tracer.builtin_step() if isinstance(stop, WillRaise) else tracer.step, stop)
                 raise Restart from None
             except Raised as raised:
                 origin = tracer.raised_at.get(raised.error)
@@ -209,8 +213,11 @@ class Attempt:
     # Ending
 
     def _end_with(self, result: Value) -> Segment:
-        writer = self._replay(last=self.plan.stop is None and not self.given)
+        writer = self._replay()
         outcome = writer.names([result])
+        users = [frame for frame in self.given if not frame.is_own]
+        outermost = [frame for frame in self.given if frame.is_own or frame is users[0]]  # whose slots go last
+        self.tracer.lifetimes.guard(outermost, result)
         graph = self._compile_graph(writer)
         segment = self._assemble(writer, graph, outcome, None)
         if self.plan.options.checks_capture:
@@ -222,10 +229,14 @@ class Attempt:
     def _end_at_exit(self) -> Segment:
         tracer, stop = self.tracer, self.plan.stop
         assert stop is not None
-        writer, frames, frame = self._replay(last=False), list(tracer.frames), tracer.frames[-1]
+        writer, frames, frame = self._replay(), list(tracer.frames), tracer.frames[-1]
+        tracer.lifetimes.guard(frames)
         action = Action.FINISH if stop.finishes else Action.CONTINUE if isinstance(stop, Turn) else Action.CALL
         index, stack = frame.index, list(frame.stack)
         call = self._write_call(writer, frame) if action is Action.CALL else "None"
+        for value in [value for each in frames for value in each.record() if not isinstance(value, (Const, Known))]:
+            if not (type(value) is Virtual and value.cls is Unread):  # which keeps what the others have built
+                writer.name(value)
         records = ", ".join(self._write_frame(writer, each) for each in frames)
         users = [position for position, each in enumerate(frames) if not each.is_own]
         caller = (users[-1], frames[users[-1]].lines()[-1].number) if users else None
@@ -239,10 +250,12 @@ class Attempt:
             frame.index, frame.stack = index, stack
             with contextlib.suppress(Stop, Raised, Restart):
                 tracer.advance()
+                while should_raise and len(tracer.frames) > len(frames):  # it fails inside the model of a builtin
+                    tracer.advance(len(frames))
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 
-    def _replay(self, *, last: bool) -> Writer:
-        writer = Writer(self.tracer, last=last)
+    def _replay(self) -> Writer:
+        writer = Writer(self.tracer)
         writer.replay_containers()
         writer.replay_writes()
         writer.guard_aliasing()

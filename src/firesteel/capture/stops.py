@@ -17,7 +17,7 @@ class Stop(Exception):
 
 
 class Turn(Stop):
-    """The head of a loop that is too long to unroll. Nothing is left to CPython: the next segment starts here."""
+    """Nothing is left to CPython: the next segment starts here, at the head of a long loop or as a finalizer is due."""
 
 
 class Commit(Stop):
@@ -39,6 +39,10 @@ class GraphBreak(Stop):
         self.reason, self.hint = reason, hint
 
 
+class NotPlain(GraphBreak):
+    """An operand is no plain value, nor a built-in container of such."""
+
+
 class GiveUp(GraphBreak):
     """CPython runs the rest of the innermost frame."""
 
@@ -51,6 +55,13 @@ class RunEagerly(GiveUp):
 
 class Restart(Exception):
     """Trace again from the start. Whoever raises this has noted in the Plan what to do differently."""
+
+
+class Rewind(Restart):
+    """What an earlier step did turns out not to be exact. The segment ends before that step, and CPython runs it."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
 
 
 class Raised(Exception):

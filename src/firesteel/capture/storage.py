@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.keys import TracedKey
+from firesteel.capture.keys import TracedKey, is_traced
 from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.sources import Source, literal
-from firesteel.capture.stops import GraphBreak
+from firesteel.capture.stops import Commit, GraphBreak
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual, is_plain
 from firesteel.runtime.operations import NULL
 
@@ -27,6 +27,8 @@ Entry = tuple[Value, Value]
 class Items:
     """The items of a list or a deque, or of a known tuple or range."""
 
+    version = 0  # counts the changes that move items, which end an iteration over a deque
+
     def __init__(self, items: Iterable[Value] = ()) -> None:
         self._items = list(items)
 
@@ -35,9 +37,17 @@ class Items:
         return self._items
 
     def edit(self) -> list[Value]:
+        self.version += 1
         return self._items
 
-    def extend(self, items: Iterable[Value]) -> None:
+    def replace(self, position: int, item: Value) -> None:
+        """Raises IndexError as a list does."""
+        version = self.version
+        self.edit()[position] = item
+        self.version = version
+
+    def extend(self, items: Sequence[Value]) -> None:
+        self.version += len(items)
         self._items.extend(items)
 
     def push(self, item: Value, limit: int) -> None:
@@ -111,10 +121,14 @@ class KnownItems(Items):
         return self._items
 
     def edit(self) -> list[Value]:
+        if not self.changed:
+            for item in self.all():
+                self.world.loosen(item)
         self.changed = True
+        self.version += 1
         return self.all()
 
-    def extend(self, items: Iterable[Value]) -> None:
+    def extend(self, items: Sequence[Value]) -> None:
         self.changed |= self.loaded
         super().extend(items)
 
@@ -122,11 +136,14 @@ class KnownItems(Items):
         if self.loaded:
             return super().push(item, limit)
         self._limit = limit
-        self._items.append(item)
+        super().extend([item])
+        oldest = Source(f"[*zip(range({len(self._items)}), {{}})]", self.source)  # which may now have gone
+        self.world.loosen(self.world.known([*zip(range(len(self._items)), self.real)], oldest))
 
     def pop(self, position: int) -> Value:
         if self.loaded or self._limit is not None or position not in (0, -1):
             return super().pop(position)
+        self.version += 1
         if position and self._items:
             return self._items.pop()
         if not self.real:
@@ -134,6 +151,7 @@ class KnownItems(Items):
         item = self.from_end(1) if position else self.at(0)
         assert item is not None
         self.dropped.append(position)
+        self.world.loosen(item)
         self.real = list(self.real)[:-1] if position else list(self.real)[1:]
         self.source, self._least = Source("list({})[:-1]" if position else "list({})[1:]", self.source), 0
         return item
@@ -162,6 +180,10 @@ class KnownItems(Items):
             return self.world.known(min(len(self.real) + more, self._limit), source, typed=True)
         return self.world.known(len(self.real) + more, source, typed=True)
 
+    def replaced(self) -> list[tuple[int, Value]]:
+        """The positions that hold another item than at first, where none has moved."""
+        return [(position, item) for position, item in enumerate(self.all()) if item is not self._read(position)]
+
     def appended(self) -> list[Value]:
         return self._items[len(self.real) :] if self.loaded else self._items
 
@@ -170,7 +192,10 @@ class KnownItems(Items):
 
 
 class Table:
-    """The entries of a dict, or the members of a set, in order."""
+    """The entries of a dict in order, or the members of a set."""
+
+    version = 0  # counts the keys that came or went
+    complete = True  # it holds all of its entries
 
     def __init__(self, tracer: Tracer, entries: Iterable[Entry] = ()) -> None:
         self.tracer = tracer
@@ -185,12 +210,15 @@ class Table:
 
     def set(self, key: Value, value: Value = NONE) -> None:
         hashed = self._place(key)
-        self._has_traced_keys |= type(hashed) is TracedKey
+        self._has_traced_keys |= is_traced(hashed)
+        size = len(self._entries)
         self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
+        self.version += len(self._entries) - size
 
     def delete(self, key: Value) -> None:
         """Remove a key that is there."""
         del self._entries[self._place(key)]
+        self.version += 1
 
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
@@ -201,10 +229,10 @@ class Table:
     def _place(self, key: Value) -> Hashable:
         """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
         hashed = self.tracer.key(key)
-        is_traced = type(hashed) is TracedKey
-        if (is_traced or self._has_traced_keys) and hashed not in self._entries:
+        traced = is_traced(hashed)
+        if (traced or self._has_traced_keys) and hashed not in self._entries:
             for place, (other, _) in self._entries.items():
-                if (type(place) is TracedKey) != is_traced and TracedKey(self.tracer, other).matches(key):
+                if is_traced(place) != traced and TracedKey(self.tracer, other) == TracedKey(self.tracer, key):
                     return place
         return hashed
 
@@ -239,15 +267,27 @@ class KnownTable(Table):
 
     def set(self, key: Value, value: Value = NONE) -> None:
         if self.complete:
+            self.world.loosen(super().get(key))
             super().set(key, value)
-        elif not self._is_open(key):
-            self.tracer.key(key)  # it must be hashable
+        elif not self._is_open(key) and is_traced(self.tracer.key(key)):
+            raise Commit  # its `__eq__` meets keys that have not been read, and may fail on them
         self._edit(key, value)
 
     def delete(self, key: Value) -> None:
         if self.complete:
+            for part in self._entries[self._place(key)]:
+                self.world.loosen(part)
             super().delete(key)
+        else:
+            self.world.loosen(key)
         self._edit(key, None)
+
+    def written(self) -> list[Value]:
+        """The keys and values that the edits have put in, and that no later one has plainly replaced."""
+        if self.complete:
+            return [part for entry in super().entries() for part in entry]
+        last = {key.obj if type(key) is Const else key: (key, value) for key, value in self.edits}
+        return [part for key, value in last.values() if value is not None for part in (key, value)]
 
     def entries(self) -> list[Entry]:
         self._load()
@@ -266,8 +306,19 @@ class KnownTable(Table):
             self.world.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
 
     def _edit(self, key: Value, value: Value | None) -> None:
+        if not self.complete and self.source is not None and self.base is not set:
+            self.world.loosen(self._replaced(key, self.source))
         self.edits.append((key, value))
         self.tracer.note_edit(self)
+
+    def _replaced(self, key: Value, source: Source) -> Value | None:
+        """What the real table holds under `key`, with no guard on whether it has that key."""
+        if not isinstance(key, (Const, Known)):
+            return self.world.known(self.real, source) if self.world.is_instance(key, (tuple, frozenset)) else None
+        if type(key) is Const and key.obj in self.read:
+            return self.read[key.obj]
+        held = self._call("get", "{}.get({})", self.world.source_of(key))
+        return self.world.known(self._method("get")(key.obj), held)
 
     def _is_open(self, key: Value) -> bool:
         """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
@@ -352,7 +403,7 @@ class KnownTable(Table):
 
 
 def _check_size(real: Sized) -> None:
-    if len(real) > MAX_ITEMS:
+    if len(real[: MAX_ITEMS + 1] if type(real) is range else real) > MAX_ITEMS:
         raise GraphBreak(f"all of a container of more than {MAX_ITEMS} items is needed at once")
 
 

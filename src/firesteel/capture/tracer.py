@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from firesteel.capture import calls, containers, folding, limits
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.instructions import Instruction
+from firesteel.capture.lifetimes import Lifetimes
 from firesteel.capture.opcodes import HANDLERS, Returned
 from firesteel.capture.plan import Plan
+from firesteel.capture.reach import parts, reachable
 from firesteel.capture.registry import Model
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import GraphBreak, Raised
-from firesteel.capture.storage import Items, KnownTable, Table
+from firesteel.capture.stops import GraphBreak, Raised, Rewind
+from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.tensors.recorder import Recorder
 from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_const
 from firesteel.capture.world import World
@@ -30,11 +33,15 @@ class Tracer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.frames: list[Frame] = []
-        self.world: World = World(self.stack)
+        self.lifetimes = Lifetimes(self)
+        self.world: World = World(self.stack, self.lifetimes.loosen)
         self.graph = Recorder(self)
         self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
         self.work = 0  # all instructions since the graph last grew
         self.raised_at: dict[Value, int] = {}  # the step that raised each virtual exception
+        self.loosely_worded: set[Value] = set()  # those that a model raised in place of a builtin
+        self.made_at: dict[Value, int] = {}  # the step that made each virtual object that may need CPython to
+        self.addresses: dict[Value, Value] = {}  # the real object of each number that `id()` gave
         self.edited: dict[KnownTable, None] = {}
         self.stepped: dict[Value, Progress] = {}  # the real iterators that were advanced
         self.namespaces: dict[type, Table] = {}
@@ -46,7 +53,7 @@ class Tracer:
     def close(self) -> None:
         """Let go of the user's objects now. The tracer is full of cycles, which would keep them until a collection."""
         self.world.close()
-        for part in (self.graph, self):
+        for part in (self.graph, self.lifetimes, self):
             vars(part).clear()
 
     # Running
@@ -107,15 +114,28 @@ class Tracer:
 
     def note_raise(self, error: Virtual, handled: Value) -> None:
         """Make the exception that is being handled the context of `error`, without closing a cycle."""
-        self.raised_at.setdefault(error, self.step)
+        if error not in self.raised_at:
+            self.raised_at[error] = self.builtin_step()
+            if self.raised_at[error] != self.step and issubclass(error.cls, (TypeError, ValueError)):
+                self.loosely_worded.add(error)
         if handled is error or self.world.is_object(handled, None):
             return
-        link = handled
-        while type(link) is Virtual:
+        link, seen = handled, set()
+        while type(link) is Virtual and link not in seen:
+            seen.add(link)
             if link.fields.get("__context__") is error:
                 link.fields["__context__"] = NONE
             link = link.fields.get("__context__", NONE)
         error.fields["__context__"] = handled
+
+    def builtin_step(self) -> int:
+        """The step that called the builtin whose model is running, or else this one. CPython can run either whole."""
+        own = itertools.takewhile(lambda frame: frame.is_own, reversed(self.frames))
+        return min([self.step, *(frame.called_at for frame in own if frame.is_model and frame.called_at is not None)])
+
+    def make_for_real(self, value: Value) -> NoReturn:
+        """Trace again, and leave it to CPython to make this object."""
+        raise Rewind(self.made_at[value])
 
     def _unwind(self, raised: Raised, floor: int) -> None:
         if type(raised.error) is Virtual and raised.error not in self.raised_at:
@@ -166,7 +186,7 @@ class Tracer:
         """The items of any iterable."""
         if self.world.type_of(iterable) in containers.SEQUENCES:
             return list(self.items(iterable).all())
-        iterator, items = self.apply(iter, iterable), []
+        iterator, items = self.apply(operations.loop_over, iterable), []
         while not is_const(item := self.apply(operations.step, iterator), DONE.obj):
             items.append(item)
             if len(items) > limits.MAX_ITEMS:
@@ -193,6 +213,12 @@ class Tracer:
         if (cls, name) not in self.class_attributes:
             self.class_attributes[cls, name] = containers.look_along(self, cls, 0, name)
         return self.class_attributes[cls, name]
+
+    def footprint(self, values: Iterable[Value]) -> object:
+        """Something that changes with each write to an object from outside, or to one that `values` lead to."""
+        lists = [value.content for value in self.world.examined() if isinstance(value.content, KnownItems)]
+        outside = len(self.world.writes), sum(len(table.edits) for table in self.edited)
+        return outside, sum(items.version for items in lists), [parts(made) for made in reachable(values)]
 
     def note_edit(self, table: KnownTable) -> None:
         self.edited[table] = None

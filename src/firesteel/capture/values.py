@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from firesteel.capture.sources import SPELLINGS, Source
 from firesteel.runtime.operations import EXHAUSTED, NULL
 
@@ -91,6 +93,17 @@ def is_plain(cls: type) -> bool:
         return cls in _PLAIN
     numpy = sys.modules["numpy"]
     return issubclass(cls, (numpy.number, numpy.bool_))
+
+
+def is_copied(obj: object) -> bool:
+    """Whether generated code spells a constant as an object of its own, which `is` can tell from the program's."""
+    if type(obj) is int:
+        return not -5 <= obj <= 256
+    if type(obj) is str:  # CPython interns those that look like names
+        return not re.fullmatch(r"\w*", obj, re.ASCII) or sys.intern("".join(list(obj))) is not obj
+    return type(obj) in (float, complex, bytes, range, slice, frozenset, torch.device, torch.Size) or (
+        type(obj) is tuple and bool(obj)
+    )
 
 
 def is_ours(cls: type) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from firesteel.capture.sources import SPELLINGS, Guard, Source, display, literal
 from firesteel.capture.stops import Commit, GraphBreak
-from firesteel.capture.values import ABSENT, Const, Deferred, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.values import ABSENT, Const, Deferred, Known, Symbolic, Value, Virtual, is_copied, is_plain
 from firesteel.lines import Stack
 from firesteel.runtime.checks import read_field
 from firesteel.runtime.operations import EXHAUSTED, MISSING, NULL, Marker
@@ -23,7 +23,8 @@ ALWAYS_DICTS = ("__dict__", "__globals__", "__builtins__")
 
 
 class World:
-    def __init__(self, cause: Callable[[], Stack]) -> None:
+    def __init__(self, cause: Callable[[], Stack], loosen: Callable[[Value | None], None]) -> None:
+        self.loosen = loosen  # to be told of each real object that a write takes out of its place
         self.guards: dict[Hashable, Guard] = {}
         self.references: dict[str, Reference] = {}
         self.writes: list[Write] = []
@@ -151,21 +152,34 @@ class World:
         for one, other in ((left, right), (right, left)):
             if type(one) is Const and type(one.obj) in SINGLETONS:
                 return self.is_object(other, one.obj)
+        left, right = map(_shared, (left, right))
         if not (isinstance(left, (Const, Known)) and isinstance(right, (Const, Known))):
             return False
         answer = left.obj is right.obj
-        if any(type(one) is Const and _is_literal(one.obj) for one in (left, right)):
-            # Generated code has its own copy of a literal, so the value stands in for the identity.
-            return self.type_of(left) is self.type_of(right) and self._equal_literals(left, right) and answer
-        if not (self.is_settled(left) and self.is_settled(right)):
+        for one, other in ((left, right), (right, left)):
+            if type(one) is Const and _is_literal(one.obj):
+                return self._is_literal_itself(other, one.obj) if type(other) is Known else answer
+        settled_by_value = is_plain(type(left.obj)) and type(left.obj) not in SINGLETONS
+        if settled_by_value or not (self.is_settled(left) and self.is_settled(right)):
             self.guard("{} is {}" if answer else "{} is not {}", self.source_of(left), self.source_of(right))
         return answer
 
-    def _equal_literals(self, left: Const | Known, right: Const | Known) -> bool:
-        equal = type(left.obj) is not tuple and bool(left.obj == right.obj)
-        if not (self.is_settled(left) and self.is_settled(right)) and type(left.obj) is not tuple:
-            self.guard("{} == {}" if equal else "{} != {}", self.source_of(left), self.source_of(right))
-        return equal or left.obj is right.obj
+    def _is_literal_itself(self, value: Known, constant: object) -> bool:
+        if self.type_of(value) is not type(constant):
+            return False
+        if type(constant) is not tuple and constant == constant:
+            equal = bool(value.obj == constant)
+            if not self.is_settled(value):
+                self.guard("{} == {}" if equal else "{} != {}", value.source, self.spell(constant))
+            if not equal or (type(constant) is int and not is_copied(constant)):
+                return equal
+        answer = value.obj is constant
+        if (
+            not is_copied(constant) or id(constant) in self._spellings
+        ):  # any other is new in each call, or `value` itself
+            original = self._spellings[id(constant)][1]() if is_copied(constant) else self.spell(constant)
+            self.guard("{}" if answer else "not {}", Source("operator.is_({}, {})", value.source, original))
+        return answer
 
     # Objects with state
 
@@ -230,6 +244,9 @@ class World:
         value = self.canonical(value)
         if type(value) is Const:
             raise GraphBreak(f"a write to `{name}` of a {type(value.obj).__name__}")
+        if type(value) is Known:
+            old = Source("read_field({}, {})", value.source, literal(name))
+            self.loosen(value.fields.get(name) or self.known(read_field(value.obj, name), old))
         value.fields[name] = new
         if type(value) is Known:
             self.write("write_field({}, {}, {})", value, Const(name), new, target=(value, name))
@@ -262,7 +279,7 @@ class World:
             return literal(obj)
         if id(obj) in self._names:
             return self._names[id(obj)]
-        if cls in (tuple, torch.Size, frozenset):
+        if cls in (tuple, torch.Size) or (cls is frozenset and id(obj) not in self._spellings):
             items = display("(", [self.spell(item) for item in obj], ")")
             return items if cls is tuple else Source("{}({})", self.spell(cls), items)
         if cls is re.Pattern:
@@ -298,6 +315,11 @@ class Write:
 
     def __init__(self, statement: str, operands: tuple[Value, ...], target: Hashable) -> None:
         self.statement, self.operands, self.target = statement, operands, target
+
+
+def _shared(value: Value) -> Value:
+    """There is only one empty tuple."""
+    return Const(()) if type(value) is Virtual and value.cls is tuple and not value.content else value
 
 
 def _is_literal(obj: object) -> bool:

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.capture import caches
+from firesteel.capture.limits import MAX_NESTING
 from firesteel.capture.registry import BUILDERS
 from firesteel.capture.sources import Source
-from firesteel.capture.storage import KnownItems, KnownTable
+from firesteel.capture.stops import Rewind, RunEagerly
+from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual
 from firesteel.runtime import effects
 
@@ -28,13 +30,6 @@ EDITS = {
 _PLAIN_DICT = ("{0}[{2}] = {3}", "del {0}[{2}]")
 
 
-class RaisedAndAlive(Exception):
-    """An exception that the program caught lives on. It needs a real traceback, so it must be raised for real."""
-
-    def __init__(self, error: Value) -> None:
-        self.error = error
-
-
 class Effect(NamedTuple):
     """A statement that changes something outside the segment. Any other line only builds new objects."""
 
@@ -46,15 +41,16 @@ class Effect(NamedTuple):
 
 
 class Writer:
-    def __init__(self, tracer: Tracer, *, last: bool) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self.tracer, self.world = tracer, tracer.world
-        self.last = last  # no segment follows this one
         self.lines: list[str | Effect] = []
         self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
         self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
         self.outputs: list[Symbolic] = []
         self.built: dict[Value, str] = {}
+        self.building: list[Virtual] = []  # those that are half built, outermost first
         self._replayed = 0
+        self._containers_are_replayed = False
 
     def read(self, source: Source) -> str:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
@@ -79,8 +75,21 @@ class Writer:
             return self.built[value]
         assert isinstance(value, Virtual)
         if value in self.tracer.raised_at:
-            raise RaisedAndAlive(value)
-        return next(BUILDERS[base] for base in value.cls.__mro__ if base in BUILDERS)(self, value)
+            raise Rewind(self.tracer.raised_at[value])  # it needs a real traceback
+        if len(self.building) > MAX_NESTING:
+            raise RunEagerly(f"objects that are made here nest more than {MAX_NESTING} deep", "Make them outside.")
+        self.building.append(value)
+        name = next(BUILDERS[base] for base in value.cls.__mro__ if base in BUILDERS)(self, value)
+        self.building.pop()
+        return name
+
+    def is_up_to_date(self, container: Value, storage: Items | Table) -> bool:
+        """Whether the next line would find a container as the program has left it."""
+        if isinstance(storage, KnownItems):
+            return self._containers_are_replayed or not storage.is_modified
+        if isinstance(storage, KnownTable):
+            return self._containers_are_replayed or not storage.edits
+        return not any(each.content is storage or each.fields.get("__dict__") is container for each in self.building)
 
     def names(self, values: Iterable[Value]) -> str:
         """Items for a display, each followed by a comma."""
@@ -118,11 +127,16 @@ class Writer:
             self._replay_table(table)
         for items in self._changed_sequences():
             target, base = self.name(items.owner), self.spell(items.base)
+            if not items.version:  # items were only replaced, which an iterator over a deque survives
+                for position, item in items.replaced():
+                    self.write_to("{1}.__setitem__({0}, {2}, {3})", target, base, str(position), self.name(item))
+                continue
             values = self.names(items.all() if items.changed else items.appended())
             for removal in ["clear({0})"] if items.changed else [f"__delitem__({{0}}, {end})" for end in items.dropped]:
                 self.write_to("{1}." + removal, target, base)
             if values:
                 self.write_to("{1}.extend({0}, ({2}))", target, base, values)
+        self._containers_are_replayed = True
 
     def replay_writes(self) -> None:
         """Emit the writes that are pending."""

@@ -41,9 +41,9 @@ def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:
 def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
     """A sequence and a position in it that give what a built-in iterator has left, and the container behind it.
 
-    A dict's iterator can only list all that it has left, so the answer is None if that is more than `most_listed`.
+    An iterator over a dict or a set can only list all that it has left, so the answer is None past `most_listed`.
     """
-    mapping = next((each for each in gc.get_referents(iterator) if isinstance(each, dict)), None)
+    mapping = next((each for each in gc.get_referents(iterator) if isinstance(each, (dict, set, frozenset))), None)
     if mapping is not None and len(mapping) > most_listed:
         return None
     _, (items,), *position = iterator.__reduce__()

@@ -35,6 +35,16 @@ def step(iterator: Iterator[Any]) -> Any:
     return next(iterator, EXHAUSTED)
 
 
+def loop_over(iterable: Any) -> Iterator[Any]:
+    """`iter`, for a holder that only ever steps the result and never shows it to the program."""
+    return unwrapped(iter(iterable))
+
+
+def unwrapped(iterator: Iterator[Any]) -> Iterator[Any]:
+    """The same iterator. For a lazy one that was made while tracing, the tracer gives its stand-in instead."""
+    return iterator
+
+
 def raise_error(error: BaseException) -> NoReturn:
     """Raise an instance, with the exception being handled as its context."""
     raise error
@@ -102,6 +112,11 @@ def invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 def holds(left: Any, right: Any, compare: Callable[[Any, Any], Any]) -> bool:
     return operator.truth(compare(left, right))
+
+
+def hash_from(number: int) -> int:
+    """What `hash` makes of the result of a `__hash__`."""
+    return int(number) if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else int.__hash__(number)
 
 
 def lacks(container: Any, item: Any) -> bool:

@@ -199,11 +199,11 @@ PYTHON_3_11: Mapping[str, Rule] = {
     "POP_JUMP_BACKWARD_IF_NOT_NONE": [jump_unless(None)],
     "JUMP_IF_TRUE_OR_POP": [copy(1), _TRUTH, jump_if(True), POP],
     "JUMP_IF_FALSE_OR_POP": [copy(1), _TRUTH, jump_if(False), POP],
-    "GET_ITER": [apply(iter, 1)],
+    "GET_ITER": [apply(operations.loop_over, 1)],
     "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, Goal.NEXT), POP, POP, JUMP],
     # Generators
     "YIELD_VALUE": [Step(Op.YIELD)],
-    "GET_YIELD_FROM_ITER": [apply(iter, 1)],
+    "GET_YIELD_FROM_ITER": [apply(operations.loop_over, 1)],
     "SEND": [*_SEND, jump_if(False, Goal.NEXT), swap(2), POP, JUMP],
     # Exceptions and `with`
     "RAISE_VARARGS": _raise,

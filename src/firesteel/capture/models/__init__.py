@@ -8,6 +8,7 @@ from firesteel.capture.models import (  # noqa: F401
     folds,
     frames,
     functions,
+    identity,
     iterators,
     lazy,
     library,

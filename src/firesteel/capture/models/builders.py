@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firesteel.capture import generators
-from firesteel.capture.models.classes import Address, layout_of
+from firesteel.capture import generators, set_order
+from firesteel.capture.models.classes import layout_of
 from firesteel.capture.models.errors import Traceback
-from firesteel.capture.models.iterators import REAL_ITERATORS, Cursor
+from firesteel.capture.models.identity import Address
 from firesteel.capture.models.mappings import VIEWS
 from firesteel.capture.registry import builds
 from firesteel.capture.values import ABSENT, Virtual
-from firesteel.runtime import effects
-from firesteel.runtime.stand_ins import StandIn
 
 if TYPE_CHECKING:
     from firesteel.capture.writer import Writer
@@ -93,12 +91,7 @@ def build_dict(writer: Writer, value: Virtual) -> str:
 
 @builds(set, frozenset)
 def build_set(writer: Writer, value: Virtual) -> str:
-    members = [member for member, _ in value.content.entries()]
-    if issubclass(value.cls, frozenset):
-        _blank(writer, value, f"({writer.names(members)})")
-    else:
-        name = _blank(writer, value)
-        writer.lines.append(f"set.update({name}, ({writer.names(members)}))")
+    writer.define(value, set_order.rebuilding(writer, value))
     return _fill(writer, value)
 
 
@@ -115,23 +108,6 @@ def build_proxy(writer: Writer, proxy: Virtual) -> str:
     if "owner" in proxy.fields:
         return writer.define(proxy, f"vars({writer.name(proxy.fields['owner'])})")
     return writer.define(proxy, f"{writer.spell(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
-
-
-@builds(*REAL_ITERATORS)
-def build_iterator(writer: Writer, iterator: Virtual) -> str:
-    cursor: Cursor = iterator.content
-    if cursor.position < 0:
-        return writer.define(iterator, "iter(())")
-    fresh = f"{writer.spell(cursor.start)}({writer.name(iterator.fields.get('owner', cursor.container))})"
-    return writer.define(iterator, f"{writer.spell(effects.advanced)}({fresh}, {cursor.position})")
-
-
-@builds(StandIn)
-def build_stand_in(writer: Writer, iterator: Virtual) -> str:
-    name = build_object(writer, iterator)
-    if writer.last:
-        writer.lines.append(f"{name} = {name}.real()")
-    return name
 
 
 @builds(types.GeneratorType)

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import attributes, calls, containers
 from firesteel.capture.frames import Outcome
+from firesteel.capture.models import sets
 from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.registry import Model, models, replaces, rule
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import GraphBreak, WillRaise
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.references import is_immutable
@@ -27,6 +28,7 @@ LAYOUTS = (
     object, list, dict, set, tuple, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque,
     types.SimpleNamespace, functools.partial,
 )  # fmt: skip
+_NO_INSTANCES = 1 << 7  # a bit of `type.__flags__`
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,17 +48,29 @@ def instantiate(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) ->
     if type(new.obj) is types.BuiltinFunctionType and calls.model_of(tracer, new.obj) is None:
         raise GraphBreak(f"a `{calls.describe(tracer, cls)}` is made by code that is not Python")
     if tracer.class_attribute(real, "__del__") is not None:
-        raise GraphBreak(f"a `{real.__qualname__}` has `__del__`, and only CPython knows when that is due")
+        raise _has_finalizer(real)
+    if real.__flags__ & _NO_INSTANCES:
+        raise WillRaise(f"a `{real.__qualname__}` cannot be made")
     return tracer.inline(_construct, Const(real), *args, **kwargs)
+
+
+def _has_finalizer(cls: type) -> GraphBreak:
+    return GraphBreak(f"a `{cls.__qualname__}` has `__del__`, and only CPython knows when that is due")
 
 
 def layout_of(cls: type) -> type:
     return next(base for base in cls.__mro__ if is_immutable(base) and base.__name__ != "Generic")
 
 
-def _new_instance(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+def _new_instance(owner: type, tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if not tracer.world.is_instance(cls, type):
+        raise WillRaise("`__new__` is given what is not a class")
     real = tracer.world.constant(cls)
     layout = layout_of(real)
+    if owner not in real.__mro__ or (owner is object and layout is not object):
+        raise WillRaise(f"`{owner.__name__}.__new__` is given a class of another layout")
+    if tracer.class_attribute(real, "__del__") is not None:
+        raise _has_finalizer(real)
     if getattr(real, "__abstractmethods__", None):
         raise WillRaise(f"the abstract class {real.__name__} is instantiated")
     if issubclass(real, BaseException):
@@ -67,16 +81,21 @@ def _new_instance(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) 
         return Virtual(real, args=new_tuple(args))
     if layout not in LAYOUTS:
         raise GraphBreak(f"a `{real.__qualname__}` is made, which extends `{layout.__qualname__}`")
+    if layout in (tuple, frozenset) and (len(args) > 1 or kwargs):
+        raise Commit  # keywords pass only if a subclass has its own `__init__`
     if layout is tuple:
         return new_tuple(tracer.unpack(*args) if args else (), real)
     if layout is frozenset:
-        return new_dict(tracer, [(item, NONE) for item in (tracer.unpack(*args) if args else ())], real)
+        return sets.new_frozen_set(tracer, real, args[0] if args else Const(()))
+    if layout is set:
+        return sets.new_set(tracer, real)
     if layout in (list, collections.deque):
         return new_list((), real)
-    if issubclass(layout, (dict, set)):
+    if issubclass(layout, dict):
         return new_dict(tracer, (), real)
-    if layout is object and (args or kwargs) and _inherits(tracer, real, "__init__"):
-        raise WillRaise(f"{real.__name__}() takes no arguments")
+    if layout is object and (args or kwargs):
+        if _inherits(tracer, real, "__init__") or not _inherits(tracer, real, "__new__"):
+            raise WillRaise(f"{real.__name__}() takes no arguments")
     return Virtual(real)
 
 
@@ -91,13 +110,14 @@ def built_in_new(target: Any) -> Model | None:
     if type(target) is types.BuiltinFunctionType and target.__name__ == "__new__":
         owner: Any = target.__self__
         if (owner in LAYOUTS and owner is not functools.partial) or issubclass(owner, BaseException):
-            return _new_instance
+            return functools.partial(_new_instance, owner)
     return None
 
 
 @models(object.__init__)
 def initialise_object(tracer: Tracer, obj: Value, /, *args: Value, **kwargs: Value) -> Value:
-    if (args or kwargs) and not _inherits(tracer, tracer.world.type_of(obj), "__init__"):
+    cls = tracer.world.type_of(obj)
+    if (args or kwargs) and (not _inherits(tracer, cls, "__init__") or _inherits(tracer, cls, "__new__")):
         raise WillRaise("object.__init__() takes no arguments")
     return NONE
 
@@ -254,21 +274,9 @@ def call_alias(tracer: Tracer, alias: Value, /, *args: Value, **kwargs: Value) -
 
 @models(types.MethodType)
 def make_method(tracer: Tracer, function: Value, obj: Value, /) -> Value:
+    if tracer.world.is_object(obj, None) or not tracer.truth(is_callable(tracer, function)):
+        raise WillRaise("a method of None, or of what cannot be called")
     return Virtual(types.MethodType, __func__=function, __self__=obj)
-
-
-class Address:
-    """What `id()` gives while tracing: one for each object, and equal only to itself."""
-
-    __slots__ = ("of",)
-    stands_for = int
-
-
-@models(id, object.__hash__)
-def address(tracer: Tracer, obj: Value, /) -> Value:
-    obj = tracer.world.identify(obj)
-    value: Value = tracer.state.setdefault(("address", obj), Virtual(Address, of=obj))
-    return value
 
 
 @models(dir)

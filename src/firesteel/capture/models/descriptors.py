@@ -12,7 +12,7 @@ from firesteel.capture import attributes, containers, folding
 from firesteel.capture.calls import call_method
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.registry import GETTERS, SETTERS, Model, gets, models, rule
-from firesteel.capture.stops import GraphBreak, WillRaise, throw
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.storage import new_dict
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_const, is_plain
 from firesteel.runtime import operations
@@ -106,16 +106,31 @@ def _instance(tracer: Tracer, obj: Value) -> Value | None:
 
 @models(types.FunctionType.__get__, vars(functools._lru_cache_wrapper)["__get__"])
 def bind_function(tracer: Tracer, function: Value, obj: Value, owner: Value = NONE) -> Value:
-    return function if _instance(tracer, obj) is None else Virtual(types.MethodType, __func__=function, __self__=obj)
+    if _instance(tracer, obj) is not None:
+        return Virtual(types.MethodType, __func__=function, __self__=obj)
+    return _unbound(tracer, function, owner)
+
+
+def _unbound(tracer: Tracer, descriptor: Value, owner: Value) -> Value:
+    if tracer.world.is_object(owner, None):
+        raise WillRaise("`__get__(None, None)`")
+    return descriptor
 
 
 @models(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__)
 def bind_built_in(tracer: Tracer, method: Value, obj: Value, owner: Value = NONE) -> Outcome:
-    return attributes.bind(tracer, method, _instance(tracer, obj), object)
+    if _instance(tracer, obj) is None:
+        return _unbound(tracer, method, owner)
+    if not tracer.world.is_instance(obj, tracer.constant(method).__objclass__):
+        raise WillRaise("a built-in method is bound to an object of another type")
+    return attributes.bind(tracer, method, obj, object)
 
 
 @models(types.ClassMethodDescriptorType.__get__)
-def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Value) -> Value:
+def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Value, /) -> Value:
+    is_class = tracer.world.is_instance(owner, type)
+    if not is_class or tracer.constant(method).__objclass__ not in tracer.constant(owner).__mro__:
+        raise Commit
     return Virtual(types.BuiltinMethodType, __func__=method, __self__=owner)
 
 

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, gets, models, replaces, rule, sets
-from firesteel.capture.stops import Commit, GraphBreak, Raised, WillRaise
-from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
+from firesteel.capture.stops import Commit, GraphBreak, Raised, Rewind, WillRaise
+from firesteel.capture.values import ABSENT, NONE, Const, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 WITH_FIELDS = (BaseException, StopIteration, SystemExit, AttributeError, NameError, ImportError)
+KEYWORDS = {AttributeError: ("name", "obj"), NameError: ("name",), ImportError: ("name", "path")}
+FIELD_TYPES = {"__traceback__": (types.TracebackType, type(None)), "__suppress_context__": (bool,)}
 
 
 @models(operations.raise_error)
@@ -62,7 +64,10 @@ def _exc_info() -> tuple[Any, Any, Any]:
 
 
 def _initialise(tracer: Tracer, error: Value, /, *args: Value, **named: Value) -> Value:
-    if type(error) is not Virtual or (named and not issubclass(error.cls, WITH_FIELDS[3:])):
+    if type(error) is not Virtual:
+        raise Commit
+    keywords = next((names for cls, names in KEYWORDS.items() if issubclass(error.cls, cls)), ())
+    if named.keys() - set(keywords) or any(name in error.fields for name in (*keywords, "value", "code", "msg")):
         raise Commit
     error.fields.update(named, args=new_tuple(args))
     return NONE
@@ -95,11 +100,16 @@ def need_traceback(tracer: Tracer, traceback: Value) -> Value:
 
 @gets(*WITH_FIELDS)
 def error_field(tracer: Tracer, error: Value, name: str) -> Value:
+    if name == "args" and error in tracer.loosely_worded:
+        raise Rewind(tracer.raised_at[error])
     if type(error) is not Virtual or name in error.fields:
         value = tracer.world.field(error, name)
         return NONE if value is ABSENT else value
     if name in ("value", "code", "msg"):
-        return tracer.items(error.fields["args"]).at(0) or NONE
+        args = tracer.unpack(error.fields["args"])
+        if len(args) > 1 and name != "value":
+            return error.fields["args"] if name == "code" else NONE
+        return args[0] if args else NONE
     if name == "__traceback__" and error in tracer.raised_at:
         return Virtual(Traceback, of=error)
     if name in ("name", "obj") and error in tracer.raised_at:
@@ -115,6 +125,8 @@ def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Va
         raise GraphBreak(f"`{name}` of an exception is deleted")
     if name in ("__cause__", "__context__") and not tracer.world.is_instance(value, (BaseException, type(None))):
         raise WillRaise(f"`{name}` is set to what is not an exception")
+    if name in FIELD_TYPES and shown_type(tracer.world.type_of(value)) not in FIELD_TYPES[name]:
+        raise WillRaise(f"`{name}` is set to an object of another type")
     tracer.world.set_field(error, name, new_tuple(tracer.unpack(value)) if name == "args" else value)
     if name == "__cause__":
         tracer.world.set_field(error, "__suppress_context__", Const(True))
@@ -122,14 +134,18 @@ def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Va
 
 
 @replaces(BaseException.with_traceback)
-def _with_traceback(error: BaseException, traceback: Any) -> BaseException:
+def _with_traceback(error: BaseException, traceback: Any, /) -> BaseException:
     error.__traceback__ = traceback
     return error
 
 
 @replaces(BaseException.add_note)
-def _add_note(error: BaseException, note: str) -> None:
-    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+def _add_note(error: BaseException, note: str, /) -> None:
+    if not isinstance(note, str):
+        raise TypeError(f"note must be a str, not '{type(note).__name__}'")
+    if not hasattr(error, "__notes__"):
+        error.__notes__ = []
+    list.append(error.__notes__, note)
 
 
 @replaces(BaseException.__str__, *[vars(cls)["__str__"] for cls in WITH_FIELDS[3:] if "__str__" in vars(cls)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from firesteel.capture.frames import Outcome
 from firesteel.capture.models.operators import all_plain, fold_numbers
 from firesteel.capture.models.sequences import is_sequence
 from firesteel.capture.registry import models, replaces
+from firesteel.capture.stops import WillRaise
 from firesteel.capture.storage import new_list
 from firesteel.capture.values import Const, Symbolic, Value, new_tuple
 from firesteel.runtime.operations import MISSING
@@ -51,7 +53,7 @@ def sum_numbers(tracer: Tracer, numbers: Value, start: Value) -> Value:
 
 @replaces(sum)
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
-    if isinstance(start, str):
+    if isinstance(start, (str, bytes, bytearray)):
         raise TypeError("sum() can't sum strings [use ''.join(seq) instead]")
     numbers: list[Any] | None = [] if type(start) in (int, float) else None
     for item in iterable:
@@ -97,6 +99,8 @@ def _extreme_model(pick: Callable[..., Any], beats: Callable[[Any, Any], Any]) -
                 return folding.fold(tracer, pick, [new_tuple(())])
             if all_plain(tracer, *items):
                 return functools.reduce(lambda best, item: fold_numbers(tracer, pick, best, item), items)
+        if kwargs.keys() - ({"key"} if others else {"key", "default"}):
+            raise WillRaise("a call with the wrong arguments")
         iterable = new_tuple([first, *others]) if others else first
         return tracer.inline(_extreme, Const(pick), Const(beats), iterable, **kwargs)
 
@@ -123,8 +127,14 @@ def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
         return new_list(map(Const, _order([precedes(rank) for rank in tracer.unpack(ranks)], tracer.truth(reverse))))
 
 
+def _as_flag(reverse: Any) -> bool:
+    return bool(reverse if sys.version_info >= (3, 12) else operator.index(reverse))
+
+
 @replaces(sorted)
 def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = list(iterable)
+    if type(reverse) is not bool:
+        reverse = _as_flag(reverse)
     ranks = items if key is None else [key(item) for item in items]
     return [items[position] for position in _order(ranks, reverse)]

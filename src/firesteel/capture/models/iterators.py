@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 import types
 from collections import OrderedDict, deque
 from dataclasses import dataclass
@@ -11,80 +13,115 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture import generators
 from firesteel.capture.calls import call_method, listing_of
 from firesteel.capture.frames import Frame, Outcome
-from firesteel.capture.models import real_iterators
+from firesteel.capture.models import lazy, real_iterators
 from firesteel.capture.models.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.models.sequences import methods
-from firesteel.capture.models.sets import SETS, in_order
-from firesteel.capture.registry import gets, models
-from firesteel.capture.stops import Commit, GraphBreak, Raised, throw
-from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_ours, new_tuple
-from firesteel.runtime import operations
+from firesteel.capture.registry import builds, gets, models
+from firesteel.capture.set_order import SETS, in_order
+from firesteel.capture.stops import Commit, GraphBreak, Raised, WillRaise, throw
+from firesteel.capture.storage import Items, Table
+from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.runtime import effects, operations, stand_ins
+from firesteel.runtime.operations import type_name
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+    from firesteel.capture.writer import Writer
 
 SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
-# Stepping one of these runs none of the user's code, so CPython may do it between two segments at no loss.
-REAL_ITERATORS: set[type] = {type(make(sample)) for sample in SAMPLES for make in (iter, reversed)}
-REAL_ITERATORS |= {enumerate, zip, *(type(iter(sample)) for sample in ({0}, range(1 << 70), "é"))}
+CURSOR_TYPES: set[type] = {type(iter(sample)) for sample in (*SAMPLES, {0}, range(1 << 70), "é")}
+CURSOR_TYPES |= {type(reversed(sample)) for sample in SAMPLES} - lazy.LAZY_TYPES
+# A step of one of these calls the user's function, which is lost to the compiler if CPython takes that step.
+CALLING_TYPES = {each.stands_for for each in lazy.STAND_INS.values() if issubclass(each, stand_ins.Calling)}
+CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {stand_ins.ByPosition.stands_for, stand_ins.Until.stands_for}
+BUILT_IN_TYPES = CURSOR_TYPES | lazy.LAZY_TYPES
 
 
 @dataclass
 class Cursor:
-    """A built-in iterator. `start` is the method that makes the real one from `container`."""
+    """A built-in iterator over `container`. The call `start(owner)` makes the real one."""
 
     start: Any
+    owner: Value  # the container, or a view of it
     container: Value
+    storage: Items | Table
+    snapshot: list[Value] | None = None  # the keys of a dict or the items of a set or deque, which must not change
+    version: int = 0  # of the storage at that time
     part: str = ""  # of a dict or a set: "keys", "values" or "items"
-    keys: list[Value] | None = None  # likewise
     position: int = 0
+    has_ended: bool = False
+
+    @property
+    def is_stale(self) -> bool:
+        return self.snapshot is not None and self.storage.version != self.version
 
     def step(self, tracer: Tracer) -> Value | None:
-        if self.position < 0:
+        if self.has_ended:
             return None
-        item = self._next_item(tracer) if self.keys is None else self._next_entry(tracer, self.keys)
-        self.position = -1 if item is None else self.position + 1
+        if self.snapshot is not None and self.position == len(self.snapshot):
+            item = None
+        elif isinstance(self.storage, Table):
+            item = self._next_entry(self.storage)
+        else:
+            item = self._next_item(tracer, self.storage)
+        self.position, self.has_ended = self.position + (item is not None), item is None
         return item
 
-    def _next_item(self, tracer: Tracer) -> Value | None:
-        item = tracer.items(self.container).at(self.position)
+    def _next_item(self, tracer: Tracer, items: Items) -> Value | None:
+        item = items.from_end(self.position + 1) if self.start is deque.__reversed__ else items.at(self.position)
         if isinstance(item, Known) and isinstance(self.container, Known) and type(self.container.obj) is range:
             for name in ("start", "step"):  # the stop may still vary
                 tracer.constant(tracer.attribute(self.container, name))
             return Const(item.obj)
         return item
 
-    def _next_entry(self, tracer: Tracer, keys: list[Value]) -> Value | None:
-        table = tracer.table(self.container)
-        if tracer.constant(table.length()) != len(keys):
-            kind = "Set" if tracer.world.is_instance(self.container, SETS) else "dictionary"
-            throw(RuntimeError, f"{kind} changed size during iteration")
-        if self.position == len(keys):
-            return None
-        key = keys[self.position]
-        if (value := table.get(key)) is None:
-            throw(RuntimeError, "dictionary keys changed during iteration")
-        return {"keys": key, "values": value}.get(self.part) or new_tuple([key, value])
+    def _next_entry(self, table: Table) -> Value | None:
+        assert self.snapshot is not None
+        key = self.snapshot[self.position]
+        if self.part == "keys":
+            return key
+        if (value := table.get(key)) is None:  # its hash has changed
+            raise Commit
+        return value if self.part == "values" else new_tuple([key, value])
+
+
+def _new_cursor(tracer: Tracer, cls: type, cursor: Cursor) -> Value:
+    cursor.version = cursor.storage.version
+    iterator = Virtual(cls, cursor, container=cursor.container)
+    tracer.made_at[iterator] = tracer.step
+    return iterator
 
 
 def _over_sequence(start: Any, cls: type, tracer: Tracer, sequence: Value, /) -> Value:
-    tracer.items(sequence)
-    return Virtual(cls, Cursor(start, sequence))
+    if start is str.__iter__ and not tracer.truth(tracer.apply(str.isascii, sequence)):
+        cls = type(iter("é"))
+    if start is range.__iter__ and isinstance(sequence, (Const, Known)):
+        steps = sequence.obj
+        if max(abs(steps.start), abs(steps.stop), abs(steps.step)) > sys.maxsize // 4:
+            raise Commit  # it may have no `len`, and another type of iterator
+    items = tracer.items(sequence)
+    snapshot = list(items.all()) if start.__objclass__ is deque else None
+    return _new_cursor(tracer, cls, Cursor(start, sequence, sequence, items, snapshot))
+
+
+@models(range.__reversed__)
+def _over_range_backwards(tracer: Tracer, steps: Value, /) -> Outcome:
+    return iterate(tracer, tracer.apply(range.__getitem__, steps, tracer.apply(slice, NONE, NONE, Const(-1))))
 
 
 def _over_table(start: Any, cls: type, part: str, tracer: Tracer, owner: Value, /) -> Value:
     container = viewed(owner) if tracer.world.type_of(owner) in VIEWS else owner
-    if tracer.world.is_instance(container, SETS):
-        keys = in_order(tracer, container)
-    else:
-        keys = [key for key, _ in tracer.table(container).entries()]
-    cursor = Cursor(start, container, part, keys[::-1] if start.__name__ == "__reversed__" else keys)
-    return Virtual(cls, cursor, owner=owner)
+    table = tracer.table(container)
+    is_set = tracer.world.is_instance(container, SETS)
+    keys = in_order(tracer, container) if is_set else [key for key, _ in table.entries()]
+    keys = keys[::-1] if start.__name__ == "__reversed__" else keys
+    return _new_cursor(tracer, cls, Cursor(start, owner, container, table, keys, part=part))
 
 
 for _sample in SAMPLES[:6]:
     _start = type(_sample).__iter__
     models(_start)(partial(_over_sequence, _start, type(iter(_sample))))
+models(deque.__reversed__)(partial(_over_sequence, deque.__reversed__, type(reversed(deque()))))
 for _cls in (*READABLE, *SETS, *VIEWS):
     _base, _part = VIEWS.get(_cls, (_cls if _cls is not types.MappingProxyType else dict, "keys"))
     _sample = getattr(_base(), _part)() if _cls in VIEWS else _base()
@@ -93,33 +130,55 @@ for _cls in (*READABLE, *SETS, *VIEWS):
         models(_start)(partial(_over_table, _start, type(_made), _part))
 
 
-def _by_position(sequence: Any) -> Any:
-    position = 0
-    while True:
-        try:
-            item = sequence[position]
-        except (IndexError, StopIteration):
-            return
-        yield item
-        position += 1
+@builds(*CURSOR_TYPES)
+def build_cursor(writer: Writer, iterator: Virtual) -> str:
+    """A fresh iterator is stepped to the same place, if its container is by now as the program left it."""
+    cursor: Cursor = iterator.content
+    storage = cursor.storage
+    may_have_shrunk = isinstance(storage, Items) and cursor.position and storage.version != cursor.version
+    has_shrunk = may_have_shrunk and len(storage.all()) < cursor.position  # type: ignore[union-attr]
+    may_have_grown = cursor.has_ended and storage.version != cursor.version
+    if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
+        writer.tracer.make_for_real(iterator)
+    fresh = f"{writer.spell(cursor.start)}({writer.name(cursor.owner)})"
+    return writer.define(iterator, f"{writer.spell(effects.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
 
 
-def _until(function: Any, sentinel: Any) -> Any:
-    while not ((item := function()) is sentinel or item == sentinel):
-        yield item
+def _iterator_from(method: Any, iterable: Any) -> Any:
+    iterator = method(iterable)
+    if not hasattr(type(iterator), "__next__"):
+        raise TypeError(f"iter() returned non-iterator of type '{type_name(type(iterator))}'")
+    return iterator
 
 
 @models(iter)
 def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outcome:
     if sentinel is not None:
-        return tracer.inline(_until, iterable, sentinel)
+        return lazy.new_lazy(stand_ins.Until, tracer, iterable, sentinel)
     cls = tracer.world.type_of(iterable)
+    if issubclass(cls, stand_ins.StandIn):
+        return iterable
     method = tracer.class_attribute(cls, "__iter__")
-    if method is None and tracer.class_attribute(cls, "__getitem__") is not None:
-        return tracer.inline(_by_position, iterable)
+    if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
+        if tracer.world.type_of(get) is types.WrapperDescriptorType:
+            raise Commit  # which may be a mapping's, and then does not count
+        return lazy.new_lazy(stand_ins.ByPosition, tracer, iterable)
     if method is None or tracer.world.is_object(method, None):
-        throw(TypeError, f"'{cls.__name__}' object is not iterable")
-    return call_method(tracer, method, iterable, [])
+        throw(TypeError, f"'{type_name(cls)}' object is not iterable")
+    iterator = call_method(tracer, method, iterable, [])
+    if isinstance(iterator, Frame) and tracer.world.type_of(method) is types.FunctionType:
+        return tracer.inline(_iterator_from, method, iterable)
+    if isinstance(iterator, Value) and tracer.class_attribute(tracer.world.type_of(iterator), "__next__") is None:
+        raise WillRaise("an `__iter__` that gives no iterator")
+    return iterator
+
+
+@models(operations.loop_over)
+def loop_over(tracer: Tracer, iterable: Value) -> Outcome:
+    iterator = iterate(tracer, iterable)
+    if isinstance(iterator, Frame):
+        return tracer.inline(operations.loop_over, iterable)
+    return lazy.state_of(iterator) or iterator
 
 
 def _next_or(iterator: Any, default: Any) -> Any:
@@ -132,25 +191,42 @@ def _next_or(iterator: Any, default: Any) -> Any:
 @models(next)
 def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) -> Outcome:
     cls = tracer.world.type_of(iterator)
-    if isinstance(iterator.content, Cursor):
-        return iterator.content.step(tracer) or default or throw(StopIteration)
+    if cls in BUILT_IN_TYPES:
+        return _advance_built_in(tracer, iterator, default)
     if cls is types.GeneratorType:
         state = generators.state_of(tracer, iterator)
         return tracer.inline(generators.next_or, state, default) if default else tracer.inline(generators.send, state)
-    if cls in REAL_ITERATORS:
-        return real_iterators.step(tracer, iterator) or default or throw(StopIteration)
     if (method := tracer.class_attribute(cls, "__next__")) is None:
-        throw(TypeError, f"'{cls.__name__}' object is not an iterator")
+        throw(TypeError, f"'{type_name(cls)}' object is not an iterator")
     if tracer.world.type_of(method) is types.WrapperDescriptorType:
-        raise GraphBreak(f"a `{cls.__qualname__}` that was made outside compiled code is advanced")
-    if default is DONE and is_ours(cls):
-        return tracer.call(tracer.attribute(iterator, "step"), [])
+        raise _made_outside(cls)
+    if default is DONE and issubclass(cls, stand_ins.StandIn) and not issubclass(cls, stand_ins.Calling):
+        return tracer.inline(cls.step, iterator)
     return tracer.inline(_next_or, iterator, default) if default else call_method(tracer, method, iterator, [])
 
 
-for _cls in (*REAL_ITERATORS, types.GeneratorType, map, filter):
+def _advance_built_in(tracer: Tracer, iterator: Value, default: Value | None = None, /) -> Outcome:
+    cls = tracer.world.type_of(iterator)
+    if isinstance(cursor := iterator.content, Cursor):
+        if cursor.is_stale and not cursor.has_ended:
+            tracer.make_for_real(iterator)  # whether it fails depends on how CPython has laid the container out
+        return cursor.step(tracer) or default or throw(StopIteration)
+    if state := lazy.state_of(iterator) or real_iterators.stand_in_for(tracer, iterator):
+        return advance(tracer, state, default)
+    if cls in CALLING_TYPES or cls not in BUILT_IN_TYPES:
+        raise _made_outside(cls)
+    return real_iterators.step(tracer, iterator) or default or throw(StopIteration)
+
+
+def _made_outside(cls: type) -> GraphBreak:
+    return GraphBreak(f"a `{cls.__qualname__}` that was made outside compiled code, or outlives a break, is advanced")
+
+
+for _cls in BUILT_IN_TYPES:
     models(*methods("__iter__", _cls))(lambda tracer, iterator, /: iterator)
-    models(*methods("__next__", _cls))(advance)
+    models(*methods("__next__", _cls))(lambda tracer, iterator, /: _advance_built_in(tracer, iterator))
+models(types.GeneratorType.__iter__)(lambda tracer, generator, /: generator)
+models(types.GeneratorType.__next__)(lambda tracer, generator, /: advance(tracer, generator))
 models(operations.step)(lambda tracer, iterator: advance(tracer, iterator, DONE))
 
 

@@ -14,13 +14,15 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.models.classes import layout_of
 from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.registry import Model, builds, gets, models, rule
 from firesteel.capture.stops import Commit, GraphBreak, throw
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual
-from firesteel.runtime import effects
+from firesteel.runtime import effects, finalizers
 from firesteel.runtime.operations import MISSING
 
 if TYPE_CHECKING:
@@ -30,8 +32,20 @@ if TYPE_CHECKING:
 _DISPATCH = functools.singledispatch(print).dispatch.__code__
 
 # Each only reads state that compiled code never writes, so it may as well be called among the guards.
-for _reader in (threading.get_ident, sys.getrecursionlimit, weakref.ref.__call__):
+for _reader in (threading.get_ident, sys.getrecursionlimit):
     models(_reader)(lambda tracer, /, *args, reader=_reader: call_ahead(tracer, Const(reader), args, {}))
+
+
+@models(weakref.ref.__call__)
+def dereference(tracer: Tracer, reference: Value, /) -> Value:
+    """It is asked among the guards, unless something that the program has done since may have freed its object."""
+    referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
+    if tracer.world.writes and tracer.world.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
+        raise Commit
+    if released := tracer.lifetimes.released(tracer.frames):
+        if tracer.truth(call_ahead(tracer, Const(finalizers.may_hold), (referent, *released), {})):
+            raise Commit
+    return referent
 
 
 @models(weakref.ref)

@@ -108,8 +108,11 @@ models(vars(KEYS)["__contains__"])(lambda tracer, view, key, /: contains(tracer,
 
 
 @replaces(vars(ITEMS)["__contains__"])
-def _contains_item(view: Any, item: Any) -> bool:
-    return item in list(view)
+def _contains_item(view: Any, item: Any, /) -> bool:
+    if not isinstance(item, tuple) or len(item) != 2:
+        return False
+    found = dict.get(dict(view), item[0], operations.MISSING)
+    return found is not operations.MISSING and bool(found is item[1] or found == item[1])
 
 
 # Making
@@ -206,12 +209,17 @@ def _copy_default(mapping: Any) -> Any:
     return type(mapping)(mapping.default_factory, mapping)
 
 
-@replaces(*methods("fromkeys", *WRITABLE))
+@replaces(*methods("fromkeys", OrderedDict))
 def _from_keys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
     mapping = cls()
     for key in iterable:
         mapping[key] = value
     return mapping
+
+
+@replaces(*methods("fromkeys", dict))
+def _from_keys_by_position(cls: Any, iterable: Any, value: Any = None, /) -> Any:
+    return _from_keys(cls, iterable, value)
 
 
 @replaces(dict.__or__)
@@ -249,7 +257,11 @@ def set_item(tracer: Tracer, mapping: Value, key: Value, value: Value, /) -> Val
     return NONE
 
 
-@models(*methods("pop", *WRITABLE))
+models(dict.pop)(lambda tracer, mapping, key, default=None, /: pop(tracer, mapping, key, default))
+models(dict.popitem)(lambda tracer, mapping, /: pop_item(tracer, mapping))
+
+
+@models(OrderedDict.pop)
 def pop(tracer: Tracer, mapping: Value, /, key: Value, default: Value | None = None) -> Value:
     table = tracer.table(mapping)
     if (found := table.get(key)) is None:
@@ -279,7 +291,7 @@ def _set_default_ordered(mapping: Any, /, key: Any, default: Any = None) -> Any:
     return default
 
 
-@models(*methods("popitem", *WRITABLE))
+@models(OrderedDict.popitem)
 def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Value:
     if not (entries := tracer.table(mapping).entries()):
         raise WillRaise("popitem() of an empty dict")
@@ -288,7 +300,7 @@ def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Va
     return new_tuple([key, value])
 
 
-@models(*methods("clear", *WRITABLE, set))
+@models(*methods("clear", *WRITABLE))
 def clear(tracer: Tracer, container: Value, /) -> Value:
     table = tracer.table(container)
     for key, _ in table.entries():
@@ -298,7 +310,13 @@ def clear(tracer: Tracer, container: Value, /) -> Value:
 
 @models(OrderedDict.move_to_end)
 def move_to_end(tracer: Tracer, mapping: Value, /, key: Value, last: Value = Const(True)) -> Value:
-    table, value = tracer.table(mapping), pop(tracer, mapping, key)
+    table = tracer.table(mapping)
+    if table.complete and table.get(key) is not None:  # it keeps its own key, and an end may have it already
+        keys = [other for other, _ in table.entries()]
+        key = next(other for other in keys if tracer.key(other) == tracer.key(key))
+        if key is keys[-1 if tracer.truth(last) else 0]:
+            return NONE
+    value = pop(tracer, mapping, key)
     behind = [] if tracer.truth(last) else table.entries()
     table.set(key, value)
     for other, item in behind:

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import folding
 from firesteel.capture.calls import BUILTIN_METHODS
-from firesteel.capture.frames import Outcome
+from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.models.descriptors import call_special
 from firesteel.capture.models.operators import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
 from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.sources import Source
-from firesteel.capture.stops import WillRaise
+from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.storage import new_list
 from firesteel.capture.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.runtime.operations import special_method
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -39,7 +39,7 @@ PURE_NUMPY = {"prod", "sum", "round", "clip", "mean", "max", "min", "isscalar", 
 
 def pure(function: Callable[..., Any]) -> Model:
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-        operands = [_as_operand(tracer, arg) for arg in args]
+        operands = [_drained(tracer, arg) if function is bytes else as_base_value(tracer, arg) for arg in args]
         return folding.fold(tracer, function, operands, kwargs) if kwargs else fold_numbers(tracer, function, *operands)
 
     return model
@@ -55,7 +55,7 @@ def as_base_value(tracer: Tracer, value: Value) -> Value:
     return tracer.compute(convert(value.obj), "{}({})", Const(convert), value)
 
 
-def _as_operand(tracer: Tracer, value: Value) -> Value:
+def _drained(tracer: Tracer, value: Value) -> Value:
     """Iterators made here are drained, which nobody can tell from the function's doing so."""
     if type(value) is Virtual and tracer.class_attribute(value.cls, "__next__") is not None:
         return new_list(tracer.unpack(value))
@@ -110,15 +110,50 @@ def plain_method(target: Any) -> Model | None:
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
         formats = owner is str and name in ("format", "__mod__")
         if name == "join" and len(args) == 2:
+            if not any(
+                tracer.class_attribute(tracer.world.type_of(args[1]), each) for each in ("__iter__", "__getitem__")
+            ):
+                raise WillRaise("a join of what is not iterable")
             args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
-        elif name in BINARY_METHODS and not formats and not all_plain(tracer, as_base_value(tracer, args[-1])):
+        elif (
+            name in BINARY_METHODS
+            and len(args) == 2
+            and not formats
+            and not all_plain(tracer, as_base_value(tracer, args[-1]))
+        ):
             return NOT_IMPLEMENTED
         elif name == "__getitem__" and len(args) == 2 and tracer.world.type_of(args[1]) is not slice:
-            args = (args[0], args[1] if all_plain(tracer, args[1]) else tracer.apply(operator.index, args[1]))
+            args = (args[0], args[1] if all_plain(tracer, args[1]) else as_index(tracer, args[1]))
         operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
         return folding.fold(tracer, target, operands, kwargs)
 
     return model
+
+
+RESULT_TYPES = {
+    **dict.fromkeys(("__str__", "__repr__", "__format__"), str),
+    **dict.fromkeys(("__int__", "__index__"), int),
+    "__float__": float,
+}
+
+
+def _checked(kind: type, obj: Any, name: str, /, *args: Any) -> Any:
+    result = special_method(obj, name)(*args)
+    if type(result) is kind:
+        return result
+    if not isinstance(result, kind):
+        raise TypeError(
+            f"{name} returned non-{'string' if kind is str else kind.__name__} (type {type(result).__name__})"
+        )
+    return result if kind is str else kind(result)
+
+
+def converted(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
+    """Call a special method, and check the type of what a Python one returns."""
+    outcome = call_special(tracer, obj, name, *args)
+    if isinstance(outcome, Frame) and not outcome.is_own and name in RESULT_TYPES:
+        return tracer.inline(_checked, Const(RESULT_TYPES[name]), obj, Const(name), *args)
+    return outcome
 
 
 def unary(function: Callable[..., Any], *methods: str, template: str | None = None) -> Model:
@@ -129,10 +164,13 @@ def unary(function: Callable[..., Any], *methods: str, template: str | None = No
             if kwargs:
                 return folding.fold(tracer, function, args, kwargs)
             return fold_numbers(tracer, function, *args, template=template if len(args) == 1 else None)
-        cls = tracer.world.type_of(args[0])
+        cls, more = tracer.world.type_of(args[0]), [*args[1:], *kwargs.values()]
+        if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
+            raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
+        more = [each for each in more if not tracer.world.is_object(each, None)]
         for name in methods:
             if tracer.class_attribute(cls, name) is not None:
-                return call_special(tracer, args[0], name, *args[1:], *kwargs.values())
+                return converted(tracer, args[0], name, *more)
         raise WillRaise(f"`{function.__name__}` of a {cls.__name__}")
 
     return model
@@ -162,7 +200,9 @@ def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Ou
         return value
     if all_plain(tracer, value):
         return folding.fold(tracer, format, [value, spec])
-    return call_special(tracer, value, "__format__", spec)
+    if not tracer.world.is_instance(spec, str):
+        raise WillRaise("a format that is no string")
+    return converted(tracer, value, "__format__", spec)
 
 
 @models(object.__format__)
@@ -175,20 +215,12 @@ def format_object(tracer: Tracer, value: Value, spec: Value, /) -> Outcome:
 models(object.__str__)(lambda tracer, value, /: tracer.call(Const(repr), [value]))
 
 
-@models(hash)
-def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
-    """The hash of a string differs from process to process, so it is never written into a segment."""
-    if not (all_plain(tracer, value) or tracer.world.type_of(value) in (tuple, frozenset)):
-        return call_special(tracer, value, "__hash__")
-    plain = folding.reify(tracer, value)
-    try:
-        return tracer.world.found(hash(plain.obj), Source("hash({})", plain.source()))
-    except TypeError as error:
-        raise WillRaise(str(error)) from None
-
-
 def as_index(tracer: Tracer, value: Value) -> Value:
-    return value if tracer.world.type_of(value) is int else tracer.apply(operator.index, value)
+    if (cls := tracer.world.type_of(value)) is int:
+        return value
+    if tracer.class_attribute(cls, "__index__") is None:
+        raise WillRaise(f"a {cls.__name__} is used as an integer")  # in the words of whatever wanted one
+    return tracer.apply(operator.index, value)
 
 
 @models(range)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,7 +51,7 @@ def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right:
         return left is right
     if symbol == "!=":
         return left is not right
-    kinds = f"'{type(left).__name__}' and '{type(right).__name__}'"
+    kinds = f"'{operations.type_name(type(left))}' and '{operations.type_name(type(right))}'"
     if symbol in ("<", "<=", ">", ">="):
         raise TypeError(f"'{symbol}' not supported between instances of {kinds}")
     raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
@@ -114,7 +115,9 @@ models(divmod)(Binary(divmod, "divmod()", "__divmod__", "__rdivmod__"))
 
 @models(pow)
 def power(tracer: Tracer, base: Value, exp: Value, mod: Value | None = None) -> Outcome:
-    return tracer.call(Const(operator.pow), [base, exp]) if mod is None else folding.fold(tracer, pow, [base, exp, mod])
+    if mod is None or tracer.world.is_object(mod, None):
+        return tracer.call(Const(operator.pow), [base, exp])
+    return folding.fold(tracer, pow, [base, exp, mod])
 
 
 @models(operations.holds)
@@ -124,10 +127,8 @@ def holds(tracer: Tracer, left: Value, right: Value, compare: Value) -> Outcome:
     return tracer.inline(operations.holds, left, right, compare)
 
 
-# Identity and truth
+# Equality and truth
 
-models(operator.is_)(lambda tracer, left, right, /: Const(tracer.world.same(left, right)))
-models(operator.is_not)(lambda tracer, left, right, /: Const(not tracer.world.same(left, right)))
 models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.world.same(left, right) else NOT_IMPLEMENTED)
 for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
     models(vars(object)[_name])(lambda tracer, left, right, /: NOT_IMPLEMENTED)
@@ -210,6 +211,8 @@ def _length_by_method(sized: Any) -> int:
     count = operator.index(type(sized).__len__(sized))
     if count < 0:
         raise ValueError("__len__() should return >= 0")
+    if count > sys.maxsize:
+        raise OverflowError("cannot fit 'int' into an index-sized integer")
     return int(count)
 
 

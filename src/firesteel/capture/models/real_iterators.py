@@ -11,17 +11,22 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import limits
+from firesteel.capture.containers import SEQUENCE_BASES, base_of
+from firesteel.capture.models import lazy
 from firesteel.capture.models.functions import call_ahead
 from firesteel.capture.stops import Commit, Turn, WillRaise
 from firesteel.capture.storage import KnownItems, KnownTable
 from firesteel.capture.values import Const, Known, Value
-from firesteel.runtime import effects
+from firesteel.runtime import effects, stand_ins
+from firesteel.runtime.stand_ins import StandIn
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-_SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict()]
+_SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict(), set()]
 FOLLOWED = {type(iter(sample)) for sample in _SAMPLES}
+# These have no state but that of their sources.
+STATELESS: dict[type, type[StandIn]] = {zip: stand_ins.Zip, map: stand_ins.Map, filter: stand_ins.Filter}
 
 
 @dataclass
@@ -43,13 +48,26 @@ def step(tracer: Tracer, iterator: Value) -> Value | None:
         return None
     if _was_changed(tracer, progress.container):
         raise Commit
-    length = tracer.apply(len, progress.items)
+    base = base_of(tracer.world.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
+    length = tracer.apply(vars(base)["__len__"], progress.items)
     if progress.steps and not _is_short(tracer, length):
         raise Turn
     position = tracer.apply(operator.add, progress.start, Const(progress.steps))
     progress.steps += 1
     progress.has_ended = not tracer.truth(tracer.apply(operator.lt, position, length))
-    return None if progress.has_ended else tracer.apply(operator.getitem, progress.items, position)
+    return None if progress.has_ended else tracer.apply(vars(base)["__getitem__"], progress.items, position)
+
+
+def stand_in_for(tracer: Tracer, iterator: Value) -> Value | None:
+    """A stand-in that draws from the same sources as a real `zip`, `map` or `filter`."""
+    cls = tracer.world.type_of(iterator)
+    if cls not in STATELESS:
+        return None
+    _, operands, *strict = tracer.unpack(call_ahead(tracer, Const(cls.__reduce__), (iterator,), {}))
+    values = tracer.unpack(operands)
+    if strict or not all(tracer.world.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
+        return None
+    return lazy.new_state(STATELESS[cls], tracer, *values)
 
 
 def _is_short(tracer: Tracer, length: Value) -> bool:
@@ -71,7 +89,7 @@ def _look_into(tracer: Tracer, iterator: Value) -> Progress:
 
 def _was_changed(tracer: Tracer, container: Value) -> bool:
     assert isinstance(container, Known)
-    if isinstance(container.obj, dict):
+    if isinstance(container.obj, (dict, set, frozenset)):
         table = tracer.table(container)
         assert isinstance(table, KnownTable)
         table.read_whole = True

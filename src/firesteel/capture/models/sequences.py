@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +17,9 @@ from firesteel.capture.limits import MAX_ITEMS
 from firesteel.capture.models.numbers import as_index, pure
 from firesteel.capture.models.operators import COMPARISONS, search
 from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import GraphBreak, Raised, new_error, throw
-from firesteel.capture.storage import KnownItems, new_list
-from firesteel.capture.values import NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
+from firesteel.capture.stops import Commit, GraphBreak, Raised, WillRaise, new_error, throw
+from firesteel.capture.storage import Items, KnownItems, new_list
+from firesteel.capture.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
@@ -35,10 +36,22 @@ def _like(tracer: Tracer, sequence: Value, items: list[Value]) -> Value:
     return new_list(items) if base is list else new_tuple(items, base)
 
 
-def _position(tracer: Tracer, key: Value) -> Any:
+def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
+    """CPython gives such a tuple itself where it would give an equal one."""
+    return tracer.world.type_of(sequence) is tuple
+
+
+def _position(tracer: Tracer, key: Value) -> int:
+    position: int = tracer.constant(as_index(tracer, key))
+    if abs(position) > sys.maxsize:
+        raise Commit  # each operation has its own way with a number that C cannot hold
+    return position
+
+
+def _subscript(tracer: Tracer, sequence: Value, key: Value) -> Any:
     """An int, or a slice of ints."""
-    if tracer.world.type_of(key) is not slice:
-        return tracer.constant(as_index(tracer, key))
+    if tracer.world.type_of(key) is not slice or tracer.world.is_instance(sequence, deque):
+        return _position(tracer, key)
     bounds = [tracer.world.field(key, name) for name in ("start", "stop", "step")]
     return slice(*[None if tracer.world.is_object(bound, None) else _position(tracer, bound) for bound in bounds])
 
@@ -108,9 +121,11 @@ def get_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
         assert isinstance(key, Known)
         if -len(items.real) <= key.obj < len(items.real):  # each call looks its own item up
             return tracer.world.found(items.real[key.obj], items.source.item(key.source))
-    position = _position(tracer, key)
+    position = _subscript(tracer, sequence, key)
     if isinstance(position, slice):
-        return _like(tracer, sequence, _on_values(items.all().__getitem__, position))
+        chosen = _on_values(items.all().__getitem__, position)
+        is_whole = len(chosen) == len(items.all()) and position.step in (None, 1)
+        return sequence if is_whole and _is_bare_tuple(tracer, sequence) else _like(tracer, sequence, chosen)
     if (item := items.at(position) if position >= 0 else items.from_end(-position)) is None:
         base = containers.base_of(tracer.world.type_of(sequence), (tuple, list, deque))
         throw(IndexError, f"{base.__name__} index out of range")
@@ -127,8 +142,18 @@ def unpack(tracer: Tracer, iterable: Value, count: Value) -> Outcome:
 @models(*methods("__add__", tuple, list, torch.Size))
 def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
     if not tracer.world.is_instance(right, containers.base_of(tracer.world.type_of(left), (tuple, list))):
-        return NOT_IMPLEMENTED
-    return _like(tracer, left, tracer.items(left).all() + tracer.items(right).all())
+        return _unsupported(tracer, left, right, "__radd__")
+    first, second = tracer.items(left).all(), tracer.items(right).all()
+    if _is_bare_tuple(tracer, left) and (not second or (not first and _is_bare_tuple(tracer, right))):
+        return right if second else left
+    return _like(tracer, left, first + second)
+
+
+def _unsupported(tracer: Tracer, sequence: Value, other: Value, reflected: str) -> Value:
+    """A sequence's method fails by itself, but an operator first gives the other operand its turn."""
+    if tracer.class_attribute(tracer.world.type_of(other), reflected) is None:
+        raise WillRaise(f"a sequence is combined with a {tracer.world.type_of(other).__name__}")
+    return NOT_IMPLEMENTED
 
 
 @models(*methods("__radd__", torch.Size))
@@ -141,8 +166,10 @@ def prepend_to_size(tracer: Tracer, size: Value, left: Value, /) -> Value:
 @models(*methods("__mul__", tuple, list, torch.Size), *methods("__rmul__", tuple, list, torch.Size))
 def repeat(tracer: Tracer, sequence: Value, times: Value, /) -> Value:
     if tracer.class_attribute(tracer.world.type_of(times), "__index__") is None:
-        return NOT_IMPLEMENTED
+        return _unsupported(tracer, sequence, times, "__rmul__")
     items, count = tracer.items(sequence).all(), _position(tracer, times)
+    if count == 1 and _is_bare_tuple(tracer, sequence):
+        return sequence
     if len(items) * count > MAX_ITEMS:
         raise GraphBreak(f"a sequence of more than {MAX_ITEMS} items is made")
     return _like(tracer, sequence, items * count)
@@ -155,24 +182,30 @@ def _folded_or(replacement: Callable[..., Any], method: Any, tracer: Tracer, /, 
     try:
         return folding.fold(tracer, method, args)
     except folding.NotPlain:
-        sequence, *rest = args
-        if method.__objclass__ is not tracer.world.type_of(sequence):  # a subclass's own `__iter__` has no say
-            sequence = (new_tuple if method.__objclass__ is tuple else new_list)(tracer.items(sequence).all())
-        return tracer.inline(replacement, sequence, *rest)
+        return tracer.inline(replacement, Const(method.__objclass__), *args)
 
 
-def _index(sequence: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
-    for position in range(len(sequence))[start:stop]:
-        if sequence[position] is wanted or sequence[position] == wanted:
+# `base` is the built-in type, since a subclass's own `__iter__` has no say.
+
+
+def _contains(base: Any, sequence: Any, wanted: Any, /) -> bool:
+    return search(base.__iter__(sequence), wanted)
+
+
+def _index(base: Any, sequence: Any, wanted: Any, start: int = 0, stop: int = sys.maxsize, /) -> int:
+    start, stop = operator.index(start), operator.index(stop)
+    first, end = [bound + base.__len__(sequence) if bound < 0 else bound for bound in (start, stop)]
+    for position, item in enumerate(base.__iter__(sequence)):
+        if first <= position < end and (item is wanted or item == wanted):
             return position
-    raise ValueError(f"{wanted!r} is not in list" if isinstance(sequence, list) else "tuple.index(x): x not in tuple")
+    raise ValueError(f"{base.__name__}.index(x): x not in {base.__name__}")
 
 
-def _count(sequence: Any, wanted: Any) -> int:
-    return len([item for item in sequence if item is wanted or item == wanted])
+def _count(base: Any, sequence: Any, wanted: Any, /) -> int:
+    return len([item for item in base.__iter__(sequence) if item is wanted or item == wanted])
 
 
-SEARCHES: dict[str, Callable[..., Any]] = {"__contains__": search, "index": _index, "count": _count}
+SEARCHES: dict[str, Callable[..., Any]] = {"__contains__": _contains, "index": _index, "count": _count}
 for _name, _replacement in SEARCHES.items():
     for _method in methods(_name, tuple, list, deque):
         models(_method)(partial(_folded_or, _replacement, _method))
@@ -180,9 +213,9 @@ for _method in methods("__repr__", tuple, list, torch.Size):
     models(_method)(pure(_method))
 
 
-def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Callable[[Any, Any], Any]) -> Any:
+def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, base: type) -> Any:
     asks_equality = compare is operator.eq or compare is operator.ne
-    if asks_equality and len(left) != len(right):
+    if asks_equality and base is not tuple and len(left) != len(right):
         return compare is operator.ne
     for position in range(min(len(left), len(right))):
         if not (left[position] is right[position] or left[position] == right[position]):
@@ -199,7 +232,7 @@ def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, lef
             return folding.fold(tracer, compare, operands)
         except folding.NotPlain:
             pass
-    return tracer.inline(_compare_items, *operands, Const(compare))
+    return tracer.inline(_compare_items, *operands, Const(compare), Const(base))
 
 
 for _name in COMPARISONS:
@@ -213,7 +246,8 @@ for _name in COMPARISONS:
 def _limit(tracer: Tracer, sequence: Value) -> int | None:
     """A full deque drops items at the far end."""
     is_deque = tracer.world.is_instance(sequence, deque)
-    return tracer.constant(tracer.world.field(sequence, "maxlen")) if is_deque else None
+    limit = tracer.world.field(sequence, "maxlen") if is_deque else ABSENT
+    return None if limit is ABSENT else tracer.constant(limit)
 
 
 @models(list.append, deque.append)
@@ -252,8 +286,8 @@ def spread_into(tracer: Tracer, sequence: Value, iterable: Value) -> Outcome:
     return tracer.inline(operations.extend_list, sequence, iterable)
 
 
-models(deque.extend)(lambda tracer, *args: tracer.inline(_extend, Const(deque.append), *args))
-models(deque.extendleft)(lambda tracer, *args: tracer.inline(_extend, Const(deque.appendleft), *args))
+models(deque.extend)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque.append), *args))
+models(deque.extendleft)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque.appendleft), *args))
 
 
 @replaces(list.__iadd__)
@@ -276,17 +310,38 @@ def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
 
 @models(deque.__init__)
 def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:
-    if isinstance(queue, (Const, Known)):
+    if isinstance(queue, (Const, Known)) or tracer.items(queue).version:
         raise GraphBreak("a deque is initialised again")
+    if not tracer.world.is_object(maxlen, None):
+        if tracer.world.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
+            raise Commit
     queue.fields["maxlen"] = maxlen
     return tracer.call(Const(deque.extend), [queue, iterable])
 
 
 @models(list.__setitem__, deque.__setitem__)
 def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Value:
-    position = _position(tracer, key)
-    new = tracer.unpack(value) if isinstance(position, slice) else value
-    _on_values(tracer.items(sequence).edit().__setitem__, position, new)
+    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
+    if not isinstance(position, slice):
+        items.replace(_within(items, position), value)
+    elif any(tracer.class_attribute(tracer.world.type_of(value), name) for name in ("__iter__", "__getitem__")):
+        new = tracer.unpack(value)
+        _on_values(items.edit().__setitem__, position, new)
+    else:
+        raise WillRaise("a slice is assigned what is not iterable")
+    return NONE
+
+
+def _within(items: Items, position: int) -> int:
+    if not -len(items.all()) <= position < len(items.all()):
+        raise WillRaise("an index that is out of range")
+    return position
+
+
+@models(list.__delitem__, deque.__delitem__)
+def delete_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
+    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
+    _on_values(items.edit().__delitem__, position if isinstance(position, slice) else _within(items, position))
     return NONE
 
 
@@ -296,13 +351,8 @@ def insert(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Valu
     return NONE
 
 
-def _edit(name: str, tracer: Tracer, sequence: Value, /, *positions: Value) -> Value:
-    items = tracer.items(sequence).edit()
-    return _on_values(getattr(items, name), *[_position(tracer, position) for position in positions]) or NONE
-
-
-for _name in ("clear", "reverse", "__delitem__"):
-    models(*methods(_name, list, deque))(partial(_edit, _name))
+models(list.clear, deque.clear)(lambda tracer, sequence, /: tracer.items(sequence).edit().clear() or NONE)
+models(list.reverse, deque.reverse)(lambda tracer, sequence, /: tracer.items(sequence).edit().reverse() or NONE)
 
 
 @models(list.pop)
@@ -330,15 +380,30 @@ def rotate(tracer: Tracer, queue: Value, steps: Value = Const(1), /) -> Value:
     return NONE
 
 
-@replaces(list.remove, deque.remove)
-def _remove(sequence: Any, wanted: Any) -> None:
-    for position in range(len(sequence)):
-        if sequence[position] is wanted or sequence[position] == wanted:
-            del sequence[position]
+def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
+    for position, item in enumerate(base.__iter__(sequence)):
+        if item is wanted or item == wanted:
+            base.__delitem__(sequence, position)
             return
-    raise ValueError("list.remove(x): x not in list")
+    raise ValueError(f"{base.__name__}.remove(x): x not in {base.__name__}")
 
 
-@replaces(list.sort)
-def _sort(sequence: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
-    list.__setitem__(sequence, slice(None), sorted(list.copy(sequence), key=key, reverse=reverse))
+for _base in (list, deque):
+    models(_base.remove)(partial(lambda base, tracer, /, *args: tracer.inline(_remove, Const(base), *args), _base))
+
+
+@models(list.sort)
+def sort(tracer: Tracer, sequence: Value, /, *, key: Value = NONE, reverse: Value = Const(False)) -> Value:
+    """The list is empty while it is sorted. If it is written then, or the sort fails halfway, CPython does it all."""
+    items = tracer.items(sequence)
+    unsorted = new_list(items.all())
+    items.edit().clear()
+    version = items.version
+    try:
+        result = tracer.run(tracer.call(Const(sorted), [unsorted], {"key": key, "reverse": reverse}))
+    except Raised:
+        raise Commit from None
+    if items.version != version:
+        raise Commit
+    items.edit()[:] = tracer.unpack(result)
+    return NONE

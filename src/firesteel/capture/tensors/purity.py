@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.reach import parts, reachable
 from firesteel.capture.stops import GraphBreak
-from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
-from firesteel.capture.values import Known, Value, Virtual
+from firesteel.capture.storage import KnownItems, KnownTable
+from firesteel.capture.values import Known, Value
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -17,10 +18,10 @@ if TYPE_CHECKING:
 @contextmanager
 def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterator[None]:
     """Stop if the code traced in here writes to anything from outside the segment, or that `given` leads to."""
-    made = _reachable(given)
-    before = _outside(tracer), list(map(_parts, made))
+    made = reachable(given)
+    before = _outside(tracer), list(map(parts, made))
     yield
-    if (_outside(tracer), list(map(_parts, made))) != before:
+    if (_outside(tracer), list(map(parts, made))) != before:
         raise GraphBreak(f"{what} has side effects", "Move them out of it.")
 
 
@@ -39,21 +40,3 @@ def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:
         return table.read[key] is value
     is_its_item = type(value) is Known and value.source.operands[:1] == (table.source,)
     return is_its_item and type(table.real) is dict and table.real.get(key) is value.obj  # type: ignore[union-attr]
-
-
-def _reachable(roots: Iterable[Value]) -> list[Virtual]:
-    pending, found = list(roots), dict[Virtual, None]()
-    while pending:
-        if type(value := pending.pop()) is Virtual and value not in found:
-            found[value] = None
-            pending += _parts(value)
-    return list(found)
-
-
-def _parts(value: Virtual) -> list[Value]:
-    content, parts = value.content, list(value.fields.values())
-    if isinstance(content, Table) and not isinstance(content, KnownTable):
-        return parts + [each for entry in content.entries() for each in entry]
-    if type(content) is Items:
-        return parts + content.all()
-    return parts + [each for each in content if isinstance(each, Value)] if type(content) is tuple else parts
