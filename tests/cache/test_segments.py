@@ -96,7 +96,7 @@ PORTABLE = {
     ),
     "vmap": ("SCALE", "SCALE = <<2|3>>\ndef program(x): return torch.vmap(lambda row: row * SCALE)(x)"),
     "mkldnn": (
-        "mkldnn.enabled=True, not False",
+        "_get_mkldnn_enabled",
         """
         def settings(): return torch.backends.mkldnn.flags(enabled=<<True|False>>, allow_tf32=None)
         WEIGHT = torch.ones(4, 2, 2, 2, 2).to(memory_format=torch.channels_last_3d)
@@ -104,7 +104,7 @@ PORTABLE = {
         """,
     ),
     "attention_backend": (
-        "flash_sdp_enabled=True, not False",
+        "_get_flash_sdp_enabled",
         """
         from torch.nn.attention import SDPBackend, sdpa_kernel
         def settings(): return sdpa_kernel(<<[SDPBackend.FLASH_ATTENTION] + |>>[SDPBackend.MATH])

@@ -122,6 +122,9 @@ class FakeMode(FakeTensorMode):
             return self._ask(op, types, args, kwargs)
         return args[0] if kind is _Kind.IN_PLACE else self._allocate(layouts)
 
+    def forget_trials(self) -> None:
+        self._layouts.clear()
+
     def _allocate(self, layouts: Any) -> Any:
         if type(layouts) is not Layout:
             return layouts and type(layouts)(map(self._allocate, layouts))

@@ -31,7 +31,24 @@ jit_is_tracing = required("_C._is_tracing")
 jit_tracing_state = required("_C._get_tracing_state")
 any_autocast_enabled = required("_C._is_any_autocast_enabled")
 forward_ad = torch.autograd.forward_ad
-ATTENTION_SETTINGS = private("_C._get_flash_sdp_enabled") + private("_C._get_math_sdp_enabled")
+
+
+def _getters(*names: str) -> list[Any]:
+    return [getter for name in names for getter in private(f"_C._get_{name}")]
+
+
+SETTINGS = {
+    "attention": _getters("flash_sdp_enabled", "math_sdp_enabled", "math_sdp_allow_fp16_bf16_reduction"),
+    "GPU attention": _getters("mem_efficient_sdp_enabled", "cudnn_sdp_enabled", "overrideable_sdp_enabled"),
+    "CPU libraries": _getters("mkldnn_enabled", "nnpack_enabled"),
+    "cuDNN": _getters("cudnn_enabled"),
+    "deterministic": _getters("deterministic_algorithms"),
+    "warnings": _getters("warnAlways"),
+}
+
+
+def attention_order() -> list[int]:
+    return [backend for getter in _getters("sdp_priority_order") for backend in getter()]
 
 
 def is_allowed_in_graph(function: object) -> bool:

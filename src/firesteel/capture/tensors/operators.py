@@ -14,7 +14,7 @@ from firesteel.capture import calls
 from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, rule
 from firesteel.capture.stops import Commit, GraphBreak, Restart, Stop, WillRaise
-from firesteel.capture.tensors import storage_offsets, subscripts
+from firesteel.capture.tensors import operator_warnings, settings, storage_offsets, subscripts
 from firesteel.capture.tensors.arguments import Arguments, ForeignArgument
 from firesteel.capture.tensors.dynamism import KeepsChanging
 from firesteel.capture.tensors.recorder import DATA_HINT
@@ -22,7 +22,6 @@ from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import (
-    ATTENTION_SETTINGS,
     OPERATOR_NAMESPACES,
     TensorBase,
     function_modes_hidden,
@@ -134,6 +133,7 @@ def record(
                 return NOT_IMPLEMENTED
             raise
         _prepare(tracer, function, name, positional, named)
+        settings.before_operator(tracer.graph, name.partition(".")[0], operands.steps)
         try:
             result, wrote = _run(tracer, function, positional, named, operands)
         except (Restart, Stop):
@@ -154,6 +154,7 @@ def record(
         return operands.tensors[id(result)]
     _refuse_leaves(result, operands)
     step = tracer.graph.add(_target(function), positional, named, result)
+    settings.after_operator(tracer.graph, name.partition(".")[0], step)
     return tracer.graph.value_of(step, operands.tensors)
 
 
@@ -169,9 +170,6 @@ def _prepare(tracer: Tracer, function: Any, name: str, args: tuple[Any, ...], kw
         kwargs["device"] = device
     if name in _RESHAPING and (name == "set_" or (args and type(args[0]) is Step and args[0].target is None)):
         raise Commit
-    if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
-        for reader in ATTENTION_SETTINGS:  # the kernel decides the result's strides
-            graph.state.initial(reader)
     if name.startswith("as_strided"):
         storage_offsets.check_as_strided(graph, name, args, kwargs)
 
@@ -196,7 +194,7 @@ def _run(
     fake_args, fake_kwargs = substitute((args, kwargs), lambda step: step.example)
     try:
         with graph.faking(symbolic=operands.symbolic):
-            result = function(*fake_args, **fake_kwargs)
+            result, warned = operator_warnings.overhear(tracer, function, fake_args, fake_kwargs)
     except RuntimeError:
         memo.note_failure(fakes)
         raise
@@ -211,8 +209,12 @@ def _run(
     if any(version(fake) != count for fake, count in tracer.graph.hooked):
         raise Commit  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]
+    if warned:
+        operator_warnings.replay(tracer, warned)
+    else:
+        operator_warnings.check_unheard(getattr(function, "__name__", ""), fake_args, fake_kwargs, result)
     with function_modes_hidden():
-        memo.note(key, result, fakes, written)
+        memo.note(None if warned else key, result, fakes, written)
     return result, bool(written)
 
 

@@ -14,7 +14,7 @@ import torch
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak, Restart
 from firesteel.capture.storage import new_list
-from firesteel.capture.tensors import guards, scalars
+from firesteel.capture.tensors import guards, scalars, settings
 from firesteel.capture.tensors.state import ThreadState
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
@@ -47,7 +47,8 @@ class Recorder:
         self.batch_levels = 0  # calls of vmap that are under way
         self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
         self.has_custom_operator = False  # never, since each one runs between two graphs
-        self.needs_eager = False  # the graph reads memory that its inputs' sizes and strides do not describe
+        self.replays_warnings = False  # of its operators, so those that stay in ATen must not give theirs too
+        self.needs_eager = False  # as when the graph reads memory that its inputs' sizes and strides do not describe
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -171,6 +172,7 @@ class Recorder:
             return None
         inputs = self.inputs
         self.state.guard_modes()
+        settings.guard_graph(self, steps)
         tensors = [step for step in read if isinstance(step.example, torch.Tensor)]
         symbols = inputs.symbols_in(step.example for step in read)
         placeholders = list(dict.fromkeys([*tensors, *symbols, *read]))

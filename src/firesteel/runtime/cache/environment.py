@@ -35,17 +35,9 @@ def fingerprint() -> dict[str, str]:
 
 
 def settings() -> dict[str, object]:
-    """What the program may change as it runs, and compiling reads without a guard.
-
-    With these, torch picks the operators behind attention, convolution and einsum, and so their results' strides.
-    """
-    attention = ("flash", "mem_efficient", "cudnn", "math")
-    libraries = ("mkldnn", "cudnn", "opt_einsum")
+    """What the program may change as it runs, and compiling reads without a guard."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     return {
-        **{f"{kind}_sdp_enabled": getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in attention},
-        **{f"torch.backends.{name}.enabled": getattr(torch.backends, name).enabled for name in libraries},
-        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
         "compute_capabilities": [torch.cuda.get_device_capability(gpu) for gpu in gpus],
         "gradient_bucket_bytes": gradient_bucket_bytes(),  # where the backward graph is cut
     }

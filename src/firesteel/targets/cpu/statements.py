@@ -9,10 +9,11 @@ import torch
 
 from firesteel.loops import index as ix
 from firesteel.loops import ir
+from firesteel.runtime.settings import flushes_denormals
 from firesteel.targets.cpu import operations
 from firesteel.targets.cpu.indexing import evaluate_index, magnitude
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.values import Index, Pointer, Value
+from firesteel.targets.cpu.values import Index, Pointer, Value, type_suffix
 
 INT32_LIMIT = 2**31
 
@@ -277,8 +278,16 @@ def _check(point: Point, check: ir.Check) -> None:
     point.k.fail_if(failed if point.mask is None else failed & point.mask)
 
 
+def _constant(point: Point, constant: ir.Constant) -> Value:
+    """LLVM folds as if denormals were kept, so it may not see a float when they are not. A guard fixes which it is."""
+    value = point.k.value(constant.value, constant.result.dtype)
+    if value.dtype in (torch.float32, torch.float64) and flushes_denormals():
+        return point.k.intrinsic(f"llvm.arithmetic.fence.{type_suffix(value.dtype)}", value.dtype, 1, value)
+    return value
+
+
 RULES: Mapping[type, Callable[..., Value | None]] = {
-    ir.Constant: lambda point, constant: point.k.value(constant.value, constant.result.dtype),
+    ir.Constant: _constant,
     ir.Argument: lambda point, argument: point.k.scalar(point.scalars[argument.name], float),
     ir.Position: lambda point, position: point.index(position.index),
     ir.Within: _within,
