@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import types
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -14,6 +13,7 @@ import torch
 from firesteel.arguments import options_from
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
+from firesteel.interrupts import synchronous, when_freed
 from firesteel.options import Options
 from firesteel.report import counters, events, logs
 from firesteel.runtime import dispatch, host
@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 
 # By the id of the function or module, which keeps its compiled code alive for as long as it lives itself.
-_dispatchers: dict[int, dict[Hashable, Any]] = {}
+_dispatchers: dict[int, dict[Hashable, dispatch.Dispatcher]] = {}
 
 
 @overload
@@ -129,13 +129,11 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     name = str(name or name_of(model))
     try:
         if id(owner) not in _dispatchers:
-            # A callback in Python, as `weakref.finalize` has, could drop an interrupt.
-            watch = weakref.ref(owner, functools.partial(_dispatchers.pop, id(owner)))
-            _dispatchers.setdefault(id(owner), {weakref.ref: watch})
-        known = _dispatchers[id(owner)]
+            when_freed(owner, _dispatchers.pop, id(owner), None)
+        known = _dispatchers.setdefault(id(owner), {})
         key: Hashable = (id(family), options, name)
         hash(key)
-    except TypeError:  # it takes no weak reference, or a back end cannot be hashed
+    except synchronous(TypeError):  # it takes no weak reference, or a back end cannot be hashed
         known, key = {}, None
     if key not in known:
         known[key] = dispatch.Dispatcher(name, id(family), options, functools.partial(Compiler, name, options))

@@ -20,6 +20,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.control import Branch
 from firesteel.runtime.transaction import journaled, undoable
+from firesteel.shelter import import_whole
 from firesteel.spelling import Speller
 from firesteel.targets import aten, cuda
 
@@ -67,6 +68,7 @@ def _target(devices: set[torch.device], options: Options) -> Target:
     if any(device.type != "cpu" for device in devices):
         return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
+    import_whole("firesteel.loops.lower", "firesteel.targets.cpu.compile")
     from firesteel.loops.lower import is_lowered, lower
     from firesteel.targets.cpu.compile import compile_program, products_on
 

@@ -10,8 +10,11 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, at 50 times the cost
 import functools
 import inspect
+import itertools
 import opcode
 import sys
+import weakref
+from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import TypeVar
 
@@ -20,6 +23,8 @@ Error = TypeVar("Error", bound=BaseException)
 _RAISING = (opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"])
 _RAISED_BARE = (MemoryError, StopIteration, StopAsyncIteration, GeneratorExit)  # by C code, with no message
 _SIGNALS = tuple(_signal.valid_signals())
+
+_watches: dict[object, weakref.ref[object]] = {}
 
 
 def synchronous(*kinds: type[Error]) -> tuple[type[Error], ...]:
@@ -39,6 +44,13 @@ class suppress:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         return isinstance(error, self._kinds) and interrupt_behind(error) is None
+
+
+def when_freed(obj: object, function: Callable[..., object], *args: object) -> None:
+    """As `weakref.finalize` for a builtin `function`. It runs no Python, in which CPython would drop an interrupt."""
+    key = object()
+    both = zip(itertools.starmap(function, [args]), map(_watches.pop, [key]))
+    _watches[key] = weakref.ref(obj, functools.partial(next, both))
 
 
 def interrupt_behind(error: BaseException) -> BaseException | None:

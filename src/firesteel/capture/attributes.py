@@ -13,6 +13,7 @@ from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.stops import GraphBreak, Raised, WillRaise, throw
 from firesteel.capture.storage import Table, new_dict
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
+from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import type_name
 from firesteel.runtime.references import is_immutable
 
@@ -28,7 +29,7 @@ PROXIES = {"GenericAlias", "ProxyType", "CallableProxyType", "weakproxy", "weakc
 def _or_fallback(obj: Any, name: str) -> Any:
     try:
         return type(obj).__getattribute__(obj, name)  # type: ignore[call-arg]
-    except AttributeError:
+    except synchronous(AttributeError):
         pass
     return type(obj).__getattr__(obj, name)
 
@@ -36,7 +37,7 @@ def _or_fallback(obj: Any, name: str) -> Any:
 def _or_default(obj: Any, name: str, default: Any) -> Any:
     try:
         return getattr(obj, name)
-    except AttributeError:
+    except synchronous(AttributeError):
         return default
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape
-from firesteel.interrupts import synchronous
+from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import timed
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
@@ -115,5 +115,5 @@ def checking() -> Iterator[None]:
     """Time a check, and then hand back the memory that eager's temporaries took, which compiled code will not reuse."""
     with timed("verify"):
         yield
-        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
+        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
             ctypes.CDLL(None).malloc_trim(0)

@@ -12,6 +12,7 @@ from firesteel.graph.builder import Builder
 from firesteel.graph.decompositions import decomposition_of
 from firesteel.graph.nodes import UnsupportedError, has_effect, is_tensor, leaves, value_of
 from firesteel.graph.rewrite import Call, build, fits, replace
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.operators import Operator
 
 IsLowered = Callable[[Any], bool]
@@ -39,7 +40,7 @@ def _expand(builder: Builder, node: Node, is_lowered: IsLowered, depth: int) -> 
     before = node.prev
     try:
         results, made = build(builder, node, replacement)
-    except (UnsupportedError, RuntimeError, NotImplementedError):  # such as a branch on a size that data decides
+    except synchronous(UnsupportedError, RuntimeError):  # such as a branch on a size that data decides
         return False
     with builder.graph.inserting_after(node):
         holder = builder.graph.call_function(tuple, (results,))  # keeps up with the results as they are replaced

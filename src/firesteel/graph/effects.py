@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from firesteel.graph import control, trace
 from firesteel.graph.nodes import UnsupportedError, bind, can_fail, draws, input_value, leaves, placeholders
 from firesteel.graph.twins import written_arguments
+from firesteel.interrupts import synchronous
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.random_streams import Stream
 from firesteel.torch_api import operators
@@ -49,7 +50,7 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
     tensors = {position: each for position, each in enumerate(examples) if isinstance(each, Tensor)}
     try:
         written, streams, writers = _survey(captured, examples)
-    except Exception:  # fakes cannot run it, so assume the worst
+    except synchronous(Exception):  # fakes cannot run it, so assume the worst
         written, writers = list(tensors), set(nodes)
         streams = [torch.device("cpu"), *(each.device for each in tensors.values())]
     streams = [stream for stream in dict.fromkeys(streams) if stream.type != "meta"]
@@ -75,7 +76,7 @@ def first_commit(captured: fx.GraphModule, examples: list[Any], nested: control.
         with trace.isolated(fakes):
             nodes = trace.trace(captured, examples, fakes, start, nested).builder.graph.nodes
             failing = {node.meta.get("commit") for node in nodes if can_fail(node)}
-    except (UnsupportedError, RuntimeError):  # so assume the worst
+    except synchronous(UnsupportedError, RuntimeError):  # so assume the worst
         failing = {node.meta["commit"] for node in calls if isinstance(node.meta["example_value"], Tensor)}
     return next((node.meta["commit"] for node in calls if node.meta["commit"] in failing), None)
 

@@ -19,6 +19,7 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import dense_order, disjoint, equal, repeats_elements
 from firesteel.graph.nodes import UnsupportedError, value_of
+from firesteel.interrupts import synchronous
 from firesteel.runtime.updates import updated
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ class Memory:
     def __getitem__(self, tensor: Tensor) -> Alias:
         try:
             return self._aliases[id(tensor)][1]
-        except KeyError:
+        except synchronous(KeyError):
             raise UnsupportedError("a tensor reaches an operator from outside the graph") from None
 
     def __setitem__(self, tensor: Tensor, alias: Alias) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.interrupts import synchronous
 from firesteel.loops import index as ix
 from firesteel.loops import ir
 from firesteel.loops.terms import HALVES, neutral
@@ -72,7 +73,7 @@ class _Machine:
                     if isinstance(step, ir.Call):
                         self.call(step)
             self.check()
-        except Exception:
+        except synchronous(Exception):
             for launch in reversed(undo):
                 self.launch(launch)
             raise

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import fx
 
 from firesteel.errors import OptionError
+from firesteel.interrupts import synchronous
 
 Pass: TypeAlias = Callable[[fx.GraphModule], fx.GraphModule]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -57,7 +58,7 @@ def settle(function: Any, given: fx.GraphModule, result: Any) -> fx.GraphModule:
     if not _keeps_shapes(function):
         try:
             result.graph.lint()
-        except RuntimeError as error:
+        except synchronous(RuntimeError) as error:
             raise OptionError(f"The pass {name_of(function)} left a broken graph: {error}") from error
         result.recompile()
     return result

@@ -20,6 +20,7 @@ from firesteel.compare.judge import Judge, Verdict, coarsest
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.trees import pairs
 from firesteel.errors import MismatchError, OptionError, warn
+from firesteel.interrupts import synchronous
 from firesteel.options import check_tolerances
 from firesteel.passes.chaining import name_of, settle
 
@@ -51,7 +52,7 @@ def checked_at_batch_size(
     def watch(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
         try:
             return _comparison(f"{title}, at batch size {size},", module, _rebatched(module, size), rtol, atol)
-        except (RuntimeError, IndexError) as error:
+        except synchronous(RuntimeError, IndexError) as error:
             logger.warning("%s is not checked at batch size %d, which the graph never took: %s", title, size, error)
             return lambda result: None
 
@@ -171,7 +172,7 @@ def _comparison(
     def compare(result: fx.GraphModule) -> None:
         try:
             actual = results(result)
-        except Exception as error:
+        except synchronous(Exception) as error:
             raise MismatchError(f"The pass {title} gave a graph that raises {error!r}") from error
         found = [
             difference(pair, judge.tolerance()) for key in actual for pair in pairs(actual[key], expected[key], key)

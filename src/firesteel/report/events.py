@@ -10,6 +10,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import listeners, warn
+from firesteel.interrupts import suppress, synchronous
 from firesteel.lines import Stack, is_in_torch
 from firesteel.report import guards, logs, printing, progress
 from firesteel.report.counters import count
@@ -74,7 +75,7 @@ def _profiled() -> Iterator[None]:
     import cProfile
 
     profile = _profiles.setdefault(path, cProfile.Profile())
-    with contextlib.suppress(ValueError):  # the program is under a profiler already
+    with suppress(ValueError):  # the program is under a profiler already
         profile.enable()
     try:
         yield
@@ -82,7 +83,7 @@ def _profiled() -> Iterator[None]:
         profile.disable()
         try:
             profile.dump_stats(path)
-        except OSError as error:
+        except synchronous(OSError) as error:
             warn(f"FIRESTEEL_PROFILE names {path!r}, which cannot be written: {error.strerror}")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import enum
 import types
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.interrupts import suppress
 from firesteel.lines import format_stack
 from firesteel.report.journal import FailedGuard
 
@@ -37,7 +37,7 @@ def failure(segment: Segment, line: int, inputs: tuple[Any, ...]) -> FailedGuard
         return FailedGuard("the code that was compiled earlier has been withdrawn", "", "", "", ())
     names = ("frames",) if len(inputs) == 1 else ("target", "args", "kwargs")
     subject = old = new = ""
-    with contextlib.suppress(Exception):  # the path to it may be gone, or too long to have been kept
+    with suppress(Exception):  # the path to it may be gone, or too long to have been kept
         worded, old = _subject_of(_parse(note.text.removesuffix(" exists")))
         generated, _ = _subject_of(_parse(note.code))
         subject = ast.unparse(worded)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from firesteel import private_files
 from firesteel.errors import OptionError
+from firesteel.interrupts import synchronous
 
 _COMPONENTS = {
     "all": ("firesteel",),
@@ -226,7 +227,7 @@ def _open_handlers() -> list[logging.Handler]:
         try:
             private_files.touch(path)
             handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
-        except OSError as error:
+        except synchronous(OSError) as error:
             raise OptionError(f"FIRESTEEL_LOGS_OUT names {path!r}, which cannot be written: {error.strerror}") from None
     for handler in handlers:
         handler.setFormatter(_Prefixed())

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
+from firesteel.interrupts import suppress
 from firesteel.report import counters, logs
 
 QUIET_SECONDS = 3.0
@@ -35,7 +36,7 @@ def shown(name: str) -> Iterator[None]:
 
 def _is_ours_to_draw_on(stream: TextIO) -> bool:
     """Not where logs or another rank write to it, since the line would be mixed into theirs."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
+    with suppress(AttributeError, OSError, ValueError):
         is_alone = not logs.any_asked_for() and os.environ.get("LOCAL_RANK", "0") == "0"
         return stream.isatty() and os.environ.get("TERM") != "dumb" and is_alone
     return False
@@ -45,7 +46,7 @@ def _draw(stream: TextIO, name: str, done: threading.Event) -> None:
     start = time.perf_counter()
     if done.wait(QUIET_SECONDS):
         return
-    with contextlib.suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
         while not done.is_set():
             phase = "".join(f": {phase}" for phase in counters.running[-1:])
             text = f"firesteel is compiling {name}{phase} ({time.perf_counter() - start:.0f} s)"

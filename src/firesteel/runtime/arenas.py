@@ -37,7 +37,7 @@ _round = 0  # how often `trim` has run
 def take(size: int) -> Block:
     try:
         block = _idle.pop()
-    except IndexError:
+    except interrupts.synchronous(IndexError):
         return Block(size)
     if block.size < size:
         del block  # first, so that the two never count together

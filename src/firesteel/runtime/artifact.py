@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from firesteel.interrupts import when_freed
 from firesteel.runtime import arenas
 from firesteel.runtime.generated import execute
 from firesteel.runtime.native import Native
@@ -33,7 +33,7 @@ class Artifact:
         names = {"torch": torch, **self.constants, **parts, **self.live, **native}
         run: Run = execute(self.source, "graph", names)["run"]
         if self.native:  # arenas are shared, so those that other code needs are simply mapped again
-            weakref.finalize(run, arenas.release).atexit = False
+            when_freed(run, arenas.release)
         return run
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from firesteel.interrupts import synchronous
 from firesteel.runtime.guard_table import MOST_WATCHERS
 from firesteel.runtime.loader import Library, find_function
 from firesteel.torch_api.metadata import word_at
@@ -47,7 +48,7 @@ class _Watcher:
         for guess in range(MOST_WATCHERS):
             try:
                 number = add(loop.address(f"unwatch_{guess}"))
-            except RuntimeError:  # all are taken
+            except synchronous(RuntimeError):  # all are taken
                 return None
             if number == guess:
                 _never_freed(loop)  # dicts die until the very end of the process

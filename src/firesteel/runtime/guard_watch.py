@@ -184,7 +184,8 @@ class Watcher:
         if function is are_as_frozen:
             weights, addresses, lengths, _ = arguments
             samples = (range(at & -8, at + length, 8) if length else () for at, length in zip(addresses, lengths))
-            may_be_read = self._tensors(weights, "metadata", "data") and are_as_frozen(*arguments)
+            aliases = [weight.data for weight in weights]  # these hold the memory while it is read
+            may_be_read = self._tensors(weights, "metadata", "data") and are_as_frozen(aliases, *arguments[1:])
             return may_be_read and all(map(self.watch, weights, samples))
         if function is len:
             return self.contents(*arguments)

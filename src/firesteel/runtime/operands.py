@@ -7,6 +7,7 @@ So the driver looks once more, and holds the storage while kernels run. This mod
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from firesteel.torch_api.native import DTYPE_CODES
 
 ANY = -1  # in place of a stride or a dtype
+LOWEST_ON_A_GPU = 1 << 36
 
 
 class Expected(NamedTuple):
@@ -30,6 +32,11 @@ def has_memory(tensor: torch.Tensor) -> bool:
     """Not so if its storage has been released or shrunk, or if it is one of autograd's lazy zeros."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.is_meta or not tensor.numel() or _covers(tensor, span)
+
+
+def have_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    """A guard for a GPU's tensors, which no driver of ours sees. Without memory, an address is only an offset."""
+    return min(map(torch.Tensor.data_ptr, tensors)) >= LOWEST_ON_A_GPU or all(map(has_memory, tensors))
 
 
 def _covers(tensor: torch.Tensor, span: int) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 
+from firesteel.interrupts import synchronous
 from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api.metadata import storage_state
 
@@ -73,11 +74,12 @@ class Recycler:
     def _take(self) -> list[_Spare]:
         """One at a time, so that no two threads get the same."""
         taken: list[_Spare] = []
-        try:
-            while True:
+        while self._spares:
+            try:
                 taken.insert(0, self._spares.pop())
-        except IndexError:
-            return taken
+            except synchronous(IndexError):  # another thread has taken the last
+                break
+        return taken
 
 
 _sizes: dict[weakref.ref[_Spare], int] = {}

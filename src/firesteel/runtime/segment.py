@@ -37,14 +37,16 @@ class Place:
     """An instruction of some code. There is one object for each, so that chains of them hash quickly."""
 
     __slots__ = ("__weakref__", "code", "index")
-    _all: ClassVar[weakref.WeakValueDictionary[tuple[int, int], Place]] = weakref.WeakValueDictionary()
+    _all: ClassVar[dict[tuple[int, int], weakref.ref[Place]]] = {}
 
     def __init__(self, code: CodeType, index: int) -> None:
         self.code, self.index = code, index
 
     @classmethod
     def at(cls, code: CodeType, index: int) -> Place:
-        return cls._all.setdefault((id(code), index), cls(code, index))
+        key, new = (id(code), index), cls(code, index)
+        # A WeakValueDictionary runs Python as an entry dies, and so could drop an interrupt.
+        return cls._all.setdefault(key, weakref.ref(new, partial(cls._all.pop, key)))() or new
 
 
 class Action(enum.Enum):

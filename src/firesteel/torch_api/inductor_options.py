@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from firesteel.interrupts import synchronous
+
 TAKEN_BY_TORCH_COMPILE = frozenset({"guard_filter_fn", "use_aoti"})
 
 
@@ -23,7 +25,7 @@ def _configured_names() -> frozenset[str]:
         return frozenset(
             _defined_in(ast.parse(Path(torch.__file__).with_name("_inductor").joinpath("config.py").read_bytes()))
         )
-    except OSError:
+    except synchronous(OSError):
         return frozenset()
 
 

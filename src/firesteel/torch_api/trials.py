@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import _C, Tensor
 
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
 
 SMALL = 1 << 12  # elements; a larger elementwise call is tried on a miniature
@@ -57,7 +58,7 @@ def try_on_zeros(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     try:
         with bare():
             return trial(op, args, kwargs)
-    except Exception:  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
+    except synchronous(Exception):  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
         return None
 
 

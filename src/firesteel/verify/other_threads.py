@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from pathlib import Path
 
+from firesteel.interrupts import synchronous
+
 
 class OtherThreads:
     """How long, and how often, each other Python thread has been scheduled so far."""
@@ -25,5 +27,5 @@ def _scheduling_of(thread: int | None) -> object:
     """A thread's clock would not do: on a virtual machine it can miss a short turn altogether."""
     try:
         return Path(f"/proc/self/task/{thread}/schedstat").read_bytes()
-    except OSError:
+    except synchronous(OSError):
         return object()  # equal to nothing, so the thread may have run

@@ -13,6 +13,7 @@ from firesteel.capture.decode.flow import live_slots
 from firesteel.capture.decode.rules import RULES
 from firesteel.capture.decode.translate import translate
 from firesteel.capture.instructions import Instruction, Listing, UndecodableError
+from firesteel.interrupts import when_freed
 
 __all__ = ["SUPPORTED", "decode", "live_slots"]
 
@@ -20,22 +21,24 @@ SUPPORTED = sys.implementation.name == "cpython" and sys.version_info[:2] in RUL
 
 # Both go by identity, since code from two files can compare equal. A listing holds its code, so
 # only its other parts can be kept for as long as the code lives.
-_listings: weakref.WeakValueDictionary[int, Listing] = weakref.WeakValueDictionary()
+_listings: dict[int, weakref.ref[Listing]] = {}
 _parts: dict[int, tuple[tuple[Instruction, ...], tuple[str, ...], dict[object, Any]]] = {}
 
 
 def decode(code: CodeType) -> Listing:
     """The listing of a function's code. Raises UndecodableError, whose text completes "because ..."."""
     key = id(code)
-    if (listing := _listings.get(key)) is not None:
+    if (known := _listings.get(key)) and (listing := known()) is not None:
         return listing
     if key not in _parts:
         if not SUPPORTED:
             raise UndecodableError(f"the bytecode of Python {sys.version.split()[0]} is not known")
         cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
         _parts[key] = translate(code, RULES[sys.version_info[:2]]), code.co_varnames + cells + code.co_freevars, {}
-        weakref.finalize(code, _parts.pop, key, None)
-    return _listings.setdefault(key, Listing(code, *_parts[key]))
+        when_freed(code, _parts.pop, key, None)
+        when_freed(code, _listings.pop, key, None)
+    _listings[key] = weakref.ref(listing := Listing(code, *_parts[key]))
+    return listing
 
 
 _OF_DEFINITIONS = re.compile(

@@ -13,6 +13,7 @@ from firesteel.capture.sources import Source, call_of, display
 from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.storage import new_keywords
 from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
+from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -62,7 +63,7 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
     named = {name: real(arg) for name, arg in kwargs.items()}
     try:
         result = callee(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
-    except Exception as error:
+    except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     keywords = {name: operand for name, (_, operand) in named.items()}
     return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))

@@ -12,6 +12,7 @@ from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.tensors import scalars
 from firesteel.capture.tensors.steps import Step
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, disabled_torch_function, has_symbolic_geometry
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def from_array(tracer: Tracer, array: Value) -> Known:
     if array.content is None:
         try:
             tensor = torch.from_numpy(array.obj)
-        except (TypeError, ValueError) as error:
+        except synchronous(TypeError, ValueError) as error:
             raise GraphBreak(f"a NumPy array that no tensor can share: {error}") from None
         array.content = tracer.compute(tensor, "torch.from_numpy({})", array)
         array.content.typed = True

@@ -14,6 +14,7 @@ from firesteel.capture.sources import Source, call_of, display
 from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.tensors.arguments import is_array, is_tensor
 from firesteel.capture.values import Const, Known, Value
+from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -69,7 +70,7 @@ def _ahead(
         raise GraphBreak("NumPy may write to an array")
     try:
         result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
-    except Exception as error:
+    except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     call = spell([source for _, source in positional], {name: source for name, (_, source) in named.items()})
     # Equal calls give different arrays, so each has a source of its own.

@@ -12,6 +12,7 @@ from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.registry import models
 from firesteel.capture.stops import WillRaise
 from firesteel.capture.values import NONE, Const, Symbolic, Value
+from firesteel.interrupts import synchronous
 from firesteel.runtime import operations
 from firesteel.torch_api.tracing import check, private
 
@@ -30,7 +31,7 @@ def assume(graph: Recorder, condition: Symbolic, outcome: bool = True) -> None:
         step = graph.add(torch.sym_not, (step,), {}, torch.sym_not(step.example), optional=True)
     try:
         check(step.example)
-    except RuntimeError:
+    except synchronous(RuntimeError):
         raise WillRaise("a check that cannot pass") from None
     graph.add(check, (step,), {}, None)
 

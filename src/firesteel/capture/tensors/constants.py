@@ -10,6 +10,7 @@ import torch
 from firesteel.capture import folding
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import Symbolic, Value
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.tracing import function_modes_hidden
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _evaluate(tracer: Tracer, step: Step, done: dict[Step, Any]) -> Any:
         function: Any = getattr(torch.Tensor, step.target) if isinstance(step.target, str) else step.target
         try:
             done[step] = function(*args, **kwargs)
-        except Exception:  # the graph will fail too, at the right moment
+        except synchronous(Exception):  # the graph will fail too, at the right moment
             raise _NotConstant from None
     return done[step]
 

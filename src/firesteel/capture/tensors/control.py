@@ -18,6 +18,7 @@ from firesteel.capture.tensors.operators import record
 from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import Step, build, needed
 from firesteel.capture.values import Const, Symbolic, Value, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.autograd import with_history
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     site = site_of(tracer)
     try:
         yield
-    except Exception as trouble:
+    except synchronous(Exception) as trouble:
         if not isinstance(trouble, (Stop, Raised, *needs_data())):
             raise
         if tracer.plan.options.fullgraph and isinstance(trouble, GraphBreak):

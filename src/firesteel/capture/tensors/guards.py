@@ -13,6 +13,7 @@ import torch
 from firesteel.capture.sources import Guard, Source, call_of, display, literal
 from firesteel.capture.tensors.steps import Step
 from firesteel.marks import marked_bounds
+from firesteel.runtime.operands import have_memory
 from firesteel.runtime.tensor_checks import are_as_frozen, are_disjoint, note_passed, passed_before, sample_of
 from firesteel.torch_api.tracing import constant_of
 
@@ -45,6 +46,9 @@ def guard_inputs(inputs: Inputs) -> None:
             _assume(inputs, source.template[1:-1], source.operands, steps[-1])
     if together:
         _guard_weights(inputs, list(together))
+    if on_gpu := [step for step in inputs.tensors.values() if inputs.all[step].real.is_cuda]:
+        listed = display("(", [inputs.all[step].source for step in on_gpu], ")")
+        _assume(inputs, "{}", [call_of(inputs.world.spell(have_memory), [listed], {})], on_gpu[0])
 
 
 def _assume(inputs: Inputs, test: str, operands: Sequence[Source], step: Step, unless: Source | None = None) -> None:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from firesteel.capture.sources import Source, literal
-from firesteel.capture.stops import GraphBreak, Restart
+from firesteel.capture.stops import Commit, GraphBreak, Restart
 from firesteel.capture.tensors.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.guards import INT64
 from firesteel.capture.tensors.memo import Memo
 from firesteel.capture.tensors.steps import Step, scalars_in
 from firesteel.capture.values import Known
 from firesteel.marks import Range
+from firesteel.runtime.operands import has_memory
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fake_kernels import original_expression
 from firesteel.torch_api.symbols import Shapes, as_template
@@ -107,6 +108,9 @@ class Inputs:
             if kind:
                 self.world.guard(test, value.source)
                 raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
+        if not has_memory(real):
+            self.world.guard("not {}({})", self.world.spell(has_memory), value.source)
+            raise Commit
 
     def _sizes(self, value: Known) -> list[Any]:
         sizes: list[Any] = list(value.obj.shape)

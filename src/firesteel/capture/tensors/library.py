@@ -14,6 +14,7 @@ from firesteel.capture.sources import call_of
 from firesteel.capture.stops import Commit, Restart, throw
 from firesteel.capture.tensors.operators import is_operator_name, record
 from firesteel.capture.values import Const, Known, Value
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.tracing import OPERATOR_TYPES
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def load_operator(tracer: Tracer, owner: Value, name: Value) -> Value:
     real, key = tracer.constant(owner), tracer.constant(name)
     try:
         getattr(real, key)
-    except AttributeError as error:
+    except synchronous(AttributeError) as error:
         tracer.world.guard("not hasattr({}, {})", tracer.world.source_of(owner), tracer.world.spell(key))
         throw(AttributeError, str(error))
     if key not in vars(real):

@@ -13,6 +13,7 @@ from firesteel.capture.tensors.arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.operators import constant_arguments, record
 from firesteel.capture.tensors.scalars import is_changing
 from firesteel.capture.values import NONE, Const, Value
+from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -24,7 +25,7 @@ def _describe(cls: type, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Va
     positional, named = constant_arguments(tracer, args, kwargs)
     try:
         return Const(cls(*positional, **named))
-    except (TypeError, RuntimeError) as error:
+    except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
 
 

@@ -21,6 +21,7 @@ from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step
 from firesteel.capture.tensors.storage_offsets import aliased_input
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.tracing import TensorBase, constant_of
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ def _ask(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs
             return Const(function(*positional, **named))
     except needs_data():
         raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
-    except (TypeError, RuntimeError) as error:
+    except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
 
 
@@ -191,7 +192,7 @@ def _fold(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwarg
     positional, named = constant_arguments(tracer, args, kwargs)
     try:
         return Const(function(*positional, **named))
-    except (TypeError, RuntimeError) as error:
+    except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
 
 

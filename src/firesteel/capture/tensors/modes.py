@@ -15,6 +15,7 @@ from firesteel.capture.tensors.arguments import SUBCLASS_HINT, overrides_operato
 from firesteel.capture.tensors.operators import constant_arguments
 from firesteel.capture.tensors.state import NESTING, WRITERS
 from firesteel.capture.values import NONE, Const, Symbolic, Value, is_plain
+from firesteel.interrupts import synchronous
 from firesteel.torch_api import tracing
 from firesteel.torch_api.tracing import private
 
@@ -39,7 +40,7 @@ def _read(reader: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs:
     try:
         if not all(is_plain(type(each)) for each in (*positional, reader(*positional))):
             raise Commit
-    except (TypeError, RuntimeError) as error:
+    except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
     return Const(tracer.graph.state.read(reader, *positional))
 

@@ -17,6 +17,7 @@ from firesteel.capture.tensors.compiler_marks import caller_is_in
 from firesteel.capture.tensors.modes import change_for_real
 from firesteel.capture.tensors.operators import record
 from firesteel.capture.values import NONE, Const, Symbolic, Value, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def parse_to(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
     try:
         parsed = private("_C._nn._parse_to")[0](*map(example, args), **{k: example(v) for k, v in kwargs.items()})
-    except (TypeError, RuntimeError) as error:
+    except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
     return new_tuple(map(Const, parsed))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit
 from firesteel.capture.tensors.steps import Step, substitute
+from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.inputs import Input
@@ -29,7 +30,7 @@ def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: 
     try:
         offset = call["self"].storage_offset() if call.get("storage_offset") is None else call["storage_offset"]
         reach = offset + sum((size - 1) * stride for size, stride in zip(call["size"], call["stride"]))
-    except (KeyError, TypeError):
+    except synchronous(KeyError, TypeError):
         return  # the call itself will say what is wrong
     if reach > sum((size - 1) * stride for size, stride in zip(given.sizes, given.strides)):
         raise Commit

@@ -18,6 +18,7 @@ from firesteel.capture.tensors.control import Region, flatten, or_else_in_python
 from firesteel.capture.tensors.modules import as_written
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NONE, Value, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.runtime import transforms
 from firesteel.runtime.autograd_custom import attach
 
@@ -53,7 +54,7 @@ def _record(tracer: Tracer, transform: Any, region: Region, own: list[Step], giv
     try:
         with graph.faking(symbolic=bool(graph.inputs.symbols)):
             fakes = transform(*substitute(call, lambda step: step.example), **options)
-    except Exception as error:  # if eager refuses it too, the user gets that error
+    except synchronous(Exception) as error:  # if eager refuses it too, the user gets that error
         raise GraphBreak(f"a torch.func transform fails: {error}") from None
     return iter(tracer.unpack(graph.value_of(graph.add(transform, call, options, fakes))))
 

@@ -18,6 +18,7 @@ from firesteel.graph.optimize.editing import add_constant, editing, move_to, rec
 from firesteel.graph.printing import format_type
 from firesteel.graph.rewrite import Call, build
 from firesteel.graph.trace import placeholders, plain_modes
+from firesteel.interrupts import synchronous
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, keeps_shapes, name_of
 from firesteel.runtime.functional import on_copies
@@ -41,7 +42,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
                 module = apply(function, module)
         except FiresteelError:
             raise
-        except Exception as error:
+        except synchronous(Exception) as error:
             raise OptionError(f"The pass {title} raised {error!r}") from error
         if len(placeholders(module)) != len(inputs):
             raise OptionError(f"The pass {title} changed the number of the graph's inputs.")
@@ -51,7 +52,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
             for node in list(module.graph.nodes)[len(inputs) : -1]:
                 try:
                     _adopt(builder, node, targets)
-                except (UnsupportedError, RuntimeError, TypeError, ValueError) as error:
+                except synchronous(UnsupportedError, RuntimeError, TypeError, ValueError) as error:
                     raise OptionError(f"The pass {title} left `{node.format_node()}`, which fails: {error}") from error
             _restore_outputs(builder, outputs, title)
         return module

@@ -14,6 +14,7 @@ from firesteel.graph.builder import Builder
 from firesteel.graph.extract import fresh_outputs
 from firesteel.graph.nodes import value_of, viewed
 from firesteel.graph.trace import isolated, plain_modes
+from firesteel.interrupts import synchronous
 from firesteel.passes import Pass
 from firesteel.passes.chaining import keeps_shapes
 from firesteel.passes.shapes import is_decided_by_data
@@ -100,6 +101,6 @@ def recompute(builder: Builder, node: Node) -> None:
 def _can_view(builder: Builder, node: Node) -> bool:
     try:
         builder.fakes.run(node.target, fx.node.map_arg(node.args, value_of), {})
-    except (RuntimeError, ValueError):
+    except synchronous(RuntimeError, ValueError):
         return False
     return True

@@ -17,6 +17,7 @@ from firesteel.graph.nodes import arguments, has_effect, is_tensor, is_view, lea
 from firesteel.graph.optimize.editing import add_constant
 from firesteel.graph.rewrite import Call, Rules
 from firesteel.graph.trace import placeholders
+from firesteel.interrupts import synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.functional import with_strides
@@ -84,7 +85,7 @@ def _compute(builder: Builder, node: Node, values: Mapping[Node, Any]) -> Any:
     with real_tensors(), torch.inference_mode(False), torch.no_grad():
         try:
             value = node.target(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError):
+        except synchronous(RuntimeError, IndexError, ValueError):
             return None
         return with_strides(value, value_of(node).stride()) if is_tensor(node) and not is_view(node) else value
 

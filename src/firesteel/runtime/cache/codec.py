@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from firesteel.interrupts import synchronous
+
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
 RECORD_HOMES = ("firesteel.runtime.", "firesteel.lines.", "firesteel.report.journal.")  # a warm start imports these
 
@@ -43,7 +45,7 @@ def encode(value: object) -> tuple[bytes, list[bytes]]:
 
     try:
         return json.dumps(walk(value), separators=(",", ":")).encode(), list(blobs)
-    except (ValueError, RecursionError) as error:  # an int of thousands of digits, or a cycle
+    except synchronous(ValueError, RecursionError) as error:  # an int of thousands of digits, or a cycle
         raise UnportableError(str(error)) from None
 
 

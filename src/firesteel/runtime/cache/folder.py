@@ -8,7 +8,6 @@ No lock is taken. A file appears whole, by a rename, and any process may remove 
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import stat
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 from firesteel import private_files
 from firesteel.errors import OptionError, environment_flag, warn
+from firesteel.interrupts import suppress, synchronous
 
 ENTRY, PARTIAL = ".entry", ".partial"
 DEFAULT_CAP = "2G"
@@ -57,7 +57,7 @@ def refusal() -> str | None:
     if environment_flag("FIRESTEEL_NO_CACHE"):
         return "FIRESTEEL_NO_CACHE is set"
     for path in (location(), location() / "entries"):
-        with contextlib.suppress(OSError):  # the first write makes it
+        with suppress(OSError):  # the first write makes it
             if not is_private(path.stat()):
                 reason = f"another user can write to {path}, and it would hold code that this process runs"
                 warn_once(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
@@ -92,16 +92,16 @@ def _open_privately(path: str, flags: int) -> int:
 
 
 def remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         path.unlink()
 
 
 def files_in(folder: Path, suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
     """The most recently used first."""
     found = []
-    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+    with suppress(OSError), os.scandir(folder) as listing:
         for item in listing:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if item.name.endswith(suffix) and item.is_file(follow_symlinks=False):
                     found.append(File(item.stat().st_mtime, item.stat().st_size, Path(item.path)))
     return sorted(found, reverse=True)
@@ -114,14 +114,14 @@ def all_files(suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
 def _key_folders() -> list[Path]:
     try:
         return [Path(item.path) for item in os.scandir(entries()) if item.is_dir(follow_symlinks=False)]
-    except OSError:
+    except synchronous(OSError):
         return []
 
 
 def account_for(size: int) -> None:
     """Note a write, and evict the entries that were used longest ago if the cap may have been passed."""
     tally, cap = entries() / "tally", size_cap()
-    with contextlib.suppress(OSError, ValueError):  # a tally that is missing or damaged is counted anew
+    with suppress(OSError, ValueError):  # a tally that is missing or damaged is counted anew
         if sum(map(int, tally.read_bytes().split())) + size <= cap:
             with open(tally, "ab", opener=_open_privately) as file:
                 file.write(b"%d\n" % size)
@@ -146,5 +146,5 @@ def _sweep(files: list[File]) -> None:
     for file in files:
         remove(file.path)
     for folder in _key_folders():
-        with contextlib.suppress(OSError):  # it is not empty
+        with suppress(OSError):  # it is not empty
             folder.rmdir()

@@ -7,7 +7,6 @@ entry's own name too, so that a file in the wrong place is as damaged as a torn 
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from firesteel.errors import OptionError
+from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.cache import codec, environment, folder, sealing
@@ -43,7 +43,7 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
         if size > folder.size_cap():
             raise codec.UnportableError("it is larger than FIRESTEEL_CACHE_SIZE")
         _write(path, _checksum(path, body) + body)
-    except (codec.UnportableError, OSError) as error:
+    except synchronous(codec.UnportableError, OSError) as error:
         reason = str(error)
         count("cache_not_stored")
         log("cache", lambda: f"not stored: {_title(kind, key, label)}, since {reason}")
@@ -91,7 +91,7 @@ def _write(path: Path, content: bytes) -> None:
         folder.write(path, content)
     for file in folder.files_in(path.parent)[MOST_VARIANTS:]:
         folder.remove(file.path)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         folder.account_for(len(content))
 
 
@@ -101,12 +101,12 @@ def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
         entry = header["variant"], sealing.unseal(sealed, _bytes(key))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except Exception as error:
+    except synchronous(Exception) as error:
         reason = str(error)
         count("cache_unreadable")
         log("cache", lambda: f"unreadable: {title}, since {reason}")
         return None
-    with contextlib.suppress(OSError):  # the folder may be read-only
+    with suppress(OSError):  # the folder may be read-only
         os.utime(path)
     return entry
 
@@ -124,7 +124,7 @@ def _unpack(path: Path) -> tuple[dict[str, Any], bytes]:
 
 def _why_missing(home: Path) -> str:
     for file in folder.files_in(home):
-        with contextlib.suppress(Exception):  # another version may have another format
+        with suppress(Exception):  # another version may have another format
             if changes := environment.differences(_unpack(file.path)[0]["environment"]):
                 return changes
     return "there is no such entry"

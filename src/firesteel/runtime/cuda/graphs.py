@@ -6,7 +6,6 @@ and each replay checks that it still is. The others are copied in. Results are c
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from firesteel.errors import CompilerError
+from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
@@ -43,9 +43,9 @@ def capture(function: Callable[[], Result], device: torch.device) -> tuple[Calla
             raise RuntimeError("an earlier capture in this process has failed")
         try:
             return _capture(function, device)
-        except Exception:
+        except synchronous(Exception):
             _refused.set()
-            with contextlib.suppress(RuntimeError):  # only one that ends well takes the random generator out of it
+            with suppress(RuntimeError):  # only one that ends well takes the random generator out of it
                 _capture(lambda: torch.zeros(1, device=device), device)
             raise
 
@@ -145,7 +145,7 @@ class Replayed:
                 copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
             arguments = [copies.get(at, each) for at, each in enumerate(inputs)]
             replay, outputs = capture(lambda: self._run(*arguments), self._device)
-        except (RuntimeError, CompilerError) as error:  # something waits for the GPU, or memory is short
+        except synchronous(RuntimeError, CompilerError) as error:  # something waits for the GPU, or memory is short
             reason, self._recordings_left = str(error).partition("\n")[0], 0
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
             return None

@@ -100,6 +100,6 @@ def _cache_sizes() -> dict[int, int]:
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
             if kind != "Instruction" and (count := int(size.removesuffix("K"))):
                 sizes[int(level)] = count * KIB
-        except (OSError, ValueError):
+        except synchronous(OSError, ValueError):
             continue
     return sizes

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
+from firesteel.interrupts import suppress
 from firesteel.loops import ir, walk
 from firesteel.loops.axes import dense
 from firesteel.loops.index import symbols_of
@@ -87,7 +87,7 @@ class _HugePages:
             if size < SMALL_PANELS:
                 return tensor.contiguous()
             memory = mmap.mmap(-1, max(size, REGION) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
+            with suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
         piece, self._free = self._free[:size], self._free[size:]
