@@ -5,7 +5,8 @@ The stages are imported when first needed, so that `import firesteel` and a warm
 
 from __future__ import annotations
 
-import sysconfig
+import itertools
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,16 +17,20 @@ from firesteel.options import Options
 from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break
-from firesteel.runtime import stored
+from firesteel.runtime import resources, stored
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
 from firesteel.shelter import import_whole
+from firesteel.tested import Shortcut, is_tested
 
 if TYPE_CHECKING:
     from firesteel.capture.plan import Plan
+
+ROOM_TO_CAPTURE, ROOM_TO_IMPORT = 24 << 20, 320 << 20  # bytes of address space; LLVM's library takes half the latter
+CALLS_BEFORE_RETRY = 256  # that run eagerly after memory was short
 
 
 class Compiler:
@@ -33,6 +38,7 @@ class Compiler:
         self.name, self.options = name, options
         self.rolled: dict[Any, Any] = {}
         self.breaks: set[Break] = set()
+        self.was_short_of_memory = False
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
         try:
@@ -45,6 +51,9 @@ class Compiler:
         except synchronous(Exception) as error:
             if isinstance(error, (FiresteelError, FiresteelWarning)) and not isinstance(error, CompilerError):
                 raise
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not resources.has_room(ROOM_TO_CAPTURE):
+                self._report_shortage(error)
+                return _fallback_for_a_while()
             self._report_fault(error, site, inputs)
             return Segment.fallback()
 
@@ -54,6 +63,7 @@ class Compiler:
             with timed("load"):
                 if segment := shelf.find(inputs, site.history):
                     return segment
+        resources.require_room(ROOM_TO_CAPTURE if "firesteel.backend" in sys.modules else ROOM_TO_IMPORT, "compiling")
         import_whole("firesteel.capture.segments", "firesteel.backend")
         from firesteel.capture.segments import capture
         from firesteel.capture.tensors.dynamism import portable
@@ -67,6 +77,13 @@ class Compiler:
         if shelf:
             shelf.keep(segment, references, opener(), portable(site.history), again=site.compiled > 0)
         return segment
+
+    def _report_shortage(self, error: Exception) -> None:
+        fault = CompilerError(f"There is too little memory to compile {self.name}: {error!r}")
+        count("faults")
+        if not self.was_short_of_memory:
+            report_fault(fault, f"It runs eagerly, and is tried again every {CALLS_BEFORE_RETRY} calls.")
+            self.was_short_of_memory = True
 
     def _report_fault(self, error: Exception, site: Site, inputs: tuple[Any, ...]) -> None:
         from firesteel.reproduce import of_failed_compile
@@ -110,9 +127,22 @@ class Compiler:
         return needed_commit(graph, inputs)
 
     def guard_loop(self) -> Image | None:
-        """`backend="eager"` runs no machine code of ours at all. The loop relies on the GIL."""
-        if self.options.backend == "eager" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        """`backend="eager"` runs no machine code of ours at all."""
+        if self.options.backend == "eager" or not is_tested(Shortcut.GUARD_TABLE):
             return None
         from firesteel.targets.cpu import guard_loop, machine
 
         return guard_loop.guard_loop(machine.current())
+
+
+def _fallback_for_a_while() -> Segment:
+    segment, calls = Segment.fallback(), itertools.count(1)
+    leave = segment.run
+
+    def run(*inputs: Any) -> Any:
+        if next(calls) >= CALLS_BEFORE_RETRY:
+            segment.retire()
+        return leave(*inputs)
+
+    segment.run = run
+    return segment

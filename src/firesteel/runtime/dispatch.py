@@ -19,6 +19,7 @@ from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.notes import GuardNote
+from firesteel.runtime.pools import round_ends, trim
 from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
@@ -85,6 +86,8 @@ class Dispatcher:
         self._warned = False
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if round_ends():
+            trim()
         segment: Segment | None = None
         outcome: Any = SOME_GUARD
         if segments := self.entry.segments:

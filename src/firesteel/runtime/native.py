@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.runtime import openmp, operands, timing
+from firesteel.runtime import openmp, operands, resources, timing
 from firesteel.runtime.loader import Image, Library, find_function
 from firesteel.torch_api import native as torch_native
 
@@ -64,6 +64,7 @@ class Native:
     notes: bytes  # for `timing`
 
     def load(self) -> dict[str, Any]:
+        resources.require_room(torch.get_num_threads() * resources.THREAD_BYTES, "OpenMP's threads")
         library = Library(self.image, OPTIONAL)
         header = _header(library)
         runs = {name: self._bind(name, library, header) for name in self.plans}
@@ -101,13 +102,12 @@ def builtin(name: str, library: Library, symbol: str, *state: object) -> Callabl
 
 
 def _header(kernels: Library) -> Header:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
     offset = torch_native.handle_offset() if all(map(find_function, INSPECTION)) else 0
     return Header(
         kernels=kernels.start,
         most_threads=2**31 - 1 if all(map(find_function, OPENMP)) else 1,
-        cores=cores,
+        cores=resources.cores(),
         spins=BRIEF_SPINS if is_passive else PATIENT_SPINS,
         handle_offset=offset,
         tensor_type=id(torch.Tensor) if offset else 0,
@@ -119,6 +119,6 @@ def _header(kernels: Library) -> Header:
 
 def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """`empty_strided(sizes, strides)` for CPU tensors of one dtype."""
-    if dtype in torch_native.DTYPE_CODES and all(map(find_function, ALLOCATION)):
+    if dtype in torch_native.DTYPE_CODES and torch_native.handle_offset() and all(map(find_function, ALLOCATION)):
         return builtin("empty_strided", driver, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")

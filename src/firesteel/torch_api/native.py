@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from firesteel.tested import Shortcut, is_tested
+
 # From libtorch's stable C interface. A handle is the address of an `at::Tensor`.
 DATA_POINTER = "aoti_torch_get_data_ptr"
 EMPTY_STRIDED = "aoti_torch_empty_strided"
@@ -35,7 +37,9 @@ DTYPE_CODES = {
 
 @functools.cache
 def handle_offset() -> int:
-    """Where a Python tensor holds its `at::Tensor`, found by looking. 0 if it is not where it has always been."""
+    """Where a Python tensor holds its `at::Tensor`, found by looking. 0 on an untested release, or if it is not."""
+    if not is_tested(Shortcut.TENSOR_LAYOUT):
+        return 0
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         tensor = torch.empty(0, device="cpu")
     offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, 8)

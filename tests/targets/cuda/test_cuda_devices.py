@@ -21,6 +21,7 @@ from firesteel.report.logs import captured
 from firesteel.runtime.cache import codec
 from firesteel.runtime.cuda import graphs, launch
 from firesteel.runtime.cuda.blocks import Form, Order, choose
+from firesteel.runtime.random_streams import RandomState
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
 from firesteel.torch_api.fake_mode import FakeMode
@@ -172,13 +173,14 @@ def test_the_disk_cache_stores_a_literal_on_a_gpu_with_its_device(monkeypatch):
 def test_a_taped_operator_leaves_a_gpus_generator_as_it_did(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
-    tape, start, after = Tape(is_random), generator.get_state(), []
-    for _ in range(2):
-        generator.set_state(start)
-        with tape.playing():
-            torch.rand(3, generator=generator)
-        after.append(generator.get_state())
-    assert torch.equal(*after) and not torch.equal(after[0], start)
+    tape, start = Tape(is_random), RandomState([generator])
+    with tape.playing():
+        torch.rand(3, generator=generator)
+    led = start.now()
+    with start.replayed(), tape.playing():
+        torch.rand(3, generator=generator)
+        followed = start.now()
+    assert followed == led != start
 
 
 class CudnnNorm(torch.nn.BatchNorm2d):

@@ -9,7 +9,7 @@ import functools
 
 import torch
 
-from firesteel.runtime.host import HUGE_PAGE
+from firesteel.runtime.arenas import HUGE_PAGE
 from firesteel.runtime.native import BRIEF_SPINS
 from firesteel.targets.cpu import plan, team
 from firesteel.targets.cpu.builder import Builder

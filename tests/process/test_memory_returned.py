@@ -1,0 +1,139 @@
+"""What compiled code keeps between calls goes back, and a shortage while compiling ends no process."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import firesteel
+from firesteel import compiler
+from firesteel.runtime import arenas, pools, recycling, resources
+from firesteel.targets.cpu import assemble
+
+MB = 1 << 20
+LARGE, SMALL = torch.ones(4096, 16), torch.ones(8, 16)
+
+
+@pytest.fixture(autouse=True)
+def empty_pools():
+    firesteel.reset()
+    gc.collect()
+
+
+def wide_model():
+    """Its hidden layer lies in the arena, and its result is large enough to recycle."""
+    return nn.Sequential(nn.Linear(16, 1024), nn.ReLU(), nn.Linear(1024, 64)).requires_grad_(False)
+
+
+def call(fast, x, times):
+    for _ in range(times):
+        fast(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_pools_shrink_when_large_calls_stop(dynamic):
+    fast = firesteel.compile(wide_model(), dynamic=dynamic, verify="never")
+    fast(SMALL)
+    call(fast, LARGE, 2)
+    assert arenas.held() >= 16 * MB and recycling.held() >= MB
+    call(fast, SMALL, 2 * pools.ROUND)
+    assert pools.held() < 2 * MB and recycling.held() == 0
+
+
+def test_what_calls_keep_needing_is_kept(monkeypatch):
+    fast, x = firesteel.compile(wide_model(), dynamic=True, verify="never"), LARGE[:1024]
+    address = fast(x).data_ptr()
+    monkeypatch.setattr(arenas, "_map", mock.Mock(side_effect=AssertionError))
+    for _ in range(8):
+        call(fast, SMALL, pools.ROUND // 2)
+        assert recycling.held() and fast(x).data_ptr() == address
+    assert not firesteel.stats()["reruns"]
+
+
+def test_the_arenas_of_threads_that_have_ended_go_back():
+    together = threading.Barrier(4)
+
+    def serve(_):
+        block = arenas.take(8 * MB)
+        together.wait()
+        arenas.give_back(block)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(4)))
+    assert arenas.held() >= 32 * MB
+    for _ in range(2):  # one caller goes on
+        arenas.give_back(arenas.take(8 * MB))
+        pools.trim()
+    assert 8 * MB <= arenas.held() < 16 * MB
+
+
+def test_a_block_that_is_in_use_at_each_trim_is_dropped_too():
+    arenas.give_back(arenas.take(64 * MB))
+    for _ in range(2):
+        block = arenas.take(100)
+        pools.trim()
+        arenas.give_back(block)
+    assert arenas.held() == 0
+
+
+def test_all_goes_back_with_the_model():
+    fast = firesteel.compile(wide_model())
+    call(fast, LARGE, 3)
+    assert arenas.held() and recycling.held()
+    del fast
+    gc.collect()
+    gc.collect()  # the first has let go of the code, which refers to itself
+    assert pools.held() == 0
+
+
+def test_an_arena_that_cannot_be_mapped_leaves_the_call_to_eager(monkeypatch):
+    model = wide_model()
+    fast = firesteel.compile(model, dynamic=True, verify="never")
+    fast(LARGE[:1024])
+    monkeypatch.setattr(arenas.mmap, "mmap", mock.Mock(side_effect=OSError(12, "Cannot allocate memory")))
+    torch.testing.assert_close(fast(LARGE), model(LARGE))
+    assert firesteel.stats()["reruns"] == 1 and pools.held() == 0
+
+
+@pytest.mark.parametrize("room", [0, 30 * MB], ids=["capture", "LLVM"])
+def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_STRICT", "0")
+    monkeypatch.setattr(compiler, "CALLS_BEFORE_RETRY", 2)
+    firesteel.compile(lambda x: -x)(SMALL)
+    assemble.forget_object_code()
+    fast, before = firesteel.compile(lambda x: x.sin() * 3), firesteel.stats()
+    with monkeypatch.context() as short, pytest.warns(firesteel.FiresteelWarning, match="too little memory") as said:
+        short.setattr(resources, "has_room", lambda size: size <= room)
+        for _ in range(4):
+            torch.testing.assert_close(fast(SMALL), SMALL.sin() * 3)
+    assert len(said) == 1 and not (firesteel.stats() - before)["reproducers"]
+    call(fast, SMALL, 2)
+    assert (firesteel.stats() - before)["graphs_verified"] == 1
+
+
+def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
+    monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(resources, "cores", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(
+        threading.Thread, "start", start := mock.Mock(side_effect=RuntimeError("can't start new thread"))
+    )
+    assemble.forget_object_code()
+    torch.testing.assert_close(firesteel.compile(lambda x: x.cos() * 3)(SMALL), SMALL.cos() * 3)
+    assert start.called and firesteel.stats()["graphs_verified"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["resident_memory.py", "limited_address_space.py"])
+def test_in_processes_of_their_own(script):
+    environment = {name: value for name, value in os.environ.items() if name != "FIRESTEEL_STRICT"}
+    done = subprocess.run([sys.executable, Path(__file__).with_name(script)], env=environment, capture_output=True)
+    assert done.returncode == 0, done
