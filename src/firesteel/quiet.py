@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from firesteel.errors import FiresteelWarning
+from firesteel.interrupts import suppress
 
 _is_quiet = ContextVar("firesteel_is_quiet", default=False)
 
@@ -44,7 +45,7 @@ def _filtering(entry: tuple[Any, ...]) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):  # the filters were reset meanwhile
+        with suppress(ValueError):  # the filters were reset meanwhile
             filters.remove(entry)
 
 

@@ -16,6 +16,7 @@ from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.storage import ConstantItems, Items, KnownItems, KnownTable, Table
 from firesteel.capture.values import Const, Known, Value, Virtual, is_ours, is_plain
+from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import type_name
 from firesteel.runtime.references import is_immutable
 
@@ -178,6 +179,6 @@ def _errors_name_only_the_key() -> bool:
     """Later Pythons say what an unhashable key was used for too, which only the real operation knows."""
     try:
         dict.fromkeys([[0]])
-    except TypeError as error:
+    except synchronous(TypeError) as error:
         return str(error).startswith("unhashable")
     return False

@@ -19,6 +19,7 @@ from firesteel.capture.sources import Source, call_of, display, literal
 from firesteel.capture.stops import GraphBreak, NotPlain, Raised, WillRaise, new_error
 from firesteel.capture.storage import new_dict, new_list
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain, new_tuple
+from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -109,7 +110,7 @@ def fold(
     varies = any(part.varies for part in (*positional, *named.values()))
     try:
         result = function(*[part.obj for part in positional], **{name: part.obj for name, part in named.items()})
-    except Exception as error:
+    except synchronous(Exception) as error:
         if varies:
             for arg in (*args, *(kwargs or {}).values()):
                 _settle(tracer, arg)

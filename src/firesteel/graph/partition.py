@@ -10,6 +10,7 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
 from firesteel.graph.nodes import FACTORIES, has_effect, has_tag, is_pointwise, is_tensor, is_view, name, value_of
+from firesteel.shelter import import_whole
 from firesteel.torch_api.fake_kernels import SYMBOLIC
 from firesteel.torch_api.operators import Operator
 
@@ -173,6 +174,7 @@ def _cost(node: Node, free: Collection[Node], exposed: Collection[Node]) -> int 
 
 def _minimum_cut(edges: list[tuple[object, object, int | None]]) -> set[object]:
     """The backward side of the cheapest cut. Among equals it is the smallest, which recomputes least."""
+    import_whole("networkx")
     import networkx
 
     network = networkx.DiGraph()

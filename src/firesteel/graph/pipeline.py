@@ -35,6 +35,7 @@ from firesteel.graph.verify.gradients import Stretch
 from firesteel.graph.verify.search import Stages
 from firesteel.graph.verify.subject import Subject
 from firesteel.graph.verify.trial import Trial
+from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.passes import Pass
 from firesteel.report.counters import timed
@@ -125,7 +126,9 @@ def _record(
         with traced.recorder:  # asking a view for its history may take that view again
             leaving = leaving_with_history(traced)
         backward = record_backward(traced, leaving, gradient_bucket_bytes()) if leaving else None
-    except (RuntimeError, NotImplementedError) as error:  # fakes lack an operator, or eager's backward would raise
+    except synchronous(
+        RuntimeError, NotImplementedError
+    ) as error:  # fakes lack an operator, or eager's backward would raise
         raise UnsupportedError(str(error).partition("\n")[0]) from error
     traced.builder.stamp = {}
     kept = {storage for region in backward.regions for storage in region.saved} if backward else set()

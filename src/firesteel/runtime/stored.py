@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.guards import failure
@@ -141,7 +142,7 @@ class Shelf:
                 segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
             if entry.table:
                 segment.hasten(entry.table)
-        except Exception as error:  # it links to something that this installation lacks, say
+        except synchronous(Exception) as error:  # it links to something that this installation lacks, say
             reason = repr(error)
             count("cache_unreadable")
             log("cache", lambda: f"miss: a stored variant of {self.label} does not load: {reason}")

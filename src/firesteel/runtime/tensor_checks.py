@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import operator
 import zlib
 from collections.abc import Sequence
@@ -89,6 +90,7 @@ SAMPLED_BYTES = 32
 
 def sample_of(weight: torch.Tensor) -> bytes:
     """Its first bytes. They lie in one page, so they can be read while any tensor starts at its address."""
+    weight = weight.data  # which holds the memory, should another thread replace it
     if not (weight.is_cpu and weight.numel() and weight.untyped_storage().nbytes()):
         return b""
     own = weight.nbytes if weight.is_contiguous() else weight.itemsize
@@ -99,14 +101,15 @@ def are_as_frozen(
     weights: Sequence[torch.Tensor], addresses: tuple[int, ...], lengths: tuple[int, ...], checksum: int
 ) -> bool:
     """Batch norms, fused optimizers and `.data` write without counting a version, but seldom spare the first bytes."""
-    if tuple(map(torch.Tensor.data_ptr, weights)) != addresses:
-        return False
-    return zlib.crc32(b"".join(_windows(addresses, lengths))) == checksum
+    # One call looks and reads, so that no other thread can free a weight in between.
+    are_there = map(operator.eq, map(torch.Tensor.data_ptr, weights), addresses)
+    samples = list(map(bytes, itertools.compress(_windows(addresses, lengths), are_there)))
+    return len(samples) == len(addresses) and zlib.crc32(b"".join(samples)) == checksum
 
 
 @functools.lru_cache(maxsize=256)
 def _windows(addresses: tuple[int, ...], lengths: tuple[int, ...]) -> list[memoryview]:
-    return [memoryview((ctypes.c_char * length).from_address(at)) for at, length in zip(addresses, lengths) if length]
+    return [memoryview((ctypes.c_char * length).from_address(at)) for at, length in zip(addresses, lengths)]
 
 
 def next_count(counter: torch.Tensor) -> float:

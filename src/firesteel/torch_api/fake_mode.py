@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from firesteel.shelter import import_whole
 from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api import operators
 from firesteel.torch_api.corrections import CORRECTIONS
@@ -148,6 +149,7 @@ class FakeMode(FakeTensorMode):
 
 
 def _new_symbols() -> Any:
+    import_whole("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # torch imports the latter for it
     with torch._C._DisableTorchDispatch():  # the imports make tensors of their own
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

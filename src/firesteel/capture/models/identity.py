@@ -13,6 +13,7 @@ from firesteel.capture.registry import models
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, WillRaise
 from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual, is_copied
+from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import hash_from, special_method
 
 if TYPE_CHECKING:
@@ -102,5 +103,5 @@ def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
         raise Commit  # a NaN hashes by its address
     try:
         return tracer.world.found(hash(plain.obj), Source("hash({})", plain.source()))
-    except TypeError as error:
+    except synchronous(TypeError) as error:
         raise WillRaise(str(error)) from None

@@ -20,6 +20,7 @@ from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import Commit, GraphBreak, Raised, WillRaise, new_error, throw
 from firesteel.capture.storage import Items, KnownItems, new_list
 from firesteel.capture.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.runtime import operations
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def _on_values(function: Callable[..., Any], *args: Any) -> Any:
     """Let a real list of Values do the work, and fail as the user's list would."""
     try:
         return function(*args)
-    except (IndexError, ValueError) as error:
+    except synchronous(IndexError, ValueError) as error:
         raise Raised(new_error(type(error), *error.args)) from None
 
 
@@ -364,7 +365,7 @@ def pop(tracer: Tracer, sequence: Value, position: Value = Const(-1), /) -> Valu
 def _pop_end(end: int, tracer: Tracer, queue: Value, /) -> Value:
     try:
         return tracer.items(queue).pop(end)
-    except IndexError:
+    except synchronous(IndexError):
         throw(IndexError, "pop from an empty deque")
 
 

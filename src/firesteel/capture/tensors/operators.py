@@ -20,6 +20,7 @@ from firesteel.capture.tensors.dynamism import KeepsChanging
 from firesteel.capture.tensors.recorder import DATA_HINT
 from firesteel.capture.tensors.steps import Step, substitute
 from firesteel.capture.values import NOT_IMPLEMENTED, Value
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import (
     OPERATOR_NAMESPACES,
@@ -138,7 +139,7 @@ def record(
             result, wrote = _run(tracer, function, positional, named, operands)
         except (Restart, Stop):
             raise
-        except Exception as error:
+        except synchronous(Exception) as error:
             inputs = tracer.graph.inputs
             symbols = inputs.symbols_in(number.example for number in operands.numbers)
             if specialise or not (retry and symbols and _blames_symbols(error)):
@@ -195,7 +196,7 @@ def _run(
     try:
         with graph.faking(symbolic=operands.symbolic):
             result, warned = operator_warnings.overhear(tracer, function, fake_args, fake_kwargs)
-    except RuntimeError:
+    except synchronous(RuntimeError):
         memo.note_failure(fakes)
         raise
     if shapes != [str(fake.shape) for fake in inputs]:

@@ -23,6 +23,7 @@ from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.generated import execute
+from firesteel.runtime.operands import has_memory
 from firesteel.runtime.random_streams import RandomState, Stream
 from firesteel.runtime.transaction import Escaping, undoable
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
@@ -89,6 +90,8 @@ class Trial:
     def begin(self, inputs: Sequence[Any]) -> Call | None:
         """The start of a call that is to be checked, or None if it cannot be."""
         if (subject := self.subject) is None:  # another thread has just finished
+            return None
+        if not all(has_memory(each) for each in inputs if isinstance(each, Tensor)):  # a later call is checked
             return None
         if not subject.fits_in_memory:
             self._give_up("it needs too much memory unless it is fused")

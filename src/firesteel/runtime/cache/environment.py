@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 
@@ -100,6 +101,6 @@ def _first_processor() -> dict[str, str]:
                     break
                 name, _, value = line.partition(":")
                 fields[name.strip()] = value.strip()
-    except OSError:  # nothing tells this machine from another of its architecture, but for its name
+    except synchronous(OSError):  # nothing tells this machine from another of its architecture, but for its name
         return {"model": f"{platform.node()} {torch.backends.cpu.get_cpu_capability()}"}
     return fields
