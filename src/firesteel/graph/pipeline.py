@@ -126,9 +126,7 @@ def _record(
         with traced.recorder:  # asking a view for its history may take that view again
             leaving = leaving_with_history(traced)
         backward = record_backward(traced, leaving, gradient_bucket_bytes()) if leaving else None
-    except synchronous(
-        RuntimeError, NotImplementedError
-    ) as error:  # fakes lack an operator, or eager's backward would raise
+    except synchronous(RuntimeError) as error:  # fakes lack an operator, or eager's backward would raise
         raise UnsupportedError(str(error).partition("\n")[0]) from error
     traced.builder.stamp = {}
     kept = {storage for region in backward.regions for storage in region.saved} if backward else set()

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from firesteel.compare import calls
 from firesteel.compare.calls import OUT_OF_MEMORY, Outcome, attempt, checking, shapes_of
 from firesteel.compare.closeness import Difference, other_strides
@@ -114,7 +116,7 @@ class Trial:
             call = self.begin(inputs)
             expected = call and attempt(lambda: call.lead(self.captured))
         if call is None or expected is None:
-            return self._run(*inputs)
+            return (self._compiled if self._run == self._checked else self._run)(*inputs)
         if isinstance(expected, OUT_OF_MEMORY):
             self._give_up("it needs too much memory unless it is fused")
             with call.following():
