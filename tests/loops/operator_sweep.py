@@ -26,7 +26,7 @@ from copy import deepcopy
 import torch
 from loop_harness import calls_in, programs
 from special_values import KINDS, with_special_values
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_methods_invocations import BinaryUfuncInfo, UnaryUfuncInfo, op_db
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import firesteel
@@ -35,6 +35,18 @@ DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".sp
 VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradients errors special".split()
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
+# Where eager has no one answer for special values, by operator.
+UNSETTLED = {
+    name: kinds.split()
+    for names, kinds in {
+        # The last few elements of ATen's loops differ from its vectors.
+        "hardtanh relu6 hardswish hardshrink softshrink": "nan edges",
+        "logit": "zeros edges",
+        # Running moments meet an infinity in an order of their own.
+        "var_mean std_mean native_layer_norm native_group_norm group_norm": "inf -inf edges",
+    }.items()
+    for name in names.split()
+}
 CPU_SECONDS = 300
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -151,18 +163,19 @@ def special_difference(want, got, precise, kind):
         largest = float(a.nan_to_num(0, 0, 0).abs().max())
         scale = largest if kind in ("huge", "tiny") else max(largest, 1) if kind == "equal" else 1
         near = functools.partial(b.isclose, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-        right = near(a)
+        # Whether sums that overflow end in NaN or in an infinity depends on their order.
+        right = near(a) | (~a.isfinite() & ~b.isfinite() & (kind in ("huge", "extremes")))
         if not right.all():
             with contextlib.suppress(RuntimeError):
                 right |= near(tree_flatten(precise())[0][number].to(a.dtype))
-        if not right.all():
+        if not (right.all() or as_accurate(a, b, precise, number)):
             return f"result {number}: {a[~right][:3].tolist()} became {b[~right][:3].tolist()} in {int((~right).sum())}"
     return None
 
 
-def judge_special_values(function, fast, arguments, gradients):
-    found = []
-    for kind in KINDS:
+def judge_special_values(op, function, fast, arguments, gradients):
+    found, unsettled = [], UNSETTLED.get(op.name.rpartition(".")[2], ())
+    for kind in [each for each in KINDS if each not in unsettled]:
         generator = torch.Generator().manual_seed(0)
         changed = tree_map_only(torch.Tensor, functools.partial(refilled, kind=kind, generator=generator), arguments)
         want, got = (outcome_or_error(each, *changed, gradients) for each in (function, fast))
@@ -170,8 +183,16 @@ def judge_special_values(function, fast, arguments, gradients):
             fault = type(want) is not type(got) and f"{want!r:.100} became {got!r:.100}"
         else:
             fault = special_difference(want, got, functools.partial(in_float64, function, changed, gradients), kind)
+            fault = fault or (isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and other_zeros(want[0], got[0]))
         found += [f"{kind}: {fault}"] if fault else []
     return found and ("WRONG", "\n    ".join(found))
+
+
+def other_zeros(want, got):
+    if not (isinstance(want, torch.Tensor) and want.is_floating_point()):
+        return None
+    count = int(((want == 0) & (got == 0) & (want.signbit() != got.signbit())).sum())
+    return count and f"{count} zeros changed their sign"
 
 
 def refilled(x, kind, generator):
@@ -192,6 +213,11 @@ def outcome_or_error(*arguments):
 def in_float64(function, arguments, gradients):
     widen = lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
     return outcome(function, *tree_map_only(torch.Tensor, widen, arguments), gradients)
+
+
+def calls_lapack(made):
+    """Its answer to a NaN or to a singular matrix is anyone's guess."""
+    return any("linalg" in call for program in made for call in calls_in(program))
 
 
 def is_native(made):
@@ -223,8 +249,8 @@ def judge(op, sample, dtype, variant):
         return "WRONG", f"eager raises {want!r}"[:200]
     if found := difference(want, got, precise):
         return "WRONG", found
-    if variant == "special" and is_native(made):  # some of LAPACK's routines never return from a NaN
-        return judge_special_values(call, fast, (args, kwargs), gradients)
+    if variant == "special" and is_native(made) and not calls_lapack(made):
+        return judge_special_values(op, call, fast, (args, kwargs), gradients)
     found = other_strides(want[0], got[0])  # not of gradients, which in eager follow the slopes' layout
     return found and ("STRIDES", found)
 

@@ -2,6 +2,8 @@
 
 A program grows one line at a time, and a line stays if eager can run it. Results that depend on the order of
 rounding are tracked, and never reach an operation that would turn a last digit into another answer.
+A program that rounds just as eager does is then called with every kind of special value, and any other with the
+kinds whose effect does not depend on the order of its sums.
 """
 
 import contextlib
@@ -13,6 +15,7 @@ import random
 import torch
 import torch.nn.functional as F
 from loop_harness import as_if_large, programs
+from special_values import KINDS, with_special_values
 
 import firesteel
 
@@ -77,6 +80,7 @@ DTYPES = [torch.float32] * 8 + [torch.int64] * 2
 DTYPES += [torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 SIZES = [2, 2, 3, 4, 4, 5, 6, 8, 9, 16, 17, 32, 35, 70]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+ORDERLESS_KINDS = "nan", "zeros", "mask"
 LARGEST_VALUE, MOST_ELEMENTS = 100, 400_000
 
 
@@ -88,12 +92,13 @@ class Input:
     step: int  # between the elements of the innermost axis
     margin: int  # unused elements at each end of a row
 
-    def make(self, sizes, generator):
+    def make(self, sizes, generator, kind=None):
         """The tensor, and the memory around it, which ends at pages that cannot be read or written."""
         shape = [1 if self.axes[axis] is None else sizes[self.axes[axis]] for axis in self.order]
         padded = [*shape[:-1], shape[-1] * self.step + 2 * self.margin]
         values = torch.randint(-12, 13, padded, generator=generator)
         values = values / 4 if self.dtype.is_floating_point else values > 0 if self.dtype == torch.bool else values // 3
+        values = with_special_values(values.to(self.dtype), kind, generator) if kind else values
         memory = fenced(values.numel(), self.dtype, at_end=bool(sum(sizes) % 2)).view(padded).copy_(values)
         tensor = memory[..., self.margin : padded[-1] - self.margin : self.step]
         return tensor.permute([self.order.index(axis) for axis in range(len(shape))]).detach(), memory
@@ -156,9 +161,9 @@ class Program:
         order = self.random.sample(range(len(axes)), len(axes)) if chance() < 0.3 else list(range(len(axes)))
         return Input(axes, dtype, order, choice([1] * 6 + [2, 3]), choice([0] * 5 + [1]))
 
-    def arguments(self, sizes, call):
+    def arguments(self, sizes, call, kind=None):
         generator = torch.Generator().manual_seed(self.seed + call)
-        tensors, memories = zip(*[each.make(sizes, generator) for each in self.inputs])
+        tensors, memories = zip(*[each.make(sizes, generator, kind) for each in self.inputs])
         return [x.requires_grad_(self.gradients and x.is_floating_point()) for x in tensors], memories
 
     def try_line(self, family):
@@ -193,15 +198,16 @@ class Program:
         return True
 
     def calls(self):
-        """The sizes of each call."""
-        if not self.symbolic:
-            return [self.sizes] * 2
+        """The sizes of each call, and its kind of special values."""
         choice, limit = random.Random(self.seed).choice, max(self.sizes) + 2
         grown = [size + 2 for size in self.sizes]
-        return [self.sizes, grown, [min(choice([size, size, 0, 1, *SIZES[:8]]), limit) for size in self.sizes]]
+        others = [min(choice([size, size, 0, 1, *SIZES[:8]]), limit) for size in self.sizes]
+        plain = [self.sizes, grown, others] if self.symbolic else [self.sizes] * 2
+        kinds = ORDERLESS_KINDS if self.tolerance else KINDS
+        return [*((sizes, None) for sizes in plain), *((self.sizes, kind) for kind in kinds)]
 
-    def observe(self, function, sizes, call):
-        arguments, memories = self.arguments(sizes, call)
+    def observe(self, function, *call):
+        arguments, memories = self.arguments(*call)
         try:
             results = function(*arguments)
             slopes = gradients_of(results, arguments) if self.gradients else []
@@ -220,21 +226,23 @@ class Program:
         function = namespace["program"]
         fast = firesteel.compile(function, dynamic=self.symbolic, verify="never")
         with programs(evaluated) as made, as_if_large() if self.seed % 2 else contextlib.nullcontext():
-            for call, sizes in enumerate(self.calls()):
-                (want, wanted), (got, found) = (self.observe(each, sizes, call) for each in (function, fast))
-                assert want == got, f"with sizes {sizes}, {want} became {got}"
+            for call, (sizes, kind) in enumerate(self.calls()):
+                (want, wanted), (got, found) = (self.observe(each, sizes, call, kind) for each in (function, fast))
+                where = f"with sizes {sizes} and {kind or 'plain'} values"
+                assert want == got, f"{where}, {want} became {got}"
                 for number, (a, b) in enumerate(zip(wanted, found, strict=True)):
-                    scale = self.tolerance and self.tolerance * (
-                        1 + float(a.detach().double().norm(torch.inf)) if a.numel() else 1
-                    )
-                    bound = 4 * scale if a.is_floating_point() and scale == scale else 0
-                    message = lambda text: f"tensor {number} with sizes {sizes}: {text}"
+                    bound = 4 * self.tolerance * (1 + largest_finite(a)) if a.is_floating_point() else 0
+                    message = lambda text: f"tensor {number} {where}: {text}"
                     torch.testing.assert_close(b, a, rtol=0, atol=bound, equal_nan=True, msg=message)
         return made
 
 
 def storage(x):
     return x.untyped_storage().data_ptr()
+
+
+def largest_finite(x):
+    return float(x.detach().double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0
 
 
 def moderate(x):

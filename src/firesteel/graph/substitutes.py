@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,3 +63,21 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
     **dict.fromkeys([torch.quantile, torch.nanquantile, "quantile", "nanquantile"], _check_fractions),
 }
+
+
+def _product_gradient(function: Any, gradient: Tensor) -> Tensor:
+    """Through fakes, autograd takes the way that is safe for zeros. Eager does only if it finds one, and else divides."""
+    safe, x, result = function(gradient), function._saved_self, function._saved_result
+    if x.ndim == 0 or not x.is_floating_point():
+        return safe
+    zeros = (x == 0).sum()
+    if function.name() == "ProdBackward0":
+        safe = safe.where(zeros == 1, 0)
+    elif not function._saved_keepdim:
+        axis = ctypes.c_int64(function._saved_dim).value  # it comes unsigned
+        gradient, result = gradient.unsqueeze(axis), result.unsqueeze(axis)
+    return safe.where(zeros > 0, (gradient * (result / x)).to(safe.dtype))
+
+
+# By the name of an autograd function. Each takes that function, and then its gradients.
+DERIVATIVES: dict[str, Callable[..., Tensor]] = dict.fromkeys(["ProdBackward0", "ProdBackward1"], _product_gradient)

@@ -16,7 +16,7 @@ from firesteel.loops.axes import Indices, replaced
 from firesteel.loops.context import Context, Products
 from firesteel.loops.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
 from firesteel.loops.contraction_siblings import merged_with_siblings
-from firesteel.loops.index import Index, at_most
+from firesteel.loops.index import Index, at_most, product
 from firesteel.loops.lazy import Lazy
 from firesteel.loops.rules import lowers, require, static
 from firesteel.loops.terms import Term
@@ -27,6 +27,7 @@ aten = torch.ops.aten
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
 WIDEST_HEAD, FEWEST_KEYS = 512, 128
 FEW_COLUMNS, FEW_TERMS = 4, 48
+FEWEST_PAIRED = 16**3 + 1  # multiply-adds from which eager, too, uses the instruction that flushes bfloat16 subnormals
 NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
 
 
@@ -90,6 +91,8 @@ def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
 
 def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
+    if left.dtype == torch.bfloat16 and cx.products is Products.PAIRED and not cx.trades_exactness:
+        left = left if at_most(FEWEST_PAIRED, product(sizes) * left.sizes[-1]) else widened(cx, left)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
 

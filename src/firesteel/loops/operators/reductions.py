@@ -99,14 +99,13 @@ def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy,
     deviations = cx.pointwise(Term.__sub__, x, rough)
     excess, squares = reduce(cx, "add", deviations, axes), reduce(cx, "add", deviations, axes, lambda d: d * d)
 
-    def mean(m: Term, total: Term) -> Term:
-        return where(abs(total) < math.inf, m + total / element(count_of(x, axes), m.dtype), m)
+    drift = cx.pointwise(lambda total: total / element(count_of(x, axes), total.dtype), excess)
 
-    def about_the_mean(sum_of_squares: Term, total: Term) -> Term:
-        surplus = total * (total / element(count_of(x, axes), total.dtype))
-        return where(sum_of_squares < math.inf, larger(sum_of_squares - surplus, 0), sum_of_squares)
+    def about_the_mean(total: Term, d: Term, e: Term) -> Term:
+        return where(total < math.inf, larger(total - d * e, 0), total)
 
-    return cx.pointwise(mean, rough, excess), cx.pointwise(about_the_mean, squares, excess)
+    mean = cx.pointwise(lambda m, d: where(abs(d) < math.inf, m + d, m), rough, drift)
+    return mean, cx.pointwise(about_the_mean, squares, drift, excess)
 
 
 def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:

@@ -7,13 +7,14 @@ finite and not huge. A head that has others is computed with care, by the same l
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
 
 from firesteel.loops.contraction import Attention
 from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.products.routine import Matrix, may_be_ragged, routine
+from firesteel.targets.cpu.products.routine import Matrix, routine
 from firesteel.targets.cpu.values import Index, Pointer, Value
 
 TAME = 1e15  # a sum of products of two such numbers is still finite
@@ -45,11 +46,10 @@ def _scan(b: Builder, found: Pointer, block: Matrix, rows: Index, limit: Value, 
     lanes = b.machine.lanes(limit.dtype) if columns > 1 else 1
     bits = torch.int32 if limit.dtype == torch.float32 else torch.int64  # which order sizes, and put NaN last
     largest = b.variable(b.value(0, bits, lanes))
-    with b.loop(0, rows) as row, b.loop(0, columns, lanes, runs=True) as column:
-        mask = b.first(columns - column, lanes) if may_be_ragged(columns, lanes) else None
-        largest.value = b.max(
-            abs(b.load(block.row(row) + column, lanes, mask).to(limit.dtype)).view(bits), largest.value
-        )
+    with b.loop(0, rows) as row:
+        masks = {at: b.first(columns - at, lanes) if at + lanes > columns else None for at in range(0, columns, lanes)}
+        sizes = [abs(b.load(block.row(row) + at, lanes, mask).to(limit.dtype)).view(bits) for at, mask in masks.items()]
+        largest.value = functools.reduce(b.max, [*sizes, largest.value])
     with b.when(b.any(largest.value > limit.view(bits)), rarely=True):
         b.store(found, b.value(1, torch.int32))
 
