@@ -81,6 +81,8 @@ DTYPES += [torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int1
 SIZES = [2, 2, 3, 4, 4, 5, 6, 8, 9, 16, 17, 32, 35, 70]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 ORDERLESS_KINDS = "nan", "zeros", "mask"
+# ATen's kernels disagree on whether padding meets a NaN weight, and on a NaN query among fewer keys than a vector holds.
+UNSETTLED_AT_NAN = "F.conv1d", "F.scaled_dot_product_attention"
 LARGEST_VALUE, MOST_ELEMENTS = 100, 400_000
 
 
@@ -204,6 +206,7 @@ class Program:
         others = [min(choice([size, size, 0, 1, *SIZES[:8]]), limit) for size in self.sizes]
         plain = [self.sizes, grown, others] if self.symbolic else [self.sizes] * 2
         kinds = ORDERLESS_KINDS if self.tolerance else KINDS
+        kinds = [kind for kind in kinds if kind != "nan" or not any(each in self.source for each in UNSETTLED_AT_NAN)]
         return [*((sizes, None) for sizes in plain), *((self.sizes, kind) for kind in kinds)]
 
     def observe(self, function, *call):
