@@ -81,7 +81,7 @@ DTYPES += [torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int1
 SIZES = [2, 2, 3, 4, 4, 5, 6, 8, 9, 16, 17, 32, 35, 70]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 ORDERLESS_KINDS = "nan", "zeros", "mask"
-# ATen's kernels disagree on whether padding meets a NaN weight, and on a NaN query among fewer keys than a vector holds.
+# ATen's kernels disagree on whether padding meets a NaN weight, and on a NaN query that has few keys.
 UNSETTLED_AT_NAN = "F.conv1d", "F.scaled_dot_product_attention"
 LARGEST_VALUE, MOST_ELEMENTS = 100, 400_000
 

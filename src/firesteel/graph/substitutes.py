@@ -66,7 +66,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
 
 
 def _product_gradient(function: Any, gradient: Tensor) -> Tensor:
-    """Through fakes, autograd takes the way that is safe for zeros. Eager does only if it finds one, and else divides."""
+    """Through fakes, autograd takes the way that is safe for zeros. Eager divides, unless it finds a zero."""
     safe, x, result = function(gradient), function._saved_self, function._saved_result
     if x.ndim == 0 or not x.is_floating_point():
         return safe
