@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.graph.control import Nested
-from firesteel.graph.effects import Effects, effects_of, first_commit, streams_of
+from firesteel.graph.effects import Effects, effects_of
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.pipeline import Target, compile_functionally
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
-from firesteel.runtime.control import Branch
 from firesteel.runtime.transaction import journaled, undoable
 from firesteel.shelter import import_whole
 from firesteel.spelling import Speller
@@ -43,12 +41,6 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
     return _as_transaction(captured, effects_of(captured, example_inputs))
-
-
-def needed_commit(captured: fx.GraphModule, example_inputs: list[Any]) -> int | None:
-    """Where the graph must end, so that a failure does not have a custom operator run again."""
-    nested = Nested(lambda branch: Branch(aten.compile_captured(branch)), aten.compile_captured, streams_of)
-    return first_commit(captured, example_inputs, nested)
 
 
 def _as_transaction(module: fx.GraphModule, effects: Effects) -> CompiledGraph:

@@ -121,11 +121,6 @@ class Compiler:
         events.graph_captured(graph)
         return compile_graph(graph, inputs, options)
 
-    def needed_commit(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> int | None:
-        from firesteel.backend import needed_commit
-
-        return needed_commit(graph, inputs)
-
     def guard_loop(self) -> Image | None:
         """`backend="eager"` runs no machine code of ours at all."""
         if self.options.backend == "eager" or not is_tested(Shortcut.GUARD_TABLE):

@@ -141,7 +141,7 @@ def test_the_rows_that_are_left_do_not_grow_with_the_model(monkeypatch):
     for depth in (2, 12):
         model = nn.Sequential(*[nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)) for _ in range(depth)]).eval()
         with torch.no_grad():
-            firesteel.compile(model, freeze=True)(torch.ones(1, 2, 2, 2))
+            firesteel.compile(model, freeze=True, verify="never")(torch.ones(1, 2, 2, 2))
     assert len(left) == 2 and left[0] == left[1] < 40
 
 

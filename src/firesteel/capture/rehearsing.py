@@ -52,7 +52,7 @@ def rehearsal_of(
         f"    return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
     told_so = tracer.plan.asked_compiling and tracer.plan.compiling
-    return Rehearsal("\n".join(lines), reached, tracer.graph.has_custom_operator, bool(tracer.graph.hooked), told_so)
+    return Rehearsal("\n".join(lines), reached, bool(tracer.graph.hooked), told_so)
 
 
 def _obstacle(writer: Writer, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from firesteel.graph import control, trace
-from firesteel.graph.nodes import UnsupportedError, bind, can_fail, draws, input_value, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, bind, draws, input_value, leaves, placeholders
+from firesteel.graph.refusals import calls_as_eager, refusals_as_unsupported
 from firesteel.graph.twins import written_arguments
-from firesteel.interrupts import synchronous
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.random_streams import Stream
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer, real_tensors, storage_key
@@ -30,6 +29,7 @@ class _Survey(Observer):
         self.written: set[int] = set()
         self.streams: dict[Stream, None] = {}
 
+    @calls_as_eager
     def observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operators.is_composite(op):
             with self:
@@ -49,8 +49,9 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
     generators = [each for each in leaves([(node.args, node.kwargs) for node in nodes]) if _is_generator(each)]
     tensors = {position: each for position, each in enumerate(examples) if isinstance(each, Tensor)}
     try:
-        written, streams, writers = _survey(captured, examples)
-    except synchronous(Exception):  # fakes cannot run it, so assume the worst
+        with refusals_as_unsupported(Exception):
+            written, streams, writers = _survey(captured, examples)
+    except UnsupportedError:  # fakes cannot run it, so assume the worst
         written, writers = list(tensors), set(nodes)
         streams = [torch.device("cpu"), *(each.device for each in tensors.values())]
     streams = [stream for stream in dict.fromkeys(streams) if stream.type != "meta"]
@@ -64,21 +65,6 @@ def streams_of(node: fx.Node) -> list[Stream]:
     branches = [each for each in (*node.args, *attributes) if isinstance(each, fx.GraphModule)]
     effects = [effects_of(each, [input_value(given) for given in placeholders(each)]) for each in branches]
     return [stream for each in effects for stream in each.streams]
-
-
-def first_commit(captured: fx.GraphModule, examples: list[Any], nested: control.Nested) -> int | None:
-    """The `meta["commit"]` of the first call that has one and can fail. Capture gives one after a custom operator."""
-    calls = [node for node in captured.graph.nodes if "commit" in node.meta and node.target not in control.OPERATORS]
-    if not calls:
-        return None
-    fakes, start = trace.fakes_of(captured), Modes.current()
-    try:
-        with trace.isolated(fakes):
-            nodes = trace.trace(captured, examples, fakes, start, nested).builder.graph.nodes
-            failing = {node.meta.get("commit") for node in nodes if can_fail(node)}
-    except synchronous(UnsupportedError, RuntimeError):  # so assume the worst
-        failing = {node.meta["commit"] for node in calls if isinstance(node.meta["example_value"], Tensor)}
-    return next((node.meta["commit"] for node in calls if node.meta["commit"] in failing), None)
 
 
 def _like(fake: Tensor) -> Tensor:

@@ -20,13 +20,14 @@ from firesteel.graph.devices import move_numbers
 from firesteel.graph.effects import streams_of
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.masks import shrink_masks
-from firesteel.graph.nodes import UnsupportedError, can_fail, has_effect, input_value, leaves, placeholders, value_of
+from firesteel.graph.nodes import can_fail, has_effect, input_value, leaves, placeholders, value_of
 from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.stages import late_passes
 from firesteel.graph.printing import format_graph
+from firesteel.graph.refusals import refusals_as_unsupported
 from firesteel.graph.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.training import Training
 from firesteel.graph.verify.branches import RecordedBranch
@@ -35,7 +36,6 @@ from firesteel.graph.verify.gradients import Stretch
 from firesteel.graph.verify.search import Stages
 from firesteel.graph.verify.subject import Subject
 from firesteel.graph.verify.trial import Trial
-from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.passes import Pass
 from firesteel.report.counters import timed
@@ -121,13 +121,11 @@ def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> R
 def _record(
     captured: fx.GraphModule, examples: list[Any], fakes: Any, start: Modes, nested: Nested
 ) -> tuple[Trace, Boundary, Training | None, dict[Node, Node]]:
-    try:
+    with refusals_as_unsupported():
         traced = trace(captured, examples, fakes, start, nested)
         with traced.recorder:  # asking a view for its history may take that view again
             leaving = leaving_with_history(traced)
         backward = record_backward(traced, leaving, gradient_bucket_bytes()) if leaving else None
-    except synchronous(RuntimeError) as error:  # fakes lack an operator, or eager's backward would raise
-        raise UnsupportedError(str(error).partition("\n")[0]) from error
     traced.builder.stamp = {}
     kept = {storage for region in backward.regions for storage in region.saved} if backward else set()
     with plain_modes():

@@ -19,6 +19,7 @@ from firesteel.graph.memory import Alias, Memory
 from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
 from firesteel.graph.origins import OriginRecorder
 from firesteel.graph.recorder import is_plain
+from firesteel.graph.refusals import calls_as_eager
 from firesteel.graph.substitutes import SUBSTITUTES
 from firesteel.quiet import quiet
 from firesteel.runtime.modes import Modes
@@ -104,6 +105,7 @@ def evaluate(module: fx.GraphModule, inputs: list[Any], call: Callable[[Node, An
     raise AssertionError("a graph ends with its output")
 
 
+@calls_as_eager
 def invoke(node: Node, args: Any, kwargs: Any) -> Any:
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)

@@ -87,10 +87,6 @@ class RandomState:
         finally:
             _private.generators = outer
 
-    def restore(self) -> None:
-        for shared, state in self._states.items():
-            generator_in_use(shared).set_state(state)
-
     def skip_to(self) -> None:
         """Bring this thread's private generators to this state. The shared ones have passed it already."""
         for shared, state in self._states.items():

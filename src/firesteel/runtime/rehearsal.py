@@ -15,6 +15,5 @@ class Rehearsal:
 
     source: str
     reached: dict[str, object]  # the objects from outside that the trace saw, by their sources
-    has_custom_operator: bool
     hooks_tensors: bool  # the segment puts hooks on tensors, which a rehearsal leaves out
     depends_on_compiling: bool  # the program was told that it is being compiled, as real Python will not be

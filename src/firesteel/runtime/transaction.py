@@ -12,7 +12,7 @@ from firesteel.interrupts import interrupt_behind
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.journal import Journal, can_journal
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.random_streams import RandomState, Stream, default_streams  # noqa: F401
+from firesteel.runtime.random_streams import RandomState, Stream
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
 
 

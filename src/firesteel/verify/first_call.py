@@ -45,8 +45,7 @@ class Check:
         self.segment, self.name, self.options = segment, name, options
         self.hooks_tensors, self.depends_on_compiling = rehearsal.hooks_tensors, rehearsal.depends_on_compiling
         trial = segment.graph and segment.graph.trial
-        as_captured = AsCaptured(segment.graph, rehearsal.has_custom_operator)
-        self.graph: Candidate = trial if isinstance(trial, Candidate) else as_captured
+        self.graph: Candidate = trial if isinstance(trial, Candidate) else AsCaptured(segment.graph)
         scope = segment.namespace | {"write_field": write_field}
         self._rehearsal = execute(rehearsal.source, "rehearsal", scope).pop("rehearsal")
         self._reached, self._undecided = rehearsal.reached, 0

@@ -41,8 +41,7 @@ class Candidate(Protocol):
 class AsCaptured:
     """A graph that runs operator by operator, or the lack of a graph. Only capture can be at fault."""
 
-    def __init__(self, graph: CompiledGraph | None, has_custom_operator: bool) -> None:
-        self._has_custom_operator = has_custom_operator
+    def __init__(self, graph: CompiledGraph | None) -> None:
         self._graph = graph or CompiledGraph(lambda: ())
         self.judge = Judge(torch.float64)
 
@@ -51,7 +50,7 @@ class AsCaptured:
         if not RandomState(graph.streams).can_be_replayed:
             return None
         self.judge = Judge(coarsest(getattr(each, "dtype", None) for each in inputs))
-        return Call(inputs, sorted(graph.written), graph.streams, taped=self._has_custom_operator)
+        return Call(inputs, sorted(graph.written), graph.streams, taped=False)
 
     def with_backward_checked(self, call: Call) -> Run:
         return self.captured

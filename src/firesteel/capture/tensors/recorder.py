@@ -46,7 +46,6 @@ class Recorder:
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.batch_levels = 0  # calls of vmap that are under way
         self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
-        self.has_custom_operator = False  # never, since each one runs between two graphs
         self.replays_warnings = False  # of its operators, so those that stay in ATen must not give theirs too
         self.needs_eager = False  # as when the graph reads memory that its inputs' sizes and strides do not describe
 

@@ -1,0 +1,36 @@
+"""Tells the errors by which torch refuses to record a graph from faults of the recorder."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+from firesteel.graph.nodes import UnsupportedError
+from firesteel.interrupts import synchronous
+from firesteel.lines import is_own
+from firesteel.torch_api.symbols import is_limit_of_fakes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_doors: set[CodeType] = set()
+
+
+def calls_as_eager(function: Function) -> Function:
+    """Mark a function that makes the very call that eager makes, so that an error straight out of it is eager's too."""
+    _doors.add(function.__code__)
+    return function
+
+
+@contextlib.contextmanager
+def refusals_as_unsupported(kind: type[Exception] = RuntimeError) -> Iterator[None]:
+    """Fakes lack an operator, or eager's backward would raise. Any other error is a fault, and passes through."""
+    try:
+        yield
+    except synchronous(kind) as error:
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        innermost_of_ours = next(filter(is_own, reversed(codes)))
+        if innermost_of_ours in _doors or is_limit_of_fakes(error):
+            raise UnsupportedError(str(error).partition("\n")[0]) from error
+        raise
