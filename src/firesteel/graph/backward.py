@@ -21,7 +21,7 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.memory import Storage
-from firesteel.graph.nodes import UnsupportedError, value_of
+from firesteel.graph.nodes import UnsupportedError, leaves, value_of
 from firesteel.graph.origins import Edge, Origin
 from firesteel.graph.trace import Trace, plain_modes
 from firesteel.report.logs import log
@@ -77,6 +77,7 @@ def record_backward(trace: Trace, leaving: list[Tensor], bucket_bytes: int | Non
     with trace.recorder, plain_modes():
         for tensor in leaving:
             walk.start_at(tensor)
+        walk.start_at_contexts()
         walk.run()
     if bucket_bytes is not None:
         log("ddp_graphs", lambda: _describe_buckets(trace, walk.result, bucket_bytes))
@@ -109,6 +110,17 @@ class _Walk:
             self.result.views[Edge.of(tensor)] = tensor
         if base.grad_fn is not None and Edge.of(base) not in self.result.inputs:
             self.result.held[Edge.of(base)] = self.starts[base.grad_fn][base.output_nr] = base
+
+    def start_at_contexts(self) -> None:
+        """A tensor that a custom function keeps on its context is in the user's hands, and so has its history."""
+        known: set[Any] = set()
+        while fresh := [each for each in (*self.starts, *self._count_consumers()) if each not in known]:
+            known.update(fresh)
+            kept = leaves([each.custom.attributes for each in fresh if hasattr(each, "custom")])
+            if not (kept := [each for each in kept if isinstance(each, Tensor) and each.grad_fn is not None]):
+                return
+            for tensor in kept:
+                self.start_at(tensor)
 
     def run(self) -> None:
         waiting = self._count_consumers()
@@ -167,9 +179,8 @@ class _Walk:
             self.result.regions.append(region)
             examples = {slot: gradient for (_, slot), gradient in arrived.items()} | starts
             if custom is not None:  # a second derivative reaches the results that it saves
-                examples = {
-                    each.output_nr: each for each in function.saved_tensors if each.grad_fn is function
-                } | examples
+                saved = [each for each in function.saved_tensors if each.grad_fn is function]
+                examples = {each.output_nr: each for each in saved} | examples
             gradients = {slot: self._tangent(region, slot, example) for slot, example in sorted(examples.items())}
         if custom is None:
             self._record(region, function, gradients)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from firesteel.runtime.attention import attend, attend_backward
 from firesteel.runtime.functional import on_copies
 from firesteel.runtime.updates import updated
+from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
@@ -84,10 +85,7 @@ def draws(op: Any, args: Any, kwargs: Any) -> bool:
     """Whether a call takes numbers from a random stream."""
     if op is on_copies:
         return draws(args[0], args[1:], kwargs)
-    if not isinstance(op, Operator) or not has_tag(op, torch.Tag.nondeterministic_seeded):
-        return False
-    rate = bind(op, args, kwargs).get("dropout_p")
-    return not (type(rate) in (int, float) and rate == 0)
+    return isinstance(op, Operator) and operators.draws(op, args, kwargs)
 
 
 def has_effect(node: Node) -> bool:

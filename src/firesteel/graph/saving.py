@@ -80,6 +80,8 @@ class SavedList:
             if live.storage in self._itself and live.storage in self._viewed and live.tensor is not None:
                 self.twins.append((self._positions[node], len(self.tensors)))
                 self.tensors.append(live.itself)
+        if self._region.origins[self._region.function].is_checkpointed:  # `link` adds these, without their memory
+            return {at: position for position, at in enumerate(results, len(self.tensors))}
         for name in results.values():
             if f"{name}.detach()" in self.tensors:
                 self.tensors[self.tensors.index(f"{name}.detach()")] = name

@@ -59,10 +59,12 @@ class Training:
         boundary, edges = self.boundary, [Edge(region.function, slot) for slot in region.tangents]
         upstream = [self._carriers.get(edge) or boundary.name(self.backward.views[edge]) for edge in region.upstream]
         results = [self._result(edge, value_of(region.tangents[edge.slot])) for edge in edges]
+        stretch = region.custom and self._custom_stretch(region, region.custom)
         planned = _Link(region, len(boundary.with_history), results, upstream)
         boundary.with_history.append("")
-        if region.custom is not None:
-            self._link_custom(planned, region.custom, dict(zip([*region.upstream, *edges], [*upstream, *results])))
+        if stretch:
+            carriers = dict(zip([*region.upstream, *edges], [*upstream, *results]))
+            self._link(planned, stretch, [], [self._saved_by_user(each, carriers) for each in region.custom_saved])
         for edge in edges:
             alias = self.trace.memory[self.backward.held[edge]] if edge in self.backward.held else None
             if alias is not None and alias.parent is None and (at := alias.storage.input) is not None:
@@ -89,12 +91,13 @@ class Training:
             )
         return name
 
-    def _link_custom(self, planned: _Link, custom: CustomBackward, carriers: dict[Edge, str]) -> None:
-        spell, region = self.boundary.spell, planned.region
-        saved = [self._saved_by_user(each, carriers) for each in region.custom_saved]
-        backward = Code(spell.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
+    def _custom_stretch(self, region: Region, custom: CustomBackward) -> str:
+        boundary, named = self.boundary, len(self.boundary.after)
+        backward = Code(boundary.spell.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
+        boundary.with_history += boundary.after[named:]  # the views on its context are needed by now
+        del boundary.after[named:]
         routes = tuple(range(len(region.tangents), len(region.tangents) + len(region.upstream)))
-        self._link(planned, spell.call(Stretch, (backward, routes, bool(saved))), [], saved)
+        return boundary.spell.call(Stretch, (backward, routes, bool(region.custom_saved)))
 
     def _saved_by_user(self, tensor: Tensor, carriers: dict[Edge, str]) -> str:
         alias = self.trace.memory[tensor]
@@ -140,10 +143,12 @@ class Training:
         )
         origins = region.origins.values()
         acts = any(each.is_foreign for each in origins)
-        fallback = spell.call(Fallback, (Code(f"rebuild_{number}"), region.branches(), acts, held, listed.twins))
+        has_gaps = any(dense_order(value_of(node)) is None for node in region.gradients if node is not None)
+        rebuild = Code(f"rebuild_{number}")
+        fallback = spell.call(Fallback, (rebuild, region.branches(), acts, held, listed.twins, has_gaps))
         position = {node: at for at, node in enumerate(tangents + computed)}
         routes = tuple(None if node is None else position[node] for node in gradients)
-        saves = bool(listed.tensors) or any(each.saves for each in origins)
+        saves = bool(listed.tensors or held) or any(each.saves for each in origins)
         orders = tuple(_order(value_of(tangent)) for tangent in tangents)
         backward, reads = Code(f"backward_{number}" if computed else "None"), (len(scalars), len(tensors))
         stretch = spell.call(Stretch, (backward, routes, saves, Code(fallback), reads, orders))
@@ -154,7 +159,7 @@ class Training:
     def _is_held(self, region: Region, position: int) -> bool:
         """Whether the user holds a result of the region that its last function saves."""
         edge, last = Edge(region.function, list(region.tangents)[position]), region.origins[region.function]
-        places = [each for each in last.results if each.is_saved and each.edge == edge and not last.is_checkpointed]
+        places = [each for each in last.results if each.is_saved and each.edge == edge]
         return edge in self.backward.held and any(each.alias.storage.input is None for each in places)
 
     def _link(self, planned: _Link, stretch: str, scalars: list[str], saved: list[str]) -> None:

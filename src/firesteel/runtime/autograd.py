@@ -7,7 +7,9 @@ an unused result costs nothing, and saved tensors are freed stretch by stretch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +18,13 @@ from torch import Tensor
 from firesteel.interrupts import synchronous
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.autograd_eager import EagerGraph
+from firesteel.runtime.autograd_layouts import Arrangement, as_it_was, laid_out, layout_of, pattern_of
 from firesteel.runtime.autograd_values import Freed, Saved, Value
 from firesteel.runtime.transaction import Escaping
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
+
+_NO_HOOKS = contextlib.nullcontext()
 
 
 class Unproven(NamedTuple):
@@ -28,14 +33,18 @@ class Unproven(NamedTuple):
     on_use: Callable[[], None]
 
 
-class Fallback(NamedTuple):
+@dataclass
+class Fallback:
     """How to make eager's own functions for a stretch, and when they are needed."""
 
     rebuild: Callable[..., Any]
     branches: Sequence[Sequence[int]]  # a pass that asks for none of one set upstream leaves a branch out
     acts: bool  # it calls a custom operator
-    held: Mapping[int, int]  # where among the saved tensors some results are
+    held: Mapping[int, int]  # where among the saved tensors some results are. Past their end, only the history is kept
     twins: Sequence[tuple[int, int]]  # saved tensors that are one, until `.data` is assigned
+    has_gaps: bool  # eager gives a gradient that is not dense
+    # How eager lays out the gradients, for each way that they have been seen to arrive.
+    arrangements: dict[Hashable, list[Arrangement | None]] = field(default_factory=dict)
 
 
 class Stretch(NamedTuple):
@@ -56,6 +65,7 @@ class _Parcel(NamedTuple):
     results: tuple[Tensor, ...]
     scalars: tuple[Any, ...]
     saved: tuple[Tensor, ...]
+    hollow: list[Tensor]  # results that are saved for their history alone
     histories: list[Tensor] | None  # of the tensors upstream, for a second derivative to reach
 
 
@@ -67,8 +77,8 @@ class Compiled(torch.autograd.Function):
         if len(parcel.results) > 1:
             ctx.blanks = [(result.shape, result.dtype, result.device) for result in parcel.results]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*parcel.saved)
-        ctx.layouts, ctx.versions = list(map(_layout, parcel.saved)), list(map(version, parcel.saved))
+        ctx.save_for_backward(*parcel.saved, *parcel.hollow)
+        ctx.layouts, ctx.versions = list(map(layout_of, parcel.saved)), list(map(version, parcel.saved))
         return parcel.results
 
     @staticmethod
@@ -81,8 +91,12 @@ class Compiled(torch.autograd.Function):
         elif isinstance(way := ctx.remainder or _choose(ctx, gradients), EagerGraph):
             return None, *way.gradients(gradients, _asked_for(ctx))
         elif stretch.backward is not None:
-            gradients += _run_compiled(ctx, way, gradients)
-        return None, *(None if route is None else gradients[route] for route in stretch.routes)
+            return None, *_run_compiled(ctx, way, gradients)
+        return None, *_routed(stretch, gradients)
+
+
+def _routed(stretch: Stretch, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if route is None else gradients[route] for route in stretch.routes]
 
 
 def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequence[Tensor]:
@@ -90,11 +104,12 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
     stretch, fallback = ctx.stretch, ctx.stretch.fallback
     is_partial = not autograd.asks_for_all() and _leaves_out_a_branch(ctx)
     try:
-        saved = list(map(_as_it_was, ctx.saved_tensors, ctx.layouts)) if stretch.saves else []
+        unpacked = ctx.saved_tensors if stretch.saves else ()
     except synchronous(RuntimeError) as error:
         if not is_partial or (values := _salvage(ctx, error)) is None:
             raise
         return _rebuild(ctx, values, {}, is_partial)
+    saved = list(map(as_it_was, unpacked, ctx.layouts))
     if isinstance(stretch.backward, Unproven):
         stretch.backward.on_use()
     elif not (
@@ -104,9 +119,12 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
         or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in fallback.twins)
     ):
         return saved
-    held = {at: saved[position] for at, position in fallback.held.items()} if torch.is_grad_enabled() else {}
-    values = [Saved(each if each.is_leaf else each.detach()) for each in saved]
-    return _rebuild(ctx, values, held, is_partial)
+    held = {at: unpacked[position] for at, position in fallback.held.items()} if torch.is_grad_enabled() else {}
+    return _rebuild(ctx, _values(saved), held, is_partial)
+
+
+def _values(saved: Sequence[Tensor]) -> list[Value]:
+    return [Saved(each if each.is_leaf else each.detach()) for each in saved]
 
 
 def _leaves_out_a_branch(ctx: Any) -> bool:
@@ -136,16 +154,37 @@ def _rebuild(ctx: Any, saved: Sequence[Value], held: Mapping[int, Tensor], is_pa
     return graph
 
 
-def _run_compiled(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    stretch = ctx.stretch
+def _run_compiled(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    stretch, fallback = ctx.stretch, ctx.stretch.fallback
     given = [
-        _laid_out(_zeros(*ctx.blanks[at]) if gradient is None else gradient, order)
+        laid_out(_zeros(*ctx.blanks[at]) if gradient is None else gradient, order)
         for at, (gradient, order) in enumerate(zip(gradients, stretch.orders))
     ]
+    arrangements = None
+    if (fallback.has_gaps or not all(map(_is_same, gradients, given))) and _shows_layouts(ctx):
+        patterns = tuple(map(pattern_of, gradients))
+        if (arrangements := fallback.arrangements.get(patterns)) is None:  # only eager's kernels can tell
+            eager = _rebuild(ctx, _values(saved), {}, False).gradients(gradients, [True] * len(stretch.routes))
+            arrangements = fallback.arrangements[patterns] = list(map(Arrangement.of, eager))
+            if fallback.acts:
+                return eager
+            del eager
     scalars, tensors = stretch.reads
     with autocast_disabled():
-        found: tuple[Any, ...] = stretch.backward(*ctx.scalars[:scalars], *saved[:tensors], *given)
-    return found
+        found = _routed(stretch, (*gradients, *stretch.backward(*ctx.scalars[:scalars], *saved[:tensors], *given)))
+    if arrangements is None:
+        return found
+    return [each if each is None or not wanted else wanted.apply(each) for each, wanted in zip(found, arrangements)]
+
+
+def _is_same(gradient: Tensor | None, given: Tensor) -> bool:
+    return gradient is None or gradient is given or (gradient.layout == torch.strided and gradient.is_set_to(given))
+
+
+def _shows_layouts(ctx: Any) -> bool:
+    """Whether anyone sees these gradients before they are in a `.grad`, which has a layout of its own."""
+    leaves = [getattr(function, "variable", None) for function, _ in ctx.next_functions]
+    return not autograd.asks_for_all() or any(leaf is None or autograd.has_hooks(leaf) for leaf in leaves)
 
 
 def link(
@@ -156,16 +195,31 @@ def link(
     upstream: tuple[Tensor, ...],
 ) -> tuple[Tensor, ...]:
     """Give `results`, which are already computed, a history that leads to `upstream`."""
-    histories = None
-    if saved and stretch.fallback:
+    histories, hollow = None, []
+    if stretch.saves and stretch.fallback:
         histories = [each if each.is_leaf else present_history(each) for each in upstream]
+        hollow = [results[at] for at, position in stretch.fallback.held.items() if position >= len(saved)]
+    parcel = _Parcel(stretch, results, scalars, saved, hollow, histories)
     try:
-        linked: tuple[Tensor, ...] = Compiled.apply(_Parcel(stretch, results, scalars, saved, histories), *upstream)
+        with _without_memory(hollow) if hollow else _NO_HOOKS:
+            linked: tuple[Tensor, ...] = Compiled.apply(parcel, *upstream)
     except synchronous(Exception) as error:
         if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
         raise
     return linked
+
+
+def _without_memory(hollow: Sequence[Tensor]) -> Any:
+    """A node can keep the history of its own result only by saving it, and a checkpoint must not save its result."""
+    pack, unpack = autograd.saved_tensor_hooks() or (Saved, Saved.get)
+
+    def pack_others(tensor: Tensor) -> tuple[bool, Any]:
+        if any(tensor is each for each in hollow):
+            return False, junction(tensor.shape, tensor.dtype, tensor.device)
+        return True, pack(tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_others, lambda pair: unpack(pair[1]) if pair[0] else pair[1])
 
 
 def junction(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -187,32 +241,6 @@ class _Identity(torch.autograd.Function):
 def present_history(tensor: Tensor) -> Tensor:
     """A junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
     return _Identity.apply(tensor)
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _as_it_was(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
-    """Kernels rely on a saved tensor's layout, which an unpack hook or an assignment to `.data` may have changed."""
-    if _layout(saved) == layout:
-        return saved
-    sizes, strides, dtype, device = layout
-    if saved.shape != sizes:
-        raise RuntimeError(f"a tensor of shape {tuple(sizes)} was saved for backward, and is now {tuple(saved.shape)}")
-    restored = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    restored[distinct] = saved[distinct]
-    return restored
-
-
-def _laid_out(gradient: Tensor, order: tuple[int, ...] | None) -> Tensor:
-    if gradient.layout != torch.strided:
-        gradient = gradient.to_dense()
-    gradient = gradient.resolve_conj().resolve_neg()
-    if order is None:
-        return gradient.contiguous()
-    return gradient.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
 def _zeros(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -56,6 +56,10 @@ def graph_is_retained() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def has_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
 def asks_for_all() -> bool:
     """Whether the backward pass that is running goes to every leaf, as one with no `inputs` does."""
     return bool(torch.autograd._is_checkpoint_valid())
@@ -142,8 +146,13 @@ def views_replayed() -> AbstractContextManager[Any]:
     return torch.autograd._force_original_view_tracking(True)  # type: ignore[no-any-return]
 
 
+def saved_tensor_hooks() -> Any:
+    """The pack hook and the unpack hook that are in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
 
 
 def ends_recomputation(error: Exception) -> bool:

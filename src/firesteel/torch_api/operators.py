@@ -44,6 +44,20 @@ def works_in_place(op: Operator) -> bool:
     return len(results(op)) == 1 and is_written(results(op)[0]) and is_written(parameters(op)[0])
 
 
+@functools.cache
+def _is_seeded(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def draws(op: Operator, args: Any, kwargs: Any) -> bool:
+    """Whether a call takes numbers from a random stream."""
+    if not _is_seeded(op):
+        return False
+    named = {each.name: each.default_value for each in parameters(op)}
+    rate = (named | dict(zip(named, args)) | dict(kwargs)).get("dropout_p")
+    return not (type(rate) in (int, float) and rate == 0)
+
+
 def overloads(name: str) -> list[Operator]:
     """The overloads of `aten.<name>` that the dispatcher has, which leaves out TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)

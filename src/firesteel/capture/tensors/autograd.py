@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.instructions import Op
+from firesteel.capture.reach import parts, reachable
 from firesteel.capture.registry import models
 from firesteel.capture.stops import Commit, GraphBreak
+from firesteel.capture.storage import KnownItems
 from firesteel.capture.tensors.arguments import Arguments, is_tensor, tensor_step
+from firesteel.capture.tensors.drawing import may_draw
 from firesteel.capture.tensors.purity import without_effects
 from firesteel.capture.tensors.steps import substitute
 from firesteel.capture.values import NONE, Const, Known, Value, Virtual, new_tuple
@@ -96,6 +99,8 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
                 results[position] = tracer.apply(Tensor.view_as, each, each)
     state.write(torch.is_grad_enabled, grad_enabled)
     if grad_enabled and any(needs):
+        if _shares_state(tracer, context, [*args, result]):
+            raise Commit
         results = _attach(tracer, function, args, results, left)
     return new_tuple(results) if many else results[0]
 
@@ -110,6 +115,18 @@ def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, 
     result = tracer.run(tracer.call(forward, args))
     tracer.run(tracer.call(setup, [context, new_tuple(args), result]))
     return result
+
+
+def _shares_state(tracer: Tracer, context: Value, held: list[Value]) -> bool:
+    """Whether the program can reach the context, or a list on it. The graph would hand `backward` a copy."""
+    world = tracer.world
+    held = held + [operand for write in world.writes for operand in write.operands]
+    held += [value for table in tracer.edited for _, value in table.edits if value is not None]
+    for items in (value.content for value in world.examined() if isinstance(value.content, KnownItems)):
+        held += items.all() if items.changed else items.appended()
+    own = reachable([context])
+    lists = [part for each in own for part in parts(each) if type(part) is Virtual and part.cls is list]
+    return len(set(lists)) < len(lists) or not {context, *lists}.isdisjoint(reachable(held))
 
 
 def _attach(
@@ -149,7 +166,7 @@ def _attribute(operands: Arguments, value: Value) -> Any:
         return tracer.graph.add(torch.Size, (sizes,), {}, example, optional=True)
     if cls is tuple or (cls is list and type(value) is Virtual):
         return cls(_attribute(operands, item) for item in tracer.unpack(value))
-    if issubclass(cls, (tuple, list, enum.Enum)):
+    if issubclass(cls, (tuple, list, dict, set, enum.Enum)):
         raise Commit  # a copy would lose its class, or its tie to the program's own list
     if isinstance(value, (Const, Known)) and callable(value.obj):
         return world.constant(value)
@@ -163,7 +180,8 @@ def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value
     """Trace the function in line, and ask the backward pass to recompute its nodes."""
     graph = tracer.graph
     reentrant = tracer.constant(kwargs.pop("use_reentrant", NONE)) in (None, True)
-    for name in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+    repeats_draws = tracer.truth(kwargs.pop("preserve_rng_state", TRUE))
+    for name in ("determinism_check", "debug", "early_stop"):
         kwargs.pop(name, None)
     if "context_fn" in kwargs:
         raise GraphBreak("a checkpoint has a `context_fn`")
@@ -176,6 +194,8 @@ def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
+    if not repeats_draws and may_draw(graph, graph.steps[start:]):
+        raise Commit  # the backward pass draws other numbers, and moves the stream on
     for step in graph.steps[start:]:
         step.meta["recompute"] = start + 1  # it tells one checkpoint from the next
     return result
