@@ -54,7 +54,8 @@ def test_what_calls_keep_needing_is_kept(monkeypatch):
     monkeypatch.setattr(arenas, "_map", mock.Mock(side_effect=AssertionError))
     for _ in range(8):
         call(fast, SMALL, pools.ROUND // 2)
-        assert recycling.held() and fast(x).data_ptr() == address
+        held, reused = recycling.held(), fast(x).data_ptr()
+        assert held and reused == address
     assert not firesteel.stats()["reruns"]
 
 
@@ -123,9 +124,8 @@ def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
     monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(
-        threading.Thread, "start", start := mock.Mock(side_effect=RuntimeError("can't start new thread"))
-    )
+    start = mock.Mock(side_effect=RuntimeError("can't start new thread"))
+    monkeypatch.setattr(threading.Thread, "start", start)
     assemble.forget_object_code()
     torch.testing.assert_close(firesteel.compile(lambda x: x.cos() * 3)(SMALL), SMALL.cos() * 3)
     assert start.called and firesteel.stats()["graphs_verified"] == 1
