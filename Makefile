@@ -15,7 +15,7 @@ CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,o
 RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: test-operators fuzz
+.PHONY: test-operators test-derivatives fuzz
 .PHONY: test-neon test-triton test-gpu bench-gpu
 
 help:  ## list the targets
@@ -58,6 +58,9 @@ test-cases: setup  ## run every case and architecture twice: on an empty compile
 
 test-operators: setup  ## run PyTorch's operator samples in every dtype: strided, symbolic, with gradients and errors
 	$(BIN)/python tests/loops/operator_sweep.py $(ARGS)
+
+test-derivatives: setup  ## differentiate PyTorch's operator samples twice across a compiled call
+	$(BIN)/python tests/training/second_order_sweep.py $(ARGS)
 
 fuzz: setup  ## compare random programs with eager for half an hour; ARGS="--minutes 5" shortens it
 	$(BIN)/python tests/loops/fuzz.py $(ARGS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph.graph_harness import compiling, fast, leaves, same
-from torch.autograd import Function, grad
+from torch.autograd import Function, forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
@@ -286,3 +286,40 @@ def test_gradients_under_vmap():
         return torch.vmap(lambda row: grad(y, x, row, retain_graph=True)[0])(torch.eye(4))
 
     same(scenario, lambda x, w: (w @ x).tanh())
+
+
+def test_a_view_on_a_context_follows_a_write_to_the_output():
+    class Scaled(Function):
+        @staticmethod
+        def forward(ctx, x, scales):
+            ctx.scale = scales[1:]
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.scale, None
+
+    def scenario(function):
+        y, scales = function(x := leaves((3,))()[0])
+        scales.mul_(3)
+        return grad(y.sum(), x)
+
+    same(scenario, lambda x: (Scaled.apply(x, scales := torch.arange(4.0) + 1), scales))
+
+
+def test_a_second_derivative_reaches_an_input_that_was_written():
+    def scenario(function):
+        hidden = (x := leaves((3,))()[0]) * 1
+        (slope,) = grad(function(hidden), x, create_graph=True)
+        return grad(slope.square().sum(), hidden)
+
+    same(scenario, lambda hidden: hidden.tanh_().sum(), functional=False)
+
+
+def test_a_backward_pass_under_forward_mode():
+    def scenario(function):
+        y = function(x := leaves((3,))()[0])
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(grad(y, x, forward_ad.make_dual(*torch.randn(2, 3)))[0]))
+
+    same(scenario, lambda x: x.sin().exp())

@@ -23,6 +23,7 @@ from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_
 from firesteel.graph.memory import Storage
 from firesteel.graph.nodes import UnsupportedError, leaves, value_of
 from firesteel.graph.origins import Edge, Origin
+from firesteel.graph.refusals import calls_as_eager
 from firesteel.graph.trace import Trace, plain_modes
 from firesteel.report.logs import log
 from firesteel.runtime.autograd_custom import CustomBackward
@@ -179,7 +180,7 @@ class _Walk:
             self.result.regions.append(region)
             examples = {slot: gradient for (_, slot), gradient in arrived.items()} | starts
             if custom is not None:  # a second derivative reaches the results that it saves
-                saved = [each for each in function.saved_tensors if each.grad_fn is function]
+                saved = [each for each in _saved_by(function) if each.grad_fn is function]
                 examples = {each.output_nr: each for each in saved} | examples
             gradients = {slot: self._tangent(region, slot, example) for slot, example in sorted(examples.items())}
         if custom is None:
@@ -230,7 +231,7 @@ class _Walk:
             pending[region, edge.slot] = _sum(pending.get((region, edge.slot)), gradient)
 
     def _leave_to_user(self, region: Region) -> None:
-        region.custom_saved = region.function.saved_tensors
+        region.custom_saved = _saved_by(region.function)
         region.saved.update(self.trace.memory[each].storage for each in region.custom_saved)
         region.upstream = [Edge(*pair) for pair in region.function.next_functions if pair[0] is not None]
         device = value_of(next(iter(region.tangents.values()))).device
@@ -244,6 +245,12 @@ def _sum(total: Tensor | None, gradient: Tensor | None) -> Any:
     return gradient if total is None else total if gradient is None else total + gradient
 
 
+@calls_as_eager
+def _saved_by(function: Any) -> tuple[Tensor, ...]:
+    return tuple(function.saved_tensors)
+
+
+@calls_as_eager
 def _call(function: Any, gradients: dict[int, Tensor]) -> list[Tensor | None]:
     """Run one autograd function, and give a gradient for each of its `next_functions`."""
     expected = expected_gradients(function)

@@ -15,7 +15,7 @@ from firesteel.graph.derivation import Derivation, Step
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.geometry import dense_order
 from firesteel.graph.layouts import save_channels_last
-from firesteel.graph.nodes import UnsupportedError, is_tensor, value_of, viewed
+from firesteel.graph.nodes import UnsupportedError, is_tensor, leaves, value_of, viewed
 from firesteel.graph.origins import Edge
 from firesteel.graph.partition import choose_saved
 from firesteel.graph.rebuilding import Rebuilder, needed_to_rebuild
@@ -23,6 +23,9 @@ from firesteel.graph.saving import Live, SavedList, live_tensors
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import Fallback, Stretch, junction, link, present_history
 from firesteel.runtime.autograd_custom import CustomBackward
+
+aten = torch.ops.aten
+_PIECEWISE_LINEAR = (aten.relu_.default, aten.leaky_relu_.default, aten.threshold_.default)
 
 
 @dataclass
@@ -93,6 +96,8 @@ class Training:
 
     def _custom_stretch(self, region: Region, custom: CustomBackward) -> str:
         boundary, named = self.boundary, len(self.boundary.after)
+        for kept in (each for each in leaves(custom.attributes) if isinstance(each, Tensor)):
+            boundary.root(kept)  # so that a view shares its memory with the outputs
         backward = Code(boundary.spell.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
         boundary.with_history += boundary.after[named:]  # the views on its context are needed by now
         del boundary.after[named:]
@@ -160,7 +165,11 @@ class Training:
         """Whether the user holds a result of the region that its last function saves."""
         edge, last = Edge(region.function, list(region.tangents)[position]), region.origins[region.function]
         places = [each for each in last.results if each.is_saved and each.edge == edge]
-        return edge in self.backward.held and any(each.alias.storage.input is None for each in places)
+        if not places or edge not in self.backward.held:
+            return False
+        if places[0].alias.storage.input is not None and last.op not in _PIECEWISE_LINEAR:
+            raise UnsupportedError("a second derivative could not reach an input that is written and then saved")
+        return places[0].alias.storage.input is None
 
     def _link(self, planned: _Link, stretch: str, scalars: list[str], saved: list[str]) -> None:
         names = (planned.results, scalars, saved, planned.upstream)

@@ -114,6 +114,7 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
         stretch.backward.on_use()
     elif not (
         torch.is_grad_enabled()
+        or autograd.watches_each_operator()
         or (is_partial and (fallback.acts or not graph_is_retained()))
         or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
         or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in fallback.twins)

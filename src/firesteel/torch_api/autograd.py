@@ -56,6 +56,11 @@ def graph_is_retained() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def watches_each_operator() -> bool:
+    """Whether anomaly detection or forward-mode differentiation is on."""
+    return torch.is_anomaly_enabled() or torch.autograd.forward_ad._current_level >= 0
+
+
 def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
