@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import threading
 import types
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture import containers
 from firesteel.capture.calls import call_method
 from firesteel.capture.frames import Frame, Outcome
-from firesteel.capture.stops import GraphBreak, Raised, WillRaise, throw
+from firesteel.capture.stops import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.storage import Table, new_dict
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
 from firesteel.interrupts import synchronous
@@ -24,6 +25,8 @@ Lookup = Callable[["Tracer", Value, str], Outcome | None]
 # The types of these modules look attributes up as `object` does, but for those in LOOKUPS and PROXIES.
 ORDINARY_MODULES = {"builtins", "collections", "functools", "itertools", "operator", "types", "_contextvars", "torch"}
 PROXIES = {"GenericAlias", "ProxyType", "CallableProxyType", "weakproxy", "weakcallableproxy"}
+# The compiler and its segments call these too, so they must not run while the program has replaced one.
+_BUILTINS_IN_USE = vars(builtins).keys() - {"print", "input", "breakpoint", "help", "exit", "quit", "_"}
 
 
 def _or_fallback(obj: Any, name: str) -> Any:
@@ -115,7 +118,7 @@ def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
     cls = tracer.world.type_of(obj)
     found = tracer.class_attribute(cls, name)
     if name == "__class__" and isinstance(found, Const):
-        return Const(cls)
+        return Const(shown_type(cls))
     if name == "__dict__" and issubclass(cls, threading.local):
         return instance_dict(tracer, obj)
     if has_dict(cls) and not (found is not None and is_data_descriptor(tracer, found)):
@@ -194,6 +197,8 @@ def put(tracer: Tracer, obj: Value, name: str, value: Value) -> Outcome:
             raise WillRaise(f"a write to the built-in type {target.__name__}")
         table = containers.namespace(tracer, target)
     elif has_dict(cls):
+        if isinstance(obj, Known) and obj.obj is builtins and name in _BUILTINS_IN_USE:
+            raise RunEagerly(f"the builtin `{name}` is replaced", "Replace it outside the compiled function.")
         table = instance_table(tracer, obj)
     else:
         raise WillRaise(f"a {cls.__name__} takes no attribute `{name}`")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from firesteel.capture.keys import AddressKey, TracedKey
+from firesteel.capture.reach import held_by
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.storage import ConstantItems, Items, KnownItems, KnownTable, Table
@@ -144,6 +145,8 @@ def key(tracer: Tracer, value: Value) -> Hashable:
             raise WillRaise(f"a {cls.__name__} is used as a key")
         throw(TypeError, f"unhashable type: '{type_name(cls)}'")
     if tracer.world.type_of(method) is not types.WrapperDescriptorType:
+        if not tracer.world.is_settled(value) and any(_awaits_writes(tracer, each) for each in held_by([value])):
+            raise Commit  # the segment might hash it before it has those
         return TracedKey(tracer, value)
     if issubclass(cls, tuple):
         return tuple(key(tracer, item) for item in items(tracer, value).all())
@@ -154,6 +157,15 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         convert = getattr(base, f"__{base.__name__}__")
         return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
+
+
+def _awaits_writes(tracer: Tracer, value: Value) -> bool:
+    if type(value) is not Known or is_plain(type(value.obj)) or type(value := tracer.world.canonical(value)) is Const:
+        return False
+    attributes = value.fields.get("__dict__")
+    if attributes is not None and tracer.table(attributes) in tracer.edited:
+        return True
+    return any(type(write.target) is tuple and write.target[0] is value for write in tracer.world.writes)
 
 
 def _address_key(tracer: Tracer, address: Value) -> AddressKey:

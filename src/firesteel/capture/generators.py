@@ -113,6 +113,8 @@ def _drive(state: Suspension) -> Generator[Any, Any, Any]:
 def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any, Any, Any]:
     generator: Any = _drive(state)
     next(generator)
+    if getattr(state, "frame", True) is None:
+        generator.close()
     generator.__name__, generator.__qualname__ = name, qualname
     return generator  # type: ignore[no-any-return]
 

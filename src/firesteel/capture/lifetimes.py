@@ -38,7 +38,10 @@ class Lifetimes:
     def loosen(self, value: Value | None) -> None:
         """Note an object that has been taken out of a container, or that an earlier segment left in a frame."""
         if type(value) is Known and value not in self.loose:
-            finalized = list(filter(_has_finalizer, finalizers.behind([value.obj], finalizers.SEARCH)))
+            searched = self.tracer.plan.notes.setdefault("finalizers", {})  # which spares each attempt the search
+            if (finalized := searched.get(value.source)) is None:
+                behind = finalizers.behind([value.obj], finalizers.SEARCH)
+                finalized = searched[value.source] = list(filter(_has_finalizer, behind))
             self.loose[value] = bool(finalized)
             if finalized:
                 self.watched[value] = finalized
@@ -49,7 +52,11 @@ class Lifetimes:
             return False
         if not (missing := [value for value in self.watched if not self._is_in_a_frame(value)]):
             return False
-        held = {id(value.obj) for value in self._held(frames) if type(value) is Known}
+        held = {id(each.obj) for frame in frames for each in (*frame.slots, *frame.stack) if type(each) is Known}
+        if not held.issuperset(id(value.obj) for value in missing):
+            everything = self._held(frames)
+            self.tracer.work += len(everything) // 8
+            held = {id(value.obj) for value in everything if type(value) is Known}
         return any(
             not all(map(self._has_ended, self.watched.pop(value))) for value in missing if id(value.obj) not in held
         )
@@ -61,8 +68,11 @@ class Lifetimes:
         return [value for value in loose if value not in held]
 
     def guard(self, frames: Iterable[Frame], *others: Value) -> None:
-        world = self.tracer.world
-        if sources := [value.source for value in self.released(frames, *others) if not self.loose[value]]:
+        """Keep what has a finalizer until the segment's writes are done, and assume that nothing else has one."""
+        world, released = self.tracer.world, self.released(frames, *others)
+        for value in filter(self.loose.get, released):
+            world.write("{}  # is freed only now", value)
+        if sources := [value.source for value in released if not self.loose[value]]:
             world.guard("{}", call_of(world.spell(finalizers.go_unnoticed), sources, {}))
 
     def _is_in_a_frame(self, value: Known) -> bool:

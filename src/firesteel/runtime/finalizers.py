@@ -9,7 +9,7 @@ from weakref import getweakrefcount, getweakrefs, ref
 
 import torch
 
-GLANCE, SEARCH = 16, 2000  # how many objects a guard and a trace look at, behind the ones that are let go of
+GLANCE, SEARCH = 16, 256  # how many objects a guard and a trace look at, behind the ones that are let go of
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
 _LEAVES = _SCALARS | {torch.Tensor, torch.nn.Parameter}
 _LASTING = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)

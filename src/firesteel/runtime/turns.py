@@ -60,6 +60,7 @@ def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
             _leave(turn)
     finally:
         _leave(turn)  # the first time may have been cut short
+        del turn  # which holds this frame, and through it the program's objects
 
 
 def _ahead_of(turn: _Turn) -> list[_Turn]:

@@ -13,6 +13,7 @@ import torch
 from firesteel.capture import generators, set_order
 from firesteel.capture.models.classes import layout_of
 from firesteel.capture.models.errors import Traceback
+from firesteel.capture.models.functions import KeyWrapper
 from firesteel.capture.models.identity import Address
 from firesteel.capture.models.mappings import VIEWS
 from firesteel.capture.registry import builds
@@ -151,6 +152,12 @@ def build_partial(writer: Writer, partial: Virtual) -> str:
     return _fill(writer, partial, "func", "args", "keywords")
 
 
+@builds(KeyWrapper)
+def build_key(writer: Writer, key: Virtual) -> str:
+    wrapper = f"{writer.spell(functools.cmp_to_key)}({writer.name(key.fields['compare'])})"
+    return writer.define(key, f"{wrapper}({writer.name(key.fields['obj'])})" if "obj" in key.fields else wrapper)
+
+
 # Those that are made by one expression over their fields. `{cls}` is the class.
 EXPRESSIONS: dict[type, str] = {
     types.MethodType: "{cls}({__func__}, {__self__})",
@@ -158,6 +165,7 @@ EXPRESSIONS: dict[type, str] = {
     super: "super({__thisclass__}, {__self__})",
     operator.itemgetter: "{cls}(*{arguments})",
     operator.attrgetter: "{cls}(*{arguments})",
+    operator.methodcaller: "{cls}(*{arguments}, **{keywords})",
     Address: "id({of})",
     Traceback: "{of}.__traceback__",
 }

@@ -182,7 +182,7 @@ def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
     """The real type, and `__class__` if the type overrides that."""
     cls = tracer.world.type_of(obj)
     if _inherits(tracer, cls, "__class__") and not str(cls.__module__).startswith("firesteel.runtime"):
-        return [cls]
+        return list(dict.fromkeys([cls, shown_type(cls)]))
     return [cls, tracer.constant(tracer.attribute(obj, "__class__"))]
 
 
@@ -208,6 +208,8 @@ def is_abstract_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
     if not tracer.world.is_instance(other, type):
         raise WillRaise("issubclass() of what is not a class")
     real, candidate = tracer.world.constant(cls), tracer.world.constant(other)
+    if any(tracer.namespaces.get(base) in tracer.edited for base in candidate.__mro__):
+        raise Commit  # a `__subclasshook__` looks for methods
     answer = abc.ABCMeta.__subclasscheck__(real, candidate)
     if answer and (is_immutable(candidate) or real in containers.bases(tracer, candidate)):
         return Const(True)

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture import attributes, folding
 from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models, replaces
+from firesteel.capture.registry import gets, models, replaces
 from firesteel.capture.sources import Source, call_of, display
-from firesteel.capture.stops import GraphBreak, WillRaise
+from firesteel.capture.stops import Commit, GraphBreak, WillRaise
 from firesteel.capture.storage import new_keywords
-from firesteel.capture.values import Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 GETTERS: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
+KeyWrapper: Any = type(functools.cmp_to_key(operator.sub))
 
 
 def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:
@@ -69,8 +70,14 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
     return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))
 
 
+def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
+    if cls is operator.attrgetter and any(tracer.world.type_of(name) is not str for name in (first, *rest)):
+        raise Commit
+    return Virtual(cls, arguments=new_tuple([first, *rest]))
+
+
 for _cls in GETTERS:
-    models(_cls)(lambda tracer, first, /, *rest, cls=_cls: Virtual(cls, arguments=new_tuple([first, *rest])))
+    models(_cls)(functools.partial(_new_getter, _cls))
 
 
 def _arguments(tracer: Tracer, getter: Value) -> Value:
@@ -92,9 +99,22 @@ for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
     models(_cls.__call__)(lambda tracer, getter, obj, /, get=_get: tracer.inline(get, _arguments(tracer, getter), obj))
 
 
-@replaces(operator.methodcaller)
-def _method_caller(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return lambda obj: getattr(obj, name)(*args, **kwargs)
+@models(operator.methodcaller)
+def new_method_caller(tracer: Tracer, name: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if tracer.world.type_of(name) is not str:
+        raise Commit
+    return Virtual(operator.methodcaller, arguments=new_tuple([name, *args]), keywords=new_keywords(tracer, kwargs))
+
+
+def _call_method(obj: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return getattr(obj, arguments[0])(*arguments[1:], **keywords)
+
+
+@models(operator.methodcaller.__call__)
+def call_method_caller(tracer: Tracer, caller: Value, obj: Value, /) -> Outcome:
+    if type(caller) is not Virtual:
+        raise GraphBreak("a `methodcaller` that was made outside compiled code is called")
+    return tracer.inline(_call_method, obj, caller.fields["arguments"], caller.fields["keywords"])
 
 
 @replaces(operator.call)
@@ -102,22 +122,29 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class _Ranked:
-    __slots__ = ("compare", "obj")
-
-    def __init__(self, compare: Any, obj: Any) -> None:
-        self.compare, self.obj = compare, obj
-
-    def __lt__(self, other: _Ranked) -> Any:
-        return self.compare(self.obj, other.obj) < 0
-
-    def __gt__(self, other: _Ranked) -> Any:
-        return self.compare(self.obj, other.obj) > 0
-
-    def __eq__(self, other: Any) -> Any:
-        return self.compare(self.obj, other.obj) == 0
+models(functools.cmp_to_key)(lambda tracer, /, mycmp: Virtual(KeyWrapper, compare=mycmp))
+gets(KeyWrapper)(lambda tracer, key, name: NONE if (obj := tracer.world.field(key, name)) is ABSENT else obj)
 
 
-@replaces(functools.cmp_to_key)
-def _comparison_to_key(mycmp: Any) -> Any:
-    return functools.partial(_Ranked, mycmp)
+def _comparison_of(key: Value) -> Value:
+    if type(key) is not Virtual:
+        raise GraphBreak("a `cmp_to_key` that was made outside compiled code is used")
+    return key.fields["compare"]
+
+
+models(KeyWrapper.__call__)(lambda tracer, key, /, obj: Virtual(KeyWrapper, compare=_comparison_of(key), obj=obj))
+
+
+def _holds(relation: Any, compare: Any, left: Any, right: Any) -> Any:
+    return relation(compare(left, right), 0)
+
+
+def _compare_keys(relation: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+    compare = _comparison_of(left)
+    if type(right) is not Virtual or right.cls is not KeyWrapper or "obj" not in left.fields.keys() & right.fields:
+        raise Commit
+    return tracer.inline(_holds, Const(relation), compare, left.fields["obj"], right.fields["obj"])
+
+
+for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
+    models(vars(KeyWrapper)[f"__{_name}__"])(functools.partial(_compare_keys, getattr(operator, _name)))

@@ -49,10 +49,6 @@ class Address:
     stands_for = int
     __getattr__ = _needs_the_number
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        return int
-
 
 _USES = "lt le gt ge neg pos abs invert int float index round repr str format dir reduce_ex".split()
 for _name in (*_USES, *[side + name for name in (*ARITHMETIC, "divmod") for side in ("", "r")]):

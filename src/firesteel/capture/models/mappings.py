@@ -135,7 +135,6 @@ def _update(store: Any, mapping: Any, source: Any, named: dict[str, Any]) -> Non
         store(mapping, key, value)
 
 
-@models(dict.update, dict.__init__)
 def update(tracer: Tracer, mapping: Value, source: Value | None = None, /, **named: Value) -> Outcome:
     keywords = [(Const(name), value) for name, value in named.items()]
     if source is not None and tracer.world.type_of(source) is not dict:
@@ -251,14 +250,10 @@ def make_proxy(tracer: Tracer, mapping: Value) -> Value:
 # Changing
 
 
-@models(*methods("__setitem__", *WRITABLE))
+@models(OrderedDict.__setitem__)
 def set_item(tracer: Tracer, mapping: Value, key: Value, value: Value, /) -> Value:
     tracer.table(mapping).set(key, value)
     return NONE
-
-
-models(dict.pop)(lambda tracer, mapping, key, default=None, /: pop(tracer, mapping, key, default))
-models(dict.popitem)(lambda tracer, mapping, /: pop_item(tracer, mapping))
 
 
 @models(OrderedDict.pop)
@@ -270,13 +265,12 @@ def pop(tracer: Tracer, mapping: Value, /, key: Value, default: Value | None = N
     return found
 
 
-@models(*methods("__delitem__", *WRITABLE))
+@models(OrderedDict.__delitem__)
 def delete_item(tracer: Tracer, mapping: Value, key: Value, /) -> Value:
     pop(tracer, mapping, key)
     return NONE
 
 
-@models(dict.setdefault)
 def set_default(tracer: Tracer, mapping: Value, key: Value, default: Value = NONE, /) -> Value:
     if (found := tracer.table(mapping).get(key)) is None:
         tracer.table(mapping).set(key, default)
@@ -300,12 +294,36 @@ def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Va
     return new_tuple([key, value])
 
 
-@models(*methods("clear", *WRITABLE))
+@models(OrderedDict.clear)
 def clear(tracer: Tracer, container: Value, /) -> Value:
     table = tracer.table(container)
     for key, _ in table.entries():
         table.delete(key)
     return NONE
+
+
+def _of_dict(
+    model: Any, counts: tuple[int, ...], tracer: Tracer, mapping: Value, /, *args: Value, **named: Value
+) -> Any:
+    """A method of `dict` itself, which takes one of `counts` arguments."""
+    if tracer.world.is_instance(mapping, OrderedDict):
+        raise Commit  # it goes behind the back of the list that keeps the order
+    if len(args) not in counts or (named and model is not update):
+        raise WillRaise("a call with the wrong arguments")
+    return model(tracer, mapping, *args, **named)
+
+
+for _method, _model, _counts in [
+    (dict.__setitem__, set_item, (2,)),
+    (dict.__delitem__, delete_item, (1,)),
+    (dict.pop, pop, (1, 2)),
+    (dict.popitem, pop_item, (0,)),
+    (dict.setdefault, set_default, (1, 2)),
+    (dict.clear, clear, (0,)),
+    (dict.update, update, (0, 1)),
+    (dict.__init__, update, (0, 1)),
+]:
+    models(_method)(partial(_of_dict, _model, _counts))
 
 
 @models(OrderedDict.move_to_end)

@@ -6,11 +6,18 @@ import builtins
 import functools
 import importlib.util
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import Model, rule
+from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.values import Value
+
+if TYPE_CHECKING:
+    from firesteel.capture.tracer import Tracer
 
 ACCELERATORS = ("_bisect", "_heapq")
+_TAKE_AN_ITEM = ("heappop", "heapreplace", "_heappop", "_heapreplace")
 
 
 @functools.cache
@@ -33,4 +40,16 @@ def python_twin(target: Any) -> Model | None:
     if type(target) is not types.BuiltinFunctionType or target.__module__ not in ACCELERATORS:
         return None
     twin = _without(target.__module__).get(target.__name__)
-    return twin and (lambda tracer, /, *args, **kwargs: tracer.inline(twin, *args, **kwargs))
+    return twin and functools.partial(_call_twin, twin, target.__module__ == "_heapq")
+
+
+def _call_twin(
+    twin: Any, takes_a_heap: bool, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value
+) -> Outcome:
+    """The two differ in how they refuse arguments, so all but the usual ones are left to the real function."""
+    cls = tracer.world.type_of(first)
+    if takes_a_heap and (cls is not list or kwargs):
+        raise Commit
+    if takes_a_heap and twin.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:
+        raise WillRaise("an empty heap")
+    return tracer.inline(twin, first, *args, **kwargs)
