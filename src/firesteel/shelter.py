@@ -15,10 +15,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
-from firesteel.interrupts import interrupt_behind, signal_handlers, suppress
+from firesteel.interrupts import interrupt_behind, signal_handlers, synchronous
 from firesteel.lines import is_own
+
+Result = TypeVar("Result")
 
 LONGEST_WAIT = 60  # seconds, for anything that another thread does
 
@@ -154,22 +156,37 @@ class _UnraisableHook:
             sys.unraisablehook = self._hook
 
 
-def import_whole(*names: str) -> None:
-    """Import on another thread, which no interrupt reaches. torch does not survive half an import of its modules."""
-    if all(map(sys.modules.__contains__, names)):
-        return
-    done = threading.Event()
+def aside(work: Callable[[threading.Event], Result]) -> Result:
+    """Do the work on another thread, which no interrupt reaches. One that comes sets the event, and waits for it."""
+    stop, running, outcome = threading.Event(), threading.Lock(), list[Any]()
 
-    def load() -> None:
-        with suppress(Exception):  # the caller's own import will raise it again
-            for name in names:
-                __import__(name)
-        done.set()
+    def run() -> None:
+        try:
+            outcome.append((work(stop), None))
+        except BaseException as error:
+            outcome.append((None, error))
+        running.release()
 
+    context = contextvars.copy_context()
+    running.acquire()
     try:
-        _thread.start_new_thread(contextvars.copy_context().run, (load,))
-        done.wait(LONGEST_WAIT)
+        try:
+            _thread.start_new_thread(context.run, (run,))
+        except synchronous(RuntimeError):  # no thread is to be had
+            run()
+        running.acquire()
     except BaseException as error:
-        if interrupt_behind(error) is not None:  # or else no thread is to be had
-            done.wait(LONGEST_WAIT)
-            raise
+        if interrupt_behind(error) is not None and not outcome:
+            stop.set()
+            running.acquire(timeout=LONGEST_WAIT)
+        raise
+    result, failure = outcome.pop()
+    if failure is not None:
+        raise failure
+    return result  # type: ignore[no-any-return]
+
+
+def import_whole(*names: str) -> None:
+    """torch does not survive half an import of its modules."""
+    if missing := [name for name in names if name not in sys.modules]:
+        aside(lambda stop: [__import__(name) for name in missing])

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import queue
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from llvmlite import binding as llvm
@@ -18,10 +21,13 @@ from firesteel.errors import CompilerError
 from firesteel.report.counters import count, timed
 from firesteel.runtime import cache, resources
 from firesteel.runtime.loader import Image
+from firesteel.shelter import aside
 from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.link import ObjectFile, link
 from firesteel.targets.cpu.machine import Machine
 from firesteel.tested import Shortcut, is_tested
+
+Item = TypeVar("Item")
 
 MOST_THREADS = 8
 BATCH_CHARACTERS = 12_000  # about 25 ms of LLVM's time, against the 2 ms that it takes to start on a module
@@ -85,27 +91,34 @@ def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
 
 
 def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
-    if not texts:
-        return []
+    """An interrupt could make llvmlite free an object twice, or in the wrong order, so none may reach it."""
+    return aside(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
+
+
+def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
     room = LEAST_ROOM + ROOM_PER_CHARACTER * max(map(len, texts))
-    threads = min(torch.get_num_threads(), resources.cores(), len(texts), MOST_THREADS)
+    threads = min(threads, resources.cores(), len(texts), MOST_THREADS)
     room_for_all = threads * (room + ROOM_PER_THREAD) + PARSED_PER_CHARACTER * sum(map(len, texts))
     if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and resources.has_room(room_for_all):
         with interrupts.suppress(_NoThreadError):
-            return _compile_on_threads(texts, machine, threads)
+            return _compile_on_threads(texts, machine, threads, stop)
     objects = []
-    for text in texts:
+    for text in _until(stop, texts):
         resources.require_room(room, "LLVM")
         with _borrowed_target(machine) as target:
             objects.append(bytes(target.emit_object(_parsed(text, machine))))
     return objects
 
 
+def _until(stop: threading.Event, items: Sequence[Item]) -> Iterator[Item]:
+    return itertools.takewhile(lambda _: not stop.is_set(), items)
+
+
 class _NoThreadError(Exception):
     """The system refuses to start one."""
 
 
-def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int) -> list[bytes]:
+def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
     pool = ThreadPoolExecutor(threads, "firesteel-llvm")
 
     def start(module: llvm.ModuleRef) -> Future[bytes]:
@@ -115,8 +128,8 @@ def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int) ->
             raise _NoThreadError from error
 
     try:
-        jobs = [start(_parsed(text, machine)) for text in texts]
-        return [job.result() for job in jobs]
+        jobs = [start(_parsed(text, machine)) for text in _until(stop, texts)]
+        return [job.result() for job in _until(stop, jobs)]
     finally:
         pool.shutdown(cancel_futures=True)
 
