@@ -33,8 +33,9 @@ _sigaction = ctypes.CDLL(None).sigaction
 _here = threading.local()
 
 
-def frames_above(bottom: FrameType | None, top: FrameType | None) -> Iterator[FrameType]:
-    while top is not None and top is not bottom:
+def frames_above(bottom: int, top: FrameType | None) -> Iterator[FrameType]:
+    """`bottom` is the id of a running frame. To hold the frame itself would tie its locals into a cycle."""
+    while top is not None and id(top) != bottom:
         yield top
         top = top.f_back
 
@@ -59,7 +60,7 @@ class Shelter:
     """Covers the frames above the one that makes it."""
 
     def __init__(self) -> None:
-        self._bottom = sys._getframe(1)
+        self._bottom = id(sys._getframe(1))
         self._waiting: BaseException | None = None
 
     def open(self, undo: ExitStack) -> None:
@@ -106,7 +107,7 @@ class Shelter:
     def _is_due(self, frame: FrameType, event: str) -> bool:
         if event == "return" and frame.f_code.co_name not in _DELICATE and frame.f_back:
             frame = frame.f_back
-        if frame is self._bottom or frame.f_code.co_filename == __file__ or not self._is_safe(frame):
+        if id(frame) == self._bottom or frame.f_code.co_filename == __file__ or not self._is_safe(frame):
             return False
         self._waiting = None
         return True

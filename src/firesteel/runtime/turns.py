@@ -17,27 +17,29 @@ from types import FrameType
 from typing import TypeVar
 
 from firesteel.lines import is_own
+from firesteel.runtime.collector import collector_paused
 from firesteel.shelter import LONGEST_WAIT, frames_above, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
 Result = TypeVar("Result")
 
-POLL, PATIENCE = 0.005, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
+POLL, PATIENCE = 0.01, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
 
 
 @dataclass(eq=False)
 class _Turn:
     subject: object
-    bottom: FrameType
+    bottom: int  # the id of the frame that has asked for it
     thread: int = field(default_factory=threading.get_ident)
     flags: DispatchFlags | None = None  # as they were, once it has begun
     stalled_since: float | None = None
 
-    def is_stalled(self, tops: dict[int, FrameType]) -> bool:
-        frames = list(frames_above(self.bottom, tops.get(self.thread)))
+    def is_stalled(self) -> bool:
+        top = _other_threads().get(self.thread)
+        frames = list(frames_above(self.bottom, top))
         if frames and frames[-1].f_back is None:  # its thread has left it behind
             return True
-        if self.thread in tops and not any(map(is_users, frames)):
+        if top is not None and not any(map(is_users, frames)):
             self.stalled_since = None
             return False
         self.stalled_since = self.stalled_since or time.monotonic()
@@ -49,7 +51,7 @@ _queue: list[_Turn] = []  # those that run, and then those that wait
 
 def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
     """Do the work when this thread's turn has come. None if a stalled turn has the same subject."""
-    turn = _Turn(subject, sys._getframe())
+    turn = _Turn(subject, id(sys._getframe()))
     try:
         try:
             _wait(turn)
@@ -63,6 +65,13 @@ def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
         del turn  # which holds this frame, and through it the program's objects
 
 
+def _other_threads() -> dict[int, FrameType]:
+    with collector_paused():  # in CPython 3.11, a collection in there can deadlock
+        tops = sys._current_frames()
+    del tops[threading.get_ident()]  # or this frame would hold itself, and with it theirs
+    return tops
+
+
 def _ahead_of(turn: _Turn) -> list[_Turn]:
     queue = list(_queue)
     return queue[: queue.index(turn)]
@@ -72,10 +81,8 @@ def _wait(turn: _Turn) -> None:
     _queue.append(turn)
     is_nested, end = any(each.thread == turn.thread for each in _ahead_of(turn)), time.monotonic() + LONGEST_WAIT
     while not is_nested and (ahead := _ahead_of(turn)) and time.monotonic() < end:
-        tops = sys._current_frames()
-        if sum(each.is_stalled(tops) for each in ahead) == len(ahead):
+        if sum(each.is_stalled() for each in ahead) == len(ahead):
             break
-        del tops
         time.sleep(POLL)
     turn.flags = DispatchFlags()
 
@@ -93,7 +100,7 @@ def _before_fork() -> None:
     caller = sys._getframe().f_back
     if caller is not None:
         try:
-            _wait(_Turn(_FORK, caller))
+            _wait(_Turn(_FORK, id(caller)))
             _wait_for_imports()
         except BaseException as interrupt:  # CPython would drop it
             here, parent = caller.f_lasti, os.getpid()
@@ -104,12 +111,12 @@ def _wait_for_imports() -> None:
     """Those of ours that need no turn, such as verification's."""
 
     def is_importing(top: FrameType) -> bool:
-        codes = [frame.f_code for frame in frames_above(None, top)]
+        codes = [frame.f_code for frame in frames_above(0, top)]
         callers = (outer for inner, outer in itertools.pairwise(codes) if "importlib._bootstrap" in inner.co_filename)
         return any(map(is_own, callers))
 
-    me, end = threading.get_ident(), time.monotonic() + LONGEST_WAIT
-    while time.monotonic() < end and any(is_importing(top) for at, top in sys._current_frames().items() if at != me):
+    end = time.monotonic() + LONGEST_WAIT
+    while time.monotonic() < end and any(map(is_importing, _other_threads().values())):
         time.sleep(POLL)
 
 
