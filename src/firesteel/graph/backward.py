@@ -117,8 +117,8 @@ class _Walk:
         known: set[Any] = set()
         while fresh := [each for each in (*self.starts, *self._count_consumers()) if each not in known]:
             known.update(fresh)
-            kept = leaves([each.custom.attributes for each in fresh if hasattr(each, "custom")])
-            if not (kept := [each for each in kept if isinstance(each, Tensor) and each.grad_fn is not None]):
+            attributes = leaves([each.custom.attributes for each in fresh if hasattr(each, "custom")])
+            if not (kept := [each for each in attributes if isinstance(each, Tensor) and each.grad_fn is not None]):
                 return
             for tensor in kept:
                 self.start_at(tensor)

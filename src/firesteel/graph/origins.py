@@ -162,7 +162,8 @@ class OriginRecorder(Recorder):
 
     def _layout(self, geometry: Tensor) -> Layout:
         parts = tuple(geometry.shape), geometry.stride(), geometry.storage_offset()
-        return Layout(*map_leaves(self._scalar, parts), geometry.dtype, geometry.device)
+        sizes, strides, offset = map_leaves(self._scalar, parts)
+        return Layout(sizes, strides, offset, geometry.dtype, geometry.device)
 
     def _scalar(self, value: Any) -> Any:
         """As `Builder.scalar`, with one node for all equal sizes."""
@@ -192,7 +193,7 @@ def _connect(origin: Origin, function: Any) -> None:
 
 def _find_saved(origin: Origin, function: Any) -> None:
     """A function of ATen's names what it saves after the schema."""
-    if not (names := saved_names(type(function))):
+    if not (names := saved_names(function.__class__)):
         return
     results = (origin.result,) if len(operators.results(origin.op)) == 1 else origin.result
     named = dict(zip(_result_names(origin.op), results))

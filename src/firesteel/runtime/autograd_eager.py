@@ -105,7 +105,8 @@ class _Detour(torch.autograd.Function):
 
 class _Upstream:
     def __init__(self, history: Tensor | None) -> None:
-        self._history, self.blank = history, None
+        self._history = history
+        self.blank: Any = None
 
     def enter(self, layout: Layout) -> Any:
         if self.blank is None:
@@ -172,7 +173,7 @@ class EagerGraph:
         def operand(place: Place) -> Blank:
             nonlocal held
             layout, source = place.whole or place.layout, place.source
-            blank = Blank(layout) if source is None else source.enter(layout) if type(source) is _Upstream else source
+            blank = Blank(layout) if source is None else source if isinstance(source, Blank) else source.enter(layout)
             if held and source is not None:
                 blank, held = _Detour.apply(self._taken, blank, *held), ()
             if place.whole is not None:
