@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
-from product_harness import compiled
+from native_harness import thread_count
+from product_harness import TARGETS, compiled
+from torch.nn import functional as F
 
 aten = torch.ops.aten
 
@@ -52,3 +54,19 @@ def test_a_special_value_reaches_only_the_results_that_read_it(name):
             odd_gradient[(*place[:2], *[size // 2 for size in gradient.shape[2:]])] = value  # padding is not near
             for operands in ((odd_image, weight, gradient), (image, weight, odd_gradient)):
                 torch.testing.assert_close(run(*operands), layer(*operands), rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("images", "stride", "frozen"), [(1, 1, False), (3, 2, True)])
+def test_tiles_on_a_border_skip_the_taps_on_its_padding(images, stride, frozen, target):
+    """An infinite weight shows which of the padding's zeros are multiplied."""
+    convolve = lambda image, weight: F.conv2d(image, weight, None, stride, 1)
+    image, weight = counts((images, 130, 7 * stride, 7 * stride)), counts((70, 130, 3, 3))
+    exact = convolve(image, weight)
+    weight[0, 0, 0, 1] = math.inf
+    function, inputs = (lambda image: convolve(image, weight), [image]) if frozen else (convolve, [image, weight])
+    with thread_count(3):
+        (result,) = compiled(function, inputs, target=target)(*inputs)
+    assert torch.equal(result[:, 1:], exact[:, 1:]) and result[:, 0, 1:].isposinf().all()
+    top = result[:, 0, 0]
+    assert (top == exact[:, 0, 0]).sum() >= 5 * images and ((top == exact[:, 0, 0]) | top.isnan()).all()

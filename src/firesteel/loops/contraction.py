@@ -54,6 +54,8 @@ class Axes(NamedTuple):
     gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
     siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
     may_mix: bool = False  # see `Convolution`
+    # If known, by axis of the image, turn and tap: whether the tap lies inside the image, and not on its padding.
+    inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
 
 
 class SumOfProducts(ABC):
@@ -133,6 +135,7 @@ class Convolution(SumOfProducts):
     dilation: tuple[int, ...]
     groups: int
     may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel, as Winograd's is
+    unpadded: tuple[range, ...] = ()  # if known, along each axis: the places beyond which all is zero
 
     def __str__(self) -> str:
         mixing = ", may_mix" * self.may_mix
@@ -162,7 +165,14 @@ class Convolution(SumOfProducts):
             return Axes((), tuple(rows), column, (channel, *taps))
         group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
         column = Axis(outputs, 0, weight.strides[0], 1)
-        return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix)
+        inside = tuple(map(_inside, self.unpadded, rows[1:], taps, self.stride, self.dilation))
+        return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix, inside=inside)
+
+
+def _inside(image: range, turns: Axis, taps: Axis, stride: int, dilation: int) -> tuple[tuple[bool, ...], ...]:
+    assert isinstance(turns.extent, int) and isinstance(taps.extent, int)
+    places = lambda turn: (turn * stride + tap * dilation for tap in range(taps.extent))
+    return tuple(tuple(place in image for place in places(turn)) for turn in range(turns.extent))
 
 
 @dataclass(frozen=True)

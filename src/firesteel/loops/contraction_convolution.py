@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from firesteel.loops.terms import Term, constant, holds, mask_of, where
 aten = torch.ops.aten
 
 MOST_TAPS, FEW_PIXELS = 512, 150
+LONGEST_SIDE = 64  # of an image whose padding is a share of the work worth skipping
 FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
 
 
@@ -107,12 +109,20 @@ def _slides(image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Slidi
     return [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
 
 
-def _node(slides: Sequence[Sliding], groups: int, may_mix: bool = False) -> Convolution:
-    return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups, may_mix)
+def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
+    return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
 
 
 def _allows_winograd(cx: Context, slides: Sequence[Sliding]) -> bool:
     return cx.trades_exactness and [(each.taps, each.stride, each.dilation) for each in slides] == [(3, 1, 1)] * 2
+
+
+def _unpadded(image: Lazy, margins: Sequence[int], turns: Sequence[Index]) -> tuple[range, ...]:
+    """Where a small image lies within its padding."""
+    sides = [size for size in (*image.sizes[2:], *turns) if isinstance(size, int) and size <= LONGEST_SIDE]
+    if len(sides) < 2 * len(margins) or not any(margins):
+        return ()
+    return tuple(range(margin, margin + side) for margin, side in zip(margins, sides))
 
 
 def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence[Index]) -> Lazy:
@@ -130,7 +140,16 @@ def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence
     return cx.map((*image.sizes[:2], *[each.reach(count) for each, count in zip(slides, turns)]), element)
 
 
-def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
+def _direct(
+    cx: Context,
+    image: Lazy,
+    weight: Lazy,
+    slides: Sequence[Sliding],
+    groups: int,
+    sizes: Indices,
+    unpadded: tuple[range, ...] = (),
+) -> Lazy:
+    """`unpadded` is for an image that has its padding already."""
     (inputs,) = static(weight.sizes[1])
     if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
         is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
@@ -142,7 +161,8 @@ def _direct(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], g
         repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
-    node = _node(slides, groups, _allows_winograd(cx, slides))
+    unpadded = unpadded or _unpadded(image, [each.margin for each in slides], sizes[2:])
+    node = replace(_node(slides, groups), may_mix=_allows_winograd(cx, slides), unpadded=unpadded)
     image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype == torch.bfloat16:
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
@@ -201,7 +221,8 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
         covered = (*padded.sizes[:2], *[step.reach(count) for step, count in zip(steps, turns)])
         source = padded.view(covered, lambda point: [place + start for place, start in zip(point, starts)])
         filters = _filters_of(cx, weight, slides, part, groups)
-        result = _direct(cx, source, filters, steps, groups, (sizes[0], filters.sizes[0], *turns))
+        unpadded = _unpadded(image, [each.margin - start for each, start in zip(reaches, starts[2:])], turns)
+        result = _direct(cx, source, filters, steps, groups, (sizes[0], filters.sizes[0], *turns), unpadded)
         return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *turns])
 
     parts = list(itertools.product(*map(_phases, slides)))

@@ -18,7 +18,7 @@ from firesteel.targets.cpu.values import Index, Pointer
 
 
 def of_a_band(axes: Axes, sizes: tuple[ix.Index, ...]) -> Axes:
-    return axes._replace(rows=tuple(axis._replace(extent=sizes[axis.result]) for axis in axes.rows))
+    return axes._replace(rows=tuple(axis._replace(extent=sizes[axis.result]) for axis in axes.rows), inside=())
 
 
 def emit(

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from firesteel.loops import index as ix
 from firesteel.loops.contraction import Axis
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.products import flipped, streaming, unpacked
+from firesteel.targets.cpu.products import borders, flipped, streaming, unpacked
 from firesteel.targets.cpu.products.ahead import Ahead
-from firesteel.targets.cpu.products.pack import as_pairs, pack
+from firesteel.targets.cpu.products.pack import as_pairs, pack, pack_filters
 from firesteel.targets.cpu.products.plan import MANY_ROWS, MOST_COMBINED, WIDEST, Plan, merged, number, points
 from firesteel.targets.cpu.products.routine import Matrix, capped, ceil_div, is_one, may_be_ragged, pick, round_up
 from firesteel.targets.cpu.products.tile import STRIP, TALLEST, Panels, Windows, multiply
@@ -39,6 +39,8 @@ class Contraction:
         self.dtype, self.lanes = plan.dtype, plan.tiling.lanes
         sizes = plan.jobs, plan.rows, plan.columns, plan.inner.extent
         self.jobs, self.rows, self.columns, self.depth = map(k.index, sizes)
+        self.order: Pointer | None = None  # the result's rows as the tiles meet them, if that is not in turn
+        self.needed: Pointer | None = None
         k.work = plan.jobs * (plan.rows + STREAMING_COST) * plan.columns * points(plan.axes.sums)
         k.flops = 2 * plan.jobs * plan.rows * plan.columns * points(plan.axes.sums)
 
@@ -93,6 +95,8 @@ class Contraction:
         room = STRIP_ROOM if blocks.height is None else capped(self.rows, blocks.height) + TALLEST
         sums = Matrix(k.private(self.dtype, room * stride), stride)
 
+        if order := borders.order_for(self.plan):
+            self.order, self.needed = (k.table(each, torch.int64) for each in order)
         bands, band = self._bands(across)
         shortest = STRIP if self.is_packed else SHORTEST_RUN
         with runs(k, self.jobs * bands * across, band, tiling.height, blocks.height, shortest) as run:
@@ -123,7 +127,8 @@ class Contraction:
         A thread then keeps to rows that it has probably just written, and they stay in cache for all the blocks.
         """
         k, rows = self.k, self.rows
-        is_tall = (rows >= 2 * SHORTEST_RUN) & (3 * rows >= self.columns) & (blocks > 1)
+        weights = self.columns * self.plan.segments  # for each channel of a row
+        is_tall = (rows >= 2 * SHORTEST_RUN) & (3 * rows >= weights) & (blocks > 1)
         if is_tall is False:
             return 1, rows
         for_each = ceil_div(k.threads, k.max(self.jobs, 1))
@@ -139,8 +144,9 @@ class Contraction:
         if not plan.is_plain:
             offsets = k.stack(torch.int64, STRIP_ROOM)
             with k.loop(0, rows, runs=True) as row:
-                k.store(offsets + row, k.value(self.offset(top + row, plan.row_axes, "left")))
-            return left, Windows(offsets, self.table(plan.taps, "left"), plan.segments, apart)
+                k.store(offsets + row, k.value(self.offset(self._row(top + row), plan.row_axes, "left")))
+            needed = None if self.needed is None else self.needed + top
+            return left, Windows(offsets, self.table(plan.taps, "left"), plan.segments, apart, needed)
         left, width = left.at(top), plan.tiling.width
         if not plan.copies_strips:
             return as_pairs(left.transposed).transposed if plan.per_step == 2 else left, None
@@ -160,15 +166,20 @@ class Contraction:
             start = right.at(first, column * count).start
             return Panels(start.view(plan.factors), width, segment * plan.segments), segment
         block, panels = right.at(first, column), self.empty_panels(count)
-        if len(merged([axis._replace(left=0) for axis in (plan.inner, *plan.taps)])) == 1:
-            # The usual weights, with taps innermost. They keep that order, and a segment takes every n-th row.
-            down = k.index(plan.taps[-1].right) if plan.taps else block.down
-            pack(k, block._replace(down=down), panels, count * plan.segments, columns, width)
-            return panels._replace(step=width * plan.segments), width
-        offsets = self.table(plan.taps, "right")
-        with k.loop(0, plan.segments) as tap:
-            source = block._replace(start=block.start + k.load(offsets + tap))
-            pack(k, source, panels._replace(start=panels.start + tap * segment), count, columns, width)
+        if not plan.taps:
+            pack(k, block, panels, count, columns, width)
+            return panels, segment
+
+        def tap_by_tap() -> None:
+            offsets = self.table(plan.taps, "right")
+            with k.loop(0, plan.segments) as tap:
+                source = block._replace(start=block.start + k.load(offsets + tap))
+                pack(k, source, panels._replace(start=panels.start + tap * segment), count, columns, width)
+
+        run, *others = merged([axis._replace(left=0) for axis in (plan.inner, *plan.taps)])
+        is_one_run = not others and run.right == 1 and plan.per_step == 1  # as in the usual filters
+        at_once = partial(pack_filters, k, block, panels, count, columns, width, plan.segments)
+        k.either(is_one_run and count * plan.segments >= self.lanes, at_once, tap_by_tap)
         return panels, segment
 
     def empty_panels(self, count: Index) -> Panels:
@@ -208,7 +219,11 @@ class Contraction:
     ) -> None:
         """Run the epilogue over a block of the result. With `twin`, each sum has a second half that far on."""
         with self.k.loop(0, rows) as row:
-            self.finish_row(job, sums.row(row), self.coordinates(top + row, self.axes.rows), column, columns, twin)
+            point = self.coordinates(self._row(top + row), self.axes.rows)
+            self.finish_row(job, sums.row(row), point, column, columns, twin)
+
+    def _row(self, turn: Index) -> Index:
+        return turn if self.order is None else self.k.load(self.order + turn)
 
     def finish_row(
         self, job: Index, sums: Pointer, row: Sequence[Index], column: Index, columns: Index, twin: int = 0

@@ -63,7 +63,7 @@ class Narrow(Contraction):
                     offset = self.offset(first + k.min(row, count - 1), self.plan.row_axes, "left")
                     k.store(windows.rows + row, k.value(offset))
                 with k.loop(0, count, height) as row:
-                    these = windows._replace(rows=windows.rows + row)
+                    these = windows.from_row(row)
                     _dots(k, left.start, these, weights, sums.row(row), height=height, columns=columns, length=length)
                 self.finish(job, sums, first, count, 0, columns)
 

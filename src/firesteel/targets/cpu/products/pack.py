@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -35,6 +36,16 @@ def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Inde
         gather()
 
 
+def pack_filters(
+    b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int, taps: int
+) -> None:
+    """Each column is one run of `depth` channels with their taps innermost, and fills a vector at least.
+
+    A panel gets them tap by tap, as tiles go through them: the processor prefetches no rows that lie far apart.
+    """
+    _transpose(b, source._replace(down=1), panels, depth * taps, columns, width=width, taps=taps)
+
+
 def as_pairs(matrix: Matrix) -> Matrix:
     """Of a matrix that is contiguous down its columns, which start an even number of elements apart."""
     pair = torch.int32 if matrix.start.dtype == torch.bfloat16 else torch.int64
@@ -61,16 +72,28 @@ def _copy(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Ind
 
 
 @routine
-def _transpose(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+def _transpose(
+    b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int, taps: int = 1
+) -> None:
     dtype = panels.start.dtype
     lanes = b.machine.lanes(dtype)
     with b.loop(0, columns, lanes) as column, b.loop(0, depth, lanes, runs=True) as block:
         k = b.min(block, depth - lanes)  # the last square overlaps the one before it
         starts = [source.start + b.min(column + lane, columns - 1) * source.across for lane in range(lanes)]
-        place = _place(panels, column, width) + k * panels.step
-        for vector in _square(b, [start + k for start in starts], dtype):
-            b.store(place, vector)
-            place += panels.step
+        corner = _place(panels, column, width)
+        for vector, row in zip(_square(b, [start + k for start in starts], dtype), _rows(b, k, depth, taps)):
+            b.store(corner + row * panels.step, vector)
+
+
+def _rows(b: Builder, first: Index, depth: Index, taps: int) -> Iterator[Index]:
+    """Where the source's rows from `first` on go in a panel."""
+    if taps == 1:
+        yield from (first + each for each in itertools.count())
+    channels = b.divide(depth, taps)
+    row = first % taps * channels + b.divide(first, taps)
+    while True:
+        yield row
+        row = b.select(row + channels >= depth, row + (channels + 1 - depth), row + channels)
 
 
 def _square(b: Builder, rows: list[Pointer], dtype: torch.dtype) -> Iterator[Value]:

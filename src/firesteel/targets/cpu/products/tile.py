@@ -6,7 +6,8 @@ multiplies it by one broadcast element of each row of the left operand, which is
 
 from __future__ import annotations
 
-from functools import partial
+import operator
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,10 @@ class Windows(NamedTuple):
     segments: Pointer  # the offset of each segment in a row
     taps: Index
     apart: Index  # from one segment to the next in a panel
+    needed: Pointer | None = None  # for each row, a bit for each segment that is not all padding
+
+    def from_row(self, row: Index) -> Windows:
+        return self._replace(rows=self.rows + row, needed=None if self.needed is None else self.needed + row)
 
 
 def tiling_for(machine: Machine, dtype: torch.dtype, rows: object, columns: object, vectors: int = 0) -> Tiling:
@@ -128,7 +133,7 @@ def _cover(
         with b.repeat_while(lambda: done.value < rows):
             row = done.value
             source, target = left if windows else left.at(row), out.at(row, first * tiling.width)
-            these = windows and windows._replace(rows=windows.rows + row)
+            these = windows and windows.from_row(row)
 
             def run(height: int) -> None:
                 operands, sizes = _with_fixed_steps(source, panels, target), (rows - row, count, depth)
@@ -182,6 +187,9 @@ def _tiles(
     # Rows past the edge repeat the last one. Their results are never read.
     picks = [b.min(rows - 1, row) if row else 0 for row in range(height)]
     sources = [left.start + b.load(windows.rows + row) if windows else left.row(row) for row in picks]
+    bits = windows.needed if windows else None
+    needed = None if bits is None else reduce(operator.or_, [b.load(bits + row) for row in picks])
+    is_needed = lambda segment: needed is None or (needed >> segment & 1).ne(0)
 
     with b.loop(0, count, runs=True) as tile:
         panel = panels.start + tile * panels.apart
@@ -189,7 +197,7 @@ def _tiles(
         first, stride, twin = ahead.take(panel)
         asked = b.variable(first)
 
-        with b.loop(0, windows.taps if windows else 1, runs=True) as segment:
+        with b.loop(0, windows.taps if windows else 1, runs=True) as segment, b.when(is_needed(segment)):
             offset = b.load(windows.segments + segment) if windows else 0
             start = panel + (segment * windows.apart if windows else 0)
 
