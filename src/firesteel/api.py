@@ -16,7 +16,7 @@ from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.interrupts import synchronous, when_freed
 from firesteel.options import Options
 from firesteel.report import counters, events, logs
-from firesteel.runtime import dispatch, host
+from firesteel.runtime import dispatch, pools
 from firesteel.runtime.cache import folder
 from firesteel.runtime.wrappers import Compiled, CompiledFunction, compiled_module, parts_of
 from firesteel.torch_api import names
@@ -87,7 +87,7 @@ def compile(  # type: ignore[misc]
 def reset() -> None:
     """Forget all that was compiled in this process, and the counters. Compiled functions stay usable."""
     dispatch.reset_all()
-    host.release_memory()
+    pools.release()
     counters.clear()
     events.clear()
 

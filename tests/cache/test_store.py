@@ -252,7 +252,7 @@ def test_a_full_disk_leaves_the_old_value_and_no_litter():
     def write_with_no_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
-        assert not cache.put("test", "key", bytes(100_000))
+        assert not cache.put("test", "key", os.urandom(100_000))
 
     store_elsewhere("old")
     elsewhere(write_with_no_room)
@@ -334,12 +334,12 @@ def test_many_processes_write_read_evict_and_clear_at_once(monkeypatch):
 def test_the_entries_used_longest_ago_are_evicted(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_CACHE_SIZE", "50K")
     for number in range(12):
-        store_elsewhere(bytes(10_000), key=str(number))
+        store_elsewhere(os.urandom(10_000), key=str(number))
         assert sum(file.size for file in folder.all_files()) <= 50 * 1024
         time.sleep(0.01)
         assert cache.get("test", "0")
     assert cache.get("test", "11") and cache.get("test", "1") is None
-    assert not cache.put("test", "huge", bytes(60_000)) and cache.get("test", "11")
+    assert not cache.put("test", "huge", os.urandom(60_000)) and cache.get("test", "11")
 
 
 @pytest.mark.parametrize("text, size", [("1000", 1000), ("1.5k", 1536), ("500 MB", 500 << 20), ("2GiB", 2 << 30)])

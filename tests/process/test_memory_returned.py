@@ -15,6 +15,8 @@ from torch import nn
 
 import firesteel
 from firesteel import compiler
+from firesteel.compare.judge import Judge
+from firesteel.report import logs
 from firesteel.runtime import arenas, pools, recycling, resources
 from firesteel.targets.cpu import assemble
 
@@ -129,6 +131,31 @@ def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
     assemble.forget_object_code()
     torch.testing.assert_close(firesteel.compile(lambda x: x.cos() * 3)(SMALL), SMALL.cos() * 3)
     assert start.called and firesteel.stats()["graphs_verified"] == 1
+
+
+def on_a_gpu(*args, **kwargs):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def on_the_cpu(*args, **kwargs):
+    torch.empty(1 << 50)
+
+
+@pytest.mark.parametrize("run_out", [on_a_gpu, on_the_cpu])
+@pytest.mark.parametrize("step", ["_Reference.inputs_are_unchanged", "ForwardValues.take"])
+def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run_out, monkeypatch):
+    fast, x = firesteel.compile(lambda x: x.sin() * x), torch.arange(4.0, requires_grad=True)
+    monkeypatch.setattr(f"firesteel.graph.verify.gradients.{step}", run_out)
+    with logs.captured("perf_hints") as said:
+        for _ in range(3):
+            torch.testing.assert_close(torch.autograd.grad(y := fast(x), x, torch.ones(4))[0], x.cos() * x + x.sin())
+    assert "not enough memory" in said[0] and "Mul" not in y.grad_fn.name()
+    assert not firesteel.stats()["backward_graphs_verified"]
+
+
+def test_a_doubt_is_no_fault_for_want_of_memory():
+    with pytest.raises(torch.OutOfMemoryError):
+        Judge(torch.float32).rule(torch.ones(2), torch.zeros(2), on_a_gpu)
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ from firesteel.loops.lower import RULES
 from firesteel.report import logs
 from firesteel.runtime import cache, stored
 from firesteel.runtime.cache import codec, folder
+from firesteel.runtime.fingerprints import digest
+from firesteel.runtime.opener import Learner
 
 aten = torch.ops.aten
 TEXT, OTHER_TEXT = "sk-made-up-4711", "sk-made-up-0815"
@@ -136,6 +138,14 @@ def test_an_entry_opens_only_for_its_own_values(name, variants, compile_cache):
     with logs.captured("cache") as said:
         assert_alike(fast(x, other), program(x, other))
     assert any("a private value that it was compiled for has changed" in text for text in said), said
+
+
+def test_a_sealed_entry_and_its_graph_are_filed_under_the_secret(monkeypatch):
+    keys, put = {}, cache.put
+    monkeypatch.setattr(cache, "put", lambda *args, **label: keys.update({args[0]: args}) or put(*args, **label))
+    firesteel.compile(lambda x, factors: x * factors[0])(torch.ones(2), FLOATS)
+    (learner := Learner({}, {})).learns(FLOATS[0])
+    assert keys["sealed"][1] == keys["graph"][1] == digest(keys["segment"][3], learner.secret)
 
 
 def test_a_variable_of_the_environment(variants, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 
 from firesteel.capture.assemble import assemble
 from firesteel.capture.sources import Guard, Source
+from firesteel.lines import is_in_torch
 from firesteel.runtime import cache
 from firesteel.runtime.notes import Notes
 from firesteel.runtime.opener import LEARNS, Learner, Opener, content_of
@@ -62,10 +63,18 @@ def _fixed_by(guard: Guard, parameters: list[str], namespace: dict[str, Any]) ->
     if _METADATA.fullmatch(whole.template) or (text := _constant_text(constant, parameters)) is None:
         return None
     value = eval(text, namespace)
-    if not content_of(value) or (type(value) in (int, float) and is_setting(subject)):
+    if not content_of(value) or _is_public(value, subject, whole, guard):
         return None
     template = FIXING[guard.test]
     return Source(template, subject) if template else subject, value
+
+
+def _is_public(value: Any, subject: Source, whole: Source, guard: Guard) -> bool:
+    """Numeric settings, the geometry that torch's own modules read from theirs, and the numbering of layers."""
+    if type(value) is tuple:
+        return value == tuple(map(str, range(len(value))))
+    is_geometry = type(value) is int and is_setting(whole) and bool(guard.cause) and is_in_torch(guard.cause[-1].file)
+    return is_geometry or (type(value) in (int, float) and is_setting(subject))
 
 
 def _constant_text(source: Source, parameters: list[str]) -> str | None:

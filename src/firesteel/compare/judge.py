@@ -14,9 +14,10 @@ import torch
 from firesteel.compare.closeness import Difference, Dispute, Tolerance, difference, rms, tensor_of
 from firesteel.compare.samples import span
 from firesteel.compare.trees import pairs
-from firesteel.interrupts import suppress
+from firesteel.interrupts import synchronous
 from firesteel.options import DTYPES
 from firesteel.report.counters import count
+from firesteel.runtime.resources import is_out_of_memory
 
 RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 MULTIPLE = 4  # of the error that rounding is seen to make
@@ -78,14 +79,17 @@ class Judge:
 
         def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
             """Nothing, if an operator cannot work in this way or a disturbed index is out of range."""
-            with suppress(RuntimeError, IndexError, ValueError):
+            try:
                 with contextlib.ExitStack() as stack:
                     for mode in modes:
                         stack.enter_context(mode)
                     again = rerun()
-                found = [(pair.path, pair.actual) for pair in pairs(again, expected, "") if pair.path in doubts]
-                return [(path, tensor) for path, value in found if (tensor := tensor_of(value)) is not None]
-            return []
+            except synchronous(RuntimeError, IndexError, ValueError) as error:
+                if is_out_of_memory(error):  # without these runs, a doubt would be taken for a fault
+                    raise
+                return []
+            found = [(pair.path, pair.actual) for pair in pairs(again, expected, "") if pair.path in doubts]
+            return [(path, tensor) for path, value in found if (tensor := tensor_of(value)) is not None]
 
         count("results_in_doubt")
         narrow = torch.finfo(self.precision).eps if self.precision.itemsize == 2 else 0.0

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from firesteel.runtime.arenas import give_back, take
-from firesteel.runtime.pools import release as release_memory  # noqa: F401
 from firesteel.runtime.recycling import Recycler
 from firesteel.torch_api.native import begin_span, bump_versions, end_span, profiler
 

@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from firesteel import interrupts
 from firesteel.runtime.loader import find_function
 
@@ -58,6 +60,12 @@ def has_room(size: int) -> bool:
         mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
         return True
     return False
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    is_from_the_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return is_from_the_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def require_room(size: int, purpose: str) -> None:

@@ -8,7 +8,6 @@ A segment that was specialised on private values is sealed under them, and so is
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import marshal
 import os
@@ -65,9 +64,10 @@ class Entry(NamedTuple):
 
 
 class Sealed(NamedTuple):
+    """Stands for an entry that is filed under the secret which this opener finds."""
+
     opener: Program
     literals: dict[int, bytes]
-    entry: bytes
 
 
 class Variant(NamedTuple):
@@ -100,16 +100,16 @@ class Shelf:
         """A segment whose guards pass. `history` learns what the process that stored it had seen."""
         learned = None
         for variant, (options, content) in cache.variants("segment", self.key, label=self.label):
-            opened = self._other_options(options) or _open(content, inputs)
+            opened = self._other_options(options) or self._open(content, variant, inputs)
             if callable(opened):
                 self._log_miss(opened)
                 continue
-            entry, secret = opened
+            entry, key = opened
             if entry.unproven and variant in _recalled:
                 continue
             trial = _Trial(entry.program, entry.exit)
             if (stale := trial.run(inputs)) is None:
-                if self._complete(trial.segment, entry, variant, secret):
+                if self._complete(trial.segment, entry, variant, key):
                     count("cache_hits")
                     log("cache", lambda: f"hit: {self.label}")
                     _learn(history, entry)
@@ -131,8 +131,22 @@ class Shelf:
                 return lambda: f"it was compiled with {name}={stored.get(name)}, not {value}"
         return None
 
-    def _complete(self, segment: Segment, entry: Entry, variant: str, secret: bytes) -> bool:
-        artifact = cache.get("graph", digest(variant, secret), label=self.label) if entry.has_graph else None
+    def _open(self, content: Entry | Sealed, variant: str, inputs: tuple[Any, ...]) -> tuple[Entry, str] | Reason:
+        """The entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
+        if isinstance(content, Entry):
+            return content, variant
+        trial = _Trial(content.opener, None)
+        learner, notes = Learner(content.literals, trial.segment.namespace), trial.segment.guards
+        if (stale := trial.run(inputs)) is None:
+            key = digest(variant, learner.secret)
+            if (entry := cache.get("sealed", key, label=self.label)) is not None:
+                return entry, key
+        elif notes.test_at(trial.line) != LEARNS:
+            return stale
+        return lambda: f"a private value that it was compiled for has changed: {_suspects(notes, learner)}"
+
+    def _complete(self, segment: Segment, entry: Entry, variant: str, key: str) -> bool:
+        artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
         if entry.has_graph and artifact is None:
             return False
         try:
@@ -174,18 +188,19 @@ class Shelf:
             program = _program(segment, references)
             opening = opener and _program(Segment.from_source(opener.source, {}, None, opener.notes), references)
         except cache.UnportableError as error:
-            return self._refuse(error)
+            reason = str(error)
+            count("cache_not_stored")
+            log("cache", lambda: f"not stored: {self.label}, since {reason}")
+            return
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        graph, secret = segment.graph, opener.secret if opener else b""
+        graph, key = segment.graph, digest(variant, opener.secret) if opener else variant
         entry = Entry(program, segment.exit, segment.table, bool(graph), marshal.dumps(history), again)
         has_graph = False
 
         def put(entry: Entry) -> None:
-            try:
-                content = Sealed(opening, opener.literals, cache.seal(entry, secret)) if opener and opening else entry
-            except cache.UnportableError as error:
-                return self._refuse(error)
-            cache.put("segment", self.key, Variant(self.options, content), variant, label=self.label)
+            content = Sealed(opening, opener.literals) if opener and opening else entry
+            if content is entry or cache.put("sealed", key, entry, label=self.label):
+                cache.put("segment", self.key, Variant(self.options, content), variant, label=self.label)
 
         def store() -> None:
             nonlocal has_graph
@@ -194,17 +209,11 @@ class Shelf:
                 cache.discard("segment", self.key, variant)
             elif not graph:
                 put(entry)
-            elif has_graph := has_graph or cache.put(
-                "graph", digest(variant, secret), graph.artifact, label=self.label
-            ):
+            elif has_graph := has_graph or cache.put("graph", key, graph.artifact, label=self.label):
                 unproven = () if variant in _recalled else graph.unproven  # no variant is recalled twice
                 put(entry._replace(unproven=unproven))
 
         segment.when_proven(store)
-
-    def _refuse(self, error: cache.UnportableError) -> None:
-        count("cache_not_stored")
-        log("cache", lambda: f"not stored: {self.label}, since {error}")
 
 
 def _home_of(target: Any) -> tuple[Any, ...]:
@@ -225,25 +234,12 @@ def _program(segment: Segment, references: Iterable[Reference]) -> Program:
     return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment.source))
 
 
-def _open(content: Entry | Sealed, inputs: tuple[Any, ...]) -> tuple[Entry, bytes] | Reason:
-    """The entry and its secret, if these inputs lead to the values that it is sealed under."""
-    if isinstance(content, Entry):
-        return content, b""
-    trial = _Trial(content.opener, None)
-    learner, notes = Learner(content.literals, trial.segment.namespace), trial.segment.guards
-    if (stale := trial.run(inputs)) is None:
-        with contextlib.suppress(cache.WrongSecretError):
-            return cache.unseal(content.entry, learner.secret), learner.secret
-
-    def reason() -> str:
-        if stale is not None and notes.test_at(trial.line) != LEARNS:
-            return stale()
-        subjects = [notes.word(notes[line].subject) for line in notes if notes.test_at(line) == LEARNS]
-        suspects = subjects[learner.confirmed : len(learner.learned)]
-        listed = ", ".join(f"`{each}`" for each in suspects[:MOST_SUSPECTS]) + ", ..." * (len(suspects) > MOST_SUSPECTS)
-        return f"a private value that it was compiled for has changed: {'one of ' * (len(suspects) > 1)}{listed}"
-
-    return reason
+def _suspects(notes: Notes, learner: Learner) -> str:
+    """One secret covers several values, and does not tell which of them differs."""
+    subjects = [notes.word(notes[line].subject) for line in notes if notes.test_at(line) == LEARNS]
+    suspects = subjects[learner.confirmed : len(learner.learned)] or subjects
+    listed = ", ".join(f"`{each}`" for each in suspects[:MOST_SUSPECTS]) + ", ..." * (len(suspects) > MOST_SUSPECTS)
+    return "one of " * (len(suspects) > 1) + listed
 
 
 def _describe(references: Iterable[Reference], source: str) -> list[Described]:

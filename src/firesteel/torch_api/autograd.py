@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-set_grad_enabled = torch._C._set_grad_enabled
-autocast_disabled = torch._C._DisableAutocast
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+from firesteel.torch_api.names import required
+
+set_grad_enabled = required("_C._set_grad_enabled")
+autocast_disabled = required("_C._DisableAutocast")
+no_torch_function = required("_C._disabled_torch_function_impl")
 
 
 def any_autocast_enabled() -> bool:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload as Operator
+
+from firesteel.torch_api.names import required
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = required("_ops.OpOverload")
 
 # torch's release fixes what the operators of these namespaces mean. Any other has its rules in the user's Python.
 COMPUTING_NAMESPACES = frozenset({"aten", "prim", "prims"})  # these touch only their operands and the random state
 OWN_NAMESPACES = COMPUTING_NAMESPACES | {"c10d", "_c10d_functional", "profiler"}
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = required("_C.DispatchKey.CompositeImplicitAutograd")
 
 
 def name_of(op: Operator) -> str:

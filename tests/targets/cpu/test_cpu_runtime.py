@@ -16,7 +16,7 @@ from firesteel import stats
 from firesteel.errors import CompilerError, OptionError
 from firesteel.loops import ir
 from firesteel.options import Options
-from firesteel.runtime import host, native
+from firesteel.runtime import arenas, host, native
 from firesteel.runtime.loader import Image, Library, find_function
 from firesteel.targets.cpu import assemble, machine
 from firesteel.targets.cpu.compile import compile_program
@@ -114,7 +114,7 @@ def test_many_threads_call_one_program():
 
 
 def test_calls_share_memory_one_after_the_other_and_never_at_once():
-    host.release_memory()
+    arenas.release()
     outer, inner = host.take(1000), host.take(1000)
     assert outer.address != inner.address
     host.give_back(inner)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,14 +24,18 @@ from firesteel.graph.nodes import has_effect
 from firesteel.graph.verify.cases import Case, Values
 from firesteel.graph.verify.recomputing import ForwardValues
 from firesteel.graph.verify.script import write_case
-from firesteel.graph.verify.subject import outcome_of
+from firesteel.graph.verify.subject import outcome_of, skip_for_memory
+from firesteel.interrupts import synchronous
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.random_streams import RandomState, default_streams
+from firesteel.runtime.resources import is_out_of_memory
 from firesteel.torch_api.autograd import backward_pass_number
 
 if TYPE_CHECKING:
     from firesteel.graph.verify.trial import Call
+
+Result = TypeVar("Result")
 
 
 class Stretch(NamedTuple):
@@ -47,13 +51,13 @@ class BackwardCheck:
 
     def __init__(self, call: Call, stretches: Mapping[str, Stretch], ends: Callable[[FiresteelError | None], None]):
         self._pending, self._ends = dict(stretches), ends
-        self._reference: _Reference | None = _Reference(call, stretches)
+        self._reference = _memory_allowing(lambda: _Reference(call, stretches))
 
     def run(self, part: str, compiled: Run, *inputs: Any) -> tuple[Any, ...]:
         reference, stretch = self._reference, self._pending.pop(part, None)
         if not self._pending:
             self._reference = None
-        if reference is None or stretch is None or not reference.inputs_are_unchanged():
+        if reference is None or stretch is None or not _memory_allowing(reference.inputs_are_unchanged):
             return compiled(*inputs)
         tangents = dict(zip(stretch.tangents, inputs[len(inputs) - len(stretch.tangents) :]))
         effects = [node for node in reference.bodies[part] if has_effect(node)]
@@ -62,22 +66,40 @@ class BackwardCheck:
         if effects:  # these happen once, on operands that are sure to be right
             tape, random = Tape(), RandomState(default_streams())
             with checking(), tape.playing():
-                expected = list(expected)
-            known = {node: value for node, value in expected if node in effects}
+                results = _memory_allowing(functools.partial(list, expected))
             with random.replayed(), tape.playing():
                 actual = compiled(*inputs)
+            if results is None:
+                self._ends(None)
+                return actual
+            expected, known = results, {node: value for node, value in results if node in effects}
         else:
             actual = compiled(*inputs)
         case = functools.cache(lambda: reference.case(stretch, tangents | known))
         found, subject = dict(zip(stretch.gradients, actual)), reference.call.subject
         rule = lambda: reference.rule(found, expected, case, {place: inputs[at] for at, place in stretch.live.items()})
         write_whole = lambda text: write_case("mismatch", text, case(), subject.options, ())
-        fault = outcome_of(lambda: subject.fault_in(rule(), case, write_whole))
-        count("backward_graphs_verified", fault is None)
-        self._ends(fault)
+
+        def check() -> MismatchError | None:
+            mismatch = subject.fault_in(rule(), case, write_whole)
+            count("backward_graphs_verified", mismatch is None)
+            return mismatch
+
+        self._ends(fault := outcome_of(check))
         if not isinstance(fault, MismatchError):
             return actual
         return tuple(each.clone() for each in case().values(stretch.gradients))
+
+
+def _memory_allowing(step: Callable[[], Result]) -> Result | None:
+    """A check needs more memory than the code that it checks. The lack of that says nothing against the code."""
+    try:
+        return step()
+    except synchronous(MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    skip_for_memory()
+    return None
 
 
 class _Reference:

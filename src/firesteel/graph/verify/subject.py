@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from firesteel.compare.calls import OUT_OF_MEMORY, checking
+from firesteel.compare.calls import checking
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
@@ -27,6 +27,7 @@ from firesteel.options import Options
 from firesteel.quiet import quiet
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
+from firesteel.runtime.resources import is_out_of_memory
 
 _NOT_FOUND = "The search found no pass or kernel at fault. It does not look into random operators."
 
@@ -153,13 +154,17 @@ def outcome_of(check: Callable[[], MismatchError | None]) -> FiresteelError | No
     try:
         with checking(), quiet():
             return check()
-    except synchronous(*OUT_OF_MEMORY):
-        log("perf_hints", lambda: "A check is skipped, since there is not enough memory for it.")
-        return None
     except synchronous(Exception) as error:
+        if is_out_of_memory(error):
+            skip_for_memory()
+            return None
         fault = CompilerError(f"firesteel failed to verify a graph: {type(error).__name__}: {error}")
         fault.__cause__ = error
         return fault
+
+
+def skip_for_memory() -> None:
+    log("perf_hints", lambda: "A check is skipped, since there is not enough memory for it.")
 
 
 def _at_best() -> Any:

@@ -1,6 +1,6 @@
 """Encrypts a plain value under a secret, so that it tells no more than a digest of that secret would.
 
-The standard library has no cipher. SHAKE-256 of the secret and a random nonce serves as the key stream, and its first
+The standard library has no cipher. SHAKE-128 of the secret and a random nonce serves as the key stream, and its first
 bytes show whether a secret is the right one. Damage is found by the entry's checksum, before anything is unsealed.
 """
 
@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import os
+import zlib
 from typing import Any
 
 from firesteel.runtime.cache import codec
@@ -25,19 +26,19 @@ def seal(value: object, secret: bytes) -> bytes:
     text, blobs = codec.encode(value)
     lengths = json.dumps([len(part) for part in (text, *blobs)]).encode()
     nonce = os.urandom(NONCE_BYTES)
-    return nonce + _masked(b"".join([bytes(PROOF_BYTES), lengths, b"\n", text, *blobs]), nonce + secret)
+    packed = zlib.compress(b"".join([lengths, b"\n", text, *blobs]), level=1)  # unpacking is quicker than unmasking
+    return nonce + _masked(bytes(PROOF_BYTES) + packed, nonce + secret)
 
 
 def unseal(sealed: bytes, secret: bytes) -> Any:
     key, content = sealed[:NONCE_BYTES] + secret, sealed[NONCE_BYTES:]
     if any(_masked(content[:PROOF_BYTES], key)):
         raise WrongSecretError
-    stream = io.BytesIO(_masked(content, key))
-    stream.seek(PROOF_BYTES)
+    stream = io.BytesIO(zlib.decompress(_masked(content, key)[PROOF_BYTES:]))
     text, *blobs = [stream.read(length) for length in json.loads(stream.readline())]
     return codec.decode(text, blobs)
 
 
 def _masked(data: bytes, key: bytes) -> bytes:
-    mask = hashlib.shake_256(key).digest(len(data))
+    mask = hashlib.shake_128(key).digest(len(data))
     return (int.from_bytes(data, "little") ^ int.from_bytes(mask, "little")).to_bytes(len(data), "little")
