@@ -14,7 +14,6 @@ from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.stops import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.storage import Table, new_dict
 from firesteel.capture.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
-from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import type_name
 from firesteel.runtime.references import is_immutable
 
@@ -32,7 +31,7 @@ _BUILTINS_IN_USE = vars(builtins).keys() - {"print", "input", "breakpoint", "hel
 def _or_fallback(obj: Any, name: str) -> Any:
     try:
         return type(obj).__getattribute__(obj, name)  # type: ignore[call-arg]
-    except synchronous(AttributeError):
+    except AttributeError:  # this is traced, where no interrupt arrives
         pass
     return type(obj).__getattr__(obj, name)
 
@@ -40,7 +39,7 @@ def _or_fallback(obj: Any, name: str) -> Any:
 def _or_default(obj: Any, name: str, default: Any) -> Any:
     try:
         return getattr(obj, name)
-    except synchronous(AttributeError):
+    except AttributeError:  # this is traced, where no interrupt arrives
         return default
 
 
