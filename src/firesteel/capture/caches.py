@@ -212,13 +212,10 @@ def check_leaving(tracer: Tracer, value: Known) -> None:
     stand_ins = calls_in(tracer).stand_ins
     if not stand_ins or _is_frozen(value.obj):
         return
-    pending, seen = [value.source], set()
-    while pending:
-        if (source := pending.pop()) in stand_ins:
-            tracer.plan.notes["refused misses"].add(stand_ins[source])
+    for source, step in stand_ins.items():
+        if value.source.depends_on(source):
+            tracer.plan.notes["refused misses"].add(step)
             raise Restart
-        seen.add(source)
-        pending += set(source.operands) - seen
 
 
 def _is_frozen(obj: object) -> bool:

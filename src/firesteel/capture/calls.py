@@ -7,7 +7,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import generators
+from firesteel.capture import generators, threads
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame, Outcome
 from firesteel.capture.instructions import Listing, UndecodableError
@@ -32,6 +32,7 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[s
             world.constant(callee)
             if type(callee.obj) in BUILTIN_METHODS[:2]:
                 _check_receiver(tracer, callee.obj, args)
+                threads.before_method(tracer, callee.obj, args)
             return _run_model(tracer, model, args, kwargs)
         if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
             return call(tracer, unbound[0], [unbound[1], *args], kwargs)

@@ -13,7 +13,7 @@ from torch import fx
 
 import firesteel.capture.models
 import firesteel.capture.tensors  # noqa: F401
-from firesteel.capture import generators, limits, opcodes
+from firesteel.capture import generators, limits, opcodes, threads
 from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame, Unread
@@ -30,6 +30,7 @@ from firesteel.capture.writer import Writer
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.lines import format_stack, is_own
 from firesteel.options import Options
+from firesteel.quiet import quiet
 from firesteel.report import events
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
@@ -254,7 +255,16 @@ class Attempt:
                     tracer.advance(len(frames))
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 
+    def _stop_for_other_threads(self) -> None:
+        if (step := threads.last_urgent_write(self.tracer, may_split_graph=not self.given)) is None:
+            return
+        later = (at for at in range(step + 1, len(self.boundaries)) if self.boundaries[at] == at)
+        if (boundary := next(later, None)) is not None:
+            self._stop_at(boundary, Turn())
+            raise Restart
+
     def _replay(self) -> Writer:
+        self._stop_for_other_threads()
         writer = Writer(self.tracer)
         writer.replay_containers()
         writer.replay_writes()
@@ -312,4 +322,6 @@ def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
         return []
     outputs = "".join(f"{writer.built[output]}, " for output in writer.outputs)
     call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
+    if writer.tracer.graph.replays_warnings:
+        call = f"with {writer.spell(quiet)}(): {call}"
     return ["try:", f"    {call}", "except Exception as error:", "    return error"]

@@ -43,6 +43,13 @@ class Source:
     def item(self, key: object) -> Source:
         return Source("{}[{}]", self, key if isinstance(key, Source) else literal(key))
 
+    def depends_on(self, other: Source) -> bool:
+        pending, seen = [self], set[Source]()
+        while pending and other not in seen:
+            seen.add(source := pending.pop())
+            pending += set(source.operands) - seen
+        return other in seen
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Source) and self.text == other.text
 

@@ -20,6 +20,7 @@ from firesteel.runtime.operations import NULL
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
+    from firesteel.capture.world import Moment
 
 Entry = tuple[Value, Value]
 
@@ -94,8 +95,10 @@ class KnownItems(Items):
         super().__init__()  # until loaded, only what the program appended
         self.world, self.owner, self.base = tracer.world, owner, base
         self.loaded = self.changed = False
+        self.moments: list[Moment] = []  # of the changes
         self.dropped: list[int] = []  # the ends, 0 or -1, from which items were popped; `real` is what is left
         self._limit: int | None = None  # of a deque that was appended to, and may have overflowed
+        self._is_bounded = False  # its `maxlen` is guarded
         self._least = 0  # the length that is guarded so far
         self.real, self.source = owner.obj, owner.source
         if type(owner.obj) is not base:  # a subclass may override any method, so read a plain copy
@@ -125,17 +128,21 @@ class KnownItems(Items):
             for item in self.all():
                 self.world.loosen(item)
         self.changed = True
+        self.moments.append(self.world.now())
         self.version += 1
         return self.all()
 
     def extend(self, items: Sequence[Value]) -> None:
         self.changed |= self.loaded
+        self.moments.append(self.world.now())
         super().extend(items)
 
     def push(self, item: Value, limit: int) -> None:
+        self._is_bounded = True
         if self.loaded:
             return super().push(item, limit)
         self._limit = limit
+        self.moments.append(self.world.now())
         super().extend([item])
         oldest = Source(f"[*zip(range({len(self._items)}), {{}})]", self.source)  # which may now have gone
         self.world.loosen(self.world.known([*zip(range(len(self._items)), self.real)], oldest))
@@ -151,6 +158,7 @@ class KnownItems(Items):
         item = self.from_end(1) if position else self.at(0)
         assert item is not None
         self.dropped.append(position)
+        self.moments.append(self.world.now())
         self.world.loosen(item)
         self.real = list(self.real)[:-1] if position else list(self.real)[1:]
         self.source, self._least = Source("list({})[:-1]" if position else "list({})[1:]", self.source), 0
@@ -180,9 +188,20 @@ class KnownItems(Items):
             return self.world.known(min(len(self.real) + more, self._limit), source, typed=True)
         return self.world.known(len(self.real) + more, source, typed=True)
 
-    def replaced(self) -> list[tuple[int, Value]]:
-        """The positions that hold another item than at first, where none has moved."""
-        return [(position, item) for position, item in enumerate(self.all()) if item is not self._read(position)]
+    def difference(self) -> tuple[list[tuple[int, Value]], list[Value]] | None:
+        """The items to replace and those to append, after `dropped`. None if it takes more than that."""
+        if not self.changed:
+            return [], self.appended()
+        old, new = [self._read(position) for position in range(len(self.real))], self.all()
+        if len(new) < len(old):
+            return None
+        replaced = [(position, item) for position, item in enumerate(new[: len(old)]) if item is not old[position]]
+        if self.base is list or not self.version or (not replaced and len(new) > len(old)):
+            return replaced, new[len(old) :]
+        # Items of a deque have moved, which must end an iteration over it. Appending to a full one does that too.
+        gone = old.index(new[0]) if new and new[0] in old else len(old)
+        is_full = gone and self._is_bounded and len(new) == self.owner.obj.maxlen
+        return ([], new[len(old) - gone :]) if is_full and new[: len(old) - gone] == old[gone:] else None
 
     def appended(self) -> list[Value]:
         return self._items[len(self.real) :] if self.loaded else self._items
@@ -247,6 +266,7 @@ class KnownTable(Table):
         self.read_whole = False  # in a way that no list of constant keys describes
         self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
         self.edits: list[tuple[Value, Value | None]] = []  # None deletes
+        self.moments: list[Moment] = []  # of the edits
         self._pending: dict[Hashable, Value | None] = {}  # the edits so far, by key, while incomplete
         self._digested = 0
 
@@ -299,6 +319,15 @@ class KnownTable(Table):
         self.read_whole = True
         return self.world.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
 
+    def source_at(self, key: Value) -> Source | None:
+        """That of the value which a lookup of `key` found, if there was one."""
+        if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
+            return None
+        keys = [key.source] if isinstance(key, Known) else []
+        keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.world.is_settled(key) else []
+        sources = map(self.source.item, keys)
+        return next((source for source in sources if self.world.value_at(source)), None)
+
     def guard_order(self) -> None:
         """Of a set of strings, all of whose entries have been read."""
         if self.source is not None and all(type(key) is str for key in self.real):
@@ -309,6 +338,7 @@ class KnownTable(Table):
         if not self.complete and self.source is not None and self.base is not set:
             self.world.loosen(self._replaced(key, self.source))
         self.edits.append((key, value))
+        self.moments.append(self.world.now())
         self.tracer.note_edit(self)
 
     def _replaced(self, key: Value, source: Source) -> Value | None:

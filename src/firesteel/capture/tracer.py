@@ -20,7 +20,7 @@ from firesteel.capture.stops import GraphBreak, Raised, Rewind
 from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.tensors.recorder import Recorder
 from firesteel.capture.values import DONE, NONE, Const, Known, Value, Virtual, is_const
-from firesteel.capture.world import World
+from firesteel.capture.world import Moment, World
 from firesteel.lines import Stack
 from firesteel.report import tracing
 from firesteel.runtime import operations
@@ -33,8 +33,9 @@ class Tracer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.frames: list[Frame] = []
+        self._moments = itertools.count()
         self.lifetimes = Lifetimes(self)
-        self.world: World = World(self.stack, self.lifetimes.loosen)
+        self.world: World = World(self.stack, self.now, self.lifetimes.loosen)
         self.graph = Recorder(self)
         self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
         self.work = 0  # all instructions since the graph last grew
@@ -154,6 +155,10 @@ class Tracer:
 
     def stack(self) -> Stack:
         return self.frames[-1].lines() if self.frames else ()
+
+    def now(self) -> Moment:
+        graph = self.graph
+        return Moment(next(self._moments), self.step, len(graph.steps), graph.has_inputs and len(graph.inputs.all))
 
     # The object protocol
 

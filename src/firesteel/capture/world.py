@@ -6,7 +6,7 @@ import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,14 +22,25 @@ SINGLETONS = (type(None), bool, type(...), type(NotImplemented), Marker, torch.d
 ALWAYS_DICTS = ("__dict__", "__globals__", "__builtins__")
 
 
+class Moment(NamedTuple):
+    """A point in the traced program."""
+
+    order: int
+    step: int  # the tracer's
+    steps: int  # how many the graph has so far
+    inputs: int  # likewise
+
+
 class World:
-    def __init__(self, cause: Callable[[], Stack], loosen: Callable[[Value | None], None]) -> None:
+    def __init__(
+        self, cause: Callable[[], Stack], now: Callable[[], Moment], loosen: Callable[[Value | None], None]
+    ) -> None:
         self.loosen = loosen  # to be told of each real object that a write takes out of its place
         self.guards: dict[Hashable, Guard] = {}
         self.references: dict[str, Reference] = {}
         self.writes: list[Write] = []
         self.slots: set[Value] = set()  # of frames that an earlier segment left
-        self._cause = cause
+        self._cause, self.now = cause, now
         self._names: dict[int, Source] = {}
         self._known: dict[str, Known] = {}
         self._canonical: dict[int, Value] = {}
@@ -253,7 +264,7 @@ class World:
 
     def write(self, statement: str, *operands: Value, target: Hashable = None) -> None:
         """Have the segment run a statement after its graph, in program order. It must not fail."""
-        self.writes.append(Write(statement, operands, target))
+        self.writes.append(Write(statement, operands, target, self.now()))
 
     def examined(self) -> Iterable[Known]:
         return [value for value in self._canonical.values() if type(value) is Known]
@@ -311,10 +322,10 @@ class World:
 class Write:
     """One statement to replay. Of a run of writes to one `target`, only the last is kept."""
 
-    __slots__ = ("operands", "statement", "target")
+    __slots__ = ("moment", "operands", "statement", "target")
 
-    def __init__(self, statement: str, operands: tuple[Value, ...], target: Hashable) -> None:
-        self.statement, self.operands, self.target = statement, operands, target
+    def __init__(self, statement: str, operands: tuple[Value, ...], target: Hashable, moment: Moment) -> None:
+        self.statement, self.operands, self.target, self.moment = statement, operands, target, moment
 
 
 def _shared(value: Value) -> Value:

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from firesteel.capture import caches
+from firesteel.capture import caches, replay
 from firesteel.capture.limits import MAX_NESTING
 from firesteel.capture.registry import BUILDERS
 from firesteel.capture.sources import Source
 from firesteel.capture.stops import Rewind, RunEagerly
 from firesteel.capture.storage import Items, KnownItems, KnownTable, Table
-from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual
+from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.runtime import effects
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
-# How to set and to delete an entry of each kind of table, whatever a subclass overrides.
-# The operands are the table, its base class, the key and the value.
-_DICT = ("{1}.__setitem__({0}, {2}, {3})", "{1}.__delitem__({0}, {2})")
-EDITS = {
-    dict: _DICT,
-    OrderedDict: _DICT,
-    set: ("set.add({0}, {2})", "set.discard({0}, {2})"),
-    type: ("type.__setattr__({0}, {2}, {3})", "type.__delattr__({0}, {2})"),
-}
-_PLAIN_DICT = ("{0}[{2}] = {3}", "del {0}[{2}]")
+MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
 
 
 class Effect(NamedTuple):
@@ -50,6 +41,7 @@ class Writer:
         self.built: dict[Value, str] = {}
         self.building: list[Virtual] = []  # those that are half built, outermost first
         self._replayed = 0
+        self._read_again: dict[Source, str] = {}  # after the graph; and what has been worked out from such values
         self._containers_are_replayed = False
 
     def read(self, source: Source) -> str:
@@ -62,6 +54,8 @@ class Writer:
         """An expression for the real object that `value` stands for."""
         if type(value) is Known:
             caches.check_leaving(self.tracer, value)
+            if self._read_again and (name := self._recompute(value.source)):
+                return name
         if isinstance(value, (Const, Known)):
             return self.read(self.world.source_of(value))
         if value in self.built:
@@ -82,6 +76,49 @@ class Writer:
         name = next(BUILDERS[base] for base in value.cls.__mro__ if base in BUILDERS)(self, value)
         self.building.pop()
         return name
+
+    def name_update(self, value: Value, old: Source | None) -> str:
+        """As `name`, for a value that is about to replace `old`.
+
+        In `self.calls += 1`, the old value is read again right before the write, as eager reads it. The guards' read
+        came before the graph, and another thread may have counted since.
+        """
+        if type(value) is Known and old and old != value.source and self._way(old.__eq__, value.source):
+            now = old.template.format(*map(self.read, old.operands))
+            name = self._read_again[old] = f"again{len(self._read_again)}"
+            self.lines.append(Effect(f"{name} = {now}", f"{name} = {self.read(old)}"))
+        return self.name(value)
+
+    def is_read_again(self, value: Known) -> bool:
+        return value.source in self._read_again
+
+    def _way(self, is_start: Callable[[Source], bool], source: Source) -> list[Source]:
+        """Operations on plain values that lead from a start to `source`, in order. Empty if there are none."""
+        way: dict[Source, None] = {}
+        seen: set[Source] = set()
+
+        def leads(source: Source, depth: int) -> bool:
+            if source not in seen and depth < MOST_RECOMPUTED and self._is_plain(source):
+                seen.add(source)
+                inner = [each for each in source.operands if each.operands]
+                is_pure = not set(source.template) & set(".[") and all(map(self._is_plain, inner))
+                if is_start(source) or (is_pure and sum(leads(each, depth + 1) for each in inner)):
+                    way[source] = None
+            return source in way
+
+        return list(way) if leads(source, 0) else []
+
+    def _is_plain(self, source: Source) -> bool:
+        return (value := self.world.value_at(source)) is not None and is_plain(type(value.obj))
+
+    def _recompute(self, source: Source) -> str | None:
+        names = self._read_again
+        for each in self._way(names.__contains__, source):
+            if each not in names:
+                operands = [names.get(operand) or self.read(operand) for operand in each.operands]
+                names[each] = f"again{len(names)}"
+                self.lines.append(f"{names[each]} = {each.template.format(*operands)}")
+        return names.get(source)
 
     def is_up_to_date(self, container: Value, storage: Items | Table) -> bool:
         """Whether the next line would find a container as the program has left it."""
@@ -112,58 +149,40 @@ class Writer:
             pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
             self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
 
-    def write_to(self, template: str, owner: str, *operands: str, field: str | None = None) -> None:
-        """Add a statement that changes the contents of `owner`, which is `{0}` in it, or else one of its fields."""
+    def write_to(
+        self, template: str, owner: str, *operands: str, field: str | None = None, real: str | None = None
+    ) -> None:
+        """Add a statement that changes the contents of `owner`, which is `{0}` in it, or else one of its fields.
+
+        `real` takes the template's place outside a rehearsal.
+        """
         place = f"({owner},)" if field is None else f"({owner}, {field!a})"
         self.places[place] = None
-        self.lines.append(Effect(template.format(owner, *operands), template.format(f"copy_of{place}", *operands)))
+        statement = (real or template).format(owner, *operands)
+        self.lines.append(Effect(statement, template.format(f"copy_of{place}", *operands)))
 
     def replay_containers(self) -> None:
         for call in caches.real_calls(self):
             self.lines.append(Effect(call))
         for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
             self.lines.append(Effect(f"{self.spell(effects.advanced)}({self.name(iterator)}, {progress.steps})"))
-        for table in list(self.tracer.edited):
-            self._replay_table(table)
-        for items in self._changed_sequences():
-            target, base = self.name(items.owner), self.spell(items.base)
-            if not items.version:  # items were only replaced, which an iterator over a deque survives
-                for position, item in items.replaced():
-                    self.write_to("{1}.__setitem__({0}, {2}, {3})", target, base, str(position), self.name(item))
-                continue
-            values = self.names(items.all() if items.changed else items.appended())
-            for removal in ["clear({0})"] if items.changed else [f"__delitem__({{0}}, {end})" for end in items.dropped]:
-                self.write_to("{1}." + removal, target, base)
-            if values:
-                self.write_to("{1}.extend({0}, ({2}))", target, base, values)
-        self._containers_are_replayed = True
+        pending = [each for table in list(self.tracer.edited) for each in replay.of_table(self, table)]
+        pending += [replay.of_sequence(self, items) for items in self._changed_sequences()]
+        latest = max((moment for moment, _ in pending), default=None)
+        fields = {write.target: write for write in self.world.writes if type(write.target) is tuple}
+        pending += [replay.of_field(self, write) for write in fields.values()]
+        self._containers_are_replayed = latest is None
+        for moment, emit in sorted(pending, key=lambda each: each[0]):
+            emit()
+            self._containers_are_replayed |= moment == latest
 
     def replay_writes(self) -> None:
-        """Emit the writes that are pending."""
+        """Emit the statements that are pending, other than writes to fields."""
         writes, self._replayed = self.world.writes[self._replayed :], len(self.world.writes)
         last = {write.target: write for write in writes}
         for write in writes:
-            if write.target is None or last[write.target] is write:
-                operands = list(map(self.name, write.operands))
-                if type(write.target) is tuple:
-                    self.write_to(write.statement, *operands, field=write.target[1])
-                else:
-                    self.lines.append(Effect(write.statement.format(*operands)))
-
-    def _replay_table(self, table: KnownTable) -> None:
-        setter, deleter = _PLAIN_DICT if type(table.real) is dict else EDITS[table.base]
-        edits = table.edits
-        if all(value is not None and self.world.is_settled(key) for key, value in edits):
-            # Only the last value counts, and a value that was put back is no write at all.
-            first = {self.tracer.key(key): key for key, _ in reversed(edits)}  # as 1 stays when True is stored
-            final = {(hashed := self.tracer.key(key)): (first[hashed], value) for key, value in edits}
-            edits = [edit for key, edit in final.items() if table.read.get(key) is not edit[1]]
-        for key, value in edits:
-            operands = self.name(table.owner), self.spell(table.base), self.name(key)
-            if value is None:
-                self.write_to(deleter, *operands)
-            else:
-                self.write_to(setter, *operands, self.name(value))
+            if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
+                self.lines.append(Effect(write.statement.format(*map(self.name, write.operands))))
 
     def _changed_sequences(self) -> list[KnownItems]:
         contents = [value.content for value in self.world.examined()]

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import limits
+from firesteel.capture import limits, threads
 from firesteel.capture.containers import SEQUENCE_BASES, base_of
 from firesteel.capture.models import lazy
 from firesteel.capture.models.functions import call_ahead
@@ -75,7 +75,7 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
 
 
 def _look_into(tracer: Tracer, iterator: Value) -> Progress:
-    if tracer.world.type_of(iterator) not in FOLLOWED:
+    if tracer.world.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
         raise Commit
     try:
         found = call_ahead(tracer, Const(effects.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
