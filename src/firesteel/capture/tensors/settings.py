@@ -48,7 +48,7 @@ _EMPTY = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 
 
 def before_operator(graph: Recorder, name: str, operands: Sequence[Step]) -> None:
-    on_cpu = all(step.example.is_cpu for step in operands)
+    on_cpu = all(step.example.device.type == "cpu" for step in operands)
     for choice in CHOICES:
         if choice.operators.search(name):
             for reader in (*choice.everywhere, *(() if on_cpu else choice.off_the_cpu)):
