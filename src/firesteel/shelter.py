@@ -33,7 +33,7 @@ _sigaction = ctypes.CDLL(None).sigaction
 _here = threading.local()
 
 
-def frames_above(bottom: int, top: FrameType | None) -> Iterator[FrameType]:
+def _frames_above(bottom: int, top: FrameType | None) -> Iterator[FrameType]:
     """`bottom` is the id of a running frame. To hold the frame itself would tie its locals into a cycle."""
     while top is not None and id(top) != bottom:
         yield top
@@ -82,7 +82,7 @@ class Shelter:
 
     def keeps(self, error: BaseException, frame: FrameType | None) -> bool:
         """Hold back an interrupt that has met `frame`, if need be. A second one is insistent, and gets through."""
-        frames = list(frames_above(self._bottom, frame))
+        frames = list(_frames_above(self._bottom, frame))
         is_importing = any(each.f_code.co_name == "<module>" for each in frames)
         if self._take() or self._is_safe(frame) or (any(map(is_users, frames)) and not is_importing):
             return False
@@ -113,7 +113,7 @@ class Shelter:
         return True
 
     def _is_safe(self, frame: FrameType | None) -> bool:
-        frames = [each.f_code for each in frames_above(self._bottom, frame)]
+        frames = [each.f_code for each in _frames_above(self._bottom, frame)]
         are_ours = all(is_own(code) or code.co_filename.startswith("<firesteel") for code in frames)
         return bool(frames) and are_ours and not any(code.co_name in _DELICATE for code in frames)
 

@@ -13,17 +13,17 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import TypeVar
+from types import CodeType
+from typing import NamedTuple, TypeVar
 
 from firesteel.lines import is_own
 from firesteel.runtime.collector import collector_paused
-from firesteel.shelter import LONGEST_WAIT, frames_above, is_users, postpone
+from firesteel.shelter import LONGEST_WAIT, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
 Result = TypeVar("Result")
 
-POLL, PATIENCE = 0.01, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
+POLL, PATIENCE = 0.02, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
 
 
 @dataclass(eq=False)
@@ -34,12 +34,10 @@ class _Turn:
     flags: DispatchFlags | None = None  # as they were, once it has begun
     stalled_since: float | None = None
 
-    def is_stalled(self) -> bool:
-        top = _other_threads().get(self.thread)
-        frames = list(frames_above(self.bottom, top))
-        if frames and frames[-1].f_back is None:  # its thread has left it behind
-            return True
-        if top is not None and not any(map(is_users, frames)):
+    def is_stalled(self, stacks: dict[int, list[_Call]]) -> bool:
+        calls = stacks.get(self.thread, [])
+        depth = next((at for at, call in enumerate(calls) if call.frame == self.bottom), None)
+        if depth is not None and not any(call.is_users for call in calls[:depth]):
             self.stalled_since = None
             return False
         self.stalled_since = self.stalled_since or time.monotonic()
@@ -65,11 +63,24 @@ def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
         del turn  # which holds this frame, and through it the program's objects
 
 
-def _other_threads() -> dict[int, FrameType]:
+class _Call(NamedTuple):
+    frame: int  # its id
+    code: CodeType
+    is_users: bool
+
+
+def _stacks() -> dict[int, list[_Call]]:
+    """Each thread's calls, innermost first. No frame is kept: two threads that held each other's would leak both."""
     with collector_paused():  # in CPython 3.11, a collection in there can deadlock
         tops = sys._current_frames()
-    del tops[threading.get_ident()]  # or this frame would hold itself, and with it theirs
-    return tops
+    stacks = {}
+    while tops:
+        thread, frame = tops.popitem()
+        calls = stacks[thread] = list[_Call]()
+        while frame is not None:
+            calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
+            frame = frame.f_back  # type: ignore[assignment]
+    return stacks
 
 
 def _ahead_of(turn: _Turn) -> list[_Turn]:
@@ -81,7 +92,8 @@ def _wait(turn: _Turn) -> None:
     _queue.append(turn)
     is_nested, end = any(each.thread == turn.thread for each in _ahead_of(turn)), time.monotonic() + LONGEST_WAIT
     while not is_nested and (ahead := _ahead_of(turn)) and time.monotonic() < end:
-        if sum(each.is_stalled() for each in ahead) == len(ahead):
+        stacks = _stacks()
+        if sum(each.is_stalled(stacks) for each in ahead) == len(ahead):
             break
         time.sleep(POLL)
     turn.flags = DispatchFlags()
@@ -110,13 +122,13 @@ def _before_fork() -> None:
 def _wait_for_imports() -> None:
     """Those of ours that need no turn, such as verification's."""
 
-    def is_importing(top: FrameType) -> bool:
-        codes = [frame.f_code for frame in frames_above(0, top)]
+    def is_importing(calls: list[_Call]) -> bool:
+        codes = [call.code for call in calls]
         callers = (outer for inner, outer in itertools.pairwise(codes) if "importlib._bootstrap" in inner.co_filename)
         return any(map(is_own, callers))
 
-    end = time.monotonic() + LONGEST_WAIT
-    while time.monotonic() < end and any(map(is_importing, _other_threads().values())):
+    me, end = threading.get_ident(), time.monotonic() + LONGEST_WAIT
+    while time.monotonic() < end and any(is_importing(calls) for at, calls in _stacks().items() if at != me):
         time.sleep(POLL)
 
 
