@@ -138,7 +138,8 @@ def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
     """Parse, and turn variables into registers. The builder has done what other passes would."""
     with _borrowed_target(machine) as target:
         header = f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
-        parsed = llvm.parse_assembly(header + text, llvm.create_context())
+        parsed = llvm.parse_assembly(header + text, context := llvm.create_context())
+        interrupts.when_freed(parsed, id, context)  # held from outside, or the cycle collector might free it first
         parsed.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
