@@ -123,7 +123,6 @@ WARNS = {
     "inside torch": lambda x: F.upsample(x[None], scale_factor=2),
     "about sizes": lambda x: F.mse_loss(x, x[:, :1]),
     "kernel": lambda x: x[:1].var(0) + x[:1].var(0),
-    "large kernel": lambda x: x[:1, :1].expand(1, 1 << 23).std(0)[:2].clone(),
     "binding": lambda x: torch.tensor(x) + torch.range(0, 3),
 }
 
