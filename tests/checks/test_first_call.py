@@ -13,6 +13,7 @@ import firesteel
 from firesteel import FiresteelWarning, MismatchError
 from firesteel.capture import calls, storage, writer
 from firesteel.capture.values import NONE, Const
+from firesteel.compare.calls import Call
 from firesteel.loops.lower import RULES
 
 aten = torch.ops.aten
@@ -327,7 +328,7 @@ def meanwhile(plant, action):
 def test_another_threads_write_is_not_taken_for_a_fault(plant):
     log = []
     pause, end = meanwhile(plant, lambda: log.append("theirs"))
-    fast = firesteel.compile(lambda x: (pause(), log.append("ours"), x + 1)[-1])
+    fast = firesteel.compile(lambda x: (x + 1, pause(), log.append("ours"))[0])
     fast(torch.ones(3))
     assert not firesteel.stats()["segments_verified"]
     fast(torch.ones(3))
@@ -347,3 +348,16 @@ def test_another_threads_draw_is_not_taken_for_a_fault_nor_drawn_again(plant):
 
     torch.testing.assert_close(draws(firesteel.compile), draws(lambda function: function))
     assert firesteel.stats()["segments_verified"] == 1
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_weight_that_another_thread_writes_between_the_runs_is_not_taken_for_a_fault(plant, monkeypatch, has_break):
+    weight = torch.ones(3)
+    pause, end = meanwhile(plant, lambda: weight.data.mul_(2))
+    following = Call.following
+    monkeypatch.setattr(Call, "following", lambda self: pause() or following(self))
+    fast = firesteel.compile(lambda x: (x * weight, has_break and print(end=""))[0])
+    results = [fast(torch.ones(3)).tolist() for _ in range(3)]
+    end()
+    assert results[0] in ([1] * 3, [2] * 3) and results[1:] == [[2] * 3] * 2
+    assert firesteel.stats()["graphs_verified"] == 1

@@ -7,9 +7,9 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
+from firesteel.compare.other_threads import OtherThreads
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape
 from firesteel.interrupts import suppress, synchronous
@@ -18,7 +18,6 @@ from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.random_streams import RandomState, Stream
 
-OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 Result = TypeVar("Result")
 Operands = dict[str, list[Tensor]]  # of each call of a custom operator
 
@@ -45,6 +44,7 @@ class Call:
     """
 
     def __init__(self, inputs: Sequence[Any], written: Sequence[int], streams: Sequence[Stream], taped: bool) -> None:
+        self.others = OtherThreads()
         self.inputs, self.written = stand_ins(inputs, written), written
         self.modes, self.random = Modes.current(), RandomState(streams)
         self.is_taped = taped

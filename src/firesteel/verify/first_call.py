@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from firesteel.compare.calls import OUT_OF_MEMORY, Call, Operands, Outcome, attempt, checking
+from firesteel.compare.calls import Call, Operands, Outcome, attempt, checking
 from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Verdict
 from firesteel.compare.samples import stand_ins
@@ -26,16 +26,16 @@ from firesteel.runtime import stance
 from firesteel.runtime.generated import execute
 from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.rehearsal import Rehearsal
+from firesteel.runtime.resources import is_out_of_memory
 from firesteel.runtime.segment import SOME_GUARD, FirstCall, Segment
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.verify import handover
 from firesteel.verify.copies import Copies, write_field
 from firesteel.verify.graphs import AsCaptured, Candidate
 from firesteel.verify.matching import Matching
-from firesteel.verify.other_threads import OtherThreads
 
 MOST_UNDECIDED = 8  # calls that could not be judged, before only the graph is checked
-_NOT_OF_THE_PROGRAM = (*OUT_OF_MEMORY, RecursionError, Warning, FiresteelError)  # errors that say nothing of capture
+_NOT_OF_THE_PROGRAM = (RecursionError, Warning, FiresteelError)  # errors that say nothing of capture
 
 
 class Check:
@@ -101,7 +101,6 @@ class _Comparison(FirstCall):
         self.check, self.graph, self.call = check, check.graph, call
         self.operands, self.copies, self.replay, self.reached = operands, copies, replay, reached
         self._given: Sequence[Any] = ()  # to the last run of the compiled code
-        self.others = OtherThreads()
         self.verdict: Callable[[], None] = check.passed
 
     def run(self, python: Callable[[], Any]) -> Any:
@@ -109,7 +108,7 @@ class _Comparison(FirstCall):
             with timed("verify"), self.call.leading() as operands, stance.real_run():
                 result = python()
         except synchronous(Exception) as error:
-            if isinstance(error, _NOT_OF_THE_PROGRAM):
+            if isinstance(error, _NOT_OF_THE_PROGRAM) or is_out_of_memory(error):
                 raise
             if not (instead := sheltered(partial(self._concluded, self._after_error, error))):
                 raise
@@ -122,12 +121,12 @@ class _Comparison(FirstCall):
         try:
             with checking(), quiet():
                 instead = compare(*real)
-        except synchronous(*OUT_OF_MEMORY):
-            self._is_undecided("there was not enough memory")
         except synchronous(Exception) as error:
             fault = CompilerError(f"firesteel failed to verify {self.check.name}: {type(error).__name__}: {error}")
             fault.__cause__ = error
             self.verdict = partial(self.check.capture_failed, fault)
+            if is_out_of_memory(error):
+                self._is_undecided("there was not enough memory")
         verdict = self.verdict
         vars(self).clear()  # a traceback may hold this frame, and must not keep the copies
         verdict()
@@ -176,9 +175,12 @@ class _Comparison(FirstCall):
             if not self._graph_is_right(actual, expected):
                 return None
             assert isinstance(expected, Outcome)
+            if self.call.others.have_run() and (difference or not self._agree(expected, real)):
+                self._is_undecided("another thread may have changed what it reads or writes")
+                return None
             difference = difference or self._difference(expected, real)
         if difference is not None:
-            if self.check.depends_on_compiling and not self.others.have_run():
+            if self.check.depends_on_compiling:
                 return (ours,)
             self._differs(difference)
             return None
@@ -228,7 +230,7 @@ class _Comparison(FirstCall):
         return found.of_a_graph() if found and verdict is Verdict.WRONG else None
 
     def _differs(self, difference: Difference) -> None:
-        if self.others.have_run():
+        if self.call.others.have_run():
             self._is_undecided("another thread may have changed what it reads or writes")
             return
         count("mismatches")
@@ -246,6 +248,6 @@ class _Comparison(FirstCall):
 
 
 def _unless_out_of_memory(outcome: Outcome | Exception) -> Outcome | Exception:
-    if isinstance(outcome, OUT_OF_MEMORY):
+    if isinstance(outcome, Exception) and is_out_of_memory(outcome):
         raise outcome
     return outcome

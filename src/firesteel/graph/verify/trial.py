@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from firesteel.compare import calls
-from firesteel.compare.calls import OUT_OF_MEMORY, Outcome, attempt, checking, shapes_of
+from firesteel.compare.calls import Outcome, attempt, checking, shapes_of
 from firesteel.compare.closeness import Difference, other_strides
 from firesteel.compare.judge import Judge, Ruling, Verdict
+from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import is_foreign
 from firesteel.errors import FiresteelError, MismatchError, report_fault
 from firesteel.graph.nodes import draws, name
@@ -27,6 +28,7 @@ from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.generated import execute
 from firesteel.runtime.operands import has_memory
 from firesteel.runtime.random_streams import RandomState, Stream
+from firesteel.runtime.resources import is_out_of_memory
 from firesteel.runtime.transaction import Escaping, undoable
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
@@ -101,7 +103,7 @@ class Trial:
             self._give_up("it draws from a GPU's generator, which other threads share")
         elif isinstance(call := attempt(lambda: Call(subject, inputs, self._written, self._graph.streams)), Call):
             return call
-        elif isinstance(call, OUT_OF_MEMORY):
+        elif is_out_of_memory(call):
             self._give_up("there is no memory for copies of its inputs")
         else:
             raise call
@@ -117,7 +119,7 @@ class Trial:
             expected = call and attempt(lambda: call.lead(self.captured))
         if call is None or expected is None:
             return (self._compiled if self._run == self._checked else self._run)(*inputs)
-        if isinstance(expected, OUT_OF_MEMORY):
+        if isinstance(expected, Exception) and is_out_of_memory(expected):
             self._give_up("it needs too much memory unless it is fused")
             with call.following():
                 return self._compiled(*inputs)
@@ -130,6 +132,9 @@ class Trial:
                 if not isinstance(actual, Escaping):
                     call.random.take_back(lambda: call.observe(self.captured))
                 raise actual if isinstance(actual, Exception) else expected
+            if isinstance(actual, Exception) and is_out_of_memory(actual):  # no fault, and plain Python has its turn
+                call.random.take_back(lambda: call.observe(self.captured))
+                raise actual
             is_interleaved = isinstance(actual, Outcome) and not call.drew_alone(actual.random)
             if is_interleaved:
                 expected = attempt(lambda: call.observe(self.captured))
@@ -157,7 +162,15 @@ class Trial:
 
         def search() -> MismatchError | None:
             write_whole = lambda text: write_captured(text, self._as_captured(), inputs, call.subject.options)
-            return call.subject.fault_in(self._rule(call, actual, expected), call.case, write_whole)
+            ruling = self._rule(call, actual, expected)
+            if ruling.verdict is Verdict.SAME or not call.others.have_run():
+                return call.subject.fault_in(ruling, call.case, write_whole)
+            # Another thread may have written an input between the two runs, so run both again on inputs of our own.
+            call.inputs = stand_ins(call.inputs)
+            again = [attempt(functools.partial(call.observe, run)) for run in (self._compiled, self.captured)]
+            if all(isinstance(each, Exception) for each in again):
+                return None
+            return call.subject.fault_in(self._rule(call, *again), call.case, write_whole)
 
         return outcome_of(search)
 

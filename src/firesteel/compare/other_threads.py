@@ -28,4 +28,5 @@ def _scheduling_of(thread: int | None) -> object:
     try:
         return Path(f"/proc/self/task/{thread}/schedstat").read_bytes()
     except synchronous(OSError):
-        return object()  # equal to nothing, so the thread may have run
+        is_gone = Path("/proc/self/schedstat").exists()  # `threading` never forgets a thread that C code started
+        return None if is_gone else object()  # equal to nothing, so the thread may have run
