@@ -154,7 +154,7 @@ def test_equal_values_have_no_spread(dtype):
 
 def test_rows_too_large_to_normalise():
     program = lambda x: (F.layer_norm(x, [64]), F.layer_norm(x[:, :50], [50]), F.group_norm(x[None], 3), x.norm(dim=1))
-    agree(program, [(scale, (torch.randn(3, 64) * scale,)) for scale in (1e-25, 1e17, 1e22, 1e30)])
+    agree(program, [(scale, (torch.randn(3, 64) * scale,)) for scale in (1e-25, 1e17, 1e26, 1e30)])
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])

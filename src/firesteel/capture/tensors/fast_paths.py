@@ -139,9 +139,15 @@ def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
     return all(
         type(layer).forward is nn.TransformerEncoderLayer.forward
         and _infers(layer)
-        and not any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+        and not _is_hooked(layer)
         for layer in self.layers
     )
+
+
+def _is_hooked(module: Any) -> bool:
+    """`modules()` would take many times as long to trace."""
+    children = [each for each in module._modules.values() if each is not None]
+    return bool(module._forward_hooks or module._forward_pre_hooks) or any(map(_is_hooked, children))
 
 
 def _encode_as_if_nested(
