@@ -184,9 +184,17 @@ def test_sampling_reads_the_pixels_that_eager_reads(rank):
     assert "grid_sampler" not in agree(program, calls())
 
 
-def test_activations_at_a_nan():
+@pytest.mark.parametrize("count", [4, 64])
+def test_activations_at_a_nan(count):
     program = lambda x, _: torch.stack([f(x) for f in (F.relu6, F.hardswish, F.softshrink, F.hardshrink)]).sum(0)
-    agree(program, [("nan", (torch.tensor([NAN, 3, -3, 0.5] * 16, requires_grad=True), torch.ones(64)))])
+    agree(program, [("nan", (torch.tensor([NAN, 3, -3, 0.5] * (count // 4), requires_grad=True), torch.ones(count)))])
+
+
+@pytest.mark.parametrize("axis", [(), (-1,), (0, True)])
+def test_the_gradient_of_a_product(axis):
+    rows = [2, INF, 3], [1e30, 1e30, 1e-30], [0, 2, 3], [0, 0, NAN]
+    calls = [(row, (torch.tensor([row, [1.0, 2, 3]], requires_grad=True), torch.tensor(1.0))) for row in rows]
+    agree(lambda x, _: x.prod(*axis).sum(), calls)
 
 
 def test_a_quantile_out_of_range_raises():

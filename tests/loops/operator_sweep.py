@@ -41,9 +41,11 @@ UNSETTLED = {
     for names, kinds in {
         # The last few elements of ATen's loops differ from its vectors.
         "hardtanh relu6 hardswish hardshrink softshrink": "nan edges",
-        "logit": "zeros edges",
+        "logit max.binary min.binary maximum minimum clamp clamp_min clamp_max": "zeros edges",
         # Running moments meet an infinity in an order of their own.
-        "var_mean std_mean native_layer_norm native_group_norm group_norm": "inf -inf edges",
+        "var_mean std_mean native_layer_norm": "inf -inf edges",
+        # So do the factors that a group's statistics and parameters are folded into, which may also overflow.
+        "native_group_norm group_norm": "inf -inf edges huge",
     }.items()
     for name in names.split()
 }
@@ -174,7 +176,7 @@ def special_difference(want, got, precise, kind):
 
 
 def judge_special_values(op, function, fast, arguments, gradients):
-    found, unsettled = [], UNSETTLED.get(op.name.rpartition(".")[2], ())
+    found, unsettled = [], UNSETTLED.get(op.full_name.removeprefix("nn.functional.").removesuffix(".unbiased"), ())
     for kind in [each for each in KINDS if each not in unsettled]:
         generator = torch.Generator().manual_seed(0)
         changed = tree_map_only(torch.Tensor, functools.partial(refilled, kind=kind, generator=generator), arguments)

@@ -144,6 +144,13 @@ def test_windows_of_bfloat16_are_multiplied_in_pairs(convolve, image, filters, f
     assert emulated_dots
 
 
+@pytest.mark.parametrize("columns, is_paired", [(16, False), (18, True)])
+def test_small_products_keep_subnormals_as_eager_does(columns, is_paired, emulated_dots):
+    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
+    check(torch.mm, random(16, 16, dtype=torch.bfloat16), random(16, columns, dtype=torch.bfloat16), target=target)
+    assert bool(emulated_dots) == is_paired
+
+
 def test_pairs_of_channels_may_start_at_odd_places(emulated_dots):
     target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
     image = fenced(random(1, 13, 13, 10, dtype=torch.bfloat16, layout="padded").movedim(-1, 1))

@@ -38,16 +38,17 @@ from firesteel.loops.terms import (
 
 Function = Callable[..., Term]
 
+FEWEST_IN_VECTORS = 16
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
 def activation(
-    names: str, rounded: bool = False, integers: bool = False, by_device: bool = False
+    names: str, rounded: bool = False, integers: bool = False, by_loop: bool = False
 ) -> Callable[[Function], Function]:
     """Registers a function of floats, or of `integers` too. Its other parameters, which follow those, are the settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
-    A function that differs `by_device` is told whether it is on the `cpu`.
+    What ATen makes of a NaN may differ `by_loop`. The function is then told whether ATen would work `in_vectors`.
     """
 
     def register(function: Function) -> Function:
@@ -67,7 +68,7 @@ def activation(
                 [setting(arg) for arg in args if not isinstance(arg, Lazy)],
                 {k: setting(v) for k, v in kwargs.items()},
             )
-            named |= {"cpu": on_the_cpu(cx)} if by_device else {}
+            named |= {"in_vectors": on_the_cpu(cx) and cx.count(cx.sizes) >= FEWEST_IN_VECTORS} if by_loop else {}
             return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
 
         lowers(*overloads(names), any_sizes=True)(rule)
@@ -120,10 +121,9 @@ def hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
     return clamp(x, low, high)
 
 
-@activation("hardtanh_backward", by_device=True)
-def hardtanh_backward(gradient: Term, x: Term, low: Any, high: Any, *, cpu: bool) -> Term:
-    """At a NaN, this and the next few follow ATen's vector code, from which its last few elements differ."""
-    return where((x > low) & (x < high), gradient, 0) if cpu else where((x <= low) | (x >= high), 0, gradient)
+@activation("hardtanh_backward", by_loop=True)
+def hardtanh_backward(gradient: Term, x: Term, low: Any, high: Any, *, in_vectors: bool) -> Term:
+    return where((x > low) & (x < high), gradient, 0) if in_vectors else where((x <= low) | (x >= high), 0, gradient)
 
 
 @activation("hardsigmoid")
@@ -141,9 +141,9 @@ def hardswish(x: Term) -> Term:
     return x * clamp(x + 3, 0, 6) / 6
 
 
-@activation("hardswish_backward", by_device=True)
-def hardswish_backward(gradient: Term, x: Term, *, cpu: bool) -> Term:
-    return where(x <= -3, 0, where(x >= 3 if cpu else ~(x < 3), gradient, gradient * (x / 3 + 0.5)))
+@activation("hardswish_backward", by_loop=True)
+def hardswish_backward(gradient: Term, x: Term, *, in_vectors: bool) -> Term:
+    return where(x <= -3, 0, where(x >= 3 if in_vectors else ~(x < 3), gradient, gradient * (x / 3 + 0.5)))
 
 
 @activation("hardshrink", rounded=True)
@@ -157,9 +157,9 @@ def softshrink(x: Term, width: Any = 0.5) -> Term:
     return where(x > width, x - width, where(x < -width, x + width, x * 0))
 
 
-@activation("hardshrink_backward softshrink_backward", rounded=True, by_device=True)
-def shrink_backward(gradient: Term, x: Term, width: Any, *, cpu: bool) -> Term:
-    return where(abs(x) > width, gradient, 0) if cpu else where(abs(x) <= width, 0, gradient)
+@activation("hardshrink_backward softshrink_backward", rounded=True, by_loop=True)
+def shrink_backward(gradient: Term, x: Term, width: Any, *, in_vectors: bool) -> Term:
+    return where(abs(x) > width, gradient, 0) if in_vectors else where(abs(x) <= width, 0, gradient)
 
 
 @activation("elu")

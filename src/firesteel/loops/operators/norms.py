@@ -254,7 +254,7 @@ def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:
 def _scaled_and_shifted(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
     """As in eager, a channel's statistics and parameters become one factor and one term."""
     factor = scale if weight is None else cx.pointwise(Term.__mul__, scale, weight)
-    term = cx.pointwise(lambda m, f, b: -(m * f) if b is None else b - m * f, mean, factor, bias)
+    term = cx.pointwise(lambda m, f, b: -(m * f) if b is None else fma(-m, f, b), mean, factor, bias)
     return cx.pointwise(fma, x, factor, term, dtype=x.dtype)
 
 
