@@ -137,9 +137,7 @@ def _infers(layer: nn.Module) -> bool:
 def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
     """Whether each layer takes its fast path, so that none of the user's code meets a nested tensor."""
     return all(
-        type(layer).forward is nn.TransformerEncoderLayer.forward
-        and _infers(layer)
-        and not _is_hooked(layer)
+        type(layer).forward is nn.TransformerEncoderLayer.forward and _infers(layer) and not _is_hooked(layer)
         for layer in self.layers
     )
 
