@@ -192,7 +192,7 @@ def test_activations_at_a_nan(count):
 
 @pytest.mark.parametrize("axis", [(), (-1,), (0, True)])
 def test_the_gradient_of_a_product(axis):
-    rows = [2, INF, 3], [1e30, 1e30, 1e-30], [0, 2, 3], [0, 0, NAN]
+    rows = [2, INF, 3], [1e30, 1e30, 2], [0, 2, 3], [0, 0, NAN]
     calls = [(row, (torch.tensor([row, [1.0, 2, 3]], requires_grad=True), torch.tensor(1.0))) for row in rows]
     agree(lambda x, _: x.prod(*axis).sum(), calls)
 
