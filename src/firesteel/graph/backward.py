@@ -24,6 +24,7 @@ from firesteel.graph.memory import Storage
 from firesteel.graph.nodes import UnsupportedError, leaves, value_of
 from firesteel.graph.origins import Edge, Origin
 from firesteel.graph.refusals import calls_as_eager
+from firesteel.graph.substitutes import DERIVATIVES
 from firesteel.graph.trace import Trace, plain_modes
 from firesteel.report.logs import log
 from firesteel.runtime.autograd_custom import CustomBackward
@@ -256,7 +257,8 @@ def _call(function: Any, gradients: dict[int, Tensor]) -> list[Tensor | None]:
     expected = expected_gradients(function)
     given = [gradients.get(slot) for slot in range(len(expected))]
     if not isinstance(function, BackwardCFunction):
-        found = function(*given)
+        substitute = DERIVATIVES.get(function.name())
+        found = substitute(function, *given) if substitute else function(*given)
         return list(found) if isinstance(found, tuple) else [found]
     # That of a custom operator, in Python.
     device = next(iter(gradients.values())).device
