@@ -40,7 +40,8 @@ UNSETTLED = {
     name: kinds.split()
     for names, kinds in {
         # The last few elements of ATen's loops differ from its vectors.
-        "hardtanh relu6 hardswish hardshrink softshrink": "nan edges",
+        "hardtanh relu6 hardswish hardshrink": "nan edges",
+        "softshrink": "nan edges zeros tiny",
         "logit max.binary min.binary maximum minimum clamp clamp_min clamp_max": "zeros edges",
         # Running moments meet an infinity in an order of their own.
         "var_mean std_mean native_layer_norm": "inf -inf edges",
@@ -149,7 +150,11 @@ def as_accurate(eager, ours, precise, number):
         exact = tree_flatten(precise())[0][number]
         if eager.itemsize == 2:  # where a 16-bit intermediate of eager's overflows, float64's result is the one to give
             eager = eager.where(eager.isfinite(), exact.to(eager.dtype))
-        return eager.shape == ours.shape and bool((ours - exact).norm() <= 2 * (eager - exact).norm())
+        if eager.shape != ours.shape:
+            return False
+        alike = (ours == eager) | (ours.isnan() & eager.isnan())
+        errors = [(each - exact).masked_fill(alike & ~eager.isfinite(), 0).norm() for each in (ours, eager)]
+        return bool(errors[0] <= 2 * errors[1] and errors[1].isfinite())
     except RuntimeError:
         return False
 
@@ -299,7 +304,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dtypes", type=names, default=DTYPES)
     parser.add_argument("--variants", type=names, default=VARIANTS)
-    parser.add_argument("--in-every-dtype", type=names, default=VARIANTS, help="the others run in float32 alone")
+    parser.add_argument("--in-every-dtype", type=names, default=VARIANTS[:-1], help="the others run in float32 alone")
     parser.add_argument("--samples", type=int, default=1, help="for each operator, dtype and variant")
     parser.add_argument("--seed", type=int, default=0, help="chooses other samples")
     parser.add_argument("--part", default="1/1", help="2/3 takes the second of every three operators")

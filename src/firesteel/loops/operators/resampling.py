@@ -52,7 +52,8 @@ def _nearest(shift: float, cx: Context, size: Index, count: Index, factor: Any) 
     require(cx.dtype != torch.float64)  # there the precision of the position depends on the layout too
     step, last = _step(size, count, factor, False, torch.float32), element(size - 1, torch.int64)
     if shift and on_the_cpu(cx) and "backward" not in cx.origin.operator:
-        require(_is_one_choice(*static(size, count), factor), "eager's choice of pixel depends on its kernel")
+        inputs, outputs = static(size, count)
+        require(_is_one_choice(inputs, outputs, factor), "eager's choice of pixel depends on its kernel")
     table = cx.map(
         [count], lambda at: smaller(floor((element(at[0], step.dtype) + shift) * step).to(torch.int64), last)
     )
