@@ -15,7 +15,7 @@ CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,o
 RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: test-operators test-derivatives fuzz
+.PHONY: test-operators test-derivatives fuzz soak
 .PHONY: test-neon test-triton test-gpu bench-gpu
 
 help:  ## list the targets
@@ -64,6 +64,9 @@ test-derivatives: setup  ## differentiate PyTorch's operator samples twice acros
 
 fuzz: setup  ## compare random programs with eager for half an hour; ARGS="--minutes 5" shortens it
 	$(BIN)/python tests/loops/fuzz.py $(ARGS)
+
+soak: setup  ## serve requests for ten minutes among timeouts, reloads and forks; ARGS="--minutes 1" shortens it
+	$(BIN)/python tests/process/soak.py $(ARGS)
 
 test-install: setup  ## install from a wheel and from a git URL, and run each outside the checkout
 	$(BIN)/python tools/check_install.py

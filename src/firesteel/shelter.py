@@ -7,7 +7,6 @@ handler still runs at once there, but what it raises waits until our own code is
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import contextvars
 import ctypes
 import sys
@@ -168,19 +167,18 @@ def aside(work: Callable[[threading.Event], Result]) -> Result:
             outcome.append((None, error))
         running.release()
 
-    context = contextvars.copy_context()
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="firesteel", daemon=True)
     running.acquire()
     try:
         try:
-            _thread.start_new_thread(context.run, (run,))
+            thread.start()
         except synchronous(RuntimeError):  # no thread is to be had
             run()
-        running.acquire()
-    except BaseException as error:
-        if interrupt_behind(error) is not None and not outcome:
-            stop.set()
-            running.acquire(timeout=LONGEST_WAIT)
-        raise
+        running.acquire()  # unlike `join`, this waits in a frame of ours, where a signal may raise
+    finally:
+        stop.set()
+        if thread.ident is not None:
+            thread.join(LONGEST_WAIT)
     result, failure = outcome.pop()
     if failure is not None:
         raise failure

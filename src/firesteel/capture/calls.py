@@ -16,6 +16,7 @@ from firesteel.capture.sources import Source
 from firesteel.capture.stops import GraphBreak, WillRaise
 from firesteel.capture.storage import new_keywords
 from firesteel.capture.values import ABSENT, Const, Known, Value, Virtual, new_tuple
+from firesteel.interrupts import synchronous
 from firesteel.lines import is_own
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
 def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
     try:
         outcome = model(tracer, *args, **kwargs)
-    except TypeError as error:
+    except synchronous(TypeError) as error:
         assert error.__traceback__ is not None
         if error.__traceback__.tb_next is not None:
             raise

@@ -17,6 +17,7 @@ from firesteel.capture import generators, limits, opcodes, threads
 from firesteel.capture.assemble import assemble
 from firesteel.capture.decode import decode
 from firesteel.capture.frames import Frame, Unread
+from firesteel.capture.handlers import Handlers
 from firesteel.capture.instructions import Instruction, Op
 from firesteel.capture.opener import write_opener
 from firesteel.capture.plan import Plan
@@ -28,6 +29,7 @@ from firesteel.capture.tracer import Tracer
 from firesteel.capture.values import ABSENT, Const, Known, Value, Virtual
 from firesteel.capture.writer import Writer
 from firesteel.errors import FiresteelError, GraphBreakError
+from firesteel.interrupts import synchronous
 from firesteel.lines import format_stack, is_own
 from firesteel.options import Options
 from firesteel.quiet import quiet
@@ -73,7 +75,7 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
             continue
         except FiresteelError:
             raise
-        except Exception as error:
+        except synchronous(Exception) as error:
             error.add_note(format_stack(attempt.tracer.stack()))
             raise
         finally:
@@ -153,6 +155,7 @@ class Attempt:
     def _trace(self) -> Value | None:
         """The result of the outermost frame, or None at the planned stop."""
         tracer, plan, boundary = self.tracer, self.plan, 0
+        handlers = None if plan.options.fullgraph else Handlers(tracer.frames)
         while tracer.step != plan.stop_step:
             frame = tracer.frames[-1]
             instructions = frame.listing.instructions
@@ -170,8 +173,12 @@ class Attempt:
                     raise Turn
                 if not tracer.step % 64:
                     limits.check_work(tracer)
+                size = tracer.graph.size
                 if (result := tracer.advance()) is not None:
                     return result
+                if handlers and tracer.graph.size > size and handlers.must_end_before_operator(tracer.frames):
+                    if boundary:
+                        raise Turn
             except RunEagerly:
                 raise
             except Stop as stop:

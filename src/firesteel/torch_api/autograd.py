@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from firesteel.interrupts import synchronous
 from firesteel.torch_api.names import required
 
 set_grad_enabled = required("_C._set_grad_enabled")
@@ -76,7 +77,7 @@ def is_asked_for(function: Any) -> bool:
     """Whether the backward pass that is running needs the gradient that goes to an autograd node."""
     try:
         return function is not None and bool(torch._C._will_engine_execute_node(function))
-    except RuntimeError as error:  # it will not answer for a leaf whose gradient `autograd.grad` returns
+    except synchronous(RuntimeError) as error:  # it will not answer for a leaf whose gradient `autograd.grad` returns
         if "leaf node" in str(error):
             return True
         raise
