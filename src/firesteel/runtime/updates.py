@@ -44,6 +44,10 @@ def updates_between(given: Node, value: Node) -> list[Node] | None:
     return chain[::-1] if value is given else None
 
 
+def _given(tensor: Tensor, indices: Subscript, *_: Any, **__: Any) -> Subscript:
+    return indices
+
+
 def _along(tensor: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> Subscript:
     return [*[None] * (dim % tensor.ndim), index]
 
@@ -73,10 +77,17 @@ def _renormed(table: Tensor, rows: Tensor, largest: float, order: float) -> Subs
 
 # The operators that write only some elements of their first argument. From the same arguments, these say which.
 SELECTIVE: dict[str, Callable[..., Subscript]] = {
-    **dict.fromkeys(("index_put_", "_index_put_impl_"), lambda tensor, indices, *_, **__: indices),
-    **dict.fromkeys(("index_add_", "index_copy_", "index_fill_", "index_reduce_"), _along),
-    **dict.fromkeys(("scatter_", "scatter_add_", "scatter_reduce_"), _scattered),
-    **dict.fromkeys(("masked_fill_", "masked_scatter_"), _masked),
+    "index_put_": _given,
+    "_index_put_impl_": _given,
+    "index_add_": _along,
+    "index_copy_": _along,
+    "index_fill_": _along,
+    "index_reduce_": _along,
+    "scatter_": _scattered,
+    "scatter_add_": _scattered,
+    "scatter_reduce_": _scattered,
+    "masked_fill_": _masked,
+    "masked_scatter_": _masked,
     "put_": _flat,
     "tril_": _beyond(torch.tril),
     "triu_": _beyond(torch.triu),

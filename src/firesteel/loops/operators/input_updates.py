@@ -13,7 +13,7 @@ from firesteel.loops.index import at_most
 from firesteel.loops.lazy import Computed, Lazy, Write
 from firesteel.loops.operators.promotion import aten
 from firesteel.loops.operators.writes import moved, writing
-from firesteel.loops.rules import RULES, TAKE_ANY_SIZES, lowers, require
+from firesteel.loops.rules import RULES, TAKE_ANY_SIZES, Unsupported, lowers, require
 from firesteel.loops.terms import constant, widened
 from firesteel.loops.walk import leaves
 from firesteel.runtime.updates import updated
@@ -49,8 +49,8 @@ def _dense(cx: Context, twin: Operator, region: Lazy, source: Lazy) -> Writes:
 def _indexed(cx: Context, twin: Operator, region: Lazy, *args: Any, **kwargs: Any) -> Writes:
     """The stores that the operator's own rule makes, if they go straight to the region."""
     stage = cx.emit(twin, region, *args, **kwargs).stage
-    base = stage.base if isinstance(stage, Computed) else None
-    require(base is not None and base.stage is region.stage, "it takes several passes over the input that it writes")
+    if not isinstance(stage, Computed) or (base := stage.base) is None or base.stage is not region.stage:
+        raise Unsupported("it takes several passes over the input that it writes")
     return lambda target: [moved(write, Lazy(target.stage, base.sizes, base.coordinates)) for write in stage.writes]
 
 
