@@ -78,7 +78,8 @@ class _Lowering:
         results = builder.for_host(outputs)
         used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
         constants = {name: tensor for name, tensor in cx.constants.items() if name in used}
-        written = tuple(source.buffer for source in self.written)
+        in_aten = [call.args[0].stage for call in self.host_writes]
+        written = tuple(source.buffer for source in dict.fromkeys([*self.written, *in_aten]))
         return ir.Program(tuple(inputs), tuple(steps), results, constants, *arena.plan(steps, cx.hint), written)
 
     def bind_inputs(self, nodes: list[fx.Node]) -> list[ir.Buffer | ir.Scalar | None]:
