@@ -16,6 +16,7 @@ class Shortcut(enum.Enum):
 
     GUARD_TABLE = "guards are checked in Python"
     GUARD_SNAPSHOTS = "the whole table of guards runs on each call"
+    LRU_CACHES = "a function under `lru_cache` is called between two graphs"
     TENSOR_LAYOUT = "tensors are read and made through Python"
     RECYCLING = "each result is allocated anew"
     LIGHT_FAKES = "torch's own fake mode is set up in full, which imports sympy"
@@ -27,6 +28,7 @@ _TORCHES = ("2.11", "2.13", "2.14", "2.16")
 TESTED: dict[Shortcut, dict[str, tuple[str, ...]]] = {
     Shortcut.GUARD_TABLE: {"python": _PYTHONS},
     Shortcut.GUARD_SNAPSHOTS: {"python": _PYTHONS, "torch": _TORCHES},
+    Shortcut.LRU_CACHES: {"python": _PYTHONS},
     Shortcut.TENSOR_LAYOUT: {"python": _PYTHONS, "torch": _TORCHES},
     Shortcut.RECYCLING: {"python": _PYTHONS, "torch": ("2.11", "2.13", "2.14")},
     Shortcut.LIGHT_FAKES: {"torch": _TORCHES},

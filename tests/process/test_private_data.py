@@ -163,6 +163,14 @@ def test_a_later_variant_does_not_tell_of_earlier_requests(variants):
     assert_no_trace(readable(variants))
 
 
+def test_a_changing_number_that_is_fixed_again_is_sealed(variants):
+    fast = firesteel.compile(lambda x, ids: x.roll(ids[0]) + len(range(ids[0])[:3]) * [0, 1][ids[0] % 2], dynamic=True)
+    for number in INTS:
+        fast(torch.ones(2), [number])
+    assert variants
+    assert_no_trace(readable(variants))
+
+
 def test_the_elements_of_a_list_cannot_be_guessed_one_by_one(variants):
     firesteel.compile(lambda ids: torch.tensor(ids) * 2)(list(range(500, 540)))
     assert variants[0].content.literals == {}

@@ -1,5 +1,6 @@
 """Untested releases take the plain ways, and code is made for the processor and the cores that are really there."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import firesteel
 from firesteel import tested
 from firesteel.compare import assertions
 from firesteel.compare.arithmetic import WithNoise
-from firesteel.runtime import guard_snapshot, recycling, resources
+from firesteel.runtime import guard_snapshot, lru_caches, recycling, resources
 from firesteel.runtime.cache import environment
 from firesteel.targets.cpu import assemble, machine
 from firesteel.tested import Shortcut
@@ -79,6 +80,16 @@ def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
     for _ in range(3):
         torch.testing.assert_close(fast(x), model(x))
     assert (firesteel.stats() - before)["graphs"] == 1
+
+
+def test_an_unusual_python_has_cached_functions_called(monkeypatch):
+    monkeypatch.setitem(tested.TESTED, Shortcut.LRU_CACHES, {"python": ()})
+    monkeypatch.setattr(lru_caches, "is_readable", lru_caches.is_readable.__wrapped__)
+    monkeypatch.setattr(lru_caches, "_cache_at", None)
+    scale = functools.lru_cache(lambda n: n + 1)
+    fast, before = firesteel.compile(lambda x: x.abs() * scale(2)), firesteel.stats()
+    assert [fast(torch.ones(())).item() for _ in range(3)] == [3] * 3
+    assert scale.cache_info()[:2] == (2, 1) and (firesteel.stats() - before)["graphs"] == 2
 
 
 WITHOUT_PRIVATE_NAMES = """

@@ -8,11 +8,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
-import sysconfig
 from collections.abc import Hashable
 from typing import Any
 
 from firesteel.runtime.operations import MISSING
+from firesteel.tested import Shortcut, is_tested
 
 _LINK = ("references", "type", "previous", "next", "hash", "key", "result")
 _CACHE = (*_LINK, "call", "typed", "table", "hits", "function", "maxsize", "misses", "keyword_mark")
@@ -37,7 +37,7 @@ def is_readable() -> bool:
     cached = functools.lru_cache(7, typed=True)(function)
     cached(1, name=2.0)
     words = _structure(_CACHE, ctypes.c_size_t)
-    if sysconfig.get_config_var("Py_GIL_DISABLED") or type(cached).__basicsize__ < ctypes.sizeof(words):
+    if not is_tested(Shortcut.LRU_CACHES) or type(cached).__basicsize__ < ctypes.sizeof(words):
         return False
     cache, held = words.from_address(id(cached)), set(map(id, gc.get_referents(cached)))
     if (cache.function, cache.maxsize, cache.typed) != (id(function), 7, 1) or {cache.table, cache.keyword_mark} - held:

@@ -66,7 +66,7 @@ class BackwardCheck:
         if effects:  # these happen once, on operands that are sure to be right
             tape, random = Tape(), RandomState(default_streams())
             with checking(), tape.playing():
-                results = _memory_allowing(functools.partial(list, expected))
+                results = _memory_allowing(lambda: list(expected))
             with random.replayed(), tape.playing():
                 actual = compiled(*inputs)
             if results is None:
