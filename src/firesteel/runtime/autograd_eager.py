@@ -50,8 +50,9 @@ class Blank(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        blanks: list[Blank] = []
-        substitute((args, kwargs), Blank, blanks.append)
+        blanks: list[Blank] = [each for each in args[:1] if type(each) is Blank]
+        if not blanks:
+            substitute((args, kwargs), Blank, blanks.append)
         first = blanks[0]
         if first.answer is not None and first.answer[0] is op:
             return first.answer[1]()

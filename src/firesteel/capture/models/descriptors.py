@@ -186,6 +186,9 @@ def get_field(tracer: Tracer, descriptor: Value, obj: Value, owner: Value = NONE
         return descriptor
     real = tracer.constant(descriptor)
     name, holder = real.__name__, real.__objclass__
+    if holder is type and not tracer.world.is_instance(obj, type):  # which is how `inspect` tells a class
+        kind = tracer.world.type_of(obj).__name__
+        throw(TypeError, f"descriptor '{name}' for 'type' objects doesn't apply to a '{kind}' object")
     if holder in GETTERS and (name != "__dict__" or holder is type):
         return GETTERS[holder](tracer, obj, name)
     if name == "__dict__":
