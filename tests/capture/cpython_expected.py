@@ -1,1 +1,28 @@
-EXPECTED = {}
+"""The tests of CPython that fail when compiled, by reason. They look at the interpreter, not at the language."""
+
+EXPECTED = {
+    "it follows lines with `sys.settrace`": [
+        "exceptions::PEP626Tests.*",
+        "patma::TestTracing.*",
+    ],
+    "it inspects frames or tracebacks": [
+        "collections::TestNamedTuple.test_factory",
+        "contextlib::TestExitStack.test_exit_exception_traceback",
+        "generators::GeneratorStackTraceTest.*",
+    ],
+    "it inspects the frame of a generator, which is that of the code that drives it": [
+        "contextlib::ContextManagerTestCase.test_contextmanager_trap_second_yield",
+        "contextlib::ContextManagerTestCase.test_contextmanager_trap_yield_after_throw",
+        "generators::YieldFromTests.test_generator_gi_yieldfrom",
+    ],
+    "it measures the size of an object": [
+        "dict::DictTest.test_splittable_popitem",
+    ],
+    "it expects the memory of a dead tuple to be used again": [
+        "itertools::TestBasicOps.test_*_tuple_reuse",
+    ],
+    "it expects two equal strings to be two objects": [
+        "operator::*OperatorTestCase.test_is",
+        "operator::*OperatorTestCase.test_is_not",
+    ],
+}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit, GraphBreak, NotPlain, Raised
+from firesteel.capture.stops import Commit, GraphBreak, NoAddressYet, NotPlain, Raised
 from firesteel.capture.values import Value
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class TracedKey:
         floor = len(self.tracer.frames)
         try:
             return self._without_effects(hash, self.value)
-        except (Commit, NotPlain):
+        except (NoAddressYet, NotPlain):
             del self.tracer.frames[floor:]
             return None
         except Raised:

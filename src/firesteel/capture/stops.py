@@ -24,6 +24,10 @@ class Commit(Stop):
     """The operation must run exactly once and for real, but nothing is lost by that: not a graph break."""
 
 
+class NoAddressYet(Commit):
+    """The operation needs the address of an object that is made here."""
+
+
 class WillRaise(Commit):
     """The operation fails on these operands. CPython runs it, so that the error is eager's own."""
 

@@ -219,7 +219,7 @@ class Table:
     def __init__(self, tracer: Tracer, entries: Iterable[Entry] = ()) -> None:
         self.tracer = tracer
         self._entries: dict[Hashable, Entry] = {}
-        self._has_traced_keys = False
+        self.traced_since: int | None = None  # the step that put in the first key with a `__hash__` of the user's
         for key, value in entries:
             self.set(key, value)
 
@@ -229,7 +229,8 @@ class Table:
 
     def set(self, key: Value, value: Value = NONE) -> None:
         hashed = self._place(key)
-        self._has_traced_keys |= is_traced(hashed)
+        if self.traced_since is None and is_traced(hashed):
+            self.traced_since = self.tracer.step
         size = len(self._entries)
         self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
         self.version += len(self._entries) - size
@@ -249,7 +250,7 @@ class Table:
         """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
         hashed = self.tracer.key(key)
         traced = is_traced(hashed)
-        if (traced or self._has_traced_keys) and hashed not in self._entries:
+        if (traced or self.traced_since is not None) and hashed not in self._entries:
             for place, (other, _) in self._entries.items():
                 if is_traced(place) != traced and TracedKey(self.tracer, other) == TracedKey(self.tracer, key):
                     return place
@@ -399,8 +400,8 @@ class KnownTable(Table):
             else:
                 self.world.guard(f"len({{}}) == {len(keys)}", listed)
                 keys = [self.world.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
-        for key, real_key in zip(keys, real_keys, strict=True):
-            super().set(key, self._original(key, real_key))
+        for position, (key, real_key) in enumerate(zip(keys, real_keys, strict=True)):
+            super().set(key, self._original(key, real_key, position))
         self.complete = self.read_whole = True
         for key, value in self.edits:
             if value is None:
@@ -408,9 +409,12 @@ class KnownTable(Table):
             else:
                 super().set(key, value)
 
-    def _original(self, key: Value, real_key: object) -> Value:
+    def _original(self, key: Value, real_key: object, position: int) -> Value:
         if self.base in (set, frozenset):
             return NONE
+        if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
+            values = Source("tuple({})", self._call("values", "{}.values()"))
+            return self.world.known(list(self._method("values")())[position], values.item(position))
         obj = self._method("__getitem__")(real_key)
         if self.source is None:
             return Const(obj)

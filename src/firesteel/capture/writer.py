@@ -42,6 +42,7 @@ class Writer:
         self.building: list[Virtual] = []  # those that are half built, outermost first
         self._replayed = 0
         self._read_again: dict[Source, str] = {}  # after the graph; and what has been worked out from such values
+        self._nans: dict[int, Value] = {}
         self._containers_are_replayed = False
 
     def read(self, source: Source) -> str:
@@ -56,6 +57,8 @@ class Writer:
             caches.check_leaving(self.tracer, value)
             if self._read_again and (name := self._recompute(value.source)):
                 return name
+        if type(value) is Const and type(value.obj) is float and value.obj != value.obj:  # found only by identity
+            return self.define(self._nans.setdefault(id(value.obj), value), self.spell(value.obj))
         if isinstance(value, (Const, Known)):
             return self.read(self.world.source_of(value))
         if value in self.built:

@@ -17,6 +17,8 @@ from firesteel.capture.models.functions import KeyWrapper
 from firesteel.capture.models.identity import Address
 from firesteel.capture.models.mappings import VIEWS
 from firesteel.capture.registry import builds
+from firesteel.capture.stops import Rewind
+from firesteel.capture.storage import Table
 from firesteel.capture.values import ABSENT, Virtual
 
 if TYPE_CHECKING:
@@ -77,8 +79,15 @@ def build_list(writer: Writer, value: Virtual) -> str:
     return _fill(writer, value, "maxlen")
 
 
+def _check_keys(writer: Writer, table: Table) -> None:
+    """Building a table runs its keys' own `__hash__` and `__eq__`, which must find the world as the program's did."""
+    if table.traced_since is not None and (writer.tracer.edited or writer.world.writes):
+        raise Rewind(table.traced_since)
+
+
 @builds(dict, OrderedDict, defaultdict)
 def build_dict(writer: Writer, value: Virtual) -> str:
+    _check_keys(writer, value.content)
     if (owner := value.fields.get("owner")) is not None:
         return writer.define(value, f"read_field({writer.name(owner)}, '__dict__')")
     entries = value.content.entries()
@@ -92,6 +101,7 @@ def build_dict(writer: Writer, value: Virtual) -> str:
 
 @builds(set, frozenset)
 def build_set(writer: Writer, value: Virtual) -> str:
+    _check_keys(writer, value.content)
     writer.define(value, set_order.rebuilding(writer, value))
     return _fill(writer, value)
 

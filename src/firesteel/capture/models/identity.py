@@ -11,7 +11,7 @@ from firesteel.capture.models.descriptors import call_special
 from firesteel.capture.models.operators import ARITHMETIC, all_plain
 from firesteel.capture.registry import models
 from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.stops import Commit, NoAddressYet, WillRaise
 from firesteel.capture.values import Const, Known, Symbolic, Value, Virtual, is_copied
 from firesteel.interrupts import synchronous
 from firesteel.runtime.operations import hash_from, special_method
@@ -39,7 +39,7 @@ def _needs_the_number(address: Address, /, *args: Any) -> Any:
 
 @models(_needs_the_number)
 def need_the_number(tracer: Tracer, /, *args: Value) -> Value:
-    raise Commit
+    raise NoAddressYet
 
 
 class Address:
@@ -72,7 +72,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
 @models(object.__hash__)
 def hash_of_address(tracer: Tracer, obj: Value, /) -> Value:
     if not isinstance(obj, (Const, Known)):
-        raise Commit
+        raise NoAddressYet
     return tracer.compute(object.__hash__(obj.obj), "{}({})", Const(object.__hash__), obj)
 
 

@@ -195,6 +195,8 @@ def reduce_for_copy(tracer: Tracer, obj: Value, protocol: Value, /) -> Outcome:
     assert isinstance(method, (Const, Known))
     if method.obj is not object.__reduce__:
         return tracer.call(method, [obj])
+    if tracer.world.type_of(protocol) is not int or tracer.constant(protocol) < 2:
+        raise Commit
     if layout_of(cls) not in (object, list, dict, tuple) or tracer.class_attribute(cls, "__getnewargs_ex__"):
         raise GraphBreak(f"a `{cls.__qualname__}` is copied or pickled")
     return tracer.inline(_reduce, obj)
