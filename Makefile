@@ -16,7 +16,7 @@ RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
 .PHONY: test-operators test-derivatives fuzz soak
-.PHONY: test-neon test-triton test-gpu bench-gpu
+.PHONY: test-cpython test-neon test-triton test-gpu bench-gpu
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -61,6 +61,9 @@ test-operators: setup  ## run PyTorch's operator samples in every dtype: strided
 
 test-derivatives: setup  ## differentiate PyTorch's operator samples twice across a compiled call
 	$(BIN)/python tests/training/second_order_sweep.py $(ARGS)
+
+test-cpython: setup  ## compile CPython's own language tests; ARGS="--half 1" or ARGS="dict set" takes a part
+	$(BIN)/python tests/capture/cpython_suite.py $(ARGS)
 
 fuzz: setup  ## compare random programs with eager for half an hour; ARGS="--minutes 5" shortens it
 	$(BIN)/python tests/loops/fuzz.py $(ARGS)

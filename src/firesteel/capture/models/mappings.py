@@ -216,9 +216,11 @@ def _from_keys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
     return mapping
 
 
-@replaces(*methods("fromkeys", dict))
-def _from_keys_by_position(cls: Any, iterable: Any, value: Any = None, /) -> Any:
-    return _from_keys(cls, iterable, value)
+@models(*methods("fromkeys", dict))
+def from_keys(tracer: Tracer, cls: Value, iterable: Value, value: Value = NONE, /) -> Outcome:
+    """The keys of a set or a dict are not hashed again, so a break among those leaves the whole call to CPython."""
+    outcome = tracer.inline(_from_keys, cls, iterable, value)
+    return tracer.run(outcome) if tracer.world.type_of(iterable) in (set, frozenset, dict) else outcome
 
 
 @replaces(dict.__or__)
