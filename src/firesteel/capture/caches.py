@@ -184,7 +184,7 @@ def _as_data(tracer: Tracer, result: Value) -> Real:
     world = tracer.world
     if isinstance(result, (Const, Known)):
         return result.obj, world.source_of(result)
-    cls = world.type_of(result)
+    cls: Any = world.type_of(result)
     is_record = type(result) is Virtual and result.content is None and result.fields.keys() == {"__dict__"}
     if not (is_record and cls.__new__ is object.__new__ and tracer.class_attribute(cls, "__del__") is None):
         plain = folding.reify(tracer, result)
