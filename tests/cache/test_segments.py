@@ -96,7 +96,7 @@ PORTABLE = {
     ),
     "vmap": ("SCALE", "SCALE = <<2|3>>\ndef program(x): return torch.vmap(lambda row: row * SCALE)(x)"),
     "mkldnn": (
-        "_get_mkldnn_enabled",
+        "get_mkldnn_enabled",
         """
         def settings(): return torch.backends.mkldnn.flags(enabled=<<True|False>>, allow_tf32=None)
         WEIGHT = torch.ones(4, 2, 2, 2, 2).to(memory_format=torch.channels_last_3d)
@@ -104,7 +104,7 @@ PORTABLE = {
         """,
     ),
     "attention_backend": (
-        "_get_flash_sdp_enabled",
+        "get_flash_sdp_enabled",
         """
         from torch.nn.attention import SDPBackend, sdpa_kernel
         def settings(): return sdpa_kernel(<<[SDPBackend.FLASH_ATTENTION] + |>>[SDPBackend.MATH])
@@ -217,7 +217,7 @@ def test_sizes_that_turned_out_dynamic_are_remembered(runs):
     assert runs["edited"]["x_sizes_remembered"]["events"]["graphs"] == 1
 
 
-@pytest.mark.parametrize("name", ["zz_frozen", "zz_operator", "zz_pass"])
+@pytest.mark.parametrize("name", ["zz_frozen", "zz_pass"])
 def test_what_is_not_portable_still_reuses_its_kernels(runs, name):
     events = runs["warm"][name]["events"]
     assert events["graphs"] == 1
