@@ -81,7 +81,10 @@ def spoilt_operands(queries, keys, trains):
     [(70, 70, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(3, 40, False), (600, 600, True)])],
 )
 def test_attention(form, queries, keys, dynamic):
-    assert "attention(" in agree(ATTENTIONS[form][0], spoilt_operands(queries, keys, False), dynamic=dynamic)
+    def program(q, k, v, *rest):
+        return ATTENTIONS[form][0](*[each.view(*each.shape[:3], 20) for each in (q, k, v)], *rest)  # a static width
+
+    assert "attention(" in agree(program, spoilt_operands(queries, keys, False), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("form", [form for form, (_, is_fused) in ATTENTIONS.items() if is_fused])

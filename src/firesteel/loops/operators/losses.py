@@ -138,8 +138,11 @@ def logistic_loss(
     return _reduced(cx, _times(cx, cx.pointwise(loss, x, target, pos_weight), weight), reduction)
 
 
-def _register(name: str, loss: Callable[..., Term], slope: Callable[..., Term]) -> None:
-    """Both take an element, its target, and the width of the quadratic part if the loss has one."""
+def _register(name: str, loss: Callable[..., Term], slope: Callable[..., Term], gain: int = 1) -> None:
+    """Both take an element, its target, and the width of the quadratic part if the loss has one.
+
+    The slope's `gain` is applied to the gradient, since a slope near the largest float has no room for it.
+    """
 
     def elements(cx: Context, function: Callable[..., Term], x: Lazy, target: Lazy, *width: Any) -> Lazy:
         _require_alike(x, target)
@@ -152,6 +155,7 @@ def _register(name: str, loss: Callable[..., Term], slope: Callable[..., Term]) 
 
     @lowers(*overloads(f"{name}_backward"))
     def backward(cx: Context, gradient: Lazy, x: Lazy, target: Lazy, reduction: int, *width: Any) -> Lazy:
+        gradient = gradient if gain == 1 else cx.pointwise(lambda g: g * gain, gradient)
         return _slopes(cx, gradient, elements(cx, slope, x, target, *width), reduction)
 
 
@@ -165,7 +169,7 @@ def _smooth_l1(x: Term, target: Term, width: float = 1.0) -> Term:
     return where(gap < width, 0.5 * gap * gap / width, gap - 0.5 * width)
 
 
-_register("mse_loss", lambda x, t: (x - t) * (x - t), lambda x, t: 2 * (x - t))
+_register("mse_loss", lambda x, t: (x - t) * (x - t), Term.__sub__, gain=2)
 _register("huber_loss", _huber, lambda x, t, width: clamp(x - t, -width, width))
 _register("smooth_l1_loss", _smooth_l1, lambda x, t, width: clamp((x - t) / width, -1, 1))
 _register("soft_margin_loss", lambda x, t: log1p(exp(-x * t)), lambda x, t: -t * (z := exp(-x * t)) / (1 + z))
