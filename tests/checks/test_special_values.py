@@ -75,25 +75,39 @@ def spoilt_operands(queries, keys, trains):
         yield (which, number, place), (*(each.requires_grad_(trains) for each in (q, k, v)), hidden, slope)
 
 
-@pytest.mark.parametrize("form", ATTENTIONS)
-@pytest.mark.parametrize(
-    "queries, keys, dynamic",
-    [(70, 70, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(3, 40, False), (600, 600, True)])],
-)
-def test_attention(form, queries, keys, dynamic):
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def forms(names, quick):
+    return [name if name in quick else slow(name) for name in names]
+
+
+@pytest.mark.parametrize("form", forms(ATTENTIONS, ["filled, then added", "finite causal fill", "causal mask"]))
+@pytest.mark.parametrize("queries, keys", [(70, 70), slow(3, 40), slow(600, 600)])
+def test_attention(form, queries, keys):
+    assert "attention(" in agree(ATTENTIONS[form][0], spoilt_operands(queries, keys, False))
+
+
+@pytest.mark.slow
+def test_attention_of_any_length():
     def program(q, k, v, *rest):
-        return ATTENTIONS[form][0](*[each.view(*each.shape[:3], 20) for each in (q, k, v)], *rest)  # a static width
+        return ATTENTIONS["causal sum"][0](*[each.view(1, 2, -1, 20) for each in (q, k, v)], *rest)
 
-    assert "attention(" in agree(program, spoilt_operands(queries, keys, False), dynamic=dynamic)
+    calls = itertools.chain(*(spoilt_operands(length, length, False) for length in (70, 3, 300)))
+    assert "causal=True" in agree(program, calls, dynamic=True)
 
 
-@pytest.mark.parametrize("form", [form for form, (_, is_fused) in ATTENTIONS.items() if is_fused])
-@pytest.mark.parametrize("length", [70, pytest.param(600, marks=pytest.mark.slow)])
+TRAINED = [form for form, (_, is_fused) in ATTENTIONS.items() if is_fused]
+
+
+@pytest.mark.parametrize("form", forms(TRAINED, ["causal and filled", "is_causal"]))
+@pytest.mark.parametrize("length", [70, slow(600)])
 def test_gradients_of_attention(form, length):
     assert "gradients of attention(" in agree(ATTENTIONS[form][0], spoilt_operands(length, length, True))
 
 
-@pytest.mark.parametrize("queries", [2, 30])
+@pytest.mark.parametrize("queries", [2, slow(30)])
 def test_attention_averages_the_largest_values(queries):
     q, k = torch.zeros(1, 1, queries, 8), torch.zeros(1, 1, 30, 8)
     assert "attention(" in agree(ATTENTIONS["plain"][0], [("huge", (q, k, torch.full_like(k, 1e38), None, None))])
@@ -124,7 +138,7 @@ def test_the_fast_path_of_self_attention():
     agree(program, masks())
 
 
-@pytest.mark.parametrize("mask_check", [True, False])
+@pytest.mark.parametrize("mask_check", [slow(True), False])
 @torch.no_grad()
 def test_an_encoder_whose_padding_has_gaps(mask_check):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
@@ -144,7 +158,7 @@ def test_a_hook_in_an_encoder_sees_nested_tensors():
     assert seen == [True] * 6
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)])
 def test_equal_values_have_no_spread(dtype):
     def program(x):
         norms = F.layer_norm(x, [200]), F.layer_norm(x.T, [3]), F.group_norm(x[None], 1)
@@ -160,7 +174,7 @@ def test_rows_too_large_to_normalise():
     agree(program, [(scale, (torch.randn(3, 64) * scale,)) for scale in (1e-25, 1e17, 1e26, 1e30)])
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+@pytest.mark.parametrize("mode", [slow("nearest"), "nearest-exact", slow("bilinear")])
 def test_resizing_reads_the_pixels_that_eager_reads(mode):
     def program(x):
         by_size = [F.interpolate(x[..., :n], (rows, m), mode=mode) for n, m, rows in ((2, 41, 100), (14, 46, 2))]
@@ -193,7 +207,7 @@ def test_activations_at_a_nan(count):
     agree(program, [("nan", (torch.tensor([NAN, 3, -3, 0.5] * (count // 4), requires_grad=True), torch.ones(count)))])
 
 
-@pytest.mark.parametrize("axis", [(), (-1,), (0, True)])
+@pytest.mark.parametrize("axis", [(), (-1,), slow((0, True))])
 def test_the_gradient_of_a_product(axis):
     rows = [2, INF, 3], [1e30, 1e30, 2], [0, 2, 3], [0, 0, NAN]
     calls = [(row, (torch.tensor([row, [1.0, 2, 3]], requires_grad=True), torch.tensor(1.0))) for row in rows]

@@ -20,6 +20,7 @@ import warnings
 
 import torch
 from random_programs import FAMILIES, Program
+from special_values import KINDS
 
 import firesteel
 
@@ -31,7 +32,7 @@ def run(seed):
     choose = random.Random(-seed)
     families = choose.choice([FAMILIES, [*FAMILIES[:3], *choose.choices(FAMILIES, k=3)]])
     symbolic, gradients = choose.random() < 0.15, choose.random() < 0.15
-    program = Program(seed, families, symbolic, gradients, longest=10 if symbolic else 24)
+    program = Program(seed, families, symbolic, gradients, longest=10 if symbolic else 24, special_calls=len(KINDS))
     try:
         firesteel.reset()
         program.check(evaluated=seed % 3 == 0)

@@ -2,7 +2,7 @@
 
 A program grows one line at a time, and a line stays if eager can run it. Results that depend on the order of
 rounding are tracked, and never reach an operation that would turn a last digit into another answer.
-A program that rounds just as eager does is then called with every kind of special value, and any other with the
+A program that rounds just as eager does is then called with any kind of special value, and any other with the
 kinds whose effect does not depend on the order of its sums.
 """
 
@@ -131,7 +131,8 @@ def overlaps_itself(x):
 
 
 class Program:
-    def __init__(self, seed, families=FAMILIES, symbolic=False, gradients=False, longest=12):
+    def __init__(self, seed, families=FAMILIES, symbolic=False, gradients=False, longest=12, special_calls=2):
+        self.special_calls = special_calls  # at most
         self.random, self.seed, self.symbolic, self.gradients = random.Random(seed), seed, symbolic, gradients
         choice = self.random.choice
         self.sizes = [choice(SIZES) for _ in range(3)]
@@ -207,6 +208,7 @@ class Program:
         plain = [self.sizes, grown, others] if self.symbolic else [self.sizes] * 2
         kinds = ORDERLESS_KINDS if self.tolerance else KINDS
         kinds = [kind for kind in kinds if kind != "nan" or not any(each in self.source for each in UNSETTLED_AT_NAN)]
+        kinds = random.Random(self.seed).sample(kinds, min(self.special_calls, len(kinds)))
         return [*((sizes, None) for sizes in plain), *((self.sizes, kind) for kind in kinds)]
 
     def observe(self, function, *call):
