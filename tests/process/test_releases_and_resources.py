@@ -115,6 +115,7 @@ print(*[each.message for each in said], len(said))
 """
 
 
+@pytest.mark.slow
 def test_a_torch_without_its_private_names_runs_eagerly():
     said = run_python(WITHOUT_PRIVATE_NAMES)
     assert "torch._C._is_tracing" in said and said.endswith("so everything runs eagerly. 1\n")

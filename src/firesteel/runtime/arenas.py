@@ -55,9 +55,10 @@ def give_back(block: Block) -> None:
 def trim() -> None:
     """Unmap the blocks that no call has needed since the last time."""
     global _round
-    for block in [each for each in _idle.copy() if each.needed_in < _round]:
-        with interrupts.suppress(ValueError):  # another thread has taken it
-            _idle.remove(block)
+    for block in _idle.copy():
+        if block.needed_in < _round:
+            with interrupts.suppress(ValueError):  # another thread has taken it
+                _idle.remove(block)
     _round += 1
 
 

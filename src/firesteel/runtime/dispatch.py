@@ -86,7 +86,7 @@ class Dispatcher:
         self._warned = False
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if round_ends():
+        if next(round_ends):
             trim()
         segment: Segment | None = None
         outcome: Any = SOME_GUARD

@@ -11,7 +11,7 @@ from firesteel.runtime import arenas, recycling
 
 ROUND = 64  # calls of compiled functions. What a whole round has not needed is freed
 
-round_ends = itertools.cycle([False] * (ROUND - 1) + [True]).__next__  # each call asks, so this runs no Python
+round_ends = itertools.cycle([False] * (ROUND - 1) + [True])  # each call takes one, which runs no Python
 
 
 def trim() -> None:

@@ -88,7 +88,7 @@ _holders: set[weakref.ref[Recycler]] = set()  # those that may have spares
 
 def trim() -> None:
     """Let go of the spares that no call has used since the last time."""
-    for recycler in _take_holders():
+    for recycler in _take_holders() if _holders else ():
         recycler.trim()
 
 
