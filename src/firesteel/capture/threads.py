@@ -5,7 +5,6 @@ While the process has one thread, nobody can, and a guard says so. Otherwise the
 
 from __future__ import annotations
 
-import _thread
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +14,7 @@ from firesteel.capture.stops import Commit
 from firesteel.capture.storage import KnownItems, KnownTable
 from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.world import Moment
+from firesteel.runtime.effects import is_only_thread
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
@@ -33,9 +33,9 @@ ATOMIC = frozenset(vars(cls)[name] for cls, names in _ATOMIC.items() for name in
 
 def is_alone(tracer: Tracer) -> bool:
     """Only a yes needs a guard: what is right among threads is right without them."""
-    if _thread._count():
+    if not is_only_thread():
         return False
-    tracer.world.guard("not {}", call_of(tracer.world.spell(_thread._count), [], {}))
+    tracer.world.guard("{}", call_of(tracer.world.spell(is_only_thread), [], {}))
     return True
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import _thread
 import contextvars
 import gc
 import itertools
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from firesteel.quiet import may_be_error
 from firesteel.runtime.operations import MISSING
+
+
+def is_only_thread() -> bool:
+    """Ours do not count, such as the one that shows progress while a segment is traced or loaded."""
+    others = _thread._count()
+    return not others or others == sum(thread.name.startswith("firesteel") for thread in threading.enumerate())
 
 
 def default_of(variable: contextvars.ContextVar[Any]) -> Any:
