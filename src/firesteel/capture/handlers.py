@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import builtins
 import enum
+import os
 from collections.abc import Iterator, Sequence
 
 from firesteel.capture.frames import Frame
@@ -20,6 +21,7 @@ from firesteel.runtime import operations
 
 _BROAD = {"BaseException", "Exception", "RuntimeError", "OSError"}
 _FOR_INTERRUPTS = {"KeyboardInterrupt", "TimeoutError"}
+_INSTALLED = {"site-packages", "dist-packages"}
 _BEFORE_A_CLAUSE = (Op.HANDLED, Op.SET_HANDLED, Op.COPY, Op.SWAP, Op.NOP)
 _NAMING = (Op.LOAD_GLOBAL, Op.LOAD_CELL, Op.LOAD)
 
@@ -71,7 +73,10 @@ def _kind(listing: Listing, start: int) -> Kind:
     if names is None:
         return Kind.FINALLY
     is_library = is_in_torch(listing.code.co_filename) or "torch" in names
-    if not is_library and any(name in _FOR_INTERRUPTS or not hasattr(builtins, name) for name in names):
+    # An installed package catches its own errors around its operators, as einops does around each.
+    is_installed = bool(_INSTALLED & set(listing.code.co_filename.split(os.sep)))
+    has_own_class = not is_installed and not all(hasattr(builtins, name) for name in names)
+    if not is_library and (_FOR_INTERRUPTS & names or has_own_class):
         return Kind.FOR_INTERRUPTS
     return Kind.BROAD if _BROAD & names else Kind.NARROW
 
