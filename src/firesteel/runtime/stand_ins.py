@@ -466,7 +466,8 @@ class GroupBy(Calling):
     def __init__(self, iterable: Any, key: Any = None) -> None:
         self.source, self.function = loop_over(iterable), key
         self.item: Any = MISSING
-        self.label = self.wanted = self.group = self.item
+        self.label = self.wanted = MISSING
+        self.group: Group | None = None
 
     def fetch(self) -> bool:
         if (item := step(self.source)) is not EXHAUSTED:
@@ -501,7 +502,7 @@ class Tee(StandIn):
     """One branch. `seen` is what all the branches have drawn from their source."""
 
     __slots__ = ("position", "seen", "source")
-    stands_for = type(itertools.tee(())[0])
+    stands_for: ClassVar[type] = type(itertools.tee(())[0])
 
     def __init__(self, source: Iterator[Any], seen: list[Any]) -> None:
         self.source, self.seen, self.position = source, seen, 0
