@@ -110,6 +110,7 @@ def test_higher_derivatives_pass_through_an_output(name):
     same(in_doubles, PROGRAMS[name])
 
 
+@pytest.mark.slow
 def test_second_derivatives_for_all_sizes():
     def scenario(function):
         seen = []
@@ -228,7 +229,7 @@ def test_data_that_changes_between_the_passes(change, verify):
     same(scenario, program, verify=verify)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gradients_have_eagers_strides(dynamic):
     def program(x, w, a, b):
         return (x * 2 + w).sin(), torch.cat([a, b], 1).exp() + b.new_ones(()), x.sum(0)

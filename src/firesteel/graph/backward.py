@@ -100,7 +100,7 @@ class _Walk:
         self.result = Backward()
         self.result.inputs = {Edge(each.history, 0): at for at, each in enumerate(trace.inputs) if each.history}
         self.leaves = {id(each.value): at for at, each in enumerate(trace.inputs) if each.requires_grad}
-        self.forward_storages = trace.recorder.storages | {each.alias.storage for each in trace.inputs if each.alias}
+        self.forward_storages = trace.memory.storages()
         self.starts: defaultdict[Any, dict[int, Tensor]] = defaultdict(dict)
         self.pending: defaultdict[Any, dict[tuple[Region, int], Tensor]] = defaultdict(dict)
         self.ends: defaultdict[Region, dict[Edge, Tensor | None]] = defaultdict(dict)

@@ -105,6 +105,9 @@ class Memory:
     def __setitem__(self, tensor: Tensor, alias: Alias) -> None:
         self._aliases[id(tensor)] = tensor, alias
 
+    def storages(self) -> set[Storage]:
+        return {alias.storage for _, alias in self._aliases.values()}
+
     def tensor(self, alias: Alias) -> Tensor:
         """A fake for the traced code to hold. It is not the node's own, which must never change."""
         tensor = self.builder.fakes.alias(alias.geometry)

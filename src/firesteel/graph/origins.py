@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -72,11 +71,8 @@ class Origin:
     operands: list[Place]
     is_checkpointed: bool
     result: Any = None
+    results: list[Place] = field(default_factory=list)
     saves: bool = False
-
-    @property
-    def results(self) -> list[Place]:
-        return [each for each in leaves(self.result) if isinstance(each, Place)]
 
     @property
     def places(self) -> list[Place]:
@@ -92,9 +88,9 @@ class OriginRecorder(Recorder):
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
-        self.storages: set[Storage] = set()  # of all results so far
         self._made: dict[Any, Origin] = {}
         self._unclaimed: list[Origin] = []
+        self._layouts: dict[int, Layout] = {}
         self._scalars: dict[Any, Any] = {}
 
     def observe(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -102,20 +98,18 @@ class OriginRecorder(Recorder):
             self._claim()
         origin = self._origin(op, args, kwargs)
         result = super().observe(op, args, kwargs)
-        with contextlib.suppress(UnsupportedError):  # a workspace that no kernel fills has no storage
-            self.storages.update(self.memory[each].storage for each in leaves(result) if isinstance(each, Tensor))
         if origin is not None:
-            origin.result = map_leaves(self._place, result)
+            origin.result = self._placed(result, origin.results)
             self._unclaimed.append(origin)
         return result
 
     def _origin(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Origin | None:
         if not torch.is_grad_enabled() and op.namespace in COMPUTING_NAMESPACES:
             return None  # the autograd kernel of a custom operator turns gradients off around it
-        if not any(isinstance(each, Tensor) and each.requires_grad for each in leaves((args, kwargs))):
+        operands: list[Place] = []
+        args, kwargs = self._placed((args, kwargs), operands)
+        if not any(each.requires_grad for each in operands):
             return None
-        args, kwargs = map_leaves(self._place, (args, kwargs))
-        operands = [each for each in leaves((args, kwargs)) if isinstance(each, Place)]
         if operators.works_in_place(op):
             target = operands[0]
             target.before = self.memory.read(target.alias)
@@ -123,8 +117,16 @@ class OriginRecorder(Recorder):
                 target.base = self.memory[base]
         return Origin(op, args, kwargs, operands, "recompute" in self.builder.stamp)
 
-    def _place(self, leaf: Any) -> Any:
-        return Place(leaf, self.memory[leaf], leaf.requires_grad, version(leaf)) if isinstance(leaf, Tensor) else leaf
+    def _placed(self, nested: Any, places: list[Place]) -> Any:
+        """Copy arguments or results with a place for each tensor, and add those to `places`."""
+
+        def place(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            places.append(Place(leaf, self.memory[leaf], leaf.requires_grad, version(leaf)))
+            return places[-1]
+
+        return map_leaves(place, nested)
 
     def _claim(self) -> None:
         """Results get their history once the recorder has returned, and a custom operator's get it later still."""
@@ -132,8 +134,8 @@ class OriginRecorder(Recorder):
         for origin in reversed(self._unclaimed):
             for place in origin.results:
                 owner = view_base(place.tensor) if origin.operands[0].base is not None else place.tensor
-                if owner.grad_fn is not None and self._made.setdefault(owner.grad_fn, origin) is origin:
-                    place.edge = Edge.of(owner)
+                if (function := owner.grad_fn) is not None and self._made.setdefault(function, origin) is origin:
+                    place.edge = Edge(function, owner.output_nr)
             if origin.is_foreign and not any(place.tensor.grad_fn for place in origin.results):
                 waiting.append(origin)
         self._unclaimed = waiting[::-1]
@@ -160,14 +162,16 @@ class OriginRecorder(Recorder):
         origin.args, origin.kwargs = map_leaves(self._scalar, (origin.args, origin.kwargs))
         return origin
 
-    def _layout(self, geometry: Tensor) -> Layout:
-        parts = tuple(geometry.shape), geometry.stride(), geometry.storage_offset()
-        sizes, strides, offset = map_leaves(self._scalar, parts)
-        return Layout(sizes, strides, offset, geometry.dtype, geometry.device)
+    def _layout(self, geometry: Any) -> Layout:
+        if id(geometry) not in self._layouts:  # its alias keeps it alive
+            parts = tuple(geometry.shape), geometry.stride(), geometry.storage_offset()
+            sizes, strides, offset = map_leaves(self._scalar, parts)
+            self._layouts[id(geometry)] = Layout(sizes, strides, offset, geometry.dtype, geometry.fake_device)
+        return self._layouts[id(geometry)]
 
     def _scalar(self, value: Any) -> Any:
         """As `Builder.scalar`, with one node for all equal sizes."""
-        if not isinstance(value, torch.SymInt):
+        if type(value) is not torch.SymInt:
             return self.builder.scalar(value)
         if value.node.expr not in self._scalars:
             self._scalars[value.node.expr] = self.builder.scalar(value)
@@ -195,9 +199,9 @@ def _find_saved(origin: Origin, function: Any) -> None:
     """A function of ATen's names what it saves after the schema."""
     if not (names := saved_names(function.__class__)):
         return
-    results = (origin.result,) if len(operators.results(origin.op)) == 1 else origin.result
-    named = dict(zip(_result_names(origin.op), results))
-    named |= dict(zip((each.name for each in operators.parameters(origin.op)), origin.args)) | origin.kwargs
+    parameter_names, result_names = _names(origin.op)
+    results = (origin.result,) if len(result_names) == 1 else origin.result
+    named = dict(zip(result_names, results)) | dict(zip(parameter_names, origin.args)) | origin.kwargs
     for name in names:
         if isinstance(named.get(name), (int, float, complex, *SYMBOLIC)):
             origin.saves = True
@@ -225,6 +229,10 @@ def _needs_only_layout(origin: Origin) -> bool:
 
 
 @functools.cache
-def _result_names(op: Operator) -> list[str]:
+def _names(op: Operator) -> tuple[list[str], list[str]]:
+    """Of the parameters, and of the results."""
     results = operators.results(op)
-    return [each.name or ("result" if len(results) == 1 else f"result{at}") for at, each in enumerate(results)]
+    defaults = ["result"] if len(results) == 1 else [f"result{at}" for at in range(len(results))]
+    return [each.name for each in operators.parameters(op)], [
+        each.name or name for each, name in zip(results, defaults)
+    ]

@@ -37,7 +37,8 @@ class Rebuilder:
     def __init__(self, region: Region, derivation: Derivation, locate: Locate) -> None:
         self._region, self._derivation, self._locate = region, derivation, locate
         self._spell = Speller(self._special)
-        self._names: dict[Node | autograd_eager.Layout, str] = {}
+        self._names: dict[Any, str] = {}  # of nodes, operators and layouts
+        self._new_place, self._new_layout = self._spell(autograd_eager.Place), self._spell(autograd_eager.layout_of)
         self._lines: list[str] = []
         self._edges = {edge: f"graph.upstream[{at}]" for at, edge in enumerate(region.upstream)}
 
@@ -71,7 +72,10 @@ class Rebuilder:
         if op is aten.cudnn_batch_norm.default:  # the recorder has put the plain one in its place
             op, result = aten.native_batch_norm.default, result[:3]
         method = "last_call" if origin is self._region.origins[self._region.function] else "call"
-        name = self._assign(f"graph.{method}({self._spell.arguments((op, origin.args, origin.kwargs, result))})")
+        if op not in self._names:
+            self._names[op] = self._spell(op)
+        arguments = self._spell.arguments((origin.args, origin.kwargs, result))
+        name = self._assign(f"graph.{method}({self._names[op]}, {arguments})")
         self._edges.update((place.edge, f"{name}[{at}]") for at, place in enumerate(origin.results) if place.edge)
 
     def _special(self, value: Any) -> str | None:
@@ -86,11 +90,11 @@ class Rebuilder:
             value = self._locate(node, place) if node in self._derivation.given else self._names[node]
         source = self._edges.get(place.edge) if place.edge else None  # the edge of a result has no name yet
         parts = f"{self._layout(place.layout)}, {value}, {source}, {self._layout(place.whole)}"
-        return f"{self._spell(autograd_eager.Place)}({parts})"
+        return f"{self._new_place}({parts})"
 
     def _layout(self, layout: autograd_eager.Layout | None) -> str:
         if layout is None:
             return "None"
         if layout not in self._names:
-            self._names[layout] = self._assign(self._spell.call(autograd_eager.layout_of, layout))
+            self._names[layout] = self._assign(f"{self._new_layout}({self._spell.arguments(layout)})")
         return self._names[layout]

@@ -18,6 +18,7 @@ from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 
 from firesteel.runtime.autograd_values import Saved, Value, substitute, values_in
 from firesteel.torch_api import autograd
+from firesteel.torch_api.intercepting import Intercepting
 
 aten = torch.ops.aten
 
@@ -50,16 +51,19 @@ class Blank(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        blanks: list[Blank] = [each for each in args[:1] if type(each) is Blank]
-        if not blanks:
-            substitute((args, kwargs), Blank, blanks.append)
-        first = blanks[0]
-        if first.answer is not None and first.answer[0] is op:
-            return first.answer[1]()
-        if op in (aten.clone.default, aten.detach.default):  # as autograd does with what it saves
-            return Blank(first.shaped, first.value)
-        args, kwargs = substitute((args, kwargs or {}), Blank, lambda blank: _unpack(_pack(blank)))
-        return op(*args, **kwargs)  # the `setup_context` of a custom operator computes something
+        return _dispatch(op, args, kwargs)  # one that a custom operator kept on its context is read later
+
+
+def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+    blanks: list[Blank] = [each for each in args[:1] if type(each) is Blank]
+    if not blanks:
+        substitute((args, kwargs), Blank, blanks.append)
+    if blanks and (answer := blanks[0].answer) is not None and answer[0] is op:
+        return answer[1]()
+    if blanks and op in (aten.clone.default, aten.detach.default):  # as autograd does with what it saves
+        return Blank(blanks[0].shaped, blanks[0].value)
+    args, kwargs = substitute((args, kwargs or {}), Blank, lambda blank: _unpack(_pack(blank)))
+    return op(*args, **kwargs)  # the `setup_context` of a custom operator computes something
 
 
 def _pack(tensor: Tensor) -> tuple[Layout | None, Any]:
@@ -145,7 +149,8 @@ class EagerGraph:
     ) -> None:
         self.upstream, self._held = [_Upstream(each) for each in histories], held
         self._taken: list[tuple[Tensor | None, ...]] = []
-        with autograd.only_autograd(), saved_tensors_hooks(_pack, _unpack):
+        # With no mode, torch would import its distributed tensors to ask whether a blank is one.
+        with autograd.only_autograd(), Intercepting(_dispatch), saved_tensors_hooks(_pack, _unpack):
             results = rebuild(self, scalars, saved)
             self._diverted = [GradientEdge(results[at].grad_fn, results[at].output_nr) for at in held]
             self._results = [_copy(each, each.shaped) for each in results]
