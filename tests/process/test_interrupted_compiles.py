@@ -1,6 +1,7 @@
 """An interrupt at any point of a first call leaves firesteel and torch as they were."""
 
 import ast
+import logging
 import random
 import re
 import signal
@@ -99,6 +100,16 @@ def test_in_a_finalizer(sender):
 
     with pytest.raises(Deadline):
         firesteel.compile(lambda x: x + 1, backend=dropping)(torch.ones(2))
+
+
+def test_the_logging_modules_lock_is_released():
+    def interrupted(graph, inputs):
+        logging._lock.acquire()
+        signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(Deadline):
+        firesteel.compile(lambda x: x + 1, backend=interrupted)(torch.ones(2))
+    assert not logging._lock._is_owned()
 
 
 def test_a_back_end_is_interrupted_at_once(handler):

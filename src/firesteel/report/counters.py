@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import csv
+import functools
 import io
 import logging
 import sys
@@ -18,6 +19,7 @@ from firesteel.report.logs import log
 counts: Counter[str] = Counter()
 durations: defaultdict[str, list[float]] = defaultdict(list)
 running: list[str] = []  # phases, outermost first
+_logger = functools.cache(logging.getLogger)  # which takes a lock that an interrupt could leave held
 
 
 def count(event: str, times: int = 1) -> None:
@@ -29,7 +31,7 @@ class timed(AbstractContextManager[None]):
 
     def __init__(self, phase: str) -> None:
         self.phase = phase
-        self.logger = logging.getLogger(sys._getframe(1).f_globals.get("__name__", __name__))
+        self.logger = _logger(sys._getframe(1).f_globals.get("__name__", __name__))
 
     def __enter__(self) -> None:
         self.logger.debug("%s starts", self.phase)

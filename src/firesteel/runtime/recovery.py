@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import logging
 import sys
 import traceback
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class _State:
     def __init__(self) -> None:
         self._torch, self._modes = ThreadState(), Modes.current()
         self._context, self._had_paused_collector = contextvars.copy_context(), has_paused_collector()
+        self._held = {lock for lock in _locks() if lock._is_owned()}
 
     def restore(self) -> None:
         self._torch.restore()
@@ -54,7 +56,9 @@ class _State:
                 variable.set(self._context.run(variable.get))
         if not self._had_paused_collector:
             resume_collector()
-        _release_llvm()
+        for lock in set(_locks()) - self._held:
+            while lock._is_owned():
+                lock.release()
 
 
 def _drop_locals(*errors: BaseException) -> None:
@@ -66,12 +70,7 @@ def _drop_locals(*errors: BaseException) -> None:
                     frame.clear()
 
 
-def _release_llvm() -> None:
-    """llvmlite takes its lock in a context manager of Python code."""
-    while (lock := _llvm_lock()) is not None and lock._is_owned():
-        lock.release()
-
-
-def _llvm_lock() -> Any:
-    library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
-    return getattr(getattr(library, "_lock", None), "_lock", None)
+def _locks() -> list[Any]:
+    """Those that libraries take in Python code, where an interrupt can come between taking one and the `try`."""
+    llvm = getattr(getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None), "_lock", None)
+    return [lock for owner in (logging, llvm) if hasattr(lock := getattr(owner, "_lock", None), "_is_owned")]

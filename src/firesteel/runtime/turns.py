@@ -37,7 +37,9 @@ class _Turn:
     def is_stalled(self, stacks: dict[int, list[_Call]]) -> bool:
         calls = stacks.get(self.thread, [])
         depth = next((at for at, call in enumerate(calls) if call.frame == self.bottom), None)
-        if depth is not None and not any(call.is_users for call in calls[:depth]):
+        # Whatever an import of ours runs, it is no back end.
+        inwards = itertools.takewhile(lambda call: not call.is_importlib, reversed(calls[:depth]))
+        if depth is not None and not any(call.is_users for call in inwards):
             self.stalled_since = None
             return False
         self.stalled_since = self.stalled_since or time.monotonic()
@@ -67,6 +69,10 @@ class _Call(NamedTuple):
     frame: int  # its id
     code: CodeType
     is_users: bool
+
+    @property
+    def is_importlib(self) -> bool:
+        return "importlib._bootstrap" in self.code.co_filename
 
 
 def _stacks() -> dict[int, list[_Call]]:
@@ -123,9 +129,7 @@ def _wait_for_imports() -> None:
     """Those of ours that need no turn, such as verification's."""
 
     def is_importing(calls: list[_Call]) -> bool:
-        codes = [call.code for call in calls]
-        callers = (outer for inner, outer in itertools.pairwise(codes) if "importlib._bootstrap" in inner.co_filename)
-        return any(map(is_own, callers))
+        return any(inner.is_importlib and is_own(outer.code) for inner, outer in itertools.pairwise(calls))
 
     me, end = threading.get_ident(), time.monotonic() + LONGEST_WAIT
     while time.monotonic() < end and any(is_importing(calls) for at, calls in _stacks().items() if at != me):

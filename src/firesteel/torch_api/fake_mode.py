@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firesteel.shelter import import_whole
+from firesteel.shelter import aside
 from firesteel.tested import Shortcut, is_tested
 from firesteel.torch_api import operators
 from firesteel.torch_api.corrections import CORRECTIONS
@@ -148,8 +148,21 @@ class FakeMode(FakeTensorMode):
             _asking.reset(asking)
 
 
+@functools.cache
+def _import_for_symbols() -> None:
+    """torch imports hundreds of modules on its way to the first symbol."""
+
+    def load(stop: object) -> None:
+        from torch.fx.experimental import symbolic_shapes
+
+        symbolic_shapes.ShapeEnv()
+        getattr(symbolic_shapes, "uninteresting_files", list)()
+
+    aside(load)
+
+
 def _new_symbols() -> Any:
-    import_whole("torch.fx.experimental.symbolic_shapes", "torch._dynamo")  # torch imports the latter for it
+    _import_for_symbols()
     with torch._C._DisableTorchDispatch():  # the imports make tensors of their own
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

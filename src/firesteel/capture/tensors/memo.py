@@ -7,6 +7,7 @@ the trace then starts again with nothing remembered.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -63,7 +64,8 @@ class _GiveHistory(torch.autograd.Function):
 class Memo:
     def __init__(self, inputs: Inputs) -> None:
         plan = inputs.tracer.plan
-        self.inputs, self.shapes, self._notes = inputs, inputs.shapes, plan.notes
+        self.inputs: Inputs = weakref.proxy(inputs)  # a cycle would keep the user's tensors until a collection
+        self.shapes, self._notes = inputs.shapes, plan.notes
         self.exact = EXACT in plan.notes or callable(plan.options.backend)  # a user's back end sees the fakes
         self._results: dict[Hashable, Any] = {}
         self._memories: dict[int, tuple[Tensor, Memory]] = {}
