@@ -84,7 +84,8 @@ class Server:
         tally["timed out" if answer is None else "answered"] += 1
 
     def reload(self, dice):
-        weight = dice.choice(list(self.model.parameters()))
+        """First calls run eager operators too, and of those only a product holds its weight's storage."""
+        weight = dice.choice(self.model.body[::2]).weight
         weight.data = weight.data.clone()
         tally["reloads"] += 1
 

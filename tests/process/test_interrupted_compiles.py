@@ -23,9 +23,12 @@ from process_harness import (
     throwing,
 )
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import firesteel
 from firesteel.runtime.collector import collector_paused
+from firesteel.torch_api.fake_mode import FakeMode
 
 MISTAKES = {"faults", "graph_breaks", "reruns", "aten_fallbacks", "mismatches"}
 SENDERS = {"signal": signalling, "thread": throwing(Deadline)}
@@ -102,14 +105,22 @@ def test_in_a_finalizer(sender):
         firesteel.compile(lambda x: x + 1, backend=dropping)(torch.ones(2))
 
 
-def test_the_logging_modules_lock_is_released():
+def test_modes_and_locks_that_were_left_open_are_put_back():
+    state, opened = thread_state(), []
+
     def interrupted(graph, inputs):
+        opened.extend([torch.no_grad(), BaseTorchFunctionMode(), FakeMode(), BaseTorchDispatchMode()])
+        for each in opened:
+            each.__enter__()
+        torch._C._dispatch_tls_set_dispatch_key_included(torch._C.DispatchKey.Meta, True)
         logging._lock.acquire()
         signal.raise_signal(signal.SIGUSR1)
 
     with pytest.raises(Deadline):
         firesteel.compile(lambda x: x + 1, backend=interrupted)(torch.ones(2))
     assert not logging._lock._is_owned()
+    assert thread_state() == state
+    assert torch.ones(1).add(1).item() == 2
 
 
 def test_a_back_end_is_interrupted_at_once(handler):

@@ -37,7 +37,6 @@ def sheltered(work: Callable[[], Result]) -> Result:
     finally:
         undo.close()  # the first time may have been cut short
         shelter.deliver()
-        del shelter  # which holds this frame, and through it the program's objects
 
 
 class _State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import torch
@@ -22,11 +23,10 @@ class DispatchFlags:
 class ThreadState:
     def __init__(self) -> None:
         self._flags = DispatchFlags()
-        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._keys = _keys()
         self._dispatch_modes, self._function_modes = _dispatch_modes(), _function_modes()
         self._transforms = _C._functorch.get_dynamic_layer_stack_depth()
         self._lifts_only_cpu = _C._only_lift_cpu_tensors()
-        self._has_python_dispatcher = self._keys[0].has(_C.DispatchKey.PythonDispatcher)
 
     def restore(self) -> None:
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._transforms)
@@ -39,14 +39,11 @@ class ThreadState:
             _C._pop_torch_function_stack()
         for mode in self._function_modes:
             _C._push_on_torch_function_stack(mode)
-        if not self._has_python_dispatcher:
-            _C._set_python_dispatcher(None)
         _C._set_only_lift_cpu_tensors(self._lifts_only_cpu)
-        included, excluded = self._keys
-        for key in _differing(included, _C._dispatch_tls_local_include_set()):
-            _C._dispatch_tls_set_dispatch_key_included(key, included.has(key))
-        for key in _differing(excluded, _C._dispatch_tls_local_exclude_set()):
-            _C._dispatch_tls_set_dispatch_key_excluded(key, excluded.has(key))
+        if [each.raw_repr() for each in _keys()] != [each.raw_repr() for each in self._keys]:
+            # Only a guard can set them whole. It must never be freed, or it would put the wrong ones back.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard := _C._ForceDispatchKeyGuard(*self._keys)))
+            guard.__enter__()
         self._flags.restore()
 
 
@@ -58,9 +55,5 @@ def _function_modes() -> list[Any]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 
 
-def _differing(wanted: Any, present: Any) -> list[Any]:
-    if wanted.raw_repr() == present.raw_repr():
-        return []
-    names = "Python PythonTLSSnapshot PythonDispatcher ADInplaceOrView Functionalize Meta AutogradFunctionality"
-    keys = [getattr(_C.DispatchKey, name) for name in [*names.split(), "AutogradOther", "AutogradNestedTensor"]]
-    return [key for key in keys if wanted.has(key) != present.has(key)]
+def _keys() -> tuple[Any, Any]:
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
