@@ -106,10 +106,10 @@ class OriginRecorder(Recorder):
     def _origin(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Origin | None:
         if not torch.is_grad_enabled() and op.namespace in COMPUTING_NAMESPACES:
             return None  # the autograd kernel of a custom operator turns gradients off around it
+        if not any(isinstance(each, Tensor) and each.requires_grad for each in leaves((args, kwargs))):
+            return None
         operands: list[Place] = []
         args, kwargs = self._placed((args, kwargs), operands)
-        if not any(each.requires_grad for each in operands):
-            return None
         if operators.works_in_place(op):
             target = operands[0]
             target.before = self.memory.read(target.alias)
