@@ -220,8 +220,8 @@ def test_the_disk_cache_holds_triton_code_and_its_literals(launches):
 
 
 class ProgramOnDevice(Program):
-    def arguments(self, sizes, call):
-        tensors, memories = super().arguments(sizes, call)
+    def arguments(self, *call):
+        tensors, memories = super().arguments(*call)
         if not ON_GPU:
             return tensors, memories
         self.tolerance = max(getattr(self, "tolerance", 0), 1e-5)  # eager's CUDA kernels fuse multiply-adds
