@@ -116,7 +116,10 @@ class CpuHost(Host):
             may_pause = not undone and self._writes.may_stop_before(step)
             rows.append(plan.Step(kernel.name, words + self._arguments(step, kernel), step.stacks, may_pause, undone))
         buffers = {
-            each.buffer.name: each.buffer for step in steps if type(step) is not ir.Commit for each in pointers_of(step)
+            each.buffer.name: each.buffer
+            for step in steps
+            if not isinstance(step, ir.Commit)
+            for each in pointers_of(step)
         }
         expected = {Source(plan.TENSOR, at): _expected(each) for at, each in buffers.items() if each.storage in EXPOSED}
         self.plans[name] = Plan(rows, work, expected, has_progress=bool(self.program.written))
