@@ -130,8 +130,13 @@ class Segment:
     def _call_on_trial(self, *inputs: Any) -> Any:
         assert self.graph is not None
         run = self.graph.trial or self.graph.run
-        outputs, _ = sheltered(lambda: (run(*inputs), self._settle()))
-        return outputs
+
+        def call() -> Any:
+            outputs = run(*inputs)
+            self._settle()
+            return outputs
+
+        return sheltered(call)
 
     def _settle(self) -> None:
         if self.graph is not None:
