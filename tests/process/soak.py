@@ -19,7 +19,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, deque
 
 os.environ.update(FIRESTEEL_STRICT="1", FIRESTEEL_NO_CACHE="1")
 
@@ -64,6 +64,7 @@ class Server:
         self.model = Model().requires_grad_(False)
         self.answers = self.model(torch.arange(1000), torch.zeros(()))
         whole, broken = firesteel.compile(self.model), firesteel.compile(branching)
+        self.replaced = deque(maxlen=64)  # storages that an eager operator may still be reading
         self.routes = [whole, lambda *request: broken(self.model, *request)]
 
     def request(self, dice, timeout):
@@ -84,8 +85,11 @@ class Server:
         tally["timed out" if answer is None else "answered"] += 1
 
     def reload(self, dice):
-        """First calls run eager operators too, and of those only a product holds its weight's storage."""
-        weight = dice.choice(self.model.body[::2]).weight
+        """First calls and refused ones run eager operators. Of those only a product holds its weight's storage."""
+        layer = dice.choice([self.model.table, self.model.norm, *self.model.body[::2]])
+        weight = layer.weight
+        if type(layer) is not nn.Linear:
+            self.replaced.append(weight.data)
         weight.data = weight.data.clone()
         tally["reloads"] += 1
 
