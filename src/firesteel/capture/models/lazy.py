@@ -45,7 +45,8 @@ STAND_INS: dict[object, type[StandIn]] = {
 }
 CHOICES = (itertools.combinations, itertools.combinations_with_replacement, itertools.permutations)
 _OTHERS = (stand_ins.Reversed, stand_ins.ByPosition, stand_ins.Until, stand_ins.Group, stand_ins.Tee)
-LAZY_TYPES = {*(each.stands_for for each in (*STAND_INS.values(), *_OTHERS)), *CHOICES, itertools.product}
+_ALL: list[Any] = [*STAND_INS.values(), *_OTHERS]
+LAZY_TYPES = {*(each.stands_for for each in _ALL), *CHOICES, itertools.product}
 
 
 def state_of(iterator: Value) -> Value | None:
