@@ -44,7 +44,7 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
 
 
 def _as_transaction(module: fx.GraphModule, effects: Effects) -> CompiledGraph:
-    spell, captured = Speller(), aten.compile_journaled(module, effects.writers)
+    spell, captured = Speller(), aten.compile_captured(module, effects.writers)
     text = f"run = {spell(journaled)}(captured, {spell.arguments((effects.written, effects.streams))})\n"
     artifact = Artifact(spell.header() + text, parts={"captured": captured}, live=spell.live)
     return CompiledGraph(artifact.load(), artifact, frozenset(effects.written), effects.streams)

@@ -204,6 +204,30 @@ def test_a_graph_with_no_functional_form_takes_back_only_its_own_writes():
     assert firesteel.stats()["graphs_run_as_captured"]
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, v: torch.scatter(x, 0, PLACES, v, out=x),
+        lambda x, v: torch.index_add(x[1:], 0, ROWS - 1, v, alpha=2, out=x[1:]),
+        lambda x, v: torch.tril(x, 1, out=x),
+        lambda x, v: torch.scatter(v, 1, PLACES, 0.5, out=x[1:3]),
+    ],
+)
+def test_an_operator_whose_output_is_its_operand_takes_back_only_its_own_writes(write):
+    check(then_pause(write), write)
+
+
+def test_the_captured_graph_takes_back_only_its_own_writes_after_a_failed_verification(monkeypatch):
+    def sum_to_mean(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.sum.default):
+            node.target = torch.ops.aten.mean.default
+        return module
+
+    monkeypatch.setenv("FIRESTEEL_STRICT", "0")
+    with pytest.warns(firesteel.FiresteelWarning, match="sum_to_mean"):
+        check(then_pause(several), several, passes=[sum_to_mean])
+
+
 @pytest.mark.parametrize("how", [None, "eager"])
 def test_a_bad_index_leaves_what_eager_leaves(how):
     def step(cache, counts, places):

@@ -94,6 +94,7 @@ class Memory:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.touched: set[Storage] = set()  # those read since this was last cleared
+        self.input_writes = 0
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Alias:
@@ -166,6 +167,7 @@ class Memory:
         """`whole` is the new value of the root."""
         root = target.root
         root.storage.writes.append(target.geometry)
+        self.input_writes += root.storage.input is not None
         root.node, root.seen = whole, len(root.storage.writes)
 
     def _take(self, step: Step, parent: Node) -> Node:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -60,7 +61,7 @@ def compile_functionally(
     examples: list[Any],
     options: Options,
     choose_target: Callable[[set[torch.device]], Target],
-    as_captured: Callable[[fx.GraphModule], Artifact],
+    as_captured: Callable[..., Artifact],
 ) -> CompiledGraph:
     """Raises UnsupportedError if the graph has no faithful functional form."""
     fakes, start = fakes_of(captured), Modes.current()
@@ -97,7 +98,9 @@ def compile_functionally(
     portable = None if weights else artifact  # weights are never stored
     compiled = CompiledGraph(artifact.load(), portable, frozenset(boundary.written), streams, frozen=frozenset(weights))
     if options.verify != "never":
-        compiled.trial = Trial(compiled, artifact, subject, stretches, lambda: as_captured(captured))
+        plain = partial(as_captured, captured)
+        journaling = partial(plain, frozenset(traced.writers))
+        compiled.trial = Trial(compiled, artifact, subject, stretches, plain, journaling)
     return compiled
 
 

@@ -52,6 +52,7 @@ class Trace:
     inputs: list[Input] = field(default_factory=list)
     outputs: tuple[Any, ...] = ()
     timeline: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # autograd's count at each stamp
+    writers: set[Node] = field(default_factory=set)  # the captured calls that write an input
 
     @property
     def builder(self) -> Builder:
@@ -159,10 +160,12 @@ def trace(captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Mo
             return control.record_control(result.recorder, node, args, nested)
         if getattr(node.target, "__name__", node.target) in _UNSEEN_EFFECTS:
             raise UnsupportedError(f"{node.name} acts on autograd's graph")
-        example = node.meta.get("example_value")
+        example, earlier_writes = node.meta.get("example_value"), result.memory.input_writes
         substitute = SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None
         if substitute is None or (value := substitute(node.meta["example_value"].shape, *args, **kwargs)) is None:
             value = invoke(node, args, kwargs)
+        if result.memory.input_writes > earlier_writes:
+            result.writers.add(node)
         if node.target in _ONE_HOT:  # ATen leaves this check out for fakes
             labels = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
             torch.ops.aten._assert_async(((labels >= 0) & (labels < value.shape[-1])).all())

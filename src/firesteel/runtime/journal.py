@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.runtime.updates import SELECTIVE
+from firesteel.runtime.updates import SELECTIVE, Subscript
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import is_ordinary
 from firesteel.torch_api.fake_kernels import Observer, storage_key
@@ -41,16 +41,16 @@ class Journal(Observer):
             value = args[position] if position < len(args) else kwargs.get(name)
             for tensor in value if isinstance(value, (list, tuple)) else [value]:
                 if can_journal(tensor) and storage_key(tensor) in self._storages:
-                    self._note(aten.alias.default(tensor), op, args[1:], kwargs)
+                    self._note(aten.alias.default(tensor), op, args, kwargs)
         return op(*args, **kwargs)
 
-    def _note(self, view: Tensor, op: Operator, others: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        select = SELECTIVE.get(operators.name_of(op)) if op.namespace == "aten" and view.ndim else None
-        if select is None:
+    def _note(self, view: Tensor, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (select := _selection(op, view, args)) is None:
             view = view[tuple(slice(None if stride else 1) for stride in view.stride())]
             self._undo.append(functools.partial(view.copy_, view.clone()))
             return
-        subscript = [None if each is None else each.clone() for each in select(view, *others, **kwargs)]
+        options = {name: value for name, value in kwargs.items() if name != "out"}
+        subscript = [None if each is None else each.clone() for each in select(view, *args[1:], **options)]
         if all(each is None or each.numel() for each in subscript):  # a bad index raises here, ahead of any write
             old = aten.index.Tensor(view, subscript)
             self._undo.append(functools.partial(aten.index_put_.default, view, subscript, old))
@@ -59,6 +59,12 @@ class Journal(Observer):
         with torch.inference_mode():
             while self._undo:
                 self._undo.pop()()
+
+
+def _selection(op: Operator, written: Tensor, args: tuple[Any, ...]) -> Callable[..., Subscript] | None:
+    """With its first operand as `out`, an operator writes what its in-place form does."""
+    select = SELECTIVE.get(operators.name_of(op).removesuffix("_") + "_") if op.namespace == "aten" else None
+    return select if select and written.ndim and written.is_set_to(args[0]) else None
 
 
 @functools.cache

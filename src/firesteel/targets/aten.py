@@ -16,13 +16,11 @@ from firesteel.spelling import Speller, is_name
 aten = torch.ops.aten
 
 
-def compile_captured(module: fx.GraphModule) -> Artifact:
-    """Python that makes the graph's calls just as they stand."""
-    return _Writer(module).artifact()
+def compile_captured(module: fx.GraphModule, writers: Collection[fx.Node] | None = None) -> Artifact:
+    """Python that makes the graph's calls just as they stand.
 
-
-def compile_journaled(module: fx.GraphModule, writers: Collection[fx.Node]) -> Artifact:
-    """The same, for `transaction.journaled`: it takes a journal first, and makes the calls of `writers` within that."""
+    With `writers` it is for `transaction.journaled`: it takes a journal first, and makes those calls within that.
+    """
     return _Writer(module, writers=writers).artifact()
 
 

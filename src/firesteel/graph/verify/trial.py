@@ -29,7 +29,7 @@ from firesteel.runtime.generated import execute
 from firesteel.runtime.operands import has_memory
 from firesteel.runtime.random_streams import RandomState, Stream
 from firesteel.runtime.resources import is_out_of_memory
-from firesteel.runtime.transaction import Escaping, undoable
+from firesteel.runtime.transaction import Escaping, journaled
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 MOST_WATCHED = 8  # calls that wait for a backward pass to check, before it is taken that none will come
@@ -73,12 +73,14 @@ class Trial:
         subject: Subject,
         stretches: Mapping[str, Stretch],
         captured: Callable[[], Artifact],
+        journaling: Callable[[], Artifact],
     ) -> None:
         self._graph, self._source, self._stretches = graph, artifact.source, stretches
         self.subject: Subject | None = subject
         self.judge: Judge = subject.judge
         self._compiled, self._written = graph.run, sorted(graph.written)
         self._as_captured, self._load_captured = captured, functools.cache(lambda: captured().load())
+        self._journaling = journaling
         self._verify = subject.options.verify
         self._watched, self.failed = 0, False
         self._run: Run = self._checked
@@ -90,6 +92,10 @@ class Trial:
     def captured(self, *inputs: Any) -> tuple[Any, ...]:
         """Run the captured graph, operator by operator."""
         return self._load_captured()(*inputs)
+
+    def _fallback(self) -> Run:
+        """The captured graph, as a call that takes back its own writes if it fails."""
+        return journaled(self._journaling().load(), self._written, self._graph.streams)
 
     def begin(self, inputs: Sequence[Any]) -> Call | None:
         """The start of a call that is to be checked, or None if it cannot be."""
@@ -189,7 +195,7 @@ class Trial:
         return Ruling(verdict, found and found.of_a_graph())
 
     def _instead(self, call: Call, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool) -> tuple[Any, ...]:
-        eager = undoable(self.captured, self._written, self._graph.streams)
+        eager = self._fallback()
         if raised:  # eager may refuse the real inputs where it took their copies, as it does a write to a leaf
             with call.following():
                 outputs = eager(*inputs)
@@ -211,7 +217,7 @@ class Trial:
     def fail(self, fault: FiresteelError) -> None:
         if not self.failed:
             self.failed, self._graph.artifact = True, None
-            self._settle(undoable(self.captured, self._written, self._graph.streams))
+            self._settle(self._fallback())
             self._graph.changed()
             report_fault(fault)
 
