@@ -158,6 +158,47 @@ def test_a_hook_in_an_encoder_sees_nested_tensors():
     assert seen == [True] * 6
 
 
+class TrustsTheHint(nn.TransformerEncoderLayer):
+    def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=is_causal)
+
+
+def test_a_users_layer_is_told_of_a_causal_mask():
+    encoder = nn.TransformerEncoder(TrustsTheHint(8, 2, 8, 0.0, batch_first=True), 1).requires_grad_(False)
+    fast, x, causal = (
+        firesteel.compile(encoder),
+        torch.randn(2, 5, 8),
+        nn.Transformer.generate_square_subsequent_mask(5),
+    )
+    firesteel.reset()
+    for mask in (causal.T.contiguous(), causal) * 3:
+        torch.testing.assert_close(fast(x, mask), encoder(x, mask))
+    assert firesteel.stats()["kernels"] and not firesteel.stats()["reruns"]
+
+
+def test_singular_values_and_eigenvalues_come_by_eagers_method():
+    def program(x):
+        return torch.linalg.matrix_rank(x, atol=1.0), torch.linalg.svdvals(x), torch.linalg.eigvalsh(x)
+
+    torch.manual_seed(0)
+    plain, huge = torch.randn(2, 5, 5)
+    huge[3, 1] = torch.finfo().max
+    agree(program, [("plain", [plain]), ("huge", [huge])], tolerance=0)
+
+
+@pytest.mark.parametrize("dim", [1, -1])
+def test_unique_slices_have_eagers_strides(dim):
+    def program(x):
+        return torch.unique_consecutive(x + 1, dim=dim), *torch.unique(x, dim=dim, return_counts=True)
+
+    firesteel.reset()
+    fast = firesteel.compile(program, fullgraph=True)
+    for repeats in (1, 2, 3):
+        x = (torch.arange(4) // repeats + torch.arange(4)[:, None] // repeats).repeat(2, 1, 1)
+        torch.testing.assert_close(fast(x), program(x), check_stride=True)
+    assert firesteel.stats()["kernels"] and not firesteel.stats()["reruns"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)])
 def test_equal_values_have_no_spread(dtype):
     def program(x):

@@ -97,3 +97,17 @@ def ignore_running_statistics(node: Node) -> Call | None:
     if not named["train"] or not is_tensor(named["running_mean"]):
         return None
     return Call(node.target, *(named | {"running_mean": None, "running_var": None}).values())
+
+
+# For each decomposition: its flag for the vectors, and the position of the values among its results.
+_DECOMPOSITIONS = {aten._linalg_svd.default: ("compute_uv", 1), aten._linalg_eigh.default: ("compute_v", 0)}
+
+
+@rewrites(*_DECOMPOSITIONS)
+def skip_unread_vectors(node: Node) -> Call | None:
+    """`svdvals` and `eigvalsh` ask for them only while they are recorded, and LAPACK then takes another method."""
+    (flag, values), named = _DECOMPOSITIONS[node.target], arguments(node)
+    if not named[flag] or any(item.args[1] != values for item in node.users):
+        return None
+    matrices = named.pop("A")
+    return Call(lambda each: node.target(each, **named | {flag: False}), matrices)

@@ -45,6 +45,22 @@ def _resized_back(ask: Ask, gradient: Tensor, _: Any, sizes: Sequence[Any], *__:
     return _new(gradient, sizes, suggest_memory_format(gradient))
 
 
+def _unique_along(ask: Ask, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
+    """Eager stacks the slices that it keeps, and then moves that axis to its place."""
+    values, inverse, counts = ask()
+    if dim is None or not x.ndim:
+        return values, inverse, counts
+    axis = dim % x.ndim  # torch's fake kernel gives too many axes for -1
+    kept, others = values.shape[axis], [*x.shape[:axis], *x.shape[axis + 1 :]]
+    with x.fake_mode:
+        stacked = _new(x, [kept, *others], torch.contiguous_format).movedim(0, axis)
+        return x.new_empty_strided(stacked.shape, stacked.stride()), inverse, counts.new_empty([kept])
+
+
+def _unique_in_a_row(ask: Ask, x: Tensor, return_inverse: Any = 0, return_counts: Any = 0, dim: Any = None) -> Any:
+    return _unique_along(ask, x, dim)
+
+
 _CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
 _AS_FIRST_OPERAND = """
     _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
@@ -59,6 +75,8 @@ _NAMES: dict[Correction, list[str]] = {
     _contiguous: _CONTIGUOUS.split(),
     _as_first_operand: _AS_FIRST_OPERAND.split(),
     _rolled: ["roll"],
+    _unique_along: ["unique_dim"],
+    _unique_in_a_row: ["unique_consecutive"],
     _resized: _RESIZED.split(),
     _resized_back: [f"{name}_backward" for name in _RESIZED.split()],
 }

@@ -17,13 +17,15 @@ from firesteel.capture.frames import Outcome
 from firesteel.capture.registry import models, replaces
 from firesteel.capture.stops import GraphBreak
 from firesteel.capture.tensors.modules import as_written
-from firesteel.capture.values import Value
+from firesteel.capture.values import Const, Value
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
     from firesteel.capture.tracer import Tracer
 
 BY_KEY = 1  # the type of a mask that has one row for each item of the batch
+_DETECT = private("nn.modules.transformer._detect_is_causal_mask")
+_STACKS = nn.TransformerEncoder.forward.__code__, nn.TransformerDecoder.forward.__code__
 _ASSERT, _CANONICAL_MASK = private("_assert_async")[0], private("nn.functional._canonical_mask")[0]
 
 
@@ -101,10 +103,25 @@ def encode_once(
     return x
 
 
-@replaces("torch.nn.modules.transformer._detect_is_causal_mask")
-def detect_causal_mask(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-    """Eager reads the mask only to choose a kernel. Applying it gives the same values."""
-    return is_causal is True
+@models(*_DETECT)
+def detect_causal_mask(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Reading the mask would break the graph. The standard layers take the answer only to choose a kernel."""
+    stack = tracer.frames[-1].slots[0] if tracer.frames and tracer.frames[-1].listing.code in _STACKS else None
+    if stack is not None and tracer.truth(tracer.apply(_can_do_without, stack, *args)):
+        return Const(False)
+    return as_written(tracer, *_DETECT, *args, **kwargs)
+
+
+def _can_do_without(stack: Any, mask: Tensor | None, is_causal: bool | None, size: int | None) -> bool:
+    return mask is not None and is_causal is None and all(map(_is_standard, stack.layers))
+
+
+def _is_standard(layer: Any) -> bool:
+    """Whether none of the user's code is given the causal hint."""
+    kind = nn.TransformerDecoderLayer if isinstance(layer, nn.TransformerDecoderLayer) else nn.TransformerEncoderLayer
+    if type(layer).forward is not kind.forward or type(layer)._sa_block is not kind._sa_block:
+        return False
+    return type(layer.self_attn).forward is nn.MultiheadAttention.forward
 
 
 @models(nn.TransformerEncoder.forward)
