@@ -49,18 +49,32 @@ class Region:
 
     def branches(self) -> list[tuple[int, ...]]:
         """Sets of positions upstream. A pass that asks for one of each runs every function that saves or acts."""
-        reach = {edge: 1 << at for at, edge in enumerate(self.upstream)}
-        sets = set()
-        for origin in reversed(self.origins.values()):
-            mask = functools.reduce(operator.or_, (reach.get(each.edge, 0) for each in origin.operands if each.edge), 0)
-            reach.update((each.edge, mask) for each in origin.results if each.edge)
-            if mask and (origin.saves or origin.is_foreign):
-                sets.add(mask)
         least: list[int] = []
-        for mask in sorted(sets):
+        for mask in sorted(
+            {mask for origin, mask in self._reach.items() if mask and (origin.saves or origin.is_foreign)}
+        ):
             if all(mask & each != each for each in least):
                 least.append(mask)
-        return [tuple(at for at in range(mask.bit_length()) if mask >> at & 1) for mask in least]
+        return list(map(_positions, least))
+
+    def behind_reentrant(self) -> tuple[int, ...]:
+        """The positions upstream to which a reentrant checkpoint leads."""
+        masks = (mask for origin, mask in self._reach.items() if origin.is_reentrant)
+        return _positions(functools.reduce(operator.or_, masks, 0))
+
+    @functools.cached_property
+    def _reach(self) -> dict[Origin, int]:
+        """For each call, a bit for each position upstream to which it leads."""
+        reach, masks = {edge: 1 << at for at, edge in enumerate(self.upstream)}, {}
+        for origin in reversed(self.origins.values()):
+            operands = (reach.get(each.edge, 0) for each in origin.operands if each.edge)
+            masks[origin] = functools.reduce(operator.or_, operands, 0)
+            reach.update((each.edge, masks[origin]) for each in origin.results if each.edge)
+        return masks
+
+
+def _positions(mask: int) -> tuple[int, ...]:
+    return tuple(at for at in range(mask.bit_length()) if mask >> at & 1)
 
 
 @dataclass

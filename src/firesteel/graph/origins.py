@@ -17,7 +17,7 @@ from firesteel.graph.nodes import UnsupportedError, leaves
 from firesteel.graph.recorder import Recorder
 from firesteel.runtime.autograd_eager import Layout
 from firesteel.torch_api import operators
-from firesteel.torch_api.autograd import holds_saved, saved_names, version, view_base
+from firesteel.torch_api.autograd import holds_saved, saved_names, tells_what_it_saves, version, view_base
 from firesteel.torch_api.fake_kernels import SYMBOLIC
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 
@@ -70,6 +70,7 @@ class Origin:
     kwargs: dict[str, Any]
     operands: list[Place]
     is_checkpointed: bool
+    is_reentrant: bool  # of that checkpoint
     result: Any = None
     results: list[Place] = field(default_factory=list)
     saves: bool = False
@@ -115,7 +116,7 @@ class OriginRecorder(Recorder):
             target.before = self.memory.read(target.alias)
             if (base := view_base(target.tensor)) is not target.tensor:
                 target.base = self.memory[base]
-        return Origin(op, args, kwargs, operands, "recompute" in self.builder.stamp)
+        return Origin(op, args, kwargs, operands, "recompute" in self.builder.stamp, "reentrant" in self.builder.stamp)
 
     def _placed(self, nested: Any, places: list[Place]) -> Any:
         """Copy arguments or results with a place for each tensor, and add those to `places`."""
@@ -149,7 +150,7 @@ class OriginRecorder(Recorder):
         if target.base is not None and target.base.geometry.dtype != target.tensor.dtype:
             raise UnsupportedError("a write with gradients goes through a view of another dtype")
         _connect(origin, function)
-        if origin.is_foreign or target.base is not None:
+        if origin.is_foreign or target.base is not None or not tells_what_it_saves(function):
             _infer_saved(origin, read)
         else:
             _find_saved(origin, function)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.interrupts import synchronous
 from firesteel.lines import is_own
+from firesteel.torch_api.autograd import refuses_history_of_view
 from firesteel.torch_api.symbols import is_limit_of_fakes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,12 +26,12 @@ def calls_as_eager(function: Function) -> Function:
 
 @contextlib.contextmanager
 def refusals_as_unsupported(kind: type[Exception] = RuntimeError) -> Iterator[None]:
-    """Fakes lack an operator, or eager's backward would raise. Any other error is a fault, and passes through."""
+    """Fakes lack an operator, or eager's autograd would raise. Any other error is a fault, and passes through."""
     try:
         yield
     except synchronous(kind) as error:
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         innermost_of_ours = next(filter(is_own, reversed(codes)))
-        if innermost_of_ours in _doors or is_limit_of_fakes(error):
+        if innermost_of_ours in _doors or is_limit_of_fakes(error) or refuses_history_of_view(error):
             raise UnsupportedError(str(error).partition("\n")[0]) from error
         raise

@@ -26,7 +26,7 @@ from firesteel.runtime.modes import Modes
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
 
-_STAMPS = ("stack", "recompute")
+_STAMPS = ("stack", "recompute", "reentrant")
 _ONE_HOT = (torch.nn.functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
 # These act on autograd's own graph, which no ATen call shows.
 _UNSEEN_EFFECTS = frozenset("backward grad register_hook register_post_accumulate_grad_hook retain_grad".split())

@@ -21,8 +21,10 @@ from firesteel.graph.partition import choose_saved
 from firesteel.graph.rebuilding import Rebuilder, needed_to_rebuild
 from firesteel.graph.saving import Live, SavedList, live_tensors
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.autograd import Fallback, Stretch, junction, link, present_history
+from firesteel.runtime.autograd import Fallback, Stretch, junction, link, present_history, watch
 from firesteel.runtime.autograd_custom import CustomBackward
+from firesteel.torch_api.autograd import version
+from firesteel.torch_api.operators import name_of
 
 aten = torch.ops.aten
 _PIECEWISE_LINEAR = (aten.relu_.default, aten.leaky_relu_.default, aten.threshold_.default)
@@ -149,8 +151,9 @@ class Training:
         origins = region.origins.values()
         acts = any(each.is_foreign for each in origins)
         has_gaps = any(dense_order(value_of(node)) is None for node in region.gradients if node is not None)
-        rebuild = Code(f"rebuild_{number}")
-        fallback = spell.call(Fallback, (rebuild, region.branches(), acts, held, listed.twins, has_gaps))
+        is_separable = name_of(region.origins[region.function].op).startswith("_foreach_")
+        facts = region.branches(), acts, held, listed.twins, has_gaps, is_separable, region.behind_reentrant()
+        fallback = spell.call(Fallback, (Code(f"rebuild_{number}"), *facts))
         position = {node: at for at, node in enumerate(tangents + computed)}
         routes = tuple(None if node is None else position[node] for node in gradients)
         saves = bool(listed.tensors or held) or any(each.saves for each in origins)
@@ -159,7 +162,17 @@ class Training:
         stretch = spell.call(Stretch, (backward, routes, saves, Code(fallback), reads, orders))
         self.boundary.preamble.append(f"stretch_{number} = {stretch}")
         self._link(planned, f"stretch_{number}", listed.scalars, listed.tensors)
+        if watched := [Code(f"x{at}") for at in self._saved_once_written(region)]:
+            self.boundary.after.append(spell.call(watch, (Code(planned.results[0]), *watched)))
         return module
+
+    def _saved_once_written(self, region: Region) -> list[int]:
+        """The inputs that autograd sees written, and that one of ATen's functions then saves."""
+        inputs = self.trace.inputs
+        origins = [each for each in region.origins.values() if not (each.is_foreign or each.is_checkpointed)]
+        places = [place for each in origins for place in each.places if place.is_saved and not place.before]
+        saved = {place.alias.storage.input for place in places}
+        return [at for at in self.boundary.written if at in saved and version(inputs[at].value) != inputs[at].version]
 
     def _is_held(self, region: Region, position: int) -> bool:
         """Whether the user holds a result of the region that its last function saves."""

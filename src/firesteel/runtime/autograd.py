@@ -43,6 +43,8 @@ class Fallback:
     held: Mapping[int, int]  # where among the saved tensors some results are. Past their end, only the history is kept
     twins: Sequence[tuple[int, int]]  # saved tensors that are one, until `.data` is assigned
     has_gaps: bool  # eager gives a gradient that is not dense
+    is_separable: bool  # each result has operands of its own, which get no gradient if it gets none
+    reentrant: Sequence[int]  # the positions upstream to which a reentrant checkpoint leads
     # How eager lays out the gradients, for each way that they have been seen to arrive.
     arrangements: dict[Hashable, list[Arrangement | None]] = field(default_factory=dict)
 
@@ -74,6 +76,8 @@ class Compiled(torch.autograd.Function):
     def forward(ctx: Any, parcel: _Parcel, *upstream: Tensor) -> tuple[Tensor, ...]:
         ctx.stretch, ctx.scalars, ctx.histories = parcel.stretch, parcel.scalars, parcel.histories
         ctx.remainder = None  # the functions that an earlier pass left for later
+        ctx.watched = ()  # inputs that were written, and that eager then saves where compiled code has a copy
+        ctx.freed_in = None  # the passes in which a second derivative freed what eager's functions saved
         if len(parcel.results) > 1:
             ctx.blanks = [(result.shape, result.dtype, result.device) for result in parcel.results]
         ctx.set_materialize_grads(False)
@@ -87,7 +91,7 @@ class Compiled(torch.autograd.Function):
         if all(gradient is None for gradient in gradients):
             return (None,) * (1 + len(stretch.routes))
         if stretch.fallback is None:
-            gradients += stretch.backward(*(ctx.saved_tensors if stretch.saves else ()), *gradients)
+            gradients += stretch.backward(ctx, *gradients)
         elif isinstance(way := ctx.remainder or _choose(ctx, gradients), EagerGraph):
             return None, *way.gradients(gradients, _asked_for(ctx))
         elif stretch.backward is not None:
@@ -103,6 +107,10 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
     """The saved tensors, if compiled code can serve this pass, and otherwise eager's functions."""
     stretch, fallback = ctx.stretch, ctx.stretch.fallback
     is_partial = not autograd.asks_for_all() and _leaves_out_a_branch(ctx)
+    if fallback.reentrant:
+        _check_reentrant(ctx)
+    if (ctx.watched or ctx.freed_in) and not is_partial:
+        _check_as_saved(ctx)
     try:
         unpacked = ctx.saved_tensors if stretch.saves else ()
     except synchronous(RuntimeError) as error:
@@ -116,12 +124,35 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
         torch.is_grad_enabled()
         or autograd.watches_each_operator()
         or (is_partial and (fallback.acts or not graph_is_retained()))
+        or (fallback.is_separable and any(gradient is None for gradient in gradients))
         or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
         or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in fallback.twins)
     ):
         return saved
     held = {at: unpacked[position] for at, position in fallback.held.items()} if torch.is_grad_enabled() else {}
     return _rebuild(ctx, _values(saved), held, is_partial)
+
+
+def _check_reentrant(ctx: Any) -> None:
+    upstream = [ctx.next_functions[at][0] for at in ctx.stretch.fallback.reentrant]
+    if not autograd.asks_for_all() and any(map(autograd.is_asked_for, upstream)):
+        raise RuntimeError(
+            "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
+            "parameter to .backward(). Pass use_reentrant=False, or call .backward() with no `inputs`."
+        )
+
+
+def _check_as_saved(ctx: Any) -> None:
+    """Raise where eager finds a saved tensor written or freed, though what compiled code saved is intact."""
+    if any(each != autograd.backward_pass_number() for each in ctx.freed_in or ()):
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, after a second derivative has freed its saved "
+            "tensors. Pass retain_graph=True to the earlier call of .backward() or autograd.grad()."
+        )
+    for each in ctx.watched:
+        each.get()
+    if not graph_is_retained():
+        ctx.watched = ()
 
 
 def _values(saved: Sequence[Tensor]) -> list[Value]:
@@ -149,7 +180,10 @@ def _salvage(ctx: Any, error: RuntimeError) -> list[Value] | None:
 
 def _rebuild(ctx: Any, saved: Sequence[Value], held: Mapping[int, Tensor], is_partial: bool) -> EagerGraph:
     histories = ctx.histories or [None] * len(ctx.stretch.routes)
-    graph = EagerGraph(ctx.stretch.fallback.rebuild, ctx.scalars, saved, histories, held)
+    freed_in: set[int] = set()
+    if torch.is_grad_enabled() and graph_is_retained():
+        freed_in = ctx.freed_in = freed_in if ctx.freed_in is None else ctx.freed_in
+    graph = EagerGraph(ctx.stretch.fallback.rebuild, ctx.scalars, saved, histories, held, freed_in)
     if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
         ctx.remainder = graph
     return graph
@@ -209,6 +243,13 @@ def link(
             raise Escaping(error) from None
         raise
     return linked
+
+
+def watch(result: Tensor, *inputs: Tensor) -> None:
+    """Have the stretch that gave `result` refuse to run after a further write to one of these inputs."""
+    node: Any = result.grad_fn  # a rehearsal on copies may have none
+    if node is not None and not autograd.has_saved_tensor_hooks():  # eager checks no version of what a hook packs
+        node.watched = [Saved(each.detach()) for each in inputs]
 
 
 def _without_memory(hollow: Sequence[Tensor]) -> Any:

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class _Context:
+    """What the user's backward gets as `ctx`. As in eager, only reading the saved tensors checks or recomputes them."""
+
+    __slots__ = ("__dict__", "__unpack", "needs_input_grad")
+
+    def __init__(
+        self, attributes: dict[str, Any], needs: tuple[bool, ...], unpack: Callable[[], tuple[Tensor | None, ...]]
+    ) -> None:
+        self.__dict__, self.needs_input_grad, self.__unpack = attributes, needs, unpack
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor | None, ...]:
+        return self.__unpack()
+
+    saved_variables = saved_tensors
+
+
 class CustomBackward(NamedTuple):
-    """Called as (*saved tensors, *gradients), it gives a gradient for each argument that needs one."""
+    """Called as (the node that saved the tensors, *gradients), it gives a gradient for each argument that needs one."""
 
     function: Any
     attributes: dict[str, Any]  # what forward, and then each backward pass, left on ctx
@@ -20,22 +36,17 @@ class CustomBackward(NamedTuple):
     results: tuple[Any, ...]  # for each result: None, or the (sizes, dtype, device) of zeros to stand in
     fed: tuple[int, ...]  # the results whose gradients are passed
 
-    def __call__(self, *values: Any) -> tuple[Tensor | None, ...]:
-        rest = iter(values)
-        saved = tuple(next(rest) if present else None for present in self.saved)
-        arrived = dict(zip(self.fed, rest))
+    def __call__(self, node: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        arrived = dict(zip(self.fed, given))
         gradients = [
             torch.zeros(blank[0], dtype=blank[1], device=blank[2])
             if blank and arrived.get(at) is None
             else arrived.get(at)
             for at, blank in enumerate(self.results)
         ]
-        lent = {"saved_tensors": saved, "saved_variables": saved, "needs_input_grad": self.needs}
-        ctx = SimpleNamespace(**self.attributes, **lent)
+        ctx = _Context(self.attributes, self.needs, lambda: self._unpack(node))
         own = self.function.backward is not torch.autograd.Function.backward
         found = (self.function.backward if own else self.function.vjp)(ctx, *gradients)
-        self.attributes.clear()
-        self.attributes.update((name, value) for name, value in vars(ctx).items() if name not in lent)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(self.needs) or any(extra is not None for extra in found[len(self.needs) :]):
             raise RuntimeError(
@@ -43,6 +54,10 @@ class CustomBackward(NamedTuple):
                 f"(expected {len(self.needs)}, got {len(found)})"
             )
         return tuple(gradient for gradient, needed in zip(found, self.needs) if needed)
+
+    def _unpack(self, node: Any) -> tuple[Tensor | None, ...]:
+        tensors = iter(node.saved_tensors if any(self.saved) else ())
+        return tuple(next(tensors) if present else None for present in self.saved)
 
 
 class _Forward(NamedTuple):
@@ -72,7 +87,7 @@ class Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = iter(ctx.custom(*ctx.saved_tensors, *gradients))
+        found = iter(ctx.custom(ctx, *gradients))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 

@@ -77,6 +77,12 @@ def _unpack(packed: tuple[Any, Any]) -> Any:
     return values_in(value)
 
 
+def _unpack_in_pass(freed_in: set[int], packed: tuple[Any, Any]) -> Any:
+    if not autograd.graph_is_retained():
+        freed_in.add(autograd.backward_pass_number())
+    return _unpack(packed)
+
+
 class _Entry(torch.autograd.Function):
     """Where a tensor from upstream enters. Gradients stop here for now, and those of a later pass go through."""
 
@@ -136,7 +142,8 @@ class EagerGraph:
     """`rebuild` is the stretch's generated code, which makes its calls through the methods here.
 
     There is one of the `histories` for each tensor upstream. `held` has the results that the user holds and that the
-    last function saves, by their position among the stretch's results.
+    last function saves, by their position among the stretch's results. A pass that frees what one of the functions
+    saved adds its number to `freed_in`.
     """
 
     def __init__(
@@ -146,11 +153,13 @@ class EagerGraph:
         saved: Sequence[Value],
         histories: Sequence[Tensor | None],
         held: Mapping[int, Tensor],
+        freed_in: set[int],
     ) -> None:
         self.upstream, self._held = [_Upstream(each) for each in histories], held
         self._taken: list[tuple[Tensor | None, ...]] = []
+        unpack = functools.partial(_unpack_in_pass, freed_in)
         # With no mode, torch would import its distributed tensors to ask whether a blank is one.
-        with autograd.only_autograd(), Intercepting(_dispatch), saved_tensors_hooks(_pack, _unpack):
+        with autograd.only_autograd(), Intercepting(_dispatch), saved_tensors_hooks(_pack, unpack):
             results = rebuild(self, scalars, saved)
             self._diverted = [GradientEdge(results[at].grad_fn, results[at].output_nr) for at in held]
             self._results = [_copy(each, each.shaped) for each in results]

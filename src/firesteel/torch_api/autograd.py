@@ -37,6 +37,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
+def refuses_history_of_view(error: Exception) -> bool:
+    """Whether autograd would not give a view the history of a later write to its base, as for a piece of `chunk`."""
+    return "its base or another view of its base has been modified inplace" in str(error)
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is what it seems: no subclass with kernels of its own, and no wrapper of `vmap` or `grad`."""
     functorch = torch._C._functorch
@@ -89,6 +94,11 @@ def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequ
     flags = graph_is_retained(), torch.is_grad_enabled()
     run: Any = torch.autograd.Variable._execution_engine.run_backward
     return run(tensors, gradients, *flags, tuple(targets), allow_unreachable=True, accumulate_grad=False)  # type: ignore[no-any-return]
+
+
+def tells_what_it_saves(function: Any) -> bool:
+    """Whether one of ATen's autograd nodes has a Python class of its own. Most foreach operators' have none."""
+    return type(function).__name__ != "CppFunction"
 
 
 @functools.cache

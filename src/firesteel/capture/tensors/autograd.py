@@ -198,4 +198,6 @@ def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value
         raise Commit  # the backward pass draws other numbers, and moves the stream on
     for step in graph.steps[start:]:
         step.meta["recompute"] = start + 1  # it tells one checkpoint from the next
+        if reentrant:
+            step.meta["reentrant"] = True
     return result
