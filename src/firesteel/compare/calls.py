@@ -51,12 +51,17 @@ class Call:
         self._tape, self._led_to = Tape(), self.random
 
     @contextlib.contextmanager
-    def leading(self) -> Iterator[Operands]:
+    def drawing(self) -> Iterator[None]:
+        """Lead in the draws alone, as real Python does. Its calls of custom operators need not be the graph's."""
         try:
-            with self._playing() as operands:
-                yield operands
+            yield
         finally:
             self._led_to = self.random.now()
+
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[Operands]:
+        with self.drawing(), self._playing() as operands:
+            yield operands
 
     @contextlib.contextmanager
     def following(self) -> Iterator[Operands]:

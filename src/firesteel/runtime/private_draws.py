@@ -11,13 +11,15 @@ from torch import Generator, Tensor
 from firesteel.runtime.random_streams import shared_generator
 from firesteel.torch_api import operators
 from firesteel.torch_api.fake_kernels import Observer
+from firesteel.torch_api.metadata import address_of
 from firesteel.torch_api.operators import Operator
 
 
 class PrivateDraws(Observer):
     def __init__(self, generators: Mapping[Generator, Generator]) -> None:
         super().__init__()
-        self._generators = generators  # by the shared ones that they stand for
+        # By the addresses of the shared ones that they stand for, since torch hands a mode new wrappers of those.
+        self._generators = {address_of(shared): private for shared, private in generators.items()}
 
     def observe(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operators.is_composite(op):
@@ -32,7 +34,7 @@ class PrivateDraws(Observer):
         if "generator" in names:
             named = dict(zip(names, args)) | kwargs
             given = named.get("generator") or shared_generator(device)
-            named["generator"] = self._generators.get(given, given)
+            named["generator"] = self._generators.get(address_of(given), given)
             return op(*[named.pop(name) for name in names[: len(args)]], **named)
         if device.type == "cpu":  # the kernel calls an operator that does take one
             with self:
@@ -41,7 +43,7 @@ class PrivateDraws(Observer):
 
     def _borrowing(self, shared: Generator, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a kernel that knows only the shared generator. No other thread exists: see `can_be_replayed`."""
-        private, present = self._generators.get(shared), shared.get_state()
+        private, present = self._generators.get(address_of(shared)), shared.get_state()
         if private is None:
             return op(*args, **kwargs)
         try:

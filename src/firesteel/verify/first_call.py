@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from firesteel.compare.calls import Call, Operands, Outcome, attempt, checking
+from firesteel.compare.calls import Call, Outcome, attempt, checking
 from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Verdict
 from firesteel.compare.samples import stand_ins
@@ -105,7 +105,7 @@ class _Comparison(FirstCall):
 
     def run(self, python: Callable[[], Any]) -> Any:
         try:
-            with timed("verify"), self.call.leading() as operands, stance.real_run():
+            with timed("verify"), self.call.drawing(), stance.real_run():
                 result = python()
         except synchronous(Exception) as error:
             if isinstance(error, _NOT_OF_THE_PROGRAM) or is_out_of_memory(error):
@@ -113,7 +113,7 @@ class _Comparison(FirstCall):
             if not (instead := sheltered(partial(self._concluded, self._after_error, error))):
                 raise
             return instead[0]
-        return (sheltered(partial(self._concluded, self._after_result, result, operands)) or (result,))[0]
+        return (sheltered(partial(self._concluded, self._after_result, result)) or (result,))[0]
 
     def _concluded(self, compare: Callable[..., tuple[Any] | None], *real: Any) -> tuple[Any] | None:
         """Compare, and act on the verdict. Gives a result that is to take the place of real Python's, if any."""
@@ -151,10 +151,12 @@ class _Comparison(FirstCall):
             self._differs(Difference("The call", f"it should have raised {error!r}"))
         return None
 
-    def _after_result(self, result: Any, operands: Operands) -> tuple[Any] | None:
-        real = self.call.outcome((), self.operands, operands)
+    def _after_result(self, result: Any) -> tuple[Any] | None:
+        real = self.call.outcome((), self.operands, {})
         # A history that starts at a copy would lead nowhere.
-        with_history = not isinstance(self.graph, AsCaptured) and not any(x.requires_grad for x in real.inputs.values())
+        may_take_over = self.check.depends_on_compiling or not isinstance(self.graph, AsCaptured)
+        with_history = may_take_over and not any(x.requires_grad for x in real.inputs.values())
+        can_swap = with_history and not self.check.hooks_tensors
         actual = self._compiled(with_history=with_history)
         if isinstance(actual, Exception):
             if self._graph_is_right(actual, self._captured()):  # so the program has caught that error
@@ -180,13 +182,14 @@ class _Comparison(FirstCall):
                 return None
             difference = difference or self._difference(expected, real)
         if difference is not None:
-            if self.check.depends_on_compiling:
+            if not self.check.depends_on_compiling:
+                self._differs(difference)
+            elif can_swap:
+                handover.install(self.copies, actual.inputs, self.operands)
                 return (ours,)
-            self._differs(difference)
             return None
         handover.give_values(actual.outputs, matching.twins, self.operands)
         effects, results = matching.visited[:held_by_effects], matching.visited[held_by_effects:]
-        can_swap = with_history and not self.check.hooks_tensors
         return (ours,) if can_swap and handover.prefers_rehearsed(results, effects, actual.inputs) else None
 
     # Running the graph

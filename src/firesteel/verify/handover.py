@@ -31,7 +31,7 @@ def prefers_rehearsed(results: Sequence[object], effects: Sequence[object], writ
 
 
 def install(copies: Iterable[Copy], written: Mapping[int, Tensor], inputs: Sequence[Any]) -> None:
-    """Make the rehearsal's writes for real, in place of those of a real run that stopped half way."""
+    """Make the rehearsal's writes for real, in place of those of a real run that went another way."""
     for copy in copies:
         copy.install()
     for at, values in written.items():
