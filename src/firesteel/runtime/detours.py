@@ -14,28 +14,33 @@ from contextvars import ContextVar
 from typing import Any
 
 COPIERS = ("__getstate__", "_replicate_for_data_parallel")  # each copies the module's `__dict__`
+_NAMES = ("forward", *COPIERS)
 
-Compile = Callable[[Any], Callable[..., Any]]
-_taken: ContextVar[tuple[Detour, Compile] | None] = ContextVar("firesteel_detour", default=None)
+_taken: ContextVar[tuple[Detour, Route] | None] = ContextVar("firesteel_detour", default=None)
 
 
 class Detour:
     """Stands in a module's `__dict__` for its `forward`."""
 
-    __slots__ = ("__weakref__", "__wrapped__", "displaced", "users")
+    __slots__ = ("__weakref__", "__wrapped__", "copiers", "displaced", "users")
 
     def __init__(self, module: Any) -> None:
         self.__wrapped__ = module.forward
-        self.displaced = {name: vars(module)[name] for name in ("forward", *COPIERS) if name in vars(module)}
+        self.displaced = {name: vars(module)[name] for name in _NAMES if name in vars(module)}
+        self.copiers = {name: _Copier(_copy_as_it_was, module, name, self.displaced) for name in COPIERS}
         self.users: list[None] = []  # a count that threads can share
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         taken = _taken.get()
-        forward = taken[1](self.__wrapped__) if taken and taken[0] is self else self.__wrapped__
+        forward = taken[1].compiled(self.__wrapped__) if taken and taken[0] is self else self.__wrapped__
         return forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.__wrapped__, memo)
@@ -43,49 +48,70 @@ class Detour:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return next, (iter([self.__wrapped__]),)
 
-    def add_to(self, module: Any) -> None:
-        copiers = {name: functools.partial(_copy_without, self, getattr(module, name)) for name in COPIERS}
-        vars(module).update(copiers, forward=self)
 
-    def remove_from(self, attributes: dict[str, Any]) -> None:
-        """A `forward` that the program has assigned meanwhile stays."""
-        for name in ("forward", *COPIERS):
-            found = attributes.get(name)
-            if found is self or (type(found) is functools.partial and found.func is _copy_without):
-                if name in self.displaced:
-                    attributes[name] = self.displaced[name]
-                else:
-                    attributes.pop(name, None)
+class _Copier(functools.partial[Any]):
+    """Stands in a module's `__dict__` for a method that copies that, and leaves the detour out of the copy."""
 
 
-def _copy_without(detour: Detour, copier: Callable[[], Any]) -> Any:
-    made = copier()
-    if type(attributes := getattr(made, "__dict__", made)) is dict and type(detour) is Detour:
-        detour.remove_from(attributes)
+def _copy_as_it_was(module: Any, name: str, displaced: dict[str, Any]) -> Any:
+    made = displaced[name]() if name in displaced else getattr(type(module), name)(module)
+    if type(attributes := getattr(made, "__dict__", made)) is dict:
+        _restore(attributes, displaced)
     return made
 
 
-def call_with_detour(module: Any, compile: Compile, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    attributes = vars(module)
-    if type(detour := attributes.get("forward")) is not Detour:
-        detour = Detour(module)
-    token = _taken.set((detour, compile))
-    try:
-        detour.users.append(None)
-        if attributes.get("forward") is not detour:
-            detour.add_to(module)
-        return function(*args, **kwargs)
-    finally:
-        _taken.reset(token)
-        del detour.users[-1:]
-        if not detour.users:
-            detour.remove_from(attributes)
+def _restore(attributes: dict[str, Any], displaced: dict[str, Any]) -> None:
+    """Take a detour out of a module's attributes. A `forward` that the program has assigned meanwhile stays."""
+    for name in _NAMES:
+        if type(attributes.get(name)) in (Detour, _Copier):
+            if name in displaced:
+                attributes[name] = displaced[name]
+            else:
+                attributes.pop(name, None)
 
 
-def resumed_with(call: Callable[..., Any], result: Any) -> Any:
-    """The result of a method. If its body has yet to run, each stretch of that goes through `call` too."""
-    wrapper = _RESUMABLE.get(type(result))
-    return result if wrapper is None else wrapper(call, result)
+class Route:
+    """Leads from a module's methods to its compiled `forward`. What one call has made is kept for the next."""
+
+    __slots__ = ("_compile", "_compiled", "_detour", "_module")
+
+    def __init__(self, module: Any, compile: Callable[[Any], Any]) -> None:
+        self._module, self._compile = module, compile
+        self._compiled: Any = None
+        self._detour: Detour | None = None
+
+    def compiled(self, forward: Any) -> Any:
+        if (last := self._compiled) is None or last.__wrapped__ != forward:
+            last = self._compiled = self._compile(forward)
+        return last
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call with the detour in place."""
+        attributes = self._module.__dict__
+        if type(detour := attributes.get("forward")) is not Detour:
+            detour = self._detour
+            is_plain = detour is not None and not detour.displaced and attributes.keys().isdisjoint(_NAMES)
+            if detour is None or not is_plain or detour.__wrapped__ != self._module.forward:
+                detour = self._detour = Detour(self._module)
+        token = _taken.set((detour, self))
+        try:
+            detour.users.append(None)
+            if attributes.get("forward") is not detour:
+                attributes.update(detour.copiers, forward=detour)
+            return function(*args, **kwargs)
+        finally:
+            _taken.reset(token)
+            del detour.users[-1:]
+            if not detour.users:
+                _restore(attributes, detour.displaced)
+
+    def resumed(self, result: Any) -> Any:
+        """Give the result of a method. If its body has yet to run, each stretch of that has the detour too."""
+        if (wrapper := _RESUMABLE.get(type(result))) is None:
+            return result
+        wrapped = wrapper(self.call, result)
+        wrapped.__name__, wrapped.__qualname__ = result.__name__, result.__qualname__
+        return wrapped
 
 
 @types.coroutine

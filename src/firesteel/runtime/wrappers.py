@@ -104,7 +104,7 @@ def _home(function: object) -> Any:
 class CompiledModule(Compiled):
     """A proxy that shares the module's `__dict__` and reports its `__class__`."""
 
-    __slots__ = ("_firesteel_forward",)
+    __slots__ = ("_firesteel_route",)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__reduce_ex__", "__deepcopy__", "__copy__"):
@@ -114,7 +114,7 @@ class CompiledModule(Compiled):
             return module
         value = getattr(module, name)
         if name == "forward":
-            return _compiled_forward(self, value.__wrapped__ if type(value) is detours.Detour else value)
+            return _route_of(self).compiled(value.__wrapped__ if type(value) is detours.Detour else value)
         if type(value) is types.MethodType and value.__self__ is module:
             return types.MethodType(Method(value.__func__), self)
         return value
@@ -130,15 +130,8 @@ class CompiledModule(Compiled):
         delattr(parts_of(self)[0], name)
 
 
-_FORWARD: Any = vars(CompiledModule)["_firesteel_forward"]
-
-
-def _compiled_forward(proxy: CompiledModule, forward: Any) -> Any:
-    last = _FORWARD.__get__(proxy)
-    if last is None or last.__wrapped__ != forward:
-        _, dispatcher, wrap = parts_of(proxy)
-        _FORWARD.__set__(proxy, last := wrap(forward, dispatcher.options))
-    return last
+_ROUTE: Any = vars(CompiledModule)["_firesteel_route"]
+_route_of: Callable[[CompiledModule], detours.Route] = _ROUTE.__get__
 
 
 class Method:
@@ -150,16 +143,16 @@ class Method:
         self.__wrapped__ = function
 
     def __call__(self, proxy: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
-        function, module = self.__wrapped__, parts_of(proxy)[0]
+        function, module = _function_of(self), parts_of(proxy)[0]
         if getattr(function, "__globals__", {}).get("__name__") in _NEVER_CALL_FORWARD:
             result = function(module, *args, **kwargs)
         else:
-            call = functools.partial(detours.call_with_detour, module, functools.partial(_compiled_forward, proxy))
-            result = detours.resumed_with(call, call(function, module, *args, **kwargs))
+            route = _route_of(proxy)
+            result = route.resumed(route.call(function, module, *args, **kwargs))
         return proxy if result is module else result
 
     def __getattribute__(self, name: str) -> Any:
-        function = object.__getattribute__(self, "__wrapped__")
+        function = _function_of(self)
         return function if name == "__wrapped__" else getattr(function, name)
 
     def __eq__(self, other: object) -> bool:
@@ -167,6 +160,9 @@ class Method:
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
+
+
+_function_of: Callable[[Method], Any] = vars(Method)["__wrapped__"].__get__
 
 
 class _ProxyType(type):
@@ -200,5 +196,5 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
         _proxy_types[cls] = _ProxyType(cls.__name__, (CompiledModule,), namespace)
     proxy: Any = object.__new__(_proxy_types[cls])
     _PARTS.__set__(proxy, (module, dispatcher, wrap))
-    _FORWARD.__set__(proxy, None)
+    _ROUTE.__set__(proxy, detours.Route(module, lambda forward: wrap(forward, dispatcher.options)))
     return proxy
