@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -101,3 +102,11 @@ def reference_decomposition(op: Operator) -> Any:
 def overloads_of(target: Any) -> list[Operator]:
     """The overloads that a call of `torch.ops.space.name`, or of one overload, may reach."""
     return [target] if isinstance(target, Operator) else [getattr(target, name) for name in target.overloads()]
+
+
+def python_kernel(op: Operator) -> Any:
+    """The function that `torch.library.custom_op` made the operator from, or None if another may run instead."""
+    definition = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).get(op.name())
+    function, kernels = getattr(definition, "_init_fn", None), getattr(definition, "_backend_fns", {}).values()
+    closures = [getattr(getattr(kernel, "__wrapped__", None), "__closure__", None) or () for kernel in kernels]
+    return function if all(any(cell.cell_contents is function for cell in each) for each in closures) else None

@@ -12,6 +12,7 @@ import torch
 from firesteel.capture.registry import Model, models, rule
 from firesteel.capture.sources import call_of
 from firesteel.capture.stops import Commit, Restart, throw
+from firesteel.capture.tensors import custom_operators
 from firesteel.capture.tensors.operators import is_operator_name, record
 from firesteel.capture.values import Const, Known, Value
 from firesteel.interrupts import synchronous
@@ -33,7 +34,7 @@ def registered_operator(target: Any) -> Model | None:
     namespace, name = str(target).split(".")[:2]
     if namespace in ("aten", "prims"):
         return partial(_record, target) if namespace == "prims" or is_operator_name(name) else None
-    return _for_real  # whatever its schema says, its code may read or change Python's state, or raise
+    return partial(custom_operators.call, target)
 
 
 def _record(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
