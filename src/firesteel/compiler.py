@@ -23,6 +23,7 @@ from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
+from firesteel.runtime.trampoline import Callers
 from firesteel.shelter import import_whole
 from firesteel.tested import Shortcut, is_tested
 
@@ -100,10 +101,10 @@ class Compiler:
 
         return Plan(self.options, site.history, self.rolled, compiling=self.options.fullgraph or not site.chain)
 
-    def finish(self, place: Place, frame: Record) -> Any:
+    def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
         from firesteel.capture import handover
 
-        return handover.finish(place, frame)
+        return handover.finish(place, frame, callers)
 
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
         from firesteel.capture import handover

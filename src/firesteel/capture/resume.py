@@ -31,17 +31,21 @@ def finish(
     stack: Sequence[Any],
     handled: BaseException | None,
     thrown: BaseException | None = None,
+    above: Sequence[Callable[..., Any]] = (),
 ) -> Any:
     """Run a frame from just before instruction `index` to its end, and give its result.
 
     `index` starts a CPython instruction, or follows an APPLY, a call or a YIELD. With `thrown`, that
     error is raised at instruction `index - 1` instead. For generator code the result is a real
-    generator, whose first `next` goes on from there.
+    generator, whose first `next` goes on from there. `above` has stand-ins for the frame's callers, nearest
+    first, since such functions as `namedtuple` look at those.
     """
     frame = _Frame(listing, globals, list(slots), list(stack), handled)
     index, thrown = frame.settle(index, thrown)
     start = frame.entered_at(index) if thrown is None else frame.raising(thrown, listing.instructions[index - 1])
     del frame, slots, stack, thrown  # so that objects die when the frame lets go of them
+    for caller in above:
+        start = partial(caller, start, (), {})
     if handled is None or listing.code.co_flags & CO_GENERATOR:
         return start()
     return _call_apart(start)

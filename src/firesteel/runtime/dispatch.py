@@ -22,7 +22,7 @@ from firesteel.runtime.notes import GuardNote
 from firesteel.runtime.pools import round_ends, trim
 from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
-from firesteel.runtime.trampoline import Trampoline
+from firesteel.runtime.trampoline import Callers, Trampoline
 from firesteel.runtime.transaction import Escaping
 from firesteel.runtime.turns import in_turn
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
@@ -60,7 +60,7 @@ class Compiler(Protocol):
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
         """Load or compile the stretch that starts at `site`. `inputs` are the arguments of the segment."""
 
-    def finish(self, place: Place, frame: Record) -> Any:
+    def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
         """Have CPython run a frame to its end."""
 
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:

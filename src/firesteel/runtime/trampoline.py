@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import FiresteelError
@@ -15,7 +17,10 @@ from firesteel.runtime.segment import Action, FirstCall, Place, Record, Segment
 if TYPE_CHECKING:
     from firesteel.runtime.dispatch import Dispatcher
 
+Callers = Sequence[tuple[Place, FunctionType]]
+
 _NO_RESULT: Any = object()
+_CALLERS = slice(-2, -8, -1)  # those that a frame finds above itself when CPython takes it over, nearest first
 
 
 class Trampoline:
@@ -95,10 +100,11 @@ class Trampoline:
             del result
 
     def _finish_frame(self) -> Any:
-        finish = self.dispatcher.compiler.finish
-        if len(self.frames) > 1 and self.frames[-1][1] is None and (handled := self._handled()) is not None:
-            return user_frames.call_while_handling(handled, finish, self.places.pop(), self.frames.pop())
-        return finish(self.places.pop(), self.frames.pop())
+        finish, places, frames = self.dispatcher.compiler.finish, self.places, self.frames
+        callers = [(place, frame[0]) for place, frame in zip(places[_CALLERS], frames[_CALLERS])]
+        if len(frames) > 1 and frames[-1][1] is None and (handled := self._handled()) is not None:
+            return user_frames.call_while_handling(handled, finish, places.pop(), frames.pop(), callers)
+        return finish(places.pop(), frames.pop(), callers)
 
     def _handled(self) -> BaseException | None:
         """A generator's frame holds only an exception of its own. Without one, its consumer's shows through."""

@@ -37,7 +37,8 @@ def _needs_the_frame(name: str) -> object:
     return model
 
 
-for _function in (locals, eval, exec, breakpoint, sys._getframe, inspect.currentframe, inspect.stack):
+_READ_FRAMES = [function for name, function in vars(sys).items() if name in ("_getframe", "_getframemodulename")]
+for _function in (locals, eval, exec, breakpoint, *_READ_FRAMES, inspect.currentframe, inspect.stack):
     models(_function)(_needs_the_frame(_function.__name__))  # type: ignore[type-var]
 
 models(globals)(lambda tracer: tracer.world.field(tracer.frames[-1].function, "__globals__"))
