@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-import threading
 from unittest import mock
 
 import llvmlite
@@ -16,7 +15,7 @@ import firesteel
 from firesteel import tested
 from firesteel.compare import assertions
 from firesteel.compare.arithmetic import WithNoise
-from firesteel.runtime import guard_snapshot, lru_caches, recycling, resources
+from firesteel.runtime import guard_checker, guard_snapshot, lru_caches, recycling, resources
 from firesteel.runtime.cache import environment
 from firesteel.targets.cpu import assemble, machine
 from firesteel.tested import Shortcut
@@ -130,7 +129,7 @@ def call_often(model):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_error_in_a_snapshot_is_a_fault(threads, monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    monkeypatch.setattr(guard_checker, "is_only_thread", lambda: threads == 1)
     monkeypatch.setattr(guard_snapshot, "Snapshot", mock.Mock(side_effect=KeyError("planted")))
     with pytest.raises(firesteel.CompilerError, match="snapshot.*planted"):
         call_often(small_model())

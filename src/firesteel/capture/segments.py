@@ -36,6 +36,7 @@ from firesteel.quiet import quiet
 from firesteel.report import events
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.effects import is_only_thread
 from firesteel.runtime.guard_table import GuardTable
 from firesteel.runtime.loader import Image
 from firesteel.runtime.notes import Notes
@@ -46,6 +47,8 @@ from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import Action, Exit, Place, Segment
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
+RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it
+MOST_RACES = 3
 
 
 class Backend(Protocol):
@@ -65,6 +68,7 @@ class Captured(NamedTuple):
 
 
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> Captured:
+    races = 0
     while True:
         attempt = Attempt(chain, inputs, plan, backend)
         try:
@@ -76,6 +80,10 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
         except FiresteelError:
             raise
         except synchronous(Exception) as error:
+            if isinstance(error, RACES) and races < MOST_RACES and attempt.is_tracing and not is_only_thread():
+                races += 1
+                plan.forget_stop()
+                continue
             error.add_note(format_stack(attempt.tracer.stack()))
             raise
         finally:
@@ -84,6 +92,12 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
 
 def _as_break(stop: Stop) -> Break:
     return Break(stop.reason, stop.hint, stop.stack)
+
+
+def _is_at_boundary(frame: Frame) -> bool:
+    """Whether CPython could take over before the frame's next instruction."""
+    instructions = frame.listing.instructions
+    return instructions[frame.index].offset is not None or instructions[frame.index - 1].op in CALLS
 
 
 class Attempt:
@@ -98,6 +112,7 @@ class Attempt:
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
         self.boundaries: list[int] = []  # for each step, the last step before which CPython could take over
         self.is_call: list[bool] = []
+        self.is_tracing = True  # until the back end is called
         self.rehearsal: Rehearsal | None = None
         if chain:
             self._enter_chain(chain, inputs[0])
@@ -158,9 +173,8 @@ class Attempt:
         handlers = None if plan.options.fullgraph else Handlers(tracer.frames)
         while tracer.step != plan.stop_step:
             frame = tracer.frames[-1]
-            instructions = frame.listing.instructions
-            instruction = instructions[frame.index]
-            if instruction.offset is not None or instructions[frame.index - 1].op in CALLS:
+            instruction = frame.listing.instructions[frame.index]
+            if _is_at_boundary(frame):
                 boundary = tracer.step
             self.boundaries.append(boundary)
             self.is_call.append(instruction.op in CALLS)
@@ -193,7 +207,18 @@ class Attempt:
                     self._stop_at(origin, WillRaise("an operation that was expected to fail"))
                 raise Restart from None
             tracer.step += 1
+        if not self._can_stop_as_planned():
+            plan.forget_stop()
+            raise Restart
         return None
+
+    def _can_stop_as_planned(self) -> bool:
+        """The step may be another instruction than last time, if a thread has changed what the program reads."""
+        tracer, stop = self.tracer, self.plan.stop
+        assert stop is not None
+        if stop.finishes or isinstance(stop, Turn):
+            return not tracer.step or _is_at_boundary(tracer.frames[-1])
+        return tracer.instruction.op in CALLS
 
     def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
         tracer = self.tracer
@@ -297,6 +322,7 @@ class Attempt:
 
     def _compile_graph(self, writer: Writer) -> GraphCall | None:
         generators.check_dropped(self.tracer, writer.built)
+        self.is_tracing = False
         graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
         writer.replay_writes()
         return graph

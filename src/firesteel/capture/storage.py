@@ -9,6 +9,7 @@ from __future__ import annotations
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.keys import TracedKey, is_traced
@@ -116,7 +117,7 @@ class KnownItems(Items):
     def all(self) -> list[Value]:
         if not self.loaded:
             _check_size(self.real)
-            self.loaded = True
+            self.loaded, self.real = True, list(self.real)  # a copy, which no other thread changes
             self.world.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
             if self._limit is not None and len(self._items) > self._limit:
@@ -385,14 +386,17 @@ class KnownTable(Table):
     def _load(self) -> None:
         if self.complete:
             return
-        real_keys = list(self._method("__iter__")())
-        _check_size(real_keys)
+        # In one step, which no other thread can come between.
+        is_set = self.base in (set, frozenset)
+        pairs = list(zip(self._method("__iter__")(), repeat(None)) if is_set else self._method("items")())
+        _check_size(pairs)
+        real_keys = [key for key, _ in pairs]
         keys: list[Value] = [Const(key) for key in real_keys]
         if self.source is not None:
             listed = Source("tuple({})", self._call("__iter__", "{}"))
             if not real_keys:
                 self.world.guard("not {}", self._call("__len__", "{}"))
-            elif self.base in (set, frozenset) and all(type(key) is str for key in real_keys):
+            elif is_set and all(type(key) is str for key in real_keys):
                 # Their order differs from process to process, so it is assumed only if the program sees it.
                 self.world.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
             elif all(type(key) is str for key in real_keys):
@@ -400,8 +404,8 @@ class KnownTable(Table):
             else:
                 self.world.guard(f"len({{}}) == {len(keys)}", listed)
                 keys = [self.world.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
-        for position, (key, real_key) in enumerate(zip(keys, real_keys, strict=True)):
-            super().set(key, self._original(key, real_key, position))
+        for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
+            super().set(key, NONE if is_set else self._original(key, obj, position))
         self.complete = self.read_whole = True
         for key, value in self.edits:
             if value is None:
@@ -409,13 +413,10 @@ class KnownTable(Table):
             else:
                 super().set(key, value)
 
-    def _original(self, key: Value, real_key: object, position: int) -> Value:
-        if self.base in (set, frozenset):
-            return NONE
+    def _original(self, key: Value, obj: object, position: int) -> Value:
         if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
             values = Source("tuple({})", self._call("values", "{}.values()"))
-            return self.world.known(list(self._method("values")())[position], values.item(position))
-        obj = self._method("__getitem__")(real_key)
+            return self.world.known(obj, values.item(position))
         if self.source is None:
             return Const(obj)
         return self.world.known(obj, self._call("__getitem__", "{}[{}]", self.world.source_of(key)))

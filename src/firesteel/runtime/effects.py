@@ -16,8 +16,13 @@ from firesteel.runtime.operations import MISSING
 
 
 def is_only_thread() -> bool:
-    """Ours do not count, such as the one that shows progress while a segment is traced or loaded."""
-    others = _thread._count()
+    """Ours do not count, such as the one that shows progress while a segment is traced or loaded.
+
+    A thread that C code has started, as some web servers' are, counts from the time that `threading` knows of it.
+    """
+    if threading.current_thread() is not threading.main_thread():  # which makes it known
+        return False
+    others = max(_thread._count(), threading.active_count() - 1)
     return not others or others == sum(thread.name.startswith("firesteel") for thread in threading.enumerate())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from firesteel.errors import CompilerError, report_fault
 from firesteel.interrupts import synchronous
 from firesteel.report.counters import count
+from firesteel.runtime.effects import is_only_thread
 from firesteel.runtime.guard_table import Check, GuardTable
 from firesteel.tested import Shortcut, is_tested
 
@@ -56,7 +57,7 @@ class Checker:
         except synchronous(Exception) as error:
             # What another thread changes under a rule can make it raise, though hardly time after time.
             self._errors += 1
-            if self._errors >= MOST_ERRORS or threading.active_count() == 1:
+            if self._errors >= MOST_ERRORS or is_only_thread():
                 self._install(self._whole)
                 fault = CompilerError(f"firesteel failed to take a snapshot of guards: {error!r}")
                 fault.__cause__ = error

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import torch
 
 from firesteel.interrupts import suppress
+from firesteel.runtime.effects import is_only_thread
 
 Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
 
@@ -68,7 +69,7 @@ class RandomState:
     @property
     def can_be_replayed(self) -> bool:
         """Whether `replayed` is safe. Some of a GPU's kernels take no generator, so there it borrows the shared one."""
-        return threading.active_count() == 1 or all(each.device.type == "cpu" for each in self._states)
+        return is_only_thread() or all(each.device.type == "cpu" for each in self._states)
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
@@ -101,7 +102,7 @@ class RandomState:
         """
         if _private.generators or self == self.now() or not self.can_be_replayed:
             return
-        if threading.active_count() > 1:
+        if not is_only_thread():
             with self.replayed():
                 with suppress(Exception):
                     fail_again()
