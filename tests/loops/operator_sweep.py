@@ -22,6 +22,7 @@ import signal
 import sys
 import warnings
 from copy import deepcopy
+from typing import NamedTuple
 
 import torch
 from loop_harness import calls_in, programs
@@ -35,23 +36,41 @@ DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".sp
 VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradients errors special".split()
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
-# Where eager has no one answer for special values, by operator.
+CPU_SECONDS = 300
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Result(NamedTuple):
+    eager: torch.Tensor
+    ours: torch.Tensor
+    input: torch.Tensor
+    kind: str
+    is_gradient: bool
+
+    def neither_is_finite(self):
+        return ~self.eager.isfinite() & ~self.ours.isfinite()
+
+
+# The elements for which eager has no one answer, by operator.
 UNSETTLED = {
-    name: kinds.split()
-    for names, kinds in {
+    name: elements
+    for names, elements in {
         # The last few elements of ATen's loops differ from its vectors.
-        "hardtanh relu6 hardswish hardshrink": "nan edges",
-        "softshrink": "nan edges zeros tiny",
-        "logit max.binary min.binary maximum minimum clamp clamp_min clamp_max": "zeros edges",
-        # Running moments meet an infinity in an order of their own.
-        "var_mean std_mean native_layer_norm": "inf -inf edges",
-        # So do the factors that a group's statistics and parameters are folded into, which may also overflow.
-        "native_group_norm group_norm": "inf -inf edges huge",
+        "hardtanh relu6 hardswish hardshrink softshrink": lambda r: r.is_gradient and r.input.isnan(),
+        "logit": lambda r: r.is_gradient and (r.input == 0) & (r.ours == -r.eager),
+        # Running moments meet an infinity in an order of their own, and end in NaN or in that infinity.
+        "var_mean std_mean native_layer_norm": lambda r: r.neither_is_finite(),
+        # So do the factors that a group's statistics are folded into. Its gradient weighs their overflow by 0.
+        "native_group_norm group_norm": lambda r: (
+            r.neither_is_finite() | (r.eager.isnan() & (r.is_gradient and r.kind == "huge"))
+        ),
+        # Its terms cancel: one unit in the last place of the input moves eager's gradient a millionfold.
+        "linalg.householder_product": lambda r: r.is_gradient and r.kind == "equal",
     }.items()
     for name in names.split()
 }
-CPU_SECONDS = 300
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# The sign of a zero differs between those vectors and last elements.
+ANY_ZERO = "softshrink max.binary min.binary maximum minimum clamp clamp_min clamp_max".split()
 
 
 def comparable(op, dtype):
@@ -159,7 +178,7 @@ def as_accurate(eager, ours, precise, number):
         return False
 
 
-def special_difference(want, got, precise, kind):
+def special_difference(want, got, precise, kind, unsettled=lambda *_: False):
     """Each element must be eager's, or else float64's where an intermediate of eager's leaves the dtype's range."""
     for number, (a, b) in enumerate(zip(tree_flatten(want)[0], tree_flatten(got)[0], strict=True)):
         if not (isinstance(a, torch.Tensor) and a.is_floating_point() and a.numel() and a.shape == b.shape):
@@ -172,6 +191,7 @@ def special_difference(want, got, precise, kind):
         near = functools.partial(b.isclose, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         # Whether sums that overflow end in NaN or in an infinity depends on their order.
         right = near(a) | (~a.isfinite() & ~b.isfinite() & (kind in ("huge", "extremes")))
+        right |= unsettled(a, b, number)
         if not right.all():
             with contextlib.suppress(RuntimeError):
                 right |= near(tree_flatten(precise())[0][number].to(a.dtype))
@@ -181,16 +201,23 @@ def special_difference(want, got, precise, kind):
 
 
 def judge_special_values(op, function, fast, arguments, gradients):
-    found, unsettled = [], UNSETTLED.get(op.full_name.removeprefix("nn.functional.").removesuffix(".unbiased"), ())
-    for kind in [each for each in KINDS if each not in unsettled]:
+    found, name = [], op.full_name.removeprefix("nn.functional.").removesuffix(".unbiased")
+    keeps_signs = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and name not in ANY_ZERO
+
+    def unsettled(eager, ours, number):
+        is_gradient = gradients and number >= len(tree_flatten(want[0])[0])
+        return name in UNSETTLED and UNSETTLED[name](Result(eager, ours, changed[0][0], kind, is_gradient))
+
+    for kind in KINDS:
         generator = torch.Generator().manual_seed(0)
         changed = tree_map_only(torch.Tensor, functools.partial(refilled, kind=kind, generator=generator), arguments)
         want, got = (outcome_or_error(each, *changed, gradients) for each in (function, fast))
         if isinstance(want, Exception) or isinstance(got, Exception):
             fault = type(want) is not type(got) and f"{want!r:.100} became {got!r:.100}"
         else:
-            fault = special_difference(want, got, functools.partial(in_float64, function, changed, gradients), kind)
-            fault = fault or (isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) and other_zeros(want[0], got[0]))
+            precise = functools.partial(in_float64, function, changed, gradients)
+            fault = special_difference(want, got, precise, kind, unsettled)
+            fault = fault or (keeps_signs and other_zeros(want[0], got[0]))
         found += [f"{kind}: {fault}"] if fault else []
     return found and ("WRONG", "\n    ".join(found))
 
@@ -222,11 +249,6 @@ def in_float64(function, arguments, gradients):
     return outcome(function, *tree_map_only(torch.Tensor, widen, arguments), gradients)
 
 
-def calls_lapack(made):
-    """Its answer to a NaN or to a singular matrix is anyone's guess."""
-    return any("linalg" in call for program in made for call in calls_in(program))
-
-
 def is_native(made):
     return any(len(calls_in(program)) < len(program.steps) for program in made)
 
@@ -256,7 +278,7 @@ def judge(op, sample, dtype, variant):
         return "WRONG", f"eager raises {want!r}"[:200]
     if found := difference(want, got, precise):
         return "WRONG", found
-    if variant == "special" and is_native(made) and not calls_lapack(made):
+    if variant == "special" and is_native(made):
         return judge_special_values(op, call, fast, (args, kwargs), gradients)
     found = other_strides(want[0], got[0])  # not of gradients, which in eager follow the slopes' layout
     return found and ("STRIDES", found)
