@@ -210,6 +210,20 @@ def test_equal_values_have_no_spread(dtype):
     agree(program, [(n, (torch.full((3, 200), n, dtype=dtype),)) for n in (0.1, 1000.1, -3.3e9, 1e-30)], tolerance=0)
 
 
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
+def test_a_spread_whose_first_element_stands_out(dynamic):
+    def calls():
+        for number, place in itertools.product((NAN, INF, -INF, 3e38, 1e6, 0.0), (0, 5)):
+            x = 1000 + torch.randn(7, 300) / 100
+            x[place, place] = number
+            yield (number, place), (x,)
+
+    torch.manual_seed(0)
+    agree(
+        lambda x: (x.var(1) * 1e4, x.std(0) * 100, x.std(), x.T.var(0) * 1e4), calls(), tolerance=1e-5, dynamic=dynamic
+    )
+
+
 def test_rows_too_large_to_normalise():
     program = lambda x: (F.layer_norm(x, [64]), F.layer_norm(x[:, :50], [50]), F.group_norm(x[None], 3), x.norm(dim=1))
     agree(program, [(scale, (torch.randn(3, 64) * scale,)) for scale in (1e-25, 1e17, 1e26, 1e30)])

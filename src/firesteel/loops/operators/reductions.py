@@ -12,7 +12,7 @@ from firesteel.loops import layout
 from firesteel.loops.axes import Indices, dense, replaced
 from firesteel.loops.context import Context
 from firesteel.loops.index import Index, dot, product
-from firesteel.loops.lazy import Lazy
+from firesteel.loops.lazy import Computed, Lazy
 from firesteel.loops.operators.promotion import aten, element, on_the_cpu, overloads
 from firesteel.loops.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.rules import lowers, require, static
@@ -89,13 +89,13 @@ def average(cx: Context, x: Lazy, axes: Sequence[int], each: Callable[[Term], Te
     return cx.pointwise(lambda value: value / element(count_of(x, axes), value.dtype), total)
 
 
-def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy]:
+def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int], rough: Lazy | None = None) -> tuple[Lazy, Lazy]:
     """The mean, and the sum of squares about it.
 
     Two passes keep their accuracy however large the mean is. The second also measures the rounding of the first, so
     equal values have just that value as their mean, and no spread.
     """
-    rough = average(cx, x, axes)
+    rough = average(cx, x, axes) if rough is None else rough
     deviations = cx.pointwise(Term.__sub__, x, rough)
     excess, squares = reduce(cx, "add", deviations, axes), reduce(cx, "add", deviations, axes, lambda d: d * d)
 
@@ -106,6 +106,16 @@ def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy,
 
     mean = cx.pointwise(lambda m, d: where(abs(d) < math.inf, m + d, m), rough, drift)
     return mean, cx.pointwise(about_the_mean, squares, drift, excess)
+
+
+def _squared_deviations_in_float64(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy]:
+    """With digits to spare, the first element serves as the rough mean. A computed `x` would be stored for that."""
+    wide = cx.cast(x, torch.float64)
+    if x.dtype == torch.float64 or isinstance(x.stage, Computed):
+        return squared_deviations(cx, wide, axes)
+    first = cx.map([1 if axis in axes else size for axis, size in enumerate(x.sizes)], wide.at)
+    mean, squares = squared_deviations(cx, wide, axes, first)
+    return mean, cx.pointwise(lambda total: where(total < math.inf, total, math.nan), squares)  # of an infinite element
 
 
 def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
@@ -187,7 +197,7 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
         count = count_of(x, axes)
         require(x.dtype.is_floating_point and cx.hint(count) > taken)  # or else eager warns
         # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
-        center, squares = squared_deviations(cx, cx.cast(x, torch.float64) if on_the_cpu(cx) else x, axes)
+        center, squares = (_squared_deviations_in_float64 if on_the_cpu(cx) else squared_deviations)(cx, x, axes)
 
         def spread(total: Term) -> Term:
             variance = total / larger(element(count, total.dtype) - taken, 0)
