@@ -65,7 +65,7 @@ def compile(  # type: ignore[misc]
         freeze: Treat the weights as constants, which are folded and prepacked. For inference only.
         dtype: Compute in this floating-point type. Inputs and outputs keep theirs.
         passes: Your own rewrites of the ATen graph, each from GraphModule to GraphModule.
-        verify: Compare with the captured graph on the "first" call, "always", after all "passes", or "never".
+        verify: Compare with eager PyTorch on the "first" call, "always", after all "passes", or "never".
         name: What logs, reports and profiles call it.
         isolate_recompiles: Accepted from torch.compile. Each function or module has its own limit in any case.
         more: `rtol`, `atol`, `debug_dir` and `save_tensors`, which concern verification.

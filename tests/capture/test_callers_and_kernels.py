@@ -3,6 +3,8 @@
 import collections
 import enum
 import gc
+import inspect
+import logging
 import sys
 import typing
 import weakref
@@ -42,6 +44,20 @@ def test_a_frame_that_cpython_takes_over_finds_its_callers():
 
     fast = firesteel.compile(outer)
     assert [fast(X)[1] for _ in range(3)] == [outer(X)[1]] * 3
+
+
+def test_a_log_record_names_the_caller_that_its_stacklevel_asks_for(caplog):
+    def note():
+        logging.getLogger(__name__).warning("note", stacklevel=2)
+
+    def function(x):
+        note()
+        return x * 2
+
+    fast = firesteel.compile(function)
+    for call in (function, fast, fast, fast):
+        call(X)
+    assert [(each.funcName, each.lineno) for each in caplog.records] == [("function", caplog.records[0].lineno)] * 4
 
 
 @torch.library.custom_op("kernels::scaled_rows", mutates_args=())
@@ -91,6 +107,14 @@ class Doubler(torch.nn.Module):
 
     def predict(self, x):
         return self(x)
+
+    def has_a_method(self):
+        fast = firesteel.compile(lambda: inspect.ismethod(self.forward))
+        return [inspect.ismethod(self.forward), fast(), fast()]
+
+
+def test_forward_is_still_a_method_to_the_modules_other_methods():
+    assert firesteel.compile(Doubler()).has_a_method() == [True] * 3
 
 
 def test_a_method_follows_each_change_of_forward_and_keeps_nothing_alive(monkeypatch):

@@ -116,7 +116,7 @@ def bind(tracer: Tracer, found: Value, obj: Value | None, owner: type) -> Outcom
 def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
     cls = tracer.world.type_of(obj)
     found = tracer.class_attribute(cls, name)
-    if name == "__class__" and isinstance(found, Const):
+    if name == "__class__" and isinstance(found, Const) and type(found.obj) is not property:
         return Const(shown_type(cls))
     if name == "__dict__" and issubclass(cls, threading.local):
         return instance_dict(tracer, obj)

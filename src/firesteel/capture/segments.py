@@ -44,7 +44,7 @@ from firesteel.runtime.opener import Opener
 from firesteel.runtime.operations import invoke
 from firesteel.runtime.references import Reference
 from firesteel.runtime.rehearsal import Rehearsal
-from firesteel.runtime.segment import Action, Exit, Place, Segment
+from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Segment
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it
@@ -272,11 +272,11 @@ class Attempt:
                 writer.name(value)
         records = ", ".join(self._write_frame(writer, each) for each in frames)
         users = [position for position, each in enumerate(frames) if not each.is_own]
-        caller = (users[-1], frames[users[-1]].lines()[-1].number) if users else None
+        callers = tuple((at, frames[at].lines()[-1].number) for at in reversed(users[-MOST_CALLERS:]))
         stop.stack = stop.stack or tracer.stack()
         should_raise = isinstance(stop, WillRaise) and action is Action.CALL
         why = _as_break(stop) if should_raise or isinstance(stop, GraphBreak) else None
-        exit = Exit(action, tuple(each.index for each in frames), caller, why, should_raise)
+        exit = Exit(action, tuple(each.index for each in frames), callers, why, should_raise)
         graph = self._compile_graph(writer)
         if action is not Action.CONTINUE:
             # The stop is needed only for operands like these, so go through the motions again for their guards.

@@ -30,6 +30,7 @@ from firesteel.runtime.notes import Notes
 from firesteel.runtime.recovery import sheltered
 
 Record = list[Any]
+MOST_CALLERS = 6  # of the user's frames, that Python code finds above itself at an exit
 PASSED, SOME_GUARD = 0, -1  # in place of the line of the guard that failed
 
 
@@ -60,7 +61,7 @@ class Action(enum.Enum):
 class Exit:
     action: Action
     indices: tuple[int, ...] = ()  # where each frame goes on, outermost first
-    caller: tuple[int, int] | None = None  # the innermost frame that is the user's, and its line
+    callers: tuple[tuple[int, int], ...] = ()  # the user's frames, innermost first: each one's position and line
     why: Break | None = None
     should_raise: bool = False  # the call is expected to fail, and is a graph break only if it does not
 

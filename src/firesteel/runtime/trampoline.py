@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from types import FunctionType
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import FiresteelError
@@ -12,7 +12,7 @@ from firesteel.report import events
 from firesteel.report.journal import journals
 from firesteel.runtime import user_frames
 from firesteel.runtime.operations import invoke
-from firesteel.runtime.segment import Action, FirstCall, Place, Record, Segment
+from firesteel.runtime.segment import MOST_CALLERS, Action, FirstCall, Place, Record, Segment
 
 if TYPE_CHECKING:
     from firesteel.runtime.dispatch import Dispatcher
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Callers = Sequence[tuple[Place, FunctionType]]
 
 _NO_RESULT: Any = object()
-_CALLERS = slice(-2, -8, -1)  # those that a frame finds above itself when CPython takes it over, nearest first
+_CALLERS = slice(-2, -2 - MOST_CALLERS, -1)  # of the innermost frame, nearest first
 
 
 class Trampoline:
@@ -78,7 +78,11 @@ class Trampoline:
             return self._finish_frame() if exit.action is Action.FINISH else _NO_RESULT
         if len(self.frames) > sys.getrecursionlimit():
             raise RecursionError("maximum recursion depth exceeded")
-        caller = user_frames.stand_in(frames[exit.caller[0]][0], exit.caller[1]) if exit.caller else invoke
+        caller: Callable[..., Any] = invoke
+        may_look_up = type(call[0]) in (FunctionType, MethodType)
+        for position, line in exit.callers if may_look_up else exit.callers[:1]:
+            call = call if caller is invoke else (caller, call, {})
+            caller = user_frames.stand_in(frames[position][0], line)
         handled = self._handled()
         result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
         if exit.should_raise and exit.why:
