@@ -148,6 +148,14 @@ def test_an_encoder_whose_padding_has_gaps(mask_check):
     agree(lambda x, padded: encoder(x, src_key_padding_mask=padded), calls)
 
 
+@pytest.mark.parametrize("reason", ["a mask", slow("gradients")])
+def test_an_encoder_that_has_a_reason_not_to_nest_is_one_graph(reason):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    program = lambda x, hidden, padded: encoder(x, hidden if reason == "a mask" else None, padded)
+    with torch.set_grad_enabled(reason == "gradients"):
+        agree(program, masks())
+
+
 @torch.no_grad()
 def test_a_hook_in_an_encoder_sees_nested_tensors():
     encoder, seen = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval(), []

@@ -106,10 +106,14 @@ def encode_once(
 @models(*_DETECT)
 def detect_causal_mask(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """Reading the mask would break the graph. The standard layers take the answer only to choose a kernel."""
-    stack = tracer.frames[-1].slots[0] if tracer.frames and tracer.frames[-1].listing.code in _STACKS else None
-    if stack is not None and tracer.truth(tracer.apply(_can_do_without, stack, *args)):
+    if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_can_do_without, outer[0], *args)):
         return Const(False)
     return as_written(tracer, *_DETECT, *args, **kwargs)
+
+
+def _variables_of_a_stack(tracer: Tracer) -> list[Value]:
+    """Those of the caller, parameters first, if that is the `forward` of an encoder or a decoder."""
+    return tracer.frames[-1].slots if tracer.frames and tracer.frames[-1].listing.code in _STACKS else []
 
 
 def _can_do_without(stack: Any, mask: Tensor | None, is_causal: bool | None, size: int | None) -> bool:
@@ -136,6 +140,18 @@ def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     return tracer.inline(_encode_as_if_nested, *args, **kwargs)
 
 
+@models(*private("_nested_tensor_from_mask_left_aligned"))
+def is_left_aligned(tracer: Tracer, src: Value, kept: Value) -> Value:
+    """An encoder asks this ahead of its other reasons not to nest. If one of those holds, the answer does not count."""
+    if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_stays_dense, *outer[:3], kept)):
+        return Const(False)
+    raise GraphBreak("whether a padding mask is left-aligned depends on its data")
+
+
+def _stays_dense(self: Any, src: Tensor, mask: Tensor | None, kept: Tensor) -> bool:
+    return kept.shape == src.shape[:2] and not _would_nest(self, src, mask, kept)
+
+
 def _would_nest(
     self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
 ) -> bool:
@@ -146,9 +162,11 @@ def _would_nest(
     return _infers(self.layers[0]) and not (torch.is_grad_enabled() and src.requires_grad)
 
 
-def _infers(layer: nn.Module) -> bool:
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in layer.parameters())
-    return not (layer.training or trains)
+def _infers(layer: Any) -> bool:
+    if layer.training or not torch.is_grad_enabled():
+        return not layer.training
+    parts = layer.self_attn, layer.norm1, layer.norm2, layer.linear1, layer.linear2
+    return not any(each.requires_grad for part in parts for each in part.parameters())
 
 
 def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
