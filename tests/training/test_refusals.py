@@ -41,6 +41,17 @@ def test_a_view_that_cannot_follow_a_write_to_its_base_may_be_returned(view_of):
     same(scenario, program, functional=False)
 
 
+@pytest.mark.parametrize("scatter", [torch.scatter, lambda *args: torch.scatter_reduce(*args, "amax")])
+def test_an_operator_whose_derivative_fails_still_runs(scatter):
+    def scenario(function):
+        result = function(*leaves((4, 4), (4, 4))(), torch.tensor([[0, 1], [1, 0]]))
+        with pytest.raises(RuntimeError, match="shape|size"):  # the source is larger than the index
+            result.sum().backward()
+        return result
+
+    same(scenario, lambda x, source, index: scatter(x, 0, index, source), functional=False)
+
+
 def test_a_reentrant_checkpoint_refuses_only_the_partial_passes_that_reach_it():
     def scenario(function):
         x, w, scale = leaves((4, 4), (4, 4), (4,))()

@@ -232,11 +232,7 @@ class _Walk:
 
     def _send(self, region: Region, edge: Edge, gradient: Tensor | None) -> None:
         if gradient is not None:
-            sizes, dtype = expected_gradients(edge.function)[edge.slot]
-            if not same_sizes(gradient.shape, sizes):
-                gradient = gradient.sum_to_size(sizes)
-            if gradient.dtype != dtype:
-                gradient = (gradient if dtype.is_complex else gradient.real).to(dtype)
+            gradient = _fitted(gradient, *expected_gradients(edge.function)[edge.slot])
         if self._is_input(edge) or edge in self.result.views:
             if edge not in self.ends[region] and hasattr(edge.function, "variable"):
                 region.parameter_bytes += estimated_bytes(edge.function.variable)
@@ -258,6 +254,14 @@ class _Walk:
 
 def _sum(total: Tensor | None, gradient: Tensor | None) -> Any:
     return gradient if total is None else total if gradient is None else total + gradient
+
+
+@calls_as_eager
+def _fitted(gradient: Tensor, sizes: list[Any], dtype: torch.dtype) -> Tensor:
+    """As autograd's engine gives a gradient the shape and the dtype of its tensor."""
+    if not same_sizes(gradient.shape, sizes):
+        gradient = gradient.sum_to_size(sizes)
+    return gradient if gradient.dtype == dtype else (gradient if dtype.is_complex else gradient.real).to(dtype)
 
 
 @calls_as_eager

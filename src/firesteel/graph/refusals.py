@@ -9,8 +9,10 @@ from types import CodeType
 from typing import Any, TypeVar
 
 from firesteel.graph.nodes import UnsupportedError
+from firesteel.graph.recorder import Recorder
 from firesteel.interrupts import synchronous
 from firesteel.lines import is_own
+from firesteel.torch_api import fake_mode
 from firesteel.torch_api.autograd import refuses_history_of_view
 from firesteel.torch_api.symbols import is_limit_of_fakes
 
@@ -31,7 +33,12 @@ def refusals_as_unsupported(kind: type[Exception] = RuntimeError) -> Iterator[No
         yield
     except synchronous(kind) as error:
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-        innermost_of_ours = next(filter(is_own, reversed(codes)))
-        if innermost_of_ours in _doors or is_limit_of_fakes(error) or refuses_history_of_view(error):
+        if _is_eagers(codes) or is_limit_of_fakes(error) or refuses_history_of_view(error):
             raise UnsupportedError(str(error).partition("\n")[0]) from error
         raise
+
+
+def _is_eagers(codes: list[CodeType]) -> bool:
+    """Whether an error came straight out of such a function, or from the fake kernel of a call recorded as it came."""
+    innermost = next(filter(is_own, reversed(codes)))
+    return innermost in _doors or (innermost.co_filename == fake_mode.__file__ and Recorder.compute.__code__ in codes)
