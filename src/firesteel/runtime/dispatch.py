@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
+from firesteel.runtime.effects import is_only_thread
 from firesteel.runtime.notes import GuardNote
 from firesteel.runtime.pools import round_ends, trim
 from firesteel.runtime.recovery import sheltered
@@ -147,6 +147,8 @@ class Dispatcher:
             fault.__cause__ = outcome
             segment.withdraw()
             errors.report_fault(fault)
+        # Its frames hold the graph's tensors, whose memory the eager run may need.
+        outcome.__traceback__ = outcome.__context__ = outcome.__cause__ = None
         return False
 
     def _site_for(self, places: list[Place]) -> Site:
@@ -178,7 +180,7 @@ class Dispatcher:
             if (added := in_turn(site, partial(self._extend, site, inputs, misses))) is None:
                 return None, None
             made += added
-        if threading.active_count() == 1:
+        if is_only_thread():
             failed = site.segments[0].guards.get(site.segments[0].probe(inputs))
             errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
