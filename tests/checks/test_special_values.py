@@ -127,6 +127,14 @@ def test_the_fast_path_of_a_layer_takes_any_number_for_hiding():
     assert text.count("attention(") == 2
 
 
+@pytest.mark.parametrize("norm_first", [False, slow(True)])
+@torch.no_grad()
+def test_the_fast_path_of_a_layer_under_autocast(norm_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=norm_first).eval()
+    with torch.autocast("cpu"):
+        agree(lambda x, hidden, padded: layer(x, None, padded), masks(), tolerance=5e-2)
+
+
 @torch.no_grad()
 def test_the_fast_path_of_self_attention():
     attention = nn.MultiheadAttention(16, 2, batch_first=True).eval()

@@ -96,10 +96,9 @@ def encode_once(
         return functional.linear(functional.gelu(wide) if use_gelu else wide.relu(), down_weight, down_bias)
 
     for block, gain, shift in ((attend, first_gain, first_shift), (feed, second_gain, second_shift)):
-        if norm_first:
-            x = block(functional.layer_norm(x, gain.shape, gain, shift, eps)) + x
-        else:
-            x = functional.layer_norm(block(x) + x, gain.shape, gain, shift, eps)
+        change = block(functional.layer_norm(x, gain.shape, gain, shift, eps) if norm_first else x)
+        x = (change + x).to(change.dtype)  # eager adds in place, which shows under the CPU's autocast
+        x = x if norm_first else functional.layer_norm(x, gain.shape, gain, shift, eps)
     return x
 
 
@@ -135,6 +134,11 @@ def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     if not tracer.truth(tracer.run(tracer.inline(_hides_its_nesting, *args, **kwargs))):
         raise GraphBreak(
             "`TransformerEncoder` would hand nested tensors to a hook, or to a layer that is not the standard one",
+            "Construct it with `enable_nested_tensor=False`.",
+        )
+    if tracer.truth(tracer.apply(_is_autocast, args[0])):
+        raise GraphBreak(
+            "`TransformerEncoder` would nest its input under the CPU's autocast, and torch refuses the mixed dtypes",
             "Construct it with `enable_nested_tensor=False`.",
         )
     return tracer.inline(_encode_as_if_nested, *args, **kwargs)
@@ -175,6 +179,10 @@ def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
         type(layer).forward is nn.TransformerEncoderLayer.forward and _infers(layer) and not _is_hooked(layer)
         for layer in self.layers
     )
+
+
+def _is_autocast(self: Any) -> bool:
+    return torch.is_autocast_enabled("cpu") and self.layers[0].linear1.weight.dtype != torch.get_autocast_dtype("cpu")
 
 
 def _is_hooked(module: Any) -> bool:
