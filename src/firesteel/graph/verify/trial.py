@@ -122,7 +122,7 @@ class Trial:
     def _checked(self, *inputs: Any) -> tuple[Any, ...]:
         with checking():
             call = self.begin(inputs)
-            expected = call and attempt(lambda: call.lead(self.captured))
+            expected = None if call is None else attempt(lambda: call.lead(self.captured))
         if call is None or expected is None:
             return (self._compiled if self._run == self._checked else self._run)(*inputs)
         if isinstance(expected, Exception) and is_out_of_memory(expected):
@@ -203,11 +203,11 @@ class Trial:
             return outputs
         self.fail(fault)
         with call.following():
-            outputs = attempt(lambda: eager(*inputs))
-        if isinstance(outputs, Exception):
+            ending = attempt(lambda: eager(*inputs))
+        if isinstance(ending, Exception):
             call.random.take_back(lambda: call.observe(self.captured))
-            raise outputs
-        return outputs
+            raise ending
+        return ending
 
     def passed(self) -> None:
         count("graphs_verified")
