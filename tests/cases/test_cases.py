@@ -14,12 +14,27 @@ CASES = {
     for name, case in vars(module).items()
     if name.startswith("case_")
 }
+# These make a graph fail on purpose, so that its stretch runs again in eager.
+RERUN = {
+    "breaks-break_inside_try_finally",
+    "breaks-operator_error_is_caught",
+    "breaks-operator_fails_at_run_time",
+    "process-released_storage",
+    "process-zero_gradient_as_an_input",
+    "reported-autocast_ends_when_an_operation_raises",
+    "reported-binary_cross_entropy_checks_its_targets",
+    "reported-index_select_rejects_negative_index",
+    "reported-integer_division_signs_and_zero_divisor",
+    "special_values-encoder_given_only_padding",
+}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
     counts = check(CASES[name])
-    assert counts["graphs"] + counts["cache_hits"]
+    assert counts["graphs_verified"] + counts["cache_hits"], "no graph went through all the stages"
+    assert not counts["graphs_run_as_captured"]
+    assert bool(counts["reruns"]) == (name in RERUN)
 
 
 @pytest.mark.parametrize(
