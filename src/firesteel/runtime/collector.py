@@ -1,4 +1,4 @@
-"""Holds off Python's cycle collector."""
+"""Holds off Python's cycle collector, until the last thread that asked for that has finished."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import os
 import threading
 from collections.abc import Iterator
 
-_paused_by: set[int] = set()  # the thread that switched it off
+_paused_by: set[int] = set()  # threads
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    if not gc.isenabled():
+    if has_paused_collector() or not (_paused_by or gc.isenabled()):  # the program itself may have switched it off
         yield
         return
     try:
@@ -30,15 +30,16 @@ def has_paused_collector() -> bool:
 
 def resume_collector() -> None:
     """End this thread's pause, if it has one."""
-    if has_paused_collector():
-        gc.enable()
-        _paused_by.discard(threading.get_ident())
+    _end_pauses({threading.get_ident()})
 
 
-def _in_child() -> None:
-    if _paused_by and not has_paused_collector():
-        gc.enable()
-        _paused_by.clear()
+def _end_pauses(threads: set[int]) -> None:
+    """This calls nothing before its last line, so no other thread and no interrupt comes between its steps."""
+    global _paused_by
+    if _paused_by & threads:
+        _paused_by -= threads
+        if not _paused_by:
+            gc.enable()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(after_in_child=lambda: _end_pauses(_paused_by - {threading.get_ident()}))

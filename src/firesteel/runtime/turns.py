@@ -77,15 +77,16 @@ class _Call(NamedTuple):
 
 def _stacks() -> dict[int, list[_Call]]:
     """Each thread's calls, innermost first. No frame is kept: two threads that held each other's would leak both."""
-    with collector_paused():  # in CPython 3.11, a collection in there can deadlock
-        tops = sys._current_frames()
     stacks = {}
-    while tops:
-        thread, frame = tops.popitem()
-        calls = stacks[thread] = list[_Call]()
-        while frame is not None:
-            calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
-            frame = frame.f_back  # type: ignore[assignment]
+    # CPython 3.11 may collect while it makes a frame's object. A finalizer could then let the frame's thread leave it.
+    with collector_paused():
+        tops = sys._current_frames()
+        while tops:
+            thread, frame = tops.popitem()
+            calls = stacks[thread] = list[_Call]()
+            while frame is not None:
+                calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
+                frame = frame.f_back  # type: ignore[assignment]
     return stacks
 
 
