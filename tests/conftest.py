@@ -1,10 +1,12 @@
 """Every test runs strict, with seeded examples and a compile cache of its own."""
 
+import _thread
 import atexit
 import itertools
 import os
 import shutil
 import tempfile
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -38,6 +40,14 @@ def pytest_addoption(parser):
 def early_snapshots(monkeypatch):
     """So whatever a test changes between two calls must get past a snapshot of the guards, and then their table."""
     monkeypatch.setattr("firesteel.runtime.guard_checker.FIRST_WAIT", 1)
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_own_threads(monkeypatch):
+    """Code is cut differently among threads, so those of pytest-xdist and of earlier tests must not count."""
+    for module, name, least in ((_thread, "_count", 0), (threading, "active_count", 1)):
+        count = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda count=count, before=count() - least: count() - before)
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ def answers_around_a_foreign_thread():
 
 def test_neither_a_foreign_thread_nor_the_main_one_is_alone(monkeypatch):
     monkeypatch.setattr("_thread._count", lambda: 0)  # whatever other tests have left running
+    monkeypatch.setattr(threading, "active_count", lambda: len(threading.enumerate()))
     monkeypatch.setattr(threading, "_active", {threading.get_ident(): threading.main_thread()})
     assert is_only_thread()
     assert answers_around_a_foreign_thread() == [False, False]

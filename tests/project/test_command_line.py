@@ -131,7 +131,7 @@ def test_a_wrong_command_is_explained(arguments, message, capsys):
 
 
 def test_cache_info_and_clear(compile_cache, capsys):
-    cache.put("test", "key", bytes(5000))
+    cache.put("test", "key", os.urandom(5000))
     assert cli.main(["cache", "info"]) == 0
     assert re.search(
         rf"{compile_cache}\n.* on\n.* 1 \(1 test\)\n.* 5\.\d+ KiB of at most 2 GiB", capsys.readouterr().out

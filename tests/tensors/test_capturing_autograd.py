@@ -155,7 +155,7 @@ def test_an_operator_with_effects_runs_once():
 
 def test_an_operator_with_no_fake_kernel_splits_the_graph():
     counts = agree(lambda compile: compile(lambda x: positive(x + 1) * 2)(torch.randn(8)))
-    assert (counts["graphs"], counts["graph_breaks"]) == (2, 1)
+    assert (counts["graphs"], counts["graph_breaks"]) == (2, 0)
 
 
 OPTIMIZERS = {

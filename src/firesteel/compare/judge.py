@@ -50,13 +50,15 @@ class Judge:
 
     def tolerance(self, floor: float = 0.0) -> Tolerance:
         rtol = RTOL[self.precision] if self.rtol is None else self.rtol
+        if self.atol is not None:
+            return Tolerance(rtol, self.atol)
+        if self.rtol is not None:
+            return Tolerance(rtol, floor, rtol)
         # The errors of long sums have heavy tails, where a fault is either widespread or gross.
         outliers = min(max(SLIGHT / rtol, 1), 30)
         # Eager rounds each 16-bit result, where fused code keeps float32, so the two part as in a random walk.
         walk = torch.finfo(self.precision).eps / 4 * math.sqrt(self.depth) if self.precision.itemsize == 2 else 0.0
-        if self.rtol is None and self.atol is None:
-            return Tolerance(rtol, floor, rtol, outliers, drift=min(walk, rtol))
-        return Tolerance(rtol, floor, rtol) if self.atol is None else Tolerance(rtol, self.atol)
+        return Tolerance(rtol, floor, rtol, outliers, drift=min(walk, rtol))
 
     def agrees(self, actual: Any, expected: Any) -> bool:
         """Whether a result is within the tolerance, with no further inquiry."""

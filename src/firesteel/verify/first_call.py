@@ -59,11 +59,17 @@ class Check:
         with timed("verify"):
             operands, places, replay = self._rehearsal(*inputs, reads)
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
-            call = None if has_saved_tensor_hooks() else sheltered(partial(self.graph.begin, operands))
+            can_compare = not has_saved_tensor_hooks() and not self._writes_its_own(operands, reached)
+            call = sheltered(partial(self.graph.begin, operands)) if can_compare else None
             if call is not None:
                 return _Comparison(self, call, operands, Copies(places, reached.values()), replay, reached)
         self.segment.release()
         return self.segment.run(*inputs)
+
+    def _writes_its_own(self, operands: Sequence[Any], reached: dict[str, object]) -> bool:
+        """Whether the graph writes a tensor that the guards made, as of a NumPy array. Real Python makes another."""
+        lasting, graph = set(map(id, reached.values())), self.segment.graph
+        return bool(lasting) and graph is not None and any(id(operands[at]) not in lasting for at in graph.written)
 
     def passed(self) -> None:
         count("segments_verified")

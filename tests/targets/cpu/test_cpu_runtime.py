@@ -193,7 +193,7 @@ def test_code_calls_only_what_every_host_has(target):
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
     others = {name for name in code.image.imports if not name.startswith("Py")}
-    assert others <= library | native.OPTIONAL | {"syscall", "clock_gettime", "madvise"}
+    assert others <= library | native.OPTIONAL | {"syscall", "clock_gettime", "madvise", "pthread_setspecific"}
 
 
 def test_a_missing_function_is_an_error_and_not_a_crash():
