@@ -70,6 +70,16 @@ def interrupt_behind(error: BaseException) -> BaseException | None:
     return None
 
 
+def unless_interrupted(error: Error) -> Error:
+    """Give the error back, or raise the interrupt behind it."""
+    if (interrupt := interrupt_behind(error)) is None:
+        return error
+    try:
+        raise interrupt
+    finally:
+        del error, interrupt  # or they and this frame would keep each other, and a request's tensors, alive
+
+
 def signal_handlers() -> dict[int, object]:
     """Those that are Python's to call, by the number of their signal."""
     return {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}

@@ -1,5 +1,6 @@
 """A graph that has failed holds nothing while its stretch runs again, or afterwards."""
 
+import signal
 import weakref
 
 import pytest
@@ -24,3 +25,32 @@ def test_its_inputs_go_with_no_collection(breaks):
             del x
         assert given() is None
     assert firesteel.stats()["reruns"] == reruns + 1
+
+
+class Deadline(Exception):
+    pass
+
+
+def expire(number, frame):
+    raise Deadline
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_so_do_those_of_an_interrupted_one(breaks):
+    def backend(module, examples):
+        return lambda *inputs: signal.raise_signal(signal.SIGUSR1)
+
+    opaque, before = firesteel.disable(lambda x: x), signal.signal(signal.SIGUSR1, expire)
+    fast = firesteel.compile(lambda x: (opaque(x) if breaks else x) * 2, backend=backend)
+    try:
+        with pytest.raises(Deadline):
+            fast(torch.ones(4))
+        with collector_paused():
+            given = weakref.ref(x := torch.ones(4))
+            try:
+                fast(x)
+            except Deadline:
+                del x
+            assert given() is None
+    finally:
+        signal.signal(signal.SIGUSR1, before)

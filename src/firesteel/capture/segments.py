@@ -357,4 +357,4 @@ def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
     call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
     if writer.tracer.graph.replays_warnings:
         call = f"with {writer.spell(quiet)}(): {call}"
-    return ["try:", f"    {call}", "except Exception as error:", "    return error"]
+    return ["try:", f"    {call}", "except Exception as error:", "    return unless_interrupted(error)"]

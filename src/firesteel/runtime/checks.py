@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from firesteel.interrupts import synchronous
+from firesteel.interrupts import synchronous, unless_interrupted
 from firesteel.runtime.operations import NULL, Marker
 
 
@@ -57,5 +57,8 @@ SCOPE: dict[str, object] = {
     "torch": torch,
     "operator": operator,
     **Marker.__members__,
-    **{helper.__name__: helper for helper in (float_from_bits, same_value, read_field, write_field, synchronous)},
+    **{
+        helper.__name__: helper
+        for helper in (float_from_bits, same_value, read_field, write_field, synchronous, unless_interrupted)
+    },
 }

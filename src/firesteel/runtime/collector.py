@@ -6,7 +6,10 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 _paused_by: set[int] = set()  # threads
 
@@ -20,6 +23,17 @@ def collector_paused() -> Iterator[None]:
         _paused_by.add(threading.get_ident())
         gc.disable()
         yield
+    finally:
+        resume_collector()
+
+
+def without_collector(work: Callable[[], Result]) -> Result:
+    """Pause outside a shelter, where an interrupt may keep a `with` block from ever ending."""
+    if has_paused_collector():
+        return work()
+    try:
+        with collector_paused():
+            return work()
     finally:
         resume_collector()
 

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from firesteel import errors
-from firesteel.interrupts import interrupt_behind
 from firesteel.lines import format_stack
 from firesteel.options import Options
 from firesteel.report import events
@@ -133,8 +132,6 @@ class Dispatcher:
             return False
         if isinstance(outcome, FirstCall):
             return True
-        if (interrupt := interrupt_behind(outcome)) is not None:
-            raise interrupt
         if isinstance(outcome, Escaping):
             raise outcome.error from None
         if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):

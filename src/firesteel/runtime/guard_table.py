@@ -85,7 +85,9 @@ def _none_unless_interrupted(error: BaseException, traceback: TracebackType | No
     try:
         raise error.with_traceback(traceback)
     except synchronous(Exception):
-        error.__traceback__ = None  # or it and this frame would keep each other, and the inputs, alive
+        error.__traceback__ = None
+    finally:
+        del error, traceback  # or they and this frame would keep each other, and the inputs, alive
 
 
 _loaded: dict[bytes, Library] = {}

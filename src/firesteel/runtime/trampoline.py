@@ -128,6 +128,7 @@ class Trampoline:
             user_frames.add_to_traceback(error, frame[0], line)
             if target is not None:
                 self.places[-1] = Place.at(place.code, target)
-                return True
+                break
             del self.places[-1], self.frames[-1]
-        return False
+        del error  # its traceback now leads to this frame, which would close a cycle
+        return len(self.frames) > floor

@@ -17,7 +17,7 @@ from types import CodeType
 from typing import NamedTuple, TypeVar
 
 from firesteel.lines import is_own
-from firesteel.runtime.collector import collector_paused
+from firesteel.runtime.collector import without_collector
 from firesteel.shelter import LONGEST_WAIT, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
@@ -77,16 +77,18 @@ class _Call(NamedTuple):
 
 def _stacks() -> dict[int, list[_Call]]:
     """Each thread's calls, innermost first. No frame is kept: two threads that held each other's would leak both."""
-    stacks = {}
     # CPython 3.11 may collect while it makes a frame's object. A finalizer could then let the frame's thread leave it.
-    with collector_paused():
-        tops = sys._current_frames()
-        while tops:
-            thread, frame = tops.popitem()
-            calls = stacks[thread] = list[_Call]()
-            while frame is not None:
-                calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
-                frame = frame.f_back  # type: ignore[assignment]
+    return without_collector(_read_stacks)
+
+
+def _read_stacks() -> dict[int, list[_Call]]:
+    stacks, tops = {}, sys._current_frames()
+    while tops:
+        thread, frame = tops.popitem()
+        calls = stacks[thread] = list[_Call]()
+        while frame is not None:
+            calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
+            frame = frame.f_back  # type: ignore[assignment]
     return stacks
 
 

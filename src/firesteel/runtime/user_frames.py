@@ -39,6 +39,7 @@ def add_to_traceback(error: BaseException, function: FunctionType, line: int) ->
     if not is_own(function.__code__):
         frame = stand_in(function, line)(sys._getframe, (), {})
         error.__traceback__ = TracebackType(error.__traceback__, frame, frame.f_lasti, line)
+        del error, frame  # that frame leads back to this one, which would close a cycle
 
 
 def hide_own_frames(error: BaseException) -> None:
