@@ -158,6 +158,22 @@ def list_seen_and_changed_in_a_sort(items):
     return lengths, caught(items.sort, key=lambda item: items.append(0) or items.pop() or item)
 
 
+class Clearing:
+    def __init__(self, items, answer):
+        self.items, self.answer = items, answer
+
+    def __eq__(self, other):
+        self.items.clear()
+        return self.answer
+
+
+@program(lambda: (list, True), lambda: (collections.deque, True), lambda: (collections.deque, False))
+def cleared_by_a_comparison_of_remove(kind, answer):
+    items = kind(["a"])
+    items.extend([Clearing(items, answer), "c"])
+    return caught(items.remove, "c"), len(items)
+
+
 # The order of sets
 
 

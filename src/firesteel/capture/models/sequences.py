@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import types
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -389,8 +390,16 @@ def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
     raise ValueError(f"{base.__name__}.remove(x): x not in {base.__name__}")
 
 
+def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
+    """An `__eq__` of the user's may change the sequence, and each type answers that in a way of its own."""
+    kinds = {tracer.world.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
+    if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
+        raise Commit
+    return tracer.inline(_remove, Const(base), sequence, wanted)
+
+
 for _base in (list, deque):
-    models(_base.remove)(partial(lambda base, tracer, /, *args: tracer.inline(_remove, Const(base), *args), _base))
+    models(_base.remove)(partial(remove, _base))
 
 
 @models(list.sort)
