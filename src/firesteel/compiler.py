@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
     from firesteel.capture.plan import Plan
 
 ROOM_TO_CAPTURE, ROOM_TO_IMPORT = 24 << 20, 320 << 20  # bytes of address space; LLVM's library takes half the latter
-CALLS_BEFORE_RETRY = 256  # that run eagerly after memory was short
+FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running out of them is no fault
+CALLS_BEFORE_RETRY = 256  # that run eagerly after memory or frames were short
 
 
 class Compiler:
@@ -55,6 +57,8 @@ class Compiler:
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not resources.has_room(ROOM_TO_CAPTURE):
                 self._report_shortage(error)
                 return _fallback_for_a_while()
+            if isinstance(error, RecursionError) and _frames_left() < FRAMES_TO_COMPILE:
+                return _fallback_for_a_while()
             self._report_fault(error, site, inputs)
             return Segment.fallback()
 
@@ -71,6 +75,8 @@ class Compiler:
 
         with timed("capture"):
             segment, references, rehearsal, opener = capture(site.chain, inputs, self.plan(site), self)
+        if segment.exit:  # CPython may have to take a frame over, at a time when too few frames are left to import
+            import_whole("firesteel.capture.handover", "firesteel.capture.resume")
         if rehearsal:
             from firesteel.verify.first_call import Check
 
@@ -129,6 +135,10 @@ class Compiler:
         from firesteel.targets.cpu import guard_loop, machine
 
         return guard_loop.guard_loop(machine.current())
+
+
+def _frames_left() -> int:
+    return sys.getrecursionlimit() - sum(1 for _ in traceback.walk_stack(None))
 
 
 def _fallback_for_a_while() -> Segment:

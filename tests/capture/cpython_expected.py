@@ -6,9 +6,11 @@ EXPECTED = {
         "patma::TestTracing.*",
     ],
     "it inspects frames or tracebacks": [
-        "collections::TestNamedTuple.test_factory",
         "contextlib::TestExitStack.test_exit_exception_traceback",
         "generators::GeneratorStackTraceTest.*",
+        "raise::TestTraceback.test_accepts_traceback",
+        "raise::TestTracebackType.test_attrs",
+        "yield_from::TestPEP380Operation.test_delegator_is_visible_to_debugger",
     ],
     "it inspects the frame of a generator, which is that of the code that drives it": [
         "contextlib::ContextManagerTestCase.test_contextmanager_trap_second_yield",

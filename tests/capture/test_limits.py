@@ -1,6 +1,7 @@
 """Past each stated limit, the program still runs, and the user hears of it once."""
 
 import sys
+import traceback
 import warnings
 
 import pytest
@@ -144,3 +145,14 @@ def test_a_huge_container_is_left_to_cpython():
     numbers, graphs = list(range(limits.MAX_ITEMS * 10)), Graphs()
     same(graphs.compile(lambda x: (x * 2 + len(tuple(numbers))).sin())(X), (X * 2 + len(numbers)).sin())
     assert "sin" in graphs.operators
+
+
+def test_a_call_near_the_recursion_limit_runs_eagerly():
+    def descend(depth):
+        return descend(depth - 1) if depth else fast(torch.ones(2))
+
+    firesteel.compile(lambda x: x.cos())(torch.ones(2))
+    firesteel.reset()
+    fast = firesteel.compile(lambda x: x.sin())
+    result = descend(sys.getrecursionlimit() - len(traceback.extract_stack()) - 60)
+    assert torch.allclose(result, torch.ones(2).sin()) and not firesteel.stats()["faults"]

@@ -19,6 +19,7 @@ NODES_WORTH_A_TURN = 4  # with fewer, going from segment to segment costs more t
 MAX_NODES = 32_000  # in one graph
 MAX_WORK = 400_000  # instructions without a tensor operation
 MAX_ITEMS = 20_000  # in one container
+MOST_COMPARED = 512  # items of two sequences
 MAX_NESTING = 100  # of the objects that a segment builds
 
 _HINT = "Move the pure Python work out of the compiled function."

@@ -61,8 +61,9 @@ class Check:
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
             can_compare = not has_saved_tensor_hooks() and not self._writes_its_own(operands, reached)
             call = sheltered(partial(self.graph.begin, operands)) if can_compare else None
-            if call is not None:
-                return _Comparison(self, call, operands, Copies(places, reached.values()), replay, reached)
+            # A container may be unreadable, as an OrderedDict is once `dict`'s own methods have changed it.
+            if call is not None and isinstance(copies := attempt(lambda: Copies(places, reached.values())), Copies):
+                return _Comparison(self, call, operands, copies, replay, reached)
         self.segment.release()
         return self.segment.run(*inputs)
 

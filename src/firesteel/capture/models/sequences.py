@@ -14,7 +14,7 @@ import torch
 
 from firesteel.capture import containers, folding
 from firesteel.capture.frames import Outcome
-from firesteel.capture.limits import MAX_ITEMS
+from firesteel.capture.limits import MAX_ITEMS, MOST_COMPARED
 from firesteel.capture.models.numbers import as_index, pure
 from firesteel.capture.models.operators import COMPARISONS, search
 from firesteel.capture.registry import models, replaces
@@ -229,6 +229,8 @@ def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, lef
     if not tracer.world.is_instance(right, base):
         return NOT_IMPLEMENTED
     operands = [new_tuple(tracer.items(side).all()) for side in (left, right)]
+    if min(len(side.content) for side in operands) > MOST_COMPARED:
+        raise Commit  # a guard on each item would cost far more than CPython's comparison
     if all(isinstance(item, (Const, Known)) for side in operands for item in side.content):
         try:
             return folding.fold(tracer, compare, operands)
