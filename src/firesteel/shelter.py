@@ -7,11 +7,13 @@ handler still runs at once there, but what it raises waits until our own code is
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import contextvars
 import ctypes
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, TypeVar
@@ -160,23 +162,48 @@ def aside(work: Callable[[threading.Event], Result]) -> Result:
     """Do the work on another thread, which no interrupt reaches. One that comes sets the event, and waits for it."""
     stop, running, outcome = threading.Event(), threading.Lock(), list[Any]()
 
-    def run() -> None:
-        try:
-            outcome.append((work(stop), None))
-        except BaseException as error:
-            outcome.append((None, error))
+    def end(result: object, failure: BaseException | None) -> None:
+        outcome.append((result, failure))
         running.release()
 
+    def run() -> None:
+        try:
+            result = work(stop)
+        except BaseException as error:
+            end(None, error)
+        else:
+            end(result, None)
+
+    def launch() -> Generator[None, None, None]:
+        """An exception that is sent to a thread while it starts another can land in the new one.
+
+        A `Thread` would die of it before it has started, and its starter would wait for ever. This hands it back.
+        """
+        try:
+            yield
+            thread.start()
+        except synchronous(RuntimeError):  # no further thread is to be had
+            run()
+        except GeneratorExit:
+            pass
+        except BaseException as error:
+            end(None, error)
+
     thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="firesteel", daemon=True)
+    next(launcher := launch())
     running.acquire()
     try:
         try:
-            thread.start()
-        except synchronous(RuntimeError):  # no thread is to be had
+            _thread.start_new_thread(next, (launcher, None))
+        except synchronous(RuntimeError):  # no thread at all
+            launcher.close()
             run()
         running.acquire()  # unlike `join`, this waits in a frame of ours, where a signal may raise
     finally:
         stop.set()
+        deadline = time.monotonic() + LONGEST_WAIT
+        while launcher.gi_frame is not None and time.monotonic() < deadline:  # type: ignore[attr-defined]
+            time.sleep(0.0001)
         if thread.ident is not None:
             thread.join(LONGEST_WAIT)
     result, failure = outcome.pop()

@@ -17,10 +17,17 @@ EXPECTED = {
         "contextlib::ContextManagerTestCase.test_contextmanager_trap_yield_after_throw",
         "generators::YieldFromTests.test_generator_gi_yieldfrom",
     ],
+    "it expects a function to die before the next break, which a waiting frame's record still holds": [
+        "functools::TestLRUPy.test_lru_cache_weakrefable",
+    ],
+    "it counts references": [
+        "enumerate::TestReversed.test_bug1229429",
+    ],
     "it measures the size of an object": [
         "dict::DictTest.test_splittable_popitem",
     ],
     "it expects the memory of a dead tuple to be used again": [
+        "enumerate::*.test_tuple_reuse",
         "itertools::TestBasicOps.test_*_tuple_reuse",
     ],
     "it expects two equal strings to be two objects": [
