@@ -23,7 +23,7 @@ import torch
 from workloads import WORKLOADS
 
 import firesteel
-from firesteel.targets.cpu.limits import Limits
+from firesteel.targets.cpu.roofline import Limits
 
 SHAPES = [(1, 8), (1, 32), (2, 77), (4, 128), (6, 200)]
 NEW_TOKENS = 32

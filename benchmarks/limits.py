@@ -20,8 +20,8 @@ import torch
 from race import step_of
 from workloads import WORKLOADS
 
-from firesteel.runtime.timing import time_kernels
-from firesteel.targets.cpu.limits import Limits
+from firesteel.runtime.cpu.timing import time_kernels
+from firesteel.targets.cpu.roofline import Limits
 
 TURNS = 21
 

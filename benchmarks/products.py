@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import firesteel
-from firesteel.targets.cpu.limits import Limits
+from firesteel.targets.cpu.roofline import Limits
 
 TURNS = 7
 LAYERS_BYTES, LAYERS_FLOPS, MOST_LAYERS = 64e6, 4e9, 24

@@ -39,7 +39,7 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def early_snapshots(monkeypatch):
     """So whatever a test changes between two calls must get past a snapshot of the guards, and then their table."""
-    monkeypatch.setattr("firesteel.runtime.guard_checker.FIRST_WAIT", 1)
+    monkeypatch.setattr("firesteel.guards.checker.FIRST_WAIT", 1)
 
 
 @pytest.fixture(autouse=True)

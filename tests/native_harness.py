@@ -6,7 +6,7 @@ import mmap
 
 import torch
 
-from firesteel.runtime.loader import address_of
+from firesteel.platform.loader import address_of
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Writes the coefficients of the CPU's vector math, found by the Remez exchange.
 
-python tools/fit_polynomials.py > src/firesteel/targets/cpu/polynomials.py
+python tools/fit_polynomials.py > src/firesteel/llvm/polynomials.py
 """
 
 import struct

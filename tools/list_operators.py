@@ -4,7 +4,7 @@ import collections
 import textwrap
 from pathlib import Path
 
-from firesteel.loops.lower import RULES
+from firesteel.loops.lowering import RULES
 
 FAMILIES = {
     "Arithmetic, comparison and math": "arithmetic multiplication",

@@ -13,12 +13,13 @@ import torch
 from firesteel.arguments import options_from
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
-from firesteel.interrupts import synchronous, when_freed
 from firesteel.options import Options
 from firesteel.report import counters, events, logs
-from firesteel.runtime import dispatch, pools
+from firesteel.runtime import dispatch
 from firesteel.runtime.cache import folder
-from firesteel.runtime.wrappers import Compiled, CompiledFunction, compiled_module, parts_of
+from firesteel.runtime.cpu import pools
+from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module, parts_of
+from firesteel.support.interrupts import synchronous, when_freed
 from firesteel.torch_api import names
 
 Model = TypeVar("Model", bound=Callable[..., Any])

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.graph.effects import Effects, effects_of
+from firesteel.graph.functionalize.mutations import Effects, effects_of
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.pipeline import Target, compile_functionally
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
-from firesteel.runtime.transaction import journaled, undoable
-from firesteel.shelter import import_whole
-from firesteel.spelling import Speller
+from firesteel.runtime.transactions.rollback import journaled, undoable
+from firesteel.support.shelter import import_whole
+from firesteel.support.source import Speller
 from firesteel.targets import aten, cuda
 
 
@@ -60,8 +60,8 @@ def _target(devices: set[torch.device], options: Options) -> Target:
     if any(device.type != "cpu" for device in devices):
         return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
-    import_whole("firesteel.loops.lower", "firesteel.targets.cpu.compile")
-    from firesteel.loops.lower import is_lowered, lower
+    import_whole("firesteel.loops.lowering", "firesteel.targets.cpu.compile")
+    from firesteel.loops.lowering import is_lowered, lower
     from firesteel.targets.cpu.compile import compile_program, products_on
 
     return _Target(is_lowered, lambda module: compile_program(lower(module, options, products=products_on()), options))

@@ -13,23 +13,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, report_fault
-from firesteel.interrupts import synchronous
 from firesteel.options import Options
+from firesteel.platform import resources
+from firesteel.platform.loader import Image
 from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break
-from firesteel.runtime import resources, stored
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.collector import collector_paused
+from firesteel.runtime.cache import segment_cache
 from firesteel.runtime.dispatch import Site
-from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
-from firesteel.shelter import import_whole
-from firesteel.tested import Shortcut, is_tested
+from firesteel.support.collector import collector_paused
+from firesteel.support.interrupts import synchronous
+from firesteel.support.shelter import import_whole
+from firesteel.support.tested import Shortcut, is_tested
 
 if TYPE_CHECKING:
-    from firesteel.capture.plan import Plan
+    from firesteel.capture.interpreter.lessons import Plan
 
 ROOM_TO_CAPTURE, ROOM_TO_IMPORT = 24 << 20, 320 << 20  # bytes of address space; LLVM's library takes half the latter
 FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running out of them is no fault
@@ -63,7 +64,11 @@ class Compiler:
             return Segment.fallback()
 
     def _load_or_capture(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        shelf = stored.Shelf(self.name, self.options, site.chain, inputs) if stored.may_store(self.options) else None
+        shelf = (
+            segment_cache.Shelf(self.name, self.options, site.chain, inputs)
+            if segment_cache.may_store(self.options)
+            else None
+        )
         if shelf and not (logs.needs_compiling() or events.journals):
             with timed("load"):
                 if segment := shelf.find(inputs, site.history):
@@ -76,9 +81,9 @@ class Compiler:
         with timed("capture"):
             segment, references, rehearsal, opener = capture(site.chain, inputs, self.plan(site), self)
         if segment.exit:  # CPython may have to take a frame over, at a time when too few frames are left to import
-            import_whole("firesteel.capture.handover", "firesteel.capture.resume")
+            import_whole("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
         if rehearsal:
-            from firesteel.verify.first_call import Check
+            from firesteel.verify.segment.first_call import Check
 
             segment.hold(Check(segment, rehearsal, self.name, self.options))
         if shelf:
@@ -103,17 +108,17 @@ class Compiler:
         report_fault(fault)
 
     def plan(self, site: Site) -> Plan:
-        from firesteel.capture.plan import Plan
+        from firesteel.capture.interpreter.lessons import Plan
 
         return Plan(self.options, site.history, self.rolled, compiling=self.options.fullgraph or not site.chain)
 
     def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
-        from firesteel.capture import handover
+        from firesteel.capture.bytecode import handover
 
         return handover.finish(place, frame, callers)
 
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
-        from firesteel.capture import handover
+        from firesteel.capture.bytecode import handover
 
         return handover.catch(place, frame, error)
 
@@ -132,7 +137,8 @@ class Compiler:
         """`backend="eager"` runs no machine code of ours at all."""
         if self.options.backend == "eager" or not is_tested(Shortcut.GUARD_TABLE):
             return None
-        from firesteel.targets.cpu import guard_loop, machine
+        from firesteel.guards import native as guard_loop
+        from firesteel.llvm import machine
 
         return guard_loop.guard_loop(machine.current())
 

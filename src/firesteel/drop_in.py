@@ -111,7 +111,7 @@ def _hide_backward_passes_from_torch() -> None:
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    from firesteel.runtime import autograd
+    from firesteel.runtime.autograd import node as autograd
 
     for each in vars(autograd).values():
         if isinstance(each, type(torch.autograd.Function)):

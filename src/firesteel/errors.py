@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 
-from firesteel.lines import is_own
+from firesteel.support.lines import is_own
 
 listeners: list[list[str]] = []  # each gains the text of every warning
 

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from firesteel import api, private_files
+from firesteel import api
 from firesteel.arguments import options_from
 from firesteel.report import events
 from firesteel.report.journal import Journal
-from firesteel.runtime.wrappers import Compiled, parts_of
+from firesteel.runtime.proxy import Compiled, parts_of
+from firesteel.support import private_files
 
 if TYPE_CHECKING:
-    from firesteel.runtime.timing import KernelTime
+    from firesteel.runtime.cpu.timing import KernelTime
 
 GENEROUS_LIMIT = 64  # of recompiles, so that an explanation can tell which limit would suffice
 
@@ -29,7 +30,7 @@ class Explanation(Journal):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        from firesteel.runtime.timing import time_kernels
+        from firesteel.runtime.cpu.timing import time_kernels
 
         times: list[KernelTime] = []
         try:
@@ -73,7 +74,7 @@ class Explanation(Journal):
 
 def machine_limits() -> tuple[float, float]:
     """Float32 operations a second, and bytes read from memory a second, on torch's threads."""
-    from firesteel.targets.cpu.limits import Limits
+    from firesteel.targets.cpu.roofline import Limits
 
     limits = Limits()
     return max(limits.gflops(15)) * 1e9, max(limits.gigabytes_per_second(8)) * 1e9

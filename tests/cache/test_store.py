@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 
 import firesteel
 from firesteel.errors import OptionError
-from firesteel.lines import UserLine
+from firesteel.platform.loader import Image
 from firesteel.report import logs
 from firesteel.runtime import cache
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cache import codec, environment, folder, store
-from firesteel.runtime.loader import Image
 from firesteel.runtime.segment import Action
+from firesteel.support.lines import UserLine
 
 FORK = multiprocessing.get_context("fork")
 NOBODY = 65534

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import firesteel
-from firesteel.capture.stops import Commit, GiveUp, Turn
+from firesteel.capture.interpreter.stops import Commit, GiveUp, Turn
 from firesteel.compiler import Compiler
 
 EXITS = [Commit, Turn, lambda: GiveUp("a test asks for it", "")]

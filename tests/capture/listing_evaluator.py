@@ -5,11 +5,11 @@ import inspect
 import sys
 from types import CellType, FunctionType
 
-from firesteel.capture.decode import decode, live_slots
-from firesteel.capture.instructions import Op
-from firesteel.capture.resume import finish, suspend
-from firesteel.runtime import operations
-from firesteel.runtime.operations import NULL
+from firesteel.capture.bytecode import decode, live_slots
+from firesteel.capture.bytecode.instructions import Op
+from firesteel.capture.bytecode.resume import finish, suspend
+from firesteel.runtime.polyfills import operations
+from firesteel.runtime.polyfills.operations import NULL
 
 DEAD = "<dead>"
 

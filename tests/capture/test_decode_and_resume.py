@@ -9,11 +9,11 @@ import language_samples
 import pytest
 from listing_evaluator import Evaluator
 
-from firesteel.capture.decode import decode, live_slots
-from firesteel.capture.decode.flow import stack_depths
-from firesteel.capture.instructions import Op, UndecodableError
-from firesteel.capture.resume import finish
-from firesteel.runtime.operations import NULL
+from firesteel.capture.bytecode import decode, live_slots
+from firesteel.capture.bytecode.flow import stack_depths
+from firesteel.capture.bytecode.instructions import Op, UndecodableError
+from firesteel.capture.bytecode.resume import finish
+from firesteel.runtime.polyfills.operations import NULL
 
 EFFECTS = {Op.APPLY, Op.CALL, Op.CALL_STAR}
 SETTLING = {Op.POP, Op.COPY, Op.SWAP, Op.NULL, Op.CONST, Op.SPREAD, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT}

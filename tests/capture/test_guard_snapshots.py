@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import firesteel
-from firesteel.runtime import guard_checker, guard_snapshot
-from firesteel.runtime.guard_table import decode
+from firesteel.guards import checker
+from firesteel.guards import snapshot as guard_snapshot
+from firesteel.guards.table import decode
 
 
 def new_model():
@@ -99,7 +100,7 @@ def check(changes, *, learns=True, **options):
     model.requires_grad_(learns)
     fast, x = firesteel.compile(model, recompile_limit=50, verify="never", **options), torch.randn(2, 3)
     graphs = firesteel.stats()["graphs"]
-    guard_checker.FIRST_WAIT = 2  # by then the weights have passed once, and are left to the snapshot too
+    checker.FIRST_WAIT = 2  # by then the weights have passed once, and are left to the snapshot too
     for number, name in enumerate([None, *changes], 1):
         if name:
             CHANGES[name](model, parts, number)

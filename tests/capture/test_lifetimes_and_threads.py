@@ -11,8 +11,8 @@ import torch
 from capture_harness import Graphs, counting, same
 
 import firesteel
-from firesteel.capture.tracer import Tracer
-from firesteel.runtime.wrappers import parts_of
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.runtime.proxy import parts_of
 
 X = torch.linspace(-1, 1, 4)
 

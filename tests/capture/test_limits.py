@@ -9,7 +9,7 @@ import torch
 from capture_harness import Graphs, counting, same
 
 import firesteel
-from firesteel.capture import limits
+from firesteel.capture.interpreter import limits
 
 X = torch.linspace(-1, 1, 4)
 

@@ -16,8 +16,8 @@ X = torch.arange(3.0)
 
 
 def test_a_cache_is_read_as_it_would_be_called():
-    from firesteel.runtime.lru_caches import entry_of, is_readable
-    from firesteel.runtime.operations import MISSING
+    from firesteel.runtime.polyfills.lru_caches import entry_of, is_readable
+    from firesteel.runtime.polyfills.operations import MISSING
 
     assert is_readable()
     calls = [((), {}), ((1,), {}), ((1.0,), {}), (("a",), {}), (((1,),), {}), ((1, 2), {}), ((1,), {"k": 2})]

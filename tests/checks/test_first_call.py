@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
-from firesteel.capture import calls, storage, writer
-from firesteel.capture.values import NONE, Const
+from firesteel.capture.emit import epilogue
+from firesteel.capture.interpreter import calls, storage
+from firesteel.capture.interpreter.values import NONE, Const
 from firesteel.compare.calls import Call
-from firesteel.loops.lower import RULES
+from firesteel.loops.lowering import RULES
 
 aten = torch.ops.aten
 
@@ -141,7 +142,7 @@ def test_each_effect_happens_once():
 @pytest.mark.parametrize("owner", ["log", "table", "queue", "seen", "slotted", "Counted"])
 @pytest.mark.parametrize("fault", ["dropped", "altered"])
 def test_a_fault_in_a_replayed_write_is_caught(owner, fault, lenient, monkeypatch):
-    write_to = writer.Writer.write_to
+    write_to = epilogue.Writer.write_to
     kinds = dict(zip(["log", "table", "queue", "seen", "slotted", "Counted"], [*map(type, notes()), type]))
 
     def planted(self, template, name, *operands, **how):
@@ -154,7 +155,7 @@ def test_a_fault_in_a_replayed_write_is_caught(owner, fault, lenient, monkeypatc
             operands[-2 if owner == "seen" else -1] = "'planted',"
         return write_to(self, template, name, *operands, **how)
 
-    monkeypatch.setattr(writer.Writer, "write_to", planted)
+    monkeypatch.setattr(epilogue.Writer, "write_to", planted)
     with pytest.warns(FiresteelWarning, match="in capture") as seen:
         results = observed(firesteel.compile(noting))
     torch.testing.assert_close(results, observed(noting))

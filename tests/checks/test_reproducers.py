@@ -10,9 +10,9 @@ from torch import nn
 import firesteel
 from firesteel import CompilerError, MismatchError
 from firesteel.capture import segments
-from firesteel.graph.verify.search import Stages
-from firesteel.loops.lower import RULES
+from firesteel.loops.lowering import RULES
 from firesteel.reproduce import replay
+from firesteel.verify.bisect.search import Stages
 
 aten = torch.ops.aten
 SECRET = 1234.5

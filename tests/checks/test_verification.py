@@ -11,10 +11,10 @@ from torch.nn import functional as F
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
 from firesteel.graph.optimize import attention
-from firesteel.graph.verify import recomputing
-from firesteel.loops.axes import dense
-from firesteel.loops.host import Host
-from firesteel.loops.lower import RULES
+from firesteel.loops.lower.axes import dense
+from firesteel.loops.lower.fallback import Host
+from firesteel.loops.lowering import RULES
+from firesteel.verify.graph import recomputing
 
 aten = torch.ops.aten
 

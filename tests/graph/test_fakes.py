@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firesteel.torch_api.symbols import Shapes
+from firesteel.torch_api.fakes.symbols import Shapes
 
 OPERATIONS = [
     torch.add, torch.copysign, torch.eq, lambda x, y: x.div(y, rounding_mode="floor"), lambda x, y: x.double(),

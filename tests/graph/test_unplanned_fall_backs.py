@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.graph import effects
-from firesteel.graph.recorder import Recorder
+from firesteel.graph.functionalize import mutations
+from firesteel.graph.functionalize.recorder import Recorder
 
 
 def fail(*args, **kwargs):
@@ -21,7 +21,7 @@ def test_an_error_in_the_recorder_is_a_fault(monkeypatch, planted, trains):
 
 
 def test_an_error_in_the_survey_of_effects_is_a_fault(monkeypatch):
-    monkeypatch.setattr(effects, "_like", fail)
+    monkeypatch.setattr(mutations, "_like", fail)
     with pytest.raises(firesteel.CompilerError, match="planted"):
         firesteel.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
 

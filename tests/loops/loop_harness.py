@@ -8,9 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import firesteel
-from firesteel.loops import fuse, inlining, ir
-from firesteel.loops.evaluate import evaluate
-from firesteel.loops.operators import reductions
+from firesteel.loops import ir
+from firesteel.loops.ir.evaluate import evaluate
+from firesteel.loops.lower.operators import reductions
+from firesteel.loops.schedule import fuse, inlining
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu import compile as target
 

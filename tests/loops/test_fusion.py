@@ -10,8 +10,8 @@ from torch import nn
 
 import firesteel
 from firesteel.loops import ir
-from firesteel.loops.printer import format_fusion, format_program
-from firesteel.loops.walk import statements
+from firesteel.loops.ir.analysis import statements
+from firesteel.loops.ir.printer import format_fusion, format_program
 
 
 @pytest.fixture(autouse=True)

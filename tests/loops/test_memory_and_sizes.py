@@ -7,8 +7,8 @@ from loop_harness import compiled, kernels_in, only, programs
 
 import firesteel
 from firesteel.loops import ir
-from firesteel.loops.index import value_of
-from firesteel.loops.walk import writes
+from firesteel.loops.ir.analysis import writes
+from firesteel.loops.ir.index import value_of
 
 both_ways = pytest.mark.parametrize("evaluated", [False, True], ids=["native", "evaluated"])
 

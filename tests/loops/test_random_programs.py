@@ -47,7 +47,7 @@ def test_symbolic_sizes(seed, evaluated):
 
 def test_a_wrong_kernel_does_not_pass(monkeypatch):
     """So the programs do run through the kernels, and the comparison can fail."""
-    from firesteel.loops import evaluate
+    from firesteel.loops.ir import evaluate
 
     monkeypatch.setitem(evaluate._FUNCTIONS, "add", lambda a, b: a)
     with pytest.raises(AssertionError):

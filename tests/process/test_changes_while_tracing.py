@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.capture import segments, storage
+from firesteel.capture import segments
+from firesteel.capture.interpreter import storage
 
 X, OPAQUE = torch.ones(3), firesteel.disable(lambda x, *_: len(x))
 

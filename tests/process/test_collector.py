@@ -3,8 +3,8 @@
 import gc
 import threading
 
-from firesteel.runtime import turns
-from firesteel.runtime.collector import collector_paused
+from firesteel.runtime import compile_lock
+from firesteel.support.collector import collector_paused
 
 
 def test_a_pause_outlasts_an_earlier_one_of_another_thread():
@@ -36,6 +36,6 @@ def test_a_collector_that_the_program_switched_off_stays_off():
 
 def test_no_collection_runs_while_other_threads_frames_are_read(monkeypatch):
     enabled = []
-    monkeypatch.setattr(turns, "is_users", lambda frame: enabled.append(gc.isenabled()))
-    turns._stacks()
+    monkeypatch.setattr(compile_lock, "is_users", lambda frame: enabled.append(gc.isenabled()))
+    compile_lock._stacks()
     assert enabled and not any(enabled)

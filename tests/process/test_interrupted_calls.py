@@ -38,7 +38,7 @@ def at_every_point(call, check=lambda: None, kinds=(Deadline, Late, KeyboardInte
 
 @pytest.mark.parametrize("wait", [1, 10**6], ids=["snapshot", "table"])
 def test_a_module_with_a_table_of_guards(wait, monkeypatch):
-    monkeypatch.setattr("firesteel.runtime.guard_checker.FIRST_WAIT", wait)
+    monkeypatch.setattr("firesteel.guards.checker.FIRST_WAIT", wait)
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 300)).requires_grad_(False), torch.randn(300, 8)
     fast = warmed(model, x)
     at_every_point(lambda: fast(x))

@@ -27,8 +27,8 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import firesteel
-from firesteel.runtime.collector import collector_paused
-from firesteel.torch_api.fake_mode import FakeMode
+from firesteel.support.collector import collector_paused
+from firesteel.torch_api.fakes.mode import FakeMode
 
 MISTAKES = {"faults", "graph_breaks", "reruns", "aten_fallbacks", "mismatches"}
 SENDERS = {"signal": signalling, "thread": throwing(Deadline)}
@@ -193,4 +193,4 @@ def test_no_broad_handler_catches_interrupts():
         for kind in kinds_of(node)
         if getattr(kind, "id", None) in ("Exception", "RuntimeError", "OSError")
     ]
-    assert not found, "write these with `synchronous` or `suppress` of firesteel.interrupts"
+    assert not found, "write these with `synchronous` or `suppress` of firesteel.support.interrupts"

@@ -16,9 +16,10 @@ from torch import nn
 import firesteel
 from firesteel import compiler
 from firesteel.compare.judge import Judge
+from firesteel.llvm import codegen
+from firesteel.platform import resources
 from firesteel.report import logs
-from firesteel.runtime import arenas, pools, recycling, resources
-from firesteel.targets.cpu import assemble
+from firesteel.runtime.cpu import arenas, pools, recycling
 
 MB = 1 << 20
 LARGE, SMALL = torch.ones(4096, 16), torch.ones(8, 16)
@@ -111,7 +112,7 @@ def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_STRICT", "0")
     monkeypatch.setattr(compiler, "CALLS_BEFORE_RETRY", 2)
     firesteel.compile(lambda x: -x)(SMALL)
-    assemble.forget_object_code()
+    codegen.forget_object_code()
     fast, before = firesteel.compile(lambda x: x.sin() * 3), firesteel.stats()
     with monkeypatch.context() as short, pytest.warns(firesteel.FiresteelWarning, match="too little memory") as said:
         short.setattr(resources, "has_room", lambda size: size <= room)
@@ -123,12 +124,12 @@ def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
 
 
 def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
-    monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     start = mock.Mock(side_effect=RuntimeError("can't start new thread"))
     monkeypatch.setattr(threading.Thread, "start", start)
-    assemble.forget_object_code()
+    codegen.forget_object_code()
     torch.testing.assert_close(firesteel.compile(lambda x: x.cos() * 3)(SMALL), SMALL.cos() * 3)
     assert start.called and firesteel.stats()["graphs_verified"] == 1
 
@@ -145,7 +146,7 @@ def on_the_cpu(*args, **kwargs):
 @pytest.mark.parametrize("step", ["_Reference.inputs_are_unchanged", "ForwardValues.take"])
 def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run_out, monkeypatch):
     fast, x = firesteel.compile(lambda x: x.sin() * x), torch.arange(4.0, requires_grad=True)
-    monkeypatch.setattr(f"firesteel.graph.verify.gradients.{step}", run_out)
+    monkeypatch.setattr(f"firesteel.verify.graph.gradients.{step}", run_out)
     with logs.captured("perf_hints") as said:
         for _ in range(3):
             torch.testing.assert_close(torch.autograd.grad(y := fast(x), x, torch.ones(4))[0], x.cos() * x + x.sin())

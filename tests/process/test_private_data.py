@@ -17,13 +17,13 @@ from torch import nn
 import firesteel
 from firesteel.capture import segments
 from firesteel.cli.launcher import _reported
-from firesteel.graph.verify.search import Stages
-from firesteel.loops.lower import RULES
+from firesteel.loops.lowering import RULES
 from firesteel.report import logs
-from firesteel.runtime import cache, stored
-from firesteel.runtime.cache import codec, folder
-from firesteel.runtime.fingerprints import digest
-from firesteel.runtime.opener import Learner
+from firesteel.runtime import cache
+from firesteel.runtime.cache import codec, folder, segment_cache
+from firesteel.runtime.cache.fingerprints import digest
+from firesteel.runtime.cache.opener import Learner
+from firesteel.verify.bisect.search import Stages
 
 aten = torch.ops.aten
 TEXT, OTHER_TEXT = "sk-made-up-4711", "sk-made-up-0815"
@@ -127,7 +127,7 @@ def test_an_entry_opens_only_for_its_own_values(name, variants, compile_cache):
     fast = firesteel.compile(program)
     for _ in range(2):
         assert_alike(fast(x, value), program(x, value))
-    assert any(isinstance(each.content, stored.Sealed) for each in variants)
+    assert any(isinstance(each.content, segment_cache.Sealed) for each in variants)
     assert_no_trace(b"".join([*map(readable, variants), *(path.read_bytes() for path in files_under(compile_cache))]))
 
     firesteel.reset()
@@ -151,7 +151,7 @@ def test_a_sealed_entry_and_its_graph_are_filed_under_the_secret(monkeypatch):
 def test_a_variable_of_the_environment(variants, monkeypatch):
     monkeypatch.setenv("MADE_UP_KEY", TEXT)
     firesteel.compile(lambda x: x * HEADS[pinned(os.environ["MADE_UP_KEY"])])(torch.ones(2))
-    assert variants and isinstance(variants[0].content, stored.Sealed)
+    assert variants and isinstance(variants[0].content, segment_cache.Sealed)
     assert_no_trace(readable(variants))
 
 
@@ -159,7 +159,7 @@ def test_a_later_variant_does_not_tell_of_earlier_requests(variants):
     fast = firesteel.compile(lambda x, factors: x * factors[0])
     for factor in (FLOATS[0], FLOATS[1], FLOATS[1]):
         fast(torch.ones(2), [factor])
-    assert isinstance(variants[-1].content, stored.Entry)  # the number has become an input
+    assert isinstance(variants[-1].content, segment_cache.Entry)  # the number has become an input
     assert_no_trace(readable(variants))
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel.compare.calls import Call
-from firesteel.runtime.random_streams import RandomState
+from firesteel.runtime.transactions.random_streams import RandomState
 
 
 @pytest.fixture

@@ -12,15 +12,18 @@ import torch
 from torch import nn
 
 import firesteel
-from firesteel import tested
 from firesteel.compare import assertions
 from firesteel.compare.arithmetic import WithNoise
-from firesteel.runtime import guard_checker, guard_snapshot, lru_caches, recycling, resources
+from firesteel.guards import checker, snapshot
+from firesteel.llvm import codegen, machine
+from firesteel.platform import resources
 from firesteel.runtime.cache import environment
-from firesteel.targets.cpu import assemble, machine
-from firesteel.tested import Shortcut
-from firesteel.torch_api import metadata, native
-from firesteel.torch_api.fake_mode import FakeMode
+from firesteel.runtime.cpu import recycling
+from firesteel.runtime.polyfills import lru_caches
+from firesteel.support import tested
+from firesteel.support.tested import Shortcut
+from firesteel.torch_api import native, unsafe
+from firesteel.torch_api.fakes.mode import FakeMode
 
 
 def run_python(source, **variables):
@@ -44,7 +47,7 @@ def test_only_a_release_belongs_to_its_series(version, series, monkeypatch):
 
 @pytest.fixture
 def unknown_releases(monkeypatch):
-    probes = (metadata._span, metadata._offsets, native.handle_offset)
+    probes = (unsafe._span, unsafe._offsets, native.handle_offset)
     monkeypatch.setattr(torch, "__version__", "3.99.0")
     monkeypatch.setattr(llvmlite, "__version__", "0.99.0")
     for probe in probes:
@@ -57,9 +60,9 @@ def unknown_releases(monkeypatch):
 
 
 def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monkeypatch):
-    monkeypatch.setattr(assemble, "_emit_unlocked", None)
-    monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
-    assemble.forget_object_code()
+    monkeypatch.setattr(codegen, "_emit_unlocked", None)
+    monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
+    codegen.forget_object_code()
     model, x = small_model(), torch.randn(512, 4)
     fast = firesteel.compile(model)
     for rows in (512, 512, 512, 512, 300, 400):
@@ -68,7 +71,7 @@ def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monk
     stats = firesteel.stats()
     assert stats["kernels"] and stats["functions_compiled"] and not stats["reruns"] and not stats["guard_snapshots"]
     assert recycling.held() == 0 and FakeMode().has_symbols
-    assert native.handle_offset() == 0 and metadata.metadata_views([x]) is None and metadata.storage_state(x) is None
+    assert native.handle_offset() == 0 and unsafe.metadata_views([x]) is None and unsafe.storage_state(x) is None
 
 
 def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
@@ -129,8 +132,8 @@ def call_often(model):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_error_in_a_snapshot_is_a_fault(threads, monkeypatch):
-    monkeypatch.setattr(guard_checker, "is_only_thread", lambda: threads == 1)
-    monkeypatch.setattr(guard_snapshot, "Snapshot", mock.Mock(side_effect=KeyError("planted")))
+    monkeypatch.setattr(checker, "is_only_thread", lambda: threads == 1)
+    monkeypatch.setattr(snapshot, "Snapshot", mock.Mock(side_effect=KeyError("planted")))
     with pytest.raises(firesteel.CompilerError, match="snapshot.*planted"):
         call_often(small_model())
     monkeypatch.setenv("FIRESTEEL_STRICT", "0")
@@ -140,9 +143,9 @@ def test_an_error_in_a_snapshot_is_a_fault(threads, monkeypatch):
 
 
 def test_a_guard_that_fails_during_a_snapshot_is_no_fault(monkeypatch):
-    monkeypatch.setattr(guard_snapshot, "Snapshot", mock.Mock(side_effect=guard_snapshot.GuardFails))
+    monkeypatch.setattr(snapshot, "Snapshot", mock.Mock(side_effect=snapshot.GuardFails))
     call_often(small_model())
-    assert guard_snapshot.Snapshot.call_count > 1
+    assert snapshot.Snapshot.call_count > 1
 
 
 GATHER = """
@@ -172,8 +175,8 @@ def test_features_that_the_system_hides_are_not_used(triple, cpu, features, text
         monkeypatch.setattr(machine.llvm, f"get_{name}", lambda answer=answer: answer)
 
     def assembly(target):
-        with assemble._borrowed_target(target) as emitter:
-            return emitter.emit_assembly(assemble._parsed(text, target))
+        with codegen._borrowed_target(target) as emitter:
+            return emitter.emit_assembly(codegen._parsed(text, target))
 
     host = machine.host.__wrapped__()
     assert instruction not in assembly(host) and instruction in assembly(machine.replace(host, absent=frozenset()))

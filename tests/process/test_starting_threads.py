@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from firesteel import shelter
+from firesteel.support import shelter
 
 
 class Deadline(RuntimeError):

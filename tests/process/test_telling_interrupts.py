@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from firesteel.interrupts import interrupt_behind, suppress, synchronous
+from firesteel.support.interrupts import interrupt_behind, suppress, synchronous
 
 
 def plain(number, frame):

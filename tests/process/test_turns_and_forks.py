@@ -14,8 +14,8 @@ import torch
 from process_harness import Deadline, at_event, entering, exit_code_of, raising_on_signal, warmed
 
 import firesteel
-from firesteel.runtime import turns
-from firesteel.targets.cpu.assemble import forget_object_code
+from firesteel.llvm.codegen import forget_object_code
+from firesteel.runtime import compile_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 X = torch.ones(4)
@@ -52,8 +52,8 @@ def stalled_in(place):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 0.01)
-    monkeypatch.setattr(turns, "LONGEST_WAIT", 600)
+    monkeypatch.setattr(compile_lock, "PATIENCE", 0.01)
+    monkeypatch.setattr(compile_lock, "LONGEST_WAIT", 600)
 
 
 @pytest.mark.parametrize("place", ["back end", "log"])
@@ -76,7 +76,7 @@ def test_a_child_of_a_stalled_compile_can_compile():
     def child():
         torch.set_num_threads(1)
         assert gc.isenabled()
-        assert not turns._queue
+        assert not compile_lock._queue
         assert torch.equal(warmed(lambda x: x * 5, X)(X), X * 5)
 
     with stalled_in("back end"):
@@ -101,7 +101,7 @@ def test_a_fork_waits_for_a_compile_that_is_under_way():
 
     before = firesteel.stats()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(turns, "PATIENCE", 600)
+        patch.setattr(compile_lock, "PATIENCE", 600)
         (thread := threading.Thread(target=compile_it)).start()
         assert started.wait(120)
         with at_event(entering("is_stalled"), lambda frame: forking.set()):
@@ -119,7 +119,7 @@ def test_an_interrupt_of_a_waiting_fork_is_not_lost(monkeypatch):
         signal.raise_signal(signal.SIGUSR1)
 
     with stalled_in("back end"), raising_on_signal(Deadline), pytest.raises(Deadline):
-        monkeypatch.setattr(turns._Turn, "is_stalled", interrupted)
+        monkeypatch.setattr(compile_lock._Turn, "is_stalled", interrupted)
         fork()
 
 

@@ -8,11 +8,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from firesteel.llvm import machine
 from firesteel.loops import ir
-from firesteel.loops.lower import lower
-from firesteel.loops.printer import format_program
+from firesteel.loops.ir.printer import format_program
+from firesteel.loops.lowering import lower
 from firesteel.options import Options
-from firesteel.targets.cpu import machine
 from firesteel.targets.cpu.compile import compile_program, products_on
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

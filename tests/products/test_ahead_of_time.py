@@ -3,11 +3,11 @@ import torch
 from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
+from firesteel.llvm import machine
 from firesteel.options import Options
 from firesteel.report.counters import counts
-from firesteel.targets.cpu import machine
-from firesteel.targets.cpu.products import tuning
-from firesteel.targets.cpu.products.ahead_of_time import pack_constants
+from firesteel.targets.cpu.gemm import tuning
+from firesteel.targets.cpu.gemm.prepack import pack_constants
 
 
 def constants_after_packing(function, image):

@@ -8,7 +8,7 @@ from native_harness import thread_count
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 
 from firesteel.loops import ir
-from firesteel.loops.evaluate import evaluate
+from firesteel.loops.ir.evaluate import evaluate
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

@@ -5,7 +5,7 @@ from product_harness import TARGETS, TOLERANCES, WITH_WINOGRAD, assert_matches, 
 from torch.nn import functional as F
 
 from firesteel.loops import ir
-from firesteel.loops.evaluate import evaluate
+from firesteel.loops.ir.evaluate import evaluate
 from firesteel.options import Options
 from firesteel.report.logs import captured
 

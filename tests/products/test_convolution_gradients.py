@@ -6,7 +6,7 @@ from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled
 from torch import nn
 
 import firesteel
-from firesteel.loops.evaluate import evaluate
+from firesteel.loops.ir.evaluate import evaluate
 
 aten = torch.ops.aten
 

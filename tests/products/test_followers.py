@@ -10,8 +10,9 @@ from native_harness import thread_count
 from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
-from firesteel.loops import followers, ir
-from firesteel.loops.evaluate import evaluate
+from firesteel.loops import ir
+from firesteel.loops.ir.evaluate import evaluate
+from firesteel.loops.schedule import consumer_fusion
 
 
 def joined(program):
@@ -19,7 +20,7 @@ def joined(program):
 
 
 def small_bands(size):
-    return mock.patch.multiple(followers, BAND_BYTES=size, FEWEST_ROWS=0, BANDS_FOR_A_THREAD=1, MOST_REPEATED=9)
+    return mock.patch.multiple(consumer_fusion, BAND_BYTES=size, FEWEST_ROWS=0, BANDS_FOR_A_THREAD=1, MOST_REPEATED=9)
 
 
 def over_channels(function):

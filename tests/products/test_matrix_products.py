@@ -7,7 +7,7 @@ from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled
 from torch.nn import functional as F
 
 from firesteel.loops import ir
-from firesteel.loops.evaluate import evaluate
+from firesteel.loops.ir.evaluate import evaluate
 
 sizes = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 31, 48, 65, 130, 200])
 layouts = st.sampled_from(["rows", "columns", "rows", "columns", "padded", "spaced"])

@@ -10,13 +10,14 @@ from native_harness import fenced, thread_count
 from product_harness import TARGETS, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
-from firesteel.loops import ir, walk
+from firesteel.llvm import codegen, machine
+from firesteel.llvm.builder import Builder
+from firesteel.loops import ir
+from firesteel.loops.ir import analysis
 from firesteel.options import Options
 from firesteel.report.logs import captured
-from firesteel.targets.cpu import assemble, machine
-from firesteel.targets.cpu.builder import Builder
 from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.host import CpuHost
+from firesteel.targets.cpu.host_code import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
@@ -26,7 +27,7 @@ WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES 
 def assembly(function, inputs, target):
     kernels = Kernels(target, Options())
     CpuHost(lowered(function, inputs, target=target)[0], kernels).write()
-    return assemble.assembly(kernels.module)
+    return codegen.assembly(kernels.module)
 
 
 @each_target
@@ -167,7 +168,7 @@ def test_constant_filters_are_not_rearranged_in_every_call(convolve, filters):
     image, filters = random(1, 16, 9, 9, layout="channels"), random(*filters)
     run = compiled(lambda image: convolve(image, filters), [image])
     assert_matches(run(image), convolve, [image, filters])
-    read = [each.storage for step in run.program.steps if isinstance(step, ir.Launch) for each in walk.reads(step)]
+    read = [each.storage for step in run.program.steps if isinstance(step, ir.Launch) for each in analysis.reads(step)]
     assert ir.Storage.CONSTANT not in read
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import firesteel
-from firesteel.capture import limits
+from firesteel.capture.interpreter import limits
 from firesteel.options import Options
 from firesteel.report import logs
 

@@ -16,9 +16,9 @@ import torch
 
 import firesteel
 from firesteel import explanation as explanation_module
-from firesteel.lines import UserLine
 from firesteel.report import progress
 from firesteel.report.journal import Fallback
+from firesteel.support.lines import UserLine
 
 HOSTILE = "</pre></td><script>document.title = 'ran'</script><img src=x onerror=\"document.title='ran'\">"
 SOURCE = f"""

@@ -46,14 +46,14 @@ def test_every_line_has_the_prefix(capsys, monkeypatch):
     [
         ("+capture", ["DEBUG", "INFO", "WARNING"]),
         ("dynamo", ["INFO", "WARNING"]),
-        ("+all, -firesteel.capture.resume", []),
+        ("+all, -firesteel.capture.bytecode.resume", []),
         ("+inductor", ["WARNING"]),
     ],
 )
 def test_component_levels(settings, shown, capsys):
     set_logs(settings)
     for level in (logging.DEBUG, logging.INFO, logging.WARNING):
-        logging.getLogger("firesteel.capture.resume").log(level, "text")
+        logging.getLogger("firesteel.capture.bytecode.resume").log(level, "text")
     assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == shown
 
 

@@ -10,7 +10,7 @@ from tensor_harness import agree
 from torch import nn
 
 import firesteel
-from firesteel.runtime.tensor_checks import are_disjoint, note_passed, passed_before
+from firesteel.guards.tensor_checks import are_disjoint, note_passed, passed_before
 
 
 @contextlib.contextmanager

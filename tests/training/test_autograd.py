@@ -260,7 +260,7 @@ def test_products_are_not_computed_again():
 
 
 def test_a_large_model_hands_over_its_gradients_block_by_block(monkeypatch):
-    monkeypatch.setattr("firesteel.graph.backward.BYTES_ON_ONE_PROCESS", 100)
+    monkeypatch.setattr("firesteel.graph.autodiff.backward.BYTES_ON_ONE_PROCESS", 100)
 
     def program(x, *weights):
         for up, down in zip(weights[::2], weights[1::2]):

@@ -11,7 +11,7 @@ from torch.autograd import Function, forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.runtime import autograd as runtime
+from firesteel.runtime.autograd import node as runtime
 
 
 def fails(function, *args, **kwargs):

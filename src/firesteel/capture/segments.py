@@ -11,40 +11,50 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
-import firesteel.capture.models
+import firesteel.capture.builtins
 import firesteel.capture.tensors  # noqa: F401
-from firesteel.capture import generators, limits, opcodes, threads
-from firesteel.capture.assemble import assemble
-from firesteel.capture.decode import decode
-from firesteel.capture.frames import Frame, Unread
-from firesteel.capture.handlers import Handlers
-from firesteel.capture.instructions import Instruction, Op
-from firesteel.capture.opener import write_opener
-from firesteel.capture.plan import Plan
-from firesteel.capture.rehearsing import rehearsal_of
-from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit, GraphBreak, Raised, Restart, Rewind, RunEagerly, Stop, Turn, WillRaise
-from firesteel.capture.tensors.recorder import GraphCall
-from firesteel.capture.tracer import Tracer
-from firesteel.capture.values import ABSENT, Const, Known, Value, Virtual
-from firesteel.capture.writer import Writer
+from firesteel.capture.bytecode import decode
+from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.emit.epilogue import Writer
+from firesteel.capture.emit.rehearsing import rehearsal_of
+from firesteel.capture.emit.secrets import write_opener
+from firesteel.capture.emit.segment_source import assemble
+from firesteel.capture.interpreter import generators, limits, opcodes, threads
+from firesteel.capture.interpreter.frames import Frame, Unread
+from firesteel.capture.interpreter.handlers import Handlers
+from firesteel.capture.interpreter.lessons import Plan
+from firesteel.capture.interpreter.stops import (
+    Commit,
+    GraphBreak,
+    Raised,
+    Restart,
+    Rewind,
+    RunEagerly,
+    Stop,
+    Turn,
+    WillRaise,
+)
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
+from firesteel.capture.tensors.tensor_tracer import GraphCall
 from firesteel.errors import FiresteelError, GraphBreakError
-from firesteel.interrupts import synchronous
-from firesteel.lines import format_stack, is_own
+from firesteel.guards.notes import Notes
+from firesteel.guards.sources import Source
+from firesteel.guards.table import GuardTable
 from firesteel.options import Options
-from firesteel.quiet import quiet
+from firesteel.platform.loader import Image
 from firesteel.report import events
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.effects import is_only_thread
-from firesteel.runtime.guard_table import GuardTable
-from firesteel.runtime.loader import Image
-from firesteel.runtime.notes import Notes
-from firesteel.runtime.opener import Opener
-from firesteel.runtime.operations import invoke
-from firesteel.runtime.references import Reference
+from firesteel.runtime.cache.opener import Opener
+from firesteel.runtime.cache.references import Reference
+from firesteel.runtime.polyfills.operations import invoke
+from firesteel.runtime.polyfills.stdlib import is_only_thread
 from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Segment
+from firesteel.support.interrupts import synchronous
+from firesteel.support.lines import format_stack, is_own
+from firesteel.support.quiet import quiet
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it

@@ -15,10 +15,10 @@ import torch
 
 from firesteel import api
 from firesteel.errors import FiresteelError, FiresteelWarning, environment_flag
+from firesteel.platform import loader
 from firesteel.report.counters import stats
 from firesteel.report.printing import columns
 from firesteel.report.summary import duration
-from firesteel.runtime import loader
 from firesteel.runtime.cache import environment, folder
 
 Rows = list[tuple[str, str]]
@@ -75,7 +75,7 @@ def _installed(package: str) -> str:
 
 def _processor() -> Rows:
     try:
-        from firesteel.targets.cpu import machine
+        from firesteel.llvm import machine
 
         cpu = machine.current()
         target = f"{cpu.cpu}, {cpu.name}: {cpu.registers} vector registers of {cpu.vector_bytes * 8} bits"

@@ -13,10 +13,11 @@ import sys
 import types
 from collections.abc import Iterator
 
-from firesteel import drop_in, private_files
+from firesteel import drop_in
 from firesteel.errors import OptionError
 from firesteel.explanation import Explanation
-from firesteel.lines import is_own
+from firesteel.support import private_files
+from firesteel.support.lines import is_own
 
 
 def run(program: str, arguments: list[str], *, is_module: bool, report: str | None) -> int:

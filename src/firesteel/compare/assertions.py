@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.tape import map_tensors, tensors_in
+from firesteel.torch_api.fakes.dry_runs import bare
 from firesteel.torch_api.operators import Operator, name_of, parameters
-from firesteel.torch_api.trials import bare
 
 # The range that some parameters must lie in. Noise can push a value out of it here, or at any earlier operator.
 _UNIT, _NOT_NEGATIVE = (0, 1), (0, None)

@@ -12,11 +12,11 @@ from torch import Tensor
 from firesteel.compare.other_threads import OtherThreads
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape
-from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import timed
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.random_streams import RandomState, Stream
+from firesteel.runtime.transactions.random_streams import RandomState, Stream
+from firesteel.support.interrupts import suppress, synchronous
 
 Result = TypeVar("Result")
 Operands = dict[str, list[Tensor]]  # of each call of a custom operator

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from pathlib import Path
 
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 
 
 class OtherThreads:

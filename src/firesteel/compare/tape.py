@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from firesteel.interrupts import synchronous
-from firesteel.runtime.random_streams import RandomState, default_streams
+from firesteel.runtime.transactions.random_streams import RandomState, default_streams
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
-from firesteel.torch_api.fake_kernels import Observer
+from firesteel.torch_api.fakes.meta_kernels import Observer
 from firesteel.torch_api.operators import Operator
 
 

@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws, leaves, value_of
-from firesteel.runtime.functional import on_copies
-from firesteel.torch_api.fake_kernels import SYMBOLIC, Fakes, depends_on_data, original_expression
+from firesteel.runtime.ops.functional import on_copies
+from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, original_expression
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder, add_node
 from firesteel.graph.geometry import dense_order, repeats_elements
 from firesteel.graph.nodes import is_tensor, value_of, viewed
-from firesteel.torch_api.fake_kernels import graph_module
+from firesteel.torch_api.fakes.meta_kernels import graph_module
 
 aten = torch.ops.aten
 

@@ -12,11 +12,11 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from firesteel.runtime.attention import attend, attend_backward
-from firesteel.runtime.functional import on_copies
-from firesteel.runtime.updates import updated
+from firesteel.runtime.ops.attention import attend, attend_backward
+from firesteel.runtime.ops.functional import on_copies
+from firesteel.runtime.ops.partial_writes import updated
 from firesteel.torch_api import operators
-from firesteel.torch_api.fake_kernels import depends_on_data
+from firesteel.torch_api.fakes.meta_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
 aten = torch.ops.aten

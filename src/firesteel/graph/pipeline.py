@@ -11,41 +11,41 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from firesteel.graph import simplify
-from firesteel.graph.backward import record_backward
-from firesteel.graph.boundary import Boundary, leaving_with_history
-from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
-from firesteel.graph.control import Nested, adopt_branches
-from firesteel.graph.decompose import decompose
-from firesteel.graph.devices import move_numbers
-from firesteel.graph.effects import streams_of
+from firesteel.graph.autodiff.backward import record_backward
+from firesteel.graph.autodiff.dropout_masks import shrink_masks
+from firesteel.graph.autodiff.training import Training
 from firesteel.graph.extract import ancestors, extract
-from firesteel.graph.masks import shrink_masks
+from firesteel.graph.functionalize.control_flow import Nested, adopt_branches
+from firesteel.graph.functionalize.mutations import streams_of
+from firesteel.graph.functionalize.refusals import refusals_as_unsupported
+from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
+from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
 from firesteel.graph.nodes import can_fail, has_effect, input_value, leaves, placeholders, value_of
+from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
+from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
+from firesteel.graph.optimize.decompose import decompose
+from firesteel.graph.optimize.devices import move_numbers
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.stages import late_passes
 from firesteel.graph.printing import format_graph
-from firesteel.graph.refusals import refusals_as_unsupported
-from firesteel.graph.trace import Trace, fakes_of, isolated, plain_modes, trace
-from firesteel.graph.training import Training
-from firesteel.graph.verify.branches import RecordedBranch
-from firesteel.graph.verify.cases import Recording
-from firesteel.graph.verify.gradients import Stretch
-from firesteel.graph.verify.search import Stages
-from firesteel.graph.verify.subject import Subject
-from firesteel.graph.verify.trial import Trial
 from firesteel.options import Options
 from firesteel.passes import Pass
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.random_streams import Stream
+from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.torch_api.autograd import gradient_bucket_bytes
-from firesteel.torch_api.fake_kernels import is_fake
+from firesteel.torch_api.fakes.meta_kernels import is_fake
+from firesteel.verify.bisect.branches import RecordedBranch
+from firesteel.verify.bisect.cases import Recording
+from firesteel.verify.bisect.search import Stages
+from firesteel.verify.graph.gradients import Stretch
+from firesteel.verify.graph.graph_check import Trial
+from firesteel.verify.graph.subject import Subject
 
 
 class Target(Protocol):

@@ -13,10 +13,10 @@ from torch.fx import Node
 
 from firesteel.errors import CompilerError
 from firesteel.graph.builder import Builder, map_leaves
-from firesteel.graph.cleanup import supersede
+from firesteel.graph.functionalize.recorder import Recorder
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError, value_of
-from firesteel.graph.recorder import Recorder
+from firesteel.graph.optimize.cleanup import supersede
 from firesteel.torch_api.operators import Operator
 
 _INHERITED = ("stack", "recompute", "backward")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import fx
 
 from firesteel.errors import OptionError
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 
 Pass: TypeAlias = Callable[[fx.GraphModule], fx.GraphModule]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -20,9 +20,9 @@ from firesteel.compare.judge import Judge, Verdict, coarsest
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.trees import pairs
 from firesteel.errors import MismatchError, OptionError, warn
-from firesteel.interrupts import synchronous
 from firesteel.options import check_tolerances
 from firesteel.passes.chaining import name_of, settle
+from firesteel.support.interrupts import synchronous
 
 Function = Callable[..., fx.GraphModule]
 # Looks at a module before the pass, and gives what looks at the module after it.

@@ -10,12 +10,13 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import listeners, warn
-from firesteel.interrupts import suppress, synchronous
-from firesteel.lines import Stack, is_in_torch
-from firesteel.report import guards, logs, printing, progress
+from firesteel.guards import messages
+from firesteel.report import logs, printing, progress
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, Compilation, Fallback, Graph, Journal, Recompile, journals
 from firesteel.report.logs import log
+from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.lines import Stack, is_in_torch
 
 if TYPE_CHECKING:
     from torch import fx
@@ -107,8 +108,8 @@ def graph_captured(module: fx.GraphModule) -> None:
 def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[str]) -> None:
     """`original` is the user's code in which the segment starts, and `writes` are the statements that it replays."""
     count("segments")
-    log("guards", lambda: guards.listing(segment.guards.values(), verbose=False))
-    log("verbose_guards", lambda: guards.listing(segment.guards.values(), verbose=True))
+    log("guards", lambda: messages.listing(segment.guards.values(), verbose=False))
+    log("verbose_guards", lambda: messages.listing(segment.guards.values(), verbose=True))
     log("bytecode", lambda: printing.replacement(original, segment.source))
     if logs.enabled("side_effects") and (text := "\n".join(writes)):
         log("side_effects", lambda: f"Replayed after the graph:\n{text}")
@@ -133,7 +134,7 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
     count("recompiles")
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
         return
-    failures = [guards.failure(segment, line, inputs) for segment, line in misses]
+    failures = [messages.failure(segment, line, inputs) for segment, line in misses]
     if not failures:
         return
     # The variant that passed the most guards differs least from this call.

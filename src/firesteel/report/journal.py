@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from firesteel.lines import Stack, UserLine, format_stack, line_of
+from firesteel.support.lines import Stack, UserLine, format_stack, line_of
 
 
 class Break(NamedTuple):

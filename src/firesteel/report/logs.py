@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from firesteel import private_files
 from firesteel.errors import OptionError
-from firesteel.interrupts import synchronous
+from firesteel.support import private_files
+from firesteel.support.interrupts import synchronous
 
 _COMPONENTS = {
     "all": ("firesteel",),

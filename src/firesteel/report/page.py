@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
-from firesteel.lines import Stack, UserLine, format_stack, is_in_torch, line_of
 from firesteel.report import summary
 from firesteel.report.journal import Compilation, Journal, Span
+from firesteel.support.lines import Stack, UserLine, format_stack, is_in_torch, line_of
 
 if TYPE_CHECKING:
-    from firesteel.runtime.timing import KernelTime
+    from firesteel.runtime.cpu.timing import KernelTime
 
 CONTEXT = 2  # lines shown around each marked one
 MOST_KERNELS, MOST_COMPILATIONS = 200, 200

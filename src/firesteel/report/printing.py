@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.lines import line_of
+from firesteel.support.lines import line_of
 
 if TYPE_CHECKING:
     from torch import fx

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from firesteel.interrupts import suppress
 from firesteel.report import counters, logs
+from firesteel.support.interrupts import suppress
 
 QUIET_SECONDS = 3.0
 REDRAW_SECONDS = 0.2

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from firesteel.lines import line_of
 from firesteel.report.journal import Journal
 from firesteel.report.logs import without_controls
 from firesteel.report.printing import columns
+from firesteel.support.lines import line_of
 
 if TYPE_CHECKING:
-    from firesteel.runtime.timing import KernelTime
+    from firesteel.runtime.cpu.timing import KernelTime
 
 SLOWEST_SHOWN = 5
 

@@ -7,10 +7,10 @@ import itertools
 import linecache
 from types import CodeType
 
-from firesteel.lines import UserLine, is_own
 from firesteel.report import logs
 from firesteel.report.journal import journals
 from firesteel.report.logs import log
+from firesteel.support.lines import UserLine, is_own
 
 
 def follower() -> Follower | None:

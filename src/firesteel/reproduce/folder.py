@@ -8,8 +8,8 @@ import os
 import time
 from pathlib import Path
 
-from firesteel import private_files
 from firesteel.runtime.cache.folder import location
+from firesteel.support import private_files
 
 SCRIPT = "reproduce.py"
 MOST_IN_A_RUN = 32

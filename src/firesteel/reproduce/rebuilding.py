@@ -18,7 +18,7 @@ from torch import Tensor
 
 from firesteel.compare.samples import span
 from firesteel.reproduce.disguises import Disguise, element, magnitude
-from firesteel.spelling import Speller, is_name
+from firesteel.support.source import Speller, is_name
 
 MOST_OBJECTS = 20_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from firesteel import private_files
-from firesteel.interrupts import synchronous
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.reproduce.disguises import Disguise
 from firesteel.reproduce.folder import SCRIPT, new_folder
 from firesteel.reproduce.rebuilding import CannotRebuildError, Rebuilder
+from firesteel.support import private_files
+from firesteel.support.interrupts import synchronous
 
 PREFIX = "A reproducer is in "
 _PROLOGUE = """

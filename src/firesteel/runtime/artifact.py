@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from firesteel.interrupts import when_freed
-from firesteel.runtime import arenas
-from firesteel.runtime.generated import execute
-from firesteel.runtime.native import Native
-from firesteel.runtime.random_streams import Stream
+from firesteel.runtime.cpu import arenas
+from firesteel.runtime.cpu.binding import Native
+from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.generated import execute
+from firesteel.support.interrupts import when_freed
 
 Run = Callable[..., tuple[Any, ...]]
 

@@ -9,21 +9,21 @@ from functools import partial
 from typing import Any, Protocol
 
 from firesteel import errors
-from firesteel.lines import format_stack
+from firesteel.guards.notes import GuardNote
 from firesteel.options import Options
 from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
-from firesteel.runtime.effects import is_only_thread
-from firesteel.runtime.notes import GuardNote
-from firesteel.runtime.pools import round_ends, trim
+from firesteel.runtime.compile_lock import in_turn
+from firesteel.runtime.cpu.pools import round_ends, trim
+from firesteel.runtime.polyfills.stdlib import is_only_thread
 from firesteel.runtime.recovery import sheltered
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Callers, Trampoline
-from firesteel.runtime.transaction import Escaping
-from firesteel.runtime.turns import in_turn
+from firesteel.runtime.transactions.rollback import Escaping
+from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from firesteel.interrupts import interrupt_behind, suppress
-from firesteel.runtime.collector import has_paused_collector, resume_collector
 from firesteel.runtime.modes import Modes
-from firesteel.shelter import Shelter, is_users
+from firesteel.support.collector import has_paused_collector, resume_collector
+from firesteel.support.interrupts import interrupt_behind, suppress
+from firesteel.support.shelter import Shelter, is_users
 from firesteel.torch_api.thread_state import ThreadState
 
 Result = TypeVar("Result")

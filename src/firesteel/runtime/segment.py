@@ -21,12 +21,12 @@ from functools import partial
 from types import CodeType
 from typing import Any, ClassVar
 
+from firesteel.guards import checks
+from firesteel.guards.checker import Checker
+from firesteel.guards.notes import Notes
+from firesteel.guards.table import GuardTable
 from firesteel.report.journal import Break
-from firesteel.runtime import checks
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.guard_checker import Checker
-from firesteel.runtime.guard_table import GuardTable
-from firesteel.runtime.notes import Notes
 from firesteel.runtime.recovery import sheltered
 
 Record = list[Any]

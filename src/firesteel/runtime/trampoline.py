@@ -11,7 +11,7 @@ from firesteel.errors import FiresteelError
 from firesteel.report import events
 from firesteel.report.journal import journals
 from firesteel.runtime import user_frames
-from firesteel.runtime.operations import invoke
+from firesteel.runtime.polyfills.operations import invoke
 from firesteel.runtime.segment import MOST_CALLERS, Action, FirstCall, Place, Record, Segment
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
-from firesteel.lines import is_own
+from firesteel.support.lines import is_own
 
 _PARAMETERS = (".function", ".args", ".kwargs")  # no user's frame has such names
 _EIGHT_UNITS_OF_THE_SAME_LINE = bytes([0x80 | 13 << 3 | 7, 0])  # in a line table; without columns, so no carets

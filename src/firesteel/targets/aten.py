@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.functional import with_strides
-from firesteel.runtime.updates import update, updates_between
-from firesteel.spelling import Speller, is_name
+from firesteel.runtime.ops.functional import with_strides
+from firesteel.runtime.ops.partial_writes import update, updates_between
+from firesteel.support.source import Speller, is_name
 
 aten = torch.ops.aten
 

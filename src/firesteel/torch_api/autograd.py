@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.names import required
 
 set_grad_enabled = required("_C._set_grad_enabled")

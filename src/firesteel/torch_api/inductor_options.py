@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 
 TAKEN_BY_TORCH_COMPILE = frozenset({"guard_filter_fn", "use_aoti"})
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from firesteel.tested import Shortcut, is_tested
+from firesteel.support.tested import Shortcut, is_tested
 
 # From libtorch's stable C interface. A handle is the address of an `at::Tensor`.
 DATA_POINTER = "aoti_torch_get_data_ptr"

@@ -7,11 +7,11 @@ import torch
 from native_harness import fenced
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from firesteel.llvm import machine as machines
 from firesteel.loops import ir
-from firesteel.loops.index import Symbol
-from firesteel.loops.lower import lower
+from firesteel.loops.ir.index import Symbol
+from firesteel.loops.lowering import lower
 from firesteel.options import Options
-from firesteel.targets.cpu import machine as machines
 from firesteel.targets.cpu.compile import compile_program
 
 CPU = torch.device("cpu")

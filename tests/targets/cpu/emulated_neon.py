@@ -13,8 +13,11 @@ from pathlib import Path
 
 import torch
 
-from firesteel.runtime import host, native
-from firesteel.targets.cpu import guard_loop, link, machine, plan, team
+from firesteel.guards import native as guard_loop
+from firesteel.llvm import linker, machine
+from firesteel.runtime.cpu import binding
+from firesteel.runtime.ops import host_support
+from firesteel.targets.cpu.executor import launch_table, team
 
 NEON = machine.GENERIC["neon"]
 PAGE = 4096
@@ -23,7 +26,7 @@ guest = Path(folder.name, "guest")
 blocks = weakref.WeakValueDictionary()
 
 
-class KnownBlock(host.Block):
+class KnownBlock(host_support.Block):
     def __init__(self, size):
         super().__init__(size)
         blocks[self.address] = self
@@ -35,12 +38,12 @@ def pytest_configure():
     guards = guard_loop.guard_loop(machine.host())  # they read this process's objects, so they cannot be emulated
     guard_loop.guard_loop = lambda target: guards
     machine.host = lambda: NEON
-    host.Block = KnownBlock
-    native.Native.load = load
+    host_support.Block = KnownBlock
+    binding.Native.load = load
 
 
-def load(self, natively=native.Native.load):
-    if link.JUMPS[link.AARCH64] not in self.image.code:
+def load(self, natively=binding.Native.load):
+    if linker.JUMPS[linker.AARCH64] not in self.image.code:
         return natively(self)
     runs = {name: functools.partial(call, self.image, table) for name, table in self.plans.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}
@@ -59,15 +62,17 @@ def call(image, table, *arguments):
         return regions[address][0]
 
     start, code_end = append(image.code, PAGE), append(b"", PAGE)
-    needed = (name for name in image.imports if not name.startswith("Py") and name not in native.OPTIONAL)
+    needed = (name for name in image.imports if not name.startswith("Py") and name not in binding.OPTIONAL)
     fixups += [(start + image.imports[name], append(name.encode() + b"\0")) for name in needed]
-    header = dict.fromkeys(native.Header._fields, 0) | {"kernels": start}
+    header = dict.fromkeys(binding.Header._fields, 0) | {"kernels": start}
     table_at = append(struct.pack(f"{len(header)}q", *header.values()) + table)
     fixups.append((table_at + 8 * list(header).index("kernels"), 0))
-    counts = plan.Counts(*struct.unpack_from(f"{len(plan.Counts._fields)}q", table))
-    progress = ctypes.c_int64.from_address(arguments[counts.progress - plan.THREADS]) if counts.progress else None
+    counts = launch_table.Counts(*struct.unpack_from(f"{len(launch_table.Counts._fields)}q", table))
+    progress = (
+        ctypes.c_int64.from_address(arguments[counts.progress - launch_table.THREADS]) if counts.progress else None
+    )
     slots = append(struct.pack("q", 1) + bytes(8 * len(arguments)))
-    for slot, argument in enumerate(arguments, plan.THREADS):
+    for slot, argument in enumerate(arguments, launch_table.THREADS):
         if isinstance(argument, torch.Tensor):
             storage = argument.untyped_storage()
             argument = copy_of(storage.data_ptr(), storage.nbytes()) + argument.storage_offset() * argument.itemsize

@@ -11,7 +11,7 @@ from native_harness import fenced, thread_count
 from torch.nn import functional as F
 
 import firesteel
-from firesteel.targets.cpu import machine as machines
+from firesteel.llvm import machine as machines
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]

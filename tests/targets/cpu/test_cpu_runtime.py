@@ -14,11 +14,12 @@ from torch.nn import functional as F
 
 from firesteel import stats
 from firesteel.errors import CompilerError, OptionError
+from firesteel.llvm import codegen, machine
 from firesteel.loops import ir
 from firesteel.options import Options
-from firesteel.runtime import arenas, host, native
-from firesteel.runtime.loader import Image, Library, find_function
-from firesteel.targets.cpu import assemble, machine
+from firesteel.platform.loader import Image, Library, find_function
+from firesteel.runtime.cpu import arenas, binding
+from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program
 
 
@@ -42,10 +43,10 @@ def test_object_code_is_reused_in_a_process_and_from_the_disk():
         torch.testing.assert_close(load(lowered(function, x))(x)[0], function(x))
         return (stats() - before)["functions_compiled"]
 
-    assemble.forget_object_code()
+    codegen.forget_object_code()
     assert compiled_functions(lambda x: layers(x, 1)) > 5
     assert compiled_functions(lambda x: layers(x, 1).cumsum(0)) in (1, 2)  # not the driver, nor the mean
-    assemble.forget_object_code()
+    codegen.forget_object_code()
     assert compiled_functions(lambda x: layers(x, 1)) == 0
 
 
@@ -53,8 +54,8 @@ def test_llvm_runs_on_several_threads(monkeypatch):
     def function(x):
         return [getattr(x[size:], name)() for size, name in enumerate(("sin", "exp", "erf", "log", "tanh", "atan"))]
 
-    monkeypatch.setattr(assemble, "BATCH_CHARACTERS", 1)
-    assemble.forget_object_code()
+    monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
+    codegen.forget_object_code()
     x = torch.rand(100)
     with thread_count(4):
         run = load(lowered(lambda x: tuple(function(x)), x))
@@ -76,7 +77,7 @@ def test_a_failed_call_leaves_its_inputs_as_they_were(between, count):
     before = cache.clone(), total.clone()
     with thread_count(count):
         for slots, picks in ((bad, good), (good, bad)):
-            with pytest.raises(host.KernelError):
+            with pytest.raises(host_support.KernelError):
                 run(cache, total, slots, values, picks)
             torch.testing.assert_close((cache, total), before, rtol=0, atol=0)
             assert cache._version == total._version == 0
@@ -101,7 +102,7 @@ def test_a_zero_divisor_fails_the_call_and_does_not_trap():
     a, b = torch.tensor([-(2**63), 7, 7]), torch.tensor([-1, 2, 1])
     run = load(lowered(lambda a, b: a // b, a, b))
     assert run(a, b)[0].tolist() == [-(2**63), 3, 7]
-    with pytest.raises(host.KernelError):
+    with pytest.raises(host_support.KernelError):
         run(a, b - 1)
 
 
@@ -115,10 +116,10 @@ def test_many_threads_call_one_program():
 
 def test_calls_share_memory_one_after_the_other_and_never_at_once():
     arenas.release()
-    outer, inner = host.take(1000), host.take(1000)
+    outer, inner = host_support.take(1000), host_support.take(1000)
     assert outer.address != inner.address
-    host.give_back(inner)
-    assert host.take(500) is inner
+    host_support.give_back(inner)
+    assert host_support.take(500) is inner
 
 
 def test_results_are_ordinary_tensors():
@@ -142,7 +143,7 @@ def test_bad_arguments_raise():
 
 
 def test_without_torchs_c_interface_or_openmp(monkeypatch):
-    monkeypatch.setattr(native, "find_function", lambda name: 0 if name in native.OPTIONAL else find_function(name))
+    monkeypatch.setattr(binding, "find_function", lambda name: 0 if name in binding.OPTIONAL else find_function(name))
     x = torch.randn(500_000)
     assert torch.equal(*load(pointwise_program(["neg"], torch.float32))(len(x), x), -x)
 
@@ -165,7 +166,7 @@ def test_another_process_loads_an_artifact_with_no_compiler():
     script = f"""
 import os, signal, sys, torch
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.native import Image, Native
+from firesteel.runtime.cpu.binding import Image, Native
 run = Artifact({artifact.source!r}, native={artifact.native!r}).load()
 x = torch.arange(600_000.0).view(600, 1000) / 1e5
 assert torch.allclose(run(x)[0], (x - x.mean(0)).softmax(1))
@@ -193,7 +194,7 @@ def test_code_calls_only_what_every_host_has(target):
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
     others = {name for name in code.image.imports if not name.startswith("Py")}
-    assert others <= library | native.OPTIONAL | {"syscall", "clock_gettime", "madvise", "pthread_setspecific"}
+    assert others <= library | binding.OPTIONAL | {"syscall", "clock_gettime", "madvise", "pthread_setspecific"}
 
 
 def test_a_missing_function_is_an_error_and_not_a_crash():

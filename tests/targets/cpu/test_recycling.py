@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import firesteel
-from firesteel.runtime import recycling
+from firesteel.runtime.cpu import recycling
 
 SIZE = recycling.SMALLEST
 

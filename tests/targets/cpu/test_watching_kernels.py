@@ -7,7 +7,7 @@ import torch
 
 import firesteel
 from firesteel.report.logs import captured
-from firesteel.runtime.timing import time_kernels
+from firesteel.runtime.cpu.timing import time_kernels
 
 
 def project(x, weight):

@@ -21,10 +21,10 @@ from firesteel.report.logs import captured
 from firesteel.runtime.cache import codec
 from firesteel.runtime.cuda import graphs, launch
 from firesteel.runtime.cuda.blocks import Form, Order, choose
-from firesteel.runtime.random_streams import RandomState
+from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
-from firesteel.torch_api.fake_mode import FakeMode
+from firesteel.torch_api.fakes.mode import FakeMode
 
 CPU, GPU, OTHER_GPU = map(torch.device, ("cpu", "cuda:0", "cuda:1"))
 aten = torch.ops.aten

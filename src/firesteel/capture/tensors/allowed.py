@@ -9,14 +9,14 @@ import functools
 import types
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import calls
-from firesteel.capture.registry import Model, rule
-from firesteel.capture.stops import Commit, Stop
-from firesteel.capture.values import Value
+from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.registry import Model, rule
+from firesteel.capture.interpreter.stops import Commit, Stop
+from firesteel.capture.interpreter.values import Value
 from firesteel.torch_api.tracing import is_allowed_in_graph
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 @rule

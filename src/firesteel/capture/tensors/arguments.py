@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.tensors import scalars
-from firesteel.capture.tensors.steps import Step
-from firesteel.capture.values import Const, Known, Symbolic, Value, is_plain
-from firesteel.interrupts import synchronous
+from firesteel.capture.tensors.operations import Step
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, disabled_torch_function, has_symbolic_geometry
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture import folding
-from firesteel.capture.models.numbers import pure
-from firesteel.capture.registry import gets, models
-from firesteel.capture.sources import Source, call_of, display
-from firesteel.capture.stops import GraphBreak, WillRaise
+from firesteel.capture.builtins.numbers import pure
+from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.registry import gets, models
+from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.arguments import is_array, is_tensor
-from firesteel.capture.values import Const, Known, Value
-from firesteel.interrupts import synchronous
+from firesteel.guards.sources import Source, call_of, display
+from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 _MAKERS = """array asarray arange linspace zeros ones full eye identity tri zeros_like ones_like full_like concatenate
     stack vstack hstack tile repeat reshape transpose expand_dims squeeze flip roll triu tril diag where cumsum cumprod

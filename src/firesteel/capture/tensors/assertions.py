@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firesteel.capture.frames import is_own
-from firesteel.capture.instructions import Instruction, Op
-from firesteel.capture.registry import models
-from firesteel.capture.stops import WillRaise
-from firesteel.capture.values import NONE, Const, Symbolic, Value
-from firesteel.interrupts import synchronous
-from firesteel.runtime import operations
+from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.interpreter.frames import is_own
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value
+from firesteel.runtime.polyfills import operations
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import check, private
 
 if TYPE_CHECKING:
-    from firesteel.capture.tensors.recorder import Recorder
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 _BRANCHES = (Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT)
 _LEAVING = (*_BRANCHES, Op.JUMP, Op.RETURN, Op.YIELD, Op.RERAISE)

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
-from firesteel.capture.instructions import Op
-from firesteel.capture.reach import parts, reachable
-from firesteel.capture.registry import models
-from firesteel.capture.stops import Commit, GraphBreak
-from firesteel.capture.storage import KnownItems
+from firesteel.capture.bytecode.instructions import Op
+from firesteel.capture.interpreter.reach import parts, reachable
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.stops import Commit, GraphBreak
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.capture.tensors.arguments import Arguments, is_tensor, tensor_step
 from firesteel.capture.tensors.drawing import may_draw
+from firesteel.capture.tensors.operations import substitute
 from firesteel.capture.tensors.purity import without_effects
-from firesteel.capture.tensors.steps import substitute
-from firesteel.capture.values import NONE, Const, Known, Value, Virtual, new_tuple
-from firesteel.runtime.autograd_custom import attach
+from firesteel.runtime.autograd.custom_function import attach
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 TRUE = Const(True)
 _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")

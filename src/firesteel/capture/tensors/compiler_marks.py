@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.frames import Outcome, is_own
-from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.stops import Commit, GraphBreak
+from firesteel.capture.interpreter.frames import Outcome, is_own
+from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.stops import Commit, GraphBreak
+from firesteel.capture.interpreter.values import NONE, Const, Value
 from firesteel.capture.tensors.autograd import checkpoint
-from firesteel.capture.values import NONE, Const, Value
 from firesteel.marks import mark_dynamic
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DISABLING = {

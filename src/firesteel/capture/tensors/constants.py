@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import folding
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.capture.values import Symbolic, Value
-from firesteel.interrupts import synchronous
+from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.values import Symbolic, Value
+from firesteel.capture.tensors.operations import Step, substitute
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import function_modes_hidden
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 MOST_ELEMENTS, MOST_STEPS = 4096, 64
 _MAKERS = "arange linspace tensor as_tensor ones zeros full"

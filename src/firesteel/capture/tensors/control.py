@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models
-from firesteel.capture.stops import GraphBreak, Raised, Restart, Stop
-from firesteel.capture.storage import new_dict, new_list
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.stops import GraphBreak, Raised, Restart, Stop
+from firesteel.capture.interpreter.storage import new_dict, new_list
+from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
+from firesteel.capture.tensors.operations import Step, build, needed
 from firesteel.capture.tensors.operators import record
 from firesteel.capture.tensors.purity import without_effects
-from firesteel.capture.tensors.steps import Step, build, needed
-from firesteel.capture.values import Const, Symbolic, Value, new_tuple
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import with_history
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 Rebuild = Callable[[Iterator[Value]], Value]
 
@@ -119,7 +119,7 @@ def site_of(tracer: Tracer) -> str:
 @contextmanager
 def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     """If this cannot be one node, trace again. The operator is then the plain Python that it stands for."""
-    from firesteel.torch_api.symbols import needs_data
+    from firesteel.torch_api.fakes.symbols import needs_data
 
     site = site_of(tracer)
     try:
@@ -146,7 +146,7 @@ def _loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
 
 @models("torch._higher_order_ops.cond.cond")
 def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
-    from firesteel.runtime import control
+    from firesteel.runtime.ops import control
 
     graph, operands = tracer.graph, operands or new_tuple([])
     on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not graph.is_backed(pred))
@@ -167,7 +167,7 @@ def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands:
 
 @models("torch._higher_order_ops.while_loop.while_loop")
 def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: Value) -> Outcome:
-    from firesteel.runtime import control
+    from firesteel.runtime.ops import control
 
     graph = tracer.graph
     if site_of(tracer) in tracer.plan.notes:

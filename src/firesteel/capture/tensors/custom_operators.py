@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.sources import call_of
-from firesteel.capture.stops import Commit, Stop
+from firesteel.capture.interpreter.stops import Commit, Stop
+from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.arguments import Arguments
 from firesteel.capture.tensors.operators import is_operator_name, record
-from firesteel.capture.values import Const, Known, Value
+from firesteel.guards.sources import call_of
 from firesteel.torch_api import operators
 from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, any_autocast_enabled
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 _HARMLESS_GLOBALS = (
     torch,

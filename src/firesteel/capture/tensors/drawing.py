@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.interrupts import synchronous
-from firesteel.runtime.autograd_custom import attach
+from firesteel.capture.tensors.operations import Step, substitute
+from firesteel.runtime.autograd.custom_function import attach
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
-from firesteel.torch_api.fake_kernels import Observer
+from firesteel.torch_api.fakes.meta_kernels import Observer
 
 if TYPE_CHECKING:
-    from firesteel.capture.tensors.recorder import Recorder
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 
 class _Watch(Observer):

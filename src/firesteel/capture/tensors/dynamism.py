@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
-from firesteel.capture.opener import is_setting
-from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit
+from firesteel.capture.emit.secrets import is_setting
+from firesteel.capture.interpreter.stops import Commit
 from firesteel.errors import SizeRangeError
+from firesteel.guards.sources import Source
+from firesteel.guards.tensor_checks import sample_of
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
-from firesteel.runtime.fingerprints import digest
-from firesteel.runtime.tensor_checks import sample_of
+from firesteel.runtime.cache.fingerprints import digest
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
 if TYPE_CHECKING:
-    from firesteel.capture.plan import Plan
+    from firesteel.capture.interpreter.lessons import Plan
 
 FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code

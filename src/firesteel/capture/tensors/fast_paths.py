@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import GraphBreak
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import GraphBreak
+from firesteel.capture.interpreter.values import Const, Value
 from firesteel.capture.tensors.modules import as_written
-from firesteel.capture.values import Const, Value
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 BY_KEY = 1  # the type of a mask that has one row for each item of the batch
 _DETECT = private("nn.modules.transformer._detect_is_causal_mask")

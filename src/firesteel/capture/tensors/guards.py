@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.sources import Guard, Source, call_of, display, literal
-from firesteel.capture.tensors.steps import Step
+from firesteel.capture.tensors.operations import Step
+from firesteel.guards.sources import Guard, Source, call_of, display, literal
+from firesteel.guards.tensor_checks import are_as_frozen, are_disjoint, note_passed, passed_before, sample_of
 from firesteel.marks import marked_bounds
-from firesteel.runtime.operands import have_memory
-from firesteel.runtime.tensor_checks import are_as_frozen, are_disjoint, note_passed, passed_before, sample_of
+from firesteel.runtime.cpu.operands import have_memory
 from firesteel.torch_api.tracing import constant_of
 
 if TYPE_CHECKING:

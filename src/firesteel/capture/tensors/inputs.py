@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from firesteel.capture.sources import Source, literal
-from firesteel.capture.stops import Commit, GraphBreak, Restart
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, Restart
+from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.guards import INT64
 from firesteel.capture.tensors.memo import Memo
-from firesteel.capture.tensors.steps import Step, scalars_in
-from firesteel.capture.values import Known
+from firesteel.capture.tensors.operations import Step, scalars_in
+from firesteel.guards.sources import Source, literal
 from firesteel.marks import Range
-from firesteel.runtime.operands import has_memory
+from firesteel.runtime.cpu.operands import has_memory
 from firesteel.torch_api.autograd import with_history
-from firesteel.torch_api.fake_kernels import original_expression
-from firesteel.torch_api.symbols import Shapes, as_template
+from firesteel.torch_api.fakes.meta_kernels import original_expression
+from firesteel.torch_api.fakes.symbols import Shapes, as_template
 from firesteel.torch_api.tracing import divisions_in, expression, function_modes_hidden
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 MOST_DIVISIONS = 6  # in one size or stride; windows that are padded to fit, stage after stage, soon pass it
 

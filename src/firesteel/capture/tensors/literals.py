@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.registry import models
-from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.stops import Commit, WillRaise
+from firesteel.capture.interpreter.values import NONE, Const, Value
 from firesteel.capture.tensors.arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.operators import constant_arguments, record
 from firesteel.capture.tensors.scalars import is_changing
-from firesteel.capture.values import NONE, Const, Value
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 def _describe(cls: type, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

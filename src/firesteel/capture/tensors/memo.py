@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from firesteel.capture.stops import Restart
-from firesteel.capture.tensors.steps import Step, scalars_in
+from firesteel.capture.interpreter.stops import Restart
+from firesteel.capture.tensors.operations import Step, scalars_in
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, expression, forget_data, function_modes_hidden, storage_of
 
 if TYPE_CHECKING:

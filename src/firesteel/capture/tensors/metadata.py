@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from firesteel.capture.registry import gets, models, replaces, sets
-from firesteel.capture.stops import Commit, GraphBreak, WillRaise
-from firesteel.capture.storage import new_list
+from firesteel.capture.interpreter.registry import gets, models, replaces, sets
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
 from firesteel.capture.tensors import constants
 from firesteel.capture.tensors.arguments import is_tensor, require_plain, tensor_step
 from firesteel.capture.tensors.assertions import assume, expected_truth
+from firesteel.capture.tensors.operations import Step
 from firesteel.capture.tensors.operators import constant_arguments, record
-from firesteel.capture.tensors.recorder import DATA_HINT
-from firesteel.capture.tensors.steps import Step
 from firesteel.capture.tensors.storage_offsets import aliased_input
-from firesteel.capture.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
-from firesteel.interrupts import synchronous
+from firesteel.capture.tensors.tensor_tracer import DATA_HINT
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import TensorBase, constant_of
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 MAX_LISTED = 256  # elements that `tolist` keeps in the graph
 _DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
@@ -173,7 +173,7 @@ def _ask(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs
         return tensor_step(tracer, value).example if is_tensor(tracer, value) else tracer.constant(value)
 
     positional, named = list(map(example, args)), {name: example(value) for name, value in kwargs.items()}
-    from firesteel.torch_api.symbols import needs_data
+    from firesteel.torch_api.fakes.symbols import needs_data
 
     try:
         with tracer.graph.faking(symbolic=False):

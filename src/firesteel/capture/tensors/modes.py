@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.registry import Model, models, rule
-from firesteel.capture.stops import Commit, GiveUp, WillRaise
+from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.stops import Commit, GiveUp, WillRaise
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
 from firesteel.capture.tensors.arguments import SUBCLASS_HINT, overrides_operators
 from firesteel.capture.tensors.operators import constant_arguments
 from firesteel.capture.tensors.state import NESTING, WRITERS
-from firesteel.capture.values import NONE, Const, Symbolic, Value, is_plain
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import tracing
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 FALSE = Const(False)
 # Functions that give a setting, or a fact about the machine, and have no effects.

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from firesteel.capture import calls
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import Commit, WillRaise
+from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import Commit, WillRaise
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.arguments import is_tensor
 from firesteel.capture.tensors.compiler_marks import caller_is_in
 from firesteel.capture.tensors.modes import change_for_real
 from firesteel.capture.tensors.operators import record
-from firesteel.capture.values import NONE, Const, Symbolic, Value, new_tuple
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 @models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")

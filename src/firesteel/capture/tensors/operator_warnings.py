@@ -8,15 +8,15 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firesteel import interrupts
-from firesteel.capture.sources import call_of
-from firesteel.capture.stops import Commit
-from firesteel.capture.values import Const, Known, Value
-from firesteel.quiet import Overheard, may_be_error, overhearing, quiet
-from firesteel.runtime import effects
+from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.values import Const, Known, Value
+from firesteel.guards.sources import call_of
+from firesteel.runtime.polyfills import stdlib
+from firesteel.support import interrupts
+from firesteel.support.quiet import Overheard, may_be_error, overhearing, quiet
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 MOST_CALLERS = 4  # the frames above an operator that its `stacklevel` is followed to
 _SYMBOL = re.compile(r"\b[su]\d+\b")
@@ -91,7 +91,7 @@ def _give_now(tracer: Tracer, warning: Given) -> None:
     file, line, scope = _place(tracer, warning)
     if isinstance(file, (Const, Known)) and isinstance(scope, (Const, Known)):
         with quiet(False), interrupts.suppress(Warning):
-            effects.warn_at(warning.text, warning.category, file.obj, line, scope.obj)
+            stdlib.warn_at(warning.text, warning.category, file.obj, line, scope.obj)
 
 
 def replay(tracer: Tracer, given: Sequence[Given]) -> None:
@@ -102,14 +102,14 @@ def replay(tracer: Tracer, given: Sequence[Given]) -> None:
             raise Commit
         file, line, scope = _place(tracer, warning)
         operands = Const(warning.text), Const(warning.category), file, Const(line), scope
-        world.write("{}({}, {}, {}, {}, {})", Const(effects.warn_at), *operands)
+        world.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
         tracer.graph.replays_warnings = True
 
 
 def check_unheard(name: str, args: Any, kwargs: Any, result: Any) -> None:
     """Only the real kernel of a variance warns of too few degrees of freedom, and fakes do not always try that."""
     if name in _VARIANCES and (tensor := args[0] if args else kwargs.get("input")) is not None:
-        from firesteel.torch_api.fake_kernels import statically_known_true
+        from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
         is_biased = any(each is False for each in (*args[1:3], kwargs.get("unbiased")))
         correction = 0 if is_biased else 1 if kwargs.get("correction") is None else kwargs["correction"]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture import calls
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import Model, rule
-from firesteel.capture.stops import Commit, GraphBreak, Restart, Stop, WillRaise
+from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import Model, rule
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, Restart, Stop, WillRaise
+from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Value
 from firesteel.capture.tensors import operator_warnings, settings, storage_offsets, subscripts
 from firesteel.capture.tensors.arguments import Arguments, ForeignArgument
 from firesteel.capture.tensors.dynamism import KeepsChanging
-from firesteel.capture.tensors.recorder import DATA_HINT
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.capture.values import NOT_IMPLEMENTED, Value
-from firesteel.interrupts import synchronous
+from firesteel.capture.tensors.operations import Step, substitute
+from firesteel.capture.tensors.tensor_tracer import DATA_HINT
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import (
     OPERATOR_NAMESPACES,
@@ -31,7 +31,7 @@ from firesteel.torch_api.tracing import (
 )
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 # Bindings written by hand, which no ATen schema is named after.
 _BINDINGS = frozenset(
@@ -220,14 +220,14 @@ def _run(
 
 
 def _blames_symbols(error: Exception) -> bool:
-    from firesteel.torch_api.symbols import refuses_symbols
+    from firesteel.torch_api.fakes.symbols import refuses_symbols
 
     return isinstance(error, (TypeError, AssertionError)) or refuses_symbols(error)
 
 
 def _diagnose(tracer: Tracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
-    from firesteel.torch_api.symbols import lacks_fake_kernel, needs_data
+    from firesteel.torch_api.fakes.symbols import lacks_fake_kernel, needs_data
 
     if isinstance(error, needs_data()):
         return GraphBreak(f"what `{name}` does depends on the data of a tensor", DATA_HINT)

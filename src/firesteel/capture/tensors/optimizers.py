@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models, replaces
-from firesteel.capture.stops import Commit
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
-from firesteel.capture.values import NONE, Const, Known, Value, Virtual
-from firesteel.runtime.tensor_checks import next_count
+from firesteel.guards.tensor_checks import next_count
 from firesteel.torch_api.autograd import version
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 @models("torch.optim.optimizer._get_value")

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.reach import parts, reachable
-from firesteel.capture.stops import GraphBreak
-from firesteel.capture.storage import KnownItems, KnownTable
-from firesteel.capture.values import Known, Value
+from firesteel.capture.interpreter.reach import parts, reachable
+from firesteel.capture.interpreter.stops import GraphBreak
+from firesteel.capture.interpreter.storage import KnownItems, KnownTable
+from firesteel.capture.interpreter.values import Known, Value
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 @contextmanager

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.stops import WillRaise
+from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value
 from firesteel.capture.tensors.assertions import assume, expected_truth
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.capture.values import Const, Known, Symbolic, Value
+from firesteel.capture.tensors.operations import Step, substitute
 from firesteel.torch_api.tracing import SYMBOLIC_TYPES, constant_of, hint_of
 
 if TYPE_CHECKING:
-    from firesteel.capture.tensors.recorder import Recorder
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 _COMPARISONS = {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge}
 _DIVISIONS = {operator.floordiv, operator.mod}
@@ -120,7 +120,7 @@ def _on_ints(graph: Recorder, function: Callable[..., Any], operands: Sequence[V
 
 def _decide(condition: Any) -> Any:
     """The condition as a bool, if the bounds of its symbols leave no doubt."""
-    from firesteel.torch_api.fake_kernels import statically_known_true
+    from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
     if hint_of(condition) is not False and statically_known_true(condition):
         return True

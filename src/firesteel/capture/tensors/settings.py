@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from firesteel.capture.stops import Commit, RunEagerly
-from firesteel.capture.tensors.steps import Step
-from firesteel.runtime import settings
+from firesteel.capture.interpreter.stops import Commit, RunEagerly
+from firesteel.capture.tensors.operations import Step
+from firesteel.guards import settings
 from firesteel.torch_api.tracing import SETTINGS
 
 if TYPE_CHECKING:
-    from firesteel.capture.tensors.recorder import Recorder
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 Reader = Callable[[], Any]
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.sources import Source, call_of, literal
-from firesteel.capture.stops import RunEagerly
-from firesteel.capture.tensors.steps import Step
-from firesteel.capture.values import Const
-from firesteel.runtime.tensor_checks import autocast_depth, interceptor
+from firesteel.capture.interpreter.stops import RunEagerly
+from firesteel.capture.interpreter.values import Const
+from firesteel.capture.tensors.operations import Step
+from firesteel.guards.sources import Source, call_of, literal
+from firesteel.guards.tensor_checks import autocast_depth, interceptor
 from firesteel.torch_api.autograd import saved_tensor_hooks_hidden, set_grad_enabled
 from firesteel.torch_api.tracing import any_autocast_enabled
 
 if TYPE_CHECKING:
-    from firesteel.capture.tensors.recorder import Recorder
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 # Each reader of a mode, with its writer. Autocast's take the kind of device first.
 WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.sources import Source
-from firesteel.capture.stops import Commit
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.interrupts import synchronous
+from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.tensors.operations import Step, substitute
+from firesteel.guards.sources import Source
+from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.inputs import Input
-    from firesteel.capture.tensors.recorder import Recorder
+    from firesteel.capture.tensors.tensor_tracer import Recorder
 
 
 def aliased_input(graph: Recorder, step: Step) -> Input | None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
 from firesteel.capture.tensors import scalars
 from firesteel.capture.tensors.arguments import is_tensor, tensor_step
-from firesteel.capture.values import Const, Value, Virtual, new_tuple
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 # Eager lets a tensor of one int stand for a size in these.
 _SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())

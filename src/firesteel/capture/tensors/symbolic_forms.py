@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import models
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.values import Const, Value
 from firesteel.capture.tensors.arguments import is_tensor
 from firesteel.capture.tensors.operators import record
 from firesteel.capture.tensors.scalars import is_changing
-from firesteel.capture.values import Const, Value
 from firesteel.torch_api.tracing import check
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 
 def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> Tensor:

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from firesteel.capture.frames import Outcome
-from firesteel.capture.registry import Model, models, replaces, rule
-from firesteel.capture.stops import GraphBreak
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import Model, models, replaces, rule
+from firesteel.capture.interpreter.stops import GraphBreak
+from firesteel.capture.interpreter.values import NONE, Value, new_tuple
 from firesteel.capture.tensors.arguments import tensor_step
 from firesteel.capture.tensors.control import Region, flatten, or_else_in_python, shared_inputs, site_of
 from firesteel.capture.tensors.modules import as_written
-from firesteel.capture.tensors.steps import Step, substitute
-from firesteel.capture.values import NONE, Value, new_tuple
-from firesteel.interrupts import synchronous
-from firesteel.runtime import transforms
-from firesteel.runtime.autograd_custom import attach
+from firesteel.capture.tensors.operations import Step, substitute
+from firesteel.runtime.autograd.custom_function import attach
+from firesteel.runtime.ops import func_transforms
+from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.tracer import Tracer
+    from firesteel.capture.interpreter.tracer import Tracer
 
 _MODULES = ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
@@ -93,7 +93,7 @@ def vmap(
         if type(options["out_dims"]) is not int and region.form != ([], [torch.Tensor] * len(region.outputs)):
             untraced(tracer)
         options.update(randomness=tracer.constant(randomness), chunk_size=tracer.constant(chunk_size))
-        return region.rebuild(_record(tracer, transforms.vmap, region, own, given, **options))
+        return region.rebuild(_record(tracer, func_transforms.vmap, region, own, given, **options))
 
 
 def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value) -> Value:
@@ -117,7 +117,7 @@ def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, 
         with_aux = type(region.form) is tuple and len(region.form[1]) == 2 and region.form[1][0] is torch.Tensor
         if not (with_aux if tracer.truth(has_aux) else region.form is torch.Tensor):
             untraced(tracer)
-        results = _record(tracer, transforms.gradients, region, own, given)
+        results = _record(tracer, func_transforms.gradients, region, own, given)
     slopes = [tree[2](results) for tree in trees]
     return new_tuple([new_tuple(slopes) if type(which) is tuple else slopes[0], region.rebuild(results)])
 

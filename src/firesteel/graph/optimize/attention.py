@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import arguments, is_tensor, name, value_of
 from firesteel.graph.optimize.attention_gradients import (
@@ -22,12 +21,13 @@ from firesteel.graph.optimize.attention_gradients import (
     is_differentiated,
 )
 from firesteel.graph.optimize.attention_operands import HIDING, number_in, simplify_operands
+from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.graph.rewrite import Call, build, replace
 from firesteel.report.counters import count
-from firesteel.runtime.attention import attend
-from firesteel.torch_api.fake_kernels import statically_known_true
+from firesteel.runtime.ops.attention import attend
+from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
 aten = torch.ops.aten
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)

@@ -14,7 +14,7 @@ from firesteel.graph.nodes import is_view, name, value_of
 from firesteel.graph.optimize.attention_operands import number_in
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.rewrite import replace
-from firesteel.runtime.attention import attend_backward
+from firesteel.runtime.ops.attention import attend_backward
 
 aten = torch.ops.aten
 

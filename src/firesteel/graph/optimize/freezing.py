@@ -11,17 +11,17 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.extract import ancestors
+from firesteel.graph.functionalize.trace import placeholders
 from firesteel.graph.nodes import arguments, has_effect, is_tensor, is_view, leaves, name, value_of, viewed
+from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import add_constant
 from firesteel.graph.rewrite import Call, Rules
-from firesteel.graph.trace import placeholders
-from firesteel.interrupts import synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.functional import with_strides
-from firesteel.torch_api.fake_kernels import SYMBOLIC, real_tensors
+from firesteel.runtime.ops.functional import with_strides
+from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, real_tensors
 
 aten = torch.ops.aten
 SMALL = 1 << 18  # elements; a result up to this size is kept even if it is larger than what it was made from

@@ -13,13 +13,13 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.cleanup import remove_dead_code
 from firesteel.graph.geometry import equal, estimate, same_sizes
 from firesteel.graph.nodes import arguments, has_effect, is_pointwise, is_tensor, is_view, name, value_of
 from firesteel.graph.optimize.attention_operands import FORWARD, masks_of
+from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.report.counters import count
-from firesteel.torch_api.fake_kernels import statically_known_true
+from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
 aten = torch.ops.aten
 _COSTLY = (aten.mm.default, aten.addmm.default, *FORWARD)

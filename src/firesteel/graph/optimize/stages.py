@@ -15,7 +15,7 @@ from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.options import Options
 from firesteel.passes import chain
-from firesteel.torch_api.fake_kernels import Fakes
+from firesteel.torch_api.fakes.meta_kernels import Fakes
 
 
 def late_passes(options: Options, fakes: Fakes, early: Mapping[str, Edit], weights: Mapping[str, Tensor]) -> chain:

@@ -18,10 +18,16 @@ from typing import Any
 
 import torch
 
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
-RECORD_HOMES = ("firesteel.runtime.", "firesteel.lines.", "firesteel.report.journal.")  # a warm start imports these
+RECORD_HOMES = (
+    "firesteel.runtime.",
+    "firesteel.guards.",
+    "firesteel.platform.",
+    "firesteel.support.lines.",
+    "firesteel.report.journal.",
+)  # a warm start imports these
 
 
 class UnportableError(Exception):

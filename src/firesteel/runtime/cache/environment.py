@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from firesteel.interrupts import synchronous
+from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 

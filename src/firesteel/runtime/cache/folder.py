@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from firesteel import private_files
 from firesteel.errors import OptionError, environment_flag, warn
-from firesteel.interrupts import suppress, synchronous
+from firesteel.support import private_files
+from firesteel.support.interrupts import suppress, synchronous
 
 ENTRY, PARTIAL = ".entry", ".partial"
 DEFAULT_CAP = "2G"

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from firesteel.errors import OptionError
-from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.cache import codec, environment, folder, sealing
+from firesteel.support.interrupts import suppress, synchronous
 
 MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look
 CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from firesteel.errors import CompilerError
-from firesteel.interrupts import suppress, synchronous
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.collector import collector_paused
 from firesteel.runtime.cuda import launch
-from firesteel.runtime.host import KernelError, bump_versions
-from firesteel.runtime.transaction import memory_span
+from firesteel.runtime.ops.host_support import KernelError, bump_versions
+from firesteel.runtime.transactions.rollback import memory_span
+from firesteel.support.collector import collector_paused
+from firesteel.support.interrupts import suppress, synchronous
 from firesteel.torch_api.autograd import set_version, version
 from firesteel.torch_api.cuda import forget_cublas_workspaces
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from firesteel.interrupts import synchronous
 from firesteel.runtime.cuda.blocks import Form, Order, choose
 from firesteel.runtime.cuda.fallback import LaunchError
-from firesteel.runtime.host import KernelError
+from firesteel.runtime.ops.host_support import KernelError
+from firesteel.support.interrupts import synchronous
 
 NARROW_REACH = 2**31 - 2**21  # up to here indices are int32, with room for the lanes that overhang a loop
 # As in the IR, nothing is fused into a multiply-add, and subnormal numbers are kept.

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from firesteel.llvm import machine
+from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
-from firesteel.loops.context import Products
+from firesteel.loops.lower.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.native import Native
-from firesteel.targets.cpu import machine
-from firesteel.targets.cpu.assemble import machine_code
-from firesteel.targets.cpu.driver import driver
-from firesteel.targets.cpu.host import CpuHost
+from firesteel.runtime.cpu.binding import Native
+from firesteel.targets.cpu.executor.driver import driver
+from firesteel.targets.cpu.gemm.prepack import pack_constants, tune
+from firesteel.targets.cpu.host_code import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
-from firesteel.targets.cpu.products.ahead_of_time import pack_constants, tune
 
 
 def products_on(target: machine.Machine | None = None) -> Products:

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.loops import index as ix
+from firesteel.llvm.builder import Builder
+from firesteel.llvm.function import Module
+from firesteel.llvm.values import Index, Pointer, Value
 from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.targets.cpu import team
-from firesteel.targets.cpu.builder import Builder
-from firesteel.targets.cpu.function import Module
-from firesteel.targets.cpu.indexing import evaluate_index
-from firesteel.targets.cpu.values import Index, Pointer, Value
+from firesteel.targets.cpu.executor import team
+from firesteel.targets.cpu.vectorize.indexing import evaluate_index
 
 WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from firesteel.loops import index as ix
+from firesteel.llvm.function import Module
+from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.targets.cpu.function import Module
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.machine import Machine
-from firesteel.targets.cpu.nest import emit_launch
-from firesteel.targets.cpu.statements import Epilogue, Point
+from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
+from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
 
 
 class Emitted(NamedTuple):
@@ -67,8 +67,8 @@ def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
 
 
 def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
-    from firesteel.targets.cpu import products
+    from firesteel.targets.cpu import gemm
 
     operands = [None if view is None else k.next_view(view) for view in step.operands]
     extras = [k.next_view(view) for view in step.extras]
-    products.emit(k, step, operands, step.epilogue and Epilogue(Point.start(k, step.epilogue)), extras)
+    gemm.emit(k, step, operands, step.epilogue and Epilogue(Point.start(k, step.epilogue)), extras)

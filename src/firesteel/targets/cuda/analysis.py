@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from firesteel.loops import index as ix
 from firesteel.loops import ir
-from firesteel.loops.walk import statements
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import statements
 from firesteel.runtime.cuda.blocks import Form, Order
 from firesteel.targets.cuda import operations
 

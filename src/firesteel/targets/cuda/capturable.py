@@ -10,8 +10,9 @@ import operator
 
 import torch
 
-from firesteel.loops import ir, walk
-from firesteel.targets.cuda.host import is_plain, reads_values
+from firesteel.loops import ir
+from firesteel.loops.ir import analysis
+from firesteel.targets.cuda.launches import is_plain, reads_values
 from firesteel.torch_api.operators import Operator, name_of
 
 _PRODUCTS = "mm addmm bmm baddbmm mv addmv dot _int_mm _scaled_mm convolution convolution_backward"
@@ -29,14 +30,14 @@ def obstacle(program: ir.Program, device: torch.device) -> str | None:
     """A CUDA graph repeats the work on one GPU, at the same sizes and addresses, and nothing else."""
     for call in (step for step in program.steps if isinstance(step, ir.Call)):
         name = f"{call.target}{f' ({call.stacks[0][-1]})' if call.stacks and call.stacks[0] else ''}"
-        read, written = walk.reads(call), walk.writes(call)
+        read, written = analysis.reads(call), analysis.writes(call)
         if elsewhere := [buffer.device for buffer in read + written if buffer.device != device]:
             return f"{name} uses a tensor on {elsewhere[0]}"
         if call.measures:
             return f"the sizes of {name} depend on data"
         if (reads_values(call) or read and call.results is None) and is_plain(call):
             return f"{name} brings a tensor's value to the host"
-        if not is_plain(call) or any(walk.leaves((call.args, call.kwargs), torch.Generator)):
+        if not is_plain(call) or any(analysis.leaves((call.args, call.kwargs), torch.Generator)):
             return f"{name} may do more than launch kernels"
         if (read or written) and not _is_known(call.target):
             return f"{name} is not known to be capturable"

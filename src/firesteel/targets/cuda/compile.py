@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.loops import ir, lower
-from firesteel.loops.context import Products
+from firesteel.loops import ir, lowering
+from firesteel.loops.lower.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets import aten
 from firesteel.targets.cuda import capturable
-from firesteel.targets.cuda.host import CudaHost
+from firesteel.targets.cuda.launches import CudaHost
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
 VENDOR_WORDS = ("convolution", "attention", "cudnn")  # in the names of operators that no decomposition would beat
@@ -25,12 +25,12 @@ FALLING_BACK = "\n\nfrom firesteel.runtime.cuda.fallback import FallingBack\nrun
 
 def is_lowered(op: Any) -> bool:
     """Whether `op` should reach the target whole."""
-    return lower.is_lowered(op) or any(word in str(op) for word in VENDOR_WORDS)
+    return lowering.is_lowered(op) or any(word in str(op) for word in VENDOR_WORDS)
 
 
 def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device) -> Artifact:
     in_aten = aten.compile_functional(graph)
-    artifact = compile_program(lower.lower(graph, options, device, products=Products.IN_ATEN), options, device)
+    artifact = compile_program(lowering.lower(graph, options, device, products=Products.IN_ATEN), options, device)
     return replace(artifact, source=artifact.source + FALLING_BACK, parts={"in_aten": in_aten})
 
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from firesteel.loops import index as ix
 from firesteel.loops import ir
-from firesteel.loops.terms import neutral
-from firesteel.loops.walk import statements
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import statements
+from firesteel.loops.lower.terms import neutral
 from firesteel.runtime.cuda.blocks import Order, power_of_two
 from firesteel.targets.cuda import analysis, operations
 from firesteel.targets.cuda.analysis import Binding, points

@@ -1,0 +1,140 @@
+"""Builtins that consume an iterable, written in Python so that a break inside one is like any other."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.builtins.operator_dispatch import all_plain, fold_numbers
+from firesteel.capture.builtins.sequences import is_sequence
+from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
+from firesteel.runtime.polyfills.operations import MISSING
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+
+@replaces(any)
+def _any(iterable: Any, /) -> bool:
+    for item in iterable:
+        if item:
+            return True
+    return False
+
+
+@replaces(all)
+def _all(iterable: Any, /) -> bool:
+    for item in iterable:
+        if not item:
+            return False
+    return True
+
+
+def _sum_numbers(numbers: list[Any], start: Any) -> Any:
+    return sum(numbers, start)
+
+
+@models(_sum_numbers)
+def sum_numbers(tracer: Tracer, numbers: Value, start: Value) -> Value:
+    """By the real `sum`, which since Python 3.12 makes up for rounding."""
+    items = tracer.unpack(numbers)
+    if any(type(item) is Symbolic for item in (start, *items)):
+        return functools.reduce(lambda total, item: tracer.apply(operator.add, total, item), items, start)
+    return folding.fold(tracer, sum, [numbers, start])
+
+
+@replaces(sum)
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    if isinstance(start, (str, bytes, bytearray)):
+        raise TypeError("sum() can't sum strings [use ''.join(seq) instead]")
+    numbers: list[Any] | None = [] if type(start) in (int, float) else None
+    for item in iterable:
+        if numbers is not None:
+            if type(item) is float or type(item) is int:
+                numbers.append(item)
+                continue
+            start, numbers = _sum_numbers(numbers, start), None
+        start = start + item
+    return start if numbers is None else _sum_numbers(numbers, start)
+
+
+@replaces(functools.reduce)
+def _reduce(function: Any, iterable: Any, initial: Any = MISSING, /) -> Any:
+    for item in iterable:
+        initial = item if initial is MISSING else function(initial, item)
+    if initial is MISSING:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return initial
+
+
+def _extreme(pick: Any, beats: Any, iterable: Any, key: Any = None, default: Any = MISSING) -> Any:
+    best: Any = MISSING
+    best_rank = best
+    for item in iterable:
+        rank = item if key is None else key(item)
+        if best is MISSING:
+            best, best_rank = item, rank
+        elif key is None and type(item) in (int, float) and type(best) in (int, float):
+            best = best_rank = pick(best, item)  # with no branch, so neither number is specialised
+        elif beats(rank, best_rank):
+            best, best_rank = item, rank
+    if best is MISSING and default is MISSING:
+        return pick(())
+    return default if best is MISSING else best
+
+
+def _extreme_model(pick: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Outcome]:
+    def model(tracer: Tracer, first: Value, /, *others: Value, **kwargs: Value) -> Outcome:
+        if not kwargs and (others or is_sequence(tracer, first)):
+            items = [first, *others] if others else tracer.unpack(first)
+            if not items:
+                return folding.fold(tracer, pick, [new_tuple(())])
+            if all_plain(tracer, *items):
+                return functools.reduce(lambda best, item: fold_numbers(tracer, pick, best, item), items)
+        if kwargs.keys() - ({"key"} if others else {"key", "default"}):
+            raise WillRaise("a call with the wrong arguments")
+        iterable = new_tuple([first, *others]) if others else first
+        return tracer.inline(_extreme, Const(pick), Const(beats), iterable, **kwargs)
+
+    return model
+
+
+models(max)(_extreme_model(max, operator.gt))
+models(min)(_extreme_model(min, operator.lt))
+
+
+def _order(ranks: list[Any], reverse: bool) -> list[int]:
+    return sorted(range(len(ranks)), key=ranks.__getitem__, reverse=reverse)
+
+
+@models(_order)
+def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
+    """The real sort decides, asking the tracer for each comparison where the ranks are not plain."""
+    try:
+        return new_list(
+            Const(tracer.constant(at)) for at in tracer.unpack(folding.fold(tracer, _order, [ranks, reverse]))
+        )
+    except folding.NotPlain:
+        precedes = functools.cmp_to_key(lambda a, b: -tracer.truth(tracer.apply(operator.lt, a, b)))  # type: ignore[arg-type]
+        return new_list(map(Const, _order([precedes(rank) for rank in tracer.unpack(ranks)], tracer.truth(reverse))))
+
+
+def _as_flag(reverse: Any) -> bool:
+    return bool(reverse if sys.version_info >= (3, 12) else operator.index(reverse))
+
+
+@replaces(sorted)
+def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    items = list(iterable)
+    if type(reverse) is not bool:
+        reverse = _as_flag(reverse)
+    ranks = items if key is None else [key(item) for item in items]
+    return [items[position] for position in _order(ranks, reverse)]

@@ -1,0 +1,150 @@
+"""Callables that wrap callables: `partial` and the getters of `operator`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.interpreter import attributes, folding
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.registry import gets, models, replaces
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.storage import new_keywords
+from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.guards.sources import Source, call_of, display
+from firesteel.support.interrupts import synchronous
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+GETTERS: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
+KeyWrapper: Any = type(functools.cmp_to_key(operator.sub))
+
+
+def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:
+    function, args, keywords = (tracer.world.field(partial, name) for name in ("func", "args", "keywords"))
+    return function, tracer.unpack(args), {tracer.constant(key): item for key, item in tracer.table(keywords).entries()}
+
+
+@models(functools.partial.__new__)
+def new_partial(tracer: Tracer, cls: Value, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if not tracer.truth(tracer.apply(callable, function)):
+        raise WillRaise("a partial of what cannot be called")
+    if (
+        tracer.world.type_of(function) is functools.partial
+        and not attributes.instance_table(tracer, function).entries()
+    ):
+        function, earlier, named = _partial_parts(tracer, function)
+        args, kwargs = (*earlier, *args), named | kwargs
+    return Virtual(tracer.constant(cls), func=function, args=new_tuple(args), keywords=new_keywords(tracer, kwargs))
+
+
+@models(functools.partial.__call__)
+def call_partial(tracer: Tracer, partial: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    function, earlier, named = _partial_parts(tracer, partial)
+    if any(isinstance(arg, Known) and arg.obj is getattr(functools, "Placeholder", functools) for arg in earlier):
+        raise GraphBreak("a partial with placeholders is called")
+    return tracer.call(function, [*earlier, *args], named | kwargs)
+
+
+def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    """Have the guards call `function`, a query that runs no code of the user's. The arguments must exist by then."""
+
+    def real(value: Value) -> tuple[Any, Source]:
+        if isinstance(value, (Const, Known)):
+            return value.obj, tracer.world.source_of(value)
+        if type(value) is Virtual and value.cls is tuple:
+            parts = [real(item) for item in value.content]
+            return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
+        plain = folding.reify(tracer, value)
+        return plain.obj, plain.source()
+
+    (callee, source), positional = real(function), [real(arg) for arg in args]
+    named = {name: real(arg) for name, arg in kwargs.items()}
+    try:
+        result = callee(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
+    except synchronous(Exception) as error:
+        raise WillRaise(f"{type(error).__name__}: {error}") from None
+    keywords = {name: operand for name, (_, operand) in named.items()}
+    return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))
+
+
+def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
+    if cls is operator.attrgetter and any(tracer.world.type_of(name) is not str for name in (first, *rest)):
+        raise Commit
+    return Virtual(cls, arguments=new_tuple([first, *rest]))
+
+
+for _cls in GETTERS:
+    models(_cls)(functools.partial(_new_getter, _cls))
+
+
+def _arguments(tracer: Tracer, getter: Value) -> Value:
+    if isinstance(getter, (Const, Known)):
+        return tracer.compute(getter.obj.__reduce__()[1], "{}.__reduce__()[1]", getter)
+    return getter.fields["arguments"]
+
+
+def _get_items(keys: tuple[Any, ...], obj: Any) -> Any:
+    return obj[keys[0]] if len(keys) == 1 else tuple([obj[key] for key in keys])
+
+
+def _get_attributes(paths: tuple[str, ...], obj: Any) -> Any:
+    found = [functools.reduce(getattr, path.split("."), obj) for path in paths]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
+    models(_cls.__call__)(lambda tracer, getter, obj, /, get=_get: tracer.inline(get, _arguments(tracer, getter), obj))
+
+
+@models(operator.methodcaller)
+def new_method_caller(tracer: Tracer, name: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if tracer.world.type_of(name) is not str:
+        raise Commit
+    return Virtual(operator.methodcaller, arguments=new_tuple([name, *args]), keywords=new_keywords(tracer, kwargs))
+
+
+def _call_method(obj: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return getattr(obj, arguments[0])(*arguments[1:], **keywords)
+
+
+@models(operator.methodcaller.__call__)
+def call_method_caller(tracer: Tracer, caller: Value, obj: Value, /) -> Outcome:
+    if type(caller) is not Virtual:
+        raise GraphBreak("a `methodcaller` that was made outside compiled code is called")
+    return tracer.inline(_call_method, obj, caller.fields["arguments"], caller.fields["keywords"])
+
+
+@replaces(operator.call)
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+models(functools.cmp_to_key)(lambda tracer, /, mycmp: Virtual(KeyWrapper, compare=mycmp))
+gets(KeyWrapper)(lambda tracer, key, name: NONE if (obj := tracer.world.field(key, name)) is ABSENT else obj)
+
+
+def _comparison_of(key: Value) -> Value:
+    if type(key) is not Virtual:
+        raise GraphBreak("a `cmp_to_key` that was made outside compiled code is used")
+    return key.fields["compare"]
+
+
+models(KeyWrapper.__call__)(lambda tracer, key, /, obj: Virtual(KeyWrapper, compare=_comparison_of(key), obj=obj))
+
+
+def _holds(relation: Any, compare: Any, left: Any, right: Any) -> Any:
+    return relation(compare(left, right), 0)
+
+
+def _compare_keys(relation: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+    compare = _comparison_of(left)
+    if type(right) is not Virtual or right.cls is not KeyWrapper or "obj" not in left.fields.keys() & right.fields:
+        raise Commit
+    return tracer.inline(_holds, Const(relation), compare, left.fields["obj"], right.fields["obj"])
+
+
+for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
+    models(vars(KeyWrapper)[f"__{_name}__"])(functools.partial(_compare_keys, getattr(operator, _name)))

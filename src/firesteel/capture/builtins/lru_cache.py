@@ -1,0 +1,222 @@
+"""Functions under `functools.lru_cache`. No guard or trace ever calls one.
+
+A guard looks the entry up, and the segment makes the real call after its graph, so that the cache counts and orders
+as in eager. A miss can wait that long only if tracing shows that the function just computes data. That data then
+stands in for the entry in any call that finds none. Any other miss is left to CPython, in its turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.interpreter import containers, folding
+from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.stops import Commit, Raised, Restart, Stop
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
+from firesteel.capture.tensors.purity import without_effects
+from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.runtime.polyfills import lru_caches
+from firesteel.runtime.polyfills.operations import MISSING
+
+if TYPE_CHECKING:
+    from firesteel.capture.emit.epilogue import Writer
+    from firesteel.capture.interpreter.tracer import Tracer
+
+_METHODS = vars(functools._lru_cache_wrapper)
+
+
+@dataclass
+class Call:
+    cached: Value
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value]
+    result: Value
+    step: int
+
+
+@dataclass
+class Calls:
+    """The cached calls of one trace."""
+
+    made: list[Call] = field(default_factory=list)
+    # For each cache, the result for each key, by the source of its entry.
+    keys: defaultdict[Value, dict[Source, Value]] = field(default_factory=lambda: defaultdict(dict))
+    stand_ins: dict[Source, int] = field(default_factory=dict)  # with the step that traced the function
+    depth: int = 0  # of cached functions that are being traced
+
+
+def calls_in(tracer: Tracer) -> Calls:
+    calls: Calls = tracer.state.setdefault(Calls, Calls())
+    return calls
+
+
+@models(_METHODS["cache_info"], _METHODS["cache_clear"])
+def manage_cache(tracer: Tracer, cached: Value, /) -> Value:
+    raise Commit
+
+
+@models(_METHODS["__call__"])
+def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
+    world, calls = tracer.world, calls_in(tracer)
+    if not (isinstance(cached, (Const, Known)) and lru_caches.is_readable()):
+        raise Commit
+    cached = world.canonical(cached)
+    named = [part for name, value in kwargs.items() for part in (Const(name), value)]
+    key = [_real_key(tracer, cached), _real_tuple(tracer, args), _real_tuple(tracer, named)]
+    entry = _ask(tracer, lru_caches.entry_of, key)
+    others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
+    if any(type(result) is Known and result.source in calls.stand_ins for result in others.values()):
+        _require_no_eviction(tracer, key, len(others))
+    if entry.source not in (results := calls.keys[cached]):
+        is_hit = entry.obj is not MISSING and not world.is_object(entry, MISSING)
+        results[entry.source] = entry if is_hit else _miss(tracer, key[0], entry, args, kwargs)
+    if not calls.depth:
+        calls.made.append(Call(cached, args, kwargs, results[entry.source], tracer.step))
+    return results[entry.source]
+
+
+Real = tuple[Any, Source]
+
+
+def _ask(tracer: Tracer, query: Any, operands: list[Real]) -> Known:
+    source = call_of(tracer.world.spell(query), [source for _, source in operands], {})
+    return tracer.world.found(query(*[obj for obj, _ in operands]), source)
+
+
+def _real_tuple(tracer: Tracer, items: Any) -> Real:
+    parts = [_real_key(tracer, item) for item in items]
+    return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
+
+
+def _real_key(tracer: Tracer, value: Value) -> Real:
+    """It must exist before the graph runs, and be hashed by no code of the user's."""
+    cls = tracer.world.type_of(value)
+    if issubclass(cls, tuple):
+        parts = _real_tuple(tracer, tracer.items(value).all())
+        if cls is tuple:
+            return parts
+    if not (is_plain(cls) or containers.hashes_by_identity(tracer, cls)):
+        method = tracer.class_attribute(cls, "__hash__")
+        if method is None or tracer.world.type_of(method) is not types.WrapperDescriptorType:
+            raise Commit
+    if isinstance(value, (Const, Known)):
+        return value.obj, tracer.world.source_of(value)
+    try:
+        plain = folding.reify(tracer, value)
+    except Stop:
+        raise Commit from None
+    return plain.obj, plain.source()
+
+
+def _require_no_eviction(tracer: Tracer, key: list[Real], others: int) -> None:
+    if not tracer.world.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
+        if not tracer.world.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
+            raise Commit
+
+
+def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    calls, floor = calls_in(tracer), len(tracer.frames)
+    refused = tracer.plan.notes.setdefault("refused misses", set())
+    if tracer.step not in refused:
+        calls.depth += 1
+        try:
+            obj, source = _as_data(
+                tracer, _traced(tracer, _ask(tracer, lru_caches.function_of, [cached]), args, kwargs)
+            )
+        except (Stop, Raised):
+            del tracer.frames[floor:]
+            refused.add(tracer.step)
+        else:
+            either = Source("({1} if {0} is MISSING else {0})", entry.source, source)
+            calls.stand_ins[either] = tracer.step
+            return tracer.world.found(obj, either)
+        finally:
+            calls.depth -= 1
+    tracer.world.is_object(entry, MISSING)
+    raise Commit
+
+
+def _traced(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    size = tracer.graph.size
+    with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
+        result = tracer.run(tracer.call(function, args, kwargs))
+    if tracer.graph.size != size:
+        raise Commit
+    return result
+
+
+class _Hidden:
+    def _refuse(self, *_: object) -> Any:
+        raise Commit
+
+    __getattr__ = __contains__ = __setitem__ = _refuse
+
+
+@contextmanager
+def _writes_hidden(tracer: Tracer) -> Iterator[None]:
+    """The real call will come ahead of the segment's writes, so the function may read nothing that they touch."""
+    world = tracer.world
+    if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in world.writes):
+        raise Commit
+    lists = [each for each in world.examined() if isinstance(each.content, KnownItems) and each.content.is_modified]
+    places: list[tuple[Any, str]] = [(owner, "content") for owner in (*lists, *(t.owner for t in tracer.edited))]
+    places += [(write.operands[0], "fields") for write in world.writes]
+    places += [(tracer.graph.state, "changed")] if tracer.graph.state.changed else []
+    held = [(owner, name, getattr(owner, name)) for owner, name in places]
+    try:
+        for owner, name, _ in held:
+            setattr(owner, name, _Hidden())
+        yield
+    finally:
+        for owner, name, content in held:
+            setattr(owner, name, content)
+
+
+def _as_data(tracer: Tracer, result: Value) -> Real:
+    """Plain values, containers of them, or one object whose attributes are such."""
+    world = tracer.world
+    if isinstance(result, (Const, Known)):
+        return result.obj, world.source_of(result)
+    cls: Any = world.type_of(result)
+    is_record = type(result) is Virtual and result.content is None and result.fields.keys() == {"__dict__"}
+    if not (is_record and cls.__new__ is object.__new__ and tracer.class_attribute(cls, "__del__") is None):
+        plain = folding.reify(tracer, result)
+        return plain.obj, plain.source()
+    attributes = folding.reify(tracer, result.fields["__dict__"])
+    source = call_of(world.spell(lru_caches.instance_with), [world.spell(cls), attributes.source()], {})
+    return lru_caches.instance_with(cls, attributes.obj), source
+
+
+# Writing the segment
+
+
+def real_calls(writer: Writer) -> Iterator[str]:
+    """Statements that make the calls. One that was given another's result gets the real entry."""
+    entries: dict[Value, str] = {}
+    for number, call in enumerate(calls_in(writer.tracer).made):
+        args = [entries.get(value) or writer.name(value) for value in call.args]
+        args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in call.kwargs.items()]
+        entries[call.result] = f"entry{number}"
+        yield f"entry{number} = {writer.name(call.cached)}({', '.join(args)})"
+
+
+def check_leaving(tracer: Tracer, value: Known) -> None:
+    """A stand-in is not the very object in the cache, so no part of it that can change may be kept or written."""
+    stand_ins = calls_in(tracer).stand_ins
+    if not stand_ins or _is_frozen(value.obj):
+        return
+    for source, step in stand_ins.items():
+        if value.source.depends_on(source):
+            tracer.plan.notes["refused misses"].add(step)
+            raise Restart
+
+
+def _is_frozen(obj: object) -> bool:
+    return all(map(_is_frozen, obj)) if isinstance(obj, (tuple, frozenset)) else is_plain(type(obj))

@@ -1,0 +1,248 @@
+"""Numbers and text: conversions, and the pure functions and methods of plain values."""
+
+from __future__ import annotations
+
+import cmath
+import math
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.builtins.descriptors import call_special
+from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
+from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.calls import BUILTIN_METHODS
+from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.runtime.polyfills.operations import special_method
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+SCALAR_BASES = (int, float, str)
+BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for side in ("", "r")}
+BINARY_METHODS |= {f"__{name}__" for name in COMPARISONS}
+PURE_FUNCTIONS: tuple[Any, ...] = (
+    bin, chr, hex, oct, ord, complex, bytes, sys.intern, sys.getfilesystemencoding, os.fspath, re.compile, re.escape,
+    re.match, re.search, re.fullmatch, re.findall, re.split, re.sub, str.maketrans,
+)  # fmt: skip
+PURE_NUMPY = {"prod", "sum", "round", "clip", "mean", "max", "min", "isscalar", "isclose"}
+
+
+def pure(function: Callable[..., Any]) -> Model:
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+        operands = [_drained(tracer, arg) if function is bytes else as_base_value(tracer, arg) for arg in args]
+        return folding.fold(tracer, function, operands, kwargs) if kwargs else fold_numbers(tracer, function, *operands)
+
+    return model
+
+
+def as_base_value(tracer: Tracer, value: Value) -> Value:
+    """The int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
+    cls = tracer.world.type_of(value)
+    if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, (Const, Known)):
+        return value
+    base = next(base for base in SCALAR_BASES if issubclass(cls, base))
+    convert = getattr(base, f"__{base.__name__}__")
+    return tracer.compute(convert(value.obj), "{}({})", Const(convert), value)
+
+
+def _drained(tracer: Tracer, value: Value) -> Value:
+    """Iterators made here are drained, which nobody can tell from the function's doing so."""
+    if type(value) is Virtual and tracer.class_attribute(value.cls, "__next__") is not None:
+        return new_list(tracer.unpack(value))
+    return as_base_value(tracer, value)
+
+
+for _function in PURE_FUNCTIONS:
+    models(_function)(pure(_function))
+
+
+@rule
+def pure_function(target: Any) -> Model | None:
+    cls, numpy = type(target), sys.modules.get("numpy")
+    if cls is types.BuiltinFunctionType and target.__self__ in (math, cmath):
+        return partial(_math, target)
+    if numpy is not None:
+        is_listed = str(cls.__module__).startswith("numpy") and any(
+            target is vars(numpy).get(name) for name in PURE_NUMPY
+        )
+        if cls is numpy.ufunc or is_listed or (cls is type and target.__module__ == "numpy" and is_plain(target)):
+            return pure(target)
+    return None
+
+
+def _math(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    name = function.__name__
+    if name in ("prod", "fsum") and args:
+        items = tracer.unpack(args[0])
+        if name == "prod" and any(type(item) is Symbolic for item in items):
+            product = kwargs.get("start", Const(1))
+            for item in items:
+                product = tracer.apply(operator.mul, product, item)
+            return product
+        args = (new_list(items), *args[1:])
+    elif len(args) == 1 and not all_plain(tracer, *args):
+        if name in ("floor", "ceil", "trunc") and tracer.class_attribute(tracer.world.type_of(args[0]), f"__{name}__"):
+            return call_special(tracer, args[0], f"__{name}__")
+        if tracer.class_attribute(tracer.world.type_of(args[0]), "__float__"):
+            args = (tracer.apply(float, args[0]),)
+    return pure(function)(tracer, *args, **kwargs)
+
+
+@rule
+def plain_method(target: Any) -> Model | None:
+    if type(target) not in BUILTIN_METHODS:
+        return None
+    owner, name = target.__objclass__, target.__name__
+    is_numpy = owner.__module__ == "numpy" and owner.__name__ == "generic"
+    if not (is_plain(owner) or is_numpy) or name in ("__iter__", "__reversed__", "__getattribute__", "__setattr__"):
+        return None
+
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        formats = owner is str and name in ("format", "__mod__")
+        if name == "join" and len(args) == 2:
+            if not any(
+                tracer.class_attribute(tracer.world.type_of(args[1]), each) for each in ("__iter__", "__getitem__")
+            ):
+                raise WillRaise("a join of what is not iterable")
+            args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
+        elif (
+            name in BINARY_METHODS
+            and len(args) == 2
+            and not formats
+            and not all_plain(tracer, as_base_value(tracer, args[-1]))
+        ):
+            return NOT_IMPLEMENTED
+        elif name == "__getitem__" and len(args) == 2 and tracer.world.type_of(args[1]) is not slice:
+            args = (args[0], args[1] if all_plain(tracer, args[1]) else as_index(tracer, args[1]))
+        operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
+        return folding.fold(tracer, target, operands, kwargs)
+
+    return model
+
+
+RESULT_TYPES = {
+    **dict.fromkeys(("__str__", "__repr__", "__format__"), str),
+    **dict.fromkeys(("__int__", "__index__"), int),
+    "__float__": float,
+}
+
+
+def _checked(kind: type, obj: Any, name: str, /, *args: Any) -> Any:
+    result = special_method(obj, name)(*args)
+    if type(result) is kind:
+        return result
+    if not isinstance(result, kind):
+        raise TypeError(
+            f"{name} returned non-{'string' if kind is str else kind.__name__} (type {type(result).__name__})"
+        )
+    return result if kind is str else kind(result)
+
+
+def converted(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
+    """Call a special method, and check the type of what a Python one returns."""
+    outcome = call_special(tracer, obj, name, *args)
+    if isinstance(outcome, Frame) and not outcome.is_own and name in RESULT_TYPES:
+        return tracer.inline(_checked, Const(RESULT_TYPES[name]), obj, Const(name), *args)
+    return outcome
+
+
+def unary(function: Callable[..., Any], *methods: str, template: str | None = None) -> Model:
+    """A builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
+
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+        if not args or all_plain(tracer, args[0]):
+            if kwargs:
+                return folding.fold(tracer, function, args, kwargs)
+            return fold_numbers(tracer, function, *args, template=template if len(args) == 1 else None)
+        cls, more = tracer.world.type_of(args[0]), [*args[1:], *kwargs.values()]
+        if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
+            raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
+        more = [each for each in more if not tracer.world.is_object(each, None)]
+        for name in methods:
+            if tracer.class_attribute(cls, name) is not None:
+                return converted(tracer, args[0], name, *more)
+        raise WillRaise(f"`{function.__name__}` of a {cls.__name__}")
+
+    return model
+
+
+UNARY: list[tuple[Any, list[str], str | None]] = [
+    (operator.neg, ["__neg__"], "(-{})"),
+    (operator.pos, ["__pos__"], "(+{})"),
+    (operator.invert, ["__invert__"], "(~{})"),
+    (operator.index, ["__index__"], None),
+    (operator.abs, ["__abs__"], None),
+    (abs, ["__abs__"], None),
+    (round, ["__round__"], None),
+    (int, ["__int__", "__index__"], None),
+    (float, ["__float__"], None),
+    (str, ["__str__"], None),
+    (repr, ["__repr__"], None),
+    (ascii, [], None),
+]
+for _function, _methods, _template in UNARY:
+    models(_function)(unary(_function, *_methods, template=_template))
+
+
+@models(format)
+def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Outcome:
+    if tracer.world.type_of(value) is str and type(spec) is Const and spec.obj == "":
+        return value
+    if all_plain(tracer, value):
+        return folding.fold(tracer, format, [value, spec])
+    if not tracer.world.is_instance(spec, str):
+        raise WillRaise("a format that is no string")
+    return converted(tracer, value, "__format__", spec)
+
+
+@models(object.__format__)
+def format_object(tracer: Tracer, value: Value, spec: Value, /) -> Outcome:
+    if tracer.truth(spec):
+        raise WillRaise("a format for an object that takes none")
+    return tracer.call(Const(str), [value])
+
+
+models(object.__str__)(lambda tracer, value, /: tracer.call(Const(repr), [value]))
+
+
+def as_index(tracer: Tracer, value: Value) -> Value:
+    if (cls := tracer.world.type_of(value)) is int:
+        return value
+    if tracer.class_attribute(cls, "__index__") is None:
+        raise WillRaise(f"a {cls.__name__} is used as an integer")  # in the words of whatever wanted one
+    return tracer.apply(operator.index, value)
+
+
+@models(range)
+def make_range(tracer: Tracer, /, *bounds: Value) -> Value:
+    return folding.fold(tracer, range, [as_index(tracer, bound) for bound in bounds])
+
+
+@models(slice)
+def make_slice(tracer: Tracer, /, *bounds: Value) -> Value:
+    if not 1 <= len(bounds) <= 3:
+        raise WillRaise("a slice of the wrong number of bounds")
+    start, stop, step = (NONE, *bounds, NONE) if len(bounds) == 1 else (*bounds, NONE)[:3]
+    return Virtual(slice, start=start, stop=stop, step=step)
+
+
+for _name in ("indices", "__repr__"):
+    models(vars(slice)[_name])(pure(vars(slice)[_name]))
+
+
+def _compare_slices(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Value:
+    return folding.fold(tracer, method, [left, right]) if tracer.world.type_of(right) is slice else NOT_IMPLEMENTED
+
+
+for _method in (slice.__eq__, slice.__ne__):
+    models(_method)(partial(_compare_slices, _method))

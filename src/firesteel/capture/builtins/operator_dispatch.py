@@ -1,0 +1,273 @@
+"""Operator dispatch, written once: plain operands fold, and all others go to their special methods."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from firesteel.capture.builtins.descriptors import call_special
+from firesteel.capture.interpreter import attributes, folding
+from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.values import (
+    NOT_IMPLEMENTED,
+    Const,
+    Known,
+    Symbolic,
+    Value,
+    is_const,
+    is_plain,
+    new_tuple,
+)
+from firesteel.runtime.polyfills import operations
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+ARITHMETIC = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
+    "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>",
+}  # fmt: skip
+COMPARISONS = {
+    "eq": ("==", "eq"), "ne": ("!=", "ne"),
+    "lt": ("<", "gt"), "le": ("<=", "ge"), "gt": (">", "lt"), "ge": (">=", "le"),
+}  # fmt: skip
+
+
+def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value, template: str | None = None) -> Value:
+    """A pure function of plain values. Symbolic numbers stay symbolic where the graph can follow."""
+    if any(type(operand) is Symbolic for operand in operands):
+        if (result := tracer.graph.operate(function, *operands)) is not None:
+            return result
+    return folding.fold(tracer, function, operands, template=template)
+
+
+def all_plain(tracer: Tracer, *values: Value) -> bool:
+    return all(is_plain(tracer.world.type_of(value)) for value in values)
+
+
+def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right: Any) -> Any:
+    for method, other in attempts:
+        result = method(other)
+        if result is not NotImplemented:
+            return result
+    if symbol == "==":
+        return left is right
+    if symbol == "!=":
+        return left is not right
+    kinds = f"'{operations.type_name(type(left))}' and '{operations.type_name(type(right))}'"
+    if symbol in ("<", "<=", ">", ">="):
+        raise TypeError(f"'{symbol}' not supported between instances of {kinds}")
+    raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
+
+
+class Binary(NamedTuple):
+    function: Callable[[Any, Any], Any]  # for plain operands, which have no in-place form
+    symbol: str
+    method: str
+    reflected: str
+    in_place: str | None = None
+
+    def __call__(self, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+        if all_plain(tracer, left, right):
+            template = None if self.function is divmod else f"({{}} {self.symbol} {{}})"
+            return fold_numbers(tracer, self.function, left, right, template=template)
+        attempts = self._attempts(tracer, left, right)
+        for position, (method, obj, other) in enumerate(attempts):
+            outcome = call_method(tracer, method, obj, [other])
+            if isinstance(outcome, Frame):
+                return self._in_python(tracer, attempts[position:], left, right)
+            if not is_const(outcome, NotImplemented):
+                return outcome
+        if self.symbol in ("==", "!="):
+            return Const(tracer.world.same(left, right) is (self.symbol == "=="))
+        raise WillRaise(f"`{self.symbol}` of operands that do not support it")
+
+    def _attempts(self, tracer: Tracer, left: Value, right: Value) -> list[tuple[Value, Value, Value]]:
+        """The methods to try, in CPython's order, each with its two operands."""
+        first, second = tracer.world.type_of(left), tracer.world.type_of(right)
+        compares = self.method[2:-2] in COMPARISONS
+        order = [(first, self.method, left, right)]
+        if compares or first is not second:
+            precedes = first is not second and first in second.__mro__
+            if precedes and not compares:  # only a subclass that has its own reflected method goes first
+                own = second.__mro__[: second.__mro__.index(first)]
+                precedes = any(self.reflected in vars(base) for base in own)
+            order.insert(0 if precedes else 1, (second, self.reflected, right, left))
+        if self.in_place:
+            order.insert(0, (first, self.in_place, left, right))
+        found = [(tracer.class_attribute(cls, name), obj, other) for cls, name, obj, other in order]
+        return [(method, obj, other) for method, obj, other in found if method is not None]
+
+    def _in_python(self, tracer: Tracer, attempts: list[tuple[Value, Value, Value]], *operands: Value) -> Outcome:
+        bound = [
+            new_tuple([tracer.run(attributes.bind(tracer, method, obj, tracer.world.type_of(obj))), other])
+            for method, obj, other in attempts
+        ]
+        symbol = Const(self.symbol + "=" * bool(self.in_place))
+        return tracer.inline(_first_implemented, new_tuple(bound), symbol, *operands)
+
+
+for _name, _symbol in ARITHMETIC.items():
+    _binary = Binary(getattr(operator, f"__{_name}__"), _symbol, f"__{_name}__", f"__r{_name}__")
+    models(_binary.function)(_binary)
+    models(getattr(operator, f"__i{_name}__"))(_binary._replace(in_place=f"__i{_name}__"))
+for _name, (_symbol, _mirror) in COMPARISONS.items():
+    models(getattr(operator, _name))(Binary(getattr(operator, _name), _symbol, f"__{_name}__", f"__{_mirror}__"))
+models(divmod)(Binary(divmod, "divmod()", "__divmod__", "__rdivmod__"))
+
+
+@models(pow)
+def power(tracer: Tracer, base: Value, exp: Value, mod: Value | None = None) -> Outcome:
+    if mod is None or tracer.world.is_object(mod, None):
+        return tracer.call(Const(operator.pow), [base, exp])
+    return folding.fold(tracer, pow, [base, exp, mod])
+
+
+@models(operations.holds)
+def holds(tracer: Tracer, left: Value, right: Value, compare: Value) -> Outcome:
+    if all_plain(tracer, left, right):
+        return truth(tracer, tracer.run(tracer.call(compare, [left, right])))
+    return tracer.inline(operations.holds, left, right, compare)
+
+
+# Equality and truth
+
+models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.world.same(left, right) else NOT_IMPLEMENTED)
+for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
+    models(vars(object)[_name])(lambda tracer, left, right, /: NOT_IMPLEMENTED)
+
+
+@models(object.__ne__)
+def differs(tracer: Tracer, left: Value, right: Value, /) -> Value:
+    equal = tracer.run(call_special(tracer, left, "__eq__", right))
+    return equal if is_const(equal, NotImplemented) else Const(not tracer.truth(equal))
+
+
+@replaces(types.MethodType.__eq__)
+def _same_method(left: Any, right: Any) -> Any:
+    if type(right) is not types.MethodType:
+        return NotImplemented
+    return left.__self__ is right.__self__ and left.__func__ == right.__func__
+
+
+@models(types.BuiltinFunctionType.__eq__)
+def same_built_in(tracer: Tracer, left: Value, right: Value, /) -> Value:
+    if tracer.world.type_of(right) is not types.BuiltinFunctionType:
+        return NOT_IMPLEMENTED
+    return Const(tracer.constant(left) == tracer.constant(right))
+
+
+models(types.MethodType.__ne__, types.BuiltinFunctionType.__ne__)(differs)
+
+
+def _truth_by_method(method: Callable[[], Any]) -> bool:
+    answer = method()
+    if type(answer) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {type(answer).__name__}")
+    return answer
+
+
+def _truth_by_length(sized: Any) -> bool:
+    return len(sized) != 0
+
+
+@models(operator.truth)
+def truth(tracer: Tracer, value: Value, /) -> Outcome:
+    """Always settled: a number that only the graph knows breaks here, where CPython can be asked."""
+    if type(value) is Const and type(value.obj) is bool:
+        return value
+    cls = tracer.world.type_of(value)
+    if is_plain(cls) and cls is not bool and type(value) is Known:
+        return Const(tracer.world.truth(value))
+    if is_plain(cls):
+        answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value, template="bool({})")
+    elif (method := tracer.class_attribute(cls, "__bool__")) is not None:
+        answer = call_method(tracer, method, value, [])
+        if isinstance(answer, Frame):
+            return tracer.inline(_truth_by_method, tracer.run(attributes.bind(tracer, method, value, cls)))
+    elif tracer.class_attribute(cls, "__len__") is not None:
+        length = call_special(tracer, value, "__len__")
+        return tracer.inline(_truth_by_length, value) if isinstance(length, Frame) else truth(tracer, length)
+    else:
+        return Const(True)
+    assert isinstance(answer, Value)
+    return Const(bool(tracer.constant(answer)))
+
+
+models(bool)(lambda tracer, value=Const(False), /: truth(tracer, value))
+
+
+def _negate(value: Any) -> bool:
+    return False if value else True
+
+
+@models(operator.not_)
+def negate(tracer: Tracer, value: Value, /) -> Outcome:
+    answer = truth(tracer, value)
+    return tracer.inline(_negate, value) if isinstance(answer, Frame) else Const(not tracer.constant(answer))
+
+
+# Containers
+
+
+def _length_by_method(sized: Any) -> int:
+    count = operator.index(type(sized).__len__(sized))
+    if count < 0:
+        raise ValueError("__len__() should return >= 0")
+    if count > sys.maxsize:
+        raise OverflowError("cannot fit 'int' into an index-sized integer")
+    return int(count)
+
+
+@models(len)
+def length(tracer: Tracer, sized: Value, /) -> Outcome:
+    count = call_special(tracer, sized, "__len__")
+    method = tracer.class_attribute(tracer.world.type_of(sized), "__len__")
+    is_python = method is not None and tracer.world.type_of(method) is types.FunctionType
+    return tracer.inline(_length_by_method, sized) if is_python and isinstance(count, Frame) else count
+
+
+@models(operator.getitem)
+def get_item(tracer: Tracer, container: Value, key: Value, /) -> Outcome:
+    cls = tracer.world.type_of(container)
+    if issubclass(cls, type) and tracer.class_attribute(cls, "__getitem__") is None:
+        return tracer.call(tracer.attribute(container, "__class_getitem__"), [key])
+    return call_special(tracer, container, "__getitem__", key)
+
+
+models(operator.setitem)(
+    lambda tracer, container, key, item, /: call_special(tracer, container, "__setitem__", key, item)
+)
+models(operator.delitem)(lambda tracer, container, key, /: call_special(tracer, container, "__delitem__", key))
+
+
+def search(container: Any, wanted: Any) -> bool:
+    for item in container:
+        if item is wanted or item == wanted:
+            return True
+    return False
+
+
+def _contains_by_method(container: Any, item: Any) -> bool:
+    return bool(type(container).__contains__(container, item))
+
+
+@models(operator.contains)
+def contains(tracer: Tracer, container: Value, item: Value, /) -> Outcome:
+    method = tracer.class_attribute(tracer.world.type_of(container), "__contains__")
+    if method is None:
+        return tracer.inline(search, container, item)
+    answer = call_method(tracer, method, container, [item])
+    return tracer.inline(_contains_by_method, container, item) if isinstance(answer, Frame) else truth(tracer, answer)
+
+
+@models(operations.lacks)
+def lacks(tracer: Tracer, container: Value, item: Value) -> Outcome:
+    answer = contains(tracer, container, item)
+    return tracer.inline(operations.lacks, container, item) if isinstance(answer, Frame) else negate(tracer, answer)

@@ -1,0 +1,421 @@
+"""Tuples, lists, deques and `torch.Size`."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture.builtins.numbers import as_index, pure
+from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
+from firesteel.capture.interpreter import containers, folding
+from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
+from firesteel.capture.interpreter.registry import models, replaces
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, Raised, WillRaise, new_error, throw
+from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
+from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
+from firesteel.runtime.polyfills import operations
+from firesteel.support.interrupts import synchronous
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+
+def methods(name: str, *classes: type) -> list[Any]:
+    return [vars(cls)[name] for cls in classes if name in vars(cls)]
+
+
+def _like(tracer: Tracer, sequence: Value, items: list[Value]) -> Value:
+    """A new sequence of the built-in type that `sequence` extends."""
+    base = containers.base_of(tracer.world.type_of(sequence), (torch.Size, tuple, list))
+    return new_list(items) if base is list else new_tuple(items, base)
+
+
+def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
+    """CPython gives such a tuple itself where it would give an equal one."""
+    return tracer.world.type_of(sequence) is tuple
+
+
+def _position(tracer: Tracer, key: Value) -> int:
+    position: int = tracer.constant(as_index(tracer, key))
+    if abs(position) > sys.maxsize:
+        raise Commit  # each operation has its own way with a number that C cannot hold
+    return position
+
+
+def _subscript(tracer: Tracer, sequence: Value, key: Value) -> Any:
+    """An int, or a slice of ints."""
+    if tracer.world.type_of(key) is not slice or tracer.world.is_instance(sequence, deque):
+        return _position(tracer, key)
+    bounds = [tracer.world.field(key, name) for name in ("start", "stop", "step")]
+    return slice(*[None if tracer.world.is_object(bound, None) else _position(tracer, bound) for bound in bounds])
+
+
+def _on_values(function: Callable[..., Any], *args: Any) -> Any:
+    """Let a real list of Values do the work, and fail as the user's list would."""
+    try:
+        return function(*args)
+    except synchronous(IndexError, ValueError) as error:
+        raise Raised(new_error(type(error), *error.args)) from None
+
+
+def is_sequence(tracer: Tracer, value: Value) -> bool:
+    return tracer.world.type_of(value) in containers.SEQUENCES
+
+
+# Making and reading
+
+
+def _collect(iterable: Any) -> list[Any]:
+    items = []
+    for item in iterable:
+        items.append(item)
+    return items
+
+
+def _collect_tuple(iterable: Any) -> tuple[Any, ...]:
+    return tuple(_collect(iterable))
+
+
+@models(list)
+def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
+    return new_list(tracer.unpack(iterable)) if is_sequence(tracer, iterable) else tracer.inline(_collect, iterable)
+
+
+@models(tuple)
+def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
+    if tracer.world.type_of(iterable) is tuple:
+        return iterable
+    if is_sequence(tracer, iterable):
+        return new_tuple(tracer.unpack(iterable))
+    return tracer.inline(_collect_tuple, iterable)
+
+
+@models(torch.Size)
+def make_size(tracer: Tracer, iterable: Value = Const(()), /) -> Value:
+    return new_tuple([as_index(tracer, item) for item in tracer.unpack(iterable)], torch.Size)
+
+
+@replaces(torch.Size.numel)
+def _numel(size: torch.Size) -> int:
+    count = 1
+    for extent in size:
+        count *= extent
+    return count
+
+
+models(*methods("__len__", tuple, list, deque, torch.Size))(lambda tracer, sequence, /: tracer.items(sequence).length())
+models(list.copy)(lambda tracer, sequence, /: new_list(tracer.items(sequence).all()))
+
+
+@models(*methods("__getitem__", tuple, list, deque, torch.Size))
+def get_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
+    items = tracer.items(sequence)
+    is_open = type(key) is Known and tracer.world.type_of(key) is int and not tracer.world.is_settled(key)
+    if is_open and isinstance(items, KnownItems) and items.untouched:
+        assert isinstance(key, Known)
+        if -len(items.real) <= key.obj < len(items.real):  # each call looks its own item up
+            return tracer.world.found(items.real[key.obj], items.source.item(key.source))
+    position = _subscript(tracer, sequence, key)
+    if isinstance(position, slice):
+        chosen = _on_values(items.all().__getitem__, position)
+        is_whole = len(chosen) == len(items.all()) and position.step in (None, 1)
+        return sequence if is_whole and _is_bare_tuple(tracer, sequence) else _like(tracer, sequence, chosen)
+    if (item := items.at(position) if position >= 0 else items.from_end(-position)) is None:
+        base = containers.base_of(tracer.world.type_of(sequence), (tuple, list, deque))
+        throw(IndexError, f"{base.__name__} index out of range")
+    return item
+
+
+@models(operations.unpack)
+def unpack(tracer: Tracer, iterable: Value, count: Value) -> Outcome:
+    if is_sequence(tracer, iterable) and len(items := tracer.unpack(iterable)) == tracer.constant(count):
+        return new_tuple(reversed(items))
+    return tracer.inline(operations.unpack, iterable, count)
+
+
+@models(*methods("__add__", tuple, list, torch.Size))
+def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
+    if not tracer.world.is_instance(right, containers.base_of(tracer.world.type_of(left), (tuple, list))):
+        return _unsupported(tracer, left, right, "__radd__")
+    first, second = tracer.items(left).all(), tracer.items(right).all()
+    if _is_bare_tuple(tracer, left) and (not second or (not first and _is_bare_tuple(tracer, right))):
+        return right if second else left
+    return _like(tracer, left, first + second)
+
+
+def _unsupported(tracer: Tracer, sequence: Value, other: Value, reflected: str) -> Value:
+    """A sequence's method fails by itself, but an operator first gives the other operand its turn."""
+    if tracer.class_attribute(tracer.world.type_of(other), reflected) is None:
+        raise WillRaise(f"a sequence is combined with a {tracer.world.type_of(other).__name__}")
+    return NOT_IMPLEMENTED
+
+
+@models(*methods("__radd__", torch.Size))
+def prepend_to_size(tracer: Tracer, size: Value, left: Value, /) -> Value:
+    if not tracer.world.is_instance(left, tuple):
+        return NOT_IMPLEMENTED
+    return _like(tracer, size, tracer.items(left).all() + tracer.items(size).all())
+
+
+@models(*methods("__mul__", tuple, list, torch.Size), *methods("__rmul__", tuple, list, torch.Size))
+def repeat(tracer: Tracer, sequence: Value, times: Value, /) -> Value:
+    if tracer.class_attribute(tracer.world.type_of(times), "__index__") is None:
+        return _unsupported(tracer, sequence, times, "__rmul__")
+    items, count = tracer.items(sequence).all(), _position(tracer, times)
+    if count == 1 and _is_bare_tuple(tracer, sequence):
+        return sequence
+    if len(items) * count > MAX_ITEMS:
+        raise GraphBreak(f"a sequence of more than {MAX_ITEMS} items is made")
+    return _like(tracer, sequence, items * count)
+
+
+# Searching and comparing: folded if all is plain, and otherwise item by item in Python
+
+
+def _folded_or(replacement: Callable[..., Any], method: Any, tracer: Tracer, /, *args: Value) -> Outcome:
+    try:
+        return folding.fold(tracer, method, args)
+    except folding.NotPlain:
+        return tracer.inline(replacement, Const(method.__objclass__), *args)
+
+
+# `base` is the built-in type, since a subclass's own `__iter__` has no say.
+
+
+def _contains(base: Any, sequence: Any, wanted: Any, /) -> bool:
+    return search(base.__iter__(sequence), wanted)
+
+
+def _index(base: Any, sequence: Any, wanted: Any, start: int = 0, stop: int = sys.maxsize, /) -> int:
+    start, stop = operator.index(start), operator.index(stop)
+    first, end = [bound + base.__len__(sequence) if bound < 0 else bound for bound in (start, stop)]
+    for position, item in enumerate(base.__iter__(sequence)):
+        if first <= position < end and (item is wanted or item == wanted):
+            return position
+    raise ValueError(f"{base.__name__}.index(x): x not in {base.__name__}")
+
+
+def _count(base: Any, sequence: Any, wanted: Any, /) -> int:
+    return len([item for item in base.__iter__(sequence) if item is wanted or item == wanted])
+
+
+SEARCHES: dict[str, Callable[..., Any]] = {"__contains__": _contains, "index": _index, "count": _count}
+for _name, _replacement in SEARCHES.items():
+    for _method in methods(_name, tuple, list, deque):
+        models(_method)(partial(_folded_or, _replacement, _method))
+for _method in methods("__repr__", tuple, list, torch.Size):
+    models(_method)(pure(_method))
+
+
+def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, base: type) -> Any:
+    asks_equality = compare is operator.eq or compare is operator.ne
+    if asks_equality and base is not tuple and len(left) != len(right):
+        return compare is operator.ne
+    for position in range(min(len(left), len(right))):
+        if not (left[position] is right[position] or left[position] == right[position]):
+            return compare is operator.ne if asks_equality else compare(left[position], right[position])
+    return compare(len(left), len(right))
+
+
+def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+    if not tracer.world.is_instance(right, base):
+        return NOT_IMPLEMENTED
+    operands = [new_tuple(tracer.items(side).all()) for side in (left, right)]
+    if min(len(side.content) for side in operands) > MOST_COMPARED:
+        raise Commit  # a guard on each item would cost far more than CPython's comparison
+    if all(isinstance(item, (Const, Known)) for side in operands for item in side.content):
+        try:
+            return folding.fold(tracer, compare, operands)
+        except folding.NotPlain:
+            pass
+    return tracer.inline(_compare_items, *operands, Const(compare), Const(base))
+
+
+for _name in COMPARISONS:
+    for _base in (tuple, list, deque):
+        models(vars(_base)[f"__{_name}__"])(partial(_compare, getattr(operator, _name), _base))
+
+
+# Changing
+
+
+def _limit(tracer: Tracer, sequence: Value) -> int | None:
+    """A full deque drops items at the far end."""
+    is_deque = tracer.world.is_instance(sequence, deque)
+    limit = tracer.world.field(sequence, "maxlen") if is_deque else ABSENT
+    return None if limit is ABSENT else tracer.constant(limit)
+
+
+@models(list.append, deque.append)
+def append(tracer: Tracer, sequence: Value, item: Value, /) -> Value:
+    if (limit := _limit(tracer, sequence)) is None:
+        tracer.items(sequence).extend([item])
+    else:
+        tracer.items(sequence).push(item, limit)
+    return NONE
+
+
+@models(deque.appendleft)
+def append_left(tracer: Tracer, sequence: Value, item: Value, /) -> Value:
+    items = tracer.items(sequence).edit()
+    items[:] = [item, *items][: _limit(tracer, sequence)]
+    return NONE
+
+
+def _extend(append: Callable[[Any, Any], None], sequence: Any, iterable: Any) -> None:
+    for item in list(iterable) if iterable is sequence else iterable:
+        append(sequence, item)
+
+
+@models(list.extend)
+def extend(tracer: Tracer, sequence: Value, iterable: Value, /) -> Outcome:
+    if not is_sequence(tracer, iterable):
+        return tracer.inline(_extend, Const(list.append), sequence, iterable)
+    tracer.items(sequence).extend(tracer.unpack(iterable))
+    return NONE
+
+
+@models(operations.extend_list)
+def spread_into(tracer: Tracer, sequence: Value, iterable: Value) -> Outcome:
+    if is_sequence(tracer, iterable):
+        return extend(tracer, sequence, iterable)
+    return tracer.inline(operations.extend_list, sequence, iterable)
+
+
+models(deque.extend)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque.append), *args))
+models(deque.extendleft)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque.appendleft), *args))
+
+
+@replaces(list.__iadd__)
+def _extend_in_place(sequence: list[Any], iterable: Any) -> list[Any]:
+    list.extend(sequence, iterable)
+    return sequence
+
+
+@replaces(list.__imul__)
+def _repeat_in_place(sequence: list[Any], times: int) -> list[Any]:
+    list.__setitem__(sequence, slice(None), list.__mul__(sequence, times))
+    return sequence
+
+
+@replaces(list.__init__)
+def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
+    list.clear(sequence)
+    list.extend(sequence, iterable)
+
+
+@models(deque.__init__)
+def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:
+    if isinstance(queue, (Const, Known)) or tracer.items(queue).version:
+        raise GraphBreak("a deque is initialised again")
+    if not tracer.world.is_object(maxlen, None):
+        if tracer.world.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
+            raise Commit
+    queue.fields["maxlen"] = maxlen
+    return tracer.call(Const(deque.extend), [queue, iterable])
+
+
+@models(list.__setitem__, deque.__setitem__)
+def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Value:
+    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
+    if not isinstance(position, slice):
+        items.replace(_within(items, position), value)
+    elif any(tracer.class_attribute(tracer.world.type_of(value), name) for name in ("__iter__", "__getitem__")):
+        new = tracer.unpack(value)
+        _on_values(items.edit().__setitem__, position, new)
+    else:
+        raise WillRaise("a slice is assigned what is not iterable")
+    return NONE
+
+
+def _within(items: Items, position: int) -> int:
+    if not -len(items.all()) <= position < len(items.all()):
+        raise WillRaise("an index that is out of range")
+    return position
+
+
+@models(list.__delitem__, deque.__delitem__)
+def delete_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
+    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
+    _on_values(items.edit().__delitem__, position if isinstance(position, slice) else _within(items, position))
+    return NONE
+
+
+@models(list.insert)
+def insert(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Value:
+    tracer.items(sequence).edit().insert(_position(tracer, key), value)
+    return NONE
+
+
+models(list.clear, deque.clear)(lambda tracer, sequence, /: tracer.items(sequence).edit().clear() or NONE)
+models(list.reverse, deque.reverse)(lambda tracer, sequence, /: tracer.items(sequence).edit().reverse() or NONE)
+
+
+@models(list.pop)
+def pop(tracer: Tracer, sequence: Value, position: Value = Const(-1), /) -> Value:
+    item: Value = _on_values(tracer.items(sequence).pop, _position(tracer, position))
+    return item
+
+
+def _pop_end(end: int, tracer: Tracer, queue: Value, /) -> Value:
+    try:
+        return tracer.items(queue).pop(end)
+    except synchronous(IndexError):
+        throw(IndexError, "pop from an empty deque")
+
+
+models(deque.pop)(partial(_pop_end, -1))
+models(deque.popleft)(partial(_pop_end, 0))
+
+
+@models(deque.rotate)
+def rotate(tracer: Tracer, queue: Value, steps: Value = Const(1), /) -> Value:
+    items = tracer.items(queue).edit()
+    cut = -_position(tracer, steps) % max(len(items), 1)
+    items[:] = items[cut:] + items[:cut]
+    return NONE
+
+
+def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
+    for position, item in enumerate(base.__iter__(sequence)):
+        if item is wanted or item == wanted:
+            base.__delitem__(sequence, position)
+            return
+    raise ValueError(f"{base.__name__}.remove(x): x not in {base.__name__}")
+
+
+def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
+    """An `__eq__` of the user's may change the sequence, and each type answers that in a way of its own."""
+    kinds = {tracer.world.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
+    if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
+        raise Commit
+    return tracer.inline(_remove, Const(base), sequence, wanted)
+
+
+for _base in (list, deque):
+    models(_base.remove)(partial(remove, _base))
+
+
+@models(list.sort)
+def sort(tracer: Tracer, sequence: Value, /, *, key: Value = NONE, reverse: Value = Const(False)) -> Value:
+    """The list is empty while it is sorted. If it is written then, or the sort fails halfway, CPython does it all."""
+    items = tracer.items(sequence)
+    unsorted = new_list(items.all())
+    items.edit().clear()
+    version = items.version
+    try:
+        result = tracer.run(tracer.call(Const(sorted), [unsorted], {"key": key, "reverse": reverse}))
+    except Raised:
+        raise Commit from None
+    if items.version != version:
+        raise Commit
+    items.edit()[:] = tracer.unpack(result)
+    return NONE

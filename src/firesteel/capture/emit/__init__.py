@@ -1,0 +1,1 @@
+"""Emits the Python of a segment: guards, the graph's call, side effects and the exit."""

@@ -1,0 +1,220 @@
+"""Writes what a segment does after its graph: it builds the objects that live on, and replays the writes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from firesteel.capture.builtins import lru_cache
+from firesteel.capture.emit import side_effects
+from firesteel.capture.interpreter.limits import MAX_NESTING
+from firesteel.capture.interpreter.registry import BUILDERS
+from firesteel.capture.interpreter.stops import Rewind, RunEagerly
+from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.guards.sources import Source
+from firesteel.runtime.polyfills import stdlib
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
+
+
+class Effect(NamedTuple):
+    """A statement that changes something outside the segment. Any other line only builds new objects."""
+
+    statement: str
+    rehearsed: str = ""  # the same on a copy, or nothing if a rehearsal leaves it out
+
+    def __str__(self) -> str:
+        return self.statement
+
+
+class Writer:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.world = tracer, tracer.world
+        self.lines: list[str | Effect] = []
+        self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
+        self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
+        self.outputs: list[Symbolic] = []
+        self.built: dict[Value, str] = {}
+        self.building: list[Virtual] = []  # those that are half built, outermost first
+        self._replayed = 0
+        self._read_again: dict[Source, str] = {}  # after the graph; and what has been worked out from such values
+        self._nans: dict[int, Value] = {}
+        self._containers_are_replayed = False
+
+    def read(self, source: Source) -> str:
+        return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
+
+    def spell(self, obj: object) -> str:
+        return self.read(self.world.spell(obj))
+
+    def name(self, value: Value) -> str:
+        """An expression for the real object that `value` stands for."""
+        if type(value) is Known:
+            lru_cache.check_leaving(self.tracer, value)
+            if self._read_again and (name := self._recompute(value.source)):
+                return name
+        if type(value) is Const and type(value.obj) is float and value.obj != value.obj:  # found only by identity
+            return self.define(self._nans.setdefault(id(value.obj), value), self.spell(value.obj))
+        if isinstance(value, (Const, Known)):
+            return self.read(self.world.source_of(value))
+        if value in self.built:
+            return self.built[value]
+        if isinstance(value, Symbolic):
+            if value.cls in (int, float, bool) and self.tracer.graph.is_backed(value):
+                return self.name(self.tracer.graph.as_known(value))
+            self.built[value] = f"output{len(self.outputs)}"
+            self.outputs.append(value)
+            self.fill_attributes(value)
+            return self.built[value]
+        assert isinstance(value, Virtual)
+        if value in self.tracer.raised_at:
+            raise Rewind(self.tracer.raised_at[value])  # it needs a real traceback
+        if len(self.building) > MAX_NESTING:
+            raise RunEagerly(f"objects that are made here nest more than {MAX_NESTING} deep", "Make them outside.")
+        self.building.append(value)
+        name = next(BUILDERS[base] for base in value.cls.__mro__ if base in BUILDERS)(self, value)
+        self.building.pop()
+        return name
+
+    def name_update(self, value: Value, old: Source | None) -> str:
+        """As `name`, for a value that is about to replace `old`.
+
+        In `self.calls += 1`, the old value is read again right before the write, as eager reads it. The guards' read
+        came before the graph, and another thread may have counted since.
+        """
+        if type(value) is Known and old and old != value.source and self._way(old.__eq__, value.source):
+            now = old.template.format(*map(self.read, old.operands))
+            name = self._read_again[old] = f"again{len(self._read_again)}"
+            self.lines.append(Effect(f"{name} = {now}", f"{name} = {self.read(old)}"))
+        return self.name(value)
+
+    def is_read_again(self, value: Known) -> bool:
+        return value.source in self._read_again
+
+    def _way(self, is_start: Callable[[Source], bool], source: Source) -> list[Source]:
+        """Operations on plain values that lead from a start to `source`, in order. Empty if there are none."""
+        way: dict[Source, None] = {}
+        seen: set[Source] = set()
+
+        def leads(source: Source, depth: int) -> bool:
+            if source not in seen and depth < MOST_RECOMPUTED and self._is_plain(source):
+                seen.add(source)
+                inner = [each for each in source.operands if each.operands]
+                is_pure = not set(source.template) & set(".[") and all(map(self._is_plain, inner))
+                if is_start(source) or (is_pure and sum(leads(each, depth + 1) for each in inner)):
+                    way[source] = None
+            return source in way
+
+        return list(way) if leads(source, 0) else []
+
+    def _is_plain(self, source: Source) -> bool:
+        return (value := self.world.value_at(source)) is not None and is_plain(type(value.obj))
+
+    def _recompute(self, source: Source) -> str | None:
+        names = self._read_again
+        for each in self._way(names.__contains__, source):
+            if each not in names:
+                operands = [names.get(operand) or self.read(operand) for operand in each.operands]
+                names[each] = f"again{len(names)}"
+                self.lines.append(f"{names[each]} = {each.template.format(*operands)}")
+        return names.get(source)
+
+    def is_up_to_date(self, container: Value, storage: Items | Table) -> bool:
+        """Whether the next line would find a container as the program has left it."""
+        if isinstance(storage, KnownItems):
+            return self._containers_are_replayed or not storage.is_modified
+        if isinstance(storage, KnownTable):
+            return self._containers_are_replayed or not storage.edits
+        return not any(each.content is storage or each.fields.get("__dict__") is container for each in self.building)
+
+    def names(self, values: Iterable[Value]) -> str:
+        """Items for a display, each followed by a comma."""
+        return "".join(f"{self.name(value)}, " for value in values).rstrip()
+
+    def define(self, value: Value, expression: str) -> str:
+        """Bind a new object to a variable, unless building its parts has come round to building it."""
+        if value not in self.built:
+            self.built[value] = f"made{len(self.built)}"
+            self.lines.append(f"{self.built[value]} = {expression}")
+        return self.built[value]
+
+    def fill_attributes(self, value: Value) -> None:
+        attributes = value.fields.get("__dict__")
+        if attributes is None:
+            return
+        if attributes.fields.get("owner") is not value:  # the program assigned it
+            self.lines.append(f"write_field({self.built[value]}, '__dict__', {self.name(attributes)})")
+        elif entries := attributes.content.entries():
+            pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
+            self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
+
+    def write_to(
+        self, template: str, owner: str, *operands: str, field: str | None = None, real: str | None = None
+    ) -> None:
+        """Add a statement that changes the contents of `owner`, which is `{0}` in it, or else one of its fields.
+
+        `real` takes the template's place outside a rehearsal.
+        """
+        place = f"({owner},)" if field is None else f"({owner}, {field!a})"
+        self.places[place] = None
+        statement = (real or template).format(owner, *operands)
+        self.lines.append(Effect(statement, template.format(f"copy_of{place}", *operands)))
+
+    def replay_containers(self) -> None:
+        for call in lru_cache.real_calls(self):
+            self.lines.append(Effect(call))
+        for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
+            self.lines.append(Effect(f"{self.spell(stdlib.advanced)}({self.name(iterator)}, {progress.steps})"))
+        pending = [each for table in list(self.tracer.edited) for each in side_effects.of_table(self, table)]
+        pending += [side_effects.of_sequence(self, items) for items in self._changed_sequences()]
+        latest = max((moment for moment, _ in pending), default=None)
+        fields = {write.target: write for write in self.world.writes if type(write.target) is tuple}
+        pending += [side_effects.of_field(self, write) for write in fields.values()]
+        self._containers_are_replayed = latest is None
+        for moment, emit in sorted(pending, key=lambda each: each[0]):
+            emit()
+            self._containers_are_replayed |= moment == latest
+
+    def replay_writes(self) -> None:
+        """Emit the statements that are pending, other than writes to fields."""
+        writes, self._replayed = self.world.writes[self._replayed :], len(self.world.writes)
+        last = {write.target: write for write in writes}
+        for write in writes:
+            if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
+                self.lines.append(Effect(write.statement.format(*map(self.name, write.operands))))
+
+    def _changed_sequences(self) -> list[KnownItems]:
+        contents = [value.content for value in self.world.examined()]
+        return [items for items in contents if isinstance(items, KnownItems) and items.is_modified]
+
+    def guard_aliasing(self) -> None:
+        """What was written must not turn out, in another call, to be something else that was read."""
+        examined = list(self.world.examined())
+        sequences = self._changed_sequences()
+        for base in (list, deque):
+            alike = [
+                value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base
+            ]
+            self._keep_apart([value for value in alike if value.content in sequences], alike)
+        tables = [value for value in examined if isinstance(value.content, KnownTable)]
+        edited = [value for value in tables if value.content.edits]
+        keys = [key for value in edited for key, _ in value.content.edits]
+        if all(map(self.world.is_settled, keys)):
+            names = set(map(self.tracer.key, keys))
+            tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
+        kinds = {type(value.obj) for value in edited}
+        self._keep_apart(edited, [value for value in tables if type(value.obj) in kinds])
+        written = {write.target[0] for write in self.world.writes if type(write.target) is tuple}
+        changed = [value for value in examined if value in written]
+        kinds = {type(value.obj) for value in changed}
+        self._keep_apart(changed, [value for value in examined if type(value.obj) in kinds])
+
+    def _keep_apart(self, written: list[Known], read: list[Known]) -> None:
+        if written:
+            ours = set(written)
+            self.world.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])

@@ -1,0 +1,188 @@
+"""How each kind of virtual object is made real. None of the user's code runs: that was traced already."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.capture.builtins.classes import layout_of
+from firesteel.capture.builtins.exceptions import Traceback
+from firesteel.capture.builtins.functions import KeyWrapper
+from firesteel.capture.builtins.identity import Address
+from firesteel.capture.builtins.mappings import VIEWS
+from firesteel.capture.interpreter import generators, set_order
+from firesteel.capture.interpreter.registry import builds
+from firesteel.capture.interpreter.stops import Rewind
+from firesteel.capture.interpreter.storage import Table
+from firesteel.capture.interpreter.values import ABSENT, Virtual
+
+if TYPE_CHECKING:
+    from firesteel.capture.emit.epilogue import Writer
+
+
+def _blank(writer: Writer, value: Virtual, *args: str) -> str:
+    new = f"{writer.spell(layout_of(value.cls))}.__new__"
+    return writer.define(value, f"{new}({', '.join([writer.spell(value.cls), *args])})")
+
+
+def _fill(writer: Writer, value: Virtual, *skipped: str) -> str:
+    name = writer.built[value]
+    for field, item in list(value.fields.items()):
+        if field not in ("__dict__", *skipped) and item is not ABSENT:
+            writer.lines.append(f"write_field({name}, {field!a}, {writer.name(item)})")
+    writer.fill_attributes(value)
+    return name
+
+
+def _is_flat(writer: Writer, values: list[object]) -> bool:
+    """Whether these can be named at once, with no chance that one leads back to their container."""
+    return all(type(value) is not Virtual or value in writer.built for value in values)
+
+
+@builds(object)
+def build_object(writer: Writer, value: Virtual) -> str:
+    _blank(writer, value)
+    return _fill(writer, value)
+
+
+@builds(BaseException)
+def build_error(writer: Writer, value: Virtual) -> str:
+    name = _blank(writer, value)
+    writer.lines.append(f"{writer.spell(layout_of(value.cls))}.__init__({name}, *{writer.name(value.fields['args'])})")
+    return _fill(writer, value, "args")
+
+
+@builds(tuple)
+def build_tuple(writer: Writer, value: Virtual) -> str:
+    items = f"({writer.names(value.content)})"
+    if value in writer.built or value.cls is tuple:
+        return writer.define(value, items)
+    if value.cls is torch.Size or hasattr(value.cls, "n_sequence_fields"):  # which `tuple.__new__` refuses
+        return writer.define(value, f"{writer.spell(value.cls)}({items})")
+    _blank(writer, value, items)
+    return _fill(writer, value)
+
+
+@builds(list, deque)
+def build_list(writer: Writer, value: Virtual) -> str:
+    items, base = value.content.all(), writer.spell(list if issubclass(value.cls, list) else deque)
+    if value.cls is list and _is_flat(writer, items):
+        return writer.define(value, f"[{writer.names(items)}]")
+    name = _blank(writer, value)
+    limit = f", {writer.name(value.fields['maxlen'])}" if "maxlen" in value.fields else ""
+    writer.lines.append(f"{base}.__init__({name}, ({writer.names(items)}){limit})")
+    return _fill(writer, value, "maxlen")
+
+
+def _check_keys(writer: Writer, table: Table) -> None:
+    """Building a table runs its keys' own `__hash__` and `__eq__`, which must find the world as the program's did."""
+    if table.traced_since is not None and (writer.tracer.edited or writer.world.writes):
+        raise Rewind(table.traced_since)
+
+
+@builds(dict, OrderedDict, defaultdict)
+def build_dict(writer: Writer, value: Virtual) -> str:
+    _check_keys(writer, value.content)
+    if (owner := value.fields.get("owner")) is not None:
+        return writer.define(value, f"read_field({writer.name(owner)}, '__dict__')")
+    entries = value.content.entries()
+    if value.cls is dict and _is_flat(writer, [part for entry in entries for part in entry]):
+        return writer.define(value, f"{{{', '.join(f'{writer.name(k)}: {writer.name(v)}' for k, v in entries)}}}")
+    name, base = _blank(writer, value), writer.spell(OrderedDict if issubclass(value.cls, OrderedDict) else dict)
+    for key, item in entries:
+        writer.lines.append(f"{base}.__setitem__({name}, {writer.name(key)}, {writer.name(item)})")
+    return _fill(writer, value)
+
+
+@builds(set, frozenset)
+def build_set(writer: Writer, value: Virtual) -> str:
+    _check_keys(writer, value.content)
+    writer.define(value, set_order.rebuilding(writer, value))
+    return _fill(writer, value)
+
+
+@builds(*VIEWS)
+def build_view(writer: Writer, view: Virtual) -> str:
+    base, part = VIEWS[view.cls]
+    mapping = view.fields["mapping"]
+    owner = base if writer.world.is_instance(mapping, dict) else types.MappingProxyType
+    return writer.define(view, f"{writer.spell(owner)}.{part}({writer.name(mapping)})")
+
+
+@builds(types.MappingProxyType)
+def build_proxy(writer: Writer, proxy: Virtual) -> str:
+    if "owner" in proxy.fields:
+        return writer.define(proxy, f"vars({writer.name(proxy.fields['owner'])})")
+    return writer.define(proxy, f"{writer.spell(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
+
+
+@builds(types.GeneratorType)
+def build_generator(writer: Writer, generator: Virtual) -> str:
+    arguments = writer.names([generator.content, generator.fields["__name__"], generator.fields["__qualname__"]])
+    return writer.define(generator, f"{writer.spell(generators.real_generator)}({arguments})")
+
+
+@builds(types.CellType)
+def build_cell(writer: Writer, cell: Virtual) -> str:
+    name = writer.define(cell, f"{writer.spell(types.CellType)}()")
+    if (content := cell.fields["cell_contents"]) is not ABSENT:
+        writer.lines.append(f"{name}.cell_contents = {writer.name(content)}")
+    return name
+
+
+@builds(types.FunctionType)
+def build_function(writer: Writer, function: Virtual) -> str:
+    code, scope, closure = (writer.name(function.fields[name]) for name in ("__code__", "__globals__", "__closure__"))
+    if function in writer.built:  # it is in its own closure
+        return writer.built[function]
+    writer.define(function, f"{writer.spell(types.FunctionType)}({code}, {scope}, None, None, {closure})")
+    unset = [name for name in ("__defaults__", "__kwdefaults__") if writer.world.is_object(function.fields[name], None)]
+    return _fill(writer, function, "__code__", "__globals__", "__builtins__", "__closure__", *unset)
+
+
+@builds(types.BuiltinMethodType)
+def build_built_in_method(writer: Writer, method: Virtual) -> str:
+    function, receiver = method.fields["__func__"], method.fields["__self__"]
+    on_class = writer.world.type_of(function) is types.ClassMethodDescriptorType
+    binding = (
+        f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
+    )
+    return writer.define(method, f"{writer.name(function)}.__get__({binding})")
+
+
+@builds(functools.partial)
+def build_partial(writer: Writer, partial: Virtual) -> str:
+    function, args, keywords = (writer.name(partial.fields[name]) for name in ("func", "args", "keywords"))
+    _blank(writer, partial, function, f"*{args}", f"**{keywords}")
+    return _fill(writer, partial, "func", "args", "keywords")
+
+
+@builds(KeyWrapper)
+def build_key(writer: Writer, key: Virtual) -> str:
+    wrapper = f"{writer.spell(functools.cmp_to_key)}({writer.name(key.fields['compare'])})"
+    return writer.define(key, f"{wrapper}({writer.name(key.fields['obj'])})" if "obj" in key.fields else wrapper)
+
+
+# Those that are made by one expression over their fields. `{cls}` is the class.
+EXPRESSIONS: dict[type, str] = {
+    types.MethodType: "{cls}({__func__}, {__self__})",
+    slice: "slice({start}, {stop}, {step})",
+    super: "super({__thisclass__}, {__self__})",
+    operator.itemgetter: "{cls}(*{arguments})",
+    operator.attrgetter: "{cls}(*{arguments})",
+    operator.methodcaller: "{cls}(*{arguments}, **{keywords})",
+    Address: "id({of})",
+    Traceback: "{of}.__traceback__",
+}
+
+
+@builds(*EXPRESSIONS)
+def build_by_expression(writer: Writer, value: Virtual) -> str:
+    template = EXPRESSIONS[value.cls]
+    names = {field: writer.name(item) for field, item in value.fields.items() if f"{{{field}}}" in template}
+    return writer.define(value, template.format(cls=writer.spell(value.cls) if "{cls}" in template else "", **names))

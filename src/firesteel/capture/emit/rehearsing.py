@@ -1,0 +1,73 @@
+"""Writes the rehearsal of a segment, by which its first call is checked against the user's real Python."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from firesteel.capture.builtins.exceptions import Traceback
+from firesteel.capture.builtins.identity import Address
+from firesteel.capture.bytecode.instructions import Listing
+from firesteel.capture.emit.epilogue import Effect, Writer
+from firesteel.capture.interpreter.generators import Suspension, suspension_of
+from firesteel.capture.interpreter.values import Virtual
+from firesteel.report.logs import log
+from firesteel.runtime.rehearsal import Rehearsal
+
+# Making a second one of these is an effect in itself, or gives something that cannot be compared.
+_UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, Traceback)
+
+
+def _runs_torchs_compiler(callee: Any) -> bool:
+    is_control_flow = str(callee.__module__).startswith("torch._higher_order_ops")
+    return is_control_flow or callee.__code__.co_qualname.startswith("_TorchDynamoContext.")
+
+
+# Functions whose real Python is no reference for their model.
+_UNLIKE_THEIR_MODELS: dict[str, Callable[[Any], bool]] = {
+    "would start torch's own compiler": _runs_torchs_compiler,
+}
+
+
+def rehearsal_of(
+    writer: Writer, parameters: Sequence[str], graph_inputs: Sequence[str], result: str, resumed: Sequence[Listing]
+) -> Rehearsal | None:
+    """Give the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
+    tracer = writer.tracer
+    reached = tracer.world.reached()
+    if obstacle := _obstacle(writer, reached.values(), resumed):
+        log("perf_hints", lambda: f"The first call is not checked against real Python, since {obstacle}.")
+        return None
+    statements = [line.rehearsed if isinstance(line, Effect) else line for line in writer.lines]
+    outputs = [writer.built[output] for output in writer.outputs]
+    lines = [
+        f"def rehearsal({', '.join(parameters)}, reads):",
+        f"    [{', '.join(writer.reads.values())}] = reads",
+        f"    def replay({', '.join(['copy_of', *outputs])}):",
+        *(f"        {statement}" for statement in statements if statement),
+        f"        return {result}",
+        f"    return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
+    ]
+    told_so = tracer.plan.asked_compiling and tracer.plan.compiling
+    return Rehearsal("\n".join(lines), reached, bool(tracer.graph.hooked), told_so)
+
+
+def _obstacle(writer: Writer, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
+    callees = [callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType]
+    for reason, applies in _UNLIKE_THEIR_MODELS.items():
+        for callee in filter(applies, callees):
+            return f"`{callee.__name__}` {reason}"
+    for cls in {value.cls for value in writer.built if type(value) is Virtual}:
+        if issubclass(cls, _UNREPEATABLE) or any("__del__" in vars(base) for base in cls.__mro__):
+            return f"it makes a `{cls.__name__}` that outlives it"
+    in_generator = any(listing.code.co_flags & inspect.CO_GENERATOR for listing in resumed)
+    if in_generator or any(map(_is_paused_by_us, reached)):
+        return "it goes on with a generator that compiled code started"
+    return None
+
+
+def _is_paused_by_us(obj: object) -> bool:
+    return type(obj) is Suspension or (type(obj) is types.GeneratorType and suspension_of(obj) is not None)

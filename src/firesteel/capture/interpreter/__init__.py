@@ -1,0 +1,1 @@
+"""The symbolic interpreter: values, frames, opcodes and Python's object model."""

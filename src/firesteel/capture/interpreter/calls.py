@@ -1,0 +1,185 @@
+"""Calling a value: through a model, by entering its frame, or through its type's `__call__`."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.bytecode import decode
+from firesteel.capture.bytecode.instructions import Listing, UndecodableError
+from firesteel.capture.interpreter import generators, threads
+from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.registry import Model, find_model
+from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.storage import new_keywords
+from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual, new_tuple
+from firesteel.guards.sources import Source
+from firesteel.support.interrupts import synchronous
+from firesteel.support.lines import is_own
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+
+
+def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+    world = tracer.world
+    if isinstance(callee, (Const, Known)):
+        if model := model_of(tracer, callee.obj):
+            world.constant(callee)
+            if type(callee.obj) in BUILTIN_METHODS[:2]:
+                _check_receiver(tracer, callee.obj, args)
+                threads.before_method(tracer, callee.obj, args)
+            return _run_model(tracer, model, args, kwargs)
+        if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
+            return call(tracer, unbound[0], [unbound[1], *args], kwargs)
+    cls = world.type_of(callee)
+    if cls is types.FunctionType:
+        return inline(tracer, callee, args, kwargs)
+    if cls is types.MethodType or (cls in BOUND_BUILTINS and type(callee) is Virtual):
+        return call(tracer, world.field(callee, "__func__"), [world.field(callee, "__self__"), *args], kwargs)
+    if cls not in BOUND_BUILTINS + BUILTIN_METHODS:
+        method = tracer.class_attribute(cls, "__call__")
+        if method is None:
+            raise WillRaise(f"a {cls.__name__} is called")
+        if world.type_of(method) is not types.WrapperDescriptorType or model_of(tracer, world.constant(method)):
+            return call_method(tracer, method, callee, args, kwargs)
+    raise GraphBreak(f"a call of `{describe(tracer, callee)}`, which is not Python code and has no model")
+
+
+def call_method(
+    tracer: Tracer, method: Value, obj: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None
+) -> Outcome:
+    """Call what the type of `obj` holds, as CPython calls a special method."""
+    cls = tracer.world.type_of(method)
+    if cls in (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
+        return call(tracer, method, [obj, *args], kwargs or {})
+    if (get := tracer.class_attribute(cls, "__get__")) is not None:
+        method = tracer.run(call(tracer, get, [method, obj, Const(tracer.world.type_of(obj))], {}))
+    return call(tracer, method, args, kwargs or {})
+
+
+def model_of(tracer: Tracer, target: object) -> Model | None:
+    if (entry := tracer.models.get(id(target))) is None:
+        is_bound = type(target) in BOUND_BUILTINS and _descriptor_behind(target) is not None
+        entry = tracer.models[id(target)] = (target, None if is_bound else find_model(target))
+    return entry[1]
+
+
+def describe(tracer: Tracer, callee: Value) -> str:
+    obj = callee.obj if isinstance(callee, (Const, Known)) else None
+    if not isinstance(obj, (type, types.FunctionType, *BOUND_BUILTINS, *BUILTIN_METHODS)):
+        return tracer.world.type_of(callee).__qualname__
+    module = getattr(obj, "__module__", None)
+    return obj.__qualname__ if module in (None, "builtins") else f"{module}.{obj.__name__}"
+
+
+def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
+    """One model often serves several types, where each real method takes only its own."""
+    owner = method.__objclass__
+    if owner is not object and owner.__module__ in ("builtins", "collections"):
+        if not args or not tracer.world.is_instance(args[0], owner):
+            raise WillRaise(f"`{method.__qualname__}` is applied to an object of another type")
+
+
+def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+    try:
+        outcome = model(tracer, *args, **kwargs)
+    except synchronous(TypeError) as error:
+        assert error.__traceback__ is not None
+        if error.__traceback__.tb_next is not None:
+            raise
+        raise WillRaise("a call with the wrong arguments") from None
+    assert outcome is not None, f"{model} gave no value"
+    return outcome
+
+
+def _descriptor_behind(method: Any) -> Any:
+    """What a class holds for a real bound built-in method. None for a plain built-in function."""
+    receiver, name = method.__self__, method.__name__
+    if receiver is None or isinstance(receiver, types.ModuleType):
+        return None
+    owners: list[tuple[type, tuple[Any, ...]]] = [(base, (receiver,)) for base in type(receiver).__mro__]
+    if isinstance(receiver, type):
+        owners += [(base, (None, receiver)) for base in receiver.__mro__]
+    for base, binding in owners:
+        descriptor = vars(base).get(name)
+        wanted = BUILTIN_METHODS[:2] if len(binding) == 1 else BUILTIN_METHODS[2:]
+        if isinstance(descriptor, wanted) and descriptor.__get__(*binding) == method:  # type: ignore[attr-defined]
+            return descriptor
+    return None
+
+
+def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:
+    """Take a real bound built-in method apart, since it is a new object each time that it is looked up."""
+    if (descriptor := _descriptor_behind(method.obj)) is None:
+        return None
+    if not isinstance(method, Known):
+        return Const(descriptor), Const(method.obj.__self__)
+    world = tracer.world
+    world.type_of(method)
+    receiver = world.found(method.obj.__self__, method.source.attribute("__self__"))
+    rebound = "{}.__get__(None, {})" if type(descriptor) is types.ClassMethodDescriptorType else "{}.__get__({})"
+    world.guard("{} == {}", method.source, Source(rebound, world.spell(descriptor), receiver.source))
+    return Const(descriptor), receiver
+
+
+def listing_of(tracer: Tracer, function: Value) -> Listing:
+    code = tracer.world.constant(tracer.world.field(function, "__code__"))
+    try:
+        return decode(code)
+    except UndecodableError as error:
+        raise GraphBreak(f"`{code.co_qualname}` cannot be traced: {error}") from None
+
+
+def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+    if type(function) is Known and is_own(function.obj.__code__) and function.obj.__closure__ is None:
+        function = Const(tracer.world.constant(function))
+    listing = listing_of(tracer, function)
+    code = listing.code
+    slots = _bind(tracer, function, code, args, kwargs)
+    slots += [ABSENT] * (len(listing.slot_names) - len(code.co_freevars) - len(slots))
+    if code.co_freevars:
+        slots += tracer.items(tracer.world.field(function, "__closure__")).all()
+    frame = Frame(function, listing, slots)
+    frame.called_at = tracer.step
+    return generators.new_generator(tracer, frame) if frame.is_generator else frame
+
+
+def _bind(
+    tracer: Tracer, function: Value, code: types.CodeType, args: Sequence[Value], kwargs: Mapping[str, Value]
+) -> list[Value]:
+    """The values of the parameters, in the order of their slots."""
+    world, positional = tracer.world, code.co_argcount
+    names = code.co_varnames[: positional + code.co_kwonlyargcount]
+    bound = dict(zip(names[:positional], args, strict=False))
+    extra = {}
+    for name, value in kwargs.items():
+        if name not in names[code.co_posonlyargcount :]:
+            extra[name] = value
+        elif bound.setdefault(name, value) is not value or name in names[: min(len(args), positional)]:
+            raise WillRaise(f"two values for `{name}`")
+    takes_args, takes_kwargs = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
+    if (len(args) > positional and not takes_args) or (extra and not takes_kwargs):
+        raise WillRaise(f"too many arguments for `{code.co_name}`")
+    for position, name in enumerate(names):
+        if name in bound:
+            continue
+        defaults = world.field(function, "__defaults__" if position < positional else "__kwdefaults__")
+        default: Value | None = None
+        if not world.is_object(defaults, None):
+            if position >= positional:
+                default = tracer.table(defaults).get(Const(name))
+            elif positional - position <= len(listed := tracer.items(defaults).all()):
+                default = listed[position - positional]
+        if default is None:
+            raise WillRaise(f"no value for `{name}`")
+        bound[name] = default
+    slots = [bound[name] for name in names]
+    slots += [new_tuple(args[positional:])] if takes_args else []
+    slots += [new_keywords(tracer, extra)] if takes_kwargs else []
+    return slots

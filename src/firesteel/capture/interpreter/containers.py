@@ -1,0 +1,196 @@
+"""From a value to its storage, and from a value to the key that it is in a dict."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import types
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.capture.interpreter.keys import AddressKey, TracedKey
+from firesteel.capture.interpreter.reach import held_by
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise, throw
+from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems, KnownTable, Table
+from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_ours, is_plain
+from firesteel.guards.sources import Source
+from firesteel.runtime.cache.references import is_immutable
+from firesteel.runtime.polyfills.operations import type_name
+from firesteel.support.interrupts import synchronous
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+SEQUENCES = (tuple, list, torch.Size)
+SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
+TABLE_BASES = (OrderedDict, dict, set, frozenset)
+IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__, types.BuiltinFunctionType.__hash__)
+LOWEST_ADDRESS = 1 << 22
+
+
+def base_of(cls: type, bases: tuple[type, ...]) -> type:
+    """The built-in container that `cls` is or extends. A method applied to anything else fails."""
+    for base in bases:
+        if base in cls.__mro__:
+            return base
+    raise WillRaise(f"a {cls.__name__} is used as a {bases[0].__name__}")
+
+
+def items(tracer: Tracer, value: Value) -> Items:
+    base = base_of(tracer.world.type_of(value), SEQUENCE_BASES)
+    if base in (list, deque):
+        value = tracer.world.canonical(value)
+    if type(value.content) is tuple:
+        return Items(value.content)
+    if value.content is None:
+        assert isinstance(value, (Const, Known)), value
+        value.content = KnownItems(tracer, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
+    storage: Items = value.content
+    return storage
+
+
+def table(tracer: Tracer, value: Value) -> Table:
+    cls = tracer.world.type_of(value)
+    if cls is types.MappingProxyType and type(value) is not Virtual:
+        if type(value) is Known:
+            return table(tracer, _behind(tracer, value))
+        base: type = dict
+    else:
+        base = base_of(cls, (*TABLE_BASES, types.MappingProxyType))
+    value = tracer.world.canonical(value)
+    if value.content is None:
+        assert isinstance(value, (Const, Known)), value
+        value.content = KnownTable(tracer, value, base, value.obj, value.source if type(value) is Known else None)
+    storage: Table = value.content
+    return storage
+
+
+def _behind(tracer: Tracer, proxy: Known) -> Value:
+    """The dict that a read-only view shows, so that the program's writes to it show through."""
+    if any(edited.base is type for edited in tracer.edited):
+        raise Commit  # it may be that class's namespace
+    mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
+    if tracer.world.type_of(mapping) not in (dict, OrderedDict):
+        raise GraphBreak("a read-only view of a mapping that is not a plain dict")
+    return mapping
+
+
+def _is_fixed(cls: type) -> bool:
+    return is_immutable(cls) or is_ours(cls)
+
+
+def namespace(tracer: Tracer, cls: type) -> Table:
+    """The `__dict__` of a class."""
+    if cls not in tracer.namespaces:
+        world = tracer.world
+        fixed = _is_fixed(cls)
+        real = type.__dict__["__dict__"].__get__(cls)
+        if fixed:
+            world.spelled_as(real, lambda: Source("vars({})", world.spell(cls)))
+        source = None if fixed else world.spell(cls).attribute("__dict__")
+        tracer.namespaces[cls] = KnownTable(tracer, Const(real if fixed else cls), type, real, source)
+    return tracer.namespaces[cls]
+
+
+def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
+    """The MRO of a class, each of its members pinned."""
+    if ("mro", cls) not in tracer.state:
+        tracer.state["mro", cls] = None
+        if not _is_fixed(cls):
+            world = tracer.world
+            mro = world.spell(cls).attribute("__mro__")
+            for position, base in enumerate(cls.__mro__[1:], 1):
+                world.constant(world.known(base, mro.item(position)))
+    return cls.__mro__
+
+
+def look_along(tracer: Tracer, cls: type, start: int, name: str) -> Value | None:
+    key = Const(name)
+    for base in bases(tracer, cls)[start:]:
+        if (found := namespace(tracer, base).get(key)) is not None:
+            return found
+    return None
+
+
+def hashes_by_identity(tracer: Tracer, cls: type) -> bool:
+    method = tracer.class_attribute(cls, "__hash__")
+    if not isinstance(method, (Const, Known)) or not any(method.obj is known for known in IDENTITY_HASHES):
+        return False
+    tracer.world.constant(method)
+    return True
+
+
+def key(tracer: Tracer, value: Value) -> Hashable:
+    if type(value) is Const and type(value.obj) is str:
+        return value.obj
+    cls = tracer.world.type_of(value)
+    if value in tracer.addresses:
+        return _address_key(tracer, value)
+    if is_plain(cls):
+        constant: Hashable = tracer.constant(value)
+        if constant != constant:
+            raise Commit  # a NaN is found by its identity
+        if isinstance(constant, (int, float)) and constant >= LOWEST_ADDRESS and constant % 8 == 0:
+            _meet_addresses(tracer, number_is_key=True)
+        return constant
+    if hashes_by_identity(tracer, cls):
+        return tracer.world.identify(value)
+    method = tracer.class_attribute(cls, "__hash__")
+    assert method is not None
+    if tracer.world.is_object(method, None):
+        if not _errors_name_only_the_key():
+            raise WillRaise(f"a {cls.__name__} is used as a key")
+        throw(TypeError, f"unhashable type: '{type_name(cls)}'")
+    if tracer.world.type_of(method) is not types.WrapperDescriptorType:
+        if not tracer.world.is_settled(value) and any(_awaits_writes(tracer, each) for each in held_by([value])):
+            raise Commit  # the segment might hash it before it has those
+        return TracedKey(tracer, value)
+    if issubclass(cls, tuple):
+        return tuple(key(tracer, item) for item in items(tracer, value).all())
+    if issubclass(cls, frozenset):
+        return frozenset(key(tracer, member) for member, _ in table(tracer, value).entries())
+    if issubclass(cls, (int, float, str)) and isinstance(value, (Const, Known)):  # such as a member of an IntEnum
+        base = next(base for base in (int, float, str) if issubclass(cls, base))
+        convert = getattr(base, f"__{base.__name__}__")
+        return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
+    raise GraphBreak(f"a {cls.__name__} is used as a key")
+
+
+def _awaits_writes(tracer: Tracer, value: Value) -> bool:
+    if type(value) is not Known or is_plain(type(value.obj)) or type(value := tracer.world.canonical(value)) is Const:
+        return False
+    attributes = value.fields.get("__dict__")
+    if attributes is not None and tracer.table(attributes) in tracer.edited:
+        return True
+    return any(type(write.target) is tuple and write.target[0] is value for write in tracer.world.writes)
+
+
+def _address_key(tracer: Tracer, address: Value) -> AddressKey:
+    assert isinstance(address, Known)
+    tracer.world.identify(tracer.addresses[address])
+    tracer.state.setdefault("address keys", set()).add(address)
+    _meet_addresses(tracer, number_is_key=False)
+    hashed = AddressKey(address.obj)
+    hashed.source = address.source
+    return hashed
+
+
+def _meet_addresses(tracer: Tracer, *, number_is_key: bool) -> None:
+    """Once some key is a number that could be an address, the addresses among the keys are specialised."""
+    if number_is_key:
+        tracer.state["a key may be an address"] = True
+    if "a key may be an address" in tracer.state:
+        for address in sorted(tracer.state.pop("address keys", ()), key=repr):
+            tracer.world.constant(address)
+
+
+def _errors_name_only_the_key() -> bool:
+    """Later Pythons say what an unhashable key was used for too, which only the real operation knows."""
+    try:
+        dict.fromkeys([[0]])
+    except synchronous(TypeError) as error:
+        return str(error).startswith("unhashable")
+    return False

@@ -1,0 +1,156 @@
+"""Pure functions of plain values.
+
+Of constants, the result is a constant. Of known values it is a known value whose source is the
+call itself, so that a counter, a learning rate or a label is worked out afresh on each call, with
+Python's own arithmetic, and is specialised only if a branch or a shape comes to depend on it.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from firesteel.capture.interpreter import set_order
+from firesteel.capture.interpreter.limits import MAX_ITEMS
+from firesteel.capture.interpreter.stops import GraphBreak, NotPlain, Raised, WillRaise, new_error
+from firesteel.capture.interpreter.storage import new_dict, new_list
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
+from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.support.interrupts import synchronous
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
+
+
+class Plain(NamedTuple):
+    obj: Any
+    source: Callable[[], Source]
+    varies: bool
+
+
+def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
+    """A real object equal to `value`, and an expression that rebuilds it in each call."""
+    world = tracer.world
+    if type(value) is Symbolic and value.cls in (int, float, bool):
+        value = tracer.graph.as_known(value)
+    cls = world.type_of(value)
+    if isinstance(value, (Const, Known)):
+        obj, real = value.obj, value
+        if is_plain(cls):
+            varies = not world.is_settled(value)
+            return Plain(obj, lambda: world.source_of(real) if varies else world.spell(obj), varies)
+        if cls in ALWAYS_CONSTANT or (isinstance(obj, type) and _prints_as_a_class(tracer, cls)):
+            world.constant(value)
+            return Plain(obj, lambda: world.spell(obj), False)
+    if depth < 32:
+        if cls in (tuple, list, torch.Size):
+            return _gather(tracer, cls, tracer.items(value).all(), depth)
+        if cls in (set, frozenset):
+            members = _gather(tracer, cls, [member for member, _ in tracer.table(value).entries()], depth)
+            if len(members.obj) < 2:
+                return members
+            ordered, source = set_order.real_set(tracer, value)
+            return Plain(ordered, lambda: source, True)
+        if cls is dict:
+            return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
+        if cls is slice:
+            parts = _gather(tracer, tuple, [world.field(value, name) for name in ("start", "stop", "step")], depth)
+            return Plain(slice(*parts.obj), lambda: Source("slice(*{})", parts.source()), parts.varies)
+    if issubclass(cls, torch.Tensor):
+        raise NotPlain("Python code needs the data of a tensor", "Keep the value in a tensor, or accept the split.")
+    raise NotPlain(f"a built-in operation is applied to a {cls.__name__}")
+
+
+def _prints_as_a_class(tracer: Tracer, metaclass: type) -> bool:
+    names = ("__repr__", "__str__", "__format__", "__iter__", "__len__", "__eq__")
+    found = [tracer.class_attribute(metaclass, name) for name in names]
+    return not any(method is not None and tracer.world.type_of(method) is types.FunctionType for method in found)
+
+
+def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Plain:
+    parts = [reify(tracer, item, depth + 1) for item in items]
+
+    def source() -> Source:
+        listed = display("(", [part.source() for part in parts], ")")
+        return listed if cls is tuple else Source("{}({})", tracer.world.spell(cls), listed)
+
+    return Plain(cls([part.obj for part in parts]), source, any(part.varies for part in parts))
+
+
+def constant(tracer: Tracer, value: Value) -> Any:
+    if type(value) is Const:
+        return value.obj
+    if type(value) is Symbolic:
+        return tracer.graph.specialise(value)
+    if type(value) is Known and not isinstance(value.obj, (tuple, list, slice)):
+        return tracer.world.constant(value)
+    cls = tracer.world.type_of(value)
+    if cls in (tuple, list, torch.Size):
+        return cls([constant(tracer, item) for item in tracer.items(value).all()])
+    if cls is slice:
+        return slice(*[constant(tracer, tracer.world.field(value, name)) for name in ("start", "stop", "step")])
+    return tracer.world.constant(value)
+
+
+def fold(
+    tracer: Tracer,
+    function: Callable[..., Any],
+    args: Sequence[Value],
+    kwargs: Mapping[str, Value] | None = None,
+    template: str | None = None,
+) -> Value:
+    """Call a pure function. `template` is a shorter way to write the call, such as `({} + {})`."""
+    positional = [reify(tracer, arg) for arg in args]
+    named = {name: reify(tracer, arg) for name, arg in (kwargs or {}).items()}
+    varies = any(part.varies for part in (*positional, *named.values()))
+    try:
+        result = function(*[part.obj for part in positional], **{name: part.obj for name, part in named.items()})
+    except synchronous(Exception) as error:
+        if varies:
+            for arg in (*args, *(kwargs or {}).values()):
+                _settle(tracer, arg)
+        if type(error).__module__ != "builtins" or not all(is_plain(type(arg)) for arg in error.args):
+            raise WillRaise(f"{type(error).__name__}: {error}") from None
+        raise Raised(new_error(type(error), *map(Const, error.args))) from None
+    if not varies:
+        return adopt(tracer, result, None)
+    operands = [part.source() for part in positional]
+    if template is not None:
+        return adopt(tracer, result, Source(template, *operands))
+    keywords = {name: part.source() for name, part in named.items()}
+    return adopt(tracer, result, call_of(tracer.world.spell(function), operands, keywords))
+
+
+def _settle(tracer: Tracer, value: Value) -> None:
+    """An error's text may quote the operands, so it holds for just these values."""
+    plain = reify(tracer, value)
+    if plain.varies:
+        tracer.world.guard("repr({}) == {}", plain.source(), literal(repr(plain.obj)))
+
+
+def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
+    """The value for the fresh result of a pure function. Containers become virtual, so they may be changed."""
+    world, cls = tracer.world, type(obj)
+    if obj is NotImplemented:  # a matter of types alone
+        return Const(obj)
+    if cls not in (tuple, list, torch.Size, dict, slice):
+        if not (is_plain(cls) or isinstance(obj, ALWAYS_CONSTANT)):
+            raise NotPlain(f"a built-in operation gives a {cls.__name__}")
+        return Const(obj) if source is None else world.found(obj, source)
+    if cls is slice:
+        return Const(obj) if source is None else world.found(obj, source)
+    if len(obj) > MAX_ITEMS:
+        raise GraphBreak(f"a built-in operation gives more than {MAX_ITEMS} items")
+    parts = list(obj.items() if cls is dict else obj)
+    if source is not None:
+        source = source if cls in (tuple, list) else Source("list({}.items())" if cls is dict else "list({})", source)
+        world.guard(f"len({{}}) == {len(parts)}", source)
+    items = [adopt(tracer, part, source and source.item(position)) for position, part in enumerate(parts)]
+    if cls is dict:
+        return new_dict(tracer, [item.content for item in items])
+    return new_list(items) if cls is list else new_tuple(items, cls)

@@ -1,0 +1,96 @@
+"""The interpreter's frames."""
+
+from __future__ import annotations
+
+import inspect
+import os
+
+from firesteel.capture.bytecode import live_slots
+from firesteel.capture.bytecode.instructions import Listing
+from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
+from firesteel.support.lines import Stack, UserLine, is_own
+
+_MODELS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "builtins", "")
+
+
+class Unread:
+    """The class of what a dead slot holds. Its field `of` is what the program left there."""
+
+
+class Frame:
+    __slots__ = (
+        "_lines", "called_at", "callers", "function", "handled", "index", "is_own", "listing", "loops", "slots", "stack"
+    )  # fmt: skip
+
+    def __init__(self, function: Value, listing: Listing, slots: list[Value]) -> None:
+        self.function, self.listing, self.slots = function, listing, slots
+        self.stack: list[Value] = []
+        self.index = 0  # of the next instruction
+        self.handled: Value = NONE  # what `except` is handling, here or in a caller; a generator's own only
+        self.is_own = is_own(listing.code)
+        self.called_at: int | None = None  # the step of the call, if that is in this segment
+        self.callers: Stack = ()
+        self._lines: Stack = ()
+        self.loops: dict[int, tuple[int, int]] = {}  # loop header -> turns so far, graph size when it began
+
+    @classmethod
+    def from_record(cls, listing: Listing, index: int, record: list[Value]) -> Frame:
+        function, handled, *rest = record
+        frame = cls(function, listing, rest[: len(listing.slot_names)])
+        frame.stack, frame.index, frame.handled = rest[len(listing.slot_names) :], index, handled
+        return frame
+
+    def record(self) -> list[Value]:
+        """The frame as data: its function, handled exception, slots and stack.
+
+        What was made here and will not be read again is `Unread`. Real objects stay, since a local
+        may be all that keeps one alive.
+        """
+        live = live_slots(self.listing, self.index)
+        if self.index:  # a waiting frame may yet be sent to the handler of the call that it waits for
+            handler = self.listing.instructions[self.index - 1].handler
+            live |= live_slots(self.listing, handler.target) if handler else frozenset()
+        slots = [value if slot in live else self._unread(value) for slot, value in enumerate(self.slots)]
+        return [self.function, self.handled, *slots, *self.stack]
+
+    def _unread(self, value: Value) -> Value:
+        if isinstance(value, (Const, Known)) or (type(value) is Virtual and value.cls is Unread):
+            return value
+        return NONE if self.is_own else Virtual(Unread, of=value)
+
+    def catch(self, error: Value) -> bool:
+        """Go to the handler of the instruction that is running, if it has one."""
+        handler = self.listing.instructions[self.index - 1].handler if self.index else None
+        if handler is not None:
+            self.stack[handler.depth :] = [Const(0)] * handler.lasti + [error]
+            self.index = handler.target
+        return handler is not None
+
+    @property
+    def is_generator(self) -> bool:
+        return bool(self.listing.code.co_flags & inspect.CO_GENERATOR)
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it stands in for a builtin."""
+        return self.listing.code.co_filename.startswith(_MODELS)
+
+    def lines(self) -> Stack:
+        """The user's stack, down to the instruction that this frame is running."""
+        if self.is_own:
+            return self.callers
+        code, line = self.listing.code, self.listing.instructions[self.index and self.index - 1].line
+        if not self._lines or self._lines[-1].number != line:
+            self._lines = (*self.callers, UserLine(code.co_filename, line, code.co_name))
+        return self._lines
+
+    def take(self, count: int) -> list[Value]:
+        """Pop `count` values, deepest first."""
+        if not count:
+            return []
+        values = self.stack[-count:]
+        del self.stack[-count:]
+        return values
+
+
+Outcome = Value | Frame  # a result, or the frame that will return it

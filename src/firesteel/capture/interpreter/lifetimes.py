@@ -1,0 +1,118 @@
+"""Lets an object die when the program lets go of it, wherever the program could tell.
+
+A segment's writes come after its graph, so what they remove lives until then. That shows only to a finalizer or a weak
+reference. So a segment ends where the program drops the last hold on an object that has a finalizer, and ahead of a
+look at a weak reference whose object may have gone. A guard says that the other objects which it drops have none.
+"""
+
+from __future__ import annotations
+
+import dis
+import types
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.interpreter import generators
+from firesteel.capture.interpreter.frames import Frame, Unread
+from firesteel.capture.interpreter.reach import held_by
+from firesteel.capture.interpreter.registry import builds
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.values import NONE, Known, Symbolic, Value, Virtual, is_const, is_plain
+from firesteel.guards.sources import call_of
+from firesteel.runtime import finalizers
+
+if TYPE_CHECKING:
+    from firesteel.capture.emit.epilogue import Writer
+    from firesteel.capture.interpreter.tracer import Tracer
+
+_ENTERS_A_HANDLER = dis.opmap["PUSH_EXC_INFO"]
+
+
+class Lifetimes:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.loose: dict[Known, bool] = {}  # what only the program may still hold, and whether it has a finalizer
+        self.watched: dict[Known, list[object]] = {}  # those of them that live, and what will be finalized with each
+        self._last_seen: dict[Known, Frame] = {}
+
+    def loosen(self, value: Value | None) -> None:
+        """Note an object that has been taken out of a container, or that an earlier segment left in a frame."""
+        if type(value) is Known and value not in self.loose:
+            searched = self.tracer.plan.notes.setdefault("finalizers", {})  # which spares each attempt the search
+            if (finalized := searched.get(value.source)) is None:
+                behind = finalizers.behind([value.obj], finalizers.SEARCH)
+                finalized = searched[value.source] = list(filter(_has_finalizer, behind))
+            self.loose[value] = bool(finalized)
+            if finalized:
+                self.watched[value] = finalized
+
+    def is_finalizer_due(self) -> bool:
+        frames = self.tracer.frames
+        if len(frames) == 1 and frames[0].is_own:  # the call is about to return
+            return False
+        if not (missing := [value for value in self.watched if not self._is_in_a_frame(value)]):
+            return False
+        held = {id(each.obj) for frame in frames for each in (*frame.slots, *frame.stack) if type(each) is Known}
+        if not held.issuperset(id(value.obj) for value in missing):
+            everything = self._held(frames)
+            self.tracer.work += len(everything) // 8
+            held = {id(value.obj) for value in everything if type(value) is Known}
+        return any(
+            not all(map(self._has_ended, self.watched.pop(value))) for value in missing if id(value.obj) not in held
+        )
+
+    def released(self, frames: Iterable[Frame], *others: Value) -> list[Known]:
+        """What the program has let go of, if these frames and values are all that it has left."""
+        loose = [value for value in self.loose if not (value.typed and is_plain(type(value.obj)))]
+        held = set(self._held(frames, *others)) if loose else ()
+        return [value for value in loose if value not in held]
+
+    def guard(self, frames: Iterable[Frame], *others: Value) -> None:
+        """Keep what has a finalizer until the segment's writes are done, and assume that nothing else has one."""
+        world, released = self.tracer.world, self.released(frames, *others)
+        for value in filter(self.loose.get, released):
+            world.write("{}  # is freed only now", value)
+        if sources := [value.source for value in released if not self.loose[value]]:
+            world.guard("{}", call_of(world.spell(finalizers.go_unnoticed), sources, {}))
+
+    def _is_in_a_frame(self, value: Known) -> bool:
+        for frame in (self._last_seen.get(value), *self.tracer.frames):
+            if frame and (value in frame.slots or value in frame.stack) and frame in self.tracer.frames:
+                self._last_seen[value] = frame
+                return True
+        return False
+
+    def _held(self, frames: Iterable[Frame], *others: Value) -> list[Value]:
+        tracer, roots = self.tracer, list(others)
+        for frame in frames:
+            roots += [frame.function, frame.handled, *frame.slots, *frame.stack]
+        for value in tracer.world.examined():
+            roots += value.fields.values() if tracer.world.writes else ()
+            if isinstance(items := value.content, KnownItems) and items.is_modified:
+                roots += items.all() if items.loaded else items.appended()
+        for table in tracer.edited:
+            roots += table.written()
+        return held_by(roots)
+
+    def _has_ended(self, obj: object) -> bool:
+        """Whether it is a generator that this trace has run to its end."""
+        state = generators.suspension_of(obj) if type(obj) is types.GeneratorType else None
+        examined = self.tracer.world.examined() if state else ()
+        return any(value.obj is state and is_const(value.fields.get("frame"), None) for value in examined)
+
+
+def _has_finalizer(obj: Any) -> bool:
+    if type(obj) is not types.GeneratorType:
+        return finalizers.has_finalizer(obj)
+    if (state := generators.suspension_of(obj)) is None:
+        return obj.gi_frame is not None and _ENTERS_A_HANDLER in obj.gi_code.co_code[::2]
+    return type(state.frame) is tuple and _ENTERS_A_HANDLER in state.frame[1].__code__.co_code[::2]
+
+
+@builds(Unread)
+def build_unread(writer: Writer, slot: Virtual) -> str:
+    """Nothing is built for its sake, but it keeps alive what is real anyway."""
+    loose = writer.tracer.lifetimes.loose
+    real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
+    kept = [value for value in real if type(value) is not Symbolic or not is_plain(value.cls)]
+    return f"({writer.names(kept)})" if len(kept) > 1 else writer.name(kept[0] if kept else NONE)

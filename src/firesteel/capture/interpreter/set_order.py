@@ -1,0 +1,201 @@
+"""The order of sets.
+
+It follows from the hashes of the members and from all that was ever done to the set. So each operation on a set that
+is made here is noted. If the order comes to matter, CPython replays those operations: to find the order, to guard it,
+and to build the set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from firesteel.capture.interpreter.keys import AddressKey, TracedKey
+from firesteel.capture.interpreter.stops import Commit, Rewind
+from firesteel.capture.interpreter.storage import KnownTable
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
+from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.runtime.polyfills.set_order import Program, is_in_order, replay
+
+if TYPE_CHECKING:
+    from firesteel.capture.emit.epilogue import Writer
+    from firesteel.capture.interpreter.tracer import Tracer
+
+SETS = (set, frozenset)
+
+
+class Operation(NamedTuple):
+    target: Value  # what it makes or changes
+    function: Callable[..., Any]
+    operands: tuple[Value, ...]
+    step: int
+    uses_edited_set: bool  # one from outside, which has yet to get the program's writes
+
+
+class Recipe(NamedTuple):
+    """The arguments of `replay`."""
+
+    program: Program
+    result: int
+    inputs: list[Value]
+
+
+class _NoHashYet(Exception):
+    """A member hashes by an address that it has yet to get, or by the user's own code."""
+
+
+def note(tracer: Tracer, target: Value, function: Callable[..., Any], *operands: Value) -> None:
+    if type(target) is Virtual:
+        tracer.made_at.setdefault(target, tracer.step)
+        edited = any(_is_edited(tracer, operand) for operand in operands)
+        tracer.state.setdefault("set history", []).append(Operation(target, function, operands, tracer.step, edited))
+
+
+def _is_real_set(value: Value) -> bool:
+    return isinstance(value, (Const, Known)) and issubclass(type(value.obj), SETS)
+
+
+def _is_edited(tracer: Tracer, value: Value) -> bool:
+    return _is_real_set(value) and tracer.table(value) in tracer.edited
+
+
+def _history(tracer: Tracer, members: Value) -> list[Operation]:
+    """The operations that led to a set, with each run of additions joined into one."""
+    needed, backwards = {members}, []
+    for operation in reversed(tracer.state.get("set history", ())):
+        if operation.target in needed:
+            if operation.uses_edited_set:
+                raise Rewind(operation.step)
+            backwards.append(operation)
+            needed.update(operation.operands if operation.function is not set.add else ())
+    tracer.work += len(backwards)
+    history: list[Operation] = []
+    added: list[Value] = []
+    for operation, earlier in zip(backwards, [*backwards[1:], None], strict=True):
+        if operation.function is set.add:
+            added.append(operation.operands[1])
+            if earlier and earlier.function is set.add and earlier.target is operation.target:
+                continue
+            operation = operation._replace(function=set.update, operands=(operation.target, new_tuple(added[::-1])))
+            added = []
+        history.append(operation)
+    return history[::-1]
+
+
+def _recipe(history: list[Operation], members: Value) -> Recipe:
+    functions = {operation.function: Const(operation.function) for operation in history}
+    calls = [(functions[operation.function], *operation.operands) for operation in history]
+    made = {operation.target for operation in history}
+    inputs = list(dict.fromkeys(value for call in (*calls, [members]) for value in call if value not in made))
+    registers = {value: position for position, value in enumerate(inputs)}
+    for position, operation in enumerate(history, len(inputs)):
+        registers.setdefault(operation.target, position)
+    return Recipe(tuple(tuple(map(registers.__getitem__, call)) for call in calls), registers[members], inputs)
+
+
+def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
+    """An object with the hash that the program's has, and its source."""
+    if isinstance(key, (Const, Known)):
+        return key.obj, tracer.world.source_of(key)
+    if isinstance(key, AddressKey):
+        return int(key), key.source
+    if isinstance(key, (Value, TracedKey)):
+        raise _NoHashYet
+    if isinstance(key, (tuple, frozenset)):
+        parts = [_real_key(tracer, part) for part in key]
+        listed = display("(", [source for _, source in parts], ")")
+        return type(key)(obj for obj, _ in parts), listed if type(key) is tuple else Source("frozenset({})", listed)
+    return key, tracer.world.spell(key)
+
+
+def _real_input(tracer: Tracer, value: Value) -> tuple[Any, Source]:
+    is_given = _is_real_set(value) or (type(value) is Const and callable(value.obj))
+    return _real_key(tracer, value if is_given else tracer.key(value))
+
+
+class Replayed(NamedTuple):
+    obj: Any
+    source: Source
+    inputs: list[Any]
+
+
+def _replayed(tracer: Tracer, members: Value) -> Replayed:
+    if _is_edited(tracer, members):
+        raise Commit  # nothing copies a set with its layout, so its writes must come first
+    if type(members) is not Virtual:
+        obj, source = _real_key(tracer, members)
+        return Replayed(obj, source, [obj])
+    program, result, inputs = _recipe(_history(tracer, members), members)
+    objects, sources = zip(*[_real_input(tracer, value) for value in inputs], strict=True)
+    source = call_of(tracer.world.spell(replay), [literal(program), literal(result), *sources], {})
+    return Replayed(replay(program, result, *objects), source, list(objects))
+
+
+def real_set(tracer: Tracer, members: Value) -> tuple[Any, Source]:
+    """A real set in the order of one that has plain members, and its source."""
+    try:
+        return _replayed(tracer, members)[:2]
+    except _NoHashYet:  # of a member that it once had
+        raise Commit from None
+
+
+def in_order(tracer: Tracer, members: Value) -> list[Value]:
+    table = tracer.table(members)
+    if isinstance(table, KnownTable) and table.edits:
+        raise Commit
+    listed = [member for member, _ in table.entries()]
+    if len(listed) < 2:
+        return listed
+    if isinstance(table, KnownTable) and table.source is not None:
+        table.guard_order()
+        return listed
+    if sum(type(tracer.key(member)) in (Virtual, Symbolic) for member in listed) >= len(listed) - 1:
+        # They hash by addresses that they have yet to get, so eager might give any order.
+        tracer.state.setdefault(("guessed order", members), tracer.step)
+        return listed
+    return left_in_order(tracer, members, listed)
+
+
+def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> list[Value]:
+    """Those of `candidates` that the operations so far leave in the set, in its order."""
+    try:
+        real = _replayed(tracer, members)
+        keys = [_real_key(tracer, tracer.key(member)) for member in candidates]
+    except _NoHashYet:
+        raise Commit from None
+    base: Any = set if isinstance(real.obj, set) else frozenset
+    positions = {obj: position for position, (obj, _) in enumerate(keys)}
+    order = [positions[obj] for obj in base.__iter__(real.obj)]
+    operands = [each for each in real.inputs if not callable(each)]
+    kinds = {type(obj) for each in operands for obj in (each if type(each) is tuple else [each])}
+    if kinds <= {int, str} and not any(isinstance(tracer.key(member), AddressKey) for member in candidates):
+        if str in kinds:  # which hash differently in each process
+            tracer.world.guard("{} == {}", Source("hash({})", literal("seed")), literal(hash("seed")))
+    else:
+        _refuse_if_unsteady(tracer, real.source, order)
+        expected = display("(", [keys[position][1] for position in order], ")")
+        tracer.world.guard("{}({}, {})", tracer.world.spell(is_in_order), real.source, expected)
+    return [candidates[position] for position in order]
+
+
+def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> None:
+    """Objects that are new in each call come in ever new orders, and each would be a variant."""
+    seen = tracer.plan.history.setdefault(f"orders of {source.text}", [])
+    seen += [] if order in seen else [order]
+    if len(seen) > 3:
+        raise Commit
+
+
+def rebuilding(writer: Writer, members: Virtual) -> str:
+    """An expression that builds a set."""
+    tracer = writer.tracer
+    if (step := tracer.state.get(("guessed order", members))) is not None:
+        raise Rewind(step)
+    if writer.building.count(members) > 1:  # a member leads back to it
+        tracer.make_for_real(members)
+    history = _history(tracer, members)
+    for operation in history:
+        if any(_is_edited(tracer, operand) for operand in operation.operands):
+            raise Rewind(operation.step)
+    program, result, inputs = _recipe(history, members)
+    return f"{writer.spell(replay)}({program}, {result}, {writer.names(inputs)})"

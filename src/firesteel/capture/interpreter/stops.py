@@ -1,0 +1,84 @@
+"""The ways in which tracing an instruction can end early."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
+from firesteel.support.lines import Stack
+
+
+class Stop(Exception):
+    """The segment ends before this instruction, and CPython runs it. Effects traced so far in it are undone."""
+
+    reason = hint = ""
+    stack: Stack = ()
+    finishes = False  # CPython runs the rest of the innermost frame, not just one operation
+
+
+class Turn(Stop):
+    """Nothing is left to CPython: the next segment starts here, at the head of a long loop or as a finalizer is due."""
+
+
+class Commit(Stop):
+    """The operation must run exactly once and for real, but nothing is lost by that: not a graph break."""
+
+
+class NoAddressYet(Commit):
+    """The operation needs the address of an object that is made here."""
+
+
+class WillRaise(Commit):
+    """The operation fails on these operands. CPython runs it, so that the error is eager's own."""
+
+    def __init__(self, reason: str = "an operation that fails") -> None:
+        self.reason = reason
+
+
+class GraphBreak(Stop):
+    """The operation cannot be part of a graph."""
+
+    def __init__(self, reason: str, hint: str = "Move it out of the compiled function, or accept the split.") -> None:
+        super().__init__(reason)
+        self.reason, self.hint = reason, hint
+
+
+class NotPlain(GraphBreak):
+    """An operand is no plain value, nor a built-in container of such."""
+
+
+class GiveUp(GraphBreak):
+    """CPython runs the rest of the innermost frame."""
+
+    finishes = True
+
+
+class RunEagerly(GiveUp):
+    """Nothing of this segment is compiled: under the guards gathered so far, CPython runs all its frames."""
+
+
+class Restart(Exception):
+    """Trace again from the start. Whoever raises this has noted in the Plan what to do differently."""
+
+
+class Rewind(Restart):
+    """What an earlier step did turns out not to be exact. The segment ends before that step, and CPython runs it."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+class Raised(Exception):
+    """The traced program raised `error`."""
+
+    def __init__(self, error: Value) -> None:
+        self.error = error
+
+
+def new_error(cls: type[BaseException], *args: Value | str) -> Virtual:
+    return Virtual(cls, args=new_tuple(Const(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+def throw(cls: type[BaseException], *args: Value | str) -> NoReturn:
+    """Raise an error inside the traced program, whose own handlers may catch it."""
+    raise Raised(new_error(cls, *args))

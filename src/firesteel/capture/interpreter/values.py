@@ -1,0 +1,124 @@
+"""What the tracer computes with. Values are sorted by what is known of them, not by Python type."""
+
+from __future__ import annotations
+
+import re
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from firesteel.guards.sources import SPELLINGS, Source
+from firesteel.runtime.polyfills.operations import EXHAUSTED, NULL
+
+
+class Value:
+    """`content` holds a container's items or a model's own state; `fields` holds slots and C-level attributes."""
+
+    __slots__ = ("content", "fields")
+    content: Any
+    fields: dict[str, Value]
+
+
+class Const(Value):
+    """A real object that is the same in every call: a literal, or something that guards have pinned."""
+
+    __slots__ = ("obj",)
+    __match_args__ = ("obj",)
+
+    def __init__(self, obj: Any) -> None:
+        self.obj, self.content = obj, None
+
+    def __repr__(self) -> str:
+        return f"Const({self.obj!r})"
+
+
+class Known(Value):
+    """A real object, and the source that reached it.
+
+    Nothing is assumed of it until the World is asked, so a value that is only handed on needs no guard.
+    """
+
+    __slots__ = ("obj", "source", "typed")
+    __match_args__ = ("obj", "source")
+
+    def __init__(self, obj: Any, source: Source, *, typed: bool = False) -> None:
+        self.obj, self.source, self.content, self.fields = obj, source, None, {}
+        self.typed = typed  # its type is guarded, or follows from its source
+
+    def __repr__(self) -> str:
+        return f"Known({self.source})"
+
+
+class Virtual(Value):
+    """An object made while tracing. It becomes a real one only if it outlives the segment."""
+
+    __slots__ = ("cls",)
+    __match_args__ = ("cls",)
+
+    def __init__(self, cls: type, content: Any = None, /, **fields: Value) -> None:
+        self.cls, self.content, self.fields = cls, content, fields
+
+    def __repr__(self) -> str:
+        return f"Virtual({self.cls.__qualname__})"
+
+
+class Symbolic(Value):
+    """A tensor or a number that the graph computes. `example` is its fake tensor or symbolic scalar."""
+
+    __slots__ = ("cls", "example", "node")
+    __match_args__ = ("cls",)
+
+    def __init__(self, cls: type, example: Any, node: Any) -> None:
+        self.cls, self.example, self.node, self.content, self.fields = cls, example, node, None, {}
+
+    def __repr__(self) -> str:
+        return f"Symbolic({self.cls.__qualname__}, {self.node})"
+
+
+class Deferred:
+    """The class of a virtual object that is good for nothing but to be dropped. A use makes it a real one."""
+
+
+NONE, ABSENT, DONE, NOT_IMPLEMENTED = Const(None), Const(NULL), Const(EXHAUSTED), Const(NotImplemented)
+
+_PLAIN = frozenset({*SPELLINGS, re.Pattern, re.Match, types.UnionType})
+
+
+def is_plain(cls: type) -> bool:
+    """Whether instances are immutable, hold no other object of interest and have only pure methods."""
+    if cls in _PLAIN or cls.__module__ != "numpy":
+        return cls in _PLAIN
+    numpy = sys.modules["numpy"]
+    return issubclass(cls, (numpy.number, numpy.bool_))
+
+
+def is_copied(obj: object) -> bool:
+    """Whether generated code spells a constant as an object of its own, which `is` can tell from the program's."""
+    if type(obj) is int:
+        return not -5 <= obj <= 256
+    if type(obj) is str:  # CPython interns those that look like names
+        return not re.fullmatch(r"\w*", obj, re.ASCII) or sys.intern("".join(list(obj))) is not obj
+    return type(obj) in (float, complex, bytes, range, slice, frozenset, torch.device, torch.Size) or (
+        type(obj) is tuple and bool(obj)
+    )
+
+
+def is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("firesteel.")
+
+
+def shown_type(cls: type) -> type:
+    """The type that the program is to see, where a class of ours stands in for a built-in one."""
+    shown: type = vars(cls).get("stands_for", cls) if is_ours(cls) else cls
+    return shown
+
+
+def new_tuple(items: Iterable[Value], cls: type = tuple) -> Virtual:
+    return Virtual(cls, tuple(items))
+
+
+def is_const(value: object, obj: object) -> bool:
+    return type(value) is Const and value.obj is obj

@@ -1,0 +1,1 @@
+"""Functionalization: records a captured graph as ATen calls with no mutation."""

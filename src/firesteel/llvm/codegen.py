@@ -1,0 +1,179 @@
+"""LLVM's text to machine code, at the least cost: each function once, and on all of torch's threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from llvmlite import binding as llvm
+from llvmlite.binding import ffi
+
+from firesteel.errors import CompilerError
+from firesteel.llvm.function import Module
+from firesteel.llvm.linker import ObjectFile, link
+from firesteel.llvm.machine import Machine
+from firesteel.platform import resources
+from firesteel.platform.loader import Image
+from firesteel.report.counters import count, timed
+from firesteel.runtime import cache
+from firesteel.support import interrupts
+from firesteel.support.shelter import aside
+from firesteel.support.tested import Shortcut, is_tested
+
+Item = TypeVar("Item")
+
+MOST_THREADS = 8
+BATCH_CHARACTERS = 12_000  # about 25 ms of LLVM's time, against the 2 ms that it takes to start on a module
+MOST_REMEMBERED = 20_000  # functions, of about 2 KB each
+# LLVM aborts when an allocation fails, so it is started only with bytes to spare: several times what it is seen to use.
+LEAST_ROOM, ROOM_PER_CHARACTER, PARSED_PER_CHARACTER = 32 << 20, 400, 100
+ROOM_PER_THREAD = resources.THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
+
+_compiled: dict[Machine, dict[str, ObjectFile]] = {}
+
+
+def machine_code(module: Module) -> Image:
+    """The image of a module's exports, from the disk cache if they have been compiled together before."""
+    machine = module.machine
+    key = f"{llvm.llvm_version_info} {machine.name} {machine.cpu} {sorted(module.exports.items())}"
+    image = cache.get("kernels", key, label="machine code")
+    if isinstance(image, Image):
+        count("kernels_from_cache")
+        return image
+    image = link(_object_files(module), module.exports)
+    cache.put("kernels", key, image, label="machine code")
+    return image
+
+
+def assembly(module: Module) -> str:
+    with _borrowed_target(module.machine) as target:
+        return str(target.emit_assembly(_parsed(str(module), module.machine)))
+
+
+def forget_object_code() -> None:
+    _compiled.clear()
+
+
+def _object_files(module: Module) -> dict[str, ObjectFile]:
+    """The file that holds each function. Programs share many: forward and backward, or two shapes of one model."""
+    names = module.functions()
+    known = _compiled.setdefault(module.machine, {})
+    files = {name: file for name in names if (file := known.get(name)) is not None}
+    batches = _batches(module, [name for name in names if name not in files])
+    count("functions_compiled", sum(map(len, batches)))
+    with timed("llvm"):
+        for batch, elf in zip(batches, _compile_all([module.text(batch) for batch in batches], module.machine)):
+            files.update(dict.fromkeys(batch, ObjectFile(elf)))
+    if len(known) > MOST_REMEMBERED:
+        known.clear()
+    known.update(files)
+    return files
+
+
+def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
+    """The longest functions come first, so that the threads end together."""
+    batches: list[list[str]] = []
+    room = 0
+    for size, name in sorted(((len(module.definitions[name].text), name) for name in names), reverse=True):
+        if room <= 0:
+            batches.append([])
+            room = BATCH_CHARACTERS
+        batches[-1].append(name)
+        room -= size
+    return batches
+
+
+def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
+    """An interrupt could make llvmlite free an object twice, or in the wrong order, so none may reach it."""
+    return aside(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
+
+
+def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
+    room = LEAST_ROOM + ROOM_PER_CHARACTER * max(map(len, texts))
+    threads = min(threads, resources.cores(), len(texts), MOST_THREADS)
+    room_for_all = threads * (room + ROOM_PER_THREAD) + PARSED_PER_CHARACTER * sum(map(len, texts))
+    if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and resources.has_room(room_for_all):
+        with interrupts.suppress(_NoThreadError):
+            return _compile_on_threads(texts, machine, threads, stop)
+    objects = []
+    for text in _until(stop, texts):
+        resources.require_room(room, "LLVM")
+        with _borrowed_target(machine) as target:
+            objects.append(bytes(target.emit_object(_parsed(text, machine))))
+    return objects
+
+
+def _until(stop: threading.Event, items: Sequence[Item]) -> Iterator[Item]:
+    return itertools.takewhile(lambda _: not stop.is_set(), items)
+
+
+class _NoThreadError(Exception):
+    """The system refuses to start one."""
+
+
+def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
+    pool = ThreadPoolExecutor(threads, "firesteel-llvm")
+
+    def start(module: llvm.ModuleRef) -> Future[bytes]:
+        try:
+            return pool.submit(_emit_unlocked, module, machine)
+        except interrupts.synchronous(RuntimeError) as error:
+            raise _NoThreadError from error
+
+    try:
+        jobs = [start(_parsed(text, machine)) for text in _until(stop, texts)]
+        return [job.result() for job in _until(stop, jobs)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
+    """Parse, and turn variables into registers. The builder has done what other passes would."""
+    with _borrowed_target(machine) as target:
+        header = f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
+        parsed = llvm.parse_assembly(header + text, context := llvm.create_context())
+        interrupts.when_freed(parsed, id, context)  # held from outside, or the cycle collector might free it first
+        parsed.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_aggressive_dce_pass()
+        passes.run(parsed, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+def _emit_unlocked(module: llvm.ModuleRef, machine: Machine) -> bytes:
+    """llvmlite holds one lock over all its calls. LLVM needs none between threads that share no context or target."""
+    with _borrowed_target(machine) as target, ffi.OutputString() as error:
+        if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, True, error)):
+            raise CompilerError(f"LLVM made no machine code: {error}")
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+@contextmanager
+def _borrowed_target(machine: Machine) -> Iterator[llvm.TargetMachine]:
+    idle = _idle_targets(machine)
+    try:
+        target = idle.get_nowait()
+    except queue.Empty:
+        kind = llvm.Target.from_triple(machine.triple)
+        target = kind.create_target_machine(machine.cpu, machine.feature_string, opt=2, reloc="pic", codemodel="small")
+    yield target
+    idle.put(target)
+
+
+@functools.cache
+def _idle_targets(machine: Machine) -> queue.SimpleQueue[llvm.TargetMachine]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return queue.SimpleQueue()

@@ -1,0 +1,105 @@
+"""What the code generator needs to know about a processor."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from llvmlite import binding as llvm
+
+from firesteel.errors import CompilerError, OptionError
+from firesteel.support.interrupts import synchronous
+
+KIB = 1024
+AVX2_FEATURES = frozenset({"avx2", "fma", "f16c"})
+AVX512_FEATURES = AVX2_FEATURES | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+# On Arm, LLVM does not report what a host lacks. Code generation would use these of its own accord.
+ARM_EXTENSIONS = frozenset("sve sve2 sme bf16 i8mm dotprod fullfp16 fp16fml lse rcpc cssc mops".split())
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str  # "avx512", "avx2" or "neon"
+    triple: str
+    cpu: str
+    features: frozenset[str]  # LLVM's names
+    vector_bytes: int
+    registers: int  # vector registers
+    l1: int = 32 * KIB  # bytes of data cache for one core
+    l2: int = 1024 * KIB
+    l3: int = 8192 * KIB  # shared
+    absent: frozenset[str] = frozenset()  # features that `cpu` may imply, and that the system hides
+
+    def lanes(self, dtype: torch.dtype = torch.float32) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Of bfloat16."""
+        return "avx512bf16" in self.features
+
+    @property
+    def feature_string(self) -> str:
+        """For LLVM. Taking a feature away takes those that need it too, so that comes last."""
+        present, absent = sorted(self.features), sorted(self.absent - self.features)
+        return ",".join([*(f"+{name}" for name in present), *(f"-{name}" for name in absent)])
+
+    @property
+    def is_x86(self) -> bool:
+        return self.name != "neon"
+
+
+GENERIC = {
+    "avx512": Machine("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", AVX512_FEATURES, 64, 32),
+    "avx2": Machine("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", AVX2_FEATURES, 32, 16),
+    "neon": Machine("neon", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16, 32),
+}
+
+
+def current() -> Machine:
+    """The host, or the narrower instruction set that FIRESTEEL_CPU names."""
+    machine = host()
+    name = os.environ.get("FIRESTEEL_CPU") or machine.name
+    if name == machine.name:
+        return machine
+    runnable = [each.name for each in GENERIC.values() if each.features <= machine.features]
+    if name not in runnable:
+        raise OptionError(f"FIRESTEEL_CPU is {name!r}, but this processor runs only: {', '.join(runnable)}")
+    shared = {field: getattr(machine, field) for field in ("triple", "l1", "l2", "l3", "absent")}
+    return replace(GENERIC[name], **shared)
+
+
+@functools.cache
+def host() -> Machine:
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if "linux" not in triple:
+        raise CompilerError(f"firesteel makes native code for Linux only, and this system is {triple}")
+    try:
+        reported = dict(llvm.get_host_cpu_features())
+    except synchronous(RuntimeError):  # some systems do not tell
+        reported = {}
+    if triple.startswith(("aarch64", "arm64")):
+        reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
+    features = frozenset(name for name, present in reported.items() if present)
+    for machine in GENERIC.values():
+        if machine.features <= features:
+            sizes = _cache_sizes()
+            l1, l2, l3 = (sizes.get(level, size) for level, size in enumerate((machine.l1, machine.l2, machine.l3), 1))
+            absent = frozenset(reported) - features
+            return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l1=l1, l2=l2, l3=l3)
+    raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")
+
+
+def _cache_sizes() -> dict[int, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and (count := int(size.removesuffix("K"))):
+                sizes[int(level)] = count * KIB
+        except synchronous(OSError, ValueError):
+            continue
+    return sizes

@@ -1,0 +1,127 @@
+"""Vector loads and stores that must leave some lanes' memory alone.
+
+AVX-512 has them all. AVX2 has them for 32 and 64 bits, with stores that take AMD processors 20 cycles or more, and
+NEON has none. Left to itself LLVM would branch on every lane, which is slow both to compile and to run.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from firesteel.llvm.values import Pointer, Prefix, Value, type_suffix, type_text
+
+
+def load(pointer: Pointer, mask: Value) -> Value:
+    b, dtype, lanes = pointer.builder, pointer.dtype, mask.lanes
+    zeros = b.value(0, dtype, lanes)
+    if _has_instruction(pointer) or _static_count(mask) is not None:
+        name = f"llvm.masked.load.{type_suffix(dtype, lanes)}.p0"
+        return b.call_for(dtype, name, pointer, _alignment(pointer), mask, zeros, lanes=lanes, declare=True)
+    result = b.variable(zeros)
+
+    def whole() -> None:
+        result.value = b.load(pointer, lanes)
+
+    def partly() -> None:
+        with b.when(b.any(mask)):
+            row = b.stack(dtype, lanes)
+            b.store(row, zeros)
+            _copy_lanes(pointer, row, mask)
+            result.value = b.load(row, lanes)
+
+    b.either(_is_full(mask), whole, partly)
+    return result.value
+
+
+def store(pointer: Pointer, value: Value, mask: Value) -> None:
+    b = pointer.builder
+
+    def partly() -> None:
+        if _has_instruction(pointer):
+            name = f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0"
+            b.call(name, value, pointer, _alignment(pointer), mask, declare=True)
+        else:
+            row = b.stack(value.dtype, value.lanes)
+            b.store(row, value)
+            _copy_lanes(row, pointer, mask)
+
+    # Given a constant mask of one lane, LLVM can store a narrowed value at the width that it had before.
+    if b.machine.name == "avx512" and _static_count(mask) != 1:
+        partly()
+    elif (count := _static_count(mask)) is not None:
+        for bit in (1 << shift for shift in range(count.bit_length()) if count >> shift & 1):
+            start = count & -2 * bit
+            b.store(pointer + start, b.shuffle(value, value, range(start, start + bit)))
+    else:
+        b.either(_is_full(mask), lambda: b.store(pointer, value), partly)
+
+
+def gather(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
+    b, dtype, lanes = pointer.builder, pointer.dtype, offsets.lanes
+    addresses = _addresses(pointer, offsets)
+    if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
+        addresses, mask = _diverted(addresses, mask, b.table([0], dtype)), None
+    name = f"llvm.masked.gather.{type_suffix(dtype, lanes)}.v{lanes}p0"
+    operands = addresses, _alignment(pointer), _or_all(mask, offsets), b.value(0, dtype, lanes)
+    return b.call_for(dtype, name, *operands, lanes=lanes, declare=True)
+
+
+def scatter(pointer: Pointer, offsets: Value, value: Value, mask: Value | None) -> None:
+    b, lanes = pointer.builder, offsets.lanes
+    addresses = _addresses(pointer, offsets)
+    if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
+        addresses, mask = _diverted(addresses, mask, b.stack(pointer.dtype, 1)), None
+    name = f"llvm.masked.scatter.{type_suffix(pointer.dtype, lanes)}.v{lanes}p0"
+    b.call(name, value, addresses, _alignment(pointer), _or_all(mask, offsets), declare=True)
+
+
+def _has_instruction(pointer: Pointer) -> bool:
+    machine = pointer.builder.machine
+    return machine.name == "avx512" or (machine.name == "avx2" and pointer.dtype.itemsize >= 4)
+
+
+def _has_scatter(pointer: Pointer) -> bool:
+    return pointer.builder.machine.name == "avx512" and pointer.dtype.itemsize >= 4
+
+
+def _static_count(mask: Value) -> int | None:
+    return mask.count if isinstance(mask, Prefix) and isinstance(mask.count, int) else None
+
+
+def _is_full(mask: Value) -> Value | bool:
+    return mask.count >= mask.lanes if isinstance(mask, Prefix) else ~mask.builder.any(~mask)
+
+
+def _copy_lanes(source: Pointer, target: Pointer, mask: Value) -> None:
+    b = source.builder
+    if isinstance(mask, Prefix):
+        with b.loop(0, mask.count) as lane:
+            b.store(target + lane, b.load(source + lane))
+        return
+    flags = b.stack(torch.bool, mask.lanes)
+    b.store(flags, mask)
+    with b.loop(0, mask.lanes) as lane, b.when(b.load(flags + lane)):
+        b.store(target + lane, b.load(source + lane))
+
+
+def _or_all(mask: Value | None, like: Value) -> Value:
+    return like.builder.value(True, torch.bool, like.lanes) if mask is None else mask
+
+
+def _alignment(pointer: Pointer) -> Value:
+    return pointer.builder.value(pointer.dtype.itemsize, torch.int32)
+
+
+def _addresses(pointer: Pointer, offsets: Value) -> Value:
+    return _pointers(f"getelementptr {type_text(pointer.dtype)}, {pointer}, {offsets}", offsets, pointer)
+
+
+def _diverted(addresses: Value, mask: Value, elsewhere: Pointer) -> Value:
+    others = _addresses(elsewhere, mask.builder.value(0, torch.int32, mask.lanes))
+    return _pointers(f"select {mask}, {addresses}, {others}", mask, addresses, others)
+
+
+def _pointers(text: str, vector: Value, *operands: Value | Pointer) -> Value:
+    pointers = vector.builder.pure(torch.int64, vector.lanes, text, vector, *operands)
+    pointers.type = f"<{vector.lanes} x ptr>"
+    return pointers

@@ -1,0 +1,240 @@
+"""Typed values of the vector builder. Their operators emit instructions.
+
+A value has a torch dtype and a number of lanes (1 for a scalar). Python numbers mix with values, and
+scalars with vectors. Sizes known at compile time stay Python ints, so one piece of code serves static
+and symbolic sizes. float16 and bfloat16 values are only bits: convert them with `to` before any arithmetic.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+
+if TYPE_CHECKING:
+    from firesteel.llvm.builder import Builder
+
+HALVES = (torch.float16, torch.bfloat16)
+UNSIGNED = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_ELEMENTS = {torch.float32: "float", torch.float64: "double", torch.bool: "i1"}
+
+
+def type_text(dtype: torch.dtype, lanes: int = 1) -> str:
+    element = _ELEMENTS.get(dtype) or f"i{dtype.itemsize * 8}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def type_suffix(dtype: torch.dtype, lanes: int = 1) -> str:
+    """A type as it is spelled in the name of an intrinsic."""
+    element = type_text(dtype).replace("float", "f32").replace("double", "f64")
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+def literal(number: float, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return "true" if number else "false"
+    if dtype in HALVES:
+        return str(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).view(torch.int16).item())
+    if dtype.is_floating_point:
+        rounded = ctypes.c_float(number).value if dtype == torch.float32 else number
+        return "0x" + struct.pack(">d", rounded).hex().upper()
+    half = 1 << dtype.itemsize * 8 - 1
+    return str((int(number) + half) % (2 * half) - half)
+
+
+class Value:
+    """A scalar or a vector. `//` and `%` truncate, as suits indices. For equality use `eq` and `ne`."""
+
+    __slots__ = ("builder", "depth", "dtype", "lanes", "name", "number", "type")
+
+    def __init__(
+        self, builder: Builder, dtype: torch.dtype, lanes: int, name: str, depth: int, number: float | None = None
+    ) -> None:
+        self.builder = builder
+        self.dtype = dtype
+        self.lanes = lanes
+        self.name = name
+        self.depth = depth  # of the scope that defines it
+        self.number = number  # of every lane, if it is a constant
+        self.type = type_text(dtype, lanes)
+
+    def __repr__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is only known at run time: use Builder.when or Builder.select")
+
+    def __add__(self, other: Operand) -> Value:
+        return self.builder.binary("+", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return self.builder.binary("+", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.builder.binary("-", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.builder.binary("-", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.builder.binary("*", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return self.builder.binary("*", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.builder.binary("/", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.builder.binary("/", other, self)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self.builder.binary("//", self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Value:
+        return self.builder.binary("//", other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.builder.binary("%", self, other)
+
+    def __rmod__(self, other: Operand) -> Value:
+        return self.builder.binary("%", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.builder.binary("&", self, other)
+
+    def __rand__(self, other: Operand) -> Value:
+        return self.builder.binary("&", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.builder.binary("|", self, other)
+
+    def __ror__(self, other: Operand) -> Value:
+        return self.builder.binary("|", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.builder.binary("^", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.builder.binary("<<", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.builder.binary(">>", self, other)
+
+    def __neg__(self) -> Value:
+        if self.dtype.is_floating_point:
+            return self.builder.pure(self.dtype, self.lanes, f"fneg {self}", self)
+        return 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        if self.dtype.is_floating_point:
+            return self.builder.elementwise("fabs", self)
+        return self if self.dtype in UNSIGNED else self.builder.select(self < 0, -self, self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.builder.compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.builder.compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.builder.compare("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.builder.compare("ge", self, other)
+
+    def eq(self, other: Operand) -> Value:
+        return self.builder.compare("eq", self, other)
+
+    def ne(self, other: Operand) -> Value:
+        return self.builder.compare("ne", self, other)
+
+    def __getitem__(self, lane: Index) -> Value:
+        index = self.builder.value(lane)
+        if self.lanes == 1:
+            return self
+        return self.builder.pure(self.dtype, 1, f"extractelement {self}, {index}", self, index)
+
+    def to(self, dtype: torch.dtype) -> Value:
+        """Convert as `Tensor.to` does."""
+        return self.builder.convert(self, dtype)
+
+    def view(self, dtype: torch.dtype) -> Value:
+        """The same bits as another dtype. The lanes change with the element's size, as in `Tensor.view`."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        if type_text(dtype, lanes) == self.type:
+            return Value(self.builder, dtype, lanes, self.name, self.depth)
+        return self.builder.pure(dtype, lanes, f"bitcast {self} to {type_text(dtype, lanes)}", self)
+
+
+class Prefix(Value):
+    """The mask of the first `count` lanes."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, mask: Value, count: Index) -> None:
+        super().__init__(mask.builder, mask.dtype, mask.lanes, mask.name, mask.depth)
+        self.count = count
+
+
+class Pointer:
+    """An address and the dtype that lies there. Adding to it counts in elements."""
+
+    __slots__ = ("builder", "depth", "dtype", "name")
+    type = "ptr"
+
+    def __init__(self, builder: Builder, dtype: torch.dtype, name: str, depth: int) -> None:
+        self.builder = builder
+        self.dtype = dtype
+        self.name = name
+        self.depth = depth
+
+    def __repr__(self) -> str:
+        return f"ptr {self.name}"
+
+    def __add__(self, elements: Index) -> Pointer:
+        if isinstance(elements, int) and elements == 0:
+            return self
+        offset = self.builder.value(elements)
+        text = f"getelementptr {type_text(stored_as(self.dtype))}, {self}, {offset}"
+        return Pointer(self.builder, self.dtype, *self.builder.define(text, self, offset))
+
+    def view(self, dtype: torch.dtype) -> Pointer:
+        return Pointer(self.builder, dtype, self.name, self.depth)
+
+    @property
+    def address(self) -> Value:
+        return self.builder.pure(torch.int64, 1, f"ptrtoint {self} to i64", self)
+
+
+class Variable:
+    """A value that changes, such as an accumulator that a loop carries. It lives in a register."""
+
+    def __init__(self, builder: Builder, initial: Value) -> None:
+        self._builder = builder
+        self._like = initial
+        self._slot = builder.allocate(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return self._builder.effect(like.dtype, like.lanes, f"load {like.type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        value = self._builder.value(new, self._like.dtype, self._like.lanes)
+        self._builder.emit(f"store {value}, ptr {self._slot}")
+
+
+def stored_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint8 if dtype == torch.bool else dtype
+
+
+Index: TypeAlias = "int | Value"  # int64
+Operand: TypeAlias = "float | Value"

@@ -1,0 +1,339 @@
+"""The loop IR: what lowering hands to a target.
+
+A `Program` is a list of steps over buffers. A `Kernel` is a nest of parallel loops around statements in SSA form.
+It names no buffer, offset or scalar of the program, so equal layers give kernels that are `==` and hash alike.
+`printer` shows both, and `evaluate` is their reference meaning.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import torch
+
+from firesteel.loops.ir.index import Index, Symbol
+from firesteel.support.lines import Stack
+
+# The operations of `Apply`. Operands have the result's dtype, unless a comment says otherwise. Integers wrap.
+# Nothing computes in float16 or bfloat16: such values are only loaded, stored and cast. A target fuses no
+# multiply-add but `fma`, and gives an operation one result wherever it stands, so recomputing a value is exact.
+ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "abs"})  # integers and floats
+DIVISION = frozenset({"div", "rem"})  # as in C. An integer divisor is never 0 or -1, whatever a masked load gave
+EXTREMES = frozenset({"min", "max"})  # integers and floats; a NaN on either side wins
+BITWISE = frozenset({"and", "or", "xor", "not"})  # integers and bools
+SHIFTS = frozenset({"shl", "shr"})  # integers; the count is within the width, and `shr` keeps a signed type's sign
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})  # integers or floats to bool; only `ne` holds for NaN
+EXACT_FLOAT = frozenset({"fma", "sqrt", "floor", "ceil", "trunc", "round", "copysign"})  # `round` ties to even
+VECTOR_MATH = frozenset({"exp", "log", "tanh", "erf", "sin", "cos"})
+LIBRARY_MATH = frozenset(  # as in C's math library, and rare enough that a target may call it lane by lane
+    {"expm1", "log1p", "exp2", "log2", "log10", "pow", "erfc", "lgamma", "hypot", "nextafter"}
+    | {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
+)
+# `where(bool, a, b)`. `cast` is `Tensor.to`, with a 16-bit float only to or from float32. `bitcast` keeps the bits.
+OTHER = frozenset({"where", "cast", "bitcast"})
+
+Combine: TypeAlias = Literal["add", "mul", "min", "max", "and", "or"]  # `and` and `or` are for bools
+
+
+class Value(NamedTuple):
+    """Visible after its statement, to the end of the kernel or of the pass that holds the statement."""
+
+    number: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    result: Value
+    value: bool | int | float = field(compare=False)  # exactly representable in the dtype
+    text: str = field(init=False)  # compared in its place: -0.0 is not 0.0, and NaN is NaN
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", repr(self.value))
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """One of the kernel's float64 scalars. An integer scalar is a `Symbol` in an index."""
+
+    result: Value
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """An index, as an int64."""
+
+    result: Value
+    index: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Within:
+    """The bool `low <= index < high`. A bound of None needs no test."""
+
+    result: Value
+    index: Index
+    low: Index | None
+    high: Index | None
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    result: Value
+    op: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Element `index` of a pointer parameter. Where `mask` is false it reads nothing and gives zero."""
+
+    result: Value
+    pointer: int
+    index: Index
+    mask: Value | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Writes `value`, or with `combine` merges it into what is there. Where `mask` is false it does nothing."""
+
+    pointer: int
+    index: Index
+    value: Value
+    mask: Value | None = None
+    combine: Combine | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    """Lets indices use an int64 value as `symbol`: the value if `0 <= value < symbol.extent`, and otherwise 0.
+
+    The extent is never 0, so a bad index still gives a safe address. A `Check` beside it reports the error.
+    """
+
+    symbol: Symbol
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Sets the call's error flag where `condition` is false. The kernel goes on."""
+
+    condition: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Combines `value` over its pass, in any order. `result` is visible after the pass, not within it.
+
+    An empty pass gives the identity. The target keeps long float sums accurate, in blocks or pairs.
+    """
+
+    result: Value
+    combine: Combine
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """Combines `value` over the points of its pass up to and including this one, in order."""
+
+    result: Value
+    combine: Combine
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """What `source` was at this point of an earlier pass over the same loops. The target keeps it in a row."""
+
+    result: Value
+    source: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Produced:
+    """In an epilogue: the contraction's result at this point of the loops."""
+
+    result: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """Sequential loops, outermost first. Passes do not nest.
+
+    Two points write one address only through a `Bind` or with `combine`, and then the writes land in order.
+    """
+
+    loops: tuple[Symbol, ...]
+    body: tuple[Statement, ...]
+
+
+Definition: TypeAlias = Constant | Argument | Position | Within | Apply | Load | Reduce | Scan | Recall | Produced
+Statement: TypeAlias = Definition | Store | Bind | Check | Pass
+
+
+class Parameter(NamedTuple):
+    """A pointer. A bool is one byte. Two parameters may point into one buffer."""
+
+    dtype: torch.dtype
+    written: bool
+
+
+class Scalar(NamedTuple):
+    """A Python number, known at run time. `Symbol(name)` stands for an int or a bool in indices."""
+
+    name: str
+    type: type[int | float | bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """`body` runs once at each point of `loops`, in any order or all at once. Any extent may be 0 at run time.
+
+    No point reads or writes what another one writes. In `loops` and in a pass, the last loop has the smallest
+    strides; which of the two to vectorise is the target's choice.
+    """
+
+    pointers: tuple[Parameter, ...]
+    scalars: tuple[Scalar, ...]  # int64 or float64
+    loops: tuple[Symbol, ...]
+    body: tuple[Statement, ...]
+
+
+class Storage(enum.Enum):
+    INPUT = enum.auto()  # the caller's tensor; element 0 is at its `data_ptr()`
+    CONSTANT = enum.auto()  # `Program.constants[name]`
+    ARENA = enum.auto()  # at `Program.offsets[name]`; never seen as a tensor
+    FRESH = enum.auto()  # `empty_strided` before its first use: an output, or something ATen reads
+    RESULT = enum.auto()  # what a `Call` returns
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    name: str  # a Python identifier, unique among the program's buffers and scalars
+    storage: Storage
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...] | None  # None: only ever passed on whole, so any layout will do
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """`as_strided` of a buffer. The offset counts elements from the buffer's own first one."""
+
+    buffer: Buffer
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    offset: Index = 0
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    offset: Index = 0  # in elements
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Runs a kernel. If the call fails at or after this step, `undo` runs: the latest such step's first."""
+
+    kernel: Kernel
+    pointers: tuple[Pointer, ...]
+    scalars: tuple[str, ...]  # the program's names for `kernel.scalars`
+    undo: Launch | None = None
+    stacks: tuple[Stack, ...] = ()  # the user's lines that it computes
+    operators: tuple[str, ...] = ()  # and the ATen operators, in order
+
+
+class Product(Protocol):
+    """What a contraction computes (a matrix product, a convolution, attention). Hashable, and `str` names it."""
+
+    def evaluate(self, operands: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor]:
+        """The reference meaning: the value that an epilogue is given, if there is one, and then each extra."""
+
+
+@dataclass(frozen=True, slots=True)
+class Follower:
+    """A kernel that runs after a contraction. It alone reads `between`, which is all that the epilogue writes.
+
+    For each `band`, the `turns` of its outermost loops read only what comes from a box of the contraction's result.
+    The box is one stretch of `between`, so a target needs no more of that at a time, and the arena has none of it.
+    """
+
+    launch: Launch
+    between: Buffer
+    band: Symbol
+    corner: tuple[Index, ...]  # of the box
+    sizes: tuple[Index, ...]
+    turns: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """A contraction. It never fails, and writes nothing that its operands cover.
+
+    The epilogue stores the result. Its loops are the result's axes in order, those of size 1 too, and its body
+    has no pass. Results that take no epilogue are written straight to `extras`.
+    """
+
+    product: Product
+    operands: tuple[View | None, ...]
+    epilogue: Launch | None
+    extras: tuple[View, ...] = ()
+    stacks: tuple[Stack, ...] = ()
+    follower: Follower | None = None
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [each for each in (self.epilogue, self.follower and self.follower.launch) if each]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Python on the host: an ATen operator, or a function of scalars such as `operator.mul`.
+
+    Arguments are literals, `Buffer` (its whole tensor), `View`, `Scalar`, `Expr`, and lists and tuples of them.
+    `results` has the shape of what is returned: `Buffer`, `Scalar`, None (ignore it), or a tuple of them.
+    Next, each of `measures` binds a symbol to `buffer.size(axis)`. Last, a result whose buffer has strides is
+    copied if it came with other ones, or with a lazy negation; other sizes or another dtype are an error.
+    """
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Any
+    measures: tuple[tuple[str, Buffer, int], ...] = ()
+    stacks: tuple[Stack, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """If the error flag is set, the call fails here. The steps after it may write inputs, and cannot fail."""
+
+    keeps_order: bool = False  # they write in eager's order, so the call may be interrupted between them
+
+
+Step: TypeAlias = Launch | Contract | Call | Commit
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps run in order. A set error flag fails the call before the next `Call`, at `Commit`, or at the end.
+
+    A call that fails, by the flag or by an exception, runs the `undo` of the launches that have run, and raises.
+    One that succeeds bumps the version of each `written` input.
+    """
+
+    inputs: tuple[Buffer | Scalar | None, ...]  # None: not used
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]  # as the arguments of a `Call`
+    constants: Mapping[str, torch.Tensor]
+    offsets: Mapping[str, Index]  # in bytes, multiples of 64; like `arena_bytes`, made of the scalar inputs
+    arena_bytes: Index
+    written: tuple[Buffer, ...] = ()

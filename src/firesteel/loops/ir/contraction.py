@@ -1,0 +1,270 @@
+"""What a `Contract` step can compute, and its reference meaning.
+
+Matrix products and convolutions are one thing, a sum of products over strided memory. Each says which `Axes` its
+operands give, and a target schedules only those.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from firesteel.loops.ir.index import Index
+from firesteel.runtime.ops import attention
+
+Operands = Sequence[torch.Tensor | None]
+SMALL_GROUPS = 1, 2, 4, 8  # channels
+
+
+class Layout(Protocol):
+    @property
+    def sizes(self) -> tuple[Index, ...]: ...
+    @property
+    def strides(self) -> tuple[Index, ...]: ...
+
+
+class Axis(NamedTuple):
+    """A loop of a contraction, and how far one turn of it moves in each operand and in the result."""
+
+    extent: Index
+    left: Index
+    right: Index
+    result: int = -1  # the axis of the result that it moves along; a summed axis has none
+    scale: Index = 1
+
+
+class Axes(NamedTuple):
+    """`result[batch, rows, column]` is the sum, over `sums`, of `left[batch, rows, sums] * right[batch, sums, column]`.
+
+    In a depthwise convolution, the column moves in the left operand too. Its first summed axis then goes through the
+    small group of columns that holds it, from the first of them on.
+    """
+
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    column: Axis
+    sums: tuple[Axis, ...]
+    # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
+    gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
+    siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
+    may_mix: bool = False  # see `Convolution`
+    # If known, by axis of the image, turn and tap: whether the tap lies inside the image, and not on its padding.
+    inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
+
+
+class SumOfProducts(ABC):
+    @abstractmethod
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]: ...
+
+    @abstractmethod
+    def axes(self, left: Layout, right: Layout, /) -> Axes: ...
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _widened(operands: Operands) -> list[torch.Tensor]:
+    return [each if each is None else each.to(compute_dtype(each.dtype)) for each in operands]
+
+
+@dataclass(frozen=True)
+class MatrixProduct(SumOfProducts):
+    """`left @ right`, with equal leading sizes."""
+
+    def __str__(self) -> str:
+        return "matmul"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        left, right = _widened(operands)
+        return [left @ right]
+
+    def axes(self, left: Layout, right: Layout) -> Axes:
+        rank = len(left.sizes)
+        batch = [
+            Axis(_plainer(right.sizes[d], left.sizes[d]), left.strides[d], right.strides[d], d) for d in range(rank - 2)
+        ]
+        rows = [Axis(left.sizes[-2], left.strides[-2], 0, rank - 2)]
+        while batch and batch[-1][1:3] == (rows[0].extent * rows[0].left, 0):  # more rows, for the same right operand
+            rows.insert(0, batch.pop())
+        column = Axis(right.sizes[-1], 0, right.strides[-1], rank - 1)
+        terms = Axis(_plainer(right.sizes[-2], left.sizes[-1]), left.strides[-1], right.strides[-2])
+        return Axes(tuple(batch), tuple(rows), column, (terms,))
+
+
+def _plainer(size: Index, equal: Index) -> Index:
+    return size if isinstance(size, int) else equal
+
+
+@dataclass(frozen=True)
+class SiblingProducts(SumOfProducts):
+    """One matrix times several, as `[rows, pieces, width]`. These are the transposes of contiguous matrices."""
+
+    width: int
+
+    def __str__(self) -> str:
+        return "sibling matmuls"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        left, *rights = _widened(operands)
+        return [(left @ torch.cat(rights, 1)).unflatten(1, (-1, self.width))]
+
+    def axes(self, left: Layout, /, *rights: Layout) -> Axes:
+        *firsts, pieces = itertools.accumulate(right.sizes[1] // self.width for right in rights)
+        depth = rights[0].sizes[0]
+        return Axes(
+            (Axis(pieces, 0, self.width * depth, 1),),
+            (Axis(left.sizes[0], left.strides[0], 0, 0),),
+            Axis(self.width, 0, depth, 2),
+            (Axis(depth, left.strides[1], 1),),
+            siblings=tuple(firsts),
+        )
+
+
+@dataclass(frozen=True)
+class Convolution(SumOfProducts):
+    """Of an image that is already padded, with no bias."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel, as Winograd's is
+    unpadded: tuple[range, ...] = ()  # if known, along each axis: the places beyond which all is zero
+
+    def __str__(self) -> str:
+        mixing = ", may_mix" * self.may_mix
+        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups}{mixing})"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        image, weight = _widened(operands)
+        none = [0] * len(self.stride)
+        return [torch.convolution(image, weight, None, self.stride, none, self.dilation, False, none, self.groups)]
+
+    def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
+        """Or with groups so small that vectors lie across them. Both operands are then contiguous that way."""
+        outputs, inputs = weight_sizes[:2]
+        return self.groups > 1 and inputs in SMALL_GROUPS and outputs == self.groups * inputs
+
+    def axes(self, image: Layout, weight: Layout) -> Axes:
+        outputs, inputs = weight.sizes[0] // self.groups, weight.sizes[1]
+        rows = [Axis(image.sizes[0], image.strides[0], 0, 0)]
+        taps = []
+        for d, (stride, dilation) in enumerate(zip(self.stride, self.dilation), 2):
+            extent = (image.sizes[d] - dilation * (weight.sizes[d] - 1) - 1) // stride + 1
+            rows.append(Axis(extent, stride * image.strides[d], 0, d))
+            taps.append(Axis(weight.sizes[d], dilation * image.strides[d], weight.strides[d]))
+        channel = Axis(inputs, image.strides[1], weight.strides[1])
+        if self.is_depthwise(weight.sizes):
+            column = Axis(weight.sizes[0], image.strides[1], weight.strides[0], 1)
+            return Axes((), tuple(rows), column, (channel, *taps))
+        group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
+        column = Axis(outputs, 0, weight.strides[0], 1)
+        inside = tuple(map(_inside, self.unpadded, rows[1:], taps, self.stride, self.dilation))
+        return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix, inside=inside)
+
+
+def _inside(image: range, turns: Axis, taps: Axis, stride: int, dilation: int) -> tuple[tuple[bool, ...], ...]:
+    assert isinstance(turns.extent, int) and isinstance(taps.extent, int)
+    places = lambda turn: (turn * stride + tap * dilation for tap in range(taps.extent))
+    return tuple(tuple(place in image for place in places(turn)) for turn in range(turns.extent))
+
+
+@dataclass(frozen=True)
+class FilterGradient(SumOfProducts):
+    """From the result's gradient, as `[pixels, outputs]`, and the padded image.
+
+    Gives `[parts, groups, outputs, taps * inputs]`, where each part sums over an equal share of the images.
+    """
+
+    forward: Convolution
+    window: tuple[int, ...]
+    parts: int = 1
+
+    def __str__(self) -> str:
+        return f"filter gradient of {self.forward}"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        gradient, image = _widened(operands)
+        stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
+        for axis, (taps, step, gap) in enumerate(zip(self.window, stride, dilation), 2):
+            image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
+        windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
+        shares = gradient.T.unflatten(0, (groups, -1)).chunk(self.parts, 2), windows.chunk(self.parts, 1)
+        return [torch.stack(list(map(torch.matmul, *shares)))]
+
+    def axes(self, gradient: Layout, image: Layout) -> Axes:
+        stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
+        outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
+        images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts
+        pixels, taps = [Axis(images, 0, image.strides[0])], []
+        for size, apart, count, step, gap in zip(image.sizes[2:], image.strides[2:], self.window, stride, dilation):
+            pixels.append(Axis((size - gap * (count - 1) - 1) // step + 1, 0, step * apart))
+            taps.append(Axis(count, 0, gap * apart))
+        return Axes(
+            (
+                Axis(self.parts, terms * gradient.strides[0], images * image.strides[0], 0),
+                Axis(groups, outputs * gradient.strides[1], inputs * image.strides[1], 1),
+            ),
+            (Axis(outputs, gradient.strides[1], 0, 2),),
+            Axis(math.prod(self.window) * inputs, 0, 0, 3),
+            (Axis(terms, gradient.strides[0], 0),),
+            gathered=(tuple(pixels), (*taps, Axis(inputs, 0, image.strides[1]))),
+        )
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`runtime.attention.attend`, with each row's log-sum-exp as an extra.
+
+    Operands are `query, key, value, mask, visible`, each `[batch, heads, length, width]` and contiguous in its last
+    axis. Query heads share key heads in equal runs. The last two are optional, and broadcast over their other axes.
+    """
+
+    scale: float
+    causal: bool  # query i sees the keys up to i
+    fill: float = -math.inf
+    adds_fill: bool = False
+    is_safe: bool = True
+    as_written: bool = False  # or else as ATen's fused operator, which differs in where a NaN or an overflow shows
+
+    def __str__(self) -> str:
+        steps = f", fill={self.fill}, adds_fill={self.adds_fill}, is_safe={self.is_safe}" if self.as_written else ""
+        return f"attention(scale={self.scale}, causal={self.causal}{steps})"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        query, key, value = _widened(operands[:3])
+        return attention.attend(query, key, value, **self.settings(*operands[3:]))
+
+    def settings(self, mask: torch.Tensor | None, visible: torch.Tensor | None) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) for name in ("scale", "fill", "adds_fill", "is_safe")}
+        return {"attn_mask": mask, "visible": visible, "is_causal": self.causal, **numbers}
+
+
+@dataclass(frozen=True)
+class AttentionGradients:
+    """The gradients of query, key and value, as three extras.
+
+    Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
+    So that more threads find work, the query's gradient may come in `parts` of any making, and the others in `shares`,
+    one for each run of a key's query heads. These lie side by side on the axis of heads, and are to be added up.
+    """
+
+    forward: Attention
+    parts: int = 1
+    shares: int = 1
+
+    def __str__(self) -> str:
+        return f"gradients of {self.forward}"
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        query, key, value, gradient, *sums = _widened([*operands[:3], *operands[5:]])
+        settings = self.forward.settings(*operands[3:5])
+        of_query, *shared = attention.gradients_by_head(gradient, query, key, value, *sums, **settings)
+        shares = [each.unflatten(1, (key.shape[1] * self.shares, -1)).sum(2) for each in shared]
+        return [(of_query / self.parts).repeat_interleave(self.parts, 1), *shares]

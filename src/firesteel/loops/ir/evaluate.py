@@ -1,0 +1,290 @@
+"""The reference meaning of a program, for tests and for telling a target's fault from a fault of lowering.
+
+It holds the program to the IR's rules. An access out of bounds, two points that write one address, a trapping
+division or a wrong dtype is an `AssertionError`. Memory starts out poisoned, in an arena laid out as planned.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import map_leaves, reads
+from firesteel.loops.lower.terms import HALVES, neutral
+from firesteel.support.interrupts import synchronous
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "rem": torch.fmod,
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(a.dtype),
+}
+_INDEX_FUNCTIONS = {
+    ix.Quotient: torch.floor_divide,
+    ix.Remainder: torch.remainder,
+    ix.Minimum: torch.minimum,
+    ix.Maximum: torch.maximum,
+}
+_SCATTERS = {"add": "sum", "mul": "prod", "min": "amin", "max": "amax", "and": "amin", "or": "amax"}
+_POISON = 0xFF  # a NaN in every float type
+
+
+class CheckFailedError(RuntimeError):
+    """A kernel set the error flag."""
+
+
+def evaluate(program: ir.Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    with torch.no_grad():
+        return _Machine(program, inputs).run()
+
+
+class _Machine:
+    def __init__(self, program: ir.Program, inputs: Sequence[Any]) -> None:
+        self.program, self.failed = program, False
+        self.values = {each.name: value for each, value in zip(program.inputs, inputs, strict=True) if each}
+        self.values.update(program.constants)
+        self.arena = torch.full([self.number(program.arena_bytes)], _POISON, dtype=torch.uint8)
+
+    def run(self) -> tuple[Any, ...]:
+        undo: list[ir.Launch] = []
+        try:
+            for step in self.program.steps:
+                if isinstance(step, ir.Launch):
+                    self.launch(step)
+                    undo += [step.undo] if step.undo else []
+                elif isinstance(step, ir.Contract):
+                    self.contract(step)
+                else:
+                    self.check()
+                    if isinstance(step, ir.Call):
+                        self.call(step)
+            self.check()
+        except synchronous(Exception):
+            for launch in reversed(undo):
+                self.launch(launch)
+            raise
+        for buffer in self.program.written:
+            torch.autograd.graph.increment_version(self.values[buffer.name])
+        return self.argument(self.program.outputs)
+
+    def check(self) -> None:
+        if self.failed:
+            raise CheckFailedError("a kernel's check failed")
+
+    def number(self, index: ix.Index) -> int:
+        return ix.value_of(index, {each.name: int(self.values[each.name]) for each in ix.symbols_of(index)})
+
+    def numbers(self, indices: Sequence[ix.Index] | None) -> list[int]:
+        return [self.number(index) for index in indices or ()]
+
+    def tensor(self, buffer: ir.Buffer) -> Tensor:
+        if buffer.name not in self.values:
+            assert buffer.storage in (ir.Storage.ARENA, ir.Storage.FRESH), f"{buffer.name} is not defined"
+            sizes, strides = self.numbers(buffer.sizes), self.numbers(buffer.strides)
+            count = _span(sizes, strides) * buffer.dtype.itemsize
+            if buffer.storage is ir.Storage.ARENA:
+                memory = self.arena.narrow(0, self.number(self.program.offsets[buffer.name]), count)
+            else:
+                memory = torch.full([count], _POISON, dtype=torch.uint8)
+            self.values[buffer.name] = memory.view(buffer.dtype).as_strided(sizes, strides).detach()
+        return self.values[buffer.name]
+
+    def flat(self, buffer: ir.Buffer) -> Tensor:
+        """Its memory, under a version counter of its own."""
+        tensor = self.tensor(buffer).data
+        return tensor.as_strided([_span(tensor.shape, tensor.stride())], [1])
+
+    def argument(self, value: Any) -> Any:
+        def one(leaf: Any) -> Any:
+            if isinstance(leaf, ir.View):
+                base = self.tensor(leaf.buffer)
+                offset = base.storage_offset() + self.number(leaf.offset)
+                return base.as_strided(self.numbers(leaf.sizes), self.numbers(leaf.strides), offset)
+            if isinstance(leaf, ir.Buffer):
+                return self.tensor(leaf)
+            return self.values[leaf.name] if isinstance(leaf, ir.Scalar) else self.number(leaf)
+
+        kinds: Any = (ir.View, ir.Buffer, ir.Scalar, ix.Expr)
+        return map_leaves(value, kinds, one)
+
+    def call(self, call: ir.Call) -> None:
+        assert all(buffer.storage is not ir.Storage.ARENA for buffer in reads(call))
+        returned = list(_paired(call.results, call.target(*self.argument(call.args), **self.argument(call.kwargs))))
+        self.values.update({name.name: value for name, value in returned})
+        self.values.update({name: self.values[buffer.name].size(axis) for name, buffer, axis in call.measures})
+        for buffer, tensor in returned:
+            if isinstance(buffer, ir.Buffer) and buffer.strides is not None:
+                sizes, strides = self.numbers(buffer.sizes), self.numbers(buffer.strides)
+                if list(tensor.shape) != sizes or tensor.dtype != buffer.dtype:
+                    raise RuntimeError(f"{call.target} gave {tensor.dtype}{list(tensor.shape)}, not what was traced")
+                if list(tensor.stride()) != strides or tensor.is_neg():
+                    self.values[buffer.name] = copy = torch.empty_strided(sizes, strides, dtype=buffer.dtype)
+                    once = tuple(slice(1 if stride == 0 else None) for stride in strides)
+                    copy[once] = tensor[once]
+
+    def contract(self, step: ir.Contract) -> None:
+        results = list(step.product.evaluate(self.argument(step.operands)))
+        if follower := step.follower:
+            between = follower.between
+            sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
+            self.values[between.name] = torch.empty_strided(sizes, strides, dtype=between.dtype)
+        if step.epilogue is not None:
+            self.launch(step.epilogue, results.pop(0))
+        if follower:
+            self.launch(follower.launch)
+        for view, result in zip(step.extras, results, strict=True):
+            self.argument(view).copy_(result)
+
+    def launch(self, launch: ir.Launch, produced: Tensor | None = None) -> None:
+        memory = [(self.flat(pointer.buffer), self.number(pointer.offset)) for pointer in launch.pointers]
+        scalars = {own.name: self.values[name] for own, name in zip(launch.kernel.scalars, launch.scalars, strict=True)}
+        grid = _Grid(memory, scalars, produced)
+        grid.run(launch.kernel.loops, launch.kernel.body)
+        self.failed |= grid.failed
+
+
+def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
+    if isinstance(names, ir.Buffer | ir.Scalar):
+        return [(names, values)]
+    return [] if names is None else [pair for each in zip(names, values, strict=True) for pair in _paired(*each)]
+
+
+def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+class _Grid:
+    """Runs all the points of a kernel at once. A value has a row for each, and a column for each point of a pass."""
+
+    def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Tensor | None) -> None:
+        self.memory, self.scalars, self.produced = memory, scalars, produced
+        self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] == "n"}
+        self.values: dict[ir.Value, Tensor] = {}
+        self.kept: dict[ir.Value, tuple[Sequence[ix.Symbol], Tensor]] = {}
+        self.shape = [1, 1]
+        self.nest: Sequence[ix.Symbol] = ()
+        self.failed = False
+
+    def run(self, loops: Sequence[ix.Symbol], body: Sequence[ir.Statement], axis: int = 0) -> None:
+        extents = [int(self.index(ix.extent_of(loop))) for loop in loops]
+        self.shape[axis] = count = math.prod(extents)
+        flat = torch.arange(count).view((-1, 1) if axis == 0 else (1, -1))
+        for n, loop in enumerate(loops):
+            self.symbols[loop.name] = flat // max(1, math.prod(extents[n + 1 :])) % max(1, extents[n])
+        if self.shape[0]:
+            for statement in body:
+                self.execute(statement)
+
+    def index(self, index: ix.Index) -> Tensor:
+        if isinstance(index, int):
+            return torch.tensor([[index]])
+        if isinstance(index, ix.Symbol):
+            return self.symbols[index.name]
+        if isinstance(index, ix.Operation):
+            return _INDEX_FUNCTIONS[type(index)](self.index(index.left), self.index(index.right))
+        return sum(functools.reduce(torch.mul, map(self.index, atoms), self.index(c)) for atoms, c in index.terms)
+
+    def execute(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Pass(loops, body):
+                outside, symbols, self.nest = dict(self.values), dict(self.symbols), loops
+                self.run(loops, body, axis=1)
+                self.kept.update({value: (loops, self.values[value]) for value in self.values.keys() - outside.keys()})
+                outside.update({each.result: self.values[each.result] for each in body if isinstance(each, ir.Reduce)})
+                self.values, self.symbols, self.shape[1] = outside, symbols, 1
+            case ir.Store():
+                self.store(statement)
+            case ir.Bind(symbol, value):
+                extent, found = int(self.index(ix.extent_of(symbol))), self.values[value]
+                assert extent > 0 and found.dtype == torch.int64
+                self.symbols[symbol.name] = found * ((found >= 0) & (found < extent))
+            case ir.Check(condition):
+                self.failed |= not self.values[condition].expand(self.shape).all()
+            case _:
+                self.values[statement.result] = result = self.define(statement)
+                assert result.dtype == statement.result.dtype, f"{statement} gave {result.dtype}"
+
+    def define(self, statement: ir.Definition) -> Tensor:
+        dtype = statement.result.dtype
+        match statement:
+            case ir.Constant(_, value):
+                return torch.tensor([[value]], dtype=dtype)
+            case ir.Argument(_, name):
+                return torch.tensor([[self.scalars[name]]], dtype=dtype)
+            case ir.Position(_, index):
+                return self.index(index)
+            case ir.Within(_, index, low, high):
+                found = self.index(index)
+                return (found >= self.index(index if low is None else low)) & (
+                    found < self.index(index + 1 if high is None else high)
+                )
+            case ir.Apply(_, op, operands):
+                return _apply(op, dtype, [self.values[operand] for operand in operands])
+            case ir.Load(_, pointer, index, mask):
+                addresses, active = self.addresses(pointer, index, mask)
+                loaded = torch.zeros(self.shape, dtype=dtype)
+                loaded[active] = self.memory[pointer][0][addresses[active]]
+                return loaded
+            case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
+                return _combined(combine, self.values[value].expand(self.shape), isinstance(statement, ir.Scan))
+            case ir.Recall(_, source):
+                assert self.kept[source][0] == self.nest, "recalled over other loops"
+                return self.kept[source][1]
+        assert self.produced is not None
+        return self.produced.reshape(-1, 1)
+
+    def addresses(self, pointer: int, index: ix.Index, mask: ir.Value | None) -> tuple[Tensor, Tensor]:
+        memory, offset = self.memory[pointer]
+        addresses = (self.index(index) + offset).expand(self.shape)
+        active = (torch.tensor(True) if mask is None else self.values[mask]).expand(self.shape)
+        assert ((addresses >= 0) & (addresses < len(memory)))[active].all(), f"p{pointer}[{index}] is out of bounds"
+        return addresses, active
+
+    def store(self, store: ir.Store) -> None:
+        addresses, active = self.addresses(store.pointer, store.index, store.mask)
+        memory, values = self.memory[store.pointer][0], self.values[store.value].expand(self.shape)[active]
+        rows = torch.arange(self.shape[0]).view(-1, 1).expand(self.shape)[active]
+        addresses = addresses[active]
+        last = torch.full([len(memory)], -1).scatter_reduce_(0, addresses, torch.arange(len(addresses)), "amax")
+        assert values.dtype == memory.dtype and (rows[last[addresses]] == rows).all(), f"{store} is a race"
+        if store.combine is None:
+            memory[addresses] = values[last[addresses]]
+        else:
+            memory.scatter_reduce_(0, addresses, values, _SCATTERS[store.combine])
+
+
+def _apply(op: str, dtype: torch.dtype, operands: list[Tensor]) -> Tensor:
+    if op in ("cast", "bitcast"):
+        return operands[0].to(dtype) if op == "cast" else operands[0].contiguous().view(dtype)
+    last = operands[-1]
+    assert last.dtype not in HALVES and all(each.dtype == last.dtype for each in operands[op == "where" :])
+    if op in ir.DIVISION and not last.is_floating_point():
+        assert ((last.long() != 0) & (last.long() != -1)).all(), "an integer division may trap"
+    if op in ir.SHIFTS:
+        assert ((last >= 0) & (last < 8 * dtype.itemsize)).all(), "a shift is too wide"
+    return (_FUNCTIONS.get(op) or getattr(torch, op))(*operands)
+
+
+def _combined(combine: str, values: Tensor, running: bool) -> Tensor:
+    dtype = values.dtype
+
+    values = torch.cat([torch.full([len(values), 1], neutral(combine, dtype), dtype=dtype), values], 1)
+    if combine in ("add", "mul"):
+        results = (values.cumsum if combine == "add" else values.cumprod)(1, dtype=dtype)
+    else:
+        results = (values.cummin if combine in ("min", "and") else values.cummax)(1).values
+    return results[:, 1:] if running else results[:, -1:]

@@ -1,0 +1,168 @@
+"""Shows programs and kernels as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.ir.index import Symbol
+from firesteel.support.lines import Stack, line_of
+
+_DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
+
+
+def format_program(program: ir.Program) -> str:
+    """Each distinct kernel once, and then the steps."""
+    names = _kernel_names(program)
+    lines = [format_kernel(kernel, name) + "\n" for kernel, name in names.items()]
+    lines.append(f"program({', '.join(_declared(each, program) for each in program.inputs)}):")
+    lines.append(f"    arena of {program.arena_bytes} bytes")
+    declared = {each.name for each in program.inputs if each is not None}
+    for step in program.steps:
+        for buffer in reads(step) + writes(step):
+            if buffer.name not in declared:
+                declared.add(buffer.name)
+                lines.append(f"    {_declared(buffer, program)}")
+        lines.append(f"    {_step(step, names)}{_comment(getattr(step, 'stacks', ())[:1])}")
+    lines.append(f"    return {_argument(program.outputs)}")
+    return "\n".join(lines)
+
+
+def format_fusion(program: ir.Program) -> str:
+    """For each step, the operators and the user's lines that it computes."""
+    names = _kernel_names(program)
+
+    def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
+        if isinstance(step, ir.Call):
+            return f"host: {_target(step)}"
+        runs, launches = ([str(step.product)], step.launches) if isinstance(step, ir.Contract) else ([], [step])
+        chain = " -> ".join([*runs, *(names[launch.kernel] for launch in launches)])
+        return f"{chain}: {', '.join(name for launch in launches for name in launch.operators)}" if launches else chain
+
+    return "\n".join(line(step) + _comment(step.stacks) for step in program.steps if not isinstance(step, ir.Commit))
+
+
+def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
+    pointers = [f"p{n}: {'out ' * each.written}{_dtype(each.dtype)}*" for n, each in enumerate(kernel.pointers)]
+    scalars = [f"{scalar.name}: {scalar.type.__name__}" for scalar in kernel.scalars]
+    lines = [f"{name}({', '.join(pointers + scalars)}):", f"    parallel {_loops(kernel.loops)}:"]
+    return "\n".join([*lines, *_body(kernel.body, " " * 8)])
+
+
+def _kernel_names(program: ir.Program) -> dict[ir.Kernel, str]:
+    launches = [each for step in program.steps for each in getattr(step, "launches", [step])]
+    launches += [launch.undo for launch in launches if isinstance(launch, ir.Launch)]
+    kernels = dict.fromkeys(launch.kernel for launch in launches if isinstance(launch, ir.Launch))
+    return {kernel: f"kernel{number}" for number, kernel in enumerate(kernels)}
+
+
+def _comment(stacks: Sequence[Stack]) -> str:
+    return "  # " + ", ".join(dict.fromkeys(str(line_of(stack)) for stack in stacks)) if stacks else ""
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    kind = name.rstrip("0123456789")
+    return _DTYPES.get(kind, kind) + name[len(kind) :]
+
+
+def _loops(loops: Sequence[Symbol]) -> str:
+    return ", ".join(f"{loop} < {loop.extent}" for loop in loops) or "once"
+
+
+def _body(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, ir.Pass):
+            yield f"{indent}for {_loops(statement.loops)}:"
+            yield from _body(statement.body, indent + "    ")
+        else:
+            yield indent + _statement(statement)
+
+
+def _value(value: ir.Value) -> str:
+    return f"v{value.number}"
+
+
+def _masked(mask: ir.Value | None) -> str:
+    return "" if mask is None else f" if {_value(mask)}"
+
+
+def _statement(statement: ir.Definition | ir.Store | ir.Bind | ir.Check) -> str:
+    match statement:
+        case ir.Store(pointer, index, value, mask, combine):
+            return f"p{pointer}[{index}] {combine or ''}= {_value(value)}{_masked(mask)}"
+        case ir.Bind(symbol, value):
+            return f"{symbol} < {symbol.extent} = {_value(value)}"
+        case ir.Check(condition):
+            return f"check {_value(condition)}"
+    return f"{_value(statement.result)}: {_dtype(statement.result.dtype)} = {_definition(statement)}"
+
+
+def _definition(statement: ir.Definition) -> str:
+    match statement:
+        case ir.Constant():
+            return statement.text
+        case ir.Argument(_, name):
+            return name
+        case ir.Position(_, index):
+            return str(index)
+        case ir.Within(_, index, low, high):
+            return f"{'' if low is None else f'{low} <= '}{index}{'' if high is None else f' < {high}'}"
+        case ir.Apply(_, op, operands):
+            return f"{op}({', '.join(map(_value, operands))})"
+        case ir.Load(_, pointer, index, mask):
+            return f"p{pointer}[{index}]{_masked(mask)}"
+        case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
+            return f"{type(statement).__name__.lower()} {combine} {_value(value)}"
+        case ir.Recall(_, source):
+            return f"recall {_value(source)}"
+    return "produced"
+
+
+def _declared(value: ir.Buffer | ir.Scalar | None, program: ir.Program) -> str:
+    if not isinstance(value, ir.Buffer):
+        return "_" if value is None else f"{value.name}: {value.type.__name__}"
+    text = f"{value.name}: {_dtype(value.dtype)}{list(value.sizes)}"
+    text += f" by {list(value.strides)}" if value.strides else ""
+    if value.storage is ir.Storage.ARENA:
+        return f"{text} at {program.offsets[value.name]}"
+    return text if value.storage is ir.Storage.INPUT else f"{text} {value.storage.name.lower()}"
+
+
+def _argument(value: Any) -> str:
+    match value:
+        case ir.Buffer() | ir.Scalar():
+            return value.name
+        case ir.Pointer(buffer, offset):
+            return f"{buffer.name} + {offset}" if offset != 0 else buffer.name
+        case ir.View(buffer, sizes, strides, offset):
+            return f"{_argument(ir.Pointer(buffer, offset))} as {list(sizes)} by {list(strides)}"
+        case list() | tuple():
+            return f"[{', '.join(map(_argument, value))}]"
+    return type(value).__name__ if isinstance(value, torch.nn.Module) else repr(value)
+
+
+def _target(call: ir.Call) -> str:
+    return str(call.target if hasattr(call.target, "_schema") else getattr(call.target, "__name__", call.target))
+
+
+def _step(step: ir.Step, names: dict[ir.Kernel, str]) -> str:
+    match step:
+        case ir.Launch():
+            undo = f" undone by {_step(step.undo, names)}" if step.undo else ""
+            return f"{names[step.kernel]}({', '.join([*map(_argument, step.pointers), *step.scalars])}){undo}"
+        case ir.Contract():
+            results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
+            follower = (
+                step.follower and f" -> {_step(step.follower.launch, names)} in {step.follower.band.extent} bands"
+            )
+            return f"{step.product}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}{follower or ''}"
+        case ir.Call():
+            arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
+            sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)
+            return f"{_argument(step.results)} = {_target(step)}({', '.join(arguments)}){sizes}"
+    return "commit"

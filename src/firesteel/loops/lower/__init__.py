@@ -1,0 +1,1 @@
+"""Lowering: from ATen operators to lazy tensors whose elements are terms."""

@@ -1,0 +1,145 @@
+"""Shapes, strides and coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from firesteel.loops.ir.index import (
+    Index,
+    Operation,
+    Quotient,
+    Remainder,
+    Symbol,
+    at_most,
+    divide_exactly,
+    dot,
+    extent_of,
+    memoised,
+    product,
+    stride_along,
+    substitute,
+    symbols_of,
+    terms_of,
+)
+
+Indices: TypeAlias = tuple[Index, ...]
+Bindings: TypeAlias = tuple[tuple[Symbol, Index], ...]
+
+
+@memoised
+def axes_of(sizes: Indices, name: str = "a") -> Indices:
+    """A loop variable for each axis, or 0 for an axis of size 1."""
+    return tuple(0 if size == 1 else Symbol(f"{name}{axis}", size) for axis, size in enumerate(sizes))
+
+
+def loops_in(coordinates: Sequence[Index]) -> list[Symbol]:
+    return [coordinate for coordinate in coordinates if isinstance(coordinate, Symbol)]
+
+
+def bindings(axes: Indices, values: Sequence[Index]) -> Bindings:
+    return tuple((axis, value) for axis, value in zip(axes, values, strict=True) if isinstance(axis, Symbol))
+
+
+@memoised
+def rewrite(indices: Indices, values: Bindings) -> Indices:
+    mapping = dict(values)
+    return tuple(substitute(index, mapping) for index in indices)
+
+
+@memoised
+def varying(indices: Indices) -> frozenset[Symbol]:
+    return frozenset(symbol for index in indices for symbol in symbols_of(index) if symbol.extent is not None)
+
+
+@memoised
+def address(coordinates: Indices, strides: Indices) -> Index:
+    return dot(coordinates, strides)
+
+
+@memoised
+def dense(sizes: Indices, order: tuple[int, ...] | None = None) -> Indices:
+    """Strides that leave no gaps. `order` lists the axes from the outermost in."""
+    strides: list[Index] = [0] * len(sizes)
+    step: Index = 1
+    for axis in reversed(order or range(len(sizes))):
+        strides[axis], step = step, step * (sizes[axis] or 1)
+    return tuple(strides)
+
+
+@memoised
+def affine(index: Index, axes: Indices) -> tuple[Indices, Index] | None:
+    """The strides and offset that give `index` from `axes`, if there are any."""
+    strides = []
+    for axis in axes:
+        stride = stride_along(index, axis) if isinstance(axis, Symbol) else 0
+        if stride is None or varying((stride,)):
+            return None
+        strides.append(stride)
+    return tuple(strides), index - dot(axes, strides)
+
+
+@memoised
+def in_bounds(coordinates: Indices, sizes: Indices) -> bool:
+    return all(at_most(0, index) and at_most(index + 1, size) for index, size in zip(coordinates, sizes, strict=True))
+
+
+@memoised
+def reshaped(coordinates: Indices, sizes: Indices, other_sizes: Indices) -> Indices:
+    """The same element's coordinates in another shape. Runs of axes with equal counts are converted apart."""
+    ends = {product(sizes[:end]): end for end in range(len(sizes) + 1)}
+    result: list[Index] = []
+    start = 0
+    for other_end in range(1, len(other_sizes) + 1):
+        end = len(sizes) if other_end == len(other_sizes) else ends.get(product(other_sizes[:other_end]))
+        if end is not None:
+            flat, run = dot(coordinates[start:end], dense(sizes[start:end])), other_sizes[len(result) : other_end]
+            for axis, (size, stride) in enumerate(zip(run, dense(run), strict=True)):
+                result.append(0 if size == 1 else flat // stride % size if product(run[:axis]) != 1 else flat // stride)
+            start = end
+    return tuple(result)
+
+
+@memoised
+def inverse(coordinates: Indices, sizes: Indices) -> Bindings | None:
+    """Each loop variable in terms of `axes_of(sizes)`, if the coordinates visit every element exactly once."""
+    found: dict[Symbol, Index] = {}
+    for coordinate, size, axis in zip(coordinates, sizes, axes_of(sizes), strict=True):
+        digits = {stride_along(coordinate, loop): loop for loop in varying((coordinate,))}
+        rest, unit = coordinate, product(())
+        while (loop := digits.pop(unit, None)) is not None and loop not in found:
+            found[loop] = axis // unit % extent_of(loop) if digits else axis // unit
+            rest, unit = rest - loop * unit, unit * extent_of(loop)
+        if rest != 0 or unit != size:
+            return None
+    return tuple(found.items())
+
+
+def replaced(values: Sequence[Index], axis: int, value: Index) -> Indices:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def removed(values: Sequence[Index], axis: int) -> Indices:
+    return (*values[:axis], *values[axis + 1 :])
+
+
+def operations_in(index: Index) -> list[Operation]:
+    return [atom for monomial, _ in terms_of(index) for atom in monomial if isinstance(atom, Operation)]
+
+
+@memoised
+def digits(indices: Indices) -> tuple[tuple[Symbol, Index, Index], ...]:
+    """Each loop that the indices cut into two whole digits, with the extents of the high and the low one."""
+    found = []
+    waiting = [operation for index in indices for operation in operations_in(index)]
+    while waiting:
+        operation = waiting.pop()
+        waiting += operations_in(operation.left)
+        if isinstance(operation, Quotient | Remainder):
+            for monomial, c in terms_of(operation.left):
+                for loop in loops_in(monomial):
+                    low = divide_exactly(operation.right, product(each for each in monomial if each != loop) * c)
+                    high = None if low is None or loop.extent is None else divide_exactly(loop.extent, low)
+                    if low is not None and high is not None and c > 0 and 1 not in (low, high) and high != 0:
+                        found.append((loop, high, low))
+    return tuple(found)

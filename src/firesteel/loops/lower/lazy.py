@@ -1,0 +1,261 @@
+"""Tensors before fusion: stages that say how to compute each element, and views of them.
+
+Whether a stage is ever stored, and in which kernel it is computed, is for fusion to decide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.ir.index import Index, Symbol
+from firesteel.loops.lower.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
+from firesteel.loops.lower.terms import Mask, Term, as_index, constant, never, position, widened
+from firesteel.support.lines import Stack
+
+NEAR = 8  # how many of a stage's `ancestors` heuristics look at
+
+
+class Origin(NamedTuple):
+    """The node of the graph that a stage comes from."""
+
+    number: int = -1
+    operator: str = ""
+    stack: Stack = ()
+
+
+_NOWHERE = Origin()
+
+
+@dataclass(eq=False, repr=False)
+class Stage:
+    """An array. Its strides are a preference until something that reads its memory pins them."""
+
+    sizes: Indices
+    dtype: torch.dtype
+    strides: Indices
+    origin: Origin = _NOWHERE
+    pinned: bool = False
+    innermost: int | None = None  # an axis that has stride 1 in any layout, because a product writes along it
+    position: int = -1  # in program order
+    output: tuple[Indices, Indices] | None = None  # the sizes and strides of the result whose memory it fills
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Source(Stage):
+    """Memory that is there already: an input, a constant, or what ATen returned."""
+
+    buffer: ir.Buffer
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Computed(Stage):
+    """Each element is `body` at `axes_of(sizes)`. Or, and in preference when stored, `base` after `writes`."""
+
+    body: Term | None = None
+    base: Lazy | None = None
+    writes: tuple[Write, ...] = ()
+    undefined: bool = False  # any values will do, so it takes no kernel to store it
+    depth: int = 0  # of the body
+    own_cost: int = 0  # of the body
+    cost: int | None = None  # of computing an element from sources alone; None if that is not cheap
+    loads: int = 0  # from those sources
+    per_row: bool = False  # a reduction, or computed from one that has as many elements
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Assertion(Stage):
+    """A condition on every element. It stands apart from what it protects, so it outlives dead code."""
+
+    condition: Term
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Contraction(Stage):
+    """The result of a product, unless it has no `innermost` axis. `extras` are its other results, left in memory."""
+
+    product: ir.Product
+    operands: tuple[Strided | None, ...]
+    extras: tuple[Stage, ...]
+
+
+@dataclass(eq=False, repr=False)
+class HostCall:
+    """An `ir.Call` with `Strided` for the tensors among its arguments, and `Source` for those among its results."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: Any
+    measures: tuple[tuple[str, Source, int], ...] = ()
+    origin: Origin = _NOWHERE
+    position: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """A view of a stage's memory."""
+
+    stage: Stage
+    sizes: Indices
+    strides: Indices
+    offset: Index
+
+
+class Lookup(NamedTuple):
+    """A coordinate that is data. One that is out of range stands for 0, so it needs an assertion too."""
+
+    value: Term
+    extent: Index
+
+
+class Read(Term):
+    """An element of a stage. Its `args` are the values of the symbols in `detail`, which the coordinates use.
+
+    Where the mask is false the coordinates may be out of bounds, and the value is of no use.
+    """
+
+    __slots__ = ("coordinates", "depth", "inlined", "mask", "stage")
+
+    def __init__(
+        self, stage: Stage, coordinates: Indices, mask: Mask = (), lookups: Mapping[Symbol, Term] = {}
+    ) -> None:
+        super().__init__("read", stage.dtype, tuple(lookups.values()), tuple(lookups))
+        self.stage, self.coordinates, self.mask = stage, coordinates, mask
+        self.depth = 0  # in a kernel: how far from a store
+        self.inlined: Term | None = None  # in a kernel: what fusion put in its place
+
+
+class Write(NamedTuple):
+    """At each point of `axes_of(sizes)`, `value` goes to the element of the stage that `place` names.
+
+    Only points that differ in the `ordered` axes may write one element.
+    """
+
+    sizes: Indices
+    place: Read
+    value: Term
+    ordered: tuple[int, ...] = ()
+    combine: ir.Combine | None = None
+    only_where: Term | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lazy:
+    """A view of a stage, whose `coordinates` are in terms of `axes_of(sizes)`."""
+
+    stage: Stage
+    sizes: Indices
+    coordinates: Indices = field(repr=False)
+
+    @staticmethod
+    def of(stage: Stage) -> Lazy:
+        return Lazy(stage, stage.sizes, axes_of(stage.sizes))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stage.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def whole(self) -> bool:
+        return self.sizes == self.stage.sizes and self.coordinates == axes_of(self.sizes)
+
+    def place(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Read:
+        lookups: dict[Symbol, Term] = {}
+        values: list[Index] = []
+        for each in point:
+            if not isinstance(each, Lookup):
+                values.append(each)
+            elif (known := as_index(each.value)) is not None and in_bounds((known,), (each.extent,)):
+                values.append(known)
+            else:
+                values.append(symbol := Symbol(f"x{len(lookups)}", each.extent))
+                lookups[symbol] = each.value.to(torch.int64)
+        return Read(self.stage, self._locate(tuple(values)), mask, lookups)
+
+    def at(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Term:
+        if 0 in self.sizes or never(mask):
+            return constant(0, widened(self.dtype))
+        read = self.place(point, mask)
+        body = self.stage.body if isinstance(self.stage, Computed) else None
+        if body is not None and body.op == "constant":
+            return body
+        if body is not None and body.op == "position" and not read.args:
+            return position(rewrite((body.detail,), bindings(axes_of(self.stage.sizes), read.coordinates))[0])
+        return read.stored_as(widened(self.dtype))
+
+    def view(self, sizes: Sequence[Index], locate: Callable[[Indices], Sequence[Index]]) -> Lazy:
+        """`locate` takes a point of the view to a point of this tensor."""
+        sizes = tuple(sizes)
+        return Lazy(self.stage, sizes, self._locate(tuple(locate(axes_of(sizes)))))
+
+    def reshape(self, sizes: Sequence[Index]) -> Lazy:
+        new = tuple(sizes)
+        if new == self.sizes or 0 in new:
+            return self if new == self.sizes else Lazy(self.stage, new, self.coordinates)
+        return self.view(new, lambda point: reshaped(point, new, self.sizes))
+
+    def expand(self, sizes: Sequence[Index]) -> Lazy:
+        if tuple(sizes) == self.sizes:
+            return self
+        return self.view(sizes, lambda point: point[len(point) - self.rank :])
+
+    def permute(self, order: Sequence[int]) -> Lazy:
+        back = sorted(range(self.rank), key=order.__getitem__)
+        return self.view([self.sizes[axis] for axis in order], lambda point: [point[axis] for axis in back])
+
+    def merged(self, axis: int) -> tuple[Index, Index] | None:
+        """The sizes of two axes of the stage that `axis` runs through, if no one stride can."""
+        loop = axes_of(self.sizes)[axis]
+        found = digits((address(self.coordinates, self.stage.strides),))
+        return next(((high, low) for each, high, low in found if each == loop), None)
+
+    def _locate(self, point: Indices) -> Indices:
+        axes = axes_of(self.sizes)
+        return self.coordinates if point == axes else rewrite(self.coordinates, bindings(axes, point))
+
+
+def subterms(*roots: Term) -> Iterator[Term]:
+    """Each term under `roots` once, from left to right, and before its own operands."""
+    seen: set[Term] = set()
+    waiting = list(reversed(roots))
+    while waiting:
+        term = waiting.pop()
+        if term not in seen:
+            seen.add(term)
+            yield term
+            waiting += reversed(term.args)
+
+
+def reads_in(*roots: Term) -> list[Read]:
+    return [term for term in subterms(*roots) if isinstance(term, Read)]
+
+
+def indices_in(root: Term) -> Iterator[Index]:
+    """Those that the value of a term depends on."""
+    for term in subterms(root):
+        if isinstance(term, Read):
+            yield from term.coordinates
+            yield from (condition.value for condition in term.mask)
+        elif term.op in ("position", "within"):
+            yield term.detail if term.op == "position" else term.detail.value
+
+
+def ancestors(stage: Stage, limit: int = 64) -> set[Stage]:
+    """The nearest stages that inlining could make a kernel for `stage` read, and the stage itself."""
+    found, waiting = {stage}, [stage]
+    while waiting and len(found) < limit:
+        each = waiting.pop(0)
+        if isinstance(each, Computed) and each.body is not None:
+            new = [read.stage for read in reads_in(each.body) if read.stage not in found]
+            found.update(new)
+            waiting += new
+    return found

@@ -1,0 +1,316 @@
+"""Gathers and scatters. Each checks its indices as eager does, in a kernel of its own that is never dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.lower.axes import Indices, axes_of, replaced
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.lazy import Lazy, Lookup, Write
+from firesteel.loops.lower.operators import arithmetic
+from firesteel.loops.lower.operators.promotion import aten, element, overloads, representable
+from firesteel.loops.lower.operators.scans import scan
+from firesteel.loops.lower.operators.views import axis_of
+from firesteel.loops.lower.rules import lowers, require, static
+from firesteel.loops.lower.terms import HALVES, Term, apply, combining, constant, larger, neutral, where, widened
+
+Locate = Callable[[Indices], Sequence[Index | Lookup]]
+
+MOST_COMPARED = 64
+_REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Lookup]:
+    """The coordinate that `indices` holds at a point. With `wraps`, a negative one counts from the end."""
+    require(indices.dtype in (torch.int32, torch.int64) and cx.never_empty(extent))
+    size = element(extent, torch.int64)
+    cx.check(
+        lambda i: (i.to(torch.int64) >= element(-extent if wraps else 0, torch.int64)) & (i.to(torch.int64) < size),
+        indices,
+    )
+
+    def lookup(point: Sequence[Index]) -> Lookup:
+        value = indices.at(point[len(point) - indices.rank :]).to(torch.int64)
+        return Lookup(where(value < 0, value + size, value) if wraps else value, extent)
+
+    return lookup
+
+
+def _with(point: Sequence[Index], axis: int, lookup: Lookup) -> list[Index | Lookup]:
+    return [*point[:axis], lookup, *point[axis + 1 :]]
+
+
+def _gather(cx: Context, x: Lazy, sizes: Sequence[Index], locate: Locate) -> Lazy:
+    return cx.map(sizes, lambda point: x.at(locate(point)), x.dtype)
+
+
+def _scatter(
+    cx: Context, base: Lazy, values: Lazy, locate: Locate, ordered: Sequence[int], combine: str | None = None
+) -> Lazy:
+    """`locate` takes a point of `values` to one of `base`. Only points along `ordered` axes may collide."""
+    if combine is not None and base.dtype in HALVES:
+        base = cx.cast(base, torch.float32)
+    values, point = cx.apart_from(base, values), axes_of(values.sizes)
+    how = None if combine is None else combining(combine, base.dtype)
+    return cx.update(
+        base, lambda out: [Write(values.sizes, out.place(locate(point)), values.at(point), tuple(ordered), how)]
+    )
+
+
+def _at_least_1d(x: Lazy) -> Lazy:
+    return x if x.rank else x.reshape([1])
+
+
+def _flat(x: Lazy) -> Lazy:
+    return x.reshape([product(x.sizes)])
+
+
+def _constant(cx: Context, value: Any, sizes: Sequence[Index], dtype: torch.dtype) -> Lazy:
+    representable(cx, value, dtype)
+    return cx.map(sizes, lambda _: element(value, dtype), dtype)
+
+
+@lowers(aten.embedding.default, any_sizes=True)
+def embedding(cx: Context, table: Lazy, indices: Lazy, *_: Any) -> Lazy:
+    require(table.rank == 2)
+    row = checked(cx, indices, table.sizes[0])
+    return _gather(cx, table, cx.sizes, lambda point: [row(point[:-1]), point[-1]])
+
+
+@lowers(aten.embedding_dense_backward.default)
+def embedding_backward(
+    cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, by_frequency: bool
+) -> Lazy:
+    require(not by_frequency and gradient.dtype.is_floating_point)
+    row, skipped = checked(cx, indices, count), element(padding, torch.int64)
+    kept = gradient
+    if padding != -1:
+        kept = cx.map(gradient.sizes, lambda at: where(row(at[:-1]).value.eq(skipped), 0, gradient.at(at)))
+    zeros = cx.map(cx.sizes, lambda _: constant(0, widened(gradient.dtype)))
+    return _scatter(cx, zeros, kept, lambda point: [row(point[:-1]), point[-1]], range(indices.rank), "add")
+
+
+@lowers(aten.index_select.default, any_sizes=True)
+def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
+    require(x.rank and indices.rank <= 1)
+    axis = axis_of(x, dim)
+    found = checked(cx, indices, x.sizes[axis])
+    return _gather(cx, x, cx.sizes, lambda point: _with(point, axis, found([point[axis]])))
+
+
+def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
+    require(indices.rank == x.rank)
+    for other, (size, limit) in enumerate(zip(indices.sizes, x.sizes, strict=True)):
+        require(other == axis or at_most(size, limit))
+
+
+@lowers(aten.gather.default)
+def gather(cx: Context, x: Lazy, dim: int, indices: Lazy, *, sparse_grad: bool = False) -> Lazy:
+    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    axis = axis_of(x, dim)
+    _within_other_axes(cx, indices, x, axis)
+    found = checked(cx, indices, x.sizes[axis])
+    return _gather(cx, x, indices.sizes, lambda point: _with(point, axis, found(point))).reshape(cx.sizes)
+
+
+@lowers(aten.take.default)
+def take(cx: Context, x: Lazy, indices: Lazy) -> Lazy:
+    require(indices.dtype == torch.int64)
+    flat = _flat(x)
+    found = checked(cx, indices, flat.sizes[0], wraps=True)
+    return _gather(cx, flat, indices.sizes, lambda point: [found(point)])
+
+
+def _subscripted(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Indices, Locate, range]:
+    """The sizes of `x[indices]`, where each of its points lies in `x`, and the axes that come from the indices.
+
+    Those axes take the place of the indexed ones if they are adjacent, and go first otherwise.
+    """
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    require(given and len(indices) <= x.rank)
+    found = {axis: checked(cx, each, x.sizes[axis], wraps=True) for axis, each in given.items()}
+    block, others = cx.broadcast(list(given.values())), [axis for axis in range(x.rank) if axis not in given]
+    first = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    rest, last = [x.sizes[axis] for axis in others], first + len(block)
+
+    def locate(point: Indices) -> list[Index | Lookup]:
+        plain = (*point[:first], *point[last:])
+        return [found[a](point[first:last]) if a in found else plain[others.index(a)] for a in range(x.rank)]
+
+    return (*rest[:first], *block, *rest[first:]), locate, range(first, last)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, any_sizes=True)
+def subscript(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
+    sizes, locate, _ = _subscripted(cx, x, indices)
+    return _gather(cx, x, sizes, locate)
+
+
+@lowers(*overloads("index_put _unsafe_index_put"))
+def index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
+    require(values.dtype == x.dtype)
+    masks = [(axis, each) for axis, each in enumerate(indices) if each is not None]
+    if len(masks) == 1 and masks[0][1].dtype == torch.bool and product(values.sizes) == 1 and not accumulate:
+        axis, mask = masks[0]
+        require(mask.sizes == x.sizes[axis : axis + mask.rank])
+        mask = mask.reshape((*mask.sizes, *[1] * (x.rank - axis - mask.rank)))
+        return arithmetic.select(cx, mask, values.reshape([]), x, x.dtype)
+    sizes, locate, ordered = _subscripted(cx, x, indices)
+    require(
+        values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1], strict=False))
+    )
+    return _scatter(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
+
+
+def _along(
+    cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: str | None, wraps: bool = False
+) -> Lazy:
+    require(x.rank and indices.rank <= 1 and values.dtype == x.dtype)
+    axis = axis_of(x, dim)
+    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)))
+    found = checked(cx, indices, x.sizes[axis], wraps)
+    return _scatter(cx, x, values, lambda point: _with(point, axis, found([point[axis]])), [axis], combine)
+
+
+@lowers(aten.index_copy.default, any_sizes=True)
+def index_copy(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy) -> Lazy:
+    require(indices.dtype == torch.int64)
+    return _along(cx, x, dim, indices, values, None)
+
+
+@lowers(aten.index_add.default, any_sizes=True)
+def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, alpha: Any = 1) -> Lazy:
+    if alpha != 1:
+        values = cx.pointwise(lambda value: value * element(alpha, x.dtype), values, dtype=values.dtype)
+    return _along(cx, x, dim, indices, values, "add")
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Any) -> Lazy:
+    require(x.rank and indices.dtype == torch.int64)
+    sizes = replaced(x.sizes, axis_of(x, dim), product(indices.sizes))
+    values = value.expand(sizes) if isinstance(value, Lazy) else _constant(cx, value, sizes, x.dtype)
+    return _along(cx, x, dim, indices, values, None, wraps=True)
+
+
+@lowers(*overloads("scatter", "src", "value", "reduce", "value_reduce"))
+def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Any, *, reduce: str | None = None) -> Lazy:
+    base, indices = _at_least_1d(x), _at_least_1d(indices)
+    values = _at_least_1d(source) if isinstance(source, Lazy) else _constant(cx, source, indices.sizes, x.dtype)
+    axis = axis_of(base, dim)
+    require(values.dtype == x.dtype and (reduce is None or reduce in _REDUCTIONS))
+    _within_other_axes(cx, indices, base, axis)
+    _within_other_axes(cx, indices, values, None)
+    found, used = checked(cx, indices, base.sizes[axis]), values.view(indices.sizes, lambda point: point)
+    result = _scatter(cx, base, used, lambda at: _with(at, axis, found(at)), [axis], reduce and _REDUCTIONS[reduce])
+    return result.reshape(x.sizes)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy) -> Lazy:
+    return scatter(cx, x, dim, indices, source, reduce="add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, *, include_self: bool = True
+) -> Lazy:
+    if reduce == "mean":
+        require(x.dtype.is_floating_point)
+        sums = scatter_reduce(cx, x, dim, indices, source, "sum", include_self=include_self)
+        counts = scatter(cx, _constant(cx, int(include_self), x.sizes, torch.int64), dim, indices, 1, reduce="add")
+        return cx.pointwise(lambda total, count: total / larger(count, 1).to(total.dtype), sums, counts)
+    require(reduce in _REDUCTIONS)
+    start = x if include_self else scatter(cx, x, dim, indices, neutral(_REDUCTIONS[reduce], x.dtype))
+    return scatter(cx, start, dim, indices, source, reduce=reduce)
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, **options: bool) -> Lazy:
+    axis = axis_of(x, dim)
+    require(x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]))
+    require(reduce in ("prod", "mean", "amax", "amin"))
+    return scatter_reduce(cx, x, dim, indices.view(source.sizes, lambda at: [at[axis]]), source, reduce, **options)
+
+
+@lowers(aten.put.default)
+def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = False) -> Lazy:
+    require(indices.dtype == torch.int64 and product(indices.sizes) == product(values.sizes))
+    flat, places, values = map(_flat, (x, indices, values))
+    return _along(cx, flat, 0, places, values, "add" if accumulate else None, wraps=True).reshape(x.sizes)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
+    """A running count of the mask tells each element which one of `source` is its own."""
+    require(mask.dtype == torch.bool and source.dtype == x.dtype and cx.never_empty(*source.sizes, *cx.sizes))
+    chosen, old, new = _flat(mask.expand(cx.sizes)), _flat(x.expand(cx.sizes)), _flat(source)
+    counts = scan(cx, "add", chosen, 0, torch.int64)
+    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(new.sizes[0], torch.int64))
+
+    def value(at: Indices) -> Term:
+        return where(chosen.at(at), new.at([Lookup(counts.at(at) - 1, new.sizes[0])]), old.at(at))
+
+    return cx.map(old.sizes, value, x.dtype).reshape(cx.sizes)
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: Any) -> Lazy:
+    require(mask.dtype == torch.bool and cx.never_empty(*cx.sizes))
+    chosen, values, count = _flat(mask.expand(gradient.sizes)), _flat(gradient), product(cx.sizes)
+    counts, at = scan(cx, "add", chosen, 0, torch.int64), axes_of(values.sizes)
+    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(count, torch.int64))
+
+    def writes(result: Lazy) -> list[Write]:
+        place = result.place([Lookup(counts.at(at) - 1, count)])
+        return [Write(values.sizes, place, values.at(at), (0,), only_where=chosen.at(at))]
+
+    return cx.update(_constant(cx, 0, [count], gradient.dtype), writes).reshape(cx.sizes)
+
+
+@lowers(aten.isin.Tensor_Tensor)
+def is_among(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
+    dtype, others = torch.promote_types(x.dtype, others.dtype), _flat(others)
+    require(torch.bool not in (x.dtype, others.dtype) and x.rank and not assume_unique)
+    require(cx.count(others.sizes) <= MOST_COMPARED, "sorting is faster for so many values")
+    found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
+    return cx.pointwise(Term.__invert__, found) if invert else found
+
+
+@lowers(aten.searchsorted.Tensor)
+def search_sorted(
+    cx: Context,
+    bounds: Lazy,
+    x: Lazy,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+) -> Lazy:
+    """Eager's own bisection, so that bounds which are not sorted give its answer too."""
+    require(bounds.rank and sorter is None and side in (None, "right", *["left"] * (not right)))
+    require(bounds.dtype == x.dtype != torch.bool and (bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != ()))
+    (count,) = static(bounds.sizes[-1])
+    require(count <= MOST_COMPARED**2)
+
+    def place(point: Indices) -> Term:
+        value, low, high = x.at(point), constant(0, torch.int64), constant(count, torch.int64)
+        for _ in range(count.bit_length()):
+            middle = apply("shr", low + high, 1)
+            bound = bounds.at([*point[: bounds.rank - 1], Lookup(middle, count)])
+            beyond = ~(bound > value if right or side == "right" else bound >= value) & (low < high)
+            low, high = where(beyond, middle + 1, low), where(beyond, high, middle)
+        return low
+
+    return cx.map(x.sizes, place)
+
+
+@lowers(aten.bucketize.Tensor)
+def bucketize(cx: Context, x: Lazy, bounds: Lazy, **options: bool) -> Lazy:
+    require(bounds.rank == 1)
+    return search_sorted(cx, bounds, x, **options)

@@ -1,0 +1,197 @@
+"""Lowers ATen's matrix products and attention to contractions.
+
+Biases and scales are ordinary operations here. Fusion moves them into the epilogue.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
+from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.lower.axes import Indices, replaced
+from firesteel.loops.lower.context import Context, Products
+from firesteel.loops.lower.lazy import Lazy
+from firesteel.loops.lower.rules import lowers, require, static
+from firesteel.loops.lower.sibling_gemms import merged_with_siblings
+from firesteel.loops.lower.terms import Term
+from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
+
+aten = torch.ops.aten
+
+FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
+WIDEST_HEAD, FEWEST_KEYS = 512, 128
+FEW_COLUMNS, FEW_TERMS = 4, 48
+FEWEST_PAIRED = 16**3 + 1  # multiply-adds from which eager, too, uses the instruction that flushes bfloat16 subnormals
+NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
+
+
+def require_floats(*tensors: Lazy | None) -> None:
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    require(len(dtypes) == 1 and dtypes <= FLOATS, "its operands are not of one float type")
+
+
+def widened(cx: Context, tensor: Lazy) -> Lazy:
+    """For an operand that is read many times where it lies."""
+    return cx.cast(tensor, compute_dtype(tensor.dtype))
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    require_floats(left, right)
+    if cx.node.target is aten.mm.default and (merged := merged_with_siblings(cx, left)) is not None:
+        return merged
+    if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
+        unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
+        return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
+    is_tiny = at_most(right.sizes[-1], FEW_COLUMNS) and at_most(right.sizes[-1] * left.sizes[-1], FEW_TERMS)
+    if is_tiny and left.rank > 2 and cx.products is not Products.IN_ATEN:
+        return _tiny_products(cx, left, right)
+    if left.rank == 2 and (parts := parts_of_the_sum(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
+        return _in_parts(cx, left, right, parts)
+    return _product(cx, left, right)
+
+
+def _tiny_products(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    """A batch of matrices that would fill no tile is an ordinary reduction, which fuses with its neighbours."""
+
+    def term(at: Indices, by: Indices) -> Term:
+        return left.at((*at[:-1], *by)) * right.at((*at[:-2], *by, at[-1]))
+
+    return cx.fold("add", (*left.sizes[:-1], right.sizes[-1]), left.sizes[-1:], term)
+
+
+def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
+    """Threads that shared out a small result would each read a whole operand. So they share out a long sum."""
+    if not (at_most(rows, NARROW) and at_most(columns, NARROW)) or cx.hint(depth) < 4 * SHALLOWEST_PART:
+        return 1
+    return min(1 << (cx.hint(depth) // SHALLOWEST_PART).bit_length() - 1, MOST_PARTS)
+
+
+def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
+    """Their number does not depend on the threads, so neither does the result."""
+    (rows, depth), columns = left.sizes, right.sizes[1]
+
+    def stretches(count: int, start: Index, length: Index) -> Lazy:
+        lefts = left.view([count, rows, length], lambda at: (at[1], start + at[0] * length + at[2]))
+        rights = right.view([count, length, columns], lambda at: (start + at[0] * length + at[1], at[2]))
+        return _product(cx, lefts, rights)
+
+    pieces, covered = stretches(parts, 0, depth // parts), depth // parts * parts
+    total = cx.fold("add", (rows, columns), (parts,), lambda at, by: pieces.at((*by, *at)))
+    if covered == depth:
+        return total
+    return cx.pointwise(operator.add, total, stretches(1, covered, depth - covered).reshape([rows, columns]))
+
+
+def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
+    if left.dtype == torch.bfloat16 and cx.products is Products.PAIRED and not cx.trades_exactness:
+        left = left if at_most(FEWEST_PAIRED, product(sizes) * left.sizes[-1]) else widened(cx, left)
+    last_two = len(sizes) - 1, len(sizes) - 2
+    return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
+
+
+@lowers(aten.mv.default)
+def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
+    return matmul(cx, vector.reshape([1, *vector.sizes]), matrix.permute([1, 0])).reshape(matrix.sizes[:1])
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
+    require_floats(bias, left, right)
+    require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
+    if (merged := merged_with_siblings(cx, left)) is not None:
+        return merged
+    result = (matrix_vector if right.rank == 1 else matmul)(cx, left, right)
+    if alpha != 1:
+        result = cx.emit(aten.mul.Tensor, result, alpha)
+    return result if beta == 0 else cx.emit(aten.add.Tensor, result, bias, alpha=beta)
+
+
+def _attention_node(
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Lazy | None = None,
+    visible: Lazy | None = None,
+    scale: float | None = None,
+    **steps: Any,
+) -> Attention:
+    """Only `attend` has `visible` and the settings of its `steps`."""
+    require_floats(query, key, value)
+    width, value_width = static(query.sizes[3], value.sizes[3])
+    require(dropout_p == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
+    require(steps or not is_causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
+    require(attn_mask is None or (attn_mask.dtype in FLOATS and attn_mask.rank <= 4))
+    scale = 1 / math.sqrt(width) if scale is None else float(scale)
+    return Attention(scale, bool(is_causal), **steps, as_written=bool(steps))
+
+
+def _masks(cx: Context, key: Lazy, settings: dict[str, Any]) -> list[Lazy | None]:
+    """With four axes and a value for each key. The other axes stay as small as they are."""
+
+    def by_key(mask: Lazy) -> Lazy:
+        return mask.expand([*((1,) * (4 - mask.rank) + mask.sizes)[:3], key.sizes[2]])
+
+    added, visible = settings.get("attn_mask"), settings.get("visible")
+    return [added and by_key(widened(cx, added)), visible and by_key(visible)]
+
+
+@lowers(FLASH, attend)
+def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, **settings: Any) -> Sequence[Lazy]:
+    node = _attention_node(query, key, value, *options, **settings)
+    operands = [widened(cx, query), key, value, *_masks(cx, key, settings)]
+    rows, dtype = tuple(query.sizes[:3]), compute_dtype(query.dtype)
+    sizes = (*rows, value.sizes[3])
+    return cx.contract(node, operands, sizes, dtype, innermost=[3] * 5, result_innermost=-1, extras=[(rows, dtype)])
+
+
+@lowers(FLASH_BACKWARD, attend_backward)
+def attention_gradients(
+    cx: Context,
+    gradient: Lazy,
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    result: Lazy,
+    logsumexp: Lazy,
+    *options: Any,
+    **settings: Any,
+) -> Sequence[Lazy]:
+    node = _shared_out(cx, _attention_node(query, key, value, *options, **settings), query, key)
+    gradient = widened(cx, gradient)
+    # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
+    term = (lambda g, y: g * y + g * 0) if node.forward.as_written and not node.forward.is_safe else Term.__mul__
+    overlap = cx.emit(aten.sum.dim_IntList, cx.pointwise(term, gradient, result), [3])
+    operands = [widened(cx, query), key, value, *_masks(cx, key, settings), gradient, logsumexp, overlap]
+    pieces = (query, node.parts), (key, node.shares), (value, node.shares)
+    extras = [(replaced(each.sizes, 1, each.sizes[1] * count), gradient.dtype) for each, count in pieces]
+    results = cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)[-3:]
+    return [_added_up(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
+
+
+def _shared_out(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
+    """A thread takes whole key heads, unless there are too few to go round and each is much work."""
+    jobs, keys, group = cx.count(key.sizes[:2]), cx.hint(key.sizes[2]), query.sizes[1] // key.sizes[1]
+    is_even = lambda jobs: jobs % cx.threads == 0 or jobs >= 4 * cx.threads
+    if keys < 2 * FEWEST_KEYS or not isinstance(group, int):
+        return AttentionGradients(forward)
+    shares = next(each for each in range(1, group + 1) if group % each == 0 and (is_even(jobs * each) or each == group))
+    parts = min(cx.threads // math.gcd(jobs * shares, cx.threads), keys // FEWEST_KEYS, MOST_PARTS // 4)
+    return AttentionGradients(forward, 1 if is_even(jobs * shares) else parts, shares)
+
+
+def _added_up(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:
+    if count == 1:
+        return pieces
+    return cx.fold("add", sizes, (count,), lambda at, by: pieces.at(replaced(at, 1, at[1] * count + by[0])))

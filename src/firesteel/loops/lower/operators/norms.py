@@ -1,0 +1,332 @@
+"""Softmax and the normalisation layers, forward and backward. Fusion makes each of them one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops.ir.index import Index
+from firesteel.loops.lower import layout
+from firesteel.loops.lower.axes import dense
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.lazy import Lazy
+from firesteel.loops.lower.operators.promotion import aten, element, on_the_cpu, overloads
+from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
+from firesteel.loops.lower.rules import lowers, require, static
+from firesteel.loops.lower.terms import Term, constant, exp, fma, holds, log, mask_of, sqrt, where, widened
+
+ATEN_VECTOR_BYTES = 32
+
+
+def _floats(x: Lazy, *others: Lazy | None) -> None:
+    """Parameters may be float32 beside 16-bit activations."""
+    kinds = {other.dtype for other in others if other is not None}
+    require(x.dtype.is_floating_point and all(widened(kind) == widened(x.dtype) for kind in kinds))
+    require(kinds <= {x.dtype, widened(x.dtype)})
+
+
+def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy, Lazy]:
+    _floats(x)
+    top = reduce(cx, "max", x, axes)
+    powers = cx.pointwise(lambda value, shift: exp(value - shift), x, top)
+    return top, powers, reduce(cx, "add", powers, axes)
+
+
+def _widened_if(cx: Context, x: Lazy, half_to_float: bool) -> Lazy:
+    """Only CUDA takes the flag, which its autocast sets."""
+    require(not half_to_float or (x.dtype == torch.float16 and cx.node.meta["val"].device.type == "cuda"))
+    return cx.cast(x, cx.dtype) if half_to_float else x
+
+
+@lowers(aten._softmax.default, any_sizes=True)
+def softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
+    x = _widened_if(cx, x, half_to_float)
+    _, powers, total = _exponentials(cx, x, axes_for(x, dim))
+    return cx.pointwise(Term.__mul__, powers, cx.pointwise(lambda value: 1 / value, total), dtype=x.dtype)
+
+
+@lowers(aten._safe_softmax.default, any_sizes=True)
+def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = None) -> Lazy:
+    """A row that is all masked out gives zeros."""
+    x = cx.cast(x, dtype or x.dtype)
+    top, powers, total = _exponentials(cx, x, axes_for(x, dim))
+    scale = cx.pointwise(lambda value: 1 / value, total)
+    return cx.pointwise(lambda power, s, m: where(m.eq(-math.inf), 0, power * s), powers, scale, top, dtype=x.dtype)
+
+
+@lowers(aten._log_softmax.default, any_sizes=True)
+def log_softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
+    x = _widened_if(cx, x, half_to_float)
+    top, _, total = _exponentials(cx, x, axes_for(x, dim))
+    return cx.pointwise(lambda value, m, rest: value - m - rest, x, top, cx.pointwise(log, total), dtype=x.dtype)
+
+
+@lowers(aten._softmax_backward_data.default, any_sizes=True)
+def softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
+    _floats(gradient, result)
+    overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, result), axes_for(result, dim))
+    return cx.pointwise(lambda g, y, total: y * (g - total), gradient, result, overlap, dtype=cx.dtype)
+
+
+@lowers(aten._log_softmax_backward_data.default, any_sizes=True)
+def log_softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
+    _floats(gradient, result)
+    total = reduce(cx, "add", gradient, axes_for(result, dim))
+    return cx.pointwise(lambda g, y, s: g - exp(y) * s, gradient, result, total, dtype=cx.dtype)
+
+
+def _inverse_root(variance: Term, epsilon: Any) -> Term:
+    return 1 / sqrt(variance + element(epsilon, variance.dtype))
+
+
+def _statistics(cx: Context, x: Lazy, axes: Sequence[int], epsilon: Any) -> tuple[Lazy, Lazy, Lazy]:
+    """The mean, the inverse of the standard deviation, and the sum of squared deviations."""
+    mean, squares = squared_deviations(cx, x, axes)
+    count = count_of(x, axes)
+    return (
+        mean,
+        cx.pointwise(lambda total: _inverse_root(total / element(count, total.dtype), epsilon), squares),
+        squares,
+    )
+
+
+def _unless_overflowing(cx: Context, x: Lazy, axes: Sequence[int], mean: Lazy, scale: Lazy) -> Lazy:
+    """Eager merges the moments of a row's whole vectors with those of its tail. If either has no element, it weighs
+    the square of the mean by 0. So a row too large to be normalised gives NaN, and not a silent 0."""
+    if not on_the_cpu(cx):
+        return scale
+    count, lanes = count_of(x, axes), ATEN_VECTOR_BYTES // x.dtype.itemsize
+    is_lopsided = holds(mask_of((count % lanes, None, 1))) | holds(mask_of((count, None, lanes)))
+    return cx.pointwise(lambda m, s: where(is_lopsided & (m * m).eq(math.inf), math.nan, s), mean, scale)
+
+
+def _normalised(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
+    def value(v: Term, m: Term, s: Term, w: Term | None, b: Term | None) -> Term:
+        unit = (v - m) * s
+        if w is None:
+            return unit if b is None else unit + b
+        return unit * w if b is None else fma(unit, w, b)
+
+    return cx.pointwise(value, x, mean, scale, weight, bias, dtype=x.dtype)
+
+
+def _backward(
+    cx: Context,
+    gradient: Lazy,
+    x: Lazy,
+    mean: Lazy,
+    scale: Lazy,
+    weight: Lazy | None,
+    axes: Sequence[int],
+    shared: Sequence[int],
+) -> tuple[Lazy, Lazy, Lazy]:
+    """The statistics were taken over `axes`, and the weight and the bias are `shared` along other ones.
+
+    Each reader has its own copy of the normalised input, which is cheaper to compute again than to store.
+    """
+
+    def unit() -> Lazy:
+        return cx.pointwise(lambda v, m, s: (v - m) * s, x, mean, scale)
+
+    for_weight = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, unit()), shared)
+    for_bias = reduce(cx, "add", gradient, shared)
+    weighted, own = gradient if weight is None else cx.pointwise(Term.__mul__, gradient, weight), unit()
+    drift, stretch = average(cx, weighted, axes), average(cx, cx.pointwise(Term.__mul__, weighted, own), axes)
+    for_input = cx.pointwise(
+        lambda g, u, a, b, s: (g - a - u * b) * s, weighted, own, drift, stretch, scale, dtype=x.dtype
+    )
+    return for_input, for_weight, for_bias
+
+
+def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
+    """In the shapes that the operator gives them. It leaves out, or leaves empty, those that nobody asked for."""
+    shapes = [None if each is None else cx.symbols.indices(each.shape) for each in cx.node.meta["val"]]
+    return [
+        None
+        if sizes is None
+        else cx.map(sizes, lambda _: constant(0, torch.float32))
+        if 0 in sizes
+        else each.reshape(sizes)
+        for each, sizes in zip(results, shapes, strict=True)
+    ]
+
+
+@lowers(aten.native_layer_norm.default, any_sizes=True)
+def layer_norm(cx: Context, x: Lazy, shape: Sequence[Index], weight: Any, bias: Any, eps: Any) -> Any:
+    _floats(x, weight, bias)
+    require(cx.never_empty(*shape) and not cx.symbols.data_dependent(x.sizes[-len(shape) :]))
+    axes = range(x.rank - len(shape), x.rank)
+    mean, scale, _ = _statistics(cx, x, axes, eps)
+    scale = _unless_overflowing(cx, x, axes, mean, scale)
+    return _normalised(cx, x, mean, scale, weight, bias), mean, scale
+
+
+@lowers(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    cx: Context, gradient: Lazy, x: Lazy, shape: Sequence[Index], mean: Lazy, scale: Lazy, weight: Any, *_: Any
+) -> Any:
+    _floats(x, gradient, mean, scale, weight)
+    first = x.rank - len(shape)
+    rows = (*x.sizes[:first], *[1] * len(shape))
+    gradients = _backward(
+        cx, gradient, x, mean.reshape(rows), scale.reshape(rows), weight, range(first, x.rank), range(first)
+    )
+    return _as_results(cx, *gradients)
+
+
+def _all_but(x: Lazy, dim: int) -> list[int]:
+    return [axis for axis in range(x.rank) if axis != dim]
+
+
+@lowers(aten._weight_norm_interface.default)
+def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Any:
+    _floats(direction, length)
+    norms = cx.pointwise(sqrt, reduce(cx, "add", direction, _all_but(direction, dim), lambda value: value * value))
+    require(dim in (0, direction.rank - 1) and length.sizes == norms.sizes)
+    return cx.pointwise(Term.__mul__, direction, cx.pointwise(Term.__truediv__, length, norms)), norms
+
+
+@lowers(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Any:
+    _floats(direction, gradient, length, norms)
+    overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, direction), _all_but(direction, dim))
+    require(length.sizes == norms.sizes == overlap.sizes)
+    for_length, scale = (cx.pointwise(Term.__truediv__, each, norms) for each in (overlap, length))
+    along = cx.pointwise(lambda s, d, n: s * d / n, scale, for_length, norms)
+    return cx.pointwise(lambda g, v, s, a: s * g - a * v, gradient, direction, scale, along), for_length
+
+
+def _in_groups(x: Lazy, groups: int, *parameters: Lazy | None) -> list[Any]:
+    members = x.sizes[1] // static(groups)[0]
+    each = (groups, members, *[1] * (x.rank - 2))
+    return [x.reshape((x.sizes[0], groups, members, *x.sizes[2:])), *[p and p.reshape(each) for p in parameters]]
+
+
+@lowers(aten.native_group_norm.default)
+def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> Any:
+    *_, groups, eps = settings
+    _floats(x, weight, bias)
+    given = cx.symbols.indices(cx.node.args[0].meta["val"].stride())
+    layouts = dense(x.sizes), layout.with_innermost(x.sizes, range(x.rank), 1)
+    require(any(layout.same_strides(x.sizes, given, each) for each in layouts))  # or else eager raises
+    x, weight, bias = _in_groups(x, groups, weight, bias)
+    if x.rank == 3 or cx.layout_of(x)[2] != 1:
+        mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
+        scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
+        return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+    # With the channels last, a group is too narrow for a vector. So its statistics are put together from theirs.
+    pixels = count_of(x, range(3, x.rank))
+    means, within = squared_deviations(cx, x, range(3, x.rank))
+    mean, between = squared_deviations(cx, means, [2])
+
+    def inverse_deviation(a: Term, b: Term) -> Term:
+        return _inverse_root((a / element(pixels, a.dtype) + b) / element(x.sizes[2], a.dtype), eps)
+
+    scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
+    scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
+    return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+
+
+@lowers(aten.native_group_norm_backward.default)
+def group_norm_backward(
+    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Any, *settings: Any
+) -> Any:
+    *_, groups, _ = settings
+    _floats(x, gradient, mean, scale, weight)
+    x, weight = _in_groups(x, groups, weight)
+    rows = (*x.sizes[:2], *[1] * (x.rank - 2))
+    statistics = mean.reshape(rows), scale.reshape(rows)
+    gradients = _backward(
+        cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), [0, *range(3, x.rank)]
+    )
+    return _as_results(cx, *gradients)
+
+
+def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:
+    _floats(x, *parameters)
+    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters))
+    return [p and p.reshape((1, x.sizes[1], *[1] * (x.rank - 2))) for p in parameters]
+
+
+def _scaled_and_shifted(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
+    """As in eager, a channel's statistics and parameters become one factor and one term."""
+    factor = scale if weight is None else cx.pointwise(Term.__mul__, scale, weight)
+    term = cx.pointwise(lambda m, f, b: -(m * f) if b is None else fma(-m, f, b), mean, factor, bias)
+    return cx.pointwise(fma, x, factor, term, dtype=x.dtype)
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default, any_sizes=True)
+def frozen_batch_norm(cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, _: Any, eps: Any) -> Any:
+    require(mean is not None and variance is not None and cx.never_empty(x.sizes[1]) and 0 not in x.sizes)
+    weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
+    scale = cx.pointwise(lambda value: _inverse_root(value, eps), variance)
+    return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
+
+
+@lowers(aten._native_batch_norm_legit_functional.default, any_sizes=True)
+def batch_norm(
+    cx: Context,
+    x: Lazy,
+    weight: Any,
+    bias: Any,
+    old_mean: Any,
+    old_variance: Any,
+    training: bool,
+    momentum: Any,
+    eps: Any,
+) -> Any:
+    """Gives the new running statistics too, if there are old ones."""
+    require(cx.never_empty(*x.sizes))
+    weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
+    axes, running = [0, *range(2, x.rank)], [] if old_mean is None else [old_mean, old_variance]
+    if training:
+        mean, scale, squares = _statistics(cx, x, axes, eps)
+        share, count = element(momentum, mean.dtype), element(count_of(x, axes), mean.dtype)
+        seen = mean, cx.pointwise(lambda total: total / (count - 1), squares)
+        running = [
+            cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen, strict=False)
+        ]
+    else:
+        require(running)
+        mean, scale = old_mean, cx.pointwise(lambda value: _inverse_root(value, eps), old_variance)
+    result = _scaled_and_shifted(cx, x, mean, scale, weight, bias)
+    return _as_results(cx, *[result, mean, scale, *running][: len(cx.node.meta["val"])])
+
+
+@lowers(aten.native_batch_norm.default, any_sizes=True)
+def plain_batch_norm(
+    cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
+    require((mean is None) == (variance is None) == training)  # or else it writes the running statistics
+    return batch_norm(cx, x, weight, bias, mean, variance, training, *rest)
+
+
+@lowers(*overloads("_native_batch_norm_legit", "no_stats"))
+def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Any, bias: Any, *rest: Any) -> Any:
+    return batch_norm(cx, x, weight, bias, None, None, *rest)
+
+
+@lowers(aten.native_batch_norm_backward.default, any_sizes=True)
+def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Any, *rest: Any) -> Any:
+    old_mean, old_variance, mean, scale, training, eps, _ = rest
+    require(cx.never_empty(*x.sizes) and None not in ((mean, scale) if training else (old_mean, old_variance)))
+    weight, mean, scale = _by_channel(x, weight, *((mean, scale) if training else (old_mean, old_variance)))
+    if not training:
+        scale = cx.pointwise(lambda value: _inverse_root(value, eps), scale)
+    axes = [0, *range(2, x.rank)]
+    for_bias = reduce(cx, "add", gradient, axes)
+    overlap = reduce(cx, "add", cx.pointwise(lambda g, v, m: g * (v - m), gradient, x, mean), axes)
+    for_weight = cx.pointwise(Term.__mul__, overlap, scale)
+    factor = scale if weight is None else cx.pointwise(Term.__mul__, scale, weight)
+    if not training:
+        return _as_results(cx, cx.pointwise(Term.__mul__, gradient, factor), for_weight, for_bias)
+    count = element(count_of(x, axes), for_bias.dtype)
+    drift = cx.pointwise(lambda total: total / count, for_bias)
+    stretch = cx.pointwise(lambda total, s: total * s / count, for_weight, scale)
+    for_input = cx.pointwise(
+        lambda g, v, m, a, b, f: (g - a - (v - m) * b) * f, gradient, x, mean, drift, stretch, factor
+    )
+    return _as_results(cx, for_input, for_weight, for_bias)

@@ -1,0 +1,98 @@
+"""Turns torch's symbolic sizes into index expressions, and remembers what was seen while tracing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel.loops.ir.index import Index, Symbol, at_most, maximum, minimum, product, substitute, symbols_of
+from firesteel.loops.lower.rules import Unsupported, require
+
+UNKNOWN_SIZE = 256  # what heuristics take a data-dependent size to be
+
+
+def _dividing(operation: Callable[[Index, Index], Index]) -> Callable[[Sequence[Index]], Index]:
+    def divide(args: Sequence[Index]) -> Index:
+        require(at_most(1, args[1]))  # a kernel must not divide by zero
+        return operation(args[0], args[1])
+
+    return divide
+
+
+def _power(args: Sequence[Index]) -> Index:
+    base, exponent = args
+    if not isinstance(exponent, int) or not 0 <= exponent <= 8:
+        raise Unsupported
+    return product([base] * exponent)
+
+
+_FUNCTIONS: dict[str, Callable[[Sequence[Index]], Index]] = {
+    "Add": sum,
+    "Mul": product,
+    "Identity": product,
+    "Min": lambda args: functools.reduce(minimum, args),
+    "Max": lambda args: functools.reduce(maximum, args),
+    **dict.fromkeys(["Pow", "PowByNatural"], _power),
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], _dividing(lambda a, b: a // b)),
+    **dict.fromkeys(["Mod", "PythonMod"], _dividing(lambda a, b: a % b)),
+}
+
+
+class Symbols:
+    def __init__(self) -> None:
+        self._indices: dict[Any, Index] = {}  # by sympy expression
+        self._hints: dict[Index, int] = {}
+        self._traced: set[Symbol] = set()
+
+    def index(self, size: int | torch.SymInt) -> Index:
+        """Raises `Unsupported` unless the size follows from the symbols that are bound by now."""
+        return size if isinstance(size, int) else self._convert(size.node.expr)
+
+    def indices(self, sizes: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
+        return tuple(size if isinstance(size, int) else self._convert(size.node.expr) for size in sizes)
+
+    def known(self, size: int | torch.SymInt) -> Index | None:
+        try:
+            return self.index(size)
+        except Unsupported:
+            return None
+
+    def bind(self, name: str, value: torch.SymInt, low: int | None = None, is_input: bool = False) -> Symbol:
+        """From here on, the run-time scalar `name` holds `value`."""
+        expression, environment = value.node.expr, value.node.shape_env
+        if is_input and expression in environment.var_to_range:  # capture guards on this range
+            lowest = environment.var_to_range[expression].lower
+            low = int(lowest) if lowest.is_Integer else None
+        symbol = Symbol(name, low=low)
+        self._indices.setdefault(expression, symbol)
+        if value.node.hint is not None:
+            self._hints[symbol] = int(value.node.hint)
+            self._traced.add(symbol)
+        return symbol
+
+    def data_dependent(self, sizes: Sequence[Index]) -> bool:
+        """Tracing could not guard on such sizes, so it has assumed things of them that only ATen will check."""
+        return any(not isinstance(size, int) and not size.symbols <= self._traced for size in sizes)
+
+    def hint(self, index: Index) -> int:
+        """A typical value. It may decide what is fast, never what is right."""
+        if isinstance(index, int):
+            return index
+        if index not in self._hints:
+            values = {symbol: self._hints.get(symbol, UNKNOWN_SIZE) for symbol in symbols_of(index)}
+            hint = substitute(index, values)
+            self._hints[index] = hint if isinstance(hint, int) else 0
+        return self._hints[index]
+
+    def _convert(self, expression: Any) -> Index:
+        if expression not in self._indices:
+            if expression.is_Integer:
+                return int(expression)
+            function = _FUNCTIONS.get(type(expression).__name__)
+            if function is None:
+                raise Unsupported
+            self._indices[expression] = function([self._convert(arg) for arg in expression.args])
+        return self._indices[expression]

@@ -1,0 +1,1 @@
+"""Scheduling: fusion, loop order, the order of steps and the memory plan."""

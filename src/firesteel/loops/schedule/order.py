@@ -1,0 +1,81 @@
+"""The order of work: of stages before fusion, and of steps after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from firesteel.loops import ir
+from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.lower.axes import Indices
+from firesteel.loops.lower.lazy import NEAR, Assertion, Computed, HostCall, Source, Stage, ancestors, reads_in
+from firesteel.loops.lower.terms import Term
+
+MOST_HOISTED_BYTES = 64 << 20  # results that are made early are alive for longer
+
+
+def hoist(events: Sequence[Stage | HostCall], count: Callable[[Indices], int]) -> list[Stage | HostCall]:
+    """Moves a stage up to just after its last operand, if that is no smaller, and renumbers the positions.
+
+    The readers of an array then stand together, so they can share a kernel or an epilogue, and it dies sooner.
+    Checks move up too, with what they need, since a write that no check follows needs no undo log.
+    Nothing passes a call, whose scalar results a stage may use.
+    """
+    checked: set[Stage] = set()
+    for event in events:
+        if isinstance(event, Assertion):
+            needed = {each for read in reads_in(event.condition) for each in ancestors(read.stage, NEAR)}
+            checked.update([event], (each for each in needed if count(each.sizes) <= count(event.sizes)))
+    anchors: dict[Stage | HostCall, int] = {}
+    last_call = -1
+    for event in events:
+        anchors[event] = event.position
+        if isinstance(event, HostCall):
+            last_call = event.position
+        elif (term := _definition(event)) is not None:
+            operands = [read.stage for read in reads_in(term)]
+            largest = max((count(each.sizes) for each in operands if not isinstance(each, Source)), default=-1)
+            if event in checked or largest >= count(event.sizes):
+                anchors[event] = max([last_call, *(anchors[each] for each in operands)])
+    ordered = sorted(events, key=lambda event: (anchors[event], event.position))
+    for position, event in enumerate(ordered):
+        event.position = position
+    return ordered
+
+
+def _definition(stage: Stage) -> Term | None:
+    if isinstance(stage, Assertion):
+        return stage.condition
+    return stage.body if isinstance(stage, Computed) and not stage.writes else None
+
+
+def schedule(steps: Sequence[ir.Step], size_of: Callable[[ir.Buffer], int]) -> list[ir.Step]:
+    """Makes native runs long: a call that needs nothing from the current run goes ahead of it.
+
+    Calls keep their order among themselves, and with it the random stream.
+    """
+    done: list[ir.Step] = []
+    run: list[ir.Step] = []
+    written: set[str] = set()
+    hoisted = 0
+    for step in steps:
+        if isinstance(step, ir.Call):
+            hoisted += sum(map(size_of, writes(step)))
+            depends = any(buffer.name in written for buffer in reads(step))
+            if depends or hoisted > MOST_HOISTED_BYTES or not _harmless(step):
+                done += run
+                run, written, hoisted = [], set(), 0
+            done.append(step)
+        else:
+            run.append(step)
+            written.update(buffer.name for buffer in writes(step))
+    return done + run
+
+
+def _harmless(call: ir.Call) -> bool:
+    """Whether it may run though a check before it is going to fail."""
+    schema = getattr(call.target, "_schema", None)
+    if schema is None:
+        return getattr(call.target, "__module__", None) in ("_operator", "math", "builtins", torch.__name__)
+    return schema.name.startswith("aten::") and not schema.is_mutable and "print" not in schema.name

@@ -1,0 +1,1 @@
+"""What firesteel asks of the operating system."""

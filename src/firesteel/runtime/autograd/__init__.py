@@ -1,0 +1,1 @@
+"""Joins compiled forward and backward graphs to eager's autograd."""

@@ -1,0 +1,307 @@
+"""Segments in the disk cache: whole, so that a new process checks their guards and runs, with no tracing.
+
+A segment's references are found again in one of two ways, and must match their fingerprints in both. Those
+with an import path are looked up. The others, code above all, are bound by the first guard that compares with them.
+
+A segment that was specialised on private values is sealed under them, and so is its graph. See `opener`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import marshal
+import os
+import re
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from firesteel.guards.messages import failure
+from firesteel.guards.notes import Notes
+from firesteel.guards.table import GuardTable
+from firesteel.options import Options
+from firesteel.report.counters import count
+from firesteel.report.logs import log
+from firesteel.runtime import cache
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.autograd.node import Unproven
+from firesteel.runtime.cache.environment import settings
+from firesteel.runtime.cache.fingerprints import digest, fingerprint
+from firesteel.runtime.cache.opener import LEARNS, Learner, Opener
+from firesteel.runtime.cache.references import Path, Reference, follow
+from firesteel.runtime.segment import PASSED, Exit, Place, Segment
+from firesteel.support.interrupts import synchronous
+
+MOST_SUSPECTS = 4  # that the log names, of the values that one secret covers
+
+
+class Described(NamedTuple):
+    """A reference, as another process can know it."""
+
+    name: str
+    path: Path | None
+    fingerprint: str
+    weak: bool
+
+
+class Program(NamedTuple):
+    """The code of a segment or of an opener, with what running its guards takes."""
+
+    code: bytes
+    notes: bytes
+    references: list[Described]
+
+
+class Entry(NamedTuple):
+    program: Program
+    exit: Exit | None
+    table: GuardTable | None
+    has_graph: bool
+    history: bytes  # the sizes and numbers that its site had seen
+    is_recompile: bool
+    unproven: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
+
+
+class Sealed(NamedTuple):
+    """Stands for an entry that is filed under the secret which this opener finds."""
+
+    opener: Program
+    literals: dict[int, bytes]
+
+
+class Variant(NamedTuple):
+    options: dict[str, str]
+    content: Entry | Sealed
+
+
+Reason = Callable[[], str]  # for a miss
+
+_recalled: set[str] = set()  # variants that this process compiles again, to check their backward graphs
+
+
+def may_store(options: Options) -> bool:
+    """The user's own passes and back ends are Python that no guard covers."""
+    checks_again = options.verify in ("always", "passes")
+    return not (callable(options.backend) or options.passes or checks_again) and cache.enabled()
+
+
+class Shelf:
+    """The stored variants of one site."""
+
+    def __init__(self, name: str, options: Options, chain: Iterable[Place], inputs: tuple[Any, ...]) -> None:
+        places = [(fingerprint(place.code), place.index) for place in chain]
+        self.key = digest(name, places or _home_of(inputs[0]))
+        self.label = f"{name}, after a break" if places else name
+        chosen = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        self.options = {name: repr(value) for name, value in (chosen | settings()).items()}
+
+    def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
+        """A segment whose guards pass. `history` learns what the process that stored it had seen."""
+        learned = None
+        for variant, (options, content) in cache.variants("segment", self.key, label=self.label):
+            opened = self._other_options(options) or self._open(content, variant, inputs)
+            if callable(opened):
+                self._log_miss(opened)
+                continue
+            entry, key = opened
+            if entry.unproven and variant in _recalled:
+                continue
+            trial = _Trial(entry.program, entry.exit)
+            if (stale := trial.run(inputs)) is None:
+                if self._complete(trial.segment, entry, variant, key):
+                    count("cache_hits")
+                    log("cache", lambda: f"hit: {self.label}")
+                    _learn(history, entry)
+                    return trial.segment
+                continue
+            self._log_miss(stale)
+            if learned is None and entry.is_recompile and trial.saw_the_same_code:
+                learned = entry
+        if learned is not None:
+            _learn(history, learned)
+        return None
+
+    def _log_miss(self, reason: Reason) -> None:
+        log("cache", lambda: f"miss: a stored variant of {self.label} does not apply, since {reason()}")
+
+    def _other_options(self, stored: dict[str, str]) -> Reason | None:
+        for name, value in self.options.items():
+            if stored.get(name) != value:
+                return lambda: f"it was compiled with {name}={stored.get(name)}, not {value}"
+        return None
+
+    def _open(self, content: Entry | Sealed, variant: str, inputs: tuple[Any, ...]) -> tuple[Entry, str] | Reason:
+        """The entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
+        if isinstance(content, Entry):
+            return content, variant
+        trial = _Trial(content.opener, None)
+        learner, notes = Learner(content.literals, trial.segment.namespace), trial.segment.guards
+        if (stale := trial.run(inputs)) is None:
+            key = digest(variant, learner.secret)
+            if (entry := cache.get("sealed", key, label=self.label)) is not None:
+                return entry, key
+        elif notes.test_at(trial.line) != LEARNS:
+            return stale
+        return lambda: f"a private value that it was compiled for has changed: {_suspects(notes, learner)}"
+
+    def _complete(self, segment: Segment, entry: Entry, variant: str, key: str) -> bool:
+        artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
+        if entry.has_graph and artifact is None:
+            return False
+        try:
+            if artifact is not None:
+                watched = dict.fromkeys(entry.unproven, Unproven(self._recalling(segment, variant)))
+                parts = {name: part for name, part in artifact.parts.items() if name not in watched}
+                segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
+            if entry.table:
+                segment.hasten(entry.table)
+        except synchronous(Exception) as error:  # it links to something that this installation lacks, say
+            reason = repr(error)
+            count("cache_unreadable")
+            log("cache", lambda: f"miss: a stored variant of {self.label} does not load: {reason}")
+            return False
+        return True
+
+    def _recalling(self, segment: Segment, variant: str) -> Callable[[], None]:
+        """Only a graph that was compiled in this process can be checked, so the next call compiles this one."""
+        held = weakref.ref(segment)
+
+        def recall() -> None:
+            _recalled.add(variant)
+            if (loaded := held()) is not None and not loaded.is_dead:
+                log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
+                loaded.retire()
+
+        return recall
+
+    def keep(
+        self,
+        segment: Segment,
+        references: list[Reference],
+        opener: Opener | None,
+        history: dict[str, Any],
+        again: bool,
+    ) -> None:
+        """Store a new segment: at once, or as soon as its graph has been verified."""
+        try:
+            program = _program(segment, references)
+            opening = opener and _program(Segment.from_source(opener.source, {}, None, opener.notes), references)
+        except cache.UnportableError as error:
+            reason = str(error)
+            count("cache_not_stored")
+            log("cache", lambda: f"not stored: {self.label}, since {reason}")
+            return
+        variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
+        graph, key = segment.graph, digest(variant, opener.secret) if opener else variant
+        entry = Entry(program, segment.exit, segment.table, bool(graph), marshal.dumps(history), again)
+        has_graph = False
+
+        def put(entry: Entry) -> None:
+            content = Sealed(opening, opener.literals) if opener and opening else entry
+            if content is entry or cache.put("sealed", key, entry, label=self.label):
+                cache.put("segment", self.key, Variant(self.options, content), variant, label=self.label)
+
+        def store() -> None:
+            nonlocal has_graph
+            if graph and not graph.artifact:
+                log("cache", lambda: f"not stored: {self.label}, since its graph holds weights or failed its check")
+                cache.discard("segment", self.key, variant)
+            elif not graph:
+                put(entry)
+            elif has_graph := has_graph or cache.put("graph", key, graph.artifact, label=self.label):
+                unproven = () if variant in _recalled else graph.unproven  # no variant is recalled twice
+                put(entry._replace(unproven=unproven))
+
+        segment.when_proven(store)
+
+
+def _home_of(target: Any) -> tuple[Any, ...]:
+    """Enough to keep unrelated functions of one name apart, and too little to hide an edit from the log."""
+    function = target.__func__ if type(target) is types.MethodType else target
+    if type(function) is not types.FunctionType:
+        return (type(target).__module__,)
+    code = function.__code__
+    return os.path.basename(code.co_filename), code.co_name == "<lambda>" and code.co_firstlineno
+
+
+def _learn(history: dict[str, Any], entry: Entry) -> None:
+    for key, seen in marshal.loads(entry.history).items():
+        history.setdefault(key, seen)
+
+
+def _program(segment: Segment, references: Iterable[Reference]) -> Program:
+    return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment.source))
+
+
+def _suspects(notes: Notes, learner: Learner) -> str:
+    """One secret covers several values, and does not tell which of them differs."""
+    subjects = [notes.word(notes[line].subject) for line in notes if notes.test_at(line) == LEARNS]
+    suspects = subjects[learner.confirmed : len(learner.learned)] or subjects
+    listed = ", ".join(f"`{each}`" for each in suspects[:MOST_SUSPECTS]) + ", ..." * (len(suspects) > MOST_SUSPECTS)
+    return "one of " * (len(suspects) > 1) + listed
+
+
+def _describe(references: Iterable[Reference], source: str) -> list[Described]:
+    described, first_uses = [], dict[str, int]()
+    for use in re.finditer(r"\b[A-Za-z]\w*_\d+\b", source):
+        first_uses.setdefault(use[0], use.end())
+    for name, obj, path, weak in references:
+        if name not in first_uses:
+            continue
+        rest_of_line = source[first_uses[name] : source.index("\n", first_uses[name])]
+        mark = fingerprint(obj)
+        if mark is None or (path is None and f"binds({name!r}" not in rest_of_line):
+            raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{_stem(name)}`")
+        described.append(Described(name, path, mark, weak))
+    return described
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("_")[0]
+
+
+def _unbound() -> object:
+    """Stands for a reference, weak or not, that no guard has bound yet. No object is it, or what it gives."""
+    return object()
+
+
+class _Trial:
+    """Runs the guards of a stored segment or opener alone, and binds its references on the way."""
+
+    def __init__(self, program: Program, exit: Exit | None) -> None:
+        self.waiting = {each.name: each for each in program.references}
+        bindings, notes = dict.fromkeys(self.waiting, _unbound), Notes.from_bytes(program.notes)
+        self.segment = Segment(marshal.loads(program.code), bindings, exit, notes)
+        self.line = PASSED
+        self.taken: set[int] = set()
+        self.refused: Described | None = None
+
+    @property
+    def saw_the_same_code(self) -> bool:
+        return not self.waiting
+
+    def run(self, inputs: tuple[Any, ...]) -> Reason | None:
+        """None if the guards pass, and otherwise the reason."""
+        for each in list(self.waiting.values()):
+            if each.path and not self.binds(each.name, follow(each.path)):
+                return lambda: f"`{'.'.join(each.path or ())}` has changed, or is not imported"
+        self.line = line = self.segment.bind(inputs, self.binds)
+        if line == PASSED:
+            return None
+        if self.refused is not None:
+            name, place = _stem(self.refused.name), self.segment.guards[line].cause[-1:]
+            return lambda: f"`{name}` has changed" + "".join(f"  # used at {each}" for each in place)
+        return lambda: f"this guard failed: {failure(self.segment, line, inputs)}"
+
+    def binds(self, name: str, obj: object) -> bool:
+        """Objects that were two when the segment was traced must be two now, since it may have compared them."""
+        if (wanted := self.waiting.get(name)) is None:
+            return False
+        if fingerprint(obj) != wanted.fingerprint or (id(obj) in self.taken and type(obj) is not types.CodeType):
+            self.refused = wanted
+            return False
+        del self.waiting[name]
+        self.taken.add(id(obj))
+        self.segment.namespace[name] = weakref.ref(obj) if wanted.weak else obj
+        return True

@@ -1,0 +1,1 @@
+"""What compiled CPU code needs when it runs: its binding to Python, and its memory."""

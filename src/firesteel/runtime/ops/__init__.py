@@ -1,0 +1,1 @@
+"""Operators and helpers that compiled graphs call."""

@@ -1,0 +1,93 @@
+"""The operator that rewrites make of attention. Unlike ATen's fused one, it means just what its steps do.
+
+The CPU has a kernel for it. These definitions serve wherever a graph runs in ATen.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.torch_api.fakes.meta_kernels import is_fake
+
+aten = torch.ops.aten
+FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, *, is_safe: bool, **masking: Any) -> tuple[Tensor, Tensor]:
+    """`softmax(scores_of(...)) @ value`, and each row's log-sum-exp.
+
+    A row whose scores are all -inf gives NaN. If it `is_safe` it gives zeros, and 0 as its log-sum-exp.
+    """
+    if is_fake(query):
+        return tuple(FLASH(query, key, value))
+    scores = scores_of(query, key, **masking)
+    empty = (scores == -math.inf).all(-1) & is_safe
+    result = scores.softmax(-1).masked_fill(empty[..., None], 0) @ _for_each_head(value, query)
+    return result.to(query.dtype), scores.logsumexp(-1).masked_fill(empty, 0)
+
+
+def attend_backward(
+    grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, **settings: Any
+) -> tuple[Tensor, ...]:
+    """The gradients of the query, the key and the value."""
+    if is_fake(query):
+        return tuple(FLASH_BACKWARD(grad_out, query, key, value, out, logsumexp, 0.0, False))
+    overlap = (_widened(grad_out) * _widened(out)).sum(-1)
+    of_query, *shared = gradients_by_head(grad_out, query, key, value, logsumexp, overlap, **settings)
+    summed = [each.unflatten(1, (key.shape[1], -1)).sum(2) for each in shared]
+    return tuple(each.to(query.dtype) for each in (of_query, *summed))
+
+
+def scores_of(
+    query: Tensor,
+    key: Tensor,
+    *,
+    scale: float,
+    attn_mask: Tensor | None,
+    visible: Tensor | None,
+    is_causal: bool,
+    fill: float,
+    adds_fill: bool,
+) -> Tensor:
+    """`scale * query @ key.mT + attn_mask`, with `fill` in the place of what is hidden, or added to it."""
+    scores = _widened(query) @ _for_each_head(key, query).mT * scale
+    scores = scores if attn_mask is None else scores + attn_mask.to(scores.dtype)
+    return scores.where(_shown(scores, visible, is_causal), scores + fill if adds_fill else fill)
+
+
+def gradients_by_head(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    logsumexp: Tensor,
+    overlap: Tensor,
+    *,
+    is_safe: bool,
+    **masking: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the key and the value come apart for each query head. `overlap` is each row's `result . gradient`."""
+    weights, gradient = (scores_of(query, key, **masking) - logsumexp[..., None]).exp(), _widened(gradient)
+    slopes = weights * (gradient @ _for_each_head(value, query).mT - overlap[..., None]) * masking["scale"]
+    if not masking["adds_fill"]:
+        slopes = slopes.where(_shown(slopes, masking["visible"], masking["is_causal"]), 0)
+    return slopes @ _for_each_head(key, query), slopes.mT @ _widened(query), weights.mT @ gradient
+
+
+def _shown(scores: Tensor, visible: Tensor | None, is_causal: bool) -> Tensor:
+    shown = scores.new_ones(scores.shape[-2:], dtype=torch.bool)
+    shown = shown.tril() if is_causal else shown
+    return shown if visible is None else shown & visible
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    return _widened(shared).repeat_interleave(query.shape[1] // shared.shape[1], 1)

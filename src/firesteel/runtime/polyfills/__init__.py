@@ -1,0 +1,1 @@
+"""Polyfills: builtins written in Python, which the tracer traces and segments run."""

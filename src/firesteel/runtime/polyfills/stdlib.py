@@ -1,0 +1,63 @@
+"""What segments call to read and to replay effects of the standard library."""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import gc
+import itertools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from firesteel.runtime.polyfills.operations import MISSING
+from firesteel.support.quiet import may_be_error
+
+
+def is_only_thread() -> bool:
+    """Ours do not count, such as the one that shows progress while a segment is traced or loaded.
+
+    A thread that C code has started, as some web servers' are, counts from the time that `threading` knows of it.
+    """
+    if threading.current_thread() is not threading.main_thread():  # which makes it known
+        return False
+    others = max(_thread._count(), threading.active_count() - 1)
+    return not others or others == sum(thread.name.startswith("firesteel") for thread in threading.enumerate())
+
+
+def default_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return contextvars.Context().run(variable.get)
+    except LookupError:
+        return MISSING
+
+
+def may_raise(message: object, category: type | None) -> bool:
+    """Whether some filter could turn this warning into an error."""
+    kind = type(message) if isinstance(message, Warning) else category or UserWarning
+    if not (isinstance(kind, type) and issubclass(kind, Warning)):
+        return True
+    return may_be_error(kind)
+
+
+def warn_at(message: Any, category: Any, file: str, line: int, scope: dict[str, Any]) -> None:
+    registry = scope.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category or UserWarning, file, line, scope.get("__name__"), registry)
+
+
+def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:
+    next(itertools.islice(iterator, steps, steps), None)
+    return iterator
+
+
+def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
+    """A sequence and a position in it that give what a built-in iterator has left, and the container behind it.
+
+    An iterator over a dict or a set can only list all that it has left, so the answer is None past `most_listed`.
+    """
+    mapping = next((each for each in gc.get_referents(iterator) if isinstance(each, (dict, set, frozenset))), None)
+    if mapping is not None and len(mapping) > most_listed:
+        return None
+    _, (items,), *position = iterator.__reduce__()
+    return items, (position and position[0]) or 0, items if mapping is None else mapping

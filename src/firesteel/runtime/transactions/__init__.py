@@ -1,0 +1,1 @@
+"""Undoes what a failed call changed, so that it can run again as plain Python."""

@@ -1,0 +1,113 @@
+"""The state of torch's random generators, and ways to repeat draws that no other thread can notice.
+
+A generator is shared by all threads. Setting it back would have another thread draw the same numbers twice, so code
+that runs again draws from private generators that start where the shared ones stood.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+import torch
+
+from firesteel.runtime.polyfills.stdlib import is_only_thread
+from firesteel.support.interrupts import suppress
+
+Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
+
+
+class _Private(threading.local):
+    generators: dict[torch.Generator, torch.Generator] | None = None  # by the shared ones that they stand for
+
+
+_private = _Private()
+
+
+def default_streams() -> list[Stream]:
+    """The CPU's, and those of the GPUs once they are in use."""
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def shared_generator(stream: Stream) -> torch.Generator:
+    if isinstance(stream, torch.Generator):
+        return stream
+    if stream.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(stream)
+    module.init()
+    return module.default_generators[module.current_device() if stream.index is None else stream.index]
+
+
+def generator_in_use(stream: Stream) -> torch.Generator:
+    """The generator that this thread now draws from."""
+    shared = shared_generator(stream)
+    return _private.generators.get(shared, shared) if _private.generators else shared
+
+
+class RandomState:
+    """Where some streams of random numbers stand for this thread."""
+
+    __slots__ = ("_states",)
+
+    def __init__(self, streams: Iterable[Stream]) -> None:
+        self._states = {each: generator_in_use(each).get_state() for each in map(shared_generator, streams)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and all(map(torch.equal, self._states.values(), other._states.values()))
+
+    def now(self) -> RandomState:
+        return RandomState(self._states)
+
+    def moved(self) -> RandomState:
+        """Where those of the streams that have been drawn from stand now."""
+        present = self.now()._states
+        return RandomState(each for each, state in self._states.items() if not torch.equal(state, present[each]))
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether `replayed` is safe. Some of a GPU's kernels take no generator, so there it borrows the shared one."""
+        return is_only_thread() or all(each.device.type == "cpu" for each in self._states)
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Have this thread draw the numbers that followed this state, and leave the shared generators alone."""
+        if not self._states:
+            yield
+            return
+        from firesteel.runtime.transactions.private_draws import PrivateDraws
+
+        outer = _private.generators
+        own = {each: torch.Generator(each.device).set_state(state) for each, state in self._states.items()}
+        try:
+            _private.generators = (outer or {}) | own
+            with PrivateDraws(own):
+                yield
+        finally:
+            _private.generators = outer
+
+    def skip_to(self) -> None:
+        """Bring this thread's private generators to this state. The shared ones have passed it already."""
+        for shared, state in self._states.items():
+            if (generator := generator_in_use(shared)) is not shared:
+                generator.set_state(state)
+
+    def take_back(self, fail_again: Callable[[], object]) -> None:
+        """Undo the draws of a call that started here and failed, if they are the only ones that have been made since.
+
+        With other threads about, that is found out by repeating the call's draws. If another thread has drawn too, the
+        order of draws is a matter of chance, and no program can count on it.
+        """
+        if _private.generators or self == self.now() or not self.can_be_replayed:
+            return
+        if not is_only_thread():
+            with self.replayed():
+                with suppress(Exception):
+                    fail_again()
+                ours_alone = self.now()
+            if ours_alone != self.now():
+                return
+        for generator, state in self._states.items():
+            generator.set_state(state)

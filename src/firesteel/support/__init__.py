@@ -1,0 +1,1 @@
+"""Helpers that every layer uses, and that know nothing of the compiler."""

@@ -1,0 +1,54 @@
+"""Places in the user's source, which guards, graph nodes and kernels carry with them."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_MODULE_CALL = os.path.join("torch", "nn", "modules", "module.py")
+
+
+def is_own(code: CodeType) -> bool:
+    """Our models of builtins are not the user's lines, and they cannot change under us."""
+    return code.co_filename.startswith(_OWN_FOLDER)
+
+
+class UserLine(NamedTuple):
+    """Prints as `model.py:41 in forward`."""
+
+    file: str
+    number: int
+    function: str
+
+    def __str__(self) -> str:
+        text = f"{os.path.basename(self.file)}:{self.number} in {self.function}"
+        # This lands in comments of generated code, where a line break would end the comment.
+        return text if text.isprintable() else ascii(text)
+
+
+Stack = tuple[UserLine, ...]  # outermost call first
+
+
+def format_stack(stack: Stack) -> str:
+    """Lay a stack out as a traceback does, with the source of each line, and without the plumbing of module calls."""
+    rows = []
+    for line in [*(line for line in stack[:-1] if not line.file.endswith(_MODULE_CALL)), *stack[-1:]]:
+        rows.append(f'  File "{line.file}", line {line.number}, in {line.function}')
+        if text := linecache.getline(line.file, line.number).strip():
+            rows.append(f"    {text}")
+    return "\n".join(rows)
+
+
+def line_of(stack: Stack) -> UserLine:
+    """The line that a user would look for: the innermost outside torch, such as the call of a Linear."""
+    return next((line for line in reversed(stack) if not is_in_torch(line.file)), stack[-1])
+
+
+def is_in_torch(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)

@@ -1,0 +1,76 @@
+"""What no kernel can beat on this machine: fused multiply-adds from registers, and reads from memory."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from firesteel.llvm import codegen, machine
+from firesteel.llvm.builder import Builder
+from firesteel.llvm.function import Module
+from firesteel.platform.loader import Library
+
+CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
+STREAMS = 4
+PIECES = 16  # for each thread. A faster core takes more of them, as it does of a product
+TURNS = 600_000
+READ_BYTES = 512 << 20  # far more than any cache
+
+
+def emit_multiply_adds(b: Builder) -> None:
+    data, turns, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
+    factor = b.load(data, lanes)
+    totals = [b.variable(b.load(data + chain * lanes, lanes)) for chain in range(CHAINS)]
+    with b.loop(0, turns):
+        for total in totals:
+            total.value = b.fma(factor, factor, total.value)
+    for chain, total in enumerate(totals):
+        b.store(data + chain * lanes, total.value)
+    b.finish("multiply_adds", export=True)
+
+
+def emit_reads(b: Builder) -> None:
+    data, count, lanes = b.pointer_parameter(torch.int32), b.parameter(), b.machine.lanes()
+    seen = b.variable(b.value(0, torch.int32, lanes))
+    with b.loop(0, count // STREAMS, lanes) as position:
+        for stream in range(STREAMS):
+            seen.value ^= b.load(data + stream * (count // STREAMS) + position, lanes)
+    b.store(data, seen.value)
+    b.finish("reads", export=True)
+
+
+class Limits:
+    """Measures on `torch.get_num_threads()` threads. Each repeat gives one sample."""
+
+    def __init__(self) -> None:
+        self.machine, self.threads = machine.current(), torch.get_num_threads()
+        module = Module(self.machine)
+        emit_multiply_adds(Builder(module))
+        emit_reads(Builder(module))
+        self._library = Library(codegen.machine_code(module))
+        self._pieces = PIECES * self.threads
+        self._pool = ThreadPoolExecutor(self.threads)
+
+    def gflops(self, repeats: int = 15) -> list[float]:
+        lanes = self.machine.lanes()
+        seconds = self._timer("multiply_adds", torch.ones(self._pieces, CHAINS * lanes), TURNS)
+        return [2 * lanes * CHAINS * TURNS * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+
+    def gigabytes_per_second(self, repeats: int = 15) -> list[float]:
+        count = READ_BYTES // self._pieces // 1024 * 256
+        seconds = self._timer("reads", torch.ones(self._pieces, count), count)
+        return [4 * count * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+
+    def _timer(self, name: str, data: torch.Tensor, count: int) -> Callable[[], float]:
+        function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library.address(name))
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            list(self._pool.map(lambda row: function(row.data_ptr(), count), data))  # ctypes releases the GIL
+            return time.perf_counter() - start
+
+        return seconds

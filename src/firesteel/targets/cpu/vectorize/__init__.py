@@ -1,0 +1,1 @@
+"""The vectorizer: loop nests of the loop IR as explicit vector code."""

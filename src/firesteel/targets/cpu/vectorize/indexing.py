@@ -1,0 +1,67 @@
+"""The loop IR's index expressions, as instructions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from firesteel.llvm.builder import Builder
+from firesteel.llvm.values import Index, Value
+from firesteel.loops.ir import index as ix
+
+
+def evaluate_index(b: Builder, index: ix.Index, lookup: Callable[[ix.Symbol], Index]) -> Index:
+    """`lookup` gives ints, or scalars and vectors of one integer dtype."""
+    if isinstance(index, int):
+        return index
+    if isinstance(index, ix.Symbol):
+        return lookup(index)
+    if isinstance(index, ix.Operation):
+        return _operation(b, index, evaluate_index(b, index.left, lookup), evaluate_index(b, index.right, lookup))
+    constant, terms = 0, []
+    for monomial, coefficient in index.terms:
+        term: Index = coefficient
+        for factor in sorted((evaluate_index(b, atom, lookup) for atom in monomial), key=_outermost_first):
+            term = term * factor
+        if isinstance(term, int):
+            constant += term
+        else:
+            terms.append(term)
+    return sum(sorted(terms, key=_outermost_first), constant)
+
+
+def magnitude(index: ix.Index) -> float:
+    """A bound on the absolute value of `index` and of every part of it."""
+    if isinstance(index, int):
+        return abs(index)
+    if isinstance(index, ix.Symbol):
+        return math.inf if index.extent is None else magnitude(index.extent)
+    if isinstance(index, ix.Operation):
+        return max(magnitude(index.left), magnitude(index.right))
+    return sum(abs(coefficient) * math.prod(map(magnitude, monomial)) for monomial, coefficient in index.terms)
+
+
+def _outermost_first(value: Index) -> tuple[int, int]:
+    """In this order, the partial results that a loop does not change are lifted out of it."""
+    return (0, 0) if isinstance(value, int) else (value.lanes, value.depth)
+
+
+def _operation(b: Builder, operation: ix.Operation, left: Index, right: Index) -> Index:
+    if isinstance(operation, ix.Minimum):
+        return b.min(left, right)
+    if isinstance(operation, ix.Maximum):
+        return b.max(left, right)
+    if isinstance(left, int) and isinstance(right, int):
+        quotient: Index = left // (right or 1)
+    elif ix.at_most(0, operation.left) and ix.at_most(0, operation.right):
+        quotient = b.divide(left, right)
+    else:
+        quotient = _floor_divide(b, *b.alike(left, right))
+    return quotient if isinstance(operation, ix.Quotient) else left - quotient * right
+
+
+def _floor_divide(b: Builder, left: Value, right: Value) -> Value:
+    divisor = right if right.number else b.select(right.eq(0), 1, right)
+    truncated = left // divisor
+    inexact = (truncated * divisor).ne(left)
+    return truncated - (inexact & ((left ^ divisor) < 0)).to(left.dtype)

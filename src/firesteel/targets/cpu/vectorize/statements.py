@@ -1,0 +1,299 @@
+"""The loop IR's statements, emitted for one vector of points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from firesteel.guards.settings import flushes_denormals
+from firesteel.llvm.values import Index, Pointer, Value, type_suffix
+from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
+from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.vectorize import instructions
+from firesteel.targets.cpu.vectorize.indexing import evaluate_index, magnitude
+
+INT32_LIMIT = 2**31
+
+
+@dataclass
+class Point:
+    """Where emission stands in a kernel: `lanes` consecutive points along one loop, and the values known there.
+
+    A value that is the same in all lanes stays a scalar.
+    """
+
+    k: KernelBuilder
+    kernel: ir.Kernel
+    pointers: Sequence[Pointer]
+    scalars: Mapping[str, str]  # the program's names for the kernel's
+    symbols: dict[ix.Symbol, Index] = field(default_factory=dict)  # for `along`, its first lane
+    values: dict[int, Value] = field(default_factory=dict)
+    along: ix.Symbol | None = None
+    lanes: int = 1
+    mask: Value | None = None  # of the lanes that are points of the loop
+    lifts_loads: bool = False  # every loop around this point is known to run
+    staged: Mapping[ir.Load | ir.Store, Pointer] = field(default_factory=dict)  # accesses that go to a tile instead
+
+    @classmethod
+    def start(cls, k: KernelBuilder, launch: ir.Launch) -> Point:
+        pointers = [k.next_pointer(parameter.dtype) for parameter in launch.kernel.pointers]
+        names = {scalar.name: name for scalar, name in zip(launch.kernel.scalars, launch.scalars)}
+        return cls(k, launch.kernel, pointers, names)
+
+    def at(self, symbols: Mapping[ix.Symbol, Index]) -> Point:
+        return replace(self, symbols={**self.symbols, **symbols}, values=dict(self.values))
+
+    def vector_at(self, along: ix.Symbol, first: Index, lanes: int, mask: Value | None) -> Point:
+        point = self.at({along: first})
+        point.along, point.lanes, point.mask = along if lanes > 1 else None, lanes, mask
+        return point
+
+    def __getitem__(self, value: ir.Value) -> Value:
+        return self.values[value.number]
+
+    def run(self, statement: ir.Statement) -> None:
+        """Emit any statement but those that belong to a pass or an epilogue."""
+        result = RULES[type(statement)](self, statement)
+        if result is not None:
+            self.values[statement.result.number] = result  # type: ignore[union-attr]
+
+    def in_program_names(self, index: ix.Index) -> ix.Index:
+        return ix.substitute(index, {s: ix.Symbol(self.scalars[s.name], low=s.low) for s in ix.symbols_of(index)})
+
+    def scalar_index(self, index: ix.Index) -> Index:
+        """The index at the first lane."""
+        return evaluate_index(self.k, index, self._lookup)
+
+    def index(self, index: ix.Index) -> Value:
+        base, offsets = self.split(index)
+        return self.k.value(base) if offsets is None else offsets.to(torch.int64) + base
+
+    def stride(self, index: ix.Index) -> ix.Index | None:
+        """The step from lane to lane, or None if there is no one step."""
+        if self.along is None:
+            return 0
+        if any(self._is_vector(symbol) for symbol in ix.symbols_of(index)):
+            return None
+        return ix.stride_along(index, self.along)
+
+    def split(self, index: ix.Index) -> tuple[Index, Value | None]:
+        """An index as a scalar plus a vector, which is int32 where that is surely enough."""
+        stride = self.stride(index)
+        if stride == 0:
+            return self.scalar_index(index), None
+        if stride is not None:
+            dtype = torch.int32 if magnitude(stride) * self.lanes < INT32_LIMIT else torch.int64
+            return self.scalar_index(index), self.k.iota(self.lanes, dtype) * self.scalar_index(stride)
+        varying: ix.Index = 0
+        for monomial, coefficient in ix.terms_of(index):
+            if any(symbol == self.along or self._is_vector(symbol) for atom in monomial for symbol in atom.symbols):
+                varying += ix.product(monomial) * coefficient
+        dtype = torch.int32 if magnitude(varying) < INT32_LIMIT else torch.int64
+
+        def lookup(symbol: ix.Symbol) -> Index:
+            value = self._lookup(symbol)
+            value = value if isinstance(value, int) else value.to(dtype)
+            return self.k.iota(self.lanes, dtype) + value if symbol == self.along else value
+
+        offsets = self.k.value(evaluate_index(self.k, varying, lookup), dtype, self.lanes)
+        return self.scalar_index(index - varying), offsets
+
+    def active(self, mask: ir.Value | None) -> Value | None:
+        if mask is None:
+            return self.mask
+        return self[mask] if self.mask is None else self[mask] & self.mask
+
+    def _lookup(self, symbol: ix.Symbol) -> Index:
+        value = self.symbols.get(symbol)
+        return self.k.scalar(self.scalars[symbol.name]) if value is None else value
+
+    def _is_vector(self, symbol: ix.Symbol) -> bool:
+        value = self.symbols.get(symbol)
+        return isinstance(value, Value) and value.lanes > 1
+
+
+class Epilogue:
+    """What a contraction does with its result, or with the box of it that starts at `corner`."""
+
+    def __init__(self, start: Point, corner: Sequence[Index] = ()) -> None:
+        self.start, self.kernel, self._corner = start, start.kernel, corner
+        self.cost = instructions.cost(start.kernel.body)
+
+    def emit(self, indices: Sequence[Index], value: Value, mask: Value | None = None, axis: int = -1) -> None:
+        """Emit the body for a vector of the result that starts at `indices` and lies along `axis`."""
+        loops = self.kernel.loops
+        if self._corner:
+            indices = [index + first for index, first in zip(indices, self._corner, strict=True)]
+        point = self.start.at(dict(zip(loops, indices, strict=True)))
+        if loops:
+            point = point.vector_at(loops[axis], indices[axis], value.lanes, mask)
+        for statement in self.kernel.body:
+            if isinstance(statement, ir.Produced):
+                point.values[statement.result.number] = value.to(statement.result.dtype)
+            else:
+                point.run(statement)
+
+
+def _apply(point: Point, statement: ir.Apply) -> Value:
+    operands, dtype = [point[operand] for operand in statement.operands], statement.result.dtype
+    if statement.op in ir.DIVISION and not dtype.is_floating_point and point.mask is not None:
+        if operands[1].lanes > 1:
+            operands[1] = point.k.select(point.mask, operands[1], 1)  # a recalled row has nothing past its end
+    return instructions.apply(statement.op, operands, dtype)
+
+
+def _within(point: Point, statement: ir.Within) -> Value:
+    k, result = point.k, None
+    for limit, is_low in ((statement.low, True), (statement.high, False)):
+        if limit is None:
+            continue
+        excess = statement.index - limit
+        if point.stride(excess) == 1:
+            below = k.first(k.value(0) - point.scalar_index(excess), point.lanes)
+            assert below is not None
+        else:
+            below = point.index(excess) < 0
+        test = ~below if is_low else below
+        result = test if result is None else result & test
+    return k.value(True) if result is None else result
+
+
+def _load(point: Point, load: ir.Load) -> Value:
+    k, stride = point.k, point.stride(load.index)
+    if point.staged and load in point.staged:
+        return k.load(point.staged[load], point.lanes, point.mask)
+    if stride == 0:
+        return _load_uniform(point, load)
+    own_mask = None if load.mask is None else point[load.mask]
+    if own_mask is None or own_mask.lanes > 1 or k.machine.name == "avx512":
+        return _load_vector(point, load, stride, point.active(load.mask))
+    # Elsewhere a branch is much cheaper than a masked load.
+    result = k.variable(k.value(0, load.result.dtype, point.lanes))
+    with k.when(own_mask):
+        result.value = _load_vector(point, load, stride, point.mask)
+    return result.value
+
+
+def _load_uniform(point: Point, load: ir.Load) -> Value:
+    k = point.k
+    address = point.pointers[load.pointer] + point.scalar_index(load.index)
+    if load.mask is None:
+        is_constant = point.lifts_loads and not point.kernel.pointers[load.pointer].written
+        return k.load_unchanging(address) if is_constant else k.load(address)
+    mask = point[load.mask]
+    if mask.lanes == 1:
+        return k.load(address, 1, mask)
+    return k.select(mask, k.load(address, 1, k.any(mask if point.mask is None else mask & point.mask)), 0)
+
+
+def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: Value | None) -> Value:
+    k, lanes, pointer = point.k, point.lanes, point.pointers[load.pointer]
+    if stride not in (1, -1, 2):
+        base, offsets = point.split(load.index)
+        assert offsets is not None
+        if stride is None and _is_mostly_consecutive(point, load.index):
+            return _load_if_consecutive(pointer + base, offsets, mask)
+        return k.gather(pointer + base, offsets, mask)
+    first = pointer + point.scalar_index(load.index)
+    if stride == 1:
+        return k.load(first, lanes, mask)
+    mask = None if mask is None else k.splat(mask, lanes)
+    if stride == -1:
+        return _reversed(k.load(first + (1 - lanes), lanes, None if mask is None else _reversed(mask)))
+    # Every other element: two loads that overlap by one, so that nothing past the last lane is touched.
+    masks: list[Value | None] = [None, None]
+    if mask is not None:
+        off = k.value(False, torch.bool, lanes)
+        masks = [
+            k.shuffle(mask, off, [lanes if lane % 2 else lane // 2 for lane in range(lanes)]),
+            k.shuffle(mask, off, [(lanes + lane) // 2 if lane % 2 else lanes for lane in range(lanes)]),
+        ]
+    low, high = k.load(first, lanes, masks[0]), k.load(first + (lanes - 1), lanes, masks[1])
+    return k.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+
+
+def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
+    """As the indices that wrap round, reflect or stop at an edge are."""
+    along = point.along
+    atoms = [atom for monomial, _ in ix.terms_of(index) for atom in monomial if along in atom.symbols]
+    is_long = along is not None and not ix.at_most(ix.extent_of(along), 2 * point.lanes)
+    is_short = any(isinstance(atom, ix.Remainder) and ix.at_most(atom.right, point.lanes) for atom in atoms)
+    return is_long and bool(atoms) and not is_short and not any(isinstance(atom, ix.Quotient) for atom in atoms)
+
+
+def _load_if_consecutive(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
+    b, lanes = pointer.builder, offsets.lanes
+    result = b.variable(b.value(0, pointer.dtype, lanes))
+
+    def gather() -> None:
+        result.value = b.gather(pointer, offsets, mask)
+
+    def load() -> None:
+        result.value = b.load(pointer + offsets[0].to(torch.int64), lanes, mask)
+
+    b.either(b.any((offsets - b.iota(lanes, offsets.dtype)).ne(offsets[0])), gather, load)
+    return result.value
+
+
+def _reversed(vector: Value) -> Value:
+    return vector.builder.shuffle(vector, vector, range(vector.lanes - 1, -1, -1))
+
+
+def _store(point: Point, store: ir.Store) -> None:
+    k, lanes = point.k, point.lanes
+    value, pointer = k.splat(point[store.value], lanes), point.pointers[store.pointer]
+    if point.staged and store in point.staged:
+        k.store(point.staged[store], value)
+        return
+
+    def write(mask: Value | None) -> None:
+        if lanes == 1 or point.stride(store.index) == 1:
+            address = pointer + point.scalar_index(store.index)
+            k.store(address, merged(lambda: k.load(address, lanes, mask)), mask)
+        else:
+            base, offsets = point.split(store.index)
+            spread = k.value(0, torch.int32, lanes) if offsets is None else offsets
+            k.scatter(pointer + base, spread, merged(lambda: k.gather(pointer + base, spread, mask)), mask)
+
+    def merged(old: Callable[[], Value]) -> Value:
+        return value if store.combine is None else instructions.combine(store.combine, old(), value)
+
+    if store.mask is not None and point[store.mask].lanes == 1:
+        with k.when(point[store.mask]):
+            write(point.mask)
+    else:
+        write(point.active(store.mask))
+
+
+def _bind(point: Point, bind: ir.Bind) -> None:
+    value, extent = point[bind.value], point.index(ix.extent_of(bind.symbol))
+    point.symbols[bind.symbol] = point.k.select(value.view(torch.uint64) < extent.view(torch.uint64), value, 0)
+
+
+def _check(point: Point, check: ir.Check) -> None:
+    failed = ~point[check.condition]
+    point.k.fail_if(failed if point.mask is None else failed & point.mask)
+
+
+def _constant(point: Point, constant: ir.Constant) -> Value:
+    """LLVM folds as if denormals were kept, so it may not see a float when they are not. A guard fixes which it is."""
+    value = point.k.value(constant.value, constant.result.dtype)
+    if value.dtype in (torch.float32, torch.float64) and flushes_denormals():
+        return point.k.intrinsic(f"llvm.arithmetic.fence.{type_suffix(value.dtype)}", value.dtype, 1, value)
+    return value
+
+
+RULES: Mapping[type, Callable[..., Value | None]] = {
+    ir.Constant: _constant,
+    ir.Argument: lambda point, argument: point.k.scalar(point.scalars[argument.name], float),
+    ir.Position: lambda point, position: point.index(position.index),
+    ir.Within: _within,
+    ir.Apply: _apply,
+    ir.Load: _load,
+    ir.Store: _store,
+    ir.Bind: _bind,
+    ir.Check: _check,
+}

@@ -1,0 +1,1 @@
+"""The host program, which allocates memory, calls ATen and launches kernels."""

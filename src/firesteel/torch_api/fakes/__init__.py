@@ -1,0 +1,1 @@
+"""Shape inference: fake tensors, and the sizes, strides and dtypes that operators give."""

@@ -1,0 +1,250 @@
+"""Learns what a CPU operator gives by running it on zeros, where that is quick.
+
+The answer has eager's own strides and passes eager's own checks, which torch's fake kernels only approximate.
+Those kernels also import sympy and torch._dynamo, which take longer than compiling a small model does.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C, Tensor
+
+from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.operators import Operator, name_of, written_parameters
+
+SMALL = 1 << 12  # elements; a larger elementwise call is tried on a miniature
+MOST_WORK = 1 << 22  # elements read or written, which is a few milliseconds
+PRODUCTS_PER_ELEMENT = 64
+
+
+class Layout(NamedTuple):
+    sizes: Sequence[Any]
+    strides: Sequence[Any]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+Trial = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
+
+
+class bare:
+    """Within this, calls go straight to their kernels, whatever modes are on."""
+
+    def __enter__(self) -> None:
+        self._guards = _C._DisableTorchDispatch(), _C._DisablePythonDispatcher(), _C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def try_on_zeros(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The Layout of each result, nested as the results are, or None if that cannot be learnt here."""
+    trial = _trial_for(op)
+    if trial is None:
+        return None
+    try:
+        with bare():
+            return trial(op, args, kwargs)
+    except synchronous(Exception):  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
+        return None
+
+
+def _zeros(layout: Layout) -> Tensor:
+    length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(layout.sizes, layout.strides))
+    if length <= SMALL:
+        return torch.zeros(length, dtype=layout.dtype, device="cpu").as_strided(layout.sizes, layout.strides)
+    pages = mmap.mmap(-1, length * layout.dtype.itemsize, flags=mmap.MAP_PRIVATE)  # they cost nothing until written
+    return torch.frombuffer(pages, dtype=layout.dtype).as_strided(layout.sizes, layout.strides)
+
+
+def _each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)([_each_tensor(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    _each_tensor(found.append, [*args, *kwargs.values()])
+    return found
+
+
+def _run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], layout: Callable[[Tensor], Layout]) -> Any:
+    stand_in = functools.partial(_each_tensor, lambda tensor: _zeros(layout(tensor)))
+    result = op(*stand_in(list(args)), **{name: stand_in(value) for name, value in kwargs.items()})
+    return _each_tensor(Layout.of, result)
+
+
+# Elementwise operators cost the same at any size
+
+
+def _elementwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    sizes = _broadcast([tensor.shape for tensor in _tensors(args, kwargs)])
+    if math.prod(sizes) <= SMALL:
+        return _run(op, args, kwargs, Layout.of)
+    result = _run(op, args, kwargs, _miniature)
+    if type(result) is not Layout or result.sizes != tuple(min(size, 2) for size in sizes):
+        return None
+    return _dense(sizes, result)
+
+
+def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    sizes = []
+    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        (size,) = set(column) - {1} or {1}
+        sizes.append(size)
+    return tuple(reversed(sizes))
+
+
+def _miniature(tensor: Tensor) -> Layout:
+    """Sizes of at most 2, under strides that keep their order, their zeros and whether there are gaps."""
+    layout = Layout.of(tensor)
+    spread = [size if stride else 1 for size, stride in zip(layout.sizes, layout.strides)]
+    packed = _dense(spread, layout).strides
+    gap = 1 if all(size == 1 or old == new for size, old, new in zip(spread, layout.strides, packed)) else 2
+    strides = _dense([min(size, 2) for size in spread], layout).strides
+    return layout._replace(
+        sizes=[min(size, 2) for size in layout.sizes],
+        strides=[new * gap if old else 0 for old, new in zip(layout.strides, strides)],
+    )
+
+
+def _dense(sizes: Sequence[int], like: Layout) -> Layout:
+    strides, step = [0] * len(sizes), 1
+    for axis in sorted(range(len(sizes)), key=lambda axis: (like.strides[axis], like.sizes[axis] != 1, -axis)):
+        strides[axis], step = step, step * max(sizes[axis], 1)
+    return Layout(tuple(sizes), tuple(strides), like.dtype)
+
+
+def _product(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A matrix product is contiguous, however its operands lie."""
+    *addend, left, right = args
+    sizes = (*left.shape[:-1], right.shape[-1])
+    if (*left.shape[:-2], left.shape[-1]) != right.shape[:-1] or 0 in (*sizes, left.shape[-1]):
+        return None
+    if addend and _broadcast([addend[0].shape, sizes]) != sizes:
+        return None
+    dtype = _run(op, args, kwargs, _miniature).dtype
+    return _dense(sizes, Layout(sizes, range(len(sizes), 0, -1), dtype))
+
+
+# The others are tried at full size, if a bound on their work allows
+
+
+def _within(work: Callable[..., float]) -> Trial:
+    def trial(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return _run(op, args, kwargs, Layout.of) if work(*args, **kwargs) <= MOST_WORK else None
+
+    return trial
+
+
+_run_as_it_is = _within(lambda *args, **kwargs: 0)
+
+
+def _operands(*args: Any, **kwargs: Any) -> int:
+    """For results no larger than the operands, were those not empty."""
+    return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in _tensors(args, kwargs)) // 2
+
+
+def _given_sizes(*args: Any, **kwargs: Any) -> int:
+    return math.prod(next(arg for arg in args if isinstance(arg, (tuple, list))))
+
+
+def _range(first: float, end: float | None = None, step: float = 1, **kwargs: Any) -> float:
+    return first if end is None else (end - first) / step
+
+
+def _rows(table: Tensor, *args: Any, **kwargs: Any) -> int:
+    """For a lookup, which at worst takes the largest slice of the table for each index."""
+    indices = _broadcast([index.shape for index in _tensors(args, kwargs)])
+    return math.prod(indices) * table.numel() // min((size for size in table.shape if size > 1), default=1)
+
+
+def _embedding(table: Tensor, indices: Tensor, *args: Any) -> int:
+    return indices.numel() * table.shape[1]
+
+
+def _padded(tensor: Tensor, padding: Sequence[int], *args: Any) -> int:
+    margins = itertools.chain(map(sum, zip(padding[::2], padding[1::2])), itertools.repeat(0))
+    return math.prod(size + margin for size, margin in zip(reversed(tensor.shape), margins))
+
+
+def _resized(image: Tensor, sizes: Sequence[int], *args: Any) -> int:
+    return image.numel() + math.prod(image.shape[: -len(sizes)]) * math.prod(sizes)
+
+
+def _repeated(tensor: Tensor, counts: Sequence[int]) -> int:
+    return tensor.numel() * math.prod(counts)
+
+
+def _convolution(image: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, *rest: Any) -> float:
+    positions = image.shape[0] * math.prod(size + 2 * max(padding) for size in image.shape[2:])
+    if rest[1]:  # transposed
+        return math.inf
+    return positions / math.prod(stride) * max(weight.numel() / PRODUCTS_PER_ELEMENT, weight.shape[0])
+
+
+def _attention(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> int:
+    return query.numel() * max(key.shape[2] // PRODUCTS_PER_ELEMENT, 1)
+
+
+def _attention_backward(gradient: Tensor, *args: Any, **kwargs: Any) -> int:
+    return 2 * _attention(*args)
+
+
+_NO_LARGER = """
+    _log_softmax _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data _weight_norm_interface all amax
+    amin aminmax any argmax argmin avg_pool2d avg_pool2d_backward avg_pool3d binary_cross_entropy
+    binary_cross_entropy_with_logits cat channel_shuffle cummax cummin cumprod cumsum diagonal_scatter dot flip gather
+    glu index_add index_add_ index_copy index_copy_ linalg_vector_norm logsumexp max max_pool2d_with_indices
+    max_pool2d_with_indices_backward max_pool3d_with_indices mean min mse_loss mse_loss_backward mv native_batch_norm
+    native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm
+    native_layer_norm_backward nll_loss_backward nll_loss_forward pixel_shuffle prod roll scatter scatter_add
+    select_scatter slice_scatter smooth_l1_loss sort stack std std_mean sum topk tril triu var var_mean
+    """
+_ELEMENTWISE = """
+    _prelu_kernel _to_copy clone copy_ elu elu_backward empty_like fill_ floor_divide full_like gelu gelu_backward
+    hardsigmoid hardswish hardtanh leaky_relu leaky_relu_backward masked_fill masked_fill_ mish ones_like softplus
+    hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ silu_ zero_ zeros_like
+    """
+_SIZED = "empty empty_strided full new_empty new_full new_ones new_zeros ones select_backward slice_backward zeros"
+_PADDED = "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
+_RESIZED = "_adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d"
+_TRIALS: dict[str, Trial] = {
+    **dict.fromkeys(_NO_LARGER.split(), _within(_operands)),
+    **dict.fromkeys([*_ELEMENTWISE.split(), "scalar_tensor"], _elementwise),
+    **dict.fromkeys(_SIZED.split(), _within(_given_sizes)),
+    **dict.fromkeys(["mm", "bmm", "addmm", "baddbmm"], _product),
+    **dict.fromkeys(["index", "index_select"], _within(_rows)),
+    "_grouped_mm": _run_as_it_is,  # with offsets of zero, every group is empty
+    "arange": _within(_range),
+    **dict.fromkeys(_PADDED.split(), _within(_padded)),
+    **dict.fromkeys(_RESIZED.split(), _within(_resized)),
+    "repeat": _within(_repeated),
+    "convolution": _within(_convolution),
+    "embedding": _within(_embedding),
+    "_scaled_dot_product_flash_attention_for_cpu": _within(_attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _within(_attention_backward),
+}
+
+
+@functools.cache
+def _trial_for(op: Operator) -> Trial | None:
+    if op.namespace != "aten" or written_parameters(op) not in ((), ((0, "self"),)):
+        return None
+    is_elementwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    return _elementwise if is_elementwise else _TRIALS.get(name_of(op))

@@ -1,0 +1,1 @@
+"""Checks a compiled graph, forward and backward, against the graph that it was made from."""

@@ -1,0 +1,168 @@
+"""Walks what a rehearsal built beside what real Python built. None of the user's code runs."""
+
+from __future__ import annotations
+
+import decimal
+import enum
+import functools
+import reprlib
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.compare.closeness import Difference, Tolerance, difference, other_strides
+from firesteel.compare.trees import Pair
+from firesteel.guards.checks import read_field, same_value
+from firesteel.runtime.polyfills.operations import NULL
+from firesteel.verify.segment.copies import Copy, Entries, kind_of
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range, decimal.Decimal)
+_ATOMS_OF_TORCH = (torch.device, torch.finfo, torch.iinfo)
+_ALONE = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, torch.memory_format)  # equal only if identical
+_WITHOUT_IDENTITY = (*_ATOMS, *_ATOMS_OF_TORCH, tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
+# State that is in no `__dict__` and in no slot.
+_C_FIELDS: dict[type, tuple[str, ...]] = {
+    BaseException: ("args", "__cause__"),
+    types.CellType: ("cell_contents",),
+    types.FunctionType: ("__qualname__", "__closure__", "__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+}
+
+
+class Matching:
+    """Finds the first difference in anything but the values of the graph's outputs, and the real twin of each of those.
+
+    `lasting` holds the ids of objects that were there before the call, and so must be the very same on both sides.
+    """
+
+    def __init__(self, outputs: Sequence[Any], lasting: Collection[int], *, with_history: bool) -> None:
+        self.difference: Difference | None = None
+        self.twins: dict[int, Any] = {}  # by the position of the output
+        self.visited: list[object] = []  # the rehearsal's new objects, as often as they were met
+        self._positions = {id(output): at for at, output in enumerate(outputs)}
+        self._lasting, self._with_history = lasting, with_history
+        self._theirs: dict[int, object] = {}
+        self._ours: dict[int, object] = {}
+
+    def match(self, path: str, ours: Any, theirs: Any) -> None:
+        self._walk([(path, ours, theirs)])
+
+    def match_copy(self, path: Callable[[], str], copy: Copy) -> None:
+        ours, theirs = copy.rehearsed(), copy.real()
+        are_identical = (a[1] is b[1] and _is_same_key(a[0], b[0]) for a, b in zip(ours, theirs))
+        if len(ours) != len(theirs) or not all(are_identical):
+            self._walk(list(self._entries(path(), copy.kind.base, ours, theirs))[::-1])
+
+    def _walk(self, pending: list[tuple[str, Any, Any]]) -> None:
+        while pending:
+            path, ours, theirs = pending.pop()
+            if ours is not theirs:
+                pending += reversed(list(self._step(path, ours, theirs)))
+
+    def _differs(self, path: str, text: str) -> None:
+        self.difference = self.difference or Difference(path, text)
+
+    def _step(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+        """Compare two objects themselves, and give the pairs of their parts."""
+        cls = type(ours)
+        if cls is not type(theirs) or issubclass(cls, _ALONE):
+            self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
+        elif id(ours) in self._positions and not isinstance(ours, Tensor):
+            self.twins[self._positions[id(ours)]] = theirs
+        elif cls in _ATOMS or cls in _ATOMS_OF_TORCH:
+            if not (ours == theirs if cls is int else same_value(ours, theirs)):
+                self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
+        elif cls in _WITHOUT_IDENTITY or self._is_new_pair(path, ours, theirs):
+            if isinstance(ours, Tensor):
+                self._tensors(path, ours, theirs)
+            elif cls.__module__ == "numpy" and hasattr(cls, "dtype"):
+                self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
+            yield from self._parts(path, ours, theirs)
+
+    def _is_new_pair(self, path: str, ours: object, theirs: object) -> bool:
+        self.visited.append(ours)
+        if id(ours) in self._lasting or id(theirs) in self._lasting:
+            self._differs(path, f"it is another {type(ours).__name__}")
+            return False
+        is_new = id(ours) not in self._theirs
+        met_with = self._theirs.setdefault(id(ours), theirs), self._ours.setdefault(id(theirs), ours)
+        if met_with[0] is not theirs or met_with[1] is not ours:
+            self._differs(path, "on one side only, it is the very object that stands elsewhere too")
+        return is_new
+
+    def _tensors(self, path: str, ours: Tensor, theirs: Tensor) -> None:
+        if self._with_history and ours.requires_grad != theirs.requires_grad:
+            self._differs(path, f"its requires_grad is {ours.requires_grad}, not {theirs.requires_grad}")
+        if id(ours) in self._positions:
+            self.twins[self._positions[id(ours)]] = theirs
+        else:
+            self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
+        if self.difference is None and ours.shape == theirs.shape and (text := other_strides(ours, theirs)):
+            self._differs(path, text)
+
+    def _parts(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+        cls = type(ours)
+        for base in (tuple, frozenset):
+            if issubclass(cls, base):
+                yield from self._entries(path, base, *(list(enumerate(base.__iter__(each))) for each in (ours, theirs)))
+        if (kind := kind_of(ours)) is not None:
+            yield from self._entries(path, kind.base, kind.entries(ours), kind.entries(theirs))
+        for name in _fields_of(cls):
+            yield f"{path}.{name}", read_field(ours, name), read_field(theirs, name)
+        if cls.__dictoffset__ and type(attributes := read_field(ours, "__dict__")) is dict:
+            real = read_field(theirs, "__dict__")
+            if isinstance(ours, Tensor):  # real Python also sets the marks that only a compiler reads
+                real = {name: value for name, value in real.items() if name in attributes}
+            yield from self._entries(path, object, list(attributes.items()), list(real.items()))
+
+    def _entries(self, path: str, base: type, ours: Entries, theirs: Entries) -> Iterator[tuple[str, Any, Any]]:
+        if base in (set, frozenset):
+            ours, theirs = _in_one_order(ours), _in_one_order(theirs)
+        elif len(theirs) > len(ours):  # CPython keeps such things as `__warningregistry__` in namespaces
+            names = {key for key, _ in ours if _is_dunder(key)}
+            theirs = [(key, value) for key, value in theirs if not _is_dunder(key) or key in names]
+        if len(ours) != len(theirs):
+            self._differs(path, f"it has {len(ours)} entries, not {len(theirs)}")
+            return
+        for (key, value), (real_key, real_value) in zip(ours, theirs):
+            if not _is_same_key(key, real_key):
+                yield f"a key of {path}", key, real_key
+            if value is not real_value:
+                yield f"{path}.{key}" if base in (object, type) else f"{path}[{_shown(key)}]", value, real_value
+
+
+def _is_dunder(key: object) -> bool:
+    return type(key) is str and key.startswith("__") and key.endswith("__")
+
+
+def _is_same_key(ours: object, theirs: object) -> bool:
+    return ours is theirs or (type(ours) is type(theirs) is int and ours == theirs)
+
+
+def _in_one_order(members: Entries) -> Entries:
+    """A copy of a set iterates in an order of its own. Members that have no order to sort by are only counted."""
+    atoms = [member if type(member) in _ATOMS else NULL for _, member in members]
+    return list(enumerate(sorted(atoms, key=lambda atom: (type(atom).__name__, _sort_key(atom)))))
+
+
+def _sort_key(atom: object) -> Any:
+    return atom if type(atom) is int else repr(atom)
+
+
+def _fields_of(cls: type) -> Iterator[str]:
+    for base in cls.__mro__:
+        yield from _C_FIELDS.get(base, ())
+        if "__slots__" in vars(base):
+            yield from (name for name, each in vars(base).items() if type(each) is types.MemberDescriptorType)
+
+
+def _shown(value: object) -> str:
+    if value is NULL:
+        return "missing"
+    is_huge = type(value) is int and value.bit_length() > 1000
+    return reprlib.repr(value) if type(value) in _ATOMS and not is_huge else f"a {type(value).__name__}"
