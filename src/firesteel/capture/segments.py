@@ -82,9 +82,9 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
     while True:
         attempt = Attempt(chain, inputs, plan, backend)
         try:
-            segment, world = attempt.run(), attempt.tracer.world
-            opener = partial(write_opener, segment, attempt.parameters, list(world.guards.values()))
-            return Captured(segment, list(world.references.values()), attempt.rehearsal, opener)
+            segment, env = attempt.run(), attempt.tracer.env
+            opener = partial(write_opener, segment, attempt.parameters, list(env.guards.values()))
+            return Captured(segment, list(env.references.values()), attempt.rehearsal, opener)
         except Restart:
             continue
         except FiresteelError:
@@ -130,27 +130,27 @@ class Attempt:
             self._enter_call(*inputs)
 
     def _enter_call(self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        known = self.tracer.world.known
+        known = self.tracer.env.known
         arguments = known(args, Source("args"), typed=True), known(kwargs, Source("kwargs"), typed=True)
         frame = self.tracer.inline(invoke, known(target, Source("target")), *arguments)
         assert isinstance(frame, Frame)
         self.tracer.enter(frame)
 
     def _enter_chain(self, chain: Sequence[Place], records: list[list[Any]]) -> None:
-        world = self.tracer.world
+        env = self.tracer.env
         for position, (place, real) in enumerate(zip(chain, records, strict=True)):
             source = Source("frames").item(position)
-            record: list[Value] = [world.known(obj, source.item(slot)) for slot, obj in enumerate(real)]
-            function = record[0] = world.known(real[0], source.item(0))
+            record: list[Value] = [env.known(obj, source.item(slot)) for slot, obj in enumerate(real)]
+            function = record[0] = env.known(real[0], source.item(0))
             if is_own(place.code) and real[0].__closure__ is None and "<" not in place.code.co_qualname:
                 record[0] = Const(real[0])
             function.typed = True
-            world.spelled_as(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
-            world.slots.update(record[2:])
+            env.spelled_as(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
+            env.slots.update(record[2:])
             frame = Frame.from_record(decode(place.code), place.index, record)
             self.given[frame] = (place.index, record, source)
             for value in record[2:]:
-                world.loosen(value)
+                env.loosen(value)
             self.tracer.enter(frame)
             self._label(frame)
 
@@ -338,13 +338,13 @@ class Attempt:
         return graph
 
     def _assemble(self, writer: Writer, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
-        world = self.tracer.world
+        env = self.tracer.env
         body = [*_graph_call(writer, graph), *map(str, writer.lines), f"return {outcome}"]
         self.tracer.graph.guard()
-        world.guard_identities()
+        env.guard_identities()
         loop = self.backend.guard_loop()
-        made = assemble(self.parameters, list(world.guards.values()), writer.reads, body, tabulate=bool(loop))
-        bindings = {name: reference.binding for name, reference in world.references.items()}
+        made = assemble(self.parameters, list(env.guards.values()), writer.reads, body, tabulate=bool(loop))
+        bindings = {name: reference.binding for name, reference in env.references.items()}
         segment = Segment.from_source(made.source, bindings, exit, Notes.of(made.notes, self.labels), made.quick_source)
         if loop and made.rows:
             segment.hasten(GuardTable(loop, made.rows))

@@ -42,7 +42,7 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @models(vars(type)["__call__"])
 def instantiate(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    real = tracer.world.constant(cls)
+    real = tracer.env.constant(cls)
     new = tracer.class_attribute(real, "__new__")
     assert isinstance(new, (Const, Known))
     if type(new.obj) is types.BuiltinFunctionType and calls.model_of(tracer, new.obj) is None:
@@ -63,9 +63,9 @@ def layout_of(cls: type) -> type:
 
 
 def _new_instance(owner: type, tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
-    if not tracer.world.is_instance(cls, type):
+    if not tracer.env.is_instance(cls, type):
         raise WillRaise("`__new__` is given what is not a class")
-    real = tracer.world.constant(cls)
+    real = tracer.env.constant(cls)
     layout = layout_of(real)
     if owner not in real.__mro__ or (owner is object and layout is not object):
         raise WillRaise(f"`{owner.__name__}.__new__` is given a class of another layout")
@@ -116,7 +116,7 @@ def built_in_new(target: Any) -> Model | None:
 
 @models(object.__init__)
 def initialise_object(tracer: Tracer, obj: Value, /, *args: Value, **kwargs: Value) -> Value:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     if (args or kwargs) and (not _inherits(tracer, cls, "__init__") or _inherits(tracer, cls, "__new__")):
         raise WillRaise("object.__init__() takes no arguments")
     return NONE
@@ -131,26 +131,26 @@ def _initialise_namespace(namespace: Any, /, **attributes: Any) -> None:
 def type_of(tracer: Tracer, obj: Value, /, *rest: Value, **kwargs: Value) -> Value:
     if rest or kwargs:
         raise GraphBreak("a class is made", "Define the class outside the compiled function.")
-    return Const(shown_type(tracer.world.type_of(obj)))
+    return Const(shown_type(tracer.env.type_of(obj)))
 
 
 @models(super)
 def make_super(tracer: Tracer, cls: Value | None = None, obj: Value | None = None, /) -> Value:
-    world = tracer.world
+    env = tracer.env
     if cls is None:
         frame = tracer.frames[-1]
         names, code = frame.listing.slot_names, frame.listing.code
         if "__class__" not in code.co_freevars or not code.co_argcount:
             raise GraphBreak("`super()` is called outside a method")
-        cls = world.field(frame.slots[names.index("__class__")], "cell_contents")
-        obj = world.field(frame.slots[0], "cell_contents") if names[0] in code.co_cellvars else frame.slots[0]
+        cls = env.field(frame.slots[names.index("__class__")], "cell_contents")
+        obj = env.field(frame.slots[0], "cell_contents") if names[0] in code.co_cellvars else frame.slots[0]
     if obj is None:
         raise GraphBreak("`super` is called with one argument")
-    start, real = world.type_of(obj), world.constant(cls)
-    if issubclass(start, type) and real in world.constant(obj).__mro__:
-        start = world.constant(obj)
+    start, real = env.type_of(obj), env.constant(cls)
+    if issubclass(start, type) and real in env.constant(obj).__mro__:
+        start = env.constant(obj)
     elif real not in start.__mro__:
-        start = world.constant(tracer.attribute(obj, "__class__"))
+        start = env.constant(tracer.attribute(obj, "__class__"))
     if real not in containers.bases(tracer, start):
         raise WillRaise("`super` is given an object of another class")
     return Virtual(super, __thisclass__=Const(real), __self__=obj, __self_class__=Const(start))
@@ -160,12 +160,12 @@ def make_super(tracer: Tracer, cls: Value | None = None, obj: Value | None = Non
 
 
 def _check_each(tracer: Tracer, check: str, subject: Value, classes: Value) -> Outcome:
-    cls = tracer.world.type_of(classes)
+    cls = tracer.env.type_of(classes)
     if cls is types.UnionType:
-        classes = tracer.world.field(classes, "__args__")
+        classes = tracer.env.field(classes, "__args__")
     elif not issubclass(cls, tuple):
         if check == "__instancecheck__" and issubclass(cls, type):
-            if tracer.world.type_of(subject) is tracer.world.constant(classes):
+            if tracer.env.type_of(subject) is tracer.env.constant(classes):
                 return Const(True)
         if (method := tracer.class_attribute(cls, check)) is None:
             raise WillRaise("a type test against what is not a class")
@@ -180,7 +180,7 @@ models(issubclass)(lambda tracer, cls, classes, /: _check_each(tracer, "__subcla
 
 def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
     """The real type, and `__class__` if the type overrides that."""
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     if _inherits(tracer, cls, "__class__") and not str(cls.__module__).startswith("firesteel.runtime"):
         return list(dict.fromkeys([cls, shown_type(cls)]))
     return [cls, tracer.constant(tracer.attribute(obj, "__class__"))]
@@ -188,26 +188,26 @@ def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
 
 @models(vars(type)["__instancecheck__"])
 def is_instance(tracer: Tracer, cls: Value, obj: Value) -> Value:
-    real = tracer.world.constant(cls)
-    if any(real is base for base in containers.bases(tracer, tracer.world.type_of(obj))):
+    real = tracer.env.constant(cls)
+    if any(real is base for base in containers.bases(tracer, tracer.env.type_of(obj))):
         return Const(True)
     return Const(any(real is base for claim in _claimed_classes(tracer, obj)[1:] for base in claim.__mro__))
 
 
 @models(vars(type)["__subclasscheck__"])
 def is_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
-    if not tracer.world.is_instance(other, type):
+    if not tracer.env.is_instance(other, type):
         raise WillRaise("issubclass() of what is not a class")
-    real = tracer.world.constant(cls)
-    return Const(any(real is base for base in containers.bases(tracer, tracer.world.constant(other))))
+    real = tracer.env.constant(cls)
+    return Const(any(real is base for base in containers.bases(tracer, tracer.env.constant(other))))
 
 
 @models(abc.ABCMeta.__subclasscheck__)
 def is_abstract_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
     """A class may be registered later, so a no is asked again on each call."""
-    if not tracer.world.is_instance(other, type):
+    if not tracer.env.is_instance(other, type):
         raise WillRaise("issubclass() of what is not a class")
-    real, candidate = tracer.world.constant(cls), tracer.world.constant(other)
+    real, candidate = tracer.env.constant(cls), tracer.env.constant(other)
     if any(tracer.namespaces.get(base) in tracer.edited for base in candidate.__mro__):
         raise Commit  # a `__subclasshook__` looks for methods
     answer = abc.ABCMeta.__subclasscheck__(real, candidate)
@@ -224,12 +224,12 @@ def is_abstract_instance(tracer: Tracer, cls: Value, obj: Value) -> Value:
 
 @models(callable)
 def is_callable(tracer: Tracer, obj: Value, /) -> Value:
-    return Const(tracer.class_attribute(tracer.world.type_of(obj), "__call__") is not None)
+    return Const(tracer.class_attribute(tracer.env.type_of(obj), "__call__") is not None)
 
 
 @models(vars(type)["__subclasses__"])
 def subclasses(tracer: Tracer, cls: Value) -> Value:
-    real = tracer.world.constant(cls)
+    real = tracer.env.constant(cls)
     return new_list(tracer.unpack(tracer.compute(type.__subclasses__(real), "type.__subclasses__({})", Const(real))))
 
 
@@ -238,14 +238,14 @@ models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bas
 
 @models(vars(type)["__repr__"])
 def describe_class(tracer: Tracer, cls: Value) -> Value:
-    real = tracer.world.constant(cls)
+    real = tracer.env.constant(cls)
     return tracer.compute(type.__repr__(real), "type.__repr__({})", Const(real))
 
 
 def _type_expression(combine: Any, template: str, tracer: Tracer, left: Value, right: Value, /) -> Value:
     first, second = tracer.constant(left), tracer.constant(right)
-    made, spell = combine(first, second), tracer.world.spell
-    tracer.world.spelled_as(made, lambda: Source(template, spell(first), spell(second)))
+    made, spell = combine(first, second), tracer.env.spell
+    tracer.env.spelled_as(made, lambda: Source(template, spell(first), spell(second)))
     return Const(made)
 
 
@@ -268,7 +268,7 @@ def generic_alias(target: Any) -> Model | None:
 
 @models(vars(types.GenericAlias)["__call__"])
 def call_alias(tracer: Tracer, alias: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    origin = tracer.world.constant(alias).__origin__
+    origin = tracer.env.constant(alias).__origin__
     if attributes.has_dict(origin):
         raise GraphBreak(f"a `{origin.__qualname__}` is made through an alias, which it remembers")
     return tracer.call(Const(origin), args, kwargs)
@@ -276,7 +276,7 @@ def call_alias(tracer: Tracer, alias: Value, /, *args: Value, **kwargs: Value) -
 
 @models(types.MethodType)
 def make_method(tracer: Tracer, function: Value, obj: Value, /) -> Value:
-    if tracer.world.is_object(obj, None) or not tracer.truth(is_callable(tracer, function)):
+    if tracer.env.is_object(obj, None) or not tracer.truth(is_callable(tracer, function)):
         raise WillRaise("a method of None, or of what cannot be called")
     return Virtual(types.MethodType, __func__=function, __self__=obj)
 
@@ -285,7 +285,7 @@ def make_method(tracer: Tracer, function: Value, obj: Value, /) -> Value:
 def directory(tracer: Tracer, obj: Value = ABSENT, /) -> Outcome:
     if obj is ABSENT:
         return tracer.call(Const(locals), [])
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     if not _inherits(tracer, cls, "__dir__") or issubclass(cls, (type, types.ModuleType)):
         raise GraphBreak(f"`dir()` of a {cls.__name__}")
     tables = [containers.namespace(tracer, base) for base in containers.bases(tracer, cls)]

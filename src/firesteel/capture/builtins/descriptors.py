@@ -32,7 +32,7 @@ HOLDERS = (
 
 
 def _name(tracer: Tracer, name: Value) -> str:
-    if tracer.world.type_of(name) is not str:
+    if tracer.env.type_of(name) is not str:
         raise WillRaise("an attribute name that is not a string")
     return str(tracer.constant(name))
 
@@ -63,16 +63,16 @@ def delete_attribute(tracer: Tracer, obj: Value, name: Value, /) -> Outcome:
 
 
 def call_special(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, name)
-    if method is None or tracer.world.is_object(method, None):
+    if method is None or tracer.env.is_object(method, None):
         raise WillRaise(f"a {cls.__name__} has no `{name}`")
     return call_method(tracer, method, obj, args)
 
 
 @models(operations.special_method)
 def special_method(tracer: Tracer, obj: Value, name: Value) -> Outcome:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     found = tracer.class_attribute(cls, tracer.constant(name))
     return Const(MISSING) if found is None else attributes.bind(tracer, found, obj, cls)
 
@@ -101,7 +101,7 @@ def built_in_attribute_access(target: Any) -> Model | None:
 
 
 def _instance(tracer: Tracer, obj: Value) -> Value | None:
-    return None if tracer.world.is_object(obj, None) else obj
+    return None if tracer.env.is_object(obj, None) else obj
 
 
 @models(types.FunctionType.__get__, vars(functools._lru_cache_wrapper)["__get__"])
@@ -112,7 +112,7 @@ def bind_function(tracer: Tracer, function: Value, obj: Value, owner: Value = NO
 
 
 def _unbound(tracer: Tracer, descriptor: Value, owner: Value) -> Value:
-    if tracer.world.is_object(owner, None):
+    if tracer.env.is_object(owner, None):
         raise WillRaise("`__get__(None, None)`")
     return descriptor
 
@@ -121,14 +121,14 @@ def _unbound(tracer: Tracer, descriptor: Value, owner: Value) -> Value:
 def bind_built_in(tracer: Tracer, method: Value, obj: Value, owner: Value = NONE) -> Outcome:
     if _instance(tracer, obj) is None:
         return _unbound(tracer, method, owner)
-    if not tracer.world.is_instance(obj, tracer.constant(method).__objclass__):
+    if not tracer.env.is_instance(obj, tracer.constant(method).__objclass__):
         raise WillRaise("a built-in method is bound to an object of another type")
     return attributes.bind(tracer, method, obj, object)
 
 
 @models(types.ClassMethodDescriptorType.__get__)
 def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Value, /) -> Value:
-    is_class = tracer.world.is_instance(owner, type)
+    is_class = tracer.env.is_instance(owner, type)
     if not is_class or tracer.constant(method).__objclass__ not in tracer.constant(owner).__mro__:
         raise Commit
     return Virtual(types.BuiltinMethodType, __func__=method, __self__=owner)
@@ -136,14 +136,14 @@ def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Val
 
 @models(staticmethod.__get__)
 def unwrap_static(tracer: Tracer, wrapper: Value, obj: Value, owner: Value = NONE) -> Value:
-    return tracer.world.field(wrapper, "__func__")
+    return tracer.env.field(wrapper, "__func__")
 
 
 @models(classmethod.__get__)
 def bind_to_class(tracer: Tracer, wrapper: Value, obj: Value, owner: Value = NONE) -> Value:
-    cls = _instance(tracer, owner) or Const(tracer.world.type_of(obj))
-    function = tracer.world.field(wrapper, "__func__")
-    if tracer.world.is_instance(function, property):
+    cls = _instance(tracer, owner) or Const(tracer.env.type_of(obj))
+    function = tracer.env.field(wrapper, "__func__")
+    if tracer.env.is_instance(function, property):
         raise GraphBreak("a classmethod that wraps a property, which Python versions treat differently")
     return Virtual(types.MethodType, __func__=function, __self__=cls)
 
@@ -153,8 +153,8 @@ if "__get__" in vars(types.MethodType):
 
 
 def _accessor(tracer: Tracer, prop: Value, kind: str, *args: Value) -> Outcome:
-    function = tracer.world.field(prop, kind)
-    if tracer.world.is_object(function, None):
+    function = tracer.env.field(prop, kind)
+    if tracer.env.is_object(function, None):
         raise WillRaise(f"a property has no `{kind}`")
     return tracer.call(function, args)
 
@@ -186,22 +186,22 @@ def get_field(tracer: Tracer, descriptor: Value, obj: Value, owner: Value = NONE
         return descriptor
     real = tracer.constant(descriptor)
     name, holder = real.__name__, real.__objclass__
-    if holder is type and not tracer.world.is_instance(obj, type):  # which is how `inspect` tells a class
-        kind = tracer.world.type_of(obj).__name__
+    if holder is type and not tracer.env.is_instance(obj, type):  # which is how `inspect` tells a class
+        kind = tracer.env.type_of(obj).__name__
         throw(TypeError, f"descriptor '{name}' for 'type' objects doesn't apply to a '{kind}' object")
     if holder in GETTERS and (name != "__dict__" or holder is type):
         return GETTERS[holder](tracer, obj, name)
     if name == "__dict__":
         return attributes.instance_dict(tracer, obj)
     if name == "__class__":
-        return Const(tracer.world.type_of(obj))
-    if is_plain(holder) or is_plain(tracer.world.type_of(obj)):
+        return Const(tracer.env.type_of(obj))
+    if is_plain(holder) or is_plain(tracer.env.type_of(obj)):
         return folding.fold(tracer, getattr, [obj, Const(name)])
     if issubclass(holder, tuple) and name in getattr(holder, "__match_args__", ()):  # a struct sequence
         return tracer.items(obj).all()[holder.__match_args__.index(name)]  # type: ignore[attr-defined]
     if type(real) is not types.MemberDescriptorType and holder not in HOLDERS:
         raise GraphBreak(f"`{holder.__qualname__}.{name}` is computed by code that is not Python")
-    value = tracer.world.field(obj, name)
+    value = tracer.env.field(obj, name)
     if value is ABSENT and holder is types.CellType:
         throw(ValueError, "Cell is empty")
     return attributes.missing(tracer, obj, name) if value is ABSENT else value
@@ -218,15 +218,15 @@ def set_field(tracer: Tracer, descriptor: Value, obj: Value, value: Value = ABSE
     is_ours = type(obj) is Virtual and (holder is types.FunctionType or name == "__dict__") and value is not ABSENT
     if not (is_slot or is_ours or holder is types.CellType or name == "default_factory"):
         raise GraphBreak(f"a write to `{name}` of a {holder.__qualname__}")
-    if value is ABSENT and tracer.world.field(obj, name) is ABSENT:
+    if value is ABSENT and tracer.env.field(obj, name) is ABSENT:
         raise WillRaise(f"`{name}` is deleted twice")
-    tracer.world.set_field(obj, name, value)
+    tracer.env.set_field(obj, name, value)
     return NONE
 
 
 @gets(type)
 def class_field(tracer: Tracer, obj: Value, name: str) -> Value:
-    cls = tracer.world.constant(obj)
+    cls = tracer.env.constant(obj)
     if name == "__dict__":
         return Virtual(types.MappingProxyType, containers.namespace(tracer, cls), owner=Const(cls))
     if name == "__mro__":
@@ -237,21 +237,21 @@ def class_field(tracer: Tracer, obj: Value, name: str) -> Value:
         return attributes.missing(tracer, obj, name)
     if is_immutable(cls) or name == "__flags__":
         return Const(real)
-    return tracer.world.found(real, tracer.world.spell(cls).attribute(name))
+    return tracer.env.found(real, tracer.env.spell(cls).attribute(name))
 
 
 @gets(types.CodeType)
 def code_field(tracer: Tracer, obj: Value, name: str) -> Value:
-    code = Const(tracer.world.constant(obj))
+    code = Const(tracer.env.constant(obj))
     if name == "co_filename":  # the one thing that equal code may differ in, from machine to machine
         return tracer.compute(code.obj.co_filename, "{}.co_filename", code)
-    return tracer.world.field(code, name)
+    return tracer.env.field(code, name)
 
 
 @gets(types.FunctionType)
 def function_field(tracer: Tracer, function: Value, name: str) -> Value:
     if type(function) is not Virtual or name in function.fields:
-        return tracer.world.field(function, name)
+        return tracer.env.field(function, name)
     if name == "__module__":
         return tracer.table(function.fields["__globals__"]).get(Const("__name__")) or NONE
     if name == "__annotations__":
@@ -267,7 +267,7 @@ def function_field(tracer: Tracer, function: Value, name: str) -> Value:
 def built_in_field(tracer: Tracer, function: Value, name: str) -> Outcome:
     if type(function) is Virtual and name != "__self__":
         return attributes.get(tracer, function.fields["__func__"], name)
-    return tracer.world.field(function, name)
+    return tracer.env.field(function, name)
 
 
 @models(vars)

@@ -38,22 +38,22 @@ def pass_on(tracer: Tracer, error: Value) -> Value:
 
 @models(operations.exception_matches)
 def exception_matches(tracer: Tracer, error: Value, expected: Value) -> Outcome:
-    kinds = tracer.unpack(expected) if tracer.world.is_instance(expected, tuple) else [expected]
-    if all(tracer.world.is_instance(kind, type) and issubclass(tracer.constant(kind), BaseException) for kind in kinds):
-        return Const(tracer.world.is_instance(error, tuple(map(tracer.constant, kinds))))
+    kinds = tracer.unpack(expected) if tracer.env.is_instance(expected, tuple) else [expected]
+    if all(tracer.env.is_instance(kind, type) and issubclass(tracer.constant(kind), BaseException) for kind in kinds):
+        return Const(tracer.env.is_instance(error, tuple(map(tracer.constant, kinds))))
     return tracer.inline(operations.exception_matches, error, expected)
 
 
 @models(sys.exception)
 def being_handled(tracer: Tracer) -> Value:
-    if tracer.world.is_object(tracer.handled, None):
+    if tracer.env.is_object(tracer.handled, None):
         _assume_caller_handles_none(tracer)
     return tracer.handled
 
 
 def _assume_caller_handles_none(tracer: Tracer) -> None:
     """If the caller of the compiled function is handling an exception, only CPython can chain others to it."""
-    if not tracer.world.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
+    if not tracer.env.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
         raise Commit
 
 
@@ -103,7 +103,7 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
     if name == "args" and error in tracer.loosely_worded:
         raise Rewind(tracer.raised_at[error])
     if type(error) is not Virtual or name in error.fields:
-        value = tracer.world.field(error, name)
+        value = tracer.env.field(error, name)
         return NONE if value is ABSENT else value
     if name in ("value", "code", "msg"):
         args = tracer.unpack(error.fields["args"])
@@ -123,13 +123,13 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
 def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Value:
     if value is ABSENT:
         raise GraphBreak(f"`{name}` of an exception is deleted")
-    if name in ("__cause__", "__context__") and not tracer.world.is_instance(value, (BaseException, type(None))):
+    if name in ("__cause__", "__context__") and not tracer.env.is_instance(value, (BaseException, type(None))):
         raise WillRaise(f"`{name}` is set to what is not an exception")
-    if name in FIELD_TYPES and shown_type(tracer.world.type_of(value)) not in FIELD_TYPES[name]:
+    if name in FIELD_TYPES and shown_type(tracer.env.type_of(value)) not in FIELD_TYPES[name]:
         raise WillRaise(f"`{name}` is set to an object of another type")
-    tracer.world.set_field(error, name, new_tuple(tracer.unpack(value)) if name == "args" else value)
+    tracer.env.set_field(error, name, new_tuple(tracer.unpack(value)) if name == "args" else value)
     if name == "__cause__":
-        tracer.world.set_field(error, "__suppress_context__", Const(True))
+        tracer.env.set_field(error, "__suppress_context__", Const(True))
     return NONE
 
 

@@ -23,7 +23,7 @@ KeyWrapper: Any = type(functools.cmp_to_key(operator.sub))
 
 
 def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], dict[str, Value]]:
-    function, args, keywords = (tracer.world.field(partial, name) for name in ("func", "args", "keywords"))
+    function, args, keywords = (tracer.env.field(partial, name) for name in ("func", "args", "keywords"))
     return function, tracer.unpack(args), {tracer.constant(key): item for key, item in tracer.table(keywords).entries()}
 
 
@@ -31,10 +31,7 @@ def _partial_parts(tracer: Tracer, partial: Value) -> tuple[Value, list[Value], 
 def new_partial(tracer: Tracer, cls: Value, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if not tracer.truth(tracer.apply(callable, function)):
         raise WillRaise("a partial of what cannot be called")
-    if (
-        tracer.world.type_of(function) is functools.partial
-        and not attributes.instance_table(tracer, function).entries()
-    ):
+    if tracer.env.type_of(function) is functools.partial and not attributes.instance_table(tracer, function).entries():
         function, earlier, named = _partial_parts(tracer, function)
         args, kwargs = (*earlier, *args), named | kwargs
     return Virtual(tracer.constant(cls), func=function, args=new_tuple(args), keywords=new_keywords(tracer, kwargs))
@@ -53,7 +50,7 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
 
     def real(value: Value) -> tuple[Any, Source]:
         if isinstance(value, (Const, Known)):
-            return value.obj, tracer.world.source_of(value)
+            return value.obj, tracer.env.source_of(value)
         if type(value) is Virtual and value.cls is tuple:
             parts = [real(item) for item in value.content]
             return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
@@ -67,11 +64,11 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
     except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     keywords = {name: operand for name, (_, operand) in named.items()}
-    return tracer.world.found(result, call_of(source, [operand for _, operand in positional], keywords))
+    return tracer.env.found(result, call_of(source, [operand for _, operand in positional], keywords))
 
 
 def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
-    if cls is operator.attrgetter and any(tracer.world.type_of(name) is not str for name in (first, *rest)):
+    if cls is operator.attrgetter and any(tracer.env.type_of(name) is not str for name in (first, *rest)):
         raise Commit
     return Virtual(cls, arguments=new_tuple([first, *rest]))
 
@@ -101,7 +98,7 @@ for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
 
 @models(operator.methodcaller)
 def new_method_caller(tracer: Tracer, name: Value, /, *args: Value, **kwargs: Value) -> Value:
-    if tracer.world.type_of(name) is not str:
+    if tracer.env.type_of(name) is not str:
         raise Commit
     return Virtual(operator.methodcaller, arguments=new_tuple([name, *args]), keywords=new_keywords(tracer, kwargs))
 
@@ -123,7 +120,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 models(functools.cmp_to_key)(lambda tracer, /, mycmp: Virtual(KeyWrapper, compare=mycmp))
-gets(KeyWrapper)(lambda tracer, key, name: NONE if (obj := tracer.world.field(key, name)) is ABSENT else obj)
+gets(KeyWrapper)(lambda tracer, key, name: NONE if (obj := tracer.env.field(key, name)) is ABSENT else obj)
 
 
 def _comparison_of(key: Value) -> Value:

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 def _is_same(tracer: Tracer, left: Value, right: Value) -> bool:
     # Our models ask `is` only ahead of `==`, so they need not specialise a size for it.
     if left is not right and Symbolic in (type(left), type(right)) and not tracer.frames[-1].is_own:
-        if tracer.world.type_of(left) is tracer.world.type_of(right) is int:
+        if tracer.env.type_of(left) is tracer.env.type_of(right) is int:
             size = tracer.constant(left)
             return bool(size == tracer.constant(right) and not is_copied(size))
-    return tracer.world.same(left, right)
+    return tracer.env.same(left, right)
 
 
 models(operator.is_)(lambda tracer, left, right, /: Const(_is_same(tracer, left, right)))
@@ -61,7 +61,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
     if type(obj) is Virtual and obj.cls is tuple and not obj.content:
         obj = Const(())
     if type(obj) is Known or (type(obj) is Const and not is_copied(obj.obj)):
-        number = tracer.world.known(id(obj.obj), Source("id({})", tracer.world.source_of(obj)), typed=True)
+        number = tracer.env.known(id(obj.obj), Source("id({})", tracer.env.source_of(obj)), typed=True)
         tracer.addresses[number] = obj
         return number
     key = id(obj.obj) if type(obj) is Const else obj
@@ -85,19 +85,19 @@ def _hash_by_method(obj: Any) -> int:
 
 @models(hash_from)
 def fit_hash(tracer: Tracer, number: Value) -> Value:
-    return number if tracer.world.type_of(number) is Address else folding.fold(tracer, hash_from, [number])
+    return number if tracer.env.type_of(number) is Address else folding.fold(tracer, hash_from, [number])
 
 
 @models(hash)
 def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
     """The hash of a string differs from process to process, so it is never written into a segment."""
-    if not (all_plain(tracer, value) or tracer.world.type_of(value) in (tuple, frozenset)):
+    if not (all_plain(tracer, value) or tracer.env.type_of(value) in (tuple, frozenset)):
         number = call_special(tracer, value, "__hash__")
         return tracer.inline(_hash_by_method, value) if isinstance(number, Frame) else number
     plain = folding.reify(tracer, value)
     if plain.obj != plain.obj and type(value) is not Known:
         raise Commit  # a NaN hashes by its address
     try:
-        return tracer.world.found(hash(plain.obj), Source("hash({})", plain.source()))
+        return tracer.env.found(hash(plain.obj), Source("hash({})", plain.source()))
     except synchronous(TypeError) as error:
         raise WillRaise(str(error)) from None

@@ -41,13 +41,13 @@ _READ_FRAMES = [function for name, function in vars(sys).items() if name in ("_g
 for _function in (locals, eval, exec, breakpoint, *_READ_FRAMES, inspect.currentframe, inspect.stack):
     models(_function)(_needs_the_frame(_function.__name__))  # type: ignore[type-var]
 
-models(globals)(lambda tracer: tracer.world.field(tracer.frames[-1].function, "__globals__"))
+models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__globals__"))
 
 
 @models(builtins.__build_class__)
 def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
     """Where defining a class has no effect, it is put off. Libraries define some that most calls never touch."""
-    code = tracer.constant(tracer.world.field(body, "__code__"))
+    code = tracer.constant(tracer.env.field(body, "__code__"))
     if keywords or code in tracer.plan.notes.get("used classes", ()) or not only_defines_methods(code):
         raise _NEW_CLASS()
     if not all(_is_extended_quietly(tracer, base) for base in bases):
@@ -56,7 +56,7 @@ def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **k
 
 
 def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
-    if tracer.world.type_of(base) not in (type, abc.ABCMeta, type(torch.autograd.Function)):
+    if tracer.env.type_of(base) not in (type, abc.ABCMeta, type(torch.autograd.Function)):
         return False
     hook = tracer.class_attribute(tracer.constant(base), "__init_subclass__")
     return is_const(hook, vars(object)["__init_subclass__"]) and not is_immutable(tracer.constant(base))
@@ -79,7 +79,7 @@ def _imported(tracer: Tracer, name: str) -> Value:
     """A module that is loaded already. CPython runs a first import, which happens only once."""
     modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
     module = tracer.table(modules).get(Const(name))
-    if module is None or tracer.world.is_object(module, None):
+    if module is None or tracer.env.is_object(module, None):
         raise Commit
     return module
 

@@ -110,9 +110,9 @@ def _over_range_backwards(tracer: Tracer, steps: Value, /) -> Outcome:
 
 
 def _over_table(start: Any, cls: type, part: str, tracer: Tracer, owner: Value, /) -> Value:
-    container = viewed(owner) if tracer.world.type_of(owner) in VIEWS else owner
+    container = viewed(owner) if tracer.env.type_of(owner) in VIEWS else owner
     table = tracer.table(container)
-    is_set = tracer.world.is_instance(container, SETS)
+    is_set = tracer.env.is_instance(container, SETS)
     keys = in_order(tracer, container) if is_set else [key for key, _ in table.entries()]
     keys = keys[::-1] if start.__name__ == "__reversed__" else keys
     return _new_cursor(tracer, cls, Cursor(start, owner, container, table, keys, part=part))
@@ -155,20 +155,20 @@ def _iterator_from(method: Any, iterable: Any) -> Any:
 def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outcome:
     if sentinel is not None:
         return lazy_iterators.new_lazy(iterators.Until, tracer, iterable, sentinel)
-    cls = tracer.world.type_of(iterable)
+    cls = tracer.env.type_of(iterable)
     if issubclass(cls, iterators.StandIn):
         return iterable
     method = tracer.class_attribute(cls, "__iter__")
     if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
-        if tracer.world.type_of(get) is types.WrapperDescriptorType:
+        if tracer.env.type_of(get) is types.WrapperDescriptorType:
             raise Commit  # which may be a mapping's, and then does not count
         return lazy_iterators.new_lazy(iterators.ByPosition, tracer, iterable)
-    if method is None or tracer.world.is_object(method, None):
+    if method is None or tracer.env.is_object(method, None):
         throw(TypeError, f"'{type_name(cls)}' object is not iterable")
     iterator = call_method(tracer, method, iterable, [])
-    if isinstance(iterator, Frame) and tracer.world.type_of(method) is types.FunctionType:
+    if isinstance(iterator, Frame) and tracer.env.type_of(method) is types.FunctionType:
         return tracer.inline(_iterator_from, method, iterable)
-    if isinstance(iterator, Value) and tracer.class_attribute(tracer.world.type_of(iterator), "__next__") is None:
+    if isinstance(iterator, Value) and tracer.class_attribute(tracer.env.type_of(iterator), "__next__") is None:
         raise WillRaise("an `__iter__` that gives no iterator")
     return iterator
 
@@ -190,7 +190,7 @@ def _next_or(iterator: Any, default: Any) -> Any:
 
 @models(next)
 def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) -> Outcome:
-    cls = tracer.world.type_of(iterator)
+    cls = tracer.env.type_of(iterator)
     if cls in BUILT_IN_TYPES:
         return _advance_built_in(tracer, iterator, default)
     if cls is types.GeneratorType:
@@ -198,7 +198,7 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         return tracer.inline(generators.next_or, state, default) if default else tracer.inline(generators.send, state)
     if (method := tracer.class_attribute(cls, "__next__")) is None:
         throw(TypeError, f"'{type_name(cls)}' object is not an iterator")
-    if tracer.world.type_of(method) is types.WrapperDescriptorType:
+    if tracer.env.type_of(method) is types.WrapperDescriptorType:
         raise _made_outside(cls)
     if default is DONE and issubclass(cls, iterators.StandIn) and not issubclass(cls, iterators.Calling):
         return tracer.inline(cls.step, iterator)
@@ -206,7 +206,7 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
 
 
 def _advance_built_in(tracer: Tracer, iterator: Value, default: Value | None = None, /) -> Outcome:
-    cls = tracer.world.type_of(iterator)
+    cls = tracer.env.type_of(iterator)
     if isinstance(cursor := iterator.content, Cursor):
         if cursor.is_stale and not cursor.has_ended:
             tracer.make_for_real(iterator)  # whether it fails depends on how CPython has laid the container out
@@ -245,23 +245,23 @@ for _protocol in (generators.send, generators.throw, generators.close):
 def generator_field(tracer: Tracer, generator: Value, name: str) -> Value:
     if name not in ("__name__", "__qualname__"):
         raise GraphBreak(f"`{name}` of a generator is read")
-    return tracer.world.field(generator, name)
+    return tracer.env.field(generator, name)
 
 
 @models(generators.proceed)
 def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Outcome:
-    if tracer.world.type_of(suspended) is not tuple:
+    if tracer.env.type_of(suspended) is not tuple:
         raise GraphBreak("a generator that CPython has taken over is advanced", "Consume it in Python code.")
     index, *record = tracer.items(suspended).all()
     if type(suspended) is Known:
-        tracer.world.slots.update(record[2:])
+        tracer.env.slots.update(record[2:])
     frame = Frame.from_record(listing_of(tracer, record[0]), tracer.constant(index), record)
-    if tracer.world.is_object(frame.handled, None):
+    if tracer.env.is_object(frame.handled, None):
         frame.handled = NONE
-    if not tracer.world.is_object(error, None):
+    if not tracer.env.is_object(error, None):
         if type(error) is Virtual:
             tracer.note_raise(error, frame.handled)
-        elif tracer.world.is_object(tracer.world.field(error, "__traceback__"), None):
+        elif tracer.env.is_object(tracer.env.field(error, "__traceback__"), None):
             raise Commit  # only CPython can give a real error its first traceback
         if not frame.catch(error):
             raise Raised(error)

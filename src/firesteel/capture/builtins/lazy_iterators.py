@@ -96,9 +96,9 @@ def build_lazy(writer: Writer, iterator: Virtual) -> str:
 
 @models(reversed)
 def make_reversed(tracer: Tracer, sequence: Value, /) -> Outcome:
-    cls = tracer.world.type_of(sequence)
+    cls = tracer.env.type_of(sequence)
     method = tracer.class_attribute(cls, "__reversed__")
-    if method is not None and not tracer.world.is_object(method, None):
+    if method is not None and not tracer.env.is_object(method, None):
         return call_method(tracer, method, sequence, [])
     if method is not None or tracer.class_attribute(cls, "__getitem__") is None:
         raise WillRaise(f"a {cls.__name__} is reversed")
@@ -126,7 +126,7 @@ def _picked(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Value:
 
 
 def _how_many(tracer: Tracer, count: Value) -> int | None:
-    if tracer.world.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > MAX_ITEMS:
+    if tracer.env.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > MAX_ITEMS:
         raise Commit
     number: int | None = tracer.constant(count)
     return number

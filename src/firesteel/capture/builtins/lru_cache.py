@@ -64,10 +64,10 @@ def manage_cache(tracer: Tracer, cached: Value, /) -> Value:
 
 @models(_METHODS["__call__"])
 def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
-    world, calls = tracer.world, calls_in(tracer)
+    env, calls = tracer.env, calls_in(tracer)
     if not (isinstance(cached, (Const, Known)) and lru_caches.is_readable()):
         raise Commit
-    cached = world.canonical(cached)
+    cached = env.canonical(cached)
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
     key = [_real_key(tracer, cached), _real_tuple(tracer, args), _real_tuple(tracer, named)]
     entry = _ask(tracer, lru_caches.entry_of, key)
@@ -75,7 +75,7 @@ def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value)
     if any(type(result) is Known and result.source in calls.stand_ins for result in others.values()):
         _require_no_eviction(tracer, key, len(others))
     if entry.source not in (results := calls.keys[cached]):
-        is_hit = entry.obj is not MISSING and not world.is_object(entry, MISSING)
+        is_hit = entry.obj is not MISSING and not env.is_object(entry, MISSING)
         results[entry.source] = entry if is_hit else _miss(tracer, key[0], entry, args, kwargs)
     if not calls.depth:
         calls.made.append(Call(cached, args, kwargs, results[entry.source], tracer.step))
@@ -86,8 +86,8 @@ Real = tuple[Any, Source]
 
 
 def _ask(tracer: Tracer, query: Any, operands: list[Real]) -> Known:
-    source = call_of(tracer.world.spell(query), [source for _, source in operands], {})
-    return tracer.world.found(query(*[obj for obj, _ in operands]), source)
+    source = call_of(tracer.env.spell(query), [source for _, source in operands], {})
+    return tracer.env.found(query(*[obj for obj, _ in operands]), source)
 
 
 def _real_tuple(tracer: Tracer, items: Any) -> Real:
@@ -97,17 +97,17 @@ def _real_tuple(tracer: Tracer, items: Any) -> Real:
 
 def _real_key(tracer: Tracer, value: Value) -> Real:
     """It must exist before the graph runs, and be hashed by no code of the user's."""
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if issubclass(cls, tuple):
         parts = _real_tuple(tracer, tracer.items(value).all())
         if cls is tuple:
             return parts
     if not (is_plain(cls) or containers.hashes_by_identity(tracer, cls)):
         method = tracer.class_attribute(cls, "__hash__")
-        if method is None or tracer.world.type_of(method) is not types.WrapperDescriptorType:
+        if method is None or tracer.env.type_of(method) is not types.WrapperDescriptorType:
             raise Commit
     if isinstance(value, (Const, Known)):
-        return value.obj, tracer.world.source_of(value)
+        return value.obj, tracer.env.source_of(value)
     try:
         plain = folding.reify(tracer, value)
     except Stop:
@@ -116,8 +116,8 @@ def _real_key(tracer: Tracer, value: Value) -> Real:
 
 
 def _require_no_eviction(tracer: Tracer, key: list[Real], others: int) -> None:
-    if not tracer.world.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
-        if not tracer.world.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
+    if not tracer.env.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
+        if not tracer.env.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
             raise Commit
 
 
@@ -136,10 +136,10 @@ def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], k
         else:
             either = Source("({1} if {0} is MISSING else {0})", entry.source, source)
             calls.stand_ins[either] = tracer.step
-            return tracer.world.found(obj, either)
+            return tracer.env.found(obj, either)
         finally:
             calls.depth -= 1
-    tracer.world.is_object(entry, MISSING)
+    tracer.env.is_object(entry, MISSING)
     raise Commit
 
 
@@ -162,12 +162,12 @@ class _Hidden:
 @contextmanager
 def _writes_hidden(tracer: Tracer) -> Iterator[None]:
     """The real call will come ahead of the segment's writes, so the function may read nothing that they touch."""
-    world = tracer.world
-    if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in world.writes):
+    env = tracer.env
+    if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in env.writes):
         raise Commit
-    lists = [each for each in world.examined() if isinstance(each.content, KnownItems) and each.content.is_modified]
+    lists = [each for each in env.examined() if isinstance(each.content, KnownItems) and each.content.is_modified]
     places: list[tuple[Any, str]] = [(owner, "content") for owner in (*lists, *(t.owner for t in tracer.edited))]
-    places += [(write.operands[0], "fields") for write in world.writes]
+    places += [(write.operands[0], "fields") for write in env.writes]
     places += [(tracer.graph.state, "changed")] if tracer.graph.state.changed else []
     held = [(owner, name, getattr(owner, name)) for owner, name in places]
     try:
@@ -181,16 +181,16 @@ def _writes_hidden(tracer: Tracer) -> Iterator[None]:
 
 def _as_data(tracer: Tracer, result: Value) -> Real:
     """Plain values, containers of them, or one object whose attributes are such."""
-    world = tracer.world
+    env = tracer.env
     if isinstance(result, (Const, Known)):
-        return result.obj, world.source_of(result)
-    cls: Any = world.type_of(result)
+        return result.obj, env.source_of(result)
+    cls: Any = env.type_of(result)
     is_record = type(result) is Virtual and result.content is None and result.fields.keys() == {"__dict__"}
     if not (is_record and cls.__new__ is object.__new__ and tracer.class_attribute(cls, "__del__") is None):
         plain = folding.reify(tracer, result)
         return plain.obj, plain.source()
     attributes = folding.reify(tracer, result.fields["__dict__"])
-    source = call_of(world.spell(lru_caches.instance_with), [world.spell(cls), attributes.source()], {})
+    source = call_of(env.spell(lru_caches.instance_with), [env.spell(cls), attributes.source()], {})
     return lru_caches.instance_with(cls, attributes.obj), source
 
 

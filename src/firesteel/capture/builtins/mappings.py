@@ -49,7 +49,7 @@ def get(tracer: Tracer, mapping: Value, key: Value, default: Value = NONE, /) ->
 def get_item(tracer: Tracer, mapping: Value, key: Value, /) -> Outcome:
     if (found := tracer.table(mapping).get(key)) is not None:
         return found
-    if (missing := tracer.class_attribute(tracer.world.type_of(mapping), "__missing__")) is None:
+    if (missing := tracer.class_attribute(tracer.env.type_of(mapping), "__missing__")) is None:
         throw(KeyError, key)
     return call_method(tracer, missing, mapping, [key])
 
@@ -137,7 +137,7 @@ def _update(store: Any, mapping: Any, source: Any, named: dict[str, Any]) -> Non
 
 def update(tracer: Tracer, mapping: Value, source: Value | None = None, /, **named: Value) -> Outcome:
     keywords = [(Const(name), value) for name, value in named.items()]
-    if source is not None and tracer.world.type_of(source) is not dict:
+    if source is not None and tracer.env.type_of(source) is not dict:
         return tracer.inline(_update, Const(dict.__setitem__), mapping, source, new_dict(tracer, keywords))
     for key, value in (tracer.table(source).entries() if source else []) + keywords:
         tracer.table(mapping).set(key, value)
@@ -169,7 +169,7 @@ def _make_dict(source: Any, named: dict[str, Any]) -> dict[Any, Any]:
 
 @models(dict)
 def make_dict(tracer: Tracer, source: Value | None = None, /, **named: Value) -> Outcome:
-    if source is not None and tracer.world.type_of(source) is not dict:
+    if source is not None and tracer.env.type_of(source) is not dict:
         return tracer.inline(_make_dict, source, make_dict(tracer, **named))  # type: ignore[arg-type]
     update(tracer, mapping := new_dict(tracer), source, **named)
     return mapping
@@ -189,7 +189,7 @@ def build_dict_with_keys(tracer: Tracer, *values_then_keys: Value) -> Value:
 def merge_keywords(tracer: Tracer, *operands: Value) -> Outcome:
     named = dict(zip(operations.merge_keywords.__code__.co_varnames, operands, strict=False))
     keywords, mapping = named["keywords"], named["mapping"]
-    if tracer.world.type_of(mapping) is dict:
+    if tracer.env.type_of(mapping) is dict:
         if all(tracer.table(keywords).get(key) is None for key, _ in tracer.table(mapping).entries()):
             return update(tracer, keywords, mapping)
     return tracer.inline(operations.merge_keywords, *operands)
@@ -220,7 +220,7 @@ def _from_keys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
 def from_keys(tracer: Tracer, cls: Value, iterable: Value, value: Value = NONE, /) -> Outcome:
     """The keys of a set or a dict are not hashed again, so a break among those leaves the whole call to CPython."""
     outcome = tracer.inline(_from_keys, cls, iterable, value)
-    return tracer.run(outcome) if tracer.world.type_of(iterable) in (set, frozenset, dict) else outcome
+    return tracer.run(outcome) if tracer.env.type_of(iterable) in (set, frozenset, dict) else outcome
 
 
 @replaces(dict.__or__)
@@ -244,7 +244,7 @@ def _union_in_place(mapping: Any, other: Any) -> Any:
 
 @models(types.MappingProxyType)
 def make_proxy(tracer: Tracer, mapping: Value) -> Value:
-    if tracer.world.type_of(mapping) not in WRITABLE:
+    if tracer.env.type_of(mapping) not in WRITABLE:
         raise GraphBreak("a read-only view of a mapping that is not a plain dict")
     return Virtual(types.MappingProxyType, tracer.table(mapping), mapping=mapping)
 
@@ -308,7 +308,7 @@ def _of_dict(
     model: Any, counts: tuple[int, ...], tracer: Tracer, mapping: Value, /, *args: Value, **named: Value
 ) -> Any:
     """A method of `dict` itself, which takes one of `counts` arguments."""
-    if tracer.world.is_instance(mapping, OrderedDict):
+    if tracer.env.is_instance(mapping, OrderedDict):
         raise Commit  # it goes behind the back of the list that keeps the order
     if len(args) not in counts or (named and model is not update):
         raise WillRaise("a call with the wrong arguments")

@@ -29,7 +29,7 @@ def _unless_patched(function: Any) -> list[Any]:
 
 
 def _traced(tracer: Tracer, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
-    return tracer.inline(tracer.world.known(function, tracer.world.spell(function), typed=True), *args, **kwargs)
+    return tracer.inline(tracer.env.known(function, tracer.env.spell(function), typed=True), *args, **kwargs)
 
 
 @models(*_unless_patched(_GET))
@@ -37,7 +37,7 @@ def get_member(tracer: Tracer, module: Value, name: Value, /) -> Outcome:
     own = attributes.instance_table(tracer, module)
     for kind in MEMBERS:
         members = own.get(Const(kind))
-        if members is None or tracer.world.type_of(members) is not dict:
+        if members is None or tracer.env.type_of(members) is not dict:
             break
         if (found := tracer.table(members).get(name)) is not None:
             return found
@@ -52,30 +52,30 @@ def call_module(tracer: Tracer, module: Value, /, *args: Value, **kwargs: Value)
 
 
 def _only_calls_forward(tracer: Tracer, module: Known) -> bool:
-    world = tracer.world
+    env = tracer.env
 
     def stored(name: str) -> Value | None:
         found = attributes.on_object(tracer, module, name)
         return found if isinstance(found, Value) else None
 
-    lookup = tracer.class_attribute(world.type_of(module), "__getattribute__")
+    lookup = tracer.class_attribute(env.type_of(module), "__getattribute__")
     if type(lookup) is not Const:
         return False
     compiled, method = stored("_compiled_call_impl"), stored("_call_impl")
-    if compiled is None or not world.is_object(compiled, None) or type(method) is not Virtual:
+    if compiled is None or not env.is_object(compiled, None) or type(method) is not Virtual:
         return False
     function = method.fields.get("__func__")
     if type(function) is not Known or function.obj is not _CALL_IMPL:
         return False
-    world.constant(function)
+    env.constant(function)
     tracer.graph.state.require_plain_dispatch()  # which rules out torch.jit.trace
-    everywhere = tracer.table(world.field(function, "__globals__"))
+    everywhere = tracer.table(env.field(function, "__globals__"))
     hooks = [*map(stored, HOOKS), *[everywhere.get(Const(f"_global{name}")) for name in HOOKS]]
     return all(each is not None and _is_empty(tracer, each) for each in hooks)
 
 
 def _is_empty(tracer: Tracer, hooks: Value) -> bool:
     if type(hooks) is Known and isinstance(hooks.obj, dict) and not hooks.obj:
-        if tracer.world.canonical(hooks).content is None:  # so the program has not added one itself
-            return not tracer.world.truth(hooks)
+        if tracer.env.canonical(hooks).content is None:  # so the program has not added one itself
+            return not tracer.env.truth(hooks)
     return not tracer.truth(hooks)

@@ -47,7 +47,7 @@ def pure(function: Callable[..., Any]) -> Model:
 
 def as_base_value(tracer: Tracer, value: Value) -> Value:
     """The int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, (Const, Known)):
         return value
     base = next(base for base in SCALAR_BASES if issubclass(cls, base))
@@ -91,9 +91,9 @@ def _math(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwarg
             return product
         args = (new_list(items), *args[1:])
     elif len(args) == 1 and not all_plain(tracer, *args):
-        if name in ("floor", "ceil", "trunc") and tracer.class_attribute(tracer.world.type_of(args[0]), f"__{name}__"):
+        if name in ("floor", "ceil", "trunc") and tracer.class_attribute(tracer.env.type_of(args[0]), f"__{name}__"):
             return call_special(tracer, args[0], f"__{name}__")
-        if tracer.class_attribute(tracer.world.type_of(args[0]), "__float__"):
+        if tracer.class_attribute(tracer.env.type_of(args[0]), "__float__"):
             args = (tracer.apply(float, args[0]),)
     return pure(function)(tracer, *args, **kwargs)
 
@@ -111,7 +111,7 @@ def plain_method(target: Any) -> Model | None:
         formats = owner is str and name in ("format", "__mod__")
         if name == "join" and len(args) == 2:
             if not any(
-                tracer.class_attribute(tracer.world.type_of(args[1]), each) for each in ("__iter__", "__getitem__")
+                tracer.class_attribute(tracer.env.type_of(args[1]), each) for each in ("__iter__", "__getitem__")
             ):
                 raise WillRaise("a join of what is not iterable")
             args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
@@ -122,7 +122,7 @@ def plain_method(target: Any) -> Model | None:
             and not all_plain(tracer, as_base_value(tracer, args[-1]))
         ):
             return NOT_IMPLEMENTED
-        elif name == "__getitem__" and len(args) == 2 and tracer.world.type_of(args[1]) is not slice:
+        elif name == "__getitem__" and len(args) == 2 and tracer.env.type_of(args[1]) is not slice:
             args = (args[0], args[1] if all_plain(tracer, args[1]) else as_index(tracer, args[1]))
         operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
         return folding.fold(tracer, target, operands, kwargs)
@@ -164,10 +164,10 @@ def unary(function: Callable[..., Any], *methods: str, template: str | None = No
             if kwargs:
                 return folding.fold(tracer, function, args, kwargs)
             return fold_numbers(tracer, function, *args, template=template if len(args) == 1 else None)
-        cls, more = tracer.world.type_of(args[0]), [*args[1:], *kwargs.values()]
+        cls, more = tracer.env.type_of(args[0]), [*args[1:], *kwargs.values()]
         if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
             raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
-        more = [each for each in more if not tracer.world.is_object(each, None)]
+        more = [each for each in more if not tracer.env.is_object(each, None)]
         for name in methods:
             if tracer.class_attribute(cls, name) is not None:
                 return converted(tracer, args[0], name, *more)
@@ -196,11 +196,11 @@ for _function, _methods, _template in UNARY:
 
 @models(format)
 def format_value(tracer: Tracer, value: Value, spec: Value = Const(""), /) -> Outcome:
-    if tracer.world.type_of(value) is str and type(spec) is Const and spec.obj == "":
+    if tracer.env.type_of(value) is str and type(spec) is Const and spec.obj == "":
         return value
     if all_plain(tracer, value):
         return folding.fold(tracer, format, [value, spec])
-    if not tracer.world.is_instance(spec, str):
+    if not tracer.env.is_instance(spec, str):
         raise WillRaise("a format that is no string")
     return converted(tracer, value, "__format__", spec)
 
@@ -216,7 +216,7 @@ models(object.__str__)(lambda tracer, value, /: tracer.call(Const(repr), [value]
 
 
 def as_index(tracer: Tracer, value: Value) -> Value:
-    if (cls := tracer.world.type_of(value)) is int:
+    if (cls := tracer.env.type_of(value)) is int:
         return value
     if tracer.class_attribute(cls, "__index__") is None:
         raise WillRaise(f"a {cls.__name__} is used as an integer")  # in the words of whatever wanted one
@@ -241,7 +241,7 @@ for _name in ("indices", "__repr__"):
 
 
 def _compare_slices(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Value:
-    return folding.fold(tracer, method, [left, right]) if tracer.world.type_of(right) is slice else NOT_IMPLEMENTED
+    return folding.fold(tracer, method, [left, right]) if tracer.env.type_of(right) is slice else NOT_IMPLEMENTED
 
 
 for _method in (slice.__eq__, slice.__ne__):

@@ -48,7 +48,7 @@ def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value,
 
 
 def all_plain(tracer: Tracer, *values: Value) -> bool:
-    return all(is_plain(tracer.world.type_of(value)) for value in values)
+    return all(is_plain(tracer.env.type_of(value)) for value in values)
 
 
 def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right: Any) -> Any:
@@ -85,12 +85,12 @@ class Binary(NamedTuple):
             if not is_const(outcome, NotImplemented):
                 return outcome
         if self.symbol in ("==", "!="):
-            return Const(tracer.world.same(left, right) is (self.symbol == "=="))
+            return Const(tracer.env.same(left, right) is (self.symbol == "=="))
         raise WillRaise(f"`{self.symbol}` of operands that do not support it")
 
     def _attempts(self, tracer: Tracer, left: Value, right: Value) -> list[tuple[Value, Value, Value]]:
         """The methods to try, in CPython's order, each with its two operands."""
-        first, second = tracer.world.type_of(left), tracer.world.type_of(right)
+        first, second = tracer.env.type_of(left), tracer.env.type_of(right)
         compares = self.method[2:-2] in COMPARISONS
         order = [(first, self.method, left, right)]
         if compares or first is not second:
@@ -106,7 +106,7 @@ class Binary(NamedTuple):
 
     def _in_python(self, tracer: Tracer, attempts: list[tuple[Value, Value, Value]], *operands: Value) -> Outcome:
         bound = [
-            new_tuple([tracer.run(attributes.bind(tracer, method, obj, tracer.world.type_of(obj))), other])
+            new_tuple([tracer.run(attributes.bind(tracer, method, obj, tracer.env.type_of(obj))), other])
             for method, obj, other in attempts
         ]
         symbol = Const(self.symbol + "=" * bool(self.in_place))
@@ -124,7 +124,7 @@ models(divmod)(Binary(divmod, "divmod()", "__divmod__", "__rdivmod__"))
 
 @models(pow)
 def power(tracer: Tracer, base: Value, exp: Value, mod: Value | None = None) -> Outcome:
-    if mod is None or tracer.world.is_object(mod, None):
+    if mod is None or tracer.env.is_object(mod, None):
         return tracer.call(Const(operator.pow), [base, exp])
     return folding.fold(tracer, pow, [base, exp, mod])
 
@@ -138,7 +138,7 @@ def holds(tracer: Tracer, left: Value, right: Value, compare: Value) -> Outcome:
 
 # Equality and truth
 
-models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.world.same(left, right) else NOT_IMPLEMENTED)
+models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.env.same(left, right) else NOT_IMPLEMENTED)
 for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
     models(vars(object)[_name])(lambda tracer, left, right, /: NOT_IMPLEMENTED)
 
@@ -158,7 +158,7 @@ def _same_method(left: Any, right: Any) -> Any:
 
 @models(types.BuiltinFunctionType.__eq__)
 def same_built_in(tracer: Tracer, left: Value, right: Value, /) -> Value:
-    if tracer.world.type_of(right) is not types.BuiltinFunctionType:
+    if tracer.env.type_of(right) is not types.BuiltinFunctionType:
         return NOT_IMPLEMENTED
     return Const(tracer.constant(left) == tracer.constant(right))
 
@@ -182,9 +182,9 @@ def truth(tracer: Tracer, value: Value, /) -> Outcome:
     """Always settled: a number that only the graph knows breaks here, where CPython can be asked."""
     if type(value) is Const and type(value.obj) is bool:
         return value
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if is_plain(cls) and cls is not bool and type(value) is Known:
-        return Const(tracer.world.truth(value))
+        return Const(tracer.env.truth(value))
     if is_plain(cls):
         answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value, template="bool({})")
     elif (method := tracer.class_attribute(cls, "__bool__")) is not None:
@@ -228,14 +228,14 @@ def _length_by_method(sized: Any) -> int:
 @models(len)
 def length(tracer: Tracer, sized: Value, /) -> Outcome:
     count = call_special(tracer, sized, "__len__")
-    method = tracer.class_attribute(tracer.world.type_of(sized), "__len__")
-    is_python = method is not None and tracer.world.type_of(method) is types.FunctionType
+    method = tracer.class_attribute(tracer.env.type_of(sized), "__len__")
+    is_python = method is not None and tracer.env.type_of(method) is types.FunctionType
     return tracer.inline(_length_by_method, sized) if is_python and isinstance(count, Frame) else count
 
 
 @models(operator.getitem)
 def get_item(tracer: Tracer, container: Value, key: Value, /) -> Outcome:
-    cls = tracer.world.type_of(container)
+    cls = tracer.env.type_of(container)
     if issubclass(cls, type) and tracer.class_attribute(cls, "__getitem__") is None:
         return tracer.call(tracer.attribute(container, "__class_getitem__"), [key])
     return call_special(tracer, container, "__getitem__", key)
@@ -260,7 +260,7 @@ def _contains_by_method(container: Any, item: Any) -> bool:
 
 @models(operator.contains)
 def contains(tracer: Tracer, container: Value, item: Value, /) -> Outcome:
-    method = tracer.class_attribute(tracer.world.type_of(container), "__contains__")
+    method = tracer.class_attribute(tracer.env.type_of(container), "__contains__")
     if method is None:
         return tracer.inline(search, container, item)
     answer = call_method(tracer, method, container, [item])

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _target(tracer: Tracer, wrapper: Value) -> Value:
-    return tracer.items(tracer.world.field(wrapper, "_firesteel")).all()[0]
+    return tracer.items(tracer.env.field(wrapper, "_firesteel")).all()[0]
 
 
 @models(Compiled.__call__)
@@ -29,12 +29,12 @@ def call_compiled(tracer: Tracer, wrapper: Value, /, *args: Value, **kwargs: Val
 
 @models(Method.__call__)
 def call_method(tracer: Tracer, method: Value, proxy: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    return tracer.call(tracer.world.field(method, "__wrapped__"), [_target(tracer, proxy), *args], kwargs)
+    return tracer.call(tracer.env.field(method, "__wrapped__"), [_target(tracer, proxy), *args], kwargs)
 
 
 @models(Detour.__call__)
 def call_detour(tracer: Tracer, detour: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    return tracer.call(tracer.world.field(detour, "__wrapped__"), args, kwargs)
+    return tracer.call(tracer.env.field(detour, "__wrapped__"), args, kwargs)
 
 
 @models(CompiledModule.__getattribute__)
@@ -63,6 +63,6 @@ def disabled(target: Any) -> Model | None:
 
 @models("firesteel.api.compile")
 def compile_inside(tracer: Tracer, model: Value | None = None, **options: Value) -> Value:
-    if model is None or tracer.world.is_object(model, None):
+    if model is None or tracer.env.is_object(model, None):
         raise GraphBreak("`firesteel.compile` makes a decorator inside compiled code", "Apply it outside.")
     return model

@@ -47,7 +47,7 @@ def _call_twin(
     twin: Any, takes_a_heap: bool, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value
 ) -> Outcome:
     """The two differ in how they refuse arguments, so all but the usual ones are left to the real function."""
-    cls = tracer.world.type_of(first)
+    cls = tracer.env.type_of(first)
     if takes_a_heap and (cls is not list or kwargs):
         raise Commit
     if takes_a_heap and twin.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:

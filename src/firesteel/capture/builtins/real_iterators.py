@@ -40,7 +40,7 @@ class Progress:
 
 def step(tracer: Tracer, iterator: Value) -> Value | None:
     """The next item, or None. What cannot be followed is stepped by CPython, between two segments."""
-    iterator = tracer.world.identify(iterator)
+    iterator = tracer.env.identify(iterator)
     if iterator not in tracer.stepped:
         tracer.stepped[iterator] = _look_into(tracer, iterator)
     progress = tracer.stepped[iterator]
@@ -48,7 +48,7 @@ def step(tracer: Tracer, iterator: Value) -> Value | None:
         return None
     if _was_changed(tracer, progress.container):
         raise Commit
-    base = base_of(tracer.world.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
+    base = base_of(tracer.env.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
     length = tracer.apply(vars(base)["__len__"], progress.items)
     if progress.steps and not _is_short(tracer, length):
         raise Turn
@@ -60,12 +60,12 @@ def step(tracer: Tracer, iterator: Value) -> Value | None:
 
 def stand_in_for(tracer: Tracer, iterator: Value) -> Value | None:
     """A stand-in that draws from the same sources as a real `zip`, `map` or `filter`."""
-    cls = tracer.world.type_of(iterator)
+    cls = tracer.env.type_of(iterator)
     if cls not in STATELESS:
         return None
     _, operands, *strict = tracer.unpack(call_ahead(tracer, Const(cls.__reduce__), (iterator,), {}))
     values = tracer.unpack(operands)
-    if strict or not all(tracer.world.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
+    if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
         return None
     return lazy_iterators.new_state(STATELESS[cls], tracer, *values)
 
@@ -75,13 +75,13 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
 
 
 def _look_into(tracer: Tracer, iterator: Value) -> Progress:
-    if tracer.world.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
+    if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
         raise Commit
     try:
         found = call_ahead(tracer, Const(stdlib.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
     except WillRaise:
         raise Commit from None
-    if tracer.world.is_object(found, None):
+    if tracer.env.is_object(found, None):
         raise Commit
     items, start, container = tracer.items(found).all()
     return Progress(items, start, container)

@@ -34,13 +34,13 @@ def methods(name: str, *classes: type) -> list[Any]:
 
 def _like(tracer: Tracer, sequence: Value, items: list[Value]) -> Value:
     """A new sequence of the built-in type that `sequence` extends."""
-    base = containers.base_of(tracer.world.type_of(sequence), (torch.Size, tuple, list))
+    base = containers.base_of(tracer.env.type_of(sequence), (torch.Size, tuple, list))
     return new_list(items) if base is list else new_tuple(items, base)
 
 
 def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
     """CPython gives such a tuple itself where it would give an equal one."""
-    return tracer.world.type_of(sequence) is tuple
+    return tracer.env.type_of(sequence) is tuple
 
 
 def _position(tracer: Tracer, key: Value) -> int:
@@ -52,10 +52,10 @@ def _position(tracer: Tracer, key: Value) -> int:
 
 def _subscript(tracer: Tracer, sequence: Value, key: Value) -> Any:
     """An int, or a slice of ints."""
-    if tracer.world.type_of(key) is not slice or tracer.world.is_instance(sequence, deque):
+    if tracer.env.type_of(key) is not slice or tracer.env.is_instance(sequence, deque):
         return _position(tracer, key)
-    bounds = [tracer.world.field(key, name) for name in ("start", "stop", "step")]
-    return slice(*[None if tracer.world.is_object(bound, None) else _position(tracer, bound) for bound in bounds])
+    bounds = [tracer.env.field(key, name) for name in ("start", "stop", "step")]
+    return slice(*[None if tracer.env.is_object(bound, None) else _position(tracer, bound) for bound in bounds])
 
 
 def _on_values(function: Callable[..., Any], *args: Any) -> Any:
@@ -67,7 +67,7 @@ def _on_values(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def is_sequence(tracer: Tracer, value: Value) -> bool:
-    return tracer.world.type_of(value) in containers.SEQUENCES
+    return tracer.env.type_of(value) in containers.SEQUENCES
 
 
 # Making and reading
@@ -91,7 +91,7 @@ def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
 
 @models(tuple)
 def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
-    if tracer.world.type_of(iterable) is tuple:
+    if tracer.env.type_of(iterable) is tuple:
         return iterable
     if is_sequence(tracer, iterable):
         return new_tuple(tracer.unpack(iterable))
@@ -118,18 +118,18 @@ models(list.copy)(lambda tracer, sequence, /: new_list(tracer.items(sequence).al
 @models(*methods("__getitem__", tuple, list, deque, torch.Size))
 def get_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
     items = tracer.items(sequence)
-    is_open = type(key) is Known and tracer.world.type_of(key) is int and not tracer.world.is_settled(key)
+    is_open = type(key) is Known and tracer.env.type_of(key) is int and not tracer.env.is_settled(key)
     if is_open and isinstance(items, KnownItems) and items.untouched:
         assert isinstance(key, Known)
         if -len(items.real) <= key.obj < len(items.real):  # each call looks its own item up
-            return tracer.world.found(items.real[key.obj], items.source.item(key.source))
+            return tracer.env.found(items.real[key.obj], items.source.item(key.source))
     position = _subscript(tracer, sequence, key)
     if isinstance(position, slice):
         chosen = _on_values(items.all().__getitem__, position)
         is_whole = len(chosen) == len(items.all()) and position.step in (None, 1)
         return sequence if is_whole and _is_bare_tuple(tracer, sequence) else _like(tracer, sequence, chosen)
     if (item := items.at(position) if position >= 0 else items.from_end(-position)) is None:
-        base = containers.base_of(tracer.world.type_of(sequence), (tuple, list, deque))
+        base = containers.base_of(tracer.env.type_of(sequence), (tuple, list, deque))
         throw(IndexError, f"{base.__name__} index out of range")
     return item
 
@@ -143,7 +143,7 @@ def unpack(tracer: Tracer, iterable: Value, count: Value) -> Outcome:
 
 @models(*methods("__add__", tuple, list, torch.Size))
 def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
-    if not tracer.world.is_instance(right, containers.base_of(tracer.world.type_of(left), (tuple, list))):
+    if not tracer.env.is_instance(right, containers.base_of(tracer.env.type_of(left), (tuple, list))):
         return _unsupported(tracer, left, right, "__radd__")
     first, second = tracer.items(left).all(), tracer.items(right).all()
     if _is_bare_tuple(tracer, left) and (not second or (not first and _is_bare_tuple(tracer, right))):
@@ -153,21 +153,21 @@ def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
 
 def _unsupported(tracer: Tracer, sequence: Value, other: Value, reflected: str) -> Value:
     """A sequence's method fails by itself, but an operator first gives the other operand its turn."""
-    if tracer.class_attribute(tracer.world.type_of(other), reflected) is None:
-        raise WillRaise(f"a sequence is combined with a {tracer.world.type_of(other).__name__}")
+    if tracer.class_attribute(tracer.env.type_of(other), reflected) is None:
+        raise WillRaise(f"a sequence is combined with a {tracer.env.type_of(other).__name__}")
     return NOT_IMPLEMENTED
 
 
 @models(*methods("__radd__", torch.Size))
 def prepend_to_size(tracer: Tracer, size: Value, left: Value, /) -> Value:
-    if not tracer.world.is_instance(left, tuple):
+    if not tracer.env.is_instance(left, tuple):
         return NOT_IMPLEMENTED
     return _like(tracer, size, tracer.items(left).all() + tracer.items(size).all())
 
 
 @models(*methods("__mul__", tuple, list, torch.Size), *methods("__rmul__", tuple, list, torch.Size))
 def repeat(tracer: Tracer, sequence: Value, times: Value, /) -> Value:
-    if tracer.class_attribute(tracer.world.type_of(times), "__index__") is None:
+    if tracer.class_attribute(tracer.env.type_of(times), "__index__") is None:
         return _unsupported(tracer, sequence, times, "__rmul__")
     items, count = tracer.items(sequence).all(), _position(tracer, times)
     if count == 1 and _is_bare_tuple(tracer, sequence):
@@ -226,7 +226,7 @@ def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, 
 
 
 def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
-    if not tracer.world.is_instance(right, base):
+    if not tracer.env.is_instance(right, base):
         return NOT_IMPLEMENTED
     operands = [new_tuple(tracer.items(side).all()) for side in (left, right)]
     if min(len(side.content) for side in operands) > MOST_COMPARED:
@@ -249,8 +249,8 @@ for _name in COMPARISONS:
 
 def _limit(tracer: Tracer, sequence: Value) -> int | None:
     """A full deque drops items at the far end."""
-    is_deque = tracer.world.is_instance(sequence, deque)
-    limit = tracer.world.field(sequence, "maxlen") if is_deque else ABSENT
+    is_deque = tracer.env.is_instance(sequence, deque)
+    limit = tracer.env.field(sequence, "maxlen") if is_deque else ABSENT
     return None if limit is ABSENT else tracer.constant(limit)
 
 
@@ -316,8 +316,8 @@ def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
 def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:
     if isinstance(queue, (Const, Known)) or tracer.items(queue).version:
         raise GraphBreak("a deque is initialised again")
-    if not tracer.world.is_object(maxlen, None):
-        if tracer.world.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
+    if not tracer.env.is_object(maxlen, None):
+        if tracer.env.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
             raise Commit
     queue.fields["maxlen"] = maxlen
     return tracer.call(Const(deque.extend), [queue, iterable])
@@ -328,7 +328,7 @@ def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Va
     position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
     if not isinstance(position, slice):
         items.replace(_within(items, position), value)
-    elif any(tracer.class_attribute(tracer.world.type_of(value), name) for name in ("__iter__", "__getitem__")):
+    elif any(tracer.class_attribute(tracer.env.type_of(value), name) for name in ("__iter__", "__getitem__")):
         new = tracer.unpack(value)
         _on_values(items.edit().__setitem__, position, new)
     else:
@@ -394,7 +394,7 @@ def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
 
 def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
     """An `__eq__` of the user's may change the sequence, and each type answers that in a way of its own."""
-    kinds = {tracer.world.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
+    kinds = {tracer.env.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
     if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
         raise Commit
     return tracer.inline(_remove, Const(base), sequence, wanted)

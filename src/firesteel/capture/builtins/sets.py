@@ -56,14 +56,14 @@ def _made(tracer: Tracer, function: Callable[..., Any], operand: Value) -> Value
 
 
 def _operand(tracer: Tracer, value: Value) -> Operand:
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if issubclass(cls, SETS):
         return Operand(value, _members(tracer.table(value)), set if issubclass(cls, set) else frozenset)
     if cls is dict:
         keys = _members(tracer.table(value))
         return Operand(_made(tracer, dict_of, new_tuple(keys)), keys, dict.fromkeys)
     if issubclass(cls, KEYS):
-        base: Any = dict if tracer.world.type_of(viewed(value)) in (dict, MappingProxyType) else OrderedDict
+        base: Any = dict if tracer.env.type_of(viewed(value)) in (dict, MappingProxyType) else OrderedDict
         keys = _members(tracer.table(viewed(value)))
         view = _made(tracer, base.keys, _made(tracer, dict_of if base is dict else ordered_dict_of, new_tuple(keys)))
         return Operand(view, keys, lambda hashed: base.fromkeys(hashed).keys())
@@ -85,7 +85,7 @@ def _result(tracer: Tracer, function: Callable[..., Any], operands: list[Operand
 
 def _refuse_iterators(tracer: Tracer, others: tuple[Value, ...]) -> None:
     """For the methods that may leave an iterator half consumed."""
-    if any(tracer.class_attribute(tracer.world.type_of(other), "__next__") for other in others):
+    if any(tracer.class_attribute(tracer.env.type_of(other), "__next__") for other in others):
         raise Commit
 
 
@@ -125,7 +125,7 @@ def _change(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Value
 @models(set.update)
 def update(tracer: Tracer, own: Value, /, *others: Value) -> Value:
     for other in others:
-        if tracer.world.is_instance(other, SETS) or tracer.world.type_of(other) is dict:
+        if tracer.env.is_instance(other, SETS) or tracer.env.type_of(other) is dict:
             if type(own) is Virtual or tracer.truth(tracer.apply(len, other)):
                 _change(set.update, tracer, own, other)  # which makes room for all of them first
         else:
@@ -135,18 +135,18 @@ def update(tracer: Tracer, own: Value, /, *others: Value) -> Value:
 
 
 def _operator(method: Any, tracer: Tracer, own: Value, other: Value, /) -> Value:
-    if method.__objclass__ in SETS and not tracer.world.is_instance(other, SETS):
+    if method.__objclass__ in SETS and not tracer.env.is_instance(other, SETS):
         return NOT_IMPLEMENTED
     if method.__objclass__ in SETS and method.__name__.startswith("__r"):  # the left operand's type decides
-        base = set if tracer.world.is_instance(other, set) else frozenset
+        base = set if tracer.env.is_instance(other, set) else frozenset
         return _combine(vars(base)[method.__name__.replace("__r", "__")], tracer, other, own)
-    if any(tracer.world.is_instance(each, ITEMS) for each in (own, other)):
+    if any(tracer.env.is_instance(each, ITEMS) for each in (own, other)):
         raise Commit  # pairs need not be hashable
     return _combine(method, tracer, own, other)
 
 
 def _operator_in_place(method: Any, tracer: Tracer, own: Value, other: Value, /) -> Value:
-    if not tracer.world.is_instance(other, SETS):
+    if not tracer.env.is_instance(other, SETS):
         return NOT_IMPLEMENTED
     tracer.apply(method, own, other)
     return own
@@ -171,7 +171,7 @@ def new_set(tracer: Tracer, cls: type) -> Value:
 
 
 def new_frozen_set(tracer: Tracer, cls: type, iterable: Value) -> Value:
-    if cls is frozenset and tracer.world.type_of(iterable) is frozenset:
+    if cls is frozenset and tracer.env.type_of(iterable) is frozenset:
         return iterable
     operand = _operand(tracer, iterable)
     note(tracer, members := _new(tracer, cls, operand.members), frozenset.__new__, Const(cls), operand.noted)
@@ -196,16 +196,16 @@ models(set.copy)(lambda tracer, own, /: _combine(set.copy, tracer, own))
 
 @models(frozenset.copy)
 def copy_frozen(tracer: Tracer, own: Value, /) -> Value:
-    return own if tracer.world.type_of(own) is frozenset else _combine(frozenset.copy, tracer, own)
+    return own if tracer.env.type_of(own) is frozenset else _combine(frozenset.copy, tracer, own)
 
 
 # Asking
 
 
 def _table_of(tracer: Tracer, value: Value) -> Table:
-    if tracer.world.is_instance(value, KEYS):
+    if tracer.env.is_instance(value, KEYS):
         return tracer.table(viewed(value))
-    is_set = tracer.world.is_instance(value, SETS)
+    is_set = tracer.env.is_instance(value, SETS)
     return tracer.table(value if is_set else _new(tracer, set, tracer.unpack(value)))
 
 
@@ -221,9 +221,9 @@ def _pairs_compare(compare: Any, left: Any, right: Any) -> bool:
 
 
 def _comparison(compare: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
-    if not tracer.world.is_instance(right, SETS if tracer.world.is_instance(left, SETS) else SET_LIKE):
+    if not tracer.env.is_instance(right, SETS if tracer.env.is_instance(left, SETS) else SET_LIKE):
         return NOT_IMPLEMENTED
-    if any(tracer.world.is_instance(side, ITEMS) for side in (left, right)):
+    if any(tracer.env.is_instance(side, ITEMS) for side in (left, right)):
         return tracer.inline(_pairs_compare, Const(compare), left, right)
     tables = [_table_of(tracer, side) for side in (left, right)]
     holds = operator.eq if compare is operator.ne else compare
@@ -234,7 +234,7 @@ def _comparison(compare: Any, tracer: Tracer, left: Value, right: Value, /) -> O
 
 def _relation(holds: Callable[[Table, Table], bool], tracer: Tracer, own: Value, other: Value, /) -> Value:
     _refuse_iterators(tracer, (other,))
-    if tracer.world.is_instance(own, ITEMS):
+    if tracer.env.is_instance(own, ITEMS):
         raise Commit
     try:
         tables = _table_of(tracer, own), _table_of(tracer, other)
@@ -259,7 +259,7 @@ models(*methods("__len__", *SETS))(lambda tracer, own, /: tracer.table(own).leng
 
 @models(*methods("__contains__", *SETS))
 def has_member(tracer: Tracer, own: Value, member: Value, /) -> Value:
-    if tracer.world.is_instance(member, set):
+    if tracer.env.is_instance(member, set):
         raise Commit  # it is looked up as a frozen set
     return contains(tracer, own, member)
 

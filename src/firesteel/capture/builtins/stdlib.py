@@ -41,7 +41,7 @@ for _reader in (threading.get_ident, sys.getrecursionlimit):
 def dereference(tracer: Tracer, reference: Value, /) -> Value:
     """It is asked among the guards, unless something that the program has done since may have freed its object."""
     referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
-    if tracer.world.writes and tracer.world.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
+    if tracer.env.writes and tracer.env.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
         raise Commit
     if released := tracer.lifetimes.released(tracer.frames):
         if tracer.truth(call_ahead(tracer, Const(finalizers.may_hold), (referent, *released), {})):
@@ -51,7 +51,7 @@ def dereference(tracer: Tracer, reference: Value, /) -> Value:
 
 @models(weakref.ref)
 def weak_reference(tracer: Tracer, obj: Value, callback: Value = NONE, /) -> Value:
-    if not isinstance(obj, (Const, Known)) or not tracer.world.is_object(callback, None):
+    if not isinstance(obj, (Const, Known)) or not tracer.env.is_object(callback, None):
         raise Commit
     return call_ahead(tracer, Const(weakref.ref), (obj,), {})
 
@@ -80,7 +80,7 @@ models(random.Random.random, random.Random.getrandbits)(_for_real)
 
 
 def _tokens(tracer: Tracer, variable: Value) -> list[Virtual]:
-    tokens: list[Virtual] = tracer.state.setdefault(("tokens", tracer.world.identify(variable)), [])
+    tokens: list[Virtual] = tracer.state.setdefault(("tokens", tracer.env.identify(variable)), [])
     return tokens
 
 
@@ -90,19 +90,19 @@ def get_variable(tracer: Tracer, variable: Value, default: Value | None = None, 
         return tokens[-1].fields["new"]
     assert isinstance(variable, (Const, Known))
     current = tracer.compute(variable.obj.get(MISSING), "{}.get(MISSING)", variable)
-    if not tracer.world.is_object(current, MISSING):
+    if not tracer.env.is_object(current, MISSING):
         return current
     if default is None:
         default = call_ahead(tracer, Const(stdlib.default_of), (variable,), {})
-    return throw(LookupError, variable) if tracer.world.is_object(default, MISSING) else default
+    return throw(LookupError, variable) if tracer.env.is_object(default, MISSING) else default
 
 
 @models(contextvars.ContextVar.set)
 def set_variable(tracer: Tracer, variable: Value, value: Value, /) -> Value:
     token = Virtual(contextvars.Token, var=variable, new=value)
     _tokens(tracer, variable).append(token)
-    tracer.world.write("{}", token)
-    token.content = tracer.world.writes[-1]
+    tracer.env.write("{}", token)
+    token.content = tracer.env.writes[-1]
     return token
 
 
@@ -111,7 +111,7 @@ def reset_variable(tracer: Tracer, variable: Value, token: Value, /) -> Value:
     tokens = _tokens(tracer, variable)
     if not tokens or tokens[-1] is not token:
         raise Commit
-    tracer.world.writes.remove(tokens.pop().content)
+    tracer.env.writes.remove(tokens.pop().content)
     token.content = None
     return NONE
 
@@ -129,7 +129,7 @@ def build_token(writer: Writer, token: Virtual) -> str:
 def context_field(tracer: Tracer, obj: Value, name: str) -> Value:
     if name == "old_value":
         raise Commit
-    return tracer.world.field(obj, name)
+    return tracer.env.field(obj, name)
 
 
 # Warnings and logging
@@ -148,10 +148,10 @@ def warn(
     ):
         raise Commit
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]
-    line, scope = frame.lines()[-1], tracer.world.field(frame.function, "__globals__")
+    line, scope = frame.lines()[-1], tracer.env.field(frame.function, "__globals__")
     file = tracer.attribute(Const(frame.listing.code), "co_filename")
     operands = (message, category, file, Const(line.number), scope)
-    tracer.world.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
+    tracer.env.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
     return NONE
 
 
@@ -191,12 +191,12 @@ def _reduce(obj: Any) -> tuple[Any, ...]:
 
 @models(object.__reduce_ex__)
 def reduce_for_copy(tracer: Tracer, obj: Value, protocol: Value, /) -> Outcome:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__reduce__")
     assert isinstance(method, (Const, Known))
     if method.obj is not object.__reduce__:
         return tracer.call(method, [obj])
-    if tracer.world.type_of(protocol) is not int or tracer.constant(protocol) < 2:
+    if tracer.env.type_of(protocol) is not int or tracer.constant(protocol) < 2:
         raise Commit
     if layout_of(cls) not in (object, list, dict, tuple) or tracer.class_attribute(cls, "__getnewargs_ex__"):
         raise GraphBreak(f"a `{cls.__qualname__}` is copied or pickled")
@@ -211,6 +211,6 @@ def _state(obj: Any, slots: tuple[str, ...]) -> Any:
 
 @models(object.__getstate__)
 def get_state(tracer: Tracer, obj: Value, /) -> Outcome:
-    members = [name for base in tracer.world.type_of(obj).__mro__[:-1] for name, found in vars(base).items()
+    members = [name for base in tracer.env.type_of(obj).__mro__[:-1] for name, found in vars(base).items()
                if type(found) is types.MemberDescriptorType]  # fmt: skip
     return tracer.inline(_state, obj, Const(tuple(members)))

@@ -34,7 +34,7 @@ class Effect(NamedTuple):
 
 class Writer:
     def __init__(self, tracer: Tracer) -> None:
-        self.tracer, self.world = tracer, tracer.world
+        self.tracer, self.env = tracer, tracer.env
         self.lines: list[str | Effect] = []
         self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
         self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
@@ -50,7 +50,7 @@ class Writer:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
 
     def spell(self, obj: object) -> str:
-        return self.read(self.world.spell(obj))
+        return self.read(self.env.spell(obj))
 
     def name(self, value: Value) -> str:
         """An expression for the real object that `value` stands for."""
@@ -61,7 +61,7 @@ class Writer:
         if type(value) is Const and type(value.obj) is float and value.obj != value.obj:  # found only by identity
             return self.define(self._nans.setdefault(id(value.obj), value), self.spell(value.obj))
         if isinstance(value, (Const, Known)):
-            return self.read(self.world.source_of(value))
+            return self.read(self.env.source_of(value))
         if value in self.built:
             return self.built[value]
         if isinstance(value, Symbolic):
@@ -113,7 +113,7 @@ class Writer:
         return list(way) if leads(source, 0) else []
 
     def _is_plain(self, source: Source) -> bool:
-        return (value := self.world.value_at(source)) is not None and is_plain(type(value.obj))
+        return (value := self.env.value_at(source)) is not None and is_plain(type(value.obj))
 
     def _recompute(self, source: Source) -> str | None:
         names = self._read_again
@@ -173,7 +173,7 @@ class Writer:
         pending = [each for table in list(self.tracer.edited) for each in side_effects.of_table(self, table)]
         pending += [side_effects.of_sequence(self, items) for items in self._changed_sequences()]
         latest = max((moment for moment, _ in pending), default=None)
-        fields = {write.target: write for write in self.world.writes if type(write.target) is tuple}
+        fields = {write.target: write for write in self.env.writes if type(write.target) is tuple}
         pending += [side_effects.of_field(self, write) for write in fields.values()]
         self._containers_are_replayed = latest is None
         for moment, emit in sorted(pending, key=lambda each: each[0]):
@@ -182,19 +182,19 @@ class Writer:
 
     def replay_writes(self) -> None:
         """Emit the statements that are pending, other than writes to fields."""
-        writes, self._replayed = self.world.writes[self._replayed :], len(self.world.writes)
+        writes, self._replayed = self.env.writes[self._replayed :], len(self.env.writes)
         last = {write.target: write for write in writes}
         for write in writes:
             if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
                 self.lines.append(Effect(write.statement.format(*map(self.name, write.operands))))
 
     def _changed_sequences(self) -> list[KnownItems]:
-        contents = [value.content for value in self.world.examined()]
+        contents = [value.content for value in self.env.examined()]
         return [items for items in contents if isinstance(items, KnownItems) and items.is_modified]
 
     def guard_aliasing(self) -> None:
         """What was written must not turn out, in another call, to be something else that was read."""
-        examined = list(self.world.examined())
+        examined = list(self.env.examined())
         sequences = self._changed_sequences()
         for base in (list, deque):
             alike = [
@@ -204,12 +204,12 @@ class Writer:
         tables = [value for value in examined if isinstance(value.content, KnownTable)]
         edited = [value for value in tables if value.content.edits]
         keys = [key for value in edited for key, _ in value.content.edits]
-        if all(map(self.world.is_settled, keys)):
+        if all(map(self.env.is_settled, keys)):
             names = set(map(self.tracer.key, keys))
             tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
         kinds = {type(value.obj) for value in edited}
         self._keep_apart(edited, [value for value in tables if type(value.obj) in kinds])
-        written = {write.target[0] for write in self.world.writes if type(write.target) is tuple}
+        written = {write.target[0] for write in self.env.writes if type(write.target) is tuple}
         changed = [value for value in examined if value in written]
         kinds = {type(value.obj) for value in changed}
         self._keep_apart(changed, [value for value in examined if type(value.obj) in kinds])
@@ -217,4 +217,4 @@ class Writer:
     def _keep_apart(self, written: list[Known], read: list[Known]) -> None:
         if written:
             ours = set(written)
-            self.world.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])
+            self.env.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])

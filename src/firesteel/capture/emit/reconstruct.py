@@ -81,7 +81,7 @@ def build_list(writer: Writer, value: Virtual) -> str:
 
 def _check_keys(writer: Writer, table: Table) -> None:
     """Building a table runs its keys' own `__hash__` and `__eq__`, which must find the world as the program's did."""
-    if table.traced_since is not None and (writer.tracer.edited or writer.world.writes):
+    if table.traced_since is not None and (writer.tracer.edited or writer.env.writes):
         raise Rewind(table.traced_since)
 
 
@@ -110,7 +110,7 @@ def build_set(writer: Writer, value: Virtual) -> str:
 def build_view(writer: Writer, view: Virtual) -> str:
     base, part = VIEWS[view.cls]
     mapping = view.fields["mapping"]
-    owner = base if writer.world.is_instance(mapping, dict) else types.MappingProxyType
+    owner = base if writer.env.is_instance(mapping, dict) else types.MappingProxyType
     return writer.define(view, f"{writer.spell(owner)}.{part}({writer.name(mapping)})")
 
 
@@ -141,14 +141,14 @@ def build_function(writer: Writer, function: Virtual) -> str:
     if function in writer.built:  # it is in its own closure
         return writer.built[function]
     writer.define(function, f"{writer.spell(types.FunctionType)}({code}, {scope}, None, None, {closure})")
-    unset = [name for name in ("__defaults__", "__kwdefaults__") if writer.world.is_object(function.fields[name], None)]
+    unset = [name for name in ("__defaults__", "__kwdefaults__") if writer.env.is_object(function.fields[name], None)]
     return _fill(writer, function, "__code__", "__globals__", "__builtins__", "__closure__", *unset)
 
 
 @builds(types.BuiltinMethodType)
 def build_built_in_method(writer: Writer, method: Virtual) -> str:
     function, receiver = method.fields["__func__"], method.fields["__self__"]
-    on_class = writer.world.type_of(function) is types.ClassMethodDescriptorType
+    on_class = writer.env.type_of(function) is types.ClassMethodDescriptorType
     binding = (
         f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
     )

@@ -37,7 +37,7 @@ def rehearsal_of(
 ) -> Rehearsal | None:
     """Give the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
     tracer = writer.tracer
-    reached = tracer.world.reached()
+    reached = tracer.env.reached()
     if obstacle := _obstacle(writer, reached.values(), resumed):
         log("perf_hints", lambda: f"The first call is not checked against real Python, since {obstacle}.")
         return None

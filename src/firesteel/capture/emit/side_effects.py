@@ -34,7 +34,7 @@ Pending = tuple[Moment, Callable[[], None]]
 def of_table(writer: Writer, table: KnownTable) -> Iterator[Pending]:
     tracer, edits = writer.tracer, list(zip(table.edits, table.moments, strict=True))
     is_once_each = len(edits) == 1
-    if all(value is not None and writer.world.is_settled(key) for key, value in table.edits):
+    if all(value is not None and writer.env.is_settled(key) for key, value in table.edits):
         # Only the last value counts, and a value that was put back is no write at all.
         first = {tracer.key(key): (key, moment) for (key, _), moment in reversed(edits)}  # as 1 stays for True
         final = {tracer.key(key): (value, moment) for (key, value), moment in edits}

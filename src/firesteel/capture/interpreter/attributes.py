@@ -45,17 +45,17 @@ def _or_default(obj: Any, name: str, default: Any) -> Any:
 
 def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> Outcome:
     """`getattr`. Where Python code of the user's decides, a frame of ours stands by for its AttributeError."""
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__getattribute__")
     assert method is not None
     fallback = None
     try:
-        if tracer.world.type_of(method) is types.WrapperDescriptorType:
+        if tracer.env.type_of(method) is types.WrapperDescriptorType:
             found = lookup_of(tracer.constant(method).__objclass__)(tracer, obj, name)
         else:
             found = call_method(tracer, method, obj, [Const(name)])
     except Raised as raised:
-        if not tracer.world.is_instance(raised.error, AttributeError):
+        if not tracer.env.is_instance(raised.error, AttributeError):
             raise
         found = None
     if not isinstance(found, Value):
@@ -72,7 +72,7 @@ def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> 
 
 
 def missing(tracer: Tracer, obj: Value, name: str) -> Value:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     if issubclass(cls, type):
         throw(AttributeError, f"type object '{tracer.constant(obj).__name__}' has no attribute '{name}'")
     if issubclass(cls, types.ModuleType) and (module := instance_table(tracer, obj).get(Const("__name__"))):
@@ -88,7 +88,7 @@ def instance_dict(tracer: Tracer, obj: Value) -> Value:
     if not isinstance(obj, (Const, Known)) and "__dict__" not in obj.fields:
         attributes = obj.fields["__dict__"] = new_dict(tracer)
         attributes.fields["owner"] = obj
-    return tracer.world.field(obj, "__dict__")
+    return tracer.env.field(obj, "__dict__")
 
 
 def instance_table(tracer: Tracer, obj: Value) -> Table:
@@ -96,7 +96,7 @@ def instance_table(tracer: Tracer, obj: Value) -> Table:
 
 
 def is_data_descriptor(tracer: Tracer, value: Value) -> bool:
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if tracer.class_attribute(cls, "__get__") is None:
         return False
     return bool(tracer.class_attribute(cls, "__set__") or tracer.class_attribute(cls, "__delete__"))
@@ -104,7 +104,7 @@ def is_data_descriptor(tracer: Tracer, value: Value) -> bool:
 
 def bind(tracer: Tracer, found: Value, obj: Value | None, owner: type) -> Outcome:
     """Apply the descriptor protocol to what a class holds. `obj` is None for a lookup on the class itself."""
-    cls = tracer.world.type_of(found)
+    cls = tracer.env.type_of(found)
     if cls is types.FunctionType:
         return found if obj is None else Virtual(types.MethodType, __func__=found, __self__=obj)
     if cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
@@ -114,7 +114,7 @@ def bind(tracer: Tracer, found: Value, obj: Value | None, owner: type) -> Outcom
 
 
 def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
-    cls = tracer.world.type_of(obj)
+    cls = tracer.env.type_of(obj)
     found = tracer.class_attribute(cls, name)
     if name == "__class__" and isinstance(found, Const) and type(found.obj) is not property:
         return Const(shown_type(cls))
@@ -128,7 +128,7 @@ def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
 
 
 def on_type(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
-    cls = tracer.world.constant(obj)
+    cls = tracer.env.constant(obj)
     on_metaclass = tracer.class_attribute(type(cls), name)
     if on_metaclass is None or not is_data_descriptor(tracer, on_metaclass):
         if (found := tracer.class_attribute(cls, name)) is not None:
@@ -137,12 +137,12 @@ def on_type(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
 
 
 def on_super(tracer: Tracer, proxy: Value, name: str) -> Outcome | None:
-    world = tracer.world
-    obj, start = world.field(proxy, "__self__"), world.constant(world.field(proxy, "__self_class__"))
+    env = tracer.env
+    obj, start = env.field(proxy, "__self__"), env.constant(env.field(proxy, "__self_class__"))
     if name != "__class__" and start is not None:
-        position = start.__mro__.index(world.constant(world.field(proxy, "__thisclass__")))
+        position = start.__mro__.index(env.constant(env.field(proxy, "__thisclass__")))
         if (found := containers.look_along(tracer, start, position + 1, name)) is not None:
-            on_class = world.is_instance(obj, type) and world.constant(obj) is start
+            on_class = env.is_instance(obj, type) and env.constant(obj) is start
             return bind(tracer, found, None if on_class else obj, start)
     return on_object(tracer, proxy, name)
 
@@ -155,7 +155,7 @@ def on_module(tracer: Tracer, module: Value, name: str) -> Outcome | None:
 
 
 def on_method(tracer: Tracer, method: Value, name: str) -> Outcome | None:
-    return on_object(tracer, method, name) or get(tracer, tracer.world.field(method, "__func__"), name)
+    return on_object(tracer, method, name) or get(tracer, tracer.env.field(method, "__func__"), name)
 
 
 LOOKUPS: dict[type, Lookup] = {
@@ -185,14 +185,14 @@ def lookup_of(owner: type) -> Lookup:
 
 def put(tracer: Tracer, obj: Value, name: str, value: Value) -> Outcome:
     """`object.__setattr__` and `type.__setattr__`; with ABSENT, their `__delattr__`."""
-    world, deleting = tracer.world, value is ABSENT
-    cls = world.type_of(obj)
+    env, deleting = tracer.env, value is ABSENT
+    cls = env.type_of(obj)
     if (found := tracer.class_attribute(cls, name)) is not None:
-        method = tracer.class_attribute(world.type_of(found), "__delete__" if deleting else "__set__")
+        method = tracer.class_attribute(env.type_of(found), "__delete__" if deleting else "__set__")
         if method is not None:
             return tracer.call(method, [found, obj] if deleting else [found, obj, value])
     if issubclass(cls, type):
-        if is_immutable(target := world.constant(obj)):
+        if is_immutable(target := env.constant(obj)):
             raise WillRaise(f"a write to the built-in type {target.__name__}")
         table = containers.namespace(tracer, target)
     elif has_dict(cls):

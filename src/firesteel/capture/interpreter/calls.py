@@ -27,26 +27,26 @@ BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, type
 
 
 def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
-    world = tracer.world
+    env = tracer.env
     if isinstance(callee, (Const, Known)):
         if model := model_of(tracer, callee.obj):
-            world.constant(callee)
+            env.constant(callee)
             if type(callee.obj) in BUILTIN_METHODS[:2]:
                 _check_receiver(tracer, callee.obj, args)
                 threads.before_method(tracer, callee.obj, args)
             return _run_model(tracer, model, args, kwargs)
         if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
             return call(tracer, unbound[0], [unbound[1], *args], kwargs)
-    cls = world.type_of(callee)
+    cls = env.type_of(callee)
     if cls is types.FunctionType:
         return inline(tracer, callee, args, kwargs)
     if cls is types.MethodType or (cls in BOUND_BUILTINS and type(callee) is Virtual):
-        return call(tracer, world.field(callee, "__func__"), [world.field(callee, "__self__"), *args], kwargs)
+        return call(tracer, env.field(callee, "__func__"), [env.field(callee, "__self__"), *args], kwargs)
     if cls not in BOUND_BUILTINS + BUILTIN_METHODS:
         method = tracer.class_attribute(cls, "__call__")
         if method is None:
             raise WillRaise(f"a {cls.__name__} is called")
-        if world.type_of(method) is not types.WrapperDescriptorType or model_of(tracer, world.constant(method)):
+        if env.type_of(method) is not types.WrapperDescriptorType or model_of(tracer, env.constant(method)):
             return call_method(tracer, method, callee, args, kwargs)
     raise GraphBreak(f"a call of `{describe(tracer, callee)}`, which is not Python code and has no model")
 
@@ -55,11 +55,11 @@ def call_method(
     tracer: Tracer, method: Value, obj: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None
 ) -> Outcome:
     """Call what the type of `obj` holds, as CPython calls a special method."""
-    cls = tracer.world.type_of(method)
+    cls = tracer.env.type_of(method)
     if cls in (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
         return call(tracer, method, [obj, *args], kwargs or {})
     if (get := tracer.class_attribute(cls, "__get__")) is not None:
-        method = tracer.run(call(tracer, get, [method, obj, Const(tracer.world.type_of(obj))], {}))
+        method = tracer.run(call(tracer, get, [method, obj, Const(tracer.env.type_of(obj))], {}))
     return call(tracer, method, args, kwargs or {})
 
 
@@ -73,7 +73,7 @@ def model_of(tracer: Tracer, target: object) -> Model | None:
 def describe(tracer: Tracer, callee: Value) -> str:
     obj = callee.obj if isinstance(callee, (Const, Known)) else None
     if not isinstance(obj, (type, types.FunctionType, *BOUND_BUILTINS, *BUILTIN_METHODS)):
-        return tracer.world.type_of(callee).__qualname__
+        return tracer.env.type_of(callee).__qualname__
     module = getattr(obj, "__module__", None)
     return obj.__qualname__ if module in (None, "builtins") else f"{module}.{obj.__name__}"
 
@@ -82,7 +82,7 @@ def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
     """One model often serves several types, where each real method takes only its own."""
     owner = method.__objclass__
     if owner is not object and owner.__module__ in ("builtins", "collections"):
-        if not args or not tracer.world.is_instance(args[0], owner):
+        if not args or not tracer.env.is_instance(args[0], owner):
             raise WillRaise(f"`{method.__qualname__}` is applied to an object of another type")
 
 
@@ -120,16 +120,16 @@ def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None
         return None
     if not isinstance(method, Known):
         return Const(descriptor), Const(method.obj.__self__)
-    world = tracer.world
-    world.type_of(method)
-    receiver = world.found(method.obj.__self__, method.source.attribute("__self__"))
+    env = tracer.env
+    env.type_of(method)
+    receiver = env.found(method.obj.__self__, method.source.attribute("__self__"))
     rebound = "{}.__get__(None, {})" if type(descriptor) is types.ClassMethodDescriptorType else "{}.__get__({})"
-    world.guard("{} == {}", method.source, Source(rebound, world.spell(descriptor), receiver.source))
+    env.guard("{} == {}", method.source, Source(rebound, env.spell(descriptor), receiver.source))
     return Const(descriptor), receiver
 
 
 def listing_of(tracer: Tracer, function: Value) -> Listing:
-    code = tracer.world.constant(tracer.world.field(function, "__code__"))
+    code = tracer.env.constant(tracer.env.field(function, "__code__"))
     try:
         return decode(code)
     except UndecodableError as error:
@@ -138,13 +138,13 @@ def listing_of(tracer: Tracer, function: Value) -> Listing:
 
 def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
     if type(function) is Known and is_own(function.obj.__code__) and function.obj.__closure__ is None:
-        function = Const(tracer.world.constant(function))
+        function = Const(tracer.env.constant(function))
     listing = listing_of(tracer, function)
     code = listing.code
     slots = _bind(tracer, function, code, args, kwargs)
     slots += [ABSENT] * (len(listing.slot_names) - len(code.co_freevars) - len(slots))
     if code.co_freevars:
-        slots += tracer.items(tracer.world.field(function, "__closure__")).all()
+        slots += tracer.items(tracer.env.field(function, "__closure__")).all()
     frame = Frame(function, listing, slots)
     frame.called_at = tracer.step
     return generators.new_generator(tracer, frame) if frame.is_generator else frame
@@ -154,7 +154,7 @@ def _bind(
     tracer: Tracer, function: Value, code: types.CodeType, args: Sequence[Value], kwargs: Mapping[str, Value]
 ) -> list[Value]:
     """The values of the parameters, in the order of their slots."""
-    world, positional = tracer.world, code.co_argcount
+    env, positional = tracer.env, code.co_argcount
     names = code.co_varnames[: positional + code.co_kwonlyargcount]
     bound = dict(zip(names[:positional], args, strict=False))
     extra = {}
@@ -169,9 +169,9 @@ def _bind(
     for position, name in enumerate(names):
         if name in bound:
             continue
-        defaults = world.field(function, "__defaults__" if position < positional else "__kwdefaults__")
+        defaults = env.field(function, "__defaults__" if position < positional else "__kwdefaults__")
         default: Value | None = None
-        if not world.is_object(defaults, None):
+        if not env.is_object(defaults, None):
             if position >= positional:
                 default = tracer.table(defaults).get(Const(name))
             elif positional - position <= len(listed := tracer.items(defaults).all()):

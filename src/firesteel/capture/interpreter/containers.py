@@ -40,9 +40,9 @@ def base_of(cls: type, bases: tuple[type, ...]) -> type:
 
 
 def items(tracer: Tracer, value: Value) -> Items:
-    base = base_of(tracer.world.type_of(value), SEQUENCE_BASES)
+    base = base_of(tracer.env.type_of(value), SEQUENCE_BASES)
     if base in (list, deque):
-        value = tracer.world.canonical(value)
+        value = tracer.env.canonical(value)
     if type(value.content) is tuple:
         return Items(value.content)
     if value.content is None:
@@ -53,14 +53,14 @@ def items(tracer: Tracer, value: Value) -> Items:
 
 
 def table(tracer: Tracer, value: Value) -> Table:
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if cls is types.MappingProxyType and type(value) is not Virtual:
         if type(value) is Known:
             return table(tracer, _behind(tracer, value))
         base: type = dict
     else:
         base = base_of(cls, (*TABLE_BASES, types.MappingProxyType))
-    value = tracer.world.canonical(value)
+    value = tracer.env.canonical(value)
     if value.content is None:
         assert isinstance(value, (Const, Known)), value
         value.content = KnownTable(tracer, value, base, value.obj, value.source if type(value) is Known else None)
@@ -73,7 +73,7 @@ def _behind(tracer: Tracer, proxy: Known) -> Value:
     if any(edited.base is type for edited in tracer.edited):
         raise Commit  # it may be that class's namespace
     mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
-    if tracer.world.type_of(mapping) not in (dict, OrderedDict):
+    if tracer.env.type_of(mapping) not in (dict, OrderedDict):
         raise GraphBreak("a read-only view of a mapping that is not a plain dict")
     return mapping
 
@@ -85,12 +85,12 @@ def _is_fixed(cls: type) -> bool:
 def namespace(tracer: Tracer, cls: type) -> Table:
     """The `__dict__` of a class."""
     if cls not in tracer.namespaces:
-        world = tracer.world
+        env = tracer.env
         fixed = _is_fixed(cls)
         real = type.__dict__["__dict__"].__get__(cls)
         if fixed:
-            world.spelled_as(real, lambda: Source("vars({})", world.spell(cls)))
-        source = None if fixed else world.spell(cls).attribute("__dict__")
+            env.spelled_as(real, lambda: Source("vars({})", env.spell(cls)))
+        source = None if fixed else env.spell(cls).attribute("__dict__")
         tracer.namespaces[cls] = KnownTable(tracer, Const(real if fixed else cls), type, real, source)
     return tracer.namespaces[cls]
 
@@ -100,10 +100,10 @@ def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
     if ("mro", cls) not in tracer.state:
         tracer.state["mro", cls] = None
         if not _is_fixed(cls):
-            world = tracer.world
-            mro = world.spell(cls).attribute("__mro__")
+            env = tracer.env
+            mro = env.spell(cls).attribute("__mro__")
             for position, base in enumerate(cls.__mro__[1:], 1):
-                world.constant(world.known(base, mro.item(position)))
+                env.constant(env.known(base, mro.item(position)))
     return cls.__mro__
 
 
@@ -119,14 +119,14 @@ def hashes_by_identity(tracer: Tracer, cls: type) -> bool:
     method = tracer.class_attribute(cls, "__hash__")
     if not isinstance(method, (Const, Known)) or not any(method.obj is known for known in IDENTITY_HASHES):
         return False
-    tracer.world.constant(method)
+    tracer.env.constant(method)
     return True
 
 
 def key(tracer: Tracer, value: Value) -> Hashable:
     if type(value) is Const and type(value.obj) is str:
         return value.obj
-    cls = tracer.world.type_of(value)
+    cls = tracer.env.type_of(value)
     if value in tracer.addresses:
         return _address_key(tracer, value)
     if is_plain(cls):
@@ -137,15 +137,15 @@ def key(tracer: Tracer, value: Value) -> Hashable:
             _meet_addresses(tracer, number_is_key=True)
         return constant
     if hashes_by_identity(tracer, cls):
-        return tracer.world.identify(value)
+        return tracer.env.identify(value)
     method = tracer.class_attribute(cls, "__hash__")
     assert method is not None
-    if tracer.world.is_object(method, None):
+    if tracer.env.is_object(method, None):
         if not _errors_name_only_the_key():
             raise WillRaise(f"a {cls.__name__} is used as a key")
         throw(TypeError, f"unhashable type: '{type_name(cls)}'")
-    if tracer.world.type_of(method) is not types.WrapperDescriptorType:
-        if not tracer.world.is_settled(value) and any(_awaits_writes(tracer, each) for each in held_by([value])):
+    if tracer.env.type_of(method) is not types.WrapperDescriptorType:
+        if not tracer.env.is_settled(value) and any(_awaits_writes(tracer, each) for each in held_by([value])):
             raise Commit  # the segment might hash it before it has those
         return TracedKey(tracer, value)
     if issubclass(cls, tuple):
@@ -160,17 +160,17 @@ def key(tracer: Tracer, value: Value) -> Hashable:
 
 
 def _awaits_writes(tracer: Tracer, value: Value) -> bool:
-    if type(value) is not Known or is_plain(type(value.obj)) or type(value := tracer.world.canonical(value)) is Const:
+    if type(value) is not Known or is_plain(type(value.obj)) or type(value := tracer.env.canonical(value)) is Const:
         return False
     attributes = value.fields.get("__dict__")
     if attributes is not None and tracer.table(attributes) in tracer.edited:
         return True
-    return any(type(write.target) is tuple and write.target[0] is value for write in tracer.world.writes)
+    return any(type(write.target) is tuple and write.target[0] is value for write in tracer.env.writes)
 
 
 def _address_key(tracer: Tracer, address: Value) -> AddressKey:
     assert isinstance(address, Known)
-    tracer.world.identify(tracer.addresses[address])
+    tracer.env.identify(tracer.addresses[address])
     tracer.state.setdefault("address keys", set()).add(address)
     _meet_addresses(tracer, number_is_key=False)
     hashed = AddressKey(address.obj)
@@ -184,7 +184,7 @@ def _meet_addresses(tracer: Tracer, *, number_is_key: bool) -> None:
         tracer.state["a key may be an address"] = True
     if "a key may be an address" in tracer.state:
         for address in sorted(tracer.state.pop("address keys", ()), key=repr):
-            tracer.world.constant(address)
+            tracer.env.constant(address)
 
 
 def _errors_name_only_the_key() -> bool:

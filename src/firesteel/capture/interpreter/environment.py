@@ -41,7 +41,7 @@ class Moment(NamedTuple):
     inputs: int  # likewise
 
 
-class World:
+class Environment:
     def __init__(
         self, cause: Callable[[], Stack], now: Callable[[], Moment], loosen: Callable[[Value | None], None]
     ) -> None:

@@ -35,18 +35,18 @@ class Plain(NamedTuple):
 
 def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
     """A real object equal to `value`, and an expression that rebuilds it in each call."""
-    world = tracer.world
+    env = tracer.env
     if type(value) is Symbolic and value.cls in (int, float, bool):
         value = tracer.graph.as_known(value)
-    cls = world.type_of(value)
+    cls = env.type_of(value)
     if isinstance(value, (Const, Known)):
         obj, real = value.obj, value
         if is_plain(cls):
-            varies = not world.is_settled(value)
-            return Plain(obj, lambda: world.source_of(real) if varies else world.spell(obj), varies)
+            varies = not env.is_settled(value)
+            return Plain(obj, lambda: env.source_of(real) if varies else env.spell(obj), varies)
         if cls in ALWAYS_CONSTANT or (isinstance(obj, type) and _prints_as_a_class(tracer, cls)):
-            world.constant(value)
-            return Plain(obj, lambda: world.spell(obj), False)
+            env.constant(value)
+            return Plain(obj, lambda: env.spell(obj), False)
     if depth < 32:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
@@ -59,7 +59,7 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
         if cls is dict:
             return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
         if cls is slice:
-            parts = _gather(tracer, tuple, [world.field(value, name) for name in ("start", "stop", "step")], depth)
+            parts = _gather(tracer, tuple, [env.field(value, name) for name in ("start", "stop", "step")], depth)
             return Plain(slice(*parts.obj), lambda: Source("slice(*{})", parts.source()), parts.varies)
     if issubclass(cls, torch.Tensor):
         raise NotPlain("Python code needs the data of a tensor", "Keep the value in a tensor, or accept the split.")
@@ -69,7 +69,7 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
 def _prints_as_a_class(tracer: Tracer, metaclass: type) -> bool:
     names = ("__repr__", "__str__", "__format__", "__iter__", "__len__", "__eq__")
     found = [tracer.class_attribute(metaclass, name) for name in names]
-    return not any(method is not None and tracer.world.type_of(method) is types.FunctionType for method in found)
+    return not any(method is not None and tracer.env.type_of(method) is types.FunctionType for method in found)
 
 
 def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Plain:
@@ -77,7 +77,7 @@ def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Pl
 
     def source() -> Source:
         listed = display("(", [part.source() for part in parts], ")")
-        return listed if cls is tuple else Source("{}({})", tracer.world.spell(cls), listed)
+        return listed if cls is tuple else Source("{}({})", tracer.env.spell(cls), listed)
 
     return Plain(cls([part.obj for part in parts]), source, any(part.varies for part in parts))
 
@@ -88,13 +88,13 @@ def constant(tracer: Tracer, value: Value) -> Any:
     if type(value) is Symbolic:
         return tracer.graph.specialise(value)
     if type(value) is Known and not isinstance(value.obj, (tuple, list, slice)):
-        return tracer.world.constant(value)
-    cls = tracer.world.type_of(value)
+        return tracer.env.constant(value)
+    cls = tracer.env.type_of(value)
     if cls in (tuple, list, torch.Size):
         return cls([constant(tracer, item) for item in tracer.items(value).all()])
     if cls is slice:
-        return slice(*[constant(tracer, tracer.world.field(value, name)) for name in ("start", "stop", "step")])
-    return tracer.world.constant(value)
+        return slice(*[constant(tracer, tracer.env.field(value, name)) for name in ("start", "stop", "step")])
+    return tracer.env.constant(value)
 
 
 def fold(
@@ -123,33 +123,33 @@ def fold(
     if template is not None:
         return adopt(tracer, result, Source(template, *operands))
     keywords = {name: part.source() for name, part in named.items()}
-    return adopt(tracer, result, call_of(tracer.world.spell(function), operands, keywords))
+    return adopt(tracer, result, call_of(tracer.env.spell(function), operands, keywords))
 
 
 def _settle(tracer: Tracer, value: Value) -> None:
     """An error's text may quote the operands, so it holds for just these values."""
     plain = reify(tracer, value)
     if plain.varies:
-        tracer.world.guard("repr({}) == {}", plain.source(), literal(repr(plain.obj)))
+        tracer.env.guard("repr({}) == {}", plain.source(), literal(repr(plain.obj)))
 
 
 def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
     """The value for the fresh result of a pure function. Containers become virtual, so they may be changed."""
-    world, cls = tracer.world, type(obj)
+    env, cls = tracer.env, type(obj)
     if obj is NotImplemented:  # a matter of types alone
         return Const(obj)
     if cls not in (tuple, list, torch.Size, dict, slice):
         if not (is_plain(cls) or isinstance(obj, ALWAYS_CONSTANT)):
             raise NotPlain(f"a built-in operation gives a {cls.__name__}")
-        return Const(obj) if source is None else world.found(obj, source)
+        return Const(obj) if source is None else env.found(obj, source)
     if cls is slice:
-        return Const(obj) if source is None else world.found(obj, source)
+        return Const(obj) if source is None else env.found(obj, source)
     if len(obj) > MAX_ITEMS:
         raise GraphBreak(f"a built-in operation gives more than {MAX_ITEMS} items")
     parts = list(obj.items() if cls is dict else obj)
     if source is not None:
         source = source if cls in (tuple, list) else Source("list({}.items())" if cls is dict else "list({})", source)
-        world.guard(f"len({{}}) == {len(parts)}", source)
+        env.guard(f"len({{}}) == {len(parts)}", source)
     items = [adopt(tracer, part, source and source.item(position)) for position, part in enumerate(parts)]
     if cls is dict:
         return new_dict(tracer, [item.content for item in items])

@@ -146,7 +146,7 @@ def new_generator(tracer: Tracer, frame: Frame) -> Value:
     fields = {field: renamed.get(field, Const(name)) for field, name in names.items()}
     if type(function := frame.function) is Known and not frame.is_own:  # read only if the program comes to ask
         fields = {
-            name: tracer.world.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
+            name: tracer.env.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
         }
     return Virtual(types.GeneratorType, state, **fields)
 
@@ -154,7 +154,7 @@ def new_generator(tracer: Tracer, frame: Frame) -> Value:
 def state_of(tracer: Tracer, generator: Value) -> Value:
     if isinstance(generator, Known):
         state = tracer.compute(suspension_of(generator.obj), "{}({})", Const(suspension_of), generator)
-        if tracer.world.is_object(state, None):
+        if tracer.env.is_object(state, None):
             hint = "Make the generator inside the compiled function."
             raise GraphBreak("a generator that was made outside compiled code is advanced", hint)
         return state

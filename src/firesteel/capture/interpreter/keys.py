@@ -37,7 +37,7 @@ class TracedKey:
             return True
         if self.hashed and other.hashed and not self._equal(self.hashed, other.hashed):
             return False
-        return self.tracer.world.same(self.value, other.value) or self._equal(self.value, other.value)
+        return self.tracer.env.same(self.value, other.value) or self._equal(self.value, other.value)
 
     def _equal(self, left: Value, right: Value) -> bool:
         return self.tracer.truth(self._without_effects(operator.eq, left, right))

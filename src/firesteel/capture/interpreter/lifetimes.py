@@ -69,11 +69,11 @@ class Lifetimes:
 
     def guard(self, frames: Iterable[Frame], *others: Value) -> None:
         """Keep what has a finalizer until the segment's writes are done, and assume that nothing else has one."""
-        world, released = self.tracer.world, self.released(frames, *others)
+        env, released = self.tracer.env, self.released(frames, *others)
         for value in filter(self.loose.get, released):
-            world.write("{}  # is freed only now", value)
+            env.write("{}  # is freed only now", value)
         if sources := [value.source for value in released if not self.loose[value]]:
-            world.guard("{}", call_of(world.spell(finalizers.go_unnoticed), sources, {}))
+            env.guard("{}", call_of(env.spell(finalizers.go_unnoticed), sources, {}))
 
     def _is_in_a_frame(self, value: Known) -> bool:
         for frame in (self._last_seen.get(value), *self.tracer.frames):
@@ -86,8 +86,8 @@ class Lifetimes:
         tracer, roots = self.tracer, list(others)
         for frame in frames:
             roots += [frame.function, frame.handled, *frame.slots, *frame.stack]
-        for value in tracer.world.examined():
-            roots += value.fields.values() if tracer.world.writes else ()
+        for value in tracer.env.examined():
+            roots += value.fields.values() if tracer.env.writes else ()
             if isinstance(items := value.content, KnownItems) and items.is_modified:
                 roots += items.all() if items.loaded else items.appended()
         for table in tracer.edited:
@@ -97,7 +97,7 @@ class Lifetimes:
     def _has_ended(self, obj: object) -> bool:
         """Whether it is a generator that this trace has run to its end."""
         state = generators.suspension_of(obj) if type(obj) is types.GeneratorType else None
-        examined = self.tracer.world.examined() if state else ()
+        examined = self.tracer.env.examined() if state else ()
         return any(value.obj is state and is_const(value.fields.get("frame"), None) for value in examined)
 
 

@@ -58,15 +58,15 @@ HANDLERS[Op.COPY] = lambda tracer, frame, instruction: frame.stack[-int(instruct
 def load_constant(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     constant, code = instruction.arg, frame.listing.code
     if type(constant) is types.CodeType or (type(constant) in WITH_IDENTITY and not frame.is_own):
-        tracer.world.spelled_as(constant, partial(_source_in, tracer, code, constant))
+        tracer.env.spelled_as(constant, partial(_source_in, tracer, code, constant))
     return Const(constant)
 
 
 def _source_in(tracer: Tracer, code: types.CodeType, constant: Any) -> Source:
     for position, item in enumerate(code.co_consts):
         if item is constant:
-            return Source(f"{{}}.co_consts[{position}]", tracer.world.spell(code))
-    return tracer.world.spell(constant)  # a name, which decoding has made an operand
+            return Source(f"{{}}.co_consts[{position}]", tracer.env.spell(code))
+    return tracer.env.spell(constant)  # a name, which decoding has made an operand
 
 
 @handles(Op.POP)
@@ -97,7 +97,7 @@ def build(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
 # Variables
 
 HANDLERS[Op.LOAD_RAW] = lambda tracer, frame, instruction: frame.slots[int(instruction.arg)]
-HANDLERS[Op.GLOBALS] = lambda tracer, frame, instruction: tracer.world.field(frame.function, "__globals__")
+HANDLERS[Op.GLOBALS] = lambda tracer, frame, instruction: tracer.env.field(frame.function, "__globals__")
 
 
 def _unbound(frame: Frame, slot: int) -> None:
@@ -111,7 +111,7 @@ def _unbound(frame: Frame, slot: int) -> None:
 @handles(Op.LOAD)
 def load(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     value: Value = frame.slots[instruction.arg]
-    if tracer.world.is_absent(value):
+    if tracer.env.is_absent(value):
         _unbound(frame, instruction.arg)
     return value
 
@@ -130,27 +130,27 @@ def delete(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.MAKE_CELL)
 def make_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
     content = frame.slots[instruction.arg]
-    content = ABSENT if tracer.world.is_absent(content) else content
+    content = ABSENT if tracer.env.is_absent(content) else content
     frame.slots[instruction.arg] = Virtual(types.CellType, cell_contents=content)
 
 
 @handles(Op.LOAD_CELL)
 def load_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value = tracer.world.field(frame.slots[instruction.arg], "cell_contents")
-    if tracer.world.is_absent(value):
+    value = tracer.env.field(frame.slots[instruction.arg], "cell_contents")
+    if tracer.env.is_absent(value):
         _unbound(frame, instruction.arg)
     return value
 
 
 @handles(Op.STORE_CELL)
 def store_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
-    tracer.world.set_field(frame.slots[instruction.arg], "cell_contents", frame.stack.pop())
+    tracer.env.set_field(frame.slots[instruction.arg], "cell_contents", frame.stack.pop())
 
 
 @handles(Op.DELETE_CELL)
 def delete_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
     load_cell(tracer, frame, instruction)
-    tracer.world.set_field(frame.slots[instruction.arg], "cell_contents", ABSENT)
+    tracer.env.set_field(frame.slots[instruction.arg], "cell_contents", ABSENT)
 
 
 @handles(Op.LOAD_GLOBAL)
@@ -160,7 +160,7 @@ def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value
         scope = frame.function.obj.__globals__
         return Const(scope[name.obj] if name.obj in scope else vars(builtins)[name.obj])
     for scope in ("__globals__", "__builtins__"):
-        if (value := tracer.table(tracer.world.field(frame.function, scope)).get(name)) is not None:
+        if (value := tracer.table(tracer.env.field(frame.function, scope)).get(name)) is not None:
             return value
     throw(NameError, f"name '{instruction.arg}' is not defined")
 
@@ -183,11 +183,11 @@ def take_star_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> tu
     """Pop the callee, the iterable, and the dict of keywords or ABSENT."""
     keywords = frame.stack.pop() if instruction.arg else ABSENT
     callee, iterable = _take_callee(tracer, frame, frame.take(1))
-    return callee, iterable, ABSENT if tracer.world.is_absent(keywords) else keywords
+    return callee, iterable, ABSENT if tracer.env.is_absent(keywords) else keywords
 
 
 def _take_callee(tracer: Tracer, frame: Frame, args: list[Value]) -> list[Value]:
-    return [value for value in frame.take(2) if not tracer.world.is_absent(value)] + args
+    return [value for value in frame.take(2) if not tracer.env.is_absent(value)] + args
 
 
 @handles(Op.APPLY)
@@ -205,9 +205,9 @@ def call(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
 def call_star(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
     callee, iterable, keywords = take_star_call(tracer, frame, instruction)
     entries = [] if keywords is ABSENT else tracer.table(keywords).entries()
-    if not all(tracer.world.type_of(name) is str for name, _ in entries):
+    if not all(tracer.env.type_of(name) is str for name, _ in entries):
         raise WillRaise("keywords that are not strings")
-    if not any(tracer.class_attribute(tracer.world.type_of(iterable), name) for name in ("__iter__", "__getitem__")):
+    if not any(tracer.class_attribute(tracer.env.type_of(iterable), name) for name in ("__iter__", "__getitem__")):
         raise WillRaise("`*` of what is not iterable")
     return tracer.call(callee, tracer.unpack(iterable), {tracer.constant(name): value for name, value in entries})
 
@@ -215,7 +215,7 @@ def call_star(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome
 @handles(Op.MAKE_FUNCTION)
 def make_function(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     *attributes, code = frame.take(len(instruction.arg) + 1)
-    inherited = {scope: tracer.world.field(frame.function, scope) for scope in ("__globals__", "__builtins__")}
+    inherited = {scope: tracer.env.field(frame.function, scope) for scope in ("__globals__", "__builtins__")}
     defaults = dict.fromkeys(("__defaults__", "__kwdefaults__", "__closure__"), NONE)
     fields = {"__code__": code, **inherited, **defaults, **dict(zip(instruction.arg, attributes, strict=True))}
     if "__annotations__" in fields:  # bytecode has them as one flat tuple
@@ -238,7 +238,7 @@ def jump(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.JUMP_IF_IS, when=True)
 @handles(Op.JUMP_IF_IS_NOT, when=False)
 def branch(tracer: Tracer, frame: Frame, instruction: Instruction, *, when: bool) -> None:
-    if tracer.world.is_object(frame.stack.pop(), instruction.arg) is when:
+    if tracer.env.is_object(frame.stack.pop(), instruction.arg) is when:
         jump(tracer, frame, instruction)
 
 

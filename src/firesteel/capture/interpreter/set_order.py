@@ -96,7 +96,7 @@ def _recipe(history: list[Operation], members: Value) -> Recipe:
 def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
     """An object with the hash that the program's has, and its source."""
     if isinstance(key, (Const, Known)):
-        return key.obj, tracer.world.source_of(key)
+        return key.obj, tracer.env.source_of(key)
     if isinstance(key, AddressKey):
         return int(key), key.source
     if isinstance(key, (Value, TracedKey)):
@@ -105,7 +105,7 @@ def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
         parts = [_real_key(tracer, part) for part in key]
         listed = display("(", [source for _, source in parts], ")")
         return type(key)(obj for obj, _ in parts), listed if type(key) is tuple else Source("frozenset({})", listed)
-    return key, tracer.world.spell(key)
+    return key, tracer.env.spell(key)
 
 
 def _real_input(tracer: Tracer, value: Value) -> tuple[Any, Source]:
@@ -127,7 +127,7 @@ def _replayed(tracer: Tracer, members: Value) -> Replayed:
         return Replayed(obj, source, [obj])
     program, result, inputs = _recipe(_history(tracer, members), members)
     objects, sources = zip(*[_real_input(tracer, value) for value in inputs], strict=True)
-    source = call_of(tracer.world.spell(replay), [literal(program), literal(result), *sources], {})
+    source = call_of(tracer.env.spell(replay), [literal(program), literal(result), *sources], {})
     return Replayed(replay(program, result, *objects), source, list(objects))
 
 
@@ -170,11 +170,11 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
     kinds = {type(obj) for each in operands for obj in (each if type(each) is tuple else [each])}
     if kinds <= {int, str} and not any(isinstance(tracer.key(member), AddressKey) for member in candidates):
         if str in kinds:  # which hash differently in each process
-            tracer.world.guard("{} == {}", Source("hash({})", literal("seed")), literal(hash("seed")))
+            tracer.env.guard("{} == {}", Source("hash({})", literal("seed")), literal(hash("seed")))
     else:
         _refuse_if_unsteady(tracer, real.source, order)
         expected = display("(", [keys[position][1] for position in order], ")")
-        tracer.world.guard("{}({}, {})", tracer.world.spell(is_in_order), real.source, expected)
+        tracer.env.guard("{}({}, {})", tracer.env.spell(is_in_order), real.source, expected)
     return [candidates[position] for position in order]
 
 

@@ -94,7 +94,7 @@ class ConstantItems(Items):
 class KnownItems(Items):
     def __init__(self, tracer: Tracer, owner: Known, base: Any) -> None:
         super().__init__()  # until loaded, only what the program appended
-        self.world, self.owner, self.base = tracer.world, owner, base
+        self.env, self.owner, self.base = tracer.env, owner, base
         self.loaded = self.changed = False
         self.moments: list[Moment] = []  # of the changes
         self.dropped: list[int] = []  # the ends, 0 or -1, from which items were popped; `real` is what is left
@@ -104,7 +104,7 @@ class KnownItems(Items):
         self.real, self.source = owner.obj, owner.source
         if type(owner.obj) is not base:  # a subclass may override any method, so read a plain copy
             self.real = list(base.__iter__(owner.obj))
-            self.source = Source("list({}.__iter__({}))", self.world.spell(base), owner.source)
+            self.source = Source("list({}.__iter__({}))", self.env.spell(base), owner.source)
 
     @property
     def untouched(self) -> bool:
@@ -118,7 +118,7 @@ class KnownItems(Items):
         if not self.loaded:
             _check_size(self.real)
             self.loaded, self.real = True, list(self.real)  # a copy, which no other thread changes
-            self.world.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
+            self.env.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
             if self._limit is not None and len(self._items) > self._limit:
                 del self.edit()[: len(self._items) - self._limit]
@@ -127,15 +127,15 @@ class KnownItems(Items):
     def edit(self) -> list[Value]:
         if not self.changed:
             for item in self.all():
-                self.world.loosen(item)
+                self.env.loosen(item)
         self.changed = True
-        self.moments.append(self.world.now())
+        self.moments.append(self.env.now())
         self.version += 1
         return self.all()
 
     def extend(self, items: Sequence[Value]) -> None:
         self.changed |= self.loaded
-        self.moments.append(self.world.now())
+        self.moments.append(self.env.now())
         super().extend(items)
 
     def push(self, item: Value, limit: int) -> None:
@@ -143,10 +143,10 @@ class KnownItems(Items):
         if self.loaded:
             return super().push(item, limit)
         self._limit = limit
-        self.moments.append(self.world.now())
+        self.moments.append(self.env.now())
         super().extend([item])
         oldest = Source(f"[*zip(range({len(self._items)}), {{}})]", self.source)  # which may now have gone
-        self.world.loosen(self.world.known([*zip(range(len(self._items)), self.real)], oldest))
+        self.env.loosen(self.env.known([*zip(range(len(self._items)), self.real)], oldest))
 
     def pop(self, position: int) -> Value:
         if self.loaded or self._limit is not None or position not in (0, -1):
@@ -159,8 +159,8 @@ class KnownItems(Items):
         item = self.from_end(1) if position else self.at(0)
         assert item is not None
         self.dropped.append(position)
-        self.moments.append(self.world.now())
-        self.world.loosen(item)
+        self.moments.append(self.env.now())
+        self.env.loosen(item)
         self.real = list(self.real)[:-1] if position else list(self.real)[1:]
         self.source, self._least = Source("list({})[:-1]" if position else "list({})[1:]", self.source), 0
         return item
@@ -170,14 +170,14 @@ class KnownItems(Items):
             return self.all()[position] if position < len(self.all()) else None
         if position >= self._least:
             self._least = position + 1
-            self.world.guard(f"len({{}}) > {position}", self.source, about=("len", self.source))
+            self.env.guard(f"len({{}}) > {position}", self.source, about=("len", self.source))
         return self._read(position)
 
     def from_end(self, count: int) -> Value | None:
         older = count - len(self._items)
         if self.loaded or older > len(self.real) or (self._limit is not None and count > self._limit):
             return super().from_end(count)
-        return self._items[-count] if older <= 0 else self.world.found(self.real[-older], self.source.item(-older))
+        return self._items[-count] if older <= 0 else self.env.found(self.real[-older], self.source.item(-older))
 
     def length(self) -> Value:
         if self.loaded:
@@ -186,8 +186,8 @@ class KnownItems(Items):
         source = Source(f"(len({{}}) + {more})" if more else "len({})", self.source)
         if self._limit is not None:
             source = Source("min({}, {})", source, literal(self._limit))
-            return self.world.known(min(len(self.real) + more, self._limit), source, typed=True)
-        return self.world.known(len(self.real) + more, source, typed=True)
+            return self.env.known(min(len(self.real) + more, self._limit), source, typed=True)
+        return self.env.known(len(self.real) + more, source, typed=True)
 
     def difference(self) -> tuple[list[tuple[int, Value]], list[Value]] | None:
         """The items to replace and those to append, after `dropped`. None if it takes more than that."""
@@ -208,7 +208,7 @@ class KnownItems(Items):
         return self._items[len(self.real) :] if self.loaded else self._items
 
     def _read(self, position: int) -> Value:
-        return self.world.known(self.real[position], self.source.item(position))
+        return self.env.known(self.real[position], self.source.item(position))
 
 
 class Table:
@@ -263,7 +263,7 @@ class KnownTable(Table):
 
     def __init__(self, tracer: Tracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
         super().__init__(tracer)
-        self.world, self.owner, self.base, self.real, self.source = tracer.world, owner, base, real, source
+        self.env, self.owner, self.base, self.real, self.source = tracer.env, owner, base, real, source
         self.complete = False
         self.read_whole = False  # in a way that no list of constant keys describes
         self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
@@ -282,14 +282,14 @@ class KnownTable(Table):
                 if hashed in self._pending:
                     return self._pending[hashed]
                 if hashed not in self.read:
-                    self.read[hashed] = self._look_up(hashed, self.world.spell(hashed))
+                    self.read[hashed] = self._look_up(hashed, self.env.spell(hashed))
                 return self.read[hashed]
             self._load()
         return super().get(key)
 
     def set(self, key: Value, value: Value = NONE) -> None:
         if self.complete:
-            self.world.loosen(super().get(key))
+            self.env.loosen(super().get(key))
             super().set(key, value)
         elif not self._is_open(key) and is_traced(self.tracer.key(key)):
             raise Commit  # its `__eq__` meets keys that have not been read, and may fail on them
@@ -298,10 +298,10 @@ class KnownTable(Table):
     def delete(self, key: Value) -> None:
         if self.complete:
             for part in self._entries[self._place(key)]:
-                self.world.loosen(part)
+                self.env.loosen(part)
             super().delete(key)
         else:
-            self.world.loosen(key)
+            self.env.loosen(key)
         self._edit(key, None)
 
     def written(self) -> list[Value]:
@@ -319,44 +319,44 @@ class KnownTable(Table):
         if self.complete or self.edits or self.source is None:
             return Const(len(self.entries()))
         self.read_whole = True
-        return self.world.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
+        return self.env.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
 
     def source_at(self, key: Value) -> Source | None:
         """That of the value which a lookup of `key` found, if there was one."""
         if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
             return None
         keys = [key.source] if isinstance(key, Known) else []
-        keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.world.is_settled(key) else []
+        keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.env.is_settled(key) else []
         sources = map(self.source.item, keys)
-        return next((source for source in sources if self.world.value_at(source)), None)
+        return next((source for source in sources if self.env.value_at(source)), None)
 
     def guard_order(self) -> None:
         """Of a set of strings, all of whose entries have been read."""
         if self.source is not None and all(type(key) is str for key in self.real):
             listed = Source("tuple({})", self._call("__iter__", "{}"))
-            self.world.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
+            self.env.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
 
     def _edit(self, key: Value, value: Value | None) -> None:
         if not self.complete and self.source is not None and self.base is not set:
-            self.world.loosen(self._replaced(key, self.source))
+            self.env.loosen(self._replaced(key, self.source))
         self.edits.append((key, value))
-        self.moments.append(self.world.now())
+        self.moments.append(self.env.now())
         self.tracer.note_edit(self)
 
     def _replaced(self, key: Value, source: Source) -> Value | None:
         """What the real table holds under `key`, with no guard on whether it has that key."""
         if not isinstance(key, (Const, Known)):
-            return self.world.known(self.real, source) if self.world.is_instance(key, (tuple, frozenset)) else None
+            return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
         if type(key) is Const and key.obj in self.read:
             return self.read[key.obj]
-        held = self._call("get", "{}.get({})", self.world.source_of(key))
-        return self.world.known(self._method("get")(key.obj), held)
+        held = self._call("get", "{}.get({})", self.env.source_of(key))
+        return self.env.known(self._method("get")(key.obj), held)
 
     def _is_open(self, key: Value) -> bool:
         """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
-        if type(key) is not Known or self.world.is_settled(key) or self.source is None:
+        if type(key) is not Known or self.env.is_settled(key) or self.source is None:
             return False
-        cls = self.world.type_of(key)
+        cls = self.env.type_of(key)
         return is_plain(cls) or self.tracer.hashes_by_identity(cls)
 
     def _digest(self) -> bool:
@@ -374,14 +374,14 @@ class KnownTable(Table):
         if self.source is None:
             if not present or is_set:
                 return NONE if present else None
-            self.world.spelled_as(self.real[key], lambda: self.world.source_of(self.owner).item(key_source))
+            self.env.spelled_as(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
             return Const(self.real[key])
         if not present or is_set or not self._is_exact():
             test = self._call("__contains__", "({1} in {0})", key_source)
-            self.world.guard("{}" if present else "not {}", test)
+            self.env.guard("{}" if present else "not {}", test)
         if not present or is_set:
             return NONE if present else None
-        return self.world.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
+        return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
 
     def _load(self) -> None:
         if self.complete:
@@ -395,15 +395,15 @@ class KnownTable(Table):
         if self.source is not None:
             listed = Source("tuple({})", self._call("__iter__", "{}"))
             if not real_keys:
-                self.world.guard("not {}", self._call("__len__", "{}"))
+                self.env.guard("not {}", self._call("__len__", "{}"))
             elif is_set and all(type(key) is str for key in real_keys):
                 # Their order differs from process to process, so it is assumed only if the program sees it.
-                self.world.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
+                self.env.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
             elif all(type(key) is str for key in real_keys):
-                self.world.guard("{} == {}", listed, literal(tuple(real_keys)))
+                self.env.guard("{} == {}", listed, literal(tuple(real_keys)))
             else:
-                self.world.guard(f"len({{}}) == {len(keys)}", listed)
-                keys = [self.world.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
+                self.env.guard(f"len({{}}) == {len(keys)}", listed)
+                keys = [self.env.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
         for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
             super().set(key, NONE if is_set else self._original(key, obj, position))
         self.complete = self.read_whole = True
@@ -416,10 +416,10 @@ class KnownTable(Table):
     def _original(self, key: Value, obj: object, position: int) -> Value:
         if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
             values = Source("tuple({})", self._call("values", "{}.values()"))
-            return self.world.known(obj, values.item(position))
+            return self.env.known(obj, values.item(position))
         if self.source is None:
             return Const(obj)
-        return self.world.known(obj, self._call("__getitem__", "{}[{}]", self.world.source_of(key)))
+        return self.env.known(obj, self._call("__getitem__", "{}[{}]", self.env.source_of(key)))
 
     def _is_exact(self) -> bool:
         return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
@@ -434,7 +434,7 @@ class KnownTable(Table):
         if self._is_exact():
             return self.source if short == "{}" else Source(short, self.source, *operands)
         template = f"{{}}.{name}({', '.join(['{}'] * (1 + len(operands)))})"
-        return Source(template, self.world.spell(self.base), self.source, *operands)
+        return Source(template, self.env.spell(self.base), self.source, *operands)
 
 
 def _check_size(real: Sized) -> None:

@@ -35,7 +35,7 @@ def is_alone(tracer: Tracer) -> bool:
     """Only a yes needs a guard: what is right among threads is right without them."""
     if not is_only_thread():
         return False
-    tracer.world.guard("{}", call_of(tracer.world.spell(is_only_thread), [], {}))
+    tracer.env.guard("{}", call_of(tracer.env.spell(is_only_thread), [], {}))
     return True
 
 
@@ -54,13 +54,13 @@ def _takes_or_moves(tracer: Tracer, method: Any, args: Sequence[Value]) -> bool:
     """Not if the call turns out only to read, or to take back what this segment has put in."""
     container, *operands = args
     if method is list.__setitem__:
-        return bool(operands) and tracer.world.type_of(operands[0]) is slice
+        return bool(operands) and tracer.env.type_of(operands[0]) is slice
     if method in (list.pop, deque.pop) and not operands:
         items = tracer.items(container)
         return not (isinstance(items, KnownItems) and items.appended())
     if method.__objclass__ in (dict, OrderedDict) and method.__name__ in ("pop", "setdefault") and operands:
         table, key = tracer.table(container), operands[0]
-        if not (isinstance(table, KnownTable) and is_plain(tracer.world.type_of(key))):
+        if not (isinstance(table, KnownTable) and is_plain(tracer.env.type_of(key))):
             return True
         if any(_place(key) == _place(written) for written, _ in table.edits):
             return False
@@ -81,17 +81,17 @@ class Change(NamedTuple):
 
 def _changes(tracer: Tracer) -> Iterator[Change]:
     """The writes to what other threads may see."""
-    world = tracer.world
+    env = tracer.env
     for table in tracer.edited:
         for (key, value), moment in zip(table.edits, table.moments, strict=True):
             held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
             fills_a_cache = held is None and not _is_plain(value)
             if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
                 yield Change(moment, (table, _place(key)), value, table.source_at(key))
-    for owner in world.examined():
+    for owner in env.examined():
         if isinstance(owner.content, KnownItems) and owner.content.is_modified and not is_local(owner):
             yield from (Change(moment, object()) for moment in owner.content.moments)
-    for write in world.writes:
+    for write in env.writes:
         if type(write.target) is tuple and not is_local(owner := write.target[0]):
             yield Change(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
 

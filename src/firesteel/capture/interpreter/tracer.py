@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.capture.interpreter import calls, containers, folding, limits
-from firesteel.capture.interpreter.environment import Moment, World
+from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.lessons import Plan
 from firesteel.capture.interpreter.lifetimes import Lifetimes
@@ -35,7 +35,7 @@ class Tracer:
         self.frames: list[Frame] = []
         self._moments = itertools.count()
         self.lifetimes = Lifetimes(self)
-        self.world: World = World(self.stack, self.now, self.lifetimes.loosen)
+        self.env: Environment = Environment(self.stack, self.now, self.lifetimes.loosen)
         self.graph = Recorder(self)
         self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
         self.work = 0  # all instructions since the graph last grew
@@ -53,7 +53,7 @@ class Tracer:
 
     def close(self) -> None:
         """Let go of the user's objects now. The tracer is full of cycles, which would keep them until a collection."""
-        self.world.close()
+        self.env.close()
         for part in (self.graph, self.lifetimes, self):
             vars(part).clear()
 
@@ -99,7 +99,7 @@ class Tracer:
     def handled(self) -> Value:
         """The exception that is being handled. A generator keeps only its own, since its consumer may change."""
         frame = self.frames[-1]
-        if frame.is_generator and len(self.frames) > 1 and self.world.is_object(frame.handled, None):
+        if frame.is_generator and len(self.frames) > 1 and self.env.is_object(frame.handled, None):
             return self.frames[-2].handled
         return frame.handled
 
@@ -119,7 +119,7 @@ class Tracer:
             self.raised_at[error] = self.builtin_step()
             if self.raised_at[error] != self.step and issubclass(error.cls, (TypeError, ValueError)):
                 self.loosely_worded.add(error)
-        if handled is error or self.world.is_object(handled, None):
+        if handled is error or self.env.is_object(handled, None):
             return
         link, seen = handled, set()
         while type(link) is Virtual and link not in seen:
@@ -185,11 +185,11 @@ class Tracer:
 
     def compute(self, obj: object, template: str, *operands: Value) -> Known:
         """A value that each call works out afresh, ahead of the graph, from real operands. `obj` is today's."""
-        return self.world.found(obj, Source(template, *map(self.world.source_of, operands)))
+        return self.env.found(obj, Source(template, *map(self.env.source_of, operands)))
 
     def unpack(self, iterable: Value) -> list[Value]:
         """The items of any iterable."""
-        if self.world.type_of(iterable) in containers.SEQUENCES:
+        if self.env.type_of(iterable) in containers.SEQUENCES:
             return list(self.items(iterable).all())
         iterator, items = self.apply(operations.loop_over, iterable), []
         while not is_const(item := self.apply(operations.step, iterator), DONE.obj):
@@ -221,8 +221,8 @@ class Tracer:
 
     def footprint(self, values: Iterable[Value]) -> object:
         """Something that changes with each write to an object from outside, or to one that `values` lead to."""
-        lists = [value.content for value in self.world.examined() if isinstance(value.content, KnownItems)]
-        outside = len(self.world.writes), sum(len(table.edits) for table in self.edited)
+        lists = [value.content for value in self.env.examined() if isinstance(value.content, KnownItems)]
+        outside = len(self.env.writes), sum(len(table.edits) for table in self.edited)
         return outside, sum(items.version for items in lists), [parts(made) for made in reachable(values)]
 
     def note_edit(self, table: KnownTable) -> None:

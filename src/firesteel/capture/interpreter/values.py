@@ -38,7 +38,7 @@ class Const(Value):
 class Known(Value):
     """A real object, and the source that reached it.
 
-    Nothing is assumed of it until the World is asked, so a value that is only handed on needs no guard.
+    Nothing is assumed of it until the Environment is asked, so a value that is only handed on needs no guard.
     """
 
     __slots__ = ("obj", "source", "typed")

@@ -27,7 +27,7 @@ class ForeignArgument(GraphBreak):
 
 
 def is_tensor(tracer: Tracer, value: Value) -> bool:
-    return tracer.world.is_instance(value, torch.Tensor)
+    return tracer.env.is_instance(value, torch.Tensor)
 
 
 def overrides_operators(tracer: Tracer, cls: type) -> bool:
@@ -35,14 +35,14 @@ def overrides_operators(tracer: Tracer, cls: type) -> bool:
     if cls in PLAIN_TENSORS or is_plain(cls) or cls in (tuple, list, torch.Size, slice):
         return False
     handler = tracer.class_attribute(cls, "__torch_function__")
-    if handler is not None and not tracer.world.same(handler, Const(disabled_torch_function)):
+    if handler is not None and not tracer.env.same(handler, Const(disabled_torch_function)):
         return True
     return any("__torch_dispatch__" in vars(base) for base in cls.__mro__ if base is not torch.Tensor)
 
 
 def require_plain(tracer: Tracer, value: Value) -> None:
     """Refuse a tensor subclass, or any other object, that has its own idea of torch's operators."""
-    if overrides_operators(tracer, cls := tracer.world.type_of(value)):
+    if overrides_operators(tracer, cls := tracer.env.type_of(value)):
         raise GraphBreak(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
 
 
@@ -50,7 +50,7 @@ def tensor_step(tracer: Tracer, value: Value) -> Step:
     if type(value) is not Symbolic:
         require_plain(tracer, value)
     if not is_tensor(tracer, value):
-        raise WillRaise(f"a {tracer.world.type_of(value).__name__} is used as a tensor")
+        raise WillRaise(f"a {tracer.env.type_of(value).__name__} is used as a tensor")
     return tracer.graph.step_of(value)
 
 
@@ -60,7 +60,7 @@ def is_array(cls: type) -> bool:
 
 def from_array(tracer: Tracer, array: Value) -> Known:
     """The tensor that shares a NumPy array's memory. Each call makes it afresh, ahead of the graph."""
-    array = tracer.world.canonical(array)
+    array = tracer.env.canonical(array)
     assert isinstance(array, (Const, Known))
     if array.content is None:
         try:
@@ -88,8 +88,8 @@ class Arguments:
         return bool(self.numbers) or any(has_symbolic_geometry(step.example) for step in self.steps)
 
     def convert(self, value: Value) -> Any:
-        tracer, world = self.tracer, self.tracer.world
-        cls = world.type_of(value)
+        tracer, env = self.tracer, self.tracer.env
+        cls = env.type_of(value)
         if cls in (int, float, bool):
             return self._number(value)
         if issubclass(cls, torch.Tensor):
@@ -98,9 +98,9 @@ class Arguments:
             self.steps.append(step)
             return step
         if is_plain(cls):
-            return self._numpy_scalar(value) if cls.__module__ == "numpy" else world.constant(value)
+            return self._numpy_scalar(value) if cls.__module__ == "numpy" else env.constant(value)
         if cls is slice:
-            return slice(*[self.convert(world.field(value, name)) for name in ("start", "stop", "step")])
+            return slice(*[self.convert(env.field(value, name)) for name in ("start", "stop", "step")])
         require_plain(tracer, value)
         if issubclass(cls, (tuple, list)):
             return (list if issubclass(cls, list) else tuple)(map(self.convert, tracer.items(value).all()))
@@ -108,9 +108,9 @@ class Arguments:
             return self.convert(from_array(tracer, value))
         if isinstance(value, (Const, Known)):
             if cls is torch.Generator or isinstance(value.obj, type):
-                return world.constant(value)
+                return env.constant(value)
             if isinstance(value.obj, enum.Enum):
-                member = world.constant(value)
+                member = env.constant(value)
                 base = next((base for base in (int, float, str) if isinstance(member, base)), None)
                 return member if base is None else base(member.value)
         raise ForeignArgument(f"a {cls.__name__} is passed to a tensor operation")
@@ -129,5 +129,5 @@ class Arguments:
         assert isinstance(value, (Const, Known))
         number = value.obj.item()
         if self._arrays or type(number) not in (int, float):  # in a literal, its own type decides the dtype
-            return self.tracer.world.constant(value)
+            return self.tracer.env.constant(value)
         return self._number(Const(number) if type(value) is Const else self.tracer.compute(number, "{}.item()", value))

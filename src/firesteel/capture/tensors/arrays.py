@@ -32,11 +32,11 @@ _ATTRIBUTES = frozenset("shape ndim size itemsize nbytes strides T".split())
 
 
 def _operand(tracer: Tracer, value: Value) -> tuple[Any, Source]:
-    world = tracer.world
-    cls = world.type_of(value)
+    env = tracer.env
+    cls = env.type_of(value)
     if is_array(cls) and isinstance(value, (Const, Known)):
-        source, holds_objects = world.source_of(value), value.obj.dtype.hasobject
-        world.guard("{}.dtype.hasobject" if holds_objects else "not {}.dtype.hasobject", source)
+        source, holds_objects = env.source_of(value), value.obj.dtype.hasobject
+        env.guard("{}.dtype.hasobject" if holds_objects else "not {}.dtype.hasobject", source)
         if holds_objects:
             raise GraphBreak("a NumPy array holds Python objects")
         return value.obj, source
@@ -51,7 +51,7 @@ def _operand(tracer: Tracer, value: Value) -> tuple[Any, Source]:
 
 
 def _has_arrays(tracer: Tracer, values: Any) -> bool:
-    classes = [tracer.world.type_of(value) for value in values]
+    classes = [tracer.env.type_of(value) for value in values]
     lists = [tracer.items(value).all() for value, cls in zip(values, classes) if cls in (tuple, list)]
     return any(map(is_array, classes)) or any(_has_arrays(tracer, items) for items in lists)
 
@@ -80,18 +80,18 @@ def _ahead(
 
 def _adopt(tracer: Tracer, result: Any, source: Source) -> Value:
     if is_array(type(result)) or (type(result) in (tuple, list) and any(is_array(type(each)) for each in result)):
-        return tracer.world.found(result, source)
+        return tracer.env.found(result, source)
     return folding.adopt(tracer, result, source)
 
 
 def _function(function: Any, takes_numbers: bool, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Any:
     if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
         return pure(function)(tracer, *args, **kwargs)
-    return _ahead(tracer, function, partial(call_of, tracer.world.spell(function)), args, kwargs)
+    return _ahead(tracer, function, partial(call_of, tracer.env.spell(function)), args, kwargs)
 
 
 def _makes_an_array(tracer: Tracer, function: Any, args: tuple[Value, ...]) -> bool:
-    return hasattr(function, "nin") and any(tracer.world.type_of(arg) in (tuple, list) for arg in args)
+    return hasattr(function, "nin") and any(tracer.env.type_of(arg) in (tuple, list) for arg in args)
 
 
 def _method(method: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

@@ -70,7 +70,7 @@ def _catches(instructions: tuple[Instruction, ...], target: int) -> bool:
 
 @models(*private("_check_with"))
 def check_with(tracer: Tracer, error_type: Value, cond: Value, message: Value = NONE) -> Value:
-    if tracer.world.type_of(cond) is not bool:
+    if tracer.env.type_of(cond) is not bool:
         raise WillRaise("a check on something that is not a bool")
     if type(cond) is Symbolic:
         assume(tracer.graph, cond)
@@ -82,6 +82,6 @@ def check_with(tracer: Tracer, error_type: Value, cond: Value, message: Value = 
 @models(*private("_check_is_size"))
 def check_is_size(tracer: Tracer, i: Value, message: Value = NONE, *, max: Value = NONE) -> Value:
     check_with(tracer, NONE, tracer.apply(operator.ge, i, Const(0)))
-    if not tracer.world.is_object(max, None):
+    if not tracer.env.is_object(max, None):
         check_with(tracer, NONE, tracer.apply(operator.le, i, max))
     return NONE

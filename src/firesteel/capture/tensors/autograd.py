@@ -54,7 +54,7 @@ def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value
     if not step.example.requires_grad:
         raise Commit
     tracer.graph.hooked.append((step.example, version(step.example)))
-    tracer.world.write(statement, tensor, *args)
+    tracer.env.write(statement, tensor, *args)
     return NONE
 
 
@@ -76,7 +76,7 @@ def retain_grad(tracer: Tracer, tensor: Value) -> Value:
 @models(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # it is C code in newer releases
 def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
-    state, world = tracer.graph.state, tracer.world
+    state, env = tracer.graph.state, tracer.env
     function = tracer.constant(cls)
     if kwargs or getattr(function, "boxed_grads_call", False):
         raise Commit
@@ -86,7 +86,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
     grad_enabled = state.grad_enabled
     state.write(torch.is_grad_enabled, False)
     result = _run_forward(tracer, cls, context, args)
-    many = world.type_of(result) is tuple
+    many = env.type_of(result) is tuple
     # As in eager, a result is never the very tensor that was passed in.
     given = {id(tensor_step(tracer, arg).example) for arg in args if is_tensor(tracer, arg)}
     results = list(tracer.items(result).all()) if many else [result]
@@ -107,7 +107,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
 
 def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, ...]) -> Value:
     forward, setup = tracer.attribute(cls, "forward"), tracer.attribute(cls, "setup_context")
-    if tracer.world.same(setup, Const(Function.setup_context)):
+    if tracer.env.same(setup, Const(Function.setup_context)):
         return tracer.run(tracer.call(forward, [context, *args]))
     code = tracer.constant(tracer.attribute(forward, "__code__"))
     if len(args) < code.co_argcount:  # `setup_context` is given the defaults too
@@ -119,10 +119,10 @@ def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, 
 
 def _shares_state(tracer: Tracer, context: Value, held: list[Value]) -> bool:
     """Whether the program can reach the context, or a list on it. The graph would hand `backward` a copy."""
-    world = tracer.world
-    held = held + [operand for write in world.writes for operand in write.operands]
+    env = tracer.env
+    held = held + [operand for write in env.writes for operand in write.operands]
     held += [value for table in tracer.edited for _, value in table.edits if value is not None]
-    for items in (value.content for value in world.examined() if isinstance(value.content, KnownItems)):
+    for items in (value.content for value in env.examined() if isinstance(value.content, KnownItems)):
         held += items.all() if items.changed else items.appended()
     own = reachable([context])
     lists = [part for each in own for part in parts(each) if type(part) is Virtual and part.cls is list]
@@ -158,8 +158,8 @@ def _attach(
 
 def _attribute(operands: Arguments, value: Value) -> Any:
     """Something that `forward` left on its context for `backward`."""
-    tracer, world = operands.tracer, operands.tracer.world
-    cls = world.type_of(value)
+    tracer, env = operands.tracer, operands.tracer.env
+    cls = env.type_of(value)
     if cls is torch.Size:  # a graph would hold it as a plain tuple
         sizes = tuple(map(operands.convert, tracer.unpack(value)))
         example = torch.Size(substitute(sizes, lambda step: step.example))
@@ -169,7 +169,7 @@ def _attribute(operands: Arguments, value: Value) -> Any:
     if issubclass(cls, (tuple, list, dict, set, enum.Enum)):
         raise Commit  # a copy would lose its class, or its tie to the program's own list
     if isinstance(value, (Const, Known)) and callable(value.obj):
-        return world.constant(value)
+        return env.constant(value)
     return operands.convert(value)
 
 

@@ -117,5 +117,5 @@ models(torch.ScriptMethod.__call__)(_torchscript)
 
 
 def _call_inner(wrapper: Any, name: str, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    inner = tracer.world.found(getattr(wrapper, name), tracer.world.spell(wrapper).attribute(name))
+    inner = tracer.env.found(getattr(wrapper, name), tracer.env.spell(wrapper).attribute(name))
     return tracer.call(inner, args, kwargs)

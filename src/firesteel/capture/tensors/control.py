@@ -29,7 +29,7 @@ Rebuild = Callable[[Iterator[Value]], Value]
 
 def flatten(tracer: Tracer, tree: Value) -> tuple[list[Value], Any, Rebuild]:
     """The tensors in nested tuples, lists and dicts; the rest of it, to compare; and a way to make its like."""
-    cls = tracer.world.type_of(tree)
+    cls = tracer.env.type_of(tree)
     if issubclass(cls, torch.Tensor):
         return [tree], torch.Tensor, next
     if not (issubclass(cls, tuple) or cls in (list, dict)):

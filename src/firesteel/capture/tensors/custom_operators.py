@@ -66,14 +66,14 @@ def _reaches_its_kernel_at_once(tracer: Tracer, values: Iterable[Value]) -> bool
 
 def _only_computes(tracer: Tracer, target: Any) -> bool:
     """Whether the operator's code can reach nothing but its arguments, torch's operators and a few builtins."""
-    world, overloads = tracer.world, operators.overloads_of(target)
+    env, overloads = tracer.env, operators.overloads_of(target)
     if len(overloads) != 1 or operators.written_parameters(op := overloads[0]) or not operators.results(op):
         return False
     real = operators.python_kernel(op)
     if type(real) is not types.FunctionType or real.__closure__ or real.__defaults__ or real.__kwdefaults__:
         return False
-    kernel = world.found(real, call_of(world.spell(operators.python_kernel), [world.spell(op)], {}))
-    code = world.constant(world.field(kernel, "__code__"))
+    kernel = env.found(real, call_of(env.spell(operators.python_kernel), [env.spell(op)], {}))
+    code = env.constant(env.field(kernel, "__code__"))
     if any(type(constant) is types.CodeType for constant in code.co_consts):
         return False
     uses = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
@@ -85,10 +85,10 @@ def _is_harmless(tracer: Tracer, kernel: Value, opname: str, name: str) -> bool:
         return name in _HARMLESS_ATTRIBUTES or isinstance(vars(torch).get(name), torch.dtype) or _computes(name)
     if opname != "LOAD_GLOBAL":
         return False
-    scopes = (tracer.table(tracer.world.field(kernel, scope)) for scope in ("__globals__", "__builtins__"))
+    scopes = (tracer.table(tracer.env.field(kernel, scope)) for scope in ("__globals__", "__builtins__"))
     value = next((found for scope in scopes if (found := scope.get(Const(name))) is not None), None)
     is_listed = isinstance(value, (Const, Known)) and any(value.obj is each for each in _HARMLESS_GLOBALS)
-    return value is not None and is_listed and tracer.world.constant(value) is not None
+    return value is not None and is_listed and tracer.env.constant(value) is not None
 
 
 def _computes(name: str) -> bool:

@@ -40,7 +40,7 @@ def guard_inputs(inputs: Inputs) -> None:
         steps = [step for symbol, step in inputs.symbols.items() if symbol in relation.free_symbols]
         if relation.is_Equality and floats & relation.free_symbols:
             for given in map(inputs.all.__getitem__, steps):  # floats are equal only if their bits are
-                inputs.world.constant(inputs.world.known(given.real, given.source))
+                inputs.env.constant(inputs.env.known(given.real, given.source))
         elif steps:
             source = inputs.spell_expression(relation)
             _assume(inputs, source.template[1:-1], source.operands, steps[-1])
@@ -48,13 +48,13 @@ def guard_inputs(inputs: Inputs) -> None:
         _guard_weights(inputs, list(together))
     if on_gpu := [step for step in inputs.tensors.values() if inputs.all[step].real.is_cuda]:
         listed = display("(", [inputs.all[step].source for step in on_gpu], ")")
-        _assume(inputs, "{}", [call_of(inputs.world.spell(have_memory), [listed], {})], on_gpu[0])
+        _assume(inputs, "{}", [call_of(inputs.env.spell(have_memory), [listed], {})], on_gpu[0])
 
 
 def _assume(inputs: Inputs, test: str, operands: Sequence[Source], step: Step, unless: Source | None = None) -> None:
     """A guard whose cause is the line that first used an input."""
     key: Hashable = (test, *[operand.text for operand in operands])
-    inputs.world.guards[key] = Guard(test, tuple(operands), step.stack, unless=unless)
+    inputs.env.guards[key] = Guard(test, tuple(operands), step.stack, unless=unless)
 
 
 def _metadata(inputs: Inputs, given: Input) -> Iterator[tuple[Any, ...]]:
@@ -65,7 +65,7 @@ def _metadata(inputs: Inputs, given: Input) -> Iterator[tuple[Any, ...]]:
     if real.is_cpu:
         yield "{}", source.attribute("is_cpu")
     else:
-        yield "{} == {}", source.attribute("device"), inputs.world.spell(real.device)
+        yield "{} == {}", source.attribute("device"), inputs.env.spell(real.device)
     yield "{} == {}", source.attribute("shape"), _tuple(inputs, given.sizes)
     if given.sizes:
         yield "{} == {}", Source("{}.stride()", source), _tuple(inputs, given.strides)
@@ -79,7 +79,7 @@ def _guard_marks(inputs: Inputs, step: Step) -> None:
     """A tensor that is marked with other ranges must meet the tracer, which enforces them."""
     given = inputs.all[step]
     if given.sizes and not given.is_weight:
-        operands = (given.source, inputs.world.spell(marked_bounds), literal(marked_bounds(given.real)))
+        operands = (given.source, inputs.env.spell(marked_bounds), literal(marked_bounds(given.real)))
         _assume(inputs, "not {0}.__dict__ or {1}({0}) in ((), {2})", operands, step)
 
 
@@ -95,14 +95,14 @@ def _rarely_changes(given: Input) -> bool:
 
 def _guard_weights(inputs: Inputs, weights: list[Step]) -> None:
     """The same tests, which a call skips if these very tensors have passed them and are as they were."""
-    world = inputs.world
+    env = inputs.env
     tests = [(step, test) for step in weights for test in _metadata(inputs, inputs.all[step])]
     name = literal(hashlib.blake2b(repr([test for _, test in tests]).encode(), digest_size=12).hexdigest())
     arguments = [name, display("(", [inputs.all[step].source for step in weights], ")")]
-    skip = call_of(world.spell(passed_before), arguments, {})
+    skip = call_of(env.spell(passed_before), arguments, {})
     for step, (test, *operands) in tests:
         _assume(inputs, test, operands, step, unless=skip)
-    _assume(inputs, "{}", [call_of(world.spell(note_passed), arguments, {})], weights[-1], unless=skip)
+    _assume(inputs, "{}", [call_of(env.spell(note_passed), arguments, {})], weights[-1], unless=skip)
 
 
 def _guard_bounds(inputs: Inputs, symbol: Any, step: Step) -> None:
@@ -125,7 +125,7 @@ def guard_overlap(inputs: Inputs, written: list[Step], others: list[Step]) -> bo
     apart = are_disjoint(reals, [_span(real.shape, real.stride(), real) for real in reals], count)
     lengths = _tuple(inputs, [constant_of(_span(given.sizes, given.strides, given.real)) for given in tensors])
     listed = display("(", [given.source for given in tensors], ")")
-    call = call_of(inputs.world.spell(are_disjoint), [listed, lengths, literal(count)], {})
+    call = call_of(inputs.env.spell(are_disjoint), [listed, lengths, literal(count)], {})
     _assume(inputs, "{}" if apart else "not {}", [call], written[0])
     return apart
 
@@ -139,9 +139,9 @@ def guard_frozen(inputs: Inputs, steps: Sequence[Step]) -> None:
     """Assume that the weights whose values were compiled in are the same tensors, and have not been written."""
     weights = [inputs.all[step] for step in steps]
     for step, given in zip(steps, weights):
-        inputs.world.constant(given.origin)
+        inputs.env.constant(given.origin)
         _assume(inputs, "{} == {}", (given.source.attribute("_version"), literal(given.real._version)), step)
     addresses, samples = tuple(given.real.data_ptr() for given in weights), [sample_of(given.real) for given in weights]
     known = map(literal, (addresses, tuple(map(len, samples)), zlib.crc32(b"".join(samples))))
     listed = display("(", [given.source for given in weights], ")")
-    _assume(inputs, "{}", [call_of(inputs.world.spell(are_as_frozen), [listed, *known], {})], steps[0])
+    _assume(inputs, "{}", [call_of(inputs.env.spell(are_as_frozen), [listed, *known], {})], steps[0])

@@ -45,7 +45,7 @@ class Input:
 
 class Inputs:
     def __init__(self, tracer: Tracer) -> None:
-        self.tracer, self.world = tracer, tracer.world
+        self.tracer, self.env = tracer, tracer.env
         self.shapes = Shapes()
         self.memo = Memo(self)
         self.dynamism = Dynamism(tracer.plan)
@@ -88,7 +88,7 @@ class Inputs:
 
     def mark_weights(self, tensors: Iterable[Step]) -> None:
         """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""
-        modules = [value for value in self.world.examined() if isinstance(value.obj, torch.nn.Module)]
+        modules = [value for value in self.env.examined() if isinstance(value.obj, torch.nn.Module)]
         attributes = {id(each) for module in modules for each in vars(module.obj).values()}
         for step in tensors:
             given = self.all[step]
@@ -106,10 +106,10 @@ class Inputs:
         }
         for test, kind in kinds.items():
             if kind:
-                self.world.guard(test, value.source)
+                self.env.guard(test, value.source)
                 raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
         if not has_memory(real):
-            self.world.guard("not {}({})", self.world.spell(has_memory), value.source)
+            self.env.guard("not {}({})", self.env.spell(has_memory), value.source)
             raise Commit
 
     def _sizes(self, value: Known) -> list[Any]:
@@ -168,7 +168,7 @@ class Inputs:
             if part.text not in seen and part.text not in self.varying:
                 seen.add(part.text)
                 pending += part.operands
-                if (value := self.world.value_at(part)) is not None and type(value.obj) in (int, float):
+                if (value := self.env.value_at(part)) is not None and type(value.obj) in (int, float):
                     changes |= self.dynamism.number_varies(value.obj, part)
         return changes
 
@@ -237,7 +237,7 @@ class Inputs:
         operands = [self.spell_expression(symbol) for symbol in symbols]
         if "math." in template:
             template = template.replace("math.", f"{{{len(operands)}}}.")
-            operands.append(self.world.spell(math))
+            operands.append(self.env.spell(math))
         return Source(f"({template})", *operands)
 
 

@@ -35,14 +35,14 @@ for _cls in (torch.finfo, torch.iinfo, torch.device):
 
 @models(torch.from_numpy)
 def from_numpy(tracer: Tracer, array: Value) -> Value:
-    if not is_array(tracer.world.type_of(array)):
+    if not is_array(tracer.env.type_of(array)):
         raise Commit
     return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
 
 
 def _is_computed(tracer: Tracer, data: Value) -> bool:
     """Whether there are tensors, or numbers that the graph computes, among the elements."""
-    if tracer.world.type_of(data) in (list, tuple, torch.Size):
+    if tracer.env.type_of(data) in (list, tuple, torch.Size):
         return any(is_tensor(tracer, item) or _is_computed(tracer, item) for item in tracer.items(data).all())
     return is_changing(tracer.graph, data)
 
@@ -81,7 +81,7 @@ def as_tensor(tracer: Tracer, data: Value, *args: Value, **options: Value) -> Va
 def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
     if options.keys() <= {"dtype", "device"} and _is_computed(tracer, data):
         return tracer.run(tracer.inline(_assembled, data, **options))
-    if is_array(tracer.world.type_of(data)):
+    if is_array(tracer.env.type_of(data)):
         return record(tracer, torch.asarray, (data,), {**options, "copy": Const(True)})
     return record(tracer, torch.tensor, (data,), options)
 
@@ -95,12 +95,12 @@ def variable(tracer: Tracer, data: Value = NONE, requires_grad: Value = NONE, **
 
 def _legacy(constructor: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
-    if kwargs or any(tracer.world.is_instance(arg, torch.Tensor) for arg in args):
+    if kwargs or any(tracer.env.is_instance(arg, torch.Tensor) for arg in args):
         raise Commit
     dtype = tracer.graph.state.initial(torch.get_default_dtype) if constructor is torch.Tensor else constructor.dtype
     options = {"dtype": Const(dtype), "device": Const(torch.device("cpu"))}
-    if len(args) == 1 and tracer.world.type_of(args[0]) not in (int, torch.Size):
-        if tracer.world.type_of(args[0]) in (float, bool):
+    if len(args) == 1 and tracer.env.type_of(args[0]) not in (int, torch.Size):
+        if tracer.env.type_of(args[0]) in (float, bool):
             raise WillRaise("a tensor is made from a bare number")
         return tensor(tracer, args[0], **options)
     return record(tracer, torch.empty, args or (Const(0),), options)
@@ -115,7 +115,7 @@ for _constructor in (torch.Tensor, *LEGACY_TYPES):
 
 @models(type(torch.FloatTensor).__instancecheck__)
 def is_of_legacy_type(tracer: Tracer, cls: Value, instance: Value) -> Value:
-    if not tracer.world.is_instance(instance, torch.Tensor):
+    if not tracer.env.is_instance(instance, torch.Tensor):
         return Const(False)
     legacy = tracer.constant(cls)
     wanted = {"dtype": legacy.dtype, "layout": legacy.layout, "is_cuda" if legacy.is_cuda else "is_cpu": True}

@@ -49,10 +49,10 @@ def _outside(tracer: Tracer, tensor: Value) -> Known | None:
 
 @gets(TensorBase)
 def get_attribute(tracer: Tracer, tensor: Value, name: str) -> Value:
-    world = tracer.world
+    env = tracer.env
     if name in _FIXED:
         if known := _outside(tracer, tensor):
-            return world.known(getattr(known.obj, name), known.source.attribute(name), typed=True)
+            return env.known(getattr(known.obj, name), known.source.attribute(name), typed=True)
         return Const(getattr(tensor_step(tracer, tensor).example, name))
     if name == "shape":
         return size(tracer, tensor)
@@ -64,9 +64,9 @@ def get_attribute(tracer: Tracer, tensor: Value, name: str) -> Value:
     if type(tensor) is Symbolic:
         return _autograd_attribute(tensor, name)
     if name == "grad":
-        return world.field(tensor, name)
+        return env.field(tensor, name)
     if name in ("is_leaf", "grad_fn", "retains_grad", "_base") and _history_is_unchanged(tracer, tensor):
-        return world.field(tensor, name)
+        return env.field(tensor, name)
     raise GraphBreak(f"a tensor's `{name}` is read")
 
 
@@ -89,18 +89,18 @@ def _autograd_attribute(tensor: Symbolic, name: str) -> Value:
 
 @sets(TensorBase)
 def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> None:
-    world = tracer.world
+    env = tracer.env
     require_plain(tracer, tensor)
-    if name == "requires_grad" and world.same(get_attribute(tracer, tensor, name), value):
+    if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
         return
     if name != "grad" or type(tensor) is Symbolic:
         raise Commit
-    if value is ABSENT or world.is_object(value, None):
-        return world.set_field(tensor, name, NONE)
+    if value is ABSENT or env.is_object(value, None):
+        return env.set_field(tensor, name, NONE)
     fake, gradient = (tensor_step(tracer, each).example for each in (tensor, value))
     if fake is gradient or (fake.dtype, fake.device, fake.shape) != (gradient.dtype, gradient.device, gradient.shape):
         raise Commit
-    world.set_field(tensor, name, value)
+    env.set_field(tensor, name, value)
 
 
 @models(Tensor.requires_grad_)

@@ -126,7 +126,7 @@ models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
 def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
     tracer.graph.state.require_plain_dispatch()
     for value in values:
-        if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.world.type_of(value)):
+        if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
             raise GiveUp(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
     return FALSE
 

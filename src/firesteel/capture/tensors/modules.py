@@ -30,7 +30,7 @@ def initialise_lazily(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
 
 
 def as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
-    return calls.inline(tracer, tracer.world.known(function, tracer.world.spell(function), typed=True), args, kwargs)
+    return calls.inline(tracer, tracer.env.known(function, tracer.env.spell(function), typed=True), args, kwargs)
 
 
 @models(*private("_C._nn._parse_to"))
@@ -63,7 +63,7 @@ def _changes_nothing(module: nn.Module, convert: Any, recurse: bool) -> bool:
 @models("torch.distributions.utils.lazy_property.__get__")
 def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value = NONE) -> Outcome:
     """A distribution looks its parameters up on its class only to ask which are lazy."""
-    if tracer.world.is_object(instance, None) and caller_is_in(tracer, "distributions"):
+    if tracer.env.is_object(instance, None) and caller_is_in(tracer, "distributions"):
         return descriptor
     return as_written(tracer, torch.distributions.utils.lazy_property.__get__, descriptor, instance, owner)
 
@@ -72,7 +72,7 @@ def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value 
 def batch_norm(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """With `momentum=None`, a layer works its momentum out from a counter that is a tensor."""
     if len(args) == 9 and type(momentum := args[6]) is Symbolic and not tracer.graph.is_backed(momentum):
-        if not any(tracer.world.is_object(each, None) for each in args[3:5]) and tracer.truth(args[5]):
+        if not any(tracer.env.is_object(each, None) for each in args[3:5]) and tracer.truth(args[5]):
             return tracer.inline(_normalise_and_average, *args)
     return record(tracer, torch.batch_norm, args, kwargs)
 

@@ -78,12 +78,12 @@ def _place(tracer: Tracer, warning: Given) -> tuple[Value, int, Value]:
     """The file, the line and the globals."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
     if warning.callers_up is None:
-        return Const(warning.file), warning.line, tracer.world.field(Const(sys.modules[warning.module]), "__dict__")
+        return Const(warning.file), warning.line, tracer.env.field(Const(sys.modules[warning.module]), "__dict__")
     if not frames:
         raise Commit
     frame = frames[max(len(frames) - 1 - warning.callers_up, 0)]
     file = tracer.attribute(Const(frame.listing.code), "co_filename")
-    return file, frame.lines()[-1].number, tracer.world.field(frame.function, "__globals__")
+    return file, frame.lines()[-1].number, tracer.env.field(frame.function, "__globals__")
 
 
 def _give_now(tracer: Tracer, warning: Given) -> None:
@@ -95,14 +95,14 @@ def _give_now(tracer: Tracer, warning: Given) -> None:
 
 
 def replay(tracer: Tracer, given: Sequence[Given]) -> None:
-    world = tracer.world
+    env = tracer.env
     for warning in given:
-        could_raise = call_of(world.spell(may_be_error), [world.spell(warning.category)], {})
-        if world.truth(world.known(may_be_error(warning.category), could_raise)) or _SYMBOL.search(warning.text):
+        could_raise = call_of(env.spell(may_be_error), [env.spell(warning.category)], {})
+        if env.truth(env.known(may_be_error(warning.category), could_raise)) or _SYMBOL.search(warning.text):
             raise Commit
         file, line, scope = _place(tracer, warning)
         operands = Const(warning.text), Const(warning.category), file, Const(line), scope
-        world.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
+        env.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
         tracer.graph.replays_warnings = True
 
 

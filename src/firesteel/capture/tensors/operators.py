@@ -108,7 +108,7 @@ def _python_function(function: Any, tracer: Tracer, /, *args: Value, **kwargs: V
     except KeepsChanging:
         raise
     except Stop:  # line by line, the trouble may pass, or else cost only the operation that has it
-        callee = tracer.world.known(function, tracer.world.spell(function), typed=True)
+        callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
         return calls.inline(tracer, callee, args, kwargs)
 
 
@@ -160,8 +160,8 @@ def record(
 
 
 def _is_no_number(tracer: Tracer, value: Value) -> bool:
-    return not tracer.world.is_instance(value, (int, float, complex)) and (
-        tracer.world.type_of(value).__module__ != "numpy"
+    return not tracer.env.is_instance(value, (int, float, complex)) and (
+        tracer.env.type_of(value).__module__ != "numpy"
     )
 
 

@@ -24,7 +24,7 @@ def step_count(tracer: Tracer, x: Value) -> Outcome:
     """Read a parameter's step count ahead of the graph, so that no Python arithmetic comes between its kernels."""
     if not is_tensor(tracer, x):
         return x
-    graph, world, counter = tracer.graph, tracer.world, tensor_step(tracer, x)
+    graph, env, counter = tracer.graph, tracer.env, tensor_step(tracer, x)
     increments = (step for step in reversed(graph.steps) if step.target is operator.iadd)
     counted = version(counter.example) == 1 and any(step.args == (counter, 1) for step in increments)
     if not (counted and counter.target is None and counter.example.is_cpu and counter.example.is_floating_point()):
@@ -36,7 +36,7 @@ def step_count(tracer: Tracer, x: Value) -> Outcome:
     # Parameters mostly keep in step, and then share the arithmetic on the count.
     first: Known = tracer.state.setdefault(("step count", count.obj), count)
     if first is not count:
-        world.guard("{} == {}", count.source, first.source)
+        env.guard("{} == {}", count.source, first.source)
     return first
 
 

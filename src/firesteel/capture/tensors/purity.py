@@ -26,12 +26,12 @@ def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterat
 
 
 def _outside(tracer: Tracer) -> tuple[Any, ...]:
-    lists = [value.content for value in tracer.world.examined() if isinstance(value.content, KnownItems)]
+    lists = [value.content for value in tracer.env.examined() if isinstance(value.content, KnownItems)]
     items = {each: list(each.all() if each.changed else each.appended()) for each in lists}
     changed = {each: (values, len(each.dropped)) for each, values in items.items() if each.is_modified}
     last = {(table, tracer.key(key)): value for table in tracer.edited for key, value in table.edits}
     edits = {place: value for place, value in last.items() if not _is_put_back(*place, value)}
-    return len(tracer.world.writes), tracer.graph.inputs.writes(), changed, edits
+    return len(tracer.env.writes), tracer.graph.inputs.writes(), changed, edits
 
 
 def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:

@@ -53,7 +53,7 @@ _KEEP_INTS = {math.trunc, math.floor, math.ceil, round, operator.index, operator
 
 def operate(graph: Recorder, function: Callable[..., Any], operands: Sequence[Value]) -> Value | None:
     function = _SAME_AS.get(function, function)
-    classes = [graph.tracer.world.type_of(operand) for operand in operands]
+    classes = [graph.tracer.env.type_of(operand) for operand in operands]
     if not all(cls in (int, float, bool) for cls in classes):
         return None
     if (function in _KEEP_INTS and classes == [int]) or (function is torch.sym_float and classes == [float]):
@@ -72,18 +72,18 @@ def operate(graph: Recorder, function: Callable[..., Any], operands: Sequence[Va
 
 def argument(graph: Recorder, number: Value) -> Any:
     """An int, float or bool as a step takes it: a step of its own, or a constant under a guard."""
-    world = graph.tracer.world
+    env = graph.tracer.env
     if type(number) is Symbolic:
         return number.node
-    if type(number) is Known and world.type_of(number) is not bool and not world.is_settled(number):
+    if type(number) is Known and env.type_of(number) is not bool and not env.is_settled(number):
         if (step := graph.inputs.number(number)) is not None:
             return step
-    return world.constant(number)
+    return env.constant(number)
 
 
 def is_changing(graph: Recorder, value: Value) -> bool:
     """Whether a value is an int or a float that a step would take as a symbol."""
-    if type(value) is Const or graph.tracer.world.type_of(value) not in (int, float):
+    if type(value) is Const or graph.tracer.env.type_of(value) not in (int, float):
         return False
     step = argument(graph, value)
     return type(step) is Step and type(constant_of(step.example)) in SYMBOLIC_TYPES

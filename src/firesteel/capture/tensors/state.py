@@ -33,7 +33,7 @@ AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 class ThreadState:
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.world = recorder, recorder.tracer.world
+        self.recorder, self.env = recorder, recorder.tracer.env
         self.changed: dict[tuple[Any, ...], Any] = {}  # (reader, *its arguments) -> what the program set
         self.deeper = 0  # autocast blocks entered, less those left
         self._initial: dict[tuple[Any, ...], Any] = {}
@@ -42,16 +42,16 @@ class ThreadState:
         """What a function of the thread's state gives as the segment begins, under a guard."""
         if (key := (reader, *args)) not in self._initial:
             name = reader.__name__
-            function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.world.spell(reader)
+            function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.env.spell(reader)
             found = self._initial[key] = reader(*args)
             source = call_of(function, [literal(arg) for arg in args], {})
             if reader is interceptor:  # as one atom it keeps its turn, ahead of the guards that a mode would see
                 source = Source(source.text)
             if type(found) is bool:
-                self.world.guard("{}" if found else "not {}", source)
+                self.env.guard("{}" if found else "not {}", source)
             else:
                 same = "is" if found is None or type(found) is torch.dtype else "=="
-                self.world.guard(f"{{}} {same} {{}}", source, self.world.spell(found))
+                self.env.guard(f"{{}} {same} {{}}", source, self.env.spell(found))
         return self._initial[key]
 
     def read(self, reader: Callable[..., Any], *args: Any) -> Any:
@@ -122,4 +122,4 @@ class ThreadState:
         """Have the segment itself change the modes, for want of a graph."""
         for step in changes:
             call = "{}(" + ", ".join(["{}"] * len(step.args)) + ")"
-            self.world.write(call, Const(step.target), *map(Const, step.args))
+            self.env.write(call, Const(step.target), *map(Const, step.args))

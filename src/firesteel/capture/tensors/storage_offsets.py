@@ -38,5 +38,5 @@ def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: 
         graph.needs_eager = True
     elif call.get("storage_offset") is not None or name == "as_strided_scatter":
         at_start = given.real.storage_offset() == 0
-        graph.tracer.world.guard("not {}" if at_start else "{}", Source("{}.storage_offset()", given.source))
+        graph.tracer.env.guard("not {}" if at_start else "{}", Source("{}.storage_offset()", given.source))
         graph.needs_eager |= not at_start

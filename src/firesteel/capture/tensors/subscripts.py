@@ -36,7 +36,7 @@ def rewrite(tracer: Tracer, function: Any, name: str, args: Sequence[Value]) -> 
 
 def _select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value, Value]:
     """Apply the changing ints with `select`, ahead of the rest as eager does. Gives that view and what is left."""
-    given = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
+    given = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     items = [_with_int_bounds(tracer, item) for item in given]
     index = index if items == given else new_tuple(items)
     if not any(_changes(tracer, item) for item in items):
@@ -55,11 +55,9 @@ def _select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value
 
 def _batched_indices(tracer: Tracer, index: Value) -> Value | None:
     """Under vmap a tensor of one int may stand for many, so it gathers. Gives the subscript as a list of tensors."""
-    items = list(tracer.items(index).all()) if tracer.world.type_of(index) is tuple else [index]
+    items = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     in_tensors = [_holds_an_int(tracer, item) for item in items]
-    if not any(in_tensors) or not all(
-        held or tracer.world.type_of(item) is int for held, item in zip(in_tensors, items)
-    ):
+    if not any(in_tensors) or not all(held or tracer.env.type_of(item) is int for held, item in zip(in_tensors, items)):
         return None
     like = items[in_tensors.index(True)]
     return new_tuple([
@@ -70,7 +68,7 @@ def _batched_indices(tracer: Tracer, index: Value) -> Value | None:
 
 def _with_ints(tracer: Tracer, sizes: Value) -> Value:
     """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
-    if tracer.world.type_of(sizes) in (tuple, list):
+    if tracer.env.type_of(sizes) in (tuple, list):
         given = tracer.items(sizes).all()
         if any(_holds_an_int(tracer, size) for size in given):
             return new_tuple([_with_ints(tracer, size) for size in given])
@@ -85,25 +83,25 @@ def _holds_an_int(tracer: Tracer, value: Value) -> bool:
 
 
 def _changes(tracer: Tracer, item: Value) -> bool:
-    if tracer.world.type_of(item) is int:
+    if tracer.env.type_of(item) is int:
         return scalars.is_changing(tracer.graph, item)
     return _holds_an_int(tracer, item)
 
 
 def _with_int_bounds(tracer: Tracer, item: Value) -> Value:
-    if tracer.world.type_of(item) is not slice:
+    if tracer.env.type_of(item) is not slice:
         return item
-    bounds = {name: tracer.world.field(item, name) for name in ("start", "stop", "step")}
+    bounds = {name: tracer.env.field(item, name) for name in ("start", "stop", "step")}
     read = {name: tracer.apply(operator.index, bound) for name, bound in bounds.items() if is_tensor(tracer, bound)}
     return Virtual(slice, **bounds | read) if read else item
 
 
 def _width(tracer: Tracer, item: Value) -> Any:
     """How many dimensions a part of a subscript stands for: a number, the ellipsis, or None if it is unusual."""
-    cls = tracer.world.type_of(item)
+    cls = tracer.env.type_of(item)
     if is_tensor(tracer, item):
         fake = tensor_step(tracer, item).example
         return fake.dim() if fake.dtype in (torch.bool, torch.uint8) else 1
     if cls is list:
-        return 1 if all(tracer.world.type_of(each) is int for each in tracer.items(item).all()) else None
+        return 1 if all(tracer.env.type_of(each) is int for each in tracer.items(item).all()) else None
     return {int: 1, slice: 1, type(None): 0, type(...): ...}.get(cls)

@@ -41,7 +41,7 @@ def _when_changing(
 ) -> Outcome:
     numbers = [*args, *(value for name, value in kwargs.items() if name not in ("dtype", "device"))]
     dtype = tracer.constant(kwargs.get("dtype", Const(None)))
-    is_usual = all(tracer.world.type_of(each) in (int, float) for each in numbers) and (
+    is_usual = all(tracer.env.type_of(each) in (int, float) for each in numbers) and (
         function is torch.eye or dtype in (None, torch.float32, torch.float64)
     )
     if is_usual and any(is_changing(tracer.graph, each) for each in numbers):

@@ -72,10 +72,10 @@ class Recorder:
 
     def known(self, tensor: Value) -> Known:
         """The one value for a tensor from outside."""
-        world = self.tracer.world
-        tensor = world.canonical(tensor)
+        env = self.tracer.env
+        tensor = env.canonical(tensor)
         if type(tensor) is Const:
-            return world.known(tensor.obj, world.spell(tensor.obj), typed=True)
+            return env.known(tensor.obj, env.spell(tensor.obj), typed=True)
         assert type(tensor) is Known, tensor
         return tensor
 
@@ -131,7 +131,7 @@ class Recorder:
             return Const(scalar)
         if not self.is_backed(number):
             raise GraphBreak("Python code needs a number that depends on the data of a tensor", DATA_HINT)
-        return self.tracer.world.known(number.cls(hint_of(scalar)), self.inputs.spell(scalar), typed=True)
+        return self.tracer.env.known(number.cls(hint_of(scalar)), self.inputs.spell(scalar), typed=True)
 
     def is_backed(self, value: Symbolic) -> bool:
         """Whether `as_known` would succeed."""
@@ -143,7 +143,7 @@ class Recorder:
             raise GraphBreak("Python code needs the data of a tensor", DATA_HINT)
         if value.cls is int and self.is_backed(value):
             return int(value.example)  # later sizes then simplify too
-        return self.tracer.world.constant(self.as_known(value))
+        return self.tracer.env.constant(self.as_known(value))
 
     def operate(self, function: Callable[..., Any], *operands: Value) -> Value | None:
         """`operator.add`, `truth`, `max`, `float`, `math.sqrt`... where an operand is a symbolic number.
@@ -157,7 +157,7 @@ class Recorder:
     def compile(self, outputs: list[Symbolic], backend: Backend) -> GraphCall | None:
         """Close the graph with these outputs, or give None if there is nothing to run.
 
-        Mode changes that are still pending go into the graph, or into `world.write`. One more
+        Mode changes that are still pending go into the graph, or into `env.write`. One more
         instruction may be traced after this, for the sake of its guards alone.
         """
         if self.skipped_modes:  # the code after this segment will need them
@@ -195,6 +195,6 @@ class Recorder:
         return GraphCall(compiled, [inputs.all[step].source for step in placeholders])
 
     def guard(self) -> None:
-        """Last of all: add to the World the guards on input metadata and size relations."""
+        """Last of all: add to the Environment the guards on input metadata and size relations."""
         if self.has_inputs:
             guards.guard_inputs(self.inputs)

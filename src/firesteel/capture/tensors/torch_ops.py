@@ -52,7 +52,7 @@ def load_operator(tracer: Tracer, owner: Value, name: Value) -> Value:
     try:
         getattr(real, key)
     except synchronous(AttributeError) as error:
-        tracer.world.guard("not hasattr({}, {})", tracer.world.source_of(owner), tracer.world.spell(key))
+        tracer.env.guard("not hasattr({}, {})", tracer.env.source_of(owner), tracer.env.spell(key))
         throw(AttributeError, str(error))
     if key not in vars(real):
         return tracer.compute(getattr(real, key), "getattr({}, {})", owner, Const(key))
@@ -76,5 +76,5 @@ def _ask(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Val
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     if len(reals) < len(values) or not torch.distributed.is_initialized():
         raise Commit
-    world = tracer.world
-    return world.found(function(*reals), call_of(world.spell(function), list(map(world.source_of, values)), {}))
+    env = tracer.env
+    return env.found(function(*reals), call_of(env.spell(function), list(map(env.source_of, values)), {}))

@@ -61,9 +61,9 @@ def _record(tracer: Tracer, transform: Any, region: Region, own: list[Step], giv
 
 def _one_dimension_each(tracer: Tracer, dims: Value, trees: Sequence[Value]) -> list[Any]:
     """vmap's `in_dims` or `out_dims`, for each of some values. Deeper structure is not followed."""
-    if tracer.world.type_of(dims) is int:
+    if tracer.env.type_of(dims) is int:
         return [tracer.constant(dims)] * len(trees)
-    listed = tracer.constant(dims) if tracer.world.type_of(dims) in (tuple, list) else ()
+    listed = tracer.constant(dims) if tracer.env.type_of(dims) in (tuple, list) else ()
     if len(listed) != len(trees) or not all(dim is None or type(dim) is int for dim in listed):
         untraced(tracer)
     return list(listed)
@@ -162,7 +162,7 @@ def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, 
 
 
 def _only_helps_vmap(tracer: Tracer, mode: Value) -> bool:
-    cls = tracer.world.type_of(mode)
+    cls = tracer.env.type_of(mode)
     is_that = cls.__module__.startswith("torch._") and cls.__name__ == "TransformGetItemToIndex"
     return is_that and "real modes" not in tracer.plan.notes
 
