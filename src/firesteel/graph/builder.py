@@ -13,8 +13,9 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
-from firesteel.graph.nodes import UnsupportedError, draws, leaves, value_of
+from firesteel.graph.nodes import UnsupportedError, draws, leaves
 from firesteel.runtime.ops.functional import on_copies
+from firesteel.support.fx_nodes import value_of
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, original_expression
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 

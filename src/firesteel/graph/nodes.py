@@ -15,6 +15,7 @@ from torch.fx import Node
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.runtime.ops.partial_writes import updated
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api import operators
 from firesteel.torch_api.fakes.meta_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
@@ -27,22 +28,8 @@ class UnsupportedError(Exception):
     """The graph has no faithful functional form, so it runs as it was captured."""
 
 
-def value_of(node: Node) -> Any:
-    """The fake tensor, symbolic scalar or tuple of those that stands for the node's result."""
-    return node.meta.get("val")
-
-
 def placeholders(module: fx.GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op == "placeholder"]
-
-
-def input_value(node: Node) -> Any:
-    """What capture held for one of a graph's inputs."""
-    return node.meta.get("example_value")
-
-
-def is_tensor(node: Any) -> bool:
-    return isinstance(node, Node) and isinstance(value_of(node), torch.Tensor)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -86,11 +73,6 @@ def draws(op: Any, args: Any, kwargs: Any) -> bool:
     if op is on_copies:
         return draws(args[0], args[1:], kwargs)
     return isinstance(op, Operator) and operators.draws(op, args, kwargs)
-
-
-def has_effect(node: Node) -> bool:
-    """Whether the call must happen exactly once, and in its turn."""
-    return bool(node.meta.get("effect"))
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from firesteel.graph.functionalize.mutations import streams_of
 from firesteel.graph.functionalize.refusals import refusals_as_unsupported
 from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
-from firesteel.graph.nodes import can_fail, has_effect, input_value, leaves, placeholders, value_of
+from firesteel.graph.nodes import can_fail, leaves, placeholders
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
@@ -38,6 +38,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.fx_nodes import captured_value, has_effect, value_of
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.torch_api.fakes.meta_kernels import is_fake
 from firesteel.verify.bisect.branches import RecordedBranch
@@ -115,7 +116,7 @@ def _finish(name: str, module: fx.GraphModule, late: Pass, target: Target, train
 
 def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> RecordedBranch:
     """It is checked as a part of the graph around it, so its own trial never runs."""
-    examples = [input_value(node) for node in placeholders(branch)]
+    examples = [captured_value(node) for node in placeholders(branch)]
     compiled = compile_functionally(branch, examples, replace(options, freeze=False, verify="first"), *stages)
     assert compiled.artifact and isinstance(compiled.trial, Trial) and compiled.trial.subject
     return RecordedBranch(compiled.artifact, compiled.trial.subject)

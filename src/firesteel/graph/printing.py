@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from firesteel.graph.geometry import is_contiguous
-from firesteel.graph.nodes import value_of
+from firesteel.support.fx_nodes import value_of
 from firesteel.torch_api.operators import Operator
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import UnsupportedError, has_effect, is_tensor, is_view, value_of
+from firesteel.graph.nodes import UnsupportedError, is_view
+from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
 
 
@@ -38,11 +39,11 @@ class Derivation:
     def heir(self, node: Node) -> Node:
         """The node that now has the value which this one had."""
         last = node
-        while last not in self.given and "heir" in last.meta:
-            last = last.meta["heir"]
+        while last not in self.given and "replaced_by" in last.meta:
+            last = last.meta["replaced_by"]
         if last not in self._present and node.target is operator.getitem:
             self._restore_item(node)
-            last = node.meta.get("heir", node)
+            last = node.meta.get("replaced_by", node)
         return last if last in self._present else node
 
     def step(self, node: Node) -> Step:
@@ -84,8 +85,8 @@ class Derivation:
         if (whole := self.heir(whole)) in self._present:
             self._builder.stamp = {key: whole.meta[key] for key in ("stack", "recompute") if key in whole.meta}
             with self._builder.graph.inserting_after(whole):
-                item.meta["heir"] = self._builder.item(whole, position)
-            self._present.add(item.meta["heir"])
+                item.meta["replaced_by"] = self._builder.item(whole, position)
+            self._present.add(item.meta["replaced_by"])
 
     def _can_compute(self, root: Node) -> bool:
         known = self._is_private

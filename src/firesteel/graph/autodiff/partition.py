@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
-from firesteel.graph.nodes import FACTORIES, has_effect, has_tag, is_pointwise, is_tensor, is_view, name, value_of
+from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, name
+from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.shelter import import_whole
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
 from firesteel.torch_api.operators import Operator

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import contiguous_strides, is_contiguous
-from firesteel.graph.nodes import is_tensor, is_view, leaves, value_of
+from firesteel.graph.nodes import is_view, leaves
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import depends_on_data
 
 FEWEST_CHANNELS = 8
@@ -32,7 +33,7 @@ def save_channels_last(builder: Builder, saved: set[Node], visible: Collection[N
                 restored = builder.copy(stored, image, image.stride())
             for reader in readers:
                 reader.replace_input_with(node, restored)
-            node.meta["heir"] = restored
+            node.meta["replaced_by"] = restored
             replaced ^= {node, stored}
     return replaced
 

@@ -15,7 +15,7 @@ from firesteel.graph.autodiff.backward import Region
 from firesteel.graph.autodiff.origins import Place
 from firesteel.graph.functionalize.aliasing import Storage
 from firesteel.graph.functionalize.wrapper import Boundary
-from firesteel.graph.nodes import is_tensor
+from firesteel.support.fx_nodes import is_tensor
 
 
 class Live(NamedTuple):

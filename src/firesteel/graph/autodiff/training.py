@@ -19,10 +19,11 @@ from firesteel.graph.autodiff.saving import Live, SavedList, live_tensors
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.functionalize.wrapper import Boundary, Code
 from firesteel.graph.geometry import dense_order
-from firesteel.graph.nodes import UnsupportedError, is_tensor, leaves, value_of, viewed
+from firesteel.graph.nodes import UnsupportedError, leaves, viewed
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.node import Fallback, Stretch, junction, link, present_history, watch
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.operators import name_of
 

@@ -18,8 +18,9 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import dense_order, disjoint, equal, repeats_elements
-from firesteel.graph.nodes import UnsupportedError, value_of
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.ops.partial_writes import updated
+from firesteel.support.fx_nodes import value_of
 from firesteel.support.interrupts import synchronous
 
 aten = torch.ops.aten

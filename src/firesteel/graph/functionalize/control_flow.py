@@ -13,11 +13,12 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.functionalize.recorder import Recorder
-from firesteel.graph.nodes import UnsupportedError, has_effect, input_value, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, leaves, placeholders
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import attach
 from firesteel.runtime.ops import control
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.fx_nodes import captured_value, has_effect
 from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, depends_on_data, graph_module, real_tensors
 
@@ -35,7 +36,7 @@ class Nested(NamedTuple):
 def record_control(recorder: Recorder, node: Node, args: Any, nested: Nested) -> tuple[Tensor, ...]:
     builder, examples = recorder.builder, node.meta["example_value"]
     branches = [each for each in args if isinstance(each, fx.GraphModule)]
-    expected = [input_value(each) for each in placeholders(branches[0])]
+    expected = [captured_value(each) for each in placeholders(branches[0])]
     if any(map(depends_on_data, _scalars([*expected, *examples]))):
         raise UnsupportedError("a branch or a loop takes a size that depends on data")
     with real_tensors(), torch.no_grad():

@@ -10,8 +10,9 @@ from torch import Tensor, fx
 from firesteel.graph.functionalize import control_flow, trace
 from firesteel.graph.functionalize.functional_variants import written_arguments
 from firesteel.graph.functionalize.refusals import calls_as_eager, refusals_as_unsupported
-from firesteel.graph.nodes import UnsupportedError, bind, draws, input_value, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, bind, draws, leaves, placeholders
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.fx_nodes import captured_value
 from firesteel.torch_api import operators
 from firesteel.torch_api.fakes.meta_kernels import Observer, real_tensors, storage_key
 
@@ -63,7 +64,7 @@ def streams_of(node: fx.Node) -> list[Stream]:
     named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
     attributes = [getattr(node.graph.owning_module, name) for name in named]
     branches = [each for each in (*node.args, *attributes) if isinstance(each, fx.GraphModule)]
-    effects = [effects_of(each, [input_value(given) for given in placeholders(each)]) for each in branches]
+    effects = [effects_of(each, [captured_value(given) for given in placeholders(each)]) for each in branches]
     return [stream for each in effects for stream in each.streams]
 
 
@@ -97,7 +98,7 @@ def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], l
     with trace.isolated(fakes):
         inputs = []
         for position, (node, example) in enumerate(zip(placeholders(captured), examples)):
-            value = input_value(node)
+            value = captured_value(node)
             if isinstance(value, Tensor):
                 value = trace.with_autograd_state(_like(value), example)
                 storages[position] = storage_key(value)

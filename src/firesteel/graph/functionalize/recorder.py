@@ -17,9 +17,10 @@ from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.functionalize import functional_variants
 from firesteel.graph.functionalize.aliasing import Alias, Memory, Storage, holds_callers_values, may_overlap
 from firesteel.graph.geometry import dense_order, equal, is_contiguous, same_elements, same_sizes
-from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves, value_of
+from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.ops.partial_writes import SELECTIVE
+from firesteel.support.fx_nodes import value_of
 from firesteel.torch_api import operators
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Observer, is_fake, statically_known_true
 from firesteel.torch_api.fakes.mode import CPU

@@ -20,8 +20,9 @@ from firesteel.graph.functionalize.aliasing import Alias, Memory
 from firesteel.graph.functionalize.recorder import is_plain
 from firesteel.graph.functionalize.refusals import calls_as_eager
 from firesteel.graph.functionalize.substitutes import SUBSTITUTES
-from firesteel.graph.nodes import UnsupportedError, input_value, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, leaves, placeholders
 from firesteel.runtime.modes import Modes
+from firesteel.support.fx_nodes import captured_value
 from firesteel.support.quiet import quiet
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
@@ -146,7 +147,7 @@ def trace(
     result = Trace(OriginRecorder(builder), start, start)
     for position, (node, example) in enumerate(zip(placeholders(captured), examples, strict=True)):
         builder.stamp = {"stack": node.meta.get("stack", ())}
-        result.inputs.append(_input(result, position, input_value(node), example))
+        result.inputs.append(_input(result, position, captured_value(node), example))
     inference, cache = torch.is_inference_mode_enabled(), start.autocast_cache
 
     def call(node: Node, args: Any, kwargs: Any) -> Any:

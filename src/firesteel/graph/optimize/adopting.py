@@ -14,13 +14,14 @@ from firesteel.errors import FiresteelError, OptionError
 from firesteel.graph.builder import Builder, holds_tensor
 from firesteel.graph.functionalize.trace import placeholders, plain_modes
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import UnsupportedError, draws, has_effect, is_tensor, name, value_of
+from firesteel.graph.nodes import UnsupportedError, draws, name
 from firesteel.graph.optimize.editing import add_constant, editing, move_to, recompute
 from firesteel.graph.printing import format_type
 from firesteel.graph.rewrite import Call, build
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, keeps_shapes, name_of
 from firesteel.runtime.ops.functional import on_copies
+from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
 from firesteel.torch_api.fakes.meta_kernels import Fakes, real_tensors

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import equal, same_sizes
-from firesteel.graph.nodes import arguments, is_tensor, name, value_of
+from firesteel.graph.nodes import arguments, name
 from firesteel.graph.optimize.attention_gradients import (
     forward_readers,
     fuse_gradients,
@@ -27,6 +27,7 @@ from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.graph.rewrite import Call, build, replace
 from firesteel.report.counters import count
 from firesteel.runtime.ops.attention import attend
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
 aten = torch.ops.aten

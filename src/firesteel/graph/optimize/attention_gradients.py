@@ -10,11 +10,12 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import is_view, name, value_of
+from firesteel.graph.nodes import is_view, name
 from firesteel.graph.optimize.attention_operands import number_in
 from firesteel.graph.optimize.editing import move_to
 from firesteel.graph.rewrite import replace
 from firesteel.runtime.ops.attention import attend_backward
+from firesteel.support.fx_nodes import value_of
 
 aten = torch.ops.aten
 

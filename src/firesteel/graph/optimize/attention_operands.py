@@ -15,12 +15,13 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import equal, same_sizes
-from firesteel.graph.nodes import arguments, is_tensor, is_view, name, value_of
+from firesteel.graph.nodes import arguments, is_view, name
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.options import DTYPES
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import real_tensors
 
 aten = torch.ops.aten

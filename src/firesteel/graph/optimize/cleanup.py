@@ -9,13 +9,14 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from firesteel.graph.nodes import can_fail, has_effect, is_tensor, is_view, viewed
+from firesteel.graph.nodes import can_fail, is_view, viewed
+from firesteel.support.fx_nodes import has_effect, is_tensor
 
 
 def supersede(old: Node, new: Node) -> None:
     """Put `new` in the place of `old`. A second derivative may ask for the old value, so `derivation` follows this."""
     old.replace_all_uses_with(new)
-    old.meta["heir"] = new
+    old.meta["replaced_by"] = new
 
 
 def remove_dead_code(graph: fx.Graph) -> None:

@@ -9,9 +9,10 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import is_pointwise, is_tensor, name, value_of
+from firesteel.graph.nodes import is_pointwise, name
 from firesteel.graph.optimize.editing import move_to
 from firesteel.runtime.ops.partial_writes import updated
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.operators import name_of
 
 _NUMBERS = frozenset("full ones scalar_tensor zeros".split())

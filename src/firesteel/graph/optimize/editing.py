@@ -13,10 +13,11 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.extract import fresh_outputs
 from firesteel.graph.functionalize.trace import isolated, plain_modes
-from firesteel.graph.nodes import value_of, viewed
+from firesteel.graph.nodes import viewed
 from firesteel.passes import Pass
 from firesteel.passes.chaining import keeps_shapes
 from firesteel.passes.shapes import is_decided_by_data
+from firesteel.support.fx_nodes import value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.fakes.meta_kernels import Fakes
 

@@ -14,11 +14,12 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import equal, estimate, same_sizes
-from firesteel.graph.nodes import arguments, has_effect, is_pointwise, is_tensor, is_view, name, value_of
+from firesteel.graph.nodes import arguments, is_pointwise, is_view, name
 from firesteel.graph.optimize.attention_operands import FORWARD, masks_of
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.report.counters import count
+from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
 aten = torch.ops.aten

@@ -10,7 +10,8 @@ from torch import fx
 from torch.fx import Node
 
 from firesteel.graph.geometry import equal
-from firesteel.graph.nodes import arguments, is_tensor, name, value_of
+from firesteel.graph.nodes import arguments, name
+from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import statically_known_true
 
 Size: TypeAlias = Any  # an int or a SymInt

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from firesteel.graph.geometry import same_sizes, same_strides, same_type
-from firesteel.graph.nodes import arguments, is_tensor, value_of
+from firesteel.graph.nodes import arguments
 from firesteel.graph.rewrite import Call, Replacement, Rules
+from firesteel.support.fx_nodes import is_tensor, value_of
 
 aten = torch.ops.aten
 rewrites = Rules()

@@ -15,9 +15,10 @@ from firesteel.compare.samples import stand_ins
 from firesteel.graph.builder import Builder, map_leaves
 from firesteel.graph.extract import extract
 from firesteel.graph.functionalize.trace import isolated, placeholders, plain_modes
-from firesteel.graph.nodes import has_effect, is_tensor, is_view, name, value_of
+from firesteel.graph.nodes import is_view, name
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import with_strides
+from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.torch_api.fakes.meta_kernels import Fakes
 
 aten = torch.ops.aten

@@ -11,11 +11,11 @@ import torch
 from torch.fx import Node
 
 from firesteel.compare.samples import sample_like
-from firesteel.graph.nodes import value_of
 from firesteel.options import Options
 from firesteel.reproduce.scripts import Script, written
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import on_copies
+from firesteel.support.fx_nodes import value_of
 from firesteel.support.source import Speller
 from firesteel.verify.bisect.cases import Case
 

@@ -10,10 +10,11 @@ from torch import fx
 
 from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Judge, Verdict
-from firesteel.graph.nodes import is_tensor, name
+from firesteel.graph.nodes import name
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, name_of
 from firesteel.runtime.artifact import Artifact
+from firesteel.support.fx_nodes import is_tensor
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import format_stack
 from firesteel.torch_api.fakes.meta_kernels import Fakes

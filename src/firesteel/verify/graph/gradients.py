@@ -20,11 +20,11 @@ from firesteel.compare.judge import RTOL, Ruling, Verdict, typical_size
 from firesteel.compare.tape import Tape
 from firesteel.compare.trees import Pair
 from firesteel.errors import FiresteelError, MismatchError
-from firesteel.graph.nodes import has_effect
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.transactions.random_streams import RandomState, default_streams
+from firesteel.support.fx_nodes import has_effect
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import backward_pass_number
 from firesteel.verify.bisect.cases import Case, Values

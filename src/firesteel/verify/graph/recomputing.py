@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.geometry import estimated_bytes
-from firesteel.graph.nodes import has_effect, is_view
+from firesteel.graph.nodes import is_view
+from firesteel.support.fx_nodes import has_effect
 from firesteel.verify.bisect.cases import Recording, Values
 
 SECTION_BYTES = 2 << 20  # a forward pass with n times this much to keep is cut into the root of n sections

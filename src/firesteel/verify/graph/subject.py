@@ -17,11 +17,12 @@ from firesteel.compare.calls import checking
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
-from firesteel.graph.nodes import UnsupportedError, has_effect, is_view, leaves
+from firesteel.graph.nodes import UnsupportedError, is_view, leaves
 from firesteel.options import Options
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
+from firesteel.support.fx_nodes import has_effect
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.quiet import quiet
 from firesteel.verify.bisect.branches import branches_run_by

@@ -1,0 +1,118 @@
+"""Typed access to FX nodes: what `node.meta` holds, and a node's operands and target.
+
+FX types an argument as a union of everything, and `meta` as a dict of anything. The operator's schema says which
+member applies, so the narrowing is done here, once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard, cast
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from firesteel.support.lines import Stack
+
+if TYPE_CHECKING:
+    import sympy
+
+
+class Provenance(TypedDict, total=False):
+    """The part of `node.meta` that a replacement inherits from the node that it replaces."""
+
+    stack: Stack  # the user's lines (public)
+    backward: bool  # belongs to the backward pass
+    recompute: int  # numbers, from 1, the `torch.utils.checkpoint` call that it is inside
+    reentrant: bool  # that checkpoint is of the reentrant kind
+
+
+class NodeMeta(Provenance, total=False):
+    """All the keys of `node.meta`."""
+
+    # In a captured graph
+    example_value: Any  # the fake result
+    weight: bool  # an input that freezing may treat as a constant
+
+    # In an ATen graph
+    val: Any  # the fake result: a tensor, a symbolic scalar, None, or a sequence of those (public)
+    effect: bool  # must run exactly once, and in order with other effects
+    symbol: sympy.Symbol  # the size symbol whose value this node defines
+    replaced_by: Node  # set on a node that a rewrite removed
+
+
+def meta(node: Node) -> NodeMeta:
+    """Return `node.meta` itself, typed. Write through this."""
+    return cast(NodeMeta, node.meta)
+
+
+def value_of(node: Node) -> Any:
+    """Return the fake result of a node of an ATen graph, or None if it is not known."""
+    return node.meta.get("val")
+
+
+def tensor_of(node: Node) -> Tensor:
+    """Return the fake result of a node that is known to give one tensor."""
+    return node.meta["val"]
+
+
+def is_tensor(argument: object) -> TypeGuard[Node]:
+    """Tell whether an argument is a node that gives one tensor."""
+    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def captured_value(node: Node) -> Any:
+    """Return the fake result of a node of a captured graph, or None if it is not known."""
+    return node.meta.get("example_value")
+
+
+def stack_of(node: Node) -> Stack:
+    return node.meta.get("stack", ())
+
+
+def has_effect(node: Node) -> bool:
+    return node.meta.get("effect", False)
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("backward", False)
+
+
+def checkpoint_of(node: Node) -> int | None:
+    """Return the number of the checkpoint that the node is inside."""
+    return node.meta.get("recompute")
+
+
+def defines_symbol(node: Node) -> bool:
+    return "symbol" in node.meta
+
+
+def target_of(node: Node) -> Callable[..., Any]:
+    """Return the function that a `call_function` node calls."""
+    assert not isinstance(node.target, str), node.format_node()
+    return node.target
+
+
+def operand(node: Node, position: int = 0) -> Node:
+    """Return a positional argument that the schema says is a node, such as a tensor."""
+    argument = node.args[position]
+    assert isinstance(argument, Node), node.format_node()
+    return argument
+
+
+def args_of(node: Node) -> tuple[Any, ...]:
+    """Return the positional arguments, for a caller that knows their types from the schema."""
+    return node.args
+
+
+def kwargs_of(node: Node) -> Mapping[str, Any]:
+    return node.kwargs
+
+
+def placeholders(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs_of(graph: Graph) -> Any:
+    """Return what the graph returns: in a graph for a target, a flat tuple of nodes and constants."""
+    return graph.output_node().args[0]
