@@ -11,7 +11,7 @@ from product_harness import TARGETS, WITH_WINOGRAD, assert_matches, check, compi
 from torch.nn import functional as F
 
 from firesteel.llvm import codegen, machine
-from firesteel.llvm.builder import Builder
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.options import Options
@@ -100,7 +100,7 @@ def emulated_dots(monkeypatch):
             total = b.fma(half(x).view(torch.float32), half(y).view(torch.float32), total)
         return total
 
-    monkeypatch.setattr(Builder, "dot_bfloat16", dot)
+    monkeypatch.setattr(IRBuilder, "dot_bfloat16", dot)
     return calls
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 
 from firesteel.guards.table import MOST_ARGUMENTS, MOST_WATCHERS, Step
-from firesteel.llvm.builder import Builder
 from firesteel.llvm.codegen import machine_code
 from firesteel.llvm.function import Module
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.values import Pointer, Value
+from firesteel.llvm.ssa import PointerValue, SSAValue
 from firesteel.platform.loader import Image
 
 int32, int64 = torch.int32, torch.int64
@@ -23,27 +23,27 @@ PY_EQ = 2
 
 @functools.cache
 def guard_loop(machine: Machine) -> Image:
-    b = Builder(module := Module(machine))
+    b = IRBuilder(module := Module(machine))
     b.finish("check", _check(b), export=True)
     for number in range(MOST_WATCHERS if sys.version_info >= (3, 13) else 0):
-        b = Builder(module)
+        b = IRBuilder(module)
         b.finish(f"unwatch_{number}", _unwatch(b, number), export=True)
     return machine_code(module)
 
 
-def _unwatch(b: Builder, number: int) -> Value:
+def _unwatch(b: IRBuilder, number: int) -> SSAValue:
     """The callback of a watcher of dicts (see guards/dict_versions.py)."""
     _event, table = b.parameter(int32), b.parameter()
     return b.call_for(int32, "PyDict_Unwatch", b.value(number, int32), table, declare=True)
 
 
-def _check(b: Builder) -> Value:
+def _check(b: IRBuilder) -> SSAValue:
     """`check(*inputs)`, whose state is the rows, the constants, and what to call for a stale snapshot or an error."""
 
-    def api(name: str, *arguments: int | Value, returns: torch.dtype = int64) -> Value:
+    def api(name: str, *arguments: int | SSAValue, returns: torch.dtype = int64) -> SSAValue:
         return b.call_for(returns, name, *arguments, declare=True).to(int64)
 
-    def owned(obj: Value) -> Value:
+    def owned(obj: SSAValue) -> SSAValue:
         b.call("Py_IncRef", obj, declare=True)
         return obj
 
@@ -64,10 +64,10 @@ def _check(b: Builder) -> Value:
         x, y = operand(0), b.load(registers + b.select(count > 1, b.load(row + 4).to(int64), 0))
         done.value += count + 3
 
-        def test(condition: Value) -> None:
+        def test(condition: SSAValue) -> None:
             holds.value = condition
 
-        def result(obj: Value) -> None:
+        def result(obj: SSAValue) -> None:
             b.store(registers + used.value, obj)
             holds.value = obj.ne(0)
             used.value += 1
@@ -138,7 +138,7 @@ def _check(b: Builder) -> Value:
     return answer.value
 
 
-def _are_unchanged(b: Builder, words: Pointer, may_be: Value) -> Value:
+def _are_unchanged(b: IRBuilder, words: PointerValue, may_be: SSAValue) -> SSAValue:
     """`words` are pairs of an address and its value, up to address 0. Each may be read if those before it hold.
 
     No address comes from another's load, so the processor waits for many cold lines at once.

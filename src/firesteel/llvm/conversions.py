@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from firesteel.llvm.values import HALVES, UNSIGNED, Value, type_suffix, type_text
+from firesteel.llvm.ssa import HALVES, UNSIGNED, SSAValue, type_suffix, type_text
 
 
-def convert(x: Value, dtype: torch.dtype) -> Value:
+def convert(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     if x.dtype == dtype:
         return x
     if x.dtype in HALVES:
@@ -27,17 +27,17 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
     return x.view(dtype) if x.dtype.itemsize == dtype.itemsize else _cast("trunc", x, dtype)
 
 
-def in_range_to_integer(x: Value, dtype: torch.dtype) -> Value:
+def in_range_to_integer(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     """Truncate a float with one instruction. A lane that does not fit gets an arbitrary value."""
     raw = _cast("fptosi", x, dtype)
     return x.builder.pure(dtype, x.lanes, f"freeze {raw}", raw)
 
 
-def _cast(instruction: str, x: Value, dtype: torch.dtype) -> Value:
+def _cast(instruction: str, x: SSAValue, dtype: torch.dtype) -> SSAValue:
     return x.builder.pure(dtype, x.lanes, f"{instruction} {x} to {type_text(dtype, x.lanes)}", x)
 
 
-def _truncate(x: Value, dtype: torch.dtype) -> Value:
+def _truncate(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     """C leaves values out of range undefined, so eager gives what the processor's instruction gives."""
     b = x.builder
     wide = torch.int64 if dtype.itemsize == 8 or dtype in UNSIGNED else torch.int32
@@ -54,7 +54,7 @@ def _half_type(lanes: int) -> str:
     return "half" if lanes == 1 else f"<{lanes} x half>"
 
 
-def _widen(x: Value) -> Value:
+def _widen(x: SSAValue) -> SSAValue:
     if x.dtype == torch.bfloat16:
         return (x.view(torch.uint16).to(torch.uint32) << 16).view(torch.float32)
     half = _half_type(x.lanes)
@@ -62,7 +62,7 @@ def _widen(x: Value) -> Value:
     return x.builder.pure(torch.float32, x.lanes, f"fpext {half} {name} to {type_text(torch.float32, x.lanes)}", x)
 
 
-def _narrow(x: Value, dtype: torch.dtype) -> Value:
+def _narrow(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     b = x.builder
     if dtype == torch.bfloat16:
         # Round to even in integers: for LLVM's own bfloat type it would call a helper that the host may lack.

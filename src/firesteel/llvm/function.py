@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.values import Pointer, Value
+from firesteel.llvm.ssa import PointerValue, SSAValue
 
 GLOBAL_NAME = re.compile(r"@([\w.]+)")
 
 
-class Definition(NamedTuple):
+class GlobalText(NamedTuple):
     text: str
     stand_in: str  # what code that is compiled apart from it needs: a function's declaration, or a copy of a constant
 
@@ -34,20 +34,20 @@ class Module:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.declarations: dict[str, str] = {}  # of intrinsics and of the process's own functions
-        self.definitions: dict[str, Definition] = {}
+        self.definitions: dict[str, GlobalText] = {}
         self.subroutines: dict[Hashable, str] = {}
         self.exports: dict[str, str] = {}  # the function that each public name stands for
 
     def function(self, hint: str, returns: str, parameters: Sequence[str], body: str) -> str:
         name = f"{hint}_{_digest(returns, *parameters, body)}"
         head = f"hidden {returns} @{name}({', '.join(parameters)})"
-        self.definitions[name] = Definition(f"define {head} #0 {{\nentry:\n  {body}\n}}", f"declare {head}")
+        self.definitions[name] = GlobalText(f"define {head} #0 {{\nentry:\n  {body}\n}}", f"declare {head}")
         return name
 
     def data(self, type_and_value: str) -> str:
         name = f"data_{_digest(type_and_value)}"
         text = f"@{name} = private constant {type_and_value}, align 64"
-        self.definitions[name] = Definition(text, text)
+        self.definitions[name] = GlobalText(text, text)
         return name
 
     def include(self, other: Module) -> None:
@@ -86,7 +86,7 @@ class Scope:
     shared: list[str] = field(default_factory=list)
 
 
-class Function:
+class FunctionBuilder:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.machine = module.machine
@@ -107,7 +107,7 @@ class Function:
     def emit(self, line: str) -> None:
         self._scopes[-1].lines.append(line)
 
-    def define(self, text: str, *operands: Value | Pointer, floor: int | None = None) -> tuple[str, int]:
+    def define(self, text: str, *operands: SSAValue | PointerValue, floor: int | None = None) -> tuple[str, int]:
         """Name a pure instruction, in the outermost scope that has its operands. Give the name and the depth."""
         known = self._shared.get(text)
         if known is None:
@@ -130,7 +130,7 @@ class Function:
         return name
 
     def finish(
-        self, name: str, result: Value | Pointer | None = None, *, export: bool = False, visible: bool = False
+        self, name: str, result: SSAValue | PointerValue | None = None, *, export: bool = False, visible: bool = False
     ) -> str:
         """Add the function to its module and give its name there.
 
@@ -157,7 +157,7 @@ class Function:
         self._scopes[-1].label = label
 
     @contextmanager
-    def when(self, condition: Value | bool, *, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: SSAValue | bool, *, rarely: bool = False) -> Iterator[None]:
         """Run the body only if `condition` holds. A value leaves it through a Variable."""
         then, done = self.fresh("then"), self.fresh("done")
         with self.scope(then, is_branch=True) as body:
@@ -167,7 +167,7 @@ class Function:
         branch = f"br {test}, label %{then}, label %{done}{weights}"
         self.splice([branch, f"{then}:", *body.lines, f"br label %{done}"], done)
 
-    def either(self, condition: Value | bool, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    def either(self, condition: SSAValue | bool, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Run one of two bodies. A static condition emits only that one."""
         if isinstance(condition, bool):
             (then if condition else otherwise)()
@@ -181,7 +181,7 @@ class Function:
         self.splice(lines, done)
 
     @contextmanager
-    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def repeat_while(self, condition: Callable[[], SSAValue]) -> Iterator[None]:
         head, then, done = self.fresh("while"), self.fresh("do"), self.fresh("done")
         with self.scope(head, is_branch=True) as body:
             self.splice([f"br {condition()}, label %{then}, label %{done}"], then)
@@ -189,7 +189,7 @@ class Function:
         self.splice([f"br label %{head}", f"{head}:", *body.lines, f"br label %{head}"], done)
 
     @contextmanager
-    def counted(self, start: Value, stop: Value, step: Value, *, runs: bool) -> Iterator[str]:
+    def counted(self, start: SSAValue, stop: SSAValue, step: SSAValue, *, runs: bool) -> Iterator[str]:
         """A loop over int64 that gives its counter's name. `runs` promises at least one turn."""
         head, done, index = self.fresh("loop"), self.fresh("done"), self.fresh("%i")
         with self.scope(head, is_branch=False) as body:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import torch
 
-from firesteel.llvm.values import Pointer, Prefix, Value, type_suffix, type_text
+from firesteel.llvm.ssa import PointerValue, Prefix, SSAValue, type_suffix, type_text
 
 
-def load(pointer: Pointer, mask: Value) -> Value:
+def load(pointer: PointerValue, mask: SSAValue) -> SSAValue:
     b, dtype, lanes = pointer.builder, pointer.dtype, mask.lanes
     zeros = b.value(0, dtype, lanes)
     if _has_instruction(pointer) or _static_count(mask) is not None:
@@ -33,7 +33,7 @@ def load(pointer: Pointer, mask: Value) -> Value:
     return result.value
 
 
-def store(pointer: Pointer, value: Value, mask: Value) -> None:
+def store(pointer: PointerValue, value: SSAValue, mask: SSAValue) -> None:
     b = pointer.builder
 
     def partly() -> None:
@@ -56,7 +56,7 @@ def store(pointer: Pointer, value: Value, mask: Value) -> None:
         b.either(_is_full(mask), lambda: b.store(pointer, value), partly)
 
 
-def gather(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
+def gather(pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None) -> SSAValue:
     b, dtype, lanes = pointer.builder, pointer.dtype, offsets.lanes
     addresses = _addresses(pointer, offsets)
     if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
@@ -66,7 +66,7 @@ def gather(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
     return b.call_for(dtype, name, *operands, lanes=lanes, declare=True)
 
 
-def scatter(pointer: Pointer, offsets: Value, value: Value, mask: Value | None) -> None:
+def scatter(pointer: PointerValue, offsets: SSAValue, value: SSAValue, mask: SSAValue | None) -> None:
     b, lanes = pointer.builder, offsets.lanes
     addresses = _addresses(pointer, offsets)
     if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
@@ -75,24 +75,24 @@ def scatter(pointer: Pointer, offsets: Value, value: Value, mask: Value | None) 
     b.call(name, value, addresses, _alignment(pointer), _or_all(mask, offsets), declare=True)
 
 
-def _has_instruction(pointer: Pointer) -> bool:
+def _has_instruction(pointer: PointerValue) -> bool:
     machine = pointer.builder.machine
     return machine.name == "avx512" or (machine.name == "avx2" and pointer.dtype.itemsize >= 4)
 
 
-def _has_scatter(pointer: Pointer) -> bool:
+def _has_scatter(pointer: PointerValue) -> bool:
     return pointer.builder.machine.name == "avx512" and pointer.dtype.itemsize >= 4
 
 
-def _static_count(mask: Value) -> int | None:
+def _static_count(mask: SSAValue) -> int | None:
     return mask.count if isinstance(mask, Prefix) and isinstance(mask.count, int) else None
 
 
-def _is_full(mask: Value) -> Value | bool:
+def _is_full(mask: SSAValue) -> SSAValue | bool:
     return mask.count >= mask.lanes if isinstance(mask, Prefix) else ~mask.builder.any(~mask)
 
 
-def _copy_lanes(source: Pointer, target: Pointer, mask: Value) -> None:
+def _copy_lanes(source: PointerValue, target: PointerValue, mask: SSAValue) -> None:
     b = source.builder
     if isinstance(mask, Prefix):
         with b.loop(0, mask.count) as lane:
@@ -104,24 +104,24 @@ def _copy_lanes(source: Pointer, target: Pointer, mask: Value) -> None:
         b.store(target + lane, b.load(source + lane))
 
 
-def _or_all(mask: Value | None, like: Value) -> Value:
+def _or_all(mask: SSAValue | None, like: SSAValue) -> SSAValue:
     return like.builder.value(True, torch.bool, like.lanes) if mask is None else mask
 
 
-def _alignment(pointer: Pointer) -> Value:
+def _alignment(pointer: PointerValue) -> SSAValue:
     return pointer.builder.value(pointer.dtype.itemsize, torch.int32)
 
 
-def _addresses(pointer: Pointer, offsets: Value) -> Value:
+def _addresses(pointer: PointerValue, offsets: SSAValue) -> SSAValue:
     return _pointers(f"getelementptr {type_text(pointer.dtype)}, {pointer}, {offsets}", offsets, pointer)
 
 
-def _diverted(addresses: Value, mask: Value, elsewhere: Pointer) -> Value:
+def _diverted(addresses: SSAValue, mask: SSAValue, elsewhere: PointerValue) -> SSAValue:
     others = _addresses(elsewhere, mask.builder.value(0, torch.int32, mask.lanes))
     return _pointers(f"select {mask}, {addresses}, {others}", mask, addresses, others)
 
 
-def _pointers(text: str, vector: Value, *operands: Value | Pointer) -> Value:
+def _pointers(text: str, vector: SSAValue, *operands: SSAValue | PointerValue) -> SSAValue:
     pointers = vector.builder.pure(torch.int64, vector.lanes, text, vector, *operands)
     pointers.type = f"<{vector.lanes} x ptr>"
     return pointers

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm import polynomials
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import SSAValue
 
 LN2 = math.log(2)
 
@@ -46,19 +46,19 @@ FORMATS = {
 }  # fmt: skip
 
 
-def apply(name: str, *operands: Value) -> Value:
+def apply(name: str, *operands: SSAValue) -> SSAValue:
     """A function of C's math library, by its name there."""
     function = VECTORIZED.get(name)
     return function(*operands) if function else library(name, *operands)
 
 
-def exp(x: Value) -> Value:
+def exp(x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     shifted, r = _reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2))
     return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     x = _clamp(x, form.bias + form.fraction_bits + 3)
     shifted = x + form.rounder
@@ -66,7 +66,7 @@ def exp2(x: Value) -> Value:
     return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     shifted, r = _reduce_by_ln2(b.min((form.bias + 1.25) * LN2, b.max(-50.0, x)))
     # Half the power of two, since the whole of it overflows a little before the result does.
@@ -75,26 +75,26 @@ def expm1(x: Value) -> Value:
     return b.select(abs(x) < 2.0**-60, x, result)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: SSAValue) -> SSAValue:
     b = x.builder
     t = _expm1_in_range(b.min(20.0, abs(x)) * 2.0)
     return b.elementwise("copysign", t / (t + 2.0), x)
 
 
-def sinh(x: Value) -> Value:
+def sinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     t = _expm1_in_range(b.min(40.0, size))
     result = (t + t / (t + 1.0)) * 0.5
     return _patch("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
 
 
-def cosh(x: Value) -> Value:
+def cosh(x: SSAValue) -> SSAValue:
     size = abs(x)
     t = exp(size)
     return _patch("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
 
 
-def erf(x: Value) -> Value:
+def erf(x: SSAValue) -> SSAValue:
     """`t / (t + 1)`, where `t + 1 = 1 / erfc(x)` is the eighth power of something close to a polynomial."""
     b = x.builder
     size = b.min(FORMATS[x.dtype].saturated, abs(x))
@@ -106,7 +106,7 @@ def erf(x: Value) -> Value:
     return b.elementwise("copysign", t / (t + 1.0), x)
 
 
-def erfc(x: Value) -> Value:
+def erfc(x: SSAValue) -> SSAValue:
     b = x.builder
     size = b.min(28.0, abs(x))
     flat = _horner((size - 2.0) / (size + 2.0), polynomials.ERFC[x.dtype])
@@ -115,31 +115,31 @@ def erfc(x: Value) -> Value:
     return b.select(x.eq(0.0), 1.0, b.select(x < 0.0, 2.0 - result, result))
 
 
-def log(x: Value) -> Value:
+def log(x: SSAValue) -> SSAValue:
     power, rest = _log_parts(x)
     high, low = FORMATS[x.dtype].ln2
     return _log_edges(x, x.builder.fma(power, high, x.builder.fma(power, low, rest)))
 
 
-def log2(x: Value) -> Value:
+def log2(x: SSAValue) -> SSAValue:
     power, rest = _log_parts(x)
     return _log_edges(x, x.builder.fma(rest, 1 / LN2, power))
 
 
-def log10(x: Value) -> Value:
+def log10(x: SSAValue) -> SSAValue:
     if x.dtype == torch.float64:  # only the library is exact at every power of ten, which `floor` often follows
         return library("log10", x)
     return (log(x.to(torch.float64)) * math.log10(math.e)).to(x.dtype)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: SSAValue) -> SSAValue:
     b, rounded = x.builder, x + 1.0
     lost = (x - (rounded - 1.0)) / rounded
     result = log(rounded) + b.select(abs(lost) < 1.0, lost, 0.0)
     return b.select(x.eq(0.0), x, result)
 
 
-def sin(x: Value) -> Value:
+def sin(x: SSAValue) -> SSAValue:
     b, form, size = x.builder, FORMATS[x.dtype], abs(x)
     shifted = b.fma(size, 1 / math.pi, form.rounder)
     result = _sin_after_turns(size, shifted - form.rounder, shifted)
@@ -147,7 +147,7 @@ def sin(x: Value) -> Value:
     return _patch("sin", (result.view(form.integer) ^ sign).view(x.dtype), size > form.reducible, x)
 
 
-def cos(x: Value) -> Value:
+def cos(x: SSAValue) -> SSAValue:
     b, form, size = x.builder, FORMATS[x.dtype], abs(x)
     shifted = b.fma(size, 1 / math.pi, 0.5) + form.rounder
     result = _sin_after_turns(size, shifted - form.rounder - 0.5, shifted)
@@ -155,15 +155,15 @@ def cos(x: Value) -> Value:
     return _patch("cos", exact, size > form.reducible, x)
 
 
-def tan(x: Value) -> Value:
+def tan(x: SSAValue) -> SSAValue:
     return sin(x) / cos(x)
 
 
-def atan(x: Value) -> Value:
+def atan(x: SSAValue) -> SSAValue:
     return atan2(x, x.builder.value(1.0, x.dtype))
 
 
-def atan2(y: Value, x: Value) -> Value:
+def atan2(y: SSAValue, x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     y, x = b.alike(y, x)
     is_steep = abs(y) > abs(x)
@@ -176,32 +176,32 @@ def atan2(y: Value, x: Value) -> Value:
     return b.elementwise("copysign", angle, y)
 
 
-def asin(x: Value) -> Value:
+def asin(x: SSAValue) -> SSAValue:
     return atan2(x, _other_leg(x))
 
 
-def acos(x: Value) -> Value:
+def acos(x: SSAValue) -> SSAValue:
     return atan2(_other_leg(x), x)
 
 
-def atanh(x: Value) -> Value:
+def atanh(x: SSAValue) -> SSAValue:
     size = abs(x)
     return x.builder.elementwise("copysign", log1p((size + size) / (1.0 - size)) * 0.5, x)
 
 
-def asinh(x: Value) -> Value:
+def asinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     result = log1p(b.fma(size, size / (b.elementwise("sqrt", b.fma(x, x, 1.0)) + 1.0), size))
     return _patch("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
 
 
-def acosh(x: Value) -> Value:
+def acosh(x: SSAValue) -> SSAValue:
     b, excess = x.builder, x - 1.0
     result = log1p(excess + b.elementwise("sqrt", b.fma(excess, excess, excess + excess)))
     return _patch("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
 
 
-def hypot(x: Value, y: Value) -> Value:
+def hypot(x: SSAValue, y: SSAValue) -> SSAValue:
     if x.dtype == torch.float64:
         return library("hypot", x, y)
     b, wide_x, wide_y = x.builder, x.to(torch.float64), y.to(torch.float64)
@@ -209,7 +209,7 @@ def hypot(x: Value, y: Value) -> Value:
     return b.select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, result)
 
 
-def fmod(x: Value, y: Value) -> Value:
+def fmod(x: SSAValue, y: SSAValue) -> SSAValue:
     """Exact, as the library's is: the rounded quotient is right or one too large, and the remainder is a float."""
     b, dividend, divisor = x.builder, abs(x), abs(y)
     quotient = b.elementwise("trunc", dividend / divisor)
@@ -219,7 +219,7 @@ def fmod(x: Value, y: Value) -> Value:
     return _patch("fmod", result, is_hard & divisor.ne(0.0), x, y)
 
 
-def power(x: Value, y: Value) -> Value:
+def power(x: SSAValue, y: SSAValue) -> SSAValue:
     if x.dtype == torch.float64:
         return library("pow", x, y)
     b = x.builder
@@ -231,13 +231,13 @@ def power(x: Value, y: Value) -> Value:
     return b.select(y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & abs(y).eq(math.inf)), 1.0, result)
 
 
-def library(name: str, *operands: Value) -> Value:
+def library(name: str, *operands: SSAValue) -> SSAValue:
     """Call the C library, lane by lane."""
     values = operands[0].builder.alike(*operands)
     b, dtype, lanes = values[0].builder, values[0].dtype, values[0].lanes
     symbol = name + "f" * (dtype == torch.float32)
 
-    def each_lane(inner: Builder) -> None:
+    def each_lane(inner: IRBuilder) -> None:
         rows = [inner.pointer_parameter(dtype) for _ in values]
         with inner.loop(0, inner.parameter()) as lane:
             arguments = [inner.load(row + lane) for row in rows]
@@ -250,7 +250,7 @@ def library(name: str, *operands: Value) -> Value:
     return b.load(rows[0], lanes)
 
 
-def _patch(name: str, result: Value, is_hard: Value, *operands: Value) -> Value:
+def _patch(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
     """Let the library redo the rare lanes that are beyond an algorithm."""
     b = result.builder
     patched = b.variable(result)
@@ -259,11 +259,11 @@ def _patch(name: str, result: Value, is_hard: Value, *operands: Value) -> Value:
     return patched.value
 
 
-def _other_leg(x: Value) -> Value:
+def _other_leg(x: SSAValue) -> SSAValue:
     return x.builder.elementwise("sqrt", x.builder.fma(-x, x, 1.0))
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+def _horner(x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
     *lower, highest = coefficients
     result = x.builder.value(highest, x.dtype, x.lanes)
     for coefficient in reversed(lower):
@@ -271,12 +271,12 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _clamp(x: Value, limit: float) -> Value:
+def _clamp(x: SSAValue, limit: float) -> SSAValue:
     """NaN passes."""
     return x.builder.min(float(limit), x.builder.max(-float(limit), x))
 
 
-def _reduce_by_ln2(x: Value) -> tuple[Value, Value]:
+def _reduce_by_ln2(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     """`n + rounder` and `r`, where `x = n * ln 2 + r`."""
     b, form = x.builder, FORMATS[x.dtype]
     shifted = b.fma(x, 1 / LN2, form.rounder)
@@ -284,22 +284,22 @@ def _reduce_by_ln2(x: Value) -> tuple[Value, Value]:
     return shifted, b.fma(n, -form.ln2[1], b.fma(n, -form.ln2[0], x))
 
 
-def _expm1_near_zero(r: Value) -> Value:
+def _expm1_near_zero(r: SSAValue) -> SSAValue:
     return r.builder.fma(_horner(r, polynomials.EXPM1[r.dtype]), r * r, r)
 
 
-def _expm1_in_range(x: Value) -> Value:
+def _expm1_in_range(x: SSAValue) -> SSAValue:
     shifted, r = _reduce_by_ln2(x)
     scale = _power_of_two(shifted)
     return x.builder.fma(scale, _expm1_near_zero(r), scale - 1.0)
 
 
-def _power_of_two(shifted: Value) -> Value:
+def _power_of_two(shifted: SSAValue) -> SSAValue:
     form = FORMATS[shifted.dtype]
     return ((shifted.view(form.integer) - form.bias) << form.fraction_bits).view(shifted.dtype)
 
 
-def _scale(x: Value, shifted: Value) -> Value:
+def _scale(x: SSAValue, shifted: SSAValue) -> SSAValue:
     """`x * 2**n`, rounded once even where that is subnormal."""
     b, form = x.builder, FORMATS[x.dtype]
     if "avx512f" in b.machine.features and x.lanes >= b.machine.lanes(x.dtype):
@@ -309,7 +309,7 @@ def _scale(x: Value, shifted: Value) -> Value:
     return x * first * second
 
 
-def _scale_at_once(x: Value, n: Value) -> Value:
+def _scale_at_once(x: SSAValue, n: SSAValue) -> SSAValue:
     b = x.builder
     if x.lanes > b.machine.lanes(x.dtype):
         low, high = map(_scale_at_once, b.halves(x), b.halves(n))
@@ -319,7 +319,7 @@ def _scale_at_once(x: Value, n: Value) -> Value:
     return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)
 
 
-def _log_parts(x: Value) -> tuple[Value, Value]:
+def _log_parts(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     """`n` and `log(m)`, where `x = m * 2**n` and `m` is within a factor of sqrt(2) from 1."""
     b, form = x.builder, FORMATS[x.dtype]
     is_subnormal = x < torch.finfo(x.dtype).tiny
@@ -332,13 +332,13 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, _horner(z, polynomials.LOG[z.dtype]), -f), s, f)
 
 
-def _log_edges(x: Value, result: Value) -> Value:
+def _log_edges(x: SSAValue, result: SSAValue) -> SSAValue:
     b = x.builder
     edge = b.select(x.eq(0.0), -math.inf, b.select(x < 0.0, math.nan, x))
     return b.select((x > 0.0) & (x < math.inf), result, edge)
 
 
-def _sin_after_turns(x: Value, turns: Value, shifted: Value) -> Value:
+def _sin_after_turns(x: SSAValue, turns: SSAValue, shifted: SSAValue) -> SSAValue:
     """sin(x - turns * pi), negated if the integer in `shifted` is odd."""
     b, form = x.builder, FORMATS[x.dtype]
     for part in form.pi:
@@ -349,7 +349,7 @@ def _sin_after_turns(x: Value, turns: Value, shifted: Value) -> Value:
     return (result.view(form.integer) ^ odd).view(x.dtype)
 
 
-VECTORIZED: Mapping[str, Callable[..., Value]] = {
+VECTORIZED: Mapping[str, Callable[..., SSAValue]] = {
     **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc)},
     **{each.__name__: each for each in (sin, cos, tan, sinh, cosh, tanh, hypot, fmod)},
     **{each.__name__: each for each in (asin, acos, atan, atan2, asinh, acosh, atanh)},

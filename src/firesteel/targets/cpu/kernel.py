@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.builder import Builder
 from firesteel.llvm.function import Module
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
@@ -28,14 +28,14 @@ CACHE_LINE = 64
 class Strided(NamedTuple):
     """A view, as a kernel sees it. `sizes` and `strides` are ints where they are static."""
 
-    pointer: Pointer
-    sizes: tuple[Index, ...]
-    strides: tuple[Index, ...]
+    pointer: PointerValue
+    sizes: tuple[IntValue, ...]
+    strides: tuple[IntValue, ...]
     symbolic_sizes: tuple[ix.Index, ...]  # for `work` and for the size of scratch
     symbolic_strides: tuple[ix.Index, ...]
 
 
-class KernelBuilder(Builder):
+class KernelBuilder(IRBuilder):
     def __init__(self, module: Module, options: Options | None = None) -> None:
         super().__init__(module)
         self.options = options or Options()
@@ -51,7 +51,7 @@ class KernelBuilder(Builder):
         self.arguments: list[int | ir.Scalar] = []  # an int is a position among the step's pointers
         self._pointers = 0
 
-    def next_pointer(self, dtype: torch.dtype) -> Pointer:
+    def next_pointer(self, dtype: torch.dtype) -> PointerValue:
         self._pointers += 1
         return self.at(self._argument(self._pointers - 1), dtype)
 
@@ -59,21 +59,21 @@ class KernelBuilder(Builder):
         sizes, strides = (tuple(map(self.index, indices)) for indices in (view.sizes, view.strides))
         return Strided(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes, view.strides)
 
-    def scalar(self, name: str, type_: type[int | float] = int) -> Value:
+    def scalar(self, name: str, type_: type[int | float] = int) -> SSAValue:
         word = self._argument(ir.Scalar(name, type_))
         return word.view(torch.float64) if type_ is float else word
 
-    def index(self, index: ix.Index) -> Index:
+    def index(self, index: ix.Index) -> IntValue:
         """The run-time value of an expression in the program's sizes."""
         return evaluate_index(self, index, lambda symbol: self.scalar(symbol.name))
 
-    def private(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
+    def private(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
         """Scratch of this thread's own, aligned to a cache line. Each call gives a new piece."""
         start = self._word(PRIVATE) + self._seat * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
         self.private_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
-    def shared(self, dtype: torch.dtype, count: ix.Index) -> Pointer:
+    def shared(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
         """Scratch that all threads see, aligned to a cache line. Each call gives a new piece."""
         if self.is_alone:
             return self.private(dtype, count)
@@ -97,12 +97,12 @@ class KernelBuilder(Builder):
     def is_alone(self) -> bool:
         return self.thread is not self._seat
 
-    def share(self, count: Index) -> tuple[Value, Value]:
+    def share(self, count: IntValue) -> tuple[SSAValue, SSAValue]:
         """This thread's part of `range(count)`, as a start and a stop. It may be empty."""
         return self.divide(self.thread * count, self.threads), self.divide((self.thread + 1) * count, self.threads)
 
     @contextmanager
-    def tasks(self, count: Index) -> Iterator[Value]:
+    def tasks(self, count: IntValue) -> Iterator[SSAValue]:
         """Loop over `range(count)`, each turn on whichever thread is free. Only one such loop between two barriers."""
         task = self.variable(self.thread)
         counter = (self._team + team.NEXT_TASK).view(torch.int64)
@@ -112,19 +112,19 @@ class KernelBuilder(Builder):
             with self.when(self.threads > 1):
                 task.value = self.atomic_add(counter, 1) + self.threads
 
-    def fail_if(self, condition: Value) -> None:
+    def fail_if(self, condition: SSAValue) -> None:
         """Set the call's error flag if any lane is true."""
         with self.when(self.any(condition), rarely=True):
             self.atomic_store(self._team + team.FAILED, 1)
 
-    def _argument(self, source: int | ir.Scalar) -> Value:
+    def _argument(self, source: int | ir.Scalar) -> SSAValue:
         if source not in self.arguments:
             self.arguments.append(source)
         return self._word(FIRST_ARGUMENT + self.arguments.index(source))
 
-    def _word(self, position: int) -> Value:
+    def _word(self, position: int) -> SSAValue:
         address, _ = self.define(f"getelementptr i64, {self._words}, i64 {position}", floor=0)
-        return Value(self, torch.int64, 1, *self.define(f"load i64, ptr {address}", floor=0))
+        return SSAValue(self, torch.int64, 1, *self.define(f"load i64, ptr {address}", floor=0))
 
 
 def _whole_lines(size: ix.Index) -> ix.Index:

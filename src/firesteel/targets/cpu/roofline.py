@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from firesteel.llvm import codegen, machine
-from firesteel.llvm.builder import Builder
 from firesteel.llvm.function import Module
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.platform.loader import Library
 
 CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
@@ -21,7 +21,7 @@ TURNS = 600_000
 READ_BYTES = 512 << 20  # far more than any cache
 
 
-def emit_multiply_adds(b: Builder) -> None:
+def emit_multiply_adds(b: IRBuilder) -> None:
     data, turns, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
     factor = b.load(data, lanes)
     totals = [b.variable(b.load(data + chain * lanes, lanes)) for chain in range(CHAINS)]
@@ -33,7 +33,7 @@ def emit_multiply_adds(b: Builder) -> None:
     b.finish("multiply_adds", export=True)
 
 
-def emit_reads(b: Builder) -> None:
+def emit_reads(b: IRBuilder) -> None:
     data, count, lanes = b.pointer_parameter(torch.int32), b.parameter(), b.machine.lanes()
     seen = b.variable(b.value(0, torch.int32, lanes))
     with b.loop(0, count // STREAMS, lanes) as position:
@@ -49,8 +49,8 @@ class Limits:
     def __init__(self) -> None:
         self.machine, self.threads = machine.current(), torch.get_num_threads()
         module = Module(self.machine)
-        emit_multiply_adds(Builder(module))
-        emit_reads(Builder(module))
+        emit_multiply_adds(IRBuilder(module))
+        emit_reads(IRBuilder(module))
         self._library = Library(codegen.machine_code(module))
         self._pieces = PIECES * self.threads
         self._pool = ThreadPoolExecutor(self.threads)

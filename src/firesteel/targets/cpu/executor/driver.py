@@ -9,10 +9,10 @@ import functools
 
 import torch
 
-from firesteel.llvm.builder import Builder
 from firesteel.llvm.function import Module
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.values import Pointer, Value
+from firesteel.llvm.ssa import PointerValue, SSAValue
 from firesteel.runtime.cpu.arenas import HUGE_PAGE
 from firesteel.runtime.cpu.binding import BRIEF_SPINS
 from firesteel.targets.cpu.executor import launch_table, team
@@ -29,13 +29,13 @@ CLOCK_MONOTONIC, MADV_HUGEPAGE = 1, 14
 def driver(machine: Machine) -> Module:
     module = Module(machine)
     for emit in (_run, _allocate):
-        b = Builder(module)
+        b = IRBuilder(module)
         b.finish(emit.__name__.lstrip("_"), emit(b), export=True)
     module.exports["steps"] = module.subroutines["steps"]  # for a caller that brings its own threads
     return module
 
 
-def _run(b: Builder) -> Value:
+def _run(b: IRBuilder) -> SSAValue:
     """`run(threads, *ints, *floats, *tensors)` gives whether the error flag was set. Its state is a `State`.
 
     A long run is done in stretches. Between two it holds nothing but the GIL, and lets interrupts in.
@@ -48,7 +48,7 @@ def _run(b: Builder) -> Value:
     start, end = (shared + team.START).view(int64), (shared + team.END).view(int64)
     work, goes_on = b.stack(int64, 2), b.variable(True)
 
-    def is_long() -> Value:
+    def is_long() -> SSAValue:
         return b.load(work + 1) >= launch_table.WORK_TO_RELEASE_THE_GIL
 
     def hand_over() -> None:
@@ -97,13 +97,13 @@ def _run(b: Builder) -> Value:
     return result.value
 
 
-def _read_clock(b: Builder, table: Pointer, step: Value, is_my_task: Value | bool = True) -> None:
+def _read_clock(b: IRBuilder, table: PointerValue, step: SSAValue, is_my_task: SSAValue | bool = True) -> None:
     clock = field(b, table, "clock")
     with b.when(clock.ne(0) & is_my_task, rarely=True):
         c_call(b, "clock_gettime", CLOCK_MONOTONIC, b.at(clock, int64) + 2 * step, returns=int32)
 
 
-def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer, work: Value) -> None:
+def _start_team(b: IRBuilder, table: PointerValue, slots: PointerValue, shared: PointerValue, work: SSAValue) -> None:
     threads = b.min(b.load(slots + launch_table.THREADS), field(b, table, "most_threads"))
     steps = b.subroutine("steps", run_steps, "steps")
 
@@ -116,7 +116,7 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer, wor
         b.call("GOMP_parallel", b.symbol(b.subroutine("member", member, "member")), job, threads, 0, declare=True)
         c_call(b, "pthread_setspecific", field(b, table, "pool_key"), 1, returns=int32)
 
-    def member(m: Builder) -> None:
+    def member(m: IRBuilder) -> None:
         job = m.pointer_parameter(int64)
         place = (c_call(m, name, returns=int32).to(int64) for name in ("omp_get_thread_num", "omp_get_num_threads"))
         m.call(steps, *(m.at(m.load(job + position), int64) for position in range(3)), *place)
@@ -125,7 +125,7 @@ def _start_team(b: Builder, table: Pointer, slots: Pointer, shared: Pointer, wor
     b.either(is_worth_a_team, together, lambda: b.call(steps, table, slots, shared, 0, 1))
 
 
-def run_steps(b: Builder) -> None:
+def run_steps(b: IRBuilder) -> None:
     """What each thread does. All of them reach every barrier, and end their stretch at the same step."""
     table, slots, shared = (b.pointer_parameter(dtype) for dtype in (int64, int64, int32))
     thread, threads = b.parameter(), b.parameter()
@@ -136,7 +136,7 @@ def run_steps(b: Builder) -> None:
     work_left, goes_on = b.variable(threads * launch_table.WORK_BETWEEN_PAUSES), b.variable(True)
     is_first, was_alone = b.variable(True), b.variable(True)
 
-    def head(name: str) -> Value:
+    def head(name: str) -> SSAValue:
         return b.load(b.at(cursor.value, int64) + launch_table.StepHead._fields.index(name))
 
     def run_step() -> None:
@@ -169,7 +169,7 @@ def run_steps(b: Builder) -> None:
         b.store(end + 1, done.value)
 
 
-def _allocate(b: Builder) -> Value:
+def _allocate(b: IRBuilder) -> SSAValue:
     """`allocate(sizes, strides)`, both tuples, gives a new, dense CPU tensor. Its state is the dtype and its size."""
     state, arguments, _ = b.parameter(), b.pointer_parameter(int64), b.parameter()
     dtype = c_call(b, "PyLong_AsLongLong", c_call(b, "PyTuple_GetItem", state, 0))
@@ -196,7 +196,7 @@ def _allocate(b: Builder) -> Value:
     return result.value
 
 
-def _ask_for_huge_pages(b: Builder, handle: Value, size: Value) -> None:
+def _ask_for_huge_pages(b: IRBuilder, handle: SSAValue, size: SSAValue) -> None:
     """A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does."""
     address = b.stack(int64, 1)
     with b.when(c_call(b, torch_native.DATA_POINTER, handle, address, returns=int32).eq(0)):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import PointerValue, SSAValue
 from firesteel.runtime.cpu.operands import ANY, Expected
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.state import c_call, evaluate, field, operands_of, own
@@ -21,7 +21,15 @@ LARGE_STORAGE = 64 << 10  # bytes. It is unmapped when freed, and a `set_` that 
 
 
 class Operands:
-    def __init__(self, b: Builder, state: Value, table: Pointer, arguments: Pointer, count: Value, slots: Pointer):
+    def __init__(
+        self,
+        b: IRBuilder,
+        state: SSAValue,
+        table: PointerValue,
+        arguments: PointerValue,
+        count: SSAValue,
+        slots: PointerValue,
+    ):
         self.b, self.state, self.table, self.arguments, self.count, self.slots = (
             b,
             state,
@@ -43,7 +51,7 @@ class Operands:
             b.store(slots + i, number.view(int64))
 
     @contextmanager
-    def held(self, words: Pointer, releases_gil: Value) -> Iterator[None]:
+    def held(self, words: PointerValue, releases_gil: SSAValue) -> Iterator[None]:
         """The body runs with each tensor's address in its slot, unless a Python error has been set.
 
         While it keeps the GIL, no other thread can begin to replace a storage, and an alias would cost more than it.
@@ -62,7 +70,7 @@ class Operands:
             with b.when(b.load(self.objects + i).ne(0), rarely=True):
                 b.call("Py_DecRef", b.load(self.objects + i), declare=True)
 
-    def _locate(self, i: Value | int, words: Pointer, is_exposed: Value, releases_gil: Value) -> None:
+    def _locate(self, i: SSAValue | int, words: PointerValue, is_exposed: SSAValue, releases_gil: SSAValue) -> None:
         b, table = self.b, self.table
         tensor, slot, is_done = b.load(self.arguments + i), self.slots + launch_table.THREADS + i, b.variable(False)
         handle, alias = tensor + field(b, table, "handle_offset"), self.aliases + i
@@ -89,18 +97,18 @@ class Operands:
         with b.when(~is_done.value, rarely=True), b.when(c_call(b, "PyErr_Occurred").eq(0)):
             self._ask_python(i, words, b.select(is_exposed, _word(b, words, "rank") + len(Expected._fields), 0))
 
-    def _ask(self, handle: Value, what: str, dtype: torch.dtype = int64) -> Value:
+    def _ask(self, handle: SSAValue, what: str, dtype: torch.dtype = int64) -> SSAValue:
         self.b.store(self.answer, self.b.value(-1))  # which no test passes, should the call fail
         c_call(self.b, torch_native.GETTERS[what], handle, self.answer, returns=int32)
         return self.b.load(self.answer.view(dtype)).to(int64)
 
-    def _covers(self, alias: Value, start: Value, words: Pointer) -> Value:
+    def _covers(self, alias: SSAValue, start: SSAValue, words: PointerValue) -> SSAValue:
         b = self.b
         needed = start + _word(b, words, "span") * _word(b, words, "itemsize")
         is_there = self._ask(alias, "device_type", int32).eq(CPU) & (needed <= self._ask(alias, "storage_size"))
         return is_there & self._ask(alias, "dtype", int32).eq(_word(b, words, "dtype"))
 
-    def _is_alike(self, handle: Value, words: Pointer) -> Value:
+    def _is_alike(self, handle: SSAValue, words: PointerValue) -> SSAValue:
         b, rank = self.b, _word(self.b, words, "rank")
         is_alike = b.variable(
             self._ask(handle, "numel").eq(_word(b, words, "elements")) & self._ask(handle, "dim").eq(rank)
@@ -112,7 +120,7 @@ class Operands:
                 is_alike.value &= wanted.eq(ANY) | wanted.eq(b.load(strides + axis))
         return is_alike.value
 
-    def _ask_python(self, i: Value | int, words: Pointer, length: Value) -> None:
+    def _ask_python(self, i: SSAValue | int, words: PointerValue, length: SSAValue) -> None:
         b, row = self.b, c_call(self.b, "PyBytes_FromStringAndSize", words, length * 8)
         with b.when(row.ne(0)):
             b.store(self.answer, b.load(self.arguments + i))
@@ -125,5 +133,5 @@ class Operands:
                 b.store(self.slots + launch_table.THREADS + i, address)
 
 
-def _word(b: Builder, words: Pointer, name: str) -> Value:
+def _word(b: IRBuilder, words: PointerValue, name: str) -> SSAValue:
     return b.load(words + Expected._fields.index(name))

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import PointerValue, SSAValue
 
 FAILED, SPINS = 0, 1
 MAY_PAUSE, PROGRESS = 2, 3  # the latter is the call's, for an undo
@@ -24,13 +24,13 @@ WORDS = 96
 FUTEX_WAIT, FUTEX_WAKE = 128, 129  # private to the process
 
 
-def barrier(b: Builder, team: Pointer, which: int, threads: Value) -> None:
+def barrier(b: IRBuilder, team: PointerValue, which: int, threads: SSAValue) -> None:
     """Wait for `threads` threads. Passing it also rewinds the task counter."""
     with b.when(threads > 1):
         b.call(b.subroutine("barrier", _barrier, "barrier"), team, team + which, threads)
 
 
-def _barrier(b: Builder) -> None:
+def _barrier(b: IRBuilder) -> None:
     team, state, threads = b.pointer_parameter(torch.int32), b.pointer_parameter(torch.int32), b.parameter()
     generation = b.atomic_load(state + GENERATION)
 
@@ -62,5 +62,5 @@ def _barrier(b: Builder) -> None:
     b.either((b.atomic_add(state + ARRIVED, 1) + 1).eq(threads.to(torch.int32)), release, wait)
 
 
-def _futex(b: Builder, word: Pointer, operation: int, argument: Value) -> None:
+def _futex(b: IRBuilder, word: PointerValue, operation: int, argument: SSAValue) -> None:
     b.call("syscall", 202 if b.machine.is_x86 else 98, word, operation, argument, 0, declare=True)

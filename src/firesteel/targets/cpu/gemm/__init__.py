@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from firesteel.llvm.values import Index
+from firesteel.llvm.ssa import IntValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients
@@ -31,7 +31,7 @@ def emit(
             layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
             plan = product.plan(k.machine, layouts, [pointer.dtype for pointer in pointers])
 
-            def multiply(offset: Index, epilogue: Epilogue) -> None:
+            def multiply(offset: IntValue, epilogue: Epilogue) -> None:
                 schedule_for(plan)(k, plan, [left + offset, *rights], epilogue).schedule()
 
             if step.follower is None:

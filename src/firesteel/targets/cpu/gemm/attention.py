@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients
 from firesteel.targets.cpu.gemm import gemv
@@ -35,17 +35,25 @@ SOFTMAX_COST = 16  # of one score, in multiply-adds
 class Factor:
     """The right operand of a product, packed in scratch. The sizes are those of the whole, the limits of a block."""
 
-    def __init__(self, k: KernelBuilder, dtype: torch.dtype, rows: Index, columns: Index, limits: tuple[int, int]):
+    def __init__(
+        self, k: KernelBuilder, dtype: torch.dtype, rows: IntValue, columns: IntValue, limits: tuple[int, int]
+    ):
         self.k, self.tiling = k, tiling_for(k.machine, dtype, rows, columns)
         self.ahead = Ahead.idle(k)
         depth, width = limits[0], self.tiling.width
         self.panels = Panels(k.private(dtype, depth * round_up(limits[1], width)), width, depth * width)
 
-    def pack(self, block: Matrix, depth: Index, columns: Index) -> None:
+    def pack(self, block: Matrix, depth: IntValue, columns: IntValue) -> None:
         pack(self.k, block, self.panels, depth, columns, self.tiling.width)
 
     def multiply(
-        self, left: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, accumulate: Value | bool = False
+        self,
+        left: Matrix,
+        out: Matrix,
+        rows: IntValue,
+        columns: IntValue,
+        depth: IntValue,
+        accumulate: SSAValue | bool = False,
     ) -> None:
         multiply(self.k, left, self.panels, out, rows, columns, depth, accumulate, self.ahead, self.tiling)
 
@@ -72,7 +80,7 @@ def emit_attention(
     with runs(k, batch * heads, queries, STRIP, QUERY_BLOCK, 4 * STRIP) as (job, top, rows, _):
         item, head = unravel(job, [batch, heads])
         shared = head // (heads // key.sizes[1])
-        careful: Value | bool = node.causal or node.as_written
+        careful: SSAValue | bool = node.causal or node.as_written
         if careful and few is not True:  # a few queries gain less from a shortcut than its scan costs
             scan, scanned = Scan(k, dtype), pick(k, few, 0, keys)
             scan.look_at(_head(value, item, shared), scanned, value_width)
@@ -87,12 +95,12 @@ def emit_attention(
             count = k.min(seen - first, key_block)
             these_keys, these_values = (_head(each, item, shared).at(first) for each in (key, value))
 
-            def softmax(row: Index, height: Index, columns: Index) -> None:
+            def softmax(row: IntValue, height: IntValue, columns: IntValue) -> None:
                 parts = [each and _head(each, item, head).at(top + row, first) for each in masks]
                 scores = _scores(k, node, products, height, columns, parts, top + row - first, keys, careful)
                 online_softmax(k, scores, running.at(row), value_width, first > 0)
 
-            def mix_with_care(row: Index, height: Index) -> None:
+            def mix_with_care(row: IntValue, height: IntValue) -> None:
                 """Reads the values where they lie, and just those that eager reads."""
                 if node.as_written:
                     share = 1.0 / k.value(keys).to(dtype)
@@ -143,7 +151,7 @@ def emit_attention(
         with k.loop(0, rows, runs=True) as row:
             factor = k.load(factors + row) * shares
 
-            def finish(column: Index, edge: Value | None) -> None:
+            def finish(column: IntValue, edge: SSAValue | None) -> None:
                 epilogue.emit([item, head, top + row, column], k.load(totals.row(row) + column, lanes) * factor, edge)
 
             each_vector(k, value_width, value_width, lanes, finish)
@@ -227,8 +235,8 @@ def emit_attention_gradients(
 
 
 def _is_wild(
-    k: Builder, node: AttentionGradients, operands: Sequence[Strided], item: Index, run: Index, group: Index
-) -> Value:
+    k: IRBuilder, node: AttentionGradients, operands: Sequence[Strided], item: IntValue, run: IntValue, group: IntValue
+) -> SSAValue:
     """Whether anything that a run of query heads reads is not tame."""
     query, key, value, *_, gradient, logsumexp, _ = operands
     (width, value_width), scan = _widths(key, value), Scan(k, query.pointer.dtype)
@@ -242,17 +250,19 @@ def _is_wild(
     return scan.found
 
 
-def _reach(k: Builder, node: Attention, queries: Index, keys: Index) -> Index:
+def _reach(k: IRBuilder, node: Attention, queries: IntValue, keys: IntValue) -> IntValue:
     """How many values eager reads for the first so many queries."""
     return k.min(round_up(queries, ATEN_KEY_BLOCK), keys) if node.causal and not node.as_written else keys
 
 
 @routine
-def _write(b: Builder, sums: Matrix, target: Matrix, rows: Index, columns: Index, accumulate: Value | bool) -> None:
+def _write(
+    b: IRBuilder, sums: Matrix, target: Matrix, rows: IntValue, columns: IntValue, accumulate: SSAValue | bool
+) -> None:
     lanes = b.machine.lanes(sums.start.dtype)
     with b.loop(0, rows) as row:
 
-        def write(column: Index, mask: Value | None) -> None:
+        def write(column: IntValue, mask: SSAValue | None) -> None:
             vector = b.variable(b.load(sums.row(row) + column, lanes))
             with b.when(accumulate):
                 vector.value += b.load(target.row(row) + column, lanes, mask)
@@ -262,15 +272,15 @@ def _write(b: Builder, sums: Matrix, target: Matrix, rows: Index, columns: Index
 
 
 def _scores(
-    k: Builder,
+    k: IRBuilder,
     node: Attention,
     products: Matrix,
-    rows: Index,
-    columns: Index,
+    rows: IntValue,
+    columns: IntValue,
     masks: Sequence[Matrix | None],
-    lead: Index,
-    keys: Index,
-    careful: Value | bool,
+    lead: IntValue,
+    keys: IntValue,
+    careful: SSAValue | bool,
 ) -> Scores:
     """For a block whose first query lies `lead` places after its first key."""
     dtype, (mask, visible) = products.start.dtype, masks
@@ -284,7 +294,7 @@ def _scores(
     return Scores(products, rows, columns, scale, mask, visible, fill, pick(k, careful, columns, lead + 1), 1)
 
 
-def _head(view: Strided, item: Index, head: Index) -> Matrix:
+def _head(view: Strided, item: IntValue, head: IntValue) -> Matrix:
     """One head's rows. An axis of size 1 broadcasts."""
     by_item, by_head, by_row = (0 if is_one(size) else stride for size, stride in zip(view.sizes[:3], view.strides))
     return Matrix(view.pointer + (item * by_item + head * by_head), by_row)

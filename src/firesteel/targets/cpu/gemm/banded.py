@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from firesteel.llvm.values import Index, Pointer
+from firesteel.llvm.ssa import IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axes
@@ -22,7 +22,7 @@ def of_a_band(axes: Axes, sizes: tuple[ix.Index, ...]) -> Axes:
 
 
 def emit(
-    k: KernelBuilder, step: ir.Contract, axes: Axes, epilogue: Epilogue, multiply: Callable[[Index, Epilogue], None]
+    k: KernelBuilder, step: ir.Contract, axes: Axes, epilogue: Epilogue, multiply: Callable[[IntValue, Epilogue], None]
 ) -> None:
     """`multiply` writes the product of one band, given how far on that starts in the left operand."""
     follower, filling = step.follower, step.epilogue
@@ -36,7 +36,7 @@ def emit(
         at = lambda index: evaluate_index(k, index, lambda _: band)
         whole = scratch + -at(ix.substitute(store.index, dict(zip(filling.kernel.loops, follower.corner))))
 
-        def redirected(point: Point, launch: ir.Launch) -> list[Pointer]:
+        def redirected(point: Point, launch: ir.Launch) -> list[PointerValue]:
             pairs = zip(launch.pointers, point.pointers)
             return [whole + k.index(each.offset) if each.buffer == follower.between else old for each, old in pairs]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.blocking import WIDEST, Plan, number, points
 from firesteel.targets.cpu.gemm.loop_nest import Contraction
 from firesteel.targets.cpu.gemm.microkernel import TALLEST
@@ -41,7 +41,7 @@ class Depthwise(Contraction):
                 columns, first = k.min(self.columns - column, block), k.max(k.min(x, length - pixels), 0)
                 weights = Matrix(self.right + column, fixed(k.index(along.right)), fixed(k.index(group.right)))
 
-                def weigh(at: Index, many: int) -> None:
+                def weigh(at: IntValue, many: int) -> None:
                     windows, out = Matrix(image + (at * steps[0] + column), *steps), sums.at(at - first)
                     arguments = windows, weights, out, tables, weight_taps, number(points(taps)), columns
                     _weigh_windows(k, *arguments, pixels=many, along=number(along.extent), mixed=mixed, ragged=ragged)
@@ -57,14 +57,14 @@ class Depthwise(Contraction):
 
 @routine
 def _weigh_windows(
-    b: Builder,
+    b: IRBuilder,
     image: Matrix,
     weights: Matrix,
     out: Matrix,
-    image_taps: Pointer,
-    weight_taps: Pointer,
-    taps: Index,
-    columns: Index,
+    image_taps: PointerValue,
+    weight_taps: PointerValue,
+    taps: IntValue,
+    columns: IntValue,
     *,
     pixels: int,
     along: int,
@@ -78,7 +78,7 @@ def _weigh_windows(
     dtype = image.start.dtype
     lanes = max(b.machine.lanes(dtype), mixed)
 
-    def weigh(column: Index, mask: Value | None) -> None:
+    def weigh(column: IntValue, mask: SSAValue | None) -> None:
         totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(pixels)]
         with b.loop(0, taps, runs=True) as tap:
             line, row = image.start + (b.load(image_taps + tap) + column), b.load(weight_taps + tap) + column

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, SSAValue
 from firesteel.targets.cpu.gemm.microkernel import multiply_add
 from firesteel.targets.cpu.gemm.outlining import Matrix, capped, ceil_div, fold_each, is_one, may_be_ragged, routine
 
@@ -19,7 +19,14 @@ TERMS = 8  # rows of the right operand that are added up between two visits to t
 
 
 def stream(
-    b: Builder, left: Matrix, right: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, ragged: bool = True
+    b: IRBuilder,
+    left: Matrix,
+    right: Matrix,
+    out: Matrix,
+    rows: IntValue,
+    columns: IntValue,
+    depth: IntValue,
+    ragged: bool = True,
 ) -> None:
     """`out = left @ right`. `out` needs room for whole vectors, 3 more columns and a multiple of 4 rows.
 
@@ -36,13 +43,13 @@ def stream(
 
 @routine
 def _dots(
-    b: Builder,
+    b: IRBuilder,
     left: Matrix,
     right: Matrix,
     out: Matrix,
-    rows: Index,
-    columns: Index,
-    depth: Index,
+    rows: IntValue,
+    columns: IntValue,
+    depth: IntValue,
     *,
     height: int,
     ragged: bool,
@@ -64,7 +71,7 @@ def _dots(
         inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(height)]
         totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(height * streams)]
 
-        def step(k: Index, mask: Value | None) -> None:
+        def step(k: IntValue, mask: SSAValue | None) -> None:
             ws = [b.load(weight + k, lanes, mask).to(factors) for weight in weights]
             for each, start in enumerate(inputs):
                 x = b.load(start + k, lanes, mask).to(factors)
@@ -91,7 +98,7 @@ def _dots(
 
 
 @routine
-def clear(b: Builder, out: Matrix, rows: Index, columns: Index) -> None:
+def clear(b: IRBuilder, out: Matrix, rows: IntValue, columns: IntValue) -> None:
     lanes = b.machine.lanes(out.start.dtype)
     with b.loop(0, rows) as row, b.loop(0, columns, lanes) as column:
         b.store(out.row(row) + column, b.value(0.0, out.start.dtype, lanes))
@@ -99,17 +106,25 @@ def clear(b: Builder, out: Matrix, rows: Index, columns: Index) -> None:
 
 @routine
 def add_rows(
-    b: Builder, left: Matrix, right: Matrix, out: Matrix, rows: Index, columns: Index, depth: Index, *, ragged: bool
+    b: IRBuilder,
+    left: Matrix,
+    right: Matrix,
+    out: Matrix,
+    rows: IntValue,
+    columns: IntValue,
+    depth: IntValue,
+    *,
+    ragged: bool,
 ) -> None:
     """`out += left @ right`, whose rows are contiguous. They are taken from far apart, as columns are in `_dots`."""
     dtype = out.start.dtype
     lanes = b.machine.lanes(dtype)
 
-    def add(ks: list[Index]) -> None:
+    def add(ks: list[IntValue]) -> None:
         with b.loop(0, rows) as row:
             factors = [b.splat(b.load(left.at(row, k).start).to(dtype), lanes) for k in ks]
 
-            def step(column: Index, mask: Value | None) -> None:
+            def step(column: IntValue, mask: SSAValue | None) -> None:
                 first, *others = [b.load(right.row(k) + column, lanes, mask).to(dtype) for k in ks]
                 total = first * factors[0]
                 for term, factor in zip(others, factors[1:]):

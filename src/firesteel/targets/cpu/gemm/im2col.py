@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from firesteel.llvm.values import Index
+from firesteel.llvm.ssa import IntValue
 from firesteel.targets.cpu.gemm.blocking import Plan, merged, number
 from firesteel.targets.cpu.gemm.loop_nest import Contraction
 from firesteel.targets.cpu.gemm.microkernel import Panels
@@ -21,7 +21,9 @@ class Gathered(Contraction):
     def prepacked(cls, plan: Plan, right: torch.Tensor) -> torch.Tensor | None:
         return None
 
-    def panels(self, right: Matrix, first: Index, column: Index, count: Index, columns: Index) -> tuple[Panels, Index]:
+    def panels(
+        self, right: Matrix, first: IntValue, column: IntValue, count: IntValue, columns: IntValue
+    ) -> tuple[Panels, IntValue]:
         assert self.axes.gathered is not None
         k, (depth, widest), width = self.k, self.plan.blocks.largest, self.plan.tiling.width
         pixels, window = (merged(axes) for axes in self.axes.gathered)

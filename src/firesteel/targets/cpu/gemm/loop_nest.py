@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm import borders, flipped, gemv, unpacked
@@ -33,14 +33,14 @@ STREAMING_COST = 4  # multiply-adds that take as long as reading one weight from
 class Contraction:
     """Writes one kernel."""
 
-    def __init__(self, k: KernelBuilder, plan: Plan, operands: Sequence[Pointer], epilogue: Epilogue) -> None:
+    def __init__(self, k: KernelBuilder, plan: Plan, operands: Sequence[PointerValue], epilogue: Epilogue) -> None:
         self.k, self.plan, self.axes, self.epilogue = k, plan, plan.axes, epilogue
         (self.left, self.right, *self.siblings), self.is_packed = operands, plan.is_packed
         self.dtype, self.lanes = plan.dtype, plan.tiling.lanes
         sizes = plan.jobs, plan.rows, plan.columns, plan.inner.extent
         self.jobs, self.rows, self.columns, self.depth = map(k.index, sizes)
-        self.order: Pointer | None = None  # the result's rows as the tiles meet them, if that is not in turn
-        self.needed: Pointer | None = None
+        self.order: PointerValue | None = None  # the result's rows as the tiles meet them, if that is not in turn
+        self.needed: PointerValue | None = None
         k.work = plan.jobs * (plan.rows + STREAMING_COST) * plan.columns * points(plan.axes.sums)
         k.flops = 2 * plan.jobs * plan.rows * plan.columns * points(plan.axes.sums)
 
@@ -121,7 +121,7 @@ class Contraction:
                     with k.when(is_last):
                         self.finish(job, out, top + row, height, column, columns)
 
-    def _bands(self, blocks: Index) -> tuple[Index, Index]:
+    def _bands(self, blocks: IntValue) -> tuple[IntValue, IntValue]:
         """How many bands the rows of a tall product are cut into, and their height. Each packs the blocks again.
 
         A thread then keeps to rows that it has probably just written, and they stay in cache for all the blocks.
@@ -137,7 +137,7 @@ class Contraction:
         return bands, round_up(ceil_div(rows, bands), self.plan.tiling.height)
 
     def _strip(
-        self, left: Matrix, top: Index, rows: Index, count: Index, apart: Index
+        self, left: Matrix, top: IntValue, rows: IntValue, count: IntValue, apart: IntValue
     ) -> tuple[Matrix, Windows | None]:
         """Some rows of the left operand, as tiles can read them. That is where they lie, if at all possible."""
         k, plan = self.k, self.plan
@@ -158,7 +158,9 @@ class Contraction:
         pack(k, left, Panels(copy.start, copy.down, width), rows, count, width)
         return copy, None
 
-    def panels(self, right: Matrix, first: Index, column: Index, count: Index, columns: Index) -> tuple[Panels, Index]:
+    def panels(
+        self, right: Matrix, first: IntValue, column: IntValue, count: IntValue, columns: IntValue
+    ) -> tuple[Panels, IntValue]:
         """A block as tiles walk it, and how far apart its segments start."""
         k, plan, width = self.k, self.plan, self.plan.tiling.width
         segment = count // plan.per_step * width
@@ -182,7 +184,7 @@ class Contraction:
         k.either(is_one_run and count * plan.segments >= self.lanes, at_once, tap_by_tap)
         return panels, segment
 
-    def empty_panels(self, count: Index) -> Panels:
+    def empty_panels(self, count: IntValue) -> Panels:
         """A spare row in each keeps them out of one another's cache sets while they are filled."""
         plan, width = self.plan, self.plan.tiling.width
         room = max(each.width * (each.depth * plan.segments // plan.per_step + 1) for each in plan.blocks[:2])
@@ -192,13 +194,13 @@ class Contraction:
         self,
         ahead: Ahead,
         right: Matrix,
-        first: Index,
-        column: Index,
-        count: Index,
-        columns: Index,
-        tiles: Index,
-        is_last: Value | bool,
-        goes_on: Value,
+        first: IntValue,
+        column: IntValue,
+        count: IntValue,
+        columns: IntValue,
+        tiles: IntValue,
+        is_last: SSAValue | bool,
+        goes_on: SSAValue,
     ) -> None:
         """Spread the reading of the next block over this block's tiles."""
         k, terms = self.k, count * self.plan.segments
@@ -215,43 +217,56 @@ class Contraction:
             ahead.span(start, k.select(goes_on, terms * columns, 0), tiles, steps)
 
     def finish(
-        self, job: Index, sums: Matrix, top: Index, rows: Index, column: Index, columns: Index, twin: int = 0
+        self,
+        job: IntValue,
+        sums: Matrix,
+        top: IntValue,
+        rows: IntValue,
+        column: IntValue,
+        columns: IntValue,
+        twin: int = 0,
     ) -> None:
         """Run the epilogue over a block of the result. With `twin`, each sum has a second half that far on."""
         with self.k.loop(0, rows) as row:
             point = self.coordinates(self._row(top + row), self.axes.rows)
             self.finish_row(job, sums.row(row), point, column, columns, twin)
 
-    def _row(self, turn: Index) -> Index:
+    def _row(self, turn: IntValue) -> IntValue:
         return turn if self.order is None else self.k.load(self.order + turn)
 
     def finish_row(
-        self, job: Index, sums: Pointer, row: Sequence[Index], column: Index, columns: Index, twin: int = 0
+        self,
+        job: IntValue,
+        sums: PointerValue,
+        row: Sequence[IntValue],
+        column: IntValue,
+        columns: IntValue,
+        twin: int = 0,
     ) -> None:
         k, axes = self.k, self.axes
-        indices: list[Index] = [0] * len(self.epilogue.kernel.loops)
+        indices: list[IntValue] = [0] * len(self.epilogue.kernel.loops)
         point = *self.coordinates(job, axes.batch), *row, column
         for axis, coordinate in zip((*axes.batch, *axes.rows, axes.column), point, strict=True):
             indices[axis.result] += coordinate * k.index(axis.scale)
 
-        def finish_vector(position: Index, mask: Value | None, lanes: int = self.lanes) -> None:
+        def finish_vector(position: IntValue, mask: SSAValue | None, lanes: int = self.lanes) -> None:
             here = [index + position if axis == axes.column.result else index for axis, index in enumerate(indices)]
             total = k.load(sums + position, lanes)
             if twin:
                 total += k.load(sums + position + twin, lanes)
             self.epilogue.emit(here, total, mask, axes.column.result)
 
-        done: Index = 0
+        done: IntValue = 0
         if self.epilogue.cost >= LONG_EPILOGUE and capped(self.columns, WIDEST) >= ABREAST * self.lanes:
             done = columns & -(ABREAST * self.lanes)  # several vectors at once hide the latency of long chains
             with k.loop(0, done, ABREAST * self.lanes) as position:
                 finish_vector(position, None, ABREAST * self.lanes)
         each_vector(k, columns, self.columns, self.lanes, finish_vector, done)
 
-    def coordinates(self, position: Index, axes: Sequence[Axis]) -> list[Index]:
+    def coordinates(self, position: IntValue, axes: Sequence[Axis]) -> list[IntValue]:
         return unravel(position, [self.k.index(axis.extent) for axis in axes])
 
-    def operands(self, job: Index) -> tuple[Matrix, Matrix]:
+    def operands(self, job: IntValue) -> tuple[Matrix, Matrix]:
         index, plan, batch = self.k.index, self.plan, self.axes.batch
         left = Matrix(self.left + self.offset(job, batch, "left"), index(plan.row_axes[0].left), index(plan.inner.left))
         if self.is_packed:  # a block of `count` terms starts at (first, column * count)
@@ -264,12 +279,12 @@ class Contraction:
         right += self.offset(job, batch, "right")
         return left, Matrix(right, index(plan.inner.right), index(self.axes.column.right))
 
-    def offset(self, position: Index, axes: Sequence[Axis], side: str) -> Index:
+    def offset(self, position: IntValue, axes: Sequence[Axis], side: str) -> IntValue:
         """Where the point of `axes` at a flat position lies in one operand."""
         coordinates = self.coordinates(position, axes)
         return sum(coordinate * self.k.index(getattr(axis, side)) for coordinate, axis in zip(coordinates, axes))
 
-    def table(self, taps: Sequence[Axis], side: str) -> Pointer:
+    def table(self, taps: Sequence[Axis], side: str) -> PointerValue:
         """The offset of each point of `taps` in one operand."""
         strides = [getattr(axis, side) for axis in taps]
         offsets = [ix.dot(point, strides) for point in itertools.product(*[range(number(tap.extent)) for tap in taps])]

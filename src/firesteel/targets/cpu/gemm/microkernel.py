@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.builder import Builder
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.outlining import Matrix, ceil_div, fixed, routine
 from firesteel.targets.cpu.gemm.prefetch import Ahead, steps_in_a_turn
 
@@ -45,21 +45,21 @@ class Tiling(NamedTuple):
 class Panels(NamedTuple):
     """The right operand, cut into columns as wide as a tile and padded to whole vectors."""
 
-    start: Pointer
-    step: Index  # from one term of the sum to the next
-    apart: Index  # from one panel to the next
+    start: PointerValue
+    step: IntValue  # from one term of the sum to the next
+    apart: IntValue  # from one panel to the next
 
 
 class Windows(NamedTuple):
     """How a convolution reads: its rows are not evenly spaced, and its sum has a segment for each tap."""
 
-    rows: Pointer  # the offset of each row in the left operand
-    segments: Pointer  # the offset of each segment in a row
-    taps: Index
-    apart: Index  # from one segment to the next in a panel
-    needed: Pointer | None = None  # for each row, a bit for each segment that is not all padding
+    rows: PointerValue  # the offset of each row in the left operand
+    segments: PointerValue  # the offset of each segment in a row
+    taps: IntValue
+    apart: IntValue  # from one segment to the next in a panel
+    needed: PointerValue | None = None  # for each row, a bit for each segment that is not all padding
 
-    def from_row(self, row: Index) -> Windows:
+    def from_row(self, row: IntValue) -> Windows:
         return self._replace(rows=self.rows + row, needed=None if self.needed is None else self.needed + row)
 
 
@@ -91,14 +91,14 @@ def _heights(rows: object, full: int) -> tuple[int, ...]:
 
 
 def multiply(
-    b: Builder,
+    b: IRBuilder,
     left: Matrix,
     right: Panels,
     out: Matrix,
-    rows: Index,
-    columns: Index,
-    depth: Index,
-    accumulate: Value | bool,
+    rows: IntValue,
+    columns: IntValue,
+    depth: IntValue,
+    accumulate: SSAValue | bool,
     ahead: Ahead,
     tiling: Tiling,
     windows: Windows | None = None,
@@ -115,20 +115,20 @@ def _with_fixed_steps(left: Matrix, right: Panels, out: Matrix) -> tuple[Matrix,
 
 @routine
 def _cover(
-    b: Builder,
+    b: IRBuilder,
     left: Matrix,
     right: Panels,
     out: Matrix,
-    rows: Index,
-    columns: Index,
-    depth: Index,
-    accumulate: Value | bool,
+    rows: IntValue,
+    columns: IntValue,
+    depth: IntValue,
+    accumulate: SSAValue | bool,
     ahead: Ahead,
     windows: Windows | None,
     *,
     tiling: Tiling,
 ) -> None:
-    def down_the_rows(first: Index, count: Index, shape: Shape) -> None:
+    def down_the_rows(first: IntValue, count: IntValue, shape: Shape) -> None:
         panels, done = right._replace(start=right.start + first * right.apart), b.variable(0)
         with b.repeat_while(lambda: done.value < rows):
             row = done.value
@@ -152,14 +152,14 @@ def _cover(
             _choose(b, [(rest <= e.vectors * tiling.lanes, partial(down_the_rows, whole, 1, e)) for e in edges[::-1]])
 
 
-def _suits(height: int, full: int, left_over: Value) -> Value:
+def _suits(height: int, full: int, left_over: SSAValue) -> SSAValue:
     short = (full - left_over % full) % full  # how many tiles must be one row short
     if height == full - 1:
         return (left_over <= height) | (short.ne(0) & (left_over >= short * height))
     return left_over <= height
 
 
-def _choose(b: Builder, cases: list[tuple[Value | bool, partial[None]]]) -> None:
+def _choose(b: IRBuilder, cases: list[tuple[SSAValue | bool, partial[None]]]) -> None:
     """Run the first case whose test holds, or else the last one."""
     (test, body), *others = cases
     b.either(test if others else True, body, partial(_choose, b, others))
@@ -167,14 +167,14 @@ def _choose(b: Builder, cases: list[tuple[Value | bool, partial[None]]]) -> None
 
 @routine
 def _tiles(
-    b: Builder,
+    b: IRBuilder,
     left: Matrix,
     panels: Panels,
     out: Matrix,
-    rows: Index,
-    count: Index,
-    depth: Index,
-    accumulate: Value | bool,
+    rows: IntValue,
+    count: IntValue,
+    depth: IntValue,
+    accumulate: SSAValue | bool,
     ahead: Ahead,
     windows: Windows | None,
     *,
@@ -201,7 +201,7 @@ def _tiles(
             offset = b.load(windows.segments + segment) if windows else 0
             start = panel + (segment * windows.apart if windows else 0)
 
-            def steps(k: Index, many: int) -> None:
+            def steps(k: IntValue, many: int) -> None:
                 here = [(source + offset).view(start.dtype) + k * left.across for source in sources]
                 terms = start + k * panels.step
                 for step in range(many):
@@ -229,7 +229,7 @@ def _tiles(
             b.store(place, total.value)
 
 
-def multiply_add(x: Value, y: Value, total: Value) -> Value:
+def multiply_add(x: SSAValue, y: SSAValue, total: SSAValue) -> SSAValue:
     if x.dtype == torch.int32:  # pairs of bfloat16
         return x.builder.dot_bfloat16(total, x.view(torch.bfloat16), y.view(torch.bfloat16))
     return x.builder.fma(x.view(total.dtype), y.view(total.dtype), total)  # an int64 is a pair of float32

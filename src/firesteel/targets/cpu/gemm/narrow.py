@@ -6,8 +6,8 @@ import operator
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import Plan, number, points
@@ -70,11 +70,11 @@ class Narrow(Contraction):
 
 @routine
 def _dots(
-    b: Builder,
-    left: Pointer,
+    b: IRBuilder,
+    left: PointerValue,
     windows: Windows,
     weights: Matrix,
-    out: Pointer,
+    out: PointerValue,
     *,
     height: int,
     columns: int,
@@ -86,7 +86,7 @@ def _dots(
     with b.loop(0, windows.taps, runs=True) as segment:
         offset, these = b.load(windows.segments + segment), weights.at(0, segment * windows.apart)
 
-        def step(term: Index, mask: Value | None) -> None:
+        def step(term: IntValue, mask: SSAValue | None) -> None:
             factors = [b.load(these.row(column) + term, lanes) for column in range(columns)]
             for source, row in zip(sources, totals):
                 element = b.load(source + (offset + term), lanes, mask).to(out.dtype)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 
 P = ParamSpec("P")
 
@@ -19,14 +19,14 @@ class Fixed(int):
 class Matrix(NamedTuple):
     """Strides count elements."""
 
-    start: Pointer
-    down: Index  # from one row to the next
-    across: Index = 1
+    start: PointerValue
+    down: IntValue  # from one row to the next
+    across: IntValue = 1
 
-    def at(self, row: Index, column: Index = 0) -> Matrix:
+    def at(self, row: IntValue, column: IntValue = 0) -> Matrix:
         return self._replace(start=self.start + (row * self.down + column * self.across))
 
-    def row(self, row: Index) -> Pointer:
+    def row(self, row: IntValue) -> PointerValue:
         return self.start + row * self.down
 
     @property
@@ -34,15 +34,15 @@ class Matrix(NamedTuple):
         return Matrix(self.start, self.across, self.down)
 
 
-def routine(emit: Callable[Concatenate[Builder, P], None]) -> Callable[Concatenate[Builder, P], None]:
+def routine(emit: Callable[Concatenate[IRBuilder, P], None]) -> Callable[Concatenate[IRBuilder, P], None]:
     """Make calling `emit` call a native function, which `emit` writes once for each set of keyword arguments.
 
     Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None stays
     None, and a `Fixed` number arrives as an int.
     """
 
-    def call(b: Builder, /, *arguments: P.args, **static: P.kwargs) -> None:
-        def write(inner: Builder) -> None:
+    def call(b: IRBuilder, /, *arguments: P.args, **static: P.kwargs) -> None:
+        def write(inner: IRBuilder) -> None:
             parameters = _map(arguments, partial(_parameter_like, inner))
             emit(inner, *parameters, **static)
 
@@ -52,15 +52,15 @@ def routine(emit: Callable[Concatenate[Builder, P], None]) -> Callable[Concatena
     return call
 
 
-def fixed(number: Index) -> Index:
+def fixed(number: IntValue) -> IntValue:
     return Fixed(number) if isinstance(number, int) else number
 
 
-def ceil_div(count: Any, size: Index) -> Any:
+def ceil_div(count: Any, size: IntValue) -> Any:
     return (count + size - 1) // size
 
 
-def round_up(count: Any, size: Index) -> Any:
+def round_up(count: Any, size: IntValue) -> Any:
     return ceil_div(count, size) * size
 
 
@@ -69,13 +69,13 @@ def capped(size: object, most: int) -> int:
     return min(size, most) if isinstance(size, int) else most
 
 
-def pick(b: Builder, condition: Value | bool, then: Index, otherwise: Index) -> Index:
+def pick(b: IRBuilder, condition: SSAValue | bool, then: IntValue, otherwise: IntValue) -> IntValue:
     if isinstance(condition, bool):
         return then if condition else otherwise
     return then if then is otherwise else b.select(condition, then, otherwise)
 
 
-def is_one(number: Index) -> bool:
+def is_one(number: IntValue) -> bool:
     return isinstance(number, int) and number == 1
 
 
@@ -83,7 +83,7 @@ def may_be_ragged(count: object, size: int) -> bool:
     return not isinstance(count, int) or count % size != 0
 
 
-def fold_each(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+def fold_each(vectors: list[SSAValue], combine: Callable[[SSAValue, SSAValue], SSAValue]) -> list[SSAValue]:
     """Reduce the lanes of each of a power of two of vectors. The results come one to a lane, in order."""
     b, lanes = vectors[0].builder, vectors[0].lanes
     even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
@@ -107,17 +107,19 @@ def _leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def _kind(argument: Index | Pointer) -> Hashable:
+def _kind(argument: IntValue | PointerValue) -> Hashable:
     if isinstance(argument, Fixed):
         return argument
     if isinstance(argument, int):
         return "i1" if isinstance(argument, bool) else "i64"
-    return argument.dtype if isinstance(argument, Pointer) else argument.type
+    return argument.dtype if isinstance(argument, PointerValue) else argument.type
 
 
-def _parameter_like(b: Builder, argument: Index | Pointer) -> Index | Pointer:
+def _parameter_like(b: IRBuilder, argument: IntValue | PointerValue) -> IntValue | PointerValue:
     if isinstance(argument, Fixed):
         return int(argument)
     return (
-        b.pointer_parameter(argument.dtype) if isinstance(argument, Pointer) else b.parameter(b.value(argument).dtype)
+        b.pointer_parameter(argument.dtype)
+        if isinstance(argument, PointerValue)
+        else b.parameter(b.value(argument).dtype)
     )

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.microkernel import Panels
 from firesteel.targets.cpu.gemm.outlining import Matrix, is_one, routine
 from firesteel.targets.cpu.kernel import CACHE_LINE
@@ -17,7 +17,7 @@ from firesteel.targets.cpu.kernel import CACHE_LINE
 ROWS_AHEAD = 4  # each row is a short run, on which the hardware would start too late
 
 
-def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int) -> None:
+def pack(b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, width: int) -> None:
     """`source` has `depth` rows. Lanes past its last column are filled with zeros or with that column.
 
     An integer in a panel holds two elements, of consecutive rows.
@@ -37,7 +37,7 @@ def pack(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Inde
 
 
 def pack_filters(
-    b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, width: int, taps: int
+    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, width: int, taps: int
 ) -> None:
     """Each column is one run of `depth` channels with their taps innermost, and fills a vector at least.
 
@@ -52,12 +52,12 @@ def as_pairs(matrix: Matrix) -> Matrix:
     return Matrix(matrix.start.view(pair), 1, matrix.across // 2)
 
 
-def _place(panels: Panels, column: Index, width: int) -> Pointer:
+def _place(panels: Panels, column: IntValue, width: int) -> PointerValue:
     return panels.start + (column // width * panels.apart + column % width)
 
 
 @routine
-def _copy(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+def _copy(b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, width: int) -> None:
     lanes = b.machine.lanes(panels.start.dtype)
     whole = columns // width * width
     with b.loop(0, depth) as k, b.loop(0, whole // width) as panel:
@@ -73,7 +73,7 @@ def _copy(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Ind
 
 @routine
 def _transpose(
-    b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int, taps: int = 1
+    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, width: int, taps: int = 1
 ) -> None:
     dtype = panels.start.dtype
     lanes = b.machine.lanes(dtype)
@@ -85,7 +85,7 @@ def _transpose(
             b.store(corner + row * panels.step, vector)
 
 
-def _rows(b: Builder, first: Index, depth: Index, taps: int) -> Iterator[Index]:
+def _rows(b: IRBuilder, first: IntValue, depth: IntValue, taps: int) -> Iterator[IntValue]:
     """Where the source's rows from `first` on go in a panel."""
     if taps == 1:
         yield from (first + each for each in itertools.count())
@@ -96,7 +96,7 @@ def _rows(b: Builder, first: Index, depth: Index, taps: int) -> Iterator[Index]:
         row = b.select(row + channels >= depth, row + (channels + 1 - depth), row + channels)
 
 
-def _square(b: Builder, rows: list[Pointer], dtype: torch.dtype) -> Iterator[Value]:
+def _square(b: IRBuilder, rows: list[PointerValue], dtype: torch.dtype) -> Iterator[SSAValue]:
     """The columns of the square whose rows start at these places."""
     lanes = len(rows)
     if lanes != 8 or rows[0].dtype != dtype or dtype.itemsize != 4:
@@ -112,7 +112,7 @@ def _square(b: Builder, rows: list[Pointer], dtype: torch.dtype) -> Iterator[Val
 
 
 @routine
-def _gather(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: Index, *, width: int) -> None:
+def _gather(b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, width: int) -> None:
     lanes = b.machine.lanes(panels.start.dtype)
     with b.loop(0, (columns + lanes - 1) // lanes * lanes) as column, b.loop(0, depth) as k:
         element = b.load(source.at(k, b.min(column, columns - 1)).start)
@@ -121,13 +121,13 @@ def _gather(b: Builder, source: Matrix, panels: Panels, depth: Index, columns: I
 
 @routine
 def gather_windows(
-    b: Builder,
-    image: Pointer,
-    by_row: Pointer,
-    by_piece: Pointer,
+    b: IRBuilder,
+    image: PointerValue,
+    by_row: PointerValue,
+    by_piece: PointerValue,
     panels: Panels,
-    depth: Index,
-    columns: Index,
+    depth: IntValue,
+    columns: IntValue,
     *,
     width: int,
     piece: int,
@@ -141,7 +141,9 @@ def gather_windows(
 
 
 @routine
-def _interleave(b: Builder, source: Matrix, panels: Panels, pairs: Index, columns: Index, *, width: int) -> None:
+def _interleave(
+    b: IRBuilder, source: Matrix, panels: Panels, pairs: IntValue, columns: IntValue, *, width: int
+) -> None:
     lanes = b.machine.lanes(torch.int32)
     picks = [lane + half for lane in range(lanes) for half in (0, lanes)]
     with b.loop(0, pairs) as k, b.loop(0, columns, lanes) as column:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.builder import Builder
+from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.outlining import Matrix
 from firesteel.targets.cpu.kernel import CACHE_LINE
 
@@ -32,10 +32,10 @@ class Ahead(NamedTuple):
     Tiles that begin at STOP or later ask for nothing.
     """
 
-    words: Pointer
+    words: PointerValue
 
     @classmethod
-    def idle(cls, b: Builder) -> Ahead:
+    def idle(cls, b: IRBuilder) -> Ahead:
         ahead = cls(b.stack(torch.int64, 2 * WORDS))
         b.store(ahead.words, b.value(0, torch.int64, 2 * WORDS))
         return ahead
@@ -45,31 +45,31 @@ class Ahead(NamedTuple):
         """A second record, which tiles serve first."""
         return Ahead(self.words + WORDS)
 
-    def span(self, start: Pointer, elements: Index, tiles: Index, steps: Index) -> None:
+    def span(self, start: PointerValue, elements: IntValue, tiles: IntValue, steps: IntValue) -> None:
         """Spread consecutive elements over some tiles of `steps` steps each."""
         b, size = start.builder, elements * start.dtype.itemsize
         turns = steps // steps_in_a_turn(b.machine)
         step = b.min(b.divide(size, tiles * turns) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
         self._aim(start, size, step, step >> 1, step * turns)
 
-    def rows(self, block: Matrix, rows: Index, columns: Index, steps: Index) -> None:
+    def rows(self, block: Matrix, rows: IntValue, columns: IntValue, steps: IntValue) -> None:
         """Give each tile two rows of a block."""
         b, size = block.start.builder, block.start.dtype.itemsize
         step = b.divide(columns * size + CACHE_LINE, steps // steps_in_a_turn(b.machine)) + 1
         down = block.down * size
         self._aim(block.start, rows * down, b.min(step, 2 * CACHE_LINE), down, 2 * down)
 
-    def edge(self, block: Matrix, rows: Index, columns: int, steps: Index) -> None:
+    def edge(self, block: Matrix, rows: IntValue, columns: int, steps: IntValue) -> None:
         """Walk down the last two cache lines of a narrow block, a row in each turn."""
         down, turns = block.down * block.start.dtype.itemsize, steps // steps_in_a_turn(block.start.builder.machine)
         self._aim(block.start + (columns - 1), rows * down, down, -CACHE_LINE, turns * down)
 
-    def _aim(self, start: Pointer, size: Index, *moves: Index) -> None:
+    def _aim(self, start: PointerValue, size: IntValue, *moves: IntValue) -> None:
         b = start.builder
         for word, value in enumerate((start.address, start.address + size, *moves)):
             b.store(self.words + word, b.value(value))
 
-    def take(self, harmless: Pointer) -> tuple[Value, Value, Value]:
+    def take(self, harmless: PointerValue) -> tuple[SSAValue, SSAValue, SSAValue]:
         """One tile's share: its first address, its step and its twin. With nothing left, it stays on `harmless`."""
         b = harmless.builder
         words = self.words + b.select(b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP), WORDS, 0)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm import vector_math
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.outlining import Matrix, fold_each, round_up, routine
 from firesteel.targets.cpu.gemm.work import STRIP_ROOM
 
@@ -22,16 +22,16 @@ class Scores(NamedTuple):
     """A block of raw products, and what turns them into scores."""
 
     products: Matrix
-    rows: Index
-    columns: Index
-    scale: Value
+    rows: IntValue
+    columns: IntValue
+    scale: SSAValue
     mask: Matrix | None
     visible: Matrix | None  # where it is false, the score is `fill`
-    fill: Value
-    lead: Index | None  # how many columns the first row sees, unless every row sees whole vectors of them
-    slope: Index  # how many more each further row sees
+    fill: SSAValue
+    lead: IntValue | None  # how many columns the first row sees, unless every row sees whole vectors of them
+    slope: IntValue  # how many more each further row sees
 
-    def load(self, b: Builder, row: Index, column: Index) -> Value:
+    def load(self, b: IRBuilder, row: IntValue, column: IntValue) -> SSAValue:
         """One vector of scores. It is -inf past the columns that the row sees."""
         lanes, seen = b.machine.lanes(self.scale.dtype), None
         if self.lead is not None:
@@ -43,7 +43,9 @@ class Scores(NamedTuple):
         scores = self.where_visible(b, row, column, scores, self.fill)
         return scores if seen is None else b.select(seen, scores, -math.inf)
 
-    def where_visible(self, b: Builder, row: Index, column: Index, vector: Value, otherwise: Value | float) -> Value:
+    def where_visible(
+        self, b: IRBuilder, row: IntValue, column: IntValue, vector: SSAValue, otherwise: SSAValue | float
+    ) -> SSAValue:
         if self.visible is None:
             return vector
         inside = None if self.lead is None else b.first(self.columns - column, vector.lanes)
@@ -53,16 +55,16 @@ class Scores(NamedTuple):
 class Running(NamedTuple):
     """What each row has gathered from the keys so far."""
 
-    peaks: Pointer  # the highest score
+    peaks: PointerValue  # the highest score
     weights: Matrix  # a vector whose lanes add up to the sum of `exp(score - peak)`
     totals: Matrix  # the values, weighted likewise
 
-    def at(self, row: Index) -> Running:
+    def at(self, row: IntValue) -> Running:
         return Running(self.peaks + row, self.weights.at(row), self.totals.at(row))
 
 
 @routine
-def online_softmax(b: Builder, scores: Scores, running: Running, width: Index, resumes: Value | bool) -> None:
+def online_softmax(b: IRBuilder, scores: Scores, running: Running, width: IntValue, resumes: SSAValue | bool) -> None:
     """Replace products by `exp(score - peak)`, and move what was gathered before to the new peak."""
     dtype = running.peaks.dtype
     lanes = b.machine.lanes(dtype)
@@ -93,7 +95,9 @@ def online_softmax(b: Builder, scores: Scores, running: Running, width: Index, r
 
 
 @routine
-def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, factors: Pointer, *, is_safe: bool) -> None:
+def normalise(
+    b: IRBuilder, running: Running, logsumexp: Matrix, rows: IntValue, factors: PointerValue, *, is_safe: bool
+) -> None:
     """Store each row's log-sum-exp, and the factor that divides its totals by the sum of its weights."""
     lanes = b.machine.lanes(factors.dtype)
     with b.loop(0, rows, lanes, runs=True) as row:
@@ -107,7 +111,7 @@ def normalise(b: Builder, running: Running, logsumexp: Matrix, rows: Index, fact
 
 @routine
 def softmax_gradient(
-    b: Builder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix, scale: Value
+    b: IRBuilder, scores: Scores, slopes: Matrix, logsumexp: Matrix, overlap: Matrix, scale: SSAValue
 ) -> None:
     """Replace products by weights, and the weights' gradient in `slopes` by the products' gradient."""
     lanes = b.machine.lanes(scores.scale.dtype)
@@ -120,7 +124,7 @@ def softmax_gradient(
             b.store(place, scores.where_visible(b, row, column, slope, 0.0))
 
 
-def _weight(x: Value) -> Value:
+def _weight(x: SSAValue) -> SSAValue:
     """`exp(x)` for x <= 0, as accurate as a sum of at least 1 can show. Where that would be subnormal, it is 0."""
     b = x.builder
     if x.dtype != torch.float32:

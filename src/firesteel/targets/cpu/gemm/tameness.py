@@ -12,8 +12,8 @@ import math
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops.ir.contraction import Attention
 from firesteel.targets.cpu.gemm.outlining import Matrix, routine
 
@@ -29,20 +29,20 @@ def limit_of_factors(node: Attention, width: int) -> float:
 class Scan:
     """Looks through blocks for an element that is not tame."""
 
-    def __init__(self, b: Builder, dtype: torch.dtype) -> None:
+    def __init__(self, b: IRBuilder, dtype: torch.dtype) -> None:
         self._b, self._dtype, self._found = b, dtype, b.stack(torch.int32, 1)
         b.store(self._found, b.value(0, torch.int32))
 
-    def look_at(self, block: Matrix, rows: Index, columns: int, limit: float = TAME) -> None:
+    def look_at(self, block: Matrix, rows: IntValue, columns: int, limit: float = TAME) -> None:
         _scan(self._b, self._found, block, rows, self._b.value(limit, self._dtype), columns=columns)
 
     @property
-    def found(self) -> Value:
+    def found(self) -> SSAValue:
         return self._b.load(self._found).ne(0)
 
 
 @routine
-def _scan(b: Builder, found: Pointer, block: Matrix, rows: Index, limit: Value, *, columns: int) -> None:
+def _scan(b: IRBuilder, found: PointerValue, block: Matrix, rows: IntValue, limit: SSAValue, *, columns: int) -> None:
     lanes = b.machine.lanes(limit.dtype) if columns > 1 else 1
     bits = torch.int32 if limit.dtype == torch.float32 else torch.int64  # which order sizes, and put NaN last
     largest = b.variable(b.value(0, bits, lanes))
@@ -56,7 +56,14 @@ def _scan(b: Builder, found: Pointer, block: Matrix, rows: Index, limit: Value, 
 
 @routine
 def scale_and_fill(
-    b: Builder, block: Matrix, rows: Index, columns: Index, scale: Value, lead: Index, fill: Value, adds: Value | bool
+    b: IRBuilder,
+    block: Matrix,
+    rows: IntValue,
+    columns: IntValue,
+    scale: SSAValue,
+    lead: IntValue,
+    fill: SSAValue,
+    adds: SSAValue | bool,
 ) -> None:
     """Scale a block of scratch. Past the first `lead + row` columns, put `fill` in an element's place, or add it."""
     lanes = b.machine.lanes(scale.dtype)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from firesteel.llvm.values import Index, Pointer
+from firesteel.llvm.ssa import IntValue, PointerValue
 from firesteel.targets.cpu.gemm import winograd_transforms as transforms
 from firesteel.targets.cpu.gemm.blocking import Plan, number
 from firesteel.targets.cpu.gemm.loop_nest import Contraction
@@ -138,12 +138,12 @@ class Winograd(Contraction):
                     multiply(k, left, panels, out, count, columns, terms, level > 0, ahead, tiling)
             self._interpolate_band(job, top, count, sums, column, columns)
 
-    def _filters(self, job: Index) -> Matrix:
+    def _filters(self, job: IntValue) -> Matrix:
         """With a row for each channel."""
         down, across = (self.k.index(axis.right) for axis in (self.axes.sums[0], self.axes.column))
         return Matrix(self.right + self.offset(job, self.axes.batch, "right"), down, across)
 
-    def _transform_all(self) -> Pointer:
+    def _transform_all(self) -> PointerValue:
         k, (scheme, _, depth, width, *_), block = self.k, self.blocking, self.blocking.plane
         counts = [number(self.plan.jobs), ceil_div(self.columns, width), ceil_div(self.axes.sums[0].extent, depth)]
         kept = k.shared(self.dtype, math.prod(counts) * scheme.points * block)
@@ -153,7 +153,7 @@ class Winograd(Contraction):
         k.barrier()
         return kept
 
-    def _transform_block(self, job: Index, column: Index, first: Index, target: Pointer) -> None:
+    def _transform_block(self, job: IntValue, column: IntValue, first: IntValue, target: PointerValue) -> None:
         k, (scheme, tiling, depth, width, *_) = self.k, self.blocking
         channel, _, tap = self.axes.sums
         terms, panel = k.min(number(channel.extent) - first, depth), tiling.width
@@ -171,7 +171,7 @@ class Winograd(Contraction):
             taps = Matrix(raw.start, fixed(TAPS * panel), fixed(panel))
             transforms.transform_weights(k, taps, planes, terms, scheme=scheme, width=panel)
 
-    def _transform_band(self, job: Index, top: Index, count: Index, inputs: Matrix) -> None:
+    def _transform_band(self, job: IntValue, top: IntValue, count: IntValue, inputs: Matrix) -> None:
         k, scheme, depth = self.k, self.blocking.scheme, self.blocking.depth
         channels, image = number(self.axes.sums[0].extent), self.left + self.offset(job, self.axes.batch, "left")
         height, width = (k.index(axis.extent) for axis in self.axes.rows[1:])
@@ -184,7 +184,7 @@ class Winograd(Contraction):
             transforms.transform_patch(k, corner, height + 1 - y, width + 1 - x, planes, terms, scheme=scheme)
 
     def _interpolate_band(
-        self, job: Index, top: Index, count: Index, sums: Matrix, column: Index, columns: Index
+        self, job: IntValue, top: IntValue, count: IntValue, sums: Matrix, column: IntValue, columns: IntValue
     ) -> None:
         k, scheme, block = self.k, self.blocking.scheme, self.blocking.width
         height, width = (k.index(axis.extent) for axis in self.axes.rows[1:])

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.outlining import Matrix, routine
 from firesteel.targets.cpu.gemm.work import each_vector
 
 A, B = 0.625, 1.5  # exact in binary, and they round less than the textbook's 1 and 2
 WINDOW = 3
 
-Transform = Callable[..., list[Value]]
+Transform = Callable[..., list[SSAValue]]
 
 
 class Scheme(NamedTuple):
@@ -40,12 +40,12 @@ class Scheme(NamedTuple):
     def points(self) -> int:
         return self.patch * self.patch
 
-    def at_points(self, g0: Value, g1: Value, g2: Value) -> list[Value]:
+    def at_points(self, g0: SSAValue, g1: SSAValue, g2: SSAValue) -> list[SSAValue]:
         fma = g0.builder.fma
         return [g0, *[fma(g1, root, fma(g2, root * root, g0)) for root in self.roots], g2]
 
 
-def _against_points(*d: Value) -> list[Value]:
+def _against_points(*d: SSAValue) -> list[SSAValue]:
     """For each point, `d` dotted with the coefficients of the polynomial whose roots are the other finite points."""
     fma = d[0].builder.fma
     ends = [fma(d[i], A * A * B * B, fma(d[i + 2], -(A * A + B * B), d[i + 4])) for i in (0, 1)]
@@ -57,7 +57,7 @@ def _against_points(*d: Value) -> list[Value]:
     return [ends[0], *middle, ends[1]]
 
 
-def _interpolated(*m: Value) -> list[Value]:
+def _interpolated(*m: SSAValue) -> list[SSAValue]:
     """Lagrange's denominators are divided out here, where there are the fewest values."""
     fma = m[0].builder.fma
     over_a, over_b = 1 / (2 * A * A * (A * A - B * B)), 1 / (2 * B * B * (B * B - A * A))
@@ -79,11 +79,11 @@ TWO_BY_TWO = Scheme(
 
 
 def _both_ways(
-    b: Builder,
+    b: IRBuilder,
     transform: Transform,
     size: int,
-    load: Callable[[int, Index], Value],
-    store: Callable[[Index, int, Value], None],
+    load: Callable[[int, IntValue], SSAValue],
+    store: Callable[[IntValue, int, SSAValue], None],
 ) -> None:
     """Apply `transform` down the columns of a square of vectors, and then along its rows."""
     lanes = b.machine.lanes()
@@ -98,7 +98,9 @@ def _both_ways(
 
 
 @routine
-def transform_weights(b: Builder, taps: Matrix, planes: Matrix, depth: Index, *, scheme: Scheme, width: int) -> None:
+def transform_weights(
+    b: IRBuilder, taps: Matrix, planes: Matrix, depth: IntValue, *, scheme: Scheme, width: int
+) -> None:
     """`taps` has a row for each channel and a column for each tap, of `width` filters. `planes` has one panel."""
     lanes = b.machine.lanes()
     with b.loop(0, depth) as k, b.loop(0, width, lanes) as lane:
@@ -112,17 +114,24 @@ def transform_weights(b: Builder, taps: Matrix, planes: Matrix, depth: Index, *,
 
 @routine
 def transform_patch(
-    b: Builder, image: Matrix, last_row: Index, last_column: Index, planes: Matrix, depth: Index, *, scheme: Scheme
+    b: IRBuilder,
+    image: Matrix,
+    last_row: IntValue,
+    last_column: IntValue,
+    planes: Matrix,
+    depth: IntValue,
+    *,
+    scheme: Scheme,
 ) -> None:
     """A patch that overhangs the image repeats its edge, which only changes results that lie outside too."""
     lanes = b.machine.lanes()
 
-    def transform(k: Index, mask: Value | None) -> None:
-        def load(y: int, x: Index) -> Value:
+    def transform(k: IntValue, mask: SSAValue | None) -> None:
+        def load(y: int, x: IntValue) -> SSAValue:
             return b.load(image.at(b.min(last_row, y), b.min(last_column, x)).start + k, lanes, mask)
 
-        def store(y: Index, x: int, vector: Value) -> None:
-            place: Pointer = planes.row(y * scheme.patch + x) + k
+        def store(y: IntValue, x: int, vector: SSAValue) -> None:
+            place: PointerValue = planes.row(y * scheme.patch + x) + k
             b.prefetch(place + 32)  # stores that miss would wait for one another
             b.store(place, vector)
 
@@ -132,7 +141,7 @@ def transform_patch(
 
 
 @routine
-def interpolate_patch(b: Builder, planes: Matrix, results: Matrix, columns: Index, *, scheme: Scheme) -> None:
+def interpolate_patch(b: IRBuilder, planes: Matrix, results: Matrix, columns: IntValue, *, scheme: Scheme) -> None:
     lanes = b.machine.lanes()
     with b.loop(0, columns, lanes) as column:
         load = lambda y, x: b.load(planes.row(y * scheme.patch + x) + column, lanes)

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.gemm.microkernel import STRIP, TALLEST
 from firesteel.targets.cpu.gemm.outlining import ceil_div, is_one, may_be_ragged, routine
@@ -23,8 +23,13 @@ LINE = CACHE_LINE // 8
 
 @contextmanager
 def runs(
-    k: KernelBuilder, jobs: Index, length: Index, grain: int, longest: Index | None, shortest: Index | None = None
-) -> Iterator[tuple[Index, Value, Value, Value]]:
+    k: KernelBuilder,
+    jobs: IntValue,
+    length: IntValue,
+    grain: int,
+    longest: IntValue | None,
+    shortest: IntValue | None = None,
+) -> Iterator[tuple[IntValue, SSAValue, SSAValue, SSAValue]]:
     """Loop over this thread's part of `jobs` ranges of `length`, cut at multiples of `grain`.
 
     All ranges are laid end to end and shared out evenly, so any number of threads is in balance. Cores differ in
@@ -46,7 +51,7 @@ def runs(
             k.barrier()
             stop.value = first
 
-    def has_work() -> Value:
+    def has_work() -> SSAValue:
         if shortest is not None and steals:
             with k.when(is_open & (position.value >= stop.value)):
                 _claim(k, claim, ledger, k.thread, k.threads, total, grains, most, ceil_div(shortest, grain))
@@ -65,15 +70,15 @@ def runs(
 
 @routine
 def _claim(
-    b: Builder,
-    claim: Pointer,
-    ledger: Pointer,
-    thread: Value,
-    threads: Value,
-    total: Index,
-    period: Index,
-    most: Index,
-    least: Index,
+    b: IRBuilder,
+    claim: PointerValue,
+    ledger: PointerValue,
+    thread: SSAValue,
+    threads: SSAValue,
+    total: IntValue,
+    period: IntValue,
+    most: IntValue,
+    least: IntValue,
 ) -> None:
     """Store the start and the stop of the next piece. It is empty once there is nothing more to take.
 
@@ -100,16 +105,16 @@ def _claim(
 
 
 @contextmanager
-def strips(b: Builder, rows: Index) -> Iterator[tuple[Index, Value]]:
+def strips(b: IRBuilder, rows: IntValue) -> Iterator[tuple[IntValue, SSAValue]]:
     """Loop over the start and height of each strip. The last takes the remainder too, for its tiles to even out."""
     last = b.max(b.value(rows) // STRIP - 1, 0) * STRIP
     with b.loop(0, last + 1, STRIP, runs=True) as row:
         yield row, b.select(last.eq(row), rows - row, STRIP)
 
 
-def unravel(position: Index, extents: Sequence[Index]) -> list[Index]:
+def unravel(position: IntValue, extents: Sequence[IntValue]) -> list[IntValue]:
     """The coordinates of a position in row-major order."""
-    coordinates: list[Index] = []
+    coordinates: list[IntValue] = []
     for axis in reversed(range(len(extents))):
         if all(isinstance(extent, int) and extent == 1 for extent in extents[:axis]):
             return [*[0] * axis, position, *coordinates]
@@ -119,7 +124,12 @@ def unravel(position: Index, extents: Sequence[Index]) -> list[Index]:
 
 
 def each_vector(
-    b: Builder, count: Index, total: Index, lanes: int, body: Callable[[Index, Value | None], None], start: Index = 0
+    b: IRBuilder,
+    count: IntValue,
+    total: IntValue,
+    lanes: int,
+    body: Callable[[IntValue, SSAValue | None], None],
+    start: IntValue = 0,
 ) -> None:
     """Call `body(position, mask)` up to `count`, within a piece of `total` that starts at a whole vector."""
     with b.loop(start, count, lanes, runs=isinstance(start, int) and start == 0) as position:

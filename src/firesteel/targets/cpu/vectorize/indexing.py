@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Value
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, SSAValue
 from firesteel.loops.ir import index as ix
 
 
-def evaluate_index(b: Builder, index: ix.Index, lookup: Callable[[ix.Symbol], Index]) -> Index:
+def evaluate_index(b: IRBuilder, index: ix.Index, lookup: Callable[[ix.Symbol], IntValue]) -> IntValue:
     """`lookup` gives ints, or scalars and vectors of one integer dtype."""
     if isinstance(index, int):
         return index
@@ -20,7 +20,7 @@ def evaluate_index(b: Builder, index: ix.Index, lookup: Callable[[ix.Symbol], In
         return _operation(b, index, evaluate_index(b, index.left, lookup), evaluate_index(b, index.right, lookup))
     constant, terms = 0, []
     for monomial, coefficient in index.terms:
-        term: Index = coefficient
+        term: IntValue = coefficient
         for factor in sorted((evaluate_index(b, atom, lookup) for atom in monomial), key=_outermost_first):
             term = term * factor
         if isinstance(term, int):
@@ -41,18 +41,18 @@ def magnitude(index: ix.Index) -> float:
     return sum(abs(coefficient) * math.prod(map(magnitude, monomial)) for monomial, coefficient in index.terms)
 
 
-def _outermost_first(value: Index) -> tuple[int, int]:
+def _outermost_first(value: IntValue) -> tuple[int, int]:
     """In this order, the partial results that a loop does not change are lifted out of it."""
     return (0, 0) if isinstance(value, int) else (value.lanes, value.depth)
 
 
-def _operation(b: Builder, operation: ix.Operation, left: Index, right: Index) -> Index:
+def _operation(b: IRBuilder, operation: ix.Operation, left: IntValue, right: IntValue) -> IntValue:
     if isinstance(operation, ix.Minimum):
         return b.min(left, right)
     if isinstance(operation, ix.Maximum):
         return b.max(left, right)
     if isinstance(left, int) and isinstance(right, int):
-        quotient: Index = left // (right or 1)
+        quotient: IntValue = left // (right or 1)
     elif ix.at_most(0, operation.left) and ix.at_most(0, operation.right):
         quotient = b.divide(left, right)
     else:
@@ -60,7 +60,7 @@ def _operation(b: Builder, operation: ix.Operation, left: Index, right: Index) -
     return quotient if isinstance(operation, ix.Quotient) else left - quotient * right
 
 
-def _floor_divide(b: Builder, left: Value, right: Value) -> Value:
+def _floor_divide(b: IRBuilder, left: SSAValue, right: SSAValue) -> SSAValue:
     divisor = right if right.number else b.select(right.eq(0), 1, right)
     truncated = left // divisor
     inexact = (truncated * divisor).ne(left)

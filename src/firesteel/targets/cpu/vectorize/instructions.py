@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from firesteel.llvm import vector_math
-from firesteel.llvm.values import HALVES, Value
+from firesteel.llvm.ssa import HALVES, SSAValue
 from firesteel.loops import ir
 
 
-def apply(op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value:
+def apply(op: str, operands: Sequence[SSAValue], dtype: torch.dtype) -> SSAValue:
     if op == "cast":
         return operands[0].to(dtype)
     if op == "bitcast":
@@ -23,7 +23,7 @@ def apply(op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value:
     return vector_math.apply(op, *operands)
 
 
-def combine(how: ir.Combine, total: Value, value: Value) -> Value:
+def combine(how: ir.Combine, total: SSAValue, value: SSAValue) -> SSAValue:
     if total.dtype in HALVES:
         return combine(how, total.to(torch.float32), value.to(torch.float32)).to(total.dtype)
     return OPERATIONS["or" if how == "add" and total.dtype == torch.bool else how](total, value)
@@ -50,23 +50,23 @@ def _is_work(statement: ir.Statement) -> bool:
     return not isinstance(statement, ir.Constant | ir.Argument | ir.Pass)
 
 
-def _extreme(name: str) -> Callable[[Value, Value], Value]:
-    def extreme(x: Value, y: Value) -> Value:
+def _extreme(name: str) -> Callable[[SSAValue, SSAValue], SSAValue]:
+    def extreme(x: SSAValue, y: SSAValue) -> SSAValue:
         b = x.builder
         if x.number is not None:
             x, y = y, x
-        result: Value = getattr(b, name)(y, x)  # keeps a NaN in x
+        result: SSAValue = getattr(b, name)(y, x)  # keeps a NaN in x
         never_nan = not x.dtype.is_floating_point or (y.number is not None and not math.isnan(y.number))
         return result if never_nan else b.select(y.ne(y), y, result)
 
     return extreme
 
 
-def _intrinsic(name: str) -> Callable[..., Value]:
+def _intrinsic(name: str) -> Callable[..., SSAValue]:
     return lambda *operands: operands[0].builder.elementwise(name, *operands)
 
 
-OPERATIONS: Mapping[str, Callable[..., Value]] = {
+OPERATIONS: Mapping[str, Callable[..., SSAValue]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "gt", "ge")},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": _intrinsic("roundeven"),
@@ -75,8 +75,8 @@ OPERATIONS: Mapping[str, Callable[..., Value]] = {
     "not": operator.invert,
     "shl": operator.lshift,
     "shr": operator.rshift,
-    "eq": Value.eq,
-    "ne": Value.ne,
+    "eq": SSAValue.eq,
+    "ne": SSAValue.ne,
     "min": _extreme("min"),
     "max": _extreme("max"),
     "div": lambda x, y: x / y if x.dtype.is_floating_point else x // y,

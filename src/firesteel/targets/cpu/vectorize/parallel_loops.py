@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
-from firesteel.llvm.values import Index, Value
+from firesteel.llvm.ssa import IntValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
@@ -41,7 +41,7 @@ def emit_loops(start: Point) -> None:
     lanes = vector_plan.lanes_for(k.machine, loop, kernel.body, vector_plan.estimate_points(*kernel.loops))
     passes, cost = Passes(start, lanes), instructions.cost(list(vector_plan.flattened(kernel.body)))
 
-    def innermost(point: Point, first: Index, stop: Index) -> None:
+    def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         if vector_plan.goes_by_slabs(k.machine, kernel):
             return _by_slabs(point, first, stop, lanes, cost, passes)
         with k.when(_stores_anything(point)):
@@ -50,7 +50,7 @@ def emit_loops(start: Point) -> None:
     divide(start, kernel.loops, lanes, innermost)
 
 
-def _stores_anything(point: Point) -> Value | bool:
+def _stores_anything(point: Point) -> SSAValue | bool:
     """For a kernel that fills a border: whether the last loop is worth entering here."""
     *before, store = point.kernel.body
     if not isinstance(store, ir.Store) or store.mask is None:
@@ -66,7 +66,7 @@ def _stores_anything(point: Point) -> Value | bool:
     return outside[store.mask]
 
 
-def _by_slabs(point: Point, first: Index, stop: Index, lanes: int, cost: int, passes: Passes) -> None:
+def _by_slabs(point: Point, first: IntValue, stop: IntValue, lanes: int, cost: int, passes: Passes) -> None:
     """Walking down each narrow column would miss the caches and the TLB at every step. So go across a few rows."""
     k, loop, (each,) = point.k, point.kernel.loops[-1], vector_plan.passes(point.kernel)
     carried = [statement.result for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
@@ -85,14 +85,14 @@ def _by_tiles(start: Point, tiling: transpose.Tiling, side: int) -> None:
     *others, last = (loop for loop in start.kernel.loops if loop != tiling.rows)
     band = ix.Symbol(f"{tiling.rows}_band", (ix.extent_of(tiling.rows) + side - 1) // side)
 
-    def innermost(point: Point, first: Index, stop: Index) -> None:
+    def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         with point.k.loop(first, stop, side, runs=True) as column:
             transpose.emit_tile(point, tiling, point.symbols[band] * side, column, side)
 
     divide(start, (*others, band, last), side, innermost)
 
 
-def _each(point: Point, first: Index, stop: Index, passes: Passes) -> None:
+def _each(point: Point, first: IntValue, stop: IntValue, passes: Passes) -> None:
     if not point.kernel.loops:
         passes.run_body(point)
         return
@@ -101,7 +101,7 @@ def _each(point: Point, first: Index, stop: Index, passes: Passes) -> None:
 
 
 def divide(
-    start: Point, loops: Sequence[ix.Symbol], step: int, innermost: Callable[[Point, Index, Index], None]
+    start: Point, loops: Sequence[ix.Symbol], step: int, innermost: Callable[[Point, IntValue, IntValue], None]
 ) -> None:
     """Call `innermost` for each range of the last loop that this thread owns. It starts at a multiple of `step`."""
     k = start.k
@@ -116,9 +116,9 @@ def divide(
     begin, end = k.share(math.prod(extents[:level], start=across))  # type: ignore[type-var]
     has_points = math.prod(extents[level + 1 :], start=end - begin) > 0  # type: ignore[type-var,operator]
     with k.when(has_points), ExitStack() as nest:
-        symbols: dict[ix.Symbol, Index] = {}
-        first: Index = begin
-        stop: Index = end
+        symbols: dict[ix.Symbol, IntValue] = {}
+        first: IntValue = begin
+        stop: IntValue = end
         if level:
             row = nest.enter_context(k.loop(k.divide(begin, across), k.divide(end - 1, across) + 1, runs=True))
             first, stop = k.max(begin - row * across, 0), k.min(end - row * across, across)

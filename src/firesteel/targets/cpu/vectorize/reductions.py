@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.values import Index, Pointer, Value
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import CACHE_LINE
@@ -19,7 +19,7 @@ BLOCK = 128  # terms that a lane adds up before the sum moves on to a float64 to
 
 
 def vector_loop(
-    point: Point, loop: ix.Symbol, first: Index, stop: Index, lanes: int, cost: int, body: Callable[[Point], None]
+    point: Point, loop: ix.Symbol, first: IntValue, stop: IntValue, lanes: int, cost: int, body: Callable[[Point], None]
 ) -> None:
     """Emit `body` over a range of `loop` that is not empty, and ends at a multiple of `lanes` or at the extent."""
     k, extent = point.k, ix.extent_of(loop)
@@ -41,10 +41,10 @@ def vector_loop(
 class Slab(NamedTuple):
     """A range of a pass's one loop, and where the accumulators of the vector in hand wait between slabs."""
 
-    first: Index
-    stop: Index
-    is_last: Value | bool
-    saved: Mapping[ir.Value, Pointer]
+    first: IntValue
+    stop: IntValue
+    is_last: SSAValue | bool
+    saved: Mapping[ir.Value, PointerValue]
 
 
 class Accumulator:
@@ -56,7 +56,7 @@ class Accumulator:
         is_blocked = is_long and isinstance(statement, ir.Reduce) and self._combine == "add" and dtype.is_floating_point
         self.total = k.variable(k.value(0.0, torch.float64, lanes)) if is_blocked else None
 
-    def add(self, value: Value, mask: Value | None) -> Value:
+    def add(self, value: SSAValue, mask: SSAValue | None) -> SSAValue:
         old = self._partial.value
         new = instructions.combine(self._combine, old, value)
         self._partial.value = new if mask is None else new.builder.select(mask, new, old)
@@ -67,15 +67,15 @@ class Accumulator:
             self.total.value += self._partial.value.to(torch.float64)
             self._partial.value = self._identity
 
-    def resume(self, saved: Pointer) -> None:
+    def resume(self, saved: PointerValue) -> None:
         state = self._partial if self.total is None else self.total
         state.value = saved.builder.load(saved.view(state.value.dtype), self._identity.lanes)
 
-    def save(self, saved: Pointer) -> None:
+    def save(self, saved: PointerValue) -> None:
         value = (self._partial if self.total is None else self.total).value
         saved.builder.store(saved.view(value.dtype), value)
 
-    def result(self, *, fold: bool) -> Value:
+    def result(self, *, fold: bool) -> SSAValue:
         value = (self._partial if self.total is None else self.total).value
         if fold:
             value = value.builder.fold(value, lambda a, b: instructions.combine(self._combine, a, b))
@@ -87,7 +87,7 @@ class Passes:
 
     def __init__(self, start: Point, lanes: int | None) -> None:
         self._lanes = lanes
-        self._rows: dict[int, Pointer] = {}  # by the number of the value that they keep
+        self._rows: dict[int, PointerValue] = {}  # by the number of the value that they keep
         passes = vector_plan.passes(start.kernel)
         self._row_unit = max(
             (vector_plan.pass_lanes(start.k.machine, start.kernel, each) for each in passes), default=1
@@ -140,7 +140,7 @@ class Passes:
                 nest.enter_context(k.when(outside.scalar_index(vector_plan.points(each.loops)) > 0))
             turns = [nest.enter_context(k.loop(0, extent, runs=True)) for extent in extents[:-1]]
             point = outside.at(dict(zip(each.loops, turns)))
-            first: Index = 0
+            first: IntValue = 0
             stop = extents[-1] if extents else 1
             if slab is not None:
                 first, stop = slab.first, slab.stop
@@ -187,7 +187,7 @@ class Passes:
             sizes[-1] = (sizes[-1] + self._row_unit - 1) // self._row_unit * self._row_unit
         return sizes
 
-    def _position(self, point: Point, each: ir.Pass) -> Index:
+    def _position(self, point: Point, each: ir.Pass) -> IntValue:
         position: ix.Index = 0
         for loop, size in zip(each.loops, self._row_sizes(each)):
             position = position * size + loop

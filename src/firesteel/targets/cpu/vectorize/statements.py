@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from firesteel.guards.settings import flushes_denormals
-from firesteel.llvm.values import Index, Pointer, Value, type_suffix
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
@@ -27,15 +27,17 @@ class Point:
 
     k: KernelBuilder
     kernel: ir.Kernel
-    pointers: Sequence[Pointer]
+    pointers: Sequence[PointerValue]
     scalars: Mapping[str, str]  # the program's names for the kernel's
-    symbols: dict[ix.Symbol, Index] = field(default_factory=dict)  # for `along`, its first lane
-    values: dict[int, Value] = field(default_factory=dict)
+    symbols: dict[ix.Symbol, IntValue] = field(default_factory=dict)  # for `along`, its first lane
+    values: dict[int, SSAValue] = field(default_factory=dict)
     along: ix.Symbol | None = None
     lanes: int = 1
-    mask: Value | None = None  # of the lanes that are points of the loop
+    mask: SSAValue | None = None  # of the lanes that are points of the loop
     lifts_loads: bool = False  # every loop around this point is known to run
-    staged: Mapping[ir.Load | ir.Store, Pointer] = field(default_factory=dict)  # accesses that go to a tile instead
+    staged: Mapping[ir.Load | ir.Store, PointerValue] = field(
+        default_factory=dict
+    )  # accesses that go to a tile instead
 
     @classmethod
     def start(cls, k: KernelBuilder, launch: ir.Launch) -> Point:
@@ -43,15 +45,15 @@ class Point:
         names = {scalar.name: name for scalar, name in zip(launch.kernel.scalars, launch.scalars)}
         return cls(k, launch.kernel, pointers, names)
 
-    def at(self, symbols: Mapping[ix.Symbol, Index]) -> Point:
+    def at(self, symbols: Mapping[ix.Symbol, IntValue]) -> Point:
         return replace(self, symbols={**self.symbols, **symbols}, values=dict(self.values))
 
-    def vector_at(self, along: ix.Symbol, first: Index, lanes: int, mask: Value | None) -> Point:
+    def vector_at(self, along: ix.Symbol, first: IntValue, lanes: int, mask: SSAValue | None) -> Point:
         point = self.at({along: first})
         point.along, point.lanes, point.mask = along if lanes > 1 else None, lanes, mask
         return point
 
-    def __getitem__(self, value: ir.Value) -> Value:
+    def __getitem__(self, value: ir.Value) -> SSAValue:
         return self.values[value.number]
 
     def run(self, statement: ir.Statement) -> None:
@@ -63,11 +65,11 @@ class Point:
     def in_program_names(self, index: ix.Index) -> ix.Index:
         return ix.substitute(index, {s: ix.Symbol(self.scalars[s.name], low=s.low) for s in ix.symbols_of(index)})
 
-    def scalar_index(self, index: ix.Index) -> Index:
+    def scalar_index(self, index: ix.Index) -> IntValue:
         """The index at the first lane."""
         return evaluate_index(self.k, index, self._lookup)
 
-    def index(self, index: ix.Index) -> Value:
+    def index(self, index: ix.Index) -> SSAValue:
         base, offsets = self.split(index)
         return self.k.value(base) if offsets is None else offsets.to(torch.int64) + base
 
@@ -79,7 +81,7 @@ class Point:
             return None
         return ix.stride_along(index, self.along)
 
-    def split(self, index: ix.Index) -> tuple[Index, Value | None]:
+    def split(self, index: ix.Index) -> tuple[IntValue, SSAValue | None]:
         """An index as a scalar plus a vector, which is int32 where that is surely enough."""
         stride = self.stride(index)
         if stride == 0:
@@ -93,7 +95,7 @@ class Point:
                 varying += ix.product(monomial) * coefficient
         dtype = torch.int32 if magnitude(varying) < INT32_LIMIT else torch.int64
 
-        def lookup(symbol: ix.Symbol) -> Index:
+        def lookup(symbol: ix.Symbol) -> IntValue:
             value = self._lookup(symbol)
             value = value if isinstance(value, int) else value.to(dtype)
             return self.k.iota(self.lanes, dtype) + value if symbol == self.along else value
@@ -101,28 +103,28 @@ class Point:
         offsets = self.k.value(evaluate_index(self.k, varying, lookup), dtype, self.lanes)
         return self.scalar_index(index - varying), offsets
 
-    def active(self, mask: ir.Value | None) -> Value | None:
+    def active(self, mask: ir.Value | None) -> SSAValue | None:
         if mask is None:
             return self.mask
         return self[mask] if self.mask is None else self[mask] & self.mask
 
-    def _lookup(self, symbol: ix.Symbol) -> Index:
+    def _lookup(self, symbol: ix.Symbol) -> IntValue:
         value = self.symbols.get(symbol)
         return self.k.scalar(self.scalars[symbol.name]) if value is None else value
 
     def _is_vector(self, symbol: ix.Symbol) -> bool:
         value = self.symbols.get(symbol)
-        return isinstance(value, Value) and value.lanes > 1
+        return isinstance(value, SSAValue) and value.lanes > 1
 
 
 class Epilogue:
     """What a contraction does with its result, or with the box of it that starts at `corner`."""
 
-    def __init__(self, start: Point, corner: Sequence[Index] = ()) -> None:
+    def __init__(self, start: Point, corner: Sequence[IntValue] = ()) -> None:
         self.start, self.kernel, self._corner = start, start.kernel, corner
         self.cost = instructions.cost(start.kernel.body)
 
-    def emit(self, indices: Sequence[Index], value: Value, mask: Value | None = None, axis: int = -1) -> None:
+    def emit(self, indices: Sequence[IntValue], value: SSAValue, mask: SSAValue | None = None, axis: int = -1) -> None:
         """Emit the body for a vector of the result that starts at `indices` and lies along `axis`."""
         loops = self.kernel.loops
         if self._corner:
@@ -137,7 +139,7 @@ class Epilogue:
                 point.run(statement)
 
 
-def _apply(point: Point, statement: ir.Apply) -> Value:
+def _apply(point: Point, statement: ir.Apply) -> SSAValue:
     operands, dtype = [point[operand] for operand in statement.operands], statement.result.dtype
     if statement.op in ir.DIVISION and not dtype.is_floating_point and point.mask is not None:
         if operands[1].lanes > 1:
@@ -145,7 +147,7 @@ def _apply(point: Point, statement: ir.Apply) -> Value:
     return instructions.apply(statement.op, operands, dtype)
 
 
-def _within(point: Point, statement: ir.Within) -> Value:
+def _within(point: Point, statement: ir.Within) -> SSAValue:
     k, result = point.k, None
     for limit, is_low in ((statement.low, True), (statement.high, False)):
         if limit is None:
@@ -161,7 +163,7 @@ def _within(point: Point, statement: ir.Within) -> Value:
     return k.value(True) if result is None else result
 
 
-def _load(point: Point, load: ir.Load) -> Value:
+def _load(point: Point, load: ir.Load) -> SSAValue:
     k, stride = point.k, point.stride(load.index)
     if point.staged and load in point.staged:
         return k.load(point.staged[load], point.lanes, point.mask)
@@ -177,7 +179,7 @@ def _load(point: Point, load: ir.Load) -> Value:
     return result.value
 
 
-def _load_uniform(point: Point, load: ir.Load) -> Value:
+def _load_uniform(point: Point, load: ir.Load) -> SSAValue:
     k = point.k
     address = point.pointers[load.pointer] + point.scalar_index(load.index)
     if load.mask is None:
@@ -189,7 +191,7 @@ def _load_uniform(point: Point, load: ir.Load) -> Value:
     return k.select(mask, k.load(address, 1, k.any(mask if point.mask is None else mask & point.mask)), 0)
 
 
-def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: Value | None) -> Value:
+def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: SSAValue | None) -> SSAValue:
     k, lanes, pointer = point.k, point.lanes, point.pointers[load.pointer]
     if stride not in (1, -1, 2):
         base, offsets = point.split(load.index)
@@ -204,7 +206,7 @@ def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: Val
     if stride == -1:
         return _reversed(k.load(first + (1 - lanes), lanes, None if mask is None else _reversed(mask)))
     # Every other element: two loads that overlap by one, so that nothing past the last lane is touched.
-    masks: list[Value | None] = [None, None]
+    masks: list[SSAValue | None] = [None, None]
     if mask is not None:
         off = k.value(False, torch.bool, lanes)
         masks = [
@@ -224,7 +226,7 @@ def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
     return is_long and bool(atoms) and not is_short and not any(isinstance(atom, ix.Quotient) for atom in atoms)
 
 
-def _load_if_consecutive(pointer: Pointer, offsets: Value, mask: Value | None) -> Value:
+def _load_if_consecutive(pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None) -> SSAValue:
     b, lanes = pointer.builder, offsets.lanes
     result = b.variable(b.value(0, pointer.dtype, lanes))
 
@@ -238,7 +240,7 @@ def _load_if_consecutive(pointer: Pointer, offsets: Value, mask: Value | None) -
     return result.value
 
 
-def _reversed(vector: Value) -> Value:
+def _reversed(vector: SSAValue) -> SSAValue:
     return vector.builder.shuffle(vector, vector, range(vector.lanes - 1, -1, -1))
 
 
@@ -249,7 +251,7 @@ def _store(point: Point, store: ir.Store) -> None:
         k.store(point.staged[store], value)
         return
 
-    def write(mask: Value | None) -> None:
+    def write(mask: SSAValue | None) -> None:
         if lanes == 1 or point.stride(store.index) == 1:
             address = pointer + point.scalar_index(store.index)
             k.store(address, merged(lambda: k.load(address, lanes, mask)), mask)
@@ -258,7 +260,7 @@ def _store(point: Point, store: ir.Store) -> None:
             spread = k.value(0, torch.int32, lanes) if offsets is None else offsets
             k.scatter(pointer + base, spread, merged(lambda: k.gather(pointer + base, spread, mask)), mask)
 
-    def merged(old: Callable[[], Value]) -> Value:
+    def merged(old: Callable[[], SSAValue]) -> SSAValue:
         return value if store.combine is None else instructions.combine(store.combine, old(), value)
 
     if store.mask is not None and point[store.mask].lanes == 1:
@@ -278,7 +280,7 @@ def _check(point: Point, check: ir.Check) -> None:
     point.k.fail_if(failed if point.mask is None else failed & point.mask)
 
 
-def _constant(point: Point, constant: ir.Constant) -> Value:
+def _constant(point: Point, constant: ir.Constant) -> SSAValue:
     """LLVM folds as if denormals were kept, so it may not see a float when they are not. A guard fixes which it is."""
     value = point.k.value(constant.value, constant.result.dtype)
     if value.dtype in (torch.float32, torch.float64) and flushes_denormals():
@@ -286,7 +288,7 @@ def _constant(point: Point, constant: ir.Constant) -> Value:
     return value
 
 
-RULES: Mapping[type, Callable[..., Value | None]] = {
+RULES: Mapping[type, Callable[..., SSAValue | None]] = {
     ir.Constant: _constant,
     ir.Argument: lambda point, argument: point.k.scalar(point.scalars[argument.name], float),
     ir.Position: lambda point, position: point.index(position.index),

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.builder import Builder
-from firesteel.llvm.values import Index, Pointer
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import CACHE_LINE
@@ -47,7 +47,7 @@ def tiling(kernel: ir.Kernel) -> Tiling | None:
     return Tiling(*max(found.items(), key=lambda item: len(item[1]))) if found else None
 
 
-def emit_tile(start: Point, plan: Tiling, row: Index, column: Index, side: int) -> None:
+def emit_tile(start: Point, plan: Tiling, row: IntValue, column: IntValue, side: int) -> None:
     k, last = start.k, start.kernel.loops[-1]
     rows, columns = (
         side if ix.extent_of(loop) % side == 0 else k.min(start.scalar_index(ix.extent_of(loop)) - first, side)
@@ -77,19 +77,19 @@ def emit_tile(start: Point, plan: Tiling, row: Index, column: Index, side: int) 
     move(ir.Store)
 
 
-def _mover(dtype: torch.dtype, side: int, is_load: bool) -> Callable[[Builder], None]:
+def _mover(dtype: torch.dtype, side: int, is_load: bool) -> Callable[[IRBuilder], None]:
     """Transposes between a tile and `lines` lines of `length` elements in memory."""
 
-    def transpose(b: Builder) -> None:
+    def transpose(b: IRBuilder) -> None:
         (source, source_stride), (target, target_stride) = ((b.pointer_parameter(dtype), b.parameter()) for _ in "st")
         for line, vector in enumerate(b.transpose([b.load(source + source_stride * i, side) for i in range(side)])):
             b.store(target + target_stride * line, vector)
 
-    def move(b: Builder) -> None:
+    def move(b: IRBuilder) -> None:
         tile, memory = b.pointer_parameter(dtype), b.pointer_parameter(dtype)
         stride, lines, length = b.parameter(), b.parameter(), b.parameter()
         whole = b.subroutine(("transpose", dtype, side), transpose, "transpose")
-        ends: list[tuple[Pointer, Index]] = [(memory, stride), (tile, side)]
+        ends: list[tuple[PointerValue, IntValue]] = [(memory, stride), (tile, side)]
         source, target = ends if is_load else ends[::-1]
 
         def partly() -> None:

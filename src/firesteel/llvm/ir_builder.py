@@ -1,6 +1,6 @@
 """The vector builder, through which all native code is written.
 
-b = Builder(Module(machine))
+b = IRBuilder(Module(machine))
 x, n = b.pointer_parameter(torch.float32), b.parameter(torch.int64)
 total = b.variable(b.value(0.0, torch.float32, 16))
 with b.loop(0, n, 16) as i:
@@ -17,15 +17,15 @@ from typing import Any, overload
 import torch
 
 from firesteel.llvm import conversions, masked
-from firesteel.llvm.function import Function
-from firesteel.llvm.values import (
+from firesteel.llvm.function import FunctionBuilder
+from firesteel.llvm.ssa import (
     HALVES,
     UNSIGNED,
-    Index,
-    Operand,
-    Pointer,
+    IntValue,
+    Numeric,
+    PointerValue,
     Prefix,
-    Value,
+    SSAValue,
     Variable,
     literal,
     stored_as,
@@ -50,58 +50,58 @@ INSTRUCTIONS = {
 RIGHT_IDENTITY = {"+": 0, "-": 0, "*": 1, "//": 1, "|": 0, "^": 0, "<<": 0, ">>": 0}
 
 
-class Builder(Function):
+class IRBuilder(FunctionBuilder):
     # Values
 
-    def parameter(self, dtype: torch.dtype = torch.int64, lanes: int = 1) -> Value:
-        return Value(self, dtype, lanes, self.declare_parameter(type_text(dtype, lanes)), 0)
+    def parameter(self, dtype: torch.dtype = torch.int64, lanes: int = 1) -> SSAValue:
+        return SSAValue(self, dtype, lanes, self.declare_parameter(type_text(dtype, lanes)), 0)
 
-    def pointer_parameter(self, dtype: torch.dtype) -> Pointer:
-        return Pointer(self, dtype, self.declare_parameter("ptr"), 0)
+    def pointer_parameter(self, dtype: torch.dtype) -> PointerValue:
+        return PointerValue(self, dtype, self.declare_parameter("ptr"), 0)
 
-    def value(self, operand: Operand, dtype: torch.dtype | None = None, lanes: int = 1) -> Value:
+    def value(self, operand: Numeric, dtype: torch.dtype | None = None, lanes: int = 1) -> SSAValue:
         """A number as a constant (int64 unless told), or a scalar spread over `lanes`."""
-        if isinstance(operand, Value):
+        if isinstance(operand, SSAValue):
             if dtype is not None and operand.dtype != dtype:
                 raise TypeError(f"expected {dtype}, got {operand.dtype}")
             return self.splat(operand, lanes)
         if dtype is None:
             dtype = {bool: torch.bool, int: torch.int64}[type(operand)]
         text = literal(operand, dtype)
-        return Value(self, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", 0, operand)
+        return SSAValue(self, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", 0, operand)
 
-    def vector(self, numbers: Sequence[float], dtype: torch.dtype) -> Value:
+    def vector(self, numbers: Sequence[float], dtype: torch.dtype) -> SSAValue:
         if len(numbers) == 1:
             return self.value(numbers[0], dtype)
         elements = ", ".join(f"{type_text(dtype)} {literal(number, dtype)}" for number in numbers)
-        return Value(self, dtype, len(numbers), f"<{elements}>", 0)
+        return SSAValue(self, dtype, len(numbers), f"<{elements}>", 0)
 
-    def iota(self, lanes: int, dtype: torch.dtype = torch.int64) -> Value:
+    def iota(self, lanes: int, dtype: torch.dtype = torch.int64) -> SSAValue:
         return self.vector(range(lanes), dtype)
 
-    def variable(self, initial: Operand) -> Variable:
+    def variable(self, initial: Numeric) -> Variable:
         return Variable(self, self.value(initial))
 
-    def pure(self, dtype: torch.dtype, lanes: int, text: str, *operands: Value | Pointer) -> Value:
-        return Value(self, dtype, lanes, *self.define(text, *operands))
+    def pure(self, dtype: torch.dtype, lanes: int, text: str, *operands: SSAValue | PointerValue) -> SSAValue:
+        return SSAValue(self, dtype, lanes, *self.define(text, *operands))
 
-    def effect(self, dtype: torch.dtype, lanes: int, text: str) -> Value:
+    def effect(self, dtype: torch.dtype, lanes: int, text: str) -> SSAValue:
         """An instruction that must stay where it is written."""
         name = self.fresh()
         self.emit(f"{name} = {text}")
-        return Value(self, dtype, lanes, name, self.depth)
+        return SSAValue(self, dtype, lanes, name, self.depth)
 
-    def alike(self, *operands: Operand) -> list[Value]:
+    def alike(self, *operands: Numeric) -> list[SSAValue]:
         """The operands with one dtype and one number of lanes."""
         dtype, lanes = None, 1
         for operand in operands:
-            if isinstance(operand, Value):
+            if isinstance(operand, SSAValue):
                 dtype, lanes = operand.dtype, max(lanes, operand.lanes)
         return [self.value(operand, dtype, lanes) for operand in operands]
 
     # Arithmetic
 
-    def binary(self, symbol: str, left: Operand, right: Operand) -> Value:
+    def binary(self, symbol: str, left: Numeric, right: Numeric) -> SSAValue:
         a, b = self.alike(left, right)
         is_float = a.dtype.is_floating_point
         instruction = INSTRUCTIONS[symbol][0 if is_float else 2 if a.dtype in UNSIGNED else 1]
@@ -114,16 +114,16 @@ class Builder(Function):
                 return b
         text = f"{instruction} {a}, {b.name}"
         may_trap = symbol in ("//", "%") and not is_float and (b.number is None or b.number <= 0)
-        return Value(self, a.dtype, a.lanes, *self.define(text, a, b, floor=self.depth if may_trap else None))
+        return SSAValue(self, a.dtype, a.lanes, *self.define(text, a, b, floor=self.depth if may_trap else None))
 
-    def divide(self, dividend: Index, divisor: Index) -> Value:
+    def divide(self, dividend: IntValue, divisor: IntValue) -> SSAValue:
         """`//` of numbers that are not negative. It is faster and never traps: a divisor of 0 counts as 1."""
         a, b = self.alike(dividend, divisor)
         if b.number is None:
             b = self.splat(self.select(b.eq(0), 1, b), a.lanes)
         return a if b.number in (0, 1) else self.pure(a.dtype, a.lanes, f"udiv {a}, {b.name}", a, b)
 
-    def compare(self, relation: str, left: Operand, right: Operand) -> Value:
+    def compare(self, relation: str, left: Numeric, right: Numeric) -> SSAValue:
         a, b = self.alike(left, right)
         if a.dtype in HALVES:
             raise TypeError(f"comparison is not defined for {a.dtype}")
@@ -133,29 +133,29 @@ class Builder(Function):
             test = f"icmp {'' if relation in ('eq', 'ne') else 'u' if a.dtype in UNSIGNED else 's'}{relation}"
         return self.pure(torch.bool, a.lanes, f"{test} {a}, {b.name}", a, b)
 
-    def select(self, condition: Value | bool, then: Operand, otherwise: Operand) -> Value:
+    def select(self, condition: SSAValue | bool, then: Numeric, otherwise: Numeric) -> SSAValue:
         a, b = self.alike(then, otherwise)
         if isinstance(condition, bool):
             return a if condition else b
         a, b = self.splat(a, condition.lanes), self.splat(b, condition.lanes)
         return self.pure(a.dtype, a.lanes, f"select {condition}, {a}, {b}", condition, a, b)
 
-    def elementwise(self, intrinsic: str, *operands: Operand) -> Value:
+    def elementwise(self, intrinsic: str, *operands: Numeric) -> SSAValue:
         """One of LLVM's generic intrinsics, such as sqrt, floor or copysign."""
         values = self.alike(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
         return self.intrinsic(f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}", dtype, lanes, *values)
 
-    def intrinsic(self, name: str, dtype: torch.dtype, lanes: int, *operands: Value) -> Value:
+    def intrinsic(self, name: str, dtype: torch.dtype, lanes: int, *operands: SSAValue) -> SSAValue:
         """A pure intrinsic by its full name, with the type of its result."""
         return self.pure(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands), *operands)
 
-    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+    def fma(self, a: Numeric, b: Numeric, c: Numeric) -> SSAValue:
         """a * b + c, rounded once."""
         x, y, z = self.alike(a, b, c)
         return self.elementwise("fma", x, y, z) if x.dtype.is_floating_point else x * y + z
 
-    def dot_bfloat16(self, total: Value, a: Value, b: Value) -> Value:
+    def dot_bfloat16(self, total: SSAValue, a: SSAValue, b: SSAValue) -> SSAValue:
         """Add to each float32 lane the products of a pair of bfloat16 lanes. Needs the feature avx512bf16."""
         pairs = f"<{a.lanes} x bfloat>"
         x, y = (f"{pairs} {self.define(f'bitcast {each} to {pairs}', each)[0]}" for each in (a, b))
@@ -166,11 +166,11 @@ class Builder(Function):
     @overload
     def min(self, a: int, b: int) -> int: ...
     @overload
-    def min(self, a: Value, b: Operand) -> Value: ...
+    def min(self, a: SSAValue, b: Numeric) -> SSAValue: ...
     @overload
-    def min(self, a: float, b: Value) -> Value: ...
+    def min(self, a: float, b: SSAValue) -> SSAValue: ...
     @overload
-    def min(self, a: Index, b: Index) -> Index: ...
+    def min(self, a: IntValue, b: IntValue) -> IntValue: ...
     def min(self, a: Any, b: Any) -> Any:
         """`a if a < b else b`, one instruction on x86: a NaN on either side gives `b`."""
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.select(a < b, a, b)
@@ -178,21 +178,21 @@ class Builder(Function):
     @overload
     def max(self, a: int, b: int) -> int: ...
     @overload
-    def max(self, a: Value, b: Operand) -> Value: ...
+    def max(self, a: SSAValue, b: Numeric) -> SSAValue: ...
     @overload
-    def max(self, a: float, b: Value) -> Value: ...
+    def max(self, a: float, b: SSAValue) -> SSAValue: ...
     @overload
-    def max(self, a: Index, b: Index) -> Index: ...
+    def max(self, a: IntValue, b: IntValue) -> IntValue: ...
     def max(self, a: Any, b: Any) -> Any:
         """`a if a > b else b`, one instruction on x86: a NaN on either side gives `b`."""
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.select(a > b, a, b)
 
-    def convert(self, value: Value, dtype: torch.dtype) -> Value:
+    def convert(self, value: SSAValue, dtype: torch.dtype) -> SSAValue:
         return conversions.convert(value, dtype)
 
     # Lanes
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: SSAValue, lanes: int) -> SSAValue:
         if lanes in (1, value.lanes):
             return value
         if value.lanes != 1:
@@ -205,14 +205,14 @@ class Builder(Function):
             value.dtype, lanes, f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer", one
         )
 
-    def insert(self, vector: Value, lane: Index, element: Value) -> Value:
+    def insert(self, vector: SSAValue, lane: IntValue, element: SSAValue) -> SSAValue:
         if vector.lanes == 1:
             return element
         index = self.value(lane)
         text = f"insertelement {vector}, {element}, {index}"
         return self.pure(vector.dtype, vector.lanes, text, vector, element, index)
 
-    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+    def shuffle(self, a: SSAValue, b: SSAValue, picks: Sequence[int]) -> SSAValue:
         """Pick lanes from `a` followed by `b`."""
         if len(picks) == 1:
             return a[picks[0]] if picks[0] < a.lanes else b[picks[0] - a.lanes]
@@ -221,17 +221,17 @@ class Builder(Function):
             picks = [2 * pick for pick in picks]
         return self.pure(a.dtype, len(picks), f"shufflevector {a}, {b}, {self.vector(picks, torch.int32)}", a, b)
 
-    def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    def fold(self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]) -> SSAValue:
         """Reduce a power of two of lanes to a scalar, pairwise."""
         while vector.lanes > 1:
             vector = combine(*self.halves(vector))
         return vector
 
-    def halves(self, vector: Value) -> tuple[Value, Value]:
+    def halves(self, vector: SSAValue) -> tuple[SSAValue, SSAValue]:
         half = vector.lanes // 2
         return self.shuffle(vector, vector, range(half)), self.shuffle(vector, vector, range(half, vector.lanes))
 
-    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+    def transpose(self, rows: Sequence[SSAValue]) -> list[SSAValue]:
         """Transpose a square of vectors, with a power of two of lanes."""
         rows, lanes = list(rows), len(rows)
         for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
@@ -241,7 +241,7 @@ class Builder(Function):
                 rows[row], rows[row + bit] = self.shuffle(a, b, low), self.shuffle(a, b, [pick + bit for pick in low])
         return rows
 
-    def first(self, count: Index, lanes: int) -> Value | None:
+    def first(self, count: IntValue, lanes: int) -> SSAValue | None:
         """The mask of the first `count` lanes (none if negative), or None where that is surely all of them."""
         if not isinstance(count, int):
             return Prefix(self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32), count)
@@ -249,14 +249,14 @@ class Builder(Function):
             return None
         return Prefix(self.vector([lane < count for lane in range(lanes)], torch.bool), max(count, 0))
 
-    def any(self, mask: Value) -> Value:
+    def any(self, mask: SSAValue) -> SSAValue:
         if mask.lanes == 1:
             return mask
         return self.intrinsic(f"llvm.vector.reduce.or.v{mask.lanes}i1", torch.bool, 1, mask)
 
     # Memory. Nothing needs more than its element's alignment, and lanes that are masked off are not touched.
 
-    def load(self, pointer: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
+    def load(self, pointer: PointerValue, lanes: int = 1, mask: SSAValue | None = None) -> SSAValue:
         """Consecutive elements. Lanes that are masked off are 0."""
         dtype = stored_as(pointer.dtype)
         if mask is None:
@@ -270,12 +270,12 @@ class Builder(Function):
             loaded = masked.load(pointer.view(dtype), self.splat(mask, lanes))
         return loaded.to(pointer.dtype)
 
-    def load_unchanging(self, pointer: Pointer) -> Value:
+    def load_unchanging(self, pointer: PointerValue) -> SSAValue:
         """An element that nothing writes meanwhile. The load is lifted out of loops, which therefore must run."""
         dtype = stored_as(pointer.dtype)
         return self.pure(dtype, 1, f"load {type_text(dtype)}, {pointer}", pointer).to(pointer.dtype)
 
-    def store(self, pointer: Pointer, value: Value, mask: Value | None = None) -> None:
+    def store(self, pointer: PointerValue, value: SSAValue, mask: SSAValue | None = None) -> None:
         """Store to consecutive elements, converting to the pointer's dtype."""
         value = value.to(pointer.dtype).to(stored_as(pointer.dtype))
         if mask is None:
@@ -286,7 +286,7 @@ class Builder(Function):
         else:
             masked.store(pointer.view(value.dtype), value, self.splat(mask, value.lanes))
 
-    def gather(self, pointer: Pointer, offsets: Value, mask: Value | None = None) -> Value:
+    def gather(self, pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None = None) -> SSAValue:
         """The elements at a vector of int32 or int64 offsets."""
         dtype, lanes = stored_as(pointer.dtype), offsets.lanes
         if lanes == 1:
@@ -295,7 +295,7 @@ class Builder(Function):
             pointer.dtype
         )
 
-    def scatter(self, pointer: Pointer, offsets: Value, value: Value, mask: Value | None = None) -> None:
+    def scatter(self, pointer: PointerValue, offsets: SSAValue, value: SSAValue, mask: SSAValue | None = None) -> None:
         """Store to a vector of offsets. Of equal offsets, the last lane wins."""
         dtype, lanes = stored_as(pointer.dtype), offsets.lanes
         if lanes == 1:
@@ -303,46 +303,46 @@ class Builder(Function):
         value = self.splat(value.to(pointer.dtype).to(dtype), lanes)
         return masked.scatter(pointer.view(dtype), offsets, value, None if mask is None else self.splat(mask, lanes))
 
-    def prefetch(self, pointer: Pointer, *, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, pointer: PointerValue, *, level: int = 1, write: bool = False) -> None:
         """Ask for a cache line. Any address is harmless."""
         flags = (self.value(flag, torch.int32) for flag in (int(write), 4 - level, 1))
         self.call("llvm.prefetch.p0", pointer, *flags, declare=True)
 
-    def stack(self, dtype: torch.dtype, count: Index) -> Pointer:
+    def stack(self, dtype: torch.dtype, count: IntValue) -> PointerValue:
         """Scratch on the stack, aligned to a cache line. Keep it to a few kilobytes, and out of loops if not static."""
-        if isinstance(count, Value):
+        if isinstance(count, SSAValue):
             name = self.fresh()
             self.emit(f"{name} = alloca {type_text(stored_as(dtype))}, {count}, align 64")
-            return Pointer(self, dtype, name, self.depth)
-        return Pointer(self, dtype, self.allocate(f"[{count} x {type_text(stored_as(dtype))}]"), 0)
+            return PointerValue(self, dtype, name, self.depth)
+        return PointerValue(self, dtype, self.allocate(f"[{count} x {type_text(stored_as(dtype))}]"), 0)
 
-    def table(self, numbers: Sequence[float], dtype: torch.dtype) -> Pointer:
+    def table(self, numbers: Sequence[float], dtype: torch.dtype) -> PointerValue:
         elements = ", ".join(f"{type_text(dtype)} {literal(number, dtype)}" for number in numbers)
         return self.symbol(self.module.data(f"[{len(numbers)} x {type_text(dtype)}] [{elements}]"), dtype)
 
-    def symbol(self, name: str, dtype: torch.dtype = torch.uint8) -> Pointer:
-        return Pointer(self, dtype, f"@{name}", 0)
+    def symbol(self, name: str, dtype: torch.dtype = torch.uint8) -> PointerValue:
+        return PointerValue(self, dtype, f"@{name}", 0)
 
-    def at(self, address: Value, dtype: torch.dtype) -> Pointer:
-        """The pointer that an int64 holds: the inverse of `Pointer.address`."""
-        return Pointer(self, dtype, *self.define(f"inttoptr {address} to ptr", address))
+    def at(self, address: SSAValue, dtype: torch.dtype) -> PointerValue:
+        """The pointer that an int64 holds: the inverse of `PointerValue.address`."""
+        return PointerValue(self, dtype, *self.define(f"inttoptr {address} to ptr", address))
 
-    def atomic_add(self, pointer: Pointer, amount: Index) -> Value:
+    def atomic_add(self, pointer: PointerValue, amount: IntValue) -> SSAValue:
         """Add, and give what was there before."""
         return self.effect(pointer.dtype, 1, f"atomicrmw add {pointer}, {self.value(amount, pointer.dtype)} seq_cst")
 
-    def atomic_load(self, pointer: Pointer) -> Value:
+    def atomic_load(self, pointer: PointerValue) -> SSAValue:
         text = f"load atomic {type_text(pointer.dtype)}, {pointer} seq_cst, align {pointer.dtype.itemsize}"
         return self.effect(pointer.dtype, 1, text)
 
-    def atomic_store(self, pointer: Pointer, value: Index) -> None:
+    def atomic_store(self, pointer: PointerValue, value: IntValue) -> None:
         stored = self.value(value, pointer.dtype)
         self.emit(f"store atomic {stored}, {pointer} release, align {pointer.dtype.itemsize}")
 
     # Control flow, beside Function's `when`, `either` and `repeat_while`
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: Index = 1, *, runs: bool = False) -> Iterator[Index]:
+    def loop(self, start: IntValue, stop: IntValue, step: IntValue = 1, *, runs: bool = False) -> Iterator[IntValue]:
         """`for i in range(start, stop, step)`, upwards. `runs` promises a turn, which saves a test."""
         if isinstance(start, int) and isinstance(stop, int) and start < stop:
             runs = True
@@ -350,33 +350,37 @@ class Builder(Function):
                 yield start
                 return
         with self.counted(self.value(start), self.value(stop), self.value(step), runs=runs) as counter:
-            yield Value(self, torch.int64, 1, counter, self.depth)
+            yield SSAValue(self, torch.int64, 1, counter, self.depth)
 
-    def subroutine(self, key: Hashable, emit: Callable[[Builder], Value | None], hint: str = "routine") -> str:
+    def subroutine(self, key: Hashable, emit: Callable[[IRBuilder], SSAValue | None], hint: str = "routine") -> str:
         """The name of the function that `emit` writes. It is written once for each key in a module."""
         if key not in self.module.subroutines:
-            builder = Builder(self.module)
+            builder = IRBuilder(self.module)
             self.module.subroutines[key] = builder.finish(hint, emit(builder))
         return self.module.subroutines[key]
 
-    def call(self, function: str | Pointer, *arguments: Index | Pointer, declare: bool = False) -> None:
+    def call(self, function: str | PointerValue, *arguments: IntValue | PointerValue, declare: bool = False) -> None:
         """Call a subroutine, a function pointer or, with `declare`, a function outside the module."""
         self.emit(self._call_text(function, "void", arguments, declare))
 
     def call_for(
         self,
         dtype: torch.dtype,
-        function: str | Pointer,
-        *arguments: Index | Pointer,
+        function: str | PointerValue,
+        *arguments: IntValue | PointerValue,
         lanes: int = 1,
         declare: bool = False,
-    ) -> Value:
+    ) -> SSAValue:
         return self.effect(dtype, lanes, self._call_text(function, type_text(dtype, lanes), arguments, declare))
 
     def _call_text(
-        self, function: str | Pointer, returns: str, arguments: Sequence[Index | Pointer], declare: bool = True
+        self,
+        function: str | PointerValue,
+        returns: str,
+        arguments: Sequence[IntValue | PointerValue],
+        declare: bool = True,
     ) -> str:
-        values = [each if isinstance(each, Value | Pointer) else self.value(each) for each in arguments]
+        values = [each if isinstance(each, SSAValue | PointerValue) else self.value(each) for each in arguments]
         if isinstance(function, str):
             if declare and function not in self.module.declarations:
                 types = ", ".join(value.type for value in values)

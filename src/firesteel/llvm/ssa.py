@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 if TYPE_CHECKING:
-    from firesteel.llvm.builder import Builder
+    from firesteel.llvm.ir_builder import IRBuilder
 
 HALVES = (torch.float16, torch.bfloat16)
 UNSIGNED = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
@@ -44,13 +44,13 @@ def literal(number: float, dtype: torch.dtype) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-class Value:
+class SSAValue:
     """A scalar or a vector. `//` and `%` truncate, as suits indices. For equality use `eq` and `ne`."""
 
     __slots__ = ("builder", "depth", "dtype", "lanes", "name", "number", "type")
 
     def __init__(
-        self, builder: Builder, dtype: torch.dtype, lanes: int, name: str, depth: int, number: float | None = None
+        self, builder: IRBuilder, dtype: torch.dtype, lanes: int, name: str, depth: int, number: float | None = None
     ) -> None:
         self.builder = builder
         self.dtype = dtype
@@ -64,131 +64,131 @@ class Value:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
-        raise TypeError(f"{self} is only known at run time: use Builder.when or Builder.select")
+        raise TypeError(f"{self} is only known at run time: use IRBuilder.when or IRBuilder.select")
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("+", self, other)
 
-    def __radd__(self, other: Operand) -> Value:
+    def __radd__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("+", self, other)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("-", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
+    def __rsub__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("-", other, self)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("*", self, other)
 
-    def __rmul__(self, other: Operand) -> Value:
+    def __rmul__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("*", self, other)
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("/", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Value:
+    def __rtruediv__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("/", other, self)
 
-    def __floordiv__(self, other: Operand) -> Value:
+    def __floordiv__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("//", self, other)
 
-    def __rfloordiv__(self, other: Operand) -> Value:
+    def __rfloordiv__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("//", other, self)
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("%", self, other)
 
-    def __rmod__(self, other: Operand) -> Value:
+    def __rmod__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("%", other, self)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("&", self, other)
 
-    def __rand__(self, other: Operand) -> Value:
+    def __rand__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("&", self, other)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("|", self, other)
 
-    def __ror__(self, other: Operand) -> Value:
+    def __ror__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("|", self, other)
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("^", self, other)
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: Numeric) -> SSAValue:
         return self.builder.binary("<<", self, other)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: Numeric) -> SSAValue:
         return self.builder.binary(">>", self, other)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> SSAValue:
         if self.dtype.is_floating_point:
             return self.builder.pure(self.dtype, self.lanes, f"fneg {self}", self)
         return 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> SSAValue:
         return self ^ -1
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> SSAValue:
         if self.dtype.is_floating_point:
             return self.builder.elementwise("fabs", self)
         return self if self.dtype in UNSIGNED else self.builder.select(self < 0, -self, self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Numeric) -> SSAValue:
         return self.builder.compare("lt", self, other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Numeric) -> SSAValue:
         return self.builder.compare("le", self, other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Numeric) -> SSAValue:
         return self.builder.compare("gt", self, other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Numeric) -> SSAValue:
         return self.builder.compare("ge", self, other)
 
-    def eq(self, other: Operand) -> Value:
+    def eq(self, other: Numeric) -> SSAValue:
         return self.builder.compare("eq", self, other)
 
-    def ne(self, other: Operand) -> Value:
+    def ne(self, other: Numeric) -> SSAValue:
         return self.builder.compare("ne", self, other)
 
-    def __getitem__(self, lane: Index) -> Value:
+    def __getitem__(self, lane: IntValue) -> SSAValue:
         index = self.builder.value(lane)
         if self.lanes == 1:
             return self
         return self.builder.pure(self.dtype, 1, f"extractelement {self}, {index}", self, index)
 
-    def to(self, dtype: torch.dtype) -> Value:
+    def to(self, dtype: torch.dtype) -> SSAValue:
         """Convert as `Tensor.to` does."""
         return self.builder.convert(self, dtype)
 
-    def view(self, dtype: torch.dtype) -> Value:
+    def view(self, dtype: torch.dtype) -> SSAValue:
         """The same bits as another dtype. The lanes change with the element's size, as in `Tensor.view`."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         if type_text(dtype, lanes) == self.type:
-            return Value(self.builder, dtype, lanes, self.name, self.depth)
+            return SSAValue(self.builder, dtype, lanes, self.name, self.depth)
         return self.builder.pure(dtype, lanes, f"bitcast {self} to {type_text(dtype, lanes)}", self)
 
 
-class Prefix(Value):
+class Prefix(SSAValue):
     """The mask of the first `count` lanes."""
 
     __slots__ = ("count",)
 
-    def __init__(self, mask: Value, count: Index) -> None:
+    def __init__(self, mask: SSAValue, count: IntValue) -> None:
         super().__init__(mask.builder, mask.dtype, mask.lanes, mask.name, mask.depth)
         self.count = count
 
 
-class Pointer:
+class PointerValue:
     """An address and the dtype that lies there. Adding to it counts in elements."""
 
     __slots__ = ("builder", "depth", "dtype", "name")
     type = "ptr"
 
-    def __init__(self, builder: Builder, dtype: torch.dtype, name: str, depth: int) -> None:
+    def __init__(self, builder: IRBuilder, dtype: torch.dtype, name: str, depth: int) -> None:
         self.builder = builder
         self.dtype = dtype
         self.name = name
@@ -197,37 +197,37 @@ class Pointer:
     def __repr__(self) -> str:
         return f"ptr {self.name}"
 
-    def __add__(self, elements: Index) -> Pointer:
+    def __add__(self, elements: IntValue) -> PointerValue:
         if isinstance(elements, int) and elements == 0:
             return self
         offset = self.builder.value(elements)
         text = f"getelementptr {type_text(stored_as(self.dtype))}, {self}, {offset}"
-        return Pointer(self.builder, self.dtype, *self.builder.define(text, self, offset))
+        return PointerValue(self.builder, self.dtype, *self.builder.define(text, self, offset))
 
-    def view(self, dtype: torch.dtype) -> Pointer:
-        return Pointer(self.builder, dtype, self.name, self.depth)
+    def view(self, dtype: torch.dtype) -> PointerValue:
+        return PointerValue(self.builder, dtype, self.name, self.depth)
 
     @property
-    def address(self) -> Value:
+    def address(self) -> SSAValue:
         return self.builder.pure(torch.int64, 1, f"ptrtoint {self} to i64", self)
 
 
 class Variable:
     """A value that changes, such as an accumulator that a loop carries. It lives in a register."""
 
-    def __init__(self, builder: Builder, initial: Value) -> None:
+    def __init__(self, builder: IRBuilder, initial: SSAValue) -> None:
         self._builder = builder
         self._like = initial
         self._slot = builder.allocate(initial.type)
         self.value = initial
 
     @property
-    def value(self) -> Value:
+    def value(self) -> SSAValue:
         like = self._like
         return self._builder.effect(like.dtype, like.lanes, f"load {like.type}, ptr {self._slot}")
 
     @value.setter
-    def value(self, new: Operand) -> None:
+    def value(self, new: Numeric) -> None:
         value = self._builder.value(new, self._like.dtype, self._like.lanes)
         self._builder.emit(f"store {value}, ptr {self._slot}")
 
@@ -236,5 +236,5 @@ def stored_as(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype == torch.bool else dtype
 
 
-Index: TypeAlias = "int | Value"  # int64
-Operand: TypeAlias = "float | Value"
+IntValue: TypeAlias = "int | SSAValue"  # int64
+Numeric: TypeAlias = "float | SSAValue"
