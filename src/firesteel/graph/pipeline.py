@@ -29,7 +29,7 @@ from firesteel.graph.optimize.decompose import decompose
 from firesteel.graph.optimize.devices import move_numbers
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
-from firesteel.graph.optimize.stages import late_passes
+from firesteel.graph.optimize.order import late_passes
 from firesteel.graph.printing import format_graph
 from firesteel.options import Options
 from firesteel.passes import Pass
