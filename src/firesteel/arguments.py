@@ -10,7 +10,7 @@ from typing import Any
 
 from firesteel.errors import OptionError, warn
 from firesteel.options import Options
-from firesteel.torch_api.inductor_options import is_inductor_option
+from firesteel.torch_api.compiler_marks import is_inductor_option
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
 # torch's own back ends, and ours that does the same job.

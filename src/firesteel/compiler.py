@@ -76,7 +76,7 @@ class Compiler:
         resources.require_room(ROOM_TO_CAPTURE if "firesteel.backend" in sys.modules else ROOM_TO_IMPORT, "compiling")
         import_whole("firesteel.capture.segments", "firesteel.backend")
         from firesteel.capture.segments import capture
-        from firesteel.capture.tensors.dynamism import portable
+        from firesteel.capture.tensors.recording.dynamism import portable
 
         with timed("capture"):
             segment, references, rehearsal, opener = capture(site.chain, inputs, self.plan(site), self)

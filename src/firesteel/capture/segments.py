@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import fx
 
 import firesteel.capture.builtins
-import firesteel.capture.tensors  # noqa: F401
+import firesteel.capture.tensors.models  # noqa: F401
 from firesteel.capture.bytecode import decode
 from firesteel.capture.bytecode.instructions import Instruction, Op
 from firesteel.capture.emit.epilogue import Writer
@@ -36,7 +36,7 @@ from firesteel.capture.interpreter.stops import (
 )
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
-from firesteel.capture.tensors.tensor_tracer import GraphCall
+from firesteel.capture.tensors.recording.tensor_tracer import GraphCall
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.guards.notes import Notes
 from firesteel.guards.sources import Source

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.tape import map_tensors, tensors_in
-from firesteel.torch_api.fakes.dry_runs import bare
+from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
 # The range that some parameters must lie in. Noise can push a value out of it here, or at any earlier operator.

@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from firesteel.runtime.transactions.random_streams import RandomState, default_streams
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import Observer
+from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.operators import Operator
 
 

@@ -16,8 +16,9 @@ from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_siz
 from firesteel.graph.nodes import UnsupportedError, draws, leaves
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import value_of
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, original_expression
+from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, original_expression
 
 aten = torch.ops.aten
 

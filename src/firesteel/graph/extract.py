@@ -13,7 +13,7 @@ from firesteel.graph.builder import Builder, add_node
 from firesteel.graph.geometry import dense_order, repeats_elements
 from firesteel.graph.nodes import viewed
 from firesteel.support.fx_nodes import is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import graph_module
+from firesteel.torch_api.tracing import graph_module
 
 aten = torch.ops.aten
 

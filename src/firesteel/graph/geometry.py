@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.torch_api.fakes.meta_kernels import statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true
 
 
 def equal(a: Any, b: Any) -> bool:

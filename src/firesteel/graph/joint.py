@@ -27,7 +27,8 @@ from firesteel.runtime.ops.control import Branch
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import defines_symbol, has_effect, is_backward, outputs_of, value_of
 from firesteel.torch_api.autograd import gradient_bucket_bytes
-from firesteel.torch_api.fakes.meta_kernels import Fakes, is_fake
+from firesteel.torch_api.fakes.inference import Fakes
+from firesteel.torch_api.tracing import is_fake
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from firesteel.runtime.ops.functional import on_copies
 from firesteel.runtime.ops.partial_writes import updated
 from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import depends_on_data
 from firesteel.torch_api.operators import Operator, name_of, parameters
+from firesteel.torch_api.symbolic import depends_on_data
 
 aten = torch.ops.aten
 _OWN_OPERATORS = (attend, attend_backward)

@@ -40,7 +40,7 @@ from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, has_effect, value_of
 from firesteel.torch_api.autograd import gradient_bucket_bytes
-from firesteel.torch_api.fakes.meta_kernels import is_fake
+from firesteel.torch_api.tracing import is_fake
 from firesteel.verify.bisect.branches import RecordedBranch
 from firesteel.verify.bisect.cases import Recording
 from firesteel.verify.bisect.search import Stages

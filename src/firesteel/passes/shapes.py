@@ -11,7 +11,9 @@ from torch import Tensor, fx
 
 from firesteel.compare.samples import sample_like
 from firesteel.errors import OptionError
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
+from firesteel.torch_api.fakes.inference import Fakes
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.tracing import is_fake
 
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import fx
 
 from firesteel.torch_api.names import private, required
 
 _C = torch._C
 TensorBase = required("_C.TensorBase")
-SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+FakeTensor = required("_subclasses.fake_tensor.FakeTensor")
+_LazyGraphModule = required("fx._lazy_graph_module._LazyGraphModule")
 OPERATOR_TYPES = (required("_ops.OpOverload"), required("_ops.OpOverloadPacket"))
 OPERATOR_NAMESPACES = tuple(required(f"_C._{name}") for name in ("VariableFunctions", "nn", "fft", "linalg", "special"))
 
@@ -49,13 +51,6 @@ SETTINGS = {
 
 def attention_order() -> list[int]:
     return [backend for getter in _getters("sdp_priority_order") for backend in getter()]
-
-
-def is_allowed_in_graph(function: object) -> bool:
-    """torch's compiler keeps that mark in a set of its own, so nothing has it until that is imported."""
-    marked = getattr(sys.modules.get("torch._dynamo.trace_rules"), "_allowed_callable_ids", None)
-    is_users = not str(getattr(function, "__module__", "")).startswith("torch.")
-    return is_users and id(function) in (getattr(marked, "function_ids", None) or ())
 
 
 def default_device_mode() -> torch.device | None:
@@ -95,46 +90,21 @@ def storage_of(fake: torch.Tensor) -> int:
     return int(_C._storage_address(fake))
 
 
-def expression(scalar: Any) -> Any:
-    """The sympy form of a symbolic scalar, in the light of the equalities known so far."""
-    return scalar.node.expr
-
-
-def divisions_in(form: Any) -> list[Any]:
-    """Each floor division and remainder in a sympy expression, as often as it occurs."""
-    own = [form] if type(form).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") else []
-    return own + [each for operand in form.args for each in divisions_in(operand)]
-
-
-def constant_of(scalar: Any) -> Any:
-    """The number that a symbolic scalar has turned out to be, or the scalar itself."""
-    if type(scalar) is torch.SymInt and (form := expression(scalar)).is_Integer:
-        return int(form)
-    if type(scalar) is torch.SymBool and not (form := expression(scalar)).free_symbols:
-        return bool(form)
-    return scalar
-
-
-def dynamic_marks(tensor: torch.Tensor) -> dict[int, tuple[int | None, int | None]]:
-    """The dimensions that torch's own helpers marked as dynamic, with the least and greatest size of each."""
-    marks, found = vars(tensor), {}
-    if marks:
-        for name in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"):
-            found.update(dict.fromkeys(marks.get(name, ()), (None, None)))
-        found.update({each.dim: (each.min, each.max) for each in marks.get("_dynamo_dynamic_range", ())})
-    return {dim % tensor.dim(): limits for dim, limits in found.items() if -tensor.dim() <= dim < tensor.dim()}
-
-
-def static_marks(tensor: torch.Tensor) -> set[int]:
-    return {dim % max(tensor.dim(), 1) for dim in vars(tensor).get("_dynamo_static_indices", ())}
-
-
-def hint_of(scalar: Any) -> Any:
-    """The value that a symbolic scalar has in the call being traced, or None if it depends on data."""
-    return scalar.node.hint
-
-
 def forget_data(fake: torch.Tensor) -> None:
     """Drop the symbols that torch notes on a fake for `item`, `nonzero` and `unique`."""
     for name in ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo"):
         setattr(fake, name, None)
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def graph_module(graph: fx.Graph, attributes: dict[str, Any]) -> fx.GraphModule:
+    """A module that generates its Python only if someone calls or prints it."""
+    return _LazyGraphModule(attributes, graph)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, while any of them lives."""
+    return int(tensor.untyped_storage()._cdata)

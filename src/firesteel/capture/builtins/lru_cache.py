@@ -20,7 +20,7 @@ from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.stops import Commit, Raised, Restart, Stop
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
-from firesteel.capture.tensors.purity import without_effects
+from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.guards.sources import Source, call_of, display, literal
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.runtime.polyfills.operations import MISSING

@@ -19,7 +19,7 @@ from firesteel.capture.interpreter.registry import Model
 from firesteel.capture.interpreter.stops import GraphBreak, Raised, Rewind
 from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, is_const
-from firesteel.capture.tensors.tensor_tracer import Recorder
+from firesteel.capture.tensors.recording.tensor_tracer import Recorder
 from firesteel.guards.sources import Source
 from firesteel.report import tracing
 from firesteel.runtime.polyfills import operations

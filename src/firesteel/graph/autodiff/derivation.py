@@ -11,7 +11,7 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.nodes import UnsupportedError, is_view
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
+from firesteel.torch_api.symbolic import SYMBOLIC
 
 
 class Step(NamedTuple):

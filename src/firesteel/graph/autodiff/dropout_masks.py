@@ -11,7 +11,7 @@ from firesteel.graph.optimize.cleanup import supersede
 from firesteel.graph.rewrite import move_to
 from firesteel.runtime.autograd.checkpoint_masks import draw_mask, mask_from
 from firesteel.support.fx_nodes import value_of
-from firesteel.torch_api.fakes.meta_kernels import real_tensors
+from firesteel.torch_api.dispatch_modes import real_tensors
 
 aten = torch.ops.aten
 

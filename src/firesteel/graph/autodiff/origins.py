@@ -18,8 +18,8 @@ from firesteel.graph.nodes import UnsupportedError, leaves
 from firesteel.runtime.autograd.eager_graph import Layout
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import holds_saved, saved_names, tells_what_it_saves, version, view_base
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
+from firesteel.torch_api.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
 

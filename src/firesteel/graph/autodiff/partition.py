@@ -12,8 +12,8 @@ from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_eleme
 from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, name
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.shelter import import_whole
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
 from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.symbolic import SYMBOLIC
 
 _COMPARISONS = frozenset("eq ne lt le gt ge".split())
 _DATA_MOVES = frozenset("cat constant_pad_nd select_scatter slice_scatter".split())

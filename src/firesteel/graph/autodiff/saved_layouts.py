@@ -11,7 +11,7 @@ from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import contiguous_strides, is_contiguous
 from firesteel.graph.nodes import is_view, leaves
 from firesteel.support.fx_nodes import is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import depends_on_data
+from firesteel.torch_api.symbolic import depends_on_data
 
 FEWEST_CHANNELS = 8
 

@@ -20,7 +20,9 @@ from firesteel.runtime.ops import control
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, has_effect
 from firesteel.torch_api.autograd import any_autocast_enabled
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, depends_on_data, graph_module, real_tensors
+from firesteel.torch_api.dispatch_modes import real_tensors
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.tracing import graph_module
 
 OPERATORS = (control.cond, control.while_loop)
 

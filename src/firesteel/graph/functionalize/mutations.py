@@ -14,7 +14,8 @@ from firesteel.graph.nodes import UnsupportedError, bind, draws, leaves, placeho
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import Observer, real_tensors, storage_key
+from firesteel.torch_api.dispatch_modes import Observer, real_tensors
+from firesteel.torch_api.tracing import storage_key
 
 
 class Effects(NamedTuple):

@@ -22,9 +22,10 @@ from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.ops.partial_writes import SELECTIVE
 from firesteel.support.fx_nodes import value_of
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Observer, is_fake, statically_known_true
-from firesteel.torch_api.fakes.mode import CPU
+from firesteel.torch_api.dispatch_modes import CPU, Observer
 from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.symbolic import SYMBOLIC, statically_known_true
+from firesteel.torch_api.tracing import is_fake
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, depends_on_data, eager_kernels
+from firesteel.torch_api.dispatch_modes import eager_kernels
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
 
 _NAMES = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
 _NAMES |= {mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")}

@@ -25,7 +25,9 @@ from firesteel.runtime.modes import Modes
 from firesteel.support.fx_nodes import captured_value
 from firesteel.support.quiet import quiet
 from firesteel.torch_api import autograd
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, Fakes, depends_on_data, is_fake
+from firesteel.torch_api.fakes.inference import Fakes
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.tracing import is_fake
 
 _STAMPS = ("stack", "recompute", "reentrant")
 _ONE_HOT = (torch.nn.functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)

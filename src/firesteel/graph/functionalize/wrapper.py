@@ -26,7 +26,7 @@ from firesteel.runtime.transactions.random_streams import RandomState, Stream
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
 from firesteel.support.source import Speller
 from firesteel.torch_api import autograd
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC
+from firesteel.torch_api.symbolic import SYMBOLIC
 
 
 class Code(NamedTuple):

@@ -24,7 +24,8 @@ from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import Fakes, real_tensors
+from firesteel.torch_api.dispatch_modes import real_tensors
+from firesteel.torch_api.fakes.inference import Fakes
 
 aten = torch.ops.aten
 

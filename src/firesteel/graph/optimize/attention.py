@@ -28,7 +28,7 @@ from firesteel.graph.rewrite import Call, build, replace
 from firesteel.report.counters import count
 from firesteel.runtime.ops.attention import attend
 from firesteel.support.fx_nodes import is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true
 
 aten = torch.ops.aten
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)

@@ -22,7 +22,7 @@ from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.options import DTYPES
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.support.fx_nodes import is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import real_tensors
+from firesteel.torch_api.dispatch_modes import real_tensors
 
 aten = torch.ops.aten
 FORWARD = (FLASH, attend)

@@ -19,7 +19,7 @@ from firesteel.passes.chaining import keeps_shapes
 from firesteel.passes.shapes import is_decided_by_data
 from firesteel.support.fx_nodes import value_of
 from firesteel.support.interrupts import synchronous
-from firesteel.torch_api.fakes.meta_kernels import Fakes
+from firesteel.torch_api.fakes.inference import Fakes
 
 aten = torch.ops.aten
 Edit: TypeAlias = Callable[[Builder], None]

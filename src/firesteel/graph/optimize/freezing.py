@@ -22,7 +22,8 @@ from firesteel.report.logs import log
 from firesteel.runtime.ops.functional import with_strides
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
-from firesteel.torch_api.fakes.meta_kernels import SYMBOLIC, real_tensors
+from firesteel.torch_api.dispatch_modes import real_tensors
+from firesteel.torch_api.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
 SMALL = 1 << 18  # elements; a result up to this size is kept even if it is larger than what it was made from

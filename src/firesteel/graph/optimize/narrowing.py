@@ -20,7 +20,7 @@ from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.report.counters import count
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true
 
 aten = torch.ops.aten
 _COSTLY = (aten.mm.default, aten.addmm.default, *FORWARD)

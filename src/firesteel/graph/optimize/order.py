@@ -21,7 +21,7 @@ from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.options import Options
 from firesteel.passes import chain
-from firesteel.torch_api.fakes.meta_kernels import Fakes
+from firesteel.torch_api.fakes.inference import Fakes
 
 
 def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:

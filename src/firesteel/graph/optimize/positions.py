@@ -12,7 +12,7 @@ from torch.fx import Node
 from firesteel.graph.geometry import equal
 from firesteel.graph.nodes import arguments, name
 from firesteel.support.fx_nodes import is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true
 
 Size: TypeAlias = Any  # an int or a SymInt
 _TOO_LARGE = 1 << 31  # nothing smaller wraps in int64, whatever few steps are taken with it

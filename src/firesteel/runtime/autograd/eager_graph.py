@@ -18,7 +18,7 @@ from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 
 from firesteel.runtime.autograd.saved_values import Saved, Value, substitute, values_in
 from firesteel.torch_api import autograd
-from firesteel.torch_api.intercepting import Intercepting
+from firesteel.torch_api.dispatch_modes import Intercepting
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.torch_api.fakes.meta_kernels import is_fake
+from firesteel.torch_api.tracing import is_fake
 
 aten = torch.ops.aten
 FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from firesteel.runtime.transactions.random_streams import shared_generator
 from firesteel.torch_api import operators
-from firesteel.torch_api.fakes.meta_kernels import Observer
+from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.unsafe import address_of
 

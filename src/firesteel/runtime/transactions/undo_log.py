@@ -12,8 +12,9 @@ from torch import Tensor
 from firesteel.runtime.ops.partial_writes import SELECTIVE, Subscript
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import is_ordinary
-from firesteel.torch_api.fakes.meta_kernels import Observer, storage_key
+from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.tracing import storage_key
 
 aten = torch.ops.aten
 _STATISTICS = "running_mean", "running_var"  # which norms write, whatever their schemas say

@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C, Tensor
+from torch import Tensor
 
 from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
 
 SMALL = 1 << 12  # elements; a larger elementwise call is tried on a miniature
@@ -35,19 +36,6 @@ class Layout(NamedTuple):
 
 
 Trial = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
-
-
-class bare:
-    """Within this, calls go straight to their kernels, whatever modes are on."""
-
-    def __enter__(self) -> None:
-        self._guards = _C._DisableTorchDispatch(), _C._DisablePythonDispatcher(), _C.DisableTorchFunction()
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
 
 
 def try_on_zeros(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -17,14 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from firesteel.support.shelter import aside
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api import operators
+from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bare
 from firesteel.torch_api.fakes.corrections import CORRECTIONS
-from firesteel.torch_api.fakes.dry_runs import Layout, bare, try_on_zeros
+from firesteel.torch_api.fakes.dry_runs import Layout, try_on_zeros
 from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.symbolic import is_backed
 
 aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-DEVICE = torch.ops.prim.device.default
-CPU, META = torch.device("cpu"), torch.device("meta")
 _PLAIN_TYPES = frozenset({bool, float, complex, torch.dtype, torch.layout, torch.memory_format})
 
 
@@ -209,10 +209,6 @@ def _is_sized_by_data(op: Operator, args: Any) -> bool:
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return torch.Tag.dynamic_output_shape in op.tags
-
-
-def is_backed(expression: Any) -> bool:
-    return not any(symbol.name.startswith(("u", "zuf")) for symbol in expression.free_symbols)
 
 
 def describe(value: Any, mentioned: set[Any]) -> Any:

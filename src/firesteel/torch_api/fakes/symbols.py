@@ -50,15 +50,6 @@ class _Name(Source):
         return self.text
 
 
-def as_template(expression: Any) -> tuple[str, list[Any]]:
-    """Python for a sympy expression, and the symbols that its fields stand for."""
-    from torch.utils._sympy.printers import PythonPrinter
-
-    printer, fields = PythonPrinter(), dict[Any, int]()
-    printer._print_Symbol = lambda symbol: f"{{{fields.setdefault(symbol, len(fields))}}}"  # type: ignore[method-assign]
-    return printer.doprint(expression), list(fields)
-
-
 class Shapes:
     """One capture's fake mode and size symbols."""
 

@@ -19,7 +19,7 @@ from firesteel.graph.nodes import is_view, name
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import with_strides
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
-from firesteel.torch_api.fakes.meta_kernels import Fakes
+from firesteel.torch_api.fakes.inference import Fakes
 
 aten = torch.ops.aten
 Values = dict[Node, Any]

@@ -17,7 +17,7 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.support.fx_nodes import is_tensor
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import format_stack
-from firesteel.torch_api.fakes.meta_kernels import Fakes
+from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.verify.bisect.cases import Case, Recording, interpreted
 from firesteel.verify.bisect.shrinking import shrink
 

@@ -1,0 +1,119 @@
+"""NumPy arrays. Their pure functions are run by NumPy itself on each call, ahead of the graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from firesteel.capture.builtins.numbers import pure
+from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.registry import gets, models
+from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.values import Const, Known, Value
+from firesteel.capture.tensors.recording.op_arguments import is_array, is_tensor
+from firesteel.guards.sources import Source, call_of, display
+from firesteel.support.interrupts import synchronous
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+_MAKERS = """array asarray arange linspace zeros ones full eye identity tri zeros_like ones_like full_like concatenate
+    stack vstack hstack tile repeat reshape transpose expand_dims squeeze flip roll triu tril diag where cumsum cumprod
+    outer dot argsort sort meshgrid pad ascontiguousarray"""
+_ALSO_ON_NUMBERS = "prod sum round clip mean max min"
+_METHODS = """astype copy reshape transpose flatten ravel squeeze sum mean max min prod any all argmax argmin cumsum
+    clip repeat tolist item __len__ __getitem__ __neg__ __abs__ __invert__ __float__ __int__ __index__ __bool__
+    __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
+_MOST_INPUTS = {"where": 3, "clip": 3, "meshgrid": 32}
+_ATTRIBUTES = frozenset("shape ndim size itemsize nbytes strides T".split())
+
+
+def _operand(tracer: Tracer, value: Value) -> tuple[Any, Source]:
+    env = tracer.env
+    cls = env.type_of(value)
+    if is_array(cls) and isinstance(value, (Const, Known)):
+        source, holds_objects = env.source_of(value), value.obj.dtype.hasobject
+        env.guard("{}.dtype.hasobject" if holds_objects else "not {}.dtype.hasobject", source)
+        if holds_objects:
+            raise GraphBreak("a NumPy array holds Python objects")
+        return value.obj, source
+    if cls in (tuple, list):
+        parts = [_operand(tracer, item) for item in tracer.items(value).all()]
+        brackets = "()" if cls is tuple else "[]"
+        return cls(obj for obj, _ in parts), display(brackets[0], [source for _, source in parts], brackets[1])
+    if is_tensor(tracer, value):
+        raise GraphBreak("NumPy is given a tensor", "Use torch's own operator, or accept the split.")
+    plain = folding.reify(tracer, value)
+    return plain.obj, plain.source()
+
+
+def _has_arrays(tracer: Tracer, values: Any) -> bool:
+    classes = [tracer.env.type_of(value) for value in values]
+    lists = [tracer.items(value).all() for value, cls in zip(values, classes) if cls in (tuple, list)]
+    return any(map(is_array, classes)) or any(_has_arrays(tracer, items) for items in lists)
+
+
+def _ahead(
+    tracer: Tracer, function: Any, spell: Callable[..., Source], args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
+    graph = tracer.graph
+    if graph.has_inputs and graph.inputs.writes() and _has_arrays(tracer, [*args, *kwargs.values()]):
+        raise GraphBreak("NumPy reads an array after a write to a tensor, which may share its memory")
+    positional = [_operand(tracer, arg) for arg in args]
+    named = {name: _operand(tracer, arg) for name, arg in kwargs.items()}
+    # An array among the trailing arguments would be `out`.
+    inputs = getattr(function, "nin", _MOST_INPUTS.get(function.__name__, 2))
+    if "out" in named or _has_arrays(tracer, args[inputs:]):
+        raise GraphBreak("NumPy may write to an array")
+    try:
+        result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
+    except synchronous(Exception) as error:
+        raise WillRaise(f"{type(error).__name__}: {error}") from None
+    call = spell([source for _, source in positional], {name: source for name, (_, source) in named.items()})
+    # Equal calls give different arrays, so each has a source of its own.
+    serial = tracer.state["arrays"] = tracer.state.get("arrays", 0) + 1
+    return _adopt(tracer, result, Source(f"({call.template}, {serial})[0]", *call.operands))
+
+
+def _adopt(tracer: Tracer, result: Any, source: Source) -> Value:
+    if is_array(type(result)) or (type(result) in (tuple, list) and any(is_array(type(each)) for each in result)):
+        return tracer.env.found(result, source)
+    return folding.adopt(tracer, result, source)
+
+
+def _function(function: Any, takes_numbers: bool, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Any:
+    if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
+        return pure(function)(tracer, *args, **kwargs)
+    return _ahead(tracer, function, partial(call_of, tracer.env.spell(function)), args, kwargs)
+
+
+def _makes_an_array(tracer: Tracer, function: Any, args: tuple[Value, ...]) -> bool:
+    return hasattr(function, "nin") and any(tracer.env.type_of(arg) in (tuple, list) for arg in args)
+
+
+def _method(method: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    def spell(sources: list[Source], named: dict[str, Source]) -> Source:
+        return call_of(sources[0].attribute(method.__name__), sources[1:], named)
+
+    return _ahead(tracer, method, spell, args, kwargs)
+
+
+def _attribute(tracer: Tracer, array: Value, name: str) -> Value:
+    if name not in _ATTRIBUTES:
+        raise GraphBreak(f"a NumPy array's `{name}` is read")
+    obj, source = _operand(tracer, array)
+    return _adopt(tracer, getattr(obj, name), source.attribute(name))
+
+
+if numpy := sys.modules.get("numpy"):  # torch imports it, if it is installed
+    gets(numpy.ndarray)(_attribute)
+    for _name in _MAKERS.split():
+        models(getattr(numpy, _name))(partial(_function, getattr(numpy, _name), False))
+    for _name, _each in vars(numpy).items():
+        if type(_each) is numpy.ufunc or _name in _ALSO_ON_NUMBERS.split():
+            models(_each)(partial(_function, _each, True))
+    for _name in _METHODS.split() + [f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")]:
+        models(vars(numpy.ndarray)[_name])(partial(_method, vars(numpy.ndarray)[_name]))

@@ -1,0 +1,292 @@
+"""What a tensor says of itself: sizes, dtype, device, autograd's flags, and its value as a Python number."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from firesteel.capture.interpreter.registry import gets, models, replaces, sets
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
+from firesteel.capture.tensors.recording import constant_tensors
+from firesteel.capture.tensors.recording.op_arguments import is_tensor, require_plain, tensor_step
+from firesteel.capture.tensors.recording.operator_calls import constant_arguments, record
+from firesteel.capture.tensors.recording.recorded_ops import Step
+from firesteel.capture.tensors.recording.runtime_checks import assume, expected_truth
+from firesteel.capture.tensors.recording.storage_offsets import aliased_input
+from firesteel.capture.tensors.recording.tensor_tracer import DATA_HINT
+from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.symbolic import constant_of
+from firesteel.torch_api.tracing import TensorBase
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+MAX_LISTED = 256  # elements that `tolist` keeps in the graph
+_DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
+_LAYOUT_FLAGS = "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized"
+# The guards on an input fix these, and so those of every tensor that is computed from it.
+_FIXED = frozenset(f"dtype device layout ndim itemsize requires_grad {_DEVICE_FLAGS} {_LAYOUT_FLAGS}".split())
+_VIEWS = frozenset("T mT H mH real imag data".split())
+_FIXED_METHODS = "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device"
+
+
+def _outside(tracer: Tracer, tensor: Value) -> Known | None:
+    """The tensor, if it comes from outside and no operation has used it. Asking about it then costs one guard."""
+    if type(tensor) is Symbolic:
+        return None
+    require_plain(tracer, tensor)
+    graph = tracer.graph
+    graph.state.require_plain_dispatch()
+    known = graph.known(tensor)
+    return None if graph.has_inputs and id(known.obj) in graph.inputs.tensors else known
+
+
+@gets(TensorBase)
+def get_attribute(tracer: Tracer, tensor: Value, name: str) -> Value:
+    env = tracer.env
+    if name in _FIXED:
+        if known := _outside(tracer, tensor):
+            return env.known(getattr(known.obj, name), known.source.attribute(name), typed=True)
+        return Const(getattr(tensor_step(tracer, tensor).example, name))
+    if name == "shape":
+        return size(tracer, tensor)
+    if name in _VIEWS:
+        return record(tracer, getattr, (tensor, Const(name)))
+    if name == "nbytes":
+        return tracer.apply(operator.mul, numel(tracer, tensor), get_attribute(tracer, tensor, "itemsize"))
+    require_plain(tracer, tensor)
+    if type(tensor) is Symbolic:
+        return _autograd_attribute(tensor, name)
+    if name == "grad":
+        return env.field(tensor, name)
+    if name in ("is_leaf", "grad_fn", "retains_grad", "_base") and _history_is_unchanged(tracer, tensor):
+        return env.field(tensor, name)
+    raise GraphBreak(f"a tensor's `{name}` is read")
+
+
+def _history_is_unchanged(tracer: Tracer, tensor: Value) -> bool:
+    if _outside(tracer, tensor):
+        return True
+    fake = tensor_step(tracer, tensor).example
+    return fake._version == 0 or not fake.requires_grad
+
+
+def _autograd_attribute(tensor: Symbolic, name: str) -> Value:
+    if name == "is_leaf":
+        return Const(tensor.example.is_leaf)
+    if name == "grad" and name in tensor.fields:
+        return tensor.fields[name]
+    if name in ("grad", "grad_fn") and not tensor.example.requires_grad:
+        return NONE
+    raise Commit  # only the real tensor knows
+
+
+@sets(TensorBase)
+def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> None:
+    env = tracer.env
+    require_plain(tracer, tensor)
+    if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
+        return
+    if name != "grad" or type(tensor) is Symbolic:
+        raise Commit
+    if value is ABSENT or env.is_object(value, None):
+        return env.set_field(tensor, name, NONE)
+    fake, gradient = (tensor_step(tracer, each).example for each in (tensor, value))
+    if fake is gradient or (fake.dtype, fake.device, fake.shape) != (gradient.dtype, gradient.device, gradient.shape):
+        raise Commit
+    env.set_field(tensor, name, value)
+
+
+@models(Tensor.requires_grad_)
+def requires_grad_(tracer: Tracer, tensor: Value, requires_grad: Value = Const(True)) -> Value:
+    set_attribute(tracer, tensor, "requires_grad", requires_grad)
+    return tensor
+
+
+def _fixed_method(name: str, tracer: Tracer, input: Value) -> Value:
+    if is_tensor(tracer, input) and (known := _outside(tracer, input)):
+        return tracer.compute(getattr(known.obj, name)(), f"{{}}.{name}()", known)
+    return Const(getattr(tensor_step(tracer, input).example, name)())
+
+
+for _name in _FIXED_METHODS.split():
+    models(*filter(None, (getattr(Tensor, _name), vars(torch).get(_name))))(partial(_fixed_method, _name))
+
+
+# Sizes
+
+
+def _measure(tracer: Tracer, step: Step, method: str, number: Any, *args: int) -> Value:
+    if type(number := constant_of(number)) is int:
+        return Const(number)
+    graph = tracer.graph
+    return graph.number(graph.add(method, (step, *args), {}, number, optional=True))
+
+
+def _per_dimension(method: str, cls: type, tracer: Tracer, tensor: Value, dim: Value = NONE) -> Value:
+    step = tensor_step(tracer, tensor)
+    numbers = getattr(step.example, method)()
+    if (index := tracer.constant(dim)) is None:
+        return new_tuple([_measure(tracer, step, method, each, at) for at, each in enumerate(numbers)], cls)
+    if type(index) is bool or not hasattr(index, "__index__") or not -len(numbers) <= index < len(numbers):
+        raise WillRaise(f"a tensor has no dimension {index!r}")
+    return _measure(tracer, step, method, numbers[index], int(index))
+
+
+size = models(Tensor.size)(partial(_per_dimension, "size", torch.Size))
+stride = models(Tensor.stride)(partial(_per_dimension, "stride", tuple))
+
+
+@models(Tensor.numel, Tensor.nelement, torch.numel)
+def numel(tracer: Tracer, input: Value) -> Value:
+    step = tensor_step(tracer, input)
+    return _measure(tracer, step, "numel", step.example.numel())
+
+
+@models(Tensor.__len__)
+def length(tracer: Tracer, tensor: Value) -> Value:
+    return size(tracer, tensor, Const(0))
+
+
+@models(Tensor.storage_offset)
+def storage_offset(tracer: Tracer, tensor: Value) -> Value:
+    step = tensor_step(tracer, tensor)
+    within = _measure(tracer, step, "storage_offset", step.example.storage_offset())
+    if (given := aliased_input(tracer.graph, step)) is None:
+        return within
+    if given.real.element_size() != step.example.element_size():
+        raise Commit
+    start = tracer.compute(given.real.storage_offset(), "{}.storage_offset()", given.origin)
+    return tracer.apply(operator.add, start, within)
+
+
+def _ask(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """A question that the metadata of its tensors answers."""
+
+    def example(value: Value) -> Any:
+        return tensor_step(tracer, value).example if is_tensor(tracer, value) else tracer.constant(value)
+
+    positional, named = list(map(example, args)), {name: example(value) for name, value in kwargs.items()}
+    from firesteel.torch_api.fakes.symbols import needs_data
+
+    try:
+        with tracer.graph.faking(symbolic=False):
+            return Const(function(*positional, **named))
+    except needs_data():
+        raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
+    except synchronous(TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
+
+
+for _function in (Tensor.is_contiguous, Tensor.is_same_size, torch.is_same_size, torch.result_type, Tensor.dim_order):
+    models(_function)(partial(_ask, _function))
+
+
+def _fold(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    positional, named = constant_arguments(tracer, args, kwargs)
+    try:
+        return Const(function(*positional, **named))
+    except synchronous(TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
+
+
+for _function in (torch.promote_types, torch.can_cast):
+    models(_function)(partial(_fold, _function))
+
+
+@models(Tensor.is_inference, torch.is_inference)
+def is_inference(tracer: Tracer, input: Value) -> Value:
+    step = tensor_step(tracer, input)
+    if given := aliased_input(tracer.graph, step):
+        return tracer.compute(given.real.is_inference(), "{}.is_inference()", given.origin)
+    return Const(tracer.graph.state.initial(torch.is_inference_mode_enabled))
+
+
+@models(Tensor.type)
+def tensor_type(tracer: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if args or kwargs:
+        return record(tracer, Tensor.type, (tensor, *args), kwargs)
+    fake = tensor_step(tracer, tensor).example
+    return Const(torch.empty(0, dtype=fake.dtype, device=fake.device).type())
+
+
+# Values
+
+
+def _item(tracer: Tracer, tensor: Value) -> Value:
+    if tensor_step(tracer, tensor).example.is_complex():
+        raise GraphBreak("a complex number is read from a tensor")
+    return _constant_item(tracer, tensor) or record(tracer, Tensor.item, (tensor,))
+
+
+def _constant_item(tracer: Tracer, tensor: Value) -> Value | None:
+    return None if tensor_step(tracer, tensor).example.dim() else constant_tensors.listed(tracer, tensor)
+
+
+models(Tensor.item)(_item)
+
+
+@models(Tensor.__int__)
+def to_int(tracer: Tracer, tensor: Value) -> Value:
+    if tensor_step(tracer, tensor).example.dtype is torch.bool:
+        tensor = record(tracer, Tensor.long, (tensor,))
+    return tracer.apply(int, _item(tracer, tensor))
+
+
+@models(Tensor.__float__)
+def to_float(tracer: Tracer, tensor: Value) -> Value:
+    if not tensor_step(tracer, tensor).example.is_floating_point():
+        return tracer.apply(float, to_int(tracer, tensor))
+    return _item(tracer, tensor)
+
+
+@models(Tensor.__index__)
+def to_index(tracer: Tracer, tensor: Value) -> Value:
+    if tensor_step(tracer, tensor).example.is_floating_point():
+        raise WillRaise("a tensor of floats is used as an index")
+    return to_int(tracer, tensor)
+
+
+@models(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
+def to_bool(tracer: Tracer, input: Value) -> Value:
+    if type(input) is Symbolic and input.example.constant is not None and input.example.numel() == 1:
+        return Const(bool(tracer.constant(_item(tracer, input))))  # a literal
+    if (constant := _constant_item(tracer, input)) is not None:
+        return Const(bool(tracer.constant(constant)))
+    if (expected := expected_truth(tracer)) is None:
+        raise GraphBreak("a branch depends on the data of a tensor", DATA_HINT)
+    truth = _item(tracer, record(tracer, Tensor.bool, (input,)))
+    assert type(truth) is Symbolic
+    assume(tracer.graph, truth, expected)
+    return Const(expected)
+
+
+@models(Tensor.tolist)
+def to_list(tracer: Tracer, tensor: Value) -> Value:
+    step = tensor_step(tracer, tensor)
+    if (listed := constant_tensors.listed(tracer, tensor)) is not None:
+        return listed
+    count = tracer.constant(numel(tracer, tensor))
+    if count > MAX_LISTED or step.example.is_complex():
+        raise Commit  # one real call is quicker than an `item` for each element
+    if not step.example.dim():
+        return _item(tracer, tensor)
+    return new_list([to_list(tracer, row) for row in tracer.unpack(record(tracer, Tensor.unbind, (tensor,)))])
+
+
+@replaces(Tensor.equal, torch.equal)
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and (input == other).all().item()
+
+
+@replaces(Tensor.allclose, torch.allclose)
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    close: bool = torch.isclose(input, other, rtol, atol, equal_nan).all().item()
+    return close

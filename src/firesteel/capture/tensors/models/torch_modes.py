@@ -1,0 +1,136 @@
+"""Models of the functions that read and change torch's modes and settings."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.stops import Commit, GiveUp, WillRaise
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
+from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators
+from firesteel.capture.tensors.recording.operator_calls import constant_arguments
+from firesteel.capture.tensors.recording.traced_modes import NESTING, WRITERS
+from firesteel.support.interrupts import synchronous
+from firesteel.torch_api import tracing
+from firesteel.torch_api.tracing import private
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+FALSE = Const(False)
+# Functions that give a setting, or a fact about the machine, and have no effects.
+_SETTINGS = """get_default_dtype is_inference_mode_enabled get_num_threads is_anomaly_enabled
+    is_anomaly_check_nan_enabled _C._is_autocast_available _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
+    _C._is_torch_function_enabled _C._is_torch_function_all_disabled cuda.is_available cuda.device_count
+    xpu.is_available mps.is_available backends.mps.is_available accelerator.is_available cuda.is_initialized
+    cuda.is_bf16_supported distributed.is_available distributed.is_initialized"""
+_NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_tracing_state")
+
+
+def _read(reader: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    positional, named = constant_arguments(tracer, args, kwargs)
+    positional += named.values()
+    if reader is torch.is_autocast_enabled and not positional:
+        positional = ["cuda"]
+    try:
+        if not all(is_plain(type(each)) for each in (*positional, reader(*positional))):
+            raise Commit
+    except synchronous(TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
+    return Const(tracer.graph.state.read(reader, *positional))
+
+
+def _write(reader: Callable[..., Any], tracer: Tracer, /, *args: Value) -> Value:
+    *which, setting = [tracer.constant(arg) for arg in args] or [None]
+    if reader is torch.is_autocast_enabled and not which:
+        which = ["cuda"]
+    if type(setting) is not type(tracer.constant(_read(reader, tracer, *map(Const, which)))):
+        raise WillRaise("a mode is set to a value of the wrong type")
+    tracer.graph.state.write(reader, *which, setting)
+    return NONE
+
+
+def _nest(function: Callable[[], Any], tracer: Tracer) -> Value:
+    depth = tracer.graph.state.nest(function)
+    return Const(depth) if NESTING[function] else NONE
+
+
+for _reader, _writer in WRITERS.items():
+    models(_reader)(partial(_read, _reader))
+    models(_writer)(partial(_write, _reader))
+for _function in NESTING:
+    models(_function)(partial(_nest, _function))
+for _path in _SETTINGS.split():
+    for _reader in private(_path):
+        models(_reader)(partial(_read, _reader))
+for _device, _word in (("cpu", "cpu"), ("cuda", "gpu")):
+    for _reader in private(f"get_autocast_{_word}_dtype"):
+        models(_reader)(lambda tracer, device=_device: _read(torch.get_autocast_dtype, tracer, Const(device)))
+models(*private("is_autocast_cpu_enabled"))(lambda tracer: _read(torch.is_autocast_enabled, tracer, Const("cpu")))
+
+
+@rule
+def setting_reader(target: Any) -> Model | None:
+    """The getters behind `torch.backends`, such as `torch._C._get_mkldnn_enabled`."""
+    if type(target) is types.BuiltinFunctionType and target.__name__.startswith("_get_"):
+        if target.__name__ not in _NOT_SETTINGS and private(f"_C.{target.__name__}") == [target]:
+            return partial(_read, target)
+    return None
+
+
+@models(
+    *(method for cls in (torch.inference_mode, torch.device) for method in (cls.__enter__, cls.__exit__)),
+    torch.manual_seed,
+    torch.Generator.manual_seed,
+    torch.Generator.get_state,
+    torch.Generator.set_state,
+    torch.set_default_dtype,
+    torch.set_default_device,
+)
+def change_for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """No graph can make these changes, so they happen between two."""
+    raise Commit
+
+
+@models(torch.get_default_device)
+def default_device(tracer: Tracer) -> Value:
+    device = tracer.graph.state.default_device
+    return Const(torch.device("cpu") if device is None else torch.empty(0, device=device).device)
+
+
+def _when_nothing_intercepts(answer: Value, tracer: Tracer) -> Value:
+    tracer.graph.state.require_plain_dispatch()
+    return answer
+
+
+for _function, _answer in (
+    (tracing.jit_tracing_state, NONE),
+    (tracing.jit_is_tracing, FALSE),
+    (torch.jit.is_tracing, FALSE),
+    (tracing.transforms_active, FALSE),
+    (tracing.dispatch_mode_count, Const(0)),
+    *((function, FALSE) for function in private("_C._is_torch_function_mode_enabled")),
+):
+    models(_function)(partial(_when_nothing_intercepts, _answer))
+
+models(torch.jit.is_scripting)(lambda tracer: FALSE)
+models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
+
+
+@models(tracing.has_torch_function_unary, tracing.has_torch_function_variadic)
+def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
+    tracer.graph.state.require_plain_dispatch()
+    for value in values:
+        if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
+            raise GiveUp(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
+    return FALSE
+
+
+@models(tracing.has_torch_function)
+def any_of_them_overrides(tracer: Tracer, values: Value) -> Value:
+    return any_overrides(tracer, *tracer.unpack(values))

@@ -1,0 +1,179 @@
+"""Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw.
+
+That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process. A source
+may hold a private key, so the history knows it by a digest.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+
+from firesteel.capture.emit.secrets import is_setting
+from firesteel.capture.interpreter.stops import Commit
+from firesteel.errors import SizeRangeError
+from firesteel.guards.sources import Source
+from firesteel.guards.tensor_checks import sample_of
+from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
+from firesteel.runtime.cache.fingerprints import digest
+from firesteel.torch_api.autograd import version
+from firesteel.torch_api.compiler_marks import static_marks
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.lessons import Plan
+
+FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
+PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
+PATIENCE = 3  # past this many values, an operator that takes no symbol runs between two graphs
+FROZEN_STATES = 3
+_SALT = os.urandom(16)  # never stored, so no other process can confirm a guess at a private number
+_PRIVATE, _FROZEN = "private ", "frozen "
+_NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
+_VARIABLE = re.compile(r"^args\[\d+\]|^frames\[\d+\]\[\d+\]|__closure__\[\d+\]")
+_IN_A_RECORD = re.compile(r"[^']\][.\[]")  # `layers[3].keys`, `past[3][0]`
+
+
+class KeepsChanging(Commit):
+    """An operator takes no symbol where the program keeps giving it new values, so it runs between two graphs."""
+
+
+class SeenTensor(TypedDict):
+    shapes: list[list[int]]  # distinct, oldest first
+    strides: list[list[int]]  # [dimension, stride] that no size explained
+    dynamic: list[int]  # dimensions that were marked, or guessed, to change
+    bounds: list[list[Any]]  # [dimension, least, greatest] of the last marks
+
+
+class Dynamism:
+    def __init__(self, plan: Plan) -> None:
+        self.history, self.choice = plan.history, plan.options.dynamic
+        self.pinned: set[str] = plan.notes.setdefault("static", set())  # sources that some operator needs static
+        self._changing: list[int] = self.history.setdefault("changing sizes", [])
+
+    def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
+        """The dimensions that get a symbol, with the bounds of each."""
+        shape, seen, marks = list(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
+        if marks:  # a range holds for the later tensors in the same place too, unless they bring their own marks
+            seen["bounds"] = [list(each) for each in marked_bounds(tensor)]
+        marks |= {dim: (least, most) for dim, least, most in seen["bounds"] if (dim, least, most) in bounds_met}
+        _check_ranges(tuple(shape), marks, source)
+        is_parameter, is_data = isinstance(tensor, torch.nn.Parameter), not is_weight(tensor, source)
+        if not seen["shapes"] and is_data and self.choice is None and _is_in_a_record(source):
+            # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
+            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
+        _include(seen["shapes"], shape)
+        _include(seen["dynamic"], *marks)
+        dynamic = set(seen["dynamic"])
+        if self.choice and is_data:
+            dynamic.update(range(len(shape)))
+        elif self.choice is not False and len(seen["shapes"]) > (PARAMETER_SHAPES if is_parameter else 1):
+            for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
+                if len(set(sizes)) > 1:
+                    dynamic.add(dim)
+                    _include(self._changing, *(size for size in sizes if size > 1))
+        if not dynamic or source.text in self.pinned:
+            return {}
+        # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
+        return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
+
+    def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
+        """False once a weight has been replaced or written so often that freezing it is a waste."""
+        states = self.history.setdefault(_FROZEN + source.text, [])
+        _include(states, [id(weight), weight.data_ptr(), version(weight), hash(sample_of(weight))])
+        return len(states) <= FROZEN_STATES
+
+    def family(self, tensor: torch.Tensor, source: Source) -> Hashable | None:
+        """A key that is equal for the inputs that are to share their symbols, until they are seen to differ."""
+        shapes = tuple(map(tuple, self._seen(tensor, source)["shapes"]))
+        many = len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY
+        return shapes if many or _is_in_a_record(source) else None
+
+    def stride_varies(self, tensor: torch.Tensor, source: Source, dim: int, *, sizes_vary: bool) -> bool:
+        """Whether a stride that is no product of sizes gets a symbol."""
+        seen = self._seen(tensor, source)
+        _include(seen["strides"], [dim, tensor.stride(dim)])
+        if source.text in self.pinned or f"{source.text}.stride()[{dim}]" in self.pinned:
+            return False
+        changed = sum(each == dim for each, _ in seen["strides"]) > 1
+        return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
+
+    def number_varies(self, number: float, source: Source) -> bool:
+        seen = self.history.setdefault(_key(type(number).__name__, source), [])
+        if len(seen) <= PATIENCE:
+            _include(seen, repr(number) if is_setting(source) else _PRIVATE + digest(_SALT, number))
+        if self.choice is False:
+            return False
+        # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
+        return len(seen) > 1 or bool(self.choice and not _NAMED_ATTRIBUTE.search(source.text))
+
+    def keeps_changing(self, origin: Any, source: Source) -> bool:
+        """Whether a tensor has been compiled for many shapes, or a number for many values."""
+        if isinstance(origin, torch.Tensor):
+            return len(self._seen(origin, source)["shapes"]) > PATIENCE
+        values = self.history.get(_key(type(origin).__name__, source), ())
+        return len(values) > (1 if self.is_scheduled(source) else PATIENCE)
+
+    def has_changed(self, size: int) -> bool:
+        return size in self._changing
+
+    def is_scheduled(self, source: Source) -> bool:
+        """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
+        return self.choice is not False and source.text.endswith("['lr']") and "param_groups" in source.text
+
+    def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
+        key = _key(f"{tensor.dim()}-d", source)
+        seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[], bounds=[]))
+        return seen
+
+    @cached_property
+    def _first_shapes(self) -> Counter[tuple[int, ...]]:
+        tensors = (seen for key, seen in self.history.items() if re.match(r"\d+-d ", key))
+        return Counter(tuple(seen["shapes"][0]) for seen in tensors if seen["shapes"])
+
+
+def portable(history: dict[str, Any]) -> dict[str, Any]:
+    """What another process can use. It cannot recognise a private number, but may know that one has changed."""
+
+    def is_one_private_number(seen: Any) -> bool:
+        return type(seen) is list and len(seen) == 1 and str(seen[0]).startswith(_PRIVATE)
+
+    return {key: seen for key, seen in history.items() if not (key.startswith(_FROZEN) or is_one_private_number(seen))}
+
+
+def _key(kind: str, source: Source) -> str:
+    return f"{kind} {digest(source.text)}"
+
+
+def is_weight(tensor: object, source: Source) -> bool:
+    """Whether a tensor is a parameter or a buffer."""
+    return isinstance(tensor, torch.nn.Parameter) or "'_buffers'" in source.text
+
+
+def _is_in_a_record(source: Source) -> bool:
+    return bool(_IN_A_RECORD.search(_VARIABLE.sub("variable", source.text)))
+
+
+def _include(items: list[Any], *new: Any) -> None:
+    for item in new:
+        if item not in items:
+            items.append(item)
+
+
+def _check_ranges(shape: tuple[int, ...], marks: dict[int, Range], source: Source) -> None:
+    for dim, (least, greatest) in marks.items():
+        if least is not None and shape[dim] < least:
+            broken = f"at least {least}"
+        elif greatest is not None and shape[dim] > greatest:
+            broken = f"at most {greatest}"
+        else:
+            continue
+        raise SizeRangeError(
+            f"dimension {dim} of the input `{source}`, of shape {shape}, has size {shape[dim]} "
+            f"but was marked as {broken}"
+        )

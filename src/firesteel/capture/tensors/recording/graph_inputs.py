@@ -1,0 +1,250 @@
+"""The tensors and numbers that a graph takes from outside, and the symbols for their sizes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from firesteel.capture.interpreter.stops import Commit, GraphBreak, Restart
+from firesteel.capture.interpreter.values import Known
+from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
+from firesteel.capture.tensors.recording.input_guards import INT64
+from firesteel.capture.tensors.recording.memo import Memo
+from firesteel.capture.tensors.recording.recorded_ops import Step, scalars_in
+from firesteel.guards.sources import Source, literal
+from firesteel.marks import Range
+from firesteel.runtime.cpu.operands import has_memory
+from firesteel.torch_api.autograd import with_history
+from firesteel.torch_api.fakes.symbols import Shapes
+from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
+from firesteel.torch_api.tracing import function_modes_hidden
+
+if TYPE_CHECKING:
+    from firesteel.capture.interpreter.tracer import Tracer
+
+MOST_DIVISIONS = 6  # in one size or stride; windows that are padded to fit, stage after stage, soon pass it
+
+
+@dataclass(slots=True)
+class Input:
+    real: Any
+    source: Source
+    origin: Known  # the value that the tensor or the symbol comes from
+    sizes: Sequence[Any] = ()
+    strides: Sequence[Any] = ()
+
+    @property
+    def is_weight(self) -> bool:
+        return is_weight(self.real, self.source)
+
+
+class Inputs:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.env = tracer, tracer.env
+        self.shapes = Shapes()
+        self.memo = Memo(self)
+        self.dynamism = Dynamism(tracer.plan)
+        self.all: dict[Step, Input] = {}
+        self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
+        self.symbols: dict[Any, Step] = {}
+        self._numbers: dict[str, Step] = {}
+        self.varying: set[str] = set()  # the sources of symbols, and of other numbers that are sure to change
+        self._families: dict[Hashable, Any] = {}
+
+    # Tensors
+
+    def tensor(self, value: Known) -> Step:
+        """The placeholder for a canonical value."""
+        if (step := self.tensors.get(id(value.obj))) is None:
+            with function_modes_hidden():
+                self._refuse_exotic(value)
+                sizes = self._sizes(value)
+                given = Input(value.obj, value.source, value, sizes, self._strides(value, sizes))
+                step = self.tensors[id(value.obj)] = Step(None, (), {}, self._fake(given), self.tracer.stack())
+            self.all[step] = given
+        return step
+
+    def _fake(self, given: Input) -> torch.Tensor:
+        real = given.real
+        metadata = (given.sizes, given.strides, real.dtype, real.device)
+        with torch.inference_mode(False):
+            if all(type(size) is int for size in given.sizes):
+                fake = self.shapes.tensor(*metadata)
+            else:
+                fake = self.memo.input(lambda: self.shapes.tensor(*metadata), *metadata)
+            if real.requires_grad:
+                fake.requires_grad_()
+                return fake if real.is_leaf else with_history(fake)
+        return fake
+
+    def writes(self) -> int:
+        """How often the trace has written the inputs' memory, through `.data` too."""
+        return sum(self.memo.memory(step.example).writes for step in self.tensors.values())
+
+    def mark_weights(self, tensors: Iterable[Step]) -> None:
+        """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""
+        modules = [value for value in self.env.examined() if isinstance(value.obj, torch.nn.Module)]
+        attributes = {id(each) for module in modules for each in vars(module.obj).values()}
+        for step in tensors:
+            given = self.all[step]
+            is_held = (given.is_weight or id(given.real) in attributes) and not given.real.is_inference()
+            step.meta["weight"] = is_held and self.dynamism.keeps_still(given.real, given.source)
+
+    def _refuse_exotic(self, value: Known) -> None:
+        real = value.obj
+        kinds = {
+            "{}.is_nested": real.is_nested and "nested",
+            "{}.layout is not torch.strided": real.layout is not torch.strided and str(real.layout).partition(".")[2],
+            "{}.is_quantized": real.is_quantized and "quantized",
+            "{}.is_conj()": real.is_conj() and "lazily conjugated",
+            "{}.is_neg()": real.is_neg() and "lazily negated",
+        }
+        for test, kind in kinds.items():
+            if kind:
+                self.env.guard(test, value.source)
+                raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
+        if not has_memory(real):
+            self.env.guard("not {}({})", self.env.spell(has_memory), value.source)
+            raise Commit
+
+    def _sizes(self, value: Known) -> list[Any]:
+        sizes: list[Any] = list(value.obj.shape)
+        if dynamic := self.dynamism.dimensions(value.obj, value.source):
+            family = self.dynamism.family(value.obj, value.source)
+            for dim, limits in dynamic.items():
+                key = (family or value.source, dim, sizes[dim])
+                source = value.source.attribute("shape").item(dim)
+                if source.text in self.dynamism.pinned:
+                    continue
+                if key not in self._families:
+                    self._families[key] = self._symbol(self.shapes.size(sizes[dim]), sizes[dim], source, value)
+                sizes[dim] = self._families[key]
+                _assume_within(sizes[dim], limits)
+        return sizes
+
+    def _strides(self, value: Known, sizes: list[Any]) -> list[Any]:
+        """Write each stride as the extent of a smaller dimension where it is one."""
+        shape, strides = value.obj.shape, list(value.obj.stride())
+        sizes_vary = any(type(size) is not int for size in sizes)
+        extents: dict[int, Any] = {0: 0, 1: 1}
+        for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], shape[dim] != 1, -dim)):
+            stride = strides[dim]
+            if stride in extents:
+                strides[dim] = extents[stride]
+            elif self.dynamism.stride_varies(value.obj, value.source, dim, sizes_vary=sizes_vary):
+                source = Source("{}.stride()", value.source).item(dim)
+                strides[dim] = self._symbol(self.shapes.size(stride), stride, source, value)
+            extents.setdefault(stride, strides[dim])
+            if shape[dim] > 1 and stride:
+                extents[stride * shape[dim]] = strides[dim] * sizes[dim]
+        return strides
+
+    # Numbers
+
+    def number(self, value: Known) -> Step | None:
+        """The placeholder for an int or a float that changes between calls, or None if it is better specialised."""
+        number, source = value.obj, value.source
+        if source.text in self._numbers:
+            return self._numbers[source.text]
+        if not (number in INT64 if type(number) is int else math.isfinite(number)):
+            return None
+        if not self._follows_a_change(source) or source.text in self.dynamism.pinned:
+            return None
+        scalar = self._symbol(self.shapes.number(number), number, source, value)
+        step = self._numbers[source.text] = self.symbols[expression(scalar)]
+        return step
+
+    def _follows_a_change(self, source: Source) -> bool:
+        """Whether a number, or any that it is worked out from, changes. All of them enter the history."""
+        pending, seen, changes = [source], set(), False
+        while pending:
+            if (part := pending.pop()).text in self.varying or self.dynamism.is_scheduled(part):
+                changes = True
+            if part.text not in seen and part.text not in self.varying:
+                seen.add(part.text)
+                pending += part.operands
+                if (value := self.env.value_at(part)) is not None and type(value.obj) in (int, float):
+                    changes |= self.dynamism.number_varies(value.obj, part)
+        return changes
+
+    # Symbols
+
+    def _symbol(self, scalar: Any, real: float, source: Source, origin: Known) -> Any:
+        step = self.symbols[expression(scalar)] = Step(None, (), {}, scalar, self.tracer.stack())
+        self.all[step] = Input(real, source, origin)
+        self.varying.add(source.text)
+        return scalar
+
+    def is_backed(self, scalar: Any) -> bool:
+        """Whether a symbolic scalar follows from the inputs' sizes and numbers alone."""
+        return all(symbol in self.symbols for symbol in expression(scalar).free_symbols)
+
+    def symbols_in(self, examples: Iterable[Any]) -> list[Step]:
+        """The placeholders of the symbols that some examples mention, in the order of their making."""
+        scalars = [scalar for example in examples for scalar in scalars_in(example)]
+        free = {symbol for scalar in scalars for symbol in expression(scalar).free_symbols}
+        return [step for symbol, step in self.symbols.items() if symbol in free]
+
+    def keeps_changing(self, symbols: Iterable[Step]) -> bool:
+        """Whether to fix these symbols would be to compile again and again."""
+        origins = [self.all[step].origin for step in symbols]
+        return any(self.dynamism.keeps_changing(origin.obj, origin.source) for origin in origins)
+
+    def fixed_since(self, count: int) -> list[Step]:
+        """The symbols that operators have fixed to one value, since there were `count` assumptions."""
+        equations = [each for each in self.shapes.assumptions()[count:] if each.is_Equality and each.lhs.is_Symbol]
+        return [self.symbols[each.lhs] for each in equations if each.rhs.is_Number and each.lhs in self.symbols]
+
+    def pin(self, examples: Iterable[Any]) -> None:
+        """Trace again, with static sizes for the inputs that these examples depend on, if there are any."""
+        if steps := self.symbols_in(examples):
+            if self.keeps_changing(steps):
+                raise KeepsChanging
+            self._restart({self.all[step].origin.source.text for step in steps})
+
+    def keep_simple(self, example: Any) -> None:
+        """Trace again with fewer symbols if a size has grown so involved that reasoning about it would take minutes."""
+        for scalar in scalars_in(example):
+            if len(divisions := divisions_in(expression(scalar))) > MOST_DIVISIONS:
+                used = Counter(symbol for each in divisions for symbol in each.free_symbols if symbol in self.symbols)
+                culprits = [self.all[self.symbols[symbol]] for symbol, _ in used.most_common()]
+                unchanged = [given for given in culprits if not self.dynamism.has_changed(given.real)]
+                if culprits:
+                    self._restart({(unchanged or culprits)[0].source.text})
+
+    def _restart(self, static: set[str]) -> NoReturn:
+        self.dynamism.pinned |= static
+        self.tracer.plan.stop, self.tracer.plan.stop_step = None, -1
+        raise Restart
+
+    def spell(self, scalar: Any) -> Source:
+        """How each call works out an int, or a backed symbolic scalar, ahead of the graph."""
+        if type(scalar) is int:
+            return literal(scalar)
+        return self.spell_expression(
+            form if (form := original_expression(scalar)) in self.symbols else expression(scalar)
+        )
+
+    def spell_expression(self, form: Any) -> Source:
+        if form in self.symbols:
+            return self.all[self.symbols[form]].source
+        template, symbols = as_template(form)
+        operands = [self.spell_expression(symbol) for symbol in symbols]
+        if "math." in template:
+            template = template.replace("math.", f"{{{len(operands)}}}.")
+            operands.append(self.env.spell(math))
+        return Source(f"({template})", *operands)
+
+
+def _assume_within(size: Any, limits: Range) -> None:
+    least, greatest = limits
+    # Asking is what records the guard, and lets later operations count on the bound.
+    if least is not None:
+        bool(size >= least)
+    if greatest is not None:
+        bool(size <= greatest)

@@ -1,0 +1,125 @@
+"""torch's thread-local modes, as the traced program sees them. The real ones never change for long."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firesteel.capture.interpreter.stops import RunEagerly
+from firesteel.capture.interpreter.values import Const
+from firesteel.capture.tensors.recording.recorded_ops import Step
+from firesteel.guards.sources import Source, call_of, literal
+from firesteel.guards.tensor_checks import autocast_depth, interceptor
+from firesteel.torch_api.autograd import saved_tensor_hooks_hidden, set_grad_enabled
+from firesteel.torch_api.tracing import any_autocast_enabled
+
+if TYPE_CHECKING:
+    from firesteel.capture.tensors.recording.tensor_tracer import Recorder
+
+# Each reader of a mode, with its writer. Autocast's take the kind of device first.
+WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.is_grad_enabled: set_grad_enabled,
+    torch.is_autocast_enabled: torch.set_autocast_enabled,
+    torch.get_autocast_dtype: torch.set_autocast_dtype,
+    torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
+}
+NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1, torch.clear_autocast_cache: 0}
+CHANGES = frozenset({*WRITERS.values(), *NESTING})
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class ThreadState:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.env = recorder, recorder.tracer.env
+        self.changed: dict[tuple[Any, ...], Any] = {}  # (reader, *its arguments) -> what the program set
+        self.deeper = 0  # autocast blocks entered, less those left
+        self._initial: dict[tuple[Any, ...], Any] = {}
+
+    def initial(self, reader: Callable[..., Any], *args: Any) -> Any:
+        """What a function of the thread's state gives as the segment begins, under a guard."""
+        if (key := (reader, *args)) not in self._initial:
+            name = reader.__name__
+            function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.env.spell(reader)
+            found = self._initial[key] = reader(*args)
+            source = call_of(function, [literal(arg) for arg in args], {})
+            if reader is interceptor:  # as one atom it keeps its turn, ahead of the guards that a mode would see
+                source = Source(source.text)
+            if type(found) is bool:
+                self.env.guard("{}" if found else "not {}", source)
+            else:
+                same = "is" if found is None or type(found) is torch.dtype else "=="
+                self.env.guard(f"{{}} {same} {{}}", source, self.env.spell(found))
+        return self._initial[key]
+
+    def read(self, reader: Callable[..., Any], *args: Any) -> Any:
+        key = (reader, *args)
+        return self.changed[key] if key in self.changed else self.initial(*key)
+
+    def write(self, reader: Callable[..., Any], *args: Any) -> None:
+        *which, setting = args
+        if self.read(reader, *which) != setting:
+            self.changed[(reader, *which)] = setting
+            self.recorder.add(WRITERS[reader], args, {}, None)
+
+    def nest(self, function: Callable[[], Any]) -> int:
+        self.deeper += NESTING[function]
+        self.recorder.add(function, (), {}, None)
+        return int(self.initial(autocast_depth)) + self.deeper
+
+    @property
+    def grad_enabled(self) -> bool:
+        return bool(self.read(torch.is_grad_enabled))
+
+    @contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        """Trace code that its caller, and not the graph, will run in grad mode."""
+        before, self.changed[(torch.is_grad_enabled,)] = self.grad_enabled, True
+        yield
+        self.changed[(torch.is_grad_enabled,)] = before
+
+    @property
+    def default_device(self) -> torch.device | None:
+        self.require_plain_dispatch()
+        return self.initial(interceptor)
+
+    def require_plain_dispatch(self) -> None:
+        if isinstance(found := self.initial(interceptor), str):
+            raise RunEagerly(f"{found} is active, and must see each operator", "Call the compiled code outside it.")
+
+    def guard_modes(self) -> None:
+        """Assume all the state that decides what operators give."""
+        for reader in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
+            self.initial(reader)
+        if self.initial(any_autocast_enabled):
+            for device in AUTOCAST_DEVICES:
+                if self.initial(torch.is_autocast_enabled, device):
+                    self.initial(torch.get_autocast_dtype, device)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Set the real modes to the traced ones, for a run on fakes that leaves nothing behind."""
+        self.guard_modes()
+        # Out of inference mode, fakes count their versions, and composite operators run as eager runs them.
+        settings = {(torch.is_grad_enabled,): self.grad_enabled, **self.changed}
+        settings[(torch.is_autocast_cache_enabled,)] = False
+        before = [(key, key[0](*key[1:])) for key in settings]
+        try:
+            with torch.inference_mode(False), saved_tensor_hooks_hidden():
+                for (reader, *which), setting in settings.items():
+                    WRITERS[reader](*which, setting)
+                yield
+        finally:
+            for (reader, *which), setting in before:
+                WRITERS[reader](*which, setting)
+
+    def is_change(self, step: Step) -> bool:
+        return step.target in CHANGES
+
+    def replay(self, changes: Sequence[Step]) -> None:
+        """Have the segment itself change the modes, for want of a graph."""
+        for step in changes:
+            call = "{}(" + ", ".join(["{}"] * len(step.args)) + ")"
+            self.env.write(call, Const(step.target), *map(Const, step.args))
