@@ -180,7 +180,7 @@ def test_a_window_larger_than_its_image_takes_a_turn_for_each_pixel_only():
     loops = [
         loop
         for each in statements(kernels_in(program)[0].kernel.body)
-        if isinstance(each, ir.Pass)
+        if isinstance(each, ir.SerialLoop)
         for loop in each.loops
     ]
     assert math.prod(loop.extent for loop in loops) == 49

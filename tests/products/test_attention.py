@@ -79,7 +79,7 @@ def test_threads_share_the_gradients_of_one_key_head(threads, group, parts, shar
         program, arguments = lowered(function, inputs(7, 530))
         for lengths in [(530, 530), (3, 3)]:
             assert_matches(run(*inputs(*lengths)), function, inputs(*lengths))
-    node = [step.product for step in run.program.steps if isinstance(step, ir.Contract)][-1]
+    node = [step.contraction for step in run.program.steps if isinstance(step, ir.Contract)][-1]
     assert (node.parts, node.shares) == (parts, shares)
     assert_matches(evaluate(program, arguments(inputs(7, 530))), function, inputs(7, 530))
 

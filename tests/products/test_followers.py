@@ -16,7 +16,7 @@ from firesteel.loops.schedule import consumer_fusion
 
 
 def joined(program):
-    return [step.follower for step in program.steps if isinstance(step, ir.Contract) and step.follower]
+    return [step.consumer for step in program.steps if isinstance(step, ir.Contract) and step.consumer]
 
 
 def small_bands(size):

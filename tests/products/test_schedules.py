@@ -70,7 +70,7 @@ def test_threads_share_a_long_sum_into_few_results(depth, layout, symbolic):
 def test_threads_share_the_images_of_a_filter_s_gradient(images, groups, parts):
     gradient = lambda image, slope: torch.nn.grad.conv2d_weight(image, (6, 4 // groups, 3, 3), slope, groups=groups)
     run = check(gradient, random(images, 4, 30, 30), random(images, 6, 28, 28), threads=5)
-    assert [step.product.parts for step in run.program.steps if isinstance(step, ir.Contract)] == [parts]
+    assert [step.contraction.parts for step in run.program.steps if isinstance(step, ir.Contract)] == [parts]
 
 
 def test_threads_that_take_from_one_another_give_the_same_bits():

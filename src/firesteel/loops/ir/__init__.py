@@ -2,15 +2,18 @@
 
 A `Program` is a list of steps over buffers. A `Kernel` is a nest of parallel loops around statements in SSA form.
 It names no buffer, offset or scalar of the program, so equal layers give kernels that are `==` and hash alike.
-`printer` shows both, and `evaluate` is their reference meaning.
+
+This file defines the nodes. Beside it are the algebra of sizes and addresses (`index`), GEMM, convolution and
+attention (`contraction`), the description of a target (`target`), and `analysis`, `checker` and `printer`.
 """
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 
@@ -36,17 +39,49 @@ LIBRARY_MATH = frozenset(  # as in C's math library, and rare enough that a targ
 OTHER = frozenset({"where", "cast", "bitcast"})
 
 Combine: TypeAlias = Literal["add", "mul", "min", "max", "and", "or"]  # `and` and `or` are for bools
+Rewrite: TypeAlias = Callable[[Index], Index]
+
+
+def identity(combine: Combine, dtype: torch.dtype) -> bool | int | float:
+    """The value that `combine` leaves every other unchanged by."""
+    if combine in ("add", "or"):
+        return 0
+    if combine in ("mul", "and"):
+        return 1
+    if dtype.is_floating_point:
+        return math.inf if combine == "min" else -math.inf
+    if dtype == torch.bool:
+        return combine == "min"
+    return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
 
 
 class Value(NamedTuple):
-    """Visible after its statement, to the end of the kernel or of the pass that holds the statement."""
+    """An SSA value. It is in scope from its statement to the end of the enclosing serial loop, or kernel."""
 
     number: int
     dtype: torch.dtype
 
 
+class _Statement:
+    __slots__ = ()
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The values that the statement reads."""
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        """The index expressions that the statement evaluates."""
+        return ()
+
+    def map(self, rewrite: Rewrite) -> Self:
+        """The statement with `rewrite` applied to each of its `indices`."""
+        return self
+
+
 @dataclass(frozen=True, slots=True)
-class Constant:
+class Constant(_Statement):
     result: Value
     value: bool | int | float = field(compare=False)  # exactly representable in the dtype
     text: str = field(init=False)  # compared in its place: -0.0 is not 0.0, and NaN is NaN
@@ -56,7 +91,7 @@ class Constant:
 
 
 @dataclass(frozen=True, slots=True)
-class Argument:
+class Argument(_Statement):
     """One of the kernel's float64 scalars. An integer scalar is a `Symbol` in an index."""
 
     result: Value
@@ -64,15 +99,22 @@ class Argument:
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
-    """An index, as an int64."""
+class IndexValue(_Statement):
+    """The value of an index expression, as an int64."""
 
     result: Value
     index: Index
 
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def map(self, rewrite: Rewrite) -> Self:
+        return type(self)(self.result, rewrite(self.index))
+
 
 @dataclass(frozen=True, slots=True)
-class Within:
+class InRange(_Statement):
     """The bool `low <= index < high`. A bound of None needs no test."""
 
     result: Value
@@ -80,16 +122,24 @@ class Within:
     low: Index | None
     high: Index | None
 
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(each for each in (self.index, self.low, self.high) if each is not None)
+
+    def map(self, rewrite: Rewrite) -> Self:
+        low, high = (None if bound is None else rewrite(bound) for bound in (self.low, self.high))
+        return type(self)(self.result, rewrite(self.index), low, high)
+
 
 @dataclass(frozen=True, slots=True)
-class Apply:
+class Apply(_Statement):
     result: Value
     op: str
-    operands: tuple[Value, ...]
+    operands: tuple[Value, ...] = field()  # without `field`, the inherited property would be taken for a default
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class Load(_Statement):
     """Element `index` of a pointer parameter. Where `mask` is false it reads nothing and gives zero."""
 
     result: Value
@@ -97,9 +147,20 @@ class Load:
     index: Index
     mask: Value | None = None
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return () if self.mask is None else (self.mask,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def map(self, rewrite: Rewrite) -> Self:
+        return type(self)(self.result, self.pointer, rewrite(self.index), self.mask)
+
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class Store(_Statement):
     """Writes `value`, or with `combine` merges it into what is there. Where `mask` is false it does nothing."""
 
     pointer: int
@@ -108,9 +169,20 @@ class Store:
     mask: Value | None = None
     combine: Combine | None = None
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,) if self.mask is None else (self.value, self.mask)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def map(self, rewrite: Rewrite) -> Self:
+        return type(self)(self.pointer, rewrite(self.index), self.value, self.mask, self.combine)
+
 
 @dataclass(frozen=True, slots=True)
-class Bind:
+class IndirectIndex(_Statement):
     """Lets indices use an int64 value as `symbol`: the value if `0 <= value < symbol.extent`, and otherwise 0.
 
     The extent is never 0, so a bad index still gives a safe address. A `Check` beside it reports the error.
@@ -119,63 +191,91 @@ class Bind:
     symbol: Symbol
     value: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class Check(_Statement):
     """Sets the call's error flag where `condition` is false. The kernel goes on."""
 
     condition: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.condition,)
+
 
 @dataclass(frozen=True, slots=True)
-class Reduce:
-    """Combines `value` over its pass, in any order. `result` is visible after the pass, not within it.
+class Reduce(_Statement):
+    """Combines `value` over its serial loop, in any order. `result` is in scope after the loop, not within it.
 
-    An empty pass gives the identity. The target keeps long float sums accurate, in blocks or pairs.
+    An empty loop gives the identity. The target keeps long float sums accurate, in blocks or pairs.
     """
 
     result: Value
     combine: Combine
     value: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
 
 @dataclass(frozen=True, slots=True)
-class Scan:
-    """Combines `value` over the points of its pass up to and including this one, in order."""
+class Scan(_Statement):
+    """Combines `value` over the iterations of its serial loop up to and including this one, in order."""
 
     result: Value
     combine: Combine
     value: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
 
 @dataclass(frozen=True, slots=True)
-class Recall:
-    """What `source` was at this point of an earlier pass over the same loops. The target keeps it in a row."""
+class Reload(_Statement):
+    """What `source` was in this iteration of an earlier serial loop over the same variables.
+
+    The target spills it to a row of scratch memory, or rematerializes it.
+    """
 
     result: Value
     source: Value
 
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.source,)
+
 
 @dataclass(frozen=True, slots=True)
-class Produced:
+class ContractionResult(_Statement):
     """In an epilogue: the contraction's result at this point of the loops."""
 
     result: Value
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
-    """Sequential loops, outermost first. Passes do not nest.
+class SerialLoop(_Statement):
+    """A sequential loop over `loops`, outermost first. Its body holds no other.
 
-    Two points write one address only through a `Bind` or with `combine`, and then the writes land in order.
+    Two iterations write one address only through an `IndirectIndex` or with `combine`, and then in order.
     """
 
     loops: tuple[Symbol, ...]
     body: tuple[Statement, ...]
 
+    def map(self, rewrite: Rewrite) -> Self:
+        return type(self)(self.loops, tuple(statement.map(rewrite) for statement in self.body))
 
-Definition: TypeAlias = Constant | Argument | Position | Within | Apply | Load | Reduce | Scan | Recall | Produced
-Statement: TypeAlias = Definition | Store | Bind | Check | Pass
+
+Definition: TypeAlias = (
+    Constant | Argument | IndexValue | InRange | Apply | Load | Reduce | Scan | Reload | ContractionResult
+)
+Statement: TypeAlias = Definition | Store | IndirectIndex | Check | SerialLoop
 
 
 class Parameter(NamedTuple):
@@ -196,14 +296,18 @@ class Scalar(NamedTuple):
 class Kernel:
     """`body` runs once at each point of `loops`, in any order or all at once. Any extent may be 0 at run time.
 
-    No point reads or writes what another one writes. In `loops` and in a pass, the last loop has the smallest
-    strides; which of the two to vectorise is the target's choice.
+    No point reads or writes what another one writes. In `loops` and in a serial loop, the last variable has the
+    smallest strides; which of the two to vectorize is the target's choice.
     """
 
     pointers: tuple[Parameter, ...]
     scalars: tuple[Scalar, ...]  # int64 or float64
     loops: tuple[Symbol, ...]
     body: tuple[Statement, ...]
+
+    @property
+    def serial_loops(self) -> list[SerialLoop]:
+        return [statement for statement in self.body if isinstance(statement, SerialLoop)]
 
 
 class Storage(enum.Enum):
@@ -251,47 +355,48 @@ class Launch:
     operators: tuple[str, ...] = ()  # and the ATen operators, in order
 
 
-class Product(Protocol):
-    """What a contraction computes (a matrix product, a convolution, attention). Hashable, and `str` names it."""
+class Contraction(Protocol):
+    """What a `Contract` step computes: a GEMM, a convolution or attention. It is hashable, and `str` names it."""
 
     def evaluate(self, operands: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor]:
-        """The reference meaning: the value that an epilogue is given, if there is one, and then each extra."""
+        """The reference semantics: the value that an epilogue is given, if there is one, and then each extra."""
 
 
 @dataclass(frozen=True, slots=True)
-class Follower:
-    """A kernel that runs after a contraction. It alone reads `between`, which is all that the epilogue writes.
+class FusedConsumer:
+    """A kernel that runs tile by tile with the contraction before it, as with Halide's `compute_at`.
 
-    For each `band`, the `turns` of its outermost loops read only what comes from a box of the contraction's result.
-    The box is one stretch of `between`, so a target needs no more of that at a time, and the arena has none of it.
+    It is the only reader of `intermediate`, which is all that the epilogue writes. For each `tile`, the `ranges` of
+    its outermost loops read only what comes from one box of the contraction's result. The box is contiguous in
+    `intermediate`, so a target holds no more of that at a time, and the arena has no slot for it.
     """
 
     launch: Launch
-    between: Buffer
-    band: Symbol
+    intermediate: Buffer
+    tile: Symbol
     corner: tuple[Index, ...]  # of the box
     sizes: tuple[Index, ...]
-    turns: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
+    ranges: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
 
 
 @dataclass(frozen=True, slots=True)
 class Contract:
-    """A contraction. It never fails, and writes nothing that its operands cover.
+    """Runs a contraction. It never fails, and writes nothing that its operands cover.
 
     The epilogue stores the result. Its loops are the result's axes in order, those of size 1 too, and its body
-    has no pass. Results that take no epilogue are written straight to `extras`.
+    has no serial loop. Results that take no epilogue are written straight to `extras`.
     """
 
-    product: Product
+    contraction: Contraction
     operands: tuple[View | None, ...]
     epilogue: Launch | None
     extras: tuple[View, ...] = ()
     stacks: tuple[Stack, ...] = ()
-    follower: Follower | None = None
+    consumer: FusedConsumer | None = None
 
     @property
     def launches(self) -> list[Launch]:
-        return [each for each in (self.epilogue, self.follower and self.follower.launch) if each]
+        return [each for each in (self.epilogue, self.consumer and self.consumer.launch) if each]
 
 
 @dataclass(frozen=True, slots=True)
@@ -311,6 +416,14 @@ class Call:
     measures: tuple[tuple[str, Buffer, int], ...] = ()
     stacks: tuple[Stack, ...] = ()
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it only computes its results (which it may draw at random): it writes and prints nothing."""
+        schema = getattr(self.target, "_schema", None)
+        if schema is None:
+            return getattr(self.target, "__module__", None) in ("_operator", "math", "builtins", "torch")
+        return schema.name.startswith("aten::") and not schema.is_mutable and "print" not in schema.name
+
 
 @dataclass(frozen=True, slots=True)
 class Commit:
@@ -319,7 +432,7 @@ class Commit:
     keeps_order: bool = False  # they write in eager's order, so the call may be interrupted between them
 
 
-Step: TypeAlias = Launch | Contract | Call | Commit
+ProgramStep: TypeAlias = Launch | Contract | Call | Commit
 
 
 @dataclass(frozen=True)
@@ -331,7 +444,7 @@ class Program:
     """
 
     inputs: tuple[Buffer | Scalar | None, ...]  # None: not used
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     outputs: tuple[Any, ...]  # as the arguments of a `Call`
     constants: Mapping[str, torch.Tensor]
     offsets: Mapping[str, Index]  # in bytes, multiples of 64; like `arena_bytes`, made of the scalar inputs

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from firesteel.loops import ir
+from firesteel.loops.ir.index import Symbol, symbols_of
 
 Leaf = TypeVar("Leaf")
 
@@ -41,11 +42,32 @@ def statements(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
     """Those inside passes too."""
     for statement in body:
         yield statement
-        if isinstance(statement, ir.Pass):
+        if isinstance(statement, ir.SerialLoop):
             yield from statement.body
 
 
-def reads(step: ir.Step) -> list[ir.Buffer]:
+def flattened(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
+    """The statements of `body`, with each serial loop replaced by its own."""
+    return (statement for statement in statements(body) if not isinstance(statement, ir.SerialLoop))
+
+
+def dependencies(statement: ir.Statement) -> set[ir.Value | Symbol]:
+    """The values and the symbols that a statement uses."""
+    return {*statement.operands, *(symbol for index in statement.indices for symbol in symbols_of(index))}
+
+
+def varying_symbols(body: Sequence[ir.Statement], loop: Symbol) -> set[Symbol]:
+    """The indirect indices in `body` that may change along `loop`."""
+    varying: set[ir.Value | Symbol] = {loop}
+    for statement in flattened(body):
+        if isinstance(statement, ir.Reload | ir.Scan | ir.Reduce):
+            varying.add(statement.result)
+        elif not isinstance(statement, ir.Store | ir.Check) and not varying.isdisjoint(dependencies(statement)):
+            varying.add(statement.symbol if isinstance(statement, ir.IndirectIndex) else statement.result)
+    return {each for each in varying if isinstance(each, Symbol)} - {loop}
+
+
+def reads(step: ir.ProgramStep) -> list[ir.Buffer]:
     """The buffers that a step only reads. It may read those that it writes, too."""
     match step:
         case ir.Launch():
@@ -57,7 +79,7 @@ def reads(step: ir.Step) -> list[ir.Buffer]:
     return []
 
 
-def writes(step: ir.Step) -> list[ir.Buffer]:
+def writes(step: ir.ProgramStep) -> list[ir.Buffer]:
     match step:
         case ir.Launch():
             return _buffers(step, written=True)
@@ -69,7 +91,7 @@ def writes(step: ir.Step) -> list[ir.Buffer]:
 
 
 def _of_launches(step: ir.Contract, written: bool) -> list[ir.Buffer]:
-    between = step.follower and step.follower.between
+    between = step.consumer and step.consumer.intermediate
     return [buffer for launch in step.launches for buffer in _buffers(launch, written) if buffer is not between]
 
 

@@ -51,14 +51,14 @@ class Axes(NamedTuple):
     column: Axis
     sums: tuple[Axis, ...]
     # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
-    gathered: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
+    im2col: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
     siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
     may_mix: bool = False  # see `Convolution`
     # If known, by axis of the image, turn and tap: whether the tap lies inside the image, and not on its padding.
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
 
 
-class SumOfProducts(ABC):
+class GemmLike(ABC):
     @abstractmethod
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]: ...
 
@@ -75,7 +75,7 @@ def _widened(operands: Operands) -> list[torch.Tensor]:
 
 
 @dataclass(frozen=True)
-class MatrixProduct(SumOfProducts):
+class Matmul(GemmLike):
     """`left @ right`, with equal leading sizes."""
 
     def __str__(self) -> str:
@@ -103,7 +103,7 @@ def _plainer(size: Index, equal: Index) -> Index:
 
 
 @dataclass(frozen=True)
-class SiblingProducts(SumOfProducts):
+class SiblingMatmuls(GemmLike):
     """One matrix times several, as `[rows, pieces, width]`. These are the transposes of contiguous matrices."""
 
     width: int
@@ -128,7 +128,7 @@ class SiblingProducts(SumOfProducts):
 
 
 @dataclass(frozen=True)
-class Convolution(SumOfProducts):
+class Convolution(GemmLike):
     """Of an image that is already padded, with no bias."""
 
     stride: tuple[int, ...]
@@ -176,7 +176,7 @@ def _inside(image: range, turns: Axis, taps: Axis, stride: int, dilation: int) -
 
 
 @dataclass(frozen=True)
-class FilterGradient(SumOfProducts):
+class FilterGradient(GemmLike):
     """From the result's gradient, as `[pixels, outputs]`, and the padded image.
 
     Gives `[parts, groups, outputs, taps * inputs]`, where each part sums over an equal share of the images.
@@ -214,7 +214,7 @@ class FilterGradient(SumOfProducts):
             (Axis(outputs, gradient.strides[1], 0, 2),),
             Axis(math.prod(self.window) * inputs, 0, 0, 3),
             (Axis(terms, gradient.strides[0], 0),),
-            gathered=(tuple(pixels), (*taps, Axis(inputs, 0, image.strides[1]))),
+            im2col=(tuple(pixels), (*taps, Axis(inputs, 0, image.strides[1]))),
         )
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import map_leaves, reads
-from firesteel.loops.lower.terms import HALVES, neutral
+from firesteel.loops.lower.terms import HALVES
 from firesteel.support.interrupts import synchronous
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -137,15 +137,15 @@ class _Machine:
                     copy[once] = tensor[once]
 
     def contract(self, step: ir.Contract) -> None:
-        results = list(step.product.evaluate(self.argument(step.operands)))
-        if follower := step.follower:
-            between = follower.between
+        results = list(step.contraction.evaluate(self.argument(step.operands)))
+        if consumer := step.consumer:
+            between = consumer.intermediate
             sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
             self.values[between.name] = torch.empty_strided(sizes, strides, dtype=between.dtype)
         if step.epilogue is not None:
             self.launch(step.epilogue, results.pop(0))
-        if follower:
-            self.launch(follower.launch)
+        if consumer:
+            self.launch(consumer.launch)
         for view, result in zip(step.extras, results, strict=True):
             self.argument(view).copy_(result)
 
@@ -200,7 +200,7 @@ class _Grid:
 
     def execute(self, statement: ir.Statement) -> None:
         match statement:
-            case ir.Pass(loops, body):
+            case ir.SerialLoop(loops, body):
                 outside, symbols, self.nest = dict(self.values), dict(self.symbols), loops
                 self.run(loops, body, axis=1)
                 self.kept.update({value: (loops, self.values[value]) for value in self.values.keys() - outside.keys()})
@@ -208,7 +208,7 @@ class _Grid:
                 self.values, self.symbols, self.shape[1] = outside, symbols, 1
             case ir.Store():
                 self.store(statement)
-            case ir.Bind(symbol, value):
+            case ir.IndirectIndex(symbol, value):
                 extent, found = int(self.index(ix.extent_of(symbol))), self.values[value]
                 assert extent > 0 and found.dtype == torch.int64
                 self.symbols[symbol.name] = found * ((found >= 0) & (found < extent))
@@ -225,9 +225,9 @@ class _Grid:
                 return torch.tensor([[value]], dtype=dtype)
             case ir.Argument(_, name):
                 return torch.tensor([[self.scalars[name]]], dtype=dtype)
-            case ir.Position(_, index):
+            case ir.IndexValue(_, index):
                 return self.index(index)
-            case ir.Within(_, index, low, high):
+            case ir.InRange(_, index, low, high):
                 found = self.index(index)
                 return (found >= self.index(index if low is None else low)) & (
                     found < self.index(index + 1 if high is None else high)
@@ -241,7 +241,7 @@ class _Grid:
                 return loaded
             case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
                 return _combined(combine, self.values[value].expand(self.shape), isinstance(statement, ir.Scan))
-            case ir.Recall(_, source):
+            case ir.Reload(_, source):
                 assert self.kept[source][0] == self.nest, "recalled over other loops"
                 return self.kept[source][1]
         assert self.produced is not None
@@ -282,7 +282,7 @@ def _apply(op: str, dtype: torch.dtype, operands: list[Tensor]) -> Tensor:
 def _combined(combine: str, values: Tensor, running: bool) -> Tensor:
     dtype = values.dtype
 
-    values = torch.cat([torch.full([len(values), 1], neutral(combine, dtype), dtype=dtype), values], 1)
+    values = torch.cat([torch.full([len(values), 1], ir.identity(combine, dtype), dtype=dtype), values], 1)
     if combine in ("add", "mul"):
         results = (values.cumsum if combine == "add" else values.cumprod)(1, dtype=dtype)
     else:

@@ -170,6 +170,11 @@ def product(factors: Iterable[Index]) -> Index:
     return result
 
 
+def trip_count(loops: Iterable[Symbol]) -> Index:
+    """The number of iterations of a loop nest."""
+    return product(map(extent_of, loops))
+
+
 def dot(coordinates: Sequence[Index], strides: Sequence[Index], offset: Index = 0) -> Index:
     """An address. Digits that were split off one number are put together again."""
     terms = list(terms_of(offset))
@@ -229,6 +234,34 @@ def at_most(a: Index, b: Index) -> bool:
 @memoised
 def _follows(a: Index, b: Index) -> bool:
     return _never_negative(b - a)
+
+
+def magnitude(index: Index) -> Index:
+    """A bound on the absolute value of `index` and of each part of it, with each scalar standing for its own."""
+    match index:
+        case int():
+            return abs(index)
+        case Symbol():
+            return index if index.extent is None else magnitude(index.extent)
+        case Operation():
+            left, right = magnitude(index.left), magnitude(index.right)
+            return max(left, right) if isinstance(left, int) and isinstance(right, int) else left + right
+    return sum(abs(c) * product(map(magnitude, monomial)) for monomial, c in index.terms)
+
+
+def static_range(index: Index) -> tuple[int, int] | None:
+    """The least and the greatest value of `index`, if it is an affine function of loops with static extents."""
+    least = most = 0
+    for monomial, c in terms_of(index):
+        match monomial:
+            case ():
+                least, most = least + c, most + c
+            case (Symbol(extent=int(extent)),):
+                least += min(c * (extent - 1), 0)
+                most += max(c * (extent - 1), 0)
+            case _:
+                return None
+    return least, most
 
 
 def divide_exactly(a: Index, b: Index) -> Index | None:

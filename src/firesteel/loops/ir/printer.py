@@ -39,7 +39,7 @@ def format_fusion(program: ir.Program) -> str:
     def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
         if isinstance(step, ir.Call):
             return f"host: {_target(step)}"
-        runs, launches = ([str(step.product)], step.launches) if isinstance(step, ir.Contract) else ([], [step])
+        runs, launches = ([str(step.contraction)], step.launches) if isinstance(step, ir.Contract) else ([], [step])
         chain = " -> ".join([*runs, *(names[launch.kernel] for launch in launches)])
         return f"{chain}: {', '.join(name for launch in launches for name in launch.operators)}" if launches else chain
 
@@ -76,7 +76,7 @@ def _loops(loops: Sequence[Symbol]) -> str:
 
 def _body(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
     for statement in body:
-        if isinstance(statement, ir.Pass):
+        if isinstance(statement, ir.SerialLoop):
             yield f"{indent}for {_loops(statement.loops)}:"
             yield from _body(statement.body, indent + "    ")
         else:
@@ -91,11 +91,11 @@ def _masked(mask: ir.Value | None) -> str:
     return "" if mask is None else f" if {_value(mask)}"
 
 
-def _statement(statement: ir.Definition | ir.Store | ir.Bind | ir.Check) -> str:
+def _statement(statement: ir.Definition | ir.Store | ir.IndirectIndex | ir.Check) -> str:
     match statement:
         case ir.Store(pointer, index, value, mask, combine):
             return f"p{pointer}[{index}] {combine or ''}= {_value(value)}{_masked(mask)}"
-        case ir.Bind(symbol, value):
+        case ir.IndirectIndex(symbol, value):
             return f"{symbol} < {symbol.extent} = {_value(value)}"
         case ir.Check(condition):
             return f"check {_value(condition)}"
@@ -108,9 +108,9 @@ def _definition(statement: ir.Definition) -> str:
             return statement.text
         case ir.Argument(_, name):
             return name
-        case ir.Position(_, index):
+        case ir.IndexValue(_, index):
             return str(index)
-        case ir.Within(_, index, low, high):
+        case ir.InRange(_, index, low, high):
             return f"{'' if low is None else f'{low} <= '}{index}{'' if high is None else f' < {high}'}"
         case ir.Apply(_, op, operands):
             return f"{op}({', '.join(map(_value, operands))})"
@@ -118,7 +118,7 @@ def _definition(statement: ir.Definition) -> str:
             return f"p{pointer}[{index}]{_masked(mask)}"
         case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
             return f"{type(statement).__name__.lower()} {combine} {_value(value)}"
-        case ir.Recall(_, source):
+        case ir.Reload(_, source):
             return f"recall {_value(source)}"
     return "produced"
 
@@ -150,17 +150,19 @@ def _target(call: ir.Call) -> str:
     return str(call.target if hasattr(call.target, "_schema") else getattr(call.target, "__name__", call.target))
 
 
-def _step(step: ir.Step, names: dict[ir.Kernel, str]) -> str:
+def _step(step: ir.ProgramStep, names: dict[ir.Kernel, str]) -> str:
     match step:
         case ir.Launch():
             undo = f" undone by {_step(step.undo, names)}" if step.undo else ""
             return f"{names[step.kernel]}({', '.join([*map(_argument, step.pointers), *step.scalars])}){undo}"
         case ir.Contract():
             results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
-            follower = (
-                step.follower and f" -> {_step(step.follower.launch, names)} in {step.follower.band.extent} bands"
+            consumer = (
+                step.consumer and f" -> {_step(step.consumer.launch, names)} in {step.consumer.tile.extent} bands"
             )
-            return f"{step.product}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}{follower or ''}"
+            return f"{step.contraction}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}" + (
+                consumer or ""
+            )
         case ir.Call():
             arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
             sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)

@@ -17,7 +17,7 @@ from firesteel.loops.lower.constants import rearranged
 from firesteel.loops.lower.lazy import (
     Assertion,
     Computed,
-    Contraction,
+    ContractionStage,
     HostCall,
     Lazy,
     Origin,
@@ -179,7 +179,7 @@ class Context:
 
     def contract(
         self,
-        product: ir.Product,
+        product: ir.Contraction,
         operands: Sequence[Lazy | None],
         sizes: Sequence[Index] | None,
         dtype: torch.dtype,
@@ -203,7 +203,9 @@ class Context:
         others = tuple(Stage(tuple(each), kind, dense(tuple(each))) for each, kind in extras)
         for other in others:
             other.innermost = len(other.sizes) - 1 if views[0] and len(other.sizes) == len(views[0].sizes) else None
-        stage = Contraction(shape, dtype, strides, product=product, operands=views, extras=others, innermost=axis)
+        stage = ContractionStage(
+            shape, dtype, strides, contraction=product, operands=views, extras=others, innermost=axis
+        )
         results = [self.add(each) for each in (stage, *others)]
         return [Lazy.of(each) for each in results[sizes is None :]]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from firesteel.loops.ir.index import Index, Symbol, at_most, memoised, stride_along
 from firesteel.loops.lower.axes import Indices, address, affine, axes_of, dense, rewrite, varying
-from firesteel.loops.lower.lazy import Contraction, Lazy, Read, Strided, indices_in
+from firesteel.loops.lower.lazy import ContractionStage, Lazy, Read, Strided, indices_in
 
 Hint = Callable[[Index], int]
 
@@ -28,7 +28,9 @@ def preferred(sizes: Indices, reads: Sequence[Read], hint: Hint) -> Indices:
     if len(loops) < 2 or not reads:
         return dense(sizes)
     places = [(_spanned(read), read.stage) for read in reads]
-    coordinates, lead = max(places, key=lambda each: (len(varying(each[0]) & loops), isinstance(each[1], Contraction)))
+    coordinates, lead = max(
+        places, key=lambda each: (len(varying(each[0]) & loops), isinstance(each[1], ContractionStage))
+    )
     steps = _steps(sizes, coordinates, lead.strides)
     return dense(sizes, order_of([min([abs(hint(step)) for step in each], default=0) for each in steps], hint))
 

@@ -75,10 +75,10 @@ class Assertion(Stage):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Contraction(Stage):
+class ContractionStage(Stage):
     """The result of a product, unless it has no `innermost` axis. `extras` are its other results, left in memory."""
 
-    product: ir.Product
+    contraction: ir.Contraction
     operands: tuple[Strided | None, ...]
     extras: tuple[Stage, ...]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from firesteel.loops.ir.contraction import SiblingProducts, compute_dtype
+from firesteel.loops.ir.contraction import SiblingMatmuls, compute_dtype
 from firesteel.loops.ir.index import at_most
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices
@@ -54,7 +54,7 @@ def merged_with_siblings(cx: Context, left: Lazy) -> Lazy | None:
     rows, ends = left.sizes[0], list(itertools.accumulate(each // width for each in widths))
     operands, sizes = [left, *[member.weights for member in family]], (rows, ends[-1], width)
     whole = products = cx.contract(
-        SiblingProducts(width), operands, sizes, compute_dtype(left.dtype), innermost=[None] + [0] * len(family)
+        SiblingMatmuls(width), operands, sizes, compute_dtype(left.dtype), innermost=[None] + [0] * len(family)
     )[0]
 
     def with_bias(point: Indices) -> Term:

@@ -163,10 +163,6 @@ def extreme(dtype: torch.dtype, largest: bool) -> Number:
     return largest if dtype == torch.bool else torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
 
 
-def neutral(combine: str, dtype: torch.dtype) -> Number:
-    return {"add": 0, "mul": 1}.get(combine, extreme(dtype, largest=combine in ("min", "and")))
-
-
 def _alike(operands: tuple[Operand, ...]) -> tuple[Term, ...]:
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Term))
     terms = tuple(operand if isinstance(operand, Term) else constant(operand, dtype) for operand in operands)

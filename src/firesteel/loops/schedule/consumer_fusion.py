@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
-from firesteel.loops.ir.contraction import Convolution, MatrixProduct
+from firesteel.loops.ir.contraction import Convolution, Matmul
 from firesteel.loops.ir.index import Index, Symbol, at_most, extent_of, maximum, minimum
 from firesteel.loops.schedule.footprint import Lines, Reach, lines_of, reach_of
 from firesteel.loops.schedule.memory_plan import bytes_of
@@ -26,12 +26,12 @@ PATCH = 4  # lines that Winograd's convolution makes at a time
 NEAR = 3  # steps
 
 
-def join_followers(steps: Sequence[ir.Step], threads: int) -> list[ir.Step]:
-    """A product moves down to its follower. `threads` only decides what is worth it."""
+def join_followers(steps: Sequence[ir.ProgramStep], threads: int) -> list[ir.ProgramStep]:
+    """A product moves down to its consumer. `threads` only decides what is worth it."""
     mentions = Counter(buffer.name for step in steps for buffer in (*analysis.reads(step), *analysis.writes(step)))
-    joined: list[ir.Step | None] = list(steps)
+    joined: list[ir.ProgramStep | None] = list(steps)
     for position, step in enumerate(steps):
-        if not (isinstance(step, ir.Contract) and isinstance(step.product, MatrixProduct | Convolution)):
+        if not (isinstance(step, ir.Contract) and isinstance(step.contraction, Matmul | Convolution)):
             continue
         between, operands = analysis.writes(step)[0], analysis.reads(step)
         if between.storage is not ir.Storage.ARENA or mentions[between.name] != 2:
@@ -40,14 +40,14 @@ def join_followers(steps: Sequence[ir.Step], threads: int) -> list[ir.Step]:
             launch = joined[later]
             if not isinstance(launch, ir.Launch) or any(each in operands for each in analysis.writes(launch)):
                 break
-            if between in analysis.reads(launch) and (follower := _follower(step, between, launch, threads)):
+            if between in analysis.reads(launch) and (consumer := _follower(step, between, launch, threads)):
                 stacks = tuple(dict.fromkeys(step.stacks + launch.stacks))
-                joined[position], joined[later] = None, dataclasses.replace(step, follower=follower, stacks=stacks)
+                joined[position], joined[later] = None, dataclasses.replace(step, consumer=consumer, stacks=stacks)
                 break
     return [step for step in joined if step is not None]
 
 
-def _follower(step: ir.Contract, between: ir.Buffer, launch: ir.Launch, threads: int) -> ir.Follower | None:
+def _follower(step: ir.Contract, between: ir.Buffer, launch: ir.Launch, threads: int) -> ir.FusedConsumer | None:
     weights, body = step.operands[1], analysis.statements(launch.kernel.body)
     assert weights is not None and step.epilogue is not None
     if launch.scalars or not at_most(bytes_of(weights.buffer), BAND_BYTES):
@@ -56,7 +56,7 @@ def _follower(step: ir.Contract, between: ir.Buffer, launch: ir.Launch, threads:
         return None
     if not (lines := lines_of(step, between, BAND_BYTES)) or not (reach := reach_of(launch, between, lines)):
         return None
-    in_patches = isinstance(step.product, Convolution) and step.product.may_mix and lines.axis == 2
+    in_patches = isinstance(step.contraction, Convolution) and step.contraction.may_mix and lines.axis == 2
     units = _units_in_a_band(lines, reach, BAND_BYTES // between.dtype.itemsize, threads, in_patches)
     bands, height = math.ceil(reach.units / units), min(reach.lines(units), lines.height)
     is_worth_it = (
@@ -79,7 +79,7 @@ def _follower(step: ir.Contract, between: ir.Buffer, launch: ir.Launch, threads:
     before = 0 if reach.counts_images else image * reach.units
     start, stop = ((before + each) * reach.turns for each in (unit, minimum(unit + units, reach.units)))
     turns = (*[(image, image + 1)] * reach.counts_images, (start, stop))
-    return ir.Follower(launch, between, band, tuple(corner), tuple(sizes), turns)
+    return ir.FusedConsumer(launch, between, band, tuple(corner), tuple(sizes), turns)
 
 
 def _units_in_a_band(lines: Lines, reach: Reach, room: int, threads: int, in_patches: bool) -> int:

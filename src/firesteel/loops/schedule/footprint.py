@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
-from firesteel.loops.ir.contraction import SumOfProducts
-from firesteel.loops.ir.index import Index, Symbol, dot, extent_of, stride_along, symbols_of, terms_of
+from firesteel.loops.ir.contraction import GemmLike
+from firesteel.loops.ir.index import Index, dot, extent_of, static_range, stride_along, symbols_of
 
 
 class Lines(NamedTuple):
@@ -39,13 +39,13 @@ class Reach(NamedTuple):
 def lines_of(step: ir.Contract, array: ir.Buffer, longest: int) -> Lines | None:
     """If the epilogue does nothing but fill `array`, row after row. An image of up to `longest` bytes is one line."""
     (left, right), epilogue = step.operands, step.epilogue
-    assert left and right and epilogue and isinstance(step.product, SumOfProducts)
+    assert left and right and epilogue and isinstance(step.contraction, GemmLike)
     store, *others = (each for each in epilogue.kernel.body if isinstance(each, ir.Store | ir.Check))
     if others or not isinstance(store, ir.Store) or store.mask or store.combine:
         return None
     if epilogue.scalars or any(map(symbols_of, (*left.sizes, *left.strides, *right.sizes, *array.sizes))):
         return None
-    axes = step.product.axes(left, right)
+    axes = step.contraction.axes(left, right)
     rows = [axis.result for axis in axes.rows if axis.extent != 1]
     loops = [epilogue.kernel.loops[axis] for axis in (*rows, axes.column.result)]
     extents = [_static(extent_of(loop)) for loop in loops]
@@ -62,7 +62,7 @@ def reach_of(launch: ir.Launch, array: ir.Buffer, lines: Lines) -> Reach | None:
     statements, image = list(analysis.statements(kernel.body)), lines.height * lines.size
     loads = [each for each in statements if isinstance(each, ir.Load) and each.pointer == pointer]
     combines = len(loads) > 1 or ir.Reduce in map(type, statements)
-    if not (kernel.loops and combines and all(_span(load.index) for load in loads)):
+    if not (kernel.loops and combines and all(static_range(load.index) for load in loads)):
         return None
     counts_images = lines.images > 1 and len(kernel.loops) > 1 and extent_of(kernel.loops[0]) == lines.images
     *outer, loop = loops = kernel.loops[: 1 + counts_images]
@@ -76,7 +76,7 @@ def reach_of(launch: ir.Launch, array: ir.Buffer, lines: Lines) -> Reach | None:
     ends: list[int] = []
     for load in loads:
         place = load.index + launch.pointers[pointer].offset - dot(outer, [image] * len(outer))
-        span = _span(rest := place - loop * stride)
+        span = static_range(rest := place - loop * stride)
         if not (span and symbols_of(rest).isdisjoint(loops)) or (merged > 1 and not 0 <= span[0] <= span[1] < stride):
             return None
         if counts_images and not _stays_within(place, _conditions(load.mask, statements), image):
@@ -85,40 +85,27 @@ def reach_of(launch: ir.Launch, array: ir.Buffer, lines: Lines) -> Reach | None:
     return Reach(counts_images, extent // turns, turns, turns * stride // lines.size, min(ends), max(ends))
 
 
-def _conditions(mask: ir.Value | None, statements: Sequence[ir.Statement]) -> Iterator[ir.Within]:
+def _conditions(mask: ir.Value | None, statements: Sequence[ir.Statement]) -> Iterator[ir.InRange]:
     """Some that hold wherever `mask` does."""
     match next((each for each in statements if mask and getattr(each, "result", None) == mask), None):
-        case ir.Within() as condition:
+        case ir.InRange() as condition:
             yield condition
         case ir.Apply(op="and", operands=operands):
             for operand in operands:
                 yield from _conditions(operand, statements)
 
 
-def _stays_within(index: Index, conditions: Iterator[ir.Within], size: int) -> bool:
+def _stays_within(index: Index, conditions: Iterator[ir.InRange], size: int) -> bool:
     """Takes out of `index` a multiple of each coordinate that a condition bounds, and bounds the rest."""
     least = most = 0
     for condition in conditions:
-        if (span := _span(condition.index)) and (loops := symbols_of(condition.index)):
+        if (span := static_range(condition.index)) and (loops := symbols_of(condition.index)):
             ours, theirs = (_static(stride_along(each, min(loops, key=str))) for each in (index, condition.index))
             index -= (times := max(ours // theirs, 0)) * condition.index
             least += times * (max(span[0], condition.low) if isinstance(condition.low, int) else span[0])
             most += times * (min(span[1], condition.high - 1) if isinstance(condition.high, int) else span[1])
-    rest = _span(index)
+    rest = static_range(index)
     return rest is not None and 0 <= least + rest[0] and most + rest[1] < size
-
-
-def _span(index: Index) -> tuple[int, int] | None:
-    """The least and the greatest value of a sum of multiples of static loops."""
-    least = most = 0
-    for atoms, factor in terms_of(index):
-        if not atoms:
-            least, most = least + factor, most + factor
-        elif len(atoms) == 1 and isinstance(atoms[0], Symbol) and isinstance(extent := atoms[0].extent, int):
-            least, most = least + min(factor * (extent - 1), 0), most + max(factor * (extent - 1), 0)
-        else:
-            return None
-    return least, most
 
 
 def _static(index: Index | None) -> int:

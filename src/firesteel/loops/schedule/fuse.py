@@ -23,7 +23,7 @@ from firesteel.loops.lower.lazy import (
     NEAR,
     Assertion,
     Computed,
-    Contraction,
+    ContractionStage,
     HostCall,
     Lazy,
     Origin,
@@ -58,7 +58,7 @@ class Fused:
     commit: int
     groups: list[Group] = field(default_factory=list)
     calls: list[HostCall] = field(default_factory=list)
-    contractions: list[Contraction] = field(default_factory=list)  # those that have no epilogue
+    contractions: list[ContractionStage] = field(default_factory=list)  # those that have no epilogue
     homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
     deferred: dict[Group, Source] = field(default_factory=dict)  # writes to a copy, made again at the commit
     used: set[Stage] = field(default_factory=set)
@@ -128,7 +128,7 @@ class _Fusion:
                 group = self.begin(event.sizes, event.position, event.origin)
                 group.divided = True
                 group.effects.append(Effect(None, group.adopt(event.condition, event.sizes, group.point)))
-        elif isinstance(event, Contraction):
+        elif isinstance(event, ContractionStage):
             self.place_contraction(event)
         elif event in self.uses or event in self.held:
             self.result.used.add(event)
@@ -301,7 +301,7 @@ class _Fusion:
             for read in stale:
                 read.stage = snapshot
 
-    def place_contraction(self, stage: Contraction) -> None:
+    def place_contraction(self, stage: ContractionStage) -> None:
         needed = [
             position
             for extra in stage.extras
@@ -330,7 +330,7 @@ class _Fusion:
         group.origins[stage.origin] = None
         self.hold(stage.operands, group.position)
 
-    def can_follow(self, stage: Contraction, group: Group, read: Read) -> bool:
+    def can_follow(self, stage: ContractionStage, group: Group, read: Read) -> bool:
         """Whether `group` can be the epilogue, with each of its stores a run along the product's vectors."""
         if group.nests or group.contraction or not group.hosts or not group.visits_once(read, group.loops):
             return False

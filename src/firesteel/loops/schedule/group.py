@@ -23,7 +23,7 @@ from firesteel.loops.lower.axes import (
     rewrite,
     varying,
 )
-from firesteel.loops.lower.lazy import Contraction, Origin, Read, Stage, indices_in
+from firesteel.loops.lower.lazy import ContractionStage, Origin, Read, Stage, indices_in
 from firesteel.loops.lower.terms import Mask, Term, constant, holds, mask_of, never, position, where
 
 
@@ -54,7 +54,7 @@ class Group:
         self.divided = False
         self.ordered = False  # its stores belong to its first nest, whose points take effect in order
         self.hosts = True  # it may store the values that it needs for later kernels
-        self.contraction: Contraction | None = None
+        self.contraction: ContractionStage | None = None
         self.size = 0  # in terms
         self._uses = uses
         self._splits: Bindings = ()

@@ -86,7 +86,7 @@ class _Emitter:
                 results[term] = self.define(scope, ir.Reduce, term.dtype, term.detail[0], operand)
         self.perform([each for each in work if isinstance(each, Effect)])
         self.outer.values.update(results)
-        self.outer.body.append(ir.Pass(tuple(self.group.nests[nest]), tuple(scope.body)))
+        self.outer.body.append(ir.SerialLoop(tuple(self.group.nests[nest]), tuple(scope.body)))
         for term, value in scope.values.items():
             if isinstance(term, Term) and term not in self.recalled:
                 self.kept[term] = value
@@ -150,7 +150,7 @@ class _Emitter:
         if term not in scope.values:
             if term in self.kept and self.worth_recalling(term):
                 self.recalled.add(term)
-                scope.values[term] = self.define(scope, ir.Recall, term.dtype, self.kept[term])
+                scope.values[term] = self.define(scope, ir.Reload, term.dtype, self.kept[term])
             else:
                 scope.values[term] = self.compute(term, scope)
         return scope.values[term]
@@ -186,9 +186,9 @@ class _Emitter:
             case "argument":
                 return self.define(scope, ir.Argument, dtype, term.detail)
             case "produced":
-                return self.define(scope, ir.Produced, dtype)
+                return self.define(scope, ir.ContractionResult, dtype)
             case "position":
-                return self.define(scope, ir.Position, dtype, self.index(term.detail))
+                return self.define(scope, ir.IndexValue, dtype, self.index(term.detail))
             case "within":
                 return self.within(term.detail)
             case "scan":
@@ -211,7 +211,7 @@ class _Emitter:
             scope = self.outer if self.place(term)[0] is None else self.scope
             if symbol not in scope.values:
                 scope.values[symbol] = value = self.value(term)
-                scope.body.append(ir.Bind(symbol, value))
+                scope.body.append(ir.IndirectIndex(symbol, value))
         return self.group.resolve((index,))[0]
 
     def locate(self, read: Read) -> tuple[int, Index]:
@@ -223,7 +223,7 @@ class _Emitter:
 
     def within(self, condition: Range) -> ir.Value:
         scope = self.outer if self.place(Term("within", torch.bool, detail=condition))[0] is None else self.scope
-        return self.define(scope, ir.Within, torch.bool, self.index(condition.value), condition.low, condition.high)
+        return self.define(scope, ir.InRange, torch.bool, self.index(condition.value), condition.low, condition.high)
 
     def mask(self, mask: Mask) -> ir.Value | None:
         result = None

@@ -26,13 +26,13 @@ def arrange(draft: Draft, hint: Hint, epilogue: tuple[Indices, Bindings] | None)
     """An epilogue comes with the sizes of the contraction, and with its loops in terms of the axes of those."""
     flat = list(statements(draft.body))
     accesses = [statement for statement in flat if isinstance(statement, ir.Load | ir.Store)]
-    others = tuple(statement.index for statement in flat if isinstance(statement, ir.Position | ir.Within))
+    others = tuple(statement.index for statement in flat if isinstance(statement, ir.IndexValue | ir.InRange))
     addresses = tuple(access.index for access in sorted(accesses, key=lambda each: isinstance(each, ir.Load)))
-    nests = list(dict.fromkeys(statement.loops for statement in flat if isinstance(statement, ir.Pass)))
-    lookups = list(dict.fromkeys(statement.symbol for statement in flat if isinstance(statement, ir.Bind)))
+    nests = list(dict.fromkeys(statement.loops for statement in flat if isinstance(statement, ir.SerialLoop)))
+    lookups = list(dict.fromkeys(statement.symbol for statement in flat if isinstance(statement, ir.IndirectIndex)))
 
     bounds = [
-        side for each in flat if isinstance(each, ir.Within) for side in (each.low, each.high) if side is not None
+        side for each in flat if isinstance(each, ir.InRange) for side in (each.low, each.high) if side is not None
     ]
     extents = [extent_of(loop) for loops in (draft.loops, *nests, lookups) for loop in loops]
     scalars = _scalar_names((*extents, *(epilogue[0] if epilogue else ()), *addresses, *others, *bounds))
@@ -124,18 +124,18 @@ def _renamed(
                 return ir.Load(result, pointer, new(index - offsets[pointer]), mask)
             case ir.Store(pointer, index, value, mask, combine):
                 return ir.Store(pointer, new(index - offsets[pointer]), value, mask, combine)
-            case ir.Position(result, index):
-                return ir.Position(result, new(index))
-            case ir.Within(result, index, low, high):
-                return ir.Within(result, new(index), low and new(low), high and new(high))
-            case ir.Bind(symbol, value):
+            case ir.IndexValue(result, index):
+                return ir.IndexValue(result, new(index))
+            case ir.InRange(result, index, low, high):
+                return ir.InRange(result, new(index), low and new(low), high and new(high))
+            case ir.IndirectIndex(symbol, value):
                 renamed = new(symbol)
                 assert isinstance(renamed, Symbol)
-                return ir.Bind(renamed, value)
+                return ir.IndirectIndex(renamed, value)
             case ir.Argument(result, name):
                 return ir.Argument(result, floats[name])
-            case ir.Pass(loops, inner):
-                return ir.Pass(nests[loops], tuple(map(rename, inner)))
+            case ir.SerialLoop(loops, inner):
+                return ir.SerialLoop(nests[loops], tuple(map(rename, inner)))
         return statement
 
     return tuple(map(rename, body))

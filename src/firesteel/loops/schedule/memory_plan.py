@@ -32,7 +32,7 @@ def bytes_of(buffer: ir.Buffer) -> Index:
     return product(buffer.sizes) * buffer.dtype.itemsize
 
 
-def plan(steps: Sequence[ir.Step], hint: Hint) -> tuple[dict[str, Index], Index]:
+def plan(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, Index], Index]:
     """The offset of each arena buffer, and the size of the arena.
 
     The largest buffers are placed first, each in the tightest slot that is free, so a slot never has to grow.

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import reads, writes
 from firesteel.loops.lower.axes import Indices
@@ -50,20 +48,20 @@ def _definition(stage: Stage) -> Term | None:
     return stage.body if isinstance(stage, Computed) and not stage.writes else None
 
 
-def schedule(steps: Sequence[ir.Step], size_of: Callable[[ir.Buffer], int]) -> list[ir.Step]:
+def schedule(steps: Sequence[ir.ProgramStep], size_of: Callable[[ir.Buffer], int]) -> list[ir.ProgramStep]:
     """Makes native runs long: a call that needs nothing from the current run goes ahead of it.
 
     Calls keep their order among themselves, and with it the random stream.
     """
-    done: list[ir.Step] = []
-    run: list[ir.Step] = []
+    done: list[ir.ProgramStep] = []
+    run: list[ir.ProgramStep] = []
     written: set[str] = set()
     hoisted = 0
     for step in steps:
         if isinstance(step, ir.Call):
             hoisted += sum(map(size_of, writes(step)))
             depends = any(buffer.name in written for buffer in reads(step))
-            if depends or hoisted > MOST_HOISTED_BYTES or not _harmless(step):
+            if depends or hoisted > MOST_HOISTED_BYTES or not step.is_pure:
                 done += run
                 run, written, hoisted = [], set(), 0
             done.append(step)
@@ -71,11 +69,3 @@ def schedule(steps: Sequence[ir.Step], size_of: Callable[[ir.Buffer], int]) -> l
             run.append(step)
             written.update(buffer.name for buffer in writes(step))
     return done + run
-
-
-def _harmless(call: ir.Call) -> bool:
-    """Whether it may run though a check before it is going to fail."""
-    schema = getattr(call.target, "_schema", None)
-    if schema is None:
-        return getattr(call.target, "__module__", None) in ("_operator", "math", "builtins", torch.__name__)
-    return schema.name.startswith("aten::") and not schema.is_mutable and "print" not in schema.name

@@ -14,7 +14,7 @@ from firesteel.loops.ir.analysis import leaves, map_leaves, writes
 from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.lower.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.lower.layout import Hint
-from firesteel.loops.lower.lazy import NEAR, Contraction, HostCall, Origin, Read, Source, Stage, Strided
+from firesteel.loops.lower.lazy import NEAR, ContractionStage, HostCall, Origin, Read, Source, Stage, Strided
 from firesteel.loops.lower.terms import Term, position
 from firesteel.loops.schedule.fuse import Fused
 from firesteel.loops.schedule.group import Effect, Group
@@ -35,11 +35,11 @@ class Steps:
         calls = [call.position for call in fused.calls if call.position < fused.commit]
         self.last_failure = max([*checks, *calls], default=-1)
 
-    def build(self) -> list[ir.Step]:
+    def build(self) -> list[ir.ProgramStep]:
         fused = self.fused
-        events: list[Group | HostCall | Contraction] = [*fused.groups, *fused.calls, *fused.contractions]
-        steps: list[ir.Step] = []
-        redo: list[ir.Step] = []
+        events: list[Group | HostCall | ContractionStage] = [*fused.groups, *fused.calls, *fused.contractions]
+        steps: list[ir.ProgramStep] = []
+        redo: list[ir.ProgramStep] = []
         committed, keeps_order = False, not fused.deferred and all(each.position < fused.commit for each in events)
         for event in sorted(events, key=lambda event: event.position):
             place = self.input_written_by(event) if isinstance(event, Group) else None
@@ -49,7 +49,7 @@ class Steps:
                 committed = True
             if isinstance(event, HostCall):
                 steps.append(self.call(event))
-            elif isinstance(event, Contraction):
+            elif isinstance(event, ContractionStage):
                 steps.append(self.contract(event, None))
             elif event.contraction is not None:
                 steps.append(self.contract(event.contraction, self.launch(event, event.effects)))
@@ -96,11 +96,11 @@ class Steps:
         stacks = (call.origin.stack,) if call.origin.stack else ()
         return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
 
-    def contract(self, stage: Contraction, epilogue: ir.Launch | None) -> ir.Contract:
+    def contract(self, stage: ContractionStage, epilogue: ir.Launch | None) -> ir.Contract:
         operands = tuple(None if each is None else self.view(each) for each in stage.operands)
         extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
         stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
-        return ir.Contract(stage.product, operands, epilogue, extras, stacks)
+        return ir.Contract(stage.contraction, operands, epilogue, extras, stacks)
 
     def launch(self, group: Group, effects: Sequence[Effect]) -> ir.Launch:
         epilogue = None
@@ -151,7 +151,7 @@ class Steps:
         return self.launch(group, log), self.launch(replay, replay.effects)
 
 
-def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.Step]) -> bool:
+def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:
     for step in itertools.islice(reversed(steps), NEAR):
         if not isinstance(step, ir.Launch) or writes(step):
             break

@@ -86,7 +86,7 @@ class CpuHost(Host):
         if can_fail:
             self.lines += ["if failed:", "    raise KernelError()"]
 
-    def _count(self, step: ir.Step) -> int:
+    def _count(self, step: ir.ProgramStep) -> int:
         """Give the call's progress once `step` has run."""
         if self._undoable_until is None and self._writes.is_final(step):
             self._undoable_until = self._steps

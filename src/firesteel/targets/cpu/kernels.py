@@ -60,10 +60,10 @@ def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
     layouts: tuple[object, ...] = tuple(
         view and (view.buffer.dtype, view.sizes, view.strides) for view in (*step.operands, *step.extras)
     )
-    if follower := step.follower:
-        places = [each.offset if each.buffer is follower.between else None for each in follower.launch.pointers]
-        layouts += (follower.corner, follower.sizes, follower.turns, *places)
-    return step.product, layouts, *map(_key, step.launches)
+    if consumer := step.consumer:
+        places = [each.offset if each.buffer is consumer.intermediate else None for each in consumer.launch.pointers]
+        layouts += (consumer.corner, consumer.sizes, consumer.ranges, *places)
+    return step.contraction, layouts, *map(_key, step.launches)
 
 
 def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:

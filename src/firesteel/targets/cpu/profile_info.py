@@ -12,7 +12,6 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.printer import format_kernel
 from firesteel.support.lines import Stack, UserLine
 from firesteel.targets.cpu.kernels import Emitted
-from firesteel.targets.cpu.vectorize import vector_plan
 from firesteel.targets.host.writer import NativeStep
 
 
@@ -48,11 +47,11 @@ def _describe(step: ir.Launch | ir.Contract, kernel: Emitted) -> list[str]:
         return [kernel.name, "loops", format_kernel(step.kernel), str(flops), " + ".join(["0", *_bytes(step)])]
     views = [view for view in (*step.operands, *step.extras) if view is not None]
     sizes = [str(_elements(view) * view.buffer.dtype.itemsize) for view in views]
-    code = f"{step.product}({', '.join(str(list(view.sizes)) for view in views)})"
+    code = f"{step.contraction}({', '.join(str(list(view.sizes)) for view in views)})"
     for launch in step.launches:
-        sizes += _bytes(launch, step.follower.between if step.follower else None)
+        sizes += _bytes(launch, step.consumer.intermediate if step.consumer else None)
         code += f" -> {format_kernel(launch.kernel)}"
-    kind = str(step.product).partition("(")[0].removesuffix(" prepacked")
+    kind = str(step.contraction).partition("(")[0].removesuffix(" prepacked")
     return [kernel.name, kind, code, str(kernel.flops), " + ".join(sizes)]
 
 
@@ -62,25 +61,25 @@ def _flops(kernel: ir.Kernel) -> ix.Index:
     def count(body: tuple[ir.Statement, ...]) -> ix.Index:
         total: ix.Index = 0
         for each in body:
-            if isinstance(each, ir.Pass):
-                total += vector_plan.points(each.loops) * count(each.body)
+            if isinstance(each, ir.SerialLoop):
+                total += ix.trip_count(each.loops) * count(each.body)
             elif isinstance(each, ir.Apply | ir.Reduce | ir.Scan) and each.result.dtype.is_floating_point:
                 op = getattr(each, "op", None)
                 total += 0 if op in ir.OTHER else 2 if op == "fma" else 1
         return total
 
-    return vector_plan.points(kernel.loops) * count(kernel.body)
+    return ix.trip_count(kernel.loops) * count(kernel.body)
 
 
 def _bytes(launch: ir.Launch, in_scratch: ir.Buffer | None = None) -> list[str]:
     """For each pointer, the elements that its accesses reach, but no more than its buffer has."""
     kernel, reached = launch.kernel, defaultdict[int, dict[ix.Index, ix.Index]](dict)
-    for loops, body in [((), kernel.body), *((each.loops, each.body) for each in vector_plan.passes(kernel))]:
+    for loops, body in [((), kernel.body), *((each.loops, each.body) for each in kernel.serial_loops)]:
         around = {*kernel.loops, *loops}
         for access in body:
             if isinstance(access, ir.Load | ir.Store) and launch.pointers[access.pointer].buffer is not in_scratch:
                 moving = {symbol for symbol in ix.symbols_of(access.index) if symbol.extent is not None}
-                reached[access.pointer][access.index] = vector_plan.points(list(moving if moving <= around else around))
+                reached[access.pointer][access.index] = ix.trip_count(list(moving if moving <= around else around))
     texts = []
     for pointer, counts in reached.items():
         buffer = launch.pointers[pointer].buffer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from firesteel.loops import ir
@@ -23,18 +23,10 @@ class Binding(NamedTuple):
     is_gated: bool  # it does nothing once the error flag is set
 
 
-def points(loops: Sequence[ix.Symbol]) -> ix.Index:
-    return ix.product(map(ix.extent_of, loops))
-
-
-def passes(kernel: ir.Kernel) -> list[ir.Pass]:
-    return [statement for statement in kernel.body if isinstance(statement, ir.Pass)]
-
-
 def form_of(kernel: ir.Kernel) -> Form:
-    order, along_rows = max(map(_order, passes(kernel)), default=Order.FREE), _lies_along_rows(kernel)
+    order, along_rows = max(map(_order, kernel.serial_loops), default=Order.FREE), _lies_along_rows(kernel)
     longest = LONGEST_HELD_ROW if along_rows else LONGEST_HELD_COLUMN
-    lengths = [points(each.loops) for each in passes(kernel)]
+    lengths = [ix.trip_count(each.loops) for each in kernel.serial_loops]
     is_held = order is Order.FREE and all(isinstance(length, int) and length <= longest for length in lengths)
     return Form(is_held, along_rows, order)
 
@@ -53,36 +45,18 @@ def has(kernel: ir.Kernel, kind: type) -> bool:
 
 def indices(kernel: ir.Kernel) -> Iterator[ix.Index]:
     """Everything that is computed in the type of indices."""
-    yield points(kernel.loops)
+    yield ix.trip_count(kernel.loops)
     for statement in statements(kernel.body):
         match statement:
-            case ir.Pass(loops):
-                yield points(loops)
-            case ir.Bind(symbol):
+            case ir.SerialLoop(loops):
+                yield ix.trip_count(loops)
+            case ir.IndirectIndex(symbol):
                 yield symbol
-            case ir.Within(_, index, low, high):
-                yield from (index, low or 0, high or 0)
-            case ir.Load(index=index) | ir.Store(index=index) | ir.Position(index=index):
-                yield index
+        yield from statement.indices
 
 
-def inputs_of(statement: ir.Statement) -> list[ir.Value | ix.Symbol | None]:
-    match statement:
-        case ir.Apply(_, _, operands):
-            return list(operands)
-        case ir.Load(_, _, index, mask):
-            return [mask, *ix.symbols_of(index)]
-        case ir.Position(_, index):
-            return list(ix.symbols_of(index))
-        case ir.Within(_, index, low, high):
-            return [symbol for each in (index, low, high) for symbol in ix.symbols_of(each or 0)]
-        case ir.Bind(_, value) | ir.Recall(_, value):
-            return [value]
-    return []
-
-
-def _order(each: ir.Pass) -> Order:
-    bound = {statement.symbol for statement in each.body if isinstance(statement, ir.Bind)}
+def _order(each: ir.SerialLoop) -> Order:
+    bound = {statement.symbol for statement in each.body if isinstance(statement, ir.IndirectIndex)}
     order = Order.FREE
     for store in (statement for statement in each.body if isinstance(statement, ir.Store)):
         if store.combine is not None and operations.atomic(store.combine, store.value.dtype) is None:
@@ -95,7 +69,7 @@ def _order(each: ir.Pass) -> Order:
 def _lies_along_rows(kernel: ir.Kernel) -> bool:
     """Whether more accesses are consecutive along the passes than along the parallel loops."""
     votes = 0
-    for each in passes(kernel):
+    for each in kernel.serial_loops:
         for access in (statement for statement in each.body if isinstance(statement, ir.Load | ir.Store)):
             for loops, vote in ((each.loops, 1), (kernel.loops, -1)):
                 votes += vote * any(ix.stride_along(access.index, loop) == 1 for loop in loops[-1:])

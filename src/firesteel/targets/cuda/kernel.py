@@ -17,11 +17,10 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.analysis import statements
-from firesteel.loops.lower.terms import neutral
+from firesteel.loops.ir.analysis import dependencies, statements
 from firesteel.runtime.cuda.blocks import Order, power_of_two
 from firesteel.targets.cuda import analysis, operations
-from firesteel.targets.cuda.analysis import Binding, points
+from firesteel.targets.cuda.analysis import Binding
 
 ACROSS, ALONG = 1, 2  # as bits, the axes on which a block is wider than 1: of the parallel loops, and of a pass
 
@@ -29,13 +28,13 @@ ACROSS, ALONG = 1, 2  # as bits, the axes on which a block is wider than 1: of t
 class TritonKernel:
     def __init__(self, name: str, kernel: ir.Kernel, binding: Binding) -> None:
         self.name, self.kernel, self.binding = name, kernel, binding
-        self.passes, self.form = analysis.passes(kernel), analysis.form_of(kernel)
+        self.passes, self.form = kernel.serial_loops, analysis.form_of(kernel)
         self.revisits = analysis.revisits_memory(kernel, binding)
         self.takes_flag = binding.is_gated or analysis.has(kernel, ir.Check)
         self.can_repeat = not (self.revisits or analysis.has(kernel, ir.Scan))  # any part of it, at any time
         everything = list(statements(kernel.body))
         self.reductions = [each.result for each in everything if isinstance(each, ir.Reduce)]
-        recalled = dict.fromkeys(each.source for each in everything if isinstance(each, ir.Recall))
+        recalled = dict.fromkeys(each.source for each in everything if isinstance(each, ir.Reload))
         self.kept = [] if self.form.is_held or self.can_repeat else list(recalled)  # in memory, for later passes
 
     def source(self) -> str:
@@ -72,7 +71,7 @@ class _Writer:
         self._begin()
         passes_done, is_last = 0, self.phase in (None, len(self.owner.passes))
         for statement in self.kernel.body:
-            if not isinstance(statement, ir.Pass):
+            if not isinstance(statement, ir.SerialLoop):
                 if is_last or not isinstance(statement, ir.Store | ir.Check):
                     self.statement(statement)
             elif self.phase is not None and passes_done < self.phase:
@@ -110,17 +109,17 @@ class _Writer:
         self._unravel("x", self.kernel.loops, ACROSS)
 
     def _unravel(self, flat: str, loops: Sequence[ix.Symbol], axis: int) -> None:
-        self.line(f"{flat}_mask = {flat} < {operations.index(points(loops))}")
+        self.line(f"{flat}_mask = {flat} < {operations.index(ix.trip_count(loops))}")
         for position, loop in enumerate(loops):
-            below = points(loops[position + 1 :])
+            below = ix.trip_count(loops[position + 1 :])
             quotient = flat if below == 1 else f"{flat} // {operations.grouped(below)}"
             self.line(f"{loop} = {quotient}{f' % {operations.grouped(ix.extent_of(loop))}' if position else ''}")
             self.axes[loop] = axis
 
     # Passes
 
-    def _pass(self, each: ir.Pass) -> None:
-        length, is_held = points(each.loops), self.owner.form.is_held
+    def _pass(self, each: ir.SerialLoop) -> None:
+        length, is_held = ix.trip_count(each.loops), self.owner.form.is_held
         self.width = str(power_of_two(length)) if is_held and isinstance(length, int) else "R"
         carried = [statement for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
         for total in carried:
@@ -132,7 +131,7 @@ class _Writer:
                 self.statement(statement)
                 if (result := getattr(statement, "result", None)) in self.owner.kept:
                     self.store(f"row{result.number}", self._place_in_row(each), ACROSS | ALONG, _name(result))
-                if isinstance(statement, ir.Recall):
+                if isinstance(statement, ir.Reload):
                     self._recall(statement, each)
         for reduce in (statement for statement in carried if isinstance(statement, ir.Reduce)):
             result = reduce.result
@@ -156,13 +155,13 @@ class _Writer:
         yield
         self.scope, self.indent = ACROSS, "    "
 
-    def _combine_partials(self, each: ir.Pass) -> None:
+    def _combine_partials(self, each: ir.SerialLoop) -> None:
         for reduce in (statement for statement in each.body if isinstance(statement, ir.Reduce)):
             result = reduce.result
             partials = f"tl.load(partial{result.number} + x * S + tl.arange(0, S)[None, :], x_mask)"
             self.define(result, operations.fold(reduce.combine, result.dtype, partials), ACROSS)
 
-    def _recall(self, recall: ir.Recall, each: ir.Pass) -> None:
+    def _recall(self, recall: ir.Reload, each: ir.SerialLoop) -> None:
         source = recall.source
         if source in self.owner.kept:
             self.load(recall.result, f"row{source.number}", self._place_in_row(each), ACROSS | ALONG, None)
@@ -176,18 +175,18 @@ class _Writer:
         needed: set[Any] = {value}
         steps = []
         for statement in reversed([each for earlier in self.owner.passes for each in earlier.body]):
-            made = statement.symbol if isinstance(statement, ir.Bind) else getattr(statement, "result", None)
+            made = statement.symbol if isinstance(statement, ir.IndirectIndex) else getattr(statement, "result", None)
             if made is not None and made in needed and not isinstance(statement, ir.Reduce):
-                needed.update(analysis.inputs_of(statement))
+                needed.update(dependencies(statement))
                 steps.append(statement)
         for statement in reversed(steps):
-            if isinstance(statement, ir.Recall):
+            if isinstance(statement, ir.Reload):
                 self.define(statement.result, _name(statement.source), self.axes[statement.source])
             else:
                 self.statement(statement)
 
-    def _place_in_row(self, each: ir.Pass) -> str:
-        return f"x.to(tl.int64) * {operations.grouped(points(each.loops))} + r"
+    def _place_in_row(self, each: ir.SerialLoop) -> str:
+        return f"x.to(tl.int64) * {operations.grouped(ix.trip_count(each.loops))} + r"
 
     # What statements are made of
 
@@ -249,7 +248,7 @@ def _name(value: ir.Value) -> str:
 
 def _identity(statement: ir.Reduce | ir.Scan, shape: str) -> str:
     dtype = statement.result.dtype
-    return operations.constant(neutral(statement.combine, dtype), dtype, shape)
+    return operations.constant(ir.identity(statement.combine, dtype), dtype, shape)
 
 
 def _constant(w: _Writer, constant: ir.Constant) -> None:
@@ -262,12 +261,12 @@ def _argument(w: _Writer, argument: ir.Argument) -> None:
     w.define(argument.result, f"({bits}).to(tl.float64, bitcast=True)", 0)
 
 
-def _position(w: _Writer, position: ir.Position) -> None:
+def _position(w: _Writer, position: ir.IndexValue) -> None:
     axes = w.axes_of(position.index)
     w.define(position.result, f"({w.spread(operations.index(position.index), axes, axes)}).to(tl.int64)", axes)
 
 
-def _within(w: _Writer, within: ir.Within) -> None:
+def _within(w: _Writer, within: ir.InRange) -> None:
     axes = w.axes_of(within.index, within.low, within.high)
     index = w.spread(operations.index(within.index), w.axes_of(within.index), axes)
     limits = ((">=", within.low), ("<", within.high))
@@ -300,7 +299,7 @@ def _store(w: _Writer, store: ir.Store) -> None:
         w.store(*place, operations.combine(store.combine, dtype, _name(old), value), mask)
 
 
-def _bind(w: _Writer, bind: ir.Bind) -> None:
+def _bind(w: _Writer, bind: ir.IndirectIndex) -> None:
     value, extent = _name(bind.value), operations.index(ix.extent_of(bind.symbol))
     w.line(f"{bind.symbol} = tl.where(({value} >= 0) & ({value} < {extent}), {value}, 0).to(INDEX)")
     w.axes[bind.symbol] = w.axes[bind.value]
@@ -329,14 +328,14 @@ OLD_VALUES = 1_000_000  # numbers that no value of the IR has
 RULES: Mapping[type, Callable[[_Writer, Any], None]] = {
     ir.Constant: _constant,
     ir.Argument: _argument,
-    ir.Position: _position,
-    ir.Within: _within,
+    ir.IndexValue: _position,
+    ir.InRange: _within,
     ir.Apply: _apply,
     ir.Load: _load,
     ir.Store: _store,
-    ir.Bind: _bind,
+    ir.IndirectIndex: _bind,
     ir.Check: _check,
     ir.Reduce: _reduce,
     ir.Scan: _scan,
-    ir.Recall: lambda writer, recall: None,  # `_pass` knows where the value is
+    ir.Reload: lambda writer, recall: None,  # `_pass` knows where the value is
 }

@@ -16,7 +16,7 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis as walk
 from firesteel.loops.ir import index as ix
-from firesteel.targets.cuda import analysis, operations
+from firesteel.targets.cuda import analysis
 from firesteel.targets.cuda.analysis import Binding
 from firesteel.targets.cuda.kernel import TritonKernel
 from firesteel.targets.host.writer import TENSORS, Host, NativeStep, comment, indented, may_fail
@@ -30,7 +30,6 @@ from firesteel.runtime.cuda import library
 from firesteel.runtime.cuda.blocks import Form, Order
 from firesteel.runtime.cuda.launch import Launcher
 """
-PURE_MODULES = ("_operator", "math", "builtins", "torch")
 
 
 class CudaHost(Host):
@@ -76,10 +75,10 @@ class CudaHost(Host):
         return [f"with on_device({self._device}):", *indented(first + lines)] if self.kernels else lines
 
     def call(self, call: ir.Call) -> None:
-        if call.measures or not is_plain(call) or reads_values(call):
+        if call.measures or not call.is_pure or reads_values(call):
             self.finish()
         self.lines += [f"{seed.name} = placed_seed({seed.name})" for seed in _seeds_read_by(call)]
-        if not is_plain(call) or _draws(call):
+        if not call.is_pure or _draws(call):
             self._note_effect()
         super().call(call)
         if self._first_effect is None:
@@ -127,7 +126,7 @@ class CudaHost(Host):
         if kernel is None:
             kernel = TritonKernel(f"kernel{len(self.kernels)}", launch.kernel, binding)
             self.kernels[launch.kernel, binding] = kernel
-            self._reaches[kernel.name] = list(dict.fromkeys(map(operations.reach, analysis.indices(launch.kernel))))
+            self._reaches[kernel.name] = list(dict.fromkeys(map(ix.magnitude, analysis.indices(launch.kernel))))
         own_names = {scalar.name: name for scalar, name in zip(launch.kernel.scalars, launch.scalars)}
 
         def outside(index: ix.Index, is_absolute: bool = False) -> ix.Index:
@@ -137,9 +136,9 @@ class CudaHost(Host):
                 index, {s: ix.Symbol(spelled[s].format(own_names[s.name]), low=s.low) for s in spelled}
             )
 
-        lengths = [outside(analysis.points(each.loops)) for each in kernel.passes]
+        lengths = [outside(ix.trip_count(each.loops)) for each in kernel.passes]
         reaches = [outside(each, is_absolute=True) for each in self._reaches[kernel.name]]
-        sizes = [str(outside(analysis.points(launch.kernel.loops))), _greatest(lengths), _greatest(reaches)]
+        sizes = [str(outside(ix.trip_count(launch.kernel.loops))), _greatest(lengths), _greatest(reaches)]
         forms = {float: "float_bits({})", bool: "int({})", int: "{}"}
         scalars = [forms[scalar.type].format(own_names[scalar.name]) for scalar in launch.kernel.scalars]
         moved = [str(offset) for offset in offsets if offset != 0]
@@ -151,14 +150,6 @@ class CudaHost(Host):
             return buffer.name, offset
         name = self._arena_views.setdefault(buffer.dtype, str(buffer.dtype).replace("torch.", "arena_"))
         return name, self.program.offsets[buffer.name] // buffer.dtype.itemsize + offset
-
-
-def is_plain(call: ir.Call) -> bool:
-    """Whether all that it does is to compute its results."""
-    schema = getattr(call.target, "_schema", None)
-    if schema is None:
-        return getattr(call.target, "__module__", None) in PURE_MODULES
-    return schema.name.startswith("aten::") and "print" not in schema.name and not schema.is_mutable
 
 
 def reads_values(call: ir.Call) -> bool:

@@ -146,15 +146,3 @@ def index(expression: ix.Index) -> str:
 
 def grouped(expression: ix.Index) -> str:
     return f"({index(expression)})" if isinstance(expression, ix.Sum) else index(expression)
-
-
-def reach(expression: ix.Index) -> ix.Index:
-    """A bound on the absolute value of an index and of each part of it, if the scalars are their absolute values."""
-    match expression:
-        case int():
-            return abs(expression)
-        case ix.Symbol():
-            return expression if expression.extent is None else reach(expression.extent)
-        case ix.Operation(left, right):
-            return reach(left) + reach(right)
-    return sum((abs(c) * ix.product(map(reach, atoms)) for atoms, c in expression.terms), 0)

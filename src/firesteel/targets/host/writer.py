@@ -140,7 +140,7 @@ def _is_call_of_a_module(line: UserLine) -> bool:
     return line.file.endswith(os.path.join("torch", "nn", "modules", "module.py"))
 
 
-def _stages(steps: Sequence[ir.Step]) -> Iterator[Stage]:
+def _stages(steps: Sequence[ir.ProgramStep]) -> Iterator[Stage]:
     run: list[NativeStep] = []
     for step in steps:
         if isinstance(step, ir.Call):

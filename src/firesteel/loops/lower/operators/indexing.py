@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from firesteel.loops import ir
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower.axes import Indices, axes_of, replaced
 from firesteel.loops.lower.context import Context
@@ -16,7 +17,7 @@ from firesteel.loops.lower.operators.promotion import aten, element, overloads, 
 from firesteel.loops.lower.operators.scans import scan
 from firesteel.loops.lower.operators.views import axis_of
 from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import HALVES, Term, apply, combining, constant, larger, neutral, where, widened
+from firesteel.loops.lower.terms import HALVES, Term, apply, combining, constant, larger, where, widened
 
 Locate = Callable[[Indices], Sequence[Index | Lookup]]
 
@@ -225,7 +226,7 @@ def scatter_reduce(
         counts = scatter(cx, _constant(cx, int(include_self), x.sizes, torch.int64), dim, indices, 1, reduce="add")
         return cx.pointwise(lambda total, count: total / larger(count, 1).to(total.dtype), sums, counts)
     require(reduce in _REDUCTIONS)
-    start = x if include_self else scatter(cx, x, dim, indices, neutral(_REDUCTIONS[reduce], x.dtype))
+    start = x if include_self else scatter(cx, x, dim, indices, ir.identity(_REDUCTIONS[reduce], x.dtype))
     return scatter(cx, start, dim, indices, source, reduce=reduce)
 
 

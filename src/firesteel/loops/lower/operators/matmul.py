@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, MatrixProduct, compute_dtype
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, compute_dtype
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower.axes import Indices, replaced
 from firesteel.loops.lower.context import Context, Products
@@ -94,7 +94,7 @@ def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.dtype == torch.bfloat16 and cx.products is Products.PAIRED and not cx.trades_exactness:
         left = left if at_most(FEWEST_PAIRED, product(sizes) * left.sizes[-1]) else widened(cx, left)
     last_two = len(sizes) - 1, len(sizes) - 2
-    return cx.contract(MatrixProduct(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
+    return cx.contract(Matmul(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
 
 
 @lowers(aten.mv.default)

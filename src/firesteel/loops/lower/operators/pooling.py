@@ -27,7 +27,6 @@ from firesteel.loops.lower.terms import (
     extreme,
     holds,
     mask_of,
-    neutral,
     position,
     where,
     widened,
@@ -81,7 +80,7 @@ def _pool(
             at += (j if is_whole else start + j * window.dilation,)
             inside += mask_of((at[-1] - start, 0, None) if is_whole else (at[-1], 0, size), (at[-1] - end, None, 0))
         value = each(x.at(at, inside), point, at)
-        return where(holds(inside), value, neutral(combine, value.dtype))
+        return where(holds(inside), value, ir.identity(combine, value.dtype))
 
     taps = [size if is_whole else each.taps for each, size, is_whole in zip(windows, x.sizes[first:], whole)]
     if not all(isinstance(count, int) for count in taps) or math.prod(static(*taps)) > MOST_UNROLLED:

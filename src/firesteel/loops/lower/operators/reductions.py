@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firesteel.loops import ir
 from firesteel.loops.ir.index import Index, dot, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, dense, replaced
@@ -26,7 +27,6 @@ from firesteel.loops.lower.terms import (
     larger,
     log,
     mask_of,
-    neutral,
     position,
     sqrt,
     where,
@@ -70,7 +70,7 @@ def reduce(cx: Context, combine: str, x: Lazy, axes: Sequence[int], each: Callab
         inside = mask_of((at[axis], None, x.sizes[axis]))
         value = each(x.at(at, inside))
 
-        return where(holds(inside), value, neutral(combine, value.dtype))
+        return where(holds(inside), value, ir.identity(combine, value.dtype))
 
     parts = cx.fold(combine, replaced(sizes, axis, PARTS), replaced(over, axes.index(axis), length), part)
     return reduce(cx, combine, parts, [axis])

@@ -21,14 +21,14 @@ class Writes:
         is_in_order = not final or (commit is not None and commit.keeps_order)
         self._unbroken = set() if is_in_order else set(map(id, steps[final[0] + 1 : final[-1] + 1]))
 
-    def is_final(self, step: ir.Step) -> bool:
+    def is_final(self, step: ir.ProgramStep) -> bool:
         return id(step) in self._final
 
-    def may_stop_before(self, step: ir.Step) -> bool:
+    def may_stop_before(self, step: ir.ProgramStep) -> bool:
         return id(step) not in self._unbroken
 
 
-def _writes_an_input(step: ir.Step) -> bool:
+def _writes_an_input(step: ir.ProgramStep) -> bool:
     if isinstance(step, ir.Call):
         return step.target is update or bool(getattr(getattr(step.target, "_schema", None), "is_mutable", False))
     return any(buffer.storage is ir.Storage.INPUT for buffer in analysis.writes(step))

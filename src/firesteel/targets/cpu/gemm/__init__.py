@@ -25,7 +25,7 @@ def emit(
     k: KernelBuilder, step: ir.Contract, operands: Sequence[Any], epilogue: Any, extras: Sequence[Strided]
 ) -> None:
     """Write the kernel of one `Contract` step. The product says which of its arguments may be None."""
-    match product := Scheduled.of(step) or step.product:
+    match product := Scheduled.of(step) or step.contraction:
         case Scheduled():
             left, *rights = pointers = [each.pointer for each in operands]
             layouts = [_Layout(each.symbolic_sizes, each.symbolic_strides) for each in operands]
@@ -34,7 +34,7 @@ def emit(
             def multiply(offset: IntValue, epilogue: Epilogue) -> None:
                 schedule_for(plan)(k, plan, [left + offset, *rights], epilogue).schedule()
 
-            if step.follower is None:
+            if step.consumer is None:
                 multiply(0, epilogue)
             else:
                 banded.emit(k, step, plan.axes, epilogue, multiply)

@@ -1,4 +1,4 @@
-"""A product and its follower, band by band. One thread takes a band through both, with the results in its scratch."""
+"""A product and its consumer, band by band. One thread takes a band through both, with the results in its scratch."""
 
 from __future__ import annotations
 
@@ -25,27 +25,29 @@ def emit(
     k: KernelBuilder, step: ir.Contract, axes: Axes, epilogue: Epilogue, multiply: Callable[[IntValue, Epilogue], None]
 ) -> None:
     """`multiply` writes the product of one band, given how far on that starts in the left operand."""
-    follower, filling = step.follower, step.epilogue
-    assert follower is not None and filling is not None
-    launch, start = follower.launch, Point.start(k, follower.launch)
-    outer, inner = launch.kernel.loops[: len(follower.turns)], launch.kernel.loops[len(follower.turns) :]
+    consumer, filling = step.consumer, step.epilogue
+    assert consumer is not None and filling is not None
+    launch, start = consumer.launch, Point.start(k, consumer.launch)
+    outer, inner = launch.kernel.loops[: len(consumer.ranges)], launch.kernel.loops[len(consumer.ranges) :]
     store = next(each for each in filling.kernel.body if isinstance(each, ir.Store))
-    scratch, bands = k.private(follower.between.dtype, ix.product(follower.sizes)), ix.extent_of(follower.band)
+    scratch, bands = k.private(consumer.intermediate.dtype, ix.product(consumer.sizes)), ix.extent_of(consumer.tile)
 
     with k.tasks(k.index(bands)) as band, k.alone(), ExitStack() as loops:
         at = lambda index: evaluate_index(k, index, lambda _: band)
-        whole = scratch + -at(ix.substitute(store.index, dict(zip(filling.kernel.loops, follower.corner))))
+        whole = scratch + -at(ix.substitute(store.index, dict(zip(filling.kernel.loops, consumer.corner))))
 
         def redirected(point: Point, launch: ir.Launch) -> list[PointerValue]:
             pairs = zip(launch.pointers, point.pointers)
-            return [whole + k.index(each.offset) if each.buffer == follower.between else old for each, old in pairs]
+            return [
+                whole + k.index(each.offset) if each.buffer == consumer.intermediate else old for each, old in pairs
+            ]
 
         moved = replace(epilogue.start, pointers=redirected(epilogue.start, filling))
-        left = ix.dot([follower.corner[axis.result] for axis in axes.rows], [axis.left for axis in axes.rows])
-        multiply(at(left), Epilogue(moved, [at(each) for each in follower.corner]))
+        left = ix.dot([consumer.corner[axis.result] for axis in axes.rows], [axis.left for axis in axes.rows])
+        multiply(at(left), Epilogue(moved, [at(each) for each in consumer.corner]))
         work = k.work
 
-        turns = [loops.enter_context(k.loop(at(first), at(stop), runs=True)) for first, stop in follower.turns]
+        turns = [loops.enter_context(k.loop(at(first), at(stop), runs=True)) for first, stop in consumer.ranges]
         rest = replace(start, kernel=replace(launch.kernel, loops=inner), pointers=redirected(start, launch))
         emit_loops(rest.at(dict(zip(outer, turns))))
     k.work, k.flops = work * bands + vector_plan.work(launch.kernel), (k.flops or 0) * bands

@@ -96,7 +96,7 @@ class Plan:
     @property
     def streamed_rows(self) -> int:
         """Up to how many rows the right operand is better read where it lies. 0 if its strides forbid that."""
-        if not self.is_plain or self.axes.gathered:
+        if not self.is_plain or self.axes.im2col:
             return 0
         if self.inner.left == self.inner.right == 1:
             return self.tiling.lanes // 2 if self.flipped_rows >= MOST_DOTS else MOST_DOTS

@@ -24,9 +24,9 @@ class Gathered(Contraction):
     def panels(
         self, right: Matrix, first: IntValue, column: IntValue, count: IntValue, columns: IntValue
     ) -> tuple[Panels, IntValue]:
-        assert self.axes.gathered is not None
+        assert self.axes.im2col is not None
         k, (depth, widest), width = self.k, self.plan.blocks.largest, self.plan.tiling.width
-        pixels, window = (merged(axes) for axes in self.axes.gathered)
+        pixels, window = (merged(axes) for axes in self.axes.im2col)
         piece = math.gcd(number(window[-1].extent), self.lanes) if window[-1].right == 1 else 1
         by_row, by_piece = k.private(torch.int64, depth), k.private(torch.int64, widest // piece)
         with k.loop(0, count) as row:

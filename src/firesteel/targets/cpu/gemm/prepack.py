@@ -57,7 +57,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         if (buffer := buffers[key]) is None:
             return step
         mementos = [replace(each, buffer=buffer, offset=0) for each in rights]
-        return replace(step, product=node, operands=(left, *mementos))
+        return replace(step, contraction=node, operands=(left, *mementos))
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         program = _rewritten(program, with_panels)
@@ -96,7 +96,7 @@ class _HugePages:
 
 
 def _rewritten(program: ir.Program, rewrite: Callable[[ir.Contract, Scheduled], ir.Contract]) -> ir.Program:
-    def step_for(step: ir.Step) -> ir.Step:
+    def step_for(step: ir.ProgramStep) -> ir.ProgramStep:
         return rewrite(step, node) if isinstance(step, ir.Contract) and (node := Scheduled.of(step)) else step
 
     return replace(program, steps=tuple(map(step_for, program.steps)))

@@ -9,7 +9,7 @@ import torch
 
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
-from firesteel.loops.ir.contraction import Layout, Operands, SumOfProducts
+from firesteel.loops.ir.contraction import GemmLike, Layout, Operands
 from firesteel.loops.ir.index import Index
 from firesteel.targets.cpu.gemm import narrow, winograd
 from firesteel.targets.cpu.gemm.banded import of_a_band
@@ -21,32 +21,32 @@ from firesteel.targets.cpu.gemm.loop_nest import Contraction
 
 @dataclass(frozen=True)
 class Scheduled:
-    product: SumOfProducts
+    contraction: GemmLike
     choices: Choices = Choices()
     packed_from: torch.dtype | None = None  # if set, the right operand's buffer is prepacked and its view a memento
     band: tuple[Index, ...] = ()  # the sizes of the box of the result that is made at a time, if not all
 
     @classmethod
     def of(cls, step: ir.Contract) -> Scheduled | None:
-        if isinstance(step.product, SumOfProducts):
-            return cls(step.product, band=step.follower.sizes if step.follower else ())
-        return step.product if isinstance(step.product, cls) else None
+        if isinstance(step.contraction, GemmLike):
+            return cls(step.contraction, band=step.consumer.sizes if step.consumer else ())
+        return step.contraction if isinstance(step.contraction, cls) else None
 
     def __str__(self) -> str:
-        return f"{self.product}{' prepacked' * (self.packed_from is not None)}"
+        return f"{self.contraction}{' prepacked' * (self.packed_from is not None)}"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
         assert self.packed_from is None, "only a kernel reads panels"
-        return self.product.evaluate(operands)
+        return self.contraction.evaluate(operands)
 
     def plan(self, machine: Machine, layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]) -> Plan:
-        axes, is_packed = self.product.axes(*layouts), self.packed_from is not None
+        axes, is_packed = self.contraction.axes(*layouts), self.packed_from is not None
         axes = of_a_band(axes, self.band) if self.band else axes
         return Plan(machine, axes, dtypes[0], self.packed_from or dtypes[1], self.choices, is_packed)
 
 
 def schedule_for(plan: Plan) -> type[Contraction]:
-    if plan.axes.gathered:
+    if plan.axes.im2col:
         return Gathered
     if plan.axes.column.left != 0:
         return Depthwise

@@ -42,7 +42,7 @@ class Tuner:
             return step
         layouts = [(view.buffer.dtype, view.sizes, view.strides) for view in views]
         is_constant = views[1].buffer.storage is ir.Storage.CONSTANT
-        key = repr((node.product, layouts, is_constant, self.machine.name, torch.get_num_threads()))
+        key = repr((node.contraction, layouts, is_constant, self.machine.name, torch.get_num_threads()))
         if key not in self._known:
             remembered = cache.get("tuning", key, label=str(node))
             if remembered is None:
@@ -51,7 +51,7 @@ class Tuner:
                     remembered = tuple(self._fastest(node, views, sizes, is_constant))
                 cache.put("tuning", key, remembered, label=str(node))
             self._known[key] = Choices(*remembered)
-        return replace(step, product=replace(node, choices=self._known[key]))
+        return replace(step, contraction=replace(node, choices=self._known[key]))
 
     def _fastest(
         self, node: Scheduled, views: Sequence[ir.View], sizes: tuple[ix.Index, ...], is_constant: bool
@@ -93,7 +93,7 @@ def _alone(
     strides = layout.with_innermost(sizes, range(len(sizes)), plan.axes.column.result)
     result = ir.Buffer("result", ir.Storage.FRESH, plan.dtype, device, sizes, strides)
     value, loops = ir.Value(0, plan.dtype), tuple(ix.Symbol(f"i{axis}", size) for axis, size in enumerate(sizes))
-    body = ir.Produced(value), ir.Store(0, ix.dot(loops, strides), value)
+    body = ir.ContractionResult(value), ir.Store(0, ix.dot(loops, strides), value)
     epilogue = ir.Launch(ir.Kernel((ir.Parameter(plan.dtype, True),), (), loops, body), (ir.Pointer(result),), ())
     operands = tuple(ir.View(buffer, view.sizes, view.strides) for buffer, view in zip(buffers, views))
     inputs = tuple(buffer for buffer in buffers if buffer.name not in constants)

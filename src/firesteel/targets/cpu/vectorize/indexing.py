@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from firesteel.llvm.ir_builder import IRBuilder
@@ -28,17 +27,6 @@ def evaluate_index(b: IRBuilder, index: ix.Index, lookup: Callable[[ix.Symbol], 
         else:
             terms.append(term)
     return sum(sorted(terms, key=_outermost_first), constant)
-
-
-def magnitude(index: ix.Index) -> float:
-    """A bound on the absolute value of `index` and of every part of it."""
-    if isinstance(index, int):
-        return abs(index)
-    if isinstance(index, ix.Symbol):
-        return math.inf if index.extent is None else magnitude(index.extent)
-    if isinstance(index, ix.Operation):
-        return max(magnitude(index.left), magnitude(index.right))
-    return sum(abs(coefficient) * math.prod(map(magnitude, monomial)) for monomial, coefficient in index.terms)
 
 
 def _outermost_first(value: IntValue) -> tuple[int, int]:

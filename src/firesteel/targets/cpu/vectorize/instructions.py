@@ -29,25 +29,13 @@ def combine(how: ir.Combine, total: SSAValue, value: SSAValue) -> SSAValue:
     return OPERATIONS["or" if how == "add" and total.dtype == torch.bool else how](total, value)
 
 
-def identity(combine: ir.Combine, dtype: torch.dtype) -> float:
-    if combine in ("add", "or"):
-        return 0
-    if combine in ("mul", "and"):
-        return 1
-    if dtype.is_floating_point:
-        return math.inf if combine == "min" else -math.inf
-    if dtype == torch.bool:
-        return combine == "min"
-    return int(torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min)
-
-
 def cost(statements: Sequence[ir.Statement]) -> int:
     """About how many instructions one vector of these statements takes, passes aside."""
     return sum(COSTS.get(each.op, 1) if isinstance(each, ir.Apply) else _is_work(each) for each in statements)
 
 
 def _is_work(statement: ir.Statement) -> bool:
-    return not isinstance(statement, ir.Constant | ir.Argument | ir.Pass)
+    return not isinstance(statement, ir.Constant | ir.Argument | ir.SerialLoop)
 
 
 def _extreme(name: str) -> Callable[[SSAValue, SSAValue], SSAValue]:

@@ -10,6 +10,7 @@ import torch
 
 from firesteel.llvm.ssa import IntValue, SSAValue
 from firesteel.loops import ir
+from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import instructions, transpose, vector_plan
@@ -39,7 +40,7 @@ def emit_loops(start: Point) -> None:
         _by_tiles(start, tiling, vector_plan.lanes_for(k.machine, loop, kernel.body))
         return
     lanes = vector_plan.lanes_for(k.machine, loop, kernel.body, vector_plan.estimate_points(*kernel.loops))
-    passes, cost = Passes(start, lanes), instructions.cost(list(vector_plan.flattened(kernel.body)))
+    passes, cost = Passes(start, lanes), instructions.cost(list(analysis.flattened(kernel.body)))
 
     def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         if vector_plan.goes_by_slabs(k.machine, kernel):
@@ -56,9 +57,9 @@ def _stores_anything(point: Point) -> SSAValue | bool:
     if not isinstance(store, ir.Store) or store.mask is None:
         return True
     for each in before:
-        indices = (each.index, each.low or 0, each.high or 0) if isinstance(each, ir.Within) else ()
+        indices = (each.index, each.low or 0, each.high or 0) if isinstance(each, ir.InRange) else ()
         moves = any(point.kernel.loops[-1] in ix.symbols_of(index) for index in indices)
-        if moves or not isinstance(each, ir.Within | ir.Constant | ir.Apply):
+        if moves or not isinstance(each, ir.InRange | ir.Constant | ir.Apply):
             return True
     outside = point.at({})
     for each in before:
@@ -68,10 +69,10 @@ def _stores_anything(point: Point) -> SSAValue | bool:
 
 def _by_slabs(point: Point, first: IntValue, stop: IntValue, lanes: int, cost: int, passes: Passes) -> None:
     """Walking down each narrow column would miss the caches and the TLB at every step. So go across a few rows."""
-    k, loop, (each,) = point.k, point.kernel.loops[-1], vector_plan.passes(point.kernel)
+    k, loop, (each,) = point.k, point.kernel.loops[-1], point.kernel.serial_loops
     carried = [statement.result for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
     saved = {result: k.private(torch.float64, SLAB_WIDTH) for result in carried}
-    height = point.scalar_index(vector_plan.points(each.loops))
+    height = point.scalar_index(ix.trip_count(each.loops))
     with k.loop(first, stop, SLAB_WIDTH, runs=True) as left, k.loop(0, k.max(height, 1), SLAB_HEIGHT, runs=True) as top:
 
         def body(vector: Point) -> None:
@@ -109,7 +110,7 @@ def divide(
         innermost(start, 0, 1)
         return
     extents = [start.scalar_index(ix.extent_of(loop)) for loop in loops]
-    level = _level_to_divide(loops, weight=1 + len(vector_plan.passes(start.kernel)) * SMALL_PART)
+    level = _level_to_divide(loops, weight=1 + len(start.kernel.serial_loops) * SMALL_PART)
     is_last = level == len(loops) - 1
     unit = step if is_last else 1
     across = (extents[level] + (unit - 1)) // unit
@@ -139,7 +140,7 @@ def _level_to_divide(loops: Sequence[ix.Symbol], weight: int) -> int:
     parts = 1
     for level, loop in enumerate(loops):
         parts *= loop.extent if isinstance(loop.extent, int) else 1
-        below = vector_plan.points(loops[level + 1 :])
+        below = ix.trip_count(loops[level + 1 :])
         if parts >= ENOUGH_PARTS or (isinstance(below, int) and below * weight <= SMALL_PART):
             return level
     return len(loops) - 1

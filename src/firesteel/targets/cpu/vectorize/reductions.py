@@ -51,7 +51,7 @@ class Accumulator:
     def __init__(self, point: Point, statement: ir.Reduce | ir.Scan, lanes: int, is_long: bool) -> None:
         k, dtype = point.k, statement.result.dtype
         self._combine = statement.combine
-        self._identity = k.value(instructions.identity(statement.combine, dtype), dtype, lanes)
+        self._identity = k.value(ir.identity(statement.combine, dtype), dtype, lanes)
         self._partial = k.variable(self._identity)
         is_blocked = is_long and isinstance(statement, ir.Reduce) and self._combine == "add" and dtype.is_floating_point
         self.total = k.variable(k.value(0.0, torch.float64, lanes)) if is_blocked else None
@@ -88,7 +88,7 @@ class Passes:
     def __init__(self, start: Point, lanes: int | None) -> None:
         self._lanes = lanes
         self._rows: dict[int, PointerValue] = {}  # by the number of the value that they keep
-        passes = vector_plan.passes(start.kernel)
+        passes = start.kernel.serial_loops
         self._row_unit = max(
             (vector_plan.pass_lanes(start.k.machine, start.kernel, each) for each in passes), default=1
         )
@@ -96,12 +96,12 @@ class Passes:
         for each in passes:
             size = start.in_program_names(ix.product(self._row_sizes(each))) * (lanes or 1)
             for statement in each.body:
-                if isinstance(statement, ir.Recall) and statement.source.number not in self._rows:
+                if isinstance(statement, ir.Reload) and statement.source.number not in self._rows:
                     self._rows[statement.source.number] = start.k.private(statement.source.dtype, size)
 
     def run_body(self, point: Point) -> None:
         for statement in point.kernel.body:
-            if isinstance(statement, ir.Pass):
+            if isinstance(statement, ir.SerialLoop):
                 self._run_pass(point, statement)
             else:
                 point.run(statement)
@@ -109,7 +109,7 @@ class Passes:
     def run_slab(self, point: Point, slab: Slab) -> None:
         """The body of a kernel with one pass, but only some turns of that. What follows it waits for the last slab."""
         k, body = point.k, point.kernel.body
-        (each,) = vector_plan.passes(point.kernel)
+        (each,) = point.kernel.serial_loops
         for statement in body[: body.index(each)]:
             point.run(statement)
         self._run_pass(point, each, slab)
@@ -117,10 +117,10 @@ class Passes:
             for statement in body[body.index(each) + 1 :]:
                 point.run(statement)
 
-    def _run_pass(self, outside: Point, each: ir.Pass, slab: Slab | None = None) -> None:
+    def _run_pass(self, outside: Point, each: ir.SerialLoop, slab: Slab | None = None) -> None:
         k = outside.k
         step = 1 if self._lanes else vector_plan.pass_lanes(k.machine, outside.kernel, each)
-        is_long = not ix.at_most(vector_plan.points(each.loops), BLOCK * step)
+        is_long = not ix.at_most(ix.trip_count(each.loops), BLOCK * step)
         accumulators = {
             statement.result: Accumulator(outside, statement, self._lanes or step, is_long)
             for statement in each.body
@@ -136,8 +136,8 @@ class Passes:
             self._run_point(point, each, accumulators)
 
         with ExitStack() as nest:
-            if not ix.at_most(1, vector_plan.points(each.loops)):
-                nest.enter_context(k.when(outside.scalar_index(vector_plan.points(each.loops)) > 0))
+            if not ix.at_most(1, ix.trip_count(each.loops)):
+                nest.enter_context(k.when(outside.scalar_index(ix.trip_count(each.loops)) > 0))
             turns = [nest.enter_context(k.loop(0, extent, runs=True)) for extent in extents[:-1]]
             point = outside.at(dict(zip(each.loops, turns)))
             first: IntValue = 0
@@ -161,7 +161,7 @@ class Passes:
             if isinstance(statement, ir.Reduce):
                 outside.values[statement.result.number] = accumulators[statement.result].result(fold=not self._lanes)
 
-    def _run_point(self, point: Point, each: ir.Pass, accumulators: dict[ir.Value, Accumulator]) -> None:
+    def _run_point(self, point: Point, each: ir.SerialLoop, accumulators: dict[ir.Value, Accumulator]) -> None:
         k = point.k
         for pointer, index in self._ahead.get(id(each), ()):
             start = point.pointers[pointer] + point.scalar_index(index)
@@ -171,7 +171,7 @@ class Passes:
             if isinstance(statement, ir.Reduce | ir.Scan):
                 mask = None if self._lanes else point.mask
                 point.values[statement.result.number] = accumulators[statement.result].add(point[statement.value], mask)
-            elif isinstance(statement, ir.Recall):
+            elif isinstance(statement, ir.Reload):
                 row = self._rows[statement.source.number] + self._position(point, each)
                 point.values[statement.result.number] = k.load(row, point.lanes, point.mask)
             else:
@@ -180,14 +180,14 @@ class Passes:
             if result is not None and result.number in self._rows:
                 k.store(self._rows[result.number] + self._position(point, each), k.splat(point[result], point.lanes))
 
-    def _row_sizes(self, each: ir.Pass) -> list[ix.Index]:
+    def _row_sizes(self, each: ir.SerialLoop) -> list[ix.Index]:
         """Rows along the vectors have room for a last, partial vector to be stored whole."""
         sizes = [ix.extent_of(loop) for loop in each.loops]
         if sizes and not self._lanes:
             sizes[-1] = (sizes[-1] + self._row_unit - 1) // self._row_unit * self._row_unit
         return sizes
 
-    def _position(self, point: Point, each: ir.Pass) -> IntValue:
+    def _position(self, point: Point, each: ir.SerialLoop) -> IntValue:
         position: ix.Index = 0
         for loop, size in zip(each.loops, self._row_sizes(each)):
             position = position * size + loop

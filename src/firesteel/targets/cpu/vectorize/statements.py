@@ -13,7 +13,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import instructions
-from firesteel.targets.cpu.vectorize.indexing import evaluate_index, magnitude
+from firesteel.targets.cpu.vectorize.indexing import evaluate_index
 
 INT32_LIMIT = 2**31
 
@@ -87,13 +87,13 @@ class Point:
         if stride == 0:
             return self.scalar_index(index), None
         if stride is not None:
-            dtype = torch.int32 if magnitude(stride) * self.lanes < INT32_LIMIT else torch.int64
+            dtype = torch.int32 if ix.at_most(ix.magnitude(stride) * self.lanes + 1, INT32_LIMIT) else torch.int64
             return self.scalar_index(index), self.k.iota(self.lanes, dtype) * self.scalar_index(stride)
         varying: ix.Index = 0
         for monomial, coefficient in ix.terms_of(index):
             if any(symbol == self.along or self._is_vector(symbol) for atom in monomial for symbol in atom.symbols):
                 varying += ix.product(monomial) * coefficient
-        dtype = torch.int32 if magnitude(varying) < INT32_LIMIT else torch.int64
+        dtype = torch.int32 if ix.at_most(ix.magnitude(varying) + 1, INT32_LIMIT) else torch.int64
 
         def lookup(symbol: ix.Symbol) -> IntValue:
             value = self._lookup(symbol)
@@ -133,7 +133,7 @@ class Epilogue:
         if loops:
             point = point.vector_at(loops[axis], indices[axis], value.lanes, mask)
         for statement in self.kernel.body:
-            if isinstance(statement, ir.Produced):
+            if isinstance(statement, ir.ContractionResult):
                 point.values[statement.result.number] = value.to(statement.result.dtype)
             else:
                 point.run(statement)
@@ -147,7 +147,7 @@ def _apply(point: Point, statement: ir.Apply) -> SSAValue:
     return instructions.apply(statement.op, operands, dtype)
 
 
-def _within(point: Point, statement: ir.Within) -> SSAValue:
+def _within(point: Point, statement: ir.InRange) -> SSAValue:
     k, result = point.k, None
     for limit, is_low in ((statement.low, True), (statement.high, False)):
         if limit is None:
@@ -270,7 +270,7 @@ def _store(point: Point, store: ir.Store) -> None:
         write(point.active(store.mask))
 
 
-def _bind(point: Point, bind: ir.Bind) -> None:
+def _bind(point: Point, bind: ir.IndirectIndex) -> None:
     value, extent = point[bind.value], point.index(ix.extent_of(bind.symbol))
     point.symbols[bind.symbol] = point.k.select(value.view(torch.uint64) < extent.view(torch.uint64), value, 0)
 
@@ -291,11 +291,11 @@ def _constant(point: Point, constant: ir.Constant) -> SSAValue:
 RULES: Mapping[type, Callable[..., SSAValue | None]] = {
     ir.Constant: _constant,
     ir.Argument: lambda point, argument: point.k.scalar(point.scalars[argument.name], float),
-    ir.Position: lambda point, position: point.index(position.index),
-    ir.Within: _within,
+    ir.IndexValue: lambda point, position: point.index(position.index),
+    ir.InRange: _within,
     ir.Apply: _apply,
     ir.Load: _load,
     ir.Store: _store,
-    ir.Bind: _bind,
+    ir.IndirectIndex: _bind,
     ir.Check: _check,
 }

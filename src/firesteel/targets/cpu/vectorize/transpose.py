@@ -26,14 +26,10 @@ class Tiling(NamedTuple):
 
 
 def tiling(kernel: ir.Kernel) -> Tiling | None:
-    if (
-        len(kernel.loops) < 2
-        or vector_plan.passes(kernel)
-        or vector_plan.estimate(kernel.loops[-1].extent) < SMALLEST_SIDE
-    ):
+    if len(kernel.loops) < 2 or kernel.serial_loops or vector_plan.estimate(kernel.loops[-1].extent) < SMALLEST_SIDE:
         return None
     *others, last = kernel.loops
-    bound = {statement.symbol for statement in kernel.body if isinstance(statement, ir.Bind)}
+    bound = {statement.symbol for statement in kernel.body if isinstance(statement, ir.IndirectIndex)}
     found = defaultdict(list)
     for access in kernel.body:
         if not isinstance(access, ir.Load | ir.Store) or access.mask is not None or getattr(access, "combine", None):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import flattened, varying_symbols
 from firesteel.targets.cpu.vectorize import instructions
 
 TYPICAL_EXTENT = 256  # what a symbolic factor of an extent counts as
@@ -25,27 +26,14 @@ def estimate(extent: ix.Index | None) -> int:
     return TYPICAL_EXTENT * max([1, *(factor for atoms, factor in ix.terms_of(extent or 1) if atoms)])
 
 
-def points(loops: Sequence[ix.Symbol]) -> ix.Index:
-    return ix.product(map(ix.extent_of, loops))
-
-
 def estimate_points(*loops: ix.Symbol) -> int:
     return math.prod(estimate(loop.extent) for loop in loops)
 
 
-def passes(kernel: ir.Kernel) -> list[ir.Pass]:
-    return [statement for statement in kernel.body if isinstance(statement, ir.Pass)]
-
-
-def flattened(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
-    for statement in body:
-        yield from statement.body if isinstance(statement, ir.Pass) else (statement,)
-
-
 def work(kernel: ir.Kernel) -> ix.Index:
     """In the driver's unit: an instruction on one lane."""
-    inside = sum((points(each.loops) * (instructions.cost(each.body) + 2) for each in passes(kernel)), 0)
-    return points(kernel.loops) * (inside + instructions.cost(kernel.body) + 2)
+    inside = sum((ix.trip_count(each.loops) * (instructions.cost(each.body) + 2) for each in kernel.serial_loops), 0)
+    return ix.trip_count(kernel.loops) * (inside + instructions.cost(kernel.body) + 2)
 
 
 def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], turns: int = 1) -> int:
@@ -66,11 +54,11 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], t
     return lanes
 
 
-def pass_lanes(machine: Machine, kernel: ir.Kernel, each: ir.Pass) -> int:
+def pass_lanes(machine: Machine, kernel: ir.Kernel, each: ir.SerialLoop) -> int:
     """1 where the points of a pass must go in order."""
     if not each.loops or any(isinstance(statement, ir.Scan) for statement in each.body):
         return 1
-    varying = _varying_symbols(each.body, each.loops[-1])
+    varying = varying_symbols(each.body, each.loops[-1])
     for store in (statement for statement in each.body if isinstance(statement, ir.Store)):
         if _stride(store.index, each.loops[-1], varying) in (0, None):
             return 1
@@ -79,13 +67,13 @@ def pass_lanes(machine: Machine, kernel: ir.Kernel, each: ir.Pass) -> int:
 
 def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
     """Whether vectors lie along the passes (as for sums of rows) or along the parallel loops (of columns)."""
-    if not kernel.loops or not passes(kernel):
+    if not kernel.loops or not kernel.serial_loops:
         return not kernel.loops
     outer = kernel.loops[-1]
     lanes = min(machine.lanes(), lanes_for(machine, outer, kernel.body))
     across = _vectors(outer, lanes) * _cost(kernel.body, outer, lanes, kernel.body)
     along = estimate(outer.extent) * instructions.cost(kernel.body)
-    for each in passes(kernel):
+    for each in kernel.serial_loops:
         turns = [estimate(loop.extent) for loop in each.loops]
         across += _vectors(outer, lanes) * math.prod(turns) * _cost(each.body, outer, lanes, kernel.body)
         width = min(machine.lanes(), pass_lanes(machine, kernel, each))
@@ -97,7 +85,7 @@ def vectorizes_passes(machine: Machine, kernel: ir.Kernel) -> bool:
 
 def goes_by_slabs(machine: Machine, kernel: ir.Kernel) -> bool:
     """Whether a kernel with vectors along its parallel loops goes down many long rows, and can pause between them."""
-    if len(passes(kernel)) != 1 or len((each := passes(kernel)[0]).loops) != 1:
+    if len(kernel.serial_loops) != 1 or len((each := kernel.serial_loops[0]).loops) != 1:
         return False
     before = kernel.body[: kernel.body.index(each)]
     width, height = estimate(kernel.loops[-1].extent), estimate(each.loops[0].extent)
@@ -112,7 +100,7 @@ def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tupl
 
     A kernel of several passes reads and writes memory in bursts, and leaves it idle while it computes in between.
     """
-    all_passes = [each for each in passes(kernel) if each.loops]
+    all_passes = [each for each in kernel.serial_loops if each.loops]
     computing = [each for each in all_passes if _has_vector_math(each.body)]
     if len(all_passes) < 2 or not kernel.loops or not computing:
         return {}
@@ -120,7 +108,7 @@ def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tupl
     row_bytes = 4 * estimate_points(*busiest.loops)
     if not 16 * row_bytes <= machine.l2 <= row_bytes * estimate_points(*kernel.loops):
         return {}
-    bound = {statement.symbol for statement in flattened(kernel.body) if isinstance(statement, ir.Bind)}
+    bound = {statement.symbol for statement in flattened(kernel.body) if isinstance(statement, ir.IndirectIndex)}
     rows = (
         (access.pointer, ix.substitute(access.index, {row: row + 1}))
         for each in all_passes
@@ -140,7 +128,7 @@ def _vectors(loop: ix.Symbol, lanes: int) -> int:
 
 
 def _cost(body: Sequence[ir.Statement], loop: ix.Symbol, lanes: int, context: Sequence[ir.Statement]) -> int:
-    varying = _varying_symbols(context, loop)
+    varying = varying_symbols(context, loop)
     accesses = (statement for statement in body if isinstance(statement, ir.Load | ir.Store))
     gathers = sum(_stride(access.index, loop, varying) not in (0, 1, -1, 2) for access in accesses)
     return instructions.cost(body) + gathers * GATHER_COST * lanes * (lanes > 1)
@@ -148,25 +136,3 @@ def _cost(body: Sequence[ir.Statement], loop: ix.Symbol, lanes: int, context: Se
 
 def _stride(index: ix.Index, loop: ix.Symbol, varying: set[ix.Symbol]) -> ix.Index | None:
     return ix.stride_along(index, loop) if varying.isdisjoint(ix.symbols_of(index)) else None
-
-
-def _varying_symbols(body: Sequence[ir.Statement], loop: ix.Symbol) -> set[ix.Symbol]:
-    """The bound symbols that change along `loop`."""
-    values: set[ir.Value | None] = set()
-    symbols = {loop}
-    for statement in flattened(body):
-        match statement:
-            case ir.Bind(symbol, value) if value in values:
-                symbols.add(symbol)
-            case ir.Apply(result, _, operands) if not values.isdisjoint(operands):
-                values.add(result)
-            case ir.Load(result, _, index, mask) if mask in values or not symbols.isdisjoint(ix.symbols_of(index)):
-                values.add(result)
-            case ir.Position(result, index) if not symbols.isdisjoint(ix.symbols_of(index)):
-                values.add(result)
-            case ir.Within(result, index, low, high):
-                if any(not symbols.isdisjoint(ix.symbols_of(each or 0)) for each in (index, low, high)):
-                    values.add(result)
-            case ir.Recall(result) | ir.Scan(result) | ir.Reduce(result):
-                values.add(result)
-    return symbols - {loop}
