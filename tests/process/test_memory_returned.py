@@ -17,7 +17,7 @@ import firesteel
 from firesteel import compiler
 from firesteel.compare.judge import Judge
 from firesteel.llvm import codegen
-from firesteel.platform import resources
+from firesteel.platform import current_platform, resources
 from firesteel.report import logs
 from firesteel.runtime.cpu import arenas, pools, recycling
 
@@ -125,7 +125,7 @@ def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
 
 def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
     monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
-    monkeypatch.setattr(resources, "cores", lambda: 2)
+    monkeypatch.setattr(current_platform(), "cores", lambda: 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     start = mock.Mock(side_effect=RuntimeError("can't start new thread"))
     monkeypatch.setattr(threading.Thread, "start", start)

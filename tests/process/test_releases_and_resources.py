@@ -16,7 +16,7 @@ from firesteel.compare import assertions
 from firesteel.compare.arithmetic import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
-from firesteel.platform import resources
+from firesteel.platform import current_platform, linux
 from firesteel.runtime.cache import environment
 from firesteel.runtime.cpu import recycling
 from firesteel.runtime.polyfills import lru_caches
@@ -201,17 +201,15 @@ def test_quotas_of_control_groups(membership, files, quotas, tmp_path, monkeypat
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert resources._quotas(tmp_path / "membership", tmp_path) == quotas
-    monkeypatch.setattr(resources, "_quotas", lambda *paths: quotas)
-    monkeypatch.setattr(resources, "_processors", lambda: 3)
-    assert resources.cores() == {2: 2, 0: 1}.get(min(quotas, default=3), 3)
+    assert linux._quotas(tmp_path / "membership", tmp_path) == quotas
+    monkeypatch.setattr(linux, "_quotas", lambda *paths: quotas)
+    monkeypatch.setattr(linux, "_processors", lambda: 3)
+    assert current_platform().cores() == {2: 2, 0: 1}.get(min(quotas, default=3), 3)
 
 
 @pytest.mark.slow
 def test_cores_are_counted_although_openmp_has_bound_the_thread():
-    source = (
-        "import torch; torch.ones(1 << 20).sum(); from firesteel.runtime import resources as r; print(r._processors())"
-    )
+    source = "import torch; torch.ones(1 << 20).sum(); from firesteel.platform import linux; print(linux._processors())"
     assert int(run_python(source, OMP_PROC_BIND="true")) == len(os.sched_getaffinity(0))
 
 

@@ -15,7 +15,7 @@ import torch
 
 from firesteel import api
 from firesteel.errors import FiresteelError, FiresteelWarning, environment_flag
-from firesteel.platform import loader
+from firesteel.platform import current_platform
 from firesteel.report.counters import stats
 from firesteel.report.printing import columns
 from firesteel.report.summary import duration
@@ -81,7 +81,7 @@ def _processor() -> Rows:
         target = f"{cpu.cpu}, {cpu.name}: {cpu.registers} vector registers of {cpu.vector_bytes * 8} bits"
     except (ImportError, OSError, FiresteelError) as error:
         target = f"cannot be compiled for: {error}"
-    has_openmp = loader.find_function("GOMP_parallel")
+    has_openmp = current_platform().thread_pool() is not None
     team = "torch's OpenMP" if has_openmp else "but kernels use one, since this torch has no OpenMP runtime"
     return [
         ("CPU", target),

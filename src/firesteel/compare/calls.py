@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,11 +11,12 @@ from torch import Tensor
 from firesteel.compare.other_threads import OtherThreads
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import Tape
+from firesteel.platform import current_platform
 from firesteel.report.counters import timed
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
-from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.interrupts import synchronous
 
 Result = TypeVar("Result")
 Operands = dict[str, list[Tensor]]  # of each call of a custom operator
@@ -120,5 +120,4 @@ def checking() -> Iterator[None]:
     """Time a check, and then hand back the memory that eager's temporaries took, which compiled code will not reuse."""
     with timed("verify"):
         yield
-        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, and needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        current_platform().trim_heap()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from pathlib import Path
 
-from firesteel.support.interrupts import synchronous
+from firesteel.platform import current_platform
 
 
 class OtherThreads:
@@ -20,13 +19,4 @@ class OtherThreads:
 
 def _turns() -> dict[int | None, object]:
     others = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
-    return {number: _scheduling_of(number) for number in others}
-
-
-def _scheduling_of(thread: int | None) -> object:
-    """A thread's clock would not do: on a virtual machine it can miss a short turn altogether."""
-    try:
-        return Path(f"/proc/self/task/{thread}/schedstat").read_bytes()
-    except synchronous(OSError):
-        is_gone = Path("/proc/self/schedstat").exists()  # `threading` never forgets a thread that C code started
-        return None if is_gone else object()  # equal to nothing, so the thread may have run
+    return {number: current_platform().scheduling_record(number) for number in others}

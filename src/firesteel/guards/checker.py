@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from firesteel.errors import CompilerError, report_fault
 from firesteel.guards.table import Check, GuardTable
+from firesteel.platform import current_platform
 from firesteel.report.counters import count
 from firesteel.runtime.polyfills.stdlib import is_only_thread
 from firesteel.support.interrupts import synchronous
@@ -18,7 +18,7 @@ FIRST_WAIT, LONGEST_WAIT = 32, 4096  # calls. Taking a snapshot costs about as m
 MOST_ERRORS = 4  # in a row
 
 _one_at_a_time = threading.Lock()
-os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+current_platform().register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Checker:

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from firesteel.platform.loader import Image, Library
-from firesteel.runtime.cpu.binding import builtin
+from firesteel.platform.loader import Image, Library, builtin
 from firesteel.support.interrupts import synchronous
 
 Check = Callable[..., tuple[Any, ...] | None]

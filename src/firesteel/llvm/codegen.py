@@ -20,7 +20,7 @@ from firesteel.errors import CompilerError
 from firesteel.llvm.function import Module
 from firesteel.llvm.linker import ObjectFile, link
 from firesteel.llvm.machine import Machine
-from firesteel.platform import resources
+from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image
 from firesteel.report.counters import count, timed
 from firesteel.runtime import cache
@@ -98,7 +98,7 @@ def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
 
 def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
     room = LEAST_ROOM + ROOM_PER_CHARACTER * max(map(len, texts))
-    threads = min(threads, resources.cores(), len(texts), MOST_THREADS)
+    threads = min(threads, current_platform().cores(), len(texts), MOST_THREADS)
     room_for_all = threads * (room + ROOM_PER_THREAD) + PARSED_PER_CHARACTER * sum(map(len, texts))
     if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and resources.has_room(room_for_all):
         with interrupts.suppress(_NoThreadError):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from llvmlite import binding as llvm
 
 from firesteel.errors import CompilerError, OptionError
+from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 
 KIB = 1024
@@ -74,9 +74,8 @@ def current() -> Machine:
 
 @functools.cache
 def host() -> Machine:
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if "linux" not in triple:
-        raise CompilerError(f"firesteel makes native code for Linux only, and this system is {triple}")
+    triple = current_platform().elf_triple(llvm.get_process_triple())
+    cpu = llvm.get_host_cpu_name()
     try:
         reported = dict(llvm.get_host_cpu_features())
     except synchronous(RuntimeError):  # some systems do not tell
@@ -86,20 +85,8 @@ def host() -> Machine:
     features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:
-            sizes = _cache_sizes()
+            sizes = current_platform().cache_sizes()
             l1, l2, l3 = (sizes.get(level, size) for level, size in enumerate((machine.l1, machine.l2, machine.l3), 1))
             absent = frozenset(reported) - features
             return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l1=l1, l2=l2, l3=l3)
     raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")
-
-
-def _cache_sizes() -> dict[int, int]:
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and (count := int(size.removesuffix("K"))):
-                sizes[int(level)] = count * KIB
-        except synchronous(OSError, ValueError):
-            continue
-    return sizes

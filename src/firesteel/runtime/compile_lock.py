@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple, TypeVar
 
+from firesteel.platform import current_platform
 from firesteel.support.collector import without_collector
 from firesteel.support.lines import is_own
 from firesteel.support.shelter import LONGEST_WAIT, is_users, postpone
@@ -152,4 +153,4 @@ def _in_child() -> None:
     _queue[:] = [turn for turn in _queue if turn not in lost and turn.subject is not _FORK]
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+current_platform().register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+from firesteel.platform import current_platform
 
 Result = TypeVar("Result")
 
@@ -56,4 +57,4 @@ def _end_pauses(threads: set[int]) -> None:
             gc.enable()
 
 
-os.register_at_fork(after_in_child=lambda: _end_pauses(_paused_by - {threading.get_ident()}))
+current_platform().register_at_fork(after_in_child=lambda: _end_pauses(_paused_by - {threading.get_ident()}))

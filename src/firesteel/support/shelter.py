@@ -9,7 +9,6 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _thread
 import contextvars
-import ctypes
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any, TypeVar
 
+from firesteel.platform import current_platform
 from firesteel.support.interrupts import interrupt_behind, signal_handlers, synchronous
 from firesteel.support.lines import is_own
 
@@ -28,9 +28,7 @@ LONGEST_WAIT = 60  # seconds, for anything that another thread does
 _LIBRARIES = {"torch", "torchgen", "sympy", "mpmath", "networkx", "numpy", "llvmlite", "bytecode", "triton"}
 _TRUSTED = (sys.stdlib_module_names | _LIBRARIES | {"firesteel", "typing_extensions"}) - {"logging", "warnings"}
 _DELICATE = ("<module>", "__enter__", "__exit__", "__del__")
-_SIGACTION_BYTES = 256
 
-_sigaction = ctypes.CDLL(None).sigaction
 _here = threading.local()
 
 
@@ -134,10 +132,9 @@ class _Handler:
 def _swap_handler(number: int, old: object, new: object) -> None:
     """Only Python's side changes. A C library may have chained its own handler on since, or set flags."""
     if _signal.getsignal(number) is old:
-        action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-        _sigaction(number, None, action)
+        restore_action = current_platform().save_signal_action(number)
         _signal.signal(number, new)
-        _sigaction(number, action, None)
+        restore_action()
 
 
 class _UnraisableHook:

@@ -14,14 +14,11 @@ from pathlib import Path
 
 import torch
 
-from firesteel.support.interrupts import synchronous
+from firesteel.platform import current_platform
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-# The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
-MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
-FEATURE_LINES = ("flags", "Features")
 # The features that code generation can use. The other flags tell of the kernel and the hypervisor, which differ
 # between machines that run the same code.
 FEATURE_PREFIXES = (
@@ -58,15 +55,14 @@ def differences(theirs: Mapping[str, str]) -> str:
 
 @functools.cache
 def _fixed_parts() -> dict[str, str]:
-    cpu = _first_processor()
-    features = " ".join(cpu.get(line, "") for line in FEATURE_LINES).split()
+    cpu = current_platform().processor()
     return {
         "firesteel": f"{VERSION} ({_source_digest()})",
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{platform.python_version()}{getattr(sys, 'abiflags', '')} on {sys.platform}",
         "Triton": _version_of("triton"),  # a GPU's code was verified with it
-        "CPU": " ".join([platform.machine(), *(cpu[line] for line in MODEL_LINES if line in cpu)]),
-        "CPU features": " ".join(sorted(name for name in features if name.startswith(FEATURE_PREFIXES))),
+        "CPU": cpu.model,
+        "CPU features": " ".join(sorted(name for name in cpu.features if name.startswith(FEATURE_PREFIXES))),
     }
 
 
@@ -90,17 +86,3 @@ def _source_digest() -> str:
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     digest.update(name.encode() + file.read())
     return digest.hexdigest()[:12]
-
-
-def _first_processor() -> dict[str, str]:
-    fields = {}
-    try:
-        with open("/proc/cpuinfo") as file:
-            for line in file:
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except synchronous(OSError):  # nothing tells this machine from another of its architecture, but for its name
-        return {"model": f"{platform.node()} {torch.backends.cpu.get_cpu_capability()}"}
-    return fields

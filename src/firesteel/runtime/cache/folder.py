@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from firesteel.errors import OptionError, environment_flag, warn
+from firesteel.platform import current_platform
 from firesteel.support import private_files
 from firesteel.support.interrupts import suppress, synchronous
 
@@ -49,13 +49,15 @@ def size_cap() -> int:
 
 def is_private(status: os.stat_result) -> bool:
     """Entries hold code, so whoever can write one can run anything as us. Root can do that anyway."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return current_platform().is_private(status)
 
 
 def refusal() -> str | None:
     """Why the cache is not used, if it is not."""
     if environment_flag("FIRESTEEL_NO_CACHE"):
         return "FIRESTEEL_NO_CACHE is set"
+    if reason := current_platform().refusal:
+        return reason
     for path in (location(), location() / "entries"):
         with suppress(OSError):  # the first write makes it
             if not is_private(path.stat()):
@@ -88,7 +90,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return private_files.opener(path, flags | os.O_NOFOLLOW)
+    return private_files.opener(path, flags | current_platform().no_follow_flag)
 
 
 def remove(path: Path) -> None:

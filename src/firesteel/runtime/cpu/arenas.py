@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import mmap
 
+from firesteel.platform import current_platform
+from firesteel.platform.interface import HUGE_PAGE
 from firesteel.platform.loader import address_of
 from firesteel.runtime.cpu import recycling
 from firesteel.support import interrupts
 
-HUGE_PAGE = 2 << 20
 LARGEST_KEPT = 1 << 30
 SLACK = 4  # a call that uses less than this part of a large block is no reason to keep it
 
@@ -22,11 +23,8 @@ class Block:
         alignment = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
         self.size = -(-(size + size // 8) // alignment) * alignment  # room for sizes that creep up
         self.least, self.needed_in = size // SLACK if size >= HUGE_PAGE else 0, _round
-        self._memory = _map(self.size + alignment)
+        self._memory = _map(self.size + alignment, huge_pages=size >= HUGE_PAGE)
         self.address = -(-address_of(self._memory) // alignment) * alignment
-        if size >= HUGE_PAGE:
-            with interrupts.suppress(AttributeError, OSError):
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 # A call that starts inside another, or on another thread, finds the blocks of the running ones gone from this list.
@@ -69,9 +67,9 @@ def held() -> int:
     return sum(block.size for block in _idle.copy())
 
 
-def _map(size: int) -> mmap.mmap:
+def _map(size: int, huge_pages: bool) -> mmap.mmap:
     try:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return current_platform().map_memory(size, huge_pages)
     except interrupts.synchronous(OSError) as error:
         release()  # for the eager call that follows
         recycling.release()

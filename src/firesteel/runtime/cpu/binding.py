@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.platform import openmp, resources
-from firesteel.platform.loader import Image, Library, find_function
+from firesteel.platform import current_platform, resources
+from firesteel.platform.loader import Image, Library, builtin, find_function
 from firesteel.runtime.cpu import operands, timing
 from firesteel.torch_api import native as torch_native
 
-METH_FASTCALL = 0x80
 OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
@@ -88,33 +87,19 @@ def _pause() -> None:
     """On entering a Python function, CPython runs signal handlers and raises what other threads have sent."""
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
-
-
-def builtin(name: str, library: Library, symbol: str, *state: object) -> Callable[..., Any]:
-    """A function that runs `symbol(self, arguments, count)`, where `self` is a tuple that starts with `state`."""
-    definition = _MethodDefinition(name.encode(), library.address(symbol), METH_FASTCALL, None)
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    function: Callable[..., Any] = make(find_function("PyCFunction_NewEx"))(
-        ctypes.addressof(definition), (*state, definition, library), None
-    )
-    return function
-
-
 def _header(kernels: Library) -> Header:
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
     offset = torch_native.handle_offset() if all(map(find_function, INSPECTION)) else 0
     return Header(
         kernels=kernels.start,
         most_threads=2**31 - 1 if all(map(find_function, OPENMP)) else 1,
-        cores=resources.cores(),
+        cores=current_platform().cores(),
         spins=BRIEF_SPINS if is_passive else PATIENT_SPINS,
         handle_offset=offset,
         tensor_type=id(torch.Tensor) if offset else 0,
         parameter_type=id(torch.nn.Parameter) if offset else 0,
         timers=ctypes.addressof(timing.timers),
-        pool_key=openmp.pool_key(),
+        pool_key=(current_platform().thread_pool() or 1) - 1,
     )
 
 

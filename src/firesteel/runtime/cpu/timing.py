@@ -6,7 +6,6 @@ import ctypes
 import functools
 import itertools
 import json
-import os
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,11 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from firesteel.platform import current_platform
 from firesteel.support.lines import Stack, UserLine
 
 timers = ctypes.c_int64(0)  # how many blocks are open. Each native call reads it
 _lock = threading.RLock()  # a signal's handler may call compiled code
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+current_platform().register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 _open: list[tuple[list[KernelTime], dict[tuple[Steps, int], KernelTime]]] = []
 
 

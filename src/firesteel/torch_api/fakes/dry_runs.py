@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
@@ -54,7 +54,7 @@ def _zeros(layout: Layout) -> Tensor:
     length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(layout.sizes, layout.strides))
     if length <= SMALL:
         return torch.zeros(length, dtype=layout.dtype, device="cpu").as_strided(layout.sizes, layout.strides)
-    pages = mmap.mmap(-1, length * layout.dtype.itemsize, flags=mmap.MAP_PRIVATE)  # they cost nothing until written
+    pages = current_platform().map_memory(length * layout.dtype.itemsize)
     return torch.frombuffer(pages, dtype=layout.dtype).as_strided(layout.sizes, layout.strides)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, Mi
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import UnsupportedError, is_view, leaves
 from firesteel.options import Options
+from firesteel.platform import current_platform
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
@@ -62,7 +62,7 @@ class Subject:
         """Whether eager could hold a few of the largest value, which fused code may never hold at all."""
         made = [step.value for node, step in self.recording.steps.items() if step.operands and not is_view(node)]
         sizes = [estimated_bytes(each) for each in made if isinstance(each, torch.Tensor) and each.device.type == "cpu"]
-        return 4 * max(sizes, default=0) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return 4 * max(sizes, default=0) < current_platform().physical_memory()
 
     @functools.cached_property
     def effects(self) -> list[Node]:

@@ -13,7 +13,7 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import PointerValue, SSAValue
-from firesteel.runtime.cpu.arenas import HUGE_PAGE
+from firesteel.platform.interface import HUGE_PAGE
 from firesteel.runtime.cpu.binding import BRIEF_SPINS
 from firesteel.targets.cpu.executor import launch_table, team
 from firesteel.targets.cpu.executor.operands import Operands

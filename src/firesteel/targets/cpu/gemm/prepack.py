@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,16 +12,17 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.index import symbols_of
 from firesteel.loops.lower.axes import dense
+from firesteel.platform import current_platform
+from firesteel.platform.interface import HUGE_PAGE
 from firesteel.platform.loader import address_of
 from firesteel.runtime.artifact import Artifact
-from firesteel.support.interrupts import suppress
 from firesteel.targets.cpu.gemm import tuning
 from firesteel.targets.cpu.gemm.blocking import number
 from firesteel.targets.cpu.gemm.outlining import round_up
 from firesteel.targets.cpu.gemm.scheduled import Scheduled, schedule_for
 from firesteel.targets.cpu.kernel import CACHE_LINE
 
-SMALL_PANELS, HUGE_PAGE, REGION = 256 << 10, 2 << 20, 64 << 20  # bytes; what is not written of a region costs nothing
+SMALL_PANELS, REGION = 256 << 10, 64 << 20  # bytes; what is not written of a region costs nothing
 
 
 def tune(program: ir.Program, machine: Machine, compile_plainly: Callable[[ir.Program], Artifact]) -> ir.Program:
@@ -87,9 +87,7 @@ class _HugePages:
         if size > len(self._free):
             if size < SMALL_PANELS:
                 return tensor.contiguous()
-            memory = mmap.mmap(-1, max(size, REGION) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            memory = current_platform().map_memory(max(size, REGION) + HUGE_PAGE, huge_pages=True)
             self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
         piece, self._free = self._free[:size], self._free[size:]
         return torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor)

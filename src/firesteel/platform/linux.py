@@ -1,0 +1,231 @@
+"""Linux: `mprotect`, futexes, the GNU OpenMP runtime that torch ships, /proc and control groups."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import mmap
+import os
+import platform
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from firesteel.errors import CompilerError
+from firesteel.platform.interface import Platform, Processor
+from firesteel.support.interrupts import suppress, synchronous
+
+if TYPE_CHECKING:
+    from firesteel.llvm.ir_builder import IRBuilder
+    from firesteel.llvm.ssa import PointerValue, SSAValue
+
+CLOCK_MONOTONIC = 1
+MADV_HUGEPAGE = 14
+SYS_FUTEX_X86_64, SYS_FUTEX_AARCH64 = 202, 98
+FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
+OMP_PAUSE_SOFT = 1
+PF_FORKNOEXEC = 0x40  # among the flags of a process: it has forked, and not called exec since
+SIGACTION_BYTES = 256  # more than any `struct sigaction` has
+# The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
+MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+FEATURE_LINES = ("flags", "Features")
+
+_libc = ctypes.CDLL(None)
+_libc_with_gil = ctypes.PyDLL(None)
+
+
+class Linux(Platform):
+    refusal = None
+    no_follow_flag = os.O_NOFOLLOW
+    thread_pool_imports = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
+
+    # Machine code
+
+    def elf_triple(self, process_triple: str) -> str:
+        return process_triple
+
+    def map_code(self, code: bytes) -> mmap.mmap:
+        memory = self.map_memory(max(len(code), 1))
+        memory.write(code)
+        start = ctypes.byref(ctypes.c_char.from_buffer(memory))
+        if _libc.mprotect(start, ctypes.c_size_t(len(memory)), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise CompilerError("the system does not allow this process to make memory executable")
+        return memory
+
+    def find_function(self, name: str) -> int:
+        return _find_function(name)
+
+    # Memory
+
+    def map_memory(self, size: int, huge_pages: bool = False) -> mmap.mmap:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if huge_pages:
+            with suppress(OSError):
+                memory.madvise(MADV_HUGEPAGE)
+        return memory
+
+    def physical_memory(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def trim_heap(self) -> None:
+        with suppress(AttributeError):  # only glibc has it, and needs it
+            _libc.malloc_trim(0)
+
+    def emit_advise_huge_pages(self, b: IRBuilder, start: SSAValue, size: SSAValue) -> None:
+        b.call_for(torch.int32, "madvise", start, size, MADV_HUGEPAGE, declare=True)
+
+    # The processor
+
+    def processor(self) -> Processor:
+        try:
+            with open("/proc/cpuinfo") as file:
+                lines = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
+        except synchronous(OSError):
+            return super().processor()
+        fields = {name.strip(): value.strip() for name, _, value in lines}
+        model = " ".join([platform.machine(), *(fields[line] for line in MODEL_LINES if line in fields)])
+        return Processor(model, " ".join(fields.get(line, "") for line in FEATURE_LINES).split())
+
+    def cache_sizes(self) -> dict[int, int]:
+        sizes = {}
+        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            with suppress(OSError, ValueError):
+                level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+                if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
+                    sizes[int(level)] = kibibytes << 10
+        return sizes
+
+    def cores(self) -> int:
+        return max(1, min([_processors(), *_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]))
+
+    def emit_clock(self, b: IRBuilder) -> SSAValue:
+        timespec = b.stack(torch.int64, 2)
+        b.call_for(torch.int32, "clock_gettime", CLOCK_MONOTONIC, timespec, declare=True)
+        return b.load(timespec) * 10**9 + b.load(timespec + 1)
+
+    # Threads
+
+    def thread_pool(self) -> int | None:
+        """The handle is one more than the key of `_pool_key`."""
+        return _pool_key() + 1 if all(map(self.find_function, self.thread_pool_imports)) else None
+
+    def emit_parallel(
+        self, b: IRBuilder, pool: SSAValue, threads: SSAValue, function: str, argument: PointerValue
+    ) -> None:
+        def emit_member(m: IRBuilder) -> None:
+            argument = m.pointer_parameter(torch.int64)
+            thread = m.call_for(torch.int32, "omp_get_thread_num", declare=True)
+            team_size = m.call_for(torch.int32, "omp_get_num_threads", declare=True)
+            m.call(function, argument, thread.to(torch.int64), team_size.to(torch.int64))
+
+        member = b.subroutine(("member", function), emit_member, "member")
+        b.call("GOMP_parallel", b.symbol(member), argument, threads, 0, declare=True)
+        with b.when(pool.ne(0)):
+            b.call_for(torch.int32, "pthread_setspecific", pool - 1, 1, declare=True)
+
+    def emit_wait(self, b: IRBuilder, word: PointerValue, value: SSAValue) -> None:
+        _emit_futex(b, word, FUTEX_WAIT_PRIVATE, value.to(torch.int64))
+
+    def emit_wake(self, b: IRBuilder, word: PointerValue, count: SSAValue) -> None:
+        _emit_futex(b, word, FUTEX_WAKE_PRIVATE, count)
+
+    def scheduling_record(self, thread: int | None) -> object:
+        """A thread's CPU clock would not do: on a virtual machine it can miss a short time slice altogether."""
+        try:
+            return Path(f"/proc/self/task/{thread}/schedstat").read_bytes()
+        except synchronous(OSError):
+            has_ended = Path("/proc/self/schedstat").exists()  # `threading` never forgets a thread that C code started
+            return None if has_ended else object()
+
+    # The process
+
+    def save_signal_action(self, number: int) -> Callable[[], object]:
+        action = ctypes.create_string_buffer(SIGACTION_BYTES)
+        _libc.sigaction(number, None, action)
+        return functools.partial(_libc.sigaction, number, action, None)
+
+    def is_private(self, status: os.stat_result) -> bool:
+        return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@functools.cache
+def _find_function(name: str) -> int:
+    """Search as the dynamic linker did for torch, so that OpenMP is the runtime that torch uses."""
+    for path in (None, torch._C.__file__):
+        function = getattr(ctypes.CDLL(path), name, None)
+        if function is not None:
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
+
+
+def _emit_futex(b: IRBuilder, word: PointerValue, operation: int, argument: SSAValue) -> None:
+    number = SYS_FUTEX_X86_64 if b.machine.is_x86 else SYS_FUTEX_AARCH64
+    b.call("syscall", number, word, operation, argument, 0, declare=True)
+
+
+@functools.cache
+def _pool_key() -> int:
+    """Make OpenMP's thread pool survive forks. Give the key of a thread-local flag: its pool is known to be alive.
+
+    A forked child waits for ever for its parent's pool. So the pool is ended before each fork, and restarts by itself.
+    But a pool that was itself inherited cannot even be ended, so only one that is known to be alive is.
+    """
+    key = ctypes.c_uint()
+    _libc_with_gil.pthread_key_create(ctypes.byref(key), None)
+    if address := _find_function("omp_pause_resource_all"):
+        end_pool = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)
+
+        def before_fork() -> None:
+            if _libc_with_gil.pthread_getspecific(key) or not _may_be_forked():
+                end_pool(OMP_PAUSE_SOFT)
+                _libc_with_gil.pthread_setspecific(key, ctypes.c_void_p(1))
+
+        os.register_at_fork(before=before_fork)
+    return key.value
+
+
+def _may_be_forked() -> bool:
+    """Whether a fork made this thread, or the system does not tell."""
+    if threading.get_native_id() != os.getpid():
+        return False
+    with suppress(OSError):
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        return not flags or bool(flags & PF_FORKNOEXEC)
+    return True
+
+
+def _processors() -> int:
+    """Ask OpenMP first: under OMP_PROC_BIND it has bound this thread to one core, but remembers the process's set."""
+    if address := _find_function("omp_get_num_procs"):
+        return int(ctypes.CFUNCTYPE(ctypes.c_int)(address)())
+    return len(os.sched_getaffinity(0))
+
+
+@functools.cache
+def _quotas(membership: Path, mounts: Path) -> list[int]:
+    """Give the CPU quotas of the process's control group and of its ancestors, in whole cores."""
+    found = []
+    for folder, names in _control_groups(membership, mounts):
+        with suppress(OSError, ValueError):  # a group with no quota has "max", or no such file
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            found += [quota // period] if quota > 0 else []
+    return found
+
+
+def _control_groups(membership: Path, mounts: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Yield each group's folder and its files for quota and period. A container may see its own group as the root."""
+    lines = []
+    with suppress(OSError):
+        lines = membership.read_text().splitlines()
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            own = Path(group.lstrip("/"))
+            for each in (own, *own.parents):
+                yield mounts / ("cpu" if controllers else "") / each, names
