@@ -30,7 +30,7 @@ from firesteel.support.shelter import import_whole
 from firesteel.support.tested import Shortcut, is_tested
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.lessons import Plan
+    from firesteel.capture.interpreter.retrace import RetraceState
 
 ROOM_TO_CAPTURE, ROOM_TO_IMPORT = 24 << 20, 320 << 20  # bytes of address space; LLVM's library takes half the latter
 FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running out of them is no fault
@@ -107,10 +107,10 @@ class Compiler:
         count("faults")
         report_fault(fault)
 
-    def plan(self, site: Site) -> Plan:
-        from firesteel.capture.interpreter.lessons import Plan
+    def plan(self, site: Site) -> RetraceState:
+        from firesteel.capture.interpreter.retrace import RetraceState
 
-        return Plan(self.options, site.history, self.rolled, compiling=self.options.fullgraph or not site.chain)
+        return RetraceState(self.options, site.history, self.rolled, compiling=self.options.fullgraph or not site.chain)
 
     def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
         from firesteel.capture.bytecode import handover

@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 
 import firesteel
-from firesteel.capture.interpreter.stops import Commit, GiveUp, Turn
+from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, Split
 from firesteel.compiler import Compiler
 
-EXITS = [Commit, Turn, lambda: GiveUp("a test asks for it", "")]
+EXITS = [RunInCPython, Split, lambda: SkipFrame("a test asks for it", "")]
 
 
 class Graphs:

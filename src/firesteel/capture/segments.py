@@ -20,20 +20,20 @@ from firesteel.capture.emit.rehearsing import rehearsal_of
 from firesteel.capture.emit.secrets import write_opener
 from firesteel.capture.emit.segment_source import assemble
 from firesteel.capture.interpreter import generators, limits, opcodes, threads
-from firesteel.capture.interpreter.frames import Frame, Unread
-from firesteel.capture.interpreter.handlers import Handlers
-from firesteel.capture.interpreter.lessons import Plan
-from firesteel.capture.interpreter.stops import (
-    Commit,
+from firesteel.capture.interpreter.exits import (
     GraphBreak,
     Raised,
     Restart,
     Rewind,
     RunEagerly,
-    Stop,
-    Turn,
+    RunInCPython,
+    SideExit,
+    Split,
     WillRaise,
 )
+from firesteel.capture.interpreter.frames import Frame, Unread
+from firesteel.capture.interpreter.handlers import Handlers
+from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall
@@ -77,10 +77,10 @@ class Captured(NamedTuple):
     opener: Callable[[], Opener | None]  # for the disk cache
 
 
-def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> Captured:
+def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend) -> Captured:
     races = 0
     while True:
-        attempt = Attempt(chain, inputs, plan, backend)
+        attempt = Attempt(chain, inputs, retrace, backend)
         try:
             segment, env = attempt.run(), attempt.tracer.env
             opener = partial(write_opener, segment, attempt.parameters, list(env.guards.values()))
@@ -92,7 +92,7 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
         except synchronous(Exception) as error:
             if isinstance(error, RACES) and races < MOST_RACES and attempt.is_tracing and not is_only_thread():
                 races += 1
-                plan.forget_stop()
+                retrace.forget_stop()
                 continue
             error.add_note(format_stack(attempt.tracer.stack()))
             raise
@@ -100,7 +100,7 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend
             attempt.tracer.close()
 
 
-def _as_break(stop: Stop) -> Break:
+def _as_break(stop: SideExit) -> Break:
     return Break(stop.reason, stop.hint, stop.stack)
 
 
@@ -113,10 +113,12 @@ def _is_at_boundary(frame: Frame) -> bool:
 class Attempt:
     """One pass of the tracer. A stop is found by one attempt and kept to by the next, which has none of its effects."""
 
-    def __init__(self, chain: Sequence[Place], inputs: tuple[Any, ...], plan: Plan, backend: Backend) -> None:
-        self.plan, self.backend = plan, backend
+    def __init__(
+        self, chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend
+    ) -> None:
+        self.retrace, self.backend = retrace, backend
         self.first_code: CodeType | None = None  # the user's, in which the segment starts
-        self.tracer = Tracer(plan)
+        self.tracer = Tracer(retrace)
         self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
@@ -169,7 +171,7 @@ class Attempt:
             result = self._trace()
             return self._end_at_exit() if result is None else self._end_with(result)
         except Rewind as rewind:
-            self._stop_at(rewind.step, Commit())
+            self._stop_at(rewind.step, RunInCPython())
             raise Restart from None
         except RunEagerly as stop:
             stop.stack = stop.stack or self.tracer.stack()
@@ -179,9 +181,9 @@ class Attempt:
 
     def _trace(self) -> Value | None:
         """The result of the outermost frame, or None at the planned stop."""
-        tracer, plan, boundary = self.tracer, self.plan, 0
-        handlers = None if plan.options.fullgraph else Handlers(tracer.frames)
-        while tracer.step != plan.stop_step:
+        tracer, retrace, boundary = self.tracer, self.retrace, 0
+        handlers = None if retrace.options.fullgraph else Handlers(tracer.frames)
+        while tracer.step != retrace.stop_step:
             frame = tracer.frames[-1]
             instruction = frame.listing.instructions[frame.index]
             if _is_at_boundary(frame):
@@ -191,10 +193,10 @@ class Attempt:
             if frame.index == 0 and len(tracer.frames) < 16:
                 self._label(frame)
             try:
-                if plan.rolled or plan.forced_exit:
+                if retrace.rolled_loops or retrace.forced_exit:
                     self._check_planned_exits(frame, instruction)
                 if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
-                    raise Turn
+                    raise Split
                 if not tracer.step % 64:
                     limits.check_work(tracer)
                 size = tracer.graph.size
@@ -202,55 +204,54 @@ class Attempt:
                     return result
                 if handlers and tracer.graph.size > size and handlers.must_end_before_operator(tracer.frames):
                     if boundary:
-                        raise Turn
+                        raise Split
             except RunEagerly:
                 raise
-            except Stop as stop:
+            except SideExit as stop:
                 stop.stack = tracer.stack()
                 self._stop_at(tracer.builtin_step() if isinstance(stop, WillRaise) else tracer.step, stop)
                 raise Restart from None
             except Raised as raised:
                 origin = tracer.raised_at.get(raised.error)
                 if origin is None:
-                    self._stop_at(tracer.step, Commit())
+                    self._stop_at(tracer.step, RunInCPython())
                 else:
                     self._stop_at(origin, WillRaise("an operation that was expected to fail"))
                 raise Restart from None
             tracer.step += 1
         if not self._can_stop_as_planned():
-            plan.forget_stop()
-            raise Restart
+            retrace.restart()
         return None
 
     def _can_stop_as_planned(self) -> bool:
         """The step may be another instruction than last time, if a thread has changed what the program reads."""
-        tracer, stop = self.tracer, self.plan.stop
+        tracer, stop = self.tracer, self.retrace.stop
         assert stop is not None
-        if stop.finishes or isinstance(stop, Turn):
+        if stop.finishes or isinstance(stop, Split):
             return not tracer.step or _is_at_boundary(tracer.frames[-1])
         return tracer.instruction.op in CALLS
 
     def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
         tracer = self.tracer
-        stop = self.plan.rolled.get(limits.loop_key(frame, frame.index))
-        if isinstance(stop, Turn) and not tracer.step:
+        stop = self.retrace.rolled_loops.get(limits.loop_key(frame, frame.index))
+        if isinstance(stop, Split) and not tracer.step:
             stop = None
-        if self.plan.forced_exit and tracer.step == self.plan.forced_exit[0]:
-            raise self.plan.forced_exit[1]()
+        if self.retrace.forced_exit and tracer.step == self.retrace.forced_exit[0]:
+            raise self.retrace.forced_exit[1]()
         if stop is not None:
             raise type(stop)(*stop.args)
 
-    def _stop_at(self, step: int, stop: Stop) -> None:
-        """Plan the stop. CPython can run a call on its own; for anything else, it takes over the frame."""
+    def _stop_at(self, step: int, stop: SideExit) -> None:
+        """RetraceState the stop. CPython can run a call on its own; for anything else, it takes over the frame."""
         self._refuse_if_whole(stop)
-        if isinstance(stop, Turn) and self.given and not self.boundaries[step]:
-            stop = Commit()  # the next segment would start where this one does
-        if not isinstance(stop, Turn):
+        if isinstance(stop, Split) and self.given and not self.boundaries[step]:
+            stop = RunInCPython()  # the next segment would start where this one does
+        if not isinstance(stop, Split):
             stop.finishes = stop.finishes or not self.is_call[step]
-        self.plan.stop_before(self.boundaries[step] if stop.finishes or isinstance(stop, Turn) else step, stop)
+        self.retrace.stop_before(self.boundaries[step] if stop.finishes or isinstance(stop, Split) else step, stop)
 
-    def _refuse_if_whole(self, stop: Stop) -> None:
-        if isinstance(stop, GraphBreak) and self.plan.options.fullgraph:
+    def _refuse_if_whole(self, stop: SideExit) -> None:
+        if isinstance(stop, GraphBreak) and self.retrace.options.fullgraph:
             raise GraphBreakError(str(_as_break(stop))) from None
 
     # Ending
@@ -263,18 +264,18 @@ class Attempt:
         self.tracer.lifetimes.guard(outermost, result)
         graph = self._compile_graph(writer)
         segment = self._assemble(writer, graph, outcome, None)
-        if self.plan.options.checks_capture:
+        if self.retrace.options.checks_capture:
             inputs = [writer.read(source) for source in graph.inputs] if graph else []
             resumed = [frame.listing for frame in self.given]
             self.rehearsal = rehearsal_of(writer, self.parameters, inputs, outcome, resumed)
         return segment
 
     def _end_at_exit(self) -> Segment:
-        tracer, stop = self.tracer, self.plan.stop
+        tracer, stop = self.tracer, self.retrace.stop
         assert stop is not None
         writer, frames, frame = self._replay(), list(tracer.frames), tracer.frames[-1]
         tracer.lifetimes.guard(frames)
-        action = Action.FINISH if stop.finishes else Action.CONTINUE if isinstance(stop, Turn) else Action.CALL
+        action = Action.FINISH if stop.finishes else Action.CONTINUE if isinstance(stop, Split) else Action.CALL
         index, stack = frame.index, list(frame.stack)
         call = self._write_call(writer, frame) if action is Action.CALL else "None"
         for value in [value for each in frames for value in each.record() if not isinstance(value, (Const, Known))]:
@@ -291,7 +292,7 @@ class Attempt:
         if action is not Action.CONTINUE:
             # The stop is needed only for operands like these, so go through the motions again for their guards.
             frame.index, frame.stack = index, stack
-            with contextlib.suppress(Stop, Raised, Restart):
+            with contextlib.suppress(SideExit, Raised, Restart):
                 tracer.advance()
                 while should_raise and len(tracer.frames) > len(frames):  # it fails inside the model of a builtin
                     tracer.advance(len(frames))
@@ -302,7 +303,7 @@ class Attempt:
             return
         later = (at for at in range(step + 1, len(self.boundaries)) if self.boundaries[at] == at)
         if (boundary := next(later, None)) is not None:
-            self._stop_at(boundary, Turn())
+            self._stop_at(boundary, Split())
             raise Restart
 
     def _replay(self) -> Writer:

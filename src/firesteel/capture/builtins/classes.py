@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.builtins import sets
 from firesteel.capture.builtins.functions import call_ahead
 from firesteel.capture.interpreter import attributes, calls, containers
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, replaces, rule
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.storage import new_dict, new_list
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
 from firesteel.guards.sources import Source
@@ -82,7 +82,7 @@ def _new_instance(owner: type, tracer: Tracer, cls: Value, /, *args: Value, **kw
     if layout not in LAYOUTS:
         raise GraphBreak(f"a `{real.__qualname__}` is made, which extends `{layout.__qualname__}`")
     if layout in (tuple, frozenset) and (len(args) > 1 or kwargs):
-        raise Commit  # keywords pass only if a subclass has its own `__init__`
+        raise RunInCPython  # keywords pass only if a subclass has its own `__init__`
     if layout is tuple:
         return new_tuple(tracer.unpack(*args) if args else (), real)
     if layout is frozenset:
@@ -122,7 +122,7 @@ def initialise_object(tracer: Tracer, obj: Value, /, *args: Value, **kwargs: Val
     return NONE
 
 
-@replaces(types.SimpleNamespace.__init__)
+@polyfills(types.SimpleNamespace.__init__)
 def _initialise_namespace(namespace: Any, /, **attributes: Any) -> None:
     namespace.__dict__.update(attributes)
 
@@ -209,7 +209,7 @@ def is_abstract_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
         raise WillRaise("issubclass() of what is not a class")
     real, candidate = tracer.env.constant(cls), tracer.env.constant(other)
     if any(tracer.namespaces.get(base) in tracer.edited for base in candidate.__mro__):
-        raise Commit  # a `__subclasshook__` looks for methods
+        raise RunInCPython  # a `__subclasshook__` looks for methods
     answer = abc.ABCMeta.__subclasscheck__(real, candidate)
     if answer and (is_immutable(candidate) or real in containers.bases(tracer, candidate)):
         return Const(True)

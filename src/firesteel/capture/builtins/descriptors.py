@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter import attributes, containers, folding
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import GETTERS, SETTERS, Model, gets, models, rule
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.interpreter.storage import new_dict
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_const, is_plain
 from firesteel.runtime.cache.references import is_immutable
@@ -130,7 +130,7 @@ def bind_built_in(tracer: Tracer, method: Value, obj: Value, owner: Value = NONE
 def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Value, /) -> Value:
     is_class = tracer.env.is_instance(owner, type)
     if not is_class or tracer.constant(method).__objclass__ not in tracer.constant(owner).__mro__:
-        raise Commit
+        raise RunInCPython
     return Virtual(types.BuiltinMethodType, __func__=method, __self__=owner)
 
 

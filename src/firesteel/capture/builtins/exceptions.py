@@ -6,9 +6,9 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, gets, models, replaces, rule, sets
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Raised, Rewind, WillRaise
+from firesteel.capture.interpreter.registry import Model, gets, models, polyfills, rule, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.polyfills import operations
 
@@ -23,7 +23,7 @@ FIELD_TYPES = {"__traceback__": (types.TracebackType, type(None)), "__suppress_c
 @models(operations.raise_error)
 def raise_error(tracer: Tracer, error: Value) -> Value:
     if type(error) is not Virtual:
-        raise Commit  # only CPython can add to a real traceback
+        raise RunInCPython  # only CPython can add to a real traceback
     tracer.note_raise(error, tracer.handled)
     raise Raised(error)
 
@@ -31,7 +31,7 @@ def raise_error(tracer: Tracer, error: Value) -> Value:
 @models(operations.pass_on)
 def pass_on(tracer: Tracer, error: Value) -> Value:
     if type(error) is not Virtual:
-        raise Commit
+        raise RunInCPython
     tracer.note_raise(error, NONE)
     raise Raised(error)
 
@@ -54,10 +54,10 @@ def being_handled(tracer: Tracer) -> Value:
 def _assume_caller_handles_none(tracer: Tracer) -> None:
     """If the caller of the compiled function is handling an exception, only CPython can chain others to it."""
     if not tracer.env.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
-        raise Commit
+        raise RunInCPython
 
 
-@replaces(sys.exc_info)
+@polyfills(sys.exc_info)
 def _exc_info() -> tuple[Any, Any, Any]:
     error = sys.exception()
     return (None, None, None) if error is None else (type(error), error, error.__traceback__)
@@ -65,10 +65,10 @@ def _exc_info() -> tuple[Any, Any, Any]:
 
 def _initialise(tracer: Tracer, error: Value, /, *args: Value, **named: Value) -> Value:
     if type(error) is not Virtual:
-        raise Commit
+        raise RunInCPython
     keywords = next((names for cls, names in KEYWORDS.items() if issubclass(error.cls, cls)), ())
     if named.keys() - set(keywords) or any(name in error.fields for name in (*keywords, "value", "code", "msg")):
-        raise Commit
+        raise RunInCPython
     error.fields.update(named, args=new_tuple(args))
     return NONE
 
@@ -95,7 +95,7 @@ def _for_real(traceback: Traceback) -> Any:
 
 @models(_for_real)
 def need_traceback(tracer: Tracer, traceback: Value) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 @gets(*WITH_FIELDS)
@@ -113,7 +113,7 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
     if name == "__traceback__" and error in tracer.raised_at:
         return Virtual(Traceback, of=error)
     if name in ("name", "obj") and error in tracer.raised_at:
-        raise Commit
+        raise RunInCPython
     if name == "__context__" and error in tracer.raised_at:
         _assume_caller_handles_none(tracer)
     return Const(False) if name == "__suppress_context__" else NONE
@@ -133,13 +133,13 @@ def set_error_field(tracer: Tracer, error: Value, name: str, value: Value) -> Va
     return NONE
 
 
-@replaces(BaseException.with_traceback)
+@polyfills(BaseException.with_traceback)
 def _with_traceback(error: BaseException, traceback: Any, /) -> BaseException:
     error.__traceback__ = traceback
     return error
 
 
-@replaces(BaseException.add_note)
+@polyfills(BaseException.add_note)
 def _add_note(error: BaseException, note: str, /) -> None:
     if not isinstance(note, str):
         raise TypeError(f"note must be a str, not '{type(note).__name__}'")
@@ -148,16 +148,16 @@ def _add_note(error: BaseException, note: str, /) -> None:
     list.append(error.__notes__, note)
 
 
-@replaces(BaseException.__str__, *[vars(cls)["__str__"] for cls in WITH_FIELDS[3:] if "__str__" in vars(cls)])
+@polyfills(BaseException.__str__, *[vars(cls)["__str__"] for cls in WITH_FIELDS[3:] if "__str__" in vars(cls)])
 def _text(error: BaseException) -> str:
     return str(error.args[0] if len(error.args) == 1 else error.args) if error.args else ""
 
 
-@replaces(KeyError.__str__)
+@polyfills(KeyError.__str__)
 def _key_text(error: KeyError) -> str:
     return repr(error.args[0]) if len(error.args) == 1 else _text(error)
 
 
-@replaces(BaseException.__repr__)
+@polyfills(BaseException.__repr__)
 def _representation(error: BaseException) -> str:
     return f"{type(error).__name__}({', '.join([repr(arg) for arg in error.args])})"

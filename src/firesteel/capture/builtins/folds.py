@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.builtins.operator_dispatch import all_plain, fold_numbers
 from firesteel.capture.builtins.sequences import is_sequence
 from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.runtime.polyfills.operations import MISSING
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from firesteel.capture.interpreter.tracer import Tracer
 
 
-@replaces(any)
+@polyfills(any)
 def _any(iterable: Any, /) -> bool:
     for item in iterable:
         if item:
@@ -30,7 +30,7 @@ def _any(iterable: Any, /) -> bool:
     return False
 
 
-@replaces(all)
+@polyfills(all)
 def _all(iterable: Any, /) -> bool:
     for item in iterable:
         if not item:
@@ -51,7 +51,7 @@ def sum_numbers(tracer: Tracer, numbers: Value, start: Value) -> Value:
     return folding.fold(tracer, sum, [numbers, start])
 
 
-@replaces(sum)
+@polyfills(sum)
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if isinstance(start, (str, bytes, bytearray)):
         raise TypeError("sum() can't sum strings [use ''.join(seq) instead]")
@@ -66,7 +66,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return start if numbers is None else _sum_numbers(numbers, start)
 
 
-@replaces(functools.reduce)
+@polyfills(functools.reduce)
 def _reduce(function: Any, iterable: Any, initial: Any = MISSING, /) -> Any:
     for item in iterable:
         initial = item if initial is MISSING else function(initial, item)
@@ -131,7 +131,7 @@ def _as_flag(reverse: Any) -> bool:
     return bool(reverse if sys.version_info >= (3, 12) else operator.index(reverse))
 
 
-@replaces(sorted)
+@polyfills(sorted)
 def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = list(iterable)
     if type(reverse) is not bool:

@@ -7,9 +7,9 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter import attributes, folding
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import gets, models, replaces
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.registry import gets, models, polyfills
 from firesteel.capture.interpreter.storage import new_keywords
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source, call_of, display
@@ -69,7 +69,7 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
 
 def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
     if cls is operator.attrgetter and any(tracer.env.type_of(name) is not str for name in (first, *rest)):
-        raise Commit
+        raise RunInCPython
     return Virtual(cls, arguments=new_tuple([first, *rest]))
 
 
@@ -99,7 +99,7 @@ for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
 @models(operator.methodcaller)
 def new_method_caller(tracer: Tracer, name: Value, /, *args: Value, **kwargs: Value) -> Value:
     if tracer.env.type_of(name) is not str:
-        raise Commit
+        raise RunInCPython
     return Virtual(operator.methodcaller, arguments=new_tuple([name, *args]), keywords=new_keywords(tracer, kwargs))
 
 
@@ -114,7 +114,7 @@ def call_method_caller(tracer: Tracer, caller: Value, obj: Value, /) -> Outcome:
     return tracer.inline(_call_method, obj, caller.fields["arguments"], caller.fields["keywords"])
 
 
-@replaces(operator.call)
+@polyfills(operator.call)
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -139,7 +139,7 @@ def _holds(relation: Any, compare: Any, left: Any, right: Any) -> Any:
 def _compare_keys(relation: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
     compare = _comparison_of(left)
     if type(right) is not Virtual or right.cls is not KeyWrapper or "obj" not in left.fields.keys() & right.fields:
-        raise Commit
+        raise RunInCPython
     return tracer.inline(_holds, Const(relation), compare, left.fields["obj"], right.fields["obj"])
 
 

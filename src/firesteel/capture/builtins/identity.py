@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, all_plain
 from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.exits import NoAddressYet, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import Commit, NoAddressYet, WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_copied
 from firesteel.guards.sources import Source
 from firesteel.runtime.polyfills.operations import hash_from, special_method
@@ -96,7 +96,7 @@ def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
         return tracer.inline(_hash_by_method, value) if isinstance(number, Frame) else number
     plain = folding.reify(tracer, value)
     if plain.obj != plain.obj and type(value) is not Known:
-        raise Commit  # a NaN hashes by its address
+        raise RunInCPython  # a NaN hashes by its address
     try:
         return tracer.env.found(hash(plain.obj), Source("hash({})", plain.source()))
     except synchronous(TypeError) as error:

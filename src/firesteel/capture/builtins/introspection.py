@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from firesteel.capture.bytecode import only_defines_methods
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame
 from firesteel.capture.interpreter.registry import builds, models
-from firesteel.capture.interpreter.stops import Commit, GiveUp, GraphBreak, Restart
 from firesteel.capture.interpreter.values import NONE, Const, Deferred, Value, Virtual, is_const
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 
 _NEW_CLASS = functools.partial(
-    GiveUp, "a class is defined, a new one on every call", "Define the class outside the compiled function."
+    SkipFrame, "a class is defined, a new one on every call", "Define the class outside the compiled function."
 )
 
 
 def _needs_the_frame(name: str) -> object:
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-        raise GiveUp(f"`{name}()` needs a real frame", "Move it into a small function of its own.")
+        raise SkipFrame(f"`{name}()` needs a real frame", "Move it into a small function of its own.")
 
     return model
 
@@ -48,7 +48,7 @@ models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__g
 def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
     """Where defining a class has no effect, it is put off. Libraries define some that most calls never touch."""
     code = tracer.constant(tracer.env.field(body, "__code__"))
-    if keywords or code in tracer.plan.notes.get("used classes", ()) or not only_defines_methods(code):
+    if keywords or code in tracer.retrace.used_classes or not only_defines_methods(code):
         raise _NEW_CLASS()
     if not all(_is_extended_quietly(tracer, base) for base in bases):
         raise _NEW_CLASS()
@@ -64,10 +64,9 @@ def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
 
 @builds(Deferred)
 def build_class(writer: Writer, cls: Virtual) -> str:
-    plan = writer.tracer.plan
-    plan.notes.setdefault("used classes", set()).add(cls.content)
-    plan.forget_stop()
-    raise Restart
+    retrace = writer.tracer.retrace
+    retrace.used_classes.add(cls.content)
+    retrace.restart()
 
 
 @models(print)
@@ -80,7 +79,7 @@ def _imported(tracer: Tracer, name: str) -> Value:
     modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
     module = tracer.table(modules).get(Const(name))
     if module is None or tracer.env.is_object(module, None):
-        raise Commit
+        raise RunInCPython
     return module
 
 
@@ -90,13 +89,13 @@ def import_name(tracer: Tracer, scope: Value, name: Value, wanted: Value, level:
     if dots:
         package = tracer.constant(tracer.table(scope).get(Const("__package__")) or NONE)
         if not package:
-            raise Commit
+            raise RunInCPython
         path = importlib.util.resolve_name("." * dots + path, package)
     module = _imported(tracer, path)
     if not names:
         return _imported(tracer, path.partition(".")[0])
     if not all(tracer.truth(tracer.apply(hasattr, module, Const(part))) for part in names):
-        raise Commit  # perhaps a submodule that is yet to be imported
+        raise RunInCPython  # perhaps a submodule that is yet to be imported
     return module
 
 

@@ -15,10 +15,10 @@ from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import generators
 from firesteel.capture.interpreter.calls import call_method, listing_of
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import builds, gets, models
 from firesteel.capture.interpreter.set_order import SETS, in_order
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Raised, WillRaise, throw
 from firesteel.capture.interpreter.storage import Items, Table
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
@@ -81,7 +81,7 @@ class Cursor:
         if self.part == "keys":
             return key
         if (value := table.get(key)) is None:  # its hash has changed
-            raise Commit
+            raise RunInCPython
         return value if self.part == "values" else new_tuple([key, value])
 
 
@@ -98,7 +98,7 @@ def _over_sequence(start: Any, cls: type, tracer: Tracer, sequence: Value, /) ->
     if start is range.__iter__ and isinstance(sequence, (Const, Known)):
         steps = sequence.obj
         if max(abs(steps.start), abs(steps.stop), abs(steps.step)) > sys.maxsize // 4:
-            raise Commit  # it may have no `len`, and another type of iterator
+            raise RunInCPython  # it may have no `len`, and another type of iterator
     items = tracer.items(sequence)
     snapshot = list(items.all()) if start.__objclass__ is deque else None
     return _new_cursor(tracer, cls, Cursor(start, sequence, sequence, items, snapshot))
@@ -161,7 +161,7 @@ def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -
     method = tracer.class_attribute(cls, "__iter__")
     if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
         if tracer.env.type_of(get) is types.WrapperDescriptorType:
-            raise Commit  # which may be a mapping's, and then does not count
+            raise RunInCPython  # which may be a mapping's, and then does not count
         return lazy_iterators.new_lazy(iterators.ByPosition, tracer, iterable)
     if method is None or tracer.env.is_object(method, None):
         throw(TypeError, f"'{type_name(cls)}' object is not iterable")
@@ -262,7 +262,7 @@ def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Out
         if type(error) is Virtual:
             tracer.note_raise(error, frame.handled)
         elif tracer.env.is_object(tracer.env.field(error, "__traceback__"), None):
-            raise Commit  # only CPython can give a real error its first traceback
+            raise RunInCPython  # only CPython can give a real error its first traceback
         if not frame.catch(error):
             raise Raised(error)
     elif frame.index:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.registry import builds, models
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Raised, WillRaise
 from firesteel.capture.interpreter.values import NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations
 from firesteel.runtime.polyfills.iterators import StandIn
@@ -72,7 +72,7 @@ def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, 
     try:
         return tracer.run(tracer.inline(function, *args, **kwargs))
     except Raised:
-        raise Commit from None
+        raise RunInCPython from None
 
 
 def new_state(cls: type[StandIn], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
@@ -127,7 +127,7 @@ def _picked(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Value:
 
 def _how_many(tracer: Tracer, count: Value) -> int | None:
     if tracer.env.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > MAX_ITEMS:
-        raise Commit
+        raise RunInCPython
     number: int | None = tracer.constant(count)
     return number
 
@@ -143,5 +143,5 @@ for _choice in CHOICES:
 @models(itertools.product)
 def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> Value:
     if not (times := _how_many(tracer, repeat)):
-        raise Commit
+        raise RunInCPython
     return _picked(tracer, itertools.product, *map(tracer.unpack, iterables), repeat=times)

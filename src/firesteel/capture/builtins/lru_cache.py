@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter import containers, folding
+from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import Commit, Raised, Restart, Stop
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.purity import without_effects
@@ -59,14 +59,14 @@ def calls_in(tracer: Tracer) -> Calls:
 
 @models(_METHODS["cache_info"], _METHODS["cache_clear"])
 def manage_cache(tracer: Tracer, cached: Value, /) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 @models(_METHODS["__call__"])
 def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
     env, calls = tracer.env, calls_in(tracer)
     if not (isinstance(cached, (Const, Known)) and lru_caches.is_readable()):
-        raise Commit
+        raise RunInCPython
     cached = env.canonical(cached)
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
     key = [_real_key(tracer, cached), _real_tuple(tracer, args), _real_tuple(tracer, named)]
@@ -105,32 +105,32 @@ def _real_key(tracer: Tracer, value: Value) -> Real:
     if not (is_plain(cls) or containers.hashes_by_identity(tracer, cls)):
         method = tracer.class_attribute(cls, "__hash__")
         if method is None or tracer.env.type_of(method) is not types.WrapperDescriptorType:
-            raise Commit
+            raise RunInCPython
     if isinstance(value, (Const, Known)):
         return value.obj, tracer.env.source_of(value)
     try:
         plain = folding.reify(tracer, value)
-    except Stop:
-        raise Commit from None
+    except SideExit:
+        raise RunInCPython from None
     return plain.obj, plain.source()
 
 
 def _require_no_eviction(tracer: Tracer, key: list[Real], others: int) -> None:
     if not tracer.env.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
         if not tracer.env.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
-            raise Commit
+            raise RunInCPython
 
 
 def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     calls, floor = calls_in(tracer), len(tracer.frames)
-    refused = tracer.plan.notes.setdefault("refused misses", set())
+    refused = tracer.retrace.refused_misses
     if tracer.step not in refused:
         calls.depth += 1
         try:
             obj, source = _as_data(
                 tracer, _traced(tracer, _ask(tracer, lru_caches.function_of, [cached]), args, kwargs)
             )
-        except (Stop, Raised):
+        except (SideExit, Raised):
             del tracer.frames[floor:]
             refused.add(tracer.step)
         else:
@@ -140,7 +140,7 @@ def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], k
         finally:
             calls.depth -= 1
     tracer.env.is_object(entry, MISSING)
-    raise Commit
+    raise RunInCPython
 
 
 def _traced(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
@@ -148,13 +148,13 @@ def _traced(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: di
     with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
         result = tracer.run(tracer.call(function, args, kwargs))
     if tracer.graph.size != size:
-        raise Commit
+        raise RunInCPython
     return result
 
 
 class _Hidden:
     def _refuse(self, *_: object) -> Any:
-        raise Commit
+        raise RunInCPython
 
     __getattr__ = __contains__ = __setitem__ = _refuse
 
@@ -164,7 +164,7 @@ def _writes_hidden(tracer: Tracer) -> Iterator[None]:
     """The real call will come ahead of the segment's writes, so the function may read nothing that they touch."""
     env = tracer.env
     if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in env.writes):
-        raise Commit
+        raise RunInCPython
     lists = [each for each in env.examined() if isinstance(each.content, KnownItems) and each.content.is_modified]
     places: list[tuple[Any, str]] = [(owner, "content") for owner in (*lists, *(t.owner for t in tracer.edited))]
     places += [(write.operands[0], "fields") for write in env.writes]
@@ -214,7 +214,7 @@ def check_leaving(tracer: Tracer, value: Known) -> None:
         return
     for source, step in stand_ins.items():
         if value.source.depends_on(source):
-            tracer.plan.notes["refused misses"].add(step)
+            tracer.retrace.refused_misses.add(step)
             raise Restart
 
 

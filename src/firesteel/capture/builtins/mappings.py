@@ -12,9 +12,9 @@ from firesteel.capture.builtins.numbers import pure
 from firesteel.capture.builtins.operator_dispatch import differs
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise, throw
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.storage import new_dict
 from firesteel.capture.interpreter.values import NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
@@ -54,7 +54,7 @@ def get_item(tracer: Tracer, mapping: Value, key: Value, /) -> Outcome:
     return call_method(tracer, missing, mapping, [key])
 
 
-@replaces(defaultdict.__missing__)
+@polyfills(defaultdict.__missing__)
 def _make_default(mapping: Any, key: Any) -> Any:
     if mapping.default_factory is None:
         raise KeyError(key)
@@ -62,7 +62,7 @@ def _make_default(mapping: Any, key: Any) -> Any:
     return value
 
 
-@replaces(dict.__eq__)
+@polyfills(dict.__eq__)
 def _equal(left: dict[Any, Any], right: Any) -> Any:
     if not isinstance(right, dict):
         return NotImplemented
@@ -75,7 +75,7 @@ def _equal(left: dict[Any, Any], right: Any) -> Any:
     return True
 
 
-@replaces(OrderedDict.__eq__)
+@polyfills(OrderedDict.__eq__)
 def _equal_in_order(left: Any, right: Any) -> Any:
     equal = dict.__eq__(left, right)
     return list(left) == list(right) if equal is True and isinstance(right, OrderedDict) else equal
@@ -94,7 +94,7 @@ def _view(cls: type, tracer: Tracer, mapping: Value, /) -> Value:
 
 def viewed(view: Value) -> Value:
     if type(view) is not Virtual:
-        raise Commit  # a real view does not give its dict away
+        raise RunInCPython  # a real view does not give its dict away
     return view.fields["mapping"]
 
 
@@ -107,7 +107,7 @@ KEYS, ITEMS = type({0: 0}.keys()), type({0: 0}.items())
 models(vars(KEYS)["__contains__"])(lambda tracer, view, key, /: contains(tracer, viewed(view), key))
 
 
-@replaces(vars(ITEMS)["__contains__"])
+@polyfills(vars(ITEMS)["__contains__"])
 def _contains_item(view: Any, item: Any, /) -> bool:
     if not isinstance(item, tuple) or len(item) != 2:
         return False
@@ -118,7 +118,7 @@ def _contains_item(view: Any, item: Any, /) -> bool:
 # Making
 
 
-@replaces(vars(collections)["_count_elements"])
+@polyfills(vars(collections)["_count_elements"])
 def _count_elements(counter: Any, iterable: Any, /) -> None:
     for item in iterable:
         counter[item] = counter.get(item, 0) + 1
@@ -148,12 +148,12 @@ def _store(mapping: Any, key: Any, value: Any) -> None:
     mapping[key] = value
 
 
-@replaces(OrderedDict.update, OrderedDict.__init__)
+@polyfills(OrderedDict.update, OrderedDict.__init__)
 def _update_ordered(mapping: Any, source: Any = (), /, **named: Any) -> None:
     _update(_store, mapping, source, named)  # unlike a dict, it goes through a subclass's `__setitem__`
 
 
-@replaces(defaultdict.__init__)
+@polyfills(defaultdict.__init__)
 def _initialise_default(mapping: Any, factory: Any = None, /, *args: Any, **named: Any) -> None:
     if factory is not None and not callable(factory):
         raise TypeError("first argument must be callable or None")
@@ -198,17 +198,17 @@ def merge_keywords(tracer: Tracer, *operands: Value) -> Outcome:
 models(dict.copy, types.MappingProxyType.copy)(lambda tracer, old, /: new_dict(tracer, tracer.table(old).entries()))
 
 
-@replaces(OrderedDict.copy)
+@polyfills(OrderedDict.copy)
 def _copy_ordered(mapping: Any) -> Any:
     return type(mapping)(mapping)
 
 
-@replaces(defaultdict.copy, defaultdict.__copy__)
+@polyfills(defaultdict.copy, defaultdict.__copy__)
 def _copy_default(mapping: Any) -> Any:
     return type(mapping)(mapping.default_factory, mapping)
 
 
-@replaces(*methods("fromkeys", OrderedDict))
+@polyfills(*methods("fromkeys", OrderedDict))
 def _from_keys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
     mapping = cls()
     for key in iterable:
@@ -223,12 +223,12 @@ def from_keys(tracer: Tracer, cls: Value, iterable: Value, value: Value = NONE, 
     return tracer.run(outcome) if tracer.env.type_of(iterable) in (set, frozenset, dict) else outcome
 
 
-@replaces(dict.__or__)
+@polyfills(dict.__or__)
 def _union(left: Any, right: Any) -> Any:
     return {**left, **right} if isinstance(right, dict) else NotImplemented
 
 
-@replaces(OrderedDict.__or__, defaultdict.__or__)
+@polyfills(OrderedDict.__or__, defaultdict.__or__)
 def _union_of_own_kind(left: Any, right: Any) -> Any:
     if not isinstance(right, dict):
         return NotImplemented
@@ -236,7 +236,7 @@ def _union_of_own_kind(left: Any, right: Any) -> Any:
     return _union_in_place(union, right)
 
 
-@replaces(*methods("__ior__", *WRITABLE))
+@polyfills(*methods("__ior__", *WRITABLE))
 def _union_in_place(mapping: Any, other: Any) -> Any:
     (OrderedDict if isinstance(mapping, OrderedDict) else dict).update(mapping, other)
     return mapping
@@ -279,7 +279,7 @@ def set_default(tracer: Tracer, mapping: Value, key: Value, default: Value = NON
     return found or default
 
 
-@replaces(OrderedDict.setdefault)
+@polyfills(OrderedDict.setdefault)
 def _set_default_ordered(mapping: Any, /, key: Any, default: Any = None) -> Any:
     if key in mapping:
         return mapping[key]
@@ -309,7 +309,7 @@ def _of_dict(
 ) -> Any:
     """A method of `dict` itself, which takes one of `counts` arguments."""
     if tracer.env.is_instance(mapping, OrderedDict):
-        raise Commit  # it goes behind the back of the list that keeps the order
+        raise RunInCPython  # it goes behind the back of the list that keeps the order
     if len(args) not in counts or (named and model is not update):
         raise WillRaise("a call with the wrong arguments")
     return model(tracer, mapping, *args, **named)

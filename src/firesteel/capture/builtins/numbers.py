@@ -17,9 +17,9 @@ from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.calls import BUILTIN_METHODS
+from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.runtime.polyfills.operations import special_method

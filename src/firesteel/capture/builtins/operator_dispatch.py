@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.interpreter import attributes, folding
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import (
     NOT_IMPLEMENTED,
     Const,
@@ -149,7 +149,7 @@ def differs(tracer: Tracer, left: Value, right: Value, /) -> Value:
     return equal if is_const(equal, NotImplemented) else Const(not tracer.truth(equal))
 
 
-@replaces(types.MethodType.__eq__)
+@polyfills(types.MethodType.__eq__)
 def _same_method(left: Any, right: Any) -> Any:
     if type(right) is not types.MethodType:
         return NotImplemented

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel import marks
 from firesteel.capture.interpreter import attributes
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.stops import GraphBreak
 from firesteel.capture.interpreter.values import Const, Value
 from firesteel.runtime.detours import Detour
 from firesteel.runtime.proxy import Compiled, CompiledModule, Method

@@ -8,9 +8,9 @@ import importlib.util
 import types
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, rule
-from firesteel.capture.interpreter.stops import Commit, WillRaise
 from firesteel.capture.interpreter.values import Value
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _call_twin(
     """The two differ in how they refuse arguments, so all but the usual ones are left to the real function."""
     cls = tracer.env.type_of(first)
     if takes_a_heap and (cls is not list or kwargs):
-        raise Commit
+        raise RunInCPython
     if takes_a_heap and twin.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:
         raise WillRaise("an empty heap")
     return tracer.inline(twin, first, *args, **kwargs)

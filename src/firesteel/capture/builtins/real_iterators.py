@@ -14,7 +14,7 @@ from firesteel.capture.builtins import lazy_iterators
 from firesteel.capture.builtins.functions import call_ahead
 from firesteel.capture.interpreter import limits, threads
 from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of
-from firesteel.capture.interpreter.stops import Commit, Turn, WillRaise
+from firesteel.capture.interpreter.exits import RunInCPython, Split, WillRaise
 from firesteel.capture.interpreter.storage import KnownItems, KnownTable
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.runtime.polyfills import iterators, stdlib
@@ -47,11 +47,11 @@ def step(tracer: Tracer, iterator: Value) -> Value | None:
     if progress.has_ended:
         return None
     if _was_changed(tracer, progress.container):
-        raise Commit
+        raise RunInCPython
     base = base_of(tracer.env.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
     length = tracer.apply(vars(base)["__len__"], progress.items)
     if progress.steps and not _is_short(tracer, length):
-        raise Turn
+        raise Split
     position = tracer.apply(operator.add, progress.start, Const(progress.steps))
     progress.steps += 1
     progress.has_ended = not tracer.truth(tracer.apply(operator.lt, position, length))
@@ -76,13 +76,13 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
 
 def _look_into(tracer: Tracer, iterator: Value) -> Progress:
     if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
-        raise Commit
+        raise RunInCPython
     try:
         found = call_ahead(tracer, Const(stdlib.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
     except WillRaise:
-        raise Commit from None
+        raise RunInCPython from None
     if tracer.env.is_object(found, None):
-        raise Commit
+        raise RunInCPython
     items, start, container = tracer.items(found).all()
     return Progress(items, start, container)
 

@@ -15,10 +15,10 @@ import torch
 from firesteel.capture.builtins.numbers import as_index, pure
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
 from firesteel.capture.interpreter import containers, folding
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, new_error, throw
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Raised, WillRaise, new_error, throw
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
@@ -46,7 +46,7 @@ def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
 def _position(tracer: Tracer, key: Value) -> int:
     position: int = tracer.constant(as_index(tracer, key))
     if abs(position) > sys.maxsize:
-        raise Commit  # each operation has its own way with a number that C cannot hold
+        raise RunInCPython  # each operation has its own way with a number that C cannot hold
     return position
 
 
@@ -103,7 +103,7 @@ def make_size(tracer: Tracer, iterable: Value = Const(()), /) -> Value:
     return new_tuple([as_index(tracer, item) for item in tracer.unpack(iterable)], torch.Size)
 
 
-@replaces(torch.Size.numel)
+@polyfills(torch.Size.numel)
 def _numel(size: torch.Size) -> int:
     count = 1
     for extent in size:
@@ -230,7 +230,7 @@ def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, lef
         return NOT_IMPLEMENTED
     operands = [new_tuple(tracer.items(side).all()) for side in (left, right)]
     if min(len(side.content) for side in operands) > MOST_COMPARED:
-        raise Commit  # a guard on each item would cost far more than CPython's comparison
+        raise RunInCPython  # a guard on each item would cost far more than CPython's comparison
     if all(isinstance(item, (Const, Known)) for side in operands for item in side.content):
         try:
             return folding.fold(tracer, compare, operands)
@@ -294,19 +294,19 @@ models(deque.extend)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque
 models(deque.extendleft)(lambda tracer, /, *args: tracer.inline(_extend, Const(deque.appendleft), *args))
 
 
-@replaces(list.__iadd__)
+@polyfills(list.__iadd__)
 def _extend_in_place(sequence: list[Any], iterable: Any) -> list[Any]:
     list.extend(sequence, iterable)
     return sequence
 
 
-@replaces(list.__imul__)
+@polyfills(list.__imul__)
 def _repeat_in_place(sequence: list[Any], times: int) -> list[Any]:
     list.__setitem__(sequence, slice(None), list.__mul__(sequence, times))
     return sequence
 
 
-@replaces(list.__init__)
+@polyfills(list.__init__)
 def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
     list.clear(sequence)
     list.extend(sequence, iterable)
@@ -318,7 +318,7 @@ def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()
         raise GraphBreak("a deque is initialised again")
     if not tracer.env.is_object(maxlen, None):
         if tracer.env.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
-            raise Commit
+            raise RunInCPython
     queue.fields["maxlen"] = maxlen
     return tracer.call(Const(deque.extend), [queue, iterable])
 
@@ -396,7 +396,7 @@ def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outc
     """An `__eq__` of the user's may change the sequence, and each type answers that in a way of its own."""
     kinds = {tracer.env.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
     if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
-        raise Commit
+        raise RunInCPython
     return tracer.inline(_remove, Const(base), sequence, wanted)
 
 
@@ -414,8 +414,8 @@ def sort(tracer: Tracer, sequence: Value, /, *, key: Value = NONE, reverse: Valu
     try:
         result = tracer.run(tracer.call(Const(sorted), [unsorted], {"key": key, "reverse": reverse}))
     except Raised:
-        raise Commit from None
+        raise RunInCPython from None
     if items.version != version:
-        raise Commit
+        raise RunInCPython
     items.edit()[:] = tracer.unpack(result)
     return NONE

@@ -14,11 +14,11 @@ from firesteel.capture.builtins.numbers import pure
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import set_order
+from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.keys import is_traced
 from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.set_order import SETS, note
-from firesteel.capture.interpreter.stops import Commit, Raised, WillRaise, throw
 from firesteel.capture.interpreter.storage import Table, new_dict
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
@@ -76,7 +76,7 @@ def _result(tracer: Tracer, function: Callable[..., Any], operands: list[Operand
     keys = [[tracer.key(member) for member in operand.members] for operand in operands]
     pairs = [pair for each, operand in zip(keys, operands, strict=True) for pair in zip(each, operand.members)]
     if any(is_traced(key) for key, _ in pairs):
-        raise Commit  # which of the user's methods run, and how often, is CPython's own affair
+        raise RunInCPython  # which of the user's methods run, and how often, is CPython's own affair
     containers = [operand.container(each) for each, operand in zip(keys, operands, strict=True)]
     result = function(*containers)
     kept = set(map(id, containers[0] if result is None else result))  # of 1 and 1.0, just one
@@ -86,7 +86,7 @@ def _result(tracer: Tracer, function: Callable[..., Any], operands: list[Operand
 def _refuse_iterators(tracer: Tracer, others: tuple[Value, ...]) -> None:
     """For the methods that may leave an iterator half consumed."""
     if any(tracer.class_attribute(tracer.env.type_of(other), "__next__") for other in others):
-        raise Commit
+        raise RunInCPython
 
 
 def _new(tracer: Tracer, cls: type, members: list[Value]) -> Virtual:
@@ -107,7 +107,7 @@ def _combine(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Valu
 
 def _change(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Value:
     if type(own) is not Virtual:
-        raise Commit  # a replay of single writes would leave it in another order
+        raise RunInCPython  # a replay of single writes would leave it in another order
     if method is set.intersection_update:
         _refuse_iterators(tracer, others)
     if method is set.symmetric_difference_update and len(others) != 1:
@@ -141,7 +141,7 @@ def _operator(method: Any, tracer: Tracer, own: Value, other: Value, /) -> Value
         base = set if tracer.env.is_instance(other, set) else frozenset
         return _combine(vars(base)[method.__name__.replace("__r", "__")], tracer, other, own)
     if any(tracer.env.is_instance(each, ITEMS) for each in (own, other)):
-        raise Commit  # pairs need not be hashable
+        raise RunInCPython  # pairs need not be hashable
     return _combine(method, tracer, own, other)
 
 
@@ -235,11 +235,11 @@ def _comparison(compare: Any, tracer: Tracer, left: Value, right: Value, /) -> O
 def _relation(holds: Callable[[Table, Table], bool], tracer: Tracer, own: Value, other: Value, /) -> Value:
     _refuse_iterators(tracer, (other,))
     if tracer.env.is_instance(own, ITEMS):
-        raise Commit
+        raise RunInCPython
     try:
         tables = _table_of(tracer, own), _table_of(tracer, other)
     except Raised:
-        raise Commit from None  # CPython may have its answer before it gets that far
+        raise RunInCPython from None  # CPython may have its answer before it gets that far
     return Const(holds(*tables))
 
 
@@ -260,7 +260,7 @@ models(*methods("__len__", *SETS))(lambda tracer, own, /: tracer.table(own).leng
 @models(*methods("__contains__", *SETS))
 def has_member(tracer: Tracer, own: Value, member: Value, /) -> Value:
     if tracer.env.is_instance(member, set):
-        raise Commit  # it is looked up as a frozen set
+        raise RunInCPython  # it is looked up as a frozen set
     return contains(tracer, own, member)
 
 
@@ -299,7 +299,7 @@ def pop(tracer: Tracer, own: Value, /) -> Value:
     if not (members := _members(table := tracer.table(own))):
         throw(KeyError, "pop from an empty set")
     if type(own) is not Virtual:
-        raise Commit  # where it starts to look is hidden in the set
+        raise RunInCPython  # where it starts to look is hidden in the set
     note(tracer, own, set.pop, own)
     left = set(set_order.left_in_order(tracer, own, members)) if len(members) > 1 else set()
     table.delete(taken := next(member for member in members if member not in left))

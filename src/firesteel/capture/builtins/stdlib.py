@@ -18,9 +18,9 @@ import torch
 
 from firesteel.capture.builtins.classes import layout_of
 from firesteel.capture.builtins.functions import call_ahead
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, builds, gets, models, rule
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, throw
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.runtime import finalizers
 from firesteel.runtime.polyfills import stdlib
@@ -42,17 +42,17 @@ def dereference(tracer: Tracer, reference: Value, /) -> Value:
     """It is asked among the guards, unless something that the program has done since may have freed its object."""
     referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
     if tracer.env.writes and tracer.env.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
-        raise Commit
+        raise RunInCPython
     if released := tracer.lifetimes.released(tracer.frames):
         if tracer.truth(call_ahead(tracer, Const(finalizers.may_hold), (referent, *released), {})):
-            raise Commit
+            raise RunInCPython
     return referent
 
 
 @models(weakref.ref)
 def weak_reference(tracer: Tracer, obj: Value, callback: Value = NONE, /) -> Value:
     if not isinstance(obj, (Const, Known)) or not tracer.env.is_object(callback, None):
-        raise Commit
+        raise RunInCPython
     return call_ahead(tracer, Const(weakref.ref), (obj,), {})
 
 
@@ -65,7 +65,7 @@ def single_dispatch(target: Any) -> Model | None:
 
 
 def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 # What a lock protects must be read after it is taken and written before it is released.
@@ -110,7 +110,7 @@ def set_variable(tracer: Tracer, variable: Value, value: Value, /) -> Value:
 def reset_variable(tracer: Tracer, variable: Value, token: Value, /) -> Value:
     tokens = _tokens(tracer, variable)
     if not tokens or tokens[-1] is not token:
-        raise Commit
+        raise RunInCPython
     tracer.env.writes.remove(tokens.pop().content)
     token.content = None
     return NONE
@@ -128,7 +128,7 @@ def build_token(writer: Writer, token: Virtual) -> str:
 @gets(contextvars.Token, contextvars.ContextVar)
 def context_field(tracer: Tracer, obj: Value, name: str) -> Value:
     if name == "old_value":
-        raise Commit
+        raise RunInCPython
     return tracer.env.field(obj, name)
 
 
@@ -146,7 +146,7 @@ def warn(
         or _holds_the_log(frames)
         or tracer.truth(call_ahead(tracer, Const(stdlib.may_raise), (message, category), {}))
     ):
-        raise Commit
+        raise RunInCPython
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]
     line, scope = frame.lines()[-1], tracer.env.field(frame.function, "__globals__")
     file = tracer.attribute(Const(frame.listing.code), "co_filename")
@@ -197,7 +197,7 @@ def reduce_for_copy(tracer: Tracer, obj: Value, protocol: Value, /) -> Outcome:
     if method.obj is not object.__reduce__:
         return tracer.call(method, [obj])
     if tracer.env.type_of(protocol) is not int or tracer.constant(protocol) < 2:
-        raise Commit
+        raise RunInCPython
     if layout_of(cls) not in (object, list, dict, tuple) or tracer.class_attribute(cls, "__getnewargs_ex__"):
         raise GraphBreak(f"a `{cls.__qualname__}` is copied or pickled")
     return tracer.inline(_reduce, obj)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.capture.builtins import lru_cache
 from firesteel.capture.emit import side_effects
+from firesteel.capture.interpreter.exits import Rewind, RunEagerly
 from firesteel.capture.interpreter.limits import MAX_NESTING
 from firesteel.capture.interpreter.registry import BUILDERS
-from firesteel.capture.interpreter.stops import Rewind, RunEagerly
 from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.guards.sources import Source

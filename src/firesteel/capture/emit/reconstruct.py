@@ -16,8 +16,8 @@ from firesteel.capture.builtins.functions import KeyWrapper
 from firesteel.capture.builtins.identity import Address
 from firesteel.capture.builtins.mappings import VIEWS
 from firesteel.capture.interpreter import generators, set_order
+from firesteel.capture.interpreter.exits import Rewind
 from firesteel.capture.interpreter.registry import builds
-from firesteel.capture.interpreter.stops import Rewind
 from firesteel.capture.interpreter.storage import Table
 from firesteel.capture.interpreter.values import ABSENT, Virtual
 

@@ -51,7 +51,7 @@ def rehearsal_of(
         f"        return {result}",
         f"    return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
-    told_so = tracer.plan.asked_compiling and tracer.plan.compiling
+    told_so = tracer.retrace.asked_compiling and tracer.retrace.compiling
     return Rehearsal("\n".join(lines), reached, bool(tracer.graph.hooked), told_so)
 
 

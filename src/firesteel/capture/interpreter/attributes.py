@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter import containers
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.stops import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.interpreter.storage import Table, new_dict
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
 from firesteel.runtime.cache.references import is_immutable

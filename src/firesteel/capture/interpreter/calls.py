@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.bytecode import decode
 from firesteel.capture.bytecode.instructions import Listing, UndecodableError
 from firesteel.capture.interpreter import generators, threads
+from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, find_model
-from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
 from firesteel.capture.interpreter.storage import new_keywords
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source

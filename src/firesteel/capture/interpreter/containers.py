@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.keys import AddressKey, TracedKey
 from firesteel.capture.interpreter.reach import held_by
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise, throw
 from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems, KnownTable, Table
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_ours, is_plain
 from firesteel.guards.sources import Source
@@ -71,7 +71,7 @@ def table(tracer: Tracer, value: Value) -> Table:
 def _behind(tracer: Tracer, proxy: Known) -> Value:
     """The dict that a read-only view shows, so that the program's writes to it show through."""
     if any(edited.base is type for edited in tracer.edited):
-        raise Commit  # it may be that class's namespace
+        raise RunInCPython  # it may be that class's namespace
     mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
     if tracer.env.type_of(mapping) not in (dict, OrderedDict):
         raise GraphBreak("a read-only view of a mapping that is not a plain dict")
@@ -132,7 +132,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if is_plain(cls):
         constant: Hashable = tracer.constant(value)
         if constant != constant:
-            raise Commit  # a NaN is found by its identity
+            raise RunInCPython  # a NaN is found by its identity
         if isinstance(constant, (int, float)) and constant >= LOWEST_ADDRESS and constant % 8 == 0:
             _meet_addresses(tracer, number_is_key=True)
         return constant
@@ -146,7 +146,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         throw(TypeError, f"unhashable type: '{type_name(cls)}'")
     if tracer.env.type_of(method) is not types.WrapperDescriptorType:
         if not tracer.env.is_settled(value) and any(_awaits_writes(tracer, each) for each in held_by([value])):
-            raise Commit  # the segment might hash it before it has those
+            raise RunInCPython  # the segment might hash it before it has those
         return TracedKey(tracer, value)
     if issubclass(cls, tuple):
         return tuple(key(tracer, item) for item in items(tracer, value).all())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.capture.interpreter.stops import Commit, GraphBreak
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.values import (
     ABSENT,
     Const,
@@ -94,7 +94,7 @@ class Environment:
         if type(value) is not Known:
             assert isinstance(value, (Virtual, Symbolic))
             if value.cls is Deferred:
-                raise Commit
+                raise RunInCPython
             return value.cls
         cls = type(value.obj)
         if not value.typed:

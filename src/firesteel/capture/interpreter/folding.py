@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firesteel.capture.interpreter import set_order
+from firesteel.capture.interpreter.exits import GraphBreak, NotPlain, Raised, WillRaise, new_error
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.stops import GraphBreak, NotPlain, Raised, WillRaise, new_error
 from firesteel.capture.interpreter.storage import new_dict, new_list
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.guards.sources import Source, call_of, display, literal

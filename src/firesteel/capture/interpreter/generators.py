@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.bytecode import decode
 from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, new_error
 from firesteel.capture.interpreter.frames import Frame
-from firesteel.capture.interpreter.stops import GraphBreak, Raised, Restart, new_error
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills.operations import exception_matches, pass_on
 from firesteel.support.lines import is_own
@@ -136,7 +136,7 @@ _TESTS = (exception_matches, operator.truth)
 
 def new_generator(tracer: Tracer, frame: Frame) -> Value:
     code = frame.listing.code
-    if code in tracer.plan.notes.get("dropped generators", ()):
+    if code in tracer.retrace.dropped_generators:
         reason = f"the generator `{code.co_qualname}` is dropped while a `try` or `with` in it is open"
         raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
     state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
@@ -170,9 +170,8 @@ def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
             continue
         index, *record = suspended.content
         if not _closes_quietly(tracer, Frame.from_record(listing, index.obj, record)):
-            tracer.plan.notes.setdefault("dropped generators", set()).add(listing.code)
-            tracer.plan.forget_stop()
-            raise Restart
+            tracer.retrace.dropped_generators.add(listing.code)
+            tracer.retrace.restart()
 
 
 def _closes_quietly(tracer: Tracer, frame: Frame) -> bool:

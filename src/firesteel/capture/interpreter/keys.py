@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, NoAddressYet, NotPlain, Raised
+from firesteel.capture.interpreter.exits import GraphBreak, NoAddressYet, NotPlain, Raised, RunInCPython
 from firesteel.capture.interpreter.values import Value
 from firesteel.guards.sources import Source
 
@@ -51,7 +51,7 @@ class TracedKey:
             del self.tracer.frames[floor:]
             return None
         except Raised:
-            raise Commit from None
+            raise RunInCPython from None
 
     def _without_effects(self, function: Callable[..., Any], *operands: Value) -> Value:
         """The tracer calls these methods more often than CPython, and the segment's writes call them again."""

@@ -38,7 +38,7 @@ class Lifetimes:
     def loosen(self, value: Value | None) -> None:
         """Note an object that has been taken out of a container, or that an earlier segment left in a frame."""
         if type(value) is Known and value not in self.loose:
-            searched = self.tracer.plan.notes.setdefault("finalizers", {})  # which spares each attempt the search
+            searched = self.tracer.retrace.finalizers
             if (finalized := searched.get(value.source)) is None:
                 behind = finalizers.behind([value.obj], finalizers.SEARCH)
                 finalized = searched[value.source] = list(filter(_has_finalizer, behind))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from firesteel.capture.interpreter.exits import GraphBreak, RunEagerly, SkipFrame, Split
 from firesteel.capture.interpreter.frames import Frame
-from firesteel.capture.interpreter.stops import GiveUp, GraphBreak, Restart, RunEagerly, Turn
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.tracer import Tracer
@@ -42,14 +42,13 @@ def count_turn(tracer: Tracer, frame: Frame, header: int) -> None:
     grown = tracer.graph.size - first_size
     if not (turns > MAX_TURNS or grown > MAX_LOOP_NODES or (turns > LONG_LOOP and grown > LONG_LOOP_NODES)):
         return
-    plan = tracer.plan
-    if loop_key(frame, header) in plan.rolled:  # to no avail: it turns inside one outer instruction
+    retrace = tracer.retrace
+    if loop_key(frame, header) in retrace.rolled_loops:  # to no avail: it turns inside one outer instruction
         raise GraphBreak("a long loop runs inside a built-in operation", "Write the loop as a `for` statement.")
-    worth_compiling = plan.options.fullgraph or grown >= NODES_WORTH_A_TURN * turns
-    give_up = GiveUp("a long loop does too little in each turn to gain from compiling", "Vectorise the loop.")
-    plan.rolled[loop_key(frame, header)] = Turn() if worth_compiling else give_up
-    plan.forget_stop()
-    raise Restart
+    worth_compiling = retrace.options.fullgraph or grown >= NODES_WORTH_A_TURN * turns
+    give_up = SkipFrame("a long loop does too little in each turn to gain from compiling", "Vectorise the loop.")
+    retrace.rolled_loops[loop_key(frame, header)] = Split() if worth_compiling else give_up
+    retrace.restart()
 
 
 def check_nested_work(tracer: Tracer) -> None:

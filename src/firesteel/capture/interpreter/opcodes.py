@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firesteel.capture.bytecode.instructions import Instruction, Op
 from firesteel.capture.interpreter import calls, limits
+from firesteel.capture.interpreter.exits import Raised, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.stops import Raised, WillRaise, throw
 from firesteel.capture.interpreter.storage import new_dict, new_list
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source

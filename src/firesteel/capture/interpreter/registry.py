@@ -37,7 +37,7 @@ def models(*callables: object) -> Callable[[F], F]:
     return register
 
 
-def replaces(*callables: object) -> Callable[[F], F]:
+def polyfills(*callables: object) -> Callable[[F], F]:
     """Register a plain Python function to be traced in place of these callables."""
 
     def register(replacement: Any) -> Any:

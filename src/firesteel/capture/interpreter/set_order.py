@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from firesteel.capture.interpreter.exits import Rewind, RunInCPython
 from firesteel.capture.interpreter.keys import AddressKey, TracedKey
-from firesteel.capture.interpreter.stops import Commit, Rewind
 from firesteel.capture.interpreter.storage import KnownTable
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source, call_of, display, literal
@@ -121,7 +121,7 @@ class Replayed(NamedTuple):
 
 def _replayed(tracer: Tracer, members: Value) -> Replayed:
     if _is_edited(tracer, members):
-        raise Commit  # nothing copies a set with its layout, so its writes must come first
+        raise RunInCPython  # nothing copies a set with its layout, so its writes must come first
     if type(members) is not Virtual:
         obj, source = _real_key(tracer, members)
         return Replayed(obj, source, [obj])
@@ -136,13 +136,13 @@ def real_set(tracer: Tracer, members: Value) -> tuple[Any, Source]:
     try:
         return _replayed(tracer, members)[:2]
     except _NoHashYet:  # of a member that it once had
-        raise Commit from None
+        raise RunInCPython from None
 
 
 def in_order(tracer: Tracer, members: Value) -> list[Value]:
     table = tracer.table(members)
     if isinstance(table, KnownTable) and table.edits:
-        raise Commit
+        raise RunInCPython
     listed = [member for member, _ in table.entries()]
     if len(listed) < 2:
         return listed
@@ -162,7 +162,7 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
         real = _replayed(tracer, members)
         keys = [_real_key(tracer, tracer.key(member)) for member in candidates]
     except _NoHashYet:
-        raise Commit from None
+        raise RunInCPython from None
     base: Any = set if isinstance(real.obj, set) else frozenset
     positions = {obj: position for position, (obj, _) in enumerate(keys)}
     order = [positions[obj] for obj in base.__iter__(real.obj)]
@@ -180,10 +180,10 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
 
 def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> None:
     """Objects that are new in each call come in ever new orders, and each would be a variant."""
-    seen = tracer.plan.history.setdefault(f"orders of {source.text}", [])
+    seen = tracer.retrace.history.setdefault(f"orders of {source.text}", [])
     seen += [] if order in seen else [order]
     if len(seen) > 3:
-        raise Commit
+        raise RunInCPython
 
 
 def rebuilding(writer: Writer, members: Virtual) -> str:

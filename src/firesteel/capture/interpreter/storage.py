@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.keys import TracedKey, is_traced
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.stops import Commit, GraphBreak
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, is_plain
 from firesteel.guards.sources import Source, literal
 from firesteel.runtime.polyfills.operations import NULL
@@ -292,7 +292,7 @@ class KnownTable(Table):
             self.env.loosen(super().get(key))
             super().set(key, value)
         elif not self._is_open(key) and is_traced(self.tracer.key(key)):
-            raise Commit  # its `__eq__` meets keys that have not been read, and may fail on them
+            raise RunInCPython  # its `__eq__` meets keys that have not been read, and may fail on them
         self._edit(key, value)
 
     def delete(self, key: Value) -> None:

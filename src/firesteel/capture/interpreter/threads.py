@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firesteel.capture.interpreter.environment import Moment
-from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.storage import KnownItems, KnownTable
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
 from firesteel.guards.sources import Source, call_of
@@ -47,7 +47,7 @@ def is_local(value: Value) -> bool:
 
 def before_method(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
     if method in ATOMIC and type(args[0]) is Known and _takes_or_moves(tracer, method, args) and not is_alone(tracer):
-        raise Commit
+        raise RunInCPython
 
 
 def _takes_or_moves(tracer: Tracer, method: Any, args: Sequence[Value]) -> bool:
@@ -106,11 +106,11 @@ def last_urgent_write(tracer: Tracer, *, may_split_graph: bool) -> int | None:
     Any write ahead of all tensor work is urgent. Later ones are put off, as if this thread had been held up. Only a
     ticket that the graph uses, and a flag that would never show, are worth a split; once, so that no graph crumbles.
     """
-    graph, plan = tracer.graph, tracer.plan
+    graph, retrace = tracer.graph, tracer.retrace
     work = [at for at, step in enumerate(graph.steps) if not (step.optional or graph.state.is_change(step))]
     changes = sorted(_changes(tracer), key=lambda change: change.moment) if work else []
     last = {change.place: change for change in changes}
-    if is_told := plan.compiling and plan.asked_compiling:
+    if is_told := retrace.compiling and retrace.asked_compiling:
         # Under that flag, libraries keep a thread's own state in shared objects and put it back. It must not show.
         changes = [change for change in changes if last[change.place] is change]
     changes = [change for change in changes if type(change.value) is not Symbolic and not _is_put_back(change)]

@@ -5,18 +5,18 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.capture.interpreter import calls, containers, folding, limits
 from firesteel.capture.interpreter.environment import Environment, Moment
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.lessons import Plan
 from firesteel.capture.interpreter.lifetimes import Lifetimes
 from firesteel.capture.interpreter.opcodes import HANDLERS, Returned
 from firesteel.capture.interpreter.reach import parts, reachable
 from firesteel.capture.interpreter.registry import Model
-from firesteel.capture.interpreter.stops import GraphBreak, Raised, Rewind
+from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, is_const
 from firesteel.capture.tensors.recording.tensor_tracer import Recorder
@@ -28,10 +28,12 @@ from firesteel.support.lines import Stack
 if TYPE_CHECKING:
     from firesteel.capture.builtins.real_iterators import Progress
 
+T = TypeVar("T")
+
 
 class Tracer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, retrace: RetraceState) -> None:
+        self.retrace = retrace
         self.frames: list[Frame] = []
         self._moments = itertools.count()
         self.lifetimes = Lifetimes(self)
@@ -49,7 +51,14 @@ class Tracer:
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
         self.follower = tracing.follower()  # None unless a log asks for each step
-        self.state: dict[Hashable, Any] = {}  # for models that need memory of their own
+        self.state: dict[Hashable, Any] = {}
+        self.serials = itertools.count(1)  # tell apart sources that would otherwise be equal
+
+    def scratch(self, record: type[T]) -> T:
+        """Return this trace's one instance of `record`, in which a model keeps state of its own."""
+        if record not in self.state:
+            self.state[record] = record()
+        return cast(T, self.state[record])
 
     def close(self) -> None:
         """Let go of the user's objects now. The tracer is full of cycles, which would keep them until a collection."""

@@ -10,8 +10,8 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.exits import RunInCPython, SideExit
 from firesteel.capture.interpreter.registry import Model, rule
-from firesteel.capture.interpreter.stops import Commit, Stop
 from firesteel.capture.interpreter.values import Value
 from firesteel.torch_api.compiler_marks import is_allowed_in_graph
 
@@ -30,12 +30,12 @@ def allowed_function(target: Any) -> Model | None:
 def _call(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
     # The next attempt must not go inside again, or the segment would be guarded on all that the function reads.
-    refused, floor = tracer.plan.notes.setdefault("refused calls", set()), len(tracer.frames)
+    refused, floor = tracer.retrace.refused_calls, len(tracer.frames)
     if (call := (function, tracer.stack())) in refused:
-        raise Commit
+        raise RunInCPython
     try:
         return tracer.run(calls.inline(tracer, callee, args, kwargs))
-    except Stop:
+    except SideExit:
         del tracer.frames[floor:]
         refused.add(call)
-        raise Commit from None
+        raise RunInCPython from None

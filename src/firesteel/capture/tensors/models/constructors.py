@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import Commit, WillRaise
 from firesteel.capture.interpreter.values import NONE, Const, Value
 from firesteel.capture.tensors.recording.op_arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.recording.operator_calls import constant_arguments, record
@@ -36,7 +36,7 @@ for _cls in (torch.finfo, torch.iinfo, torch.device):
 @models(torch.from_numpy)
 def from_numpy(tracer: Tracer, array: Value) -> Value:
     if not is_array(tracer.env.type_of(array)):
-        raise Commit
+        raise RunInCPython
     return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
 
 
@@ -89,14 +89,14 @@ def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
 @models(torch.autograd.Variable)
 def variable(tracer: Tracer, data: Value = NONE, requires_grad: Value = NONE, **older: Value) -> Value:
     if older or not is_tensor(tracer, data) or tracer.truth(requires_grad):
-        raise Commit
+        raise RunInCPython
     return record(tracer, torch.Tensor.detach, (data,))
 
 
 def _legacy(constructor: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
     if kwargs or any(tracer.env.is_instance(arg, torch.Tensor) for arg in args):
-        raise Commit
+        raise RunInCPython
     dtype = tracer.graph.state.initial(torch.get_default_dtype) if constructor is torch.Tensor else constructor.dtype
     options = {"dtype": Const(dtype), "device": Const(torch.device("cpu"))}
     if len(args) == 1 and tracer.env.type_of(args[0]) not in (int, torch.Size):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.interpreter.stops import Commit, Stop
+from firesteel.capture.interpreter.exits import RunInCPython, SideExit
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import Arguments
 from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
@@ -45,13 +45,13 @@ _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def call(target: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    if tracer.plan.compiling and tracer.plan.asked_compiling:
+    if tracer.retrace.compiling and tracer.retrace.asked_compiling:
         try:
             if _only_computes(tracer, target) and _reaches_its_kernel_at_once(tracer, [*args, *kwargs.values()]):
                 return record(tracer, target, args, kwargs)
-        except Stop:
+        except SideExit:
             pass
-    raise Commit
+    raise RunInCPython
 
 
 def _reaches_its_kernel_at_once(tracer: Tracer, values: Iterable[Value]) -> bool:

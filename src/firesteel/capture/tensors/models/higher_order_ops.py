@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import GraphBreak, Raised, Restart, Stop
 from firesteel.capture.interpreter.storage import new_dict, new_list
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
@@ -125,13 +125,12 @@ def or_else_in_python(tracer: Tracer) -> Iterator[None]:
     try:
         yield
     except synchronous(Exception) as trouble:
-        if not isinstance(trouble, (Stop, Raised, *needs_data())):
+        if not isinstance(trouble, (SideExit, Raised, *needs_data())):
             raise
-        if tracer.plan.options.fullgraph and isinstance(trouble, GraphBreak):
+        if tracer.retrace.options.fullgraph and isinstance(trouble, GraphBreak):
             raise
-        tracer.plan.notes[site] = True
-        tracer.plan.stop, tracer.plan.stop_step = None, -1
-        raise Restart from None
+        tracer.retrace.python_sites.add(site)
+        tracer.retrace.restart()
 
 
 def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
@@ -150,7 +149,7 @@ def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands:
 
     graph, operands = tracer.graph, operands or new_tuple([])
     on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not graph.is_backed(pred))
-    if not on_data or site_of(tracer) in tracer.plan.notes:
+    if not on_data or site_of(tracer) in tracer.retrace.python_sites:
         return tracer.inline(_branch, pred, true_fn, false_fn, operands)
     with or_else_in_python(tracer):
         if not is_tensor(tracer, pred):
@@ -170,7 +169,7 @@ def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: V
     from firesteel.runtime.ops import control
 
     graph = tracer.graph
-    if site_of(tracer) in tracer.plan.notes:
+    if site_of(tracer) in tracer.retrace.python_sites:
         return tracer.inline(_loop, cond_fn, body_fn, carried_inputs)
     with or_else_in_python(tracer):
         tensors, form, rebuild = flatten(tracer, new_tuple(tracer.unpack(carried_inputs)))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.builtins.numbers import pure
 from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.registry import gets, models
-from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import is_array, is_tensor
 from firesteel.guards.sources import Source, call_of, display
@@ -74,7 +74,7 @@ def _ahead(
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     call = spell([source for _, source in positional], {name: source for name, (_, source) in named.items()})
     # Equal calls give different arrays, so each has a source of its own.
-    serial = tracer.state["arrays"] = tracer.state.get("arrays", 0) + 1
+    serial = next(tracer.serials)
     return _adopt(tracer, result, Source(f"({call.template}, {serial})[0]", *call.operands))
 
 

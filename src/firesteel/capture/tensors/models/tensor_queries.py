@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from firesteel.capture.interpreter.registry import gets, models, replaces, sets
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, WillRaise
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
+from firesteel.capture.interpreter.registry import gets, models, polyfills, sets
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording import constant_tensors
@@ -85,7 +85,7 @@ def _autograd_attribute(tensor: Symbolic, name: str) -> Value:
         return tensor.fields[name]
     if name in ("grad", "grad_fn") and not tensor.example.requires_grad:
         return NONE
-    raise Commit  # only the real tensor knows
+    raise RunInCPython  # only the real tensor knows
 
 
 @sets(TensorBase)
@@ -95,12 +95,12 @@ def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> Non
     if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
         return
     if name != "grad" or type(tensor) is Symbolic:
-        raise Commit
+        raise RunInCPython
     if value is ABSENT or env.is_object(value, None):
         return env.set_field(tensor, name, NONE)
     fake, gradient = (tensor_step(tracer, each).example for each in (tensor, value))
     if fake is gradient or (fake.dtype, fake.device, fake.shape) != (gradient.dtype, gradient.device, gradient.shape):
-        raise Commit
+        raise RunInCPython
     env.set_field(tensor, name, value)
 
 
@@ -162,7 +162,7 @@ def storage_offset(tracer: Tracer, tensor: Value) -> Value:
     if (given := aliased_input(tracer.graph, step)) is None:
         return within
     if given.real.element_size() != step.example.element_size():
-        raise Commit
+        raise RunInCPython
     start = tracer.compute(given.real.storage_offset(), "{}.storage_offset()", given.origin)
     return tracer.apply(operator.add, start, within)
 
@@ -275,18 +275,18 @@ def to_list(tracer: Tracer, tensor: Value) -> Value:
         return listed
     count = tracer.constant(numel(tracer, tensor))
     if count > MAX_LISTED or step.example.is_complex():
-        raise Commit  # one real call is quicker than an `item` for each element
+        raise RunInCPython  # one real call is quicker than an `item` for each element
     if not step.example.dim():
         return _item(tracer, tensor)
     return new_list([to_list(tracer, row) for row in tracer.unpack(record(tracer, Tensor.unbind, (tensor,)))])
 
 
-@replaces(Tensor.equal, torch.equal)
+@polyfills(Tensor.equal, torch.equal)
 def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and (input == other).all().item()
 
 
-@replaces(Tensor.allclose, torch.allclose)
+@polyfills(Tensor.allclose, torch.allclose)
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     close: bool = torch.isclose(input, other, rtol, atol, equal_nan).all().item()
     return close

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.bytecode.instructions import Op
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.reach import parts, reachable
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import Commit, GraphBreak
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.capture.tensors.recording.drawing import may_draw
@@ -43,7 +43,7 @@ _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_
 )
 def on_the_real_graph(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """These act on autograd's own graph, which exists once the forward pass has run."""
-    raise Commit
+    raise RunInCPython
 
 
 # Hooks. Each output of a graph is a true point of its backward pass, so a hook can be put on afterwards.
@@ -52,7 +52,7 @@ def on_the_real_graph(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
 def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value) -> Value:
     step = tensor_step(tracer, tensor)
     if not step.example.requires_grad:
-        raise Commit
+        raise RunInCPython
     tracer.graph.hooked.append((step.example, version(step.example)))
     tracer.env.write(statement, tensor, *args)
     return NONE
@@ -61,7 +61,7 @@ def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value
 @models(Tensor.register_hook)
 def register_hook(tracer: Tracer, tensor: Value, hook: Value) -> Value:
     if tracer.instruction.op is not Op.POP:  # the program keeps the handle
-        raise Commit
+        raise RunInCPython
     return _after_the_graph(tracer, "{}.register_hook({})", tensor, hook)
 
 
@@ -79,7 +79,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
     state, env = tracer.graph.state, tracer.env
     function = tracer.constant(cls)
     if kwargs or getattr(function, "boxed_grads_call", False):
-        raise Commit
+        raise RunInCPython
     needs = [is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args]
     context = tracer.apply(FunctionCtx)
     tracer.apply(setattr, context, Const("needs_input_grad"), new_tuple(map(Const, needs)))
@@ -92,7 +92,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
     results = list(tracer.items(result).all()) if many else [result]
     left = {tracer.constant(key): item for key, item in tracer.table(tracer.attribute(context, "__dict__")).entries()}
     if "dirty_tensors" in left:
-        raise Commit
+        raise RunInCPython
     if not (grad_enabled and any(needs)):
         for position, each in enumerate(results):
             if is_tensor(tracer, each) and id(tensor_step(tracer, each).example) in given:
@@ -100,7 +100,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
     state.write(torch.is_grad_enabled, grad_enabled)
     if grad_enabled and any(needs):
         if _shares_state(tracer, context, [*args, result]):
-            raise Commit
+            raise RunInCPython
         results = _attach(tracer, function, args, results, left)
     return new_tuple(results) if many else results[0]
 
@@ -167,7 +167,7 @@ def _attribute(operands: Arguments, value: Value) -> Any:
     if cls is tuple or (cls is list and type(value) is Virtual):
         return cls(_attribute(operands, item) for item in tracer.unpack(value))
     if issubclass(cls, (tuple, list, dict, set, enum.Enum)):
-        raise Commit  # a copy would lose its class, or its tie to the program's own list
+        raise RunInCPython  # a copy would lose its class, or its tie to the program's own list
     if isinstance(value, (Const, Known)) and callable(value.obj):
         return env.constant(value)
     return operands.convert(value)
@@ -189,13 +189,13 @@ def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value
         return tracer.run(tracer.call(function, args, kwargs))
     needs = any(is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args)
     if reentrant and (kwargs or not needs):
-        raise Commit
+        raise RunInCPython
     start = len(graph.steps)
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
     if not repeats_draws and may_draw(graph, graph.steps[start:]):
-        raise Commit  # the backward pass draws other numbers, and moves the stream on
+        raise RunInCPython  # the backward pass draws other numbers, and moves the stream on
     for step in graph.steps[start:]:
         step.meta["recompute"] = start + 1  # it tells one checkpoint from the next
         if reentrant:

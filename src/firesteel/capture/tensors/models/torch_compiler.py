@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.frames import Outcome, is_own
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.stops import Commit, GraphBreak
 from firesteel.capture.interpreter.values import NONE, Const, Value
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
 from firesteel.marks import mark_dynamic
@@ -45,8 +45,8 @@ def is_compiling(tracer: Tracer) -> Value:
     """False to torch itself, which changes its results, or expects its own compiler, when told otherwise."""
     if caller_is_in(tracer, "") and not caller_is_in(tracer, "_utils.py") and not caller_is_in(tracer, "_dynamo"):
         return Const(False)
-    tracer.plan.asked_compiling = True
-    return Const(tracer.plan.compiling)
+    tracer.retrace.asked_compiling = True
+    return Const(tracer.retrace.compiling)
 
 
 @models("torch._dynamo.decorators.graph_break")
@@ -102,7 +102,7 @@ def _lazily_disabled(wrapper: types.FunctionType) -> Model:
 
 
 def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 def _disabled(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, replaces, rule
-from firesteel.capture.interpreter.stops import GraphBreak
+from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.values import NONE, Value, new_tuple
 from firesteel.capture.tensors.models.higher_order_ops import Region, flatten, or_else_in_python, shared_inputs, site_of
 from firesteel.capture.tensors.models.torch_nn import as_written
@@ -34,7 +34,7 @@ def untraced(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
 @contextmanager
 def _as_one_node(tracer: Tracer) -> Iterator[None]:
-    if site_of(tracer) in tracer.plan.notes:
+    if site_of(tracer) in tracer.retrace.python_sites:
         untraced(tracer)
     with or_else_in_python(tracer):
         yield
@@ -145,7 +145,7 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
-@replaces("torch._higher_order_ops.associative_scan.associative_scan")
+@polyfills("torch._higher_order_ops.associative_scan.associative_scan")
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
     """Each round doubles the stretch that every element stands for."""
     lengths: list[int] = []
@@ -164,7 +164,7 @@ def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, 
 def _only_helps_vmap(tracer: Tracer, mode: Value) -> bool:
     cls = tracer.env.type_of(mode)
     is_that = cls.__module__.startswith("torch._") and cls.__name__ == "TransformGetItemToIndex"
-    return is_that and "real modes" not in tracer.plan.notes
+    return is_that and not tracer.retrace.needs_real_modes
 
 
 @models(TorchFunctionMode.__enter__)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, WillRaise
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.stops import Commit, GiveUp, WillRaise
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
 from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators
 from firesteel.capture.tensors.recording.operator_calls import constant_arguments
@@ -39,7 +39,7 @@ def _read(reader: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs:
         positional = ["cuda"]
     try:
         if not all(is_plain(type(each)) for each in (*positional, reader(*positional))):
-            raise Commit
+            raise RunInCPython
     except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
     return Const(tracer.graph.state.read(reader, *positional))
@@ -94,7 +94,7 @@ def setting_reader(target: Any) -> Model | None:
 )
 def change_for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     """No graph can make these changes, so they happen between two."""
-    raise Commit
+    raise RunInCPython
 
 
 @models(torch.get_default_device)
@@ -127,7 +127,7 @@ def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
     tracer.graph.state.require_plain_dispatch()
     for value in values:
         if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
-            raise GiveUp(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
+            raise SkipFrame(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
     return FALSE
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import Commit, WillRaise
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.models.torch_compiler import caller_is_in
 from firesteel.capture.tensors.models.torch_modes import change_for_real
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")
 def initialise_lazily(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 def as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
@@ -52,7 +52,7 @@ def convert_module(tracer: Tracer, module: Value, fn: Value, recurse: Value = Co
     """A `forward` often moves a layer to where it already is. Any real conversion happens between two graphs."""
     steps = tracer.graph.size
     if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > steps:
-        raise Commit
+        raise RunInCPython
     return module
 
 
@@ -87,7 +87,7 @@ def _normalise_and_average(
     return output
 
 
-@replaces("torch.nn.attention.sdpa_kernel")
+@polyfills("torch.nn.attention.sdpa_kernel")
 def choose_attention_kernels(*args: Any, **kwargs: Any) -> Iterator[Any]:
     """The choice belongs to the whole process, so it is made between two graphs."""
     block = _enter_kernel_choice(args, kwargs)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import Restart, RunInCPython, throw
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.stops import Commit, Restart, throw
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.models import custom_operators
 from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
@@ -42,7 +42,7 @@ def _record(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> 
 
 
 def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise Commit
+    raise RunInCPython
 
 
 @models(*(f"torch._ops.{owner}.__getattr__" for owner in ("_Ops", "_OpNamespace", "OpOverloadPacket")))
@@ -75,6 +75,6 @@ def _ask(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Val
     values = [*args, *kwargs.values()]  # each has one parameter, the group
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     if len(reals) < len(values) or not torch.distributed.is_initialized():
-        raise Commit
+        raise RunInCPython
     env = tracer.env
     return env.found(function(*reals), call_of(env.spell(function), list(map(env.source_of, values)), {}))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
 from firesteel.guards.tensor_checks import next_count
@@ -17,6 +17,10 @@ from firesteel.torch_api.autograd import version
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.tracer import Tracer
+
+
+class _StepCounts(dict[float, Known]):
+    """The first step count that was read with each value."""
 
 
 @models("torch.optim.optimizer._get_value")
@@ -34,13 +38,13 @@ def step_count(tracer: Tracer, x: Value) -> Outcome:
     count.typed = True
     graph.inputs.varying.add(count.source.text)
     # Parameters mostly keep in step, and then share the arithmetic on the count.
-    first: Known = tracer.state.setdefault(("step count", count.obj), count)
+    first = tracer.scratch(_StepCounts).setdefault(count.obj, count)
     if first is not count:
         env.guard("{} == {}", count.source, first.source)
     return first
 
 
-@replaces("torch.utils._foreach_utils._group_tensors_by_device_and_dtype")
+@polyfills("torch.utils._foreach_utils._group_tensors_by_device_and_dtype")
 def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
     """Split parallel lists by the device and dtype of the first. Empty lists stay empty."""
     groups: dict[Any, Any] = {}
@@ -61,7 +65,7 @@ def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -
 def enter_label(tracer: Tracer, label: Value) -> Value:
     """A graph has no place for a profiler's label. This leaves the object so that its `__exit__` does nothing."""
     if type(label) is not Virtual:
-        raise Commit
+        raise RunInCPython
     tracer.apply(setattr, label, Const("run_callbacks_on_exit"), Const(False))
     return label
 
@@ -69,7 +73,7 @@ def enter_label(tracer: Tracer, label: Value) -> Value:
 @models("torch.autograd.profiler.record_function.__exit__")
 def exit_label(tracer: Tracer, label: Value, /, *error: Value) -> Value:
     if tracer.truth(tracer.attribute(label, "run_callbacks_on_exit")):
-        raise Commit
+        raise RunInCPython
     return NONE
 
 

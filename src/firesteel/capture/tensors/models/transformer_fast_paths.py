@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, replaces
-from firesteel.capture.interpreter.stops import GraphBreak
+from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import Const, Value
 from firesteel.capture.tensors.models.torch_nn import as_written
 from firesteel.torch_api.tracing import private
@@ -29,7 +29,7 @@ _STACKS = nn.TransformerEncoder.forward.__code__, nn.TransformerDecoder.forward.
 _ASSERT, _CANONICAL_MASK = private("_assert_async")[0], private("nn.functional._canonical_mask")[0]
 
 
-@replaces(*private("_native_multi_head_attention"))
+@polyfills(*private("_native_multi_head_attention"))
 def attend_to_itself(
     query: Tensor,
     key: Tensor,
@@ -64,7 +64,7 @@ def attend_to_itself(
     return result, None if not needs_weights else weights.mean(1) if average_attn_weights else weights
 
 
-@replaces(*private("_transformer_encoder_layer_fwd"))
+@polyfills(*private("_transformer_encoder_layer_fwd"))
 def encode_once(
     x: Tensor,
     width: int,

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 
 from firesteel.capture.emit.secrets import is_setting
-from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.errors import SizeRangeError
 from firesteel.guards.sources import Source
 from firesteel.guards.tensor_checks import sample_of
@@ -26,7 +26,7 @@ from firesteel.torch_api.autograd import version
 from firesteel.torch_api.compiler_marks import static_marks
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.lessons import Plan
+    from firesteel.capture.interpreter.retrace import RetraceState
 
 FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
@@ -39,7 +39,7 @@ _VARIABLE = re.compile(r"^args\[\d+\]|^frames\[\d+\]\[\d+\]|__closure__\[\d+\]")
 _IN_A_RECORD = re.compile(r"[^']\][.\[]")  # `layers[3].keys`, `past[3][0]`
 
 
-class KeepsChanging(Commit):
+class KeepsChanging(RunInCPython):
     """An operator takes no symbol where the program keeps giving it new values, so it runs between two graphs."""
 
 
@@ -51,9 +51,9 @@ class SeenTensor(TypedDict):
 
 
 class Dynamism:
-    def __init__(self, plan: Plan) -> None:
-        self.history, self.choice = plan.history, plan.options.dynamic
-        self.pinned: set[str] = plan.notes.setdefault("static", set())  # sources that some operator needs static
+    def __init__(self, retrace: RetraceState) -> None:
+        self.history, self.choice = retrace.history, retrace.options.dynamic
+        self.pinned: set[str] = retrace.static_sources  # sources that some operator needs static
         self._changing: list[int] = self.history.setdefault("changing sizes", [])
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:

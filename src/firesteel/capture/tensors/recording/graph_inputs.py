@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Restart
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.input_guards import INT64
@@ -48,7 +48,7 @@ class Inputs:
         self.tracer, self.env = tracer, tracer.env
         self.shapes = Shapes()
         self.memo = Memo(self)
-        self.dynamism = Dynamism(tracer.plan)
+        self.dynamism = Dynamism(tracer.retrace)
         self.all: dict[Step, Input] = {}
         self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
         self.symbols: dict[Any, Step] = {}
@@ -110,7 +110,7 @@ class Inputs:
                 raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
         if not has_memory(real):
             self.env.guard("not {}({})", self.env.spell(has_memory), value.source)
-            raise Commit
+            raise RunInCPython
 
     def _sizes(self, value: Known) -> list[Any]:
         sizes: list[Any] = list(value.obj.shape)
@@ -219,8 +219,7 @@ class Inputs:
 
     def _restart(self, static: set[str]) -> NoReturn:
         self.dynamism.pinned |= static
-        self.tracer.plan.stop, self.tracer.plan.stop_step = None, -1
-        raise Restart
+        self.tracer.retrace.restart()
 
     def spell(self, scalar: Any) -> Source:
         """How each call works out an int, or a backed symbolic scalar, ahead of the graph."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from firesteel.capture.interpreter.stops import Commit, RunEagerly
+from firesteel.capture.interpreter.exits import RunEagerly, RunInCPython
 from firesteel.capture.tensors.recording.recorded_ops import Step
 from firesteel.guards import settings
 from firesteel.torch_api.tracing import SETTINGS
@@ -54,7 +54,7 @@ def before_operator(graph: Recorder, name: str, operands: Sequence[Step]) -> Non
             for reader in (*choice.everywhere, *(() if on_cpu else choice.off_the_cpu)):
                 graph.state.initial(reader)
     if (_UNORDERED if on_cpu else _UNORDERED_OFF_THE_CPU).search(name) and _is_deterministic(graph):
-        raise Commit
+        raise RunInCPython
 
 
 def after_operator(graph: Recorder, name: str, step: Step) -> None:
@@ -62,7 +62,7 @@ def after_operator(graph: Recorder, name: str, step: Step) -> None:
     if _EMPTY.fullmatch(name) and _is_deterministic(graph) and graph.state.initial(settings.fills_empty_tensors):
         made = step.example
         if made.is_complex() or made.requires_grad or name.endswith("strided"):
-            raise Commit
+            raise RunInCPython
         marker = math.nan if made.is_floating_point() else made.dtype is torch.bool or torch.iinfo(made.dtype).max
         graph.add("fill_", (step, marker), {}, made)
 
@@ -77,6 +77,6 @@ def guard_graph(graph: Recorder, steps: Sequence[Step]) -> None:
         graph.state.initial(reader)
     records_history = any(getattr(step.example, "requires_grad", False) for step in steps)
     if records_history and graph.state.initial(torch.is_anomaly_enabled):
-        if not graph.tracer.plan.options.fullgraph:
+        if not graph.tracer.retrace.options.fullgraph:
             raise RunEagerly("anomaly mode is on, and must see each operator", "Turn it off once you have its report.")
         graph.needs_eager = True

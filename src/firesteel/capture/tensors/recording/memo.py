@@ -15,15 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from firesteel.capture.interpreter.stops import Restart
+from firesteel.capture.interpreter.exits import Restart
 from firesteel.capture.tensors.recording.recorded_ops import Step, scalars_in
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, expression
 from firesteel.torch_api.tracing import forget_data, function_modes_hidden, storage_of
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.graph_inputs import Inputs
-
-EXACT = "exact fakes"
 
 
 @dataclass(eq=False, slots=True)
@@ -64,10 +62,10 @@ class _GiveHistory(torch.autograd.Function):
 
 class Memo:
     def __init__(self, inputs: Inputs) -> None:
-        plan = inputs.tracer.plan
+        retrace = inputs.tracer.retrace
         self.inputs: Inputs = weakref.proxy(inputs)  # a cycle would keep the user's tensors until a collection
-        self.shapes, self._notes = inputs.shapes, plan.notes
-        self.exact = EXACT in plan.notes or callable(plan.options.backend)  # a user's back end sees the fakes
+        self.shapes, self._retrace = inputs.shapes, retrace
+        self.exact = retrace.needs_exact_fakes or callable(retrace.options.backend)  # a user's back end sees the fakes
         self._results: dict[Hashable, Any] = {}
         self._memories: dict[int, tuple[Tensor, Memory]] = {}
         self._kinds: dict[int, tuple[Tensor, int]] = {}  # for each fake, a number that equal ones share
@@ -134,7 +132,7 @@ class Memo:
         return fake
 
     def _start_again(self) -> NoReturn:
-        self._notes[EXACT] = True
+        self._retrace.needs_exact_fakes = True
         raise Restart
 
     def _find_views(self, result: Any, operands: Sequence[Tensor]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.interpreter.stops import GraphBreak, WillRaise
+from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.tensors.recording import symbolic_numbers
 from firesteel.capture.tensors.recording.recorded_ops import Step
@@ -59,19 +59,23 @@ def is_array(cls: type) -> bool:
     return cls.__module__ == "numpy" and cls is sys.modules["numpy"].ndarray
 
 
+class _SharedTensors(dict[Value, Known]):
+    """The tensor over each NumPy array."""
+
+
 def from_array(tracer: Tracer, array: Value) -> Known:
     """The tensor that shares a NumPy array's memory. Each call makes it afresh, ahead of the graph."""
     array = tracer.env.canonical(array)
     assert isinstance(array, (Const, Known))
-    if array.content is None:
+    shared = tracer.scratch(_SharedTensors)
+    if array not in shared:
         try:
             tensor = torch.from_numpy(array.obj)
         except synchronous(TypeError, ValueError) as error:
             raise GraphBreak(f"a NumPy array that no tensor can share: {error}") from None
-        array.content = tracer.compute(tensor, "torch.from_numpy({})", array)
-        array.content.typed = True
-    shared: Known = array.content
-    return shared
+        shared[array] = tracer.compute(tensor, "torch.from_numpy({})", array)
+        shared[array].typed = True
+    return shared[array]
 
 
 class Arguments:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.capture.interpreter import calls
+from firesteel.capture.interpreter.exits import GraphBreak, Restart, RunInCPython, SideExit, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, rule
-from firesteel.capture.interpreter.stops import Commit, GraphBreak, Restart, Stop, WillRaise
 from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Value
 from firesteel.capture.tensors.recording import kernel_settings, operator_warnings, storage_offsets, subscripts
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
@@ -107,7 +107,7 @@ def _python_function(function: Any, tracer: Tracer, /, *args: Value, **kwargs: V
         return record(tracer, function, args, kwargs, retry=False)
     except KeepsChanging:
         raise
-    except Stop:  # line by line, the trouble may pass, or else cost only the operation that has it
+    except SideExit:  # line by line, the trouble may pass, or else cost only the operation that has it
         callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
         return calls.inline(tracer, callee, args, kwargs)
 
@@ -137,7 +137,7 @@ def record(
         kernel_settings.before_operator(tracer.graph, name.partition(".")[0], operands.steps)
         try:
             result, wrote = _run(tracer, function, positional, named, operands)
-        except (Restart, Stop):
+        except (Restart, SideExit):
             raise
         except synchronous(Exception) as error:
             inputs = tracer.graph.inputs
@@ -170,7 +170,7 @@ def _prepare(tracer: Tracer, function: Any, name: str, args: tuple[Any, ...], kw
     if (device := graph.state.default_device) and kwargs.get("device") is None and takes_default_device(function):
         kwargs["device"] = device
     if name in _RESHAPING and (name == "set_" or (args and type(args[0]) is Step and args[0].target is None)):
-        raise Commit
+        raise RunInCPython
     if name.startswith("as_strided"):
         storage_offsets.check_as_strided(graph, name, args, kwargs)
 
@@ -181,7 +181,7 @@ def _run(
     """What the call gives on fakes, and whether it wrote any of them."""
     graph, fakes = tracer.graph, [step.example for step in operands.steps]
     memo = graph.inputs.memo
-    refused = tracer.plan.notes.setdefault("keeps changing", set())
+    refused = tracer.retrace.unstable_operators
     if refused and (function, tracer.stack()) in refused:
         raise KeepsChanging
     key = memo.key((function, args, kwargs, graph.state.changed), fakes)
@@ -200,7 +200,7 @@ def _run(
         memo.note_failure(fakes)
         raise
     if shapes != [str(fake.shape) for fake in inputs]:
-        raise Commit  # it resized an input
+        raise RunInCPython  # it resized an input
     if assumed is not None:
         # Where the number of results follows the size, the code after the operator would be compiled again anyway.
         if type(result) not in (tuple, list) and graph.inputs.keeps_changing(graph.inputs.fixed_since(assumed)):
@@ -208,7 +208,7 @@ def _run(
             raise KeepsChanging
         graph.inputs.keep_simple(result)
     if any(version(fake) != count for fake, count in tracer.graph.hooked):
-        raise Commit  # the hook belongs to the value from before this write
+        raise RunInCPython  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]
     if warned:
         operator_warnings.replay(tracer, warned)
@@ -244,7 +244,7 @@ def _refuse_leaves(result: Any, operands: Arguments) -> None:
             raise GraphBreak("an operation gives a tensor that is not dense", "Only dense tensors are compiled.")
         # `is_leaf` comes last: it raises for a view of a parameter that was made and written under `no_grad`.
         if result.requires_grad and not any(step.example.requires_grad for step in operands.steps) and result.is_leaf:
-            raise Commit  # gradients accumulate in a leaf, so it must be a real tensor
+            raise RunInCPython  # gradients accumulate in a leaf, so it must be a real tensor
 
 
 def _target(function: Any) -> Callable[..., Any] | str:

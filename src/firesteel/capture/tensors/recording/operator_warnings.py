@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.guards.sources import call_of
 from firesteel.runtime.polyfills import stdlib
@@ -80,7 +80,7 @@ def _place(tracer: Tracer, warning: Given) -> tuple[Value, int, Value]:
     if warning.callers_up is None:
         return Const(warning.file), warning.line, tracer.env.field(Const(sys.modules[warning.module]), "__dict__")
     if not frames:
-        raise Commit
+        raise RunInCPython
     frame = frames[max(len(frames) - 1 - warning.callers_up, 0)]
     file = tracer.attribute(Const(frame.listing.code), "co_filename")
     return file, frame.lines()[-1].number, tracer.env.field(frame.function, "__globals__")
@@ -99,7 +99,7 @@ def replay(tracer: Tracer, given: Sequence[Given]) -> None:
     for warning in given:
         could_raise = call_of(env.spell(may_be_error), [env.spell(warning.category)], {})
         if env.truth(env.known(may_be_error(warning.category), could_raise)) or _SYMBOL.search(warning.text):
-            raise Commit
+            raise RunInCPython
         file, line, scope = _place(tracer, warning)
         operands = Const(warning.text), Const(warning.category), file, Const(line), scope
         env.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
@@ -115,4 +115,4 @@ def check_unheard(name: str, args: Any, kwargs: Any, result: Any) -> None:
         correction = 0 if is_biased else 1 if kwargs.get("correction") is None else kwargs["correction"]
         results = (result[0] if isinstance(result, tuple) else result).numel()
         if statically_known_true(results > 0) and statically_known_true(tensor.numel() <= correction * results):
-            raise Commit
+            raise RunInCPython

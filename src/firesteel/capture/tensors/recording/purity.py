@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.reach import parts, reachable
-from firesteel.capture.interpreter.stops import GraphBreak
 from firesteel.capture.interpreter.storage import KnownItems, KnownTable
 from firesteel.capture.interpreter.values import Known, Value
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.frames import is_own
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.stops import WillRaise
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous

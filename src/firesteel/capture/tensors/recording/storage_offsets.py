@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.interpreter.stops import Commit
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.guards.sources import Source
 from firesteel.support.interrupts import synchronous
@@ -33,7 +33,7 @@ def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: 
     except synchronous(KeyError, TypeError):
         return  # the call itself will say what is wrong
     if reach > sum((size - 1) * stride for size, stride in zip(given.sizes, given.strides)):
-        raise Commit
+        raise RunInCPython
     if not (given.real.is_contiguous() or given.real.permute(given.real.dim_order()).is_contiguous()):
         graph.needs_eager = True
     elif call.get("storage_offset") is not None or name == "as_strided_scatter":

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.interpreter.stops import WillRaise
+from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.capture.tensors.recording.runtime_checks import assume, expected_truth

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from firesteel.capture.interpreter.stops import GraphBreak, Restart
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.capture.tensors.recording import input_guards, kernel_settings, symbolic_numbers
@@ -162,9 +162,8 @@ class Recorder:
         instruction may be traced after this, for the sake of its guards alone.
         """
         if self.skipped_modes:  # the code after this segment will need them
-            self.tracer.plan.notes["real modes"] = True
-            self.tracer.plan.stop, self.tracer.plan.stop_step = None, -1
-            raise Restart
+            self.tracer.retrace.needs_real_modes = True
+            self.tracer.retrace.restart()
         results = [output.node for output in outputs]
         steps, read = needed(self.steps, results)
         if not outputs and all(map(self.state.is_change, steps)):
@@ -176,14 +175,14 @@ class Recorder:
         tensors = [step for step in read if isinstance(step.example, torch.Tensor)]
         symbols = inputs.symbols_in(step.example for step in read)
         placeholders = list(dict.fromkeys([*tensors, *symbols, *read]))
-        if self.tracer.plan.options.freeze:
+        if self.tracer.retrace.options.freeze:
             inputs.mark_weights(tensors)
         reals = [inputs.all[step].real for step in placeholders]
 
         def compile_with(options: Options) -> CompiledGraph:
             return backend(build(placeholders, steps, results), reals, options)
 
-        options = self.tracer.plan.options
+        options = self.tracer.retrace.options
         eager = dataclasses.replace(options, backend="eager")
         compiled = compile_with(eager if self.needs_eager else options)
         if compiled.written and not self.needs_eager:

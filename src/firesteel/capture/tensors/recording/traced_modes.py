@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.interpreter.stops import RunEagerly
+from firesteel.capture.interpreter.exits import RunEagerly
 from firesteel.capture.interpreter.values import Const
 from firesteel.capture.tensors.recording.recorded_ops import Step
 from firesteel.guards.sources import Source, call_of, literal

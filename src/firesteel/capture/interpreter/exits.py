@@ -8,7 +8,7 @@ from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tupl
 from firesteel.support.lines import Stack
 
 
-class Stop(Exception):
+class SideExit(Exception):
     """The segment ends before this instruction, and CPython runs it. Effects traced so far in it are undone."""
 
     reason = hint = ""
@@ -16,26 +16,26 @@ class Stop(Exception):
     finishes = False  # CPython runs the rest of the innermost frame, not just one operation
 
 
-class Turn(Stop):
+class Split(SideExit):
     """Nothing is left to CPython: the next segment starts here, at the head of a long loop or as a finalizer is due."""
 
 
-class Commit(Stop):
+class RunInCPython(SideExit):
     """The operation must run exactly once and for real, but nothing is lost by that: not a graph break."""
 
 
-class NoAddressYet(Commit):
+class NoAddressYet(RunInCPython):
     """The operation needs the address of an object that is made here."""
 
 
-class WillRaise(Commit):
+class WillRaise(RunInCPython):
     """The operation fails on these operands. CPython runs it, so that the error is eager's own."""
 
     def __init__(self, reason: str = "an operation that fails") -> None:
         self.reason = reason
 
 
-class GraphBreak(Stop):
+class GraphBreak(SideExit):
     """The operation cannot be part of a graph."""
 
     def __init__(self, reason: str, hint: str = "Move it out of the compiled function, or accept the split.") -> None:
@@ -47,18 +47,18 @@ class NotPlain(GraphBreak):
     """An operand is no plain value, nor a built-in container of such."""
 
 
-class GiveUp(GraphBreak):
+class SkipFrame(GraphBreak):
     """CPython runs the rest of the innermost frame."""
 
     finishes = True
 
 
-class RunEagerly(GiveUp):
+class RunEagerly(SkipFrame):
     """Nothing of this segment is compiled: under the guards gathered so far, CPython runs all its frames."""
 
 
 class Restart(Exception):
-    """Trace again from the start. Whoever raises this has noted in the Plan what to do differently."""
+    """Trace again from the start. Whoever raises this has noted in the RetraceState what to do differently."""
 
 
 class Rewind(Restart):
