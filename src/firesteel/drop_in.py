@@ -22,6 +22,7 @@ from firesteel.errors import OptionError, environment_flag
 from firesteel.marks import disable, mark_dynamic
 from firesteel.options import BACKENDS
 from firesteel.runtime.stance import set_stance
+from firesteel.torch_api.symbolic import expression
 
 # The rest of torch calls torch.compile for what only its own tracer does, such as `torch.cond` in eager code.
 SERVED_PARTS_OF_TORCH = ("torch.nn.modules.module", "torch.compiler")
@@ -178,7 +179,7 @@ def _read_sizes_from_tensors(module: fx.GraphModule) -> dict[int, list[int]]:
     dynamic_dims: dict[int, list[int]] = {}
     for position, (node, value) in enumerate(inputs):
         for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()):
-            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+            if isinstance(size, torch.SymInt) and not expression(size).is_number:
                 dynamic_dims.setdefault(position, []).append(dim)
                 if (given := sizes.pop(str(size), None)) is not None and given.users:
                     with module.graph.inserting_before(next(n for n in module.graph.nodes if n.op != "placeholder")):

@@ -13,19 +13,9 @@ from firesteel.compare.assertions import call_safely
 from firesteel.compare.samples import span
 from firesteel.compare.tape import Interceptor, is_foreign, map_tensors, tensors_in, written_by
 from firesteel.options import DTYPES
+from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, name_of
 
-_UNDEFINED = frozenset("empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split())
-# These round nothing, so any right way to run them gives the same bits from the same operands.
-_EXACT = frozenset(
-    """
-    _local_scalar_dense _to_copy _unsafe_view abs amax amin argmax argmin cat ceil clamp clamp_max clamp_min clone
-    constant_pad_nd copy copysign embedding eq fill flip floor full full_like gather ge gt hardtanh index index_select
-    isinf isnan le lift_fresh lt masked_fill max max_pool2d_with_indices maximum min minimum ne neg new_full new_ones
-    new_zeros nonzero ones ones_like relu repeat roll round scalar_tensor select_scatter sign signbit slice_scatter sort
-    stack threshold_backward topk tril triu trunc where zero zeros zeros_like
-    """.split()
-)
 WIDE_NOISE = 16  # units in the last place: well above what another order of a sum makes
 
 
@@ -82,13 +72,13 @@ class WithNoise(Interceptor):
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op).removesuffix("_")
-        if name in _UNDEFINED:
+        if name in aten_properties.UNINITIALIZED:
             blank = op(*args, **kwargs)
             blank.untyped_storage().fill_(0xFF if self._sign > 0 else 0)  # NaN, and then 0
             return blank
         if op.is_view or torch.Tag.inplace_view in op.tags or is_foreign(op):
             return op(*args, **kwargs)
-        if name in _EXACT and not self._narrow:
+        if name in aten_properties.BIT_EXACT and not self._narrow:
             return call_safely(op, args, kwargs)
         written = {id(each) for each in written_by(op, args, kwargs)}
         if "batch_norm" in name:

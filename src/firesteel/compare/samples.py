@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.torch_api.symbolic import hint_of, python_type
+
 
 def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie between a tensor's first and its last, both included."""
@@ -59,4 +61,4 @@ def sample_like(example: Any, generator: torch.Generator) -> Any:
 def _hint(scalar: Any) -> Any:
     if not isinstance(scalar, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return scalar
-    return scalar.node.pytype(2 if scalar.node.hint is None else scalar.node.hint)
+    return python_type(scalar)(2 if hint_of(scalar) is None else hint_of(scalar))

@@ -37,11 +37,6 @@ def interceptor() -> str | torch.device | None:
     return None
 
 
-def autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return int(torch.autocast_decrement_nesting())
-
-
 # For some tests and the tensors that passed them: views of the tensors' metadata, its bytes, and `requires_grad`.
 _passed: dict[tuple[str, tuple[int, ...]], tuple[list[memoryview], bytes, list[bool]]] = {}
 _MOST_PASSED = 256

@@ -30,6 +30,7 @@ from firesteel.report.counters import timed
 from firesteel.report.events import left_to_aten
 from firesteel.report.logs import log
 from firesteel.runtime.ops.partial_writes import update, updated, updates_between
+from firesteel.torch_api.symbolic import expression, hint_of
 
 aten = torch.ops.aten
 
@@ -94,7 +95,7 @@ class _Lowering:
         def turn(number: int) -> int:
             example = nodes[number].meta.get("val")
             if isinstance(example, torch.SymInt):
-                return 0 if example.node.expr.is_Symbol else 1
+                return 0 if expression(example).is_Symbol else 1
             return 2
 
         for number in sorted(range(len(nodes)), key=turn):
@@ -116,7 +117,7 @@ class _Lowering:
             return self.write(node)
         if isinstance(example, torch.SymInt) and not node.meta.get("effect"):
             if (known := cx.symbols.known(example)) is not None:
-                traced = example.node.hint is not None and not cx.symbols.data_dependent([known])
+                traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
         reason = "it has no lowering"

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from firesteel.compare.samples import sample_like
 from firesteel.errors import OptionError
 from firesteel.torch_api.fakes.inference import Fakes
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression
 from firesteel.torch_api.tracing import is_fake
 
 
@@ -89,7 +89,7 @@ def is_decided_by_data(fakes: Fakes, node: fx.Node) -> bool:
         parts: list[Any] = []
         fx.node.map_aggregate(values, lambda each: parts.extend(each.shape if isinstance(each, Tensor) else [each]))
         unknown = [each for each in parts if isinstance(each, SYMBOLIC) and depends_on_data(each)]
-        return {symbol for each in unknown for symbol in each.node.expr.free_symbols}
+        return {symbol for each in unknown for symbol in expression(each).free_symbols}
 
     if node.meta["val"] is None:
         return True  # an assertion

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firesteel.support.lines import line_of
+from firesteel.torch_api.symbolic import hint_of
 
 if TYPE_CHECKING:
     from torch import fx
@@ -50,7 +51,7 @@ def sizes(graph: fx.Graph) -> str:
     rows = []
     for node in graph.nodes:
         if isinstance(value := _example(node), torch.Tensor):
-            now = tuple(size if isinstance(size, int) else size.node.hint for size in value.shape)
+            now = tuple(size if isinstance(size, int) else hint_of(size) for size in value.shape)
             is_static = all(isinstance(size, int) for size in value.shape)
             rows.append((f"{node}:", str(tuple(value.shape)), "" if is_static else f"now {now}"))
     return columns(rows)

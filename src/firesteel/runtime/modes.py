@@ -24,7 +24,7 @@ class Modes(NamedTuple):
         autocast = tuple(
             (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES
         )
-        return Modes(torch.is_grad_enabled(), autocast, torch.is_autocast_cache_enabled(), _autocast_depth())
+        return Modes(torch.is_grad_enabled(), autocast, torch.is_autocast_cache_enabled(), autocast_depth())
 
     def install(self) -> None:
         set_grad_enabled(self.grad)
@@ -32,7 +32,7 @@ class Modes(NamedTuple):
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
         torch.set_autocast_cache_enabled(self.autocast_cache)
-        depth = _autocast_depth()
+        depth = autocast_depth()
         for _ in range(depth, self.autocast_depth):
             torch.autocast_increment_nesting()
         for _ in range(self.autocast_depth, depth):
@@ -51,9 +51,9 @@ class Modes(NamedTuple):
 
 def change_modes(grad: bool, autocast: tuple[tuple[bool, torch.dtype], ...], cache: bool, deeper: int) -> None:
     """Leave the modes as a graph does. No guard fixes the depth of autocast blocks, so it is relative."""
-    Modes(grad, autocast, cache, _autocast_depth() + deeper).install()
+    Modes(grad, autocast, cache, autocast_depth() + deeper).install()
 
 
-def _autocast_depth() -> int:
+def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return int(torch.autocast_decrement_nesting())

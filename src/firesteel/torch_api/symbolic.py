@@ -67,3 +67,16 @@ def as_template(expression: Any) -> tuple[str, list[Any]]:
     printer, fields = PythonPrinter(), dict[Any, int]()
     printer._print_Symbol = lambda symbol: f"{{{fields.setdefault(symbol, len(fields))}}}"  # type: ignore[method-assign]
     return printer.doprint(expression), list(fields)
+
+
+def python_type(scalar: Any) -> type:
+    """`int`, `float` or `bool`."""
+    return SYMBOLIC_TYPES[type(scalar)]
+
+
+def lower_bound(scalar: Any, default: int | None) -> int | None:
+    """The least value that a symbol may take, or None if there is none. A compound expression gives `default`."""
+    limits = scalar.node.shape_env.var_to_range.get(expression(scalar))
+    if limits is None:
+        return default
+    return int(limits.lower) if limits.lower.is_Integer else None

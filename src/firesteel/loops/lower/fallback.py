@@ -16,6 +16,7 @@ from firesteel.loops.lower.axes import Indices, dense
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.lazy import HostCall, Lazy, Source, Strided
 from firesteel.loops.lower.terms import DTYPES
+from firesteel.torch_api.symbolic import hint_of
 
 aten = torch.ops.aten
 
@@ -49,7 +50,7 @@ class Host:
         found = [self.cx.symbols.known(stride) for stride in example.stride()]
         if None not in found:
             return tuple(stride for stride in found if stride is not None)
-        hints = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in example.stride()]
+        hints = [stride if isinstance(stride, int) else hint_of(stride) or 0 for stride in example.stride()]
         return dense(sizes, layout.order_of(hints, self.cx.hint))
 
     def argument(self, node: fx.Node) -> Any:

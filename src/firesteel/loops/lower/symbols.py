@@ -10,6 +10,7 @@ import torch
 
 from firesteel.loops.ir.index import Index, Symbol, at_most, maximum, minimum, product, substitute, symbols_of
 from firesteel.loops.lower.rules import Unsupported, require
+from firesteel.torch_api import symbolic
 
 UNKNOWN_SIZE = 256  # what heuristics take a data-dependent size to be
 
@@ -49,10 +50,10 @@ class Symbols:
 
     def index(self, size: int | torch.SymInt) -> Index:
         """Raises `Unsupported` unless the size follows from the symbols that are bound by now."""
-        return size if isinstance(size, int) else self._convert(size.node.expr)
+        return size if isinstance(size, int) else self._convert(symbolic.expression(size))
 
     def indices(self, sizes: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
-        return tuple(size if isinstance(size, int) else self._convert(size.node.expr) for size in sizes)
+        return tuple(size if isinstance(size, int) else self._convert(symbolic.expression(size)) for size in sizes)
 
     def known(self, size: int | torch.SymInt) -> Index | None:
         try:
@@ -62,14 +63,12 @@ class Symbols:
 
     def bind(self, name: str, value: torch.SymInt, low: int | None = None, is_input: bool = False) -> Symbol:
         """From here on, the run-time scalar `name` holds `value`."""
-        expression, environment = value.node.expr, value.node.shape_env
-        if is_input and expression in environment.var_to_range:  # capture guards on this range
-            lowest = environment.var_to_range[expression].lower
-            low = int(lowest) if lowest.is_Integer else None
+        if is_input:  # capture guards on its range
+            low = symbolic.lower_bound(value, low)
         symbol = Symbol(name, low=low)
-        self._indices.setdefault(expression, symbol)
-        if value.node.hint is not None:
-            self._hints[symbol] = int(value.node.hint)
+        self._indices.setdefault(symbolic.expression(value), symbol)
+        if (hint := symbolic.hint_of(value)) is not None:
+            self._hints[symbol] = int(hint)
             self._traced.add(symbol)
         return symbol
 

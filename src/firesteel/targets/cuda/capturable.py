@@ -13,16 +13,9 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.targets.cuda.launches import reads_values
+from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, name_of
 
-_PRODUCTS = "mm addmm bmm baddbmm mv addmv dot _int_mm _scaled_mm convolution convolution_backward"
-_MOVES = "_to_copy _unsafe_view cat clone complex constant_pad_nd copy flip polar repeat roll stack tril triu"
-_FACTORIES = "arange empty empty_like empty_strided eye fill full full_like ones ones_like zeros zeros_like"
-_SCANS_AND_SORTS = "cumprod cumsum logcumsumexp sort topk"
-_GRADIENTS = """_adaptive_avg_pool2d_backward avg_pool2d_backward embedding_dense_backward
-    max_pool2d_with_indices_backward upsample_bilinear2d_backward upsample_nearest2d_backward"""
-_DRAWS = "bernoulli exponential native_dropout rand rand_like randint randn randn_like uniform"
-KNOWN = frozenset(f"{_PRODUCTS} {_MOVES} {_FACTORIES} {_SCANS_AND_SORTS} {_GRADIENTS} {_DRAWS}".split())
 KNOWN_PREFIXES = tuple(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))
 
 
@@ -48,4 +41,9 @@ def _is_known(op: object) -> bool:
     if not isinstance(op, Operator):
         return op is operator.getitem
     name = name_of(op)
-    return op.is_view or torch.Tag.pointwise in op.tags or name in KNOWN or name.startswith(KNOWN_PREFIXES)
+    return (
+        op.is_view
+        or torch.Tag.pointwise in op.tags
+        or name in aten_properties.CUDA_CAPTURABLE
+        or name.startswith(KNOWN_PREFIXES)
+    )

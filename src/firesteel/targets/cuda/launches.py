@@ -20,6 +20,7 @@ from firesteel.targets.cuda import analysis
 from firesteel.targets.cuda.analysis import Binding
 from firesteel.targets.cuda.kernel import TritonKernel
 from firesteel.targets.host.writer import TENSORS, Host, NativeStep, comment, indented, may_fail
+from firesteel.torch_api.operators import parameters
 
 KERNELS_HEADER = """import torch
 import triton
@@ -170,7 +171,7 @@ def _draws(call: ir.Call) -> bool:
 
 
 def _arguments_of(call: ir.Call) -> dict[str, Any]:
-    names = (each.name for each in call.target._schema.arguments)  # type: ignore[attr-defined]
+    names = (each.name for each in parameters(call.target))
     return {**dict(zip(names, call.args)), **call.kwargs}
 
 

@@ -12,7 +12,8 @@ from firesteel.capture.interpreter.exits import RunEagerly
 from firesteel.capture.interpreter.values import Const
 from firesteel.capture.tensors.recording.recorded_ops import Step
 from firesteel.guards.sources import Source, call_of, literal
-from firesteel.guards.tensor_checks import autocast_depth, interceptor
+from firesteel.guards.tensor_checks import interceptor
+from firesteel.runtime.modes import autocast_depth
 from firesteel.torch_api.autograd import saved_tensor_hooks_hidden, set_grad_enabled
 from firesteel.torch_api.tracing import any_autocast_enabled
 

@@ -43,6 +43,7 @@ from firesteel.loops.lower.terms import (
     where,
     widened,
 )
+from firesteel.torch_api.operators import results
 
 Function = Callable[..., Term]
 _FORMS = "default", "Tensor", "Scalar", "Scalar_Tensor", "Tensor_Scalar", "Scalar_Self", "Scalar_Other"
@@ -57,9 +58,7 @@ def _table(functions: dict[str, Function], dtype_of: Callable[[torch.dtype], tor
             require(dtype)
             return elementwise(cx, function, *operands, dtype=dtype)
 
-        lowers(
-            *[op for op in overloads(names, *_FORMS) if "Tensor" in str(op._schema.returns[0].type)], any_sizes=True
-        )(rule)
+        lowers(*[op for op in overloads(names, *_FORMS) if "Tensor" in str(results(op)[0].type)], any_sizes=True)(rule)
 
 
 def _op(name: str) -> Function:
