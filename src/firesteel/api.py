@@ -11,12 +11,12 @@ from typing import Any, TypeVar, overload
 import torch
 
 from firesteel.arguments import options_from
+from firesteel.cache import folder
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.options import Options
 from firesteel.report import counters, events, logs
 from firesteel.runtime import dispatch
-from firesteel.runtime.cache import folder
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module, parts_of
 from firesteel.support.interrupts import synchronous, when_freed

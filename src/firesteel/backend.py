@@ -19,7 +19,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.transactions.rollback import journaled, undoable
 from firesteel.support.shelter import import_whole
-from firesteel.support.source import Speller
+from firesteel.support.source import SourceWriter
 from firesteel.targets import aten, cuda
 
 
@@ -44,9 +44,9 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
 
 
 def _as_transaction(module: fx.GraphModule, effects: Effects) -> CompiledGraph:
-    spell, captured = Speller(), aten.compile_captured(module, effects.writers)
-    text = f"run = {spell(journaled)}(captured, {spell.arguments((effects.written, effects.streams))})\n"
-    artifact = Artifact(spell.header() + text, parts={"captured": captured}, live=spell.live)
+    writer, captured = SourceWriter(), aten.compile_captured(module, effects.writers)
+    text = f"run = {writer.format(journaled)}(captured, {writer.arguments((effects.written, effects.streams))})\n"
+    artifact = Artifact(writer.header() + text, parts={"captured": captured}, live=writer.live)
     return CompiledGraph(artifact.load(), artifact, frozenset(effects.written), effects.streams)
 
 

@@ -17,12 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import firesteel
+from firesteel import cache
+from firesteel.cache import codec, environment, folder, store
 from firesteel.errors import OptionError
 from firesteel.platform.loader import Image
 from firesteel.report import logs
-from firesteel.runtime import cache
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.cache import codec, environment, folder, store
 from firesteel.runtime.segment import Action
 from firesteel.support.lines import UserLine
 
@@ -139,7 +139,7 @@ def test_what_is_not_plain_is_not_stored(value, reason):
     assert texts[0].startswith("not stored: test f") and reason in texts[0] and not folder.all_files()
 
 
-@pytest.mark.parametrize("module, name", [("pathlib", "Path"), ("firesteel.runtime.cache.store", "Path")])
+@pytest.mark.parametrize("module, name", [("pathlib", "Path"), ("firesteel.cache.store", "Path")])
 def test_an_entry_can_name_only_the_runtimes_records(module, name):
     with pytest.raises(ValueError, match="not one of the runtime's records"):
         codec.decode(f'{{"record":["{module}","{name}",{{"dict":[]}}]}}'.encode(), [])

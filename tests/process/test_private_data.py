@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 import firesteel
+from firesteel import cache
+from firesteel.cache import codec, folder
 from firesteel.capture import segments
 from firesteel.cli.launcher import _reported
 from firesteel.loops.lowering import RULES
 from firesteel.report import logs
-from firesteel.runtime import cache
-from firesteel.runtime.cache import codec, folder, segment_cache
+from firesteel.runtime.cache import segment_cache
 from firesteel.runtime.cache.fingerprints import digest
 from firesteel.runtime.cache.opener import Learner
 from firesteel.verify.bisect.search import Stages

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 import firesteel
+from firesteel.cache import environment
 from firesteel.compare import assertions
 from firesteel.compare.arithmetic import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
 from firesteel.platform import current_platform, linux
-from firesteel.runtime.cache import environment
 from firesteel.runtime.cpu import recycling
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.support import tested

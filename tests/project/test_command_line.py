@@ -8,8 +8,7 @@ import textwrap
 
 import pytest
 
-from firesteel import cli
-from firesteel.runtime import cache
+from firesteel import cache, cli
 
 
 def firesteel(*arguments, cwd, **environment):

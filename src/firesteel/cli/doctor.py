@@ -14,12 +14,12 @@ from importlib import metadata
 import torch
 
 from firesteel import api
+from firesteel.cache import environment, folder
 from firesteel.errors import FiresteelError, FiresteelWarning, environment_flag
 from firesteel.platform import current_platform
 from firesteel.report.counters import stats
 from firesteel.report.printing import columns
 from firesteel.report.summary import duration
-from firesteel.runtime.cache import environment, folder
 
 Rows = list[tuple[str, str]]
 

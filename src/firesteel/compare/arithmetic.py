@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.assertions import call_safely
-from firesteel.compare.samples import span
 from firesteel.compare.tape import Interceptor, is_foreign, map_tensors, tensors_in, written_by
 from firesteel.options import DTYPES
+from firesteel.support.strides import span
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, name_of
 

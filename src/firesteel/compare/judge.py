@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.compare.closeness import Difference, Dispute, Tolerance, difference, rms, tensor_of
-from firesteel.compare.samples import span
 from firesteel.compare.trees import pairs
 from firesteel.options import DTYPES
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import span
 
 RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 MULTIPLE = 4  # of the error that rounding is seen to make

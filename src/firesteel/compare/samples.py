@@ -9,12 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.support.strides import span
 from firesteel.torch_api.symbolic import hint_of, python_type
-
-
-def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie between a tensor's first and its last, both included."""
-    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
 def stand_ins(inputs: Sequence[Any], written: Collection[int] | None = None) -> list[Any]:

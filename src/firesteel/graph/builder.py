@@ -13,9 +13,10 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
-from firesteel.graph.nodes import UnsupportedError, draws, leaves
+from firesteel.graph.nodes import UnsupportedError, draws
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import value_of
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, original_expression
@@ -34,16 +35,6 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "StrictGreaterThan": operator.gt, "GreaterThan": operator.ge,
     "And": operator.and_, "Or": operator.or_, "Not": torch.sym_not,
 }  # fmt: skip
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Copy nested arguments through `function`, which must leave ints as they are."""
-    if isinstance(value, (tuple, list)):
-        items = [item if type(item) is int else map_leaves(function, item) for item in value]
-        return items if isinstance(value, (list, torch.Size)) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    return function(value)
 
 
 def add_node(graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None) -> Node:

@@ -18,7 +18,7 @@ from firesteel.graph.functionalize.mutations import streams_of
 from firesteel.graph.functionalize.refusals import refusals_as_unsupported
 from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
-from firesteel.graph.nodes import can_fail, leaves
+from firesteel.graph.nodes import can_fail
 from firesteel.graph.optimize.editing import Edit
 from firesteel.graph.wrapper.ir import Wrapper
 from firesteel.runtime.artifact import Artifact
@@ -26,6 +26,7 @@ from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.control import Branch
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import defines_symbol, has_effect, is_backward, outputs_of, value_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.tracing import is_fake

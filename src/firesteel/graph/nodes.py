@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,18 +29,6 @@ class UnsupportedError(Exception):
 
 def placeholders(module: fx.GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op == "placeholder"]
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    elif isinstance(value, slice):
-        yield from leaves((value.start, value.stop, value.step))
-    else:
-        yield value
 
 
 def bind(op: Operator, args: Any, kwargs: Any) -> dict[str, Any]:

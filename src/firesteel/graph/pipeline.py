@@ -20,7 +20,7 @@ from firesteel.graph.functionalize.mutations import streams_of
 from firesteel.graph.functionalize.refusals import refusals_as_unsupported
 from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
 from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
-from firesteel.graph.nodes import can_fail, leaves, placeholders
+from firesteel.graph.nodes import can_fail, placeholders
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
@@ -39,6 +39,7 @@ from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, has_effect, value_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.torch_api.tracing import is_fake
 from firesteel.verify.bisect.branches import RecordedBranch

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.errors import CompilerError
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.functionalize.recorder import Recorder
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.optimize.cleanup import supersede
 from firesteel.support.fx_nodes import value_of
+from firesteel.support.trees import map_leaves
 from firesteel.torch_api.operators import Operator
 
 _INHERITED = ("stack", "recompute", "backward")

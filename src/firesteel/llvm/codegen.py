@@ -16,6 +16,7 @@ import torch
 from llvmlite import binding as llvm
 from llvmlite.binding import ffi
 
+from firesteel import cache
 from firesteel.errors import CompilerError
 from firesteel.llvm.function import Module
 from firesteel.llvm.linker import ObjectFile, link
@@ -23,7 +24,6 @@ from firesteel.llvm.machine import Machine
 from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image
 from firesteel.report.counters import count, timed
-from firesteel.runtime import cache
 from firesteel.support import interrupts
 from firesteel.support.shelter import aside
 from firesteel.support.tested import Shortcut, is_tested

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import buffers_in, leaves, reads
+from firesteel.loops.ir.analysis import buffers_in, reads
 from firesteel.loops.ir.index import at_most, product
 from firesteel.loops.ir.printer import format_fusion, format_program
 from firesteel.loops.lower import (
@@ -30,6 +30,7 @@ from firesteel.report.counters import timed
 from firesteel.report.events import left_to_aten
 from firesteel.report.logs import log
 from firesteel.runtime.ops.partial_writes import update, updated, updates_between
+from firesteel.support.trees import leaves
 from firesteel.torch_api.symbolic import expression, hint_of
 
 aten = torch.ops.aten

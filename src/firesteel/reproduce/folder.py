@@ -8,7 +8,7 @@ import os
 import time
 from pathlib import Path
 
-from firesteel.runtime.cache.folder import location
+from firesteel.cache.folder import location
 from firesteel.support import private_files
 
 SCRIPT = "reproduce.py"

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.compare.samples import span
 from firesteel.reproduce.disguises import Disguise, element, magnitude
-from firesteel.support.source import Speller, is_name
+from firesteel.support.source import SourceWriter, is_name
+from firesteel.support.strides import span
 
 MOST_OBJECTS = 20_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -52,7 +52,7 @@ class Rebuilder:
         if id(value) in self._names:
             return self._names[id(value)][0]
         if kind in _LITERALS or kind is torch.memory_format or value is Ellipsis:
-            return "float('nan')" if value != value else Speller()(value)
+            return "float('nan')" if value != value else SourceWriter().format(value)
         if kind is torch.device:
             return f"torch.device({str(value)!a})"
         if kind in (tuple, list, set, frozenset):

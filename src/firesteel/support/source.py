@@ -1,4 +1,4 @@
-"""Writes values as Python source, for generated code that another process can load."""
+"""Writes Python source for every generator: blocks, literals, and expressions that another process can load."""
 
 from __future__ import annotations
 
@@ -23,10 +23,73 @@ def is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
 
-class Speller:
-    """Spells values, and keeps what the text then needs: `header()` above it, `constants` and `live` as globals.
+# Statements
 
-    `special` is asked first about each value, at any depth, and may give its text.
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def block(header: str, body: Iterable[str]) -> list[str]:
+    """Return the lines of a compound statement, such as `block("try", lines)`."""
+    return [f"{header}:", *indented(list(body) or ["pass"])]
+
+
+def function(name: str, parameters: Iterable[str], body: Iterable[str]) -> str:
+    """Return the text of a function definition."""
+    return "\n".join([*block(f"def {name}({', '.join(parameters)})", body), ""])
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    """Return a tuple display of these expressions."""
+    texts = list(items)
+    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
+
+
+# Literals
+
+
+def _float(number: float) -> str:
+    if math.isfinite(number):
+        return repr(number)
+    bits = struct.pack("d", number)
+    if bits == struct.pack("d", float(str(number))):
+        return f"float('{number}')"
+    return f"memoryview({bits!r}).cast('d')[0]"  # a NaN with a sign or a payload
+
+
+def _call(name: str, *arguments: object) -> str:
+    return f"{name}({', '.join(map(literal, arguments))})"
+
+
+LITERALS: dict[type, Callable[[Any], str]] = {
+    **dict.fromkeys((type(None), bool, str, bytes, type(...), type(NotImplemented)), ascii),
+    **dict.fromkeys((torch.dtype, torch.layout, torch.memory_format, torch.qscheme), repr),
+    int: lambda number: repr(number) if number.bit_length() < 256 else hex(number),  # Python limits decimal text
+    float: _float,
+    complex: lambda number: _call("complex", number.real, number.imag),
+    range: lambda steps: _call("range", steps.start, steps.stop, steps.step),
+    torch.device: lambda device: _call("torch.device", str(device)),
+    torch.finfo: lambda info: f"torch.finfo(torch.{info.dtype})",
+    torch.iinfo: lambda info: f"torch.iinfo(torch.{info.dtype})",
+}
+
+
+def literal(value: object) -> str:
+    """Return a bit-exact expression for a value whose type is in LITERALS, or for a tuple of such values.
+
+    It needs only the builtins and `torch`. A negative number has no parentheses.
+    """
+    return tuple_of(map(literal, value)) if isinstance(value, tuple) else LITERALS[type(value)](value)
+
+
+# Values of any kind
+
+
+class SourceWriter:
+    """Formats values as expressions, and collects what those need: `header()`, and `constants` and `live` as globals.
+
+    `special` is asked first about each value, at any depth, and may return its text.
     """
 
     def __init__(self, special: Callable[[Any], str | None] = lambda value: None) -> None:
@@ -40,57 +103,45 @@ class Speller:
         imports = [f"import {module}\n" for module in sorted(self._modules)]
         return "".join(imports + [f"{name} = {text}\n" for text, name in self._definitions.items()])
 
-    def __call__(self, value: Any) -> str:
+    def format(self, value: Any) -> str:
         if (text := self._special(value)) is not None:
             return text
         kind = type(value)
-        if value is None or value is Ellipsis or kind in (bool, int, str, bytes, range):
-            return ascii(value)
-        if kind is float:
-            return repr(value) if math.isfinite(value) else self._non_finite(value)
-        if kind is complex:
-            return f"complex({self(value.real)}, {self(value.imag)})"
+        if kind is torch.device:
+            return self.define(literal(value), value.type)
+        if kind in LITERALS:
+            return literal(value)
         if kind is slice:
             return f"slice({self.arguments((value.start, value.stop, value.step))})"
         if kind is torch.Size:
             return f"torch.Size([{self.arguments(value)}])"
         if kind is tuple:
-            return f"({self.arguments(value)}{',' * (len(value) == 1)})"
+            return tuple_of(map(self.format, value))
         if kind in (list, torch.fx.immutable_collections.immutable_list):
             return f"[{self.arguments(value)}]"
         if kind in (dict, torch.fx.immutable_collections.immutable_dict):
-            return "{" + ", ".join(f"{self(key)}: {self(item)}" for key, item in value.items()) + "}"
-        if kind in (torch.dtype, torch.layout, torch.memory_format):
-            return str(value)
-        if kind is torch.device:
-            return self.define(f"torch.device({str(value)!r})", value.type)
+            return "{" + ", ".join(f"{self.format(key)}: {self.format(item)}" for key, item in value.items()) + "}"
         if isinstance(value, torch.Tensor):
             return _register(self.constants, "constant", value)
         return self._by_name(value) or _register(self.live, "live", value)
 
     def arguments(self, args: Iterable[Any], kwargs: Mapping[str, Any] | None = None) -> str:
-        parts = [self(arg) for arg in args]
+        parts = [self.format(arg) for arg in args]
         for key, value in (kwargs or {}).items():
-            parts.append(f"{key}={self(value)}" if is_name(key) else f"**{{{key!a}: {self(value)}}}")
+            parts.append(f"{key}={self.format(value)}" if is_name(key) else f"**{{{key!a}: {self.format(value)}}}")
         return ", ".join(parts)
 
-    def call(self, function: Any, args: Iterable[Any] = (), kwargs: Mapping[str, Any] | None = None) -> str:
-        return f"{self(function)}({self.arguments(args, kwargs)})"
+    def call(self, callee: Any, args: Iterable[Any] = (), kwargs: Mapping[str, Any] | None = None) -> str:
+        return f"{self.format(callee)}({self.arguments(args, kwargs)})"
 
     def define(self, expression: str, hint: str) -> str:
-        """Give a global name for `expression`, which is then evaluated once, on loading."""
+        """Return a global name for `expression`, which is then evaluated once, on loading."""
         if expression not in self._definitions:
             name = "_" + re.sub(r"[^0-9A-Za-z]", "_", hint).strip("_")
             if name in self._definitions.values() or not is_name(name):
                 name = f"{name}_{len(self._definitions)}"
             self._definitions[expression] = name
         return self._definitions[expression]
-
-    def _non_finite(self, value: float) -> str:
-        if not math.isnan(value):
-            return f"float('{value}')"
-        self._modules.add("struct")
-        return self.define(f"struct.unpack('<d', {struct.pack('<d', value)!r})[0]", "nan")
 
     def _by_name(self, value: Any) -> str | None:
         if type(value).__name__ in ("OpOverload", "OpOverloadPacket"):

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.ops.functional import with_strides
 from firesteel.runtime.ops.partial_writes import update, updates_between
-from firesteel.support.source import Speller, is_name
+from firesteel.support.source import SourceWriter, is_name
+from firesteel.support.strides import with_strides
 
 aten = torch.ops.aten
 
@@ -61,14 +61,14 @@ class _Writer:
         self.module, self.graph, self.writers = module, graph or module.graph, writers
         self.names = {node: f"v{number}" for number, node in enumerate(self.graph.nodes)}
         self.parts: dict[str, Artifact] = {}
-        self.spell = Speller(self._special)
+        self.writer = SourceWriter(self._special)
 
     def artifact(self) -> Artifact:
         inputs = [self.names[node] for node in self.graph.nodes if node.op == "placeholder"]
         inputs = inputs if self.writers is None else ["journal", *inputs]
         body = "".join(f"    {line}\n" for line in self._statements())
-        source = f"{self.spell.header()}\ndef run({', '.join(inputs)}):\n{body}"
-        return Artifact(source, self.spell.constants, self.parts, self.spell.live)
+        source = f"{self.writer.header()}\ndef run({', '.join(inputs)}):\n{body}"
+        return Artifact(source, self.writer.constants, self.parts, self.writer.live)
 
     def _special(self, value: Any) -> str | None:
         if isinstance(value, fx.Node):
@@ -93,36 +93,35 @@ class _Writer:
                 yield f"del {', '.join(dead)}"
 
     def _output(self, value: Any) -> str:
-        return self.spell(value)
+        return self.writer.format(value)
 
     def _expression(self, node: fx.Node) -> str:
         if node.op == "get_attr":
-            return self.spell(getattr(self.module, node.target))
+            return self.writer.format(getattr(self.module, node.target))
         if node.op == "call_function":
-            return self.spell.call(node.target, node.args, node.kwargs)
+            return self.writer.call(node.target, node.args, node.kwargs)
         receiver, *args = node.args
-        method = f"({self.spell(receiver)}).{node.target}"
+        method = f"({self.writer.format(receiver)}).{node.target}"
         if not is_name(node.target):
-            method = self.spell.call(getattr, (receiver, node.target))
-        return f"{method}({self.spell.arguments(args, node.kwargs)})"
+            method = self.writer.call(getattr, (receiver, node.target))
+        return f"{method}({self.writer.arguments(args, node.kwargs)})"
 
 
 class _FunctionalWriter(_Writer):
     def _output(self, value: Any) -> str:
         example = value.meta.get("val") if isinstance(value, fx.Node) else None
         if not isinstance(example, torch.Tensor):
-            return self.spell(value)
-        text = self.spell(value)
+            return self.writer.format(value)
+        text = self.writer.format(value)
         if all(type(stride) is int for stride in example.stride()):
-            text = self.spell.call(with_strides, (value, example.stride()))
+            text = self.writer.call(with_strides, (value, example.stride()))
         return f"{text}.detach()"  # so that autograd does not take it for a view
 
     def _expression(self, node: fx.Node) -> str:
         if node.target is aten.view.default:  # a kernel may have chosen other strides than its fake did
-            return self.spell.call(torch.reshape, node.args)
+            return self.writer.call(torch.reshape, node.args)
         if node.target is aten.copy.default and node.args[0].target is aten.empty_strided.default:
             blank, source = node.args
-            return (
-                f"{self._expression(blank) if len(blank.users) > 1 else self.spell(blank)}.copy_({self.spell(source)})"
-            )
+            target = self._expression(blank) if len(blank.users) > 1 else self.writer.format(blank)
+            return f"{target}.copy_({self.writer.format(source)})"
         return super()._expression(node)

@@ -15,10 +15,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import firesteel
 from firesteel import backend
+from firesteel.cache import codec
 from firesteel.compare.tape import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
-from firesteel.runtime.cache import codec
 from firesteel.runtime.cuda import graphs, launch
 from firesteel.runtime.cuda.blocks import Form, Order, choose
 from firesteel.runtime.transactions.random_streams import RandomState

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from firesteel import cache
 from firesteel.capture.emit.segment_source import assemble
 from firesteel.guards.notes import Notes
 from firesteel.guards.sources import Guard, Source
-from firesteel.runtime import cache
 from firesteel.runtime.cache.opener import LEARNS, Learner, Opener, content_of
 from firesteel.runtime.segment import Segment
 from firesteel.support.lines import is_in_torch

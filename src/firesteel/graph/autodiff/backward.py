@@ -25,10 +25,11 @@ from firesteel.graph.functionalize.refusals import calls_as_eager
 from firesteel.graph.functionalize.substitutes import DERIVATIVES
 from firesteel.graph.functionalize.trace import Trace, plain_modes
 from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_bytes, same_sizes
-from firesteel.graph.nodes import UnsupportedError, leaves
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.report.logs import log
 from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.support.fx_nodes import value_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import expected_gradients, sequence_number, view_base
 
 # A region holds all that it saved, and all its gradients, until it ends. So even one process does well to have several.

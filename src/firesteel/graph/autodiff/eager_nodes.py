@@ -16,7 +16,7 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import eager_graph
 from firesteel.runtime.autograd.saved_values import Derived
 from firesteel.support.generated import Deferred
-from firesteel.support.source import Speller
+from firesteel.support.source import SourceWriter
 
 aten = torch.ops.aten
 Locate = Callable[[Node, Place | None], str]  # spells a node that is given, for a place or as an operand of other nodes
@@ -36,9 +36,12 @@ class Rebuilder:
 
     def __init__(self, region: Region, derivation: Derivation, locate: Locate) -> None:
         self._region, self._derivation, self._locate = region, derivation, locate
-        self._spell = Speller(self._special)
+        self._writer = SourceWriter(self._special)
         self._names: dict[Any, str] = {}  # of nodes, operators and layouts
-        self._new_place, self._new_layout = self._spell(eager_graph.Place), self._spell(eager_graph.layout_of)
+        self._new_place, self._new_layout = (
+            self._writer.format(eager_graph.Place),
+            self._writer.format(eager_graph.layout_of),
+        )
         self._lines: list[str] = []
         self._edges = {edge: f"graph.upstream[{at}]" for at, edge in enumerate(region.upstream)}
 
@@ -49,10 +52,10 @@ class Rebuilder:
             self._call(origin)
         ends = [self._edges[Edge(self._region.function, slot)] for slot in self._region.tangents]
         body = "".join(f"    {line}\n" for line in (*self._lines, f"return [{', '.join(ends)}]"))
-        source = f"{self._spell.header()}\ndef run(graph, scalars, saved):\n{body}"
-        outer = Speller()
-        text = f"run = {outer(Deferred)}({source!r}, globals())\n"
-        return Artifact(outer.header() + text, self._spell.constants, live=self._spell.live)
+        source = f"{self._writer.header()}\ndef run(graph, scalars, saved):\n{body}"
+        outer = SourceWriter()
+        text = f"run = {outer.format(Deferred)}({source!r}, globals())\n"
+        return Artifact(outer.header() + text, self._writer.constants, live=self._writer.live)
 
     def _assign(self, text: str) -> str:
         self._lines.append(f"v{len(self._lines)} = {text}")
@@ -62,10 +65,10 @@ class Rebuilder:
         if node in self._derivation.given:
             self._names[node] = self._locate(node, None)
         elif node.op == "get_attr":
-            self._names[node] = self._spell(constants[node.target])
+            self._names[node] = self._writer.format(constants[node.target])
         else:
             args, kwargs, _ = self._derivation.step(node)
-            self._names[node] = self._assign(self._spell.call(Derived, (node.target, args, kwargs)))
+            self._names[node] = self._assign(self._writer.call(Derived, (node.target, args, kwargs)))
 
     def _call(self, origin: Origin) -> None:
         op, result = origin.op, origin.result
@@ -73,8 +76,8 @@ class Rebuilder:
             op, result = aten.native_batch_norm.default, result[:3]
         method = "last_call" if origin is self._region.origins[self._region.function] else "call"
         if op not in self._names:
-            self._names[op] = self._spell(op)
-        arguments = self._spell.arguments((origin.args, origin.kwargs, result))
+            self._names[op] = self._writer.format(op)
+        arguments = self._writer.arguments((origin.args, origin.kwargs, result))
         name = self._assign(f"graph.{method}({self._names[op]}, {arguments})")
         self._edges.update((place.edge, f"{name}[{at}]") for at, place in enumerate(origin.results) if place.edge)
 
@@ -96,5 +99,5 @@ class Rebuilder:
         if layout is None:
             return "None"
         if layout not in self._names:
-            self._names[layout] = self._assign(f"{self._new_layout}({self._spell.arguments(layout)})")
+            self._names[layout] = self._assign(f"{self._new_layout}({self._writer.arguments(layout)})")
         return self._names[layout]

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.functionalize.aliasing import Alias, Storage
 from firesteel.graph.functionalize.recorder import Recorder
-from firesteel.graph.nodes import UnsupportedError, leaves
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.autograd.eager_graph import Layout
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import holds_saved, saved_names, tells_what_it_saves, version, view_base
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator

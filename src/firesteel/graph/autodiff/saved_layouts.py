@@ -9,8 +9,9 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import contiguous_strides, is_contiguous
-from firesteel.graph.nodes import is_view, leaves
+from firesteel.graph.nodes import is_view
 from firesteel.support.fx_nodes import is_tensor, value_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.symbolic import depends_on_data
 
 FEWEST_CHANNELS = 8

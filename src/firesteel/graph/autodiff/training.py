@@ -19,11 +19,12 @@ from firesteel.graph.autodiff.saving import Live, SavedList, live_tensors
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.functionalize.wrapper import Boundary, Code
 from firesteel.graph.geometry import dense_order
-from firesteel.graph.nodes import UnsupportedError, leaves, viewed
+from firesteel.graph.nodes import UnsupportedError, viewed
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.node import Fallback, Stretch, junction, link, present_history, watch
 from firesteel.support.fx_nodes import is_tensor, value_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.operators import name_of
 
@@ -49,7 +50,7 @@ class Training:
         for edge, at in backward.inputs.items():
             if at in boundary.rewritten:
                 self._carriers[edge] = f"old{at}"
-                boundary.with_history.append(f"old{at} = {boundary.spell.call(present_history, [Code(f'x{at}')])}")
+                boundary.with_history.append(f"old{at} = {boundary.writer.call(present_history, [Code(f'x{at}')])}")
         self._custom_saved = {Edge.of(each): each for region in backward.regions for each in region.custom_saved}
         self._links = [self._plan(region) for region in reversed(backward.regions)]
         self._recorded = {node: Step.of(node) for node in self.trace.builder.graph.nodes}
@@ -83,7 +84,7 @@ class Training:
         boundary, tensor = self.boundary, self.backward.held.get(edge)
         if tensor is None:
             name = self._carriers[edge] = f"j{len(self._carriers)}"
-            blank = boundary.spell.call(junction, (list(gradient.shape), gradient.dtype, gradient.device))
+            blank = boundary.writer.call(junction, (list(gradient.shape), gradient.dtype, gradient.device))
             saved = self._custom_saved.get(edge)  # the user's backward reads its values, and may use its history
             boundary.with_history.append(f"{name} = {blank if saved is None else f'{boundary.view(saved)}.detach()'}")
         elif (alias := self.trace.memory[tensor]).parent is not None:
@@ -101,11 +102,11 @@ class Training:
         boundary, named = self.boundary, len(self.boundary.after)
         for kept in (each for each in leaves(custom.attributes) if isinstance(each, Tensor)):
             boundary.root(kept)  # so that a view shares its memory with the outputs
-        backward = Code(boundary.spell.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
+        backward = Code(boundary.writer.call(CustomBackward, custom._replace(fed=tuple(region.tangents))))
         boundary.with_history += boundary.after[named:]  # the views on its context are needed by now
         del boundary.after[named:]
         routes = tuple(range(len(region.tangents), len(region.tangents) + len(region.upstream)))
-        return boundary.spell.call(Stretch, (backward, routes, bool(region.custom_saved)))
+        return boundary.writer.call(Stretch, (backward, routes, bool(region.custom_saved)))
 
     def _saved_by_user(self, tensor: Tensor, carriers: dict[Edge, str]) -> str:
         alias = self.trace.memory[tensor]
@@ -133,7 +134,7 @@ class Training:
     def _link_compiled(
         self, planned: _Link, number: int, gradients: list[Node | None], saved: set[Node], derivation: Derivation
     ) -> fx.GraphModule | None:
-        region, spell, builder, module = planned.region, self.boundary.spell, self.trace.builder, None
+        region, writer, builder, module = planned.region, self.boundary.writer, self.trace.builder, None
         tangents = list(region.tangents.values())
         computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
         scalars, tensors, body = self._needs(computed, tangents, saved)
@@ -154,17 +155,17 @@ class Training:
         has_gaps = any(dense_order(value_of(node)) is None for node in region.gradients if node is not None)
         is_separable = name_of(region.origins[region.function].op).startswith("_foreach_")
         facts = region.branches(), acts, held, listed.twins, has_gaps, is_separable, region.behind_reentrant()
-        fallback = spell.call(Fallback, (Code(f"rebuild_{number}"), *facts))
+        fallback = writer.call(Fallback, (Code(f"rebuild_{number}"), *facts))
         position = {node: at for at, node in enumerate(tangents + computed)}
         routes = tuple(None if node is None else position[node] for node in gradients)
         saves = bool(listed.tensors or held) or any(each.saves for each in origins)
         orders = tuple(_order(value_of(tangent)) for tangent in tangents)
         backward, reads = Code(f"backward_{number}" if computed else "None"), (len(scalars), len(tensors))
-        stretch = spell.call(Stretch, (backward, routes, saves, Code(fallback), reads, orders))
+        stretch = writer.call(Stretch, (backward, routes, saves, Code(fallback), reads, orders))
         self.boundary.preamble.append(f"stretch_{number} = {stretch}")
         self._link(planned, f"stretch_{number}", listed.scalars, listed.tensors)
         if watched := [Code(f"x{at}") for at in self._saved_once_written(region)]:
-            self.boundary.after.append(spell.call(watch, (Code(planned.results[0]), *watched)))
+            self.boundary.after.append(writer.call(watch, (Code(planned.results[0]), *watched)))
         return module
 
     def _saved_once_written(self, region: Region) -> list[int]:
@@ -187,8 +188,8 @@ class Training:
 
     def _link(self, planned: _Link, stretch: str, scalars: list[str], saved: list[str]) -> None:
         names = (planned.results, scalars, saved, planned.upstream)
-        call = self.boundary.spell.call(link, (Code(stretch), *(tuple(map(Code, each)) for each in names)))
-        results = self.boundary.spell(tuple(map(Code, planned.results)))
+        call = self.boundary.writer.call(link, (Code(stretch), *(tuple(map(Code, each)) for each in names)))
+        results = self.boundary.writer.format(tuple(map(Code, planned.results)))
         self.boundary.with_history[planned.statement] = f"{results} = {call}"
 
     def _needs(self, outputs: list[Node], tangents: list[Node], saved: set[Node]) -> tuple[list[Node], ...]:

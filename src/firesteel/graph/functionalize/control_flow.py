@@ -13,12 +13,13 @@ from torch.fx import Node
 
 from firesteel.graph.builder import Builder
 from firesteel.graph.functionalize.recorder import Recorder
-from firesteel.graph.nodes import UnsupportedError, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, placeholders
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import attach
 from firesteel.runtime.ops import control
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, has_effect
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data

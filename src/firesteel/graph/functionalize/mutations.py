@@ -10,9 +10,10 @@ from torch import Tensor, fx
 from firesteel.graph.functionalize import control_flow, trace
 from firesteel.graph.functionalize.functional_variants import written_arguments
 from firesteel.graph.functionalize.refusals import calls_as_eager, refusals_as_unsupported
-from firesteel.graph.nodes import UnsupportedError, bind, draws, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, bind, draws, placeholders
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value
+from firesteel.support.trees import leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import Observer, real_tensors
 from firesteel.torch_api.tracing import storage_key

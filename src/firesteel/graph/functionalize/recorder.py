@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.functionalize import functional_variants
 from firesteel.graph.functionalize.aliasing import Alias, Memory, Storage, holds_callers_values, may_overlap
 from firesteel.graph.geometry import dense_order, equal, is_contiguous, same_elements, same_sizes
-from firesteel.graph.nodes import UnsupportedError, bind, has_tag, leaves
+from firesteel.graph.nodes import UnsupportedError, bind, has_tag
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.ops.partial_writes import SELECTIVE
 from firesteel.support.fx_nodes import value_of
+from firesteel.support.strides import last_offset
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import CPU, Observer
 from firesteel.torch_api.operators import Operator
@@ -130,7 +132,7 @@ class Recorder(Observer):
         if offset is not None and root.storage.input is not None:
             raise UnsupportedError("as_strided names an offset into the storage of an input")
         offset = (alias.geometry.storage_offset() if offset is None else offset) - root.geometry.storage_offset()
-        last, count = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides)), root.geometry.numel()
+        last, count = offset + last_offset(sizes, strides), root.geometry.numel()
         inside = statically_known_true(offset >= 0) and statically_known_true(last < count)
         if not inside or dense_order(root.geometry) is None or root.geometry.dtype != alias.geometry.dtype:
             raise UnsupportedError("as_strided may reach outside its tensor")

@@ -20,10 +20,11 @@ from firesteel.graph.functionalize.aliasing import Alias, Memory
 from firesteel.graph.functionalize.recorder import is_plain
 from firesteel.graph.functionalize.refusals import calls_as_eager
 from firesteel.graph.functionalize.substitutes import SUBSTITUTES
-from firesteel.graph.nodes import UnsupportedError, leaves, placeholders
+from firesteel.graph.nodes import UnsupportedError, placeholders
 from firesteel.runtime.modes import Modes
 from firesteel.support.fx_nodes import captured_value
 from firesteel.support.quiet import quiet
+from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data

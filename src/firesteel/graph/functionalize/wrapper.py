@@ -24,7 +24,7 @@ from firesteel.runtime.modes import change_modes
 from firesteel.runtime.ops.partial_writes import update, updates_between
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
-from firesteel.support.source import Speller
+from firesteel.support.source import SourceWriter, indented
 from firesteel.torch_api import autograd
 from firesteel.torch_api.symbolic import SYMBOLIC
 
@@ -60,7 +60,7 @@ class Boundary:
     def __init__(self, trace: Trace, kept: Collection[Storage]) -> None:
         self.trace, self.memory = trace, trace.memory
         self.results: list[Node] = []
-        self.spell = Speller(self._special)
+        self.writer = SourceWriter(self._special)
         self.preamble: list[str] = []  # at module level
         self.before: list[str] = []
         self.with_history: list[str] = []  # after the call, with gradients enabled
@@ -101,7 +101,7 @@ class Boundary:
         """Have ATen write the parts of an input, and name an alias of it. A `copy_` from that only records history."""
         for each in updates:
             args, kwargs = map_arg((each.args[2:], each.kwargs), lambda node: Code(self.result(node)))
-            self.after.append(self.spell.call(update, (Code(f"x{at}.data"), *args), kwargs))
+            self.after.append(self.writer.call(update, (Code(f"x{at}.data"), *args), kwargs))
         self.with_history.append(f"w{at} = x{at}.data")
         return f"w{at}"
 
@@ -142,7 +142,7 @@ class Boundary:
             raise UnsupportedError("a view leaves the graph after its base changed shape")
         for alias in reversed(lineage):
             if alias.step is not None:
-                text = self.spell.call(alias.step.op, (Code(text), *alias.step.args))
+                text = self.writer.call(alias.step.op, (Code(text), *alias.step.args))
         return text
 
     def _detach(self, storage: Storage) -> str:
@@ -158,7 +158,7 @@ class Boundary:
             return None
         node = self.trace.builder.scalar(value)
         if not isinstance(node, Node):
-            return self.spell(node)
+            return self.writer.format(node)
         given = next((at for at, each in enumerate(self.trace.inputs) if each.node is node), None)
         return self.result(node) if given is None else f"x{given}"
 
@@ -166,7 +166,7 @@ class Boundary:
 
     def close(self) -> dict[Node, Node]:
         """Name the outputs, and give the new value of each input that the graph itself writes."""
-        self._returned = self.spell(tuple(self.trace.outputs))
+        self._returned = self.writer.format(tuple(self.trace.outputs))
         writes = {}
         for at, given in enumerate(self.trace.inputs):
             if given.alias is None:
@@ -186,17 +186,17 @@ class Boundary:
         inputs = [f"x{at}" for at in range(len(self.trace.inputs))]
         results = [f"r{at}" for at in range(len(self.results))]
         call = f"forward({', '.join(map(self._argument, range(len(inputs))))})"
-        body = self._within_modes(f"{self.spell(tuple(map(Code, results)))} = {call}")
+        body = self._within_modes(f"{self.writer.format(tuple(map(Code, results)))} = {call}")
         if streams:
-            body = [f"random = {self.spell.call(RandomState, [streams])}", "try:", *_indented(body)]
+            body = [f"random = {self.writer.call(RandomState, [streams])}", "try:", *indented(body)]
             call_again = [Code("random"), Code("error"), Code("run"), tuple(map(Code, inputs)), tuple(self.written)]
-            body += ["except Exception as error:", f"    {self.spell.call(take_back_draws, call_again)}", "    raise"]
+            body += ["except Exception as error:", f"    {self.writer.call(take_back_draws, call_again)}", "    raise"]
         body = [*self._checks(), *self.before, *body, *self._final_modes()]
-        if len(body) == 1 and self._returned == self.spell(tuple(map(Code, results))) and ".data" not in call:
+        if len(body) == 1 and self._returned == self.writer.format(tuple(map(Code, results))) and ".data" not in call:
             return parts["forward"]
-        lines = [*self.preamble, "", f"def run({', '.join(inputs)}):", *_indented([*body, f"return {self._returned}"])]
-        source = self.spell.header() + "\n".join(lines) + "\n"
-        return Artifact(source, self.spell.constants, dict(parts), self.spell.live)
+        lines = [*self.preamble, "", f"def run({', '.join(inputs)}):", *indented([*body, f"return {self._returned}"])]
+        source = self.writer.header() + "\n".join(lines) + "\n"
+        return Artifact(source, self.writer.constants, dict(parts), self.writer.live)
 
     def _argument(self, at: int) -> str:
         """Eager counts no version for a write through `.data`, or to the statistics of a batch norm."""
@@ -207,40 +207,36 @@ class Boundary:
     def _checks(self) -> list[str]:
         checks = []
         if self.written and not torch.is_inference_mode_enabled():
-            checks.append(self.spell.call(check_writable, [Code(f"x{at}") for at in self.written]))
+            checks.append(self.writer.call(check_writable, [Code(f"x{at}") for at in self.written]))
         if self.rewritten:
-            checks.append(self.spell.call(check_history_writable, [Code(f"x{at}") for at in self.rewritten]))
+            checks.append(self.writer.call(check_history_writable, [Code(f"x{at}") for at in self.rewritten]))
         return checks
 
     def _within_modes(self, call: str) -> list[str]:
         start, lines = self.trace.start, [call]
         if any(enabled for enabled, _ in start.autocast):
-            lines = [f"with {self.spell.call(autograd.autocast_disabled)}:", *_indented(lines)]
+            lines = [f"with {self.writer.call(autograd.autocast_disabled)}:", *indented(lines)]
         kinds = {storage.inference for storage in self.storage_of_result.values()}
         if kinds - {torch.is_inference_mode_enabled()}:
             if len(kinds) > 1 or self.with_history or kinds == {False}:
                 raise UnsupportedError("only some of the graph runs in inference mode")
-            lines = ["with torch.inference_mode():", *_indented(lines)]
+            lines = ["with torch.inference_mode():", *indented(lines)]
         if not self.with_history and not (start.grad and any(each.requires_grad for each in self.trace.inputs)):
             return lines + self.after
 
         def switch(enabled: bool) -> str:
-            return self.spell.call(autograd.set_grad_enabled, [enabled])
+            return self.writer.call(autograd.set_grad_enabled, [enabled])
 
         lines = [switch(False), *lines]
         lines += [switch(True), *self.with_history] if self.with_history else []
         lines += [switch(False)] * bool(self.with_history and self.after) + self.after
-        return ["try:", *_indented(lines), "finally:", f"    {switch(start.grad)}"]
+        return ["try:", *indented(lines), "finally:", f"    {switch(start.grad)}"]
 
     def _final_modes(self) -> list[str]:
         start, end = self.trace.start, self.trace.end
         if start == end:
             return []
         if start._replace(grad=end.grad) == end:
-            return [self.spell.call(autograd.set_grad_enabled, [end.grad])]
+            return [self.writer.call(autograd.set_grad_enabled, [end.grad])]
         deeper = end.autocast_depth - start.autocast_depth
-        return [self.spell.call(change_modes, [end.grad, end.autocast, end.autocast_cache, deeper])]
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+        return [self.writer.call(change_modes, [end.grad, end.autocast, end.autocast_cache, deeper])]

@@ -8,12 +8,13 @@ from typing import Any
 from torch.fx import Node
 
 from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import UnsupportedError, leaves
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.decompositions import decomposition_of
 from firesteel.graph.rewrite import Call, build, fits, replace
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves
 from firesteel.torch_api.operators import Operator
 
 IsLowered = Callable[[Any], bool]

@@ -13,15 +13,16 @@ from torch.fx import Node
 from firesteel.graph.builder import Builder
 from firesteel.graph.extract import ancestors
 from firesteel.graph.functionalize.trace import placeholders
-from firesteel.graph.nodes import arguments, is_view, leaves, name, viewed
+from firesteel.graph.nodes import arguments, is_view, name, viewed
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import add_constant
 from firesteel.graph.rewrite import Call, Rules
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.ops.functional import with_strides
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import with_strides
+from firesteel.support.trees import leaves
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.symbolic import SYMBOLIC
 

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.geometry import equal
-from firesteel.graph.nodes import arguments, bind, is_pointwise, is_view, leaves, name
+from firesteel.graph.nodes import arguments, bind, is_pointwise, is_view, name
 from firesteel.graph.optimize.attention_operands import HIDING
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
 from firesteel.options import DTYPES
 from firesteel.passes.shapes import is_decided_by_data
 from firesteel.support.fx_nodes import has_effect, value_of
+from firesteel.support.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

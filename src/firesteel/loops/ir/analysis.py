@@ -2,36 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
 
 from firesteel.loops import ir
 from firesteel.loops.ir.index import Symbol, symbols_of
-
-Leaf = TypeVar("Leaf")
-
-
-def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
-    """The instances of `kind` in nested lists, tuples and dicts."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from leaves(item, kind)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()), kind)
-
-
-def map_leaves(value: Any, kind: type[Leaf], function: Callable[[Leaf], Any]) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list):
-        return [map_leaves(item, kind, function) for item in value]
-    if isinstance(value, tuple) and not hasattr(value, "_fields"):
-        return tuple(map_leaves(item, kind, function) for item in value)
-    if isinstance(value, Mapping):
-        return {key: map_leaves(item, kind, function) for key, item in value.items()}
-    return value
+from firesteel.support.trees import leaves
 
 
 def buffers_in(value: object) -> list[ir.Buffer]:

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.analysis import map_leaves, reads
+from firesteel.loops.ir.analysis import reads
 from firesteel.loops.lower.terms import HALVES
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import flat_view, span
+from firesteel.support.trees import map_leaves
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
@@ -95,7 +97,7 @@ class _Machine:
         if buffer.name not in self.values:
             assert buffer.storage in (ir.Storage.ARENA, ir.Storage.FRESH), f"{buffer.name} is not defined"
             sizes, strides = self.numbers(buffer.sizes), self.numbers(buffer.strides)
-            count = _span(sizes, strides) * buffer.dtype.itemsize
+            count = span(sizes, strides) * buffer.dtype.itemsize
             if buffer.storage is ir.Storage.ARENA:
                 memory = self.arena.narrow(0, self.number(self.program.offsets[buffer.name]), count)
             else:
@@ -105,8 +107,7 @@ class _Machine:
 
     def flat(self, buffer: ir.Buffer) -> Tensor:
         """Its memory, under a version counter of its own."""
-        tensor = self.tensor(buffer).data
-        return tensor.as_strided([_span(tensor.shape, tensor.stride())], [1])
+        return flat_view(self.tensor(buffer))
 
     def argument(self, value: Any) -> Any:
         def one(leaf: Any) -> Any:
@@ -118,8 +119,7 @@ class _Machine:
                 return self.tensor(leaf)
             return self.values[leaf.name] if isinstance(leaf, ir.Scalar) else self.number(leaf)
 
-        kinds: Any = (ir.View, ir.Buffer, ir.Scalar, ix.Expr)
-        return map_leaves(value, kinds, one)
+        return map_leaves(one, value, (ir.View, ir.Buffer, ir.Scalar, ix.Expr))
 
     def call(self, call: ir.Call) -> None:
         assert all(buffer.storage is not ir.Storage.ARENA for buffer in reads(call))
@@ -161,10 +161,6 @@ def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
     if isinstance(names, ir.Buffer | ir.Scalar):
         return [(names, values)]
     return [] if names is None else [pair for each in zip(names, values, strict=True) for pair in _paired(*each)]
-
-
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
 class _Grid:

@@ -9,13 +9,13 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import leaves, map_leaves
 from firesteel.loops.ir.index import Index, Symbol
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, dense
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.lazy import HostCall, Lazy, Source, Strided
 from firesteel.loops.lower.terms import DTYPES
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import hint_of
 
 aten = torch.ops.aten
@@ -57,7 +57,7 @@ class Host:
         """A tensor gets eager's strides: random draws, and the strides of results, depend on them."""
         tensor = self.cx.values[node]
         if not isinstance(tensor, Lazy):
-            return map_leaves(tensor, Lazy, lambda each: self._with_strides(each, each.stage.strides))
+            return map_leaves(lambda each: self._with_strides(each, each.stage.strides), tensor, Lazy)
         stage, strides = tensor.stage, self.strides(node.meta["val"], tensor.sizes)
         if isinstance(stage, Source) and tensor.whole:  # it may also be a copy of that source, in another layout
             if stage.buffer.strides is None or layout.same_strides(tensor.sizes, stage.strides, strides):
@@ -96,7 +96,7 @@ class Host:
         if not self.overwrites and not seen_by_kernels:
             return results
         examples = leaves(node.meta["val"], torch.Tensor)
-        return map_leaves(results, Lazy, lambda view: self.clone(view, next(examples)))
+        return map_leaves(lambda view: self.clone(view, next(examples)), results, Lazy)
 
     def _examples(self, node: fx.Node) -> list[Any]:
         return [each.meta.get("val") for each in (node, *node.all_input_nodes)]

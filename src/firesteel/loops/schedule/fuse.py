@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from firesteel.loops.ir.analysis import leaves
 from firesteel.loops.ir.index import Symbol, stride_along
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
@@ -39,6 +38,7 @@ from firesteel.loops.lower.terms import Term
 from firesteel.loops.schedule.group import Effect, Group
 from firesteel.loops.schedule.inlining import LARGEST, SMALL, Use, can_inline, innermost, worth_inlining
 from firesteel.loops.schedule.order import hoist
+from firesteel.support.trees import leaves
 
 MOST_SIBLINGS = 4
 

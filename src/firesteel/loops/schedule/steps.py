@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import leaves, map_leaves, writes
+from firesteel.loops.ir.analysis import writes
 from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.lower.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.lower.layout import Hint
@@ -20,6 +20,7 @@ from firesteel.loops.schedule.fuse import Fused
 from firesteel.loops.schedule.group import Effect, Group
 from firesteel.loops.schedule.linearize import emit
 from firesteel.loops.schedule.loop_order import Arranged, arrange
+from firesteel.support.trees import leaves, map_leaves
 
 
 class Steps:
@@ -87,11 +88,11 @@ class Steps:
             whole = (view.sizes, view.strides, view.offset) == (buffer.sizes, buffer.strides, 0)
             return buffer if whole or buffer.strides is None else self.view(view)
 
-        return map_leaves(values, Strided, tensor)
+        return map_leaves(tensor, values, Strided)
 
     def call(self, call: HostCall) -> ir.Call:
         needed = self.fused.used | {source for _, source, _ in call.measures} if call.measures else self.fused.used
-        results = map_leaves(call.results, Source, lambda source: source.buffer if source in needed else None)
+        results = map_leaves(lambda source: source.buffer if source in needed else None, call.results, Source)
         measures = tuple((name, source.buffer, axis) for name, source, axis in call.measures)
         stacks = (call.origin.stack,) if call.origin.stack else ()
         return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)

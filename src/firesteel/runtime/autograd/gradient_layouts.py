@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from firesteel.support.strides import copy_with_strides
+
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
@@ -20,7 +22,7 @@ def as_it_was(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
     sizes, strides, dtype, device = layout
     if saved.shape != sizes:
         raise RuntimeError(f"a tensor of shape {tuple(sizes)} was saved for backward, and is now {tuple(saved.shape)}")
-    return _restrided(saved.to(device, dtype), strides)
+    return copy_with_strides(saved.to(device, dtype), strides)
 
 
 def laid_out(gradient: Tensor, order: Sequence[int] | None) -> Tensor:
@@ -55,7 +57,7 @@ class Arrangement(NamedTuple):
         if gradient.shape == self.sizes:
             pairs = zip(self.sizes, self.strides, gradient.stride())
             is_right = all(size <= 1 or wanted == present for size, wanted, present in pairs)
-            return gradient if is_right else _restrided(gradient, self.strides)
+            return gradient if is_right else copy_with_strides(gradient, self.strides)
         repeats = [size > 1 and not stride for size, stride in zip(self.sizes, self.strides)]
         distinct = gradient[tuple(slice(1 if each else None) for each in repeats)]
         return laid_out(distinct, _order(self.strides)).expand(gradient.shape)
@@ -63,10 +65,3 @@ class Arrangement(NamedTuple):
 
 def _order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def _restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    restored = tensor.new_empty_strided(tensor.shape, strides)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    restored[distinct] = tensor[distinct]
-    return restored

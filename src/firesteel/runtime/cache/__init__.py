@@ -1,7 +1,1 @@
-"""The disk cache: plain values under a key, shared between processes. Every fault of it costs only a miss."""
-
-from firesteel.runtime.cache.codec import UnportableError
-from firesteel.runtime.cache.sealing import WrongSecretError, seal, unseal
-from firesteel.runtime.cache.store import discard, enabled, get, put, variants
-
-__all__ = ["UnportableError", "WrongSecretError", "discard", "enabled", "get", "put", "seal", "unseal", "variants"]
+"""Whole segments in the disk cache, so that a warm start needs no compiler stage."""

@@ -13,8 +13,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from firesteel import cache
 from firesteel.guards.notes import Notes
-from firesteel.runtime import cache
 
 LEARNS = "learns({})"  # the test that takes the place of such a guard
 

@@ -17,16 +17,16 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from firesteel import cache
+from firesteel.cache.environment import settings
 from firesteel.guards.messages import failure
 from firesteel.guards.notes import Notes
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime import cache
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.autograd.node import Unproven
-from firesteel.runtime.cache.environment import settings
 from firesteel.runtime.cache.fingerprints import digest, fingerprint
 from firesteel.runtime.cache.opener import LEARNS, Learner, Opener
 from firesteel.runtime.cache.references import Path, Reference, follow

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.support.strides import span
 from firesteel.torch_api.native import DTYPE_CODES
 
 ANY = -1  # in place of a stride or a dtype
@@ -30,8 +31,7 @@ class Expected(NamedTuple):
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Not so if its storage has been released or shrunk, or if it is one of autograd's lazy zeros."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.is_meta or not tensor.numel() or _covers(tensor, span)
+    return tensor.is_meta or not tensor.numel() or _covers(tensor, span(tensor.shape, tensor.stride()))
 
 
 def have_memory(tensors: Sequence[torch.Tensor]) -> bool:
@@ -39,9 +39,9 @@ def have_memory(tensors: Sequence[torch.Tensor]) -> bool:
     return min(map(torch.Tensor.data_ptr, tensors)) >= LOWEST_ON_A_GPU or all(map(has_memory, tensors))
 
 
-def _covers(tensor: torch.Tensor, span: int) -> bool:
+def _covers(tensor: torch.Tensor, elements: int) -> bool:
     start = tensor.storage_offset() * tensor.itemsize
-    return start + span * tensor.itemsize <= tensor.untyped_storage().nbytes() and tensor.data_ptr() > start
+    return start + elements * tensor.itemsize <= tensor.untyped_storage().nbytes() and tensor.data_ptr() > start
 
 
 def hold(tensor: torch.Tensor, row: bytes) -> tuple[int, torch.Tensor]:

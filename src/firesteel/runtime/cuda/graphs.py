@@ -20,9 +20,9 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.cuda import launch
 from firesteel.runtime.ops.host_support import KernelError, bump_versions
-from firesteel.runtime.transactions.rollback import memory_span
 from firesteel.support.collector import collector_paused
 from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import set_version, version
 from firesteel.torch_api.cuda import forget_cublas_workspaces
 
@@ -179,9 +179,9 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
     if not skipped:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return tensor.new_empty(skipped + len(memory_span(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)
+    return tensor.new_empty(skipped + len(flat_view(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)
 
 
 def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     for target, source in pairs:
-        memory_span(target).copy_(memory_span(source))
+        flat_view(target).copy_(flat_view(source))

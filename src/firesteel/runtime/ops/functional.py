@@ -32,16 +32,6 @@ def on_copies(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return (*copies, *(value for value, result in zip(returned, declared) if result.alias_info is None))
 
 
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """The tensor's values under exactly these strides, copied only if they lie otherwise."""
-    present = tensor.stride()
-    if present == strides:
-        return tensor
-    if all(size == 1 or have == want for size, have, want in zip(tensor.shape, present, strides)):
-        return tensor.as_strided(tensor.shape, strides).detach()
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
 def lstm_layer(*args: Any) -> tuple[Any, ...]:
     """oneDNN fills the workspace that the backward pass reads only while gradients are enabled."""
     args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)

@@ -9,6 +9,7 @@ import torch
 
 from firesteel.runtime.cpu.arenas import give_back, take
 from firesteel.runtime.cpu.recycling import Recycler
+from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api.native import begin_span, bump_versions, end_span, profiler
 
 __all__ = ["KernelError", "Recycler", "bump_versions", "conform", "give_back", "roll_back", "take", "view"]
@@ -34,12 +35,9 @@ def conform(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...], st
     if not (tensor.is_neg() or tensor.is_conj()):
         if actual == strides:
             return tensor
-        if all(size == 1 or given == wanted for size, given, wanted in zip(sizes, actual, strides)):
+        if same_addresses(sizes, actual, strides):
             return tensor.as_strided(sizes, strides)
-    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=tensor.device)
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
-    copy[once].copy_(tensor[once])
-    return copy
+    return copy_with_strides(tensor, strides)
 
 
 def roll_back(undo_log: Sequence[tuple[Any, ...]]) -> None:

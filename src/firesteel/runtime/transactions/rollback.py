@@ -13,6 +13,7 @@ from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
 from firesteel.runtime.transactions.undo_log import Journal, can_journal
 from firesteel.support.interrupts import interrupt_behind
+from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
 
 
@@ -23,18 +24,12 @@ class Escaping(Exception):
         self.error = error
 
 
-def memory_span(tensor: torch.Tensor) -> torch.Tensor:
-    """All memory from the tensor's first element to its last, as a flat alias that autograd does not watch."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data.as_strided((length if tensor.numel() else 0,), (1,))
-
-
 class Backup:
     """A tensor's geometry and version, and its values unless a journal has those."""
 
     def __init__(self, tensor: torch.Tensor, with_values: bool) -> None:
         self._tensor, self._geometry, self._version = tensor, tensor.data, version(tensor)
-        self._memory = memory_span(tensor) if with_values and tensor.layout == torch.strided else tensor.data
+        self._memory = flat_view(tensor) if with_values and tensor.layout == torch.strided else tensor.data
         self._values = self._memory.clone() if with_values else None
 
     def restore(self) -> None:
@@ -97,7 +92,7 @@ def take_back_draws(
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided:
         return tensor.detach().clone()
-    return memory_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return flat_view(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def check_writable(*tensors: torch.Tensor) -> None:

@@ -38,5 +38,5 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     kernels.module.include(driver(target))
     image = machine_code(kernels.module)
     plans = {name: plan.encode(image.exports) for name, plan in host.plans.items()}
-    constants = {**program.constants, **host.spell.constants}
-    return Artifact(source, constants, live=host.spell.live, native=Native(image, plans, host.notes.encode()))
+    constants = {**program.constants, **host.writer.constants}
+    return Artifact(source, constants, live=host.writer.live, native=Native(image, plans, host.notes.encode()))

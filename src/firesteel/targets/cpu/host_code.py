@@ -44,11 +44,11 @@ class CpuHost(Host):
         )
 
     def empty(self, buffer: ir.Buffer) -> str:
-        allocate = self.spell.define(f"allocator({buffer.dtype})", str(buffer.dtype).replace("torch", "empty"))
+        allocate = self.writer.define(f"allocator({buffer.dtype})", str(buffer.dtype).replace("torch", "empty"))
         if buffer.name in self._results and not ix.at_most(bytes_of(buffer), SMALLEST - 1):
             recycler = f"Recycler({allocate}, {buffer.dtype.itemsize}).empty  # for {buffer.name}"
-            allocate = self.spell.define(recycler, f"empty_{buffer.name}")
-        return f"{allocate}({self.spell.arguments((buffer.sizes, buffer.strides))})"
+            allocate = self.writer.define(recycler, f"empty_{buffer.name}")
+        return f"{allocate}({self.writer.arguments((buffer.sizes, buffer.strides))})"
 
     def enclose(self, lines: list[str]) -> list[str]:
         if self.program.written:
@@ -57,13 +57,13 @@ class CpuHost(Host):
             size = self.program.arena_bytes + _largest(self._scratch)
             lines = [f"memory = take({size})", *lines, "give_back(memory)"]
         if any(each.wants_team for each in self.plans.values()):
-            lines = [f"{THREADS} = {self.spell.define('torch.get_num_threads', 'get_num_threads')}()", *lines]
+            lines = [f"{THREADS} = {self.writer.define('torch.get_num_threads', 'get_num_threads')}()", *lines]
         return lines
 
     def recovery(self) -> list[str]:
         if self._undoable_until is None:
             return super().recovery()
-        stop = f"stop_past_undoing({self.spell.arguments(self.program.written)})"
+        stop = f"stop_past_undoing({self.writer.arguments(self.program.written)})"
         return [f"if progress.value > {self._undoable_until}:", f"    {stop}", *super().recovery()]
 
     def call(self, call: ir.Call) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
+from firesteel.support.trees import leaves
 from firesteel.targets.cuda.launches import reads_values
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, name_of
@@ -30,7 +31,7 @@ def obstacle(program: ir.Program, device: torch.device) -> str | None:
             return f"the sizes of {name} depend on data"
         if (reads_values(call) or read and call.results is None) and call.is_pure:
             return f"{name} brings a tensor's value to the host"
-        if not call.is_pure or any(analysis.leaves((call.args, call.kwargs), torch.Generator)):
+        if not call.is_pure or any(leaves((call.args, call.kwargs), torch.Generator)):
             return f"{name} may do more than launch kernels"
         if (read or written) and not _is_known(call.target):
             return f"{name} is not known to be capturable"

@@ -16,10 +16,12 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis as walk
 from firesteel.loops.ir import index as ix
+from firesteel.support.source import indented
+from firesteel.support.trees import leaves
 from firesteel.targets.cuda import analysis
 from firesteel.targets.cuda.analysis import Binding
 from firesteel.targets.cuda.kernel import TritonKernel
-from firesteel.targets.host.writer import TENSORS, Host, NativeStep, comment, indented, may_fail
+from firesteel.targets.host.writer import TENSORS, Host, NativeStep, comment, may_fail
 from firesteel.torch_api.operators import parameters
 
 KERNELS_HEADER = """import torch
@@ -37,7 +39,7 @@ class CudaHost(Host):
     def __init__(self, program: ir.Program, device: torch.device) -> None:
         super().__init__(program)
         self.kernels: dict[tuple[ir.Kernel, Binding], TritonKernel] = {}
-        self._device = self.spell(device)
+        self._device = self.writer.format(device)
         self._arena_views: dict[torch.dtype, str] = {}
         self._has_flag = self._is_unchecked = False
         self._reaches: dict[str, list[ix.Index]] = {}
@@ -66,7 +68,7 @@ class CudaHost(Host):
 
     def empty(self, buffer: ir.Buffer) -> str:
         keywords = {"dtype": buffer.dtype, "device": buffer.device}
-        return f"torch.empty_strided({self.spell.arguments((buffer.sizes, buffer.strides), keywords)})"
+        return f"torch.empty_strided({self.writer.arguments((buffer.sizes, buffer.strides), keywords)})"
 
     def enclose(self, lines: list[str]) -> list[str]:
         first = [f"flag = Flag({self._device})"] * self._has_flag
@@ -83,7 +85,7 @@ class CudaHost(Host):
             self._note_effect()
         super().call(call)
         if self._first_effect is None:
-            self._known.update(scalar.name for scalar in walk.leaves(call.results, ir.Scalar))
+            self._known.update(scalar.name for scalar in leaves(call.results, ir.Scalar))
             self._known.update(name for name, _, _ in call.measures)
 
     def finish(self) -> None:
@@ -155,7 +157,7 @@ class CudaHost(Host):
 
 def reads_values(call: ir.Call) -> bool:
     """Whether it waits for a tensor's values. The numbers that attention gives beside its tensors are only sizes."""
-    return bool(walk.reads(call)) and any(walk.leaves(call.results, ir.Scalar)) and "attention" not in str(call.target)
+    return bool(walk.reads(call)) and any(leaves(call.results, ir.Scalar)) and "attention" not in str(call.target)
 
 
 def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:

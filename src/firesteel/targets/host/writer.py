@@ -12,7 +12,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.support.lines import Stack, UserLine
-from firesteel.support.source import Speller
+from firesteel.support.source import SourceWriter, indented
 
 NativeStep: TypeAlias = ir.Launch | ir.Contract | ir.Commit
 Stage: TypeAlias = "ir.Call | list[NativeStep]"
@@ -24,7 +24,7 @@ TENSORS = (ir.Storage.FRESH, ir.Storage.RESULT)
 class Host(abc.ABC):
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        self.spell = Speller(self._spell_ir)
+        self.writer = SourceWriter(self._spell_ir)
         self.lines: list[str] = []
         self._allocated: set[str] = set()
         self.has_undo = False
@@ -71,7 +71,7 @@ class Host(abc.ABC):
     def _function(self) -> str:
         program, lines = self.program, self.lines
         if program.written:
-            lines = [*lines, f"bump_versions({self.spell.arguments(program.written)})"]
+            lines = [*lines, f"bump_versions({self.writer.arguments(program.written)})"]
         if recovery := self.recovery():
             lines = [
                 "undo_log = []",
@@ -82,17 +82,17 @@ class Host(abc.ABC):
             ]
         lines = self.enclose(lines)
         if program.steps:
-            begin = f"span = profiler._is_profiler_enabled and begin_span({self.spell(_title(program))})"
+            begin = f"span = profiler._is_profiler_enabled and begin_span({self.writer.format(_title(program))})"
             lines = [begin, *lines, "if span:", "    end_span(span)"]
-        lines.append(f"return {self.spell(tuple(program.outputs))}")
+        lines.append(f"return {self.writer.format(tuple(program.outputs))}")
         names = (f"unused_{position}" if each is None else each.name for position, each in enumerate(program.inputs))
-        return f"{HEADER}{self.spell.header()}\n\ndef run({', '.join(names)}):\n" + "\n".join(indented(lines)) + "\n"
+        return f"{HEADER}{self.writer.header()}\n\ndef run({', '.join(names)}):\n" + "\n".join(indented(lines)) + "\n"
 
     def _spell_ir(self, value: Any) -> str | None:
         if isinstance(value, ir.Buffer | ir.Scalar):
             return value.name
         if isinstance(value, ir.View):
-            layout = self.spell.arguments((value.sizes, value.strides, value.offset))
+            layout = self.writer.arguments((value.sizes, value.strides, value.offset))
             if value.buffer.storage is ir.Storage.FRESH:
                 return f"{value.buffer.name}.as_strided({layout})"
             return f"view({value.buffer.name}, {layout})"
@@ -106,16 +106,12 @@ class Host(abc.ABC):
 
     def call(self, call: ir.Call) -> None:
         target = "" if call.results is None else f"{_pattern(call.results)} = "
-        self.lines.append(target + self.spell.call(call.target, call.args, call.kwargs) + comment(call.stacks))
+        self.lines.append(target + self.writer.call(call.target, call.args, call.kwargs) + comment(call.stacks))
         self.lines += [f"{name} = {buffer.name}.size({axis})" for name, buffer, axis in call.measures]
         for buffer in _buffers_in(call.results):
             if buffer.strides is not None:
-                layout = self.spell.arguments((buffer, buffer.dtype, buffer.sizes, buffer.strides))
+                layout = self.writer.arguments((buffer, buffer.dtype, buffer.sizes, buffer.strides))
                 self.lines.append(f"{buffer.name} = conform({layout})")
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def comment(stacks: Sequence[Stack]) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
 
@@ -58,29 +59,16 @@ def _zeros(layout: Layout) -> Tensor:
     return torch.frombuffer(pages, dtype=layout.dtype).as_strided(layout.sizes, layout.strides)
 
 
-def _each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
-        return type(value)([_each_tensor(function, item) for item in value])
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    found: list[Tensor] = []
-    _each_tensor(found.append, [*args, *kwargs.values()])
-    return found
-
-
 def _run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], layout: Callable[[Tensor], Layout]) -> Any:
-    stand_in = functools.partial(_each_tensor, lambda tensor: _zeros(layout(tensor)))
-    result = op(*stand_in(list(args)), **{name: stand_in(value) for name, value in kwargs.items()})
-    return _each_tensor(Layout.of, result)
+    args, kwargs = map_leaves(lambda tensor: _zeros(layout(tensor)), (args, kwargs), Tensor)
+    return map_leaves(Layout.of, op(*args, **kwargs), Tensor)
 
 
 # Elementwise operators cost the same at any size
 
 
 def _elementwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    sizes = _broadcast([tensor.shape for tensor in _tensors(args, kwargs)])
+    sizes = _broadcast([tensor.shape for tensor in leaves((args, kwargs), Tensor)])
     if math.prod(sizes) <= SMALL:
         return _run(op, args, kwargs, Layout.of)
     result = _run(op, args, kwargs, _miniature)
@@ -144,7 +132,7 @@ _run_as_it_is = _within(lambda *args, **kwargs: 0)
 
 def _operands(*args: Any, **kwargs: Any) -> int:
     """For results no larger than the operands, were those not empty."""
-    return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in _tensors(args, kwargs)) // 2
+    return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in leaves((args, kwargs), Tensor)) // 2
 
 
 def _given_sizes(*args: Any, **kwargs: Any) -> int:
@@ -157,7 +145,7 @@ def _range(first: float, end: float | None = None, step: float = 1, **kwargs: An
 
 def _rows(table: Tensor, *args: Any, **kwargs: Any) -> int:
     """For a lookup, which at worst takes the largest slice of the table for each index."""
-    indices = _broadcast([index.shape for index in _tensors(args, kwargs)])
+    indices = _broadcast([index.shape for index in leaves((args, kwargs), Tensor)])
     return math.prod(indices) * table.numel() // min((size for size in table.shape if size > 1), default=1)
 
 

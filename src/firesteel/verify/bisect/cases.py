@@ -12,13 +12,14 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.compare.samples import stand_ins
-from firesteel.graph.builder import Builder, map_leaves
+from firesteel.graph.builder import Builder
 from firesteel.graph.extract import extract
 from firesteel.graph.functionalize.trace import isolated, placeholders, plain_modes
 from firesteel.graph.nodes import is_view, name
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.ops.functional import with_strides
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
+from firesteel.support.strides import with_strides
+from firesteel.support.trees import map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
 
 aten = torch.ops.aten

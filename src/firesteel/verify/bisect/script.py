@@ -16,7 +16,7 @@ from firesteel.reproduce.scripts import Script, written
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import value_of
-from firesteel.support.source import Speller
+from firesteel.support.source import SourceWriter
 from firesteel.verify.bisect.cases import Case
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def _fill(case: Case, options: Options, frozen: Collection[str], script: Script)
             return names[value]
         return f"torch.ops.{value}" if type(value) is type(aten.add.Tensor) else None
 
-    spell, generator = Speller(special), torch.Generator().manual_seed(0)
+    spell, generator = SourceWriter(special), torch.Generator().manual_seed(0)
     values = {node: case.recording.constants[node.target] for node in case.body if node.op == "get_attr"}
     for node, value in case.inputs.items():
         values[node] = sample_like(value_of(node), generator) if value is None else value

@@ -16,7 +16,7 @@ from firesteel.compare.calls import checking
 from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
-from firesteel.graph.nodes import UnsupportedError, is_view, leaves
+from firesteel.graph.nodes import UnsupportedError, is_view
 from firesteel.options import Options
 from firesteel.platform import current_platform
 from firesteel.platform.resources import is_out_of_memory
@@ -25,6 +25,7 @@ from firesteel.report.logs import log
 from firesteel.support.fx_nodes import has_effect
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.quiet import quiet
+from firesteel.support.trees import leaves
 from firesteel.verify.bisect.branches import branches_run_by
 from firesteel.verify.bisect.cases import Case, Recording, Values, as_declared
 from firesteel.verify.bisect.script import write_case

@@ -8,6 +8,7 @@ from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.guards.sources import Source
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import last_offset
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.graph_inputs import Input
@@ -29,10 +30,10 @@ def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: 
     call = substitute(dict(zip(names, args)) | kwargs, lambda step: step.example)
     try:
         offset = call["self"].storage_offset() if call.get("storage_offset") is None else call["storage_offset"]
-        reach = offset + sum((size - 1) * stride for size, stride in zip(call["size"], call["stride"]))
+        reach = offset + last_offset(call["size"], call["stride"])
     except synchronous(KeyError, TypeError):
         return  # the call itself will say what is wrong
-    if reach > sum((size - 1) * stride for size, stride in zip(given.sizes, given.strides)):
+    if reach > last_offset(given.sizes, given.strides):
         raise RunInCPython
     if not (given.real.is_contiguous() or given.real.permute(given.real.dim_order()).is_contiguous()):
         graph.needs_eager = True

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from firesteel.loops.ir.analysis import leaves
 from firesteel.loops.ir.index import at_most
 from firesteel.loops.lower.axes import axes_of
 from firesteel.loops.lower.context import Context
@@ -17,6 +16,7 @@ from firesteel.loops.lower.operators.writes import moved, writing
 from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Unsupported, lowers, require
 from firesteel.loops.lower.terms import constant, widened
 from firesteel.runtime.ops.partial_writes import updated
+from firesteel.support.trees import leaves
 from firesteel.torch_api.operators import Operator, name_of
 
 Writes = Callable[[Lazy], Sequence[Write]]  # given the region that they go to

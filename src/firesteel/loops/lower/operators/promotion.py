@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import leaves
 from firesteel.loops.ir.index import Expr, Symbol
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.lazy import Lazy
 from firesteel.loops.lower.rules import Unsupported, require
 from firesteel.loops.lower.terms import INTEGERS, Term, constant, position
+from firesteel.support.trees import leaves
 
 aten = torch.ops.aten
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import torch
 
+from firesteel import cache
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.lower import layout
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
-from firesteel.runtime import cache
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu.gemm.blocking import MOST_COMBINED, Choices, Plan, number
 from firesteel.targets.cpu.gemm.depthwise import Depthwise

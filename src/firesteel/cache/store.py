@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from firesteel.cache import codec, environment, folder, sealing
 from firesteel.errors import OptionError
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.cache import codec, environment, folder, sealing
 from firesteel.support.interrupts import suppress, synchronous
 
 MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look

@@ -13,7 +13,7 @@ import os
 import zlib
 from typing import Any
 
-from firesteel.runtime.cache import codec
+from firesteel.cache import codec
 
 NONCE_BYTES = PROOF_BYTES = 16
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import flat_view, span
 
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
 RECORD_HOMES = (
@@ -110,10 +111,9 @@ def _take_tensor_apart(tensor: torch.Tensor) -> list[Any]:
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
     if is_odd or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         raise UnportableError("it holds a tensor that is not plain data on the CPU or on CUDA")
-    span = tensor.numel() and 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    if (length := span * tensor.element_size()) > LARGEST_TENSOR:
+    if (length := span(tensor.shape, tensor.stride()) * tensor.element_size()) > LARGEST_TENSOR:
         raise UnportableError(f"it holds a tensor of {length:,} bytes, and weights are never stored")
-    memory = tensor if tensor.is_cpu else tensor.as_strided([span], [1]).cpu()
+    memory = tensor if tensor.is_cpu else flat_view(tensor).cpu()
     data = ctypes.string_at(memory.data_ptr(), length)
     return [tensor.dtype, list(tensor.shape), list(tensor.stride()), data, str(tensor.device)]
 

@@ -18,7 +18,7 @@ from firesteel.platform import current_platform
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The features that code generation can use. The other flags tell of the kernel and the hypervisor, which differ
 # between machines that run the same code.
 FEATURE_PREFIXES = (

@@ -1,0 +1,7 @@
+"""The disk cache: plain values under a key, shared between processes. Every fault of it costs only a miss."""
+
+from firesteel.cache.codec import UnportableError
+from firesteel.cache.sealing import WrongSecretError, seal, unseal
+from firesteel.cache.store import discard, enabled, get, put, variants
+
+__all__ = ["UnportableError", "WrongSecretError", "discard", "enabled", "get", "put", "seal", "unseal", "variants"]
