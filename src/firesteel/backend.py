@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel.graph.functionalize.mutations import Effects, effects_of
+from firesteel.graph.functionalize.mutations import Mutations, find_mutations
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.pipeline import Target, compile_functionally
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
-from firesteel.runtime.transactions.rollback import journaled, undoable
+from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
 from firesteel.support.shelter import import_whole
 from firesteel.support.source import SourceWriter
 from firesteel.targets import aten, cuda
@@ -27,12 +27,12 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
     """Compile a torch-level graph, under the grad and autocast modes that it starts in."""
     as_captured = functools.cache(aten.compile_captured)
     if callable(options.backend):
-        effects = effects_of(captured, example_inputs)  # first, since the back end may edit the graph
+        effects = find_mutations(captured, example_inputs)  # first, since the back end may edit the graph
         extras = {} if options.mode == "default" else {"mode": options.mode}
         run = options.backend(captured, example_inputs, **extras)
         if not callable(run):
             raise TypeError(f"a back end must return a callable, and {options.backend!r} returned {run!r}")
-        return CompiledGraph(undoable(run, effects.written, effects.streams), None, frozenset(effects.written))
+        return CompiledGraph(with_backups(run, effects.written, effects.streams), None, frozenset(effects.written))
     if options.backend != "eager":
         try:
             return compile_functionally(captured, example_inputs, options, lambda on: _target(on, options), as_captured)
@@ -40,12 +40,12 @@ def compile_graph(captured: fx.GraphModule, example_inputs: list[Any], options: 
             reason = str(error)
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
-    return _as_transaction(captured, effects_of(captured, example_inputs))
+    return _as_transaction(captured, find_mutations(captured, example_inputs))
 
 
-def _as_transaction(module: fx.GraphModule, effects: Effects) -> CompiledGraph:
+def _as_transaction(module: fx.GraphModule, effects: Mutations) -> CompiledGraph:
     writer, captured = SourceWriter(), aten.compile_captured(module, effects.writers)
-    text = f"run = {writer.format(journaled)}(captured, {writer.arguments((effects.written, effects.streams))})\n"
+    text = f"run = {writer.format(with_undo_log)}(captured, {writer.arguments((effects.written, effects.streams))})\n"
     artifact = Artifact(writer.header() + text, parts={"captured": captured}, live=writer.live)
     return CompiledGraph(artifact.load(), artifact, frozenset(effects.written), effects.streams)
 

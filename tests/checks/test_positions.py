@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import fx
 
-from firesteel.graph.optimize.positions import Half, Positions
+from firesteel.graph.optimize.affine import Half, Positions
 
 aten = torch.ops.aten
 small = st.integers(-3, 4)

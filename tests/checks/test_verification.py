@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
-from firesteel.graph.optimize import attention
+from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.lower.axes import dense
 from firesteel.loops.lower.fallback import Host
 from firesteel.loops.lowering import RULES
@@ -214,12 +214,12 @@ def test_a_stored_graph_is_compiled_again_at_most_once(runs_backward):
 
 
 def test_the_search_names_a_fault_in_fusing_gradients(monkeypatch):
-    real = attention.fuse_gradients
+    real = attention_fusion.fuse_gradients
 
     def swapped(builder, node, gradients):
         real(builder, node, gradients._replace(found={2: gradients.found[0]} if 0 in gradients.found else {}))
 
-    monkeypatch.setattr(attention, "fuse_gradients", swapped)
+    monkeypatch.setattr(attention_fusion, "fuse_gradients", swapped)
     q, k = torch.randn(2, 4, 8, requires_grad=True), torch.randn(2, 4, 8)
     with pytest.raises(MismatchError, match="the pass fuse_attention_and_gradients"):
         firesteel.compile(lambda q, k: (q @ k.mT).softmax(-1) @ k)(q, k).sum().backward()

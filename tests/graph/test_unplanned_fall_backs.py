@@ -5,7 +5,7 @@ import torch
 
 import firesteel
 from firesteel.graph.functionalize import mutations
-from firesteel.graph.functionalize.recorder import Recorder
+from firesteel.graph.functionalize.functionalizer import Recorder
 
 
 def fail(*args, **kwargs):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws
+from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import value_of
+from firesteel.support.quiet import quiet
 from firesteel.support.trees import leaves, map_leaves
+from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, original_expression
@@ -51,7 +55,7 @@ def _stem(target: Any) -> str:
     return target if isinstance(target, str) else target.__name__.partition(".")[0].strip("_")
 
 
-class Builder:
+class GraphBuilder:
     """Builds at the graph's insertion point. Its fakes must be active."""
 
     def __init__(self, graph: fx.Graph, fakes: Fakes, constants: dict[str, Tensor]) -> None:
@@ -217,3 +221,22 @@ def _fake(value: Any) -> Any:
 
 def holds_tensor(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in leaves(value))
+
+
+@contextmanager
+def isolated(fakes: Fakes) -> Iterator[None]:
+    """Compute on fakes, and leave no mark on the thread's modes, its cache of casts or the user's hooks and log."""
+    try:
+        with Modes.current()._replace(autocast_cache=False).installed(), fakes.active():
+            with autograd.saved_tensor_hooks_hidden(), autograd.views_replayed():
+                with torch.autograd.set_detect_anomaly(False), quiet():
+                    yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """The modes in which an ATen graph means what it says."""
+    with torch.no_grad(), autograd.autocast_disabled():
+        yield

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder, add_node
+from firesteel.graph.builder import GraphBuilder, add_node
 from firesteel.graph.geometry import dense_order, repeats_elements
 from firesteel.graph.nodes import viewed
 from firesteel.support.fx_nodes import is_tensor, value_of
@@ -36,7 +36,11 @@ def ancestors(roots: Iterable[Node], given: Iterable[Node]) -> list[Node]:
 
 
 def extract(
-    source: Builder, inputs: Sequence[Node], body: Iterable[Node], outputs: Sequence[Any], writes: Mapping[Node, Node]
+    source: GraphBuilder,
+    inputs: Sequence[Node],
+    body: Iterable[Node],
+    outputs: Sequence[Any],
+    writes: Mapping[Node, Node],
 ) -> fx.GraphModule:
     """A module that computes `body` from `inputs`, stores `writes` into inputs, and gives fresh `outputs`."""
     graph, copies, constants = fx.Graph(), {}, {}
@@ -49,7 +53,7 @@ def extract(
         copies[node].meta.update(node.meta)
         if node.op == "get_attr":
             constants[node.target] = source.constants[node.target]
-    builder = Builder(graph, source.fakes, constants)
+    builder = GraphBuilder(graph, source.fakes, constants)
     results = fresh_outputs(builder, fx.node.map_arg(list(outputs), copies.__getitem__))
     # A value that lies in an input must be read before any input is overwritten.
     stores = [(copies[target], _out_of_inputs(builder, copies[value])) for target, value in writes.items()]
@@ -60,7 +64,7 @@ def extract(
     return graph_module(graph, constants)
 
 
-def fresh_outputs(builder: Builder, outputs: Sequence[Any]) -> list[Any]:
+def fresh_outputs(builder: GraphBuilder, outputs: Sequence[Any]) -> list[Any]:
     """Copy the outputs that share memory with an input, a constant or an earlier output."""
     results, claimed = [], set()
     for node in outputs:
@@ -77,11 +81,11 @@ def _has_gaps(node: Node) -> bool:
     return dense_order(value_of(node)) is None
 
 
-def _out_of_inputs(builder: Builder, node: Node) -> Node:
+def _out_of_inputs(builder: GraphBuilder, node: Node) -> Node:
     return _copy(builder, node) if viewed(node).op == "placeholder" else node
 
 
-def _copy(builder: Builder, node: Node) -> Node:
+def _copy(builder: GraphBuilder, node: Node) -> Node:
     """Only a view loses its gaps. A whole tensor with gaps may stand for a result that has them in eager."""
     builder.stamp, value = {"stack": node.meta.get("stack", ())}, value_of(node)
     if viewed(node) is node and _has_gaps(node) and not repeats_elements(value):

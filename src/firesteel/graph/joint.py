@@ -12,18 +12,19 @@ from torch.fx import Node
 
 from firesteel.graph.autodiff.backward import record_backward
 from firesteel.graph.autodiff.training import Training
+from firesteel.graph.builder import isolated, plain_modes
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.functionalize.control_flow import Nested
 from firesteel.graph.functionalize.mutations import streams_of
 from firesteel.graph.functionalize.refusals import refusals_as_unsupported
-from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
+from firesteel.graph.functionalize.trace import Trace, fakes_of, trace
 from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
 from firesteel.graph.nodes import can_fail
 from firesteel.graph.optimize.editing import Edit
 from firesteel.graph.wrapper.ir import Wrapper
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.modes import Modes
-from firesteel.runtime.ops.control import Branch
+from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import defines_symbol, has_effect, is_backward, outputs_of, value_of
 from firesteel.support.trees import leaves

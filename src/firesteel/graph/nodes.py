@@ -8,9 +8,10 @@ import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
+from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.runtime.ops.partial_writes import updated
@@ -25,10 +26,6 @@ _OWN_OPERATORS = (attend, attend_backward)
 
 class UnsupportedError(Exception):
     """The graph has no faithful functional form, so it runs as it was captured."""
-
-
-def placeholders(module: fx.GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if node.op == "placeholder"]
 
 
 def bind(op: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -67,7 +64,7 @@ def has_tag(op: Any, tag: torch.Tag) -> bool:
     return isinstance(op, Operator) and tag in op.tags
 
 
-def name(node: Node) -> str:
+def op_name(node: Node) -> str:
     """`add` for any overload of `aten.add`, and "" for what is neither ATen's operator nor one of ours."""
     return _name(node.target) if node.op == "call_function" else ""
 
@@ -80,7 +77,7 @@ def _name(target: Any) -> str:
 
 
 def is_pointwise(node: Node) -> bool:
-    return has_tag(node.target, torch.Tag.pointwise) or name(node) in ("_to_copy", "copy", "clone", "floor_divide")
+    return has_tag(node.target, torch.Tag.pointwise) or op_name(node) in ("_to_copy", "copy", "clone", "floor_divide")
 
 
 FACTORIES = frozenset("arange empty empty_strided full ones scalar_tensor zeros".split())
@@ -106,7 +103,7 @@ def can_fail(node: Node) -> bool:
     """Whether some values of the operands make the call raise. What is not known to be safe can."""
     if node.op != "call_function" or node.target in _SURE_SCALAR_FUNCTIONS:
         return False
-    if name(node) in _DIVISIONS or node.target in (operator.floordiv, operator.mod):
+    if op_name(node) in _DIVISIONS or node.target in (operator.floordiv, operator.mod):
         divisor = node.args[1]
         exact = not is_tensor(node) or not value_of(node).is_floating_point()
         return exact and (isinstance(divisor, Node) or divisor == 0)
@@ -116,4 +113,36 @@ def can_fail(node: Node) -> bool:
         return _name(node.args[3]) not in _SURE_UPDATES
     if node.target is aten.select.int:  # guards cover any index but one that is read from a tensor
         return isinstance(node.args[2], Node) and depends_on_data(value_of(node.args[2]))
-    return not (is_view(node) or is_pointwise(node) or name(node) in _SURE_OPERATORS)
+    return not (is_view(node) or is_pointwise(node) or op_name(node) in _SURE_OPERATORS)
+
+
+def format_graph(graph: fx.Graph, name: str = "graph") -> str:
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    lines = [f"def {name}(", *(f"    {node}: {format_type(value_of(node))}," for node in inputs), "):"]
+    for node in graph.nodes:
+        if node.op == "output":
+            lines.append(f"    return {node.args[0]!r}")
+        elif node.op != "placeholder":
+            stack = node.meta.get("stack")
+            lines.append(f"    {format_node(node)}" + (f"  # {stack[-1]}" if stack else ""))
+    return "\n".join(lines)
+
+
+def format_node(node: fx.Node) -> str:
+    text = str(node.target)
+    if node.op == "call_function":
+        target = node.target if isinstance(node.target, Operator) else getattr(node.target, "__name__", node.target)
+        operands = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
+        text = f"{str(target).removesuffix('.default')}({', '.join(operands)})"
+    return f"{node}: {format_type(value_of(node))} = {text}"
+
+
+def format_type(value: Any) -> str:
+    """`float32[2, 3]`, with the strides after it if they are not the usual ones."""
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join(map(format_type, value))})"
+    if not isinstance(value, Tensor):
+        return str(value)
+    text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    text += "" if is_contiguous(value) else str(list(value.stride()))
+    return text if value.device.type == "cpu" else f"{text} on {value.device}"

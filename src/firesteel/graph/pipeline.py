@@ -14,15 +14,16 @@ from torch.fx import Node
 from firesteel.graph.autodiff.backward import record_backward
 from firesteel.graph.autodiff.dropout_masks import shrink_masks
 from firesteel.graph.autodiff.training import Training
+from firesteel.graph.builder import isolated, plain_modes
 from firesteel.graph.extract import ancestors, extract
 from firesteel.graph.functionalize.control_flow import Nested, adopt_branches
 from firesteel.graph.functionalize.mutations import streams_of
 from firesteel.graph.functionalize.refusals import refusals_as_unsupported
-from firesteel.graph.functionalize.trace import Trace, fakes_of, isolated, plain_modes, trace
+from firesteel.graph.functionalize.trace import Trace, fakes_of, trace
 from firesteel.graph.functionalize.wrapper import Boundary, leaving_with_history
-from firesteel.graph.nodes import can_fail, placeholders
+from firesteel.graph.nodes import can_fail, format_graph
 from firesteel.graph.optimize import simplify
-from firesteel.graph.optimize.attention import fuse_attention
+from firesteel.graph.optimize.attention_fusion import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
 from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.optimize.decompose import decompose
@@ -30,7 +31,6 @@ from firesteel.graph.optimize.devices import move_numbers
 from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import late_passes
-from firesteel.graph.printing import format_graph
 from firesteel.options import Options
 from firesteel.passes import Pass
 from firesteel.report.counters import timed
@@ -38,7 +38,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
-from firesteel.support.fx_nodes import captured_value, has_effect, value_of
+from firesteel.support.fx_nodes import captured_value, has_effect, placeholders, value_of
 from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.torch_api.tracing import is_fake
@@ -117,7 +117,7 @@ def _finish(name: str, module: fx.GraphModule, late: Pass, target: Target, train
 
 def _compile_branch(branch: fx.GraphModule, options: Options, *stages: Any) -> RecordedBranch:
     """It is checked as a part of the graph around it, so its own trial never runs."""
-    examples = [captured_value(node) for node in placeholders(branch)]
+    examples = [captured_value(node) for node in placeholders(branch.graph)]
     compiled = compile_functionally(branch, examples, replace(options, freeze=False, verify="first"), *stages)
     assert compiled.artifact and isinstance(compiled.trial, Trial) and compiled.trial.subject
     return RecordedBranch(compiled.artifact, compiled.trial.subject)

@@ -1,4 +1,4 @@
-"""Typed access to FX nodes: what `node.meta` holds, and a node's operands and target.
+"""Typed access to FX nodes (what `node.meta` holds, operands and targets), and the one FX interpreter.
 
 FX types an argument as a union of everything, and `meta` as a dict of anything. The operator's schema says which
 member applies, so the narrowing is done here, once.
@@ -6,11 +6,13 @@ member applies, so the narrowing is done here, once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard, cast
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard, cast
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from firesteel.support.lines import Stack
 
@@ -116,3 +118,62 @@ def placeholders(graph: Graph) -> list[Node]:
 def outputs_of(graph: Graph) -> Any:
     """Return what the graph returns: in a graph for a target, a flat tuple of nodes and constants."""
     return graph.output_node().args[0]
+
+
+# Interpreting a graph
+
+
+class Arguments(NamedTuple):
+    """A snapshot of a node's arguments, which passes may later change or erase."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    operands: list[Node]
+
+    @staticmethod
+    def of(node: Node) -> Arguments:
+        return Arguments(node.args, node.kwargs, node.all_input_nodes)
+
+
+CallHook = Callable[[Node, tuple[Any, ...], Mapping[str, Any]], Any]  # (node, argument values) -> the node's value
+
+
+def invoke(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Do what a node says, on these values of its arguments."""
+    if not isinstance(node.target, str):
+        return node.target(*args, **kwargs)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    attribute = operator.attrgetter(node.target)(node.graph.owning_module)
+    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+
+def interpret(
+    nodes: Sequence[Node],
+    fetch: Callable[[Node], Any],
+    call: CallHook = invoke,
+    arguments: Callable[[Node], Arguments] = Arguments.of,
+) -> Iterator[tuple[Node, Any]]:
+    """Yield each node with the value that `call` gives it, in order, and hold no value past its last use.
+
+    `fetch` is asked once for each operand that is not among `nodes`.
+    """
+    calls = {node: arguments(node) for node in nodes}
+    last_use = {used: node for node in nodes for used in (node, *calls[node].operands)}
+    values: dict[Node, Any] = {}
+    for node, (args, kwargs, operands) in calls.items():
+        values.update((each, fetch(each)) for each in operands if each not in values)
+        values[node] = call(node, *map_arg((args, kwargs), values.__getitem__))
+        yield node, values[node]
+        for used in (node, *operands):
+            if last_use[used] is node:
+                del values[used]
+
+
+def run_graph(graph: Graph, inputs: Sequence[Any], call: CallHook = invoke) -> Any:
+    """Interpret a whole graph, and return its outputs. `call` sees each node but the placeholders and the output."""
+    given = dict(zip(placeholders(graph), inputs, strict=True))
+    body = [node for node in graph.nodes if node not in given and node.op != "output"]
+    wanted = set(graph.output_node().all_input_nodes)
+    values = given | {node: value for node, value in interpret(body, given.__getitem__, call) if node in wanted}
+    return map_arg(outputs_of(graph), values.__getitem__)

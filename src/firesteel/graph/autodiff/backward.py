@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Node
 
-from firesteel.graph.autodiff.origins import Edge, Origin
+from firesteel.graph.builder import plain_modes
 from firesteel.graph.functionalize.aliasing import Storage
+from firesteel.graph.functionalize.autograd_calls import Edge, Origin
 from firesteel.graph.functionalize.refusals import calls_as_eager
 from firesteel.graph.functionalize.substitutes import DERIVATIVES
-from firesteel.graph.functionalize.trace import Trace, plain_modes
+from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.report.logs import log

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.nodes import UnsupportedError, is_view
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.torch_api.symbolic import SYMBOLIC
@@ -30,7 +30,7 @@ class Derivation:
     The user can write to the `live` tensors through `.data`, so no value is computed from one if that can be helped.
     """
 
-    def __init__(self, builder: Builder, recorded: Mapping[Node, Step], saved: set[Node], live: Collection[Node]):
+    def __init__(self, builder: GraphBuilder, recorded: Mapping[Node, Step], saved: set[Node], live: Collection[Node]):
         self._builder, self._recorded, self._live = builder, recorded, live
         self._present = set(builder.graph.nodes)
         self.given = {*saved, *live}

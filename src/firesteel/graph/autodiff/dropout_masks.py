@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import is_contiguous
 from firesteel.graph.optimize.cleanup import supersede
-from firesteel.graph.rewrite import move_to
+from firesteel.graph.optimize.rewrite import move_to
 from firesteel.runtime.autograd.checkpoint_masks import draw_mask, mask_from
 from firesteel.support.fx_nodes import value_of
 from firesteel.torch_api.dispatch_modes import real_tensors
@@ -16,7 +16,7 @@ from firesteel.torch_api.dispatch_modes import real_tensors
 aten = torch.ops.aten
 
 
-def shrink_masks(builder: Builder) -> None:
+def shrink_masks(builder: GraphBuilder) -> None:
     """Draw each mask as bools. In a checkpoint, draw it from a noted state, which is then all that need be saved."""
     for node in builder.graph.find_nodes(op="call_function", target=aten.bernoulli.p):
         value = value_of(node)
@@ -30,11 +30,11 @@ def shrink_masks(builder: Builder) -> None:
             builder.graph.erase_node(node)
 
 
-def _once(builder: Builder, blank: Node, chance: float) -> Node:
+def _once(builder: GraphBuilder, blank: Node, chance: float) -> Node:
     return builder.call(aten.bernoulli.p, blank, chance)
 
 
-def _repeatable(builder: Builder, blank: Node, chance: float) -> Node:
+def _repeatable(builder: GraphBuilder, blank: Node, chance: float) -> Node:
     with real_tensors():
         length = len(torch.get_rng_state())
     mask, state = value_of(blank), torch.empty(length, dtype=torch.uint8, device="cpu")

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from firesteel.graph.autodiff.backward import Region
 from firesteel.graph.autodiff.derivation import Derivation
-from firesteel.graph.autodiff.origins import Edge, Origin, Place
+from firesteel.graph.functionalize.autograd_calls import Edge, Origin, Place
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import eager_graph
 from firesteel.runtime.autograd.saved_values import Derived

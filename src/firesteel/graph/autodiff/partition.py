@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
-from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, name
+from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, op_name
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.shelter import import_whole
 from firesteel.torch_api.operators import Operator
@@ -21,7 +21,7 @@ _CHECKPOINT_PENALTY = 1 << 20  # per byte, so that what the user asked to have r
 
 
 def choose_saved(
-    builder: Builder, gradients: Iterable[Node], free: Collection[Node], exposed: Collection[Node]
+    builder: GraphBuilder, gradients: Iterable[Node], free: Collection[Node], exposed: Collection[Node]
 ) -> set[Node]:
     """The forward nodes to save, with the fewest bytes. What eager saves is one of the cuts considered.
 
@@ -67,7 +67,7 @@ def _copy_cost(node: Node) -> int | None:
     return None if dense_order(value) is None else estimated_bytes(value) + 1
 
 
-def _copy_for(builder: Builder, node: Node, readers: list[Node]) -> Node:
+def _copy_for(builder: GraphBuilder, node: Node, readers: list[Node]) -> Node:
     builder.stamp = {"stack": node.meta.get("stack", ())}
     with builder.graph.inserting_before(min(readers)):
         copy = builder.copy(node, value_of(node), value_of(node).stride())
@@ -109,20 +109,20 @@ def _pinned(readers: dict[Node, list[Node]]) -> set[Node]:
     def needs_original(reader: Node) -> bool:
         if is_view(reader):
             return any(map(needs_original, reader.users))
-        return name(reader) in _COMPARISONS or not (_fuses(reader) or has_tag(reader.target, torch.Tag.reduction))
+        return op_name(reader) in _COMPARISONS or not (_fuses(reader) or has_tag(reader.target, torch.Tag.reduction))
 
     pinned = set()
     for node, users in readers.items():
         if is_tensor(node) and any(map(needs_original, users)):
             while is_view(node):
                 node = node.args[0]
-            if name(node) not in FACTORIES and node.op != "get_attr":
+            if op_name(node) not in FACTORIES and node.op != "get_attr":
                 pinned.add(node)
     return pinned
 
 
 def _fuses(node: Node) -> bool:
-    return is_view(node) or is_pointwise(node) or name(node) in FACTORIES or name(node) in _DATA_MOVES
+    return is_view(node) or is_pointwise(node) or op_name(node) in FACTORIES or op_name(node) in _DATA_MOVES
 
 
 def _is_checkpointed(node: Node) -> bool:
@@ -137,7 +137,7 @@ def _is_checkpointed(node: Node) -> bool:
 def _joins_checkpoints(node: Node) -> bool:
     """Whether one checkpoint hands the node to another. To recompute it would bring both into memory at once."""
     call = node.meta.get("recompute")
-    if not call or not is_tensor(node) or is_view(node) or name(node) in FACTORIES or node.op == "get_attr":
+    if not call or not is_tensor(node) or is_view(node) or op_name(node) in FACTORIES or node.op == "get_attr":
         return False
 
     def reaches_another(reader: Node) -> bool:

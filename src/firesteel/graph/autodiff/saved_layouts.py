@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import contiguous_strides, is_contiguous
 from firesteel.graph.nodes import is_view
 from firesteel.support.fx_nodes import is_tensor, value_of
@@ -17,7 +17,7 @@ from firesteel.torch_api.symbolic import depends_on_data
 FEWEST_CHANNELS = 8
 
 
-def save_channels_last(builder: Builder, saved: set[Node], visible: Collection[Node]) -> set[Node]:
+def save_channels_last(builder: GraphBuilder, saved: set[Node], visible: Collection[Node]) -> set[Node]:
     """Puts a copy in the place of each. Its readers get a copy of that with eager's strides, which costs nothing.
 
     The `visible` nodes are stored with eager's strides anyway.
@@ -39,7 +39,7 @@ def save_channels_last(builder: Builder, saved: set[Node], visible: Collection[N
     return replaced
 
 
-def _images(builder: Builder) -> list[Node]:
+def _images(builder: GraphBuilder) -> list[Node]:
     """The results of convolutions, and what is made of them without a change of rank."""
     ranks: dict[Node, int] = {}
     for node in builder.graph.nodes:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.autodiff.backward import Region
-from firesteel.graph.autodiff.origins import Place
 from firesteel.graph.functionalize.aliasing import Storage
+from firesteel.graph.functionalize.autograd_calls import Place
 from firesteel.graph.functionalize.wrapper import Boundary
 from firesteel.support.fx_nodes import is_tensor
 

@@ -12,11 +12,11 @@ from torch.fx import Node
 from firesteel.graph.autodiff.backward import Backward, Region
 from firesteel.graph.autodiff.derivation import Derivation, Step
 from firesteel.graph.autodiff.eager_nodes import Rebuilder, needed_to_rebuild
-from firesteel.graph.autodiff.origins import Edge
 from firesteel.graph.autodiff.partition import choose_saved
 from firesteel.graph.autodiff.saved_layouts import save_channels_last
 from firesteel.graph.autodiff.saving import Live, SavedList, live_tensors
 from firesteel.graph.extract import ancestors, extract
+from firesteel.graph.functionalize.autograd_calls import Edge
 from firesteel.graph.functionalize.wrapper import Boundary, Code
 from firesteel.graph.geometry import dense_order
 from firesteel.graph.nodes import UnsupportedError, viewed

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import dense_order, disjoint, equal, repeats_elements
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.ops.partial_writes import updated
@@ -92,7 +92,7 @@ def _precedes(a: Alias, b: Alias) -> bool:
 
 
 class Memory:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.touched: set[Storage] = set()  # those read since this was last cleared
         self.input_writes = 0
@@ -179,22 +179,22 @@ class Memory:
 Fold = Callable[..., Node]
 
 
-def _reshaped(builder: Builder, parent: Node, value: Node, *sizes: Any) -> Node:
+def _reshaped(builder: GraphBuilder, parent: Node, value: Node, *sizes: Any) -> Node:
     return builder.reshape(value, value_of(parent).shape)
 
 
-def _unexpanded(builder: Builder, parent: Node, value: Node, *_: Any) -> Node:
+def _unexpanded(builder: GraphBuilder, parent: Node, value: Node, *_: Any) -> Node:
     if repeats_elements(builder.fakes.run(aten.expand.default, (value_of(parent), value_of(value).shape), {})):
         raise UnsupportedError("a write through expand")
     return _reshaped(builder, parent, value)
 
 
-def _unpermuted(builder: Builder, parent: Node, value: Node, order: list[int]) -> Node:
+def _unpermuted(builder: GraphBuilder, parent: Node, value: Node, order: list[int]) -> Node:
     axes = [axis % len(order) for axis in order]
     return builder.call(aten.permute.default, value, [axes.index(axis) for axis in range(len(axes))])
 
 
-def _retyped(builder: Builder, parent: Node, value: Node, dtype: torch.dtype) -> Node:
+def _retyped(builder: GraphBuilder, parent: Node, value: Node, dtype: torch.dtype) -> Node:
     return builder.call(aten.view.dtype, builder.contiguous(value), value_of(parent).dtype)
 
 
@@ -203,7 +203,7 @@ def _again(op: Any) -> Fold:
 
 
 def _scattered(op: Any) -> Fold:
-    def fold(builder: Builder, parent: Node, value: Node, *args: Any) -> Node:
+    def fold(builder: GraphBuilder, parent: Node, value: Node, *args: Any) -> Node:
         if repeats_elements(value_of(parent)):
             raise UnsupportedError("a write to part of a tensor whose elements overlap")
         # A scatter would copy all the storage behind a view with gaps, and keep the gaps.

@@ -11,27 +11,27 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
-from firesteel.graph.functionalize.recorder import Recorder
-from firesteel.graph.nodes import UnsupportedError, placeholders
+from firesteel.graph.builder import GraphBuilder
+from firesteel.graph.functionalize.functionalizer import Recorder
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import attach
-from firesteel.runtime.ops import control
+from firesteel.runtime.ops import higher_order
 from firesteel.runtime.transactions.random_streams import Stream
-from firesteel.support.fx_nodes import captured_value, has_effect
+from firesteel.support.fx_nodes import captured_value, has_effect, placeholders
 from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
 from firesteel.torch_api.tracing import graph_module
 
-OPERATORS = (control.cond, control.while_loop)
+OPERATORS = (higher_order.cond, higher_order.while_loop)
 
 
 class Nested(NamedTuple):
     """How to compile a captured graph that lies within another."""
 
-    compile: Callable[[fx.GraphModule], control.Branch]
+    compile: Callable[[fx.GraphModule], higher_order.Branch]
     as_captured: Callable[[fx.GraphModule], Artifact]
     streams_of: Callable[[Node], Collection[Stream]]
 
@@ -39,7 +39,7 @@ class Nested(NamedTuple):
 def record_control(recorder: Recorder, node: Node, args: Any, nested: Nested) -> tuple[Tensor, ...]:
     builder, examples = recorder.builder, node.meta["example_value"]
     branches = [each for each in args if isinstance(each, fx.GraphModule)]
-    expected = [captured_value(each) for each in placeholders(branches[0])]
+    expected = [captured_value(each) for each in placeholders(branches[0].graph)]
     if any(map(depends_on_data, _scalars([*expected, *examples]))):
         raise UnsupportedError("a branch or a loop takes a size that depends on data")
     with real_tensors(), torch.no_grad():
@@ -64,17 +64,19 @@ def record_control(recorder: Recorder, node: Node, args: Any, nested: Nested) ->
     if has_effect(called) or any_autocast_enabled():
         raise UnsupportedError("a branch or a loop needs gradients, and would not give the same if it ran again")
     attributes = {
-        "again": control.Branch(nested.as_captured(_alone(node.target, args, len(results)))),
+        "again": higher_order.Branch(nested.as_captured(_alone(node.target, args, len(results)))),
         "scalars": [None if isinstance(each, Tensor) else each for each in operands],
     }
     saved = [each for each in operands if isinstance(each, Tensor)]
     constant = [at for at, example in enumerate(examples) if not example.requires_grad]
-    return attach(control.Rerun, operands, results, saved, attributes, non_differentiable=constant, materialize=False)
+    return attach(
+        higher_order.Rerun, operands, results, saved, attributes, non_differentiable=constant, materialize=False
+    )
 
 
 def adopt_branches(artifact: Artifact) -> Artifact:
     """Make parts of the branches that some generated code refers to, so that it can be stored."""
-    branches = {name: each.artifact for name, each in artifact.live.items() if isinstance(each, control.Branch)}
+    branches = {name: each.artifact for name, each in artifact.live.items() if isinstance(each, higher_order.Branch)}
     live = {name: each for name, each in artifact.live.items() if name not in branches}
     parts = {name: adopt_branches(part) for name, part in artifact.parts.items()}
     return dataclasses.replace(artifact, parts=parts | branches, live=live)
@@ -85,7 +87,7 @@ def _scalars(values: list[Any]) -> list[Any]:
     return [each for each in found if isinstance(each, SYMBOLIC)]
 
 
-def _laid_out(builder: Builder, operand: Any, expected: Any) -> Any:
+def _laid_out(builder: GraphBuilder, operand: Any, expected: Any) -> Any:
     return builder.fit(operand, expected) if isinstance(expected, Tensor) else operand
 
 

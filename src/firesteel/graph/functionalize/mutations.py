@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from firesteel.graph.builder import isolated
 from firesteel.graph.functionalize import control_flow, trace
 from firesteel.graph.functionalize.functional_variants import written_arguments
 from firesteel.graph.functionalize.refusals import calls_as_eager, refusals_as_unsupported
-from firesteel.graph.nodes import UnsupportedError, bind, draws, placeholders
+from firesteel.graph.nodes import UnsupportedError, bind, draws
 from firesteel.runtime.transactions.random_streams import Stream
-from firesteel.support.fx_nodes import captured_value
+from firesteel.support.fx_nodes import captured_value, placeholders
 from firesteel.support.trees import leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import Observer, real_tensors
 from firesteel.torch_api.tracing import storage_key
 
 
-class Effects(NamedTuple):
+class Mutations(NamedTuple):
     written: tuple[int, ...]  # positions of inputs
     streams: tuple[Stream, ...]
     writers: frozenset[fx.Node]  # the calls that may write an input
@@ -47,7 +48,7 @@ class _Survey(Observer):
         return result
 
 
-def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
+def find_mutations(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
     nodes = list(captured.graph.nodes)
     generators = [each for each in leaves([(node.args, node.kwargs) for node in nodes]) if _is_generator(each)]
     tensors = {position: each for position, each in enumerate(examples) if isinstance(each, Tensor)}
@@ -58,7 +59,7 @@ def effects_of(captured: fx.GraphModule, examples: list[Any]) -> Effects:
         written, writers = list(tensors), set(nodes)
         streams = [torch.device("cpu"), *(each.device for each in tensors.values())]
     streams = [stream for stream in dict.fromkeys(streams) if stream.type != "meta"]
-    return Effects(tuple(written), (*streams, *dict.fromkeys(generators)), frozenset(writers))
+    return Mutations(tuple(written), (*streams, *dict.fromkeys(generators)), frozenset(writers))
 
 
 def streams_of(node: fx.Node) -> list[Stream]:
@@ -66,7 +67,7 @@ def streams_of(node: fx.Node) -> list[Stream]:
     named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
     attributes = [getattr(node.graph.owning_module, name) for name in named]
     branches = [each for each in (*node.args, *attributes) if isinstance(each, fx.GraphModule)]
-    effects = [effects_of(each, [captured_value(given) for given in placeholders(each)]) for each in branches]
+    effects = [find_mutations(each, [captured_value(given) for given in placeholders(each.graph)]) for each in branches]
     return [stream for each in effects for stream in each.streams]
 
 
@@ -97,9 +98,9 @@ def _survey(captured: fx.GraphModule, examples: list[Any]) -> tuple[list[int], l
             writers.add(node)
         return result
 
-    with trace.isolated(fakes):
+    with isolated(fakes):
         inputs = []
-        for position, (node, example) in enumerate(zip(placeholders(captured), examples)):
+        for position, (node, example) in enumerate(zip(placeholders(captured.graph), examples)):
             value = captured_value(node)
             if isinstance(value, Tensor):
                 value = trace.with_autograd_state(_like(value), example)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-from firesteel.graph.functionalize.recorder import Recorder
+from firesteel.graph.functionalize.functionalizer import Recorder
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import is_own

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import bisect
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +12,16 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.autodiff.origins import OriginRecorder
-from firesteel.graph.builder import Builder, holds_tensor
+from firesteel.graph.builder import GraphBuilder, holds_tensor
 from firesteel.graph.functionalize import control_flow
 from firesteel.graph.functionalize.aliasing import Alias, Memory
-from firesteel.graph.functionalize.recorder import is_plain
+from firesteel.graph.functionalize.autograd_calls import OriginRecorder
+from firesteel.graph.functionalize.functionalizer import is_plain
 from firesteel.graph.functionalize.refusals import calls_as_eager
 from firesteel.graph.functionalize.substitutes import SUBSTITUTES
-from firesteel.graph.nodes import UnsupportedError, placeholders
+from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.modes import Modes
-from firesteel.support.fx_nodes import captured_value
-from firesteel.support.quiet import quiet
+from firesteel.support.fx_nodes import captured_value, placeholders
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes
@@ -59,7 +57,7 @@ class Trace:
     writers: set[Node] = field(default_factory=set)  # the captured calls that write an input
 
     @property
-    def builder(self) -> Builder:
+    def builder(self) -> GraphBuilder:
         return self.recorder.builder
 
     @property
@@ -77,28 +75,9 @@ def fakes_of(captured: fx.GraphModule) -> Fakes:
     return Fakes(list(leaves([node.meta.get("example_value") for node in captured.graph.nodes])))
 
 
-@contextmanager
-def isolated(fakes: Fakes) -> Iterator[None]:
-    """Compute on fakes, and leave no mark on the thread's modes, its cache of casts or the user's hooks and log."""
-    try:
-        with Modes.current()._replace(autocast_cache=False).installed(), fakes.active():
-            with autograd.saved_tensor_hooks_hidden(), autograd.views_replayed():
-                with torch.autograd.set_detect_anomaly(False), quiet():
-                    yield
-    finally:
-        torch.clear_autocast_cache()
-
-
-@contextmanager
-def plain_modes() -> Iterator[None]:
-    """The modes in which an ATen graph means what it says."""
-    with torch.no_grad(), autograd.autocast_disabled():
-        yield
-
-
 def evaluate(module: fx.GraphModule, inputs: list[Any], call: Callable[[Node, Any, Any], Any]) -> tuple[Any, ...]:
     """Go through a graph, with `call(node, args, kwargs)` giving the value of each call."""
-    values = dict(zip(placeholders(module), inputs, strict=True))
+    values = dict(zip(placeholders(module.graph), inputs, strict=True))
     for node in module.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "output":
@@ -146,9 +125,9 @@ def trace(
     captured: fx.GraphModule, examples: list[Any], fakes: Fakes, start: Modes, nested: control_flow.Nested
 ) -> Trace:
     """Record a captured graph. This must run inside `isolated`."""
-    builder = Builder(fx.Graph(), fakes, {})
+    builder = GraphBuilder(fx.Graph(), fakes, {})
     result = Trace(OriginRecorder(builder), start, start)
-    for position, (node, example) in enumerate(zip(placeholders(captured), examples, strict=True)):
+    for position, (node, example) in enumerate(zip(placeholders(captured.graph), examples, strict=True)):
         builder.stamp = {"stack": node.meta.get("stack", ())}
         result.inputs.append(_input(result, position, captured_value(node), example))
     inference, cache = torch.is_inference_mode_enabled(), start.autocast_cache
@@ -202,7 +181,7 @@ def _input(trace: Trace, position: int, fake: Any, example: Any) -> Input:
     return Input(tensor, node, alias, tensor.requires_grad, tensor.grad_fn, autograd.version(tensor))
 
 
-def _record_arithmetic(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
+def _record_arithmetic(builder: GraphBuilder, node: Node, args: Any, kwargs: Any) -> Any:
     value = arithmetic(builder.fakes, node, args, kwargs)
     if isinstance(value, SYMBOLIC) and node.target is not operator.getitem:
         if node.op == "call_method":

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
-from firesteel.graph.nodes import is_view, name
+from firesteel.graph.builder import GraphBuilder
+from firesteel.graph.nodes import is_view, op_name
 from firesteel.graph.optimize.attention_operands import number_in
 from firesteel.graph.optimize.editing import move_to
-from firesteel.graph.rewrite import replace
+from firesteel.graph.optimize.rewrite import replace
 from firesteel.runtime.ops.attention import attend_backward
 from firesteel.support.fx_nodes import value_of
 
@@ -40,7 +40,7 @@ def _slopes(weights: Node) -> Node | None:
     for user in weights.users:
         if user.target is aten._softmax_backward_data.default:
             return user
-        if name(user) in ("detach", "alias") and (found := _slopes(user)):
+        if op_name(user) in ("detach", "alias") and (found := _slopes(user)):
             return found
     return None
 
@@ -59,9 +59,9 @@ def gradients_of(
         return None
     given, of_scores, factor = of_weights.args[0], slopes, 1.0
     while len(of_scores.users) == 1 and (user := next(iter(of_scores.users))).target is not aten.bmm.default:
-        if name(user) in ("mul", "div") and user.args[0] is of_scores and (number := number_in(user.args[1])):
-            factor = factor * number if name(user) == "mul" else factor / number
-        elif not passes_through(user) and name(user) not in ("masked_fill", "where"):
+        if op_name(user) in ("mul", "div") and user.args[0] is of_scores and (number := number_in(user.args[1])):
+            factor = factor * number if op_name(user) == "mul" else factor / number
+        elif not passes_through(user) and op_name(user) not in ("masked_fill", "where"):
             return None
         of_scores = user
     if not math.isclose(factor, scale):  # the scores were scaled out of autograd's sight
@@ -86,7 +86,7 @@ def _multiplies(node: Node, side: int, matrices: Node) -> bool:
     return bool(node.args[side].target is aten.transpose.int and node.args[side].args == (matrices, 1, 2))
 
 
-def fuse_gradients(builder: Builder, attention: Node, gradients: Gradients) -> None:
+def fuse_gradients(builder: GraphBuilder, attention: Node, gradients: Gradients) -> None:
     with move_to(builder, attention.next):
         result, logsumexp = builder.item(attention, 0), builder.item(attention, 1)
     with move_to(builder, gradients.first):

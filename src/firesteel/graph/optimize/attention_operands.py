@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, same_sizes
-from firesteel.graph.nodes import arguments, is_view, name
+from firesteel.graph.nodes import arguments, is_view, op_name
+from firesteel.graph.optimize.affine import Half, Positions
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
-from firesteel.graph.optimize.positions import Half, Positions
 from firesteel.options import DTYPES
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.support.fx_nodes import is_tensor, value_of
@@ -31,7 +31,7 @@ _FILLS = ("full", "ones", "scalar_tensor", "zeros")
 HIDING = -1e9  # a score this low has no weight beside any other
 
 
-def simplify_operands(builder: Builder) -> None:
+def simplify_operands(builder: GraphBuilder) -> None:
     graph = builder.graph
     calls = [
         node
@@ -62,7 +62,7 @@ def masks_of(attention: Node) -> list[Node]:
     return [mask for key in ("attn_mask", "visible") if (mask := attention.kwargs.get(key)) is not None]
 
 
-def inline_numbers(builder: Builder) -> None:
+def inline_numbers(builder: GraphBuilder) -> None:
     """`torch.tensor(0.0)` is a number that patterns can read, and that a kernel need not load."""
     for node in builder.graph.find_nodes(op="get_attr"):
         value = value_of(node)
@@ -90,7 +90,7 @@ def _use_condition(node: Node, reduced: _Reduced) -> None:
         node.update_kwarg("is_causal", node.kwargs["is_causal"] or reduced.fill is not None)
 
 
-def _use_mask(builder: Builder, node: Node, reduced: _Reduced) -> None:
+def _use_mask(builder: GraphBuilder, node: Node, reduced: _Reduced) -> None:
     """ATen's `is_causal` would wipe out a NaN that the mask keeps, so such a call becomes `attend`."""
     named = arguments(node)
     if reduced.fill is None:
@@ -120,7 +120,7 @@ def _spans_the_scores(node: Node, mask: Node) -> bool:
     return same_sizes(value_of(mask).shape[-2:], [value_of(named[each]).shape[2] for each in ("query", "key")])
 
 
-def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> _Reduced:
+def _reduced_mask(builder: GraphBuilder, known: Positions, mask: Node) -> _Reduced:
     """For a mask that is added."""
     if (table := _constant_in(builder, mask)) is not None:
         with real_tensors():
@@ -128,7 +128,7 @@ def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> _Reduced:
             is_plain = fill <= HIDING and bool(((table == 0) | (table == fill)).all())
             return _reduced_table(mask, table == 0, fill) if is_plain or not table.any() else _Reduced(mask)
     choice = mask
-    while name(choice) in ("expand", "clone", "alias") or (is_view(choice) and _adds_leading_axes(choice)):
+    while op_name(choice) in ("expand", "clone", "alias") or (is_view(choice) and _adds_leading_axes(choice)):
         choice = choice.args[0]
     if choice.target is not aten.where.self:
         return _Reduced(mask)
@@ -148,7 +148,7 @@ def _reduced_mask(builder: Builder, known: Positions, mask: Node) -> _Reduced:
         return reduced._replace(rest=builder.reshape(smaller, sizes))
 
 
-def _reduced_condition(builder: Builder, known: Positions, visible: Node, fill: float) -> _Reduced:
+def _reduced_condition(builder: GraphBuilder, known: Positions, visible: Node, fill: float) -> _Reduced:
     """For a mask that says which scores are left as they are."""
     if (table := _constant_in(builder, visible)) is not None:
         return _reduced_table(visible, table, fill)
@@ -174,12 +174,12 @@ def _reduced_table(mask: Node, visible: torch.Tensor, fill: float) -> _Reduced:
 
 def _adds_leading_axes(node: Node) -> bool:
     old, new = value_of(node.args[0]).shape, value_of(node).shape
-    return name(node) in ("view", "unsqueeze") and len(old) >= 2 and same_sizes(old, new[-len(old) :])
+    return op_name(node) in ("view", "unsqueeze") and len(old) >= 2 and same_sizes(old, new[-len(old) :])
 
 
 def _terms(condition: Node) -> Iterator[Node]:
-    if name(condition) in ("bitwise_and", "logical_and", "expand"):
-        operands = condition.args[: 1 if name(condition) == "expand" else 2]
+    if op_name(condition) in ("bitwise_and", "logical_and", "expand"):
+        operands = condition.args[: 1 if op_name(condition) == "expand" else 2]
         if all(isinstance(each, Node) and value_of(each).dtype is torch.bool for each in operands):
             for operand in operands:
                 yield from _terms(operand)
@@ -189,14 +189,17 @@ def _terms(condition: Node) -> Iterator[Node]:
 
 def number_in(operand: Any) -> float | None:
     """The one number that an operand holds, if that is known."""
-    if isinstance(operand, Node) and name(operand) in _FILLS and value_of(operand).ndim == 0:
-        number, dtype = number_in({"zeros": 0, "ones": 1}.get(name(operand), operand.args[-1])), value_of(operand).dtype
+    if isinstance(operand, Node) and op_name(operand) in _FILLS and value_of(operand).ndim == 0:
+        number, dtype = (
+            number_in({"zeros": 0, "ones": 1}.get(op_name(operand), operand.args[-1])),
+            value_of(operand).dtype,
+        )
         with real_tensors():
             return number and float(torch.tensor(number, dtype=torch.float64).to(dtype))
     return float(operand) if type(operand) in (int, float) else None
 
 
-def _constant_in(builder: Builder, mask: Node) -> torch.Tensor | None:
+def _constant_in(builder: GraphBuilder, mask: Node) -> torch.Tensor | None:
     def values(node: Node) -> Any:
         if node.op == "get_attr":
             return builder.constants[node.target]
@@ -212,7 +215,7 @@ def _constant_in(builder: Builder, mask: Node) -> torch.Tensor | None:
 # Heads
 
 
-def _share_heads(builder: Builder, node: Node) -> None:
+def _share_heads(builder: GraphBuilder, node: Node) -> None:
     named = arguments(node)
     key, value = _unrepeated(named["key"]), _unrepeated(named["value"])
     if key is None or value is None or not same_sizes(value_of(key).shape, value_of(value).shape):
@@ -236,12 +239,12 @@ def _share_heads(builder: Builder, node: Node) -> None:
 def _unrepeated(node: Node) -> Node | None:
     """`x`, if this is `x[:, :, None].expand(...).reshape(...)`."""
     sizes, steps = value_of(node).shape, []
-    while name(node) in ("view", "clone", "expand", "unsqueeze"):
+    while op_name(node) in ("view", "clone", "expand", "unsqueeze"):
         steps.append(node)
         node = node.args[0]
-        if name(steps[-1]) == "unsqueeze":
+        if op_name(steps[-1]) == "unsqueeze":
             break
-    kinds = [name(step) for step in steps]
+    kinds = [op_name(step) for step in steps]
     if kinds[-2:] != ["expand", "unsqueeze"] or not set(kinds[:-2]) <= {"view", "clone"}:
         return None
     source, repeated = value_of(node), value_of(steps[-2]).shape
@@ -254,7 +257,7 @@ def _unrepeated(node: Node) -> Node | None:
 
 def _sum_over_repeats(gradient: Node, key: Node) -> Node | None:
     node = gradient
-    while len(node.users) == 1 and name(node := next(iter(node.users))) in ("view", "clone"):
+    while len(node.users) == 1 and op_name(node := next(iter(node.users))) in ("view", "clone"):
         pass
     if node.target is not aten.sum.dim_IntList or list(node.args[1]) != [2] or node.kwargs.get("dtype"):
         return None

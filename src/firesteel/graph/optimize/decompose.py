@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.decompositions import decomposition_of
-from firesteel.graph.rewrite import Call, build, fits, replace
+from firesteel.graph.optimize.rewrite import Call, build, fits, replace
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves
@@ -21,7 +21,7 @@ IsLowered = Callable[[Any], bool]
 _DEPTH = 6
 
 
-def decompose(builder: Builder, is_lowered: IsLowered) -> None:
+def decompose(builder: GraphBuilder, is_lowered: IsLowered) -> None:
     for node in list(builder.graph.nodes):
         if node.users and _is_missing(node, is_lowered):
             _expand(builder, node, is_lowered, _DEPTH)
@@ -32,7 +32,7 @@ def _is_missing(node: Node, is_lowered: IsLowered) -> bool:
     return isinstance(node.target, Operator) and gives_tensors and not is_lowered(node.target)
 
 
-def _expand(builder: Builder, node: Node, is_lowered: IsLowered, depth: int) -> bool:
+def _expand(builder: GraphBuilder, node: Node, is_lowered: IsLowered, depth: int) -> bool:
     """Replace a node by lowered ones, or leave the graph as it was."""
     function = decomposition_of(node.target)
     rewrite = next(filter(None, (rule(node) for rule in simplify.rewrites.for_target(node.target))), None)

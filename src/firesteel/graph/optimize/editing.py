@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
 from firesteel.graph.extract import fresh_outputs
-from firesteel.graph.functionalize.trace import isolated, plain_modes
 from firesteel.graph.nodes import viewed
 from firesteel.passes import Pass
 from firesteel.passes.chaining import keeps_shapes
@@ -22,7 +21,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.fakes.inference import Fakes
 
 aten = torch.ops.aten
-Edit: TypeAlias = Callable[[Builder], None]
+Edit: TypeAlias = Callable[[GraphBuilder], None]
 
 
 def as_pass(name: str, edit: Edit, fakes: Fakes) -> Pass:
@@ -36,11 +35,11 @@ def as_pass(name: str, edit: Edit, fakes: Fakes) -> Pass:
 
 
 @contextmanager
-def editing(module: fx.GraphModule, fakes: Fakes) -> Iterator[Builder]:
+def editing(module: fx.GraphModule, fakes: Fakes) -> Iterator[GraphBuilder]:
     """Edit a module in the form that targets take, and leave it in that form."""
     graph = module.graph
     before = {node.target: _attribute(module, node.target) for node in graph.find_nodes(op="get_attr")}
-    builder = Builder(graph, fakes, dict(before))
+    builder = GraphBuilder(graph, fakes, dict(before))
     with isolated(fakes), plain_modes():
         yield builder
         _separate_results(builder)
@@ -59,7 +58,7 @@ def _attribute(module: Any, path: str) -> Any:
     return module
 
 
-def _separate_results(builder: Builder) -> None:
+def _separate_results(builder: GraphBuilder) -> None:
     """An edit may have found that an output, or the new value of an input, is something that exists already."""
     graph, writes = builder.graph, builder.graph.find_nodes(op="call_function", target=aten.copy_.default)
     end = graph.output_node()
@@ -70,7 +69,7 @@ def _separate_results(builder: Builder) -> None:
                 write.update_arg(1, builder.call(aten.clone.default, write.args[1]))
 
 
-def add_constant(builder: Builder, tensor: Tensor, example: Any) -> Node:
+def add_constant(builder: GraphBuilder, tensor: Tensor, example: Any) -> Node:
     """Like `Builder.constant`, for a graph whose constants are not numbered from 0."""
     number = len(builder.constants)
     while (name := f"constant_{number}") in builder.constants:
@@ -81,14 +80,14 @@ def add_constant(builder: Builder, tensor: Tensor, example: Any) -> Node:
     return node
 
 
-def move_to(builder: Builder, node: Node) -> Any:
+def move_to(builder: GraphBuilder, node: Node) -> Any:
     """A context in which new nodes go just ahead of `node`, and stand for its line."""
     builder.stamp = {key: node.meta[key] for key in ("stack", "recompute", "backward") if key in node.meta}
     builder.forget_scalars()
     return builder.graph.inserting_before(node)
 
 
-def recompute(builder: Builder, node: Node) -> None:
+def recompute(builder: GraphBuilder, node: Node) -> None:
     """Work out a node's value again, after its operands have changed. The builder must stand ahead of it."""
     if node.target is aten.view.default and not _can_view(builder, node):
         node.update_arg(0, builder.contiguous(node.args[0]))
@@ -99,7 +98,7 @@ def recompute(builder: Builder, node: Node) -> None:
         node.meta["val"] = builder.fakes.run(node.target, args, kwargs)
 
 
-def _can_view(builder: Builder, node: Node) -> bool:
+def _can_view(builder: GraphBuilder, node: Node) -> bool:
     try:
         builder.fakes.run(node.target, fx.node.map_arg(node.args, value_of), {})
     except synchronous(RuntimeError, ValueError):

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.extract import ancestors
-from firesteel.graph.functionalize.trace import placeholders
-from firesteel.graph.nodes import arguments, is_view, name, viewed
+from firesteel.graph.nodes import arguments, is_view, op_name, viewed
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import add_constant
-from firesteel.graph.rewrite import Call, Rules
+from firesteel.graph.optimize.rewrite import Call, Rules
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
+from firesteel.support.fx_nodes import has_effect, is_tensor, placeholders, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import leaves
@@ -38,11 +37,11 @@ def weights_of(
     if trains:
         log("perf_hints", lambda: "Nothing is frozen in a graph that needs gradients. Call it under torch.no_grad().")
         return {}
-    marked = [at for at, node in enumerate(placeholders(captured)) if node.meta.get("weight")]
+    marked = [at for at, node in enumerate(placeholders(captured.graph)) if node.meta.get("weight")]
     return {at: examples[at].detach() for at in marked if at not in written and not examples[at].is_meta}
 
 
-def freeze(builder: Builder, weights: Mapping[str, Tensor]) -> None:
+def freeze(builder: GraphBuilder, weights: Mapping[str, Tensor]) -> None:
     """`weights` are by the names of their placeholders, which stay, unread."""
     graph = builder.graph
     first = next(node for node in graph.nodes if node.op != "placeholder")
@@ -57,7 +56,7 @@ def freeze(builder: Builder, weights: Mapping[str, Tensor]) -> None:
         fold_constants(builder)
 
 
-def fold_constants(builder: Builder) -> None:
+def fold_constants(builder: GraphBuilder) -> None:
     graph = builder.graph
     wanted = _worth_keeping(graph)
     order = ancestors(wanted, ())
@@ -80,7 +79,7 @@ def fold_constants(builder: Builder) -> None:
             graph.erase_node(node)
 
 
-def _compute(builder: Builder, node: Node, values: Mapping[Node, Any]) -> Any:
+def _compute(builder: GraphBuilder, node: Node, values: Mapping[Node, Any]) -> Any:
     """None if the operator raises, which it then does in each call, as in eager mode."""
     if node.op == "get_attr":
         return builder.constants[node.target]
@@ -117,7 +116,7 @@ def _worth_keeping(graph: fx.Graph) -> dict[Node, None]:
 
 
 def _is_repeatable(node: Node) -> bool:
-    if has_effect(node) or not (name(node) or node.target is operator.getitem):
+    if has_effect(node) or not (op_name(node) or node.target is operator.getitem):
         return False
     values = list(leaves(value_of(node)))
     if not all(isinstance(value, Tensor) for value in values):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, estimate, same_sizes
-from firesteel.graph.nodes import arguments, is_pointwise, is_view, name
+from firesteel.graph.nodes import arguments, is_pointwise, is_view, op_name
 from firesteel.graph.optimize.attention_operands import FORWARD, masks_of
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
 Cuts = dict[Node, Cut]  # of a node's operands. The others are read whole
 
 
-def narrow_to_what_is_read(builder: Builder) -> None:
+def narrow_to_what_is_read(builder: GraphBuilder) -> None:
     graph, plans = builder.graph, dict[Node, tuple[Cut | None, Cuts]]()
     for node in reversed(graph.nodes):
         wanted = [plans[user][1].get(node) if user in plans else None for user in node.users]
@@ -87,7 +87,7 @@ def _cut_made_by(node: Node) -> Cut | None:
 
 
 def _minds_no_strides(node: Node) -> bool:
-    if node.op == "output" or has_effect(node) or name(node) == "as_strided" or node.target is aten.view.dtype:
+    if node.op == "output" or has_effect(node) or op_name(node) == "as_strided" or node.target is aten.view.dtype:
         return False
     return not is_view(node) or all(map(_minds_no_strides, node.users))
 
@@ -96,7 +96,7 @@ def _operand_cuts(node: Node, cut: Cut) -> Cuts | None:
     """None if the node cannot be computed for the cut alone."""
     if not node.args:
         return None
-    kind, source = name(node), node.args[0]
+    kind, source = op_name(node), node.args[0]
     if node.target is operator.getitem:
         is_alone = node.args[1] == 0 and len(source.users) == 1 and not has_effect(source)
         return {source: cut} if is_alone and _operand_cuts(source, cut) else None
@@ -144,7 +144,7 @@ def _through_view(node: Node, cut: Cut) -> Cuts | None:
     return None
 
 
-def _sliced(builder: Builder, node: Node, cut: Cut) -> Node:
+def _sliced(builder: GraphBuilder, node: Node, cut: Cut) -> Node:
     sizes, axis = list(value_of(node).shape), cut.axis
     if not equal(sizes[axis], cut.period):
         runs = [*sizes[:axis], sizes[axis] // cut.period, cut.period, *sizes[axis + 1 :]]
@@ -153,14 +153,14 @@ def _sliced(builder: Builder, node: Node, cut: Cut) -> Node:
     return builder.reshape(part, cut.sizes(sizes))
 
 
-def _narrowed(builder: Builder, node: Node, cut: Cut, parts: dict[Node, Node]) -> Node:
+def _narrowed(builder: GraphBuilder, node: Node, cut: Cut, parts: dict[Node, Node]) -> Node:
     if node.target is aten.view.default:
         return builder.reshape(parts[node.args[0]], cut.sizes(value_of(node).shape))
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda operand: parts.get(operand, operand))
     return builder.item(*args) if node.target is operator.getitem else builder.call(node.target, *args, **kwargs)
 
 
-def _replace(builder: Builder, node: Node, part: Node) -> None:
+def _replace(builder: GraphBuilder, node: Node, part: Node) -> None:
     """The part lies densely, where the slice had gaps, so its views get other strides."""
     views = [user for user in node.replace_all_uses_with(_in_order_of(builder, part, value_of(node))) if is_view(user)]
     for view in views:
@@ -169,7 +169,7 @@ def _replace(builder: Builder, node: Node, part: Node) -> None:
         views += filter(is_view, view.users)
 
 
-def _in_order_of(builder: Builder, part: Node, like: torch.Tensor) -> Node:
+def _in_order_of(builder: GraphBuilder, part: Node, like: torch.Tensor) -> Node:
     """The order of the axes in memory decides the strides of what is computed from a tensor, and random draws."""
     long = [axis for axis, size in enumerate(like.shape) if not equal(size, 1)]
     turns = iter(sorted(long, key=lambda axis: -estimate(like.stride(axis))))

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from firesteel.graph.autodiff.dropout_masks import shrink_masks
 from firesteel.graph.optimize import simplify
-from firesteel.graph.optimize.adopting import adopted
-from firesteel.graph.optimize.attention import fuse_attention
+from firesteel.graph.optimize.attention_fusion import fuse_attention
 from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
 from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.optimize.decompose import decompose
@@ -19,6 +18,7 @@ from firesteel.graph.optimize.editing import Edit, as_pass
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
+from firesteel.graph.optimize.user_passes import adopted
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.torch_api.fakes.inference import Fakes

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal
-from firesteel.graph.nodes import arguments, bind, is_pointwise, is_view, name
+from firesteel.graph.nodes import arguments, bind, is_pointwise, is_view, op_name
 from firesteel.graph.optimize.attention_operands import HIDING
 from firesteel.graph.optimize.cleanup import remove_dead_code
 from firesteel.graph.optimize.editing import move_to, recompute
@@ -41,7 +41,7 @@ _EVERY_TYPE = frozenset(
 _NEED_EVERY_DIGIT = frozenset("ceil cos floor round sin trunc".split())
 
 
-def compute_in(builder: Builder, dtype: torch.dtype) -> None:
+def compute_in(builder: GraphBuilder, dtype: torch.dtype) -> None:
     graph = builder.graph
     original = {node: value_of(node) for node in graph.nodes}
     positions, scores = _positions(graph), _scores(graph)
@@ -63,7 +63,7 @@ def compute_in(builder: Builder, dtype: torch.dtype) -> None:
             elif node.op == "call_function" and node.target is not aten.copy_.default:
                 is_fixed = is_decided_by_data(builder.fakes, node)  # its sizes cannot be worked out again
                 to = None if is_fixed else _type_for(node, dtype, node in positions)
-                named = bind(node.target, node.args, node.kwargs) if name(node) else {}
+                named = bind(node.target, node.args, node.kwargs) if op_name(node) else {}
                 wide = named.get("logsumexp")  # which attention keeps in the type that it sums in
 
                 def convert(leaf: Any, node: Node = node, to: torch.dtype | None = to, wide: Any = wide) -> Any:
@@ -85,16 +85,19 @@ def _type_for(node: Node, dtype: torch.dtype, is_position: bool) -> torch.dtype 
     """None leaves the node as it was."""
     tensors = [each for each in leaves([value_of(each) for each in (node, *node.all_input_nodes)]) if _is_tensor(each)]
     floats = [each for each in tensors if _is_float(each)]
-    if not name(node) or not floats or has_effect(node) or node.target is aten.view.dtype:
+    if not op_name(node) or not floats or has_effect(node) or node.target is aten.view.dtype:
         return None
     if any(each.is_complex() or (each.is_floating_point() and not _is_float(each)) for each in tensors):
         return None
-    if is_view(node) or name(node) in _MOVES:
+    if is_view(node) or op_name(node) in _MOVES:
         source = value_of(node.args[0])
-        return source.dtype if _is_float(source) and name(node) != "as_strided" else None
-    if all(each.itemsize < dtype.itemsize or each.dtype is dtype for each in floats) and name(node) != "empty_strided":
+        return source.dtype if _is_float(source) and op_name(node) != "as_strided" else None
+    if (
+        all(each.itemsize < dtype.itemsize or each.dtype is dtype for each in floats)
+        and op_name(node) != "empty_strided"
+    ):
         return dtype
-    return dtype if not is_position and (is_pointwise(node) or name(node) in _EVERY_TYPE) else None
+    return dtype if not is_position and (is_pointwise(node) or op_name(node) in _EVERY_TYPE) else None
 
 
 def _is_tensor(value: Any) -> bool:
@@ -106,13 +109,15 @@ def _setting(node: Node, value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, torch.dtype) and value in DTYPES:
         return dtype
     if type(value) is float and math.isfinite(value):
-        if name(node) == "div" or (name(node) == "mul" and abs(value) < -HIDING):  # a factor is applied in float32
+        if op_name(node) == "div" or (
+            op_name(node) == "mul" and abs(value) < -HIDING
+        ):  # a factor is applied in float32
             return value
         return max(torch.finfo(dtype).min, min(value, torch.finfo(dtype).max))
     return value
 
 
-def _cast(builder: Builder, node: Node, dtype: torch.dtype, *, saturating: bool) -> Node:
+def _cast(builder: GraphBuilder, node: Node, dtype: torch.dtype, *, saturating: bool) -> Node:
     if node.target is aten.expand.default:  # cast the few elements, and not their many repeats
         few = _cast(builder, node.args[0], dtype, saturating=saturating)
         return builder.call(aten.expand.default, few, *node.args[1:])
@@ -122,7 +127,7 @@ def _cast(builder: Builder, node: Node, dtype: torch.dtype, *, saturating: bool)
     return builder.call(aten._to_copy.default, node, dtype=dtype)
 
 
-def _as_it_was(builder: Builder, node: Any, example: Any) -> Any:
+def _as_it_was(builder: GraphBuilder, node: Any, example: Any) -> Any:
     return builder.fit(node, example) if isinstance(example, Tensor) else node
 
 
@@ -130,11 +135,11 @@ def _scores(graph: torch.fx.Graph) -> set[Node]:
     """The terms of what a softmax reads. If a mask's finite numbers overflowed, a row that it hides would be NaN."""
     terms: set[Node] = set()
     for node in reversed(graph.nodes):
-        if name(node) in ("_softmax", "_safe_softmax", "_log_softmax"):
+        if op_name(node) in ("_softmax", "_safe_softmax", "_log_softmax"):
             terms.add(node.args[0])
-        elif name(node) and (mask := arguments(node).get("attn_mask")) is not None:
+        elif op_name(node) and (mask := arguments(node).get("attn_mask")) is not None:
             terms.add(mask)
-        elif node in terms and (is_view(node) or is_pointwise(node) or name(node) == "cat"):
+        elif node in terms and (is_view(node) or is_pointwise(node) or op_name(node) == "cat"):
             terms.update(node.all_input_nodes)
     return terms
 
@@ -143,23 +148,23 @@ def _positions(graph: torch.fx.Graph) -> set[Node]:
     """Floats that count, on their way to an angle or an index. bfloat16 cannot tell 256 from 257."""
 
     def is_simple(node: Node) -> bool:
-        outer_product = name(node) in ("mm", "bmm") and equal(value_of(node.args[0]).shape[-1], 1)
+        outer_product = op_name(node) in ("mm", "bmm") and equal(value_of(node.args[0]).shape[-1], 1)
         return _is_float(value_of(node)) and (
-            is_view(node) or is_pointwise(node) or name(node) == "cat" or outer_product
+            is_view(node) or is_pointwise(node) or op_name(node) == "cat" or outer_product
         )
 
     counting: set[Node] = set()
     for node in graph.nodes:
         operands = [value_of(each) for each in node.all_input_nodes]
         from_integers = any(_is_tensor(each) and each.dtype in (torch.int32, torch.int64) for each in operands)
-        if name(node) in ("arange", "linspace") and _is_float(value_of(node)):
+        if op_name(node) in ("arange", "linspace") and _is_float(value_of(node)):
             counting.add(node)
         elif is_simple(node) and (from_integers or not counting.isdisjoint(node.all_input_nodes)):
             counting.add(node)
     kept: set[Node] = set()
     for node in reversed(graph.nodes):
-        to_integers = name(node) == "_to_copy" and not _is_float(value_of(node))
-        if (name(node) in _NEED_EVERY_DIGIT or to_integers) and (node in counting or node.args[0] in counting):
+        to_integers = op_name(node) == "_to_copy" and not _is_float(value_of(node))
+        if (op_name(node) in _NEED_EVERY_DIGIT or to_integers) and (node in counting or node.args[0] in counting):
             kept.add(node)
         elif (node in counting or is_simple(node)) and not kept.isdisjoint(node.users):
             kept.add(node)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import same_sizes, same_strides, same_type
 from firesteel.graph.nodes import arguments
-from firesteel.graph.rewrite import Call, Replacement, Rules
+from firesteel.graph.optimize.rewrite import Call, Replacement, Rules
 from firesteel.support.fx_nodes import is_tensor, value_of
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import torch
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
-from firesteel.runtime.transactions.undo_log import Journal, can_journal
+from firesteel.runtime.transactions.undo_log import UndoLog, can_journal
 from firesteel.support.interrupts import interrupt_behind
 from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
@@ -40,7 +40,7 @@ class Backup:
         set_version(self._tensor, self._version)
 
 
-def journaled(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
+def with_undo_log(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
     """Make a transaction of a call that writes its inputs and sets modes as it goes.
 
     `run` takes a `Journal` ahead of the inputs, and makes its writes within that.
@@ -48,7 +48,7 @@ def journaled(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Ru
     return _transaction(run, written, streams, can_journal)
 
 
-def undoable(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
+def with_backups(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
     """The same for code that may write by any means. All of each written input is backed up."""
     return _transaction(lambda journal, *inputs: run(*inputs), written, streams, lambda tensor: False)
 
@@ -60,7 +60,7 @@ def _transaction(
         modes, random = Modes.current(), RandomState(streams)
         tensors = [inputs[position] for position in written]
         backups = [Backup(each, with_values=not is_journaled(each)) for each in tensors]
-        journal = Journal(filter(is_journaled, tensors))
+        journal = UndoLog(filter(is_journaled, tensors))
         try:
             return tuple(run(journal, *inputs))
         except BaseException as error:
@@ -70,7 +70,7 @@ def _transaction(
             journal.roll_back()
             for backup in backups:
                 backup.restore()
-            take_back_draws(random, error, functools.partial(run, Journal(())), inputs, written)
+            take_back_draws(random, error, functools.partial(run, UndoLog(())), inputs, written)
             raise
 
     return transaction

@@ -26,7 +26,7 @@ def can_journal(tensor: Any) -> bool:
     return is_dense and not (tensor.is_nested or tensor.is_quantized) and is_ordinary(tensor)
 
 
-class Journal(Observer):
+class UndoLog(Observer):
     """While it is active, it notes the old values of the elements that ATen calls write in some tensors' storages."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
+from firesteel.graph.builder import plain_modes
 from firesteel.graph.functionalize.control_flow import OPERATORS
-from firesteel.graph.functionalize.trace import plain_modes
-from firesteel.runtime.ops.control import Branch
+from firesteel.runtime.ops.higher_order import Branch
 from firesteel.verify.bisect.cases import Case
 
 if TYPE_CHECKING:

@@ -12,12 +12,11 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.compare.samples import stand_ins
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
 from firesteel.graph.extract import extract
-from firesteel.graph.functionalize.trace import isolated, placeholders, plain_modes
-from firesteel.graph.nodes import is_view, name
+from firesteel.graph.nodes import is_view, op_name
 from firesteel.runtime.artifact import Artifact
-from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
+from firesteel.support.fx_nodes import has_effect, is_tensor, placeholders, value_of
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
@@ -99,7 +98,7 @@ class Case:
     def work(self) -> list[Node]:
         """The nodes whose results can be outputs or inputs in their turn."""
         calls = [node for node in self.body if is_tensor(node) and node.op == "call_function"]
-        return [node for node in calls if not is_view(node) and "empty" not in name(node)]
+        return [node for node in calls if not is_view(node) and "empty" not in op_name(node)]
 
     def values(self, nodes: Sequence[Node]) -> list[Any]:
         with plain_modes():
@@ -141,7 +140,7 @@ class Case:
         inputs, body, outputs = ([copies[node] for node in nodes] for nodes in (self.inputs, self.body, self.outputs))
         writes = {copies[target]: copies[value] for target, value in self.writes.items()}
         with isolated(fakes), plain_modes():
-            return extract(Builder(graph, fakes, self.recording.constants), inputs, body, outputs, writes)
+            return extract(GraphBuilder(graph, fakes, self.recording.constants), inputs, body, outputs, writes)
 
     def results_of(self, run: Any) -> list[Any]:
         """What something that was made from `module` gives, in the order of `results`."""
@@ -160,7 +159,10 @@ def as_declared(node: Node, value: Any) -> Any:
 def interpreted(module: fx.GraphModule) -> Any:
     """A function that runs the module operator by operator."""
     names = [node.target for node in module.graph.find_nodes(op="get_attr")]
-    recording, inputs = Recording(module.graph, {key: getattr(module, key) for key in names}), placeholders(module)
+    recording, inputs = (
+        Recording(module.graph, {key: getattr(module, key) for key in names}),
+        placeholders(module.graph),
+    )
     outputs = module.graph.output_node().args[0]
 
     def run(*given: Any) -> list[Any]:

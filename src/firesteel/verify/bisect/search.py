@@ -10,7 +10,7 @@ from torch import fx
 
 from firesteel.compare.closeness import Difference
 from firesteel.compare.judge import Judge, Verdict
-from firesteel.graph.nodes import name
+from firesteel.graph.nodes import op_name
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, name_of
 from firesteel.runtime.artifact import Artifact
@@ -29,9 +29,9 @@ class Finding(NamedTuple):
     case: Case  # as small as it could be made
 
     def __str__(self) -> str:
-        calls = [node for node in self.case.body if name(node) and (node in self.case.work or not is_tensor(node))]
-        calls = calls or [node for node in self.case.body if name(node)]
-        names = [f"aten.{name(node)}" for node in calls[-MOST_NAMED:]]
+        calls = [node for node in self.case.body if op_name(node) and (node in self.case.work or not is_tensor(node))]
+        calls = calls or [node for node in self.case.body if op_name(node)]
+        names = [f"aten.{op_name(node)}" for node in calls[-MOST_NAMED:]]
         listed = ", ".join(names) + (f" and {len(calls) - MOST_NAMED} before them" if len(calls) > MOST_NAMED else "")
         culprit = "the kernel for" if self.stage is None else f"the pass {name_of(self.stage)}, where it meets"
         stack = next((node.meta["stack"] for node in reversed(calls) if node.meta.get("stack")), ())

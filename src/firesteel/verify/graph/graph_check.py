@@ -15,15 +15,15 @@ from firesteel.compare.judge import Judge, Ruling, Verdict
 from firesteel.compare.samples import stand_ins
 from firesteel.compare.tape import is_foreign
 from firesteel.errors import FiresteelError, MismatchError, report_fault
-from firesteel.graph.functionalize.trace import plain_modes
-from firesteel.graph.nodes import draws, name
+from firesteel.graph.builder import plain_modes
+from firesteel.graph.nodes import draws, op_name
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
 from firesteel.runtime.cpu.operands import has_memory
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
-from firesteel.runtime.transactions.rollback import Escaping, journaled
+from firesteel.runtime.transactions.rollback import Escaping, with_undo_log
 from firesteel.support.generated import execute
 from firesteel.support.quiet import quiet
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
@@ -45,7 +45,7 @@ class Call(calls.Call):
 
     def _needs_taping(self, node: Any) -> bool:
         args, kwargs, *_ = self.subject.recording.steps[node]
-        return not draws(node.target, args, kwargs) and (not name(node) or is_foreign(node.target))
+        return not draws(node.target, args, kwargs) and (not op_name(node) or is_foreign(node.target))
 
     def effects(self, also: Sequence[Any] = ()) -> Values:
         """The values of the inputs, of the forward pass's effects, and `also` of some other nodes."""
@@ -95,7 +95,7 @@ class Trial:
 
     def _fallback(self) -> Run:
         """The captured graph, as a call that takes back its own writes if it fails."""
-        return journaled(self._journaling().load(), self._written, self._graph.streams)
+        return with_undo_log(self._journaling().load(), self._written, self._graph.streams)
 
     def begin(self, inputs: Sequence[Any]) -> Call | None:
         """The start of a call that is to be checked, or None if it cannot be."""

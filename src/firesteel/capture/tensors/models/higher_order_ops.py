@@ -145,7 +145,7 @@ def _loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
 
 @models("torch._higher_order_ops.cond.cond")
 def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
-    from firesteel.runtime.ops import control
+    from firesteel.runtime.ops import higher_order
 
     graph, operands = tracer.graph, operands or new_tuple([])
     on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not graph.is_backed(pred))
@@ -161,12 +161,12 @@ def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands:
         fakes = tuple(fresh_like(tracer, one.example, other.example) for one, other in zip(yes.outputs, no.outputs))
         inputs = shared_inputs(tracer, (yes, no))
         call = (tensor_step(tracer, pred), yes.module(inputs), no.module(inputs), inputs)
-    return yes.rebuild(iter(tracer.unpack(graph.value_of(graph.add(control.cond, call, {}, fakes)))))
+    return yes.rebuild(iter(tracer.unpack(graph.value_of(graph.add(higher_order.cond, call, {}, fakes)))))
 
 
 @models("torch._higher_order_ops.while_loop.while_loop")
 def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: Value) -> Outcome:
-    from firesteel.runtime.ops import control
+    from firesteel.runtime.ops import higher_order
 
     graph = tracer.graph
     if site_of(tracer) in tracer.retrace.python_sites:
@@ -182,4 +182,4 @@ def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: V
         fakes = tuple(fresh_like(tracer, before.example, after.example) for before, after in zip(carried, body.outputs))
         extra = shared_inputs(tracer, (test, body), carried)
         call = (test.module([*carried, *extra]), body.module([*carried, *extra]), first, extra)
-    return rebuild(iter(tracer.unpack(graph.value_of(graph.add(control.while_loop, call, {}, fakes)))))
+    return rebuild(iter(tracer.unpack(graph.value_of(graph.add(higher_order.while_loop, call, {}, fakes)))))

@@ -19,7 +19,7 @@ from firesteel.capture.tensors.models.torch_nn import as_written
 from firesteel.capture.tensors.recording.op_arguments import tensor_step
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.runtime.autograd.custom_function import attach
-from firesteel.runtime.ops import func_transforms
+from firesteel.runtime.ops import higher_order
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def vmap(
         if type(options["out_dims"]) is not int and region.form != ([], [torch.Tensor] * len(region.outputs)):
             untraced(tracer)
         options.update(randomness=tracer.constant(randomness), chunk_size=tracer.constant(chunk_size))
-        return region.rebuild(_record(tracer, func_transforms.vmap, region, own, given, **options))
+        return region.rebuild(_record(tracer, higher_order.vmap, region, own, given, **options))
 
 
 def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value) -> Value:
@@ -117,7 +117,7 @@ def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, 
         with_aux = type(region.form) is tuple and len(region.form[1]) == 2 and region.form[1][0] is torch.Tensor
         if not (with_aux if tracer.truth(has_aux) else region.form is torch.Tensor):
             untraced(tracer)
-        results = _record(tracer, func_transforms.gradients, region, own, given)
+        results = _record(tracer, higher_order.gradients, region, own, given)
     slopes = [tree[2](results) for tree in trees]
     return new_tuple([new_tuple(slopes) if type(which) is tuple else slopes[0], region.rebuild(results)])
 

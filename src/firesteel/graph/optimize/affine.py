@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx import Node
 
 from firesteel.graph.geometry import equal
-from firesteel.graph.nodes import arguments, name
+from firesteel.graph.nodes import arguments, op_name
 from firesteel.support.fx_nodes import is_tensor, value_of
 from firesteel.torch_api.symbolic import statically_known_true
 
@@ -59,7 +59,7 @@ class Positions:
         self.forms: dict[Node, Form] = {}
         self.safe_lookups: list[Node] = []  # whose indices are sure to be in range
         for node in graph.nodes:
-            if (rule := _RULES.get(name(node))) and is_tensor(node) and (form := rule(self, node)) is not None:
+            if (rule := _RULES.get(op_name(node))) and is_tensor(node) and (form := rule(self, node)) is not None:
                 self.forms[node] = _settled(form, value_of(node))
 
     def of(self, operand: Any) -> Form:
@@ -111,7 +111,7 @@ def _count(known: Positions, node: Node) -> Form:
 
 
 def _fill(known: Positions, node: Node) -> Form:
-    fill = {"ones": 1, "zeros": 0}.get(name(node), node.args[-1])
+    fill = {"ones": 1, "zeros": 0}.get(op_name(node), node.args[-1])
     if value_of(node).dtype is torch.int64:
         return known.line(fill)
     return bool(fill) if isinstance(fill, (int, float)) and fill in (0, 1) else None
@@ -119,11 +119,13 @@ def _fill(known: Positions, node: Node) -> Form:
 
 def _sum(known: Positions, node: Node) -> Form:
     left, right, alpha = known.line(node.args[0]), known.line(node.args[1]), arguments(node)["alpha"]
-    return left.plus(right, alpha if name(node) == "add" else -alpha) if left and right and type(alpha) is int else None
+    return (
+        left.plus(right, alpha if op_name(node) == "add" else -alpha) if left and right and type(alpha) is int else None
+    )
 
 
 def _comparison(known: Positions, node: Node) -> Form:
-    left, right, kind = known.line(node.args[0]), known.line(node.args[1]), name(node)
+    left, right, kind = known.line(node.args[0]), known.line(node.args[1]), op_name(node)
     if left is None or right is None:
         flag, other = known.truth(node.args[0]), node.args[1]
         if kind in ("eq", "ne") and isinstance(other, (int, float)) and other in (0, 1):
@@ -148,7 +150,7 @@ def _triangle(known: Positions, node: Node) -> Form:
     diagonal = known.line(arguments(node)["diagonal"])
     if known.of(node.args[0]) is not True or diagonal is None or value_of(node).dtype is torch.int64:
         return None
-    return Half(Line(diagonal.offset, (-1, 1)) if name(node) == "tril" else Line(-diagonal.offset, (1, -1)))
+    return Half(Line(diagonal.offset, (-1, 1)) if op_name(node) == "tril" else Line(-diagonal.offset, (1, -1)))
 
 
 def _same(known: Positions, node: Node) -> Form:

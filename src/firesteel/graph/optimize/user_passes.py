@@ -11,17 +11,15 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.errors import FiresteelError, OptionError
-from firesteel.graph.builder import Builder, holds_tensor
-from firesteel.graph.functionalize.trace import placeholders, plain_modes
+from firesteel.graph.builder import GraphBuilder, holds_tensor, plain_modes
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import UnsupportedError, draws, name
+from firesteel.graph.nodes import UnsupportedError, draws, format_type, op_name
 from firesteel.graph.optimize.editing import add_constant, editing, move_to, recompute
-from firesteel.graph.printing import format_type
-from firesteel.graph.rewrite import Call, build
+from firesteel.graph.optimize.rewrite import Call, build
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, keeps_shapes, name_of
 from firesteel.runtime.ops.functional import on_copies
-from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
+from firesteel.support.fx_nodes import has_effect, is_tensor, placeholders, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import real_tensors
@@ -35,7 +33,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
     title = name_of(function)
 
     def run(module: fx.GraphModule) -> fx.GraphModule:
-        inputs = [dict(node.meta) for node in placeholders(module)]
+        inputs = [dict(node.meta) for node in placeholders(module.graph)]
         outputs = [value_of(each) if isinstance(each, Node) else each for each in module.graph.output_node().args[0]]
         targets = {node.target for node in module.graph.nodes}
         module.meta["functional"] = True
@@ -46,9 +44,9 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
             raise
         except synchronous(Exception) as error:
             raise OptionError(f"The pass {title} raised {error!r}") from error
-        if len(placeholders(module)) != len(inputs):
+        if len(placeholders(module.graph)) != len(inputs):
             raise OptionError(f"The pass {title} changed the number of the graph's inputs.")
-        for node, meta in zip(placeholders(module), inputs):
+        for node, meta in zip(placeholders(module.graph), inputs):
             node.meta.update(meta)
         with editing(module, fakes) as builder:
             for node in list(module.graph.nodes)[len(inputs) : -1]:
@@ -64,7 +62,7 @@ def adopted(function: Pass, fakes: Fakes) -> Pass:
     return keeps_shapes(run)
 
 
-def _adopt(builder: Builder, node: Node, targets: set[Any]) -> None:
+def _adopt(builder: GraphBuilder, node: Node, targets: set[Any]) -> None:
     """`targets` are those that the graph had before the pass."""
     if "stack" not in node.meta:
         neighbours = [each for each in (*node.users, *node.all_input_nodes) if "stack" in each.meta]
@@ -80,7 +78,7 @@ def _adopt(builder: Builder, node: Node, targets: set[Any]) -> None:
     elif target is aten.copy_.default and target in targets and node.args[0].op == "placeholder" and not node.users:
         node.meta.update(val=value_of(node.args[0]), effect=True)
     elif (target in targets and "val" in node.meta) or (target is operator.getitem and not is_tensor(node.args[0])):
-        if not has_effect(node) and (target is operator.getitem or (name(node) and holds_tensor(value_of(node)))):
+        if not has_effect(node) and (target is operator.getitem or (op_name(node) and holds_tensor(value_of(node)))):
             with move_to(builder, node):
                 recompute(builder, node)
             node.meta["effect"] = draws(target, node.args, node.kwargs)
@@ -105,7 +103,7 @@ def _is_in_place(node: Node) -> bool:
     )
 
 
-def _swap(builder: Builder, node: Node, result: Any) -> None:
+def _swap(builder: GraphBuilder, node: Node, result: Any) -> None:
     with move_to(builder, node):
         result = fx.node.map_aggregate(result, builder.scalar)
     for user in list(node.users):
@@ -120,7 +118,7 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _restore_outputs(builder: Builder, examples: list[Any], title: str) -> None:
+def _restore_outputs(builder: GraphBuilder, examples: list[Any], title: str) -> None:
     end = builder.graph.output_node()
     results = list(end.args[0]) if isinstance(end.args[0], (tuple, list)) else [end.args[0]]
     if len(results) != len(examples):

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.errors import CompilerError
-from firesteel.graph.builder import Builder
-from firesteel.graph.functionalize.recorder import Recorder
+from firesteel.graph.builder import GraphBuilder
+from firesteel.graph.functionalize.functionalizer import Recorder
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.optimize.cleanup import supersede
@@ -55,7 +55,7 @@ class Rules:
     def for_target(self, target: Any) -> Sequence[Rule]:
         return self._table.get(target, ())
 
-    def apply(self, builder: Builder) -> None:
+    def apply(self, builder: GraphBuilder) -> None:
         """Rewrite the graph from top to bottom, and each replacement in its turn."""
         stack = list(reversed(builder.graph.nodes))
         while stack:
@@ -72,7 +72,7 @@ class Rules:
                     break
 
 
-def build(builder: Builder, node: Node, replacement: Replacement) -> tuple[Any, list[Node]]:
+def build(builder: GraphBuilder, node: Node, replacement: Replacement) -> tuple[Any, list[Node]]:
     """Add a replacement just ahead of `node`. Gives its result, and the nodes that were made for it."""
     move_to(builder, node)
     with builder.graph.inserting_before(node):
@@ -83,14 +83,14 @@ def build(builder: Builder, node: Node, replacement: Replacement) -> tuple[Any, 
             raise
 
 
-def move_to(builder: Builder, node: Node) -> None:
+def move_to(builder: GraphBuilder, node: Node) -> None:
     """Have new nodes take after `node`."""
     builder.stamp = {key: node.meta[key] for key in _INHERITED if key in node.meta}
     builder.made = []
     builder.forget_scalars()
 
 
-def _build(builder: Builder, value: Any) -> Any:
+def _build(builder: GraphBuilder, value: Any) -> Any:
     if not isinstance(value, Call):
         return value
     args, kwargs = map_leaves(lambda leaf: _build(builder, leaf), (value.args, value.kwargs))
@@ -131,7 +131,7 @@ def fits(node: Node, results: Any) -> bool:
     return True
 
 
-def replace(builder: Builder, node: Node, results: Any) -> None:
+def replace(builder: GraphBuilder, node: Node, results: Any) -> None:
     """Put `results` in the place of `node`, under its strides, which later views rely on."""
     move_to(builder, node)
     for old, new in _pairs(node, results):

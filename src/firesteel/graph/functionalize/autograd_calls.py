@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.functionalize.aliasing import Alias, Storage
-from firesteel.graph.functionalize.recorder import Recorder
+from firesteel.graph.functionalize.functionalizer import Recorder
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.autograd.eager_graph import Layout
 from firesteel.support.trees import leaves, map_leaves
@@ -88,7 +88,7 @@ class Origin:
 class OriginRecorder(Recorder):
     """Also notes the calls for which autograd may make a function."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         super().__init__(builder)
         self._made: dict[Any, Origin] = {}
         self._unclaimed: list[Origin] = []

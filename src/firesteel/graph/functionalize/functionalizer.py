@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.functionalize import functional_variants
 from firesteel.graph.functionalize.aliasing import Alias, Memory, Storage, holds_callers_values, may_overlap
 from firesteel.graph.geometry import dense_order, equal, is_contiguous, same_elements, same_sizes
@@ -35,7 +35,7 @@ Kwargs = dict[str, Any]
 
 
 class Recorder(Observer):
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         super().__init__()
         self.builder, self.memory = builder, Memory(builder)
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.builder import Builder
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, same_sizes
-from firesteel.graph.nodes import arguments, name
+from firesteel.graph.nodes import arguments, op_name
+from firesteel.graph.optimize.affine import Half, Positions
 from firesteel.graph.optimize.attention_gradients import (
     forward_readers,
     fuse_gradients,
@@ -23,8 +24,7 @@ from firesteel.graph.optimize.attention_gradients import (
 from firesteel.graph.optimize.attention_operands import HIDING, number_in, simplify_operands
 from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
 from firesteel.graph.optimize.editing import move_to
-from firesteel.graph.optimize.positions import Half, Positions
-from firesteel.graph.rewrite import Call, build, replace
+from firesteel.graph.optimize.rewrite import Call, build, replace
 from firesteel.report.counters import count
 from firesteel.runtime.ops.attention import attend
 from firesteel.support.fx_nodes import is_tensor, value_of
@@ -53,7 +53,7 @@ class _Scores(NamedTuple):
     masks: list[_Mask]
 
 
-def fuse_attention(builder: Builder, *, with_gradients: bool = False) -> None:
+def fuse_attention(builder: GraphBuilder, *, with_gradients: bool = False) -> None:
     """`with_gradients` takes those that have a backward pass in the same graph, and without it the others."""
     graph, fused = builder.graph, 0
     known = functools.cache(lambda: Positions(graph))
@@ -89,10 +89,10 @@ def _has_plain_gradients(scores: _Scores, known: Positions) -> bool:
 
 def _passes_through(node: Node) -> bool:
     """Whether it gives its operand's elements in the same order, but for rounding."""
-    if name(node) not in _RESHAPES:
+    if op_name(node) not in _RESHAPES:
         return False
     old, new = value_of(node.args[0]), value_of(node)
-    if name(node) == "permute":  # einsum moves axes of size 1 about
+    if op_name(node) == "permute":  # einsum moves axes of size 1 about
         moved = [axis % old.ndim for axis in node.args[1] if not equal(old.shape[axis], 1)]
         return moved == sorted(moved)
     alike = old.device == new.device and old.is_floating_point() and new.is_floating_point()
@@ -147,7 +147,7 @@ def _scores(node: Any, depth: int = 16) -> _Scores | None:
 
 def _readings(node: Node) -> list[tuple[Any, float, _Mask | None]]:
     """The ways to read a node as `factor * operand + mask`."""
-    kind, args = name(node), node.args
+    kind, args = op_name(node), node.args
     if kind in ("mul", "div") and not node.kwargs.get("rounding_mode"):
         pairs = [args[:2], args[1::-1]] if kind == "mul" else [args[:2]]
         return [(a, n if kind == "mul" else 1 / n, None) for a, b in pairs if (n := number_in(b)) and math.isfinite(n)]
@@ -192,7 +192,7 @@ def _fits(product: Node, softmax: Node, mixing: Node) -> bool:
     )
 
 
-def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node) -> Node:
+def _fuse(builder: GraphBuilder, softmax: Node, scores: _Scores, mixing: Node) -> Node:
     """Gives the call of the fused operator."""
     leading = list(scores.masks[-1].leading if scores.masks else value_of(softmax).shape[:-2])
     groups = [math.prod(leading[:-1]), leading[-1] if leading else 1]
@@ -228,7 +228,7 @@ def _fuse(builder: Builder, softmax: Node, scores: _Scores, mixing: Node) -> Nod
 
 def _choices(mask: _Mask) -> list[float | None]:
     """The two numbers that an added mask is made of."""
-    return [number_in(each) for each in mask.values.args[1:]] if name(mask.values) == "where" else [None, None]
+    return [number_in(each) for each in mask.values.args[1:]] if op_name(mask.values) == "where" else [None, None]
 
 
 def _is_causal(known: Positions, mask: _Mask) -> bool:
@@ -239,13 +239,13 @@ def _is_causal(known: Positions, mask: _Mask) -> bool:
     return isinstance(form := known.truth(condition), Half) and (form.opposite() if hides else form).is_causal()
 
 
-def _with_heads(builder: Builder, matrices: Node, groups: list[Any]) -> Node:
+def _with_heads(builder: GraphBuilder, matrices: Node, groups: list[Any]) -> Node:
     """The operand with four axes. `matmul` copied it to have three, so this looks for what it was before."""
     sizes, node, found = [*groups, *value_of(matrices).shape[-2:]], matrices, None
     while True:
         if same_sizes(value_of(node).shape, sizes):
             found = node
-        if name(node) not in ("view", "clone") or value_of(node.args[0]).dtype != value_of(node).dtype:
+        if op_name(node) not in ("view", "clone") or value_of(node.args[0]).dtype != value_of(node).dtype:
             return found or builder.call(aten.view.default, matrices, sizes)
         node = node.args[0]
 
