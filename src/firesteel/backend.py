@@ -60,11 +60,12 @@ def _target(devices: set[torch.device], options: Options) -> Target:
     if any(device.type != "cpu" for device in devices):
         return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
-    import_whole("firesteel.loops.lowering", "firesteel.targets.cpu.compile")
+    import_whole("firesteel.loops.lowering", "firesteel.targets.cpu.compile", "firesteel.targets.cpu.description")
     from firesteel.loops.lowering import is_lowered, lower
-    from firesteel.targets.cpu.compile import compile_program, products_on
+    from firesteel.targets.cpu.compile import compile_program
+    from firesteel.targets.cpu.description import describe
 
-    return _Target(is_lowered, lambda module: compile_program(lower(module, options, products=products_on()), options))
+    return _Target(is_lowered, lambda module: compile_program(lower(module, options, describe()), options))
 
 
 def _accelerator_target(devices: set[torch.device], options: Options) -> Target:

@@ -5,11 +5,11 @@ import copy
 from unittest import mock
 
 import torch
+from loop_evaluator import evaluate
 from torch.utils._pytree import tree_leaves
 
 import firesteel
 from firesteel.loops import ir
-from firesteel.loops.ir.evaluate import evaluate
 from firesteel.loops.lower.operators import reductions
 from firesteel.loops.schedule import fuse, inlining
 from firesteel.runtime.artifact import Artifact

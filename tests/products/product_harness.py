@@ -13,7 +13,8 @@ from firesteel.loops import ir
 from firesteel.loops.ir.printer import format_program
 from firesteel.loops.lowering import lower
 from firesteel.options import Options
-from firesteel.targets.cpu.compile import compile_program, products_on
+from firesteel.targets.cpu.compile import compile_program
+from firesteel.targets.cpu.description import describe
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WITH_WINOGRAD = Options(freeze=True)
@@ -46,7 +47,7 @@ def lowered(function, inputs, *, symbolic=False, static=(), target=None, options
         graph = make_fx(flat, tracing_mode="symbolic" if symbolic else "fake")(*sizes, *fakes)
     graph.graph.eliminate_dead_code()
     arguments = lambda real: [*[getattr(real[at], kind)(axis) for _, at, kind, axis in places.values()], *real]
-    return lower(graph, options, products=products_on(target)), arguments
+    return lower(graph, options, describe(target)), arguments
 
 
 def compiled(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):

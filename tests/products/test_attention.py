@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loop_evaluator import evaluate
 from native_harness import thread_count
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 
 from firesteel.loops import ir
-from firesteel.loops.ir.evaluate import evaluate
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

@@ -1,11 +1,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from loop_evaluator import evaluate
 from product_harness import TARGETS, TOLERANCES, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir
-from firesteel.loops.ir.evaluate import evaluate
 from firesteel.options import Options
 from firesteel.report.logs import captured
 

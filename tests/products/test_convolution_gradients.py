@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loop_evaluator import evaluate
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 from torch import nn
 
 import firesteel
-from firesteel.loops.ir.evaluate import evaluate
 
 aten = torch.ops.aten
 

@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from loop_evaluator import evaluate
 from native_harness import thread_count
 from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
 from firesteel.loops import ir
-from firesteel.loops.ir.evaluate import evaluate
-from firesteel.loops.schedule import consumer_fusion
+from firesteel.targets.cpu import description
+from firesteel.targets.cpu.consumer_fusion import TileBudget
 
 
 def joined(program):
@@ -20,7 +21,9 @@ def joined(program):
 
 
 def small_bands(size):
-    return mock.patch.multiple(consumer_fusion, BAND_BYTES=size, FEWEST_ROWS=0, BANDS_FOR_A_THREAD=1, MOST_REPEATED=9)
+    return mock.patch.object(
+        description, "TileBudget", lambda: TileBudget(size, min_rows=0, min_per_thread=1, max_overlap=9)
+    )
 
 
 def over_channels(function):

@@ -2,12 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loop_evaluator import evaluate
 from native_harness import thread_count
 from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir
-from firesteel.loops.ir.evaluate import evaluate
 
 sizes = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 31, 48, 65, 130, 200])
 layouts = st.sampled_from(["rows", "columns", "rows", "columns", "padded", "spaced"])

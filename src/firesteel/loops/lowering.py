@@ -12,16 +12,16 @@ from firesteel.loops import ir
 from firesteel.loops.ir.analysis import buffers_in, reads
 from firesteel.loops.ir.index import at_most, product
 from firesteel.loops.ir.printer import format_fusion, format_program
+from firesteel.loops.ir.target import Target
 from firesteel.loops.lower import (
     layout,
     operators,  # noqa: F401 - these fill the table
 )
-from firesteel.loops.lower.context import Context, Products
+from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.fallback import Host
 from firesteel.loops.lower.lazy import HostCall, Lazy, Origin, Source, Strided
 from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Unsupported, require
 from firesteel.loops.schedule import memory_plan
-from firesteel.loops.schedule.consumer_fusion import join_followers
 from firesteel.loops.schedule.fuse import Written, fuse
 from firesteel.loops.schedule.order import schedule
 from firesteel.loops.schedule.steps import Steps
@@ -41,12 +41,10 @@ def is_lowered(op: Any) -> bool:
     return op in RULES
 
 
-def lower(
-    graph: fx.GraphModule, options: Options, device: str | torch.device = "cpu", *, products: Products = Products.NATIVE
-) -> ir.Program:
-    """Operators on `device` become kernels. All others are called in ATen."""
+def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program:
+    """Operators on the target's device become kernels. All others are called in ATen."""
     with timed("lower"):
-        program = _Lowering(graph, torch.device(device), Context(products, options.trades_exactness)).run()
+        program = _Lowering(graph, target.device, Context(target, options.trades_exactness)).run()
     log("fusion", lambda: format_fusion(program))
     log("schedule", lambda: format_program(program))
     return program
@@ -80,8 +78,8 @@ class _Lowering:
             call.position = fused.commit + len(self.written)
         fused.calls += self.host_writes
         builder = Steps(fused, cx.hint, self.device, {each.name for each in inputs if isinstance(each, ir.Scalar)})
-        steps = schedule(builder.build(), lambda buffer: cx.hint(memory_plan.bytes_of(buffer)))
-        steps = join_followers(steps, cx.threads)
+        steps = schedule(builder.build(), lambda buffer: cx.hint(buffer.dense_bytes))
+        steps = list(cx.target.fuse_consumers(steps))
         results = builder.for_host(outputs)
         used = {buffer.name for step in steps for buffer in reads(step)} | {each.name for each in buffers_in(results)}
         constants = {name: tensor for name, tensor in cx.constants.items() if name in used}

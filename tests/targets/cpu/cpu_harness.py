@@ -13,6 +13,7 @@ from firesteel.loops.ir.index import Symbol
 from firesteel.loops.lowering import lower
 from firesteel.options import Options
 from firesteel.targets.cpu.compile import compile_program
+from firesteel.targets.cpu.description import describe
 
 CPU = torch.device("cpu")
 SIZE = Symbol("n")
@@ -50,7 +51,7 @@ def lowered(function, *inputs):
         return results if isinstance(results, tuple) else (results,)
 
     graph = make_fx(torch.func.functionalize(flat), tracing_mode="fake")(*inputs)
-    return lower(graph, Options())
+    return lower(graph, Options(), describe())
 
 
 def assert_native_equals_eager(function, *inputs, machine=None, fence=False, **tolerances):

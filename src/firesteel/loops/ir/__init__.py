@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 
-from firesteel.loops.ir.index import Index, Symbol
+from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.support.lines import Stack
 
 # The operations of `Apply`. Operands have the result's dtype, unless a comment says otherwise. Integers wrap.
@@ -326,6 +326,11 @@ class Buffer:
     device: torch.device
     sizes: tuple[Index, ...]
     strides: tuple[Index, ...] | None  # None: only ever passed on whole, so any layout will do
+
+    @property
+    def dense_bytes(self) -> Index:
+        """Its size if it has no gaps, as no temporary has."""
+        return product(self.sizes) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)

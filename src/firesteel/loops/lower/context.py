@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.ir.target import Target
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, axes_of, dense, varying
 from firesteel.loops.lower.constants import rearranged
@@ -30,7 +30,7 @@ from firesteel.loops.lower.lazy import (
     reads_in,
     subterms,
 )
-from firesteel.loops.lower.rules import RULES, require
+from firesteel.loops.lower.rules import RULES, Unsupported, require
 from firesteel.loops.lower.symbols import Symbols
 from firesteel.loops.lower.terms import Term, combining
 
@@ -40,20 +40,11 @@ Event = TypeVar("Event", bound=Stage | HostCall)
 Body = Callable[[Indices], Term]
 
 
-class Products(enum.Enum):
-    """What a target does with matrix products, convolution and attention."""
-
-    IN_ATEN = enum.auto()
-    NATIVE = enum.auto()
-    PAIRED = enum.auto()  # native, with an instruction that multiplies pairs of bfloat16
-
-
 class Context:
     """`sizes`, `dtype` and `node` are those of the operator that is being lowered, or of its first result."""
 
-    def __init__(self, products: Products, trades_exactness: bool) -> None:
-        self.products, self.trades_exactness = products, trades_exactness
-        self.threads = torch.get_num_threads()  # a guess at those of later calls, which may only decide what is fast
+    def __init__(self, target: Target, trades_exactness: bool) -> None:
+        self.target, self.trades_exactness = target, trades_exactness
         self.symbols = Symbols()
         self.hint = self.symbols.hint
         self.events: list[Stage | HostCall] = []
@@ -193,7 +184,7 @@ class Context:
         `innermost` has for each operand the axis that needs stride 1, or the axes of which one does. An extra
         may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
-        require(self.products is not Products.IN_ATEN)
+        self.require_kernel(product, operands)
         views = tuple(
             None if each is None else self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True)
         )
@@ -208,6 +199,10 @@ class Context:
         )
         results = [self.add(each) for each in (stage, *others)]
         return [Lazy.of(each) for each in results[sizes is None :]]
+
+    def require_kernel(self, contraction: ir.Contraction, operands: Sequence[Lazy | None]) -> None:
+        if reason := self.target.refusal(contraction, [each.sizes if each else () for each in operands]):
+            raise Unsupported(reason)
 
     def _operand(self, tensor: Lazy, innermost: int | Sequence[int] | None) -> Strided:
         axes = [innermost] if isinstance(innermost, int) else list(innermost or ())

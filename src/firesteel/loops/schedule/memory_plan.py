@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import reads, writes
-from firesteel.loops.ir.index import Index, at_most, dot, memoised, product
+from firesteel.loops.ir.index import Index, at_most, dot, memoised
 from firesteel.loops.lower.layout import Hint
 
 ALIGNMENT = 64
@@ -27,11 +27,6 @@ class _Slot:
         return not before or self.lives[before - 1][1] < life[0]
 
 
-def bytes_of(buffer: ir.Buffer) -> Index:
-    """Temporaries are dense."""
-    return product(buffer.sizes) * buffer.dtype.itemsize
-
-
 def plan(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, Index], Index]:
     """The offset of each arena buffer, and the size of the arena.
 
@@ -44,7 +39,7 @@ def plan(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, Index],
         for buffer in reads(step) + writes(step) + logs:
             if buffer.storage is ir.Storage.ARENA:
                 if buffer.name not in lives:
-                    lives[buffer.name], sizes[buffer.name] = (number, number), _aligned(bytes_of(buffer))
+                    lives[buffer.name], sizes[buffer.name] = (number, number), _aligned(buffer.dense_bytes)
                 first, last = lives[buffer.name]
                 lives[buffer.name] = first, len(steps) if buffer in logs else max(last, number)
     slots: list[_Slot] = []

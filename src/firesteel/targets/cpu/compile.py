@@ -7,7 +7,6 @@ from dataclasses import replace
 from firesteel.llvm import machine
 from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
-from firesteel.loops.lower.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
@@ -17,10 +16,6 @@ from firesteel.targets.cpu.executor.driver import driver
 from firesteel.targets.cpu.gemm.prepack import pack_constants, tune
 from firesteel.targets.cpu.host_code import CpuHost
 from firesteel.targets.cpu.kernels import Kernels
-
-
-def products_on(target: machine.Machine | None = None) -> Products:
-    return Products.PAIRED if (target or machine.current()).multiplies_pairs else Products.NATIVE
 
 
 def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
-from firesteel.loops.schedule.memory_plan import bytes_of
 from firesteel.runtime.cpu.operands import ANY, Expected
 from firesteel.runtime.cpu.recycling import SMALLEST
 from firesteel.targets.cpu.executor import launch_table
@@ -45,7 +44,7 @@ class CpuHost(Host):
 
     def empty(self, buffer: ir.Buffer) -> str:
         allocate = self.writer.define(f"allocator({buffer.dtype})", str(buffer.dtype).replace("torch", "empty"))
-        if buffer.name in self._results and not ix.at_most(bytes_of(buffer), SMALLEST - 1):
+        if buffer.name in self._results and not ix.at_most(buffer.dense_bytes, SMALLEST - 1):
             recycler = f"Recycler({allocate}, {buffer.dtype.itemsize}).empty  # for {buffer.name}"
             allocate = self.writer.define(recycler, f"empty_{buffer.name}")
         return f"{allocate}({self.writer.arguments((buffer.sizes, buffer.strides))})"

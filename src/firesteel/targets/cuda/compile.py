@@ -9,13 +9,13 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir, lowering
-from firesteel.loops.lower.context import Products
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets import aten
 from firesteel.targets.cuda import capturable
+from firesteel.targets.cuda.description import describe
 from firesteel.targets.cuda.launches import CudaHost
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
@@ -30,7 +30,7 @@ def is_lowered(op: Any) -> bool:
 
 def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device) -> Artifact:
     in_aten = aten.compile_functional(graph)
-    artifact = compile_program(lowering.lower(graph, options, device, products=Products.IN_ATEN), options, device)
+    artifact = compile_program(lowering.lower(graph, options, describe(device)), options, device)
     return replace(artifact, source=artifact.source + FALLING_BACK, parts={"in_aten": in_aten})
 
 

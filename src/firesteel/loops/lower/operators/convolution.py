@@ -17,17 +17,13 @@ from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGrad
 from firesteel.loops.ir.index import Index, divide_exactly, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, axes_of, dense, replaced
-from firesteel.loops.lower.context import Context, Products
+from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.lazy import Computed, Lazy, Write
 from firesteel.loops.lower.operators.matmul import matmul, parts_of_the_sum, require_floats, widened
 from firesteel.loops.lower.rules import lowers, require, static
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
 
 aten = torch.ops.aten
-
-MOST_TAPS, FEW_PIXELS = 512, 150
-LONGEST_SIDE = 64  # of an image whose padding is a share of the work worth skipping
-FEW_CHANNELS = 8  # an image with fewer is summed along its rows, in whatever layout it has
 
 
 class Sliding(NamedTuple):
@@ -64,7 +60,7 @@ def convolution(
     groups: Index,
 ) -> Lazy:
     require_floats(image, weight, bias)
-    slides, (count,) = _slides(image, weight, stride, padding, dilation), static(groups)
+    slides, (count,) = _slides(cx, image, weight, stride, padding, dilation), static(groups)
     result = (_transposed if transposed else _direct)(cx, image, weight, slides, count, cx.sizes)
     if bias is None:
         return result
@@ -88,7 +84,7 @@ def convolution_gradients(
 ) -> Sequence[Lazy | None]:
     """A convolution and its transpose are each other's gradient."""
     require_floats(gradient, image, weight)
-    slides, (count,) = _slides(image, weight, stride, padding, dilation), static(groups)
+    slides, (count,) = _slides(cx, image, weight, stride, padding, dilation), static(groups)
     few, many = (image, gradient) if transposed else (gradient, image)
     results: list[Lazy | None] = [None] * 3
     if wanted[0]:
@@ -101,12 +97,13 @@ def convolution_gradients(
     return results
 
 
-def _slides(image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Sliding]:
+def _slides(cx: Context, image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Sliding]:
     _, _, *window = static(*weight.sizes)
     static(image.sizes[1])
     require(image.rank == weight.rank)
-    require(math.prod(window) <= MOST_TAPS, f"its window has more than {MOST_TAPS} taps")
-    return [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
+    slides = [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
+    cx.require_kernel(_node(slides, 1), [image, weight])
+    return slides
 
 
 def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
@@ -114,12 +111,14 @@ def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
 
 
 def _allows_winograd(cx: Context, slides: Sequence[Sliding]) -> bool:
-    return cx.trades_exactness and [(each.taps, each.stride, each.dilation) for each in slides] == [(3, 1, 1)] * 2
+    return cx.trades_exactness and cx.target.may_mix(_node(slides, 1), [each.taps for each in slides])
 
 
-def _unpadded(image: Lazy, margins: Sequence[int], turns: Sequence[Index]) -> tuple[range, ...]:
+def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], turns: Sequence[Index]) -> tuple[range, ...]:
     """Where a small image lies within its padding."""
-    sides = [size for size in (*image.sizes[2:], *turns) if isinstance(size, int) and size <= LONGEST_SIDE]
+    sides = [
+        size for size in (*image.sizes[2:], *turns) if isinstance(size, int) and size <= cx.target.gemm.padded_side
+    ]
     if len(sides) < 2 * len(margins) or not any(margins):
         return ()
     return tuple(range(margin, margin + side) for margin, side in zip(margins, sides))
@@ -153,7 +152,9 @@ def _direct(
     (inputs,) = static(weight.sizes[1])
     if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
         is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
-        if is_whole and (inputs < FEW_CHANNELS or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
+        if is_whole and (
+            inputs < cx.target.gemm.few_channels or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)
+        ):
             return _patchwise(cx, image, weight, sizes)
     (outputs,) = static(weight.sizes[0] // groups)
     if groups > 1 and inputs in SMALL_GROUPS and inputs < outputs <= SMALL_GROUPS[-1] and outputs % inputs == 0:
@@ -161,7 +162,7 @@ def _direct(
         repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
-    unpadded = unpadded or _unpadded(image, [each.margin for each in slides], sizes[2:])
+    unpadded = unpadded or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
     node = replace(_node(slides, groups), may_mix=_allows_winograd(cx, slides), unpadded=unpadded)
     image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype == torch.bfloat16:
@@ -169,7 +170,9 @@ def _direct(
         is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
         if not layout.pin(weight, is_by_channel, by_channel, cx.hint):
             weight = cx.laid_out(weight, by_channel)
-    innermost = [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= FEW_CHANNELS else None, None]
+    innermost = (
+        [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= cx.target.gemm.few_channels else None, None]
+    )
     dtype = compute_dtype(image.dtype)
     return cx.contract(node, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
 
@@ -177,15 +180,15 @@ def _direct(
 def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
     """Windows are read where they lie, so in float32, unless the target multiplies pairs of bfloat16 channels."""
     (channels,) = static(image.sizes[1] // groups)
-    if cx.products is not Products.PAIRED or image.dtype != torch.bfloat16 or channels < FEW_CHANNELS or channels % 2:
+    dot = cx.target.dot_product(image.dtype)
+    if dot is None or channels < cx.target.gemm.few_channels or channels % dot.depth:
         return widened(cx, image)
     if groups > 1 and channels in SMALL_GROUPS:
         return widened(cx, image)
     pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
     is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)
-    if pixels < FEW_PIXELS:  # these wait for their weights
-        return image if is_laid_out else widened(cx, image)
-    return widened(cx, image) if _allows_winograd(cx, slides) and channels >= 2 * FEW_CHANNELS else image
+    node = replace(_node(slides, groups), may_mix=_allows_winograd(cx, slides))
+    return image if cx.target.prefers_dot_product(node, pixels, channels, is_laid_out) else widened(cx, image)
 
 
 def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
@@ -221,7 +224,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
         covered = (*padded.sizes[:2], *[step.reach(count) for step, count in zip(steps, turns)])
         source = padded.view(covered, lambda point: [place + start for place, start in zip(point, starts)])
         filters = _filters_of(cx, weight, slides, part, groups)
-        unpadded = _unpadded(image, [each.margin - start for each, start in zip(reaches, starts[2:])], turns)
+        unpadded = _unpadded(cx, image, [each.margin - start for each, start in zip(reaches, starts[2:])], turns)
         result = _direct(cx, source, filters, steps, groups, (sizes[0], filters.sizes[0], *turns), unpadded)
         return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *turns])
 

@@ -15,7 +15,7 @@ import torch
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, compute_dtype
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower.axes import Indices, replaced
-from firesteel.loops.lower.context import Context, Products
+from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.lazy import Lazy
 from firesteel.loops.lower.rules import lowers, require, static
 from firesteel.loops.lower.sibling_gemms import merged_with_siblings
@@ -25,10 +25,6 @@ from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, atten
 aten = torch.ops.aten
 
 FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
-WIDEST_HEAD, FEWEST_KEYS = 512, 128
-FEW_COLUMNS, FEW_TERMS = 4, 48
-FEWEST_PAIRED = 16**3 + 1  # multiply-adds from which eager, too, uses the instruction that flushes bfloat16 subnormals
-NARROW, SHALLOWEST_PART, MOST_PARTS = 128, 1024, 32
 
 
 def require_floats(*tensors: Lazy | None) -> None:
@@ -49,8 +45,12 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
         unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
         return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
-    is_tiny = at_most(right.sizes[-1], FEW_COLUMNS) and at_most(right.sizes[-1] * left.sizes[-1], FEW_TERMS)
-    if is_tiny and left.rank > 2 and cx.products is not Products.IN_ATEN:
+    limits, columns = cx.target.gemm, right.sizes[-1]
+    if (
+        left.rank > 2
+        and at_most(columns, limits.tiny_columns)
+        and at_most(columns * left.sizes[-1], limits.tiny_elements)
+    ):
         return _tiny_products(cx, left, right)
     if left.rank == 2 and (parts := parts_of_the_sum(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
         return _in_parts(cx, left, right, parts)
@@ -67,10 +67,11 @@ def _tiny_products(cx: Context, left: Lazy, right: Lazy) -> Lazy:
 
 
 def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
-    """Threads that shared out a small result would each read a whole operand. So they share out a long sum."""
-    if not (at_most(rows, NARROW) and at_most(columns, NARROW)) or cx.hint(depth) < 4 * SHALLOWEST_PART:
+    split = cx.target.gemm.split_k
+    if split is None or not (at_most(rows, split.side) and at_most(columns, split.side)):
         return 1
-    return min(1 << (cx.hint(depth) // SHALLOWEST_PART).bit_length() - 1, MOST_PARTS)
+    fitting = cx.hint(depth) // split.depth
+    return 1 if fitting < split.min_parts else min(1 << fitting.bit_length() - 1, split.max_parts)
 
 
 def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
@@ -91,8 +92,8 @@ def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
 
 def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
-    if left.dtype == torch.bfloat16 and cx.products is Products.PAIRED and not cx.trades_exactness:
-        left = left if at_most(FEWEST_PAIRED, product(sizes) * left.sizes[-1]) else widened(cx, left)
+    if (dot := cx.target.dot_product(left.dtype)) and not cx.trades_exactness:
+        left = left if at_most(dot.min_work, product(sizes) * left.sizes[-1]) else widened(cx, left)
     last_two = len(sizes) - 1, len(sizes) - 2
     return cx.contract(Matmul(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
 
@@ -128,8 +129,8 @@ def _attention_node(
 ) -> Attention:
     """Only `attend` has `visible` and the settings of its `steps`."""
     require_floats(query, key, value)
-    width, value_width = static(query.sizes[3], value.sizes[3])
-    require(dropout_p == 0 and max(width, value_width) <= WIDEST_HEAD and isinstance(scale, int | float | None))
+    width, _ = static(query.sizes[3], value.sizes[3])
+    require(dropout_p == 0 and isinstance(scale, int | float | None))
     require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
     require(steps or not is_causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
     require(attn_mask is None or (attn_mask.dtype in FLOATS and attn_mask.rank <= 4))
@@ -181,14 +182,12 @@ def attention_gradients(
 
 
 def _shared_out(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
-    """A thread takes whole key heads, unless there are too few to go round and each is much work."""
-    jobs, keys, group = cx.count(key.sizes[:2]), cx.hint(key.sizes[2]), query.sizes[1] // key.sizes[1]
-    is_even = lambda jobs: jobs % cx.threads == 0 or jobs >= 4 * cx.threads
-    if keys < 2 * FEWEST_KEYS or not isinstance(group, int):
+    group = query.sizes[1] // key.sizes[1]
+    if not isinstance(group, int):
         return AttentionGradients(forward)
-    shares = next(each for each in range(1, group + 1) if group % each == 0 and (is_even(jobs * each) or each == group))
-    parts = min(cx.threads // math.gcd(jobs * shares, cx.threads), keys // FEWEST_KEYS, MOST_PARTS // 4)
-    return AttentionGradients(forward, 1 if is_even(jobs * shares) else parts, shares)
+    return AttentionGradients(
+        forward, *cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
+    )
 
 
 def _added_up(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:

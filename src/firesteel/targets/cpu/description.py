@@ -1,0 +1,102 @@
+"""Describes a processor to the loop stage: its sizes, and what suits the CPU's GEMM kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from firesteel.llvm import machine as machines
+from firesteel.llvm.machine import KIB, Machine
+from firesteel.loops import ir
+from firesteel.loops.ir.contraction import (
+    Attention,
+    AttentionGradients,
+    Convolution,
+    FilterGradient,
+    Matmul,
+    SiblingMatmuls,
+)
+from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.ir.target import DotProduct, GemmThresholds, ReductionSplit, SplitK, Target
+from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
+
+CONTRACTIONS = frozenset({Matmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients})
+THRESHOLDS = GemmThresholds(
+    split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),
+    tiny_columns=4,
+    tiny_elements=48,
+    sibling_rows=128,
+    sibling_width=64,
+    few_channels=8,
+    padded_side=64,
+)
+MAX_TAPS = 512
+MAX_HEAD_WIDTH = 512
+ONEDNN_MIN_WORK = 16**3 + 1  # multiply-adds from which eager, too, uses an instruction that flushes subnormals
+MEMORY_BOUND_PIXELS = 150  # a convolution with fewer outputs spends its time fetching the weights
+WINOGRAD_MIN_CHANNELS = 16  # from here, Winograd's algorithm in float32 beats a direct one with dot products
+MIN_KEYS_PER_PART = 128
+MAX_QUERY_PARTS = 8
+BALANCED_JOBS_PER_THREAD = 4  # with so many, a remainder matters little
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTarget(Target):
+    tiles: TileBudget
+
+    def refusal(self, contraction: ir.Contraction, operand_sizes: Sequence[Sequence[Index]]) -> str | None:
+        match contraction, operand_sizes:
+            case Convolution(), (_, (_, _, *window)) if not at_most(product(window), MAX_TAPS):
+                return f"its window has more than {MAX_TAPS} taps"
+            case Attention() | AttentionGradients(), (query, _, value, *_):
+                if not (at_most(query[-1], MAX_HEAD_WIDTH) and at_most(value[-1], MAX_HEAD_WIDTH)):
+                    return f"its heads are wider than {MAX_HEAD_WIDTH}"
+        return super().refusal(contraction, operand_sizes)
+
+    def may_mix(self, convolution: Convolution, window: Sequence[int]) -> bool:
+        """Winograd's algorithm is for dense 3x3 windows."""
+        return tuple(window) == (3, 3) and convolution.stride == convolution.dilation == (1, 1)
+
+    def prefers_dot_product(self, convolution: Convolution, pixels: int, channels: int, weights_ready: bool) -> bool:
+        if pixels < MEMORY_BOUND_PIXELS:
+            return weights_ready
+        return not (convolution.may_mix and channels >= WINOGRAD_MIN_CHANNELS)
+
+    def split_attention_gradients(self, key_heads: int, group: int, keys: int) -> tuple[int, int]:
+        """A thread takes whole key heads, unless there are too few to go round and each is much work."""
+        if keys < 2 * MIN_KEYS_PER_PART:
+            return 1, 1
+        divisors = (each for each in range(1, group + 1) if group % each == 0)
+        shares = next((each for each in divisors if self._is_balanced(key_heads * each)), group)
+        jobs = key_heads * shares
+        if self._is_balanced(jobs):
+            return 1, shares
+        return min(self.threads // math.gcd(jobs, self.threads), keys // MIN_KEYS_PER_PART, MAX_QUERY_PARTS), shares
+
+    def _is_balanced(self, jobs: int) -> bool:
+        return jobs % self.threads == 0 or jobs >= BALANCED_JOBS_PER_THREAD * self.threads
+
+    def fuse_consumers(self, steps: Sequence[ir.ProgramStep]) -> Sequence[ir.ProgramStep]:
+        return fuse_consumers(steps, self.tiles, self.threads)
+
+
+def describe(machine: Machine | None = None) -> CpuTarget:
+    """Describe `machine`, or the current one. The cache budgets are fixed, and do not follow its own caches."""
+    machine = machine or machines.current()
+    return CpuTarget(
+        device=torch.device("cpu"),
+        threads=torch.get_num_threads(),
+        vector_bytes=machine.vector_bytes,
+        cache_line_bytes=64,
+        cache_bytes=256 * KIB,
+        spill_bytes=1024 * KIB,
+        min_parallel_rows=4,
+        reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
+        contractions=CONTRACTIONS,
+        dot_products=(DotProduct(torch.bfloat16, 2, ONEDNN_MIN_WORK),) if machine.multiplies_pairs else (),
+        gemm=THRESHOLDS,
+        tiles=TileBudget(),
+    )
