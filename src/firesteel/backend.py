@@ -18,7 +18,7 @@ from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
-from firesteel.support.shelter import import_whole
+from firesteel.support.shield import import_uninterrupted
 from firesteel.support.source import SourceWriter
 from firesteel.targets import aten, cuda
 
@@ -60,7 +60,9 @@ def _target(devices: set[torch.device], options: Options) -> Target:
     if any(device.type != "cpu" for device in devices):
         return _accelerator_target(devices, options)
     # These bring LLVM with them, which a user of another back end need not wait for.
-    import_whole("firesteel.loops.lowering", "firesteel.targets.cpu.compile", "firesteel.targets.cpu.description")
+    import_uninterrupted(
+        "firesteel.loops.lowering", "firesteel.targets.cpu.compile", "firesteel.targets.cpu.description"
+    )
     from firesteel.loops.lowering import is_lowered, lower
     from firesteel.targets.cpu.compile import compile_program
     from firesteel.targets.cpu.description import describe

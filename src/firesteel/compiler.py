@@ -26,7 +26,7 @@ from firesteel.runtime.segment import Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
 from firesteel.support.collector import collector_paused
 from firesteel.support.interrupts import synchronous
-from firesteel.support.shelter import import_whole
+from firesteel.support.shield import import_uninterrupted
 from firesteel.support.tested import Shortcut, is_tested
 
 if TYPE_CHECKING:
@@ -74,14 +74,14 @@ class Compiler:
                 if segment := shelf.find(inputs, site.history):
                     return segment
         resources.require_room(ROOM_TO_CAPTURE if "firesteel.backend" in sys.modules else ROOM_TO_IMPORT, "compiling")
-        import_whole("firesteel.capture.segments", "firesteel.backend")
+        import_uninterrupted("firesteel.capture.segments", "firesteel.backend")
         from firesteel.capture.segments import capture
         from firesteel.capture.tensors.recording.dynamism import portable
 
         with timed("capture"):
             segment, references, rehearsal, opener = capture(site.chain, inputs, self.plan(site), self)
         if segment.exit:  # CPython may have to take a frame over, at a time when too few frames are left to import
-            import_whole("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
+            import_uninterrupted("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
         if rehearsal:
             from firesteel.verify.segment.first_call import Check
 

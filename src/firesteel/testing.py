@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from firesteel.compare.closeness import (
+from firesteel.compare.pairing import Pair, pairs
+from firesteel.compare.tolerance import (
+    Deviation,
     Difference,
-    Dispute,
     Tolerance,
     cosine_similarity,
     difference,
     tensor_of,
     unlike,
 )
-from firesteel.compare.trees import Pair, pairs
 from firesteel.errors import OptionError
 from firesteel.options import check_tolerances
 
@@ -78,7 +78,7 @@ def _unless_excused(
     if actual is None or expected is None or not expected.is_floating_point():
         return found
     if exact is not None and exact.shape == expected.shape:
-        ours, theirs = Dispute(actual, expected).errors_from(exact)
+        ours, theirs = Deviation(actual, expected).errors_from(exact)
         if ours <= multiple * theirs:
             return None
         text += f". Its RMS error from the exact result is {ours:.3g}, and that of the expected one is {theirs:.3g}"

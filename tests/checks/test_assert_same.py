@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firesteel.compare import closeness
-from firesteel.compare.samples import stand_ins
+from firesteel.compare import tolerance
+from firesteel.compare.samples import detached_copies
 from firesteel.testing import assert_same
 
 Point = collections.namedtuple("Point", "x y")
@@ -95,14 +95,14 @@ def test_one_wrong_element_is_found_in_any_piece(sizes, data):
     actual = expected.contiguous().clone()
     actual[at] = 2
     with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError) as caught:
-        patch.setattr(closeness, "PIECE", 4)
+        patch.setattr(tolerance, "PIECE", 4)
         assert_same(actual, expected)
     assert f"1 of {expected.numel()} elements" in str(caught.value) and f"at {list(at)}" in str(caught.value)
 
 
 def test_copies_keep_strides_and_aliasing():
     base, other = torch.arange(24.0).view(4, 6), torch.ones(2)
-    column, block, same, kept = stand_ins([base[:, 5], (part := base[1:3].t()), part, other], written=[0])
+    column, block, same, kept = detached_copies([base[:, 5], (part := base[1:3].t()), part, other], written=[0])
     column.neg_()
     assert (column.stride(), block.stride()) == ((6,), (1, 6)) and same is block
     assert block[5].tolist() == [-11, -17] and base.min() == 0 and kept.data_ptr() == other.data_ptr()

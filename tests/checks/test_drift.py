@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.compare.judge import Judge
+from firesteel.compare.comparator import Comparator
 
 
 @pytest.fixture
@@ -16,10 +16,10 @@ def drifted():
 
 
 def test_drift_passes_only_in_a_deep_16_bit_graph(drifted):
-    assert Judge(torch.bfloat16, depth=700).agrees(*drifted)
-    assert not Judge(torch.bfloat16, depth=20).agrees(*drifted)
-    assert not Judge(torch.float32, depth=10**6).agrees(*drifted)
-    assert not Judge(torch.bfloat16, rtol=0.05, depth=700).agrees(*drifted)
+    assert Comparator(torch.bfloat16, depth=700).agrees(*drifted)
+    assert not Comparator(torch.bfloat16, depth=20).agrees(*drifted)
+    assert not Comparator(torch.float32, depth=10**6).agrees(*drifted)
+    assert not Comparator(torch.bfloat16, rtol=0.05, depth=700).agrees(*drifted)
 
 
 @pytest.mark.parametrize(
@@ -27,11 +27,11 @@ def test_drift_passes_only_in_a_deep_16_bit_graph(drifted):
 )
 def test_drift_hides_no_fault(drifted, spoil):
     spoil(drifted[0])
-    assert not Judge(torch.bfloat16, depth=10**6).agrees(*drifted)
+    assert not Comparator(torch.bfloat16, depth=10**6).agrees(*drifted)
 
 
 def test_the_depth_is_that_of_the_longest_path(monkeypatch):
-    depths, agrees = [], Judge.agrees
-    monkeypatch.setattr(Judge, "agrees", lambda self, *pair: depths.append(self.depth) or agrees(self, *pair))
+    depths, agrees = [], Comparator.agrees
+    monkeypatch.setattr(Comparator, "agrees", lambda self, *pair: depths.append(self.depth) or agrees(self, *pair))
     firesteel.compile(lambda x: x.sin().t().cos().exp() + x.t().tanh())(torch.ones(2, 2))
     assert depths == [4]

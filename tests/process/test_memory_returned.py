@@ -15,7 +15,7 @@ from torch import nn
 
 import firesteel
 from firesteel import compiler
-from firesteel.compare.judge import Judge
+from firesteel.compare.comparator import Comparator
 from firesteel.llvm import codegen
 from firesteel.platform import current_platform, resources
 from firesteel.report import logs
@@ -156,7 +156,7 @@ def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run
 
 def test_a_doubt_is_no_fault_for_want_of_memory():
     with pytest.raises(torch.OutOfMemoryError):
-        Judge(torch.float32).rule(torch.ones(2), torch.zeros(2), on_a_gpu)
+        Comparator(torch.float32).rule(torch.ones(2), torch.zeros(2), on_a_gpu)
 
 
 @pytest.mark.slow

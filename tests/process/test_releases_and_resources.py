@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import firesteel
-from firesteel.cache import environment
+from firesteel.cache import installation
 from firesteel.compare import assertions
-from firesteel.compare.arithmetic import WithNoise
+from firesteel.compare.rounding import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
 from firesteel.platform import current_platform, linux
@@ -218,7 +218,7 @@ def test_the_cache_key_has_the_version_of_triton(tmp_path, monkeypatch):
     (tmp_path / "triton" / "__init__.py").write_text("__version__ = '3.99.1'\nraise ImportError\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton", raising=False)
-    assert environment._fixed_parts.__wrapped__()["Triton"] == "3.99.1"
+    assert installation._fixed_parts.__wrapped__()["Triton"] == "3.99.1"
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from firesteel.support import shelter
+from firesteel.support import shield
 
 
 class Deadline(RuntimeError):
@@ -23,13 +23,13 @@ def test_an_exception_that_lands_in_the_new_thread_comes_back(monkeypatch):
         _thread, "start_new_thread", lambda *job: list(map(operator.call, [functools.partial(start, *job), send]))
     )
     with pytest.raises(Deadline):
-        shelter.aside(lambda stop: 1)
+        shield.run_in_thread(lambda stop: 1)
     monkeypatch.undo()
-    assert shelter.aside(lambda stop: 1) == 1
+    assert shield.run_in_thread(lambda stop: 1) == 1
 
 
 def test_no_thread_is_left_behind():
     before = _thread._count(), threading.enumerate()
     for _ in range(50):
-        shelter.aside(lambda stop: threading.current_thread())
+        shield.run_in_thread(lambda stop: threading.current_thread())
         assert (_thread._count(), threading.enumerate()) == before

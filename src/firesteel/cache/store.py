@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from firesteel.cache import codec, environment, folder, sealing
+from firesteel.cache import codec, folder, installation, sealing
 from firesteel.errors import OptionError
 from firesteel.report.counters import count
 from firesteel.report.logs import log
@@ -37,7 +37,7 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
         return False
     path = _path(kind, key, variant)
     try:
-        header = {"environment": environment.fingerprint(), "variant": variant}
+        header = {"environment": installation.fingerprint(), "variant": variant}
         body = b"".join([json.dumps(header).encode(), b"\n", sealing.seal(value, _bytes(key))])
         size = CHECKSUM_BYTES + len(body)
         if size > folder.size_cap():
@@ -125,7 +125,7 @@ def _unpack(path: Path) -> tuple[dict[str, Any], bytes]:
 def _why_missing(home: Path) -> str:
     for file in folder.files_in(home):
         with suppress(Exception):  # another version may have another format
-            if changes := environment.differences(_unpack(file.path)[0]["environment"]):
+            if changes := installation.differences(_unpack(file.path)[0]["environment"]):
                 return changes
     return "there is no such entry"
 
@@ -141,7 +141,7 @@ def _checksum(path: Path, body: bytes) -> bytes:
 
 
 def _environment_digest() -> str:
-    return _digest(repr(environment.fingerprint()))
+    return _digest(repr(installation.fingerprint()))
 
 
 def _digest(text: str) -> str:

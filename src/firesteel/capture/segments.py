@@ -348,7 +348,7 @@ class Attempt:
         bindings = {name: reference.binding for name, reference in env.references.items()}
         segment = Segment.from_source(made.source, bindings, exit, Notes.of(made.notes, self.labels), made.quick_source)
         if loop and made.rows:
-            segment.hasten(GuardTable(loop, made.rows))
+            segment.use_table(GuardTable(loop, made.rows))
         if graph is not None:
             segment.use(graph.compiled)
         events.segment_made(segment, self.first_code, _in_the_users_words(writer, segment.guards))

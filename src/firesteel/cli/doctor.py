@@ -14,11 +14,11 @@ from importlib import metadata
 import torch
 
 from firesteel import api
-from firesteel.cache import environment, folder
+from firesteel.cache import folder, installation
 from firesteel.errors import FiresteelError, FiresteelWarning, environment_flag
 from firesteel.platform import current_platform
 from firesteel.report.counters import stats
-from firesteel.report.printing import columns
+from firesteel.report.listings import columns
 from firesteel.report.summary import duration
 
 Rows = list[tuple[str, str]]
@@ -58,7 +58,7 @@ def clear_cache() -> int:
 
 
 def _versions() -> Rows:
-    parts = environment.fingerprint()
+    parts = installation.fingerprint()
     return [
         *((name, parts[name]) for name in ("firesteel", "torch", "Python")),
         *((name, _installed(name)) for name in ("llvmlite", "triton")),
@@ -85,7 +85,7 @@ def _processor() -> Rows:
     team = "torch's OpenMP" if has_openmp else "but kernels use one, since this torch has no OpenMP runtime"
     return [
         ("CPU", target),
-        ("CPU features", environment.fingerprint()["CPU features"] or "unknown"),
+        ("CPU features", installation.fingerprint()["CPU features"] or "unknown"),
         ("threads", f"{torch.get_num_threads()} ({team})"),
         ("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none"),
     ]

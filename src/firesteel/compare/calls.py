@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from firesteel.compare.other_threads import OtherThreads
-from firesteel.compare.samples import stand_ins
+from firesteel.compare.samples import detached_copies
 from firesteel.compare.tape import Tape
 from firesteel.platform import current_platform
 from firesteel.report.counters import timed
@@ -45,7 +45,7 @@ class Call:
 
     def __init__(self, inputs: Sequence[Any], written: Sequence[int], streams: Sequence[Stream], taped: bool) -> None:
         self.others = OtherThreads()
-        self.inputs, self.written = stand_ins(inputs, written), written
+        self.inputs, self.written = detached_copies(inputs, written), written
         self.modes, self.random = Modes.current(), RandomState(streams)
         self.is_taped = taped
         self._tape, self._led_to = Tape(), self.random
@@ -88,13 +88,13 @@ class Call:
 
     def lead(self, run: Run) -> Outcome:
         """Make the first run, on copies of the inputs."""
-        inputs = stand_ins(self.inputs, self.written)
+        inputs = detached_copies(self.inputs, self.written)
         with self.modes.installed(), self.leading() as operands:
             return self.outcome(run(*inputs), inputs, operands)
 
     def observe(self, run: Run, inputs: Sequence[Any] | None = None) -> Outcome:
         """Make a later run, on copies of the inputs unless others are given."""
-        inputs = stand_ins(self.inputs, self.written) if inputs is None else inputs
+        inputs = detached_copies(self.inputs, self.written) if inputs is None else inputs
         with self.again() as operands:
             return self.outcome(run(*inputs), inputs, operands)
 

@@ -13,7 +13,7 @@ from firesteel.support.strides import span
 from firesteel.torch_api.symbolic import hint_of, python_type
 
 
-def stand_ins(inputs: Sequence[Any], written: Collection[int] | None = None) -> list[Any]:
+def detached_copies(inputs: Sequence[Any], written: Collection[int] | None = None) -> list[Any]:
     """The inputs without their history. Those `written`, or all, lie in new memory, with their strides and overlaps."""
     result = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
     sharers: defaultdict[Any, list[int]] = defaultdict(list)

@@ -25,7 +25,7 @@ from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image
 from firesteel.report.counters import count, timed
 from firesteel.support import interrupts
-from firesteel.support.shelter import aside
+from firesteel.support.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
 
 Item = TypeVar("Item")
@@ -93,7 +93,7 @@ def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
 
 def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
     """An interrupt could make llvmlite free an object twice, or in the wrong order, so none may reach it."""
-    return aside(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
+    return run_in_thread(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
 
 
 def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:

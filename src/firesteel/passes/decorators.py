@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from firesteel.compare.closeness import Difference, difference
-from firesteel.compare.judge import Judge, Verdict, coarsest
-from firesteel.compare.samples import stand_ins
-from firesteel.compare.trees import pairs
+from firesteel.compare.comparator import Comparator, Verdict, coarsest
+from firesteel.compare.pairing import pairs
+from firesteel.compare.samples import detached_copies
+from firesteel.compare.tolerance import Difference, difference
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
 from firesteel.passes.chaining import name_of, settle
@@ -65,7 +65,7 @@ def timed(function: Function | None = None, *, runs: int = 5) -> Any:
         raise OptionError(f"runs must be a positive int, not {runs!r}")
 
     def milliseconds(module: fx.GraphModule) -> float:
-        inputs, best = stand_ins(_inputs(module), _written(module)), math.inf
+        inputs, best = detached_copies(_inputs(module), _written(module)), math.inf
         with torch.no_grad(), _random_state_kept():
             for _ in range(runs + 1):  # the first warms it up
                 start = time.perf_counter()
@@ -161,13 +161,13 @@ def _comparison(
     written, tape = _written(module), Tape()
 
     def results(of: fx.GraphModule) -> Any:
-        copies = stand_ins(inputs, written)
+        copies = detached_copies(inputs, written)
         with torch.no_grad(), _random_state_kept(), tape.playing():
             return {"output": of(*copies), "inputs": copies if written is None else {at: copies[at] for at in written}}
 
     expected, original = results(module), fx.GraphModule(module, _copy_of(module.graph))
     dtypes = [each.dtype for each in tensors_in([expected, [node.meta.get("val") for node in module.graph.nodes]])]
-    judge = Judge(coarsest(dtypes or [torch.float32]), rtol, atol)
+    judge = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
 
     def compare(result: fx.GraphModule) -> None:
         try:

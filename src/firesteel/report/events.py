@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import listeners, warn
 from firesteel.guards import messages
-from firesteel.report import logs, printing, progress
+from firesteel.report import listings, logs, progress
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, Compilation, Fallback, Graph, Journal, Recompile, journals
 from firesteel.report.logs import log
@@ -90,17 +90,17 @@ def _profiled() -> Iterator[None]:
 
 def graph_captured(module: fx.GraphModule) -> None:
     count("graphs")
-    log("graph", lambda: printing.table(module.graph))
-    log("graph_code", lambda: printing.code(module))
-    log("graph_sizes", lambda: printing.sizes(module.graph))
-    if logs.enabled("sym_node") and (arithmetic := printing.symbolic_numbers(module.graph)):
+    log("graph", lambda: listings.table(module.graph))
+    log("graph_code", lambda: listings.code(module))
+    log("graph_sizes", lambda: listings.sizes(module.graph))
+    if logs.enabled("sym_node") and (arithmetic := listings.symbolic_numbers(module.graph)):
         log("sym_node", lambda: arithmetic)
     if journals:
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
         lines = tuple(
             dict.fromkeys(line for node in calls for line in node.meta.get("stack", ()) if not is_in_torch(line.file))
         )
-        graph = Graph(_running[-1] if _running else "", len(calls), printing.code(module), lines)
+        graph = Graph(_running[-1] if _running else "", len(calls), listings.code(module), lines)
         for journal in journals:
             journal.graphs.append(graph)
 
@@ -110,7 +110,7 @@ def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[s
     count("segments")
     log("guards", lambda: messages.listing(segment.guards.values(), verbose=False))
     log("verbose_guards", lambda: messages.listing(segment.guards.values(), verbose=True))
-    log("bytecode", lambda: printing.replacement(original, segment.source))
+    log("bytecode", lambda: listings.replacement(original, segment.source))
     if logs.enabled("side_effects") and (text := "\n".join(writes)):
         log("side_effects", lambda: f"Replayed after the graph:\n{text}")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from firesteel.report.journal import Journal
+from firesteel.report.listings import columns
 from firesteel.report.logs import without_controls
-from firesteel.report.printing import columns
 from firesteel.support.lines import line_of
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 from firesteel.platform import current_platform
 from firesteel.support.collector import without_collector
 from firesteel.support.lines import is_own
-from firesteel.support.shelter import LONGEST_WAIT, is_users, postpone
+from firesteel.support.shield import LONGEST_WAIT, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
 Result = TypeVar("Result")
@@ -50,7 +50,7 @@ class _Turn:
 _queue: list[_Turn] = []  # those that run, and then those that wait
 
 
-def in_turn(subject: object, work: Callable[[], Result]) -> Result | None:
+def with_compile_lock(subject: object, work: Callable[[], Result]) -> Result | None:
     """Do the work when this thread's turn has come. None if a stalled turn has the same subject."""
     turn = _Turn(subject, id(sys._getframe()))
     try:

@@ -16,10 +16,10 @@ from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime import stance
-from firesteel.runtime.compile_lock import in_turn
+from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.polyfills.stdlib import is_only_thread
-from firesteel.runtime.recovery import sheltered
+from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Callers, Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
@@ -174,7 +174,7 @@ class Dispatcher:
                 break
             if self._has_given_up(site):
                 return None, None
-            if (added := in_turn(site, partial(self._extend, site, inputs, misses))) is None:
+            if (added := with_compile_lock(site, partial(self._extend, site, inputs, misses))) is None:
                 return None, None
             made += added
         if is_only_thread():
@@ -198,7 +198,7 @@ class Dispatcher:
             return 0
         if not self._may_compile(site, inputs):
             return None
-        sheltered(add)
+        shielded(add)
         return 1
 
     def _candidates(self, site: Site) -> Iterator[Segment]:

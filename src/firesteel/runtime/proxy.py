@@ -14,7 +14,7 @@ from torch.autograd import profiler
 
 from firesteel.errors import FiresteelError, drop_own_frames
 from firesteel.options import Options
-from firesteel.runtime import detours, stance
+from firesteel.runtime import redirect, stance
 from firesteel.runtime.dispatch import Dispatcher
 
 Wrap = Callable[[Any, Options], Any]
@@ -114,7 +114,7 @@ class CompiledModule(Compiled):
             return module
         value = getattr(module, name)
         if name == "forward":
-            return _route_of(self).compiled(value.__wrapped__ if type(value) is detours.Detour else value)
+            return _route_of(self).compiled(value.__wrapped__ if type(value) is redirect.ForwardRedirect else value)
         if type(value) is types.MethodType and value.__self__ is module:
             return types.MethodType(Method(value.__func__), self)
         return value
@@ -131,7 +131,7 @@ class CompiledModule(Compiled):
 
 
 _ROUTE: Any = vars(CompiledModule)["_firesteel_route"]
-_route_of: Callable[[CompiledModule], detours.Route] = _ROUTE.__get__
+_route_of: Callable[[CompiledModule], redirect.Redirector] = _ROUTE.__get__
 
 
 class Method:
@@ -196,5 +196,5 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
         _proxy_types[cls] = _ProxyType(cls.__name__, (CompiledModule,), namespace)
     proxy: Any = object.__new__(_proxy_types[cls])
     _PARTS.__set__(proxy, (module, dispatcher, wrap))
-    _ROUTE.__set__(proxy, detours.Route(module, lambda forward: wrap(forward, dispatcher.options)))
+    _ROUTE.__set__(proxy, redirect.Redirector(module, lambda forward: wrap(forward, dispatcher.options)))
     return proxy

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 from firesteel.runtime.modes import Modes
 from firesteel.support.collector import has_paused_collector, resume_collector
 from firesteel.support.interrupts import interrupt_behind, suppress
-from firesteel.support.shelter import Shelter, is_users
+from firesteel.support.shield import InterruptShield, is_users
 from firesteel.torch_api.thread_state import ThreadState
 
 Result = TypeVar("Result")
 
 
-def sheltered(work: Callable[[], Result]) -> Result:
-    shelter, undo, before = Shelter(), ExitStack(), _State()
+def shielded(work: Callable[[], Result]) -> Result:
+    shelter, undo, before = InterruptShield(), ExitStack(), _State()
     try:
         try:
             shelter.open(undo)
@@ -64,7 +64,7 @@ def _drop_locals(*errors: BaseException) -> None:
     """A context manager that was left half open closes when it is freed. That must be now, and not later on."""
     for error in errors:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
-            if not is_users(frame) and frame.f_globals.get("__name__") != Shelter.__module__:
+            if not is_users(frame) and frame.f_globals.get("__name__") != InterruptShield.__module__:
                 with suppress(RuntimeError):  # it has not ended
                     frame.clear()
 

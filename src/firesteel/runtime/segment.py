@@ -27,7 +27,7 @@ from firesteel.guards.notes import Notes
 from firesteel.guards.table import GuardTable
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.recovery import sheltered
+from firesteel.runtime.recovery import shielded
 
 Record = list[Any]
 MOST_CALLERS = 6  # of the user's frames, that Python code finds above itself at an exit
@@ -105,7 +105,7 @@ class Segment:
         segment.is_fallback = True
         return segment
 
-    def hasten(self, table: GuardTable) -> None:
+    def use_table(self, table: GuardTable) -> None:
         """Run the module's function `quick` from now on. Its references must be bound by now."""
         Checker(table, self.namespace["table_constants"](), partial(self.namespace.__setitem__, "check_table"))
         self.table, self.run = table, self.namespace["quick"]
@@ -137,7 +137,7 @@ class Segment:
             self._settle()
             return outputs
 
-        return sheltered(call)
+        return shielded(call)
 
     def _settle(self) -> None:
         if self.graph is not None:

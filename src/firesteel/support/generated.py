@@ -12,7 +12,7 @@ def execute(source: str, kind: str, namespace: dict[str, Any]) -> dict[str, Any]
     return namespace
 
 
-class Deferred:
+class LazyRun:
     """The `run` of some source that few programs need, and that Python therefore compiles when it is first called."""
 
     def __init__(self, source: str, namespace: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def quiet(is_quiet: bool = True) -> Iterator[None]:
         _is_quiet.reset(token)
 
 
-class Overheard(NamedTuple):
+class CapturedWarning(NamedTuple):
     text: str
     category: type[Warning]
     module: str
@@ -67,7 +67,7 @@ class Overheard(NamedTuple):
     line: int
 
 
-_heard: ContextVar[list[Overheard] | None] = ContextVar("firesteel_heard", default=None)
+_heard: ContextVar[list[CapturedWarning] | None] = ContextVar("firesteel_heard", default=None)
 _asked = threading.local()  # what Python has shown the filter of one warning so far
 
 
@@ -90,7 +90,7 @@ class _WhileOverhearing(type):
         frame, module = sys._getframe(), getattr(_asked, "module", "")
         while frame.f_back and frame.f_globals.get("__name__") != module:
             frame = frame.f_back
-        heard.append(Overheard(_asked.text, category, module, frame.f_code.co_filename, frame.f_lineno))
+        heard.append(CapturedWarning(_asked.text, category, module, frame.f_code.co_filename, frame.f_lineno))
         return True
 
 
@@ -102,9 +102,9 @@ _NOTING = ("ignore", _Text(), _Noted, _Module(), 0)
 
 
 @contextlib.contextmanager
-def overhearing() -> Iterator[list[Overheard]]:
+def capturing_warnings() -> Iterator[list[CapturedWarning]]:
     """Collect this thread's warnings in place of giving them. A filter is the one hook that needs no patching."""
-    heard: list[Overheard] = []
+    heard: list[CapturedWarning] = []
     token = _heard.set(heard)
     try:
         with _filtering(_NOTING):

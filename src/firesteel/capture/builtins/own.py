@@ -10,8 +10,8 @@ from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
 from firesteel.capture.interpreter.values import Const, Value
-from firesteel.runtime.detours import Detour
 from firesteel.runtime.proxy import Compiled, CompiledModule, Method
+from firesteel.runtime.redirect import ForwardRedirect
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.tracer import Tracer
@@ -32,9 +32,9 @@ def call_method(tracer: Tracer, method: Value, proxy: Value, /, *args: Value, **
     return tracer.call(tracer.env.field(method, "__wrapped__"), [_target(tracer, proxy), *args], kwargs)
 
 
-@models(Detour.__call__)
-def call_detour(tracer: Tracer, detour: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    return tracer.call(tracer.env.field(detour, "__wrapped__"), args, kwargs)
+@models(ForwardRedirect.__call__)
+def call_redirect(tracer: Tracer, redirect: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    return tracer.call(tracer.env.field(redirect, "__wrapped__"), args, kwargs)
 
 
 @models(CompiledModule.__getattribute__)

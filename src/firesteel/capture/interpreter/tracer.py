@@ -21,7 +21,7 @@ from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable,
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, is_const
 from firesteel.capture.tensors.recording.tensor_tracer import Recorder
 from firesteel.guards.sources import Source
-from firesteel.report import tracing
+from firesteel.report import trace_logs
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import Stack
 
@@ -50,7 +50,7 @@ class Tracer:
         self.namespaces: dict[type, Table] = {}
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
-        self.follower = tracing.follower()  # None unless a log asks for each step
+        self.logger = trace_logs.trace_logger()  # None unless a log asks for each step
         self.state: dict[Hashable, Any] = {}
         self.serials = itertools.count(1)  # tell apart sources that would otherwise be equal
 
@@ -74,9 +74,9 @@ class Tracer:
         instruction = frame.listing.instructions[frame.index]
         frame.index += 1
         self.work += 1
-        if self.follower:
+        if self.logger:
             code, depth = frame.listing.code, len(frame.callers)
-            self.follower.step(code, instruction.origin, instruction.line, depth, self.graph.size)
+            self.logger.step(code, instruction.origin, instruction.line, depth, self.graph.size)
         try:
             outcome = HANDLERS[instruction.op](self, frame, instruction)
         except Raised as raised:

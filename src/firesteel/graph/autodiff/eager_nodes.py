@@ -15,7 +15,7 @@ from firesteel.graph.functionalize.autograd_calls import Edge, Origin, Place
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import eager_graph
 from firesteel.runtime.autograd.saved_values import Derived
-from firesteel.support.generated import Deferred
+from firesteel.support.generated import LazyRun
 from firesteel.support.source import SourceWriter
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ class Rebuilder:
         body = "".join(f"    {line}\n" for line in (*self._lines, f"return [{', '.join(ends)}]"))
         source = f"{self._writer.header()}\ndef run(graph, scalars, saved):\n{body}"
         outer = SourceWriter()
-        text = f"run = {outer.format(Deferred)}({source!r}, globals())\n"
+        text = f"run = {outer.format(LazyRun)}({source!r}, globals())\n"
         return Artifact(outer.header() + text, self._writer.constants, live=self._writer.live)
 
     def _assign(self, text: str) -> str:

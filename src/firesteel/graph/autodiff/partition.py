@@ -11,7 +11,7 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
 from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, op_name
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
-from firesteel.support.shelter import import_whole
+from firesteel.support.shield import import_uninterrupted
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.symbolic import SYMBOLIC
 
@@ -175,7 +175,7 @@ def _cost(node: Node, free: Collection[Node], exposed: Collection[Node]) -> int 
 
 def _minimum_cut(edges: list[tuple[object, object, int | None]]) -> set[object]:
     """The backward side of the cheapest cut. Among equals it is the smallest, which recomputes least."""
-    import_whole("networkx")
+    import_uninterrupted("networkx")
     import networkx
 
     network = networkx.DiGraph()

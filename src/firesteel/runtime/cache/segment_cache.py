@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from firesteel import cache
-from firesteel.cache.environment import settings
+from firesteel.cache.installation import settings
 from firesteel.guards.messages import failure
 from firesteel.guards.notes import Notes
 from firesteel.guards.table import GuardTable
@@ -155,7 +155,7 @@ class Shelf:
                 parts = {name: part for name, part in artifact.parts.items() if name not in watched}
                 segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
             if entry.table:
-                segment.hasten(entry.table)
+                segment.use_table(entry.table)
         except synchronous(Exception) as error:  # it links to something that this installation lacks, say
             reason = repr(error)
             count("cache_unreadable")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firesteel.support.shelter import aside
+from firesteel.support.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bare
@@ -158,7 +158,7 @@ def _import_for_symbols() -> None:
         symbolic_shapes.ShapeEnv()
         getattr(symbolic_shapes, "uninteresting_files", list)()
 
-    aside(load)
+    run_in_thread(load)
 
 
 def _new_symbols() -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.compare.samples import stand_ins
+from firesteel.compare.samples import detached_copies
 from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
 from firesteel.graph.extract import extract
 from firesteel.graph.nodes import is_view, op_name
@@ -145,7 +145,7 @@ class Case:
     def results_of(self, run: Any) -> list[Any]:
         """What something that was made from `module` gives, in the order of `results`."""
         written = [list(self.inputs).index(target) for target in self.writes]
-        inputs = stand_ins(list(self.inputs.values()), written)
+        inputs = detached_copies(list(self.inputs.values()), written)
         with plain_modes():
             return [*run(*inputs), *(inputs[at] for at in written)]
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from firesteel.compare.closeness import Difference
-from firesteel.compare.judge import Judge, Verdict
+from firesteel.compare.comparator import Comparator, Verdict
+from firesteel.compare.tolerance import Difference
 from firesteel.graph.nodes import op_name
 from firesteel.passes import Pass
 from firesteel.passes.chaining import apply, name_of
@@ -60,7 +60,7 @@ class Stages:
                 return interpreted(module)
         return self.compile(module).load()
 
-    def faulty_pass(self, case: Case, judge: Judge) -> tuple[Pass, Difference] | None:
+    def faulty_pass(self, case: Case, judge: Comparator) -> tuple[Pass, Difference] | None:
         expected, before = case.results(), None
         for each, module in self.modules(case):
             now = [(node, node.target, step[:2]) for node, step in Recording(module.graph, {}).steps.items()]
@@ -70,7 +70,7 @@ class Stages:
             before = now
         return None
 
-    def find_mismatch(self, case: Case, judge: Judge) -> Finding | None:
+    def find_mismatch(self, case: Case, judge: Comparator) -> Finding | None:
         def fails(smaller: Case) -> bool:
             with suppress(Exception):  # a part may lack the node that measures one of its sizes
                 return wrong_result(smaller, self.runnable(smaller, stage), smaller.results(), judge) is not None
@@ -94,7 +94,7 @@ class Stages:
         smallest = shrink(case, lambda smaller: bool(crash(smaller)))
         return next((Finding(stage, smallest) for stage in crash(smallest)), None)
 
-    def first_wrong_operator(self, case: Case, judge: Judge) -> tuple[Case, Difference] | None:
+    def first_wrong_operator(self, case: Case, judge: Comparator) -> tuple[Case, Difference] | None:
         """Judge each operator on the very operands that compiled code gave it, so that no near tie falls otherwise."""
         everything = case.giving(case.work)
         values = everything.inputs | dict(zip(case.work, everything.results_of(self.runnable(everything, None))))
@@ -107,7 +107,7 @@ class Stages:
         return None
 
 
-def wrong_result(case: Case, run: Any, expected: list[Any], judge: Judge) -> Difference | None:
+def wrong_result(case: Case, run: Any, expected: list[Any], judge: Comparator) -> Difference | None:
     try:
         actual = case.results_of(run)
     except synchronous(RuntimeError, IndexError) as error:

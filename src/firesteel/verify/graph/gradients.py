@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.compare.calls import checking
-from firesteel.compare.closeness import difference
-from firesteel.compare.judge import RTOL, Ruling, Verdict, typical_size
+from firesteel.compare.comparator import RTOL, Comparison, Verdict, typical_size
+from firesteel.compare.pairing import Pair
 from firesteel.compare.tape import Tape
-from firesteel.compare.trees import Pair
+from firesteel.compare.tolerance import difference
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
@@ -153,7 +153,7 @@ class _Reference:
 
     def rule(
         self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case], live: Mapping[int, Tensor]
-    ) -> Ruling:
+    ) -> Comparison:
         judge = self.call.subject.judge
         # Some gradients are zero but for rounding, such as that of a bias ahead of a softmax or a norm.
         floor = RTOL[judge.precision] * typical_size(list(actual.values())) / 10
@@ -162,11 +162,11 @@ class _Reference:
         doubted = [node for node, pair in pairs if difference(pair, judge.tolerance(floor))]
         # A hook may have stepped the optimizer meanwhile, or another thread may have drawn during the forward pass.
         if not doubted or self._sums_differ() or not self.call.is_repeatable or self._were_changed(live, case()):
-            return Ruling(Verdict.SAME)
+            return Comparison(Verdict.SAME)
         positions = [list(actual).index(node) for node in doubted]
         rerun = lambda: dict(zip(positions, case().values(doubted)))
         verdict, found = judge.rule(dict(zip(positions, map(actual.get, doubted))), rerun(), rerun, floor)
-        return Ruling(verdict, found and found._replace(path=f"The backward pass's gradients{found.path}"))
+        return Comparison(verdict, found and found._replace(path=f"The backward pass's gradients{found.path}"))
 
 
 def checksums(inputs: Sequence[Any]) -> Tensor:

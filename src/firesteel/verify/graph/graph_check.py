@@ -10,10 +10,10 @@ from torch import Tensor
 
 from firesteel.compare import calls
 from firesteel.compare.calls import Outcome, attempt, checking, shapes_of
-from firesteel.compare.closeness import Difference, other_strides
-from firesteel.compare.judge import Judge, Ruling, Verdict
-from firesteel.compare.samples import stand_ins
+from firesteel.compare.comparator import Comparator, Comparison, Verdict
+from firesteel.compare.samples import detached_copies
 from firesteel.compare.tape import is_foreign
+from firesteel.compare.tolerance import Difference, other_strides
 from firesteel.errors import FiresteelError, MismatchError, report_fault
 from firesteel.graph.builder import plain_modes
 from firesteel.graph.nodes import draws, op_name
@@ -77,7 +77,7 @@ class Trial:
     ) -> None:
         self._graph, self._source, self._stretches = graph, artifact.source, stretches
         self.subject: Subject | None = subject
-        self.judge: Judge = subject.judge
+        self.judge: Comparator = subject.judge
         self._compiled, self._written = graph.run, sorted(graph.written)
         self._as_captured, self._load_captured = captured, functools.cache(lambda: captured().load())
         self._journaling = journaling
@@ -172,7 +172,7 @@ class Trial:
             if ruling.verdict is Verdict.SAME or not call.others.have_run():
                 return call.subject.fault_in(ruling, call.case, write_whole)
             # Another thread may have written an input between the two runs, so run both again on inputs of our own.
-            call.inputs = stand_ins(call.inputs)
+            call.inputs = detached_copies(call.inputs)
             again = [attempt(functools.partial(call.observe, run)) for run in (self._compiled, self.captured)]
             if all(isinstance(each, Exception) for each in again):
                 return None
@@ -180,19 +180,19 @@ class Trial:
 
         return outcome_of(search)
 
-    def _rule(self, call: Call, actual: Outcome | Exception, expected: Outcome | Exception) -> Ruling:
+    def _rule(self, call: Call, actual: Outcome | Exception, expected: Outcome | Exception) -> Comparison:
         if isinstance(actual, Exception):
-            return Ruling(Verdict.WRONG, Difference("The call", f"it raised {actual!r}"))
+            return Comparison(Verdict.WRONG, Difference("The call", f"it raised {actual!r}"))
         if isinstance(expected, Exception):
-            return Ruling(Verdict.WRONG, Difference("The call", f"it should have raised {expected!r}"))
+            return Comparison(Verdict.WRONG, Difference("The call", f"it should have raised {expected!r}"))
         if actual.random != expected.random:
-            return Ruling(Verdict.WRONG, Difference("The graph's random state", "it drew other numbers"))
+            return Comparison(Verdict.WRONG, Difference("The graph's random state", "it drew other numbers"))
         rerun = lambda: call.observe(self.captured).values(actual)
         verdict, found = self.judge.rule(actual.values(expected), expected.values(actual), rerun)
         for at, pair in enumerate(zip(actual.outputs, expected.outputs) if verdict is Verdict.SAME else ()):
             if text := other_strides(*pair, on_any_device=self._verify != "first"):
-                return Ruling(Verdict.WRONG, Difference(f"The graph's outputs[{at}]", text))
-        return Ruling(verdict, found and found.of_a_graph())
+                return Comparison(Verdict.WRONG, Difference(f"The graph's outputs[{at}]", text))
+        return Comparison(verdict, found and found.of_a_graph())
 
     def _instead(self, call: Call, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool) -> tuple[Any, ...]:
         eager = self._fallback()

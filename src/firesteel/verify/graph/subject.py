@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from firesteel.compare.calls import checking
-from firesteel.compare.judge import Judge, Ruling, Verdict, coarsest
+from firesteel.compare.comparator import Comparator, Comparison, Verdict, coarsest
 from firesteel.errors import CompilerError, FiresteelError, FiresteelWarning, MismatchError
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import UnsupportedError, is_view
@@ -46,10 +46,10 @@ class Subject:
     frozen: frozenset[str]  # names of inputs
 
     @functools.cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> Comparator:
         values = leaves([step.value for step in self.recording.steps.values()])
         dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor)}
-        return Judge(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol, self._depth())
+        return Comparator(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol, self._depth())
 
     def _depth(self) -> int:
         depths: dict[Node, int] = {}
@@ -87,7 +87,7 @@ class Subject:
         return Case(self.recording, inputs, tuple(dict.fromkeys(outputs)), writes).taking(())
 
     def fault_in(
-        self, ruling: Ruling, make_case: Callable[[], Case], write_whole: Callable[[str], str], *, firm: bool = True
+        self, ruling: Comparison, make_case: Callable[[], Case], write_whole: Callable[[str], str], *, firm: bool = True
     ) -> MismatchError | None:
         """Follow a comparison up. One that is not `firm` counts only if the fault shows again.
 

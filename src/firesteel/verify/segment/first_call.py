@@ -13,16 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from firesteel.compare.calls import Call, Outcome, attempt, checking
-from firesteel.compare.closeness import Difference
-from firesteel.compare.judge import Verdict
-from firesteel.compare.samples import stand_ins
+from firesteel.compare.comparator import Verdict
+from firesteel.compare.samples import detached_copies
+from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError, FiresteelError, MismatchError, report_fault
 from firesteel.options import Options
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime import stance
-from firesteel.runtime.recovery import sheltered
+from firesteel.runtime.recovery import shielded
 from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import SOME_GUARD, FirstCall, Segment
 from firesteel.support.generated import execute
@@ -60,7 +60,7 @@ class Check:
             operands, places, replay = self._rehearsal(*inputs, reads)
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
             can_compare = not has_saved_tensor_hooks() and not self._writes_its_own(operands, reached)
-            call = sheltered(partial(self.graph.begin, operands)) if can_compare else None
+            call = shielded(partial(self.graph.begin, operands)) if can_compare else None
             # A container may be unreadable, as an OrderedDict is once `dict`'s own methods have changed it.
             if call is not None and isinstance(copies := attempt(lambda: Copies(places, reached.values())), Copies):
                 return _Comparison(self, call, operands, copies, replay, reached)
@@ -117,10 +117,10 @@ class _Comparison(FirstCall):
         except synchronous(Exception) as error:
             if isinstance(error, _NOT_OF_THE_PROGRAM) or is_out_of_memory(error):
                 raise
-            if not (instead := sheltered(partial(self._concluded, self._after_error, error))):
+            if not (instead := shielded(partial(self._concluded, self._after_error, error))):
                 raise
             return instead[0]
-        return (sheltered(partial(self._concluded, self._after_result, result)) or (result,))[0]
+        return (shielded(partial(self._concluded, self._after_result, result)) or (result,))[0]
 
     def _concluded(self, compare: Callable[..., tuple[Any] | None], *real: Any) -> tuple[Any] | None:
         """Compare, and act on the verdict. Gives a result that is to take the place of real Python's, if any."""
@@ -203,7 +203,7 @@ class _Comparison(FirstCall):
 
     def _compiled(self, *, with_history: bool) -> Outcome | Exception:
         call = self.call
-        inputs = stand_ins(call.inputs, call.written)
+        inputs = detached_copies(call.inputs, call.written)
         if with_history:  # the real tensors themselves, apart from those that real Python has written
             inputs = [inputs[at] if at in call.written else real for at, real in enumerate(self.operands)]
         self._given = inputs

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from firesteel.compare.calls import Call, Outcome
-from firesteel.compare.judge import Judge, coarsest
+from firesteel.compare.comparator import Comparator, coarsest
 from firesteel.errors import FiresteelError
 from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.transactions.random_streams import RandomState
@@ -18,7 +18,7 @@ from firesteel.runtime.transactions.random_streams import RandomState
 class Candidate(Protocol):
     """A graph that has yet to pass. The graph stage's `Trial` is one."""
 
-    judge: Judge
+    judge: Comparator
 
     def begin(self, inputs: Sequence[Any]) -> Any:
         """Give the `Call` for these inputs, or None if the graph cannot be run twice."""
@@ -43,13 +43,13 @@ class AsCaptured:
 
     def __init__(self, graph: CompiledGraph | None) -> None:
         self._graph = graph or CompiledGraph(lambda: ())
-        self.judge = Judge(torch.float64)
+        self.judge = Comparator(torch.float64)
 
     def begin(self, inputs: Sequence[Any]) -> Call | None:
         graph = self._graph
         if not RandomState(graph.streams).can_be_replayed:
             return None
-        self.judge = Judge(coarsest(getattr(each, "dtype", None) for each in inputs))
+        self.judge = Comparator(coarsest(getattr(each, "dtype", None) for each in inputs))
         return Call(inputs, sorted(graph.written), graph.streams, taped=False)
 
     def with_backward_checked(self, call: Call) -> Run:

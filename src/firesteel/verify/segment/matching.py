@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.compare.closeness import Difference, Tolerance, difference, other_strides
-from firesteel.compare.trees import Pair
+from firesteel.compare.pairing import Pair
+from firesteel.compare.tolerance import Difference, Tolerance, difference, other_strides
 from firesteel.guards.checks import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
 from firesteel.verify.segment.copies import Copy, Entries, kind_of

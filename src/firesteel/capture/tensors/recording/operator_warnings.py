@@ -13,7 +13,7 @@ from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.guards.sources import call_of
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
-from firesteel.support.quiet import Overheard, may_be_error, overhearing, quiet
+from firesteel.support.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.tracer import Tracer
@@ -57,7 +57,7 @@ def _call(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) 
     scope = getattr(function, "__globals__", {})
     shown = scope.pop("__warningregistry__", None)  # no filter is asked about a warning that is in there
     try:
-        with overhearing() as heard:
+        with capturing_warnings() as heard:
             result = _relay(_RELAYS, function, args, kwargs)
     finally:
         if shown is not None:
@@ -67,7 +67,7 @@ def _call(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) 
     return result, list(map(_placed, heard))
 
 
-def _placed(warning: Overheard) -> Given:
+def _placed(warning: CapturedWarning) -> Given:
     is_inside_torch = warning.module.startswith("torch.") and warning.module in sys.modules
     is_of_the_fakes = warning.module.startswith(("torch._", "torch.fx", "firesteel.torch_api"))
     up = None if is_inside_torch and not is_of_the_fakes else _CALLERS.get(warning.module, 0)

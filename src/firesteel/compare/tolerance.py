@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from firesteel.compare.trees import Pair
+from firesteel.compare.pairing import Pair
 
 PIECE = 1 << 18  # elements compared at a time, so that a comparison needs next to no memory
 DROWNING = 1e3
@@ -187,7 +187,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
     return _rms((actual - expected).masked_fill(_equal(actual, expected), 0))
 
 
-class Dispute:
+class Deviation:
     """Two tensors of one shape that differ, and RMS measures of other results against them.
 
     These leave out huge elements on which the two agree, such as those of a mask, since they would drown all else.

@@ -13,13 +13,13 @@ from firesteel.report.logs import log
 from firesteel.support.lines import UserLine, is_own
 
 
-def follower() -> Follower | None:
+def trace_logger() -> TraceLogger | None:
     """One for each pass of the tracer, or None if nobody listens."""
     wanted = journals or any(map(logs.enabled, ("trace_source", "trace_call", "trace_bytecode")))
-    return Follower() if wanted else None
+    return TraceLogger() if wanted else None
 
 
-class Follower:
+class TraceLogger:
     def __init__(self) -> None:
         self._at: tuple[CodeType, int] | None = None  # the last instruction of the user's
         self._line: tuple[UserLine, int] | None = None

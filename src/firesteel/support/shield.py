@@ -55,7 +55,7 @@ def postpone(error: BaseException, is_due: Callable[[FrameType, str], bool]) -> 
     sys.setprofile(watch)
 
 
-class Shelter:
+class InterruptShield:
     """Covers the frames above the one that makes it."""
 
     def __init__(self) -> None:
@@ -155,7 +155,7 @@ class _UnraisableHook:
             sys.unraisablehook = self._hook
 
 
-def aside(work: Callable[[threading.Event], Result]) -> Result:
+def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:
     """Do the work on another thread, which no interrupt reaches. One that comes sets the event, and waits for it."""
     stop, running, outcome = threading.Event(), threading.Lock(), list[Any]()
 
@@ -209,7 +209,7 @@ def aside(work: Callable[[threading.Event], Result]) -> Result:
     return result  # type: ignore[no-any-return]
 
 
-def import_whole(*names: str) -> None:
+def import_uninterrupted(*names: str) -> None:
     """torch does not survive half an import of its modules."""
     if missing := [name for name in names if name not in sys.modules]:
-        aside(lambda stop: [__import__(name) for name in missing])
+        run_in_thread(lambda stop: [__import__(name) for name in missing])

@@ -16,10 +16,10 @@ from typing import Any
 COPIERS = ("__getstate__", "_replicate_for_data_parallel")  # each copies the module's `__dict__`
 _NAMES = ("forward", *COPIERS)
 
-_taken: ContextVar[tuple[Detour, Route] | None] = ContextVar("firesteel_detour", default=None)
+_taken: ContextVar[tuple[ForwardRedirect, Redirector] | None] = ContextVar("firesteel_detour", default=None)
 
 
-class Detour:
+class ForwardRedirect:
     """Stands in a module's `__dict__` for its `forward`."""
 
     __slots__ = ("__weakref__", "__wrapped__", "copiers", "displaced", "users")
@@ -63,14 +63,14 @@ def _copy_as_it_was(module: Any, name: str, displaced: dict[str, Any]) -> Any:
 def _restore(attributes: dict[str, Any], displaced: dict[str, Any]) -> None:
     """Take a detour out of a module's attributes. A `forward` that the program has assigned meanwhile stays."""
     for name in _NAMES:
-        if type(attributes.get(name)) in (Detour, _Copier):
+        if type(attributes.get(name)) in (ForwardRedirect, _Copier):
             if name in displaced:
                 attributes[name] = displaced[name]
             else:
                 attributes.pop(name, None)
 
 
-class Route:
+class Redirector:
     """Leads from a module's methods to its compiled `forward`. What one call has made is kept for the next."""
 
     __slots__ = ("_compile", "_compiled", "_detour", "_module")
@@ -78,7 +78,7 @@ class Route:
     def __init__(self, module: Any, compile: Callable[[Any], Any]) -> None:
         self._module, self._compile = module, compile
         self._compiled: Any = None
-        self._detour: Detour | None = None
+        self._detour: ForwardRedirect | None = None
 
     def compiled(self, forward: Any) -> Any:
         if (last := self._compiled) is None or last.__wrapped__ != forward:
@@ -88,11 +88,11 @@ class Route:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call with the detour in place."""
         attributes = self._module.__dict__
-        if type(detour := attributes.get("forward")) is not Detour:
+        if type(detour := attributes.get("forward")) is not ForwardRedirect:
             detour = self._detour
             is_plain = detour is not None and not detour.displaced and attributes.keys().isdisjoint(_NAMES)
             if detour is None or not is_plain or detour.__wrapped__ != self._module.forward:
-                detour = self._detour = Detour(self._module)
+                detour = self._detour = ForwardRedirect(self._module)
         token = _taken.set((detour, self))
         try:
             detour.users.append(None)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.compare.closeness import Difference, Dispute, Tolerance, difference, rms, tensor_of
-from firesteel.compare.trees import pairs
+from firesteel.compare.pairing import pairs
+from firesteel.compare.tolerance import Deviation, Difference, Tolerance, difference, rms, tensor_of
 from firesteel.options import DTYPES
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
@@ -36,13 +36,13 @@ class Verdict(enum.Enum):
     WRONG = enum.auto()
 
 
-class Ruling(NamedTuple):
+class Comparison(NamedTuple):
     verdict: Verdict
     difference: Difference | None = None
 
 
 @dataclass(frozen=True)
-class Judge:
+class Comparator:
     precision: torch.dtype  # the coarsest type that the program computes in
     rtol: float | None = None
     atol: float | None = None
@@ -64,19 +64,19 @@ class Judge:
         """Whether a result is within the tolerance, with no further inquiry."""
         return not any(difference(pair, self.tolerance()) for pair in pairs(actual, expected, ""))
 
-    def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Ruling:
+    def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Comparison:
         """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
         tolerance, doubts = self.tolerance(floor), {}
         for pair in pairs(actual, expected, ""):
             if (found := difference(pair, tolerance)) is not None:
                 ours, theirs = tensor_of(pair.actual), tensor_of(pair.expected)
                 if pair.unlike or ours is None or theirs is None or ours.dtype != theirs.dtype:
-                    return Ruling(Verdict.WRONG, found)
+                    return Comparison(Verdict.WRONG, found)
                 doubts[pair.path] = _Doubt(ours, theirs, found)
-        return self._inquire(doubts, expected, rerun, floor) if doubts else Ruling(Verdict.SAME)
+        return self._inquire(doubts, expected, rerun, floor) if doubts else Comparison(Verdict.SAME)
 
-    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any], floor: float) -> Ruling:
-        from firesteel.compare.arithmetic import InFloat64, WithNoise
+    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any], floor: float) -> Comparison:
+        from firesteel.compare.rounding import InFloat64, WithNoise
         from firesteel.compare.tape import Tape, is_random
 
         def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
@@ -109,9 +109,9 @@ class Judge:
                     if doubts[path].is_as_accurate(exact):
                         del doubts[path]
             if not doubts:
-                return Ruling(Verdict.SAME)
+                return Comparison(Verdict.SAME)
         wrong = [doubt for doubt in doubts.values() if not doubt.is_within_spread()]
-        return Ruling(Verdict.WRONG if wrong else Verdict.UNSURE, (wrong or [*doubts.values()])[0].difference)
+        return Comparison(Verdict.WRONG if wrong else Verdict.UNSURE, (wrong or [*doubts.values()])[0].difference)
 
 
 def typical_size(results: Any) -> float:
@@ -123,7 +123,7 @@ def typical_size(results: Any) -> float:
     return sizes[(len(sizes) - 1) // 2] if len(sizes) > 2 else 0.0
 
 
-class _Doubt(Dispute):
+class _Doubt(Deviation):
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, found: Difference) -> None:
         super().__init__(actual, expected)
         self.difference, self._dtype = found, expected.dtype
