@@ -5,8 +5,8 @@ import inspect
 import sys
 from types import CellType, FunctionType
 
-from firesteel.capture.bytecode import decode, live_slots
-from firesteel.capture.bytecode.instructions import Op
+from firesteel.capture.bytecode.decode import decode
+from firesteel.capture.bytecode.instructions import Op, live_slots
 from firesteel.capture.bytecode.resume import finish, suspend
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import NULL

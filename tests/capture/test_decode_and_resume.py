@@ -9,9 +9,8 @@ import language_samples
 import pytest
 from listing_evaluator import Evaluator
 
-from firesteel.capture.bytecode import decode, live_slots
-from firesteel.capture.bytecode.flow import stack_depths
-from firesteel.capture.bytecode.instructions import Op, UndecodableError
+from firesteel.capture.bytecode.decode import decode
+from firesteel.capture.bytecode.instructions import Op, UndecodableError, live_slots, stack_depths
 from firesteel.capture.bytecode.resume import finish
 from firesteel.runtime.polyfills.operations import NULL
 

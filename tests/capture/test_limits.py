@@ -17,7 +17,7 @@ X = torch.linspace(-1, 1, 4)
 @pytest.fixture
 def low_limits(monkeypatch):
     """The real ones take seconds to reach."""
-    for name, value in {"MAX_TURNS": 200, "LONG_LOOP": 20, "LONG_LOOP_NODES": 100, "MAX_WORK": 20_000}.items():
+    for name, value in {"MAX_ITERATIONS": 200, "LONG_LOOP": 20, "LONG_LOOP_NODES": 100, "MAX_WORK": 20_000}.items():
         monkeypatch.setattr(limits, name, value)
 
 
@@ -87,14 +87,14 @@ def test_a_million_turns_of_python_are_not_traced_one_by_one():
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph, low_limits):
     def program(x):
-        for _ in range(limits.MAX_TURNS * 2):
+        for _ in range(limits.MAX_ITERATIONS * 2):
             x = ((x * 0.5).sin() + 0.25).cos().abs()
         return x
 
     graphs = Graphs()
     same(graphs.compile(program, fullgraph=fullgraph)(X), program(X))
     assert len(graphs.operators) <= 15
-    assert graphs.calls == limits.MAX_TURNS * 2
+    assert graphs.calls == limits.MAX_ITERATIONS * 2
 
 
 def test_a_long_while_loop_is_rolled_too(low_limits):

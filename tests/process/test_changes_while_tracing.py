@@ -7,7 +7,7 @@ import torch
 
 import firesteel
 from firesteel.capture import segments
-from firesteel.capture.interpreter import storage
+from firesteel.capture.interpreter import hash_tables, storage
 
 X, OPAQUE = torch.ones(3), firesteel.disable(lambda x, *_: len(x))
 
@@ -55,7 +55,7 @@ def test_an_append_is_not_lost_when_the_list_grew_during_the_trace(monkeypatch):
 def test_a_key_may_go_while_its_dict_is_read(monkeypatch):
     shared = {"a": X, "b": X}
     is_shared = lambda table: table.real is shared
-    waiting = change_before(monkeypatch, storage.KnownTable, "_original", lambda: shared.pop("b"), is_shared)
+    waiting = change_before(monkeypatch, hash_tables.KnownTable, "_original", lambda: shared.pop("b"), is_shared)
     monkeypatch.setattr(segments, "MOST_RACES", 0)
     fast = firesteel.compile(lambda x: x + sum(shared.values()), backend="eager")
     assert fast(X).tolist() == [2, 2, 2] and not waiting

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple, Protocol
 from torch import fx
 
 import firesteel.capture.builtins
+import firesteel.capture.emit.reconstruct
 import firesteel.capture.tensors.models  # noqa: F401
-from firesteel.capture.bytecode import decode
+from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import Writer
-from firesteel.capture.emit.rehearsing import rehearsal_of
+from firesteel.capture.emit.rehearsal_source import rehearsal_of
 from firesteel.capture.emit.secrets import write_opener
 from firesteel.capture.emit.segment_source import assemble
-from firesteel.capture.interpreter import generators, limits, opcodes, threads
+from firesteel.capture.interpreter import eval_loop, generators, limits
 from firesteel.capture.interpreter.exits import (
     GraphBreak,
     Raised,
@@ -32,11 +34,10 @@ from firesteel.capture.interpreter.exits import (
     WillRaise,
 )
 from firesteel.capture.interpreter.frames import Frame, Unread
-from firesteel.capture.interpreter.handlers import Handlers
+from firesteel.capture.interpreter.interrupt_handlers import Handlers
 from firesteel.capture.interpreter.retrace import RetraceState
-from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
-from firesteel.capture.tensors.recording.tensor_tracer import GraphCall
+from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.guards.notes import Notes
 from firesteel.guards.sources import Source
@@ -118,7 +119,7 @@ class Attempt:
     ) -> None:
         self.retrace, self.backend = retrace, backend
         self.first_code: CodeType | None = None  # the user's, in which the segment starts
-        self.tracer = Tracer(retrace)
+        self.tracer = TorchTracer(retrace)
         self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
@@ -198,7 +199,7 @@ class Attempt:
                 if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
                     raise Split
                 if not tracer.step % 64:
-                    limits.check_work(tracer)
+                    self._check_limits()
                 size = tracer.graph.size
                 if (result := tracer.advance()) is not None:
                     return result
@@ -223,6 +224,12 @@ class Attempt:
             retrace.restart()
         return None
 
+    def _check_limits(self) -> None:
+        self.tracer.check_work()
+        if self.tracer.graph.size > limits.MAX_NODES:
+            reason = f"the graph grows past {limits.MAX_NODES} operations"
+            raise RunEagerly(reason, "Compile the repeated part on its own.")
+
     def _can_stop_as_planned(self) -> bool:
         """The step may be another instruction than last time, if a thread has changed what the program reads."""
         tracer, stop = self.tracer, self.retrace.stop
@@ -233,7 +240,7 @@ class Attempt:
 
     def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
         tracer = self.tracer
-        stop = self.retrace.rolled_loops.get(limits.loop_key(frame, frame.index))
+        stop = self.retrace.rolled_loops.get(frame.loop_key(frame.index))
         if isinstance(stop, Split) and not tracer.step:
             stop = None
         if self.retrace.forced_exit and tracer.step == self.retrace.forced_exit[0]:
@@ -299,7 +306,7 @@ class Attempt:
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 
     def _stop_for_other_threads(self) -> None:
-        if (step := threads.last_urgent_write(self.tracer, may_split_graph=not self.given)) is None:
+        if (step := side_effects.last_urgent_write(self.tracer, may_split_graph=not self.given)) is None:
             return
         later = (at for at in range(step + 1, len(self.boundaries)) if self.boundaries[at] == at)
         if (boundary := next(later, None)) is not None:
@@ -309,19 +316,19 @@ class Attempt:
     def _replay(self) -> Writer:
         self._stop_for_other_threads()
         writer = Writer(self.tracer)
-        writer.replay_containers()
+        side_effects.replay_mutations(writer)
         writer.replay_writes()
-        writer.guard_aliasing()
+        side_effects.guard_aliasing(writer)
         return writer
 
     def _write_call(self, writer: Writer, frame: Frame) -> str:
         instruction = self.tracer.instruction
         frame.index += 1
         if instruction.op is Op.CALL_STAR:
-            callee, iterable, keywords = opcodes.take_star_call(self.tracer, frame, instruction)
+            callee, iterable, keywords = eval_loop.take_star_call(self.tracer, frame, instruction)
             named = "{}" if keywords is ABSENT else writer.name(keywords)
             return f"({writer.name(callee)}, {writer.name(iterable)}, {named})"
-        callee, args, kwargs = opcodes.take_call(self.tracer, frame, instruction)
+        callee, args, kwargs = eval_loop.take_call(self.tracer, frame, instruction)
         named = ", ".join(f"{name!a}: {writer.name(value)}" for name, value in kwargs.items())
         return f"({writer.name(callee)}, ({writer.names(args)}), {{{named}}})"
 

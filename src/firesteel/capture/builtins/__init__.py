@@ -1,23 +1,20 @@
-"""Models of Python's builtins and standard library. Importing this registers them."""
+"""Models and polyfills of Python's builtins and standard library. Importing this package registers them.
+
+A *model* is a function of the tracer and the call's values. A *polyfill* is plain Python that is traced in the
+builtin's place. Start at `operator_dispatch.py`. `lru_cache` has its model in `capture/cached_calls.py`.
+"""
 
 from firesteel.capture.builtins import (  # noqa: F401
+    algorithms,
+    callables,
     classes,
     descriptors,
     exceptions,
-    folds,
-    functions,
-    identity,
-    introspection,
-    iterators,
-    lazy_iterators,
+    iteration,
     mappings,
-    module_shortcuts,
-    numbers,
     operator_dispatch,
-    own,
-    pure_python,
+    plain_values,
     sequences,
     sets,
-    stdlib,
+    standard_library,
 )
-from firesteel.capture.emit import reconstruct  # noqa: F401

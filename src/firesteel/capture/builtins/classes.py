@@ -7,21 +7,20 @@ import collections
 import functools
 import types
 from operator import or_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.builtins import sets
-from firesteel.capture.builtins.functions import call_ahead
+from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.interpreter import attributes, calls, containers
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
-from firesteel.capture.interpreter.storage import new_dict, new_list
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
 from firesteel.guards.sources import Source
 from firesteel.runtime.cache.references import is_immutable
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 # The built-in layouts that a virtual instance of a user's class can have.
 LAYOUTS = (

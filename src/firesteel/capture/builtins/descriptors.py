@@ -6,21 +6,19 @@ import collections
 import functools
 import threading
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.interpreter import attributes, containers, folding
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import GETTERS, SETTERS, Model, gets, models, rule
-from firesteel.capture.interpreter.storage import new_dict
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_const, is_plain
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import MISSING
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 TupleGetter: Any = type(vars(collections.namedtuple("Sample", "field"))["field"])
 # Their C-level attributes only hand out what is stored.

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, gets, models, polyfills, rule, sets
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.polyfills import operations
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 WITH_FIELDS = (BaseException, StopIteration, SystemExit, AttributeError, NameError, ImportError)
 KEYWORDS = {AttributeError: ("name", "obj"), NameError: ("name",), ImportError: ("name", "path")}

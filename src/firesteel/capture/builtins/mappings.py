@@ -6,21 +6,19 @@ import collections
 import types
 from collections import OrderedDict, defaultdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firesteel.capture.builtins.numbers import pure
 from firesteel.capture.builtins.operator_dispatch import differs
+from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import models, polyfills
-from firesteel.capture.interpreter.storage import new_dict
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 WRITABLE = (dict, OrderedDict)
 READABLE = (*WRITABLE, types.MappingProxyType)

@@ -8,24 +8,22 @@ import types
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firesteel.capture.builtins.numbers import as_index, pure
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
+from firesteel.capture.builtins.plain_values import as_index, pure
 from firesteel.capture.interpreter import containers, folding
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, new_error, throw
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
 from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
+from firesteel.capture.interpreter.tracer import SEQUENCES, Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 
 def methods(name: str, *classes: type) -> list[Any]:
@@ -67,7 +65,7 @@ def _on_values(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def is_sequence(tracer: Tracer, value: Value) -> bool:
-    return tracer.env.type_of(value) in containers.SEQUENCES
+    return tracer.env.type_of(value) in SEQUENCES
 
 
 # Making and reading

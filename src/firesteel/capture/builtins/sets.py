@@ -7,25 +7,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from firesteel.capture.builtins.mappings import ITEMS, KEYS, contains, viewed
-from firesteel.capture.builtins.numbers import pure
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS
+from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.keys import is_traced
+from firesteel.capture.interpreter.hash_tables import Table, is_traced, new_dict
 from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.set_order import SETS, note
-from firesteel.capture.interpreter.storage import Table, new_dict
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
-from firesteel.runtime.polyfills.set_order import dict_of, ordered_dict_of
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.runtime.polyfills.stdlib import dict_of, ordered_dict_of
 
 SET_LIKE = (*SETS, KEYS, ITEMS)
 # The name of each method, of its operator and of its in-place method.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from firesteel.capture.bytecode import decode
+from firesteel.capture.bytecode import generator_protocol
+from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.runtime.segment import Place, Record
 from firesteel.runtime.trampoline import Callers
@@ -17,7 +18,6 @@ _FIRST_SLOT = 2  # after the function and the handled exception
 
 def finish(place: Place, frame: Record, callers: Callers) -> Any:
     from firesteel.capture.bytecode import resume
-    from firesteel.capture.interpreter import generators
 
     listing = decode(place.code)
     function, handled = frame[:_FIRST_SLOT]
@@ -25,7 +25,7 @@ def finish(place: Place, frame: Record, callers: Callers) -> Any:
     above = [stand_in(caller, _instruction_before(at).line) for at, caller in callers if not is_own(at.code)]
     scope = function.__globals__
     result = resume.finish(listing, place.index, scope, frame[_FIRST_SLOT:end], frame[end:], handled, above=above)
-    return generators.proceed(result, None, None) if place.code.co_flags & inspect.CO_GENERATOR else result
+    return generator_protocol.proceed(result, None, None) if place.code.co_flags & inspect.CO_GENERATOR else result
 
 
 def catch(place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:

@@ -3,34 +3,84 @@
 from __future__ import annotations
 
 import builtins
+import enum
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from firesteel.capture.bytecode.instructions import Op, UndecodableError
-from firesteel.capture.bytecode.micro_ops import (
-    GLOBALS,
-    JUMP,
-    NULL,
-    POP,
-    RERAISE,
-    Goal,
-    Native,
-    Rule,
-    Step,
-    Steps,
-    apply,
-    build,
-    const,
-    copy,
-    jump_if,
-    jump_unless,
-    spread,
-    swap,
-    with_arg,
-)
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import EXHAUSTED
+
+
+@dataclass(slots=True)
+class CPythonOp:
+    """One CPython instruction, together with the neighbours that only qualify it."""
+
+    name: str
+    arg: int
+    value: Any  # what `arg` stands for: a constant, a name, or the offset that a jump goes to
+    line: int
+    offset: int
+    start: int  # the offset of the first of its prefixes
+    names: tuple[str, ...] = ()  # the keywords of a call, or the attributes of a new function
+    on_cell: bool = False  # its slot may hold a cell
+
+
+class Goal(enum.Enum):
+    TARGET = enum.auto()  # where the CPython instruction jumps to
+    NEXT = enum.auto()  # the CPython instruction after this one
+
+
+class MicroOp(NamedTuple):
+    op: Op
+    arg: Any = None
+    goal: Goal | None = None
+
+
+MicroOps = Sequence[MicroOp]
+Expansion = MicroOps | Callable[[CPythonOp], MicroOps]
+
+POP, NULL, GLOBALS = MicroOp(Op.POP), MicroOp(Op.NULL), MicroOp(Op.GLOBALS)
+JUMP, RERAISE = MicroOp(Op.JUMP, goal=Goal.TARGET), MicroOp(Op.RERAISE)
+
+
+def const(value: object) -> MicroOp:
+    return MicroOp(Op.CONST, value)
+
+
+def copy(position: int) -> MicroOp:
+    return MicroOp(Op.COPY, position)
+
+
+def swap(position: int) -> MicroOp:
+    return MicroOp(Op.SWAP, position)
+
+
+def spread(count: int) -> MicroOp:
+    return MicroOp(Op.SPREAD, count)
+
+
+def build(kind: type, count: int) -> MicroOp:
+    return MicroOp(Op.BUILD, (kind, count))
+
+
+def apply(function: Callable[..., Any], count: int) -> MicroOp:
+    return MicroOp(Op.APPLY, (function, count))
+
+
+def jump_if(value: object, goal: Goal = Goal.TARGET) -> MicroOp:
+    return MicroOp(Op.JUMP_IF_IS, value, goal)
+
+
+def jump_unless(value: object, goal: Goal = Goal.TARGET) -> MicroOp:
+    return MicroOp(Op.JUMP_IF_IS_NOT, value, goal)
+
+
+def with_arg(op: Op) -> Expansion:
+    return lambda opcode: [MicroOp(op, opcode.arg)]
+
 
 _ARITHMETIC = "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split()
 _BINARY = [  # indexed by the argument of BINARY_OP
@@ -63,69 +113,69 @@ _SEND = [copy(2), swap(2), apply(operations.send_to, 2), spread(2)]
 THROW_TO_DELEGATE = [copy(2), swap(2), apply(operations.throw_to, 2), spread(2)]
 
 
-def _add_to(add: Callable[[Any, Any], None]) -> Rule:
+def _add_to(add: Callable[[Any, Any], None]) -> Expansion:
     """Hand the top of the stack to the container that is being built further down."""
-    return lambda native: [copy(native.arg + 1), swap(2), apply(add, 2), POP]
+    return lambda opcode: [copy(opcode.arg + 1), swap(2), apply(add, 2), POP]
 
 
-def _merge_keywords(callee_depth: int) -> Rule:
+def _merge_keywords(callee_depth: int) -> Expansion:
     merge = apply(operations.merge_keywords, 3)
-    return lambda native: [copy(native.arg + 1), swap(2), copy(native.arg + 2 + callee_depth), merge, POP]
+    return lambda opcode: [copy(opcode.arg + 1), swap(2), copy(opcode.arg + 2 + callee_depth), merge, POP]
 
 
-def _attribute(native: Native) -> Steps:
-    return [const(native.value), apply(getattr, 2)]
+def _attribute(opcode: CPythonOp) -> MicroOps:
+    return [const(opcode.value), apply(getattr, 2)]
 
 
-def _super_attribute(native: Native) -> Steps:
-    return [const(native.value), const(bool(native.arg & 2)), apply(operations.super_attribute, 5)]
+def _super_attribute(opcode: CPythonOp) -> MicroOps:
+    return [const(opcode.value), const(bool(opcode.arg & 2)), apply(operations.super_attribute, 5)]
 
 
-def _global(native: Native) -> Steps:
-    return [Step(Op.LOAD_GLOBAL, native.value)]
+def _global(opcode: CPythonOp) -> MicroOps:
+    return [MicroOp(Op.LOAD_GLOBAL, opcode.value)]
 
 
-def _maybe_callee(load: Callable[[Native], Steps], add_null: Steps) -> Rule:
+def _maybe_callee(load: Callable[[CPythonOp], MicroOps], add_null: MicroOps) -> Expansion:
     """The low bit of the argument asks for both callee slots of a call."""
-    return lambda native: [*load(native), *(add_null if native.arg & 1 else ())]
+    return lambda opcode: [*load(opcode), *(add_null if opcode.arg & 1 else ())]
 
 
-def _call(native: Native) -> Steps:
-    return [Step(Op.CALL, (native.arg, native.names))]
+def _call(opcode: CPythonOp) -> MicroOps:
+    return [MicroOp(Op.CALL, (opcode.arg, opcode.names))]
 
 
-def _raise(native: Native) -> Steps:
-    if native.arg:
-        return [apply(operations.throw, native.arg), RERAISE]
-    return [Step(Op.HANDLED), apply(operations.throw_again, 1), RERAISE]
+def _raise(opcode: CPythonOp) -> MicroOps:
+    if opcode.arg:
+        return [apply(operations.throw, opcode.arg), RERAISE]
+    return [MicroOp(Op.HANDLED), apply(operations.throw_again, 1), RERAISE]
 
 
-def _format_value(native: Native) -> Steps:
-    has_spec = bool(native.arg & 4)
-    if convert := _CONVERSIONS.get(native.arg & 3):
+def _format_value(opcode: CPythonOp) -> MicroOps:
+    has_spec = bool(opcode.arg & 4)
+    if convert := _CONVERSIONS.get(opcode.arg & 3):
         return [*([] if has_spec else [const("")]), const(convert), apply(operations.format_converted, 3)]
     return [apply(format, 1 + has_spec)]
 
 
-def _unpack_starred(native: Native) -> Steps:
-    after, before = divmod(native.arg, 256)
+def _unpack_starred(opcode: CPythonOp) -> MicroOps:
+    after, before = divmod(opcode.arg, 256)
     return [const(before), const(after), apply(operations.unpack_starred, 3), spread(before + 1 + after)]
 
 
-def _import_name(native: Native) -> Steps:
+def _import_name(opcode: CPythonOp) -> MicroOps:
     # level, fromlist -> globals, name, fromlist, level
-    return [const(native.value), swap(2), GLOBALS, swap(4), apply(operations.import_name, 4)]
+    return [const(opcode.value), swap(2), GLOBALS, swap(4), apply(operations.import_name, 4)]
 
 
-def _make_function(native: Native) -> Steps:
-    return [Step(Op.MAKE_FUNCTION, tuple(name for bit, name in FUNCTION_ATTRIBUTES.items() if native.arg & bit))]
+def _make_function(opcode: CPythonOp) -> MicroOps:
+    return [MicroOp(Op.MAKE_FUNCTION, tuple(name for bit, name in FUNCTION_ATTRIBUTES.items() if opcode.arg & bit))]
 
 
-PYTHON_3_11: Mapping[str, Rule] = {
+PYTHON_3_11: Mapping[str, Expansion] = {
     "NOP": [],
     "RESUME": [],
     # The stack, locals and globals
-    "LOAD_CONST": lambda native: [const(native.value)],
+    "LOAD_CONST": lambda opcode: [const(opcode.value)],
     "LOAD_ASSERTION_ERROR": [const(AssertionError)],
     "LOAD_BUILD_CLASS": [const(builtins.__build_class__)],
     "PUSH_NULL": [NULL],
@@ -140,16 +190,16 @@ PYTHON_3_11: Mapping[str, Rule] = {
     "LOAD_DEREF": with_arg(Op.LOAD_CELL),
     "STORE_DEREF": with_arg(Op.STORE_CELL),
     "DELETE_DEREF": with_arg(Op.DELETE_CELL),
-    "LOAD_GLOBAL": lambda native: [*([NULL] if native.arg & 1 else ()), *_global(native)],
-    "STORE_GLOBAL": lambda native: [GLOBALS, const(native.value), *_SET_ITEM],
-    "DELETE_GLOBAL": lambda native: [GLOBALS, const(native.value), apply(operations.delete_global, 2), POP],
+    "LOAD_GLOBAL": lambda opcode: [*([NULL] if opcode.arg & 1 else ()), *_global(opcode)],
+    "STORE_GLOBAL": lambda opcode: [GLOBALS, const(opcode.value), *_SET_ITEM],
+    "DELETE_GLOBAL": lambda opcode: [GLOBALS, const(opcode.value), apply(operations.delete_global, 2), POP],
     "IMPORT_NAME": _import_name,
-    "IMPORT_FROM": lambda native: [copy(1), const(native.value), apply(operations.import_from, 2)],
+    "IMPORT_FROM": lambda opcode: [copy(1), const(opcode.value), apply(operations.import_from, 2)],
     # Attributes, items and operators
     "LOAD_ATTR": _attribute,
-    "LOAD_METHOD": lambda native: [*_attribute(native), NULL, swap(2)],
-    "STORE_ATTR": lambda native: [const(native.value), *_VALUE_LAST, apply(setattr, 3), POP],
-    "DELETE_ATTR": lambda native: [const(native.value), apply(delattr, 2), POP],
+    "LOAD_METHOD": lambda opcode: [*_attribute(opcode), NULL, swap(2)],
+    "STORE_ATTR": lambda opcode: [const(opcode.value), *_VALUE_LAST, apply(setattr, 3), POP],
+    "DELETE_ATTR": lambda opcode: [const(opcode.value), apply(delattr, 2), POP],
     "BINARY_SUBSCR": [apply(operator.getitem, 2)],
     "STORE_SUBSCR": _SET_ITEM,
     "DELETE_SUBSCR": [apply(operator.delitem, 2), POP],
@@ -157,34 +207,34 @@ PYTHON_3_11: Mapping[str, Rule] = {
     "UNARY_NEGATIVE": [apply(operator.neg, 1)],
     "UNARY_INVERT": [apply(operator.invert, 1)],
     "UNARY_NOT": [apply(operator.not_, 1)],
-    "BINARY_OP": lambda native: [apply(_BINARY[native.arg], 2)],
-    "COMPARE_OP": lambda native: [apply(_COMPARISONS[native.value], 2)],
-    "IS_OP": lambda native: [apply(operator.is_not if native.arg else operator.is_, 2)],
-    "CONTAINS_OP": lambda native: [swap(2), apply(operations.lacks if native.arg else operator.contains, 2)],
+    "BINARY_OP": lambda opcode: [apply(_BINARY[opcode.arg], 2)],
+    "COMPARE_OP": lambda opcode: [apply(_COMPARISONS[opcode.value], 2)],
+    "IS_OP": lambda opcode: [apply(operator.is_not if opcode.arg else operator.is_, 2)],
+    "CONTAINS_OP": lambda opcode: [swap(2), apply(operations.lacks if opcode.arg else operator.contains, 2)],
     # Containers and strings
-    "BUILD_TUPLE": lambda native: [build(tuple, native.arg)],
-    "BUILD_LIST": lambda native: [build(list, native.arg)],
-    "BUILD_SLICE": lambda native: [build(slice, native.arg)],
-    "BUILD_SET": lambda native: [apply(operations.build_set if native.arg else set, native.arg)],
-    "BUILD_MAP": lambda native: [apply(operations.build_dict if native.arg else dict, 2 * native.arg)],
-    "BUILD_CONST_KEY_MAP": lambda native: [apply(operations.build_dict_with_keys, native.arg + 1)],
-    "BUILD_STRING": lambda native: [build(tuple, native.arg), const(""), swap(2), apply(str.join, 2)],
+    "BUILD_TUPLE": lambda opcode: [build(tuple, opcode.arg)],
+    "BUILD_LIST": lambda opcode: [build(list, opcode.arg)],
+    "BUILD_SLICE": lambda opcode: [build(slice, opcode.arg)],
+    "BUILD_SET": lambda opcode: [apply(operations.build_set if opcode.arg else set, opcode.arg)],
+    "BUILD_MAP": lambda opcode: [apply(operations.build_dict if opcode.arg else dict, 2 * opcode.arg)],
+    "BUILD_CONST_KEY_MAP": lambda opcode: [apply(operations.build_dict_with_keys, opcode.arg + 1)],
+    "BUILD_STRING": lambda opcode: [build(tuple, opcode.arg), const(""), swap(2), apply(str.join, 2)],
     "FORMAT_VALUE": _format_value,
     "LIST_APPEND": _add_to(list.append),
     "LIST_EXTEND": _add_to(operations.extend_list),
     "LIST_TO_TUPLE": [apply(tuple, 1)],
     "SET_ADD": _add_to(set.add),
     "SET_UPDATE": _add_to(set.update),
-    "MAP_ADD": lambda native: [copy(native.arg + 2), swap(3), swap(2), apply(operator.setitem, 3), POP],
+    "MAP_ADD": lambda opcode: [copy(opcode.arg + 2), swap(3), swap(2), apply(operator.setitem, 3), POP],
     "DICT_UPDATE": _add_to(operations.update_dict),
     "DICT_MERGE": _merge_keywords(callee_depth=2),
-    "UNPACK_SEQUENCE": lambda native: [const(native.arg), apply(operations.unpack, 2), spread(native.arg)],
+    "UNPACK_SEQUENCE": lambda opcode: [const(opcode.arg), apply(operations.unpack, 2), spread(opcode.arg)],
     "UNPACK_EX": _unpack_starred,
     # Calls
     "CALL": _call,
-    "CALL_FUNCTION_EX": lambda native: [Step(Op.CALL_STAR, bool(native.arg & 1))],
+    "CALL_FUNCTION_EX": lambda opcode: [MicroOp(Op.CALL_STAR, bool(opcode.arg & 1))],
     "MAKE_FUNCTION": _make_function,
-    "RETURN_VALUE": [Step(Op.RETURN)],
+    "RETURN_VALUE": [MicroOp(Op.RETURN)],
     # Branches and loops
     "JUMP_FORWARD": [JUMP],
     "JUMP_BACKWARD": [JUMP],
@@ -202,14 +252,14 @@ PYTHON_3_11: Mapping[str, Rule] = {
     "GET_ITER": [apply(operations.loop_over, 1)],
     "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, Goal.NEXT), POP, POP, JUMP],
     # Generators
-    "YIELD_VALUE": [Step(Op.YIELD)],
+    "YIELD_VALUE": [MicroOp(Op.YIELD)],
     "GET_YIELD_FROM_ITER": [apply(operations.loop_over, 1)],
     "SEND": [*_SEND, jump_if(False, Goal.NEXT), swap(2), POP, JUMP],
     # Exceptions and `with`
     "RAISE_VARARGS": _raise,
     "RERAISE": [RERAISE],
-    "PUSH_EXC_INFO": [Step(Op.HANDLED), swap(2), copy(1), Step(Op.SET_HANDLED)],
-    "POP_EXCEPT": [Step(Op.SET_HANDLED)],
+    "PUSH_EXC_INFO": [MicroOp(Op.HANDLED), swap(2), copy(1), MicroOp(Op.SET_HANDLED)],
+    "POP_EXCEPT": [MicroOp(Op.SET_HANDLED)],
     "CHECK_EXC_MATCH": [copy(2), swap(2), apply(operations.exception_matches, 2)],
     "BEFORE_WITH": [apply(operations.enter_context, 1), spread(2)],
     "WITH_EXCEPT_START": [copy(4), copy(2), apply(operations.exit_context, 2)],
@@ -218,37 +268,37 @@ PYTHON_3_11: Mapping[str, Rule] = {
     "MATCH_SEQUENCE": [copy(1), apply(operations.is_sequence, 1)],
     "MATCH_MAPPING": [copy(1), apply(operations.is_mapping, 1)],
     "MATCH_KEYS": [copy(2), copy(2), apply(operations.match_keys, 2)],
-    "MATCH_CLASS": lambda native: [const(native.arg), apply(operations.match_class, 4)],
+    "MATCH_CLASS": lambda opcode: [const(opcode.arg), apply(operations.match_class, 4)],
 }
 
 STOP_ITERATION_INTRINSIC = 3
-_INTRINSICS: dict[int, Steps] = {
+_INTRINSICS: dict[int, MicroOps] = {
     STOP_ITERATION_INTRINSIC: [],  # never reached: whoever runs a generator turns StopIteration into RuntimeError
     5: [apply(operator.pos, 1)],
     6: [apply(tuple, 1)],
 }
 
 
-def _intrinsic(native: Native) -> Steps:
-    if native.arg not in _INTRINSICS:
+def _intrinsic(opcode: CPythonOp) -> MicroOps:
+    if opcode.arg not in _INTRINSICS:
         raise UndecodableError("it declares type parameters or a type alias")
-    return _INTRINSICS[native.arg]
+    return _INTRINSICS[opcode.arg]
 
 
-def _load_fast(native: Native) -> Steps:
-    return [Step(Op.LOAD_RAW if native.on_cell else Op.LOAD, native.arg)]
+def _load_fast(opcode: CPythonOp) -> MicroOps:
+    return [MicroOp(Op.LOAD_RAW if opcode.on_cell else Op.LOAD, opcode.arg)]
 
 
-PYTHON_3_12: Mapping[str, Rule] = {
+PYTHON_3_12: Mapping[str, Expansion] = {
     **PYTHON_3_11,
     "LOAD_FAST_CHECK": with_arg(Op.LOAD),
-    "LOAD_FAST_AND_CLEAR": lambda native: [Step(Op.LOAD_RAW, native.arg), NULL, Step(Op.STORE, native.arg)],
+    "LOAD_FAST_AND_CLEAR": lambda opcode: [MicroOp(Op.LOAD_RAW, opcode.arg), NULL, MicroOp(Op.STORE, opcode.arg)],
     "LOAD_ATTR": _maybe_callee(_attribute, [NULL, swap(2)]),
     "LOAD_SUPER_ATTR": _maybe_callee(_super_attribute, [NULL, swap(2)]),
     "BINARY_SLICE": [build(slice, 2), apply(operator.getitem, 2)],
     "STORE_SLICE": [build(slice, 2), *_SET_ITEM],
     "CALL_INTRINSIC_1": _intrinsic,
-    "RETURN_CONST": lambda native: [const(native.value), Step(Op.RETURN)],
+    "RETURN_CONST": lambda opcode: [const(opcode.value), MicroOp(Op.RETURN)],
     "POP_JUMP_IF_TRUE": [_TRUTH, jump_if(True)],
     "POP_JUMP_IF_FALSE": [_TRUTH, jump_if(False)],
     "POP_JUMP_IF_NONE": [jump_if(None)],
@@ -261,23 +311,23 @@ PYTHON_3_12: Mapping[str, Rule] = {
 }
 
 
-def _pair(first: Op, second: Op) -> Rule:
+def _pair(first: Op, second: Op) -> Expansion:
     """Two slots share the argument."""
 
-    def rule(native: Native) -> Steps:
-        load = Op.LOAD_RAW if native.on_cell else Op.LOAD
-        slots = divmod(native.arg, 16)
-        return [Step(load if op is Op.LOAD else op, slot) for op, slot in zip((first, second), slots)]
+    def rule(opcode: CPythonOp) -> MicroOps:
+        load = Op.LOAD_RAW if opcode.on_cell else Op.LOAD
+        slots = divmod(opcode.arg, 16)
+        return [MicroOp(load if op is Op.LOAD else op, slot) for op, slot in zip((first, second), slots)]
 
     return rule
 
 
-def _compare(native: Native) -> Steps:
-    compare = _COMPARISONS[native.value]
-    return [const(compare), apply(operations.holds, 3)] if native.arg & 16 else [apply(compare, 2)]
+def _compare(opcode: CPythonOp) -> MicroOps:
+    compare = _COMPARISONS[opcode.value]
+    return [const(compare), apply(operations.holds, 3)] if opcode.arg & 16 else [apply(compare, 2)]
 
 
-PYTHON_3_13: Mapping[str, Rule] = {
+PYTHON_3_13: Mapping[str, Expansion] = {
     **PYTHON_3_12,
     "LOAD_FAST": _load_fast,
     "LOAD_FAST_LOAD_FAST": _pair(Op.LOAD, Op.LOAD),
@@ -291,27 +341,27 @@ PYTHON_3_13: Mapping[str, Rule] = {
     "POP_JUMP_IF_TRUE": [jump_if(True)],
     "POP_JUMP_IF_FALSE": [jump_if(False)],
     "END_FOR": [POP],
-    "CONVERT_VALUE": lambda native: [apply(_CONVERSIONS[native.arg], 1)],
+    "CONVERT_VALUE": lambda opcode: [apply(_CONVERSIONS[opcode.arg], 1)],
     "FORMAT_SIMPLE": [apply(format, 1)],
     "FORMAT_WITH_SPEC": [apply(format, 2)],
     "DICT_MERGE": _merge_keywords(callee_depth=3),
     "CALL_KW": _call,
-    "MAKE_FUNCTION": lambda native: [Step(Op.MAKE_FUNCTION, native.names)],
+    "MAKE_FUNCTION": lambda opcode: [MicroOp(Op.MAKE_FUNCTION, opcode.names)],
 }
 
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _CONTEXT_METHODS = ("__enter__", "__exit__")
 
-PYTHON_3_14: Mapping[str, Rule] = {
+PYTHON_3_14: Mapping[str, Expansion] = {
     **PYTHON_3_13,
     "NOT_TAKEN": [],
     "LOAD_SMALL_INT": with_arg(Op.CONST),
-    "LOAD_COMMON_CONSTANT": lambda native: [const(_COMMON_CONSTANTS[native.arg])],
+    "LOAD_COMMON_CONSTANT": lambda opcode: [const(_COMMON_CONSTANTS[opcode.arg])],
     "LOAD_FAST_BORROW": _load_fast,
     "LOAD_FAST_BORROW_LOAD_FAST_BORROW": _pair(Op.LOAD, Op.LOAD),
     "POP_ITER": [POP],
-    "CALL_FUNCTION_EX": [Step(Op.CALL_STAR, True)],
-    "LOAD_SPECIAL": lambda native: [const(_CONTEXT_METHODS[native.arg]), apply(operations.context_method, 2), NULL],
+    "CALL_FUNCTION_EX": [MicroOp(Op.CALL_STAR, True)],
+    "LOAD_SPECIAL": lambda opcode: [const(_CONTEXT_METHODS[opcode.arg]), apply(operations.context_method, 2), NULL],
     "WITH_EXCEPT_START": [copy(5), copy(2), apply(operations.exit_context, 2)],
 }
 

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from firesteel.capture.builtins import lru_cache
-from firesteel.capture.emit import side_effects
+from firesteel.capture import cached_calls
 from firesteel.capture.interpreter.exits import Rewind, RunEagerly
+from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_NESTING
-from firesteel.capture.interpreter.registry import BUILDERS
-from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
+from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source
-from firesteel.runtime.polyfills import stdlib
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
+
+
+Builder = Callable[["Writer", Virtual], str]
+BUILDERS: dict[type, Builder] = {}
+
+
+def builds(*bases: type) -> Callable[[Builder], Builder]:
+    """Register how virtual instances of these built-in bases are reconstructed. A builder returns their variable."""
+
+    def register(builder: Builder) -> Builder:
+        BUILDERS.update(dict.fromkeys(bases, builder))
+        return builder
+
+    return register
 
 
 class Effect(NamedTuple):
@@ -33,7 +42,7 @@ class Effect(NamedTuple):
 
 
 class Writer:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.env = tracer, tracer.env
         self.lines: list[str | Effect] = []
         self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
@@ -44,7 +53,7 @@ class Writer:
         self._replayed = 0
         self._read_again: dict[Source, str] = {}  # after the graph; and what has been worked out from such values
         self._nans: dict[int, Value] = {}
-        self._containers_are_replayed = False
+        self.containers_are_replayed = False
 
     def read(self, source: Source) -> str:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
@@ -55,7 +64,7 @@ class Writer:
     def name(self, value: Value) -> str:
         """An expression for the real object that `value` stands for."""
         if type(value) is Known:
-            lru_cache.check_leaving(self.tracer, value)
+            cached_calls.check_leaving(self.tracer, value)
             if self._read_again and (name := self._recompute(value.source)):
                 return name
         if type(value) is Const and type(value.obj) is float and value.obj != value.obj:  # found only by identity
@@ -127,9 +136,9 @@ class Writer:
     def is_up_to_date(self, container: Value, storage: Items | Table) -> bool:
         """Whether the next line would find a container as the program has left it."""
         if isinstance(storage, KnownItems):
-            return self._containers_are_replayed or not storage.is_modified
+            return self.containers_are_replayed or not storage.is_modified
         if isinstance(storage, KnownTable):
-            return self._containers_are_replayed or not storage.edits
+            return self.containers_are_replayed or not storage.edits
         return not any(each.content is storage or each.fields.get("__dict__") is container for each in self.building)
 
     def names(self, values: Iterable[Value]) -> str:
@@ -149,7 +158,7 @@ class Writer:
             return
         if attributes.fields.get("owner") is not value:  # the program assigned it
             self.lines.append(f"write_field({self.built[value]}, '__dict__', {self.name(attributes)})")
-        elif entries := attributes.content.entries():
+        elif entries := self.tracer.table(attributes).entries():
             pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
             self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
 
@@ -165,21 +174,6 @@ class Writer:
         statement = (real or template).format(owner, *operands)
         self.lines.append(Effect(statement, template.format(f"copy_of{place}", *operands)))
 
-    def replay_containers(self) -> None:
-        for call in lru_cache.real_calls(self):
-            self.lines.append(Effect(call))
-        for iterator, progress in self.tracer.stepped.items():  # first, while their containers are as they were
-            self.lines.append(Effect(f"{self.spell(stdlib.advanced)}({self.name(iterator)}, {progress.steps})"))
-        pending = [each for table in list(self.tracer.edited) for each in side_effects.of_table(self, table)]
-        pending += [side_effects.of_sequence(self, items) for items in self._changed_sequences()]
-        latest = max((moment for moment, _ in pending), default=None)
-        fields = {write.target: write for write in self.env.writes if type(write.target) is tuple}
-        pending += [side_effects.of_field(self, write) for write in fields.values()]
-        self._containers_are_replayed = latest is None
-        for moment, emit in sorted(pending, key=lambda each: each[0]):
-            emit()
-            self._containers_are_replayed |= moment == latest
-
     def replay_writes(self) -> None:
         """Emit the statements that are pending, other than writes to fields."""
         writes, self._replayed = self.env.writes[self._replayed :], len(self.env.writes)
@@ -187,34 +181,3 @@ class Writer:
         for write in writes:
             if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
                 self.lines.append(Effect(write.statement.format(*map(self.name, write.operands))))
-
-    def _changed_sequences(self) -> list[KnownItems]:
-        contents = [value.content for value in self.env.examined()]
-        return [items for items in contents if isinstance(items, KnownItems) and items.is_modified]
-
-    def guard_aliasing(self) -> None:
-        """What was written must not turn out, in another call, to be something else that was read."""
-        examined = list(self.env.examined())
-        sequences = self._changed_sequences()
-        for base in (list, deque):
-            alike = [
-                value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base
-            ]
-            self._keep_apart([value for value in alike if value.content in sequences], alike)
-        tables = [value for value in examined if isinstance(value.content, KnownTable)]
-        edited = [value for value in tables if value.content.edits]
-        keys = [key for value in edited for key, _ in value.content.edits]
-        if all(map(self.env.is_settled, keys)):
-            names = set(map(self.tracer.key, keys))
-            tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
-        kinds = {type(value.obj) for value in edited}
-        self._keep_apart(edited, [value for value in tables if type(value.obj) in kinds])
-        written = {write.target[0] for write in self.env.writes if type(write.target) is tuple}
-        changed = [value for value in examined if value in written]
-        kinds = {type(value.obj) for value in changed}
-        self._keep_apart(changed, [value for value in examined if type(value.obj) in kinds])
-
-    def _keep_apart(self, written: list[Known], read: list[Known]) -> None:
-        if written:
-            ours = set(written)
-            self.env.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])

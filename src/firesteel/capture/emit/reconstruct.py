@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import operator
 import types
 from collections import OrderedDict, defaultdict, deque
-from typing import TYPE_CHECKING
+from typing import cast
 
 import torch
 
+from firesteel.capture.builtins.callables import KeyWrapper
 from firesteel.capture.builtins.classes import layout_of
 from firesteel.capture.builtins.exceptions import Traceback
-from firesteel.capture.builtins.functions import KeyWrapper
-from firesteel.capture.builtins.identity import Address
+from firesteel.capture.builtins.iteration import CURSOR_TYPES, LAZY_TYPES, Cursor
 from firesteel.capture.builtins.mappings import VIEWS
-from firesteel.capture.interpreter import generators, set_order
+from firesteel.capture.builtins.operator_dispatch import Address
+from firesteel.capture.bytecode import generator_protocol
+from firesteel.capture.emit.epilogue import Writer, builds
+from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Rewind
-from firesteel.capture.interpreter.registry import builds
-from firesteel.capture.interpreter.storage import Table
-from firesteel.capture.interpreter.values import ABSENT, Virtual
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
+from firesteel.capture.interpreter.frames import Unread
+from firesteel.capture.interpreter.hash_tables import Table
+from firesteel.capture.interpreter.storage import Items
+from firesteel.capture.interpreter.values import ABSENT, NONE, Deferred, Symbolic, Value, Virtual, held_by, is_plain
+from firesteel.runtime.polyfills import iterators, stdlib
 
 
 def _blank(writer: Writer, value: Virtual, *args: str) -> str:
@@ -39,7 +42,7 @@ def _fill(writer: Writer, value: Virtual, *skipped: str) -> str:
     return name
 
 
-def _is_flat(writer: Writer, values: list[object]) -> bool:
+def _is_flat(writer: Writer, values: list[Value]) -> bool:
     """Whether these can be named at once, with no chance that one leads back to their container."""
     return all(type(value) is not Virtual or value in writer.built for value in values)
 
@@ -59,7 +62,7 @@ def build_error(writer: Writer, value: Virtual) -> str:
 
 @builds(tuple)
 def build_tuple(writer: Writer, value: Virtual) -> str:
-    items = f"({writer.names(value.content)})"
+    items = f"({writer.names(writer.tracer.items(value).all())})"
     if value in writer.built or value.cls is tuple:
         return writer.define(value, items)
     if value.cls is torch.Size or hasattr(value.cls, "n_sequence_fields"):  # which `tuple.__new__` refuses
@@ -70,7 +73,7 @@ def build_tuple(writer: Writer, value: Virtual) -> str:
 
 @builds(list, deque)
 def build_list(writer: Writer, value: Virtual) -> str:
-    items, base = value.content.all(), writer.spell(list if issubclass(value.cls, list) else deque)
+    items, base = writer.tracer.items(value).all(), writer.spell(list if issubclass(value.cls, list) else deque)
     if value.cls is list and _is_flat(writer, items):
         return writer.define(value, f"[{writer.names(items)}]")
     name = _blank(writer, value)
@@ -87,10 +90,10 @@ def _check_keys(writer: Writer, table: Table) -> None:
 
 @builds(dict, OrderedDict, defaultdict)
 def build_dict(writer: Writer, value: Virtual) -> str:
-    _check_keys(writer, value.content)
+    _check_keys(writer, writer.tracer.table(value))
     if (owner := value.fields.get("owner")) is not None:
         return writer.define(value, f"read_field({writer.name(owner)}, '__dict__')")
-    entries = value.content.entries()
+    entries = writer.tracer.table(value).entries()
     if value.cls is dict and _is_flat(writer, [part for entry in entries for part in entry]):
         return writer.define(value, f"{{{', '.join(f'{writer.name(k)}: {writer.name(v)}' for k, v in entries)}}}")
     name, base = _blank(writer, value), writer.spell(OrderedDict if issubclass(value.cls, OrderedDict) else dict)
@@ -101,8 +104,12 @@ def build_dict(writer: Writer, value: Virtual) -> str:
 
 @builds(set, frozenset)
 def build_set(writer: Writer, value: Virtual) -> str:
-    _check_keys(writer, value.content)
-    writer.define(value, set_order.rebuilding(writer, value))
+    _check_keys(writer, writer.tracer.table(value))
+    set_order.check_order_is_known(writer.tracer, value)
+    if writer.building.count(value) > 1:  # a member leads back to it
+        writer.tracer.make_for_real(value)
+    program, result, inputs = set_order.recipe_for(writer.tracer, value)
+    writer.define(value, f"{writer.spell(stdlib.replay)}({program}, {result}, {writer.names(inputs)})")
     return _fill(writer, value)
 
 
@@ -123,8 +130,8 @@ def build_proxy(writer: Writer, proxy: Virtual) -> str:
 
 @builds(types.GeneratorType)
 def build_generator(writer: Writer, generator: Virtual) -> str:
-    arguments = writer.names([generator.content, generator.fields["__name__"], generator.fields["__qualname__"]])
-    return writer.define(generator, f"{writer.spell(generators.real_generator)}({arguments})")
+    arguments = writer.names(generator.fields[name] for name in ("state", "__name__", "__qualname__"))
+    return writer.define(generator, f"{writer.spell(generator_protocol.real_generator)}({arguments})")
 
 
 @builds(types.CellType)
@@ -166,6 +173,51 @@ def build_partial(writer: Writer, partial: Virtual) -> str:
 def build_key(writer: Writer, key: Virtual) -> str:
     wrapper = f"{writer.spell(functools.cmp_to_key)}({writer.name(key.fields['compare'])})"
     return writer.define(key, f"{wrapper}({writer.name(key.fields['obj'])})" if "obj" in key.fields else wrapper)
+
+
+@builds(Unread)
+def build_unread(writer: Writer, slot: Virtual) -> str:
+    """Nothing is built for its sake, but it keeps alive what is real anyway."""
+    loose = writer.tracer.lifetimes.loose
+    real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
+    kept = [value for value in real if type(value) is not Symbolic or not is_plain(value.cls)]
+    return f"({writer.names(kept)})" if len(kept) > 1 else writer.name(kept[0] if kept else NONE)
+
+
+@builds(Deferred)
+def build_class(writer: Writer, cls: Virtual) -> str:
+    retrace = writer.tracer.retrace
+    retrace.used_classes.add(writer.tracer.constant(cls.fields["code"]))
+    retrace.restart()
+
+
+@builds(*CURSOR_TYPES)
+def build_cursor(writer: Writer, iterator: Virtual) -> str:
+    """A fresh iterator is stepped to the same place, if its container is by now as the program left it."""
+    cursor = cast(Cursor, iterator.content)
+    storage = cursor.storage
+    may_have_shrunk = isinstance(storage, Items) and cursor.position and storage.version != cursor.version
+    has_shrunk = may_have_shrunk and len(storage.all()) < cursor.position  # type: ignore[union-attr]
+    may_have_grown = cursor.has_ended and storage.version != cursor.version
+    if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
+        writer.tracer.make_for_real(iterator)
+    fresh = f"{writer.spell(cursor.start)}({writer.name(cursor.owner)})"
+    return writer.define(iterator, f"{writer.spell(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
+
+
+@builds(*LAZY_TYPES, iterators.GroupBy)
+def build_lazy(writer: Writer, iterator: Virtual) -> str:
+    """No call puts a real one into a given state, so CPython makes it where the program does."""
+    writer.tracer.make_for_real(iterator)
+
+
+@builds(contextvars.Token)
+def build_token(writer: Writer, token: Virtual) -> str:
+    variable = writer.name(token.fields["var"])
+    name = writer.define(token, f"{variable}.set({writer.name(token.fields['new'])})")
+    if "was_reset" in token.fields:
+        writer.lines.append(f"{variable}.reset({name})")
+    return name
 
 
 # Those that are made by one expression over their fields. `{cls}` is the class.

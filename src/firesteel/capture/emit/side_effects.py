@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
+from firesteel.capture.builtins.iteration import SteppedIterators
+from firesteel.capture.cached_calls import CachedCalls
+from firesteel.capture.emit.epilogue import Effect, Writer
 from firesteel.capture.interpreter.environment import Moment, Write
-from firesteel.capture.interpreter.storage import KnownItems, KnownTable
-from firesteel.capture.interpreter.values import Known, Value
+from firesteel.capture.interpreter.hash_tables import KnownTable
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.threads import is_alone, is_local, place_of
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
+from firesteel.runtime.polyfills import stdlib
 
 # How to set and to delete an entry of each kind of table, whatever a subclass overrides.
 # The operands are the table, its base class, the key and the value.
@@ -29,6 +33,34 @@ EDITS = {
 _PLAIN_DICT = ("{0}[{2}] = {3}", "del {0}[{2}]")
 
 Pending = tuple[Moment, Callable[[], None]]
+
+
+def replay_mutations(writer: Writer) -> None:
+    for call in _cached_calls(writer):
+        writer.lines.append(Effect(call))
+    for iterator, progress in writer.tracer.scratch(
+        SteppedIterators
+    ).items():  # first, while their containers are as they were
+        writer.lines.append(Effect(f"{writer.spell(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"))
+    pending = [each for table in list(writer.tracer.edited) for each in of_table(writer, table)]
+    pending += [of_sequence(writer, items) for items in writer.tracer.modified_sequences()]
+    latest = max((moment for moment, _ in pending), default=None)
+    fields = {write.target: write for write in writer.env.writes if type(write.target) is tuple}
+    pending += [of_field(writer, write) for write in fields.values()]
+    writer.containers_are_replayed = latest is None
+    for moment, emit in sorted(pending, key=lambda each: each[0]):
+        emit()
+        writer.containers_are_replayed |= moment == latest
+
+
+def _cached_calls(writer: Writer) -> Iterator[str]:
+    """Statements that make the calls. One that was given another's result gets the real entry."""
+    entries: dict[Value, str] = {}
+    for number, call in enumerate(writer.tracer.scratch(CachedCalls).made):
+        args = [entries.get(value) or writer.name(value) for value in call.args]
+        args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in call.kwargs.items()]
+        entries[call.result] = f"entry{number}"
+        yield f"entry{number} = {writer.name(call.cached)}({', '.join(args)})"
 
 
 def of_table(writer: Writer, table: KnownTable) -> Iterator[Pending]:
@@ -92,3 +124,102 @@ def _set_field(writer: Writer, write: Write) -> None:
     is_direct = is_slot and type(value) is Known and writer.is_read_again(value)
     direct = "object.__setattr__({0}, {1}, {2})" if is_direct else None
     writer.write_to(write.statement, *operands, field=name, real=direct)
+
+
+# Aliasing
+
+
+def guard_aliasing(writer) -> None:
+    """What was written must not turn out, in another call, to be something else that was read."""
+    examined = list(writer.env.examined())
+    sequences = writer.tracer.modified_sequences()
+    for base in (list, deque):
+        alike = [value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base]
+        _keep_apart(writer, [value for value in alike if value.content in sequences], alike)
+    tables = [value for value in examined if isinstance(value.content, KnownTable)]
+    edited = [value for value in tables if value.content.edits]
+    keys = [key for value in edited for key, _ in value.content.edits]
+    if all(map(writer.env.is_settled, keys)):
+        names = set(map(writer.tracer.key, keys))
+        tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
+    kinds = {type(value.obj) for value in edited}
+    _keep_apart(writer, edited, [value for value in tables if type(value.obj) in kinds])
+    written = {write.target[0] for write in writer.env.writes if type(write.target) is tuple}
+    changed = [value for value in examined if value in written]
+    kinds = {type(value.obj) for value in changed}
+    _keep_apart(writer, changed, [value for value in examined if type(value.obj) in kinds])
+
+
+def _keep_apart(writer: Writer, written: list[Known], read: list[Known]) -> None:
+    if written:
+        ours = set(written)
+        writer.env.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])
+
+
+# Writes that other threads may be waiting for
+
+
+class Change(NamedTuple):
+    moment: Moment
+    place: Any
+    value: Value | None = None
+    old: Source | None = None  # of what the place held, if that is known
+
+
+def _changes(tracer: TorchTracer) -> Iterator[Change]:
+    """The writes to what other threads may see."""
+    env = tracer.env
+    for table in tracer.edited:
+        for (key, value), moment in zip(table.edits, table.moments, strict=True):
+            held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
+            fills_a_cache = held is None and not _is_plain(value)
+            if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
+                yield Change(moment, (table, place_of(key)), value, table.source_at(key))
+    for owner in env.examined():
+        if isinstance(owner.content, KnownItems) and owner.content.is_modified and not is_local(owner):
+            yield from (Change(moment, object()) for moment in owner.content.moments)
+    for write in env.writes:
+        if type(write.target) is tuple and not is_local(owner := write.target[0]):
+            yield Change(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
+
+
+def _is_plain(value: Value | None) -> bool:
+    return isinstance(value, (Const, Known)) and is_plain(type(value.obj))
+
+
+def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | None:
+    """The step of the last write that must not wait for the graph's end, if other threads are there to see it.
+
+    Any write ahead of all tensor work is urgent. Later ones are put off, as if this thread had been held up. Only a
+    ticket that the graph uses, and a flag that would never show, are worth a split; once, so that no graph crumbles.
+    """
+    graph, retrace = tracer.graph, tracer.retrace
+    work = [at for at, step in enumerate(graph.steps) if not (step.optional or graph.state.is_change(step))]
+    changes = sorted(_changes(tracer), key=lambda change: change.moment) if work else []
+    last = {change.place: change for change in changes}
+    if is_told := retrace.compiling and retrace.asked_compiling:
+        # Under that flag, libraries keep a thread's own state in shared objects and put it back. It must not show.
+        changes = [change for change in changes if last[change.place] is change]
+    changes = [change for change in changes if type(change.value) is not Symbolic and not _is_put_back(change)]
+    urgent = [change for change in changes if change.moment.steps <= work[0]][-1:]
+    if may_split_graph and not is_told:
+        between = [change for change in changes if work[0] < change.moment.steps <= work[-1]]
+        urgent += [change for change in between if _is_passing_flag(change, last) or _is_ticket(tracer, change)][:1]
+    return urgent[-1].moment.step if urgent and not is_alone(tracer) else None
+
+
+def _is_put_back(change: Change) -> bool:
+    return type(change.value) is Known and change.value.source == change.old
+
+
+def _is_passing_flag(change: Change, last: dict[Any, Change]) -> bool:
+    is_flag = type(change.value) is Const and type(change.value.obj) is bool
+    return is_flag and last[change.place].moment.steps > change.moment.steps
+
+
+def _is_ticket(tracer: TorchTracer, change: Change) -> bool:
+    """Whether it updates a number, which the graph takes only afterwards."""
+    if type(change.value) is not Known or change.old is None or not change.value.source.depends_on(change.old):
+        return False
+    inputs = enumerate(tracer.graph.inputs.all.values())
+    return next((at >= change.moment.inputs for at, given in inputs if given.source.depends_on(change.old)), False)

@@ -6,21 +6,19 @@ import builtins
 import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.interpreter import containers
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.storage import Table, new_dict
+from firesteel.capture.interpreter.hash_tables import Table, new_dict
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
-
-Lookup = Callable[["Tracer", Value, str], Outcome | None]
+Lookup = Callable[[Tracer, Value, str], Outcome | None]
 # The types of these modules look attributes up as `object` does, but for those in LOOKUPS and PROXIES.
 ORDINARY_MODULES = {"builtins", "collections", "functools", "itertools", "operator", "types", "_contextvars", "torch"}
 PROXIES = {"GenericAlias", "ProxyType", "CallableProxyType", "weakproxy", "weakcallableproxy"}

@@ -5,22 +5,20 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firesteel.capture.bytecode import decode
+from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Listing, UndecodableError
 from firesteel.capture.interpreter import generators, threads
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.registry import Model, find_model
-from firesteel.capture.interpreter.storage import new_keywords
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import is_own
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)

@@ -7,24 +7,21 @@ import gc
 import types
 from collections import OrderedDict, deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
-from firesteel.capture.interpreter.keys import AddressKey, TracedKey
-from firesteel.capture.interpreter.reach import held_by
-from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems, KnownTable, Table
-from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_ours, is_plain
+from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, Table, TracedKey
+from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, held_by, is_ours, is_plain
 from firesteel.guards.sources import Source
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 from firesteel.support.interrupts import synchronous
 
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
-
-SEQUENCES = (tuple, list, torch.Size)
 SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
 TABLE_BASES = (OrderedDict, dict, set, frozenset)
 IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__, types.BuiltinFunctionType.__hash__)
@@ -47,9 +44,8 @@ def items(tracer: Tracer, value: Value) -> Items:
         return Items(value.content)
     if value.content is None:
         assert isinstance(value, (Const, Known)), value
-        value.content = KnownItems(tracer, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
-    storage: Items = value.content
-    return storage
+        value.content = KnownItems(tracer.env, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
+    return cast(Items, value.content)
 
 
 def table(tracer: Tracer, value: Value) -> Table:
@@ -64,8 +60,7 @@ def table(tracer: Tracer, value: Value) -> Table:
     if value.content is None:
         assert isinstance(value, (Const, Known)), value
         value.content = KnownTable(tracer, value, base, value.obj, value.source if type(value) is Known else None)
-    storage: Table = value.content
-    return storage
+    return cast(Table, value.content)
 
 
 def _behind(tracer: Tracer, proxy: Known) -> Value:
@@ -97,14 +92,20 @@ def namespace(tracer: Tracer, cls: type) -> Table:
 
 def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
     """The MRO of a class, each of its members pinned."""
-    if ("mro", cls) not in tracer.state:
-        tracer.state["mro", cls] = None
+    if cls not in tracer.pinned_mros:
+        tracer.pinned_mros.add(cls)
         if not _is_fixed(cls):
             env = tracer.env
             mro = env.spell(cls).attribute("__mro__")
             for position, base in enumerate(cls.__mro__[1:], 1):
                 env.constant(env.known(base, mro.item(position)))
     return cls.__mro__
+
+
+def class_attribute(tracer: Tracer, cls: type, name: str) -> Value | None:
+    if (cls, name) not in tracer.class_attributes:
+        tracer.class_attributes[cls, name] = look_along(tracer, cls, 0, name)
+    return tracer.class_attributes[cls, name]
 
 
 def look_along(tracer: Tracer, cls: type, start: int, name: str) -> Value | None:
@@ -168,10 +169,16 @@ def _awaits_writes(tracer: Tracer, value: Value) -> bool:
     return any(type(write.target) is tuple and write.target[0] is value for write in tracer.env.writes)
 
 
+@dataclass
+class _AddressKeys:
+    open: set[Value] = field(default_factory=set)  # results of `id()` that are keys, and not yet specialised
+    may_collide: bool = False  # some other key is a number that could be an address
+
+
 def _address_key(tracer: Tracer, address: Value) -> AddressKey:
     assert isinstance(address, Known)
     tracer.env.identify(tracer.addresses[address])
-    tracer.state.setdefault("address keys", set()).add(address)
+    tracer.scratch(_AddressKeys).open.add(address)
     _meet_addresses(tracer, number_is_key=False)
     hashed = AddressKey(address.obj)
     hashed.source = address.source
@@ -180,11 +187,12 @@ def _address_key(tracer: Tracer, address: Value) -> AddressKey:
 
 def _meet_addresses(tracer: Tracer, *, number_is_key: bool) -> None:
     """Once some key is a number that could be an address, the addresses among the keys are specialised."""
-    if number_is_key:
-        tracer.state["a key may be an address"] = True
-    if "a key may be an address" in tracer.state:
-        for address in sorted(tracer.state.pop("address keys", ()), key=repr):
+    keys = tracer.scratch(_AddressKeys)
+    keys.may_collide |= number_is_key
+    if keys.may_collide:
+        for address in sorted(keys.open, key=repr):
             tracer.env.constant(address)
+        keys.open.clear()
 
 
 def _errors_name_only_the_key() -> bool:

@@ -9,20 +9,19 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import GraphBreak, NotPlain, Raised, WillRaise, new_error
+from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.storage import new_dict, new_list
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.guards.sources import Source, call_of, display, literal
 from firesteel.support.interrupts import synchronous
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 
-from firesteel.capture.bytecode import live_slots
-from firesteel.capture.bytecode.instructions import Listing
+from firesteel.capture.bytecode.instructions import Listing, live_slots
+from firesteel.capture.interpreter.retrace import LoopKey
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.support.lines import Stack, UserLine, is_own
 
@@ -83,6 +83,9 @@ class Frame:
         if not self._lines or self._lines[-1].number != line:
             self._lines = (*self.callers, UserLine(code.co_filename, line, code.co_name))
         return self._lines
+
+    def loop_key(self, header: int) -> LoopKey:
+        return self.listing.code.co_qualname, self.listing.code.co_firstlineno, header
 
     def take(self, count: int) -> list[Value]:
         """Pop `count` values, deepest first."""

@@ -9,123 +9,15 @@ from __future__ import annotations
 
 import operator
 import types
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.bytecode import decode
-from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.bytecode.generator_protocol import Suspension, suspension_of
+from firesteel.capture.bytecode.instructions import Instruction, Listing, Op
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, new_error
 from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, new_tuple
-from firesteel.runtime.polyfills.operations import exception_matches, pass_on
+from firesteel.runtime.polyfills.operations import exception_matches
 from firesteel.support.lines import is_own
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
-
-
-class Suspension:
-    """`frame` is `(index, *record)`, a real generator that CPython took over, True while running, or None."""
-
-    __slots__ = ("frame",)
-    frame: Any
-
-
-def proceed(frame: Any, value: Any, error: BaseException | None) -> tuple[Any, Any]:
-    """Run a frame to its next `yield`. Gives what is left of it (None once it returns) and its value."""
-    if type(frame) is tuple:
-        from firesteel.capture.bytecode.resume import suspend
-
-        index, function, handled, *rest = frame
-        listing = decode(function.__code__)
-        slots = len(listing.slot_names)
-        frame = suspend(listing, index, function.__globals__, rest[:slots], rest[slots:], handled)
-    try:
-        return frame, frame.send(value) if error is None else frame.throw(error)
-    except StopIteration as stop:
-        return None, stop.value
-
-
-def advance(state: Suspension, value: Any, error: BaseException | None) -> Any:
-    frame = state.frame
-    if frame is None:
-        if error is not None:
-            pass_on(error)
-        return None
-    if frame is True:
-        raise ValueError("generator already executing")
-    if value is not None and type(frame) is tuple and frame[0] == 0:
-        raise TypeError("can't send non-None value to a just-started generator")
-    state.frame = True
-    try:
-        state.frame, result = proceed(frame, value, error)
-    except BaseException as failure:
-        state.frame = None
-        if isinstance(failure, StopIteration):
-            raise RuntimeError("generator raised StopIteration") from failure
-        raise
-    return result
-
-
-def next_or(state: Suspension, default: Any) -> Any:
-    result = advance(state, None, None)
-    return default if state.frame is None else result
-
-
-def send(state: Suspension, value: Any = None, error: BaseException | None = None) -> Any:
-    result = advance(state, value, error)
-    if state.frame is None:
-        raise StopIteration() if result is None else StopIteration(result)
-    return result
-
-
-def throw(state: Suspension, error: Any, value: Any = None, traceback: Any = None) -> Any:
-    if isinstance(error, type):
-        error = value if isinstance(value, error) else error() if value is None else error(value)
-    return send(state, None, error)
-
-
-def close(state: Suspension) -> None:
-    if state.frame is None:
-        return
-    try:
-        advance(state, None, GeneratorExit())
-    except GeneratorExit:
-        return
-    if state.frame is not None:
-        raise RuntimeError("generator ignored GeneratorExit")
-
-
-def _drive(state: Suspension) -> Generator[Any, Any, Any]:
-    result = None
-    while True:
-        try:
-            value, error = (yield result), None
-        except BaseException as thrown:
-            if state.frame is True:  # dropped while a segment runs its frame
-                raise
-            value, error = None, thrown
-        result = advance(state, value, error)
-        if state.frame is None:
-            return result
-
-
-def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any, Any, Any]:
-    generator: Any = _drive(state)
-    next(generator)
-    if getattr(state, "frame", True) is None:
-        generator.close()
-    generator.__name__, generator.__qualname__ = name, qualname
-    return generator  # type: ignore[no-any-return]
-
-
-def suspension_of(generator: Any) -> Suspension | None:
-    """None for the generators that CPython made."""
-    frame = generator.gi_frame
-    return frame.f_locals["state"] if frame is not None and frame.f_code is _drive.__code__ else None
-
-
-# The tracer's side
 
 _EFFECTLESS = {
     Op.NOP, Op.CONST, Op.POP, Op.COPY, Op.SWAP, Op.BUILD, Op.LOAD_GLOBAL, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT,
@@ -134,13 +26,17 @@ _EFFECTLESS = {
 _TESTS = (exception_matches, operator.truth)
 
 
+class _Generators(list[tuple[Virtual, Listing]]):
+    """The suspension and code of each generator that the trace has made."""
+
+
 def new_generator(tracer: Tracer, frame: Frame) -> Value:
     code = frame.listing.code
     if code in tracer.retrace.dropped_generators:
         reason = f"the generator `{code.co_qualname}` is dropped while a `try` or `with` in it is open"
         raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
     state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
-    tracer.state.setdefault("generators", []).append((state, frame.listing))
+    tracer.scratch(_Generators).append((state, frame.listing))
     renamed = frame.function.fields if type(frame.function) is Virtual else {}
     names = {"__name__": code.co_name, "__qualname__": code.co_qualname}
     fields = {field: renamed.get(field, Const(name)) for field, name in names.items()}
@@ -148,7 +44,7 @@ def new_generator(tracer: Tracer, frame: Frame) -> Value:
         fields = {
             name: tracer.env.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
         }
-    return Virtual(types.GeneratorType, state, **fields)
+    return Virtual(types.GeneratorType, state=state, **fields)
 
 
 def state_of(tracer: Tracer, generator: Value) -> Value:
@@ -158,18 +54,17 @@ def state_of(tracer: Tracer, generator: Value) -> Value:
             hint = "Make the generator inside the compiled function."
             raise GraphBreak("a generator that was made outside compiled code is advanced", hint)
         return state
-    virtual: Value = generator.content
-    return virtual
+    return generator.fields["state"]
 
 
 def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
     """CPython closes a generator the moment that nothing holds it, and only CPython knows that moment."""
-    for state, listing in tracer.state.get("generators", ()):
+    for state, listing in tracer.scratch(_Generators):
         suspended = state.fields["frame"]
         if state in kept or type(suspended) is not Virtual or is_own(listing.code):
             continue
-        index, *record = suspended.content
-        if not _closes_quietly(tracer, Frame.from_record(listing, index.obj, record)):
+        index, *record = tracer.items(suspended).all()
+        if not _closes_quietly(tracer, Frame.from_record(listing, tracer.constant(index), record)):
             tracer.retrace.dropped_generators.add(listing.code)
             tracer.retrace.restart()
 

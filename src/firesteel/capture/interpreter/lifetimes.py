@@ -10,20 +10,15 @@ from __future__ import annotations
 import dis
 import types
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firesteel.capture.interpreter import generators
-from firesteel.capture.interpreter.frames import Frame, Unread
-from firesteel.capture.interpreter.reach import held_by
-from firesteel.capture.interpreter.registry import builds
+from firesteel.capture.bytecode import generator_protocol
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import KnownItems
-from firesteel.capture.interpreter.values import NONE, Known, Symbolic, Value, Virtual, is_const, is_plain
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import Known, Value, held_by, is_const, is_plain
 from firesteel.guards.sources import call_of
 from firesteel.runtime import finalizers
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
-    from firesteel.capture.interpreter.tracer import Tracer
 
 _ENTERS_A_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
@@ -96,7 +91,7 @@ class Lifetimes:
 
     def _has_ended(self, obj: object) -> bool:
         """Whether it is a generator that this trace has run to its end."""
-        state = generators.suspension_of(obj) if type(obj) is types.GeneratorType else None
+        state = generator_protocol.suspension_of(obj) if type(obj) is types.GeneratorType else None
         examined = self.tracer.env.examined() if state else ()
         return any(value.obj is state and is_const(value.fields.get("frame"), None) for value in examined)
 
@@ -104,15 +99,6 @@ class Lifetimes:
 def _has_finalizer(obj: Any) -> bool:
     if type(obj) is not types.GeneratorType:
         return finalizers.has_finalizer(obj)
-    if (state := generators.suspension_of(obj)) is None:
+    if (state := generator_protocol.suspension_of(obj)) is None:
         return obj.gi_frame is not None and _ENTERS_A_HANDLER in obj.gi_code.co_code[::2]
     return type(state.frame) is tuple and _ENTERS_A_HANDLER in state.frame[1].__code__.co_code[::2]
-
-
-@builds(Unread)
-def build_unread(writer: Writer, slot: Virtual) -> str:
-    """Nothing is built for its sake, but it keeps alive what is real anyway."""
-    loose = writer.tracer.lifetimes.loose
-    real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
-    kept = [value for value in real if type(value) is not Symbolic or not is_plain(value.cls)]
-    return f"({writer.names(kept)})" if len(kept) > 1 else writer.name(kept[0] if kept else NONE)

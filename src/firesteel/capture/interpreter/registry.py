@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.frames import Outcome
 
 # A model takes the tracer and the call's arguments as Values. It may return a Frame (from `tracer.call`)
 # as its last act, and a break inside that frame then costs no more than any other.
@@ -20,7 +19,6 @@ _by_name: dict[str, Model] = {}
 _rules: list[Rule] = []
 GETTERS: dict[type, Model] = {}
 SETTERS: dict[type, Model] = {}
-BUILDERS: dict[type, Callable[..., str]] = {}
 
 
 def models(*callables: object) -> Callable[[F], F]:
@@ -66,7 +64,6 @@ def _by_class(table: dict[type, Any]) -> Callable[..., Callable[[F], F]]:
 
 gets = _by_class(GETTERS)  # getter(tracer, obj, name), for the C-level attributes that a class defines
 sets = _by_class(SETTERS)  # setter(tracer, obj, name, value), likewise; ABSENT deletes
-builds = _by_class(BUILDERS)  # builder(writer, virtual) -> variable, for instances of a built-in base
 
 
 def find_model(target: object) -> Model | None:

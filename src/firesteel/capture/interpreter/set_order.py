@@ -8,18 +8,15 @@ and to build the set.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from firesteel.capture.interpreter.exits import Rewind, RunInCPython
-from firesteel.capture.interpreter.keys import AddressKey, TracedKey
-from firesteel.capture.interpreter.storage import KnownTable
+from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, TracedKey
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source, call_of, display, literal
-from firesteel.runtime.polyfills.set_order import Program, is_in_order, replay
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
-    from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.runtime.polyfills.stdlib import Program, is_in_order, replay
 
 SETS = (set, frozenset)
 
@@ -30,6 +27,14 @@ class Operation(NamedTuple):
     operands: tuple[Value, ...]
     step: int
     uses_edited_set: bool  # one from outside, which has yet to get the program's writes
+
+
+@dataclass
+class _History:
+    operations: list[Operation] = field(default_factory=list)
+    guessed: dict[Value, int] = field(
+        default_factory=dict
+    )  # the step that first iterated over a set in a guessed order
 
 
 class Recipe(NamedTuple):
@@ -48,7 +53,7 @@ def note(tracer: Tracer, target: Value, function: Callable[..., Any], *operands:
     if type(target) is Virtual:
         tracer.made_at.setdefault(target, tracer.step)
         edited = any(_is_edited(tracer, operand) for operand in operands)
-        tracer.state.setdefault("set history", []).append(Operation(target, function, operands, tracer.step, edited))
+        tracer.scratch(_History).operations.append(Operation(target, function, operands, tracer.step, edited))
 
 
 def _is_real_set(value: Value) -> bool:
@@ -62,7 +67,7 @@ def _is_edited(tracer: Tracer, value: Value) -> bool:
 def _history(tracer: Tracer, members: Value) -> list[Operation]:
     """The operations that led to a set, with each run of additions joined into one."""
     needed, backwards = {members}, []
-    for operation in reversed(tracer.state.get("set history", ())):
+    for operation in reversed(tracer.scratch(_History).operations):
         if operation.target in needed:
             if operation.uses_edited_set:
                 raise Rewind(operation.step)
@@ -151,7 +156,7 @@ def in_order(tracer: Tracer, members: Value) -> list[Value]:
         return listed
     if sum(type(tracer.key(member)) in (Virtual, Symbolic) for member in listed) >= len(listed) - 1:
         # They hash by addresses that they have yet to get, so eager might give any order.
-        tracer.state.setdefault(("guessed order", members), tracer.step)
+        tracer.scratch(_History).guessed.setdefault(members, tracer.step)
         return listed
     return left_in_order(tracer, members, listed)
 
@@ -186,16 +191,16 @@ def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> Non
         raise RunInCPython
 
 
-def rebuilding(writer: Writer, members: Virtual) -> str:
-    """An expression that builds a set."""
-    tracer = writer.tracer
-    if (step := tracer.state.get(("guessed order", members))) is not None:
+def check_order_is_known(tracer: Tracer, members: Virtual) -> None:
+    """Rewind if the program has iterated over a set in a guessed order, which the real set might contradict."""
+    if (step := tracer.scratch(_History).guessed.get(members)) is not None:
         raise Rewind(step)
-    if writer.building.count(members) > 1:  # a member leads back to it
-        tracer.make_for_real(members)
+
+
+def recipe_for(tracer: Tracer, members: Virtual) -> Recipe:
+    """Return the operations that build a virtual set after the segment's writes."""
     history = _history(tracer, members)
     for operation in history:
         if any(_is_edited(tracer, operand) for operand in operation.operands):
             raise Rewind(operation.step)
-    program, result, inputs = _recipe(history, members)
-    return f"{writer.spell(replay)}({program}, {result}, {writer.names(inputs)})"
+    return _recipe(history, members)

@@ -6,27 +6,17 @@ on what the program looked at: appending to a growing list assumes nothing about
 
 from __future__ import annotations
 
-import types
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
-from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence, Sized
+from typing import Any
 
-from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
-from firesteel.capture.interpreter.keys import TracedKey, is_traced
+from firesteel.capture.interpreter.environment import Environment, Moment
+from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, is_plain
+from firesteel.capture.interpreter.values import Const, Known, Storage, Value, Virtual
 from firesteel.guards.sources import Source, literal
-from firesteel.runtime.polyfills.operations import NULL
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.environment import Moment
-    from firesteel.capture.interpreter.tracer import Tracer
-
-Entry = tuple[Value, Value]
 
 
-class Items:
+class Items(Storage):
     """The items of a list or a deque, or of a known tuple or range."""
 
     version = 0  # counts the changes that move items, which end an iteration over a deque
@@ -37,6 +27,9 @@ class Items:
     def all(self) -> list[Value]:
         """Every item. Do not change the list; use `edit` for that."""
         return self._items
+
+    def held(self) -> list[Value]:
+        return self.all()
 
     def edit(self) -> list[Value]:
         self.version += 1
@@ -81,7 +74,7 @@ class ConstantItems(Items):
         self.real = real
 
     def all(self) -> list[Value]:
-        _check_size(self.real)
+        check_size(self.real)
         return [Const(item) for item in self.real]
 
     def at(self, position: int) -> Value | None:
@@ -92,9 +85,9 @@ class ConstantItems(Items):
 
 
 class KnownItems(Items):
-    def __init__(self, tracer: Tracer, owner: Known, base: Any) -> None:
+    def __init__(self, env: Environment, owner: Known, base: Any) -> None:
         super().__init__()  # until loaded, only what the program appended
-        self.env, self.owner, self.base = tracer.env, owner, base
+        self.env, self.owner, self.base = env, owner, base
         self.loaded = self.changed = False
         self.moments: list[Moment] = []  # of the changes
         self.dropped: list[int] = []  # the ends, 0 or -1, from which items were popped; `real` is what is left
@@ -116,7 +109,7 @@ class KnownItems(Items):
 
     def all(self) -> list[Value]:
         if not self.loaded:
-            _check_size(self.real)
+            check_size(self.real)
             self.loaded, self.real = True, list(self.real)  # a copy, which no other thread changes
             self.env.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
@@ -211,248 +204,10 @@ class KnownItems(Items):
         return self.env.known(self.real[position], self.source.item(position))
 
 
-class Table:
-    """The entries of a dict in order, or the members of a set."""
-
-    version = 0  # counts the keys that came or went
-    complete = True  # it holds all of its entries
-
-    def __init__(self, tracer: Tracer, entries: Iterable[Entry] = ()) -> None:
-        self.tracer = tracer
-        self._entries: dict[Hashable, Entry] = {}
-        self.traced_since: int | None = None  # the step that put in the first key with a `__hash__` of the user's
-        for key, value in entries:
-            self.set(key, value)
-
-    def get(self, key: Value) -> Value | None:
-        entry = self._entries.get(self._place(key))
-        return entry and entry[1]
-
-    def set(self, key: Value, value: Value = NONE) -> None:
-        hashed = self._place(key)
-        if self.traced_since is None and is_traced(hashed):
-            self.traced_since = self.tracer.step
-        size = len(self._entries)
-        self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
-        self.version += len(self._entries) - size
-
-    def delete(self, key: Value) -> None:
-        """Remove a key that is there."""
-        del self._entries[self._place(key)]
-        self.version += 1
-
-    def entries(self) -> list[Entry]:
-        return list(self._entries.values())
-
-    def length(self) -> Value:
-        return Const(len(self._entries))
-
-    def _place(self, key: Value) -> Hashable:
-        """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
-        hashed = self.tracer.key(key)
-        traced = is_traced(hashed)
-        if (traced or self.traced_since is not None) and hashed not in self._entries:
-            for place, (other, _) in self._entries.items():
-                if is_traced(place) != traced and TracedKey(self.tracer, other) == TracedKey(self.tracer, key):
-                    return place
-        return hashed
-
-
-class KnownTable(Table):
-    """`base` is dict, OrderedDict, set or frozenset; or `type`, for the namespace of a class."""
-
-    def __init__(self, tracer: Tracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
-        super().__init__(tracer)
-        self.env, self.owner, self.base, self.real, self.source = tracer.env, owner, base, real, source
-        self.complete = False
-        self.read_whole = False  # in a way that no list of constant keys describes
-        self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
-        self.edits: list[tuple[Value, Value | None]] = []  # None deletes
-        self.moments: list[Moment] = []  # of the edits
-        self._pending: dict[Hashable, Value | None] = {}  # the edits so far, by key, while incomplete
-        self._digested = 0
-
-    def get(self, key: Value) -> Value | None:
-        if not self.complete:
-            if self._is_open(key) and not self.edits:
-                assert isinstance(key, Known)
-                self.read_whole = True
-                return self._look_up(key.obj, key.source)
-            if self._digest() and _is_literal(hashed := self.tracer.key(key)):
-                if hashed in self._pending:
-                    return self._pending[hashed]
-                if hashed not in self.read:
-                    self.read[hashed] = self._look_up(hashed, self.env.spell(hashed))
-                return self.read[hashed]
-            self._load()
-        return super().get(key)
-
-    def set(self, key: Value, value: Value = NONE) -> None:
-        if self.complete:
-            self.env.loosen(super().get(key))
-            super().set(key, value)
-        elif not self._is_open(key) and is_traced(self.tracer.key(key)):
-            raise RunInCPython  # its `__eq__` meets keys that have not been read, and may fail on them
-        self._edit(key, value)
-
-    def delete(self, key: Value) -> None:
-        if self.complete:
-            for part in self._entries[self._place(key)]:
-                self.env.loosen(part)
-            super().delete(key)
-        else:
-            self.env.loosen(key)
-        self._edit(key, None)
-
-    def written(self) -> list[Value]:
-        """The keys and values that the edits have put in, and that no later one has plainly replaced."""
-        if self.complete:
-            return [part for entry in super().entries() for part in entry]
-        last = {key.obj if type(key) is Const else key: (key, value) for key, value in self.edits}
-        return [part for key, value in last.values() if value is not None for part in (key, value)]
-
-    def entries(self) -> list[Entry]:
-        self._load()
-        return super().entries()
-
-    def length(self) -> Value:
-        if self.complete or self.edits or self.source is None:
-            return Const(len(self.entries()))
-        self.read_whole = True
-        return self.env.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
-
-    def source_at(self, key: Value) -> Source | None:
-        """That of the value which a lookup of `key` found, if there was one."""
-        if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
-            return None
-        keys = [key.source] if isinstance(key, Known) else []
-        keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.env.is_settled(key) else []
-        sources = map(self.source.item, keys)
-        return next((source for source in sources if self.env.value_at(source)), None)
-
-    def guard_order(self) -> None:
-        """Of a set of strings, all of whose entries have been read."""
-        if self.source is not None and all(type(key) is str for key in self.real):
-            listed = Source("tuple({})", self._call("__iter__", "{}"))
-            self.env.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
-
-    def _edit(self, key: Value, value: Value | None) -> None:
-        if not self.complete and self.source is not None and self.base is not set:
-            self.env.loosen(self._replaced(key, self.source))
-        self.edits.append((key, value))
-        self.moments.append(self.env.now())
-        self.tracer.note_edit(self)
-
-    def _replaced(self, key: Value, source: Source) -> Value | None:
-        """What the real table holds under `key`, with no guard on whether it has that key."""
-        if not isinstance(key, (Const, Known)):
-            return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
-        if type(key) is Const and key.obj in self.read:
-            return self.read[key.obj]
-        held = self._call("get", "{}.get({})", self.env.source_of(key))
-        return self.env.known(self._method("get")(key.obj), held)
-
-    def _is_open(self, key: Value) -> bool:
-        """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
-        if type(key) is not Known or self.env.is_settled(key) or self.source is None:
-            return False
-        cls = self.env.type_of(key)
-        return is_plain(cls) or self.tracer.hashes_by_identity(cls)
-
-    def _digest(self) -> bool:
-        """Index the edits by key, specialising on those keys now that it matters. False if one is no literal."""
-        for key, value in self.edits[self._digested :]:
-            if not _is_literal(hashed := self.tracer.key(key)):
-                return False
-            self._pending[hashed] = value
-            self._digested += 1
-        return True
-
-    def _look_up(self, key: object, key_source: Source) -> Value | None:
-        present = self._method("__contains__")(key)
-        is_set = self.base in (set, frozenset)
-        if self.source is None:
-            if not present or is_set:
-                return NONE if present else None
-            self.env.spelled_as(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
-            return Const(self.real[key])
-        if not present or is_set or not self._is_exact():
-            test = self._call("__contains__", "({1} in {0})", key_source)
-            self.env.guard("{}" if present else "not {}", test)
-        if not present or is_set:
-            return NONE if present else None
-        return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
-
-    def _load(self) -> None:
-        if self.complete:
-            return
-        # In one step, which no other thread can come between.
-        is_set = self.base in (set, frozenset)
-        pairs = list(zip(self._method("__iter__")(), repeat(None)) if is_set else self._method("items")())
-        _check_size(pairs)
-        real_keys = [key for key, _ in pairs]
-        keys: list[Value] = [Const(key) for key in real_keys]
-        if self.source is not None:
-            listed = Source("tuple({})", self._call("__iter__", "{}"))
-            if not real_keys:
-                self.env.guard("not {}", self._call("__len__", "{}"))
-            elif is_set and all(type(key) is str for key in real_keys):
-                # Their order differs from process to process, so it is assumed only if the program sees it.
-                self.env.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
-            elif all(type(key) is str for key in real_keys):
-                self.env.guard("{} == {}", listed, literal(tuple(real_keys)))
-            else:
-                self.env.guard(f"len({{}}) == {len(keys)}", listed)
-                keys = [self.env.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
-        for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
-            super().set(key, NONE if is_set else self._original(key, obj, position))
-        self.complete = self.read_whole = True
-        for key, value in self.edits:
-            if value is None:
-                super().delete(key)
-            else:
-                super().set(key, value)
-
-    def _original(self, key: Value, obj: object, position: int) -> Value:
-        if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
-            values = Source("tuple({})", self._call("values", "{}.values()"))
-            return self.env.known(obj, values.item(position))
-        if self.source is None:
-            return Const(obj)
-        return self.env.known(obj, self._call("__getitem__", "{}[{}]", self.env.source_of(key)))
-
-    def _is_exact(self) -> bool:
-        return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
-
-    def _method(self, name: str) -> Callable[..., Any]:
-        """The built-in behaviour, whatever a subclass overrides."""
-        method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
-        return method.__get__(self.real)
-
-    def _call(self, name: str, short: str, *operands: Source) -> Source:
-        assert self.source is not None
-        if self._is_exact():
-            return self.source if short == "{}" else Source(short, self.source, *operands)
-        template = f"{{}}.{name}({', '.join(['{}'] * (1 + len(operands)))})"
-        return Source(template, self.env.spell(self.base), self.source, *operands)
-
-
-def _check_size(real: Sized) -> None:
+def check_size(real: Sized) -> None:
     if len(real[: MAX_ITEMS + 1] if type(real) is range else real) > MAX_ITEMS:
         raise GraphBreak(f"all of a container of more than {MAX_ITEMS} items is needed at once")
 
 
-def _is_literal(key: Hashable) -> bool:
-    return all(map(_is_literal, key)) if type(key) is tuple else is_plain(type(key)) and key is not NULL
-
-
 def new_list(items: Iterable[Value] = (), cls: type = list) -> Virtual:
     return Virtual(cls, Items(items))
-
-
-def new_dict(tracer: Tracer, entries: Iterable[Entry] = (), cls: type = dict) -> Virtual:
-    return Virtual(cls, Table(tracer, entries))
-
-
-def new_keywords(tracer: Tracer, keywords: dict[str, Value]) -> Virtual:
-    return new_dict(tracer, [(Const(name), value) for name, value in keywords.items()])

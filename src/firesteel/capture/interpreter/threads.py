@@ -6,18 +6,16 @@ While the process has one thread, nobody can, and a guard says so. Otherwise the
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.exits import RunInCPython
-from firesteel.capture.interpreter.storage import KnownItems, KnownTable
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
-from firesteel.guards.sources import Source, call_of
+from firesteel.capture.interpreter.hash_tables import KnownTable
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import Const, Known, Value, is_plain
+from firesteel.guards.sources import call_of
 from firesteel.runtime.polyfills.stdlib import is_only_thread
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 # Each of these reads and changes a container in one step, which no other thread can come between.
 _ATOMIC = {
@@ -62,77 +60,11 @@ def _takes_or_moves(tracer: Tracer, method: Any, args: Sequence[Value]) -> bool:
         table, key = tracer.table(container), operands[0]
         if not (isinstance(table, KnownTable) and is_plain(tracer.env.type_of(key))):
             return True
-        if any(_place(key) == _place(written) for written, _ in table.edits):
+        if any(place_of(key) == place_of(written) for written, _ in table.edits):
             return False
         return (table.get(key) is None) == (method.__name__ == "setdefault")
     return True
 
 
-def _place(key: Value) -> Any:
+def place_of(key: Value) -> Any:
     return key.obj if type(key) is Const else key
-
-
-class Change(NamedTuple):
-    moment: Moment
-    place: Any
-    value: Value | None = None
-    old: Source | None = None  # of what the place held, if that is known
-
-
-def _changes(tracer: Tracer) -> Iterator[Change]:
-    """The writes to what other threads may see."""
-    env = tracer.env
-    for table in tracer.edited:
-        for (key, value), moment in zip(table.edits, table.moments, strict=True):
-            held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
-            fills_a_cache = held is None and not _is_plain(value)
-            if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
-                yield Change(moment, (table, _place(key)), value, table.source_at(key))
-    for owner in env.examined():
-        if isinstance(owner.content, KnownItems) and owner.content.is_modified and not is_local(owner):
-            yield from (Change(moment, object()) for moment in owner.content.moments)
-    for write in env.writes:
-        if type(write.target) is tuple and not is_local(owner := write.target[0]):
-            yield Change(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
-
-
-def _is_plain(value: Value | None) -> bool:
-    return isinstance(value, (Const, Known)) and is_plain(type(value.obj))
-
-
-def last_urgent_write(tracer: Tracer, *, may_split_graph: bool) -> int | None:
-    """The step of the last write that must not wait for the graph's end, if other threads are there to see it.
-
-    Any write ahead of all tensor work is urgent. Later ones are put off, as if this thread had been held up. Only a
-    ticket that the graph uses, and a flag that would never show, are worth a split; once, so that no graph crumbles.
-    """
-    graph, retrace = tracer.graph, tracer.retrace
-    work = [at for at, step in enumerate(graph.steps) if not (step.optional or graph.state.is_change(step))]
-    changes = sorted(_changes(tracer), key=lambda change: change.moment) if work else []
-    last = {change.place: change for change in changes}
-    if is_told := retrace.compiling and retrace.asked_compiling:
-        # Under that flag, libraries keep a thread's own state in shared objects and put it back. It must not show.
-        changes = [change for change in changes if last[change.place] is change]
-    changes = [change for change in changes if type(change.value) is not Symbolic and not _is_put_back(change)]
-    urgent = [change for change in changes if change.moment.steps <= work[0]][-1:]
-    if may_split_graph and not is_told:
-        between = [change for change in changes if work[0] < change.moment.steps <= work[-1]]
-        urgent += [change for change in between if _is_passing_flag(change, last) or _is_ticket(tracer, change)][:1]
-    return urgent[-1].moment.step if urgent and not is_alone(tracer) else None
-
-
-def _is_put_back(change: Change) -> bool:
-    return type(change.value) is Known and change.value.source == change.old
-
-
-def _is_passing_flag(change: Change, last: dict[Any, Change]) -> bool:
-    is_flag = type(change.value) is Const and type(change.value.obj) is bool
-    return is_flag and last[change.place].moment.steps > change.moment.steps
-
-
-def _is_ticket(tracer: Tracer, change: Change) -> bool:
-    """Whether it updates a number, which the graph takes only afterwards."""
-    if type(change.value) is not Known or change.old is None or not change.value.source.depends_on(change.old):
-        return False
-    inputs = enumerate(tracer.graph.inputs.all.values())
-    return next((at >= change.moment.inputs for at, given in inputs if given.source.depends_on(change.old)), False)

@@ -4,100 +4,131 @@ from __future__ import annotations
 
 import itertools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeVar, cast
+
+import torch
 
 from firesteel.capture.bytecode.instructions import Instruction
-from firesteel.capture.interpreter import calls, containers, folding, limits
+from firesteel.capture.interpreter import limits
 from firesteel.capture.interpreter.environment import Environment, Moment
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind
+from firesteel.capture.interpreter.exits import GraphBreak, Rewind, RunEagerly
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.lifetimes import Lifetimes
-from firesteel.capture.interpreter.opcodes import HANDLERS, Returned
-from firesteel.capture.interpreter.reach import parts, reachable
+from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.registry import Model
 from firesteel.capture.interpreter.retrace import RetraceState
-from firesteel.capture.interpreter.storage import Items, KnownItems, KnownTable, Table
-from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, is_const
-from firesteel.capture.tensors.recording.tensor_tracer import Recorder
+from firesteel.capture.interpreter.storage import Items, KnownItems
+from firesteel.capture.interpreter.values import (
+    DONE,
+    NONE,
+    Const,
+    Known,
+    Symbolic,
+    Value,
+    Virtual,
+    is_const,
+    parts,
+    reachable,
+)
 from firesteel.guards.sources import Source
-from firesteel.report import trace_logs
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import Stack
-
-if TYPE_CHECKING:
-    from firesteel.capture.builtins.real_iterators import Progress
 
 T = TypeVar("T")
 
 
-class Tracer:
+SEQUENCES = (tuple, list, torch.Size)
+
+
+class GraphRecorder(Protocol):
+    """The part of the graph's recorder that the interpreter needs: its size, and its symbolic numbers."""
+
+    size: int
+
+    def as_known(self, number: Symbolic) -> Value: ...
+    def specialise(self, value: Symbolic) -> Any: ...
+    def operate(self, function: Callable[..., Any], *operands: Value) -> Value | None: ...
+
+
+class Tracer(ABC):
+    """The state of one attempt, and the interface that models are written against.
+
+    Models, calls and the eval loop are mutually recursive. The abstract methods keep that out of the imports.
+    """
+
+    env: Environment
+    graph: GraphRecorder
+
     def __init__(self, retrace: RetraceState) -> None:
         self.retrace = retrace
         self.frames: list[Frame] = []
-        self._moments = itertools.count()
-        self.lifetimes = Lifetimes(self)
-        self.env: Environment = Environment(self.stack, self.now, self.lifetimes.loosen)
-        self.graph = Recorder(self)
         self.step = 0  # outermost instructions begun; those of a nested run belong to one such step
         self.work = 0  # all instructions since the graph last grew
+        self.serials = itertools.count(1)  # order the writes, and tell apart sources that would otherwise be equal
         self.raised_at: dict[Value, int] = {}  # the step that raised each virtual exception
-        self.loosely_worded: set[Value] = set()  # those that a model raised in place of a builtin
-        self.made_at: dict[Value, int] = {}  # the step that made each virtual object that may need CPython to
-        self.addresses: dict[Value, Value] = {}  # the real object of each number that `id()` gave
+        self.loosely_worded: set[Value] = set()  # those that a polyfill raised, whose text may not be CPython's
+        self.made_at: dict[Value, int] = {}  # the step that made each virtual object that may have to be real
+        self.addresses: dict[Value, Value] = {}  # the real object behind each result of `id()`
         self.edited: dict[KnownTable, None] = {}
-        self.stepped: dict[Value, Progress] = {}  # the real iterators that were advanced
         self.namespaces: dict[type, Table] = {}
+        self.pinned_mros: set[type] = set()
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
-        self.logger = trace_logs.trace_logger()  # None unless a log asks for each step
-        self.state: dict[Hashable, Any] = {}
-        self.serials = itertools.count(1)  # tell apart sources that would otherwise be equal
+        self._scratch: dict[type, object] = {}
 
     def scratch(self, record: type[T]) -> T:
         """Return this trace's one instance of `record`, in which a model keeps state of its own."""
-        if record not in self.state:
-            self.state[record] = record()
-        return cast(T, self.state[record])
+        if record not in self._scratch:
+            self._scratch[record] = record()
+        return cast(T, self._scratch[record])
 
-    def close(self) -> None:
-        """Let go of the user's objects now. The tracer is full of cycles, which would keep them until a collection."""
-        self.env.close()
-        for part in (self.graph, self.lifetimes, self):
-            vars(part).clear()
+    @abstractmethod
+    def advance(self, floor: int = 0) -> Value | None:
+        """Run one instruction. Return the result once the frame at `floor` returns; its errors escape as Raised."""
+
+    @abstractmethod
+    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome: ...
+
+    @abstractmethod
+    def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        """Trace a function's own code, whatever model is registered for it."""
+
+    @abstractmethod
+    def constant(self, value: Value) -> Any:
+        """Specialise on a value: a number (a symbolic size too), string, class, or tuple or list of such."""
+
+    @abstractmethod
+    def items(self, value: Value) -> Items:
+        """Return the storage of a tuple, list, deque or range, or of an instance of a subclass."""
+
+    @abstractmethod
+    def table(self, value: Value) -> Table:
+        """Return the storage of a dict or set, or of an instance of a subclass."""
+
+    @abstractmethod
+    def key(self, value: Value) -> Hashable:
+        """Return an object that hashes and compares as `value` would."""
+
+    @abstractmethod
+    def hashes_by_identity(self, cls: type) -> bool: ...
+
+    @abstractmethod
+    def class_attribute(self, cls: type, name: str) -> Value | None:
+        """Look `name` up along the MRO of `cls`, applying no descriptor."""
+
+    @abstractmethod
+    def released(self) -> list[Known]:
+        """Return the real objects that the program has dropped, and that the segment still keeps alive."""
+
+    @abstractmethod
+    def now(self) -> Moment: ...
 
     # Running
 
-    def advance(self, floor: int = 0) -> Value | None:
-        """Run one instruction. Give the result once the frame at `floor` returns; its errors escape as Raised."""
-        frame = self.frames[-1]
-        instruction = frame.listing.instructions[frame.index]
-        frame.index += 1
-        self.work += 1
-        if self.logger:
-            code, depth = frame.listing.code, len(frame.callers)
-            self.logger.step(code, instruction.origin, instruction.line, depth, self.graph.size)
-        try:
-            outcome = HANDLERS[instruction.op](self, frame, instruction)
-        except Raised as raised:
-            self._unwind(raised, floor)
-            return None
-        if outcome is None:
-            return None
-        if type(outcome) is Frame:
-            self.enter(outcome)
-            return None
-        if type(outcome) is Returned:
-            self.frames.pop()
-            if len(self.frames) == floor:
-                return outcome.value
-            outcome = outcome.value
-        assert isinstance(outcome, Value), (instruction, outcome)
-        self.frames[-1].stack.append(outcome)
-        return None
-
     def enter(self, frame: Frame) -> None:
-        limits.check_depth(self)
+        if len(self.frames) >= limits.MAX_DEPTH:
+            raise GraphBreak(f"calls nest more than {limits.MAX_DEPTH} deep", "Write the recursion as a loop.")
         if self.frames:
             frame.callers = self.frames[-1].lines()
             if frame.handled is NONE and not frame.is_generator:
@@ -119,8 +150,13 @@ class Tracer:
         floor = len(self.frames)
         self.enter(outcome)
         while (result := self.advance(floor)) is None:
-            limits.check_nested_work(self)
+            self.check_work()
         return result
+
+    def check_work(self) -> None:
+        if self.work > limits.MAX_WORK:
+            reason = f"more than {limits.MAX_WORK} instructions run without a tensor operation"
+            raise RunEagerly(reason, "Move the pure Python work out of the compiled function.")
 
     def note_raise(self, error: Virtual, handled: Value) -> None:
         """Make the exception that is being handled the context of `error`, without closing a cycle."""
@@ -147,15 +183,6 @@ class Tracer:
         """Trace again, and leave it to CPython to make this object."""
         raise Rewind(self.made_at[value])
 
-    def _unwind(self, raised: Raised, floor: int) -> None:
-        if type(raised.error) is Virtual and raised.error not in self.raised_at:
-            self.note_raise(raised.error, self.handled)
-        while len(self.frames) > floor:
-            if self.frames[-1].catch(raised.error):
-                return
-            self.frames.pop()
-        raise raised
-
     @property
     def instruction(self) -> Instruction:
         """The one that runs next."""
@@ -165,22 +192,11 @@ class Tracer:
     def stack(self) -> Stack:
         return self.frames[-1].lines() if self.frames else ()
 
-    def now(self) -> Moment:
-        graph = self.graph
-        return Moment(next(self._moments), self.step, len(graph.steps), graph.has_inputs and len(graph.inputs.all))
-
     # The object protocol
-
-    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome:
-        return calls.call(self, callee, args, kwargs or {})
-
-    def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
-        """Trace a function, whatever model is registered for it."""
-        return calls.inline(self, function if isinstance(function, Value) else Const(function), args, kwargs)
 
     def apply(self, function: Callable[..., Any], /, *args: Value) -> Value:
         """Trace a call of a real function to its end, such as `apply(len, x)` or `apply(operator.add, a, b)`."""
-        return self.run(calls.call(self, Const(function), args, {}))
+        return self.run(self.call(Const(function), args))
 
     def attribute(self, obj: Value, name: str) -> Value:
         return self.apply(getattr, obj, Const(name))
@@ -188,17 +204,13 @@ class Tracer:
     def truth(self, value: Value) -> bool:
         return bool(self.constant(self.apply(operator.truth, value)))
 
-    def constant(self, value: Value) -> Any:
-        """Specialise on a value: a number (a symbolic size too), string, class, or tuple or list of such."""
-        return folding.constant(self, value)
-
     def compute(self, obj: object, template: str, *operands: Value) -> Known:
         """A value that each call works out afresh, ahead of the graph, from real operands. `obj` is today's."""
         return self.env.found(obj, Source(template, *map(self.env.source_of, operands)))
 
     def unpack(self, iterable: Value) -> list[Value]:
         """The items of any iterable."""
-        if self.env.type_of(iterable) in containers.SEQUENCES:
+        if self.env.type_of(iterable) in SEQUENCES:
             return list(self.items(iterable).all())
         iterator, items = self.apply(operations.loop_over, iterable), []
         while not is_const(item := self.apply(operations.step, iterator), DONE.obj):
@@ -207,32 +219,21 @@ class Tracer:
                 raise GraphBreak(f"an iterable of more than {limits.MAX_ITEMS} items is consumed at once")
         return items
 
-    def items(self, sequence: Value) -> Items:
-        """The storage of a tuple, list, deque or range, or of an instance of a subclass."""
-        return containers.items(self, sequence)
+    def known_sequences(self) -> list[KnownItems]:
+        """Return the storage of each sequence from outside that the trace has used."""
+        return [value.content for value in self.env.examined() if isinstance(value.content, KnownItems)]
 
-    def table(self, mapping: Value) -> Table:
-        """The storage of a dict or set, or of an instance of a subclass."""
-        return containers.table(self, mapping)
-
-    def key(self, value: Value) -> Hashable:
-        """Something that hashes and compares as `value` would."""
-        return containers.key(self, value)
-
-    def hashes_by_identity(self, cls: type) -> bool:
-        return containers.hashes_by_identity(self, cls)
-
-    def class_attribute(self, cls: type, name: str) -> Value | None:
-        """What the MRO of `cls` holds under `name`, with no descriptor applied."""
-        if (cls, name) not in self.class_attributes:
-            self.class_attributes[cls, name] = containers.look_along(self, cls, 0, name)
-        return self.class_attributes[cls, name]
+    def modified_sequences(self) -> list[KnownItems]:
+        return [items for items in self.known_sequences() if items.is_modified]
 
     def footprint(self, values: Iterable[Value]) -> object:
         """Something that changes with each write to an object from outside, or to one that `values` lead to."""
-        lists = [value.content for value in self.env.examined() if isinstance(value.content, KnownItems)]
         outside = len(self.env.writes), sum(len(table.edits) for table in self.edited)
-        return outside, sum(items.version for items in lists), [parts(made) for made in reachable(values)]
+        return (
+            outside,
+            sum(items.version for items in self.known_sequences()),
+            [parts(made) for made in reachable(values)],
+        )
 
     def note_edit(self, table: KnownTable) -> None:
         self.edited[table] = None

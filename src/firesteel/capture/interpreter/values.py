@@ -14,11 +14,19 @@ from firesteel.guards.sources import SPELLINGS, Source
 from firesteel.runtime.polyfills.operations import EXHAUSTED, NULL
 
 
+class Storage:
+    """The mutable contents of a container, or the position of an iterator over one."""
+
+    def held(self) -> list[Value]:
+        """Return the values that a virtual object with this storage keeps alive."""
+        return []
+
+
 class Value:
     """`content` holds a container's items or a model's own state; `fields` holds slots and C-level attributes."""
 
     __slots__ = ("content", "fields")
-    content: Any
+    content: tuple[Value, ...] | Storage | None
     fields: dict[str, Value]
 
 
@@ -58,7 +66,7 @@ class Virtual(Value):
     __slots__ = ("cls",)
     __match_args__ = ("cls",)
 
-    def __init__(self, cls: type, content: Any = None, /, **fields: Value) -> None:
+    def __init__(self, cls: type, content: tuple[Value, ...] | Storage | None = None, /, **fields: Value) -> None:
         self.cls, self.content, self.fields = cls, content, fields
 
     def __repr__(self) -> str:
@@ -122,3 +130,23 @@ def new_tuple(items: Iterable[Value], cls: type = tuple) -> Virtual:
 
 def is_const(value: object, obj: object) -> bool:
     return type(value) is Const and value.obj is obj
+
+
+def parts(value: Virtual) -> list[Value]:
+    """Return the values that a virtual object refers to directly."""
+    content = value.content or ()
+    return [*value.fields.values(), *(content if isinstance(content, tuple) else content.held())]
+
+
+def held_by(roots: Iterable[Value]) -> list[Value]:
+    """The roots, and all that the virtual objects among them lead to."""
+    pending, found = list(roots), dict[Value, None]()
+    while pending:
+        if (value := pending.pop()) not in found:
+            found[value] = None
+            pending += parts(value) if type(value) is Virtual else ()
+    return list(found)
+
+
+def reachable(roots: Iterable[Value]) -> list[Virtual]:
+    return [value for value in held_by(roots) if type(value) is Virtual]

@@ -8,7 +8,8 @@ import gc
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from firesteel.runtime.polyfills.operations import MISSING
@@ -61,3 +62,30 @@ def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
         return None
     _, (items,), *position = iterator.__reduce__()
     return items, (position and position[0]) or 0, items if mapping is None else mapping
+
+
+# The order of sets
+
+Program = tuple[tuple[int, ...], ...]  # each step is the register of a function, then those of its arguments
+
+
+def replay(program: Program, result: int, *inputs: Any) -> Any:
+    """Run the operations that made a set. The registers are the inputs, followed by the result of each step."""
+    registers = list(inputs)
+    for function, *operands in program:
+        registers.append(registers[function](*[registers[operand] for operand in operands]))
+    return registers[result]
+
+
+def dict_of(keys: tuple[Any, ...]) -> dict[Any, None]:
+    return dict.fromkeys(keys)
+
+
+def ordered_dict_of(keys: tuple[Any, ...]) -> dict[Any, None]:
+    return OrderedDict.fromkeys(keys)
+
+
+def is_in_order(members: Collection[Any], expected: tuple[Any, ...]) -> bool:
+    base: Any = set if isinstance(members, set) else frozenset
+    pairs = zip(base.__iter__(members), expected, strict=True)
+    return all(member is other or {member} == {other} for member, other in pairs)

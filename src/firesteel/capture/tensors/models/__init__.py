@@ -6,6 +6,7 @@ from firesteel.capture.tensors.models import (
     allowed,
     constructors,
     higher_order_ops,
+    module_calls,
     numpy_arrays,
     symbolic_forms,
     tensor_queries,

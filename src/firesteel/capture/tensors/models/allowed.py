@@ -16,7 +16,7 @@ from firesteel.capture.interpreter.values import Value
 from firesteel.torch_api.compiler_marks import is_allowed_in_graph
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 @rule
@@ -27,7 +27,7 @@ def allowed_function(target: Any) -> Model | None:
     return functools.partial(_call, target) if is_marked else None
 
 
-def _call(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _call(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
     # The next attempt must not go inside again, or the segment would be guarded on all that the function reads.
     refused, floor = tracer.retrace.refused_calls, len(tracer.frames)

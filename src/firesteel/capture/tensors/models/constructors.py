@@ -16,10 +16,10 @@ from firesteel.capture.tensors.recording.symbolic_numbers import is_changing
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
-def _describe(cls: type, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _describe(cls: type, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     if cls is torch.finfo and not (args or kwargs):
         args = (Const(tracer.graph.state.initial(torch.get_default_dtype)),)
     positional, named = constant_arguments(tracer, args, kwargs)
@@ -34,13 +34,13 @@ for _cls in (torch.finfo, torch.iinfo, torch.device):
 
 
 @models(torch.from_numpy)
-def from_numpy(tracer: Tracer, array: Value) -> Value:
+def from_numpy(tracer: TorchTracer, array: Value) -> Value:
     if not is_array(tracer.env.type_of(array)):
         raise RunInCPython
     return record(tracer, torch.Tensor.detach, (from_array(tracer, array),))
 
 
-def _is_computed(tracer: Tracer, data: Value) -> bool:
+def _is_computed(tracer: TorchTracer, data: Value) -> bool:
     """Whether there are tensors, or numbers that the graph computes, among the elements."""
     if tracer.env.type_of(data) in (list, tuple, torch.Size):
         return any(is_tensor(tracer, item) or _is_computed(tracer, item) for item in tracer.items(data).all())
@@ -71,14 +71,14 @@ def _assembled(data: Any, dtype: torch.dtype | None = None, device: Any = None) 
 
 
 @models(torch.as_tensor)
-def as_tensor(tracer: Tracer, data: Value, *args: Value, **options: Value) -> Value:
+def as_tensor(tracer: TorchTracer, data: Value, *args: Value, **options: Value) -> Value:
     if _is_computed(tracer, data):
         return tracer.run(tracer.inline(_assembled, data, *args, **options))
     return record(tracer, torch.as_tensor, (data, *args), options)
 
 
 @models(torch.tensor)
-def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
+def tensor(tracer: TorchTracer, data: Value, **options: Value) -> Value:
     if options.keys() <= {"dtype", "device"} and _is_computed(tracer, data):
         return tracer.run(tracer.inline(_assembled, data, **options))
     if is_array(tracer.env.type_of(data)):
@@ -87,13 +87,13 @@ def tensor(tracer: Tracer, data: Value, **options: Value) -> Value:
 
 
 @models(torch.autograd.Variable)
-def variable(tracer: Tracer, data: Value = NONE, requires_grad: Value = NONE, **older: Value) -> Value:
+def variable(tracer: TorchTracer, data: Value = NONE, requires_grad: Value = NONE, **older: Value) -> Value:
     if older or not is_tensor(tracer, data) or tracer.truth(requires_grad):
         raise RunInCPython
     return record(tracer, torch.Tensor.detach, (data,))
 
 
-def _legacy(constructor: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _legacy(constructor: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
     if kwargs or any(tracer.env.is_instance(arg, torch.Tensor) for arg in args):
         raise RunInCPython
@@ -114,7 +114,7 @@ for _constructor in (torch.Tensor, *LEGACY_TYPES):
 
 
 @models(type(torch.FloatTensor).__instancecheck__)
-def is_of_legacy_type(tracer: Tracer, cls: Value, instance: Value) -> Value:
+def is_of_legacy_type(tracer: TorchTracer, cls: Value, instance: Value) -> Value:
     if not tracer.env.is_instance(instance, torch.Tensor):
         return Const(False)
     legacy = tracer.constant(cls)

@@ -22,7 +22,7 @@ from firesteel.torch_api import operators
 from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, any_autocast_enabled
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 _HARMLESS_GLOBALS = (
     torch,
@@ -44,7 +44,7 @@ _HARMLESS_ATTRIBUTES = frozenset("T append device dtype functional mT ndim nn sh
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def call(target: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def call(target: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     if tracer.retrace.compiling and tracer.retrace.asked_compiling:
         try:
             if _only_computes(tracer, target) and _reaches_its_kernel_at_once(tracer, [*args, *kwargs.values()]):
@@ -54,7 +54,7 @@ def call(target: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
     raise RunInCPython
 
 
-def _reaches_its_kernel_at_once(tracer: Tracer, values: Iterable[Value]) -> bool:
+def _reaches_its_kernel_at_once(tracer: TorchTracer, values: Iterable[Value]) -> bool:
     """Autograd would run more of the user's code, and autocast or a default device would act inside the kernel."""
     operands = Arguments(tracer, specialise=False, arrays=False)
     for value in values:
@@ -64,7 +64,7 @@ def _reaches_its_kernel_at_once(tracer: Tracer, values: Iterable[Value]) -> bool
         return not (needs_history or any_autocast_enabled() or tracer.graph.state.default_device)
 
 
-def _only_computes(tracer: Tracer, target: Any) -> bool:
+def _only_computes(tracer: TorchTracer, target: Any) -> bool:
     """Whether the operator's code can reach nothing but its arguments, torch's operators and a few builtins."""
     env, overloads = tracer.env, operators.overloads_of(target)
     if len(overloads) != 1 or operators.written_parameters(op := overloads[0]) or not operators.results(op):
@@ -80,7 +80,7 @@ def _only_computes(tracer: Tracer, target: Any) -> bool:
     return all(_is_harmless(tracer, kernel, use.opname, use.argval) for use in uses)
 
 
-def _is_harmless(tracer: Tracer, kernel: Value, opname: str, name: str) -> bool:
+def _is_harmless(tracer: TorchTracer, kernel: Value, opname: str, name: str) -> bool:
     if opname in _ATTRIBUTE_READS:
         return name in _HARMLESS_ATTRIBUTES or isinstance(vars(torch).get(name), torch.dtype) or _computes(name)
     if opname != "LOAD_GLOBAL":

@@ -11,8 +11,9 @@ import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit
 from firesteel.capture.interpreter.frames import Outcome
+from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.storage import new_dict, new_list
+from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
 from firesteel.capture.tensors.recording.operator_calls import record
@@ -22,12 +23,12 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import with_history
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 Rebuild = Callable[[Iterator[Value]], Value]
 
 
-def flatten(tracer: Tracer, tree: Value) -> tuple[list[Value], Any, Rebuild]:
+def flatten(tracer: TorchTracer, tree: Value) -> tuple[list[Value], Any, Rebuild]:
     """The tensors in nested tuples, lists and dicts; the rest of it, to compare; and a way to make its like."""
     cls = tracer.env.type_of(tree)
     if issubclass(cls, torch.Tensor):
@@ -48,7 +49,7 @@ def flatten(tracer: Tracer, tree: Value) -> tuple[list[Value], Any, Rebuild]:
     return [tensor for part in parts for tensor in part[0]], form, rebuild
 
 
-def _entries(tracer: Tracer, mapping: Value) -> tuple[list[Value], list[Value]]:
+def _entries(tracer: TorchTracer, mapping: Value) -> tuple[list[Value], list[Value]]:
     entries = tracer.table(mapping).entries()
     return [key for key, _ in entries], [item for _, item in entries]
 
@@ -66,7 +67,7 @@ class Region:
     @classmethod
     def trace(
         cls,
-        tracer: Tracer,
+        tracer: TorchTracer,
         function: Value,
         args: Sequence[Value],
         own: Sequence[Step] = (),
@@ -96,13 +97,13 @@ class Region:
         return build(inputs, self.steps, self.outputs)
 
 
-def shared_inputs(tracer: Tracer, regions: Sequence[Region], own: Sequence[Step] = ()) -> tuple[Step, ...]:
+def shared_inputs(tracer: TorchTracer, regions: Sequence[Region], own: Sequence[Step] = ()) -> tuple[Step, ...]:
     """What some regions read from outside, and the symbols of all their sizes."""
     free = [step for region in regions for step in region.free]
     return tuple(dict.fromkeys([*free, *tracer.graph.inputs.symbols_in(step.example for step in (*own, *free))]))
 
 
-def fresh_like(tracer: Tracer, *alike: torch.Tensor) -> torch.Tensor:
+def fresh_like(tracer: TorchTracer, *alike: torch.Tensor) -> torch.Tensor:
     """A new fake that could be any of these."""
     first = alike[0]
     if any((each.dtype, each.device, each.shape) != (first.dtype, first.device, first.shape) for each in alike):
@@ -112,12 +113,12 @@ def fresh_like(tracer: Tracer, *alike: torch.Tensor) -> torch.Tensor:
         return with_history(fake.requires_grad_()) if any(each.requires_grad for each in alike) else fake
 
 
-def site_of(tracer: Tracer) -> str:
+def site_of(tracer: TorchTracer) -> str:
     return f"in Python: {tracer.stack()}"
 
 
 @contextmanager
-def or_else_in_python(tracer: Tracer) -> Iterator[None]:
+def or_else_in_python(tracer: TorchTracer) -> Iterator[None]:
     """If this cannot be one node, trace again. The operator is then the plain Python that it stands for."""
     from firesteel.torch_api.fakes.symbols import needs_data
 
@@ -144,7 +145,7 @@ def _loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
 
 
 @models("torch._higher_order_ops.cond.cond")
-def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
+def cond(tracer: TorchTracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
     from firesteel.runtime.ops import higher_order
 
     graph, operands = tracer.graph, operands or new_tuple([])
@@ -165,7 +166,7 @@ def cond(tracer: Tracer, pred: Value, true_fn: Value, false_fn: Value, operands:
 
 
 @models("torch._higher_order_ops.while_loop.while_loop")
-def while_loop(tracer: Tracer, cond_fn: Value, body_fn: Value, carried_inputs: Value) -> Outcome:
+def while_loop(tracer: TorchTracer, cond_fn: Value, body_fn: Value, carried_inputs: Value) -> Outcome:
     from firesteel.runtime.ops import higher_order
 
     graph = tracer.graph

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from firesteel.capture.builtins.numbers import pure
+from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.registry import gets, models
@@ -17,7 +17,7 @@ from firesteel.guards.sources import Source, call_of, display
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 _MAKERS = """array asarray arange linspace zeros ones full eye identity tri zeros_like ones_like full_like concatenate
     stack vstack hstack tile repeat reshape transpose expand_dims squeeze flip roll triu tril diag where cumsum cumprod
@@ -31,7 +31,7 @@ _MOST_INPUTS = {"where": 3, "clip": 3, "meshgrid": 32}
 _ATTRIBUTES = frozenset("shape ndim size itemsize nbytes strides T".split())
 
 
-def _operand(tracer: Tracer, value: Value) -> tuple[Any, Source]:
+def _operand(tracer: TorchTracer, value: Value) -> tuple[Any, Source]:
     env = tracer.env
     cls = env.type_of(value)
     if is_array(cls) and isinstance(value, (Const, Known)):
@@ -50,14 +50,14 @@ def _operand(tracer: Tracer, value: Value) -> tuple[Any, Source]:
     return plain.obj, plain.source()
 
 
-def _has_arrays(tracer: Tracer, values: Any) -> bool:
+def _has_arrays(tracer: TorchTracer, values: Any) -> bool:
     classes = [tracer.env.type_of(value) for value in values]
     lists = [tracer.items(value).all() for value, cls in zip(values, classes) if cls in (tuple, list)]
     return any(map(is_array, classes)) or any(_has_arrays(tracer, items) for items in lists)
 
 
 def _ahead(
-    tracer: Tracer, function: Any, spell: Callable[..., Source], args: tuple[Value, ...], kwargs: dict[str, Value]
+    tracer: TorchTracer, function: Any, spell: Callable[..., Source], args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> Value:
     graph = tracer.graph
     if graph.has_inputs and graph.inputs.writes() and _has_arrays(tracer, [*args, *kwargs.values()]):
@@ -78,30 +78,30 @@ def _ahead(
     return _adopt(tracer, result, Source(f"({call.template}, {serial})[0]", *call.operands))
 
 
-def _adopt(tracer: Tracer, result: Any, source: Source) -> Value:
+def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
     if is_array(type(result)) or (type(result) in (tuple, list) and any(is_array(type(each)) for each in result)):
         return tracer.env.found(result, source)
     return folding.adopt(tracer, result, source)
 
 
-def _function(function: Any, takes_numbers: bool, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Any:
+def _function(function: Any, takes_numbers: bool, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Any:
     if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
         return pure(function)(tracer, *args, **kwargs)
     return _ahead(tracer, function, partial(call_of, tracer.env.spell(function)), args, kwargs)
 
 
-def _makes_an_array(tracer: Tracer, function: Any, args: tuple[Value, ...]) -> bool:
+def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...]) -> bool:
     return hasattr(function, "nin") and any(tracer.env.type_of(arg) in (tuple, list) for arg in args)
 
 
-def _method(method: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _method(method: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     def spell(sources: list[Source], named: dict[str, Source]) -> Source:
         return call_of(sources[0].attribute(method.__name__), sources[1:], named)
 
     return _ahead(tracer, method, spell, args, kwargs)
 
 
-def _attribute(tracer: Tracer, array: Value, name: str) -> Value:
+def _attribute(tracer: TorchTracer, array: Value, name: str) -> Value:
     if name not in _ATTRIBUTES:
         raise GraphBreak(f"a NumPy array's `{name}` is read")
     obj, source = _operand(tracer, array)

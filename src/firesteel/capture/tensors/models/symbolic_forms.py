@@ -18,7 +18,7 @@ from firesteel.capture.tensors.recording.symbolic_numbers import is_changing
 from firesteel.torch_api.tracing import check
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> Tensor:
@@ -37,7 +37,7 @@ def _linspace(start: float, end: float, steps: int, *, dtype: Any = None, device
 
 
 def _when_changing(
-    function: Any, form: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value
+    function: Any, form: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value
 ) -> Outcome:
     numbers = [*args, *(value for name, value in kwargs.items() if name not in ("dtype", "device"))]
     dtype = tracer.constant(kwargs.get("dtype", Const(None)))
@@ -59,7 +59,7 @@ def _one_hot_of_all_classes(input: Tensor) -> Tensor:
 
 
 @models(torch.nn.functional.one_hot)
-def one_hot(tracer: Tracer, input: Value, num_classes: Value = Const(-1)) -> Outcome:
+def one_hot(tracer: TorchTracer, input: Value, num_classes: Value = Const(-1)) -> Outcome:
     is_labels = is_tensor(tracer, input) and tracer.constant(tracer.attribute(input, "dtype")) is torch.int64
     if is_labels and not is_changing(tracer.graph, num_classes) and tracer.constant(num_classes) == -1:
         return tracer.inline(_one_hot_of_all_classes, input)

@@ -26,7 +26,7 @@ from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import TensorBase
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 MAX_LISTED = 256  # elements that `tolist` keeps in the graph
 _DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
@@ -37,7 +37,7 @@ _VIEWS = frozenset("T mT H mH real imag data".split())
 _FIXED_METHODS = "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device"
 
 
-def _outside(tracer: Tracer, tensor: Value) -> Known | None:
+def _outside(tracer: TorchTracer, tensor: Value) -> Known | None:
     """The tensor, if it comes from outside and no operation has used it. Asking about it then costs one guard."""
     if type(tensor) is Symbolic:
         return None
@@ -49,7 +49,7 @@ def _outside(tracer: Tracer, tensor: Value) -> Known | None:
 
 
 @gets(TensorBase)
-def get_attribute(tracer: Tracer, tensor: Value, name: str) -> Value:
+def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
     env = tracer.env
     if name in _FIXED:
         if known := _outside(tracer, tensor):
@@ -71,7 +71,7 @@ def get_attribute(tracer: Tracer, tensor: Value, name: str) -> Value:
     raise GraphBreak(f"a tensor's `{name}` is read")
 
 
-def _history_is_unchanged(tracer: Tracer, tensor: Value) -> bool:
+def _history_is_unchanged(tracer: TorchTracer, tensor: Value) -> bool:
     if _outside(tracer, tensor):
         return True
     fake = tensor_step(tracer, tensor).example
@@ -89,7 +89,7 @@ def _autograd_attribute(tensor: Symbolic, name: str) -> Value:
 
 
 @sets(TensorBase)
-def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> None:
+def set_attribute(tracer: TorchTracer, tensor: Value, name: str, value: Value) -> None:
     env = tracer.env
     require_plain(tracer, tensor)
     if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
@@ -105,12 +105,12 @@ def set_attribute(tracer: Tracer, tensor: Value, name: str, value: Value) -> Non
 
 
 @models(Tensor.requires_grad_)
-def requires_grad_(tracer: Tracer, tensor: Value, requires_grad: Value = Const(True)) -> Value:
+def requires_grad_(tracer: TorchTracer, tensor: Value, requires_grad: Value = Const(True)) -> Value:
     set_attribute(tracer, tensor, "requires_grad", requires_grad)
     return tensor
 
 
-def _fixed_method(name: str, tracer: Tracer, input: Value) -> Value:
+def _fixed_method(name: str, tracer: TorchTracer, input: Value) -> Value:
     if is_tensor(tracer, input) and (known := _outside(tracer, input)):
         return tracer.compute(getattr(known.obj, name)(), f"{{}}.{name}()", known)
     return Const(getattr(tensor_step(tracer, input).example, name)())
@@ -123,14 +123,14 @@ for _name in _FIXED_METHODS.split():
 # Sizes
 
 
-def _measure(tracer: Tracer, step: Step, method: str, number: Any, *args: int) -> Value:
+def _measure(tracer: TorchTracer, step: Step, method: str, number: Any, *args: int) -> Value:
     if type(number := constant_of(number)) is int:
         return Const(number)
     graph = tracer.graph
     return graph.number(graph.add(method, (step, *args), {}, number, optional=True))
 
 
-def _per_dimension(method: str, cls: type, tracer: Tracer, tensor: Value, dim: Value = NONE) -> Value:
+def _per_dimension(method: str, cls: type, tracer: TorchTracer, tensor: Value, dim: Value = NONE) -> Value:
     step = tensor_step(tracer, tensor)
     numbers = getattr(step.example, method)()
     if (index := tracer.constant(dim)) is None:
@@ -145,18 +145,18 @@ stride = models(Tensor.stride)(partial(_per_dimension, "stride", tuple))
 
 
 @models(Tensor.numel, Tensor.nelement, torch.numel)
-def numel(tracer: Tracer, input: Value) -> Value:
+def numel(tracer: TorchTracer, input: Value) -> Value:
     step = tensor_step(tracer, input)
     return _measure(tracer, step, "numel", step.example.numel())
 
 
 @models(Tensor.__len__)
-def length(tracer: Tracer, tensor: Value) -> Value:
+def length(tracer: TorchTracer, tensor: Value) -> Value:
     return size(tracer, tensor, Const(0))
 
 
 @models(Tensor.storage_offset)
-def storage_offset(tracer: Tracer, tensor: Value) -> Value:
+def storage_offset(tracer: TorchTracer, tensor: Value) -> Value:
     step = tensor_step(tracer, tensor)
     within = _measure(tracer, step, "storage_offset", step.example.storage_offset())
     if (given := aliased_input(tracer.graph, step)) is None:
@@ -167,7 +167,7 @@ def storage_offset(tracer: Tracer, tensor: Value) -> Value:
     return tracer.apply(operator.add, start, within)
 
 
-def _ask(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _ask(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """A question that the metadata of its tensors answers."""
 
     def example(value: Value) -> Any:
@@ -189,7 +189,7 @@ for _function in (Tensor.is_contiguous, Tensor.is_same_size, torch.is_same_size,
     models(_function)(partial(_ask, _function))
 
 
-def _fold(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _fold(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     positional, named = constant_arguments(tracer, args, kwargs)
     try:
         return Const(function(*positional, **named))
@@ -202,7 +202,7 @@ for _function in (torch.promote_types, torch.can_cast):
 
 
 @models(Tensor.is_inference, torch.is_inference)
-def is_inference(tracer: Tracer, input: Value) -> Value:
+def is_inference(tracer: TorchTracer, input: Value) -> Value:
     step = tensor_step(tracer, input)
     if given := aliased_input(tracer.graph, step):
         return tracer.compute(given.real.is_inference(), "{}.is_inference()", given.origin)
@@ -210,7 +210,7 @@ def is_inference(tracer: Tracer, input: Value) -> Value:
 
 
 @models(Tensor.type)
-def tensor_type(tracer: Tracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Value:
+def tensor_type(tracer: TorchTracer, tensor: Value, /, *args: Value, **kwargs: Value) -> Value:
     if args or kwargs:
         return record(tracer, Tensor.type, (tensor, *args), kwargs)
     fake = tensor_step(tracer, tensor).example
@@ -220,13 +220,13 @@ def tensor_type(tracer: Tracer, tensor: Value, /, *args: Value, **kwargs: Value)
 # Values
 
 
-def _item(tracer: Tracer, tensor: Value) -> Value:
+def _item(tracer: TorchTracer, tensor: Value) -> Value:
     if tensor_step(tracer, tensor).example.is_complex():
         raise GraphBreak("a complex number is read from a tensor")
     return _constant_item(tracer, tensor) or record(tracer, Tensor.item, (tensor,))
 
 
-def _constant_item(tracer: Tracer, tensor: Value) -> Value | None:
+def _constant_item(tracer: TorchTracer, tensor: Value) -> Value | None:
     return None if tensor_step(tracer, tensor).example.dim() else constant_tensors.listed(tracer, tensor)
 
 
@@ -234,28 +234,28 @@ models(Tensor.item)(_item)
 
 
 @models(Tensor.__int__)
-def to_int(tracer: Tracer, tensor: Value) -> Value:
+def to_int(tracer: TorchTracer, tensor: Value) -> Value:
     if tensor_step(tracer, tensor).example.dtype is torch.bool:
         tensor = record(tracer, Tensor.long, (tensor,))
     return tracer.apply(int, _item(tracer, tensor))
 
 
 @models(Tensor.__float__)
-def to_float(tracer: Tracer, tensor: Value) -> Value:
+def to_float(tracer: TorchTracer, tensor: Value) -> Value:
     if not tensor_step(tracer, tensor).example.is_floating_point():
         return tracer.apply(float, to_int(tracer, tensor))
     return _item(tracer, tensor)
 
 
 @models(Tensor.__index__)
-def to_index(tracer: Tracer, tensor: Value) -> Value:
+def to_index(tracer: TorchTracer, tensor: Value) -> Value:
     if tensor_step(tracer, tensor).example.is_floating_point():
         raise WillRaise("a tensor of floats is used as an index")
     return to_int(tracer, tensor)
 
 
 @models(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
-def to_bool(tracer: Tracer, input: Value) -> Value:
+def to_bool(tracer: TorchTracer, input: Value) -> Value:
     if type(input) is Symbolic and input.example.constant is not None and input.example.numel() == 1:
         return Const(bool(tracer.constant(_item(tracer, input))))  # a literal
     if (constant := _constant_item(tracer, input)) is not None:
@@ -269,7 +269,7 @@ def to_bool(tracer: Tracer, input: Value) -> Value:
 
 
 @models(Tensor.tolist)
-def to_list(tracer: Tracer, tensor: Value) -> Value:
+def to_list(tracer: TorchTracer, tensor: Value) -> Value:
     step = tensor_step(tracer, tensor)
     if (listed := constant_tensors.listed(tracer, tensor)) is not None:
         return listed

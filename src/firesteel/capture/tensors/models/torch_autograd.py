@@ -11,10 +11,9 @@ from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
-from firesteel.capture.interpreter.reach import parts, reachable
 from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.storage import KnownItems
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple, parts, reachable
 from firesteel.capture.tensors.recording.drawing import may_draw
 from firesteel.capture.tensors.recording.op_arguments import Arguments, is_tensor, tensor_step
 from firesteel.capture.tensors.recording.purity import without_effects
@@ -24,7 +23,7 @@ from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 TRUE = Const(True)
 _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")
@@ -41,7 +40,7 @@ _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_
     "torch.utils.hooks.BackwardHook.setup_input_hook",
     "torch.utils.hooks.BackwardHook.setup_output_hook",
 )
-def on_the_real_graph(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def on_the_real_graph(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """These act on autograd's own graph, which exists once the forward pass has run."""
     raise RunInCPython
 
@@ -49,7 +48,7 @@ def on_the_real_graph(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value
 # Hooks. Each output of a graph is a true point of its backward pass, so a hook can be put on afterwards.
 
 
-def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value) -> Value:
+def _after_the_graph(tracer: TorchTracer, statement: str, tensor: Value, *args: Value) -> Value:
     step = tensor_step(tracer, tensor)
     if not step.example.requires_grad:
         raise RunInCPython
@@ -59,14 +58,14 @@ def _after_the_graph(tracer: Tracer, statement: str, tensor: Value, *args: Value
 
 
 @models(Tensor.register_hook)
-def register_hook(tracer: Tracer, tensor: Value, hook: Value) -> Value:
+def register_hook(tracer: TorchTracer, tensor: Value, hook: Value) -> Value:
     if tracer.instruction.op is not Op.POP:  # the program keeps the handle
         raise RunInCPython
     return _after_the_graph(tracer, "{}.register_hook({})", tensor, hook)
 
 
 @models(Tensor.retain_grad)
-def retain_grad(tracer: Tracer, tensor: Value) -> Value:
+def retain_grad(tracer: TorchTracer, tensor: Value) -> Value:
     return _after_the_graph(tracer, "{}.retain_grad()", tensor)
 
 
@@ -74,7 +73,7 @@ def retain_grad(tracer: Tracer, tensor: Value) -> Value:
 
 
 @models(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # it is C code in newer releases
-def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
     state, env = tracer.graph.state, tracer.env
     function = tracer.constant(cls)
@@ -105,7 +104,7 @@ def apply_function(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value)
     return new_tuple(results) if many else results[0]
 
 
-def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, ...]) -> Value:
+def _run_forward(tracer: TorchTracer, cls: Value, context: Value, args: tuple[Value, ...]) -> Value:
     forward, setup = tracer.attribute(cls, "forward"), tracer.attribute(cls, "setup_context")
     if tracer.env.same(setup, Const(Function.setup_context)):
         return tracer.run(tracer.call(forward, [context, *args]))
@@ -117,7 +116,7 @@ def _run_forward(tracer: Tracer, cls: Value, context: Value, args: tuple[Value, 
     return result
 
 
-def _shares_state(tracer: Tracer, context: Value, held: list[Value]) -> bool:
+def _shares_state(tracer: TorchTracer, context: Value, held: list[Value]) -> bool:
     """Whether the program can reach the context, or a list on it. The graph would hand `backward` a copy."""
     env = tracer.env
     held = held + [operand for write in env.writes for operand in write.operands]
@@ -130,7 +129,7 @@ def _shares_state(tracer: Tracer, context: Value, held: list[Value]) -> bool:
 
 
 def _attach(
-    tracer: Tracer, function: type, args: tuple[Value, ...], results: list[Value], left: dict[str, Value]
+    tracer: TorchTracer, function: type, args: tuple[Value, ...], results: list[Value], left: dict[str, Value]
 ) -> list[Value]:
     graph, operands = tracer.graph, Arguments(tracer)
 
@@ -176,7 +175,7 @@ def _attribute(operands: Arguments, value: Value) -> Any:
 # Checkpoints
 
 
-def checkpoint(tracer: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace the function in line, and ask the backward pass to recompute its nodes."""
     graph = tracer.graph
     reentrant = tracer.constant(kwargs.pop("use_reentrant", NONE)) in (None, True)

@@ -17,7 +17,7 @@ from firesteel.capture.tensors.models.torch_autograd import checkpoint
 from firesteel.marks import mark_dynamic
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DISABLING = {
@@ -29,7 +29,7 @@ _DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
 _MARKS = "mark_dynamic maybe_mark_dynamic mark_static mark_unbacked mark_static_address".split()
 
 
-def caller_is_in(tracer: Tracer, folder: str) -> bool:
+def caller_is_in(tracer: TorchTracer, folder: str) -> bool:
     """Whether the running code lies in a folder of torch."""
     codes = (frame.listing.code for frame in reversed(tracer.frames))
     return next(code for code in codes if not is_own(code)).co_filename.startswith(_TORCH_FOLDER + folder)
@@ -41,7 +41,7 @@ def caller_is_in(tracer: Tracer, folder: str) -> bool:
     "torch._utils.is_compiling",
     "torch._dynamo.external_utils.is_compiling",
 )
-def is_compiling(tracer: Tracer) -> Value:
+def is_compiling(tracer: TorchTracer) -> Value:
     """False to torch itself, which changes its results, or expects its own compiler, when told otherwise."""
     if caller_is_in(tracer, "") and not caller_is_in(tracer, "_utils.py") and not caller_is_in(tracer, "_dynamo"):
         return Const(False)
@@ -50,26 +50,26 @@ def is_compiling(tracer: Tracer) -> Value:
 
 
 @models("torch._dynamo.decorators.graph_break")
-def graph_break(tracer: Tracer, msg: Value = NONE) -> Value:
+def graph_break(tracer: TorchTracer, msg: Value = NONE) -> Value:
     if caller_is_in(tracer, "optim"):  # it works around a fault of torch's own compiler
         return NONE
     raise GraphBreak("the program asks for a graph break", "Remove the call of `graph_break`.")
 
 
 @models(mark_dynamic, *(f"torch._dynamo.decorators.{name}" for name in _MARKS))
-def mark(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def mark(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """Marks are for a compiled function's inputs, and say nothing inside it."""
     return NONE
 
 
 @models("torch._dynamo.mutation_guard.GenerationTracker.tag")
-def tag_module(tracer: Tracer, cls: Value, module: Value) -> Value:
+def tag_module(tracer: TorchTracer, cls: Value, module: Value) -> Value:
     """Once torch's own compiler has run, it notes each new module for itself."""
     return NONE
 
 
 @models(torch.compiler.cudagraph_mark_step_begin)
-def mark_step(tracer: Tracer) -> Value:
+def mark_step(tracer: TorchTracer) -> Value:
     return NONE
 
 
@@ -101,21 +101,21 @@ def _lazily_disabled(wrapper: types.FunctionType) -> Model:
     return partial(_call_inner, wrapper, "__wrapped__") if name.endswith("Optimizer.zero_grad") else _for_real
 
 
-def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise RunInCPython
 
 
-def _disabled(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _disabled(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise GraphBreak("a call of a function under `torch.compiler.disable`", "Remove the decorator.")
 
 
-def _torchscript(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _torchscript(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise GraphBreak("a call of TorchScript code", "Call the Python that it was made from.")
 
 
 models(torch.ScriptMethod.__call__)(_torchscript)
 
 
-def _call_inner(wrapper: Any, name: str, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _call_inner(wrapper: Any, name: str, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     inner = tracer.env.found(getattr(wrapper, name), tracer.env.spell(wrapper).attribute(name))
     return tracer.call(inner, args, kwargs)

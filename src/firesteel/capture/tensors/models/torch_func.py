@@ -23,29 +23,31 @@ from firesteel.runtime.ops import higher_order
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 _MODULES = ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
 
-def untraced(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def untraced(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise GraphBreak("a torch.func transform that cannot be traced", "It runs eagerly, between compiled code.")
 
 
 @contextmanager
-def _as_one_node(tracer: Tracer) -> Iterator[None]:
+def _as_one_node(tracer: TorchTracer) -> Iterator[None]:
     if site_of(tracer) in tracer.retrace.python_sites:
         untraced(tracer)
     with or_else_in_python(tracer):
         yield
 
 
-def _placeholders(tracer: Tracer, steps: Sequence[Step], make: Callable[[int, Any], Any]) -> list[Step]:
+def _placeholders(tracer: TorchTracer, steps: Sequence[Step], make: Callable[[int, Any], Any]) -> list[Step]:
     with tracer.graph.faking(symbolic=True):
         return [Step(None, (), {}, make(at, step.example), tracer.stack()) for at, step in enumerate(steps)]
 
 
-def _record(tracer: Tracer, transform: Any, region: Region, own: list[Step], given: list[Step], **options: Any) -> Any:
+def _record(
+    tracer: TorchTracer, transform: Any, region: Region, own: list[Step], given: list[Step], **options: Any
+) -> Any:
     """Gives an iterator over the node's results."""
     graph, shared = tracer.graph, shared_inputs(tracer, [region], own)
     if any(step.target is attach for step in region.steps):
@@ -59,7 +61,7 @@ def _record(tracer: Tracer, transform: Any, region: Region, own: list[Step], giv
     return iter(tracer.unpack(graph.value_of(graph.add(transform, call, options, fakes))))
 
 
-def _one_dimension_each(tracer: Tracer, dims: Value, trees: Sequence[Value]) -> list[Any]:
+def _one_dimension_each(tracer: TorchTracer, dims: Value, trees: Sequence[Value]) -> list[Any]:
     """vmap's `in_dims` or `out_dims`, for each of some values. Deeper structure is not followed."""
     if tracer.env.type_of(dims) is int:
         return [tracer.constant(dims)] * len(trees)
@@ -70,7 +72,7 @@ def _one_dimension_each(tracer: Tracer, dims: Value, trees: Sequence[Value]) -> 
 
 
 def vmap(
-    tracer: Tracer, func: Value, in_dims: Value, out_dims: Value, randomness: Value, chunk_size: Value, /,
+    tracer: TorchTracer, func: Value, in_dims: Value, out_dims: Value, randomness: Value, chunk_size: Value, /,
     *args: Value, **kwargs: Value,
 ) -> Value:  # fmt: skip
     graph = tracer.graph
@@ -96,7 +98,9 @@ def vmap(
         return region.rebuild(_record(tracer, higher_order.vmap, region, own, given, **options))
 
 
-def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value) -> Value:
+def grad_and_value(
+    tracer: TorchTracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value
+) -> Value:
     graph = tracer.graph
     with _as_one_node(tracer):
         arguments, which = tracer.unpack(args), tracer.constant(argnums)
@@ -122,7 +126,7 @@ def grad_and_value(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, 
     return new_tuple([new_tuple(slopes) if type(which) is tuple else slopes[0], region.rebuild(results)])
 
 
-def grad(tracer: Tracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value) -> Value:
+def grad(tracer: TorchTracer, func: Value, argnums: Value, has_aux: Value, args: Value, kwargs: Value) -> Value:
     slopes, output = tracer.unpack(grad_and_value(tracer, func, argnums, has_aux, args, kwargs))
     return new_tuple([slopes, tracer.unpack(output)[1]]) if tracer.truth(has_aux) else slopes
 
@@ -161,14 +165,14 @@ def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, 
 # torch has a mode that lets `table[i]` take a batched `i`. Subscripts that are traced under vmap need no such help.
 
 
-def _only_helps_vmap(tracer: Tracer, mode: Value) -> bool:
+def _only_helps_vmap(tracer: TorchTracer, mode: Value) -> bool:
     cls = tracer.env.type_of(mode)
     is_that = cls.__module__.startswith("torch._") and cls.__name__ == "TransformGetItemToIndex"
     return is_that and not tracer.retrace.needs_real_modes
 
 
 @models(TorchFunctionMode.__enter__)
-def enter_mode(tracer: Tracer, mode: Value) -> Outcome:
+def enter_mode(tracer: TorchTracer, mode: Value) -> Outcome:
     if not _only_helps_vmap(tracer, mode):
         return as_written(tracer, TorchFunctionMode.__enter__, mode)
     tracer.graph.skipped_modes += 1
@@ -176,7 +180,7 @@ def enter_mode(tracer: Tracer, mode: Value) -> Outcome:
 
 
 @models(TorchFunctionMode.__exit__)
-def exit_mode(tracer: Tracer, mode: Value, /, *error: Value) -> Outcome:
+def exit_mode(tracer: TorchTracer, mode: Value, /, *error: Value) -> Outcome:
     if not (_only_helps_vmap(tracer, mode) and tracer.graph.skipped_modes):
         return as_written(tracer, TorchFunctionMode.__exit__, mode, *error)
     tracer.graph.skipped_modes -= 1

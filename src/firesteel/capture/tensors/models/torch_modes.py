@@ -20,7 +20,7 @@ from firesteel.torch_api import tracing
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 FALSE = Const(False)
 # Functions that give a setting, or a fact about the machine, and have no effects.
@@ -32,7 +32,7 @@ _SETTINGS = """get_default_dtype is_inference_mode_enabled get_num_threads is_an
 _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_tracing_state")
 
 
-def _read(reader: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     positional, named = constant_arguments(tracer, args, kwargs)
     positional += named.values()
     if reader is torch.is_autocast_enabled and not positional:
@@ -45,7 +45,7 @@ def _read(reader: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwargs:
     return Const(tracer.graph.state.read(reader, *positional))
 
 
-def _write(reader: Callable[..., Any], tracer: Tracer, /, *args: Value) -> Value:
+def _write(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> Value:
     *which, setting = [tracer.constant(arg) for arg in args] or [None]
     if reader is torch.is_autocast_enabled and not which:
         which = ["cuda"]
@@ -55,7 +55,7 @@ def _write(reader: Callable[..., Any], tracer: Tracer, /, *args: Value) -> Value
     return NONE
 
 
-def _nest(function: Callable[[], Any], tracer: Tracer) -> Value:
+def _nest(function: Callable[[], Any], tracer: TorchTracer) -> Value:
     depth = tracer.graph.state.nest(function)
     return Const(depth) if NESTING[function] else NONE
 
@@ -92,18 +92,18 @@ def setting_reader(target: Any) -> Model | None:
     torch.set_default_dtype,
     torch.set_default_device,
 )
-def change_for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def change_for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """No graph can make these changes, so they happen between two."""
     raise RunInCPython
 
 
 @models(torch.get_default_device)
-def default_device(tracer: Tracer) -> Value:
+def default_device(tracer: TorchTracer) -> Value:
     device = tracer.graph.state.default_device
     return Const(torch.device("cpu") if device is None else torch.empty(0, device=device).device)
 
 
-def _when_nothing_intercepts(answer: Value, tracer: Tracer) -> Value:
+def _when_nothing_intercepts(answer: Value, tracer: TorchTracer) -> Value:
     tracer.graph.state.require_plain_dispatch()
     return answer
 
@@ -123,7 +123,7 @@ models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
 
 
 @models(tracing.has_torch_function_unary, tracing.has_torch_function_variadic)
-def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
+def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
     tracer.graph.state.require_plain_dispatch()
     for value in values:
         if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
@@ -132,5 +132,5 @@ def any_overrides(tracer: Tracer, /, *values: Value) -> Value:
 
 
 @models(tracing.has_torch_function)
-def any_of_them_overrides(tracer: Tracer, values: Value) -> Value:
+def any_of_them_overrides(tracer: TorchTracer, values: Value) -> Value:
     return any_overrides(tracer, *tracer.unpack(values))

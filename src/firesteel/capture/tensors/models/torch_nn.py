@@ -21,20 +21,20 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 @models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")
-def initialise_lazily(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def initialise_lazily(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise RunInCPython
 
 
-def as_written(tracer: Tracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
+def as_written(tracer: TorchTracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
     return calls.inline(tracer, tracer.env.known(function, tracer.env.spell(function), typed=True), args, kwargs)
 
 
 @models(*private("_C._nn._parse_to"))
-def parse_to(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def parse_to(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     def example(value: Value) -> Any:
         if not is_tensor(tracer, value):
             return tracer.constant(value)
@@ -48,7 +48,7 @@ def parse_to(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
 
 @models("torch.nn.modules.module.Module._apply")
-def convert_module(tracer: Tracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:
+def convert_module(tracer: TorchTracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:
     """A `forward` often moves a layer to where it already is. Any real conversion happens between two graphs."""
     steps = tracer.graph.size
     if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > steps:
@@ -61,7 +61,7 @@ def _changes_nothing(module: nn.Module, convert: Any, recurse: bool) -> bool:
 
 
 @models("torch.distributions.utils.lazy_property.__get__")
-def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value = NONE) -> Outcome:
+def get_lazily(tracer: TorchTracer, descriptor: Value, instance: Value, owner: Value = NONE) -> Outcome:
     """A distribution looks its parameters up on its class only to ask which are lazy."""
     if tracer.env.is_object(instance, None) and caller_is_in(tracer, "distributions"):
         return descriptor
@@ -69,7 +69,7 @@ def get_lazily(tracer: Tracer, descriptor: Value, instance: Value, owner: Value 
 
 
 @models(torch.batch_norm)
-def batch_norm(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def batch_norm(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """With `momentum=None`, a layer works its momentum out from a counter that is a tensor."""
     if len(args) == 9 and type(momentum := args[6]) is Symbolic and not tracer.graph.is_backed(momentum):
         if not any(tracer.env.is_object(each, None) for each in args[3:5]) and tracer.truth(args[5]):

@@ -19,7 +19,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import OPERATOR_TYPES
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 # Their Python steers communication, streams and sharded storage. The computation between such calls is compiled.
 _DISTRIBUTED = ("torch.distributed.", "torch.nn.parallel.")
@@ -37,16 +37,16 @@ def registered_operator(target: Any) -> Model | None:
     return partial(custom_operators.call, target)
 
 
-def _record(operator: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _record(operator: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     return record(tracer, operator, args, kwargs)
 
 
-def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     raise RunInCPython
 
 
 @models(*(f"torch._ops.{owner}.__getattr__" for owner in ("_Ops", "_OpNamespace", "OpOverloadPacket")))
-def load_operator(tracer: Tracer, owner: Value, name: Value) -> Value:
+def load_operator(tracer: TorchTracer, owner: Value, name: Value) -> Value:
     """torch makes these objects on demand and keeps them, so a second trace finds them in plain sight."""
     real, key = tracer.constant(owner), tracer.constant(name)
     try:
@@ -71,7 +71,7 @@ def distributed_call(target: Any) -> Model | None:
     return _for_real if work is not None and getattr(target, "__func__", target) is work.wait else None
 
 
-def _ask(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _ask(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     values = [*args, *kwargs.values()]  # each has one parameter, the group
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     if len(reals) < len(values) or not torch.distributed.is_initialized():

@@ -16,7 +16,7 @@ from firesteel.guards.tensor_checks import next_count
 from firesteel.torch_api.autograd import version
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 class _StepCounts(dict[float, Known]):
@@ -24,7 +24,7 @@ class _StepCounts(dict[float, Known]):
 
 
 @models("torch.optim.optimizer._get_value")
-def step_count(tracer: Tracer, x: Value) -> Outcome:
+def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     """Read a parameter's step count ahead of the graph, so that no Python arithmetic comes between its kernels."""
     if not is_tensor(tracer, x):
         return x
@@ -62,7 +62,7 @@ def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -
 
 
 @models("torch.autograd.profiler.record_function.__enter__")
-def enter_label(tracer: Tracer, label: Value) -> Value:
+def enter_label(tracer: TorchTracer, label: Value) -> Value:
     """A graph has no place for a profiler's label. This leaves the object so that its `__exit__` does nothing."""
     if type(label) is not Virtual:
         raise RunInCPython
@@ -71,7 +71,7 @@ def enter_label(tracer: Tracer, label: Value) -> Value:
 
 
 @models("torch.autograd.profiler.record_function.__exit__")
-def exit_label(tracer: Tracer, label: Value, /, *error: Value) -> Value:
+def exit_label(tracer: TorchTracer, label: Value, /, *error: Value) -> Value:
     if tracer.truth(tracer.attribute(label, "run_callbacks_on_exit")):
         raise RunInCPython
     return NONE
@@ -81,6 +81,6 @@ def exit_label(tracer: Tracer, label: Value, /, *error: Value) -> Value:
     "torch.optim.optimizer.Optimizer._accelerator_graph_capture_health_check",
     "torch.optim.optimizer.Optimizer._cuda_graph_capture_health_check",
 )
-def health_check(tracer: Tracer, optimizer: Value) -> Value:
+def health_check(tracer: TorchTracer, optimizer: Value) -> Value:
     """It only warns of a stream capture, which is never under way while tracing."""
     return NONE

@@ -21,7 +21,7 @@ from firesteel.capture.tensors.models.torch_nn import as_written
 from firesteel.torch_api.tracing import private
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 BY_KEY = 1  # the type of a mask that has one row for each item of the batch
 _DETECT = private("nn.modules.transformer._detect_is_causal_mask")
@@ -103,14 +103,14 @@ def encode_once(
 
 
 @models(*_DETECT)
-def detect_causal_mask(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def detect_causal_mask(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """Reading the mask would break the graph. The standard layers take the answer only to choose a kernel."""
     if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_can_do_without, outer[0], *args)):
         return Const(False)
     return as_written(tracer, *_DETECT, *args, **kwargs)
 
 
-def _variables_of_a_stack(tracer: Tracer) -> list[Value]:
+def _variables_of_a_stack(tracer: TorchTracer) -> list[Value]:
     """Those of the caller, parameters first, if that is the `forward` of an encoder or a decoder."""
     return tracer.frames[-1].slots if tracer.frames and tracer.frames[-1].listing.code in _STACKS else []
 
@@ -128,7 +128,7 @@ def _is_standard(layer: Any) -> bool:
 
 
 @models(nn.TransformerEncoder.forward)
-def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def encode(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     if not tracer.truth(tracer.run(tracer.inline(_would_nest, *args, **kwargs))):
         return as_written(tracer, nn.TransformerEncoder.forward, *args, **kwargs)
     if not tracer.truth(tracer.run(tracer.inline(_hides_its_nesting, *args, **kwargs))):
@@ -145,7 +145,7 @@ def encode(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
 
 
 @models(*private("_nested_tensor_from_mask_left_aligned"))
-def is_left_aligned(tracer: Tracer, src: Value, kept: Value) -> Value:
+def is_left_aligned(tracer: TorchTracer, src: Value, kept: Value) -> Value:
     """An encoder asks this ahead of its other reasons not to nest. If one of those holds, the answer does not count."""
     if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_stays_dense, *outer[:3], kept)):
         return Const(False)

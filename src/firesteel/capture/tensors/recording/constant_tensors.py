@@ -14,7 +14,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import function_modes_hidden
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 MOST_ELEMENTS, MOST_STEPS = 4096, 64
 _MAKERS = "arange linspace tensor as_tensor ones zeros full"
@@ -29,7 +29,7 @@ class _NotConstant(Exception):
     pass
 
 
-def listed(tracer: Tracer, tensor: Value) -> Value | None:
+def listed(tracer: TorchTracer, tensor: Value) -> Value | None:
     """What `tolist` gives, or None if the tensor may differ from call to call."""
     if type(tensor) is not Symbolic:
         return None
@@ -42,7 +42,7 @@ def listed(tracer: Tracer, tensor: Value) -> Value | None:
         return None
 
 
-def _may_be_written(tracer: Tracer, steps: Iterable[Step]) -> bool:
+def _may_be_written(tracer: TorchTracer, steps: Iterable[Step]) -> bool:
     """Some operators write without counting a version, as the `_foreach` ones do. So only those listed may use it."""
     memory = tracer.graph.inputs.memo.memory
     watched = {memory(step.example) for step in steps if isinstance(step.example, torch.Tensor)}
@@ -57,7 +57,7 @@ def _name(step: Step) -> str:
     return step.target if isinstance(step.target, str) else getattr(step.target, "__name__", "")
 
 
-def _evaluate(tracer: Tracer, step: Step, done: dict[Step, Any]) -> Any:
+def _evaluate(tracer: TorchTracer, step: Step, done: dict[Step, Any]) -> Any:
     if step not in done:
         done[step] = None
         if len(done) > MOST_STEPS or not _is_repeatable(tracer, step):
@@ -71,7 +71,7 @@ def _evaluate(tracer: Tracer, step: Step, done: dict[Step, Any]) -> Any:
     return done[step]
 
 
-def _is_repeatable(tracer: Tracer, step: Step) -> bool:
+def _is_repeatable(tracer: TorchTracer, step: Step) -> bool:
     if not isinstance(step.target, str) and getattr(step.target, "__module__", None) not in ("torch", "_operator"):
         return False
     results = step.example if isinstance(step.example, (tuple, list)) else [step.example]
@@ -82,7 +82,7 @@ def _is_repeatable(tracer: Tracer, step: Step) -> bool:
     return _name(step) in _ALL
 
 
-def _is_small_and_unwritten(tracer: Tracer, fake: Any) -> bool:
+def _is_small_and_unwritten(tracer: TorchTracer, fake: Any) -> bool:
     if not isinstance(fake, torch.Tensor) or not fake.is_cpu or fake.is_complex():
         return False
     count = fake.numel()

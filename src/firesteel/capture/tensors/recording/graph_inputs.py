@@ -25,7 +25,7 @@ from firesteel.torch_api.symbolic import as_template, divisions_in, expression, 
 from firesteel.torch_api.tracing import function_modes_hidden
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 MOST_DIVISIONS = 6  # in one size or stride; windows that are padded to fit, stage after stage, soon pass it
 
@@ -44,7 +44,7 @@ class Input:
 
 
 class Inputs:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.env = tracer, tracer.env
         self.shapes = Shapes()
         self.memo = Memo(self)

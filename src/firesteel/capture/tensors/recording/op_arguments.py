@@ -17,7 +17,7 @@ from firesteel.torch_api.symbolic import SYMBOLIC_TYPES
 from firesteel.torch_api.tracing import disabled_torch_function, has_symbolic_geometry
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."
@@ -27,11 +27,11 @@ class ForeignArgument(GraphBreak):
     """An argument is an object that no graph can hold."""
 
 
-def is_tensor(tracer: Tracer, value: Value) -> bool:
+def is_tensor(tracer: TorchTracer, value: Value) -> bool:
     return tracer.env.is_instance(value, torch.Tensor)
 
 
-def overrides_operators(tracer: Tracer, cls: type) -> bool:
+def overrides_operators(tracer: TorchTracer, cls: type) -> bool:
     """Whether torch hands its operators on instances of `cls` to Python code."""
     if cls in PLAIN_TENSORS or is_plain(cls) or cls in (tuple, list, torch.Size, slice):
         return False
@@ -41,13 +41,13 @@ def overrides_operators(tracer: Tracer, cls: type) -> bool:
     return any("__torch_dispatch__" in vars(base) for base in cls.__mro__ if base is not torch.Tensor)
 
 
-def require_plain(tracer: Tracer, value: Value) -> None:
+def require_plain(tracer: TorchTracer, value: Value) -> None:
     """Refuse a tensor subclass, or any other object, that has its own idea of torch's operators."""
     if overrides_operators(tracer, cls := tracer.env.type_of(value)):
         raise GraphBreak(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
 
 
-def tensor_step(tracer: Tracer, value: Value) -> Step:
+def tensor_step(tracer: TorchTracer, value: Value) -> Step:
     if type(value) is not Symbolic:
         require_plain(tracer, value)
     if not is_tensor(tracer, value):
@@ -63,7 +63,7 @@ class _SharedTensors(dict[Value, Known]):
     """The tensor over each NumPy array."""
 
 
-def from_array(tracer: Tracer, array: Value) -> Known:
+def from_array(tracer: TorchTracer, array: Value) -> Known:
     """The tensor that shares a NumPy array's memory. Each call makes it afresh, ahead of the graph."""
     array = tracer.env.canonical(array)
     assert isinstance(array, (Const, Known))
@@ -81,7 +81,7 @@ def from_array(tracer: Tracer, array: Value) -> Known:
 class Arguments:
     """Converts one call's values, and notes what they held."""
 
-    def __init__(self, tracer: Tracer, *, specialise: bool = False, arrays: bool = False) -> None:
+    def __init__(self, tracer: TorchTracer, *, specialise: bool = False, arrays: bool = False) -> None:
         self.tracer = tracer
         self.tensors: dict[int, Value] = {}  # by the identity of their fakes
         self.steps: list[Step] = []  # those of the tensors

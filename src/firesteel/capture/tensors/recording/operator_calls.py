@@ -31,7 +31,7 @@ from firesteel.torch_api.tracing import (
 )
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 # Bindings written by hand, which no ATen schema is named after.
 _BINDINGS = frozenset(
@@ -98,11 +98,11 @@ def _method(name: str) -> Any:
     return getattr(torch.Tensor, name, None)
 
 
-def _operator(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def _operator(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     return record(tracer, function, args, kwargs)
 
 
-def _python_function(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+def _python_function(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     try:
         return record(tracer, function, args, kwargs, retry=False)
     except KeepsChanging:
@@ -113,7 +113,7 @@ def _python_function(function: Any, tracer: Tracer, /, *args: Value, **kwargs: V
 
 
 def record(
-    tracer: Tracer,
+    tracer: TorchTracer,
     function: Callable[..., Any],
     args: Sequence[Value],
     kwargs: Mapping[str, Value] | None = None,
@@ -159,13 +159,13 @@ def record(
     return tracer.graph.value_of(step, operands.tensors)
 
 
-def _is_no_number(tracer: Tracer, value: Value) -> bool:
+def _is_no_number(tracer: TorchTracer, value: Value) -> bool:
     return not tracer.env.is_instance(value, (int, float, complex)) and (
         tracer.env.type_of(value).__module__ != "numpy"
     )
 
 
-def _prepare(tracer: Tracer, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _prepare(tracer: TorchTracer, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     graph = tracer.graph
     if (device := graph.state.default_device) and kwargs.get("device") is None and takes_default_device(function):
         kwargs["device"] = device
@@ -176,7 +176,7 @@ def _prepare(tracer: Tracer, function: Any, name: str, args: tuple[Any, ...], kw
 
 
 def _run(
-    tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: Arguments
+    tracer: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: Arguments
 ) -> tuple[Any, bool]:
     """What the call gives on fakes, and whether it wrote any of them."""
     graph, fakes = tracer.graph, [step.example for step in operands.steps]
@@ -225,7 +225,7 @@ def _blames_symbols(error: Exception) -> bool:
     return isinstance(error, (TypeError, AssertionError)) or refuses_symbols(error)
 
 
-def _diagnose(tracer: Tracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
+def _diagnose(tracer: TorchTracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
     from firesteel.torch_api.fakes.symbols import lacks_fake_kernel, needs_data
 
@@ -253,5 +253,5 @@ def _target(function: Any) -> Callable[..., Any] | str:
     return function if name is None else _SYNTAX.get(name) or name
 
 
-def constant_arguments(tracer: Tracer, args: Sequence[Value], kwargs: Mapping[str, Value]) -> tuple[Any, Any]:
+def constant_arguments(tracer: TorchTracer, args: Sequence[Value], kwargs: Mapping[str, Value]) -> tuple[Any, Any]:
     return [tracer.constant(arg) for arg in args], {name: tracer.constant(arg) for name, arg in kwargs.items()}

@@ -16,7 +16,7 @@ from firesteel.support import interrupts
 from firesteel.support.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 MOST_CALLERS = 4  # the frames above an operator that its `stacklevel` is followed to
 _SYMBOL = re.compile(r"\b[su]\d+\b")
@@ -41,7 +41,7 @@ _CALLERS = {f"{__name__}.caller{up}": up for up in range(MOST_CALLERS)}
 _RELAYS = [types.FunctionType(_relay.__code__, {**globals(), "__name__": name}) for name in _CALLERS]
 
 
-def overhear(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
+def overhear(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
     """Call an operator on fakes. Gives its result, and the warnings that it would give on every call."""
     result, given = _call(tracer, function, args, kwargs)
     if given and not getattr(function, "__name__", "").endswith("_") and "out" not in kwargs:
@@ -53,7 +53,7 @@ def overhear(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: An
     return result, given
 
 
-def _call(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
+def _call(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
     scope = getattr(function, "__globals__", {})
     shown = scope.pop("__warningregistry__", None)  # no filter is asked about a warning that is in there
     try:
@@ -74,7 +74,7 @@ def _placed(warning: CapturedWarning) -> Given:
     return Given(warning.text, warning.category, up, warning.module, warning.file, warning.line)
 
 
-def _place(tracer: Tracer, warning: Given) -> tuple[Value, int, Value]:
+def _place(tracer: TorchTracer, warning: Given) -> tuple[Value, int, Value]:
     """The file, the line and the globals."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
     if warning.callers_up is None:
@@ -86,7 +86,7 @@ def _place(tracer: Tracer, warning: Given) -> tuple[Value, int, Value]:
     return file, frame.lines()[-1].number, tracer.env.field(frame.function, "__globals__")
 
 
-def _give_now(tracer: Tracer, warning: Given) -> None:
+def _give_now(tracer: TorchTracer, warning: Given) -> None:
     """torch gives some warnings once in a process, and the run on fakes has used that up."""
     file, line, scope = _place(tracer, warning)
     if isinstance(file, (Const, Known)) and isinstance(scope, (Const, Known)):
@@ -94,7 +94,7 @@ def _give_now(tracer: Tracer, warning: Given) -> None:
             stdlib.warn_at(warning.text, warning.category, file.obj, line, scope.obj)
 
 
-def replay(tracer: Tracer, given: Sequence[Given]) -> None:
+def replay(tracer: TorchTracer, given: Sequence[Given]) -> None:
     env = tracer.env
     for warning in given:
         could_raise = call_of(env.spell(may_be_error), [env.spell(warning.category)], {})

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter.exits import GraphBreak
-from firesteel.capture.interpreter.reach import parts, reachable
-from firesteel.capture.interpreter.storage import KnownItems, KnownTable
-from firesteel.capture.interpreter.values import Known, Value
+from firesteel.capture.interpreter.hash_tables import KnownTable
+from firesteel.capture.interpreter.storage import KnownItems
+from firesteel.capture.interpreter.values import Known, Value, parts, reachable
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 @contextmanager
-def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterator[None]:
+def without_effects(tracer: TorchTracer, what: str, given: Iterable[Value]) -> Iterator[None]:
     """Stop if the code traced in here writes to anything from outside the segment, or that `given` leads to."""
     made = reachable(given)
     before = _outside(tracer), list(map(parts, made))
@@ -25,7 +25,7 @@ def without_effects(tracer: Tracer, what: str, given: Iterable[Value]) -> Iterat
         raise GraphBreak(f"{what} has side effects", "Move them out of it.")
 
 
-def _outside(tracer: Tracer) -> tuple[Any, ...]:
+def _outside(tracer: TorchTracer) -> tuple[Any, ...]:
     lists = [value.content for value in tracer.env.examined() if isinstance(value.content, KnownItems)]
     items = {each: list(each.all() if each.changed else each.appended()) for each in lists}
     changed = {each: (values, len(each.dropped)) for each, values in items.items() if each.is_modified}

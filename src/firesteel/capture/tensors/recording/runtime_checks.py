@@ -17,8 +17,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import check, private
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
-    from firesteel.capture.tensors.recording.tensor_tracer import Recorder
+    from firesteel.capture.tensors.recording.tensor_tracer import Recorder, TorchTracer
 
 _BRANCHES = (Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT)
 _LEAVING = (*_BRANCHES, Op.JUMP, Op.RETURN, Op.YIELD, Op.RERAISE)
@@ -36,7 +35,7 @@ def assume(graph: Recorder, condition: Symbolic, outcome: bool = True) -> None:
     graph.add(check, (step,), {}, None)
 
 
-def expected_truth(tracer: Tracer) -> bool | None:
+def expected_truth(tracer: TorchTracer) -> bool | None:
     """If the program is testing a value only to raise an error on one outcome, the other outcome."""
     frame = next(frame for frame in reversed(tracer.frames) if not is_own(frame.listing.code))
     instructions = frame.listing.instructions
@@ -69,7 +68,7 @@ def _catches(instructions: tuple[Instruction, ...], target: int) -> bool:
 
 
 @models(*private("_check_with"))
-def check_with(tracer: Tracer, error_type: Value, cond: Value, message: Value = NONE) -> Value:
+def check_with(tracer: TorchTracer, error_type: Value, cond: Value, message: Value = NONE) -> Value:
     if tracer.env.type_of(cond) is not bool:
         raise WillRaise("a check on something that is not a bool")
     if type(cond) is Symbolic:
@@ -80,7 +79,7 @@ def check_with(tracer: Tracer, error_type: Value, cond: Value, message: Value = 
 
 
 @models(*private("_check_is_size"))
-def check_is_size(tracer: Tracer, i: Value, message: Value = NONE, *, max: Value = NONE) -> Value:
+def check_is_size(tracer: TorchTracer, i: Value, message: Value = NONE, *, max: Value = NONE) -> Value:
     check_with(tracer, NONE, tracer.apply(operator.ge, i, Const(0)))
     if not tracer.env.is_object(max, None):
         check_with(tracer, NONE, tracer.apply(operator.le, i, max))

@@ -13,7 +13,7 @@ from firesteel.capture.tensors.recording import symbolic_numbers
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 # Eager lets a tensor of one int stand for a size in these.
 _SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
@@ -22,7 +22,7 @@ _SIZED_METHODS = frozenset(
 )
 
 
-def rewrite(tracer: Tracer, function: Any, name: str, args: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
+def rewrite(tracer: TorchTracer, function: Any, name: str, args: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
     """A call that means the same, and that leaves such ints to the graph."""
     if name in ("__getitem__", "__setitem__") and len(args) > 1:
         if name == "__getitem__" and tracer.graph.batch_levels and (indices := _batched_indices(tracer, args[1])):
@@ -34,7 +34,7 @@ def rewrite(tracer: Tracer, function: Any, name: str, args: Sequence[Value]) -> 
     return function, args
 
 
-def _select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value, Value]:
+def _select_changing(tracer: TorchTracer, tensor: Value, index: Value) -> tuple[Value, Value]:
     """Apply the changing ints with `select`, ahead of the rest as eager does. Gives that view and what is left."""
     given = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     items = [_with_int_bounds(tracer, item) for item in given]
@@ -53,7 +53,7 @@ def _select_changing(tracer: Tracer, tensor: Value, index: Value) -> tuple[Value
     return tensor, new_tuple(items)
 
 
-def _batched_indices(tracer: Tracer, index: Value) -> Value | None:
+def _batched_indices(tracer: TorchTracer, index: Value) -> Value | None:
     """Under vmap a tensor of one int may stand for many, so it gathers. Gives the subscript as a list of tensors."""
     items = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     in_tensors = [_holds_an_int(tracer, item) for item in items]
@@ -66,7 +66,7 @@ def _batched_indices(tracer: Tracer, index: Value) -> Value | None:
     ])  # fmt: skip
 
 
-def _with_ints(tracer: Tracer, sizes: Value) -> Value:
+def _with_ints(tracer: TorchTracer, sizes: Value) -> Value:
     """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
     if tracer.env.type_of(sizes) in (tuple, list):
         given = tracer.items(sizes).all()
@@ -75,20 +75,20 @@ def _with_ints(tracer: Tracer, sizes: Value) -> Value:
     return tracer.apply(operator.index, sizes) if _holds_an_int(tracer, sizes) else sizes
 
 
-def _holds_an_int(tracer: Tracer, value: Value) -> bool:
+def _holds_an_int(tracer: TorchTracer, value: Value) -> bool:
     if not is_tensor(tracer, value):
         return False
     fake = tensor_step(tracer, value).example
     return not fake.dim() and fake.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
-def _changes(tracer: Tracer, item: Value) -> bool:
+def _changes(tracer: TorchTracer, item: Value) -> bool:
     if tracer.env.type_of(item) is int:
         return symbolic_numbers.is_changing(tracer.graph, item)
     return _holds_an_int(tracer, item)
 
 
-def _with_int_bounds(tracer: Tracer, item: Value) -> Value:
+def _with_int_bounds(tracer: TorchTracer, item: Value) -> Value:
     if tracer.env.type_of(item) is not slice:
         return item
     bounds = {name: tracer.env.field(item, name) for name in ("start", "stop", "step")}
@@ -96,7 +96,7 @@ def _with_int_bounds(tracer: Tracer, item: Value) -> Value:
     return Virtual(slice, **bounds | read) if read else item
 
 
-def _width(tracer: Tracer, item: Value) -> Any:
+def _width(tracer: TorchTracer, item: Value) -> Any:
     """How many dimensions a part of a subscript stands for: a number, the ellipsis, or None if it is unusual."""
     cls = tracer.env.type_of(item)
     if is_tensor(tracer, item):

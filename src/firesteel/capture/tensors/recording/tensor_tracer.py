@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from firesteel.capture.interpreter.environment import Moment
+from firesteel.capture.interpreter.eval_loop import Interpreter
 from firesteel.capture.interpreter.exits import GraphBreak
+from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
 from firesteel.capture.tensors.recording import input_guards, kernel_settings, symbolic_numbers
@@ -25,7 +28,6 @@ from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression
 from firesteel.torch_api.tracing import function_modes_hidden
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
     from firesteel.capture.tensors.recording.graph_inputs import Inputs
 
 Backend = Callable[[torch.fx.GraphModule, list[Any], Options], CompiledGraph]
@@ -38,7 +40,7 @@ class GraphCall(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: TorchTracer) -> None:
         self.tracer = tracer
         self.size = 0  # operations recorded; each one also resets `tracer.work`
         self.steps: list[Step] = []
@@ -198,3 +200,17 @@ class Recorder:
         """Last of all: add to the Environment the guards on input metadata and size relations."""
         if self.has_inputs:
             input_guards.guard_inputs(self.inputs)
+
+
+class TorchTracer(Interpreter):
+    """The interpreter, together with the recorder of its tensor operations."""
+
+    graph: Recorder
+
+    def __init__(self, retrace: RetraceState) -> None:
+        super().__init__(retrace)
+        self.graph = Recorder(self)
+
+    def now(self) -> Moment:
+        graph = self.graph
+        return Moment(next(self.serials), self.step, len(graph.steps), graph.has_inputs and len(graph.inputs.all))

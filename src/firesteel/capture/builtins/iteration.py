@@ -1,44 +1,255 @@
-"""`iter` and `next`: cursors over built-in containers, generators, and iterators from outside."""
+"""x"""
 
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 import types
 from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firesteel.capture.builtins import lazy_iterators, real_iterators
+from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.builtins.sequences import methods
-from firesteel.capture.interpreter import generators
+from firesteel.capture.bytecode import generator_protocol
+from firesteel.capture.interpreter import generators, limits, threads
 from firesteel.capture.interpreter.calls import call_method, listing_of
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, throw
+from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, Split, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import builds, gets, models
+from firesteel.capture.interpreter.hash_tables import KnownTable, Table
+from firesteel.capture.interpreter.limits import MAX_ITEMS
+from firesteel.capture.interpreter.registry import gets, models
 from firesteel.capture.interpreter.set_order import SETS, in_order
-from firesteel.capture.interpreter.storage import Items, Table
-from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.storage import Items, KnownItems
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Storage, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
+from firesteel.runtime.polyfills.iterators import StandIn
 from firesteel.runtime.polyfills.operations import type_name
 
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
-    from firesteel.capture.interpreter.tracer import Tracer
+# Lazy iterators
 
-SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
-CURSOR_TYPES: set[type] = {type(iter(sample)) for sample in (*SAMPLES, {0}, range(1 << 70), "é")}
-CURSOR_TYPES |= {type(reversed(sample)) for sample in SAMPLES} - lazy_iterators.LAZY_TYPES
-# A step of one of these calls the user's function, which is lost to the compiler if CPython takes that step.
-CALLING_TYPES = {each.stands_for for each in lazy_iterators.STAND_INS.values() if issubclass(each, iterators.Calling)}
-CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {iterators.ByPosition.stands_for, iterators.Until.stands_for}
-BUILT_IN_TYPES = CURSOR_TYPES | lazy_iterators.LAZY_TYPES
+STAND_INS: dict[object, type[StandIn]] = {
+    enumerate: iterators.Enumerate,
+    zip: iterators.Zip,
+    map: iterators.Map,
+    filter: iterators.Filter,
+    list.__reversed__: iterators.ReversedList,
+    itertools.accumulate: iterators.Accumulate,
+    itertools.chain: iterators.Chain,
+    vars(itertools.chain)["from_iterable"]: iterators.ChainFrom,
+    itertools.compress: iterators.Compress,
+    itertools.count: iterators.Count,
+    itertools.cycle: iterators.Cycle,
+    itertools.dropwhile: iterators.DropWhile,
+    itertools.filterfalse: iterators.FilterFalse,
+    itertools.groupby: iterators.GroupBy,
+    itertools.islice: iterators.Slice,
+    itertools.pairwise: iterators.Pairwise,
+    itertools.repeat: iterators.Repeat,
+    itertools.starmap: iterators.StarMap,
+    itertools.takewhile: iterators.TakeWhile,
+    itertools.zip_longest: iterators.ZipLongest,
+    **({itertools.batched: iterators.Batched} if hasattr(itertools, "batched") else {}),
+}
+CHOICES = (itertools.combinations, itertools.combinations_with_replacement, itertools.permutations)
+_OTHERS = (iterators.Reversed, iterators.ByPosition, iterators.Until, iterators.Group, iterators.Tee)
+_ALL: list[Any] = [*STAND_INS.values(), *_OTHERS]
+LAZY_TYPES = {*(each.stands_for for each in _ALL), *CHOICES, itertools.product}
+
+
+def state_of(iterator: Value) -> Value | None:
+    """The state of a lazy iterator that was made in this segment."""
+    return iterator.fields["state"] if type(iterator) is Virtual and iterator.cls in LAZY_TYPES else None
+
+
+models(operations.unwrapped)(lambda tracer, iterator: state_of(iterator) or iterator)
+
+
+def _show(tracer: Tracer, cls: type, state: Value, made_at: int) -> Value:
+    iterator = Virtual(cls, state=state)
+    tracer.made_at[iterator] = tracer.made_at[state] = made_at
+    return iterator
+
+
+@models(iterators.shown)
+def shown(tracer: Tracer, state: Virtual, maker: Value) -> Value:
+    return _show(tracer, state.cls.stands_for, state, tracer.made_at[maker])  # type: ignore[attr-defined]
+
+
+def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
+    try:
+        return tracer.run(tracer.inline(function, *args, **kwargs))
+    except Raised:
+        raise RunInCPython from None
+
+
+def new_state(cls: type[StandIn], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    _or_for_real(tracer, cls.__init__, state := Virtual(cls), *args, **kwargs)
+    return state
+
+
+def new_lazy(cls: type[StandIn], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    return _show(tracer, cls.stands_for, new_state(cls, tracer, *args, **kwargs), tracer.step)
+
+
+for _callable, _cls in STAND_INS.items():
+    models(_callable)(partial(new_lazy, _cls))
+
+
+@models(reversed)
+def make_reversed(tracer: Tracer, sequence: Value, /) -> Outcome:
+    cls = tracer.env.type_of(sequence)
+    method = tracer.class_attribute(cls, "__reversed__")
+    if method is not None and not tracer.env.is_object(method, None):
+        return call_method(tracer, method, sequence, [])
+    if method is not None or tracer.class_attribute(cls, "__getitem__") is None:
+        raise WillRaise(f"a {cls.__name__} is reversed")
+    return new_lazy(iterators.Reversed, tracer, sequence)
+
+
+@models(itertools.tee)
+def tee(tracer: Tracer, /, *args: Value) -> Value:
+    states = tracer.unpack(_or_for_real(tracer, iterators.branches, *args))
+    return new_tuple(_show(tracer, iterators.Tee.stands_for, state, tracer.step) for state in states)
+
+
+# The combinatoric iterators take all of their operands at once, so the real ones can pick among the values.
+
+
+def _picked(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Value:
+    try:
+        picks: Iterator[tuple[Value, ...]] = cls(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        raise WillRaise(str(error)) from None
+    rows = [new_tuple(pick) for pick in itertools.islice(picks, MAX_ITEMS + 1)]
+    if len(rows) > MAX_ITEMS:
+        raise GraphBreak(f"`{cls.__name__}` gives more than {MAX_ITEMS} items")
+    return _show(tracer, cls, tracer.apply(iter, new_tuple(rows)), tracer.step)
+
+
+def _how_many(tracer: Tracer, count: Value) -> int | None:
+    if tracer.env.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > MAX_ITEMS:
+        raise RunInCPython
+    number: int | None = tracer.constant(count)
+    return number
+
+
+def _choose(cls: type, tracer: Tracer, /, iterable: Value, r: Value = NONE) -> Value:
+    return _picked(tracer, cls, tracer.unpack(iterable), _how_many(tracer, r))
+
+
+for _choice in CHOICES:
+    models(_choice)(partial(_choose, _choice))
+
+
+@models(itertools.product)
+def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> Value:
+    if not (times := _how_many(tracer, repeat)):
+        raise RunInCPython
+    return _picked(tracer, itertools.product, *map(tracer.unpack, iterables), repeat=times)
+
+
+# Iterators from outside
+
+_SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict(), set()]
+FOLLOWED = {type(iter(sample)) for sample in _SAMPLES}
+# These have no state but that of their sources.
+STATELESS: dict[type, type[StandIn]] = {zip: iterators.Zip, map: iterators.Map, filter: iterators.Filter}
 
 
 @dataclass
-class Cursor:
+class Progress:
+    items: Value
+    start: Value
+    container: Value
+    steps: int = 0
+    has_ended: bool = False
+
+
+class SteppedIterators(dict[Value, Progress]):
+    """The real iterators that the trace has advanced. The segment advances them after its graph."""
+
+
+def _step_real(tracer: Tracer, iterator: Value) -> Value | None:
+    """The next item, or None. What cannot be followed is stepped by CPython, between two segments."""
+    iterator = tracer.env.identify(iterator)
+    stepped = tracer.scratch(SteppedIterators)
+    if iterator not in stepped:
+        stepped[iterator] = _look_into(tracer, iterator)
+    progress = stepped[iterator]
+    if progress.has_ended:
+        return None
+    if _was_changed(tracer, progress.container):
+        raise RunInCPython
+    base = base_of(tracer.env.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
+    length = tracer.apply(vars(base)["__len__"], progress.items)
+    if progress.steps and not _is_short(tracer, length):
+        raise Split
+    position = tracer.apply(operator.add, progress.start, Const(progress.steps))
+    progress.steps += 1
+    progress.has_ended = not tracer.truth(tracer.apply(operator.lt, position, length))
+    return None if progress.has_ended else tracer.apply(vars(base)["__getitem__"], progress.items, position)
+
+
+def stand_in_for(tracer: Tracer, iterator: Value) -> Value | None:
+    """A stand-in that draws from the same sources as a real `zip`, `map` or `filter`."""
+    cls = tracer.env.type_of(iterator)
+    if cls not in STATELESS:
+        return None
+    _, operands, *strict = tracer.unpack(call_ahead(tracer, Const(cls.__reduce__), (iterator,), {}))
+    values = tracer.unpack(operands)
+    if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
+        return None
+    return new_state(STATELESS[cls], tracer, *values)
+
+
+def _is_short(tracer: Tracer, length: Value) -> bool:
+    return tracer.truth(tracer.apply(operator.le, length, Const(limits.SHORT_LOOP)))
+
+
+def _look_into(tracer: Tracer, iterator: Value) -> Progress:
+    if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
+        raise RunInCPython
+    try:
+        found = call_ahead(tracer, Const(stdlib.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
+    except WillRaise:
+        raise RunInCPython from None
+    if tracer.env.is_object(found, None):
+        raise RunInCPython
+    items, start, container = tracer.items(found).all()
+    return Progress(items, start, container)
+
+
+def _was_changed(tracer: Tracer, container: Value) -> bool:
+    assert isinstance(container, Known)
+    if isinstance(container.obj, (dict, set, frozenset)):
+        table = tracer.table(container)
+        assert isinstance(table, KnownTable)
+        table.read_whole = True
+        return bool(table.edits)
+    items = tracer.items(container)
+    return isinstance(items, KnownItems) and items.is_modified
+
+
+# Cursors
+
+SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
+CURSOR_TYPES: set[type] = {type(iter(sample)) for sample in (*SAMPLES, {0}, range(1 << 70), "é")}
+CURSOR_TYPES |= {type(reversed(sample)) for sample in SAMPLES} - LAZY_TYPES
+# A step of one of these calls the user's function, which is lost to the compiler if CPython takes that step.
+CALLING_TYPES = {each.stands_for for each in STAND_INS.values() if issubclass(each, iterators.Calling)}
+CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {iterators.ByPosition.stands_for, iterators.Until.stands_for}
+BUILT_IN_TYPES = CURSOR_TYPES | LAZY_TYPES
+
+
+@dataclass
+class Cursor(Storage):
     """A built-in iterator over `container`. The call `start(owner)` makes the real one."""
 
     start: Any
@@ -130,20 +341,6 @@ for _cls in (*READABLE, *SETS, *VIEWS):
         models(_start)(partial(_over_table, _start, type(_made), _part))
 
 
-@builds(*CURSOR_TYPES)
-def build_cursor(writer: Writer, iterator: Virtual) -> str:
-    """A fresh iterator is stepped to the same place, if its container is by now as the program left it."""
-    cursor: Cursor = iterator.content
-    storage = cursor.storage
-    may_have_shrunk = isinstance(storage, Items) and cursor.position and storage.version != cursor.version
-    has_shrunk = may_have_shrunk and len(storage.all()) < cursor.position  # type: ignore[union-attr]
-    may_have_grown = cursor.has_ended and storage.version != cursor.version
-    if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
-        writer.tracer.make_for_real(iterator)
-    fresh = f"{writer.spell(cursor.start)}({writer.name(cursor.owner)})"
-    return writer.define(iterator, f"{writer.spell(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
-
-
 def _iterator_from(method: Any, iterable: Any) -> Any:
     iterator = method(iterable)
     if not hasattr(type(iterator), "__next__"):
@@ -154,7 +351,7 @@ def _iterator_from(method: Any, iterable: Any) -> Any:
 @models(iter)
 def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -> Outcome:
     if sentinel is not None:
-        return lazy_iterators.new_lazy(iterators.Until, tracer, iterable, sentinel)
+        return new_lazy(iterators.Until, tracer, iterable, sentinel)
     cls = tracer.env.type_of(iterable)
     if issubclass(cls, iterators.StandIn):
         return iterable
@@ -162,7 +359,7 @@ def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -
     if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
         if tracer.env.type_of(get) is types.WrapperDescriptorType:
             raise RunInCPython  # which may be a mapping's, and then does not count
-        return lazy_iterators.new_lazy(iterators.ByPosition, tracer, iterable)
+        return new_lazy(iterators.ByPosition, tracer, iterable)
     if method is None or tracer.env.is_object(method, None):
         throw(TypeError, f"'{type_name(cls)}' object is not iterable")
     iterator = call_method(tracer, method, iterable, [])
@@ -178,7 +375,7 @@ def loop_over(tracer: Tracer, iterable: Value) -> Outcome:
     iterator = iterate(tracer, iterable)
     if isinstance(iterator, Frame):
         return tracer.inline(operations.loop_over, iterable)
-    return lazy_iterators.state_of(iterator) or iterator
+    return state_of(iterator) or iterator
 
 
 def _next_or(iterator: Any, default: Any) -> Any:
@@ -195,7 +392,11 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         return _advance_built_in(tracer, iterator, default)
     if cls is types.GeneratorType:
         state = generators.state_of(tracer, iterator)
-        return tracer.inline(generators.next_or, state, default) if default else tracer.inline(generators.send, state)
+        return (
+            tracer.inline(generator_protocol.next_or, state, default)
+            if default
+            else tracer.inline(generator_protocol.send, state)
+        )
     if (method := tracer.class_attribute(cls, "__next__")) is None:
         throw(TypeError, f"'{type_name(cls)}' object is not an iterator")
     if tracer.env.type_of(method) is types.WrapperDescriptorType:
@@ -211,11 +412,11 @@ def _advance_built_in(tracer: Tracer, iterator: Value, default: Value | None = N
         if cursor.is_stale and not cursor.has_ended:
             tracer.make_for_real(iterator)  # whether it fails depends on how CPython has laid the container out
         return cursor.step(tracer) or default or throw(StopIteration)
-    if state := lazy_iterators.state_of(iterator) or real_iterators.stand_in_for(tracer, iterator):
+    if state := state_of(iterator) or stand_in_for(tracer, iterator):
         return advance(tracer, state, default)
     if cls in CALLING_TYPES or cls not in BUILT_IN_TYPES:
         raise _made_outside(cls)
-    return real_iterators.step(tracer, iterator) or default or throw(StopIteration)
+    return _step_real(tracer, iterator) or default or throw(StopIteration)
 
 
 def _made_outside(cls: type) -> GraphBreak:
@@ -237,7 +438,7 @@ def _generator_method(protocol: Any, tracer: Tracer, generator: Value, /, *args:
     return tracer.inline(protocol, generators.state_of(tracer, generator), *args)
 
 
-for _protocol in (generators.send, generators.throw, generators.close):
+for _protocol in (generator_protocol.send, generator_protocol.throw, generator_protocol.close):
     models(vars(types.GeneratorType)[_protocol.__name__])(partial(_generator_method, _protocol))
 
 
@@ -248,7 +449,7 @@ def generator_field(tracer: Tracer, generator: Value, name: str) -> Value:
     return tracer.env.field(generator, name)
 
 
-@models(generators.proceed)
+@models(generator_protocol.proceed)
 def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Outcome:
     if tracer.env.type_of(suspended) is not tuple:
         raise GraphBreak("a generator that CPython has taken over is advanced", "Consume it in Python code.")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from firesteel.capture.builtins.exceptions import Traceback
-from firesteel.capture.builtins.identity import Address
+from firesteel.capture.builtins.operator_dispatch import Address
+from firesteel.capture.bytecode.generator_protocol import Suspension, suspension_of
 from firesteel.capture.bytecode.instructions import Listing
 from firesteel.capture.emit.epilogue import Effect, Writer
-from firesteel.capture.interpreter.generators import Suspension, suspension_of
 from firesteel.capture.interpreter.values import Virtual
 from firesteel.report.logs import log
 from firesteel.runtime.rehearsal import Rehearsal

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.interpreter import containers, folding
 from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit
@@ -21,19 +21,16 @@ from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.purity import without_effects
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source, call_of, display, literal
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.runtime.polyfills.operations import MISSING
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
-    from firesteel.capture.interpreter.tracer import Tracer
 
 _METHODS = vars(functools._lru_cache_wrapper)
 
 
 @dataclass
-class Call:
+class CachedCall:
     cached: Value
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
@@ -42,29 +39,24 @@ class Call:
 
 
 @dataclass
-class Calls:
+class CachedCalls:
     """The cached calls of one trace."""
 
-    made: list[Call] = field(default_factory=list)
+    made: list[CachedCall] = field(default_factory=list)
     # For each cache, the result for each key, by the source of its entry.
     keys: defaultdict[Value, dict[Source, Value]] = field(default_factory=lambda: defaultdict(dict))
     stand_ins: dict[Source, int] = field(default_factory=dict)  # with the step that traced the function
     depth: int = 0  # of cached functions that are being traced
 
 
-def calls_in(tracer: Tracer) -> Calls:
-    calls: Calls = tracer.state.setdefault(Calls, Calls())
-    return calls
-
-
 @models(_METHODS["cache_info"], _METHODS["cache_clear"])
-def manage_cache(tracer: Tracer, cached: Value, /) -> Value:
+def manage_cache(tracer: TorchTracer, cached: Value, /) -> Value:
     raise RunInCPython
 
 
 @models(_METHODS["__call__"])
-def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
-    env, calls = tracer.env, calls_in(tracer)
+def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
+    env, calls = tracer.env, tracer.scratch(CachedCalls)
     if not (isinstance(cached, (Const, Known)) and lru_caches.is_readable()):
         raise RunInCPython
     cached = env.canonical(cached)
@@ -78,24 +70,24 @@ def call_cached(tracer: Tracer, cached: Value, /, *args: Value, **kwargs: Value)
         is_hit = entry.obj is not MISSING and not env.is_object(entry, MISSING)
         results[entry.source] = entry if is_hit else _miss(tracer, key[0], entry, args, kwargs)
     if not calls.depth:
-        calls.made.append(Call(cached, args, kwargs, results[entry.source], tracer.step))
+        calls.made.append(CachedCall(cached, args, kwargs, results[entry.source], tracer.step))
     return results[entry.source]
 
 
 Real = tuple[Any, Source]
 
 
-def _ask(tracer: Tracer, query: Any, operands: list[Real]) -> Known:
+def _ask(tracer: TorchTracer, query: Any, operands: list[Real]) -> Known:
     source = call_of(tracer.env.spell(query), [source for _, source in operands], {})
     return tracer.env.found(query(*[obj for obj, _ in operands]), source)
 
 
-def _real_tuple(tracer: Tracer, items: Any) -> Real:
+def _real_tuple(tracer: TorchTracer, items: Any) -> Real:
     parts = [_real_key(tracer, item) for item in items]
     return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
 
 
-def _real_key(tracer: Tracer, value: Value) -> Real:
+def _real_key(tracer: TorchTracer, value: Value) -> Real:
     """It must exist before the graph runs, and be hashed by no code of the user's."""
     cls = tracer.env.type_of(value)
     if issubclass(cls, tuple):
@@ -115,14 +107,14 @@ def _real_key(tracer: Tracer, value: Value) -> Real:
     return plain.obj, plain.source()
 
 
-def _require_no_eviction(tracer: Tracer, key: list[Real], others: int) -> None:
+def _require_no_eviction(tracer: TorchTracer, key: list[Real], others: int) -> None:
     if not tracer.env.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
         if not tracer.env.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
             raise RunInCPython
 
 
-def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    calls, floor = calls_in(tracer), len(tracer.frames)
+def _miss(tracer: TorchTracer, cached: Real, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    calls, floor = tracer.scratch(CachedCalls), len(tracer.frames)
     refused = tracer.retrace.refused_misses
     if tracer.step not in refused:
         calls.depth += 1
@@ -143,7 +135,7 @@ def _miss(tracer: Tracer, cached: Real, entry: Known, args: tuple[Value, ...], k
     raise RunInCPython
 
 
-def _traced(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+def _traced(tracer: TorchTracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     size = tracer.graph.size
     with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
         result = tracer.run(tracer.call(function, args, kwargs))
@@ -160,7 +152,7 @@ class _Hidden:
 
 
 @contextmanager
-def _writes_hidden(tracer: Tracer) -> Iterator[None]:
+def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
     """The real call will come ahead of the segment's writes, so the function may read nothing that they touch."""
     env = tracer.env
     if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in env.writes):
@@ -179,7 +171,7 @@ def _writes_hidden(tracer: Tracer) -> Iterator[None]:
             setattr(owner, name, content)
 
 
-def _as_data(tracer: Tracer, result: Value) -> Real:
+def _as_data(tracer: TorchTracer, result: Value) -> Real:
     """Plain values, containers of them, or one object whose attributes are such."""
     env = tracer.env
     if isinstance(result, (Const, Known)):
@@ -194,22 +186,9 @@ def _as_data(tracer: Tracer, result: Value) -> Real:
     return lru_caches.instance_with(cls, attributes.obj), source
 
 
-# Writing the segment
-
-
-def real_calls(writer: Writer) -> Iterator[str]:
-    """Statements that make the calls. One that was given another's result gets the real entry."""
-    entries: dict[Value, str] = {}
-    for number, call in enumerate(calls_in(writer.tracer).made):
-        args = [entries.get(value) or writer.name(value) for value in call.args]
-        args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in call.kwargs.items()]
-        entries[call.result] = f"entry{number}"
-        yield f"entry{number} = {writer.name(call.cached)}({', '.join(args)})"
-
-
-def check_leaving(tracer: Tracer, value: Known) -> None:
+def check_leaving(tracer: TorchTracer, value: Known) -> None:
     """A stand-in is not the very object in the cache, so no part of it that can change may be kept or written."""
-    stand_ins = calls_in(tracer).stand_ins
+    stand_ins = tracer.scratch(CachedCalls).stand_ins
     if not stand_ins or _is_frozen(value.obj):
         return
     for source, step in stand_ins.items():

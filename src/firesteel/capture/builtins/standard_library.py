@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import abc
+import builtins
 import contextvars
 import copyreg
 import functools
+import importlib
+import importlib.util
+import inspect
 import logging
 import random
 import sys
@@ -12,23 +17,23 @@ import threading
 import types
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.builtins.classes import layout_of
-from firesteel.capture.builtins.functions import call_ahead
-from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, throw
+from firesteel.capture.bytecode.decode import only_defines_methods
+from firesteel.capture.interpreter.environment import Write
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import Model, builds, gets, models, rule
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
+from firesteel.capture.interpreter.registry import Model, gets, models, rule
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import NONE, Const, Deferred, Known, Value, Virtual, is_const
 from firesteel.runtime import finalizers
-from firesteel.runtime.polyfills import stdlib
+from firesteel.runtime.cache.references import is_immutable
+from firesteel.runtime.polyfills import operations, stdlib
 from firesteel.runtime.polyfills.operations import MISSING
-
-if TYPE_CHECKING:
-    from firesteel.capture.emit.epilogue import Writer
-    from firesteel.capture.interpreter.tracer import Tracer
 
 _DISPATCH = functools.singledispatch(print).dispatch.__code__
 
@@ -43,7 +48,7 @@ def dereference(tracer: Tracer, reference: Value, /) -> Value:
     referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
     if tracer.env.writes and tracer.env.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
         raise RunInCPython
-    if released := tracer.lifetimes.released(tracer.frames):
+    if released := tracer.released():
         if tracer.truth(call_ahead(tracer, Const(finalizers.may_hold), (referent, *released), {})):
             raise RunInCPython
     return referent
@@ -79,15 +84,18 @@ models(random.Random.random, random.Random.getrandbits)(_for_real)
 # Context variables. A `set` that is reset within the segment is never replayed.
 
 
-def _tokens(tracer: Tracer, variable: Value) -> list[Virtual]:
-    tokens: list[Virtual] = tracer.state.setdefault(("tokens", tracer.env.identify(variable)), [])
-    return tokens
+class _Tokens(dict[Value, list[tuple[Virtual, Write]]]):
+    """For each variable, the tokens that have not been reset, each with the write that makes it real."""
+
+
+def _tokens(tracer: Tracer, variable: Value) -> list[tuple[Virtual, Write]]:
+    return tracer.scratch(_Tokens).setdefault(tracer.env.identify(variable), [])
 
 
 @models(contextvars.ContextVar.get)
 def get_variable(tracer: Tracer, variable: Value, default: Value | None = None, /) -> Value:
     if tokens := _tokens(tracer, variable):
-        return tokens[-1].fields["new"]
+        return tokens[-1][0].fields["new"]
     assert isinstance(variable, (Const, Known))
     current = tracer.compute(variable.obj.get(MISSING), "{}.get(MISSING)", variable)
     if not tracer.env.is_object(current, MISSING):
@@ -100,29 +108,19 @@ def get_variable(tracer: Tracer, variable: Value, default: Value | None = None, 
 @models(contextvars.ContextVar.set)
 def set_variable(tracer: Tracer, variable: Value, value: Value, /) -> Value:
     token = Virtual(contextvars.Token, var=variable, new=value)
-    _tokens(tracer, variable).append(token)
     tracer.env.write("{}", token)
-    token.content = tracer.env.writes[-1]
+    _tokens(tracer, variable).append((token, tracer.env.writes[-1]))
     return token
 
 
 @models(contextvars.ContextVar.reset)
 def reset_variable(tracer: Tracer, variable: Value, token: Value, /) -> Value:
     tokens = _tokens(tracer, variable)
-    if not tokens or tokens[-1] is not token:
+    if not tokens or tokens[-1][0] is not token:
         raise RunInCPython
-    tracer.env.writes.remove(tokens.pop().content)
-    token.content = None
+    tracer.env.writes.remove(tokens.pop()[1])
+    token.fields["was_reset"] = NONE
     return NONE
-
-
-@builds(contextvars.Token)
-def build_token(writer: Writer, token: Virtual) -> str:
-    variable = writer.name(token.fields["var"])
-    name = writer.define(token, f"{variable}.set({writer.name(token.fields['new'])})")
-    if token.content is None:
-        writer.lines.append(f"{variable}.reset({name})")
-    return name
 
 
 @gets(contextvars.Token, contextvars.ContextVar)
@@ -214,3 +212,77 @@ def get_state(tracer: Tracer, obj: Value, /) -> Outcome:
     members = [name for base in tracer.env.type_of(obj).__mro__[:-1] for name, found in vars(base).items()
                if type(found) is types.MemberDescriptorType]  # fmt: skip
     return tracer.inline(_state, obj, Const(tuple(members)))
+
+
+# Builtins that look at their caller's frame, and imports
+
+_NEW_CLASS = functools.partial(
+    SkipFrame, "a class is defined, a new one on every call", "Define the class outside the compiled function."
+)
+
+
+def _needs_the_frame(name: str) -> object:
+    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+        raise SkipFrame(f"`{name}()` needs a real frame", "Move it into a small function of its own.")
+
+    return model
+
+
+_READ_FRAMES = [function for name, function in vars(sys).items() if name in ("_getframe", "_getframemodulename")]
+for _function in (locals, eval, exec, breakpoint, *_READ_FRAMES, inspect.currentframe, inspect.stack):
+    models(_function)(_needs_the_frame(_function.__name__))  # type: ignore[type-var]
+
+models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__globals__"))
+
+
+@models(builtins.__build_class__)
+def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
+    """Where defining a class has no effect, it is put off. Libraries define some that most calls never touch."""
+    code = tracer.constant(tracer.env.field(body, "__code__"))
+    if keywords or code in tracer.retrace.used_classes or not only_defines_methods(code):
+        raise _NEW_CLASS()
+    if not all(_is_extended_quietly(tracer, base) for base in bases):
+        raise _NEW_CLASS()
+    return Virtual(Deferred, code=Const(code))
+
+
+def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
+    if tracer.env.type_of(base) not in (type, abc.ABCMeta, type(torch.autograd.Function)):
+        return False
+    hook = tracer.class_attribute(tracer.constant(base), "__init_subclass__")
+    return is_const(hook, vars(object)["__init_subclass__"]) and not is_immutable(tracer.constant(base))
+
+
+@models(print)
+def print_(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    raise GraphBreak("`print` must see real values", "Print outside the compiled function, or accept the split.")
+
+
+def _imported(tracer: Tracer, name: str) -> Value:
+    """A module that is loaded already. CPython runs a first import, which happens only once."""
+    modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
+    module = tracer.table(modules).get(Const(name))
+    if module is None or tracer.env.is_object(module, None):
+        raise RunInCPython
+    return module
+
+
+@models(operations.import_name)
+def import_name(tracer: Tracer, scope: Value, name: Value, wanted: Value, level: Value) -> Value:
+    path, names, dots = tracer.constant(name), tracer.constant(wanted), tracer.constant(level)
+    if dots:
+        package = tracer.constant(tracer.table(scope).get(Const("__package__")) or NONE)
+        if not package:
+            raise RunInCPython
+        path = importlib.util.resolve_name("." * dots + path, package)
+    module = _imported(tracer, path)
+    if not names:
+        return _imported(tracer, path.partition(".")[0])
+    if not all(tracer.truth(tracer.apply(hasattr, module, Const(part))) for part in names):
+        raise RunInCPython  # perhaps a submodule that is yet to be imported
+    return module
+
+
+@models(importlib.import_module)
+def import_module(tracer: Tracer, name: Value, package: Value = NONE) -> Value:
+    return _imported(tracer, importlib.util.resolve_name(tracer.constant(name), tracer.constant(package)))

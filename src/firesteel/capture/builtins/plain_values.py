@@ -11,7 +11,7 @@ import sys
 import types
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
@@ -21,11 +21,9 @@ from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
 from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.runtime.polyfills.operations import special_method
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
 
 SCALAR_BASES = (int, float, str)
 BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for side in ("", "r")}

@@ -7,20 +7,23 @@ from __future__ import annotations
 
 import builtins
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from firesteel.capture.bytecode.instructions import Instruction, Op
-from firesteel.capture.interpreter import calls, limits
-from firesteel.capture.interpreter.exits import Raised, WillRaise, throw
+from firesteel.capture.interpreter import calls, containers, folding, limits
+from firesteel.capture.interpreter.environment import Environment
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, SkipFrame, Split, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.storage import new_dict, new_list
-from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.hash_tables import new_dict
+from firesteel.capture.interpreter.lifetimes import Lifetimes
+from firesteel.capture.interpreter.retrace import RetraceState
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.report import trace_logs
 
 
 class Returned(NamedTuple):
@@ -33,8 +36,8 @@ class Call(NamedTuple):
     kwargs: dict[str, Value]
 
 
-Handler = Callable[["Tracer", Frame, Instruction], Outcome | Returned | None]
-HANDLERS: dict[Op, Handler] = {}
+OpcodeHandler = Callable[[Tracer, Frame, Instruction], Outcome | Returned | None]
+HANDLERS: dict[Op, OpcodeHandler] = {}
 WITH_IDENTITY = frozenset(
     {int, float, complex, str, bytes, tuple, frozenset}
 )  # constants that `is` can tell from a copy
@@ -231,8 +234,26 @@ def make_function(tracer: Tracer, frame: Frame, instruction: Instruction) -> Val
 def jump(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
     assert instruction.target is not None
     if instruction.target < frame.index:
-        limits.count_turn(tracer, frame, instruction.target)
+        _count_iteration(tracer, frame, instruction.target)
     frame.index = instruction.target
+
+
+def _count_iteration(tracer: Tracer, frame: Frame, header: int) -> None:
+    """Count a back edge. If the loop has become too long to unroll, trace again with an exit at its header."""
+    count, first_size = frame.loops.get(header, (0, tracer.graph.size))
+    frame.loops = {start: loop for start, loop in frame.loops.items() if start < header}  # inner loops start afresh
+    frame.loops[header] = (count + 1, first_size)
+    grown = tracer.graph.size - first_size
+    is_long = count > limits.LONG_LOOP and grown > limits.LONG_LOOP_NODES
+    if not (is_long or count > limits.MAX_ITERATIONS or grown > limits.MAX_LOOP_NODES):
+        return
+    retrace = tracer.retrace
+    if frame.loop_key(header) in retrace.rolled_loops:  # to no avail: the loop runs inside one outer instruction
+        raise GraphBreak("a long loop runs inside a built-in operation", "Write the loop as a `for` statement.")
+    worth_compiling = retrace.options.fullgraph or grown >= limits.NODES_WORTH_A_SEGMENT * count
+    skip = SkipFrame("a long loop does too little in each iteration to gain from compiling", "Vectorize the loop.")
+    retrace.rolled_loops[frame.loop_key(header)] = Split() if worth_compiling else skip
+    retrace.restart()
 
 
 @handles(Op.JUMP_IF_IS, when=True)
@@ -250,7 +271,7 @@ def leave(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
 
 @handles(Op.YIELD)
 def suspend(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
-    """A generator's frame is an ordinary one that returns what is left of it; see `generators.proceed`."""
+    """A generator's frame is an ordinary one that returns what is left of it; see `generator_protocol.proceed`."""
     value = frame.stack.pop()
     return Returned(new_tuple([new_tuple([Const(frame.index), *frame.record()]), value]))
 
@@ -266,3 +287,75 @@ def set_handled(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.RERAISE)
 def reraise(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
     raise Raised(frame.stack.pop())
+
+
+# The loop
+
+
+class Interpreter(Tracer):
+    """Implements `Tracer` with the opcode handlers and the object model. A subclass supplies the graph."""
+
+    items = containers.items
+    table = containers.table
+    key = containers.key
+    hashes_by_identity = containers.hashes_by_identity
+    class_attribute = containers.class_attribute
+    constant = folding.constant
+
+    def __init__(self, retrace: RetraceState) -> None:
+        super().__init__(retrace)
+        self.lifetimes = Lifetimes(self)
+        self.env = Environment(self.stack, self.now, self.lifetimes.loosen)
+        self.logger = trace_logs.trace_logger()  # None unless a log asks for each step
+
+    def close(self) -> None:
+        """Release the user's objects now. The tracer is full of cycles, which would keep them until a collection."""
+        self.env.close()
+        for part in (self.graph, self.lifetimes, self):
+            vars(part).clear()
+
+    def advance(self, floor: int = 0) -> Value | None:
+        """Run one instruction. Give the result once the frame at `floor` returns; its errors escape as Raised."""
+        frame = self.frames[-1]
+        instruction = frame.listing.instructions[frame.index]
+        frame.index += 1
+        self.work += 1
+        if self.logger:
+            code, depth = frame.listing.code, len(frame.callers)
+            self.logger.step(code, instruction.origin, instruction.line, depth, self.graph.size)
+        try:
+            outcome = HANDLERS[instruction.op](self, frame, instruction)
+        except Raised as raised:
+            self._unwind(raised, floor)
+            return None
+        if outcome is None:
+            return None
+        if type(outcome) is Frame:
+            self.enter(outcome)
+            return None
+        if type(outcome) is Returned:
+            self.frames.pop()
+            if len(self.frames) == floor:
+                return outcome.value
+            outcome = outcome.value
+        assert isinstance(outcome, Value), (instruction, outcome)
+        self.frames[-1].stack.append(outcome)
+        return None
+
+    def _unwind(self, raised: Raised, floor: int) -> None:
+        if type(raised.error) is Virtual and raised.error not in self.raised_at:
+            self.note_raise(raised.error, self.handled)
+        while len(self.frames) > floor:
+            if self.frames[-1].catch(raised.error):
+                return
+            self.frames.pop()
+        raise raised
+
+    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome:
+        return calls.call(self, callee, args, kwargs or {})
+
+    def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
+        return calls.inline(self, function if isinstance(function, Value) else Const(function), args, kwargs)
+
+    def released(self) -> list[Known]:
+        return self.lifetimes.released(self.frames)

@@ -5,7 +5,7 @@ Each leaves the guards that tracing would. Off the common path, the real functio
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
@@ -14,9 +14,7 @@ from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual
-
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -28,12 +26,12 @@ def _unless_patched(function: Any) -> list[Any]:
     return [function] if function.__globals__ is _CALL_IMPL.__globals__ is vars(torch_module) else []
 
 
-def _traced(tracer: Tracer, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
+def _traced(tracer: TorchTracer, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
     return tracer.inline(tracer.env.known(function, tracer.env.spell(function), typed=True), *args, **kwargs)
 
 
 @models(*_unless_patched(_GET))
-def get_member(tracer: Tracer, module: Value, name: Value, /) -> Outcome:
+def get_member(tracer: TorchTracer, module: Value, name: Value, /) -> Outcome:
     own = attributes.instance_table(tracer, module)
     for kind in MEMBERS:
         members = own.get(Const(kind))
@@ -45,13 +43,13 @@ def get_member(tracer: Tracer, module: Value, name: Value, /) -> Outcome:
 
 
 @models(*_unless_patched(_CALL))
-def call_module(tracer: Tracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+def call_module(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     if type(module) is not Known or not _only_calls_forward(tracer, module):
         return _traced(tracer, _CALL, module, *args, **kwargs)
     return tracer.call(tracer.attribute(module, "forward"), args, kwargs)
 
 
-def _only_calls_forward(tracer: Tracer, module: Known) -> bool:
+def _only_calls_forward(tracer: TorchTracer, module: Known) -> bool:
     env = tracer.env
 
     def stored(name: str) -> Value | None:
@@ -74,7 +72,7 @@ def _only_calls_forward(tracer: Tracer, module: Known) -> bool:
     return all(each is not None and _is_empty(tracer, each) for each in hooks)
 
 
-def _is_empty(tracer: Tracer, hooks: Value) -> bool:
+def _is_empty(tracer: TorchTracer, hooks: Value) -> bool:
     if type(hooks) is Known and isinstance(hooks.obj, dict) and not hooks.obj:
         if tracer.env.canonical(hooks).content is None:  # so the program has not added one itself
             return not tracer.env.truth(hooks)

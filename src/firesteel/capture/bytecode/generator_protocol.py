@@ -1,0 +1,110 @@
+"""x"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from firesteel.capture.bytecode.decode import decode
+from firesteel.runtime.polyfills.operations import pass_on
+
+
+class Suspension:
+    """`frame` is `(index, *record)`, a real generator that CPython took over, True while running, or None."""
+
+    __slots__ = ("frame",)
+    frame: Any
+
+
+def proceed(frame: Any, value: Any, error: BaseException | None) -> tuple[Any, Any]:
+    """Run a frame to its next `yield`. Gives what is left of it (None once it returns) and its value."""
+    if type(frame) is tuple:
+        from firesteel.capture.bytecode.resume import suspend
+
+        index, function, handled, *rest = frame
+        listing = decode(function.__code__)
+        slots = len(listing.slot_names)
+        frame = suspend(listing, index, function.__globals__, rest[:slots], rest[slots:], handled)
+    try:
+        return frame, frame.send(value) if error is None else frame.throw(error)
+    except StopIteration as stop:
+        return None, stop.value
+
+
+def advance(state: Suspension, value: Any, error: BaseException | None) -> Any:
+    frame = state.frame
+    if frame is None:
+        if error is not None:
+            pass_on(error)
+        return None
+    if frame is True:
+        raise ValueError("generator already executing")
+    if value is not None and type(frame) is tuple and frame[0] == 0:
+        raise TypeError("can't send non-None value to a just-started generator")
+    state.frame = True
+    try:
+        state.frame, result = proceed(frame, value, error)
+    except BaseException as failure:
+        state.frame = None
+        if isinstance(failure, StopIteration):
+            raise RuntimeError("generator raised StopIteration") from failure
+        raise
+    return result
+
+
+def next_or(state: Suspension, default: Any) -> Any:
+    result = advance(state, None, None)
+    return default if state.frame is None else result
+
+
+def send(state: Suspension, value: Any = None, error: BaseException | None = None) -> Any:
+    result = advance(state, value, error)
+    if state.frame is None:
+        raise StopIteration() if result is None else StopIteration(result)
+    return result
+
+
+def throw(state: Suspension, error: Any, value: Any = None, traceback: Any = None) -> Any:
+    if isinstance(error, type):
+        error = value if isinstance(value, error) else error() if value is None else error(value)
+    return send(state, None, error)
+
+
+def close(state: Suspension) -> None:
+    if state.frame is None:
+        return
+    try:
+        advance(state, None, GeneratorExit())
+    except GeneratorExit:
+        return
+    if state.frame is not None:
+        raise RuntimeError("generator ignored GeneratorExit")
+
+
+def _drive(state: Suspension) -> Generator[Any, Any, Any]:
+    result = None
+    while True:
+        try:
+            value, error = (yield result), None
+        except BaseException as thrown:
+            if state.frame is True:  # dropped while a segment runs its frame
+                raise
+            value, error = None, thrown
+        result = advance(state, value, error)
+        if state.frame is None:
+            return result
+
+
+def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any, Any, Any]:
+    generator: Any = _drive(state)
+    next(generator)
+    if getattr(state, "frame", True) is None:
+        generator.close()
+    generator.__name__, generator.__qualname__ = name, qualname
+    return generator  # type: ignore[no-any-return]
+
+
+def suspension_of(generator: Any) -> Suspension | None:
+    """None for the generators that CPython made."""
+    frame = generator.gi_frame
+    return frame.f_locals["state"] if frame is not None and frame.f_code is _drive.__code__ else None

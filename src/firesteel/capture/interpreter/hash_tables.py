@@ -1,0 +1,332 @@
+"""What stands for an address, or for an object with its own `__hash__`, as a key of a real dict."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import repeat
+from typing import Any, Protocol
+
+from firesteel.capture.interpreter.environment import Environment, Moment
+from firesteel.capture.interpreter.exits import GraphBreak, NoAddressYet, NotPlain, Raised, RunInCPython
+from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.storage import check_size
+from firesteel.capture.interpreter.values import NONE, Const, Known, Storage, Value, Virtual, is_plain
+from firesteel.guards.sources import Source, literal
+from firesteel.runtime.polyfills.operations import NULL
+
+
+class KeyTracer(Protocol):
+    """The part of the tracer that a table needs, since hashing a key may run traced code."""
+
+    env: Environment
+    frames: list[Frame]
+    step: int
+
+    def key(self, value: Value) -> Hashable: ...
+    def hashes_by_identity(self, cls: type) -> bool: ...
+    def apply(self, function: Callable[..., Any], /, *args: Value) -> Value: ...
+    def truth(self, value: Value) -> bool: ...
+    def footprint(self, values: Iterable[Value]) -> object: ...
+    def note_edit(self, table: KnownTable) -> None: ...
+
+
+class AddressKey(int):
+    """The `id()` of a real object. It differs from call to call, and guards say which of them are equal."""
+
+    source: Source
+
+
+class TracedKey:
+    """Traces the key's `__hash__` once, and its `__eq__` whenever the dict compares two."""
+
+    def __init__(self, tracer: KeyTracer, value: Value) -> None:
+        self.tracer, self.value = tracer, value
+        self.hashed = self._hash()
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TracedKey):
+            return False
+        if self.value is other.value:
+            return True
+        if self.hashed and other.hashed and not self._equal(self.hashed, other.hashed):
+            return False
+        return self.tracer.env.same(self.value, other.value) or self._equal(self.value, other.value)
+
+    def _equal(self, left: Value, right: Value) -> bool:
+        return self.tracer.truth(self._without_effects(operator.eq, left, right))
+
+    def _hash(self) -> Value | None:
+        """None where it takes an address that the object has yet to get. Equality alone then decides."""
+        floor = len(self.tracer.frames)
+        try:
+            return self._without_effects(hash, self.value)
+        except (NoAddressYet, NotPlain):
+            del self.tracer.frames[floor:]
+            return None
+        except Raised:
+            raise RunInCPython from None
+
+    def _without_effects(self, function: Callable[..., Any], *operands: Value) -> Value:
+        """The tracer calls these methods more often than CPython, and the segment's writes call them again."""
+        before = self.tracer.footprint(operands)
+        result = self.tracer.apply(function, *operands)
+        if self.tracer.footprint(operands) != before:
+            raise GraphBreak("the `__hash__` or `__eq__` of a key has side effects", "Move them out of it.")
+        return result
+
+
+def is_traced(key: Hashable) -> bool:
+    return any(map(is_traced, key)) if isinstance(key, (tuple, frozenset)) else type(key) is TracedKey
+
+
+Entry = tuple[Value, Value]
+
+
+class Table(Storage):
+    """The entries of a dict in order, or the members of a set."""
+
+    version = 0  # counts the keys that came or went
+    complete = True  # it holds all of its entries
+
+    def __init__(self, tracer: KeyTracer, entries: Iterable[Entry] = ()) -> None:
+        self.tracer = tracer
+        self._entries: dict[Hashable, Entry] = {}
+        self.traced_since: int | None = None  # the step that put in the first key with a `__hash__` of the user's
+        for key, value in entries:
+            self.set(key, value)
+
+    def get(self, key: Value) -> Value | None:
+        entry = self._entries.get(self._place(key))
+        return entry and entry[1]
+
+    def set(self, key: Value, value: Value = NONE) -> None:
+        hashed = self._place(key)
+        if self.traced_since is None and is_traced(hashed):
+            self.traced_since = self.tracer.step
+        size = len(self._entries)
+        self._entries[hashed] = (self._entries.get(hashed, (key,))[0], value)
+        self.version += len(self._entries) - size
+
+    def delete(self, key: Value) -> None:
+        """Remove a key that is there."""
+        del self._entries[self._place(key)]
+        self.version += 1
+
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
+
+    def length(self) -> Value:
+        return Const(len(self._entries))
+
+    def held(self) -> list[Value]:
+        return [part for entry in self.entries() for part in entry]
+
+    def _place(self, key: Value) -> Hashable:
+        """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
+        hashed = self.tracer.key(key)
+        traced = is_traced(hashed)
+        if (traced or self.traced_since is not None) and hashed not in self._entries:
+            for place, (other, _) in self._entries.items():
+                if is_traced(place) != traced and TracedKey(self.tracer, other) == TracedKey(self.tracer, key):
+                    return place
+        return hashed
+
+
+class KnownTable(Table):
+    """`base` is dict, OrderedDict, set or frozenset; or `type`, for the namespace of a class."""
+
+    def __init__(self, tracer: KeyTracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
+        super().__init__(tracer)
+        self.env, self.owner, self.base, self.real, self.source = tracer.env, owner, base, real, source
+        self.complete = False
+        self.read_whole = False  # in a way that no list of constant keys describes
+        self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
+        self.edits: list[tuple[Value, Value | None]] = []  # None deletes
+        self.moments: list[Moment] = []  # of the edits
+        self._pending: dict[Hashable, Value | None] = {}  # the edits so far, by key, while incomplete
+        self._digested = 0
+
+    def get(self, key: Value) -> Value | None:
+        if not self.complete:
+            if self._is_open(key) and not self.edits:
+                assert isinstance(key, Known)
+                self.read_whole = True
+                return self._look_up(key.obj, key.source)
+            if self._digest() and _is_literal(hashed := self.tracer.key(key)):
+                if hashed in self._pending:
+                    return self._pending[hashed]
+                if hashed not in self.read:
+                    self.read[hashed] = self._look_up(hashed, self.env.spell(hashed))
+                return self.read[hashed]
+            self._load()
+        return super().get(key)
+
+    def set(self, key: Value, value: Value = NONE) -> None:
+        if self.complete:
+            self.env.loosen(super().get(key))
+            super().set(key, value)
+        elif not self._is_open(key) and is_traced(self.tracer.key(key)):
+            raise RunInCPython  # its `__eq__` meets keys that have not been read, and may fail on them
+        self._edit(key, value)
+
+    def delete(self, key: Value) -> None:
+        if self.complete:
+            for part in self._entries[self._place(key)]:
+                self.env.loosen(part)
+            super().delete(key)
+        else:
+            self.env.loosen(key)
+        self._edit(key, None)
+
+    def held(self) -> list[Value]:
+        return []  # the real table holds its entries
+
+    def written(self) -> list[Value]:
+        """The keys and values that the edits have put in, and that no later one has plainly replaced."""
+        if self.complete:
+            return [part for entry in super().entries() for part in entry]
+        last = {key.obj if type(key) is Const else key: (key, value) for key, value in self.edits}
+        return [part for key, value in last.values() if value is not None for part in (key, value)]
+
+    def entries(self) -> list[Entry]:
+        self._load()
+        return super().entries()
+
+    def length(self) -> Value:
+        if self.complete or self.edits or self.source is None:
+            return Const(len(self.entries()))
+        self.read_whole = True
+        return self.env.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
+
+    def source_at(self, key: Value) -> Source | None:
+        """That of the value which a lookup of `key` found, if there was one."""
+        if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
+            return None
+        keys = [key.source] if isinstance(key, Known) else []
+        keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.env.is_settled(key) else []
+        sources = map(self.source.item, keys)
+        return next((source for source in sources if self.env.value_at(source)), None)
+
+    def guard_order(self) -> None:
+        """Of a set of strings, all of whose entries have been read."""
+        if self.source is not None and all(type(key) is str for key in self.real):
+            listed = Source("tuple({})", self._call("__iter__", "{}"))
+            self.env.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
+
+    def _edit(self, key: Value, value: Value | None) -> None:
+        if not self.complete and self.source is not None and self.base is not set:
+            self.env.loosen(self._replaced(key, self.source))
+        self.edits.append((key, value))
+        self.moments.append(self.env.now())
+        self.tracer.note_edit(self)
+
+    def _replaced(self, key: Value, source: Source) -> Value | None:
+        """What the real table holds under `key`, with no guard on whether it has that key."""
+        if not isinstance(key, (Const, Known)):
+            return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
+        if type(key) is Const and key.obj in self.read:
+            return self.read[key.obj]
+        held = self._call("get", "{}.get({})", self.env.source_of(key))
+        return self.env.known(self._method("get")(key.obj), held)
+
+    def _is_open(self, key: Value) -> bool:
+        """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
+        if type(key) is not Known or self.env.is_settled(key) or self.source is None:
+            return False
+        cls = self.env.type_of(key)
+        return is_plain(cls) or self.tracer.hashes_by_identity(cls)
+
+    def _digest(self) -> bool:
+        """Index the edits by key, specialising on those keys now that it matters. False if one is no literal."""
+        for key, value in self.edits[self._digested :]:
+            if not _is_literal(hashed := self.tracer.key(key)):
+                return False
+            self._pending[hashed] = value
+            self._digested += 1
+        return True
+
+    def _look_up(self, key: object, key_source: Source) -> Value | None:
+        present = self._method("__contains__")(key)
+        is_set = self.base in (set, frozenset)
+        if self.source is None:
+            if not present or is_set:
+                return NONE if present else None
+            self.env.spelled_as(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
+            return Const(self.real[key])
+        if not present or is_set or not self._is_exact():
+            test = self._call("__contains__", "({1} in {0})", key_source)
+            self.env.guard("{}" if present else "not {}", test)
+        if not present or is_set:
+            return NONE if present else None
+        return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
+
+    def _load(self) -> None:
+        if self.complete:
+            return
+        # In one step, which no other thread can come between.
+        is_set = self.base in (set, frozenset)
+        pairs = list(zip(self._method("__iter__")(), repeat(None)) if is_set else self._method("items")())
+        check_size(pairs)
+        real_keys = [key for key, _ in pairs]
+        keys: list[Value] = [Const(key) for key in real_keys]
+        if self.source is not None:
+            listed = Source("tuple({})", self._call("__iter__", "{}"))
+            if not real_keys:
+                self.env.guard("not {}", self._call("__len__", "{}"))
+            elif is_set and all(type(key) is str for key in real_keys):
+                # Their order differs from process to process, so it is assumed only if the program sees it.
+                self.env.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
+            elif all(type(key) is str for key in real_keys):
+                self.env.guard("{} == {}", listed, literal(tuple(real_keys)))
+            else:
+                self.env.guard(f"len({{}}) == {len(keys)}", listed)
+                keys = [self.env.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
+        for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
+            super().set(key, NONE if is_set else self._original(key, obj, position))
+        self.complete = self.read_whole = True
+        for key, value in self.edits:
+            if value is None:
+                super().delete(key)
+            else:
+                super().set(key, value)
+
+    def _original(self, key: Value, obj: object, position: int) -> Value:
+        if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
+            values = Source("tuple({})", self._call("values", "{}.values()"))
+            return self.env.known(obj, values.item(position))
+        if self.source is None:
+            return Const(obj)
+        return self.env.known(obj, self._call("__getitem__", "{}[{}]", self.env.source_of(key)))
+
+    def _is_exact(self) -> bool:
+        return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        """The built-in behaviour, whatever a subclass overrides."""
+        method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
+        return method.__get__(self.real)
+
+    def _call(self, name: str, short: str, *operands: Source) -> Source:
+        assert self.source is not None
+        if self._is_exact():
+            return self.source if short == "{}" else Source(short, self.source, *operands)
+        template = f"{{}}.{name}({', '.join(['{}'] * (1 + len(operands)))})"
+        return Source(template, self.env.spell(self.base), self.source, *operands)
+
+
+def _is_literal(key: Hashable) -> bool:
+    return all(map(_is_literal, key)) if type(key) is tuple else is_plain(type(key)) and key is not NULL
+
+
+def new_dict(tracer: KeyTracer, entries: Iterable[Entry] = (), cls: type = dict) -> Virtual:
+    return Virtual(cls, Table(tracer, entries))
+
+
+def new_keywords(tracer: KeyTracer, keywords: dict[str, Value]) -> Virtual:
+    return new_dict(tracer, [(Const(name), value) for name, value in keywords.items()])
