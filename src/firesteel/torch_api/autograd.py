@@ -10,19 +10,18 @@ from typing import Any
 import torch
 
 from firesteel.support.interrupts import synchronous
-from firesteel.torch_api.names import required
+from firesteel.torch_api.names import private, required
 
 set_grad_enabled = required("_C._set_grad_enabled")
 autocast_disabled = required("_C._DisableAutocast")
 no_torch_function = required("_C._disabled_torch_function_impl")
+any_autocast_enabled = required("_C._is_any_autocast_enabled")
 
-
-def any_autocast_enabled() -> bool:
-    return bool(torch._C._is_any_autocast_enabled())
+_DEFAULT_BUCKET_BYTES = 25 << 20  # DistributedDataParallel's
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often autograd has seen the tensor written. It does not watch inference tensors."""
+    """Return the tensor's version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -32,18 +31,18 @@ def set_version(tensor: torch.Tensor, count: int) -> None:
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor whose history this one shares: its base if it is a view, and otherwise itself."""
+    """Return the tensor's base if it is a view, and otherwise the tensor itself."""
     base = tensor._base
     return tensor if base is None else base
 
 
 def refuses_history_of_view(error: Exception) -> bool:
-    """Whether autograd would not give a view the history of a later write to its base, as for a piece of `chunk`."""
-    return "its base or another view of its base has been modified inplace" in str(error)
+    """Tell whether autograd refused to rebase a view, such as a piece of `chunk`, after a write to its base."""
+    return "its base or another view of its base has been modified inplace" in str(error)  # a plain RuntimeError
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is what it seems: no subclass with kernels of its own, and no wrapper of `vmap` or `grad`."""
+    """Tell whether a tensor is neither a subclass with kernels of its own nor a wrapper made by `vmap` or `grad`."""
     functorch = torch._C._functorch
     if functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
         return False
@@ -51,21 +50,21 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def gradient_bucket_bytes() -> int | None:
-    """How many bytes of gradients DistributedDataParallel sends at a time, or None on one process."""
+    """Return the size of DistributedDataParallel's gradient buckets, or None on one process."""
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return None
     wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    return int(getattr(wrapper, "bucket_bytes_cap", 25 << 20))
+    return int(getattr(wrapper, "bucket_bytes_cap", _DEFAULT_BUCKET_BYTES))
 
 
 def graph_is_retained() -> bool:
-    """Whether the backward pass that is running was asked to keep its graph."""
+    """Tell whether the running backward pass has `retain_graph` set."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def watches_each_operator() -> bool:
-    """Whether anomaly detection or forward-mode differentiation is on."""
+    """Tell whether anomaly detection or forward-mode differentiation is on."""
     return torch.is_anomaly_enabled() or torch.autograd.forward_ad._current_level >= 0
 
 
@@ -74,22 +73,22 @@ def has_hooks(leaf: torch.Tensor) -> bool:
 
 
 def asks_for_all() -> bool:
-    """Whether the backward pass that is running goes to every leaf, as one with no `inputs` does."""
+    """Tell whether the running backward pass goes to every leaf, as one with no `inputs` does."""
     return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_asked_for(function: Any) -> bool:
-    """Whether the backward pass that is running needs the gradient that goes to an autograd node."""
+    """Tell whether the running backward pass needs the gradient that goes to an autograd node."""
     try:
         return function is not None and bool(torch._C._will_engine_execute_node(function))
-    except synchronous(RuntimeError) as error:  # it will not answer for a leaf whose gradient `autograd.grad` returns
+    except synchronous(RuntimeError) as error:  # torch raises for a leaf whose gradient `autograd.grad` returns
         if "leaf node" in str(error):
             return True
         raise
 
 
 def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequence[Any]) -> Sequence[Any]:
-    """`autograd.grad` from (tensor, gradient) pairs, like the pass that is running. torch's own would import sympy."""
+    """Run `autograd.grad` with the flags of the running backward pass. The public function would import sympy."""
     tensors, gradients = zip(*roots)
     flags = graph_is_retained(), torch.is_grad_enabled()
     run: Any = torch.autograd.Variable._execution_engine.run_backward
@@ -97,42 +96,42 @@ def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequ
 
 
 def tells_what_it_saves(function: Any) -> bool:
-    """Whether one of ATen's autograd nodes has a Python class of its own. Most foreach operators' have none."""
+    """Tell whether an ATen autograd node exposes its saved tensors. Those of most foreach operators do not."""
     return type(function).__name__ != "CppFunction"
 
 
 @functools.cache
 def saved_names(kind: type) -> tuple[str, ...]:
-    """The tensors, and lists of them, that one of ATen's autograd nodes may save."""
+    """Name the tensors and tensor lists that a class of ATen autograd node may save."""
     return tuple(name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def holds_saved(function: Any, name: str) -> bool:
-    """Whether the node did save that. It must not be asked about an operand that was a Python number."""
+    """Tell whether a node saved the tensor `name`. Never ask about an operand that was a Python number."""
     saved = getattr(function, f"_raw_saved_{name}")
     return any(each.data is not None for each in (saved if isinstance(saved, tuple) else (saved,)))
 
 
 def saved_unchecked(ctx: Any) -> list[torch.Tensor] | None:
-    """What a custom function saved, whatever its versions are now, unless hooks have packed it."""
+    """Return what a custom function saved, with no version check, or None if hooks have packed it."""
     saved = ctx._raw_saved_tensors
     return None if any(each.unpack_hook is not None for each in saved) else [each.data for each in saved]
 
 
 def without_memory(cls: type, sizes: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has all the metadata of a tensor, and none of its memory."""
+    """Make an instance of a tensor subclass that has metadata and no memory."""
     return torch.Tensor._make_wrapper_subclass(cls, sizes, strides, offset, dtype=dtype, device=device)
 
 
 def restride(tensor: torch.Tensor, sizes: Any, strides: Any, offset: int) -> None:
-    """Change the metadata of such an instance, from within its `__torch_dispatch__`."""
+    """Change the metadata of a tensor made by `without_memory`, from within its `__torch_dispatch__`."""
     with torch._C._DisableTorchDispatch():
         tensor.as_strided_(sizes, strides, offset)
 
 
 @contextmanager
 def only_autograd() -> Iterator[None]:
-    """Have operators pass through autograd, and through no mode or transform that the thread is in."""
+    """Run operators through autograd alone, bypassing the thread's modes and transforms."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch.utils._python_dispatch import _disable_current_modes
 
@@ -150,12 +149,12 @@ def sequence_number(function: Any) -> int:
 
 
 def expected_gradients(function: Any) -> list[tuple[list[Any], torch.dtype]]:
-    """The shape and dtype of each gradient that an autograd node takes."""
+    """List the shape and dtype of each gradient that an autograd node takes."""
     return [(expected.shape, expected.dtype) for expected in function._input_metadata]
 
 
 def with_history(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias of a tensor that requires gradients, which is neither a leaf nor a view."""
+    """Make an alias, neither a leaf nor a view, of a tensor that requires gradients."""
     return torch._C._functions.DelayedError("a placeholder has no backward pass", 1)(tensor)
 
 
@@ -165,7 +164,7 @@ def views_replayed() -> AbstractContextManager[Any]:
 
 
 def saved_tensor_hooks() -> Any:
-    """The pack hook and the unpack hook that are in force, or None."""
+    """Return the active pack and unpack hooks, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
@@ -174,8 +173,8 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def ends_recomputation(error: Exception) -> bool:
-    """Whether this is how a checkpoint's hook says that it has all it needs."""
-    return type(error).__name__ == "_StopRecomputationError"
+    """Tell whether this is the error with which a checkpoint stops its recomputation early."""
+    return isinstance(error, tuple(private("utils.checkpoint._StopRecomputationError")))
 
 
 @contextmanager
@@ -189,5 +188,5 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
 
 
 def backward_pass_number() -> int:
-    """Tells apart the calls of `backward` and `grad`."""
+    """Return a number that identifies the running call of `backward` or `grad`."""
     return int(torch._C._current_graph_task_id())

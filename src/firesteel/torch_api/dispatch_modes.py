@@ -1,4 +1,4 @@
-"""A dispatch mode that imports nothing heavy, and so is safe on a warm start."""
+"""Dispatch modes that observe ATen calls, and contexts that bypass modes. This is safe to import on a warm start."""
 
 from __future__ import annotations
 
@@ -10,35 +10,17 @@ from torch import _C
 
 from firesteel.torch_api.names import required
 
-_Mode: Any = required("utils._python_dispatch.TorchDispatchMode")
-
-
-class Intercepting(_Mode):
-    """Hands each ATen call to a function, after autograd has had its turn."""
-
-    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(op, args, kwargs)
-
-
 DEVICE = torch.ops.prim.device.default
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
+META = torch.device("meta")
 
-real_tensors = required("utils._python_dispatch._disable_current_modes")
-eager_kernels = required(
-    "_C._DisablePythonDispatcher"
-)  # within this, no definition in Python stands in for an operator
+_Mode: Any = required("utils._python_dispatch.TorchDispatchMode")
+real_tensors = required("utils._python_dispatch._disable_current_modes")  # a context that leaves the fake mode
+eager_kernels = required("_C._DisablePythonDispatcher")  # a context in which no Python kernel replaces a C++ one
 
 
 class Observer(_Mode):
-    """Sees each ATen call, after autocast and autograd have had their turn."""
+    """Sees each ATen call, below autocast and autograd."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -54,8 +36,16 @@ class Observer(_Mode):
         raise NotImplementedError
 
 
+class Intercepting(Observer):
+    """An Observer that hands each call to a function."""
+
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self.observe = handle  # type: ignore[assignment]
+
+
 class bare:
-    """Within this, calls go straight to their kernels, whatever modes are on."""
+    """A context in which calls go straight to their kernels, whatever modes are on."""
 
     def __enter__(self) -> None:
         self._guards = _C._DisableTorchDispatch(), _C._DisablePythonDispatcher(), _C.DisableTorchFunction()

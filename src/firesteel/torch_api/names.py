@@ -1,4 +1,4 @@
-"""Looks up torch's private names in a way that a release without one of them can still import firesteel."""
+"""Looks up torch's private names so that firesteel still imports on a release that lacks one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-# Calls and backward passes use these where no fall back could catch their absence.
+# Calls and backward passes use these where no fallback could catch their absence.
 _USED_LATER = (
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._autograd._get_current_graph_task_keep_graph",
@@ -23,7 +23,7 @@ _missing: list[str] = []
 
 
 def private(path: str) -> list[Any]:
-    """The object at a dotted path under `torch`, in a list that is empty if this release has none."""
+    """Return a list of the one object at a dotted path under `torch`, or an empty list if there is none."""
     found: Any = torch
     for name in path.split("."):
         found = getattr(found, name, None)
@@ -31,7 +31,7 @@ def private(path: str) -> list[Any]:
 
 
 def required(path: str) -> Any:
-    """If this release has none, nothing is compiled, and a class stands in for it that nothing uses."""
+    """Return the object at a dotted path under `torch`. If it is missing, disable compiling and return a dummy."""
     if found := private(path):
         return found[0]
     _missing.append(path)
@@ -39,5 +39,6 @@ def required(path: str) -> Any:
 
 
 def missing() -> list[str]:
+    """List the required names that this release lacks."""
     paths = [*_missing, *(path for path in _USED_LATER if not private(path))]
     return [f"torch.{path}" for path in dict.fromkeys(paths)]

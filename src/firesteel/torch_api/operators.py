@@ -1,4 +1,4 @@
-"""What the dispatcher knows of an operator."""
+"""Reads an operator's schema, tags and kernels from the dispatcher."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _COMPOSITE = required("_C.DispatchKey.CompositeImplicitAutograd")
 
 
 def name_of(op: Operator) -> str:
-    """`add_` for `aten.add_.Tensor`."""
+    """Return `add_` for `aten.add_.Tensor`."""
     return str(op._schema.name.partition("::")[2])
 
 
@@ -41,13 +41,13 @@ def is_written(parameter: Any) -> bool:
 
 @functools.cache
 def written_parameters(op: Operator) -> tuple[tuple[int, str], ...]:
-    """The position and name of each parameter that the operator's schema says it writes."""
+    """Return the position and name of each parameter that the operator's schema says it writes."""
     return tuple((position, each.name) for position, each in enumerate(parameters(op)) if is_written(each))
 
 
 @functools.cache
 def works_in_place(op: Operator) -> bool:
-    """Whether the operator writes its first operand, and gives that."""
+    """Tell whether the operator writes its first operand and returns it."""
     return len(results(op)) == 1 and is_written(results(op)[0]) and is_written(parameters(op)[0])
 
 
@@ -57,7 +57,7 @@ def _is_seeded(op: Operator) -> bool:
 
 
 def draws(op: Operator, args: Any, kwargs: Any) -> bool:
-    """Whether a call takes numbers from a random stream."""
+    """Tell whether a call consumes random numbers."""
     if not _is_seeded(op):
         return False
     named = {each.name: each.default_value for each in parameters(op)}
@@ -66,7 +66,7 @@ def draws(op: Operator, args: Any, kwargs: Any) -> bool:
 
 
 def overloads(name: str) -> list[Operator]:
-    """The overloads of `aten.<name>` that the dispatcher has, which leaves out TorchScript's own."""
+    """List the overloads of `aten.<name>` that the dispatcher has, which leaves out TorchScript's own."""
     packet = getattr(torch.ops.aten, name, None)
     found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
@@ -74,7 +74,7 @@ def overloads(name: str) -> list[Operator]:
 
 @functools.cache
 def is_composite(op: Operator) -> bool:
-    """Whether the operator is only a sequence of others, as `linear` is."""
+    """Tell whether the operator is defined as a sequence of other operators, as `linear` is."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     name = op.name()
     return bool(torch._C._dispatch_has_kernel(name) and has(name, _COMPOSITE) and not has(name, "CPU"))
@@ -92,20 +92,13 @@ def call_cpu_kernel(op: Operator, args: Any, kwargs: Any) -> Any:
     return op._op_dk(keys.CPU if has_own else keys.CompositeExplicitAutograd, *args, **kwargs)
 
 
-def reference_decomposition(op: Operator) -> Any:
-    """torch's own definition of the operator in terms of simpler ones, or None."""
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(op)
-
-
 def overloads_of(target: Any) -> list[Operator]:
-    """The overloads that a call of `torch.ops.space.name`, or of one overload, may reach."""
+    """List the overloads that a call of `torch.ops.space.name`, or of one overload, may reach."""
     return [target] if isinstance(target, Operator) else [getattr(target, name) for name in target.overloads()]
 
 
 def python_kernel(op: Operator) -> Any:
-    """The function that `torch.library.custom_op` made the operator from, or None if another may run instead."""
+    """Return the function that `torch.library.custom_op` made the operator from, or None if another may run instead."""
     definition = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).get(op.name())
     function, kernels = getattr(definition, "_init_fn", None), getattr(definition, "_backend_fns", {}).values()
     closures = [getattr(getattr(kernel, "__wrapped__", None), "__closure__", None) or () for kernel in kernels]

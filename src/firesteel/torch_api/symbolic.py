@@ -7,21 +7,22 @@ from typing import Any
 import torch
 
 SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def expression(scalar: Any) -> Any:
-    """The sympy form of a symbolic scalar, in the light of the equalities known so far."""
+    """Return the sympy form of a symbolic scalar, simplified by the equalities known so far."""
     return scalar.node.expr
 
 
 def divisions_in(form: Any) -> list[Any]:
-    """Each floor division and remainder in a sympy expression, as often as it occurs."""
+    """List each floor division and remainder in a sympy expression, as often as it occurs."""
     own = [form] if type(form).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") else []
     return own + [each for operand in form.args for each in divisions_in(operand)]
 
 
 def constant_of(scalar: Any) -> Any:
-    """The number that a symbolic scalar has turned out to be, or the scalar itself."""
+    """Return the number that a symbolic scalar has been fixed to, or else the scalar itself."""
     if type(scalar) is torch.SymInt and (form := expression(scalar)).is_Integer:
         return int(form)
     if type(scalar) is torch.SymBool and not (form := expression(scalar)).free_symbols:
@@ -30,19 +31,12 @@ def constant_of(scalar: Any) -> Any:
 
 
 def hint_of(scalar: Any) -> Any:
-    """The value that a symbolic scalar has in the call being traced, or None if it depends on data."""
+    """Return the value of a symbolic scalar in the call being traced, or None if it depends on data."""
     return scalar.node.hint
 
 
-def is_backed(expression: Any) -> bool:
-    return not any(symbol.name.startswith(("u", "zuf")) for symbol in expression.free_symbols)
-
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
 def statically_known_true(condition: Any) -> bool:
-    """Whether a condition holds for all values of its symbols. This adds no guard."""
+    """Tell whether a condition holds for all values of its symbols. This adds no guard."""
     if type(condition) is bool:
         return condition
     from torch.fx.experimental import symbolic_shapes
@@ -51,17 +45,17 @@ def statically_known_true(condition: Any) -> bool:
 
 
 def original_expression(value: Any) -> Any:
-    """The expression of a symbolic scalar, before any equality learnt later is substituted."""
+    """Return the sympy form that a symbolic scalar was made with, ignoring the equalities learnt since."""
     return value.node._expr
 
 
 def depends_on_data(value: Any) -> bool:
-    """Whether a symbolic scalar mentions a value that was read from a tensor."""
-    return not is_backed(original_expression(value))
+    """Tell whether a symbolic scalar mentions a value that was read from a tensor."""
+    return any(symbol.name.startswith(("u", "zuf")) for symbol in original_expression(value).free_symbols)
 
 
 def as_template(expression: Any) -> tuple[str, list[Any]]:
-    """Python for a sympy expression, and the symbols that its fields stand for."""
+    """Print a sympy expression as a Python format string. Also return the symbol for each of its fields."""
     from torch.utils._sympy.printers import PythonPrinter
 
     printer, fields = PythonPrinter(), dict[Any, int]()
@@ -70,12 +64,11 @@ def as_template(expression: Any) -> tuple[str, list[Any]]:
 
 
 def python_type(scalar: Any) -> type:
-    """`int`, `float` or `bool`."""
     return SYMBOLIC_TYPES[type(scalar)]
 
 
 def lower_bound(scalar: Any, default: int | None) -> int | None:
-    """The least value that a symbol may take, or None if there is none. A compound expression gives `default`."""
+    """Return a symbol's least value, or None if it has none. A compound expression gives `default`."""
     limits = scalar.node.shape_env.var_to_range.get(expression(scalar))
     if limits is None:
         return default

@@ -1,4 +1,4 @@
-"""The private names that the tracer meets in torch's own Python code. This is safe to import on a warm start."""
+"""The private parts of torch that tracing calls or must recognize. This is safe to import on a warm start."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ OPERATOR_NAMESPACES = tuple(required(f"_C._{name}") for name in ("VariableFuncti
 
 check = required("_check")
 disabled_torch_function = required("_C._disabled_torch_function_impl")
-disabled_torch_dispatch = required("_C._disabled_torch_dispatch_impl")
 has_torch_function = required("_C._has_torch_function")
 has_torch_function_unary = required("_C._has_torch_function_unary")
 has_torch_function_variadic = required("_C._has_torch_function_variadic")
@@ -31,7 +30,6 @@ dispatch_mode_count = required("_C._len_torch_dispatch_stack")
 transforms_active = required("_C._are_functorch_transforms_active")
 jit_is_tracing = required("_C._is_tracing")
 jit_tracing_state = required("_C._get_tracing_state")
-any_autocast_enabled = required("_C._is_any_autocast_enabled")
 forward_ad = torch.autograd.forward_ad
 
 
@@ -54,7 +52,7 @@ def attention_order() -> list[int]:
 
 
 def default_device_mode() -> torch.device | None:
-    """The default device, if setting it is all that the thread's function modes do."""
+    """Return the default device, if setting it is all that the thread's function modes do."""
     module = sys.modules.get("torch.utils._device")
     modes = [_C._get_function_stack_at(position) for position in range(function_mode_count())]
     if module is None or not modes or any(type(mode) is not module.DeviceContext for mode in modes):
@@ -81,17 +79,18 @@ def is_aten_name(name: str) -> bool:
     return bool(_C._jit_get_schemas_for_operator(f"aten::{name}"))
 
 
-def has_symbolic_geometry(fake: torch.Tensor) -> bool:
+def has_symbolic_geometry(fake: Any) -> bool:
     return bool(fake._has_symbolic_sizes_strides)
 
 
-def storage_of(fake: torch.Tensor) -> int:
-    """Equal for tensors that share memory, while any of them lives."""
-    return int(_C._storage_address(fake))
+def device_of(fake: Any) -> torch.device:
+    """Return `fake.device` without a trip through the dispatcher."""
+    device: torch.device = fake.fake_device
+    return device
 
 
 def forget_data(fake: torch.Tensor) -> None:
-    """Drop the symbols that torch notes on a fake for `item`, `nonzero` and `unique`."""
+    """Drop the symbols that torch has memoized on a fake for `item`, `nonzero` and `unique`."""
     for name in ("item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo"):
         setattr(fake, name, None)
 
@@ -101,10 +100,10 @@ def is_fake(value: object) -> bool:
 
 
 def graph_module(graph: fx.Graph, attributes: dict[str, Any]) -> fx.GraphModule:
-    """A module that generates its Python only if someone calls or prints it."""
+    """Make a module that generates its Python only if someone calls or prints it."""
     return _LazyGraphModule(attributes, graph)
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory, while any of them lives."""
+    """Return a number that is equal for tensors that share memory, while any of them lives."""
     return int(tensor.untyped_storage()._cdata)

@@ -14,7 +14,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import is_own
 from firesteel.torch_api.autograd import refuses_history_of_view
 from firesteel.torch_api.fakes import mode
-from firesteel.torch_api.fakes.symbols import is_limit_of_fakes
+from firesteel.torch_api.fakes.mode import is_limit_of_fakes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _doors: set[CodeType] = set()

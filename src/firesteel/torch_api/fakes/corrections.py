@@ -1,4 +1,4 @@
-"""What CPU operators give, where torch's fake kernels lay it out otherwise than eager or take no symbolic sizes."""
+"""Corrects torch's fake kernels for CPU operators, where their strides are not eager's or they take no symbols."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-Ask = Callable[[], Any]  # gives the answer of torch's fake kernel
-Correction = Callable[..., Any]  # takes that, and the operator's arguments
+Infer = Callable[[], Any]  # runs torch's fake kernel
+Correction = Callable[..., Any]  # takes an Infer, and the operator's arguments
 
 
 def _new(like: Any, sizes: Sequence[Any], layout: torch.memory_format) -> Tensor:
@@ -24,30 +24,32 @@ def _with_first_result_in(layout: torch.memory_format, results: Any) -> Any:
     return _with_first_result_in(layout, results[0]), *results[1:]
 
 
-def _contiguous(ask: Ask, *_: Any, **__: Any) -> Any:
-    return _with_first_result_in(torch.contiguous_format, ask())
+def _contiguous(infer: Infer, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(torch.contiguous_format, infer())
 
 
-def _as_first_operand(ask: Ask, x: Tensor, *_: Any, **__: Any) -> Any:
-    return _with_first_result_in(suggest_memory_format(x), ask())
+def _as_first_operand(infer: Infer, x: Tensor, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(suggest_memory_format(x), infer())
 
 
-def _rolled(ask: Ask, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    return _as_first_operand(ask, x) if dims else ask()
+def _rolled(infer: Infer, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    return _as_first_operand(infer, x) if dims else infer()
 
 
-def _resized(ask: Ask, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -> Any:
+def _resized(infer: Infer, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -> Any:
     sizes = [*x.shape[:2], *size]
-    return ask() if all(type(each) is int for each in (*sizes, *x.shape)) else _new(x, sizes, suggest_memory_format(x))
+    return (
+        infer() if all(type(each) is int for each in (*sizes, *x.shape)) else _new(x, sizes, suggest_memory_format(x))
+    )
 
 
-def _resized_back(ask: Ask, gradient: Tensor, _: Any, sizes: Sequence[Any], *__: Any, **___: Any) -> Tensor:
+def _resized_backward(infer: Infer, gradient: Tensor, _: Any, sizes: Sequence[Any], *__: Any, **___: Any) -> Tensor:
     return _new(gradient, sizes, suggest_memory_format(gradient))
 
 
-def _unique_along(ask: Ask, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
+def _unique_along(infer: Infer, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
     """Eager stacks the slices that it keeps, and then moves that axis to its place."""
-    values, inverse, counts = ask()
+    values, inverse, counts = infer()
     if dim is None or not x.ndim:
         return values, inverse, counts
     axis = dim % x.ndim  # torch's fake kernel gives too many axes for -1
@@ -57,8 +59,10 @@ def _unique_along(ask: Ask, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
         return x.new_empty_strided(stacked.shape, stacked.stride()), inverse, counts.new_empty([kept])
 
 
-def _unique_in_a_row(ask: Ask, x: Tensor, return_inverse: Any = 0, return_counts: Any = 0, dim: Any = None) -> Any:
-    return _unique_along(ask, x, dim)
+def _unique_consecutive(
+    infer: Infer, x: Tensor, return_inverse: Any = 0, return_counts: Any = 0, dim: Any = None
+) -> Any:
+    return _unique_along(infer, x, dim)
 
 
 _CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
@@ -76,8 +80,8 @@ _NAMES: dict[Correction, list[str]] = {
     _as_first_operand: _AS_FIRST_OPERAND.split(),
     _rolled: ["roll"],
     _unique_along: ["unique_dim"],
-    _unique_in_a_row: ["unique_consecutive"],
+    _unique_consecutive: ["unique_consecutive"],
     _resized: _RESIZED.split(),
-    _resized_back: [f"{name}_backward" for name in _RESIZED.split()],
+    _resized_backward: [f"{name}_backward" for name in _RESIZED.split()],
 }
 CORRECTIONS = {f"aten::{name}": correction for correction, names in _NAMES.items() for name in names}

@@ -1,4 +1,4 @@
-"""Learns what a CPU operator gives by running it on zeros, where that is quick.
+"""Infers the results of a CPU operator by a dry run on zeros, where that is quick.
 
 The answer has eager's own strides and passes eager's own checks, which torch's fake kernels only approximate.
 Those kernels also import sympy and torch._dynamo, which take longer than compiling a small model does.
@@ -21,9 +21,9 @@ from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
 
-SMALL = 1 << 12  # elements; a larger elementwise call is tried on a miniature
-MOST_WORK = 1 << 22  # elements read or written, which is a few milliseconds
-PRODUCTS_PER_ELEMENT = 64
+SMALL = 1 << 12  # elements; a larger elementwise call runs on a miniature of its operands
+MAX_WORK = 1 << 22  # elements read or written, which is a few milliseconds
+FMAS_PER_ELEMENT = 64  # multiply-adds that take as long as moving one element
 
 
 class Layout(NamedTuple):
@@ -36,17 +36,17 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-Trial = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
+Strategy = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
 
 
-def try_on_zeros(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The Layout of each result, nested as the results are, or None if that cannot be learnt here."""
-    trial = _trial_for(op)
-    if trial is None:
+def dry_run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the Layout of each result, nested as the results are, or None if a dry run cannot tell."""
+    strategy = _strategy_for(op)
+    if strategy is None:
         return None
     try:
         with bare():
-            return trial(op, args, kwargs)
+            return strategy(op, args, kwargs)
     except synchronous(Exception):  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
         return None
 
@@ -86,7 +86,7 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 
 def _miniature(tensor: Tensor) -> Layout:
-    """Sizes of at most 2, under strides that keep their order, their zeros and whether there are gaps."""
+    """Shrink each size to at most 2. The strides keep their order, their zeros and whether they leave gaps."""
     layout = Layout.of(tensor)
     spread = [size if stride else 1 for size, stride in zip(layout.sizes, layout.strides)]
     packed = _dense(spread, layout).strides
@@ -99,14 +99,17 @@ def _miniature(tensor: Tensor) -> Layout:
 
 
 def _dense(sizes: Sequence[int], like: Layout) -> Layout:
-    strides, step = [0] * len(sizes), 1
+    """Lay `sizes` out without gaps, in the axis order of `like`."""
+    strides = [0] * len(sizes)
+    step = 1
     for axis in sorted(range(len(sizes)), key=lambda axis: (like.strides[axis], like.sizes[axis] != 1, -axis)):
-        strides[axis], step = step, step * max(sizes[axis], 1)
+        strides[axis] = step
+        step *= max(sizes[axis], 1)
     return Layout(tuple(sizes), tuple(strides), like.dtype)
 
 
-def _product(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A matrix product is contiguous, however its operands lie."""
+def _gemm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a GEMM is contiguous, whatever the strides of its operands."""
     *addend, left, right = args
     sizes = (*left.shape[:-1], right.shape[-1])
     if (*left.shape[:-2], left.shape[-1]) != right.shape[:-1] or 0 in (*sizes, left.shape[-1]):
@@ -117,21 +120,18 @@ def _product(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _dense(sizes, Layout(sizes, range(len(sizes), 0, -1), dtype))
 
 
-# The others are tried at full size, if a bound on their work allows
+# The others run at full size, if an upper bound on their work allows
 
 
-def _within(work: Callable[..., float]) -> Trial:
-    def trial(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return _run(op, args, kwargs, Layout.of) if work(*args, **kwargs) <= MOST_WORK else None
+def _within(work: Callable[..., float]) -> Strategy:
+    def strategy(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return _run(op, args, kwargs, Layout.of) if work(*args, **kwargs) <= MAX_WORK else None
 
-    return trial
-
-
-_run_as_it_is = _within(lambda *args, **kwargs: 0)
+    return strategy
 
 
 def _operands(*args: Any, **kwargs: Any) -> int:
-    """For results no larger than the operands, were those not empty."""
+    """Bound the work of an operator whose result is no larger than its operands. An empty axis counts as 1."""
     return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in leaves((args, kwargs), Tensor)) // 2
 
 
@@ -144,7 +144,7 @@ def _range(first: float, end: float | None = None, step: float = 1, **kwargs: An
 
 
 def _rows(table: Tensor, *args: Any, **kwargs: Any) -> int:
-    """For a lookup, which at worst takes the largest slice of the table for each index."""
+    """Bound the work of a lookup, which at worst takes the largest slice of the table for each index."""
     indices = _broadcast([index.shape for index in leaves((args, kwargs), Tensor)])
     return math.prod(indices) * table.numel() // min((size for size in table.shape if size > 1), default=1)
 
@@ -166,15 +166,17 @@ def _repeated(tensor: Tensor, counts: Sequence[int]) -> int:
     return tensor.numel() * math.prod(counts)
 
 
-def _convolution(image: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, *rest: Any) -> float:
+def _convolution(
+    image: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, _: Any, transposed: bool, *rest: Any
+) -> float:
     positions = image.shape[0] * math.prod(size + 2 * max(padding) for size in image.shape[2:])
-    if rest[1]:  # transposed
+    if transposed:
         return math.inf
-    return positions / math.prod(stride) * max(weight.numel() / PRODUCTS_PER_ELEMENT, weight.shape[0])
+    return positions / math.prod(stride) * max(weight.numel() / FMAS_PER_ELEMENT, weight.shape[0])
 
 
 def _attention(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> int:
-    return query.numel() * max(key.shape[2] // PRODUCTS_PER_ELEMENT, 1)
+    return query.numel() * max(key.shape[2] // FMAS_PER_ELEMENT, 1)
 
 
 def _attention_backward(gradient: Tensor, *args: Any, **kwargs: Any) -> int:
@@ -200,13 +202,13 @@ _ELEMENTWISE = """
 _SIZED = "empty empty_strided full new_empty new_full new_ones new_zeros ones select_backward slice_backward zeros"
 _PADDED = "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 _RESIZED = "_adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d"
-_TRIALS: dict[str, Trial] = {
+STRATEGIES: dict[str, Strategy] = {
     **dict.fromkeys(_NO_LARGER.split(), _within(_operands)),
     **dict.fromkeys([*_ELEMENTWISE.split(), "scalar_tensor"], _elementwise),
     **dict.fromkeys(_SIZED.split(), _within(_given_sizes)),
-    **dict.fromkeys(["mm", "bmm", "addmm", "baddbmm"], _product),
+    **dict.fromkeys(["mm", "bmm", "addmm", "baddbmm"], _gemm),
     **dict.fromkeys(["index", "index_select"], _within(_rows)),
-    "_grouped_mm": _run_as_it_is,  # with offsets of zero, every group is empty
+    "_grouped_mm": _within(lambda *args, **kwargs: 0),  # with offsets of zero, every group is empty
     "arange": _within(_range),
     **dict.fromkeys(_PADDED.split(), _within(_padded)),
     **dict.fromkeys(_RESIZED.split(), _within(_resized)),
@@ -219,8 +221,8 @@ _TRIALS: dict[str, Trial] = {
 
 
 @functools.cache
-def _trial_for(op: Operator) -> Trial | None:
+def _strategy_for(op: Operator) -> Strategy | None:
     if op.namespace != "aten" or written_parameters(op) not in ((), ((0, "self"),)):
         return None
     is_elementwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
-    return _elementwise if is_elementwise else _TRIALS.get(name_of(op))
+    return _elementwise if is_elementwise else STRATEGIES.get(name_of(op))

@@ -1,26 +1,24 @@
-"""Works out the sizes, strides and dtypes that operators give, on fake tensors."""
+"""Shape inference for the graph stage, which calls ATen operators on fakes that never change."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from firesteel.torch_api.fakes.mode import FakeMode, UndescribedError, describe, meta_of, wrap
-from firesteel.torch_api.symbolic import SYMBOLIC
+from firesteel.torch_api.fakes.mode import FakeMode, activated, meta_of, replica, unbacked_symbol
+from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
+from firesteel.torch_api.symbolic import SYMBOLIC, python_type
 from firesteel.torch_api.tracing import is_fake
 
 
 class Fakes:
     """One compilation's fake tensors and symbols.
 
-    Results are remembered by the metadata of the arguments, so a repeated layer costs a lookup. Equal
-    results then share a fake storage, which therefore says nothing about aliasing.
+    Results are cached. Equal results then share a fake storage, which therefore says nothing about aliasing.
     """
 
     def __init__(self, examples: list[Any]) -> None:
@@ -28,95 +26,70 @@ class Fakes:
         mode = next((each.fake_mode for each in examples if is_fake(each)), None)
         self.mode = mode or FakeMode(scalars[0].node.shape_env if scalars else None)
         self.symbolic = bool(scalars)
-        self._remembered: dict[Hashable, Any] = {}
-        self._kinds: dict[int, tuple[Any, Hashable]] = {}
-        self._numbers: dict[Hashable, int] = {}
+        self._cache = ShapeCache[Any]()
         self._checks_seen = {id(check) for check in self._checks()}
         self._check_count = self.symbols.num_deferred_runtime_asserts if self.symbols else 0
 
     @property
     def symbols(self) -> Any:
-        """The environment of the symbols, or None while there has been no need for one."""
+        """The `ShapeEnv`, or None until the first symbol is needed."""
         return vars(self.mode).get("shape_env")
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self.mode)
-            if self.symbolic:
-                stack.enter_context(enable_python_dispatcher())
-            yield
+    def active(self) -> AbstractContextManager[None]:
+        return activated(self.mode, symbolic=self.symbolic)
 
-    def unobserved(self) -> Any:
-        """A context that hides calls from the innermost Observer."""
+    def unobserved(self) -> AbstractContextManager[Any]:
+        """Return a context that hides calls from the innermost Observer."""
         return _pop_mode_temporarily()
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A new fake with the tensor's sizes, strides and dtype, and no history."""
+        """Make a fake with the tensor's sizes, strides and dtype, and no history."""
         options = {"dtype": tensor.dtype, "device": tensor.device}
         return self.alias(self.run(torch.ops.aten.empty_strided.default, (tensor.shape, tensor.stride()), options))
 
     def alias(self, tensor: Any) -> torch.Tensor:
-        """A new fake for the same elements as one that never changes, with no history."""
+        """Make a fake with no history for the same elements as `tensor`, whose metadata must never change."""
         if (meta := getattr(tensor, "firesteel_meta", None)) is None:
             if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
                 raise NotImplementedError("a tensor is not plain and dense")
             meta = tensor.firesteel_meta = meta_of(tensor)
-        # Below this key, the new tensor gets a version counter of its own.
-        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            return wrap(self.mode, meta, tensor.fake_device)
+        return replica(self.mode, meta, tensor.fake_device)
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """What a call gives. The fakes must never be changed."""
-        try:
-            key = (op, torch.is_inference_mode_enabled(), self._describe((*args, *kwargs.items())))
-        except UndescribedError:
-            return op(*args, **kwargs)
-        if (result := self._remembered.get(key)) is not None:
-            return self._again(result)
+        """Infer the result of a call. The caller must never change the fakes."""
+        key = self._cache.key(op, torch.is_inference_mode_enabled(), args, kwargs)
+        if (result := self._cache.get(key)) is not None:
+            return self._copy_of(result)
         result = op(*args, **kwargs)
-        with suppress(UndescribedError):  # a size that depends on data is a new symbol each time
-            fakes = result if isinstance(result, (tuple, list)) else [result]
-            if op.namespace == "aten" and all(each is None or is_fake(each) for each in fakes):
-                for fake in fakes:
-                    self._kinds[id(fake)] = fake, self._describe(fake)
-                self._remembered[key] = result
+        if key is not None and op.namespace == "aten":
+            with suppress(UncacheableError):  # a size that depends on data is a new symbol each time
+                for fake in result if isinstance(result, (tuple, list)) else [result]:
+                    if fake is not None:
+                        self._cache.pin(fake)
+                self._cache.store(key, result)
         return result
 
-    def _again(self, result: Any) -> Any:
+    def _copy_of(self, result: Any) -> Any:
         """Each value needs a fake of its own, since torch notes on it the symbols for `item` and `nonzero`."""
         if not is_fake(result):
-            return result and type(result)(map(self._again, result))
-        fake = self.alias(result)
+            return result and type(result)(map(self._copy_of, result))
+        fake: Any = self.alias(result)
         fake.firesteel_meta = result.firesteel_meta
-        self._kinds[id(fake)] = fake, self._kinds[id(result)][1]
+        self._cache.pin(fake, self._cache.pin(result))
         return fake
 
-    def _describe(self, value: Any) -> Hashable:
-        """Reading symbolic sizes is slow, so each remembered fake is described once, and then known by a number."""
-        if isinstance(value, (tuple, list)):
-            return tuple([item if type(item) is int else self._describe(item) for item in value])
-        if type(value) is not FakeTensor:
-            return describe(value, set())  # type: ignore[no-any-return]
-        if known := self._kinds.get(id(value)):
-            return known[1]
-        return "tensor", self._numbers.setdefault(describe(value, set()), len(self._numbers))
-
     def unknown(self, example: Any) -> Any:
-        """A new symbol of the same kind as a symbolic scalar, of which nothing is known."""
-        kind = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}[type(example)]
-        with self.symbols.ignore_fresh_unbacked_symbols():
-            return getattr(self.symbols, f"create_unbacked_sym{kind}")()
+        """Make an unbacked symbol of the same type as a symbolic scalar."""
+        return unbacked_symbol(self.symbols, python_type(example))
 
     def unknown_size(self) -> Any:
-        with self.mode.shape_env.ignore_fresh_unbacked_symbols():
-            size = self.symbols.create_unbacked_symint()
+        size = unbacked_symbol(self.mode.shape_env, int)
         torch._check(size >= 0)
         self.new_checks()  # a size cannot fail that one
         return size
 
     def new_checks(self) -> list[Any]:
-        """The conditions that were assumed since the last call, and that must be checked at run time."""
+        """Return the conditions assumed since the last call, which must be checked at run time."""
         if not self.symbols or self.symbols.num_deferred_runtime_asserts == self._check_count:
             return []
         self._check_count = self.symbols.num_deferred_runtime_asserts
@@ -125,7 +98,7 @@ class Fakes:
         return [check.expr for check in fresh]
 
     def scalar(self, expression: Any) -> Any:
-        """The symbolic scalar whose value is a sympy expression."""
+        """Wrap a sympy expression as a symbolic scalar."""
         from torch.fx.experimental.sym_node import SymNode
 
         if expression.is_Relational or expression.is_Boolean and not expression.is_Symbol:

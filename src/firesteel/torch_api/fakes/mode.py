@@ -1,35 +1,42 @@
-"""The mode in which tensors are fakes. It turns to torch's own fake kernels only if it must."""
+"""The dispatch mode under which tensors are fakes.
+
+A CPU call with static sizes is answered without torch's fake kernels where possible: a composite operator is expanded,
+a view runs on a meta tensor, and anything else gets a dry run. All other calls go to `FakeTensorMode`.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
 import logging
-from collections.abc import Hashable
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel.support.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
-from firesteel.torch_api import operators
+from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bare
 from firesteel.torch_api.fakes.corrections import CORRECTIONS
-from firesteel.torch_api.fakes.dry_runs import Layout, try_on_zeros
+from firesteel.torch_api.fakes.dry_runs import Layout, dry_run
+from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
-from firesteel.torch_api.symbolic import is_backed
 
 aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN_TYPES = frozenset({bool, float, complex, torch.dtype, torch.layout, torch.memory_format})
+_STATIC_TYPES = frozenset({int, str, type(None), bool, float, complex, torch.dtype, torch.memory_format})
 
-
-class UndescribedError(Exception):
-    """A value has more to it than its metadata, so what comes of it is not remembered."""
+# torch logs a traceback for each call that a fake kernel refuses. Here that is no fault: eager raises its own error.
+_in_fake_kernel = ContextVar("firesteel_in_fake_kernel", default=False)
+logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not (record.exc_info and _in_fake_kernel.get()))
 
 
 class _Kind(enum.Enum):
@@ -52,7 +59,7 @@ def _kind(op: Any) -> _Kind:
         return _Kind.COMPOSITE
     if sum("Tensor" in str(each.type) for each in operators.parameters(op)) > 1 and op.is_view:
         return _Kind.OTHER
-    if op.is_view or operators.name_of(op) in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"):
+    if op.is_view or operators.name_of(op) in aten_properties.UNDECLARED_VIEWS:
         return _Kind.VIEW
     written = operators.written_parameters(op)
     if written == ((0, "self"),) and len(operators.results(op)) == 1:
@@ -61,30 +68,35 @@ def _kind(op: Any) -> _Kind:
 
 
 class FakeMode(FakeTensorMode):
-    """It starts light: until something reads an attribute that is not set here, it imports neither sympy nor Dynamo."""
+    """A `FakeTensorMode` that is initialized lazily, since the base class's `__init__` imports sympy and Dynamo.
+
+    The first read of an attribute that `_init_minimally` does not set completes the initialization.
+    """
 
     def __init__(self, symbols: Any = None) -> None:
-        self._layouts: dict[Hashable, Any] = {}
-        self.fields: dict[str, Any] | None = None  # of a new fake on the CPU
-        self._is_light = is_tested(Shortcut.LIGHT_FAKES)
-        if self._is_light:
-            self._start_light(symbols)
+        self.dry_runs = ShapeCache[Any]()  # the Layout of each result, or None if the dry run gave no answer
+        self.fields: dict[str, Any] | None = None  # the attributes of a new fake on the CPU
+        self._is_lazy = is_tested(Shortcut.LIGHT_FAKES)
+        if self._is_lazy:
+            self._init_minimally(symbols)
         else:
             super().__init__(shape_env=_new_symbols() if symbols is None else symbols)
 
-    def _start_light(self, symbols: Any) -> None:
+    def _init_minimally(self, symbols: Any) -> None:
         TorchDispatchMode.__init__(self)
         self._mode_key = torch._C._TorchDispatchModeKey.FAKE
         self._allow_unsafe_data_ptr_access = False
-        self.allow_meta, self.allow_non_fake_inputs = True, False
-        self.in_kernel_invocation, self.enter_stack = False, list[Any]()
+        self.allow_meta = True
+        self.allow_non_fake_inputs = False
+        self.in_kernel_invocation = False
+        self.enter_stack = list[Any]()
         with torch._C._DisableTorchDispatch():
             self.fields = vars(FakeTensor(self, torch.empty(0, device=META), CPU))
         if symbols is not None:
             self._complete(symbols)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_dispatch_key" or self.has_symbols or not self._is_light:
+        if name.startswith("__") or name == "_dispatch_key" or self.has_symbols or not self._is_lazy:
             raise AttributeError(name)
         with torch._C._DisableTorchDispatch():
             self._complete(_new_symbols())
@@ -106,10 +118,10 @@ class FakeMode(FakeTensorMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is DEVICE:
             return META if self.in_kernel_invocation else args[0].fake_device
-        kind, kwargs = _kind(op), kwargs or {}
-        key = None if kind is _Kind.OTHER else _static_key(op, args, kwargs)
-        if key is None:
-            return self._ask(op, types, args, kwargs)
+        kind = _kind(op)
+        kwargs = kwargs or {}
+        if kind is _Kind.OTHER or not _is_static_on_cpu((*args, *kwargs.values())):
+            return self._corrected_fake_kernel(op, types, args, kwargs)
         if kind is _Kind.COMPOSITE:
             with self:
                 return operators.expand_composite(op, args, kwargs, symbolic=False)
@@ -117,14 +129,14 @@ class FakeMode(FakeTensorMode):
             with bare():
                 result = op(meta_of(args[0]), *args[1:], **kwargs)
             return wrap(self, result) if isinstance(result, Tensor) else [wrap(self, piece) for piece in result]
-        if key not in self._layouts:
-            self._layouts[key] = None if _is_sized_by_data(op, args) else try_on_zeros(op, args, kwargs)
-        if (layouts := self._layouts[key]) is None:
-            return self._ask(op, types, args, kwargs)
+        key = self.dry_runs.key(op, torch.get_default_dtype(), args, kwargs)
+        if key in self.dry_runs:
+            layouts = self.dry_runs[key]
+        else:
+            layouts = self.dry_runs.store(key, None if _is_sized_by_data(op, args) else dry_run(op, args, kwargs))
+        if layouts is None:
+            return self._corrected_fake_kernel(op, types, args, kwargs)
         return args[0] if kind is _Kind.IN_PLACE else self._allocate(layouts)
-
-    def forget_trials(self) -> None:
-        self._layouts.clear()
 
     def _allocate(self, layouts: Any) -> Any:
         if type(layouts) is not Layout:
@@ -132,25 +144,25 @@ class FakeMode(FakeTensorMode):
         with bare():
             return wrap(self, torch.empty_strided(layouts.sizes, layouts.strides, dtype=layouts.dtype, device=META))
 
-    def _ask(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        ask = functools.partial(self._ask_torch, op, types, args, kwargs)
+    def _corrected_fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        infer = functools.partial(self._fake_kernel, op, types, args, kwargs)
         correct = CORRECTIONS.get(op.name())
         if correct is None or getattr(args[0], "fake_device", None) != CPU:
-            return ask()
-        return correct(ask, *args, **kwargs)
+            return infer()
+        return correct(infer, *args, **kwargs)
 
-    def _ask_torch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        asking = _asking.set(True)
+    def _fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        token = _in_fake_kernel.set(True)
         try:
             with self.shape_env.ignore_fresh_unbacked_symbols():
                 return self.dispatch(op, types, args, kwargs)
         finally:
-            _asking.reset(asking)
+            _in_fake_kernel.reset(token)
 
 
 @functools.cache
 def _import_for_symbols() -> None:
-    """torch imports hundreds of modules on its way to the first symbol."""
+    """Import, safe from interrupts, the hundreds of modules that torch loads on its way to the first symbol."""
 
     def load(stop: object) -> None:
         from torch.fx.experimental import symbolic_shapes
@@ -170,7 +182,7 @@ def _new_symbols() -> Any:
 
 
 def wrap(mode: FakeTensorMode, meta: Tensor, device: torch.device = CPU) -> Tensor:
-    """A fake with the geometry and the storage of a meta tensor, made in a fraction of its constructor's time."""
+    """Make a fake with the geometry and storage of a meta tensor. This is several times faster than `FakeTensor()`."""
     if device != CPU or type(mode) is not FakeMode or mode.fields is None:
         return FakeTensor(mode, meta, device)
     fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=CPU)
@@ -179,8 +191,14 @@ def wrap(mode: FakeTensorMode, meta: Tensor, device: torch.device = CPU) -> Tens
     return fake
 
 
+def replica(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> Tensor:
+    """Wrap a meta tensor as a fake that has no history and a version counter of its own."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        return wrap(mode, meta, device)
+
+
 def meta_of(fake: Any) -> Tensor:
-    """A meta tensor with a fake's geometry and storage, which later changes to the fake leave alone."""
+    """Make a meta tensor with a fake's geometry and storage, unaffected by later changes to the fake."""
     if fake._has_symbolic_sizes_strides:
         with torch.no_grad(), in_kernel_invocation_manager(fake.fake_mode):
             return aten.alias.default(fake).detach()  # type: ignore[no-any-return]
@@ -190,19 +208,30 @@ def meta_of(fake: Any) -> Tensor:
         return meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
 
 
-# torch logs a traceback for each call that fakes refuse. Here that is no fault: eager then raises its own error.
-_asking = ContextVar("firesteel_asks_for_fakes", default=False)
-logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not (record.exc_info and _asking.get()))
+@contextmanager
+def activated(mode: FakeTensorMode, *, symbolic: bool) -> Iterator[None]:
+    """Enter a fake mode. Symbolic sizes also need the kernels that torch defines in Python."""
+    with mode, enable_python_dispatcher() if symbolic else nullcontext():
+        yield
 
 
-def _static_key(op: Operator, args: Any, kwargs: dict[str, Any]) -> Hashable | None:
-    """What decides the results of a call on the CPU with no symbols in it, and None for any other call."""
-    mentioned: set[Any] = set()
-    try:
-        key = op, torch.get_default_dtype(), describe((*args, *kwargs.items()), mentioned)
-    except UndescribedError:
-        return None
-    return key if mentioned <= {CPU} else None
+def unbacked_symbol(symbols: Any, cls: type) -> Any:
+    """Make a symbol for an `int`, `float` or `bool` that depends on tensor data."""
+    with symbols.ignore_fresh_unbacked_symbols():
+        return getattr(symbols, f"create_unbacked_sym{cls.__name__}")()
+
+
+def _is_static_on_cpu(value: Any) -> bool:
+    cls = type(value)
+    if cls is FakeTensor:
+        if value.fake_device != CPU or not is_dense_fake(value):
+            return False
+        return not value._has_symbolic_sizes_strides or _is_static_on_cpu(
+            (value.shape, value.stride(), value.storage_offset())
+        )
+    if isinstance(value, (tuple, list)):
+        return all(map(_is_static_on_cpu, value))
+    return cls in _STATIC_TYPES or value is torch.strided or (cls is torch.device and value == CPU)
 
 
 def _is_sized_by_data(op: Operator, args: Any) -> bool:
@@ -211,25 +240,29 @@ def _is_sized_by_data(op: Operator, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-def describe(value: Any, mentioned: set[Any]) -> Any:
-    """A key for a value's metadata. The devices and the types of symbol that it mentions go into `mentioned`."""
-    kind = type(value)
-    if kind is int or kind is str or value is None:
-        return value
-    if kind is FakeTensor:
-        if value.constant is not None or value.layout != torch.strided or value.is_conj() or value.is_neg():
-            raise UndescribedError
-        geometry = (*value.shape, *value.stride(), value.storage_offset(), int(value.is_inference()))
-        mentioned.add(device := value.fake_device)
-        return value.dtype, device, describe(geometry, mentioned) if value._has_symbolic_sizes_strides else geometry
-    if isinstance(value, (tuple, list)):
-        return tuple([describe(item, mentioned) for item in value])
-    if kind is torch.device:
-        mentioned.add(value)
-        return value
-    if kind in _PLAIN_TYPES and (kind is not torch.layout or value is torch.strided):
-        return kind, value
-    if kind in _SYMBOLIC and is_backed(value.node._expr):
-        mentioned.add(kind)
-        return kind, value.node._expr
-    raise UndescribedError
+# Why a call failed on fakes
+
+_NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+# C++ kernels raise a plain RuntimeError in these two cases, so only the message tells.
+_WANTS_MEMORY = ("data is not allocated", "data pointer")
+_SYMBOL_WORDS = ("symbolic", "SymInt", "SymFloat", "SymBool", "SymNode")
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    """Return the errors that fakes raise for want of data. Call it in the `except` clause, as one type loads late."""
+    errors = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+    symbols = sys.modules.get("torch.fx.experimental.symbolic_shapes")
+    return errors if symbols is None else (*errors, symbols.GuardOnDataDependentSymNode)
+
+
+def lacks_fake_kernel(error: Exception) -> bool:
+    return isinstance(error, _NO_FAKE_KERNEL) or any(words in str(error) for words in _WANTS_MEMORY)
+
+
+def refuses_symbols(error: Exception) -> bool:
+    return any(word in str(error) for word in _SYMBOL_WORDS)
+
+
+def is_limit_of_fakes(error: Exception) -> bool:
+    """Tell whether an operator failed only because its operands are fake or symbolic."""
+    return isinstance(error, data_dependent_errors()) or lacks_fake_kernel(error) or refuses_symbols(error)

@@ -19,7 +19,8 @@ from firesteel.capture.tensors.recording.op_arguments import Arguments
 from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
 from firesteel.guards.sources import call_of
 from firesteel.torch_api import operators
-from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase, any_autocast_enabled
+from firesteel.torch_api.autograd import any_autocast_enabled
+from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer

@@ -21,6 +21,7 @@ from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.recorded_ops import Step, build, needed
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import with_history
+from firesteel.torch_api.fakes.mode import data_dependent_errors
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -76,7 +77,7 @@ class Region:
         graph = tracer.graph
         outer, numbers, modes = graph.steps, graph.numbers, dict(graph.state.changed)
         earlier = [step.example for step in (*outer, *own) if isinstance(step.example, torch.Tensor)]
-        writes = [graph.inputs.memo.memory(fake).writes for fake in earlier]
+        writes = [graph.inputs.cache.aliases(fake).writes for fake in earlier]
         graph.steps, graph.numbers = [], dict(numbers)
         try:
             given = [function, *args, *(kwargs or {}).values()]
@@ -89,7 +90,7 @@ class Region:
         restored = all(
             graph.state.read(*key) == modes.get(key, graph.state.initial(*key)) for key in graph.state.changed
         )
-        if writes != [graph.inputs.memo.memory(fake).writes for fake in earlier] or not restored:
+        if writes != [graph.inputs.cache.aliases(fake).writes for fake in earlier] or not restored:
             raise GraphBreak("a function that is given to a higher-order operator writes to its surroundings")
         return cls(steps, outputs, [step for step in free if step not in own], form, rebuild)
 
@@ -120,13 +121,11 @@ def site_of(tracer: TorchTracer) -> str:
 @contextmanager
 def or_else_in_python(tracer: TorchTracer) -> Iterator[None]:
     """If this cannot be one node, trace again. The operator is then the plain Python that it stands for."""
-    from firesteel.torch_api.fakes.symbols import needs_data
-
     site = site_of(tracer)
     try:
         yield
     except synchronous(Exception) as trouble:
-        if not isinstance(trouble, (SideExit, Raised, *needs_data())):
+        if not isinstance(trouble, (SideExit, Raised, *data_dependent_errors())):
             raise
         if tracer.retrace.options.fullgraph and isinstance(trouble, GraphBreak):
             raise

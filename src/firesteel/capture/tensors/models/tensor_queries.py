@@ -22,6 +22,7 @@ from firesteel.capture.tensors.recording.runtime_checks import assume, expected_
 from firesteel.capture.tensors.recording.storage_offsets import aliased_input
 from firesteel.capture.tensors.recording.tensor_tracer import DATA_HINT
 from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.fakes.mode import data_dependent_errors
 from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import TensorBase
 
@@ -174,12 +175,10 @@ def _ask(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **k
         return tensor_step(tracer, value).example if is_tensor(tracer, value) else tracer.constant(value)
 
     positional, named = list(map(example, args)), {name: example(value) for name, value in kwargs.items()}
-    from firesteel.torch_api.fakes.symbols import needs_data
-
     try:
         with tracer.graph.faking(symbolic=False):
             return Const(function(*positional, **named))
-    except needs_data():
+    except data_dependent_errors():
         raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
     except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None

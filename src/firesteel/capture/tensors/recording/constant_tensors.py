@@ -44,7 +44,7 @@ def listed(tracer: TorchTracer, tensor: Value) -> Value | None:
 
 def _may_be_written(tracer: TorchTracer, steps: Iterable[Step]) -> bool:
     """Some operators write without counting a version, as the `_foreach` ones do. So only those listed may use it."""
-    memory = tracer.graph.inputs.memo.memory
+    memory = tracer.graph.inputs.cache.aliases
     watched = {memory(step.example) for step in steps if isinstance(step.example, torch.Tensor)}
     operands: list[Step] = []
     for step in tracer.graph.steps:
@@ -86,4 +86,4 @@ def _is_small_and_unwritten(tracer: TorchTracer, fake: Any) -> bool:
     if not isinstance(fake, torch.Tensor) or not fake.is_cpu or fake.is_complex():
         return False
     count = fake.numel()
-    return type(count) is int and count <= MOST_ELEMENTS and not tracer.graph.inputs.memo.memory(fake).writes
+    return type(count) is int and count <= MOST_ELEMENTS and not tracer.graph.inputs.cache.aliases(fake).writes

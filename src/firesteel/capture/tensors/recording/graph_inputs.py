@@ -12,15 +12,15 @@ import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.values import Known
+from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.input_guards import INT64
-from firesteel.capture.tensors.recording.memo import Memo
 from firesteel.capture.tensors.recording.recorded_ops import Step, scalars_in
 from firesteel.guards.sources import Source, literal
 from firesteel.marks import Range
 from firesteel.runtime.cpu.operands import has_memory
 from firesteel.torch_api.autograd import with_history
-from firesteel.torch_api.fakes.symbols import Shapes
+from firesteel.torch_api.fakes.input_fakes import InputFakes
 from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
 from firesteel.torch_api.tracing import function_modes_hidden
 
@@ -46,8 +46,8 @@ class Input:
 class Inputs:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.env = tracer, tracer.env
-        self.shapes = Shapes()
-        self.memo = Memo(self)
+        self.shapes = InputFakes()
+        self.cache = CallCache(self.shapes.mode, tracer.retrace)
         self.dynamism = Dynamism(tracer.retrace)
         self.all: dict[Step, Input] = {}
         self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
@@ -76,7 +76,7 @@ class Inputs:
             if all(type(size) is int for size in given.sizes):
                 fake = self.shapes.tensor(*metadata)
             else:
-                fake = self.memo.input(lambda: self.shapes.tensor(*metadata), *metadata)
+                fake = self.cache.input(lambda: self.shapes.tensor(*metadata), *metadata)
             if real.requires_grad:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)
@@ -84,7 +84,7 @@ class Inputs:
 
     def writes(self) -> int:
         """How often the trace has written the inputs' memory, through `.data` too."""
-        return sum(self.memo.memory(step.example).writes for step in self.tensors.values())
+        return sum(self.cache.aliases(step.example).writes for step in self.tensors.values())
 
     def mark_weights(self, tensors: Iterable[Step]) -> None:
         """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""

@@ -22,6 +22,7 @@ from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.capture.tensors.recording.tensor_tracer import DATA_HINT
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import version
+from firesteel.torch_api.fakes.mode import data_dependent_errors, lacks_fake_kernel, refuses_symbols
 from firesteel.torch_api.tracing import (
     OPERATOR_NAMESPACES,
     TensorBase,
@@ -180,24 +181,24 @@ def _run(
 ) -> tuple[Any, bool]:
     """What the call gives on fakes, and whether it wrote any of them."""
     graph, fakes = tracer.graph, [step.example for step in operands.steps]
-    memo = graph.inputs.memo
+    cache = graph.inputs.cache
+    fake_args, fake_kwargs = substitute((args, kwargs), lambda step: step.example)
     refused = tracer.retrace.unstable_operators
     if refused and (function, tracer.stack()) in refused:
         raise KeepsChanging
-    key = memo.key((function, args, kwargs, graph.state.changed), fakes)
-    if memo.knows(key):
-        return memo.recall(key, fakes), False
-    memo.refresh(fakes)
+    key = cache.key((function, fake_args, fake_kwargs, graph.state.changed), fakes)
+    if key in cache:
+        return cache.load(key, fakes), False
+    cache.before_call(fakes)
     versions = list(map(version, fakes))
     inputs = [step.example for step in operands.steps if step.target is None] if "out" in kwargs else []
     shapes = [str(fake.shape) for fake in inputs]
     assumed = len(graph.inputs.shapes.assumptions()) if operands.symbolic else None
-    fake_args, fake_kwargs = substitute((args, kwargs), lambda step: step.example)
     try:
         with graph.faking(symbolic=operands.symbolic):
             result, warned = operator_warnings.overhear(tracer, function, fake_args, fake_kwargs)
     except synchronous(RuntimeError):
-        memo.note_failure(fakes)
+        cache.after_failure(fakes)
         raise
     if shapes != [str(fake.shape) for fake in inputs]:
         raise RunInCPython  # it resized an input
@@ -215,21 +216,17 @@ def _run(
     else:
         operator_warnings.check_unheard(getattr(function, "__name__", ""), fake_args, fake_kwargs, result)
     with function_modes_hidden():
-        memo.note(None if warned else key, result, fakes, written)
+        cache.after_call(None if warned else key, result, fakes, written)
     return result, bool(written)
 
 
 def _blames_symbols(error: Exception) -> bool:
-    from firesteel.torch_api.fakes.symbols import refuses_symbols
-
     return isinstance(error, (TypeError, AssertionError)) or refuses_symbols(error)
 
 
 def _diagnose(tracer: TorchTracer, name: str, error: Exception, operands: Arguments, retry: bool) -> Exception:
     """Tell an operation that eager refuses too from one that only fakes cannot do."""
-    from firesteel.torch_api.fakes.symbols import lacks_fake_kernel, needs_data
-
-    if isinstance(error, needs_data()):
+    if isinstance(error, data_dependent_errors()):
         return GraphBreak(f"what `{name}` does depends on the data of a tensor", DATA_HINT)
     if retry and operands.symbolic and _blames_symbols(error):
         tracer.graph.inputs.pin(step.example for step in (*operands.steps, *operands.numbers))

@@ -14,6 +14,7 @@ from firesteel.guards.sources import call_of
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.support.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
+from firesteel.torch_api.symbolic import statically_known_true
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -63,7 +64,7 @@ def _call(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: 
         if shown is not None:
             scope["__warningregistry__"] = shown
     if heard:  # a kernel that has warned must be tried the next time too
-        tracer.graph.inputs.shapes.mode.forget_trials()
+        tracer.graph.inputs.shapes.mode.dry_runs.clear()
     return result, list(map(_placed, heard))
 
 
@@ -109,8 +110,6 @@ def replay(tracer: TorchTracer, given: Sequence[Given]) -> None:
 def check_unheard(name: str, args: Any, kwargs: Any, result: Any) -> None:
     """Only the real kernel of a variance warns of too few degrees of freedom, and fakes do not always try that."""
     if name in _VARIANCES and (tensor := args[0] if args else kwargs.get("input")) is not None:
-        from firesteel.torch_api.symbolic import statically_known_true
-
         is_biased = any(each is False for each in (*args[1:3], kwargs.get("unbiased")))
         correction = 0 if is_biased else 1 if kwargs.get("correction") is None else kwargs["correction"]
         results = (result[0] if isinstance(result, tuple) else result).numel()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def aliased_input(graph: Recorder, step: Step) -> Input | None:
     """The input whose memory a tensor is a view of."""
     inputs = graph.inputs
-    root = inputs.memo.memory(step.example).root
+    root = inputs.cache.aliases(step.example).root
     return next((inputs.all[each] for each in inputs.tensors.values() if each.example is root), None)
 
 

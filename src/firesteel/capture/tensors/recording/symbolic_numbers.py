@@ -18,6 +18,7 @@ from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
 from firesteel.capture.tensors.recording.runtime_checks import assume, expected_truth
+from firesteel.torch_api.fakes.mode import unbacked_symbol
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, hint_of
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def _on_data(graph: Recorder, function: Any, operands: Sequence[Value], classes:
     if cls is bool and function in (operator.and_, operator.or_, torch.sym_not):
         result = function(*substitute(args, lambda step: step.example))  # `torch._check` learns from these
     else:
-        result = graph.inputs.shapes.unknown(cls)
+        result = unbacked_symbol(graph.inputs.shapes.env, cls)
     return graph.value_of(graph.add(function, args, {}, result))
 
 

@@ -24,6 +24,7 @@ from firesteel.guards.sources import Source
 from firesteel.options import Options
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.support.quiet import quiet
+from firesteel.torch_api.fakes.mode import activated
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of
 from firesteel.torch_api.tracing import function_modes_hidden
 
@@ -121,8 +122,8 @@ class Recorder:
     @contextmanager
     def faking(self, *, symbolic: bool) -> Iterator[None]:
         """Run operators on fakes, under the modes that the traced program has reached."""
-        shapes = self.inputs.shapes
-        with function_modes_hidden(), self.state.installed(), shapes.active(symbolic=symbolic), quiet():
+        mode = self.inputs.shapes.mode
+        with function_modes_hidden(), self.state.installed(), activated(mode, symbolic=symbolic), quiet():
             yield
 
     # Symbolic numbers

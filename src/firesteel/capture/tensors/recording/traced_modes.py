@@ -14,8 +14,7 @@ from firesteel.capture.tensors.recording.recorded_ops import Step
 from firesteel.guards.sources import Source, call_of, literal
 from firesteel.guards.tensor_checks import interceptor
 from firesteel.runtime.modes import autocast_depth
-from firesteel.torch_api.autograd import saved_tensor_hooks_hidden, set_grad_enabled
-from firesteel.torch_api.tracing import any_autocast_enabled
+from firesteel.torch_api.autograd import any_autocast_enabled, saved_tensor_hooks_hidden, set_grad_enabled
 
 if TYPE_CHECKING:
     from firesteel.capture.tensors.recording.tensor_tracer import Recorder

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firesteel.torch_api.fakes.symbols import Shapes
+from firesteel.torch_api.fakes.input_fakes import InputFakes
+from firesteel.torch_api.fakes.mode import activated
 
 OPERATIONS = [
     torch.add, torch.copysign, torch.eq, lambda x, y: x.div(y, rounding_mode="floor"), lambda x, y: x.double(),
@@ -38,23 +39,23 @@ def layout(tensor):
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(OPERATIONS), st.lists(st.sampled_from([1, 3, 17, 20]), min_size=2, max_size=4))
 def test_results_lie_as_eagers_do(data, operation, sizes):
-    reals, shapes = [data.draw(tensors(sizes)) for _ in range(2)], Shapes()
+    reals, shapes = [data.draw(tensors(sizes)) for _ in range(2)], InputFakes()
     fakes = [shapes.tensor(real.shape, real.stride(), real.dtype, real.device) for real in reals]
-    with shapes.active(symbolic=False):
+    with activated(shapes.mode, symbolic=False):
         found = operation(*fakes)
     assert layout(found) == layout(operation(*reals))
     assert not shapes.mode.has_symbols
 
 
 def test_a_huge_tensor_takes_no_memory():
-    shapes = Shapes()
-    with shapes.active(symbolic=False):
+    shapes = InputFakes()
+    with activated(shapes.mode, symbolic=False):
         column = torch.arange(2**21).float()[:, None]
         assert (column * column.T).sum(1).shape == (column @ torch.ones(2**20, 2**20)[:1]).shape[:1]
 
 
 def test_a_refused_call_raises_and_logs_nothing(caplog, capfd):
-    with Shapes().active(symbolic=False), pytest.raises(RuntimeError):
+    with activated(InputFakes().mode, symbolic=False), pytest.raises(RuntimeError):
         torch.ones(5000, 3) + torch.ones(5000, 4)
     assert not caplog.records and not capfd.readouterr().err
 
