@@ -17,8 +17,8 @@ EXPECTED = {
         "contextlib::ContextManagerTestCase.test_contextmanager_trap_yield_after_throw",
         "generators::YieldFromTests.test_generator_gi_yieldfrom",
     ],
-    "it expects a function to die before the next break, which a waiting frame's record still holds": [
-        "functools::TestLRUPy.test_lru_cache_weakrefable",
+    "it mocks `builtins.int` across a break, and so breaks the library that writes the code to resume its frame": [
+        "builtin::TestBreakpoint.test_envar_good_path_builtin",
     ],
     "it counts references": [
         "enumerate::TestReversed.test_bug1229429",

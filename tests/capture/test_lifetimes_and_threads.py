@@ -39,6 +39,24 @@ def test_guards_keep_nothing_of_the_users_alive(backend):
     assert [each() for each in watched] == [None] * len(watched)
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_frame_that_cpython_finishes_frees_the_locals_that_it_drops(resumed):
+    def program(x):
+        settings = Settings()
+        if resumed:
+            firesteel.graph_break()
+        y = x + 1
+        eval("0")  # which needs a real frame
+        watched = weakref.ref(settings)
+        del settings
+        return y, watched()
+
+    graphs = Graphs()
+    fast = graphs.compile(program)
+    assert [fast(X)[1] for _ in range(2)] == [None, None]
+    assert graphs.calls == 2
+
+
 def test_tensors_are_freed_without_the_cycle_collector():
     fast = firesteel.compile(lambda x: (x + 1, firesteel.graph_break(), x * 2)[2])
     fast(X)

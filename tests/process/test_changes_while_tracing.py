@@ -42,7 +42,7 @@ def test_an_append_is_not_lost_when_the_list_grew_during_the_trace(monkeypatch):
         shared.append(x)
         return y
 
-    waiting = change_before(monkeypatch, segments.Attempt, "_replay", lambda: shared.append(X))
+    waiting = change_before(monkeypatch, segments.TraceAttempt, "_replay", lambda: shared.append(X))
     fast = firesteel.compile(f, backend="eager")
     fast(X)
     assert not waiting
@@ -75,6 +75,6 @@ def test_a_planned_stop_is_found_anew_when_a_loop_has_grown(padding, monkeypatch
     shared = [X]
     scope = {"shared": shared, "OPAQUE": OPAQUE}
     exec(f"def f(x):\n    for each in shared:\n        x = x + each\n    return x * OPAQUE(x{', x' * padding})", scope)
-    waiting = change_before(monkeypatch, segments.Attempt, "_stop_at", lambda: shared.extend([X] * 3))
+    waiting = change_before(monkeypatch, segments.TraceAttempt, "_stop_at", lambda: shared.extend([X] * 3))
     fast = firesteel.compile(scope["f"], backend="eager")
     assert [fast(X).tolist() for _ in range(3)] == [[15, 15, 15]] * 3 and not waiting

@@ -1,8 +1,8 @@
-"""Functions under `functools.lru_cache`. No guard or trace ever calls one.
+"""The model of `functools.lru_cache`. No guard or trace ever calls a cached function.
 
-A guard looks the entry up, and the segment makes the real call after its graph, so that the cache counts and orders
-as in eager. A miss can wait that long only if tracing shows that the function just computes data. That data then
-stands in for the entry in any call that finds none. Any other miss is left to CPython, in its turn.
+A guard looks the entry up, and the segment makes the real call after its graph, so that the cache counts and evicts as
+in eager. A miss can wait that long only if tracing shows that the function just computes data. That data then
+substitutes for the entry in any call that finds none. CPython runs any other miss, in program order.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class CachedCalls:
     made: list[CachedCall] = field(default_factory=list)
     # For each cache, the result for each key, by the source of its entry.
     keys: defaultdict[Value, dict[Source, Value]] = field(default_factory=lambda: defaultdict(dict))
-    stand_ins: dict[Source, int] = field(default_factory=dict)  # with the step that traced the function
+    substitutes: dict[Source, int] = field(default_factory=dict)  # with the step that traced the function
     depth: int = 0  # of cached functions that are being traced
 
 
@@ -64,7 +64,7 @@ def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: V
     key = [_real_key(tracer, cached), _real_tuple(tracer, args), _real_tuple(tracer, named)]
     entry = _ask(tracer, lru_caches.entry_of, key)
     others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
-    if any(type(result) is Known and result.source in calls.stand_ins for result in others.values()):
+    if any(type(result) is Known and result.source in calls.substitutes for result in others.values()):
         _require_no_eviction(tracer, key, len(others))
     if entry.source not in (results := calls.keys[cached]):
         is_hit = entry.obj is not MISSING and not env.is_object(entry, MISSING)
@@ -88,7 +88,7 @@ def _real_tuple(tracer: TorchTracer, items: Any) -> Real:
 
 
 def _real_key(tracer: TorchTracer, value: Value) -> Real:
-    """It must exist before the graph runs, and be hashed by no code of the user's."""
+    """Return the real argument, which must exist before the graph runs and have no `__hash__` of the user's."""
     cls = tracer.env.type_of(value)
     if issubclass(cls, tuple):
         parts = _real_tuple(tracer, tracer.items(value).all())
@@ -127,7 +127,7 @@ def _miss(tracer: TorchTracer, cached: Real, entry: Known, args: tuple[Value, ..
             refused.add(tracer.step)
         else:
             either = Source("({1} if {0} is MISSING else {0})", entry.source, source)
-            calls.stand_ins[either] = tracer.step
+            calls.substitutes[either] = tracer.step
             return tracer.env.found(obj, either)
         finally:
             calls.depth -= 1
@@ -153,7 +153,7 @@ class _Hidden:
 
 @contextmanager
 def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
-    """The real call will come ahead of the segment's writes, so the function may read nothing that they touch."""
+    """Refuse reads of anything with a pending write, since the real call will come ahead of those writes."""
     env = tracer.env
     if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in env.writes):
         raise RunInCPython
@@ -172,7 +172,7 @@ def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
 
 
 def _as_data(tracer: TorchTracer, result: Value) -> Real:
-    """Plain values, containers of them, or one object whose attributes are such."""
+    """Reify a plain value, a container of such, or one object whose attributes are such."""
     env = tracer.env
     if isinstance(result, (Const, Known)):
         return result.obj, env.source_of(result)
@@ -187,11 +187,11 @@ def _as_data(tracer: TorchTracer, result: Value) -> Real:
 
 
 def check_leaving(tracer: TorchTracer, value: Known) -> None:
-    """A stand-in is not the very object in the cache, so no part of it that can change may be kept or written."""
-    stand_ins = tracer.scratch(CachedCalls).stand_ins
-    if not stand_ins or _is_frozen(value.obj):
+    """Retrace if a mutable part of a substitute escapes, since it is not the very object in the cache."""
+    substitutes = tracer.scratch(CachedCalls).substitutes
+    if not substitutes or _is_frozen(value.obj):
         return
-    for source, step in stand_ins.items():
+    for source, step in substitutes.items():
         if value.source.depends_on(source):
             tracer.retrace.refused_misses.add(step)
             raise Restart

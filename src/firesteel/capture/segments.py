@@ -1,4 +1,4 @@
-"""Captures one segment: traces until a return or a stop, and writes the function that stands for that stretch."""
+"""Captures one segment: traces until a return or a side exit, and assembles the function for that region."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ from firesteel.capture.interpreter.exits import (
     Split,
     WillRaise,
 )
-from firesteel.capture.interpreter.frames import Frame, Unread
-from firesteel.capture.interpreter.interrupt_handlers import Handlers
+from firesteel.capture.interpreter.frames import DeadSlot, Frame
+from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
 from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
@@ -81,7 +81,7 @@ class Captured(NamedTuple):
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend) -> Captured:
     races = 0
     while True:
-        attempt = Attempt(chain, inputs, retrace, backend)
+        attempt = TraceAttempt(chain, inputs, retrace, backend)
         try:
             segment, env = attempt.run(), attempt.tracer.env
             opener = partial(write_opener, segment, attempt.parameters, list(env.guards.values()))
@@ -111,14 +111,14 @@ def _is_at_boundary(frame: Frame) -> bool:
     return instructions[frame.index].offset is not None or instructions[frame.index - 1].op in CALLS
 
 
-class Attempt:
-    """One pass of the tracer. A stop is found by one attempt and kept to by the next, which has none of its effects."""
+class TraceAttempt:
+    """One pass of the tracer. One attempt finds a side exit, and the next stops before it, free of its effects."""
 
     def __init__(
         self, chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend
     ) -> None:
         self.retrace, self.backend = retrace, backend
-        self.first_code: CodeType | None = None  # the user's, in which the segment starts
+        self.first_code: CodeType | None = None  # the user's code in which the segment starts
         self.tracer = TorchTracer(retrace)
         self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
@@ -181,9 +181,9 @@ class Attempt:
             return self._assemble(Writer(self.tracer), None, "(), None", exit)
 
     def _trace(self) -> Value | None:
-        """The result of the outermost frame, or None at the planned stop."""
+        """Return the result of the outermost frame, or None at the planned exit."""
         tracer, retrace, boundary = self.tracer, self.retrace, 0
-        handlers = None if retrace.options.fullgraph else Handlers(tracer.frames)
+        handlers = None if retrace.options.fullgraph else HandlerTracker(tracer.frames)
         while tracer.step != retrace.stop_step:
             frame = tracer.frames[-1]
             instruction = frame.listing.instructions[frame.index]
@@ -231,7 +231,7 @@ class Attempt:
             raise RunEagerly(reason, "Compile the repeated part on its own.")
 
     def _can_stop_as_planned(self) -> bool:
-        """The step may be another instruction than last time, if a thread has changed what the program reads."""
+        """Check the instruction at the exit, which may differ if a thread has changed what the program reads."""
         tracer, stop = self.tracer, self.retrace.stop
         assert stop is not None
         if stop.finishes or isinstance(stop, Split):
@@ -249,7 +249,7 @@ class Attempt:
             raise type(stop)(*stop.args)
 
     def _stop_at(self, step: int, stop: SideExit) -> None:
-        """RetraceState the stop. CPython can run a call on its own; for anything else, it takes over the frame."""
+        """Plan the exit. CPython can run a call on its own; for anything else, it takes over the frame."""
         self._refuse_if_whole(stop)
         if isinstance(stop, Split) and self.given and not self.boundaries[step]:
             stop = RunInCPython()  # the next segment would start where this one does
@@ -286,7 +286,7 @@ class Attempt:
         index, stack = frame.index, list(frame.stack)
         call = self._write_call(writer, frame) if action is Action.CALL else "None"
         for value in [value for each in frames for value in each.record() if not isinstance(value, (Const, Known))]:
-            if not (type(value) is Virtual and value.cls is Unread):  # which keeps what the others have built
+            if not (type(value) is Virtual and value.cls is DeadSlot):  # which keeps what the others have built
                 writer.name(value)
         records = ", ".join(self._write_frame(writer, each) for each in frames)
         users = [position for position, each in enumerate(frames) if not each.is_own]
@@ -297,11 +297,11 @@ class Attempt:
         exit = Exit(action, tuple(each.index for each in frames), callers, why, should_raise)
         graph = self._compile_graph(writer)
         if action is not Action.CONTINUE:
-            # The stop is needed only for operands like these, so go through the motions again for their guards.
+            # The stop is needed only for operands like these, so trace it once more for their guards.
             frame.index, frame.stack = index, stack
             with contextlib.suppress(SideExit, Raised, Restart):
                 tracer.advance()
-                while should_raise and len(tracer.frames) > len(frames):  # it fails inside the model of a builtin
+                while should_raise and len(tracer.frames) > len(frames):  # it fails inside a polyfill
                     tracer.advance(len(frames))
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 

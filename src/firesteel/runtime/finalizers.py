@@ -9,7 +9,7 @@ from weakref import getweakrefcount, getweakrefs, ref
 
 import torch
 
-GLANCE, SEARCH = 16, 256  # how many objects a guard and a trace look at, behind the ones that are let go of
+GUARD_BUDGET, TRACE_BUDGET = 16, 256  # how many objects a guard and a trace look at, behind the ones that are let go of
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
 _LEAVES = _SCALARS | {torch.Tensor, torch.nn.Parameter}
 _LASTING = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
@@ -17,16 +17,16 @@ _SIZED = (tuple, list, dict, set, frozenset)
 
 
 def behind(roots: Iterable[object], most: int) -> Iterator[object]:
-    """The roots, then up to `most` of the objects that they hold, nearest first. Only a search enters a module."""
+    """Yield the roots, then up to `most` objects that they hold, nearest first. Only a TRACE_BUDGET enters a module."""
     pending = list(roots)
-    most, closed = most + len(pending), torch.nn.Module if most < SEARCH else ()
+    most, closed = most + len(pending), torch.nn.Module if most < TRACE_BUDGET else ()
     seen = set(map(id, pending))
     for obj in pending:
         yield obj
         cls = type(obj)
         if cls in _LEAVES or len(pending) >= most or issubclass(cls, (_LASTING, closed)):
             continue
-        if cls in _SIZED and len(obj) > SEARCH:  # type: ignore[arg-type]
+        if cls in _SIZED and len(obj) > TRACE_BUDGET:  # type: ignore[arg-type]
             continue
         held = obj.__closure__ or () if type(obj) is types.FunctionType else gc.get_referents(obj)
         if not _SCALARS.issuperset(map(type, held)):
@@ -36,7 +36,7 @@ def behind(roots: Iterable[object], most: int) -> Iterator[object]:
 
 
 def has_finalizer(obj: object) -> bool:
-    """Whether freeing this very object runs a `__del__` or a weak reference's callback. Generators are judged apart."""
+    """Whether freeing this very object runs a `__del__` or a weak reference's callback. Generators do not count."""
     cls = type(obj)
     if cls in _SCALARS or cls is types.GeneratorType or issubclass(cls, _LASTING):
         return False
@@ -46,23 +46,23 @@ def has_finalizer(obj: object) -> bool:
 
 
 def _references(obj: object) -> list[object]:
-    """Not its proxies, which hand each question on to the object."""
+    """Return the weak references to an object, but not its proxies, which forward every attribute to it."""
     return [each for each in getweakrefs(obj) if issubclass(type(each), ref)]
 
 
 def go_unnoticed(*objects: object) -> bool:
-    """Whether these can be freed later than CPython would free them, as far as a glance shows."""
+    """Whether these can be freed later than CPython would free them, as far as a short search shows."""
     if _LEAVES.issuperset(map(type, objects)) and not any(map(getweakrefcount, objects)):
         return True
-    return not any(map(has_finalizer, behind(objects, GLANCE)))
+    return not any(map(has_finalizer, behind(objects, GUARD_BUDGET)))
 
 
 def may_hold(referent: object, *objects: object) -> bool:
     """Whether freeing `objects` might free `referent` too."""
     if referent is None:
         return False
-    found = list(behind(objects, SEARCH))
-    if len(found) >= SEARCH or any(type(each) in _SIZED and len(each) > SEARCH for each in found):  # type: ignore[arg-type]
+    found = list(behind(objects, TRACE_BUDGET))
+    if len(found) >= TRACE_BUDGET or any(type(each) in _SIZED and len(each) > TRACE_BUDGET for each in found):  # type: ignore[arg-type]
         return True
     if issubclass(type(referent), torch.Tensor):  # a view holds its base, and a result what autograd saved
         return any(issubclass(type(each), torch.Tensor) for each in found)

@@ -24,7 +24,11 @@ _CALLERS = slice(-2, -2 - MOST_CALLERS, -1)  # of the innermost frame, nearest f
 
 
 class Trampoline:
-    """The frames of one call that are waiting, outermost first. A segment takes over the innermost few."""
+    """The waiting frames of one call, outermost first. A segment takes over the innermost few.
+
+    This is the hot path, so a frame is a bare list: its function at 0, its current exception at 1, its slots and its
+    stack.
+    """
 
     def __init__(self, dispatcher: Dispatcher, segment: Segment, outcome: tuple[Any, ...]) -> None:
         self.dispatcher = dispatcher
@@ -58,7 +62,7 @@ class Trampoline:
                 del result
 
     def _leave(self, segment: Segment | None, outcome: Any, count: int) -> Any:
-        """Act on the outcome of a segment that was given `count` frames. Gives what the innermost now awaits."""
+        """Act on the outcome of a segment that was given `count` frames. Return what the innermost now awaits."""
         floor = len(self.frames) - count
         if segment is None:
             self.eager_above = floor
@@ -82,7 +86,7 @@ class Trampoline:
         may_look_up = type(call[0]) in (FunctionType, MethodType)
         for position, line in exit.callers if may_look_up else exit.callers[:1]:
             call = call if caller is invoke else (caller, call, {})
-            caller = user_frames.stand_in(frames[position][0], line)
+            caller = user_frames.fake_caller(frames[position][0], line)
         handled = self._handled()
         result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
         if exit.should_raise and exit.why:
@@ -90,7 +94,7 @@ class Trampoline:
         return result
 
     def _finish_frames(self, floor: int) -> Any:
-        """Have CPython run the frames beyond the first `floor`, and give the result of the outermost of those."""
+        """Have CPython run the frames beyond the first `floor`, and return the result of the outermost of those."""
         while True:
             try:
                 result = self._finish_frame()
@@ -111,13 +115,13 @@ class Trampoline:
         return finish(places.pop(), frames.pop(), callers)
 
     def _handled(self) -> BaseException | None:
-        """A generator's frame holds only an exception of its own. Without one, its consumer's shows through."""
+        """Return the exception being handled. If a generator's frame has none of its own, its consumer's shows."""
         frames = self.frames
         handled: BaseException | None = frames[-2][1] if frames[-1][1] is None and len(frames) > 1 else frames[-1][1]
         return handled
 
     def _unwind(self, error: BaseException, floor: int = 0) -> bool:
-        """Drop frames, down to `floor` of them, until one has a handler for `error`. False if none has."""
+        """Drop frames, down to `floor` of them, until one has a handler for `error`. Return False if none has."""
         if isinstance(error, FiresteelError) or not isinstance(error, Exception):
             self.eager_above = 0  # after a refusal or Ctrl-C, run the clean-up without compiling it first
         if not isinstance(error, FiresteelError):

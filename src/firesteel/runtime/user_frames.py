@@ -1,7 +1,7 @@
-"""Stand-ins for the user's frames, which exist only as data between segments.
+"""Fakes the user's frames, which exist only as data between segments.
 
-What CPython runs at a break is called from a frame with the user's file, name, line and globals, so
-that warnings, logging and tracebacks name the user's line as they would have.
+What CPython runs at a break is called from a frame with the user's file, name, line and globals, so that warnings,
+logging and tracebacks name the user's line as they would have.
 """
 
 from __future__ import annotations
@@ -29,21 +29,21 @@ def _code(file: str, name: str, line: int) -> CodeType:
     return _call.__code__.replace(co_varnames=_PARAMETERS, co_linetable=table, **place)  # type: ignore[arg-type]
 
 
-def stand_in(function: FunctionType, line: int) -> Callable[..., Any]:
-    """A `call(function, args, kwargs)` whose frame looks like that of `function` at `line`."""
+def fake_caller(function: FunctionType, line: int) -> Callable[..., Any]:
+    """Make a `call(function, args, kwargs)` whose frame looks like that of `function` at `line`."""
     code = function.__code__
     return FunctionType(_code(code.co_filename, code.co_name, line), function.__globals__)
 
 
 def add_to_traceback(error: BaseException, function: FunctionType, line: int) -> None:
     if not is_own(function.__code__):
-        frame = stand_in(function, line)(sys._getframe, (), {})
+        frame = fake_caller(function, line)(sys._getframe, (), {})
         error.__traceback__ = TracebackType(error.__traceback__, frame, frame.f_lasti, line)
         del error, frame  # that frame leads back to this one, which would close a cycle
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """Drop our frames and stand-ins from the outer end of a traceback."""
+    """Drop our own frames and the fake ones from the outer end of a traceback."""
     entry = error.__traceback__
     while entry and (is_own(entry.tb_frame.f_code) or entry.tb_frame.f_code.co_varnames == _PARAMETERS):
         entry = entry.tb_next

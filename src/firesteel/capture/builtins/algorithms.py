@@ -1,4 +1,7 @@
-"""Builtins that consume an iterable, written in Python so that a break inside one is like any other."""
+"""Builtins that consume or search an iterable: `any`, `sum`, `min`, `sorted`, `bisect` and `heapq`.
+
+Most are polyfills, so that a graph break inside one is like any other.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def _sum_numbers(numbers: list[Any], start: Any) -> Any:
 
 @models(_sum_numbers)
 def sum_numbers(tracer: Tracer, numbers: Value, start: Value) -> Value:
-    """By the real `sum`, which since Python 3.12 makes up for rounding."""
+    """Fold with the real `sum`, which uses compensated summation since Python 3.12."""
     items = tracer.unpack(numbers)
     if any(type(item) is Symbolic for item in (start, *items)):
         return functools.reduce(lambda total, item: tracer.apply(operator.add, total, item), items, start)
@@ -118,7 +121,7 @@ def _order(ranks: list[Any], reverse: bool) -> list[int]:
 
 @models(_order)
 def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
-    """The real sort decides, asking the tracer for each comparison where the ranks are not plain."""
+    """Run the real sort, which asks the tracer for each comparison where the ranks are not plain."""
     try:
         return new_list(
             Const(tracer.constant(at)) for at in tracer.unpack(folding.fold(tracer, _order, [ranks, reverse]))
@@ -149,7 +152,7 @@ _TAKE_AN_ITEM = ("heappop", "heapreplace", "_heappop", "_heapreplace")
 
 @functools.cache
 def _without(accelerator: str) -> dict[str, Any]:
-    """The globals of a fresh copy of a module, which has found its C part missing."""
+    """Return the globals of a fresh copy of a module, run as if its C accelerator were missing."""
 
     def import_others(name: str, *rest: Any) -> Any:
         if name == accelerator:
@@ -163,20 +166,20 @@ def _without(accelerator: str) -> dict[str, Any]:
 
 
 @rule
-def python_twin(target: Any) -> Model | None:
+def python_version(target: Any) -> Model | None:
     if type(target) is not types.BuiltinFunctionType or target.__module__ not in ACCELERATORS:
         return None
-    twin = _without(target.__module__).get(target.__name__)
-    return twin and functools.partial(_call_twin, twin, target.__module__ == "_heapq")
+    polyfill = _without(target.__module__).get(target.__name__)
+    return polyfill and functools.partial(_call_python_version, polyfill, target.__module__ == "_heapq")
 
 
-def _call_twin(
-    twin: Any, takes_a_heap: bool, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value
+def _call_python_version(
+    polyfill: Any, takes_a_heap: bool, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value
 ) -> Outcome:
-    """The two differ in how they refuse arguments, so all but the usual ones are left to the real function."""
+    """Trace the Python version. It refuses bad arguments differently, so those are left to the real function."""
     cls = tracer.env.type_of(first)
     if takes_a_heap and (cls is not list or kwargs):
         raise RunInCPython
-    if takes_a_heap and twin.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:
+    if takes_a_heap and polyfill.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:
         raise WillRaise("an empty heap")
-    return tracer.inline(twin, first, *args, **kwargs)
+    return tracer.inline(polyfill, first, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Callables that wrap callables: `partial` and the getters of `operator`."""
+"""Callables that wrap callables: `partial`, `cmp_to_key`, the getters of `operator`, and firesteel's own."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ def _target(tracer: Tracer, wrapper: Value) -> Value:
 
 @models(Compiled.__call__)
 def call_compiled(tracer: Tracer, wrapper: Value, /, *args: Value, **kwargs: Value) -> Outcome:
-    """What is compiled on its own joins the graph of a compiled caller."""
+    """Inline a compiled function into the graph of its compiled caller."""
     return tracer.call(_target(tracer, wrapper), args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Making instances, and asking about types."""
+"""Instantiation, `super`, and type tests."""
 
 from __future__ import annotations
 
@@ -178,7 +178,7 @@ models(issubclass)(lambda tracer, cls, classes, /: _check_each(tracer, "__subcla
 
 
 def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
-    """The real type, and `__class__` if the type overrides that."""
+    """Return the real type, and `__class__` if the type overrides that."""
     cls = tracer.env.type_of(obj)
     if _inherits(tracer, cls, "__class__") and not str(cls.__module__).startswith("firesteel.runtime"):
         return list(dict.fromkeys([cls, shown_type(cls)]))
@@ -203,7 +203,7 @@ def is_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
 
 @models(abc.ABCMeta.__subclasscheck__)
 def is_abstract_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
-    """A class may be registered later, so a no is asked again on each call."""
+    """Model `issubclass` for an ABC. A class may be registered later, so a no is asked again in each call."""
     if not tracer.env.is_instance(other, type):
         raise WillRaise("issubclass() of what is not a class")
     real, candidate = tracer.env.constant(cls), tracer.env.constant(other)
@@ -256,7 +256,7 @@ for _cls in (type, types.UnionType, types.GenericAlias):
 
 @rule
 def generic_alias(target: Any) -> Model | None:
-    """`list[int]`, which annotations and `typing.cast` evaluate."""
+    """Model `list[int]` and the like, which annotations and `typing.cast` evaluate."""
     is_built_in = type(target) is types.ClassMethodDescriptorType and target.__name__ == "__class_getitem__"
     if is_built_in and target.__objclass__.__name__ == "Generic":  # `typing` keeps these in a cache
         return lambda tracer, cls, parameters, /: call_ahead(tracer, Const(target), (cls, parameters), {})

@@ -1,4 +1,4 @@
-"""`getattr` and its kin, and the built-in descriptors."""
+"""`getattr`, `setattr` and their relatives, and the built-in descriptors."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def being_handled(tracer: Tracer) -> Value:
 
 
 def _assume_caller_handles_none(tracer: Tracer) -> None:
-    """If the caller of the compiled function is handling an exception, only CPython can chain others to it."""
+    """Guard that the compiled function's caller handles no exception, since only CPython can chain to that."""
     if not tracer.env.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
         raise RunInCPython
 
@@ -77,17 +77,17 @@ def exception_initialiser(target: Any) -> Model | None:
     return _initialise if is_init and issubclass(target.__objclass__, BaseException) else None
 
 
-class Traceback:
-    """Stands for the traceback of an error that was raised only in the tracer. Handing it on is all that it allows."""
+class VirtualTraceback:
+    """The traceback of an error that was raised only in the tracer. It can be passed on, but not inspected."""
 
     __slots__ = ("of",)
-    stands_for = types.TracebackType
+    real_type = types.TracebackType
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_for_real(self), name)
 
 
-def _for_real(traceback: Traceback) -> Any:
+def _for_real(traceback: VirtualTraceback) -> Any:
     return traceback
 
 
@@ -109,7 +109,7 @@ def error_field(tracer: Tracer, error: Value, name: str) -> Value:
             return error.fields["args"] if name == "code" else NONE
         return args[0] if args else NONE
     if name == "__traceback__" and error in tracer.raised_at:
-        return Virtual(Traceback, of=error)
+        return Virtual(VirtualTraceback, of=error)
     if name in ("name", "obj") and error in tracer.raised_at:
         raise RunInCPython
     if name == "__context__" and error in tracer.raised_at:

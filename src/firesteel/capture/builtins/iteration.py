@@ -1,4 +1,9 @@
-"""x"""
+"""`iter` and `next`, for each kind of iterator.
+
+A lazy iterator, such as a `zip`, is a virtual object of the real type whose field `state` is a polyfill. An iterator
+over a container is a Cursor. For one from outside, as in a loop that resumes after a break, each call of the segment
+looks up where it stands, so that its position is never specialised.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +34,12 @@ from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Storage, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
-from firesteel.runtime.polyfills.iterators import StandIn
+from firesteel.runtime.polyfills.iterators import IteratorPolyfill
 from firesteel.runtime.polyfills.operations import type_name
 
 # Lazy iterators
 
-STAND_INS: dict[object, type[StandIn]] = {
+POLYFILLS: dict[object, type[IteratorPolyfill]] = {
     enumerate: iterators.Enumerate,
     zip: iterators.Zip,
     map: iterators.Map,
@@ -59,12 +64,12 @@ STAND_INS: dict[object, type[StandIn]] = {
 }
 CHOICES = (itertools.combinations, itertools.combinations_with_replacement, itertools.permutations)
 _OTHERS = (iterators.Reversed, iterators.ByPosition, iterators.Until, iterators.Group, iterators.Tee)
-_ALL: list[Any] = [*STAND_INS.values(), *_OTHERS]
-LAZY_TYPES = {*(each.stands_for for each in _ALL), *CHOICES, itertools.product}
+_ALL: list[Any] = [*POLYFILLS.values(), *_OTHERS]
+LAZY_TYPES = {*(each.real_type for each in _ALL), *CHOICES, itertools.product}
 
 
 def state_of(iterator: Value) -> Value | None:
-    """The state of a lazy iterator that was made in this segment."""
+    """Return the polyfill inside a lazy iterator that was made in this segment."""
     return iterator.fields["state"] if type(iterator) is Virtual and iterator.cls in LAZY_TYPES else None
 
 
@@ -79,7 +84,7 @@ def _show(tracer: Tracer, cls: type, state: Value, made_at: int) -> Value:
 
 @models(iterators.shown)
 def shown(tracer: Tracer, state: Virtual, maker: Value) -> Value:
-    return _show(tracer, state.cls.stands_for, state, tracer.made_at[maker])  # type: ignore[attr-defined]
+    return _show(tracer, state.cls.real_type, state, tracer.made_at[maker])  # type: ignore[attr-defined]
 
 
 def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
@@ -89,16 +94,16 @@ def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, 
         raise RunInCPython from None
 
 
-def new_state(cls: type[StandIn], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+def new_state(cls: type[IteratorPolyfill], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     _or_for_real(tracer, cls.__init__, state := Virtual(cls), *args, **kwargs)
     return state
 
 
-def new_lazy(cls: type[StandIn], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    return _show(tracer, cls.stands_for, new_state(cls, tracer, *args, **kwargs), tracer.step)
+def new_lazy(cls: type[IteratorPolyfill], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    return _show(tracer, cls.real_type, new_state(cls, tracer, *args, **kwargs), tracer.step)
 
 
-for _callable, _cls in STAND_INS.items():
+for _callable, _cls in POLYFILLS.items():
     models(_callable)(partial(new_lazy, _cls))
 
 
@@ -116,7 +121,7 @@ def make_reversed(tracer: Tracer, sequence: Value, /) -> Outcome:
 @models(itertools.tee)
 def tee(tracer: Tracer, /, *args: Value) -> Value:
     states = tracer.unpack(_or_for_real(tracer, iterators.branches, *args))
-    return new_tuple(_show(tracer, iterators.Tee.stands_for, state, tracer.step) for state in states)
+    return new_tuple(_show(tracer, iterators.Tee.real_type, state, tracer.step) for state in states)
 
 
 # The combinatoric iterators take all of their operands at once, so the real ones can pick among the values.
@@ -160,11 +165,11 @@ def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> V
 _SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict(), set()]
 FOLLOWED = {type(iter(sample)) for sample in _SAMPLES}
 # These have no state but that of their sources.
-STATELESS: dict[type, type[StandIn]] = {zip: iterators.Zip, map: iterators.Map, filter: iterators.Filter}
+STATELESS: dict[type, type[IteratorPolyfill]] = {zip: iterators.Zip, map: iterators.Map, filter: iterators.Filter}
 
 
 @dataclass
-class Progress:
+class IteratorProgress:
     items: Value
     start: Value
     container: Value
@@ -172,12 +177,12 @@ class Progress:
     has_ended: bool = False
 
 
-class SteppedIterators(dict[Value, Progress]):
+class SteppedIterators(dict[Value, IteratorProgress]):
     """The real iterators that the trace has advanced. The segment advances them after its graph."""
 
 
 def _step_real(tracer: Tracer, iterator: Value) -> Value | None:
-    """The next item, or None. What cannot be followed is stepped by CPython, between two segments."""
+    """Return the next item of a real iterator, or None. CPython steps those that cannot be followed."""
     iterator = tracer.env.identify(iterator)
     stepped = tracer.scratch(SteppedIterators)
     if iterator not in stepped:
@@ -197,8 +202,8 @@ def _step_real(tracer: Tracer, iterator: Value) -> Value | None:
     return None if progress.has_ended else tracer.apply(vars(base)["__getitem__"], progress.items, position)
 
 
-def stand_in_for(tracer: Tracer, iterator: Value) -> Value | None:
-    """A stand-in that draws from the same sources as a real `zip`, `map` or `filter`."""
+def _polyfill_for(tracer: Tracer, iterator: Value) -> Value | None:
+    """Return a polyfill that draws from the same sources as a real `zip`, `map` or `filter`."""
     cls = tracer.env.type_of(iterator)
     if cls not in STATELESS:
         return None
@@ -213,7 +218,7 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
     return tracer.truth(tracer.apply(operator.le, length, Const(limits.SHORT_LOOP)))
 
 
-def _look_into(tracer: Tracer, iterator: Value) -> Progress:
+def _look_into(tracer: Tracer, iterator: Value) -> IteratorProgress:
     if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
         raise RunInCPython
     try:
@@ -223,7 +228,7 @@ def _look_into(tracer: Tracer, iterator: Value) -> Progress:
     if tracer.env.is_object(found, None):
         raise RunInCPython
     items, start, container = tracer.items(found).all()
-    return Progress(items, start, container)
+    return IteratorProgress(items, start, container)
 
 
 def _was_changed(tracer: Tracer, container: Value) -> bool:
@@ -243,8 +248,8 @@ SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.
 CURSOR_TYPES: set[type] = {type(iter(sample)) for sample in (*SAMPLES, {0}, range(1 << 70), "é")}
 CURSOR_TYPES |= {type(reversed(sample)) for sample in SAMPLES} - LAZY_TYPES
 # A step of one of these calls the user's function, which is lost to the compiler if CPython takes that step.
-CALLING_TYPES = {each.stands_for for each in STAND_INS.values() if issubclass(each, iterators.Calling)}
-CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {iterators.ByPosition.stands_for, iterators.Until.stands_for}
+CALLING_TYPES = {each.real_type for each in POLYFILLS.values() if issubclass(each, iterators.CallingPolyfill)}
+CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {iterators.ByPosition.real_type, iterators.Until.real_type}
 BUILT_IN_TYPES = CURSOR_TYPES | LAZY_TYPES
 
 
@@ -353,7 +358,7 @@ def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -
     if sentinel is not None:
         return new_lazy(iterators.Until, tracer, iterable, sentinel)
     cls = tracer.env.type_of(iterable)
-    if issubclass(cls, iterators.StandIn):
+    if issubclass(cls, iterators.IteratorPolyfill):
         return iterable
     method = tracer.class_attribute(cls, "__iter__")
     if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
@@ -401,7 +406,11 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         throw(TypeError, f"'{type_name(cls)}' object is not an iterator")
     if tracer.env.type_of(method) is types.WrapperDescriptorType:
         raise _made_outside(cls)
-    if default is DONE and issubclass(cls, iterators.StandIn) and not issubclass(cls, iterators.Calling):
+    if (
+        default is DONE
+        and issubclass(cls, iterators.IteratorPolyfill)
+        and not issubclass(cls, iterators.CallingPolyfill)
+    ):
         return tracer.inline(cls.step, iterator)
     return tracer.inline(_next_or, iterator, default) if default else call_method(tracer, method, iterator, [])
 
@@ -412,7 +421,7 @@ def _advance_built_in(tracer: Tracer, iterator: Value, default: Value | None = N
         if cursor.is_stale and not cursor.has_ended:
             tracer.make_for_real(iterator)  # whether it fails depends on how CPython has laid the container out
         return cursor.step(tracer) or default or throw(StopIteration)
-    if state := state_of(iterator) or stand_in_for(tracer, iterator):
+    if state := state_of(iterator) or _polyfill_for(tracer, iterator):
         return advance(tracer, state, default)
     if cls in CALLING_TYPES or cls not in BUILT_IN_TYPES:
         raise _made_outside(cls)

@@ -216,7 +216,7 @@ def _from_keys(cls: Any, /, iterable: Any, value: Any = None) -> Any:
 
 @models(*methods("fromkeys", dict))
 def from_keys(tracer: Tracer, cls: Value, iterable: Value, value: Value = NONE, /) -> Outcome:
-    """The keys of a set or a dict are not hashed again, so a break among those leaves the whole call to CPython."""
+    """Model `fromkeys`. CPython does not rehash the keys of a set or dict, so a break there leaves it the call."""
     outcome = tracer.inline(_from_keys, cls, iterable, value)
     return tracer.run(outcome) if tracer.env.type_of(iterable) in (set, frozenset, dict) else outcome
 
@@ -305,9 +305,9 @@ def clear(tracer: Tracer, container: Value, /) -> Value:
 def _of_dict(
     model: Any, counts: tuple[int, ...], tracer: Tracer, mapping: Value, /, *args: Value, **named: Value
 ) -> Any:
-    """A method of `dict` itself, which takes one of `counts` arguments."""
+    """Model a method of `dict` itself, which takes one of `counts` arguments."""
     if tracer.env.is_instance(mapping, OrderedDict):
-        raise RunInCPython  # it goes behind the back of the list that keeps the order
+        raise RunInCPython  # it bypasses the list that keeps the order
     if len(args) not in counts or (named and model is not update):
         raise WillRaise("a call with the wrong arguments")
     return model(tracer, mapping, *args, **named)

@@ -1,4 +1,4 @@
-"""Operator dispatch, written once: plain operands fold, and all others go to their special methods."""
+"""Operators, truth, identity and hashing. Plain operands are folded, and all others go to their special methods."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ COMPARISONS = {
 
 
 def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value, template: str | None = None) -> Value:
-    """A pure function of plain values. Symbolic numbers stay symbolic where the graph can follow."""
+    """Fold a pure function of plain values. Symbolic numbers stay symbolic where the graph can follow."""
     if any(type(operand) is Symbolic for operand in operands):
         if (result := tracer.graph.operate(function, *operands)) is not None:
             return result
@@ -69,7 +69,7 @@ def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right:
     raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
 
 
-class Binary(NamedTuple):
+class BinaryOperator(NamedTuple):
     function: Callable[[Any, Any], Any]  # for plain operands, which have no in-place form
     symbol: str
     method: str
@@ -92,7 +92,7 @@ class Binary(NamedTuple):
         raise WillRaise(f"`{self.symbol}` of operands that do not support it")
 
     def _attempts(self, tracer: Tracer, left: Value, right: Value) -> list[tuple[Value, Value, Value]]:
-        """The methods to try, in CPython's order, each with its two operands."""
+        """Return the methods to try, in CPython's order, each with its two operands."""
         first, second = tracer.env.type_of(left), tracer.env.type_of(right)
         compares = self.method[2:-2] in COMPARISONS
         order = [(first, self.method, left, right)]
@@ -117,12 +117,14 @@ class Binary(NamedTuple):
 
 
 for _name, _symbol in ARITHMETIC.items():
-    _binary = Binary(getattr(operator, f"__{_name}__"), _symbol, f"__{_name}__", f"__r{_name}__")
+    _binary = BinaryOperator(getattr(operator, f"__{_name}__"), _symbol, f"__{_name}__", f"__r{_name}__")
     models(_binary.function)(_binary)
     models(getattr(operator, f"__i{_name}__"))(_binary._replace(in_place=f"__i{_name}__"))
 for _name, (_symbol, _mirror) in COMPARISONS.items():
-    models(getattr(operator, _name))(Binary(getattr(operator, _name), _symbol, f"__{_name}__", f"__{_mirror}__"))
-models(divmod)(Binary(divmod, "divmod()", "__divmod__", "__rdivmod__"))
+    models(getattr(operator, _name))(
+        BinaryOperator(getattr(operator, _name), _symbol, f"__{_name}__", f"__{_mirror}__")
+    )
+models(divmod)(BinaryOperator(divmod, "divmod()", "__divmod__", "__rdivmod__"))
 
 
 @models(pow)
@@ -182,7 +184,7 @@ def _truth_by_length(sized: Any) -> bool:
 
 @models(operator.truth)
 def truth(tracer: Tracer, value: Value, /) -> Outcome:
-    """Always settled: a number that only the graph knows breaks here, where CPython can be asked."""
+    """Always specialise on the answer. A number that only the graph knows breaks here, where CPython can be asked."""
     if type(value) is Const and type(value.obj) is bool:
         return value
     cls = tracer.env.type_of(value)
@@ -280,7 +282,7 @@ def lacks(tracer: Tracer, container: Value, item: Value) -> Outcome:
 
 
 def _is_same(tracer: Tracer, left: Value, right: Value) -> bool:
-    # Our models ask `is` only ahead of `==`, so they need not specialise a size for it.
+    # Polyfills ask `is` only ahead of `==`, so they need not specialise a size for it.
     if left is not right and Symbolic in (type(left), type(right)) and not tracer.frames[-1].is_own:
         if tracer.env.type_of(left) is tracer.env.type_of(right) is int:
             size = tracer.constant(left)
@@ -305,7 +307,7 @@ class Address:
     """The `id()` of an object that has none yet. It equals only itself, and any other use makes the object real."""
 
     __slots__ = ("of",)
-    stands_for = int
+    real_type = int
     __getattr__ = _needs_the_number
 
 
@@ -320,7 +322,7 @@ class _Addresses(dict[object, Virtual]):
 
 @models(id)
 def address(tracer: Tracer, obj: Value, /) -> Value:
-    """That of a real object is a number like any other, which each call works out afresh."""
+    """Model `id`. For a real object it is a Known number, which each call recomputes."""
     if type(obj) is Virtual and obj.cls is tuple and not obj.content:
         obj = Const(())
     if type(obj) is Known or (type(obj) is Const and not is_copied(obj.obj)):
@@ -352,7 +354,7 @@ def fit_hash(tracer: Tracer, number: Value) -> Value:
 
 @models(hash)
 def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
-    """The hash of a string differs from process to process, so it is never written into a segment."""
+    """Model `hash`. That of a string differs from process to process, so it is never a constant."""
     if not (all_plain(tracer, value) or tracer.env.type_of(value) in (tuple, frozenset)):
         number = call_special(tracer, value, "__hash__")
         return tracer.inline(_hash_by_method, value) if isinstance(number, Frame) else number

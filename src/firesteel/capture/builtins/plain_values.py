@@ -44,7 +44,7 @@ def pure(function: Callable[..., Any]) -> Model:
 
 
 def as_base_value(tracer: Tracer, value: Value) -> Value:
-    """The int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
+    """Return the int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
     cls = tracer.env.type_of(value)
     if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, (Const, Known)):
         return value
@@ -54,7 +54,7 @@ def as_base_value(tracer: Tracer, value: Value) -> Value:
 
 
 def _drained(tracer: Tracer, value: Value) -> Value:
-    """Iterators made here are drained, which nobody can tell from the function's doing so."""
+    """Turn a virtual iterator into a list, as the function would have exhausted it anyway."""
     if type(value) is Virtual and tracer.class_attribute(value.cls, "__next__") is not None:
         return new_list(tracer.unpack(value))
     return as_base_value(tracer, value)
@@ -155,7 +155,7 @@ def converted(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
 
 
 def unary(function: Callable[..., Any], *methods: str, template: str | None = None) -> Model:
-    """A builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
+    """Model a builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
 
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
         if not args or all_plain(tracer, args[0]):

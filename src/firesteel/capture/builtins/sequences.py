@@ -31,13 +31,13 @@ def methods(name: str, *classes: type) -> list[Any]:
 
 
 def _like(tracer: Tracer, sequence: Value, items: list[Value]) -> Value:
-    """A new sequence of the built-in type that `sequence` extends."""
+    """Make a sequence of the built-in type that `sequence` extends."""
     base = containers.base_of(tracer.env.type_of(sequence), (torch.Size, tuple, list))
     return new_list(items) if base is list else new_tuple(items, base)
 
 
 def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
-    """CPython gives such a tuple itself where it would give an equal one."""
+    """Whether it is exactly a tuple, which CPython returns itself in place of an equal copy."""
     return tracer.env.type_of(sequence) is tuple
 
 
@@ -49,7 +49,7 @@ def _position(tracer: Tracer, key: Value) -> int:
 
 
 def _subscript(tracer: Tracer, sequence: Value, key: Value) -> Any:
-    """An int, or a slice of ints."""
+    """Specialise a subscript to an int, or to a slice of ints."""
     if tracer.env.type_of(key) is not slice or tracer.env.is_instance(sequence, deque):
         return _position(tracer, key)
     bounds = [tracer.env.field(key, name) for name in ("start", "stop", "step")]
@@ -150,7 +150,7 @@ def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
 
 
 def _unsupported(tracer: Tracer, sequence: Value, other: Value, reflected: str) -> Value:
-    """A sequence's method fails by itself, but an operator first gives the other operand its turn."""
+    """Return NotImplemented if an operator would go on to the other operand's method, and fail otherwise."""
     if tracer.class_attribute(tracer.env.type_of(other), reflected) is None:
         raise WillRaise(f"a sequence is combined with a {tracer.env.type_of(other).__name__}")
     return NOT_IMPLEMENTED
@@ -246,7 +246,7 @@ for _name in COMPARISONS:
 
 
 def _limit(tracer: Tracer, sequence: Value) -> int | None:
-    """A full deque drops items at the far end."""
+    """Return the `maxlen` of a deque, or None for an unbounded sequence."""
     is_deque = tracer.env.is_instance(sequence, deque)
     limit = tracer.env.field(sequence, "maxlen") if is_deque else ABSENT
     return None if limit is ABSENT else tracer.constant(limit)
@@ -391,7 +391,7 @@ def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
 
 
 def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
-    """An `__eq__` of the user's may change the sequence, and each type answers that in a way of its own."""
+    """Leave an `__eq__` of the user's to CPython: it may change the sequence, and each type reacts in its own way."""
     kinds = {tracer.env.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
     if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
         raise RunInCPython
@@ -404,7 +404,7 @@ for _base in (list, deque):
 
 @models(list.sort)
 def sort(tracer: Tracer, sequence: Value, /, *, key: Value = NONE, reverse: Value = Const(False)) -> Value:
-    """The list is empty while it is sorted. If it is written then, or the sort fails halfway, CPython does it all."""
+    """Empty the list while it is sorted, as CPython does. If it is written then, or the sort fails, CPython sorts."""
     items = tracer.items(sequence)
     unsorted = new_list(items.all())
     items.edit().clear()

@@ -41,8 +41,8 @@ def _members(table: Table) -> list[Value]:
 # Algebra. The real method decides, on real containers of the members' keys.
 
 
-class Operand(NamedTuple):
-    noted: Value  # what stands for it in a set's history
+class SetOperand(NamedTuple):
+    noted: Value  # what represents it in a set's history
     members: list[Value]
     container: Callable[[list[Hashable]], Any]  # makes one that CPython's methods treat in the same way
 
@@ -52,28 +52,28 @@ def _made(tracer: Tracer, function: Callable[..., Any], operand: Value) -> Value
     return step
 
 
-def _operand(tracer: Tracer, value: Value) -> Operand:
+def _operand(tracer: Tracer, value: Value) -> SetOperand:
     cls = tracer.env.type_of(value)
     if issubclass(cls, SETS):
-        return Operand(value, _members(tracer.table(value)), set if issubclass(cls, set) else frozenset)
+        return SetOperand(value, _members(tracer.table(value)), set if issubclass(cls, set) else frozenset)
     if cls is dict:
         keys = _members(tracer.table(value))
-        return Operand(_made(tracer, dict_of, new_tuple(keys)), keys, dict.fromkeys)
+        return SetOperand(_made(tracer, dict_of, new_tuple(keys)), keys, dict.fromkeys)
     if issubclass(cls, KEYS):
         base: Any = dict if tracer.env.type_of(viewed(value)) in (dict, MappingProxyType) else OrderedDict
         keys = _members(tracer.table(viewed(value)))
         view = _made(tracer, base.keys, _made(tracer, dict_of if base is dict else ordered_dict_of, new_tuple(keys)))
-        return Operand(view, keys, lambda hashed: base.fromkeys(hashed).keys())
+        return SetOperand(view, keys, lambda hashed: base.fromkeys(hashed).keys())
     items = tracer.unpack(value)
-    return Operand(new_tuple(items), items, tuple)
+    return SetOperand(new_tuple(items), items, tuple)
 
 
-def _result(tracer: Tracer, function: Callable[..., Any], operands: list[Operand]) -> list[Value]:
-    """The members of the set that `function` gives, or else leaves in its first operand."""
+def _result(tracer: Tracer, function: Callable[..., Any], operands: list[SetOperand]) -> list[Value]:
+    """Return the members of the set that `function` returns, or else leaves in its first operand."""
     keys = [[tracer.key(member) for member in operand.members] for operand in operands]
     pairs = [pair for each, operand in zip(keys, operands, strict=True) for pair in zip(each, operand.members)]
     if any(is_traced(key) for key, _ in pairs):
-        raise RunInCPython  # which of the user's methods run, and how often, is CPython's own affair
+        raise RunInCPython  # which of the user's methods run, and how often, is up to CPython
     containers = [operand.container(each) for each, operand in zip(keys, operands, strict=True)]
     result = function(*containers)
     kept = set(map(id, containers[0] if result is None else result))  # of 1 and 1.0, just one
@@ -81,7 +81,7 @@ def _result(tracer: Tracer, function: Callable[..., Any], operands: list[Operand
 
 
 def _refuse_iterators(tracer: Tracer, others: tuple[Value, ...]) -> None:
-    """For the methods that may leave an iterator half consumed."""
+    """Leave the call to CPython if an operand is an iterator, which the method may leave half consumed."""
     if any(tracer.class_attribute(tracer.env.type_of(other), "__next__") for other in others):
         raise RunInCPython
 

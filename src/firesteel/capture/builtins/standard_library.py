@@ -1,4 +1,4 @@
-"""Corners of the standard library that models meet: context variables, warnings, logging, weak references, copies."""
+"""Context variables, warnings, logging, weak references, copying, frame introspection and imports."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFr
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, gets, models, rule
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import NONE, Const, Deferred, Known, Value, Virtual, is_const
+from firesteel.capture.interpreter.values import NONE, Const, DeferredClass, Known, Value, Virtual, is_const
 from firesteel.runtime import finalizers
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations, stdlib
@@ -44,7 +44,7 @@ for _reader in (threading.get_ident, sys.getrecursionlimit):
 
 @models(weakref.ref.__call__)
 def dereference(tracer: Tracer, reference: Value, /) -> Value:
-    """It is asked among the guards, unless something that the program has done since may have freed its object."""
+    """Read the reference among the guards, unless something that the program has done since may have freed it."""
     referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
     if tracer.env.writes and tracer.env.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
         raise RunInCPython
@@ -63,7 +63,7 @@ def weak_reference(tracer: Tracer, obj: Value, callback: Value = NONE, /) -> Val
 
 @rule
 def single_dispatch(target: Any) -> Model | None:
-    """Which implementation `functools.singledispatch` picks is looked up in its own cache."""
+    """Ask `functools.singledispatch` itself which implementation it picks."""
     if type(target) is not types.FunctionType or target.__code__ is not _DISPATCH:
         return None
     return lambda tracer, cls: call_ahead(tracer, Const(target), (cls,), {})
@@ -137,7 +137,7 @@ def context_field(tracer: Tracer, obj: Value, name: str) -> Value:
 def warn(
     tracer: Tracer, message: Value, category: Value = NONE, stacklevel: Value = Const(1), source: Value = NONE
 ) -> Value:
-    """Issued after the graph, with the other writes, unless a filter would turn it into an error."""
+    """Issue the warning after the graph, with the other writes, unless a filter would turn it into an error."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
     if (
         not frames
@@ -237,13 +237,13 @@ models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__g
 
 @models(builtins.__build_class__)
 def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
-    """Where defining a class has no effect, it is put off. Libraries define some that most calls never touch."""
+    """Skip a class definition that has no effect. Libraries define some that most calls never touch."""
     code = tracer.constant(tracer.env.field(body, "__code__"))
     if keywords or code in tracer.retrace.used_classes or not only_defines_methods(code):
         raise _NEW_CLASS()
     if not all(_is_extended_quietly(tracer, base) for base in bases):
         raise _NEW_CLASS()
-    return Virtual(Deferred, code=Const(code))
+    return Virtual(DeferredClass, code=Const(code))
 
 
 def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
@@ -259,7 +259,7 @@ def print_(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
 
 def _imported(tracer: Tracer, name: str) -> Value:
-    """A module that is loaded already. CPython runs a first import, which happens only once."""
+    """Return a module that is loaded already. CPython runs a first import, which happens only once."""
     modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
     module = tracer.table(modules).get(Const(name))
     if module is None or tracer.env.is_object(module, None):

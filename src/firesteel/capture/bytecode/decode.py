@@ -1,4 +1,4 @@
-"""Applies one version's rules to a code object, and links the jumps and handlers."""
+"""Decodes a code object: expands each opcode by its version's table, and links the jumps and handlers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from firesteel.capture.bytecode.versions import (
     THROW_TO_DELEGATE,
     CPythonOp,
     Expansion,
-    Goal,
+    JumpGoal,
     MicroOps,
 )
 from firesteel.support.interrupts import when_freed
@@ -38,7 +38,7 @@ _parts: dict[int, tuple[tuple[Instruction, ...], tuple[str, ...], dict[object, A
 
 
 def decode(code: CodeType) -> Listing:
-    """The listing of a function's code. Raises UndecodableError, whose text completes "because ..."."""
+    """Return the listing of a function's code. Raise UndecodableError, whose text completes "because ..."."""
     key = id(code)
     if (known := _listings.get(key)) and (listing := known()) is not None:
         return listing
@@ -71,7 +71,7 @@ def translate(code: CodeType, rules: Mapping[str, Expansion]) -> tuple[Instructi
     for opcode, steps, handler, following in zip(opcodes, expansions, handlers, firsts[1:]):
         offset = opcode.start if opcode.offset >= body_start else None
         for op, arg, goal in steps:
-            target = None if goal is None else following if goal is Goal.NEXT else index_at[opcode.value]
+            target = None if goal is None else following if goal is JumpGoal.NEXT else index_at[opcode.value]
             instructions.append(Instruction(op, arg, opcode.line, target, handler, offset, opcode.offset))
             offset = None
     if sends := [first for opcode, first in zip(opcodes, firsts) if opcode.name == "SEND"]:
@@ -80,7 +80,7 @@ def translate(code: CodeType, rules: Mapping[str, Expansion]) -> tuple[Instructi
 
 
 def _read(code: CodeType) -> list[CPythonOp]:
-    """The instructions, each joined with those that CPython cannot be started between."""
+    """Read the opcodes, joining those that CPython cannot be started between."""
     opcodes: list[CPythonOp] = []
     cells = {*code.co_cellvars, *code.co_freevars}
     line, start = code.co_firstlineno, None
@@ -125,10 +125,10 @@ def _handlers(code: CodeType, opcodes: list[CPythonOp], index_at: dict[int, int]
 
 
 def _pass_throws_to_delegates(instructions: list[Instruction], sends: list[int]) -> None:
-    """Spell out what CPython's `throw` does for a generator that is suspended in a `yield from`.
+    """Make explicit what CPython's `throw` does for a generator that is suspended in a `yield from`.
 
-    The YIELD gets a handler that throws the error into the delegate. That gives the same kind of
-    answer as sending to it does, so the handler then joins the instructions of the SEND.
+    The YIELD gets a handler that throws the error into the delegate. That gives the same kind of answer as sending to
+    it does, so the handler then joins the instructions of the SEND.
     """
     depths = stack_depths(instructions)
     for first in filter(depths.__contains__, sends):

@@ -1,4 +1,8 @@
-"""x"""
+"""The generator protocol as a polyfill, over a frame that is held as data.
+
+The tracer inlines these functions, so a graph break inside a generator is like any other. A generator that outlives its
+segment becomes a real one that drives its Suspension, which a later segment opens up again.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ class Suspension:
 
 
 def proceed(frame: Any, value: Any, error: BaseException | None) -> tuple[Any, Any]:
-    """Run a frame to its next `yield`. Gives what is left of it (None once it returns) and its value."""
+    """Run a frame to its next `yield`. Return its continuation (None once it has returned) and the value."""
     if type(frame) is tuple:
         from firesteel.capture.bytecode.resume import suspend
 
@@ -105,6 +109,6 @@ def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any
 
 
 def suspension_of(generator: Any) -> Suspension | None:
-    """None for the generators that CPython made."""
+    """Return the state behind a `real_generator`, or None for a generator that CPython made."""
     frame = generator.gi_frame
     return frame.f_locals["state"] if frame is not None and frame.f_code is _drive.__code__ else None

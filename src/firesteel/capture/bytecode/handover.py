@@ -1,4 +1,4 @@
-"""What the trampoline needs to know of bytecode: where an error goes, and how CPython takes a frame over."""
+"""The trampoline's two operations on a frame record: deoptimizing it into CPython, and finding its handler."""
 
 from __future__ import annotations
 
@@ -10,25 +10,28 @@ from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.runtime.segment import Place, Record
 from firesteel.runtime.trampoline import Callers
-from firesteel.runtime.user_frames import stand_in
+from firesteel.runtime.user_frames import fake_caller
 from firesteel.support.lines import is_own
 
 _FIRST_SLOT = 2  # after the function and the handled exception
 
 
 def finish(place: Place, frame: Record, callers: Callers) -> Any:
-    from firesteel.capture.bytecode import resume
+    """Have CPython run a frame to its end. This empties the record, which would keep dropped locals alive."""
+    from firesteel.capture.bytecode import resume  # its library is slow to import, and seldom needed
 
     listing = decode(place.code)
-    function, handled = frame[:_FIRST_SLOT]
-    end = _FIRST_SLOT + len(listing.slot_names)
-    above = [stand_in(caller, _instruction_before(at).line) for at, caller in callers if not is_own(at.code)]
-    scope = function.__globals__
-    result = resume.finish(listing, place.index, scope, frame[_FIRST_SLOT:end], frame[end:], handled, above=above)
+    above = [fake_caller(caller, _instruction_before(at).line) for at, caller in callers if not is_own(at.code)]
+    function, handled = _take(frame, _FIRST_SLOT)
+    slots, scope = len(listing.slot_names), function.__globals__
+    result = resume.finish(
+        listing, place.index, scope, _take(frame, slots), _take(frame, len(frame)), handled, above=above
+    )
     return generator_protocol.proceed(result, None, None) if place.code.co_flags & inspect.CO_GENERATOR else result
 
 
 def catch(place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
+    """Return the frame's line and the index of its handler, if it has one, and prepare its stack for that."""
     listing = decode(place.code)
     instruction = _instruction_before(place)
     handler, first = instruction.handler, _FIRST_SLOT + len(listing.slot_names)
@@ -36,6 +39,12 @@ def catch(place: Place, frame: Record, error: BaseException) -> tuple[int, int |
         return instruction.line, None
     frame[first + handler.depth :] = [0] * handler.lasti + [error]
     return instruction.line, handler.target
+
+
+def _take(frame: Record, count: int) -> list[Any]:
+    taken = frame[:count]
+    del frame[:count]
+    return taken
 
 
 def _instruction_before(place: Place) -> Instruction:

@@ -58,7 +58,7 @@ class Op(enum.Enum):
 
 
 class Handler(NamedTuple):
-    """Where an error goes: cut the stack to `depth`, push 0 if `lasti`, push the error and jump."""
+    """An exception handler: cut the stack to `depth`, push 0 if `lasti`, push the error and jump to `target`."""
 
     target: int
     depth: int
@@ -124,7 +124,7 @@ def _successors(index: int, instruction: Instruction) -> Iterator[int]:
 
 
 def stack_depths(instructions: Sequence[Instruction]) -> dict[int, int]:
-    """The depth of the stack before each instruction that can be reached."""
+    """Compute the depth of the stack before each reachable instruction."""
     depths: dict[int, int] = {}
     pending = [(0, 0)]
     while pending:
@@ -142,7 +142,7 @@ def stack_depths(instructions: Sequence[Instruction]) -> dict[int, int]:
 
 
 def live_slots(listing: Listing, index: int) -> frozenset[int]:
-    """The slots whose values may be read from instruction `index` on, through handlers too.
+    """Return the slots whose values may be read from instruction `index` on, through handlers too.
 
     A dead slot may still be deleted, so it matters whether it is bound, though not to what.
     """
@@ -153,7 +153,7 @@ def live_slots(listing: Listing, index: int) -> frozenset[int]:
 
 
 def _liveness(listing: Listing) -> list[int]:
-    """A bit mask of slots for each instruction."""
+    """Solve liveness by backward dataflow, as one bit mask of slots for each instruction."""
     instructions = listing.instructions
     always = _always_live(listing)
     live = [always] * len(instructions)

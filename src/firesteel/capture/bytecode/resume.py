@@ -33,14 +33,14 @@ def finish(
     thrown: BaseException | None = None,
     above: Sequence[Callable[..., Any]] = (),
 ) -> Any:
-    """Run a frame from just before instruction `index` to its end, and give its result.
+    """Run a frame from just before instruction `index` to its end, and return its result.
 
     `index` starts a CPython instruction, or follows an APPLY, a call or a YIELD. With `thrown`, that
     error is raised at instruction `index - 1` instead. For generator code the result is a real
-    generator, whose first `next` goes on from there. `above` has stand-ins for the frame's callers, nearest
+    generator, whose first `next` goes on from there. `above` has fake frames for its callers, nearest
     first, since such functions as `namedtuple` look at those.
     """
-    frame = _Frame(listing, globals, list(slots), list(stack), handled)
+    frame = _ResumedFrame(listing, globals, list(slots), list(stack), handled)
     index, thrown = frame.settle(index, thrown)
     start = frame.entered_at(index) if thrown is None else frame.raising(thrown, listing.instructions[index - 1])
     del frame, slots, stack, thrown  # so that objects die when the frame lets go of them
@@ -59,7 +59,7 @@ def suspend(
     stack: Sequence[Any],
     handled: BaseException | None,
 ) -> Generator[Any, Any, Any]:
-    """A real generator that waits at the YIELD before `index` for a `send`, a `throw` or a `close`.
+    """Make a real generator that waits at the YIELD before `index` for a `send`, a `throw` or a `close`.
 
     `stack` holds neither the value yielded nor one sent. At index 0 the generator has not started.
     """
@@ -81,7 +81,7 @@ _propagate: Callable[[BaseException], NoReturn] = _finished().throw  # type: ign
 
 
 def _call_apart(start: Callable[[], Any]) -> Any:
-    """Call in a generator, which has a "being handled" of its own, so that the caller's survives."""
+    """Call inside a generator, which has its own current exception, so that the caller's survives."""
 
     def run() -> Iterator[tuple[Any, StopIteration | None]]:
         outcome: tuple[Any, StopIteration | None]
@@ -95,8 +95,8 @@ def _call_apart(start: Callable[[], Any]) -> Any:
     return result if stop is None else _propagate(stop)
 
 
-class _Entry(NamedTuple):
-    """All that resume code depends on, beside the original code."""
+class _EntryPoint(NamedTuple):
+    """The key of the resume code's cache: all that it depends on, beside the original code."""
 
     offset: int
     is_null: tuple[bool, ...]  # for the stack, then for the slots that are not free variables
@@ -104,7 +104,7 @@ class _Entry(NamedTuple):
     raising: bool  # at `offset`, rather than jumping there
 
 
-class _Frame(NamedTuple):
+class _ResumedFrame(NamedTuple):
     listing: Listing
     globals: dict[str, Any]
     slots: list[Any]
@@ -112,7 +112,7 @@ class _Frame(NamedTuple):
     handled: BaseException | None
 
     def settle(self, index: int, thrown: BaseException | None) -> tuple[int, BaseException | None]:
-        """Run what is left of a CPython instruction. Gives `index` and `thrown` as they are then."""
+        """Run the rest of a half-done CPython instruction, and return the new `index` and `thrown`."""
         instructions = self.listing.instructions
         if thrown is not None:
             handler = instructions[index - 1].handler
@@ -173,7 +173,9 @@ class _Frame(NamedTuple):
         code, derived = self.listing.code, self.listing.derived
         own = len(self.slots) - len(code.co_freevars)
         values = [*self.stack, *raising_call, *self.slots[:own]]
-        entry = _Entry(offset, tuple(value is NULL for value in values), self.handled is not None, bool(raising_call))
+        entry = _EntryPoint(
+            offset, tuple(value is NULL for value in values), self.handled is not None, bool(raising_call)
+        )
         if entry not in derived:
             derived[entry] = _resume_code(code, own, entry)
         if entry.handling:
@@ -185,7 +187,7 @@ class _Frame(NamedTuple):
         return partial(function, *[None] * code.co_argcount, **dict.fromkeys(keywords))
 
 
-def _prologue(code: CodeType, own_slots: int, entry: _Entry) -> Iterator[tuple[str, int]]:
+def _prologue(code: CodeType, own_slots: int, entry: _EntryPoint) -> Iterator[tuple[str, int]]:
     state = own_slots + len(code.co_freevars)
     yield "COPY_FREE_VARS", len(code.co_freevars) + 1
     if code.co_flags & CO_GENERATOR:
@@ -214,7 +216,7 @@ def _instructions(names_and_args: Iterable[tuple[str, int]], location: InstrLoca
     return instructions
 
 
-def _resume_code(code: CodeType, own_slots: int, entry: _Entry) -> CodeType:
+def _resume_code(code: CodeType, own_slots: int, entry: _EntryPoint) -> CodeType:
     body: Any = ConcreteBytecode.from_code(code, extended_arg=True)
     place = entry.offset // 2  # the library counts in units of two bytes
     for instruction in body:

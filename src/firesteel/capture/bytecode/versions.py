@@ -1,4 +1,4 @@
-"""What each CPython opcode means: a table for 3.11, then what each later version changes."""
+"""The expansion of each CPython opcode: a table for 3.11, then what each later version changes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class CPythonOp:
     on_cell: bool = False  # its slot may hold a cell
 
 
-class Goal(enum.Enum):
+class JumpGoal(enum.Enum):
     TARGET = enum.auto()  # where the CPython instruction jumps to
     NEXT = enum.auto()  # the CPython instruction after this one
 
@@ -36,14 +36,14 @@ class Goal(enum.Enum):
 class MicroOp(NamedTuple):
     op: Op
     arg: Any = None
-    goal: Goal | None = None
+    goal: JumpGoal | None = None
 
 
 MicroOps = Sequence[MicroOp]
 Expansion = MicroOps | Callable[[CPythonOp], MicroOps]
 
 POP, NULL, GLOBALS = MicroOp(Op.POP), MicroOp(Op.NULL), MicroOp(Op.GLOBALS)
-JUMP, RERAISE = MicroOp(Op.JUMP, goal=Goal.TARGET), MicroOp(Op.RERAISE)
+JUMP, RERAISE = MicroOp(Op.JUMP, goal=JumpGoal.TARGET), MicroOp(Op.RERAISE)
 
 
 def const(value: object) -> MicroOp:
@@ -70,11 +70,11 @@ def apply(function: Callable[..., Any], count: int) -> MicroOp:
     return MicroOp(Op.APPLY, (function, count))
 
 
-def jump_if(value: object, goal: Goal = Goal.TARGET) -> MicroOp:
+def jump_if(value: object, goal: JumpGoal = JumpGoal.TARGET) -> MicroOp:
     return MicroOp(Op.JUMP_IF_IS, value, goal)
 
 
-def jump_unless(value: object, goal: Goal = Goal.TARGET) -> MicroOp:
+def jump_unless(value: object, goal: JumpGoal = JumpGoal.TARGET) -> MicroOp:
     return MicroOp(Op.JUMP_IF_IS_NOT, value, goal)
 
 
@@ -250,11 +250,11 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "JUMP_IF_TRUE_OR_POP": [copy(1), _TRUTH, jump_if(True), POP],
     "JUMP_IF_FALSE_OR_POP": [copy(1), _TRUTH, jump_if(False), POP],
     "GET_ITER": [apply(operations.loop_over, 1)],
-    "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, Goal.NEXT), POP, POP, JUMP],
+    "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, JumpGoal.NEXT), POP, POP, JUMP],
     # Generators
     "YIELD_VALUE": [MicroOp(Op.YIELD)],
     "GET_YIELD_FROM_ITER": [apply(operations.loop_over, 1)],
-    "SEND": [*_SEND, jump_if(False, Goal.NEXT), swap(2), POP, JUMP],
+    "SEND": [*_SEND, jump_if(False, JumpGoal.NEXT), swap(2), POP, JUMP],
     # Exceptions and `with`
     "RAISE_VARARGS": _raise,
     "RERAISE": [RERAISE],
@@ -312,7 +312,7 @@ PYTHON_3_12: Mapping[str, Expansion] = {
 
 
 def _pair(first: Op, second: Op) -> Expansion:
-    """Two slots share the argument."""
+    """Expand a superinstruction, whose argument holds two slots."""
 
     def rule(opcode: CPythonOp) -> MicroOps:
         load = Op.LOAD_RAW if opcode.on_cell else Op.LOAD

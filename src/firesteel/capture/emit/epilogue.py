@@ -1,4 +1,4 @@
-"""Writes what a segment does after its graph: it builds the objects that live on, and replays the writes."""
+"""The writer of a segment's epilogue: the lines after the graph, which build escaping objects and replay writes."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def builds(*bases: type) -> Callable[[Builder], Builder]:
     return register
 
 
-class Effect(NamedTuple):
+class SideEffect(NamedTuple):
     """A statement that changes something outside the segment. Any other line only builds new objects."""
 
     statement: str
@@ -44,7 +44,7 @@ class Effect(NamedTuple):
 class Writer:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.env = tracer, tracer.env
-        self.lines: list[str | Effect] = []
+        self.lines: list[str | SideEffect] = []
         self.places: dict[str, None] = {}  # what is written: `(container,)` or `(object, field)`
         self.reads: dict[Source, str] = {}  # evaluated ahead of the graph, so before any write
         self.outputs: list[Symbolic] = []
@@ -62,7 +62,7 @@ class Writer:
         return self.read(self.env.spell(obj))
 
     def name(self, value: Value) -> str:
-        """An expression for the real object that `value` stands for."""
+        """Return an expression for the real object behind `value`, building it first if it is virtual."""
         if type(value) is Known:
             cached_calls.check_leaving(self.tracer, value)
             if self._read_again and (name := self._recompute(value.source)):
@@ -91,22 +91,22 @@ class Writer:
         return name
 
     def name_update(self, value: Value, old: Source | None) -> str:
-        """As `name`, for a value that is about to replace `old`.
+        """Like `name`, for a value that is about to replace `old`.
 
         In `self.calls += 1`, the old value is read again right before the write, as eager reads it. The guards' read
         came before the graph, and another thread may have counted since.
         """
-        if type(value) is Known and old and old != value.source and self._way(old.__eq__, value.source):
+        if type(value) is Known and old and old != value.source and self._derivation(old.__eq__, value.source):
             now = old.template.format(*map(self.read, old.operands))
             name = self._read_again[old] = f"again{len(self._read_again)}"
-            self.lines.append(Effect(f"{name} = {now}", f"{name} = {self.read(old)}"))
+            self.lines.append(SideEffect(f"{name} = {now}", f"{name} = {self.read(old)}"))
         return self.name(value)
 
     def is_read_again(self, value: Known) -> bool:
         return value.source in self._read_again
 
-    def _way(self, is_start: Callable[[Source], bool], source: Source) -> list[Source]:
-        """Operations on plain values that lead from a start to `source`, in order. Empty if there are none."""
+    def _derivation(self, is_start: Callable[[Source], bool], source: Source) -> list[Source]:
+        """Return the operations on plain values that lead from a start to `source`, in order, or none."""
         way: dict[Source, None] = {}
         seen: set[Source] = set()
 
@@ -126,7 +126,7 @@ class Writer:
 
     def _recompute(self, source: Source) -> str | None:
         names = self._read_again
-        for each in self._way(names.__contains__, source):
+        for each in self._derivation(names.__contains__, source):
             if each not in names:
                 operands = [names.get(operand) or self.read(operand) for operand in each.operands]
                 names[each] = f"again{len(names)}"
@@ -142,11 +142,11 @@ class Writer:
         return not any(each.content is storage or each.fields.get("__dict__") is container for each in self.building)
 
     def names(self, values: Iterable[Value]) -> str:
-        """Items for a display, each followed by a comma."""
+        """Return the items of a display, each followed by a comma."""
         return "".join(f"{self.name(value)}, " for value in values).rstrip()
 
     def define(self, value: Value, expression: str) -> str:
-        """Bind a new object to a variable, unless building its parts has come round to building it."""
+        """Bind a new object to a variable, unless a cycle through its parts has built it already."""
         if value not in self.built:
             self.built[value] = f"made{len(self.built)}"
             self.lines.append(f"{self.built[value]} = {expression}")
@@ -172,7 +172,7 @@ class Writer:
         place = f"({owner},)" if field is None else f"({owner}, {field!a})"
         self.places[place] = None
         statement = (real or template).format(owner, *operands)
-        self.lines.append(Effect(statement, template.format(f"copy_of{place}", *operands)))
+        self.lines.append(SideEffect(statement, template.format(f"copy_of{place}", *operands)))
 
     def replay_writes(self) -> None:
         """Emit the statements that are pending, other than writes to fields."""
@@ -180,4 +180,4 @@ class Writer:
         last = {write.target: write for write in writes}
         for write in writes:
             if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
-                self.lines.append(Effect(write.statement.format(*map(self.name, write.operands))))
+                self.lines.append(SideEffect(write.statement.format(*map(self.name, write.operands))))

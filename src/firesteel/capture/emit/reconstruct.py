@@ -1,4 +1,4 @@
-"""How each kind of virtual object is made real. None of the user's code runs: that was traced already."""
+"""Reconstructs each kind of virtual object as a real one. None of the user's code runs: that was traced already."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 from firesteel.capture.builtins.callables import KeyWrapper
 from firesteel.capture.builtins.classes import layout_of
-from firesteel.capture.builtins.exceptions import Traceback
+from firesteel.capture.builtins.exceptions import VirtualTraceback
 from firesteel.capture.builtins.iteration import CURSOR_TYPES, LAZY_TYPES, Cursor
 from firesteel.capture.builtins.mappings import VIEWS
 from firesteel.capture.builtins.operator_dispatch import Address
@@ -21,10 +21,19 @@ from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.emit.epilogue import Writer, builds
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Rewind
-from firesteel.capture.interpreter.frames import Unread
+from firesteel.capture.interpreter.frames import DeadSlot
 from firesteel.capture.interpreter.hash_tables import Table
 from firesteel.capture.interpreter.storage import Items
-from firesteel.capture.interpreter.values import ABSENT, NONE, Deferred, Symbolic, Value, Virtual, held_by, is_plain
+from firesteel.capture.interpreter.values import (
+    ABSENT,
+    NONE,
+    DeferredClass,
+    Symbolic,
+    Value,
+    Virtual,
+    held_by,
+    is_plain,
+)
 from firesteel.runtime.polyfills import iterators, stdlib
 
 
@@ -83,7 +92,7 @@ def build_list(writer: Writer, value: Virtual) -> str:
 
 
 def _check_keys(writer: Writer, table: Table) -> None:
-    """Building a table runs its keys' own `__hash__` and `__eq__`, which must find the world as the program's did."""
+    """Rewind if building a table would run its keys' own `__hash__` or `__eq__` on state that has since changed."""
     if table.traced_since is not None and (writer.tracer.edited or writer.env.writes):
         raise Rewind(table.traced_since)
 
@@ -175,16 +184,16 @@ def build_key(writer: Writer, key: Virtual) -> str:
     return writer.define(key, f"{wrapper}({writer.name(key.fields['obj'])})" if "obj" in key.fields else wrapper)
 
 
-@builds(Unread)
-def build_unread(writer: Writer, slot: Virtual) -> str:
-    """Nothing is built for its sake, but it keeps alive what is real anyway."""
+@builds(DeadSlot)
+def build_dead_slot(writer: Writer, slot: Virtual) -> str:
+    """Build nothing for a dead slot, but keep alive the real objects that it leads to."""
     loose = writer.tracer.lifetimes.loose
     real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
     kept = [value for value in real if type(value) is not Symbolic or not is_plain(value.cls)]
     return f"({writer.names(kept)})" if len(kept) > 1 else writer.name(kept[0] if kept else NONE)
 
 
-@builds(Deferred)
+@builds(DeferredClass)
 def build_class(writer: Writer, cls: Virtual) -> str:
     retrace = writer.tracer.retrace
     retrace.used_classes.add(writer.tracer.constant(cls.fields["code"]))
@@ -193,7 +202,7 @@ def build_class(writer: Writer, cls: Virtual) -> str:
 
 @builds(*CURSOR_TYPES)
 def build_cursor(writer: Writer, iterator: Virtual) -> str:
-    """A fresh iterator is stepped to the same place, if its container is by now as the program left it."""
+    """Step a fresh iterator to the same position, if its container is by now as the program left it."""
     cursor = cast(Cursor, iterator.content)
     storage = cursor.storage
     may_have_shrunk = isinstance(storage, Items) and cursor.position and storage.version != cursor.version
@@ -207,7 +216,7 @@ def build_cursor(writer: Writer, iterator: Virtual) -> str:
 
 @builds(*LAZY_TYPES, iterators.GroupBy)
 def build_lazy(writer: Writer, iterator: Virtual) -> str:
-    """No call puts a real one into a given state, so CPython makes it where the program does."""
+    """Have CPython make the iterator where the program does, since no call puts a real one into a given state."""
     writer.tracer.make_for_real(iterator)
 
 
@@ -220,7 +229,7 @@ def build_token(writer: Writer, token: Virtual) -> str:
     return name
 
 
-# Those that are made by one expression over their fields. `{cls}` is the class.
+# The types that are built by one expression over their fields. `{cls}` is the class.
 EXPRESSIONS: dict[type, str] = {
     types.MethodType: "{cls}({__func__}, {__self__})",
     slice: "slice({start}, {stop}, {step})",
@@ -229,7 +238,7 @@ EXPRESSIONS: dict[type, str] = {
     operator.attrgetter: "{cls}(*{arguments})",
     operator.methodcaller: "{cls}(*{arguments}, **{keywords})",
     Address: "id({of})",
-    Traceback: "{of}.__traceback__",
+    VirtualTraceback: "{of}.__traceback__",
 }
 
 

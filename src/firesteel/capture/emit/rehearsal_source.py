@@ -1,4 +1,4 @@
-"""Writes the rehearsal of a segment, by which its first call is checked against the user's real Python."""
+"""Emits a segment's rehearsal: its epilogue with each write aimed at a copy, for first-call verification."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from firesteel.capture.builtins.exceptions import Traceback
+from firesteel.capture.builtins.exceptions import VirtualTraceback
 from firesteel.capture.builtins.operator_dispatch import Address
 from firesteel.capture.bytecode.generator_protocol import Suspension, suspension_of
 from firesteel.capture.bytecode.instructions import Listing
-from firesteel.capture.emit.epilogue import Effect, Writer
+from firesteel.capture.emit.epilogue import SideEffect, Writer
 from firesteel.capture.interpreter.values import Virtual
 from firesteel.report.logs import log
 from firesteel.runtime.rehearsal import Rehearsal
 
 # Making a second one of these is an effect in itself, or gives something that cannot be compared.
-_UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, Traceback)
+_UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, VirtualTraceback)
 
 
 def _runs_torchs_compiler(callee: Any) -> bool:
@@ -35,13 +35,13 @@ _UNLIKE_THEIR_MODELS: dict[str, Callable[[Any], bool]] = {
 def rehearsal_of(
     writer: Writer, parameters: Sequence[str], graph_inputs: Sequence[str], result: str, resumed: Sequence[Listing]
 ) -> Rehearsal | None:
-    """Give the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
+    """Return the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
     tracer = writer.tracer
     reached = tracer.env.reached()
     if obstacle := _obstacle(writer, reached.values(), resumed):
         log("perf_hints", lambda: f"The first call is not checked against real Python, since {obstacle}.")
         return None
-    statements = [line.rehearsed if isinstance(line, Effect) else line for line in writer.lines]
+    statements = [line.rehearsed if isinstance(line, SideEffect) else line for line in writer.lines]
     outputs = [writer.built[output] for output in writer.outputs]
     lines = [
         f"def rehearsal({', '.join(parameters)}, reads):",

@@ -1,4 +1,4 @@
-"""Writes the statements that replay a segment's writes: in the program's order, and each to no more than it touched."""
+"""Replays a segment's writes, in program order and each to no more than it touched, and guards their aliasing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from firesteel.capture.builtins.iteration import SteppedIterators
 from firesteel.capture.cached_calls import CachedCalls
-from firesteel.capture.emit.epilogue import Effect, Writer
+from firesteel.capture.emit.epilogue import SideEffect, Writer
 from firesteel.capture.interpreter.environment import Moment, Write
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
@@ -36,12 +36,13 @@ Pending = tuple[Moment, Callable[[], None]]
 
 
 def replay_mutations(writer: Writer) -> None:
+    """Emit the pending changes to caches, iterators, containers and fields."""
     for call in _cached_calls(writer):
-        writer.lines.append(Effect(call))
+        writer.lines.append(SideEffect(call))
     for iterator, progress in writer.tracer.scratch(
         SteppedIterators
     ).items():  # first, while their containers are as they were
-        writer.lines.append(Effect(f"{writer.spell(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"))
+        writer.lines.append(SideEffect(f"{writer.spell(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"))
     pending = [each for table in list(writer.tracer.edited) for each in of_table(writer, table)]
     pending += [of_sequence(writer, items) for items in writer.tracer.modified_sequences()]
     latest = max((moment for moment, _ in pending), default=None)
@@ -54,7 +55,7 @@ def replay_mutations(writer: Writer) -> None:
 
 
 def _cached_calls(writer: Writer) -> Iterator[str]:
-    """Statements that make the calls. One that was given another's result gets the real entry."""
+    """Yield the real calls of cached functions. One that takes another's result is passed the real entry."""
     entries: dict[Value, str] = {}
     for number, call in enumerate(writer.tracer.scratch(CachedCalls).made):
         args = [entries.get(value) or writer.name(value) for value in call.args]
@@ -73,7 +74,7 @@ def of_table(writer: Writer, table: KnownTable) -> Iterator[Pending]:
         edits, is_once_each = [], True
         for hashed, (value, latest) in final.items():
             (key, earliest), held = first[hashed], table.read.get(hashed)
-            if held is not value:  # a key that may be new must come in its turn, for the sake of the table's order
+            if held is not value:  # a key that may be new must come in program order, for the sake of the table's order
                 edits.append(((key, value), earliest if held is None else latest))
     for (key, value), moment in edits:
         yield moment, partial(_edit, writer, table, key, value, table.source_at(key) if is_once_each else None)
@@ -130,7 +131,7 @@ def _set_field(writer: Writer, write: Write) -> None:
 
 
 def guard_aliasing(writer) -> None:
-    """What was written must not turn out, in another call, to be something else that was read."""
+    """Guard that what was written is not, in another call, something else that was read."""
     examined = list(writer.env.examined())
     sequences = writer.tracer.modified_sequences()
     for base in (list, deque):
@@ -159,28 +160,28 @@ def _keep_apart(writer: Writer, written: list[Known], read: list[Known]) -> None
 # Writes that other threads may be waiting for
 
 
-class Change(NamedTuple):
+class SharedWrite(NamedTuple):
     moment: Moment
     place: Any
     value: Value | None = None
     old: Source | None = None  # of what the place held, if that is known
 
 
-def _changes(tracer: TorchTracer) -> Iterator[Change]:
-    """The writes to what other threads may see."""
+def _changes(tracer: TorchTracer) -> Iterator[SharedWrite]:
+    """Yield the writes that other threads may see."""
     env = tracer.env
     for table in tracer.edited:
         for (key, value), moment in zip(table.edits, table.moments, strict=True):
             held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
             fills_a_cache = held is None and not _is_plain(value)
             if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
-                yield Change(moment, (table, place_of(key)), value, table.source_at(key))
+                yield SharedWrite(moment, (table, place_of(key)), value, table.source_at(key))
     for owner in env.examined():
         if isinstance(owner.content, KnownItems) and owner.content.is_modified and not is_local(owner):
-            yield from (Change(moment, object()) for moment in owner.content.moments)
+            yield from (SharedWrite(moment, object()) for moment in owner.content.moments)
     for write in env.writes:
         if type(write.target) is tuple and not is_local(owner := write.target[0]):
-            yield Change(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
+            yield SharedWrite(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
 
 
 def _is_plain(value: Value | None) -> bool:
@@ -188,10 +189,10 @@ def _is_plain(value: Value | None) -> bool:
 
 
 def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | None:
-    """The step of the last write that must not wait for the graph's end, if other threads are there to see it.
+    """Return the step of the last write that other threads must see before the graph ends, if there are any.
 
-    Any write ahead of all tensor work is urgent. Later ones are put off, as if this thread had been held up. Only a
-    ticket that the graph uses, and a flag that would never show, are worth a split; once, so that no graph crumbles.
+    Any write ahead of all tensor work is urgent. Later ones are put off, as if this thread had been descheduled. Only a
+    ticket counter that the graph uses, and a flag that would never show, are worth a split, and only one.
     """
     graph, retrace = tracer.graph, tracer.retrace
     work = [at for at, step in enumerate(graph.steps) if not (step.optional or graph.state.is_change(step))]
@@ -208,17 +209,17 @@ def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | No
     return urgent[-1].moment.step if urgent and not is_alone(tracer) else None
 
 
-def _is_put_back(change: Change) -> bool:
+def _is_put_back(change: SharedWrite) -> bool:
     return type(change.value) is Known and change.value.source == change.old
 
 
-def _is_passing_flag(change: Change, last: dict[Any, Change]) -> bool:
+def _is_passing_flag(change: SharedWrite, last: dict[Any, SharedWrite]) -> bool:
     is_flag = type(change.value) is Const and type(change.value.obj) is bool
     return is_flag and last[change.place].moment.steps > change.moment.steps
 
 
-def _is_ticket(tracer: TorchTracer, change: Change) -> bool:
-    """Whether it updates a number, which the graph takes only afterwards."""
+def _is_ticket(tracer: TorchTracer, change: SharedWrite) -> bool:
+    """Whether a write updates a number that the graph reads only afterwards."""
     if type(change.value) is not Known or change.old is None or not change.value.source.depends_on(change.old):
         return False
     inputs = enumerate(tracer.graph.inputs.all.values())

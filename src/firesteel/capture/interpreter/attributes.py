@@ -42,7 +42,7 @@ def _or_default(obj: Any, name: str, default: Any) -> Any:
 
 
 def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> Outcome:
-    """`getattr`. Where Python code of the user's decides, a frame of ours stands by for its AttributeError."""
+    """Model `getattr`. If the user's Python does the lookup, it runs under a polyfill that catches AttributeError."""
     cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__getattribute__")
     assert method is not None
@@ -166,12 +166,12 @@ LOOKUPS: dict[type, Lookup] = {
 
 
 def is_extension_metaclass(cls: type) -> bool:
-    """That of pybind11's classes, such as torch's enums. It reads attributes as `type` does, but writes its own way."""
+    """Whether it is pybind11's metaclass, which reads attributes as `type` does but has its own way to write them."""
     return (cls.__module__, cls.__name__) == ("pybind11_builtins", "pybind11_type")
 
 
 def lookup_of(owner: type) -> Lookup:
-    """The model of the `__getattribute__` that a built-in type defines."""
+    """Return the model of the `__getattribute__` that a built-in type defines."""
     if owner in LOOKUPS:
         return LOOKUPS[owner]
     if is_extension_metaclass(owner):
@@ -182,7 +182,7 @@ def lookup_of(owner: type) -> Lookup:
 
 
 def put(tracer: Tracer, obj: Value, name: str, value: Value) -> Outcome:
-    """`object.__setattr__` and `type.__setattr__`; with ABSENT, their `__delattr__`."""
+    """Model `object.__setattr__` and `type.__setattr__`, or their `__delattr__` if `value` is ABSENT."""
     env, deleting = tracer.env, value is ABSENT
     cls = env.type_of(obj)
     if (found := tracer.class_attribute(cls, name)) is not None:

@@ -1,4 +1,4 @@
-"""Calling a value: through a model, by entering its frame, or through its type's `__call__`."""
+"""Calls: through a model, by inlining a Python function, or through the callee's `__call__`."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def describe(tracer: Tracer, callee: Value) -> str:
 
 
 def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
-    """One model often serves several types, where each real method takes only its own."""
+    """Check `self`, since one model often serves several types where each real method takes only its own."""
     owner = method.__objclass__
     if owner is not object and owner.__module__ in ("builtins", "collections"):
         if not args or not tracer.env.is_instance(args[0], owner):
@@ -97,7 +97,7 @@ def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapp
 
 
 def _descriptor_behind(method: Any) -> Any:
-    """What a class holds for a real bound built-in method. None for a plain built-in function."""
+    """Return the descriptor that a real bound built-in method came from, or None for a built-in function."""
     receiver, name = method.__self__, method.__name__
     if receiver is None or isinstance(receiver, types.ModuleType):
         return None
@@ -113,7 +113,7 @@ def _descriptor_behind(method: Any) -> Any:
 
 
 def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:
-    """Take a real bound built-in method apart, since it is a new object each time that it is looked up."""
+    """Split a real bound built-in method into descriptor and receiver, since each lookup makes a new one."""
     if (descriptor := _descriptor_behind(method.obj)) is None:
         return None
     if not isinstance(method, Known):
@@ -151,7 +151,7 @@ def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mappi
 def _bind(
     tracer: Tracer, function: Value, code: types.CodeType, args: Sequence[Value], kwargs: Mapping[str, Value]
 ) -> list[Value]:
-    """The values of the parameters, in the order of their slots."""
+    """Bind a call's arguments to the function's parameters, in the order of their slots."""
     env, positional = tracer.env, code.co_argcount
     names = code.co_varnames[: positional + code.co_kwonlyargcount]
     bound = dict(zip(names[:positional], args, strict=False))

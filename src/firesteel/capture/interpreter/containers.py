@@ -1,4 +1,4 @@
-"""From a value to its storage, and from a value to the key that it is in a dict."""
+"""Finds the storage behind a container or a class, and the hash key of a value."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ LOWEST_ADDRESS = 1 << 22
 
 
 def base_of(cls: type, bases: tuple[type, ...]) -> type:
-    """The built-in container that `cls` is or extends. A method applied to anything else fails."""
+    """Return the built-in container that `cls` is or extends. A method applied to anything else fails."""
     for base in bases:
         if base in cls.__mro__:
             return base
@@ -64,7 +64,7 @@ def table(tracer: Tracer, value: Value) -> Table:
 
 
 def _behind(tracer: Tracer, proxy: Known) -> Value:
-    """The dict that a read-only view shows, so that the program's writes to it show through."""
+    """Return the dict behind a mapping proxy, so that the program's writes to it show through."""
     if any(edited.base is type for edited in tracer.edited):
         raise RunInCPython  # it may be that class's namespace
     mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
@@ -78,7 +78,7 @@ def _is_fixed(cls: type) -> bool:
 
 
 def namespace(tracer: Tracer, cls: type) -> Table:
-    """The `__dict__` of a class."""
+    """Return the `__dict__` of a class."""
     if cls not in tracer.namespaces:
         env = tracer.env
         fixed = _is_fixed(cls)
@@ -91,7 +91,7 @@ def namespace(tracer: Tracer, cls: type) -> Table:
 
 
 def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
-    """The MRO of a class, each of its members pinned."""
+    """Return the MRO of a class, and guard each of its members."""
     if cls not in tracer.pinned_mros:
         tracer.pinned_mros.add(cls)
         if not _is_fixed(cls):
@@ -161,6 +161,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
 
 
 def _awaits_writes(tracer: Tracer, value: Value) -> bool:
+    """Whether a real object has pending writes to its attributes."""
     if type(value) is not Known or is_plain(type(value.obj)) or type(value := tracer.env.canonical(value)) is Const:
         return False
     attributes = value.fields.get("__dict__")

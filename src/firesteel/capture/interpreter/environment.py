@@ -14,7 +14,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.values import (
     ABSENT,
     Const,
-    Deferred,
+    DeferredClass,
     Known,
     Symbolic,
     Value,
@@ -93,7 +93,7 @@ class Environment:
             return type(value.obj)
         if type(value) is not Known:
             assert isinstance(value, (Virtual, Symbolic))
-            if value.cls is Deferred:
+            if value.cls is DeferredClass:
                 raise RunInCPython
             return value.cls
         cls = type(value.obj)

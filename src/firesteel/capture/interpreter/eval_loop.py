@@ -1,6 +1,6 @@
-"""One small function for each instruction. The object model, not the handler, knows about types.
+"""The eval loop, and one small handler for each instruction. The object model, not the handler, knows types.
 
-A handler returns what to push, a Frame to enter, Returned to leave its own frame, or None.
+A handler returns a value to push, a Frame to enter, Returned to leave its own frame, or None.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Returned(NamedTuple):
     value: Value
 
 
-class Call(NamedTuple):
+class CallOperands(NamedTuple):
     callee: Value
     args: list[Value]
     kwargs: dict[str, Value]
@@ -159,7 +159,7 @@ def delete_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 @handles(Op.LOAD_GLOBAL)
 def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     name = Const(instruction.arg)
-    if type(frame.function) is Const and frame.is_own:  # our models see the real builtins
+    if type(frame.function) is Const and frame.is_own:  # polyfills see the real builtins
         scope = frame.function.obj.__globals__
         return Const(scope[name.obj] if name.obj in scope else vars(builtins)[name.obj])
     for scope in ("__globals__", "__builtins__"):
@@ -171,15 +171,15 @@ def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value
 # Calls
 
 
-def take_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> Call:
+def take_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> CallOperands:
     """Pop the operands of APPLY or CALL, for the tracer to call or for CPython to."""
     if instruction.op is Op.APPLY:
         function, count = instruction.arg
-        return Call(Const(function), frame.take(count), {})
+        return CallOperands(Const(function), frame.take(count), {})
     count, names = instruction.arg
     callee, *args = _take_callee(tracer, frame, frame.take(count))
     split = len(args) - len(names)
-    return Call(callee, args[:split], dict(zip(names, args[split:], strict=True)) if names else {})
+    return CallOperands(callee, args[:split], dict(zip(names, args[split:], strict=True)) if names else {})
 
 
 def take_star_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> tuple[Value, Value, Value]:
@@ -271,7 +271,7 @@ def leave(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
 
 @handles(Op.YIELD)
 def suspend(tracer: Tracer, frame: Frame, instruction: Instruction) -> Returned:
-    """A generator's frame is an ordinary one that returns what is left of it; see `generator_protocol.proceed`."""
+    """Return the frame's continuation beside the value, as `generator_protocol.proceed` does."""
     value = frame.stack.pop()
     return Returned(new_tuple([new_tuple([Const(frame.index), *frame.record()]), value]))
 

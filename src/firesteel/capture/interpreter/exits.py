@@ -1,4 +1,4 @@
-"""The ways in which tracing an instruction can end early."""
+"""Side exits, and the other ways in which tracing an instruction can end early."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ class SideExit(Exception):
 
 
 class Split(SideExit):
-    """Nothing is left to CPython: the next segment starts here, at the head of a long loop or as a finalizer is due."""
+    """The next segment starts here, and CPython runs nothing: at a rolled loop's header, or as a finalizer is due."""
 
 
 class RunInCPython(SideExit):
-    """The operation must run exactly once and for real, but nothing is lost by that: not a graph break."""
+    """The operation must run exactly once, on real objects. Nothing is lost by that, so it is not a graph break."""
 
 
 class NoAddressYet(RunInCPython):
-    """The operation needs the address of an object that is made here."""
+    """The operation needs the address of a virtual object."""
 
 
 class WillRaise(RunInCPython):
@@ -44,7 +44,7 @@ class GraphBreak(SideExit):
 
 
 class NotPlain(GraphBreak):
-    """An operand is no plain value, nor a built-in container of such."""
+    """An operand is neither a plain value nor a built-in container of plain values."""
 
 
 class SkipFrame(GraphBreak):
@@ -62,7 +62,7 @@ class Restart(Exception):
 
 
 class Rewind(Restart):
-    """What an earlier step did turns out not to be exact. The segment ends before that step, and CPython runs it."""
+    """An earlier step turns out not to be exact. The segment ends before that step, and CPython runs it."""
 
     def __init__(self, step: int) -> None:
         self.step = step

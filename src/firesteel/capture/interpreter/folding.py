@@ -1,8 +1,8 @@
-"""Pure functions of plain values.
+"""Constant folding: pure functions of plain values.
 
-Of constants, the result is a constant. Of known values it is a known value whose source is the
-call itself, so that a counter, a learning rate or a label is worked out afresh on each call, with
-Python's own arithmetic, and is specialised only if a branch or a shape comes to depend on it.
+If all operands are constants, so is the result. Otherwise it is a Known whose source is the call itself. So a counter,
+a learning rate or a label is recomputed in each call, with Python's own arithmetic, and is specialised only if a branch
+or a shape comes to depend on it.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from firesteel.support.interrupts import synchronous
 ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
 
 
-class Plain(NamedTuple):
+class Reified(NamedTuple):
     obj: Any
     source: Callable[[], Source]
     varies: bool
 
 
-def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
-    """A real object equal to `value`, and an expression that rebuilds it in each call."""
+def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
+    """Return a real object equal to `value`, and an expression that rebuilds it in each call."""
     env = tracer.env
     if type(value) is Symbolic and value.cls in (int, float, bool):
         value = tracer.graph.as_known(value)
@@ -42,10 +42,10 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
         obj, real = value.obj, value
         if is_plain(cls):
             varies = not env.is_settled(value)
-            return Plain(obj, lambda: env.source_of(real) if varies else env.spell(obj), varies)
+            return Reified(obj, lambda: env.source_of(real) if varies else env.spell(obj), varies)
         if cls in ALWAYS_CONSTANT or (isinstance(obj, type) and _prints_as_a_class(tracer, cls)):
             env.constant(value)
-            return Plain(obj, lambda: env.spell(obj), False)
+            return Reified(obj, lambda: env.spell(obj), False)
     if depth < 32:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
@@ -54,12 +54,12 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Plain:
             if len(members.obj) < 2:
                 return members
             ordered, source = set_order.real_set(tracer, value)
-            return Plain(ordered, lambda: source, True)
+            return Reified(ordered, lambda: source, True)
         if cls is dict:
             return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
         if cls is slice:
             parts = _gather(tracer, tuple, [env.field(value, name) for name in ("start", "stop", "step")], depth)
-            return Plain(slice(*parts.obj), lambda: Source("slice(*{})", parts.source()), parts.varies)
+            return Reified(slice(*parts.obj), lambda: Source("slice(*{})", parts.source()), parts.varies)
     if issubclass(cls, torch.Tensor):
         raise NotPlain("Python code needs the data of a tensor", "Keep the value in a tensor, or accept the split.")
     raise NotPlain(f"a built-in operation is applied to a {cls.__name__}")
@@ -71,14 +71,14 @@ def _prints_as_a_class(tracer: Tracer, metaclass: type) -> bool:
     return not any(method is not None and tracer.env.type_of(method) is types.FunctionType for method in found)
 
 
-def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Plain:
+def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Reified:
     parts = [reify(tracer, item, depth + 1) for item in items]
 
     def source() -> Source:
         listed = display("(", [part.source() for part in parts], ")")
         return listed if cls is tuple else Source("{}({})", tracer.env.spell(cls), listed)
 
-    return Plain(cls([part.obj for part in parts]), source, any(part.varies for part in parts))
+    return Reified(cls([part.obj for part in parts]), source, any(part.varies for part in parts))
 
 
 def constant(tracer: Tracer, value: Value) -> Any:
@@ -112,7 +112,7 @@ def fold(
     except synchronous(Exception) as error:
         if varies:
             for arg in (*args, *(kwargs or {}).values()):
-                _settle(tracer, arg)
+                _guard_repr(tracer, arg)
         if type(error).__module__ != "builtins" or not all(is_plain(type(arg)) for arg in error.args):
             raise WillRaise(f"{type(error).__name__}: {error}") from None
         raise Raised(new_error(type(error), *map(Const, error.args))) from None
@@ -125,15 +125,15 @@ def fold(
     return adopt(tracer, result, call_of(tracer.env.spell(function), operands, keywords))
 
 
-def _settle(tracer: Tracer, value: Value) -> None:
-    """An error's text may quote the operands, so it holds for just these values."""
+def _guard_repr(tracer: Tracer, value: Value) -> None:
+    """Guard on an operand's exact value, since an error's text may quote it."""
     plain = reify(tracer, value)
     if plain.varies:
         tracer.env.guard("repr({}) == {}", plain.source(), literal(repr(plain.obj)))
 
 
 def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
-    """The value for the fresh result of a pure function. Containers become virtual, so they may be changed."""
+    """Wrap the fresh result of a pure function. Containers become virtual, so that they can be mutated."""
     env, cls = tracer.env, type(obj)
     if obj is NotImplemented:  # a matter of types alone
         return Const(obj)

@@ -10,11 +10,11 @@ from firesteel.capture.interpreter.retrace import LoopKey
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.support.lines import Stack, UserLine, is_own
 
-_MODELS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "builtins", "")
+_BUILTINS_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "builtins", "")
 
 
-class Unread:
-    """The class of what a dead slot holds. Its field `of` is what the program left there."""
+class DeadSlot:
+    """The class of the value in a dead slot. Its field `of` is what the program left there."""
 
 
 class Frame:
@@ -31,7 +31,7 @@ class Frame:
         self.called_at: int | None = None  # the step of the call, if that is in this segment
         self.callers: Stack = ()
         self._lines: Stack = ()
-        self.loops: dict[int, tuple[int, int]] = {}  # loop header -> turns so far, graph size when it began
+        self.loops: dict[int, tuple[int, int]] = {}  # loop header -> iterations so far, graph size when it began
 
     @classmethod
     def from_record(cls, listing: Listing, index: int, record: list[Value]) -> Frame:
@@ -41,22 +41,21 @@ class Frame:
         return frame
 
     def record(self) -> list[Value]:
-        """The frame as data: its function, handled exception, slots and stack.
+        """Return the frame as data: its function, current exception, slots and stack.
 
-        What was made here and will not be read again is `Unread`. Real objects stay, since a local
-        may be all that keeps one alive.
+        A virtual object in a dead slot is not built. Real objects stay, since a local may be all that keeps one alive.
         """
         live = live_slots(self.listing, self.index)
         if self.index:  # a waiting frame may yet be sent to the handler of the call that it waits for
             handler = self.listing.instructions[self.index - 1].handler
             live |= live_slots(self.listing, handler.target) if handler else frozenset()
-        slots = [value if slot in live else self._unread(value) for slot, value in enumerate(self.slots)]
+        slots = [value if slot in live else self._dead(value) for slot, value in enumerate(self.slots)]
         return [self.function, self.handled, *slots, *self.stack]
 
-    def _unread(self, value: Value) -> Value:
-        if isinstance(value, (Const, Known)) or (type(value) is Virtual and value.cls is Unread):
+    def _dead(self, value: Value) -> Value:
+        if isinstance(value, (Const, Known)) or (type(value) is Virtual and value.cls is DeadSlot):
             return value
-        return NONE if self.is_own else Virtual(Unread, of=value)
+        return NONE if self.is_own else Virtual(DeadSlot, of=value)
 
     def catch(self, error: Value) -> bool:
         """Go to the handler of the instruction that is running, if it has one."""
@@ -71,12 +70,12 @@ class Frame:
         return bool(self.listing.code.co_flags & inspect.CO_GENERATOR)
 
     @property
-    def is_model(self) -> bool:
-        """Whether it stands in for a builtin."""
-        return self.listing.code.co_filename.startswith(_MODELS)
+    def is_polyfill(self) -> bool:
+        """Whether it runs the polyfill of a builtin."""
+        return self.listing.code.co_filename.startswith(_BUILTINS_FOLDER)
 
     def lines(self) -> Stack:
-        """The user's stack, down to the instruction that this frame is running."""
+        """Return the user's stack, down to the instruction that this frame is running."""
         if self.is_own:
             return self.callers
         code, line = self.listing.code, self.listing.instructions[self.index and self.index - 1].line

@@ -1,9 +1,4 @@
-"""Generators, as ordinary frames that return what is left of them.
-
-A generator is a Suspension that holds its frame as a tuple. The protocol around it is plain Python,
-traced like the user's own, so a break inside a generator is like any other. One that outlives its
-segment becomes a real generator that drives the Suspension, which a later segment opens up again.
-"""
+"""Generators in the tracer: a virtual generator holds a Suspension, whose frame is a virtual tuple."""
 
 from __future__ import annotations
 
@@ -58,7 +53,10 @@ def state_of(tracer: Tracer, generator: Value) -> Value:
 
 
 def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
-    """CPython closes a generator the moment that nothing holds it, and only CPython knows that moment."""
+    """Retrace with a graph break if the segment drops a generator whose `close` would run the user's code.
+
+    CPython closes a generator the moment that nothing holds it, and only CPython knows that moment.
+    """
     for state, listing in tracer.scratch(_Generators):
         suspended = state.fields["frame"]
         if state in kept or type(suspended) is not Virtual or is_own(listing.code):

@@ -1,4 +1,8 @@
-"""What stands for an address, or for an object with its own `__hash__`, as a key of a real dict."""
+"""The storage of dicts, sets and class namespaces, and their keys.
+
+A virtual table holds all of its entries. A known one is read lazily, so that it is guarded only on the keys that the
+program looked up, and its edits are logged for the segment to replay.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ class AddressKey(int):
 
 
 class TracedKey:
-    """Traces the key's `__hash__` once, and its `__eq__` whenever the dict compares two."""
+    """A key with a `__hash__` of the user's, which is traced once. Its `__eq__` is traced at each comparison."""
 
     def __init__(self, tracer: KeyTracer, value: Value) -> None:
         self.tracer, self.value = tracer, value
@@ -62,7 +66,7 @@ class TracedKey:
         return self.tracer.truth(self._without_effects(operator.eq, left, right))
 
     def _hash(self) -> Value | None:
-        """None where it takes an address that the object has yet to get. Equality alone then decides."""
+        """Return None if the hash needs the address of a virtual object. Equality alone then decides."""
         floor = len(self.tracer.frames)
         try:
             return self._without_effects(hash, self.value)
@@ -73,7 +77,7 @@ class TracedKey:
             raise RunInCPython from None
 
     def _without_effects(self, function: Callable[..., Any], *operands: Value) -> Value:
-        """The tracer calls these methods more often than CPython, and the segment's writes call them again."""
+        """Refuse side effects: the tracer calls these methods more often than CPython, and the replay does again."""
         before = self.tracer.footprint(operands)
         result = self.tracer.apply(function, *operands)
         if self.tracer.footprint(operands) != before:
@@ -85,7 +89,7 @@ def is_traced(key: Hashable) -> bool:
     return any(map(is_traced, key)) if isinstance(key, (tuple, frozenset)) else type(key) is TracedKey
 
 
-Entry = tuple[Value, Value]
+TableEntry = tuple[Value, Value]
 
 
 class Table(Storage):
@@ -94,9 +98,9 @@ class Table(Storage):
     version = 0  # counts the keys that came or went
     complete = True  # it holds all of its entries
 
-    def __init__(self, tracer: KeyTracer, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, tracer: KeyTracer, entries: Iterable[TableEntry] = ()) -> None:
         self.tracer = tracer
-        self._entries: dict[Hashable, Entry] = {}
+        self._entries: dict[Hashable, TableEntry] = {}
         self.traced_since: int | None = None  # the step that put in the first key with a `__hash__` of the user's
         for key, value in entries:
             self.set(key, value)
@@ -118,7 +122,7 @@ class Table(Storage):
         del self._entries[self._place(key)]
         self.version += 1
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TableEntry]:
         return list(self._entries.values())
 
     def length(self) -> Value:
@@ -128,7 +132,7 @@ class Table(Storage):
         return [part for entry in self.entries() for part in entry]
 
     def _place(self, key: Value) -> Hashable:
-        """Where its entry is, or would go. A key of the user's class may equal one of a built-in type."""
+        """Return the hash key of the entry for `key`, present or not. A traced key may equal a built-in one."""
         hashed = self.tracer.key(key)
         traced = is_traced(hashed)
         if (traced or self.traced_since is not None) and hashed not in self._entries:
@@ -139,7 +143,7 @@ class Table(Storage):
 
 
 class KnownTable(Table):
-    """`base` is dict, OrderedDict, set or frozenset; or `type`, for the namespace of a class."""
+    """A table from outside. `base` is dict, OrderedDict, set or frozenset, or `type` for a class's namespace."""
 
     def __init__(self, tracer: KeyTracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
         super().__init__(tracer)
@@ -188,13 +192,13 @@ class KnownTable(Table):
         return []  # the real table holds its entries
 
     def written(self) -> list[Value]:
-        """The keys and values that the edits have put in, and that no later one has plainly replaced."""
+        """Return the keys and values that the edits have put in, and that no later edit has clearly replaced."""
         if self.complete:
             return [part for entry in super().entries() for part in entry]
         last = {key.obj if type(key) is Const else key: (key, value) for key, value in self.edits}
         return [part for key, value in last.values() if value is not None for part in (key, value)]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TableEntry]:
         self._load()
         return super().entries()
 
@@ -205,7 +209,7 @@ class KnownTable(Table):
         return self.env.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
 
     def source_at(self, key: Value) -> Source | None:
-        """That of the value which a lookup of `key` found, if there was one."""
+        """Return the source of the value that an earlier lookup of `key` found, if there was one."""
         if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
             return None
         keys = [key.source] if isinstance(key, Known) else []
@@ -214,7 +218,7 @@ class KnownTable(Table):
         return next((source for source in sources if self.env.value_at(source)), None)
 
     def guard_order(self) -> None:
-        """Of a set of strings, all of whose entries have been read."""
+        """Guard the order of a set of strings, all of whose entries have been read."""
         if self.source is not None and all(type(key) is str for key in self.real):
             listed = Source("tuple({})", self._call("__iter__", "{}"))
             self.env.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
@@ -227,7 +231,7 @@ class KnownTable(Table):
         self.tracer.note_edit(self)
 
     def _replaced(self, key: Value, source: Source) -> Value | None:
-        """What the real table holds under `key`, with no guard on whether it has that key."""
+        """Return what the real table holds under `key`, with no guard on whether it has that key."""
         if not isinstance(key, (Const, Known)):
             return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
         if type(key) is Const and key.obj in self.read:
@@ -308,7 +312,7 @@ class KnownTable(Table):
         return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
 
     def _method(self, name: str) -> Callable[..., Any]:
-        """The built-in behaviour, whatever a subclass overrides."""
+        """Return the built-in method, bound to the real table, whatever a subclass overrides."""
         method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
         return method.__get__(self.real)
 
@@ -324,7 +328,7 @@ def _is_literal(key: Hashable) -> bool:
     return all(map(_is_literal, key)) if type(key) is tuple else is_plain(type(key)) and key is not NULL
 
 
-def new_dict(tracer: KeyTracer, entries: Iterable[Entry] = (), cls: type = dict) -> Virtual:
+def new_dict(tracer: KeyTracer, entries: Iterable[TableEntry] = (), cls: type = dict) -> Virtual:
     return Virtual(cls, Table(tracer, entries))
 
 

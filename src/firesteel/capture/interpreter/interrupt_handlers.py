@@ -26,7 +26,7 @@ _BEFORE_A_CLAUSE = (Op.HANDLED, Op.SET_HANDLED, Op.COPY, Op.SWAP, Op.NOP)
 _NAMING = (Op.LOAD_GLOBAL, Op.LOAD_CELL, Op.LOAD)
 
 
-class Kind(enum.Enum):
+class _Clause(enum.Enum):
     WITH = enum.auto()  # or the interpreter's own clean-up
     FINALLY = enum.auto()
     NARROW = enum.auto()  # `except KeyError`
@@ -34,7 +34,7 @@ class Kind(enum.Enum):
     FOR_INTERRUPTS = enum.auto()  # or for a class of the user's, which may be one
 
 
-class Handlers:
+class HandlerTracker:
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._given, self._at_start = set(frames), dict(_active(frames))
         self._is_entering = any(frame.listing.code is operations.enter_context.__code__ for frame in frames)
@@ -44,13 +44,13 @@ class Handlers:
         now, is_first, self._has_operator = dict(_active(frames)), not self._has_operator, True
         left = {kind for key, kind in self._at_start.items() if key not in now}
         entered = {key: kind for key, kind in now.items() if key not in self._at_start}
-        if Kind.BROAD in left or Kind.FOR_INTERRUPTS in (*left, *entered.values()):
+        if _Clause.BROAD in left or _Clause.FOR_INTERRUPTS in (*left, *entered.values()):
             return True
-        owed = (Kind.FINALLY, Kind.BROAD, Kind.WITH) if self._is_entering else (Kind.FINALLY, Kind.BROAD)
+        owed = (_Clause.FINALLY, _Clause.BROAD, _Clause.WITH) if self._is_entering else (_Clause.FINALLY, _Clause.BROAD)
         return is_first and any(frame in self._given and kind in owed for (frame, _), kind in entered.items())
 
 
-def _active(frames: Sequence[Frame]) -> Iterator[tuple[tuple[Frame, int], Kind]]:
+def _active(frames: Sequence[Frame]) -> Iterator[tuple[tuple[Frame, int], _Clause]]:
     for frame in frames:
         listing = frame.listing
         if frame.index and not frame.is_own and (handler := listing.instructions[frame.index - 1].handler):
@@ -59,30 +59,30 @@ def _active(frames: Sequence[Frame]) -> Iterator[tuple[tuple[Frame, int], Kind]]
             yield from (((frame, target), kind) for target, kind in listing.derived["handlers", handler].items())
 
 
-def _outwards(listing: Listing, handler: Handler | None) -> Iterator[tuple[int, Kind]]:
-    """A handler's own code lies under the next one."""
+def _outwards(listing: Listing, handler: Handler | None) -> Iterator[tuple[int, _Clause]]:
+    """Yield a handler and those around it. A handler's own code is covered by the next one."""
     seen = set()
     while handler is not None and handler not in seen:
         seen.add(handler)
-        yield handler.target, Kind.WITH if handler.lasti else _kind(listing, handler.target)
+        yield handler.target, _Clause.WITH if handler.lasti else _kind(listing, handler.target)
         handler = listing.instructions[handler.target].handler
 
 
-def _kind(listing: Listing, start: int) -> Kind:
+def _kind(listing: Listing, start: int) -> _Clause:
     names = _caught(listing, start)
     if names is None:
-        return Kind.FINALLY
+        return _Clause.FINALLY
     is_library = is_in_torch(listing.code.co_filename) or "torch" in names
     # An installed package catches its own errors around its operators, as einops does around each.
     is_installed = bool(_INSTALLED & set(listing.code.co_filename.split(os.sep)))
     has_own_class = not is_installed and not all(hasattr(builtins, name) for name in names)
     if not is_library and (_FOR_INTERRUPTS & names or has_own_class):
-        return Kind.FOR_INTERRUPTS
-    return Kind.BROAD if _BROAD & names else Kind.NARROW
+        return _Clause.FOR_INTERRUPTS
+    return _Clause.BROAD if _BROAD & names else _Clause.NARROW
 
 
 def _caught(listing: Listing, at: int) -> set[str] | None:
-    """The names in the `except` clauses that start at an instruction. None if it starts a `finally`."""
+    """Return the names in the `except` clauses that start at an instruction, or None if a `finally` starts there."""
     instructions = listing.instructions
     while instructions[at].op in _BEFORE_A_CLAUSE:
         at += 1

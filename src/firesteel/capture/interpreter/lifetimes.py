@@ -1,8 +1,8 @@
-"""Lets an object die when the program lets go of it, wherever the program could tell.
+"""Frees an object when the program drops it, wherever the program could tell the difference.
 
 A segment's writes come after its graph, so what they remove lives until then. That shows only to a finalizer or a weak
-reference. So a segment ends where the program drops the last hold on an object that has a finalizer, and ahead of a
-look at a weak reference whose object may have gone. A guard says that the other objects which it drops have none.
+reference. So a segment ends where the program drops the last reference to an object with a finalizer, and before it
+reads a weak reference whose object may have gone. A guard says that the other dropped objects have no finalizer.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Lifetimes:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.loose: dict[Known, bool] = {}  # what only the program may still hold, and whether it has a finalizer
-        self.watched: dict[Known, list[object]] = {}  # those of them that live, and what will be finalized with each
+        self.watched: dict[Known, list[object]] = {}  # those with finalizers that are still held
         self._last_seen: dict[Known, Frame] = {}
 
     def loosen(self, value: Value | None) -> None:
@@ -35,7 +35,7 @@ class Lifetimes:
         if type(value) is Known and value not in self.loose:
             searched = self.tracer.retrace.finalizers
             if (finalized := searched.get(value.source)) is None:
-                behind = finalizers.behind([value.obj], finalizers.SEARCH)
+                behind = finalizers.behind([value.obj], finalizers.TRACE_BUDGET)
                 finalized = searched[value.source] = list(filter(_has_finalizer, behind))
             self.loose[value] = bool(finalized)
             if finalized:
@@ -57,7 +57,7 @@ class Lifetimes:
         )
 
     def released(self, frames: Iterable[Frame], *others: Value) -> list[Known]:
-        """What the program has let go of, if these frames and values are all that it has left."""
+        """Return the real objects that the program has dropped, if these frames and values are all that it holds."""
         loose = [value for value in self.loose if not (value.typed and is_plain(type(value.obj)))]
         held = set(self._held(frames, *others)) if loose else ()
         return [value for value in loose if value not in held]

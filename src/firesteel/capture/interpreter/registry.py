@@ -1,4 +1,4 @@
-"""How the tracer learns what a callable does without running it. Anything not registered is a break."""
+"""The registry of models, which say what a callable does without running it. An unregistered call is a break."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from firesteel.capture.interpreter.frames import Outcome
 # A model takes the tracer and the call's arguments as Values. It may return a Frame (from `tracer.call`)
 # as its last act, and a break inside that frame then costs no more than any other.
 Model = Callable[..., "Outcome"]
-Rule = Callable[[Any], Model | None]
+ModelRule = Callable[[Any], Model | None]
 F = TypeVar("F")
 
 _by_identity: dict[int, tuple[object, Model]] = {}
 _by_name: dict[str, Model] = {}
-_rules: list[Rule] = []
+_rules: list[ModelRule] = []
 GETTERS: dict[type, Model] = {}
 SETTERS: dict[type, Model] = {}
 
@@ -36,7 +36,7 @@ def models(*callables: object) -> Callable[[F], F]:
 
 
 def polyfills(*callables: object) -> Callable[[F], F]:
-    """Register a plain Python function to be traced in place of these callables."""
+    """Register a polyfill: a plain Python function to be traced in place of these callables."""
 
     def register(replacement: Any) -> Any:
         models(*callables)(lambda tracer, /, *args, **kwargs: tracer.inline(replacement, *args, **kwargs))
@@ -45,8 +45,8 @@ def polyfills(*callables: object) -> Callable[[F], F]:
     return register
 
 
-def rule(find: Rule) -> Rule:
-    """Register a function that gives the model for a whole family of callables, or None for others."""
+def rule(find: ModelRule) -> ModelRule:
+    """Register a function that returns the model for a whole family of callables, and None for others."""
     _rules.append(find)
     return find
 

@@ -1,8 +1,7 @@
-"""The order of sets.
+"""The iteration order of sets.
 
-It follows from the hashes of the members and from all that was ever done to the set. So each operation on a set that
-is made here is noted. If the order comes to matter, CPython replays those operations: to find the order, to guard it,
-and to build the set.
+It follows from the hashes of the members and from the set's whole history. So each operation on a virtual set is
+logged. If the order comes to matter, CPython replays that log: to find the order, to guard it, and to build the set.
 """
 
 from __future__ import annotations
@@ -16,12 +15,12 @@ from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, Tr
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source, call_of, display, literal
-from firesteel.runtime.polyfills.stdlib import Program, is_in_order, replay
+from firesteel.runtime.polyfills.stdlib import SetProgram, is_in_order, replay
 
 SETS = (set, frozenset)
 
 
-class Operation(NamedTuple):
+class SetOperation(NamedTuple):
     target: Value  # what it makes or changes
     function: Callable[..., Any]
     operands: tuple[Value, ...]
@@ -31,7 +30,7 @@ class Operation(NamedTuple):
 
 @dataclass
 class _History:
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[SetOperation] = field(default_factory=list)
     guessed: dict[Value, int] = field(
         default_factory=dict
     )  # the step that first iterated over a set in a guessed order
@@ -40,7 +39,7 @@ class _History:
 class Recipe(NamedTuple):
     """The arguments of `replay`."""
 
-    program: Program
+    program: SetProgram
     result: int
     inputs: list[Value]
 
@@ -53,7 +52,7 @@ def note(tracer: Tracer, target: Value, function: Callable[..., Any], *operands:
     if type(target) is Virtual:
         tracer.made_at.setdefault(target, tracer.step)
         edited = any(_is_edited(tracer, operand) for operand in operands)
-        tracer.scratch(_History).operations.append(Operation(target, function, operands, tracer.step, edited))
+        tracer.scratch(_History).operations.append(SetOperation(target, function, operands, tracer.step, edited))
 
 
 def _is_real_set(value: Value) -> bool:
@@ -64,8 +63,8 @@ def _is_edited(tracer: Tracer, value: Value) -> bool:
     return _is_real_set(value) and tracer.table(value) in tracer.edited
 
 
-def _history(tracer: Tracer, members: Value) -> list[Operation]:
-    """The operations that led to a set, with each run of additions joined into one."""
+def _history(tracer: Tracer, members: Value) -> list[SetOperation]:
+    """Return the operations that led to a set, with each run of additions joined into one."""
     needed, backwards = {members}, []
     for operation in reversed(tracer.scratch(_History).operations):
         if operation.target in needed:
@@ -74,7 +73,7 @@ def _history(tracer: Tracer, members: Value) -> list[Operation]:
             backwards.append(operation)
             needed.update(operation.operands if operation.function is not set.add else ())
     tracer.work += len(backwards)
-    history: list[Operation] = []
+    history: list[SetOperation] = []
     added: list[Value] = []
     for operation, earlier in zip(backwards, [*backwards[1:], None], strict=True):
         if operation.function is set.add:
@@ -87,7 +86,7 @@ def _history(tracer: Tracer, members: Value) -> list[Operation]:
     return history[::-1]
 
 
-def _recipe(history: list[Operation], members: Value) -> Recipe:
+def _recipe(history: list[SetOperation], members: Value) -> Recipe:
     functions = {operation.function: Const(operation.function) for operation in history}
     calls = [(functions[operation.function], *operation.operands) for operation in history]
     made = {operation.target for operation in history}
@@ -99,7 +98,7 @@ def _recipe(history: list[Operation], members: Value) -> Recipe:
 
 
 def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
-    """An object with the hash that the program's has, and its source."""
+    """Return an object with the hash that the program's has, and its source."""
     if isinstance(key, (Const, Known)):
         return key.obj, tracer.env.source_of(key)
     if isinstance(key, AddressKey):
@@ -137,7 +136,7 @@ def _replayed(tracer: Tracer, members: Value) -> Replayed:
 
 
 def real_set(tracer: Tracer, members: Value) -> tuple[Any, Source]:
-    """A real set in the order of one that has plain members, and its source."""
+    """Return a real set in the order of one that has plain members, and its source."""
     try:
         return _replayed(tracer, members)[:2]
     except _NoHashYet:  # of a member that it once had
@@ -162,7 +161,7 @@ def in_order(tracer: Tracer, members: Value) -> list[Value]:
 
 
 def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> list[Value]:
-    """Those of `candidates` that the operations so far leave in the set, in its order."""
+    """Return those of `candidates` that the operations so far leave in the set, in its order."""
     try:
         real = _replayed(tracer, members)
         keys = [_real_key(tracer, tracer.key(member)) for member in candidates]
@@ -184,7 +183,7 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
 
 
 def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> None:
-    """Objects that are new in each call come in ever new orders, and each would be a variant."""
+    """Give up on an order that keeps changing, as that of new objects does, since each would need a variant."""
     seen = tracer.retrace.history.setdefault(f"orders of {source.text}", [])
     seen += [] if order in seen else [order]
     if len(seen) > 3:

@@ -1,7 +1,7 @@
-"""The items of lists, dicts and sets.
+"""The storage of sequences.
 
-A virtual container holds all of its items. A known one is read lazily, so that it is guarded only
-on what the program looked at: appending to a growing list assumes nothing about its length.
+A virtual sequence holds all of its items. A known one is read lazily, so that it is guarded only on what the program
+looked at: appending to a growing list assumes nothing about its length.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Items(Storage):
         self._items = list(items)
 
     def all(self) -> list[Value]:
-        """Every item. Do not change the list; use `edit` for that."""
+        """Return every item, in a list that must not be changed. `edit` returns one that may be."""
         return self._items
 
     def held(self) -> list[Value]:
@@ -36,7 +36,7 @@ class Items(Storage):
         return self._items
 
     def replace(self, position: int, item: Value) -> None:
-        """Raises IndexError as a list does."""
+        """Set an item, or raise IndexError as a list does."""
         version = self.version
         self.edit()[position] = item
         self.version = version
@@ -51,15 +51,15 @@ class Items(Storage):
         del items[: max(len(items) - limit, 0)]
 
     def pop(self, position: int) -> Value:
-        """Raises IndexError as a list does."""
+        """Remove an item, or raise IndexError as a list does."""
         return self.edit().pop(position)
 
     def at(self, position: int) -> Value | None:
-        """The item at a position that is not negative, or None past the end."""
+        """Return the item at a position that is not negative, or None past the end."""
         return self._items[position] if position < len(self._items) else None
 
     def from_end(self, count: int) -> Value | None:
-        """The item at `-count`, or None."""
+        """Return the item at `-count`, or None."""
         items = self.all()
         return items[-count] if count <= len(items) else None
 
@@ -68,7 +68,7 @@ class Items(Storage):
 
 
 class ConstantItems(Items):
-    """Read on demand, since a range may be very long."""
+    """The items of a constant. They are wrapped on demand, since a range may be very long."""
 
     def __init__(self, real: Sequence[object]) -> None:
         self.real = real
@@ -183,7 +183,7 @@ class KnownItems(Items):
         return self.env.known(len(self.real) + more, source, typed=True)
 
     def difference(self) -> tuple[list[tuple[int, Value]], list[Value]] | None:
-        """The items to replace and those to append, after `dropped`. None if it takes more than that."""
+        """Return the items to replace and those to append, after `dropped`, or None if that is not enough."""
         if not self.changed:
             return [], self.appended()
         old, new = [self._read(position) for position in range(len(self.real))], self.all()

@@ -1,6 +1,6 @@
-"""Where other threads could tell that a segment reads before its graph and writes after it.
+"""Keeps container operations atomic among threads, although a segment reads before its graph and writes after it.
 
-While the process has one thread, nobody can, and a guard says so. Otherwise the segment ends at such a place.
+While the process has one thread, a guard says so. Otherwise CPython runs such an operation.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ ATOMIC = frozenset(vars(cls)[name] for cls, names in _ATOMIC.items() for name in
 
 
 def is_alone(tracer: Tracer) -> bool:
-    """Only a yes needs a guard: what is right among threads is right without them."""
+    """Whether this is the only thread. Only a yes needs a guard: what is right among threads is right alone."""
     if not is_only_thread():
         return False
     tracer.env.guard("{}", call_of(tracer.env.spell(is_only_thread), [], {}))
@@ -38,7 +38,7 @@ def is_alone(tracer: Tracer) -> bool:
 
 
 def is_local(value: Value) -> bool:
-    """Whether it was reached through nothing but the locals of the frames that an earlier segment left."""
+    """Whether a value was reached only through the locals of the frames that an earlier segment left."""
     text = value.source.text if type(value) is Known else ""
     return "frames[" in text and not any(way in text for way in ("__dict__", "__globals__", "cell_contents"))
 
@@ -49,7 +49,7 @@ def before_method(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
 
 
 def _takes_or_moves(tracer: Tracer, method: Any, args: Sequence[Value]) -> bool:
-    """Not if the call turns out only to read, or to take back what this segment has put in."""
+    """Whether a call does more than read, or take back what this segment has put in."""
     container, *operands = args
     if method is list.__setitem__:
         return bool(operands) and tracer.env.type_of(operands[0]) is slice

@@ -1,4 +1,4 @@
-"""The interpreter: it steps through frames, and offers models the object protocol."""
+"""The tracer's state, and the object protocol that it offers to models."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ class Tracer(ABC):
         return frame.handled
 
     def run(self, outcome: Outcome) -> Value:
-        """The value of an outcome. A break in here hands the whole outermost instruction to CPython."""
+        """Run an outcome to its value. A break in here hands the whole outermost instruction to CPython."""
         if not isinstance(outcome, Frame):
             return outcome
         floor = len(self.frames)
@@ -175,9 +175,11 @@ class Tracer(ABC):
         error.fields["__context__"] = handled
 
     def builtin_step(self) -> int:
-        """The step that called the builtin whose model is running, or else this one. CPython can run either whole."""
+        """Return the step that called the builtin whose polyfill is running, or else the current step."""
         own = itertools.takewhile(lambda frame: frame.is_own, reversed(self.frames))
-        return min([self.step, *(frame.called_at for frame in own if frame.is_model and frame.called_at is not None)])
+        return min(
+            [self.step, *(frame.called_at for frame in own if frame.is_polyfill and frame.called_at is not None)]
+        )
 
     def make_for_real(self, value: Value) -> NoReturn:
         """Trace again, and leave it to CPython to make this object."""
@@ -185,7 +187,7 @@ class Tracer(ABC):
 
     @property
     def instruction(self) -> Instruction:
-        """The one that runs next."""
+        """The instruction that runs next."""
         frame = self.frames[-1]
         return frame.listing.instructions[frame.index]
 
@@ -209,7 +211,7 @@ class Tracer(ABC):
         return self.env.found(obj, Source(template, *map(self.env.source_of, operands)))
 
     def unpack(self, iterable: Value) -> list[Value]:
-        """The items of any iterable."""
+        """Return the items of any iterable."""
         if self.env.type_of(iterable) in SEQUENCES:
             return list(self.items(iterable).all())
         iterator, items = self.apply(operations.loop_over, iterable), []
@@ -227,7 +229,7 @@ class Tracer(ABC):
         return [items for items in self.known_sequences() if items.is_modified]
 
     def footprint(self, values: Iterable[Value]) -> object:
-        """Something that changes with each write to an object from outside, or to one that `values` lead to."""
+        """Return a token that changes with each write to an outside object, or to one that `values` lead to."""
         outside = len(self.env.writes), sum(len(table.edits) for table in self.edited)
         return (
             outside,

@@ -1,4 +1,4 @@
-"""What the tracer computes with. Values are sorted by what is known of them, not by Python type."""
+"""The tracer's abstract values. They are classified by what is known of them, not by Python type."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Storage:
 
 
 class Value:
-    """`content` holds a container's items or a model's own state; `fields` holds slots and C-level attributes."""
+    """`content` holds a container's items or an iterator's position; `fields` holds slots and C-level attributes."""
 
     __slots__ = ("content", "fields")
     content: tuple[Value, ...] | Storage | None
@@ -86,8 +86,8 @@ class Symbolic(Value):
         return f"Symbolic({self.cls.__qualname__}, {self.node})"
 
 
-class Deferred:
-    """The class of a virtual object that is good for nothing but to be dropped. A use makes it a real one."""
+class DeferredClass:
+    """The class of a class whose definition is skipped. It can only be dropped: any use has CPython define it."""
 
 
 NONE, ABSENT, DONE, NOT_IMPLEMENTED = Const(None), Const(NULL), Const(EXHAUSTED), Const(NotImplemented)
@@ -104,7 +104,7 @@ def is_plain(cls: type) -> bool:
 
 
 def is_copied(obj: object) -> bool:
-    """Whether generated code spells a constant as an object of its own, which `is` can tell from the program's."""
+    """Whether generated code makes its own copy of a constant, which `is` can tell from the program's."""
     if type(obj) is int:
         return not -5 <= obj <= 256
     if type(obj) is str:  # CPython interns those that look like names
@@ -119,8 +119,8 @@ def is_ours(cls: type) -> bool:
 
 
 def shown_type(cls: type) -> type:
-    """The type that the program is to see, where a class of ours stands in for a built-in one."""
-    shown: type = vars(cls).get("stands_for", cls) if is_ours(cls) else cls
+    """Return the type that the program is to see, where a class of ours represents a built-in one."""
+    shown: type = vars(cls).get("real_type", cls) if is_ours(cls) else cls
     return shown
 
 
@@ -139,7 +139,7 @@ def parts(value: Virtual) -> list[Value]:
 
 
 def held_by(roots: Iterable[Value]) -> list[Value]:
-    """The roots, and all that the virtual objects among them lead to."""
+    """Return the roots, and all that the virtual objects among them lead to."""
     pending, found = list(roots), dict[Value, None]()
     while pending:
         if (value := pending.pop()) not in found:

@@ -1,7 +1,7 @@
-"""The state of each lazy iterator of the builtins and of itertools, written in Python so that it can be traced.
+"""Polyfills of the lazy iterators of the builtins and of itertools.
 
-The program never sees a stand-in. It sees a virtual object of the real type, which is made by CPython if it outlives
-its segment. Only a loop holds the stand-in itself, so that what the loop draws from stays compiled after a break.
+The program never sees one. It sees a virtual object of the real type, which CPython makes if it outlives its segment.
+Only a loop holds the polyfill itself, so that what the loop draws from stays compiled after a break.
 
 An `__init__` raises for whatever it does not cover, and CPython then makes the real iterator or raises its own error.
 """
@@ -17,12 +17,12 @@ from typing import Any, ClassVar
 from firesteel.runtime.polyfills.operations import EXHAUSTED, MISSING, loop_over, step, unwrapped
 
 
-class StandIn:
+class IteratorPolyfill:
     __slots__ = ()
-    stands_for: ClassVar[type]
+    real_type: ClassVar[type]
 
     def step(self) -> Any:
-        """Give the next item, or EXHAUSTED."""
+        """Return the next item, or EXHAUSTED."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
@@ -35,8 +35,8 @@ class StandIn:
         return item
 
 
-class Calling(StandIn):
-    """A stand-in that calls a function of the user's, whose StopIteration ends a loop as the iterator's own would."""
+class CallingPolyfill(IteratorPolyfill):
+    """One that calls a function of the user's, whose StopIteration ends a loop as the iterator's own would."""
 
     __slots__ = ("function", "source")
 
@@ -44,8 +44,8 @@ class Calling(StandIn):
         self.function, self.source = function, loop_over(iterable)
 
 
-def shown(state: StandIn, maker: StandIn) -> Any:
-    """Give the iterator that the program sees for `state`. It is real only if `maker`'s is. Only the tracer runs it."""
+def shown(state: IteratorPolyfill, maker: IteratorPolyfill) -> Any:
+    """Return the iterator that the program sees for `state`, which is real only if `maker`'s is. It has a model."""
     raise NotImplementedError
 
 
@@ -61,9 +61,9 @@ def _is_count(number: Any, least: int = 0) -> bool:
 # Builtins
 
 
-class Enumerate(StandIn):
+class Enumerate(IteratorPolyfill):
     __slots__ = ("count", "source")
-    stands_for = enumerate
+    real_type = enumerate
 
     def __init__(self, iterable: Any, start: int = 0) -> None:
         self.count, self.source = operator.index(start), loop_over(iterable)
@@ -77,9 +77,9 @@ class Enumerate(StandIn):
         return count, item
 
 
-class Zip(StandIn):
+class Zip(IteratorPolyfill):
     __slots__ = ("sources", "strict")
-    stands_for = zip
+    real_type = zip
 
     def __init__(self, *iterables: Any, strict: bool = False) -> None:
         self.strict, self.sources = bool(strict), [loop_over(iterable) for iterable in iterables]
@@ -103,9 +103,9 @@ class Zip(StandIn):
                 raise ValueError(f"zip() argument {position + 1} is {how} than {others}")
 
 
-class StarMap(Calling):
+class StarMap(CallingPolyfill):
     __slots__ = ()
-    stands_for: ClassVar[type] = itertools.starmap
+    real_type: ClassVar[type] = itertools.starmap
 
     def step(self) -> Any:
         row = step(self.source)
@@ -114,15 +114,15 @@ class StarMap(Calling):
 
 class Map(StarMap):
     __slots__ = ()
-    stands_for = map
+    real_type = map
 
     def __init__(self, function: Any, first: Any, /, *others: Any) -> None:
         self.function, self.source = function, loop_over(zip(first, *others))
 
 
-class Filter(Calling):
+class Filter(CallingPolyfill):
     __slots__ = ()
-    stands_for: ClassVar[type] = filter
+    real_type: ClassVar[type] = filter
     wanted = True
 
     def step(self) -> Any:
@@ -132,11 +132,11 @@ class Filter(Calling):
         return item
 
 
-class Reversed(StandIn):
+class Reversed(IteratorPolyfill):
     """Steps back through any sequence, by its `__getitem__`."""
 
     __slots__ = ("left", "sequence")
-    stands_for: ClassVar[type] = reversed
+    real_type: ClassVar[type] = reversed
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.left = sequence, len(sequence)
@@ -155,9 +155,9 @@ class Reversed(StandIn):
         return EXHAUSTED
 
 
-class ReversedList(StandIn):
+class ReversedList(IteratorPolyfill):
     __slots__ = ("left", "sequence")
-    stands_for = type(reversed([0]))
+    real_type = type(reversed([0]))
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.left = sequence, list.__len__(sequence)
@@ -170,11 +170,11 @@ class ReversedList(StandIn):
         return list.__getitem__(self.sequence, self.left)
 
 
-class ByPosition(StandIn):
+class ByPosition(IteratorPolyfill):
     """Iterates over what has `__getitem__` and no `__iter__`."""
 
     __slots__ = ("position", "sequence")
-    stands_for = type(iter(type("Sample", (), {"__getitem__": abs})()))
+    real_type = type(iter(type("Sample", (), {"__getitem__": abs})()))
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.position = sequence, 0
@@ -191,11 +191,11 @@ class ByPosition(StandIn):
         return item
 
 
-class Until(StandIn):
-    """Is `iter(function, sentinel)`."""
+class Until(IteratorPolyfill):
+    """The result of `iter(function, sentinel)`."""
 
     __slots__ = ("function", "sentinel")
-    stands_for = type(iter(int, 0))
+    real_type = type(iter(int, 0))
 
     def __init__(self, function: Any, sentinel: Any, /) -> None:
         _require(callable(function))
@@ -217,9 +217,9 @@ class Until(StandIn):
 # itertools
 
 
-class ChainFrom(StandIn):
+class ChainFrom(IteratorPolyfill):
     __slots__ = ("active", "source")
-    stands_for = itertools.chain
+    real_type = itertools.chain
 
     def __init__(self, cls: type, iterables: Any, /) -> None:
         _require(cls is itertools.chain)
@@ -229,7 +229,7 @@ class ChainFrom(StandIn):
     def step(self) -> Any:
         while self.source is not None:
             if self.active is None:
-                source, self.source = self.source, None  # which an error leaves so
+                source, self.source = self.source, None  # and so it stays if the step raises
                 if (iterable := step(source)) is EXHAUSTED:
                     break
                 self.active, self.source = loop_over(iterable), source
@@ -247,9 +247,9 @@ class Chain(ChainFrom):
         self.source, self.active = iter(tuple([unwrapped(each) for each in iterables])), None
 
 
-class Count(StandIn):
+class Count(IteratorPolyfill):
     __slots__ = ("count", "stride")
-    stands_for = itertools.count
+    real_type = itertools.count
 
     def __init__(self, start: Any = 0, step: Any = 1) -> None:
         _require(type(start) in (int, float) and type(step) in (int, float))
@@ -261,21 +261,21 @@ class Count(StandIn):
         return count
 
 
-class Repeat(StandIn):
-    __slots__ = ("item", "turns")
-    stands_for = itertools.repeat
+class Repeat(IteratorPolyfill):
+    __slots__ = ("item", "remaining")
+    real_type = itertools.repeat
 
     def __init__(self, object: Any, times: Any = MISSING) -> None:
         _require(times is MISSING or _is_count(times, -sys.maxsize))
-        self.item, self.turns = object, None if times is MISSING else iter(range(times))
+        self.item, self.remaining = object, None if times is MISSING else iter(range(times))
 
     def step(self) -> Any:
-        return EXHAUSTED if self.turns is not None and step(self.turns) is EXHAUSTED else self.item
+        return EXHAUSTED if self.remaining is not None and step(self.remaining) is EXHAUSTED else self.item
 
 
-class Cycle(StandIn):
+class Cycle(IteratorPolyfill):
     __slots__ = ("position", "seen", "source")
-    stands_for = itertools.cycle
+    real_type = itertools.cycle
 
     def __init__(self, iterable: Any, /) -> None:
         self.source: Any = loop_over(iterable)
@@ -294,9 +294,9 @@ class Cycle(StandIn):
         return self.seen[self.position]
 
 
-class Slice(StandIn):
+class Slice(IteratorPolyfill):
     __slots__ = ("position", "source", "stop", "stride", "wanted")
-    stands_for = itertools.islice
+    real_type = itertools.islice
 
     def __init__(self, iterable: Any, /, *bounds: Any) -> None:
         cut = slice(*bounds)
@@ -330,9 +330,9 @@ class Slice(StandIn):
         return item
 
 
-class Accumulate(Calling):
+class Accumulate(CallingPolyfill):
     __slots__ = ("initial", "total")
-    stands_for = itertools.accumulate
+    real_type = itertools.accumulate
 
     def __init__(self, iterable: Any, func: Any = None, *, initial: Any = None) -> None:
         self.source, self.function = loop_over(iterable), operator.add if func is None else func
@@ -349,9 +349,9 @@ class Accumulate(Calling):
         return self.total
 
 
-class Pairwise(StandIn):
+class Pairwise(IteratorPolyfill):
     __slots__ = ("previous", "source")
-    stands_for = itertools.pairwise
+    real_type = itertools.pairwise
 
     def __init__(self, iterable: Any, /) -> None:
         self.source: Any = loop_over(iterable)
@@ -359,7 +359,7 @@ class Pairwise(StandIn):
 
     def step(self) -> Any:
         source, previous = self.source, self.previous
-        self.source = self.previous = None  # which an error leaves so
+        self.source = self.previous = None  # and so it stays if the step raises
         if source is None or (previous is MISSING and (previous := step(source)) is EXHAUSTED):
             return EXHAUSTED
         if (item := step(source)) is EXHAUSTED:
@@ -368,16 +368,16 @@ class Pairwise(StandIn):
         return previous, item
 
 
-class ZipLongest(StandIn):
+class ZipLongest(IteratorPolyfill):
     __slots__ = ("active", "filler", "sources")
-    stands_for = itertools.zip_longest
+    real_type = itertools.zip_longest
 
     def __init__(self, *iterables: Any, fillvalue: Any = None) -> None:
         self.sources: list[Any] = [loop_over(iterable) for iterable in iterables]
         self.active, self.filler = len(iterables), fillvalue
 
     def step(self) -> Any:
-        active, self.active = self.active, 0  # which an error leaves so
+        active, self.active = self.active, 0  # and so it stays if the step raises
         row = []
         for position, source in enumerate(self.sources if active else ()):
             item = self.filler if source is None else step(source)
@@ -390,9 +390,9 @@ class ZipLongest(StandIn):
         return tuple(row) if active else EXHAUSTED
 
 
-class Compress(StandIn):
+class Compress(IteratorPolyfill):
     __slots__ = ("rows",)
-    stands_for = itertools.compress
+    real_type = itertools.compress
 
     def __init__(self, data: Any, selectors: Any) -> None:
         self.rows = loop_over(zip(data, selectors))
@@ -406,13 +406,13 @@ class Compress(StandIn):
 
 class FilterFalse(Filter):
     __slots__ = ()
-    stands_for = itertools.filterfalse
+    real_type = itertools.filterfalse
     wanted = False
 
 
-class TakeWhile(Calling):
+class TakeWhile(CallingPolyfill):
     __slots__ = ("has_ended",)
-    stands_for = itertools.takewhile
+    real_type = itertools.takewhile
 
     def __init__(self, function: Any, iterable: Any, /) -> None:
         self.function, self.source, self.has_ended = function, loop_over(iterable), False
@@ -424,9 +424,9 @@ class TakeWhile(Calling):
         return EXHAUSTED if self.has_ended else item
 
 
-class DropWhile(Calling):
+class DropWhile(CallingPolyfill):
     __slots__ = ("dropping",)
-    stands_for = itertools.dropwhile
+    real_type = itertools.dropwhile
 
     def __init__(self, function: Any, iterable: Any, /) -> None:
         self.function, self.source, self.dropping = function, loop_over(iterable), True
@@ -439,9 +439,9 @@ class DropWhile(Calling):
         return item
 
 
-class Batched(StandIn):
+class Batched(IteratorPolyfill):
     __slots__ = ("size", "source")
-    stands_for = getattr(itertools, "batched", StandIn)  # since Python 3.12
+    real_type = getattr(itertools, "batched", IteratorPolyfill)  # since Python 3.12
 
     def __init__(self, iterable: Any, n: int) -> None:
         _require(_is_count(n, 1))
@@ -449,7 +449,7 @@ class Batched(StandIn):
         self.size = n
 
     def step(self) -> Any:
-        source, self.source = self.source, None  # which an error leaves so
+        source, self.source = self.source, None  # and so it stays if the step raises
         batch = () if source is None else tuple(itertools.islice(source, self.size))
         if not batch:
             return EXHAUSTED
@@ -457,11 +457,11 @@ class Batched(StandIn):
         return batch
 
 
-class GroupBy(Calling):
-    """Its steps make iterators for the program to see, so it never outlives a segment."""
+class GroupBy(CallingPolyfill):
+    """The polyfill of `groupby`. Its steps make iterators for the program to see, so it never outlives a segment."""
 
     __slots__ = ("group", "item", "label", "wanted")
-    stands_for = itertools.groupby
+    real_type = itertools.groupby
 
     def __init__(self, iterable: Any, key: Any = None) -> None:
         self.source, self.function = loop_over(iterable), key
@@ -486,9 +486,9 @@ class GroupBy(Calling):
         return self.label, shown(self.group, self)
 
 
-class Group(Calling):
+class Group(CallingPolyfill):
     __slots__ = ()
-    stands_for = type(next(itertools.groupby([0]))[1])
+    real_type = type(next(itertools.groupby([0]))[1])
 
     def step(self) -> Any:
         groups: Any = self.source
@@ -498,11 +498,11 @@ class Group(Calling):
         return item
 
 
-class Tee(StandIn):
-    """One branch. `seen` is what all the branches have drawn from their source."""
+class Tee(IteratorPolyfill):
+    """One branch of a `tee`. `seen` is what all the branches have drawn from their source."""
 
     __slots__ = ("position", "seen", "source")
-    stands_for: ClassVar[type] = type(itertools.tee(())[0])
+    real_type: ClassVar[type] = type(itertools.tee(())[0])
 
     def __init__(self, source: Iterator[Any], seen: list[Any]) -> None:
         self.source, self.seen, self.position = source, seen, 0

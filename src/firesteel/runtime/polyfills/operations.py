@@ -1,8 +1,8 @@
-"""What bytecode does beyond `operator` and the builtins, as plain Python.
+"""Polyfills of the opcodes that `operator` and the builtins do not cover.
 
-Each is written once and used twice: the tracer inlines it, and at a graph break CPython runs it.
-So these keep CPython's order of effects and its messages, and none uses the syntax that it
-implements. The tracer models the few in the first section itself.
+Each is written once and used twice: the tracer inlines it, and at a graph break CPython runs it. So these keep
+CPython's order of effects and its messages, and none uses the syntax that it implements. The primitives have models
+instead.
 """
 
 from __future__ import annotations
@@ -36,12 +36,12 @@ def step(iterator: Iterator[Any]) -> Any:
 
 
 def loop_over(iterable: Any) -> Iterator[Any]:
-    """`iter`, for a holder that only ever steps the result and never shows it to the program."""
+    """Like `iter`, for a holder that only ever steps the result and never shows it to the program."""
     return unwrapped(iter(iterable))
 
 
 def unwrapped(iterator: Iterator[Any]) -> Iterator[Any]:
-    """The same iterator. For a lazy one that was made while tracing, the tracer gives its stand-in instead."""
+    """Return the iterator. For a virtual lazy iterator, the model returns its polyfill instead."""
     return iterator
 
 
@@ -58,7 +58,7 @@ def pass_on(error: BaseException) -> NoReturn:
 
 
 def special_method(owner: object, name: str) -> Any:
-    """A method as the interpreter finds it: on the type alone, then bound. MISSING if there is none."""
+    """Look a method up as CPython does: on the type alone, then bound. Return MISSING if there is none."""
     for base in type(owner).__mro__:
         if name in base.__dict__:
             found = base.__dict__[name]
@@ -84,7 +84,7 @@ def make_function(code: CodeType, globals: dict[str, Any], attributes: Mapping[s
 
 
 def type_name(kind: type) -> str:
-    """The name that C code prints, which for a type written in C includes its module."""
+    """Return the name that C code prints, which for a type written in C includes its module."""
     if kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE) == _HEAP_TYPE or kind.__module__ == "builtins":
         return kind.__name__
     return kind.__module__ + "." + kind.__name__
@@ -106,7 +106,7 @@ def _has_iteration(value: object) -> bool:
 
 
 def invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The outermost frame of every call, so that the first segment starts as any other does."""
+    """Be the outermost frame of every call, so that the first segment starts as any other does."""
     return target(*args, **kwargs)
 
 
@@ -115,7 +115,7 @@ def holds(left: Any, right: Any, compare: Callable[[Any, Any], Any]) -> bool:
 
 
 def hash_from(number: int) -> int:
-    """What `hash` makes of the result of a `__hash__`."""
+    """Convert the result of a `__hash__` as `hash` does."""
     return int(number) if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else int.__hash__(number)
 
 
@@ -128,7 +128,7 @@ def format_converted(value: Any, spec: str, convert: Callable[[Any], str]) -> st
 
 
 def super_attribute(make_proxy: Any, kind: type, instance: Any, name: str, explicit: bool) -> Any:
-    """`super().name`, where the name `super` may have been bound to something else."""
+    """Run `super().name`, where the name `super` may have been bound to something else."""
     if explicit or make_proxy is super:
         return getattr(make_proxy(kind, instance), name)
     return getattr(make_proxy(), name)
@@ -193,7 +193,7 @@ def update_dict(items: dict[Any, Any], mapping: Any) -> None:
 
 
 def merge_keywords(keywords: dict[str, Any], mapping: Any, function: Any) -> None:
-    """The `**mapping` of a call to `function`."""
+    """Merge the `**mapping` of a call to `function`."""
     if type(mapping) is not dict:
         if not hasattr(mapping, "keys"):
             kind = type_name(type(mapping))
@@ -256,7 +256,7 @@ def _take(iterator: Iterator[Any], count: int) -> list[Any]:
 
 
 def throw(error: Any, cause: Any = MISSING) -> NoReturn:
-    """`raise error from cause`."""
+    """Run `raise error from cause`."""
     error = _exception_instance(error, "exceptions must derive from BaseException")
     if cause is None:
         error.__cause__ = None
@@ -282,7 +282,7 @@ def _is_exception_class(value: Any) -> bool:
 
 
 def throw_again(error: BaseException | None) -> NoReturn:
-    """A bare `raise`. Where no traced frame handles an exception, a caller still may."""
+    """Run a bare `raise`. Where no traced frame handles an exception, a caller still may."""
     if error is None:
         error = sys.exception()
     raise_error(RuntimeError("No active exception to reraise") if error is None else error)
@@ -302,7 +302,7 @@ def exception_matches(error: BaseException, expected: Any) -> bool:
 
 
 def enter_context(manager: Any) -> tuple[Any, Any]:
-    """Give the bound `__exit__` and the result of `__enter__`."""
+    """Return the bound `__exit__` and the result of `__enter__`."""
     enter = context_method(manager, "__enter__")
     return context_method(manager, "__exit__"), enter()
 
@@ -323,7 +323,7 @@ def exit_context(exit: Callable[..., Any], error: BaseException) -> Any:
     return exit(type(error), error, error.__traceback__)
 
 
-# `yield from`. Each gives a value, and whether that is the delegate's result rather than one to yield.
+# `yield from`. Each returns a value, and whether that is the delegate's result rather than one to yield.
 
 
 def send_to(delegate: Any, value: Any) -> tuple[Any, bool]:
@@ -345,7 +345,7 @@ def throw_to(delegate: Any, error: BaseException) -> tuple[Any, bool]:
     pass_on(error)
 
 
-# `match`. The last two give a tuple of the matched parts, or None.
+# `match`. The last two return a tuple of the matched parts, or None.
 
 
 def is_sequence(subject: Any) -> bool:
@@ -392,7 +392,7 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
 
 
 def _positional_patterns(kind: type, count: int) -> tuple[Any, ...]:
-    """The attribute that each positional pattern matches. MISSING is the subject itself, as in `int(n)`."""
+    """Return the attribute that each positional pattern matches. MISSING is the subject itself, as in `int(n)`."""
     if count == 0:
         return ()
     names = getattr(kind, "__match_args__", MISSING)

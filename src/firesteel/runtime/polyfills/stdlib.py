@@ -1,4 +1,4 @@
-"""What segments call to read and to replay effects of the standard library."""
+"""Helpers that guards and segments call, to read state of the standard library and to replay effects on it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from firesteel.support.quiet import may_be_error
 
 
 def is_only_thread() -> bool:
-    """Ours do not count, such as the one that shows progress while a segment is traced or loaded.
+    """Whether the program has no other thread. Ours do not count, such as the one that shows progress.
 
     A thread that C code has started, as some web servers' are, counts from the time that `threading` knows of it.
     """
@@ -53,7 +53,7 @@ def advanced(iterator: Iterator[Any], steps: int) -> Iterator[Any]:
 
 
 def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
-    """A sequence and a position in it that give what a built-in iterator has left, and the container behind it.
+    """Return a sequence and a position that yield what a built-in iterator has left, and its container.
 
     An iterator over a dict or a set can only list all that it has left, so the answer is None past `most_listed`.
     """
@@ -66,10 +66,10 @@ def state_of(iterator: Any, most_listed: int) -> tuple[Any, int, Any] | None:
 
 # The order of sets
 
-Program = tuple[tuple[int, ...], ...]  # each step is the register of a function, then those of its arguments
+SetProgram = tuple[tuple[int, ...], ...]  # each step is the register of a function, then those of its arguments
 
 
-def replay(program: Program, result: int, *inputs: Any) -> Any:
+def replay(program: SetProgram, result: int, *inputs: Any) -> Any:
     """Run the operations that made a set. The registers are the inputs, followed by the result of each step."""
     registers = list(inputs)
     for function, *operands in program:
