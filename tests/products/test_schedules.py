@@ -17,16 +17,16 @@ from firesteel.loops.ir import analysis
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.host_code import CpuHost
-from firesteel.targets.cpu.kernels import Kernels
+from firesteel.targets.cpu.kernel_set import KernelSet
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES | {"avx512bf16"})
 
 
 def assembly(function, inputs, target):
-    kernels = Kernels(target, Options())
-    CpuHost(lowered(function, inputs, target=target)[0], kernels).write()
+    kernels = KernelSet(target, Options())
+    for step in lowered(function, inputs, target=target)[0].steps:
+        kernels.emit(step)
     return codegen.assembly(kernels.module)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from firesteel.runtime.cpu import arenas
-from firesteel.runtime.cpu.binding import Native
+from firesteel.runtime.cpu.binding import NativeCode
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.generated import execute
 from firesteel.support.interrupts import when_freed
@@ -25,7 +25,7 @@ class Artifact:
     constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
     parts: Mapping[str, Artifact] = field(default_factory=dict)  # each is bound to its own `run`
     live: Mapping[str, object] = field(default_factory=dict)  # objects of this process: not portable
-    native: Native | None = None  # machine code, and the names that the source calls it by
+    native: NativeCode | None = None  # machine code, and the names that the source calls it by
 
     def load(self) -> Run:
         parts = {name: part.load() for name, part in self.parts.items()}

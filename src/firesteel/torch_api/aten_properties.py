@@ -87,8 +87,21 @@ ALL_FLOAT_TYPES = _names("""
 
 # CUDA
 
+FUSED_ATTENTION = _names("""
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward""")
+# A vendor's library has kernels of these that no decomposition would beat.
+VENDOR_TUNED = FUSED_ATTENTION | _names("convolution convolution_backward cudnn_batch_norm cudnn_batch_norm_backward")
+# The integers that these return beside their tensors are sizes, so they do not wait for the device.
+RETURNS_SIZES = _names("""
+    _cudnn_attention_forward _efficient_attention_forward _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_flash_attention _scaled_dot_product_fused_attention_overrideable""")
+# Unless they are being captured, these dereference `philox_seed` and `philox_offset` on the host.
+READS_SEED_ON_HOST = _names("_efficient_attention_backward _scaled_dot_product_efficient_attention_backward")
 # These never synchronize with the host, so a CUDA graph can capture them.
-CUDA_CAPTURABLE = _names("""
+CUDA_CAPTURABLE = FUSED_ATTENTION | _names("""
     mm addmm bmm baddbmm mv addmv dot _int_mm _scaled_mm convolution convolution_backward
     _to_copy _unsafe_view cat clone complex constant_pad_nd copy flip polar repeat roll stack tril triu
     arange empty empty_like empty_strided eye fill full full_like ones ones_like zeros zeros_like

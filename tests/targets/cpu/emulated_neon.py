@@ -15,9 +15,7 @@ import torch
 
 from firesteel.guards import native as guard_loop
 from firesteel.llvm import linker, machine
-from firesteel.runtime.cpu import binding
-from firesteel.runtime.ops import host_support
-from firesteel.targets.cpu.executor import launch_table, team
+from firesteel.runtime.cpu import abi, arenas, binding
 
 NEON = machine.GENERIC["neon"]
 PAGE = 4096
@@ -26,7 +24,7 @@ guest = Path(folder.name, "guest")
 blocks = weakref.WeakValueDictionary()
 
 
-class KnownBlock(host_support.Block):
+class KnownArena(arenas.Block):
     def __init__(self, size):
         super().__init__(size)
         blocks[self.address] = self
@@ -34,18 +32,18 @@ class KnownBlock(host_support.Block):
 
 def pytest_configure():
     source = Path(__file__).with_name("neon_guest.c")
-    subprocess.run(["aarch64-linux-gnu-gcc", "-O1", "-pthread", source, "-o", guest], check=True)
+    subprocess.run(["aarch64-linux-gnu-gcc", "-O1", "-pthread", "-rdynamic", source, "-o", guest], check=True)
     guards = guard_loop.guard_loop(machine.host())  # they read this process's objects, so they cannot be emulated
     guard_loop.guard_loop = lambda target: guards
     machine.host = lambda: NEON
-    host_support.Block = KnownBlock
-    binding.Native.load = load
+    arenas.Block = KnownArena
+    binding.NativeCode.load = load
 
 
-def load(self, natively=binding.Native.load):
+def load(self, natively=binding.NativeCode.load):
     if linker.JUMPS[linker.AARCH64] not in self.image.code:
         return natively(self)
-    runs = {name: functools.partial(call, self.image, table) for name, table in self.plans.items()}
+    runs = {name: functools.partial(call, self.image, run.table) for name, run in self.runs.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}
 
 
@@ -62,29 +60,24 @@ def call(image, table, *arguments):
         return regions[address][0]
 
     start, code_end = append(image.code, PAGE), append(b"", PAGE)
-    needed = (name for name in image.imports if not name.startswith("Py") and name not in binding.OPTIONAL)
+    torchs = binding.ALLOCATION | binding.INSPECTION
+    needed = (name for name in image.imports if not name.startswith("Py") and name not in torchs)
     fixups += [(start + image.imports[name], append(name.encode() + b"\0")) for name in needed]
-    header = dict.fromkeys(binding.Header._fields, 0) | {"kernels": start}
-    table_at = append(struct.pack(f"{len(header)}q", *header.values()) + table)
-    fixups.append((table_at + 8 * list(header).index("kernels"), 0))
-    counts = launch_table.Counts(*struct.unpack_from(f"{len(launch_table.Counts._fields)}q", table))
-    progress = (
-        ctypes.c_int64.from_address(arguments[counts.progress - launch_table.THREADS]) if counts.progress else None
-    )
+    context = append(struct.pack("6q", *abi.RunContext(start, max_threads=arguments[0], spins=abi.BRIEF_SPINS)))
+    fixups.append((context, 0))
+    head = abi.TableHead(*struct.unpack_from(f"{len(abi.TableHead._fields)}q", table))
     slots = append(struct.pack("q", 1) + bytes(8 * len(arguments)))
-    for slot, argument in enumerate(arguments, launch_table.THREADS):
+    for slot, argument in enumerate(arguments, abi.THREADS_SLOT):
         if isinstance(argument, torch.Tensor):
             storage = argument.untyped_storage()
             argument = copy_of(storage.data_ptr(), storage.nbytes()) + argument.storage_offset() * argument.itemsize
             fixups.append((slots + 8 * slot, 0))
-        elif type(argument) is int and argument in blocks:
-            argument = copy_of(argument, blocks[argument].size)
+        elif slot == head.progress_slot or (type(argument) is int and argument in blocks):
+            argument = copy_of(argument, 8 if slot == head.progress_slot else blocks[argument].size)
             fixups.append((slots + 8 * slot, 0))
         struct.pack_into("d" if isinstance(argument, float) else "q", file, slots + 8 * slot, argument)
-    shared = append(bytes(4 * team.WORDS))
-    struct.pack_into("i", file, shared + 4 * team.PROGRESS, progress.value if counts.is_undo else 0)
     fixups_at = append(b"".join(struct.pack("2q", *fixup) for fixup in fixups))
-    job = code_end, start + image.exports["steps"], table_at, slots, shared, arguments[0], fixups_at, len(fixups)
+    job = 0, code_end, start + image.exports[abi.ENTRY], context, append(table), slots, fixups_at, len(fixups)
     struct.pack_into("8q", file, 0, *job)
 
     with tempfile.NamedTemporaryFile(dir=folder.name) as exchange:
@@ -94,6 +87,4 @@ def call(image, table, *arguments):
     for address, (start, size) in regions.items():
         if after[start : start + size] != file[start : start + size]:
             ctypes.memmove(address, after[start : start + size], size)
-    if counts.progress and not counts.is_undo:
-        progress.value += struct.unpack_from("2q", after, shared + 4 * team.END)[1]
-    return bool(after[shared + 4 * team.FAILED])
+    return struct.unpack_from("q", after)[0] == abi.RunStatus.CHECK_FAILED

@@ -17,7 +17,8 @@ from firesteel.errors import CompilerError, OptionError
 from firesteel.llvm import codegen, machine
 from firesteel.loops import ir
 from firesteel.options import Options
-from firesteel.platform.loader import Image, Library, find_function
+from firesteel.platform import current_platform
+from firesteel.platform.loader import Image, Library
 from firesteel.runtime.cpu import arenas, binding
 from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program
@@ -32,7 +33,7 @@ def layers(x, count):
 def test_code_follows_distinct_kernels_and_not_depth():
     x = torch.randn(40, 50)
     shallow, deep = (compile_program(lowered(lambda x: layers(x, count), x), Options()) for count in (3, 12))
-    assert len(deep.native.plans) == 1
+    assert len(deep.native.runs) == 1
     assert deep.native.image == shallow.native.image
     torch.testing.assert_close(deep.load()(x), (layers(x, 12),))
 
@@ -45,7 +46,7 @@ def test_object_code_is_reused_in_a_process_and_from_the_disk():
 
     codegen.forget_object_code()
     assert compiled_functions(lambda x: layers(x, 1)) > 5
-    assert compiled_functions(lambda x: layers(x, 1).cumsum(0)) in (1, 2)  # not the driver, nor the mean
+    assert compiled_functions(lambda x: layers(x, 1).cumsum(0)) in (1, 2)  # not the executor, nor the mean
     codegen.forget_object_code()
     assert compiled_functions(lambda x: layers(x, 1)) == 0
 
@@ -143,7 +144,8 @@ def test_bad_arguments_raise():
 
 
 def test_without_torchs_c_interface_or_openmp(monkeypatch):
-    monkeypatch.setattr(binding, "find_function", lambda name: 0 if name in binding.OPTIONAL else find_function(name))
+    missing, find = binding.optional_imports(), current_platform().find_function
+    monkeypatch.setattr(current_platform(), "find_function", lambda name: 0 if name in missing else find(name))
     x = torch.randn(500_000)
     assert torch.equal(*load(pointwise_program(["neg"], torch.float32))(len(x), x), -x)
 
@@ -166,7 +168,7 @@ def test_another_process_loads_an_artifact_with_no_compiler():
     script = f"""
 import os, signal, sys, torch
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.cpu.binding import Image, Native
+from firesteel.runtime.cpu.binding import EncodedRun, Image, NativeCode
 run = Artifact({artifact.source!r}, native={artifact.native!r}).load()
 x = torch.arange(600_000.0).view(600, 1000) / 1e5
 assert torch.allclose(run(x)[0], (x - x.mean(0)).softmax(1))
@@ -194,7 +196,12 @@ def test_code_calls_only_what_every_host_has(target):
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
     others = {name for name in code.image.imports if not name.startswith("Py")}
-    assert others <= library | binding.OPTIONAL | {"syscall", "clock_gettime", "madvise", "pthread_setspecific"}
+    assert others <= library | binding.optional_imports() | {
+        "syscall",
+        "clock_gettime",
+        "madvise",
+        "pthread_setspecific",
+    }
 
 
 def test_a_missing_function_is_an_error_and_not_a_crash():

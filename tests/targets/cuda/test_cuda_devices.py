@@ -20,7 +20,7 @@ from firesteel.compare.tape import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.runtime.cuda import graphs, launch
-from firesteel.runtime.cuda.blocks import Form, Order, choose
+from firesteel.runtime.cuda.launch import KernelForm, StoreOrder, choose_config
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
@@ -59,9 +59,9 @@ def test_products_and_the_cpus_share_of_a_mixed_graph_stay_in_aten():
             make_fx(mixed, tracing_mode="fake")(*inputs), Options(mode="reduce-overhead"), GPU
         ).source
     host = source.partition("def run(")[2]
-    assert all(name in host for name in ("_aten_exp(", "_aten_mm(", "_aten__to_copy(", "with on_device("))
+    assert all(name in host for name in ("_aten_exp(", "_aten_mm(", "_aten__to_copy(", "with _on_device("))
     assert host.count("launch_kernel") == 1 and "libdevice.sin" in source and "libdevice.exp" not in source
-    assert "Replayed" not in source and "uses a tensor on cpu" in texts[0]
+    assert "CudaGraphRunner" not in source and "uses a tensor on cpu" in texts[0]
 
 
 def source_on_a_gpu(function, *sizes, dtype=torch.float32):
@@ -76,7 +76,7 @@ def source_on_a_gpu(function, *sizes, dtype=torch.float32):
 def test_each_of_the_gpus_attentions_can_be_recorded(kind, more):
     attend = getattr(aten, f"_scaled_dot_product_{kind}_attention")
     with_seeds = lambda x: [each for each in attend(x * 2, x, x, *more) if torch.is_tensor(each)]  # as in training
-    assert "Replayed" in source_on_a_gpu(with_seeds, 2, 4, 16, 32, dtype=torch.float16)
+    assert "CudaGraphRunner" in source_on_a_gpu(with_seeds, 2, 4, 16, 32, dtype=torch.float16)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
@@ -87,7 +87,7 @@ def test_efficient_attentions_backward_has_its_seeds_placed(dropout):
         return aten._scaled_dot_product_efficient_attention_backward(x, x, x, x, None, *forward, dropout, wanted)[:3]
 
     before, _, call = source_on_a_gpu(gradients, 2, 4, 16, 32).rpartition("attention_backward(")
-    assert re.findall(r"(\w+) = placed_seed\(\1\)", before) == (call.split(", ")[7:9] if dropout else [])
+    assert re.findall(r"(\w+) = _placed_seed\(\1\)", before) == (call.split(", ")[7:9] if dropout else [])
 
 
 @pytest.mark.parametrize("is_capturing", [False, True])
@@ -133,7 +133,7 @@ def test_a_number_on_the_cpu_joins_a_kernel_unless_that_would_round_it(use, is_m
     graph.output((graph.call_function(use, (given, graph.call_function(torch.full, ([], 2.5)))),))
     with captured("output_code") as texts:
         backend.compile_graph(torch.fx.GraphModule({}, graph), [x], Options(mode="reduce-overhead", verify="never"))
-    assert ("Replayed" in texts[0]) == ("_aten_" not in texts[0]) == is_moved
+    assert ("CudaGraphRunner" in texts[0]) == ("_aten_" not in texts[0]) == is_moved
 
 
 def test_triton_is_never_given_a_negative_dividend():
@@ -243,12 +243,14 @@ def test_no_other_capture_or_collection_can_start_during_a_capture(monkeypatch):
 def test_a_call_with_an_input_on_another_device_is_not_recorded(monkeypatch):
     monkeypatch.setattr(graphs, "current_stream", lambda device: 0)
     monkeypatch.setattr(graphs, "capture", mock.Mock(side_effect=AssertionError))
-    run = graphs.Replayed(lambda x, seed: (x + 1,), CPU, ())
+    run = graphs.CudaGraphRunner(lambda x, seed: (x + 1,), CPU, ())
     assert [run(torch.tensor(turn), torch.empty((), device="meta"))[0] for turn in range(3)] == [1, 2, 3]
 
 
 def test_changing_sizes_compile_few_variants():
     sizes = [int(1.3**power) for power in range(70)]
-    for along_rows in (False, True):
-        chosen = {choose(Form(False, along_rows, Order.FREE), x, r, False, True) for x in sizes for r in sizes}
-        assert len(chosen) <= 8 and all(each.across * each.shares <= 4096 for each in chosen)
+    for is_inner in (False, True):
+        chosen = {
+            choose_config(KernelForm(False, is_inner, StoreOrder.FREE), x, r, False, True) for x in sizes for r in sizes
+        }
+        assert len(chosen) <= 8 and all(each.x_block * each.splits <= 4096 for each in chosen)

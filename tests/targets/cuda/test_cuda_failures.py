@@ -8,7 +8,7 @@ import torch
 from triton_harness import sample, triton_target
 
 import firesteel
-from firesteel.runtime.cuda import fallback
+from firesteel.runtime.cuda import launch
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def triton(monkeypatch):
     for cls in (interpreter.InterpretedFunction, jit.JITFunction):
         monkeypatch.setattr(cls, "run", failing(cls.run))
     monkeypatch.setenv("FIRESTEEL_STRICT", "0")
-    monkeypatch.setattr(fallback, "_reported", set())
+    monkeypatch.setattr(launch, "_reported", set())
     with triton_target() as Triton.launches:
         yield Triton
 

@@ -108,7 +108,7 @@ def test_integer_division_at_its_edges(dtype, launches):
     check(launches, divisions, a[:, None], b, tolerance=0)
 
 
-def test_few_long_passes_are_shared_between_programs(launches):
+def test_few_long_reductions_are_split_between_programs(launches):
     assert check(launches, lambda x: x.sum(), sample(70_001), tolerance=1e-3) == ["pass0", "last"]
     assert check(launches, lambda x: x.sin().softmax(1), sample(2, 20_001)) == ["pass0", "pass1", "pass2"]
     assert all(each["programs"] > 2 for each in launches if "pass" in each["name"])
@@ -135,7 +135,7 @@ def test_integers_that_triton_specialises(launches):
 
 @slow
 def test_wide_indices(launches, monkeypatch):
-    monkeypatch.setattr(launch, "NARROW_REACH", 0)
+    monkeypatch.setattr(launch, "INT32_BOUND", 0)
     for name in ("pointwise", "long softmax", "embedding", "scatter add"):
         check(launches, *QUICK[name])
     assert all(each["arguments"][-1] == {"type": "int64"} for each in launches)

@@ -49,7 +49,7 @@ def triton_target():
     """Send every graph to the CUDA target, and give a list of the launches."""
     from triton.language.extra import libdevice
 
-    from firesteel.targets.cuda import operations
+    from firesteel.targets.cuda import expressions
 
     launches, real_launch = [], launch.launch
 
@@ -64,7 +64,7 @@ def triton_target():
         if not ON_GPU:
             patches.enter_context(mock.patch.object(cuda, "device_for", lambda devices: DEVICE))
             patches.enter_context(mock.patch.object(backend, "_target", backend._accelerator_target))
-            texts = (text for text in operations.FOR_DOUBLES.values() if text.startswith("libdevice."))
+            texts = (text for text in expressions.FOR_DOUBLES.values() if text.startswith("libdevice."))
             for name in (text.removeprefix("libdevice.").partition("(")[0] for text in texts):
                 patches.enter_context(mock.patch.object(libdevice, name, libdevice_function(name)))
         firesteel.reset()

@@ -1,6 +1,7 @@
-"""Binds runs of CPU kernels to Python functions.
+"""Loads a program's machine code, and binds each run of kernels to a Python function.
 
-The native entry has CPython's own calling convention, so a call costs what a builtin's does.
+The native half is `targets/cpu/executor/cpython_entry.py`. It has CPython's own calling convention, so a call costs
+what a builtin's does. The records here are what the two halves share.
 """
 
 from __future__ import annotations
@@ -8,103 +9,114 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import struct
-import sys
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image, Library, builtin, find_function
-from firesteel.runtime.cpu import operands, timing
+from firesteel.runtime.cpu import abi, operands, timing
 from firesteel.torch_api import native as torch_native
 
-OPENMP = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
-OPTIONAL = OPENMP | ALLOCATION | INSPECTION
-PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # at a barrier, before sleeping; one takes 20 to 40 ns
+UNLIMITED_THREADS = 2**31 - 1
 
 
-class Header(NamedTuple):
-    """The int64 words that the loader puts before a plan."""
+class BindingHead(NamedTuple):
+    """What the native entry needs to know of this process."""
 
-    kernels: int  # the address of their image
-    most_threads: int
-    cores: int
-    spins: int
-    handle_offset: int
-    tensor_type: int  # of the types whose handle may be read directly; 0 if none may
+    handle_offset: int  # of the `at::Tensor` in a Python tensor
+    tensor_type: int  # the types whose handle may be read directly; 0 if none may
     parameter_type: int
     timers: int  # the address of `timing.timers`
-    pool_key: int  # see openmp.py
-    clock: int = 0  # where to write the time at which each step starts, if anywhere
-
-    def pack(self) -> bytes:
-        return struct.pack(f"{len(self)}q", *self)
 
 
-class State(NamedTuple):
-    """What the driver has of its own in each call."""
+class SignatureHead(NamedTuple):
+    """The start of a signature. A row with the run's total work follows, and then an `Expected` row for each tensor."""
 
-    table: bytes  # a header, and a plan
-    timed: object  # takes its place while kernels are being timed
+    first_float: int  # among the arguments, which are integers, then floats, then tensors
+    first_tensor: int
+    max_words: int  # in a row
+    length: int  # of the whole signature, in words
+
+
+class BoundState(NamedTuple):
+    """The `self` of the native entry."""
+
+    words: bytes  # a `BindingHead`, a `RunContext`, the signature and the table
+    timed: object  # is called in its place while kernels are being timed
     hold: object
     pause: object
 
 
+class EncodedRun(NamedTuple):
+    signature: bytes  # for the binding
+    table: bytes  # for the executor
+
+
 @dataclass(frozen=True)
-class Native:
+class NativeCode:
     """The machine code of one program."""
 
-    image: Image  # its kernels, and the driver
-    plans: Mapping[str, bytes]  # the driver's table for each run, by the name that the host code calls it
-    notes: bytes  # for `timing`
+    image: Image  # its kernels, the executor and the CPython entries
+    runs: Mapping[str, EncodedRun]  # by the name that the host program calls each
+    profile_info: bytes  # for `timing`
 
-    def load(self) -> dict[str, Any]:
+    def load(self) -> dict[str, object]:
+        """Give the global names that the host program needs."""
         resources.require_room(torch.get_num_threads() * resources.THREAD_BYTES, "OpenMP's threads")
-        library = Library(self.image, OPTIONAL)
-        header = _header(library)
-        runs = {name: self._bind(name, library, header) for name in self.plans}
+        library = Library(self.image, optional_imports())
+        head, context = _binding_head(), run_context(library)
+        runs = {name: self._bind(name, library, head, context) for name in self.runs}
         return {**runs, "allocator": functools.partial(_allocator, library)}
 
-    def _bind(self, name: str, library: Library, header: Header) -> Callable[..., bool]:
-        plan, steps = self.plans[name], timing.Steps(self.notes, name)
+    def _bind(self, name: str, library: Library, head: BindingHead, context: abi.RunContext) -> Callable[..., bool]:
+        run, profile = self.runs[name], timing.RunProfile(self.profile_info, name)
 
-        def bound(header: Header, instead: object) -> Callable[..., bool]:
-            return builtin(name, library, "run", *State(header.pack() + plan, instead, operands.hold, _pause))
+        def bound(context: abi.RunContext, timed: object) -> Callable[..., bool]:
+            words = array("q", [*head, *context]).tobytes() + run.signature + run.table
+            return builtin(name, library, "run", *BoundState(words, timed, operands.hold, _pause))
 
-        def timed(*arguments: Any) -> bool:
-            with steps.clock(scalars=sys._getframe(1).f_locals) as clock:
-                return bound(header._replace(clock=clock), None)(*arguments)
+        def timed(*arguments: object) -> bool:
+            with profile.clock(arguments) as clock:
+                return bound(context._replace(clock=clock), None)(*arguments)
 
-        return bound(header, timed)
+        return bound(context, timed)
+
+
+def optional_imports() -> frozenset[str]:
+    """Give the functions that an image may import although the process lacks them. Each has a slower substitute."""
+    return current_platform().thread_pool_imports | ALLOCATION | INSPECTION
+
+
+def run_context(library: Library) -> abi.RunContext:
+    pool = current_platform().thread_pool()
+    is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
+    return abi.RunContext(
+        image=library.start,
+        max_threads=1 if pool is None else UNLIMITED_THREADS,
+        cores=current_platform().cores(),
+        spins=abi.BRIEF_SPINS if is_passive else abi.PATIENT_SPINS,
+        thread_pool=pool or 0,
+    )
+
+
+def _binding_head() -> BindingHead:
+    offset = torch_native.handle_offset() if all(map(find_function, INSPECTION)) else 0
+    types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
+    return BindingHead(offset, *types, ctypes.addressof(timing.timers))
 
 
 def _pause() -> None:
     """On entering a Python function, CPython runs signal handlers and raises what other threads have sent."""
 
 
-def _header(kernels: Library) -> Header:
-    is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    offset = torch_native.handle_offset() if all(map(find_function, INSPECTION)) else 0
-    return Header(
-        kernels=kernels.start,
-        most_threads=2**31 - 1 if all(map(find_function, OPENMP)) else 1,
-        cores=current_platform().cores(),
-        spins=BRIEF_SPINS if is_passive else PATIENT_SPINS,
-        handle_offset=offset,
-        tensor_type=id(torch.Tensor) if offset else 0,
-        parameter_type=id(torch.nn.Parameter) if offset else 0,
-        timers=ctypes.addressof(timing.timers),
-        pool_key=(current_platform().thread_pool() or 1) - 1,
-    )
-
-
-def _allocator(driver: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    """`empty_strided(sizes, strides)` for CPU tensors of one dtype."""
+def _allocator(library: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """Give `empty_strided(sizes, strides)` for CPU tensors of one dtype."""
     if dtype in torch_native.DTYPE_CODES and torch_native.handle_offset() and all(map(find_function, ALLOCATION)):
-        return builtin("empty_strided", driver, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
+        return builtin("empty_strided", library, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")

@@ -1,4 +1,4 @@
-"""Times each CPU kernel of the compiled calls in a block. Code that is already loaded needs no recompiling for it."""
+"""Times each CPU kernel of the compiled calls in a `with` block. Loaded code needs no recompiling for it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,33 @@ import ctypes
 import functools
 import itertools
 import json
+import math
+import operator
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from firesteel.platform import current_platform
 from firesteel.support.lines import Stack, UserLine
 
+# An integer expression as JSON: a number, the name of a scalar, or a key of OPERATIONS with its operands.
+Formula: TypeAlias = "int | str | tuple[str, Sequence[Formula]]"
+OPERATIONS: Mapping[str, Callable[[list[int]], int]] = {
+    "+": sum,
+    "*": math.prod,
+    "min": min,
+    "max": max,
+    "//": lambda pair: operator.floordiv(*pair),
+    "%": lambda pair: operator.mod(*pair),
+}
+
 timers = ctypes.c_int64(0)  # how many blocks are open. Each native call reads it
 _lock = threading.RLock()  # a signal's handler may call compiled code
 current_platform().register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
-_open: list[tuple[list[KernelTime], dict[tuple[Steps, int], KernelTime]]] = []
+_open: list[tuple[list[KernelTime], dict[tuple[RunProfile, int], KernelTime]]] = []
 
 
 @dataclass
@@ -36,9 +49,17 @@ class KernelTime:
     bytes: int = 0  # each element that it reads or writes, counted once
 
 
+class KernelInfo(NamedTuple):
+    name: str
+    kind: str
+    code: str
+    flops: Formula
+    bytes: Formula
+
+
 @contextmanager
 def time_kernels() -> Iterator[list[KernelTime]]:
-    """Gives a list that gains each step when it first runs, on any thread."""
+    """Give a list that gains each step when it first runs, on any thread."""
     times: list[KernelTime] = []
     with _lock:
         _open.append((times, {}))
@@ -51,42 +72,55 @@ def time_kernels() -> Iterator[list[KernelTime]]:
             timers.value = len(_open)
 
 
-class Steps:
-    """Those of one native function, as `targets/cpu/profile_info.py` describes them."""
+class RunProfile:
+    """Turns the clock readings of one run of kernels into `KernelTime`s. `targets/cpu/profile_info.py` wrote `info`."""
 
-    def __init__(self, notes: bytes, name: str) -> None:
-        self._notes, self._name = notes, name
+    def __init__(self, info: bytes, name: str) -> None:
+        self._encoded, self._name = info, name
 
     @contextmanager
-    def clock(self, scalars: Mapping[str, Any]) -> Iterator[int]:
-        """Gives the address at which the driver writes a `timespec` before each step, and one after the last."""
-        readings = (ctypes.c_int64 * 2 * (len(self._rows) + 1))()
+    def clock(self, arguments: Sequence[Any]) -> Iterator[int]:
+        """Give the address for `RunContext.clock` in a call with these arguments, and record its readings after."""
+        readings = (ctypes.c_int64 * (len(self._steps) + 1))()
         yield ctypes.addressof(readings)
-        instants = [seconds * 10**9 + nanoseconds for seconds, nanoseconds in readings]
+        scalars = {name: arguments[position] for name, position in self._info["scalars"][self._name].items()}
         with _lock:
-            for position, (row, (start, end)) in enumerate(zip(self._rows, itertools.pairwise(instants))):
-                if row is not None and start and end:
-                    description, costs = row
-                    self._add(position, description, (end - start) / 1e9, *eval(costs, {}, scalars))
+            for position, (step, (start, end)) in enumerate(zip(self._steps, itertools.pairwise(readings))):
+                if step is not None and start and end:
+                    self._record(position, *step, (end - start) / 1e9, scalars)
 
-    def _add(self, position: int, description: tuple[Any, ...], seconds: float, flops: int, size: int) -> None:
+    def _record(
+        self, position: int, kernel: KernelInfo, stacks: tuple[Stack, ...], seconds: float, scalars: Mapping[str, int]
+    ) -> None:
         for times, known in _open:
             time = known.get((self, position))
             if time is None:
-                time = known[self, position] = KernelTime(*description)
+                time = known[self, position] = KernelTime(kernel.name, kernel.kind, stacks, kernel.code)
                 times.append(time)
             time.calls += 1
             time.seconds += seconds
-            time.flops += flops
-            time.bytes += size
+            time.flops += _evaluate(kernel.flops, scalars)
+            time.bytes += _evaluate(kernel.bytes, scalars)
 
     @functools.cached_property
-    def _rows(self) -> list[tuple[tuple[Any, ...], Any] | None]:
-        notes = json.loads(zlib.decompress(self._notes))
+    def _info(self) -> Any:
+        return json.loads(zlib.decompress(self._encoded))
 
-        def row(kernel: int, numbers: list[int]) -> tuple[tuple[Any, ...], Any]:
-            name, kind, code, flops, size = notes["kernels"][kernel]
-            stacks = tuple(tuple(UserLine(*notes["lines"][line]) for line in notes["stacks"][n]) for n in numbers)
-            return (name, kind, stacks, code), compile(f"{flops}, {size}", "<firesteel costs>", "eval")
+    @functools.cached_property
+    def _steps(self) -> list[tuple[KernelInfo, tuple[Stack, ...]] | None]:
+        info = self._info
 
-        return [step and row(*step) for step in notes["plans"][self._name]]
+        def decode(kernel: int, stacks: list[int]) -> tuple[KernelInfo, tuple[Stack, ...]]:
+            lines = tuple(tuple(UserLine(*info["lines"][line]) for line in info["stacks"][each]) for each in stacks)
+            return KernelInfo(*info["kernels"][kernel]), lines
+
+        return [step and decode(*step) for step in info["steps"][self._name]]
+
+
+def _evaluate(formula: Formula, scalars: Mapping[str, int]) -> int:
+    if isinstance(formula, int):
+        return formula
+    if isinstance(formula, str):
+        return scalars[formula]
+    operation, operands = formula
+    return OPERATIONS[operation]([_evaluate(each, scalars) for each in operands])

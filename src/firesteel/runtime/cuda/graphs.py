@@ -28,7 +28,6 @@ from firesteel.torch_api.cuda import forget_cublas_workspaces
 
 MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
 MOST_WATCHED = 256  # sets of sizes that have been seen once
-ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise
 
 Result = TypeVar("Result")
 
@@ -37,7 +36,7 @@ _refused = threading.Event()  # each refusal may leak its memory, or leave torch
 
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
-    """Record the work of `function` on the GPU without doing it. Give what does it, and the function's result."""
+    """Record the work of `function` on the GPU without doing it. Give its replay, and the function's result."""
     with _one_capture, collector_paused():  # CUDA ends a capture during which a graph is freed
         if _refused.is_set():
             raise RuntimeError("an earlier capture in this process has failed")
@@ -62,11 +61,11 @@ def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Call
 
 
 def current_stream(device: torch.device) -> Hashable | None:
-    """None inside a capture of the user's own, which takes in the kernels as they are."""
+    """Identify the current stream. Give None inside the user's own capture, which records the kernels as they are."""
     return None if launch.is_capturing() else torch.cuda.current_stream(device).cuda_stream
 
 
-class _Input(NamedTuple):
+class _InputPosition(NamedTuple):
     """Stands for an input in an undo log, which must not keep it alive."""
 
     position: int
@@ -82,8 +81,8 @@ class _Recording:
 
 
 @dataclass
-class _Variant:
-    """For one stream and one value of each scalar."""
+class _CallPattern:
+    """What is known of the calls with one stream and one value of each scalar."""
 
     addresses: dict[int, int]  # of the inputs that have never moved
     owners: dict[int, weakref.ref[torch.UntypedStorage]]  # at the first call, of those that could be copied
@@ -96,12 +95,12 @@ class _Variant:
         self.recording = None
 
 
-class Replayed:
-    """The first call with some sizes runs plainly, which compiles the kernels. The second is recorded."""
+class CudaGraphRunner:
+    """Runs the first call with some sizes plainly, which compiles the kernels, and records the second."""
 
     def __init__(self, run: Run, device: torch.device, written: Sequence[int]) -> None:
         self._run, self._device, self._written = run, device, written
-        self._variants: dict[Hashable, _Variant] = {}
+        self._variants: dict[Hashable, _CallPattern] = {}
         self._recordings_left = MOST_RECORDINGS
         self._lock = threading.Lock()
 
@@ -125,7 +124,7 @@ class Replayed:
             if len(self._variants) > MOST_WATCHED:
                 self._variants = {key: each for key, each in self._variants.items() if each.recording}
             owners = {at: weakref.ref(tensors[at].untyped_storage()) for at in tensors.keys() - self._written}
-            self._variants[key] = _Variant(addresses, owners)
+            self._variants[key] = _CallPattern(addresses, owners)
             return None
         if not variant.addresses.items() <= addresses.items():
             variant.narrow(addresses)
@@ -139,26 +138,28 @@ class Replayed:
     def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
         versions = [(inputs[at], version(inputs[at])) for at in self._written]
         checks: list[tuple[torch.Tensor, Sequence[Any]]] = []
-        launch.recording.checks = checks
+        launch.deferred.checks = checks
         try:
             with torch.inference_mode(False), torch.no_grad():  # so that any later call may write the copies
                 copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
             arguments = [copies.get(at, each) for at, each in enumerate(inputs)]
             replay, outputs = capture(lambda: self._run(*arguments), self._device)
         except synchronous(RuntimeError, CompilerError) as error:  # something waits for the GPU, or memory is short
-            reason, self._recordings_left = str(error).partition("\n")[0], 0
+            self._recordings_left = 0
+            reason = str(error).partition("\n")[0]
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
             return None
         finally:
-            launch.recording.checks = None
+            launch.deferred.checks = None
             for tensor, before in versions:
                 set_version(tensor, before)
         count("cuda_graphs")
         log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {sorted(moving)}.")
         if not checks:
             return _Recording(replay, copies, outputs)
-        (flag, undo_log), stand_ins = checks[-1], {id(inputs[at]): _Input(at) for at in self._written}
-        undo_log = [[stand_ins.get(id(each), each) for each in undo] for undo in undo_log]
+        flag, undo_log = checks[-1]
+        positions = {id(inputs[at]): _InputPosition(at) for at in self._written}
+        undo_log = [[positions.get(id(each), each) for each in undo] for undo in undo_log]
         return _Recording(replay, copies, outputs, flag, undo_log)
 
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -168,15 +169,15 @@ class Replayed:
         _copy([pair for pair in zip(results, recording.outputs) if isinstance(pair[0], torch.Tensor)])
         if recording.flag is not None and recording.flag.item():
             for undo, *arguments in reversed(recording.undo_log):
-                undo(*(inputs[each.position] if isinstance(each, _Input) else each for each in arguments))
+                undo(*(inputs[each.position] if isinstance(each, _InputPosition) else each for each in arguments))
             raise KernelError()
         bump_versions(*(inputs[at] for at in self._written))
         return tuple(results)
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, whether or not they overlap, and the same alignment."""
-    skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    """Allocate a tensor with the same strides, whether or not they overlap, and the same alignment."""
+    skipped = tensor.data_ptr() % launch.ALIGNMENT // tensor.itemsize
     if not skipped:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return tensor.new_empty(skipped + len(flat_view(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)

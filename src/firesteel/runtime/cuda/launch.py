@@ -1,25 +1,92 @@
-"""Loads and launches Triton kernels, and reads their error flag."""
+"""Loads and launches Triton kernels, reads their error flag, and falls back to ATen when Triton fails.
+
+Triton compiles a kernel when it is launched, and again for new sizes and alignments. So it can fail in any call: on
+code from the disk cache, or in a backward pass, which has no Python to go back to.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 import hashlib
 import linecache
 import struct
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.runtime.cuda.blocks import Form, Order, choose
-from firesteel.runtime.cuda.fallback import LaunchError
+from firesteel.errors import CompilerError, environment_flag, report_fault
+from firesteel.report.counters import count
+from firesteel.runtime.artifact import Run
 from firesteel.runtime.ops.host_support import KernelError
 from firesteel.support.interrupts import synchronous
 
-NARROW_REACH = 2**31 - 2**21  # up to here indices are int32, with room for the lanes that overhang a loop
+INT32_BOUND = 2**31 - 2**21  # below it indices are int32, with room for the lanes that overhang a loop
+ALIGNMENT = 16  # Triton specializes a kernel on whether each pointer and integer is a multiple of it
 # As in the IR, nothing is fused into a multiply-add, and subnormal numbers are kept.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+# Block sizes. They are rules of thumb, not tuned.
+WARP = 32
+BLOCK = 2048  # elements that a program works on at once
+SMALL_POINTWISE_BLOCK, LARGE_POINTWISE_BLOCK = 256, 1024
+SHORT_ROWS = (32, 256)  # inner reductions up to these lengths take several rows in one block
+ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
+SPLITS = (256, 64, 16, 4)
+MIN_ITERATIONS_TO_SPLIT = 8
+MAX_PARTIALS = 4096  # that one program combines
+
+
+class StoreOrder(enum.IntEnum):
+    """Whether two points of a serial loop may write one address."""
+
+    FREE = 0  # never
+    RELAXED = 1  # yes, and as in eager the order is open, unless deterministic algorithms are asked for
+    STRICT = 2  # yes, and no atomic instruction merges the values, so the points go one at a time
+
+
+class KernelForm(NamedTuple):
+    is_persistent: bool  # each serial loop takes one iteration
+    is_inner: bool  # memory is contiguous along the serial loops
+    order: StoreOrder
+
+
+class LaunchConfig(NamedTuple):
+    x_block: int  # `X`
+    r_block: int  # `R`
+    splits: int  # `S`
+    warps: int
+
+
+def power_of_two(count: int) -> int:
+    """Round up to a power of two."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_config(form: KernelForm, points: int, length: int, in_order: bool, can_split: bool) -> LaunchConfig:
+    """`length` is that of the longest serial loop. There are few distinct answers, since each is compiled apart."""
+    if in_order:
+        return LaunchConfig(WARP, 1, 1, warps=1)
+    if form.is_persistent and length <= 1:
+        is_large = points >= SMALL_POINTWISE_BLOCK * ENOUGH_PROGRAMS
+        return LaunchConfig(LARGE_POINTWISE_BLOCK if is_large else SMALL_POINTWISE_BLOCK, 1, 1, warps=4)
+    if form.is_persistent or form.is_inner:
+        r_block = power_of_two(length) if form.is_persistent else next((n for n in SHORT_ROWS if length <= n), BLOCK)
+        x_block = max(BLOCK // 2 // r_block, 1)
+    else:
+        x_block, r_block = WARP, BLOCK // WARP
+
+    def pays(splits: int) -> bool:
+        fits = splits * -(-points // x_block) <= 2 * ENOUGH_PROGRAMS and splits * x_block <= MAX_PARTIALS
+        return fits and length // r_block >= max(2 * splits, MIN_ITERATIONS_TO_SPLIT)
+
+    splits = next(filter(pays, SPLITS), 1) if can_split else 1
+    elements = x_block * r_block
+    return LaunchConfig(x_block, r_block, splits, warps=4 if elements < BLOCK else 8 if elements < 4 * BLOCK else 16)
 
 
 def load_kernels(source: str) -> dict[str, Launcher]:
@@ -36,36 +103,34 @@ def load_module(source: str) -> dict[str, Any]:
 
 
 class Launcher:
-    """`rows` and `partials` are the dtypes of the memory that the whole kernel and its phases need."""
+    """Launches a kernel whole, or as a split reduction. `rows` and `partials` are the dtypes of their scratch."""
 
     def __init__(
         self,
         whole: Any,
-        form: Form,
+        form: KernelForm,
         rows: Sequence[torch.dtype] = (),
-        phases: Sequence[Any] = (),
+        stages: Sequence[Any] = (),
         last: Any = None,
         partials: Sequence[torch.dtype] = (),
     ) -> None:
         import triton.language as tl
 
         self._whole, self._form, self._rows = whole, form, rows
-        self._phases, self._last, self._partials = phases, last, partials
+        self._stages, self._last, self._partials = stages, last, partials
         self._index_types = tl.int32, tl.int64
         self._prepared: set[Hashable] = set()
 
-    def __call__(self, points: int, length: int, reach: int, *arguments: Any) -> None:
-        """`length` is that of the longest pass, and `reach` bounds the indices."""
-
+    def __call__(self, points: int, length: int, index_bound: int, *arguments: Any) -> None:
         def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
             device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
             return torch.empty(count, dtype=dtype, device=device)
 
-        self._each_launch(launch, allocate, points, length, reach, arguments)
+        self._each_launch(launch, allocate, points, length, index_bound, arguments)
 
-    def prepare(self, points: int, length: int, reach: int, *arguments: Any) -> None:
+    def prepare(self, points: int, length: int, index_bound: int, *arguments: Any) -> None:
         """Compile what a call would launch. A dtype may stand for a tensor that is aligned."""
-        self._each_launch(self._compile_once, lambda count, dtype: dtype, points, length, reach, arguments)
+        self._each_launch(self._compile_once, lambda count, dtype: dtype, points, length, index_bound, arguments)
 
     def _each_launch(
         self,
@@ -73,38 +138,37 @@ class Launcher:
         allocate: Callable[[int, torch.dtype], object],
         points: int,
         length: int,
-        reach: int,
+        index_bound: int,
         arguments: tuple[Any, ...],
     ) -> None:
         if points <= 0:
             return
-        order = self._form.order
-        in_order = order is Order.STRICT or (order is Order.RELAXED and torch.are_deterministic_algorithms_enabled())
-        blocks = choose(self._form, points, length, in_order, bool(self._phases))
-        dtypes, count = (
-            (self._rows, points * length) if blocks.shares == 1 else (self._partials, points * blocks.shares)
+        in_order = self._form.order is StoreOrder.STRICT or (
+            self._form.order is StoreOrder.RELAXED and torch.are_deterministic_algorithms_enabled()
         )
-        arguments += tuple([allocate(count, dtype) for dtype in dtypes])
-        arguments += blocks.across, blocks.along, blocks.shares, self._index_types[reach >= NARROW_REACH]
-        programs = -(-points // blocks.across)
-        for function in [self._whole] if blocks.shares == 1 else self._phases:
-            action(function, (programs, blocks.shares), arguments, blocks.warps)
-        if blocks.shares > 1 and self._last is not None:
-            action(self._last, (programs, 1), arguments, blocks.warps)
+        x_block, r_block, splits, warps = choose_config(self._form, points, length, in_order, bool(self._stages))
+        dtypes, per_point = (self._rows, length) if splits == 1 else (self._partials, splits)
+        arguments += tuple([allocate(points * per_point, dtype) for dtype in dtypes])
+        arguments += x_block, r_block, splits, self._index_types[index_bound >= INT32_BOUND]
+        programs = -(-points // x_block)
+        for function in [self._whole] if splits == 1 else self._stages:
+            action(function, (programs, splits), arguments, warps)
+        if splits > 1 and self._last is not None:
+            action(self._last, (programs, 1), arguments, warps)
 
     def _compile_once(self, function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
-        *values, across, along, shares, index_type = arguments
-        key = id(function), across, along, shares, id(index_type), warps, *map(_specialisation, values)
+        *values, x_block, r_block, splits, index_type = arguments
+        key = id(function), x_block, r_block, splits, id(index_type), warps, *map(_specialization, values)
         if key not in self._prepared:
             compile_kernel(function, grid, arguments, warps)
             self._prepared.add(key)
 
 
-def _specialisation(argument: Any) -> Hashable:
-    """What Triton compiles a kernel apart for."""
+def _specialization(argument: object) -> Hashable:
+    """Give the properties of an argument for which Triton compiles a kernel apart."""
     if isinstance(argument, int):
-        return argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31
-    return not isinstance(argument, torch.Tensor) or argument.data_ptr() % 16 == 0
+        return argument == 1, argument % ALIGNMENT == 0, -(2**31) <= argument < 2**31
+    return not isinstance(argument, torch.Tensor) or argument.data_ptr() % ALIGNMENT == 0
 
 
 def compile_kernel(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
@@ -122,6 +186,45 @@ def launch(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps
         raise LaunchError(f"Triton could not compile or launch a kernel: {error}") from error
 
 
+class LaunchError(CompilerError):
+    """Triton could not compile or launch a kernel."""
+
+    is_too_late = False  # the call has had an effect that running it again would repeat
+
+
+@contextlib.contextmanager
+def irreversible() -> Iterator[None]:
+    """Enclose the steps from a call's first irreversible effect on. Their kernels have been compiled ahead of it."""
+    try:
+        yield
+    except LaunchError as error:
+        error.is_too_late = True
+        raise
+
+
+_reported: set[str] = set()  # a missing C compiler fails every graph alike
+
+
+class AtenFallback:
+    """Runs a graph's kernels until Triton fails, and from then on its ATen calls."""
+
+    def __init__(self, kernels: Run, in_aten: Run) -> None:
+        self._run, self._in_aten = kernels, in_aten
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        try:
+            return self._run(*inputs)
+        except LaunchError as error:
+            self._run = self._in_aten
+            count("faults")
+            if error.is_too_late:
+                raise
+            if str(error) not in _reported or environment_flag("FIRESTEEL_STRICT"):
+                _reported.add(str(error))
+                report_fault(error, "Each graph that this befalls runs operator by operator instead.")
+        return self._in_aten(*inputs)
+
+
 def float_bits(number: float) -> int:
     bits: int = struct.unpack("q", struct.pack("d", number))[0]
     return bits
@@ -132,22 +235,22 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-class _Recording(threading.local):
-    """While a CUDA graph is captured, the checks that each replay has to make."""
+class _DeferredChecks(threading.local):
+    """Collects, while a CUDA graph is captured, the checks that each replay has to make."""
 
     checks: list[tuple[torch.Tensor, Sequence[Any]]] | None = None
 
 
-recording = _Recording()
+deferred = _DeferredChecks()
 
 
-class Flag:
+class ErrorFlag:
     """One call's error flag. The host waits only for the kernels that can set it, and later ones run on meanwhile."""
 
     def __init__(self, device: torch.device) -> None:
         self.tensor = self._copy = torch.zeros(1, dtype=torch.int32, device=device)
         self._arrived: torch.cuda.Event | None = None
-        self._is_captured = recording.checks is not None or (self.tensor.is_cuda and is_capturing())
+        self._is_captured = deferred.checks is not None or (self.tensor.is_cuda and is_capturing())
 
     def send(self) -> None:
         if self.tensor.is_cuda and not self._is_captured:
@@ -155,8 +258,8 @@ class Flag:
             self._arrived = torch.cuda.current_stream().record_event()
 
     def check(self, undo_log: Sequence[Any] = ()) -> None:
-        if recording.checks is not None:
-            recording.checks.append((self.tensor, undo_log))
+        if deferred.checks is not None:
+            deferred.checks.append((self.tensor, undo_log))
         if self._arrived is not None:
             self._arrived.synchronize()
         if not self._is_captured and self._copy.item():
@@ -164,9 +267,9 @@ class Flag:
 
 
 def placed_seed(seed: torch.Tensor) -> torch.Tensor:
-    """Efficient attention keeps its seed on the GPU if it is captured, and otherwise on the CPU.
+    """Move efficient attention's seed to where its backward pass dereferences it, unchecked.
 
-    Its backward pass dereferences that seed by the same rule, unchecked, though only one of the two may be captured.
+    Each pass has it on the GPU if it is captured and otherwise on the CPU, though only one of the two may be captured.
     """
     return seed if seed.is_cpu or is_capturing() else seed.cpu()
 

@@ -21,7 +21,7 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_max(block: tl.tensor) -> tl.tensor:
-    """`tl.max` passes over NaN. So reduce integers that are ordered as the floats are, with NaN the greatest."""
+    """`tl.max` ignores NaN. So reduce integers that are ordered as the floats are, with NaN the greatest."""
     if block.dtype == tl.float64:
         return _row_max(block, tl.int64, 0x7FFFFFFFFFFFFFFF)
     else:
@@ -42,8 +42,10 @@ def row_min(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """As in C. Triton's compiler takes a run of consecutive dividends to be positive, and would share one quotient
-    among -8, -7, -6 and -5 over 4. Its interpreter does not. The least integer is its own `abs`, and so is right too.
+    """Divide as C does.
+
+    Triton's compiler takes a run of consecutive dividends to be positive, and would share one quotient among -8, -7, -6
+    and -5 over 4. Its interpreter does not. The least integer is its own `abs`, and so is right too.
     """
     magnitude = tl.abs(a)
     quotient = magnitude // b

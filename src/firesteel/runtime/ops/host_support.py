@@ -1,19 +1,28 @@
-"""What generated host code calls, apart from kernels and ATen."""
+"""The run-time library of host programs: what their Python calls, apart from kernels and ATen."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from typing import Any
+from ctypes import addressof
+from typing import Any, NoReturn
 
 import torch
+from torch import get_num_threads
 
 from firesteel.runtime.cpu.arenas import give_back, take
 from firesteel.runtime.cpu.recycling import Recycler
+from firesteel.runtime.transactions.rollback import Escaping
+from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api.native import begin_span, bump_versions, end_span, profiler
 
-__all__ = ["KernelError", "Recycler", "bump_versions", "conform", "give_back", "roll_back", "take", "view"]
-__all__ += ["begin_span", "end_span", "profiler"]
+__all__ = [
+    "KernelError", "Progress", "Recycler", "addressof", "begin_span", "bump_versions", "conform", "end_span",
+    "get_num_threads", "give_back", "profiler", "roll_back", "stop_past_undoing", "take", "view",
+]  # fmt: skip
+
+Progress = ctypes.c_int64  # the steps that have run. The executor counts them, so no interrupt can come in between
 
 
 class KernelError(RuntimeError):
@@ -28,7 +37,7 @@ def view(base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offse
 
 
 def conform(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-    """An operator's result, in the layout that kernels were compiled to read."""
+    """Give an operator's result in the layout that kernels were compiled to read."""
     if tensor.dtype is not dtype or tensor.shape != sizes:
         raise RuntimeError(f"an operator gave {tensor.dtype} {tuple(tensor.shape)}, but promised {dtype} {sizes}")
     actual = tensor.stride()
@@ -43,3 +52,12 @@ def conform(tensor: torch.Tensor, dtype: torch.dtype, sizes: tuple[int, ...], st
 def roll_back(undo_log: Sequence[tuple[Any, ...]]) -> None:
     for undo, *arguments in reversed(undo_log):
         undo(*arguments)
+
+
+def stop_past_undoing(*written: torch.Tensor) -> NoReturn:
+    """Re-raise the current exception such that nobody runs the call again, since it has written inputs for good."""
+    bump_versions(*written)
+    try:
+        raise
+    except synchronous(Exception) as error:
+        raise Escaping(error) from None

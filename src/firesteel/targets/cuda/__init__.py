@@ -1,4 +1,7 @@
-"""The CUDA target: the loop IR's kernels as Triton, with products, convolution and attention left to ATen."""
+"""The CUDA target: the loop IR's kernels as Triton, with GEMM, convolution and attention left to ATen.
+
+Start at `compile.py`. `launches.py` is the target's part of the host program, and `triton_kernel.py` prints kernels.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ OLDEST_GPU = (8, 0)  # that Triton supports
 
 
 def device_for(devices: Collection[torch.device]) -> torch.device | None:
-    """The device to make kernels for. Operators on the others are called in ATen, and with None all are."""
+    """Choose the device to make kernels for. Operators on the others are called in ATen, and with None all are."""
     device = min((each for each in devices if each.type == "cuda"), key=lambda each: each.index or 0, default=None)
     reason = _obstacle(device, devices)
     if reason is not None:

@@ -15,7 +15,7 @@ from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
 from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
 
 
-class Emitted(NamedTuple):
+class EmittedKernel(NamedTuple):
     name: str
     arguments: Sequence[int | ir.Scalar]  # an int is a position in `pointers_of(step)`
     work: ix.Index
@@ -24,14 +24,14 @@ class Emitted(NamedTuple):
     shared_bytes: ix.Index
 
 
-class Kernels:
+class KernelSet:
     def __init__(self, machine: Machine, options: Options) -> None:
         self.module = Module(machine)
         self.names: set[str] = set()
         self._options = options
-        self._emitted: dict[tuple[object, ...], Emitted] = {}
+        self._emitted: dict[tuple[object, ...], EmittedKernel] = {}
 
-    def emit(self, step: ir.Launch | ir.Contract) -> Emitted:
+    def emit(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
         key = _key(step)
         emitted = self._emitted.get(key)
         if emitted is None:
@@ -43,7 +43,9 @@ class Kernels:
             name = k.finish("loops" if isinstance(step, ir.Launch) else "product", visible=True)
             self.names.add(name)
             flops = 2 * k.work if k.flops is None else k.flops
-            emitted = self._emitted[key] = Emitted(name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes)
+            emitted = self._emitted[key] = EmittedKernel(
+                name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes
+            )
         return emitted
 
 

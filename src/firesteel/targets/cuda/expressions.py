@@ -1,4 +1,4 @@
-"""The loop IR's types, constants, operations and indices, as Triton's source."""
+"""Prints the loop IR's types, constants, operations and indices as Triton expressions."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _survives_as_literal(value: float) -> bool:
 
 
 def apply(op: str, operands: Sequence[str], source: torch.dtype, result: torch.dtype) -> str:
-    """`source` is the dtype of the last operand."""
+    """Print an operation. `source` is the dtype of the last operand."""
     if op == "cast":
         return cast(operands[0], source, result)
     if op == "bitcast":
@@ -120,7 +120,7 @@ def scan(how: ir.Combine, dtype: torch.dtype, block: str) -> str:
 
 
 def atomic(how: ir.Combine | None, dtype: torch.dtype) -> str | None:
-    """The function that merges a value into memory, if the GPU has one with the IR's meaning."""
+    """Name the function that merges a value into memory, if the GPU has one with the IR's meaning."""
     is_word = dtype in (torch.int32, torch.int64)
     if (how == "add" and (is_word or dtype.is_floating_point)) or (how in ("min", "max") and is_word):
         return f"tl.atomic_{how}"

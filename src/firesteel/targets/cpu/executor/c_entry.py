@@ -1,0 +1,170 @@
+"""Generates the executor, `firesteel_run` of `runtime/cpu/abi.py`. It imports nothing from CPython or torch.
+
+It interprets a table and is the same for every program, so compile time follows the distinct kernels and not the
+number of steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import int32, int64
+
+from firesteel.llvm.function import Module
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.machine import Machine
+from firesteel.llvm.ssa import PointerValue, SSAValue
+from firesteel.platform.interface import Platform
+from firesteel.runtime.cpu import abi
+from firesteel.targets.cpu.executor import launch_table, team
+
+
+class CStruct:
+    """Emits accesses to a C struct of int64 fields."""
+
+    def __init__(self, fields: Sequence[str], start: PointerValue) -> None:
+        self._fields, self.start = fields, start
+
+    def __getitem__(self, name: str) -> SSAValue:
+        return self.start.builder.load(self.start + self._fields.index(name))
+
+    def __setitem__(self, name: str, value: SSAValue) -> None:
+        self.start.builder.store(self.start + self._fields.index(name), value)
+
+    def pointer(self, name: str, dtype: torch.dtype = int64) -> PointerValue:
+        return self.start.builder.at(self[name], dtype)
+
+    @property
+    def end(self) -> PointerValue:
+        return self.start + len(self._fields)
+
+
+class _Job(NamedTuple):
+    """What each thread of the team is given. The first thread moves the cursor, so the others need a copy of it."""
+
+    context: int
+    table: int
+    slots: int
+    team: int
+    cursor: int
+    first_step: int
+    steps_done: int
+    progress: int  # for an undo: how far the failed call had come
+
+
+@functools.cache
+def executor(machine: Machine, platform: Platform) -> Module:
+    b = IRBuilder(Module(machine))
+    b.finish(abi.ENTRY, _emit_run(b, platform), export=True)
+    return b.module
+
+
+def evaluate_row(b: IRBuilder, row: PointerValue, slots: PointerValue, words: PointerValue) -> PointerValue:
+    """Fill `words` from a row of terms, and give the row's end."""
+    length = b.load(row) * 3
+    word, total = b.variable(0), b.variable(0)
+    with b.loop(0, length, 3) as term:
+        slot, coefficient, ends_word = (b.load(row + (term + part)) for part in (1, 2, 3))
+        total.value += b.load(slots + slot) * coefficient
+        b.store(words + word.value, total.value)
+        word.value += ends_word
+        total.value &= ends_word - 1
+    return row + (length + 1)
+
+
+def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
+    context = CStruct(abi.RunContext._fields, b.pointer_parameter(int64))
+    table = CStruct(abi.TableHead._fields, b.pointer_parameter(int64))
+    slots = b.pointer_parameter(int64)
+    cursor = CStruct(abi.RunCursor._fields, b.pointer_parameter(int64))
+
+    shared = b.stack(int32, team.WORDS)
+    b.store(shared, b.value(0, int32, team.WORDS))
+    b.store(shared + team.FAILED, cursor["has_failed"])
+    work = b.stack(int64, 1)
+    first_step = evaluate_row(b, table.end, slots, work)
+    progress = b.at(b.load(slots + table["progress_slot"]), int64)
+
+    job = CStruct(_Job._fields, b.stack(int64, len(_Job._fields)))
+    pointers = {"context": context.start, "table": table.start, "slots": slots, "team": shared, "cursor": cursor.start}
+    for name, pointer in pointers.items():
+        job[name] = pointer.address
+    job["first_step"] = b.select(cursor["next_step"].eq(0), first_step.address, cursor["next_step"])
+    job["steps_done"] = cursor["steps_done"]
+    job["progress"] = b.value(0)
+    with b.when(table["is_undo"].ne(0), rarely=True):
+        job["progress"] = b.load(progress)
+
+    steps = b.subroutine("steps", lambda each: _emit_steps(each, platform), "steps")
+    threads = b.min(b.load(slots + abi.THREADS_SLOT), context["max_threads"])
+
+    def in_parallel() -> None:
+        b.store(shared + team.SPINS, b.select(threads > context["cores"], abi.BRIEF_SPINS, context["spins"]))
+        platform.emit_parallel(b, context["thread_pool"], threads, steps, job.start)
+
+    is_worth_a_team = (threads > 1) & (b.load(work) >= launch_table.WORK_FOR_A_TEAM)
+    b.either(is_worth_a_team, in_parallel, lambda: b.call(steps, job.start, 0, 1))
+
+    with b.when(table["progress_slot"].ne(0) & table["is_undo"].eq(0)):
+        b.store(progress, b.load(progress) + cursor["steps_done"] - job["steps_done"])
+    cursor["has_failed"] = b.load(shared + team.FAILED)
+    is_over = cursor["next_step"].eq(0)
+    _emit_reading(b, platform, context, table["steps"], is_over)
+    outcome = b.select(cursor["has_failed"].ne(0), abi.RunStatus.CHECK_FAILED.value, abi.RunStatus.DONE.value)
+    return b.select(is_over, outcome, abi.RunStatus.PAUSED.value)
+
+
+def _emit_steps(b: IRBuilder, platform: Platform) -> None:
+    """The loop of each thread. All of them reach every barrier, and stop at the same step."""
+    job = CStruct(_Job._fields, b.pointer_parameter(int64))
+    thread, threads = b.parameter(), b.parameter()
+    context = CStruct(abi.RunContext._fields, job.pointer("context"))
+    table = CStruct(abi.TableHead._fields, job.pointer("table"))
+    slots, shared = job.pointer("slots"), job.pointer("team", int32)
+    words = b.stack(int64, table["max_words"])
+
+    next_step, done = b.variable(job["first_step"]), b.variable(job["steps_done"])
+    work_left = b.variable(threads * launch_table.WORK_BETWEEN_PAUSES)
+    is_in_step = b.variable(True)  # the team has done nothing since it started, or since its last barrier
+    was_alone = b.variable(True)
+    goes_on = b.variable(True)
+
+    with b.repeat_while(lambda: goes_on.value):
+        step = CStruct(abi.StepHead._fields, b.at(next_step.value, int64))
+        following = CStruct(abi.StepHead._fields, evaluate_row(b, step.end, slots, words))
+        work = b.load(words)
+        wanted = b.max(b.min(work // launch_table.WORK_FOR_A_THREAD, threads), 1)
+        is_check, is_alone = step["kernel"].eq(abi.CHECK), wanted.eq(1)
+
+        # Consecutive steps that the first thread runs alone need no barrier between them.
+        with b.when(~is_in_step.value & (is_check | ~(is_alone & was_alone.value))):
+            team.barrier(b, shared, team.STEP_BARRIER, threads)
+        _emit_reading(b, platform, context, done.value, thread.eq(0))
+        has_failed = is_check & b.atomic_load(shared + team.FAILED).ne(0)
+        with b.when(is_check):  # a later step may set the flag, so all must have read it first
+            team.barrier(b, shared, team.STEP_BARRIER, threads)
+        with b.when(~is_check & (step["undoes"] <= job["progress"]) & (thread < wanted)):
+            b.call(b.at(context["image"] + step["kernel"], torch.uint8), words, thread, wanted, shared)
+
+        is_in_step.value = is_check
+        was_alone.value = is_alone
+        work_left.value -= work
+        done.value += 1
+        goes_on.value = ~has_failed & (done.value < table["steps"])
+        next_step.value = b.select(goes_on.value, following.start.address, 0)
+        with b.when(goes_on.value & (work_left.value < 0), rarely=True):
+            goes_on.value = following["may_pause"].eq(0)
+
+    with b.when(thread.eq(0)):
+        cursor = CStruct(abi.RunCursor._fields, job.pointer("cursor"))
+        cursor["next_step"] = next_step.value
+        cursor["steps_done"] = done.value
+
+
+def _emit_reading(b: IRBuilder, platform: Platform, context: CStruct, step: SSAValue, is_due: SSAValue) -> None:
+    """Record the time at which a step starts, if the caller has asked for it."""
+    with b.when(context["clock"].ne(0) & is_due, rarely=True):
+        b.store(context.pointer("clock") + step, platform.emit_clock(b))
