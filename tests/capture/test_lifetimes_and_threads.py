@@ -46,7 +46,10 @@ def test_a_frame_that_cpython_finishes_frees_the_locals_that_it_drops(resumed):
         if resumed:
             firesteel.graph_break()
         y = x + 1
-        eval("0")  # which needs a real frame
+
+        class Local:  # CPython takes the frame over here
+            size = len("a")
+
         watched = weakref.ref(settings)
         del settings
         return y, watched()
