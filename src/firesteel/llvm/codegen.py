@@ -1,4 +1,4 @@
-"""LLVM's text to machine code, at the least cost: each function once, and on all of torch's threads."""
+"""Compiles LLVM IR to machine code: each function once, on a Python thread pool with as many threads as torch has."""
 
 from __future__ import annotations
 
@@ -34,14 +34,16 @@ MOST_THREADS = 8
 BATCH_CHARACTERS = 12_000  # about 25 ms of LLVM's time, against the 2 ms that it takes to start on a module
 MOST_REMEMBERED = 20_000  # functions, of about 2 KB each
 # LLVM aborts when an allocation fails, so it is started only with bytes to spare: several times what it is seen to use.
-LEAST_ROOM, ROOM_PER_CHARACTER, PARSED_PER_CHARACTER = 32 << 20, 400, 100
+LEAST_ROOM = 32 << 20
+ROOM_PER_CHARACTER = 400  # of the text that a thread compiles
+PARSED_PER_CHARACTER = 100  # of each text that waits for a thread
 ROOM_PER_THREAD = resources.THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
 
 _compiled: dict[Machine, dict[str, ObjectFile]] = {}
 
 
 def machine_code(module: Module) -> Image:
-    """The image of a module's exports, from the disk cache if they have been compiled together before."""
+    """Give the image of a module's exports, from the disk cache if they have been compiled together before."""
     machine = module.machine
     key = f"{llvm.llvm_version_info} {machine.name} {machine.cpu} {sorted(module.exports.items())}"
     image = cache.get("kernels", key, label="machine code")
@@ -63,7 +65,7 @@ def forget_object_code() -> None:
 
 
 def _object_files(module: Module) -> dict[str, ObjectFile]:
-    """The file that holds each function. Programs share many: forward and backward, or two shapes of one model."""
+    """Give each function's object file. Programs share many: forward and backward, or two shapes of one model."""
     names = module.functions()
     known = _compiled.setdefault(module.machine, {})
     files = {name: file for name in names if (file := known.get(name)) is not None}
@@ -79,7 +81,7 @@ def _object_files(module: Module) -> dict[str, ObjectFile]:
 
 
 def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
-    """The longest functions come first, so that the threads end together."""
+    """Group functions for LLVM. The longest come first, so that the threads end together."""
     batches: list[list[str]] = []
     room = 0
     for size, name in sorted(((len(module.definitions[name].text), name) for name in names), reverse=True):
@@ -92,7 +94,7 @@ def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
 
 
 def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
-    """An interrupt could make llvmlite free an object twice, or in the wrong order, so none may reach it."""
+    """Compile on another thread: an interrupt could make llvmlite free an object twice, or in the wrong order."""
     return run_in_thread(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
 
 
@@ -116,7 +118,7 @@ def _until(stop: threading.Event, items: Sequence[Item]) -> Iterator[Item]:
 
 
 class _NoThreadError(Exception):
-    """The system refuses to start one."""
+    """The system refuses to start a thread."""
 
 
 def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:
@@ -136,7 +138,7 @@ def _compile_on_threads(texts: Sequence[str], machine: Machine, threads: int, st
 
 
 def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
-    """Parse, and turn variables into registers. The builder has done what other passes would."""
+    """Parse, and run SROA and ADCE. The IR builder has already done CSE and LICM."""
     with _borrowed_target(machine) as target:
         header = f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
         parsed = llvm.parse_assembly(header + text, context := llvm.create_context())
@@ -150,7 +152,7 @@ def _parsed(text: str, machine: Machine) -> llvm.ModuleRef:
 
 
 def _emit_unlocked(module: llvm.ModuleRef, machine: Machine) -> bytes:
-    """llvmlite holds one lock over all its calls. LLVM needs none between threads that share no context or target."""
+    """Emit an object without llvmlite's global lock, which threads that share no context or target do not need."""
     with _borrowed_target(machine) as target, ffi.OutputString() as error:
         if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, True, error)):
             raise CompilerError(f"LLVM made no machine code: {error}")

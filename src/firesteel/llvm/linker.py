@@ -5,18 +5,53 @@ Linking while compiling leaves the loader nothing to do but map the bytes, so a 
 
 from __future__ import annotations
 
+import enum
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from firesteel.errors import CompilerError
 from firesteel.platform.loader import Image
 
-SYMBOL_TABLE, RELOCATIONS = 2, 4
-X86_64, AARCH64 = 62, 183
+SHT_SYMTAB, SHT_RELA = 2, 4
+EM_X86_64, EM_AARCH64 = 62, 183
+SECTION_HEADER_BYTES = 64
 
-# An import is 8 bytes that jump to the address in the 8 bytes after them, which the loader fills in.
-JUMPS = {X86_64: bytes.fromhex("ff2502000000cccc"), AARCH64: struct.pack("<II", 0x58000050, 0xD61F0200)}
+# An import is a stub of 8 bytes that jumps to the address in the next 8, which the loader fills in.
+STUB_BYTES = 8
+STUBS = {
+    EM_X86_64: bytes.fromhex("ff2502000000cccc"),  # jmp [rip + 2]; int3; int3
+    EM_AARCH64: struct.pack("<II", 0x58000050, 0xD61F0200),  # ldr x16, #8; br x16
+}
+
+
+class Relocation(enum.IntEnum):
+    """The relocation types of the two ELF ABIs that LLVM emits for our code."""
+
+    R_X86_64_PC32 = 2
+    R_X86_64_PLT32 = 4
+    R_AARCH64_PREL32 = 261
+    R_AARCH64_ADR_PREL_PG_HI21 = 275
+    R_AARCH64_ADD_ABS_LO12_NC = 277
+    R_AARCH64_LDST8_ABS_LO12_NC = 278
+    R_AARCH64_JUMP26 = 282
+    R_AARCH64_CALL26 = 283
+    R_AARCH64_LDST16_ABS_LO12_NC = 284
+    R_AARCH64_LDST32_ABS_LO12_NC = 285
+    R_AARCH64_LDST64_ABS_LO12_NC = 286
+    R_AARCH64_LDST128_ABS_LO12_NC = 299
+
+
+# These put the target's offset in its page into an instruction, in units of so many bytes.
+LO12_SCALES = {
+    Relocation.R_AARCH64_ADD_ABS_LO12_NC: 1,
+    Relocation.R_AARCH64_LDST8_ABS_LO12_NC: 1,
+    Relocation.R_AARCH64_LDST16_ABS_LO12_NC: 2,
+    Relocation.R_AARCH64_LDST32_ABS_LO12_NC: 4,
+    Relocation.R_AARCH64_LDST64_ABS_LO12_NC: 8,
+    Relocation.R_AARCH64_LDST128_ABS_LO12_NC: 16,
+}
+SUPPORTED = frozenset(Relocation)
 
 
 class Section(NamedTuple):
@@ -32,25 +67,20 @@ class Section(NamedTuple):
     entry_size: int
 
 
-def _page(word: int, target: int, place: int) -> int:
-    pages = (target >> 12) - (place >> 12)
-    return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+def _relocated(kind: Relocation, word: int, target: int, place: int) -> int:
+    """Give the 32-bit word at `place`, patched to refer to `target`."""
+    match kind:
+        case Relocation.R_X86_64_PC32 | Relocation.R_X86_64_PLT32 | Relocation.R_AARCH64_PREL32:
+            return (target - place) & 0xFFFFFFFF
+        case Relocation.R_AARCH64_JUMP26 | Relocation.R_AARCH64_CALL26:
+            return word | (target - place) >> 2 & 0x3FFFFFF
+        case Relocation.R_AARCH64_ADR_PREL_PG_HI21:
+            pages = (target >> 12) - (place >> 12)
+            return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+    return word | (target & 0xFFF) // LO12_SCALES[kind] << 10
 
 
-def _within_page(shift: int) -> Callable[[int, int, int], int]:
-    return lambda word, target, place: word | (target & 0xFFF) >> shift << 10
-
-
-# The new 32-bit word, from the old one, the target and the word's own place. The keys are the ABIs' numbers.
-PATCHES: dict[int, Callable[[int, int, int], int]] = {
-    **dict.fromkeys((2, 4, 261), lambda word, target, place: (target - place) & 0xFFFFFFFF),
-    **dict.fromkeys((282, 283), lambda word, target, place: word | (target - place) >> 2 & 0x3FFFFFF),
-    275: _page,
-    **{kind: _within_page(shift) for kind, shift in ((277, 0), (278, 0), (284, 1), (285, 2), (286, 3), (299, 4))},
-}
-
-
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     section: int  # 0 if the file does not define it
     offset: int
@@ -60,12 +90,13 @@ class ObjectFile:
     def __init__(self, elf: bytes) -> None:
         self._elf = elf
         self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", elf)
-        self.sections = [Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)]
-        self._relocations = {section.info: section for section in self.sections if section.type == RELOCATIONS}
-        symbols = next(section for section in self.sections if section.type == SYMBOL_TABLE)
+        headers = elf[table : table + count * SECTION_HEADER_BYTES]
+        self.sections = [Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", headers)]
+        self._relocations = {section.info: section for section in self.sections if section.type == SHT_RELA}
+        symbols = next(section for section in self.sections if section.type == SHT_SYMTAB)
         names = self.contents(self.sections[symbols.link])
         self.symbols = [
-            Symbol(names[at : names.index(0, at)].decode(), section, offset)
+            ElfSymbol(names[at : names.index(0, at)].decode(), section, offset)
             for at, _, _, section, offset, _ in struct.iter_unpack("<IBBHQQ", self.contents(symbols))
         ]
         self.named = {symbol.name: symbol for symbol in self.symbols}
@@ -74,40 +105,41 @@ class ObjectFile:
         return self._elf[section.offset : section.offset + section.size]
 
     def relocations(self, number: int) -> Iterator[tuple[int, int, int, int]]:
-        """The offset, kind, symbol and addend of each, in one section."""
+        """Yield the offset, type, symbol and addend of each relocation in one section."""
         table = self._relocations.get(number)
         return struct.iter_unpack("<QIIq", self.contents(table) if table else b"")
 
 
 def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str]) -> Image:
-    """`files` has each function's own. Only the sections that the exports reach are kept."""
-    code, imports = bytearray(), dict[str, int]()
+    """Link the sections that `exports` reach. `files` has the object file that defines each function."""
+    code = bytearray()
+    imports: dict[str, int] = {}
     starts: dict[tuple[ObjectFile, int], int] = {}
 
     def append(data: bytes, alignment: int) -> int:
         code.extend(bytes(-len(code) % max(alignment, 1)) + data)
         return len(code) - len(data)
 
-    def place_of(file: ObjectFile, symbol: Symbol) -> int:
+    def place_of(file: ObjectFile, symbol: ElfSymbol) -> int:
         if symbol.name in files:
             file = files[symbol.name]
             symbol = file.named[symbol.name]
         if symbol.section:
             return start_of(file, symbol.section) + symbol.offset
         if symbol.name not in imports:
-            imports[symbol.name] = append(JUMPS[file.machine] + bytes(8), 16) + 8
-        return imports[symbol.name] - 8
+            imports[symbol.name] = append(STUBS[file.machine] + bytes(8), 16) + STUB_BYTES
+        return imports[symbol.name] - STUB_BYTES
 
     def start_of(file: ObjectFile, number: int) -> int:
         if (file, number) not in starts:
             section = file.sections[number]
             start = starts[file, number] = append(file.contents(section), section.alignment)
             for offset, kind, symbol, addend in file.relocations(number):
-                if kind not in PATCHES:
+                if kind not in SUPPORTED:
                     raise CompilerError(f"cannot link a relocation of type {kind}")
                 target, place = place_of(file, file.symbols[symbol]) + addend, start + offset
                 (word,) = struct.unpack_from("<I", code, place)
-                struct.pack_into("<I", code, place, PATCHES[kind](word, target, place))
+                struct.pack_into("<I", code, place, _relocated(Relocation(kind), word, target, place))
         return starts[file, number]
 
     places = {public: place_of(files[name], files[name].named[name]) for public, name in exports.items()}

@@ -1,4 +1,4 @@
-"""What the code generator needs to know about a processor."""
+"""Describes a processor to the code generator: its instruction set, registers and caches."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Machine:
 
     @property
     def feature_string(self) -> str:
-        """For LLVM. Taking a feature away takes those that need it too, so that comes last."""
+        """List the features for LLVM. Removing one removes those that need it too, so removals come last."""
         present, absent = sorted(self.features), sorted(self.absent - self.features)
         return ",".join([*(f"+{name}" for name in present), *(f"-{name}" for name in absent)])
 
@@ -60,7 +60,7 @@ GENERIC = {
 
 
 def current() -> Machine:
-    """The host, or the narrower instruction set that FIRESTEEL_CPU names."""
+    """Give the host, or the narrower instruction set that FIRESTEEL_CPU names."""
     machine = host()
     name = os.environ.get("FIRESTEEL_CPU") or machine.name
     if name == machine.name:
@@ -68,8 +68,9 @@ def current() -> Machine:
     runnable = [each.name for each in GENERIC.values() if each.features <= machine.features]
     if name not in runnable:
         raise OptionError(f"FIRESTEEL_CPU is {name!r}, but this processor runs only: {', '.join(runnable)}")
-    shared = {field: getattr(machine, field) for field in ("triple", "l1", "l2", "l3", "absent")}
-    return replace(GENERIC[name], **shared)
+    return replace(
+        GENERIC[name], triple=machine.triple, absent=machine.absent, l1=machine.l1, l2=machine.l2, l3=machine.l3
+    )
 
 
 @functools.cache

@@ -3,42 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import fx
 
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.partial_writes import update, updates_between
-from firesteel.support.source import SourceWriter, is_name
+from firesteel.support.fx_nodes import is_tensor, operand, outputs_of, placeholders, stack_of, tensor_of
+from firesteel.support.source import SourceWriter, block, function, is_name, tuple_of
 from firesteel.support.strides import with_strides
 
 aten = torch.ops.aten
 
 
 def compile_captured(module: fx.GraphModule, writers: Collection[fx.Node] | None = None) -> Artifact:
-    """Python that makes the graph's calls just as they stand.
+    """Print the graph's calls as Python, just as they stand.
 
-    With `writers` it is for `transaction.journaled`: it takes a journal first, and makes those calls within that.
+    With `writers`, `run` takes an undo journal first, and makes those calls within it.
     """
-    return _Writer(module, writers=writers).artifact()
+    return _GraphPrinter(module, writers=writers).artifact()
 
 
 def compile_functional(module: fx.GraphModule) -> Artifact:
-    """Python for a functional ATen graph, whose outputs are fresh tensors with the strides that it declares."""
-    return _FunctionalWriter(module, _with_updates_in_place(module.graph)).artifact()
+    """Print a functional ATen graph as Python. Its outputs are fresh tensors with the strides that it declares."""
+    return _FunctionalGraphPrinter(module, _with_updates_in_place(module.graph)).artifact()
 
 
 def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
-    """An input that is written in part gets those writes again, in place of a copy of its whole new value."""
+    """Reinplace: replay the partial writes to an input, in place of copying in its whole new value."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(original, {}))
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     chains = {write: updates_between(*write.args[:2]) for write in writes}
 
-    def lasting(node: fx.Node) -> fx.Node:
-        """It may lie in an input that is overwritten first."""
-        if not isinstance(node.meta.get("val"), torch.Tensor):
+    def cloned(node: fx.Node) -> fx.Node:
+        """An operand may lie in an input that is overwritten first."""
+        if not is_tensor(node):
             return node
         with graph.inserting_before(writes[0]):
             return graph.call_function(aten.clone.default, (node,))
@@ -46,7 +46,7 @@ def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
     replaced = {write: chain for write, chain in chains.items() if chain is not None}
     for write, chain in replaced.items():
         for each in chain:
-            args, kwargs = fx.node.map_arg((each.args[2:], each.kwargs), lasting)
+            args, kwargs = fx.node.map_arg((each.args[2:], each.kwargs), cloned)
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(update, (write.args[0], *args), kwargs)
     for write in replaced:
@@ -54,7 +54,7 @@ def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
     return graph
 
 
-class _Writer:
+class _GraphPrinter:
     def __init__(
         self, module: fx.GraphModule, graph: fx.Graph | None = None, writers: Collection[fx.Node] | None = None
     ) -> None:
@@ -64,13 +64,11 @@ class _Writer:
         self.writer = SourceWriter(self._special)
 
     def artifact(self) -> Artifact:
-        inputs = [self.names[node] for node in self.graph.nodes if node.op == "placeholder"]
-        inputs = inputs if self.writers is None else ["journal", *inputs]
-        body = "".join(f"    {line}\n" for line in self._statements())
-        source = f"{self.writer.header()}\ndef run({', '.join(inputs)}):\n{body}"
-        return Artifact(source, self.writer.constants, self.parts, self.writer.live)
+        inputs = [self.names[node] for node in placeholders(self.graph)]
+        run = function("run", inputs if self.writers is None else ["journal", *inputs], self._statements())
+        return Artifact(f"{self.writer.header()}\n{run}", self.writer.constants, self.parts, self.writer.live)
 
-    def _special(self, value: Any) -> str | None:
+    def _special(self, value: object) -> str | None:
         if isinstance(value, fx.Node):
             return self.names[value]
         if isinstance(value, (fx.GraphModule, Artifact)):
@@ -84,22 +82,22 @@ class _Writer:
         last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
         for node in nodes:
             if node.op == "output":
-                yield f"return ({''.join(self._output(value) + ', ' for value in node.args[0])})"
+                yield f"return {tuple_of(map(self._output, outputs_of(self.graph)))}"
                 continue
-            stack = node.meta.get("stack")
+            stack = stack_of(node)
             line = f"{self.names[node]} = {self._expression(node)}" + (f"  # {stack[-1]}" if stack else "")
-            yield from ["with journal:", f"    {line}"] if node in (self.writers or ()) else [line]
+            yield from block("with journal", [line]) if node in (self.writers or ()) else [line]
             if dead := [self.names[used] for used in (node, *node.all_input_nodes) if last_use[used] is node]:
                 yield f"del {', '.join(dead)}"
 
-    def _output(self, value: Any) -> str:
+    def _output(self, value: object) -> str:
         return self.writer.format(value)
 
     def _expression(self, node: fx.Node) -> str:
+        if not isinstance(node.target, str):
+            return self.writer.call(node.target, node.args, node.kwargs)
         if node.op == "get_attr":
             return self.writer.format(getattr(self.module, node.target))
-        if node.op == "call_function":
-            return self.writer.call(node.target, node.args, node.kwargs)
         receiver, *args = node.args
         method = f"({self.writer.format(receiver)}).{node.target}"
         if not is_name(node.target):
@@ -107,21 +105,20 @@ class _Writer:
         return f"{method}({self.writer.arguments(args, node.kwargs)})"
 
 
-class _FunctionalWriter(_Writer):
-    def _output(self, value: Any) -> str:
-        example = value.meta.get("val") if isinstance(value, fx.Node) else None
-        if not isinstance(example, torch.Tensor):
-            return self.writer.format(value)
+class _FunctionalGraphPrinter(_GraphPrinter):
+    def _output(self, value: object) -> str:
         text = self.writer.format(value)
-        if all(type(stride) is int for stride in example.stride()):
-            text = self.writer.call(with_strides, (value, example.stride()))
+        if not is_tensor(value):
+            return text
+        if all(type(stride) is int for stride in tensor_of(value).stride()):
+            text = self.writer.call(with_strides, (value, tensor_of(value).stride()))
         return f"{text}.detach()"  # so that autograd does not take it for a view
 
     def _expression(self, node: fx.Node) -> str:
         if node.target is aten.view.default:  # a kernel may have chosen other strides than its fake did
             return self.writer.call(torch.reshape, node.args)
-        if node.target is aten.copy.default and node.args[0].target is aten.empty_strided.default:
-            blank, source = node.args
+        if node.target is aten.copy.default and operand(node).target is aten.empty_strided.default:
+            blank, source = operand(node), node.args[1]
             target = self._expression(blank) if len(blank.users) > 1 else self.writer.format(blank)
             return f"{target}.copy_({self.writer.format(source)})"
         return super()._expression(node)

@@ -41,7 +41,7 @@ def pytest_configure():
 
 
 def load(self, natively=binding.NativeCode.load):
-    if linker.JUMPS[linker.AARCH64] not in self.image.code:
+    if linker.STUBS[linker.EM_AARCH64] not in self.image.code:
         return natively(self)
     runs = {name: functools.partial(call, self.image, run.table) for name, run in self.runs.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}

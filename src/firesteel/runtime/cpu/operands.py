@@ -1,7 +1,7 @@
-"""What kernels assume of a tensor that others can reach.
+"""Validates what kernels assume of a tensor that other code can reach.
 
 Guards cannot vouch for it: its storage may have been released, and another thread may change it after they have run.
-So the driver looks once more, and holds the storage while kernels run. This module is its slow path.
+So the binding looks once more, and holds the storage while kernels run. This module is its slow path.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ LOWEST_ON_A_GPU = 1 << 36
 
 
 class Expected(NamedTuple):
-    """The first words of a row in a plan. Its strides follow."""
+    """The start of a tensor's row in a signature. Its strides follow. The compiler fills it with index expressions."""
 
     elements: Any
     span: Any  # elements, from the first to the last
@@ -30,12 +30,12 @@ class Expected(NamedTuple):
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Not so if its storage has been released or shrunk, or if it is one of autograd's lazy zeros."""
+    """Whether a tensor's elements exist: not if its storage was released or shrunk, or it is autograd's lazy zeros."""
     return tensor.is_meta or not tensor.numel() or _covers(tensor, span(tensor.shape, tensor.stride()))
 
 
 def have_memory(tensors: Sequence[torch.Tensor]) -> bool:
-    """A guard for a GPU's tensors, which no driver of ours sees. Without memory, an address is only an offset."""
+    """Guard a GPU's tensors, which no binding of ours validates. Without memory, an address is only an offset."""
     return min(map(torch.Tensor.data_ptr, tensors)) >= LOWEST_ON_A_GPU or all(map(has_memory, tensors))
 
 
@@ -45,8 +45,9 @@ def _covers(tensor: torch.Tensor, elements: int) -> bool:
 
 
 def hold(tensor: torch.Tensor, row: bytes) -> tuple[int, torch.Tensor]:
-    """The address of the first element, and what keeps that alive."""
-    words, alias = array("q", row), tensor.data
+    """Give the address of the first element, and an alias that keeps it alive. Raise if the tensor has changed."""
+    words = array("q", row)
+    alias = tensor.data
     if not words:  # it is the host's own
         return alias.data_ptr(), alias
     expected, strides = Expected(*words[: len(Expected._fields)]), words[len(Expected._fields) :]

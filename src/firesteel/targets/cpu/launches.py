@@ -187,4 +187,5 @@ def _expected(buffer: ir.Buffer) -> list[Word]:
 
 
 def _largest(sizes: Iterable[ix.Index]) -> ix.Index:
-    return functools.reduce(ix.maximum, dict.fromkeys(sizes), 0)
+    candidates: list[ix.Index] = [0, *dict.fromkeys(sizes)]
+    return functools.reduce(ix.maximum, candidates)

@@ -1,4 +1,4 @@
-"""What no kernel can beat on this machine: fused multiply-adds from registers, and reads from memory."""
+"""Measures this machine's roofline, for the HTML report: peak FMA throughput, and memory read bandwidth."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from firesteel.platform.loader import Library
 
 CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
 STREAMS = 4
-PIECES = 16  # for each thread. A faster core takes more of them, as it does of a product
-TURNS = 600_000
+PIECES = 16  # for each thread. A faster core takes more of them, as it does of a GEMM
+ITERATIONS = 600_000
+PIECE_ALIGNMENT = 1024  # bytes: whole vectors for each stream
 READ_BYTES = 512 << 20  # far more than any cache
 
 
 def emit_multiply_adds(b: IRBuilder) -> None:
-    data, turns, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
+    data, iterations, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
     factor = b.load(data, lanes)
     totals = [b.variable(b.load(data + chain * lanes, lanes)) for chain in range(CHAINS)]
-    with b.loop(0, turns):
+    with b.loop(0, iterations):
         for total in totals:
             total.value = b.fma(factor, factor, total.value)
     for chain, total in enumerate(totals):
@@ -44,10 +45,11 @@ def emit_reads(b: IRBuilder) -> None:
 
 
 class Limits:
-    """Measures on `torch.get_num_threads()` threads. Each repeat gives one sample."""
+    """Runs both microbenchmarks on `torch.get_num_threads()` threads. Each repeat gives one sample."""
 
     def __init__(self) -> None:
-        self.machine, self.threads = machine.current(), torch.get_num_threads()
+        self.machine = machine.current()
+        self.threads = torch.get_num_threads()
         module = Module(self.machine)
         emit_multiply_adds(IRBuilder(module))
         emit_reads(IRBuilder(module))
@@ -57,13 +59,13 @@ class Limits:
 
     def gflops(self, repeats: int = 15) -> list[float]:
         lanes = self.machine.lanes()
-        seconds = self._timer("multiply_adds", torch.ones(self._pieces, CHAINS * lanes), TURNS)
-        return [2 * lanes * CHAINS * TURNS * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+        seconds = self._timer("multiply_adds", torch.ones(self._pieces, CHAINS * lanes), ITERATIONS)
+        return [2 * lanes * CHAINS * ITERATIONS * self._pieces / seconds() / 1e9 for _ in range(repeats)]
 
     def gigabytes_per_second(self, repeats: int = 15) -> list[float]:
-        count = READ_BYTES // self._pieces // 1024 * 256
+        count = READ_BYTES // self._pieces // PIECE_ALIGNMENT * PIECE_ALIGNMENT // torch.float32.itemsize
         seconds = self._timer("reads", torch.ones(self._pieces, count), count)
-        return [4 * count * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+        return [torch.float32.itemsize * count * self._pieces / seconds() / 1e9 for _ in range(repeats)]
 
     def _timer(self, name: str, data: torch.Tensor, count: int) -> Callable[[], float]:
         function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library.address(name))
