@@ -23,9 +23,8 @@ from torch import Tensor, nn
 from workloads import NormedLSTM
 
 import firesteel
-from firesteel import backend, compiler
+from firesteel import compiler, pipeline
 from firesteel.capture.tensors.recording import call_cache
-from firesteel.targets import aten
 from firesteel.torch_api.fakes import inference, mode
 from firesteel.torch_api.fakes.shape_cache import ShapeCache
 
@@ -119,7 +118,7 @@ def main() -> None:
     os.environ.update(FIRESTEEL_NO_CACHE="1", FIRESTEEL_STRICT="1")
     torch.set_num_threads(1)  # so that the thread's CPU time includes all of each dry run
     print(f"{'ms':12}", *(f"{switch:>11}" for switch in SWITCHES))
-    with mock.patch.object(backend, "_target", lambda *_: backend._Target(lambda op: True, aten.compile_functional)):
+    with mock.patch.object(pipeline, "code_generator", lambda *_: pipeline.IN_ATEN):
         for name in arguments.cases:
             case = CASES[name]()
             compile_seconds(case)  # pays for the imports

@@ -48,6 +48,11 @@ class FiresteelWarning(UserWarning):
     """Some code runs eagerly that was meant to be compiled."""
 
 
+def is_fault(error: Exception) -> bool:
+    """Tell whether an error from compiling is the compiler's fault, and not one that it raises for the user."""
+    return isinstance(error, CompilerError) or not isinstance(error, (FiresteelError, FiresteelWarning))
+
+
 def environment_flag(name: str) -> bool:
     return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from firesteel.compare.pairing import Pair, pairs
 from firesteel.compare.tolerance import (
     Deviation,
     Difference,
+    Pair,
     Tolerance,
     cosine_similarity,
     difference,
+    pairs,
     tensor_of,
     unlike,
 )

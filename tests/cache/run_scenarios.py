@@ -11,7 +11,7 @@ import torch
 import firesteel
 from firesteel.report import logs
 
-STAGES = ("capture", "graph", "loops", "targets", "llvm", "backend", "passes")
+STAGES = ("capture", "graph", "loops", "targets", "llvm", "pipeline", "passes", "verify", "compare")
 HEAVY = ("sympy", "torch._dynamo", "llvmlite", "bytecode", *[f"firesteel.{stage}" for stage in STAGES])
 
 

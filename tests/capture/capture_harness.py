@@ -42,7 +42,7 @@ class Graphs:
 @contextlib.contextmanager
 def exit_forced(step, stop):
     """End each call's first segment at `step`. Yields a list, which is empty if no trace got that far."""
-    reached, plain_plan = [], Compiler.plan
+    reached, plain_plan = [], Compiler.retrace_state
 
     def plan(compiler, site):
         made = plain_plan(compiler, site)
@@ -50,7 +50,7 @@ def exit_forced(step, stop):
             made.forced_exit = (step, lambda: reached.append(step) or stop())
         return made
 
-    with mock.patch.object(Compiler, "plan", plan):
+    with mock.patch.object(Compiler, "retrace_state", plan):
         yield reached
 
 

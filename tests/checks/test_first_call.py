@@ -14,8 +14,8 @@ from firesteel import FiresteelWarning, MismatchError
 from firesteel.capture.emit import epilogue
 from firesteel.capture.interpreter import calls, storage
 from firesteel.capture.interpreter.values import NONE, Const
-from firesteel.compare.calls import Call
 from firesteel.loops.lowering import RULES
+from firesteel.verify.replay import RepeatableCall
 
 aten = torch.ops.aten
 
@@ -147,7 +147,7 @@ def test_a_fault_in_a_replayed_write_is_caught(owner, fault, lenient, monkeypatc
 
     def planted(self, template, name, *operands, **how):
         source = next((source for source, kept in self.reads.items() if kept == name), None)
-        value = source and self.world.value_at(source)
+        value = source and self.env.value_at(source)
         if (type(value.obj) if value else type) is kinds[owner]:
             if fault == "dropped":
                 return write_to(self, "{0}", name, **how)
@@ -355,8 +355,8 @@ def test_another_threads_draw_is_not_taken_for_a_fault_nor_drawn_again(plant):
 def test_a_weight_that_another_thread_writes_between_the_runs_is_not_taken_for_a_fault(plant, monkeypatch, has_break):
     weight = torch.ones(3)
     pause, end = meanwhile(plant, lambda: weight.data.mul_(2))
-    following = Call.following
-    monkeypatch.setattr(Call, "following", lambda self: pause() or following(self))
+    following = RepeatableCall.replaying
+    monkeypatch.setattr(RepeatableCall, "replaying", lambda self: pause() or following(self))
     fast = firesteel.compile(lambda x: (x * weight, has_break and print(end=""))[0])
     results = [fast(torch.ones(3)).tolist() for _ in range(3)]
     end()

@@ -11,8 +11,8 @@ import firesteel
 from firesteel import CompilerError, MismatchError
 from firesteel.capture import segments
 from firesteel.loops.lowering import RULES
-from firesteel.reproduce import replay
-from firesteel.verify.bisect.search import Stages
+from firesteel.verify import bisection
+from firesteel.verify.reproducers.script import replay
 
 aten = torch.ops.aten
 SECRET = 1234.5
@@ -109,7 +109,7 @@ def test_replay_shows_the_fault_in_a_new_process(tmp_path, capfd):
 
 def test_a_fault_that_the_search_misses_leaves_the_whole_graph(tmp_path, monkeypatch):
     monkeypatch.setitem(RULES, aten.sin.default, RULES[aten.cos.default])
-    monkeypatch.setattr(Stages, "find_mismatch", lambda *args: None)
+    monkeypatch.setattr(bisection, "find_mismatch", lambda *args: None)
     script = script_of(MismatchError, Deep(), torch.randn(2, 4), debug_dir=tmp_path)
     assert "The search found no pass or kernel" in script.read_text()
     with pytest.raises(MismatchError):

@@ -14,7 +14,7 @@ from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.lower.axes import dense
 from firesteel.loops.lower.fallback import Host
 from firesteel.loops.lowering import RULES
-from firesteel.verify.graph import recomputing
+from firesteel.verify import backward_check
 
 aten = torch.ops.aten
 
@@ -393,7 +393,7 @@ def test_the_reference_recomputes_the_forward_pass_in_sections(monkeypatch, bad_
             results.append(x)
         return results[2], x.cos()
 
-    monkeypatch.setattr(recomputing, "SECTION_BYTES", 64)
+    monkeypatch.setattr(backward_check, "SECTION_BYTES", 64)
     early, late = firesteel.compile(function)(torch.randn(4, 8, requires_grad=True))
     early.sum().backward(retain_graph=True)
     assert firesteel.stats()["backward_graphs_verified"] == 1

@@ -7,21 +7,21 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import firesteel
-import firesteel.backend
+import firesteel.pipeline
 from firesteel.report import logs
 
 
 @contextmanager
 def compiling(*, functional=True):
     """Collects the graphs that are compiled, of which there must be some."""
-    graphs, original = [], firesteel.backend.compile_graph
+    graphs, original = [], firesteel.pipeline.compile_graph
 
     def compile_graph(*args):
         graphs.append(original(*args))
         return graphs[-1]
 
     firesteel.reset()
-    with mock.patch("firesteel.backend.compile_graph", compile_graph), logs.captured("perf_hints") as hints:
+    with mock.patch("firesteel.pipeline.compile_graph", compile_graph), logs.captured("perf_hints") as hints:
         yield graphs
     assert graphs
     assert bool(firesteel.stats()["graphs_run_as_captured"]) != functional, hints

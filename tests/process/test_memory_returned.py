@@ -143,10 +143,10 @@ def on_the_cpu(*args, **kwargs):
 
 
 @pytest.mark.parametrize("run_out", [on_a_gpu, on_the_cpu])
-@pytest.mark.parametrize("step", ["_Reference.inputs_are_unchanged", "ForwardValues.take"])
+@pytest.mark.parametrize("step", ["_EagerBackward.inputs_are_unchanged", "ForwardValues.take"])
 def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run_out, monkeypatch):
     fast, x = firesteel.compile(lambda x: x.sin() * x), torch.arange(4.0, requires_grad=True)
-    monkeypatch.setattr(f"firesteel.verify.graph.gradients.{step}", run_out)
+    monkeypatch.setattr(f"firesteel.verify.backward_check.{step}", run_out)
     with logs.captured("perf_hints") as said:
         for _ in range(3):
             torch.testing.assert_close(torch.autograd.grad(y := fast(x), x, torch.ones(4))[0], x.cos() * x + x.sin())
@@ -156,7 +156,7 @@ def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run
 
 def test_a_doubt_is_no_fault_for_want_of_memory():
     with pytest.raises(torch.OutOfMemoryError):
-        Comparator(torch.float32).rule(torch.ones(2), torch.zeros(2), on_a_gpu)
+        Comparator(torch.float32).compare(torch.ones(2), torch.zeros(2), on_a_gpu)
 
 
 @pytest.mark.slow

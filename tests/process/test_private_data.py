@@ -24,7 +24,7 @@ from firesteel.report import logs
 from firesteel.runtime.cache import segment_cache
 from firesteel.runtime.cache.fingerprints import digest
 from firesteel.runtime.cache.opener import Learner
-from firesteel.verify.bisect.search import Stages
+from firesteel.verify import bisection
 
 aten = torch.ops.aten
 TEXT, OTHER_TEXT = "sk-made-up-4711", "sk-made-up-0815"
@@ -216,7 +216,7 @@ def plant_in_a_kernel(patch):
 
 def plant_unfound(patch):
     plant_in_a_kernel(patch)
-    patch.setattr(Stages, "find_mismatch", lambda *args: None)
+    patch.setattr(bisection, "find_mismatch", lambda *args: None)
 
 
 def plant_a_crash(patch):

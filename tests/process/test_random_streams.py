@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 import firesteel
-from firesteel.compare.calls import Call
 from firesteel.runtime.transactions.random_streams import RandomState
+from firesteel.verify.replay import RepeatableCall
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_failed_call_takes_back_nothing_once_another_thread_has_drawn(loader, 
 
 @pytest.mark.parametrize("has_break", [False, True])
 def test_checks_of_both_passes_repeat_no_draw_of_another_thread(loader, monkeypatch, has_break):
-    (drawn, draw), following = loader, Call.following
+    (drawn, draw), following = loader, RepeatableCall.replaying
 
     @contextlib.contextmanager
     def among_draws(call):
@@ -66,7 +66,7 @@ def test_checks_of_both_passes_repeat_no_draw_of_another_thread(loader, monkeypa
             yield operands
         draw()
 
-    monkeypatch.setattr(Call, "following", among_draws)
+    monkeypatch.setattr(RepeatableCall, "replaying", among_draws)
     firesteel.reset()
     fast = firesteel.compile(lambda x: (F.dropout(x).tanh().sum(), has_break and print(end=""))[0])
     for create_graph in (False, True, True):

@@ -13,7 +13,7 @@ from torch import nn
 
 import firesteel
 from firesteel.cache import installation
-from firesteel.compare import assertions
+from firesteel.compare import rounding
 from firesteel.compare.rounding import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
@@ -230,7 +230,7 @@ def test_noise_never_pushes_a_probability_out_of_its_range(sign):
 
 
 def test_a_disturbed_index_never_reaches_a_device(monkeypatch):
-    monkeypatch.setattr(assertions, "_is_on_a_device", lambda tensor: True)
+    monkeypatch.setattr(rounding, "_is_on_a_device", lambda tensor: True)
     on_the_device = []
 
     class Device(torch.utils._python_dispatch.TorchDispatchMode):

@@ -33,7 +33,7 @@ def stalled_in(place):
             assert may_go_on.wait(120)
         return True
 
-    logger = logging.getLogger("firesteel.compiler")
+    logger = logging.getLogger("firesteel.capture")
     level, backend = logger.level, (lambda graph, inputs: wait() and graph) if place == "back end" else "eager"
     if place == "log":
         logger.setLevel(logging.DEBUG)

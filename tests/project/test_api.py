@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import api, arguments, backend
+from firesteel import api, arguments, pipeline
 from firesteel.errors import OptionError
 from firesteel.options import MODES
 
@@ -118,7 +118,7 @@ def test_a_shape_error_is_eagers_own_from_the_users_line():
 
 
 def test_a_fault_of_the_compiler_warns_once_or_raises(monkeypatch):
-    monkeypatch.setattr(backend, "compile_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "compile_graph", lambda *_: 1 / 0)
     with pytest.raises(firesteel.CompilerError, match="ZeroDivisionError"):
         firesteel.compile(where_am_i)(X)
     monkeypatch.delenv("FIRESTEEL_STRICT")

@@ -158,5 +158,5 @@ def test_doctor(capsys, monkeypatch):
     assert text.count("\nok ") == 2
 
     monkeypatch.delenv("FIRESTEEL_STRICT")
-    monkeypatch.setattr("firesteel.backend.compile_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr("firesteel.pipeline.compile_graph", lambda *_: 1 / 0)
     assert cli.main(["doctor"]) == 1 and "FAILED" in capsys.readouterr().out

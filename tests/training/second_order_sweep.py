@@ -6,7 +6,6 @@ The graphs go through every pass and then run in ATen, since what is under test 
 """
 
 import argparse
-import dataclasses
 import itertools
 import sys
 import warnings
@@ -17,7 +16,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firesteel
-from firesteel import backend
+from firesteel import pipeline
 from firesteel.report import logs
 from firesteel.targets import aten
 
@@ -66,9 +65,9 @@ def main():
     parser.add_argument("-k", type=lambda text: text.split(","))
     chosen, faults, tried = parser.parse_args(), 0, 0
     warnings.simplefilter("ignore")
-    target = backend._target
-    in_aten = lambda *args: dataclasses.replace(target(*args), compile=aten.compile_functional)
-    with mock.patch("firesteel.backend._target", in_aten):
+    target = pipeline.code_generator
+    in_aten = lambda *args: target(*args)._replace(compile=aten.compile_functional)
+    with mock.patch("firesteel.pipeline.code_generator", in_aten):
         for op in op_db:
             if not op.supports_autograd or torch.float64 not in op.supported_backward_dtypes("cpu"):
                 continue

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import backend
+from firesteel import pipeline
 from firesteel.report.logs import captured
-from firesteel.targets import aten
 
 ROWS, MASK = torch.tensor([3, 1]), torch.arange(24).view(4, 6) % 5 == 0
 PLACES = torch.tensor([[1, 2, 0], [3, 0, 1]])
@@ -274,5 +273,5 @@ def test_a_write_with_history(name, is_view):
 
 @pytest.mark.parametrize("name", ["several", "mask_with_values"])
 def test_a_device_with_no_kernels_of_ours(name, monkeypatch):
-    monkeypatch.setattr(backend, "_target", lambda *_: backend._Target(lambda op: True, aten.compile_functional))
+    monkeypatch.setattr(pipeline, "code_generator", lambda *_: pipeline.IN_ATEN)
     check(then_pause(WRITES[name]), WRITES[name], failing=False)

@@ -27,7 +27,7 @@ def _dispatch(options: argparse.Namespace, program_arguments: list[str]) -> int:
 
         return run(options.program, program_arguments, is_module=options.is_module, report=options.report)
     if options.command == "replay":
-        from firesteel.reproduce import replay
+        from firesteel.verify.reproducers.script import replay
 
         return replay(options.reproducer)
     from firesteel.cli import doctor

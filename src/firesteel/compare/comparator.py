@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.compare.pairing import pairs
-from firesteel.compare.tolerance import Deviation, Difference, Tolerance, difference, rms, tensor_of
+from firesteel.compare.tolerance import Deviation, Difference, Tolerance, difference, pairs, rms, tensor_of
 from firesteel.options import DTYPES
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
@@ -64,7 +63,7 @@ class Comparator:
         """Whether a result is within the tolerance, with no further inquiry."""
         return not any(difference(pair, self.tolerance()) for pair in pairs(actual, expected, ""))
 
-    def rule(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Comparison:
+    def compare(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Comparison:
         """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
         tolerance, doubts = self.tolerance(floor), {}
         for pair in pairs(actual, expected, ""):

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from firesteel.compare.comparator import Comparator, Verdict, coarsest
-from firesteel.compare.pairing import pairs
 from firesteel.compare.samples import detached_copies
-from firesteel.compare.tolerance import Difference, difference
+from firesteel.compare.tolerance import Difference, difference, pairs
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
 from firesteel.passes.chaining import name_of, settle
@@ -167,7 +166,7 @@ def _comparison(
 
     expected, original = results(module), fx.GraphModule(module, _copy_of(module.graph))
     dtypes = [each.dtype for each in tensors_in([expected, [node.meta.get("val") for node in module.graph.nodes]])]
-    judge = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
+    comparator = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
 
     def compare(result: fx.GraphModule) -> None:
         try:
@@ -175,12 +174,14 @@ def _comparison(
         except synchronous(Exception) as error:
             raise MismatchError(f"The pass {title} gave a graph that raises {error!r}") from error
         found = [
-            difference(pair, judge.tolerance()) for key in actual for pair in pairs(actual[key], expected[key], key)
+            difference(pair, comparator.tolerance())
+            for key in actual
+            for pair in pairs(actual[key], expected[key], key)
         ]
         worst = max(filter(None, found), key=lambda each: each.excess, default=None)
         if worst is not None:
             is_exacting = rtol is not None or atol is not None
-            if is_exacting or judge.rule(actual, expected, lambda: results(original)).verdict is Verdict.WRONG:
+            if is_exacting or comparator.compare(actual, expected, lambda: results(original)).verdict is Verdict.WRONG:
                 _complain(title, worst)
 
     return compare

@@ -29,9 +29,9 @@ def count(event: str, times: int = 1) -> None:
 class timed(AbstractContextManager[None]):
     """Times one run of a phase, and reports it on the logger of the module that runs it."""
 
-    def __init__(self, phase: str) -> None:
+    def __init__(self, phase: str, logger: str = "") -> None:
         self.phase = phase
-        self.logger = _logger(sys._getframe(1).f_globals.get("__name__", __name__))
+        self.logger = _logger(logger or sys._getframe(1).f_globals.get("__name__", __name__))
 
     def __enter__(self) -> None:
         self.logger.debug("%s starts", self.phase)

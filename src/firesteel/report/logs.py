@@ -30,7 +30,7 @@ _COMPONENTS = {
     # The names that TORCH_LOGS has for the same work.
     "dynamo": ("firesteel.capture",),
     "dynamic": ("firesteel.capture",),
-    "aot": ("firesteel.graph", "firesteel.backend"),
+    "aot": ("firesteel.graph",),
     "inductor": ("firesteel.loops", "firesteel.targets"),
 }
 

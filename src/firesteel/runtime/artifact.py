@@ -27,17 +27,23 @@ class Artifact:
     live: Mapping[str, object] = field(default_factory=dict)  # objects of this process: not portable
     native: NativeCode | None = None  # machine code, and the names that the source calls it by
 
-    def load(self) -> Run:
-        parts = {name: part.load() for name, part in self.parts.items()}
+    def load(self, overrides: Mapping[str, Run] | None = None) -> Run:
+        """Run the source, and return its `run`. Each of `overrides` takes the place of a part, which is not loaded.
+
+        An override of `run` serves the source's own uses of that name. The result is then in no reference cycle.
+        """
+        overrides = overrides or {}
+        parts = {name: part.load() for name, part in self.parts.items() if name not in overrides}
         native = self.native.load() if self.native else {}
-        names = {"torch": torch, **self.constants, **parts, **self.live, **native}
+        names = {"torch": torch, **self.constants, **parts, **self.live, **native, **overrides}
         run: Run = execute(self.source, "graph", names)["run"]
+        names.update(overrides)
         if self.native:  # arenas are shared, so those that other code needs are simply mapped again
             when_freed(run, arenas.release)
         return run
 
 
-@dataclass
+@dataclass(frozen=True)
 class CompiledGraph:
     """What a back end makes of one captured graph.
 
@@ -46,10 +52,7 @@ class CompiledGraph:
     """
 
     run: Run
-    artifact: Artifact | None = None  # loads to `run`
-    written: frozenset[int] = frozenset()  # positions of the inputs that it writes
-    streams: tuple[Stream, ...] = ()  # of random numbers, that it may draw from
-    trial: Run | None = None  # serves calls in place of `run` until it sets this to None, and may replace `run`
-    frozen: frozenset[int] = frozenset()  # positions of the inputs whose values were compiled in
-    unproven: tuple[str, ...] = ()  # the backward graphs among its parts, until a backward pass has been checked
-    changed: Callable[[], None] = lambda: None  # to be called when `artifact` or `unproven` changes later on
+    artifact: Artifact | None = None  # loads to `run`; None if the graph must not be stored
+    written: frozenset[int] = frozenset()  # the positions of the inputs that it writes
+    streams: tuple[Stream, ...] = ()  # the random streams that it may draw from
+    frozen: frozenset[int] = frozenset()  # the positions of the inputs whose values were compiled in

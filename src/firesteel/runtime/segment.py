@@ -27,7 +27,6 @@ from firesteel.guards.notes import Notes
 from firesteel.guards.table import GuardTable
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.recovery import shielded
 
 Record = list[Any]
 MOST_CALLERS = 6  # of the user's frames, that Python code finds above itself at an exit
@@ -86,9 +85,8 @@ class Segment:
         self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
         self._is_retired = False
-        self._unchecked: Callable[..., Any] | None = None  # `run`, while a check stands in for it
         self._places: tuple[Place, ...] | None = None
-        self._when_proven: Callable[[], None] = lambda: None
+        self.on_withdraw: Callable[[], None] = lambda: None
 
     @classmethod
     def from_source(
@@ -111,49 +109,14 @@ class Segment:
         self.table, self.run = table, self.namespace["quick"]
 
     def use(self, graph: CompiledGraph) -> None:
-        self.graph, graph.changed = graph, self._settle
-        self.namespace["graph"] = graph.run if graph.trial is None else self._call_on_trial
-
-    def when_proven(self, action: Callable[[], None]) -> None:
-        """Act once the segment has passed its checks, and again whenever its graph changes."""
-        self._when_proven = action
-        self._settle()
-
-    def hold(self, check: Callable[..., int | FirstCall]) -> None:
-        """Let `check` take the calls until `release` or `withdraw`."""
-        self._unchecked, self.run = self.run, check
-
-    def release(self) -> None:
-        if (run := self._unchecked) is not None:
-            self.run, self._unchecked = run, None
-            self._settle()
-
-    def _call_on_trial(self, *inputs: Any) -> Any:
-        assert self.graph is not None
-        run = self.graph.trial or self.graph.run
-
-        def call() -> Any:
-            outputs = run(*inputs)
-            self._settle()
-            return outputs
-
-        return shielded(call)
-
-    def _settle(self) -> None:
-        if self.graph is not None:
-            if self.graph.trial is not None:
-                return
-            self.namespace["graph"] = self.graph.run
-        if self._unchecked is None:
-            self._when_proven()
+        self.graph = graph
+        self.namespace["graph"] = graph.run
 
     def withdraw(self) -> None:
         """Leave to CPython, from now on, the calls that pass its guards."""
-        self.run, self._unchecked = lambda *inputs: self.probe(inputs) or ((), None), None
+        self.run = lambda *inputs: self.probe(inputs) or ((), None)
         self.exit = Exit(Action.EAGER)
-        if self.graph is not None:
-            self.graph.artifact = None
-            self._when_proven()
+        self.on_withdraw()
 
     def retire(self) -> None:
         """Apply to no further call, so that the next is compiled anew."""

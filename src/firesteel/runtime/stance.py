@@ -59,30 +59,30 @@ def _take(stance: str) -> str:
 
 
 class _Thread(threading.local):
-    is_in_real_run = False
+    is_in_reference_run = False
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def real_run() -> Iterator[None]:
+def reference_run() -> Iterator[None]:
     """Compile nothing on this thread, while it runs plain Python as the reference for a segment that inlined it all."""
-    before = _thread.is_in_real_run
+    before = _thread.is_in_reference_run
     try:
-        _thread.is_in_real_run = True
+        _thread.is_in_reference_run = True
         yield
     finally:
-        _thread.is_in_real_run = before
+        _thread.is_in_reference_run = before
 
 
-def is_in_real_run() -> bool:
-    return _thread.is_in_real_run
+def is_in_reference_run() -> bool:
+    return _thread.is_in_reference_run
 
 
 def allows_compiling(dispatcher: Any, failed: object) -> bool:
     """Asked when no segment applies. `failed` is the guard that failed, if there was a segment to try."""
-    if _thread.is_in_real_run:
+    if _thread.is_in_reference_run:
         return False
     if current == "fail_on_recompile":
         cause = "it has not been compiled yet" if failed is None else f"this guard failed: {failed}"

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import firesteel
-from firesteel import backend
+from firesteel import pipeline
 from firesteel.cache import codec
 from firesteel.compare.tape import Tape, is_random
 from firesteel.options import Options
@@ -132,7 +132,7 @@ def test_a_number_on_the_cpu_joins_a_kernel_unless_that_would_round_it(use, is_m
     given.meta["example_value"] = x
     graph.output((graph.call_function(use, (given, graph.call_function(torch.full, ([], 2.5)))),))
     with captured("output_code") as texts:
-        backend.compile_graph(torch.fx.GraphModule({}, graph), [x], Options(mode="reduce-overhead", verify="never"))
+        pipeline.compile_graph(torch.fx.GraphModule({}, graph), [x], Options(mode="reduce-overhead"), pipeline.build)
     assert ("CudaGraphRunner" in texts[0]) == ("_aten_" not in texts[0]) == is_moved
 
 

@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import backend
+from firesteel import pipeline
 from firesteel.runtime.cuda import launch
 from firesteel.targets import cuda
 
@@ -63,7 +63,7 @@ def triton_target():
         patches.enter_context(mock.patch.object(launch, "launch", noting))
         if not ON_GPU:
             patches.enter_context(mock.patch.object(cuda, "device_for", lambda devices: DEVICE))
-            patches.enter_context(mock.patch.object(backend, "_target", backend._accelerator_target))
+            patches.enter_context(mock.patch.object(pipeline, "code_generator", pipeline.accelerator_generator))
             texts = (text for text in expressions.FOR_DOUBLES.values() if text.startswith("libdevice."))
             for name in (text.removeprefix("libdevice.").partition("(")[0] for text in texts):
                 patches.enter_context(mock.patch.object(libdevice, name, libdevice_function(name)))

@@ -27,10 +27,8 @@ from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, i
 _NO_HOOKS = contextlib.nullcontext()
 
 
-class Unproven(NamedTuple):
-    """Stands for a backward graph from the disk that has never been checked. Eager's functions serve in its place."""
-
-    on_use: Callable[[], None]
+class UseEagerBackward(Exception):
+    """Raised in place of running a backward graph, to have eager's functions give the gradients."""
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Fallback:
 class Stretch(NamedTuple):
     """The part of a backward pass from some results up to the next tensors that autograd knows."""
 
-    backward: Run | Unproven | None  # (*scalars, *saved, *gradients) -> new gradients
+    backward: Run | None  # (*scalars, *saved, *gradients) -> new gradients
     routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *new gradients)
     saves: bool  # as in eager, what saves nothing can run again
     fallback: Fallback | None = None  # None for the user's own backward, which needs none
@@ -95,7 +93,10 @@ class Compiled(torch.autograd.Function):
         elif isinstance(way := ctx.remainder or _choose(ctx, gradients), EagerGraph):
             return None, *way.gradients(gradients, _asked_for(ctx))
         elif stretch.backward is not None:
-            return None, *_run_compiled(ctx, way, gradients)
+            try:
+                return None, *_run_compiled(ctx, way, gradients)
+            except UseEagerBackward:
+                return None, *_rebuild(ctx, _values(way), {}, False).gradients(gradients, _asked_for(ctx))
         return None, *_routed(stretch, gradients)
 
 
@@ -118,9 +119,7 @@ def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequen
             raise
         return _rebuild(ctx, values, {}, is_partial)
     saved = list(map(as_it_was, unpacked, ctx.layouts))
-    if isinstance(stretch.backward, Unproven):
-        stretch.backward.on_use()
-    elif not (
+    if not (
         torch.is_grad_enabled()
         or autograd.watches_each_operator()
         or (is_partial and (fallback.acts or not graph_is_retained()))

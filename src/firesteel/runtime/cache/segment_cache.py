@@ -15,7 +15,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from firesteel import cache
 from firesteel.cache.installation import settings
@@ -25,8 +25,8 @@ from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.autograd.node import Unproven
+from firesteel.runtime.artifact import Artifact, CompiledGraph
+from firesteel.runtime.autograd.node import UseEagerBackward
 from firesteel.runtime.cache.fingerprints import digest, fingerprint
 from firesteel.runtime.cache.opener import LEARNS, Learner, Opener
 from firesteel.runtime.cache.references import Path, Reference, follow
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
     has_graph: bool
     history: bytes  # the sizes and numbers that its site had seen
     is_recompile: bool
-    unproven: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
+    unverified: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
 
 
 class Sealed(NamedTuple):
@@ -86,7 +86,7 @@ def may_store(options: Options) -> bool:
     return not (callable(options.backend) or options.passes or checks_again) and cache.enabled()
 
 
-class Shelf:
+class SegmentCache:
     """The stored variants of one site."""
 
     def __init__(self, name: str, options: Options, chain: Iterable[Place], inputs: tuple[Any, ...]) -> None:
@@ -105,7 +105,7 @@ class Shelf:
                 self._log_miss(opened)
                 continue
             entry, key = opened
-            if entry.unproven and variant in _recalled:
+            if entry.unverified and variant in _recalled:
                 continue
             trial = _Trial(entry.program, entry.exit)
             if (stale := trial.run(inputs)) is None:
@@ -151,9 +151,8 @@ class Shelf:
             return False
         try:
             if artifact is not None:
-                watched = dict.fromkeys(entry.unproven, Unproven(self._recalling(segment, variant)))
-                parts = {name: part for name, part in artifact.parts.items() if name not in watched}
-                segment.use(CompiledGraph(dataclasses.replace(artifact, parts=parts, live=watched).load(), artifact))
+                overrides = dict.fromkeys(entry.unverified, self._recalling(segment, variant))
+                segment.use(CompiledGraph(artifact.load(overrides), artifact))
             if entry.table:
                 segment.use_table(entry.table)
         except synchronous(Exception) as error:  # it links to something that this installation lacks, say
@@ -163,27 +162,28 @@ class Shelf:
             return False
         return True
 
-    def _recalling(self, segment: Segment, variant: str) -> Callable[[], None]:
-        """Only a graph that was compiled in this process can be checked, so the next call compiles this one."""
+    def _recalling(self, segment: Segment, variant: str) -> Callable[..., NoReturn]:
+        """Return a substitute for a backward graph that was never verified. The next call compiles it, to check it."""
         held = weakref.ref(segment)
 
-        def recall() -> None:
+        def recall(*inputs: object) -> NoReturn:
             _recalled.add(variant)
             if (loaded := held()) is not None and not loaded.is_dead:
                 log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
                 loaded.retire()
+            raise UseEagerBackward
 
         return recall
 
-    def keep(
+    def prepare(
         self,
         segment: Segment,
         references: list[Reference],
         opener: Opener | None,
         history: dict[str, Any],
         again: bool,
-    ) -> None:
-        """Store a new segment: at once, or as soon as its graph has been verified."""
+    ) -> CacheEntry | None:
+        """Make a new segment ready to be stored once it is verified. Return None if it is not portable."""
         try:
             program = _program(segment, references)
             opening = opener and _program(Segment.from_source(opener.source, {}, None, opener.notes), references)
@@ -191,29 +191,47 @@ class Shelf:
             reason = str(error)
             count("cache_not_stored")
             log("cache", lambda: f"not stored: {self.label}, since {reason}")
-            return
+            return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        graph, key = segment.graph, digest(variant, opener.secret) if opener else variant
-        entry = Entry(program, segment.exit, segment.table, bool(graph), marshal.dumps(history), again)
-        has_graph = False
+        entry = Entry(program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), again)
+        sealed = Sealed(opening, opener.literals) if opener and opening else None
+        key = digest(variant, opener.secret) if opener else variant
+        prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph and segment.graph.artifact)
+        segment.on_withdraw = prepared.discard
+        return prepared
 
-        def put(entry: Entry) -> None:
-            content = Sealed(opening, opener.literals) if opener and opening else entry
-            if content is entry or cache.put("sealed", key, entry, label=self.label):
-                cache.put("segment", self.key, Variant(self.options, content), variant, label=self.label)
 
-        def store() -> None:
-            nonlocal has_graph
-            if graph and not graph.artifact:
-                log("cache", lambda: f"not stored: {self.label}, since its graph holds weights or failed its check")
-                cache.discard("segment", self.key, variant)
-            elif not graph:
-                put(entry)
-            elif has_graph := has_graph or cache.put("graph", key, graph.artifact, label=self.label):
-                unproven = () if variant in _recalled else graph.unproven  # no variant is recalled twice
-                put(entry._replace(unproven=unproven))
+@dataclasses.dataclass
+class CacheEntry:
+    """A segment that this process compiled. `verify/state.py` decides when it is stored."""
 
-        segment.when_proven(store)
+    site: SegmentCache
+    variant: str
+    key: str  # of its graph, and of `entry` if that is sealed
+    entry: Entry
+    sealed: Sealed | None
+    artifact: Artifact | None
+    is_discarded: bool = False
+    has_stored_graph: bool = False
+
+    def store(self, unverified: tuple[str, ...]) -> None:
+        """Write the entry, or write it again. `unverified` names the backward graphs that have yet to be checked."""
+        site, label = self.site, self.site.label
+        if self.is_discarded or (self.entry.has_graph and self.artifact is None):
+            return self.discard()
+        if self.artifact and not self.has_stored_graph:
+            self.has_stored_graph = cache.put("graph", self.key, self.artifact, label=label)
+            if not self.has_stored_graph:
+                return
+        entry = self.entry._replace(unverified=() if self.variant in _recalled else unverified)  # one recall at most
+        if self.sealed is None or cache.put("sealed", self.key, entry, label=label):
+            cache.put("segment", site.key, Variant(site.options, self.sealed or entry), self.variant, label=label)
+
+    def discard(self) -> None:
+        if not self.is_discarded:
+            self.is_discarded = True
+            log("cache", lambda: f"not stored: {self.site.label}, since its graph holds weights or failed its check")
+            cache.discard("segment", self.site.key, self.variant)
 
 
 def _home_of(target: Any) -> tuple[Any, ...]:

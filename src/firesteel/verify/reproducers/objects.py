@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.reproduce.disguises import Disguise, element, magnitude
 from firesteel.support.source import SourceWriter, is_name
 from firesteel.support.strides import span
+from firesteel.verify.reproducers.redaction import Redactor, element, magnitude
 
 MOST_OBJECTS = 20_000
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -29,24 +29,24 @@ class CannotRebuildError(Exception):
     """Its text holds none of the user's data."""
 
 
-class Rebuilder:
-    """`spell` gives an expression, and adds the `imports`, `statements` and `files` that it needs.
+class ObjectWriter:
+    """`format` gives an expression, and adds the `imports`, `statements` and `files` that it needs.
 
-    Without a `disguise`, the values are the user's own.
+    Without a `redactor`, the values are the user's own.
     """
 
-    def __init__(self, disguise: Disguise | None) -> None:
-        self.disguise = disguise
+    def __init__(self, redactor: Redactor | None) -> None:
+        self.redactor = redactor
         self.imports: set[str] = set()
         self.statements: list[str] = []
         self.files: dict[str, Tensor] = {}  # flat, to be written as raw bytes
         self._names: dict[int, tuple[str, Any]] = {}
         self._bound: set[str] = set()
 
-    def spell(self, value: Any, *, is_element: bool = False) -> str:
-        if self.disguise and type(value) in (str, bytes):
-            value = self.disguise.text(value)
-        elif self.disguise and is_element:
+    def format(self, value: Any, *, is_element: bool = False) -> str:
+        if self.redactor and type(value) in (str, bytes):
+            value = self.redactor.text(value)
+        elif self.redactor and is_element:
             value = element(value)
         kind = type(value)
         if id(value) in self._names:
@@ -56,21 +56,21 @@ class Rebuilder:
         if kind is torch.device:
             return f"torch.device({str(value)!a})"
         if kind in (tuple, list, set, frozenset):
-            items = "".join(f"{self.spell(item, is_element=True)}, " for item in value)
+            items = "".join(f"{self.format(item, is_element=True)}, " for item in value)
             listed = f"[{items[:-2]}]"
             return f"({items})" if kind is tuple else listed if kind is list else f"{kind.__name__}({listed})"
         if kind in (dict, collections.OrderedDict):
-            pairs = (f"{self.spell(key)}: {self.spell(item, is_element=is_element)}" for key, item in value.items())
+            pairs = (f"{self.format(key)}: {self.format(item, is_element=is_element)}" for key, item in value.items())
             text = "{" + ", ".join(pairs) + "}"
-            return text if kind is dict else f"{self.spell(kind)}({text if value else ''})"
+            return text if kind is dict else f"{self.format(kind)}({text if value else ''})"
         if kind is functools.partial:
-            return f"{self.spell(kind)}(*{self.spell((value.func, *value.args))}, **{self.spell(value.keywords)})"
+            return f"{self.format(kind)}(*{self.format((value.func, *value.args))}, **{self.format(value.keywords)})"
         if kind is types.MethodType:
-            return f"{self.spell(value.__func__)}.__get__({self.spell(value.__self__)})"
+            return f"{self.format(value.__func__)}.__get__({self.format(value.__self__)})"
         if isinstance(value, enum.Enum):
-            return f"{self.spell(kind)}[{value.name!a}]"
+            return f"{self.format(kind)}[{value.name!a}]"
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return f"{self.spell(kind)}(*{self.spell(tuple(value))})"
+            return f"{self.format(kind)}(*{self.format(tuple(value))})"
         if isinstance(value, Tensor):
             return self._assign("tensor", value, self._tensor(value))
         if (imported := self._imported(value)) is not None:
@@ -89,7 +89,7 @@ class Rebuilder:
         sizes, strides, data = list(tensor.shape), list(tensor.stride()), tensor.detach()
         values = ""
         if data.numel() and not data.is_meta:
-            if self.disguise is None:
+            if self.redactor is None:
                 name = f"{len(self.files)}.bin"
                 self.files[name] = data.as_strided([span(sizes, strides)], [1]).cpu().resolve_conj().resolve_neg()
                 values = f", file={name!a}"
@@ -119,25 +119,25 @@ class Rebuilder:
             parts = path.split(".") if path else []
             if path is not None and functools.reduce(lambda at, part: getattr(at, part, None), parts, home) is value:
                 self.imports.add(f"import {home.__name__}")
-                if self.disguise and _is_installed(home):
-                    self.disguise.note_library(home)
+                if self.redactor and _is_installed(home):
+                    self.redactor.note_library(home)
                 return ".".join([home.__name__, *parts])
         return None
 
     def _instance(self, value: Any) -> str:
         if not hasattr(value, "__dict__") or isinstance(value, (dict, list, tuple, set)):
             raise CannotRebuildError(f"no code can build a {type(value).__name__} again")
-        name = self._assign("object", value, f"object.__new__({self.spell(type(value))})")
+        name = self._assign("object", value, f"object.__new__({self.format(type(value))})")
         homes = [home for cls in type(value).__mro__ if (home := sys.modules.get(cls.__module__))]
-        if self.disguise:
+        if self.redactor:
             for home in filter(_is_installed, homes):
-                self.disguise.note_library(home)
+                self.redactor.note_library(home)
 
         def field(item: Any) -> str:
             is_geometry = type(item) is tuple and len(item) <= 6 and all(type(each) is int for each in item)
-            return repr(item) if is_geometry and _is_installed(homes[0]) else self.spell(item)
+            return repr(item) if is_geometry and _is_installed(homes[0]) else self.format(item)
 
-        fields = ", ".join(f"{self.spell(key)}: {field(item)}" for key, item in vars(value).items())
+        fields = ", ".join(f"{self.format(key)}: {field(item)}" for key, item in vars(value).items())
         self.statements.append(f"vars({name}).update({{{fields}}})")
         return name
 
@@ -155,9 +155,9 @@ class Rebuilder:
         for used in [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id not in local]:
             if used in scope and used not in self._bound and is_name(used):
                 self._bound.add(used)
-                if (text := self.spell(scope[used])) != used:
+                if (text := self.format(scope[used])) != used:
                     self.statements.append(f"{used} = {text}")
-        source = self.disguise.source(tree) if self.disguise else ast.unparse(tree)
+        source = self.redactor.source(tree) if self.redactor else ast.unparse(tree)
         self.statements.append(f"{name} = " * isinstance(tree, ast.Lambda) + source)
         return name
 

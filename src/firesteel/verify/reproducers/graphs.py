@@ -12,26 +12,26 @@ from torch.fx import Node
 
 from firesteel.compare.samples import sample_like
 from firesteel.options import Options
-from firesteel.reproduce.scripts import Script, written
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import on_copies
-from firesteel.support.fx_nodes import value_of
+from firesteel.support.fx_nodes import stack_of, value_of
 from firesteel.support.source import SourceWriter
-from firesteel.verify.bisect.cases import Case
+from firesteel.verify.recording import Case
+from firesteel.verify.reproducers.script import Script, write_reproducer
 
 aten = torch.ops.aten
 
 
 def write_case(kind: str, text: str, case: Case, options: Options, frozen: Collection[str]) -> str:
     """Gives a sentence on where it is."""
-    return written(kind, text, options, functools.partial(_fill, case, options, frozen))
+    return write_reproducer(kind, text, options, functools.partial(_fill, case, options, frozen))
 
 
 def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options: Options) -> str:
     """The whole graph, as the calls that the user's code made."""
 
     def names_for(artifact: Artifact, script: Script) -> dict[str, str]:
-        names = {name: script.spell(value) for name, value in {**artifact.constants, **artifact.live}.items()}
+        names = {name: script.format(value) for name, value in {**artifact.constants, **artifact.live}.items()}
         for name, part in artifact.parts.items():
             given = "".join(f"{key!a}: {value}, " for key, value in names_for(part, script).items())
             names[name] = f"(exec({script.graph(part.source)!a}, names := {{{given}}}) or names['run'])"
@@ -43,7 +43,7 @@ def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options
         script.note_modes()
         script.call("run", inputs, {}, options)
 
-    return written("mismatch", text, options, fill)
+    return write_reproducer("mismatch", text, options, fill)
 
 
 def _fill(case: Case, options: Options, frozen: Collection[str], script: Script) -> None:
@@ -54,24 +54,25 @@ def _fill(case: Case, options: Options, frozen: Collection[str], script: Script)
             return names[value]
         return f"torch.ops.{value}" if type(value) is type(aten.add.Tensor) else None
 
-    spell, generator = SourceWriter(special), torch.Generator().manual_seed(0)
-    values = {node: case.recording.constants[node.target] for node in case.body if node.op == "get_attr"}
+    writer = SourceWriter(special)
+    generator = torch.Generator().manual_seed(0)
+    values = {node: case.recording.constants[str(node.target)] for node in case.body if node.op == "get_attr"}
     for node, value in case.inputs.items():
         values[node] = sample_like(value_of(node), generator) if value is None else value
         if node.name in frozen:
             values[node] = torch.nn.Parameter(values[node], requires_grad=False)
-    lines = [f"def graph({', '.join(map(spell, values))}):"]
+    lines = [f"def graph({', '.join(map(writer.format, values))}):"]
     for node in case.body:
         if node not in values:
-            stack, (args, kwargs, *_) = node.meta.get("stack"), case.recording.steps[node]
-            call = spell.call(node.target, args, kwargs)
+            args, kwargs, _ = case.recording.arguments[node]
+            call = writer.call(node.target, args, kwargs)
             if node.target is on_copies:
-                call = f"({spell.call(args[0], args[1:], kwargs)},)"
-            lines.append(f"    {names[node]} = {call}" + (f"  # {stack[-1]}" if stack else ""))
+                call = f"({writer.call(args[0], args[1:], kwargs)},)"
+            lines.append(f"    {names[node]} = {call}" + (f"  # {stack[-1]}" if (stack := stack_of(node)) else ""))
     lines += [f"    {names[target]}.copy_({names[value]})" for target, value in case.writes.items()]
-    lines.append(f"    return {spell(case.outputs)}")
-    script.imports.update(line for line in spell.header().splitlines() if line.startswith("import "))
-    script.statements += [line for line in spell.header().splitlines() if not line.startswith("import ")]
+    lines.append(f"    return {writer.format(case.outputs)}")
+    script.imports.update(line for line in writer.header().splitlines() if line.startswith("import "))
+    script.statements += [line for line in writer.header().splitlines() if not line.startswith("import ")]
     script.statements.append(script.graph("\n".join(lines)))
     symbolic = any(isinstance(value_of(node), (torch.SymInt, torch.SymFloat)) for node in case.inputs)
     options = dataclasses.replace(options, dynamic=symbolic, verify="passes" if options.verify == "passes" else "first")

@@ -1,22 +1,57 @@
-"""Lays a reproducer out and writes it."""
+"""Writes reproducers, and runs them for `firesteel replay`. Each process has a private folder for its own."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
+import itertools
+import os
+import subprocess
+import sys
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from firesteel.cache.folder import location
 from firesteel.options import Options
 from firesteel.report.counters import count
-from firesteel.reproduce.disguises import Disguise
-from firesteel.reproduce.folder import SCRIPT, new_folder
-from firesteel.reproduce.rebuilding import CannotRebuildError, Rebuilder
 from firesteel.support import private_files
 from firesteel.support.interrupts import synchronous
+from firesteel.verify.reproducers.objects import CannotRebuildError, ObjectWriter
+from firesteel.verify.reproducers.redaction import Redactor
+
+SCRIPT = "reproduce.py"
+MOST_IN_A_RUN = 32
+
+
+def root(debug_dir: str | None = None) -> Path:
+    return Path(debug_dir).expanduser() if debug_dir else location() / "debug"
+
+
+@functools.cache
+def _run(process: int) -> str:
+    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{process}"
+
+
+def new_folder(kind: str, debug_dir: str | None) -> Path:
+    """It is private to its user, since a reproducer shows the user's code and may hold their data."""
+    run = root(debug_dir) / _run(os.getpid())
+    private_files.make_folder(run)
+    for number in itertools.count(len(list(run.iterdir())) + 1):
+        if number > MOST_IN_A_RUN:
+            break
+        try:
+            (folder := run / f"{number:02}-{kind}").mkdir(mode=0o700)
+        except FileExistsError:  # another thread was first
+            continue
+        return folder
+    raise OSError(f"{run} has {MOST_IN_A_RUN} already")
+
 
 PREFIX = "A reproducer is in "
 _PROLOGUE = """
@@ -37,7 +72,7 @@ def tensor(sizes, strides, dtype, device, low=0, high=1, file=None):
 _NOT_PASSED_ON = ("debug_dir", "save_tensors")
 
 
-class Script(Rebuilder):
+class Script(ObjectWriter):
     def note_modes(self) -> None:
         self.statements.append(f"torch.set_grad_enabled({torch.is_grad_enabled()})")
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
@@ -47,17 +82,17 @@ class Script(Rebuilder):
         """End with a call of `function`, compiled as the user compiled theirs."""
         chosen = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
         chosen = {k: v for k, v in chosen.items() if k not in _NOT_PASSED_ON and v != getattr(Options(), k)}
-        spelled = {name: ascii(value) if type(value) is str else self.spell(value) for name, value in chosen.items()}
-        settings = "".join(f", {name}={text}" for name, text in spelled.items())
-        arguments = [*map(self.spell, args), *([f"**{self.spell(dict(kwargs))}"] if kwargs else [])]
+        texts = {name: ascii(value) if type(value) is str else self.format(value) for name, value in chosen.items()}
+        settings = "".join(f", {name}={text}" for name, text in texts.items())
+        arguments = [*map(self.format, args), *([f"**{self.format(dict(kwargs))}"] if kwargs else [])]
         self.statements.append(f"firesteel.compile({function}{settings})({', '.join(arguments)})")
         self.statements.append('print("The fault does not show.")')
 
     def graph(self, source: str) -> str:
-        return self.disguise.graph(source) if self.disguise else source
+        return self.redactor.graph(source) if self.redactor else source
 
     def text(self, report: str) -> str:
-        values = "stand-ins. save_tensors=True would have kept the real ones" if self.disguise else "the user's own"
+        values = "stand-ins. save_tensors=True would have kept the real ones" if self.redactor else "the user's own"
         header = f"{report}\n\nFound with torch {torch.__version__}. The values are {values}."
         comments = [f"# {line if line.isprintable() else ascii(line)}".rstrip() for line in header.splitlines()]
         imports = sorted({"import firesteel", "import os", "import pathlib", "import torch", *self.imports})
@@ -65,19 +100,19 @@ class Script(Rebuilder):
         return "\n".join([*comments, "", *imports, _PROLOGUE, *spaced, ""]).replace("\n\n\n\n", "\n\n\n")
 
 
-def written(kind: str, report: str, options: Options, fill: Callable[[Script], None]) -> str:
+def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[Script], None]) -> str:
     """Write a reproducer, and give a sentence that says where. A failure to do so is only mentioned.
 
     `report` goes on disk as it is, so it must hold no value and no exception's text.
     """
-    disguise = None if options.save_tensors else Disguise()
+    redactor = None if options.save_tensors else Redactor()
     try:
         try:
-            if disguise:
-                fill(Script(disguise))  # it learns the words of all the code before it judges a string
-            fill(script := Script(disguise))
+            if redactor:
+                fill(Script(redactor))  # it learns the words of all the code before it judges a string
+            fill(script := Script(redactor))
         except synchronous(Exception) as error:
-            script, why = Script(disguise), error if type(error) is CannotRebuildError else type(error).__name__
+            script, why = Script(redactor), error if type(error) is CannotRebuildError else type(error).__name__
             script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {why}'!a})")
         folder = new_folder(kind, options.debug_dir)
         for name, flat in script.files.items():
@@ -89,7 +124,7 @@ def written(kind: str, report: str, options: Options, fill: Callable[[Script], N
     return f"{PREFIX}{folder}. Run it with `firesteel replay`."
 
 
-def of_failed_compile(error: Exception, call: Sequence[Any] | None, options: Options) -> str:
+def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: Options) -> str:
     """For a fault in capture, or one that no part of a graph shows. `call` is the function, its args and kwargs.
 
     Gives "" if the error has a reproducer already.
@@ -102,9 +137,9 @@ def of_failed_compile(error: Exception, call: Sequence[Any] | None, options: Opt
             raise CannotRebuildError("the call that was being compiled is not known")
         function, args, kwargs = call
         script.note_modes()
-        script.call(script.spell(function), args, kwargs, options)
+        script.call(script.format(function), args, kwargs, options)
 
-    return written("capture", _without_values(error), options, fill)
+    return write_reproducer("capture", _without_values(error), options, fill)
 
 
 def _without_values(error: BaseException) -> str:
@@ -112,3 +147,20 @@ def _without_values(error: BaseException) -> str:
     stacks = [note for note in getattr(error, "__notes__", ()) if note.startswith('  File "')]
     frames = "".join(traceback.format_tb(error.__traceback__))
     return "\n".join([f"Traceback (most recent call last):\n{frames}{type(error).__name__}", *stacks])
+
+
+def replay(path: str | os.PathLike[str] | None = None) -> int:
+    """Run a reproducer, or all those under a folder, or the newest. Each has a process of its own.
+
+    Gives 0 if no fault shows, 1 if one does, and 2 if there is nothing to run.
+    """
+    start = root() if path is None else Path(path)
+    scripts = [start] if start.is_file() else sorted(start.rglob(SCRIPT))
+    if not scripts:
+        print(f"There is no reproducer at {start}.", file=sys.stderr)
+        return 2
+    failures = 0
+    for script in scripts if path is not None else [max(scripts, key=lambda each: each.stat().st_mtime)]:
+        print(f"Running {script}", flush=True)
+        failures += subprocess.run([sys.executable, script], check=False).returncode != 0
+    return min(failures, 1)

@@ -1,4 +1,7 @@
-"""Walks what a rehearsal built beside what real Python built. None of the user's code runs."""
+"""Shadow copies of the Python objects that a call may change, and their comparison with the real ones afterwards.
+
+The rehearsal writes to the shadows, and real Python to the objects. Nothing here runs any of the user's code.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,156 @@ import enum
 import functools
 import reprlib
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from firesteel.compare.pairing import Pair
-from firesteel.compare.tolerance import Difference, Tolerance, difference, other_strides
+from firesteel.compare.tolerance import Difference, Pair, Tolerance, difference, other_strides
+from firesteel.guards import checks
 from firesteel.guards.checks import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
-from firesteel.verify.segment.copies import Copy, Entries, kind_of
+
+MOST_WATCHED_ITEMS = 20_000  # in a container that the segment does not write
+_IN_EVERY_CLASS = ("__dict__", "__weakref__", "__module__", "__doc__")
+Entries = list[tuple[Any, Any]]  # a sequence's keys are positions
+
+
+class ShadowField:
+    """Takes the place of an object in `write_field`."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def write_field(obj: object, name: str, value: object) -> None:
+    if type(obj) is ShadowField:
+        obj.value = value
+    else:
+        checks.write_field(obj, name, value)
+
+
+class ContainerKind(NamedTuple):
+    """How to read and to set the whole state of one kind of container, whatever a subclass overrides."""
+
+    base: Any
+    entries: Callable[[Any], Entries]
+    blank: Callable[[Any], Any]
+    fill: Callable[[Any, Entries], None]
+
+
+def _mapping(base: Any) -> ContainerKind:
+    def fill(obj: Any, entries: Entries) -> None:
+        base.clear(obj)
+        for key, value in entries:
+            base.__setitem__(obj, key, value)
+
+    return ContainerKind(base, lambda obj: list(base.items(obj)), lambda obj: base(), fill)
+
+
+def _collection(base: Any, add_all: Callable[[Any, Iterable[Any]], None], blank: Callable[[Any], Any]) -> ContainerKind:
+    def fill(obj: Any, entries: Entries) -> None:
+        base.clear(obj)
+        add_all(obj, [value for _, value in entries])
+
+    return ContainerKind(base, lambda obj: list(enumerate(base.__iter__(obj))), blank, fill)
+
+
+def _class_entries(cls: type) -> Entries:
+    return [(name, value) for name, value in vars(cls).items() if name not in _IN_EVERY_CLASS]
+
+
+def _fill_class(cls: type, entries: Entries) -> None:
+    for name in dict(_class_entries(cls)).keys() - dict(entries).keys():
+        type.__delattr__(cls, name)
+    for name, value in entries:
+        type.__setattr__(cls, name, value)
+
+
+KINDS = (
+    _mapping(OrderedDict),
+    _mapping(dict),
+    _collection(list, list.extend, lambda obj: []),
+    _collection(deque, deque.extend, lambda obj: deque(maxlen=checks.read_field(obj, "maxlen"))),
+    _collection(set, set.update, lambda obj: set()),
+    ContainerKind(type, _class_entries, lambda obj: type("Shadow", (), {}), _fill_class),
+)
+
+
+def _field(name: str) -> ContainerKind:
+    def entries(obj: object) -> Entries:
+        return [(name, obj.value if type(obj) is ShadowField else checks.read_field(obj, name))]
+
+    return ContainerKind(
+        object, entries, lambda obj: ShadowField(None), lambda obj, given: write_field(obj, name, given[0][1])
+    )
+
+
+def kind_of(obj: object) -> ContainerKind | None:
+    return next((kind for kind in KINDS if issubclass(type(obj), kind.base)), None)
+
+
+class Shadow:
+    """The contents of a container, or one field of an object, as they were before the call."""
+
+    def __init__(self, original: object, kind: ContainerKind) -> None:
+        self.original, self.kind = original, kind
+        self._before = kind.entries(original)
+        self._shadow: Any = None
+
+    def get(self) -> Any:
+        if self._shadow is None:
+            self._shadow = self.kind.blank(self.original)
+            self.kind.fill(self._shadow, self._before)
+        return self._shadow
+
+    def rehearsed(self) -> Entries:
+        return self._before if self._shadow is None else self.kind.entries(self._shadow)
+
+    def real(self) -> Entries:
+        return self.kind.entries(self.original)
+
+    def commit(self) -> None:
+        """Give the original the state that the rehearsal left."""
+        if self._shadow is not None:
+            self.kind.fill(self.original, self.rehearsed())
+
+
+class ShadowHeap:
+    """Of what the segment writes, and of what else it reads, since capture may have missed a write altogether."""
+
+    def __init__(self, places: Iterable[tuple[Any, ...]], reached: Iterable[object]) -> None:
+        self._all: dict[tuple[int, str | None], Shadow] = {}
+        for obj in reached:
+            if type(obj) is types.CellType:
+                self._add(obj, "cell_contents")
+            elif _is_worth_watching(obj):
+                self._add(obj)
+        for place in places:
+            self._add(*place)
+
+    def _add(self, obj: object, field: str | None = None) -> None:
+        if (id(obj), field) not in self._all:
+            kind = kind_of(obj) if field is None else _field(field)
+            assert kind is not None
+            self._all[id(obj), field] = Shadow(obj, kind)
+
+    def shadow_of(self, obj: object, field: str | None = None) -> Any:
+        return self._all[id(obj), field].get()
+
+    def __iter__(self) -> Iterator[Shadow]:
+        return iter(self._all.values())
+
+
+def _is_worth_watching(obj: Any) -> bool:
+    """Real Python imports modules and caches what it looks up, so the namespaces of modules and classes are not."""
+    kind = kind_of(obj)
+    if kind is None or kind.base is type or kind.base.__len__(obj) > MOST_WATCHED_ITEMS:
+        return False
+    return kind.base is not dict or not (dict.__contains__(obj, "__name__") or dict.__contains__(obj, "__main__"))
+
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range, decimal.Decimal)
 _ATOMS_OF_TORCH = (torch.device, torch.finfo, torch.iinfo)
@@ -34,15 +176,15 @@ _C_FIELDS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Matching:
-    """Finds the first difference in anything but the values of the graph's outputs, and the real twin of each of those.
+class HeapMatcher:
+    """Finds the first difference in anything but the values of the graph's outputs, and the real get of each of those.
 
     `lasting` holds the ids of objects that were there before the call, and so must be the very same on both sides.
     """
 
     def __init__(self, outputs: Sequence[Any], lasting: Collection[int], *, with_history: bool) -> None:
         self.difference: Difference | None = None
-        self.twins: dict[int, Any] = {}  # by the position of the output
+        self.real_outputs: dict[int, Any] = {}  # by the position of the output
         self.visited: list[object] = []  # the rehearsal's new objects, as often as they were met
         self._positions = {id(output): at for at, output in enumerate(outputs)}
         self._lasting, self._with_history = lasting, with_history
@@ -52,11 +194,11 @@ class Matching:
     def match(self, path: str, ours: Any, theirs: Any) -> None:
         self._walk([(path, ours, theirs)])
 
-    def match_copy(self, path: Callable[[], str], copy: Copy) -> None:
-        ours, theirs = copy.rehearsed(), copy.real()
+    def match_shadow(self, path: Callable[[], str], shadow: Shadow) -> None:
+        ours, theirs = shadow.rehearsed(), shadow.real()
         are_identical = (a[1] is b[1] and _is_same_key(a[0], b[0]) for a, b in zip(ours, theirs))
         if len(ours) != len(theirs) or not all(are_identical):
-            self._walk(list(self._entries(path(), copy.kind.base, ours, theirs))[::-1])
+            self._walk(list(self._entries(path(), shadow.kind.base, ours, theirs))[::-1])
 
     def _walk(self, pending: list[tuple[str, Any, Any]]) -> None:
         while pending:
@@ -73,7 +215,7 @@ class Matching:
         if cls is not type(theirs) or issubclass(cls, _ALONE):
             self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
         elif id(ours) in self._positions and not isinstance(ours, Tensor):
-            self.twins[self._positions[id(ours)]] = theirs
+            self.real_outputs[self._positions[id(ours)]] = theirs
         elif cls in _ATOMS or cls in _ATOMS_OF_TORCH:
             if not (ours == theirs if cls is int else same_value(ours, theirs)):
                 self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
@@ -99,7 +241,7 @@ class Matching:
         if self._with_history and ours.requires_grad != theirs.requires_grad:
             self._differs(path, f"its requires_grad is {ours.requires_grad}, not {theirs.requires_grad}")
         if id(ours) in self._positions:
-            self.twins[self._positions[id(ours)]] = theirs
+            self.real_outputs[self._positions[id(ours)]] = theirs
         else:
             self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
         if self.difference is None and ours.shape == theirs.shape and (text := other_strides(ours, theirs)):
@@ -145,7 +287,7 @@ def _is_same_key(ours: object, theirs: object) -> bool:
 
 
 def _in_one_order(members: Entries) -> Entries:
-    """A copy of a set iterates in an order of its own. Members that have no order to sort by are only counted."""
+    """A shadow of a set iterates in an order of its own. Members that have no order to sort by are only counted."""
     atoms = [member if type(member) in _ATOMS else NULL for _, member in members]
     return list(enumerate(sorted(atoms, key=lambda atom: (type(atom).__name__, _sort_key(atom)))))
 

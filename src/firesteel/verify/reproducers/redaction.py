@@ -22,12 +22,12 @@ _TAKES_VALUES = _TAKES_ELEMENTS | frozenset(
 _TAKES_TEXT = re.compile(r"live_|assert|check|torch\.ops\.(?!aten\.|prims\.)")
 
 
-class Disguise:
+class Redactor:
     """Keeps the words that the program's code uses, and gives each other text a stand-in of its length."""
 
     def __init__(self) -> None:
         self._words: set[object] = {"", b""}
-        self._stand_ins: dict[object, str] = {}
+        self._placeholders: dict[object, str] = {}
 
     def note_source(self, tree: ast.AST) -> None:
         data = set(_data_in(tree))
@@ -42,8 +42,8 @@ class Disguise:
     def text(self, value: Text) -> Text:
         if value in self._words or (isinstance(value, str) and re.sub(r"\d{1,3}$", "", value) in self._words):
             return value
-        stand_in = self._stand_ins.setdefault(value, str(len(self._stand_ins)).rjust(max(len(value), 2), "x"))
-        return stand_in if isinstance(value, str) else stand_in.encode()
+        placeholder = self._placeholders.setdefault(value, str(len(self._placeholders)).rjust(max(len(value), 2), "x"))
+        return placeholder if isinstance(value, str) else placeholder.encode()
 
     def source(self, tree: ast.AST) -> str:
         """A function or a class, without the data that it gives to attributes."""

@@ -1,0 +1,68 @@
+"""Attaches verification to the pipeline and to its segments. Neither knows of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from firesteel import pipeline
+from firesteel.options import Options
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.cache.segment_cache import CacheEntry
+from firesteel.runtime.ops.higher_order import Branch
+from firesteel.runtime.rehearsal import Rehearsal
+from firesteel.runtime.segment import Segment
+from firesteel.verify.bisection import RecordedBranch, reproducing_crashes
+from firesteel.verify.graph_check import GraphCheck
+from firesteel.verify.python_check import PythonCheck
+from firesteel.verify.recording import GraphRecord
+from firesteel.verify.state import Check, VerificationState
+
+
+def recorded_build(job: pipeline.GraphJob) -> pipeline.BuiltGraph:
+    """Run `pipeline.build`, and keep a record of the graph as it was before, for the checks and for bisection."""
+    record = GraphRecord(job)
+    with reproducing_crashes(record):
+        built = pipeline.build(job)
+    return _RecordedBuild(job, built.artifact, built.backward, record)
+
+
+@dataclass(frozen=True)
+class _RecordedBuild(pipeline.BuiltGraph):
+    record: GraphRecord
+
+    def load(self) -> CompiledGraph:
+        graph = super().load()
+        if self.job.options.verify == "never":
+            return graph
+        return _UncheckedGraph(*(getattr(graph, field.name) for field in fields(graph)), graph=graph, build=self)
+
+    def as_branch(self) -> Branch:
+        """A branch is checked as a part of the graph around it. Only bisection looks inside."""
+        return RecordedBranch(self.artifact, self.record)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UncheckedGraph(CompiledGraph):
+    """Carries a graph's record through capture, to `attach_checks`."""
+
+    graph: CompiledGraph
+    build: _RecordedBuild
+
+
+def attach_checks(
+    segment: Segment, rehearsal: Rehearsal | None, entry: CacheEntry | None, name: str, options: Options
+) -> None:
+    """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them."""
+    unchecked = segment.graph if isinstance(segment.graph, _UncheckedGraph) else None
+    if unchecked:
+        segment.use(unchecked.graph)  # which holds no record and no example input
+    state = VerificationState(segment, entry, repeats=options.verify == "always")
+    graph_check = None
+    if unchecked:
+        graph_check = GraphCheck(state, unchecked.graph, unchecked.build, unchecked.build.record)
+        state.require(Check.FORWARD, graph_check.check_forward)
+        if backward := unchecked.build.backward:
+            state.require_backward(graph_check.watch_for_backward, backward)
+    if rehearsal:
+        state.require(Check.PYTHON, PythonCheck(state, segment, rehearsal, graph_check, name, options))
+    state.apply()

@@ -1,0 +1,229 @@
+"""Checks a compiled graph against the captured graph, which takes its place if it fails.
+
+Where the user's real Python is the reference, `python_check` makes the runs and asks this check only for its verdict.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from firesteel.compare.comparator import Comparison, Verdict
+from firesteel.compare.samples import detached_copies
+from firesteel.compare.tolerance import Difference, other_strides
+from firesteel.errors import FiresteelError, MismatchError
+from firesteel.pipeline import BuiltGraph, captured_transaction
+from firesteel.platform.resources import is_out_of_memory
+from firesteel.report.counters import count
+from firesteel.report.logs import log
+from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
+from firesteel.runtime.cpu.operands import has_memory
+from firesteel.runtime.recovery import shielded
+from firesteel.runtime.transactions.random_streams import RandomState
+from firesteel.runtime.transactions.rollback import Escaping
+from firesteel.support.quiet import quiet
+from firesteel.targets import aten
+from firesteel.torch_api.autograd import has_saved_tensor_hooks
+from firesteel.verify.backward_check import BackwardCheck
+from firesteel.verify.bisection import diagnose
+from firesteel.verify.recording import GraphRecord
+from firesteel.verify.replay import RepeatableCall, RunResult, attempt, checking, layouts_of, run_check
+from firesteel.verify.reproducers.graphs import write_captured
+from firesteel.verify.state import Check, VerificationState
+
+Ending = RunResult | Exception
+_NEEDS_FUSION = "it needs too much memory unless it is fused"
+
+
+class GraphCheck:
+    def __init__(self, state: VerificationState, graph: CompiledGraph, built: BuiltGraph, record: GraphRecord) -> None:
+        self._state = state
+        self._graph = graph
+        self._record = record
+        # Not `built` itself, which holds the example inputs.
+        self._captured = built.job.captured
+        self._writers = built.job.joint.writers
+        self._artifact = built.artifact
+        self._parts = built.loaded_parts
+        self._backward = built.backward
+
+    @functools.cached_property
+    def _reference(self) -> Artifact:
+        return aten.compile_captured(self._captured)
+
+    @functools.cached_property
+    def _loaded_reference(self) -> Run:
+        return self._reference.load()
+
+    @functools.cached_property
+    def _fallback(self) -> Run:
+        written = sorted(self._graph.written)
+        return captured_transaction(self._captured, self._writers, written, self._graph.streams).load()
+
+    def begin(self, inputs: Sequence[Any]) -> RepeatableCall | None:
+        """Start a call that is to be checked. Return None if it cannot be."""
+        if not self._state.checks_graph:  # another thread has just finished
+            return None
+        if not all(has_memory(each) for each in inputs if isinstance(each, Tensor)):  # a later call is checked
+            return None
+        if not self._record.fits_in_memory:
+            self._give_up(_NEEDS_FUSION)
+        elif not RandomState(self._graph.streams).can_be_replayed:
+            self._give_up("it draws from a GPU's generator, which other threads share")
+        elif not isinstance(call := attempt(lambda: self._new_call(inputs)), Exception):
+            return call
+        elif is_out_of_memory(call):
+            self._give_up("there is no memory for copies of its inputs")
+        else:
+            raise call
+        return None
+
+    def _new_call(self, inputs: Sequence[Any]) -> RepeatableCall:
+        reference = lambda *given: self._loaded_reference(*given)  # most calls that real Python checks never load it
+        return RepeatableCall(self._graph, inputs, reference, self._record.comparator, taped=self._record.needs_tape)
+
+    def _give_up(self, reason: str) -> None:
+        log("perf_hints", lambda: f"A graph is not verified, since {reason}.")
+        self._state.waive(Check.FORWARD, Check.BACKWARD)
+
+    def failed(self, fault: FiresteelError) -> None:
+        self._state.graph_failed(fault, self._fallback)
+
+    # The forward pass
+
+    def check_forward(self, *inputs: Any) -> tuple[Any, ...]:
+        """Serve a call of the graph: run the reference, then the compiled code, and compare."""
+        return shielded(lambda: self._check_forward(inputs))
+
+    def _check_forward(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        with checking():
+            call = self.begin(inputs)
+            expected = None if call is None else attempt(call.record_reference)
+        if call is None or expected is None:
+            return self._state.run_graph_unchecked(*inputs)
+        if isinstance(expected, Exception) and is_out_of_memory(expected):
+            self._give_up(_NEEDS_FUSION)
+            with call.replaying():
+                return self._graph.run(*inputs)
+        with quiet():  # the user has had the operators' warnings from the reference
+            return self._run_and_compare(call, inputs, expected)
+
+    def _run_and_compare(self, call: RepeatableCall, inputs: Sequence[Any], expected: Ending) -> tuple[Any, ...]:
+        # A run that the user could notice is made on copies first, since a wrong one could not be undone.
+        reshapes = isinstance(expected, RunResult) and expected.layouts != layouts_of(inputs)
+        on_copies = bool(call.written) or reshapes or has_saved_tensor_hooks()
+        actual = attempt(lambda: call.replay(self._graph.run) if on_copies else self._run_for_real(call, inputs))
+        if (error := _error_to_raise(actual, expected)) is not None:
+            if not isinstance(actual, Escaping):
+                call.random.take_back(call.replay_reference)
+            raise error
+        is_interleaved = isinstance(actual, RunResult) and not call.drew_alone(actual.random)
+        if is_interleaved:
+            expected = attempt(call.replay_reference)
+        if (fault := self.find_fault(call, inputs, actual, expected)) is not None:
+            call.modes.install()
+            return self._fall_back(call, inputs, fault, raised=isinstance(actual, Exception))
+        if is_interleaved and not call.is_taped:  # another thread has had some of those numbers
+            self.passed()
+            return self._state.run_graph_unchecked(*inputs)
+        if on_copies:
+            actual = self._run_for_real(call, inputs)
+        assert isinstance(actual, RunResult)
+        self.passed()
+        return tuple(actual.outputs)
+
+    def passed(self, *others: Check) -> None:
+        count("graphs_verified")
+        self._state.passed(Check.FORWARD, *others)
+
+    def _run_for_real(self, call: RepeatableCall, inputs: Sequence[Any]) -> RunResult:
+        run = self.with_backward_checked(call)
+        with call.replaying() as operands:
+            return call.result(run(*inputs), inputs, operands)
+
+    def _fall_back(
+        self, call: RepeatableCall, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool
+    ) -> tuple[Any, ...]:
+        eager = self._fallback
+        if raised:  # no fault if eager refuses the real inputs though it took their copies, as with a write to a leaf
+            with call.replaying():
+                outputs = eager(*inputs)
+            self.failed(fault)
+            return outputs
+        self.failed(fault)
+        with call.replaying():
+            ending = attempt(lambda: eager(*inputs))
+        if isinstance(ending, Exception):
+            call.random.take_back(call.replay_reference)
+            raise ending
+        return ending
+
+    def find_fault(
+        self, call: RepeatableCall, inputs: Sequence[Any], actual: Ending, expected: Ending
+    ) -> FiresteelError | None:
+        """Compare the compiled code's run with the reference's, and name the stage at fault."""
+        record = self._record
+
+        def search() -> MismatchError | None:
+            comparison = self._compare(call, actual, expected)
+            if comparison.verdict is not Verdict.SAME and call.other_threads_have_run():
+                # One may have written an input between the two runs, so repeat both on private copies.
+                call.inputs = detached_copies(call.inputs)
+                again = attempt(lambda: call.replay(self._graph.run)), attempt(call.replay_reference)
+                if all(isinstance(each, Exception) for each in again):
+                    return None
+                comparison = self._compare(call, *again)
+            make_case = lambda: record.case(record.replay_forward(call)[0], record.results, record.writes)
+            write_whole = lambda report: write_captured(report, self._reference, inputs, record.options)
+            return diagnose(record, comparison, make_case, write_whole)
+
+        return run_check("a graph", search)
+
+    def _compare(self, call: RepeatableCall, actual: Ending, expected: Ending) -> Comparison:
+        if isinstance(actual, Exception):
+            return Comparison(Verdict.WRONG, Difference("The call", f"it raised {actual!r}"))
+        if isinstance(expected, Exception):
+            return Comparison(Verdict.WRONG, Difference("The call", f"it should have raised {expected!r}"))
+        comparison = call.compare(actual, expected)
+        if comparison.verdict is Verdict.SAME:
+            for at, pair in enumerate(zip(actual.outputs, expected.outputs)):
+                if text := other_strides(*pair, on_any_device=self._record.options.verify != "first"):
+                    return Comparison(Verdict.WRONG, Difference(f"The graph's outputs[{at}]", text))
+        return comparison
+
+    # The backward pass
+
+    def watch_for_backward(self, *inputs: Any) -> tuple[Any, ...]:
+        """Serve a call of a graph whose forward pass has passed, and keep what a check of its backward pass needs."""
+        if self._state.is_out_of_attempts(Check.BACKWARD) or (call := self.begin(inputs)) is None:
+            self._state.waive(Check.BACKWARD)
+            return self._state.run_graph_unchecked(*inputs)
+        run = self.with_backward_checked(call)
+        with call.recording():
+            return run(*inputs)
+
+    def with_backward_checked(self, call: RepeatableCall) -> Run:
+        """Return the compiled code, bound to backward graphs that check themselves against this call's inputs."""
+        self._state.count_attempt(Check.BACKWARD)
+        if not self._backward or has_saved_tensor_hooks():  # a hook may change what is saved
+            self._state.backward_is_uncheckable()
+            return self._graph.run
+        check = BackwardCheck(self._record, call, self._backward, self._backward_checked)
+        checked = {name: functools.partial(check.run, name, self._parts[name]) for name in self._backward}
+        return self._artifact.load({**self._parts, **checked, "run": self._graph.run})
+
+    def _backward_checked(self, fault: FiresteelError | None) -> None:
+        if fault is None:
+            self._state.passed(Check.FORWARD, Check.BACKWARD)
+        else:
+            self.failed(fault)
+
+
+def _error_to_raise(actual: Ending, expected: Ending) -> Exception | None:
+    """Return the error of a call that fails through no fault of the compiled code. Plain Python then runs it."""
+    if isinstance(actual, Exception):
+        return actual if isinstance(expected, Exception) or is_out_of_memory(actual) else None
+    return expected if isinstance(expected, Warning) else None  # a filter has made it an error

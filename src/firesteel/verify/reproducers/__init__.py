@@ -1,0 +1,1 @@
+"""Standalone scripts that show a fault again, with the user's data redacted. Start at `script`."""

@@ -1,0 +1,113 @@
+"""What is still unchecked about a segment, and hence which code serves its calls and whether it may be stored.
+
+A pending check takes the place of the code that it checks. Once none is pending, nothing refers to this state, and a
+call pays nothing for it.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from firesteel.errors import FiresteelError, report_fault
+from firesteel.runtime.artifact import Run
+from firesteel.runtime.cache.segment_cache import CacheEntry
+from firesteel.runtime.segment import Segment
+
+MOST_ATTEMPTS = 8  # calls that a check may take without a verdict, before it is waived
+
+
+class Check(enum.Enum):
+    PYTHON = enum.auto()  # the whole segment, against the user's real Python
+    FORWARD = enum.auto()  # the compiled graph, against the captured one
+    BACKWARD = enum.auto()  # the backward graphs, against the operators that eager autograd would call
+
+
+class VerificationState:
+    """With `repeats`, a check that has passed stays pending, as `verify="always"` asks."""
+
+    def __init__(self, segment: Segment, entry: CacheEntry | None, *, repeats: bool) -> None:
+        self._segment = segment
+        self._entry = entry
+        self.repeats = repeats
+        self._segment_code = self._installed = segment.run
+        self._graph_code = segment.graph and segment.graph.run  # the compiled code, or its fallback once it has failed
+        self._graph_has_failed = False
+        self._pending: dict[Check, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
+        self._attempts: Counter[Check] = Counter()
+        self._unverified_backward: tuple[str, ...] = ()  # which a process that loads the segment must still check
+        self._stored_with: tuple[str, ...] | None = None
+
+    def require(self, check: Check, serve: Callable[..., Any]) -> None:
+        self._pending[check] = serve
+
+    def require_backward(self, serve: Run, names: Iterable[str]) -> None:
+        self.require(Check.BACKWARD, serve)
+        self._unverified_backward = tuple(names)
+
+    @property
+    def checks_graph(self) -> bool:
+        return Check.FORWARD in self._pending or Check.BACKWARD in self._pending
+
+    def count_attempt(self, check: Check) -> None:
+        self._attempts[check] += 1
+
+    def is_out_of_attempts(self, check: Check) -> bool:
+        return self._attempts[check] >= MOST_ATTEMPTS
+
+    # Transitions
+
+    def passed(self, *checks: Check) -> None:
+        if Check.BACKWARD in checks:
+            self._unverified_backward = ()
+        if not self.repeats:
+            self.waive(*checks)
+
+    def waive(self, *checks: Check) -> None:
+        for check in checks:
+            self._pending.pop(check, None)
+        self.apply()
+
+    def backward_is_uncheckable(self) -> None:
+        """Note that no other process could check the backward graphs either."""
+        self._unverified_backward = ()
+
+    def graph_failed(self, fault: FiresteelError, fallback: Run) -> None:
+        """Put the captured graph in the place of the compiled code, and report the first fault only."""
+        if self._graph_has_failed:
+            return
+        if self._entry:
+            self._entry.discard()
+        self._graph_code = fallback
+        self._graph_has_failed = True
+        self.waive(*Check)
+        report_fault(fault)
+
+    def capture_failed(self, fault: FiresteelError) -> None:
+        self._segment.withdraw()
+        report_fault(fault)
+
+    # Their effect on the segment
+
+    def apply(self) -> None:
+        """Install the code that is to serve calls now, and store the segment if only backward checks remain."""
+        segment = self._segment
+        if segment.run is self._installed:  # and not withdrawn
+            segment.run = self._installed = self._pending.get(Check.PYTHON, self._segment_code)
+        installed = None
+        while (serve := self._graph_server()) is not installed:  # another thread may report a failure meanwhile
+            segment.namespace["graph"] = installed = serve
+        is_verified = Check.PYTHON not in self._pending and Check.FORWARD not in self._pending
+        if self._entry and is_verified and self._stored_with != (unverified := self._unverified_backward):
+            self._entry.store(unverified)
+            self._stored_with = unverified
+
+    def _graph_server(self) -> Run | None:
+        return self._pending.get(Check.FORWARD) or self._pending.get(Check.BACKWARD) or self._graph_code
+
+    def run_graph_unchecked(self, *inputs: Any) -> tuple[Any, ...]:
+        self.apply()  # in case an interrupt cut the last transition short
+        assert self._graph_code is not None
+        return self._graph_code(*inputs)
