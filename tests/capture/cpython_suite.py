@@ -54,7 +54,7 @@ def run_twice(cls, name, wrap):
             case.doCleanups()
 
 
-def judge(cls, name, pipe):
+def run_in_child(cls, name, pipe):
     """Send the verdict that stands if this process dies, and each better one."""
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -74,7 +74,7 @@ def judge(cls, name, pipe):
 
 def verdict_on(cls, name):
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=judge, args=(cls, name, writer))
+    child = multiprocessing.get_context("fork").Process(target=run_in_child, args=(cls, name, writer))
     child.start()
     writer.close()
     verdict = SKIPPED

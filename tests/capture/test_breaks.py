@@ -116,7 +116,7 @@ class Breaks(torch.nn.Module):
         return inner(x)
 
 
-def test_a_break_in_one_turn_leaves_the_other_turns_in_one_graph():
+def test_a_break_in_one_iteration_leaves_the_other_iterations_in_one_graph():
     layers = [torch.nn.Linear(6 + extra, 7 + extra) for extra in range(12)]
     model, graphs = torch.nn.Sequential(layers[0], Breaks(), *layers[1:]), Graphs()
     same(graphs.compile(model)(X), model(X))
@@ -177,9 +177,9 @@ def report(x, history):
         print(f"{len(history)}: {loss:.3f}")
 
 
-def long_loop(x, turns, history):
-    for turn in range(turns):
-        x = (x * 0.9 + 0.01 * turn).sin()
+def long_loop(x, iterations, history):
+    for iteration in range(iterations):
+        x = (x * 0.9 + 0.01 * iteration).sin()
         report(x, history)
     return x * 2
 
@@ -187,13 +187,13 @@ def long_loop(x, turns, history):
 def test_a_long_loop_with_breaks_is_a_cycle_of_few_graphs(capsys):
     graphs = Graphs()
     fast = graphs.compile(long_loop)
-    for turns in (2000, 7, 1, 0, 301):
+    for iterations in (2000, 7, 1, 0, 301):
         histories, graphs.calls = ([], []), 0
-        got, printed = fast(X, turns, histories[0]), capsys.readouterr().out
-        same(got, long_loop(X, turns, histories[1]))
+        got, printed = fast(X, iterations, histories[0]), capsys.readouterr().out
+        same(got, long_loop(X, iterations, histories[1]))
         assert printed == capsys.readouterr().out
         assert histories[0] == pytest.approx(histories[1])
-        assert graphs.calls <= 2 * turns + 1
+        assert graphs.calls <= 2 * iterations + 1
     assert len(graphs) <= 8
 
 

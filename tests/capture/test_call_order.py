@@ -1,4 +1,4 @@
-"""Nothing runs ahead of its turn or twice, or is skipped: cached functions, marked functions and custom operators."""
+"""Nothing runs out of order or twice, or is skipped: cached functions, marked functions and custom operators."""
 
 import dataclasses
 import functools
@@ -110,7 +110,7 @@ def test_a_miss_sees_the_writes_before_it_and_none_after():
     agree(scenario, fullgraph=True, backend="eager")
 
 
-def test_a_cache_is_managed_in_compiled_code_and_keys_are_hashed_in_their_turn():
+def test_a_cache_is_managed_in_compiled_code_and_keys_are_hashed_in_program_order():
     @dataclasses.dataclass
     class Key:
         size: int
@@ -158,7 +158,7 @@ def test_a_marked_function_runs_on_every_call(mark, locks):
 SEEN = []
 
 
-@torch.library.custom_op("turns::visit", mutates_args=())
+@torch.library.custom_op("order::visit", mutates_args=())
 def visit(x: torch.Tensor) -> torch.Tensor:
     SEEN.append(len(SEEN))
     if x[0] < 0:

@@ -280,7 +280,7 @@ def owned(noisy):
 
 
 @program(lambda: owned(False), lambda: owned(True))
-def finalizers_run_in_their_turn(holder, log):
+def finalizers_run_in_program_order(holder, log):
     first = holder.items.pop(0)
     log.append("popped")
     del first

@@ -72,11 +72,11 @@ def test_instances_of_one_class_share_their_code():
     assert (len(graphs), graphs.calls) == (2, 80)
 
 
-def test_a_million_turns_of_python_are_not_traced_one_by_one():
-    def program(x, turns):
+def test_a_million_iterations_of_python_are_not_traced_one_by_one():
+    def program(x, iterations):
         total = 0
-        for turn in range(turns):
-            total += turn & 3
+        for iteration in range(iterations):
+            total += iteration & 3
         return x + total
 
     with counting() as events:
@@ -98,10 +98,10 @@ def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph, low_limits
 
 
 def test_a_long_while_loop_is_rolled_too(low_limits):
-    def program(x, turns):
-        turn = 0
-        while turn < turns:
-            x, turn = ((x * 0.5).sin() + 0.25).cos().abs(), turn + 1
+    def program(x, iterations):
+        iteration = 0
+        while iteration < iterations:
+            x, iteration = ((x * 0.5).sin() + 0.25).cos().abs(), iteration + 1
         return x
 
     graphs = Graphs()

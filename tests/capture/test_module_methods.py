@@ -109,10 +109,10 @@ def test_the_original_stays_eager_in_other_threads(compiled):
 )
 def test_a_copy_made_by_a_method_is_its_own(compiled, clone):
     _, fast, _ = compiled
-    twin = fast.run(clone)
-    twin.scale = 5
-    same(twin(X), X * 5)
-    assert "forward" not in vars(twin)
+    duplicate = fast.run(clone)
+    duplicate.scale = 5
+    same(duplicate(X), X * 5)
+    assert "forward" not in vars(duplicate)
 
 
 def test_a_method_may_wrap_forward():

@@ -336,7 +336,7 @@ def test_a_compiled_module_makes_and_copies_modules_as_the_original_does():
     copy.copy(fast).factor = 5
     assert module.factor == 2
     module.owners = [fast]
-    twin = copy.deepcopy(fast)
-    assert twin.owners[0] is twin
-    same(twin(torch.ones(2)), torch.full((2,), 2.0))
+    duplicate = copy.deepcopy(fast)
+    assert duplicate.owners[0] is duplicate
+    same(duplicate(torch.ones(2)), torch.full((2,), 2.0))
     assert graphs.calls == 1
