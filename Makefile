@@ -79,7 +79,7 @@ test-matrix:  ## run the tests on each supported Python, with several releases o
 
 test-neon: setup  ## run the CPU's kernels as AArch64 code; needs Debian's qemu-user and gcc-aarch64-linux-gnu
 	PYTHONPATH=tests/targets/cpu $(PYTEST) -p emulated_neon tests/targets/cpu/test_cpu_kernels.py \
-		tests/targets/cpu/test_vector_math.py tests/products $(ARGS)
+		tests/targets/cpu/test_vector_math.py tests/gemm $(ARGS)
 
 # Triton gets a folder of its own: torch imports it wherever it finds it, which would slow all else here.
 $(VENV)/.triton: | $(VENV)/.setup

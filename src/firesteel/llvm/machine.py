@@ -37,11 +37,6 @@ class Machine:
         return self.vector_bytes // dtype.itemsize
 
     @property
-    def multiplies_pairs(self) -> bool:
-        """Of bfloat16."""
-        return "avx512bf16" in self.features
-
-    @property
     def feature_string(self) -> str:
         """List the features for LLVM. Removing one removes those that need it too, so removals come last."""
         present, absent = sorted(self.features), sorted(self.absent - self.features)

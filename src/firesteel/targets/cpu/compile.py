@@ -15,7 +15,8 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cpu.binding import NativeCode
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
 from firesteel.targets.cpu.executor.launch_table import LaunchTable
-from firesteel.targets.cpu.gemm.prepack import pack_constants, tune
+from firesteel.targets.cpu.gemm.autotune import tune
+from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import KernelSet
 from firesteel.targets.cpu.launches import CpuLaunches
 from firesteel.targets.host.build import build_host_program

@@ -17,8 +17,9 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul
+from firesteel.targets.cpu.gemm.convolution import winograd
 
-WINOGRAD_LINES = 4  # Winograd's convolution computes so many at a time
+WINOGRAD_LINES = winograd.F4.side  # it computes so many at a time
 PACKING_ROWS = 3  # a tile that also packs the weights needs this many times the rows
 LOOKAHEAD = 3  # steps after a contraction, among which its consumer is looked for
 

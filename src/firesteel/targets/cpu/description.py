@@ -22,6 +22,8 @@ from firesteel.loops.ir.contraction import (
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, ReductionSplit, SplitK, Target
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
+from firesteel.targets.cpu.gemm.convolution import winograd
+from firesteel.targets.cpu.gemm.microkernel import dot_products
 
 CONTRACTIONS = frozenset({Matmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients})
 THRESHOLDS = GemmThresholds(
@@ -37,7 +39,6 @@ MAX_TAPS = 512
 MAX_HEAD_WIDTH = 512
 ONEDNN_MIN_WORK = 16**3 + 1  # multiply-adds from which eager, too, uses an instruction that flushes subnormals
 MEMORY_BOUND_PIXELS = 150  # a convolution with fewer outputs spends its time fetching the weights
-WINOGRAD_MIN_CHANNELS = 16  # from here, Winograd's algorithm in float32 beats a direct one with dot products
 MIN_KEYS_PER_PART = 128
 MAX_QUERY_PARTS = 8
 BALANCED_JOBS_PER_THREAD = 4  # with so many, a remainder matters little
@@ -58,12 +59,12 @@ class CpuTarget(Target):
 
     def may_mix(self, convolution: Convolution, window: Sequence[int]) -> bool:
         """Winograd's algorithm is for dense 3x3 windows."""
-        return tuple(window) == (3, 3) and convolution.stride == convolution.dilation == (1, 1)
+        return tuple(window) == (winograd.WINDOW,) * 2 and convolution.stride == convolution.dilation == (1, 1)
 
     def prefers_dot_product(self, convolution: Convolution, pixels: int, channels: int, weights_ready: bool) -> bool:
         if pixels < MEMORY_BOUND_PIXELS:
             return weights_ready
-        return not (convolution.may_mix and channels >= WINOGRAD_MIN_CHANNELS)
+        return not (convolution.may_mix and channels >= winograd.MIN_CHANNELS)  # which is faster, in float32
 
     def split_attention_gradients(self, key_heads: int, group: int, keys: int) -> tuple[int, int]:
         """A thread takes whole key heads, unless there are too few to go round and each is much work."""
@@ -96,7 +97,7 @@ def describe(machine: Machine | None = None) -> CpuTarget:
         min_parallel_rows=4,
         reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
         contractions=CONTRACTIONS,
-        dot_products=(DotProduct(torch.bfloat16, 2, ONEDNN_MIN_WORK),) if machine.multiplies_pairs else (),
+        dot_products=tuple(DotProduct(dtype, kr, ONEDNN_MIN_WORK) for dtype, kr in dot_products(machine).items()),
         gemm=THRESHOLDS,
         tiles=TileBudget(),
     )

@@ -10,9 +10,9 @@ from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
+from firesteel.targets.cpu.gemm.algorithms import emit_contraction
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
-from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
 
 
 class EmittedKernel(NamedTuple):
@@ -39,8 +39,8 @@ class KernelSet:
             if isinstance(step, ir.Launch):
                 emit_launch(k, step)
             else:
-                _emit_contraction(k, step)
-            name = k.finish("loops" if isinstance(step, ir.Launch) else "product", visible=True)
+                emit_contraction(k, step)
+            name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)
             self.names.add(name)
             flops = 2 * k.work if k.flops is None else k.flops
             emitted = self._emitted[key] = EmittedKernel(
@@ -66,11 +66,3 @@ def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
         places = [each.offset if each.buffer is consumer.intermediate else None for each in consumer.launch.pointers]
         layouts += (consumer.corner, consumer.sizes, consumer.ranges, *places)
     return step.contraction, layouts, *map(_key, step.launches)
-
-
-def _emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
-    from firesteel.targets.cpu import gemm
-
-    operands = [None if view is None else k.next_view(view) for view in step.operands]
-    extras = [k.next_view(view) for view in step.extras]
-    gemm.emit(k, step, operands, step.epilogue and Epilogue(Point.start(k, step.epilogue)), extras)

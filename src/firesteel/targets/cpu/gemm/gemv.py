@@ -1,122 +1,111 @@
-"""Products of a few rows. They are bound by memory, so they read the right operand once, where it lies."""
+"""GEMV kernels, for up to a few rows. They are bound by memory, so they read the right operand once and in place."""
 
 from __future__ import annotations
 
 import math
 import operator
 from functools import partial
-
-import torch
+from typing import NamedTuple
 
 from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.outlining import outlined
 from firesteel.llvm.ssa import IntValue, SSAValue
-from firesteel.targets.cpu.gemm.microkernel import multiply_add
-from firesteel.targets.cpu.gemm.outlining import Matrix, capped, ceil_div, fold_each, is_one, may_be_ragged, routine
+from firesteel.targets.cpu.gemm.microkernel import Microkernel
+from firesteel.targets.cpu.gemm.packing import as_words, word_of
+from firesteel.targets.cpu.gemm.primitives import (
+    Matrix,
+    capped,
+    ceil_div,
+    fold_each,
+    is_one,
+    may_be_ragged,
+    next_power_of_two,
+)
 
-TALLEST = 4
-STREAMS = 4  # columns whose dot products run at once
-TERMS = 8  # rows of the right operand that are added up between two visits to the result
-
-
-def stream(
-    b: IRBuilder,
-    left: Matrix,
-    right: Matrix,
-    out: Matrix,
-    rows: IntValue,
-    columns: IntValue,
-    depth: IntValue,
-    ragged: bool = True,
-) -> None:
-    """`out = left @ right`. `out` needs room for whole vectors, 3 more columns and a multiple of 4 rows.
-
-    Unless `ragged`, `columns` fills whole vectors.
-    """
-    arguments = b, left, right, out, rows, columns, depth
-    if not (is_one(left.across) and is_one(right.down)):
-        clear(b, out, rows, columns)
-        return add_rows(*arguments, ragged=ragged)
-    height = capped(rows, TALLEST)
-    dots = partial(_dots, *arguments, height=height, ragged=may_be_ragged(depth, b.machine.lanes(out.start.dtype)))
-    b.either(rows <= height, partial(dots, spread=True), partial(dots, spread=False))
+GEMV_MR = 4  # rows whose dot products run at once
+STREAMS = 4  # and columns
+AXPY_TERMS = 8  # rows of the right operand that are added up between two visits to the result
 
 
-@routine
-def _dots(
-    b: IRBuilder,
-    left: Matrix,
-    right: Matrix,
-    out: Matrix,
-    rows: IntValue,
-    columns: IntValue,
-    depth: IntValue,
-    *,
-    height: int,
-    ragged: bool,
-    spread: bool,
-) -> None:
-    """Both operands are contiguous along the sum.
+class Gemv(NamedTuple):
+    """`out = left @ right`. `out` needs room for whole vectors, 3 more columns and a multiple of `GEMV_MR` rows."""
+
+    left: Matrix
+    right: Matrix
+    out: Matrix
+    rows: IntValue
+    columns: IntValue
+    depth: IntValue
+
+    def emit(self, b: IRBuilder, microkernel: Microkernel, ragged: bool = True) -> None:
+        """Unless `ragged`, the columns fill whole vectors."""
+        if not (is_one(self.left.column_stride) and is_one(self.right.row_stride)):
+            clear(b, self.out, self.rows, self.columns)
+            return gemv_axpy(b, self, ragged=ragged)
+        kr = microkernel.kr
+        left = as_words(self.left.transposed, kr).transposed
+        words = self._replace(left=left, right=as_words(self.right, kr), depth=self.depth // kr)
+        mr = capped(self.rows, GEMV_MR)
+        ragged = may_be_ragged(words.depth, b.machine.lanes(microkernel.accumulator))
+        dots = partial(_gemv_dots, b, words, microkernel=microkernel, mr=mr, ragged=ragged)
+        b.either(self.rows <= mr, partial(dots, spread=True), partial(dots, spread=False))
+
+
+@outlined
+def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, ragged: bool, spread: bool) -> None:
+    """Take dot products of operands that are both contiguous along the sum.
 
     With `spread`, the columns in hand lie far apart, and each is followed by its neighbour. That makes a few long
-    runs through memory, which the hardware reads ahead at full speed. Otherwise they are neighbours.
+    streams through memory, which the hardware prefetches at full speed. Otherwise they are neighbours.
     """
-    dtype = out.start.dtype
-    lanes = b.machine.lanes(dtype)
-    factors = torch.int32 if left.start.dtype == torch.int32 else dtype
-    streams = min(STREAMS, (b.machine.registers - 1) // (height + 1))
+    left, right, out, rows, columns, steps = gemv
+    lanes = b.machine.lanes(microkernel.accumulator)
+    left_word, right_word = (word_of(each, microkernel.kr) for each in (microkernel.left, microkernel.right))
+    streams = min(STREAMS, (b.machine.registers - 1) // (mr + 1))
     groups = ceil_div(columns, streams)
-    with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, height) as row:
-        places = [group + each * groups if spread else group * streams + each for each in range(streams)]
-        weights = [right.start + b.min(place, columns - 1) * right.across for place in places]
-        inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(height)]
-        totals = [b.variable(b.value(0.0, dtype, lanes)) for _ in range(height * streams)]
+    with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, mr) as row:
+        picks = [group + each * groups if spread else group * streams + each for each in range(streams)]
+        weights = [right.start + b.min(column, columns - 1) * right.column_stride for column in picks]
+        inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(mr)]
+        totals = [b.variable(b.value(0, microkernel.accumulator, lanes)) for _ in range(mr * streams)]
 
         def step(k: IntValue, mask: SSAValue | None) -> None:
-            ws = [b.load(weight + k, lanes, mask).to(factors) for weight in weights]
+            ws = [b.load(weight + k, lanes, mask).to(right_word) for weight in weights]
             for each, start in enumerate(inputs):
-                x = b.load(start + k, lanes, mask).to(factors)
+                x = b.load(start + k, lanes, mask).to(left_word)
                 for total, w in zip(totals[each * streams :], ws):
-                    total.value = multiply_add(x, w, total.value)
+                    total.value = microkernel.step(x, w, total.value)
 
-        whole = depth // lanes * lanes
+        whole = steps // lanes * lanes
         with b.loop(0, whole, lanes) as k:
             if not spread:
                 for weight in weights:
-                    b.prefetch(weight + streams * right.across + k, level=2)
+                    b.prefetch(weight + streams * right.column_stride + k, level=2)
             step(k, None)
         if ragged:
-            with b.when(whole < depth):
-                step(whole, b.first(depth - whole, lanes))
+            with b.when(whole < steps):
+                step(whole, b.first(steps - whole, lanes))
 
         vectors = [total.value for total in totals]
-        sums = fold_each(vectors + vectors[: (1 << (len(vectors) - 1).bit_length()) - len(vectors)], operator.add)
+        sums = fold_each((vectors * 2)[: next_power_of_two(len(vectors))], operator.add)
         piece = 1 if spread else math.gcd(streams, lanes)
         for first in range(0, len(totals), piece):
             vector, lane = sums[first // lanes], first % lanes
-            target = out.row(row + first // streams) + places[first % streams]
+            target = out.row(row + first // streams) + picks[first % streams]
             b.store(target, b.shuffle(vector, vector, range(lane, lane + piece)))
 
 
-@routine
+@outlined
 def clear(b: IRBuilder, out: Matrix, rows: IntValue, columns: IntValue) -> None:
     lanes = b.machine.lanes(out.start.dtype)
     with b.loop(0, rows) as row, b.loop(0, columns, lanes) as column:
-        b.store(out.row(row) + column, b.value(0.0, out.start.dtype, lanes))
+        b.store(out.row(row) + column, b.value(0, out.start.dtype, lanes))
 
 
-@routine
-def add_rows(
-    b: IRBuilder,
-    left: Matrix,
-    right: Matrix,
-    out: Matrix,
-    rows: IntValue,
-    columns: IntValue,
-    depth: IntValue,
-    *,
-    ragged: bool,
-) -> None:
-    """`out += left @ right`, whose rows are contiguous. They are taken from far apart, as columns are in `_dots`."""
+@outlined
+def gemv_axpy(b: IRBuilder, gemv: Gemv, *, ragged: bool) -> None:
+    """Add multiples of the right operand's contiguous rows to `out`. They are taken from far apart, as streams."""
+    left, right, out, rows, columns, depth = gemv
     dtype = out.start.dtype
     lanes = b.machine.lanes(dtype)
 
@@ -138,8 +127,8 @@ def add_rows(
                 with b.when(whole < columns):
                     step(whole, b.first(columns - whole, lanes))
 
-    groups = depth // TERMS
+    groups = depth // AXPY_TERMS
     with b.loop(0, groups) as group:
-        add([group + each * groups for each in range(TERMS)])
-    with b.loop(groups * TERMS, depth) as k:
+        add([group + each * groups for each in range(AXPY_TERMS)])
+    with b.loop(groups * AXPY_TERMS, depth) as k:
         add([k])

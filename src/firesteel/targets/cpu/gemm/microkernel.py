@@ -1,235 +1,264 @@
-"""The register tile, which does the arithmetic of every product that is bound by arithmetic.
+"""The table of microkernels, their register blocking, and the loops that cover a block of the result with them.
 
-A tile keeps a few rows of a few vectors in registers. Each step loads one row of a panel of the right operand, and
-multiplies it by one broadcast element of each row of the left operand, which is read where it lies.
+A microkernel keeps a tile of MR x NR results in registers. Each step loads one row of a packed panel of the right
+operand, and multiplies it by one broadcast word of each row of the left operand, which is read in place.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
+from torch import bfloat16, float32, float64
 
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
+from firesteel.llvm.outlining import fixed, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
-from firesteel.targets.cpu.gemm.outlining import Matrix, ceil_div, fixed, routine
-from firesteel.targets.cpu.gemm.prefetch import Ahead, steps_in_a_turn
+from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, word_of
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher, unroll_factor
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div, first_that_holds
 
-TALLEST = 8  # each row of a tile takes a general register
-STRIP = 24  # a multiple of every full tile's height
+MAX_MR = 8  # each row takes a general register
+FULL_MRS = MAX_MR, 6, 4
+STRIP = 24  # rows that are multiplied and then finished while they are in L1: a multiple of each full MR
+STRIP_CAPACITY = 2 * STRIP + MAX_MR  # rows that hold the last, longer strip and the tile that overhangs it
+ROWS_FOR_THREE_VECTORS = 3, 4, 7, 8  # these take an MR of 4 or less, and 4 x 2 sums cannot hide their latency
 
 
-class Shape(NamedTuple):
-    vectors: int
-    heights: tuple[int, ...]  # tallest first
+@dataclass(frozen=True)
+class Microkernel:
+    """A multiply-accumulate instruction, and all that the schedules need to know about it."""
+
+    name: str
+    features: frozenset[str]  # that it needs, by LLVM's names
+    left: torch.dtype
+    right: torch.dtype
+    accumulator: torch.dtype
+    kr: int  # terms of the sum in one step. They are neighbours in memory, and are loaded as one word
+    nr_vectors: Callable[[Machine], int]  # NR in vectors. MR is then the most that fits in the registers
+    emit: Callable[[IRBuilder, SSAValue, SSAValue, SSAValue], SSAValue]  # left, right, sums -> sums
+    paired: Microkernel | None = None  # a variant that sums the even and the odd terms in two neighbouring lanes
+
+    @property
+    def lanes_per_result(self) -> int:
+        return self.right.itemsize * self.kr // self.accumulator.itemsize
+
+    def accepts(self, left: torch.dtype, right: torch.dtype) -> bool:
+        """Single elements can be widened as they are loaded or packed. Words of several cannot."""
+        if self.kr > 1:
+            return (left, right) == (self.left, self.right)
+        return (torch.promote_types(left, self.left), torch.promote_types(right, self.right)) == (self.left, self.right)
+
+    def step(self, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+        """Multiply two vectors of words and add the products to `sums`."""
+        return self.emit(sums.builder, left.view(self.left), right.view(self.right), sums)
+
+    def blocking(self, machine: Machine, rows: object, columns: object, vectors: int = 0) -> RegisterBlocking:
+        """Choose few tile shapes that waste little, since each costs compile time. Only int sizes count as known."""
+        lanes = machine.lanes(self.accumulator)
+        widest = vectors or self.nr_vectors(machine)
+        if not vectors and widest == 2 and rows in ROWS_FOR_THREE_VECTORS:
+            widest = 3
+        edges = list(range(widest - 1, 0, -1))
+        if isinstance(columns, int):
+            needed = ceil_div(columns, lanes)
+            widest = min(widest, needed)
+            edges = [needed % widest] if needed % widest else []
+        mr = next(each for each in FULL_MRS if (each + 1) * widest < machine.registers)
+        return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 
-class Tiling(NamedTuple):
-    """The tiles that cover one product, widest first."""
+def _an_eighth_of_the_registers(machine: Machine) -> int:
+    return machine.registers // 8
 
+
+_FMA = Microkernel("float32", frozenset(), float32, float32, float32, 1, _an_eighth_of_the_registers, IRBuilder.fma)
+FLOAT32 = replace(_FMA, paired=replace(_FMA, name="float32, paired", kr=2))
+FLOAT64 = Microkernel("float64", frozenset(), float64, float64, float64, 1, _an_eighth_of_the_registers, IRBuilder.fma)
+BFLOAT16 = Microkernel(
+    "vdpbf16ps",
+    frozenset({"avx512bf16"}),
+    left=bfloat16,
+    right=bfloat16,
+    accumulator=float32,
+    kr=2,
+    nr_vectors=_an_eighth_of_the_registers,
+    emit=IRBuilder.dot_bfloat16,
+)
+# In order of preference. A row with a KR above 1 is passed over where the strides do not give whole words.
+MICROKERNELS = [BFLOAT16, FLOAT32, FLOAT64]
+
+
+def microkernels_for(machine: Machine, left: torch.dtype, right: torch.dtype) -> list[Microkernel]:
+    return [each for each in MICROKERNELS if each.features <= machine.features and each.accepts(left, right)]
+
+
+def dot_products(machine: Machine) -> dict[torch.dtype, int]:
+    """The KR of each dtype for which the machine has a dot product instruction."""
+    return {each.left: each.kr for each in MICROKERNELS if each.features <= machine.features and each.kr > 1}
+
+
+class RegisterBlocking(NamedTuple):
+    """The tile shapes that cover one GEMM."""
+
+    microkernel: Microkernel
     lanes: int
-    shapes: tuple[Shape, ...]
+    heights: tuple[int, ...]  # tallest first
+    vectors: int
+    edges: tuple[int, ...]  # the vectors of the narrower tiles for the last columns, widest first
 
     @property
-    def width(self) -> int:
-        return self.shapes[0].vectors * self.lanes
+    def mr(self) -> int:
+        return self.heights[0]
 
     @property
-    def height(self) -> int:
-        return self.shapes[0].heights[0]
+    def nr(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def layout(self) -> PackedLayout:
+        return PackedLayout(self.microkernel.right, self.microkernel.kr, self.nr // self.microkernel.lanes_per_result)
 
 
-class Panels(NamedTuple):
-    """The right operand, cut into columns as wide as a tile and padded to whole vectors."""
-
-    start: PointerValue
-    step: IntValue  # from one term of the sum to the next
-    apart: IntValue  # from one panel to the next
-
-
-class Windows(NamedTuple):
-    """How a convolution reads: its rows are not evenly spaced, and its sum has a segment for each tap."""
-
-    rows: PointerValue  # the offset of each row in the left operand
-    segments: PointerValue  # the offset of each segment in a row
-    taps: IntValue
-    apart: IntValue  # from one segment to the next in a panel
-    needed: PointerValue | None = None  # for each row, a bit for each segment that is not all padding
-
-    def from_row(self, row: IntValue) -> Windows:
-        return self._replace(rows=self.rows + row, needed=None if self.needed is None else self.needed + row)
-
-
-def tiling_for(machine: Machine, dtype: torch.dtype, rows: object, columns: object, vectors: int = 0) -> Tiling:
-    """The fewest tiles that waste little on these sizes, which are unknown unless ints. Each costs compile time."""
-    lanes = machine.lanes(dtype)
-    widest = vectors or machine.registers // 8
-    if not vectors and widest == 2 and rows in (3, 4, 7, 8):  # 4 x 2 sums are too few to hide their latency
-        widest = 3
-    edges = list(range(widest - 1, 0, -1))
-    if isinstance(columns, int):
-        needed = ceil_div(columns, lanes)
-        widest = min(widest, needed)
-        edges = [needed % widest] if needed % widest else []
-    height = next(each for each in (TALLEST, 6, 4) if (each + 1) * widest < machine.registers)
-    heights = _heights(rows, height)
-    return Tiling(lanes, (Shape(widest, heights), *[Shape(edge, heights[:1]) for edge in edges]))
-
-
-def _heights(rows: object, full: int) -> tuple[int, ...]:
-    """Tiles of `full` and `full - 1` rows cover all but the smallest counts exactly, and both run at full speed."""
+def _tile_heights(rows: object, mr: int) -> tuple[int, ...]:
+    """Tiles of MR and MR - 1 rows cover all but the smallest counts exactly, and both run at full speed."""
     if not isinstance(rows, int):
-        return (full, full - 1, 2) if full > 4 else (full, 2)
+        return (mr, mr - 1, 2) if mr > 4 else (mr, 2)
     if rows < STRIP:
-        full = ceil_div(rows, ceil_div(rows, full))
-    if rows % full == 0:
-        return (full,)
-    return full, full - 1 if rows >= (full - 1) * (-rows % full) else rows % full
+        mr = balanced(rows, mr)
+    if rows % mr == 0:
+        return (mr,)
+    return mr, mr - 1 if rows >= (mr - 1) * (-rows % mr) else rows % mr
 
 
-def multiply(
-    b: IRBuilder,
-    left: Matrix,
-    right: Panels,
-    out: Matrix,
-    rows: IntValue,
-    columns: IntValue,
-    depth: IntValue,
-    accumulate: SSAValue | bool,
-    ahead: Ahead,
-    tiling: Tiling,
-    windows: Windows | None = None,
-) -> None:
-    """`out = left @ right`, or `out +=`. It writes whole tiles, so `out` needs room to the next tile's edge."""
-    _cover(b, *_with_fixed_steps(left, right, out), rows, columns, depth, accumulate, ahead, windows, tiling=tiling)
+class Indirection(NamedTuple):
+    """The offsets through which a convolution reads its left operand: one for each row, plus one for each tap."""
+
+    row_offsets: PointerValue
+    tap_offsets: PointerValue
+    taps: IntValue
+    tap_stride: IntValue  # in a panel
+    tap_masks: PointerValue | None = None  # for each row, a bit for each tap that is not on the padding
+
+    def from_row(self, row: IntValue) -> Indirection:
+        return self._replace(row_offsets=self.row_offsets + row, tap_masks=self.tap_masks and self.tap_masks + row)
 
 
-def _with_fixed_steps(left: Matrix, right: Panels, out: Matrix) -> tuple[Matrix, Panels, Matrix]:
-    """They become parts of addresses in the unrolled loop."""
-    left, out = (each._replace(across=fixed(each.across)) for each in (left, out))
-    return left, right._replace(step=fixed(right.step)), out
+class BlockGemm(NamedTuple):
+    """`out = left @ right`, or `out +=`, on one block. It writes whole tiles, so `out` needs room for them."""
+
+    left: Matrix
+    right: Panels
+    out: Matrix
+    rows: IntValue
+    columns: IntValue
+    steps: IntValue
+    accumulate: SSAValue | bool
+    prefetcher: Prefetcher
+    indirection: Indirection | None = None
+
+    def emit(self, b: IRBuilder, blocking: RegisterBlocking) -> None:
+        _macrokernel(b, self._specialized(), blocking=blocking)
+
+    def _specialized(self) -> BlockGemm:
+        """Fix the strides that become parts of addresses in the unrolled loop."""
+        left, out = (each._replace(column_stride=fixed(each.column_stride)) for each in (self.left, self.out))
+        return self._replace(left=left, out=out, right=self.right._replace(step_stride=fixed(self.right.step_stride)))
 
 
-@routine
-def _cover(
-    b: IRBuilder,
-    left: Matrix,
-    right: Panels,
-    out: Matrix,
-    rows: IntValue,
-    columns: IntValue,
-    depth: IntValue,
-    accumulate: SSAValue | bool,
-    ahead: Ahead,
-    windows: Windows | None,
-    *,
-    tiling: Tiling,
-) -> None:
-    def down_the_rows(first: IntValue, count: IntValue, shape: Shape) -> None:
-        panels, done = right._replace(start=right.start + first * right.apart), b.variable(0)
-        with b.repeat_while(lambda: done.value < rows):
+@outlined
+def _macrokernel(b: IRBuilder, block: BlockGemm, *, blocking: RegisterBlocking) -> None:
+    """Cover a block with microkernel calls: the whole panels, and then the narrower one at the edge."""
+
+    def down_the_rows(first: IntValue, panels: IntValue, vectors: int, heights: tuple[int, ...]) -> None:
+        right = block.right.skip(first * block.right.panel_stride)
+        done = b.variable(0)
+        with b.repeat_while(lambda: done.value < block.rows):
             row = done.value
-            source, target = left if windows else left.at(row), out.at(row, first * tiling.width)
-            these = windows and windows.from_row(row)
+            left = block.left if block.indirection else block.left.at(row)
+            out = block.out.at(row, first * blocking.nr)
+            indirection = block.indirection and block.indirection.from_row(row)
+            rest = block._replace(left=left, right=right, out=out, columns=panels, indirection=indirection)
 
-            def run(height: int) -> None:
-                operands, sizes = _with_fixed_steps(source, panels, target), (rows - row, count, depth)
-                _tiles(b, *operands, *sizes, accumulate, ahead, these, height=height, vectors=shape.vectors)
-                done.value = row + height
+            def run(mr: int) -> None:
+                tiles = rest._replace(rows=block.rows - row)._specialized()
+                _microkernel(b, tiles, microkernel=blocking.microkernel, mr=mr, vectors=vectors)
+                done.value = row + mr
 
-            _choose(b, [(_suits(h, shape.heights[0], rows - row), partial(run, h)) for h in reversed(shape.heights)])
+            first_that_holds(b, [(_fits(mr, heights[0], block.rows - row), partial(run, mr)) for mr in heights[::-1]])
 
-    widest, *edges = tiling.shapes
-    whole = b.divide(columns + (tiling.width - 1 - (edges[0].vectors * tiling.lanes if edges else 0)), tiling.width)
+    edge_columns = max(blocking.edges, default=0) * blocking.lanes
+    whole = b.divide(block.columns + (blocking.nr - 1 - edge_columns), blocking.nr)
     with b.when(whole > 0):
-        down_the_rows(0, whole, widest)
-    if edges:
-        rest = columns - whole * tiling.width
+        down_the_rows(0, whole, blocking.vectors, blocking.heights)
+    if blocking.edges:
+        rest = block.columns - whole * blocking.nr
+        edge = lambda vectors: partial(down_the_rows, whole, 1, vectors, (blocking.mr,))
         with b.when(rest > 0):
-            _choose(b, [(rest <= e.vectors * tiling.lanes, partial(down_the_rows, whole, 1, e)) for e in edges[::-1]])
+            first_that_holds(b, [(rest <= each * blocking.lanes, edge(each)) for each in blocking.edges[::-1]])
 
 
-def _suits(height: int, full: int, left_over: SSAValue) -> SSAValue:
-    short = (full - left_over % full) % full  # how many tiles must be one row short
-    if height == full - 1:
-        return (left_over <= height) | (short.ne(0) & (left_over >= short * height))
-    return left_over <= height
+def _fits(height: int, mr: int, remaining: SSAValue) -> SSAValue:
+    """Whether a tile of this height should take the next of the remaining rows."""
+    short = (mr - remaining % mr) % mr  # how many tiles must be one row short
+    if height == mr - 1:
+        return (remaining <= height) | (short.ne(0) & (remaining >= short * height))
+    return remaining <= height
 
 
-def _choose(b: IRBuilder, cases: list[tuple[SSAValue | bool, partial[None]]]) -> None:
-    """Run the first case whose test holds, or else the last one."""
-    (test, body), *others = cases
-    b.either(test if others else True, body, partial(_choose, b, others))
-
-
-@routine
-def _tiles(
-    b: IRBuilder,
-    left: Matrix,
-    panels: Panels,
-    out: Matrix,
-    rows: IntValue,
-    count: IntValue,
-    depth: IntValue,
-    accumulate: SSAValue | bool,
-    ahead: Ahead,
-    windows: Windows | None,
-    *,
-    height: int,
-    vectors: int,
-) -> None:
-    """`count` tiles side by side. Their rows stay in the nearest cache, and the panels pass through it."""
-    dtype, unrolled = out.start.dtype, steps_in_a_turn(b.machine)
-    lanes, in_a_load, whole = b.machine.lanes(dtype), b.machine.lanes(panels.start.dtype), depth & -unrolled
-    # Rows past the edge repeat the last one. Their results are never read.
-    picks = [b.min(rows - 1, row) if row else 0 for row in range(height)]
-    sources = [left.start + b.load(windows.rows + row) if windows else left.row(row) for row in picks]
-    bits = windows.needed if windows else None
-    needed = None if bits is None else reduce(operator.or_, [b.load(bits + row) for row in picks])
-    is_needed = lambda segment: needed is None or (needed >> segment & 1).ne(0)
+@outlined
+def _microkernel(b: IRBuilder, tiles: BlockGemm, *, microkernel: Microkernel, mr: int, vectors: int) -> None:
+    """Compute one row of tiles, whose number is `tiles.columns`. Their rows stay in L1 as the panels pass through."""
+    left, right, out, rows, count, steps, accumulate, prefetcher, indirect = tiles
+    lanes = b.machine.lanes(microkernel.accumulator)
+    words = b.machine.lanes(right.start.dtype)
+    unroll = unroll_factor(b.machine)
+    unrolled_steps = steps & -unroll
+    picks = [b.min(rows - 1, row) if row else 0 for row in range(mr)]  # rows past the edge repeat the last one
+    sources = [left.start + b.load(indirect.row_offsets + row) if indirect else left.row(row) for row in picks]
+    masks = indirect.tap_masks if indirect else None
+    needed = None if masks is None else reduce(operator.or_, [b.load(masks + row) for row in picks])
+    is_needed = lambda tap: needed is None or (needed >> tap & 1).ne(0)
 
     with b.loop(0, count, runs=True) as tile:
-        panel = panels.start + tile * panels.apart
-        totals = [[b.variable(b.value(0.0, dtype, lanes)) for _ in range(vectors)] for _ in range(height)]
-        first, stride, twin = ahead.take(panel)
-        asked = b.variable(first)
+        panel = right.start + tile * right.panel_stride
+        sums = [[b.variable(b.value(0, microkernel.accumulator, lanes)) for _ in range(vectors)] for _ in range(mr)]
+        prefetch_start, prefetch_step, prefetch_second = prefetcher.take(panel)
+        prefetch_cursor = b.variable(prefetch_start)
 
-        with b.loop(0, windows.taps if windows else 1, runs=True) as segment, b.when(is_needed(segment)):
-            offset = b.load(windows.segments + segment) if windows else 0
-            start = panel + (segment * windows.apart if windows else 0)
+        with b.loop(0, indirect.taps if indirect else 1, runs=True) as tap, b.when(is_needed(tap)):
+            offset = b.load(indirect.tap_offsets + tap) if indirect else 0
+            start = panel + (tap * indirect.tap_stride if indirect else 0)
 
-            def steps(k: IntValue, many: int) -> None:
-                here = [(source + offset).view(start.dtype) + k * left.across for source in sources]
-                terms = start + k * panels.step
+            def emit_steps(k: IntValue, many: int) -> None:
+                word = word_of(microkernel.left, microkernel.kr)
+                lefts = [(source + offset).view(word) + k * left.column_stride for source in sources]
+                rights = start + k * right.step_stride
                 for step in range(many):
-                    factors = [b.load(terms + (step * panels.step + v * in_a_load), in_a_load) for v in range(vectors)]
-                    for place, row_totals in zip(here, totals):
-                        element = b.splat(b.load(place + step * left.across), in_a_load)
-                        for total, factor in zip(row_totals, factors):
-                            total.value = multiply_add(element, factor, total.value)
+                    loaded = [b.load(rights + (step * right.step_stride + v * words), words) for v in range(vectors)]
+                    for address, row_sums in zip(lefts, sums):
+                        broadcast = b.splat(b.load(address + step * left.column_stride), words)
+                        for total, vector in zip(row_sums, loaded):
+                            total.value = microkernel.step(broadcast, vector, total.value)
 
-            with b.loop(0, whole, unrolled) as k:
-                wanted = b.at(asked.value, torch.uint8)
-                b.prefetch(wanted, level=2)
-                b.prefetch(wanted + twin, level=2)
-                asked.value += stride
-                steps(k, unrolled)
-            with b.loop(whole, depth) as k:
-                steps(k, 1)
+            with b.loop(0, unrolled_steps, unroll) as k:
+                line = b.at(prefetch_cursor.value, torch.uint8)
+                b.prefetch(line, level=2)
+                b.prefetch(line + prefetch_second, level=2)
+                prefetch_cursor.value += prefetch_step
+                emit_steps(k, unroll)
+            with b.loop(unrolled_steps, steps) as k:
+                emit_steps(k, 1)
 
         corner = out.at(0, tile * (vectors * lanes))
-        places = [(corner.row(row) + v * lanes, total) for row in range(height) for v, total in enumerate(totals[row])]
+        results = [(corner.row(row) + v * lanes, total) for row in range(mr) for v, total in enumerate(sums[row])]
         with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate
-            for place, total in places:
-                total.value += b.load(place, lanes)
-        for place, total in places:
-            b.store(place, total.value)
-
-
-def multiply_add(x: SSAValue, y: SSAValue, total: SSAValue) -> SSAValue:
-    if x.dtype == torch.int32:  # pairs of bfloat16
-        return x.builder.dot_bfloat16(total, x.view(torch.bfloat16), y.view(torch.bfloat16))
-    return x.builder.fma(x.view(total.dtype), y.view(total.dtype), total)  # an int64 is a pair of float32
+            for address, total in results:
+                total.value += b.load(address, lanes)
+        for address, total in results:
+            b.store(address, total.value)

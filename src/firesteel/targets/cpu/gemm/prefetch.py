@@ -1,7 +1,7 @@
-"""Asks for the memory that comes next, a little in each turn of a tile's loop.
+"""Software prefetch of the next block, a little in each iteration of the microkernel's loop.
 
-Arithmetic then hides the wait for weights. Asking in bursts between tiles would not: a burst fills the queue of
-cache misses, and the tile's own loads wait behind it.
+Arithmetic then hides the wait for weights. Bursts between microkernel calls would not: a burst fills the queue of
+cache misses, and the microkernel's own loads wait behind it.
 """
 
 from __future__ import annotations
@@ -13,67 +13,70 @@ import torch
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
-from firesteel.targets.cpu.gemm.outlining import Matrix
+from firesteel.targets.cpu.gemm.primitives import Matrix
 from firesteel.targets.cpu.kernel import CACHE_LINE
 
-START, STOP, STEP, TWIN, ADVANCE = range(5)
-WORDS = 8
+START, STOP, STEP, SECOND, ADVANCE = FIELDS = range(5)
+RECORD_WORDS = 8
 
 
-def steps_in_a_turn(machine: Machine) -> int:
-    """Enough that the loop's own instructions do not take slots from the multiply-adds."""
+def unroll_factor(machine: Machine) -> int:
+    """The steps in one iteration of the microkernel: enough that the loop takes no slots from the multiply-adds."""
     return 64 // machine.registers
 
 
-class Ahead(NamedTuple):
-    """A record that the tiles work through, in bytes.
+class Prefetcher(NamedTuple):
+    """A record in memory that the tiles work through. Its fields count bytes.
 
-    A tile asks for START and for TWIN past it, moves on by STEP in each turn, and leaves START larger by ADVANCE.
-    Tiles that begin at STOP or later ask for nothing.
+    A tile prefetches START and START + SECOND, moves on by STEP in each iteration, and leaves START larger by
+    ADVANCE. Tiles that begin at STOP or later prefetch nothing.
     """
 
     words: PointerValue
 
     @classmethod
-    def idle(cls, b: IRBuilder) -> Ahead:
-        ahead = cls(b.stack(torch.int64, 2 * WORDS))
-        b.store(ahead.words, b.value(0, torch.int64, 2 * WORDS))
-        return ahead
+    def idle(cls, b: IRBuilder) -> Prefetcher:
+        prefetcher = cls(b.stack(torch.int64, 2 * RECORD_WORDS))
+        b.store(prefetcher.words, b.value(0, torch.int64, 2 * RECORD_WORDS))
+        return prefetcher
 
     @property
-    def urgent(self) -> Ahead:
+    def urgent(self) -> Prefetcher:
         """A second record, which tiles serve first."""
-        return Ahead(self.words + WORDS)
+        return Prefetcher(self.words + RECORD_WORDS)
 
     def span(self, start: PointerValue, elements: IntValue, tiles: IntValue, steps: IntValue) -> None:
         """Spread consecutive elements over some tiles of `steps` steps each."""
-        b, size = start.builder, elements * start.dtype.itemsize
-        turns = steps // steps_in_a_turn(b.machine)
-        step = b.min(b.divide(size, tiles * turns) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
-        self._aim(start, size, step, step >> 1, step * turns)
+        b = start.builder
+        size = elements * start.dtype.itemsize
+        iterations = steps // unroll_factor(b.machine)
+        step = b.min(b.divide(size, tiles * iterations) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
+        self._set(start, size, step, step >> 1, step * iterations)
 
     def rows(self, block: Matrix, rows: IntValue, columns: IntValue, steps: IntValue) -> None:
         """Give each tile two rows of a block."""
-        b, size = block.start.builder, block.start.dtype.itemsize
-        step = b.divide(columns * size + CACHE_LINE, steps // steps_in_a_turn(b.machine)) + 1
-        down = block.down * size
-        self._aim(block.start, rows * down, b.min(step, 2 * CACHE_LINE), down, 2 * down)
+        b, itemsize = block.start.builder, block.start.dtype.itemsize
+        step = b.divide(columns * itemsize + CACHE_LINE, steps // unroll_factor(b.machine)) + 1
+        pitch = block.row_stride * itemsize
+        self._set(block.start, rows * pitch, b.min(step, 2 * CACHE_LINE), pitch, 2 * pitch)
 
     def edge(self, block: Matrix, rows: IntValue, columns: int, steps: IntValue) -> None:
-        """Walk down the last two cache lines of a narrow block, a row in each turn."""
-        down, turns = block.down * block.start.dtype.itemsize, steps // steps_in_a_turn(block.start.builder.machine)
-        self._aim(block.start + (columns - 1), rows * down, down, -CACHE_LINE, turns * down)
+        """Walk down the last two cache lines of a narrow block, a row in each iteration."""
+        pitch = block.row_stride * block.start.dtype.itemsize
+        iterations = steps // unroll_factor(block.start.builder.machine)
+        self._set(block.start + (columns - 1), rows * pitch, pitch, -CACHE_LINE, iterations * pitch)
 
-    def _aim(self, start: PointerValue, size: IntValue, *moves: IntValue) -> None:
+    def _set(self, start: PointerValue, size: IntValue, step: IntValue, second: IntValue, advance: IntValue) -> None:
         b = start.builder
-        for word, value in enumerate((start.address, start.address + size, *moves)):
-            b.store(self.words + word, b.value(value))
+        for field, value in zip(FIELDS, (start.address, start.address + size, step, second, advance)):
+            b.store(self.words + field, b.value(value))
 
     def take(self, harmless: PointerValue) -> tuple[SSAValue, SSAValue, SSAValue]:
-        """One tile's share: its first address, its step and its twin. With nothing left, it stays on `harmless`."""
+        """Take one tile's START, STEP and SECOND. When nothing is left, they stay on `harmless`."""
         b = harmless.builder
-        words = self.words + b.select(b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP), WORDS, 0)
-        start, stop, step, twin, advance = (b.load(words + word) for word in (START, STOP, STEP, TWIN, ADVANCE))
+        is_urgent = b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP)
+        words = self.words + b.select(is_urgent, RECORD_WORDS, 0)
+        start, stop, step, second, advance = (b.load(words + field) for field in FIELDS)
         b.store(words + START, start + advance)
-        is_left = start < stop
-        return b.select(is_left, start, harmless.address), b.select(is_left, step, 0), b.select(is_left, twin, 0)
+        remains = start < stop
+        return b.select(remains, start, harmless.address), b.select(remains, step, 0), b.select(remains, second, 0)

@@ -1,8 +1,8 @@
-"""Work on a program's contractions before its kernels are written: tuning, and packing constant weights."""
+"""Packs constant right operands at compile time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,56 +11,53 @@ from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.index import symbols_of
-from firesteel.loops.lower.axes import dense
 from firesteel.platform import current_platform
 from firesteel.platform.interface import HUGE_PAGE
 from firesteel.platform.loader import address_of
-from firesteel.runtime.artifact import Artifact
-from firesteel.targets.cpu.gemm import tuning
-from firesteel.targets.cpu.gemm.blocking import number
-from firesteel.targets.cpu.gemm.outlining import round_up
-from firesteel.targets.cpu.gemm.scheduled import Scheduled, schedule_for
+from firesteel.targets.cpu.gemm import skinny
+from firesteel.targets.cpu.gemm.algorithms import PlannedGemm, algorithms_for, rewrite_gemms
+from firesteel.targets.cpu.gemm.packing import PackedLayout
+from firesteel.targets.cpu.gemm.primitives import round_up, static
 from firesteel.targets.cpu.kernel import CACHE_LINE
 
-SMALL_PANELS, REGION = 256 << 10, 64 << 20  # bytes; what is not written of a region costs nothing
-
-
-def tune(program: ir.Program, machine: Machine, compile_plainly: Callable[[ir.Program], Artifact]) -> ir.Program:
-    """Give each contraction of static sizes the tiles and blocks that measure fastest."""
-    return _rewritten(program, tuning.Tuner(machine, compile_plainly).tuned)
+WORTH_A_REGION = 256 << 10  # bytes
+REGION = 64 << 20  # bytes; the part that is never written costs nothing
 
 
 def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
-    """Replace each constant right operand by its panels, and drop the constants that nothing reads any more."""
+    """Replace each constant right operand by its packed form, and drop the constants that nothing reads any more."""
     if not program.constants:
         return program
-    constants, pages = dict(program.constants), _HugePages()
-    buffers: dict[tuple[object, ...], ir.Buffer | None] = {}
+    constants = dict(program.constants)
+    pages = _HugePages()
+    packed: dict[tuple[object, ...], tuple[ir.Buffer, PackedLayout]] = {}
 
-    def with_panels(step: ir.Contract, node: Scheduled) -> ir.Contract:
-        left, *rights = views = [view for view in step.operands if view is not None]
-        if not all(map(_is_constant, rights)):
+    def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
+        left, *rights = filter(None, step.operands)
+        if not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
             return step
-        right = rights[0]
-        node = replace(node, packed_from=right.buffer.dtype)
-        plan = node.plan(machine, views, (left.buffer.dtype, right.buffer.dtype))
-        key = *rights, node, left.sizes, left.strides
-        if key not in buffers:
-            weights, *siblings = (_seen_through(view, constants[view.buffer.name]) for view in rights)
-            if siblings:
-                weights = torch.cat([each.T for each in (weights, *siblings)]).T
-            buffers[key] = None
-            if (panels := schedule_for(plan).prepacked(plan, weights)) is not None:
-                name, sizes = f"{right.buffer.name}_panels{len(buffers)}", tuple(panels.shape)
-                constants[name] = pages.copy_of(panels)
-                buffers[key] = replace(right.buffer, name=name, dtype=panels.dtype, sizes=sizes, strides=dense(sizes))
-        if (buffer := buffers[key]) is None:
+        plan = replace(gemm.plan, is_prepacked=True)
+        if (prepack := algorithms_for(plan)[-1].prepack) is None:
             return step
-        mementos = [replace(each, buffer=buffer, offset=0) for each in rights]
-        return replace(step, contraction=node, operands=(left, *mementos))
+        if (key := (*rights, plan)) not in packed:
+            matrices, layout = prepack(
+                plan, _joined([_tensor_of(view, constants[view.buffer.name]) for view in rights])
+            )
+            name, size = f"{rights[0].buffer.name}_panels{len(packed)}", matrices[0].numel()
+            constants[name] = pages.copy_of(matrices).view(-1, size)
+            sizes = len(matrices), size
+            packed[key] = (
+                replace(rights[0].buffer, name=name, dtype=layout.dtype, sizes=sizes, strides=(size, 1)),
+                layout,
+            )
+        buffer, layout = packed[key]
+        count, size = map(static, buffer.sizes)
+        bounds = 0, *plan.axes.siblings, count
+        views = [ir.View(buffer, (stop - at, size), (size, 1), at * size) for at, stop in zip(bounds, bounds[1:])]
+        return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=(left, *views))
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        program = _rewritten(program, with_panels)
+        program = rewrite_gemms(program, machine, prepacked)
     read = {buffer.name for buffer in analysis.buffers_in(program.outputs)}
     read.update(buffer.name for step in program.steps for buffer in analysis.reads(step))
     return replace(program, constants={name: tensor for name, tensor in constants.items() if name in read})
@@ -71,13 +68,18 @@ def _is_constant(view: ir.View) -> bool:
     return view.buffer.storage is ir.Storage.CONSTANT and is_static and 0 not in view.strides
 
 
-def _seen_through(view: ir.View, tensor: torch.Tensor) -> torch.Tensor:
-    sizes, strides = ([number(index) for index in each] for each in (view.sizes, view.strides))
-    return tensor.as_strided(sizes, strides, tensor.storage_offset() + number(view.offset))
+def _tensor_of(view: ir.View, base: torch.Tensor) -> torch.Tensor:
+    sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
+    return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
+
+
+def _joined(siblings: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Lay the column-major weights of sibling GEMMs end to end, as their axes describe them."""
+    return siblings[0] if len(siblings) == 1 else torch.cat([each.T for each in siblings]).T
 
 
 class _HugePages:
-    """Memory for panels. They are read from end to end in every call, and small pages would each cost a table walk."""
+    """Memory for packed operands. Each call reads them from end to end, and each small page would be a TLB miss."""
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
@@ -85,16 +87,9 @@ class _HugePages:
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         size = round_up(tensor.numel() * tensor.element_size(), CACHE_LINE)
         if size > len(self._free):
-            if size < SMALL_PANELS:
+            if size < WORTH_A_REGION:
                 return tensor.contiguous()
             memory = current_platform().map_memory(max(size, REGION) + HUGE_PAGE, huge_pages=True)
             self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
         piece, self._free = self._free[:size], self._free[size:]
         return torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor)
-
-
-def _rewritten(program: ir.Program, rewrite: Callable[[ir.Contract, Scheduled], ir.Contract]) -> ir.Program:
-    def step_for(step: ir.ProgramStep) -> ir.ProgramStep:
-        return rewrite(step, node) if isinstance(step, ir.Contract) and (node := Scheduled.of(step)) else step
-
-    return replace(program, steps=tuple(map(step_for, program.steps)))

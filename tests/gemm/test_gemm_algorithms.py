@@ -1,44 +1,31 @@
-"""Each schedule on sizes at its edges, and the instructions of its tile on processors that need not be at hand."""
+"""Each GEMM algorithm, on sizes at its edges."""
 
-import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from gemm_harness import TARGETS, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random
 from native_harness import fenced, thread_count
-from product_harness import TARGETS, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
-from firesteel.llvm import codegen, machine
-from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.kernel_set import KernelSet
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES | {"avx512bf16"})
-
-
-def assembly(function, inputs, target):
-    kernels = KernelSet(target, Options())
-    for step in lowered(function, inputs, target=target)[0].steps:
-        kernels.emit(step)
-    return codegen.assembly(kernels.module)
 
 
 @each_target
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(12, 301, 258), (32, 250, 333), (49, 500, 2200)])
-def test_several_rows_read_linear_weights_where_they_lie(rows, columns, depth, target):
+def test_the_transposed_gemm_reads_linear_weights_in_place(rows, columns, depth, target):
     layer = lambda x, weights, bias: F.gelu(F.linear(x, weights, bias))
     check(layer, random(rows, depth), random(columns, depth), random(columns), target=target, threads=3)
 
 
 @each_target
-def test_one_compilation_of_a_linear_layer_serves_every_schedule(target):
+def test_one_compilation_of_a_linear_layer_serves_every_algorithm(target):
     weights = random(300, 320)
     run = compiled(F.linear, (random(5, 320), weights), symbolic=True, static=[300, 320], target=target)
     for rows in (*range(2, 20), 33, 76, 77, 78, 191, 192, 193, 601, 1543):
@@ -48,20 +35,20 @@ def test_one_compilation_of_a_linear_layer_serves_every_schedule(target):
 
 @each_target
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(5, 129, 2), (9, 1301, 49), (32, 576, 200)])
-def test_several_rows_read_the_rows_of_weights_where_they_lie(rows, columns, depth, target):
+def test_the_no_pack_gemm_reads_row_major_weights_in_place(rows, columns, depth, target):
     """The weights end at a page that cannot be touched."""
     with captured("kernel_code") as code:
         check(torch.mm, random(rows, depth), fenced(random(depth, columns)), target=target, threads=3)
-    assert "_copy" not in code[0]
+    assert "pack_copied" not in code[0]
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(("depth", "layout"), [(8192, "rows"), (5003, "columns")])
-def test_threads_share_a_long_sum_into_few_results(depth, layout, symbolic):
+def test_split_k_shares_a_long_sum_into_few_results(depth, layout, symbolic):
     operands = lambda depth: (random(20, depth, layout=layout), random(depth, 33))
     run = check(torch.mm, *operands(depth), symbolic=symbolic, static=[20, 33], threads=5)
-    product = next(step for step in run.program.steps if isinstance(step, ir.Contract))
-    assert product.operands[0].sizes[0] >= 4
+    gemm = next(step for step in run.program.steps if isinstance(step, ir.Contract))
+    assert gemm.operands[0].sizes[0] >= 4
     for other in (2, 7, 9001) if symbolic else ():
         assert_matches(run(*operands(other)), torch.mm, operands(other))
 
@@ -73,8 +60,8 @@ def test_threads_share_the_images_of_a_filter_s_gradient(images, groups, parts):
     assert [step.contraction.parts for step in run.program.steps if isinstance(step, ir.Contract)] == [parts]
 
 
-def test_threads_that_take_from_one_another_give_the_same_bits():
-    """With more threads than cores some are held up, so their shares are taken."""
+def test_work_stealing_gives_the_same_bits():
+    """With more threads than cores some are held up, so their shares are stolen."""
     step = lambda total, left, right: torch.addmm(total, left, right)
     inputs = random(700, 200), random(700, 300), random(300, 200)
     run = compiled(step, inputs)
@@ -86,77 +73,6 @@ def test_threads_that_take_from_one_another_give_the_same_bits():
             for _ in range(3):
                 scale = 2.0 ** (threads % 5)  # memory that a call leaves unwritten then holds other values
                 assert torch.equal(run(inputs[0] * scale, inputs[1] * scale, inputs[2])[0], alone * scale)
-
-
-@pytest.fixture
-def emulated_dots(monkeypatch):
-    """The instruction's meaning: the products of both bfloat16 in a lane are added to its float32."""
-    calls = []
-
-    def dot(b, total, x, y):
-        calls.append(total)
-        x, y = x.view(torch.int32), y.view(torch.int32)
-        for half in (lambda pair: pair & -65536, lambda pair: pair << 16):
-            total = b.fma(half(x).view(torch.float32), half(y).view(torch.float32), total)
-        return total
-
-    monkeypatch.setattr(IRBuilder, "dot_bfloat16", dot)
-    return calls
-
-
-@each_target
-@pytest.mark.parametrize(
-    ("rows", "left", "right"),
-    [
-        *[(rows, "rows", "columns") for rows in (1, 30, 150)],
-        (150, "rows", "rows"),
-        (150, "columns", "rows"),
-        (150, "rows", "constant"),
-    ],
-)
-def test_bfloat16_is_multiplied_in_pairs(rows, left, right, target, emulated_dots):
-    target = replace(target, features=target.features | {"avx512bf16"})
-    x = random(rows, 2200, dtype=torch.bfloat16, layout=left)
-    weights = random(2200, 134, dtype=torch.bfloat16, layout=right)
-    if right == "constant":
-        assert_matches(compiled(lambda x: x @ weights, [x], target=target)(x), torch.mm, [x, weights])
-    else:
-        check(torch.mm, x, weights, target=target)
-    assert emulated_dots
-
-
-@each_target
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize(
-    ("convolve", "image", "filters"),
-    [
-        (partial(F.conv2d, padding=1), (2, 300, 11, 9), (70, 300, 3, 2)),
-        (partial(F.conv2d, stride=2), (1, 24, 9, 9), (20, 24, 1, 1)),
-        (partial(F.conv1d, dilation=2, groups=3), (2, 30, 90), (21, 10, 17)),
-        (partial(F.conv_transpose2d, stride=2), (1, 16, 15, 12), (16, 9, 3, 4)),
-    ],
-    ids=["3x2", "strided", "more taps than channels", "transposed"],
-)
-def test_windows_of_bfloat16_are_multiplied_in_pairs(convolve, image, filters, frozen, target, emulated_dots):
-    target = replace(target, features=target.features | {"avx512bf16"})
-    image, filters = (random(*each, dtype=torch.bfloat16) for each in (image, filters))
-    function, inputs = (lambda image: convolve(image, filters), [image]) if frozen else (convolve, [image, filters])
-    assert_matches(compiled(function, inputs, target=target)(*inputs), convolve, [image, filters])
-    assert emulated_dots
-
-
-@pytest.mark.parametrize("columns, is_paired", [(16, False), (18, True)])
-def test_small_products_keep_subnormals_as_eager_does(columns, is_paired, emulated_dots):
-    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
-    check(torch.mm, random(16, 16, dtype=torch.bfloat16), random(16, columns, dtype=torch.bfloat16), target=target)
-    assert bool(emulated_dots) == is_paired
-
-
-def test_pairs_of_channels_may_start_at_odd_places(emulated_dots):
-    target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
-    image = fenced(random(1, 13, 13, 10, dtype=torch.bfloat16, layout="padded").movedim(-1, 1))
-    check(F.conv2d, image, random(12, 10, 2, 2, dtype=torch.bfloat16), target=target)
-    assert emulated_dots
 
 
 @pytest.mark.parametrize(
@@ -172,25 +88,6 @@ def test_constant_filters_are_not_rearranged_in_every_call(convolve, filters):
     assert ir.Storage.CONSTANT not in read
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype", "instruction", "count"),
-    [
-        (machine.GENERIC["avx2"], torch.float32, r"vfmadd231ps.*ymm", 6 * 2 * 4),
-        (machine.GENERIC["avx512"], torch.float32, r"vfmadd231ps.*zmm", 6 * 4 * 2),
-        (WITH_DOTS, torch.bfloat16, r"vdpbf16ps.*zmm", 6 * 4 * 2),
-        (machine.GENERIC["neon"], torch.float32, r"fmla", 6 * 4 * 2),
-    ],
-    ids=["avx2", "avx512", "avx512bf16", "neon"],
-)
-def test_the_tile_keeps_its_sums_in_registers(target, dtype, instruction, count):
-    text = assembly(F.linear, (random(240, 256, dtype=dtype), random(256, 256, dtype=dtype)), target)
-    blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
-    loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
-    assert len(re.findall(instruction, loop)) == count
-    assert not re.search(r"rsp|\[sp", loop), loop
-    assert len(loop.splitlines()) < 2 * count
-
-
 @each_target
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(("channels", "side", "layout"), [(96, 7, "rows"), (270, 14, "channels")])
@@ -201,7 +98,7 @@ def test_winograd_on_small_images(channels, side, layout, frozen, target):
     with captured("kernel_code") as code:
         run = compiled(function, inputs, target=target, options=WITH_WINOGRAD)
     assert_matches(run(*inputs), convolve, [image, filters])
-    assert "interpolate_patch" in code[0] or (side == 7 and not frozen)
+    assert "winograd_output" in code[0] or (side == 7 and not frozen)
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (7, 2, 1), (31, 1, 2)])
@@ -223,15 +120,15 @@ def test_depthwise_lines_of_any_length(taps, stride, dilation):
         (20, (1, 20, 3, 1), torch.float64, {"padding": 1}),
     ],
 )
-def test_a_few_filters_take_vectors_along_the_sum(channels, filters, dtype, settings, target):
+def test_small_n_takes_vectors_along_the_sum(channels, filters, dtype, settings, target):
     image = fenced(random(2, channels, 11, 13, dtype=dtype, layout="channels"))
     image[0, 0, 5, 6] = torch.nan
     with captured("kernel_code") as code:
         check(partial(F.conv2d, **settings), image, fenced(random(*filters, dtype=dtype)), target=target, threads=3)
-    assert "_dots" in code[0] or target.name == "neon"  # whose vectors a few filters fill
+    assert "small_n_dots" in code[0] or target.name == "neon"  # whose vectors a few filters fill
 
 
-def test_a_few_columns_for_any_number_of_rows():
+def test_small_n_for_any_number_of_rows():
     weights = random(1, 100)
     run = compiled(F.linear, (random(70, 100, layout="padded"), weights), symbolic=True, static=[100, 103])
     for rows in (2, 25, 1000):
@@ -256,12 +153,12 @@ def test_vectors_lie_across_small_groups(inputs, outputs, stride, dtype, target)
     convolve = partial(F.conv2d, stride=stride, groups=5)
     with captured("kernel_code") as code:
         check(convolve, image, random(5 * outputs, inputs, 3, 3, dtype=dtype), target=target, threads=3)
-    assert "_weigh_windows" in code[0]
+    assert "@depthwise" in code[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 3, 3), (70, 16, 1), (5, 1, 4)])
-def test_a_batch_of_tiny_products_is_one_kernel_with_its_neighbours(rows, depth, columns, dtype):
+def test_a_batch_of_tiny_gemms_is_one_kernel_with_its_neighbours(rows, depth, columns, dtype):
     function = lambda bias, left, right: torch.baddbmm(bias, left.abs(), right).tanh()
     inputs = [random(*sizes, dtype=dtype) for sizes in [(columns,), (9, rows, depth), (9, depth, columns)]]
     program, _ = lowered(function, inputs)
@@ -274,3 +171,9 @@ def test_a_batch_of_tiny_products_is_one_kernel_with_its_neighbours(rows, depth,
 def test_windows_that_do_not_overlap(channels, taps, dtype):
     convolve = lambda image, filters: F.conv2d(image, filters, stride=taps)
     check(convolve, random(2, channels, 18, 21, dtype=dtype), random(40, channels, taps, taps, dtype=dtype))
+
+
+@pytest.mark.parametrize(("sizes", "stride", "padding"), [((7, 7), 1, 1), ((20, 1), 1, (8, 0)), ((7, 7), 2, 3)])
+def test_a_padded_1x1_convolution_keeps_its_pixels_in_order(sizes, stride, padding):
+    """Borders are reordered only where the rows are read through an indirection."""
+    check(partial(F.conv2d, stride=stride, padding=padding), random(1, 32, *sizes), random(32, 32, 1, 1))

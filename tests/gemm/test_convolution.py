@@ -1,8 +1,8 @@
 import pytest
+from gemm_harness import TARGETS, TOLERANCES, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random, weight
 from hypothesis import given
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
-from product_harness import TARGETS, TOLERANCES, WITH_WINOGRAD, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from product_harness import random
+from gemm_harness import random
 from torch import nn
 from torch.nn import functional as F
 

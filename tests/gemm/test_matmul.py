@@ -1,10 +1,10 @@
 import pytest
 import torch
+from gemm_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, weight
 from hypothesis import given
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
 from native_harness import thread_count
-from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random, weight
 from torch.nn import functional as F
 
 from firesteel.loops import ir

@@ -4,11 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+from gemm_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
 from native_harness import thread_count
-from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
 from firesteel.loops import ir

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from gemm_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
-from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 from torch import nn
 
 import firesteel

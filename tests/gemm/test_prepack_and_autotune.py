@@ -1,12 +1,12 @@
 import pytest
 import torch
-from product_harness import TARGETS, assert_matches, check, compiled, lowered, random
+from gemm_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
 from firesteel.llvm import machine
 from firesteel.options import Options
 from firesteel.report.counters import counts
-from firesteel.targets.cpu.gemm import tuning
+from firesteel.targets.cpu.gemm import autotune
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 
 
@@ -51,14 +51,25 @@ def test_a_batch_of_deep_weights_is_prepacked(target):
     check_frozen(torch.bmm, random(3, 40, 2200), random(3, 2200, 150), target=target)
 
 
-def test_weights_that_stream_are_not_copied():
+def test_a_prepacked_operand_is_described_as_it_lies():
+    weights = random(2200, 70)
+    program = pack_constants(lowered(lambda x: x @ weights, [random(20, 2200)])[0], machine.host())
+    (step,) = program.steps
+    layout, view = step.contraction.layout, step.operands[1]
+    packed = program.constants[view.buffer.name]
+    assert (view.sizes, view.strides) == (packed.shape, packed.stride()) and layout.kc < 2200
+    second_panel = packed[0, layout.kc * layout.nr :][: layout.kc * layout.nr].view(layout.kc, layout.nr)
+    assert torch.equal(second_panel[:, :6], weights[: layout.kc, layout.nr : layout.nr + 6])
+
+
+def test_weights_of_a_gemv_are_not_copied():
     weights = random(64, 32)
     assert not any("panels" in name for name in constants_after_packing(lambda x: F.linear(x, weights), random(1, 32)))
 
 
 @pytest.mark.parametrize("winner", [1, -1])
 def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monkeypatch):
-    race, raced = tuning._race, []
+    race, raced = autotune._best_times, []
 
     def rigged(runs, inputs):
         seconds = race(runs, inputs)
@@ -66,21 +77,21 @@ def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monke
         raced.append(len(runs))
         return seconds
 
-    monkeypatch.setattr(tuning, "_race", rigged)
-    monkeypatch.setattr(tuning, "SECONDS", 0)
-    state, before = torch.get_rng_state(), counts["tuned_products"]
+    monkeypatch.setattr(autotune, "_best_times", rigged)
+    monkeypatch.setattr(autotune, "SECONDS", 0)
+    state, before = torch.get_rng_state(), counts["tuned_gemms"]
     twice = lambda x, first, second: (x @ first).relu() @ second
     size = 300 + winner
     check(twice, random(40, size), random(size, size), random(size, size).flip(0), options=Options(mode="max-autotune"))
-    assert counts["tuned_products"] == before + 1 and raced[0] > 2
+    assert counts["tuned_gemms"] == before + 1 and raced[0] > 2
     assert torch.equal(torch.get_rng_state(), state)
     check(twice, random(40, size), random(size, size), random(size, size), options=Options(mode="max-autotune"))
     assert len(raced) == 1, "the choice is remembered"
 
 
 def test_autotuning_times_constant_filters_as_they_are_packed(monkeypatch):
-    monkeypatch.setattr(tuning, "SECONDS", 0)
-    monkeypatch.setattr(tuning, "BLOCKS", [])
-    before = counts["tuned_products"]
+    monkeypatch.setattr(autotune, "SECONDS", 0)
+    monkeypatch.setattr(autotune, "BLOCKS", [])
+    before = counts["tuned_gemms"]
     check_frozen(F.conv2d, random(1, 32, 14, 14), random(32, 32, 3, 3), options=Options(mode="max-autotune"))
-    assert counts["tuned_products"] == before + 1
+    assert counts["tuned_gemms"] == before + 1

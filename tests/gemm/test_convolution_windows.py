@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from gemm_harness import TARGETS, compiled
 from native_harness import thread_count
-from product_harness import TARGETS, compiled
 from torch.nn import functional as F
 
 aten = torch.ops.aten

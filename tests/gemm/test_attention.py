@@ -2,11 +2,11 @@ from functools import partial
 
 import pytest
 import torch
+from gemm_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
 from native_harness import thread_count
-from product_harness import TARGETS, TOLERANCES, assert_matches, check, compiled, lowered, random
 
 from firesteel.loops import ir
 

@@ -1,0 +1,185 @@
+"""Chooses among the GEMM algorithms, and emits the kernel of a `Contract` step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from firesteel.llvm.machine import Machine
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, Operands
+from firesteel.targets.cpu.gemm import blocked, skinny
+from firesteel.targets.cpu.gemm.attention.flash_backward import BackwardEmitter
+from firesteel.targets.cpu.gemm.attention.flash_forward import ForwardEmitter
+from firesteel.targets.cpu.gemm.blocking import GemmPlan
+from firesteel.targets.cpu.gemm.convolution import depthwise, direct, winograd
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter
+from firesteel.targets.cpu.gemm.packing import PackedLayout
+from firesteel.targets.cpu.gemm.primitives import first_that_holds
+from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.vectorize import vector_plan
+from firesteel.targets.cpu.vectorize.indexing import evaluate_index
+from firesteel.targets.cpu.vectorize.parallel_loops import emit_loops
+from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
+
+
+class GemmAlgorithm(NamedTuple):
+    name: str
+    suits: Callable[[GemmPlan], bool]
+    emit: Callable[[GemmEmitter], None]
+    # A further condition on M. Where M is symbolic, the kernel tests it in each call.
+    suits_rows: Callable[[GemmPlan, IntValue], SSAValue | bool] | None = None
+    # Packs a constant right operand at compile time. The result has the batch as its first axis.
+    prepack: Callable[[GemmPlan, torch.Tensor], tuple[torch.Tensor, PackedLayout]] | None = None
+    is_tunable: bool = True
+
+
+# The first row that suits is taken.
+ALGORITHMS = (
+    GemmAlgorithm("implicit im2col", lambda plan: plan.axes.im2col is not None, direct.emit_im2col),
+    GemmAlgorithm("depthwise", lambda plan: plan.axes.column.left != 0, depthwise.emit, is_tunable=False),
+    GemmAlgorithm("small-N", skinny.suits_small_n, skinny.emit_small_n, is_tunable=False),
+    GemmAlgorithm("Winograd", winograd.suits, winograd.emit, prepack=winograd.prepack),
+    GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, direct.emit, prepack=blocked.prepack),
+    GemmAlgorithm(
+        "GEMV",
+        lambda plan: not plan.is_prepacked and skinny.gemv_rows(plan) > 0,
+        skinny.emit_gemv,
+        lambda plan, rows: rows <= skinny.gemv_rows(plan),
+    ),
+    GemmAlgorithm(
+        "transposed",
+        lambda plan: not plan.is_prepacked and skinny.transposed_rows(plan) > skinny.gemv_rows(plan),
+        skinny.emit_transposed,
+        skinny.transposing_pays,
+    ),
+    GemmAlgorithm(
+        "no-pack",
+        lambda plan: not plan.is_prepacked and skinny.no_pack_rows(plan) > skinny.gemv_rows(plan),
+        skinny.emit_no_pack,
+        lambda plan, rows: rows <= skinny.no_pack_rows(plan),
+    ),
+    GemmAlgorithm("blocked", lambda plan: True, blocked.emit, prepack=blocked.prepack),
+)
+
+
+def algorithms_for(plan: GemmPlan) -> list[GemmAlgorithm]:
+    """The algorithms that may run, in order. The last takes any number of rows."""
+    suited = []
+    for algorithm in ALGORITHMS:
+        if algorithm.suits(plan):
+            suited.append(algorithm)
+            if algorithm.suits_rows is None:
+                break
+    return suited
+
+
+@dataclass(frozen=True)
+class PlannedGemm:
+    """A contraction whose plan is settled, as it is by autotuning and by prepacking.
+
+    With a `layout`, the step's right operands are consecutive views of one buffer, with a row for each packed matrix.
+    """
+
+    contraction: GemmLike
+    plan: GemmPlan
+    layout: PackedLayout | None = None
+
+    @classmethod
+    def of(cls, step: ir.Contract, machine: Machine) -> PlannedGemm | None:
+        """The step's own plan, or else the default one. None for attention."""
+        if not isinstance(step.contraction, GemmLike):
+            return step.contraction if isinstance(step.contraction, cls) else None
+        left, right, *siblings = filter(None, step.operands)
+        axes = step.contraction.axes(left, right, *siblings)
+        if consumer := step.consumer:  # the plan is for one tile
+            rows = tuple(axis._replace(extent=consumer.sizes[axis.result]) for axis in axes.rows)
+            axes = axes._replace(rows=rows, inside=())
+        return cls(step.contraction, GemmPlan(machine, axes, left.buffer.dtype, right.buffer.dtype))
+
+    def __str__(self) -> str:
+        return f"{self.contraction} prepacked" if self.layout else str(self.contraction)
+
+    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
+        assert self.layout is None, "only a kernel reads a packed operand"
+        return self.contraction.evaluate(operands)
+
+
+def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
+    views = [k.next_view(view) if view else None for view in step.operands]
+    extras = [k.next_view(view) for view in step.extras]
+    if isinstance(step.contraction, AttentionGradients):
+        return BackwardEmitter(k, step.contraction, views, extras).emit()
+    assert step.epilogue is not None
+    epilogue = Epilogue(Point.start(k, step.epilogue))
+    if isinstance(step.contraction, Attention):
+        return ForwardEmitter(k, step.contraction, views, epilogue, *extras).emit()
+    planned = PlannedGemm.of(step, k.machine)
+    assert planned is not None, f"no algorithm for {step.contraction}"
+    left, *rights = [view.pointer for view in views if view]
+
+    def emit_gemm(offset: IntValue, epilogue: Epilogue) -> None:
+        g = GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue)
+        holds = lambda algorithm: algorithm.suits_rows is None or algorithm.suits_rows(g.plan, g.rows)
+        first_that_holds(k, [(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
+
+    if step.consumer is None:
+        emit_gemm(0, epilogue)
+    else:
+        _emit_with_consumer(step.epilogue, step.consumer, planned.plan.axes, epilogue, emit_gemm)
+
+
+def _emit_with_consumer(
+    producer: ir.Launch,
+    consumer: ir.FusedConsumer,
+    axes: Axes,
+    epilogue: Epilogue,
+    emit_gemm: Callable[[IntValue, Epilogue], None],
+) -> None:
+    """One thread takes a tile through the GEMM and its fused consumer, with the intermediate in its own scratch.
+
+    `emit_gemm` emits the GEMM of one tile, given the tile's offset in the left operand.
+    """
+    k, launch = epilogue.start.k, consumer.launch
+    start = Point.start(k, launch)
+    outer, inner = launch.kernel.loops[: len(consumer.ranges)], launch.kernel.loops[len(consumer.ranges) :]
+    store = next(each for each in producer.kernel.body if isinstance(each, ir.Store))
+    scratch = k.private(consumer.intermediate.dtype, ix.product(consumer.sizes))
+    tiles = ix.extent_of(consumer.tile)
+
+    with k.tasks(k.index(tiles)) as tile, k.alone(), ExitStack() as loops:
+        at = lambda index: evaluate_index(k, index, lambda _: tile)
+        origin = scratch + -at(ix.substitute(store.index, dict(zip(producer.kernel.loops, consumer.corner))))
+
+        def redirected(point: Point, launch: ir.Launch) -> list[PointerValue]:
+            pairs = zip(launch.pointers, point.pointers)
+            return [origin + k.index(new.offset) if new.buffer == consumer.intermediate else old for new, old in pairs]
+
+        to_scratch = replace(epilogue.start, pointers=redirected(epilogue.start, producer))
+        offset = ix.dot([consumer.corner[axis.result] for axis in axes.rows], [axis.left for axis in axes.rows])
+        emit_gemm(at(offset), Epilogue(to_scratch, [at(each) for each in consumer.corner]))
+        work = k.work
+
+        counters = [loops.enter_context(k.loop(at(first), at(stop), runs=True)) for first, stop in consumer.ranges]
+        rest = replace(start, kernel=replace(launch.kernel, loops=inner), pointers=redirected(start, launch))
+        emit_loops(rest.at(dict(zip(outer, counters))))
+    k.work = work * tiles + vector_plan.work(launch.kernel)
+    k.flops = (k.flops or 0) * tiles
+
+
+def rewrite_gemms(
+    program: ir.Program, machine: Machine, rewrite: Callable[[ir.Contract, PlannedGemm], ir.Contract]
+) -> ir.Program:
+    def rewritten(step: ir.ProgramStep) -> ir.ProgramStep:
+        if isinstance(step, ir.Contract) and (planned := PlannedGemm.of(step, machine)):
+            return rewrite(step, planned)
+        return step
+
+    return replace(program, steps=tuple(map(rewritten, program.steps)))

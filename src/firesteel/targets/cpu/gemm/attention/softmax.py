@@ -1,0 +1,174 @@
+"""The softmax between attention's two GEMMs, and its gradient. Both work on a block of rows in scratch."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from firesteel.llvm import vector_math
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.outlining import outlined
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.targets.cpu.gemm.microkernel import STRIP_CAPACITY
+from firesteel.targets.cpu.gemm.primitives import Matrix, fold_each, round_up
+
+# 2**r for r within 1/2 of 0, to a relative error of 1e-7. The highest power comes first.
+EXP2 = 0.001326472731307149, 0.009671512991189957, 0.05550733581185341, 0.24022242426872253, 0.6931470036506653, 1.0
+UNDERFLOW_32, UNDERFLOW_64 = -88.0, -708.0  # below these, exp is subnormal
+
+
+class Scores(NamedTuple):
+    """A block of dot products of queries and keys, and the scale and masks that turn them into scores."""
+
+    dots: Matrix
+    rows: IntValue
+    columns: IntValue
+    scale: SSAValue
+    mask: Matrix | None
+    visible: Matrix | None  # where it is false, the score is `fill`
+    fill: SSAValue
+    lead: IntValue | None  # how many columns the first row sees, unless every row sees whole vectors of them
+    growth: IntValue  # how many more each further row sees
+
+    def load(self, b: IRBuilder, row: IntValue, column: IntValue) -> SSAValue:
+        """Compute one vector of scores. It is -inf past the columns that the row sees."""
+        lanes = b.machine.lanes(self.scale.dtype)
+        seen = None
+        if self.lead is not None:
+            limit = b.value(b.min(self.columns, self.lead + row * self.growth)).to(torch.int32)
+            seen = b.iota(lanes, torch.int32) < limit - b.value(column).to(torch.int32)
+        scores = b.load(self.dots.row(row) + column, lanes) * self.scale
+        if self.mask is not None:
+            scores += b.load(self.mask.row(row) + column, lanes, seen)
+        scores = self.where_visible(b, row, column, scores, self.fill)
+        return scores if seen is None else b.select(seen, scores, -math.inf)
+
+    def where_visible(
+        self, b: IRBuilder, row: IntValue, column: IntValue, vector: SSAValue, otherwise: SSAValue | float
+    ) -> SSAValue:
+        if self.visible is None:
+            return vector
+        inside = None if self.lead is None else b.first(self.columns - column, vector.lanes)
+        return b.select(b.load(self.visible.row(row) + column, vector.lanes, inside), vector, otherwise)
+
+
+class SoftmaxState(NamedTuple):
+    """The state of the online softmax: what each row has accumulated from the keys so far."""
+
+    maxima: PointerValue  # of the scores
+    weights: Matrix  # a vector whose lanes add up to the sum of `exp(score - maximum)`
+    totals: Matrix  # the values, weighted likewise
+
+    def at(self, row: IntValue) -> SoftmaxState:
+        return SoftmaxState(self.maxima + row, self.weights.at(row), self.totals.at(row))
+
+
+@outlined
+def online_softmax(
+    b: IRBuilder, scores: Scores, state: SoftmaxState, width: IntValue, resumes: SSAValue | bool
+) -> None:
+    """Replace the dot products by `exp(score - maximum)`. If it `resumes`, rescale the state to the new maximum."""
+    dtype = state.maxima.dtype
+    lanes = b.machine.lanes(dtype)
+    room = round_up(STRIP_CAPACITY, lanes)
+    highest = Matrix(b.stack(dtype, room * lanes), lanes)
+    maxima = b.stack(dtype, room)
+    with b.loop(0, scores.rows, runs=True) as row:
+        maximum = b.variable(b.splat(b.select(resumes, b.load(state.maxima + row), -math.inf), lanes))
+        with b.loop(0, scores.columns, lanes) as column:
+            maximum.value = b.max(scores.load(b, row, column), maximum.value)  # skips a NaN, which the sum then carries
+        b.store(highest.row(row), maximum.value)
+    with b.loop(0, scores.rows, lanes, runs=True) as row:
+        b.store(maxima + row, _fold_rows(b, highest, row, b.max))
+    with b.loop(0, scores.rows, runs=True) as row:
+        new_maximum = b.load(maxima + row)
+        shift = b.max(new_maximum, torch.finfo(dtype).min)  # a hidden row must not compute -inf - -inf
+        weight = b.variable(b.value(0.0, dtype, lanes))
+        with b.when(resumes):
+            decay = _exp(b.splat(b.load(state.maxima + row) - shift, lanes))
+            weight.value = b.load(state.weights.row(row), lanes) * decay
+            with b.loop(0, width, lanes) as column:
+                b.store(state.totals.row(row) + column, b.load(state.totals.row(row) + column, lanes) * decay)
+        with b.loop(0, scores.columns, lanes) as column:
+            vector = _exp(scores.load(b, row, column) - shift)
+            b.store(scores.dots.row(row) + column, vector)
+            weight.value += vector
+        b.store(state.maxima + row, new_maximum)
+        b.store(state.weights.row(row), weight.value)
+
+
+@outlined
+def normalize(
+    b: IRBuilder, state: SoftmaxState, logsumexp: Matrix, rows: IntValue, factors: PointerValue, *, is_safe: bool
+) -> None:
+    """Store each row's log-sum-exp, and the factor that divides its totals by the sum of its weights."""
+    lanes = b.machine.lanes(factors.dtype)
+    with b.loop(0, rows, lanes, runs=True) as row:
+        weight = _fold_rows(b, state.weights, row, operator.add)
+        hidden = weight.eq(0.0) & is_safe
+        maxima = state.maxima + row
+        b.store(maxima, b.select(hidden, 0.0, b.load(maxima, lanes) + vector_math.log(weight)))
+        b.store(factors + row, b.select(hidden, 1.0, 1.0 / weight))
+    with b.loop(0, rows, runs=True) as row:
+        b.store(logsumexp.row(row), b.load(state.maxima + row))
+
+
+@outlined
+def softmax_gradient(
+    b: IRBuilder, scores: Scores, grads: Matrix, logsumexp: Matrix, delta: Matrix, scale: SSAValue
+) -> None:
+    """Replace the dot products by the weights, and the weights' gradient in `grads` by that of the dot products."""
+    lanes = b.machine.lanes(scores.scale.dtype)
+    with b.loop(0, scores.rows) as row:
+        shift = b.load(logsumexp.row(row))
+        mean = b.load(delta.row(row))
+        with b.loop(0, scores.columns, lanes) as column:
+            weight = _exp(scores.load(b, row, column) - shift)
+            address = grads.row(row) + column
+            b.store(scores.dots.row(row) + column, weight)
+            grad = weight * (b.load(address, lanes) - mean) * scale
+            b.store(address, scores.where_visible(b, row, column, grad, 0.0))
+
+
+@outlined
+def scale_and_fill(
+    b: IRBuilder,
+    block: Matrix,
+    rows: IntValue,
+    columns: IntValue,
+    scale: SSAValue,
+    lead: IntValue,
+    fill: SSAValue,
+    adds: SSAValue | bool,
+) -> None:
+    """Scale a block of scratch. Past the first `lead + row` columns, put `fill` in an element's place, or add it."""
+    lanes = b.machine.lanes(scale.dtype)
+    with b.loop(0, rows) as row, b.loop(0, columns, lanes) as column:
+        scaled = b.load(block.row(row) + column, lanes) * scale
+        kept = b.iota(lanes, torch.int32) < b.value(b.min(lead + row, columns) - column).to(torch.int32)
+        b.store(block.row(row) + column, b.select(kept, scaled, b.select(adds, scaled + fill, b.splat(fill, lanes))))
+
+
+def _fold_rows(b: IRBuilder, vectors: Matrix, row: IntValue, how: Callable[[SSAValue, SSAValue], SSAValue]) -> SSAValue:
+    """Reduce a vector's worth of rows, of one vector each, to a lane each."""
+    lanes = b.machine.lanes(vectors.start.dtype)
+    return fold_each([b.load(vectors.row(row + each), lanes) for each in range(lanes)], how)[0]
+
+
+def _exp(x: SSAValue) -> SSAValue:
+    """`exp(x)` for x <= 0, as accurate as a sum of at least 1 can show. Where that would be subnormal, it is 0."""
+    b = x.builder
+    if x.dtype != torch.float32:
+        return b.select(x < UNDERFLOW_64, 0.0, vector_math.exp(x))
+    x = b.max(b.value(UNDERFLOW_32, x.dtype), x)  # keeps a NaN
+    rounder = 1.5 * 2**23 + 127  # leaves the biased exponent in the low bits, and 0 there gives the float 0
+    rounded = b.fma(x, 1 / math.log(2), rounder)
+    fraction = b.fma(x, 1 / math.log(2), rounder - rounded)
+    power = b.value(EXP2[0], x.dtype)
+    for coefficient in EXP2[1:]:
+        power = b.fma(power, fraction, coefficient)
+    return power * (rounded.view(torch.int32) << 23).view(x.dtype)
