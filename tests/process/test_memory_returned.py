@@ -19,7 +19,7 @@ from firesteel.compare.comparator import Comparator
 from firesteel.llvm import codegen
 from firesteel.platform import current_platform, resources
 from firesteel.report import logs
-from firesteel.runtime.cpu import arenas, pools, recycling
+from firesteel.runtime.cpu import pools, recycling
 
 MB = 1 << 20
 LARGE, SMALL = torch.ones(4096, 16), torch.ones(8, 16)
@@ -46,15 +46,15 @@ def test_the_pools_shrink_when_large_calls_stop(dynamic):
     fast = firesteel.compile(wide_model(), dynamic=dynamic, verify="never")
     fast(SMALL)
     call(fast, LARGE, 2)
-    assert arenas.held() >= 16 * MB and recycling.held() >= MB
+    assert pools.arena_bytes() >= 16 * MB and recycling.held() >= MB
     call(fast, SMALL, 2 * pools.ROUND)
-    assert pools.held() < 2 * MB and recycling.held() == 0
+    assert pools.arena_bytes() + recycling.held() < 2 * MB and recycling.held() == 0
 
 
 def test_what_calls_keep_needing_is_kept(monkeypatch):
     fast, x = firesteel.compile(wide_model(), dynamic=True, verify="never"), LARGE[:1024]
     address = fast(x).data_ptr()
-    monkeypatch.setattr(arenas, "_map", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(pools, "Arena", mock.Mock(side_effect=AssertionError))
     for _ in range(8):
         call(fast, SMALL, pools.ROUND // 2)
         held, reused = recycling.held(), fast(x).data_ptr()
@@ -66,45 +66,45 @@ def test_the_arenas_of_threads_that_have_ended_go_back():
     together = threading.Barrier(4)
 
     def serve(_):
-        block = arenas.take(8 * MB)
+        block = pools.take(8 * MB)
         together.wait()
-        arenas.give_back(block)
+        pools.give_back(block)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(4)))
-    assert arenas.held() >= 32 * MB
+    assert pools.arena_bytes() >= 32 * MB
     for _ in range(2):  # one caller goes on
-        arenas.give_back(arenas.take(8 * MB))
+        pools.give_back(pools.take(8 * MB))
         pools.trim()
-    assert 8 * MB <= arenas.held() < 16 * MB
+    assert 8 * MB <= pools.arena_bytes() < 16 * MB
 
 
 def test_a_block_that_is_in_use_at_each_trim_is_dropped_too():
-    arenas.give_back(arenas.take(64 * MB))
+    pools.give_back(pools.take(64 * MB))
     for _ in range(2):
-        block = arenas.take(100)
+        block = pools.take(100)
         pools.trim()
-        arenas.give_back(block)
-    assert arenas.held() == 0
+        pools.give_back(block)
+    assert pools.arena_bytes() == 0
 
 
 def test_all_goes_back_with_the_model():
     fast = firesteel.compile(wide_model())
     call(fast, LARGE, 3)
-    assert arenas.held() and recycling.held()
+    assert pools.arena_bytes() and recycling.held()
     del fast
     gc.collect()
     gc.collect()  # the first has let go of the code, which refers to itself
-    assert pools.held() == 0
+    assert pools.arena_bytes() + recycling.held() == 0
 
 
 def test_an_arena_that_cannot_be_mapped_leaves_the_call_to_eager(monkeypatch):
     model = wide_model()
     fast = firesteel.compile(model, dynamic=True, verify="never")
     fast(LARGE[:1024])
-    monkeypatch.setattr(arenas.mmap, "mmap", mock.Mock(side_effect=OSError(12, "Cannot allocate memory")))
+    monkeypatch.setattr(pools.mmap, "mmap", mock.Mock(side_effect=OSError(12, "Cannot allocate memory")))
     torch.testing.assert_close(fast(LARGE), model(LARGE))
-    assert firesteel.stats()["reruns"] == 1 and pools.held() == 0
+    assert firesteel.stats()["reruns"] == 1 and pools.arena_bytes() + recycling.held() == 0
 
 
 @pytest.mark.parametrize("room", [0, 30 * MB], ids=["capture", "LLVM"])

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from firesteel.runtime.cpu import arenas
+from firesteel.runtime.cpu import pools
 from firesteel.runtime.cpu.binding import NativeCode
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.generated import execute
@@ -39,7 +39,7 @@ class Artifact:
         run: Run = execute(self.source, "graph", names)["run"]
         names.update(overrides)
         if self.native:  # arenas are shared, so those that other code needs are simply mapped again
-            when_freed(run, arenas.release)
+            when_freed(run, pools.release_arenas)
         return run
 
 

@@ -15,19 +15,19 @@ import torch
 
 from firesteel.guards import native as guard_loop
 from firesteel.llvm import linker, machine
-from firesteel.runtime.cpu import abi, arenas, binding
+from firesteel.runtime.cpu import abi, binding, pools
 
 NEON = machine.GENERIC["neon"]
 PAGE = 4096
 folder = tempfile.TemporaryDirectory(prefix="firesteel-neon-")
 guest = Path(folder.name, "guest")
-blocks = weakref.WeakValueDictionary()
+arenas = weakref.WeakValueDictionary()
 
 
-class KnownArena(arenas.Block):
+class KnownArena(pools.Arena):
     def __init__(self, size):
         super().__init__(size)
-        blocks[self.address] = self
+        arenas[self.address] = self
 
 
 def pytest_configure():
@@ -36,7 +36,7 @@ def pytest_configure():
     guards = guard_loop.guard_loop(machine.host())  # they read this process's objects, so they cannot be emulated
     guard_loop.guard_loop = lambda target: guards
     machine.host = lambda: NEON
-    arenas.Block = KnownArena
+    pools.Arena = KnownArena
     binding.NativeCode.load = load
 
 
@@ -72,8 +72,8 @@ def call(image, table, *arguments):
             storage = argument.untyped_storage()
             argument = copy_of(storage.data_ptr(), storage.nbytes()) + argument.storage_offset() * argument.itemsize
             fixups.append((slots + 8 * slot, 0))
-        elif slot == head.progress_slot or (type(argument) is int and argument in blocks):
-            argument = copy_of(argument, 8 if slot == head.progress_slot else blocks[argument].size)
+        elif slot == head.progress_slot or (type(argument) is int and argument in arenas):
+            argument = copy_of(argument, 8 if slot == head.progress_slot else arenas[argument].size)
             fixups.append((slots + 8 * slot, 0))
         struct.pack_into("d" if isinstance(argument, float) else "q", file, slots + 8 * slot, argument)
     fixups_at = append(b"".join(struct.pack("2q", *fixup) for fixup in fixups))

@@ -19,7 +19,7 @@ from firesteel.loops import ir
 from firesteel.options import Options
 from firesteel.platform import current_platform
 from firesteel.platform.loader import Image, Library
-from firesteel.runtime.cpu import arenas, binding
+from firesteel.runtime.cpu import binding, pools
 from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program
 
@@ -116,7 +116,7 @@ def test_many_threads_call_one_program():
 
 
 def test_calls_share_memory_one_after_the_other_and_never_at_once():
-    arenas.release()
+    pools.release()
     outer, inner = host_support.take(1000), host_support.take(1000)
     assert outer.address != inner.address
     host_support.give_back(inner)

@@ -17,7 +17,8 @@ from firesteel.torch_api.unsafe import storage_state
 
 Numbers = tuple[int, ...]
 
-SMALLEST, MOST_KEPT = 256 << 10, 1 << 30  # bytes: of one result, and of all
+SMALLEST = 256 << 10  # bytes of one result
+MOST_KEPT = 1 << 30  # bytes of all
 SPARES = 2  # for each result, since in `y = f(x)` the last one still lives during the call
 
 
@@ -27,8 +28,10 @@ class _Spare:
     __slots__ = ("__weakref__", "_state", "_unused", "is_needed", "layout", "tensor")
 
     def __init__(self, tensor: torch.Tensor, layout: object, state: memoryview) -> None:
-        self.tensor, self.layout, self.is_needed = tensor, layout, True
-        self._state, self._unused = state, bytes(state)
+        self.tensor, self.layout = tensor, layout
+        self.is_needed = True
+        self._state = state
+        self._unused = bytes(state)  # the state of a storage that only `tensor` refers to
         _sizes[weakref.ref(self, _sizes.pop)] = tensor.nbytes  # a callback in Python could swallow a Ctrl-C
 
     @property
@@ -48,7 +51,8 @@ class Recycler:
     def empty(self, sizes: Numbers, strides: Numbers) -> torch.Tensor:
         if math.prod(sizes) < self._fewest:
             return self._allocate(sizes, strides)
-        layout, spares = (sizes, strides, torch.is_inference_mode_enabled()), self._take()
+        layout = sizes, strides, torch.is_inference_mode_enabled()
+        spares = self._take()
         spare = next((each for each in spares if each.layout == layout and each.is_free), None)
         if spare is None:
             spares = [each for each in spares if each.layout == layout][1 - SPARES :]
@@ -56,7 +60,8 @@ class Recycler:
             if held() + tensor.nbytes > MOST_KEPT or (state := storage_state(tensor)) is None:
                 return tensor
             spares.append(spare := _Spare(tensor, layout, state))
-        result, spare.is_needed = spare.tensor.data, True  # no view, and with a version of its own
+        result = spare.tensor.data  # no view, and with a version of its own
+        spare.is_needed = True
         self._put_back(spares)
         return result
 
@@ -72,7 +77,7 @@ class Recycler:
             _holders.add(self._reference)
 
     def _take(self) -> list[_Spare]:
-        """One at a time, so that no two threads get the same."""
+        """Remove all spares, one at a time, so that no two threads get the same."""
         taken: list[_Spare] = []
         while self._spares:
             try:
@@ -98,6 +103,7 @@ def release() -> None:
 
 
 def held() -> int:
+    """Count the bytes of all spares, also of those that the user holds too."""
     return sum(_sizes.copy().values())
 
 
