@@ -1,7 +1,9 @@
-"""`compile` and `reset`."""
+"""`compile` and `reset`, and the checking of their arguments."""
 
 from __future__ import annotations
 
+import dataclasses
+import difflib
 import functools
 import sys
 import types
@@ -10,7 +12,6 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from firesteel.arguments import options_from
 from firesteel.cache import folder
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
@@ -21,10 +22,22 @@ from firesteel.runtime.cpu import pools
 from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module, parts_of
 from firesteel.support.interrupts import synchronous, when_freed
 from firesteel.torch_api import names
+from firesteel.torch_api.compiler_marks import is_inductor_option
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+# torch's own back ends, each with the one of ours that does the same job.
+BACKEND_FOR = {
+    "inductor": None,
+    "cudagraphs": None,
+    "firesteel": None,
+    "aot_eager": "eager",
+    "aot_eager_decomp_partition": "eager",
+}
+SHAPE_HINTS = ("shapes_spec", "dynamic_shapes")  # one argument of torch.compile, by release
 
+_noticed: set[str] = set()  # the ignored options that the user has been told of
 # By the id of the function or module, which keeps its compiled code alive for as long as it lives itself.
 _dispatchers: dict[int, dict[Hashable, dispatch.Dispatcher]] = {}
 
@@ -53,16 +66,16 @@ def compile(  # type: ignore[misc]
     isolate_recompiles: bool = False,
     **more: Any,
 ) -> Any:
-    """Give a function or module that behaves as `model` does, and runs as native code. Also a decorator.
+    """Return a function or module that behaves as `model` does, and runs as native code. Also a decorator.
 
     Args:
         fullgraph: Raise GraphBreakError at a graph break, rather than run that one operation eagerly.
         dynamic: None compiles for the first sizes, and for all sizes once one changes. True and False insist.
         backend: None for ours, "eager" to run the captured graph, or `backend(graph_module, example_inputs)`.
-        mode: As torch.compile takes it. "max-autotune" times several schedules for each matrix product.
+        mode: As torch.compile takes it. "max-autotune" times several schedules for each GEMM.
         options: Any of the other arguments by name. Inductor's own options are ignored, with one notice.
-        disable: Give `model` back as it is.
-        recompile_limit: How many variants of one stretch of code to compile before new ones run eagerly.
+        disable: Return `model` as it is.
+        recompile_limit: How many variants of one segment of code to compile before new ones run eagerly.
         freeze: Treat the weights as constants, which are folded and prepacked. For inference only.
         dtype: Compute in this floating-point type. Inputs and outputs keep theirs.
         passes: Your own rewrites of the ATen graph, each from GraphModule to GraphModule.
@@ -114,6 +127,7 @@ def _torch_is_known() -> bool:
 
 
 def _wrap(model: Any, options: Options, name: str | None = None) -> Any:
+    """Return the compiled wrapper of a model. Pickles of compiled models name this function."""
     if issubclass(type(model), Compiled):
         model = parts_of(model)[0]
     if isinstance(model, type) and issubclass(model, torch.nn.Module):  # as a class decorator
@@ -124,7 +138,7 @@ def _wrap(model: Any, options: Options, name: str | None = None) -> Any:
 
 
 def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.Dispatcher:
-    """Compiling one thing twice, with the same options, gives the same compiled code."""
+    """Return the model's dispatcher, so that compiling it twice with the same options shares the compiled code."""
     owner, function = (model.__self__, model.__func__) if type(model) is types.MethodType else (model, model)
     family = function.__code__ if type(function) is types.FunctionType else type(function)
     name = str(name or name_of(model))
@@ -142,13 +156,58 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
 
 
 def isolated(model: Any, options: Options, name: str) -> Any:
-    """Compiled anew, sharing code with nothing else."""
+    """Compile a model anew, sharing code with nothing else."""
     compiler = functools.partial(Compiler, name, options)
     return CompiledFunction(model, dispatch.Dispatcher(name, id(compiler), options, compiler), _wrap)
 
 
 def name_of(model: Any) -> str:
-    """`forward` and `_call_impl` are named after the class that they are bound to, not the one that defines them."""
+    """Name a model for logs. A module's method is named after the module's class, not the one that defines it."""
     if type(model) is types.MethodType and isinstance(model.__self__, torch.nn.Module):
         return f"{type(model.__self__).__qualname__}.{getattr(model, '__name__', '')}".removesuffix("._call_impl")
     return str(getattr(model, "__qualname__", type(model).__qualname__))
+
+
+# From the arguments of `compile`, which include all of torch.compile's, to `Options`
+
+
+def options_from(arguments: Mapping[str, Any], options: Mapping[str, Any] | None) -> Options:
+    """Check the keyword `arguments`, where None means the default, and torch.compile's `options` dict."""
+    if not isinstance(options, Mapping | None):
+        raise OptionError(f"options must be a dict from names to values, not {options!r}")
+    arguments = dict(arguments)
+    ignored = [name for name in SHAPE_HINTS if arguments.pop(name, None) is not None]
+    for name in arguments:
+        _check_name(name)
+    ours = {name: value for name, value in arguments.items() if value is not None}
+    foreign = {}
+    for key, value in (options or {}).items():
+        if (name := str(key).replace("-", "_")) in OPTION_NAMES:
+            ours[name] = value
+        else:
+            foreign[key] = value
+    if isinstance(backend := ours.get("backend"), str):
+        ours["backend"] = BACKEND_FOR.get(backend, backend)
+    if callable(backend) and foreign:
+        ours["backend"] = functools.partial(backend, options=foreign)
+    else:
+        for key in foreign:
+            if not is_inductor_option(name := str(key).replace("-", "_")):
+                _check_name(name)
+            ignored.append(name)
+    checked = Options(**ours)
+    _notice(ignored)
+    return checked
+
+
+def _check_name(name: str) -> None:
+    if name not in OPTION_NAMES:
+        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, OPTION_NAMES, n=1))
+        raise OptionError(f"Unknown option {name!r}.{nearest} The valid ones are {', '.join(OPTION_NAMES)}.")
+
+
+def _notice(ignored: list[str]) -> None:
+    if new := [name for name in ignored if name not in _noticed]:
+        _noticed.update(new)
+        instead = " To treat weights as constants, pass freeze=True." if "freezing" in new else ""
+        warn(f"firesteel ignores these options of torch's own compiler: {', '.join(new)}.{instead}")

@@ -15,7 +15,7 @@ import torch
 
 from firesteel.errors import CompilerError, is_fault, report_fault
 from firesteel.options import Options
-from firesteel.platform import resources
+from firesteel.platform import current_platform, resources
 from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break, journals
@@ -45,6 +45,9 @@ class Compiler:
         self._reported_shortage = False
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+        if self.options.backend != "eager" and (refusal := current_platform().refusal):
+            report_fault(CompilerError(refusal))
+            return Segment.fallback()
         try:
             # Compiling makes many lasting objects, which would set off collections of all of torch's to no gain.
             with events.compiling(self.name, site.chain, site.compiled), collector_paused():

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from firesteel import api
-from firesteel.arguments import BACKEND_FOR
+from firesteel.api import BACKEND_FOR
 from firesteel.errors import OptionError, environment_flag
 from firesteel.marks import disable, mark_dynamic
 from firesteel.options import BACKENDS
@@ -31,7 +31,7 @@ CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 @functools.cache
 def install() -> None:
-    """From now on `torch.compile`, `Module.compile`, `torch.compiler.set_stance` and `reset` are firesteel's."""
+    """Make `torch.compile`, `Module.compile`, `torch.compiler.set_stance` and `reset` firesteel's from now on."""
     torch_compile, torch_reset = torch.compile, torch.compiler.reset
 
     @functools.wraps(torch_compile)
@@ -56,7 +56,7 @@ def install() -> None:
 
 
 def _registered(backend: Any) -> Any:
-    """The function behind a name that a script or a package has registered with torch."""
+    """Look up the function behind a name that a script or a package has registered with torch."""
     if not isinstance(backend, str) or backend in (*BACKEND_FOR, *BACKENDS):
         return backend
     from torch._dynamo.backends.registry import list_backends, lookup_backend
@@ -73,7 +73,7 @@ class _Installer:
 
 
 def _pass_on_to_spawned_processes() -> None:
-    """A spawned process unpickles its parent's preparation data before it imports the script."""
+    """Have spawned processes call `install`. They unpickle the parent's preparation data before the script runs."""
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer()}
 
@@ -84,7 +84,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The graph's code is plain Python, so it is captured and compiled as any other function is."""
+    """Compile a graph that torch has captured. Its code is plain Python, so it is captured as any function is."""
     _hide_backward_passes_from_torch()
     dynamic_dims = _read_sizes_from_tensors(module)
     numbers = _unwrap_numbers(module)
@@ -108,7 +108,7 @@ def backend(
 
 @functools.cache
 def _hide_backward_passes_from_torch() -> None:
-    """`loss.backward()` inside a function that torch compiles would have it trace our runtime, and all that calls."""
+    """Keep torch from tracing our runtime when a function that it compiles calls `loss.backward()`."""
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
@@ -132,7 +132,7 @@ def _marked(tensor: torch.Tensor, dims: list[int]) -> Iterator[None]:
 
 
 def _replace_higher_order_operators(module: fx.GraphModule) -> None:
-    """These take graphs as operands. Their Python is torch's dispatcher, in which tracing would meet break after break.
+    """Replace the operators that take graphs. Their Python is torch's dispatcher, which is full of graph breaks.
 
     The one for a checkpoint leaves the random state to torch's own back end, and would draw each dropout anew.
     """
@@ -154,9 +154,9 @@ def _call_eagerly(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
-    """torch passes a float that may change, such as a norm's `eps`, as a tensor that the graph calls `item` on.
+    """Have the graph take floats directly, and return the positions of those inputs.
 
-    Has the graph take the number itself, and gives the positions of those inputs.
+    torch passes a float that may change, such as a norm's `eps`, as a tensor that the graph calls `item` on.
     """
     positions = set()
     for position, node in enumerate([node for node in module.graph.nodes if node.op == "placeholder"]):
@@ -170,9 +170,9 @@ def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
 
 
 def _read_sizes_from_tensors(module: fx.GraphModule) -> dict[int, list[int]]:
-    """torch passes each symbolic size as an input of its own, which would hide from us that it is a tensor's.
+    """Have the graph read its sizes from its tensors, and return the symbolic dimensions of each, by position.
 
-    Gives the symbolic dimensions of each tensor input, by its position.
+    torch passes each symbolic size as an input of its own, which would hide from us that it is a tensor's.
     """
     inputs = [(node, node.meta.get("example_value")) for node in module.graph.nodes if node.op == "placeholder"]
     sizes = {str(value): node for node, value in inputs if isinstance(value, torch.SymInt)}

@@ -29,7 +29,7 @@ class RecompileRefusedError(RecompileLimitError, RuntimeError):
 
 
 class MismatchError(FiresteelError):
-    """Compiled code gave another result than the captured graph."""
+    """Compiled code gave another result than eager PyTorch."""
 
 
 class CompilerError(FiresteelError):
@@ -84,7 +84,7 @@ def warn(text: str) -> None:
 
 
 def drop_own_frames(error: FiresteelError) -> None:
-    """Call this just before a bare `raise` to the user. The message holds the user's stack, and ours is noise.
+    """Drop our frames from an error, just before a bare `raise` to the user. Its message holds the user's stack.
 
     A CompilerError keeps its cause: it is raised only to those who ask to see the compiler's faults.
     """

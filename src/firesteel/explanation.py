@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from firesteel import api
-from firesteel.arguments import options_from
 from firesteel.report import events
 from firesteel.report.journal import Journal
 from firesteel.runtime.proxy import Compiled, parts_of
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from firesteel.runtime.cpu.timing import KernelTime
 
 GENEROUS_LIMIT = 64  # of recompiles, so that an explanation can tell which limit would suffice
+_SUMMED = ("calls", "seconds", "flops", "bytes")
 
 
 @dataclass(eq=False, repr=False)
@@ -40,14 +40,11 @@ class Explanation(Journal):
             self._add_times(times)
 
     def _add_times(self, times: list[KernelTime]) -> None:
-        """Steps with the same code and the same lines, as in the layers of a model, count as one kernel."""
+        """Merge in new timings. Steps with the same code and lines, as in a model's layers, count as one kernel."""
         merged: dict[object, KernelTime] = {}
         for kernel in (*self.kernels, *times):
             if (earlier := merged.get(key := (kernel.name, kernel.stacks))) is not None:
-                sums = {
-                    name: getattr(earlier, name) + getattr(kernel, name)
-                    for name in ("calls", "seconds", "flops", "bytes")
-                }
+                sums = {name: getattr(earlier, name) + getattr(kernel, name) for name in _SUMMED}
                 kernel = dataclasses.replace(kernel, **sums)
             merged[key] = kernel
         self.kernels = list(merged.values())
@@ -63,7 +60,7 @@ class Explanation(Journal):
         return page.framed(page.render(self.name, self, self.kernels, None))
 
     def html(self) -> str:
-        """One self-contained page. Measuring the machine's limits for it takes a second or two."""
+        """Render one self-contained page. Measuring the machine's limits for it takes a second or two."""
         from firesteel.report import page
 
         return page.render(self.name, self, self.kernels, machine_limits() if self.kernels else None)
@@ -73,7 +70,7 @@ class Explanation(Journal):
 
 
 def machine_limits() -> tuple[float, float]:
-    """Float32 operations a second, and bytes read from memory a second, on torch's threads."""
+    """Measure float32 operations a second, and bytes read from memory a second, on torch's threads."""
     from firesteel.targets.cpu.roofline import Limits
 
     limits = Limits()
@@ -81,7 +78,7 @@ def machine_limits() -> tuple[float, float]:
 
 
 def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explanation]:
-    """Give a function that compiles and calls `model` once, as `compile(model, **settings)` would, and explains it.
+    """Return a function that compiles and calls `model` once, as `compile(model, **settings)` would, and explains it.
 
     Call that again with other arguments to see recompiles: each explanation covers all calls so far.
     A compiled `model` keeps its settings. `fullgraph`, `recompile_limit` and `disable` are lifted, to show all.
@@ -94,12 +91,12 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
         model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
         earlier, name = dispatcher.options, name or dispatcher.name
         settings = {each.name: getattr(earlier, each.name) for each in dataclasses.fields(earlier)} | settings
-    options = options_from(settings, settings.pop("options", None))
-    options = dataclasses.replace(
-        options, fullgraph=False, recompile_limit=max(options.recompile_limit, GENEROUS_LIMIT)
-    )
+    options = api.options_from(settings, settings.pop("options", None))
+    limit = max(options.recompile_limit, GENEROUS_LIMIT)
+    options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit)
     name = str(name or api.name_of(model))
-    compiled, explanation = api.isolated(model, options, name), Explanation(name=name)
+    compiled = api.isolated(model, options, name)
+    explanation = Explanation(name=name)
 
     def call(*args: Any, **kwargs: Any) -> Explanation:
         with explanation.recording():

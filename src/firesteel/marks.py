@@ -16,7 +16,7 @@ from firesteel.torch_api.compiler_marks import dynamic_marks
 Range = tuple[int | None, int | None]
 Bounds = tuple[int, int | None, int | None]  # a dimension and its range
 _ATTRIBUTE = "_firesteel_dynamic"
-bounds_met: set[Bounds] = set()  # in this process; others were recalled from disk, and may be an older script's
+bounds_met: set[Bounds] = set()  # in this process; others were loaded from disk, and may be an older script's
 
 
 def mark_dynamic(
@@ -31,7 +31,8 @@ def mark_dynamic(
     least, greatest = (limit if limit is None else operator.index(limit) for limit in (min, max))
     if least is not None and greatest is not None and least > greatest:
         raise OptionError(f"mark_dynamic: min={least} is greater than max={greatest}")
-    marks, rank = dict(vars(tensor).get(_ATTRIBUTE, {})), tensor.dim()
+    marks = dict(vars(tensor).get(_ATTRIBUTE, {}))
+    rank = tensor.dim()
     for each in map(operator.index, dim if isinstance(dim, Iterable) else [dim]):
         if not -rank <= each < rank:
             raise OptionError(f"mark_dynamic: a tensor of shape {tuple(tensor.shape)} has no dimension {each}")
@@ -40,13 +41,13 @@ def mark_dynamic(
 
 
 def marked_ranges(tensor: torch.Tensor) -> dict[int, Range]:
-    """The dimensions marked by `mark_dynamic`, ours or torch's, with the least and greatest size of each."""
+    """Return the dimensions marked by `mark_dynamic`, ours or torch's, with the least and greatest size of each."""
     marks = dynamic_marks(tensor) | vars(tensor).get(_ATTRIBUTE, {})
     return {dim: limits for dim, limits in marks.items() if dim < tensor.dim()}
 
 
 def marked_bounds(tensor: torch.Tensor) -> tuple[Bounds, ...]:
-    """The marks that limit a size."""
+    """Return the marks that limit a size, and note that this process has met them."""
     bounds = tuple(sorted((dim, *limits) for dim, limits in marked_ranges(tensor).items() if limits != (None, None)))
     bounds_met.update(bounds)
     return bounds

@@ -14,8 +14,8 @@ from firesteel.compare.tolerance import (
     cosine_similarity,
     difference,
     pairs,
+    structural_difference,
     tensor_of,
-    unlike,
 )
 from firesteel.errors import OptionError
 from firesteel.options import check_tolerances
@@ -50,8 +50,8 @@ def assert_same(
     if cosine is not None and (isinstance(cosine, bool) or not -1 <= cosine <= 1):
         raise OptionError(f"cosine is the least similarity that passes, such as 0.999, not {cosine!r}")
     truths = {} if exact is None else {pair.path: pair for pair in pairs(exact, expected)}
-    if odd := next((pair for pair in truths.values() if pair.unlike), None):
-        raise OptionError(f"exact must have the structure of expected, and at {odd.path} {odd.unlike}")
+    if odd := next((pair for pair in truths.values() if pair.structure), None):
+        raise OptionError(f"exact must have the structure of expected, and at {odd.path} {odd.structure}")
     failures = []
     for pair in pairs(actual, expected):
         default = _default_tolerance(pair.expected)
@@ -73,7 +73,7 @@ def _default_tolerance(expected: Any) -> Tolerance:
 def _unless_excused(
     found: Difference, pair: Pair, exact: torch.Tensor | None, multiple: float, cosine: float | None
 ) -> Difference | None:
-    if unlike(pair):
+    if structural_difference(pair):
         return found
     actual, expected, text = tensor_of(pair.actual), tensor_of(pair.expected), found.text
     if actual is None or expected is None or not expected.is_floating_point():

@@ -20,6 +20,7 @@ import firesteel
 from firesteel import cache
 from firesteel.cache import codec, folder, installation, store
 from firesteel.errors import OptionError
+from firesteel.platform import current_platform
 from firesteel.platform.loader import Image
 from firesteel.report import logs
 from firesteel.runtime.artifact import Artifact
@@ -306,7 +307,11 @@ def test_an_entry_that_others_can_write_to_is_a_miss():
 
 def test_only_we_and_root_may_own_it():
     owned_by = lambda user: os.stat_result((0o700, 0, 0, 1, user, 0, 0, 0, 0, 0))
-    assert [folder.is_private(owned_by(user)) for user in (os.geteuid(), 0, os.geteuid() + 1)] == [True, True, False]
+    assert [current_platform().is_private(owned_by(user)) for user in (os.geteuid(), 0, os.geteuid() + 1)] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_many_processes_write_read_evict_and_clear_at_once(monkeypatch):

@@ -95,7 +95,7 @@ def test_one_wrong_element_is_found_in_any_piece(sizes, data):
     actual = expected.contiguous().clone()
     actual[at] = 2
     with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError) as caught:
-        patch.setattr(tolerance, "PIECE", 4)
+        patch.setattr(tolerance, "CHUNK", 4)
         assert_same(actual, expected)
     assert f"1 of {expected.numel()} elements" in str(caught.value) and f"at {list(at)}" in str(caught.value)
 

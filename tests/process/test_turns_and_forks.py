@@ -119,7 +119,7 @@ def test_an_interrupt_of_a_waiting_fork_is_not_lost(monkeypatch):
         signal.raise_signal(signal.SIGUSR1)
 
     with stalled_in("back end"), raising_on_signal(Deadline), pytest.raises(Deadline):
-        monkeypatch.setattr(compile_lock._Turn, "is_stalled", interrupted)
+        monkeypatch.setattr(compile_lock._Ticket, "is_stalled", interrupted)
         fork()
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import api, arguments, pipeline
+from firesteel import api, pipeline
 from firesteel.errors import OptionError
 from firesteel.options import MODES
 
@@ -18,7 +18,7 @@ X = torch.arange(4.0)
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_NO_CACHE", "1")
-    monkeypatch.setattr(arguments, "_noticed", set())
+    monkeypatch.setattr(api, "_noticed", set())
     firesteel.reset()
     yield
     firesteel.set_stance("default")

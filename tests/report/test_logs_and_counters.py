@@ -1,13 +1,18 @@
 import csv
 import logging
 import os
+import re
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
 
+import firesteel
 from firesteel.errors import OptionError
-from firesteel.report import counters, logs
+from firesteel.report import counters, events, logs
+from firesteel.report.journal import CompileContext, compile_context
 from firesteel.report.logs import log, set_logs
 
 
@@ -34,7 +39,7 @@ def test_artifacts_are_off_and_free_until_named(caplog):
 def test_every_line_has_the_prefix(capsys, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     set_logs(guards=True, graph=False)
-    with logs.compiling(2, 1):
+    with events.within(CompileContext("model", 2, 1)):
         log("guards", lambda: "x is None\n100%s sure")
         log("graph", lambda: "unwanted")
     assert capsys.readouterr().err == "[rank3] [2/1] INFO guards: x is None\n[rank3] [2/1] INFO guards: 100%s sure\n"
@@ -47,6 +52,7 @@ def test_every_line_has_the_prefix(capsys, monkeypatch):
         ("+capture", ["DEBUG", "INFO", "WARNING"]),
         ("dynamo", ["INFO", "WARNING"]),
         ("+all, -firesteel.capture.bytecode.resume", []),
+        ("firesteel.capture.resume", ["INFO", "WARNING"]),
         ("+inductor", ["WARNING"]),
     ],
 )
@@ -55,6 +61,28 @@ def test_component_levels(settings, shown, capsys):
     for level in (logging.DEBUG, logging.INFO, logging.WARNING):
         logging.getLogger("firesteel.capture.bytecode.resume").log(level, "text")
     assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == shown
+
+
+@pytest.mark.parametrize(
+    "component, phases",
+    [("capture", {"capture"}), ("aot", {"graph.trace", "graph.passes"}), ("loops", {"lower"}), ("verify", {"verify"})],
+)
+def test_a_component_reports_its_own_phases(component, phases, capsys):
+    set_logs(component)
+    firesteel.compile(lambda x: x + 1)(torch.ones(2))
+    assert set(re.findall(r"(\S+) took", capsys.readouterr().err)) == phases
+
+
+def test_each_thread_has_its_own_compile_context():
+    def backend(module, inputs):
+        (thread := threading.Thread(target=lambda: seen.append(compile_context.get()))).start()
+        thread.join()
+        seen.append((compile_context.get().function, compile_context.get().phase))
+        return module
+
+    seen = []
+    firesteel.compile(lambda x: x + 1, backend=backend, name="model")(torch.ones(2))
+    assert seen == [None, ("model", "capture")] and compile_context.get() is None
 
 
 def test_a_users_text_cannot_steer_the_terminal(capsys):

@@ -1,7 +1,9 @@
-"""The disk cache: plain values under a key, shared between processes. Every fault of it costs only a miss."""
+"""The disk cache: plain values under a key, shared between processes. Every fault of it costs only a miss.
 
-from firesteel.cache.codec import UnportableError
-from firesteel.cache.sealing import WrongSecretError, seal, unseal
+Start at `store`. Segments, object code and tuning results are all kept through it.
+"""
+
+from firesteel.cache.codec import UnportableError, WrongSecretError, seal, unseal
 from firesteel.cache.store import discard, enabled, get, put, variants
 
 __all__ = ["UnportableError", "WrongSecretError", "discard", "enabled", "get", "put", "seal", "unseal", "variants"]

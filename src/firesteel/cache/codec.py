@@ -1,4 +1,4 @@
-"""Turns plain values into JSON and byte blobs, and back. Nothing is pickled.
+"""Serializes plain values, and seals them under a secret. Nothing is pickled.
 
 Plain values are None, bools, numbers, strings, bytes, dtypes and small tensors; tuples, lists, dicts and sets of
 them; and the runtime's own dataclasses, named tuples and enums, such as `Artifact`. Each comes back with its type.
@@ -9,10 +9,14 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import enum
+import hashlib
 import importlib
+import io
 import json
 import math
+import os
 import struct
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +40,7 @@ class UnportableError(Exception):
 
 
 def encode(value: object) -> tuple[bytes, list[bytes]]:
-    """JSON, in which each object is `{tag: content}`, and the distinct blobs that it refers to by position."""
+    """Return JSON, in which each object is `{tag: content}`, and the distinct blobs that it refers to by position."""
     blobs: dict[bytes, int] = {}
 
     def walk(value: Any) -> Any:
@@ -47,7 +51,7 @@ def encode(value: object) -> tuple[bytes, list[bytes]]:
             return [walk(item) for item in value]
         if kind is bytes:
             return {"bytes": blobs.setdefault(value, len(blobs))}
-        tag, content = _take_apart(value)
+        tag, content = _tagged(value)
         return {tag: walk(content)}
 
     try:
@@ -66,7 +70,7 @@ def decode(text: bytes, blobs: Sequence[bytes]) -> Any:
     return json.loads(text, object_hook=build)
 
 
-def _take_apart(value: Any) -> tuple[str, Any]:
+def _tagged(value: Any) -> tuple[str, Any]:
     kind = type(value)
     if kind in (tuple, set, frozenset):
         return kind.__name__, list(value)
@@ -79,7 +83,7 @@ def _take_apart(value: Any) -> tuple[str, Any]:
     if kind is torch.dtype:
         return "dtype", str(value).removeprefix("torch.")
     if kind is torch.Tensor:
-        return "tensor", _take_tensor_apart(value)
+        return "tensor", _tensor_fields(value)
     if not _is_record(kind):
         raise UnportableError(f"it holds a {kind.__qualname__}")
     if live := getattr(value, "live", None):
@@ -100,14 +104,13 @@ def _is_record(kind: Any) -> bool:
 
 
 def _build_record(module: str, name: str, fields: dict[str, Any]) -> Any:
-    if not f"{module}.".startswith(RECORD_HOMES) or not _is_record(
-        kind := getattr(importlib.import_module(module), name)
-    ):
+    kind = getattr(importlib.import_module(module), name) if f"{module}.".startswith(RECORD_HOMES) else object
+    if not _is_record(kind):
         raise ValueError(f"{module}.{name} is not one of the runtime's records")
     return kind(**fields)
 
 
-def _take_tensor_apart(tensor: torch.Tensor) -> list[Any]:
+def _tensor_fields(tensor: torch.Tensor) -> list[Any]:
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
     if is_odd or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         raise UnportableError("it holds a tensor that is not plain data on the CPU or on CUDA")
@@ -142,3 +145,36 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "tensor": lambda parts: _build_tensor(*parts),
     "record": lambda parts: _build_record(*parts),
 }
+
+
+# Sealing. The standard library has no cipher, so SHAKE-128 of the secret and a random nonce serves as the key stream,
+# whose first bytes show whether a secret is the right one. An entry's checksum finds damage before this runs.
+
+NONCE_BYTES = PROOF_BYTES = 16
+
+
+class WrongSecretError(Exception):
+    """The value was sealed under another secret."""
+
+
+def seal(value: object, secret: bytes) -> bytes:
+    """Encrypt a plain value, so that it tells no more than a digest of the secret would."""
+    text, blobs = encode(value)
+    lengths = json.dumps([len(part) for part in (text, *blobs)]).encode()
+    nonce = os.urandom(NONCE_BYTES)
+    packed = zlib.compress(b"".join([lengths, b"\n", text, *blobs]), level=1)  # unpacking is quicker than unmasking
+    return nonce + _masked(bytes(PROOF_BYTES) + packed, nonce + secret)
+
+
+def unseal(sealed: bytes, secret: bytes) -> Any:
+    key, content = sealed[:NONCE_BYTES] + secret, sealed[NONCE_BYTES:]
+    if any(_masked(content[:PROOF_BYTES], key)):
+        raise WrongSecretError
+    stream = io.BytesIO(zlib.decompress(_masked(content, key)[PROOF_BYTES:]))
+    text, *blobs = [stream.read(length) for length in json.loads(stream.readline())]
+    return decode(text, blobs)
+
+
+def _masked(data: bytes, key: bytes) -> bytes:
+    mask = hashlib.shake_128(key).digest(len(data))
+    return (int.from_bytes(data, "little") ^ int.from_bytes(mask, "little")).to_bytes(len(data), "little")

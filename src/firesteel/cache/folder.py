@@ -27,7 +27,7 @@ ABANDONED_AFTER = 3600  # seconds, for the partial file of a writer that was kil
 _warned: set[str] = set()
 
 
-class File(NamedTuple):
+class EntryFile(NamedTuple):
     used: float
     size: int
     path: Path
@@ -47,20 +47,15 @@ def size_cap() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def is_private(status: os.stat_result) -> bool:
-    """Entries hold code, so whoever can write one can run anything as us. Root can do that anyway."""
-    return current_platform().is_private(status)
-
-
 def refusal() -> str | None:
-    """Why the cache is not used, if it is not."""
+    """Return why the cache is not used, or None if it is."""
     if environment_flag("FIRESTEEL_NO_CACHE"):
         return "FIRESTEEL_NO_CACHE is set"
     if reason := current_platform().refusal:
         return reason
     for path in (location(), location() / "entries"):
         with suppress(OSError):  # the first write makes it
-            if not is_private(path.stat()):
+            if not current_platform().is_private(path.stat()):  # whoever can write an entry can run code as us
                 reason = f"another user can write to {path}, and it would hold code that this process runs"
                 warn_once(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
                 return reason
@@ -98,18 +93,18 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def files_in(folder: Path, suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
-    """The most recently used first."""
+def files_in(folder: Path, suffix: str | tuple[str, ...] = ENTRY) -> list[EntryFile]:
+    """List a folder's entries, the most recently used first."""
     found = []
     with suppress(OSError), os.scandir(folder) as listing:
         for item in listing:
             with suppress(OSError):
                 if item.name.endswith(suffix) and item.is_file(follow_symlinks=False):
-                    found.append(File(item.stat().st_mtime, item.stat().st_size, Path(item.path)))
+                    found.append(EntryFile(item.stat().st_mtime, item.stat().st_size, Path(item.path)))
     return sorted(found, reverse=True)
 
 
-def all_files(suffix: str | tuple[str, ...] = ENTRY) -> list[File]:
+def all_files(suffix: str | tuple[str, ...] = ENTRY) -> list[EntryFile]:
     return sorted((file for folder in _key_folders() for file in files_in(folder, suffix)), reverse=True)
 
 
@@ -144,7 +139,7 @@ def clear() -> None:
     remove(entries() / "tally")
 
 
-def _sweep(files: list[File]) -> None:
+def _sweep(files: list[EntryFile]) -> None:
     for file in files:
         remove(file.path)
     for folder in _key_folders():

@@ -28,12 +28,12 @@ FEATURE_PREFIXES = (
 
 
 def fingerprint() -> dict[str, str]:
-    """By the name under which a miss reports each part."""
+    """Describe the installation and the machine, each part under the name by which a miss reports it."""
     return {**_fixed_parts(), "FIRESTEEL_CPU": os.environ.get("FIRESTEEL_CPU", "")}
 
 
 def settings() -> dict[str, object]:
-    """What the program may change as it runs, and compiling reads without a guard."""
+    """Return the settings that compiling reads without a guard, and that a program may change as it runs."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     return {
         "compute_capabilities": [torch.cuda.get_device_capability(gpu) for gpu in gpus],
@@ -42,7 +42,7 @@ def settings() -> dict[str, object]:
 
 
 def differences(theirs: Mapping[str, str]) -> str:
-    """Reads as `torch was 2.11.0 and is 2.13.0`."""
+    """Say how another fingerprint differs from ours, as in `torch was 2.11.0 and is 2.13.0`."""
     found = []
     for part, now in fingerprint().items():
         before = str(theirs.get(part, ""))
@@ -67,7 +67,7 @@ def _fixed_parts() -> dict[str, str]:
 
 
 def _version_of(package: str) -> str:
-    """From its source: importing it takes long, and its distribution has several names."""
+    """Read a package's version from its source: importing it takes long, and its distribution has several names."""
     if (module := sys.modules.get(package)) is not None:
         return str(getattr(module, "__version__", "unknown"))
     if (spec := importlib.util.find_spec(package)) is None or spec.origin is None:
@@ -77,7 +77,7 @@ def _version_of(package: str) -> str:
 
 
 def _source_digest() -> str:
-    """Of the content, since copying an installation changes its dates."""
+    """Hash our own source by content, since copying an installation changes its dates."""
     digest = hashlib.sha256()
     for folder, subfolders, names in os.walk(PACKAGE):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})

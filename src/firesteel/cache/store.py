@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from firesteel.cache import codec, folder, installation, sealing
+from firesteel.cache import codec, folder, installation
 from firesteel.errors import OptionError
+from firesteel.platform import current_platform
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.support.interrupts import suppress, synchronous
@@ -29,7 +30,7 @@ def enabled() -> bool:
 
 
 def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "") -> bool:
-    """Store a plain value (see `codec`) in place of that variant's last one. Gives whether it was stored.
+    """Store a plain value (see `codec`) in place of that variant's last one. Return whether it was stored.
 
     `kind` is an identifier, and `key` and `variant` are any text. `label` names the entry in the log.
     """
@@ -38,7 +39,7 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
     path = _path(kind, key, variant)
     try:
         header = {"environment": installation.fingerprint(), "variant": variant}
-        body = b"".join([json.dumps(header).encode(), b"\n", sealing.seal(value, _bytes(key))])
+        body = b"".join([json.dumps(header).encode(), b"\n", codec.seal(value, _bytes(key))])
         size = CHECKSUM_BYTES + len(body)
         if size > folder.size_cap():
             raise codec.UnportableError("it is larger than FIRESTEEL_CACHE_SIZE")
@@ -54,7 +55,7 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
 
 
 def get(kind: str, key: str, variant: str = "", *, label: str = "") -> Any:
-    """The value that was stored, or None."""
+    """Return the value that was stored, or None."""
     if not enabled():
         return None
     path, title = _path(kind, key, variant), _title(kind, key, label)
@@ -66,7 +67,7 @@ def get(kind: str, key: str, variant: str = "", *, label: str = "") -> Any:
 
 
 def variants(kind: str, key: str, *, label: str = "") -> Iterator[tuple[str, Any]]:
-    """Each variant of a key with its value, the most recently used first. Each is read only when it is reached."""
+    """Yield each variant of a key with its value, the most recently used first. Each is read only when reached."""
     if not enabled():
         return
     home, title, found = _path(kind, key, "").parent, _title(kind, key, label), False
@@ -98,7 +99,7 @@ def _write(path: Path, content: bytes) -> None:
 def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
     try:
         header, sealed = _unpack(path)
-        entry = header["variant"], sealing.unseal(sealed, _bytes(key))
+        entry = header["variant"], codec.unseal(sealed, _bytes(key))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except synchronous(Exception) as error:
@@ -113,7 +114,7 @@ def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
 
 def _unpack(path: Path) -> tuple[dict[str, Any], bytes]:
     with open(path, "rb") as file:
-        if not folder.is_private(os.fstat(file.fileno())):
+        if not current_platform().is_private(os.fstat(file.fileno())):
             raise PermissionError("another user can write to its file")
         checksum, body = file.read(CHECKSUM_BYTES), file.read()
     if checksum != _checksum(path, body):

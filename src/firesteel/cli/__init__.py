@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split_at_program(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """What follows the program's name is the program's, even if it looks like one of our options."""
+    """Split off what follows the program's name, which is the program's even if it looks like our options."""
     position = 1
     while position < len(arguments) and arguments[position].startswith("-"):
         takes_value = len(arguments[position]) > 2 and "--report".startswith(arguments[position])

@@ -114,7 +114,7 @@ def _size(count: int) -> str:
 
 @contextlib.contextmanager
 def _without_disk_cache() -> Iterator[None]:
-    """An entry from an earlier run would hide a compiler that no longer works."""
+    """Turn the cache off, since an entry from an earlier run would hide a compiler that no longer works."""
     before = os.environ.get("FIRESTEEL_NO_CACHE", "")
     os.environ["FIRESTEEL_NO_CACHE"] = "1"
     try:

@@ -1,4 +1,4 @@
-"""`firesteel run`: runs a program as `python` would, but for who serves `torch.compile`."""
+"""`firesteel run`: runs a program as `python` would, with firesteel serving `torch.compile`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from firesteel.support.lines import is_own
 
 
 def run(program: str, arguments: list[str], *, is_module: bool, report: str | None) -> int:
-    """A SystemExit of the program's passes through, and so does Ctrl-C."""
+    """Run the program, and return its exit code. Its SystemExit passes through, and so does Ctrl-C."""
     if not is_module and not os.path.exists(program):
         raise OptionError(f"cannot open {program!r}: there is no such file")
     sys.argv = [program, *arguments]
@@ -65,7 +65,9 @@ def _reported(path: str, title: str) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE") or 1) > 1:
         stem, suffix = os.path.splitext(path)
         path = f"{stem}.rank{os.environ.get('RANK', '0')}{suffix}"
-    path, explanation, process = os.path.abspath(path), Explanation(name=title), os.getpid()
+    path = os.path.abspath(path)
+    explanation = Explanation(name=title)
+    process = os.getpid()
     try:
         private_files.touch(path)  # fail now, not after hours of training
     except OSError as error:

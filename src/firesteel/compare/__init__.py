@@ -1,1 +1,1 @@
-"""Decides whether two computations agree. `testing`, `passes` and verification all ask here."""
+"""Compares numerical results, for verification, `firesteel.testing` and `firesteel.passes`. Start at `comparator`."""

@@ -1,4 +1,4 @@
-"""Decides whether a result is what a reference gives, but for rounding."""
+"""Decides whether a result equals a reference's but for rounding."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ from firesteel.options import DTYPES
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
-from firesteel.support.strides import span
+from firesteel.support.strides import flat_view
 
 RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-MULTIPLE = 4  # of the error that rounding is seen to make
+ROUNDING_MARGIN = 4  # times the error that rounding is seen to make, which a result may have
+MOST_OUTLIER = 30  # times the tolerance
+SIZE_SAMPLE = 4096  # elements of a tensor, from which its RMS is estimated
 SLIGHT = 0.02  # relative RMS; an error beyond this leaves room for a fault to hide behind it
 
 
 def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
-    """The float type among these that has the fewest digits."""
+    """Return the float type among these that has the fewest digits."""
     floats = {dtype.to_real() for dtype in dtypes if dtype is not None} & set(DTYPES)
     return max(floats, key=RTOL.__getitem__, default=torch.float64)
 
@@ -54,83 +56,91 @@ class Comparator:
         if self.rtol is not None:
             return Tolerance(rtol, floor, rtol)
         # The errors of long sums have heavy tails, where a fault is either widespread or gross.
-        outliers = min(max(SLIGHT / rtol, 1), 30)
+        outliers = min(max(SLIGHT / rtol, 1), MOST_OUTLIER)
         # Eager rounds each 16-bit result, where fused code keeps float32, so the two part as in a random walk.
         walk = torch.finfo(self.precision).eps / 4 * math.sqrt(self.depth) if self.precision.itemsize == 2 else 0.0
         return Tolerance(rtol, floor, rtol, outliers, drift=min(walk, rtol))
 
     def agrees(self, actual: Any, expected: Any) -> bool:
-        """Whether a result is within the tolerance, with no further inquiry."""
+        """Tell whether a result is within the plain tolerance."""
         return not any(difference(pair, self.tolerance()) for pair in pairs(actual, expected, ""))
 
     def compare(self, actual: Any, expected: Any, rerun: Callable[[], Any], floor: float = 0.0) -> Comparison:
-        """`rerun` gives `expected` again, and is called only for a result that misses the tolerance."""
-        tolerance, doubts = self.tolerance(floor), {}
+        """Compare two nested results. `rerun` computes `expected` again, if the tolerance is missed."""
+        tolerance = self.tolerance(floor)
+        misses = {}
         for pair in pairs(actual, expected, ""):
             if (found := difference(pair, tolerance)) is not None:
                 ours, theirs = tensor_of(pair.actual), tensor_of(pair.expected)
-                if pair.unlike or ours is None or theirs is None or ours.dtype != theirs.dtype:
+                if pair.structure or ours is None or theirs is None or ours.dtype != theirs.dtype:
                     return Comparison(Verdict.WRONG, found)
-                doubts[pair.path] = _Doubt(ours, theirs, found)
-        return self._inquire(doubts, expected, rerun, floor) if doubts else Comparison(Verdict.SAME)
+                misses[pair.path] = _Miss(ours, theirs, found)
+        return self._explain_by_rounding(misses, expected, rerun, floor) if misses else Comparison(Verdict.SAME)
 
-    def _inquire(self, doubts: dict[str, _Doubt], expected: Any, rerun: Callable[[], Any], floor: float) -> Comparison:
+    def _explain_by_rounding(
+        self, misses: dict[str, _Miss], expected: Any, rerun: Callable[[], Any], floor: float
+    ) -> Comparison:
+        """Rerun the reference with noise and in float64, to learn whether rounding alone explains the misses."""
         from firesteel.compare.rounding import InFloat64, WithNoise
         from firesteel.compare.tape import Tape, is_random
 
         def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
-            """Nothing, if an operator cannot work in this way or a disturbed index is out of range."""
+            """Return the missed results under these modes, or none if an operator refuses them or a perturbed index."""
             try:
                 with contextlib.ExitStack() as stack:
                     for mode in modes:
                         stack.enter_context(mode)
                     again = rerun()
             except synchronous(RuntimeError, IndexError, ValueError) as error:
-                if is_out_of_memory(error):  # without these runs, a doubt would be taken for a fault
+                if is_out_of_memory(error):  # without these runs, a miss would be taken for a fault
                     raise
                 return []
-            found = [(pair.path, pair.actual) for pair in pairs(again, expected, "") if pair.path in doubts]
+            found = [(pair.path, pair.actual) for pair in pairs(again, expected, "") if pair.path in misses]
             return [(path, tensor) for path, value in found if (tensor := tensor_of(value)) is not None]
 
         count("results_in_doubt")
         narrow = torch.finfo(self.precision).eps if self.precision.itemsize == 2 else 0.0
-        share, floor = max(SLIGHT, 4 * RTOL[self.precision]), max(floor, RTOL[torch.float32] * typical_size(expected))
+        share = max(SLIGHT, ROUNDING_MARGIN * RTOL[self.precision])
+        floor = max(floor, RTOL[torch.float32] * typical_size(expected))
         for seed, sign in ((1, 1), (1, -1), (2, 1), (2, -1)):
             for path, noisy in results(WithNoise(seed, sign, narrow)):
-                doubt = doubts[path]
-                doubt.spread = max(doubt.spread, doubt.distance_of(noisy))
-                if doubt.is_within_spread() and doubt.is_slight(share, floor):
-                    del doubts[path]
-            if doubts and (seed, sign) == (1, -1):
+                miss = misses[path]
+                miss.spread = max(miss.spread, miss.distance_of(noisy))
+                if miss.is_within_spread() and miss.is_slight(share, floor):
+                    del misses[path]
+            if misses and (seed, sign) == (1, -1):
                 draws = Tape(is_random)  # a wider type would take other numbers from the stream
                 results(draws.playing())
                 for path, exact in results(draws.playing(), InFloat64()):
-                    if doubts[path].is_as_accurate(exact):
-                        del doubts[path]
-            if not doubts:
+                    if misses[path].is_as_accurate(exact):
+                        del misses[path]
+            if not misses:
                 return Comparison(Verdict.SAME)
-        wrong = [doubt for doubt in doubts.values() if not doubt.is_within_spread()]
-        return Comparison(Verdict.WRONG if wrong else Verdict.UNSURE, (wrong or [*doubts.values()])[0].difference)
+        wrong = [miss for miss in misses.values() if not miss.is_within_spread()]
+        return Comparison(Verdict.WRONG if wrong else Verdict.UNSURE, (wrong or [*misses.values()])[0].difference)
 
 
 def typical_size(results: Any) -> float:
-    """The median RMS of some float tensors, from a sample of each. One that should be zero is small beside this."""
+    """Return the median RMS of the float tensors in a result. One that should be zero is small beside this."""
     tensors = [pair.expected for pair in pairs(results, results) if isinstance(pair.expected, torch.Tensor)]
     floats = [each for each in tensors if each.is_floating_point() and each.numel() and not each.is_meta]
-    samples = [each.detach().as_strided([span(each.shape, each.stride())], [1]) for each in floats]
-    sizes = sorted(rms(each[:: len(each) // 4096 | 1]) for each in samples)
+    samples = [flat_view(each) for each in floats]
+    sizes = sorted(rms(each[:: len(each) // SIZE_SAMPLE | 1]) for each in samples)
     return sizes[(len(sizes) - 1) // 2] if len(sizes) > 2 else 0.0
 
 
-class _Doubt(Deviation):
+class _Miss(Deviation):
+    """A tensor that misses the tolerance."""
+
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, found: Difference) -> None:
         super().__init__(actual, expected)
-        self.difference, self._dtype = found, expected.dtype
+        self.difference = found
+        self._dtype = expected.dtype
         self.error = self.distance_of(actual)
         self.spread = 0.0  # the farthest that noise has moved the expected result
 
     def is_within_spread(self) -> bool:
-        return self.error <= MULTIPLE * self.spread
+        return self.error <= ROUNDING_MARGIN * self.spread
 
     def is_slight(self, share: float, floor: float) -> bool:
         return self._dtype.is_floating_point and self.error <= max(share * rms(self.expected), floor)
@@ -140,6 +150,7 @@ class _Doubt(Deviation):
             return False
         if not self._dtype.is_floating_point:
             return torch.equal(self.actual, exact)
-        (ours, theirs), size = self.errors_from(exact), rms(self._heard(exact))
+        ours, theirs = self.errors_from(exact)
+        size = rms(self._masked(exact))
         # Where eager's result is mostly error, one that is no worse may still be wrong for another reason.
-        return ours <= min(MULTIPLE * theirs, SLIGHT * size) + torch.finfo(self._dtype).eps * size
+        return ours <= min(ROUNDING_MARGIN * theirs, SLIGHT * size) + torch.finfo(self._dtype).eps * size

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.compare.tape import Interceptor, is_foreign, map_tensors, tensors_in, written_by
+from firesteel.compare.tape import Interceptor, is_foreign, written_by
 from firesteel.options import DTYPES
 from firesteel.support.strides import span
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.dispatch_modes import bare
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
+THIN_SLICE = 8  # a view that spans this many times its own elements is copied densely
 WIDE_NOISE = 16  # units in the last place: well above what another order of a sum makes
 
 
@@ -24,9 +26,9 @@ def _is_float(tensor: Tensor) -> bool:
 
 
 def _in_its_layout(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Later views may count on the strides."""
+    """Apply an elementwise change and keep the strides, which later views may count on."""
     flat = tensor.as_strided([span(tensor.shape, tensor.stride())], [1])
-    if len(flat) > 8 * tensor.numel():  # a thin slice of something large
+    if len(flat) > THIN_SLICE * tensor.numel():
         return change(tensor)
     return change(flat).as_strided(tensor.shape, tensor.stride())
 
@@ -42,11 +44,11 @@ class InFloat64(Interceptor):
         def widen(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return _wide(value)
-            return map_tensors(lambda each: wider[id(each)] if id(each) in wider else _widened(each), value)
+            return map_leaves(lambda each: wider[id(each)] if id(each) in wider else _widened(each), value, Tensor)
 
         result = call_safely(op, tuple(map(widen, args)), {name: widen(value) for name, value in kwargs.items()})
         originals = {id(wider[id(each)]): each.copy_(wider[id(each)]) for each in narrow}
-        return map_tensors(lambda each: originals[id(each)] if id(each) in originals else _widened(each), result)
+        return map_leaves(lambda each: originals[id(each)] if id(each) in originals else _widened(each), result, Tensor)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -60,7 +62,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 class WithNoise(Interceptor):
-    """Disturbs what each inexact operator reads and gives, so the results show how much rounding can matter.
+    """Perturbs what each inexact operator reads and gives, so the results show how much rounding can matter.
 
     Runs with one seed and both signs push each near tie both ways. `narrow` is the epsilon of a 16-bit type that the
     program may be computed in, and whose roundings may fall anywhere.
@@ -68,7 +70,9 @@ class WithNoise(Interceptor):
 
     def __init__(self, seed: int, sign: int, narrow: float = 0.0) -> None:
         super().__init__()
-        self._generator, self._sign, self._narrow = torch.Generator().manual_seed(seed), sign, narrow
+        self._generator = torch.Generator().manual_seed(seed)
+        self._sign = sign
+        self._narrow = narrow
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op).removesuffix("_")
@@ -83,14 +87,16 @@ class WithNoise(Interceptor):
         written = {id(each) for each in written_by(op, args, kwargs)}
         if "batch_norm" in name:
             written.update(id(each) for each in args[3:5])  # whatever the schema says
-        args, kwargs = map_tensors(lambda each: each if id(each) in written else self._disturbed(each), (args, kwargs))
+        args, kwargs = map_leaves(
+            lambda each: each if id(each) in written else self._perturbed(each), (args, kwargs), Tensor
+        )
         result = call_safely(op, args, kwargs)
-        for each in tensors_in(result):
+        for each in leaves(result, Tensor):
             if _is_float(each) and 0 not in each.stride():
-                each.copy_(self._disturbed(each))
+                each.copy_(self._perturbed(each))
         return result
 
-    def _disturbed(self, tensor: Tensor) -> Tensor:
+    def _perturbed(self, tensor: Tensor) -> Tensor:
         return _in_its_layout(self._noisy, tensor) if _is_float(tensor) else tensor
 
     def _noisy(self, tensor: Tensor) -> Tensor:
@@ -100,6 +106,9 @@ class WithNoise(Interceptor):
         result = torch.addcmul(tensor, tensor, noise.to(tensor.device)).to(tensor.dtype)
         return torch.where(result.abs() < math.inf, result, tensor)
 
+
+# On a GPU a failed check of an operator is a device-side assertion, after which the process cannot use the device.
+# So perturbed data is kept away from those checks.
 
 # The range that some parameters must lie in. Noise can push a value out of it here, or at any earlier operator.
 _UNIT, _NOT_NEGATIVE = (0, 1), (0, None)
@@ -116,12 +125,12 @@ _ONLY_ON_GPUS = ("attention", "cudnn", "miopen")  # their integers are seeds and
 
 
 def call_safely(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Raise the CPU's error where a device would assert."""
+    """Call an operator on perturbed operands, and raise the CPU's error where a device would assert."""
     if domains := DOMAINS.get(name_of(op)):
         names = [each.name for each in parameters(op)]
         args = tuple(_within(value, domains.get(name)) for name, value in zip(names, args))
         kwargs = {name: _within(value, domains.get(name)) for name, value in kwargs.items()}
-    tensors = tensors_in((args, kwargs))
+    tensors = list(leaves((args, kwargs), Tensor))
     if any(map(_is_on_a_device, tensors)) and _may_assert(op, tensors):
         _try_on_the_cpu(op, args, kwargs)
     return op(*args, **kwargs)
@@ -136,7 +145,7 @@ def _is_on_a_device(tensor: Tensor) -> bool:
 
 
 def _may_assert(op: Operator, tensors: list[Tensor]) -> bool:
-    """Any integer may be an index, and may have been computed from a float."""
+    """Tell whether a device may check the operands. Any integer may be an index that was computed from a float."""
     name = name_of(op)
     if name in DOMAINS or "assert" in name:
         return True
@@ -146,8 +155,8 @@ def _may_assert(op: Operator, tensors: list[Tensor]) -> bool:
 
 
 def _try_on_the_cpu(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """On copies, with a generator of its own, and unseen by other modes."""
+    """Call the operator on CPU copies, with a generator of its own, unseen by other modes."""
     with bare():
-        args, kwargs = map_tensors(lambda each: each.detach().to("cpu", copy=True), (args, kwargs))
+        args, kwargs = map_leaves(lambda each: each.detach().to("cpu", copy=True), (args, kwargs), Tensor)
         own = {"generator": torch.Generator(), "device": torch.device("cpu")}
         op(*args, **kwargs | {each.name: own[each.name] for each in parameters(op) if each.name in own})

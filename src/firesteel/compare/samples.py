@@ -12,9 +12,11 @@ from torch import Tensor
 from firesteel.support.strides import span
 from firesteel.torch_api.symbolic import hint_of, python_type
 
+ALIGNMENT = 16  # bytes, which suits every dtype
+
 
 def detached_copies(inputs: Sequence[Any], written: Collection[int] | None = None) -> list[Any]:
-    """The inputs without their history. Those `written`, or all, lie in new memory, with their strides and overlaps."""
+    """Detach the inputs, and copy those that are `written`, or all, keeping their strides and overlaps."""
     result = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
     sharers: defaultdict[Any, list[int]] = defaultdict(list)
     for at, each in enumerate(result if written is None or written else ()):
@@ -33,7 +35,7 @@ def detached_copies(inputs: Sequence[Any], written: Collection[int] | None = Non
 def _copied_together(tensors: list[Tensor]) -> list[Tensor]:
     starts = [each.storage_offset() * each.itemsize for each in tensors]
     end = max(start + span(each.shape, each.stride()) * each.itemsize for start, each in zip(starts, tensors))
-    start = min(starts) // 16 * 16  # aligned for every dtype
+    start = min(starts) // ALIGNMENT * ALIGNMENT
     memory = tensors[0].untyped_storage()[start:end].clone()
     return [
         each.new_empty(0).set_(memory, (own - start) // each.itemsize, each.shape, each.stride())
@@ -42,7 +44,7 @@ def _copied_together(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def sample_like(example: Any, generator: torch.Generator) -> Any:
-    """A real value like a fake or symbolic one. Integers are 0, which is the one index that is always valid."""
+    """Make a real value like a fake or symbolic one. Integers are 0, the one index that is always valid."""
     if not isinstance(example, Tensor):
         return _hint(example)
     sizes, strides = [_hint(size) for size in example.shape], [_hint(stride) for stride in example.stride()]

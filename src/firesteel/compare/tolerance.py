@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+import operator
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,16 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from firesteel.support.strides import same_addresses
+
 
 class Pair(NamedTuple):
     path: str
     actual: Any
     expected: Any
-    unlike: str = ""  # how their structures differ, if they do
+    structure: str = ""  # how their structures differ, if they do
 
 
 def pairs(actual: Any, expected: Any, path: str = "output", within: frozenset[int] = frozenset()) -> Iterator[Pair]:
-    """The leaves that stand in the same places, and the places where the structures part."""
+    """Yield the leaves that lie in the same places, and the places where the two structures differ."""
     if isinstance(actual, Tensor) and isinstance(expected, Tensor):
         yield Pair(path, actual, expected)
     elif type(actual) is not type(expected):
@@ -40,10 +43,9 @@ def pairs(actual: Any, expected: Any, path: str = "output", within: frozenset[in
 def _children(value: Any) -> dict[str, Any] | None:
     if isinstance(value, Mapping):
         return {f"[{key!r}]": item for key, item in value.items()}
-    if isinstance(value, tuple) and (
-        names := getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
-    ):
-        if len(names) == len(value):
+    if isinstance(value, tuple):
+        names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+        if names and len(names) == len(value):
             return {f".{name}": item for name, item in zip(names, value)}
     if isinstance(value, (tuple, list, deque)):
         return {f"[{at}]": item for at, item in enumerate(value)}
@@ -61,8 +63,9 @@ def _children(value: Any) -> dict[str, Any] | None:
     return {f".{name}": item for name, item in state.items()}
 
 
-PIECE = 1 << 18  # elements compared at a time, so that a comparison needs next to no memory
-DROWNING = 1e3
+CHUNK = 1 << 18  # elements compared at a time, so that a comparison needs next to no memory
+DOMINANT = 1e3  # an element this large, and this many times any that differs, would swamp an RMS
+OUTLIER_SHARE = 0.01  # of a tensor's elements, that may miss the tolerance by `Tolerance.outliers`
 DRIFT_TAIL = 8  # times the tolerance, by which the worst element of a tensor that has only drifted may be off
 
 
@@ -86,7 +89,7 @@ class Tolerance(NamedTuple):
 
 
 def tensor_of(value: Any) -> Tensor | None:
-    """A number, an array or any kind of tensor as a dense tensor of real numbers."""
+    """Convert a number, an array or any kind of tensor to a dense real tensor. Return None for anything else."""
     if isinstance(value, (bool, float, complex)) or (isinstance(value, int) and abs(value) < 1 << 63):
         dtype = {float: torch.float64, complex: torch.complex128}.get(type(value))
         value = torch.tensor(value, dtype=dtype, device="cpu")
@@ -104,8 +107,8 @@ def tensor_of(value: Any) -> Tensor | None:
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
 
 
-def unlike(pair: Pair) -> Difference | None:
-    """A difference in anything but the values of numbers."""
+def structural_difference(pair: Pair) -> Difference | None:
+    """Find a difference in anything but the values of numbers."""
     path, actual, expected, structure = pair
     if structure:
         return Difference(path, structure)
@@ -128,66 +131,66 @@ def other_strides(actual: Any, expected: Any, *, on_any_device: bool = False) ->
     """
     if not isinstance(actual, Tensor) or actual.layout != torch.strided or actual.is_nested or not actual.numel():
         return None
-    is_same = all(a == b or size == 1 for size, a, b in zip(actual.shape, actual.stride(), expected.stride()))
-    if is_same or not (actual.is_cpu or on_any_device):
+    if same_addresses(actual.shape, actual.stride(), expected.stride()) or not (actual.is_cpu or on_any_device):
         return None
     return f"its strides are {actual.stride()}, not {expected.stride()}"
 
 
 def difference(pair: Pair, tolerance: Tolerance) -> Difference | None:
-    """NaN equals NaN, and what is not a float must be equal."""
-    if (found := unlike(pair)) is not None:
+    """Describe how a pair misses the tolerance, if it does. NaN equals NaN, and all but floats must be equal."""
+    if (found := structural_difference(pair)) is not None:
         return found
     actual, expected = tensor_of(pair.actual), tensor_of(pair.expected)
     if actual is None or expected is None or expected.is_meta:
         return None
-    wrong, worst = 0, (0.0, (), 0, 0)
-    for origin, ours, theirs in _pieces(actual, expected):
+    wrong, times, got, wanted = 0, 0.0, 0.0, 0.0  # the last three are of the worst element
+    place: list[int] = []
+    for origin, ours, theirs in _chunks(actual, expected):
         if (excess := _excess(ours, theirs, tolerance)) is not None and (count := int((excess > 1).sum())):
-            wrong, flat = wrong + count, int(excess.argmax())
+            wrong += count
+            flat = int(excess.argmax())
             at = tuple(flat // math.prod(ours.shape[axis + 1 :]) % size for axis, size in enumerate(ours.shape))
-            if float(excess[at]) > worst[0]:
-                worst = float(excess[at]), tuple(map(sum, zip(origin, at))), ours[at].item(), theirs[at].item()  # type: ignore[assignment]
-    if not wrong or (worst[0] <= tolerance.outliers and 100 * wrong <= expected.numel()):
+            if float(excess[at]) > times:
+                times, got, wanted = float(excess[at]), ours[at].item(), theirs[at].item()
+                place = list(map(operator.add, origin, at))
+    if not wrong or (times <= tolerance.outliers and wrong <= OUTLIER_SHARE * expected.numel()):
         return None
-    if worst[0] <= DRIFT_TAIL and tolerance.drift and _relative_error(actual, expected) <= tolerance.drift:
+    if times <= DRIFT_TAIL and tolerance.drift and _relative_error(actual, expected) <= tolerance.drift:
         return None
-    times, place, got, wanted = worst
-    text = (
-        f"{got:.7g} where {wanted:.7g} is expected" if isinstance(got, float) else f"{got} where {wanted} is expected"
-    )
+    digits = ".7g" if isinstance(got, float) else ""
+    text = f"{got:{digits}} where {wanted:{digits}} is expected"
     if math.isfinite(times):
         text += f", an error of {abs(got - wanted):.3g}, which is {times:.3g} times the tolerance"
     if expected.ndim:
-        text = f"{wrong} of {expected.numel()} elements differ. The worst, at {list(place)}, is {text}"
+        text = f"{wrong} of {expected.numel()} elements differ. The worst, at {place}, is {text}"
     return Difference(pair.path, text, times)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The RMS of the error over that of the expected values, both among the elements that differ."""
+    """Return the RMS of the error over that of the expected values, both among the elements that differ."""
     error = size = 0.0
-    for _, ours, theirs in _pieces(actual, expected):
+    for _, ours, theirs in _chunks(actual, expected):
         equal = _equal(ours, theirs)
         error += float((ours.double() - theirs.double()).masked_fill_(equal, 0).square_().sum())
         size += float(theirs.double().masked_fill(equal, 0).square_().sum())
     return math.sqrt(error / size) if size else math.inf
 
 
-def _pieces(actual: Tensor, expected: Tensor) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-    """Each with the index of its first element."""
-    if expected.numel() <= PIECE:
+def _chunks(actual: Tensor, expected: Tensor) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """Split two tensors alike, and yield each pair of chunks with the index of its first element."""
+    if expected.numel() <= CHUNK:
         yield [0] * expected.ndim, actual, expected
         return
     axis = next(axis for axis, size in enumerate(expected.shape) if size > 1)
-    step = max(1, PIECE * expected.shape[axis] // expected.numel())
+    step = max(1, CHUNK * expected.shape[axis] // expected.numel())
     for number, halves in enumerate(zip(actual.split(step, axis), expected.split(step, axis))):
-        for origin, ours, theirs in _pieces(*halves):
+        for origin, ours, theirs in _chunks(*halves):
             origin[axis] += number * step
             yield origin, ours, theirs
 
 
 def _excess(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Tensor | None:
-    """Each element's error as a multiple of what it may be. None is a quick way to say that all pass."""
+    """Return each element's error as a multiple of what is allowed, or None if all plainly pass."""
     if expected.is_floating_point() and expected.itemsize < 4:
         actual, expected = actual.float(), expected.float()
     if torch.equal(actual, expected):
@@ -212,7 +215,7 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rms(tensor: Tensor) -> float:
-    """Of the finite elements."""
+    """Return the root mean square, with elements that are not finite taken as 0."""
     return _rms(tensor.double().nan_to_num(0, 0, 0))
 
 
@@ -224,7 +227,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:
-    """The RMS of the difference, in which unequal integers count as 1. It is infinite if they cannot be compared."""
+    """Return the RMS of the difference, in which unequal integers count as 1. It is infinite if the shapes differ."""
     if actual.shape != expected.shape:
         return math.inf
     if not expected.is_floating_point():
@@ -236,30 +239,29 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 class Deviation:
     """Two tensors of one shape that differ, and RMS measures of other results against them.
 
-    These leave out huge elements on which the two agree, such as those of a mask, since they would drown all else.
+    These leave out huge elements on which the two agree, such as those of a mask, since they would swamp all else.
     """
 
     def __init__(self, actual: Tensor, expected: Tensor) -> None:
-        self._drowning = None
+        self._dominant = None
         if actual.shape == expected.shape and expected.is_floating_point():
             agreed, sizes = _equal(actual.double(), expected.double()), expected.double().abs().nan_to_num(0, 0)
-            in_dispute = float(
-                torch.maximum(sizes, actual.double().abs().nan_to_num(0, 0)).masked_fill(agreed, 0).max()
-            )
-            self._drowning = agreed & (sizes > DROWNING * in_dispute) & (sizes > DROWNING)
-        self.actual, self.expected = self._heard(actual), self._heard(expected)
+            larger = torch.maximum(sizes, actual.double().abs().nan_to_num(0, 0))
+            largest_differing = float(larger.masked_fill(agreed, 0).max())
+            self._dominant = agreed & (sizes > DOMINANT * largest_differing) & (sizes > DOMINANT)
+        self.actual, self.expected = self._masked(actual), self._masked(expected)
 
-    def _heard(self, tensor: Tensor) -> Tensor:
-        if self._drowning is None or tensor.shape != self._drowning.shape:
+    def _masked(self, tensor: Tensor) -> Tensor:
+        if self._dominant is None or tensor.shape != self._dominant.shape:
             return tensor
-        return tensor.double().masked_fill(self._drowning, 0)
+        return tensor.double().masked_fill(self._dominant, 0)
 
     def distance_of(self, other: Tensor) -> float:
-        return distance(self._heard(other), self.expected)
+        return distance(self._masked(other), self.expected)
 
     def errors_from(self, exact: Tensor) -> tuple[float, float]:
-        """Of the actual and the expected one. Where that has overflowed, doing so too is no error."""
-        exact = self._heard(exact)
+        """Return the RMS errors of the actual and the expected tensor. To overflow where the latter did is no error."""
+        exact = self._masked(exact)
         lost = ~(self.expected - exact).isfinite() & _equal(self.actual, self.expected)
         return distance(torch.where(lost, exact, self.actual), exact), rms(self.expected - exact)
 

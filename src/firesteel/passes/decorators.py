@@ -22,6 +22,7 @@ from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
 from firesteel.passes.chaining import name_of, settle
 from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves
 
 Function = Callable[..., fx.GraphModule]
 # Looks at a module before the pass, and gives what looks at the module after it.
@@ -155,7 +156,7 @@ def _random_state_kept() -> Iterator[None]:
 def _comparison(
     title: str, module: fx.GraphModule, inputs: Sequence[Any], rtol: float | None, atol: float | None
 ) -> Callable[[fx.GraphModule], None]:
-    from firesteel.compare.tape import Tape, tensors_in
+    from firesteel.compare.tape import Tape
 
     written, tape = _written(module), Tape()
 
@@ -165,7 +166,7 @@ def _comparison(
             return {"output": of(*copies), "inputs": copies if written is None else {at: copies[at] for at in written}}
 
     expected, original = results(module), fx.GraphModule(module, _copy_of(module.graph))
-    dtypes = [each.dtype for each in tensors_in([expected, [node.meta.get("val") for node in module.graph.nodes]])]
+    dtypes = [each.dtype for each in leaves([expected, [node.meta.get("val") for node in module.graph.nodes]], Tensor)]
     comparator = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
 
     def compare(result: fx.GraphModule) -> None:

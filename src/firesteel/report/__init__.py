@@ -1,1 +1,4 @@
-"""What the compiler tells its user: logs, counters and timings."""
+"""How the compiler explains itself. Stages call `events`, `logs` and `counters`, which also fill any open `journal`.
+
+`summary` and `page` render a journal for `explain`.
+"""

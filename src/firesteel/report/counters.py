@@ -11,14 +11,15 @@ import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
 from firesteel.errors import OptionError
-from firesteel.report.journal import Span, journals
+from firesteel.report.journal import Span, compile_context, journals
 from firesteel.report.logs import log
 
 counts: Counter[str] = Counter()
 durations: defaultdict[str, list[float]] = defaultdict(list)
-running: list[str] = []  # phases, outermost first
+_phases: ContextVar[tuple[str, ...]] = ContextVar("firesteel_phases", default=())  # being timed, outermost first
 _logger = functools.cache(logging.getLogger)  # which takes a lock that an interrupt could leave held
 
 
@@ -27,7 +28,7 @@ def count(event: str, times: int = 1) -> None:
 
 
 class timed(AbstractContextManager[None]):
-    """Times one run of a phase, and reports it on the logger of the module that runs it."""
+    """Times one run of a phase, and reports it on `logger`: by default, that of the module that runs it."""
 
     def __init__(self, phase: str, logger: str = "") -> None:
         self.phase = phase
@@ -35,25 +36,32 @@ class timed(AbstractContextManager[None]):
 
     def __enter__(self) -> None:
         self.logger.debug("%s starts", self.phase)
-        running.append(self.phase)
+        self.outer = _phases.get()
+        _set_phases((*self.outer, self.phase))
         self.start = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         seconds = time.perf_counter() - self.start
-        running.remove(self.phase)
+        _set_phases(self.outer)
         durations[self.phase].append(seconds)
         for journal in journals:
-            journal.spans.append(Span(self.phase, self.start, seconds, len(running)))
+            journal.spans.append(Span(self.phase, self.start, seconds, len(self.outer)))
         self.logger.info("%s took %.1f ms", self.phase, seconds * 1e3)
 
 
+def _set_phases(phases: tuple[str, ...]) -> None:
+    _phases.set(phases)
+    if context := compile_context.get():
+        context.phase = "".join(phases[-1:])
+
+
 def stats() -> Counter[str]:
-    """A snapshot of the event counts. One that has not happened reads as 0, and snapshots subtract."""
+    """Return a snapshot of the event counts. One that has not happened reads as 0, and snapshots subtract."""
     return Counter(dict(counts))
 
 
 def compile_times(format: str = "text", aggregate: bool = True) -> str:
-    """The seconds spent in each phase, as "text" or "csv": summed, or one row for each run of it.
+    """Tabulate the seconds spent in each phase, as "text" or "csv": summed, or one row for each run of it.
 
     A phase that runs inside another counts in both.
     """

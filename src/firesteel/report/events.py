@@ -1,4 +1,4 @@
-"""What capture and dispatch tell the world. Each event goes to the counters, the logs and any open journal."""
+"""The events that capture and dispatch report. Each goes to the counters, the logs and any open journal."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ from firesteel.errors import listeners, warn
 from firesteel.guards import messages
 from firesteel.report import listings, logs, progress
 from firesteel.report.counters import count
-from firesteel.report.journal import Break, Compilation, Fallback, Graph, Journal, Recompile, journals
+from firesteel.report.journal import (
+    Break,
+    Compilation,
+    CompileContext,
+    Fallback,
+    Graph,
+    Journal,
+    Recompile,
+    compile_context,
+    journals,
+)
 from firesteel.report.logs import log
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import Stack, is_in_torch
@@ -24,10 +34,7 @@ if TYPE_CHECKING:
     from firesteel.runtime.dispatch import Site
     from firesteel.runtime.segment import Place, Segment
 
-__all__ = ["Break", "journals"]
-
 _frames: dict[tuple[Any, ...], int] = {}
-_running: list[str] = []  # the functions that are being compiled; one thread compiles at a time
 _profiles: dict[str, Any] = {}  # by the path that each is written to
 
 
@@ -48,18 +55,26 @@ def recording(journal: Journal) -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]:
-    """Around the making or loading of one segment, which starts at `chain` and follows `version` others there."""
-    frame, start = _frame_of(name, chain), time.perf_counter()
+    """Enclose the compiling or loading of one segment, which starts at `chain` and follows `version` others there."""
+    start = time.perf_counter()
+    is_outermost = compile_context.get() is None
     with contextlib.ExitStack() as stack:
-        stack.enter_context(logs.compiling(frame, version))
-        if not _running:
-            stack.enter_context(progress.shown(name))
+        context = stack.enter_context(within(CompileContext(name, _frame_of(name, chain), version)))
+        if is_outermost:
+            stack.enter_context(progress.shown(context))
             stack.enter_context(_profiled())
-        _running.append(name)
-        stack.callback(_running.pop)
         yield
     for journal in journals:
-        journal.compilations.append(Compilation(name, frame, version, start, time.perf_counter() - start))
+        journal.compilations.append(Compilation(name, context.frame, version, start, time.perf_counter() - start))
+
+
+@contextlib.contextmanager
+def within(context: CompileContext) -> Iterator[CompileContext]:
+    token = compile_context.set(context)
+    try:
+        yield context
+    finally:
+        compile_context.reset(token)
 
 
 def _frame_of(name: str, chain: Sequence[Place]) -> int:
@@ -69,7 +84,7 @@ def _frame_of(name: str, chain: Sequence[Place]) -> int:
 
 @contextlib.contextmanager
 def _profiled() -> Iterator[None]:
-    """FIRESTEEL_PROFILE names a file, which holds the profile of all compilations so far."""
+    """Profile the block if FIRESTEEL_PROFILE names a file, which then holds all compilations so far."""
     if not (path := os.environ.get("FIRESTEEL_PROFILE")):
         yield
         return
@@ -100,13 +115,15 @@ def graph_captured(module: fx.GraphModule) -> None:
         lines = tuple(
             dict.fromkeys(line for node in calls for line in node.meta.get("stack", ()) if not is_in_torch(line.file))
         )
-        graph = Graph(_running[-1] if _running else "", len(calls), listings.code(module), lines)
+        graph = Graph(
+            context.function if (context := compile_context.get()) else "", len(calls), listings.code(module), lines
+        )
         for journal in journals:
             journal.graphs.append(graph)
 
 
 def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[str]) -> None:
-    """`original` is the user's code in which the segment starts, and `writes` are the statements that it replays."""
+    """Report a new segment, the user's code in which it starts, and the statements that it replays."""
     count("segments")
     log("guards", lambda: messages.listing(segment.guards.values(), verbose=False))
     log("verbose_guards", lambda: messages.listing(segment.guards.values(), verbose=True))
@@ -116,7 +133,7 @@ def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[s
 
 
 def break_found(found: Break) -> None:
-    """Once for each break of a compiled function."""
+    """Report a graph break, once for each compiled function."""
     count("graph_breaks")
     log("graph_breaks", lambda: str(found))
     for journal in journals:
@@ -124,13 +141,13 @@ def break_found(found: Break) -> None:
 
 
 def break_taken(taken: Break) -> None:
-    """Each time that a call passes through a break. The caller tests `journals` first, to keep calls cheap."""
+    """Report that a call passed through a break. The caller tests `journals` first, to keep calls cheap."""
     for journal in journals:
         journal.breaks[taken] += 1
 
 
 def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[Any, ...], site: Site) -> None:
-    """`misses` are the variants that were tried on `inputs`, newest first, each with the line of its failed guard."""
+    """Report a recompile. `misses` are the variants that were tried, newest first, each with its failed guard."""
     count("recompiles")
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
         return
@@ -140,7 +157,7 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
     # The variant that passed the most guards differs least from this call.
     nearest = failures[max(range(len(misses)), key=lambda age: misses[age][1])]
     each = "".join(f"\nVariant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures))
-    with logs.compiling(_frame_of(name, site.chain), site.compiled):
+    with within(CompileContext(name, _frame_of(name, site.chain), site.compiled)):
         log("recompiles", lambda: f"Recompiling {name}, because this guard failed: {nearest}")
         log("recompiles_verbose", lambda: f"Recompiling {name}, because a guard failed in each variant.{each}")
     for journal in journals:

@@ -1,8 +1,9 @@
-"""What the compiler did during some stretch of a program, as data. `explain` and the HTML report read it."""
+"""What the compiler did during part of a program, as data. `explain` and the HTML report read it."""
 
 from __future__ import annotations
 
 from collections import Counter
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Break(NamedTuple):
 
 
 class FailedGuard(NamedTuple):
-    """`old` and `new` are the values of `subject`, as text, or empty where they cannot be told."""
+    """A guard that failed. `old` and `new` are the values of `subject` as text, or empty if unknown."""
 
     guard: str
     subject: str
@@ -75,9 +76,22 @@ class Span(NamedTuple):
 class Compilation(NamedTuple):
     function: str
     frame: int
-    version: int  # how many variants of that stretch there were before it
+    version: int  # how many variants of that segment there were before it
     start: float
     seconds: float
+
+
+@dataclass
+class CompileContext:
+    """The compilation that a thread is in. Logs, the progress line and journals read it."""
+
+    function: str
+    frame: int  # numbers the places at which segments start
+    version: int
+    phase: str = ""  # the innermost that is being timed
+
+
+compile_context: ContextVar[CompileContext | None] = ContextVar("firesteel_compile_context", default=None)
 
 
 @dataclass(eq=False)
@@ -93,7 +107,7 @@ class Journal:
 
     @property
     def recompile_limit(self) -> int:
-        """The least that lets every variant so far be compiled."""
+        """The least limit that lets every variant so far be compiled."""
         return 1 + max((compilation.version for compilation in self.compilations), default=0)
 
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.support.fx_nodes import captured_value
 from firesteel.support.lines import line_of
-from firesteel.torch_api.symbolic import hint_of
+from firesteel.torch_api.symbolic import SYMBOLIC, hint_of
 
 if TYPE_CHECKING:
     from torch import fx
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -30,9 +29,10 @@ def table(graph: fx.Graph) -> str:
 
 
 def code(module: fx.GraphModule) -> str:
-    """Python with each value's type, and each of the user's lines ahead of the operations that it made."""
+    """Print a graph as Python, with each value's type, and each user line ahead of the operations that it made."""
     inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-    lines, last = ["def graph(", *(f"    {node}: {_type_of(node)}," for node in inputs), "):"], ""
+    lines = ["def graph(", *(f"    {node}: {_type_of(node)}," for node in inputs), "):"]
+    last = ""
     for node in module.graph.nodes:
         if node.op == "output":
             lines.append(f"    return {node.args[0]!r}")
@@ -50,7 +50,7 @@ def code(module: fx.GraphModule) -> str:
 def sizes(graph: fx.Graph) -> str:
     rows = []
     for node in graph.nodes:
-        if isinstance(value := _example(node), torch.Tensor):
+        if isinstance(value := captured_value(node), torch.Tensor):
             now = tuple(size if isinstance(size, int) else hint_of(size) for size in value.shape)
             is_static = all(isinstance(size, int) for size in value.shape)
             rows.append((f"{node}:", str(tuple(value.shape)), "" if is_static else f"now {now}"))
@@ -60,7 +60,7 @@ def sizes(graph: fx.Graph) -> str:
 def symbolic_numbers(graph: fx.Graph) -> str:
     rows = []
     for node in graph.nodes:
-        if isinstance(value := _example(node), SYMBOLIC):
+        if isinstance(value := captured_value(node), SYMBOLIC):
             origin = "an input" if node.op == "placeholder" else f"{_target(node)}({_operands(node)})"
             rows.append((f"{node} = {origin}", f"-> {value}", f"# {_place(node)}" if _place(node) else ""))
     return columns(rows)
@@ -77,17 +77,13 @@ def replacement(original: CodeType | None, source: str) -> str:
     )
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("input_value", node.meta.get("example_value"))
-
-
 def _type_of(node: fx.Node) -> str:
     def describe(value: Any) -> str:
         if isinstance(value, torch.Tensor):
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
         return f"({', '.join(map(describe, value))})" if isinstance(value, (tuple, list)) else str(value)
 
-    return describe(_example(node))
+    return describe(captured_value(node))
 
 
 def _target(node: fx.Node) -> str:

@@ -12,10 +12,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
+from pathlib import Path
 from typing import NamedTuple
 
 from firesteel.errors import OptionError
+from firesteel.report.journal import compile_context
 from firesteel.support import private_files
 from firesteel.support.interrupts import synchronous
 
@@ -25,49 +26,50 @@ _COMPONENTS = {
     "aten": ("firesteel.graph",),
     "passes": ("firesteel.passes",),
     "loops": ("firesteel.loops",),
-    "targets": ("firesteel.targets",),
+    "targets": ("firesteel.targets", "firesteel.llvm"),
+    "verify": ("firesteel.verify",),
     "runtime": ("firesteel.runtime",),
     # The names that TORCH_LOGS has for the same work.
     "dynamo": ("firesteel.capture",),
     "dynamic": ("firesteel.capture",),
     "aot": ("firesteel.graph",),
-    "inductor": ("firesteel.loops", "firesteel.targets"),
+    "inductor": ("firesteel.loops", "firesteel.targets", "firesteel.llvm"),
 }
 
 
-class _Artifact(NamedTuple):
+class _LogArtifact(NamedTuple):
     summary: str
     made_by_compiling: bool = True  # so code loaded from the disk cache cannot show it
     format: str | None = None
 
 
 _artifacts = {
-    "graph_breaks": _Artifact("each graph break, with its reason, the user's stack and a hint"),
-    "recompiles": _Artifact("the guard that failed before each recompile", made_by_compiling=False),
-    "recompiles_verbose": _Artifact("the guard that failed in every earlier variant", made_by_compiling=False),
-    "guards": _Artifact("what each variant assumes"),
-    "verbose_guards": _Artifact("the same, with the user's stack for each guard"),
-    "graph": _Artifact("the captured graph, as a table"),
-    "graph_code": _Artifact("the captured graph, as Python"),
-    "graph_sizes": _Artifact("the size of each tensor in the captured graph"),
-    "bytecode": _Artifact("a function's bytecode, and the Python that replaces it"),
-    "trace_source": _Artifact("each line as it is traced, with its inline depth"),
-    "trace_call": _Artifact("each traced tensor operation, with carets under its expression"),
-    "trace_bytecode": _Artifact("each instruction as it is traced"),
-    "side_effects": _Artifact("the writes to Python objects that are replayed"),
-    "sym_node": _Artifact("arithmetic on symbolic sizes and scalars"),
-    "aot_graphs": _Artifact("the functional ATen graphs, forward and backward"),
-    "aot_joint_graph": _Artifact("forward and backward as one graph, before they are split"),
-    "post_grad_graphs": _Artifact("the ATen graph after the passes"),
-    "fusion": _Artifact("which operators share a kernel"),
-    "schedule": _Artifact("the loop program: kernels, ATen calls and the memory plan"),
-    "output_code": _Artifact("the generated code"),
-    "kernel_code": _Artifact("the LLVM IR or the Triton source of the kernels"),
-    "perf_hints": _Artifact("what was left to ATen, and other causes of lost speed"),
-    "ddp_graphs": _Artifact("how a graph is split at gradient buckets"),
-    "cudagraphs": _Artifact("each CUDA graph that is recorded, or why there is none"),
-    "cache": _Artifact("hits and misses of the disk cache, with reasons", made_by_compiling=False),
-    "compile_times": _Artifact("the time of each phase, when the process ends", made_by_compiling=False),
+    "graph_breaks": _LogArtifact("each graph break, with its reason, the user's stack and a hint"),
+    "recompiles": _LogArtifact("the guard that failed before each recompile", made_by_compiling=False),
+    "recompiles_verbose": _LogArtifact("the guard that failed in every earlier variant", made_by_compiling=False),
+    "guards": _LogArtifact("what each variant assumes"),
+    "verbose_guards": _LogArtifact("the same, with the user's stack for each guard"),
+    "graph": _LogArtifact("the captured graph, as a table"),
+    "graph_code": _LogArtifact("the captured graph, as Python"),
+    "graph_sizes": _LogArtifact("the size of each tensor in the captured graph"),
+    "bytecode": _LogArtifact("a function's bytecode, and the Python that replaces it"),
+    "trace_source": _LogArtifact("each line as it is traced, with its inline depth"),
+    "trace_call": _LogArtifact("each traced tensor operation, with carets under its expression"),
+    "trace_bytecode": _LogArtifact("each instruction as it is traced"),
+    "side_effects": _LogArtifact("the writes to Python objects that are replayed"),
+    "sym_node": _LogArtifact("arithmetic on symbolic sizes and scalars"),
+    "aot_graphs": _LogArtifact("the functional ATen graphs, forward and backward"),
+    "aot_joint_graph": _LogArtifact("forward and backward as one graph, before they are split"),
+    "post_grad_graphs": _LogArtifact("the ATen graph after the passes"),
+    "fusion": _LogArtifact("which operators share a kernel"),
+    "schedule": _LogArtifact("the loop program: kernels, ATen calls and the memory plan"),
+    "output_code": _LogArtifact("the generated code"),
+    "kernel_code": _LogArtifact("the LLVM IR or the Triton source of the kernels"),
+    "perf_hints": _LogArtifact("what was left to ATen, and other causes of lost speed"),
+    "ddp_graphs": _LogArtifact("how a graph is split at gradient buckets"),
+    "cudagraphs": _LogArtifact("each CUDA graph that is recorded, or why there is none"),
+    "cache": _LogArtifact("hits and misses of the disk cache, with reasons", made_by_compiling=False),
+    "compile_times": _LogArtifact("the time of each phase, when the process ends", made_by_compiling=False),
 }
 _DEFAULT = ("graph_breaks", "recompiles", "perf_hints")
 _LEVEL_OF_SIGN = {"+": logging.DEBUG, "-": logging.ERROR}
@@ -76,7 +78,6 @@ _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.
 _root = logging.getLogger("firesteel")
 _artifact_root = _root.getChild("artifacts")
 _loggers = {name: _artifact_root.getChild(name) for name in _artifacts}
-_compile_id: ContextVar[str] = ContextVar("firesteel_compile_id", default="")
 _undo: list[Callable[[], object]] = []  # takes the present settings back
 _awaited: dict[str, int] = {}  # names in FIRESTEEL_LOGS that the user's code may yet register
 
@@ -93,22 +94,12 @@ def enabled(artifact: str) -> bool:
 
 
 def needs_compiling() -> bool:
-    """Whether an artifact is on that code from the disk cache would not show."""
+    """Tell whether an artifact is on that code from the disk cache would not show."""
     return any(enabled(name) for name, artifact in _artifacts.items() if artifact.made_by_compiling)
 
 
 def any_asked_for() -> bool:
     return bool(_undo)
-
-
-@contextmanager
-def compiling(frame: int, version: int) -> Iterator[None]:
-    """Mark the records made meanwhile as `[frame/version]`."""
-    token = _compile_id.set(f"[{frame}/{version}] ")
-    try:
-        yield
-    finally:
-        _compile_id.reset(token)
 
 
 @contextmanager
@@ -132,18 +123,18 @@ def captured(artifact: str) -> Iterator[list[str]]:
 
 
 def register_artifact(name: str, summary: str, format: str | None = None) -> Callable[[Callable[[], str]], None]:
-    """Add an artifact, and give the function that logs to it.
+    """Add an artifact, and return the function that logs to it.
 
     `format` is a `logging` format for each line, in place of the usual prefix.
     """
-    artifact = _Artifact(summary, format=format)
+    artifact = _LogArtifact(summary, format=format)
     if not name.isidentifier() or name in (*_COMPONENTS, "default", "help"):
         raise OptionError(f"{name!r} cannot name a log artifact: it must be an identifier, and not a component")
     if _artifacts.setdefault(name, artifact) != artifact:
         raise OptionError(f"there is already a log artifact named {name!r}")
     _loggers[name] = _artifact_root.getChild(name)
     if name in _awaited:
-        _turn(name, _awaited.pop(name))
+        _switch(name, _awaited.pop(name))
     return lambda text: log(name, text)
 
 
@@ -188,11 +179,18 @@ def _level_of(name: str, value: object) -> int:
 
 
 def _is_known(name: str) -> bool:
-    if name in _artifacts or name in _COMPONENTS or name in ("default", "help", "firesteel"):
-        return True
-    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), *name.split(".")[1:])
-    is_ours = name.startswith("firesteel.") and all(part.isidentifier() for part in name.split("."))
-    return name in sys.modules or (is_ours and (os.path.isdir(path) or os.path.isfile(path + ".py")))
+    return name in (*_artifacts, *_COMPONENTS, "default", "help") or name in sys.modules or bool(_own_modules(name))
+
+
+def _own_modules(name: str) -> list[str]:
+    """Find the modules of ours that a path names, without importing them. It may omit a module's innermost folders."""
+    parts = name.split(".")
+    if parts[0] != "firesteel" or not all(map(str.isidentifier, parts)):
+        return []
+    home = Path(__file__).parents[2]
+    if (path := home.joinpath(*parts)).is_dir() or path.with_suffix(".py").is_file():
+        return [name]
+    return [".".join(file.relative_to(home).with_suffix("").parts) for file in path.parent.rglob(f"{parts[-1]}.py")]
 
 
 def _check_name(name: str) -> None:
@@ -215,7 +213,7 @@ def _apply(levels: Mapping[str, int]) -> None:
         if not _is_known(name):
             _awaited[name] = level
             continue
-        _turn(name, level)
+        _switch(name, level)
         if name in sys.modules and name.partition(".")[0] != "firesteel" and name not in (*_artifacts, *_COMPONENTS):
             for handler in handlers:
                 _attach(logging.getLogger(name), handler)
@@ -230,7 +228,7 @@ def _open_handlers() -> list[logging.Handler]:
         except synchronous(OSError) as error:
             raise OptionError(f"FIRESTEEL_LOGS_OUT names {path!r}, which cannot be written: {error.strerror}") from None
     for handler in handlers:
-        handler.setFormatter(_Prefixed())
+        handler.setFormatter(_PrefixFormatter())
     return handlers
 
 
@@ -242,16 +240,16 @@ def _attach(logger: logging.Logger, handler: logging.Handler) -> None:
     )
 
 
-def _turn(name: str, level: int) -> None:
+def _switch(name: str, level: int) -> None:
     if name == "help":
         print(help_text(), file=sys.stderr)
     elif name == "default":
         for artifact in _DEFAULT:
-            _turn(artifact, level)
+            _switch(artifact, level)
     elif name in _artifacts:
         _set_level(_loggers[name], level)
     else:
-        for path in _COMPONENTS.get(name, (name,)):
+        for path in _COMPONENTS.get(name) or _own_modules(name) or [name]:
             _set_level(logging.getLogger(path), level)
 
 
@@ -278,7 +276,7 @@ class _StandardError(logging.StreamHandler):
         super().emit(record)
 
 
-class _Prefixed(logging.Formatter):
+class _PrefixFormatter(logging.Formatter):
     """Gives every line of a record its prefix, so that `grep` and interleaved ranks stay readable."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -287,11 +285,12 @@ class _Prefixed(logging.Formatter):
         if name in _artifacts and (own_format := _artifacts[name].format):
             copies = (logging.makeLogRecord({**vars(record), "msg": line, "args": ()}) for line in lines)
             return "\n".join(map(logging.Formatter(own_format).format, copies))
-        return "\n".join(f"{_rank()}{_compile_id.get()}{record.levelname} {name}: {line}" for line in lines)
+        compile_id = f"[{context.frame}/{context.version}] " if (context := compile_context.get()) else ""
+        return "\n".join(f"{_rank()}{compile_id}{record.levelname} {name}: {line}" for line in lines)
 
 
 def without_controls(text: str) -> str:
-    """The user's strings must not steer the terminal."""
+    """Escape control characters, so that the user's strings cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -26,7 +26,7 @@ COLOURS = 8  # in the style sheet
 
 
 @dataclass
-class Row:
+class SourceRow:
     number: int
     text: str
     state: str = ""  # "traced", "graph", "recompile" or "break": the last of these that applies
@@ -35,13 +35,13 @@ class Row:
     after_gap: bool = False
 
 
-class File(NamedTuple):
+class SourceFile(NamedTuple):
     path: str
-    rows: list[Row]
+    rows: list[SourceRow]
     is_open: bool  # a library's file starts folded, unless something in it needs attention
 
 
-class Bar(NamedTuple):
+class TimelineBar(NamedTuple):
     phase: str
     seconds: float
     left: float  # fractions of the longest compilation
@@ -49,7 +49,7 @@ class Bar(NamedTuple):
     depth: int
 
 
-class Kernel(NamedTuple):
+class KernelRow(NamedTuple):
     time: KernelTime
     share: float
     lines: list[UserLine]
@@ -58,7 +58,7 @@ class Kernel(NamedTuple):
 
 
 def render(name: str, journal: Journal, kernels: Sequence[KernelTime], limits: tuple[float, float] | None) -> str:
-    """`limits` are the machine's operations and bytes a second."""
+    """Render the page. `limits` are the machine's operations and bytes a second."""
     loader = jinja2.FileSystemLoader(os.path.dirname(__file__))
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(
@@ -87,16 +87,16 @@ def render(name: str, journal: Journal, kernels: Sequence[KernelTime], limits: t
 
 
 def framed(page: str) -> str:
-    """For a notebook, whose own styles and ours must not mix."""
+    """Wrap a page in an iframe, so that a notebook's styles and ours do not mix."""
     style = "width:100%;height:36em;border:1px solid #8884;resize:vertical"
     return f'<iframe sandbox title="firesteel" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _files(journal: Journal, kernels: Sequence[KernelTime]) -> list[File]:
-    marked: defaultdict[str, dict[int, Row]] = defaultdict(dict)
+def _files(journal: Journal, kernels: Sequence[KernelTime]) -> list[SourceFile]:
+    marked: defaultdict[str, dict[int, SourceRow]] = defaultdict(dict)
 
-    def row(file: str, number: int) -> Row:
-        return marked[file].setdefault(number, Row(number, linecache.getline(file, number).rstrip()))
+    def row(file: str, number: int) -> SourceRow:
+        return marked[file].setdefault(number, SourceRow(number, linecache.getline(file, number).rstrip()))
 
     def note(stack: Stack, kind: str, text: str) -> None:
         if stack:
@@ -122,24 +122,25 @@ def _files(journal: Journal, kernels: Sequence[KernelTime]) -> list[File]:
     return sorted(files, key=lambda file: (not file.is_open, _is_library(file.path), file.path))
 
 
-def _file(path: str, marked: dict[int, Row]) -> File:
+def _file(path: str, marked: dict[int, SourceRow]) -> SourceFile:
     source = linecache.getlines(path)
     near = {number + step for number in marked for step in range(-CONTEXT, CONTEXT + 1)}
     numbers = sorted(number for number in near if 1 <= number <= len(source))
-    rows = [marked.get(number) or Row(number, source[number - 1].rstrip()) for number in numbers]
+    rows = [marked.get(number) or SourceRow(number, source[number - 1].rstrip()) for number in numbers]
     for before, after in zip(rows, rows[1:]):
         after.after_gap = after.number > before.number + 1
-    return File(path, rows, not _is_library(path) or any(row.state in ("break", "recompile") for row in rows))
+    return SourceFile(path, rows, not _is_library(path) or any(row.state in ("break", "recompile") for row in rows))
 
 
 def _is_library(path: str) -> bool:
     return "-packages" in path or path.startswith(os.path.dirname(os.__file__))
 
 
-def _timeline(journal: Journal) -> list[tuple[Compilation, list[Bar]]]:
-    """A phase that runs later, as verification does, is drawn at the end of the compilation before it."""
+def _timeline(journal: Journal) -> list[tuple[Compilation, list[TimelineBar]]]:
+    """Lay out each compilation's phases. A later one, such as verification, goes at the end of the one before."""
     compilations = sorted(journal.compilations, key=lambda each: each.start)
-    starts, ends = [each.start for each in compilations], [each.seconds for each in compilations]
+    starts = [each.start for each in compilations]
+    ends = [each.seconds for each in compilations]
     rows: list[list[Span]] = [[] for _ in compilations]
     for span in journal.spans:
         if (at := bisect.bisect(starts, span.start) - 1) < 0:
@@ -150,20 +151,15 @@ def _timeline(journal: Journal) -> list[tuple[Compilation, list[Bar]]]:
             rows[at].append(span._replace(start=ends[at]))
             ends[at] += span.seconds
     longest = max(ends[:MOST_COMPILATIONS], default=0) or 1.0
-    return [
-        (
-            each,
-            [Bar(span.phase, span.seconds, span.start / longest, span.seconds / longest, span.depth) for span in row],
-        )
-        for each, row in zip(compilations[:MOST_COMPILATIONS], rows)
-    ]
+    bar = lambda span: TimelineBar(span.phase, span.seconds, span.start / longest, span.seconds / longest, span.depth)
+    return [(each, list(map(bar, row))) for each, row in zip(compilations[:MOST_COMPILATIONS], rows)]
 
 
-def _kernel(time: KernelTime, total: float, limits: tuple[float, float] | None) -> Kernel:
-    """A kernel is held against the limit that it comes nearer to: that of arithmetic, or that of memory."""
+def _kernel(time: KernelTime, total: float, limits: tuple[float, float] | None) -> KernelRow:
+    """Rate a kernel against the limit that it comes nearer to: that of arithmetic, or that of memory."""
     lines = list(dict.fromkeys(line_of(stack) for stack in time.stacks if stack))
     rates = (time.flops / time.seconds, time.bytes / time.seconds) if time.seconds else (0.0, 0.0)
     fractions = [rate / limit for rate, limit in zip(rates, limits)] if limits else None
     by_memory = fractions[1] > fractions[0] if fractions else time.kind == "loops"
     rate = f"{rates[by_memory] / 1e9:,.1f} {'GB/s' if by_memory else 'GFLOP/s'}"
-    return Kernel(time, time.seconds / (total or 1), lines, rate, fractions[by_memory] if fractions else None)
+    return KernelRow(time, time.seconds / (total or 1), lines, rate, fractions[by_memory] if fractions else None)

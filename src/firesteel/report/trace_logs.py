@@ -1,4 +1,4 @@
-"""Follows the interpreter through the user's code, for the `trace_*` artifacts and for journals."""
+"""Logs the interpreter's steps through the user's code, for the `trace_*` artifacts and for journals."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from firesteel.support.lines import UserLine, is_own
 
 
 def trace_logger() -> TraceLogger | None:
-    """One for each pass of the tracer, or None if nobody listens."""
+    """Return a logger for one pass of the tracer, or None if nobody listens."""
     wanted = journals or any(map(logs.enabled, ("trace_source", "trace_call", "trace_bytecode")))
     return TraceLogger() if wanted else None
 
@@ -27,7 +27,7 @@ class TraceLogger:
         self._listings: dict[CodeType, dict[int, dis.Instruction]] = {}
 
     def step(self, code: CodeType, offset: int, number: int, depth: int, operations: int) -> None:
-        """Before each instruction. `depth` counts the user's calling frames, and `operations` the graph so far."""
+        """Log an instruction before it runs. `depth` counts the user's frames, and `operations` the graph so far."""
         if operations > self._operations and self._at is not None:
             at = self._at
             log("trace_call", lambda: _underlined(*at))
@@ -50,7 +50,7 @@ class TraceLogger:
 
 
 def _underlined(code: CodeType, offset: int) -> str:
-    """The source of one instruction, with carets under it."""
+    """Return the source of one instruction, with carets under it."""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     first = first or code.co_firstlineno
     rows = [str(UserLine(code.co_filename, first, code.co_name))]
@@ -63,5 +63,5 @@ def _underlined(code: CodeType, offset: int) -> str:
 
 
 def _column(text: str, offset: int) -> int:
-    """CPython counts bytes."""
+    """Convert CPython's offset in bytes to one in characters."""
     return len(text.encode(errors="replace")[:offset].decode(errors="ignore"))

@@ -1,1 +1,5 @@
-"""What a compiled call needs: guards, dispatch and loaded code. It imports no compiler stage."""
+"""All that a call of compiled code needs, and all that a warm start imports.
+
+A call goes from `proxy` through `dispatch` to a `segment`, and on through `trampoline` after a graph break. A segment's
+graph is a loaded `artifact`, which calls into `cpu`, `cuda`, `ops` and `autograd`.
+"""

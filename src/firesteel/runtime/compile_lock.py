@@ -1,7 +1,7 @@
-"""One thread compiles at a time, and no fork happens meanwhile.
+"""Lets one thread compile at a time, and holds forks off meanwhile.
 
-A turn is no lock. The compiler calls the user's code (back ends, passes, log handlers, finalizers), which may wait
-for the very thread that wants the next turn. So nobody waits for a turn that is spent in such code.
+It is a ticket queue, and no mutex. The compiler calls the user's code (back ends, passes, log handlers, finalizers),
+which may wait for the very thread that is next in line. So nobody waits for a holder that has stalled in such code.
 """
 
 from __future__ import annotations
@@ -24,18 +24,19 @@ from firesteel.torch_api.thread_state import DispatchFlags
 
 Result = TypeVar("Result")
 
-POLL, PATIENCE = 0.02, 0.25  # seconds: between two looks, and for which a turn may be seen in the user's code
+POLL_SECONDS = 0.02
+STALL_SECONDS = 0.25  # for which a holder may be seen in the user's code before others stop waiting for it
 
 
 @dataclass(eq=False)
-class _Turn:
-    subject: object
+class _Ticket:
+    purpose: object
     bottom: int  # the id of the frame that has asked for it
     thread: int = field(default_factory=threading.get_ident)
     flags: DispatchFlags | None = None  # as they were, once it has begun
     stalled_since: float | None = None
 
-    def is_stalled(self, stacks: dict[int, list[_Call]]) -> bool:
+    def is_stalled(self, stacks: dict[int, list[_StackEntry]]) -> bool:
         calls = stacks.get(self.thread, [])
         depth = next((at for at, call in enumerate(calls) if call.frame == self.bottom), None)
         # Whatever an import of ours runs, it is no back end.
@@ -44,29 +45,29 @@ class _Turn:
             self.stalled_since = None
             return False
         self.stalled_since = self.stalled_since or time.monotonic()
-        return time.monotonic() - self.stalled_since > PATIENCE
+        return time.monotonic() - self.stalled_since > STALL_SECONDS
 
 
-_queue: list[_Turn] = []  # those that run, and then those that wait
+_queue: list[_Ticket] = []  # those that run, and then those that wait
 
 
-def with_compile_lock(subject: object, work: Callable[[], Result]) -> Result | None:
-    """Do the work when this thread's turn has come. None if a stalled turn has the same subject."""
-    turn = _Turn(subject, id(sys._getframe()))
+def with_compile_lock(purpose: object, work: Callable[[], Result]) -> Result | None:
+    """Wait for the lock and do the work. Return None instead if a stalled holder has the same purpose."""
+    ticket = _Ticket(purpose, id(sys._getframe()))
     try:
         try:
-            _wait(turn)
-            if any(each.subject is subject and each.thread != turn.thread for each in _ahead_of(turn)):
+            _wait(ticket)
+            if any(each.purpose is purpose and each.thread != ticket.thread for each in _ahead_of(ticket)):
                 return None
             return work()
         finally:
-            _leave(turn)
+            _leave(ticket)
     finally:
-        _leave(turn)  # the first time may have been cut short
-        del turn  # which holds this frame, and through it the program's objects
+        _leave(ticket)  # the first time may have been cut short
+        del ticket  # which holds this frame, and through it the program's objects
 
 
-class _Call(NamedTuple):
+class _StackEntry(NamedTuple):
     frame: int  # its id
     code: CodeType
     is_users: bool
@@ -76,53 +77,55 @@ class _Call(NamedTuple):
         return "importlib._bootstrap" in self.code.co_filename
 
 
-def _stacks() -> dict[int, list[_Call]]:
-    """Each thread's calls, innermost first. No frame is kept: two threads that held each other's would leak both."""
+def _stacks() -> dict[int, list[_StackEntry]]:
+    """Return each thread's stack, innermost first. No frame is kept: two threads that held each other's would leak."""
     # CPython 3.11 may collect while it makes a frame's object. A finalizer could then let the frame's thread leave it.
     return without_collector(_read_stacks)
 
 
-def _read_stacks() -> dict[int, list[_Call]]:
-    stacks, tops = {}, sys._current_frames()
+def _read_stacks() -> dict[int, list[_StackEntry]]:
+    stacks = {}
+    tops = sys._current_frames()
     while tops:
         thread, frame = tops.popitem()
-        calls = stacks[thread] = list[_Call]()
+        calls = stacks[thread] = list[_StackEntry]()
         while frame is not None:
-            calls.append(_Call(id(frame), frame.f_code, is_users(frame)))
+            calls.append(_StackEntry(id(frame), frame.f_code, is_users(frame)))
             frame = frame.f_back  # type: ignore[assignment]
     return stacks
 
 
-def _ahead_of(turn: _Turn) -> list[_Turn]:
+def _ahead_of(ticket: _Ticket) -> list[_Ticket]:
     queue = list(_queue)
-    return queue[: queue.index(turn)]
+    return queue[: queue.index(ticket)]
 
 
-def _wait(turn: _Turn) -> None:
-    _queue.append(turn)
-    is_nested, end = any(each.thread == turn.thread for each in _ahead_of(turn)), time.monotonic() + LONGEST_WAIT
-    while not is_nested and (ahead := _ahead_of(turn)) and time.monotonic() < end:
+def _wait(ticket: _Ticket) -> None:
+    _queue.append(ticket)
+    is_nested = any(each.thread == ticket.thread for each in _ahead_of(ticket))
+    end = time.monotonic() + LONGEST_WAIT
+    while not is_nested and (ahead := _ahead_of(ticket)) and time.monotonic() < end:
         stacks = _stacks()
         if sum(each.is_stalled(stacks) for each in ahead) == len(ahead):
             break
-        time.sleep(POLL)
-    turn.flags = DispatchFlags()
+        time.sleep(POLL_SECONDS)
+    ticket.flags = DispatchFlags()
 
 
-def _leave(turn: _Turn) -> None:
-    if turn in _queue:
-        _queue.remove(turn)
+def _leave(ticket: _Ticket) -> None:
+    if ticket in _queue:
+        _queue.remove(ticket)
 
 
 _FORK = object()
 
 
 def _before_fork() -> None:
-    """A child would inherit half an import, or LLVM's locks, and not the thread that could finish with them."""
+    """Take the lock. A child would inherit half an import, or LLVM's locks, and not the thread that could finish."""
     caller = sys._getframe().f_back
     if caller is not None:
         try:
-            _wait(_Turn(_FORK, id(caller)))
+            _wait(_Ticket(_FORK, id(caller)))
             _wait_for_imports()
         except BaseException as interrupt:  # CPython would drop it
             here, parent = caller.f_lasti, os.getpid()
@@ -130,27 +133,28 @@ def _before_fork() -> None:
 
 
 def _wait_for_imports() -> None:
-    """Those of ours that need no turn, such as verification's."""
+    """Wait for those of our imports that other threads make without the lock."""
 
-    def is_importing(calls: list[_Call]) -> bool:
+    def is_importing(calls: list[_StackEntry]) -> bool:
         return any(inner.is_importlib and is_own(outer.code) for inner, outer in itertools.pairwise(calls))
 
-    me, end = threading.get_ident(), time.monotonic() + LONGEST_WAIT
+    me = threading.get_ident()
+    end = time.monotonic() + LONGEST_WAIT
     while time.monotonic() < end and any(is_importing(calls) for at, calls in _stacks().items() if at != me):
-        time.sleep(POLL)
+        time.sleep(POLL_SECONDS)
 
 
 def _after_fork() -> None:
-    for turn in list(_queue):
-        if turn.subject is _FORK and turn.thread == threading.get_ident():
-            _leave(turn)
+    for ticket in list(_queue):
+        if ticket.purpose is _FORK and ticket.thread == threading.get_ident():
+            _leave(ticket)
 
 
 def _in_child() -> None:
-    lost = [turn for turn in _queue if turn.thread != threading.get_ident()]
-    if flags := next((turn.flags for turn in lost if turn.flags), None):
+    lost = [ticket for ticket in _queue if ticket.thread != threading.get_ident()]
+    if flags := next((ticket.flags for ticket in lost if ticket.flags), None):
         flags.restore()
-    _queue[:] = [turn for turn in _queue if turn not in lost and turn.subject is not _FORK]
+    _queue[:] = [ticket for ticket in _queue if ticket not in lost and ticket.purpose is not _FORK]
 
 
 current_platform().register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

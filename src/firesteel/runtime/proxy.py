@@ -28,7 +28,7 @@ SPECIAL_METHODS = (
 
 
 class Compiled:
-    """`wrap` makes another such wrapper, for a copy of the target."""
+    """The base of compiled functions and modules. It holds the target, its dispatcher, and how to wrap a copy."""
 
     __slots__ = ("__weakref__", "_firesteel")
     _firesteel: tuple[Any, Dispatcher, Wrap]
@@ -52,8 +52,8 @@ class Compiled:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         target, dispatcher, wrap = parts_of(self)
-        twin = copy.deepcopy(target, memo)
-        return memo[id(self)] if id(self) in memo else wrap(twin, dispatcher.options)  # the target may hold us
+        copied = copy.deepcopy(target, memo)
+        return memo[id(self)] if id(self) in memo else wrap(copied, dispatcher.options)  # the target may hold us
 
     def __copy__(self) -> Any:
         target, dispatcher, wrap = parts_of(self)
@@ -104,7 +104,7 @@ def _home(function: object) -> Any:
 class CompiledModule(Compiled):
     """A proxy that shares the module's `__dict__` and reports its `__class__`."""
 
-    __slots__ = ("_firesteel_route",)
+    __slots__ = ("_firesteel_redirector",)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__reduce_ex__", "__deepcopy__", "__copy__"):
@@ -114,7 +114,9 @@ class CompiledModule(Compiled):
             return module
         value = getattr(module, name)
         if name == "forward":
-            return _route_of(self).compiled(value.__wrapped__ if type(value) is redirect.ForwardRedirect else value)
+            return _redirector_of(self).compiled(
+                value.__wrapped__ if type(value) is redirect.ForwardRedirect else value
+            )
         if type(value) is types.MethodType and value.__self__ is module:
             return types.MethodType(Method(value.__func__), self)
         return value
@@ -130,12 +132,12 @@ class CompiledModule(Compiled):
         delattr(parts_of(self)[0], name)
 
 
-_ROUTE: Any = vars(CompiledModule)["_firesteel_route"]
-_route_of: Callable[[CompiledModule], redirect.Redirector] = _ROUTE.__get__
+_REDIRECTOR: Any = vars(CompiledModule)["_firesteel_redirector"]
+_redirector_of: Callable[[CompiledModule], redirect.Redirector] = _REDIRECTOR.__get__
 
 
 class Method:
-    """A function of a module's class, as the proxy binds it. It runs on the module itself; see `detours`."""
+    """A function of a module's class, as the proxy binds it. It runs on the module itself; see `redirect`."""
 
     __slots__ = ("__wrapped__",)
 
@@ -147,8 +149,8 @@ class Method:
         if getattr(function, "__globals__", {}).get("__name__") in _NEVER_CALL_FORWARD:
             result = function(module, *args, **kwargs)
         else:
-            route = _route_of(proxy)
-            result = route.resumed(route.call(function, module, *args, **kwargs))
+            redirector = _redirector_of(proxy)
+            result = redirector.resumed(redirector.call(function, module, *args, **kwargs))
         return proxy if result is module else result
 
     def __getattribute__(self, name: str) -> Any:
@@ -166,19 +168,19 @@ _function_of: Callable[[Method], Any] = vars(Method)["__wrapped__"].__get__
 
 
 class _ProxyType(type):
-    """Has `type(proxy)` pass attributes and calls on to the module's class."""
+    """The metaclass that passes attributes and calls of `type(proxy)` on to the module's class."""
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        return vars(cls)["_stands_for"]()(*args, **kwargs)
+        return vars(cls)["_module_class"]()(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
-        return getattr(vars(cls)["_stands_for"](), name)
+        return getattr(vars(cls)["_module_class"](), name)
 
     def __setattr__(cls, name: str, value: object) -> None:
-        setattr(vars(cls)["_stands_for"](), name, value)
+        setattr(vars(cls)["_module_class"](), name, value)
 
     def __delattr__(cls, name: str) -> None:
-        delattr(vars(cls)["_stands_for"](), name)
+        delattr(vars(cls)["_module_class"](), name)
 
 
 _proxy_types: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
@@ -192,9 +194,9 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
     cls = type(module)
     if cls not in _proxy_types:
         names = [name for short in SPECIAL_METHODS if hasattr(cls, name := f"__{short}__")]
-        namespace = {"__slots__": (), "_stands_for": weakref.ref(cls), **{name: _forwarding(name) for name in names}}
+        namespace = {"__slots__": (), "_module_class": weakref.ref(cls), **{name: _forwarding(name) for name in names}}
         _proxy_types[cls] = _ProxyType(cls.__name__, (CompiledModule,), namespace)
     proxy: Any = object.__new__(_proxy_types[cls])
     _PARTS.__set__(proxy, (module, dispatcher, wrap))
-    _ROUTE.__set__(proxy, redirect.Redirector(module, lambda forward: wrap(forward, dispatcher.options)))
+    _REDIRECTOR.__set__(proxy, redirect.Redirector(module, lambda forward: wrap(forward, dispatcher.options)))
     return proxy

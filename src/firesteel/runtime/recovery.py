@@ -20,15 +20,17 @@ Result = TypeVar("Result")
 
 
 def shielded(work: Callable[[], Result]) -> Result:
-    shelter, undo, before = InterruptShield(), ExitStack(), _State()
+    shield = InterruptShield()
+    undo = ExitStack()
+    before = _SavedState()
     try:
         try:
-            shelter.open(undo)
+            shield.open(undo)
             return work()
         except BaseException as error:
             if (interrupt := interrupt_behind(error)) is None:
                 raise
-            shelter.keep_to_the_end(interrupt)
+            shield.defer_to_the_end(interrupt)
             _drop_locals(error, interrupt)
             before.restore()
             raise
@@ -36,15 +38,17 @@ def shielded(work: Callable[[], Result]) -> Result:
             undo.close()
     finally:
         undo.close()  # the first time may have been cut short
-        shelter.deliver()
+        shield.deliver()
 
 
-class _State:
-    """What the compiler changes for a while."""
+class _SavedState:
+    """The state of a thread that the compiler changes for a while."""
 
     def __init__(self) -> None:
-        self._torch, self._modes = ThreadState(), Modes.current()
-        self._context, self._had_paused_collector = contextvars.copy_context(), has_paused_collector()
+        self._torch = ThreadState()
+        self._modes = Modes.current()
+        self._context = contextvars.copy_context()
+        self._had_paused_collector = has_paused_collector()
         self._held = {lock for lock in _locks() if lock._is_owned()}
 
     def restore(self) -> None:
@@ -61,7 +65,7 @@ class _State:
 
 
 def _drop_locals(*errors: BaseException) -> None:
-    """A context manager that was left half open closes when it is freed. That must be now, and not later on."""
+    """Clear our frames, so that a half-open context manager is freed, and so closes, now and not later."""
     for error in errors:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))[1:]):
             if not is_users(frame) and frame.f_globals.get("__name__") != InterruptShield.__module__:
@@ -70,6 +74,6 @@ def _drop_locals(*errors: BaseException) -> None:
 
 
 def _locks() -> list[Any]:
-    """Those that libraries take in Python code, where an interrupt can come between taking one and the `try`."""
+    """List the locks that libraries take in Python, where an interrupt can come between `acquire` and `try`."""
     llvm = getattr(getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None), "_lock", None)
     return [lock for owner in (logging, llvm) if hasattr(lock := getattr(owner, "_lock", None), "_is_owned")]

@@ -1,7 +1,7 @@
 """Has a module's own methods, such as `generate`, reach its compiled `forward`.
 
 They run with the real module as `self`, so nothing that they ask of it can differ from eager. For as long as one runs,
-the module's `forward` is a detour, which leads to compiled code in that thread or task, and in no other.
+the module's `forward` is a redirect that leads to compiled code in that thread or task, and in no other.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import Any
 COPIERS = ("__getstate__", "_replicate_for_data_parallel")  # each copies the module's `__dict__`
 _NAMES = ("forward", *COPIERS)
 
-_taken: ContextVar[tuple[ForwardRedirect, Redirector] | None] = ContextVar("firesteel_detour", default=None)
+_active: ContextVar[tuple[ForwardRedirect, Redirector] | None] = ContextVar("firesteel_redirect", default=None)
 
 
 class ForwardRedirect:
-    """Stands in a module's `__dict__` for its `forward`."""
+    """Takes the place of `forward` in a module's `__dict__`."""
 
     __slots__ = ("__weakref__", "__wrapped__", "copiers", "displaced", "users")
 
@@ -31,8 +31,8 @@ class ForwardRedirect:
         self.users: list[None] = []  # a count that threads can share
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        taken = _taken.get()
-        forward = taken[1].compiled(self.__wrapped__) if taken and taken[0] is self else self.__wrapped__
+        active = _active.get()
+        forward = active[1].compiled(self.__wrapped__) if active and active[0] is self else self.__wrapped__
         return forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +50,7 @@ class ForwardRedirect:
 
 
 class _Copier(functools.partial[Any]):
-    """Stands in a module's `__dict__` for a method that copies that, and leaves the detour out of the copy."""
+    """Takes the place of a method that copies a module's `__dict__`, and leaves the redirect out of the copy."""
 
 
 def _copy_as_it_was(module: Any, name: str, displaced: dict[str, Any]) -> Any:
@@ -61,7 +61,7 @@ def _copy_as_it_was(module: Any, name: str, displaced: dict[str, Any]) -> Any:
 
 
 def _restore(attributes: dict[str, Any], displaced: dict[str, Any]) -> None:
-    """Take a detour out of a module's attributes. A `forward` that the program has assigned meanwhile stays."""
+    """Take a redirect out of a module's attributes. A `forward` that the program has assigned meanwhile stays."""
     for name in _NAMES:
         if type(attributes.get(name)) in (ForwardRedirect, _Copier):
             if name in displaced:
@@ -71,14 +71,15 @@ def _restore(attributes: dict[str, Any], displaced: dict[str, Any]) -> None:
 
 
 class Redirector:
-    """Leads from a module's methods to its compiled `forward`. What one call has made is kept for the next."""
+    """Installs the redirect around calls of one module's methods, and keeps the compiled `forward` between them."""
 
-    __slots__ = ("_compile", "_compiled", "_detour", "_module")
+    __slots__ = ("_compile", "_compiled", "_redirect", "_module")
 
     def __init__(self, module: Any, compile: Callable[[Any], Any]) -> None:
-        self._module, self._compile = module, compile
+        self._module = module
+        self._compile = compile
         self._compiled: Any = None
-        self._detour: ForwardRedirect | None = None
+        self._redirect: ForwardRedirect | None = None
 
     def compiled(self, forward: Any) -> Any:
         if (last := self._compiled) is None or last.__wrapped__ != forward:
@@ -86,27 +87,27 @@ class Redirector:
         return last
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call with the detour in place."""
+        """Call with the redirect in place."""
         attributes = self._module.__dict__
-        if type(detour := attributes.get("forward")) is not ForwardRedirect:
-            detour = self._detour
-            is_plain = detour is not None and not detour.displaced and attributes.keys().isdisjoint(_NAMES)
-            if detour is None or not is_plain or detour.__wrapped__ != self._module.forward:
-                detour = self._detour = ForwardRedirect(self._module)
-        token = _taken.set((detour, self))
+        if type(redirect := attributes.get("forward")) is not ForwardRedirect:
+            redirect = self._redirect
+            is_plain = redirect is not None and not redirect.displaced and attributes.keys().isdisjoint(_NAMES)
+            if redirect is None or not is_plain or redirect.__wrapped__ != self._module.forward:
+                redirect = self._redirect = ForwardRedirect(self._module)
+        token = _active.set((redirect, self))
         try:
-            detour.users.append(None)
-            if attributes.get("forward") is not detour:
-                attributes.update(detour.copiers, forward=detour)
+            redirect.users.append(None)
+            if attributes.get("forward") is not redirect:
+                attributes.update(redirect.copiers, forward=redirect)
             return function(*args, **kwargs)
         finally:
-            _taken.reset(token)
-            del detour.users[-1:]
-            if not detour.users:
-                _restore(attributes, detour.displaced)
+            _active.reset(token)
+            del redirect.users[-1:]
+            if not redirect.users:
+                _restore(attributes, redirect.displaced)
 
     def resumed(self, result: Any) -> Any:
-        """Give the result of a method. If its body has yet to run, each stretch of that has the detour too."""
+        """Return a method's result. A generator or coroutine is wrapped, so that its body has the redirect too."""
         if (wrapper := _RESUMABLE.get(type(result))) is None:
             return result
         wrapped = wrapper(self.call, result)

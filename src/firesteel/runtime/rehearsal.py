@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """A segment's body in a form that changes nothing: each write goes to a copy of the object that it is meant for.
+    """A segment's body in a form that changes nothing: each write goes to a shadow copy of its object.
 
-    `source` defines `rehearsal(*inputs, reads)`, where `reads` is what the segment's guards have read. That gives the
-    graph's inputs, the places that are written, and `replay(copy_of, *outputs)`, which gives the segment's result.
+    `source` defines `rehearsal(*inputs, reads)`, where `reads` is what the segment's guards have read. That returns the
+    graph's inputs, the places that are written, and `replay(copy_of, *outputs)`, which returns the segment's result.
     """
 
     source: str

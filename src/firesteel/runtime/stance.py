@@ -35,7 +35,7 @@ class set_stance(contextlib.ContextDecorator):
     ) -> None:
         if stance not in STANCES:
             raise OptionError(f"Unknown stance {stance!r}. The valid ones are {', '.join(map(repr, STANCES))}.")
-        self._stance, self._before, self._is_entered = stance, [_take(stance)], True
+        self._stance, self._before, self._is_entered = stance, [_switch_to(stance)], True
 
     def __call__(self, function: Any) -> Any:
         self.__exit__()
@@ -43,16 +43,16 @@ class set_stance(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         if not self._is_entered:
-            self._before.append(_take(self._stance))
+            self._before.append(_switch_to(self._stance))
         self._is_entered = False
 
     def __exit__(self, *_: object) -> None:
         self._is_entered = False
         if self._before:
-            _take(self._before.pop())
+            _switch_to(self._before.pop())
 
 
-def _take(stance: str) -> str:
+def _switch_to(stance: str) -> str:
     global current, forces_eager
     before, current, forces_eager = current, stance, stance == "force_eager"
     return before
@@ -81,7 +81,7 @@ def is_in_reference_run() -> bool:
 
 
 def allows_compiling(dispatcher: Any, failed: object) -> bool:
-    """Asked when no segment applies. `failed` is the guard that failed, if there was a segment to try."""
+    """Tell whether a call that no segment serves may compile. `failed` is the guard that failed, if any did."""
     if _thread.is_in_reference_run:
         return False
     if current == "fail_on_recompile":

@@ -1,1 +1,1 @@
-"""Helpers that every layer uses, and that know nothing of the compiler."""
+"""Helpers that know no compiler stage: source text, trees, strides, FX nodes, the user's lines, and interrupts."""

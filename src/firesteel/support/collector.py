@@ -29,7 +29,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def without_collector(work: Callable[[], Result]) -> Result:
-    """Pause outside a shelter, where an interrupt may keep a `with` block from ever ending."""
+    """Pause the collector in unshielded code, where an interrupt may keep a `with` block from ever ending."""
     if has_paused_collector():
         return work()
     try:
@@ -49,7 +49,7 @@ def resume_collector() -> None:
 
 
 def _end_pauses(threads: set[int]) -> None:
-    """This calls nothing before its last line, so no other thread and no interrupt comes between its steps."""
+    """End these threads' pauses. Only the last line makes a call, so no thread or interrupt comes in between."""
     global _paused_by
     if _paused_by & threads:
         _paused_by -= threads

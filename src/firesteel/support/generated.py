@@ -7,13 +7,13 @@ from typing import Any
 
 
 def execute(source: str, kind: str, namespace: dict[str, Any]) -> dict[str, Any]:
-    """Run `source` as a module whose globals are `namespace`, and give those back."""
+    """Run `source` as a module whose globals are `namespace`, and return those."""
     exec(compile(source, f"<firesteel {kind}>", "exec", dont_inherit=True), namespace)
     return namespace
 
 
 class LazyRun:
-    """The `run` of some source that few programs need, and that Python therefore compiles when it is first called."""
+    """The `run` of source that few programs need, which is compiled when it is first called."""
 
     def __init__(self, source: str, namespace: dict[str, Any]) -> None:
         self._source, self._namespace = source, dict(namespace)

@@ -54,7 +54,7 @@ def when_freed(obj: object, function: Callable[..., object], *args: object) -> N
 
 
 def interrupt_behind(error: BaseException) -> BaseException | None:
-    """The error itself if it is an interrupt, or the interrupt that a library caught and raised this error for."""
+    """Return the error if it is an interrupt, or the interrupt that a library caught and raised this error for."""
     seen = set()
     while id(error) not in seen:
         seen.add(id(error))
@@ -71,7 +71,7 @@ def interrupt_behind(error: BaseException) -> BaseException | None:
 
 
 def unless_interrupted(error: Error) -> Error:
-    """Give the error back, or raise the interrupt behind it."""
+    """Return the error, or raise the interrupt behind it."""
     if (interrupt := interrupt_behind(error)) is None:
         return error
     try:
@@ -81,7 +81,7 @@ def unless_interrupted(error: Error) -> Error:
 
 
 def signal_handlers() -> dict[int, object]:
-    """Those that are Python's to call, by the number of their signal."""
+    """Return the handlers that Python calls, by signal number."""
     return {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
 
 
@@ -94,7 +94,7 @@ def _entries(entry: TracebackType | None) -> list[TracebackType]:
 
 
 def _left_a_handler(entries: list[TracebackType]) -> bool:
-    """A handler may have uninstalled itself, or dropped its arguments, but hardly both."""
+    """Tell whether a traceback passes through a signal handler, known by being installed or by its arguments."""
     frames = [entry.tb_frame for entry in entries[1:]]  # the first has caught it, and may itself run in a handler
     installed = set(map(_code_of, signal_handlers().values())) if frames else set()
     return any(frame.f_code in installed or _is_given_its_caller(frame) for frame in frames)
@@ -110,7 +110,7 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _is_given_its_caller(frame: FrameType) -> bool:
-    """CPython passes a handler, and a trace function, the frame that it has stopped."""
+    """Tell whether a frame's arguments hold its caller, as CPython gives a handler the frame that it stopped."""
     code, caller, values = frame.f_code, frame.f_back, frame.f_locals
     if caller is None or not code.co_flags & inspect.CO_OPTIMIZED:
         return False
@@ -122,7 +122,7 @@ def _is_given_its_caller(frame: FrameType) -> bool:
 
 
 def _was_thrown_in(error: BaseException, entries: list[TracebackType]) -> bool:
-    """Another thread can send only a class. So no `raise` made the exception, and no C code gave it a message."""
+    """Tell whether another thread sent the error. It can send only a class, so no `raise` or C code made it."""
     if not entries or isinstance(error, _RAISED_BARE):
         return False
     last = entries[-1]

@@ -15,12 +15,12 @@ _MODULE_CALL = os.path.join("torch", "nn", "modules", "module.py")
 
 
 def is_own(code: CodeType) -> bool:
-    """Our models of builtins are not the user's lines, and they cannot change under us."""
+    """Tell whether code is firesteel's, such as a polyfill. That is no line of the user's, and needs no guard."""
     return code.co_filename.startswith(_OWN_FOLDER)
 
 
 class UserLine(NamedTuple):
-    """Prints as `model.py:41 in forward`."""
+    """One frame of the user's stack. It prints as `model.py:41 in forward`."""
 
     file: str
     number: int
@@ -46,7 +46,7 @@ def format_stack(stack: Stack) -> str:
 
 
 def line_of(stack: Stack) -> UserLine:
-    """The line that a user would look for: the innermost outside torch, such as the call of a Linear."""
+    """Return the line that a user would look for: the innermost outside torch, such as the call of a Linear."""
     return next((line for line in reversed(stack) if not is_in_torch(line.file)), stack[-1])
 
 

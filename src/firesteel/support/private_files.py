@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def opener(path: str, flags: int) -> int:
-    """For `open`. A file that exists already keeps its mode."""
+    """Open a file for `open(opener=)`. One that exists already keeps its mode."""
     return os.open(path, flags, 0o600)
 
 
@@ -21,7 +21,7 @@ def touch(path: str | os.PathLike[str]) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """`Path.mkdir` would leave the mode of the parents that it makes to the umask."""
+    """Make a folder and its parents. `Path.mkdir` would leave the mode of the parents to the umask."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except FileNotFoundError:

@@ -21,7 +21,7 @@ def _filters() -> Any:
 
 
 def may_be_error(category: type) -> bool:
-    """Whether some filter could turn a warning of this kind into an error."""
+    """Tell whether some filter could turn a warning of this kind into an error."""
     return any(action == "error" and issubclass(category, matched) for action, _, matched, _, _ in _filters())
 
 
@@ -31,7 +31,7 @@ class _WhileQuiet(type):
 
 
 class _Hidden(Warning, metaclass=_WhileQuiet):
-    """Stands for any category, but only in a thread that is being quiet."""
+    """A category that matches every warning, but only in a thread that is being quiet."""
 
 
 _FILTER = ("ignore", None, _Hidden, None, 0)
@@ -39,7 +39,7 @@ _FILTER = ("ignore", None, _Hidden, None, 0)
 
 @contextlib.contextmanager
 def _filtering(entry: tuple[Any, ...]) -> Iterator[None]:
-    """`catch_warnings` would silence other threads too, and make Python forget which warnings it has shown."""
+    """Add a filter. `catch_warnings` would silence other threads too, and forget which warnings were shown."""
     filters = _filters()
     filters.insert(0, entry)
     try:
@@ -67,14 +67,14 @@ class CapturedWarning(NamedTuple):
     line: int
 
 
-_heard: ContextVar[list[CapturedWarning] | None] = ContextVar("firesteel_heard", default=None)
+_captured: ContextVar[list[CapturedWarning] | None] = ContextVar("firesteel_heard", default=None)
 _asked = threading.local()  # what Python has shown the filter of one warning so far
 
 
 class _Text:
     def match(self, text: str) -> bool:
         _asked.text = text
-        return _heard.get() is not None
+        return _captured.get() is not None
 
 
 class _Module:
@@ -83,31 +83,31 @@ class _Module:
         return True
 
 
-class _WhileOverhearing(type):
+class _WhileCapturing(type):
     def __subclasscheck__(cls, category: type[Warning]) -> bool:
-        if (heard := _heard.get()) is None or issubclass(category, FiresteelWarning):
+        if (captured := _captured.get()) is None or issubclass(category, FiresteelWarning):
             return False
         frame, module = sys._getframe(), getattr(_asked, "module", "")
         while frame.f_back and frame.f_globals.get("__name__") != module:
             frame = frame.f_back
-        heard.append(CapturedWarning(_asked.text, category, module, frame.f_code.co_filename, frame.f_lineno))
+        captured.append(CapturedWarning(_asked.text, category, module, frame.f_code.co_filename, frame.f_lineno))
         return True
 
 
-class _Noted(Warning, metaclass=_WhileOverhearing):
-    """CPython asks a filter about a warning's text, then its module, and its category last."""
+class _Captured(Warning, metaclass=_WhileCapturing):
+    """A category that collects each warning. CPython asks a filter about the text and the module before this."""
 
 
-_NOTING = ("ignore", _Text(), _Noted, _Module(), 0)
+_CAPTURING = ("ignore", _Text(), _Captured, _Module(), 0)
 
 
 @contextlib.contextmanager
 def capturing_warnings() -> Iterator[list[CapturedWarning]]:
     """Collect this thread's warnings in place of giving them. A filter is the one hook that needs no patching."""
-    heard: list[CapturedWarning] = []
-    token = _heard.set(heard)
+    captured: list[CapturedWarning] = []
+    token = _captured.set(captured)
     try:
-        with _filtering(_NOTING):
-            yield heard
+        with _filtering(_CAPTURING):
+            yield captured
     finally:
-        _heard.reset(token)
+        _captured.reset(token)

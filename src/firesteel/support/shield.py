@@ -27,20 +27,20 @@ LONGEST_WAIT = 60  # seconds, for anything that another thread does
 
 _LIBRARIES = {"torch", "torchgen", "sympy", "mpmath", "networkx", "numpy", "llvmlite", "bytecode", "triton"}
 _TRUSTED = (sys.stdlib_module_names | _LIBRARIES | {"firesteel", "typing_extensions"}) - {"logging", "warnings"}
-_DELICATE = ("<module>", "__enter__", "__exit__", "__del__")
+_FRAGILE = ("<module>", "__enter__", "__exit__", "__del__")
 
 _here = threading.local()
 
 
 def _frames_above(bottom: int, top: FrameType | None) -> Iterator[FrameType]:
-    """`bottom` is the id of a running frame. To hold the frame itself would tie its locals into a cycle."""
+    """Yield frames from `top` down to the one whose id is `bottom`. Holding that frame itself would make a cycle."""
     while top is not None and id(top) != bottom:
         yield top
         top = top.f_back
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether it runs a back end, a pass, a log handler or the like, which may wait for anything."""
+    """Tell whether a frame runs a back end, a pass, a log handler or the like, which may wait for anything."""
     module = str(frame.f_globals.get("__name__", "firesteel"))  # generated code has no name
     return module.partition(".")[0] not in _TRUSTED or module.startswith("torch._inductor.compile_fx")
 
@@ -56,19 +56,19 @@ def postpone(error: BaseException, is_due: Callable[[FrameType, str], bool]) -> 
 
 
 class InterruptShield:
-    """Covers the frames above the one that makes it."""
+    """Defers interrupts that arrive in the frames above the one that creates it. See `runtime.recovery.shielded`."""
 
     def __init__(self) -> None:
         self._bottom = id(sys._getframe(1))
         self._waiting: BaseException | None = None
 
     def open(self, undo: ExitStack) -> None:
-        undo.callback(setattr, _here, "shelter", getattr(_here, "shelter", None))
-        _here.shelter = self
+        undo.callback(setattr, _here, "shield", getattr(_here, "shield", None))
+        _here.shield = self
         if threading.current_thread() is threading.main_thread():
             for number, handler in signal_handlers().items():
-                if type(handler) is not _Handler:
-                    undo.callback(_swap_handler, number, ours := _Handler(handler), handler)
+                if type(handler) is not _DeferringHandler:
+                    undo.callback(_swap_handler, number, ours := _DeferringHandler(handler), handler)
                     _swap_handler(number, handler, ours)
         if type(sys.unraisablehook) is not _UnraisableHook:
             undo.callback((hook := _UnraisableHook(sys.unraisablehook)).remove)
@@ -79,21 +79,21 @@ class InterruptShield:
         if (error := self._take()) is not None:
             raise error
 
-    def keeps(self, error: BaseException, frame: FrameType | None) -> bool:
-        """Hold back an interrupt that has met `frame`, if need be. A second one is insistent, and gets through."""
+    def defers(self, error: BaseException, frame: FrameType | None) -> bool:
+        """Defer an interrupt that arrived in `frame`, if need be, and say so. A second one gets through."""
         frames = list(_frames_above(self._bottom, frame))
         is_importing = any(each.f_code.co_name == "<module>" for each in frames)
         if self._take() or self._is_safe(frame) or (any(map(is_users, frames)) and not is_importing):
             return False
-        self.keep(error)
+        self.defer(error)
         return True
 
-    def keep(self, error: BaseException) -> None:
+    def defer(self, error: BaseException) -> None:
         self._waiting = error
         if sys.getprofile() is None:  # under a profiler it waits until the end
             postpone(error, self._is_due)
 
-    def keep_to_the_end(self, error: BaseException) -> None:
+    def defer_to_the_end(self, error: BaseException) -> None:
         self._take()
         self._waiting = error
 
@@ -104,7 +104,7 @@ class InterruptShield:
         return error
 
     def _is_due(self, frame: FrameType, event: str) -> bool:
-        if event == "return" and frame.f_code.co_name not in _DELICATE and frame.f_back:
+        if event == "return" and frame.f_code.co_name not in _FRAGILE and frame.f_back:
             frame = frame.f_back
         if id(frame) == self._bottom or frame.f_code.co_filename == __file__ or not self._is_safe(frame):
             return False
@@ -114,10 +114,10 @@ class InterruptShield:
     def _is_safe(self, frame: FrameType | None) -> bool:
         frames = [each.f_code for each in _frames_above(self._bottom, frame)]
         are_ours = all(is_own(code) or code.co_filename.startswith("<firesteel") for code in frames)
-        return bool(frames) and are_ours and not any(code.co_name in _DELICATE for code in frames)
+        return bool(frames) and are_ours and not any(code.co_name in _FRAGILE for code in frames)
 
 
-class _Handler:
+class _DeferringHandler:
     def __init__(self, handler: Any) -> None:
         self._handler = handler
 
@@ -125,7 +125,7 @@ class _Handler:
         try:
             self._handler(number, frame)
         except BaseException as error:
-            if (shelter := getattr(_here, "shelter", None)) is None or not shelter.keeps(error, frame):
+            if (shield := getattr(_here, "shield", None)) is None or not shield.defers(error, frame):
                 raise
 
 
@@ -144,9 +144,9 @@ class _UnraisableHook:
         self._hook = hook
 
     def __call__(self, dropped: Any) -> None:
-        shelter, error = getattr(_here, "shelter", None), dropped.exc_value
-        if shelter is not None and error is not None and (interrupt := interrupt_behind(error)) is not None:
-            shelter.keep(interrupt)
+        shield, error = getattr(_here, "shield", None), dropped.exc_value
+        if shield is not None and error is not None and (interrupt := interrupt_behind(error)) is not None:
+            shield.defer(interrupt)
         else:
             self._hook(dropped)
 
@@ -157,7 +157,9 @@ class _UnraisableHook:
 
 def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:
     """Do the work on another thread, which no interrupt reaches. One that comes sets the event, and waits for it."""
-    stop, running, outcome = threading.Event(), threading.Lock(), list[Any]()
+    stop = threading.Event()
+    running = threading.Lock()
+    outcome: list[Any] = []
 
     def end(result: object, failure: BaseException | None) -> None:
         outcome.append((result, failure))
@@ -210,6 +212,6 @@ def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:
 
 
 def import_uninterrupted(*names: str) -> None:
-    """torch does not survive half an import of its modules."""
+    """Import modules where no interrupt can reach. torch does not survive half an import of its own."""
     if missing := [name for name in names if name not in sys.modules]:
         run_in_thread(lambda stop: [__import__(name) for name in missing])

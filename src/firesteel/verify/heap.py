@@ -22,13 +22,14 @@ from firesteel.guards import checks
 from firesteel.guards.checks import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
 
+LONGEST_INT_SHOWN = 1000  # bits; Python refuses to print much longer ones
 MOST_WATCHED_ITEMS = 20_000  # in a container that the segment does not write
 _IN_EVERY_CLASS = ("__dict__", "__weakref__", "__module__", "__doc__")
 Entries = list[tuple[Any, Any]]  # a sequence's keys are positions
 
 
 class ShadowField:
-    """Takes the place of an object in `write_field`."""
+    """The shadow of one slot or cell, which `write_field` accepts in place of its owner."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -102,10 +103,11 @@ def kind_of(obj: object) -> ContainerKind | None:
 
 
 class Shadow:
-    """The contents of a container, or one field of an object, as they were before the call."""
+    """A copy of a container's contents, or of one field of an object, from before the call."""
 
     def __init__(self, original: object, kind: ContainerKind) -> None:
-        self.original, self.kind = original, kind
+        self.original = original
+        self.kind = kind
         self._before = kind.entries(original)
         self._shadow: Any = None
 
@@ -128,7 +130,7 @@ class Shadow:
 
 
 class ShadowHeap:
-    """Of what the segment writes, and of what else it reads, since capture may have missed a write altogether."""
+    """Shadows of what the segment writes, and of what it only reads, since capture may have missed a write."""
 
     def __init__(self, places: Iterable[tuple[Any, ...]], reached: Iterable[object]) -> None:
         self._all: dict[tuple[int, str | None], Shadow] = {}
@@ -154,7 +156,7 @@ class ShadowHeap:
 
 
 def _is_worth_watching(obj: Any) -> bool:
-    """Real Python imports modules and caches what it looks up, so the namespaces of modules and classes are not."""
+    """Leave out huge containers, and the namespaces of modules and classes, which real Python's imports change."""
     kind = kind_of(obj)
     if kind is None or kind.base is type or kind.base.__len__(obj) > MOST_WATCHED_ITEMS:
         return False
@@ -163,7 +165,14 @@ def _is_worth_watching(obj: Any) -> bool:
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range, decimal.Decimal)
 _ATOMS_OF_TORCH = (torch.device, torch.finfo, torch.iinfo)
-_ALONE = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, torch.memory_format)  # equal only if identical
+_SINGLETONS = (
+    type,
+    enum.Enum,
+    types.ModuleType,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+)  # equal only if identical
 _WITHOUT_IDENTITY = (*_ATOMS, *_ATOMS_OF_TORCH, tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
 # State that is in no `__dict__` and in no slot.
 _C_FIELDS: dict[type, tuple[str, ...]] = {
@@ -177,8 +186,9 @@ _C_FIELDS: dict[type, tuple[str, ...]] = {
 
 
 class HeapMatcher:
-    """Finds the first difference in anything but the values of the graph's outputs, and the real get of each of those.
+    """Walks the rehearsal's objects (ours) beside real Python's (theirs), and finds the first difference.
 
+    The values of the graph's outputs are left to the comparator: this only finds the real counterpart of each.
     `lasting` holds the ids of objects that were there before the call, and so must be the very same on both sides.
     """
 
@@ -187,7 +197,8 @@ class HeapMatcher:
         self.real_outputs: dict[int, Any] = {}  # by the position of the output
         self.visited: list[object] = []  # the rehearsal's new objects, as often as they were met
         self._positions = {id(output): at for at, output in enumerate(outputs)}
-        self._lasting, self._with_history = lasting, with_history
+        self._lasting = lasting
+        self._with_history = with_history
         self._theirs: dict[int, object] = {}
         self._ours: dict[int, object] = {}
 
@@ -204,15 +215,15 @@ class HeapMatcher:
         while pending:
             path, ours, theirs = pending.pop()
             if ours is not theirs:
-                pending += reversed(list(self._step(path, ours, theirs)))
+                pending += reversed(list(self._compare(path, ours, theirs)))
 
     def _differs(self, path: str, text: str) -> None:
         self.difference = self.difference or Difference(path, text)
 
-    def _step(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
-        """Compare two objects themselves, and give the pairs of their parts."""
+    def _compare(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+        """Compare two objects themselves, and yield the pairs of their children."""
         cls = type(ours)
-        if cls is not type(theirs) or issubclass(cls, _ALONE):
+        if cls is not type(theirs) or issubclass(cls, _SINGLETONS):
             self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
         elif id(ours) in self._positions and not isinstance(ours, Tensor):
             self.real_outputs[self._positions[id(ours)]] = theirs
@@ -224,7 +235,7 @@ class HeapMatcher:
                 self._tensors(path, ours, theirs)
             elif cls.__module__ == "numpy" and hasattr(cls, "dtype"):
                 self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
-            yield from self._parts(path, ours, theirs)
+            yield from self._children(path, ours, theirs)
 
     def _is_new_pair(self, path: str, ours: object, theirs: object) -> bool:
         self.visited.append(ours)
@@ -247,7 +258,7 @@ class HeapMatcher:
         if self.difference is None and ours.shape == theirs.shape and (text := other_strides(ours, theirs)):
             self._differs(path, text)
 
-    def _parts(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+    def _children(self, path: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
         cls = type(ours)
         for base in (tuple, frozenset):
             if issubclass(cls, base):
@@ -264,7 +275,7 @@ class HeapMatcher:
 
     def _entries(self, path: str, base: type, ours: Entries, theirs: Entries) -> Iterator[tuple[str, Any, Any]]:
         if base in (set, frozenset):
-            ours, theirs = _in_one_order(ours), _in_one_order(theirs)
+            ours, theirs = _sorted_members(ours), _sorted_members(theirs)
         elif len(theirs) > len(ours):  # CPython keeps such things as `__warningregistry__` in namespaces
             names = {key for key, _ in ours if _is_dunder(key)}
             theirs = [(key, value) for key, value in theirs if not _is_dunder(key) or key in names]
@@ -286,8 +297,8 @@ def _is_same_key(ours: object, theirs: object) -> bool:
     return ours is theirs or (type(ours) is type(theirs) is int and ours == theirs)
 
 
-def _in_one_order(members: Entries) -> Entries:
-    """A shadow of a set iterates in an order of its own. Members that have no order to sort by are only counted."""
+def _sorted_members(members: Entries) -> Entries:
+    """Sort a set's members, since a copy iterates in another order. Those that cannot be sorted are only counted."""
     atoms = [member if type(member) in _ATOMS else NULL for _, member in members]
     return list(enumerate(sorted(atoms, key=lambda atom: (type(atom).__name__, _sort_key(atom)))))
 
@@ -306,5 +317,5 @@ def _fields_of(cls: type) -> Iterator[str]:
 def _shown(value: object) -> str:
     if value is NULL:
         return "missing"
-    is_huge = type(value) is int and value.bit_length() > 1000
+    is_huge = type(value) is int and value.bit_length() > LONGEST_INT_SHOWN
     return reprlib.repr(value) if type(value) in _ATOMS and not is_huge else f"a {type(value).__name__}"

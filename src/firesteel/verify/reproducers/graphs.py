@@ -17,28 +17,28 @@ from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import stack_of, value_of
 from firesteel.support.source import SourceWriter
 from firesteel.verify.recording import Case
-from firesteel.verify.reproducers.script import Script, write_reproducer
+from firesteel.verify.reproducers.script import ReproducerScript, write_reproducer
 
 aten = torch.ops.aten
 
 
 def write_case(kind: str, text: str, case: Case, options: Options, frozen: Collection[str]) -> str:
-    """Gives a sentence on where it is."""
+    """Write a reproducer for part of an ATen graph, and return a sentence that says where."""
     return write_reproducer(kind, text, options, functools.partial(_fill, case, options, frozen))
 
 
 def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options: Options) -> str:
-    """The whole graph, as the calls that the user's code made."""
+    """Write a reproducer for a whole graph, as the calls that the user's code made."""
 
-    def names_for(artifact: Artifact, script: Script) -> dict[str, str]:
+    def globals_of(artifact: Artifact, script: ReproducerScript) -> dict[str, str]:
         names = {name: script.format(value) for name, value in {**artifact.constants, **artifact.live}.items()}
         for name, part in artifact.parts.items():
-            given = "".join(f"{key!a}: {value}, " for key, value in names_for(part, script).items())
+            given = "".join(f"{key!a}: {value}, " for key, value in globals_of(part, script).items())
             names[name] = f"(exec({script.graph(part.source)!a}, names := {{{given}}}) or names['run'])"
         return names
 
-    def fill(script: Script) -> None:
-        script.statements += [f"{name} = {value}" for name, value in names_for(captured, script).items()]
+    def fill(script: ReproducerScript) -> None:
+        script.statements += [f"{name} = {value}" for name, value in globals_of(captured, script).items()]
         script.statements.append(script.graph(captured.source).strip())
         script.note_modes()
         script.call("run", inputs, {}, options)
@@ -46,7 +46,7 @@ def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options
     return write_reproducer("mismatch", text, options, fill)
 
 
-def _fill(case: Case, options: Options, frozen: Collection[str], script: Script) -> None:
+def _fill(case: Case, options: Options, frozen: Collection[str], script: ReproducerScript) -> None:
     names = {node: f"v{number}" for number, node in enumerate((*case.inputs, *case.body))}
 
     def special(value: Any) -> str | None:

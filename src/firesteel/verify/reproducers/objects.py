@@ -16,21 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel.support.source import SourceWriter, is_name
-from firesteel.support.strides import span
+from firesteel.support.source import LITERALS, SourceWriter, is_name, literal
+from firesteel.support.strides import flat_view
 from firesteel.verify.reproducers.redaction import Redactor, element, magnitude
 
 MOST_OBJECTS = 20_000
+LONGEST_GEOMETRY = 6  # ints in a tuple that a library's module holds, such as a padding, which is kept as it is
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.Size, torch.dtype, torch.layout)
 
 
 class CannotRebuildError(Exception):
-    """Its text holds none of the user's data."""
+    """No source can build an object again. The text holds none of the user's data."""
 
 
 class ObjectWriter:
-    """`format` gives an expression, and adds the `imports`, `statements` and `files` that it needs.
+    """`format` returns an expression for a value, and adds the `imports`, `statements` and `files` that it needs.
 
     Without a `redactor`, the values are the user's own.
     """
@@ -51,10 +51,8 @@ class ObjectWriter:
         kind = type(value)
         if id(value) in self._names:
             return self._names[id(value)][0]
-        if kind in _LITERALS or kind is torch.memory_format or value is Ellipsis:
-            return "float('nan')" if value != value else SourceWriter().format(value)
-        if kind is torch.device:
-            return f"torch.device({str(value)!a})"
+        if kind in LITERALS or kind in (slice, torch.Size):
+            return SourceWriter().format(value) if kind in (slice, torch.Size) else literal(value)
         if kind in (tuple, list, set, frozenset):
             items = "".join(f"{self.format(item, is_element=True)}, " for item in value)
             listed = f"[{items[:-2]}]"
@@ -86,12 +84,12 @@ class ObjectWriter:
         return name
 
     def _tensor(self, tensor: Tensor) -> str:
-        sizes, strides, data = list(tensor.shape), list(tensor.stride()), tensor.detach()
+        data = tensor.detach()
         values = ""
         if data.numel() and not data.is_meta:
             if self.redactor is None:
                 name = f"{len(self.files)}.bin"
-                self.files[name] = data.as_strided([span(sizes, strides)], [1]).cpu().resolve_conj().resolve_neg()
+                self.files[name] = flat_view(data).cpu().resolve_conj().resolve_neg()
                 values = f", file={name!a}"
             elif data.is_floating_point() or data.is_complex():
                 values = ", low=-1" if data.is_complex() or not bool((data.double() >= 0).all()) else ""
@@ -99,13 +97,13 @@ class ObjectWriter:
                 least, greatest = int(data.long().min()), int(data.long().max())
                 high = magnitude(greatest) if greatest >= 0 else -1
                 values = f", low={max(-1, min(least, 1))}, high={high}"
-        text = f"tensor({sizes}, {strides}, {tensor.dtype}, {str(tensor.device)!a}{values})"
+        text = f"tensor({list(tensor.shape)}, {list(tensor.stride())}, {tensor.dtype}, {str(tensor.device)!a}{values})"
         if isinstance(tensor, torch.nn.Parameter):
             return f"torch.nn.Parameter({text}, requires_grad={tensor.requires_grad})"
         return text + ".requires_grad_()" * tensor.requires_grad
 
     def _imported(self, value: Any) -> str | None:
-        """The name of something that an installed package has."""
+        """Return the dotted name of something that an installed package has, and import that."""
         if type(value).__name__ in ("OpOverload", "OpOverloadPacket"):
             return f"torch.ops.{value}"
         if value is torch.ops or type(value).__name__ == "_OpNamespace":
@@ -134,7 +132,9 @@ class ObjectWriter:
                 self.redactor.note_library(home)
 
         def field(item: Any) -> str:
-            is_geometry = type(item) is tuple and len(item) <= 6 and all(type(each) is int for each in item)
+            is_geometry = (
+                type(item) is tuple and len(item) <= LONGEST_GEOMETRY and all(type(each) is int for each in item)
+            )
             return repr(item) if is_geometry and _is_installed(homes[0]) else self.format(item)
 
         fields = ", ".join(f"{self.format(key)}: {field(item)}" for key, item in vars(value).items())

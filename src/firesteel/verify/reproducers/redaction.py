@@ -1,4 +1,4 @@
-"""Stand-ins for the user's data, so that a reproducer holds the program and its shapes, and no values."""
+"""Replaces the user's data by placeholders, so that a reproducer holds the program and its shapes, and no values."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TAKES_TEXT = re.compile(r"live_|assert|check|torch\.ops\.(?!aten\.|prims\.)")
 
 
 class Redactor:
-    """Keeps the words that the program's code uses, and gives each other text a stand-in of its length."""
+    """Keeps the words that the program's code uses, and replaces each other text by a placeholder of its length."""
 
     def __init__(self) -> None:
         self._words: set[object] = {"", b""}
@@ -46,7 +46,7 @@ class Redactor:
         return placeholder if isinstance(value, str) else placeholder.encode()
 
     def source(self, tree: ast.AST) -> str:
-        """A function or a class, without the data that it gives to attributes."""
+        """Return the source of a function or a class, without the data that it assigns to attributes."""
         self.note_source(tree)
         for node, is_element in _data_in(tree).items():
             if isinstance(node.value, (str, bytes)):
@@ -56,8 +56,9 @@ class Redactor:
         return ast.unparse(tree)
 
     def graph(self, source: str) -> str:
-        """Generated calls of operators. No trace tells a literal of the program from one that was made of its data."""
-        lines, changes = source.splitlines(keepends=True), {}
+        """Redact generated operator calls. Nothing tells a literal of the program from one made of its data."""
+        lines = source.splitlines(keepends=True)
+        changes = {}
         for call in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)):  # outermost first
             callee = ast.unparse(call.func)
             for argument in (*call.args, *(each.value for each in call.keywords)):
@@ -78,12 +79,12 @@ class Redactor:
 
 
 def element(value: Any) -> Any:
-    """What stands for an item of a list. An int is valid as an index, a size and a divisor, if the sign is kept."""
+    """Return the placeholder for an item of a list. 1 is valid as an index, a size and a divisor."""
     return {int: 1, float: 0.5, complex: 0.5j}.get(type(value), value)
 
 
 def magnitude(value: Any) -> Any:
-    """A number of the same order, and no farther from zero if it is an int."""
+    """Return a round number of the same order, and no farther from zero if it is an int."""
     if type(value) is int and abs(value) > SMALL:
         return (1 if value > 0 else -1) << value.bit_length() - 1
     if type(value) is float and math.isfinite(rounded := float(f"{value:.1g}")):
@@ -92,7 +93,7 @@ def magnitude(value: Any) -> Any:
 
 
 def _constants_in(tree: ast.AST, is_element: bool = False) -> Iterator[tuple[ast.Constant, bool]]:
-    """Each, and whether it is an item of a display."""
+    """Yield each constant, and whether it is an item of a display."""
     if isinstance(tree, ast.Constant):
         yield tree, is_element
     elif not isinstance(tree, ast.JoinedStr):
@@ -102,7 +103,7 @@ def _constants_in(tree: ast.AST, is_element: bool = False) -> Iterator[tuple[ast
 
 
 def _data_in(tree: ast.AST) -> dict[ast.Constant, bool]:
-    """The literals that become attributes or defaults."""
+    """Find the literals that become attributes or defaults."""
     places: list[ast.AST] = []
     for node in ast.walk(tree):
         match node:
@@ -117,7 +118,7 @@ def _data_in(tree: ast.AST) -> dict[ast.Constant, bool]:
 
 @functools.cache
 def _words_in(module: types.ModuleType) -> frozenset[object]:
-    """The names and the strings in an installed module's functions."""
+    """Collect the names and strings in an installed module's functions."""
     members = list(vars(module).values())
     members += [each for cls in members if issubclass(type(cls), type) for each in vars(cls).values()]
     functions = [each.fget if type(each) is property else each for each in members]

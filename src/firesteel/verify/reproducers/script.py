@@ -29,18 +29,18 @@ SCRIPT = "reproduce.py"
 MOST_IN_A_RUN = 32
 
 
-def root(debug_dir: str | None = None) -> Path:
+def debug_folder(debug_dir: str | None = None) -> Path:
     return Path(debug_dir).expanduser() if debug_dir else location() / "debug"
 
 
 @functools.cache
-def _run(process: int) -> str:
+def _run_name(process: int) -> str:
     return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{process}"
 
 
-def new_folder(kind: str, debug_dir: str | None) -> Path:
-    """It is private to its user, since a reproducer shows the user's code and may hold their data."""
-    run = root(debug_dir) / _run(os.getpid())
+def _new_folder(kind: str, debug_dir: str | None) -> Path:
+    """Make a folder for one reproducer. It is private, since that shows the user's code and may hold their data."""
+    run = debug_folder(debug_dir) / _run_name(os.getpid())
     private_files.make_folder(run)
     for number in itertools.count(len(list(run.iterdir())) + 1):
         if number > MOST_IN_A_RUN:
@@ -72,8 +72,9 @@ def tensor(sizes, strides, dtype, device, low=0, high=1, file=None):
 _NOT_PASSED_ON = ("debug_dir", "save_tensors")
 
 
-class Script(ObjectWriter):
+class ReproducerScript(ObjectWriter):
     def note_modes(self) -> None:
+        """Add statements that set the present grad and autocast modes."""
         self.statements.append(f"torch.set_grad_enabled({torch.is_grad_enabled()})")
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             self.statements.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
@@ -92,7 +93,7 @@ class Script(ObjectWriter):
         return self.redactor.graph(source) if self.redactor else source
 
     def text(self, report: str) -> str:
-        values = "stand-ins. save_tensors=True would have kept the real ones" if self.redactor else "the user's own"
+        values = "placeholders. save_tensors=True would have kept the real ones" if self.redactor else "the user's own"
         header = f"{report}\n\nFound with torch {torch.__version__}. The values are {values}."
         comments = [f"# {line if line.isprintable() else ascii(line)}".rstrip() for line in header.splitlines()]
         imports = sorted({"import firesteel", "import os", "import pathlib", "import torch", *self.imports})
@@ -100,8 +101,8 @@ class Script(ObjectWriter):
         return "\n".join([*comments, "", *imports, _PROLOGUE, *spaced, ""]).replace("\n\n\n\n", "\n\n\n")
 
 
-def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[Script], None]) -> str:
-    """Write a reproducer, and give a sentence that says where. A failure to do so is only mentioned.
+def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[ReproducerScript], None]) -> str:
+    """Write a reproducer, and return a sentence that says where. A failure to do so is only mentioned.
 
     `report` goes on disk as it is, so it must hold no value and no exception's text.
     """
@@ -109,12 +110,13 @@ def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[S
     try:
         try:
             if redactor:
-                fill(Script(redactor))  # it learns the words of all the code before it judges a string
-            fill(script := Script(redactor))
+                fill(ReproducerScript(redactor))  # it learns the words of all the code before it redacts a string
+            fill(script := ReproducerScript(redactor))
         except synchronous(Exception) as error:
-            script, why = Script(redactor), error if type(error) is CannotRebuildError else type(error).__name__
+            script = ReproducerScript(redactor)
+            why = error if type(error) is CannotRebuildError else type(error).__name__
             script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {why}'!a})")
-        folder = new_folder(kind, options.debug_dir)
+        folder = _new_folder(kind, options.debug_dir)
         for name, flat in script.files.items():
             private_files.write(folder / name, ctypes.string_at(flat.data_ptr(), flat.nbytes))
         private_files.write(folder / SCRIPT, script.text(report).encode())
@@ -125,14 +127,14 @@ def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[S
 
 
 def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: Options) -> str:
-    """For a fault in capture, or one that no part of a graph shows. `call` is the function, its args and kwargs.
+    """Write the reproducer of a fault in capture, or of one that no part of a graph shows, unless it has one.
 
-    Gives "" if the error has a reproducer already.
+    `call` is the function with its args and kwargs.
     """
     if any(note.startswith(PREFIX) for note in getattr(error, "__notes__", ())):
         return ""
 
-    def fill(script: Script) -> None:
+    def fill(script: ReproducerScript) -> None:
         if call is None:
             raise CannotRebuildError("the call that was being compiled is not known")
         function, args, kwargs = call
@@ -143,7 +145,7 @@ def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: 
 
 
 def _without_values(error: BaseException) -> str:
-    """Where it was raised, and the user's lines that led there. An exception's text may quote data."""
+    """Say where an error was raised, and from which of the user's lines. Its text is left out: it may quote data."""
     stacks = [note for note in getattr(error, "__notes__", ()) if note.startswith('  File "')]
     frames = "".join(traceback.format_tb(error.__traceback__))
     return "\n".join([f"Traceback (most recent call last):\n{frames}{type(error).__name__}", *stacks])
@@ -152,9 +154,9 @@ def _without_values(error: BaseException) -> str:
 def replay(path: str | os.PathLike[str] | None = None) -> int:
     """Run a reproducer, or all those under a folder, or the newest. Each has a process of its own.
 
-    Gives 0 if no fault shows, 1 if one does, and 2 if there is nothing to run.
+    Return 0 if no fault shows, 1 if one does, and 2 if there is nothing to run.
     """
-    start = root() if path is None else Path(path)
+    start = debug_folder() if path is None else Path(path)
     scripts = [start] if start.is_file() else sorted(start.rglob(SCRIPT))
     if not scripts:
         print(f"There is no reproducer at {start}.", file=sys.stderr)
