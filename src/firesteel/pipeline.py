@@ -67,10 +67,10 @@ class _LaterStages(NamedTuple):
     def guard_loop(self) -> Image | None:
         if self.options.backend == "eager" or not is_tested(Shortcut.GUARD_TABLE):  # "eager" runs no machine code
             return None
-        from firesteel.guards import native
+        from firesteel.guards import native_loop
         from firesteel.llvm import machine
 
-        return native.guard_loop(machine.current())
+        return native_loop.guard_loop(machine.current())
 
 
 # A captured graph to loaded code

@@ -16,10 +16,11 @@ X = torch.arange(3.0)
 
 
 def test_a_cache_is_read_as_it_would_be_called():
-    from firesteel.runtime.polyfills.lru_caches import entry_of, is_readable
+    from firesteel.runtime.polyfills.lru_caches import entry_of
     from firesteel.runtime.polyfills.operations import MISSING
+    from firesteel.torch_api.unsafe import can_read_lru_caches
 
-    assert is_readable()
+    assert can_read_lru_caches()
     calls = [((), {}), ((1,), {}), ((1.0,), {}), (("a",), {}), (((1,),), {}), ((1, 2), {}), ((1,), {"k": 2})]
     for size, typed in [(None, False), (None, True), (3, False), (3, True)]:
         cached = functools.lru_cache(size, typed)(lambda *args, **kwargs: [args, kwargs])

@@ -22,7 +22,7 @@ from firesteel.runtime.cpu import recycling
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.support import tested
 from firesteel.support.tested import Shortcut
-from firesteel.torch_api import native, unsafe
+from firesteel.torch_api import unsafe
 from firesteel.torch_api.fakes.mode import FakeMode
 
 
@@ -47,7 +47,7 @@ def test_only_a_release_belongs_to_its_series(version, series, monkeypatch):
 
 @pytest.fixture
 def unknown_releases(monkeypatch):
-    probes = (unsafe._span, unsafe._offsets, native.handle_offset)
+    probes = (unsafe._metadata, unsafe._indirect, unsafe.handle_offset)
     monkeypatch.setattr(torch, "__version__", "3.99.0")
     monkeypatch.setattr(llvmlite, "__version__", "0.99.0")
     for probe in probes:
@@ -71,7 +71,7 @@ def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monk
     stats = firesteel.stats()
     assert stats["kernels"] and stats["functions_compiled"] and not stats["reruns"] and not stats["guard_snapshots"]
     assert recycling.held() == 0 and FakeMode().has_symbols
-    assert native.handle_offset() == 0 and unsafe.metadata_views([x]) is None and unsafe.storage_state(x) is None
+    assert unsafe.handle_offset() == 0 and unsafe.metadata_fields(x) is None and unsafe.storage_state(x) is None
 
 
 def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
@@ -86,8 +86,8 @@ def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
 
 def test_an_unusual_python_has_cached_functions_called(monkeypatch):
     monkeypatch.setitem(tested.TESTED, Shortcut.LRU_CACHES, {"python": ()})
-    monkeypatch.setattr(lru_caches, "is_readable", lru_caches.is_readable.__wrapped__)
-    monkeypatch.setattr(lru_caches, "_cache_at", None)
+    monkeypatch.setattr("firesteel.capture.cached_calls.can_read_lru_caches", unsafe.can_read_lru_caches.__wrapped__)
+    monkeypatch.setattr(lru_caches, "lru_cache_fields", None)
     scale = functools.lru_cache(lambda n: n + 1)
     fast, before = firesteel.compile(lambda x: x.abs() * scale(2)), firesteel.stats()
     assert [fast(torch.ones(())).item() for _ in range(3)] == [3] * 3

@@ -10,7 +10,7 @@ from tensor_harness import agree
 from torch import nn
 
 import firesteel
-from firesteel.guards.tensor_checks import are_disjoint, note_passed, passed_before
+from firesteel.guards.helpers import are_disjoint
 
 
 @contextlib.contextmanager
@@ -83,17 +83,6 @@ def test_a_change_to_one_of_many_weights_is_seen(change):
         return before, fast(x), fast(x)
 
     assert agree(scenario)["recompiles"] >= 1
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_the_shortcut_holds_only_for_unchanged_tensors(change):
-    weights = tuple(nn.Parameter(torch.randn(4, 4)) for _ in range(3))
-    note_passed("some tests", weights)
-    weights[1].data.mul_(2)
-    assert passed_before("some tests", weights)
-    assert not passed_before("other tests", weights) and not passed_before("some tests", weights[::-1])
-    change(weights[1])
-    assert not passed_before("some tests", weights)
 
 
 def test_guards_keep_no_weight_alive():

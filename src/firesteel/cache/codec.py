@@ -6,7 +6,6 @@ them; and the runtime's own dataclasses, named tuples and enums, such as `Artifa
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import enum
 import hashlib
@@ -24,6 +23,7 @@ import torch
 
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view, span
+from firesteel.torch_api.unsafe import read_data, write_data
 
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
 RECORD_HOMES = (
@@ -117,7 +117,7 @@ def _tensor_fields(tensor: torch.Tensor) -> list[Any]:
     if (length := span(tensor.shape, tensor.stride()) * tensor.element_size()) > LARGEST_TENSOR:
         raise UnportableError(f"it holds a tensor of {length:,} bytes, and weights are never stored")
     memory = tensor if tensor.is_cpu else flat_view(tensor).cpu()
-    data = ctypes.string_at(memory.data_ptr(), length)
+    data = read_data(memory, length)
     return [tensor.dtype, list(tensor.shape), list(tensor.stride()), data, str(tensor.device)]
 
 
@@ -127,7 +127,7 @@ def _build_tensor(dtype: torch.dtype, sizes: list[int], strides: list[int], data
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
     if type(tensor) is not torch.Tensor or tensor.untyped_storage().nbytes() != len(data):
         raise ValueError("a tensor's bytes do not fit its shape")
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    write_data(tensor, data)
     if device == "cpu":
         return tensor
     with torch.inference_mode(False):

@@ -22,9 +22,10 @@ from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.guards.sources import DefaultSource, Source, literal, tuple_source
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.runtime.polyfills.operations import MISSING
+from firesteel.torch_api.unsafe import can_read_lru_caches
 
 _METHODS = vars(functools._lru_cache_wrapper)
 
@@ -57,7 +58,7 @@ def manage_cache(tracer: TorchTracer, cached: Value, /) -> Value:
 @models(_METHODS["__call__"])
 def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
     env, calls = tracer.env, tracer.scratch(CachedCalls)
-    if not (isinstance(cached, (Const, Known)) and lru_caches.is_readable()):
+    if not (isinstance(cached, (Const, Known)) and can_read_lru_caches()):
         raise RunInCPython
     cached = env.canonical(cached)
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
@@ -78,13 +79,13 @@ Real = tuple[Any, Source]
 
 
 def _ask(tracer: TorchTracer, query: Any, operands: list[Real]) -> Known:
-    source = call_of(tracer.env.spell(query), [source for _, source in operands], {})
+    source = tracer.env.refer_to(query).call(*[source for _, source in operands])
     return tracer.env.found(query(*[obj for obj, _ in operands]), source)
 
 
 def _real_tuple(tracer: TorchTracer, items: Any) -> Real:
     parts = [_real_key(tracer, item) for item in items]
-    return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
+    return tuple(obj for obj, _ in parts), tuple_source(source for _, source in parts)
 
 
 def _real_key(tracer: TorchTracer, value: Value) -> Real:
@@ -126,7 +127,7 @@ def _miss(tracer: TorchTracer, cached: Real, entry: Known, args: tuple[Value, ..
             del tracer.frames[floor:]
             refused.add(tracer.step)
         else:
-            either = Source("({1} if {0} is MISSING else {0})", entry.source, source)
+            either = DefaultSource(entry.source, source)
             calls.substitutes[either] = tracer.step
             return tracer.env.found(obj, either)
         finally:
@@ -182,7 +183,7 @@ def _as_data(tracer: TorchTracer, result: Value) -> Real:
         plain = folding.reify(tracer, result)
         return plain.obj, plain.source()
     attributes = folding.reify(tracer, result.fields["__dict__"])
-    source = call_of(env.spell(lru_caches.instance_with), [env.spell(cls), attributes.source()], {})
+    source = env.refer_to(lru_caches.instance_with).call(env.refer_to(cls), attributes.source())
     return lru_caches.instance_with(cls, attributes.obj), source
 
 

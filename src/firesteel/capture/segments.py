@@ -39,8 +39,8 @@ from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
 from firesteel.errors import FiresteelError, GraphBreakError
-from firesteel.guards.notes import Notes
-from firesteel.guards.sources import Source
+from firesteel.guards.guard_map import GuardMap
+from firesteel.guards.sources import RootSource, Source, is_input
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.platform.loader import Image
@@ -134,21 +134,21 @@ class TraceAttempt:
 
     def _enter_call(self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         known = self.tracer.env.known
-        arguments = known(args, Source("args"), typed=True), known(kwargs, Source("kwargs"), typed=True)
-        frame = self.tracer.inline(invoke, known(target, Source("target")), *arguments)
+        arguments = known(args, RootSource("args"), typed=True), known(kwargs, RootSource("kwargs"), typed=True)
+        frame = self.tracer.inline(invoke, known(target, RootSource("target")), *arguments)
         assert isinstance(frame, Frame)
         self.tracer.enter(frame)
 
     def _enter_chain(self, chain: Sequence[Place], records: list[list[Any]]) -> None:
         env = self.tracer.env
         for position, (place, real) in enumerate(zip(chain, records, strict=True)):
-            source = Source("frames").item(position)
+            source = RootSource("frames").item(position)
             record: list[Value] = [env.known(obj, source.item(slot)) for slot, obj in enumerate(real)]
             function = record[0] = env.known(real[0], source.item(0))
             if is_own(place.code) and real[0].__closure__ is None and "<" not in place.code.co_qualname:
                 record[0] = Const(real[0])
             function.typed = True
-            env.spelled_as(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
+            env.set_source(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
             env.slots.update(record[2:])
             frame = Frame.from_record(decode(place.code), place.index, record)
             self.given[frame] = (place.index, record, source)
@@ -162,7 +162,7 @@ class TraceAttempt:
         if not frame.is_own:
             self.first_code = code if self.given else self.first_code or code
             for name, value in zip(frame.listing.slot_names, frame.slots, strict=True):
-                if type(value) is Known and value.source.text.count("[") <= 2 and "." not in value.source.text:
+                if type(value) is Known and is_input(value.source):
                     self.labels.setdefault(value.source.text, name)
 
     # Tracing
@@ -351,9 +351,10 @@ class TraceAttempt:
         self.tracer.graph.guard()
         env.guard_identities()
         loop = self.backend.guard_loop()
-        made = assemble(self.parameters, list(env.guards.values()), writer.reads, body, tabulate=bool(loop))
+        assumptions = list(env.guards.values())
+        made = assemble(self.parameters, assumptions, writer.reads, body, self.labels, tabulate=bool(loop))
         bindings = {name: reference.binding for name, reference in env.references.items()}
-        segment = Segment.from_source(made.source, bindings, exit, Notes.of(made.notes, self.labels), made.quick_source)
+        segment = Segment.from_source(made.source, bindings, exit, made.guards, made.quick_source)
         if loop and made.rows:
             segment.use_table(GuardTable(loop, made.rows))
         if graph is not None:
@@ -362,10 +363,12 @@ class TraceAttempt:
         return segment
 
 
-def _in_the_users_words(writer: Writer, notes: Notes) -> Iterator[str]:
-    sources = {name: source.text for source, name in writer.reads.items()}
+def _in_the_users_words(writer: Writer, guards: GuardMap) -> Iterator[str]:
+    """Yield the statements after the graph, with the user's names in place of generated variables."""
+    words = {name: reference.label for name, reference in writer.env.references.items()}
+    words |= {name: guards.word(source) for source, name in writer.reads.items()}
     for line in map(str, writer.lines):
-        yield notes.word(re.sub(r"\bkept\d+\b", lambda name: sources.get(name[0], name[0]), line))
+        yield re.sub(r"\w+", lambda name: words.get(name[0], name[0]), line)
 
 
 def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:

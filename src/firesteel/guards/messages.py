@@ -1,95 +1,91 @@
-"""Guards in the user's words: what was assumed, and what a call brought instead."""
+"""Prints guards in the user's words: what was assumed, and what a failing call brought instead."""
 
 from __future__ import annotations
 
-import ast
 import enum
 import types
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
+from firesteel.guards.kinds import Assumption, Expectation
+from firesteel.guards.python import evaluate
+from firesteel.guards.sources import LONGEST_TEXT, AttrSource, ItemSource, LiteralSource, ReferenceSource, Source
 from firesteel.report.journal import FailedGuard
 from firesteel.support.interrupts import suppress
-from firesteel.support.lines import format_stack
-
-if TYPE_CHECKING:
-    from firesteel.guards.notes import GuardNote
-    from firesteel.runtime.segment import Segment
 
 LONGEST_VALUE = 120
+DEEPEST_SHOWN = 40  # steps of a path or of a computation
 # Showing these runs none of the user's code.
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
-NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
+SHOWN_BY_REPR = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
+SHOWN_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
 
 
-def listing(notes: Iterable[GuardNote], *, verbose: bool) -> str:
-    if verbose:
-        return "\n".join(dict.fromkeys(f"{note.text}\n{format_stack(note.cause)}".rstrip() for note in notes))
-    return "\n".join(dict.fromkeys(map(str, notes)))
+class Wording:
+    """Prints a source as the user would have written it. `labels` has their names for the inputs, by text."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self._words = dict(labels)
+
+    def __call__(self, source: Source, depth: int = 0) -> str:
+        if source.text not in self._words:
+            if depth > DEEPEST_SHOWN:
+                return "..."
+            text = self._shorthand(source, depth + 1) or source.python(lambda operand: self(operand, depth + 1))
+            self._words[source.text] = "..." if source.operands and len(text) > LONGEST_TEXT else text
+        return self._words[source.text]
+
+    def _shorthand(self, source: Source, depth: int) -> str | None:
+        """Turn the path that a guard takes, through namespaces, into the one that the user wrote."""
+        match source:
+            case ReferenceSource(label):
+                return label
+            case AttrSource(base, name):
+                return f"{self(base, depth)}.{name}"
+            case ItemSource(namespace, LiteralSource(str(name))) if name.isidentifier() or name.isdecimal():
+                step = f"[{name}]" if name.isdecimal() else f".{name}"
+                match namespace:
+                    case AttrSource(_, "__globals__" | "__builtins__"):
+                        return name
+                    case AttrSource(owner, "__dict__") | ItemSource(
+                        AttrSource(owner, "__dict__"), LiteralSource("_modules" | "_parameters" | "_buffers")
+                    ):
+                        return self(owner, depth) + step
+        return None
 
 
-def failure(segment: Segment, line: int, inputs: tuple[Any, ...]) -> FailedGuard:
-    """Guards have no effects, so the subject of the one that failed can be evaluated again to see its new value."""
-    note = segment.guards.get(line)
-    if note is None:
-        return FailedGuard("the code that was compiled earlier has been withdrawn", "", "", "", ())
-    names = ("frames",) if len(inputs) == 1 else ("target", "args", "kwargs")
-    subject = old = new = ""
-    with suppress(Exception):  # the path to it may be gone, or too long to have been kept
-        worded, old = _subject_of(_parse(note.text.removesuffix(" exists")))
-        generated, _ = _subject_of(_parse(note.code))
-        subject = ast.unparse(worded)
-        value = eval(ast.unparse(generated), {**segment.namespace, **dict(zip(names, inputs))})
+def explain_failure(assumption: Assumption, word: Wording, scope: Mapping[str, Any]) -> FailedGuard:
+    """Sources have no effects, so the subject of the failed guard can be evaluated again to see its new value."""
+    guard, cause = assumption
+    expectation = guard.expectation()
+    old = _old_value(expectation, word)
+    new = ""
+    with suppress(Exception):  # the path to it may be gone
+        value = evaluate(expectation.subject, scope)
         new = show(value)
         if type(value) in (tuple, list, dict, set):
             old = {"False": "empty", "True": "not empty"}.get(old, old)
-    return FailedGuard(note.text, subject, old, new, note.cause)
+    return FailedGuard(guard.readable(word), word(expectation.subject), old, new, cause)
 
 
-def _parse(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
-
-
-def _subject_of(test: ast.expr, holds: bool = True) -> tuple[ast.expr, str]:
-    """What a test is about, and the value that made it hold: `x.dtype is torch.float32` has both."""
-    match test:
-        case ast.UnaryOp(op=ast.Not(), operand=inner):
-            return _subject_of(inner, not holds)
-        case ast.Call(func=ast.Name(id="bool"), args=[inner]):
-            return _subject_of(inner, holds)
-        case ast.Compare(left=inner, ops=[ast.Is()], comparators=[ast.Constant(value=bool(truth))]) if _is_test(inner):
-            return _subject_of(inner, holds == truth)
-        case ast.Compare(left=left, ops=[ast.Is(), ast.IsNot()], comparators=[right, _]):  # with a weak reference
-            return left, ast.unparse(right)
-        case ast.Compare(left=left, ops=[ast.Eq() | ast.Is()], comparators=[right]):
-            return left, ast.unparse(right) if holds else f"not {ast.unparse(right)}"
-        case ast.Compare(left=left, ops=[ast.NotEq() | ast.IsNot()], comparators=[right]):
-            return left, f"not {ast.unparse(right)}" if holds else ast.unparse(right)
-        case ast.Compare(left=ast.Constant(), comparators=[inner, *_]) | ast.Compare(left=inner):  # a bound, or `in`
-            return inner, ""
-        case ast.Call(func=ast.Name(id="same_value"), args=[left, right]):
-            return left, ast.unparse(right)
-        case ast.BoolOp(values=[*_, last]):  # `type(n) is int and n == 3`
-            return _subject_of(last, holds)
-        case ast.Call(func=ast.Name(id="len")):
-            return test, "not 0" if holds else "0"
-    return test, str(holds)
-
-
-def _is_test(node: ast.expr) -> bool:
-    return isinstance(node, ast.Compare) or (isinstance(node, ast.Call) and ast.unparse(node.func) == "bool")
+def _old_value(expectation: Expectation, word: Wording) -> str:
+    _, value, holds = expectation
+    if value is None:
+        return ""
+    text = show(value.value) if type(value) is LiteralSource and type(value.value) in SHOWN_BY_REPR else word(value)
+    return text if holds else f"not {text}"
 
 
 def show(value: Any, depth: int = 0) -> str:
+    """Describe a value briefly, without running any of the user's code."""
     kind = type(value)
-    if kind in PLAIN:
-        text = repr(value)
+    if kind in SHOWN_BY_REPR:
+        text = hex(value) if kind is int and value.bit_length() >= 256 else repr(value)  # Python limits decimal text
     elif kind in (tuple, list, torch.Size) and depth < 2:
         items = ", ".join(show(item, depth + 1) for item in value[:LONGEST_VALUE])
         text = f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
-    elif issubclass(kind, NAMED):
+    elif issubclass(kind, SHOWN_BY_NAME):
         text = value.__qualname__
     elif issubclass(kind, enum.Enum):
         text = f"{kind.__name__}.{value.name}"

@@ -1,104 +1,106 @@
-"""Lays the guards out as Python. A source that is used twice is evaluated once."""
+"""Prints guards as Python, with CSE: a source that is used twice is evaluated once."""
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from firesteel.guards.notes import Guards
-from firesteel.guards.sources import Guard, Source
-from firesteel.runtime.segment import SOME_GUARD
+from firesteel.guards.kinds import Assumption, Exists, Pin
+from firesteel.guards.sources import ReferenceSource, Source
+from firesteel.support.generated import execute
+from firesteel.support.lines import Stack, UserLine
 
-DEEPEST_INLINE = 12  # Python's parser has a limit
-_NEGATION = re.compile(r"not ((?:(?! and | or | if ).)*)")
+DEEPEST_INLINE = 12  # Python's parser limits the nesting of an expression
 
 
 class Prologue:
-    """A guard that fails returns its line, counted from `first_line`, if there is one. `given` have names already."""
+    """The lines that check `assumptions` in order, and then assign each source in `reads` to its variable.
+
+    A guard that fails returns the number of its line, counted from `first_line`, or else `failure` if that is given.
+    The sources in `given` are in variables already.
+    """
 
     def __init__(
         self,
-        guards: Iterable[Guard],
+        assumptions: Iterable[Assumption],
         reads: Mapping[Source, str],
-        first_line: int | None,
+        *,
+        first_line: int = 1,
+        failure: int | None = None,
         given: Mapping[Source, str] = {},
     ) -> None:
         self.lines: list[str] = []
-        self.notes: Guards = {}  # for each line that can fail
+        self.by_line: dict[int, Assumption] = {}  # for each line that can fail
+        self.bindable: set[str] = set()  # the references that a guard compares with before any other use
         self._first_line = first_line
-        self._wanted, self._names = reads, dict(given)
-        self._guard: Guard | None = None
-        self._cause: object = None
-        always, skippable = list[Guard](), list[Guard]()
-        for guard in guards:
-            (always if guard.unless is None else skippable).append(guard)
-        conditions = dict.fromkeys(guard.unless for guard in skippable if guard.unless)
-        self._uses = _count_uses(
-            [*(source for guard in always for source in guard.operands), *reads, *conditions], given
-        )
-        for self._guard in always:
-            self._check(self._guard)
-        self._guard = None
+        self._failure = failure
+        self._wanted = {source.text: name for source, name in reads.items()}
+        self._variables = {source.text: name for source, name in given.items()}
+        self._referred: set[str] = set()
+        self._cause: Stack | None = None
+        self._commented: UserLine | None = None
+        parts = [(part, cause) for guard, cause in assumptions for part in guard.parts()]
+        self._uses = self._count_uses([*[source for guard, _ in parts for source in guard.operands], *reads])
+        for guard, self._cause in parts:
+            if type(guard) is Exists:
+                self._assign(guard.subject)
+                continue
+            if isinstance(guard, Pin) and guard.reference.name not in self._referred:
+                self.bindable.add(guard.reference.name)
+            condition = guard.negation(self._express)
+            self._add(f"if {condition}: return {failure or self._next_line}", Assumption(guard, self._cause))
+        self._cause = None
         for source in reads:
-            self._bind(source)
-        for condition, block in itertools.groupby(skippable, lambda guard: guard.unless):
-            assert condition is not None
-            self._add(f"if not {self._express(condition)}:", None)
-            for guard in block:
-                operands = map(self._inline, guard.operands)
-                self._add(f"    {self._test((guard.test or '({},)').format(*operands))}", guard)
+            self._assign(source)
 
-    def _check(self, guard: Guard) -> None:
-        if guard.test is None:
-            self._bind(guard.operands[0])
-            return
-        operands = [self._express(source) for source in guard.operands]
-        test = guard.test.format(*operands)
-        self._add(self._test(f"{test} or binds({guard.binds!r}, {operands[0]})" if guard.binds else test), guard)
+    @property
+    def _next_line(self) -> int:
+        return self._first_line + len(self.lines)
 
-    def _test(self, test: str) -> str:
-        line = SOME_GUARD if self._first_line is None else self._first_line + len(self.lines)
-        return f"if {opposite[1] if (opposite := _NEGATION.fullmatch(test)) else f'not ({test})'}: return {line}"
+    def _count_uses(self, sources: list[Source]) -> Counter[str]:
+        uses = Counter[str]()
+        while sources:
+            source = sources.pop()
+            if source.operands:
+                uses[source.text] += 1
+                if uses[source.text] == 1 and source.text not in self._variables:
+                    sources += source.operands
+        return uses
 
-    def _add(self, line: str, guard: Guard | None) -> None:
-        if guard is not None and self._first_line is not None:
-            texts = tuple([source.text for source in guard.operands])
-            self.notes[self._first_line + len(self.lines)] = (guard.test, texts, guard.cause)
-            if guard.cause and guard.cause[-1] != self._cause:
-                self._cause = guard.cause[-1]
-                line += f"  # {self._cause}"
+    def _add(self, line: str, assumption: Assumption | None) -> None:
+        if assumption is not None and self._failure is None:
+            self.by_line[self._next_line] = assumption
+            if assumption.cause and assumption.cause[-1] != self._commented:
+                self._commented = assumption.cause[-1]
+                line += f"  # {self._commented}"
         self.lines.append(line)
 
     def _express(self, source: Source, depth: int = 0) -> str:
+        """Return an expression for `source`, after adding the lines that it needs."""
+        text = source.text
+        if not source.operands:
+            if type(source) is ReferenceSource:
+                self._referred.add(source.name)
+            return text
+        if text in self._variables or text in self._wanted or self._uses[text] > 1 or depth > DEEPEST_INLINE:
+            return self._assign(source)
+        return source.python(lambda operand: self._express(operand, depth + 1))
+
+    def _assign(self, source: Source) -> str:
         if not source.operands:
             return source.text
-        if source in self._names or source in self._wanted or self._uses[source] > 1 or depth > DEEPEST_INLINE:
-            return self._bind(source)
-        return source.template.format(*[self._express(operand, depth + 1) for operand in source.operands])
-
-    def _inline(self, source: Source) -> str:
-        """Binds no name, for a line that may be skipped."""
-        if source in self._names or not source.operands:
-            return self._names.get(source, source.text)
-        return source.template.format(*map(self._inline, source.operands))
-
-    def _bind(self, source: Source) -> str:
-        if not source.operands:
-            return source.text
-        if source not in self._names:
-            expression = source.template.format(*map(self._express, source.operands))
-            name = self._names[source] = self._wanted.get(source, f"v{len(self._names)}")
-            self._add(f"{name} = {expression}", self._guard and Guard(None, (source,), self._guard.cause))
-        return self._names[source]
+        if source.text not in self._variables:
+            expression = source.python(self._express)
+            name = self._variables[source.text] = self._wanted.get(source.text) or f"v{len(self._variables)}"
+            self._add(
+                f"{name} = {expression}", None if self._cause is None else Assumption(Exists(source), self._cause)
+            )
+        return self._variables[source.text]
 
 
-def _count_uses(sources: list[Source], given: Mapping[Source, str]) -> Counter[Source]:
-    uses: Counter[Source] = Counter()
-    while sources:
-        source = sources.pop()
-        uses[source] += 1
-        if uses[source] == 1 and source not in given:
-            sources += source.operands
-    return uses
+def evaluate(source: Source, scope: Mapping[str, Any]) -> Any:
+    """Return the value of `source`, where `scope` has the globals and the parameters of its segment."""
+    lines = Prologue([], {source: "value"}).lines or [f"value = {source.text}"]
+    namespace = dict(scope)
+    return execute("\n".join(lines), "source", namespace)["value"]

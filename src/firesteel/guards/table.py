@@ -1,4 +1,4 @@
-"""Guards as rows of a table, which a small native loop checks.
+"""The guard table: its opcodes, its encoding, and how it is loaded into the native loop.
 
 A deep model has thousands of guards, nearly all of a few shapes. As Python they are straight-line code that runs once
 a call, out of a cold cache. A row makes the same calls of CPython's API, and is a fraction of the size.
@@ -15,72 +15,91 @@ from typing import Any, NamedTuple
 from firesteel.platform.loader import Image, Library, builtin
 from firesteel.support.interrupts import synchronous
 
-Check = Callable[..., tuple[Any, ...] | None]
+TableCheck = Callable[..., tuple[Any, ...] | None]
 
 
-class Step(enum.IntEnum):
-    """What a row does with its operands `a`, `b`, ... and its number `n`. The commonest steps come first."""
+class Opcode(enum.IntEnum):
+    """What a row does; see MEANINGS. The native loop tries them in this order, so the commonest come first."""
 
-    CONTAINS = enum.auto()  # (b in a) == n
-    ITEM = enum.auto()  # a[b]
-    TYPE_IS = enum.auto()  # type(a) is b
-    TRUTH = enum.auto()  # bool(a) == n
-    EQUALS = enum.auto()  # a == b
-    ATTRIBUTE = enum.auto()  # getattr(a, b)
-    IS = enum.auto()  # (a is b) == n
-    LENGTH = enum.auto()  # len(a) == n
-    LONGER = enum.auto()  # len(a) > n
-    CALL = enum.auto()  # a(b, ...)
-    TUPLE = enum.auto()  # tuple(a)
-    PACK = enum.auto()  # (a, b, ...)
-    RECALL = enum.auto()  # if snapshot `a` of object `b` still holds, the `n` objects that it knows; see guard_snapshot
+    CONTAINS = enum.auto()
+    ITEM = enum.auto()
+    TYPE_IS = enum.auto()
+    TRUTH = enum.auto()
+    EQUALS = enum.auto()
+    ATTRIBUTE = enum.auto()
+    IS = enum.auto()
+    TENSOR = enum.auto()
+    LENGTH = enum.auto()
+    LONGER = enum.auto()
+    CALL = enum.auto()
+    TUPLE = enum.auto()
+    PACK = enum.auto()
+    SNAPSHOT = enum.auto()  # test that snapshot `a` of object `b` still holds, and give the `n` objects that it knows
 
 
-GIVES_RESULT = frozenset({Step.ITEM, Step.ATTRIBUTE, Step.CALL, Step.TUPLE, Step.PACK})
+# A row in Python, as a function of its number and its operands.
+MEANINGS: dict[Opcode, Callable[..., Any]] = {
+    Opcode.CONTAINS: lambda n, a, b: (b in a) == n,
+    Opcode.ITEM: lambda n, a, b: a[b],
+    Opcode.TYPE_IS: lambda n, a, b: type(a) is b,
+    Opcode.TRUTH: lambda n, a: bool(a) == n,
+    Opcode.EQUALS: lambda n, a, b: a == b,
+    Opcode.ATTRIBUTE: lambda n, a, b: getattr(a, b),
+    Opcode.IS: lambda n, a, b: (a is b) == n,
+    Opcode.TENSOR: lambda n, pattern, tensor: tensor in pattern,
+    Opcode.LENGTH: lambda n, a: len(a) == n,
+    Opcode.LONGER: lambda n, a: len(a) > n,
+    Opcode.CALL: lambda n, a, *arguments: a(*arguments),
+    Opcode.TUPLE: lambda n, a: tuple(a),
+    Opcode.PACK: lambda n, *items: items,
+}
+GIVES_RESULT = frozenset({Opcode.ITEM, Opcode.ATTRIBUTE, Opcode.CALL, Opcode.TUPLE, Opcode.PACK})  # the rest are tests
 MOST_ARGUMENTS = 4  # of a call
-MOST_WATCHERS = 8  # of dicts, in CPython
+LARGEST_NUMBER = 2**31 - 1
+HEADER_CELLS = 2  # the counts of cells and of results
+ROW_CELLS = 3  # ahead of a row's operands: its opcode, its number and their count
 
 
-class Row(NamedTuple):
-    """Operands are registers, which hold the constants, the segment's inputs, and then the rows' results."""
-
-    step: Step
-    operands: tuple[int, ...]
+class TableRow(NamedTuple):
+    opcode: Opcode
+    operands: tuple[int, ...]  # registers
     number: int = 0
 
 
-def encode(rows: Sequence[Row]) -> bytes:
-    """As int32: the numbers of cells and of results, then each row's step, number, count of operands and operands."""
-    cells = [cell for step, operands, number in rows for cell in (step, number, len(operands), *operands)]
-    results = sum(row.number if row.step is Step.RECALL else row.step in GIVES_RESULT for row in rows)
+def encode(rows: Sequence[TableRow]) -> bytes:
+    """Lay rows out as cells of int32."""
+    cells = [cell for opcode, operands, number in rows for cell in (opcode, number, len(operands), *operands)]
+    results = sum(row.number if row.opcode is Opcode.SNAPSHOT else row.opcode in GIVES_RESULT for row in rows)
     return array("i", [len(cells), results, *cells, 0, 0]).tobytes()  # the loop reads two operands of every row
 
 
-def decode(encoded: bytes) -> Iterator[Row]:
-    cells, at, steps = array("i", encoded), 2, [None, *Step]
-    while at < cells[0] + 2:
-        step, number, count = cells[at : at + 3]
-        yield Row(steps[step], tuple(cells[at + 3 : at + 3 + count]), number)  # type: ignore[arg-type]
-        at += 3 + count
+def decode(encoded: bytes) -> Iterator[TableRow]:
+    cells = array("i", encoded)
+    opcodes = {int(opcode): opcode for opcode in Opcode}
+    at = HEADER_CELLS
+    while at < HEADER_CELLS + cells[0]:
+        opcode, number, count = cells[at : at + ROW_CELLS]
+        at += ROW_CELLS + count
+        yield TableRow(opcodes[opcode], tuple(cells[at - count : at]), number)
 
 
 class GuardTable(NamedTuple):
     loop: Image
-    rows: bytes  # the result of the last is the answer: what the Python that follows needs
+    rows: bytes
 
-    def load(self, constants: tuple[Any, ...], when_stale: Check | None = None) -> Check:
-        """A function of the segment's inputs that gives the answer, or None if a guard fails or raises."""
-        return builtin(
-            "check_guards", self.library(), "check", self.rows, constants, when_stale, _none_unless_interrupted
-        )
+    def load(self, constants: tuple[Any, ...], when_stale: TableCheck | None = None) -> TableCheck:
+        """Return a function of the segment's inputs. It gives the last row's result, or None if a guard fails."""
+        state = self.rows, constants, when_stale, _none_unless_interrupted
+        return builtin("check_guards", self.library(), "check", *state)
 
     def library(self) -> Library:
-        if self.loop.code not in _loaded:
-            _loaded[self.loop.code] = Library(self.loop)
-        return _loaded[self.loop.code]
+        if self.loop.code not in _libraries:
+            _libraries[self.loop.code] = Library(self.loop)
+        return _libraries[self.loop.code]
 
 
 def _none_unless_interrupted(error: BaseException, traceback: TracebackType | None = None) -> None:
+    """Handle an error that a row has raised: the guard fails, unless the error is an interrupt."""
     try:
         raise error.with_traceback(traceback)
     except synchronous(Exception):
@@ -89,4 +108,4 @@ def _none_unless_interrupted(error: BaseException, traceback: TracebackType | No
         del error, traceback  # or they and this frame would keep each other, and the inputs, alive
 
 
-_loaded: dict[bytes, Library] = {}
+_libraries: dict[bytes, Library] = {}

@@ -10,7 +10,6 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import listeners, warn
-from firesteel.guards import messages
 from firesteel.report import listings, logs, progress
 from firesteel.report.counters import count
 from firesteel.report.journal import (
@@ -125,8 +124,8 @@ def graph_captured(module: fx.GraphModule) -> None:
 def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[str]) -> None:
     """Report a new segment, the user's code in which it starts, and the statements that it replays."""
     count("segments")
-    log("guards", lambda: messages.listing(segment.guards.values(), verbose=False))
-    log("verbose_guards", lambda: messages.listing(segment.guards.values(), verbose=True))
+    log("guards", lambda: segment.guards.listing(verbose=False))
+    log("verbose_guards", lambda: segment.guards.listing(verbose=True))
     log("bytecode", lambda: listings.replacement(original, segment.source))
     if logs.enabled("side_effects") and (text := "\n".join(writes)):
         log("side_effects", lambda: f"Replayed after the graph:\n{text}")
@@ -151,7 +150,7 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
     count("recompiles")
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
         return
-    failures = [messages.failure(segment, line, inputs) for segment, line in misses]
+    failures = [segment.guards.failure(line, segment.namespace, inputs) for segment, line in misses]
     if not failures:
         return
     # The variant that passed the most guards differs least from this call.

@@ -6,10 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from firesteel import errors
-from firesteel.guards.notes import GuardNote
 from firesteel.options import Options
 from firesteel.report import events
 from firesteel.report.counters import count
@@ -25,6 +24,9 @@ from firesteel.runtime.trampoline import Callers, Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
+
+if TYPE_CHECKING:
+    from firesteel.guards.guard_map import GuardNote
 
 MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
 MOST_BORROWED = 32

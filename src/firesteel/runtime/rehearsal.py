@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from firesteel.guards.sources import Source
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,6 @@ class Rehearsal:
     """
 
     source: str
-    reached: dict[str, object]  # the objects from outside that the trace saw, by their sources
+    reached: dict[Source, object]  # the objects from outside that the trace saw, by their sources
     hooks_tensors: bool  # the segment puts hooks on tensors, which a rehearsal leaves out
     depends_on_compiling: bool  # the program was told that it is being compiled, as real Python will not be

@@ -17,16 +17,18 @@ import enum
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from firesteel.guards import checks
 from firesteel.guards.checker import Checker
-from firesteel.guards.notes import Notes
+from firesteel.guards.helpers import SCOPE
 from firesteel.guards.table import GuardTable
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
+
+if TYPE_CHECKING:
+    from firesteel.guards.guard_map import GuardMap
 
 Record = list[Any]
 MOST_CALLERS = 6  # of the user's frames, that Python code finds above itself at an exit
@@ -76,9 +78,14 @@ class FirstCall:
 class Segment:
     """`code` is a module that defines the function `segment`. `source` is its text, unless it came from the disk."""
 
-    def __init__(self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: Notes) -> None:
-        self.code, self.exit, self.guards, self.source = code, exit, guards, ""
-        self.namespace: dict[str, Any] = {**checks.SCOPE, **bindings, "binds": _is_bound_already}
+    def __init__(
+        self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: GuardMap | bytes
+    ) -> None:
+        self.code = code
+        self.exit = exit
+        self.source = ""
+        self._guards = guards
+        self.namespace: dict[str, Any] = {**SCOPE, **bindings, "binds": _is_bound_already}
         exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
         self.graph: CompiledGraph | None = None
@@ -90,7 +97,7 @@ class Segment:
 
     @classmethod
     def from_source(
-        cls, source: str, bindings: Mapping[str, object], exit: Exit | None, guards: Notes, more: str = ""
+        cls, source: str, bindings: Mapping[str, object], exit: Exit | None, guards: GuardMap | bytes, more: str = ""
     ) -> Segment:
         segment = cls(compile(source + more, "<firesteel segment>", "exec", dont_inherit=True), bindings, exit, guards)
         segment.source = source
@@ -99,9 +106,16 @@ class Segment:
     @classmethod
     def fallback(cls) -> Segment:
         source = "def segment(*inputs, probing=False):\n    return [] if probing else ((), None)\n"
-        segment = cls.from_source(source, {}, Exit(Action.EAGER), Notes.of({}, {}))
+        segment = cls.from_source(source, {}, Exit(Action.EAGER), b"")
         segment.is_fallback = True
         return segment
+
+    @cached_property
+    def guards(self) -> GuardMap:
+        """Only a message needs these, so a warm start neither decodes them nor imports their IR."""
+        from firesteel.guards.guard_map import GuardMap
+
+        return GuardMap.from_bytes(self._guards) if isinstance(self._guards, bytes) else self._guards
 
     def use_table(self, table: GuardTable) -> None:
         """Run the module's function `quick` from now on. Its references must be bound by now."""

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from typing import Any
 
 import torch
-
-from firesteel.support.tested import Shortcut, is_tested
 
 # From libtorch's stable C interface. A handle is the address of an `at::Tensor`.
 DATA_POINTER = "aoti_torch_get_data_ptr"
@@ -33,17 +29,6 @@ DTYPE_CODES = {
     torch.bool: 11,
     torch.bfloat16: 15,
 }
-
-
-@functools.cache
-def handle_offset() -> int:
-    """Where a Python tensor holds its `at::Tensor`, found by looking. 0 on an untested release, or if it is not."""
-    if not is_tested(Shortcut.TENSOR_LAYOUT):
-        return 0
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        tensor = torch.empty(0, device="cpu")
-    offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, 8)
-    return next((at for at in offsets if ctypes.c_uint64.from_address(id(tensor) + at).value == tensor._cdata), 0)
 
 
 def bump_versions(*tensors: torch.Tensor) -> None:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.tolerance import Difference, Pair, Tolerance, difference, other_strides
-from firesteel.guards import checks
-from firesteel.guards.checks import read_field, same_value
+from firesteel.guards import helpers
+from firesteel.guards.helpers import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
 
 LONGEST_INT_SHOWN = 1000  # bits; Python refuses to print much longer ones
@@ -39,7 +39,7 @@ def write_field(obj: object, name: str, value: object) -> None:
     if type(obj) is ShadowField:
         obj.value = value
     else:
-        checks.write_field(obj, name, value)
+        helpers.write_field(obj, name, value)
 
 
 class ContainerKind(NamedTuple):
@@ -83,7 +83,7 @@ KINDS = (
     _mapping(OrderedDict),
     _mapping(dict),
     _collection(list, list.extend, lambda obj: []),
-    _collection(deque, deque.extend, lambda obj: deque(maxlen=checks.read_field(obj, "maxlen"))),
+    _collection(deque, deque.extend, lambda obj: deque(maxlen=helpers.read_field(obj, "maxlen"))),
     _collection(set, set.update, lambda obj: set()),
     ContainerKind(type, _class_entries, lambda obj: type("Shadow", (), {}), _fill_class),
 )
@@ -91,7 +91,7 @@ KINDS = (
 
 def _field(name: str) -> ContainerKind:
     def entries(obj: object) -> Entries:
-        return [(name, obj.value if type(obj) is ShadowField else checks.read_field(obj, name))]
+        return [(name, obj.value if type(obj) is ShadowField else helpers.read_field(obj, name))]
 
     return ContainerKind(
         object, entries, lambda obj: ShadowField(None), lambda obj, given: write_field(obj, name, given[0][1])

@@ -17,6 +17,7 @@ from firesteel.compare.comparator import Comparator, Verdict, coarsest
 from firesteel.compare.samples import detached_copies
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError, FiresteelError, MismatchError
+from firesteel.guards.sources import Source
 from firesteel.options import Options
 from firesteel.platform.resources import is_out_of_memory
 from firesteel.report.counters import count, timed
@@ -83,7 +84,7 @@ class PythonCheck:
         self.state.waive(Check.PYTHON)
         return self.segment.run(*inputs)
 
-    def _writes_a_temporary(self, operands: Sequence[Any], reached: dict[str, object]) -> bool:
+    def _writes_a_temporary(self, operands: Sequence[Any], reached: dict[Source, object]) -> bool:
         """Tell whether the graph writes a tensor that the guards made of an array. Real Python makes another."""
         lasting = set(map(id, reached.values()))
         return bool(lasting) and any(id(operands[at]) not in lasting for at in self._graph.written)
@@ -123,7 +124,7 @@ class _CheckedCall(FirstCall):
         operands: Sequence[Any],
         heap: ShadowHeap,
         replay: Callable[..., tuple[Any]],
-        reached: dict[str, object],
+        reached: dict[Source, object],
     ) -> None:
         self.check = check
         self.call = call

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from firesteel.guards import native as guard_loop
+from firesteel.guards import native_loop as guard_loop
 from firesteel.llvm import linker, machine
 from firesteel.runtime.cpu import abi, binding, pools
 

@@ -14,7 +14,7 @@ from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.registry import Model, gets, models, polyfills, rule
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
-from firesteel.guards.sources import Source, call_of, display
+from firesteel.guards.sources import Source, tuple_source
 from firesteel.runtime.proxy import Compiled, CompiledModule, Method
 from firesteel.runtime.redirect import ForwardRedirect
 from firesteel.support.interrupts import synchronous
@@ -54,7 +54,7 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
             return value.obj, tracer.env.source_of(value)
         if type(value) is Virtual and value.cls is tuple:
             parts = [real(item) for item in value.content]
-            return tuple(obj for obj, _ in parts), display("(", [source for _, source in parts], ")")
+            return tuple(obj for obj, _ in parts), tuple_source(source for _, source in parts)
         plain = folding.reify(tracer, value)
         return plain.obj, plain.source()
 
@@ -65,7 +65,7 @@ def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs:
     except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
     keywords = {name: operand for name, (_, operand) in named.items()}
-    return tracer.env.found(result, call_of(source, [operand for _, operand in positional], keywords))
+    return tracer.env.found(result, source.call(*[operand for _, operand in positional], **keywords))
 
 
 def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
@@ -80,7 +80,7 @@ for _cls in GETTERS:
 
 def _arguments(tracer: Tracer, getter: Value) -> Value:
     if isinstance(getter, (Const, Known)):
-        return tracer.compute(getter.obj.__reduce__()[1], "{}.__reduce__()[1]", getter)
+        return tracer.env.found(getter.obj.__reduce__()[1], tracer.env.source_of(getter).method("__reduce__").item(1))
     return getter.fields["arguments"]
 
 

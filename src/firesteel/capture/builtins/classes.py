@@ -19,7 +19,6 @@ from firesteel.capture.interpreter.registry import Model, models, polyfills, rul
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
-from firesteel.guards.sources import Source
 from firesteel.runtime.cache.references import is_immutable
 
 # The built-in layouts that a virtual instance of a user's class can have.
@@ -212,7 +211,7 @@ def is_abstract_subclass(tracer: Tracer, cls: Value, other: Value) -> Value:
     answer = abc.ABCMeta.__subclasscheck__(real, candidate)
     if answer and (is_immutable(candidate) or real in containers.bases(tracer, candidate)):
         return Const(True)
-    return tracer.compute(answer, "{}({}, {})", Const(abc._abc_subclasscheck), Const(real), Const(candidate))  # type: ignore[attr-defined]
+    return tracer.compute(answer, abc._abc_subclasscheck, Const(real), Const(candidate))  # type: ignore[attr-defined]
 
 
 @models(abc.ABCMeta.__instancecheck__)
@@ -229,7 +228,7 @@ def is_callable(tracer: Tracer, obj: Value, /) -> Value:
 @models(vars(type)["__subclasses__"])
 def subclasses(tracer: Tracer, cls: Value) -> Value:
     real = tracer.env.constant(cls)
-    return new_list(tracer.unpack(tracer.compute(type.__subclasses__(real), "type.__subclasses__({})", Const(real))))
+    return new_list(tracer.unpack(tracer.compute(type.__subclasses__(real), type.__subclasses__, Const(real))))
 
 
 models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bases(tracer, tracer.constant(cls)))))
@@ -238,20 +237,22 @@ models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bas
 @models(vars(type)["__repr__"])
 def describe_class(tracer: Tracer, cls: Value) -> Value:
     real = tracer.env.constant(cls)
-    return tracer.compute(type.__repr__(real), "type.__repr__({})", Const(real))
+    return tracer.compute(type.__repr__(real), type.__repr__, Const(real))
 
 
-def _type_expression(combine: Any, template: str, tracer: Tracer, left: Value, right: Value, /) -> Value:
+def _type_expression(combine: Any, is_reflected: bool, tracer: Tracer, left: Value, right: Value, /) -> Value:
     first, second = tracer.constant(left), tracer.constant(right)
-    made, spell = combine(first, second), tracer.env.spell
-    tracer.env.spelled_as(made, lambda: Source(template, spell(first), spell(second)))
+    operands = (second, first) if is_reflected else (first, second)
+    made = combine(*operands)
+    env = tracer.env
+    env.set_source(made, lambda: env.refer_to(combine).call(*map(env.refer_to, operands)))
     return Const(made)
 
 
 for _cls in (type, types.UnionType, types.GenericAlias):
-    for _name, _combine, _template in [("__or__", or_, "({} | {})"), ("__ror__", lambda a, b: b | a, "({1} | {0})")]:
+    for _name in ("__or__", "__ror__"):
         if _name in vars(_cls):
-            models(vars(_cls)[_name])(functools.partial(_type_expression, _combine, _template))
+            models(vars(_cls)[_name])(functools.partial(_type_expression, or_, _name == "__ror__"))
 
 
 @rule
@@ -261,7 +262,7 @@ def generic_alias(target: Any) -> Model | None:
     if is_built_in and target.__objclass__.__name__ == "Generic":  # `typing` keeps these in a cache
         return lambda tracer, cls, parameters, /: call_ahead(tracer, Const(target), (cls, parameters), {})
     if target is types.GenericAlias or is_built_in:
-        return functools.partial(_type_expression, types.GenericAlias, "type(list[int])({}, {})")
+        return functools.partial(_type_expression, types.GenericAlias, False)
     return None
 
 

@@ -174,7 +174,8 @@ def get_named_item(tracer: Tracer, getter: Value, obj: Value, owner: Value = NON
     if _instance(tracer, obj) is None:
         return getter
     assert isinstance(getter, (Const, Known))
-    position = tracer.compute(getter.obj.__reduce__()[1][0], "{}.__reduce__()[1][0]", getter)
+    reduced = tracer.env.source_of(getter).method("__reduce__")
+    position = tracer.env.found(getter.obj.__reduce__()[1][0], reduced.item(1).item(0))
     return tracer.items(obj).all()[tracer.constant(position)]
 
 
@@ -235,14 +236,14 @@ def class_field(tracer: Tracer, obj: Value, name: str) -> Value:
         return attributes.missing(tracer, obj, name)
     if is_immutable(cls) or name == "__flags__":
         return Const(real)
-    return tracer.env.found(real, tracer.env.spell(cls).attribute(name))
+    return tracer.env.found(real, tracer.env.refer_to(cls).attribute(name))
 
 
 @gets(types.CodeType)
 def code_field(tracer: Tracer, obj: Value, name: str) -> Value:
     code = Const(tracer.env.constant(obj))
     if name == "co_filename":  # the one thing that equal code may differ in, from machine to machine
-        return tracer.compute(code.obj.co_filename, "{}.co_filename", code)
+        return tracer.env.found(code.obj.co_filename, tracer.env.source_of(code).attribute("co_filename"))
     return tracer.env.field(code, name)
 
 

@@ -51,7 +51,7 @@ def being_handled(tracer: Tracer) -> Value:
 
 def _assume_caller_handles_none(tracer: Tracer) -> None:
     """Guard that the compiled function's caller handles no exception, since only CPython can chain to that."""
-    if not tracer.env.is_object(tracer.compute(sys.exception(), "{}()", Const(sys.exception)), None):
+    if not tracer.env.is_object(tracer.compute(sys.exception(), sys.exception), None):
         raise RunInCPython
 
 

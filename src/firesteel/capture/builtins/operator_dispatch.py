@@ -27,7 +27,7 @@ from firesteel.capture.interpreter.values import (
     is_plain,
     new_tuple,
 )
-from firesteel.guards.sources import Source
+from firesteel.guards.sources import named
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import hash_from, special_method
 from firesteel.support.interrupts import synchronous
@@ -42,12 +42,12 @@ COMPARISONS = {
 }  # fmt: skip
 
 
-def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value, template: str | None = None) -> Value:
+def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value) -> Value:
     """Fold a pure function of plain values. Symbolic numbers stay symbolic where the graph can follow."""
     if any(type(operand) is Symbolic for operand in operands):
         if (result := tracer.graph.operate(function, *operands)) is not None:
             return result
-    return folding.fold(tracer, function, operands, template=template)
+    return folding.fold(tracer, function, operands)
 
 
 def all_plain(tracer: Tracer, *values: Value) -> bool:
@@ -78,8 +78,7 @@ class BinaryOperator(NamedTuple):
 
     def __call__(self, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
         if all_plain(tracer, left, right):
-            template = None if self.function is divmod else f"({{}} {self.symbol} {{}})"
-            return fold_numbers(tracer, self.function, left, right, template=template)
+            return fold_numbers(tracer, self.function, left, right)
         attempts = self._attempts(tracer, left, right)
         for position, (method, obj, other) in enumerate(attempts):
             outcome = call_method(tracer, method, obj, [other])
@@ -191,7 +190,7 @@ def truth(tracer: Tracer, value: Value, /) -> Outcome:
     if is_plain(cls) and cls is not bool and type(value) is Known:
         return Const(tracer.env.truth(value))
     if is_plain(cls):
-        answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value, template="bool({})")
+        answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value)
     elif (method := tracer.class_attribute(cls, "__bool__")) is not None:
         answer = call_method(tracer, method, value, [])
         if isinstance(answer, Frame):
@@ -326,7 +325,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
     if type(obj) is Virtual and obj.cls is tuple and not obj.content:
         obj = Const(())
     if type(obj) is Known or (type(obj) is Const and not is_copied(obj.obj)):
-        number = tracer.env.known(id(obj.obj), Source("id({})", tracer.env.source_of(obj)), typed=True)
+        number = tracer.env.known(id(obj.obj), named("id").call(tracer.env.source_of(obj)), typed=True)
         tracer.addresses[number] = obj
         return number
     key = id(obj.obj) if type(obj) is Const else obj
@@ -337,7 +336,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
 def hash_of_address(tracer: Tracer, obj: Value, /) -> Value:
     if not isinstance(obj, (Const, Known)):
         raise NoAddressYet
-    return tracer.compute(object.__hash__(obj.obj), "{}({})", Const(object.__hash__), obj)
+    return tracer.compute(object.__hash__(obj.obj), object.__hash__, obj)
 
 
 def _hash_by_method(obj: Any) -> int:
@@ -362,6 +361,6 @@ def hash_of(tracer: Tracer, value: Value, /) -> Outcome:
     if plain.obj != plain.obj and type(value) is not Known:
         raise RunInCPython  # a NaN hashes by its address
     try:
-        return tracer.env.found(hash(plain.obj), Source("hash({})", plain.source()))
+        return tracer.env.found(hash(plain.obj), named("hash").call(plain.source()))
     except synchronous(TypeError) as error:
         raise WillRaise(str(error)) from None

@@ -50,7 +50,7 @@ def as_base_value(tracer: Tracer, value: Value) -> Value:
         return value
     base = next(base for base in SCALAR_BASES if issubclass(cls, base))
     convert = getattr(base, f"__{base.__name__}__")
-    return tracer.compute(convert(value.obj), "{}({})", Const(convert), value)
+    return tracer.compute(convert(value.obj), convert, value)
 
 
 def _drained(tracer: Tracer, value: Value) -> Value:
@@ -154,14 +154,14 @@ def converted(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
     return outcome
 
 
-def unary(function: Callable[..., Any], *methods: str, template: str | None = None) -> Model:
+def unary(function: Callable[..., Any], *methods: str) -> Model:
     """Model a builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
 
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
         if not args or all_plain(tracer, args[0]):
             if kwargs:
                 return folding.fold(tracer, function, args, kwargs)
-            return fold_numbers(tracer, function, *args, template=template if len(args) == 1 else None)
+            return fold_numbers(tracer, function, *args)
         cls, more = tracer.env.type_of(args[0]), [*args[1:], *kwargs.values()]
         if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
             raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
@@ -174,22 +174,22 @@ def unary(function: Callable[..., Any], *methods: str, template: str | None = No
     return model
 
 
-UNARY: list[tuple[Any, list[str], str | None]] = [
-    (operator.neg, ["__neg__"], "(-{})"),
-    (operator.pos, ["__pos__"], "(+{})"),
-    (operator.invert, ["__invert__"], "(~{})"),
-    (operator.index, ["__index__"], None),
-    (operator.abs, ["__abs__"], None),
-    (abs, ["__abs__"], None),
-    (round, ["__round__"], None),
-    (int, ["__int__", "__index__"], None),
-    (float, ["__float__"], None),
-    (str, ["__str__"], None),
-    (repr, ["__repr__"], None),
-    (ascii, [], None),
+UNARY: list[tuple[Any, list[str]]] = [
+    (operator.neg, ["__neg__"]),
+    (operator.pos, ["__pos__"]),
+    (operator.invert, ["__invert__"]),
+    (operator.index, ["__index__"]),
+    (operator.abs, ["__abs__"]),
+    (abs, ["__abs__"]),
+    (round, ["__round__"]),
+    (int, ["__int__", "__index__"]),
+    (float, ["__float__"]),
+    (str, ["__str__"]),
+    (repr, ["__repr__"]),
+    (ascii, []),
 ]
-for _function, _methods, _template in UNARY:
-    models(_function)(unary(_function, *_methods, template=_template))
+for _function, _methods in UNARY:
+    models(_function)(unary(_function, *_methods))
 
 
 @models(format)

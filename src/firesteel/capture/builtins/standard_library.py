@@ -97,7 +97,7 @@ def get_variable(tracer: Tracer, variable: Value, default: Value | None = None, 
     if tokens := _tokens(tracer, variable):
         return tokens[-1][0].fields["new"]
     assert isinstance(variable, (Const, Known))
-    current = tracer.compute(variable.obj.get(MISSING), "{}.get(MISSING)", variable)
+    current = tracer.compute(variable.obj.get(MISSING), contextvars.ContextVar.get, variable, Const(MISSING))
     if not tracer.env.is_object(current, MISSING):
         return current
     if default is None:
@@ -260,7 +260,7 @@ def print_(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 
 def _imported(tracer: Tracer, name: str) -> Value:
     """Return a module that is loaded already. CPython runs a first import, which happens only once."""
-    modules = tracer.compute(sys.modules, "{}.modules", Const(sys))
+    modules = tracer.env.found(sys.modules, tracer.env.refer_to(sys).attribute("modules"))
     module = tracer.table(modules).get(Const(name))
     if module is None or tracer.env.is_object(module, None):
         raise RunInCPython

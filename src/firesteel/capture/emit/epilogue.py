@@ -12,7 +12,7 @@ from firesteel.capture.interpreter.limits import MAX_NESTING
 from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-from firesteel.guards.sources import Source
+from firesteel.guards.sources import AttrSource, ItemSource, MethodSource, Source
 
 MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
 
@@ -59,7 +59,7 @@ class Writer:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
 
     def spell(self, obj: object) -> str:
-        return self.read(self.env.spell(obj))
+        return self.read(self.env.refer_to(obj))
 
     def name(self, value: Value) -> str:
         """Return an expression for the real object behind `value`, building it first if it is virtual."""
@@ -97,7 +97,7 @@ class Writer:
         came before the graph, and another thread may have counted since.
         """
         if type(value) is Known and old and old != value.source and self._derivation(old.__eq__, value.source):
-            now = old.template.format(*map(self.read, old.operands))
+            now = old.python(self.read)
             name = self._read_again[old] = f"again{len(self._read_again)}"
             self.lines.append(SideEffect(f"{name} = {now}", f"{name} = {self.read(old)}"))
         return self.name(value)
@@ -114,7 +114,9 @@ class Writer:
             if source not in seen and depth < MOST_RECOMPUTED and self._is_plain(source):
                 seen.add(source)
                 inner = [each for each in source.operands if each.operands]
-                is_pure = not set(source.template) & set(".[") and all(map(self._is_plain, inner))
+                is_pure = not isinstance(source, (AttrSource, ItemSource, MethodSource)) and all(
+                    map(self._is_plain, inner)
+                )
                 if is_start(source) or (is_pure and sum(leads(each, depth + 1) for each in inner)):
                     way[source] = None
             return source in way
@@ -128,9 +130,9 @@ class Writer:
         names = self._read_again
         for each in self._derivation(names.__contains__, source):
             if each not in names:
-                operands = [names.get(operand) or self.read(operand) for operand in each.operands]
+                expression = each.python(lambda operand: names.get(operand) or self.read(operand))
                 names[each] = f"again{len(names)}"
-                self.lines.append(f"{names[each]} = {each.template.format(*operands)}")
+                self.lines.append(f"{names[each]} = {expression}")
         return names.get(source)
 
     def is_up_to_date(self, container: Value, storage: Items | Table) -> bool:

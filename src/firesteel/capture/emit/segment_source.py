@@ -6,52 +6,55 @@ tell which one failed, and is the one that runs.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from firesteel.guards.notes import Guards
+from firesteel.guards.guard_map import GuardMap
+from firesteel.guards.kinds import Assumption
 from firesteel.guards.python import Prologue
-from firesteel.guards.sources import Guard, Source
+from firesteel.guards.sources import Source
 from firesteel.guards.tabulate import Tabulation
 from firesteel.runtime.segment import SOME_GUARD
+from firesteel.support.source import block, function, tuple_of
 
 FEWEST_ROWS = 24  # that are worth a native call
+FIRST_GUARD_LINE = 3  # after `def` and `try`
 
 
-class Assembled(NamedTuple):
+class SegmentSource(NamedTuple):
     source: str
-    notes: Guards
+    guards: GuardMap
     quick_source: str = ""
     rows: bytes = b""
 
 
 def assemble(
-    parameters: list[str], guards: list[Guard], reads: Mapping[Source, str], body: list[str], *, tabulate: bool
-) -> Assembled:
-    listed = ", ".join(parameters)
-    prologue = Prologue(guards, reads, first_line=3)
+    parameters: Sequence[str],
+    assumptions: Sequence[Assumption],
+    reads: Mapping[Source, str],
+    body: list[str],
+    labels: Mapping[str, str],
+    *,
+    tabulate: bool,
+) -> SegmentSource:
+    """`reads` are the sources that `body` needs, with their variables. `labels` are for the GuardMap."""
+    prologue = Prologue(assumptions, reads, first_line=FIRST_GUARD_LINE)
+    guards = GuardMap(prologue.by_line, labels, prologue.bindable)
     checks = _trying(prologue.lines, "error.__traceback__.tb_lineno")
-    read = ", ".join(reads.values())
-    source = _function(f"segment({listed}, probing=False)", [*checks, f"if probing: return [{read}]", *body])
-    if not tabulate or len(table := Tabulation(parameters, guards, reads)) < FEWEST_ROWS:
-        return Assembled(source, prologue.notes)
+    probe = f"if probing: return [{', '.join(reads.values())}]"
+    source = function("segment", [*parameters, "probing=False"], [*checks, probe, *body])
+    if not tabulate or len(table := Tabulation(parameters, assumptions, reads)) < FEWEST_ROWS:
+        return SegmentSource(source, guards)
     kept = {source: reads.get(source, f"found{position}") for position, source in enumerate(table.kept)}
-    lines = [
-        f"if (found := check_table({listed})) is None: return {SOME_GUARD}",
+    quick_checks = [
+        f"if (found := check_table({', '.join(parameters)})) is None: return {SOME_GUARD}",
         f"[{', '.join(kept.values())}] = found",
-        *_trying(Prologue(table.others, reads, first_line=None, given=kept).lines, str(SOME_GUARD)),
+        *_trying(Prologue(table.residual, reads, failure=SOME_GUARD, given=kept).lines, str(SOME_GUARD)),
     ]
-    constants = _function("table_constants()", [f"return ({''.join(f'{each}, ' for each in table.constants)})"])
-    return Assembled(source, prologue.notes, _function(f"quick({listed})", lines + body) + constants, table.encode())
+    quick = function("quick", parameters, quick_checks + body)
+    constants = function("table_constants", [], [f"return {tuple_of(table.constants)}"])
+    return SegmentSource(source, guards, quick + constants, table.encode())
 
 
 def _trying(lines: list[str], failure: str) -> list[str]:
-    return ["try:", *_indent(lines or ["pass"]), "except synchronous(Exception) as error:", f"    return {failure}"]
-
-
-def _function(header: str, lines: list[str]) -> str:
-    return "\n".join([f"def {header}:", *_indent(lines), ""])
-
-
-def _indent(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    return block("try", lines) + block("except synchronous(Exception) as error", [f"return {failure}"])

@@ -16,7 +16,8 @@ from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.registry import Model, find_model
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual, new_tuple
-from firesteel.guards.sources import Source
+from firesteel.guards.kinds import Equals
+from firesteel.guards.sources import literal
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import is_own
 
@@ -121,8 +122,8 @@ def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None
     env = tracer.env
     env.type_of(method)
     receiver = env.found(method.obj.__self__, method.source.attribute("__self__"))
-    rebound = "{}.__get__(None, {})" if type(descriptor) is types.ClassMethodDescriptorType else "{}.__get__({})"
-    env.guard("{} == {}", method.source, Source(rebound, env.spell(descriptor), receiver.source))
+    instance = [literal(None)] if type(descriptor) is types.ClassMethodDescriptorType else []
+    env.guard(Equals(method.source, env.refer_to(descriptor).method("__get__", *instance, receiver.source)))
     return Const(descriptor), receiver
 
 

@@ -17,7 +17,7 @@ from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, Ta
 from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, held_by, is_ours, is_plain
-from firesteel.guards.sources import Source
+from firesteel.guards.sources import named
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 from firesteel.support.interrupts import synchronous
@@ -67,7 +67,8 @@ def _behind(tracer: Tracer, proxy: Known) -> Value:
     """Return the dict behind a mapping proxy, so that the program's writes to it show through."""
     if any(edited.base is type for edited in tracer.edited):
         raise RunInCPython  # it may be that class's namespace
-    mapping = tracer.compute(gc.get_referents(proxy.obj)[0], "{}({})[0]", Const(gc.get_referents), proxy)
+    referents = tracer.env.refer_to(gc.get_referents).call(tracer.env.source_of(proxy))
+    mapping = tracer.env.found(gc.get_referents(proxy.obj)[0], referents.item(0))
     if tracer.env.type_of(mapping) not in (dict, OrderedDict):
         raise GraphBreak("a read-only view of a mapping that is not a plain dict")
     return mapping
@@ -84,8 +85,8 @@ def namespace(tracer: Tracer, cls: type) -> Table:
         fixed = _is_fixed(cls)
         real = type.__dict__["__dict__"].__get__(cls)
         if fixed:
-            env.spelled_as(real, lambda: Source("vars({})", env.spell(cls)))
-        source = None if fixed else env.spell(cls).attribute("__dict__")
+            env.set_source(real, lambda: named("vars").call(env.refer_to(cls)))
+        source = None if fixed else env.refer_to(cls).attribute("__dict__")
         tracer.namespaces[cls] = KnownTable(tracer, Const(real if fixed else cls), type, real, source)
     return tracer.namespaces[cls]
 
@@ -96,7 +97,7 @@ def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
         tracer.pinned_mros.add(cls)
         if not _is_fixed(cls):
             env = tracer.env
-            mro = env.spell(cls).attribute("__mro__")
+            mro = env.refer_to(cls).attribute("__mro__")
             for position, base in enumerate(cls.__mro__[1:], 1):
                 env.constant(env.known(base, mro.item(position)))
     return cls.__mro__
@@ -156,7 +157,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if issubclass(cls, (int, float, str)) and isinstance(value, (Const, Known)):  # such as a member of an IntEnum
         base = next(base for base in (int, float, str) if issubclass(cls, base))
         convert = getattr(base, f"__{base.__name__}__")
-        return key(tracer, tracer.compute(convert(value.obj), "{}({})", Const(convert), value))
+        return key(tracer, tracer.compute(convert(value.obj), convert, value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
 
 

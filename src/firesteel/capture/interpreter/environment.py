@@ -1,11 +1,13 @@
-"""The one path by which the tracer reads the outside world. Every answer leaves a guard behind."""
+"""The one path by which the tracer reads objects from outside the trace. Every answer leaves a guard behind."""
 
 from __future__ import annotations
 
+import itertools
 import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,14 +24,28 @@ from firesteel.capture.interpreter.values import (
     is_copied,
     is_plain,
 )
-from firesteel.guards.checks import read_field
-from firesteel.guards.sources import SPELLINGS, Guard, Source, display, literal
+from firesteel.guards.helpers import read_field
+from firesteel.guards.kinds import (
+    Assumption,
+    Equals,
+    Exists,
+    Guard,
+    HasLength,
+    HasType,
+    Identical,
+    IsObject,
+    SameValue,
+    Truth,
+)
+from firesteel.guards.sources import LITERAL_TYPES, BinarySource, ReferenceSource, Source, literal, named, tuple_source
 from firesteel.runtime.cache.references import Reference, import_path
-from firesteel.runtime.polyfills.operations import EXHAUSTED, MISSING, NULL, Marker
+from firesteel.runtime.polyfills.operations import NULL, Marker
 from firesteel.support.lines import Stack
 
 SINGLETONS = (type(None), bool, type(...), type(NotImplemented), Marker, torch.dtype)
 ALWAYS_DICTS = ("__dict__", "__globals__", "__builtins__")
+MARKER_NAMES = tuple(Marker.__members__)
+MOST_PAIRED = 4  # objects that are told apart pair by pair; more are counted in a set
 
 
 class Moment(NamedTuple):
@@ -46,15 +62,16 @@ class Environment:
         self, cause: Callable[[], Stack], now: Callable[[], Moment], loosen: Callable[[Value | None], None]
     ) -> None:
         self.loosen = loosen  # to be told of each real object that a write takes out of its place
-        self.guards: dict[Hashable, Guard] = {}
+        self.guards: dict[Hashable, Assumption] = {}
         self.references: dict[str, Reference] = {}
         self.writes: list[Write] = []
         self.slots: set[Value] = set()  # of frames that an earlier segment left
-        self._cause, self.now = cause, now
-        self._names: dict[int, Source] = {}
+        self.now = now
+        self._cause = cause
+        self._referred: dict[int, ReferenceSource] = {}
         self._known: dict[str, Known] = {}
         self._canonical: dict[int, Value] = {}
-        self._spellings: dict[int, tuple[object, Callable[[], Source]]] = {}
+        self._paths: dict[int, tuple[object, Callable[[], Source]]] = {}  # to constants that have no name
         self._settled: set[str] = set()
         self._identified: defaultdict[type, dict[int, Source]] = defaultdict(dict)
 
@@ -65,27 +82,26 @@ class Environment:
 
     # Guards
 
-    def guard(self, test: str | None, *operands: Source, about: Hashable = None, **how: Any) -> None:
-        """Assume `test`. A later guard `about` the same thing must imply this one, and takes its place."""
-        if about is not None:
-            self.guards[about] = Guard(test, operands, self._cause(), **how)
-        elif (key := (test, *[operand.text for operand in operands])) not in self.guards:
-            self.guards[key] = Guard(test, operands, self._cause(), **how)
+    def guard(self, guard: Guard, *, about: Hashable = None, cause: Stack | None = None) -> None:
+        """Assume `guard`. A later one `about` the same thing must imply it, and takes its place."""
+        key = (type(guard), guard.text) if about is None else about
+        if about is not None or key not in self.guards:
+            self.guards[key] = Assumption(guard, self._cause() if cause is None else cause)
 
     def known(self, obj: object, source: Source, *, typed: bool = False) -> Known:
-        """The value for `obj`, which `source` reaches. It assumes nothing, not even that `source` evaluates."""
+        """Return the value for `obj`, which `source` reaches. It assumes nothing, not even that `source` evaluates."""
         if (value := self._known.get(source.text)) is None:
             value = self._known[source.text] = Known(obj, source, typed=typed)
         return value
 
     def value_at(self, source: Source) -> Known | None:
-        """The value that `source` has reached in this trace, if any."""
+        """Return the value that `source` has reached in this trace, if any."""
         return self._known.get(source.text)
 
     def found(self, obj: object, source: Source, *, typed: bool = False) -> Known:
-        """As `known`, where the evaluation may fail in another call; the segment then does not apply."""
+        """Like `known`, for a source whose evaluation may fail in another call. The segment then does not apply."""
         if source.text not in self.guards:
-            self.guard(None, source, about=source.text)
+            self.guard(Exists(source), about=source.text)
         return self.known(obj, source, typed=typed)
 
     def type_of(self, value: Value) -> type:
@@ -99,16 +115,15 @@ class Environment:
         cls = type(value.obj)
         if not value.typed:
             value.typed = True
-            for singleton in (EXHAUSTED, NULL, MISSING):  # which the guard below implies
-                self.guards.pop(("{} is not {}", value.source.text, singleton.name), None)
-            if value.obj is None:
-                self.guard("{} is None", value.source, about=value.source.text)
-            else:
-                self._pin(cls, Source("type({})", value.source), about=value.source.text)
+            source = value.source
+            for marker in MARKER_NAMES:  # the guard below implies that it is none of them
+                self.guards.pop((source.text, marker), None)
+            guard = Identical(source, literal(None)) if value.obj is None else HasType(source, self._pinned(cls))
+            self.guard(guard, about=source.text)
         return cls
 
     def is_instance(self, value: Value, classes: type | tuple[type, ...]) -> bool:
-        """By the real type alone, as C code would tell."""
+        """Test the real type alone, as C code does."""
         cls = self.type_of(value)
         return any(map(cls.__mro__.__contains__, classes)) if isinstance(classes, tuple) else classes in cls.__mro__
 
@@ -127,28 +142,29 @@ class Environment:
             return obj
         cls = type(obj)
         if cls in SINGLETONS:
-            self.guard("{} is {}", source, literal(obj), about=source.text)
+            self.guard(Identical(source, literal(obj)), about=source.text)
         elif cls in (int, str, bytes, torch.device) or (cls is float and obj == obj and obj != 0):
             self.type_of(value)
-            self.guard("{} == {}", source, literal(obj))
+            self.guard(Equals(source, literal(obj)))
         elif is_plain(cls):
             self.type_of(value)
-            self.guard("same_value({}, {})", source, self.spell(obj))
+            self.guard(SameValue(source, self.refer_to(obj)))
         else:
             # The guard on its type may be all that finds that class in another process.
-            self._pin(obj, source, about=None if value.typed and not import_path(cls) else source.text)
+            keeps_type_guard = value.typed and not import_path(cls)
+            self.guard(IsObject(source, self._pinned(obj)), about=None if keeps_type_guard else source.text)
         value.typed = True
         self._settled.add(source.text)
         return obj
 
     def truth(self, value: Known) -> bool:
-        """Where asking has no effects."""
+        """Specialise on `bool(value)`, which must have no effects."""
         if value.source.text not in self._settled:
-            self.guard("{}" if value.obj else "not {}", value.source)
+            self.guard(Truth(value.source, bool(value.obj)))
         return bool(value.obj)
 
     def is_object(self, value: Value, singleton: object) -> bool:
-        """`value is singleton`, for None, True, False and the markers."""
+        """Decide `value is singleton`, for None, True, False and the markers."""
         if type(value) is Symbolic and value.cls is type(singleton):
             raise GraphBreak("a branch depends on the data of a tensor")
         if type(value) is not Known:
@@ -156,8 +172,10 @@ class Environment:
         if value.obj is singleton or type(value.obj) is type(singleton):
             return self.constant(value) is singleton
         if not value.typed:
-            about = value.source.text if singleton is None else None
-            self.guard("{} is not {}", value.source, literal(singleton), about=about)
+            other = literal(singleton)
+            about = value.source.text if singleton is None else (value.source.text, other.text)
+            if singleton is None or about not in self.guards:
+                self.guard(Identical(value.source, other, False), about=about)
         return False
 
     def is_absent(self, value: Value) -> bool:
@@ -167,7 +185,7 @@ class Environment:
         return type(value) is Const and value.obj is NULL
 
     def same(self, left: Value, right: Value) -> bool:
-        """`left is right`."""
+        """Decide `left is right`."""
         if left is right:
             return True
         for one, other in ((left, right), (right, left)):
@@ -182,7 +200,7 @@ class Environment:
                 return self._is_literal_itself(other, one.obj) if type(other) is Known else answer
         settled_by_value = is_plain(type(left.obj)) and type(left.obj) not in SINGLETONS
         if settled_by_value or not (self.is_settled(left) and self.is_settled(right)):
-            self.guard("{} is {}" if answer else "{} is not {}", self.source_of(left), self.source_of(right))
+            self.guard(Identical(self.source_of(left), self.source_of(right), answer))
         return answer
 
     def _is_literal_itself(self, value: Known, constant: object) -> bool:
@@ -191,21 +209,22 @@ class Environment:
         if type(constant) is not tuple and constant == constant:
             equal = bool(value.obj == constant)
             if not self.is_settled(value):
-                self.guard("{} == {}" if equal else "{} != {}", value.source, self.spell(constant))
+                other = self.refer_to(constant)
+                self.guard(Equals(value.source, other) if equal else Truth(BinarySource(value.source, "!=", other)))
             if not equal or (type(constant) is int and not is_copied(constant)):
                 return equal
         answer = value.obj is constant
-        if (
-            not is_copied(constant) or id(constant) in self._spellings
-        ):  # any other is new in each call, or `value` itself
-            original = self._spellings[id(constant)][1]() if is_copied(constant) else self.spell(constant)
-            self.guard("{}" if answer else "not {}", Source("operator.is_({}, {})", value.source, original))
+        # Any other constant is new in each call, or is `value` itself.
+        if not is_copied(constant) or id(constant) in self._paths:
+            original = self._paths[id(constant)][1]() if is_copied(constant) else self.refer_to(constant)
+            # A call, since Python warns of `is` with a literal.
+            self.guard(Truth(named("operator.is_").call(value.source, original), answer))
         return answer
 
     # Objects with state
 
     def canonical(self, value: Value) -> Value:
-        """The one value that stands for this object, however it was reached. It carries the object's state."""
+        """Return the one value for this object, however it was reached. It carries the object's state."""
         if not isinstance(value, (Const, Known)):
             return value
         first = self._canonical.setdefault(id(value.obj), value)
@@ -214,7 +233,7 @@ class Environment:
         return first
 
     def identify(self, value: Value) -> Value:
-        """As `canonical`, where it matters too that different values stay different objects."""
+        """Like `canonical`, where it matters too that different values stay different objects."""
         value = self.canonical(value)
         if type(value) is Known or (type(value) is Const and not _is_literal(value.obj)):
             self._identified[self.type_of(value)][id(value.obj)] = self.source_of(value)
@@ -222,24 +241,24 @@ class Environment:
 
     def keep_apart(self, few: list[Source], others: list[Source]) -> None:
         """Assume that none of `few` is any other of them, or any of `others`."""
-        if len(few) > 4:
-            everything = [Source("id({})", source) for source in few + others]
-            self.guard("len({}) == " + str(len(everything)), display("{{", everything, "}}"))
+        if len(few) > MOST_PAIRED:
+            addresses = named("map").call(named("id"), tuple_source(few + others))
+            self.guard(HasLength(named("set").call(addresses), len(few + others)))
             return
         for position, one in enumerate(few):
             for other in few[position + 1 :] + others:
-                self.guard("{} is not {}", one, other)
+                self.guard(Identical(one, other, False))
 
     def guard_identities(self) -> None:
         for sources in self._identified.values():
             self.keep_apart(list(sources.values()), [])
 
     def field(self, value: Value, name: str) -> Value:
-        """A slot or a C-level attribute, or ABSENT if it is empty. Reading it must have no effects."""
+        """Read a slot or a C-level attribute, which must have no effects. Return ABSENT if it is empty."""
         if type(value) is Const:
             owner = value.obj
             obj = read_field(owner, name)
-            self.spelled_as(obj, lambda: self.spell(owner).attribute(name))
+            self.set_source(obj, lambda: self.refer_to(owner).attribute(name))
             return Const(obj)
         cls = self.type_of(value)
         if not (cls is types.MethodType or is_plain(cls)):
@@ -249,12 +268,11 @@ class Environment:
         if name in value.fields or type(value) is not Known:
             return value.fields.get(name, ABSENT)
         obj = read_field(value.obj, name)
-        careful = Source("read_field({}, {})", value.source, literal(name))
         if obj is NULL:
-            self.guard("{} is NULL", careful)
+            self.guard(Identical(value.source.field(name), literal(NULL)))
             field: Value = ABSENT
         elif isinstance(cls.__getattribute__, types.FunctionType):
-            field = self.found(obj, careful, typed=name in ALWAYS_DICTS)
+            field = self.found(obj, value.source.field(name), typed=name in ALWAYS_DICTS)
         else:
             field = self.found(obj, value.source.attribute(name), typed=name in ALWAYS_DICTS)
         value.fields[name] = field
@@ -266,7 +284,7 @@ class Environment:
         if type(value) is Const:
             raise GraphBreak(f"a write to `{name}` of a {type(value.obj).__name__}")
         if type(value) is Known:
-            old = Source("read_field({}, {})", value.source, literal(name))
+            old = value.source.field(name)
             self.loosen(value.fields.get(name) or self.known(read_field(value.obj, name), old))
         value.fields[name] = new
         if type(value) is Known:
@@ -279,63 +297,60 @@ class Environment:
     def examined(self) -> Iterable[Known]:
         return [value for value in self._canonical.values() if type(value) is Known]
 
-    def reached(self) -> dict[str, object]:
-        """The real objects that sources have led to, by the texts of those."""
-        return {text: value.obj for text, value in self._known.items()}
+    def reached(self) -> dict[Source, object]:
+        """Return the real objects that sources have led to."""
+        return {value.source: value.obj for value in self._known.values()}
 
     # Naming objects in generated code
 
     def source_of(self, value: Value) -> Source:
         assert isinstance(value, (Const, Known)), value
-        return value.source if isinstance(value, Known) else self.spell(value.obj)
+        return value.source if isinstance(value, Known) else self.refer_to(value.obj)
 
-    def spelled_as(self, obj: object, spelling: Callable[[], Source]) -> None:
+    def set_source(self, obj: object, path: Callable[[], Source]) -> None:
         """Say how generated code would reach a constant that has no name of its own."""
-        self._spellings.setdefault(id(obj), (obj, spelling))
+        self._paths.setdefault(id(obj), (obj, path))
 
-    def spell(self, obj: Any) -> Source:
-        """An expression for a constant."""
+    def refer_to(self, obj: Any) -> Source:
+        """Return a source for a constant: a literal, an expression that rebuilds it, or a reference."""
         cls = type(obj)
-        if cls in SPELLINGS:
+        if cls in LITERAL_TYPES:
             return literal(obj)
-        if id(obj) in self._names:
-            return self._names[id(obj)]
-        if cls in (tuple, torch.Size) or (cls is frozenset and id(obj) not in self._spellings):
-            items = display("(", [self.spell(item) for item in obj], ")")
-            return items if cls is tuple else Source("{}({})", self.spell(cls), items)
+        if id(obj) in self._referred:
+            return self._referred[id(obj)]
+        if cls in (tuple, torch.Size) or (cls is frozenset and id(obj) not in self._paths):
+            items = tuple_source(map(self.refer_to, obj))
+            return items if cls is tuple else self.refer_to(cls).call(items)
         if cls is re.Pattern:
-            return Source("{}({}, {})", self.spell(re.compile), literal(obj.pattern), literal(obj.flags))
+            return self.refer_to(re.compile).call(literal(obj.pattern), literal(obj.flags))
         if cls is slice:
-            return display("slice(", [self.spell(part) for part in (obj.start, obj.stop, obj.step)], ")")
+            return named("slice").call(*map(self.refer_to, (obj.start, obj.stop, obj.step)))
         if cls.__module__ == "numpy" and is_plain(cls):
-            return Source("{}({})", self.spell(cls), literal(obj.item()))
-        if id(obj) in self._spellings and import_path(obj) is None:
-            return self._spellings[id(obj)][1]()
-        return self._refer(obj, pinned=False)
+            return self.refer_to(cls).call(literal(obj.item()))
+        if id(obj) in self._paths and import_path(obj) is None:
+            return self._paths[id(obj)][1]()
+        return self._new_reference(obj, pinned=False)
 
-    def _refer(self, obj: object, *, pinned: bool) -> Source:
-        label = obj.co_name if isinstance(obj, types.CodeType) else _name_of(obj)
-        stem = re.sub(r"^[^A-Za-z]+|\W", "", label, flags=re.ASCII) or "object"
-        name = next(name for serial in range(1 << 30) if (name := f"{stem}_{serial}") not in self.references)
-        reference = self.references[name] = Reference.to(obj, name, pinned=pinned)
-        source = self._names[id(obj)] = Source(reference.expression)
+    def _pinned(self, obj: object) -> ReferenceSource:
+        """Return the reference to an object that a guard compares with."""
+        return self._referred.get(id(obj)) or self._new_reference(obj, pinned=True)
+
+    def _new_reference(self, obj: object, *, pinned: bool) -> ReferenceSource:
+        label = re.sub(r"^[^A-Za-z]+|\W", "", _name_of(obj), flags=re.ASCII) or "object"
+        name = next(name for serial in itertools.count() if (name := f"{label}_{serial}") not in self.references)
+        reference = self.references[name] = Reference.to(obj, label, name, pinned=pinned)
+        source = self._referred[id(obj)] = ReferenceSource(label, name, reference.weak, reference.path is not None)
         return source
 
-    def _pin(self, obj: object, source: Source, about: Hashable) -> None:
-        name = self._names.get(id(obj)) or self._refer(obj, pinned=True)
-        may_be_none = name.text.endswith("()") and source.template != "type({})"  # as a dead reference gives
-        reference = self.references[name.text.removesuffix("()")]
-        test = "{} is {} is not None" if may_be_none else "{} is {}"
-        self.guard(test, source, name, about=about, binds="" if reference.path else reference.name)
 
-
+@dataclass(frozen=True, slots=True, eq=False)
 class Write:
     """One statement to replay. Of a run of writes to one `target`, only the last is kept."""
 
-    __slots__ = ("moment", "operands", "statement", "target")
-
-    def __init__(self, statement: str, operands: tuple[Value, ...], target: Hashable, moment: Moment) -> None:
-        self.statement, self.operands, self.target, self.moment = statement, operands, target, moment
+    statement: str
+    operands: tuple[Value, ...]
+    target: Hashable
+    moment: Moment
 
 
 def _shared(value: Value) -> Value:
@@ -344,9 +359,10 @@ def _shared(value: Value) -> Value:
 
 
 def _is_literal(obj: object) -> bool:
-    return type(obj) in SPELLINGS or type(obj) is tuple
+    return type(obj) in LITERAL_TYPES or type(obj) is tuple
 
 
 def _name_of(obj: object) -> str:
-    named = isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType))
-    return str(obj.__name__ if named else type(obj).__name__)  # type: ignore[attr-defined]
+    if isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)):
+        return obj.__name__
+    return obj.co_name if isinstance(obj, types.CodeType) else type(obj).__name__

@@ -61,15 +61,15 @@ HANDLERS[Op.COPY] = lambda tracer, frame, instruction: frame.stack[-int(instruct
 def load_constant(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
     constant, code = instruction.arg, frame.listing.code
     if type(constant) is types.CodeType or (type(constant) in WITH_IDENTITY and not frame.is_own):
-        tracer.env.spelled_as(constant, partial(_source_in, tracer, code, constant))
+        tracer.env.set_source(constant, partial(_source_in, tracer, code, constant))
     return Const(constant)
 
 
 def _source_in(tracer: Tracer, code: types.CodeType, constant: Any) -> Source:
     for position, item in enumerate(code.co_consts):
         if item is constant:
-            return Source(f"{{}}.co_consts[{position}]", tracer.env.spell(code))
-    return tracer.env.spell(constant)  # a name, which decoding has made an operand
+            return tracer.env.refer_to(code).attribute("co_consts").item(position)
+    return tracer.env.refer_to(constant)  # a name, which decoding has made an operand
 
 
 @handles(Op.POP)

@@ -20,7 +20,8 @@ from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
-from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.guards.kinds import Equals, HasLength
+from firesteel.guards.sources import Source, literal, named, operator_source, tuple_source
 from firesteel.support.interrupts import synchronous
 
 ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
@@ -42,10 +43,10 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
         obj, real = value.obj, value
         if is_plain(cls):
             varies = not env.is_settled(value)
-            return Reified(obj, lambda: env.source_of(real) if varies else env.spell(obj), varies)
+            return Reified(obj, lambda: env.source_of(real) if varies else env.refer_to(obj), varies)
         if cls in ALWAYS_CONSTANT or (isinstance(obj, type) and _prints_as_a_class(tracer, cls)):
             env.constant(value)
-            return Reified(obj, lambda: env.spell(obj), False)
+            return Reified(obj, lambda: env.refer_to(obj), False)
     if depth < 32:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
@@ -59,7 +60,7 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
             return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
         if cls is slice:
             parts = _gather(tracer, tuple, [env.field(value, name) for name in ("start", "stop", "step")], depth)
-            return Reified(slice(*parts.obj), lambda: Source("slice(*{})", parts.source()), parts.varies)
+            return Reified(slice(*parts.obj), lambda: named("slice").call(*parts.source().operands), parts.varies)
     if issubclass(cls, torch.Tensor):
         raise NotPlain("Python code needs the data of a tensor", "Keep the value in a tensor, or accept the split.")
     raise NotPlain(f"a built-in operation is applied to a {cls.__name__}")
@@ -75,8 +76,8 @@ def _gather(tracer: Tracer, cls: type, items: Sequence[Value], depth: int) -> Re
     parts = [reify(tracer, item, depth + 1) for item in items]
 
     def source() -> Source:
-        listed = display("(", [part.source() for part in parts], ")")
-        return listed if cls is tuple else Source("{}({})", tracer.env.spell(cls), listed)
+        listed = tuple_source(part.source() for part in parts)
+        return listed if cls is tuple else tracer.env.refer_to(cls).call(listed)
 
     return Reified(cls([part.obj for part in parts]), source, any(part.varies for part in parts))
 
@@ -101,14 +102,13 @@ def fold(
     function: Callable[..., Any],
     args: Sequence[Value],
     kwargs: Mapping[str, Value] | None = None,
-    template: str | None = None,
 ) -> Value:
-    """Call a pure function. `template` is a shorter way to write the call, such as `({} + {})`."""
+    """Call a pure function."""
     positional = [reify(tracer, arg) for arg in args]
-    named = {name: reify(tracer, arg) for name, arg in (kwargs or {}).items()}
-    varies = any(part.varies for part in (*positional, *named.values()))
+    keywords = {name: reify(tracer, arg) for name, arg in (kwargs or {}).items()}
+    varies = any(part.varies for part in (*positional, *keywords.values()))
     try:
-        result = function(*[part.obj for part in positional], **{name: part.obj for name, part in named.items()})
+        result = function(*[part.obj for part in positional], **{name: part.obj for name, part in keywords.items()})
     except synchronous(Exception) as error:
         if varies:
             for arg in (*args, *(kwargs or {}).values()):
@@ -119,17 +119,17 @@ def fold(
     if not varies:
         return adopt(tracer, result, None)
     operands = [part.source() for part in positional]
-    if template is not None:
-        return adopt(tracer, result, Source(template, *operands))
-    keywords = {name: part.source() for name, part in named.items()}
-    return adopt(tracer, result, call_of(tracer.env.spell(function), operands, keywords))
+    if not keywords and (short := operator_source(function, operands)):
+        return adopt(tracer, result, short)
+    sources = {name: part.source() for name, part in keywords.items()}
+    return adopt(tracer, result, tracer.env.refer_to(function).call(*operands, **sources))
 
 
 def _guard_repr(tracer: Tracer, value: Value) -> None:
     """Guard on an operand's exact value, since an error's text may quote it."""
     plain = reify(tracer, value)
     if plain.varies:
-        tracer.env.guard("repr({}) == {}", plain.source(), literal(repr(plain.obj)))
+        tracer.env.guard(Equals(named("repr").call(plain.source()), literal(repr(plain.obj))))
 
 
 def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
@@ -147,8 +147,9 @@ def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
         raise GraphBreak(f"a built-in operation gives more than {MAX_ITEMS} items")
     parts = list(obj.items() if cls is dict else obj)
     if source is not None:
-        source = source if cls in (tuple, list) else Source("list({}.items())" if cls is dict else "list({})", source)
-        env.guard(f"len({{}}) == {len(parts)}", source)
+        if cls not in (tuple, list):
+            source = named("list").call(source.method("items") if cls is dict else source)
+        env.guard(HasLength(source, len(parts)))
     items = [adopt(tracer, part, source and source.item(position)) for position, part in enumerate(parts)]
     if cls is dict:
         return new_dict(tracer, [item.content for item in items])

@@ -44,7 +44,7 @@ def new_generator(tracer: Tracer, frame: Frame) -> Value:
 
 def state_of(tracer: Tracer, generator: Value) -> Value:
     if isinstance(generator, Known):
-        state = tracer.compute(suspension_of(generator.obj), "{}({})", Const(suspension_of), generator)
+        state = tracer.compute(suspension_of(generator.obj), suspension_of, generator)
         if tracer.env.is_object(state, None):
             hint = "Make the generator inside the compiled function."
             raise GraphBreak("a generator that was made outside compiled code is advanced", hint)

@@ -18,7 +18,8 @@ from firesteel.capture.interpreter.exits import GraphBreak, NoAddressYet, NotPla
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import check_size
 from firesteel.capture.interpreter.values import NONE, Const, Known, Storage, Value, Virtual, is_plain
-from firesteel.guards.sources import Source, literal
+from firesteel.guards.kinds import Contains, Equals, HasLength, Truth
+from firesteel.guards.sources import Source, literal, named
 from firesteel.runtime.polyfills.operations import NULL
 
 
@@ -166,7 +167,7 @@ class KnownTable(Table):
                 if hashed in self._pending:
                     return self._pending[hashed]
                 if hashed not in self.read:
-                    self.read[hashed] = self._look_up(hashed, self.env.spell(hashed))
+                    self.read[hashed] = self._look_up(hashed, self.env.refer_to(hashed))
                 return self.read[hashed]
             self._load()
         return super().get(key)
@@ -206,7 +207,7 @@ class KnownTable(Table):
         if self.complete or self.edits or self.source is None:
             return Const(len(self.entries()))
         self.read_whole = True
-        return self.env.known(self._method("__len__")(), self._call("__len__", "len({})"), typed=True)
+        return self.env.known(self._method("__len__")(), self._call("__len__"), typed=True)
 
     def source_at(self, key: Value) -> Source | None:
         """Return the source of the value that an earlier lookup of `key` found, if there was one."""
@@ -220,8 +221,8 @@ class KnownTable(Table):
     def guard_order(self) -> None:
         """Guard the order of a set of strings, all of whose entries have been read."""
         if self.source is not None and all(type(key) is str for key in self.real):
-            listed = Source("tuple({})", self._call("__iter__", "{}"))
-            self.env.guard("{} == {}", listed, literal(tuple(self._method("__iter__")())))
+            listed = named("tuple").call(self._call("__iter__"))
+            self.env.guard(Equals(listed, literal(tuple(self._method("__iter__")()))))
 
     def _edit(self, key: Value, value: Value | None) -> None:
         if not self.complete and self.source is not None and self.base is not set:
@@ -236,7 +237,7 @@ class KnownTable(Table):
             return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
         if type(key) is Const and key.obj in self.read:
             return self.read[key.obj]
-        held = self._call("get", "{}.get({})", self.env.source_of(key))
+        held = self._call("get", self.env.source_of(key))
         return self.env.known(self._method("get")(key.obj), held)
 
     def _is_open(self, key: Value) -> bool:
@@ -261,14 +262,15 @@ class KnownTable(Table):
         if self.source is None:
             if not present or is_set:
                 return NONE if present else None
-            self.env.spelled_as(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
+            self.env.set_source(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
             return Const(self.real[key])
-        if not present or is_set or not self._is_exact():
-            test = self._call("__contains__", "({1} in {0})", key_source)
-            self.env.guard("{}" if present else "not {}", test)
+        if not self._is_exact():
+            self.env.guard(Truth(self._call("__contains__", key_source), present))
+        elif not present or is_set:
+            self.env.guard(Contains(self.source, key_source, present))
         if not present or is_set:
             return NONE if present else None
-        return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", "{}[{}]", key_source))
+        return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", key_source))
 
     def _load(self) -> None:
         if self.complete:
@@ -280,16 +282,17 @@ class KnownTable(Table):
         real_keys = [key for key, _ in pairs]
         keys: list[Value] = [Const(key) for key in real_keys]
         if self.source is not None:
-            listed = Source("tuple({})", self._call("__iter__", "{}"))
+            listed = named("tuple").call(self._call("__iter__"))
             if not real_keys:
-                self.env.guard("not {}", self._call("__len__", "{}"))
+                self.env.guard(Truth(self.source if self._is_exact() else self._call("__len__"), False))
             elif is_set and all(type(key) is str for key in real_keys):
                 # Their order differs from process to process, so it is assumed only if the program sees it.
-                self.env.guard("sorted({}) == list({})", listed, literal(tuple(sorted(real_keys))))
+                in_order = named("tuple").call(named("sorted").call(listed))
+                self.env.guard(Equals(in_order, literal(tuple(sorted(real_keys)))))
             elif all(type(key) is str for key in real_keys):
-                self.env.guard("{} == {}", listed, literal(tuple(real_keys)))
+                self.env.guard(Equals(listed, literal(tuple(real_keys))))
             else:
-                self.env.guard(f"len({{}}) == {len(keys)}", listed)
+                self.env.guard(HasLength(listed, len(keys)))
                 keys = [self.env.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
         for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
             super().set(key, NONE if is_set else self._original(key, obj, position))
@@ -302,11 +305,11 @@ class KnownTable(Table):
 
     def _original(self, key: Value, obj: object, position: int) -> Value:
         if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
-            values = Source("tuple({})", self._call("values", "{}.values()"))
+            values = named("tuple").call(self._call("values"))
             return self.env.known(obj, values.item(position))
         if self.source is None:
             return Const(obj)
-        return self.env.known(obj, self._call("__getitem__", "{}[{}]", self.env.source_of(key)))
+        return self.env.known(obj, self._call("__getitem__", self.env.source_of(key)))
 
     def _is_exact(self) -> bool:
         return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
@@ -316,12 +319,16 @@ class KnownTable(Table):
         method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
         return method.__get__(self.real)
 
-    def _call(self, name: str, short: str, *operands: Source) -> Source:
+    def _call(self, name: str, *operands: Source) -> Source:
+        """Return the source of a call of the built-in method. For `__iter__` it is any iterable over the keys."""
         assert self.source is not None
-        if self._is_exact():
-            return self.source if short == "{}" else Source(short, self.source, *operands)
-        template = f"{{}}.{name}({', '.join(['{}'] * (1 + len(operands)))})"
-        return Source(template, self.env.spell(self.base), self.source, *operands)
+        if not self._is_exact():
+            return self.env.refer_to(self.base).method(name, self.source, *operands)
+        if name == "__getitem__":
+            return self.source.item(*operands)
+        if name == "__len__":
+            return self.source.length()
+        return self.source if name == "__iter__" else self.source.method(name, *operands)
 
 
 def _is_literal(key: Hashable) -> bool:

@@ -17,7 +17,7 @@ from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Known, Value, held_by, is_const, is_plain
-from firesteel.guards.sources import call_of
+from firesteel.guards.kinds import Truth
 from firesteel.runtime import finalizers
 
 _ENTERS_A_HANDLER = dis.opmap["PUSH_EXC_INFO"]
@@ -68,7 +68,7 @@ class Lifetimes:
         for value in filter(self.loose.get, released):
             env.write("{}  # is freed only now", value)
         if sources := [value.source for value in released if not self.loose[value]]:
-            env.guard("{}", call_of(env.spell(finalizers.go_unnoticed), sources, {}))
+            env.guard(Truth(env.refer_to(finalizers.go_unnoticed).call(*sources)))
 
     def _is_in_a_frame(self, value: Known) -> bool:
         for frame in (self._last_seen.get(value), *self.tracer.frames):

@@ -14,7 +14,8 @@ from firesteel.capture.interpreter.exits import Rewind, RunInCPython
 from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, TracedKey
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
-from firesteel.guards.sources import Source, call_of, display, literal
+from firesteel.guards.kinds import Equals, Truth
+from firesteel.guards.sources import Source, literal, named, tuple_source
 from firesteel.runtime.polyfills.stdlib import SetProgram, is_in_order, replay
 
 SETS = (set, frozenset)
@@ -107,9 +108,9 @@ def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
         raise _NoHashYet
     if isinstance(key, (tuple, frozenset)):
         parts = [_real_key(tracer, part) for part in key]
-        listed = display("(", [source for _, source in parts], ")")
-        return type(key)(obj for obj, _ in parts), listed if type(key) is tuple else Source("frozenset({})", listed)
-    return key, tracer.env.spell(key)
+        listed = tuple_source(source for _, source in parts)
+        return type(key)(obj for obj, _ in parts), listed if type(key) is tuple else named("frozenset").call(listed)
+    return key, tracer.env.refer_to(key)
 
 
 def _real_input(tracer: Tracer, value: Value) -> tuple[Any, Source]:
@@ -131,7 +132,7 @@ def _replayed(tracer: Tracer, members: Value) -> Replayed:
         return Replayed(obj, source, [obj])
     program, result, inputs = _recipe(_history(tracer, members), members)
     objects, sources = zip(*[_real_input(tracer, value) for value in inputs], strict=True)
-    source = call_of(tracer.env.spell(replay), [literal(program), literal(result), *sources], {})
+    source = tracer.env.refer_to(replay).call(literal(program), literal(result), *sources)
     return Replayed(replay(program, result, *objects), source, list(objects))
 
 
@@ -174,11 +175,11 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
     kinds = {type(obj) for each in operands for obj in (each if type(each) is tuple else [each])}
     if kinds <= {int, str} and not any(isinstance(tracer.key(member), AddressKey) for member in candidates):
         if str in kinds:  # which hash differently in each process
-            tracer.env.guard("{} == {}", Source("hash({})", literal("seed")), literal(hash("seed")))
+            tracer.env.guard(Equals(named("hash").call(literal("seed")), literal(hash("seed"))))
     else:
         _refuse_if_unsteady(tracer, real.source, order)
-        expected = display("(", [keys[position][1] for position in order], ")")
-        tracer.env.guard("{}({}, {})", tracer.env.spell(is_in_order), real.source, expected)
+        expected = tuple_source(keys[position][1] for position in order)
+        tracer.env.guard(Truth(tracer.env.refer_to(is_in_order).call(real.source, expected)))
     return [candidates[position] for position in order]
 
 

@@ -13,7 +13,8 @@ from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.values import Const, Known, Storage, Value, Virtual
-from firesteel.guards.sources import Source, literal
+from firesteel.guards.kinds import HasLength, LongerThan
+from firesteel.guards.sources import BinarySource, SliceSource, literal, named
 
 
 class Items(Storage):
@@ -97,7 +98,7 @@ class KnownItems(Items):
         self.real, self.source = owner.obj, owner.source
         if type(owner.obj) is not base:  # a subclass may override any method, so read a plain copy
             self.real = list(base.__iter__(owner.obj))
-            self.source = Source("list({}.__iter__({}))", self.env.spell(base), owner.source)
+            self.source = named("list").call(self.env.refer_to(base).method("__iter__", owner.source))
 
     @property
     def untouched(self) -> bool:
@@ -111,7 +112,7 @@ class KnownItems(Items):
         if not self.loaded:
             check_size(self.real)
             self.loaded, self.real = True, list(self.real)  # a copy, which no other thread changes
-            self.env.guard(f"len({{}}) == {len(self.real)}", self.source, about=("len", self.source))
+            self.env.guard(HasLength(self.source, len(self.real)), about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
             if self._limit is not None and len(self._items) > self._limit:
                 del self.edit()[: len(self._items) - self._limit]
@@ -138,7 +139,8 @@ class KnownItems(Items):
         self._limit = limit
         self.moments.append(self.env.now())
         super().extend([item])
-        oldest = Source(f"[*zip(range({len(self._items)}), {{}})]", self.source)  # which may now have gone
+        # The oldest items may now have gone.
+        oldest = named("list").call(named("zip").call(literal(range(len(self._items))), self.source))
         self.env.loosen(self.env.known([*zip(range(len(self._items)), self.real)], oldest))
 
     def pop(self, position: int) -> Value:
@@ -155,7 +157,8 @@ class KnownItems(Items):
         self.moments.append(self.env.now())
         self.env.loosen(item)
         self.real = list(self.real)[:-1] if position else list(self.real)[1:]
-        self.source, self._least = Source("list({})[:-1]" if position else "list({})[1:]", self.source), 0
+        self.source = SliceSource(self.source, None, -1) if position else SliceSource(self.source, 1, None)
+        self._least = 0
         return item
 
     def at(self, position: int) -> Value | None:
@@ -163,7 +166,7 @@ class KnownItems(Items):
             return self.all()[position] if position < len(self.all()) else None
         if position >= self._least:
             self._least = position + 1
-            self.env.guard(f"len({{}}) > {position}", self.source, about=("len", self.source))
+            self.env.guard(LongerThan(self.source, position), about=("len", self.source))
         return self._read(position)
 
     def from_end(self, count: int) -> Value | None:
@@ -176,9 +179,9 @@ class KnownItems(Items):
         if self.loaded:
             return super().length()
         more = len(self._items)
-        source = Source(f"(len({{}}) + {more})" if more else "len({})", self.source)
+        source = BinarySource(self.source.length(), "+", literal(more)) if more else self.source.length()
         if self._limit is not None:
-            source = Source("min({}, {})", source, literal(self._limit))
+            source = named("min").call(source, literal(self._limit))
             return self.env.known(min(len(self.real) + more, self._limit), source, typed=True)
         return self.env.known(len(self.real) + more, source, typed=True)
 

@@ -14,7 +14,8 @@ from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Value, is_plain
-from firesteel.guards.sources import call_of
+from firesteel.guards.kinds import Truth
+from firesteel.guards.sources import RootSource
 from firesteel.runtime.polyfills.stdlib import is_only_thread
 
 # Each of these reads and changes a container in one step, which no other thread can come between.
@@ -33,14 +34,15 @@ def is_alone(tracer: Tracer) -> bool:
     """Whether this is the only thread. Only a yes needs a guard: what is right among threads is right alone."""
     if not is_only_thread():
         return False
-    tracer.env.guard("{}", call_of(tracer.env.spell(is_only_thread), [], {}))
+    tracer.env.guard(Truth(tracer.env.refer_to(is_only_thread).call()))
     return True
 
 
 def is_local(value: Value) -> bool:
     """Whether a value was reached only through the locals of the frames that an earlier segment left."""
-    text = value.source.text if type(value) is Known else ""
-    return "frames[" in text and not any(way in text for way in ("__dict__", "__globals__", "cell_contents"))
+    if type(value) is not Known or not value.source.depends_on(RootSource("frames")):
+        return False
+    return not value.source.mentions("__dict__", "__globals__", "cell_contents")
 
 
 def before_method(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:

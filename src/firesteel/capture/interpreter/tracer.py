@@ -31,7 +31,6 @@ from firesteel.capture.interpreter.values import (
     parts,
     reachable,
 )
-from firesteel.guards.sources import Source
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import Stack
 
@@ -206,9 +205,13 @@ class Tracer(ABC):
     def truth(self, value: Value) -> bool:
         return bool(self.constant(self.apply(operator.truth, value)))
 
-    def compute(self, obj: object, template: str, *operands: Value) -> Known:
-        """A value that each call works out afresh, ahead of the graph, from real operands. `obj` is today's."""
-        return self.env.found(obj, Source(template, *map(self.env.source_of, operands)))
+    def compute(self, obj: object, function: Callable[..., object], *operands: Value) -> Known:
+        """Return the value for `obj`, which each call works out anew as `function(*operands)`, without effects."""
+        return self.env.found(obj, self.env.refer_to(function).call(*map(self.env.source_of, operands)))
+
+    def compute_method(self, obj: object, receiver: Value, name: str) -> Known:
+        """Like `compute`, for a call of a method without arguments."""
+        return self.env.found(obj, self.env.source_of(receiver).method(name))
 
     def unpack(self, iterable: Value) -> list[Value]:
         """Return the items of any iterable."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from firesteel.guards.sources import SPELLINGS, Source
+from firesteel.guards.sources import LITERAL_TYPES, Source
 from firesteel.runtime.polyfills.operations import EXHAUSTED, NULL
 
 
@@ -92,7 +92,7 @@ class DeferredClass:
 
 NONE, ABSENT, DONE, NOT_IMPLEMENTED = Const(None), Const(NULL), Const(EXHAUSTED), Const(NotImplemented)
 
-_PLAIN = frozenset({*SPELLINGS, re.Pattern, re.Match, types.UnionType})
+_PLAIN = frozenset({*LITERAL_TYPES, re.Pattern, re.Match, types.UnionType})
 
 
 def is_plain(cls: type) -> bool:

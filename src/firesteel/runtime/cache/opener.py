@@ -14,14 +14,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from firesteel import cache
-from firesteel.guards.notes import Notes
-
-LEARNS = "learns({})"  # the test that takes the place of such a guard
+from firesteel.runtime.segment import Segment
 
 
 class Opener(NamedTuple):
-    source: str
-    notes: Notes
+    segment: Segment  # it has guards, and no body
     literals: dict[int, bytes]  # see `Learner`
     secret: bytes
 

@@ -58,22 +58,19 @@ _hidden_builtins = {
 
 
 class Reference(NamedTuple):
+    label: str  # the user's name for it
     name: str
     obj: Any
     path: Path | None
     weak: bool
 
     @classmethod
-    def to(cls, obj: object, name: str, *, pinned: bool) -> Reference:
+    def to(cls, obj: object, label: str, name: str, *, pinned: bool) -> Reference:
         """A pinned object is one that a guard compares with. It is held weakly, unless it lasts or holds nothing."""
         path = import_path(obj)
         lasting = path is not None or type(obj) in (types.CodeType, types.BuiltinFunctionType)
         lasting = lasting or (issubclass(type(obj), type) and is_immutable(obj))  # type: ignore[arg-type]
-        return cls(name, obj, path, weak=pinned and not lasting and bool(type(obj).__weakrefoffset__))
-
-    @property
-    def expression(self) -> str:
-        return f"{self.name}()" if self.weak else self.name
+        return cls(label, name, obj, path, weak=pinned and not lasting and bool(type(obj).__weakrefoffset__))
 
     @property
     def binding(self) -> object:

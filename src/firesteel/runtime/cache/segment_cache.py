@@ -11,16 +11,13 @@ from __future__ import annotations
 import dataclasses
 import marshal
 import os
-import re
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from firesteel import cache
 from firesteel.cache.installation import settings
-from firesteel.guards.messages import failure
-from firesteel.guards.notes import Notes
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.report.counters import count
@@ -28,7 +25,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.autograd.node import UseEagerBackward
 from firesteel.runtime.cache.fingerprints import digest, fingerprint
-from firesteel.runtime.cache.opener import LEARNS, Learner, Opener
+from firesteel.runtime.cache.opener import Learner, Opener
 from firesteel.runtime.cache.references import Path, Reference, follow
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
 from firesteel.support.interrupts import synchronous
@@ -39,6 +36,7 @@ MOST_SUSPECTS = 4  # that the log names, of the values that one secret covers
 class Described(NamedTuple):
     """A reference, as another process can know it."""
 
+    label: str
     name: str
     path: Path | None
     fingerprint: str
@@ -136,14 +134,12 @@ class SegmentCache:
         if isinstance(content, Entry):
             return content, variant
         trial = _Trial(content.opener, None)
-        learner, notes = Learner(content.literals, trial.segment.namespace), trial.segment.guards
+        learner = Learner(content.literals, trial.segment.namespace)
         if (stale := trial.run(inputs)) is None:
             key = digest(variant, learner.secret)
             if (entry := cache.get("sealed", key, label=self.label)) is not None:
                 return entry, key
-        elif notes.test_at(trial.line) != LEARNS:
-            return stale
-        return lambda: f"a private value that it was compiled for has changed: {_suspects(notes, learner)}"
+        return lambda: _why_still_sealed(trial, learner, stale)
 
     def _complete(self, segment: Segment, entry: Entry, variant: str, key: str) -> bool:
         artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
@@ -186,7 +182,7 @@ class SegmentCache:
         """Make a new segment ready to be stored once it is verified. Return None if it is not portable."""
         try:
             program = _program(segment, references)
-            opening = opener and _program(Segment.from_source(opener.source, {}, None, opener.notes), references)
+            opening = opener and _program(opener.segment, references)
         except cache.UnportableError as error:
             reason = str(error)
             count("cache_not_stored")
@@ -249,34 +245,41 @@ def _learn(history: dict[str, Any], entry: Entry) -> None:
 
 
 def _program(segment: Segment, references: Iterable[Reference]) -> Program:
-    return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment.source))
+    return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment))
 
 
-def _suspects(notes: Notes, learner: Learner) -> str:
-    """One secret covers several values, and does not tell which of them differs."""
-    subjects = [notes.word(notes[line].subject) for line in notes if notes.test_at(line) == LEARNS]
+def _why_still_sealed(trial: _Trial, learner: Learner, stale: Reason | None) -> str:
+    """Word the miss of an opener. One secret covers several values, and does not tell which of them differs."""
+    from firesteel.guards.kinds import Learns
+
+    guards = trial.segment.guards
+    learning = {line: guard for line, (guard, _) in guards.by_line.items() if isinstance(guard, Learns)}
+    if stale is not None and trial.line not in learning:
+        return stale()
+    subjects = [guards.word(guard.subject) for guard in learning.values()]
     suspects = subjects[learner.confirmed : len(learner.learned)] or subjects
     listed = ", ".join(f"`{each}`" for each in suspects[:MOST_SUSPECTS]) + ", ..." * (len(suspects) > MOST_SUSPECTS)
-    return "one of " * (len(suspects) > 1) + listed
+    return "a private value that it was compiled for has changed: " + "one of " * (len(suspects) > 1) + listed
 
 
-def _describe(references: Iterable[Reference], source: str) -> list[Described]:
-    described, first_uses = [], dict[str, int]()
-    for use in re.finditer(r"\b[A-Za-z]\w*_\d+\b", source):
-        first_uses.setdefault(use[0], use.end())
-    for name, obj, path, weak in references:
-        if name not in first_uses:
-            continue
-        rest_of_line = source[first_uses[name] : source.index("\n", first_uses[name])]
-        mark = fingerprint(obj)
-        if mark is None or (path is None and f"binds({name!r}" not in rest_of_line):
-            raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{_stem(name)}`")
-        described.append(Described(name, path, mark, weak))
+def _describe(references: Iterable[Reference], segment: Segment) -> list[Described]:
+    """Describe the references that the segment uses. Raise UnportableError if another process could not find one."""
+    used = set(_names_in(segment.code))
+    described = []
+    for label, name, obj, path, weak in references:
+        if name in used:
+            mark = fingerprint(obj)
+            if mark is None or (path is None and name not in segment.guards.bindable):
+                raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{label}`")
+            described.append(Described(label, name, path, mark, weak))
     return described
 
 
-def _stem(name: str) -> str:
-    return name.rpartition("_")[0]
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _names_in(constant)
 
 
 def _unbound() -> object:
@@ -289,8 +292,8 @@ class _Trial:
 
     def __init__(self, program: Program, exit: Exit | None) -> None:
         self.waiting = {each.name: each for each in program.references}
-        bindings, notes = dict.fromkeys(self.waiting, _unbound), Notes.from_bytes(program.notes)
-        self.segment = Segment(marshal.loads(program.code), bindings, exit, notes)
+        bindings = dict.fromkeys(self.waiting, _unbound)
+        self.segment = Segment(marshal.loads(program.code), bindings, exit, program.notes)
         self.line = PASSED
         self.taken: set[int] = set()
         self.refused: Described | None = None
@@ -308,9 +311,10 @@ class _Trial:
         if line == PASSED:
             return None
         if self.refused is not None:
-            name, place = _stem(self.refused.name), self.segment.guards[line].cause[-1:]
-            return lambda: f"`{name}` has changed" + "".join(f"  # used at {each}" for each in place)
-        return lambda: f"this guard failed: {failure(self.segment, line, inputs)}"
+            label = self.refused.label
+            place = lambda: self.segment.guards.by_line[line].cause[-1:]
+            return lambda: f"`{label}` has changed" + "".join(f"  # used at {each}" for each in place())
+        return lambda: f"this guard failed: {self.segment.guards.failure(line, self.segment.namespace, inputs)}"
 
     def binds(self, name: str, obj: object) -> bool:
         """Objects that were two when the segment was traced must be two now, since it may have compared them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 import itertools
@@ -22,6 +21,7 @@ from firesteel.options import Options
 from firesteel.report.counters import count
 from firesteel.support import private_files
 from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.unsafe import read_data
 from firesteel.verify.reproducers.objects import CannotRebuildError, ObjectWriter
 from firesteel.verify.reproducers.redaction import Redactor
 
@@ -118,7 +118,7 @@ def write_reproducer(kind: str, report: str, options: Options, fill: Callable[[R
             script.statements.append(f"raise SystemExit({f'Only the report above could be kept: {why}'!a})")
         folder = _new_folder(kind, options.debug_dir)
         for name, flat in script.files.items():
-            private_files.write(folder / name, ctypes.string_at(flat.data_ptr(), flat.nbytes))
+            private_files.write(folder / name, read_data(flat, flat.nbytes))
         private_files.write(folder / SCRIPT, script.text(report).encode())
     except synchronous(OSError) as error:
         return f"No reproducer could be written: {error}"

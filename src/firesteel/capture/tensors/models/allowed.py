@@ -28,7 +28,7 @@ def allowed_function(target: Any) -> Model | None:
 
 
 def _call(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
+    callee = tracer.env.known(function, tracer.env.refer_to(function), typed=True)
     # The next attempt must not go inside again, or the segment would be guarded on all that the function reads.
     refused, floor = tracer.retrace.refused_calls, len(tracer.frames)
     if (call := (function, tracer.stack())) in refused:

@@ -17,7 +17,6 @@ from firesteel.capture.interpreter.exits import RunInCPython, SideExit
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import Arguments
 from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
-from firesteel.guards.sources import call_of
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, TensorBase
@@ -73,7 +72,7 @@ def _only_computes(tracer: TorchTracer, target: Any) -> bool:
     real = operators.python_kernel(op)
     if type(real) is not types.FunctionType or real.__closure__ or real.__defaults__ or real.__kwdefaults__:
         return False
-    kernel = env.found(real, call_of(env.spell(operators.python_kernel), [env.spell(op)], {}))
+    kernel = env.found(real, env.refer_to(operators.python_kernel).call(env.refer_to(op)))
     code = env.constant(env.field(kernel, "__code__"))
     if any(type(constant) is types.CodeType for constant in code.co_consts):
         return False

@@ -27,7 +27,7 @@ def _unless_patched(function: Any) -> list[Any]:
 
 
 def _traced(tracer: TorchTracer, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
-    return tracer.inline(tracer.env.known(function, tracer.env.spell(function), typed=True), *args, **kwargs)
+    return tracer.inline(tracer.env.known(function, tracer.env.refer_to(function), typed=True), *args, **kwargs)
 
 
 @models(*_unless_patched(_GET))

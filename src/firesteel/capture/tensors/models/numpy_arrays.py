@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,8 @@ from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.registry import gets, models
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import is_array, is_tensor
-from firesteel.guards.sources import Source, call_of, display
+from firesteel.guards.kinds import Truth
+from firesteel.guards.sources import CallSource, Source, named, tuple_source
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
@@ -36,14 +38,14 @@ def _operand(tracer: TorchTracer, value: Value) -> tuple[Any, Source]:
     cls = env.type_of(value)
     if is_array(cls) and isinstance(value, (Const, Known)):
         source, holds_objects = env.source_of(value), value.obj.dtype.hasobject
-        env.guard("{}.dtype.hasobject" if holds_objects else "not {}.dtype.hasobject", source)
+        env.guard(Truth(source.attribute("dtype").attribute("hasobject"), holds_objects))
         if holds_objects:
             raise GraphBreak("a NumPy array holds Python objects")
         return value.obj, source
     if cls in (tuple, list):
         parts = [_operand(tracer, item) for item in tracer.items(value).all()]
-        brackets = "()" if cls is tuple else "[]"
-        return cls(obj for obj, _ in parts), display(brackets[0], [source for _, source in parts], brackets[1])
+        listed = tuple_source(source for _, source in parts)
+        return cls(obj for obj, _ in parts), listed if cls is tuple else named("list").call(listed)
     if is_tensor(tracer, value):
         raise GraphBreak("NumPy is given a tensor", "Use torch's own operator, or accept the split.")
     plain = folding.reify(tracer, value)
@@ -57,25 +59,29 @@ def _has_arrays(tracer: TorchTracer, values: Any) -> bool:
 
 
 def _ahead(
-    tracer: TorchTracer, function: Any, spell: Callable[..., Source], args: tuple[Value, ...], kwargs: dict[str, Value]
+    tracer: TorchTracer,
+    function: Any,
+    spell: Callable[..., CallSource],
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
 ) -> Value:
     graph = tracer.graph
     if graph.has_inputs and graph.inputs.writes() and _has_arrays(tracer, [*args, *kwargs.values()]):
         raise GraphBreak("NumPy reads an array after a write to a tensor, which may share its memory")
     positional = [_operand(tracer, arg) for arg in args]
-    named = {name: _operand(tracer, arg) for name, arg in kwargs.items()}
+    keywords = {name: _operand(tracer, arg) for name, arg in kwargs.items()}
     # An array among the trailing arguments would be `out`.
     inputs = getattr(function, "nin", _MOST_INPUTS.get(function.__name__, 2))
-    if "out" in named or _has_arrays(tracer, args[inputs:]):
+    if "out" in keywords or _has_arrays(tracer, args[inputs:]):
         raise GraphBreak("NumPy may write to an array")
     try:
-        result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
+        result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in keywords.items()})
     except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
-    call = spell([source for _, source in positional], {name: source for name, (_, source) in named.items()})
+    call = spell(*[source for _, source in positional], **{name: source for name, (_, source) in keywords.items()})
     # Equal calls give different arrays, so each has a source of its own.
     serial = next(tracer.serials)
-    return _adopt(tracer, result, Source(f"({call.template}, {serial})[0]", *call.operands))
+    return _adopt(tracer, result, dataclasses.replace(call, serial=serial))
 
 
 def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
@@ -87,7 +93,7 @@ def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
 def _function(function: Any, takes_numbers: bool, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Any:
     if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
         return pure(function)(tracer, *args, **kwargs)
-    return _ahead(tracer, function, partial(call_of, tracer.env.spell(function)), args, kwargs)
+    return _ahead(tracer, function, tracer.env.refer_to(function).call, args, kwargs)
 
 
 def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...]) -> bool:
@@ -95,8 +101,8 @@ def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...])
 
 
 def _method(method: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    def spell(sources: list[Source], named: dict[str, Source]) -> Source:
-        return call_of(sources[0].attribute(method.__name__), sources[1:], named)
+    def spell(array: Source, /, *sources: Source, **keywords: Source) -> CallSource:
+        return array.attribute(method.__name__).call(*sources, **keywords)
 
     return _ahead(tracer, method, spell, args, kwargs)
 

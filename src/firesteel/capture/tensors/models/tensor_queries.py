@@ -113,7 +113,7 @@ def requires_grad_(tracer: TorchTracer, tensor: Value, requires_grad: Value = Co
 
 def _fixed_method(name: str, tracer: TorchTracer, input: Value) -> Value:
     if is_tensor(tracer, input) and (known := _outside(tracer, input)):
-        return tracer.compute(getattr(known.obj, name)(), f"{{}}.{name}()", known)
+        return tracer.compute_method(getattr(known.obj, name)(), known, name)
     return Const(getattr(tensor_step(tracer, input).example, name)())
 
 
@@ -164,7 +164,7 @@ def storage_offset(tracer: TorchTracer, tensor: Value) -> Value:
         return within
     if given.real.element_size() != step.example.element_size():
         raise RunInCPython
-    start = tracer.compute(given.real.storage_offset(), "{}.storage_offset()", given.origin)
+    start = tracer.compute_method(given.real.storage_offset(), given.origin, "storage_offset")
     return tracer.apply(operator.add, start, within)
 
 
@@ -204,7 +204,7 @@ for _function in (torch.promote_types, torch.can_cast):
 def is_inference(tracer: TorchTracer, input: Value) -> Value:
     step = tensor_step(tracer, input)
     if given := aliased_input(tracer.graph, step):
-        return tracer.compute(given.real.is_inference(), "{}.is_inference()", given.origin)
+        return tracer.compute_method(given.real.is_inference(), given.origin, "is_inference")
     return Const(tracer.graph.state.initial(torch.is_inference_mode_enabled))
 
 

@@ -117,5 +117,5 @@ models(torch.ScriptMethod.__call__)(_torchscript)
 
 
 def _call_inner(wrapper: Any, name: str, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    inner = tracer.env.found(getattr(wrapper, name), tracer.env.spell(wrapper).attribute(name))
+    inner = tracer.env.found(getattr(wrapper, name), tracer.env.refer_to(wrapper).attribute(name))
     return tracer.call(inner, args, kwargs)

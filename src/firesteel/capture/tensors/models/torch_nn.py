@@ -30,7 +30,7 @@ def initialise_lazily(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> 
 
 
 def as_written(tracer: TorchTracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
-    return calls.inline(tracer, tracer.env.known(function, tracer.env.spell(function), typed=True), args, kwargs)
+    return calls.inline(tracer, tracer.env.known(function, tracer.env.refer_to(function), typed=True), args, kwargs)
 
 
 @models(*private("_C._nn._parse_to"))

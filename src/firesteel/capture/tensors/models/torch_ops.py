@@ -14,7 +14,8 @@ from firesteel.capture.interpreter.registry import Model, models, rule
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.models import custom_operators
 from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
-from firesteel.guards.sources import call_of
+from firesteel.guards.kinds import Truth
+from firesteel.guards.sources import literal, named
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.tracing import OPERATOR_TYPES
 
@@ -52,10 +53,10 @@ def load_operator(tracer: TorchTracer, owner: Value, name: Value) -> Value:
     try:
         getattr(real, key)
     except synchronous(AttributeError) as error:
-        tracer.env.guard("not hasattr({}, {})", tracer.env.source_of(owner), tracer.env.spell(key))
+        tracer.env.guard(Truth(named("hasattr").call(tracer.env.source_of(owner), literal(key)), False))
         throw(AttributeError, str(error))
     if key not in vars(real):
-        return tracer.compute(getattr(real, key), "getattr({}, {})", owner, Const(key))
+        return tracer.compute(getattr(real, key), getattr, owner, Const(key))
     raise Restart
 
 
@@ -77,4 +78,4 @@ def _ask(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -
     if len(reals) < len(values) or not torch.distributed.is_initialized():
         raise RunInCPython
     env = tracer.env
-    return env.found(function(*reals), call_of(env.spell(function), list(map(env.source_of, values)), {}))
+    return env.found(function(*reals), env.refer_to(function).call(*map(env.source_of, values)))

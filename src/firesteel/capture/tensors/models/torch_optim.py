@@ -12,7 +12,8 @@ from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
-from firesteel.guards.tensor_checks import next_count
+from firesteel.guards.helpers import next_count
+from firesteel.guards.kinds import Equals
 from firesteel.torch_api.autograd import version
 
 if TYPE_CHECKING:
@@ -34,13 +35,13 @@ def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     if not (counted and counter.target is None and counter.example.is_cpu and counter.example.is_floating_point()):
         return tracer.call(Const(torch.Tensor.item), [x])
     given = graph.inputs.all[counter]
-    count = tracer.compute(next_count(given.real), "{}({})", Const(next_count), given.origin)
+    count = tracer.compute(next_count(given.real), next_count, given.origin)
     count.typed = True
     graph.inputs.varying.add(count.source.text)
     # Parameters mostly keep in step, and then share the arithmetic on the count.
     first = tracer.scratch(_StepCounts).setdefault(count.obj, count)
     if first is not count:
-        env.guard("{} == {}", count.source, first.source)
+        env.guard(Equals(count.source, first.source))
     return first
 
 

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
-from firesteel.capture.emit.secrets import is_setting
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.errors import SizeRangeError
-from firesteel.guards.sources import Source
-from firesteel.guards.tensor_checks import sample_of
+from firesteel.guards.helpers import sample_of
+from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
 from firesteel.runtime.cache.fingerprints import digest
 from firesteel.torch_api.autograd import version
@@ -34,9 +33,6 @@ PATIENCE = 3  # past this many values, an operator that takes no symbol runs bet
 FROZEN_STATES = 3
 _SALT = os.urandom(16)  # never stored, so no other process can confirm a guess at a private number
 _PRIVATE, _FROZEN = "private ", "frozen "
-_NAMED_ATTRIBUTE = re.compile(r"\.[A-Za-z_]")
-_VARIABLE = re.compile(r"^args\[\d+\]|^frames\[\d+\]\[\d+\]|__closure__\[\d+\]")
-_IN_A_RECORD = re.compile(r"[^']\][.\[]")  # `layers[3].keys`, `past[3][0]`
 
 
 class KeepsChanging(RunInCPython):
@@ -98,7 +94,7 @@ class Dynamism:
         """Whether a stride that is no product of sizes gets a symbol."""
         seen = self._seen(tensor, source)
         _include(seen["strides"], [dim, tensor.stride(dim)])
-        if source.text in self.pinned or f"{source.text}.stride()[{dim}]" in self.pinned:
+        if source.text in self.pinned or source.method("stride").item(dim).text in self.pinned:
             return False
         changed = sum(each == dim for each, _ in seen["strides"]) > 1
         return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
@@ -110,7 +106,9 @@ class Dynamism:
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
-        return len(seen) > 1 or bool(self.choice and not _NAMED_ATTRIBUTE.search(source.text))
+        return len(seen) > 1 or bool(
+            self.choice and not any(isinstance(part, (AttrSource, MethodSource)) for part in source.walk())
+        )
 
     def keeps_changing(self, origin: Any, source: Source) -> bool:
         """Whether a tensor has been compiled for many shapes, or a number for many values."""
@@ -124,7 +122,10 @@ class Dynamism:
 
     def is_scheduled(self, source: Source) -> bool:
         """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
-        return self.choice is not False and source.text.endswith("['lr']") and "param_groups" in source.text
+        match source:
+            case ItemSource(group, LiteralSource("lr")):
+                return self.choice is not False and group.mentions("param_groups")
+        return False
 
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
         key = _key(f"{tensor.dim()}-d", source)
@@ -152,11 +153,22 @@ def _key(kind: str, source: Source) -> str:
 
 def is_weight(tensor: object, source: Source) -> bool:
     """Whether a tensor is a parameter or a buffer."""
-    return isinstance(tensor, torch.nn.Parameter) or "'_buffers'" in source.text
+    return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers")
 
 
 def _is_in_a_record(source: Source) -> bool:
-    return bool(_IN_A_RECORD.search(_VARIABLE.sub("variable", source.text)))
+    """Whether the path goes on from an element of a sequence, as in `layers[3].keys` or `past[3][0]`."""
+    steps = (part for part in source.walk() if isinstance(part, (AttrSource, ItemSource, MethodSource)))
+    return any(_is_element(step.base) for step in steps)
+
+
+def _is_element(source: Source) -> bool:
+    match source:
+        case ItemSource(_, LiteralSource(str())) | ItemSource(AttrSource(_, "__closure__")):
+            return False
+        case ItemSource(RootSource("args" | "frames") | ItemSource(RootSource("frames"))):  # a variable
+            return False
+    return isinstance(source, ItemSource)
 
 
 def _include(items: list[Any], *new: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,7 +16,8 @@ from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.input_guards import INT64
 from firesteel.capture.tensors.recording.recorded_ops import Step, scalars_in
-from firesteel.guards.sources import Source, literal
+from firesteel.guards.kinds import Guard, Identical, Truth
+from firesteel.guards.sources import BinarySource, FormulaSource, Source, literal
 from firesteel.marks import Range
 from firesteel.runtime.cpu.operands import has_memory
 from firesteel.torch_api.autograd import with_history
@@ -97,19 +98,21 @@ class Inputs:
 
     def _refuse_exotic(self, value: Known) -> None:
         real = value.obj
-        kinds = {
-            "{}.is_nested": real.is_nested and "nested",
-            "{}.layout is not torch.strided": real.layout is not torch.strided and str(real.layout).partition(".")[2],
-            "{}.is_quantized": real.is_quantized and "quantized",
-            "{}.is_conj()": real.is_conj() and "lazily conjugated",
-            "{}.is_neg()": real.is_neg() and "lazily negated",
-        }
-        for test, kind in kinds.items():
+        source = value.source
+        layout = real.layout is not torch.strided and str(real.layout).partition(".")[2]
+        kinds: list[tuple[object, Callable[[], Guard]]] = [
+            (real.is_nested and "nested", lambda: Truth(source.attribute("is_nested"))),
+            (layout, lambda: Identical(source.attribute("layout"), literal(torch.strided), False)),
+            (real.is_quantized and "quantized", lambda: Truth(source.attribute("is_quantized"))),
+            (real.is_conj() and "lazily conjugated", lambda: Truth(source.method("is_conj"))),
+            (real.is_neg() and "lazily negated", lambda: Truth(source.method("is_neg"))),
+        ]
+        for kind, guard in kinds:
             if kind:
-                self.env.guard(test, value.source)
+                self.env.guard(guard())
                 raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
         if not has_memory(real):
-            self.env.guard("not {}({})", self.env.spell(has_memory), value.source)
+            self.env.guard(Truth(self.env.refer_to(has_memory).call(source), False))
             raise RunInCPython
 
     def _sizes(self, value: Known) -> list[Any]:
@@ -137,7 +140,7 @@ class Inputs:
             if stride in extents:
                 strides[dim] = extents[stride]
             elif self.dynamism.stride_varies(value.obj, value.source, dim, sizes_vary=sizes_vary):
-                source = Source("{}.stride()", value.source).item(dim)
+                source = value.source.method("stride").item(dim)
                 strides[dim] = self._symbol(self.shapes.size(stride), stride, source, value)
             extents.setdefault(stride, strides[dim])
             if shape[dim] > 1 and stride:
@@ -232,12 +235,12 @@ class Inputs:
     def spell_expression(self, form: Any) -> Source:
         if form in self.symbols:
             return self.all[self.symbols[form]].source
-        template, symbols = as_template(form)
-        operands = [self.spell_expression(symbol) for symbol in symbols]
-        if "math." in template:
-            template = template.replace("math.", f"{{{len(operands)}}}.")
-            operands.append(self.env.spell(math))
-        return Source(f"({template})", *operands)
+        if form.is_Integer:
+            return literal(int(form))
+        if form.is_Relational:
+            return BinarySource(self.spell_expression(form.lhs), form.rel_op, self.spell_expression(form.rhs))
+        formula, symbols = as_template(form)
+        return FormulaSource(formula, tuple(map(self.spell_expression, symbols)))
 
 
 def _assume_within(size: Any, limits: Range) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from firesteel.capture.interpreter.exits import RunEagerly, RunInCPython
 from firesteel.capture.tensors.recording.recorded_ops import Step
-from firesteel.guards import settings
+from firesteel.guards import helpers
 from firesteel.torch_api.tracing import SETTINGS
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ CHOICES = (
     Choice(
         re.compile("scaled_dot_product_attention|multi_head_attention"),
         SETTINGS["attention"],
-        [*SETTINGS["GPU attention"], *SETTINGS["deterministic"], settings.attention_priorities],
+        [*SETTINGS["GPU attention"], *SETTINGS["deterministic"], helpers.attention_priorities],
     ),
     Choice(re.compile("conv|lstm|gru|rnn_"), SETTINGS["CPU libraries"], SETTINGS["cuDNN"]),
     Choice(re.compile("batch_norm|instance_norm|grid_sample|affine_grid|ctc_loss"), (), SETTINGS["cuDNN"]),
-    Choice(re.compile("einsum"), [settings.einsum_strategy], ()),
+    Choice(re.compile("einsum"), [helpers.einsum_strategy], ()),
 )
 # Deterministic mode refuses these, or warns, or has them take another way; each going forward or backward.
 _UNORDERED = re.compile(r"unpool|^put_?$|resize_")
@@ -59,7 +59,7 @@ def before_operator(graph: Recorder, name: str, operands: Sequence[Step]) -> Non
 
 def after_operator(graph: Recorder, name: str, step: Step) -> None:
     """Deterministic mode fills new memory with a value that stands out."""
-    if _EMPTY.fullmatch(name) and _is_deterministic(graph) and graph.state.initial(settings.fills_empty_tensors):
+    if _EMPTY.fullmatch(name) and _is_deterministic(graph) and graph.state.initial(helpers.fills_empty_tensors):
         made = step.example
         if made.is_complex() or made.requires_grad or name.endswith("strided"):
             raise RunInCPython
@@ -72,7 +72,7 @@ def _is_deterministic(graph: Recorder) -> bool:
 
 
 def guard_graph(graph: Recorder, steps: Sequence[Step]) -> None:
-    graph.state.initial(settings.flushes_denormals)  # constants are folded under it
+    graph.state.initial(helpers.flushes_denormals)  # constants are folded under it
     for reader in SETTINGS["warnings"]:
         graph.state.initial(reader)
     records_history = any(getattr(step.example, "requires_grad", False) for step in steps)

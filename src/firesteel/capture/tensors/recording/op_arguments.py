@@ -73,7 +73,7 @@ def from_array(tracer: TorchTracer, array: Value) -> Known:
             tensor = torch.from_numpy(array.obj)
         except synchronous(TypeError, ValueError) as error:
             raise GraphBreak(f"a NumPy array that no tensor can share: {error}") from None
-        shared[array] = tracer.compute(tensor, "torch.from_numpy({})", array)
+        shared[array] = tracer.compute(tensor, torch.from_numpy, array)
         shared[array].typed = True
     return shared[array]
 
@@ -135,4 +135,6 @@ class Arguments:
         number = value.obj.item()
         if self._arrays or type(number) not in (int, float):  # in a literal, its own type decides the dtype
             return self.tracer.env.constant(value)
-        return self._number(Const(number) if type(value) is Const else self.tracer.compute(number, "{}.item()", value))
+        return self._number(
+            Const(number) if type(value) is Const else self.tracer.compute_method(number, value, "item")
+        )

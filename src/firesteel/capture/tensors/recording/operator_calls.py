@@ -109,7 +109,7 @@ def _python_function(function: Any, tracer: TorchTracer, /, *args: Value, **kwar
     except KeepsChanging:
         raise
     except SideExit:  # line by line, the trouble may pass, or else cost only the operation that has it
-        callee = tracer.env.known(function, tracer.env.spell(function), typed=True)
+        callee = tracer.env.known(function, tracer.env.refer_to(function), typed=True)
         return calls.inline(tracer, callee, args, kwargs)
 
 

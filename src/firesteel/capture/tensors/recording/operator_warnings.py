@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.values import Const, Known, Value
-from firesteel.guards.sources import call_of
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.support.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
@@ -98,7 +97,7 @@ def _give_now(tracer: TorchTracer, warning: Given) -> None:
 def replay(tracer: TorchTracer, given: Sequence[Given]) -> None:
     env = tracer.env
     for warning in given:
-        could_raise = call_of(env.spell(may_be_error), [env.spell(warning.category)], {})
+        could_raise = env.refer_to(may_be_error).call(env.refer_to(warning.category))
         if env.truth(env.known(may_be_error(warning.category), could_raise)) or _SYMBOL.search(warning.text):
             raise RunInCPython
         file, line, scope = _place(tracer, warning)

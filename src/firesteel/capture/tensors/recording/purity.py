@@ -38,5 +38,5 @@ def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:
     """As `functional_call` does with the weights that it swaps."""
     if key in table.read:
         return table.read[key] is value
-    is_its_item = type(value) is Known and value.source.operands[:1] == (table.source,)
+    is_its_item = type(value) is Known and value.source.operands[:1] == [table.source]
     return is_its_item and type(table.real) is dict and table.real.get(key) is value.obj  # type: ignore[union-attr]

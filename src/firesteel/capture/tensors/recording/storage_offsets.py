@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.tensors.recording.recorded_ops import Step, substitute
-from firesteel.guards.sources import Source
+from firesteel.guards.kinds import Truth
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import last_offset
 
@@ -39,5 +39,5 @@ def check_as_strided(graph: Recorder, name: str, args: tuple[Any, ...], kwargs: 
         graph.needs_eager = True
     elif call.get("storage_offset") is not None or name == "as_strided_scatter":
         at_start = given.real.storage_offset() == 0
-        graph.tracer.env.guard("not {}" if at_start else "{}", Source("{}.storage_offset()", given.source))
+        graph.tracer.env.guard(Truth(given.source.method("storage_offset"), not at_start))
         graph.needs_eager |= not at_start

@@ -79,7 +79,7 @@ class Recorder:
         env = self.tracer.env
         tensor = env.canonical(tensor)
         if type(tensor) is Const:
-            return env.known(tensor.obj, env.spell(tensor.obj), typed=True)
+            return env.known(tensor.obj, env.refer_to(tensor.obj), typed=True)
         assert type(tensor) is Known, tensor
         return tensor
 

@@ -11,8 +11,9 @@ import torch
 from firesteel.capture.interpreter.exits import RunEagerly
 from firesteel.capture.interpreter.values import Const
 from firesteel.capture.tensors.recording.recorded_ops import Step
-from firesteel.guards.sources import Source, call_of, literal
-from firesteel.guards.tensor_checks import interceptor
+from firesteel.guards.helpers import interceptor
+from firesteel.guards.kinds import Equals, Identical, Truth
+from firesteel.guards.sources import literal, named
 from firesteel.runtime.modes import autocast_depth
 from firesteel.torch_api.autograd import any_autocast_enabled, saved_tensor_hooks_hidden, set_grad_enabled
 
@@ -42,16 +43,14 @@ class ThreadState:
         """What a function of the thread's state gives as the segment begins, under a guard."""
         if (key := (reader, *args)) not in self._initial:
             name = reader.__name__
-            function = Source(f"torch.{name}") if vars(torch).get(name) is reader else self.env.spell(reader)
+            function = named(f"torch.{name}") if vars(torch).get(name) is reader else self.env.refer_to(reader)
             found = self._initial[key] = reader(*args)
-            source = call_of(function, [literal(arg) for arg in args], {})
-            if reader is interceptor:  # as one atom it keeps its turn, ahead of the guards that a mode would see
-                source = Source(source.text)
+            source = function.call(*map(literal, args))
             if type(found) is bool:
-                self.env.guard("{}" if found else "not {}", source)
+                self.env.guard(Truth(source, found))
             else:
-                same = "is" if found is None or type(found) is torch.dtype else "=="
-                self.env.guard(f"{{}} {same} {{}}", source, self.env.spell(found))
+                kind = Identical if found is None or type(found) is torch.dtype else Equals
+                self.env.guard(kind(source, self.env.refer_to(found)))
         return self._initial[key]
 
     def read(self, reader: Callable[..., Any], *args: Any) -> Any:

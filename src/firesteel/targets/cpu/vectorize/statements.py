@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from firesteel.guards.settings import flushes_denormals
+from firesteel.guards.helpers import flushes_denormals
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix

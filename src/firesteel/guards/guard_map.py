@@ -1,0 +1,131 @@
+"""Maps the lines of a segment back to its guards, in this process or after a trip through the disk cache."""
+
+from __future__ import annotations
+
+import marshal
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from firesteel.guards.kinds import Assumption
+from firesteel.guards.messages import Wording, explain_failure
+from firesteel.guards.sources import KINDS, LiteralSource, Node, Source
+from firesteel.report.journal import FailedGuard
+from firesteel.support.lines import Stack, UserLine, format_stack, line_of
+
+
+class GuardNote(NamedTuple):
+    """One guard, in the user's words."""
+
+    text: str
+    cause: Stack
+    subject: Source
+
+    def __str__(self) -> str:
+        return f"{self.text}  # {line_of(self.cause)}" if self.cause else self.text
+
+
+class GuardMap:
+    """Few guards are ever read, so each is worded on demand.
+
+    `labels` has the user's names for the segment's inputs, by the texts of their sources.
+    """
+
+    def __init__(
+        self, by_line: Mapping[int, Assumption], labels: Mapping[str, str], bindable: Collection[str] = ()
+    ) -> None:
+        self.by_line = by_line
+        self.labels = labels
+        self.bindable = bindable  # see `Prologue`
+        self.word = Wording(labels)
+
+    def get(self, line: int) -> GuardNote | None:
+        if line not in self.by_line:
+            return None
+        guard, cause = self.by_line[line]
+        return GuardNote(guard.readable(self.word), cause, guard.subject)
+
+    def listing(self, *, verbose: bool) -> str:
+        notes = filter(None, map(self.get, self.by_line))
+        texts = (f"{note.text}\n{format_stack(note.cause)}".rstrip() if verbose else str(note) for note in notes)
+        return "\n".join(dict.fromkeys(texts))
+
+    def failure(self, line: int, namespace: Mapping[str, Any], inputs: tuple[Any, ...]) -> FailedGuard:
+        """Explain why `inputs` fail the guard on `line`, in the segment whose globals are `namespace`."""
+        if line not in self.by_line:
+            return FailedGuard("the code that was compiled earlier has been withdrawn", "", "", "", ())
+        parameters = namespace["segment"].__code__.co_varnames
+        return explain_failure(self.by_line[line], self.word, {**namespace, **dict(zip(parameters, inputs))})
+
+    def to_bytes(self) -> bytes:
+        encoder = _NodeEncoder()
+        causes = {id(cause): cause for _, cause in self.by_line.values()}
+        stacks = {key: tuple(map(tuple, cause)) for key, cause in causes.items()}
+        lines = {line: (encoder.add(guard), stacks[id(cause)]) for line, (guard, cause) in self.by_line.items()}
+        return zlib.compress(marshal.dumps((encoder.nodes, lines, self.labels)), level=1)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> GuardMap:
+        """No bytes stand for no guards."""
+        nodes, lines, labels = marshal.loads(zlib.decompress(data)) if data else ([], {}, {})
+        return cls(_StoredAssumptions(nodes, lines), labels)
+
+
+class _NodeEncoder:
+    """Flattens nodes for `marshal`. Each is its kind and its fields, in which `[n]` stands for the n-th node."""
+
+    def __init__(self) -> None:
+        self.nodes: list[list[Any]] = []
+        self._positions: dict[str, list[int]] = {}  # of sources, by text
+
+    def add(self, node: Node) -> int:
+        if type(node) is LiteralSource and type(node.value) not in (bool, int, float, str):
+            encoded = ["ScopeSource", node.text]  # a message needs no more of it
+        else:
+            encoded = [type(node).__name__, *[self._field(getattr(node, name)) for name in node.__match_args__]]
+        self.nodes.append(encoded)
+        return len(self.nodes) - 1
+
+    def _field(self, field: object) -> object:
+        if isinstance(field, Source):
+            if field.text not in self._positions:
+                self._positions[field.text] = [self.add(field)]
+            return self._positions[field.text]
+        return tuple(map(self._field, field)) if type(field) is tuple else field
+
+
+class _StoredAssumptions(Mapping[int, Assumption]):
+    """Rebuilds only the guards that are asked for."""
+
+    def __init__(self, nodes: list[list[Any]], lines: dict[int, tuple[int, tuple[Any, ...]]]) -> None:
+        self._nodes = nodes
+        self._lines = lines
+        self._built: dict[int, Any] = {}
+
+    def __getitem__(self, line: int) -> Assumption:
+        position, stack = self._lines[line]
+        # Without recursion, since a chain of arithmetic may be thousands of nodes long.
+        needed = set()
+        pending = [[position]]
+        while pending:
+            field = pending.pop()
+            if type(field) is tuple:
+                pending += field
+            elif type(field) is list and field[0] not in needed and field[0] not in self._built:
+                needed.add(field[0])
+                pending += self._nodes[field[0]]
+        for at in sorted(needed):
+            kind, *fields = self._nodes[at]
+            self._built[at] = KINDS[kind](*map(self._field, fields))
+        return Assumption(self._built[position], tuple(UserLine(*each) for each in stack))
+
+    def _field(self, field: Any) -> Any:
+        if type(field) is tuple:
+            return tuple(map(self._field, field))
+        return self._built[field[0]] if type(field) is list else field
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._lines)
+
+    def __len__(self) -> int:
+        return len(self._lines)
