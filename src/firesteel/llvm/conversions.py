@@ -27,12 +27,6 @@ def convert(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     return x.view(dtype) if x.dtype.itemsize == dtype.itemsize else _cast("trunc", x, dtype)
 
 
-def in_range_to_integer(x: SSAValue, dtype: torch.dtype) -> SSAValue:
-    """Truncate a float with one instruction. A lane that does not fit gets an arbitrary value."""
-    raw = _cast("fptosi", x, dtype)
-    return x.builder.pure(dtype, x.lanes, f"freeze {raw}", raw)
-
-
 def _cast(instruction: str, x: SSAValue, dtype: torch.dtype) -> SSAValue:
     return x.builder.pure(dtype, x.lanes, f"{instruction} {x} to {type_text(dtype, x.lanes)}", x)
 

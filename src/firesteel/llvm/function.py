@@ -1,7 +1,6 @@
 """The text of LLVM modules and functions, and structured control flow in them.
 
-Pure instructions are shared and lifted out of loops as they are written, so LLVM need not run
-passes for that.
+CSE and LICM are applied to pure instructions as they are emitted, so LLVM need not run passes for them.
 """
 
 from __future__ import annotations
@@ -21,7 +20,7 @@ GLOBAL_NAME = re.compile(r"@([\w.]+)")
 
 class GlobalText(NamedTuple):
     text: str
-    stand_in: str  # what code that is compiled apart from it needs: a function's declaration, or a copy of a constant
+    external: str  # what code that is compiled apart from it needs: a function's declaration, or a copy of a constant
 
 
 class Module:
@@ -56,14 +55,14 @@ class Module:
         self.exports.update(other.exports)
 
     def functions(self) -> list[str]:
-        return [name for name, each in self.definitions.items() if each.text != each.stand_in]
+        return [name for name, each in self.definitions.items() if each.text != each.external]
 
     def text(self, names: Collection[str]) -> str:
-        """A module that defines these functions, each in a section of its own, and declares what they use."""
+        """Print a module that defines these functions, each in a section of its own, and declares what they use."""
         parts = [self.definitions[name].text.replace(" #0 {", f' #0 section ".text.{name}" {{', 1) for name in names]
         for used in dict.fromkeys(GLOBAL_NAME.findall("".join(parts))):
             if used not in names:
-                parts.append(self.declarations.get(used) or self.definitions[used].stand_in)
+                parts.append(self.declarations.get(used) or self.definitions[used].external)
         width = self.machine.vector_bytes * 8
         parts.append(
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
@@ -81,9 +80,9 @@ def _digest(*texts: str) -> str:
 @dataclass
 class Scope:
     label: str  # of the block that `lines` end in
-    floor: int  # nothing is lifted to a scope above this one: that would leave a branch
+    floor: int  # nothing is hoisted to a scope above this one: that would leave a branch
     lines: list[str] = field(default_factory=list)
-    shared: list[str] = field(default_factory=list)
+    expressions: list[str] = field(default_factory=list)  # that it makes available to CSE
 
 
 class FunctionBuilder:
@@ -91,7 +90,7 @@ class FunctionBuilder:
         self.module = module
         self.machine = module.machine
         self._scopes = [Scope("entry", 0)]
-        self._shared: dict[str, tuple[str, int]] = {}
+        self._available: dict[str, tuple[str, int]] = {}
         self._allocations: list[str] = []
         self._parameters: list[str] = []
         self._names = 0
@@ -108,15 +107,15 @@ class FunctionBuilder:
         self._scopes[-1].lines.append(line)
 
     def define(self, text: str, *operands: SSAValue | PointerValue, floor: int | None = None) -> tuple[str, int]:
-        """Name a pure instruction, in the outermost scope that has its operands. Give the name and the depth."""
-        known = self._shared.get(text)
+        """Emit a pure instruction once, in the outermost scope that has its operands. Return its name and depth."""
+        known = self._available.get(text)
         if known is None:
             depth = self._scopes[-1].floor if floor is None else floor
             for operand in operands:
                 depth = max(depth, operand.depth)
-            known = self._shared[text] = self.fresh(), depth
+            known = self._available[text] = self.fresh(), depth
             self._scopes[depth].lines.append(f"{known[0]} = {text}")
-            self._scopes[depth].shared.append(text)
+            self._scopes[depth].expressions.append(text)
         return known
 
     def allocate(self, type_: str) -> str:
@@ -132,7 +131,7 @@ class FunctionBuilder:
     def finish(
         self, name: str, result: SSAValue | PointerValue | None = None, *, export: bool = False, visible: bool = False
     ) -> str:
-        """Add the function to its module and give its name there.
+        """Add the function to its module and return its name there.
 
         Equal functions are one. The image exports an `export`ed one as `name`, and a `visible` one by its full name.
         """
@@ -148,8 +147,8 @@ class FunctionBuilder:
         self._scopes.append(scope)
         yield scope
         self._scopes.pop()
-        for text in scope.shared:
-            del self._shared[text]
+        for text in scope.expressions:
+            del self._available[text]
 
     def splice(self, lines: Sequence[str], label: str) -> None:
         """Add closed scopes to the open one, and go on in a new block."""
@@ -190,8 +189,9 @@ class FunctionBuilder:
 
     @contextmanager
     def counted(self, start: SSAValue, stop: SSAValue, step: SSAValue, *, runs: bool) -> Iterator[str]:
-        """A loop over int64 that gives its counter's name. `runs` promises at least one turn."""
-        head, done, index = self.fresh("loop"), self.fresh("done"), self.fresh("%i")
+        """Loop over an int64, and yield the counter's name. `runs` promises at least one iteration."""
+        head, done = self.fresh("loop"), self.fresh("done")
+        index = self.fresh("%i")
         with self.scope(head, is_branch=False) as body:
             yield index
         enter = [f"br label %{head}"]

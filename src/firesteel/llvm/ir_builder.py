@@ -1,4 +1,4 @@
-"""The vector builder, through which all native code is written.
+"""The builder of LLVM IR, through which all native code is emitted.
 
 b = IRBuilder(Module(machine))
 x, n = b.pointer_parameter(torch.float32), b.parameter(torch.int64)
@@ -24,7 +24,7 @@ from firesteel.llvm.ssa import (
     IntValue,
     Numeric,
     PointerValue,
-    Prefix,
+    PrefixMask,
     SSAValue,
     Variable,
     literal,
@@ -60,7 +60,7 @@ class IRBuilder(FunctionBuilder):
         return PointerValue(self, dtype, self.declare_parameter("ptr"), 0)
 
     def value(self, operand: Numeric, dtype: torch.dtype | None = None, lanes: int = 1) -> SSAValue:
-        """A number as a constant (int64 unless told), or a scalar spread over `lanes`."""
+        """Make a constant of a number (int64 unless told), or broadcast a scalar to `lanes`."""
         if isinstance(operand, SSAValue):
             if dtype is not None and operand.dtype != dtype:
                 raise TypeError(f"expected {dtype}, got {operand.dtype}")
@@ -86,14 +86,15 @@ class IRBuilder(FunctionBuilder):
         return SSAValue(self, dtype, lanes, *self.define(text, *operands))
 
     def effect(self, dtype: torch.dtype, lanes: int, text: str) -> SSAValue:
-        """An instruction that must stay where it is written."""
+        """Emit an instruction that must stay where it is, so is exempt from CSE and LICM."""
         name = self.fresh()
         self.emit(f"{name} = {text}")
         return SSAValue(self, dtype, lanes, name, self.depth)
 
     def alike(self, *operands: Numeric) -> list[SSAValue]:
-        """The operands with one dtype and one number of lanes."""
-        dtype, lanes = None, 1
+        """Bring the operands to one dtype and one number of lanes."""
+        dtype = None
+        lanes = 1
         for operand in operands:
             if isinstance(operand, SSAValue):
                 dtype, lanes = operand.dtype, max(lanes, operand.lanes)
@@ -141,13 +142,13 @@ class IRBuilder(FunctionBuilder):
         return self.pure(a.dtype, a.lanes, f"select {condition}, {a}, {b}", condition, a, b)
 
     def elementwise(self, intrinsic: str, *operands: Numeric) -> SSAValue:
-        """One of LLVM's generic intrinsics, such as sqrt, floor or copysign."""
+        """Call one of LLVM's generic intrinsics, such as sqrt, floor or copysign."""
         values = self.alike(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
         return self.intrinsic(f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}", dtype, lanes, *values)
 
     def intrinsic(self, name: str, dtype: torch.dtype, lanes: int, *operands: SSAValue) -> SSAValue:
-        """A pure intrinsic by its full name, with the type of its result."""
+        """Call a pure intrinsic by its full name, given the type of its result."""
         return self.pure(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands), *operands)
 
     def fma(self, a: Numeric, b: Numeric, c: Numeric) -> SSAValue:
@@ -205,13 +206,6 @@ class IRBuilder(FunctionBuilder):
             value.dtype, lanes, f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer", one
         )
 
-    def insert(self, vector: SSAValue, lane: IntValue, element: SSAValue) -> SSAValue:
-        if vector.lanes == 1:
-            return element
-        index = self.value(lane)
-        text = f"insertelement {vector}, {element}, {index}"
-        return self.pure(vector.dtype, vector.lanes, text, vector, element, index)
-
     def shuffle(self, a: SSAValue, b: SSAValue, picks: Sequence[int]) -> SSAValue:
         """Pick lanes from `a` followed by `b`."""
         if len(picks) == 1:
@@ -244,10 +238,12 @@ class IRBuilder(FunctionBuilder):
     def first(self, count: IntValue, lanes: int) -> SSAValue | None:
         """The mask of the first `count` lanes (none if negative), or None where that is surely all of them."""
         if not isinstance(count, int):
-            return Prefix(self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32), count)
+            return PrefixMask(
+                self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32), count
+            )
         if count >= lanes:
             return None
-        return Prefix(self.vector([lane < count for lane in range(lanes)], torch.bool), max(count, 0))
+        return PrefixMask(self.vector([lane < count for lane in range(lanes)], torch.bool), max(count, 0))
 
     def any(self, mask: SSAValue) -> SSAValue:
         if mask.lanes == 1:
@@ -257,7 +253,7 @@ class IRBuilder(FunctionBuilder):
     # Memory. Nothing needs more than its element's alignment, and lanes that are masked off are not touched.
 
     def load(self, pointer: PointerValue, lanes: int = 1, mask: SSAValue | None = None) -> SSAValue:
-        """Consecutive elements. Lanes that are masked off are 0."""
+        """Load consecutive elements. Lanes that are masked off are 0."""
         dtype = stored_as(pointer.dtype)
         if mask is None:
             loaded = self.effect(dtype, lanes, f"load {type_text(dtype, lanes)}, {pointer}, align {dtype.itemsize}")
@@ -271,7 +267,7 @@ class IRBuilder(FunctionBuilder):
         return loaded.to(pointer.dtype)
 
     def load_unchanging(self, pointer: PointerValue) -> SSAValue:
-        """An element that nothing writes meanwhile. The load is lifted out of loops, which therefore must run."""
+        """Load an element that nothing writes meanwhile. The load is hoisted out of loops, which therefore must run."""
         dtype = stored_as(pointer.dtype)
         return self.pure(dtype, 1, f"load {type_text(dtype)}, {pointer}", pointer).to(pointer.dtype)
 
@@ -287,13 +283,11 @@ class IRBuilder(FunctionBuilder):
             masked.store(pointer.view(value.dtype), value, self.splat(mask, value.lanes))
 
     def gather(self, pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None = None) -> SSAValue:
-        """The elements at a vector of int32 or int64 offsets."""
-        dtype, lanes = stored_as(pointer.dtype), offsets.lanes
-        if lanes == 1:
+        """Load the elements at a vector of int32 or int64 offsets."""
+        if offsets.lanes == 1:
             return self.load(pointer + offsets, 1, mask)
-        return masked.gather(pointer.view(dtype), offsets, None if mask is None else self.splat(mask, lanes)).to(
-            pointer.dtype
-        )
+        mask = None if mask is None else self.splat(mask, offsets.lanes)
+        return masked.gather(pointer.view(stored_as(pointer.dtype)), offsets, mask).to(pointer.dtype)
 
     def scatter(self, pointer: PointerValue, offsets: SSAValue, value: SSAValue, mask: SSAValue | None = None) -> None:
         """Store to a vector of offsets. Of equal offsets, the last lane wins."""
@@ -303,13 +297,13 @@ class IRBuilder(FunctionBuilder):
         value = self.splat(value.to(pointer.dtype).to(dtype), lanes)
         return masked.scatter(pointer.view(dtype), offsets, value, None if mask is None else self.splat(mask, lanes))
 
-    def prefetch(self, pointer: PointerValue, *, level: int = 1, write: bool = False) -> None:
-        """Ask for a cache line. Any address is harmless."""
-        flags = (self.value(flag, torch.int32) for flag in (int(write), 4 - level, 1))
+    def prefetch(self, pointer: PointerValue, *, level: int = 1) -> None:
+        """Prefetch a cache line for reading. Any address is harmless."""
+        flags = (self.value(flag, torch.int32) for flag in (0, 4 - level, 1))
         self.call("llvm.prefetch.p0", pointer, *flags, declare=True)
 
     def stack(self, dtype: torch.dtype, count: IntValue) -> PointerValue:
-        """Scratch on the stack, aligned to a cache line. Keep it to a few kilobytes, and out of loops if not static."""
+        """Allocate on the stack, aligned to a cache line. Keep it to a few KB, and out of loops if not static."""
         if isinstance(count, SSAValue):
             name = self.fresh()
             self.emit(f"{name} = alloca {type_text(stored_as(dtype))}, {count}, align 64")
@@ -324,11 +318,11 @@ class IRBuilder(FunctionBuilder):
         return PointerValue(self, dtype, f"@{name}", 0)
 
     def at(self, address: SSAValue, dtype: torch.dtype) -> PointerValue:
-        """The pointer that an int64 holds: the inverse of `PointerValue.address`."""
+        """Convert an int64 to a pointer: the inverse of `PointerValue.address`."""
         return PointerValue(self, dtype, *self.define(f"inttoptr {address} to ptr", address))
 
     def atomic_add(self, pointer: PointerValue, amount: IntValue) -> SSAValue:
-        """Add, and give what was there before."""
+        """Add, and return the old value."""
         return self.effect(pointer.dtype, 1, f"atomicrmw add {pointer}, {self.value(amount, pointer.dtype)} seq_cst")
 
     def atomic_load(self, pointer: PointerValue) -> SSAValue:
@@ -339,11 +333,11 @@ class IRBuilder(FunctionBuilder):
         stored = self.value(value, pointer.dtype)
         self.emit(f"store atomic {stored}, {pointer} release, align {pointer.dtype.itemsize}")
 
-    # Control flow, beside Function's `when`, `either` and `repeat_while`
+    # Control flow, beside FunctionBuilder's `when`, `either` and `repeat_while`
 
     @contextmanager
     def loop(self, start: IntValue, stop: IntValue, step: IntValue = 1, *, runs: bool = False) -> Iterator[IntValue]:
-        """`for i in range(start, stop, step)`, upwards. `runs` promises a turn, which saves a test."""
+        """`for i in range(start, stop, step)`, upwards. `runs` promises an iteration, which saves a test."""
         if isinstance(start, int) and isinstance(stop, int) and start < stop:
             runs = True
             if isinstance(step, int) and start + step >= stop:
@@ -353,7 +347,7 @@ class IRBuilder(FunctionBuilder):
             yield SSAValue(self, torch.int64, 1, counter, self.depth)
 
     def subroutine(self, key: Hashable, emit: Callable[[IRBuilder], SSAValue | None], hint: str = "routine") -> str:
-        """The name of the function that `emit` writes. It is written once for each key in a module."""
+        """Have `emit` write a function, once for each key in a module, and return its name."""
         if key not in self.module.subroutines:
             builder = IRBuilder(self.module)
             self.module.subroutines[key] = builder.finish(hint, emit(builder))

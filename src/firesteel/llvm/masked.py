@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from firesteel.llvm.ssa import PointerValue, Prefix, SSAValue, type_suffix, type_text
+from firesteel.llvm.ssa import PointerValue, PrefixMask, SSAValue, type_suffix, type_text
 
 
 def load(pointer: PointerValue, mask: SSAValue) -> SSAValue:
@@ -85,16 +85,16 @@ def _has_scatter(pointer: PointerValue) -> bool:
 
 
 def _static_count(mask: SSAValue) -> int | None:
-    return mask.count if isinstance(mask, Prefix) and isinstance(mask.count, int) else None
+    return mask.count if isinstance(mask, PrefixMask) and isinstance(mask.count, int) else None
 
 
 def _is_full(mask: SSAValue) -> SSAValue | bool:
-    return mask.count >= mask.lanes if isinstance(mask, Prefix) else ~mask.builder.any(~mask)
+    return mask.count >= mask.lanes if isinstance(mask, PrefixMask) else ~mask.builder.any(~mask)
 
 
 def _copy_lanes(source: PointerValue, target: PointerValue, mask: SSAValue) -> None:
     b = source.builder
-    if isinstance(mask, Prefix):
+    if isinstance(mask, PrefixMask):
         with b.loop(0, mask.count) as lane:
             b.store(target + lane, b.load(source + lane))
         return

@@ -1,4 +1,4 @@
-"""Typed values of the vector builder. Their operators emit instructions.
+"""The typed SSA values of `IRBuilder`. Their operators emit instructions.
 
 A value has a torch dtype and a number of lanes (1 for a scalar). Python numbers mix with values, and
 scalars with vectors. Sizes known at compile time stay Python ints, so one piece of code serves static
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -27,7 +28,7 @@ def type_text(dtype: torch.dtype, lanes: int = 1) -> str:
 
 
 def type_suffix(dtype: torch.dtype, lanes: int = 1) -> str:
-    """A type as it is spelled in the name of an intrinsic."""
+    """A type as it appears in the name of an intrinsic."""
     element = type_text(dtype).replace("float", "f32").replace("double", "f64")
     return element if lanes == 1 else f"v{lanes}{element}"
 
@@ -42,6 +43,18 @@ def literal(number: float, dtype: torch.dtype) -> str:
         return "0x" + struct.pack(">d", rounded).hex().upper()
     half = 1 << dtype.itemsize * 8 - 1
     return str((int(number) + half) % (2 * half) - half)
+
+
+def _binary(symbol: str) -> Callable[[SSAValue, Numeric], SSAValue]:
+    return lambda x, y: x.builder.binary(symbol, x, y)
+
+
+def _reflected(symbol: str) -> Callable[[SSAValue, Numeric], SSAValue]:
+    return lambda x, y: x.builder.binary(symbol, y, x)
+
+
+def _comparison(relation: str) -> Callable[[SSAValue, Numeric], SSAValue]:
+    return lambda x, y: x.builder.compare(relation, x, y)
 
 
 class SSAValue:
@@ -66,62 +79,27 @@ class SSAValue:
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is only known at run time: use IRBuilder.when or IRBuilder.select")
 
-    def __add__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("+", self, other)
-
-    def __radd__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("+", self, other)
-
-    def __sub__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("-", self, other)
-
-    def __rsub__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("-", other, self)
-
-    def __mul__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("*", self, other)
-
-    def __rmul__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("*", self, other)
-
-    def __truediv__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("/", self, other)
-
-    def __rtruediv__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("/", other, self)
-
-    def __floordiv__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("//", self, other)
-
-    def __rfloordiv__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("//", other, self)
-
-    def __mod__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("%", self, other)
-
-    def __rmod__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("%", other, self)
-
-    def __and__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("&", self, other)
-
-    def __rand__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("&", self, other)
-
-    def __or__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("|", self, other)
-
-    def __ror__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("|", self, other)
-
-    def __xor__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("^", self, other)
-
-    def __lshift__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary("<<", self, other)
-
-    def __rshift__(self, other: Numeric) -> SSAValue:
-        return self.builder.binary(">>", self, other)
+    __add__ = __radd__ = _binary("+")
+    __mul__ = __rmul__ = _binary("*")
+    __and__ = __rand__ = _binary("&")
+    __or__ = __ror__ = _binary("|")
+    __xor__ = _binary("^")
+    __lshift__ = _binary("<<")
+    __rshift__ = _binary(">>")
+    __sub__ = _binary("-")
+    __rsub__ = _reflected("-")
+    __truediv__ = _binary("/")
+    __rtruediv__ = _reflected("/")
+    __floordiv__ = _binary("//")
+    __rfloordiv__ = _reflected("//")
+    __mod__ = _binary("%")
+    __rmod__ = _reflected("%")
+    __lt__ = _comparison("lt")
+    __le__ = _comparison("le")
+    __gt__ = _comparison("gt")
+    __ge__ = _comparison("ge")
+    eq = _comparison("eq")
+    ne = _comparison("ne")
 
     def __neg__(self) -> SSAValue:
         if self.dtype.is_floating_point:
@@ -136,24 +114,6 @@ class SSAValue:
             return self.builder.elementwise("fabs", self)
         return self if self.dtype in UNSIGNED else self.builder.select(self < 0, -self, self)
 
-    def __lt__(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("lt", self, other)
-
-    def __le__(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("le", self, other)
-
-    def __gt__(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("gt", self, other)
-
-    def __ge__(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("ge", self, other)
-
-    def eq(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("eq", self, other)
-
-    def ne(self, other: Numeric) -> SSAValue:
-        return self.builder.compare("ne", self, other)
-
     def __getitem__(self, lane: IntValue) -> SSAValue:
         index = self.builder.value(lane)
         if self.lanes == 1:
@@ -165,14 +125,14 @@ class SSAValue:
         return self.builder.convert(self, dtype)
 
     def view(self, dtype: torch.dtype) -> SSAValue:
-        """The same bits as another dtype. The lanes change with the element's size, as in `Tensor.view`."""
+        """Reinterpret the bits as another dtype. The lanes change with the element's size, as in `Tensor.view`."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         if type_text(dtype, lanes) == self.type:
             return SSAValue(self.builder, dtype, lanes, self.name, self.depth)
         return self.builder.pure(dtype, lanes, f"bitcast {self} to {type_text(dtype, lanes)}", self)
 
 
-class Prefix(SSAValue):
+class PrefixMask(SSAValue):
     """The mask of the first `count` lanes."""
 
     __slots__ = ("count",)
@@ -183,7 +143,7 @@ class Prefix(SSAValue):
 
 
 class PointerValue:
-    """An address and the dtype that lies there. Adding to it counts in elements."""
+    """An address and the dtype of its elements. Adding to it counts in elements."""
 
     __slots__ = ("builder", "depth", "dtype", "name")
     type = "ptr"

@@ -19,7 +19,7 @@ from firesteel.llvm.ssa import SSAValue
 LN2 = math.log(2)
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     integer: torch.dtype
     fraction_bits: int
     bias: int
@@ -35,11 +35,11 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    torch.float32: Format(
+    torch.float32: FloatFormat(
         torch.int32, 23, 127, (0.6931471824645996, -1.904654323148236e-09),
         (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15), 1e5, 4.0,
     ),
-    torch.float64: Format(
+    torch.float64: FloatFormat(
         torch.int64, 52, 1023, (0.6931471805599453, 2.3190468138462996e-17),
         (3.141592653589793, 1.2246467991473532e-16, -2.9947698097183397e-33), 1e12, 6.0,
     ),
@@ -47,23 +47,21 @@ FORMATS = {
 
 
 def apply(name: str, *operands: SSAValue) -> SSAValue:
-    """A function of C's math library, by its name there."""
+    """Emit a function of C's math library, by its name there."""
     function = VECTORIZED.get(name)
     return function(*operands) if function else library(name, *operands)
 
 
 def exp(x: SSAValue) -> SSAValue:
-    b, form = x.builder, FORMATS[x.dtype]
-    shifted, r = _reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2))
-    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
+    form = FORMATS[x.dtype]
+    return _scaled_exp(*_reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2)))
 
 
 def exp2(x: SSAValue) -> SSAValue:
-    b, form = x.builder, FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     x = _clamp(x, form.bias + form.fraction_bits + 3)
     shifted = x + form.rounder
-    r = (x - (shifted - form.rounder)) * LN2
-    return _scale(b.fma(b.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
+    return _scaled_exp(shifted, (x - (shifted - form.rounder)) * LN2)
 
 
 def expm1(x: SSAValue) -> SSAValue:
@@ -85,13 +83,13 @@ def sinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     t = _expm1_in_range(b.min(40.0, size))
     result = (t + t / (t + 1.0)) * 0.5
-    return _patch("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
+    return _redo_in_libm("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
 
 
 def cosh(x: SSAValue) -> SSAValue:
     size = abs(x)
     t = exp(size)
-    return _patch("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
+    return _redo_in_libm("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
 
 
 def erf(x: SSAValue) -> SSAValue:
@@ -101,7 +99,7 @@ def erf(x: SSAValue) -> SSAValue:
     first, *rest = (8 * coefficient for coefficient in polynomials.ERF[x.dtype])  # so that nothing underflows early
     square = size * size  # even and odd terms apart make two short chains of one long one
     t = b.fma(b.fma(_horner(square, rest[1::2]), size, _horner(square, rest[::2])), square, size * first)
-    for scale in (1 / 16, 1 / 8, 1 / 4):  # each turn squares `1 + 2 * scale * t`
+    for scale in (1 / 16, 1 / 8, 1 / 4):  # each iteration squares `1 + 2 * scale * t`
         t = b.fma(t * scale, t, t)
     return b.elementwise("copysign", t / (t + 1.0), x)
 
@@ -110,7 +108,8 @@ def erfc(x: SSAValue) -> SSAValue:
     b = x.builder
     size = b.min(28.0, abs(x))
     flat = _horner((size - 2.0) / (size + 2.0), polynomials.ERFC[x.dtype])
-    ratio, square = (flat + 1.0) / b.fma(size, 2.0, 1.0), size * size
+    ratio = (flat + 1.0) / b.fma(size, 2.0, 1.0)
+    square = size * size
     result = b.fma(ratio, b.fma(-size, size, square), ratio) * exp(-square)  # with what rounding took from the square
     return b.select(x.eq(0.0), 1.0, b.select(x < 0.0, 2.0 - result, result))
 
@@ -142,17 +141,17 @@ def log1p(x: SSAValue) -> SSAValue:
 def sin(x: SSAValue) -> SSAValue:
     b, form, size = x.builder, FORMATS[x.dtype], abs(x)
     shifted = b.fma(size, 1 / math.pi, form.rounder)
-    result = _sin_after_turns(size, shifted - form.rounder, shifted)
+    result = _reduced_sin(size, shifted - form.rounder, shifted)
     sign = x.view(form.integer) & torch.iinfo(form.integer).min
-    return _patch("sin", (result.view(form.integer) ^ sign).view(x.dtype), size > form.reducible, x)
+    return _redo_in_libm("sin", (result.view(form.integer) ^ sign).view(x.dtype), size > form.reducible, x)
 
 
 def cos(x: SSAValue) -> SSAValue:
     b, form, size = x.builder, FORMATS[x.dtype], abs(x)
     shifted = b.fma(size, 1 / math.pi, 0.5) + form.rounder
-    result = _sin_after_turns(size, shifted - form.rounder - 0.5, shifted)
+    result = _reduced_sin(size, shifted - form.rounder - 0.5, shifted)
     exact = b.select(size < 2.0 ** -(form.fraction_bits // 2 + 2), 1.0, result)
-    return _patch("cos", exact, size > form.reducible, x)
+    return _redo_in_libm("cos", exact, size > form.reducible, x)
 
 
 def tan(x: SSAValue) -> SSAValue:
@@ -192,13 +191,13 @@ def atanh(x: SSAValue) -> SSAValue:
 def asinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     result = log1p(b.fma(size, size / (b.elementwise("sqrt", b.fma(x, x, 1.0)) + 1.0), size))
-    return _patch("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
+    return _redo_in_libm("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
 
 
 def acosh(x: SSAValue) -> SSAValue:
     b, excess = x.builder, x - 1.0
     result = log1p(excess + b.elementwise("sqrt", b.fma(excess, excess, excess + excess)))
-    return _patch("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
+    return _redo_in_libm("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
 
 
 def hypot(x: SSAValue, y: SSAValue) -> SSAValue:
@@ -216,7 +215,7 @@ def fmod(x: SSAValue, y: SSAValue) -> SSAValue:
     rest = b.fma(-quotient, divisor, dividend)
     result = b.elementwise("copysign", b.select(rest < 0.0, rest + divisor, rest), x)
     is_hard = (quotient >= 2.0 ** FORMATS[x.dtype].fraction_bits) | divisor.eq(math.inf)
-    return _patch("fmod", result, is_hard & divisor.ne(0.0), x, y)
+    return _redo_in_libm("fmod", result, is_hard & divisor.ne(0.0), x, y)
 
 
 def power(x: SSAValue, y: SSAValue) -> SSAValue:
@@ -250,7 +249,7 @@ def library(name: str, *operands: SSAValue) -> SSAValue:
     return b.load(rows[0], lanes)
 
 
-def _patch(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
+def _redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
     """Let the library redo the rare lanes that are beyond an algorithm."""
     b = result.builder
     patched = b.variable(result)
@@ -272,7 +271,7 @@ def _horner(x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
 
 
 def _clamp(x: SSAValue, limit: float) -> SSAValue:
-    """NaN passes."""
+    """Clamp to within `limit` of 0. A NaN passes."""
     return x.builder.min(float(limit), x.builder.max(-float(limit), x))
 
 
@@ -282,6 +281,11 @@ def _reduce_by_ln2(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     shifted = b.fma(x, 1 / LN2, form.rounder)
     n = shifted - form.rounder
     return shifted, b.fma(n, -form.ln2[1], b.fma(n, -form.ln2[0], x))
+
+
+def _scaled_exp(shifted: SSAValue, r: SSAValue) -> SSAValue:
+    """`exp(r) * 2**n`, where `shifted` is `n + rounder`."""
+    return _scale(r.builder.fma(r.builder.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
 
 
 def _expm1_near_zero(r: SSAValue) -> SSAValue:
@@ -338,11 +342,11 @@ def _log_edges(x: SSAValue, result: SSAValue) -> SSAValue:
     return b.select((x > 0.0) & (x < math.inf), result, edge)
 
 
-def _sin_after_turns(x: SSAValue, turns: SSAValue, shifted: SSAValue) -> SSAValue:
-    """sin(x - turns * pi), negated if the integer in `shifted` is odd."""
+def _reduced_sin(x: SSAValue, multiple: SSAValue, shifted: SSAValue) -> SSAValue:
+    """sin(x - multiple * pi), negated if the integer in `shifted` is odd."""
     b, form = x.builder, FORMATS[x.dtype]
     for part in form.pi:
-        x = b.fma(turns, -part, x)
+        x = b.fma(multiple, -part, x)
     z = x * x
     result = _clamp(b.fma(_horner(z, polynomials.SIN[z.dtype]) * z, x, x), 1.0)
     odd = shifted.view(form.integer) << x.dtype.itemsize * 8 - 1

@@ -19,7 +19,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
 from firesteel.targets.cpu.executor import team
-from firesteel.targets.cpu.vectorize.indexing import evaluate_index
+from firesteel.targets.cpu.vectorize.instruction_selection import evaluate_index
 
 WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64

@@ -24,8 +24,8 @@ from firesteel.targets.cpu.gemm.emitter import GemmEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import first_that_holds
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.vectorize import vector_plan
-from firesteel.targets.cpu.vectorize.indexing import evaluate_index
+from firesteel.targets.cpu.vectorize import cost_model
+from firesteel.targets.cpu.vectorize.instruction_selection import evaluate_index
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_loops
 from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
 
@@ -170,7 +170,7 @@ def _emit_with_consumer(
         counters = [loops.enter_context(k.loop(at(first), at(stop), runs=True)) for first, stop in consumer.ranges]
         rest = replace(start, kernel=replace(launch.kernel, loops=inner), pointers=redirected(start, launch))
         emit_loops(rest.at(dict(zip(outer, counters))))
-    k.work = work * tiles + vector_plan.work(launch.kernel)
+    k.work = work * tiles + cost_model.work(launch.kernel)
     k.flops = (k.flops or 0) * tiles
 
 

@@ -1,10 +1,11 @@
-"""The parallel loops of a kernel: their division among threads, and their vectors."""
+"""Emits the parallel loops of a kernel: shares them among the threads, and vectorizes the last one."""
 
 from __future__ import annotations
 
-import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import reduce
 
 import torch
 
@@ -13,110 +14,110 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.vectorize import instructions, transpose, vector_plan
-from firesteel.targets.cpu.vectorize.reductions import Passes, Slab, vector_loop
+from firesteel.targets.cpu.vectorize import cost_model, transpose
+from firesteel.targets.cpu.vectorize.serial_loops import BodyEmitter, RowBlock, vector_loop
 from firesteel.targets.cpu.vectorize.statements import Point
 
 ENOUGH_PARTS = 512  # for a large team to get even shares
 SMALL_PART = 1024  # points, not worth dividing further
-SLAB_WIDTH, SLAB_HEIGHT = 2048, 16
+BLOCK_WIDTH, BLOCK_HEIGHT = 2048, 16
 
 
 def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
     start = Point.start(k, launch)
-    k.work = start.in_program_names(vector_plan.work(launch.kernel)) if launch.kernel.loops else 0  # one thread
+    k.work = start.in_program_names(cost_model.work(launch.kernel)) if launch.kernel.loops else 0  # one thread
     emit_loops(start)
 
 
 def emit_loops(start: Point) -> None:
     k, kernel = start.k, start.kernel
-    start.lifts_loads = True
-    if vector_plan.vectorizes_passes(k.machine, kernel):
-        passes = Passes(start, lanes=None)
-        divide(start, kernel.loops, 1, lambda point, first, stop: _each(point, first, stop, passes))
-        return
+    start.hoists_loads = True
+    if cost_model.vectorizes_serial_loops(k.machine, kernel):
+        body = BodyEmitter(start, lanes=None)
+        return _share_loops(start, kernel.loops, 1, lambda point, first, stop: _scalar_loop(point, first, stop, body))
     loop = kernel.loops[-1]
-    if tiling := transpose.tiling(kernel):
-        _by_tiles(start, tiling, vector_plan.lanes_for(k.machine, loop, kernel.body))
-        return
-    lanes = vector_plan.lanes_for(k.machine, loop, kernel.body, vector_plan.estimate_points(*kernel.loops))
-    passes, cost = Passes(start, lanes), instructions.cost(list(analysis.flattened(kernel.body)))
+    if plan := transpose.find_transposition(kernel):
+        return _by_tiles(start, plan, cost_model.lanes_for(k.machine, loop, kernel.body))
+    lanes = cost_model.lanes_for(k.machine, loop, kernel.body, cost_model.estimate(*kernel.loops))
+    body = BodyEmitter(start, lanes)
+    cost = cost_model.cost(analysis.flattened(kernel.body))
 
     def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
-        if vector_plan.goes_by_slabs(k.machine, kernel):
-            return _by_slabs(point, first, stop, lanes, cost, passes)
+        if cost_model.blocks_rows(k.machine, kernel):
+            return _by_row_blocks(point, first, stop, lanes, cost, body)
         with k.when(_stores_anything(point)):
-            vector_loop(point, loop, first, stop, lanes, cost, passes.run_body)
+            vector_loop(point, loop, first, stop, lanes, cost, body.run)
 
-    divide(start, kernel.loops, lanes, innermost)
+    _share_loops(start, kernel.loops, lanes, innermost)
 
 
 def _stores_anything(point: Point) -> SSAValue | bool:
-    """For a kernel that fills a border: whether the last loop is worth entering here."""
+    """Unswitch the last loop on a store mask that does not depend on it, as in a kernel that fills a border."""
     *before, store = point.kernel.body
     if not isinstance(store, ir.Store) or store.mask is None:
         return True
     for each in before:
-        indices = (each.index, each.low or 0, each.high or 0) if isinstance(each, ir.InRange) else ()
-        moves = any(point.kernel.loops[-1] in ix.symbols_of(index) for index in indices)
-        if moves or not isinstance(each, ir.InRange | ir.Constant | ir.Apply):
+        is_pure = isinstance(each, ir.InRange | ir.Constant | ir.Apply)
+        if not is_pure or point.kernel.loops[-1] in analysis.dependencies(each):
             return True
     outside = point.at({})
-    for each in before:
-        outside.run(each)
+    outside.run(*before)
     return outside[store.mask]
 
 
-def _by_slabs(point: Point, first: IntValue, stop: IntValue, lanes: int, cost: int, passes: Passes) -> None:
+def _by_row_blocks(point: Point, first: IntValue, stop: IntValue, lanes: int, cost: int, body: BodyEmitter) -> None:
     """Walking down each narrow column would miss the caches and the TLB at every step. So go across a few rows."""
-    k, loop, (each,) = point.k, point.kernel.loops[-1], point.kernel.serial_loops
-    carried = [statement.result for statement in each.body if isinstance(statement, ir.Reduce | ir.Scan)]
-    saved = {result: k.private(torch.float64, SLAB_WIDTH) for result in carried}
-    height = point.scalar_index(ix.trip_count(each.loops))
-    with k.loop(first, stop, SLAB_WIDTH, runs=True) as left, k.loop(0, k.max(height, 1), SLAB_HEIGHT, runs=True) as top:
+    k, loop = point.k, point.kernel.loops[-1]
+    (serial,) = point.kernel.serial_loops
+    carried = [each.result for each in serial.body if isinstance(each, ir.Reduce | ir.Scan)]
+    saved = {result: k.private(torch.float64, BLOCK_WIDTH) for result in carried}
+    height = point.scalar_index(ix.trip_count(serial.loops))
+    with (
+        k.loop(first, stop, BLOCK_WIDTH, runs=True) as left,
+        k.loop(0, k.max(height, 1), BLOCK_HEIGHT, runs=True) as top,
+    ):
 
-        def body(vector: Point) -> None:
+        def emit_vector(vector: Point) -> None:
             places = {result: row + (vector.symbols[loop] - left) for result, row in saved.items()}
-            passes.run_slab(vector, Slab(top, k.min(top + SLAB_HEIGHT, height), top + SLAB_HEIGHT >= height, places))
+            body.run_row_block(
+                vector, RowBlock(top, k.min(top + BLOCK_HEIGHT, height), top + BLOCK_HEIGHT >= height, places)
+            )
 
-        vector_loop(point, loop, left, k.min(left + SLAB_WIDTH, stop), lanes, cost, body)
+        vector_loop(point, loop, left, k.min(left + BLOCK_WIDTH, stop), lanes, cost, emit_vector)
 
 
-def _by_tiles(start: Point, tiling: transpose.Tiling, side: int) -> None:
-    *others, last = (loop for loop in start.kernel.loops if loop != tiling.rows)
-    band = ix.Symbol(f"{tiling.rows}_band", (ix.extent_of(tiling.rows) + side - 1) // side)
+def _by_tiles(start: Point, plan: transpose.Transposition, side: int) -> None:
+    *others, last = (loop for loop in start.kernel.loops if loop != plan.rows)
+    tile_row = ix.Symbol(f"{plan.rows}_tile", (ix.extent_of(plan.rows) + side - 1) // side)
 
     def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         with point.k.loop(first, stop, side, runs=True) as column:
-            transpose.emit_tile(point, tiling, point.symbols[band] * side, column, side)
+            transpose.emit_tile(point, plan, point.symbols[tile_row] * side, column, side)
 
-    divide(start, (*others, band, last), side, innermost)
+    _share_loops(start, (*others, tile_row, last), side, innermost)
 
 
-def _each(point: Point, first: IntValue, stop: IntValue, passes: Passes) -> None:
+def _scalar_loop(point: Point, first: IntValue, stop: IntValue, body: BodyEmitter) -> None:
     if not point.kernel.loops:
-        passes.run_body(point)
-        return
+        return body.run(point)
     with point.k.loop(first, stop, runs=True) as index:
-        passes.run_body(point.at({point.kernel.loops[-1]: index}))
+        body.run(point.at({point.kernel.loops[-1]: index}))
 
 
-def divide(
+def _share_loops(
     start: Point, loops: Sequence[ix.Symbol], step: int, innermost: Callable[[Point, IntValue, IntValue], None]
 ) -> None:
     """Call `innermost` for each range of the last loop that this thread owns. It starts at a multiple of `step`."""
     k = start.k
     if not loops:
-        innermost(start, 0, 1)
-        return
+        return innermost(start, 0, 1)
     extents = [start.scalar_index(ix.extent_of(loop)) for loop in loops]
-    level = _level_to_divide(loops, weight=1 + len(start.kernel.serial_loops) * SMALL_PART)
+    level = _collapsed_level(loops, weight=1 + len(start.kernel.serial_loops) * SMALL_PART)
     is_last = level == len(loops) - 1
     unit = step if is_last else 1
     across = (extents[level] + (unit - 1)) // unit
-    begin, end = k.share(math.prod(extents[:level], start=across))  # type: ignore[type-var]
-    has_points = math.prod(extents[level + 1 :], start=end - begin) > 0  # type: ignore[type-var,operator]
-    with k.when(has_points), ExitStack() as nest:
+    begin, end = k.share(reduce(operator.mul, extents[:level], across))
+    with k.when(reduce(operator.mul, extents[level + 1 :], end - begin) > 0), ExitStack() as nest:
         symbols: dict[ix.Symbol, IntValue] = {}
         first: IntValue = begin
         stop: IntValue = end
@@ -135,8 +136,8 @@ def divide(
         innermost(start.at(symbols), first, stop)
 
 
-def _level_to_divide(loops: Sequence[ix.Symbol], weight: int) -> int:
-    """The loops down to this one are counted as one range for the threads. Those below stay plain loops."""
+def _collapsed_level(loops: Sequence[ix.Symbol], weight: int) -> int:
+    """The loops down to this level are collapsed into one range for the threads. Those below stay plain loops."""
     parts = 1
     for level, loop in enumerate(loops):
         parts *= loop.extent if isinstance(loop.extent, int) else 1

@@ -1,4 +1,4 @@
-"""The loop IR's statements, emitted for one vector of points."""
+"""Emits the loop IR's statements for one vector of iterations."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.vectorize import instructions
-from firesteel.targets.cpu.vectorize.indexing import evaluate_index
+from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost
+from firesteel.targets.cpu.vectorize.instruction_selection import emit_combine, emit_operation, evaluate_index
 
 INT32_LIMIT = 2**31
 
@@ -34,10 +34,8 @@ class Point:
     along: ix.Symbol | None = None
     lanes: int = 1
     mask: SSAValue | None = None  # of the lanes that are points of the loop
-    lifts_loads: bool = False  # every loop around this point is known to run
-    staged: Mapping[ir.Load | ir.Store, PointerValue] = field(
-        default_factory=dict
-    )  # accesses that go to a tile instead
+    hoists_loads: bool = False  # every loop around this point is known to run
+    staged: Mapping[ir.Load | ir.Store, PointerValue] = field(default_factory=dict)  # go to a transposed tile
 
     @classmethod
     def start(cls, k: KernelBuilder, launch: ir.Launch) -> Point:
@@ -49,25 +47,51 @@ class Point:
         return replace(self, symbols={**self.symbols, **symbols}, values=dict(self.values))
 
     def vector_at(self, along: ix.Symbol, first: IntValue, lanes: int, mask: SSAValue | None) -> Point:
-        point = self.at({along: first})
-        point.along, point.lanes, point.mask = along if lanes > 1 else None, lanes, mask
-        return point
+        return replace(self.at({along: first}), along=along if lanes > 1 else None, lanes=lanes, mask=mask)
 
     def __getitem__(self, value: ir.Value) -> SSAValue:
         return self.values[value.number]
 
-    def run(self, statement: ir.Statement) -> None:
-        """Emit any statement but those that belong to a pass or an epilogue."""
-        result = RULES[type(statement)](self, statement)
-        if result is not None:
-            self.values[statement.result.number] = result  # type: ignore[union-attr]
+    def __setitem__(self, value: ir.Value, emitted: SSAValue) -> None:
+        self.values[value.number] = emitted
+
+    def run(self, *statements: ir.Statement) -> None:
+        """Emit statements of any kind but those that only a serial loop or an epilogue holds."""
+        for each in statements:
+            match each:
+                case ir.Constant():
+                    self[each.result] = _constant(self, each)
+                case ir.Argument():
+                    self[each.result] = self.k.scalar(self.scalars[each.name], float)
+                case ir.IndexValue():
+                    self[each.result] = self.index(each.index)
+                case ir.InRange():
+                    self[each.result] = _in_range(self, each)
+                case ir.Apply():
+                    self[each.result] = _apply(self, each)
+                case ir.Load():
+                    self[each.result] = _load(self, each)
+                case ir.Store():
+                    _store(self, each)
+                case ir.IndirectIndex():
+                    value, extent = self[each.value], self.index(ix.extent_of(each.symbol))
+                    is_valid = value.view(torch.uint64) < extent.view(torch.uint64)
+                    self.symbols[each.symbol] = self.k.select(is_valid, value, 0)
+                case ir.Check():
+                    failed = ~self[each.condition]
+                    self.k.fail_if(failed if self.mask is None else failed & self.mask)
+                case _:
+                    raise TypeError(f"{each} is out of place")
 
     def in_program_names(self, index: ix.Index) -> ix.Index:
         return ix.substitute(index, {s: ix.Symbol(self.scalars[s.name], low=s.low) for s in ix.symbols_of(index)})
 
     def scalar_index(self, index: ix.Index) -> IntValue:
-        """The index at the first lane."""
+        """Emit the index of the first lane."""
         return evaluate_index(self.k, index, self._lookup)
+
+    def address(self, pointer: int, index: ix.Index) -> PointerValue:
+        return self.pointers[pointer] + self.scalar_index(index)
 
     def index(self, index: ix.Index) -> SSAValue:
         base, offsets = self.split(index)
@@ -82,7 +106,7 @@ class Point:
         return ix.stride_along(index, self.along)
 
     def split(self, index: ix.Index) -> tuple[IntValue, SSAValue | None]:
-        """An index as a scalar plus a vector, which is int32 where that is surely enough."""
+        """Emit an index as a scalar plus a vector, which is int32 where that is surely enough."""
         stride = self.stride(index)
         if stride == 0:
             return self.scalar_index(index), None
@@ -118,11 +142,12 @@ class Point:
 
 
 class Epilogue:
-    """What a contraction does with its result, or with the box of it that starts at `corner`."""
+    """Emits what a contraction does with its result, or with the tile of it that starts at `corner`."""
 
     def __init__(self, start: Point, corner: Sequence[IntValue] = ()) -> None:
-        self.start, self.kernel, self._corner = start, start.kernel, corner
-        self.cost = instructions.cost(start.kernel.body)
+        self.start, self._corner = start, corner
+        self.kernel = start.kernel
+        self.cost = cost(start.kernel.body)
 
     def emit(self, indices: Sequence[IntValue], value: SSAValue, mask: SSAValue | None = None, axis: int = -1) -> None:
         """Emit the body for a vector of the result that starts at `indices` and lies along `axis`."""
@@ -134,37 +159,38 @@ class Epilogue:
             point = point.vector_at(loops[axis], indices[axis], value.lanes, mask)
         for statement in self.kernel.body:
             if isinstance(statement, ir.ContractionResult):
-                point.values[statement.result.number] = value.to(statement.result.dtype)
+                point[statement.result] = value.to(statement.result.dtype)
             else:
                 point.run(statement)
 
 
 def _apply(point: Point, statement: ir.Apply) -> SSAValue:
-    operands, dtype = [point[operand] for operand in statement.operands], statement.result.dtype
-    if statement.op in ir.DIVISION and not dtype.is_floating_point and point.mask is not None:
-        if operands[1].lanes > 1:
-            operands[1] = point.k.select(point.mask, operands[1], 1)  # a recalled row has nothing past its end
-    return instructions.apply(statement.op, operands, dtype)
+    operands = [point[operand] for operand in statement.operands]
+    dtype = statement.result.dtype
+    if statement.op in ir.DIVISION and not dtype.is_floating_point and point.mask is not None and operands[1].lanes > 1:
+        operands[1] = point.k.select(point.mask, operands[1], 1)  # a reloaded row has nothing past its end
+    return emit_operation(statement.op, operands, dtype)
 
 
-def _within(point: Point, statement: ir.InRange) -> SSAValue:
-    k, result = point.k, None
+def _in_range(point: Point, statement: ir.InRange) -> SSAValue:
+    result = None
     for limit, is_low in ((statement.low, True), (statement.high, False)):
         if limit is None:
             continue
         excess = statement.index - limit
         if point.stride(excess) == 1:
-            below = k.first(k.value(0) - point.scalar_index(excess), point.lanes)
+            below = point.k.first(point.k.value(0) - point.scalar_index(excess), point.lanes)
             assert below is not None
         else:
             below = point.index(excess) < 0
         test = ~below if is_low else below
         result = test if result is None else result & test
-    return k.value(True) if result is None else result
+    return point.k.value(True) if result is None else result
 
 
 def _load(point: Point, load: ir.Load) -> SSAValue:
-    k, stride = point.k, point.stride(load.index)
+    k = point.k
+    stride = point.stride(load.index)
     if point.staged and load in point.staged:
         return k.load(point.staged[load], point.lanes, point.mask)
     if stride == 0:
@@ -181,9 +207,9 @@ def _load(point: Point, load: ir.Load) -> SSAValue:
 
 def _load_uniform(point: Point, load: ir.Load) -> SSAValue:
     k = point.k
-    address = point.pointers[load.pointer] + point.scalar_index(load.index)
+    address = point.address(load.pointer, load.index)
     if load.mask is None:
-        is_constant = point.lifts_loads and not point.kernel.pointers[load.pointer].written
+        is_constant = point.hoists_loads and not point.kernel.pointers[load.pointer].written
         return k.load_unchanging(address) if is_constant else k.load(address)
     mask = point[load.mask]
     if mask.lanes == 1:
@@ -193,7 +219,7 @@ def _load_uniform(point: Point, load: ir.Load) -> SSAValue:
 
 def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: SSAValue | None) -> SSAValue:
     k, lanes, pointer = point.k, point.lanes, point.pointers[load.pointer]
-    if stride not in (1, -1, 2):
+    if stride not in LOAD_STRIDES:
         base, offsets = point.split(load.index)
         assert offsets is not None
         if stride is None and _is_mostly_consecutive(point, load.index):
@@ -218,7 +244,7 @@ def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: SSA
 
 
 def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
-    """As the indices that wrap round, reflect or stop at an edge are."""
+    """Whether an index wraps, reflects or is clamped along a long loop, so that most vectors are consecutive."""
     along = point.along
     atoms = [atom for monomial, _ in ix.terms_of(index) for atom in monomial if along in atom.symbols]
     is_long = along is not None and not ix.at_most(ix.extent_of(along), 2 * point.lanes)
@@ -246,10 +272,10 @@ def _reversed(vector: SSAValue) -> SSAValue:
 
 def _store(point: Point, store: ir.Store) -> None:
     k, lanes = point.k, point.lanes
-    value, pointer = k.splat(point[store.value], lanes), point.pointers[store.pointer]
+    value = k.splat(point[store.value], lanes)
+    pointer = point.pointers[store.pointer]
     if point.staged and store in point.staged:
-        k.store(point.staged[store], value)
-        return
+        return k.store(point.staged[store], value)
 
     def write(mask: SSAValue | None) -> None:
         if lanes == 1 or point.stride(store.index) == 1:
@@ -261,7 +287,7 @@ def _store(point: Point, store: ir.Store) -> None:
             k.scatter(pointer + base, spread, merged(lambda: k.gather(pointer + base, spread, mask)), mask)
 
     def merged(old: Callable[[], SSAValue]) -> SSAValue:
-        return value if store.combine is None else instructions.combine(store.combine, old(), value)
+        return value if store.combine is None else emit_combine(store.combine, old(), value)
 
     if store.mask is not None and point[store.mask].lanes == 1:
         with k.when(point[store.mask]):
@@ -270,32 +296,9 @@ def _store(point: Point, store: ir.Store) -> None:
         write(point.active(store.mask))
 
 
-def _bind(point: Point, bind: ir.IndirectIndex) -> None:
-    value, extent = point[bind.value], point.index(ix.extent_of(bind.symbol))
-    point.symbols[bind.symbol] = point.k.select(value.view(torch.uint64) < extent.view(torch.uint64), value, 0)
-
-
-def _check(point: Point, check: ir.Check) -> None:
-    failed = ~point[check.condition]
-    point.k.fail_if(failed if point.mask is None else failed & point.mask)
-
-
 def _constant(point: Point, constant: ir.Constant) -> SSAValue:
-    """LLVM folds as if denormals were kept, so it may not see a float when they are not. A guard fixes which it is."""
+    """LLVM folds as if denormals were kept, so a float is hidden from it while they are flushed. That is guarded."""
     value = point.k.value(constant.value, constant.result.dtype)
     if value.dtype in (torch.float32, torch.float64) and flushes_denormals():
         return point.k.intrinsic(f"llvm.arithmetic.fence.{type_suffix(value.dtype)}", value.dtype, 1, value)
     return value
-
-
-RULES: Mapping[type, Callable[..., SSAValue | None]] = {
-    ir.Constant: _constant,
-    ir.Argument: lambda point, argument: point.k.scalar(point.scalars[argument.name], float),
-    ir.IndexValue: lambda point, position: point.index(position.index),
-    ir.InRange: _within,
-    ir.Apply: _apply,
-    ir.Load: _load,
-    ir.Store: _store,
-    ir.IndirectIndex: _bind,
-    ir.Check: _check,
-}
