@@ -160,7 +160,7 @@ def test_a_later_variant_does_not_tell_of_earlier_requests(variants):
     fast = firesteel.compile(lambda x, factors: x * factors[0])
     for factor in (FLOATS[0], FLOATS[1], FLOATS[1]):
         fast(torch.ones(2), [factor])
-    assert isinstance(variants[-1].content, segment_cache.Entry)  # the number has become an input
+    assert isinstance(variants[-1].content, segment_cache.StoredSegment)  # the number has become an input
     assert_no_trace(readable(variants))
 
 

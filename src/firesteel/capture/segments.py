@@ -50,12 +50,12 @@ from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.cache.opener import Opener
 from firesteel.runtime.cache.references import Reference
 from firesteel.runtime.polyfills.operations import invoke
-from firesteel.runtime.polyfills.stdlib import is_only_thread
 from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Segment
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
 from firesteel.support.quiet import quiet
+from firesteel.support.shield import is_only_thread
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from firesteel.runtime.polyfills.operations import NULL, Marker
 from firesteel.support.interrupts import synchronous, unless_interrupted
+from firesteel.support.markers import Marker
 from firesteel.torch_api import unsafe
 from firesteel.torch_api.tracing import (
     attention_order,
@@ -29,6 +29,7 @@ from firesteel.torch_api.tracing import (
     transforms_active,
 )
 
+NULL = Marker.NULL
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 SAMPLED_BYTES = 32  # of a frozen weight
 SMALLEST_PAGE = 4096

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from firesteel.guards.table import MOST_ARGUMENTS, Opcode
-from firesteel.runtime.polyfills.operations import Marker
 from firesteel.support import source as syntax
+from firesteel.support.markers import Marker
 
 LONGEST_TEXT = 600
 LITERAL_TYPES = frozenset({*syntax.LITERALS, Marker})

@@ -17,12 +17,12 @@ from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
-from firesteel.runtime.polyfills.stdlib import is_only_thread
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Callers, Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
+from firesteel.support.shield import is_only_thread
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 if TYPE_CHECKING:

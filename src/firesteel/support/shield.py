@@ -215,3 +215,14 @@ def import_uninterrupted(*names: str) -> None:
     """Import modules where no interrupt can reach. torch does not survive half an import of its own."""
     if missing := [name for name in names if name not in sys.modules]:
         run_in_thread(lambda stop: [__import__(name) for name in missing])
+
+
+def is_only_thread() -> bool:
+    """Whether the program has no other thread. Ours do not count, such as the one that shows progress.
+
+    A thread that C code has started, as some web servers' are, counts from the time that `threading` knows of it.
+    """
+    if threading.current_thread() is not threading.main_thread():  # which makes it known
+        return False
+    others = max(_thread._count(), threading.active_count() - 1)
+    return not others or others == sum(thread.name.startswith("firesteel") for thread in threading.enumerate())

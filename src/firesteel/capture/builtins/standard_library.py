@@ -24,7 +24,7 @@ import torch
 from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.builtins.classes import layout_of
 from firesteel.capture.bytecode.decode import only_defines_methods
-from firesteel.capture.interpreter.environment import Write
+from firesteel.capture.interpreter.environment import PendingWrite
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.registry import Model, gets, models, rule
@@ -84,11 +84,11 @@ models(random.Random.random, random.Random.getrandbits)(_for_real)
 # Context variables. A `set` that is reset within the segment is never replayed.
 
 
-class _Tokens(dict[Value, list[tuple[Virtual, Write]]]):
+class _Tokens(dict[Value, list[tuple[Virtual, PendingWrite]]]):
     """For each variable, the tokens that have not been reset, each with the write that makes it real."""
 
 
-def _tokens(tracer: Tracer, variable: Value) -> list[tuple[Virtual, Write]]:
+def _tokens(tracer: Tracer, variable: Value) -> list[tuple[Virtual, PendingWrite]]:
     return tracer.scratch(_Tokens).setdefault(tracer.env.identify(variable), [])
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from firesteel.capture.builtins.iteration import SteppedIterators
 from firesteel.capture.cached_calls import CachedCalls
 from firesteel.capture.emit.epilogue import SideEffect, Writer
-from firesteel.capture.interpreter.environment import Moment, Write
+from firesteel.capture.interpreter.environment import Moment, PendingWrite
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.threads import is_alone, is_local, place_of
@@ -110,11 +110,11 @@ def _edit_sequence(writer: Writer, items: KnownItems) -> None:
         writer.write_to("{1}.extend({0}, ({2}))", target, base, values)
 
 
-def of_field(writer: Writer, write: Write) -> Pending:
+def of_field(writer: Writer, write: PendingWrite) -> Pending:
     return write.moment, partial(_set_field, writer, write)
 
 
-def _set_field(writer: Writer, write: Write) -> None:
+def _set_field(writer: Writer, write: PendingWrite) -> None:
     owner, field, value = write.operands
     assert type(owner) is Known and type(write.target) is tuple
     name = write.target[1]

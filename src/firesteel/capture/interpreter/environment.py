@@ -39,8 +39,9 @@ from firesteel.guards.kinds import (
 )
 from firesteel.guards.sources import LITERAL_TYPES, BinarySource, ReferenceSource, Source, literal, named, tuple_source
 from firesteel.runtime.cache.references import Reference, import_path
-from firesteel.runtime.polyfills.operations import NULL, Marker
+from firesteel.runtime.polyfills.operations import NULL
 from firesteel.support.lines import Stack
+from firesteel.support.markers import Marker
 
 SINGLETONS = (type(None), bool, type(...), type(NotImplemented), Marker, torch.dtype)
 ALWAYS_DICTS = ("__dict__", "__globals__", "__builtins__")
@@ -64,7 +65,7 @@ class Environment:
         self.loosen = loosen  # to be told of each real object that a write takes out of its place
         self.guards: dict[Hashable, Assumption] = {}
         self.references: dict[str, Reference] = {}
-        self.writes: list[Write] = []
+        self.writes: list[PendingWrite] = []
         self.slots: set[Value] = set()  # of frames that an earlier segment left
         self.now = now
         self._cause = cause
@@ -292,7 +293,7 @@ class Environment:
 
     def write(self, statement: str, *operands: Value, target: Hashable = None) -> None:
         """Have the segment run a statement after its graph, in program order. It must not fail."""
-        self.writes.append(Write(statement, operands, target, self.now()))
+        self.writes.append(PendingWrite(statement, operands, target, self.now()))
 
     def examined(self) -> Iterable[Known]:
         return [value for value in self._canonical.values() if type(value) is Known]
@@ -344,7 +345,7 @@ class Environment:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Write:
+class PendingWrite:
     """One statement to replay. Of a run of writes to one `target`, only the last is kept."""
 
     statement: str

@@ -33,7 +33,7 @@ from firesteel.support.interrupts import synchronous
 MOST_SUSPECTS = 4  # that the log names, of the values that one secret covers
 
 
-class Described(NamedTuple):
+class StoredReference(NamedTuple):
     """A reference, as another process can know it."""
 
     label: str
@@ -43,16 +43,16 @@ class Described(NamedTuple):
     weak: bool
 
 
-class Program(NamedTuple):
+class StoredCode(NamedTuple):
     """The code of a segment or of an opener, with what running its guards takes."""
 
     code: bytes
     notes: bytes
-    references: list[Described]
+    references: list[StoredReference]
 
 
-class Entry(NamedTuple):
-    program: Program
+class StoredSegment(NamedTuple):
+    program: StoredCode
     exit: Exit | None
     table: GuardTable | None
     has_graph: bool
@@ -64,13 +64,13 @@ class Entry(NamedTuple):
 class Sealed(NamedTuple):
     """Stands for an entry that is filed under the secret which this opener finds."""
 
-    opener: Program
+    opener: StoredCode
     literals: dict[int, bytes]
 
 
 class Variant(NamedTuple):
     options: dict[str, str]
-    content: Entry | Sealed
+    content: StoredSegment | Sealed
 
 
 Reason = Callable[[], str]  # for a miss
@@ -105,7 +105,7 @@ class SegmentCache:
             entry, key = opened
             if entry.unverified and variant in _recalled:
                 continue
-            trial = _Trial(entry.program, entry.exit)
+            trial = _Binder(entry.program, entry.exit)
             if (stale := trial.run(inputs)) is None:
                 if self._complete(trial.segment, entry, variant, key):
                     count("cache_hits")
@@ -129,11 +129,13 @@ class SegmentCache:
                 return lambda: f"it was compiled with {name}={stored.get(name)}, not {value}"
         return None
 
-    def _open(self, content: Entry | Sealed, variant: str, inputs: tuple[Any, ...]) -> tuple[Entry, str] | Reason:
+    def _open(
+        self, content: StoredSegment | Sealed, variant: str, inputs: tuple[Any, ...]
+    ) -> tuple[StoredSegment, str] | Reason:
         """The entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
-        if isinstance(content, Entry):
+        if isinstance(content, StoredSegment):
             return content, variant
-        trial = _Trial(content.opener, None)
+        trial = _Binder(content.opener, None)
         learner = Learner(content.literals, trial.segment.namespace)
         if (stale := trial.run(inputs)) is None:
             key = digest(variant, learner.secret)
@@ -141,7 +143,7 @@ class SegmentCache:
                 return entry, key
         return lambda: _why_still_sealed(trial, learner, stale)
 
-    def _complete(self, segment: Segment, entry: Entry, variant: str, key: str) -> bool:
+    def _complete(self, segment: Segment, entry: StoredSegment, variant: str, key: str) -> bool:
         artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
         if entry.has_graph and artifact is None:
             return False
@@ -189,7 +191,7 @@ class SegmentCache:
             log("cache", lambda: f"not stored: {self.label}, since {reason}")
             return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        entry = Entry(program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), again)
+        entry = StoredSegment(program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), again)
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
         prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph and segment.graph.artifact)
@@ -204,7 +206,7 @@ class CacheEntry:
     site: SegmentCache
     variant: str
     key: str  # of its graph, and of `entry` if that is sealed
-    entry: Entry
+    entry: StoredSegment
     sealed: Sealed | None
     artifact: Artifact | None
     is_discarded: bool = False
@@ -239,16 +241,16 @@ def _home_of(target: Any) -> tuple[Any, ...]:
     return os.path.basename(code.co_filename), code.co_name == "<lambda>" and code.co_firstlineno
 
 
-def _learn(history: dict[str, Any], entry: Entry) -> None:
+def _learn(history: dict[str, Any], entry: StoredSegment) -> None:
     for key, seen in marshal.loads(entry.history).items():
         history.setdefault(key, seen)
 
 
-def _program(segment: Segment, references: Iterable[Reference]) -> Program:
-    return Program(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment))
+def _program(segment: Segment, references: Iterable[Reference]) -> StoredCode:
+    return StoredCode(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment))
 
 
-def _why_still_sealed(trial: _Trial, learner: Learner, stale: Reason | None) -> str:
+def _why_still_sealed(trial: _Binder, learner: Learner, stale: Reason | None) -> str:
     """Word the miss of an opener. One secret covers several values, and does not tell which of them differs."""
     from firesteel.guards.kinds import Learns
 
@@ -262,7 +264,7 @@ def _why_still_sealed(trial: _Trial, learner: Learner, stale: Reason | None) -> 
     return "a private value that it was compiled for has changed: " + "one of " * (len(suspects) > 1) + listed
 
 
-def _describe(references: Iterable[Reference], segment: Segment) -> list[Described]:
+def _describe(references: Iterable[Reference], segment: Segment) -> list[StoredReference]:
     """Describe the references that the segment uses. Raise UnportableError if another process could not find one."""
     used = set(_names_in(segment.code))
     described = []
@@ -271,7 +273,7 @@ def _describe(references: Iterable[Reference], segment: Segment) -> list[Describ
             mark = fingerprint(obj)
             if mark is None or (path is None and name not in segment.guards.bindable):
                 raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{label}`")
-            described.append(Described(label, name, path, mark, weak))
+            described.append(StoredReference(label, name, path, mark, weak))
     return described
 
 
@@ -287,16 +289,16 @@ def _unbound() -> object:
     return object()
 
 
-class _Trial:
+class _Binder:
     """Runs the guards of a stored segment or opener alone, and binds its references on the way."""
 
-    def __init__(self, program: Program, exit: Exit | None) -> None:
+    def __init__(self, program: StoredCode, exit: Exit | None) -> None:
         self.waiting = {each.name: each for each in program.references}
         bindings = dict.fromkeys(self.waiting, _unbound)
         self.segment = Segment(marshal.loads(program.code), bindings, exit, program.notes)
         self.line = PASSED
         self.taken: set[int] = set()
-        self.refused: Described | None = None
+        self.refused: StoredReference | None = None
 
     @property
     def saw_the_same_code(self) -> bool:

@@ -7,19 +7,13 @@ instead.
 
 from __future__ import annotations
 
-import enum
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
-
-class Marker(enum.Enum):
-    NULL = enum.auto()  # an unbound local, an empty cell or field, or the empty callee slot of a call
-    MISSING = enum.auto()  # no argument or no result; unlike NULL, a local may hold it
-    EXHAUSTED = enum.auto()
-
+from firesteel.support.markers import Marker
 
 NULL, MISSING, EXHAUSTED = Marker.NULL, Marker.MISSING, Marker.EXHAUSTED
 

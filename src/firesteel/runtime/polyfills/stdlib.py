@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
 import contextvars
 import gc
 import itertools
-import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -14,17 +12,6 @@ from typing import Any
 
 from firesteel.runtime.polyfills.operations import MISSING
 from firesteel.support.quiet import may_be_error
-
-
-def is_only_thread() -> bool:
-    """Whether the program has no other thread. Ours do not count, such as the one that shows progress.
-
-    A thread that C code has started, as some web servers' are, counts from the time that `threading` knows of it.
-    """
-    if threading.current_thread() is not threading.main_thread():  # which makes it known
-        return False
-    others = max(_thread._count(), threading.active_count() - 1)
-    return not others or others == sum(thread.name.startswith("firesteel") for thread in threading.enumerate())
 
 
 def default_of(variable: contextvars.ContextVar[Any]) -> Any:
