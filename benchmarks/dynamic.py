@@ -23,7 +23,7 @@ import torch
 from workloads import WORKLOADS
 
 import firesteel
-from firesteel.targets.cpu.roofline import Limits
+from firesteel.targets.cpu.roofline import Roofline
 
 SHAPES = [(1, 8), (1, 32), (2, 77), (4, 128), (6, 200)]
 NEW_TOKENS = 32
@@ -75,7 +75,7 @@ def generate() -> None:
     }
     tokens = [step() for step in steps.values()]
     assert all(torch.equal(each, tokens[0]) for each in tokens)
-    times, bandwidth = race(steps, turns=2), max(Limits().gigabytes_per_second())
+    times, bandwidth = race(steps, turns=2), max(Roofline().gigabytes_per_second())
     limit = NEW_TOKENS * sum(parameter.nbytes for parameter in load.model.parameters()) / (bandwidth * 1e9)
     print(f"At {bandwidth:.1f} GB/s, reading the weights allows {NEW_TOKENS / limit:.1f} tokens/s")
     for name, seconds in times.items():

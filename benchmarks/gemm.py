@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import firesteel
-from firesteel.targets.cpu.roofline import Limits
+from firesteel.targets.cpu.roofline import Roofline
 
 TURNS = 7
 LAYERS_BYTES, LAYERS_FLOPS, MOST_LAYERS = 64e6, 4e9, 24
@@ -87,7 +87,7 @@ def seconds(call: Callable[[], Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="")
-    only, limits = parser.parse_args().only, Limits()
+    only, limits = parser.parse_args().only, Roofline()
     gigabytes = max(limits.gigabytes_per_second(5))
     print(f"{limits.machine.cpu}, {limits.threads} threads, {max(limits.gflops(3)):.0f} GFLOP/s, {gigabytes:.0f} GB/s")
     print(f"{'share of the nearer limit':42}{'eager':>9}{'default':>9}{'frozen':>9}")

@@ -21,12 +21,12 @@ from race import step_of
 from workloads import WORKLOADS
 
 from firesteel.runtime.cpu.timing import time_kernels
-from firesteel.targets.cpu.roofline import Limits
+from firesteel.targets.cpu.roofline import Roofline
 
 TURNS = 21
 
 
-def compare(name: str, limits: Limits) -> None:
+def compare(name: str, limits: Roofline) -> None:
     load = WORKLOADS[name]()
     torch.set_grad_enabled(load.kind == "train")
     step, waits_for_memory = step_of("firesteel", load, Path()), load.kind == "generate"
@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
-    options, limits = parser.parse_args(), Limits()
+    options, limits = parser.parse_args(), Roofline()
     samples = {"GFLOP/s of float32 multiply-adds": limits.gflops(), "GB/s of reads": limits.gigabytes_per_second()}
     if options.json:
         return print(json.dumps({"threads": limits.threads, **samples}))

@@ -71,9 +71,9 @@ class Explanation(Journal):
 
 def machine_limits() -> tuple[float, float]:
     """Measure float32 operations a second, and bytes read from memory a second, on torch's threads."""
-    from firesteel.targets.cpu.roofline import Limits
+    from firesteel.targets.cpu.roofline import Roofline
 
-    limits = Limits()
+    limits = Roofline()
     return max(limits.gflops(15)) * 1e9, max(limits.gigabytes_per_second(8)) * 1e9
 
 

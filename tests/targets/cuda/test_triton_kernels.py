@@ -109,8 +109,8 @@ def test_integer_division_at_its_edges(dtype, launches):
 
 
 def test_few_long_reductions_are_split_between_programs(launches):
-    assert check(launches, lambda x: x.sum(), sample(70_001), tolerance=1e-3) == ["pass0", "last"]
-    assert check(launches, lambda x: x.sin().softmax(1), sample(2, 20_001)) == ["pass0", "pass1", "pass2"]
+    assert check(launches, lambda x: x.sum(), sample(70_001), tolerance=1e-3) == ["stage0", "last"]
+    assert check(launches, lambda x: x.sin().softmax(1), sample(2, 20_001)) == ["stage0", "stage1", "stage2"]
     assert all(each["programs"] > 2 for each in launches if "pass" in each["name"])
 
 

@@ -1,4 +1,4 @@
-"""The calling convention of a kernel, and what it can ask of the driver.
+"""The calling convention of a kernel, and the builder through which it gets arguments, scratch and its team.
 
 A kernel is `void kernel(int64 *words, int64 thread, int64 threads, int32 *team)`, called on `threads` threads at
 once. `words` holds the fields below, then its pointers and scalars in the order in which it asked for them.
@@ -25,7 +25,7 @@ WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64
 
 
-class Strided(NamedTuple):
+class KernelView(NamedTuple):
     """A view, as a kernel sees it. `sizes` and `strides` are ints where they are static."""
 
     pointer: PointerValue
@@ -41,9 +41,9 @@ class KernelBuilder(IRBuilder):
         self.options = options or Options()
         self._words = self.pointer_parameter(torch.int64)
         self.thread, self.threads = self.parameter(), self.parameter()
-        self._seat = self.thread  # which scratch is its own
+        self._scratch_slot = self.thread  # which private scratch is its own
         self._team = self.pointer_parameter(torch.int32)
-        # In multiply-adds, of which a core does about 16 in a cycle. The driver sizes the team by it.
+        # In multiply-adds, of which a core does about 16 in a cycle. The executor sizes the team by it.
         self.work: ix.Index = 0
         self.flops: ix.Index | None = None  # for reports, if it is not twice `work`
         self.private_bytes: ix.Index = 0
@@ -55,26 +55,26 @@ class KernelBuilder(IRBuilder):
         self._pointers += 1
         return self.at(self._argument(self._pointers - 1), dtype)
 
-    def next_view(self, view: ir.View) -> Strided:
+    def next_view(self, view: ir.View) -> KernelView:
         sizes, strides = (tuple(map(self.index, indices)) for indices in (view.sizes, view.strides))
-        return Strided(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes, view.strides)
+        return KernelView(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes, view.strides)
 
     def scalar(self, name: str, type_: type[int | float] = int) -> SSAValue:
         word = self._argument(ir.Scalar(name, type_))
         return word.view(torch.float64) if type_ is float else word
 
     def index(self, index: ix.Index) -> IntValue:
-        """The run-time value of an expression in the program's sizes."""
+        """Give the run-time value of an expression in the program's sizes."""
         return evaluate_index(self, index, lambda symbol: self.scalar(symbol.name))
 
     def private(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
-        """Scratch of this thread's own, aligned to a cache line. Each call gives a new piece."""
-        start = self._word(PRIVATE) + self._seat * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
+        """Allocate scratch of this thread's own, aligned to a cache line."""
+        start = self._word(PRIVATE) + self._scratch_slot * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
         self.private_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
     def shared(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
-        """Scratch that all threads see, aligned to a cache line. Each call gives a new piece."""
+        """Allocate scratch that all threads see, aligned to a cache line."""
         if self.is_alone:
             return self.private(dtype, count)
         start = self._word(SHARED) + self.index(self.shared_bytes)
@@ -82,28 +82,29 @@ class KernelBuilder(IRBuilder):
         return self.at(start, dtype)
 
     def barrier(self) -> None:
-        """Every thread must reach it. The driver puts barriers between kernels by itself."""
+        """Wait for the team, all of which must get here. The executor itself puts barriers between kernels."""
         if not self.is_alone:
             team.barrier(self, self._team, team.KERNEL_BARRIER, self.threads)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """What is written meanwhile takes each thread for a whole team."""
-        whole, (self.thread, self.threads) = (self.thread, self.threads), (self.value(0), self.value(1))
+        """Emit the body as if each thread were a whole team of one."""
+        whole = self.thread, self.threads
+        self.thread, self.threads = self.value(0), self.value(1)
         yield
         self.thread, self.threads = whole
 
     @property
     def is_alone(self) -> bool:
-        return self.thread is not self._seat
+        return self.thread is not self._scratch_slot
 
     def share(self, count: IntValue) -> tuple[SSAValue, SSAValue]:
-        """This thread's part of `range(count)`, as a start and a stop. It may be empty."""
+        """Schedule `range(count)` statically: give this thread's start and stop. Its part may be empty."""
         return self.divide(self.thread * count, self.threads), self.divide((self.thread + 1) * count, self.threads)
 
     @contextmanager
     def tasks(self, count: IntValue) -> Iterator[SSAValue]:
-        """Loop over `range(count)`, each turn on whichever thread is free. Only one such loop between two barriers."""
+        """Loop over `range(count)` with a dynamic schedule. There can be only one such loop between two barriers."""
         task = self.variable(self.thread)
         counter = (self._team + team.NEXT_TASK).view(torch.int64)
         with self.repeat_while(lambda: task.value < count):

@@ -1,4 +1,4 @@
-"""The kernels of one program. Equal steps share one."""
+"""Emits the kernels of one program into one LLVM module. Equal steps share a kernel."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ class KernelSet:
 
     def emit(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
         key = _key(step)
-        emitted = self._emitted.get(key)
-        if emitted is None:
-            k = KernelBuilder(self.module, self._options)
-            if isinstance(step, ir.Launch):
-                emit_launch(k, step)
-            else:
-                emit_contraction(k, step)
-            name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)
-            self.names.add(name)
-            flops = 2 * k.work if k.flops is None else k.flops
-            emitted = self._emitted[key] = EmittedKernel(
-                name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes
-            )
-        return emitted
+        if (kernel := self._emitted.get(key)) is None:
+            kernel = self._emitted[key] = self._emit_new(step)
+        return kernel
+
+    def _emit_new(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
+        k = KernelBuilder(self.module, self._options)
+        if isinstance(step, ir.Launch):
+            emit_launch(k, step)
+        else:
+            emit_contraction(k, step)
+        name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)
+        self.names.add(name)
+        flops = 2 * k.work if k.flops is None else k.flops
+        return EmittedKernel(name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes)
 
 
 def pointers_of(step: ir.Launch | ir.Contract) -> Sequence[ir.Pointer]:

@@ -44,7 +44,7 @@ def emit_reads(b: IRBuilder) -> None:
     b.finish("reads", export=True)
 
 
-class Limits:
+class Roofline:
     """Runs both microbenchmarks on `torch.get_num_threads()` threads. Each repeat gives one sample."""
 
     def __init__(self) -> None:

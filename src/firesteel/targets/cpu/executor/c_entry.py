@@ -42,7 +42,7 @@ class CStruct:
         return self.start + len(self._fields)
 
 
-class _Job(NamedTuple):
+class _TeamJob(NamedTuple):
     """What each thread of the team is given. The first thread moves the cursor, so the others need a copy of it."""
 
     context: int
@@ -88,7 +88,7 @@ def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
     first_step = evaluate_row(b, table.end, slots, work)
     progress = b.at(b.load(slots + table["progress_slot"]), int64)
 
-    job = CStruct(_Job._fields, b.stack(int64, len(_Job._fields)))
+    job = CStruct(_TeamJob._fields, b.stack(int64, len(_TeamJob._fields)))
     pointers = {"context": context.start, "table": table.start, "slots": slots, "team": shared, "cursor": cursor.start}
     for name, pointer in pointers.items():
         job[name] = pointer.address
@@ -119,7 +119,7 @@ def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
 
 def _emit_steps(b: IRBuilder, platform: Platform) -> None:
     """The loop of each thread. All of them reach every barrier, and stop at the same step."""
-    job = CStruct(_Job._fields, b.pointer_parameter(int64))
+    job = CStruct(_TeamJob._fields, b.pointer_parameter(int64))
     thread, threads = b.parameter(), b.parameter()
     context = CStruct(abi.RunContext._fields, job.pointer("context"))
     table = CStruct(abi.TableHead._fields, job.pointer("table"))
@@ -128,7 +128,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
 
     next_step, done = b.variable(job["first_step"]), b.variable(job["steps_done"])
     work_left = b.variable(threads * launch_table.WORK_BETWEEN_PAUSES)
-    is_in_step = b.variable(True)  # the team has done nothing since it started, or since its last barrier
+    is_synchronized = b.variable(True)  # the team has done nothing since it started, or since its last barrier
     was_alone = b.variable(True)
     goes_on = b.variable(True)
 
@@ -140,7 +140,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
         is_check, is_alone = step["kernel"].eq(abi.CHECK), wanted.eq(1)
 
         # Consecutive steps that the first thread runs alone need no barrier between them.
-        with b.when(~is_in_step.value & (is_check | ~(is_alone & was_alone.value))):
+        with b.when(~is_synchronized.value & (is_check | ~(is_alone & was_alone.value))):
             team.barrier(b, shared, team.STEP_BARRIER, threads)
         _emit_reading(b, platform, context, done.value, thread.eq(0))
         has_failed = is_check & b.atomic_load(shared + team.FAILED).ne(0)
@@ -149,7 +149,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
         with b.when(~is_check & (step["undoes"] <= job["progress"]) & (thread < wanted)):
             b.call(b.at(context["image"] + step["kernel"], torch.uint8), words, thread, wanted, shared)
 
-        is_in_step.value = is_check
+        is_synchronized.value = is_check
         was_alone.value = is_alone
         work_left.value -= work
         done.value += 1

@@ -17,7 +17,7 @@ from firesteel.targets.cpu.gemm.attention.softmax import scale_and_fill, softmax
 from firesteel.targets.cpu.gemm.gemv import clear
 from firesteel.targets.cpu.gemm.microkernel import STRIP
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, each_vector, pick, round_up, unravel
-from firesteel.targets.cpu.kernel import KernelBuilder, Strided
+from firesteel.targets.cpu.kernel import KernelBuilder, KernelView
 
 KEY_BLOCK, QUERY_BLOCK = 128, 6 * STRIP
 CAUSAL_KEY_VECTORS, MIN_CAUSAL_KEY_BLOCK = 4, 32  # little of so narrow a block lies above the diagonal
@@ -31,7 +31,11 @@ class _Job(NamedTuple):
 
 class BackwardEmitter(AttentionEmitter):
     def __init__(
-        self, k: KernelBuilder, node: AttentionGradients, operands: Sequence[Strided | None], results: Sequence[Strided]
+        self,
+        k: KernelBuilder,
+        node: AttentionGradients,
+        operands: Sequence[KernelView | None],
+        results: Sequence[KernelView],
     ) -> None:
         super().__init__(k, node.forward, operands)
         self.parts, self.shares = node.parts, node.shares
@@ -77,7 +81,7 @@ class BackwardEmitter(AttentionEmitter):
     def _query_part(self, job: _Job, head: IntValue) -> Matrix:
         return head_of(self.grad_query, job.item, head * self.parts + job.part)
 
-    def _key_head(self, view: Strided, job: _Job) -> Matrix:
+    def _key_head(self, view: KernelView, job: _Job) -> Matrix:
         return head_of(view, job.item, job.group // self.shares)
 
     def _is_out_of_range(self, job: _Job) -> SSAValue:

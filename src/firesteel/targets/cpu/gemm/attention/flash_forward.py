@@ -23,7 +23,7 @@ from firesteel.targets.cpu.gemm.primitives import (
     unravel,
 )
 from firesteel.targets.cpu.gemm.work_sharing import chunks, strips
-from firesteel.targets.cpu.kernel import KernelBuilder, Strided
+from firesteel.targets.cpu.kernel import KernelBuilder, KernelView
 from firesteel.targets.cpu.vectorize.statements import Epilogue
 
 KEY_BLOCK, QUERY_BLOCK = 256, 20 * STRIP
@@ -40,7 +40,7 @@ class _Queries(NamedTuple):
     rows: IntValue
     is_slow: SSAValue | bool
 
-    def of(self, view: Strided) -> Matrix:
+    def of(self, view: KernelView) -> Matrix:
         return head_of(view, self.item, self.head)
 
 
@@ -55,7 +55,12 @@ class _Keys(NamedTuple):
 
 class ForwardEmitter(AttentionEmitter):
     def __init__(
-        self, k: KernelBuilder, node: Attention, operands: Sequence[Strided | None], epilogue: Epilogue, lse: Strided
+        self,
+        k: KernelBuilder,
+        node: Attention,
+        operands: Sequence[KernelView | None],
+        epilogue: Epilogue,
+        lse: KernelView,
     ) -> None:
         super().__init__(k, node, operands)
         self.epilogue, self.logsumexp = epilogue, lse

@@ -18,7 +18,7 @@ from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm, RegisterBl
 from firesteel.targets.cpu.gemm.packing import INTEGERS, Panels, pack
 from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, is_one, may_be_ragged, pick, round_up, static
-from firesteel.targets.cpu.kernel import KernelBuilder, Strided
+from firesteel.targets.cpu.kernel import KernelBuilder, KernelView
 
 SOFTMAX_COST = 16  # of one score, in multiply-adds
 ATEN_KEY_BLOCK = 512  # ATen's causal kernel skips only whole blocks of keys, and weighs the rest of one by 0
@@ -26,7 +26,7 @@ SAFE_MAGNITUDE = 1e15  # a sum of products of two such numbers is still finite
 SMALLEST_SCALE = 1e-3  # that the range check counts on
 
 
-def head_of(view: Strided, item: IntValue, head: IntValue) -> Matrix:
+def head_of(view: KernelView, item: IntValue, head: IntValue) -> Matrix:
     """One head's rows. An axis of size 1 broadcasts."""
     by_item, by_head, by_row = (0 if is_one(size) else stride for size, stride in zip(view.sizes[:3], view.strides))
     return Matrix(view.pointer + (item * by_item + head * by_head), by_row)
@@ -57,7 +57,7 @@ class PackedBlock:
 
 
 class AttentionEmitter:
-    def __init__(self, k: KernelBuilder, node: Attention, operands: Sequence[Strided | None]) -> None:
+    def __init__(self, k: KernelBuilder, node: Attention, operands: Sequence[KernelView | None]) -> None:
         self.k, self.node = k, node
         self.query, self.key, self.value = filter(None, operands[:3])
         self.masks = operands[3:5]
