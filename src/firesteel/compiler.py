@@ -16,6 +16,8 @@ import torch
 from firesteel.errors import CompilerError, is_fault, report_fault
 from firesteel.options import Options
 from firesteel.platform import current_platform, resources
+from firesteel.process.collector import collector_paused
+from firesteel.process.shield import import_uninterrupted
 from firesteel.report import events, logs
 from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break, journals
@@ -23,9 +25,7 @@ from firesteel.runtime.cache.segment_cache import SegmentCache, may_store
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.segment import Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
-from firesteel.support.collector import collector_paused
 from firesteel.support.interrupts import synchronous
-from firesteel.support.shield import import_uninterrupted
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.retrace import RetraceState
@@ -82,7 +82,8 @@ class Compiler:
         segment, references, rehearsal, opener = captured
         if segment.exit:  # CPython may have to take a frame over when too few frames are left to import these
             import_uninterrupted("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
-        entry = cache and cache.prepare(segment, references, opener(), portable(site.history), site.compiled > 0)
+        is_recompile = site.compiled > 0
+        entry = cache.prepare(segment, references, opener(), portable(site.history), is_recompile) if cache else None
         attach_checks(segment, rehearsal, entry, self.name, self.options)
         return segment
 

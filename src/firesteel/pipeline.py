@@ -28,6 +28,7 @@ from firesteel.graph.wrapper.python import print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.platform.loader import Image
+from firesteel.process.shield import import_uninterrupted
 from firesteel.report import events
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
@@ -36,7 +37,6 @@ from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Place
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
 from firesteel.support.fx_nodes import captured_value, placeholders
-from firesteel.support.shield import import_uninterrupted
 from firesteel.support.source import SourceWriter
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.targets import aten, cuda

@@ -3,8 +3,8 @@
 import gc
 import threading
 
+from firesteel.process.collector import collector_paused
 from firesteel.runtime import compile_lock
-from firesteel.support.collector import collector_paused
 
 
 def test_a_pause_outlasts_an_earlier_one_of_another_thread():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.support.collector import collector_paused
+from firesteel.process.collector import collector_paused
 
 
 @pytest.mark.parametrize("breaks", [False, True])

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 
-from firesteel.support.shield import is_only_thread
+from firesteel.process.shield import is_only_thread
 
 
 def answers_around_a_foreign_thread():

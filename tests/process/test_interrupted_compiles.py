@@ -27,7 +27,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import firesteel
-from firesteel.support.collector import collector_paused
+from firesteel.process.collector import collector_paused
 from firesteel.torch_api.fakes.mode import FakeMode
 
 MISTAKES = {"faults", "graph_breaks", "reruns", "aten_fallbacks", "mismatches"}

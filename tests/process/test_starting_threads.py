@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from firesteel.support import shield
+from firesteel.process import shield
 
 
 class Deadline(RuntimeError):

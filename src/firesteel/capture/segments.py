@@ -44,6 +44,8 @@ from firesteel.guards.sources import RootSource, Source, is_input
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.platform.loader import Image
+from firesteel.process.quiet import quiet
+from firesteel.process.shield import is_only_thread
 from firesteel.report import events
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
@@ -54,8 +56,6 @@ from firesteel.runtime.rehearsal import Rehearsal
 from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Segment
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
-from firesteel.support.quiet import quiet
-from firesteel.support.shield import is_only_thread
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it

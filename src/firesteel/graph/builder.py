@@ -15,10 +15,10 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws
+from firesteel.process.quiet import quiet
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import value_of
-from firesteel.support.quiet import quiet
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes

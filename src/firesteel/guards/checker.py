@@ -11,9 +11,9 @@ from firesteel.errors import CompilerError, report_fault
 from firesteel.guards.table import GuardTable, TableCheck
 from firesteel.platform import current_platform
 from firesteel.platform.loader import Library
+from firesteel.process.shield import is_only_thread
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
-from firesteel.support.shield import is_only_thread
 from firesteel.torch_api import unsafe
 
 # In calls. Taking a snapshot costs about as much as a hundred runs of the whole table.

@@ -23,9 +23,9 @@ from firesteel.llvm.linker import ObjectFile, link
 from firesteel.llvm.machine import Machine
 from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image
+from firesteel.process.shield import run_in_thread
 from firesteel.report.counters import count, timed
 from firesteel.support import interrupts
-from firesteel.support.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
 
 Item = TypeVar("Item")

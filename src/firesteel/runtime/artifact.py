@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.cpu.binding import NativeCode
-from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.generated import execute
 from firesteel.support.interrupts import when_freed
+
+if TYPE_CHECKING:
+    from firesteel.runtime.transactions.random_streams import Stream
 
 Run = Callable[..., tuple[Any, ...]]
 

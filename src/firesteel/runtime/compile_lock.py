@@ -17,9 +17,9 @@ from types import CodeType
 from typing import NamedTuple, TypeVar
 
 from firesteel.platform import current_platform
-from firesteel.support.collector import without_collector
+from firesteel.process.collector import without_collector
+from firesteel.process.shield import LONGEST_WAIT, is_users, postpone
 from firesteel.support.lines import is_own
-from firesteel.support.shield import LONGEST_WAIT, is_users, postpone
 from firesteel.torch_api.thread_state import DispatchFlags
 
 Result = TypeVar("Result")

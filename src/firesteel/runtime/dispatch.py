@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from firesteel import errors
 from firesteel.options import Options
+from firesteel.process.shield import is_only_thread
 from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
@@ -22,16 +23,17 @@ from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Reco
 from firesteel.runtime.trampoline import Callers, Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
-from firesteel.support.shield import is_only_thread
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 if TYPE_CHECKING:
     from firesteel.guards.guard_map import GuardNote
 
-MANY_SITES, LONG_CHAIN = 48, 96  # past either, a segment is no longer given frames whose places repeat
-MOST_BORROWED = 32
+# Past either of these, a segment is no longer given frames whose places repeat.
+MANY_SITES = 48
+LONG_CHAIN = 96
+MOST_BORROWED = 32  # segments of other dispatchers that are tried before compiling
 MOST_ATTEMPTS = 3  # another thread may change what a new segment assumes before it runs
-OUR_OWN_MISTAKES = (NameError, AttributeError, KeyError, TypeError)  # operators fail on data in other ways
+COMPILER_BUGS = (NameError, AttributeError, KeyError, TypeError)  # operators fail on data in other ways
 
 _dispatchers: set[weakref.ref[Dispatcher]] = set()  # a WeakSet runs Python as one dies, and so could drop an interrupt
 
@@ -47,7 +49,7 @@ class Site:
     failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
 
     def change(self, rearranged: Callable[[tuple[Segment, ...]], tuple[Segment, ...]]) -> None:
-        """A lock would be held while finalizers and signal handlers run, which may call compiled code."""
+        """Replace the segments by compare-and-swap. A lock would be held while finalizers call compiled code."""
         while True:
             after = rearranged(before := self.segments)
             if self.segments is before:  # CPython switches no thread between these two lines
@@ -55,17 +57,17 @@ class Site:
                 return
 
 
-class Compiler(Protocol):
-    """The stages, which are imported only when one of these is called."""
+class SegmentProvider(Protocol):
+    """What dispatch needs of the stages, which are imported only when one of these is called."""
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        """Load or compile the stretch that starts at `site`. `inputs` are the arguments of the segment."""
+        """Load or compile the segment that starts at `site`. `inputs` are the arguments of the segment."""
 
     def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
         """Have CPython run a frame to its end."""
 
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
-        """The frame's line, and the index of its handler, for which its stack is made ready."""
+        """Return the frame's line and the index of its handler, if any, and make its stack ready for that."""
 
     def report_break(self, found: Break) -> None: ...
 
@@ -73,8 +75,9 @@ class Compiler(Protocol):
 class Dispatcher:
     """The compiled code of one function or module. It holds no reference to that."""
 
-    def __init__(self, name: str, family: int, options: Options, compiler: Callable[[], Compiler]) -> None:
-        self.name, self.options = name, options
+    def __init__(self, name: str, family: int, options: Options, compiler: Callable[[], SegmentProvider]) -> None:
+        self.name = name
+        self.options = options
         self.family = family  # the same for closures of one code, and for instances of one class
         self._new_compiler = compiler
         self.reset()
@@ -108,7 +111,7 @@ class Dispatcher:
         return trampoline.run()
 
     def resume(self, places: list[Place], frames: list[Record]) -> tuple[Segment | None, Any, int]:
-        """Run the next segment. Gives it (None to leave the frames to CPython), its outcome and its frame count."""
+        """Run the next segment. Return it (None to leave the frames to CPython), its outcome and its frame count."""
         site = self.sites.get(tuple(places)) or self._site_for(places)
         given = frames[-len(site.chain) :]
         segment: Segment | None = None
@@ -126,6 +129,7 @@ class Dispatcher:
         events.break_taken(found)
 
     def _made_progress(self, segment: Segment, outcome: Any) -> bool:
+        """Tell whether a segment did its work. If not, it changed nothing, and CPython must run its frames."""
         if type(outcome) is tuple:
             if segment.exit is None or segment.exit.action is not Action.EAGER:
                 return True
@@ -140,8 +144,8 @@ class Dispatcher:
             raise outcome
         # The graph failed and changed nothing. Plain Python will raise at the user's line, after the right effects.
         count("reruns")
-        log("perf_hints", lambda: f"{self.name}: a graph raised {outcome!r}, so its stretch is run again eagerly")
-        if isinstance(outcome, OUR_OWN_MISTAKES):
+        log("perf_hints", lambda: f"{self.name}: a graph raised {outcome!r}, so its segment is run again eagerly")
+        if isinstance(outcome, COMPILER_BUGS):
             fault = errors.CompilerError(f"The code compiled for {self.name} failed: {outcome!r}")
             fault.__cause__ = outcome
             segment.withdraw()
@@ -151,9 +155,10 @@ class Dispatcher:
         return False
 
     def _site_for(self, places: list[Place]) -> Site:
-        """Recursion would make a new chain at every depth, so its outer frames are kept out of the segment's sight."""
+        """Find the site for the innermost frames. The outer frames of a recursion would make a site for each depth."""
         crowded = len(self.sites) > MANY_SITES or len(places) > LONG_CHAIN
-        start, seen = len(places) - 1, {places[-1]}
+        start = len(places) - 1
+        seen = {places[-1]}
         while start and places[start - 1].code is not places[start].code:
             if crowded and places[start - 1] in seen:
                 break
@@ -163,7 +168,7 @@ class Dispatcher:
         return self.sites.get(chain) or self.sites.setdefault(chain, Site(chain))
 
     def _search(self, site: Site, inputs: tuple[Any, ...], first: Segment | None) -> tuple[Any, Any]:
-        """Go on after the `first` segment has failed. Gives the one that applies, and its outcome."""
+        """Find or compile a segment that applies, after `first` has missed. Return it and its outcome."""
         misses = {first}
         made = 0
         while True:
@@ -189,7 +194,7 @@ class Dispatcher:
         return is_full and not any(segment.is_dead for segment in site.segments)
 
     def _extend(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> int | None:
-        """Compile a segment, unless another thread has meanwhile. Gives how many it made, or None if it may not."""
+        """Compile a segment, unless another thread just has. Return how many were made, or None if none may be."""
 
         def add() -> None:
             segment = self.compiler.segment_for(site, inputs)
@@ -204,7 +209,7 @@ class Dispatcher:
         return 1
 
     def _candidates(self, site: Site) -> Iterator[Segment]:
-        """Guards alone decide whether a segment applies, so one compiled for a sibling is as good as our own."""
+        """Yield the site's segments, and then its siblings'. Guards alone decide whether a segment applies."""
         yield from site.segments
         if site.compiled >= self.options.recompile_limit:
             return
@@ -244,17 +249,15 @@ class Dispatcher:
 
 
 def _put_first(site: Site, segment: Segment) -> Segment:
-    """A fallback goes last instead: it applies to every call, and would hide the segments that are compiled."""
+    """Move a segment to the front. A fallback goes last: it applies to every call, and would hide the others."""
 
     def rearranged(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
         others = tuple(other for other in segments if other is not segment)
         if has_saved_tensor_hooks() and not segment.is_fallback:
             # A checkpoint repeats a call, and must meet the same segment although a more general one has come since.
-            return (
-                segments
-                if segment in segments
-                else tuple(sorted((*others, segment), key=lambda each: each.is_fallback))
-            )
+            if segment in segments:
+                return segments
+            return tuple(sorted((*others, segment), key=lambda each: each.is_fallback))
         return (*others, segment) if segment.is_fallback else (segment, *others)
 
     site.change(rearranged)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from firesteel.process.collector import has_paused_collector, resume_collector
+from firesteel.process.shield import InterruptShield, is_users
 from firesteel.runtime.modes import Modes
-from firesteel.support.collector import has_paused_collector, resume_collector
 from firesteel.support.interrupts import interrupt_behind, suppress
-from firesteel.support.shield import InterruptShield, is_users
 from firesteel.torch_api.thread_state import ThreadState
 
 Result = TypeVar("Result")

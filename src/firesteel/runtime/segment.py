@@ -1,4 +1,4 @@
-"""A segment: one compiled stretch of a program, from a call or an exit to the next exit.
+"""A segment: the compiled part of a program from a call or a side exit to the next side exit.
 
 Its generated function checks the guards, calls the graph, replays the writes, and returns one of:
 
@@ -36,17 +36,19 @@ PASSED, SOME_GUARD = 0, -1  # in place of the line of the guard that failed
 
 
 class Place:
-    """An instruction of some code. There is one object for each, so that chains of them hash quickly."""
+    """An instruction of some code. Places are interned, so that chains of them hash quickly."""
 
     __slots__ = ("__weakref__", "code", "index")
     _all: ClassVar[dict[tuple[int, int], weakref.ref[Place]]] = {}
 
     def __init__(self, code: CodeType, index: int) -> None:
-        self.code, self.index = code, index
+        self.code = code
+        self.index = index
 
     @classmethod
     def at(cls, code: CodeType, index: int) -> Place:
-        key, new = (id(code), index), cls(code, index)
+        key = id(code), index
+        new = cls(code, index)
         # A WeakValueDictionary runs Python as an entry dies, and so could drop an interrupt.
         return cls._all.setdefault(key, weakref.ref(new, partial(cls._all.pop, key)))() or new
 
@@ -71,12 +73,12 @@ class FirstCall:
     """The outcome of a segment that has yet to be checked against the user's real Python."""
 
     def run(self, python: Callable[[], Any]) -> Any:
-        """Give the result of the segment's outermost frame. `python` has CPython run the frames to their end."""
+        """Return the result of the segment's outermost frame. `python` has CPython run the frames to their end."""
         raise NotImplementedError
 
 
 class Segment:
-    """`code` is a module that defines the function `segment`. `source` is its text, unless it came from the disk."""
+    """Wraps a generated module that defines the function `segment`. `source` is empty if it came from the disk."""
 
     def __init__(
         self, code: CodeType, bindings: Mapping[str, object], exit: Exit | None, guards: GuardMap | bytes
@@ -120,41 +122,43 @@ class Segment:
     def use_table(self, table: GuardTable) -> None:
         """Run the module's function `quick` from now on. Its references must be bound by now."""
         Checker(table, self.namespace["table_constants"](), partial(self.namespace.__setitem__, "check_table"))
-        self.table, self.run = table, self.namespace["quick"]
+        self.table = table
+        self.run = self.namespace["quick"]
 
     def use(self, graph: CompiledGraph) -> None:
         self.graph = graph
         self.namespace["graph"] = graph.run
 
     def withdraw(self) -> None:
-        """Leave to CPython, from now on, the calls that pass its guards."""
+        """Leave the calls that pass its guards to CPython from now on, since its code is wrong."""
         self.run = lambda *inputs: self.probe(inputs) or ((), None)
         self.exit = Exit(Action.EAGER)
         self.on_withdraw()
 
     def retire(self) -> None:
         """Apply to no further call, so that the next is compiled anew."""
-        self.run, self._is_retired = lambda *inputs: SOME_GUARD, True
+        self._is_retired = True
+        self.run = lambda *inputs: SOME_GUARD
 
     def probe(self, inputs: tuple[Any, ...]) -> int:
-        """Run the guards alone. Gives PASSED, or the line that failed."""
+        """Run the guards alone. Return PASSED, or the line that failed."""
         reads = self.read(inputs)
         return reads if isinstance(reads, int) else PASSED
 
     def read(self, inputs: tuple[Any, ...]) -> int | list[Any]:
-        """Run the guards alone. Gives what they have read for the segment's body, or the line that failed."""
+        """Run the guards alone. Return what they have read for the segment's body, or the line that failed."""
         reads: int | list[Any] = self.namespace["segment"](*inputs, probing=True)
         return reads
 
     def bind(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
-        """As `probe`, for a segment from the disk that no other thread has yet. See `stored`."""
+        """Probe a segment from the disk that no other thread has yet, and let `binds` resolve its references."""
         self.namespace["binds"] = binds
         line = self.probe(inputs)
         self.namespace["binds"] = _is_bound_already
         return line
 
     def places(self, frames: Sequence[Record]) -> tuple[Place, ...]:
-        """Where the frames at the exit stand. Guards have fixed their code, so the first answer holds for good."""
+        """Return where the frames at the exit stand. Guards have fixed their code, so the first answer holds."""
         if self._places is None:
             assert self.exit is not None
             pairs = zip(frames, self.exit.indices, strict=True)

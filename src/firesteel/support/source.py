@@ -13,10 +13,9 @@ from typing import Any
 import torch
 import torch.fx.immutable_collections
 
-from firesteel.torch_api.operators import COMPUTING_NAMESPACES
-
 # A name identifies a function only where the versions in the cache key pin its meaning.
 _PINNED_PACKAGES = frozenset({"torch", "firesteel", "operator", "math", "builtins"})
+_PINNED_OPERATORS = ("aten", "prims")
 
 
 def is_name(text: str) -> bool:
@@ -146,7 +145,7 @@ class SourceWriter:
     def _by_name(self, value: Any) -> str | None:
         if type(value).__name__ in ("OpOverload", "OpOverloadPacket"):
             parts = str(value).split(".")
-            if parts[0] not in COMPUTING_NAMESPACES:
+            if parts[0] not in _PINNED_OPERATORS:
                 return None
             path = "torch.ops"
             for part in parts:

@@ -11,10 +11,10 @@ Leaf = TypeVar("Leaf")
 
 
 @overload
-def leaves(tree: object) -> Iterator[Any]: ...
+def leaves(tree: object, kind: None = None) -> Iterator[Any]: ...
 @overload
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]: ...
-def leaves(tree: object, kind: type | None = None) -> Iterator[Any]:
+def leaves(tree: object, kind: type[Any] | None = None) -> Iterator[Any]:
     """Yield the instances of `kind` in order, or every leaf if no kind is given."""
     if kind is not None and isinstance(tree, kind):
         yield tree

@@ -17,6 +17,7 @@ from firesteel.compare.tolerance import Difference, other_strides
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.pipeline import BuiltGraph, captured_transaction
 from firesteel.platform.resources import is_out_of_memory
+from firesteel.process.quiet import quiet
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
@@ -24,7 +25,6 @@ from firesteel.runtime.cpu.operands import has_memory
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import Escaping
-from firesteel.support.quiet import quiet
 from firesteel.targets import aten
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.verify.backward_check import BackwardCheck

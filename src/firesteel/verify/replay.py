@@ -16,13 +16,13 @@ from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError
 from firesteel.platform import current_platform
 from firesteel.platform.resources import is_out_of_memory
+from firesteel.process.quiet import quiet
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.support.interrupts import synchronous
-from firesteel.support.quiet import quiet
 
 Result = TypeVar("Result")
 Operands = dict[str, list[Tensor]]  # of each call of a custom operator

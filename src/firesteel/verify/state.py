@@ -33,7 +33,7 @@ class VerificationState:
         self._entry = entry
         self.repeats = repeats
         self._segment_code = self._installed = segment.run
-        self._graph_code = segment.graph and segment.graph.run  # the compiled code, or its fallback once it has failed
+        self._graph_code = segment.graph.run if segment.graph else None  # its fallback, once it has failed
         self._graph_has_failed = False
         self._pending: dict[Check, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
         self._attempts: Counter[Check] = Counter()

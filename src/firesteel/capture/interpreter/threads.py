@@ -16,7 +16,7 @@ from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Value, is_plain
 from firesteel.guards.kinds import Truth
 from firesteel.guards.sources import RootSource
-from firesteel.support.shield import is_only_thread
+from firesteel.process.shield import is_only_thread
 
 # Each of these reads and changes a container in one step, which no other thread can come between.
 _ATOMIC = {

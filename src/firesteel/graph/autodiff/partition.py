@@ -10,8 +10,8 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import dense_order, estimated_bytes, repeats_elements
 from firesteel.graph.nodes import FACTORIES, has_tag, is_pointwise, is_view, op_name
+from firesteel.process.shield import import_uninterrupted
 from firesteel.support.fx_nodes import has_effect, is_tensor, value_of
-from firesteel.support.shield import import_uninterrupted
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.symbolic import SYMBOLIC
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from firesteel.errors import CompilerError
+from firesteel.process.collector import collector_paused
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.cuda import launch
 from firesteel.runtime.ops.host_support import KernelError, bump_versions
-from firesteel.support.collector import collector_paused
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import set_version, version

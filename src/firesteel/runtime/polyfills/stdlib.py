@@ -10,8 +10,8 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from firesteel.process.quiet import may_be_error
 from firesteel.runtime.polyfills.operations import MISSING
-from firesteel.support.quiet import may_be_error
 
 
 def default_of(variable: contextvars.ContextVar[Any]) -> Any:

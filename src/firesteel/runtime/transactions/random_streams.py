@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 import torch
 
+from firesteel.process.shield import is_only_thread
 from firesteel.support.interrupts import suppress
-from firesteel.support.shield import is_only_thread
 
 Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
 

@@ -22,7 +22,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firesteel.support.shield import run_in_thread
+from firesteel.process.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bare

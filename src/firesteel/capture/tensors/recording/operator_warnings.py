@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.values import Const, Known, Value
+from firesteel.process.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
-from firesteel.support.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
 from firesteel.torch_api.symbolic import statically_known_true
 
 if TYPE_CHECKING:

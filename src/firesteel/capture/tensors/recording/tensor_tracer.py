@@ -22,8 +22,8 @@ from firesteel.capture.tensors.recording.recorded_ops import Step, build, needed
 from firesteel.capture.tensors.recording.traced_modes import ThreadState
 from firesteel.guards.sources import Source
 from firesteel.options import Options
+from firesteel.process.quiet import quiet
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.support.quiet import quiet
 from firesteel.torch_api.fakes.mode import activated
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of
 from firesteel.torch_api.tracing import function_modes_hidden

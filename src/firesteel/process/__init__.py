@@ -1,0 +1,1 @@
+"""What the compiler changes in the process while it works: signal handlers, the cycle collector, warning filters."""
