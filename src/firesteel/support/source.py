@@ -15,7 +15,7 @@ import torch.fx.immutable_collections
 
 # A name identifies a function only where the versions in the cache key pin its meaning.
 _PINNED_PACKAGES = frozenset({"torch", "firesteel", "operator", "math", "builtins"})
-_PINNED_OPERATORS = ("aten", "prims")
+_PINNED_OPERATORS = ("aten", "prim", "prims")
 
 
 def is_name(text: str) -> bool:

@@ -14,6 +14,8 @@ from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.lower.axes import dense
 from firesteel.loops.lower.fallback import Host
 from firesteel.loops.lowering import RULES
+from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.proxy import parts_of
 from firesteel.verify import backward_check
 
 aten = torch.ops.aten
@@ -415,3 +417,34 @@ def test_faults_are_found_in_other_modes(mode, bad_sine):
 
     with mode(), pytest.raises(MismatchError, match="the kernel for aten.sin,"):
         firesteel.compile(function)(torch.randn(2, 3), torch.zeros(5, 2), torch.tensor([1, 3]))
+
+
+def test_gradients_that_are_all_rounding_error_pass_and_still_show_a_fault(request):
+    def program(x, w):
+        return F.layer_norm((x @ w).cos(), (8,)).sum()  # constant, so both gradients are exactly zero
+
+    x, w = torch.randn(5, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    firesteel.compile(program)(x, w).backward()
+    assert firesteel.stats()["results_in_doubt"] and firesteel.stats()["backward_graphs_verified"] == 1
+    request.getfixturevalue("bad_sine")
+    with pytest.raises(MismatchError, match="aten.sin, in the backward pass"):
+        firesteel.compile(program, name="another")(x, w).backward()
+
+
+def test_a_random_training_graph_that_raises_on_a_checked_call_gives_eagers_error():
+    fast = firesteel.compile(lambda x, index: F.dropout(x)[index].sum())
+    x = torch.randn(4, requires_grad=True)
+    fast(x, torch.tensor([1]))  # with no backward pass, so the next call is still being watched for one
+    with pytest.raises(IndexError):
+        fast(x, torch.tensor([9]))
+    assert "Sum" not in fast(x, torch.tensor([2])).grad_fn.name()
+
+
+def test_a_verified_segment_calls_its_compiled_code_directly():
+    fast, x = firesteel.compile(lambda x: x.sin() * x), torch.randn(4, requires_grad=True)
+    loss = fast(x).sum()
+    (segment,) = parts_of(fast)[1].entry.segments
+    assert segment.namespace["graph"] is not segment.graph.run
+    loss.backward()
+    assert segment.namespace["graph"] is segment.graph.run and type(segment.graph) is CompiledGraph
+    assert segment.run.__globals__ is segment.namespace
