@@ -1,93 +1,20 @@
-"""A snapshot stands in for most of a guard table. No change may get past it."""
+"""A snapshot replaces most of a guard table. No change may get past it."""
 
 import gc
 import threading
-import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from changing_model import CHANGES, as_captured, new_model
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import firesteel
-from firesteel.guards import checker
-from firesteel.guards import snapshot as guard_snapshot
+from firesteel.guards.snapshot import Snapshot
 from firesteel.guards.table import decode
-
-
-def new_model():
-    """With classes and functions of its own, which a test may change."""
-    offset, library = 1.0, types.ModuleType("library")
-    library.gain = 2
-
-    def shift(x, by=1.0, *, times=1):
-        return x + offset * by * times * library.gain
-
-    class Base(nn.Module):
-        power = 1
-
-    class Block(Base):
-        def __init__(self):
-            super().__init__()
-            self.linear, self.scale, self.terms, self.settings = nn.Linear(3, 3), 0.5, [1, 2], {"sign": 1}
-            self.width, self.shift = 6, 0.0
-            self.register_buffer("ramp", torch.arange(6.0)[::2])
-
-        def forward(self, x):
-            x = self.linear(x) * self.scale + self.ramp if self.training else self.linear(x)
-            x = x * 2 if max(self.width - 1, 0) % 4 == 1 and self.shift == 0.0 else x
-            for term in self.terms:
-                x = x + term
-            return shift(x.tanh() ** self.power) * self.settings["sign"] + self.settings.get("more", 0)
-
-    torch.manual_seed(0)
-    model = nn.Sequential(Block(), Block())
-    cell = shift.__closure__[shift.__code__.co_freevars.index("offset")]
-    return model, types.SimpleNamespace(block=model[1], Base=Base, Block=Block, shift=shift, cell=cell, library=library)
-
-
-def twice(write):
-    """The second new object is likely to get the address of the first one, which the first write frees."""
-    return lambda m, p, n: (write(m, p, n + 100), write(m, p, n))
-
-
-CHANGES = {
-    "attribute": twice(lambda m, p, n: setattr(p.block, "scale", n / 7)),
-    "arithmetic": lambda m, p, n: setattr(p.block, "width", p.block.width + 1),
-    "zero": lambda m, p, n: setattr(p.block, "shift", p.block.shift + 1),
-    "mode": lambda m, p, n: m.train(not m.training),
-    "hook": lambda m, p, n: p.block.register_forward_hook(lambda _, __, y: y * 2),
-    "shadow": lambda m, p, n: setattr(p.block, "power", n),
-    "base class": lambda m, p, n: setattr(p.Base, "power", n),
-    "method": lambda m, p, n: setattr(p.Block, "forward", lambda self, x: x * n),
-    "class": lambda m, p, n: setattr(p.block, "__class__", type("Other", (p.Block,), {"power": n})),
-    "whole dict": lambda m, p, n: setattr(p.block, "__dict__", {**vars(p.block), "scale": n / 3}),
-    "child": twice(lambda m, p, n: setattr(p.block, "linear", nn.Linear(3, 3))),
-    "longer": lambda m, p, n: m.append(nn.Tanh()),
-    "list item": twice(lambda m, p, n: p.block.terms.__setitem__(0, n * 1000)),
-    "list length": lambda m, p, n: p.block.terms.append(n),
-    "new key": lambda m, p, n: p.block.settings.update(more=n),
-    "defaults": twice(lambda m, p, n: setattr(p.shift, "__defaults__", (n / 3,))),
-    "keyword defaults": twice(lambda m, p, n: setattr(p.shift, "__kwdefaults__", {"times": n})),
-    "cell": twice(lambda m, p, n: setattr(p.cell, "cell_contents", n / 3)),
-    "module attribute": lambda m, p, n: setattr(p.library, "gain", n + 2),
-    "parameter": twice(lambda m, p, n: setattr(p.block.linear, "bias", nn.Parameter(torch.full((3,), n / 9)))),
-    "values": lambda m, p, n: p.block.linear.weight.detach().mul_(-1.5),
-    "data": lambda m, p, n: setattr(p.block.linear.weight, "data", torch.eye(3) * n),
-    "through data": lambda m, p, n: p.block.linear.weight.data.add_(1),
-    "strides": lambda m, p, n: setattr(p.block.linear.weight, "data", p.block.linear.weight.data.t()),
-    "swap": lambda m, p, n: torch.utils.swap_tensors(p.block.ramp, torch.full((1,), n / 5)),
-    "requires_grad": lambda m, p, n: m.requires_grad_(not p.block.linear.weight.requires_grad),
-    "base requires_grad": lambda m, p, n: p.block.ramp._is_view() and p.block.ramp._base.requires_grad_(),
-}
-
-
-def as_captured(graph, example_inputs):
-    """Quick to compile. Unlike `backend="eager"`, it has a guard table."""
-    return graph
 
 
 def snapshots():
@@ -95,12 +22,11 @@ def snapshots():
 
 
 def check(changes, *, learns=True, **options):
-    """Gives the number of recompiles, since a graph may well be right for tensors that it was not made for."""
+    """Return the number of recompiles, since a graph may well be right for tensors that it was not made for."""
     model, parts = new_model()
     model.requires_grad_(learns)
     fast, x = firesteel.compile(model, recompile_limit=50, verify="never", **options), torch.randn(2, 3)
     graphs = firesteel.stats()["graphs"]
-    checker.FIRST_WAIT = 2  # by then the weights have passed once, and are left to the snapshot too
     for number, name in enumerate([None, *changes], 1):
         if name:
             CHANGES[name](model, parts, number)
@@ -131,14 +57,14 @@ def test_any_changes_are_seen(changes):
 
 
 def test_the_rows_that_are_left_do_not_grow_with_the_model(monkeypatch):
-    left, shortened = [], guard_snapshot.Snapshot.shortened
+    left, shortened = [], Snapshot.shortened
 
     def counting(snapshot):
         rows, constants = shortened(snapshot)
         left.append(len(list(decode(rows))))
         return rows, constants
 
-    monkeypatch.setattr(guard_snapshot.Snapshot, "shortened", counting)
+    monkeypatch.setattr(Snapshot, "shortened", counting)
     for depth in (2, 12):
         model = nn.Sequential(*[nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)) for _ in range(depth)]).eval()
         with torch.no_grad():
