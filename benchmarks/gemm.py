@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Time single products against the machine's limits, with weights that come from memory as they do in a model.
+"""Time single GEMMs and convolutions against the machine's limits, with weights that come from memory.
 
-python benchmarks/products.py [--only WORD]
+python benchmarks/gemm.py [--only WORD]
 
 Frozen 3x3 convolutions may pass 100%: they are Winograd's, and a direct convolution's multiply-adds are counted.
 """

@@ -1,4 +1,4 @@
-"""A norm or a pooling runs inside the kernel of the product before it, band by band."""
+"""A norm or a pooling runs inside the kernel of the GEMM before it, tile by tile."""
 
 from unittest import mock
 
@@ -20,7 +20,7 @@ def joined(program):
     return [step.consumer for step in program.steps if isinstance(step, ir.Contract) and step.consumer]
 
 
-def small_bands(size):
+def small_tiles(size):
     return mock.patch.object(
         description, "TileBudget", lambda: TileBudget(size, min_rows=0, min_per_thread=1, max_overlap=9)
     )
@@ -58,7 +58,7 @@ def test_any_kernel_after_a_convolution_equals_eager(name, sizes, window, depthw
     (taps, stride), channels = window, sizes[1]
     filters = random(channels, 1, taps, taps) if depthwise else random(16, channels, taps, taps)
     layer = lambda x, w: FOLLOWERS[name](F.conv2d(x, w, None, stride, taps // 2, 1, channels if depthwise else 1))
-    with small_bands(kilobytes << 10), thread_count(2):
+    with small_tiles(kilobytes << 10), thread_count(2):
         run = check(layer, random(*sizes, layout="channels"), filters, target=target, threads=3)
     event(f"{name}: {len(joined(run.program))} joined")
 
@@ -67,7 +67,7 @@ def test_any_kernel_after_a_convolution_equals_eager(name, sizes, window, depthw
 @pytest.mark.parametrize("name", ["max pool", "overlapping", "average", "layer norm", "softmax"])
 def test_the_array_between_them_is_never_stored(name, images):
     layer = lambda x, w: FOLLOWERS[name](F.conv2d(x, w))
-    with small_bands(16 << 10), thread_count(2):
+    with small_tiles(16 << 10), thread_count(2):
         run = check(layer, random(images, 16, 36, 18, layout="channels"), random(16, 16, 3, 3), threads=5)
     assert (len(joined(run.program)), len(run.program.steps), run.program.arena_bytes) == (1, 1, 0)
 
@@ -98,7 +98,7 @@ def test_the_evaluator_agrees_with_eager():
         lambda x, w: F.max_pool2d(F.conv2d(x, w), 2),
         [random(1, 8, 30, 30, layout="channels"), random(8, 8, 3, 3)],
     )
-    with small_bands(8 << 10), thread_count(2):
+    with small_tiles(8 << 10), thread_count(2):
         program, arguments = lowered(layer, inputs)
     assert joined(program)
     assert_matches(evaluate(program, arguments(inputs)), layer, inputs)

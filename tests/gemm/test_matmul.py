@@ -21,7 +21,7 @@ layouts = st.sampled_from(["rows", "columns", "rows", "columns", "padded", "spac
     st.sampled_from(TARGETS),
     st.integers(1, 5),
 )
-def test_any_product_equals_eager(shape, layout, batch, dtype, target, threads):
+def test_any_matmul_equals_eager(shape, layout, batch, dtype, target, threads):
     rows, columns, depth = shape
     left = random(*batch, rows, depth, dtype=dtype, layout=layout[0])
     right = random(*batch, depth, columns, dtype=dtype, layout=layout[1])
@@ -56,7 +56,7 @@ def test_one_compilation_serves_all_sizes(layout, target):
             assert_matches(run(*make(*shape)), torch.mm, make(*shape))
 
 
-def test_bias_activation_and_residual_join_the_product():
+def test_bias_activation_and_residual_join_the_gemm():
     layer = lambda x, w, bias, skip: F.gelu(F.linear(x, w, bias)) + skip
     run = check(layer, random(3, 21, 40), weight(70, 40), weight(70), random(3, 21, 70))
     assert [type(step) for step in run.program.steps if not isinstance(step, ir.Commit)] == [ir.Contract]
@@ -76,7 +76,7 @@ def test_weights_are_read_in_place_on_every_call():
 
 
 def test_scales_and_broadcast_operands():
-    def products(bias, left, right):
+    def matmuls(bias, left, right):
         shared = right.expand(3, -1, -1)
         return (
             torch.baddbmm(bias, left, shared, beta=0.5, alpha=-2),
@@ -85,7 +85,7 @@ def test_scales_and_broadcast_operands():
             torch.addmv(bias, right.T, left[0, 0], alpha=3),
         )
 
-    check(products, random(20), random(3, 7, 9), random(9, 20))
+    check(matmuls, random(20), random(3, 7, 9), random(9, 20))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 25])
@@ -100,7 +100,7 @@ def test_long_sums_stay_accurate():
     check(torch.mm, left, right)
 
 
-def test_integer_and_empty_products_are_left_to_aten():
+def test_integer_and_empty_gemms_are_left_to_aten():
     for left, right in [(torch.ones(3, 4).long(), torch.ones(4, 5).long()), (torch.ones(3, 0), torch.ones(0, 5))]:
         program, arguments = lowered(torch.mm, (left, right))
         assert not any(isinstance(step, ir.Contract) for step in program.steps)

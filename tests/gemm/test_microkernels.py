@@ -18,7 +18,7 @@ from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.gemm import autotune, microkernel
 from firesteel.targets.cpu.gemm.algorithms import PlannedGemm
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
-from firesteel.targets.cpu.gemm.microkernel import BFLOAT16, Microkernel
+from firesteel.targets.cpu.gemm.microkernel import Microkernel
 from firesteel.targets.cpu.kernel_set import KernelSet
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
@@ -54,7 +54,7 @@ def add_row(monkeypatch):
 
 @pytest.fixture
 def emulated_dots(add_row):
-    return add_row(BFLOAT16)
+    return add_row(next(each for each in microkernel.MICROKERNELS if each.name == "vdpbf16ps"))
 
 
 # Rows, and the layouts of both operands, that reach GEMV and the transposed, blocked and prepacked GEMMs.
@@ -79,7 +79,7 @@ def check_mm(x, weights, is_constant, target):
 @each_algorithm
 def test_a_new_row_for_float16_serves_every_algorithm(rows, left, right, add_row):
     half = torch.float16
-    steps = add_row(Microkernel("halves", frozenset(), half, half, torch.float32, 2, lambda machine: 3, None))
+    steps = add_row(Microkernel("halves", (), half, half, torch.float32, 2, lambda machine: 3, None))
     x, weights = random(rows, 600, dtype=half, layout=left), random(600, 134, dtype=half, layout=right)
     check_mm(x, weights, right == "constant", TARGETS[0])
     assert steps
@@ -88,7 +88,7 @@ def test_a_new_row_for_float16_serves_every_algorithm(rows, left, right, add_row
 @each_algorithm
 def test_a_new_row_may_sum_four_bytes_into_an_int32(rows, left, right, add_row):
     """Nothing lowers to it yet, so the program is built directly."""
-    steps = add_row(Microkernel("bytes", frozenset(), torch.uint8, torch.int8, torch.int32, 4, lambda machine: 2, None))
+    steps = add_row(Microkernel("bytes", (), torch.uint8, torch.int8, torch.int32, 4, lambda machine: 2, None))
     x = (random(rows, 4400, layout=left) * 40 + 128).clamp(0, 255).to(torch.uint8)
     weights = (random(4400, 134, layout=right) * 40).clamp(-128, 127).to(torch.int8)
     buffer = lambda each: ir.Buffer("", ir.Storage.INPUT, each.dtype, each.device, (each.numel(),), (1,))

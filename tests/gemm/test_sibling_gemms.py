@@ -37,7 +37,7 @@ def schedule_and_result(module, x, **options):
     ],
 )
 @torch.no_grad()
-def test_the_projections_of_attention_are_one_product(rows, bias, shared_heads, freeze, dtype):
+def test_the_projections_of_attention_are_one_gemm(rows, bias, shared_heads, freeze, dtype):
     torch.manual_seed(0)
     module, x = Attention(bias, shared_heads).to(dtype).eval(), random(1, rows, 200, dtype=dtype)
     schedule, result = schedule_and_result(module, x, freeze=freeze)
@@ -55,7 +55,7 @@ def test_merged_weights_are_still_read_in_place():
 
 
 @torch.no_grad()
-def test_products_with_an_epilogue_stay_apart():
+def test_gemms_with_an_epilogue_stay_apart():
     gate, up = nn.Linear(64, 128), nn.Linear(64, 128)
     schedule, _ = schedule_and_result(lambda x: F.silu(gate(x)) * up(x), random(4, 64))
     assert schedule.count("matmul(") == 2

@@ -17,7 +17,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul
-from firesteel.targets.cpu.gemm.convolution import winograd
+from firesteel.targets.cpu.gemm import winograd
 
 WINOGRAD_LINES = winograd.F4.side  # it computes so many at a time
 PACKING_ROWS = 3  # a tile that also packs the weights needs this many times the rows

@@ -22,7 +22,7 @@ from firesteel.loops.ir.contraction import (
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, ReductionSplit, SplitK, Target
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
-from firesteel.targets.cpu.gemm.convolution import winograd
+from firesteel.targets.cpu.gemm import winograd
 from firesteel.targets.cpu.gemm.microkernel import dot_products
 
 CONTRACTIONS = frozenset({Matmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients})

@@ -15,12 +15,11 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, Operands
-from firesteel.targets.cpu.gemm import blocked, skinny
-from firesteel.targets.cpu.gemm.attention.flash_backward import BackwardEmitter
-from firesteel.targets.cpu.gemm.attention.flash_forward import ForwardEmitter
+from firesteel.targets.cpu.gemm import blocked, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
-from firesteel.targets.cpu.gemm.convolution import depthwise, direct, winograd
+from firesteel.targets.cpu.gemm.direct_convolution import emit_depthwise, emit_direct, emit_im2col
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
+from firesteel.targets.cpu.gemm.flash_attention import BackwardEmitter, ForwardEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import first_that_holds
 from firesteel.targets.cpu.kernel import KernelBuilder
@@ -43,11 +42,11 @@ class GemmAlgorithm(NamedTuple):
 
 # The first row that suits is taken.
 ALGORITHMS = (
-    GemmAlgorithm("implicit im2col", lambda plan: plan.axes.im2col is not None, direct.emit_im2col),
-    GemmAlgorithm("depthwise", lambda plan: plan.axes.column.left != 0, depthwise.emit, is_tunable=False),
+    GemmAlgorithm("implicit im2col", lambda plan: plan.axes.im2col is not None, emit_im2col),
+    GemmAlgorithm("depthwise", lambda plan: plan.axes.column.left != 0, emit_depthwise, is_tunable=False),
     GemmAlgorithm("small-N", skinny.suits_small_n, skinny.emit_small_n, is_tunable=False),
     GemmAlgorithm("Winograd", winograd.suits, winograd.emit, prepack=winograd.prepack),
-    GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, direct.emit, prepack=blocked.prepack),
+    GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, emit_direct, prepack=blocked.prepack),
     GemmAlgorithm(
         "GEMV",
         lambda plan: not plan.is_prepacked and skinny.gemv_rows(plan) > 0,

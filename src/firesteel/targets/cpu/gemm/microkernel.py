@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Microkernel:
     """A multiply-accumulate instruction, and all that the schedules need to know about it."""
 
     name: str
-    features: frozenset[str]  # that it needs, by LLVM's names
+    features: tuple[str, ...]  # that it needs, by LLVM's names
     left: torch.dtype
     right: torch.dtype
     accumulator: torch.dtype
@@ -47,6 +47,9 @@ class Microkernel:
     @property
     def lanes_per_result(self) -> int:
         return self.right.itemsize * self.kr // self.accumulator.itemsize
+
+    def runs_on(self, machine: Machine) -> bool:
+        return machine.features.issuperset(self.features)
 
     def accepts(self, left: torch.dtype, right: torch.dtype) -> bool:
         """Single elements can be widened as they are loaded or packed. Words of several cannot."""
@@ -73,34 +76,27 @@ class Microkernel:
         return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 
-def _an_eighth_of_the_registers(machine: Machine) -> int:
+def _widest(machine: Machine) -> int:
+    """With an MR of 6, the sums then take three quarters of the registers."""
     return machine.registers // 8
 
 
-_FMA = Microkernel("float32", frozenset(), float32, float32, float32, 1, _an_eighth_of_the_registers, IRBuilder.fma)
-FLOAT32 = replace(_FMA, paired=replace(_FMA, name="float32, paired", kr=2))
-FLOAT64 = Microkernel("float64", frozenset(), float64, float64, float64, 1, _an_eighth_of_the_registers, IRBuilder.fma)
-BFLOAT16 = Microkernel(
-    "vdpbf16ps",
-    frozenset({"avx512bf16"}),
-    left=bfloat16,
-    right=bfloat16,
-    accumulator=float32,
-    kr=2,
-    nr_vectors=_an_eighth_of_the_registers,
-    emit=IRBuilder.dot_bfloat16,
-)
+_FMA32_PAIRED = Microkernel("fma32x2", (), float32, float32, float32, 2, _widest, IRBuilder.fma)
 # In order of preference. A row with a KR above 1 is passed over where the strides do not give whole words.
-MICROKERNELS = [BFLOAT16, FLOAT32, FLOAT64]
+MICROKERNELS = [
+    Microkernel("vdpbf16ps", ("avx512bf16",), bfloat16, bfloat16, float32, 2, _widest, IRBuilder.dot_bfloat16),
+    Microkernel("fma32", (), float32, float32, float32, 1, _widest, IRBuilder.fma, paired=_FMA32_PAIRED),
+    Microkernel("fma64", (), float64, float64, float64, 1, _widest, IRBuilder.fma),
+]
 
 
 def microkernels_for(machine: Machine, left: torch.dtype, right: torch.dtype) -> list[Microkernel]:
-    return [each for each in MICROKERNELS if each.features <= machine.features and each.accepts(left, right)]
+    return [each for each in MICROKERNELS if each.runs_on(machine) and each.accepts(left, right)]
 
 
 def dot_products(machine: Machine) -> dict[torch.dtype, int]:
     """The KR of each dtype for which the machine has a dot product instruction."""
-    return {each.left: each.kr for each in MICROKERNELS if each.features <= machine.features and each.kr > 1}
+    return {each.left: each.kr for each in MICROKERNELS if each.runs_on(machine) and each.kr > 1}
 
 
 class RegisterBlocking(NamedTuple):

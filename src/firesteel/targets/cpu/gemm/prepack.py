@@ -30,7 +30,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         return program
     constants = dict(program.constants)
     pages = _HugePages()
-    packed: dict[tuple[object, ...], tuple[ir.Buffer, PackedLayout]] = {}
+    packed: dict[tuple[object, ...], tuple[str, PackedLayout]] = {}
 
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
         left, *rights = filter(None, step.operands)
@@ -40,18 +40,14 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         if (prepack := algorithms_for(plan)[-1].prepack) is None:
             return step
         if (key := (*rights, plan)) not in packed:
-            matrices, layout = prepack(
-                plan, _joined([_tensor_of(view, constants[view.buffer.name]) for view in rights])
-            )
-            name, size = f"{rights[0].buffer.name}_panels{len(packed)}", matrices[0].numel()
-            constants[name] = pages.copy_of(matrices).view(-1, size)
-            sizes = len(matrices), size
-            packed[key] = (
-                replace(rights[0].buffer, name=name, dtype=layout.dtype, sizes=sizes, strides=(size, 1)),
-                layout,
-            )
-        buffer, layout = packed[key]
-        count, size = map(static, buffer.sizes)
+            weights = _joined([_tensor_of(view, constants[view.buffer.name]) for view in rights])
+            matrices, layout = prepack(plan, weights)
+            name = f"{rights[0].buffer.name}_panels{len(packed)}"
+            constants[name] = pages.copy_of(matrices).view(len(matrices), -1)
+            packed[key] = name, layout
+        name, layout = packed[key]
+        count, size = constants[name].shape
+        buffer = replace(rights[0].buffer, name=name, dtype=layout.dtype, sizes=(count, size), strides=(size, 1))
         bounds = 0, *plan.axes.siblings, count
         views = [ir.View(buffer, (stop - at, size), (size, 1), at * size) for at, stop in zip(bounds, bounds[1:])]
         return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=(left, *views))

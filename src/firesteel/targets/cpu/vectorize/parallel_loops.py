@@ -20,7 +20,7 @@ from firesteel.targets.cpu.vectorize.statements import Point
 
 ENOUGH_PARTS = 512  # for a large team to get even shares
 SMALL_PART = 1024  # points, not worth dividing further
-BLOCK_WIDTH, BLOCK_HEIGHT = 2048, 16
+BLOCK_WIDTH, BLOCK_ROWS = 2048, 16
 
 
 def emit_launch(k: KernelBuilder, launch: ir.Launch) -> None:
@@ -72,16 +72,12 @@ def _by_row_blocks(point: Point, first: IntValue, stop: IntValue, lanes: int, co
     carried = [each.result for each in serial.body if isinstance(each, ir.Reduce | ir.Scan)]
     saved = {result: k.private(torch.float64, BLOCK_WIDTH) for result in carried}
     height = point.scalar_index(ix.trip_count(serial.loops))
-    with (
-        k.loop(first, stop, BLOCK_WIDTH, runs=True) as left,
-        k.loop(0, k.max(height, 1), BLOCK_HEIGHT, runs=True) as top,
-    ):
+    with k.loop(first, stop, BLOCK_WIDTH, runs=True) as left, k.loop(0, k.max(height, 1), BLOCK_ROWS, runs=True) as top:
 
         def emit_vector(vector: Point) -> None:
             places = {result: row + (vector.symbols[loop] - left) for result, row in saved.items()}
-            body.run_row_block(
-                vector, RowBlock(top, k.min(top + BLOCK_HEIGHT, height), top + BLOCK_HEIGHT >= height, places)
-            )
+            bottom = top + BLOCK_ROWS
+            body.run_row_block(vector, RowBlock(top, k.min(bottom, height), bottom >= height, places))
 
         vector_loop(point, loop, left, k.min(left + BLOCK_WIDTH, stop), lanes, cost, emit_vector)
 

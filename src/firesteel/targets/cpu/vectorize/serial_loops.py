@@ -92,9 +92,7 @@ class BodyEmitter:
         self._lanes = lanes
         self._spills: dict[int, PointerValue] = {}  # rows of scratch, by the number of the value
         machine, kernel = start.k.machine, start.kernel
-        self._spill_lanes = max(
-            (cost_model.serial_lanes(machine, kernel, each) for each in kernel.serial_loops), default=1
-        )
+        self._spill_lanes = max([1, *(cost_model.serial_lanes(machine, kernel, each) for each in kernel.serial_loops)])
         self._prefetches = {} if lanes else cost_model.rows_to_prefetch(machine, kernel)
         for serial in kernel.serial_loops:
             size = start.in_program_names(ix.product(self._spill_sizes(serial))) * (lanes or 1)
@@ -132,10 +130,7 @@ class BodyEmitter:
             with k.when(block.first > 0):
                 for result, accumulator in accumulators.items():
                     accumulator.resume(block.saved[result])
-
-        def body(point: Point) -> None:
-            self._run_point(point, serial, accumulators)
-
+        body = lambda point: self._run_point(point, serial, accumulators)
         with ExitStack() as nest:
             if not ix.at_most(1, ix.trip_count(serial.loops)):
                 nest.enter_context(k.when(outside.scalar_index(ix.trip_count(serial.loops)) > 0))
@@ -173,15 +168,14 @@ class BodyEmitter:
                 mask = None if self._lanes else point.mask
                 point[statement.result] = accumulators[statement.result].add(point[statement.value], mask)
             elif isinstance(statement, ir.Reload):
-                row = self._spills[statement.source.number] + self._spill_offset(point, serial)
-                point[statement.result] = k.load(row, point.lanes, point.mask)
+                point[statement.result] = k.load(
+                    self._spilled(statement.source, point, serial), point.lanes, point.mask
+                )
             else:
                 point.run(statement)
             result = getattr(statement, "result", None)
             if result is not None and result.number in self._spills:
-                k.store(
-                    self._spills[result.number] + self._spill_offset(point, serial), k.splat(point[result], point.lanes)
-                )
+                k.store(self._spilled(result, point, serial), k.splat(point[result], point.lanes))
 
     def _spill_sizes(self, serial: ir.SerialLoop) -> list[ix.Index]:
         """A row along the vectors has room for a last, partial vector to be stored whole."""
@@ -190,8 +184,8 @@ class BodyEmitter:
             sizes[-1] = (sizes[-1] + self._spill_lanes - 1) // self._spill_lanes * self._spill_lanes
         return sizes
 
-    def _spill_offset(self, point: Point, serial: ir.SerialLoop) -> IntValue:
+    def _spilled(self, value: ir.Value, point: Point, serial: ir.SerialLoop) -> PointerValue:
         position: ix.Index = 0
         for loop, size in zip(serial.loops, self._spill_sizes(serial)):
             position = position * size + loop
-        return point.scalar_index(position * (self._lanes or 1))
+        return self._spills[value.number] + point.scalar_index(position * (self._lanes or 1))

@@ -1,7 +1,8 @@
-"""The softmax between attention's two GEMMs, and its gradient. Both work on a block of rows in scratch."""
+"""The softmax between attention's two GEMMs, its gradient, and the range check that guards its shortcuts."""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,11 +15,13 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.outlining import outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.microkernel import STRIP_CAPACITY
+from firesteel.targets.cpu.gemm.packing import INTEGERS
 from firesteel.targets.cpu.gemm.primitives import Matrix, fold_each, round_up
 
 # 2**r for r within 1/2 of 0, to a relative error of 1e-7. The highest power comes first.
 EXP2 = 0.001326472731307149, 0.009671512991189957, 0.05550733581185341, 0.24022242426872253, 0.6931470036506653, 1.0
 UNDERFLOW_32, UNDERFLOW_64 = -88.0, -708.0  # below these, exp is subnormal
+SAFE_MAGNITUDE = 1e15  # a sum of products of two such numbers is still finite
 
 
 class Scores(NamedTuple):
@@ -151,6 +154,37 @@ def scale_and_fill(
         scaled = b.load(block.row(row) + column, lanes) * scale
         kept = b.iota(lanes, torch.int32) < b.value(b.min(lead + row, columns) - column).to(torch.int32)
         b.store(block.row(row) + column, b.select(kept, scaled, b.select(adds, scaled + fill, b.splat(fill, lanes))))
+
+
+class RangeCheck:
+    """Looks through blocks for an element that is too large for the fast path, or NaN."""
+
+    def __init__(self, b: IRBuilder, dtype: torch.dtype) -> None:
+        self._b, self._dtype = b, dtype
+        self._flag = b.stack(torch.int32, 1)
+        b.store(self._flag, b.value(0, torch.int32))
+
+    def scan(self, block: Matrix, rows: IntValue, columns: int, limit: float = SAFE_MAGNITUDE) -> None:
+        _check_range(self._b, self._flag, block, rows, self._b.value(limit, self._dtype), columns=columns)
+
+    @property
+    def failed(self) -> SSAValue:
+        return self._b.load(self._flag).ne(0)
+
+
+@outlined
+def _check_range(
+    b: IRBuilder, flag: PointerValue, block: Matrix, rows: IntValue, limit: SSAValue, *, columns: int
+) -> None:
+    lanes = b.machine.lanes(limit.dtype) if columns > 1 else 1
+    bits = INTEGERS[limit.dtype.itemsize]  # which order magnitudes, and put NaN last
+    largest = b.variable(b.value(0, bits, lanes))
+    with b.loop(0, rows) as row:
+        masks = {at: b.first(columns - at, lanes) for at in range(0, columns, lanes)}
+        sizes = [abs(b.load(block.row(row) + at, lanes, mask).to(limit.dtype)).view(bits) for at, mask in masks.items()]
+        largest.value = functools.reduce(b.max, [*sizes, largest.value])
+    with b.when(b.any(largest.value > limit.view(bits)), rarely=True):
+        b.store(flag, b.value(1, torch.int32))
 
 
 def _fold_rows(b: IRBuilder, vectors: Matrix, row: IntValue, how: Callable[[SSAValue, SSAValue], SSAValue]) -> SSAValue:

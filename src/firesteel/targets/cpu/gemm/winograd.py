@@ -21,7 +21,7 @@ from firesteel.llvm.outlining import fixed, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.microkernel import FLOAT32, MAX_MR, BlockGemm
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, pack
 from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import (
@@ -38,6 +38,7 @@ from firesteel.targets.cpu.gemm.work_sharing import chunks
 
 # The transforms
 
+WORD = torch.float32  # the transforms are written for it, and the microkernel must read what they give
 WINDOW = 3
 TAPS = WINDOW * WINDOW
 A, B = 0.625, 1.5  # exact in binary, and they round less than the textbook's 1 and 2
@@ -112,7 +113,7 @@ def _transform_2d(
 ) -> None:
     """Apply `transform` down the columns of a square of vectors, and then along its rows."""
     lanes = b.machine.lanes()
-    between = Matrix(b.stack(torch.float32, size * size * lanes), size * lanes, lanes)
+    between = Matrix(b.stack(WORD, size * size * lanes), size * lanes, lanes)
     with b.loop(0, size) as x:
         transformed = transform(*[load(y, x) for y in range(size)])
         for y, vector in enumerate(transformed):
@@ -178,7 +179,7 @@ MIN_DIRECT_COST, MIN_PREPACKED_COST, MIN_TRANSFORMED_COST = 12, 14, 8  # however
 def suits(plan: GemmPlan) -> bool:
     """Whether the window is a dense 3x3 that moves by one pixel over contiguous channels, and Winograd is faster."""
     axes = plan.axes
-    if not axes.may_mix or plan.microkernel is not FLOAT32 or plan.config.blocked_only:
+    if not axes.may_mix or plan.registers.layout.word != WORD or plan.config.blocked_only:
         return False
     channel, down, across = axes.sums
     return (
@@ -224,8 +225,8 @@ class WinogradBlocking:
     def __init__(self, plan: GemmPlan) -> None:
         self.scheme = min((F2, F4), key=lambda each: _cost(plan, each))
         self.channels, filters = static(plan.axes.sums[0].extent), static(plan.columns)
-        self.registers = FLOAT32.blocking(plan.machine, None, filters)
-        channel_bytes = self.scheme.points * FLOAT32.right.itemsize
+        self.registers = plan.microkernel.blocking(plan.machine, None, filters)
+        channel_bytes = self.scheme.points * WORD.itemsize
         fitting = max(plan.machine.l2 // 2 // (channel_bytes * KC), MIN_FITTING_PATCHES)
         size = static(plan.batch) * self.channels * filters * channel_bytes
         is_reused = size <= MAX_TRANSFORMED_BYTES and _typical_patches(plan, self.scheme.side) > 2 * fitting
@@ -243,10 +244,8 @@ class WinogradBlocking:
 def prepack(plan: GemmPlan, right: torch.Tensor) -> tuple[torch.Tensor, PackedLayout]:
     blocking = WinogradBlocking(plan)
     layout, kc, nc = blocking.registers.layout, blocking.kc, blocking.nc
-    powers = right.new_tensor(
-        [[1, 0, 0], *[[1, p, p * p] for p in blocking.scheme.roots], [0, 0, 1]], dtype=layout.dtype
-    )
-    taps = right.to(layout.dtype).flatten(2).unflatten(0, (static(plan.batch), -1))
+    powers = right.new_tensor([[1, 0, 0], *[[1, p, p * p] for p in blocking.scheme.roots], [0, 0, 1]], dtype=WORD)
+    taps = right.to(WORD).flatten(2).unflatten(0, (static(plan.batch), -1))
     taps = F.pad(taps, [0, 0, 0, -taps.shape[2] % kc, 0, -taps.shape[1] % nc])
     taps = taps.unflatten(2, (-1, kc)).unflatten(1, (-1, nc // layout.nr, layout.nr))
     taps = taps.permute(0, 1, 4, 6, 2, 5, 3).reshape(-1, TAPS, kc * nc)
