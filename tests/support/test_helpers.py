@@ -20,7 +20,11 @@ def test_a_float_literal_keeps_every_bit(bits):
     assert struct.pack("d", eval(literal(struct.unpack("d", bits)[0]))) == bits
 
 
-@given(st.recursive(st.text() | st.binary() | st.integers() | st.none(), lambda items: st.lists(items).map(tuple)))
+@given(
+    st.recursive(
+        st.text("a'\"\\\n{é") | st.binary() | st.integers() | st.none(), lambda items: st.lists(items).map(tuple)
+    )
+)
 @example((torch.bfloat16, torch.device("cpu"), range(1, 9, 2), -2.5j, ("'\n",)))
 def test_a_literal_evaluates_to_its_value(value):
     assert literal(value).isascii() and eval(literal(value)) == value

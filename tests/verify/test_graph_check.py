@@ -427,6 +427,7 @@ def test_gradients_that_are_all_rounding_error_pass_and_still_show_a_fault(reque
     firesteel.compile(program)(x, w).backward()
     assert firesteel.stats()["results_in_doubt"] and firesteel.stats()["backward_graphs_verified"] == 1
     request.getfixturevalue("bad_sine")
+    firesteel.reset()
     with pytest.raises(MismatchError, match="aten.sin, in the backward pass"):
         firesteel.compile(program, name="another")(x, w).backward()
 

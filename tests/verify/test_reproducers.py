@@ -9,7 +9,6 @@ from torch import nn
 
 import firesteel
 from firesteel import CompilerError, MismatchError
-from firesteel.capture import segments
 from firesteel.loops.lowering import RULES
 from firesteel.verify import bisection
 from firesteel.verify.reproducers.script import replay
@@ -79,7 +78,7 @@ def test_a_crash_of_the_compiler_is_cut_down(tmp_path, monkeypatch):
 def test_a_failed_capture_is_recorded(tmp_path, monkeypatch, capsys):
     model, shift = Deep(), 2
     with monkeypatch.context() as planted:
-        planted.setattr(segments, "capture", lambda *args: {}["planted\nimport os"])
+        planted.setattr("firesteel.pipeline.capture", lambda *args: {}["planted\nimport os"])
         script = script_of(CompilerError, lambda x: model(x["x"]) + shift, {"x": torch.randn(2, 4)}, debug_dir=tmp_path)
         with pytest.raises(CompilerError, match="planted"):
             run(script, monkeypatch)
