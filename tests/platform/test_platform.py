@@ -88,3 +88,4 @@ print(*(each.message for each in said if each.category is firesteel.FiresteelWar
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "for Linux only, and this system is win32" in done.stdout and "===" not in done.stdout
+    assert "reproducer" not in done.stdout
