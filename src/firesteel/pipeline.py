@@ -21,9 +21,9 @@ from firesteel.capture.segments import Captured, capture
 from firesteel.graph.functionalize.mutations import find_mutations
 from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, functionalize, optimize, partition
 from firesteel.graph.nodes import UnsupportedError, format_graph
-from firesteel.graph.optimize.editing import Edit
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import joint_passes, late_passes
+from firesteel.graph.optimize.rewrite import Edit
 from firesteel.graph.wrapper.python import print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain

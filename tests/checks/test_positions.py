@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import fx
 
-from firesteel.graph.optimize.affine import Half, Positions
+from firesteel.graph.optimize.affine import AffineAnalysis, HalfSpace
 
 aten = torch.ops.aten
 small = st.integers(-3, 4)
@@ -53,13 +53,13 @@ def test_every_claim_is_true(data):
     for _ in range(10):
         x, y = (nodes[-1 - data.draw(st.integers(0, len(nodes) - 1))] for _ in "xy")
         add(*data.draw(st.sampled_from(steps(data.draw, x, y))))
-    forms = Positions(graph).forms
+    forms = AffineAnalysis(graph).facts
     assert nodes[1] in forms
     for node, form in forms.items():
         value, claimed = node.meta["val"], form
         if not isinstance(form, bool):
-            line = form.line if isinstance(form, Half) else form
+            line = form.affine if isinstance(form, HalfSpace) else form
             ramps = [torch.arange(size).view(-1, *[1] * at) for at, size in enumerate(reversed(value.shape))]
             claimed = line.offset + sum(slope * ramp for slope, ramp in zip(line.slopes, ramps))
-            claimed = claimed >= 0 if isinstance(form, Half) else claimed
+            claimed = claimed >= 0 if isinstance(form, HalfSpace) else claimed
         assert (value == claimed).all(), f"{node} in {graph}"

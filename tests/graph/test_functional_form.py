@@ -7,6 +7,8 @@ from graph_harness import check, compiling, fast, final_graphs, randn
 from hypothesis import given
 from hypothesis import strategies as st
 
+from firesteel.report import logs
+
 
 def write_through_views(x, y):
     x[1].mul_(2)
@@ -202,10 +204,24 @@ def test_a_back_end_gets_the_captured_graph_and_real_inputs():
     assert targets == [F.linear] and {*map(id, inputs)} == {*map(id, (x, layer.weight, layer.bias))}
 
 
-DECOMPOSED = {
-    "dot": lambda x: x[0, 0, 0] @ x[1, 0, 0],
+AS_GEMMS = {
     "addbmm": lambda x: torch.addbmm(x[0, 0], x[0], x[1], beta=2, alpha=0.5),
-    "_addmm_activation": lambda x: torch._addmm_activation(x[0, 0, 0], x[0, 1], x[0, 2], use_gelu=True).detach(),
+    "addbmm of no matrices": lambda x: torch.addbmm(x[0, 0, 0], x[0, :0], x[1, :0], beta=3),
+    "_addmm_activation with gelu": lambda x: torch._addmm_activation(*x.detach()[0, :3], use_gelu=True),
+    "_addmm_activation with relu": lambda x: torch._addmm_activation(*x.detach()[0, :3], beta=0.5, alpha=-2),
+}
+
+
+@pytest.mark.parametrize("name", AS_GEMMS)
+def test_an_operator_with_no_lowering_is_rewritten_to_addmm(name):
+    make_inputs = randn((2, 4, 6, 6), requires_grad=True)
+    with logs.captured("post_grad_graphs") as texts:
+        check(AS_GEMMS[name], make_inputs, make_inputs)
+    assert "aten.addmm(" in texts[0] and f"aten.{name.split()[0]}" not in texts[0]
+
+
+LOWERED_WHOLE = {
+    "dot": lambda x: x[0, 0, 0] @ x[1, 0, 0],
     "trace": lambda x: x[0, 0].trace(),
     "aminmax": lambda x: (*x.detach().aminmax(), *x.detach().aminmax(dim=1, keepdim=True)),
     "count_nonzero": lambda x: (x.relu().count_nonzero(), x.relu().count_nonzero((1, 2))),
@@ -219,10 +235,8 @@ DECOMPOSED = {
 }
 
 
-@pytest.mark.parametrize("name", DECOMPOSED)
-def test_decomposition(name):
-    from firesteel.report import logs
-
+@pytest.mark.parametrize("name", LOWERED_WHOLE)
+def test_an_operator_and_its_gradient_need_no_call_of_aten(name):
     with logs.captured("schedule") as texts:
-        check(DECOMPOSED[name], randn((2, 4, 6, 6), requires_grad=True))
+        check(LOWERED_WHOLE[name], randn((2, 4, 6, 6), requires_grad=True))
     assert texts and f"aten.{name}" not in "".join(texts)

@@ -5,7 +5,7 @@ import torch
 
 import firesteel
 from firesteel.graph.functionalize import mutations
-from firesteel.graph.functionalize.functionalizer import Recorder
+from firesteel.graph.functionalize.functionalizer import Functionalizer
 
 
 def fail(*args, **kwargs):
@@ -14,13 +14,13 @@ def fail(*args, **kwargs):
 
 @pytest.mark.parametrize("planted", ["call", "read"])
 @pytest.mark.parametrize("trains", [False, True])
-def test_an_error_in_the_recorder_is_a_fault(monkeypatch, planted, trains):
-    monkeypatch.setattr(Recorder, planted, fail)
+def test_an_error_in_functionalization_is_a_fault(monkeypatch, planted, trains):
+    monkeypatch.setattr(Functionalizer, planted, fail)
     with pytest.raises(firesteel.CompilerError, match="planted"):
         firesteel.compile(lambda x: x.t().sin())(torch.ones(2, 3, requires_grad=trains))
 
 
-def test_an_error_in_the_survey_of_effects_is_a_fault(monkeypatch):
+def test_an_error_in_the_search_for_mutations_is_a_fault(monkeypatch):
     monkeypatch.setattr(mutations, "_like", fail)
     with pytest.raises(firesteel.CompilerError, match="planted"):
         firesteel.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))

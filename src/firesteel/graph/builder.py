@@ -1,29 +1,33 @@
-"""Adds nodes to an ATen graph, each with its fake value, and spells symbolic scalars out as nodes."""
+"""Adds nodes to an ATen graph, each with its fake value, and emits the nodes that compute symbolic scalars."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.geometry import contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
+from firesteel.graph.geometry import Size, contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws
 from firesteel.process.quiet import quiet
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.functional import on_copies
-from firesteel.support.fx_nodes import value_of
+from firesteel.support.fx_nodes import Provenance, defines_symbol, meta, provenance_of, tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, original_expression
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression, original_expression
+
+if TYPE_CHECKING:
+    import sympy
 
 aten = torch.ops.aten
 
@@ -41,8 +45,27 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
+@contextmanager
+def isolated(fakes: Fakes) -> Iterator[None]:
+    """Compute on fakes, leaving no trace in the thread's modes, autocast's cache, or the user's hooks and warnings."""
+    try:
+        with Modes.current()._replace(autocast_cache=False).installed(), fakes.active():
+            with autograd.saved_tensor_hooks_hidden(), autograd.views_replayed():
+                with torch.autograd.set_detect_anomaly(False), quiet():
+                    yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """Turn off autograd and autocast, which an ATen graph has already been through."""
+    with torch.no_grad(), autograd.autocast_disabled():
+        yield
+
+
 def add_node(graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None) -> Node:
-    """As `graph.create_node`, which takes three times as long to look through the arguments and make up a name."""
+    """Do as `graph.create_node`, which takes three times as long to scan the arguments and make up a name."""
     node = graph.create_node(kind, target, name=name or _stem(target))
     node.args = tuple(args)
     if kwargs:
@@ -56,80 +79,89 @@ def _stem(target: Any) -> str:
 
 
 class GraphBuilder:
-    """Builds at the graph's insertion point. Its fakes must be active."""
+    """Adds nodes at the graph's insertion point. It must be used inside `isolated`."""
 
     def __init__(self, graph: fx.Graph, fakes: Fakes, constants: dict[str, Tensor]) -> None:
-        self.graph, self.fakes, self.constants = graph, fakes, constants
-        self.stamp: dict[str, Any] = {}  # goes into the meta of each new node
-        self.made: list[Node] = []
-        self._binders = {node.meta["symbol"]: node for node in graph.nodes if "symbol" in node.meta}
-        self._scalars: dict[int, tuple[Any, Node]] = {}
+        self.graph = graph
+        self.fakes = fakes
+        self.constants = constants  # by the targets of the `get_attr` nodes
+        self.provenance: Provenance = {}  # goes into the meta of each new node
+        self.added: list[Node] = []  # since the last call of `before`
+        self._definitions = {meta(node)["symbol"]: node for node in graph.nodes if defines_symbol(node)}
+        self._scalars: dict[int, tuple[object, Node]] = {}
 
-    def placeholder(self, name: str, value: Any) -> Node:
+    def before(self, node: Node) -> AbstractContextManager[object]:
+        """Return a context in which new nodes go just ahead of `node`, and inherit its provenance."""
+        self.provenance = provenance_of(node)
+        self.added = []
+        self._scalars.clear()  # their nodes may come later than this point
+        return self.graph.inserting_before(node)
+
+    def placeholder(self, name: str, value: object) -> Node:
         return self._node("placeholder", name, (), {}, value)
 
     def constant(self, tensor: Tensor, value: Tensor) -> Node:
-        name = f"constant_{len(self.constants)}"
+        """Add a real tensor, whose fake is `value`."""
+        names = (f"constant_{number}" for number in itertools.count(len(self.constants)))
+        name = next(each for each in names if each not in self.constants)
         self.constants[name] = tensor
         return self._node("get_attr", name, (), {}, value)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call whose arguments hold nodes, symbolic scalars and constants."""
+        """Add a call whose arguments hold nodes, symbolic scalars and constants, and infer its value."""
         fake_args, fake_kwargs = map_leaves(_fake, args), map_leaves(_fake, kwargs)
-        if isinstance(op, Operator):
-            value = self.fakes.run(op, fake_args, fake_kwargs)
-        else:
-            value = op(*fake_args, **fake_kwargs)
-        late = self.check(self.fakes.new_checks())
+        value = (
+            self.fakes.run(op, fake_args, fake_kwargs) if isinstance(op, Operator) else op(*fake_args, **fake_kwargs)
+        )
+        deferred = self.check(self.fakes.new_checks())
         node = self.add(op, args, kwargs, value)
-        called = args[0] if op is on_copies else op
-        if draws(op, args, kwargs) or getattr(called, "namespace", "aten") not in COMPUTING_NAMESPACES:
-            node.meta["effect"] = True
-        self.bind_sizes(node)
-        if self.check(late):
+        callee = args[0] if op is on_copies else op
+        if draws(op, args, kwargs) or getattr(callee, "namespace", "aten") not in COMPUTING_NAMESPACES:
+            meta(node)["effect"] = True
+        self.define_sizes(node)
+        if self.check(deferred):
             raise UnsupportedError(f"{op} assumes something of a size that the graph cannot compute")
         return node
 
-    def add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+    def add(self, target: Any, args: Any, kwargs: Any, value: object) -> Node:
         """Add a call whose value is known."""
-        return self._node(
-            "call_function", target, map_leaves(self.scalar, args), map_leaves(self.scalar, kwargs), value
-        )
+        args, kwargs = map_leaves(self.scalar, args), map_leaves(self.scalar, kwargs)
+        return self._node("call_function", target, args, kwargs, value)
 
     def item(self, node: Node, position: int) -> Node:
         return self.add(operator.getitem, (node, position), {}, value_of(node)[position])
 
     def fit(self, node: Node, like: Tensor) -> Node:
-        """The node's values with the dtype, sizes and strides of `like`."""
-        if same_type(value_of(node), like) and same_strides(value_of(node), like):
+        """Return the node's values with the dtype, sizes and strides of `like`."""
+        if same_type(tensor_of(node), like) and same_strides(tensor_of(node), like):
             return node
         return self.copy(node, like, like.stride())
 
     def cast(self, node: Node, like: Tensor) -> Node:
-        """The node's values with the dtype and sizes of `like`, under any strides."""
-        return node if same_type(value_of(node), like) else self.copy(node, like, contiguous_strides(like.shape))
+        """Return the node's values with the dtype and sizes of `like`, under any strides."""
+        return node if same_type(tensor_of(node), like) else self.copy(node, like, contiguous_strides(like.shape))
 
     def contiguous(self, node: Node) -> Node:
-        if is_contiguous(value_of(node)):
+        if is_contiguous(tensor_of(node)):
             return node
         return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
-    def reshape(self, node: Node, sizes: Sequence[Any]) -> Node:
-        if same_sizes(value_of(node).shape, sizes):
+    def reshape(self, node: Node, sizes: Sequence[Size]) -> Node:
+        if same_sizes(tensor_of(node).shape, sizes):
             return node
         return self.call(aten.view.default, self.contiguous(node), list(sizes))
 
-    def copy(self, node: Node, like: Tensor, strides: Sequence[Any]) -> Node:
-        blank = self.call(aten.empty_strided.default, like.shape, list(strides), dtype=like.dtype, device=like.device)
-        return self.add(aten.copy.default, (blank, node), {}, self.fakes.alias(value_of(blank)))
+    def copy(self, node: Node, like: Tensor, strides: Sequence[Size]) -> Node:
+        empty = self.call(aten.empty_strided.default, like.shape, list(strides), dtype=like.dtype, device=like.device)
+        return self.add(aten.copy.default, (empty, node), {}, self.fakes.alias(tensor_of(empty)))
 
-    def _node(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+    def _node(self, kind: str, target: Any, args: Any, kwargs: Any, value: object) -> Node:
         node = add_node(self.graph, kind, target, args, kwargs)
-        node.meta.update(self.stamp, val=value)
-        self.made.append(node)
+        node.meta.update(self.provenance, val=value)
+        self.added.append(node)
         if isinstance(value, SYMBOLIC):
             self.remember(node)
-            self._bind(original_expression(value), node)
+            self._define(original_expression(value), node)
         return node
 
     # Symbolic scalars
@@ -139,104 +171,73 @@ class GraphBuilder:
         value = value_of(node)
         self._scalars[id(value.node)] = value, node
 
-    def forget_scalars(self) -> None:
-        """Call this on moving to a point that the scalars seen so far may not precede."""
-        self._scalars.clear()
-
     def scalar(self, value: Any) -> Any:
-        """The node or the constant for a symbolic scalar. Other values pass through."""
+        """Return the node or the constant for a symbolic scalar. Other values pass through."""
         if not isinstance(value, SYMBOLIC):
             return value
-        expression = value.node.expr
-        if isinstance(value, torch.SymInt) and expression.is_number:
-            return int(expression)
-        if known := self._scalars.get(id(value.node)):
-            return known[1]
-        return self._spell(expression)
+        formula = expression(value)
+        if isinstance(value, torch.SymInt) and formula.is_number:
+            return int(formula)
+        known = self._scalars.get(id(value.node))
+        return known[1] if known else self._emit(formula)
 
-    def check(self, conditions: list[Any]) -> list[Any]:
-        """Assert conditions at run time, and give back those whose symbols have no value yet."""
-        late = []
+    def check(self, conditions: Iterable[sympy.Basic]) -> list[sympy.Basic]:
+        """Assert conditions at run time. Return those that must wait, since a symbol is not defined yet."""
+        deferred = []
         for condition in conditions:
-            if all(symbol in self._binders for symbol in condition.free_symbols):
-                node = self.add(aten._assert_scalar.default, (self._spell(condition), str(condition)), {}, None)
-                node.meta["effect"] = True
+            if all(symbol in self._definitions for symbol in condition.free_symbols):
+                node = self.add(aten._assert_scalar.default, (self._emit(condition), str(condition)), {}, None)
+                meta(node)["effect"] = True
             else:
-                late.append(condition)
-        return late
+                deferred.append(condition)
+        return deferred
 
-    def _bind(self, expression: Any, node: Node) -> None:
-        if expression.is_Relational and expression.rhs == 1 and expression.rel_op == "==":
-            expression = expression.lhs  # how an unknown bool is written
-        if expression.is_Symbol and expression not in self._binders:
-            self._binders[expression] = node
-            node.meta["symbol"] = expression
-
-    def bind_sizes(self, node: Node) -> None:
-        """Read the sizes that the data decides from the tensors that first have them."""
+    def define_sizes(self, node: Node) -> None:
+        """Define each new size symbol in a node's results, by reading it from the tensor that first has it."""
         value = value_of(node)
         for position, result in enumerate(value if isinstance(value, (tuple, list)) else [value]):
             for axis, size in enumerate(result.shape if isinstance(result, Tensor) else ()):
                 if type(size) is not int and (symbol := original_expression(size)).is_Symbol:
                     # A traced symbol that turned out equal to others has its value from them, and not from a tensor.
-                    follows = not depends_on_data(size) and size.node.expr.free_symbols <= self._binders.keys()
-                    if symbol not in self._binders and not follows:
+                    is_implied = not depends_on_data(size) and expression(size).free_symbols <= self._definitions.keys()
+                    if symbol not in self._definitions and not is_implied:
                         holder = node if result is value else self.item(node, position)
                         self.add(aten.sym_size.int, (holder, axis), {}, size)
 
-    def forget(self, nodes: Sequence[Node]) -> None:
-        """Take back nodes that nothing else uses."""
-        for node in reversed(nodes):
-            self._binders.pop(node.meta.get("symbol"), None)
-            self.graph.erase_node(node)
-        self.forget_scalars()
+    def _define(self, formula: sympy.Basic, node: Node) -> None:
+        if formula.is_Relational and formula.rhs == 1 and formula.rel_op == "==":
+            formula = formula.lhs  # how an unknown bool is written
+        if formula.is_Symbol and formula not in self._definitions:
+            self._definitions[formula] = node
+            meta(node)["symbol"] = formula
 
-    def _spell(self, expression: Any) -> Any:
-        kind = type(expression).__name__
-        if expression.is_Symbol and expression in self._binders:
-            return self._binders[expression]
-        if expression.is_Integer:
-            return int(expression)
-        if expression.is_Float:
-            return float(expression)
+    def _emit(self, formula: sympy.Basic) -> Node | int | float:
+        kind = type(formula).__name__
+        if formula.is_Symbol and formula in self._definitions:
+            return self._definitions[formula]
+        if formula.is_Integer:
+            return int(formula)
+        if formula.is_Float:
+            return float(formula)
         if kind in ("BooleanTrue", "BooleanFalse"):
-            return bool(expression)
+            return bool(formula)
         if kind == "Identity":
-            return self._spell(expression.args[0])
+            return self._emit(formula.args[0])
         if kind == "Piecewise":
-            (first, condition), *rest = expression.args
-            operands = map(self._spell, (condition, first, expression.func(*rest)))
-            return self.add(torch.sym_ite, tuple(operands), {}, self.fakes.scalar(expression))
+            (first, condition), *rest = formula.args
+            operands = map(self._emit, (condition, first, formula.func(*rest)))
+            return self.add(torch.sym_ite, tuple(operands), {}, self.fakes.scalar(formula))
         if kind not in _SCALAR_FUNCTIONS:
-            raise UnsupportedError(f"the graph cannot compute the scalar {expression}")
-        parts = expression.args
+            raise UnsupportedError(f"the graph cannot compute the scalar {formula}")
+        parts = formula.args
         if len(parts) > 2:
-            parts = functools.reduce(expression.func, parts[:-1]), parts[-1]
-        return self.add(_SCALAR_FUNCTIONS[kind], tuple(map(self._spell, parts)), {}, self.fakes.scalar(expression))
+            parts = functools.reduce(formula.func, parts[:-1]), parts[-1]
+        return self.add(_SCALAR_FUNCTIONS[kind], tuple(map(self._emit, parts)), {}, self.fakes.scalar(formula))
 
 
-def _fake(value: Any) -> Any:
+def _fake(value: object) -> object:
     return value_of(value) if isinstance(value, Node) else value
 
 
-def holds_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in leaves(value))
-
-
-@contextmanager
-def isolated(fakes: Fakes) -> Iterator[None]:
-    """Compute on fakes, and leave no mark on the thread's modes, its cache of casts or the user's hooks and log."""
-    try:
-        with Modes.current()._replace(autocast_cache=False).installed(), fakes.active():
-            with autograd.saved_tensor_hooks_hidden(), autograd.views_replayed():
-                with torch.autograd.set_detect_anomaly(False), quiet():
-                    yield
-    finally:
-        torch.clear_autocast_cache()
-
-
-@contextmanager
-def plain_modes() -> Iterator[None]:
-    """The modes in which an ATen graph means what it says."""
-    with torch.no_grad(), autograd.autocast_disabled():
-        yield
+def holds_tensor(value: object) -> bool:
+    return next(leaves(value, Tensor), None) is not None

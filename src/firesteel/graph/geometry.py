@@ -1,26 +1,29 @@
-"""Sizes and strides, compared without adding guards."""
+"""Comparisons of sizes and strides that add no guards. A true answer holds for all values of the symbols."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from firesteel.torch_api.symbolic import statically_known_true
+from firesteel.torch_api.symbolic import expression, hint_of, statically_known_true
+
+Size: TypeAlias = Any  # an int or a SymInt, whose annotations allow no mixed arithmetic
+_UNBACKED_HINT = 64  # stands for a size that depends on data, in estimates
 
 
-def equal(a: Any, b: Any) -> bool:
-    """Whether two sizes are sure to be equal."""
+def equal(a: Size, b: Size) -> bool:
     if type(a) is int and type(b) is int:
         return a == b
-    if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and a.node.expr == b.node.expr:
+    if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and expression(a) == expression(b):
         return True
-    return bool(statically_known_true(a == b))
+    return statically_known_true(a == b)
 
 
-def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
 
@@ -29,13 +32,19 @@ def same_type(a: Tensor, b: Tensor) -> bool:
 
 
 def same_strides(a: Tensor, b: Tensor) -> bool:
-    """Whether tensors of one shape lie alike in memory. The stride of a dimension of size one has no say."""
+    """Compare the strides of two tensors of one shape, ignoring axes of size 1."""
     return all(equal(x, y) or equal(size, 1) for size, x, y in zip(a.shape, a.stride(), b.stride()))
 
 
-def contiguous_strides(sizes: Sequence[Any], order: Sequence[int] | None = None) -> list[Any]:
-    """The strides of a dense tensor whose dimensions lie in `order`, outermost first."""
-    strides, step = [1] * len(sizes), 1
+def same_elements(a: Tensor, b: Tensor) -> bool:
+    """Tell whether two views of one storage address the same element at each position."""
+    return same_type(a, b) and same_strides(a, b) and equal(a.storage_offset(), b.storage_offset())
+
+
+def contiguous_strides(sizes: Sequence[Size], order: Sequence[int] | None = None) -> list[Size]:
+    """Return the strides of a dense tensor whose axes lie in `order`, outermost first."""
+    strides = [1] * len(sizes)
+    step = 1
     for axis in reversed(range(len(sizes)) if order is None else order):
         strides[axis] = step
         step = step * torch.sym_max(sizes[axis], 1)
@@ -43,58 +52,59 @@ def contiguous_strides(sizes: Sequence[Any], order: Sequence[int] | None = None)
 
 
 def dense_order(tensor: Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost, or None if there may be gaps or overlaps."""
+    """Return the axes from outermost to innermost, or None if there may be gaps or overlaps."""
     sizes, strides = tensor.shape, tensor.stride()
-    left = [axis for axis in reversed(range(len(sizes))) if not equal(sizes[axis], 1)]
-    places, order, step = left[:], list(range(len(sizes))), 1
-    for place in places:
-        axis = next((axis for axis in left if equal(strides[axis], step)), None)
+    remaining = [axis for axis in reversed(range(len(sizes))) if not equal(sizes[axis], 1)]
+    order = list(range(len(sizes)))  # axes of size 1 stay where they are
+    step = 1
+    for position in list(remaining):
+        axis = next((axis for axis in remaining if equal(strides[axis], step)), None)
         if axis is None:
             return None
-        left.remove(axis)
-        order[place], step = axis, step * torch.sym_max(sizes[axis], 1)
+        remaining.remove(axis)
+        order[position] = axis
+        step = step * torch.sym_max(sizes[axis], 1)
     return order
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return dense_order(tensor) is not None
 
 
 def is_contiguous(tensor: Tensor) -> bool:
     return dense_order(tensor) == list(range(tensor.ndim))
 
 
-def repeats_elements(tensor: Tensor) -> bool:
-    """Whether two positions may name one element, as after `expand` or `unfold`."""
-    if dense_order(tensor) is not None:
+def may_self_overlap(tensor: Tensor) -> bool:
+    """Tell whether two positions may address one element, as after `expand` or `unfold`."""
+    if is_dense(tensor):
         return False
     reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape), key=lambda pair: estimate(pair[0])):
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape), key=lambda pair: size_hint(pair[0])):
         if not statically_known_true(size <= 1):
-            if estimate(stride) <= estimate(reach):
+            if size_hint(stride) <= size_hint(reach):
                 return True
             reach = reach + stride * (size - 1)
     return False
 
 
-def same_elements(a: Tensor, b: Tensor) -> bool:
-    """Whether two views of one storage name the same element at each position."""
-    return same_type(a, b) and same_strides(a, b) and equal(a.storage_offset(), b.storage_offset())
-
-
 def disjoint(a: Tensor, b: Tensor) -> bool:
-    """Whether two views of one storage are sure to share no element."""
+    """Tell whether two views of one storage are sure to share no element."""
     if a.itemsize != b.itemsize:
         return False
-    if _apart(_extent(a), _extent(b)):
+    if _apart(_bounds(a), _bounds(b)):
         return True
     # Columns of one matrix interleave, but lie apart within each row.
     for period in {stride for stride in a.stride() if type(stride) is int and stride > 1}:
-        first, second = _extent(a, period), _extent(b, period)
+        first, second = _bounds(a, period), _bounds(b, period)
         if statically_known_true(first[1] < period) and statically_known_true(second[1] < period):
             if _apart(first, second):
                 return True
     return False
 
 
-def _extent(tensor: Tensor, period: int | None = None) -> tuple[Any, Any]:
-    """The first and last address, counted from the last multiple of `period`."""
+def _bounds(tensor: Tensor, period: int | None = None) -> tuple[Size, Size]:
+    """Return the offsets of the first and last elements, modulo `period`."""
     first = last = tensor.storage_offset() % period if period else tensor.storage_offset()
     for size, stride in zip(tensor.shape, tensor.stride()):
         if not (period and equal(stride % period, 0)):
@@ -102,23 +112,19 @@ def _extent(tensor: Tensor, period: int | None = None) -> tuple[Any, Any]:
     return first, last
 
 
-def _apart(a: tuple[Any, Any], b: tuple[Any, Any]) -> bool:
-    return bool(statically_known_true(a[1] < b[0]) or statically_known_true(b[1] < a[0]))
+def _apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
+    return statically_known_true(a[1] < b[0]) or statically_known_true(b[1] < a[0])
 
 
-def estimate(size: Any) -> int:
-    """The size in the call being compiled, or a guess at one that depends on data."""
+def size_hint(size: Size) -> int:
+    """Return the size in the call being compiled, or a guess at one that depends on data."""
     if type(size) is int:
         return size
-    hint = size.node.hint
-    if hint is None:
-        expression = size.node.expr
-        hint = expression.xreplace(dict.fromkeys(expression.free_symbols, 64))
+    if (hint := hint_of(size)) is None:
+        formula = expression(size)
+        hint = formula.xreplace(dict.fromkeys(formula.free_symbols, _UNBACKED_HINT))
     return int(hint)
 
 
 def estimated_bytes(tensor: Tensor) -> int:
-    total = tensor.itemsize
-    for size in tensor.shape:
-        total *= estimate(size)
-    return int(total)
+    return tensor.itemsize * math.prod(map(size_hint, tensor.shape))

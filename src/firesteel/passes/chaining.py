@@ -15,7 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class chain:
-    """One pass made of several. Before each, `node.meta["val"]` is a fake tensor of every node's present result.
+    """One pass made of several. Before each, `node.meta["val"]` is a fake tensor of every node's current result.
 
     Call it as `chain(...)(module)`, or as `chain(...)(module, inputs)` to say what the module takes.
     """
@@ -29,17 +29,18 @@ class chain:
         )
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any] | None = None) -> fx.GraphModule:
-        from firesteel.passes.shapes import refresh
+        from firesteel.passes.shapes import propagate_shapes
 
         if inputs is not None:
             module.meta["inputs"] = tuple(inputs)
         stale = inputs is not None or not self.passes or not _keeps_shapes(self.passes[0])
         for each in self.passes:
             if stale:
-                refresh(module)
-            module, stale = apply(each, module), not _keeps_shapes(each)
+                propagate_shapes(module)
+            module = apply(each, module)
+            stale = not _keeps_shapes(each)
         if stale:
-            refresh(module)
+            propagate_shapes(module)
         return module
 
     def __repr__(self) -> str:
@@ -47,11 +48,11 @@ class chain:
 
 
 def apply(function: Pass, module: fx.GraphModule) -> fx.GraphModule:
-    """Run one pass, and see that what it gives is a sound module whose code is up to date."""
-    return settle(function, module, function(module))
+    """Run one pass, and check that its result is a valid module whose code is up to date."""
+    return check_result(function, module, function(module))
 
 
-def settle(function: Any, given: fx.GraphModule, result: Any) -> fx.GraphModule:
+def check_result(function: Any, given: fx.GraphModule, result: Any) -> fx.GraphModule:
     if not isinstance(result, fx.GraphModule):
         raise OptionError(f"The pass {name_of(function)} must return a GraphModule, not {type(result).__name__}.")
     result.meta.update({key: given.meta[key] for key in ("inputs", "functional") if key in given.meta})
@@ -65,7 +66,7 @@ def settle(function: Any, given: fx.GraphModule, result: Any) -> fx.GraphModule:
 
 
 def keeps_shapes(function: _Function) -> _Function:
-    """Marks a pass that takes and leaves a sound graph with fresh shapes, which spares `chain` the work."""
+    """Mark a pass that takes and leaves a valid graph with fresh shapes, which spares `chain` the work."""
     function.keeps_shapes = function  # type: ignore[attr-defined]  # so that a wrapper's copy of it says nothing
     return function
 

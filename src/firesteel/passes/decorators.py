@@ -1,4 +1,4 @@
-"""Wrappers that watch a pass. Each takes a function or a method, and works as a decorator with or without arguments."""
+"""Decorators that check, time and log a pass. Each takes a function or a method, with or without arguments."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,16 +20,16 @@ from firesteel.compare.samples import detached_copies
 from firesteel.compare.tolerance import Difference, difference, pairs
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
-from firesteel.passes.chaining import name_of, settle
+from firesteel.passes.chaining import check_result, name_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves
 
 Function = Callable[..., fx.GraphModule]
 # Looks at a module before the pass, and gives what looks at the module after it.
-Watcher = Callable[[str, fx.GraphModule], Callable[[fx.GraphModule], None]]
+PassObserver = Callable[[str, fx.GraphModule], Callable[[fx.GraphModule], None]]
 
 logger = logging.getLogger("firesteel.passes")
-_leeway: ContextVar[float] = ContextVar("firesteel_leeway", default=1.0)
+_tolerance_multiple: ContextVar[float] = ContextVar("firesteel_relaxed", default=1.0)
 
 
 def checked(function: Function | None = None, *, rtol: float | None = None, atol: float | None = None) -> Any:
@@ -44,19 +44,19 @@ def checked(function: Function | None = None, *, rtol: float | None = None, atol
 def checked_at_batch_size(
     function: Function | None = None, *, size: int = 3, rtol: float | None = None, atol: float | None = None
 ) -> Any:
-    """The same, with the first axis of the inputs cut or repeated to `size`. It catches a size that was built in."""
+    """Do as `checked`, with the first axis of the inputs cut or repeated to `size`. It catches a fixed size."""
     check_tolerances(rtol, atol)
     if type(size) is not int or size < 1:
         raise OptionError(f"size must be a positive int, not {size!r}")
 
-    def watch(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
+    def observe(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
         try:
             return _comparison(f"{title}, at batch size {size},", module, _rebatched(module, size), rtol, atol)
         except synchronous(RuntimeError, IndexError) as error:
             logger.warning("%s is not checked at batch size %d, which the graph never took: %s", title, size, error)
             return lambda result: None
 
-    return _wrap(function, watch)
+    return _wrap(function, observe)
 
 
 def timed(function: Function | None = None, *, runs: int = 5) -> Any:
@@ -65,26 +65,29 @@ def timed(function: Function | None = None, *, runs: int = 5) -> Any:
         raise OptionError(f"runs must be a positive int, not {runs!r}")
 
     def milliseconds(module: fx.GraphModule) -> float:
-        inputs, best = detached_copies(_inputs(module), _written(module)), math.inf
-        with torch.no_grad(), _random_state_kept():
+        inputs = detached_copies(_inputs(module), _written(module))
+        best = math.inf
+        with torch.no_grad(), _forked_rng():
             for _ in range(runs + 1):  # the first warms it up
                 start = time.perf_counter()
                 module(*inputs)
                 best = min(best, time.perf_counter() - start)
         return best * 1e3
 
-    def watch(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
-        before, text = milliseconds(module), "%s: the graph ran in %.3f ms before, and %.3f ms after"
+    def observe(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
+        before = milliseconds(module)
+        text = "%s: the graph ran in %.3f ms before, and %.3f ms after"
         return lambda result: logger.info(text, title, before, milliseconds(result))
 
-    return _wrap(function, watch)
+    return _wrap(function, observe)
 
 
 def logged(function: Function | None = None) -> Any:
     """Log whether the pass changed the graph, how long it took, and the diff."""
 
-    def watch(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
-        before, start = _listing(module), time.perf_counter()
+    def observe(title: str, module: fx.GraphModule) -> Callable[[fx.GraphModule], None]:
+        before = _listing(module)
+        start = time.perf_counter()
 
         def report(result: fx.GraphModule) -> None:
             milliseconds = (time.perf_counter() - start) * 1e3
@@ -94,39 +97,39 @@ def logged(function: Function | None = None) -> Any:
 
         return report
 
-    return _wrap(function, watch)
+    return _wrap(function, observe)
 
 
 @contextmanager
 def relaxed(multiple: float) -> Iterator[None]:
-    """Meanwhile, a check that fails by no more than this multiple of its tolerance only warns."""
+    """Within this context, a check that fails by no more than this multiple of its tolerance only warns."""
     if isinstance(multiple, bool) or not isinstance(multiple, (int, float)) or not multiple >= 1:
         raise OptionError(f"multiple must be at least 1, not {multiple!r}")
-    token = _leeway.set(multiple)
+    token = _tolerance_multiple.set(multiple)
     try:
         yield
     finally:
-        _leeway.reset(token)
+        _tolerance_multiple.reset(token)
 
 
-def _wrap(function: Function | None, watch: Watcher) -> Any:
+def _wrap(function: Function | None, observe: PassObserver) -> Any:
     if function is None:
-        return functools.partial(_wrap, watch=watch)
+        return functools.partial(_wrap, observe=observe)
     if not callable(function):
         raise OptionError(f"a pass is a function from GraphModule to GraphModule, not {function!r}")
 
     @functools.wraps(function, updated=())
-    def watched(*args: Any, **kwargs: Any) -> fx.GraphModule:
+    def observed(*args: Any, **kwargs: Any) -> fx.GraphModule:
         module = next((each for each in (*args, *kwargs.values()) if isinstance(each, fx.GraphModule)), None)
         if module is None:
             raise OptionError(f"The pass {name_of(function)} was given no GraphModule.")
-        after = watch(name_of(function), module)
-        result = settle(function, module, function(*args, **kwargs))
+        after = observe(name_of(function), module)
+        result = check_result(function, module, function(*args, **kwargs))
         after(result)
         return result
 
-    watched.__name__ = name_of(function)
-    return watched
+    observed.__name__ = name_of(function)
+    return observed
 
 
 def _inputs(module: fx.GraphModule) -> Sequence[Any]:
@@ -136,7 +139,7 @@ def _inputs(module: fx.GraphModule) -> Sequence[Any]:
 
 
 def _written(module: fx.GraphModule) -> list[int] | None:
-    """The positions of the inputs that an ATen graph writes. Any other graph might write them all."""
+    """Return the positions of the inputs that an ATen graph writes. Any other graph might write them all."""
     if not module.meta.get("functional"):
         return None
     inputs = module.graph.find_nodes(op="placeholder")
@@ -147,10 +150,8 @@ def _listing(module: fx.GraphModule) -> list[str]:
     return str(module.graph).splitlines()
 
 
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        yield
+def _forked_rng() -> AbstractContextManager[None]:
+    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
 
 def _comparison(
@@ -158,14 +159,16 @@ def _comparison(
 ) -> Callable[[fx.GraphModule], None]:
     from firesteel.compare.tape import Tape
 
-    written, tape = _written(module), Tape()
+    written = _written(module)
+    tape = Tape()
 
     def results(of: fx.GraphModule) -> Any:
         copies = detached_copies(inputs, written)
-        with torch.no_grad(), _random_state_kept(), tape.playing():
+        with torch.no_grad(), _forked_rng(), tape.playing():
             return {"output": of(*copies), "inputs": copies if written is None else {at: copies[at] for at in written}}
 
-    expected, original = results(module), fx.GraphModule(module, _copy_of(module.graph))
+    expected = results(module)
+    original = fx.GraphModule(module, _copy_of(module.graph))
     dtypes = [each.dtype for each in leaves([expected, [node.meta.get("val") for node in module.graph.nodes]], Tensor)]
     comparator = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
 
@@ -181,9 +184,12 @@ def _comparison(
         ]
         worst = max(filter(None, found), key=lambda each: each.excess, default=None)
         if worst is not None:
-            is_exacting = rtol is not None or atol is not None
-            if is_exacting or comparator.compare(actual, expected, lambda: results(original)).verdict is Verdict.WRONG:
-                _complain(title, worst)
+            has_tolerance = rtol is not None or atol is not None
+            if (
+                has_tolerance
+                or comparator.compare(actual, expected, lambda: results(original)).verdict is Verdict.WRONG
+            ):
+                _report(title, worst)
 
     return compare
 
@@ -194,19 +200,17 @@ def _copy_of(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
-def _complain(title: str, found: Difference) -> None:
+def _report(title: str, found: Difference) -> None:
     text = f"The pass {title} changed the graph's results.\n{found}."
-    if found.excess > _leeway.get():
+    if found.excess > _tolerance_multiple.get():
         raise MismatchError(text)
     warn(text)
 
 
 def _rebatched(module: fx.GraphModule, size: int) -> list[Any]:
-    """The batch is the first axis of the first tensor. Where sizes are symbolic, it is wherever its symbol is."""
-    inputs, examples = (
-        list(_inputs(module)),
-        [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")],
-    )
+    """Resize the batch: the first axis of the first tensor or, if sizes are symbolic, wherever its symbol is."""
+    inputs = list(_inputs(module))
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     batched = [at for at, each in enumerate(inputs) if isinstance(each, Tensor) and each.ndim and len(each)]
     batched = [at for at in batched if not isinstance(inputs[at], torch.nn.Parameter)]
     symbolic = [at for at in batched if examples[at] is not None and isinstance(examples[at].shape[0], torch.SymInt)]

@@ -1,52 +1,63 @@
-"""The shapes that a module's nodes have, and inputs that fit them."""
+"""Shape propagation for any `GraphModule`, and inputs that fit its shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx import Node
 
 from firesteel.compare.samples import sample_like
 from firesteel.errors import OptionError
+from firesteel.support.fx_nodes import invoke, meta, placeholders, run_graph, value_of
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression
 from firesteel.torch_api.tracing import is_fake
 
 
-def placeholders(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
-
-
 def inputs_of(module: fx.GraphModule) -> tuple[Any, ...]:
-    """The inputs that the module was given along with it, or else random ones of the shapes that it takes."""
+    """Return the inputs that the module was given along with it, or else random ones of the shapes that it takes."""
     if "inputs" in module.meta:
         return tuple(module.meta["inputs"])
     generator = torch.Generator().manual_seed(0)
-    return tuple(sample_like(_example(node), generator) for node in placeholders(module))
+    return tuple(sample_like(_example(node), generator) for node in placeholders(module.graph))
 
 
 def _example(node: fx.Node) -> Any:
-    if "val" not in node.meta:
+    if "val" not in meta(node):
         raise OptionError(f"The shape of the input {node.name} is not known. Call chain(...)(module, inputs).")
-    return node.meta["val"]
+    return value_of(node)
 
 
-def refresh(module: fx.GraphModule) -> None:
+def propagate_shapes(module: fx.GraphModule) -> None:
     """Set `meta["val"]` of every node, without computing anything."""
-    nodes, given = placeholders(module), module.meta.get("inputs")
-    known = [node.meta.get("val") for node in nodes]
+    nodes = placeholders(module.graph)
+    given = module.meta.get("inputs")
+    known = list(map(value_of, nodes))
     if given is not None and len(given) != len(nodes):
         raise OptionError(f"The module takes {len(nodes)} inputs, and {len(given)} were given.")
     if given is not None and not all(map(_describes, known, given)):
-        fakes, values = Fakes([]), list(given)
+        fakes = Fakes([])
+        values = list(given)
     else:
-        fakes, values = Fakes(known), [_example(node) for node in nodes]
+        fakes = Fakes(known)
+        values = list(map(_example, nodes))
+
+    def infer(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not (node.op == "call_function" and "val" in meta(node) and is_decided_by_data(node)):
+            value = invoke(node, args, kwargs)
+            meta(node)["val"] = fakes.like(value) if node.op == "get_attr" and isinstance(value, Tensor) else value
+        return value_of(node)
+
     with _admitting_real_tensors(fakes), fakes.active(), torch.no_grad():
-        values = [fakes.like(each) if isinstance(each, Tensor) and not is_fake(each) else each for each in values]
-        _Propagation(module, fakes).run(*values, enable_io_processing=False)
+        for node, value in zip(nodes, values):
+            value = fakes.like(value) if isinstance(value, Tensor) and not is_fake(value) else value
+            meta(node)["val"] = [value] if str(node.target).startswith("*") else value
+        meta(module.graph.output_node())["val"] = run_graph(module.graph, list(map(value_of, nodes)), infer)
 
 
 def _describes(example: Any, value: Any) -> bool:
@@ -59,39 +70,24 @@ def _describes(example: Any, value: Any) -> bool:
 
 @contextmanager
 def _admitting_real_tensors(fakes: Fakes) -> Iterator[None]:
-    """Submodules hold real parameters."""
-    before, fakes.mode.allow_non_fake_inputs = fakes.mode.allow_non_fake_inputs, True
+    """Let fakes meet the real parameters that submodules hold."""
+    before = fakes.mode.allow_non_fake_inputs
+    fakes.mode.allow_non_fake_inputs = True
     try:
         yield
     finally:
         fakes.mode.allow_non_fake_inputs = before
 
 
-class _Propagation(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, fakes: Fakes) -> None:
-        super().__init__(module)
-        self.fakes = fakes
+def is_decided_by_data(node: Node) -> bool:
+    """Tell whether running the node again would make new symbols for sizes or numbers that already have one."""
 
-    def run_node(self, node: fx.Node) -> Any:
-        if node.op == "call_function" and "val" in node.meta and is_decided_by_data(self.fakes, node):
-            return node.meta["val"]
-        value = super().run_node(node)
-        if node.op == "get_attr" and isinstance(value, Tensor):
-            value = self.fakes.like(value)
-        node.meta["val"] = value
-        return value
+    def unbacked_symbols(nodes: Iterable[Node]) -> set[object]:
+        scalars = leaves(map_leaves(lambda tensor: tensor.shape, list(map(value_of, nodes)), Tensor))
+        unbacked = [each for each in scalars if isinstance(each, SYMBOLIC) and depends_on_data(each)]
+        return {symbol for each in unbacked for symbol in expression(each).free_symbols}
 
-
-def is_decided_by_data(fakes: Fakes, node: fx.Node) -> bool:
-    """Whether running the node again would make new symbols for sizes or numbers that already have one."""
-
-    def symbols(*values: Any) -> set[Any]:
-        parts: list[Any] = []
-        fx.node.map_aggregate(values, lambda each: parts.extend(each.shape if isinstance(each, Tensor) else [each]))
-        unknown = [each for each in parts if isinstance(each, SYMBOLIC) and depends_on_data(each)]
-        return {symbol for each in unknown for symbol in expression(each).free_symbols}
-
-    if node.meta["val"] is None:
+    if value_of(node) is None:
         return True  # an assertion
-    own = symbols(node.meta["val"])
-    return bool(own) and not own <= symbols(*(operand.meta.get("val") for operand in node.all_input_nodes))
+    own = unbacked_symbols([node])
+    return bool(own) and not own <= unbacked_symbols(node.all_input_nodes)

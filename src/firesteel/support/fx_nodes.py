@@ -72,6 +72,10 @@ def stack_of(node: Node) -> Stack:
     return node.meta.get("stack", ())
 
 
+def provenance_of(node: Node) -> Provenance:
+    return cast(Provenance, {key: node.meta[key] for key in Provenance.__annotations__ if key in node.meta})
+
+
 def has_effect(node: Node) -> bool:
     return node.meta.get("effect", False)
 

@@ -19,7 +19,7 @@ from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
 from firesteel.graph.extract import extract
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import draws, is_view, op_name
-from firesteel.graph.optimize.editing import as_pass
+from firesteel.graph.optimize.rewrite import as_pass
 from firesteel.pipeline import GraphJob
 from firesteel.platform import current_platform
 from firesteel.support.fx_nodes import Arguments, has_effect, interpret, invoke, is_backward, is_tensor, value_of

@@ -1,1 +1,5 @@
-"""Automatic differentiation: the backward graph, and what the forward pass saves for it."""
+"""Reverse-mode differentiation, by recording torch's own derivative formulas. It returns values, and writes no source.
+
+`backward.py` records the backward pass and cuts it into regions. After the passes, `split.py` makes a graph of each
+region, with the saved tensors that `min_cut.py` chooses and the recipe for eager's functions from `recipe.py`.
+"""

@@ -1,1 +1,5 @@
-"""Functionalization: records a captured graph as ATen calls with no mutation."""
+"""Functionalization: runs a captured graph on fake tensors, and records its ATen calls with no mutation.
+
+Start at `trace.py`. `functionalizer.py` has a handler for each kind of operator, and `aliasing.py` turns writes through
+views into new values. `mutations.py` serves the graphs that run as captured.
+"""

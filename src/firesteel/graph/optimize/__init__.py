@@ -1,1 +1,1 @@
-"""The passes that a graph takes on its way to a target: the user's, `dtype`, attention and `freeze`."""
+"""The passes over ATen graphs. Start at `order.py`, which lists them all. `rewrite.py` has the tools to write one."""

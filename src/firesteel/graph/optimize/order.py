@@ -1,4 +1,4 @@
-"""Which passes a forward or backward graph takes on its own, in order."""
+"""The order of the passes. A name here is what verification reports when it finds a pass at fault."""
 
 from __future__ import annotations
 
@@ -7,46 +7,55 @@ from typing import Any
 
 from torch import Tensor
 
-from firesteel.graph.autodiff.dropout_masks import shrink_masks
-from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention_fusion import fuse_attention
-from firesteel.graph.optimize.attention_operands import inline_numbers, simplify_operands
-from firesteel.graph.optimize.cleanup import merge_equal_nodes, remove_dead_code
-from firesteel.graph.optimize.decompose import decompose
-from firesteel.graph.optimize.devices import move_numbers
-from firesteel.graph.optimize.editing import Edit, as_pass
+from firesteel.graph.optimize.attention_operands import simplify_attention_operands
+from firesteel.graph.optimize.cleanup import (
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
+    inline_scalars,
+    move_scalars_to_device,
+    shrink_dropout_masks,
+)
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
-from firesteel.graph.optimize.user_passes import adopted
+from firesteel.graph.optimize.rewrite import Edit, as_pass
+from firesteel.graph.optimize.simplify import simplifications
+from firesteel.graph.optimize.user_passes import as_user_pass
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.torch_api.fakes.inference import Fakes
 
 
 def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:
+    """Return the passes that see the forward and backward passes as one graph, before it is partitioned."""
     return {
-        "remove_dead_code": lambda builder: remove_dead_code(builder.graph),
-        "inline_numbers": inline_numbers,
-        "shrink_masks": shrink_masks,
-        "simplify": simplify.rewrites.apply,
-        "decompose": lambda builder: decompose(builder, is_lowered),
-        "move_numbers": lambda builder: move_numbers(builder, is_lowered),
-        "merge_equal_nodes": lambda builder: merge_equal_nodes(builder.graph),
+        "eliminate_dead_code": eliminate_dead_code,
+        "inline_scalars": inline_scalars,
+        "shrink_dropout_masks": shrink_dropout_masks,
+        "simplify": simplifications.apply,
+        "move_scalars_to_device": lambda builder: move_scalars_to_device(builder, is_lowered),
+        "eliminate_common_subexpressions": eliminate_common_subexpressions,
         "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
-        "attention_operands": simplify_operands,
-        "remove_leftovers": lambda builder: remove_dead_code(builder.graph),
+        "attention_operands": simplify_attention_operands,
+        "eliminate_dead_code_again": eliminate_dead_code,
     }
 
 
-def late_passes(options: Options, fakes: Fakes, early: Mapping[str, Edit], weights: Mapping[str, Tensor]) -> chain:
-    """What follows the `early` passes, which see forward and backward as one graph."""
-    users = [adopted(each, fakes) for each in chain(*options.passes).passes]
-    edits: list[tuple[str, Edit]] = list(early.items()) if users else []
+def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weights: Mapping[str, Tensor]) -> chain:
+    """Return the passes that each forward or backward graph then takes on its own. `weights` are to be frozen."""
+    users = [as_user_pass(each, fakes) for each in chain(*options.passes).passes]
+    edits = list(joint.items()) if users else []  # again, on what the user's passes left
     edits += [("fuse_attention", fuse_attention), ("narrow", narrow_to_what_is_read)]
     if (dtype := options.dtype) is not None:
-        edits += [("dtype", lambda builder: compute_in(builder, dtype)), ("simplify", early["simplify"])]
-        edits.append(("remove_dead_code", early["remove_dead_code"]))
+        edits += [
+            ("dtype", lambda builder: compute_in(builder, dtype)),
+            ("simplify", simplifications.apply),
+            ("eliminate_dead_code", eliminate_dead_code),
+        ]
     if weights:
-        edits += [("freeze", lambda builder: freeze(builder, weights)), ("attention_operands", simplify_operands)]
+        edits += [
+            ("freeze", lambda builder: freeze(builder, weights)),
+            ("attention_operands", simplify_attention_operands),
+        ]
     return chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))

@@ -1,143 +1,193 @@
-"""The driver for rewrite rules. A rule looks at one node and returns a replacement; the driver edits the graph."""
+"""The tools that passes are written with: edits of a whole graph, and rules that each rewrite one node."""
 
 from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from firesteel.errors import CompilerError
-from firesteel.graph.builder import GraphBuilder
-from firesteel.graph.functionalize.functionalizer import Recorder
+from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
+from firesteel.graph.extract import fresh_outputs
+from firesteel.graph.functionalize.functionalizer import Functionalizer
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import UnsupportedError
-from firesteel.graph.optimize.cleanup import supersede
-from firesteel.support.fx_nodes import value_of
+from firesteel.graph.nodes import storage_owner
+from firesteel.passes import Pass
+from firesteel.passes.chaining import keeps_shapes
+from firesteel.passes.shapes import is_decided_by_data
+from firesteel.support.fx_nodes import args_of, invoke, is_tensor, meta, operand, outputs_of, tensor_of, value_of
+from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import map_leaves
+from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import Operator
 
-_INHERITED = ("stack", "recompute", "backward")
+aten = torch.ops.aten
+Edit: TypeAlias = Callable[[GraphBuilder], None]  # a pass that changes the builder's graph in place
 
 
-class Call:
-    """A call to be added. Its arguments hold nodes, other calls and constants.
+def as_pass(name: str, edit: Edit, fakes: Fakes) -> Pass:
+    def run(module: fx.GraphModule) -> fx.GraphModule:
+        with editing(module, fakes) as builder:
+            edit(builder)
+        return module
+
+    run.__name__ = name
+    return keeps_shapes(run)
+
+
+@contextmanager
+def editing(module: fx.GraphModule, fakes: Fakes) -> Iterator[GraphBuilder]:
+    """Edit a module in the form that targets take, and leave it in that form."""
+    graph = module.graph
+    before = {node.target: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
+    builder = GraphBuilder(graph, fakes, dict(before))
+    with isolated(fakes), plain_modes():
+        yield builder
+        _unalias_results(builder)
+    after = {node.target for node in graph.find_nodes(op="get_attr")}
+    for name in before.keys() - after:
+        if "." not in name:
+            delattr(module, name)
+    for name in after - before.keys():
+        setattr(module, name, builder.constants[name])
+    module.recompile()
+
+
+def input_stores(graph: fx.Graph) -> list[Node]:
+    """Return the `copy_` calls with which a graph ends."""
+    return graph.find_nodes(op="call_function", target=aten.copy_.default)
+
+
+def _unalias_results(builder: GraphBuilder) -> None:
+    """Copy the outputs, and the new values of inputs, that an edit has found to be tensors which exist already."""
+    graph = builder.graph
+    stores = input_stores(graph)
+    with graph.inserting_before(stores[0] if stores else graph.output_node()):
+        graph.output_node().args = (tuple(fresh_outputs(builder, outputs_of(graph))),)
+        for store in stores:
+            if storage_owner(operand(store, 1)).op == "placeholder":
+                store.update_arg(1, builder.call(aten.clone.default, store.args[1]))
+
+
+def reinfer(builder: GraphBuilder, node: Node) -> None:
+    """Infer a node's value again, after its operands have changed. The builder must stand ahead of it."""
+    if node.target is aten.view.default and not _can_view(builder, node):
+        node.update_arg(0, builder.contiguous(operand(node)))
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    if not hasattr(node.target, "namespace"):  # not an operator
+        meta(node)["val"] = invoke(node, args, kwargs)
+    elif "val" not in meta(node) or not is_decided_by_data(node):
+        meta(node)["val"] = builder.fakes.run(node.target, args, kwargs)
+
+
+def _can_view(builder: GraphBuilder, node: Node) -> bool:
+    try:
+        builder.fakes.run(node.target, map_arg(node.args, value_of), {})
+    except synchronous(RuntimeError, ValueError):
+        return False
+    return True
+
+
+def supersede(old: Node, new: Node) -> None:
+    """Put `new` in the place of `old`, and leave a note, since a second derivative may ask for the old value."""
+    old.replace_all_uses_with(new)
+    meta(old)["replaced_by"] = new
+
+
+def replace(builder: GraphBuilder, node: Node, results: Any) -> None:
+    """Put a node, or one for each item, in the place of `node`. They get its strides, which later views rely on."""
+    with builder.before(node):
+        for old, new in _pairs(node, results):
+            if old.users:
+                supersede(old, builder.fit(new, tensor_of(old)) if is_tensor(old) else new)
+            if old is not node:
+                builder.graph.erase_node(old)
+    builder.graph.erase_node(node)
+
+
+def _pairs(node: Node, results: Any) -> list[tuple[Node, Any]]:
+    if isinstance(results, Sequence):
+        return [(item, results[args_of(item)[1]]) for item in node.users]
+    return [(node, results)]
+
+
+# Rules
+
+
+class NewCall:
+    """A call to be added. Its arguments hold nodes, other new calls and constants.
 
     The target is an ATen operator, or any function of tensors, whose own calls are then recorded.
     """
 
     def __init__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self.target, self.args, self.kwargs = target, args, kwargs
+        self.target = target
+        self.args = args
+        self.kwargs = kwargs
 
 
-Replacement: TypeAlias = Call | Node
-Rule = Callable[[Node], Replacement | None]
+RewriteRule = Callable[[Node], NewCall | Node | None]  # gives a node's replacement, or None to leave it
 
 
-class Rules:
-    """A table of rules, by the operator that they look at."""
+class RuleSet:
+    """A table of rules, by the operator that they look at. Call it to make a decorator that adds one."""
 
     def __init__(self) -> None:
-        self._table: defaultdict[Any, list[Rule]] = defaultdict(list)
+        self._table: defaultdict[object, list[RewriteRule]] = defaultdict(list)
 
-    def __call__(self, *targets: Any) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
+    def __call__(self, *targets: object) -> Callable[[RewriteRule], RewriteRule]:
+        def register(rule: RewriteRule) -> RewriteRule:
             for target in targets:
                 self._table[target].append(rule)
             return rule
 
         return register
 
-    def for_target(self, target: Any) -> Sequence[Rule]:
-        return self._table.get(target, ())
-
     def apply(self, builder: GraphBuilder) -> None:
-        """Rewrite the graph from top to bottom, and each replacement in its turn."""
+        """Rewrite the graph from top to bottom, and each replacement as soon as it is made."""
         stack = list(reversed(builder.graph.nodes))
         while stack:
             node = stack.pop()
-            for rule in self.for_target(node.target) if node.op == "call_function" and node.users else ():
+            for rule in self._table.get(node.target, ()) if node.op == "call_function" and node.users else ():
                 if (replacement := rule(node)) is not None:
-                    results, made = build(builder, node, replacement)
-                    if not fits(node, results):
-                        raise CompilerError(
-                            f"the rule {rule.__name__} changes the shape or dtype of {node.format_node()}"
-                        )
+                    results = build(builder, node, replacement)
+                    if not all(_has_same_type(old, new) for old, new in _pairs(node, results) if old.users):
+                        raise CompilerError(f"the rule {rule.__name__} changes the type of {node.format_node()}")
+                    stack += reversed(builder.added)
                     replace(builder, node, results)
-                    stack += reversed(made)
                     break
 
 
-def build(builder: GraphBuilder, node: Node, replacement: Replacement) -> tuple[Any, list[Node]]:
-    """Add a replacement just ahead of `node`. Gives its result, and the nodes that were made for it."""
-    move_to(builder, node)
-    with builder.graph.inserting_before(node):
-        try:
-            return _build(builder, replacement), builder.made
-        except BaseException:
-            builder.forget(builder.made)
-            raise
+def _has_same_type(old: Node, new: object) -> bool:
+    return not is_tensor(old) or (is_tensor(new) and same_type(tensor_of(old), tensor_of(new)))
 
 
-def move_to(builder: GraphBuilder, node: Node) -> None:
-    """Have new nodes take after `node`."""
-    builder.stamp = {key: node.meta[key] for key in _INHERITED if key in node.meta}
-    builder.made = []
-    builder.forget_scalars()
+def build(builder: GraphBuilder, node: Node, replacement: NewCall | Node) -> Any:
+    """Add a replacement just ahead of `node`, and return its result: a node, or nested ones."""
+    with builder.before(node):
+        return _build(builder, replacement) if isinstance(replacement, NewCall) else replacement
 
 
-def _build(builder: GraphBuilder, value: Any) -> Any:
-    if not isinstance(value, Call):
-        return value
-    args, kwargs = map_leaves(lambda leaf: _build(builder, leaf), (value.args, value.kwargs))
-    if isinstance(value.target, Operator):
-        return builder.call(value.target, *args, **kwargs)
-    if value.target is operator.getitem:
-        return builder.item(*args)
-    recorder = Recorder(builder)
+def _build(builder: GraphBuilder, call: NewCall) -> Any:
+    args, kwargs = map_leaves(lambda inner: _build(builder, inner), (call.args, call.kwargs), NewCall)
+    if isinstance(call.target, Operator):
+        return builder.call(call.target, *args, **kwargs)
+    functionalizer = Functionalizer(builder)
 
-    def fake(leaf: Any) -> Any:
-        if not isinstance(leaf, Node):
-            return leaf
-        if isinstance(value_of(leaf), Tensor):
-            return recorder.memory.fresh(leaf, position=0)
-        builder.remember(leaf)
-        return value_of(leaf)
+    def fake(node: Node) -> object:
+        if is_tensor(node):
+            return functionalizer.aliases.fresh(node, position=0)
+        builder.remember(node)
+        return value_of(node)
 
-    args, kwargs = map_leaves(fake, (args, kwargs))
-    with recorder:
-        result = value.target(*args, **kwargs)
-    if result is NotImplemented:
-        raise UnsupportedError(f"{value.target.__name__} does not cover these arguments")
-    return recorder.read(result)
-
-
-def _pairs(node: Node, results: Any) -> list[tuple[Node, Any]]:
-    if isinstance(results, Sequence):
-        return [(item, results[item.args[1]]) for item in node.users]
-    return [(node, results)]
-
-
-def fits(node: Node, results: Any) -> bool:
-    """Whether `results` have the sizes and dtypes of those results of `node` that are in use."""
-    for old, new in _pairs(node, results):
-        if isinstance(value_of(old), torch.Tensor) and old.users:
-            if not isinstance(new, Node) or not same_type(value_of(old), value_of(new)):
-                return False
-    return True
-
-
-def replace(builder: GraphBuilder, node: Node, results: Any) -> None:
-    """Put `results` in the place of `node`, under its strides, which later views rely on."""
-    move_to(builder, node)
-    for old, new in _pairs(node, results):
-        if old.users:
-            with builder.graph.inserting_before(node):
-                supersede(old, builder.fit(new, value_of(old)) if isinstance(value_of(old), Tensor) else new)
-        builder.graph.erase_node(old)
-    if isinstance(results, Sequence):
-        builder.graph.erase_node(node)
+    args, kwargs = map_leaves(fake, (args, kwargs), Node)
+    with functionalizer:
+        result = call.target(*args, **kwargs)
+    return functionalizer.read(result)

@@ -1,15 +1,230 @@
-"""The wrapper around a functional graph."""
+"""The wrapper's IR: a list of steps around one call of the forward graph. It refers to no fake and no FX node."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from firesteel.graph.functionalize.wrapper import Boundary
-from firesteel.runtime.artifact import Artifact
+import torch
+
+from firesteel.runtime.autograd.custom_function import CustomBackward
+from firesteel.runtime.autograd.eager_graph import Recipe
+from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.torch_api.operators import Operator
+
+# Values. Wherever a field says `Any`, these may be nested in tuples, lists and dicts, among constants.
 
 
-class Wrapper(NamedTuple):
-    boundary: Boundary
-    rebuilders: dict[str, Artifact]
+@dataclass(frozen=True)
+class InputRef:
+    position: int
+
+
+@dataclass(frozen=True)
+class ResultRef:
+    """A result of the forward graph."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class LocalRef:
+    name: str
+
+
+@dataclass(frozen=True)
+class ViewOf:
+    base: Expression
+    op: Operator
+    args: tuple[Any, ...]  # after the base
+
+
+@dataclass(frozen=True)
+class AliasOf:
+    """A view of all of a tensor, which shares its history and its version counter."""
+
+    base: Expression
+
+
+@dataclass(frozen=True)
+class Detached:
+    """An alias with no history, which shares the version counter."""
+
+    base: Expression
+
+
+@dataclass(frozen=True)
+class Untracked:
+    """An alias with no history, and a version counter of its own: `.data`."""
+
+    base: Expression
+
+
+@dataclass(frozen=True)
+class ShapeOf:
+    """A `torch.Size`."""
+
+    sizes: list[Any]
+
+
+Variable: TypeAlias = InputRef | ResultRef | LocalRef
+Expression: TypeAlias = Variable | ViewOf | AliasOf | Detached | Untracked
+
+
+# Steps on tensors
+
+
+@dataclass(frozen=True)
+class CheckWritable:
+    """Raise, ahead of any write, if eager would refuse a write to one of these."""
+
+    inputs: list[InputRef]
+    with_history: bool  # autograd records the write
+
+
+@dataclass(frozen=True)
+class CallForward:
+    arguments: list[InputRef | Untracked]
+    result_count: int
+    disables_autocast: bool
+    enters_inference_mode: bool
+
+
+@dataclass(frozen=True)
+class RegenerateView:
+    target: Variable
+    view: Expression
+
+
+@dataclass(frozen=True)
+class WritePart:
+    """Have ATen write a part of an input, as `partial_writes.update` does with these arguments."""
+
+    target: Untracked
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class CopyBack:
+    """Store an input's new value, in such a way that it gets the value's history."""
+
+    target: InputRef
+    value: Variable
+
+
+@dataclass(frozen=True)
+class Restride:
+    """Give an input the sizes, strides and offset of a view of it, as after `t_`."""
+
+    target: InputRef
+    like: LocalRef
+
+
+# Steps on autograd's graph
+
+
+@dataclass(frozen=True)
+class KeepHistory:
+    """Make a junction with the history that an input has before it is written."""
+
+    target: LocalRef
+    source: InputRef
+
+
+@dataclass(frozen=True)
+class NewJunction:
+    """Make a tensor with no memory, at which the gradients of several regions will meet."""
+
+    target: LocalRef
+    sizes: list[Any]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class AttachBackward:
+    """Hand a region to autograd: give `results` a history that leads to `upstream`."""
+
+    region: int  # a key of `Wrapper.regions`
+    results: tuple[Variable, ...]
+    upstream: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class AttachCustomBackward:
+    """Do the same for a user's `autograd.Function`."""
+
+    backward: CustomBackward  # its fields hold values of this IR
+    results: tuple[Variable, ...]
+    upstream: tuple[Variable, ...]
+    saved: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class WatchVersions:
+    """Have the region that gave `result` refuse to run after a further write to one of these inputs."""
+
+    result: Variable
+    inputs: list[InputRef]
+
+
+# Steps on the thread's state
+
+
+@dataclass(frozen=True)
+class SetGradMode:
+    enabled: bool
+
+
+@dataclass(frozen=True)
+class SetModes:
+    """Leave the grad and autocast modes as the captured graph does."""
+
+    modes: Modes  # `autocast_depth` is relative to the start of the call
+
+
+@dataclass(frozen=True)
+class TryFinally:
+    body: list[WrapperStep]
+    cleanup: WrapperStep
+
+
+@dataclass(frozen=True)
+class UndoDrawsOnError:
+    body: list[WrapperStep]
     streams: tuple[Stream, ...]
+    written: tuple[int, ...]  # the inputs that a second run, which repeats the draws, must get copies of
+
+
+WrapperStep: TypeAlias = (
+    (CheckWritable | CallForward | RegenerateView | WritePart | CopyBack | Restride)
+    | (KeepHistory | NewJunction | AttachBackward | AttachCustomBackward | WatchVersions)
+    | (SetGradMode | SetModes | TryFinally | UndoDrawsOnError)
+)
+
+
+@dataclass(frozen=True)
+class WrappedRegion:
+    graph: str | None  # the name of its backward graph, if it has one
+    scalars: tuple[Variable, ...]
+    saved: tuple[Expression, ...]
+    info: RegionInfo
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    input_count: int
+    steps: list[WrapperStep]
+    outputs: tuple[Any, ...]
+    regions: Mapping[int, WrappedRegion]
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether it only calls the forward graph, and returns what that returns."""
+        call = CallForward(list(map(InputRef, range(self.input_count))), len(self.outputs), False, False)
+        return self.steps == [call] and self.outputs == tuple(map(ResultRef, range(len(self.outputs))))

@@ -2,13 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, assert_never
 
-from firesteel.graph.functionalize.control_flow import adopt_branches
-from firesteel.graph.wrapper.ir import Wrapper
+from firesteel.graph.wrapper import ir
 from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.autograd import node
+from firesteel.runtime.autograd.custom_function import CustomBackward
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref, TensorLayout, TensorSpec
+from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.runtime.modes import change_modes
+from firesteel.runtime.ops.higher_order import Branch
+from firesteel.runtime.ops.partial_writes import update
+from firesteel.runtime.transactions.random_streams import RandomState
+from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
+from firesteel.support.generated import LazyRun
+from firesteel.support.source import SourceWriter, block, function
+from firesteel.torch_api import autograd
+
+_RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, TensorSpec)  # printed as calls of their classes
 
 
-def print_wrapper(wrapper: Wrapper, parts: Mapping[str, Artifact]) -> Artifact:
+def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact]) -> Artifact:
     """Return the whole call. `parts` has the compiled code of "forward" and of each backward graph."""
-    return adopt_branches(wrapper.boundary.artifact({**parts, **wrapper.rebuilders}, wrapper.streams))
+    if wrapper.is_trivial:
+        return _with_branches_as_parts(parts["forward"])
+    recipes = {f"recipe_{number}": _print_recipe(region.recipe) for number, region in wrapper.regions.items()}
+    printer = _WrapperPrinter(wrapper)
+    source = printer.source()
+    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **recipes}, printer.live))
+
+
+def _with_branches_as_parts(artifact: Artifact) -> Artifact:
+    """Turn the branches of `cond` and `while_loop` from live objects into parts, so that they can be stored."""
+    branches = {name: each.artifact for name, each in artifact.live.items() if isinstance(each, Branch)}
+    live = {name: each for name, each in artifact.live.items() if name not in branches}
+    parts = {name: _with_branches_as_parts(part) for name, part in artifact.parts.items()}
+    return dataclasses.replace(artifact, parts=parts | branches, live=live)
+
+
+def _print_recipe(recipe: Recipe) -> Artifact:
+    """Return code that gives the recipe. It is long and seldom needed, so Python compiles it only then."""
+    printer = _ValuePrinter()
+    body = function("run", [], [f"return {printer.format(recipe)}"])
+    outer = SourceWriter()
+    text = f"run = {outer.format(LazyRun)}({printer.header() + body!r}, globals())\n"
+    return Artifact(outer.header() + text, printer.constants, live=printer.live)
+
+
+class _ValuePrinter(SourceWriter):
+    def format(self, value: Any) -> str:
+        return self.call(type(value), value) if type(value) in _RECORDS else super().format(value)
+
+
+class _WrapperPrinter(_ValuePrinter):
+    def __init__(self, wrapper: ir.Wrapper) -> None:
+        super().__init__()
+        self._wrapper = wrapper
+        self._inputs = tuple(map(ir.InputRef, range(wrapper.input_count)))
+
+    def source(self) -> str:
+        regions = [
+            f"region_{number} = {self.format(node.CompiledRegion)}({region.graph}, recipe_{number}, "
+            f"{self.call(RegionInfo, (), region.info._asdict())})\n"
+            for number, region in self._wrapper.regions.items()
+        ]
+        body = [*self._steps(self._wrapper.steps), f"return {self.format(self._wrapper.outputs)}"]
+        run = function("run", map(self.format, self._inputs), body)
+        return f"{self.header()}{''.join(regions)}\n{run}"
+
+    def format(self, value: Any) -> str:
+        match value:
+            case ir.InputRef(position):
+                return f"x{position}"
+            case ir.ResultRef(position):
+                return f"r{position}"
+            case ir.LocalRef(name):
+                return name
+            case ir.ViewOf(base, op, args):
+                return self.call(op, (base, *args))
+            case ir.AliasOf(base):
+                return f"{self.format(base)}[...]"
+            case ir.Detached(base):
+                return f"{self.format(base)}.detach()"
+            case ir.Untracked(base):
+                return f"{self.format(base)}.data"
+            case ir.ShapeOf(sizes):
+                return f"torch.Size({self.format(sizes)})"
+        return super().format(value)
+
+    def _steps(self, steps: Iterable[ir.WrapperStep]) -> list[str]:
+        return [line for step in steps for line in self._step(step)]
+
+    def _assign(self, target: object, text: str) -> list[str]:
+        return [f"{self.format(target)} = {text}"]
+
+    def _step(self, step: ir.WrapperStep) -> list[str]:
+        match step:
+            case ir.CheckWritable(inputs, with_history):
+                return [self.call(check_history_writable if with_history else check_writable, inputs)]
+            case ir.CallForward(arguments, result_count, disables_autocast, enters_inference_mode):
+                results = tuple(map(ir.ResultRef, range(result_count)))
+                lines = self._assign(results, f"forward({self.arguments(arguments)})")
+                if disables_autocast:
+                    lines = block(f"with {self.call(autograd.autocast_disabled)}", lines)
+                return block("with torch.inference_mode()", lines) if enters_inference_mode else lines
+            case ir.RegenerateView(target, view):
+                return self._assign(target, self.format(view))
+            case ir.WritePart(target, args, kwargs):
+                return [self.call(update, (target, *args), kwargs)]
+            case ir.CopyBack(target, value):
+                return [f"{self.format(target)}.copy_({self.format(value)})"]
+            case ir.Restride(target, view):
+                like = self.format(view)
+                return [f"{self.format(target)}.as_strided_({like}.shape, {like}.stride(), {like}.storage_offset())"]
+            case ir.KeepHistory(target, source):
+                return self._assign(target, self.call(node.current_history, [source]))
+            case ir.NewJunction(target, sizes, dtype, device):
+                return self._assign(target, self.call(node.junction, (sizes, dtype, device)))
+            case ir.AttachBackward(number, results, upstream):
+                region = self._wrapper.regions[number]
+                operands = ir.LocalRef(f"region_{number}"), results, region.scalars, region.saved, upstream
+                return self._assign(results, self.call(node.attach_backward, operands))
+            case ir.AttachCustomBackward(backward, results, upstream, saved):
+                return self._assign(results, self.call(node.attach_backward, (backward, results, (), saved, upstream)))
+            case ir.WatchVersions(result, inputs):
+                return [self.call(node.watch_versions, (result, *inputs))]
+            case ir.SetGradMode(enabled):
+                return [self.call(autograd.set_grad_enabled, [enabled])]
+            case ir.SetModes(modes):
+                return [self.call(change_modes, modes)]
+            case ir.TryFinally(body, cleanup):
+                return block("try", self._steps(body)) + block("finally", self._step(cleanup))
+            case ir.UndoDrawsOnError(body, streams, written):
+                undo = f"{self.format(take_back_draws)}(random, error, run, {self.arguments((self._inputs, written))})"
+                handled = block("try", self._steps(body)) + block("except Exception as error", [undo, "raise"])
+                return [f"random = {self.call(RandomState, [streams])}", *handled]
+        assert_never(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class _Context:
+class _UserContext:
     """What the user's backward gets as `ctx`. As in eager, only reading the saved tensors checks or recomputes them."""
 
     __slots__ = ("__dict__", "__unpack", "needs_input_grad")
@@ -17,7 +18,9 @@ class _Context:
     def __init__(
         self, attributes: dict[str, Any], needs: tuple[bool, ...], unpack: Callable[[], tuple[Tensor | None, ...]]
     ) -> None:
-        self.__dict__, self.needs_input_grad, self.__unpack = attributes, needs, unpack
+        self.__dict__ = attributes
+        self.needs_input_grad = needs
+        self.__unpack = unpack
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:
@@ -29,38 +32,36 @@ class _Context:
 class CustomBackward(NamedTuple):
     """Called as (the node that saved the tensors, *gradients), it gives a gradient for each argument that needs one."""
 
-    function: Any
+    function: Any  # the user's class
     attributes: dict[str, Any]  # what forward, and then each backward pass, left on ctx
     needs: tuple[bool, ...]
     saved: tuple[bool, ...]  # whether each thing saved is a tensor, and not None
-    results: tuple[Any, ...]  # for each result: None, or the (sizes, dtype, device) of zeros to stand in
+    results: tuple[Any, ...]  # for each result: the (sizes, dtype, device) to materialize zeros with, or None
     fed: tuple[int, ...]  # the results whose gradients are passed
 
     def __call__(self, node: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         arrived = dict(zip(self.fed, given))
         gradients = [
-            torch.zeros(blank[0], dtype=blank[1], device=blank[2])
-            if blank and arrived.get(at) is None
-            else arrived.get(at)
-            for at, blank in enumerate(self.results)
+            zeros_of(*kind) if kind and arrived.get(at) is None else arrived.get(at)
+            for at, kind in enumerate(self.results)
         ]
-        ctx = _Context(self.attributes, self.needs, lambda: self._unpack(node))
-        own = self.function.backward is not torch.autograd.Function.backward
-        found = (self.function.backward if own else self.function.vjp)(ctx, *gradients)
+        ctx = _UserContext(self.attributes, self.needs, lambda: self._unpack(node))
+        defines_backward = self.function.backward is not torch.autograd.Function.backward
+        found = (self.function.backward if defines_backward else self.function.vjp)(ctx, *gradients)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) < len(self.needs) or any(extra is not None for extra in found[len(self.needs) :]):
             raise RuntimeError(
                 f"function {self.function.__name__}Backward returned an incorrect number of gradients "
                 f"(expected {len(self.needs)}, got {len(found)})"
             )
-        return tuple(gradient for gradient, needed in zip(found, self.needs) if needed)
+        return tuple(itertools.compress(found, self.needs))
 
     def _unpack(self, node: Any) -> tuple[Tensor | None, ...]:
         tensors = iter(node.saved_tensors if any(self.saved) else ())
         return tuple(next(tensors) if present else None for present in self.saved)
 
 
-class _Forward(NamedTuple):
+class _ForwardState(NamedTuple):
     function: Any
     results: Sequence[Any]
     saved: Sequence[Tensor | None]
@@ -70,8 +71,10 @@ class _Forward(NamedTuple):
 
 
 class Attached(torch.autograd.Function):
+    """The node of a custom function while a graph is traced, and in a graph that runs as captured."""
+
     @staticmethod
-    def forward(ctx: Any, done: _Forward, *args: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, done: _ForwardState, *args: Any) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(done.results[at] for at in done.non_differentiable))
         ctx.save_for_backward(*(each for each in done.saved if each is not None))
@@ -80,7 +83,10 @@ class Attached(torch.autograd.Function):
             dict(done.attributes),
             ctx.needs_input_grad[1:],
             tuple(each is not None for each in done.saved),
-            tuple(_blank(each) if done.materialize else None for each in done.results),
+            tuple(
+                (each.shape, each.dtype, each.device) if done.materialize and isinstance(each, Tensor) else None
+                for each in done.results
+            ),
             tuple(range(len(done.results))),
         )
         return tuple(done.results)
@@ -91,8 +97,8 @@ class Attached(torch.autograd.Function):
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
-def _blank(result: Any) -> Any:
-    return (result.shape, result.dtype, result.device) if isinstance(result, Tensor) else None
+def zeros_of(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(sizes, dtype=dtype, device=device)
 
 
 def attach(
@@ -106,4 +112,6 @@ def attach(
     materialize: bool = True,
 ) -> tuple[Any, ...]:
     """Do what `function.apply(*args)` does once its forward, run with no gradients, has given `results`."""
-    return tuple(Attached.apply(_Forward(function, results, saved, attributes, non_differentiable, materialize), *args))
+    return tuple(
+        Attached.apply(_ForwardState(function, results, saved, attributes, non_differentiable, materialize), *args)
+    )

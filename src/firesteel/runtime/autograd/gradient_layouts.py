@@ -1,4 +1,4 @@
-"""Compiled gradients take and give tensors in fixed layouts. Eager's take any, and give what follows from those."""
+"""Converts between the fixed layouts of backward graphs and those of eager, which follow the gradients that arrive."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from firesteel.support.strides import copy_with_strides
+from firesteel.support.strides import copy_with_strides, same_addresses
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def as_it_was(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
-    """Kernels rely on a saved tensor's layout, which an unpack hook or an assignment to `.data` may have changed."""
+def restore_layout(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
+    """Give a saved tensor the layout that kernels rely on, after an unpack hook or an assignment to `.data`."""
     if layout_of(saved) == layout:
         return saved
     sizes, strides, dtype, device = layout
@@ -25,8 +25,8 @@ def as_it_was(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
     return copy_with_strides(saved.to(device, dtype), strides)
 
 
-def laid_out(gradient: Tensor, order: Sequence[int] | None) -> Tensor:
-    """Dense, with its axes in this order from the outermost."""
+def dense_in_order(gradient: Tensor, order: list[int] | tuple[int, ...] | None) -> Tensor:
+    """Make a gradient dense, with its axes in this order from the outermost. None means contiguous."""
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
     gradient = gradient.resolve_conj().resolve_neg()
@@ -35,33 +35,33 @@ def laid_out(gradient: Tensor, order: Sequence[int] | None) -> Tensor:
     return gradient.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
-def pattern_of(gradient: Tensor | None) -> Hashable:
-    """What of a gradient's layout decides that of the gradients which are made from it, whatever its sizes."""
+def stride_pattern(gradient: Tensor | None) -> Hashable:
+    """Return the part of a gradient's layout that decides the layouts of those made from it, whatever its sizes."""
     if gradient is None or gradient.layout != torch.strided:
         return None
-    return tuple(_order(gradient.stride())), tuple(map(bool, gradient.stride())), gradient.is_contiguous()
+    return tuple(_axis_order(gradient.stride())), tuple(map(bool, gradient.stride())), gradient.is_contiguous()
 
 
-class Arrangement(NamedTuple):
+class GradientLayout(NamedTuple):
     """How eager once laid out a gradient."""
 
     sizes: torch.Size
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(gradient: Tensor | None) -> Arrangement | None:
-        is_dense = gradient is not None and gradient.layout == torch.strided
-        return Arrangement(gradient.shape, gradient.stride()) if gradient is not None and is_dense else None
+    def of(gradient: Tensor | None) -> GradientLayout | None:
+        if gradient is None or gradient.layout != torch.strided:
+            return None
+        return GradientLayout(gradient.shape, gradient.stride())
 
     def apply(self, gradient: Tensor) -> Tensor:
         if gradient.shape == self.sizes:
-            pairs = zip(self.sizes, self.strides, gradient.stride())
-            is_right = all(size <= 1 or wanted == present for size, wanted, present in pairs)
+            is_right = same_addresses(self.sizes, self.strides, gradient.stride())
             return gradient if is_right else copy_with_strides(gradient, self.strides)
         repeats = [size > 1 and not stride for size, stride in zip(self.sizes, self.strides)]
         distinct = gradient[tuple(slice(1 if each else None) for each in repeats)]
-        return laid_out(distinct, _order(self.strides)).expand(gradient.shape)
+        return dense_in_order(distinct, _axis_order(self.strides)).expand(gradient.shape)
 
 
-def _order(strides: Sequence[int]) -> list[int]:
+def _axis_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])

@@ -1,144 +1,163 @@
 """Joins the results of a compiled forward pass to autograd's graph.
 
-The forward pass is one call. Its backward pass is cut into stretches, each an autograd node of its
+The forward pass is one call. Its backward pass is cut into regions, each an autograd node of its
 own, so that every tensor the user holds is a true point of the graph: a hook sees its whole gradient,
-an unused result costs nothing, and saved tensors are freed stretch by stretch.
+an unused result costs nothing, and saved tensors are freed region by region.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.autograd.eager_graph import EagerGraph
-from firesteel.runtime.autograd.gradient_layouts import Arrangement, as_it_was, laid_out, layout_of, pattern_of
-from firesteel.runtime.autograd.saved_values import Freed, Saved, Value
+from firesteel.runtime.autograd.custom_function import CustomBackward, zeros_of
+from firesteel.runtime.autograd.eager_graph import EagerGraph, Recipe
+from firesteel.runtime.autograd.gradient_layouts import (
+    GradientLayout,
+    dense_in_order,
+    layout_of,
+    restore_layout,
+    stride_pattern,
+)
+from firesteel.runtime.autograd.saved_values import FreedValue, LazyValue, SavedValue
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
 
 _NO_HOOKS = contextlib.nullcontext()
+Gradients = Sequence[Tensor | None]
 
 
 class UseEagerBackward(Exception):
     """Raised in place of running a backward graph, to have eager's functions give the gradients."""
 
 
-@dataclass
-class Fallback:
-    """How to make eager's own functions for a stretch, and when they are needed."""
+class RegionInfo(NamedTuple):
+    """How to call a region's backward graph, and when eager's functions must serve instead."""
 
-    rebuild: Callable[..., Any]
-    branches: Sequence[Sequence[int]]  # a pass that asks for none of one set upstream leaves a branch out
-    acts: bool  # it calls a custom operator
-    held: Mapping[int, int]  # where among the saved tensors some results are. Past their end, only the history is kept
-    twins: Sequence[tuple[int, int]]  # saved tensors that are one, until `.data` is assigned
+    routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *the graph's results)
+    saves: bool  # as in eager, what saves nothing can run again
+    scalar_count: int  # the graph takes the first so many of the scalars
+    tensor_count: int  # and of the saved tensors
+    orders: tuple[tuple[int, ...] | None, ...]  # the order of each gradient's axes in memory, unless it is contiguous
+    held: Mapping[int, int]  # where some results are among the saved tensors. Past their end, only the history is kept
+    alias_pairs: Mapping[int, int]  # saved tensors that are one, until `.data` is assigned
+    branches: Sequence[Sequence[int]]  # sets of positions upstream. A pass that asks for none of one set is partial
+    reentrant: Sequence[int]  # the positions upstream to which a reentrant checkpoint leads
+    has_custom_op: bool
     has_gaps: bool  # eager gives a gradient that is not dense
     is_separable: bool  # each result has operands of its own, which get no gradient if it gets none
-    reentrant: Sequence[int]  # the positions upstream to which a reentrant checkpoint leads
-    # How eager lays out the gradients, for each way that they have been seen to arrive.
-    arrangements: dict[Hashable, list[Arrangement | None]] = field(default_factory=dict)
 
 
-class Stretch(NamedTuple):
+class CompiledRegion:
     """The part of a backward pass from some results up to the next tensors that autograd knows."""
 
-    backward: Run | None  # (*scalars, *saved, *gradients) -> new gradients
-    routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *new gradients)
-    saves: bool  # as in eager, what saves nothing can run again
-    fallback: Fallback | None = None  # None for the user's own backward, which needs none
-    reads: tuple[int, int] = 0, 0  # how many of the scalars and of the saved tensors the compiled code takes
-    orders: tuple[tuple[int, ...] | None, ...] = ()  # how each gradient must lie for it
+    def __init__(self, backward: Run | None, recipe: Callable[[], Recipe], info: RegionInfo) -> None:
+        self.backward = backward  # (*scalars, *saved, *gradients) -> new gradients
+        self.recipe = functools.cache(recipe)
+        self.info = info
+        # How eager lays out the new gradients, for each way that gradients have been seen to arrive.
+        self.eager_layouts: dict[Hashable, list[GradientLayout | None]] = {}
 
 
-class _Parcel(NamedTuple):
+class _Payload(NamedTuple):
     """Carries tensors into `forward` without autograd taking them for inputs."""
 
-    stretch: Stretch
+    region: CompiledRegion | CustomBackward
     results: tuple[Tensor, ...]
     scalars: tuple[Any, ...]
     saved: tuple[Tensor, ...]
-    hollow: list[Tensor]  # results that are saved for their history alone
+    history_only: list[Tensor]  # results that are saved without their memory
     histories: list[Tensor] | None  # of the tensors upstream, for a second derivative to reach
 
 
 class Compiled(torch.autograd.Function):
+    """Its name shows in a result's `grad_fn`, as `CompiledBackward`."""
+
     @staticmethod
-    def forward(ctx: Any, parcel: _Parcel, *upstream: Tensor) -> tuple[Tensor, ...]:
-        ctx.stretch, ctx.scalars, ctx.histories = parcel.stretch, parcel.scalars, parcel.histories
-        ctx.remainder = None  # the functions that an earlier pass left for later
+    def forward(ctx: Any, payload: _Payload, *upstream: Tensor) -> tuple[Tensor, ...]:
+        ctx.region, results, ctx.scalars, saved, history_only, ctx.histories = payload
+        ctx.remainder = None  # eager's functions, which a partial pass left for later
         ctx.watched = ()  # inputs that were written, and that eager then saves where compiled code has a copy
         ctx.freed_in = None  # the passes in which a second derivative freed what eager's functions saved
-        if len(parcel.results) > 1:
-            ctx.blanks = [(result.shape, result.dtype, result.device) for result in parcel.results]
+        if len(results) > 1:
+            ctx.result_types = [(result.shape, result.dtype, result.device) for result in results]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*parcel.saved, *parcel.hollow)
-        ctx.layouts, ctx.versions = list(map(layout_of, parcel.saved)), list(map(version, parcel.saved))
-        return parcel.results
+        ctx.save_for_backward(*saved, *history_only)
+        ctx.layouts = list(map(layout_of, saved))
+        ctx.versions = list(map(version, saved))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        stretch = ctx.stretch
+        region = ctx.region
         if all(gradient is None for gradient in gradients):
-            return (None,) * (1 + len(stretch.routes))
-        if stretch.fallback is None:
-            gradients += stretch.backward(ctx, *gradients)
-        elif isinstance(way := ctx.remainder or _choose(ctx, gradients), EagerGraph):
-            return None, *way.gradients(gradients, _asked_for(ctx))
-        elif stretch.backward is not None:
-            try:
-                return None, *_run_compiled(ctx, way, gradients)
-            except UseEagerBackward:
-                return None, *_rebuild(ctx, _values(way), {}, False).gradients(gradients, _asked_for(ctx))
-        return None, *_routed(stretch, gradients)
+            return (None,) * len(ctx.needs_input_grad)
+        if not isinstance(region, CompiledRegion):
+            return None, *region(ctx, *gradients)
+        if isinstance(saved := ctx.remainder or _saved_or_eager(ctx, region, gradients), EagerGraph):
+            return None, *saved.gradients(gradients, _asked_for(ctx))
+        if region.backward is None:
+            return None, *_routed(region.info, gradients)
+        try:
+            return None, *_run_compiled(ctx, region.backward, saved, gradients)
+        except UseEagerBackward:
+            return None, *_eager_graph(ctx, _version_checked(saved), {}, False).gradients(gradients, _asked_for(ctx))
 
 
-def _routed(stretch: Stretch, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if route is None else gradients[route] for route in stretch.routes]
+def _routed(info: RegionInfo, gradients: Gradients) -> Gradients:
+    return [None if route is None else gradients[route] for route in info.routes]
 
 
-def _choose(ctx: Any, gradients: Sequence[Tensor | None]) -> EagerGraph | Sequence[Tensor]:
-    """The saved tensors, if compiled code can serve this pass, and otherwise eager's functions."""
-    stretch, fallback = ctx.stretch, ctx.stretch.fallback
-    is_partial = not autograd.asks_for_all() and _leaves_out_a_branch(ctx)
-    if fallback.reentrant:
-        _check_reentrant(ctx)
-    if (ctx.watched or ctx.freed_in) and not is_partial:
-        _check_as_saved(ctx)
-    try:
-        unpacked = ctx.saved_tensors if stretch.saves else ()
-    except synchronous(RuntimeError) as error:
-        if not is_partial or (values := _salvage(ctx, error)) is None:
-            raise
-        return _rebuild(ctx, values, {}, is_partial)
-    saved = list(map(as_it_was, unpacked, ctx.layouts))
-    if not (
-        torch.is_grad_enabled()
-        or autograd.watches_each_operator()
-        or (is_partial and (fallback.acts or not graph_is_retained()))
-        or (fallback.is_separable and any(gradient is None for gradient in gradients))
-        or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
-        or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in fallback.twins)
-    ):
-        return saved
-    held = {at: unpacked[position] for at, position in fallback.held.items()} if torch.is_grad_enabled() else {}
-    return _rebuild(ctx, _values(saved), held, is_partial)
-
-
-def _check_reentrant(ctx: Any) -> None:
-    upstream = [ctx.next_functions[at][0] for at in ctx.stretch.fallback.reentrant]
-    if not autograd.asks_for_all() and any(map(autograd.is_asked_for, upstream)):
+def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> Sequence[Tensor] | EagerGraph:
+    """Return the saved tensors if compiled code can serve this pass, and otherwise eager's functions."""
+    info = region.info
+    is_partial = not autograd.asks_for_all() and not all(_asks_for_any(ctx, branch) for branch in info.branches)
+    if info.reentrant and not autograd.asks_for_all() and _asks_for_any(ctx, info.reentrant):
         raise RuntimeError(
             "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
             "parameter to .backward(). Pass use_reentrant=False, or call .backward() with no `inputs`."
         )
+    if (ctx.watched or ctx.freed_in) and not is_partial:
+        _check_as_saved(ctx)
+    try:
+        unpacked = ctx.saved_tensors if info.saves else ()
+    except synchronous(RuntimeError) as error:
+        if not is_partial or (values := _salvage(ctx, error)) is None:
+            raise
+        return _eager_graph(ctx, values, {}, is_partial)
+    saved = list(map(restore_layout, unpacked, ctx.layouts))
+    if not _needs_eager(info, saved, gradients, is_partial):
+        return saved
+    held = {at: unpacked[position] for at, position in info.held.items()} if torch.is_grad_enabled() else {}
+    return _eager_graph(ctx, _version_checked(saved), held, is_partial)
+
+
+def _needs_eager(info: RegionInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
+    return (
+        torch.is_grad_enabled()
+        or autograd.watches_each_operator()
+        or (is_partial and (info.has_custom_op or not graph_is_retained()))
+        or (info.is_separable and any(gradient is None for gradient in gradients))
+        or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
+        or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in info.alias_pairs.items())
+    )
+
+
+def _asks_for_any(ctx: Any, positions: Sequence[int]) -> bool:
+    upstream = ctx.next_functions
+    return any(autograd.is_asked_for(upstream[at][0]) for at in positions)
+
+
+def _asked_for(ctx: Any) -> list[bool]:
+    return [autograd.asks_for_all() or autograd.is_asked_for(function) for function, _ in ctx.next_functions]
 
 
 def _check_as_saved(ctx: Any) -> None:
@@ -154,117 +173,114 @@ def _check_as_saved(ctx: Any) -> None:
         ctx.watched = ()
 
 
-def _values(saved: Sequence[Tensor]) -> list[Value]:
-    return [Saved(each if each.is_leaf else each.detach()) for each in saved]
+def _version_checked(saved: Sequence[Tensor]) -> list[LazyValue]:
+    return [SavedValue(each if each.is_leaf else each.detach()) for each in saved]
 
 
-def _leaves_out_a_branch(ctx: Any) -> bool:
-    upstream = ctx.next_functions
-    branches = ctx.stretch.fallback.branches
-    return not all(any(autograd.is_asked_for(upstream[at][0]) for at in branch) for branch in branches)
-
-
-def _asked_for(ctx: Any) -> list[bool]:
-    return [autograd.asks_for_all() or autograd.is_asked_for(function) for function, _ in ctx.next_functions]
-
-
-def _salvage(ctx: Any, error: RuntimeError) -> list[Value] | None:
-    """Saved tensors that were written or freed are an error only to the functions that read them."""
+def _salvage(ctx: Any, error: RuntimeError) -> list[LazyValue] | None:
+    """Defer the error about saved tensors that were written or freed to the functions that read them."""
     try:
         unchecked = autograd.saved_unchecked(ctx)
     except synchronous(RuntimeError):
-        return [Freed(str(error))] * len(ctx.versions)
-    return unchecked and [Saved(each.detach(), expected) for each, expected in zip(unchecked, ctx.versions)]
+        return [FreedValue(str(error))] * len(ctx.versions)
+    if unchecked is None:
+        return None
+    return [SavedValue(each.detach(), expected) for each, expected in zip(unchecked, ctx.versions)]
 
 
-def _rebuild(ctx: Any, saved: Sequence[Value], held: Mapping[int, Tensor], is_partial: bool) -> EagerGraph:
-    histories = ctx.histories or [None] * len(ctx.stretch.routes)
+def _eager_graph(ctx: Any, saved: Sequence[LazyValue], held: Mapping[int, Tensor], is_partial: bool) -> EagerGraph:
+    histories = ctx.histories or [None] * len(ctx.region.info.routes)
     freed_in: set[int] = set()
     if torch.is_grad_enabled() and graph_is_retained():
         freed_in = ctx.freed_in = freed_in if ctx.freed_in is None else ctx.freed_in
-    graph = EagerGraph(ctx.stretch.fallback.rebuild, ctx.scalars, saved, histories, held, freed_in)
+    graph = EagerGraph(ctx.region.recipe(), ctx.scalars, saved, histories, held, freed_in)
     if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
         ctx.remainder = graph
     return graph
 
 
-def _run_compiled(ctx: Any, saved: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    stretch, fallback = ctx.stretch, ctx.stretch.fallback
+def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: Gradients) -> Gradients:
+    region: CompiledRegion = ctx.region
+    info = region.info
     given = [
-        laid_out(_zeros(*ctx.blanks[at]) if gradient is None else gradient, order)
-        for at, (gradient, order) in enumerate(zip(gradients, stretch.orders))
+        dense_in_order(zeros_of(*ctx.result_types[at]) if gradient is None else gradient, order)
+        for at, (gradient, order) in enumerate(zip(gradients, info.orders))
     ]
-    arrangements = None
-    if (fallback.has_gaps or not all(map(_is_same, gradients, given))) and _shows_layouts(ctx):
-        patterns = tuple(map(pattern_of, gradients))
-        if (arrangements := fallback.arrangements.get(patterns)) is None:  # only eager's kernels can tell
-            eager = _rebuild(ctx, _values(saved), {}, False).gradients(gradients, [True] * len(stretch.routes))
-            arrangements = fallback.arrangements[patterns] = list(map(Arrangement.of, eager))
-            if fallback.acts:
+    layouts = None
+    if (info.has_gaps or not all(map(_is_unchanged, gradients, given))) and _layouts_are_visible(ctx):
+        patterns = tuple(map(stride_pattern, gradients))
+        if (layouts := region.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
+            eager = _eager_graph(ctx, _version_checked(saved), {}, False).gradients(
+                gradients, [True] * len(info.routes)
+            )
+            layouts = region.eager_layouts[patterns] = list(map(GradientLayout.of, eager))
+            if info.has_custom_op:  # which must not be called twice
                 return eager
             del eager
-    scalars, tensors = stretch.reads
     with autocast_disabled():
-        found = _routed(stretch, (*gradients, *stretch.backward(*ctx.scalars[:scalars], *saved[:tensors], *given)))
-    if arrangements is None:
+        computed = backward(*ctx.scalars[: info.scalar_count], *saved[: info.tensor_count], *given)
+    found = _routed(info, (*gradients, *computed))
+    if layouts is None:
         return found
-    return [each if each is None or not wanted else wanted.apply(each) for each, wanted in zip(found, arrangements)]
+    return [each if each is None or not layout else layout.apply(each) for each, layout in zip(found, layouts)]
 
 
-def _is_same(gradient: Tensor | None, given: Tensor) -> bool:
+def _is_unchanged(gradient: Tensor | None, given: Tensor) -> bool:
     return gradient is None or gradient is given or (gradient.layout == torch.strided and gradient.is_set_to(given))
 
 
-def _shows_layouts(ctx: Any) -> bool:
-    """Whether anyone sees these gradients before they are in a `.grad`, which has a layout of its own."""
-    leaves = [getattr(function, "variable", None) for function, _ in ctx.next_functions]
-    return not autograd.asks_for_all() or any(leaf is None or autograd.has_hooks(leaf) for leaf in leaves)
+def _layouts_are_visible(ctx: Any) -> bool:
+    """Tell whether anyone sees these gradients before they are in a `.grad`, which has a layout of its own."""
+    variables = [getattr(function, "variable", None) for function, _ in ctx.next_functions]
+    return not autograd.asks_for_all() or any(leaf is None or autograd.has_hooks(leaf) for leaf in variables)
 
 
-def link(
-    stretch: Stretch,
+# What a graph's wrapper calls
+
+
+def attach_backward(
+    region: CompiledRegion | CustomBackward,
     results: tuple[Tensor, ...],
     scalars: tuple[Any, ...],
     saved: tuple[Tensor, ...],
     upstream: tuple[Tensor, ...],
 ) -> tuple[Tensor, ...]:
     """Give `results`, which are already computed, a history that leads to `upstream`."""
-    histories, hollow = None, []
-    if stretch.saves and stretch.fallback:
-        histories = [each if each.is_leaf else present_history(each) for each in upstream]
-        hollow = [results[at] for at, position in stretch.fallback.held.items() if position >= len(saved)]
-    parcel = _Parcel(stretch, results, scalars, saved, hollow, histories)
+    histories = None
+    history_only = []
+    if isinstance(region, CompiledRegion) and region.info.saves:
+        histories = [each if each.is_leaf else current_history(each) for each in upstream]
+        history_only = [results[at] for at, position in region.info.held.items() if position >= len(saved)]
     try:
-        with _without_memory(hollow) if hollow else _NO_HOOKS:
-            linked: tuple[Tensor, ...] = Compiled.apply(parcel, *upstream)
+        with _saving_without_memory(history_only) if history_only else _NO_HOOKS:
+            return Compiled.apply(_Payload(region, results, scalars, saved, history_only, histories), *upstream)
     except synchronous(Exception) as error:
         if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
         raise
-    return linked
 
 
-def watch(result: Tensor, *inputs: Tensor) -> None:
-    """Have the stretch that gave `result` refuse to run after a further write to one of these inputs."""
-    node: Any = result.grad_fn  # a rehearsal on copies may have none
-    if node is not None and not autograd.has_saved_tensor_hooks():  # eager checks no version of what a hook packs
-        node.watched = [Saved(each.detach()) for each in inputs]
-
-
-def _without_memory(hollow: Sequence[Tensor]) -> Any:
+def _saving_without_memory(results: Sequence[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
     """A node can keep the history of its own result only by saving it, and a checkpoint must not save its result."""
-    pack, unpack = autograd.saved_tensor_hooks() or (Saved, Saved.get)
+    pack, unpack = autograd.saved_tensor_hooks() or (SavedValue, SavedValue.get)
 
     def pack_others(tensor: Tensor) -> tuple[bool, Any]:
-        if any(tensor is each for each in hollow):
+        if any(tensor is each for each in results):
             return False, junction(tensor.shape, tensor.dtype, tensor.device)
         return True, pack(tensor)
 
     return torch.autograd.graph.saved_tensors_hooks(pack_others, lambda pair: unpack(pair[1]) if pair[0] else pair[1])
 
 
+def watch_versions(result: Tensor, *inputs: Tensor) -> None:
+    """Have the region that gave `result` refuse to run after a further write to one of these inputs."""
+    ctx: Any = result.grad_fn  # a run on copies, for verification, may have none
+    if ctx is not None and not autograd.has_saved_tensor_hooks():  # eager checks no version of what a hook packs
+        ctx.watched = [SavedValue(each.detach()) for each in inputs]
+
+
 def junction(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Stands for an intermediate at which gradients from several stretches meet. Nobody reads its values."""
+    """Make a tensor that only marks a point of autograd's graph. Nobody reads its values."""
     return torch.empty_strided(sizes, [0] * len(sizes), dtype=dtype, device=device)
 
 
@@ -279,10 +295,6 @@ class _Identity(torch.autograd.Function):
         return gradient
 
 
-def present_history(tensor: Tensor) -> Tensor:
-    """A junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
+def current_history(tensor: Tensor) -> Tensor:
+    """Make a junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
     return _Identity.apply(tensor)
-
-
-def _zeros(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(sizes, dtype=dtype, device=device)

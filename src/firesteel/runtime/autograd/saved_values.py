@@ -8,29 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.autograd import autocast_disabled, version
 
 
-class Value:
+class LazyValue:
     def get(self) -> Any:
         raise NotImplementedError
 
 
-class Saved(Value):
+def force(tree: Any) -> Any:
+    """Replace each lazy value in nested arguments by what it stands for."""
+    return map_leaves(lambda value: value.get(), tree, LazyValue)
+
+
+class SavedValue(LazyValue):
+    """A tensor whose version is checked on each read, as autograd checks those that it saves."""
+
     def __init__(self, tensor: Tensor, expected: int | None = None) -> None:
-        self._tensor, self._version = tensor, version(tensor) if expected is None else expected
+        self._tensor = tensor
+        self._version = version(tensor) if expected is None else expected
 
     def get(self) -> Tensor:
-        if (present := version(self._tensor)) != self._version:
+        if (current := version(self._tensor)) != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"[{self._tensor.type()} {list(self._tensor.shape)}] is at version {present}; "
+                f"[{self._tensor.type()} {list(self._tensor.shape)}] is at version {current}; "
                 f"expected version {self._version} instead."
             )
         return self._tensor.detach()
 
 
-class Freed(Value):
+class FreedValue(LazyValue):
     def __init__(self, message: str) -> None:
         self._message = message
 
@@ -38,13 +47,13 @@ class Freed(Value):
         raise RuntimeError(self._message)
 
 
-class Derived(Value):
-    """A call on other values. A view is taken afresh for each reader, so that a write to its base is noticed."""
+class DerivedValue(LazyValue):
+    """A call on other values. A view is regenerated for each reader, so that a write to its base is noticed."""
 
     def __init__(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._is_view = getattr(op, "is_view", False)
         op = torch.reshape if op is torch.ops.aten.view.default else op  # a kernel may have chosen other strides
-        self._call: tuple[Any, ...] | None = op, args, kwargs
+        self._call: tuple[Any, ...] | None = op, args, kwargs  # None once the result is known
         self._result: Any = None
 
     def get(self) -> Any:
@@ -59,32 +68,16 @@ class Derived(Value):
                     stack.pop()._compute()
             return self._compute()
 
-    def _missing(self) -> list[Derived]:
-        operands: list[Derived] = []
-        substitute(self._call, Derived, operands.append)
-        found = [each._missing() if each._is_view else [each] for each in operands if each._call is not None]
-        return [each for group in found for each in group]
+    def _missing(self) -> list[DerivedValue]:
+        pending = [each for each in leaves(self._call, DerivedValue) if each._call is not None]
+        return [missing for each in pending for missing in (each._missing() if each._is_view else [each])]
 
     def _compute(self) -> Any:
-        if (call := self._call) is None:
+        if self._call is None:
             return self._result
-        op, args, kwargs = values_in(call)
+        op, args, kwargs = force(self._call)
         result = op(*args, **kwargs)
         if not self._is_view:
-            self._result, self._call = result, None
+            self._result = result
+            self._call = None
         return result
-
-
-def values_in(nested: Any) -> Any:
-    return substitute(nested, Value, lambda value: value.get())
-
-
-def substitute(nested: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """Copy nested arguments, with `function` applied to those of one kind."""
-    if isinstance(nested, kind):
-        return function(nested)
-    if type(nested) in (tuple, list):
-        return type(nested)([substitute(each, kind, function) for each in nested])
-    if type(nested) is dict:
-        return {key: substitute(each, kind, function) for key, each in nested.items()}
-    return nested

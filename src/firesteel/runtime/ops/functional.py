@@ -1,4 +1,4 @@
-"""Calls operators that write their arguments, and have no functional twin, as if they had one."""
+"""Functional forms of operators that write their arguments or depend on the thread's state."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from firesteel.runtime.transactions.random_streams import generator_in_use
 from firesteel.torch_api.operators import Operator, results, written_parameters
 
 
 def on_copies(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """Give the new value of each tensor that `op` writes, and then those of its results that are new."""
-    positional, copies = list(args), []
+    """Call `op` on copies of the tensors that it writes. Return those, and then those of its results that are new."""
+    positional = list(args)
+    copies = []
 
     def copy(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -27,13 +29,34 @@ def on_copies(op: Operator, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             positional[position] = copy(positional[position])
         elif name in kwargs:
             kwargs[name] = copy(kwargs[name])
-    returned, declared = op(*positional, **kwargs), results(op)
+    returned = op(*positional, **kwargs)
+    declared = results(op)
     returned = (returned,) if len(declared) == 1 else returned or ()
     return (*copies, *(value for value, result in zip(returned, declared) if result.alias_info is None))
 
 
 def lstm_layer(*args: Any) -> tuple[Any, ...]:
-    """oneDNN fills the workspace that the backward pass reads only while gradients are enabled."""
+    """Call oneDNN's LSTM with gradients enabled, since only then does it fill the workspace for the backward pass."""
     args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
     with torch.enable_grad():
         return tuple(torch.ops.aten.mkldnn_rnn_layer.default(*args))
+
+
+# A checkpoint saves the state of the CPU's generator in the place of a dropout mask.
+
+
+def draw_mask(sizes: list[int], probability: float) -> torch.Tensor:
+    """Draw a mask, and return the state that it was drawn from. That carries the mask to its first reader."""
+    generator = generator_in_use(torch.default_generator)
+    state = generator.get_state()
+    vars(state)["mask"] = _draw(generator, sizes, probability)
+    return state
+
+
+def mask_from(state: torch.Tensor, sizes: list[int], probability: float) -> torch.Tensor:
+    mask: torch.Tensor | None = vars(state).pop("mask", None)
+    return _draw(torch.Generator().set_state(state), sizes, probability) if mask is None else mask
+
+
+def _draw(generator: torch.Generator, sizes: list[int], probability: float) -> torch.Tensor:
+    return torch.empty(sizes, dtype=torch.bool, device="cpu").bernoulli_(probability, generator=generator)

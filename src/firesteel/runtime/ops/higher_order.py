@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop` at run time. Their branches are graphs, which take and give flat tuples."""
+"""Operators whose arguments are graphs, which take and give flat tuples: control flow and `torch.func`'s transforms."""
 
 from __future__ import annotations
 
@@ -43,11 +43,12 @@ class Branch:
 
 
 class Rerun(torch.autograd.Function):
-    """The backward pass of a branch or a loop, which is known only once the data has chosen a path."""
+    """Differentiates a branch or a loop by running the path that the data chose again, under eager autograd."""
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, create_graph = iter(ctx.saved_tensors), torch.is_grad_enabled()
+        tensors = iter(ctx.saved_tensors)
+        create_graph = torch.is_grad_enabled()
         with torch.enable_grad():  # through an alias, the gradient stops short of an operand's own hooks and history
             inputs = [next(tensors)[...] if scalar is None else scalar for scalar in ctx.scalars]
             outputs = ctx.again(*inputs)
@@ -65,11 +66,11 @@ def vmap(body: Run, batched: Sequence[Tensor], shared: Sequence[Any], **options:
 
 
 def gradients(body: Run, points: Sequence[Tensor], shared: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The gradients of the first output at `points`, and then all outputs."""
+    """Return the gradients of the first output at `points`, and then all outputs."""
 
     def split(points: tuple[Tensor, ...]) -> tuple[Tensor, list[Tensor]]:
         value, *rest = body(*points, *shared)
         return value, rest
 
-    slopes, (value, rest) = torch.func.grad_and_value(split, has_aux=True)(tuple(points))
-    return (*slopes, value, *rest)
+    grads, (value, rest) = torch.func.grad_and_value(split, has_aux=True)(tuple(points))
+    return (*grads, value, *rest)

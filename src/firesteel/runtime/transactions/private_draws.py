@@ -43,9 +43,10 @@ class PrivateDraws(Observer):
 
     def _borrowing(self, shared: Generator, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a kernel that knows only the shared generator. No other thread exists: see `can_be_replayed`."""
-        private, present = self._generators.get(address_of(shared)), shared.get_state()
+        private = self._generators.get(address_of(shared))
         if private is None:
             return op(*args, **kwargs)
+        present = shared.get_state()
         try:
             shared.set_state(private.get_state())
             return op(*args, **kwargs)

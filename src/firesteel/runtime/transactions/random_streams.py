@@ -27,7 +27,7 @@ _private = _Private()
 
 
 def default_streams() -> list[Stream]:
-    """The CPU's, and those of the GPUs once they are in use."""
+    """Return the CPU's stream, and those of the GPUs once they are in use."""
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
@@ -42,13 +42,13 @@ def shared_generator(stream: Stream) -> torch.Generator:
 
 
 def generator_in_use(stream: Stream) -> torch.Generator:
-    """The generator that this thread now draws from."""
+    """Return the generator that this thread now draws from."""
     shared = shared_generator(stream)
     return _private.generators.get(shared, shared) if _private.generators else shared
 
 
 class RandomState:
-    """Where some streams of random numbers stand for this thread."""
+    """A snapshot of some random streams, as this thread sees them."""
 
     __slots__ = ("_states",)
 
@@ -62,7 +62,7 @@ class RandomState:
         return RandomState(self._states)
 
     def moved(self) -> RandomState:
-        """Where those of the streams that have been drawn from stand now."""
+        """Return the current state of just those streams that have been drawn from since."""
         present = self.now()._states
         return RandomState(each for each, state in self._states.items() if not torch.equal(state, present[each]))
 

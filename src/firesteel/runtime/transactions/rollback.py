@@ -11,24 +11,26 @@ import torch
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
-from firesteel.runtime.transactions.undo_log import UndoLog, can_journal
+from firesteel.runtime.transactions.undo_log import UndoLog, is_loggable
 from firesteel.support.interrupts import interrupt_behind
 from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import ends_recomputation, set_version, version, view_base
 
 
 class Escaping(Exception):
-    """Carries an error of the user's own code out of a call that is past undoing, and so must not run again."""
+    """Carries an error of the user's own code out of a call that cannot be rolled back, and so must not run again."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Backup:
-    """A tensor's geometry and version, and its values unless a journal has those."""
+    """A tensor's geometry and version, and its values unless an undo log has those."""
 
     def __init__(self, tensor: torch.Tensor, with_values: bool) -> None:
-        self._tensor, self._geometry, self._version = tensor, tensor.data, version(tensor)
+        self._tensor = tensor
+        self._geometry = tensor.data
+        self._version = version(tensor)
         self._memory = flat_view(tensor) if with_values and tensor.layout == torch.strided else tensor.data
         self._values = self._memory.clone() if with_values else None
 
@@ -43,31 +45,32 @@ class Backup:
 def with_undo_log(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
     """Make a transaction of a call that writes its inputs and sets modes as it goes.
 
-    `run` takes a `Journal` ahead of the inputs, and makes its writes within that.
+    `run` takes an `UndoLog` ahead of the inputs, and makes its writes within that.
     """
-    return _transaction(run, written, streams, can_journal)
+    return _transaction(run, written, streams, is_loggable)
 
 
 def with_backups(run: Run, written: Sequence[int], streams: Sequence[Stream]) -> Run:
-    """The same for code that may write by any means. All of each written input is backed up."""
-    return _transaction(lambda journal, *inputs: run(*inputs), written, streams, lambda tensor: False)
+    """Do the same for code that may write by any means. All of each written input is backed up."""
+    return _transaction(lambda undo_log, *inputs: run(*inputs), written, streams, lambda tensor: False)
 
 
 def _transaction(
-    run: Run, written: Sequence[int], streams: Sequence[Stream], is_journaled: Callable[[torch.Tensor], bool]
+    run: Run, written: Sequence[int], streams: Sequence[Stream], is_logged: Callable[[torch.Tensor], bool]
 ) -> Run:
     def transaction(*inputs: Any) -> tuple[Any, ...]:
-        modes, random = Modes.current(), RandomState(streams)
+        modes = Modes.current()
+        random = RandomState(streams)
         tensors = [inputs[position] for position in written]
-        backups = [Backup(each, with_values=not is_journaled(each)) for each in tensors]
-        journal = UndoLog(filter(is_journaled, tensors))
+        backups = [Backup(each, with_values=not is_logged(each)) for each in tensors]
+        undo_log = UndoLog(filter(is_logged, tensors))
         try:
-            return tuple(run(journal, *inputs))
+            return tuple(run(undo_log, *inputs))
         except BaseException as error:
             modes.install()
             if isinstance(error, Exception) and ends_recomputation(error):
                 raise Escaping(error) from None
-            journal.roll_back()
+            undo_log.roll_back()
             for backup in backups:
                 backup.restore()
             take_back_draws(random, error, functools.partial(run, UndoLog(())), inputs, written)
@@ -102,7 +105,7 @@ def check_writable(*tensors: torch.Tensor) -> None:
 
 
 def check_history_writable(*tensors: torch.Tensor) -> None:
-    """The same, for writes that autograd records."""
+    """Do the same for writes that autograd records."""
     for tensor in tensors:
         if tensor.requires_grad and view_base(tensor).is_leaf:
             raise RuntimeError("a leaf that requires gradients is written in place")

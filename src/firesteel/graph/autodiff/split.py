@@ -1,0 +1,289 @@
+"""Splits the backward pass off the joint graph: for each region a graph, the values that it saves, and a recipe."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from firesteel.graph.autodiff.backward import BackwardPass, BackwardRegion
+from firesteel.graph.autodiff.min_cut import choose_saved
+from firesteel.graph.autodiff.recipe import Derivation, make_recipe
+from firesteel.graph.extract import ancestors, extract
+from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
+from firesteel.graph.functionalize.autograd_calls import Edge, TensorUse
+from firesteel.graph.functionalize.trace import Trace
+from firesteel.graph.geometry import dense_order, is_dense
+from firesteel.graph.nodes import UnsupportedError, storage_owner
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref
+from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.support.fx_nodes import (
+    Arguments,
+    checkpoint_of,
+    defines_symbol,
+    is_backward,
+    is_tensor,
+    tensor_of,
+    value_of,
+)
+from firesteel.torch_api import operators
+
+aten = torch.ops.aten
+_PIECEWISE_LINEAR = (aten.relu_.default, aten.leaky_relu_.default, aten.threshold_.default)
+
+
+class BackwardGraph(NamedTuple):
+    """The backward pass of one region, and how it corresponds to the joint graph as recorded."""
+
+    module: fx.GraphModule  # (*saved scalars, *saved tensors, *tangents) -> gradients
+    tangents: Sequence[Node]
+    gradients: Sequence[Node]
+    live: Mapping[int, int]  # its inputs that the user holds, and their positions in the forward (*inputs, *results)
+
+
+class SavedLive(NamedTuple):
+    """An input or an output that is saved with no copy.
+
+    Eager saves such a tensor itself, and then follows an assignment to its `.data`, or it saves a view, and does not.
+    """
+
+    position: int  # in the forward graph's (*inputs, *results)
+    as_view: bool
+
+
+class SavedResult(NamedTuple):
+    """One of the region's own results, saved with the history that the region gives it."""
+
+    position: int
+
+
+class SplitRegion(NamedTuple):
+    """All that the backward pass of one region needs. The forward graph must return each `Node` that it saves."""
+
+    graph: BackwardGraph | None  # None if it only passes gradients on
+    scalars: list[Node]
+    tensors: list[Node | SavedLive | SavedResult]
+    info: RegionInfo
+    recipe: Recipe
+    watched: list[int]  # inputs that autograd sees written, and that one of ATen's functions then saves
+
+
+class _LiveTensor(NamedTuple):
+    """An input or an output that eager saves too, so that the user must leave it alone."""
+
+    storage: TracedStorage
+    tensor: Tensor | None  # the fake of what the user holds
+    position: int
+
+
+def split_backward(
+    traced: Trace,
+    backward: BackwardPass,
+    recorded: Mapping[Node, Arguments],
+    gradients: list[Node],
+    results: list[Node],
+    result_storages: Mapping[int, TracedStorage],
+) -> dict[int, SplitRegion]:
+    """Return the regions by number, but for those whose backward is the user's own.
+
+    `gradients` and the forward `results` are as the passes left them, and `recorded` has the graph from before.
+    """
+    live = _live_tensors(traced, backward.saved, results, result_storages)
+    free = {*live, *(each.node for each in traced.inputs if each.alias is None)}
+    exposed = {*(each.node for each in traced.inputs), *map(storage_owner, results)}
+    saved = choose_saved(traced.builder, gradients, free, exposed)
+    splitter = _Splitter(traced, backward.held, live, saved, Derivation(traced.builder, recorded, saved, free))
+    remaining = iter(gradients)
+    return {
+        number: splitter.split(region, [None if node is None else next(remaining) for node in region.gradients])
+        for number, region in enumerate(backward.regions)
+        if region.custom is None
+    }
+
+
+def _live_tensors(
+    traced: Trace, kept: set[TracedStorage], results: list[Node], result_storages: Mapping[int, TracedStorage]
+) -> dict[Node, _LiveTensor]:
+    live = {}
+    for at, given in enumerate(traced.inputs):
+        if (
+            given.alias
+            and not given.is_written
+            and (given.alias.storage in kept or any(map(checkpoint_of, given.node.users)))
+        ):
+            live[given.node] = _LiveTensor(given.alias.storage, given.value, at)
+    outputs = [each for each in traced.outputs if isinstance(each, Tensor) and traced.aliases[each].parent is None]
+    roots = {traced.aliases[each].storage: each for each in outputs}
+    for at, storage in result_storages.items():
+        if storage in kept and storage.input is None and not checkpoint_of(results[at]):
+            live.setdefault(results[at], _LiveTensor(storage, roots.get(storage), len(traced.inputs) + at))
+    return live
+
+
+@dataclass
+class _Splitter:
+    traced: Trace
+    held: Mapping[Edge, Tensor]
+    live: Mapping[Node, _LiveTensor]
+    saved: set[Node]
+    derivation: Derivation
+
+    def split(self, region: BackwardRegion, gradients: list[Node | None]) -> SplitRegion:
+        tangents = list(region.tangents.values())
+        computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
+        scalars, tensors, body = self._subgraph(computed, tangents)
+        graph = None
+        if computed:
+            module = extract(self.traced.builder, [*scalars, *tensors, *tangents], body, computed, {})
+            recorded = {new: old for new, old in zip(gradients, region.gradients) if old is not None}
+            live = {at: self.live[node].position for at, node in enumerate(tensors, len(scalars)) if node in self.live}
+            graph = BackwardGraph(module, tangents, [recorded[node] for node in computed], live)
+        needed = self.derivation.needed_by(region)
+        saves = _SavedList(region, self.live, [*scalars, *tensors, *filter(self.derivation.saved.__contains__, needed)])
+        held = saves.add_results(self._saved_results(region))
+        positions = {node: at for at, node in enumerate(tangents + computed)}
+        branches, reentrant = _reachability(region)
+        info = RegionInfo(
+            routes=tuple(None if node is None else positions[node] for node in gradients),
+            saves=bool(saves.tensors or held) or any(call.saves for call in region.calls),
+            scalar_count=len(scalars),
+            tensor_count=len(tensors),
+            orders=tuple(_axis_order(tensor_of(tangent)) for tangent in tangents),
+            held=held,
+            alias_pairs=saves.alias_pairs,
+            branches=branches,
+            reentrant=reentrant,
+            has_custom_op=any(call.is_custom for call in region.calls),
+            has_gaps=not all(is_dense(tensor_of(node)) for node in region.gradients if node is not None),
+            is_separable=operators.name_of(region.calls[0].op).startswith("_foreach_"),
+        )
+        recipe = make_recipe(region, needed, self.derivation, saves.locate)
+        return SplitRegion(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(region))
+
+    def _subgraph(self, outputs: list[Node], tangents: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+        """Return the saved scalars and tensors that a backward graph reads, and its nodes in the order to run them."""
+        nodes = self.traced.builder.graph.nodes
+        # Sizes appear in the shapes of nodes without being their operands.
+        symbols = [node for node in nodes if defines_symbol(node) and not is_backward(node)]
+        sizes = [node for node in symbols if isinstance(value_of(node), torch.SymInt)]
+        given = {*self.saved, *sizes, *tangents}
+        own = set(filter(is_backward, ancestors(outputs, given)))
+        body = ancestors([*(node for node in nodes if node in own), *outputs], given)
+        read = dict.fromkeys([*sizes, *(source for node in body for source in node.all_input_nodes), *outputs])
+        inputs = [node for node in read if node in given and node not in tangents]
+        return [node for node in inputs if not is_tensor(node)], list(filter(is_tensor, inputs)), body
+
+    def _saved_results(self, region: BackwardRegion) -> dict[int, Alias]:
+        """Return, by position, the results that the user holds and that the call which made them saves."""
+        last = region.calls[0]
+        found = {}
+        for at, edge in enumerate(region.results):
+            use = next((use for use in last.results if use.is_saved and use.edge == edge), None)
+            if use is None or edge not in self.held:
+                continue
+            if use.alias.storage.input is None:
+                found[at] = self.traced.aliases[self.held[edge]]
+            elif last.op not in _PIECEWISE_LINEAR:
+                raise UnsupportedError("a second derivative could not reach an input that is written and then saved")
+        return found
+
+    def _saved_after_write(self, region: BackwardRegion) -> list[int]:
+        calls = [call for call in region.calls if not (call.is_custom or call.is_checkpointed)]
+        saved = {use.alias.storage.input for call in calls for use in call.uses if use.is_saved and not use.before}
+        inputs = enumerate(self.traced.inputs)
+        return [at for at, each in inputs if at in saved and each.is_written and each.counts_a_write]
+
+
+class _SavedList:
+    """The scalars and tensors that one region saves, such that a change to a live tensor reaches it as in eager."""
+
+    def __init__(self, region: BackwardRegion, live: Mapping[Node, _LiveTensor], nodes: Iterable[Node]) -> None:
+        self.scalars: list[Node] = []
+        self.tensors: list[Node | SavedLive | SavedResult] = []
+        self.alias_pairs: dict[int, int] = {}  # the positions of a view and of its tensor, where eager saves both
+        self._live = live
+        self._positions: dict[Node, int] = {}
+        self._is_checkpointed = region.calls[0].is_checkpointed
+        as_is, as_view = _how_eager_saves(region, live)
+        for_versions = (node for node, each in live.items() if each.storage in region.saved)
+        for node in dict.fromkeys([*nodes, *for_versions]):
+            self._positions[node] = len(self.tensors if is_tensor(node) else self.scalars)
+            if each := live.get(node):
+                is_itself = each.storage.input is not None or (each.storage in as_is and each.tensor is not None)
+                self.tensors.append(SavedLive(each.position, as_view=each.storage in as_view or not is_itself))
+            elif is_tensor(node):
+                self.tensors.append(node)
+            else:
+                self.scalars.append(node)
+        for node, each in live.items():
+            if each.storage in as_is and each.storage in as_view and each.tensor is not None:
+                self.alias_pairs[self._positions[node]] = len(self.tensors)
+                self.tensors.append(SavedLive(each.position, as_view=False))
+
+    def add_results(self, results: Mapping[int, Alias]) -> dict[int, int]:
+        """Save some of the region's own results, each in the place of a view of it if any. Return where they are."""
+        if self._is_checkpointed:  # the runtime adds these at the end, without their memory
+            return {at: position for position, at in enumerate(results, len(self.tensors))}
+        views = {self._live[node].storage: at for node, at in self._positions.items() if node in self._live}
+        positions = {}
+        for at, alias in results.items():
+            if alias.parent is None and alias.storage in views:
+                positions[at] = views[alias.storage]
+                self.tensors[positions[at]] = SavedResult(at)
+            else:
+                positions[at] = len(self.tensors)
+                self.tensors.append(SavedResult(at))
+        return positions
+
+    def locate(self, node: Node, use: TensorUse | None) -> Ref:
+        at = self._positions[node]
+        if use is not None and node in self._live and use.tensor is self._live[node].tensor:
+            at = self.alias_pairs.get(at, at)
+        return Ref("saved" if is_tensor(node) else "scalars", at)
+
+
+def _how_eager_saves(region: BackwardRegion, live: Mapping[Node, _LiveTensor]) -> tuple[set[TracedStorage], ...]:
+    """Return the storages that eager saves as the user's very tensor, and those that it saves as a view."""
+    held = {id(each.tensor) for each in live.values()}
+    as_is, as_view = set[TracedStorage](), set[TracedStorage]()
+    for call in region.calls:
+        for use in call.uses:
+            if use.is_saved:
+                # A checkpoint reads its weights afresh.
+                is_itself = call.is_checkpointed or (use in call.operands and id(use.tensor) in held)
+                (as_is if is_itself else as_view).add(use.alias.storage)
+    return as_is, as_view
+
+
+def _reachability(region: BackwardRegion) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+    """Compute `RegionInfo.branches` and `RegionInfo.reentrant`, from a mask of each call's upstream edges."""
+    reach = {edge: 1 << at for at, edge in enumerate(region.upstream)}
+    of_saving_calls = set()
+    of_reentrant_calls = 0
+    for call in reversed(region.calls):
+        mask = functools.reduce(operator.or_, (reach.get(use.edge, 0) for use in call.operands if use.edge), 0)
+        reach.update((use.edge, mask) for use in call.results if use.edge)
+        if mask and (call.saves or call.is_custom):
+            of_saving_calls.add(mask)
+        if call.is_reentrant:
+            of_reentrant_calls |= mask
+    minimal: list[int] = []
+    for mask in sorted(of_saving_calls):
+        if all(mask & each != each for each in minimal):
+            minimal.append(mask)
+    return list(map(_set_bits, minimal)), _set_bits(of_reentrant_calls)
+
+
+def _set_bits(mask: int) -> tuple[int, ...]:
+    return tuple(at for at in range(mask.bit_length()) if mask >> at & 1)
+
+
+def _axis_order(gradient: Tensor) -> tuple[int, ...] | None:
+    order = dense_order(gradient)
+    return None if order is None or order == sorted(order) else tuple(order)

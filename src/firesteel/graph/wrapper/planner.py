@@ -1,0 +1,309 @@
+"""Chooses the wrapper's steps, and with them the results that the forward graph must return."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from firesteel.graph.autodiff.backward import BackwardPass, BackwardRegion
+from firesteel.graph.autodiff.split import SavedLive, SavedResult, SplitRegion
+from firesteel.graph.functionalize.aliasing import TracedStorage
+from firesteel.graph.functionalize.autograd_calls import Edge
+from firesteel.graph.functionalize.trace import Trace
+from firesteel.graph.geometry import is_dense
+from firesteel.graph.nodes import UnsupportedError
+from firesteel.graph.wrapper import ir
+from firesteel.runtime.autograd.custom_function import CustomBackward
+from firesteel.runtime.ops.partial_writes import updates_between
+from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.fx_nodes import tensor_of
+from firesteel.support.trees import leaves, map_leaves
+from firesteel.torch_api import autograd
+from firesteel.torch_api.symbolic import SYMBOLIC
+
+
+def backward_name(region: int) -> str:
+    return f"backward_{region}"
+
+
+class WrapperPlanner:
+    """It plans all that needs the fake tensors before the passes run. `finish` adds what the regions save."""
+
+    def __init__(self, traced: Trace, backward: BackwardPass) -> None:
+        self.results: list[Node] = []  # of the forward graph
+        self.result_storages: dict[int, TracedStorage] = {}  # of those that reach the user, by position
+        self.writes: dict[Node, Node] = {}  # the new value of each input that the forward graph stores itself
+        self._traced = traced
+        self._aliases = traced.aliases
+        self._backward = backward
+        self._kept = backward.saved
+        self._inputs = {ir.InputRef(at): each for at, each in enumerate(traced.inputs)}
+        self._with_grad: list[ir.WrapperStep] = []  # after the call, with gradients enabled
+        self._without_grad: list[ir.WrapperStep] = []  # after those
+        self._restrides: list[ir.WrapperStep] = []  # after those, since every view is of the old geometry
+        self._numbers = itertools.count()
+        # The variables for fake tensors (by id), for whole storages, for graph inputs and for autograd's edges.
+        self._tensors: dict[int, ir.Variable] = {id(each.value): ref for ref, each in self._inputs.items()}
+        self._roots: dict[TracedStorage, ir.Variable] = {
+            each.alias.storage: ref for ref, each in self._inputs.items() if each.alias
+        }
+        self._scalars = {each.node: ref for ref, each in self._inputs.items() if each.alias is None}
+        self._edges: dict[Edge, ir.Variable] = {edge: ir.InputRef(at) for edge, at in backward.inputs.items()}
+        outputs = {id(each): each for each in traced.outputs if isinstance(each, Tensor)}
+        self._outputs_per_storage = Counter(self._aliases[each].storage for each in outputs.values())
+        self._region_results = self._plan_regions()
+        self._outputs = self._translate(traced.outputs)
+        self._plan_inputs()
+
+    # Values
+
+    def _result(self, node: Node, storage: TracedStorage | None = None) -> ir.ResultRef:
+        if storage is not None:
+            self.result_storages[len(self.results)] = storage
+        self.results.append(node)
+        return ir.ResultRef(len(self.results) - 1)
+
+    def _local(self, hint: str) -> ir.LocalRef:
+        return ir.LocalRef(f"{hint}_{next(self._numbers)}")
+
+    def _regenerate(self, view: ir.Expression, steps: list[ir.WrapperStep]) -> ir.LocalRef:
+        steps.append(ir.RegenerateView(target := self._local("view"), view))
+        return target
+
+    def _translate(self, tree: Any) -> Any:
+        """Replace the fake tensors and symbolic scalars in a nested value by values of the IR."""
+
+        def leaf(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._variable(value)
+            if isinstance(value, torch.Size):
+                return ir.ShapeOf(self._translate(list(value)))
+            node = self._traced.builder.scalar(value)
+            return (self._scalars.get(node) or self._result(node)) if isinstance(node, Node) else node
+
+        return map_leaves(leaf, tree, (Tensor, torch.Size, *SYMBOLIC))
+
+    def _variable(self, tensor: Tensor) -> ir.Variable:
+        """Return the variable for the real tensor that a fake one stands for."""
+        if id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = self._define(tensor)
+        return self._tensors[id(tensor)]
+
+    def _define(self, tensor: Tensor) -> ir.Variable:
+        alias = self._aliases[tensor]
+        storage = alias.storage
+        if alias.parent is None:
+            return self._root(tensor)
+        is_alone = self._outputs_per_storage[storage] == 1 and storage not in self._roots and storage not in self._kept
+        if is_alone and not tensor.requires_grad and is_dense(tensor):  # nobody can tell that it is no view
+            return self._result(self._traced.builder.fit(self._aliases.read(alias), alias.geometry), storage)
+        if tensor.grad_fn is not None:
+            return self._regenerate(self._view(tensor, autograd.view_base(tensor)), self._with_grad)
+        view = self._view(tensor)
+        detaches = not tensor.requires_grad and self._may_require_grad(storage)
+        return self._regenerate(ir.Detached(view) if detaches else view, self._without_grad)
+
+    def _may_require_grad(self, storage: TracedStorage) -> bool:
+        inputs = self._traced.inputs
+        is_possible = storage.input is None or inputs[storage.input].value.requires_grad
+        return is_possible and any(each.requires_grad for each in inputs)
+
+    def _root(self, tensor: Tensor) -> ir.Variable:
+        """Return the variable for the whole storage behind a tensor."""
+        return self._roots.get(self._aliases[tensor].storage) or self._final_value(tensor)
+
+    def _final_value(self, tensor: Tensor) -> ir.Variable:
+        """Ask the graph for the value that a tensor's storage ends with."""
+        root = self._aliases[tensor].root
+        value = self._aliases.read(root)
+        at = root.storage.input
+        if at is not None and (updates := updates_between(self._traced.inputs[at].node, value)) is not None:
+            # ATen writes the parts. The `CopyBack` from an alias of the input then only records history.
+            whole = ir.Untracked(ir.InputRef(at))
+            for each in updates:
+                self._without_grad.append(ir.WritePart(whole, *map_arg((each.args[2:], each.kwargs), self._result)))
+            return self._regenerate(whole, self._with_grad)
+        result = self._result(value, root.storage)
+        self._roots.setdefault(root.storage, result)
+        return result
+
+    def _view(self, tensor: Tensor, base: Tensor | None = None) -> ir.Expression:
+        """Return the view chain that makes a tensor from its storage, or from a base whose history it shares."""
+        lineage = list(self._aliases[tensor].lineage())
+        view: ir.Expression
+        if base is None or self._aliases[base].parent is None:
+            view = self._root(tensor)
+        elif self._aliases[base] in lineage:
+            view = self._tensors[id(base)]
+            del lineage[lineage.index(self._aliases[base]) :]
+        else:
+            raise UnsupportedError("a view leaves the graph after its base changed shape")
+        for alias in reversed(lineage):
+            if alias.step is not None:
+                view = ir.ViewOf(view, alias.step.op, self._translate(alias.step.args))
+        return view
+
+    def _plan_inputs(self) -> None:
+        for ref, given in self._inputs.items():
+            if given.alias is None:
+                continue
+            if given.is_written and not given.gains_history:
+                self.writes[given.node] = self._aliases.read(given.alias)
+            if self._aliases[given.value] is not given.alias:
+                if given.value.requires_grad:
+                    raise UnsupportedError("the shape of an input that requires gradients changes in place")
+                self._restrides.append(ir.Restride(ref, self._regenerate(self._view(given.value), self._without_grad)))
+
+    # Autograd's graph
+
+    def _plan_regions(self) -> list[tuple[ir.Variable, ...]]:
+        """Attach each region to autograd's graph, and return the variables for its results."""
+        regions = self._backward.regions
+        for edge, at in self._backward.inputs.items() if regions else ():
+            if self._traced.inputs[at].gains_history:
+                self._edges[edge] = old = self._local("history")
+                self._with_grad.append(ir.KeepHistory(old, ir.InputRef(at)))
+        saved_by_users = {Edge.of(each): each for region in regions for each in region.custom_saved}
+        return [self._plan_region(number, region, saved_by_users) for number, region in enumerate(regions)]
+
+    def _plan_region(
+        self, number: int, region: BackwardRegion, saved_by_users: Mapping[Edge, Tensor]
+    ) -> tuple[ir.Variable, ...]:
+        held = self._backward.held
+        upstream = tuple(
+            self._edges.get(edge) or self._variable(self._backward.views[edge]) for edge in region.upstream
+        )
+        for edge, tangent in zip(region.results, region.tangents.values()):
+            if edge in held:
+                self._edges[edge] = self._held_result(held[edge])
+            elif edge in saved_by_users:  # the user's backward reads its values, and may use its history
+                self._edges[edge] = self._regenerate(ir.Detached(self._view(saved_by_users[edge])), self._with_grad)
+            else:
+                like = tensor_of(tangent)
+                self._edges[edge] = junction = self._local("junction")
+                self._with_grad.append(
+                    ir.NewJunction(junction, self._translate(list(like.shape)), like.dtype, like.device)
+                )
+        results = tuple(self._edges[edge] for edge in region.results)
+        if region.custom is None:
+            self._with_grad.append(ir.AttachBackward(number, results, upstream))
+        else:
+            backward = self._custom_backward(region.custom._replace(fed=tuple(region.tangents)))
+            ends = dict(zip([*region.upstream, *region.results], [*upstream, *results]))
+            saved = tuple(self._saved_by_user(each, ends) for each in region.custom_saved)
+            self._with_grad.append(ir.AttachCustomBackward(backward, results, upstream, saved))
+        for edge, result in zip(region.results, results):
+            alias = self._aliases[held[edge]] if edge in held else None
+            if alias is not None and alias.parent is None and alias.storage.input is not None:
+                self._edges[edge] = written = ir.InputRef(alias.storage.input)
+                self._with_grad.append(ir.CopyBack(written, result))
+        return results
+
+    def _held_result(self, tensor: Tensor) -> ir.Variable:
+        """Return the variable for a region's result that the user holds. It has no history yet."""
+        alias = self._aliases[tensor]
+        if alias.parent is None:
+            return self._variable(tensor) if alias.storage.input is None else self._final_value(tensor)
+        # It lies in another tensor's memory, though autograd does not know it for a view.
+        if alias.storage.is_written_input:
+            raise UnsupportedError("a written input shares its memory with a tensor of another history")
+        known = self._tensors.get(id(tensor))
+        target = self._tensors[id(tensor)] = known or self._local("view")
+        self._with_grad.append(ir.RegenerateView(target, ir.Detached(self._view(tensor))))
+        return target
+
+    def _custom_backward(self, custom: CustomBackward) -> CustomBackward:
+        earlier = len(self._without_grad)
+        for kept in leaves(custom.attributes, Tensor):
+            self._root(kept)  # so that a view shares its memory with the outputs
+        translated = self._translate(custom)
+        self._with_grad += self._without_grad[earlier:]  # the views on its context are needed by now
+        del self._without_grad[earlier:]
+        return translated
+
+    def _saved_by_user(self, tensor: Tensor, ends: Mapping[Edge, ir.Variable]) -> ir.Expression:
+        if self._aliases[tensor].storage.is_written_input:
+            raise UnsupportedError("a custom function saves an input that the graph writes")
+        given = next((ref for ref, each in self._inputs.items() if each.value is tensor), None)
+        return given or ends.get(Edge.of(tensor)) or ir.Detached(self._view(tensor))
+
+    # After the passes
+
+    def finish(self, regions: Mapping[int, SplitRegion], streams: tuple[Stream, ...]) -> ir.Wrapper:
+        """Add the nodes that the regions save to `results`, and return the wrapper."""
+        saved: dict[Node, ir.Variable] = dict(self._scalars)
+        wrapped = {number: self._wrap_region(number, region, saved) for number, region in regions.items()}
+        watches = [
+            ir.WatchVersions(self._region_results[number][0], list(map(ir.InputRef, region.watched)))
+            for number, region in regions.items()
+            if region.watched
+        ]
+        steps = self._in_grad_modes(self._call_forward(), [*self._without_grad, *self._restrides, *watches])
+        written = [ref for ref, each in self._inputs.items() if each.is_written]
+        if streams:
+            steps = [ir.UndoDrawsOnError(steps, streams, tuple(ref.position for ref in written))]
+        if rewritten := [ref for ref, each in self._inputs.items() if each.gains_history]:
+            steps.insert(0, ir.CheckWritable(rewritten, with_history=True))
+        if written and not torch.is_inference_mode_enabled():
+            steps.insert(0, ir.CheckWritable(written, with_history=False))
+        return ir.Wrapper(len(self._inputs), steps + self._final_modes(), self._outputs, wrapped)
+
+    def _wrap_region(self, number: int, region: SplitRegion, saved: dict[Node, ir.Variable]) -> ir.WrappedRegion:
+        def returned(node: Node) -> ir.Variable:
+            if node not in saved:
+                saved[node] = self._result(node)
+            return saved[node]
+
+        def tensor(entry: Node | SavedLive | SavedResult) -> ir.Expression:
+            if isinstance(entry, SavedResult):
+                return self._region_results[number][entry.position]
+            if not isinstance(entry, SavedLive):
+                return returned(entry)
+            if entry.position < len(self._inputs):
+                given = ir.InputRef(entry.position)
+                return ir.AliasOf(given) if entry.as_view else given
+            result = ir.ResultRef(entry.position - len(self._inputs))
+            return ir.Detached(result) if entry.as_view else result
+
+        scalars = tuple(map(returned, region.scalars))
+        tensors = tuple(map(tensor, region.tensors))
+        return ir.WrappedRegion(region.graph and backward_name(number), scalars, tensors, region.info, region.recipe)
+
+    def _call_forward(self) -> ir.CallForward:
+        inference = torch.is_inference_mode_enabled()
+        kinds = {storage.inference for storage in self.result_storages.values()}
+        changes_mode = bool(kinds - {inference})
+        if changes_mode and (kinds != {True} or self._with_grad):
+            raise UnsupportedError("only some of the graph runs in inference mode")
+        arguments = [
+            ir.Untracked(ref) if each.is_written and not each.counts_a_write and not inference else ref
+            for ref, each in self._inputs.items()
+        ]
+        is_autocast = any(enabled for enabled, _ in self._traced.start.autocast)
+        return ir.CallForward(arguments, len(self.results), is_autocast, changes_mode)
+
+    def _in_grad_modes(self, call: ir.CallForward, without_grad: list[ir.WrapperStep]) -> list[ir.WrapperStep]:
+        grad = self._traced.start.grad
+        if not self._with_grad and not (grad and any(each.requires_grad for each in self._traced.inputs)):
+            return [call, *without_grad]
+        steps: list[ir.WrapperStep] = [ir.SetGradMode(False), call]
+        if self._with_grad:
+            steps += [ir.SetGradMode(True), *self._with_grad]
+            if without_grad:
+                steps.append(ir.SetGradMode(False))
+        return [ir.TryFinally(steps + without_grad, ir.SetGradMode(grad))]
+
+    def _final_modes(self) -> list[ir.WrapperStep]:
+        start, end = self._traced.start, self._traced.end
+        if start == end:
+            return []
+        if start._replace(grad=end.grad) == end:
+            return [ir.SetGradMode(end.grad)]
+        return [ir.SetModes(end._replace(autocast_depth=end.autocast_depth - start.autocast_depth))]
