@@ -7,20 +7,20 @@ from pathlib import Path
 from firesteel.loops.lowering import RULES
 
 FAMILIES = {
-    "Arithmetic, comparison and math": "arithmetic multiplication",
+    "Arithmetic, comparison and math": "arithmetic",
     "Activations": "activations",
     "Views, copies and casts": "views",
-    "Concatenation and padding": "joins padding",
+    "Concatenation and padding": "concat_pad",
     "Writes through views": "updates",
     "Factories": "factories",
-    "Reductions and scans": "reductions scans",
+    "Reductions and scans": "reductions",
     "Softmax and norms": "norms",
-    "Gathers and scatters": "indexing",
+    "Gathers and scatters": "gather_scatter",
     "Pooling": "pooling",
     "Resampling": "resampling",
     "Losses": "losses",
 }
-OTHERS = "Matrix products, convolution and attention"
+OTHERS = "Matmul, convolution and attention"
 
 INTRODUCTION = """\
 # Operators
@@ -37,9 +37,9 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 |---|---|
 | Random operators, so that the stream is eager's | `rand`, `bernoulli`, the mask of `dropout` |
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
-| Sorting, factorisations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
+| Sorting, factorizations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
 | Operators whose kernels in ATen were as fast as ours, or faster | `embedding_bag`, the gradient of `grid_sample` |
-| Complex, sparse, quantised and 8-bit float tensors | |
+| Complex, sparse, quantized and 8-bit float tensors | |
 | Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
 | Custom operators | |
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import reads
-from firesteel.loops.lower.terms import HALVES
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view, span
 from firesteel.support.trees import map_leaves
@@ -88,7 +88,7 @@ class _Machine:
             raise CheckFailedError("a kernel's check failed")
 
     def number(self, index: ix.Index) -> int:
-        return ix.value_of(index, {each.name: int(self.values[each.name]) for each in ix.symbols_of(index)})
+        return ix.specialize(index, {each.name: int(self.values[each.name]) for each in ix.symbols_of(index)})
 
     def numbers(self, indices: Sequence[ix.Index] | None) -> list[int]:
         return [self.number(index) for index in indices or ()]

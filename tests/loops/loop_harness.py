@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 import firesteel
 from firesteel.loops import ir
-from firesteel.loops.lower.operators import reductions
-from firesteel.loops.schedule import fuse, inlining
+from firesteel.loops.ir.target import ReductionSplit
+from firesteel.loops.schedule import fuse
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu import compile as target
+from firesteel.targets.cpu import description
 
 
 @contextlib.contextmanager
@@ -34,12 +35,14 @@ def programs(evaluated=False):
 @contextlib.contextmanager
 def as_if_large():
     """Lowers the thresholds of fusion, so that small programs meet the choices that large ones do."""
-    with (
-        mock.patch.multiple(inlining, SMALL=8, LARGEST=25),
-        mock.patch.multiple(fuse, SMALL=8),
-        mock.patch.multiple(reductions, LONG=8, PARTS=3),
-    ):
+    with mock.patch.object(fuse, "MAX_TERMS", 25), cpu_with(cache_bytes=32, reduction_split=ReductionSplit(8, 4, 3)):
         yield
+
+
+def cpu_with(**changes):
+    """Makes the CPU describe itself with other fields."""
+    real = description.CpuTarget
+    return mock.patch.object(description, "CpuTarget", lambda **fields: real(**fields | changes))
 
 
 def calls_in(program):

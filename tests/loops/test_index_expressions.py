@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firesteel.loops.ir.index import Symbol, at_most, dot, maximum, minimum, stride_along, value_of
+from firesteel.loops.ir.index import Symbol, at_most, dot, maximum, minimum, specialize, stride_along
 from firesteel.loops.lower.axes import axes_of, dense, inverse, reshaped, rewrite
 
 n, m, s = Symbol("n", low=1), Symbol("m", low=2), Symbol("s", low=None)
@@ -37,7 +37,7 @@ def built(tree, leaf=lambda index: index):
 
 
 def values(tree):
-    return [built(tree, lambda leaf: value_of(leaf, point)) for point in POINTS]
+    return [built(tree, lambda leaf: specialize(leaf, point)) for point in POINTS]
 
 
 @settings(max_examples=300)
@@ -70,7 +70,7 @@ def test_a_reshape_keeps_the_order_of_the_elements(sizes, data):
     source = torch.arange(math.prod(sizes)).view(other)
     for number, point in enumerate(itertools.product(*map(range, sizes))):
         names = {f"a{axis}": at for axis, at in enumerate(point)}
-        assert source[tuple(value_of(each, names) for each in coordinates)] == number
+        assert source[tuple(specialize(each, names) for each in coordinates)] == number
 
 
 def test_only_a_map_onto_each_element_once_has_an_inverse():

@@ -8,7 +8,7 @@ from loop_harness import compiled, kernels_in, only, programs
 import firesteel
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import writes
-from firesteel.loops.ir.index import value_of
+from firesteel.loops.ir.index import specialize
 
 both_ways = pytest.mark.parametrize("evaluated", [False, True], ids=["native", "evaluated"])
 
@@ -30,7 +30,7 @@ def test_the_arena_does_not_grow_with_the_depth(dynamic):
     torch._dynamo.mark_static(w)
     program = only(compiled(layers, (x, w), evaluated=True, dynamic=dynamic, atol=1e-4, rtol=1e-4))
     sizes = {size.name: 40 for size in program.inputs if isinstance(size, ir.Scalar)}
-    assert value_of(program.arena_bytes, sizes) <= 4 * 40 * (64 + 4 * 16)
+    assert specialize(program.arena_bytes, sizes) <= 4 * 40 * (64 + 4 * 16)
 
 
 def cache_step(cache, place, new, table, ids):

@@ -1,5 +1,6 @@
 """Seeded random programs equal eager. `make fuzz` runs the same programs for long."""
 
+import loop_evaluator
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,9 +48,7 @@ def test_symbolic_sizes(seed, evaluated):
 
 def test_a_wrong_kernel_does_not_pass(monkeypatch):
     """So the programs do run through the kernels, and the comparison can fail."""
-    from firesteel.loops.ir import evaluate
-
-    monkeypatch.setitem(evaluate._FUNCTIONS, "add", lambda a, b: a)
+    monkeypatch.setitem(loop_evaluator._FUNCTIONS, "add", lambda a, b: a)
     with pytest.raises(AssertionError):
         for seed in range(10):
             check(Program(seed, ["pointwise"]), evaluated=True)

@@ -12,7 +12,7 @@ import firesteel
 from firesteel import FiresteelWarning, MismatchError
 from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.lower.axes import dense
-from firesteel.loops.lower.fallback import Host
+from firesteel.loops.lower.host_calls import HostCalls
 from firesteel.loops.lowering import RULES
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.proxy import parts_of
@@ -229,7 +229,7 @@ def test_the_search_names_a_fault_in_fusing_gradients(monkeypatch):
 
 @pytest.mark.parametrize("verify", ["first", "always", "passes"])
 def test_strides_are_compared(verify, monkeypatch):
-    monkeypatch.setattr(Host, "strides", lambda self, example, sizes: dense(sizes))
+    monkeypatch.setattr(HostCalls, "strides", lambda self, example, sizes: dense(sizes))
     with pytest.raises(MismatchError, match=r"outputs\[0\]: its strides are \(3, 1\), not \(1, 4\)"):
         firesteel.compile(lambda x: x.t() * 2, verify=verify)(torch.randn(3, 4))
 

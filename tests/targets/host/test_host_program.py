@@ -43,4 +43,4 @@ def test_cuda_refuses_a_contraction():
 def test_a_bound_on_indices_takes_a_signed_scalar_by_its_magnitude():
     size, shift = ix.Symbol("size"), ix.Symbol("shift", low=None)
     bound = _with_absolute_scalars(3 * shift + size)
-    assert [ix.value_of(bound, {"size": 10, "shift": each}) for each in (-4, 4)] == [22, 22]
+    assert [ix.specialize(bound, {"size": 10, "shift": each}) for each in (-4, 4)] == [22, 22]

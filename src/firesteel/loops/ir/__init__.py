@@ -4,7 +4,7 @@ A `Program` is a list of steps over buffers. A `Kernel` is a nest of parallel lo
 It names no buffer, offset or scalar of the program, so equal layers give kernels that are `==` and hash alike.
 
 This file defines the nodes. Beside it are the algebra of sizes and addresses (`index`), GEMM, convolution and
-attention (`contraction`), the description of a target (`target`), and `analysis`, `checker` and `printer`.
+attention (`contraction`), the description of a target (`target`), and `analysis`, `validate` and `printer`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,11 @@ import torch
 
 from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.support.lines import Stack
+
+HALVES = (torch.float16, torch.bfloat16)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = frozenset({torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64})
+ARENA_ALIGNMENT = 64
 
 # The operations of `Apply`. Operands have the result's dtype, unless a comment says otherwise. Integers wrap.
 # Nothing computes in float16 or bfloat16: such values are only loaded, stored and cast. A target fuses no
@@ -43,7 +48,7 @@ Rewrite: TypeAlias = Callable[[Index], Index]
 
 
 def identity(combine: Combine, dtype: torch.dtype) -> bool | int | float:
-    """The value that `combine` leaves every other unchanged by."""
+    """The identity element of `combine`, which is what an empty reduction gives."""
     if combine in ("add", "or"):
         return 0
     if combine in ("mul", "and"):
@@ -326,6 +331,7 @@ class Buffer:
     device: torch.device
     sizes: tuple[Index, ...]
     strides: tuple[Index, ...] | None  # None: only ever passed on whole, so any layout will do
+    undefined: bool = False  # as from `torch.empty`: it may be read though nothing wrote it
 
     @property
     def dense_bytes(self) -> Index:
@@ -452,6 +458,6 @@ class Program:
     steps: tuple[ProgramStep, ...]
     outputs: tuple[Any, ...]  # as the arguments of a `Call`
     constants: Mapping[str, torch.Tensor]
-    offsets: Mapping[str, Index]  # in bytes, multiples of 64; like `arena_bytes`, made of the scalar inputs
+    offsets: Mapping[str, Index]  # in aligned bytes; like `arena_bytes`, made of the scalar inputs
     arena_bytes: Index
     written: tuple[Buffer, ...] = ()

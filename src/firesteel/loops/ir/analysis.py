@@ -1,4 +1,4 @@
-"""What the steps of a program read and write."""
+"""Analyses that the scheduler and all targets share: the statements of a kernel, and the buffers of a step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def buffers_in(value: object) -> list[ir.Buffer]:
 
 
 def statements(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
-    """Those inside passes too."""
+    """Yield every statement, with each serial loop followed by its body."""
     for statement in body:
         yield statement
         if isinstance(statement, ir.SerialLoop):
@@ -34,10 +34,12 @@ def dependencies(statement: ir.Statement) -> set[ir.Value | Symbol]:
 def varying_symbols(body: Sequence[ir.Statement], loop: Symbol) -> set[Symbol]:
     """The indirect indices in `body` that may change along `loop`."""
     varying: set[ir.Value | Symbol] = {loop}
-    for statement in flattened(body):
+    for statement in statements(body):
         if isinstance(statement, ir.Reload | ir.Scan | ir.Reduce):
             varying.add(statement.result)
-        elif not isinstance(statement, ir.Store | ir.Check) and not varying.isdisjoint(dependencies(statement)):
+        elif isinstance(statement, ir.Store | ir.Check | ir.SerialLoop):
+            continue
+        elif not varying.isdisjoint(dependencies(statement)):
             varying.add(statement.symbol if isinstance(statement, ir.IndirectIndex) else statement.result)
     return {each for each in varying if isinstance(each, Symbol)} - {loop}
 
@@ -66,8 +68,8 @@ def writes(step: ir.ProgramStep) -> list[ir.Buffer]:
 
 
 def _of_launches(step: ir.Contract, written: bool) -> list[ir.Buffer]:
-    between = step.consumer and step.consumer.intermediate
-    return [buffer for launch in step.launches for buffer in _buffers(launch, written) if buffer is not between]
+    intermediate = step.consumer and step.consumer.intermediate
+    return [each for launch in step.launches for each in _buffers(launch, written) if each is not intermediate]
 
 
 def _buffers(launch: ir.Launch, written: bool) -> list[ir.Buffer]:

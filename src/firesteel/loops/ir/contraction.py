@@ -1,7 +1,7 @@
-"""What a `Contract` step can compute, and its reference meaning.
+"""What a `Contract` step can compute, and its reference semantics.
 
-Matrix products and convolutions are one thing, a sum of products over strided memory. Each says which `Axes` its
-operands give, and a target schedules only those.
+Matmuls and convolutions are all GEMMs over strided memory, whose M, N and K may each be several loops. Each says which
+`Axes` its operands give, and a target schedules only those.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from firesteel.loops.ir.index import Index
 from firesteel.runtime.ops import attention
 
 Operands = Sequence[torch.Tensor | None]
-SMALL_GROUPS = 1, 2, 4, 8  # channels
+SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
 
 
 class Layout(Protocol):
@@ -30,7 +30,7 @@ class Layout(Protocol):
 
 
 class Axis(NamedTuple):
-    """A loop of a contraction, and how far one turn of it moves in each operand and in the result."""
+    """A loop of a contraction, and how far one iteration of it moves in each operand and in the result."""
 
     extent: Index
     left: Index
@@ -50,15 +50,19 @@ class Axes(NamedTuple):
     rows: tuple[Axis, ...]
     column: Axis
     sums: tuple[Axis, ...]
-    # If the one summed axis and the column have no stride in the right operand: the axes that each is made of there.
+    # Implicit im2col: K and N have no one stride in the right operand, and these are the axes that each is made of.
     im2col: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
-    siblings: tuple[Index, ...] = ()  # the turns of the batch at which the next operand takes over as the right one
+    siblings: tuple[
+        Index, ...
+    ] = ()  # the iterations of the batch at which the next operand takes over as the right one
     may_mix: bool = False  # see `Convolution`
-    # If known, by axis of the image, turn and tap: whether the tap lies inside the image, and not on its padding.
+    # If known, by axis of the image, output and tap: whether the tap lies inside the image, and not on its padding.
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
 
 
 class GemmLike(ABC):
+    """A contraction that is a sum of products of two operands."""
+
     @abstractmethod
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]: ...
 
@@ -71,7 +75,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _widened(operands: Operands) -> list[torch.Tensor]:
-    return [each if each is None else each.to(compute_dtype(each.dtype)) for each in operands]
+    return [each.to(compute_dtype(each.dtype)) for each in operands if each is not None]
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,8 @@ class Matmul(GemmLike):
 
     def axes(self, left: Layout, right: Layout) -> Axes:
         rank = len(left.sizes)
-        batch = [
-            Axis(_plainer(right.sizes[d], left.sizes[d]), left.strides[d], right.strides[d], d) for d in range(rank - 2)
-        ]
+        sizes = map(_plainer, right.sizes[:-2], left.sizes)
+        batch = [Axis(size, left.strides[d], right.strides[d], d) for d, size in enumerate(sizes)]
         rows = [Axis(left.sizes[-2], left.strides[-2], 0, rank - 2)]
         while batch and batch[-1][1:3] == (rows[0].extent * rows[0].left, 0):  # more rows, for the same right operand
             rows.insert(0, batch.pop())
@@ -99,12 +102,13 @@ class Matmul(GemmLike):
 
 
 def _plainer(size: Index, equal: Index) -> Index:
+    """Of two expressions for one size, prefer a static one."""
     return size if isinstance(size, int) else equal
 
 
 @dataclass(frozen=True)
 class SiblingMatmuls(GemmLike):
-    """One matrix times several, as `[rows, pieces, width]`. These are the transposes of contiguous matrices."""
+    """One matrix times several, each the transpose of a contiguous one. The result is `[rows, pieces, width]`."""
 
     width: int
 
@@ -129,12 +133,12 @@ class SiblingMatmuls(GemmLike):
 
 @dataclass(frozen=True)
 class Convolution(GemmLike):
-    """Of an image that is already padded, with no bias."""
+    """Convolves an image that is already padded, and adds no bias."""
 
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel, as Winograd's is
+    may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel only up to rounding
     unpadded: tuple[range, ...] = ()  # if known, along each axis: the places beyond which all is zero
 
     def __str__(self) -> str:
@@ -147,7 +151,7 @@ class Convolution(GemmLike):
         return [torch.convolution(image, weight, None, self.stride, none, self.dilation, False, none, self.groups)]
 
     def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
-        """Or with groups so small that vectors lie across them. Both operands are then contiguous that way."""
+        """Whether its groups are so small that vectors lie across them. Both operands are then contiguous that way."""
         outputs, inputs = weight_sizes[:2]
         return self.groups > 1 and inputs in SMALL_GROUPS and outputs == self.groups * inputs
 
@@ -169,17 +173,17 @@ class Convolution(GemmLike):
         return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix, inside=inside)
 
 
-def _inside(image: range, turns: Axis, taps: Axis, stride: int, dilation: int) -> tuple[tuple[bool, ...], ...]:
-    assert isinstance(turns.extent, int) and isinstance(taps.extent, int)
-    places = lambda turn: (turn * stride + tap * dilation for tap in range(taps.extent))
-    return tuple(tuple(place in image for place in places(turn)) for turn in range(turns.extent))
+def _inside(image: range, outputs: Axis, taps: Axis, stride: int, dilation: int) -> tuple[tuple[bool, ...], ...]:
+    assert isinstance(outputs.extent, int) and isinstance(taps.extent, int)
+    offsets = [tap * dilation for tap in range(taps.extent)]
+    return tuple(tuple(output * stride + offset in image for offset in offsets) for output in range(outputs.extent))
 
 
 @dataclass(frozen=True)
 class FilterGradient(GemmLike):
-    """From the result's gradient, as `[pixels, outputs]`, and the padded image.
+    """A convolution's weight gradient, from the result's gradient, as `[pixels, outputs]`, and the padded image.
 
-    Gives `[parts, groups, outputs, taps * inputs]`, where each part sums over an equal share of the images.
+    It is `[parts, groups, outputs, taps * inputs]`, where each split-K part sums over an equal share of the images.
     """
 
     forward: Convolution
@@ -202,7 +206,8 @@ class FilterGradient(GemmLike):
         stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
         outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
         images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts
-        pixels, taps = [Axis(images, 0, image.strides[0])], []
+        pixels = [Axis(images, 0, image.strides[0])]
+        taps = []
         for size, apart, count, step, gap in zip(image.sizes[2:], image.strides[2:], self.window, stride, dilation):
             pixels.append(Axis((size - gap * (count - 1) - 1) // step + 1, 0, step * apart))
             taps.append(Axis(count, 0, gap * apart))
@@ -220,7 +225,7 @@ class FilterGradient(GemmLike):
 
 @dataclass(frozen=True)
 class Attention:
-    """`runtime.attention.attend`, with each row's log-sum-exp as an extra.
+    """`runtime.ops.attention.attend`, with each row's log-sum-exp as an extra.
 
     Operands are `query, key, value, mask, visible`, each `[batch, heads, length, width]` and contiguous in its last
     axis. Query heads share key heads in equal runs. The last two are optional, and broadcast over their other axes.
@@ -251,7 +256,7 @@ class AttentionGradients:
     """The gradients of query, key and value, as three extras.
 
     Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
-    So that more threads find work, the query's gradient may come in `parts` of any making, and the others in `shares`,
+    So that more threads find work, the query's gradient may come in any `parts`, and the others in `shares`,
     one for each run of a key's query heads. These lie side by side on the axis of heads, and are to be added up.
     """
 
@@ -263,8 +268,8 @@ class AttentionGradients:
         return f"gradients of {self.forward}"
 
     def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        query, key, value, gradient, *sums = _widened([*operands[:3], *operands[5:]])
+        query, key, value, gradient, logsumexp, overlap = _widened([*operands[:3], *operands[5:]])
         settings = self.forward.settings(*operands[3:5])
-        of_query, *shared = attention.gradients_by_head(gradient, query, key, value, *sums, **settings)
+        of_query, *shared = attention.gradients_by_head(gradient, query, key, value, logsumexp, overlap, **settings)
         shares = [each.unflatten(1, (key.shape[1] * self.shares, -1)).sum(2) for each in shared]
         return [(of_query / self.parts).repeat_interleave(self.parts, 1), *shares]

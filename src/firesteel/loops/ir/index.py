@@ -15,7 +15,7 @@ from typing import TypeAlias
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
-memoised = functools.lru_cache(maxsize=8192)  # every layer of a model asks the same questions
+memoized = functools.lru_cache(maxsize=8192)  # every layer of a model asks the same questions
 
 
 class Expr:
@@ -102,7 +102,7 @@ class Atom(Expr):
 class Symbol(Atom):
     """A run-time integer that is at least `low`, if that is known, and less than `extent`, if it has one.
 
-    Loop variables and checked indices have an extent. Sizes and the program's scalars have none.
+    Loop variables and indirect indices have an extent. Sizes and the program's scalars have none.
     """
 
     __slots__ = ("extent", "low", "name")
@@ -176,7 +176,7 @@ def trip_count(loops: Iterable[Symbol]) -> Index:
 
 
 def dot(coordinates: Sequence[Index], strides: Sequence[Index], offset: Index = 0) -> Index:
-    """An address. Digits that were split off one number are put together again."""
+    """Compute an address, and rejoin the quotient and remainder of any number that a reshape took apart."""
     terms = list(terms_of(offset))
     for coordinate, stride in zip(coordinates, strides, strict=True):
         if isinstance(stride, int):
@@ -194,7 +194,7 @@ def maximum(a: Index, b: Index) -> Index:
     return b if at_most(a, b) else a if at_most(b, a) else Maximum(*sorted((a, b), key=str))
 
 
-@memoised
+@memoized
 def stride_along(index: Index, loop: Symbol) -> Index | None:
     """How much `index` grows with each step of `loop`, or None if it is not linear in it."""
     if loop not in symbols_of(index):
@@ -220,10 +220,11 @@ def substitute(index: Index, values: Mapping[Symbol, Index]) -> Index:
     return dot(products, [c for _, c in index.terms])
 
 
-def value_of(index: Index, values: Mapping[str, int]) -> int:
-    result = substitute(index, {symbol: values[symbol.name] for symbol in symbols_of(index)})
-    assert isinstance(result, int)
-    return result
+def specialize(index: Index, values: Mapping[str, int]) -> Index:
+    """Give values to some symbols, by name."""
+    if isinstance(index, int):
+        return index
+    return substitute(index, {symbol: values[symbol.name] for symbol in index.symbols if symbol.name in values})
 
 
 def at_most(a: Index, b: Index) -> bool:
@@ -231,7 +232,7 @@ def at_most(a: Index, b: Index) -> bool:
     return a <= b if isinstance(a, int) and isinstance(b, int) else _follows(a, b)
 
 
-@memoised
+@memoized
 def _follows(a: Index, b: Index) -> bool:
     return _never_negative(b - a)
 
@@ -249,16 +250,16 @@ def magnitude(index: Index) -> Index:
     return sum(abs(c) * product(map(magnitude, monomial)) for monomial, c in index.terms)
 
 
-def static_range(index: Index) -> tuple[int, int] | None:
-    """The least and the greatest value of `index`, if it is an affine function of loops with static extents."""
+def static_range(index: Index, scalars: Mapping[str, int] = {}) -> tuple[int, int] | None:
+    """The least and the greatest value of `index`, if it is affine in loops of static, positive extents."""
     least = most = 0
-    for monomial, c in terms_of(index):
+    for monomial, c in terms_of(specialize(index, scalars)):
         match monomial:
             case ():
                 least, most = least + c, most + c
-            case (Symbol(extent=int(extent)),):
-                least += min(c * (extent - 1), 0)
-                most += max(c * (extent - 1), 0)
+            case (Symbol(extent=extent),) if extent and isinstance(n := specialize(extent, scalars), int) and n > 0:
+                least += min(c * (n - 1), 0)
+                most += max(c * (n - 1), 0)
             case _:
                 return None
     return least, most
@@ -286,12 +287,12 @@ def divide_exactly(a: Index, b: Index) -> Index | None:
     return result
 
 
-@memoised
+@memoized
 def _sum(a: Expr, b: Index) -> Index:
     return _collect((*a.terms, *terms_of(b)))
 
 
-@memoised
+@memoized
 def _product(a: Expr, b: Index) -> Index:
     return _collect((_times(m, n), c * d) for m, c in a.terms for n, d in terms_of(b))
 
@@ -322,7 +323,7 @@ def _varies(atom: Atom) -> bool:
 
 
 def _by_varying_part(index: Index) -> dict[Monomial, Index]:
-    """`index` as a polynomial in its loop variables, whose coefficients are made of sizes."""
+    """Write `index` as a polynomial in its loop variables, whose coefficients are made of sizes."""
     groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
     for monomial, c in terms_of(index):
         varying = tuple(atom for atom in monomial if _varies(atom))
@@ -369,7 +370,7 @@ def _extreme(index: Index, upper: bool) -> Index | None:
 
 
 def _never_negative(index: Index) -> bool:
-    """Replace one atom by its worst case and go on; loop variables and compound atoms go before sizes."""
+    """Prove `index >= 0` by replacing atoms with their worst cases: loop variables and compound atoms before sizes."""
     if isinstance(index, int):
         return index >= 0
     atoms = {atom for monomial, _ in index.terms for atom in monomial}
@@ -383,7 +384,7 @@ def _never_negative(index: Index) -> bool:
 
 
 def _split(a: Index, b: Index) -> tuple[Index, Index]:
-    """`whole` and `rest` such that `a == whole * b + rest`."""
+    """Find `whole` and `rest` such that `a == whole * b + rest`."""
     whole: Index = 0
     for varying, coefficient in _by_varying_part(a).items():
         if (times := divide_exactly(coefficient, b)) is None and isinstance(b, int) and not varying:
@@ -394,7 +395,7 @@ def _split(a: Index, b: Index) -> tuple[Index, Index]:
 
 
 def _low_digits(a: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
-    """`high`, `low`, `unit` and `base`, with `a == high * unit + low`, `0 <= low < unit` and `b == base * unit`."""
+    """Find `high, low, unit, base` with `a == high * unit + low`, `0 <= low < unit` and `b == base * unit`."""
     for varying, unit in _by_varying_part(a).items():
         if isinstance(unit, int) and isinstance(b, int):
             unit = math.gcd(unit, b)
@@ -405,7 +406,7 @@ def _low_digits(a: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
     return None
 
 
-@memoised
+@memoized
 def _quotient(a: Index, b: Index) -> Index:
     if not at_most(0, b) or b == 0:
         return Quotient(a, b)
@@ -421,7 +422,7 @@ def _quotient(a: Index, b: Index) -> Index:
     return Quotient(a, b) if at_most(0, a) and not at_most(0, rest) else whole + Quotient(rest, b)
 
 
-@memoised
+@memoized
 def _remainder(a: Index, b: Index) -> Index:
     if not at_most(0, b) or b == 0:
         return Remainder(a, b)

@@ -1,9 +1,8 @@
-"""Shows programs and kernels as text."""
+"""Prints programs and kernels, for the `schedule` and `fusion` logs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
 
 
 def format_program(program: ir.Program) -> str:
-    """Each distinct kernel once, and then the steps."""
+    """Print each distinct kernel once, and then the steps."""
     names = _kernel_names(program)
     lines = [format_kernel(kernel, name) + "\n" for kernel, name in names.items()]
     lines.append(f"program({', '.join(_declared(each, program) for each in program.inputs)}):")
@@ -33,14 +32,15 @@ def format_program(program: ir.Program) -> str:
 
 
 def format_fusion(program: ir.Program) -> str:
-    """For each step, the operators and the user's lines that it computes."""
+    """List, for each step, the operators and the user's lines that it computes."""
     names = _kernel_names(program)
 
     def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
         if isinstance(step, ir.Call):
             return f"host: {_target(step)}"
-        runs, launches = ([str(step.contraction)], step.launches) if isinstance(step, ir.Contract) else ([], [step])
-        chain = " -> ".join([*runs, *(names[launch.kernel] for launch in launches)])
+        launches = _launches(step)
+        kernels = [names[launch.kernel] for launch in launches]
+        chain = " -> ".join([str(step.contraction), *kernels] if isinstance(step, ir.Contract) else kernels)
         return f"{chain}: {', '.join(name for launch in launches for name in launch.operators)}" if launches else chain
 
     return "\n".join(line(step) + _comment(step.stacks) for step in program.steps if not isinstance(step, ir.Commit))
@@ -53,10 +53,14 @@ def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
     return "\n".join([*lines, *_body(kernel.body, " " * 8)])
 
 
+def _launches(step: ir.ProgramStep) -> list[ir.Launch]:
+    return step.launches if isinstance(step, ir.Contract) else [step] if isinstance(step, ir.Launch) else []
+
+
 def _kernel_names(program: ir.Program) -> dict[ir.Kernel, str]:
-    launches = [each for step in program.steps for each in getattr(step, "launches", [step])]
-    launches += [launch.undo for launch in launches if isinstance(launch, ir.Launch)]
-    kernels = dict.fromkeys(launch.kernel for launch in launches if isinstance(launch, ir.Launch))
+    launches = [each for step in program.steps for each in _launches(step)]
+    launches += [launch.undo for launch in launches if launch.undo]
+    kernels = dict.fromkeys(launch.kernel for launch in launches)
     return {kernel: f"kernel{number}" for number, kernel in enumerate(kernels)}
 
 
@@ -119,8 +123,8 @@ def _definition(statement: ir.Definition) -> str:
         case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
             return f"{type(statement).__name__.lower()} {combine} {_value(value)}"
         case ir.Reload(_, source):
-            return f"recall {_value(source)}"
-    return "produced"
+            return f"reload {_value(source)}"
+    return "contraction result"
 
 
 def _declared(value: ir.Buffer | ir.Scalar | None, program: ir.Program) -> str:
@@ -133,7 +137,7 @@ def _declared(value: ir.Buffer | ir.Scalar | None, program: ir.Program) -> str:
     return text if value.storage is ir.Storage.INPUT else f"{text} {value.storage.name.lower()}"
 
 
-def _argument(value: Any) -> str:
+def _argument(value: object) -> str:
     match value:
         case ir.Buffer() | ir.Scalar():
             return value.name
@@ -157,12 +161,10 @@ def _step(step: ir.ProgramStep, names: dict[ir.Kernel, str]) -> str:
             return f"{names[step.kernel]}({', '.join([*map(_argument, step.pointers), *step.scalars])}){undo}"
         case ir.Contract():
             results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
-            consumer = (
-                step.consumer and f" -> {_step(step.consumer.launch, names)} in {step.consumer.tile.extent} bands"
-            )
-            return f"{step.contraction}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}" + (
-                consumer or ""
-            )
+            text = f"{step.contraction}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}"
+            if consumer := step.consumer:
+                text += f" -> {_step(consumer.launch, names)} in {consumer.tile.extent} tiles"
+            return text
         case ir.Call():
             arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
             sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)

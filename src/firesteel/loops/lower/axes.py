@@ -1,33 +1,18 @@
-"""Shapes, strides and coordinates."""
+"""Tuples of indices: shapes, strides and coordinates, and the affine maps between them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from firesteel.loops.ir.index import (
-    Index,
-    Operation,
-    Quotient,
-    Remainder,
-    Symbol,
-    at_most,
-    divide_exactly,
-    dot,
-    extent_of,
-    memoised,
-    product,
-    stride_along,
-    substitute,
-    symbols_of,
-    terms_of,
-)
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.index import Index, Symbol, memoized
 
 Indices: TypeAlias = tuple[Index, ...]
 Bindings: TypeAlias = tuple[tuple[Symbol, Index], ...]
 
 
-@memoised
+@memoized
 def axes_of(sizes: Indices, name: str = "a") -> Indices:
     """A loop variable for each axis, or 0 for an axis of size 1."""
     return tuple(0 if size == 1 else Symbol(f"{name}{axis}", size) for axis, size in enumerate(sizes))
@@ -41,23 +26,24 @@ def bindings(axes: Indices, values: Sequence[Index]) -> Bindings:
     return tuple((axis, value) for axis, value in zip(axes, values, strict=True) if isinstance(axis, Symbol))
 
 
-@memoised
+@memoized
 def rewrite(indices: Indices, values: Bindings) -> Indices:
     mapping = dict(values)
-    return tuple(substitute(index, mapping) for index in indices)
+    return tuple(ix.substitute(index, mapping) for index in indices)
 
 
-@memoised
+@memoized
 def varying(indices: Indices) -> frozenset[Symbol]:
-    return frozenset(symbol for index in indices for symbol in symbols_of(index) if symbol.extent is not None)
+    """The loop variables and indirect indices that `indices` use."""
+    return frozenset(symbol for index in indices for symbol in ix.symbols_of(index) if symbol.extent is not None)
 
 
-@memoised
+@memoized
 def address(coordinates: Indices, strides: Indices) -> Index:
-    return dot(coordinates, strides)
+    return ix.dot(coordinates, strides)
 
 
-@memoised
+@memoized
 def dense(sizes: Indices, order: tuple[int, ...] | None = None) -> Indices:
     """Strides that leave no gaps. `order` lists the axes from the outermost in."""
     strides: list[Index] = [0] * len(sizes)
@@ -67,49 +53,55 @@ def dense(sizes: Indices, order: tuple[int, ...] | None = None) -> Indices:
     return tuple(strides)
 
 
-@memoised
+@memoized
 def affine(index: Index, axes: Indices) -> tuple[Indices, Index] | None:
     """The strides and offset that give `index` from `axes`, if there are any."""
     strides = []
     for axis in axes:
-        stride = stride_along(index, axis) if isinstance(axis, Symbol) else 0
+        stride = ix.stride_along(index, axis) if isinstance(axis, Symbol) else 0
         if stride is None or varying((stride,)):
             return None
         strides.append(stride)
-    return tuple(strides), index - dot(axes, strides)
+    return tuple(strides), index - ix.dot(axes, strides)
 
 
-@memoised
+@memoized
 def in_bounds(coordinates: Indices, sizes: Indices) -> bool:
-    return all(at_most(0, index) and at_most(index + 1, size) for index, size in zip(coordinates, sizes, strict=True))
+    return all(
+        ix.at_most(0, index) and ix.at_most(index + 1, size) for index, size in zip(coordinates, sizes, strict=True)
+    )
 
 
-@memoised
+@memoized
 def reshaped(coordinates: Indices, sizes: Indices, other_sizes: Indices) -> Indices:
-    """The same element's coordinates in another shape. Runs of axes with equal counts are converted apart."""
-    ends = {product(sizes[:end]): end for end in range(len(sizes) + 1)}
+    """Convert coordinates to another shape. Each run of axes with equal counts is converted by itself."""
+    ends = {ix.product(sizes[:end]): end for end in range(len(sizes) + 1)}
     result: list[Index] = []
     start = 0
     for other_end in range(1, len(other_sizes) + 1):
-        end = len(sizes) if other_end == len(other_sizes) else ends.get(product(other_sizes[:other_end]))
+        end = len(sizes) if other_end == len(other_sizes) else ends.get(ix.product(other_sizes[:other_end]))
         if end is not None:
-            flat, run = dot(coordinates[start:end], dense(sizes[start:end])), other_sizes[len(result) : other_end]
+            flat = ix.dot(coordinates[start:end], dense(sizes[start:end]))
+            run = other_sizes[len(result) : other_end]
             for axis, (size, stride) in enumerate(zip(run, dense(run), strict=True)):
-                result.append(0 if size == 1 else flat // stride % size if product(run[:axis]) != 1 else flat // stride)
+                is_outermost = ix.product(run[:axis]) == 1
+                result.append(0 if size == 1 else flat // stride if is_outermost else flat // stride % size)
             start = end
     return tuple(result)
 
 
-@memoised
+@memoized
 def inverse(coordinates: Indices, sizes: Indices) -> Bindings | None:
-    """Each loop variable in terms of `axes_of(sizes)`, if the coordinates visit every element exactly once."""
+    """Express each loop variable in terms of `axes_of(sizes)`, if the coordinates visit every element exactly once."""
     found: dict[Symbol, Index] = {}
     for coordinate, size, axis in zip(coordinates, sizes, axes_of(sizes), strict=True):
-        digits = {stride_along(coordinate, loop): loop for loop in varying((coordinate,))}
-        rest, unit = coordinate, product(())
+        digits = {ix.stride_along(coordinate, loop): loop for loop in varying((coordinate,))}
+        rest = coordinate
+        unit: Index = 1
         while (loop := digits.pop(unit, None)) is not None and loop not in found:
-            found[loop] = axis // unit % extent_of(loop) if digits else axis // unit
-            rest, unit = rest - loop * unit, unit * extent_of(loop)
+            found[loop] = axis // unit % ix.extent_of(loop) if digits else axis // unit
+            rest -= loop * unit
+            unit *= ix.extent_of(loop)
         if rest != 0 or unit != size:
             return None
     return tuple(found.items())
@@ -123,23 +115,23 @@ def removed(values: Sequence[Index], axis: int) -> Indices:
     return (*values[:axis], *values[axis + 1 :])
 
 
-def operations_in(index: Index) -> list[Operation]:
-    return [atom for monomial, _ in terms_of(index) for atom in monomial if isinstance(atom, Operation)]
+def operations_in(index: Index) -> list[ix.Operation]:
+    return [atom for monomial, _ in ix.terms_of(index) for atom in monomial if isinstance(atom, ix.Operation)]
 
 
-@memoised
+@memoized
 def digits(indices: Indices) -> tuple[tuple[Symbol, Index, Index], ...]:
-    """Each loop that the indices cut into two whole digits, with the extents of the high and the low one."""
+    """Find each loop that `//` or `%` cuts evenly in two, with the extents of the outer and the inner part."""
     found = []
     waiting = [operation for index in indices for operation in operations_in(index)]
     while waiting:
         operation = waiting.pop()
         waiting += operations_in(operation.left)
-        if isinstance(operation, Quotient | Remainder):
-            for monomial, c in terms_of(operation.left):
+        if isinstance(operation, ix.Quotient | ix.Remainder):
+            for monomial, c in ix.terms_of(operation.left):
                 for loop in loops_in(monomial):
-                    low = divide_exactly(operation.right, product(each for each in monomial if each != loop) * c)
-                    high = None if low is None or loop.extent is None else divide_exactly(loop.extent, low)
+                    low = ix.divide_exactly(operation.right, ix.product(each for each in monomial if each != loop) * c)
+                    high = None if low is None or loop.extent is None else ix.divide_exactly(loop.extent, low)
                     if low is not None and high is not None and c > 0 and 1 not in (low, high) and high != 0:
                         found.append((loop, high, low))
     return tuple(found)

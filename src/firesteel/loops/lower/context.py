@@ -1,4 +1,4 @@
-"""What lowering rules build stages with."""
+"""The builder that lowering rules make stages with."""
 
 from __future__ import annotations
 
@@ -13,80 +13,84 @@ from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import Target
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, axes_of, dense, varying
-from firesteel.loops.lower.constants import rearranged
-from firesteel.loops.lower.lazy import (
+from firesteel.loops.lower.rules import DATA_DEPENDENT, RULES, TAKE_ANY_SIZES, Declined, require
+from firesteel.loops.lower.stages import (
     Assertion,
+    BufferStage,
     Computed,
     ContractionStage,
     HostCall,
     Lazy,
-    Origin,
+    NodeOrigin,
+    Point,
     Read,
-    Source,
     Stage,
-    Strided,
-    Write,
+    StageWrite,
+    StridedView,
     ancestors,
     reads_in,
     subterms,
 )
-from firesteel.loops.lower.rules import RULES, Unsupported, require
-from firesteel.loops.lower.symbols import Symbols
-from firesteel.loops.lower.terms import Term, combining
+from firesteel.loops.lower.symbol_table import SymbolTable
+from firesteel.loops.lower.terms import ConstantTerm, ReduceTerm, Term, constant, widened
+from firesteel.support.fx_nodes import operand, tensor_of, value_of
+from firesteel.support.trees import leaves
 
-CHEAP = 12  # the cost up to which an element is computed again wherever it is needed
+CHEAP = 12  # the cost up to which an element is rematerialized wherever it is needed
+MAX_BODY_DEPTH = 8  # what a body of more terms is taken to have
 
 Event = TypeVar("Event", bound=Stage | HostCall)
-Body = Callable[[Indices], Term]
+Writes = Callable[[Lazy], Sequence[StageWrite]]  # given the tensor that they go to
+Contribution = tuple[Point, Term]  # what is added to a sum, and where
 
 
 class Context:
-    """`sizes`, `dtype` and `node` are those of the operator that is being lowered, or of its first result."""
+    """`node` is the one being lowered, and `sizes` and `dtype` are those of its first result."""
 
     def __init__(self, target: Target, trades_exactness: bool) -> None:
-        self.target, self.trades_exactness = target, trades_exactness
-        self.symbols = Symbols()
+        self.target = target
+        self.trades_exactness = trades_exactness
+        self.symbols = SymbolTable()
         self.hint = self.symbols.hint
-        self.events: list[Stage | HostCall] = []
+        self.events: list[Stage | HostCall] = []  # in program order
         self.values: dict[torch.fx.Node, Any] = {}
         self.constants: dict[str, torch.Tensor] = {}
         self.node: torch.fx.Node
-        self.origin = Origin()
+        self.origin = NodeOrigin()
         self.sizes: Indices = ()
         self.dtype = torch.float32
 
-    def add(self, event: Event) -> Event:
-        event.position, event.origin = len(self.events), self.origin
-        self.events.append(event)
-        return event
+    # What is known of the node and of sizes
 
-    def emit(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lower another operator as a part of this one."""
-        return RULES[operator](self, *args, **kwargs)
+    @property
+    def example(self) -> Any:
+        """The node's fake result."""
+        return value_of(self.node)
 
-    def map(self, sizes: Sequence[Index], body: Body, dtype: torch.dtype | None = None) -> Lazy:
-        """The tensor whose element at each point is `body(point)`."""
-        sizes = tuple(sizes)
-        term = body(axes_of(sizes))
-        return Lazy.of(self.add(self.computed(sizes, term.stored_as(dtype or term.dtype))))
+    @property
+    def on_the_cpu(self) -> bool:
+        """For the few operators whose kernels in ATen differ by device in more than rounding."""
+        return all(each.device.type == "cpu" for each in leaves(self.example, torch.Tensor))
 
-    def computed(self, sizes: Indices, body: Term) -> Computed:
-        terms = list(subterms(body))
-        reads = [term for term in terms if isinstance(term, Read)]
-        stage = Computed(sizes, body.dtype, layout.preferred(sizes, reads, self.hint), body=body)
-        stage.depth, stage.own_cost = min(len(terms), 8), sum(term.cost for term in terms)
-        cost = stage.own_cost
-        for read in reads:
-            operand = read.stage
-            if isinstance(operand, Computed) and operand.cost is not None:
-                cost, stage.loads = cost + operand.cost - 1, stage.loads + operand.loads
-            else:
-                stage.loads += 1 if isinstance(operand, Source) and not read.args else 2
-            if isinstance(operand, Computed) and operand.per_row:
-                stage.per_row |= varying(read.coordinates) == varying(axes_of(sizes))
-        stage.per_row |= body.op == "reduce"
-        stage.cost = cost if cost <= CHEAP and stage.loads <= 1 and not stage.per_row else None
-        return stage
+    def eager_strides(self, argument: int) -> Indices:
+        """The strides that a positional argument of the node has in eager."""
+        return self.symbols.indices(tensor_of(operand(self.node, argument)).stride())
+
+    def count(self, sizes: Sequence[Index]) -> int:
+        """Estimate the number of elements."""
+        return self.hint(product(sizes))
+
+    def never_empty(self, *sizes: Index) -> bool:
+        return all(at_most(1, size) for size in sizes)
+
+    def require_traced(self, *sizes: Index) -> None:
+        require(not self.symbols.data_dependent(sizes), DATA_DEPENDENT)
+
+    def require_sizes_for(self, operator: object, sizes: Sequence[Index]) -> None:
+        """Keep empty and data-dependent sizes from a rule that does not take `any_sizes`."""
+        if 0 in sizes or self.symbols.data_dependent(sizes):
+            is_taken = operator in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes)
+            require(is_taken, "a size is 0, or depends on data")
 
     def broadcast(self, tensors: Sequence[Lazy]) -> Indices:
         sizes: list[Index] = [1] * max((tensor.rank for tensor in tensors), default=0)
@@ -95,22 +99,64 @@ class Context:
                 if sizes[axis] == 1:
                     sizes[axis] = size
                 elif size not in (1, sizes[axis]):  # equal by a guard, if tracing could add one
-                    require(not self.symbols.data_dependent([size, sizes[axis]]))
+                    self.require_traced(size, sizes[axis])
         return tuple(sizes)
 
-    def pointwise(self, function: Callable[..., Term], *operands: Any, dtype: torch.dtype | None = None) -> Lazy:
-        """Calls `function` with an element of each tensor among `operands`, and with the others as they are."""
+    # Stages that are defined element by element
+
+    def add(self, event: Event) -> Event:
+        event.position = len(self.events)
+        event.origin = self.origin
+        self.events.append(event)
+        return event
+
+    def emit(self, operator: object, *args: Any, **kwargs: Any) -> Any:
+        """Lower another operator as a part of this one."""
+        return RULES[operator](self, *args, **kwargs)
+
+    def map(self, sizes: Sequence[Index], body: Callable[[Indices], Term], dtype: torch.dtype | None = None) -> Lazy:
+        """Define the tensor whose element at each point is `body(point)`."""
+        sizes = tuple(sizes)
+        term = body(axes_of(sizes))
+        return Lazy.of(self.add(self.computed(sizes, term.stored_as(dtype or term.dtype))))
+
+    def zeros(self, sizes: Sequence[Index], dtype: torch.dtype) -> Lazy:
+        """Define zeros to accumulate in: float32 ones for a 16-bit `dtype`."""
+        return self.map(sizes, lambda _: constant(0, widened(dtype)))
+
+    def computed(self, sizes: Indices, body: Term) -> Computed:
+        """Make a stage, without adding it, and estimate what inlining it costs."""
+        terms = list(subterms(body))
+        reads = [term for term in terms if isinstance(term, Read)]
+        stage = Computed(sizes, body.dtype, layout.preferred(sizes, reads, self.hint), body=body)
+        stage.depth = min(len(terms), MAX_BODY_DEPTH)
+        stage.own_cost = cost = sum(term.cost for term in terms)
+        for read in reads:
+            source = read.stage
+            if isinstance(source, Computed) and source.cost is not None:
+                cost += source.cost - read.cost
+                stage.loads += source.loads
+            else:  # a gather, or a read of something costly, counts twice and so rules rematerialization out
+                stage.loads += 1 if isinstance(source, BufferStage) and not read.args else 2
+            if isinstance(source, Computed) and source.per_row:
+                stage.per_row |= varying(read.coordinates) == varying(axes_of(sizes))
+        stage.per_row |= isinstance(body, ReduceTerm)
+        stage.cost = cost if cost <= CHEAP and stage.loads <= 1 and not stage.per_row else None
+        return stage
+
+    def pointwise(self, function: Callable[..., Term], *operands: object, dtype: torch.dtype | None = None) -> Lazy:
+        """Call `function` with an element of each tensor among `operands`, and with the others as they are."""
         sizes, term = self._elementwise(function, operands)
         return self.map(sizes, lambda _: term, dtype)
 
-    def check(self, condition: Callable[..., Term], *operands: Any) -> None:
-        """The call fails unless `condition`, taken as in `pointwise`, holds everywhere."""
+    def check(self, condition: Callable[..., Term], *operands: object) -> None:
+        """Fail the call unless `condition`, applied as in `pointwise`, holds everywhere."""
         sizes, term = self._elementwise(condition, operands)
-        if term.op != "constant" or not term.detail:
+        if not (isinstance(term, ConstantTerm) and term.value):
             self.add(Assertion(sizes, torch.bool, dense(sizes), condition=term))
 
-    def _elementwise(self, function: Callable[..., Term], operands: Sequence[Any]) -> tuple[Indices, Term]:
-        sizes = self.broadcast([operand for operand in operands if isinstance(operand, Lazy)])
+    def _elementwise(self, function: Callable[..., Term], operands: Sequence[object]) -> tuple[Indices, Term]:
+        sizes = self.broadcast([each for each in operands if isinstance(each, Lazy)])
         point = axes_of(sizes)
         elements = [each.at(point[len(point) - each.rank :]) if isinstance(each, Lazy) else each for each in operands]
         return sizes, function(*elements)
@@ -119,114 +165,127 @@ class Context:
         return tensor if tensor.dtype == dtype else self.map(tensor.sizes, tensor.at, dtype)
 
     def fold(
-        self, combine: str, sizes: Sequence[Index], over: Sequence[Index], body: Callable[[Indices, Indices], Term]
+        self, how: ir.Combine, sizes: Sequence[Index], over: Sequence[Index], body: Callable[[Indices, Indices], Term]
     ) -> Lazy:
-        """The tensor that combines, at each point, `body(point, step)` for every step within `over`."""
+        """Define the tensor that combines, at each point, `body(point, step)` for every step within `over`."""
         sizes, over = tuple(sizes), tuple(over)
         term = body(axes_of(sizes), axes_of(over, "r"))
         if any(size != 1 for size in over):
-            term = Term("reduce", term.dtype, (term,), (combining(combine, term.dtype), over))
+            term = ReduceTerm(how, term, over)
         return self.map(sizes, lambda _: term)
 
-    def assemble(self, result: Computed, base: Lazy | None, writes: Callable[[Lazy], Sequence[Write]]) -> Lazy:
-        """Adds a stage that is stored piece by piece. `writes` is given the stage, to name places in it."""
-        result.base, result.writes = base, tuple(writes(Lazy.of(result)))
+    # Stages that are stored piece by piece
+
+    def assemble(self, result: Computed, base: Lazy | None, writes: Writes) -> Lazy:
+        result.base = base
+        result.writes = tuple(writes(Lazy.of(result)))
         return Lazy.of(self.add(result))
 
-    def update(self, base: Lazy, writes: Callable[[Lazy], Sequence[Write]], strides: Indices = ()) -> Lazy:
-        """`base` after some writes, which fusion makes in place if nothing needs the old values."""
+    def update(self, base: Lazy, writes: Writes, strides: Indices = ()) -> Lazy:
+        """Define `base` after some writes, which fusion makes in place if nothing needs the old values."""
         return self.assemble(Computed(base.sizes, base.dtype, strides or self.layout_of(base)), base, writes)
 
+    def scatter_add(
+        self, x: Lazy, sizes: Indices, ordered: Sequence[int], spread: Callable[[Indices, Term], Sequence[Contribution]]
+    ) -> Lazy:
+        """Define the gradient of a gather: zeros, to which each element of `x` adds what `spread` makes of it.
+
+        Only elements that differ in the `ordered` axes may add to the same point.
+        """
+        point = axes_of(x.sizes)
+        zeros = self.zeros(sizes, x.dtype)
+        pieces = spread(point, x.at(point))
+        strides = dense(sizes, layout.order_of(self.layout_of(x), self.hint)) if len(sizes) == x.rank else ()
+
+        def writes(sums: Lazy) -> list[StageWrite]:
+            return [StageWrite(x.sizes, sums.place(at), value, tuple(ordered), "add") for at, value in pieces]
+
+        return self.update(zeros, writes, strides)
+
     def apart_from(self, base: Lazy, value: Lazy) -> Lazy:
-        """`value`, stored first if it is computed from `base`, so that writing it there needs no copy of `base`."""
-        free = isinstance(base.stage, Computed) and base.stage.cost is not None
-        if free or base.stage not in ancestors(value.stage):
+        """Store `value` first if it is computed from `base`, so that writing it there needs no copy of `base`."""
+        is_cheap = isinstance(base.stage, Computed) and base.stage.cost is not None
+        if is_cheap or base.stage not in ancestors(value.stage):
             return value
         stage = Computed(value.sizes, value.dtype, dense(value.sizes))
-        point = axes_of(value.sizes)
-        return self.assemble(stage, None, lambda copy: [Write(value.sizes, copy.place(point), value.at(point))])
+        return self.assemble(stage, None, lambda copy: [StageWrite.copying(value, copy)])
+
+    # Layouts
 
     def layout_of(self, tensor: Lazy) -> Indices:
         """The strides that a copy of `tensor` would best have."""
         return layout.preferred(tensor.sizes, reads_in(tensor.at(axes_of(tensor.sizes))), self.hint)
 
-    def copy(self, tensor: Lazy, strides: Indices) -> Strided:
+    def copy(self, tensor: Lazy, strides: Indices) -> StridedView:
         copy = self.map(tensor.sizes, tensor.at, tensor.dtype).stage
-        copy.strides, copy.pinned = strides, True
-        return Strided(copy, tensor.sizes, strides, 0)
+        copy.strides = strides
+        copy.pinned = True
+        return StridedView(copy, tensor.sizes, strides)
 
     def is_constant(self, tensor: Lazy) -> bool:
-        return isinstance(tensor.stage, Source) and tensor.stage.buffer.name in self.constants
+        return isinstance(tensor.stage, BufferStage) and tensor.stage.buffer.name in self.constants
 
     def laid_out(self, tensor: Lazy, strides: Indices) -> Lazy:
-        """A copy for a product to read. That of a constant is made now."""
-        if isinstance(source := tensor.stage, Source) and self.is_constant(tensor):
-            if (values := rearranged(self.constants[source.buffer.name], tensor, strides)) is not None:
+        """Copy a contraction's operand into a layout. A constant is copied now, and not in every call."""
+        if isinstance(source := tensor.stage, BufferStage) and self.is_constant(tensor):
+            if (values := layout.rearranged(self.constants[source.buffer.name], tensor, strides)) is not None:
                 name = f"{source.buffer.name}_{len(self.constants)}"
                 buffer = dataclasses.replace(source.buffer, name=name, sizes=tensor.sizes, strides=strides)
                 self.constants[name] = values
-                return Lazy.of(self.add(Source(tensor.sizes, tensor.dtype, strides, pinned=True, buffer=buffer)))
+                return Lazy.of(self.add(BufferStage(tensor.sizes, tensor.dtype, strides, pinned=True, buffer=buffer)))
         return Lazy.of(self.copy(tensor, strides).stage)
+
+    # Contractions
+
+    def require_kernel(self, contraction: ir.Contraction, operands: Sequence[Lazy | None]) -> None:
+        if reason := self.target.refusal(contraction, [each.sizes if each else () for each in operands]):
+            raise Declined(reason)
 
     def contract(
         self,
-        product: ir.Contraction,
+        contraction: ir.Contraction,
         operands: Sequence[Lazy | None],
         sizes: Sequence[Index] | None,
         dtype: torch.dtype,
         *,
         innermost: Sequence[int | Sequence[int] | None],
         result_innermost: int = -1,
-        extras: Sequence[tuple[Sequence[Index], torch.dtype]] = (),
+        extras: Sequence[Sequence[Index]] = (),
     ) -> list[Lazy]:
-        """The results of `product`: the one of `sizes`, which may take an epilogue, and then the extras.
+        """Define the results of a contraction: the one of `sizes`, which may take an epilogue, and then the extras.
 
         `innermost` has for each operand the axis that needs stride 1, or the axes of which one does. An extra
         may be given any strides, but one with as many axes as the first operand is contiguous along the last.
         """
-        self.require_kernel(product, operands)
-        views = tuple(
-            None if each is None else self._operand(each, axes) for each, axes in zip(operands, innermost, strict=True)
-        )
+        self.require_kernel(contraction, operands)
+        pairs = zip(operands, innermost, strict=True)
+        views = tuple(self._operand(each, axes) if each else None for each, axes in pairs)
         shape = tuple(sizes or ())
         axis = result_innermost % len(shape) if shape else None
         strides = () if axis is None else layout.with_innermost(shape, range(len(shape)), axis)
-        others = tuple(Stage(tuple(each), kind, dense(tuple(each))) for each, kind in extras)
+        others = tuple(Stage(tuple(each), dtype, dense(tuple(each))) for each in extras)
         for other in others:
             other.innermost = len(other.sizes) - 1 if views[0] and len(other.sizes) == len(views[0].sizes) else None
-        stage = ContractionStage(
-            shape, dtype, strides, contraction=product, operands=views, extras=others, innermost=axis
-        )
-        results = [self.add(each) for each in (stage, *others)]
-        return [Lazy.of(each) for each in results[sizes is None :]]
+        main = ContractionStage(shape, dtype, strides, contraction=contraction, operands=views, extras=others)
+        main.innermost = axis
+        results = [Lazy.of(self.add(each)) for each in (main, *others)]
+        return results[1:] if sizes is None else results
 
-    def require_kernel(self, contraction: ir.Contraction, operands: Sequence[Lazy | None]) -> None:
-        if reason := self.target.refusal(contraction, [each.sizes if each else () for each in operands]):
-            raise Unsupported(reason)
-
-    def _operand(self, tensor: Lazy, innermost: int | Sequence[int] | None) -> Strided:
-        axes = [innermost] if isinstance(innermost, int) else list(innermost or ())
-        axes = [axis % tensor.rank for axis in axes]
+    def _operand(self, tensor: Lazy, innermost: int | Sequence[int] | None) -> StridedView:
+        """View `tensor` with stride 1 along one of the `innermost` axes, copying it if need be."""
+        axes = [axis % tensor.rank for axis in ([innermost] if isinstance(innermost, int) else innermost or ())]
         sizes = tensor.sizes
         natural = self.layout_of(tensor)
         choices = axes or list(range(tensor.rank))[:-3:-1]
         nearest = min(choices, key=lambda axis: (sizes[axis] == 1, self.hint(natural[axis])), default=None)
         wanted = () if nearest is None else layout.with_innermost(sizes, range(tensor.rank), nearest)
 
-        def accept(view: Strided) -> bool:
+        def accept(view: StridedView) -> bool:
             return not axes or any(sizes[axis] == 1 or view.strides[axis] == 1 for axis in axes)
 
         view = layout.pin(tensor, accept, wanted, self.hint)
-        view = view or Strided(self.laid_out(tensor, wanted).stage, sizes, wanted, 0)
-        strides = tuple(wanted[axis] if size == 1 else view.strides[axis] for axis, size in enumerate(sizes))
+        view = view or StridedView(self.laid_out(tensor, wanted).stage, sizes, wanted)
+        strides = [wanted[axis] if size == 1 else view.strides[axis] for axis, size in enumerate(sizes)]
         if axes and not any(strides[axis] == 1 for axis in axes):
-            unit = next(axis for axis in axes if sizes[axis] == 1)
-            strides = (*strides[:unit], 1, *strides[unit + 1 :])
-        return dataclasses.replace(view, strides=strides)
-
-    def count(self, sizes: Sequence[Index]) -> int:
-        """A typical number of elements."""
-        return self.hint(product(sizes))
-
-    def never_empty(self, *sizes: Index) -> bool:
-        return all(at_most(1, size) for size in sizes)
+            strides[next(axis for axis in axes if sizes[axis] == 1)] = 1
+        return dataclasses.replace(view, strides=tuple(strides))

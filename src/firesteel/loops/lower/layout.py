@@ -6,42 +6,42 @@ in between. Where a reader's wish cannot be met by a view, the caller copies, an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
-from firesteel.loops.ir.index import Index, Symbol, at_most, memoised, stride_along
+import torch
+
+from firesteel.loops.ir.index import Index, Symbol, at_most, memoized, stride_along
 from firesteel.loops.lower.axes import Indices, address, affine, axes_of, dense, rewrite, varying
-from firesteel.loops.lower.lazy import ContractionStage, Lazy, Read, Strided, indices_in
+from firesteel.loops.lower.stages import ContractionStage, Lazy, Read, StridedView, indices_in
 
 Hint = Callable[[Index], int]
 
 
 def order_of(strides: Sequence[Index], hint: Hint) -> tuple[int, ...]:
-    """The axes from the outermost in. Those with stride 0 keep their places."""
+    """Sort the axes from the outermost in. Those with stride 0 keep their places."""
     moving = [axis for axis, stride in enumerate(strides) if stride != 0]
     ranked = iter(sorted(moving, key=lambda axis: -abs(hint(strides[axis]))))
     return tuple(next(ranked) if stride != 0 else axis for axis, stride in enumerate(strides))
 
 
 def preferred(sizes: Indices, reads: Sequence[Read], hint: Hint) -> Indices:
-    """The layout of the first operand that spans the most axes, and of a product before any other."""
+    """Follow the layout of the first operand that spans the most axes, and of a contraction before any other."""
     loops = varying(axes_of(sizes))
     if len(loops) < 2 or not reads:
         return dense(sizes)
-    places = [(_spanned(read), read.stage) for read in reads]
-    coordinates, lead = max(
-        places, key=lambda each: (len(varying(each[0]) & loops), isinstance(each[1], ContractionStage))
-    )
-    steps = _steps(sizes, coordinates, lead.strides)
+    lead = max(reads, key=lambda read: (len(varying(_spanned(read)) & loops), isinstance(read.stage, ContractionStage)))
+    steps = _steps(sizes, _spanned(lead), lead.stage.strides)
     return dense(sizes, order_of([min([abs(hint(step)) for step in each], default=0) for each in steps], hint))
 
 
 def _spanned(read: Read) -> Indices:
-    """Its coordinates, where one that is data counts as moving with the axes that the data does."""
-    moving = [sum(varying(tuple(indices_in(value)))) for value in read.args]
-    return rewrite(read.coordinates, tuple(zip(read.detail, moving, strict=True))) if moving else read.coordinates
+    """The coordinates of a read, where an indirect one counts as moving with the axes that its value varies with."""
+    moving = [sum(varying(indices_in(value))) for value in read.args]
+    return rewrite(read.coordinates, tuple(zip(read.symbols, moving, strict=True))) if moving else read.coordinates
 
 
-@memoised
+@memoized
 def _steps(sizes: Indices, coordinates: Indices, strides: Indices) -> tuple[Indices, ...]:
     """For each axis, how far it moves through memory by each of the coordinates that it is in."""
 
@@ -53,17 +53,17 @@ def _steps(sizes: Indices, coordinates: Indices, strides: Indices) -> tuple[Indi
     return tuple(along(axis) if isinstance(axis, Symbol) else () for axis in axes_of(sizes))
 
 
-def strided(tensor: Lazy) -> Strided | None:
-    """`tensor` as a view of its stage's memory, under the strides that the stage has now."""
+def strided(tensor: Lazy) -> StridedView | None:
+    """Express `tensor` as a view of its stage's memory, under the strides that the stage has now."""
     stage, sizes = tensor.stage, tensor.sizes
     if tensor.whole:
-        return Strided(stage, sizes, stage.strides, 0)
+        return StridedView(stage, sizes, stage.strides)
     if 0 in sizes:
-        return Strided(stage, sizes, dense(sizes), 0) if 0 in stage.sizes else None
+        return StridedView(stage, sizes, dense(sizes)) if 0 in stage.sizes else None
     found = affine(address(tensor.coordinates, stage.strides), axes_of(sizes))
     if found is None or not all(at_most(0, stride) for stride in found[0]):
         return None
-    return Strided(stage, sizes, *found)
+    return StridedView(stage, sizes, *found)
 
 
 def same_strides(sizes: Indices, a: Indices, b: Indices) -> bool:
@@ -74,10 +74,11 @@ def is_dense(sizes: Indices, strides: Indices, hint: Hint) -> bool:
     return same_strides(sizes, strides, dense(sizes, order_of(strides, hint)))
 
 
-def pin(tensor: Lazy, accept: Callable[[Strided], bool], wanted: Indices, hint: Hint) -> Strided | None:
-    """An acceptable view with no copy, if need be by laying the stage out to give the `wanted` strides."""
+def pin(tensor: Lazy, accept: Callable[[StridedView], bool], wanted: Indices, hint: Hint) -> StridedView | None:
+    """Find an acceptable view with no copy, if need be by laying the stage out to give the `wanted` strides."""
     stage = tensor.stage
-    view, before = strided(tensor), stage.strides
+    before = stage.strides
+    view = strided(tensor)
     if (view is None or not accept(view)) and not stage.pinned:
         stage.strides = dense(stage.sizes, order_of(_pulled_back(tensor, wanted, hint), hint))
         if stage.innermost is not None:
@@ -98,3 +99,19 @@ def _pulled_back(tensor: Lazy, strides: Indices, hint: Hint) -> list[int]:
 
 def with_innermost(sizes: Indices, order: Sequence[int], axis: int) -> Indices:
     return dense(sizes, (*(other for other in order if other != axis), axis))
+
+
+def rearranged(constant: torch.Tensor, view: Lazy, strides: Indices) -> torch.Tensor | None:
+    """Copy a view of a constant into these strides. None unless it is static, strided and no larger than `constant`."""
+    if (found := affine(address(view.coordinates, view.stage.strides), axes_of(view.sizes))) is None:
+        return None
+    sizes, wanted, steps = ([n for n in each if isinstance(n, int)] for each in (view.sizes, strides, found[0]))
+    offset = found[1]
+    is_static = len(sizes) == len(wanted) == len(steps) == view.rank
+    if not (is_static and isinstance(offset, int) and 0 < math.prod(sizes) <= constant.numel()):
+        return None
+    backwards = [axis for axis, step in enumerate(steps) if step < 0]
+    lowest = constant.storage_offset() + offset + sum(steps[axis] * (sizes[axis] - 1) for axis in backwards)
+    with torch.no_grad():
+        values = constant.as_strided(sizes, [abs(step) for step in steps], lowest).flip(backwards)
+        return constant.new_empty_strided(sizes, wanted).copy_(values)

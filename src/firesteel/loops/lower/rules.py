@@ -1,7 +1,7 @@
-"""The table of lowering rules.
+"""The table of lowering rules, and how a rule declines a use of its operator.
 
 A rule takes the `Context` and its operator's arguments, with a `Lazy` for each tensor and an `Index` for each
-size. It returns what the operator returns; the driver casts each result to eager's dtype.
+size. It returns what the operator returns, and each result is then cast to eager's dtype.
 """
 
 from __future__ import annotations
@@ -9,18 +9,35 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-RULES: dict[Any, Callable[..., Any]] = {}
-TAKE_ANY_SIZES: set[Any] = set()
+aten = torch.ops.aten
+
+RULES: dict[object, Callable[..., Any]] = {}
+TAKE_ANY_SIZES: set[object] = set()
+
+# Reasons that many rules give. The user reads one after the operator's name.
+NO_LOWERING = "it has no lowering"
+NOT_FLOAT = "its input is not floating-point"
+IS_BOOL = "its input is a bool tensor"
+IS_16_BIT = "its input is float16 or bfloat16"
+BOOL_OR_MIXED = "its operands are bools, or differ in dtype"
+MIXED_DTYPES = "its operands differ in dtype"
+SHAPES_DIFFER = "the shapes of its operands are not known to match"
+DATA_DEPENDENT = "a size or an offset depends on data"
+MAY_BE_EMPTY = "a tensor may be empty"
+NO_AXES = "its input has no dimensions"
+PINS_MEMORY = "it pins memory"
 
 
-class Unsupported(Exception):
-    """This use of an operator is one that its rule does not take."""
+class Declined(Exception):
+    """A rule does not take this use of its operator, so ATen runs it. The message tells the user why."""
 
 
-def lowers(*operators: Any, any_sizes: bool = False) -> Callable[[Rule], Rule]:
-    """Only with `any_sizes` does a rule see tensors that are empty, or whose sizes depend on data."""
+def lowers(*operators: object, any_sizes: bool = False) -> Callable[[Rule], Rule]:
+    """Register a rule. Only with `any_sizes` does it see tensors that are empty, or whose sizes depend on data."""
 
     def register(rule: Rule) -> Rule:
         for operator in operators:
@@ -32,13 +49,19 @@ def lowers(*operators: Any, any_sizes: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def require(condition: object, reason: str = "") -> None:
-    """`reason` tells the user why the operator runs in ATen."""
+def aten_ops(names: str, *overloads: str) -> list[Any]:
+    """Look up these overloads of the named operators, skipping those that this version of torch lacks."""
+    packets = [getattr(aten, name) for name in names.split() if hasattr(aten, name)]
+    return [getattr(packet, each) for packet in packets for each in overloads or ["default"] if hasattr(packet, each)]
+
+
+def require(condition: object, reason: str) -> None:
+    """Decline unless `condition` holds. To format a reason, raise `Declined`, so that success pays nothing for it."""
     if not condition:
-        raise Unsupported(reason)
+        raise Declined(reason)
 
 
-def static(*values: Any) -> tuple[Any, ...]:
-    """The values, which a rule needs to be plain numbers and not run-time ones."""
+def static(*values: object) -> tuple[Any, ...]:
+    """Return the values, or decline unless all are plain numbers."""
     require(all(isinstance(value, int | float) for value in values), "it needs a number that is known at compile time")
     return values

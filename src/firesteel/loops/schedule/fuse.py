@@ -1,9 +1,9 @@
 """Decides, for each stage, which kernels compute it and whether it is stored.
 
-Stages are taken from the last to the first, so all the readers of one are known when its turn comes. It is
-inlined where that repeats no work, or little. Otherwise it is stored: by its first reader if that visits each
-element once, and else by a kernel of its own. A kernel runs at the position of the stage that began it, and
-inlining only ever delays pure work, so no cycle can form.
+Stages are placed from the last to the first, so all the readers of one are known by then. It is inlined where that
+repeats no work, or little. Otherwise it is stored: by its first reader if that visits each element once, and else by a
+kernel of its own. A kernel runs at the position of the stage that began it, and inlining only ever delays pure work,
+so no cycle can form.
 """
 
 from __future__ import annotations
@@ -12,55 +12,50 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from firesteel.loops.ir.index import Symbol, stride_along
+from firesteel.loops.ir.index import Symbol, extent_of, stride_along
+from firesteel.loops.ir.target import WORD_BYTES
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
-from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import (
+from firesteel.loops.lower.context import CHEAP, Context
+from firesteel.loops.lower.graph_lowering import InputWrite, LoweredGraph
+from firesteel.loops.lower.stages import (
     NEAR,
     Assertion,
+    BufferStage,
     Computed,
     ContractionStage,
     HostCall,
-    Lazy,
-    Origin,
+    NodeOrigin,
     Read,
-    Source,
     Stage,
-    Strided,
-    Write,
+    StageWrite,
+    StridedView,
     ancestors,
     indices_in,
 )
-from firesteel.loops.lower.terms import Term
-from firesteel.loops.schedule.group import Effect, Group
-from firesteel.loops.schedule.inlining import LARGEST, SMALL, Use, can_inline, innermost, worth_inlining
-from firesteel.loops.schedule.order import hoist
+from firesteel.loops.lower.terms import ReduceTerm, ScanTerm, Term
+from firesteel.loops.schedule.group import ContractionTerm, FusionGroup, Sink, Use
 from firesteel.support.trees import leaves
 
-MOST_SIBLINGS = 4
-
-
-class Written(NamedTuple):
-    """The new value of an input."""
-
-    value: Lazy
-    origin: Origin
-    updates: Sequence[Stage] | None  # if only their writes may reach the input: the stages from it to the value
+MAX_DEPTH = 120  # bounds the recursion over a kernel's terms
+MAX_TERMS = 400  # in a kernel; past this, compiling it costs more than the fusion saves
+MAX_COPIES = 8  # of one stage's code
+MAX_MASKED_REPEATS = 2  # evaluations of each element of a cheap stage that is only read under masks
+MAX_SIBLINGS = 4  # recent kernels that a stage may join, and small writes that may share one
+MAX_SCATTERED_LINES = 4  # cache lines of a row that a scatter writes at a time
 
 
 @dataclass
 class Fused:
-    """The kernels and calls, in no order. `commit` is the first position at which inputs are overwritten."""
+    """The kernels and calls, in no order."""
 
-    commit: int
-    groups: list[Group] = field(default_factory=list)
+    commit: int  # the first position at which inputs are overwritten
+    groups: list[FusionGroup] = field(default_factory=list)
     calls: list[HostCall] = field(default_factory=list)
     contractions: list[ContractionStage] = field(default_factory=list)  # those that have no epilogue
     homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
-    deferred: dict[Group, Source] = field(default_factory=dict)  # writes to a copy, made again at the commit
+    deferred: dict[FusionGroup, BufferStage] = field(default_factory=dict)  # writes to a copy, replayed at the commit
     used: set[Stage] = field(default_factory=set)
 
     def home(self, stage: Stage) -> Stage:
@@ -69,55 +64,28 @@ class Fused:
         return stage
 
 
-def fuse(cx: Context, outputs: Sequence[object], written: dict[Source, Written]) -> Fused:
-    cx.events = hoist(cx.events, cx.count)
-    fusion = _Fusion(cx)
-    fusion.hold(outputs, math.inf)
-    fusion.write_inputs(written)
+def fuse(cx: Context, graph: LoweredGraph) -> Fused:
+    fuser = _Fuser(cx)
+    fuser.hold([graph.outputs, [(call.args, call.kwargs) for call in graph.aten_writes]], math.inf)
+    fuser.write_inputs(graph.kernel_writes)
     for event in reversed(cx.events):
-        fusion.place(event)
-    return fusion.result
+        fuser.place(event)
+    for call in graph.aten_writes:
+        call.position = fuser.result.commit + len(graph.kernel_writes)
+    fuser.result.calls += graph.aten_writes
+    return fuser.result
 
 
-class _Fusion:
+class _Fuser:
     def __init__(self, cx: Context) -> None:
         self.cx = cx
         self.result = Fused(commit=len(cx.events) + 1)
         self.uses: dict[Stage, list[Use]] = {}
         self.held: dict[Stage, list[float]] = {}  # the positions at which its memory is read from outside a kernel
-        self.copies: dict[Group, Computed] = {}  # the kernels that begin an update by copying its base
-        self.writers: dict[Source, tuple[Group, Written]] = {}
-        self.stores: dict[Stage, list[Group]] = {}  # the kernels that make a stage's writes
-        self.recent: deque[tuple[Group, Computed, set[Stage]]] = deque(maxlen=MOST_SIBLINGS)
-
-    def hold(self, values: object, position: float) -> None:
-        for view in leaves(values, Strided):
-            self.held.setdefault(view.stage, []).append(position)
-
-    def begin(self, sizes: Indices, position: int, origin: Origin) -> Group:
-        group = Group(sizes, position, origin, self.uses)
-        if 0 not in sizes:
-            self.result.groups.append(group)
-        return group
-
-    def store(self, group: Group, stage: Stage, value: Term) -> None:
-        """Makes `group` store all of `stage`. The value is over the stage's axes."""
-        if 0 not in stage.sizes:
-            adopted = group.adopt(value, stage.sizes, group.point, depth=getattr(stage, "depth", 0))
-            group.effects.append(Effect(Read(stage, group.point), adopted))
-
-    def write_inputs(self, written: dict[Source, Written]) -> None:
-        """Writes that are computed from one another share a kernel, as an optimizer's moments and weights do."""
-        groups: dict[Stage, Group] = {}
-        for target in sorted(written, key=lambda target: -written[target].value.stage.position):
-            value, origin, _ = written[target]
-            group = groups.get(value.stage)
-            alone = not isinstance(value.stage, Computed) or value.stage.body is None
-            if group is None or alone or group.point != axes_of(target.sizes, "i"):
-                group = self.begin(target.sizes, self.result.commit + len(self.writers), origin)
-                groups.update({} if alone else dict.fromkeys(ancestors(value.stage), group))
-            self.store(group, target, value.at(axes_of(target.sizes)))
-            self.writers[target] = group, written[target]
+        self.copies: dict[FusionGroup, Computed] = {}  # the kernels that begin an update by copying its base
+        self.writers: dict[BufferStage, tuple[FusionGroup, InputWrite]] = {}
+        self.stores: dict[Stage, list[FusionGroup]] = {}  # the kernels that make a stage's writes
+        self.recent: deque[tuple[FusionGroup, Computed, set[Stage]]] = deque(maxlen=MAX_SIBLINGS)
 
     def place(self, event: Stage | HostCall) -> None:
         if isinstance(event, HostCall):
@@ -127,38 +95,43 @@ class _Fusion:
             if 0 not in event.sizes:
                 group = self.begin(event.sizes, event.position, event.origin)
                 group.divided = True
-                group.effects.append(Effect(None, group.adopt(event.condition, event.sizes, group.point)))
+                group.sinks.append(Sink(None, group.adopt(event.condition, event.sizes, group.point)))
         elif isinstance(event, ContractionStage):
             self.place_contraction(event)
         elif event in self.uses or event in self.held:
             self.result.used.add(event)
             if isinstance(event, Computed):
                 self.place_computed(event)
-            elif isinstance(event, Source) and event in self.writers:
+            elif isinstance(event, BufferStage) and event in self.writers:
                 self.protect_input(event)
 
     def place_computed(self, stage: Computed) -> None:
         uses = self.uses.get(stage, [])
         if stage.body is not None and uses:
-            if (stage not in self.held or stage.loads == 0) and worth_inlining(self.cx, stage, uses):
+            if (stage not in self.held or stage.loads == 0) and _worth_inlining(self.cx, stage, uses):
                 self.inline(stage, uses)
                 uses = self.uses[stage] = []
                 if stage not in self.held:
                     return
-            elif not stage.writes and (hosted := self.hosted(stage)) and can_inline(self.cx, stage, hosted):
+            elif not stage.writes and (hosted := self.hosted(stage)) and _can_inline(self.cx, stage, hosted):
                 self.inline(stage, hosted)
                 group, read = hosted[0]
-                group.effects.append(Effect(Read(stage, read.coordinates), read))
+                group.sinks.append(Sink(Read(stage, read.coordinates), read))
                 self.share_with_update(stage, [use for use in uses if use[0] is not group])
                 return
         self.share_with_update(stage, uses)
         self.begin_kernels(stage)
 
-    def inline(self, stage: Computed, uses: Sequence[Use]) -> None:
-        assert stage.body is not None
-        for group, read in uses:
-            read.inlined = group.adopt(stage.body, stage.sizes, read.coordinates, read.mask, read.depth + stage.depth)
-            group.origins[stage.origin] = None
+    # Readers
+
+    def hold(self, values: object, position: float) -> None:
+        """Note that the host or a contraction reads the memory of these views."""
+        for view in leaves(values, StridedView):
+            self.held.setdefault(view.stage, []).append(position)
+
+    def needed_at(self, stage: Stage, uses: Sequence[Use], apart_from: FusionGroup | None = None) -> list[float]:
+        """The positions of those `uses`, and of all that hold the stage."""
+        return [*(group.position for group, _ in uses if group is not apart_from), *self.held.get(stage, ())]
 
     def first_reader(self, stage: Stage, before: float = math.inf) -> list[Use]:
         """The uses in the kernel that needs `stage` ahead of all else, if they are all of one element."""
@@ -166,15 +139,13 @@ class _Fusion:
         if not uses:
             return []
         group, read = min(uses, key=lambda use: use[0].position)
-        later = [other.position for other, _ in uses if other is not group] + self.held.get(stage, [])
         own = [use for use in uses if use[0] is group]
-        alike = all(
-            not each.mask and group.resolve(each.coordinates) == group.resolve(read.coordinates) for _, each in own
-        )
-        return own if alike and group.position < min([before, *later]) else []
+        element = group.resolve(read.coordinates)
+        is_one = all(not each.mask and group.resolve(each.coordinates) == element for _, each in own)
+        return own if is_one and group.position < min([before, *self.needed_at(stage, uses, group)]) else []
 
     def hosted(self, stage: Computed) -> list[Use]:
-        """The uses in a kernel that can store `stage` on its way."""
+        """The uses in a kernel that can store `stage` as it computes it."""
         uses = self.first_reader(stage)
         if not uses or not uses[0][0].hosts:
             return []
@@ -183,9 +154,33 @@ class _Fusion:
             return uses
         if not group.visits_once(read, group.loops_around(read.coordinates)):
             return []
-        if (nest := group.nest_of(read.coordinates)) is not None and self.cx.count(stage.sizes) > SMALL:
-            return uses if innermost(group, read) in group.nests[nest] else []
+        if (nest := group.nest_of(read.coordinates)) is not None and not self.is_small(stage.sizes):
+            return uses if group.innermost(read) in group.nests[nest] else []
         return uses
+
+    def inline(self, stage: Computed, uses: Sequence[Use]) -> None:
+        assert stage.body is not None
+        for group, read in uses:
+            read.inlined = group.adopt(stage.body, stage.sizes, read.coordinates, read.mask, read.depth + stage.depth)
+            group.origins[stage.origin] = None
+
+    def is_small(self, sizes: Indices) -> bool:
+        return self.cx.target.fits_cache(self.cx.count(sizes))
+
+    # Kernels of a stage's own
+
+    def begin(self, sizes: Indices, position: int, origin: NodeOrigin) -> FusionGroup:
+        group = FusionGroup(sizes, position, origin, self.uses)
+        if 0 not in sizes:
+            self.result.groups.append(group)
+        return group
+
+    def store(self, group: FusionGroup, stage: Stage, value: Term) -> None:
+        """Make `group` store all of `stage`. The value is over the stage's axes."""
+        if 0 not in stage.sizes:
+            depth = stage.depth if isinstance(stage, Computed) else 0
+            adopted = group.adopt(value, stage.sizes, group.point, depth=depth)
+            group.sinks.append(Sink(Read(stage, group.point), adopted))
 
     def begin_kernels(self, stage: Computed) -> None:
         if stage.body is not None and any(_cuts_vectors(write, stage) for write in stage.writes):
@@ -193,20 +188,21 @@ class _Fusion:
         if stage.base is not None:
             group = self.begin(stage.sizes, stage.position, stage.origin)
             self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
-            group.hosts, self.copies[group] = False, stage
-        shared: dict[Indices, Group] = {}
+            group.hosts = False
+            self.copies[group] = stage
+        shared: dict[Indices, FusionGroup] = {}
         for write in stage.writes:
             if 0 not in write.sizes:
                 group = shared.get(write.sizes) or self.begin(write.sizes, stage.position, stage.origin)
                 self.begin_write(group, stage, write)
                 self.stores.setdefault(stage, []).append(group)
-                few = len(stage.writes) <= MOST_SIBLINGS and self.cx.count(stage.sizes) <= SMALL
-                if few and stage.base is None and not group.divided:  # small pieces, which cost less than a step does
+                are_few = len(stage.writes) <= MAX_SIBLINGS and self.is_small(stage.sizes)
+                if are_few and stage.base is None and not group.divided:  # each costs less than a step does
                     shared[write.sizes] = group
         if stage.base is None and not stage.writes and stage.body is not None and not stage.undefined:
             operands = self.largest_operands(stage)
             group = self.sibling(stage, operands) or self.begin(stage.sizes, stage.position, stage.origin)
-            group.divided |= stage.body.op == "reduce"
+            group.divided |= isinstance(stage.body, ReduceTerm)
             group.origins[stage.origin] = None
             self.store(group, stage, stage.body)
             self.recent.append((group, stage, operands))
@@ -215,70 +211,84 @@ class _Fusion:
         counts = {each: self.cx.count(each.sizes) for each in ancestors(stage, NEAR)}
         return {each for each, count in counts.items() if count == max(counts.values())}
 
-    def sibling(self, stage: Computed, operands: set[Stage]) -> Group | None:
-        """A kernel that goes through the same large operand in the same way, and runs before `stage` is needed."""
+    def sibling(self, stage: Computed, operands: set[Stage]) -> FusionGroup | None:
+        """Find a kernel for horizontal fusion: it traverses the same large operand alike, and runs soon enough."""
         reduces = stage not in operands
         if stage.per_row != reduces:
             return None
-        needed = self.first_needed(stage)
+        needed = min(self.needed_at(stage, self.uses.get(stage, ())), default=math.inf)
         for group, other, shared in reversed(self.recent):
-            alike = (other.sizes, other.per_row, other not in shared) == (stage.sizes, reduces, reduces)
-            free = group.contraction is None and group.nest_of(group.point) is None and group.size < LARGEST // 2
-            if alike and free and group.position < needed and not operands.isdisjoint(shared):
+            is_alike = (other.sizes, other.per_row, other not in shared) == (stage.sizes, reduces, reduces)
+            has_room = group.contraction is None and group.nest_of(group.point) is None and group.size < MAX_TERMS // 2
+            if is_alike and has_room and group.position < needed and not operands.isdisjoint(shared):
                 if layout.same_strides(stage.sizes, stage.strides, other.strides):
                     return group
         return None
 
-    def first_needed(self, stage: Stage) -> float:
-        positions = [group.position for group, _ in self.uses.get(stage, [])] + self.held.get(stage, [])
-        return min(positions, default=math.inf)
-
-    def begin_write(self, group: Group, stage: Computed, write: Write) -> None:
+    def begin_write(self, group: FusionGroup, stage: Computed, write: StageWrite) -> None:
         if ordered := varying(tuple(group.point[axis] for axis in write.ordered)):
             group.divide(frozenset(group.loops) - ordered)
         group.ordered = bool(ordered)
         group.divided |= bool(write.place.args or write.only_where is not None)
         group.hosts = stage.base is None and write.only_where is None
         place = group.adopt_place(write.place, write.sizes)
-        if ordered and write.value.op != "scan":
-            self.write_whole_lines(group, place)
+        if ordered and not isinstance(write.value, ScanTerm):
+            self.scatter_whole_lines(group, place)
         value = group.adopt(write.value, write.sizes, group.point)
         condition = None if write.only_where is None else group.adopt(write.only_where, write.sizes, group.point)
-        group.effects.append(Effect(place, value, write.combine, condition))
+        group.sinks.append(Sink(place, value, write.combine, condition))
 
-    def write_whole_lines(self, group: Group, place: Read) -> None:
-        """A scatter of rows takes a few cache lines of each at a time, and not one column."""
-        column = innermost(group, place)
-        if column in group.loops and isinstance(width := column.extent, int) and self.cx.count(group.sizes) > SMALL:
-            run = next((run for run in (64, 48, 32, 16) if width % run == 0 and width > run), None)
-            if run and not group.loops_of(tuple(group.lookups)) & {column}:
+    def scatter_whole_lines(self, group: FusionGroup, place: Read) -> None:
+        """Strip-mine a scatter of rows, so that it takes a few cache lines of each at a time, and not one column."""
+        column = group.innermost(place)
+        if column in group.loops and isinstance(width := column.extent, int) and not self.is_small(group.sizes):
+            line = max(self.cx.target.cache_line_bytes, self.cx.target.vector_bytes) // WORD_BYTES
+            runs = range(MAX_SCATTERED_LINES * line, 0, -line)
+            run = next((run for run in runs if width % run == 0 and width > run), None)
+            if run and column not in group.loops_of(tuple(group.indirect)):
                 group.loops.remove(low := group.split(group.loops, column, width // run, run))
                 group.nests[0].append(low)
 
-    def update_of(self, stage: Stage, uses: Sequence[Use]) -> Group | None:
-        """The kernel that copies `stage` to update it, if nothing reads the old values afterwards."""
+    # Updates in place
+
+    def write_inputs(self, writes: dict[BufferStage, InputWrite]) -> None:
+        """Writes that are computed from one another share a kernel, as an optimizer's moments and weights do."""
+        groups: dict[Stage, FusionGroup] = {}
+        for target in sorted(writes, key=lambda target: -writes[target].value.stage.position):
+            value, origin, _ = writes[target]
+            group = groups.get(value.stage)
+            is_alone = not isinstance(value.stage, Computed) or value.stage.body is None
+            if group is None or is_alone or group.point != axes_of(target.sizes, "i"):
+                group = self.begin(target.sizes, self.result.commit + len(self.writers), origin)
+                groups.update({} if is_alone else dict.fromkeys(ancestors(value.stage), group))
+            self.store(group, target, value.at(axes_of(target.sizes)))
+            self.writers[target] = group, writes[target]
+
+    def needless_copy(self, stage: Stage, uses: Sequence[Use]) -> FusionGroup | None:
+        """Find the kernel that copies `stage` to update it, if nothing reads the old values afterwards."""
         for group, _ in uses:
             update = self.copies.get(group)
             if update and update.base and update.base.stage is stage and update.base.whole:
-                others = [other.position for other, _ in uses if other is not group] + self.held.get(stage, [])
-                if max(others, default=-1) < update.position:
+                if max(self.needed_at(stage, uses, group), default=-1) < update.position:
                     return group
         return None
 
     def share_with_update(self, stage: Stage, uses: Sequence[Use]) -> None:
-        if copy := self.update_of(stage, uses):
+        """Store `stage` straight into the memory of its update, where that saves the copy."""
+        if copy := self.needless_copy(stage, uses):
             update = self.copies[copy]
             if not stage.pinned or layout.same_strides(stage.sizes, stage.strides, update.strides):
-                stage.strides, self.result.homes[stage] = update.strides, self.result.home(update)
+                stage.strides = update.strides
+                self.result.homes[stage] = self.result.home(update)
                 self.result.groups.remove(copy)
 
-    def protect_input(self, source: Source) -> None:
-        """Updates a written input in place, or else makes sure that no kernel reads it once it is overwritten."""
+    def protect_input(self, source: BufferStage) -> None:
+        """Update a written input in place, or else make sure that no kernel reads it once it is overwritten."""
         writer, (value, _, updates) = self.writers[source]
         uses = self.uses.get(source, [])
-        if (copy := self.update_of(source, uses)) and value.whole and value.stage.output is None:
+        if (copy := self.needless_copy(source, uses)) and value.whole and value.stage.output is None:
             final = value.stage
-            if self.result.home(self.copies[copy]) is final and len(writer.effects) == 1:
+            if self.result.home(self.copies[copy]) is final and len(writer.sinks) == 1:
                 if layout.same_strides(source.sizes, source.strides, final.strides):
                     self.result.homes[final] = source
                     self.result.groups.remove(copy)
@@ -301,49 +311,91 @@ class _Fusion:
             for read in stale:
                 read.stage = snapshot
 
+    # Epilogues
+
     def place_contraction(self, stage: ContractionStage) -> None:
-        needed = [
-            position
-            for extra in stage.extras
-            for position in [group.position for group, _ in self.uses.get(extra, [])] + self.held.get(extra, [])
-        ]
+        needed = [position for extra in stage.extras for position in self.needed_at(extra, self.uses.get(extra, ()))]
         if not needed and stage not in self.uses and stage not in self.held:
             return
         if stage.innermost is None:
             self.result.contractions.append(stage)
             self.hold(stage.operands, stage.position)
             return
-        produced = Term("produced", stage.dtype)
+        result = ContractionTerm(stage.dtype)
         uses = self.first_reader(stage, before=min([self.result.commit - 1, *needed]))
-        if uses and self.can_follow(stage, *uses[0]):
-            group = uses[0][0]
+        if uses and _can_be_epilogue(stage, *uses[0]):
+            group, first = uses[0]
             for _, read in uses:
-                read.inlined = produced
-            point = uses[0][1].coordinates
+                read.inlined = result
             if len(uses) < len(self.uses[stage]) or stage in self.held:
-                group.effects.append(Effect(Read(stage, point), produced))
+                group.sinks.append(Sink(Read(stage, first.coordinates), result))
+            group.point = first.coordinates
         else:
             group = self.begin(stage.sizes, stage.position, stage.origin)
-            self.store(group, stage, produced)
-            point = group.point
-        group.contraction, group.point, group.divided = stage, point, True
+            self.store(group, stage, result)
+        group.contraction = stage
+        group.divided = True
         group.origins[stage.origin] = None
         self.hold(stage.operands, group.position)
 
-    def can_follow(self, stage: ContractionStage, group: Group, read: Read) -> bool:
-        """Whether `group` can be the epilogue, with each of its stores a run along the product's vectors."""
-        if group.nests or group.contraction or not group.hosts or not group.visits_once(read, group.loops):
-            return False
-        assert stage.innermost is not None
-        loops = inverse(group.resolve(read.coordinates), stage.sizes)
-        lanes = axes_of(stage.sizes)[stage.innermost]
-        places = [effect.place for effect in group.effects if effect.place is not None]
-        stores = rewrite(tuple(address(group.resolve(each.coordinates), each.stage.strides) for each in places), loops)
-        runs = not isinstance(lanes, Symbol) or all(stride_along(index, lanes) == 1 for index in stores)
-        return runs and len(places) == len(group.effects)
+
+def _can_be_epilogue(stage: ContractionStage, group: FusionGroup, read: Read) -> bool:
+    """Whether `group` reads each element of the contraction once, and only stores, contiguously along its vectors."""
+    if group.nests or group.contraction or not group.hosts or not group.visits_once(read, group.loops):
+        return False
+    loops = inverse(group.resolve(read.coordinates), stage.sizes)
+    assert stage.innermost is not None
+    lanes = axes_of(stage.sizes)[stage.innermost]
+    places = [sink.place for sink in group.sinks if sink.place is not None]
+    stores = rewrite(tuple(address(group.resolve(each.coordinates), each.stage.strides) for each in places), loops)
+    is_contiguous = not isinstance(lanes, Symbol) or all(stride_along(index, lanes) == 1 for index in stores)
+    return is_contiguous and len(places) == len(group.sinks)
 
 
-def _cuts_vectors(write: Write, stage: Stage) -> bool:
+def _cuts_vectors(write: StageWrite, stage: Stage) -> bool:
     """Whether the mask of a write varies along the contiguous axis. Such stores are slower than masked loads."""
-    mask = frozenset() if write.only_where is None else varying(tuple(indices_in(write.only_where)))
+    mask = frozenset() if write.only_where is None else varying(indices_in(write.only_where))
     return any(stride == 1 and axis in mask for axis, stride in zip(axes_of(stage.sizes), stage.strides, strict=True))
+
+
+def _worth_inlining(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
+    if stage.cost is not None:
+        return True
+    distinct = {(group, group.resolve(read.coordinates), read.mask): (group, read) for group, read in uses}
+    if len(distinct) > MAX_COPIES:
+        return False
+    if stage.per_row:
+        return len(distinct) == 1 and _can_inline(cx, stage, uses)
+    evaluations = sum(_iterations(cx, group.loops_around(read.indices)) for group, read in distinct.values())
+    # Each piece of a concatenation is computed over all of it, under a mask.
+    repeats = MAX_MASKED_REPEATS if stage.own_cost <= CHEAP and all(read.mask for _, read in uses) else 1
+    return evaluations <= repeats * cx.count(stage.sizes) and _can_inline(cx, stage, uses)
+
+
+def _can_inline(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
+    """This may divide a kernel's loops, so that a value that it needs once for each row is computed once."""
+    if any(read.depth > MAX_DEPTH or group.size > MAX_TERMS for group, read in uses):
+        return False
+    if not stage.per_row:
+        return True
+    group, read = uses[0]
+    if not group.divided:
+        rows = [loop for loop in group.loops if loop in varying(group.resolve(read.coordinates))]
+        if not group.visits_once(read, rows) or not _worth_dividing(cx, group, rows):
+            return False
+        group.divide(frozenset(rows))
+    reduces = isinstance(stage.body, ReduceTerm)
+    if group.visits_once(read, group.loops):
+        return group.contraction is None or not reduces
+    return group.visits_once(read, group.loops_around(read.coordinates)) and not reduces
+
+
+def _worth_dividing(cx: Context, group: FusionGroup, rows: Sequence[Symbol]) -> bool:
+    """It is not if it would leave threads idle, or turn a stream through memory into a walk down its columns."""
+    if len(rows) == len(group.loops) or cx.target.fits_cache(_iterations(cx, group.loops)):
+        return True
+    return _iterations(cx, rows) >= cx.target.min_parallel_rows and group.innermost(group.sinks[0].place) not in rows
+
+
+def _iterations(cx: Context, loops: Sequence[Symbol]) -> int:
+    return math.prod(cx.hint(extent_of(loop)) for loop in loops)

@@ -1,216 +1,221 @@
-"""Turns a fused group's terms into statements: each value once, in the outermost place that can hold it."""
+"""Turns a group's terms into statements in SSA form, with CSE and LICM: each value once, in the outermost scope."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.index import Index, Symbol, extent_of, product
+from firesteel.loops.ir.index import Index, Symbol, trip_count
+from firesteel.loops.ir.target import WORD_BYTES, Target
 from firesteel.loops.lower.axes import Indices, address, varying
-from firesteel.loops.lower.lazy import Read, Stage
-from firesteel.loops.lower.terms import HALVES, Mask, Range, Term
-from firesteel.loops.schedule.group import Effect, Group
+from firesteel.loops.lower.stages import Read, Stage
+from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, Mask, Range, RangeTerm, ScanTerm, Term
+from firesteel.loops.schedule.group import ContractionTerm, FusionGroup, NestReduction, Sink
 
-WORTH_KEEPING = 4  # the cost from which a later pass recalls a value instead of computing it again
-LONGEST_KEPT_ROW = 1 << 18
+RELOAD_COST, LOAD_COST = 1, 2
+SPILL_COST = 4  # from this cost on, and for any gather, a later serial loop reloads a value and does not recompute it
 
 
 @dataclass
 class Draft:
-    """A kernel in the group's own names, whose loops are not yet arranged. A pointer is a place in `buffers`."""
+    """A kernel in the group's own names, whose loops are not yet in order. A pointer is a position in `buffers`."""
 
     loops: Sequence[Symbol]
-    ordered: Sequence[Symbol]
+    ordered: Sequence[Symbol]  # the nest whose variables must keep their order
     buffers: list[ir.Buffer] = field(default_factory=list)
     body: list[ir.Statement] = field(default_factory=list)
+
+
+class _Placement(NamedTuple):
+    nest: int | None  # the one that a term varies in
+    level: int  # how many serial loops must end, one after another, before it can be computed
 
 
 @dataclass
 class _Scope:
     nest: int | None
     body: list[ir.Statement]
-    values: dict[Any, Any] = field(default_factory=dict)  # by term, and by what their statements compute
+    terms: dict[Term, ir.Value] = field(default_factory=dict)
+    numbered: dict[object, ir.Value] = field(default_factory=dict)  # by what their statements compute
+    indirect: set[Symbol] = field(default_factory=set)
 
 
-def emit(group: Group, effects: Sequence[Effect], buffer_of: Callable[[Stage], ir.Buffer]) -> Draft:
-    return _Emitter(group, buffer_of).run(effects)
+def linearize(
+    group: FusionGroup, sinks: Sequence[Sink], buffer_of: Callable[[Stage], ir.Buffer], target: Target
+) -> Draft:
+    return _Linearizer(group, buffer_of, target).run(sinks)
 
 
-class _Emitter:
-    def __init__(self, group: Group, buffer_of: Callable[[Stage], ir.Buffer]) -> None:
-        self.group, self.buffer_of = group, buffer_of
+class _Linearizer:
+    def __init__(self, group: FusionGroup, buffer_of: Callable[[Stage], ir.Buffer], target: Target) -> None:
+        self.group, self.buffer_of, self.target = group, buffer_of, target
         self.draft = Draft(group.loops, group.nests[0] if group.ordered else ())
         self.outer = self.scope = _Scope(None, self.draft.body)
-        self.kept: dict[Term, ir.Value] = {}  # what earlier passes computed
-        self.recalled: set[Term] = set()
-        self.places: dict[Term, tuple[int | None, int]] = {}
-        self.reductions: list[Term] = []
+        self.earlier: dict[Term, ir.Value] = {}  # what earlier serial loops computed
+        self.reloaded: set[Term] = set()
+        self.placements: dict[Term, _Placement] = {}
+        self.reductions: list[NestReduction] = []
         self.pointers: dict[str, int] = {}
-        self.count = 0
+        self.value_count = 0
 
-    def run(self, effects: Sequence[Effect]) -> Draft:
-        """A pass holds what loops over one nest and needs the same number of passes before it."""
-        placed = [(self.place_effect(effect), effect) for effect in effects]
-        last = max([level for (_, level), _ in placed] + [self.places[term][1] - 1 for term in self.reductions])
-        passes: dict[tuple[int, int], list[Term | Effect]] = {}
+    def run(self, sinks: Sequence[Sink]) -> Draft:
+        """Emit one serial loop for each level and nest that has work, and then the sinks outside all nests."""
+        placed = [(self.place_sink(sink), sink) for sink in sinks]
+        loops: dict[tuple[int, int], list[NestReduction | Sink]] = {}
         for term in self.reductions:
-            passes.setdefault((self.places[term][1] - 1, term.detail[1]), []).append(term)
-        for (nest, level), effect in placed:
+            loops.setdefault((self.placements[term].level - 1, term.nest), []).append(term)
+        last = max([placement.level for placement, _ in placed] + [level for level, _ in loops])
+        for (nest, level), sink in placed:
             if nest is not None:
-                level = (
-                    last
-                    if self.overwrites(effect)
-                    else min((at for at, other in passes if other == nest and at >= level), default=level)
-                )
-                passes.setdefault((level, nest), []).append(effect)
-        overwriting = {nest for (nest, _), effect in placed if self.overwrites(effect)}
-        for key in sorted(passes, key=lambda key: (key[0], key[1] in overwriting)):
-            self.run_pass(key[1], passes[key])
-        self.perform([effect for (nest, _), effect in placed if nest is None])
+                existing = min((at for at, other in loops if other == nest and at >= level), default=level)
+                loops.setdefault((last if self.overwrites(sink) else existing, nest), []).append(sink)
+        overwriting = {placement.nest for placement, sink in placed if self.overwrites(sink)}
+        for level, nest in sorted(loops, key=lambda key: (key[0], key[1] in overwriting)):
+            self.emit_loop(nest, loops[level, nest])
+        self.emit_sinks([sink for placement, sink in placed if placement.nest is None])
         return self.draft
 
-    def overwrites(self, effect: Effect) -> bool:
-        """A store to an input comes after every load, which may be of the old value."""
-        return effect.place is not None and self.buffer_of(effect.place.stage).storage is ir.Storage.INPUT
+    def overwrites(self, sink: Sink) -> bool:
+        """Whether it stores to an input. It must then come after every load, which may be of the old value."""
+        return sink.place is not None and self.buffer_of(sink.place.stage).storage is ir.Storage.INPUT
 
-    def run_pass(self, nest: int, work: Sequence[Term | Effect]) -> None:
+    def emit_loop(self, nest: int, work: Sequence[NestReduction | Sink]) -> None:
         self.scope = scope = _Scope(nest, [])
-        results = {}
+        results: dict[Term, ir.Value] = {}
         for term in work:
-            if isinstance(term, Term):
-                operand = self.value(term.args[0])
-                results[term] = self.define(scope, ir.Reduce, term.dtype, term.detail[0], operand)
-        self.perform([each for each in work if isinstance(each, Effect)])
-        self.outer.values.update(results)
+            if isinstance(term, NestReduction):
+                results[term] = self.define(scope, ir.Reduce, term.dtype, term.combine, self.value(term.args[0]))
+        self.emit_sinks([each for each in work if isinstance(each, Sink)])
+        self.outer.terms.update(results)
         self.outer.body.append(ir.SerialLoop(tuple(self.group.nests[nest]), tuple(scope.body)))
-        for term, value in scope.values.items():
-            if isinstance(term, Term) and term not in self.recalled:
-                self.kept[term] = value
+        self.earlier.update((term, value) for term, value in scope.terms.items() if term not in self.reloaded)
         self.scope = self.outer
 
-    def perform(self, effects: Sequence[Effect]) -> None:
+    def emit_sinks(self, sinks: Sequence[Sink]) -> None:
+        """Emit all their operands before the first of them."""
         done: list[ir.Statement] = []
-        for place, term, combine, condition in effects:
+        for place, term, combine, condition in sinks:
             if place is None:
                 done.append(ir.Check(self.value(term)))
             else:
                 value = self.value(term.stored_as(place.dtype))
                 pointer, index = self.locate(place)
-                done.append(
-                    ir.Store(pointer, index, value, None if condition is None else self.value(condition), combine)
-                )
+                mask = None if condition is None else self.value(condition)
+                done.append(ir.Store(pointer, index, value, mask, combine))
         self.scope.body += done
 
-    def place_effect(self, effect: Effect) -> tuple[int | None, int]:
-        nest, level = self.place(effect.value)
-        if effect.place is not None:
-            own, own_level = self.place(effect.place)
-            nest, level = (nest if own is None else own), max(level, own_level)
-        return (0 if self.group.ordered and effect is self.group.effects[0] else nest), level
+    def place_sink(self, sink: Sink) -> _Placement:
+        nest, level = self.place_after([sink.value] if sink.place is None else [sink.value, sink.place])
+        return _Placement(0 if self.group.ordered and sink is self.group.sinks[0] else nest, level)
 
-    def place(self, term: Term) -> tuple[int | None, int]:
-        """The nest that a term varies in, if any, and how many passes must end before it can be computed."""
-        if (known := self.places.get(term)) is not None:
+    def place(self, term: Term) -> _Placement:
+        if (known := self.placements.get(term)) is not None:
             return known
-        indices: Indices = ()
-        operands: Sequence[Term] = term.args
-        if isinstance(term, Read):
-            if term.inlined is not None:
-                operands = (term.inlined,)
-            else:
-                indices = (*term.coordinates, *(condition.value for condition in term.mask))
-        elif term.op in ("position", "within"):
-            indices = (term.detail if term.op == "position" else term.detail.value,)
-        nest, level = None, 0
-        if indices:
-            nest, operands = (
-                self.group.nest_of(indices),
-                [self.group.lookups[each][0] for each in self.lookups(indices)],
-            )
-        for operand in operands:
-            its_nest, its_level = self.place(operand)
-            nest, level = (nest if its_nest is None else its_nest), max(level, its_level)
-        if term.op == "reduce":
-            nest, level = None, level + 1
+        if isinstance(term, Read) and term.inlined is not None:
+            placement = self.place(term.inlined)
+        elif indices := term.indices:
+            operands = [self.group.indirect[symbol][0] for symbol in self.indirect_in(indices)]
+            placement = self.place_after(operands, self.group.nest_of(indices))
+        else:
+            placement = self.place_after(term.args)
+        if isinstance(term, NestReduction):
+            placement = _Placement(None, placement.level + 1)
             self.reductions.append(term)
-        self.places[term] = result = (0 if term.op == "scan" else nest), level
-        return result
+        elif isinstance(term, ScanTerm):
+            placement = _Placement(0, placement.level)
+        self.placements[term] = placement
+        return placement
 
-    def lookups(self, indices: Indices) -> list[Symbol]:
-        return [symbol for symbol in self.group.lookups if symbol in varying(indices)]
+    def place_after(self, operands: Sequence[Term], nest: int | None = None) -> _Placement:
+        level = 0
+        for operand in operands:
+            placement = self.place(operand)
+            nest = nest if placement.nest is None else placement.nest
+            level = max(level, placement.level)
+        return _Placement(nest, level)
+
+    def scope_of(self, term: Term) -> _Scope:
+        return self.outer if self.place(term).nest is None else self.scope
+
+    def indirect_in(self, indices: Indices) -> list[Symbol]:
+        return [symbol for symbol in self.group.indirect if symbol in varying(indices)]
 
     def value(self, term: Term) -> ir.Value:
-        while isinstance(term, Read) and term.inlined is not None:
-            term = term.inlined
-        scope = self.outer if self.place(term)[0] is None else self.scope
-        if term not in scope.values:
-            if term in self.kept and self.worth_recalling(term):
-                self.recalled.add(term)
-                scope.values[term] = self.define(scope, ir.Reload, term.dtype, self.kept[term])
+        term = _inlined(term)
+        scope = self.scope_of(term)
+        if term not in scope.terms:
+            if term in self.earlier and self.worth_reloading(term):
+                self.reloaded.add(term)
+                scope.terms[term] = self.define(scope, ir.Reload, term.dtype, self.earlier[term])
             else:
-                scope.values[term] = self.compute(term, scope)
-        return scope.values[term]
+                scope.terms[term] = self.compute(term, scope)
+        return scope.terms[term]
 
-    def worth_recalling(self, term: Term) -> bool:
+    def worth_reloading(self, term: Term) -> bool:
         assert self.scope.nest is not None
-        length = product(map(extent_of, self.group.nests[self.scope.nest]))
-        if term.dtype in HALVES or (isinstance(length, int) and length > LONGEST_KEPT_ROW):
+        length = trip_count(self.group.nests[self.scope.nest])
+        if term.dtype in ir.HALVES or (isinstance(length, int) and length * WORD_BYTES > self.target.spill_bytes):
             return False
-        return term in self.recalled or self.cost(term, set()) >= WORTH_KEEPING
+        return term in self.reloaded or self.cost(term, set()) >= SPILL_COST
 
     def cost(self, term: Term, seen: set[Term]) -> int:
-        """Of computing `term` again in this pass."""
-        while isinstance(term, Read) and term.inlined is not None:
-            term = term.inlined
-        if term in seen or term in self.scope.values or self.place(term)[0] is None:
+        """Estimate what rematerializing `term` costs in the current serial loop."""
+        term = _inlined(term)
+        if term in seen or term in self.scope.terms or self.place(term).nest is None:
             return 0
         seen.add(term)
-        if term in self.recalled:
-            return 1
+        if term in self.reloaded:
+            return RELOAD_COST
         if isinstance(term, Read):
-            return WORTH_KEEPING if self.lookups(term.coordinates) else 2
+            return SPILL_COST if self.indirect_in(term.coordinates) else LOAD_COST
         return term.cost + sum(self.cost(arg, seen) for arg in term.args)
 
     def compute(self, term: Term, scope: _Scope) -> ir.Value:
         dtype = term.dtype
-        if isinstance(term, Read):
-            pointer, index = self.locate(term)
-            return self.define(scope, ir.Load, dtype, pointer, index, self.mask(term.mask))
-        match term.op:
-            case "constant":
-                return self.define(scope, ir.Constant, dtype, term.detail, key=repr(term.detail))
-            case "argument":
-                return self.define(scope, ir.Argument, dtype, term.detail)
-            case "produced":
+        match term:
+            case Read():
+                return self.define(scope, ir.Load, dtype, *self.locate(term), self.mask(term.mask))
+            case ConstantTerm():
+                return self.define(scope, ir.Constant, dtype, term.value, key=repr(term.value))
+            case ArgumentTerm():
+                return self.define(scope, ir.Argument, dtype, term.name)
+            case ContractionTerm():
                 return self.define(scope, ir.ContractionResult, dtype)
-            case "position":
-                return self.define(scope, ir.IndexValue, dtype, self.index(term.detail))
-            case "within":
-                return self.within(term.detail)
-            case "scan":
-                return self.define(scope, ir.Scan, dtype, term.detail, self.value(term.args[0]))
-            case "cast" if dtype in HALVES and (narrow := _before_widening(term.args[0], dtype)) is not None:
-                return self.value(narrow)
+            case IndexTerm():
+                return self.define(scope, ir.IndexValue, dtype, self.index(term.index))
+            case RangeTerm():
+                return self.in_range(term.range)
+            case ScanTerm():
+                return self.define(scope, ir.Scan, dtype, term.combine, self.value(term.args[0]))
+        if term.op == "cast" and dtype in ir.HALVES:
+            wide = _inlined(term.args[0])
+            if wide.op == "cast" and wide.args[0].dtype == dtype:  # widened and narrowed again
+                return self.value(wide.args[0])
         return self.define(scope, ir.Apply, dtype, term.op, tuple([self.value(arg) for arg in term.args]))
 
-    def define(self, scope: _Scope, kind: Any, dtype: torch.dtype, *fields: Any, key: object = None) -> ir.Value:
+    def define(
+        self, scope: _Scope, kind: Callable[..., ir.Definition], dtype: torch.dtype, *fields: object, key: object = None
+    ) -> ir.Value:
+        """Emit a statement, unless the scope has an equal one."""
         key = (kind, dtype, key or fields)
-        if key not in scope.values:
-            scope.values[key] = result = ir.Value(self.count, dtype)
+        if key not in scope.numbered:
+            scope.numbered[key] = result = ir.Value(self.value_count, dtype)
             scope.body.append(kind(result, *fields))
-            self.count += 1
-        return scope.values[key]
+            self.value_count += 1
+        return scope.numbered[key]
 
     def index(self, index: Index) -> Index:
-        for symbol in self.lookups((index,)):
-            term = self.group.lookups[symbol][0]
-            scope = self.outer if self.place(term)[0] is None else self.scope
-            if symbol not in scope.values:
-                scope.values[symbol] = value = self.value(term)
+        """Resolve an index, and emit the indirect indices that it uses."""
+        for symbol in self.indirect_in((index,)):
+            term = self.group.indirect[symbol][0]
+            scope = self.scope_of(term)
+            if symbol not in scope.indirect:
+                value = self.value(term)
+                scope.indirect.add(symbol)
                 scope.body.append(ir.IndirectIndex(symbol, value))
         return self.group.resolve((index,))[0]
 
@@ -221,22 +226,22 @@ class _Emitter:
             self.draft.buffers.append(buffer)
         return self.pointers[buffer.name], self.index(address(self.group.resolve(read.coordinates), read.stage.strides))
 
-    def within(self, condition: Range) -> ir.Value:
-        scope = self.outer if self.place(Term("within", torch.bool, detail=condition))[0] is None else self.scope
+    def in_range(self, condition: Range) -> ir.Value:
+        scope = self.scope_of(RangeTerm(condition))
         return self.define(scope, ir.InRange, torch.bool, self.index(condition.value), condition.low, condition.high)
 
     def mask(self, mask: Mask) -> ir.Value | None:
         result = None
         for condition in mask:
-            value = self.within(condition)
+            value = self.in_range(condition)
             if result is not None:
-                inner = any(self.group.nest_of((each.value,)) is not None for each in mask)
-                value = self.define(self.scope if inner else self.outer, ir.Apply, torch.bool, "and", (result, value))
+                varies = any(self.group.nest_of((each.value,)) is not None for each in mask)
+                value = self.define(self.scope if varies else self.outer, ir.Apply, torch.bool, "and", (result, value))
             result = value
         return result
 
 
-def _before_widening(term: Term, dtype: torch.dtype) -> Term | None:
+def _inlined(term: Term) -> Term:
     while isinstance(term, Read) and term.inlined is not None:
         term = term.inlined
-    return term.args[0] if term.op == "cast" and term.args[0].dtype == dtype else None
+    return term

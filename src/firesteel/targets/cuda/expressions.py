@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir import index as ix
-from firesteel.loops.lower.terms import HALVES
 
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}

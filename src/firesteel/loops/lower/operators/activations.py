@@ -9,69 +9,51 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES, INTEGERS
 from firesteel.loops.ir.index import Expr
 from firesteel.loops.lower.axes import replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy
-from firesteel.loops.lower.operators.joins import concatenate
-from firesteel.loops.lower.operators.promotion import aten, element, elementwise, fits, on_the_cpu, overloads, promote
+from firesteel.loops.lower.operators.concat_pad import concatenate
+from firesteel.loops.lower.operators.promotion import TermFunction, element, elementwise, fits, promote, require_float
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import (
-    HALVES,
-    INTEGERS,
-    Term,
-    clamp,
-    constant,
-    erf,
-    exp,
-    expm1,
-    fma,
-    larger,
-    log1p,
-    sigmoid,
-    smaller,
-    tanh,
-    where,
-    widened,
-)
+from firesteel.loops.lower.rules import IS_BOOL, MIXED_DTYPES, NOT_FLOAT, aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.term_math import clamp, erf, exp, expm1, fma, larger, log1p, sigmoid, smaller, tanh
+from firesteel.loops.lower.terms import Operand, Term, constant, where, widened
 
-Function = Callable[..., Term]
-
-FEWEST_IN_VECTORS = 16
+ATEN_VECTORIZES_FROM = 16  # elements; eager takes a scalar loop for fewer
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
 def activation(
     names: str, rounded: bool = False, integers: bool = False, by_loop: bool = False
-) -> Callable[[Function], Function]:
-    """Registers a function of floats, or of `integers` too. Its other parameters, which follow those, are the settings.
+) -> Callable[[TermFunction], TermFunction]:
+    """Register a function of float elements, or of `integers` too. Its remaining parameters are the settings.
 
     Settings that are compared with 16-bit elements are `rounded` to 16 bits by some operators and not by others.
-    What ATen makes of a NaN may differ `by_loop`. The function is then told whether ATen would work `in_vectors`.
+    With `by_loop`, ATen's scalar and vector loops treat a NaN differently, and `in_vectors` says which would run.
     """
 
-    def register(function: Function) -> Function:
+    def register(function: TermFunction) -> TermFunction:
         def rule(cx: Context, *args: Any, **kwargs: Any) -> Lazy:
             tensors = [arg for arg in args if isinstance(arg, Lazy)]
             dtype = promote(*tensors)
             whole = integers and dtype in INTEGERS and len(args) == 3
-            require(dtype.is_floating_point or (whole and all(type(n) is int and fits(n, dtype) for n in args[1:])))
+            whole = whole and all(type(n) is int and fits(n, dtype) for n in args[1:])
+            require(dtype.is_floating_point or whole, NOT_FLOAT)
 
-            def setting(value: Any) -> Any:
+            def setting(value: object) -> object:
                 is_run_time = isinstance(value, ir.Scalar | Expr)
                 if is_run_time or (rounded and dtype in HALVES and isinstance(value, float)):
                     return element(value, dtype if rounded else widened(dtype))
                 return value
 
-            settings, named = (
-                [setting(arg) for arg in args if not isinstance(arg, Lazy)],
-                {k: setting(v) for k, v in kwargs.items()},
-            )
-            named |= {"in_vectors": on_the_cpu(cx) and cx.count(cx.sizes) >= FEWEST_IN_VECTORS} if by_loop else {}
+            settings = [setting(arg) for arg in args if not isinstance(arg, Lazy)]
+            named = {name: setting(value) for name, value in kwargs.items()}
+            named |= {"in_vectors": cx.on_the_cpu and cx.count(cx.sizes) >= ATEN_VECTORIZES_FROM} if by_loop else {}
             return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
 
-        lowers(*overloads(names), any_sizes=True)(rule)
+        lowers(*aten_ops(names), any_sizes=True)(rule)
         return function
 
     return register
@@ -79,28 +61,31 @@ def activation(
 
 @lowers(aten.relu.default, any_sizes=True)
 def relu(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool)
+    require(x.dtype != torch.bool, IS_BOOL)
     return elementwise(cx, lambda value: larger(value, 0), x)
 
 
 @activation("threshold", integers=True)
-def threshold(x: Term, limit: Any, value: Any) -> Term:
+def threshold(x: Term, limit: Operand, value: Operand) -> Term:
     return where(x <= limit, value, x)
 
 
 @activation("threshold_backward")
-def threshold_backward(gradient: Term, x: Term, limit: Any) -> Term:
+def threshold_backward(gradient: Term, x: Term, limit: Operand) -> Term:
     return where(x <= limit, 0, gradient)
 
 
 @activation("leaky_relu")
-def leaky_relu(x: Term, slope: Any = 0.01) -> Term:
+def leaky_relu(x: Term, slope: Operand = 0.01) -> Term:
     return where(x > 0, x, x * slope)
 
 
 @activation("leaky_relu_backward")
-def leaky_relu_backward(gradient: Term, x: Term, slope: Any, is_result: bool) -> Term:
-    require(not is_result or (isinstance(slope, int | float) and slope >= 0))
+def leaky_relu_backward(gradient: Term, x: Term, slope: Operand, is_result: bool) -> Term:
+    require(
+        not is_result or (isinstance(slope, int | float) and slope >= 0),
+        "it works from the result, with a slope that may be negative",
+    )
     return where(x > 0, gradient, gradient * slope)
 
 
@@ -111,18 +96,18 @@ def prelu(x: Term, weight: Term) -> Term:
 
 @lowers(aten._prelu_kernel_backward.default, any_sizes=True)
 def prelu_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy) -> tuple[Lazy, Lazy]:
-    require(x.dtype.is_floating_point)
+    require_float(x)
     for_input = elementwise(cx, lambda g, value, w: where(value > 0, g, g * w), gradient, x, weight)
     return for_input, elementwise(cx, lambda g, value: where(value > 0, 0, g * value), gradient, x)
 
 
 @activation("hardtanh", integers=True)
-def hardtanh(x: Term, low: Any = -1, high: Any = 1) -> Term:
+def hardtanh(x: Term, low: Operand = -1, high: Operand = 1) -> Term:
     return clamp(x, low, high)
 
 
 @activation("hardtanh_backward", by_loop=True)
-def hardtanh_backward(gradient: Term, x: Term, low: Any, high: Any, *, in_vectors: bool) -> Term:
+def hardtanh_backward(gradient: Term, x: Term, low: Operand, high: Operand, *, in_vectors: bool) -> Term:
     return where((x > low) & (x < high), gradient, 0) if in_vectors else where((x <= low) | (x >= high), 0, gradient)
 
 
@@ -147,46 +132,51 @@ def hardswish_backward(gradient: Term, x: Term, *, in_vectors: bool) -> Term:
 
 
 @activation("hardshrink", rounded=True)
-def hardshrink(x: Term, width: Any = 0.5) -> Term:
+def hardshrink(x: Term, width: Operand = 0.5) -> Term:
     return where(abs(x) <= width, 0, x)
 
 
 @activation("softshrink")
-def softshrink(x: Term, width: Any = 0.5) -> Term:
-    require(0 <= static(width)[0] <= torch.finfo(torch.float16).max)
+def softshrink(x: Term, width: Operand = 0.5) -> Term:
+    require(0 <= static(width)[0] <= torch.finfo(torch.float16).max, "lambda is negative, or too large for float16")
     return where(x > width, x - width, where(x < -width, x + width, x * 0))
 
 
 @activation("hardshrink_backward softshrink_backward", rounded=True, by_loop=True)
-def shrink_backward(gradient: Term, x: Term, width: Any, *, in_vectors: bool) -> Term:
+def shrink_backward(gradient: Term, x: Term, width: Operand, *, in_vectors: bool) -> Term:
     return where(abs(x) > width, gradient, 0) if in_vectors else where(abs(x) <= width, 0, gradient)
 
 
 @activation("elu")
-def elu(x: Term, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Term:
+def elu(x: Term, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Term:
     return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
 
 
 @activation("celu")
-def celu(x: Term, alpha: Any = 1.0) -> Term:
-    require(isinstance(alpha, int | float) and alpha != 0)
+def celu(x: Term, alpha: Operand = 1.0) -> Term:
+    require(static(alpha)[0] != 0, "alpha is 0")
     return elu(x, alpha, 1, 1 / alpha)
 
 
 @activation("elu_backward")
-def elu_backward(gradient: Term, x: Term, alpha: Any, scale: Any, input_scale: Any, is_result: bool) -> Term:
-    require(not is_result or (isinstance(alpha, int | float) and alpha >= 0))
+def elu_backward(
+    gradient: Term, x: Term, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool
+) -> Term:
+    require(
+        not is_result or (isinstance(alpha, int | float) and alpha >= 0),
+        "it works from the result, with an alpha that may be negative",
+    )
     below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
     return where(x <= 0, gradient * input_scale * below, gradient * scale)
 
 
 @activation("softplus")
-def softplus(x: Term, beta: Any = 1, limit: Any = 20) -> Term:
+def softplus(x: Term, beta: Operand = 1, limit: Operand = 20) -> Term:
     return where(x * beta > limit, x, log1p(exp(x * beta)) / beta)
 
 
 @activation("softplus_backward")
-def softplus_backward(gradient: Term, x: Term, beta: Any, limit: Any) -> Term:
+def softplus_backward(gradient: Term, x: Term, beta: Operand, limit: Operand) -> Term:
     return where(x * beta > limit, gradient, gradient * sigmoid(x * beta))
 
 
@@ -245,35 +235,36 @@ def tanh_backward(gradient: Term, result: Term) -> Term:
 
 @lowers(aten.log_sigmoid_forward.default, any_sizes=True)
 def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
-    require(x.dtype.is_floating_point and x.dtype not in HALVES)
+    require(x.dtype in (torch.float32, torch.float64), "its input is not float32 or float64")
     decay = elementwise(cx, lambda value: exp(-abs(value)), x)
     result = elementwise(cx, lambda value, small: smaller(value, 0) - log1p(small), x, decay)
-    kept = cx.symbols.indices(cx.node.meta["val"][1].shape)  # a GPU keeps nothing for the backward pass
+    kept = cx.symbols.indices(cx.example[1].shape)  # a GPU keeps nothing for the backward pass
     return result, cx.map(kept, lambda _: constant(0, x.dtype)) if kept == (0,) else decay
 
 
 @lowers(aten.log_sigmoid_backward.default, any_sizes=True)
 def log_sigmoid_backward(cx: Context, gradient: Lazy, x: Lazy, _: Lazy) -> Lazy:
-    require(promote(gradient, x).is_floating_point)
+    require(promote(gradient, x).is_floating_point, NOT_FLOAT)
     return elementwise(cx, lambda slope, value: slope * sigmoid(-value), gradient, x)
 
 
 @activation("native_dropout_backward")
-def dropout_backward(gradient: Term, kept: Term, scale: Any) -> Term:
+def dropout_backward(gradient: Term, kept: Term, scale: Operand) -> Term:
     return gradient * kept * scale
 
 
 @lowers(aten.glu.default)
-def gated(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
-    require(x.dtype.is_floating_point)
+def glu(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
+    require_float(x)
     axis = dim % x.rank
     gate = x.view(cx.sizes, lambda point: replaced(point, axis, point[axis] + cx.sizes[axis]))
     return elementwise(cx, lambda a, b: a * sigmoid(b), x.view(cx.sizes, lambda point: point), gate)
 
 
 @lowers(aten.glu_backward.default)
-def gated_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
-    require(x.dtype.is_floating_point and x.dtype == gradient.dtype)
+def glu_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
+    require_float(x)
+    require(x.dtype == gradient.dtype, MIXED_DTYPES)
     axis = dim % x.rank
     value, gate = (narrow(x, axis, first, gradient.sizes[axis]) for first in (0, gradient.sizes[axis]))
     opening = cx.pointwise(sigmoid, gate)
@@ -283,6 +274,6 @@ def gated_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
 
 
 @activation("logit_backward")
-def logit_backward(gradient: Term, x: Term, eps: Any = None) -> Term:
+def logit_backward(gradient: Term, x: Term, eps: float | None = None) -> Term:
     low, outside = (0, math.nan) if eps is None or static(eps)[0] < 0 else (eps, 0)
     return where((x < low) | (x > 1 - constant(low, x.dtype)), outside, gradient / (x * (1 - x)))

@@ -1,4 +1,4 @@
-"""Arithmetic, comparison, logic and the math functions."""
+"""Pointwise arithmetic, comparison, logic and the math functions."""
 
 from __future__ import annotations
 
@@ -6,70 +6,80 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES, INTEGERS
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy
 from firesteel.loops.lower.operators.promotion import (
-    aten,
+    OVERFLOWS,
+    Argument,
+    ScalarArg,
+    TermFunction,
     element,
     elementwise,
     floating,
-    overloads,
     promote,
     representable,
+    require_float,
 )
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import (
-    HALVES,
-    INTEGERS,
-    Term,
-    apply,
-    constant,
+from firesteel.loops.lower.rules import (
+    IS_16_BIT,
+    IS_BOOL,
+    MIXED_DTYPES,
+    NOT_FLOAT,
+    Declined,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
+)
+from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.term_math import (
     copysign,
-    exp,
     expm1,
+    floor,
     fma,
     larger,
     log,
     log1p,
+    log_add_exp,
     sigmoid,
     smaller,
     sqrt,
     trunc,
-    where,
-    widened,
 )
+from firesteel.loops.lower.terms import ConstantTerm, Term, apply, constant, where, widened
 from firesteel.torch_api.operators import results
 
-Function = Callable[..., Term]
+MAX_DECIMALS = 300  # past so many, the scale overflows float64
+MAX_INTEGER_EXPONENT = 127
 _FORMS = "default", "Tensor", "Scalar", "Scalar_Tensor", "Tensor_Scalar", "Scalar_Self", "Scalar_Other"
 
 
-def _table(functions: dict[str, Function], dtype_of: Callable[[torch.dtype], torch.dtype | None]) -> None:
-    """`dtype_of` takes the promoted dtype to the one that is computed in, or to None if it is not supported."""
+def _table(functions: dict[str, TermFunction], dtype_of: Callable[[torch.dtype], torch.dtype | None]) -> None:
+    """Register pointwise operators. `dtype_of` maps the promoted dtype to the one to compute in, or to None."""
     for names, function in functions.items():
 
-        def rule(cx: Context, *operands: Any, function: Function = function) -> Lazy:
+        def rule(cx: Context, *operands: Argument, function: TermFunction = function) -> Lazy:
             dtype = dtype_of(promote(*operands))
-            require(dtype)
+            require(dtype, "it has no kernel for this dtype")
             return elementwise(cx, function, *operands, dtype=dtype)
 
-        lowers(*[op for op in overloads(names, *_FORMS) if "Tensor" in str(results(op)[0].type)], any_sizes=True)(rule)
+        lowers(*[op for op in aten_ops(names, *_FORMS) if "Tensor" in str(results(op)[0].type)], any_sizes=True)(rule)
 
 
-def _op(name: str) -> Function:
+def _op(name: str) -> TermFunction:
     return functools.partial(apply, name)
 
 
-def _on_floats(function: Function, otherwise: Function) -> Function:
+def _on_floats(function: TermFunction, otherwise: TermFunction) -> TermFunction:
     return lambda *xs: (function if xs[0].dtype.is_floating_point else otherwise)(*xs)
 
 
-def _always(value: bool) -> Function:
+def _always(value: bool) -> TermFunction:
     return lambda _: constant(value, torch.bool)
 
 
@@ -77,7 +87,7 @@ def _sign(x: Term) -> Term:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _shift(op: str) -> Function:
+def _shift(op: str) -> TermFunction:
     def shift(x: Term, count: Term) -> Term:
         """A count that is negative or too large shifts every bit out."""
         valid = (count >= 0) & (count < 8 * x.dtype.itemsize)
@@ -87,12 +97,7 @@ def _shift(op: str) -> Function:
     return shift
 
 
-def log_add_exp(a: Term, b: Term, log_of_base: float = 1) -> Term:
-    rest = log1p(exp(abs(a - b) * -log_of_base)) * (1 / log_of_base)
-    return where(a.eq(b) & abs(a).eq(math.inf), a, larger(a, b) + rest)
-
-
-def _times_log(logarithm: Function) -> Function:
+def _times_log(logarithm: TermFunction) -> TermFunction:
     return lambda x, y: where(x.eq(0) & ~y.is_nan(), 0, x * logarithm(y))
 
 
@@ -155,9 +160,9 @@ _table(
 _table({"nextafter": _op("nextafter")}, lambda dtype: dtype if dtype in (torch.float32, torch.float64) else None)
 
 
-def _scaled(cx: Context, a: Any, b: Any, alpha: Any, sign: int) -> Lazy:
+def _add_scaled(cx: Context, a: Argument, b: Argument, alpha: ScalarArg, sign: int) -> Lazy:
     dtype = promote(a, b)
-    require(dtype != torch.bool or (sign > 0 and alpha == 1))
+    require(dtype != torch.bool or (sign > 0 and alpha == 1), IS_BOOL)
     if isinstance(alpha, int | float) and alpha == 1:
         return elementwise(cx, operator.add if sign > 0 else operator.sub, a, b)
     representable(cx, alpha, dtype)
@@ -166,51 +171,53 @@ def _scaled(cx: Context, a: Any, b: Any, alpha: Any, sign: int) -> Lazy:
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar, any_sizes=True)
-def add(cx: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    return _scaled(cx, a, b, alpha, 1)
+def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
+    return _add_scaled(cx, a, b, alpha, 1)
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar, any_sizes=True)
-def subtract(cx: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    return _scaled(cx, a, b, alpha, -1)
+def subtract(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
+    return _add_scaled(cx, a, b, alpha, -1)
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, any_sizes=True)
-def subtract_from(cx: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    return _scaled(cx, b, a, alpha, -1)
+def subtract_from(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
+    return _add_scaled(cx, b, a, alpha, -1)
 
 
 @lowers(aten.addcmul.default, any_sizes=True)
-def add_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: Any = 1) -> Lazy:
+def add_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
     dtype = promote(x, a, b)
-    require(dtype != torch.bool)
+    require(dtype != torch.bool, IS_BOOL)
     return elementwise(cx, lambda x, a, b: x + element(value, widened(dtype)) * a * b, x, a, b)
 
 
 @lowers(aten.addcdiv.default, any_sizes=True)
-def add_quotient(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: Any = 1) -> Lazy:
-    require(a.dtype.is_floating_point or b.dtype.is_floating_point)
+def add_quotient(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
+    require(a.dtype.is_floating_point or b.dtype.is_floating_point, NOT_FLOAT)
     return elementwise(cx, lambda x, a, b: x + element(value, x.dtype) * a / b, x, a, b)
 
 
 @lowers(aten.lerp.Scalar, aten.lerp.Tensor, any_sizes=True)
-def interpolate(cx: Context, start: Lazy, end: Lazy, weight: Any) -> Lazy:
-    """It starts from the nearer end, so that a weight of 0 or 1 gives that end exactly."""
+def interpolate(cx: Context, start: Lazy, end: Lazy, weight: Argument) -> Lazy:
+    """Start from the nearer end, so that a weight of 0 or 1 gives that end exactly."""
 
     def between(a: Term, b: Term, w: Term) -> Term:
         near = abs(w) < 0.5
         return fma(where(near, w, w - 1), b - a, where(near, a, b))
 
-    require(start.dtype.is_floating_point and start.dtype == end.dtype)
+    require_float(start)
+    require(start.dtype == end.dtype, MIXED_DTYPES)
     return elementwise(cx, between, start, end, weight, exact=True)
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor, any_sizes=True)
-def clamp(cx: Context, x: Lazy, min: Any = None, max: Any = None) -> Lazy:
+def clamp_between(cx: Context, x: Lazy, min: Argument | None = None, max: Argument | None = None) -> Lazy:
     steps = [(bound, function) for bound, function in ((min, larger), (max, smaller)) if bound is not None]
     bounds = [bound for bound, _ in steps]
     dtype = promote(x, *bounds)
-    require(steps and dtype != torch.bool)
+    require(steps, "it has no bound")
+    require(dtype != torch.bool, IS_BOOL)
     for bound in bounds:
         representable(cx, bound, dtype)
 
@@ -223,31 +230,33 @@ def clamp(cx: Context, x: Lazy, min: Any = None, max: Any = None) -> Lazy:
 
 
 @lowers(aten.clamp_min.default, aten.clamp_min.Tensor, any_sizes=True)
-def clamp_min(cx: Context, x: Lazy, bound: Any) -> Lazy:
-    return clamp(cx, x, min=bound)
+def clamp_min(cx: Context, x: Lazy, bound: Argument) -> Lazy:
+    return clamp_between(cx, x, min=bound)
 
 
 @lowers(aten.clamp_max.default, aten.clamp_max.Tensor, any_sizes=True)
-def clamp_max(cx: Context, x: Lazy, bound: Any) -> Lazy:
-    return clamp(cx, x, max=bound)
+def clamp_max(cx: Context, x: Lazy, bound: Argument) -> Lazy:
+    return clamp_between(cx, x, max=bound)
 
 
 @lowers(aten.where.self, any_sizes=True)
-def select(cx: Context, condition: Lazy, a: Any, b: Any, dtype: torch.dtype | None = None) -> Lazy:
-    require(condition.dtype == torch.bool)
+def choose(cx: Context, condition: Lazy, a: Argument, b: Argument, dtype: torch.dtype | None = None) -> Lazy:
+    require(condition.dtype == torch.bool, "its condition is not a bool tensor")
     common = dtype or promote(a, b)
     return cx.pointwise(lambda c, x, y: where(c, element(x, common), element(y, common)), condition, a, b, dtype=common)
 
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor, any_sizes=True)
-def masked_fill(cx: Context, x: Lazy, mask: Lazy, value: Any) -> Lazy:
-    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype)  # it may overflow
+def masked_fill(cx: Context, x: Lazy, mask: Lazy, value: Argument) -> Lazy:
+    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype, OVERFLOWS)
     representable(cx, value, x.dtype)
-    return select(cx, mask, value, x, x.dtype)
+    return choose(cx, mask, value, x, x.dtype)
 
 
 @lowers(aten.nan_to_num.default, any_sizes=True)
-def nan_to_num(cx: Context, x: Lazy, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Lazy:
+def nan_to_num(
+    cx: Context, x: Lazy, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Lazy:
     if not x.dtype.is_floating_point:
         return x
     limits = torch.finfo(x.dtype)
@@ -261,7 +270,8 @@ def nan_to_num(cx: Context, x: Lazy, nan: Any = None, posinf: Any = None, neginf
 
 @lowers(aten.round.decimals, any_sizes=True)
 def round_to(cx: Context, x: Lazy, *, decimals: int) -> Lazy:
-    require(x.dtype.is_floating_point and abs(static(decimals)[0]) < 300)
+    require_float(x)
+    require(abs(static(decimals)[0]) < MAX_DECIMALS, "it rounds to too many decimals")
     unit = constant(10.0 ** abs(decimals), widened(x.dtype))
     if decimals < 0:
         return elementwise(cx, lambda value: apply("round", value / unit) * unit, x)
@@ -271,7 +281,8 @@ def round_to(cx: Context, x: Lazy, *, decimals: int) -> Lazy:
 @lowers(aten.logit.default, any_sizes=True)
 def logit(cx: Context, x: Lazy, eps: float | None = None) -> Lazy:
     dtype = floating(x.dtype)
-    require(eps is None or (dtype not in HALVES and static(eps)[0] <= 0.5))
+    require(eps is None or dtype not in HALVES, IS_16_BIT)
+    require(eps is None or static(eps)[0] <= 0.5, "eps is more than 0.5")
 
     def log_odds(p: Term) -> Term:
         if eps is not None and eps >= 0:
@@ -281,7 +292,118 @@ def logit(cx: Context, x: Lazy, eps: float | None = None) -> Lazy:
     return elementwise(cx, log_odds, x, dtype=dtype)
 
 
-@lowers(*overloads("_assert_async", "default", "msg"))
-def assert_true(cx: Context, condition: Lazy, *_: Any) -> None:
-    require(all(size == 1 for size in condition.sizes))
+@lowers(*aten_ops("_assert_async", "default", "msg"))
+def assert_true(cx: Context, condition: Lazy, *_: object) -> None:
+    require(all(size == 1 for size in condition.sizes), "its condition has several elements")
     cx.check(lambda value: value.to(torch.bool), condition)
+
+
+@lowers(aten.mul.Tensor, aten.mul.Scalar, any_sizes=True)
+def multiply(cx: Context, a: Argument, b: Argument) -> Lazy:
+    return _with_exact_scalar(cx, operator.mul, a, b, promote(a, b))
+
+
+def _with_exact_scalar(cx: Context, function: TermFunction, a: Argument, b: Argument, dtype: torch.dtype) -> Lazy:
+    """Eager does not round a factor or a divisor to 16 bits if it is one number, even in a tensor."""
+    if dtype in HALVES and isinstance(b, Lazy) and all(size == 1 for size in b.sizes):
+        return cx.pointwise(lambda x, y: function(element(x, dtype), y.to(torch.float32)), a, b, dtype=dtype)
+    return elementwise(cx, function, a, b, dtype=dtype, exact=True)
+
+
+def _divide_integers(a: Term, b: Term) -> tuple[Term, Term]:
+    """Compute C's quotient and remainder, without its traps. The caller checks for a zero divisor."""
+    if isinstance(b, ConstantTerm) and b.value not in (0, -1):
+        return apply("div", a, b), apply("rem", a, b)
+    negates = b.eq(-1) if b.dtype.is_signed else constant(False, torch.bool)
+    safe = where(b.eq(0) | negates, 1, b)
+    return where(negates, -a, apply("div", a, safe)), apply("rem", a, safe)
+
+
+def _fmod(a: Term, b: Term) -> Term:
+    return apply("rem", a, b) if a.dtype.is_floating_point else _divide_integers(a, b)[1]
+
+
+def _signs_differ(rest: Term, b: Term) -> Term:
+    return rest.ne(0) & ((rest < 0) ^ (b < 0))
+
+
+def _remainder(a: Term, b: Term) -> Term:
+    rest = _fmod(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _floor_divide(a: Term, b: Term) -> Term:
+    """Subtract the exact remainder first, as Python does, so a quotient just below an integer is not rounded up."""
+    rest = _fmod(a, b)
+    borrow = _signs_differ(rest, b).to(a.dtype)
+    if not a.dtype.is_floating_point:
+        return _divide_integers(a, b)[0] - borrow
+    near = (a - rest) / b - borrow
+    whole = floor(near) + (near - floor(near) > 0.5).to(a.dtype)
+    return where(b.eq(0), a / b, where(near.eq(0), copysign(near, a / b), whole))
+
+
+def _truncating_divide(a: Term, b: Term) -> Term:
+    return trunc(a / b) if a.dtype.is_floating_point else _divide_integers(a, b)[0]
+
+
+def _dividing(cx: Context, a: Argument, b: Argument) -> torch.dtype:
+    """Return the dtype of a division, and check an integer divisor."""
+    dtype = promote(a, b)
+    require(dtype != torch.bool, IS_BOOL)
+    require(not (dtype in INTEGERS and isinstance(b, int) and b == 0), "it divides an integer by 0")
+    if dtype in INTEGERS and not isinstance(b, int):
+        cx.check(lambda divisor: element(divisor, dtype).ne(0), b)
+    return dtype
+
+
+@lowers(*aten_ops("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"), any_sizes=True)
+def divide(cx: Context, a: Argument, b: Argument, *, rounding_mode: str | None = None) -> Lazy:
+    if rounding_mode is None:
+        return _with_exact_scalar(cx, operator.truediv, a, b, floating(promote(a, b)))
+    require(promote(a, b) not in HALVES, "in 16 bits, how eager rounds it depends on the layout")
+    function = _floor_divide if rounding_mode == "floor" else _truncating_divide
+    return elementwise(cx, function, a, b, dtype=_dividing(cx, a, b))
+
+
+@lowers(aten.floor_divide.default, aten.floor_divide.Scalar, any_sizes=True)
+def floor_divide(cx: Context, a: Argument, b: Argument) -> Lazy:
+    return divide(cx, a, b, rounding_mode="floor")
+
+
+@lowers(*aten_ops("remainder", "Tensor", "Scalar", "Scalar_Tensor"), any_sizes=True)
+def remainder(cx: Context, a: Argument, b: Argument) -> Lazy:
+    return elementwise(cx, _remainder, a, b, dtype=_dividing(cx, a, b))
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar, any_sizes=True)
+def fmod(cx: Context, a: Argument, b: Argument) -> Lazy:
+    return elementwise(cx, _fmod, a, b, dtype=_dividing(cx, a, b))
+
+
+def _whole_power(x: Term, exponent: int) -> Term:
+    if exponent < 2:
+        return x if exponent else constant(1, x.dtype)
+    root = _whole_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+_POWERS: dict[float, TermFunction] = {
+    **{exponent: functools.partial(_whole_power, exponent=exponent) for exponent in range(7)},
+    0.5: sqrt,
+    -0.5: lambda x: 1 / sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, any_sizes=True)
+def power(cx: Context, base: Argument, exponent: Argument) -> Lazy:
+    dtype = promote(base, exponent)
+    if not dtype.is_floating_point:
+        if dtype == torch.bool or not isinstance(exponent, int) or not 0 <= exponent <= MAX_INTEGER_EXPONENT:
+            raise Declined("a power of integers needs a small exponent that is known at compile time")
+        return elementwise(cx, lambda x: _whole_power(x, exponent), base, dtype=dtype)
+    if isinstance(exponent, int | float) and exponent in _POWERS:
+        return elementwise(cx, _POWERS[exponent], base, dtype=dtype)
+    return elementwise(cx, functools.partial(apply, "pow"), base, exponent)

@@ -13,17 +13,16 @@ from typing import NamedTuple
 
 import torch
 
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGradient, compute_dtype
 from firesteel.loops.ir.index import Index, divide_exactly, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Computed, Lazy, Write
-from firesteel.loops.lower.operators.matmul import matmul, parts_of_the_sum, require_floats, widened
-from firesteel.loops.lower.rules import lowers, require, static
+from firesteel.loops.lower.operators.matmul import matmul, require_one_float, split_k_parts, widen
+from firesteel.loops.lower.rules import SHAPES_DIFFER, aten, lowers, require, static
+from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
-
-aten = torch.ops.aten
 
 
 class Sliding(NamedTuple):
@@ -34,12 +33,13 @@ class Sliding(NamedTuple):
     margin: int
     dilation: int
 
-    def reach(self, turns: Index) -> Index:
-        return (turns - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+    def reach(self, steps: Index) -> Index:
+        """The number of pixels that so many steps of the window cover."""
+        return (steps - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 class Phases(NamedTuple):
-    """Along one axis of a transposed convolution: remainders by the stride, of places that take as many taps."""
+    """Along one axis of a transposed convolution: a run of phases (positions modulo the stride) with equal taps."""
 
     first: int
     length: int
@@ -57,11 +57,11 @@ def convolution(
     dilation: Sequence[Index],
     transposed: bool,
     output_padding: Sequence[Index],
-    groups: Index,
+    groups: int,
 ) -> Lazy:
-    require_floats(image, weight, bias)
-    slides, (count,) = _slides(cx, image, weight, stride, padding, dilation), static(groups)
-    result = (_transposed if transposed else _direct)(cx, image, weight, slides, count, cx.sizes)
+    require_one_float(image, weight, bias)
+    slides = _slides(cx, image, weight, groups, stride, padding, dilation)
+    result = (_transposed if transposed else _direct)(cx, image, weight, slides, groups, cx.sizes)
     if bias is None:
         return result
     return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(slides)))
@@ -79,64 +79,66 @@ def convolution_gradients(
     dilation: Sequence[Index],
     transposed: bool,
     output_padding: Sequence[Index],
-    groups: Index,
+    groups: int,
     wanted: Sequence[bool],
 ) -> Sequence[Lazy | None]:
     """A convolution and its transpose are each other's gradient."""
-    require_floats(gradient, image, weight)
-    slides, (count,) = _slides(cx, image, weight, stride, padding, dilation), static(groups)
+    require_one_float(gradient, image, weight)
+    slides = _slides(cx, image, weight, groups, stride, padding, dilation)
     few, many = (image, gradient) if transposed else (gradient, image)
     results: list[Lazy | None] = [None] * 3
     if wanted[0]:
-        results[0] = (_direct if transposed else _transposed)(cx, gradient, weight, slides, count, image.sizes)
+        results[0] = (_direct if transposed else _transposed)(cx, gradient, weight, slides, groups, image.sizes)
     if wanted[1]:
-        results[1] = _filter_gradient(cx, few, many, slides, count)
+        results[1] = _filter_gradient(cx, few, many, slides, groups)
     if wanted[2]:
-        wide, pixels = widened(cx, gradient), (gradient.sizes[0], *gradient.sizes[2:])
+        wide = widen(cx, gradient)
+        pixels = (gradient.sizes[0], *gradient.sizes[2:])
         results[2] = cx.fold("add", gradient.sizes[1:2], pixels, lambda at, by: wide.at((by[0], *at, *by[1:])))
     return results
 
 
-def _slides(cx: Context, image: Lazy, weight: Lazy, *settings: Sequence[Index]) -> list[Sliding]:
+def _slides(cx: Context, image: Lazy, weight: Lazy, groups: int, *settings: Sequence[Index]) -> list[Sliding]:
     _, _, *window = static(*weight.sizes)
-    static(image.sizes[1])
-    require(image.rank == weight.rank)
+    static(image.sizes[1], groups)
+    require(image.rank == weight.rank, SHAPES_DIFFER)
     slides = [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
-    cx.require_kernel(_node(slides, 1), [image, weight])
+    cx.require_kernel(_convolution_of(slides, groups), [image, weight])
     return slides
 
 
-def _node(slides: Sequence[Sliding], groups: int) -> Convolution:
+def _convolution_of(slides: Sequence[Sliding], groups: int) -> Convolution:
     return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
 
 
-def _allows_winograd(cx: Context, slides: Sequence[Sliding]) -> bool:
-    return cx.trades_exactness and cx.target.may_mix(_node(slides, 1), [each.taps for each in slides])
+def _licensed(cx: Context, slides: Sequence[Sliding], groups: int) -> Convolution:
+    """Let the target use an inexact algorithm, if it has one and the options allow it."""
+    kind = _convolution_of(slides, groups)
+    return replace(kind, may_mix=cx.trades_exactness and cx.target.may_mix(kind, [each.taps for each in slides]))
 
 
-def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], turns: Sequence[Index]) -> tuple[range, ...]:
-    """Where a small image lies within its padding."""
-    sides = [
-        size for size in (*image.sizes[2:], *turns) if isinstance(size, int) and size <= cx.target.gemm.padded_side
-    ]
+def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], steps: Sequence[Index]) -> tuple[range, ...]:
+    """Say where a small image lies within its padding, so that the target can skip the taps on zeros."""
+    longest = cx.target.gemm.padded_side
+    sides = [size for size in (*image.sizes[2:], *steps) if isinstance(size, int) and size <= longest]
     if len(sides) < 2 * len(margins) or not any(margins):
         return ()
     return tuple(range(margin, margin + side) for margin, side in zip(margins, sides))
 
 
-def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], turns: Sequence[Index]) -> Lazy:
-    """With zeros wherever the windows leave the image in so many turns."""
+def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], steps: Sequence[Index]) -> Lazy:
+    """Pad with zeros wherever the windows leave the image, over so many steps."""
     even = [size + 2 * each.margin for size, each in zip(image.sizes[2:], slides)]
-    if list(turns) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
+    if list(steps) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
         margins = [side for each in reversed(slides) for side in (each.margin, each.margin)]
         return cx.emit(aten.constant_pad_nd.default, image, margins) if any(margins) else image
 
-    def element(point: Indices) -> Term:
+    def pixel(point: Indices) -> Term:
         at = [place - each.margin for place, each in zip(point[2:], slides)]
         inside = mask_of(*[(place, 0, size) for place, size in zip(at, image.sizes[2:])])
         return where(holds(inside), image.at((*point[:2], *at), inside), constant(0, image.dtype))
 
-    return cx.map((*image.sizes[:2], *[each.reach(count) for each, count in zip(slides, turns)]), element)
+    return cx.map((*image.sizes[:2], *[each.reach(count) for each, count in zip(slides, steps)]), pixel)
 
 
 def _direct(
@@ -151,7 +153,7 @@ def _direct(
     """`unpadded` is for an image that has its padding already."""
     (inputs,) = static(weight.sizes[1])
     if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
-        is_whole = all(turns == size // each.taps for turns, each, size in zip(sizes[2:], slides, image.sizes[2:]))
+        is_whole = all(steps == size // each.taps for steps, each, size in zip(sizes[2:], slides, image.sizes[2:]))
         if is_whole and (
             inputs < cx.target.gemm.few_channels or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)
         ):
@@ -163,41 +165,42 @@ def _direct(
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
     unpadded = unpadded or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
-    node = replace(_node(slides, groups), may_mix=_allows_winograd(cx, slides), unpadded=unpadded)
-    image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
-    if image.dtype == torch.bfloat16:
+    kind = replace(_licensed(cx, slides, groups), unpadded=unpadded)
+    image = _padded(cx, _in_compute_dtype(cx, image, weight, slides, groups), slides, sizes[2:])
+    if image.dtype in HALVES:  # so a dot product reads adjacent channels of the weights too
         by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
         is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
         if not layout.pin(weight, is_by_channel, by_channel, cx.hint):
             weight = cx.laid_out(weight, by_channel)
     innermost = (
-        [1, 0] if node.is_depthwise(weight.sizes) else [1 if inputs >= cx.target.gemm.few_channels else None, None]
+        [1, 0] if kind.is_depthwise(weight.sizes) else [1 if inputs >= cx.target.gemm.few_channels else None, None]
     )
     dtype = compute_dtype(image.dtype)
-    return cx.contract(node, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
+    return cx.contract(kind, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
 
 
-def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
-    """Windows are read where they lie, so in float32, unless the target multiplies pairs of bfloat16 channels."""
+def _in_compute_dtype(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+    """Windows are not packed, so widen the image, unless the target has a dot product for its channels."""
     (channels,) = static(image.sizes[1] // groups)
     dot = cx.target.dot_product(image.dtype)
     if dot is None or channels < cx.target.gemm.few_channels or channels % dot.depth:
-        return widened(cx, image)
+        return widen(cx, image)
     if groups > 1 and channels in SMALL_GROUPS:
-        return widened(cx, image)
+        return widen(cx, image)
     pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
     is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)
-    node = replace(_node(slides, groups), may_mix=_allows_winograd(cx, slides))
-    return image if cx.target.prefers_dot_product(node, pixels, channels, is_laid_out) else widened(cx, image)
+    is_faster = cx.target.prefers_dot_product(_licensed(cx, slides, groups), pixels, channels, is_laid_out)
+    return image if is_faster else widen(cx, image)
 
 
 def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
-    """Windows that do not overlap are the rows of a matrix, which is no larger than the image."""
-    pixels, window = (sizes[0], *sizes[2:]), weight.sizes[2:]
+    """Convolve by im2col: windows that do not overlap are the rows of a matrix, which is no larger than the image."""
+    pixels = (sizes[0], *sizes[2:])
+    window = weight.sizes[2:]
 
     def locate(point: Indices) -> Indices:
         places = zip(point[1:], point[len(pixels) + 1 :], window)
-        return point[0], point[len(pixels)], *[turn * taps + tap for turn, tap, taps in places]
+        return point[0], point[len(pixels)], *[step * taps + tap for step, tap, taps in places]
 
     rows = image.view([*pixels, *weight.sizes[1:]], locate).reshape([product(pixels), product(weight.sizes[1:])])
     result = matmul(cx, rows, cx.cast(weight, rows.dtype).reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))
@@ -205,44 +208,48 @@ def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
 
 
 def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
-    """Each phase of the stride is a direct convolution with some of the taps, so no product with a gap is computed."""
+    """Each phase of the stride is a direct convolution with some of the taps, so nothing is multiplied by a gap."""
     require(all(1 in (each.stride, each.dilation) for each in slides), "it is transposed, strided and dilated")
-    channels, skipped = sizes[1] // groups, [each.margin % each.stride for each in slides]
-    turns = [(size + skip + each.stride - 1) // each.stride for size, skip, each in zip(sizes[2:], skipped, slides)]
+    channels = sizes[1] // groups
+    skipped = [each.margin % each.stride for each in slides]
+    steps = [(size + skip + each.stride - 1) // each.stride for size, skip, each in zip(sizes[2:], skipped, slides)]
 
     longest = [-(-each.taps // each.stride) for each in slides]
     reaches = [
         Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
         for taps, each in zip(longest, slides)
     ]
-    padded = _padded(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, turns)  # once, for all the phases
+    padded = _padded(
+        cx, _in_compute_dtype(cx, image, weight, reaches, groups), reaches, steps
+    )  # once, for all the phases
 
     def convolved(part: Sequence[Phases]) -> Lazy:
-        """As `[images, groups, *phases, channels, *turns]`."""
-        steps = [Sliding(phases.taps, 1, 0, each.dilation) for phases, each in zip(part, slides)]
+        """Convolve for some phases, giving `[images, groups, *phases, channels, *steps]`."""
+        unit_slides = [Sliding(phases.taps, 1, 0, each.dilation) for phases, each in zip(part, slides)]
         starts = [0, 0, *[taps - phases.taps for taps, phases in zip(longest, part)]]
-        covered = (*padded.sizes[:2], *[step.reach(count) for step, count in zip(steps, turns)])
+        covered = (*padded.sizes[:2], *[each.reach(count) for each, count in zip(unit_slides, steps)])
         source = padded.view(covered, lambda point: [place + start for place, start in zip(point, starts)])
         filters = _filters_of(cx, weight, slides, part, groups)
-        unpadded = _unpadded(cx, image, [each.margin - start for each, start in zip(reaches, starts[2:])], turns)
-        result = _direct(cx, source, filters, steps, groups, (sizes[0], filters.sizes[0], *turns), unpadded)
-        return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *turns])
+        unpadded = _unpadded(cx, image, [each.margin - start for each, start in zip(reaches, starts[2:])], steps)
+        result = _direct(cx, source, filters, unit_slides, groups, (sizes[0], filters.sizes[0], *steps), unpadded)
+        return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *steps])
 
     parts = list(itertools.product(*map(_phases, slides)))
     if all(each.stride == 1 for each in slides):
         return convolved(parts[0]).reshape(sizes)
     values = [convolved(part) if all(each.taps for each in part) else None for part in parts]
-    dtype, rank = compute_dtype(image.dtype), len(slides)
+    dtype = compute_dtype(image.dtype)
+    rank = len(slides)
 
-    def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> Write:
-        extents = (sizes[0], groups, *[each.length for each in part], channels, *turns)
+    def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> StageWrite:
+        extents = (sizes[0], groups, *[each.length for each in part], channels, *steps)
         point = axes_of(extents)
         rows = zip(point[-rank:], slides, part, point[2:])
-        places = [turn * each.stride + phases.first + phase for turn, each, phases, phase in rows]
+        places = [step * each.stride + phases.first + phase for step, each, phases, phase in rows]
         place = whole.place([point[0], point[1] * channels + point[2 + rank], *places])
-        return Write(extents, place, constant(0, dtype) if value is None else value.at(point))
+        return StageWrite(extents, place, constant(0, dtype) if value is None else value.at(point))
 
-    room = (*sizes[:2], *[count * each.stride for count, each in zip(turns, slides)])
+    room = (*sizes[:2], *[count * each.stride for count, each in zip(steps, slides)])
     stage = Computed(room, dtype, layout.with_innermost(room, range(len(room)), 1), pinned=True)
     whole = cx.assemble(stage, None, lambda whole: [write(whole, *each) for each in zip(parts, values)])
     return whole.view(sizes, lambda point: (*point[:2], *[place + skip for place, skip in zip(point[2:], skipped)]))
@@ -254,8 +261,9 @@ def _phases(slide: Sliding) -> list[Phases]:
 
 
 def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequence[Phases], groups: int) -> Lazy:
-    """The taps of some phases, back to front, with an output channel for each phase."""
-    inputs, channels, rank = weight.sizes[0] // groups, weight.sizes[1], len(slides)
+    """Gather the taps of some phases, back to front, with an output channel for each phase."""
+    inputs, channels = weight.sizes[0] // groups, weight.sizes[1]
+    rank = len(slides)
     window = [each.taps for each in part]
 
     def locate(point: Indices) -> Indices:
@@ -266,27 +274,30 @@ def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequ
 
     view = weight.view([groups, *[each.length for each in part], channels, inputs, *window], locate)
     sizes = (groups * math.prod(each.length for each in part) * channels, inputs, *window)
-    if math.prod(window) == 1 or _node(slides, groups).is_depthwise(sizes):
+    if math.prod(window) == 1 or _convolution_of(slides, groups).is_depthwise(sizes):
         return view.reshape(sizes)
     return cx.laid_out(view, dense(view.sizes)).reshape(sizes)
 
 
 def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
-    gradient, image = widened(cx, gradient), _padded(cx, widened(cx, image), slides, gradient.sizes[2:])
-    window, pixels = tuple(each.taps for each in slides), (gradient.sizes[0], *gradient.sizes[2:])
+    gradient = widen(cx, gradient)
+    image = _padded(cx, widen(cx, image), slides, gradient.sizes[2:])
+    window = tuple(each.taps for each in slides)
+    pixels = (gradient.sizes[0], *gradient.sizes[2:])
     outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
     if outputs == inputs == 1:
 
         def term(point: Indices, by: Indices) -> Term:
-            places = [turn * each.stride + tap * each.dilation for turn, tap, each in zip(by[1:], point[2:], slides)]
+            places = [step * each.stride + tap * each.dilation for step, tap, each in zip(by[1:], point[2:], slides)]
             return gradient.at((by[0], point[0], *by[1:])) * image.at((by[0], point[0], *places))
 
         return cx.fold("add", (groups, 1, *window), pixels, term)
     rows = gradient.permute([0, *range(2, gradient.rank), 1]).reshape([math.prod(pixels), gradient.sizes[1]])
-    sizes, wanted = (groups, outputs, math.prod(window) * inputs), parts_of_the_sum(cx, outputs, inputs, rows.sizes[0])
+    sizes = (groups, outputs, math.prod(window) * inputs)
+    wanted = split_k_parts(cx, outputs, inputs, rows.sizes[0])
     parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
-    node = FilterGradient(_node(slides, groups), window, parts)
-    result = shares = cx.contract(node, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
+    kind = FilterGradient(_convolution_of(slides, groups), window, parts)
+    result = shares = cx.contract(kind, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
     if parts > 1:
         result = cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
     return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

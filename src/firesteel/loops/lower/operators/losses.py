@@ -2,47 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from firesteel.loops.ir.index import Index, product
 from firesteel.loops.lower.axes import Indices, removed
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy, Lookup
-from firesteel.loops.lower.operators.promotion import aten, element, overloads
+from firesteel.loops.lower.operators.promotion import ScalarArg, TermFunction, element, require_float
 from firesteel.loops.lower.operators.reductions import average, reduce
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import (
-    Term,
-    clamp,
-    constant,
-    exp,
-    larger,
-    log,
-    log1p,
-    position,
-    smaller,
-    where,
-    widened,
+from firesteel.loops.lower.rules import (
+    MAY_BE_EMPTY,
+    MIXED_DTYPES,
+    SHAPES_DIFFER,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
 )
+from firesteel.loops.lower.stages import Indirect, Lazy
+from firesteel.loops.lower.term_math import clamp, exp, larger, log, log1p, smaller
+from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
 
 NONE, MEAN, SUM = range(3)
 
 
 def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, ignored: Index) -> tuple[int, Lazy, Lazy]:
-    """The axis of the classes, whether each target counts, and by how much."""
+    """Return the axis of the classes, whether each target counts, and by how much."""
     axis = min(1, x.rank - 1)
-    classes, skipped = x.sizes[axis], element(ignored, torch.int64)
-    require(x.dtype.is_floating_point and target.dtype == torch.int64 and target.sizes == removed(x.sizes, axis))
-    require(cx.never_empty(classes) and (weight is None or (weight.sizes, weight.dtype) == ((classes,), x.dtype)))
+    classes = x.sizes[axis]
+    skipped = element(ignored, torch.int64)
+    _require_alike(x, weight)
+    require(target.dtype == torch.int64, "its targets are not int64")
+    require(target.sizes == removed(x.sizes, axis) and (weight is None or weight.sizes == (classes,)), SHAPES_DIFFER)
+    require(cx.never_empty(classes), MAY_BE_EMPTY)
     cx.check(lambda t: t.eq(skipped) | ((t >= 0) & (t < element(classes, torch.int64))), target)
 
     def share(t: Term) -> Term:
-        return where(
-            t.eq(skipped), 0, constant(1, widened(x.dtype)) if weight is None else weight.at([Lookup(t, classes)])
-        )
+        own = constant(1, widened(x.dtype)) if weight is None else weight.at([Indirect(t, classes)])
+        return where(t.eq(skipped), 0, own)
 
     return axis, cx.pointwise(lambda t: t.ne(skipped), target), cx.pointwise(share, target)
 
@@ -51,41 +48,51 @@ def _total(cx: Context, x: Lazy) -> Lazy:
     return reduce(cx, "add", x, range(x.rank)).reshape([])
 
 
-@lowers(*overloads("nll_loss_forward nll_loss2d_forward"))
-def log_likelihood(
-    cx: Context, x: Lazy, target: Lazy, weight: Any, reduction: int, ignored: Index
+@lowers(*aten_ops("nll_loss_forward nll_loss2d_forward"))
+def nll_loss(
+    cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, reduction: int, ignored: Index
 ) -> tuple[Lazy, Lazy]:
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
 
     def loss(point: Indices) -> Term:
-        chosen = x.at([*point[:axis], Lookup(target.at(point), x.sizes[axis]), *point[axis:]])
+        chosen = x.at([*point[:axis], Indirect(target.at(point), x.sizes[axis]), *point[axis:]])
         return where(counts.at(point), -chosen * shares.at(point), 0)
 
     losses = cx.map(target.sizes, loss)
     if reduction == NONE and x.rank > 1:
-        return losses, cx.map([], lambda _: constant(0, losses.dtype))
+        return losses, cx.zeros([], losses.dtype)
     total, total_weight = _total(cx, losses), _total(cx, shares)
     return cx.pointwise(Term.__truediv__, total, total_weight) if reduction == MEAN else total, total_weight
 
 
-@lowers(*overloads("nll_loss_backward nll_loss2d_backward"))
-def log_likelihood_backward(
-    cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Any, reduction: int, ignored: Index, total_weight: Lazy
+@lowers(*aten_ops("nll_loss_backward nll_loss2d_backward"))
+def nll_loss_backward(
+    cx: Context,
+    gradient: Lazy,
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy | None,
+    reduction: int,
+    ignored: Index,
+    total_weight: Lazy,
 ) -> Lazy:
-    """Not a scatter but a comparison with the class, so that it fuses into the backward of the log-softmax."""
+    """Compare with the class instead of scattering, so that this fuses into the backward of the log-softmax."""
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
-    require(gradient.dtype == total_weight.dtype == x.dtype and gradient.rank <= target.rank)
-    strides = cx.symbols.indices(cx.node.args[1].meta["val"].stride())
+    _require_alike(x, gradient, total_weight)
+    require(gradient.rank <= target.rank, SHAPES_DIFFER)
+    strides = cx.eager_strides(1)
     spans = [cx.hint(stride) for stride, size in zip(strides, x.sizes, strict=True) if size != 1 and stride != 0]
-    require(x.rank < 4 or spans == sorted(spans, reverse=True))  # or else eager raises
+    require(x.rank < 4 or spans == sorted(spans, reverse=True), "its input is not contiguous")
 
     def slope(counted: Term, share: Term, g: Term, total: Term) -> Term:
         return where(counted, -share * (g / total if reduction == MEAN else g), 0)
 
     slopes = cx.pointwise(slope, counts, shares, gradient, total_weight.reshape([]))
-    return cx.map(
-        x.sizes, lambda at: where(target.at(removed(at, axis)).eq(position(at[axis])), slopes.at(removed(at, axis)), 0)
-    )
+
+    def element_at(at: Indices) -> Term:
+        return where(target.at(removed(at, axis)).eq(from_index(at[axis])), slopes.at(removed(at, axis)), 0)
+
+    return cx.map(x.sizes, element_at)
 
 
 def _reduced(cx: Context, losses: Lazy, reduction: int) -> Lazy:
@@ -100,7 +107,8 @@ def _slopes(cx: Context, gradient: Lazy, slopes: Lazy, reduction: int) -> Lazy:
 
 
 def _require_alike(x: Lazy, *others: Lazy | None) -> None:
-    require(x.dtype.is_floating_point and all(each is None or each.dtype == x.dtype for each in others))
+    require_float(x)
+    require(all(each is None or each.dtype == x.dtype for each in others), MIXED_DTYPES)
 
 
 def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
@@ -108,9 +116,9 @@ def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
 
 
 @lowers(aten.binary_cross_entropy.default)
-def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Any = None, reduction: int = MEAN) -> Lazy:
+def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None = None, reduction: int = MEAN) -> Lazy:
     _require_alike(x, target, weight)
-    require(x.sizes == target.sizes)
+    require(x.sizes == target.sizes, SHAPES_DIFFER)
     cx.check(lambda p, t: (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), x, target)
     losses = cx.pointwise(lambda p, t: (t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100), x, target)
     return _reduced(cx, _times(cx, losses, weight), reduction)
@@ -118,7 +126,7 @@ def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Any = None,
 
 @lowers(aten.binary_cross_entropy_backward.default)
 def binary_cross_entropy_backward(
-    cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Any = None, reduction: int = MEAN
+    cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Lazy | None = None, reduction: int = MEAN
 ) -> Lazy:
     _require_alike(x, target, weight)
     slopes = cx.pointwise(lambda p, t: (p - t) / larger((1 - p) * p, 1e-12), x, target)
@@ -127,7 +135,12 @@ def binary_cross_entropy_backward(
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
 def logistic_loss(
-    cx: Context, x: Lazy, target: Lazy, weight: Any = None, pos_weight: Any = None, reduction: int = MEAN
+    cx: Context,
+    x: Lazy,
+    target: Lazy,
+    weight: Lazy | None = None,
+    pos_weight: Lazy | None = None,
+    reduction: int = MEAN,
 ) -> Lazy:
     _require_alike(x, target, weight, pos_weight)
 
@@ -138,23 +151,23 @@ def logistic_loss(
     return _reduced(cx, _times(cx, cx.pointwise(loss, x, target, pos_weight), weight), reduction)
 
 
-def _register(name: str, loss: Callable[..., Term], slope: Callable[..., Term], gain: int = 1) -> None:
-    """Both take an element, its target, and the width of the quadratic part if the loss has one.
+def _register(name: str, loss: TermFunction, slope: TermFunction, gain: int = 1) -> None:
+    """`loss` and `slope` take an element, its target, and the width of the quadratic part if the loss has one.
 
     The slope's `gain` is applied to the gradient, since a slope near the largest float has no room for it.
     """
 
-    def elements(cx: Context, function: Callable[..., Term], x: Lazy, target: Lazy, *width: Any) -> Lazy:
+    def elements(cx: Context, function: TermFunction, x: Lazy, target: Lazy, *width: ScalarArg) -> Lazy:
         _require_alike(x, target)
-        require(all(each > 0 for each in static(*width)))
+        require(all(each > 0 for each in static(*width)), "delta or beta is not positive")
         return cx.pointwise(function, x, target, *width)
 
-    @lowers(*overloads(name))
-    def forward(cx: Context, x: Lazy, target: Lazy, reduction: int = MEAN, *width: Any) -> Lazy:
+    @lowers(*aten_ops(name))
+    def forward(cx: Context, x: Lazy, target: Lazy, reduction: int = MEAN, *width: ScalarArg) -> Lazy:
         return _reduced(cx, elements(cx, loss, x, target, *width), reduction)
 
-    @lowers(*overloads(f"{name}_backward"))
-    def backward(cx: Context, gradient: Lazy, x: Lazy, target: Lazy, reduction: int, *width: Any) -> Lazy:
+    @lowers(*aten_ops(f"{name}_backward"))
+    def backward(cx: Context, gradient: Lazy, x: Lazy, target: Lazy, reduction: int, *width: ScalarArg) -> Lazy:
         gradient = gradient if gain == 1 else cx.pointwise(lambda g: g * gain, gradient)
         return _slopes(cx, gradient, elements(cx, slope, x, target, *width), reduction)
 

@@ -1,64 +1,64 @@
-"""Lowers ATen's matrix products and attention to contractions.
+"""Lowers matmuls and attention to contractions.
 
 Biases and scales are ordinary operations here. Fusion moves them into the epilogue.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, compute_dtype
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, SiblingMatmuls, compute_dtype
 from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import Indices, replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.sibling_gemms import merged_with_siblings
-from firesteel.loops.lower.terms import Term
+from firesteel.loops.lower.operators.promotion import ScalarArg
+from firesteel.loops.lower.operators.views import narrow
+from firesteel.loops.lower.rules import SHAPES_DIFFER, aten, lowers, require, static
+from firesteel.loops.lower.stages import BufferStage, Lazy
+from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
-
-aten = torch.ops.aten
-
-FLOATS = {torch.float32, torch.float64, torch.bfloat16, torch.float16}
+from firesteel.support.fx_nodes import args_of, operand, value_of
 
 
-def require_floats(*tensors: Lazy | None) -> None:
+def require_one_float(*tensors: Lazy | None) -> None:
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
-    require(len(dtypes) == 1 and dtypes <= FLOATS, "its operands are not of one float type")
+    require(
+        len(dtypes) == 1 and all(dtype.is_floating_point for dtype in dtypes), "its operands are not of one float type"
+    )
 
 
-def widened(cx: Context, tensor: Lazy) -> Lazy:
-    """For an operand that is read many times where it lies."""
+def widen(cx: Context, tensor: Lazy) -> Lazy:
+    """Convert a 16-bit operand to float32 once, since the kernel reads it many times without packing it."""
     return cx.cast(tensor, compute_dtype(tensor.dtype))
 
 
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    require_floats(left, right)
-    if cx.node.target is aten.mm.default and (merged := merged_with_siblings(cx, left)) is not None:
+    require_one_float(left, right)
+    if cx.node.target is aten.mm.default and (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
         unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
         return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
-    limits, columns = cx.target.gemm, right.sizes[-1]
-    if (
-        left.rank > 2
-        and at_most(columns, limits.tiny_columns)
-        and at_most(columns * left.sizes[-1], limits.tiny_elements)
-    ):
-        return _tiny_products(cx, left, right)
-    if left.rank == 2 and (parts := parts_of_the_sum(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
-        return _in_parts(cx, left, right, parts)
-    return _product(cx, left, right)
+    limits = cx.target.gemm
+    depth, columns = left.sizes[-1], right.sizes[-1]
+    if left.rank > 2 and at_most(columns, limits.tiny_columns) and at_most(columns * depth, limits.tiny_elements):
+        return _as_reduction(cx, left, right)
+    if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
+        return _split_k(cx, left, right, parts)
+    return _gemm(cx, left, right)
 
 
-def _tiny_products(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    """A batch of matrices that would fill no tile is an ordinary reduction, which fuses with its neighbours."""
+def _as_reduction(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    """A batch of matrices that would fill no register tile is an ordinary reduction, which fuses with its neighbors."""
 
     def term(at: Indices, by: Indices) -> Term:
         return left.at((*at[:-1], *by)) * right.at((*at[:-2], *by, at[-1]))
@@ -66,7 +66,8 @@ def _tiny_products(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     return cx.fold("add", (*left.sizes[:-1], right.sizes[-1]), left.sizes[-1:], term)
 
 
-def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
+def split_k_parts(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
+    """Threads that divided a small result would each read a whole operand, so they divide a long K instead."""
     split = cx.target.gemm.split_k
     if split is None or not (at_most(rows, split.side) and at_most(columns, split.side)):
         return 1
@@ -74,28 +75,31 @@ def parts_of_the_sum(cx: Context, rows: Index, columns: Index, depth: Index) -> 
     return 1 if fitting < split.min_parts else min(1 << fitting.bit_length() - 1, split.max_parts)
 
 
-def _in_parts(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
-    """Their number does not depend on the threads, so neither does the result."""
-    (rows, depth), columns = left.sizes, right.sizes[1]
+def _split_k(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
+    """The number of parts does not depend on the threads, so neither does the result."""
+    rows, depth = left.sizes
+    columns = right.sizes[1]
 
-    def stretches(count: int, start: Index, length: Index) -> Lazy:
+    def partial_sums(count: int, start: Index, length: Index) -> Lazy:
         lefts = left.view([count, rows, length], lambda at: (at[1], start + at[0] * length + at[2]))
         rights = right.view([count, length, columns], lambda at: (start + at[0] * length + at[1], at[2]))
-        return _product(cx, lefts, rights)
+        return _gemm(cx, lefts, rights)
 
-    pieces, covered = stretches(parts, 0, depth // parts), depth // parts * parts
+    pieces = partial_sums(parts, 0, depth // parts)
+    covered = depth // parts * parts
     total = cx.fold("add", (rows, columns), (parts,), lambda at, by: pieces.at((*by, *at)))
     if covered == depth:
         return total
-    return cx.pointwise(operator.add, total, stretches(1, covered, depth - covered).reshape([rows, columns]))
+    return cx.pointwise(operator.add, total, partial_sums(1, covered, depth - covered).reshape([rows, columns]))
 
 
-def _product(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    sizes, dtype = (*left.sizes[:-1], right.sizes[-1]), compute_dtype(left.dtype)
+def _gemm(cx: Context, left: Lazy, right: Lazy) -> Lazy:
+    sizes = (*left.sizes[:-1], right.sizes[-1])
+    dtype = compute_dtype(left.dtype)
     if (dot := cx.target.dot_product(left.dtype)) and not cx.trades_exactness:
-        left = left if at_most(dot.min_work, product(sizes) * left.sizes[-1]) else widened(cx, left)
+        left = left if at_most(dot.min_work, product(sizes) * left.sizes[-1]) else widen(cx, left)
     last_two = len(sizes) - 1, len(sizes) - 2
-    return cx.contract(Matmul(), [left, right], sizes, dtype, innermost=[None, last_two], result_innermost=-1)[0]
+    return cx.contract(Matmul(), [left, right], sizes, dtype, innermost=[None, last_two])[0]
 
 
 @lowers(aten.mv.default)
@@ -104,10 +108,10 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
-def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
-    require_floats(bias, left, right)
+def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: ScalarArg = 1, alpha: ScalarArg = 1) -> Lazy:
+    require_one_float(bias, left, right)
     require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
-    if (merged := merged_with_siblings(cx, left)) is not None:
+    if (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
     result = (matrix_vector if right.rank == 1 else matmul)(cx, left, right)
     if alpha != 1:
@@ -115,7 +119,91 @@ def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: Any = 
     return result if beta == 0 else cx.emit(aten.add.Tensor, result, bias, alpha=beta)
 
 
-def _attention_node(
+class _Sibling(NamedTuple):
+    node: fx.Node
+    weights: Lazy
+    bias: Lazy | None
+
+
+def _merged_with_siblings(cx: Context, left: Lazy) -> Lazy | None:
+    """Merge linear layers of one input whose results are split into heads, such as attention's three projections.
+
+    With few rows, each is too small to parallelize well. Merged, they have one barrier and the input is packed once.
+    The weights are read in place. A layer that something pointwise follows is left alone, to keep that as its epilogue.
+    The first sibling lowers all of them.
+    """
+    node = cx.node
+    limits = cx.target.gemm
+    if node.target not in (aten.mm.default, aten.addmm.default) or cx.values[shared := operand(node, -2)] is not left:
+        return None
+    if node in cx.values:
+        return cx.values[node]
+    alike = [each for each in shared.users if each.target is node.target and each.args[-2] is shared]
+    if len(alike) < 2 or not at_most(left.sizes[0], limits.sibling_rows):
+        return None
+    family = [member for each in sorted(alike) if each not in cx.values and (member := _as_sibling(cx, each, left))]
+    widths = static(*[member.weights.sizes[1] for member in family])
+    width = math.gcd(*widths)
+    if len(family) < 2 or family[0].node is not node or width < limits.sibling_width:
+        return None
+
+    ends = list(itertools.accumulate(each // width for each in widths))
+    sizes = (left.sizes[0], ends[-1], width)
+    operands = [left, *[member.weights for member in family]]
+    innermost = [None, *[0] * len(family)]
+    (products,) = cx.contract(SiblingMatmuls(width), operands, sizes, compute_dtype(left.dtype), innermost=innermost)
+
+    def with_bias(point: Indices) -> Term:
+        total = constant(0, products.dtype)
+        for (_, _, bias), start, end in zip(family, [0, *ends], ends):
+            assert bias is not None
+            inside = mask_of((point[1], start, end))
+            total = where(holds(inside), bias.at([(point[1] - start) * width + point[2]], inside), total)
+        return products.at(point) + total
+
+    whole = cx.map(sizes, with_bias) if node.target is aten.addmm.default else products
+    whole = cx.cast(whole, left.dtype).reshape([left.sizes[0], ends[-1] * width])
+    for member, columns, end in zip(family, widths, ends):
+        cx.values[member.node] = narrow(whole, 1, end * width - columns, columns)
+    return cx.values[node]
+
+
+def _as_sibling(cx: Context, node: fx.Node, left: Lazy) -> _Sibling | None:
+    """None unless its weights and bias are static buffers, with the weights laid out as `nn.Linear` has them."""
+    *biases, _, right = args_of(node)
+    is_transposed = right.target is aten.t.default or (right.target is aten.permute.default and right.args[1] == [1, 0])
+    operands: list[Any] = [cx.values.get(each) for each in (right.args[0] if is_transposed else right, *biases)]
+    if node.kwargs or not all(_is_static_buffer(each) and each.dtype == left.dtype for each in operands):
+        return None
+    weights = operands[0].permute([1, 0]) if is_transposed else operands[0]
+    bias = operands[1] if biases else None
+    depth, columns = weights.sizes
+    view = layout.strided(weights)
+    if view is None or view.strides != (1, depth) or (bias and bias.sizes != (columns,)):
+        return None
+    return _Sibling(node, weights, bias) if _ends_in_heads(node, columns) else None
+
+
+def _is_static_buffer(tensor: object) -> bool:
+    if not isinstance(tensor, Lazy) or not isinstance(tensor.stage, BufferStage) or tensor.is_opaque:
+        return False
+    return all(isinstance(size, int) and size > 0 for size in tensor.sizes)
+
+
+def _ends_in_heads(node: fx.Node, columns: object) -> bool:
+    """Whether all that reads the result sees its columns split up, and the result need not be a tensor of its own."""
+    is_view = lambda user: getattr(user.target, "is_view", False) or user.target is aten._unsafe_view.default
+
+    def reads_heads(view: fx.Node, is_split: bool) -> bool:
+        if not isinstance(example := value_of(view), torch.Tensor) or example.dim() == 0:
+            return False
+        is_split |= isinstance(example.shape[-1], int) and example.shape[-1] != columns
+        return all(reads_heads(u, is_split) if is_view(u) else is_split and u.op != "output" for u in view.users)
+
+    return reads_heads(node, False)
+
+
+def _attention_of(
     query: Lazy,
     key: Lazy,
     value: Lazy,
@@ -128,69 +216,63 @@ def _attention_node(
     **steps: Any,
 ) -> Attention:
     """Only `attend` has `visible` and the settings of its `steps`."""
-    require_floats(query, key, value)
+    require_one_float(query, key, value)
     width, _ = static(query.sizes[3], value.sizes[3])
-    require(dropout_p == 0 and isinstance(scale, int | float | None))
-    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0] and query.sizes[1] % key.sizes[1] == 0)
-    require(steps or not is_causal or scale is None or scale > 0)  # ATen scales the -inf of hidden scores too
-    require(attn_mask is None or (attn_mask.dtype in FLOATS and attn_mask.rank <= 4))
+    require(dropout_p == 0, "it has dropout")
+    require(isinstance(scale, int | float | None), "its scale is known only at run time")
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], SHAPES_DIFFER)
+    require(query.sizes[1] % key.sizes[1] == 0, "its query heads are not a multiple of its key heads")
+    # ATen scales the -inf of hidden scores too.
+    require(steps or not is_causal or scale is None or scale > 0, "it is causal, and its scale is not positive")
+    is_additive = attn_mask is None or (attn_mask.dtype.is_floating_point and attn_mask.rank <= 4)
+    require(is_additive, "its mask is not a float tensor of up to four dimensions")
     scale = 1 / math.sqrt(width) if scale is None else float(scale)
     return Attention(scale, bool(is_causal), **steps, as_written=bool(steps))
 
 
 def _masks(cx: Context, key: Lazy, settings: dict[str, Any]) -> list[Lazy | None]:
-    """With four axes and a value for each key. The other axes stay as small as they are."""
+    """Give each mask four axes and a value for each key. The other axes stay as small as they are."""
 
     def by_key(mask: Lazy) -> Lazy:
         return mask.expand([*((1,) * (4 - mask.rank) + mask.sizes)[:3], key.sizes[2]])
 
     added, visible = settings.get("attn_mask"), settings.get("visible")
-    return [added and by_key(widened(cx, added)), visible and by_key(visible)]
+    return [added and by_key(widen(cx, added)), visible and by_key(visible)]
 
 
 @lowers(FLASH, attend)
 def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, **settings: Any) -> Sequence[Lazy]:
-    node = _attention_node(query, key, value, *options, **settings)
-    operands = [widened(cx, query), key, value, *_masks(cx, key, settings)]
-    rows, dtype = tuple(query.sizes[:3]), compute_dtype(query.dtype)
+    kind = _attention_of(query, key, value, *options, **settings)
+    operands = [widen(cx, query), key, value, *_masks(cx, key, settings)]
+    rows = query.sizes[:3]
     sizes = (*rows, value.sizes[3])
-    return cx.contract(node, operands, sizes, dtype, innermost=[3] * 5, result_innermost=-1, extras=[(rows, dtype)])
+    return cx.contract(kind, operands, sizes, compute_dtype(query.dtype), innermost=[3] * 5, extras=[rows])
 
 
 @lowers(FLASH_BACKWARD, attend_backward)
-def attention_gradients(
-    cx: Context,
-    gradient: Lazy,
-    query: Lazy,
-    key: Lazy,
-    value: Lazy,
-    result: Lazy,
-    logsumexp: Lazy,
-    *options: Any,
-    **settings: Any,
-) -> Sequence[Lazy]:
-    node = _shared_out(cx, _attention_node(query, key, value, *options, **settings), query, key)
-    gradient = widened(cx, gradient)
+def attention_gradients(cx: Context, gradient: Lazy, *args: Any, **settings: Any) -> Sequence[Lazy]:
+    query, key, value, result, logsumexp, *options = args
+    kind = _split_gradients(cx, _attention_of(query, key, value, *options, **settings), query, key)
+    gradient = widen(cx, gradient)
     # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
-    term = (lambda g, y: g * y + g * 0) if node.forward.as_written and not node.forward.is_safe else Term.__mul__
+    term = (lambda g, y: g * y + g * 0) if kind.forward.as_written and not kind.forward.is_safe else Term.__mul__
     overlap = cx.emit(aten.sum.dim_IntList, cx.pointwise(term, gradient, result), [3])
-    operands = [widened(cx, query), key, value, *_masks(cx, key, settings), gradient, logsumexp, overlap]
-    pieces = (query, node.parts), (key, node.shares), (value, node.shares)
-    extras = [(replaced(each.sizes, 1, each.sizes[1] * count), gradient.dtype) for each, count in pieces]
-    results = cx.contract(node, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)[-3:]
-    return [_added_up(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
+    operands = [widen(cx, query), key, value, *_masks(cx, key, settings), gradient, logsumexp, overlap]
+    pieces = (query, kind.parts), (key, kind.shares), (value, kind.shares)
+    extras = [replaced(each.sizes, 1, each.sizes[1] * count) for each, count in pieces]
+    results = cx.contract(kind, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)
+    return [_sum_of_parts(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
 
 
-def _shared_out(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
+def _split_gradients(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
     group = query.sizes[1] // key.sizes[1]
     if not isinstance(group, int):
         return AttentionGradients(forward)
-    return AttentionGradients(
-        forward, *cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
-    )
+    parts, shares = cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
+    return AttentionGradients(forward, parts, shares)
 
 
-def _added_up(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:
+def _sum_of_parts(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:
     if count == 1:
         return pieces
     return cx.fold("add", sizes, (count,), lambda at, by: pieces.at(replaced(at, 1, at[1] * count + by[0])))

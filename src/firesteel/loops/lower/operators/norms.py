@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers, forward and backward. Fusion makes each of them one kernel."""
+"""Softmax and the normalization layers, forward and backward. Fusion makes each of them one kernel."""
 
 from __future__ import annotations
 
@@ -10,22 +10,37 @@ import torch
 
 from firesteel.loops.ir.index import Index
 from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import dense
+from firesteel.loops.lower.axes import Indices, dense
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy
-from firesteel.loops.lower.operators.promotion import aten, element, on_the_cpu, overloads
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
 from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import Term, constant, exp, fma, holds, log, mask_of, sqrt, where, widened
+from firesteel.loops.lower.rules import (
+    MAY_BE_EMPTY,
+    MIXED_DTYPES,
+    SHAPES_DIFFER,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
+)
+from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.term_math import exp, fma, log, sqrt
+from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
 
-ATEN_VECTOR_BYTES = 32
+ATEN_VECTOR_BYTES = 32  # of eager's kernel for moments, whose overflows these rules reproduce
+
+
+NO_STATISTICS = "it lacks the statistics that it needs"
+
+Results = Sequence[Lazy | None]
 
 
 def _floats(x: Lazy, *others: Lazy | None) -> None:
     """Parameters may be float32 beside 16-bit activations."""
     kinds = {other.dtype for other in others if other is not None}
-    require(x.dtype.is_floating_point and all(widened(kind) == widened(x.dtype) for kind in kinds))
-    require(kinds <= {x.dtype, widened(x.dtype)})
+    require_float(x)
+    require(kinds <= {x.dtype, widened(x.dtype)}, MIXED_DTYPES)
 
 
 def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy, Lazy]:
@@ -37,7 +52,8 @@ def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy
 
 def _widened_if(cx: Context, x: Lazy, half_to_float: bool) -> Lazy:
     """Only CUDA takes the flag, which its autocast sets."""
-    require(not half_to_float or (x.dtype == torch.float16 and cx.node.meta["val"].device.type == "cuda"))
+    is_valid = not half_to_float or (x.dtype == torch.float16 and cx.example.device.type == "cuda")
+    require(is_valid, "half_to_float is only for float16 on CUDA")
     return cx.cast(x, cx.dtype) if half_to_float else x
 
 
@@ -78,32 +94,30 @@ def log_softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _:
     return cx.pointwise(lambda g, y, s: g - exp(y) * s, gradient, result, total, dtype=cx.dtype)
 
 
-def _inverse_root(variance: Term, epsilon: Any) -> Term:
+def _inverse_root(variance: Term, epsilon: ScalarArg) -> Term:
     return 1 / sqrt(variance + element(epsilon, variance.dtype))
 
 
-def _statistics(cx: Context, x: Lazy, axes: Sequence[int], epsilon: Any) -> tuple[Lazy, Lazy, Lazy]:
-    """The mean, the inverse of the standard deviation, and the sum of squared deviations."""
+def _statistics(cx: Context, x: Lazy, axes: Sequence[int], epsilon: ScalarArg) -> tuple[Lazy, Lazy, Lazy]:
+    """Compute the mean, the inverse of the standard deviation, and the sum of squared deviations."""
     mean, squares = squared_deviations(cx, x, axes)
     count = count_of(x, axes)
-    return (
-        mean,
-        cx.pointwise(lambda total: _inverse_root(total / element(count, total.dtype), epsilon), squares),
-        squares,
-    )
+    scale = cx.pointwise(lambda total: _inverse_root(total / element(count, total.dtype), epsilon), squares)
+    return mean, scale, squares
 
 
 def _unless_overflowing(cx: Context, x: Lazy, axes: Sequence[int], mean: Lazy, scale: Lazy) -> Lazy:
     """Eager merges the moments of a row's whole vectors with those of its tail. If either has no element, it weighs
-    the square of the mean by 0. So a row too large to be normalised gives NaN, and not a silent 0."""
-    if not on_the_cpu(cx):
+    the square of the mean by 0. So a row too large to be normalized gives NaN, and not a silent 0."""
+    if not cx.on_the_cpu:
         return scale
-    count, lanes = count_of(x, axes), ATEN_VECTOR_BYTES // x.dtype.itemsize
+    count = count_of(x, axes)
+    lanes = ATEN_VECTOR_BYTES // x.dtype.itemsize
     is_lopsided = holds(mask_of((count % lanes, None, 1))) | holds(mask_of((count, None, lanes)))
     return cx.pointwise(lambda m, s: where(is_lopsided & (m * m).eq(math.inf), math.nan, s), mean, scale)
 
 
-def _normalised(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
+def _normalized(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
     def value(v: Term, m: Term, s: Term, w: Term | None, b: Term | None) -> Term:
         unit = (v - m) * s
         if w is None:
@@ -123,9 +137,9 @@ def _backward(
     axes: Sequence[int],
     shared: Sequence[int],
 ) -> tuple[Lazy, Lazy, Lazy]:
-    """The statistics were taken over `axes`, and the weight and the bias are `shared` along other ones.
+    """Compute a norm's gradients. Its statistics are over `axes`, and its parameters are `shared` along others.
 
-    Each reader has its own copy of the normalised input, which is cheaper to compute again than to store.
+    Each reader has its own copy of the normalized input, which is cheaper to rematerialize than to store.
     """
 
     def unit() -> Lazy:
@@ -133,48 +147,55 @@ def _backward(
 
     for_weight = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, unit()), shared)
     for_bias = reduce(cx, "add", gradient, shared)
-    weighted, own = gradient if weight is None else cx.pointwise(Term.__mul__, gradient, weight), unit()
-    drift, stretch = average(cx, weighted, axes), average(cx, cx.pointwise(Term.__mul__, weighted, own), axes)
+    weighted = gradient if weight is None else cx.pointwise(Term.__mul__, gradient, weight)
+    own = unit()
+    drift = average(cx, weighted, axes)
+    tilt = average(cx, cx.pointwise(Term.__mul__, weighted, own), axes)
     for_input = cx.pointwise(
-        lambda g, u, a, b, s: (g - a - u * b) * s, weighted, own, drift, stretch, scale, dtype=x.dtype
+        lambda g, u, a, b, s: (g - a - u * b) * s, weighted, own, drift, tilt, scale, dtype=x.dtype
     )
     return for_input, for_weight, for_bias
 
 
 def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
-    """In the shapes that the operator gives them. It leaves out, or leaves empty, those that nobody asked for."""
-    shapes = [None if each is None else cx.symbols.indices(each.shape) for each in cx.node.meta["val"]]
-    return [
-        None
-        if sizes is None
-        else cx.map(sizes, lambda _: constant(0, torch.float32))
-        if 0 in sizes
-        else each.reshape(sizes)
-        for each, sizes in zip(results, shapes, strict=True)
-    ]
+    """Give results the operator's shapes. It leaves out, or leaves empty, those that nobody asked for."""
+
+    def shaped(result: Lazy, sizes: Indices) -> Lazy:
+        return cx.zeros(sizes, torch.float32) if 0 in sizes else result.reshape(sizes)
+
+    pairs = zip(results, cx.example, strict=True)
+    return [None if example is None else shaped(each, cx.symbols.indices(example.shape)) for each, example in pairs]
 
 
 @lowers(aten.native_layer_norm.default, any_sizes=True)
-def layer_norm(cx: Context, x: Lazy, shape: Sequence[Index], weight: Any, bias: Any, eps: Any) -> Any:
+def layer_norm(
+    cx: Context, x: Lazy, shape: Sequence[Index], weight: Lazy | None, bias: Lazy | None, eps: ScalarArg
+) -> Results:
     _floats(x, weight, bias)
-    require(cx.never_empty(*shape) and not cx.symbols.data_dependent(x.sizes[-len(shape) :]))
+    require(cx.never_empty(*shape), MAY_BE_EMPTY)
+    cx.require_traced(*x.sizes[-len(shape) :])
     axes = range(x.rank - len(shape), x.rank)
     mean, scale, _ = _statistics(cx, x, axes, eps)
     scale = _unless_overflowing(cx, x, axes, mean, scale)
-    return _normalised(cx, x, mean, scale, weight, bias), mean, scale
+    return _normalized(cx, x, mean, scale, weight, bias), mean, scale
 
 
 @lowers(aten.native_layer_norm_backward.default)
 def layer_norm_backward(
-    cx: Context, gradient: Lazy, x: Lazy, shape: Sequence[Index], mean: Lazy, scale: Lazy, weight: Any, *_: Any
-) -> Any:
+    cx: Context,
+    gradient: Lazy,
+    x: Lazy,
+    shape: Sequence[Index],
+    mean: Lazy,
+    scale: Lazy,
+    weight: Lazy | None,
+    *_: object,
+) -> Results:
     _floats(x, gradient, mean, scale, weight)
     first = x.rank - len(shape)
     rows = (*x.sizes[:first], *[1] * len(shape))
-    gradients = _backward(
-        cx, gradient, x, mean.reshape(rows), scale.reshape(rows), weight, range(first, x.rank), range(first)
-    )
-    return _as_results(cx, *gradients)
+    statistics = mean.reshape(rows), scale.reshape(rows)
+    return _as_results(cx, *_backward(cx, gradient, x, *statistics, weight, range(first, x.rank), range(first)))
 
 
 def _all_but(x: Lazy, dim: int) -> list[int]:
@@ -182,18 +203,21 @@ def _all_but(x: Lazy, dim: int) -> list[int]:
 
 
 @lowers(aten._weight_norm_interface.default)
-def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Any:
+def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Results:
     _floats(direction, length)
     norms = cx.pointwise(sqrt, reduce(cx, "add", direction, _all_but(direction, dim), lambda value: value * value))
-    require(dim in (0, direction.rank - 1) and length.sizes == norms.sizes)
+    require(
+        dim in (0, direction.rank - 1) and length.sizes == norms.sizes,
+        "its dim is not the first or the last, or its shapes differ",
+    )
     return cx.pointwise(Term.__mul__, direction, cx.pointwise(Term.__truediv__, length, norms)), norms
 
 
 @lowers(aten._weight_norm_interface_backward.default)
-def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Any:
+def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Results:
     _floats(direction, gradient, length, norms)
     overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, direction), _all_but(direction, dim))
-    require(length.sizes == norms.sizes == overlap.sizes)
+    require(length.sizes == norms.sizes == overlap.sizes, SHAPES_DIFFER)
     for_length, scale = (cx.pointwise(Term.__truediv__, each, norms) for each in (overlap, length))
     along = cx.pointwise(lambda s, d, n: s * d / n, scale, for_length, norms)
     return cx.pointwise(lambda g, v, s, a: s * g - a * v, gradient, direction, scale, along), for_length
@@ -206,17 +230,17 @@ def _in_groups(x: Lazy, groups: int, *parameters: Lazy | None) -> list[Any]:
 
 
 @lowers(aten.native_group_norm.default)
-def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> Any:
+def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *settings: Any) -> Results:
     *_, groups, eps = settings
     _floats(x, weight, bias)
-    given = cx.symbols.indices(cx.node.args[0].meta["val"].stride())
+    given = cx.eager_strides(0)
     layouts = dense(x.sizes), layout.with_innermost(x.sizes, range(x.rank), 1)
-    require(any(layout.same_strides(x.sizes, given, each) for each in layouts))  # or else eager raises
+    require(any(layout.same_strides(x.sizes, given, each) for each in layouts), "its input is not contiguous")
     x, weight, bias = _in_groups(x, groups, weight, bias)
     if x.rank == 3 or cx.layout_of(x)[2] != 1:
         mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
         scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
-        return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+        return _as_results(cx, _normalized(cx, x, mean, scale, weight, bias), mean, scale)
     # With the channels last, a group is too narrow for a vector. So its statistics are put together from theirs.
     pixels = count_of(x, range(3, x.rank))
     means, within = squared_deviations(cx, x, range(3, x.rank))
@@ -227,27 +251,25 @@ def group_norm(cx: Context, x: Lazy, weight: Any, bias: Any, *settings: Any) -> 
 
     scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
     scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
-    return _as_results(cx, _normalised(cx, x, mean, scale, weight, bias), mean, scale)
+    return _as_results(cx, _normalized(cx, x, mean, scale, weight, bias), mean, scale)
 
 
 @lowers(aten.native_group_norm_backward.default)
 def group_norm_backward(
-    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Any, *settings: Any
-) -> Any:
+    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, *settings: Any
+) -> Results:
     *_, groups, _ = settings
     _floats(x, gradient, mean, scale, weight)
     x, weight = _in_groups(x, groups, weight)
     rows = (*x.sizes[:2], *[1] * (x.rank - 2))
     statistics = mean.reshape(rows), scale.reshape(rows)
-    gradients = _backward(
-        cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), [0, *range(3, x.rank)]
-    )
-    return _as_results(cx, *gradients)
+    shared = [0, *range(3, x.rank)]
+    return _as_results(cx, *_backward(cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), shared))
 
 
 def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:
     _floats(x, *parameters)
-    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters))
+    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters), SHAPES_DIFFER)
     return [p and p.reshape((1, x.sizes[1], *[1] * (x.rank - 2))) for p in parameters]
 
 
@@ -259,61 +281,58 @@ def _scaled_and_shifted(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: L
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, any_sizes=True)
-def frozen_batch_norm(cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, _: Any, eps: Any) -> Any:
-    require(mean is not None and variance is not None and cx.never_empty(x.sizes[1]) and 0 not in x.sizes)
+def frozen_batch_norm(
+    cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, mean: Any, variance: Any, _: object, eps: ScalarArg
+) -> Results:
+    require(mean is not None and variance is not None, NO_STATISTICS)
+    require(cx.never_empty(x.sizes[1]) and 0 not in x.sizes, MAY_BE_EMPTY)
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     scale = cx.pointwise(lambda value: _inverse_root(value, eps), variance)
     return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
 
 
 @lowers(aten._native_batch_norm_legit_functional.default, any_sizes=True)
-def batch_norm(
-    cx: Context,
-    x: Lazy,
-    weight: Any,
-    bias: Any,
-    old_mean: Any,
-    old_variance: Any,
-    training: bool,
-    momentum: Any,
-    eps: Any,
-) -> Any:
-    """Gives the new running statistics too, if there are old ones."""
-    require(cx.never_empty(*x.sizes))
+def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
+    """The results include the new running statistics, if there are old ones."""
+    old_mean, old_variance, training, momentum, eps = rest
+    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
     weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
-    axes, running = [0, *range(2, x.rank)], [] if old_mean is None else [old_mean, old_variance]
+    axes = [0, *range(2, x.rank)]
+    running = [] if old_mean is None else [old_mean, old_variance]
     if training:
         mean, scale, squares = _statistics(cx, x, axes, eps)
-        share, count = element(momentum, mean.dtype), element(count_of(x, axes), mean.dtype)
+        share = element(momentum, mean.dtype)
+        count = element(count_of(x, axes), mean.dtype)
         seen = mean, cx.pointwise(lambda total: total / (count - 1), squares)
-        running = [
-            cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen, strict=False)
-        ]
+        running = [cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen)]
     else:
-        require(running)
-        mean, scale = old_mean, cx.pointwise(lambda value: _inverse_root(value, eps), old_variance)
+        require(running, NO_STATISTICS)
+        mean = old_mean
+        scale = cx.pointwise(lambda value: _inverse_root(value, eps), old_variance)
     result = _scaled_and_shifted(cx, x, mean, scale, weight, bias)
-    return _as_results(cx, *[result, mean, scale, *running][: len(cx.node.meta["val"])])
+    return _as_results(cx, *[result, mean, scale, *running][: len(cx.example)])
 
 
 @lowers(aten.native_batch_norm.default, any_sizes=True)
 def plain_batch_norm(
-    cx: Context, x: Lazy, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-) -> Any:
-    require((mean is None) == (variance is None) == training)  # or else it writes the running statistics
+    cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Results:
+    require((mean is None) == (variance is None) == training, "it writes the running statistics in place")
     return batch_norm(cx, x, weight, bias, mean, variance, training, *rest)
 
 
-@lowers(*overloads("_native_batch_norm_legit", "no_stats"))
-def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Any, bias: Any, *rest: Any) -> Any:
+@lowers(*aten_ops("_native_batch_norm_legit", "no_stats"))
+def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     return batch_norm(cx, x, weight, bias, None, None, *rest)
 
 
 @lowers(aten.native_batch_norm_backward.default, any_sizes=True)
-def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Any, *rest: Any) -> Any:
+def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy | None, *rest: Any) -> Results:
     old_mean, old_variance, mean, scale, training, eps, _ = rest
-    require(cx.never_empty(*x.sizes) and None not in ((mean, scale) if training else (old_mean, old_variance)))
-    weight, mean, scale = _by_channel(x, weight, *((mean, scale) if training else (old_mean, old_variance)))
+    statistics = (mean, scale) if training else (old_mean, old_variance)
+    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    require(None not in statistics, NO_STATISTICS)
+    weight, mean, scale = _by_channel(x, weight, *statistics)
     if not training:
         scale = cx.pointwise(lambda value: _inverse_root(value, eps), scale)
     axes = [0, *range(2, x.rank)]
@@ -325,8 +344,6 @@ def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Any, *rest
         return _as_results(cx, cx.pointwise(Term.__mul__, gradient, factor), for_weight, for_bias)
     count = element(count_of(x, axes), for_bias.dtype)
     drift = cx.pointwise(lambda total: total / count, for_bias)
-    stretch = cx.pointwise(lambda total, s: total * s / count, for_weight, scale)
-    for_input = cx.pointwise(
-        lambda g, v, m, a, b, f: (g - a - (v - m) * b) * f, gradient, x, mean, drift, stretch, factor
-    )
-    return _as_results(cx, for_input, for_weight, for_bias)
+    tilt = cx.pointwise(lambda total, s: total * s / count, for_weight, scale)
+    result = cx.pointwise(lambda g, v, m, a, b, f: (g - a - (v - m) * b) * f, gradient, x, mean, drift, tilt, factor)
+    return _as_results(cx, result, for_weight, for_bias)

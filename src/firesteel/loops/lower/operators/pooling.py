@@ -14,25 +14,17 @@ from firesteel.loops import ir
 from firesteel.loops.ir.index import Index, dot, maximum, minimum, product
 from firesteel.loops.lower.axes import Indices, axes_of, dense
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy, Write
-from firesteel.loops.lower.operators.indexing import checked
-from firesteel.loops.lower.operators.promotion import element, overloads
+from firesteel.loops.lower.operators.gather_scatter import checked
+from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import (
-    Mask,
-    Term,
-    apply,
-    constant,
-    extreme,
-    holds,
-    mask_of,
-    position,
-    where,
-    widened,
-)
+from firesteel.loops.lower.rules import IS_BOOL, aten_ops, lowers, require, static
+from firesteel.loops.lower.stages import Lazy, Point, StageWrite
+from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
-MOST_UNROLLED = 9
+MAX_UNROLLED = 9  # taps
+
+
+Setting = Index | Sequence[Index]  # one for all axes, or one for each
 
 
 class Window(NamedTuple):
@@ -43,13 +35,14 @@ class Window(NamedTuple):
     dilation: int = 1
 
 
-def _sliding(rank: int, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,)) -> list[Window]:
+def _sliding(
+    rank: int, kernel: Setting, stride: Setting = (), padding: Setting = 0, dilation: Setting = 1
+) -> list[Window]:
     def window(taps: int, step: int, margin: int, gap: int) -> Window:
         return Window(lambda i: (i * step - margin, i * step - margin + (taps - 1) * gap + 1), taps, gap)
 
-    settings = [
-        each if isinstance(each, Sequence) else [each] for each in (kernel, stride or kernel, padding, dilation)
-    ]
+    given = kernel, stride or kernel, padding, dilation
+    settings = [each if isinstance(each, Sequence) else [each] for each in given]
     return [window(*row) for row in zip(*[static(*each) * (rank // len(each)) for each in settings], strict=True)]
 
 
@@ -65,9 +58,9 @@ def _adaptive(sizes: Indices, counts: Indices) -> list[Window]:
 
 
 def _pool(
-    cx: Context, combine: str, x: Lazy, windows: Sequence[Window], each: Callable[[Term, Indices, Indices], Term]
+    cx: Context, combine: ir.Combine, x: Lazy, windows: Sequence[Window], each: Callable[[Term, Indices, Indices], Term]
 ) -> Lazy:
-    """Combines `each(element, the output's point, the element's)` over the part of each window that is inside."""
+    """Combine `each(element, the output's point, the element's)` over the part of each window that is inside."""
     first = x.rank - len(windows)
     # A window that is longer than its axis goes through the axis instead.
     whole = [each.dilation == 1 and cx.hint(each.taps) > cx.hint(size) for each, size in zip(windows, x.sizes[first:])]
@@ -83,36 +76,46 @@ def _pool(
         return where(holds(inside), value, ir.identity(combine, value.dtype))
 
     taps = [size if is_whole else each.taps for each, size, is_whole in zip(windows, x.sizes[first:], whole)]
-    if not all(isinstance(count, int) for count in taps) or math.prod(static(*taps)) > MOST_UNROLLED:
+    if not all(isinstance(count, int) for count in taps) or math.prod(static(*taps)) > MAX_UNROLLED:
         return cx.fold(combine, cx.sizes, taps, tap)
     steps = list(itertools.product(*map(range, static(*taps))))
     return cx.map(cx.sizes, lambda at: functools.reduce(lambda a, b: apply(combine, a, b), [tap(at, s) for s in steps]))
 
 
 def _largest(cx: Context, x: Lazy, windows: Sequence[Window]) -> tuple[Lazy, Lazy]:
-    """The position is that of the first maximum or of the last NaN, for which reason a NaN's is negated."""
-    require(x.dtype != torch.bool)
+    """Find each maximum, and the position of the first one or else of the last NaN, whose positions are negated."""
+    require(x.dtype != torch.bool, IS_BOOL)
     best = _pool(cx, "max", x, windows, lambda value, *_: value)
     strides = dense(x.sizes[-len(windows) :])
+    none = ir.identity("min", torch.int64)
 
     def candidate(value: Term, point: Indices, at: Indices) -> Term:
-        found = position(dot(at[-len(windows) :], strides))
-        return where(value.is_nan(), ~found, where(value.eq(best.at(point)), found, extreme(torch.int64, True)))
+        found = from_index(dot(at[-len(windows) :], strides))
+        return where(value.is_nan(), ~found, where(value.eq(best.at(point)), found, none))
 
     return best, cx.pointwise(lambda found: where(found < 0, ~found, found), _pool(cx, "min", x, windows, candidate))
 
 
 def _divisor(sizes: Indices, windows: Sequence[Window], point: Indices, with_padding: bool) -> Index:
-    """The count of a window's elements, which takes in the padding or not, but never what lies past it."""
+    """Count a window's elements, with its padding or not, but never what lies past it."""
     lengths = []
     for window, i, size in zip(windows, point[-len(windows) :], sizes[-len(windows) :], strict=True):
-        (start, end), margin = window.bounds(i), -window.bounds(0)[0] if with_padding else 0
+        start, end = window.bounds(i)
+        margin = -window.bounds(0)[0] if with_padding else 0
         lengths.append(minimum(end, size + margin) - maximum(start, -margin))
     return product(lengths)
 
 
-def _divided(cx: Context, x: Lazy, sizes: Indices, windows: Sequence[Window], with_padding: bool, divisor: Any) -> Lazy:
-    require(x.dtype.is_floating_point and divisor != 0)
+def _divided(
+    cx: Context,
+    x: Lazy,
+    sizes: Indices,
+    windows: Sequence[Window],
+    with_padding: bool = True,
+    divisor: Index | None = None,
+) -> Lazy:
+    require_float(x)
+    require(divisor != 0, "its divisor is 0")
 
     def quotient(point: Indices) -> Term:
         count = _divisor(sizes, windows, point, with_padding) if divisor is None else divisor
@@ -122,7 +125,7 @@ def _divided(cx: Context, x: Lazy, sizes: Indices, windows: Sequence[Window], wi
 
 
 def _covering(windows: Sequence[Window]) -> list[Window]:
-    """Along each axis, the sliding windows that hold an element."""
+    """Transpose sliding windows: along each axis, the outputs whose windows hold an element."""
 
     def covering(window: Window) -> Window:
         first, end = window.bounds(0)
@@ -137,69 +140,63 @@ def _sums(cx: Context, x: Lazy, windows: Sequence[Window]) -> Lazy:
 
 
 def _put_back(cx: Context, x: Lazy, indices: Lazy, rank: int, combine: ir.Combine | None) -> Lazy:
-    """Zeros, but for each element at the place in its plane that `indices` names."""
-    planes, point = (*cx.sizes[:-rank], product(cx.sizes[-rank:])), axes_of(x.sizes)
-    place = [*point[:-rank], checked(cx, indices, planes[-1])(point)]
-    ordered, zeros = tuple(range(x.rank - rank, x.rank)), cx.map(planes, lambda _: constant(0, widened(x.dtype)))
-    return cx.update(zeros, lambda out: [Write(x.sizes, out.place(place), x.at(point), ordered, combine)]).reshape(
-        cx.sizes
-    )
+    """Scatter into zeros: each element goes to the place in its plane that `indices` names."""
+    planes = (*cx.sizes[:-rank], product(cx.sizes[-rank:]))
+    point = axes_of(x.sizes)
+    place: Point = [*point[:-rank], checked(cx, indices, planes[-1])(point)]
+    ordered = tuple(range(x.rank - rank, x.rank))
+    zeros = cx.zeros(planes, x.dtype)
+    result = cx.update(zeros, lambda out: [StageWrite(x.sizes, out.place(place), x.at(point), ordered, combine)])
+    return result.reshape(cx.sizes)
 
 
 def _register(rank: int) -> None:
-    @lowers(*overloads(f"max_pool{rank}d_with_indices"))
+    @lowers(*aten_ops(f"max_pool{rank}d_with_indices"))
     def max_pool(cx: Context, x: Lazy, *settings: Any) -> tuple[Lazy, Lazy]:
         windows = _sliding(rank, *settings[:4])
-        require(all(window.dilation <= cx.hint(size) for window, size in zip(windows, x.sizes[-rank:], strict=True)))
+        for window, size in zip(windows, x.sizes[-rank:], strict=True):
+            require(window.dilation <= cx.hint(size), "its dilation is larger than the image")
         return _largest(cx, x, windows)
 
-    @lowers(*overloads(f"adaptive_max_pool{rank}d"))
-    def adaptive_max_pool(cx: Context, x: Lazy, _: Any) -> tuple[Lazy, Lazy]:
-        require(x.dtype.is_floating_point)
+    @lowers(*aten_ops(f"adaptive_max_pool{rank}d"))
+    def adaptive_max_pool(cx: Context, x: Lazy, _: object) -> tuple[Lazy, Lazy]:
+        require_float(x)
         return _largest(cx, x, _adaptive(x.sizes[-rank:], cx.sizes[-rank:]))
 
-    @lowers(*overloads(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward"))
+    @lowers(*aten_ops(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward"))
     def max_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *rest: Any) -> Lazy:
         return _put_back(cx, gradient, rest[-1], rank, "add")
 
-    @lowers(*overloads(f"avg_pool{rank}d"))
-    def average_pool(
-        cx: Context,
-        x: Lazy,
-        kernel: Any,
-        stride: Any = (),
-        padding: Any = (0,),
-        ceil_mode: bool = False,
-        with_padding: bool = True,
-        divisor: Any = None,
-    ) -> Lazy:
-        windows = _sliding(rank, kernel, stride, padding)
-        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, with_padding, divisor)
+    @lowers(*aten_ops(f"avg_pool{rank}d"))
+    def average_pool(cx: Context, x: Lazy, *settings: Any) -> Lazy:
+        """The settings are `kernel, stride, padding, ceil_mode, count_include_pad, divisor`."""
+        windows = _sliding(rank, *settings[:3])
+        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, *settings[4:])
 
-    @lowers(*overloads(f"avg_pool{rank}d_backward"))
+    @lowers(*aten_ops(f"avg_pool{rank}d_backward"))
     def average_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *settings: Any) -> Lazy:
         windows = _sliding(rank, *settings[:3])
         return _sums(cx, _divided(cx, gradient, x.sizes, windows, *settings[4:]), _covering(windows))
 
-    @lowers(*overloads(f"_adaptive_avg_pool{rank}d"))
-    def adaptive_average_pool(cx: Context, x: Lazy, _: Any) -> Lazy:
-        require(x.dtype.is_floating_point)
+    @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d"))
+    def adaptive_average_pool(cx: Context, x: Lazy, _: object) -> Lazy:
+        require_float(x)
         if product(cx.sizes[-rank:]) == 1:
             return average(cx, x, range(x.rank - rank, x.rank))
         windows = _adaptive(x.sizes[-rank:], cx.sizes[-rank:])
-        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, False, None)
+        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, with_padding=False)
 
-    @lowers(*overloads(f"_adaptive_avg_pool{rank}d_backward"))
+    @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d_backward"))
     def adaptive_average_pool_backward(cx: Context, gradient: Lazy, x: Lazy) -> Lazy:
         """The windows that hold an element are its own window, when pooling the other way."""
         sizes, counts = x.sizes[-rank:], gradient.sizes[-rank:]
-        return _sums(
-            cx, _divided(cx, gradient, x.sizes, _adaptive(sizes, counts), False, None), _adaptive(counts, sizes)
-        )
+        shares = _divided(cx, gradient, x.sizes, _adaptive(sizes, counts), with_padding=False)
+        return _sums(cx, shares, _adaptive(counts, sizes))
 
-    @lowers(*overloads(f"max_unpool{rank}d"))
-    def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: Any) -> Lazy:
-        require(x.dtype.is_floating_point and indices.dtype == torch.int64 and indices.sizes == x.sizes)
+    @lowers(*aten_ops(f"max_unpool{rank}d"))
+    def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: object) -> Lazy:
+        require_float(x)
+        require(indices.dtype == torch.int64 and indices.sizes == x.sizes, "its indices are not int64 of its shape")
         return _put_back(cx, x, indices, rank, None)
 
 

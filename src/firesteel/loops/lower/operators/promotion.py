@@ -4,45 +4,44 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.index import Expr, Symbol
+from firesteel.loops.ir import INTEGERS
+from firesteel.loops.ir.index import Expr, Index, Symbol
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy
-from firesteel.loops.lower.rules import Unsupported, require
-from firesteel.loops.lower.terms import INTEGERS, Term, constant, position
-from firesteel.support.trees import leaves
+from firesteel.loops.lower.rules import NOT_FLOAT, Declined, require
+from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.terms import ArgumentTerm, Term, constant, from_index
 
-aten = torch.ops.aten
-
-
-def overloads(names: str, *kinds: str) -> list[Any]:
-    """Those of the overloads `kinds` that the named operators have in this version of torch."""
-    packets = [getattr(aten, name) for name in names.split() if hasattr(aten, name)]
-    return [getattr(packet, kind) for packet in packets for kind in kinds or ["default"] if hasattr(packet, kind)]
+ScalarArg: TypeAlias = bool | int | float | Expr | ir.Scalar  # a Python number, known now or at run time
+Argument: TypeAlias = Lazy | ScalarArg
+TermFunction: TypeAlias = Callable[..., Term]
 
 
-def on_the_cpu(cx: Context) -> bool:
-    """For the few operators whose kernels in ATen differ by device in more than rounding."""
-    return all(each.device.type == "cpu" for each in leaves(cx.node.meta["val"], torch.Tensor))
+OVERFLOWS = "a number does not fit the tensor's dtype"
+NOT_REAL = "an argument is not a real number"
+
+
+def require_float(*tensors: Lazy) -> None:
+    require(all(tensor.dtype.is_floating_point for tensor in tensors), NOT_FLOAT)
 
 
 def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-def _scalar_dtype(value: Any) -> torch.dtype:
+def _scalar_dtype(value: object) -> torch.dtype:
     kind = value.type if isinstance(value, ir.Scalar) else int if isinstance(value, Expr) else type(value)
-    require(kind in (bool, int, float))
+    require(kind in (bool, int, float), NOT_REAL)
     return {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[kind]
 
 
-def promote(*operands: Any) -> torch.dtype:
-    """Tensors with axes come before those with none, and those before numbers, unless of a higher category."""
+def promote(*operands: Argument) -> torch.dtype:
+    """Promote as eager does: tensors with axes outrank those with none, and those numbers, within a category."""
     tiers: list[list[torch.dtype]] = [[], [], []]
     for operand in operands:
         if isinstance(operand, Lazy):
@@ -56,18 +55,19 @@ def floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
-def element(value: Any, dtype: torch.dtype) -> Term:
-    """An element of a tensor, or a scalar, converted to `dtype`."""
+def element(value: object, dtype: torch.dtype) -> Term:
+    """Convert an element of a tensor, or a scalar, to `dtype`."""
     match value:
         case Term():
             return value.to(dtype)
         case Expr():
-            return position(value).to(dtype)
+            return from_index(value).to(dtype)
         case ir.Scalar(name, kind):
-            return (Term("argument", torch.float64, detail=name) if kind is float else position(Symbol(name))).to(dtype)
-        case bool() | int() | float() if dtype not in INTEGERS or fits(value, dtype):
+            return (ArgumentTerm(name) if kind is float else from_index(Symbol(name))).to(dtype)
+        case bool() | int() | float():
+            require(dtype not in INTEGERS or fits(value, dtype), OVERFLOWS)
             return constant(value, dtype)
-    raise Unsupported
+    raise Declined(NOT_REAL)
 
 
 def fits(value: float, dtype: torch.dtype) -> bool:
@@ -76,28 +76,34 @@ def fits(value: float, dtype: torch.dtype) -> bool:
     return dtype == torch.bool or not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
 
 
-def representable(cx: Context, value: Any, dtype: torch.dtype) -> None:
-    """Eager refuses to fill or bound a tensor with a number that overflows its dtype."""
+def representable(cx: Context, value: object, dtype: torch.dtype) -> None:
+    """Check that a number fits `dtype`, since eager refuses to fill or bound a tensor with one that does not."""
     if isinstance(value, int | float):
-        require(fits(value, dtype))
+        require(fits(value, dtype), OVERFLOWS)
     elif isinstance(value, Expr | ir.Scalar) and dtype not in (torch.bool, torch.float64):
         if _scalar_dtype(value) != torch.bool and not (isinstance(value, Expr) and fits(2**62, dtype)):
-            wide, limits = element(value, torch.float64), (torch.iinfo if dtype in INTEGERS else torch.finfo)(dtype)
+            wide = element(value, torch.float64)
+            limits = torch.iinfo(dtype) if dtype in INTEGERS else torch.finfo(dtype)
             inside = (wide >= limits.min) & (wide <= limits.max)
             cx.check(lambda: inside if dtype in INTEGERS else inside | ~(abs(wide) < math.inf))
 
 
+def full(cx: Context, sizes: Sequence[Index], value: object, dtype: torch.dtype) -> Lazy:
+    representable(cx, value, dtype)
+    return cx.map(sizes, lambda _: element(value, dtype), dtype)
+
+
 def elementwise(
-    cx: Context, function: Callable[..., Term], *operands: Any, dtype: torch.dtype | None = None, exact: bool = False
+    cx: Context, function: TermFunction, *operands: Argument, dtype: torch.dtype | None = None, exact: bool = False
 ) -> Lazy:
-    """Applies `function` to the operands, all converted to one dtype. A bool result stays a bool.
+    """Apply `function` to the operands, all converted to one dtype. A bool result stays a bool.
 
     With `exact`, a Python scalar beside a 16-bit tensor keeps the precision of float32.
     """
     common = dtype or promote(*operands)
     scalars = torch.float32 if exact and common.itemsize == 2 and common.is_floating_point else common
 
-    def body(*values: Any) -> Term:
+    def body(*values: object) -> Term:
         result = function(*[element(value, common if isinstance(value, Term) else scalars) for value in values])
         return result if result.dtype == torch.bool else result.stored_as(common)
 

@@ -1,7 +1,8 @@
-"""Reductions."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,70 +10,73 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.index import Index, dot, product
 from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, dense, replaced
+from firesteel.loops.lower.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Computed, Lazy
-from firesteel.loops.lower.operators.promotion import aten, element, on_the_cpu, overloads
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
 from firesteel.loops.lower.operators.views import axis_of, diagonal, without_axes
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import (
-    HALVES,
-    Term,
-    apply,
-    exp,
-    extreme,
-    holds,
-    larger,
-    log,
-    mask_of,
-    position,
-    sqrt,
-    where,
-    widened,
+from firesteel.loops.lower.rules import (
+    BOOL_OR_MIXED,
+    IS_16_BIT,
+    IS_BOOL,
+    MAY_BE_EMPTY,
+    MIXED_DTYPES,
+    NO_AXES,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
 )
+from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
+from firesteel.loops.lower.term_math import exp, larger, log, log_add_exp, sqrt
+from firesteel.loops.lower.terms import ScanTerm, Term, apply, from_index, holds, mask_of, where, widened
 
-LONG = 1 << 17  # a reduction of more elements into few results is split into parts, for threads to share
-FEW = 4
-PARTS = 64
+MIN_INNER_LENGTH = 256  # if the other axes of a long reduction have so many elements, they are reduced first
 
 Dims = int | Sequence[int] | None
 
 
 def axes_for(x: Lazy, dims: Dims) -> list[int]:
-    """No dimension named means all of them."""
+    """Normalize a `dim` argument. If it names none, it means all."""
     listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
-    require(len({axis_of(x, dim) for dim in listed}) == len(listed))  # or else eager raises
+    require(len({axis_of(x, dim) for dim in listed}) == len(listed), "it names a dimension twice")
     return sorted({axis_of(x, dim) for dim in listed}) if listed and x.rank else list(range(x.rank))
 
 
-def reduce(cx: Context, combine: str, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v) -> Lazy:
-    """Combines `each(element)` over `axes`, which stay with size 1. The result is not rounded to 16 bits."""
+def reduce(
+    cx: Context, combine: ir.Combine, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v
+) -> Lazy:
+    """Combine `each(element)` over `axes`, which stay with size 1. The result is not rounded to 16 bits.
+
+    A long reduction into few results is split along one axis into parts, which run in parallel.
+    """
     sizes = tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes))
     over = [x.sizes[axis] for axis in axes]
 
     def merged(point: Indices, step: Indices) -> Indices:
         return tuple(step[axes.index(axis)] if axis in axes else i for axis, i in enumerate(point))
 
-    if cx.count(sizes) >= FEW or cx.count(over) <= LONG:
+    split = cx.target.reduction_split
+    if split is None or cx.count(sizes) >= split.results or cx.count(over) <= split.length:
         return cx.fold(combine, sizes, over, lambda point, step: each(x.at(merged(point, step))))
     order = layout.order_of(cx.layout_of(x), cx.hint)
-    long_enough = [axis for axis in order if axis in axes and cx.hint(x.sizes[axis]) >= PARTS]
+    long_enough = [axis for axis in order if axis in axes and cx.hint(x.sizes[axis]) >= split.parts]
     axis = long_enough[0] if long_enough else max(axes, key=lambda axis: cx.hint(x.sizes[axis]))
-    if cx.count(over) >= 256 * cx.hint(x.sizes[axis]) > 256:
+    if cx.count(over) >= MIN_INNER_LENGTH * cx.hint(x.sizes[axis]) > MIN_INNER_LENGTH:
         return reduce(cx, combine, reduce(cx, combine, x, [other for other in axes if other != axis], each), [axis])
-    length = (x.sizes[axis] + PARTS - 1) // PARTS
+    length = (x.sizes[axis] + split.parts - 1) // split.parts
 
     def part(point: Indices, step: Indices) -> Term:
         at = merged(point, step)
         at = replaced(at, axis, point[axis] * length + at[axis])
         inside = mask_of((at[axis], None, x.sizes[axis]))
         value = each(x.at(at, inside))
-
         return where(holds(inside), value, ir.identity(combine, value.dtype))
 
-    parts = cx.fold(combine, replaced(sizes, axis, PARTS), replaced(over, axes.index(axis), length), part)
+    parts = cx.fold(combine, replaced(sizes, axis, split.parts), replaced(over, axes.index(axis), length), part)
     return reduce(cx, combine, parts, [axis])
 
 
@@ -90,15 +94,15 @@ def average(cx: Context, x: Lazy, axes: Sequence[int], each: Callable[[Term], Te
 
 
 def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int], rough: Lazy | None = None) -> tuple[Lazy, Lazy]:
-    """The mean, and the sum of squares about it.
+    """Compute the mean, and the sum of squares about it.
 
     Two passes keep their accuracy however large the mean is. The second also measures the rounding of the first, so
     equal values have just that value as their mean, and no spread.
     """
     rough = average(cx, x, axes) if rough is None else rough
     deviations = cx.pointwise(Term.__sub__, x, rough)
-    excess, squares = reduce(cx, "add", deviations, axes), reduce(cx, "add", deviations, axes, lambda d: d * d)
-
+    excess = reduce(cx, "add", deviations, axes)
+    squares = reduce(cx, "add", deviations, axes, lambda d: d * d)
     drift = cx.pointwise(lambda total: total / element(count_of(x, axes), total.dtype), excess)
 
     def about_the_mean(total: Term, d: Term, e: Term) -> Term:
@@ -122,9 +126,12 @@ def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
 
 
-def _total(combine: str) -> Callable[..., Lazy]:
-    def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-        axes, result = axes_for(x, dim), accumulated(x, dtype)
+def _total(combine: ir.Combine) -> Callable[..., Lazy]:
+    def rule(
+        cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Lazy:
+        axes = axes_for(x, dim)
+        result = accumulated(x, dtype)
         return cx.cast(finish(reduce(cx, combine, x, axes, lambda value: value.to(result)), axes, keepdim), result)
 
     return rule
@@ -135,43 +142,45 @@ lowers(aten.prod.default, aten.prod.dim_int, any_sizes=True)(_total("mul"))
 
 
 @lowers(aten.mean.default, aten.mean.dim, any_sizes=True)
-def mean(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-    axes, result = axes_for(x, dim), widened(dtype or x.dtype)
-    require(result.is_floating_point)
+def mean(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Lazy:
+    axes = axes_for(x, dim)
+    result = widened(dtype or x.dtype)
+    require(result.is_floating_point, "its result is not floating-point")
     return finish(average(cx, x, axes, lambda value: value.to(result)), axes, keepdim)
 
 
-def _extreme(cx: Context, combine: str, x: Lazy, axes: Sequence[int]) -> Lazy:
-    require(cx.never_empty(count_of(x, axes)))
+def _extreme(cx: Context, combine: ir.Combine, x: Lazy, axes: Sequence[int]) -> Lazy:
+    require(cx.never_empty(count_of(x, axes)), MAY_BE_EMPTY)
     return reduce(cx, combine, x, axes)
 
 
 def _first_position(cx: Context, x: Lazy, best: Lazy, axes: Sequence[int]) -> Lazy:
-    """Of the extreme, counted in logical order. A NaN is the extreme if there is one."""
+    """Find the first position of the extreme, in logical order. A NaN is the extreme if there is one."""
     strides = dense(tuple(x.sizes[axis] for axis in axes))
 
     def candidate(point: Indices) -> Term:
-        value, found = x.at(point), position(dot([point[axis] for axis in axes], strides))
-        return where(value.eq(best.at(point)) | value.is_nan(), found, extreme(torch.int64, largest=True))
+        value = x.at(point)
+        found = from_index(dot([point[axis] for axis in axes], strides))
+        return where(value.eq(best.at(point)) | value.is_nan(), found, ir.identity("min", torch.int64))
 
     return reduce(cx, "min", cx.map(x.sizes, candidate), axes)
 
 
-def _register_extremes(name: str) -> None:
-    @lowers(*overloads(f"a{name} {name}"))
+def _register_extremes(name: ir.Combine) -> None:
+    @lowers(*aten_ops(f"a{name} {name}"))
     def values(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
         axes = axes_for(x, dim)
         return finish(_extreme(cx, name, x, axes), axes, keepdim)
 
-    @lowers(*overloads(name, "dim"))
+    @lowers(*aten_ops(name, "dim"))
     def both(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> tuple[Lazy, Lazy]:
         axes = axes_for(x, dim)
         best = _extreme(cx, name, x, axes)
         return finish(best, axes, keepdim), finish(_first_position(cx, x, best, axes), axes, keepdim)
 
-    @lowers(*overloads(f"arg{name}"))
+    @lowers(*aten_ops(f"arg{name}"))
     def positions(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
-        require(x.dtype != torch.bool)
+        require(x.dtype != torch.bool, IS_BOOL)
         return both(cx, x, dim, keepdim)[1]
 
 
@@ -179,7 +188,7 @@ _register_extremes("max")
 _register_extremes("min")
 
 
-def _truth(combine: str) -> Callable[..., Lazy]:
+def _truth(combine: ir.Combine) -> Callable[..., Lazy]:
     def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
         axes = [] if isinstance(dim, Sequence) and not dim else axes_for(x, dim)
         return finish(reduce(cx, combine, x, axes, lambda value: value.to(torch.bool)), axes, keepdim)
@@ -187,17 +196,19 @@ def _truth(combine: str) -> Callable[..., Lazy]:
     return rule
 
 
-lowers(*overloads("any", "default", "dim", "dims"), any_sizes=True)(_truth("max"))
-lowers(*overloads("all", "default", "dim", "dims"), any_sizes=True)(_truth("min"))
+lowers(*aten_ops("any", "default", "dim", "dims"), any_sizes=True)(_truth("max"))
+lowers(*aten_ops("all", "default", "dim", "dims"), any_sizes=True)(_truth("min"))
 
 
-def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def rule(cx: Context, x: Lazy, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-        axes, (taken,) = axes_for(x, dim), static(1 if correction is None else correction)
+def _variance(root: bool, with_mean: bool) -> Callable[..., Any]:
+    def rule(cx: Context, x: Lazy, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+        axes = axes_for(x, dim)
+        (taken,) = static(1 if correction is None else correction)
         count = count_of(x, axes)
-        require(x.dtype.is_floating_point and cx.hint(count) > taken)  # or else eager warns
+        require_float(x)
+        require(cx.hint(count) > taken, "it has no degrees of freedom, of which eager warns")
         # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
-        center, squares = (_squared_deviations_in_float64 if on_the_cpu(cx) else squared_deviations)(cx, x, axes)
+        center, squares = (_squared_deviations_in_float64 if cx.on_the_cpu else squared_deviations)(cx, x, axes)
 
         def spread(total: Term) -> Term:
             variance = total / larger(element(count, total.dtype) - taken, 0)
@@ -213,12 +224,13 @@ def _spread(root: bool, with_mean: bool) -> Callable[..., Any]:
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    lowers(*overloads(_name, "correction"))(_spread(_name.startswith("std"), _name.endswith("mean")))
+    lowers(*aten_ops(_name, "correction"))(_variance(_name.startswith("std"), _name.endswith("mean")))
 
 
 @lowers(aten.logsumexp.default)
 def log_sum_exp(cx: Context, x: Lazy, dim: Dims, keepdim: bool = False) -> Lazy:
-    require(x.dtype.is_floating_point and dim)
+    require_float(x)
+    require(dim, "it names no dimension")
     axes = axes_for(x, dim)
     shift = cx.pointwise(lambda top: where(abs(top).eq(math.inf), 0, top), reduce(cx, "max", x, axes))
     total = reduce(cx, "add", cx.pointwise(lambda value, top: exp(value - top), x, shift), axes)
@@ -226,9 +238,19 @@ def log_sum_exp(cx: Context, x: Lazy, dim: Dims, keepdim: bool = False) -> Lazy:
 
 
 @lowers(aten.linalg_vector_norm.default)
-def norm(cx: Context, x: Lazy, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-    axes, (p,) = axes_for(x, dim), static(ord)
-    require(x.dtype.is_floating_point and cx.never_empty(count_of(x, axes)))
+def norm(
+    cx: Context,
+    x: Lazy,
+    ord: ScalarArg = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Lazy:
+    axes = axes_for(x, dim)
+    (p,) = static(ord)
+    require_float(x)
+    require(cx.never_empty(count_of(x, axes)), MAY_BE_EMPTY)
     x = cx.cast(x, dtype or x.dtype)
     if p == 0:
         result = reduce(cx, "add", x, axes, lambda value: value.ne(0).to(value.dtype))
@@ -242,27 +264,28 @@ def norm(cx: Context, x: Lazy, ord: Any = 2, dim: Dims = None, keepdim: bool = F
     return finish(result, axes, keepdim)
 
 
-@lowers(*overloads("norm", "Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"))
-def older_norm(cx: Context, x: Lazy, p: Any = None, *rest: Any, **options: Any) -> Lazy:
+@lowers(*aten_ops("norm", "Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"))
+def legacy_norm(cx: Context, x: Lazy, p: ScalarArg | None = None, *rest: Any, **options: Any) -> Lazy:
     return norm(cx, x, 2 if p is None else p, *rest, **options)
 
 
 @lowers(aten.renorm.default)
-def limit_norms(cx: Context, x: Lazy, p: Any, dim: int, limit: Any) -> Lazy:
-    require(x.rank > 1 and x.dtype not in HALVES and static(p, limit)[0] > 0 <= limit)
+def renorm(cx: Context, x: Lazy, p: float, dim: int, limit: float) -> Lazy:
+    require(x.dtype not in HALVES, IS_16_BIT)
+    require(x.rank > 1 and static(p, limit)[0] > 0 <= limit, "it needs two dimensions, p > 0 and maxnorm >= 0")
     norms = norm(cx, x, p, [axis for axis in range(x.rank) if axis != axis_of(x, dim)], keepdim=True)
     return cx.pointwise(Term.__mul__, x, cx.pointwise(lambda n: where(n > limit, limit / (n + 1e-7), 1), norms))
 
 
 @lowers(aten.dist.default)
-def distance(cx: Context, a: Lazy, b: Lazy, p: Any = 2) -> Lazy:
+def distance(cx: Context, a: Lazy, b: Lazy, p: ScalarArg = 2) -> Lazy:
     return norm(cx, cx.emit(aten.sub.Tensor, a, b), p)
 
 
 @lowers(aten.aminmax.default)
-def both_extremes(cx: Context, x: Lazy, *, dim: Dims = None, keepdim: bool = False) -> list[Lazy]:
+def aminmax(cx: Context, x: Lazy, *, dim: Dims = None, keepdim: bool = False) -> list[Lazy]:
     axes = axes_for(x, dim)
-    return [finish(_extreme(cx, combine, x, axes), axes, keepdim) for combine in ("min", "max")]
+    return [finish(each, axes, keepdim) for each in (_extreme(cx, "min", x, axes), _extreme(cx, "max", x, axes))]
 
 
 @lowers(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, any_sizes=True)
@@ -272,37 +295,95 @@ def count_nonzero(cx: Context, x: Lazy, dim: Dims = None) -> Lazy:
 
 
 @lowers(aten.nansum.default, any_sizes=True)
-def sum_of_numbers(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-    require(dtype is None or dtype.is_floating_point)
+def nansum(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Lazy:
+    require(dtype is None or dtype.is_floating_point, "its result is not floating-point")
     numbers = cx.pointwise(lambda value: where(value.is_nan(), 0, value), x, dtype=x.dtype)
     return _total("add")(cx, numbers, dim, keepdim, dtype=dtype)
 
 
 @lowers(aten.dot.default, aten.vdot.default)
 def inner_product(cx: Context, a: Lazy, b: Lazy) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool)
+    require(a.dtype == b.dtype != torch.bool, BOOL_OR_MIXED)
     return reduce(cx, "add", cx.pointwise(Term.__mul__, a, b), [0]).reshape([])
 
 
 @lowers(aten.trace.default)
 def trace(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool)
+    require(x.dtype != torch.bool, IS_BOOL)
     return _total("add")(cx, diagonal(cx, x))
 
 
 @lowers(aten.addr.default)
-def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: Any = 1, alpha: Any = 1) -> Lazy:
-    require(x.dtype == a.dtype == b.dtype and x.dtype.is_floating_point and static(beta, alpha))
+def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1, alpha: float = 1) -> Lazy:
+    require(x.dtype == a.dtype == b.dtype, MIXED_DTYPES)
+    require_float(x)
+    static(beta, alpha)
     outer = cx.pointwise(lambda row, column: alpha * row * column, a.reshape([*a.sizes, 1]), b)
     return outer if beta == 0 else cx.pointwise(lambda old, new: beta * old + new, x, outer)
 
 
 @lowers(aten.linalg_cross.default)
 def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool)
+    require(a.dtype == b.dtype != torch.bool, BOOL_OR_MIXED)
     axis = axis_of(a, dim)
 
-    def turned(x: Lazy, turns: int) -> Lazy:
-        return x.view(x.sizes, lambda at: replaced(at, axis, (at[axis] + turns) % 3))
+    def rotated(x: Lazy, by: int) -> Lazy:
+        return x.view(x.sizes, lambda at: replaced(at, axis, (at[axis] + by) % 3))
 
-    return cx.pointwise(lambda p, q, r, s: p * q - r * s, turned(a, 1), turned(b, 2), turned(a, 2), turned(b, 1))
+    return cx.pointwise(lambda p, q, r, s: p * q - r * s, rotated(a, 1), rotated(b, 2), rotated(a, 2), rotated(b, 1))
+
+
+def scan(cx: Context, combine: ir.Combine, x: Lazy, axis: int, dtype: torch.dtype) -> Lazy:
+    if not x.rank or x.sizes[axis] == 1:
+        return cx.cast(x, dtype)
+    point = axes_of(x.sizes)
+    precise = dtype == torch.float32 and combine in ("add", "mul")  # as eager is
+    value = x.at(point).to(dtype).to(torch.float64 if precise else widened(dtype))
+    running = ScanTerm(combine, value)
+    stage = Computed(x.sizes, dtype, cx.layout_of(x))
+    return cx.assemble(stage, None, lambda out: [StageWrite(x.sizes, out.place(point), running, ordered=(axis,))])
+
+
+def _register_running_total(name: str, combine: ir.Combine) -> None:
+    @lowers(*aten_ops(name))
+    def running_total(cx: Context, x: Lazy, dim: int, *, dtype: torch.dtype | None = None) -> Lazy:
+        require(accumulated(x, dtype) != torch.bool, "it accumulates in bool")
+        return scan(cx, combine, x, axis_of(x, dim), accumulated(x, dtype))
+
+
+def _register_running_extreme(name: str, combine: ir.Combine) -> None:
+    @lowers(*aten_ops(name))
+    def running_extreme(cx: Context, x: Lazy, dim: int) -> tuple[Lazy, Lazy]:
+        """The position is that of the last element to reach the extreme, or of the last NaN."""
+        require(x.rank, NO_AXES)
+        axis = axis_of(x, dim)
+        best = scan(cx, combine, x, axis, x.dtype)
+
+        def record(point: Indices) -> Term:
+            return where(x.at(point).eq(best.at(point)) | x.at(point).is_nan(), from_index(point[axis]), 0)
+
+        return best, scan(cx, "max", cx.map(x.sizes, record), axis, torch.int64)
+
+
+@lowers(aten.logcumsumexp.default)
+def running_log_sum(cx: Context, x: Lazy, dim: int) -> Lazy:
+    """A Hillis-Steele scan: each round doubles the span that an element sums. Unlike a serial scan, it vectorizes."""
+    require(x.rank, NO_AXES)
+    require_float(x)
+    axis = axis_of(x, dim)
+    (size,) = static(x.sizes[axis])
+
+    def joined(sums: Lazy, reach: int, at: Indices) -> Term:
+        inside = mask_of((at[axis], reach, None))
+        earlier = sums.at(replaced(at, axis, at[axis] - reach), inside)
+        return log_add_exp(sums.at(at), where(holds(inside), earlier, -math.inf))
+
+    for doublings in range((size - 1).bit_length()):
+        x = cx.map(x.sizes, functools.partial(joined, x, 1 << doublings))
+    return x
+
+
+_register_running_total("cumsum", "add")
+_register_running_total("cumprod", "mul")
+_register_running_extreme("cummax", "max")
+_register_running_extreme("cummin", "min")

@@ -8,79 +8,89 @@ from typing import Any
 
 import torch
 
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.index import Index, at_most, dot, maximum, minimum, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.axes import removed, replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy, Lookup
-from firesteel.loops.lower.operators.promotion import aten, overloads
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import HALVES, Term, position, where
+from firesteel.loops.lower.rules import (
+    MAY_BE_EMPTY,
+    NO_AXES,
+    PINS_MEMORY,
+    SHAPES_DIFFER,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
+)
+from firesteel.loops.lower.stages import Indirect, Lazy
+from firesteel.loops.lower.terms import Term, from_index, where
+from firesteel.support.fx_nodes import operand, tensor_of
 
 _TO_THE_END = 1 << 62
 
 
 def view_forms(names: str, *kinds: str) -> list[Any]:
-    return overloads(" ".join(f"{name} {name}_copy" for name in names.split()), *kinds)
+    return aten_ops(" ".join(f"{name} {name}_copy" for name in names.split()), *kinds)
 
 
-def axis_of(x: Lazy, dim: Any) -> int:
+_RESHAPES = (*view_forms("view"), aten._unsafe_view.default, aten._reshape_copy.default)
+_EXPANDS = view_forms("expand")
+
+
+def axis_of(x: Lazy, dim: object) -> int:
     return static(dim)[0] % max(x.rank, 1)
 
 
 @lowers(*view_forms("alias detach lift_fresh"), aten.clone.default, any_sizes=True)
-def same(cx: Context, x: Lazy, **_: Any) -> Lazy:
+def alias(cx: Context, x: Lazy, **_: object) -> Lazy:
     return x
 
 
 @lowers(aten._to_copy.default, torch.ops.prims.convert_element_type.default, any_sizes=True)
 def convert(cx: Context, x: Lazy, dtype: torch.dtype | None = None, **options: Any) -> Lazy:
-    require(not options.get("pin_memory"))
+    require(not options.get("pin_memory"), PINS_MEMORY)
     return cx.cast(x, dtype or x.dtype)
 
 
 @lowers(aten.copy.default, any_sizes=True)
 def copy(cx: Context, destination: Lazy, source: Lazy, non_blocking: bool = False) -> Lazy:
-    require(isinstance(source, Lazy) and source.rank <= destination.rank)
+    require(isinstance(source, Lazy) and source.rank <= destination.rank, SHAPES_DIFFER)
     cx.broadcast([destination, source])
     return cx.cast(source, destination.dtype).expand(destination.sizes)
 
 
 @lowers(aten.view.dtype)
-def reinterpret(cx: Context, x: Lazy, dtype: torch.dtype) -> Lazy:
-    require(dtype.itemsize == x.dtype.itemsize and not {dtype, x.dtype} & {torch.bool, *HALVES})
+def bitcast(cx: Context, x: Lazy, dtype: torch.dtype) -> Lazy:
+    require(
+        dtype.itemsize == x.dtype.itemsize and not {dtype, x.dtype} & {torch.bool, *HALVES},
+        "the dtypes differ in size, or one is bool or a 16-bit float",
+    )
     return cx.pointwise(lambda value: Term("bitcast", dtype, (value,)), x)
 
 
-@lowers(*view_forms("view"), aten._unsafe_view.default, aten._reshape_copy.default, any_sizes=True)
+@lowers(*_RESHAPES, any_sizes=True)
 def reshape(cx: Context, x: Lazy, sizes: Sequence[Index]) -> Lazy:
     if -1 in sizes or not all(isinstance(size, int) for size in sizes):
         known = product(size for size in sizes if size != -1)
         own = cx.node.target in _RESHAPES  # tracing has worked the sizes out
         sizes = cx.sizes if own else [product(x.sizes) // known if size == -1 else size for size in sizes]
-    require(product(sizes) == product(x.sizes) or not cx.symbols.data_dependent([*sizes, *x.sizes]))
+    if product(sizes) != product(x.sizes):
+        cx.require_traced(*sizes, *x.sizes)
     return x.reshape(sizes)
 
 
-_RESHAPES = frozenset({*view_forms("view"), aten._unsafe_view.default, aten._reshape_copy.default})
-
-
-@lowers(*view_forms("expand"), any_sizes=True)
+@lowers(*_EXPANDS, any_sizes=True)
 def expand(cx: Context, x: Lazy, sizes: Sequence[Index], *, implicit: bool = False) -> Lazy:
     old = (1,) * (len(sizes) - x.rank) + x.sizes
     if cx.node.target in _EXPANDS:
         sizes = cx.sizes
     new = [before if size == -1 else size for size, before in zip(sizes, old, strict=True)]
-    require(
-        all(
-            before in (1, size) or not cx.symbols.data_dependent([before, size])
-            for before, size in zip(old, new, strict=True)
-        )
-    )
+    for before, size in zip(old, new, strict=True):
+        if before not in (1, size):
+            cx.require_traced(before, size)
     return x.expand(new)
-
-
-_EXPANDS = frozenset(view_forms("expand"))
 
 
 @lowers(*view_forms("permute"), any_sizes=True)
@@ -108,10 +118,8 @@ def squeeze(cx: Context, x: Lazy, dim: int | Sequence[int] | None = None) -> Laz
 
 def without_axes(x: Lazy, axes: Sequence[int]) -> Lazy:
     kept = [axis for axis in range(x.rank) if axis not in axes]
-    return x.view(
-        [x.sizes[axis] for axis in kept],
-        lambda point: [0 if axis in axes else point[kept.index(axis)] for axis in range(x.rank)],
-    )
+    sizes = [x.sizes[axis] for axis in kept]
+    return x.view(sizes, lambda point: [0 if axis in axes else point[kept.index(axis)] for axis in range(x.rank)])
 
 
 def _from_the_start(index: Index, size: Index) -> Index:
@@ -120,13 +128,18 @@ def _from_the_start(index: Index, size: Index) -> Index:
 
 
 @lowers(*view_forms("slice", "Tensor"), any_sizes=True)
-def slice_of(cx: Context, x: Lazy, dim: int = 0, start: Any = None, end: Any = None, step: Index = 1) -> Lazy:
+def slice_of(
+    cx: Context, x: Lazy, dim: int = 0, start: Index | None = None, end: Index | None = None, step: Index = 1
+) -> Lazy:
     axis = axis_of(x, dim)
     size = x.sizes[axis]
-    require(not cx.symbols.data_dependent([each for each in (start, end, step) if each is not None]))
+    cx.require_traced(start or 0, end or 0, step)
     first = 0 if start is None else maximum(0, _from_the_start(start, size))
-    to_the_end = end is None or (isinstance(end, int) and end >= _TO_THE_END)
-    last = size if to_the_end else minimum(size, _from_the_start(end, size))
+    last = (
+        size
+        if end is None or (isinstance(end, int) and end >= _TO_THE_END)
+        else minimum(size, _from_the_start(end, size))
+    )
     length = maximum(0, (last - first + step - 1) // step)
     if length == size and first == 0 and step == 1:
         return x
@@ -141,7 +154,7 @@ def narrow(x: Lazy, axis: int, first: Index, length: Index, step: Index = 1) -> 
 def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> Lazy:
     axis = axis_of(x, dim)
     first = _from_the_start(start, x.sizes[axis])
-    require(at_most(0, first) and at_most(first + length, x.sizes[axis]))
+    require(at_most(0, first) and at_most(first + length, x.sizes[axis]), "it may reach outside its input")
     return narrow(x, axis, first, length)
 
 
@@ -151,36 +164,37 @@ def select_or_gather(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     if not cx.symbols.data_dependent([index]):
         return select(cx, x, dim, index)
     axis = axis_of(x, dim)
-    require(cx.never_empty(x.sizes[axis]))
-    given, size = position(index), position(x.sizes[axis])
+    require(cx.never_empty(x.sizes[axis]), MAY_BE_EMPTY)
+    given = from_index(index)
+    size = from_index(x.sizes[axis])
     cx.check(lambda: (given >= -size) & (given < size))
-    chosen = Lookup(where(given < 0, given + size, given), x.sizes[axis])
+    chosen = Indirect(where(given < 0, given + size, given), x.sizes[axis])
     return cx.map(cx.sizes, lambda point: x.at([*point[:axis], chosen, *point[axis:]]), x.dtype)
 
 
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     axis = axis_of(x, dim)
-    require(not cx.symbols.data_dependent([index]))
+    cx.require_traced(index)
     chosen = _from_the_start(index, x.sizes[axis])
     return x.view(removed(x.sizes, axis), lambda point: (*point[:axis], chosen, *point[axis:]))
 
 
 @lowers(*view_forms("unbind", "int"))
 def unbind(cx: Context, x: Lazy, dim: int = 0) -> list[Lazy]:
-    return [select(cx, x, dim, index) for index in range(len(cx.node.meta["val"]))]
+    return [select(cx, x, dim, index) for index in range(len(cx.example))]
 
 
 @lowers(*view_forms("split", "Tensor"), *view_forms("split_with_sizes"))
 @lowers(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-def split(cx: Context, x: Lazy, _: Any, dim: int = 0) -> list[Lazy]:
+def split(cx: Context, x: Lazy, _: object, dim: int = 0) -> list[Lazy]:
     axis = axis_of(x, dim)
-    lengths = [cx.symbols.index(piece.shape[axis]) for piece in cx.node.meta["val"]]
+    lengths = [cx.symbols.index(piece.shape[axis]) for piece in cx.example]
     starts = itertools.accumulate(lengths, initial=0)
     return [narrow(x, axis, first, length) for first, length in zip(starts, lengths, strict=False)]
 
 
 @lowers(*view_forms("diagonal"))
-def diagonal(cx: Context, x: Lazy, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Lazy:
+def diagonal(cx: Context, x: Lazy, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lazy:
     shifts = {axis_of(x, dim1): max(0, -static(offset)[0]), axis_of(x, dim2): max(0, offset)}
     length = maximum(0, minimum(*[x.sizes[axis] - shift for axis, shift in shifts.items()]))
     others = [axis for axis in range(x.rank) if axis not in shifts]
@@ -191,21 +205,24 @@ def diagonal(cx: Context, x: Lazy, offset: Any = 0, dim1: int = 0, dim2: int = 1
 
 
 @lowers(*view_forms("unfold"))
-def windows(cx: Context, x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
-    require(x.rank)
+def unfold(cx: Context, x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
+    require(x.rank, NO_AXES)
     axis = axis_of(x, dim)
     return x.view(cx.sizes, lambda point: replaced(point[:-1], axis, point[axis] * step + point[-1]))
 
 
 @lowers(*view_forms("as_strided"))
-def as_strided(cx: Context, x: Lazy, sizes: Sequence[Index], strides: Sequence[Index], offset: Any = None) -> Lazy:
-    """Addresses eager's layout of the first argument, which must be dense and hold all that is addressed."""
-    example = cx.node.args[0].meta["val"]
-    own, start = cx.symbols.indices(example.stride()), cx.symbols.index(example.storage_offset())
+def as_strided(
+    cx: Context, x: Lazy, sizes: Sequence[Index], strides: Sequence[Index], offset: Index | None = None
+) -> Lazy:
+    """Address eager's layout of the first argument, which must be dense and hold all that is addressed."""
+    own = cx.eager_strides(0)
+    start = cx.symbols.index(tensor_of(operand(cx.node)).storage_offset())
     first = 0 if offset is None else offset - start
     last = dot([size - 1 for size in sizes], strides, first)
-    require(layout.is_dense(x.sizes, own, cx.hint) and at_most(0, first) and at_most(last + 1, product(x.sizes)))
-    memory = x.permute(layout.order_of(own, cx.hint)).reshape([product(x.sizes)])
+    require(layout.is_dense(x.sizes, own, cx.hint), "its input has gaps or overlaps")
+    require(at_most(0, first) and at_most(last + 1, product(x.sizes)), "it may reach outside its input")
+    memory = x.permute(layout.order_of(own, cx.hint)).flatten()
     return memory.view(sizes, lambda point: [dot(point, strides, first)])
 
 
@@ -216,7 +233,7 @@ def flip(cx: Context, x: Lazy, dims: Sequence[int]) -> Lazy:
 
 
 @lowers(aten.rot90.default)
-def rotate(cx: Context, x: Lazy, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Lazy:
+def rot90(cx: Context, x: Lazy, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Lazy:
     for _ in range(static(turns)[0] % 4):
         x = transpose(cx, flip(cx, x, dims[1:]), *dims)
     return x
@@ -224,9 +241,7 @@ def rotate(cx: Context, x: Lazy, turns: int = 1, dims: Sequence[int] = (0, 1)) -
 
 @lowers(aten.repeat.default)
 def repeat(cx: Context, x: Lazy, _: Sequence[Index]) -> Lazy:
-    return x.view(
-        cx.sizes, lambda point: [i % size for i, size in zip(point[len(point) - x.rank :], x.sizes, strict=True)]
-    )
+    return x.view(cx.sizes, lambda point: [i % size for i, size in zip(point[len(point) - x.rank :], x.sizes)])
 
 
 @lowers(aten.pixel_shuffle.default)
@@ -238,13 +253,11 @@ def pixel_shuffle(cx: Context, x: Lazy, factor: int) -> Lazy:
 @lowers(aten.pixel_unshuffle.default)
 def pixel_unshuffle(cx: Context, x: Lazy, factor: int) -> Lazy:
     (n,) = static(factor)
-    return x.view(
-        cx.sizes, lambda at: (*at[:-3], at[-3] // (n * n), at[-2] * n + at[-3] // n % n, at[-1] * n + at[-3] % n)
-    )
+    return x.view(cx.sizes, lambda p: (*p[:-3], p[-3] // (n * n), p[-2] * n + p[-3] // n % n, p[-1] * n + p[-3] % n))
 
 
 @lowers(aten.channel_shuffle.default)
 def channel_shuffle(cx: Context, x: Lazy, groups: int) -> Lazy:
     (n,) = static(groups)
-    require(x.rank > 2 and n > 0 and x.sizes[1] % n == 0)
+    require(x.rank > 2 and n > 0 and x.sizes[1] % n == 0, "its channels may not divide into the groups")
     return x.view(x.sizes, lambda at: replaced(at, 1, at[1] % n * (x.sizes[1] // n) + at[1] // n))

@@ -12,15 +12,25 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.index import Index, Symbol
+from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.loops.lower.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
-from firesteel.loops.lower.terms import Mask, Term, as_index, constant, never, position, widened
+from firesteel.loops.lower.terms import (
+    ConstantTerm,
+    IndexTerm,
+    Mask,
+    Term,
+    as_index,
+    constant,
+    from_index,
+    never,
+    widened,
+)
 from firesteel.support.lines import Stack
 
 NEAR = 8  # how many of a stage's `ancestors` heuristics look at
 
 
-class Origin(NamedTuple):
+class NodeOrigin(NamedTuple):
     """The node of the graph that a stage comes from."""
 
     number: int = -1
@@ -28,7 +38,7 @@ class Origin(NamedTuple):
     stack: Stack = ()
 
 
-_NOWHERE = Origin()
+_NOWHERE = NodeOrigin()
 
 
 @dataclass(eq=False, repr=False)
@@ -38,15 +48,15 @@ class Stage:
     sizes: Indices
     dtype: torch.dtype
     strides: Indices
-    origin: Origin = _NOWHERE
+    origin: NodeOrigin = _NOWHERE
     pinned: bool = False
-    innermost: int | None = None  # an axis that has stride 1 in any layout, because a product writes along it
+    innermost: int | None = None  # an axis that has stride 1 in any layout, because a contraction writes along it
     position: int = -1  # in program order
-    output: tuple[Indices, Indices] | None = None  # the sizes and strides of the result whose memory it fills
+    output: tuple[Indices, Indices] | None = None  # the sizes and strides of the graph's output whose memory it fills
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Source(Stage):
+class BufferStage(Stage):
     """Memory that is there already: an input, a constant, or what ATen returned."""
 
     buffer: ir.Buffer
@@ -54,83 +64,89 @@ class Source(Stage):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Computed(Stage):
-    """Each element is `body` at `axes_of(sizes)`. Or, and in preference when stored, `base` after `writes`."""
+    """Each element is `body` at `axes_of(sizes)`. Or, and in preference when stored, it is `base` after `writes`."""
 
     body: Term | None = None
     base: Lazy | None = None
-    writes: tuple[Write, ...] = ()
+    writes: tuple[StageWrite, ...] = ()
     undefined: bool = False  # any values will do, so it takes no kernel to store it
     depth: int = 0  # of the body
     own_cost: int = 0  # of the body
-    cost: int | None = None  # of computing an element from sources alone; None if that is not cheap
-    loads: int = 0  # from those sources
+    cost: int | None = None  # of rematerializing an element from buffers alone; None if that is not cheap
+    loads: int = 0  # from those buffers
     per_row: bool = False  # a reduction, or computed from one that has as many elements
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Assertion(Stage):
-    """A condition on every element. It stands apart from what it protects, so it outlives dead code."""
+    """A condition on every element. It stands apart from what it protects, so it survives dead-code elimination."""
 
     condition: Term
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ContractionStage(Stage):
-    """The result of a product, unless it has no `innermost` axis. `extras` are its other results, left in memory."""
+    """A contraction and, unless `innermost` is None, its main result. Its other results are `extras`."""
 
     contraction: ir.Contraction
-    operands: tuple[Strided | None, ...]
+    operands: tuple[StridedView | None, ...]
     extras: tuple[Stage, ...]
 
 
 @dataclass(eq=False, repr=False)
 class HostCall:
-    """An `ir.Call` with `Strided` for the tensors among its arguments, and `Source` for those among its results."""
+    """An `ir.Call` with a `StridedView` for each tensor argument, and a `BufferStage` for each tensor result."""
 
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: Any
-    measures: tuple[tuple[str, Source, int], ...] = ()
-    origin: Origin = _NOWHERE
+    measures: tuple[tuple[str, BufferStage, int], ...] = ()
+    origin: NodeOrigin = _NOWHERE
     position: int = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Strided:
+class StridedView:
     """A view of a stage's memory."""
 
     stage: Stage
     sizes: Indices
     strides: Indices
-    offset: Index
+    offset: Index = 0
 
 
-class Lookup(NamedTuple):
+class Indirect(NamedTuple):
     """A coordinate that is data. One that is out of range stands for 0, so it needs an assertion too."""
 
     value: Term
     extent: Index
 
 
+Point = Sequence[Index | Indirect]
+
+
 class Read(Term):
-    """An element of a stage. Its `args` are the values of the symbols in `detail`, which the coordinates use.
+    """An element of a stage. Its `args` are the values of the indirect `symbols` that its coordinates use.
 
     Where the mask is false the coordinates may be out of bounds, and the value is of no use.
     """
 
-    __slots__ = ("coordinates", "depth", "inlined", "mask", "stage")
+    __slots__ = ("coordinates", "depth", "inlined", "mask", "stage", "symbols")
 
-    def __init__(
-        self, stage: Stage, coordinates: Indices, mask: Mask = (), lookups: Mapping[Symbol, Term] = {}
-    ) -> None:
-        super().__init__("read", stage.dtype, tuple(lookups.values()), tuple(lookups))
+    def __init__(self, stage: Stage, coordinates: Indices, mask: Mask = (), indirect: Mapping[Symbol, Term] = {}):
+        super().__init__("read", stage.dtype, tuple(indirect.values()))
         self.stage, self.coordinates, self.mask = stage, coordinates, mask
+        self.symbols = tuple(indirect)
         self.depth = 0  # in a kernel: how far from a store
         self.inlined: Term | None = None  # in a kernel: what fusion put in its place
 
+    @property
+    def indices(self) -> Indices:
+        return (*self.coordinates, *(condition.value for condition in self.mask)) if self.mask else self.coordinates
 
-class Write(NamedTuple):
+
+class StageWrite(NamedTuple):
     """At each point of `axes_of(sizes)`, `value` goes to the element of the stage that `place` names.
 
     Only points that differ in the `ordered` axes may write one element.
@@ -143,10 +159,21 @@ class Write(NamedTuple):
     combine: ir.Combine | None = None
     only_where: Term | None = None
 
+    @staticmethod
+    def copying(value: Lazy, region: Lazy) -> StageWrite:
+        point = axes_of(value.sizes)
+        return StageWrite(value.sizes, region.place(point), value.at(point))
+
+    def through(self, region: Lazy) -> StageWrite:
+        """Redirect a write to a copy of `region` into the region itself."""
+        place = self.place
+        coordinates = rewrite(region.coordinates, bindings(axes_of(region.sizes), place.coordinates))
+        return self._replace(place=Read(region.stage, coordinates, (), dict(zip(place.symbols, place.args))))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Lazy:
-    """A view of a stage, whose `coordinates` are in terms of `axes_of(sizes)`."""
+    """A tensor as rules see it: a view of a stage, whose `coordinates` are in terms of `axes_of(sizes)`."""
 
     stage: Stage
     sizes: Indices
@@ -168,28 +195,35 @@ class Lazy:
     def whole(self) -> bool:
         return self.sizes == self.stage.sizes and self.coordinates == axes_of(self.sizes)
 
-    def place(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Read:
-        lookups: dict[Symbol, Term] = {}
+    @property
+    def is_opaque(self) -> bool:
+        """Whether only ATen can read it, because of its dtype, layout or device."""
+        return isinstance(self.stage, BufferStage) and self.stage.buffer.strides is None
+
+    def place(self, point: Point, mask: Mask = ()) -> Read:
+        """Name the element at `point`, to read or to write it."""
+        indirect: dict[Symbol, Term] = {}
         values: list[Index] = []
         for each in point:
-            if not isinstance(each, Lookup):
+            if not isinstance(each, Indirect):
                 values.append(each)
             elif (known := as_index(each.value)) is not None and in_bounds((known,), (each.extent,)):
                 values.append(known)
             else:
-                values.append(symbol := Symbol(f"x{len(lookups)}", each.extent))
-                lookups[symbol] = each.value.to(torch.int64)
-        return Read(self.stage, self._locate(tuple(values)), mask, lookups)
+                values.append(symbol := Symbol(f"x{len(indirect)}", each.extent))
+                indirect[symbol] = each.value.to(torch.int64)
+        return Read(self.stage, self._locate(tuple(values)), mask, indirect)
 
-    def at(self, point: Sequence[Index | Lookup], mask: Mask = ()) -> Term:
+    def at(self, point: Point, mask: Mask = ()) -> Term:
+        """The value at `point`, widened if it is a 16-bit float."""
         if 0 in self.sizes or never(mask):
             return constant(0, widened(self.dtype))
         read = self.place(point, mask)
         body = self.stage.body if isinstance(self.stage, Computed) else None
-        if body is not None and body.op == "constant":
+        if isinstance(body, ConstantTerm):
             return body
-        if body is not None and body.op == "position" and not read.args:
-            return position(rewrite((body.detail,), bindings(axes_of(self.stage.sizes), read.coordinates))[0])
+        if isinstance(body, IndexTerm) and not read.args:
+            return from_index(rewrite(body.indices, bindings(axes_of(self.stage.sizes), read.coordinates))[0])
         return read.stored_as(widened(self.dtype))
 
     def view(self, sizes: Sequence[Index], locate: Callable[[Indices], Sequence[Index]]) -> Lazy:
@@ -202,6 +236,9 @@ class Lazy:
         if new == self.sizes or 0 in new:
             return self if new == self.sizes else Lazy(self.stage, new, self.coordinates)
         return self.view(new, lambda point: reshaped(point, new, self.sizes))
+
+    def flatten(self) -> Lazy:
+        return self.reshape([product(self.sizes)])
 
     def expand(self, sizes: Sequence[Index]) -> Lazy:
         if tuple(sizes) == self.sizes:
@@ -223,10 +260,10 @@ class Lazy:
         return self.coordinates if point == axes else rewrite(self.coordinates, bindings(axes, point))
 
 
-def subterms(*roots: Term) -> Iterator[Term]:
-    """Each term under `roots` once, from left to right, and before its own operands."""
+def subterms(root: Term) -> Iterator[Term]:
+    """Yield each term under `root` once, in preorder."""
     seen: set[Term] = set()
-    waiting = list(reversed(roots))
+    waiting = [root]
     while waiting:
         term = waiting.pop()
         if term not in seen:
@@ -235,23 +272,19 @@ def subterms(*roots: Term) -> Iterator[Term]:
             waiting += reversed(term.args)
 
 
-def reads_in(*roots: Term) -> list[Read]:
-    return [term for term in subterms(*roots) if isinstance(term, Read)]
+def reads_in(root: Term) -> list[Read]:
+    return [term for term in subterms(root) if isinstance(term, Read)]
 
 
-def indices_in(root: Term) -> Iterator[Index]:
-    """Those that the value of a term depends on."""
-    for term in subterms(root):
-        if isinstance(term, Read):
-            yield from term.coordinates
-            yield from (condition.value for condition in term.mask)
-        elif term.op in ("position", "within"):
-            yield term.detail if term.op == "position" else term.detail.value
+def indices_in(root: Term) -> Indices:
+    """All the indices that the value of a term varies with."""
+    return tuple(index for term in subterms(root) for index in term.indices)
 
 
 def ancestors(stage: Stage, limit: int = 64) -> set[Stage]:
     """The nearest stages that inlining could make a kernel for `stage` read, and the stage itself."""
-    found, waiting = {stage}, [stage]
+    found = {stage}
+    waiting = [stage]
     while waiting and len(found) < limit:
         each = waiting.pop(0)
         if isinstance(each, Computed) and each.body is not None:

@@ -8,40 +8,59 @@ from typing import Any
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower.axes import Indices, axes_of, replaced
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.lazy import Lazy, Lookup, Write
 from firesteel.loops.lower.operators import arithmetic
-from firesteel.loops.lower.operators.promotion import aten, element, overloads, representable
-from firesteel.loops.lower.operators.scans import scan
+from firesteel.loops.lower.operators.promotion import Argument, ScalarArg, element, full, require_float
+from firesteel.loops.lower.operators.reductions import scan
 from firesteel.loops.lower.operators.views import axis_of
-from firesteel.loops.lower.rules import lowers, require, static
-from firesteel.loops.lower.terms import HALVES, Term, apply, combining, constant, larger, where, widened
+from firesteel.loops.lower.rules import (
+    BOOL_OR_MIXED,
+    IS_BOOL,
+    MAY_BE_EMPTY,
+    MIXED_DTYPES,
+    NO_AXES,
+    SHAPES_DIFFER,
+    aten,
+    aten_ops,
+    lowers,
+    require,
+    static,
+)
+from firesteel.loops.lower.stages import Indirect, Lazy, Point, StageWrite
+from firesteel.loops.lower.term_math import larger
+from firesteel.loops.lower.terms import Term, apply, combine_for, constant, where
 
-Locate = Callable[[Indices], Sequence[Index | Lookup]]
+Locate = Callable[[Indices], Point]
 
-MOST_COMPARED = 64
+MAX_COMPARED = 64  # values that `isin` compares each element with
+MAX_BOUNDS = 4096  # that a binary search is unrolled for
+_REDUCTIONS: dict[str, ir.Combine]
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
+NOT_INT64 = "its indices are not int64"
+NOT_A_MASK = "its mask is not a bool tensor"
+UNKNOWN_REDUCTION = "it has no kernel for this reduction"
 
-def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Lookup]:
-    """The coordinate that `indices` holds at a point. With `wraps`, a negative one counts from the end."""
-    require(indices.dtype in (torch.int32, torch.int64) and cx.never_empty(extent))
+
+def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Indirect]:
+    """Check `indices`, and return a function that reads them. With `wraps`, a negative one counts from the end."""
+    require(indices.dtype in (torch.int32, torch.int64), "its index is a mask, or is not int32 or int64")
+    require(cx.never_empty(extent), MAY_BE_EMPTY)
     size = element(extent, torch.int64)
-    cx.check(
-        lambda i: (i.to(torch.int64) >= element(-extent if wraps else 0, torch.int64)) & (i.to(torch.int64) < size),
-        indices,
-    )
+    lowest = element(-extent if wraps else 0, torch.int64)
+    cx.check(lambda i: (i.to(torch.int64) >= lowest) & (i.to(torch.int64) < size), indices)
 
-    def lookup(point: Sequence[Index]) -> Lookup:
+    def lookup(point: Sequence[Index]) -> Indirect:
         value = indices.at(point[len(point) - indices.rank :]).to(torch.int64)
-        return Lookup(where(value < 0, value + size, value) if wraps else value, extent)
+        return Indirect(where(value < 0, value + size, value) if wraps else value, extent)
 
     return lookup
 
 
-def _with(point: Sequence[Index], axis: int, lookup: Lookup) -> list[Index | Lookup]:
+def _with(point: Sequence[Index], axis: int, lookup: Indirect) -> list[Index | Indirect]:
     return [*point[:axis], lookup, *point[axis + 1 :]]
 
 
@@ -50,34 +69,25 @@ def _gather(cx: Context, x: Lazy, sizes: Sequence[Index], locate: Locate) -> Laz
 
 
 def _scatter(
-    cx: Context, base: Lazy, values: Lazy, locate: Locate, ordered: Sequence[int], combine: str | None = None
+    cx: Context, base: Lazy, values: Lazy, locate: Locate, ordered: Sequence[int], combine: ir.Combine | None = None
 ) -> Lazy:
     """`locate` takes a point of `values` to one of `base`. Only points along `ordered` axes may collide."""
     if combine is not None and base.dtype in HALVES:
         base = cx.cast(base, torch.float32)
-    values, point = cx.apart_from(base, values), axes_of(values.sizes)
-    how = None if combine is None else combining(combine, base.dtype)
-    return cx.update(
-        base, lambda out: [Write(values.sizes, out.place(locate(point)), values.at(point), tuple(ordered), how)]
-    )
+    values = cx.apart_from(base, values)
+    point = axes_of(values.sizes)
+    how = None if combine is None else combine_for(combine, base.dtype)
+    value = values.at(point)
+    return cx.update(base, lambda out: [StageWrite(values.sizes, out.place(locate(point)), value, tuple(ordered), how)])
 
 
 def _at_least_1d(x: Lazy) -> Lazy:
     return x if x.rank else x.reshape([1])
 
 
-def _flat(x: Lazy) -> Lazy:
-    return x.reshape([product(x.sizes)])
-
-
-def _constant(cx: Context, value: Any, sizes: Sequence[Index], dtype: torch.dtype) -> Lazy:
-    representable(cx, value, dtype)
-    return cx.map(sizes, lambda _: element(value, dtype), dtype)
-
-
 @lowers(aten.embedding.default, any_sizes=True)
-def embedding(cx: Context, table: Lazy, indices: Lazy, *_: Any) -> Lazy:
-    require(table.rank == 2)
+def embedding(cx: Context, table: Lazy, indices: Lazy, *_: object) -> Lazy:
+    require(table.rank == 2, "its table is not a matrix")
     row = checked(cx, indices, table.sizes[0])
     return _gather(cx, table, cx.sizes, lambda point: [row(point[:-1]), point[-1]])
 
@@ -86,27 +96,29 @@ def embedding(cx: Context, table: Lazy, indices: Lazy, *_: Any) -> Lazy:
 def embedding_backward(
     cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, by_frequency: bool
 ) -> Lazy:
-    require(not by_frequency and gradient.dtype.is_floating_point)
-    row, skipped = checked(cx, indices, count), element(padding, torch.int64)
+    require(not by_frequency, "it scales gradients by frequency")
+    require_float(gradient)
+    row = checked(cx, indices, count)
+    skipped = element(padding, torch.int64)
     kept = gradient
     if padding != -1:
         kept = cx.map(gradient.sizes, lambda at: where(row(at[:-1]).value.eq(skipped), 0, gradient.at(at)))
-    zeros = cx.map(cx.sizes, lambda _: constant(0, widened(gradient.dtype)))
+    zeros = cx.zeros(cx.sizes, gradient.dtype)
     return _scatter(cx, zeros, kept, lambda point: [row(point[:-1]), point[-1]], range(indices.rank), "add")
 
 
 @lowers(aten.index_select.default, any_sizes=True)
 def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
-    require(x.rank and indices.rank <= 1)
+    require(x.rank and indices.rank <= 1, SHAPES_DIFFER)
     axis = axis_of(x, dim)
     found = checked(cx, indices, x.sizes[axis])
     return _gather(cx, x, cx.sizes, lambda point: _with(point, axis, found([point[axis]])))
 
 
 def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
-    require(indices.rank == x.rank)
+    require(indices.rank == x.rank, SHAPES_DIFFER)
     for other, (size, limit) in enumerate(zip(indices.sizes, x.sizes, strict=True)):
-        require(other == axis or at_most(size, limit))
+        require(other == axis or at_most(size, limit), SHAPES_DIFFER)
 
 
 @lowers(aten.gather.default)
@@ -120,25 +132,27 @@ def gather(cx: Context, x: Lazy, dim: int, indices: Lazy, *, sparse_grad: bool =
 
 @lowers(aten.take.default)
 def take(cx: Context, x: Lazy, indices: Lazy) -> Lazy:
-    require(indices.dtype == torch.int64)
-    flat = _flat(x)
+    require(indices.dtype == torch.int64, NOT_INT64)
+    flat = x.flatten()
     found = checked(cx, indices, flat.sizes[0], wraps=True)
     return _gather(cx, flat, indices.sizes, lambda point: [found(point)])
 
 
 def _subscripted(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Indices, Locate, range]:
-    """The sizes of `x[indices]`, where each of its points lies in `x`, and the axes that come from the indices.
+    """Return the sizes of `x[indices]`, where each of its points lies in `x`, and the axes that come from the indices.
 
     Those axes take the place of the indexed ones if they are adjacent, and go first otherwise.
     """
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
-    require(given and len(indices) <= x.rank)
+    require(given and len(indices) <= x.rank, "it has no index, or more indices than dimensions")
     found = {axis: checked(cx, each, x.sizes[axis], wraps=True) for axis, each in given.items()}
-    block, others = cx.broadcast(list(given.values())), [axis for axis in range(x.rank) if axis not in given]
+    block = cx.broadcast(list(given.values()))
+    others = [axis for axis in range(x.rank) if axis not in given]
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    rest, last = [x.sizes[axis] for axis in others], first + len(block)
+    last = first + len(block)
+    rest = [x.sizes[axis] for axis in others]
 
-    def locate(point: Indices) -> list[Index | Lookup]:
+    def locate(point: Indices) -> list[Index | Indirect]:
         plain = (*point[:first], *point[last:])
         return [found[a](point[first:last]) if a in found else plain[others.index(a)] for a in range(x.rank)]
 
@@ -151,64 +165,67 @@ def subscript(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
     return _gather(cx, x, sizes, locate)
 
 
-@lowers(*overloads("index_put _unsafe_index_put"))
+@lowers(*aten_ops("index_put _unsafe_index_put"))
 def index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
-    require(values.dtype == x.dtype)
+    require(values.dtype == x.dtype, MIXED_DTYPES)
     masks = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(masks) == 1 and masks[0][1].dtype == torch.bool and product(values.sizes) == 1 and not accumulate:
         axis, mask = masks[0]
-        require(mask.sizes == x.sizes[axis : axis + mask.rank])
+        require(mask.sizes == x.sizes[axis : axis + mask.rank], SHAPES_DIFFER)
         mask = mask.reshape((*mask.sizes, *[1] * (x.rank - axis - mask.rank)))
-        return arithmetic.select(cx, mask, values.reshape([]), x, x.dtype)
+        return arithmetic.choose(cx, mask, values.reshape([]), x, x.dtype)
     sizes, locate, ordered = _subscripted(cx, x, indices)
-    require(
-        values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1], strict=False))
-    )
+    broadcasts = values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1]))
+    require(broadcasts, SHAPES_DIFFER)
     return _scatter(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
 
 
 def _along(
-    cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: str | None, wraps: bool = False
+    cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: ir.Combine | None, wraps: bool = False
 ) -> Lazy:
-    require(x.rank and indices.rank <= 1 and values.dtype == x.dtype)
+    require(x.rank and indices.rank <= 1, SHAPES_DIFFER)
+    require(values.dtype == x.dtype, MIXED_DTYPES)
     axis = axis_of(x, dim)
-    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)))
+    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)), SHAPES_DIFFER)
     found = checked(cx, indices, x.sizes[axis], wraps)
     return _scatter(cx, x, values, lambda point: _with(point, axis, found([point[axis]])), [axis], combine)
 
 
 @lowers(aten.index_copy.default, any_sizes=True)
 def index_copy(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy) -> Lazy:
-    require(indices.dtype == torch.int64)
+    require(indices.dtype == torch.int64, NOT_INT64)
     return _along(cx, x, dim, indices, values, None)
 
 
 @lowers(aten.index_add.default, any_sizes=True)
-def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, alpha: Any = 1) -> Lazy:
+def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, alpha: ScalarArg = 1) -> Lazy:
     if alpha != 1:
         values = cx.pointwise(lambda value: value * element(alpha, x.dtype), values, dtype=values.dtype)
     return _along(cx, x, dim, indices, values, "add")
 
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Any) -> Lazy:
-    require(x.rank and indices.dtype == torch.int64)
+def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Argument) -> Lazy:
+    require(x.rank, NO_AXES)
+    require(indices.dtype == torch.int64, NOT_INT64)
     sizes = replaced(x.sizes, axis_of(x, dim), product(indices.sizes))
-    values = value.expand(sizes) if isinstance(value, Lazy) else _constant(cx, value, sizes, x.dtype)
+    values = value.expand(sizes) if isinstance(value, Lazy) else full(cx, sizes, value, x.dtype)
     return _along(cx, x, dim, indices, values, None, wraps=True)
 
 
-@lowers(*overloads("scatter", "src", "value", "reduce", "value_reduce"))
-def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Any, *, reduce: str | None = None) -> Lazy:
+@lowers(*aten_ops("scatter", "src", "value", "reduce", "value_reduce"))
+def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Argument, *, reduce: str | None = None) -> Lazy:
     base, indices = _at_least_1d(x), _at_least_1d(indices)
-    values = _at_least_1d(source) if isinstance(source, Lazy) else _constant(cx, source, indices.sizes, x.dtype)
+    values = _at_least_1d(source) if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
     axis = axis_of(base, dim)
-    require(values.dtype == x.dtype and (reduce is None or reduce in _REDUCTIONS))
+    require(values.dtype == x.dtype, MIXED_DTYPES)
+    require(reduce is None or reduce in _REDUCTIONS, UNKNOWN_REDUCTION)
     _within_other_axes(cx, indices, base, axis)
     _within_other_axes(cx, indices, values, None)
-    found, used = checked(cx, indices, base.sizes[axis]), values.view(indices.sizes, lambda point: point)
-    result = _scatter(cx, base, used, lambda at: _with(at, axis, found(at)), [axis], reduce and _REDUCTIONS[reduce])
-    return result.reshape(x.sizes)
+    found = checked(cx, indices, base.sizes[axis])
+    used = values.view(indices.sizes, lambda point: point)
+    combine = _REDUCTIONS[reduce] if reduce else None
+    return _scatter(cx, base, used, lambda at: _with(at, axis, found(at)), [axis], combine).reshape(x.sizes)
 
 
 @lowers(aten.scatter_add.default)
@@ -221,11 +238,11 @@ def scatter_reduce(
     cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, *, include_self: bool = True
 ) -> Lazy:
     if reduce == "mean":
-        require(x.dtype.is_floating_point)
+        require_float(x)
         sums = scatter_reduce(cx, x, dim, indices, source, "sum", include_self=include_self)
-        counts = scatter(cx, _constant(cx, int(include_self), x.sizes, torch.int64), dim, indices, 1, reduce="add")
+        counts = scatter(cx, full(cx, x.sizes, int(include_self), torch.int64), dim, indices, 1, reduce="add")
         return cx.pointwise(lambda total, count: total / larger(count, 1).to(total.dtype), sums, counts)
-    require(reduce in _REDUCTIONS)
+    require(reduce in _REDUCTIONS, UNKNOWN_REDUCTION)
     start = x if include_self else scatter(cx, x, dim, indices, ir.identity(_REDUCTIONS[reduce], x.dtype))
     return scatter(cx, start, dim, indices, source, reduce=reduce)
 
@@ -233,77 +250,82 @@ def scatter_reduce(
 @lowers(aten.index_reduce.default)
 def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, **options: bool) -> Lazy:
     axis = axis_of(x, dim)
-    require(x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]))
-    require(reduce in ("prod", "mean", "amax", "amin"))
+    require(x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]), SHAPES_DIFFER)
+    require(reduce in ("prod", "mean", "amax", "amin"), UNKNOWN_REDUCTION)
     return scatter_reduce(cx, x, dim, indices.view(source.sizes, lambda at: [at[axis]]), source, reduce, **options)
 
 
 @lowers(aten.put.default)
 def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = False) -> Lazy:
-    require(indices.dtype == torch.int64 and product(indices.sizes) == product(values.sizes))
-    flat, places, values = map(_flat, (x, indices, values))
+    require(indices.dtype == torch.int64, NOT_INT64)
+    require(product(indices.sizes) == product(values.sizes), SHAPES_DIFFER)
+    flat, places, values = map(Lazy.flatten, (x, indices, values))
     return _along(cx, flat, 0, places, values, "add" if accumulate else None, wraps=True).reshape(x.sizes)
 
 
 @lowers(aten.masked_scatter.default)
 def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
     """A running count of the mask tells each element which one of `source` is its own."""
-    require(mask.dtype == torch.bool and source.dtype == x.dtype and cx.never_empty(*source.sizes, *cx.sizes))
-    chosen, old, new = _flat(mask.expand(cx.sizes)), _flat(x.expand(cx.sizes)), _flat(source)
+    require(mask.dtype == torch.bool, NOT_A_MASK)
+    require(source.dtype == x.dtype, MIXED_DTYPES)
+    require(cx.never_empty(*source.sizes, *cx.sizes), MAY_BE_EMPTY)
+    chosen, old, new = mask.expand(cx.sizes).flatten(), x.expand(cx.sizes).flatten(), source.flatten()
     counts = scan(cx, "add", chosen, 0, torch.int64)
     cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(new.sizes[0], torch.int64))
 
     def value(at: Indices) -> Term:
-        return where(chosen.at(at), new.at([Lookup(counts.at(at) - 1, new.sizes[0])]), old.at(at))
+        return where(chosen.at(at), new.at([Indirect(counts.at(at) - 1, new.sizes[0])]), old.at(at))
 
     return cx.map(old.sizes, value, x.dtype).reshape(cx.sizes)
 
 
 @lowers(aten.masked_scatter_backward.default)
-def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: Any) -> Lazy:
-    require(mask.dtype == torch.bool and cx.never_empty(*cx.sizes))
-    chosen, values, count = _flat(mask.expand(gradient.sizes)), _flat(gradient), product(cx.sizes)
-    counts, at = scan(cx, "add", chosen, 0, torch.int64), axes_of(values.sizes)
+def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) -> Lazy:
+    require(mask.dtype == torch.bool, NOT_A_MASK)
+    require(cx.never_empty(*cx.sizes), MAY_BE_EMPTY)
+    chosen, values = mask.expand(gradient.sizes).flatten(), gradient.flatten()
+    count = product(cx.sizes)
+    counts = scan(cx, "add", chosen, 0, torch.int64)
+    at = axes_of(values.sizes)
     cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(count, torch.int64))
 
-    def writes(result: Lazy) -> list[Write]:
-        place = result.place([Lookup(counts.at(at) - 1, count)])
-        return [Write(values.sizes, place, values.at(at), (0,), only_where=chosen.at(at))]
+    def writes(result: Lazy) -> list[StageWrite]:
+        place = result.place([Indirect(counts.at(at) - 1, count)])
+        return [StageWrite(values.sizes, place, values.at(at), (0,), only_where=chosen.at(at))]
 
-    return cx.update(_constant(cx, 0, [count], gradient.dtype), writes).reshape(cx.sizes)
+    return cx.update(full(cx, [count], 0, gradient.dtype), writes).reshape(cx.sizes)
 
 
 @lowers(aten.isin.Tensor_Tensor)
-def is_among(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
-    dtype, others = torch.promote_types(x.dtype, others.dtype), _flat(others)
-    require(torch.bool not in (x.dtype, others.dtype) and x.rank and not assume_unique)
-    require(cx.count(others.sizes) <= MOST_COMPARED, "sorting is faster for so many values")
+def isin(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
+    dtype = torch.promote_types(x.dtype, others.dtype)
+    others = others.flatten()
+    require(torch.bool not in (x.dtype, others.dtype), IS_BOOL)
+    require(x.rank, NO_AXES)
+    require(not assume_unique, "with assume_unique, eager's answer for repeated values depends on its algorithm")
+    require(cx.count(others.sizes) <= MAX_COMPARED, "sorting is faster for so many values")
     found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
     return cx.pointwise(Term.__invert__, found) if invert else found
 
 
 @lowers(aten.searchsorted.Tensor)
 def search_sorted(
-    cx: Context,
-    bounds: Lazy,
-    x: Lazy,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: Any = None,
-    sorter: Any = None,
+    cx: Context, bounds: Lazy, x: Lazy, *, right: bool = False, side: str | None = None, **options: object
 ) -> Lazy:
-    """Eager's own bisection, so that bounds which are not sorted give its answer too."""
-    require(bounds.rank and sorter is None and side in (None, "right", *["left"] * (not right)))
-    require(bounds.dtype == x.dtype != torch.bool and (bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != ()))
+    """Bisect exactly as eager does, so that bounds which are not sorted give its answer too."""
+    require(options.get("sorter") is None, "it has a sorter")
+    require(side in (None, "right") or (side == "left" and not right), "`side` is invalid, or contradicts `right`")
+    require(bounds.dtype == x.dtype != torch.bool, BOOL_OR_MIXED)
+    require(bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != (), SHAPES_DIFFER)
     (count,) = static(bounds.sizes[-1])
-    require(count <= MOST_COMPARED**2)
+    require(count <= MAX_BOUNDS, "it has too many boundaries to unroll the search")
 
     def place(point: Indices) -> Term:
-        value, low, high = x.at(point), constant(0, torch.int64), constant(count, torch.int64)
+        value = x.at(point)
+        low, high = constant(0, torch.int64), constant(count, torch.int64)
         for _ in range(count.bit_length()):
             middle = apply("shr", low + high, 1)
-            bound = bounds.at([*point[: bounds.rank - 1], Lookup(middle, count)])
+            bound = bounds.at([*point[: bounds.rank - 1], Indirect(middle, count)])
             beyond = ~(bound > value if right or side == "right" else bound >= value) & (low < high)
             low, high = where(beyond, middle + 1, low), where(beyond, high, middle)
         return low
@@ -312,6 +334,6 @@ def search_sorted(
 
 
 @lowers(aten.bucketize.Tensor)
-def bucketize(cx: Context, x: Lazy, bounds: Lazy, **options: bool) -> Lazy:
-    require(bounds.rank == 1)
+def bucketize(cx: Context, x: Lazy, bounds: Lazy, **options: Any) -> Lazy:
+    require(bounds.rank == 1, "its boundaries are not one-dimensional")
     return search_sorted(cx, bounds, x, **options)

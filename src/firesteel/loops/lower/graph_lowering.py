@@ -1,0 +1,202 @@
+"""Lowers the nodes of a functional ATen graph in order: each by its rule if that takes it, or else as a host call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from firesteel.loops import ir
+from firesteel.loops.ir.index import product
+from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.host_calls import HostCalls
+from firesteel.loops.lower.rules import NO_LOWERING, RULES, Declined, aten, require
+from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
+from firesteel.report.events import left_to_aten
+from firesteel.runtime.ops.partial_writes import update, updated, updates_between
+from firesteel.support.fx_nodes import args_of, has_effect, operand, placeholders, stack_of, tensor_of, value_of
+from firesteel.support.trees import leaves
+from firesteel.torch_api.symbolic import expression, hint_of
+
+
+class InputWrite(NamedTuple):
+    """The new value of an input."""
+
+    value: Lazy
+    origin: NodeOrigin
+    updates: Sequence[Stage] | None  # if only their writes may reach the input: the stages from it to the value
+
+
+@dataclass
+class LoweredGraph:
+    """The graph's boundary. Its stages and calls are the context's `events`."""
+
+    inputs: tuple[ir.Buffer | ir.Scalar | None, ...] = ()
+    outputs: tuple[Any, ...] = ()  # with a `StridedView` for each tensor
+    kernel_writes: dict[BufferStage, InputWrite] = field(default_factory=dict)
+    aten_writes: list[HostCall] = field(default_factory=list)  # in-place calls on inputs, which run after all kernels
+
+    @property
+    def written(self) -> tuple[ir.Buffer, ...]:
+        stages = [*self.kernel_writes, *(call.args[0].stage for call in self.aten_writes)]
+        return tuple(stage.buffer for stage in dict.fromkeys(stages))
+
+
+def lower_graph(cx: Context, module: fx.GraphModule) -> LoweredGraph:
+    return _GraphLowering(cx, module).run()
+
+
+class _GraphLowering:
+    def __init__(self, cx: Context, module: fx.GraphModule) -> None:
+        self.cx = cx
+        self.module = module
+        self.host = HostCalls(cx, writes_inputs=any(node.target is aten.copy_.default for node in module.graph.nodes))
+        self.result = LoweredGraph()
+
+    def run(self) -> LoweredGraph:
+        cx = self.cx
+        *nodes, output = self.module.graph.nodes
+        self.result.inputs = self.bind_inputs(placeholders(self.module.graph))
+        outputs = dict.fromkeys(output.all_input_nodes)
+        for number, node in enumerate(nodes):
+            if node.op != "placeholder":
+                cx.node = node
+                cx.origin = NodeOrigin(number, getattr(node.target, "__name__", "").partition(".")[0], stack_of(node))
+                cx.values[node] = self.lower_node(node)
+            if node in outputs:
+                outputs[node] = self.output(node)  # at once, before any reader pins another layout
+        self.result.outputs = tuple(fx.node.map_arg(args_of(output)[0], outputs.__getitem__))
+        return self.result
+
+    def bind_inputs(self, nodes: list[fx.Node]) -> tuple[ir.Buffer | ir.Scalar | None, ...]:
+        """Bind plain symbols first, since the other scalars and the sizes of the tensors are made of them."""
+
+        def priority(number: int) -> int:
+            example = value_of(nodes[number])
+            return 2 if not isinstance(example, torch.SymInt) else 0 if expression(example).is_Symbol else 1
+
+        inputs: list[ir.Buffer | ir.Scalar | None] = [None] * len(nodes)
+        for number in sorted(range(len(nodes)), key=priority):
+            node = nodes[number]
+            if isinstance(example := value_of(node), torch.Tensor):
+                stage = self.host.tensor_input(f"x{number}", example)
+                inputs[number] = stage.buffer
+                self.cx.values[node] = Lazy.of(stage)
+            else:
+                inputs[number], self.cx.values[node] = self.host.scalar_input(f"s{number}", example)
+        return tuple(inputs)
+
+    def lower_node(self, node: fx.Node) -> Any:
+        cx = self.cx
+        if node.op == "get_attr":
+            return self.attribute(operator.attrgetter(str(node.target))(self.module))
+        if node.target is operator.getitem and isinstance(whole := cx.values[operand(node)], tuple | list):
+            return whole[args_of(node)[1]]
+        if node.target is aten.copy_.default:
+            return self.write_input(node)
+        if isinstance(example := cx.example, torch.SymInt) and not has_effect(node):
+            if (known := cx.symbols.known(example)) is not None:
+                is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
+                if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
+                    return known
+        reason = NO_LOWERING
+        if node.target in RULES:
+            mark = len(cx.events)
+            try:
+                return self.apply_rule(node)
+            except Declined as refusal:
+                del cx.events[mark:]
+                reason = str(refusal)
+        called = node.args[3] if node.target is updated else node.target
+        if hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
+            left_to_aten(str(called), reason, cx.origin.stack)
+        return self.host.call(node)
+
+    def attribute(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        name = self.host.fresh_name("c")
+        self.cx.constants[name] = value
+        return Lazy.of(self.host.add_buffer(name, ir.Storage.CONSTANT, value))
+
+    def apply_rule(self, node: fx.Node) -> Any:
+        cx = self.cx
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), cx.values.__getitem__)
+        operands = list(leaves([cx.values[each] for each in node.all_input_nodes], Lazy))
+        examples = list(leaves(cx.example, torch.Tensor))
+        is_native = all(map(self.host.is_native, examples)) and not any(each.is_opaque for each in operands)
+        require(is_native, "kernels do not take this dtype, layout or device")
+        shapes = [cx.symbols.indices(each.shape) for each in examples] + [each.sizes for each in operands]
+        cx.require_sizes_for(node.target, [size for shape in shapes for size in shape])
+        if not examples:
+            return cx.emit(node.target, *args, **kwargs)
+        cx.sizes = shapes[0]
+        cx.dtype = examples[0].dtype
+        result = cx.emit(node.target, *args, **kwargs)
+        if isinstance(cx.example, torch.Tensor):
+            return self.conform(result, cx.example)
+        return tuple(self.conform(*pair) for pair in zip(result, cx.example, strict=True))
+
+    def conform(self, result: Lazy | None, example: torch.Tensor | None) -> Lazy | None:
+        """Give a rule's result eager's dtype, and its sizes the expressions that tracing gave them."""
+        if result is None or example is None:
+            return None
+        cx = self.cx
+        sizes = cx.symbols.indices(example.shape)
+        if result.sizes != sizes:
+            cx.require_traced(*sizes, *result.sizes)
+            assert [*map(cx.hint, sizes)] == [*map(cx.hint, result.sizes)], f"{cx.node.target} gave {result.sizes}"
+            result = result.view(sizes, lambda point: point)
+        return cx.cast(result, example.dtype)
+
+    def write_input(self, node: fx.Node) -> Lazy:
+        """Lower a `copy_` into an input. Kernels make it if they can, and otherwise ATen does."""
+        cx = self.cx
+        given, new = args_of(node)[:2]
+        target, value = cx.values[given], cx.values[new]
+        updates = updates_between(given, new)
+        stages = [cx.values[each].stage for each in updates or ()]
+        if updates is not None and (target.is_opaque or any(isinstance(each, BufferStage) for each in stages)):
+            for each in updates:
+                self.write_in_aten(update, given, each.args[2:], each.kwargs)
+        elif target.is_opaque or value.is_opaque:
+            self.write_in_aten(aten.copy_.default, given, (new,), {})
+        elif 0 not in target.sizes:
+            value = cx.cast(value, target.dtype).expand(target.sizes)
+            self.result.kernel_writes[target.stage] = InputWrite(value, cx.origin, None if updates is None else stages)
+        return target
+
+    def write_in_aten(
+        self, function: Callable[..., Any], given: fx.Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        args, kwargs = fx.node.map_arg((args, kwargs), self.host.late_argument)
+        args = self.host.argument(given), *args
+        self.result.aten_writes.append(HostCall(function, args, dict(kwargs), None, origin=self.cx.origin))
+
+    def output(self, node: fx.Node) -> Any:
+        """Let the stage fill the output's own memory, if the output is all of it and in the same order."""
+        cx = self.cx
+        tensor = cx.values[node]
+        if not isinstance(tensor, Lazy):
+            return tensor
+        if tensor.is_opaque:
+            return layout.strided(tensor)
+        stage, sizes = tensor.stage, tensor.sizes
+        strides = self.host.strides(tensor_of(node), sizes)
+        if isinstance(stage, BufferStage):
+            fits = stage.buffer.storage is ir.Storage.RESULT and tensor.whole and stage.strides == strides
+        else:
+            fits = product(sizes) == product(stage.sizes) and layout.is_dense(sizes, strides, cx.hint)
+
+        def accept(view: StridedView) -> bool:
+            return view.offset == 0 and layout.same_strides(sizes, view.strides, strides)
+
+        if not (fits and stage.output is None and layout.pin(tensor, accept, strides, cx.hint)):
+            stage = cx.copy(tensor, strides).stage
+        stage.output = sizes, strides
+        return StridedView(stage, sizes, strides)

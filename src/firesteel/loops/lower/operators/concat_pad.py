@@ -1,0 +1,213 @@
+"""Padding, concatenation, and the other operators that put constants or other tensors around their operand."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from firesteel.loops.ir.index import Index, at_most, maximum, minimum
+from firesteel.loops.lower import layout
+from firesteel.loops.lower.axes import Indices, axes_of, replaced
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.operators import views
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, representable, require_float
+from firesteel.loops.lower.rules import IS_BOOL, MAY_BE_EMPTY, NO_AXES, aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.stages import Computed, Lazy, StageWrite, reads_in
+from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
+
+MAX_INLINED_PIECES = 3  # of a concatenation; a reader computes every piece, under a mask
+
+
+def _margins(x: Lazy, padding: Sequence[Index]) -> list[tuple[Index, Index]]:
+    pairs = [(padding[n], padding[n + 1]) for n in range(0, len(padding), 2)]
+    return [*[(0, 0)] * (x.rank - len(pairs)), *reversed(pairs)]
+
+
+@lowers(aten.constant_pad_nd.default)
+def pad(cx: Context, x: Lazy, padding: Sequence[Index], value: ScalarArg = 0) -> Lazy:
+    representable(cx, value, x.dtype)
+    cx.require_traced(*padding)
+    if all(side == 0 for side in padding):
+        return x
+    margins = _margins(x, padding)
+    fill = element(value, x.dtype)
+    sizes = tuple(before + size + after for size, (before, after) in zip(x.sizes, margins, strict=True))
+    point = axes_of(sizes)
+    shifts = [before for before, _ in margins]
+    inside = mask_of(*[(i, shift, shift + size) for i, shift, size in zip(point, shifts, x.sizes, strict=True)])
+    body = where(holds(inside), x.at([i - shift for i, shift in zip(point, shifts, strict=True)], inside), fill)
+    stage = cx.computed(sizes, body.stored_as(x.dtype))
+    if not inside or not all(at_most(0, side) for side in padding):
+        return Lazy.of(cx.add(stage))
+
+    def writes(result: Lazy) -> list[StageWrite]:
+        """Write the interior by itself, so that it can be the epilogue of a contraction."""
+        interior = result.view(x.sizes, lambda at: [i + shift for i, shift in zip(at, shifts, strict=True)])
+        border = StageWrite(sizes, result.place(point), fill, only_where=~holds(inside))
+        return [border, StageWrite.copying(x, interior)]
+
+    return cx.assemble(stage, None, writes)
+
+
+def _replicated(i: Index, last: Index) -> Index:
+    return minimum(maximum(i, 0), last)
+
+
+def _reflected(i: Index, last: Index) -> Index:
+    return minimum(maximum(i, -i), 2 * last - i)
+
+
+def _register_padding(name: str, fold: Callable[[Index, Index], Index]) -> None:
+    """`fold` maps a coordinate that may be outside, and the last one inside, to the one that is read."""
+
+    def source(x: Lazy, padding: Sequence[Index], point: Indices) -> list[Index]:
+        places = zip(point, _margins(x, padding), x.sizes, strict=True)
+        return [i if margin == (0, 0) else fold(i - margin[0], size - 1) for i, margin, size in places]
+
+    def require_inside(cx: Context, x: Lazy, padding: Sequence[Index]) -> None:
+        require(x.dtype != torch.bool, IS_BOOL)
+        require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+        require(fold is _replicated or all(at_most(0, side) for side in padding), "its padding may be negative")
+
+    @lowers(*aten_ops(f"{name}_pad1d {name}_pad2d {name}_pad3d"))
+    def forward(cx: Context, x: Lazy, padding: Sequence[Index]) -> Lazy:
+        require_inside(cx, x, padding)
+        return x.view(cx.sizes, lambda point: source(x, padding, point))
+
+    @lowers(*aten_ops(f"{name}_pad1d_backward {name}_pad2d_backward {name}_pad3d_backward"))
+    def backward(cx: Context, gradient: Lazy, x: Lazy, padding: Sequence[Index]) -> Lazy:
+        require_inside(cx, x, padding)
+        padded = range(x.rank - len(padding) // 2, x.rank)
+        return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(x, padding, point), g)])
+
+
+_register_padding("replication", _replicated)
+_register_padding("reflection", _reflected)
+
+
+def _diagonals(cx: Context, x: Lazy, first: Index | None, stop: Index | None) -> Lazy:
+    return cx.map(x.sizes, lambda at: where(holds(mask_of((at[-1] - at[-2], first, stop))), x.at(at), 0), x.dtype)
+
+
+@lowers(aten.tril.default)
+def lower_triangle(cx: Context, x: Lazy, diagonal: Index = 0) -> Lazy:
+    return _diagonals(cx, x, None, diagonal + 1)
+
+
+@lowers(aten.triu.default)
+def upper_triangle(cx: Context, x: Lazy, diagonal: Index = 0) -> Lazy:
+    return _diagonals(cx, x, diagonal, None)
+
+
+@lowers(aten.diag_embed.default)
+def diag_embed(cx: Context, x: Lazy, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Lazy:
+    row, column = (dim % (x.rank + 1) for dim in (dim1, dim2))
+
+    def value(point: Indices) -> Term:
+        others = [i for axis, i in enumerate(point) if axis not in (row, column)]
+        step = point[row if static(offset)[0] >= 0 else column]
+        found = x.at([*others, step], mask_of((step, None, x.sizes[-1])))
+        return where(holds(mask_of((point[column] - point[row], offset, offset + 1))), found, 0)
+
+    return cx.map(cx.sizes, value, x.dtype)
+
+
+def _patches(image: Indices, *settings: Sequence[Index]) -> tuple[Indices, Indices, Callable[[Indices], Indices]]:
+    """Return the sizes of the padded image and of its patches, by tap and then by place, and the map between them."""
+    kernel, dilation, padding, stride = (static(*each) * (2 // len(each)) for each in settings)
+    padded = (*image[:-2], *(size + 2 * margin for size, margin in zip(image[-2:], padding)))
+    counts = [
+        (size - gap * (taps - 1) - 1) // step + 1
+        for size, taps, gap, step in zip(padded[-2:], kernel, dilation, stride)
+    ]
+
+    def locate(at: Indices) -> Indices:
+        return (*at[:-4], at[-4] * dilation[0] + at[-2] * stride[0], at[-3] * dilation[1] + at[-1] * stride[1])
+
+    return padded, (*image[:-2], *kernel, *counts), locate
+
+
+@lowers(aten.im2col.default)
+def im2col(cx: Context, x: Lazy, kernel: Indices, dilation: Indices, padding: Indices, stride: Indices) -> Lazy:
+    _, sizes, locate = _patches(x.sizes, kernel, dilation, padding, stride)
+    return pad(cx, x, [padding[-1]] * 2 + [padding[0]] * 2).view(sizes, locate).reshape(cx.sizes)
+
+
+@lowers(aten.col2im.default)
+def col2im(
+    cx: Context, x: Lazy, _: object, kernel: Indices, dilation: Indices, padding: Indices, stride: Indices
+) -> Lazy:
+    require_float(x)
+    padded, sizes, locate = _patches(cx.sizes, kernel, dilation, padding, stride)
+    ordered = range(len(sizes) - 4, len(sizes))
+    sums = cx.scatter_add(x.reshape(sizes), padded, ordered, lambda at, value: [(locate(at), value)])
+    return sums.view(cx.sizes, lambda at: (*at[:-2], at[-2] + padding[0], at[-1] + padding[-1]))
+
+
+@lowers(aten.cat.default, any_sizes=True)
+def concatenate(cx: Context, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    pieces = [cx.cast(tensor, dtype) for tensor in tensors if 0 not in tensor.sizes]
+    if not pieces:
+        return cx.map(cx.sizes, lambda _: constant(0, dtype), dtype)
+    axis = views.axis_of(pieces[0], dim)
+    across = {replaced(tensor.sizes, axis, 1) for tensor in tensors if tensor.sizes != (0,)}
+    if len(across) > 1:
+        cx.require_traced(*itertools.chain(*across))
+    if len(pieces) == 1:
+        return pieces[0]
+    starts = list(itertools.accumulate([piece.sizes[axis] for piece in pieces], initial=0))
+    sizes = replaced(pieces[0].sizes, axis, starts[-1])
+    point = axes_of(sizes)
+
+    def read(number: int) -> Term:
+        mask = mask_of((point[axis], starts[number], starts[number + 1]))
+        return pieces[number].at(replaced(point, axis, point[axis] - starts[number]), mask)
+
+    largest = max(range(len(pieces)), key=lambda number: cx.count(pieces[number].sizes))
+    stage = Computed(sizes, dtype, layout.preferred(sizes, reads_in(read(largest)), cx.hint))
+    if len(pieces) <= MAX_INLINED_PIECES:
+        body = read(len(pieces) - 1)
+        for number in reversed(range(len(pieces) - 1)):
+            body = where(holds(mask_of((point[axis], None, starts[number + 1]))), read(number), body)
+        stage.body = body.stored_as(dtype)
+        stage.depth = len(pieces) + 2
+        stage.loads = len(pieces)
+
+    def writes(result: Lazy) -> list[StageWrite]:
+        regions = (views.narrow(result, axis, start, piece.sizes[axis]) for start, piece in zip(starts, pieces))
+        return list(map(StageWrite.copying, pieces, regions))
+
+    return cx.assemble(stage, None, writes)
+
+
+@lowers(aten.stack.default)
+def stack(cx: Context, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return concatenate(cx, [views.unsqueeze(cx, tensor, dim) for tensor in tensors], dim)
+
+
+@lowers(aten.roll.default)
+def roll(cx: Context, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Lazy:
+    if not dims:
+        return roll(cx, x.flatten(), shifts, [0]).reshape(x.sizes)
+    require(x.rank, NO_AXES)
+    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = views.axis_of(x, dim)
+        size = x.sizes[axis]
+        wrapped = shift % size
+        tail, head = views.narrow(x, axis, size - wrapped, wrapped), views.narrow(x, axis, 0, size - wrapped)
+        x = concatenate(cx, [tail, head], axis)
+    return x
+
+
+@lowers(aten.block_diag.default)
+def block_diagonal(cx: Context, tensors: Sequence[Lazy]) -> Lazy:
+    require(all(tensor.rank <= 2 for tensor in tensors), "a block has more than two dimensions")
+    blocks = [cx.cast(tensor, cx.dtype).reshape((1, 1, *tensor.sizes)[-2:]) for tensor in tensors]
+    starts = list(itertools.accumulate([block.sizes[1] for block in blocks], initial=0))
+    rows = [pad(cx, block, [start, starts[-1] - end]) for block, start, end in zip(blocks, starts, starts[1:])]
+    return concatenate(cx, rows)

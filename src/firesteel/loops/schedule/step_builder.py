@@ -1,0 +1,184 @@
+"""Gives each stored stage a buffer, and turns fused groups and calls into the steps of a transaction."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from firesteel.loops import ir
+from firesteel.loops.ir.analysis import writes
+from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
+from firesteel.loops.lower.axes import address, bindings, dense, inverse, rewrite, varying
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.stages import (
+    BufferStage,
+    Computed,
+    ContractionStage,
+    HostCall,
+    NodeOrigin,
+    Read,
+    Stage,
+    StridedView,
+)
+from firesteel.loops.lower.terms import Term, from_index
+from firesteel.loops.schedule.fuse import Fused
+from firesteel.loops.schedule.group import FusionGroup, Sink
+from firesteel.loops.schedule.linearize import linearize
+from firesteel.loops.schedule.loop_order import CanonicalKernel, EpilogueLoops, canonicalize
+from firesteel.support.trees import leaves, map_leaves
+
+RECENT_CHECKS = 8  # how far back a check is compared with others, to drop a repeat
+
+
+class StepBuilder:
+    def __init__(self, cx: Context, fused: Fused, inputs: Sequence[ir.Buffer | ir.Scalar | None]) -> None:
+        self.cx = cx
+        self.fused = fused
+        self.scalar_inputs = {each.name for each in inputs if isinstance(each, ir.Scalar)}
+        self.buffers: dict[Stage, ir.Buffer] = {}
+        self.kernels: dict[object, CanonicalKernel] = {}  # equal layers give equal drafts
+        arguments = [(call.args, call.kwargs) for call in fused.calls]
+        self.seen_by_host = {fused.home(view.stage) for view in leaves(arguments, StridedView)}
+
+    def build(self) -> list[ir.ProgramStep]:
+        """A write to an input goes after the commit if nothing later can fail, and otherwise keeps an undo log."""
+        fused = self.fused
+        events: list[FusionGroup | HostCall | ContractionStage] = [*fused.groups, *fused.calls, *fused.contractions]
+        checks = [group.position for group in fused.groups if group.sinks[0].place is None]
+        last_failure = max([*checks, *(c.position for c in fused.calls if c.position < fused.commit)], default=-1)
+        keeps_order = not fused.deferred and all(each.position < fused.commit for each in events)
+        steps: list[ir.ProgramStep] = []
+        redo: list[ir.ProgramStep] = []
+        committed = False
+        for event in sorted(events, key=lambda event: event.position):
+            place = self.input_written_by(event) if isinstance(event, FusionGroup) else None
+            is_final = event.position >= fused.commit or (place is not None and event.position > last_failure)
+            if is_final and not committed:
+                steps.append(ir.Commit(keeps_order))
+                committed = True
+            if isinstance(event, HostCall):
+                steps.append(self.call(event))
+            elif isinstance(event, ContractionStage):
+                steps.append(self.contract(event, None))
+            elif event.contraction is not None:
+                steps.append(self.contract(event.contraction, self.launch(event, event.sinks)))
+            elif place is not None and not committed:
+                log, undo = self.logged(event, place.stage)
+                steps += [log, dataclasses.replace(self.launch(event, event.sinks), undo=undo)]
+            elif event in fused.deferred:
+                log, replay = self.logged(event, fused.deferred[event])
+                steps += [self.launch(event, event.sinks), log]
+                redo.append(replay)
+            else:
+                launch = self.launch(event, event.sinks)
+                if event.sinks[0].place is not None or not _repeats_a_check(launch, steps):
+                    steps.append(launch)
+        if redo and not committed:
+            steps.append(ir.Commit())
+        return steps + redo
+
+    def buffer(self, stage: Stage) -> ir.Buffer:
+        """A stage lives in the arena if its size follows from the inputs, and only kernels see it."""
+        stage = self.fused.home(stage)
+        if isinstance(stage, BufferStage):
+            return stage.buffer
+        if stage not in self.buffers:
+            sizes, strides = stage.output or (stage.sizes, stage.strides)
+            is_planned = all(symbol.name in self.scalar_inputs for size in sizes for symbol in symbols_of(size))
+            is_private = stage.output is None and stage not in self.seen_by_host
+            storage = ir.Storage.ARENA if is_planned and is_private else ir.Storage.FRESH
+            name = f"t{len(self.buffers)}"
+            undefined = isinstance(stage, Computed) and stage.undefined
+            self.buffers[stage] = ir.Buffer(
+                name, storage, stage.dtype, self.cx.target.device, sizes, strides, undefined
+            )
+        return self.buffers[stage]
+
+    def view(self, view: StridedView) -> ir.View:
+        return ir.View(self.buffer(view.stage), view.sizes, view.strides, view.offset)
+
+    def for_host(self, values: object) -> Any:
+        """Replace each `StridedView` among the arguments of a call, or the outputs."""
+
+        def tensor(view: StridedView) -> ir.Buffer | ir.View:
+            buffer = self.buffer(view.stage)
+            is_whole = (view.sizes, view.strides, view.offset) == (buffer.sizes, buffer.strides, 0)
+            return buffer if is_whole or buffer.strides is None else self.view(view)
+
+        return map_leaves(tensor, values, StridedView)
+
+    def call(self, call: HostCall) -> ir.Call:
+        needed = self.fused.used | {stage for _, stage, _ in call.measures} if call.measures else self.fused.used
+        results = map_leaves(lambda stage: stage.buffer if stage in needed else None, call.results, BufferStage)
+        measures = tuple((name, stage.buffer, axis) for name, stage, axis in call.measures)
+        stacks = (call.origin.stack,) if call.origin.stack else ()
+        return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
+
+    def contract(self, stage: ContractionStage, epilogue: ir.Launch | None) -> ir.Contract:
+        operands = tuple(self.view(each) if each else None for each in stage.operands)
+        extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
+        stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
+        return ir.Contract(stage.contraction, operands, epilogue, extras, stacks)
+
+    def launch(self, group: FusionGroup, sinks: Sequence[Sink]) -> ir.Launch:
+        epilogue = None
+        if stage := group.contraction:
+            loops = inverse(group.resolve(group.point), stage.sizes)
+            assert loops is not None
+            epilogue = EpilogueLoops(stage.sizes, loops)
+        draft = linearize(group, sinks, self.buffer, self.cx.target)
+        key = tuple(draft.loops), tuple(draft.ordered), tuple(draft.body), epilogue, *[b.dtype for b in draft.buffers]
+        if (done := self.kernels.get(key)) is None:
+            done = self.kernels[key] = canonicalize(draft, self.cx.hint, epilogue)
+        pointers = tuple(map(ir.Pointer, draft.buffers, done.offsets))
+        stacks = tuple(dict.fromkeys(origin.stack for origin in group.origins if origin.stack))
+        operators = tuple(origin.operator for origin in sorted(group.origins) if origin.operator)
+        return ir.Launch(done.kernel, pointers, done.scalars, stacks=stacks, operators=operators)
+
+    def input_written_by(self, group: FusionGroup) -> Read | None:
+        place = group.sinks[0].place
+        return place if place is not None and isinstance(self.fused.home(place.stage), BufferStage) else None
+
+    def logged(self, group: FusionGroup, target: Stage) -> tuple[ir.Launch, ir.Launch]:
+        """Make a kernel that logs the elements that a write stores to, and one that stores the log to `target`.
+
+        Ahead of a write to an input, that is an undo log. After a write to a copy of an input, it is a redo log.
+        """
+        place, _, _, condition = group.sinks[0]
+        assert place is not None
+        loops = tuple(group.loops_around(group.point))
+        sizes = tuple(map(extent_of, loops))
+        log: list[Sink] = []
+        replay = FusionGroup(sizes, group.position, NodeOrigin(), {})
+
+        def record(term: Term) -> Read:
+            entries = Stage(sizes, term.dtype, dense(sizes))
+            log.append(Sink(Read(entries, loops), term))
+            return Read(entries, replay.point)
+
+        span = dot([size - 1 for size in target.sizes], target.strides, 1)
+        index = address(group.resolve(place.coordinates), target.strides)
+        if varying((index,)).isdisjoint(group.indirect):
+            (index,) = rewrite((index,), bindings(loops, replay.point))
+        else:  # the addresses depend on data, so they are logged too
+            addresses = record(from_index(index))
+            index = Symbol("k0", span)
+            replay.divide(frozenset())
+            replay.ordered = bool(sizes)
+            replay.indirect[index] = addresses, replay.point
+        flat = BufferStage((span,), place.dtype, (1,), buffer=self.buffer(target))
+        values = record(Read(place.stage, place.coordinates))
+        chosen = None if condition is None else record(condition)
+        replay.sinks.append(Sink(Read(flat, (index,)), values, only_where=chosen))
+        return self.launch(group, log), self.launch(replay, replay.sinks)
+
+
+def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:
+    for step in itertools.islice(reversed(steps), RECENT_CHECKS):
+        if not isinstance(step, ir.Launch) or writes(step):
+            break
+        if (step.pointers, step.scalars, step.kernel) == (check.pointers, check.scalars, check.kernel):
+            return True
+    return False
