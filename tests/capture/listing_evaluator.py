@@ -224,7 +224,10 @@ class Frame:
     def MAKE_FUNCTION(self, names):
         code = self.stack.pop()
         attributes = dict(zip(names, self.take(len(names))))
-        self.stack.append(operations.make_function(code, self.evaluator.globals, attributes))
+        function = FunctionType(code, self.evaluator.globals, None, None, attributes.pop("__closure__", None))
+        for name, value in attributes.items():  # bytecode has the annotations as one flat tuple
+            setattr(function, name, operations.build_dict(*value) if name == "__annotations__" else value)
+        self.stack.append(function)
 
     def JUMP(self, _):
         return True

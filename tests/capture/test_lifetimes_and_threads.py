@@ -132,7 +132,9 @@ def test_compiling_does_not_show_on_other_threads():
     assert seen == [(False, torch.Tensor, True)]
 
 
-@pytest.mark.parametrize("stage", ["capture/calls", "capture/tensors", "graph", "loops", "targets", "runtime/cache"])
+@pytest.mark.parametrize(
+    "stage", ["capture/interpreter/calls", "capture/tensors", "graph", "loops", "targets", "runtime/cache"]
+)
 def test_ctrl_c_in_any_stage_of_a_compile_leaves_everything_usable(stage):
     def program(x, scale):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -142,7 +142,7 @@ def test_each_effect_happens_once():
 @pytest.mark.parametrize("owner", ["log", "table", "queue", "seen", "slotted", "Counted"])
 @pytest.mark.parametrize("fault", ["dropped", "altered"])
 def test_a_fault_in_a_replayed_write_is_caught(owner, fault, lenient, monkeypatch):
-    write_to = epilogue.Writer.write_to
+    write_to = epilogue.EpilogueWriter.write_to
     kinds = dict(zip(["log", "table", "queue", "seen", "slotted", "Counted"], [*map(type, notes()), type]))
 
     def planted(self, template, name, *operands, **how):
@@ -155,7 +155,7 @@ def test_a_fault_in_a_replayed_write_is_caught(owner, fault, lenient, monkeypatc
             operands[-2 if owner == "seen" else -1] = "'planted',"
         return write_to(self, template, name, *operands, **how)
 
-    monkeypatch.setattr(epilogue.Writer, "write_to", planted)
+    monkeypatch.setattr(epilogue.EpilogueWriter, "write_to", planted)
     with pytest.warns(FiresteelWarning, match="in capture") as seen:
         results = observed(firesteel.compile(noting))
     torch.testing.assert_close(results, observed(noting))

@@ -15,14 +15,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from firesteel.capture.interpreter import containers, folding
+from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit
-from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.storage import KnownItems
-from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, is_plain
+from firesteel.capture.interpreter.folding import call_in_guards
+from firesteel.capture.interpreter.registry import exits_with, models
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, is_plain, new_tuple
 from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-from firesteel.guards.sources import DefaultSource, Source, literal, tuple_source
+from firesteel.guards.sources import DefaultSource, Source
 from firesteel.runtime.polyfills import lru_caches
 from firesteel.runtime.polyfills.operations import MISSING
 from firesteel.torch_api.unsafe import can_read_lru_caches
@@ -50,79 +50,57 @@ class CachedCalls:
     depth: int = 0  # of cached functions that are being traced
 
 
-@models(_METHODS["cache_info"], _METHODS["cache_clear"])
-def manage_cache(tracer: TorchTracer, cached: Value, /) -> Value:
-    raise RunInCPython
+models(_METHODS["cache_info"], _METHODS["cache_clear"])(exits_with(RunInCPython))
 
 
 @models(_METHODS["__call__"])
 def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: Value) -> Value:
     env, calls = tracer.env, tracer.scratch(CachedCalls)
-    if not (isinstance(cached, (Const, Known)) and can_read_lru_caches()):
+    if not (isinstance(cached, Concrete) and can_read_lru_caches()):
         raise RunInCPython
-    cached = env.canonical(cached)
+    cached = _checked_key(tracer, env.canonical(cached))
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
-    key = [_real_key(tracer, cached), _real_tuple(tracer, args), _real_tuple(tracer, named)]
-    entry = _ask(tracer, lru_caches.entry_of, key)
+    key = [cached, *[_checked_key(tracer, new_tuple(part)) for part in (args, named)]]
+    try:
+        entry = call_in_guards(tracer, lru_caches.entry_of, *key)
+    except SideExit:  # an argument does not exist until the graph has run
+        raise RunInCPython from None
     others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
     if any(type(result) is Known and result.source in calls.substitutes for result in others.values()):
         _require_no_eviction(tracer, key, len(others))
     if entry.source not in (results := calls.keys[cached]):
         is_hit = entry.obj is not MISSING and not env.is_object(entry, MISSING)
-        results[entry.source] = entry if is_hit else _miss(tracer, key[0], entry, args, kwargs)
+        results[entry.source] = entry if is_hit else _miss(tracer, cached, entry, args, kwargs)
     if not calls.depth:
         calls.made.append(CachedCall(cached, args, kwargs, results[entry.source], tracer.step))
     return results[entry.source]
 
 
-Real = tuple[Any, Source]
-
-
-def _ask(tracer: TorchTracer, query: Any, operands: list[Real]) -> Known:
-    source = tracer.env.refer_to(query).call(*[source for _, source in operands])
-    return tracer.env.found(query(*[obj for obj, _ in operands]), source)
-
-
-def _real_tuple(tracer: TorchTracer, items: Any) -> Real:
-    parts = [_real_key(tracer, item) for item in items]
-    return tuple(obj for obj, _ in parts), tuple_source(source for _, source in parts)
-
-
-def _real_key(tracer: TorchTracer, value: Value) -> Real:
-    """Return the real argument, which must exist before the graph runs and have no `__hash__` of the user's."""
+def _checked_key(tracer: TorchTracer, value: Value) -> Value:
+    """Refuse an argument that the user's own code would hash. A tuple is rebuilt, so that equal keys print alike."""
     cls = tracer.env.type_of(value)
-    if issubclass(cls, tuple):
-        parts = _real_tuple(tracer, tracer.items(value).all())
-        if cls is tuple:
-            return parts
-    if not (is_plain(cls) or containers.hashes_by_identity(tracer, cls)):
+    items = [_checked_key(tracer, item) for item in tracer.items(value).all()] if issubclass(cls, tuple) else []
+    if not (is_plain(cls) or tracer.hashes_by_identity(cls)):
         method = tracer.class_attribute(cls, "__hash__")
         if method is None or tracer.env.type_of(method) is not types.WrapperDescriptorType:
             raise RunInCPython
-    if isinstance(value, (Const, Known)):
-        return value.obj, tracer.env.source_of(value)
-    try:
-        plain = folding.reify(tracer, value)
-    except SideExit:
-        raise RunInCPython from None
-    return plain.obj, plain.source()
+    return new_tuple(items) if cls is tuple else value
 
 
-def _require_no_eviction(tracer: TorchTracer, key: list[Real], others: int) -> None:
-    if not tracer.env.is_object(_ask(tracer, lru_caches.capacity_of, key[:1]), None):
-        if not tracer.env.truth(_ask(tracer, lru_caches.outlasts, [*key, (others, literal(others))])):
+def _require_no_eviction(tracer: TorchTracer, key: list[Value], others: int) -> None:
+    if not tracer.env.is_object(call_in_guards(tracer, lru_caches.capacity_of, key[0]), None):
+        if not tracer.env.truth(call_in_guards(tracer, lru_caches.outlasts, *key, Const(others))):
             raise RunInCPython
 
 
-def _miss(tracer: TorchTracer, cached: Real, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    calls, floor = tracer.scratch(CachedCalls), len(tracer.frames)
+def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    calls = tracer.scratch(CachedCalls)
+    floor = len(tracer.frames)
     refused = tracer.retrace.refused_misses
     if tracer.step not in refused:
         calls.depth += 1
         try:
-            obj, source = _as_data(
-                tracer, _traced(tracer, _ask(tracer, lru_caches.function_of, [cached]), args, kwargs)
-            )
+            obj, source = _as_data(tracer, _traced(tracer, cached, args, kwargs))
         except (SideExit, Raised):
             del tracer.frames[floor:]
             refused.add(tracer.step)
@@ -136,7 +114,8 @@ def _miss(tracer: TorchTracer, cached: Real, entry: Known, args: tuple[Value, ..
     raise RunInCPython
 
 
-def _traced(tracer: TorchTracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+def _traced(tracer: TorchTracer, cached: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    function = call_in_guards(tracer, lru_caches.function_of, cached)
     size = tracer.graph.size
     with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
         result = tracer.run(tracer.call(function, args, kwargs))
@@ -158,8 +137,8 @@ def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
     env = tracer.env
     if any(table.base is type for table in tracer.edited) or any(type(w.target) is not tuple for w in env.writes):
         raise RunInCPython
-    lists = [each for each in env.examined() if isinstance(each.content, KnownItems) and each.content.is_modified]
-    places: list[tuple[Any, str]] = [(owner, "content") for owner in (*lists, *(t.owner for t in tracer.edited))]
+    owners = [items.owner for items in tracer.modified_sequences()]
+    places: list[tuple[Any, str]] = [(owner, "content") for owner in (*owners, *(t.owner for t in tracer.edited))]
     places += [(write.operands[0], "fields") for write in env.writes]
     places += [(tracer.graph.state, "changed")] if tracer.graph.state.changed else []
     held = [(owner, name, getattr(owner, name)) for owner, name in places]
@@ -172,10 +151,10 @@ def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
             setattr(owner, name, content)
 
 
-def _as_data(tracer: TorchTracer, result: Value) -> Real:
+def _as_data(tracer: TorchTracer, result: Value) -> tuple[Any, Source]:
     """Reify a plain value, a container of such, or one object whose attributes are such."""
     env = tracer.env
-    if isinstance(result, (Const, Known)):
+    if isinstance(result, Concrete):
         return result.obj, env.source_of(result)
     cls: Any = env.type_of(result)
     is_record = type(result) is Virtual and result.content is None and result.fields.keys() == {"__dict__"}
@@ -187,7 +166,7 @@ def _as_data(tracer: TorchTracer, result: Value) -> Real:
     return lru_caches.instance_with(cls, attributes.obj), source
 
 
-def check_leaving(tracer: TorchTracer, value: Known) -> None:
+def check_escape(tracer: TorchTracer, value: Known) -> None:
     """Retrace if a mutable part of a substitute escapes, since it is not the very object in the cache."""
     substitutes = tracer.scratch(CachedCalls).substitutes
     if not substitutes or _is_frozen(value.obj):

@@ -15,13 +15,13 @@ import firesteel.capture.builtins
 import firesteel.capture.emit.reconstruct
 import firesteel.capture.tensors.models  # noqa: F401
 from firesteel.capture.bytecode.decode import decode
-from firesteel.capture.bytecode.instructions import Instruction, Op
+from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
-from firesteel.capture.emit.epilogue import Writer
+from firesteel.capture.emit.epilogue import EpilogueWriter
 from firesteel.capture.emit.rehearsal_source import rehearsal_of
 from firesteel.capture.emit.secrets import write_opener
 from firesteel.capture.emit.segment_source import assemble
-from firesteel.capture.interpreter import eval_loop, generators, limits
+from firesteel.capture.interpreter import eval_loop, lifetimes, limits
 from firesteel.capture.interpreter.exits import (
     GraphBreak,
     Raised,
@@ -36,7 +36,7 @@ from firesteel.capture.interpreter.exits import (
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
 from firesteel.capture.interpreter.retrace import RetraceState
-from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual
+from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.guards.guard_map import GuardMap
@@ -53,13 +53,16 @@ from firesteel.runtime.cache.opener import Opener
 from firesteel.runtime.cache.references import Reference
 from firesteel.runtime.polyfills.operations import invoke
 from firesteel.runtime.rehearsal import Rehearsal
-from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Segment
+from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Record, Segment
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
+from firesteel.support.source import block
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it
 MOST_RACES = 3
+LABELLED_DEPTH = 16  # of the frames whose locals lend their names to sources in messages
+STEPS_BETWEEN_CHECKS = 64  # of the limits
 
 
 class Backend(Protocol):
@@ -68,7 +71,7 @@ class Backend(Protocol):
     def compile_graph(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph: ...
 
     def guard_loop(self) -> Image | None:
-        """The code that checks a table of guards, or None to have them all checked in Python."""
+        """Return the code that checks a table of guards, or None to have them all checked in Python."""
 
 
 class Captured(NamedTuple):
@@ -139,7 +142,7 @@ class TraceAttempt:
         assert isinstance(frame, Frame)
         self.tracer.enter(frame)
 
-    def _enter_chain(self, chain: Sequence[Place], records: list[list[Any]]) -> None:
+    def _enter_chain(self, chain: Sequence[Place], records: list[Record]) -> None:
         env = self.tracer.env
         for position, (place, real) in enumerate(zip(chain, records, strict=True)):
             source = RootSource("frames").item(position)
@@ -178,27 +181,27 @@ class TraceAttempt:
             stop.stack = stop.stack or self.tracer.stack()
             self._refuse_if_whole(stop)
             exit = Exit(Action.EAGER, why=_as_break(stop))
-            return self._assemble(Writer(self.tracer), None, "(), None", exit)
+            return self._assemble(EpilogueWriter(self.tracer), None, "(), None", exit)
 
     def _trace(self) -> Value | None:
         """Return the result of the outermost frame, or None at the planned exit."""
-        tracer, retrace, boundary = self.tracer, self.retrace, 0
+        tracer, retrace = self.tracer, self.retrace
+        boundary = 0
         handlers = None if retrace.options.fullgraph else HandlerTracker(tracer.frames)
         while tracer.step != retrace.stop_step:
             frame = tracer.frames[-1]
-            instruction = frame.listing.instructions[frame.index]
             if _is_at_boundary(frame):
                 boundary = tracer.step
             self.boundaries.append(boundary)
-            self.is_call.append(instruction.op in CALLS)
-            if frame.index == 0 and len(tracer.frames) < 16:
+            self.is_call.append(frame.listing.instructions[frame.index].op in CALLS)
+            if frame.index == 0 and len(tracer.frames) < LABELLED_DEPTH:
                 self._label(frame)
             try:
                 if retrace.rolled_loops or retrace.forced_exit:
-                    self._check_planned_exits(frame, instruction)
+                    self._check_planned_exits(frame)
                 if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
                     raise Split
-                if not tracer.step % 64:
+                if not tracer.step % STEPS_BETWEEN_CHECKS:
                     self._check_limits()
                 size = tracer.graph.size
                 if (result := tracer.advance()) is not None:
@@ -238,11 +241,11 @@ class TraceAttempt:
             return not tracer.step or _is_at_boundary(tracer.frames[-1])
         return tracer.instruction.op in CALLS
 
-    def _check_planned_exits(self, frame: Frame, instruction: Instruction) -> None:
+    def _check_planned_exits(self, frame: Frame) -> None:
         tracer = self.tracer
         stop = self.retrace.rolled_loops.get(frame.loop_key(frame.index))
         if isinstance(stop, Split) and not tracer.step:
-            stop = None
+            stop = None  # the segment starts at this header
         if self.retrace.forced_exit and tracer.step == self.retrace.forced_exit[0]:
             raise self.retrace.forced_exit[1]()
         if stop is not None:
@@ -280,12 +283,13 @@ class TraceAttempt:
     def _end_at_exit(self) -> Segment:
         tracer, stop = self.tracer, self.retrace.stop
         assert stop is not None
-        writer, frames, frame = self._replay(), list(tracer.frames), tracer.frames[-1]
+        writer = self._replay()
+        frames, frame = list(tracer.frames), tracer.frames[-1]
         tracer.lifetimes.guard(frames)
         action = Action.FINISH if stop.finishes else Action.CONTINUE if isinstance(stop, Split) else Action.CALL
         index, stack = frame.index, list(frame.stack)
         call = self._write_call(writer, frame) if action is Action.CALL else "None"
-        for value in [value for each in frames for value in each.record() if not isinstance(value, (Const, Known))]:
+        for value in [value for each in frames for value in each.record() if not isinstance(value, Concrete)]:
             if not (type(value) is Virtual and value.cls is DeadSlot):  # which keeps what the others have built
                 writer.name(value)
         records = ", ".join(self._write_frame(writer, each) for each in frames)
@@ -313,15 +317,15 @@ class TraceAttempt:
             self._stop_at(boundary, Split())
             raise Restart
 
-    def _replay(self) -> Writer:
+    def _replay(self) -> EpilogueWriter:
         self._stop_for_other_threads()
-        writer = Writer(self.tracer)
+        writer = EpilogueWriter(self.tracer)
         side_effects.replay_mutations(writer)
         writer.replay_writes()
         side_effects.guard_aliasing(writer)
         return writer
 
-    def _write_call(self, writer: Writer, frame: Frame) -> str:
+    def _write_call(self, writer: EpilogueWriter, frame: Frame) -> str:
         instruction = self.tracer.instruction
         frame.index += 1
         if instruction.op is Op.CALL_STAR:
@@ -332,20 +336,20 @@ class TraceAttempt:
         named = ", ".join(f"{name!a}: {writer.name(value)}" for name, value in kwargs.items())
         return f"({writer.name(callee)}, ({writer.names(args)}), {{{named}}})"
 
-    def _write_frame(self, writer: Writer, frame: Frame) -> str:
+    def _write_frame(self, writer: EpilogueWriter, frame: Frame) -> str:
         record = frame.record()
         if frame in self.given and self.given[frame][:2] == (frame.index, record):
             return writer.read(self.given[frame][2])
         return f"[{writer.names(record)}]"
 
-    def _compile_graph(self, writer: Writer) -> GraphCall | None:
-        generators.check_dropped(self.tracer, writer.built)
+    def _compile_graph(self, writer: EpilogueWriter) -> GraphCall | None:
+        lifetimes.check_dropped(self.tracer, writer.built)
         self.is_tracing = False
         graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
         writer.replay_writes()
         return graph
 
-    def _assemble(self, writer: Writer, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
+    def _assemble(self, writer: EpilogueWriter, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
         env = self.tracer.env
         body = [*_graph_call(writer, graph), *map(str, writer.lines), f"return {outcome}"]
         self.tracer.graph.guard()
@@ -363,7 +367,7 @@ class TraceAttempt:
         return segment
 
 
-def _in_the_users_words(writer: Writer, guards: GuardMap) -> Iterator[str]:
+def _in_the_users_words(writer: EpilogueWriter, guards: GuardMap) -> Iterator[str]:
     """Yield the statements after the graph, with the user's names in place of generated variables."""
     words = {name: reference.label for name, reference in writer.env.references.items()}
     words |= {name: guards.word(source) for source, name in writer.reads.items()}
@@ -371,11 +375,11 @@ def _in_the_users_words(writer: Writer, guards: GuardMap) -> Iterator[str]:
         yield re.sub(r"\w+", lambda name: words.get(name[0], name[0]), line)
 
 
-def _graph_call(writer: Writer, graph: GraphCall | None) -> list[str]:
+def _graph_call(writer: EpilogueWriter, graph: GraphCall | None) -> list[str]:
     if graph is None:
         return []
     outputs = "".join(f"{writer.built[output]}, " for output in writer.outputs)
     call = f"{outputs}{'= ' if outputs else ''}graph({', '.join(map(writer.read, graph.inputs))})"
     if writer.tracer.graph.replays_warnings:
-        call = f"with {writer.spell(quiet)}(): {call}"
-    return ["try:", f"    {call}", "except Exception as error:", "    return unless_interrupted(error)"]
+        call = f"with {writer.refer_to(quiet)}(): {call}"
+    return [*block("try", [call]), *block("except Exception as error", ["return unless_interrupted(error)"])]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import FiresteelError
 from firesteel.report import events
 from firesteel.report.journal import journals
-from firesteel.runtime import user_frames
 from firesteel.runtime.polyfills.operations import invoke
 from firesteel.runtime.segment import MOST_CALLERS, Action, FirstCall, Place, Record, Segment
+from firesteel.support.lines import is_own
 
 if TYPE_CHECKING:
     from firesteel.runtime.dispatch import Dispatcher
@@ -86,9 +87,9 @@ class Trampoline:
         may_look_up = type(call[0]) in (FunctionType, MethodType)
         for position, line in exit.callers if may_look_up else exit.callers[:1]:
             call = call if caller is invoke else (caller, call, {})
-            caller = user_frames.fake_caller(frames[position][0], line)
+            caller = fake_caller(frames[position][0], line)
         handled = self._handled()
-        result = caller(*call) if handled is None else user_frames.call_while_handling(handled, caller, *call)
+        result = caller(*call) if handled is None else _call_while_handling(handled, caller, *call)
         if exit.should_raise and exit.why:
             self.dispatcher.report_late_break(exit.why)
         return result
@@ -111,7 +112,7 @@ class Trampoline:
         finish, places, frames = self.dispatcher.compiler.finish, self.places, self.frames
         callers = [(place, frame[0]) for place, frame in zip(places[_CALLERS], frames[_CALLERS])]
         if len(frames) > 1 and frames[-1][1] is None and (handled := self._handled()) is not None:
-            return user_frames.call_while_handling(handled, finish, places.pop(), frames.pop(), callers)
+            return _call_while_handling(handled, finish, places.pop(), frames.pop(), callers)
         return finish(places.pop(), frames.pop(), callers)
 
     def _handled(self) -> BaseException | None:
@@ -125,14 +126,63 @@ class Trampoline:
         if isinstance(error, FiresteelError) or not isinstance(error, Exception):
             self.eager_above = 0  # after a refusal or Ctrl-C, run the clean-up without compiling it first
         if not isinstance(error, FiresteelError):
-            user_frames.hide_own_frames(error)
+            _hide_own_frames(error)
         while len(self.frames) > floor:
             place, frame = self.places[-1], self.frames[-1]
             line, target = self.dispatcher.compiler.catch(place, frame, error)
-            user_frames.add_to_traceback(error, frame[0], line)
+            _add_to_traceback(error, frame[0], line)
             if target is not None:
                 self.places[-1] = Place.at(place.code, target)
                 break
             del self.places[-1], self.frames[-1]
         del error  # its traceback now leads to this frame, which would close a cycle
         return len(self.frames) > floor
+
+
+# The user's frames exist only as data here. So what CPython runs is called from a fake frame with the user's file,
+# name, line and globals, and warnings, logging and tracebacks name the user's line as they would have.
+
+_PARAMETERS = (".function", ".args", ".kwargs")  # no user's frame has such names
+_EIGHT_UNITS_OF_THE_SAME_LINE = bytes([0x80 | 13 << 3 | 7, 0])  # in a line table; without columns, so no carets
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _code(file: str, name: str, line: int) -> CodeType:
+    table = _EIGHT_UNITS_OF_THE_SAME_LINE * (len(_call.__code__.co_code) // 16 + 1)
+    place = {"co_filename": file, "co_name": name, "co_qualname": name, "co_firstlineno": line}
+    return _call.__code__.replace(co_varnames=_PARAMETERS, co_linetable=table, **place)  # type: ignore[arg-type]
+
+
+def fake_caller(function: FunctionType, line: int) -> Callable[..., Any]:
+    """Make a `call(function, args, kwargs)` whose frame looks like that of `function` at `line`."""
+    code = function.__code__
+    return FunctionType(_code(code.co_filename, code.co_name, line), function.__globals__)
+
+
+def _add_to_traceback(error: BaseException, function: FunctionType, line: int) -> None:
+    if not is_own(function.__code__):
+        frame = fake_caller(function, line)(sys._getframe, (), {})
+        error.__traceback__ = TracebackType(error.__traceback__, frame, frame.f_lasti, line)
+        del error, frame  # that frame leads back to this one, which would close a cycle
+
+
+def _hide_own_frames(error: BaseException) -> None:
+    """Drop our own frames and the fake ones from the outer end of a traceback."""
+    entry = error.__traceback__
+    while entry and (is_own(entry.tb_frame.f_code) or entry.tb_frame.f_code.co_varnames == _PARAMETERS):
+        entry = entry.tb_next
+    error.__traceback__ = entry
+
+
+def _call_while_handling(handled: BaseException, function: Callable[..., Any], *args: Any) -> Any:
+    """Call as from inside the `except` block of `handled`."""
+    traceback, context = handled.__traceback__, handled.__context__
+    try:
+        raise handled
+    except BaseException:
+        handled.__traceback__, handled.__context__ = traceback, context
+        return function(*args)

@@ -19,7 +19,7 @@ from firesteel.capture.builtins.sequences import is_sequence
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
+from firesteel.capture.interpreter.registry import Model, models, models_each, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
@@ -51,7 +51,7 @@ def sum_numbers(tracer: Tracer, numbers: Value, start: Value) -> Value:
     """Fold with the real `sum`, which uses compensated summation since Python 3.12."""
     items = tracer.unpack(numbers)
     if any(type(item) is Symbolic for item in (start, *items)):
-        return functools.reduce(lambda total, item: tracer.apply(operator.add, total, item), items, start)
+        return functools.reduce(functools.partial(tracer.apply, operator.add), items, start)
     return folding.fold(tracer, sum, [numbers, start])
 
 
@@ -95,24 +95,18 @@ def _extreme(pick: Any, beats: Any, iterable: Any, key: Any = None, default: Any
     return default if best is MISSING else best
 
 
-def _extreme_model(pick: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Outcome]:
-    def model(tracer: Tracer, first: Value, /, *others: Value, **kwargs: Value) -> Outcome:
-        if not kwargs and (others or is_sequence(tracer, first)):
-            items = [first, *others] if others else tracer.unpack(first)
-            if not items:
-                return folding.fold(tracer, pick, [new_tuple(())])
-            if all_plain(tracer, *items):
-                return functools.reduce(lambda best, item: fold_numbers(tracer, pick, best, item), items)
-        if kwargs.keys() - ({"key"} if others else {"key", "default"}):
-            raise WillRaise("a call with the wrong arguments")
-        iterable = new_tuple([first, *others]) if others else first
-        return tracer.inline(_extreme, Const(pick), Const(beats), iterable, **kwargs)
-
-    return model
-
-
-models(max)(_extreme_model(max, operator.gt))
-models(min)(_extreme_model(min, operator.lt))
+@models_each(max, min)
+def extreme(pick: Callable[..., Any], tracer: Tracer, first: Value, /, *others: Value, **kwargs: Value) -> Outcome:
+    if not kwargs and (others or is_sequence(tracer, first)):
+        items = [first, *others] if others else tracer.unpack(first)
+        if not items:
+            return folding.fold(tracer, pick, [new_tuple(())])
+        if all_plain(tracer, *items):
+            return functools.reduce(lambda best, item: fold_numbers(tracer, pick, best, item), items)
+    if kwargs.keys() - ({"key"} if others else {"key", "default"}):
+        raise WillRaise("a call with the wrong arguments")
+    iterable = new_tuple([first, *others]) if others else first
+    return tracer.inline(_extreme, Const(pick), Const(operator.gt if pick is max else operator.lt), iterable, **kwargs)
 
 
 def _order(ranks: list[Any], reverse: bool) -> list[int]:
@@ -123,9 +117,7 @@ def _order(ranks: list[Any], reverse: bool) -> list[int]:
 def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
     """Run the real sort, which asks the tracer for each comparison where the ranks are not plain."""
     try:
-        return new_list(
-            Const(tracer.constant(at)) for at in tracer.unpack(folding.fold(tracer, _order, [ranks, reverse]))
-        )
+        return new_list(map(Const, tracer.constant(folding.fold(tracer, _order, [ranks, reverse]))))
     except folding.NotPlain:
         precedes = functools.cmp_to_key(lambda a, b: -tracer.truth(tracer.apply(operator.lt, a, b)))  # type: ignore[arg-type]
         return new_list(map(Const, _order([precedes(rank) for rank in tracer.unpack(ranks)], tracer.truth(reverse))))

@@ -7,19 +7,18 @@ import operator
 from typing import Any
 
 from firesteel import marks
-from firesteel.capture.interpreter import attributes, folding
+from firesteel.capture.builtins.operator_dispatch import COMPARISONS
+from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_keywords
-from firesteel.capture.interpreter.registry import Model, gets, models, polyfills, rule
+from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, polyfills, rule
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
-from firesteel.guards.sources import Source, tuple_source
+from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime.proxy import Compiled, CompiledModule, Method
 from firesteel.runtime.redirect import ForwardRedirect
-from firesteel.support.interrupts import synchronous
 
-GETTERS: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
+_GETTER_TYPES: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
 KeyWrapper: Any = type(functools.cmp_to_key(operator.sub))
 
 
@@ -46,40 +45,15 @@ def call_partial(tracer: Tracer, partial: Value, /, *args: Value, **kwargs: Valu
     return tracer.call(function, [*earlier, *args], named | kwargs)
 
 
-def call_ahead(tracer: Tracer, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    """Have the guards call `function`, a query that runs no code of the user's. The arguments must exist by then."""
-
-    def real(value: Value) -> tuple[Any, Source]:
-        if isinstance(value, (Const, Known)):
-            return value.obj, tracer.env.source_of(value)
-        if type(value) is Virtual and value.cls is tuple:
-            parts = [real(item) for item in value.content]
-            return tuple(obj for obj, _ in parts), tuple_source(source for _, source in parts)
-        plain = folding.reify(tracer, value)
-        return plain.obj, plain.source()
-
-    (callee, source), positional = real(function), [real(arg) for arg in args]
-    named = {name: real(arg) for name, arg in kwargs.items()}
-    try:
-        result = callee(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in named.items()})
-    except synchronous(Exception) as error:
-        raise WillRaise(f"{type(error).__name__}: {error}") from None
-    keywords = {name: operand for name, (_, operand) in named.items()}
-    return tracer.env.found(result, source.call(*[operand for _, operand in positional], **keywords))
-
-
+@models_each(*_GETTER_TYPES)
 def _new_getter(cls: type, tracer: Tracer, first: Value, /, *rest: Value) -> Value:
     if cls is operator.attrgetter and any(tracer.env.type_of(name) is not str for name in (first, *rest)):
         raise RunInCPython
     return Virtual(cls, arguments=new_tuple([first, *rest]))
 
 
-for _cls in GETTERS:
-    models(_cls)(functools.partial(_new_getter, _cls))
-
-
 def _arguments(tracer: Tracer, getter: Value) -> Value:
-    if isinstance(getter, (Const, Known)):
+    if isinstance(getter, Concrete):
         return tracer.env.found(getter.obj.__reduce__()[1], tracer.env.source_of(getter).method("__reduce__").item(1))
     return getter.fields["arguments"]
 
@@ -93,7 +67,7 @@ def _get_attributes(paths: tuple[str, ...], obj: Any) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-for _cls, _get in zip(GETTERS, (_get_items, _get_attributes), strict=True):
+for _cls, _get in zip(_GETTER_TYPES, (_get_items, _get_attributes), strict=True):
     models(_cls.__call__)(lambda tracer, getter, obj, /, get=_get: tracer.inline(get, _arguments(tracer, getter), obj))
 
 
@@ -137,15 +111,14 @@ def _holds(relation: Any, compare: Any, left: Any, right: Any) -> Any:
     return relation(compare(left, right), 0)
 
 
-def _compare_keys(relation: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+@models_each(*[vars(KeyWrapper)[f"__{name}__"] for name in COMPARISONS])
+def _compare_keys(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
     compare = _comparison_of(left)
     if type(right) is not Virtual or right.cls is not KeyWrapper or "obj" not in left.fields.keys() & right.fields:
         raise RunInCPython
-    return tracer.inline(_holds, Const(relation), compare, left.fields["obj"], right.fields["obj"])
-
-
-for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
-    models(vars(KeyWrapper)[f"__{_name}__"])(functools.partial(_compare_keys, getattr(operator, _name)))
+    return tracer.inline(
+        _holds, Const(getattr(operator, method.__name__)), compare, left.fields["obj"], right.fields["obj"]
+    )
 
 
 # firesteel's own wrappers and marks
@@ -181,13 +154,10 @@ def set_through(tracer: Tracer, proxy: Value, name: Value, value: Value) -> Outc
     return tracer.call(Const(setattr), [_target(tracer, proxy), name, value])
 
 
-@models(marks.graph_break)
-def graph_break(tracer: Tracer) -> Value:
-    raise GraphBreak("`graph_break()` asks for one", "Remove the call.")
+models(marks.graph_break)(exits_with(GraphBreak, "`graph_break()` asks for one", "Remove the call."))
 
 
-def _disabled(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise GraphBreak("a function under `disable` is called", "Remove the decorator to have it compiled.")
+_disabled = exits_with(GraphBreak, "a function under `disable` is called", "Remove the decorator to have it compiled.")
 
 
 @rule

@@ -10,15 +10,24 @@ from operator import or_
 from typing import Any
 
 from firesteel.capture.builtins import sets
-from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.interpreter import attributes, calls, containers
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
+from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple, shown_type
+from firesteel.capture.interpreter.values import (
+    ABSENT,
+    NONE,
+    Concrete,
+    Const,
+    Value,
+    Virtual,
+    new_tuple,
+    shown_type,
+)
 from firesteel.runtime.cache.references import is_immutable
 
 # The built-in layouts that a virtual instance of a user's class can have.
@@ -26,6 +35,7 @@ LAYOUTS = (
     object, list, dict, set, tuple, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque,
     types.SimpleNamespace, functools.partial,
 )  # fmt: skip
+_ERRORS_WITH_FIELDS = (OSError, UnicodeError, SyntaxError, BaseExceptionGroup)
 _NO_INSTANCES = 1 << 7  # a bit of `type.__flags__`
 
 
@@ -42,18 +52,18 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def instantiate(tracer: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     real = tracer.env.constant(cls)
     new = tracer.class_attribute(real, "__new__")
-    assert isinstance(new, (Const, Known))
+    assert isinstance(new, Concrete)
     if type(new.obj) is types.BuiltinFunctionType and calls.model_of(tracer, new.obj) is None:
         raise GraphBreak(f"a `{calls.describe(tracer, cls)}` is made by code that is not Python")
-    if tracer.class_attribute(real, "__del__") is not None:
-        raise _has_finalizer(real)
+    _refuse_finalizer(tracer, real)
     if real.__flags__ & _NO_INSTANCES:
         raise WillRaise(f"a `{real.__qualname__}` cannot be made")
     return tracer.inline(_construct, Const(real), *args, **kwargs)
 
 
-def _has_finalizer(cls: type) -> GraphBreak:
-    return GraphBreak(f"a `{cls.__qualname__}` has `__del__`, and only CPython knows when that is due")
+def _refuse_finalizer(tracer: Tracer, cls: type) -> None:
+    if tracer.class_attribute(cls, "__del__") is not None:
+        raise GraphBreak(f"a `{cls.__qualname__}` has `__del__`, and only CPython knows when that is due")
 
 
 def layout_of(cls: type) -> type:
@@ -67,14 +77,11 @@ def _new_instance(owner: type, tracer: Tracer, cls: Value, /, *args: Value, **kw
     layout = layout_of(real)
     if owner not in real.__mro__ or (owner is object and layout is not object):
         raise WillRaise(f"`{owner.__name__}.__new__` is given a class of another layout")
-    if tracer.class_attribute(real, "__del__") is not None:
-        raise _has_finalizer(real)
+    _refuse_finalizer(tracer, real)
     if getattr(real, "__abstractmethods__", None):
         raise WillRaise(f"the abstract class {real.__name__} is instantiated")
     if issubclass(real, BaseException):
-        if layout.__module__ != "builtins" or issubclass(
-            real, (OSError, UnicodeError, SyntaxError, BaseExceptionGroup)
-        ):
+        if layout.__module__ != "builtins" or issubclass(real, _ERRORS_WITH_FIELDS):
             raise GraphBreak(f"a {real.__name__} is made, which has fields of its own")
         return Virtual(real, args=new_tuple(args))
     if layout not in LAYOUTS:
@@ -260,7 +267,7 @@ def generic_alias(target: Any) -> Model | None:
     """Model `list[int]` and the like, which annotations and `typing.cast` evaluate."""
     is_built_in = type(target) is types.ClassMethodDescriptorType and target.__name__ == "__class_getitem__"
     if is_built_in and target.__objclass__.__name__ == "Generic":  # `typing` keeps these in a cache
-        return lambda tracer, cls, parameters, /: call_ahead(tracer, Const(target), (cls, parameters), {})
+        return lambda tracer, cls, parameters, /: call_in_guards(tracer, target, cls, parameters)
     if target is types.GenericAlias or is_built_in:
         return functools.partial(_type_expression, types.GenericAlias, False)
     return None

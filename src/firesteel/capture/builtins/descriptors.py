@@ -15,7 +15,16 @@ from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import GETTERS, SETTERS, Model, gets, models, rule
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_const, is_plain
+from firesteel.capture.interpreter.values import (
+    ABSENT,
+    NONE,
+    Concrete,
+    Const,
+    Value,
+    Virtual,
+    is_const,
+    is_plain,
+)
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import MISSING
@@ -50,14 +59,8 @@ def has_attribute(tracer: Tracer, obj: Value, name: Value, /) -> Outcome:
     return tracer.inline(_has, obj, name) if isinstance(found, Frame) else Const(not is_const(found, MISSING))
 
 
-@models(setattr)
-def set_attribute(tracer: Tracer, obj: Value, name: Value, value: Value, /) -> Outcome:
-    return call_special(tracer, obj, "__setattr__", name, value)
-
-
-@models(delattr)
-def delete_attribute(tracer: Tracer, obj: Value, name: Value, /) -> Outcome:
-    return call_special(tracer, obj, "__delattr__", name)
+models(setattr)(lambda tracer, obj, name, value, /: call_special(tracer, obj, "__setattr__", name, value))
+models(delattr)(lambda tracer, obj, name, /: call_special(tracer, obj, "__delattr__", name))
 
 
 def call_special(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
@@ -173,7 +176,7 @@ models(property.__delete__)(lambda tracer, prop, obj: _accessor(tracer, prop, "f
 def get_named_item(tracer: Tracer, getter: Value, obj: Value, owner: Value = NONE) -> Value:
     if _instance(tracer, obj) is None:
         return getter
-    assert isinstance(getter, (Const, Known))
+    assert isinstance(getter, Concrete)
     reduced = tracer.env.source_of(getter).method("__reduce__")
     position = tracer.env.found(getter.obj.__reduce__()[1][0], reduced.item(1).item(0))
     return tracer.items(obj).all()[tracer.constant(position)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, gets, models, polyfills, rule, sets
+from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, polyfills, rule, sets
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.polyfills import operations
@@ -18,19 +18,11 @@ KEYWORDS = {AttributeError: ("name", "obj"), NameError: ("name",), ImportError: 
 FIELD_TYPES = {"__traceback__": (types.TracebackType, type(None)), "__suppress_context__": (bool,)}
 
 
-@models(operations.raise_error)
-def raise_error(tracer: Tracer, error: Value) -> Value:
+@models_each(operations.raise_error, operations.pass_on)
+def raise_error(primitive: object, tracer: Tracer, error: Value) -> Value:
     if type(error) is not Virtual:
         raise RunInCPython  # only CPython can add to a real traceback
-    tracer.note_raise(error, tracer.handled)
-    raise Raised(error)
-
-
-@models(operations.pass_on)
-def pass_on(tracer: Tracer, error: Value) -> Value:
-    if type(error) is not Virtual:
-        raise RunInCPython
-    tracer.note_raise(error, NONE)
+    tracer.note_raise(error, NONE if primitive is operations.pass_on else tracer.handled)
     raise Raised(error)
 
 
@@ -91,9 +83,7 @@ def _for_real(traceback: VirtualTraceback) -> Any:
     return traceback
 
 
-@models(_for_real)
-def need_traceback(tracer: Tracer, traceback: Value) -> Value:
-    raise RunInCPython
+models(_for_real)(exits_with(RunInCPython))
 
 
 @gets(*WITH_FIELDS)

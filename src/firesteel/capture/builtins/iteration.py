@@ -17,55 +17,33 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.bytecode import generator_protocol
-from firesteel.capture.interpreter import generators, limits, threads
+from firesteel.capture.interpreter import limits, threads
 from firesteel.capture.interpreter.calls import call_method, listing_of
 from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, Split, WillRaise, throw
+from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.registry import gets, models
+from firesteel.capture.interpreter.registry import gets, models, models_each
 from firesteel.capture.interpreter.set_order import SETS, in_order
 from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Storage, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import DONE, NONE, Concrete, Const, Known, Storage, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
-from firesteel.runtime.polyfills.iterators import IteratorPolyfill
+from firesteel.runtime.polyfills.iterators import POLYFILLS, IteratorPolyfill
 from firesteel.runtime.polyfills.operations import type_name
 
 # Lazy iterators
 
-POLYFILLS: dict[object, type[IteratorPolyfill]] = {
-    enumerate: iterators.Enumerate,
-    zip: iterators.Zip,
-    map: iterators.Map,
-    filter: iterators.Filter,
-    list.__reversed__: iterators.ReversedList,
-    itertools.accumulate: iterators.Accumulate,
-    itertools.chain: iterators.Chain,
-    vars(itertools.chain)["from_iterable"]: iterators.ChainFrom,
-    itertools.compress: iterators.Compress,
-    itertools.count: iterators.Count,
-    itertools.cycle: iterators.Cycle,
-    itertools.dropwhile: iterators.DropWhile,
-    itertools.filterfalse: iterators.FilterFalse,
-    itertools.groupby: iterators.GroupBy,
-    itertools.islice: iterators.Slice,
-    itertools.pairwise: iterators.Pairwise,
-    itertools.repeat: iterators.Repeat,
-    itertools.starmap: iterators.StarMap,
-    itertools.takewhile: iterators.TakeWhile,
-    itertools.zip_longest: iterators.ZipLongest,
-    **({itertools.batched: iterators.Batched} if hasattr(itertools, "batched") else {}),
-}
 CHOICES = (itertools.combinations, itertools.combinations_with_replacement, itertools.permutations)
-_OTHERS = (iterators.Reversed, iterators.ByPosition, iterators.Until, iterators.Group, iterators.Tee)
-_ALL: list[Any] = [*POLYFILLS.values(), *_OTHERS]
-LAZY_TYPES = {*(each.real_type for each in _ALL), *CHOICES, itertools.product}
+# What calls each polyfill's constructor: mostly its real type. `iter`, `reversed` and `tee` have models below.
+_INDIRECT = (iterators.Reversed, iterators.ByPosition, iterators.Until, iterators.Group, iterators.Tee)
+_METHODS = {iterators.ReversedList: list.__reversed__, iterators.ChainFrom: vars(itertools.chain)["from_iterable"]}
+LAZY_TYPES = {*(each.real_type for each in POLYFILLS), *CHOICES, itertools.product}
 
 
 def state_of(iterator: Value) -> Value | None:
@@ -103,8 +81,9 @@ def new_lazy(cls: type[IteratorPolyfill], tracer: Tracer, /, *args: Value, **kwa
     return _show(tracer, cls.real_type, new_state(cls, tracer, *args, **kwargs), tracer.step)
 
 
-for _callable, _cls in POLYFILLS.items():
-    models(_callable)(partial(new_lazy, _cls))
+for _polyfill in POLYFILLS:
+    if _polyfill not in _INDIRECT:
+        models(_METHODS.get(_polyfill, _polyfill.real_type))(partial(new_lazy, _polyfill))
 
 
 @models(reversed)
@@ -145,12 +124,9 @@ def _how_many(tracer: Tracer, count: Value) -> int | None:
     return number
 
 
+@models_each(*CHOICES)
 def _choose(cls: type, tracer: Tracer, /, iterable: Value, r: Value = NONE) -> Value:
     return _picked(tracer, cls, tracer.unpack(iterable), _how_many(tracer, r))
-
-
-for _choice in CHOICES:
-    models(_choice)(partial(_choose, _choice))
 
 
 @models(itertools.product)
@@ -162,8 +138,8 @@ def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> V
 
 # Iterators from outside
 
-_SAMPLES: list[Any] = [(), [], range(0), "", "é", b"", {}, {}.values(), {}.items(), OrderedDict(), set()]
-FOLLOWED = {type(iter(sample)) for sample in _SAMPLES}
+SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
+FOLLOWED = {type(iter(sample)) for sample in (*SAMPLES, "é", set())} - {type(iter(deque()))}
 # These have no state but that of their sources.
 STATELESS: dict[type, type[IteratorPolyfill]] = {zip: iterators.Zip, map: iterators.Map, filter: iterators.Filter}
 
@@ -207,7 +183,7 @@ def _polyfill_for(tracer: Tracer, iterator: Value) -> Value | None:
     cls = tracer.env.type_of(iterator)
     if cls not in STATELESS:
         return None
-    _, operands, *strict = tracer.unpack(call_ahead(tracer, Const(cls.__reduce__), (iterator,), {}))
+    _, operands, *strict = tracer.unpack(call_in_guards(tracer, cls.__reduce__, iterator))
     values = tracer.unpack(operands)
     if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
         return None
@@ -222,7 +198,7 @@ def _look_into(tracer: Tracer, iterator: Value) -> IteratorProgress:
     if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
         raise RunInCPython
     try:
-        found = call_ahead(tracer, Const(stdlib.state_of), (iterator, Const(limits.SHORT_LOOP)), {})
+        found = call_in_guards(tracer, stdlib.state_of, iterator, Const(limits.SHORT_LOOP))
     except WillRaise:
         raise RunInCPython from None
     if tracer.env.is_object(found, None):
@@ -244,12 +220,12 @@ def _was_changed(tracer: Tracer, container: Value) -> bool:
 
 # Cursors
 
-SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
 CURSOR_TYPES: set[type] = {type(iter(sample)) for sample in (*SAMPLES, {0}, range(1 << 70), "é")}
 CURSOR_TYPES |= {type(reversed(sample)) for sample in SAMPLES} - LAZY_TYPES
 # A step of one of these calls the user's function, which is lost to the compiler if CPython takes that step.
-CALLING_TYPES = {each.real_type for each in POLYFILLS.values() if issubclass(each, iterators.CallingPolyfill)}
-CALLING_TYPES = CALLING_TYPES - {itertools.groupby} | {iterators.ByPosition.real_type, iterators.Until.real_type}
+CALLING_TYPES = {each.real_type for each in POLYFILLS if issubclass(each, iterators.CallingPolyfill)}
+CALLING_TYPES -= {itertools.groupby, iterators.Group.real_type}
+CALLING_TYPES |= {iterators.ByPosition.real_type, iterators.Until.real_type}
 BUILT_IN_TYPES = CURSOR_TYPES | LAZY_TYPES
 
 
@@ -280,7 +256,8 @@ class Cursor(Storage):
             item = self._next_entry(self.storage)
         else:
             item = self._next_item(tracer, self.storage)
-        self.position, self.has_ended = self.position + (item is not None), item is None
+        self.has_ended = item is None
+        self.position += not self.has_ended
         return item
 
     def _next_item(self, tracer: Tracer, items: Items) -> Value | None:
@@ -311,7 +288,7 @@ def _new_cursor(tracer: Tracer, cls: type, cursor: Cursor) -> Value:
 def _over_sequence(start: Any, cls: type, tracer: Tracer, sequence: Value, /) -> Value:
     if start is str.__iter__ and not tracer.truth(tracer.apply(str.isascii, sequence)):
         cls = type(iter("é"))
-    if start is range.__iter__ and isinstance(sequence, (Const, Known)):
+    if start is range.__iter__ and isinstance(sequence, Concrete):
         steps = sequence.obj
         if max(abs(steps.start), abs(steps.stop), abs(steps.step)) > sys.maxsize // 4:
             raise RunInCPython  # it may have no `len`, and another type of iterator
@@ -338,6 +315,7 @@ for _sample in SAMPLES[:6]:
     _start = type(_sample).__iter__
     models(_start)(partial(_over_sequence, _start, type(iter(_sample))))
 models(deque.__reversed__)(partial(_over_sequence, deque.__reversed__, type(reversed(deque()))))
+_cls: type
 for _cls in (*READABLE, *SETS, *VIEWS):
     _base, _part = VIEWS.get(_cls, (_cls if _cls is not types.MappingProxyType else dict, "keys"))
     _sample = getattr(_base(), _part)() if _cls in VIEWS else _base()
@@ -396,7 +374,7 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
     if cls in BUILT_IN_TYPES:
         return _advance_built_in(tracer, iterator, default)
     if cls is types.GeneratorType:
-        state = generators.state_of(tracer, iterator)
+        state = _suspension_in(tracer, iterator)
         return (
             tracer.inline(generator_protocol.next_or, state, default)
             if default
@@ -443,8 +421,20 @@ models(operations.step)(lambda tracer, iterator: advance(tracer, iterator, DONE)
 # Generators
 
 
+def _suspension_in(tracer: Tracer, generator: Value) -> Value:
+    if isinstance(generator, Known):
+        state = tracer.compute(
+            generator_protocol.suspension_of(generator.obj), generator_protocol.suspension_of, generator
+        )
+        if tracer.env.is_object(state, None):
+            hint = "Make the generator inside the compiled function."
+            raise GraphBreak("a generator that was made outside compiled code is advanced", hint)
+        return state
+    return generator.fields["state"]
+
+
 def _generator_method(protocol: Any, tracer: Tracer, generator: Value, /, *args: Value) -> Outcome:
-    return tracer.inline(protocol, generators.state_of(tracer, generator), *args)
+    return tracer.inline(protocol, _suspension_in(tracer, generator), *args)
 
 
 for _protocol in (generator_protocol.send, generator_protocol.throw, generator_protocol.close):

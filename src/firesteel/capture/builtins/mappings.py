@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from firesteel.capture.builtins.operator_dispatch import differs
-from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
@@ -30,7 +29,6 @@ VIEWS: dict[type, tuple[Any, str]] = {
 # Reading
 
 models(*methods("__len__", *READABLE))(lambda tracer, mapping, /: tracer.table(mapping).length())
-models(dict.__repr__)(pure(dict.__repr__))
 
 
 @models(*methods("__contains__", *READABLE))

@@ -13,10 +13,11 @@ from firesteel.capture.interpreter import attributes, folding
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import NoAddressYet, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import models, polyfills
+from firesteel.capture.interpreter.registry import exits_with, models, polyfills
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import (
     NOT_IMPLEMENTED,
+    Concrete,
     Const,
     Known,
     Symbolic,
@@ -245,9 +246,7 @@ def get_item(tracer: Tracer, container: Value, key: Value, /) -> Outcome:
     return call_special(tracer, container, "__getitem__", key)
 
 
-models(operator.setitem)(
-    lambda tracer, container, key, item, /: call_special(tracer, container, "__setitem__", key, item)
-)
+models(operator.setitem)(lambda tracer, obj, key, item, /: call_special(tracer, obj, "__setitem__", key, item))
 models(operator.delitem)(lambda tracer, container, key, /: call_special(tracer, container, "__delitem__", key))
 
 
@@ -297,9 +296,7 @@ def _needs_the_number(address: Address, /, *args: Any) -> Any:
     raise NotImplementedError  # only the tracer has an Address
 
 
-@models(_needs_the_number)
-def need_the_number(tracer: Tracer, /, *args: Value) -> Value:
-    raise NoAddressYet
+models(_needs_the_number)(exits_with(NoAddressYet))
 
 
 class Address:
@@ -334,7 +331,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
 
 @models(object.__hash__)
 def hash_of_address(tracer: Tracer, obj: Value, /) -> Value:
-    if not isinstance(obj, (Const, Known)):
+    if not isinstance(obj, Concrete):
         raise NoAddressYet
     return tracer.compute(object.__hash__(obj.obj), object.__hash__, obj)
 

@@ -10,7 +10,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from firesteel.capture.builtins.descriptors import call_special
@@ -18,14 +18,14 @@ from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, COMPARISONS
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.calls import BUILTIN_METHODS
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
+from firesteel.capture.interpreter.folding import as_base_value
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.registry import Model, models, models_each, rule
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Symbolic, Value, Virtual, is_plain
 from firesteel.runtime.polyfills.operations import special_method
 
-SCALAR_BASES = (int, float, str)
 BINARY_METHODS = {f"__{side}{name}__" for name in (*ARITHMETIC, "divmod") for side in ("", "r")}
 BINARY_METHODS |= {f"__{name}__" for name in COMPARISONS}
 PURE_FUNCTIONS: tuple[Any, ...] = (
@@ -43,16 +43,6 @@ def pure(function: Callable[..., Any]) -> Model:
     return model
 
 
-def as_base_value(tracer: Tracer, value: Value) -> Value:
-    """Return the int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
-    cls = tracer.env.type_of(value)
-    if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, (Const, Known)):
-        return value
-    base = next(base for base in SCALAR_BASES if issubclass(cls, base))
-    convert = getattr(base, f"__{base.__name__}__")
-    return tracer.compute(convert(value.obj), convert, value)
-
-
 def _drained(tracer: Tracer, value: Value) -> Value:
     """Turn a virtual iterator into a list, as the function would have exhausted it anyway."""
     if type(value) is Virtual and tracer.class_attribute(value.cls, "__next__") is not None:
@@ -60,8 +50,13 @@ def _drained(tracer: Tracer, value: Value) -> Value:
     return as_base_value(tracer, value)
 
 
-for _function in PURE_FUNCTIONS:
-    models(_function)(pure(_function))
+def folds(*functions: Callable[..., Any]) -> None:
+    """Register pure functions, which are folded on plain operands."""
+    for function in functions:
+        models(function)(pure(function))
+
+
+folds(*PURE_FUNCTIONS, slice.indices, slice.__repr__, dict.__repr__)
 
 
 @rule
@@ -70,9 +65,8 @@ def pure_function(target: Any) -> Model | None:
     if cls is types.BuiltinFunctionType and target.__self__ in (math, cmath):
         return partial(_math, target)
     if numpy is not None:
-        is_listed = str(cls.__module__).startswith("numpy") and any(
-            target is vars(numpy).get(name) for name in PURE_NUMPY
-        )
+        is_numpy = str(cls.__module__).startswith("numpy")
+        is_listed = is_numpy and any(target is vars(numpy).get(name) for name in PURE_NUMPY)
         if cls is numpy.ufunc or is_listed or (cls is type and target.__module__ == "numpy" and is_plain(target)):
             return pure(target)
     return None
@@ -83,10 +77,7 @@ def _math(function: Callable[..., Any], tracer: Tracer, /, *args: Value, **kwarg
     if name in ("prod", "fsum") and args:
         items = tracer.unpack(args[0])
         if name == "prod" and any(type(item) is Symbolic for item in items):
-            product = kwargs.get("start", Const(1))
-            for item in items:
-                product = tracer.apply(operator.mul, product, item)
-            return product
+            return reduce(partial(tracer.apply, operator.mul), items, kwargs.get("start", Const(1)))
         args = (new_list(items), *args[1:])
     elif len(args) == 1 and not all_plain(tracer, *args):
         if name in ("floor", "ceil", "trunc") and tracer.class_attribute(tracer.env.type_of(args[0]), f"__{name}__"):
@@ -105,20 +96,15 @@ def plain_method(target: Any) -> Model | None:
     if not (is_plain(owner) or is_numpy) or name in ("__iter__", "__reversed__", "__getattribute__", "__setattr__"):
         return None
 
+    formats = owner is str and name in ("format", "__mod__")
+    is_operator = name in BINARY_METHODS and not formats
+
     def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-        formats = owner is str and name in ("format", "__mod__")
         if name == "join" and len(args) == 2:
-            if not any(
-                tracer.class_attribute(tracer.env.type_of(args[1]), each) for each in ("__iter__", "__getitem__")
-            ):
+            if not tracer.is_iterable(args[1]):
                 raise WillRaise("a join of what is not iterable")
             args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
-        elif (
-            name in BINARY_METHODS
-            and len(args) == 2
-            and not formats
-            and not all_plain(tracer, as_base_value(tracer, args[-1]))
-        ):
+        elif is_operator and len(args) == 2 and not all_plain(tracer, as_base_value(tracer, args[-1])):
             return NOT_IMPLEMENTED
         elif name == "__getitem__" and len(args) == 2 and tracer.env.type_of(args[1]) is not slice:
             args = (args[0], args[1] if all_plain(tracer, args[1]) else as_index(tracer, args[1]))
@@ -140,9 +126,8 @@ def _checked(kind: type, obj: Any, name: str, /, *args: Any) -> Any:
     if type(result) is kind:
         return result
     if not isinstance(result, kind):
-        raise TypeError(
-            f"{name} returned non-{'string' if kind is str else kind.__name__} (type {type(result).__name__})"
-        )
+        wanted = "string" if kind is str else kind.__name__
+        raise TypeError(f"{name} returned non-{wanted} (type {type(result).__name__})")
     return result if kind is str else kind(result)
 
 
@@ -234,13 +219,6 @@ def make_slice(tracer: Tracer, /, *bounds: Value) -> Value:
     return Virtual(slice, start=start, stop=stop, step=step)
 
 
-for _name in ("indices", "__repr__"):
-    models(vars(slice)[_name])(pure(vars(slice)[_name]))
-
-
+@models_each(slice.__eq__, slice.__ne__)
 def _compare_slices(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Value:
     return folding.fold(tracer, method, [left, right]) if tracer.env.type_of(right) is slice else NOT_IMPLEMENTED
-
-
-for _method in (slice.__eq__, slice.__ne__):
-    models(_method)(partial(_compare_slices, _method))

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
-from firesteel.capture.builtins.plain_values import as_index, pure
+from firesteel.capture.builtins.plain_values import as_index, folds
 from firesteel.capture.interpreter import containers, folding
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, new_error, throw
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
-from firesteel.capture.interpreter.registry import models, polyfills
+from firesteel.capture.interpreter.registry import models, models_each, polyfills
 from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
 from firesteel.capture.interpreter.tracer import SEQUENCES, Tracer
-from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, new_tuple
+from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Concrete, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
 
@@ -178,13 +178,6 @@ def repeat(tracer: Tracer, sequence: Value, times: Value, /) -> Value:
 # Searching and comparing: folded if all is plain, and otherwise item by item in Python
 
 
-def _folded_or(replacement: Callable[..., Any], method: Any, tracer: Tracer, /, *args: Value) -> Outcome:
-    try:
-        return folding.fold(tracer, method, args)
-    except folding.NotPlain:
-        return tracer.inline(replacement, Const(method.__objclass__), *args)
-
-
 # `base` is the built-in type, since a subclass's own `__iter__` has no say.
 
 
@@ -206,11 +199,15 @@ def _count(base: Any, sequence: Any, wanted: Any, /) -> int:
 
 
 SEARCHES: dict[str, Callable[..., Any]] = {"__contains__": _contains, "index": _index, "count": _count}
-for _name, _replacement in SEARCHES.items():
-    for _method in methods(_name, tuple, list, deque):
-        models(_method)(partial(_folded_or, _replacement, _method))
-for _method in methods("__repr__", tuple, list, torch.Size):
-    models(_method)(pure(_method))
+folds(*methods("__repr__", tuple, list, torch.Size))
+
+
+@models_each(*[vars(base)[name] for name in SEARCHES for base in (tuple, list, deque)])
+def _search(method: Any, tracer: Tracer, /, *args: Value) -> Outcome:
+    try:
+        return folding.fold(tracer, method, args)
+    except folding.NotPlain:
+        return tracer.inline(SEARCHES[method.__name__], Const(method.__objclass__), *args)
 
 
 def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, base: type) -> Any:
@@ -223,23 +220,21 @@ def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, 
     return compare(len(left), len(right))
 
 
-def _compare(compare: Callable[[Any, Any], Any], base: type, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+@models_each(*[vars(base)[f"__{name}__"] for name in COMPARISONS for base in (tuple, list, deque)])
+def _compare(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
+    compare, base = getattr(operator, method.__name__), method.__objclass__
     if not tracer.env.is_instance(right, base):
         return NOT_IMPLEMENTED
-    operands = [new_tuple(tracer.items(side).all()) for side in (left, right)]
-    if min(len(side.content) for side in operands) > MOST_COMPARED:
+    first, second = tracer.items(left).all(), tracer.items(right).all()
+    operands = [new_tuple(first), new_tuple(second)]
+    if min(len(first), len(second)) > MOST_COMPARED:
         raise RunInCPython  # a guard on each item would cost far more than CPython's comparison
-    if all(isinstance(item, (Const, Known)) for side in operands for item in side.content):
+    if all(isinstance(item, Concrete) for item in first + second):
         try:
             return folding.fold(tracer, compare, operands)
         except folding.NotPlain:
             pass
     return tracer.inline(_compare_items, *operands, Const(compare), Const(base))
-
-
-for _name in COMPARISONS:
-    for _base in (tuple, list, deque):
-        models(vars(_base)[f"__{_name}__"])(partial(_compare, getattr(operator, _name), _base))
 
 
 # Changing
@@ -312,7 +307,7 @@ def _initialise_list(sequence: list[Any], iterable: Any = (), /) -> None:
 
 @models(deque.__init__)
 def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()), maxlen: Value = NONE) -> Outcome:
-    if isinstance(queue, (Const, Known)) or tracer.items(queue).version:
+    if isinstance(queue, Concrete) or tracer.items(queue).version:
         raise GraphBreak("a deque is initialised again")
     if not tracer.env.is_object(maxlen, None):
         if tracer.env.type_of(maxlen) is not int or _position(tracer, maxlen) < 0:
@@ -326,7 +321,7 @@ def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Va
     position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
     if not isinstance(position, slice):
         items.replace(_within(items, position), value)
-    elif any(tracer.class_attribute(tracer.env.type_of(value), name) for name in ("__iter__", "__getitem__")):
+    elif tracer.is_iterable(value):
         new = tracer.unpack(value)
         _on_values(items.edit().__setitem__, position, new)
     else:
@@ -390,16 +385,13 @@ def _remove(base: Any, sequence: Any, wanted: Any, /) -> None:
     raise ValueError(f"{base.__name__}.remove(x): x not in {base.__name__}")
 
 
-def remove(base: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
+@models_each(list.remove, deque.remove)
+def remove(method: Any, tracer: Tracer, sequence: Value, wanted: Value, /) -> Outcome:
     """Leave an `__eq__` of the user's to CPython: it may change the sequence, and each type reacts in its own way."""
     kinds = {tracer.env.type_of(value) for value in (wanted, *tracer.items(sequence).all())}
     if any(type(kind.__eq__) is types.FunctionType for kind in kinds):
         raise RunInCPython
-    return tracer.inline(_remove, Const(base), sequence, wanted)
-
-
-for _base in (list, deque):
-    models(_base.remove)(partial(remove, _base))
+    return tracer.inline(_remove, Const(method.__objclass__), sequence, wanted)
 
 
 @models(list.sort)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from firesteel.capture.builtins.mappings import ITEMS, KEYS, contains, viewed
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS
-from firesteel.capture.builtins.plain_values import pure
+from firesteel.capture.builtins.plain_values import folds
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import Table, is_traced, new_dict
-from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.registry import models, models_each
 from firesteel.capture.interpreter.set_order import SETS, note
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
@@ -150,12 +150,10 @@ def _operator_in_place(method: Any, tracer: Tracer, own: Value, other: Value, /)
 
 
 for _name, _symbol, _in_place in ALGEBRA:
-    for _method in methods(_name, *SETS):
-        models(_method)(partial(_combine, _method))
-    for _method in methods(f"__{_symbol}__", *SET_LIKE) + methods(f"__r{_symbol}__", *SET_LIKE):
-        models(_method)(partial(_operator, _method))
+    models_each(*methods(_name, *SETS))(_combine)
+    models_each(*methods(f"__{_symbol}__", *SET_LIKE), *methods(f"__r{_symbol}__", *SET_LIKE))(_operator)
     if _in_place != "update":
-        models(vars(set)[_in_place])(partial(_change, vars(set)[_in_place]))
+        models_each(vars(set)[_in_place])(_change)
     models(vars(set)[f"__i{_symbol}__"])(partial(_operator_in_place, vars(set)[_in_place]))
 
 
@@ -184,7 +182,7 @@ def build_set(tracer: Tracer, *members: Value) -> Value:
 @models(set.__init__)
 def initialise(tracer: Tracer, own: Value, iterable: Value = Const(()), /) -> Value:
     if tracer.table(own).version or type(own) is not Virtual:
-        clear(tracer, own)
+        _change(set.clear, tracer, own)
     return update(tracer, own, iterable)
 
 
@@ -249,8 +247,7 @@ for _name in COMPARISONS:
     models(*methods(f"__{_name}__", *SET_LIKE))(partial(_comparison, getattr(operator, _name)))
 for _name, _holds in RELATIONS.items():
     models(*methods(_name, *SET_LIKE))(partial(_relation, _holds))
-for _method in methods("__repr__", *SETS):
-    models(_method)(pure(_method))
+folds(*methods("__repr__", *SETS))
 models(*methods("__len__", *SETS))(lambda tracer, own, /: tracer.table(own).length())
 
 
@@ -286,9 +283,7 @@ def remove(tracer: Tracer, own: Value, member: Value, /) -> Value:
     return discard(tracer, own, member)
 
 
-@models(set.clear)
-def clear(tracer: Tracer, own: Value, /) -> Value:
-    return _change(set.clear, tracer, own)
+models(set.clear)(lambda tracer, own, /: _change(set.clear, tracer, own))
 
 
 @models(set.pop)

@@ -21,15 +21,15 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.builtins.callables import call_ahead
 from firesteel.capture.builtins.classes import layout_of
 from firesteel.capture.bytecode.decode import only_defines_methods
 from firesteel.capture.interpreter.environment import PendingWrite
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame, throw
+from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import Model, gets, models, rule
+from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, rule
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import NONE, Const, DeferredClass, Known, Value, Virtual, is_const
+from firesteel.capture.interpreter.values import NONE, Concrete, Const, DeferredClass, Known, Value, Virtual, is_const
 from firesteel.runtime import finalizers
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations, stdlib
@@ -39,26 +39,26 @@ _DISPATCH = functools.singledispatch(print).dispatch.__code__
 
 # Each only reads state that compiled code never writes, so it may as well be called among the guards.
 for _reader in (threading.get_ident, sys.getrecursionlimit):
-    models(_reader)(lambda tracer, /, *args, reader=_reader: call_ahead(tracer, Const(reader), args, {}))
+    models(_reader)(lambda tracer, /, *args, reader=_reader: call_in_guards(tracer, reader, *args))
 
 
 @models(weakref.ref.__call__)
 def dereference(tracer: Tracer, reference: Value, /) -> Value:
     """Read the reference among the guards, unless something that the program has done since may have freed it."""
-    referent = call_ahead(tracer, Const(weakref.ref.__call__), (reference,), {})
+    referent = call_in_guards(tracer, weakref.ref.__call__, reference)
     if tracer.env.writes and tracer.env.is_instance(referent, torch.Tensor):  # as by `p.grad = None`
         raise RunInCPython
     if released := tracer.released():
-        if tracer.truth(call_ahead(tracer, Const(finalizers.may_hold), (referent, *released), {})):
+        if tracer.truth(call_in_guards(tracer, finalizers.may_hold, referent, *released)):
             raise RunInCPython
     return referent
 
 
 @models(weakref.ref)
 def weak_reference(tracer: Tracer, obj: Value, callback: Value = NONE, /) -> Value:
-    if not isinstance(obj, (Const, Known)) or not tracer.env.is_object(callback, None):
+    if not isinstance(obj, Concrete) or not tracer.env.is_object(callback, None):
         raise RunInCPython
-    return call_ahead(tracer, Const(weakref.ref), (obj,), {})
+    return call_in_guards(tracer, weakref.ref, obj)
 
 
 @rule
@@ -66,19 +66,17 @@ def single_dispatch(target: Any) -> Model | None:
     """Ask `functools.singledispatch` itself which implementation it picks."""
     if type(target) is not types.FunctionType or target.__code__ is not _DISPATCH:
         return None
-    return lambda tracer, cls: call_ahead(tracer, Const(target), (cls,), {})
-
-
-def _for_real(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise RunInCPython
+    return lambda tracer, cls: call_in_guards(tracer, target, cls)
 
 
 # What a lock protects must be read after it is taken and written before it is released.
 for _lock in (threading.Lock(), threading.RLock()):
-    models(*[vars(type(_lock))[name] for name in ("acquire", "release", "__enter__", "__exit__")])(_for_real)
+    models(*[vars(type(_lock))[name] for name in ("acquire", "release", "__enter__", "__exit__")])(
+        exits_with(RunInCPython)
+    )
 
 # A draw moves its generator on, so it cannot be made among guards that may yet fail.
-models(random.Random.random, random.Random.getrandbits)(_for_real)
+models(random.Random.random, random.Random.getrandbits)(exits_with(RunInCPython))
 
 
 # Context variables. A `set` that is reset within the segment is never replayed.
@@ -96,12 +94,12 @@ def _tokens(tracer: Tracer, variable: Value) -> list[tuple[Virtual, PendingWrite
 def get_variable(tracer: Tracer, variable: Value, default: Value | None = None, /) -> Value:
     if tokens := _tokens(tracer, variable):
         return tokens[-1][0].fields["new"]
-    assert isinstance(variable, (Const, Known))
+    assert isinstance(variable, Concrete)
     current = tracer.compute(variable.obj.get(MISSING), contextvars.ContextVar.get, variable, Const(MISSING))
     if not tracer.env.is_object(current, MISSING):
         return current
     if default is None:
-        default = call_ahead(tracer, Const(stdlib.default_of), (variable,), {})
+        default = call_in_guards(tracer, stdlib.default_of, variable)
     return throw(LookupError, variable) if tracer.env.is_object(default, MISSING) else default
 
 
@@ -139,11 +137,9 @@ def warn(
 ) -> Value:
     """Issue the warning after the graph, with the other writes, unless a filter would turn it into an error."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
-    if (
-        not frames
-        or _holds_the_log(frames)
-        or tracer.truth(call_ahead(tracer, Const(stdlib.may_raise), (message, category), {}))
-    ):
+    if not frames or _holds_the_log(frames):
+        raise RunInCPython
+    if tracer.truth(call_in_guards(tracer, stdlib.may_raise, message, category)):
         raise RunInCPython
     frame = frames[max(len(frames) - max(tracer.constant(stacklevel), 1), 0)]
     line, scope = frame.lines()[-1], tracer.env.field(frame.function, "__globals__")
@@ -159,22 +155,16 @@ def _holds_the_log(frames: list[Frame]) -> bool:
     return type(log) is list and any(type(slot) is Known and slot.obj is log for each in frames for slot in each.slots)
 
 
-def _logs_at(level: int) -> Any:
-    def model(tracer: Tracer, logger: Value, /, *args: Value, **kwargs: Value) -> Value:
-        if tracer.truth(is_enabled(tracer, logger, Const(level))):
-            raise GraphBreak("a logger must see real values", "Log outside the compiled function, or accept the split.")
-        return NONE
-
-    return model
+@models_each(*[vars(logging.Logger)[name] for name in ("debug", "info", "warning", "error", "critical")])
+def log(method: Any, tracer: Tracer, logger: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if tracer.truth(is_enabled(tracer, logger, Const(getattr(logging, method.__name__.upper())))):
+        raise GraphBreak("a logger must see real values", "Log outside the compiled function, or accept the split.")
+    return NONE
 
 
 @models(logging.Logger.isEnabledFor)
 def is_enabled(tracer: Tracer, logger: Value, level: Value) -> Value:
-    return call_ahead(tracer, Const(logging.Logger.isEnabledFor), (logger, level), {})
-
-
-for _name in ("debug", "info", "warning", "error", "critical"):
-    models(vars(logging.Logger)[_name])(_logs_at(getattr(logging, _name.upper())))
+    return call_in_guards(tracer, logging.Logger.isEnabledFor, logger, level)
 
 
 # `copy.copy` and `copy.deepcopy`
@@ -191,7 +181,7 @@ def _reduce(obj: Any) -> tuple[Any, ...]:
 def reduce_for_copy(tracer: Tracer, obj: Value, protocol: Value, /) -> Outcome:
     cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__reduce__")
-    assert isinstance(method, (Const, Known))
+    assert isinstance(method, Concrete)
     if method.obj is not object.__reduce__:
         return tracer.call(method, [obj])
     if tracer.env.type_of(protocol) is not int or tracer.constant(protocol) < 2:
@@ -216,21 +206,11 @@ def get_state(tracer: Tracer, obj: Value, /) -> Outcome:
 
 # Builtins that look at their caller's frame, and imports
 
-_NEW_CLASS = functools.partial(
-    SkipFrame, "a class is defined, a new one on every call", "Define the class outside the compiled function."
-)
-
-
-def _needs_the_frame(name: str) -> object:
-    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-        raise SkipFrame(f"`{name}()` needs a real frame", "Move it into a small function of its own.")
-
-    return model
-
 
 _READ_FRAMES = [function for name, function in vars(sys).items() if name in ("_getframe", "_getframemodulename")]
 for _function in (locals, eval, exec, breakpoint, *_READ_FRAMES, inspect.currentframe, inspect.stack):
-    models(_function)(_needs_the_frame(_function.__name__))  # type: ignore[type-var]
+    _reason = f"`{_function.__name__}()` needs a real frame"
+    models(_function)(exits_with(SkipFrame, _reason, "Move it into a small function of its own."))
 
 models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__globals__"))
 
@@ -239,10 +219,11 @@ models(globals)(lambda tracer: tracer.env.field(tracer.frames[-1].function, "__g
 def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **keywords: Value) -> Value:
     """Skip a class definition that has no effect. Libraries define some that most calls never touch."""
     code = tracer.constant(tracer.env.field(body, "__code__"))
-    if keywords or code in tracer.retrace.used_classes or not only_defines_methods(code):
-        raise _NEW_CLASS()
-    if not all(_is_extended_quietly(tracer, base) for base in bases):
-        raise _NEW_CLASS()
+    is_inert = not keywords and code not in tracer.retrace.used_classes and only_defines_methods(code)
+    if not (is_inert and all(_is_extended_quietly(tracer, base) for base in bases)):
+        raise SkipFrame(
+            "a class is defined, a new one on every call", "Define the class outside the compiled function."
+        )
     return Virtual(DeferredClass, code=Const(code))
 
 
@@ -253,9 +234,8 @@ def _is_extended_quietly(tracer: Tracer, base: Value) -> bool:
     return is_const(hook, vars(object)["__init_subclass__"]) and not is_immutable(tracer.constant(base))
 
 
-@models(print)
-def print_(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise GraphBreak("`print` must see real values", "Print outside the compiled function, or accept the split.")
+_PRINT_HINT = "Print outside the compiled function, or accept the split."
+models(print)(exits_with(GraphBreak, "`print` must see real values", _PRINT_HINT))
 
 
 def _imported(tracer: Tracer, name: str) -> Value:

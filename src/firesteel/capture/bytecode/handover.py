@@ -9,8 +9,7 @@ from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.runtime.segment import Place, Record
-from firesteel.runtime.trampoline import Callers
-from firesteel.runtime.user_frames import fake_caller
+from firesteel.runtime.trampoline import Callers, fake_caller
 from firesteel.support.lines import is_own
 
 _FIRST_SLOT = 2  # after the function and the handled exception

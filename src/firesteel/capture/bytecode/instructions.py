@@ -44,7 +44,7 @@ class Op(enum.Enum):
     APPLY = enum.auto()  # (function, n): n operands -> function(*operands)
     CALL = enum.auto()  # (n, keyword names): callee, callee, n arguments -> result
     CALL_STAR = enum.auto()  # has keywords: callee, callee, iterable[, dict or NULL] -> result
-    MAKE_FUNCTION = enum.auto()  # attribute names: one value for each, code -> function; see operations.make_function
+    MAKE_FUNCTION = enum.auto()  # attribute names: one value for each, code -> function
 
     JUMP = enum.auto()  # goes to `target`
     JUMP_IF_IS = enum.auto()  # True | False | None | EXHAUSTED: value -> ; jumps if it is that object

@@ -70,14 +70,10 @@ def suspend(
     return generator
 
 
-def _finished() -> Generator[None, None, None]:
-    generator = (None for _ in ())
-    generator.close()
-    return generator
-
-
+_finished: Any = (None for _ in ())
+_finished.close()
 # Raises an error as it is. A `raise` statement would replace its context and add a frame.
-_propagate: Callable[[BaseException], NoReturn] = _finished().throw  # type: ignore[assignment]
+_propagate: Callable[[BaseException], NoReturn] = _finished.throw
 
 
 def _call_apart(start: Callable[[], Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import enum
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -88,14 +89,7 @@ _BINARY = [  # indexed by the argument of BINARY_OP
     *(getattr(operator, f"__i{name}__") for name in _ARITHMETIC),
     operator.getitem,
 ]
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_COMPARISONS = dict(zip(dis.cmp_op, (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)))
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {1: str, 2: repr, 3: ascii}
 FUNCTION_ATTRIBUTES = {
     1: "__defaults__",
@@ -106,6 +100,12 @@ FUNCTION_ATTRIBUTES = {
 }
 
 _TRUTH = apply(operator.truth, 1)
+_BRANCHES = {
+    "TRUE": [_TRUTH, jump_if(True)],
+    "FALSE": [_TRUTH, jump_if(False)],
+    "NONE": [jump_if(None)],
+    "NOT_NONE": [jump_unless(None)],
+}
 _VALUE_LAST = [swap(2), swap(3)]  # value, owner, key -> owner, key, value
 _SET_ITEM = [*_VALUE_LAST, apply(operator.setitem, 3), POP]
 _NEXT_ITEM = [copy(1), apply(operations.step, 1), copy(1)]
@@ -239,14 +239,7 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "JUMP_FORWARD": [JUMP],
     "JUMP_BACKWARD": [JUMP],
     "JUMP_BACKWARD_NO_INTERRUPT": [JUMP],
-    "POP_JUMP_FORWARD_IF_TRUE": [_TRUTH, jump_if(True)],
-    "POP_JUMP_FORWARD_IF_FALSE": [_TRUTH, jump_if(False)],
-    "POP_JUMP_FORWARD_IF_NONE": [jump_if(None)],
-    "POP_JUMP_FORWARD_IF_NOT_NONE": [jump_unless(None)],
-    "POP_JUMP_BACKWARD_IF_TRUE": [_TRUTH, jump_if(True)],
-    "POP_JUMP_BACKWARD_IF_FALSE": [_TRUTH, jump_if(False)],
-    "POP_JUMP_BACKWARD_IF_NONE": [jump_if(None)],
-    "POP_JUMP_BACKWARD_IF_NOT_NONE": [jump_unless(None)],
+    **{f"POP_JUMP_{way}_IF_{test}": ops for way in ("FORWARD", "BACKWARD") for test, ops in _BRANCHES.items()},
     "JUMP_IF_TRUE_OR_POP": [copy(1), _TRUTH, jump_if(True), POP],
     "JUMP_IF_FALSE_OR_POP": [copy(1), _TRUTH, jump_if(False), POP],
     "GET_ITER": [apply(operations.loop_over, 1)],
@@ -299,10 +292,7 @@ PYTHON_3_12: Mapping[str, Expansion] = {
     "STORE_SLICE": [build(slice, 2), *_SET_ITEM],
     "CALL_INTRINSIC_1": _intrinsic,
     "RETURN_CONST": lambda opcode: [const(opcode.value), MicroOp(Op.RETURN)],
-    "POP_JUMP_IF_TRUE": [_TRUTH, jump_if(True)],
-    "POP_JUMP_IF_FALSE": [_TRUTH, jump_if(False)],
-    "POP_JUMP_IF_NONE": [jump_if(None)],
-    "POP_JUMP_IF_NOT_NONE": [jump_unless(None)],
+    **{f"POP_JUMP_IF_{test}": ops for test, ops in _BRANCHES.items()},
     "FOR_ITER": [*_NEXT_ITEM, jump_if(EXHAUSTED)],
     "END_FOR": [POP, POP],
     "SEND": [*_SEND, jump_if(True)],

@@ -10,14 +10,13 @@ from firesteel.capture.interpreter.exits import Rewind, RunEagerly
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_NESTING
 from firesteel.capture.interpreter.storage import Items, KnownItems
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import AttrSource, ItemSource, MethodSource, Source
 
 MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
 
-
-Builder = Callable[["Writer", Virtual], str]
+Builder = Callable[["EpilogueWriter", Virtual], str]
 BUILDERS: dict[type, Builder] = {}
 
 
@@ -41,7 +40,7 @@ class SideEffect(NamedTuple):
         return self.statement
 
 
-class Writer:
+class EpilogueWriter:
     def __init__(self, tracer: TorchTracer) -> None:
         self.tracer, self.env = tracer, tracer.env
         self.lines: list[str | SideEffect] = []
@@ -58,18 +57,18 @@ class Writer:
     def read(self, source: Source) -> str:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
 
-    def spell(self, obj: object) -> str:
+    def refer_to(self, obj: object) -> str:
         return self.read(self.env.refer_to(obj))
 
     def name(self, value: Value) -> str:
         """Return an expression for the real object behind `value`, building it first if it is virtual."""
         if type(value) is Known:
-            cached_calls.check_leaving(self.tracer, value)
+            cached_calls.check_escape(self.tracer, value)
             if self._read_again and (name := self._recompute(value.source)):
                 return name
         if type(value) is Const and type(value.obj) is float and value.obj != value.obj:  # found only by identity
-            return self.define(self._nans.setdefault(id(value.obj), value), self.spell(value.obj))
-        if isinstance(value, (Const, Known)):
+            return self.define(self._nans.setdefault(id(value.obj), value), self.refer_to(value.obj))
+        if isinstance(value, Concrete):
             return self.read(self.env.source_of(value))
         if value in self.built:
             return self.built[value]
@@ -114,9 +113,8 @@ class Writer:
             if source not in seen and depth < MOST_RECOMPUTED and self._is_plain(source):
                 seen.add(source)
                 inner = [each for each in source.operands if each.operands]
-                is_pure = not isinstance(source, (AttrSource, ItemSource, MethodSource)) and all(
-                    map(self._is_plain, inner)
-                )
+                is_read = isinstance(source, (AttrSource, ItemSource, MethodSource))
+                is_pure = not is_read and all(map(self._is_plain, inner))
                 if is_start(source) or (is_pure and sum(leads(each, depth + 1) for each in inner)):
                     way[source] = None
             return source in way
@@ -178,7 +176,8 @@ class Writer:
 
     def replay_writes(self) -> None:
         """Emit the statements that are pending, other than writes to fields."""
-        writes, self._replayed = self.env.writes[self._replayed :], len(self.env.writes)
+        writes = self.env.writes[self._replayed :]
+        self._replayed += len(writes)
         last = {write.target: write for write in writes}
         for write in writes:
             if write.target is None or (last[write.target] is write and type(write.target) is not tuple):

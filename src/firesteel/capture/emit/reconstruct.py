@@ -18,7 +18,7 @@ from firesteel.capture.builtins.iteration import CURSOR_TYPES, LAZY_TYPES, Curso
 from firesteel.capture.builtins.mappings import VIEWS
 from firesteel.capture.builtins.operator_dispatch import Address
 from firesteel.capture.bytecode import generator_protocol
-from firesteel.capture.emit.epilogue import Writer, builds
+from firesteel.capture.emit.epilogue import EpilogueWriter, builds
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Rewind
 from firesteel.capture.interpreter.frames import DeadSlot
@@ -37,12 +37,12 @@ from firesteel.capture.interpreter.values import (
 from firesteel.runtime.polyfills import iterators, stdlib
 
 
-def _blank(writer: Writer, value: Virtual, *args: str) -> str:
-    new = f"{writer.spell(layout_of(value.cls))}.__new__"
-    return writer.define(value, f"{new}({', '.join([writer.spell(value.cls), *args])})")
+def _blank(writer: EpilogueWriter, value: Virtual, *args: str) -> str:
+    new = f"{writer.refer_to(layout_of(value.cls))}.__new__"
+    return writer.define(value, f"{new}({', '.join([writer.refer_to(value.cls), *args])})")
 
 
-def _fill(writer: Writer, value: Virtual, *skipped: str) -> str:
+def _fill(writer: EpilogueWriter, value: Virtual, *skipped: str) -> str:
     name = writer.built[value]
     for field, item in list(value.fields.items()):
         if field not in ("__dict__", *skipped) and item is not ABSENT:
@@ -51,38 +51,40 @@ def _fill(writer: Writer, value: Virtual, *skipped: str) -> str:
     return name
 
 
-def _is_flat(writer: Writer, values: list[Value]) -> bool:
+def _is_flat(writer: EpilogueWriter, values: list[Value]) -> bool:
     """Whether these can be named at once, with no chance that one leads back to their container."""
     return all(type(value) is not Virtual or value in writer.built for value in values)
 
 
 @builds(object)
-def build_object(writer: Writer, value: Virtual) -> str:
+def build_object(writer: EpilogueWriter, value: Virtual) -> str:
     _blank(writer, value)
     return _fill(writer, value)
 
 
 @builds(BaseException)
-def build_error(writer: Writer, value: Virtual) -> str:
+def build_error(writer: EpilogueWriter, value: Virtual) -> str:
     name = _blank(writer, value)
-    writer.lines.append(f"{writer.spell(layout_of(value.cls))}.__init__({name}, *{writer.name(value.fields['args'])})")
+    writer.lines.append(
+        f"{writer.refer_to(layout_of(value.cls))}.__init__({name}, *{writer.name(value.fields['args'])})"
+    )
     return _fill(writer, value, "args")
 
 
 @builds(tuple)
-def build_tuple(writer: Writer, value: Virtual) -> str:
+def build_tuple(writer: EpilogueWriter, value: Virtual) -> str:
     items = f"({writer.names(writer.tracer.items(value).all())})"
     if value in writer.built or value.cls is tuple:
         return writer.define(value, items)
     if value.cls is torch.Size or hasattr(value.cls, "n_sequence_fields"):  # which `tuple.__new__` refuses
-        return writer.define(value, f"{writer.spell(value.cls)}({items})")
+        return writer.define(value, f"{writer.refer_to(value.cls)}({items})")
     _blank(writer, value, items)
     return _fill(writer, value)
 
 
 @builds(list, deque)
-def build_list(writer: Writer, value: Virtual) -> str:
-    items, base = writer.tracer.items(value).all(), writer.spell(list if issubclass(value.cls, list) else deque)
+def build_list(writer: EpilogueWriter, value: Virtual) -> str:
+    items, base = writer.tracer.items(value).all(), writer.refer_to(list if issubclass(value.cls, list) else deque)
     if value.cls is list and _is_flat(writer, items):
         return writer.define(value, f"[{writer.names(items)}]")
     name = _blank(writer, value)
@@ -91,78 +93,78 @@ def build_list(writer: Writer, value: Virtual) -> str:
     return _fill(writer, value, "maxlen")
 
 
-def _check_keys(writer: Writer, table: Table) -> None:
+def _check_keys(writer: EpilogueWriter, table: Table) -> None:
     """Rewind if building a table would run its keys' own `__hash__` or `__eq__` on state that has since changed."""
     if table.traced_since is not None and (writer.tracer.edited or writer.env.writes):
         raise Rewind(table.traced_since)
 
 
 @builds(dict, OrderedDict, defaultdict)
-def build_dict(writer: Writer, value: Virtual) -> str:
+def build_dict(writer: EpilogueWriter, value: Virtual) -> str:
     _check_keys(writer, writer.tracer.table(value))
     if (owner := value.fields.get("owner")) is not None:
         return writer.define(value, f"read_field({writer.name(owner)}, '__dict__')")
     entries = writer.tracer.table(value).entries()
     if value.cls is dict and _is_flat(writer, [part for entry in entries for part in entry]):
         return writer.define(value, f"{{{', '.join(f'{writer.name(k)}: {writer.name(v)}' for k, v in entries)}}}")
-    name, base = _blank(writer, value), writer.spell(OrderedDict if issubclass(value.cls, OrderedDict) else dict)
+    name, base = _blank(writer, value), writer.refer_to(OrderedDict if issubclass(value.cls, OrderedDict) else dict)
     for key, item in entries:
         writer.lines.append(f"{base}.__setitem__({name}, {writer.name(key)}, {writer.name(item)})")
     return _fill(writer, value)
 
 
 @builds(set, frozenset)
-def build_set(writer: Writer, value: Virtual) -> str:
+def build_set(writer: EpilogueWriter, value: Virtual) -> str:
     _check_keys(writer, writer.tracer.table(value))
     set_order.check_order_is_known(writer.tracer, value)
     if writer.building.count(value) > 1:  # a member leads back to it
         writer.tracer.make_for_real(value)
     program, result, inputs = set_order.recipe_for(writer.tracer, value)
-    writer.define(value, f"{writer.spell(stdlib.replay)}({program}, {result}, {writer.names(inputs)})")
+    writer.define(value, f"{writer.refer_to(stdlib.replay)}({program}, {result}, {writer.names(inputs)})")
     return _fill(writer, value)
 
 
 @builds(*VIEWS)
-def build_view(writer: Writer, view: Virtual) -> str:
+def build_view(writer: EpilogueWriter, view: Virtual) -> str:
     base, part = VIEWS[view.cls]
     mapping = view.fields["mapping"]
     owner = base if writer.env.is_instance(mapping, dict) else types.MappingProxyType
-    return writer.define(view, f"{writer.spell(owner)}.{part}({writer.name(mapping)})")
+    return writer.define(view, f"{writer.refer_to(owner)}.{part}({writer.name(mapping)})")
 
 
 @builds(types.MappingProxyType)
-def build_proxy(writer: Writer, proxy: Virtual) -> str:
+def build_proxy(writer: EpilogueWriter, proxy: Virtual) -> str:
     if "owner" in proxy.fields:
         return writer.define(proxy, f"vars({writer.name(proxy.fields['owner'])})")
-    return writer.define(proxy, f"{writer.spell(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
+    return writer.define(proxy, f"{writer.refer_to(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
 
 
 @builds(types.GeneratorType)
-def build_generator(writer: Writer, generator: Virtual) -> str:
+def build_generator(writer: EpilogueWriter, generator: Virtual) -> str:
     arguments = writer.names(generator.fields[name] for name in ("state", "__name__", "__qualname__"))
-    return writer.define(generator, f"{writer.spell(generator_protocol.real_generator)}({arguments})")
+    return writer.define(generator, f"{writer.refer_to(generator_protocol.real_generator)}({arguments})")
 
 
 @builds(types.CellType)
-def build_cell(writer: Writer, cell: Virtual) -> str:
-    name = writer.define(cell, f"{writer.spell(types.CellType)}()")
+def build_cell(writer: EpilogueWriter, cell: Virtual) -> str:
+    name = writer.define(cell, f"{writer.refer_to(types.CellType)}()")
     if (content := cell.fields["cell_contents"]) is not ABSENT:
         writer.lines.append(f"{name}.cell_contents = {writer.name(content)}")
     return name
 
 
 @builds(types.FunctionType)
-def build_function(writer: Writer, function: Virtual) -> str:
+def build_function(writer: EpilogueWriter, function: Virtual) -> str:
     code, scope, closure = (writer.name(function.fields[name]) for name in ("__code__", "__globals__", "__closure__"))
     if function in writer.built:  # it is in its own closure
         return writer.built[function]
-    writer.define(function, f"{writer.spell(types.FunctionType)}({code}, {scope}, None, None, {closure})")
+    writer.define(function, f"{writer.refer_to(types.FunctionType)}({code}, {scope}, None, None, {closure})")
     unset = [name for name in ("__defaults__", "__kwdefaults__") if writer.env.is_object(function.fields[name], None)]
     return _fill(writer, function, "__code__", "__globals__", "__builtins__", "__closure__", *unset)
 
 
 @builds(types.BuiltinMethodType)
-def build_built_in_method(writer: Writer, method: Virtual) -> str:
+def build_built_in_method(writer: EpilogueWriter, method: Virtual) -> str:
     function, receiver = method.fields["__func__"], method.fields["__self__"]
     on_class = writer.env.type_of(function) is types.ClassMethodDescriptorType
     binding = (
@@ -172,20 +174,20 @@ def build_built_in_method(writer: Writer, method: Virtual) -> str:
 
 
 @builds(functools.partial)
-def build_partial(writer: Writer, partial: Virtual) -> str:
+def build_partial(writer: EpilogueWriter, partial: Virtual) -> str:
     function, args, keywords = (writer.name(partial.fields[name]) for name in ("func", "args", "keywords"))
     _blank(writer, partial, function, f"*{args}", f"**{keywords}")
     return _fill(writer, partial, "func", "args", "keywords")
 
 
 @builds(KeyWrapper)
-def build_key(writer: Writer, key: Virtual) -> str:
-    wrapper = f"{writer.spell(functools.cmp_to_key)}({writer.name(key.fields['compare'])})"
+def build_key(writer: EpilogueWriter, key: Virtual) -> str:
+    wrapper = f"{writer.refer_to(functools.cmp_to_key)}({writer.name(key.fields['compare'])})"
     return writer.define(key, f"{wrapper}({writer.name(key.fields['obj'])})" if "obj" in key.fields else wrapper)
 
 
 @builds(DeadSlot)
-def build_dead_slot(writer: Writer, slot: Virtual) -> str:
+def build_dead_slot(writer: EpilogueWriter, slot: Virtual) -> str:
     """Build nothing for a dead slot, but keep alive the real objects that it leads to."""
     loose = writer.tracer.lifetimes.loose
     real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
@@ -194,14 +196,14 @@ def build_dead_slot(writer: Writer, slot: Virtual) -> str:
 
 
 @builds(DeferredClass)
-def build_class(writer: Writer, cls: Virtual) -> str:
+def build_class(writer: EpilogueWriter, cls: Virtual) -> str:
     retrace = writer.tracer.retrace
     retrace.used_classes.add(writer.tracer.constant(cls.fields["code"]))
     retrace.restart()
 
 
 @builds(*CURSOR_TYPES)
-def build_cursor(writer: Writer, iterator: Virtual) -> str:
+def build_cursor(writer: EpilogueWriter, iterator: Virtual) -> str:
     """Step a fresh iterator to the same position, if its container is by now as the program left it."""
     cursor = cast(Cursor, iterator.content)
     storage = cursor.storage
@@ -210,18 +212,18 @@ def build_cursor(writer: Writer, iterator: Virtual) -> str:
     may_have_grown = cursor.has_ended and storage.version != cursor.version
     if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
         writer.tracer.make_for_real(iterator)
-    fresh = f"{writer.spell(cursor.start)}({writer.name(cursor.owner)})"
-    return writer.define(iterator, f"{writer.spell(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
+    fresh = f"{writer.refer_to(cursor.start)}({writer.name(cursor.owner)})"
+    return writer.define(iterator, f"{writer.refer_to(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
 
 
 @builds(*LAZY_TYPES, iterators.GroupBy)
-def build_lazy(writer: Writer, iterator: Virtual) -> str:
+def build_lazy(writer: EpilogueWriter, iterator: Virtual) -> str:
     """Have CPython make the iterator where the program does, since no call puts a real one into a given state."""
     writer.tracer.make_for_real(iterator)
 
 
 @builds(contextvars.Token)
-def build_token(writer: Writer, token: Virtual) -> str:
+def build_token(writer: EpilogueWriter, token: Virtual) -> str:
     variable = writer.name(token.fields["var"])
     name = writer.define(token, f"{variable}.set({writer.name(token.fields['new'])})")
     if "was_reset" in token.fields:
@@ -243,7 +245,7 @@ EXPRESSIONS: dict[type, str] = {
 
 
 @builds(*EXPRESSIONS)
-def build_by_expression(writer: Writer, value: Virtual) -> str:
+def build_by_expression(writer: EpilogueWriter, value: Virtual) -> str:
     template = EXPRESSIONS[value.cls]
     names = {field: writer.name(item) for field, item in value.fields.items() if f"{{{field}}}" in template}
-    return writer.define(value, template.format(cls=writer.spell(value.cls) if "{cls}" in template else "", **names))
+    return writer.define(value, template.format(cls=writer.refer_to(value.cls) if "{cls}" in template else "", **names))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextvars
 import inspect
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from firesteel.capture.builtins.exceptions import VirtualTraceback
 from firesteel.capture.builtins.operator_dispatch import Address
 from firesteel.capture.bytecode.generator_protocol import Suspension, suspension_of
 from firesteel.capture.bytecode.instructions import Listing
-from firesteel.capture.emit.epilogue import SideEffect, Writer
+from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
 from firesteel.capture.interpreter.values import Virtual
 from firesteel.report.logs import log
 from firesteel.runtime.rehearsal import Rehearsal
+from firesteel.support.source import block, function
 
 # Making a second one of these is an effect in itself, or gives something that cannot be compared.
 _UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, VirtualTraceback)
@@ -26,14 +27,12 @@ def _runs_torchs_compiler(callee: Any) -> bool:
     return is_control_flow or callee.__code__.co_qualname.startswith("_TorchDynamoContext.")
 
 
-# Functions whose real Python is no reference for their model.
-_UNLIKE_THEIR_MODELS: dict[str, Callable[[Any], bool]] = {
-    "would start torch's own compiler": _runs_torchs_compiler,
-}
-
-
 def rehearsal_of(
-    writer: Writer, parameters: Sequence[str], graph_inputs: Sequence[str], result: str, resumed: Sequence[Listing]
+    writer: EpilogueWriter,
+    parameters: Sequence[str],
+    graph_inputs: Sequence[str],
+    result: str,
+    resumed: Sequence[Listing],
 ) -> Rehearsal | None:
     """Return the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
     tracer = writer.tracer
@@ -43,23 +42,21 @@ def rehearsal_of(
         return None
     statements = [line.rehearsed if isinstance(line, SideEffect) else line for line in writer.lines]
     outputs = [writer.built[output] for output in writer.outputs]
-    lines = [
-        f"def rehearsal({', '.join(parameters)}, reads):",
-        f"    [{', '.join(writer.reads.values())}] = reads",
-        f"    def replay({', '.join(['copy_of', *outputs])}):",
-        *(f"        {statement}" for statement in statements if statement),
-        f"        return {result}",
-        f"    return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
+    body = [
+        f"[{', '.join(writer.reads.values())}] = reads",
+        *block(f"def replay({', '.join(['copy_of', *outputs])})", [*filter(None, statements), f"return {result}"]),
+        f"return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
-    told_so = tracer.retrace.asked_compiling and tracer.retrace.compiling
-    return Rehearsal("\n".join(lines), reached, bool(tracer.graph.hooked), told_so)
+    saw_compiling = tracer.retrace.asked_compiling and tracer.retrace.compiling
+    return Rehearsal(
+        function("rehearsal", [*parameters, "reads"], body), reached, bool(tracer.graph.hooked), saw_compiling
+    )
 
 
-def _obstacle(writer: Writer, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
+def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
     callees = [callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType]
-    for reason, applies in _UNLIKE_THEIR_MODELS.items():
-        for callee in filter(applies, callees):
-            return f"`{callee.__name__}` {reason}"
+    for callee in filter(_runs_torchs_compiler, callees):
+        return f"`{callee.__name__}` would start torch's own compiler"
     for cls in {value.cls for value in writer.built if type(value) is Virtual}:
         if issubclass(cls, _UNREPEATABLE) or any("__del__" in vars(base) for base in cls.__mro__):
             return f"it makes a `{cls.__name__}` that outlives it"

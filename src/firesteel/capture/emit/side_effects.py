@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from firesteel.capture.builtins.iteration import SteppedIterators
 from firesteel.capture.cached_calls import CachedCalls
-from firesteel.capture.emit.epilogue import SideEffect, Writer
+from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
 from firesteel.capture.interpreter.environment import Moment, PendingWrite
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.threads import is_alone, is_local, place_of
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source
 from firesteel.runtime.polyfills import stdlib
@@ -35,26 +35,29 @@ _PLAIN_DICT = ("{0}[{2}] = {3}", "del {0}[{2}]")
 Pending = tuple[Moment, Callable[[], None]]
 
 
-def replay_mutations(writer: Writer) -> None:
+def replay_mutations(writer: EpilogueWriter) -> None:
     """Emit the pending changes to caches, iterators, containers and fields."""
     for call in _cached_calls(writer):
         writer.lines.append(SideEffect(call))
-    for iterator, progress in writer.tracer.scratch(
-        SteppedIterators
-    ).items():  # first, while their containers are as they were
-        writer.lines.append(SideEffect(f"{writer.spell(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"))
-    pending = [each for table in list(writer.tracer.edited) for each in of_table(writer, table)]
-    pending += [of_sequence(writer, items) for items in writer.tracer.modified_sequences()]
+    # Iterators go first, while their containers are as they were.
+    for iterator, progress in writer.tracer.scratch(SteppedIterators).items():
+        writer.lines.append(
+            SideEffect(f"{writer.refer_to(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})")
+        )
+    pending = [each for table in list(writer.tracer.edited) for each in _table_edits(writer, table)]
+    pending += [
+        (each.moments[-1], partial(_edit_sequence, writer, each)) for each in writer.tracer.modified_sequences()
+    ]
     latest = max((moment for moment, _ in pending), default=None)
     fields = {write.target: write for write in writer.env.writes if type(write.target) is tuple}
-    pending += [of_field(writer, write) for write in fields.values()]
+    pending += [(write.moment, partial(_set_field, writer, write)) for write in fields.values()]
     writer.containers_are_replayed = latest is None
     for moment, emit in sorted(pending, key=lambda each: each[0]):
         emit()
         writer.containers_are_replayed |= moment == latest
 
 
-def _cached_calls(writer: Writer) -> Iterator[str]:
+def _cached_calls(writer: EpilogueWriter) -> Iterator[str]:
     """Yield the real calls of cached functions. One that takes another's result is passed the real entry."""
     entries: dict[Value, str] = {}
     for number, call in enumerate(writer.tracer.scratch(CachedCalls).made):
@@ -64,8 +67,9 @@ def _cached_calls(writer: Writer) -> Iterator[str]:
         yield f"entry{number} = {writer.name(call.cached)}({', '.join(args)})"
 
 
-def of_table(writer: Writer, table: KnownTable) -> Iterator[Pending]:
-    tracer, edits = writer.tracer, list(zip(table.edits, table.moments, strict=True))
+def _table_edits(writer: EpilogueWriter, table: KnownTable) -> Iterator[Pending]:
+    tracer = writer.tracer
+    edits = list(zip(table.edits, table.moments, strict=True))
     is_once_each = len(edits) == 1
     if all(value is not None and writer.env.is_settled(key) for key, value in table.edits):
         # Only the last value counts, and a value that was put back is no write at all.
@@ -80,21 +84,17 @@ def of_table(writer: Writer, table: KnownTable) -> Iterator[Pending]:
         yield moment, partial(_edit, writer, table, key, value, table.source_at(key) if is_once_each else None)
 
 
-def _edit(writer: Writer, table: KnownTable, key: Value, value: Value | None, old: Source | None) -> None:
+def _edit(writer: EpilogueWriter, table: KnownTable, key: Value, value: Value | None, old: Source | None) -> None:
     setter, deleter = _PLAIN_DICT if type(table.real) is dict else EDITS[table.base]
-    operands = writer.name(table.owner), writer.spell(table.base), writer.name(key)
+    operands = writer.name(table.owner), writer.refer_to(table.base), writer.name(key)
     if value is None:
         writer.write_to(deleter, *operands)
     else:
         writer.write_to(setter, *operands, writer.name_update(value, old))
 
 
-def of_sequence(writer: Writer, items: KnownItems) -> Pending:
-    return items.moments[-1], partial(_edit_sequence, writer, items)
-
-
-def _edit_sequence(writer: Writer, items: KnownItems) -> None:
-    target, base = writer.name(items.owner), writer.spell(items.base)
+def _edit_sequence(writer: EpilogueWriter, items: KnownItems) -> None:
+    target, base = writer.name(items.owner), writer.refer_to(items.base)
     if (difference := items.difference()) is None:
         values = writer.names(items.all())
         writer.write_to("{1}.clear({0})", target, base)
@@ -110,11 +110,7 @@ def _edit_sequence(writer: Writer, items: KnownItems) -> None:
         writer.write_to("{1}.extend({0}, ({2}))", target, base, values)
 
 
-def of_field(writer: Writer, write: PendingWrite) -> Pending:
-    return write.moment, partial(_set_field, writer, write)
-
-
-def _set_field(writer: Writer, write: PendingWrite) -> None:
+def _set_field(writer: EpilogueWriter, write: PendingWrite) -> None:
     owner, field, value = write.operands
     assert type(owner) is Known and type(write.target) is tuple
     name = write.target[1]
@@ -130,19 +126,18 @@ def _set_field(writer: Writer, write: PendingWrite) -> None:
 # Aliasing
 
 
-def guard_aliasing(writer) -> None:
+def guard_aliasing(writer: EpilogueWriter) -> None:
     """Guard that what was written is not, in another call, something else that was read."""
     examined = list(writer.env.examined())
-    sequences = writer.tracer.modified_sequences()
     for base in (list, deque):
-        alike = [value for value in examined if isinstance(value.content, KnownItems) and value.content.base is base]
-        _keep_apart(writer, [value for value in alike if value.content in sequences], alike)
-    tables = [value for value in examined if isinstance(value.content, KnownTable)]
-    edited = [value for value in tables if value.content.edits]
-    keys = [key for value in edited for key, _ in value.content.edits]
+        alike = [items for items in writer.tracer.known_sequences() if items.base is base]
+        _keep_apart(writer, [items.owner for items in alike if items.is_modified], [items.owner for items in alike])
+    tables = {value: value.content for value in examined if isinstance(value.content, KnownTable)}
+    edited = [value for value, table in tables.items() if table.edits]
+    keys = [key for value in edited for key, _ in tables[value].edits]
     if all(map(writer.env.is_settled, keys)):
         names = set(map(writer.tracer.key, keys))
-        tables = [value for value in tables if value.content.read_whole or names & value.content.read.keys()]
+        tables = {value: table for value, table in tables.items() if table.read_whole or names & table.read.keys()}
     kinds = {type(value.obj) for value in edited}
     _keep_apart(writer, edited, [value for value in tables if type(value.obj) in kinds])
     written = {write.target[0] for write in writer.env.writes if type(write.target) is tuple}
@@ -151,7 +146,7 @@ def guard_aliasing(writer) -> None:
     _keep_apart(writer, changed, [value for value in examined if type(value.obj) in kinds])
 
 
-def _keep_apart(writer: Writer, written: list[Known], read: list[Known]) -> None:
+def _keep_apart(writer: EpilogueWriter, written: list[Known], read: list[Known]) -> None:
     if written:
         ours = set(written)
         writer.env.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])
@@ -169,23 +164,22 @@ class SharedWrite(NamedTuple):
 
 def _changes(tracer: TorchTracer) -> Iterator[SharedWrite]:
     """Yield the writes that other threads may see."""
-    env = tracer.env
     for table in tracer.edited:
         for (key, value), moment in zip(table.edits, table.moments, strict=True):
             held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
             fills_a_cache = held is None and not _is_plain(value)
             if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
                 yield SharedWrite(moment, (table, place_of(key)), value, table.source_at(key))
-    for owner in env.examined():
-        if isinstance(owner.content, KnownItems) and owner.content.is_modified and not is_local(owner):
-            yield from (SharedWrite(moment, object()) for moment in owner.content.moments)
-    for write in env.writes:
+    for items in tracer.modified_sequences():
+        if not is_local(items.owner):
+            yield from (SharedWrite(moment, object()) for moment in items.moments)
+    for write in tracer.env.writes:
         if type(write.target) is tuple and not is_local(owner := write.target[0]):
             yield SharedWrite(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
 
 
 def _is_plain(value: Value | None) -> bool:
-    return isinstance(value, (Const, Known)) and is_plain(type(value.obj))
+    return isinstance(value, Concrete) and is_plain(type(value.obj))
 
 
 def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | None:

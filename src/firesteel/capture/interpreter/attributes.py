@@ -14,7 +14,17 @@ from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, 
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import Table, new_dict
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, is_plain, shown_type
+from firesteel.capture.interpreter.values import (
+    ABSENT,
+    NONE,
+    Concrete,
+    Const,
+    Known,
+    Value,
+    Virtual,
+    is_plain,
+    shown_type,
+)
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 
@@ -83,7 +93,7 @@ def has_dict(cls: type) -> bool:
 
 
 def instance_dict(tracer: Tracer, obj: Value) -> Value:
-    if not isinstance(obj, (Const, Known)) and "__dict__" not in obj.fields:
+    if not isinstance(obj, Concrete) and "__dict__" not in obj.fields:
         attributes = obj.fields["__dict__"] = new_dict(tracer)
         attributes.fields["owner"] = obj
     return tracer.env.field(obj, "__dict__")
@@ -119,7 +129,7 @@ def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
     if name == "__dict__" and issubclass(cls, threading.local):
         return instance_dict(tracer, obj)
     if has_dict(cls) and not (found is not None and is_data_descriptor(tracer, found)):
-        is_bare = not isinstance(obj, (Const, Known)) and "__dict__" not in obj.fields
+        is_bare = not isinstance(obj, Concrete) and "__dict__" not in obj.fields
         if not is_bare and (own := instance_table(tracer, obj).get(Const(name))) is not None:
             return own
     return found and bind(tracer, found, obj, cls)

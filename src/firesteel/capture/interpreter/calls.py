@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from firesteel.capture.bytecode.decode import decode
+from firesteel.capture.bytecode.generator_protocol import Suspension
 from firesteel.capture.bytecode.instructions import Listing, UndecodableError
-from firesteel.capture.interpreter import generators, threads
+from firesteel.capture.interpreter import threads
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import new_keywords
+from firesteel.capture.interpreter.lifetimes import MadeGenerators
 from firesteel.capture.interpreter.registry import Model, find_model
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import ABSENT, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.kinds import Equals
 from firesteel.guards.sources import literal
 from firesteel.support.interrupts import synchronous
@@ -27,7 +29,7 @@ BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, type
 
 def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
     env = tracer.env
-    if isinstance(callee, (Const, Known)):
+    if isinstance(callee, Concrete):
         if model := model_of(tracer, callee.obj):
             env.constant(callee)
             if type(callee.obj) in BUILTIN_METHODS[:2]:
@@ -70,7 +72,7 @@ def model_of(tracer: Tracer, target: object) -> Model | None:
 
 
 def describe(tracer: Tracer, callee: Value) -> str:
-    obj = callee.obj if isinstance(callee, (Const, Known)) else None
+    obj = callee.obj if isinstance(callee, Concrete) else None
     if not isinstance(obj, (type, types.FunctionType, *BOUND_BUILTINS, *BUILTIN_METHODS)):
         return tracer.env.type_of(callee).__qualname__
     module = getattr(obj, "__module__", None)
@@ -113,7 +115,7 @@ def _descriptor_behind(method: Any) -> Any:
     return None
 
 
-def _unbind(tracer: Tracer, method: Const | Known) -> tuple[Value, Value] | None:
+def _unbind(tracer: Tracer, method: Concrete) -> tuple[Value, Value] | None:
     """Split a real bound built-in method into descriptor and receiver, since each lookup makes a new one."""
     if (descriptor := _descriptor_behind(method.obj)) is None:
         return None
@@ -146,7 +148,7 @@ def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mappi
         slots += tracer.items(tracer.env.field(function, "__closure__")).all()
     frame = Frame(function, listing, slots)
     frame.called_at = tracer.step
-    return generators.new_generator(tracer, frame) if frame.is_generator else frame
+    return _new_generator(tracer, frame) if frame.is_generator else frame
 
 
 def _bind(
@@ -182,3 +184,20 @@ def _bind(
     slots += [new_tuple(args[positional:])] if takes_args else []
     slots += [new_keywords(tracer, extra)] if takes_kwargs else []
     return slots
+
+
+def _new_generator(tracer: Tracer, frame: Frame) -> Value:
+    code = frame.listing.code
+    if code in tracer.retrace.dropped_generators:
+        reason = f"the generator `{code.co_qualname}` is dropped while a `try` or `with` in it is open"
+        raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
+    state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
+    tracer.scratch(MadeGenerators).append((state, frame.listing))
+    renamed = frame.function.fields if type(frame.function) is Virtual else {}
+    names = {"__name__": code.co_name, "__qualname__": code.co_qualname}
+    fields = {field: renamed.get(field, Const(name)) for field, name in names.items()}
+    if type(function := frame.function) is Known and not frame.is_own:  # read only if the program comes to ask
+        fields = {
+            name: tracer.env.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
+        }
+    return Virtual(types.GeneratorType, state=state, **fields)

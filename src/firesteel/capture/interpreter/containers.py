@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import gc
+import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Hashable
@@ -13,14 +14,14 @@ from typing import cast
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
+from firesteel.capture.interpreter.folding import SCALAR_BASES, as_base_value
 from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, Table, TracedKey
 from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import Const, Known, Value, Virtual, held_by, is_ours, is_plain
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, held_by, is_ours, is_plain
 from firesteel.guards.sources import named
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
-from firesteel.support.interrupts import synchronous
 
 SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
 TABLE_BASES = (OrderedDict, dict, set, frozenset)
@@ -43,7 +44,7 @@ def items(tracer: Tracer, value: Value) -> Items:
     if type(value.content) is tuple:
         return Items(value.content)
     if value.content is None:
-        assert isinstance(value, (Const, Known)), value
+        assert isinstance(value, Concrete), value
         value.content = KnownItems(tracer.env, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
     return cast(Items, value.content)
 
@@ -58,7 +59,7 @@ def table(tracer: Tracer, value: Value) -> Table:
         base = base_of(cls, (*TABLE_BASES, types.MappingProxyType))
     value = tracer.env.canonical(value)
     if value.content is None:
-        assert isinstance(value, (Const, Known)), value
+        assert isinstance(value, Concrete), value
         value.content = KnownTable(tracer, value, base, value.obj, value.source if type(value) is Known else None)
     return cast(Table, value.content)
 
@@ -119,7 +120,7 @@ def look_along(tracer: Tracer, cls: type, start: int, name: str) -> Value | None
 
 def hashes_by_identity(tracer: Tracer, cls: type) -> bool:
     method = tracer.class_attribute(cls, "__hash__")
-    if not isinstance(method, (Const, Known)) or not any(method.obj is known for known in IDENTITY_HASHES):
+    if not isinstance(method, Concrete) or not any(method.obj is known for known in IDENTITY_HASHES):
         return False
     tracer.env.constant(method)
     return True
@@ -143,7 +144,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     method = tracer.class_attribute(cls, "__hash__")
     assert method is not None
     if tracer.env.is_object(method, None):
-        if not _errors_name_only_the_key():
+        if sys.version_info >= (3, 14):  # the message then says what the key was used for
             raise WillRaise(f"a {cls.__name__} is used as a key")
         throw(TypeError, f"unhashable type: '{type_name(cls)}'")
     if tracer.env.type_of(method) is not types.WrapperDescriptorType:
@@ -154,10 +155,8 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         return tuple(key(tracer, item) for item in items(tracer, value).all())
     if issubclass(cls, frozenset):
         return frozenset(key(tracer, member) for member, _ in table(tracer, value).entries())
-    if issubclass(cls, (int, float, str)) and isinstance(value, (Const, Known)):  # such as a member of an IntEnum
-        base = next(base for base in (int, float, str) if issubclass(cls, base))
-        convert = getattr(base, f"__{base.__name__}__")
-        return key(tracer, tracer.compute(convert(value.obj), convert, value))
+    if issubclass(cls, SCALAR_BASES) and isinstance(value, Concrete):  # such as a member of an IntEnum
+        return key(tracer, as_base_value(tracer, value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
 
 
@@ -195,12 +194,3 @@ def _meet_addresses(tracer: Tracer, *, number_is_key: bool) -> None:
         for address in sorted(keys.open, key=repr):
             tracer.env.constant(address)
         keys.open.clear()
-
-
-def _errors_name_only_the_key() -> bool:
-    """Later Pythons say what an unhashable key was used for too, which only the real operation knows."""
-    try:
-        dict.fromkeys([[0]])
-    except synchronous(TypeError) as error:
-        return str(error).startswith("unhashable")
-    return False

@@ -38,9 +38,7 @@ class CallOperands(NamedTuple):
 
 OpcodeHandler = Callable[[Tracer, Frame, Instruction], Outcome | Returned | None]
 HANDLERS: dict[Op, OpcodeHandler] = {}
-WITH_IDENTITY = frozenset(
-    {int, float, complex, str, bytes, tuple, frozenset}
-)  # constants that `is` can tell from a copy
+WITH_IDENTITY = {int, float, complex, str, bytes, tuple, frozenset}  # constants that `is` can tell from a copy
 
 
 def handles(op: Op, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -210,7 +208,7 @@ def call_star(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome
     entries = [] if keywords is ABSENT else tracer.table(keywords).entries()
     if not all(tracer.env.type_of(name) is str for name, _ in entries):
         raise WillRaise("keywords that are not strings")
-    if not any(tracer.class_attribute(tracer.env.type_of(iterable), name) for name in ("__iter__", "__getitem__")):
+    if not tracer.is_iterable(iterable):
         raise WillRaise("`*` of what is not iterable")
     return tracer.call(callee, tracer.unpack(iterable), {tracer.constant(name): value for name, value in entries})
 

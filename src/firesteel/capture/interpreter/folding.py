@@ -19,11 +19,13 @@ from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
 from firesteel.guards.kinds import Equals, HasLength
 from firesteel.guards.sources import Source, literal, named, operator_source, tuple_source
 from firesteel.support.interrupts import synchronous
 
+SCALAR_BASES = (int, float, str)
+MOST_NESTED = 32  # containers in an operand, which may also hold itself
 ALWAYS_CONSTANT = (type, types.CodeType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -39,7 +41,7 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
     if type(value) is Symbolic and value.cls in (int, float, bool):
         value = tracer.graph.as_known(value)
     cls = env.type_of(value)
-    if isinstance(value, (Const, Known)):
+    if isinstance(value, Concrete):
         obj, real = value.obj, value
         if is_plain(cls):
             varies = not env.is_settled(value)
@@ -47,7 +49,7 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
         if cls in ALWAYS_CONSTANT or (isinstance(obj, type) and _prints_as_a_class(tracer, cls)):
             env.constant(value)
             return Reified(obj, lambda: env.refer_to(obj), False)
-    if depth < 32:
+    if depth < MOST_NESTED:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
         if cls in (set, frozenset):
@@ -98,12 +100,9 @@ def constant(tracer: Tracer, value: Value) -> Any:
 
 
 def fold(
-    tracer: Tracer,
-    function: Callable[..., Any],
-    args: Sequence[Value],
-    kwargs: Mapping[str, Value] | None = None,
+    tracer: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] | None = None
 ) -> Value:
-    """Call a pure function."""
+    """Call a pure function now, and in each call's guards if an operand varies."""
     positional = [reify(tracer, arg) for arg in args]
     keywords = {name: reify(tracer, arg) for name, arg in (kwargs or {}).items()}
     varies = any(part.varies for part in (*positional, *keywords.values()))
@@ -137,11 +136,9 @@ def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
     env, cls = tracer.env, type(obj)
     if obj is NotImplemented:  # a matter of types alone
         return Const(obj)
-    if cls not in (tuple, list, torch.Size, dict, slice):
-        if not (is_plain(cls) or isinstance(obj, ALWAYS_CONSTANT)):
+    if cls not in (tuple, list, torch.Size, dict):
+        if not (cls is slice or is_plain(cls) or isinstance(obj, ALWAYS_CONSTANT)):
             raise NotPlain(f"a built-in operation gives a {cls.__name__}")
-        return Const(obj) if source is None else env.found(obj, source)
-    if cls is slice:
         return Const(obj) if source is None else env.found(obj, source)
     if len(obj) > MAX_ITEMS:
         raise GraphBreak(f"a built-in operation gives more than {MAX_ITEMS} items")
@@ -152,5 +149,35 @@ def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:
         env.guard(HasLength(source, len(parts)))
     items = [adopt(tracer, part, source and source.item(position)) for position, part in enumerate(parts)]
     if cls is dict:
-        return new_dict(tracer, [item.content for item in items])
+        return new_dict(tracer, [(key, value) for key, value in map(tracer.unpack, items)])
     return new_list(items) if cls is list else new_tuple(items, cls)
+
+
+def as_base_value(tracer: Tracer, value: Value) -> Value:
+    """Return the int, float or str inside an instance of a subclass, such as a member of an IntEnum."""
+    cls = tracer.env.type_of(value)
+    if is_plain(cls) or not issubclass(cls, SCALAR_BASES) or not isinstance(value, Concrete):
+        return value
+    base = next(base for base in SCALAR_BASES if issubclass(cls, base))
+    convert = getattr(base, f"__{base.__name__}__")
+    return tracer.compute(convert(value.obj), convert, value)
+
+
+def call_in_guards(tracer: Tracer, query: Any, /, *args: Value) -> Known:
+    """Have the guards call `query`, which runs no code of the user's. The arguments must exist by then."""
+
+    def real(value: Value) -> tuple[Any, Source]:
+        if isinstance(value, Concrete):
+            return value.obj, tracer.env.source_of(value)
+        if type(value) is Virtual and value.cls is tuple:
+            parts = [real(item) for item in tracer.unpack(value)]
+            return tuple(obj for obj, _ in parts), tuple_source(source for _, source in parts)
+        plain = reify(tracer, value)
+        return plain.obj, plain.source()
+
+    operands = [real(arg) for arg in args]
+    try:
+        result = query(*[obj for obj, _ in operands])
+    except synchronous(Exception) as error:
+        raise WillRaise(f"{type(error).__name__}: {error}") from None
+    return tracer.env.found(result, tracer.env.refer_to(query).call(*[source for _, source in operands]))

@@ -7,7 +7,7 @@ import os
 
 from firesteel.capture.bytecode.instructions import Listing, live_slots
 from firesteel.capture.interpreter.retrace import LoopKey
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
+from firesteel.capture.interpreter.values import NONE, Concrete, Const, Value, Virtual
 from firesteel.support.lines import Stack, UserLine, is_own
 
 _BUILTINS_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "builtins", "")
@@ -53,7 +53,7 @@ class Frame:
         return [self.function, self.handled, *slots, *self.stack]
 
     def _dead(self, value: Value) -> Value:
-        if isinstance(value, (Const, Known)) or (type(value) is Virtual and value.cls is DeadSlot):
+        if isinstance(value, Concrete) or (type(value) is Virtual and value.cls is DeadSlot):
             return value
         return NONE if self.is_own else Virtual(DeadSlot, of=value)
 
@@ -88,10 +88,9 @@ class Frame:
 
     def take(self, count: int) -> list[Value]:
         """Pop `count` values, deepest first."""
-        if not count:
-            return []
-        values = self.stack[-count:]
-        del self.stack[-count:]
+        start = len(self.stack) - count
+        values = self.stack[start:]
+        del self.stack[start:]
         return values
 
 

@@ -17,7 +17,7 @@ from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak, NoAddressYet, NotPlain, Raised, RunInCPython
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import check_size
-from firesteel.capture.interpreter.values import NONE, Const, Known, Storage, Value, Virtual, is_plain
+from firesteel.capture.interpreter.values import NONE, Concrete, Const, Known, Storage, Value, Virtual, is_plain
 from firesteel.guards.kinds import Contains, Equals, HasLength, Truth
 from firesteel.guards.sources import Source, literal, named
 from firesteel.runtime.polyfills.operations import NULL
@@ -211,7 +211,7 @@ class KnownTable(Table):
 
     def source_at(self, key: Value) -> Source | None:
         """Return the source of the value that an earlier lookup of `key` found, if there was one."""
-        if self.source is None or not self._is_exact() or not isinstance(key, (Const, Known)):
+        if self.source is None or not self._is_exact() or not isinstance(key, Concrete):
             return None
         keys = [key.source] if isinstance(key, Known) else []
         keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.env.is_settled(key) else []
@@ -233,7 +233,7 @@ class KnownTable(Table):
 
     def _replaced(self, key: Value, source: Source) -> Value | None:
         """Return what the real table holds under `key`, with no guard on whether it has that key."""
-        if not isinstance(key, (Const, Known)):
+        if not isinstance(key, Concrete):
             return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
         if type(key) is Const and key.obj in self.read:
             return self.read[key.obj]

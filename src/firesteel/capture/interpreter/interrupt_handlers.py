@@ -41,7 +41,8 @@ class HandlerTracker:
         self._has_operator = False
 
     def must_end_before_operator(self, frames: Sequence[Frame]) -> bool:
-        now, is_first, self._has_operator = dict(_active(frames)), not self._has_operator, True
+        now = dict(_active(frames))
+        is_first, self._has_operator = not self._has_operator, True
         left = {kind for key, kind in self._at_start.items() if key not in now}
         entered = {key: kind for key, kind in now.items() if key not in self._at_start}
         if _Clause.BROAD in left or _Clause.FOR_INTERRUPTS in (*left, *entered.values()):

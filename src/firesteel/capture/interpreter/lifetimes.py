@@ -8,19 +8,24 @@ reads a weak reference whose object may have gone. A guard says that the other d
 from __future__ import annotations
 
 import dis
+import operator
 import types
 from collections.abc import Iterable
 from typing import Any
 
-from firesteel.capture.bytecode import generator_protocol
+from firesteel.capture.bytecode.generator_protocol import suspension_of
+from firesteel.capture.bytecode.instructions import Instruction, Listing, Op
+from firesteel.capture.interpreter.exits import Raised, new_error
 from firesteel.capture.interpreter.frames import Frame
-from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import Known, Value, held_by, is_const, is_plain
+from firesteel.capture.interpreter.values import Known, Value, Virtual, held_by, is_const, is_plain
 from firesteel.guards.kinds import Truth
 from firesteel.runtime import finalizers
+from firesteel.runtime.polyfills.operations import exception_matches
+from firesteel.support.lines import is_own
 
 _ENTERS_A_HANDLER = dis.opmap["PUSH_EXC_INFO"]
+_VALUES_PER_INSTRUCTION = 8  # that a search visits, in the time that tracing one takes
 
 
 class Lifetimes:
@@ -50,7 +55,7 @@ class Lifetimes:
         held = {id(each.obj) for frame in frames for each in (*frame.slots, *frame.stack) if type(each) is Known}
         if not held.issuperset(id(value.obj) for value in missing):
             everything = self._held(frames)
-            self.tracer.work += len(everything) // 8
+            self.tracer.work += len(everything) // _VALUES_PER_INSTRUCTION
             held = {id(value.obj) for value in everything if type(value) is Known}
         return any(
             not all(map(self._has_ended, self.watched.pop(value))) for value in missing if id(value.obj) not in held
@@ -83,15 +88,15 @@ class Lifetimes:
             roots += [frame.function, frame.handled, *frame.slots, *frame.stack]
         for value in tracer.env.examined():
             roots += value.fields.values() if tracer.env.writes else ()
-            if isinstance(items := value.content, KnownItems) and items.is_modified:
-                roots += items.all() if items.loaded else items.appended()
+        for items in tracer.modified_sequences():
+            roots += items.all() if items.loaded else items.appended()
         for table in tracer.edited:
             roots += table.written()
         return held_by(roots)
 
     def _has_ended(self, obj: object) -> bool:
         """Whether it is a generator that this trace has run to its end."""
-        state = generator_protocol.suspension_of(obj) if type(obj) is types.GeneratorType else None
+        state = suspension_of(obj) if type(obj) is types.GeneratorType else None
         examined = self.tracer.env.examined() if state else ()
         return any(value.obj is state and is_const(value.fields.get("frame"), None) for value in examined)
 
@@ -99,6 +104,59 @@ class Lifetimes:
 def _has_finalizer(obj: Any) -> bool:
     if type(obj) is not types.GeneratorType:
         return finalizers.has_finalizer(obj)
-    if (state := generator_protocol.suspension_of(obj)) is None:
+    if (state := suspension_of(obj)) is None:
         return obj.gi_frame is not None and _ENTERS_A_HANDLER in obj.gi_code.co_code[::2]
     return type(state.frame) is tuple and _ENTERS_A_HANDLER in state.frame[1].__code__.co_code[::2]
+
+
+# Generators that are made and dropped within one segment
+
+_EFFECTLESS = {
+    Op.NOP, Op.CONST, Op.POP, Op.COPY, Op.SWAP, Op.BUILD, Op.LOAD_GLOBAL, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT,
+    Op.HANDLED, Op.SET_HANDLED, Op.RERAISE,
+}  # fmt: skip
+_TESTS = (exception_matches, operator.truth)
+
+
+class MadeGenerators(list[tuple[Virtual, Listing]]):
+    """The suspension and code of each generator that the trace has made."""
+
+
+def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
+    """Retrace with a graph break if the segment drops a generator whose `close` would run the user's code.
+
+    CPython closes a generator the moment that nothing holds it, and only CPython knows that moment.
+    """
+    for state, listing in tracer.scratch(MadeGenerators):
+        suspended = state.fields["frame"]
+        if state in kept or type(suspended) is not Virtual or is_own(listing.code):
+            continue
+        index, *record = tracer.items(suspended).all()
+        if not _closes_quietly(tracer, Frame.from_record(listing, tracer.constant(index), record)):
+            tracer.retrace.dropped_generators.add(listing.code)
+            tracer.retrace.restart()
+
+
+def _closes_quietly(tracer: Tracer, frame: Frame) -> bool:
+    """Whether GeneratorExit gets out of the frame having met nothing but `except` clauses that do not match."""
+    error, instructions = new_error(GeneratorExit), frame.listing.instructions
+    if not frame.catch(error):
+        return True
+    if instructions[frame.index].offset is None:  # the handler of a `yield from`, whose delegate is checked apart
+        frame.index += 1
+        if not frame.catch(error):
+            return True
+    floor = len(tracer.frames)
+    tracer.enter(frame)
+    try:
+        while _only_tests(tracer.instruction):
+            tracer.advance(floor)
+    except Raised as raised:
+        return raised.error is error
+    finally:
+        del tracer.frames[floor:]
+    return False
+
+
+def _only_tests(instruction: Instruction) -> bool:
+    return instruction.op in _EFFECTLESS or (instruction.op is Op.APPLY and instruction.arg[0] in _TESTS)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
+from firesteel.capture.interpreter.exits import SideExit
 from firesteel.capture.interpreter.frames import Outcome
 
 # A model takes the tracer and the call's arguments as Values. It may return a Frame (from `tracer.call`)
 # as its last act, and a break inside that frame then costs no more than any other.
-Model = Callable[..., "Outcome"]
+Model = Callable[..., Outcome]
 ModelRule = Callable[[Any], Model | None]
 F = TypeVar("F")
 
@@ -33,6 +35,26 @@ def models(*callables: object) -> Callable[[F], F]:
         return model
 
     return register
+
+
+def models_each(*callables: object) -> Callable[[F], F]:
+    """Register `model(callable, tracer, *args, **kwargs)`, for a model that needs to know which one was called."""
+
+    def register(model: Any) -> Any:
+        for target in callables:
+            models(target)(partial(model, target))
+        return model
+
+    return register
+
+
+def exits_with(side_exit: type[SideExit], *args: str) -> Model:
+    """Make a model that takes a side exit, whatever it is called with."""
+
+    def model(tracer: object, /, *operands: object, **keywords: object) -> NoReturn:
+        raise side_exit(*args)
+
+    return model
 
 
 def polyfills(*callables: object) -> Callable[[F], F]:

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from firesteel.capture.interpreter.exits import Rewind, RunInCPython
 from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, TracedKey
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import Concrete, Const, Symbolic, Value, Virtual, new_tuple
 from firesteel.guards.kinds import Equals, Truth
 from firesteel.guards.sources import Source, literal, named, tuple_source
 from firesteel.runtime.polyfills.stdlib import SetProgram, is_in_order, replay
 
 SETS = (set, frozenset)
+MOST_ORDERS = 3  # of one set, each of which costs a variant
 
 
 class SetOperation(NamedTuple):
@@ -57,7 +58,7 @@ def note(tracer: Tracer, target: Value, function: Callable[..., Any], *operands:
 
 
 def _is_real_set(value: Value) -> bool:
-    return isinstance(value, (Const, Known)) and issubclass(type(value.obj), SETS)
+    return isinstance(value, Concrete) and issubclass(type(value.obj), SETS)
 
 
 def _is_edited(tracer: Tracer, value: Value) -> bool:
@@ -100,7 +101,7 @@ def _recipe(history: list[SetOperation], members: Value) -> Recipe:
 
 def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
     """Return an object with the hash that the program's has, and its source."""
-    if isinstance(key, (Const, Known)):
+    if isinstance(key, Concrete):
         return key.obj, tracer.env.source_of(key)
     if isinstance(key, AddressKey):
         return int(key), key.source
@@ -187,7 +188,7 @@ def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> Non
     """Give up on an order that keeps changing, as that of new objects does, since each would need a variant."""
     seen = tracer.retrace.history.setdefault(f"orders of {source.text}", [])
     seen += [] if order in seen else [order]
-    if len(seen) > 3:
+    if len(seen) > MOST_ORDERS:
         raise RunInCPython
 
 

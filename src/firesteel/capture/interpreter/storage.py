@@ -111,7 +111,8 @@ class KnownItems(Items):
     def all(self) -> list[Value]:
         if not self.loaded:
             check_size(self.real)
-            self.loaded, self.real = True, list(self.real)  # a copy, which no other thread changes
+            self.loaded = True
+            self.real = list(self.real)  # a copy, which no other thread changes
             self.env.guard(HasLength(self.source, len(self.real)), about=("len", self.source))
             self._items[:0] = [self._read(position) for position in range(len(self.real))]
             if self._limit is not None and len(self._items) > self._limit:

@@ -213,6 +213,9 @@ class Tracer(ABC):
         """Like `compute`, for a call of a method without arguments."""
         return self.env.found(obj, self.env.source_of(receiver).method(name))
 
+    def is_iterable(self, value: Value) -> bool:
+        return any(self.class_attribute(self.env.type_of(value), name) for name in ("__iter__", "__getitem__"))
+
     def unpack(self, iterable: Value) -> list[Value]:
         """Return the items of any iterable."""
         if self.env.type_of(iterable) in SEQUENCES:

@@ -30,10 +30,17 @@ class Value:
     fields: dict[str, Value]
 
 
-class Const(Value):
-    """A real object that is the same in every call: a literal, or something that guards have pinned."""
+class Concrete(Value):
+    """A real object, which exists before the segment runs."""
 
     __slots__ = ("obj",)
+    obj: Any
+
+
+class Const(Concrete):
+    """A real object that is the same in every call: a literal, or something that guards have pinned."""
+
+    __slots__ = ()
     __match_args__ = ("obj",)
 
     def __init__(self, obj: Any) -> None:
@@ -43,13 +50,13 @@ class Const(Value):
         return f"Const({self.obj!r})"
 
 
-class Known(Value):
+class Known(Concrete):
     """A real object, and the source that reached it.
 
     Nothing is assumed of it until the Environment is asked, so a value that is only handed on needs no guard.
     """
 
-    __slots__ = ("obj", "source", "typed")
+    __slots__ = ("source", "typed")
     __match_args__ = ("obj", "source")
 
     def __init__(self, obj: Any, source: Source, *, typed: bool = False) -> None:
@@ -106,12 +113,12 @@ def is_plain(cls: type) -> bool:
 def is_copied(obj: object) -> bool:
     """Whether generated code makes its own copy of a constant, which `is` can tell from the program's."""
     if type(obj) is int:
-        return not -5 <= obj <= 256
+        return not -5 <= obj <= 256  # CPython's small integers
     if type(obj) is str:  # CPython interns those that look like names
         return not re.fullmatch(r"\w*", obj, re.ASCII) or sys.intern("".join(list(obj))) is not obj
-    return type(obj) in (float, complex, bytes, range, slice, frozenset, torch.device, torch.Size) or (
-        type(obj) is tuple and bool(obj)
-    )
+    if type(obj) is tuple:
+        return bool(obj)
+    return type(obj) in (float, complex, bytes, range, slice, frozenset, torch.device, torch.Size)
 
 
 def is_ours(cls: type) -> bool:

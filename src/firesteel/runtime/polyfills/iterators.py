@@ -16,10 +16,17 @@ from typing import Any, ClassVar
 
 from firesteel.runtime.polyfills.operations import EXHAUSTED, MISSING, loop_over, step, unwrapped
 
+POLYFILLS: list[type[IteratorPolyfill]] = []
+
 
 class IteratorPolyfill:
     __slots__ = ()
     real_type: ClassVar[type]
+
+    def __init_subclass__(cls, real_type: type | None = None) -> None:
+        if real_type is not None:
+            cls.real_type = real_type
+            POLYFILLS.append(cls)
 
     def step(self) -> Any:
         """Return the next item, or EXHAUSTED."""
@@ -61,9 +68,8 @@ def _is_count(number: Any, least: int = 0) -> bool:
 # Builtins
 
 
-class Enumerate(IteratorPolyfill):
+class Enumerate(IteratorPolyfill, real_type=enumerate):
     __slots__ = ("count", "source")
-    real_type = enumerate
 
     def __init__(self, iterable: Any, start: int = 0) -> None:
         self.count, self.source = operator.index(start), loop_over(iterable)
@@ -77,9 +83,8 @@ class Enumerate(IteratorPolyfill):
         return count, item
 
 
-class Zip(IteratorPolyfill):
+class Zip(IteratorPolyfill, real_type=zip):
     __slots__ = ("sources", "strict")
-    real_type = zip
 
     def __init__(self, *iterables: Any, strict: bool = False) -> None:
         self.strict, self.sources = bool(strict), [loop_over(iterable) for iterable in iterables]
@@ -103,26 +108,23 @@ class Zip(IteratorPolyfill):
                 raise ValueError(f"zip() argument {position + 1} is {how} than {others}")
 
 
-class StarMap(CallingPolyfill):
+class StarMap(CallingPolyfill, real_type=itertools.starmap):
     __slots__ = ()
-    real_type: ClassVar[type] = itertools.starmap
 
     def step(self) -> Any:
         row = step(self.source)
         return row if row is EXHAUSTED else self.function(*tuple(row))
 
 
-class Map(StarMap):
+class Map(StarMap, real_type=map):
     __slots__ = ()
-    real_type = map
 
     def __init__(self, function: Any, first: Any, /, *others: Any) -> None:
         self.function, self.source = function, loop_over(zip(first, *others))
 
 
-class Filter(CallingPolyfill):
+class Filter(CallingPolyfill, real_type=filter):
     __slots__ = ()
-    real_type: ClassVar[type] = filter
     wanted = True
 
     def step(self) -> Any:
@@ -132,11 +134,10 @@ class Filter(CallingPolyfill):
         return item
 
 
-class Reversed(IteratorPolyfill):
+class Reversed(IteratorPolyfill, real_type=reversed):
     """Steps back through any sequence, by its `__getitem__`."""
 
     __slots__ = ("left", "sequence")
-    real_type: ClassVar[type] = reversed
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.left = sequence, len(sequence)
@@ -155,9 +156,8 @@ class Reversed(IteratorPolyfill):
         return EXHAUSTED
 
 
-class ReversedList(IteratorPolyfill):
+class ReversedList(IteratorPolyfill, real_type=type(reversed([0]))):
     __slots__ = ("left", "sequence")
-    real_type = type(reversed([0]))
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.left = sequence, list.__len__(sequence)
@@ -170,11 +170,10 @@ class ReversedList(IteratorPolyfill):
         return list.__getitem__(self.sequence, self.left)
 
 
-class ByPosition(IteratorPolyfill):
+class ByPosition(IteratorPolyfill, real_type=type(iter(type("Sample", (), {"__getitem__": abs})()))):
     """Iterates over what has `__getitem__` and no `__iter__`."""
 
     __slots__ = ("position", "sequence")
-    real_type = type(iter(type("Sample", (), {"__getitem__": abs})()))
 
     def __init__(self, sequence: Any, /) -> None:
         self.sequence, self.position = sequence, 0
@@ -191,11 +190,10 @@ class ByPosition(IteratorPolyfill):
         return item
 
 
-class Until(IteratorPolyfill):
+class Until(IteratorPolyfill, real_type=type(iter(int, 0))):
     """The result of `iter(function, sentinel)`."""
 
     __slots__ = ("function", "sentinel")
-    real_type = type(iter(int, 0))
 
     def __init__(self, function: Any, sentinel: Any, /) -> None:
         _require(callable(function))
@@ -217,9 +215,8 @@ class Until(IteratorPolyfill):
 # itertools
 
 
-class ChainFrom(IteratorPolyfill):
+class ChainFrom(IteratorPolyfill, real_type=itertools.chain):
     __slots__ = ("active", "source")
-    real_type = itertools.chain
 
     def __init__(self, cls: type, iterables: Any, /) -> None:
         _require(cls is itertools.chain)
@@ -240,16 +237,15 @@ class ChainFrom(IteratorPolyfill):
         return EXHAUSTED
 
 
-class Chain(ChainFrom):
+class Chain(ChainFrom, real_type=itertools.chain):
     __slots__ = ()
 
     def __init__(self, *iterables: Any) -> None:
         self.source, self.active = iter(tuple([unwrapped(each) for each in iterables])), None
 
 
-class Count(IteratorPolyfill):
+class Count(IteratorPolyfill, real_type=itertools.count):
     __slots__ = ("count", "stride")
-    real_type = itertools.count
 
     def __init__(self, start: Any = 0, step: Any = 1) -> None:
         _require(type(start) in (int, float) and type(step) in (int, float))
@@ -261,9 +257,8 @@ class Count(IteratorPolyfill):
         return count
 
 
-class Repeat(IteratorPolyfill):
+class Repeat(IteratorPolyfill, real_type=itertools.repeat):
     __slots__ = ("item", "remaining")
-    real_type = itertools.repeat
 
     def __init__(self, object: Any, times: Any = MISSING) -> None:
         _require(times is MISSING or _is_count(times, -sys.maxsize))
@@ -273,9 +268,8 @@ class Repeat(IteratorPolyfill):
         return EXHAUSTED if self.remaining is not None and step(self.remaining) is EXHAUSTED else self.item
 
 
-class Cycle(IteratorPolyfill):
+class Cycle(IteratorPolyfill, real_type=itertools.cycle):
     __slots__ = ("position", "seen", "source")
-    real_type = itertools.cycle
 
     def __init__(self, iterable: Any, /) -> None:
         self.source: Any = loop_over(iterable)
@@ -294,9 +288,8 @@ class Cycle(IteratorPolyfill):
         return self.seen[self.position]
 
 
-class Slice(IteratorPolyfill):
+class Slice(IteratorPolyfill, real_type=itertools.islice):
     __slots__ = ("position", "source", "stop", "stride", "wanted")
-    real_type = itertools.islice
 
     def __init__(self, iterable: Any, /, *bounds: Any) -> None:
         cut = slice(*bounds)
@@ -330,9 +323,8 @@ class Slice(IteratorPolyfill):
         return item
 
 
-class Accumulate(CallingPolyfill):
+class Accumulate(CallingPolyfill, real_type=itertools.accumulate):
     __slots__ = ("initial", "total")
-    real_type = itertools.accumulate
 
     def __init__(self, iterable: Any, func: Any = None, *, initial: Any = None) -> None:
         self.source, self.function = loop_over(iterable), operator.add if func is None else func
@@ -349,9 +341,8 @@ class Accumulate(CallingPolyfill):
         return self.total
 
 
-class Pairwise(IteratorPolyfill):
+class Pairwise(IteratorPolyfill, real_type=itertools.pairwise):
     __slots__ = ("previous", "source")
-    real_type = itertools.pairwise
 
     def __init__(self, iterable: Any, /) -> None:
         self.source: Any = loop_over(iterable)
@@ -368,9 +359,8 @@ class Pairwise(IteratorPolyfill):
         return previous, item
 
 
-class ZipLongest(IteratorPolyfill):
+class ZipLongest(IteratorPolyfill, real_type=itertools.zip_longest):
     __slots__ = ("active", "filler", "sources")
-    real_type = itertools.zip_longest
 
     def __init__(self, *iterables: Any, fillvalue: Any = None) -> None:
         self.sources: list[Any] = [loop_over(iterable) for iterable in iterables]
@@ -390,9 +380,8 @@ class ZipLongest(IteratorPolyfill):
         return tuple(row) if active else EXHAUSTED
 
 
-class Compress(IteratorPolyfill):
+class Compress(IteratorPolyfill, real_type=itertools.compress):
     __slots__ = ("rows",)
-    real_type = itertools.compress
 
     def __init__(self, data: Any, selectors: Any) -> None:
         self.rows = loop_over(zip(data, selectors))
@@ -404,15 +393,13 @@ class Compress(IteratorPolyfill):
         return row
 
 
-class FilterFalse(Filter):
+class FilterFalse(Filter, real_type=itertools.filterfalse):
     __slots__ = ()
-    real_type = itertools.filterfalse
     wanted = False
 
 
-class TakeWhile(CallingPolyfill):
+class TakeWhile(CallingPolyfill, real_type=itertools.takewhile):
     __slots__ = ("has_ended",)
-    real_type = itertools.takewhile
 
     def __init__(self, function: Any, iterable: Any, /) -> None:
         self.function, self.source, self.has_ended = function, loop_over(iterable), False
@@ -424,9 +411,8 @@ class TakeWhile(CallingPolyfill):
         return EXHAUSTED if self.has_ended else item
 
 
-class DropWhile(CallingPolyfill):
+class DropWhile(CallingPolyfill, real_type=itertools.dropwhile):
     __slots__ = ("dropping",)
-    real_type = itertools.dropwhile
 
     def __init__(self, function: Any, iterable: Any, /) -> None:
         self.function, self.source, self.dropping = function, loop_over(iterable), True
@@ -439,9 +425,8 @@ class DropWhile(CallingPolyfill):
         return item
 
 
-class Batched(IteratorPolyfill):
+class Batched(IteratorPolyfill, real_type=getattr(itertools, "batched", None)):  # since Python 3.12
     __slots__ = ("size", "source")
-    real_type = getattr(itertools, "batched", IteratorPolyfill)  # since Python 3.12
 
     def __init__(self, iterable: Any, n: int) -> None:
         _require(_is_count(n, 1))
@@ -457,11 +442,10 @@ class Batched(IteratorPolyfill):
         return batch
 
 
-class GroupBy(CallingPolyfill):
+class GroupBy(CallingPolyfill, real_type=itertools.groupby):
     """The polyfill of `groupby`. Its steps make iterators for the program to see, so it never outlives a segment."""
 
     __slots__ = ("group", "item", "label", "wanted")
-    real_type = itertools.groupby
 
     def __init__(self, iterable: Any, key: Any = None) -> None:
         self.source, self.function = loop_over(iterable), key
@@ -486,9 +470,8 @@ class GroupBy(CallingPolyfill):
         return self.label, shown(self.group, self)
 
 
-class Group(CallingPolyfill):
+class Group(CallingPolyfill, real_type=type(next(itertools.groupby([0]))[1])):
     __slots__ = ()
-    real_type = type(next(itertools.groupby([0]))[1])
 
     def step(self) -> Any:
         groups: Any = self.source
@@ -498,11 +481,10 @@ class Group(CallingPolyfill):
         return item
 
 
-class Tee(IteratorPolyfill):
+class Tee(IteratorPolyfill, real_type=type(itertools.tee(())[0])):
     """One branch of a `tee`. `seen` is what all the branches have drawn from their source."""
 
     __slots__ = ("position", "seen", "source")
-    real_type: ClassVar[type] = type(itertools.tee(())[0])
 
     def __init__(self, source: Iterator[Any], seen: list[Any]) -> None:
         self.source, self.seen, self.position = source, seen, 0

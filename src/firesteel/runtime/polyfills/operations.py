@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from firesteel.support.markers import Marker
@@ -63,15 +62,6 @@ def special_method(owner: object, name: str) -> Any:
 
 def import_name(globals: dict[str, Any], name: str, fromlist: tuple[str, ...] | None, level: int) -> Any:
     return __import__(name, globals, None, fromlist, level)  # type: ignore[arg-type]
-
-
-def make_function(code: CodeType, globals: dict[str, Any], attributes: Mapping[str, Any]) -> FunctionType:
-    """`attributes` are as bytecode has them, so `__annotations__` is a flat tuple of names and values."""
-    function = FunctionType(code, globals, None, None, attributes.get("__closure__"))
-    for name, value in attributes.items():
-        if name != "__closure__":
-            setattr(function, name, build_dict(*value) if name == "__annotations__" else value)
-    return function
 
 
 # Names in messages
@@ -153,18 +143,11 @@ def import_from(module: Any, name: str) -> Any:
 
 
 def build_dict(*keys_and_values: Any) -> dict[Any, Any]:
-    result = {}
-    for index in range(0, len(keys_and_values), 2):
-        result[keys_and_values[index]] = keys_and_values[index + 1]
-    return result
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2]))
 
 
 def build_dict_with_keys(*values_then_keys: Any) -> dict[Any, Any]:
-    result = {}
-    keys = values_then_keys[-1]
-    for index in range(len(keys)):
-        result[keys[index]] = values_then_keys[index]
-    return result
+    return dict(zip(values_then_keys[-1], values_then_keys))
 
 
 def build_set(*items: Any) -> set[Any]:
