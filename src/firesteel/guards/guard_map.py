@@ -60,9 +60,9 @@ class GuardMap:
     def to_bytes(self) -> bytes:
         encoder = _NodeEncoder()
         causes = {id(cause): cause for _, cause in self.by_line.values()}
-        stacks = {key: tuple(map(tuple, cause)) for key, cause in causes.items()}
+        stacks: dict[int, Any] = {key: tuple(map(tuple, cause)) for key, cause in causes.items()}
         lines = {line: (encoder.add(guard), stacks[id(cause)]) for line, (guard, cause) in self.by_line.items()}
-        return zlib.compress(marshal.dumps((encoder.nodes, lines, self.labels)), level=1)
+        return zlib.compress(marshal.dumps((encoder.nodes, lines, dict(self.labels))), level=1)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> GuardMap:
@@ -79,6 +79,7 @@ class _NodeEncoder:
         self._positions: dict[str, list[int]] = {}  # of sources, by text
 
     def add(self, node: Node) -> int:
+        encoded: list[Any]
         if type(node) is LiteralSource and type(node.value) not in (bool, int, float, str):
             encoded = ["ScopeSource", node.text]  # a message needs no more of it
         else:
@@ -106,7 +107,7 @@ class _StoredAssumptions(Mapping[int, Assumption]):
         position, stack = self._lines[line]
         # Without recursion, since a chain of arithmetic may be thousands of nodes long.
         needed = set()
-        pending = [[position]]
+        pending: list[Any] = [[position]]
         while pending:
             field = pending.pop()
             if type(field) is tuple:

@@ -340,7 +340,7 @@ def metadata_guards(
 ) -> list[Guard]:
     """Return the guards on what torch keeps in the tensor itself. Sizes and strides may be symbolic."""
     is_cpu = device.type == "cpu"
-    guards = [
+    guards: list[Guard] = [
         Identical(tensor.attribute("layout"), literal(torch.strided)),
         Identical(tensor.attribute("dtype"), literal(dtype)),
         Truth(tensor.attribute("is_cpu")) if is_cpu else Equals(tensor.attribute("device"), literal(device)),

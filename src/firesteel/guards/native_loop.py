@@ -42,7 +42,7 @@ def _emit_unwatch(b: IRBuilder, number: int) -> SSAValue:
 
 class _DecodedRow(NamedTuple):
     operands: PointerValue  # to the numbers of their registers
-    count: SSAValue
+    operand_count: SSAValue
     n: SSAValue
     a: SSAValue
     b: SSAValue
@@ -113,15 +113,15 @@ class _TableInterpreter:
         }
 
     def _call(self, row: _DecodedRow) -> None:
-        with self.b.loop(1, row.count) as position:
+        with self.b.loop(1, row.operand_count) as position:
             self.b.store(self.arguments + (position - 1), self._operand(row.operands + position))
-        self._give(self._api("PyObject_Vectorcall", row.a, self.arguments.address, row.count - 1, 0))
+        self._give(self._api("PyObject_Vectorcall", row.a, self.arguments.address, row.operand_count - 1, 0))
 
     def _pack(self, row: _DecodedRow) -> None:
         b = self.b
-        items = self._api("PyTuple_New", row.count)
+        items = self._api("PyTuple_New", row.operand_count)
         self._give(items)
-        with b.when(self.holds.value), b.loop(0, row.count) as position:
+        with b.when(self.holds.value), b.loop(0, row.operand_count) as position:
             b.store(b.at(items + TUPLE_ITEMS, int64) + position, self._own(self._operand(row.operands + position)))
 
     def _match_tensor(self, pattern: SSAValue, tensor: SSAValue) -> None:

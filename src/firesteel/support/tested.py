@@ -41,7 +41,7 @@ def is_tested(shortcut: Shortcut) -> bool:
 
 
 def series_of(package: str) -> str | None:
-    """`2.13` for `2.13.1+cpu`. None for a nightly, a candidate, or a Python whose objects are laid out otherwise."""
+    """Return `2.13` for `2.13.1+cpu`, and None for a nightly, a candidate, or a Python with other object layouts."""
     if package == "python":
         is_usual = sys.maxsize > 2**32 and object.__basicsize__ == 16  # no free threading, no tracing of references
         return "{}.{}".format(*sys.version_info) if is_usual and sys.version_info.releaselevel == "final" else None

@@ -1,4 +1,4 @@
-"""How native code reaches a tensor without going through Python. Each way has a slower one to fall back on."""
+"""The names and codes by which native code reaches tensors, and the bookkeeping that a native call owes torch."""
 
 from __future__ import annotations
 

@@ -59,6 +59,8 @@ class Moment(NamedTuple):
 
 
 class Environment:
+    """The guards of one trace, the values that it has read from outside, and its pending writes to them."""
+
     def __init__(
         self, cause: Callable[[], Stack], now: Callable[[], Moment], loosen: Callable[[Value | None], None]
     ) -> None:
@@ -85,7 +87,7 @@ class Environment:
 
     def guard(self, guard: Guard, *, about: Hashable = None, cause: Stack | None = None) -> None:
         """Assume `guard`. A later one `about` the same thing must imply it, and takes its place."""
-        key = (type(guard), guard.text) if about is None else about
+        key: Hashable = (type(guard).__name__, guard.text) if about is None else about
         if about is not None or key not in self.guards:
             self.guards[key] = Assumption(guard, self._cause() if cause is None else cause)
 
@@ -355,7 +357,7 @@ class PendingWrite:
 
 
 def _shared(value: Value) -> Value:
-    """There is only one empty tuple."""
+    """Return the constant for a virtual empty tuple, since CPython has only one."""
     return Const(()) if type(value) is Virtual and value.cls is tuple and not value.content else value
 
 

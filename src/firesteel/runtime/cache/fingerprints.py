@@ -1,4 +1,4 @@
-"""What stands for an object's identity from one process to the next. A name alone never does.
+"""Fingerprints identify an object from one process to the next. A name alone never does.
 
 A fingerprint covers all that the tracer takes for granted once it has pinned an object. What it reads
 beyond that, such as a class's attributes or a function's defaults, has guards of its own.
@@ -26,7 +26,7 @@ def digest(*parts: object) -> str:
 
 
 def fingerprint(obj: Any) -> str | None:
-    """None for an object that nothing short of its address identifies."""
+    """Return None for an object that nothing short of its address identifies."""
     describe = next((describe for kinds, describe in _KINDS if issubclass(type(obj), kinds)), _other)
     parts = describe(obj)
     return digest(type(obj).__name__, *parts) if parts else None
@@ -48,7 +48,7 @@ def _constant(value: Any) -> Any:
 
 
 def _release(module: object) -> object:
-    """Code that is not Python is known by the version of its package."""
+    """Identify code that is not Python by the version of its package."""
     package = sys.modules.get(str(module).partition(".")[0])
     return module, package and str(vars(package).get("__version__"))
 
@@ -61,7 +61,7 @@ def _class(cls: type) -> tuple[Any, ...]:
 
 
 def _function(function: types.FunctionType) -> tuple[Any, ...]:
-    """Its attributes include the marks that `disable` and its kin leave."""
+    """A function's attributes include the marks that `disable` and its kin leave."""
     return function.__module__, function.__name__, _code(function.__code__), sorted(map(str, vars(function)))
 
 

@@ -1,6 +1,6 @@
 """Finds the secret that a stored segment is sealed under: the private values that it was specialised on.
 
-A trace depends on the outside world only through its guards. So all that it made of a string or a list, be that a
+A trace depends on its environment only through its guards. So all that it made of a string or a list, be that a
 key, a message, a tensor or a literal in a kernel, is safe under a secret that is made of what those guards compared
 with. An opener is the slice of the guards that reaches these values. Where a guard compares, the opener *learns*.
 """
@@ -24,14 +24,15 @@ class Opener(NamedTuple):
 
 
 class Learner:
-    """Digests values one by one.
+    """Digests private values into a secret, one by one.
 
     The path to a later value may hold a key that was made of earlier ones. So the opener names its literals, and
     `literals` has the code that defines them, by the count of the values that it is sealed under.
     """
 
     def __init__(self, literals: Mapping[int, bytes], namespace: dict[str, Any]) -> None:
-        self._literals, self._namespace = literals, namespace
+        self._literals = literals
+        self._namespace = namespace
         self._digest = hashlib.blake2b()
         self.learned: list[object] = []
         self.confirmed = 0  # how many are known to be those that the segment was compiled for
@@ -54,7 +55,7 @@ class Learner:
 
 
 def content_of(value: Any) -> bytes:
-    """The text and the numbers in a value. It is empty if there are none. None of the user's code runs."""
+    """Return the text and the numbers in a value, which may be none. None of the user's code runs."""
     cls = type(value)
     if cls in (str, bytes, int, float, complex):
         return marshal.dumps(value, 2)  # later formats tell of interning and of reference counts

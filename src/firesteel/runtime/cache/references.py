@@ -8,7 +8,8 @@ import types
 import weakref
 from typing import Any, NamedTuple
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # bits of `type.__flags__`
+_HEAP_TYPE = 1 << 9
 DESCRIPTORS = (
     types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
     types.GetSetDescriptorType, types.MemberDescriptorType,
@@ -22,7 +23,7 @@ def is_immutable(cls: type) -> bool:
 
 
 def import_path(obj: Any) -> Path | None:
-    """The path under which `obj` itself is found, if there is one."""
+    """Return the path under which `obj` itself is found, if there is one."""
     return next((path for path in _likely_paths(obj) if follow(path) is obj), None)
 
 
@@ -38,7 +39,7 @@ def _likely_paths(obj: Any) -> list[Path]:
 
 
 def follow(path: Path) -> Any:
-    """What stands at `path`, or None. It runs none of the user's code, and imports only our own modules."""
+    """Return the object at `path`, or None. This runs none of the user's code, and imports only our own modules."""
     module, *names = path
     found: Any = sys.modules.get(module)
     if found is None and module.startswith("firesteel."):
@@ -58,6 +59,8 @@ _hidden_builtins = {
 
 
 class Reference(NamedTuple):
+    """An object that a segment holds in the global `name`."""
+
     label: str  # the user's name for it
     name: str
     obj: Any
@@ -65,11 +68,11 @@ class Reference(NamedTuple):
     weak: bool
 
     @classmethod
-    def to(cls, obj: object, label: str, name: str, *, pinned: bool) -> Reference:
+    def to(cls, obj: Any, label: str, name: str, *, pinned: bool) -> Reference:
         """A pinned object is one that a guard compares with. It is held weakly, unless it lasts or holds nothing."""
         path = import_path(obj)
         lasting = path is not None or type(obj) in (types.CodeType, types.BuiltinFunctionType)
-        lasting = lasting or (issubclass(type(obj), type) and is_immutable(obj))  # type: ignore[arg-type]
+        lasting = lasting or (issubclass(type(obj), type) and is_immutable(obj))
         return cls(label, name, obj, path, weak=pinned and not lasting and bool(type(obj).__weakrefoffset__))
 
     @property

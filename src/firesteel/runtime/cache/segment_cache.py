@@ -1,4 +1,4 @@
-"""Segments in the disk cache: whole, so that a new process checks their guards and runs, with no tracing.
+"""Stores whole segments in the disk cache, so that a new process checks their guards and runs, with no tracing.
 
 A segment's references are found again in one of two ways, and must match their fingerprints in both. Those
 with an import path are looked up. The others, code above all, are bound by the first guard that compares with them.
@@ -47,7 +47,7 @@ class StoredCode(NamedTuple):
     """The code of a segment or of an opener, with what running its guards takes."""
 
     code: bytes
-    notes: bytes
+    guards: bytes  # of its GuardMap
     references: list[StoredReference]
 
 
@@ -62,7 +62,7 @@ class StoredSegment(NamedTuple):
 
 
 class Sealed(NamedTuple):
-    """Stands for an entry that is filed under the secret which this opener finds."""
+    """Takes the place of a StoredSegment that is filed under the secret which this opener finds."""
 
     opener: StoredCode
     literals: dict[int, bytes]
@@ -79,7 +79,7 @@ _recalled: set[str] = set()  # variants that this process compiles again, to che
 
 
 def may_store(options: Options) -> bool:
-    """The user's own passes and back ends are Python that no guard covers."""
+    """Whether segments may be stored. The user's own passes and back ends are Python that no guard covers."""
     checks_again = options.verify in ("always", "passes")
     return not (callable(options.backend) or options.passes or checks_again) and cache.enabled()
 
@@ -95,8 +95,8 @@ class SegmentCache:
         self.options = {name: repr(value) for name, value in (chosen | settings()).items()}
 
     def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
-        """A segment whose guards pass. `history` learns what the process that stored it had seen."""
-        learned = None
+        """Return a segment whose guards pass. `history` learns what the process that stored it had seen."""
+        recompiled = None
         for variant, (options, content) in cache.variants("segment", self.key, label=self.label):
             opened = self._other_options(options) or self._open(content, variant, inputs)
             if callable(opened):
@@ -105,19 +105,19 @@ class SegmentCache:
             entry, key = opened
             if entry.unverified and variant in _recalled:
                 continue
-            trial = _Binder(entry.program, entry.exit)
-            if (stale := trial.run(inputs)) is None:
-                if self._complete(trial.segment, entry, variant, key):
+            binder = _Binder(entry.program, entry.exit)
+            if (stale := binder.run(inputs)) is None:
+                if self._load_graph_and_table(binder.segment, entry, variant, key):
                     count("cache_hits")
                     log("cache", lambda: f"hit: {self.label}")
-                    _learn(history, entry)
-                    return trial.segment
+                    _merge_history(history, entry)
+                    return binder.segment
                 continue
             self._log_miss(stale)
-            if learned is None and entry.is_recompile and trial.saw_the_same_code:
-                learned = entry
-        if learned is not None:
-            _learn(history, learned)
+            if recompiled is None and entry.is_recompile and binder.saw_the_same_code:
+                recompiled = entry
+        if recompiled is not None:
+            _merge_history(history, recompiled)
         return None
 
     def _log_miss(self, reason: Reason) -> None:
@@ -132,18 +132,18 @@ class SegmentCache:
     def _open(
         self, content: StoredSegment | Sealed, variant: str, inputs: tuple[Any, ...]
     ) -> tuple[StoredSegment, str] | Reason:
-        """The entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
+        """Return the entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
         if isinstance(content, StoredSegment):
             return content, variant
-        trial = _Binder(content.opener, None)
-        learner = Learner(content.literals, trial.segment.namespace)
-        if (stale := trial.run(inputs)) is None:
+        binder = _Binder(content.opener, None)
+        learner = Learner(content.literals, binder.segment.namespace)
+        if (stale := binder.run(inputs)) is None:
             key = digest(variant, learner.secret)
             if (entry := cache.get("sealed", key, label=self.label)) is not None:
                 return entry, key
-        return lambda: _why_still_sealed(trial, learner, stale)
+        return lambda: _why_still_sealed(binder, learner, stale)
 
-    def _complete(self, segment: Segment, entry: StoredSegment, variant: str, key: str) -> bool:
+    def _load_graph_and_table(self, segment: Segment, entry: StoredSegment, variant: str, key: str) -> bool:
         artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
         if entry.has_graph and artifact is None:
             return False
@@ -179,22 +179,24 @@ class SegmentCache:
         references: list[Reference],
         opener: Opener | None,
         history: dict[str, Any],
-        again: bool,
+        is_recompile: bool,
     ) -> CacheEntry | None:
         """Make a new segment ready to be stored once it is verified. Return None if it is not portable."""
         try:
-            program = _program(segment, references)
-            opening = opener and _program(opener.segment, references)
+            program = _stored_code(segment, references)
+            opening = opener and _stored_code(opener.segment, references)
         except cache.UnportableError as error:
             reason = str(error)
             count("cache_not_stored")
             log("cache", lambda: f"not stored: {self.label}, since {reason}")
             return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        entry = StoredSegment(program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), again)
+        entry = StoredSegment(
+            program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), is_recompile
+        )
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
-        prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph and segment.graph.artifact)
+        prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph.artifact if segment.graph else None)
         segment.on_withdraw = prepared.discard
         return prepared
 
@@ -233,7 +235,7 @@ class CacheEntry:
 
 
 def _home_of(target: Any) -> tuple[Any, ...]:
-    """Enough to keep unrelated functions of one name apart, and too little to hide an edit from the log."""
+    """Return enough to keep unrelated functions of one name apart, and too little to hide an edit from the log."""
     function = target.__func__ if type(target) is types.MethodType else target
     if type(function) is not types.FunctionType:
         return (type(target).__module__,)
@@ -241,22 +243,22 @@ def _home_of(target: Any) -> tuple[Any, ...]:
     return os.path.basename(code.co_filename), code.co_name == "<lambda>" and code.co_firstlineno
 
 
-def _learn(history: dict[str, Any], entry: StoredSegment) -> None:
+def _merge_history(history: dict[str, Any], entry: StoredSegment) -> None:
     for key, seen in marshal.loads(entry.history).items():
         history.setdefault(key, seen)
 
 
-def _program(segment: Segment, references: Iterable[Reference]) -> StoredCode:
+def _stored_code(segment: Segment, references: Iterable[Reference]) -> StoredCode:
     return StoredCode(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment))
 
 
-def _why_still_sealed(trial: _Binder, learner: Learner, stale: Reason | None) -> str:
+def _why_still_sealed(binder: _Binder, learner: Learner, stale: Reason | None) -> str:
     """Word the miss of an opener. One secret covers several values, and does not tell which of them differs."""
     from firesteel.guards.kinds import Learns
 
-    guards = trial.segment.guards
+    guards = binder.segment.guards
     learning = {line: guard for line, (guard, _) in guards.by_line.items() if isinstance(guard, Learns)}
-    if stale is not None and trial.line not in learning:
+    if stale is not None and binder.line not in learning:
         return stale()
     subjects = [guards.word(guard.subject) for guard in learning.values()]
     suspects = subjects[learner.confirmed : len(learner.learned)] or subjects
@@ -285,7 +287,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _unbound() -> object:
-    """Stands for a reference, weak or not, that no guard has bound yet. No object is it, or what it gives."""
+    """The placeholder for a reference, weak or not, that is not bound yet. Neither it nor its result matches."""
     return object()
 
 
@@ -295,7 +297,7 @@ class _Binder:
     def __init__(self, program: StoredCode, exit: Exit | None) -> None:
         self.waiting = {each.name: each for each in program.references}
         bindings = dict.fromkeys(self.waiting, _unbound)
-        self.segment = Segment(marshal.loads(program.code), bindings, exit, program.notes)
+        self.segment = Segment(marshal.loads(program.code), bindings, exit, program.guards)
         self.line = PASSED
         self.taken: set[int] = set()
         self.refused: StoredReference | None = None
@@ -305,21 +307,22 @@ class _Binder:
         return not self.waiting
 
     def run(self, inputs: tuple[Any, ...]) -> Reason | None:
-        """None if the guards pass, and otherwise the reason."""
+        """Return None if the guards pass, and otherwise the reason."""
         for each in list(self.waiting.values()):
             if each.path and not self.binds(each.name, follow(each.path)):
                 return lambda: f"`{'.'.join(each.path or ())}` has changed, or is not imported"
         self.line = line = self.segment.bind(inputs, self.binds)
-        if line == PASSED:
-            return None
-        if self.refused is not None:
-            label = self.refused.label
-            place = lambda: self.segment.guards.by_line[line].cause[-1:]
-            return lambda: f"`{label}` has changed" + "".join(f"  # used at {each}" for each in place())
-        return lambda: f"this guard failed: {self.segment.guards.failure(line, self.segment.namespace, inputs)}"
+        return None if line == PASSED else lambda: self._explain(line, inputs)
+
+    def _explain(self, line: int, inputs: tuple[Any, ...]) -> str:
+        guards = self.segment.guards
+        if self.refused is None:
+            return f"this guard failed: {guards.failure(line, self.segment.namespace, inputs)}"
+        place = "".join(f"  # used at {each}" for each in guards.by_line[line].cause[-1:])
+        return f"`{self.refused.label}` has changed{place}"
 
     def binds(self, name: str, obj: object) -> bool:
-        """Objects that were two when the segment was traced must be two now, since it may have compared them."""
+        """Bind `name` if `obj` has its fingerprint. No two share an object, since the trace may have compared them."""
         if (wanted := self.waiting.get(name)) is None:
             return False
         if fingerprint(obj) != wanted.fingerprint or (id(obj) in self.taken and type(obj) is not types.CodeType):
