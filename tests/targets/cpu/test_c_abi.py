@@ -10,6 +10,7 @@ from cpu_harness import lowered
 from firesteel.llvm import machine
 from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
 from firesteel.options import Options
 from firesteel.platform import current_platform
 from firesteel.platform.loader import Library
@@ -47,7 +48,7 @@ class Standalone:
                 case host.Allocate(buffer):
                     tensors[buffer.name] = torch.empty_strided(buffer.sizes, buffer.strides, dtype=buffer.dtype)
                 case host.WithWorkspace(workspace, size):
-                    size = ir.index.value_of(size, {host.THREADS.name: self.threads})
+                    size = ix.specialize(size, {host.THREADS.name: self.threads})
                     tensors[workspace.name] = torch.empty(size, dtype=torch.uint8)
                 case host.RunKernels(entry, arguments):
                     statuses += self._run(self.tables[entry], [1, *map(slot, arguments)])
