@@ -140,7 +140,7 @@ def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
     owners = [items.owner for items in tracer.modified_sequences()]
     places: list[tuple[Any, str]] = [(owner, "content") for owner in (*owners, *(t.owner for t in tracer.edited))]
     places += [(write.operands[0], "fields") for write in env.writes]
-    places += [(tracer.graph.state, "changed")] if tracer.graph.state.changed else []
+    places += [(tracer.graph.modes, "changed")] if tracer.graph.modes.changed else []
     held = [(owner, name, getattr(owner, name)) for owner, name in places]
     try:
         for owner, name, _ in held:

@@ -10,7 +10,7 @@ import torch
 
 from firesteel.torch_api.autograd import set_grad_enabled
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class Modes(NamedTuple):
@@ -21,14 +21,12 @@ class Modes(NamedTuple):
 
     @staticmethod
     def current() -> Modes:
-        autocast = tuple(
-            (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES
-        )
+        autocast = tuple((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in AUTOCAST_DEVICES)
         return Modes(torch.is_grad_enabled(), autocast, torch.is_autocast_cache_enabled(), autocast_depth())
 
     def install(self) -> None:
         set_grad_enabled(self.grad)
-        for kind, (enabled, dtype) in zip(_AUTOCAST_DEVICES, self.autocast):
+        for kind, (enabled, dtype) in zip(AUTOCAST_DEVICES, self.autocast):
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
         torch.set_autocast_cache_enabled(self.autocast_cache)
@@ -50,7 +48,7 @@ class Modes(NamedTuple):
 
 
 def change_modes(grad: bool, autocast: tuple[tuple[bool, torch.dtype], ...], cache: bool, deeper: int) -> None:
-    """Leave the modes as a graph does. No guard fixes the depth of autocast blocks, so it is relative."""
+    """Set the modes that a graph leaves behind. No guard fixes the autocast nesting depth, so it is relative."""
     Modes(grad, autocast, cache, autocast_depth() + deeper).install()
 
 

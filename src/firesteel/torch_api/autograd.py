@@ -12,6 +12,7 @@ import torch
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.names import private, required
 
+_C: Any = torch._C  # its stubs leave the submodules out
 set_grad_enabled = required("_C._set_grad_enabled")
 autocast_disabled = required("_C._DisableAutocast")
 no_torch_function = required("_C._disabled_torch_function_impl")
@@ -27,7 +28,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
     if not tensor.is_inference():
-        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,7 +44,7 @@ def refuses_history_of_view(error: Exception) -> bool:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is neither a subclass with kernels of its own nor a wrapper made by `vmap` or `grad`."""
-    functorch = torch._C._functorch
+    functorch = _C._functorch
     if functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
         return False
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not tensor._is_zerotensor()
@@ -60,7 +61,7 @@ def gradient_bucket_bytes() -> int | None:
 
 def graph_is_retained() -> bool:
     """Tell whether the running backward pass has `retain_graph` set."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 def watches_each_operator() -> bool:
@@ -80,7 +81,7 @@ def asks_for_all() -> bool:
 def is_asked_for(function: Any) -> bool:
     """Tell whether the running backward pass needs the gradient that goes to an autograd node."""
     try:
-        return function is not None and bool(torch._C._will_engine_execute_node(function))
+        return function is not None and bool(_C._will_engine_execute_node(function))
     except synchronous(RuntimeError) as error:  # torch raises for a leaf whose gradient `autograd.grad` returns
         if "leaf node" in str(error):
             return True
@@ -125,7 +126,7 @@ def without_memory(cls: type, sizes: Any, strides: Any, offset: int, dtype: torc
 
 def restride(tensor: torch.Tensor, sizes: Any, strides: Any, offset: int) -> None:
     """Change the metadata of a tensor made by `without_memory`, from within its `__torch_dispatch__`."""
-    with torch._C._DisableTorchDispatch():
+    with _C._DisableTorchDispatch():
         tensor.as_strided_(sizes, strides, offset)
 
 
@@ -135,7 +136,7 @@ def only_autograd() -> Iterator[None]:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch.utils._python_dispatch import _disable_current_modes
 
-    with torch.inference_mode(False), torch.enable_grad(), autocast_disabled(), torch._C.DisableTorchFunction():
+    with torch.inference_mode(False), torch.enable_grad(), autocast_disabled(), _C.DisableTorchFunction():
         with temporarily_clear_interpreter_stack(), _disable_current_modes():
             yield
 
@@ -155,7 +156,7 @@ def expected_gradients(function: Any) -> list[tuple[list[Any], torch.dtype]]:
 
 def with_history(tensor: torch.Tensor) -> torch.Tensor:
     """Make an alias, neither a leaf nor a view, of a tensor that requires gradients."""
-    return torch._C._functions.DelayedError("a placeholder has no backward pass", 1)(tensor)
+    return _C._functions.DelayedError("a placeholder has no backward pass", 1)(tensor)
 
 
 def views_replayed() -> AbstractContextManager[Any]:
@@ -165,7 +166,7 @@ def views_replayed() -> AbstractContextManager[Any]:
 
 def saved_tensor_hooks() -> Any:
     """Return the active pack and unpack hooks, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -180,13 +181,13 @@ def ends_recomputation(error: Exception) -> bool:
 @contextmanager
 def saved_tensor_hooks_hidden() -> Iterator[None]:
     """Keep the user's pack and unpack hooks (checkpointing, offloading) from seeing the compiler's own runs."""
-    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    before = _C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
         yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
+        _C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 def backward_pass_number() -> int:
     """Return a number that identifies the running call of `backward` or `grad`."""
-    return int(torch._C._current_graph_task_id())
+    return int(_C._current_graph_task_id())

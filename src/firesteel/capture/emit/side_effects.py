@@ -189,7 +189,7 @@ def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | No
     ticket counter that the graph uses, and a flag that would never show, are worth a split, and only one.
     """
     graph, retrace = tracer.graph, tracer.retrace
-    work = [at for at, step in enumerate(graph.steps) if not (step.optional or graph.state.is_change(step))]
+    work = [at for at, op in enumerate(graph.ops) if not (op.optional or graph.modes.is_change(op))]
     changes = sorted(_changes(tracer), key=lambda change: change.moment) if work else []
     last = {change.place: change for change in changes}
     if is_told := retrace.compiling and retrace.asked_compiling:

@@ -66,7 +66,7 @@ class ShapeCache(dict[Hashable | None, Entry]):
         return self._numbers.setdefault(metadata, len(self._numbers))
 
     def _describe(self, value: Any) -> Hashable:
-        cls = type(value)
+        cls: Any = type(value)
         if cls is int or cls is str or value is None:
             return value
         if isinstance(value, (tuple, list)):

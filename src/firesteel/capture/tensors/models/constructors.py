@@ -1,36 +1,34 @@
-"""Tensors that are made from Python data and NumPy arrays, and torch's own plain values."""
+"""Models of the constructors of tensors from Python data and NumPy arrays, and of torch's plain values."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
+from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models
 from firesteel.capture.interpreter.values import NONE, Const, Value
+from firesteel.capture.tensors.models.shared import fold
 from firesteel.capture.tensors.recording.op_arguments import from_array, is_array, is_tensor
-from firesteel.capture.tensors.recording.operator_calls import constant_arguments, record
+from firesteel.capture.tensors.recording.operator_calls import record
 from firesteel.capture.tensors.recording.symbolic_numbers import is_changing
-from firesteel.support.interrupts import synchronous
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.torch_api.tracing import check
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-
-def _describe(cls: type, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    if cls is torch.finfo and not (args or kwargs):
-        args = (Const(tracer.graph.state.initial(torch.get_default_dtype)),)
-    positional, named = constant_arguments(tracer, args, kwargs)
-    try:
-        return Const(cls(*positional, **named))
-    except synchronous(TypeError, RuntimeError) as error:
-        raise WillRaise(str(error)) from None
+models(torch.iinfo)(partial(fold, torch.iinfo))
+models(torch.device)(partial(fold, torch.device))
 
 
-for _cls in (torch.finfo, torch.iinfo, torch.device):
-    models(_cls)(partial(_describe, _cls))
+@models(torch.finfo)
+def finfo(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    if not (args or kwargs):
+        args = (Const(tracer.graph.modes.initial(torch.get_default_dtype)),)
+    return fold(torch.finfo, tracer, *args, **kwargs)
 
 
 @models(torch.from_numpy)
@@ -41,7 +39,7 @@ def from_numpy(tracer: TorchTracer, array: Value) -> Value:
 
 
 def _is_computed(tracer: TorchTracer, data: Value) -> bool:
-    """Whether there are tensors, or numbers that the graph computes, among the elements."""
+    """Tell whether there are tensors, or numbers that the graph computes, among the elements."""
     if tracer.env.type_of(data) in (list, tuple, torch.Size):
         return any(is_tensor(tracer, item) or _is_computed(tracer, item) for item in tracer.items(data).all())
     return is_changing(tracer.graph, data)
@@ -60,13 +58,12 @@ def _stacked(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
 
 
 def _assembled(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> torch.Tensor:
-    """A tensor of elements that the graph computes."""
+    """Polyfill `torch.tensor` for elements that the graph computes."""
     if dtype is None:
         dtype = torch.bool
         for each in _elements(data):
-            dtype = torch.promote_types(
-                dtype, (each if isinstance(each, torch.Tensor) else torch.tensor(type(each)())).dtype
-            )
+            element = each if isinstance(each, torch.Tensor) else torch.tensor(type(each)())
+            dtype = torch.promote_types(dtype, element.dtype)
     return _stacked(data, dtype, device or torch.get_default_device())
 
 
@@ -94,10 +91,10 @@ def variable(tracer: TorchTracer, data: Value = NONE, requires_grad: Value = NON
 
 
 def _legacy(constructor: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    """`torch.FloatTensor(2, 3)`, `torch.LongTensor([1, 2])` and their kin."""
+    """Model a legacy constructor, as in `torch.FloatTensor(2, 3)` or `torch.LongTensor([1, 2])`."""
     if kwargs or any(tracer.env.is_instance(arg, torch.Tensor) for arg in args):
         raise RunInCPython
-    dtype = tracer.graph.state.initial(torch.get_default_dtype) if constructor is torch.Tensor else constructor.dtype
+    dtype = tracer.graph.modes.initial(torch.get_default_dtype) if constructor is torch.Tensor else constructor.dtype
     options = {"dtype": Const(dtype), "device": Const(torch.device("cpu"))}
     if len(args) == 1 and tracer.env.type_of(args[0]) not in (int, torch.Size):
         if tracer.env.type_of(args[0]) in (float, bool):
@@ -120,3 +117,52 @@ def is_of_legacy_type(tracer: TorchTracer, cls: Value, instance: Value) -> Value
     legacy = tracer.constant(cls)
     wanted = {"dtype": legacy.dtype, "layout": legacy.layout, "is_cuda" if legacy.is_cuda else "is_cpu": True}
     return Const(all(tracer.constant(tracer.attribute(instance, name)) is each for name, each in wanted.items()))
+
+
+# Polyfills of the operators that would specialize on a changing number, or need one from a tensor's data
+
+
+def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> Tensor:
+    rows = torch.arange(n, device=device)
+    columns = torch.arange(n if m is None else m, device=device)
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
+def _linspace(start: float, end: float, steps: int, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    dtype = dtype or torch.get_default_dtype()
+    places = torch.arange(steps, dtype=torch.float64, device=device)
+    if steps == 1:
+        return (places + start).to(dtype)
+    step = (end - start) / (steps - 1)
+    return torch.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places)).to(dtype)
+
+
+def _when_changing(
+    function: Any, polyfill: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value
+) -> Outcome:
+    numbers = [*args, *(value for name, value in kwargs.items() if name not in ("dtype", "device"))]
+    dtype = tracer.constant(kwargs.get("dtype", Const(None)))
+    is_usual = all(tracer.env.type_of(each) in (int, float) for each in numbers) and (
+        function is torch.eye or dtype in (None, torch.float32, torch.float64)
+    )
+    if is_usual and any(is_changing(tracer.graph, each) for each in numbers):
+        return tracer.inline(polyfill, *args, **kwargs)
+    return record(tracer, function, args, kwargs)
+
+
+models(torch.eye)(partial(_when_changing, torch.eye, _eye))
+models(torch.linspace)(partial(_when_changing, torch.linspace, _linspace))
+
+
+def _one_hot_of_all_classes(input: Tensor) -> Tensor:
+    check((input.min() >= 0).item())
+    return (input.unsqueeze(-1) == torch.arange(input.max().item() + 1, device=input.device)).long()
+
+
+@models(torch.nn.functional.one_hot)
+def one_hot(tracer: TorchTracer, input: Value, num_classes: Value = Const(-1)) -> Outcome:
+    is_labels = is_tensor(tracer, input) and tracer.constant(tracer.attribute(input, "dtype")) is torch.int64
+    if is_labels and not is_changing(tracer.graph, num_classes) and tracer.constant(num_classes) == -1:
+        return tracer.inline(_one_hot_of_all_classes, input)
+    return record(tracer, torch.nn.functional.one_hot, (input, num_classes))

@@ -1,4 +1,4 @@
-"""NumPy arrays. Their pure functions are run by NumPy itself on each call, ahead of the graph."""
+"""Models of NumPy's pure functions, which NumPy itself runs on each call, ahead of the graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.interpreter import folding
@@ -14,22 +14,20 @@ from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.registry import gets, models
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import is_array, is_tensor
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
 from firesteel.guards.sources import CallSource, Source, named, tuple_source
 from firesteel.support.interrupts import synchronous
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-_MAKERS = """array asarray arange linspace zeros ones full eye identity tri zeros_like ones_like full_like concatenate
-    stack vstack hstack tile repeat reshape transpose expand_dims squeeze flip roll triu tril diag where cumsum cumprod
-    outer dot argsort sort meshgrid pad ascontiguousarray"""
+_ON_ARRAYS = """array asarray arange linspace zeros ones full eye identity tri zeros_like ones_like full_like
+    concatenate stack vstack hstack tile repeat reshape transpose expand_dims squeeze flip roll triu tril diag where
+    cumsum cumprod outer dot argsort sort meshgrid pad ascontiguousarray"""
 _ALSO_ON_NUMBERS = "prod sum round clip mean max min"
 _METHODS = """astype copy reshape transpose flatten ravel squeeze sum mean max min prod any all argmax argmin cumsum
     clip repeat tolist item __len__ __getitem__ __neg__ __abs__ __invert__ __float__ __int__ __index__ __bool__
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
-_MOST_INPUTS = {"where": 3, "clip": 3, "meshgrid": 32}
+_MAX_INPUTS = {"where": 3, "clip": 3, "meshgrid": 32}
 _ATTRIBUTES = frozenset("shape ndim size itemsize nbytes strides T".split())
 
 
@@ -37,7 +35,8 @@ def _operand(tracer: TorchTracer, value: Value) -> tuple[Any, Source]:
     env = tracer.env
     cls = env.type_of(value)
     if is_array(cls) and isinstance(value, (Const, Known)):
-        source, holds_objects = env.source_of(value), value.obj.dtype.hasobject
+        source = env.source_of(value)
+        holds_objects = value.obj.dtype.hasobject
         env.guard(Truth(source.attribute("dtype").attribute("hasobject"), holds_objects))
         if holds_objects:
             raise GraphBreak("a NumPy array holds Python objects")
@@ -58,10 +57,10 @@ def _has_arrays(tracer: TorchTracer, values: Any) -> bool:
     return any(map(is_array, classes)) or any(_has_arrays(tracer, items) for items in lists)
 
 
-def _ahead(
+def _compute_before_graph(
     tracer: TorchTracer,
     function: Any,
-    spell: Callable[..., CallSource],
+    call_source: Callable[..., CallSource],
     args: tuple[Value, ...],
     kwargs: dict[str, Value],
 ) -> Value:
@@ -71,17 +70,18 @@ def _ahead(
     positional = [_operand(tracer, arg) for arg in args]
     keywords = {name: _operand(tracer, arg) for name, arg in kwargs.items()}
     # An array among the trailing arguments would be `out`.
-    inputs = getattr(function, "nin", _MOST_INPUTS.get(function.__name__, 2))
+    inputs = getattr(function, "nin", _MAX_INPUTS.get(function.__name__, 2))
     if "out" in keywords or _has_arrays(tracer, args[inputs:]):
         raise GraphBreak("NumPy may write to an array")
     try:
         result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in keywords.items()})
     except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
-    call = spell(*[source for _, source in positional], **{name: source for name, (_, source) in keywords.items()})
+    call = call_source(
+        *[source for _, source in positional], **{name: source for name, (_, source) in keywords.items()}
+    )
     # Equal calls give different arrays, so each has a source of its own.
-    serial = next(tracer.serials)
-    return _adopt(tracer, result, dataclasses.replace(call, serial=serial))
+    return _adopt(tracer, result, dataclasses.replace(call, serial=next(tracer.serials)))
 
 
 def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
@@ -93,7 +93,7 @@ def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
 def _function(function: Any, takes_numbers: bool, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Any:
     if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
         return pure(function)(tracer, *args, **kwargs)
-    return _ahead(tracer, function, tracer.env.refer_to(function).call, args, kwargs)
+    return _compute_before_graph(tracer, function, tracer.env.refer_to(function).call, args, kwargs)
 
 
 def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...]) -> bool:
@@ -101,10 +101,10 @@ def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...])
 
 
 def _method(method: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    def spell(array: Source, /, *sources: Source, **keywords: Source) -> CallSource:
+    def call_source(array: Source, /, *sources: Source, **keywords: Source) -> CallSource:
         return array.attribute(method.__name__).call(*sources, **keywords)
 
-    return _ahead(tracer, method, spell, args, kwargs)
+    return _compute_before_graph(tracer, method, call_source, args, kwargs)
 
 
 def _attribute(tracer: TorchTracer, array: Value, name: str) -> Value:
@@ -116,7 +116,7 @@ def _attribute(tracer: TorchTracer, array: Value, name: str) -> Value:
 
 if numpy := sys.modules.get("numpy"):  # torch imports it, if it is installed
     gets(numpy.ndarray)(_attribute)
-    for _name in _MAKERS.split():
+    for _name in _ON_ARRAYS.split():
         models(getattr(numpy, _name))(partial(_function, getattr(numpy, _name), False))
     for _name, _each in vars(numpy).items():
         if type(_each) is numpy.ufunc or _name in _ALSO_ON_NUMBERS.split():

@@ -1,9 +1,9 @@
-"""Autograd inside compiled code: custom functions, hooks, checkpoints and backward passes."""
+"""Models of autograd's API: custom functions, hooks, checkpoints and backward passes."""
 
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,24 +12,22 @@ from torch.autograd.function import Function, FunctionCtx
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.registry import models
-from firesteel.capture.interpreter.storage import KnownItems
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple, parts, reachable
-from firesteel.capture.tensors.recording.drawing import may_draw
-from firesteel.capture.tensors.recording.op_arguments import Arguments, is_tensor, tensor_step
-from firesteel.capture.tensors.recording.purity import without_effects
-from firesteel.capture.tensors.recording.recorded_ops import substitute
+from firesteel.capture.tensors.models.shared import run_in_cpython
+from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, op_of
+from firesteel.capture.tensors.recording.purity import may_draw, without_effects
+from firesteel.capture.tensors.recording.recorded_ops import examples_of
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.runtime.autograd.custom_function import attach
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import private
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 TRUE = Const(True)
 _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")
 
 
-@models(
+# These act on autograd's own graph, which exists only once the forward pass has run.
+models(
     Tensor.backward,
     Tensor.__deepcopy__,
     Tensor.__reduce_ex__,
@@ -39,20 +37,17 @@ _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_
     *private("Tensor._make_subclass"),
     "torch.utils.hooks.BackwardHook.setup_input_hook",
     "torch.utils.hooks.BackwardHook.setup_output_hook",
-)
-def on_the_real_graph(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    """These act on autograd's own graph, which exists once the forward pass has run."""
-    raise RunInCPython
+)(run_in_cpython)
 
 
-# Hooks. Each output of a graph is a true point of its backward pass, so a hook can be put on afterwards.
+# Hooks. Each output of a graph gets its full gradient in the backward pass, so a hook can be registered afterwards.
 
 
 def _after_the_graph(tracer: TorchTracer, statement: str, tensor: Value, *args: Value) -> Value:
-    step = tensor_step(tracer, tensor)
-    if not step.example.requires_grad:
+    op = op_of(tracer, tensor)
+    if not op.example.requires_grad:
         raise RunInCPython
-    tracer.graph.hooked.append((step.example, version(step.example)))
+    tracer.graph.hooked.append((op.example, version(op.example)))
     tracer.env.write(statement, tensor, *args)
     return NONE
 
@@ -75,32 +70,32 @@ def retain_grad(tracer: TorchTracer, tensor: Value) -> Value:
 @models(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # it is C code in newer releases
 def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
-    state, env = tracer.graph.state, tracer.env
+    modes = tracer.graph.modes
     function = tracer.constant(cls)
     if kwargs or getattr(function, "boxed_grads_call", False):
         raise RunInCPython
-    needs = [is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args]
+    needs = [is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args]
     context = tracer.apply(FunctionCtx)
     tracer.apply(setattr, context, Const("needs_input_grad"), new_tuple(map(Const, needs)))
-    grad_enabled = state.grad_enabled
-    state.write(torch.is_grad_enabled, False)
+    grad_enabled = modes.grad_enabled
+    modes.write(torch.is_grad_enabled, False)
     result = _run_forward(tracer, cls, context, args)
-    many = env.type_of(result) is tuple
+    many = tracer.env.type_of(result) is tuple
     # As in eager, a result is never the very tensor that was passed in.
-    given = {id(tensor_step(tracer, arg).example) for arg in args if is_tensor(tracer, arg)}
+    given = {id(fake_of(tracer, arg)) for arg in args if is_tensor(tracer, arg)}
     results = list(tracer.items(result).all()) if many else [result]
-    left = {tracer.constant(key): item for key, item in tracer.table(tracer.attribute(context, "__dict__")).entries()}
-    if "dirty_tensors" in left:
+    saved = {tracer.constant(key): item for key, item in tracer.table(tracer.attribute(context, "__dict__")).entries()}
+    if "dirty_tensors" in saved:
         raise RunInCPython
     if not (grad_enabled and any(needs)):
         for position, each in enumerate(results):
-            if is_tensor(tracer, each) and id(tensor_step(tracer, each).example) in given:
+            if is_tensor(tracer, each) and id(fake_of(tracer, each)) in given:
                 results[position] = tracer.apply(Tensor.view_as, each, each)
-    state.write(torch.is_grad_enabled, grad_enabled)
+    modes.write(torch.is_grad_enabled, grad_enabled)
     if grad_enabled and any(needs):
         if _shares_state(tracer, context, [*args, result]):
             raise RunInCPython
-        results = _attach(tracer, function, args, results, left)
+        results = _attach(tracer, function, args, results, saved)
     return new_tuple(results) if many else results[0]
 
 
@@ -117,11 +112,10 @@ def _run_forward(tracer: TorchTracer, cls: Value, context: Value, args: tuple[Va
 
 
 def _shares_state(tracer: TorchTracer, context: Value, held: list[Value]) -> bool:
-    """Whether the program can reach the context, or a list on it. The graph would hand `backward` a copy."""
-    env = tracer.env
-    held = held + [operand for write in env.writes for operand in write.operands]
+    """Tell whether the program can reach the context, or a list on it. The graph would hand `backward` a copy."""
+    held = held + [operand for write in tracer.env.writes for operand in write.operands]
     held += [value for table in tracer.edited for _, value in table.edits if value is not None]
-    for items in (value.content for value in env.examined() if isinstance(value.content, KnownItems)):
+    for items in tracer.known_sequences():
         held += items.all() if items.changed else items.appended()
     own = reachable([context])
     lists = [part for each in own for part in parts(each) if type(part) is Virtual and part.cls is list]
@@ -129,46 +123,47 @@ def _shares_state(tracer: TorchTracer, context: Value, held: list[Value]) -> boo
 
 
 def _attach(
-    tracer: TorchTracer, function: type, args: tuple[Value, ...], results: list[Value], left: dict[str, Value]
+    tracer: TorchTracer, function: type, args: tuple[Value, ...], results: list[Value], saved: dict[str, Value]
 ) -> list[Value]:
-    graph, operands = tracer.graph, Arguments(tracer)
+    graph = tracer.graph
+    operands = OpArguments(tracer)
 
     def tensors(values: Any) -> tuple[Any, ...]:
         return tuple(operands.convert(value) if is_tensor(tracer, value) else None for value in values)
 
     def listed(name: str) -> list[Value]:
-        return tracer.unpack(left[name]) if name in left else []
+        return tracer.unpack(saved[name]) if name in saved else []
 
     outputs = tensors(results)
-    constant = [step.example for step in tensors(listed("non_differentiable")) if step]
-    attributes = {name: _attribute(operands, value) for name, value in left.items() if name not in _SET_BY_METHODS}
+    constant = [op.example for op in tensors(listed("non_differentiable")) if op]
+    attributes = {name: _attribute(operands, value) for name, value in saved.items() if name not in _SET_BY_METHODS}
     call = (function, tensors(args), outputs, tensors(listed("to_save")), attributes)
     options: dict[str, Any] = {
         "non_differentiable": tuple(
-            position for position, step in enumerate(outputs) if step and any(step.example is each for each in constant)
+            position for position, op in enumerate(outputs) if op and any(op.example is each for each in constant)
         ),
-        "materialize": tracer.truth(left.get("materialize_grads", TRUE)),
+        "materialize": tracer.truth(saved.get("materialize_grads", TRUE)),
     }
-    with graph.faking(symbolic=operands.symbolic):
-        fakes = attach(*substitute(call, lambda step: step.example), **options)
-    attached = tracer.unpack(graph.value_of(graph.add(attach, call, options, fakes)))
-    return [new if step else old for new, old, step in zip(attached, results, outputs)]
+    with graph.on_fakes(symbolic=operands.symbolic):
+        fakes = attach(*examples_of(call), **options)
+    attached = graph.results(attach, call, options, fakes)
+    return [new if op else old for new, old, op in zip(attached, results, outputs)]
 
 
-def _attribute(operands: Arguments, value: Value) -> Any:
-    """Something that `forward` left on its context for `backward`."""
-    tracer, env = operands.tracer, operands.tracer.env
-    cls = env.type_of(value)
+def _attribute(operands: OpArguments, value: Value) -> Any:
+    """Convert an attribute that `forward` left on its context for `backward`."""
+    tracer = operands.tracer
+    cls = tracer.env.type_of(value)
     if cls is torch.Size:  # a graph would hold it as a plain tuple
         sizes = tuple(map(operands.convert, tracer.unpack(value)))
-        example = torch.Size(substitute(sizes, lambda step: step.example))
+        example = torch.Size(examples_of(sizes))
         return tracer.graph.add(torch.Size, (sizes,), {}, example, optional=True)
     if cls is tuple or (cls is list and type(value) is Virtual):
         return cls(_attribute(operands, item) for item in tracer.unpack(value))
     if issubclass(cls, (tuple, list, dict, set, enum.Enum)):
         raise RunInCPython  # a copy would lose its class, or its tie to the program's own list
     if isinstance(value, (Const, Known)) and callable(value.obj):
-        return env.constant(value)
+        return tracer.env.constant(value)
     return operands.convert(value)
 
 
@@ -176,7 +171,7 @@ def _attribute(operands: Arguments, value: Value) -> Any:
 
 
 def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: Value) -> Value:
-    """Trace the function in line, and ask the backward pass to recompute its nodes."""
+    """Trace the function inline, and ask the backward pass to recompute its nodes."""
     graph = tracer.graph
     reentrant = tracer.constant(kwargs.pop("use_reentrant", NONE)) in (None, True)
     repeats_draws = tracer.truth(kwargs.pop("preserve_rng_state", TRUE))
@@ -184,19 +179,19 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
         kwargs.pop(name, None)
     if "context_fn" in kwargs:
         raise GraphBreak("a checkpoint has a `context_fn`")
-    if not graph.state.grad_enabled and not (reentrant and kwargs):
+    if not graph.modes.grad_enabled and not (reentrant and kwargs):
         return tracer.run(tracer.call(function, args, kwargs))
-    needs = any(is_tensor(tracer, arg) and tensor_step(tracer, arg).example.requires_grad for arg in args)
+    needs = any(is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args)
     if reentrant and (kwargs or not needs):
         raise RunInCPython
-    start = len(graph.steps)
+    start = len(graph.ops)
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
-    if not repeats_draws and may_draw(graph, graph.steps[start:]):
-        raise RunInCPython  # the backward pass draws other numbers, and moves the stream on
-    for step in graph.steps[start:]:
-        step.meta["recompute"] = start + 1  # it tells one checkpoint from the next
+    if not repeats_draws and may_draw(graph, graph.ops[start:]):
+        raise RunInCPython  # the backward pass draws other numbers, and advances the stream
+    for op in graph.ops[start:]:
+        op.meta["recompute"] = start + 1  # the number identifies this checkpoint
         if reentrant:
-            step.meta["reentrant"] = True
+            op.meta["reentrant"] = True
     return result

@@ -1,25 +1,26 @@
-"""The helpers of `torch.compiler`, with which code tells a compiler what to do with it."""
+"""Models of `torch.compiler` and `torch._check`, by which a program directs a compiler."""
 
 from __future__ import annotations
 
-import os
+import operator
 import types
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
-from firesteel.capture.interpreter.frames import Outcome, is_own
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, WillRaise
+from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
-from firesteel.capture.interpreter.values import NONE, Const, Value
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value
+from firesteel.capture.tensors.models.shared import as_written, caller_is_in, run_in_cpython
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
+from firesteel.capture.tensors.recording.symbolic_numbers import assume
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.marks import mark_dynamic
+from firesteel.torch_api.compiler_marks import is_allowed_in_graph
+from firesteel.torch_api.tracing import private
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DISABLING = {
     "DisableContext.__call__.<locals>._fn",
     "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
@@ -29,12 +30,6 @@ _DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
 _MARKS = "mark_dynamic maybe_mark_dynamic mark_static mark_unbacked mark_static_address".split()
 
 
-def caller_is_in(tracer: TorchTracer, folder: str) -> bool:
-    """Whether the running code lies in a folder of torch."""
-    codes = (frame.listing.code for frame in reversed(tracer.frames))
-    return next(code for code in codes if not is_own(code)).co_filename.startswith(_TORCH_FOLDER + folder)
-
-
 @models(
     torch.compiler.is_compiling,
     torch.compiler.is_dynamo_compiling,
@@ -42,7 +37,7 @@ def caller_is_in(tracer: TorchTracer, folder: str) -> bool:
     "torch._dynamo.external_utils.is_compiling",
 )
 def is_compiling(tracer: TorchTracer) -> Value:
-    """False to torch itself, which changes its results, or expects its own compiler, when told otherwise."""
+    """Answer False to torch's own code, which would otherwise change its results or expect its own compiler."""
     if caller_is_in(tracer, "") and not caller_is_in(tracer, "_utils.py") and not caller_is_in(tracer, "_dynamo"):
         return Const(False)
     tracer.retrace.asked_compiling = True
@@ -56,21 +51,37 @@ def graph_break(tracer: TorchTracer, msg: Value = NONE) -> Value:
     raise GraphBreak("the program asks for a graph break", "Remove the call of `graph_break`.")
 
 
-@models(mark_dynamic, *(f"torch._dynamo.decorators.{name}" for name in _MARKS))
-def mark(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    """Marks are for a compiled function's inputs, and say nothing inside it."""
+@models(
+    mark_dynamic,  # marks are for a compiled function's inputs, and mean nothing inside it
+    *(f"torch._dynamo.decorators.{name}" for name in _MARKS),
+    "torch._dynamo.mutation_guard.GenerationTracker.tag",  # once Dynamo has run, it notes each new module for itself
+    torch.compiler.cudagraph_mark_step_begin,
+)
+def do_nothing(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     return NONE
 
 
-@models("torch._dynamo.mutation_guard.GenerationTracker.tag")
-def tag_module(tracer: TorchTracer, cls: Value, module: Value) -> Value:
-    """Once torch's own compiler has run, it notes each new module for itself."""
-    return NONE
+@rule
+def allowed_function(target: Any) -> Model | None:
+    """A function under `allow_in_graph` or `assume_constant_result` never breaks: it is traced, or else run whole."""
+    if type(target) is not types.FunctionType:
+        return None
+    is_marked = is_allowed_in_graph(target) or vars(target).get("_dynamo_marked_constant")
+    return partial(_call_whole, target) if is_marked else None
 
 
-@models(torch.compiler.cudagraph_mark_step_begin)
-def mark_step(tracer: TorchTracer) -> Value:
-    return NONE
+def _call_whole(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    # The next attempt must not go inside again, or the segment would be guarded on all that the function reads.
+    refused = tracer.retrace.refused_calls
+    floor = len(tracer.frames)
+    if (call := (function, tracer.stack())) in refused:
+        raise RunInCPython
+    try:
+        return tracer.run(as_written(tracer, function, *args, **kwargs))
+    except SideExit:
+        del tracer.frames[floor:]
+        refused.add(call)
+        raise RunInCPython from None
 
 
 @rule
@@ -80,13 +91,13 @@ def marked_function(target: Any) -> Model | None:
         return partial(_call_inner, target, "_torchdynamo_inline") if inlines else _torchscript
     if type(target) is not types.FunctionType:
         return None
-    name, marks = target.__code__.co_qualname, vars(target)
+    name = target.__code__.co_qualname
     if str(target.__globals__.get("__name__")).startswith("torch._"):
         if name in _DISABLING and str(target.__module__).startswith("torch.optim."):  # torch's compiler did this
             return partial(_call_inner, target, "_torchdynamo_orig_callable")
         if name in _DISABLING:
             return _disabled
-        if name == _COMPILING and "_torchdynamo_orig_callable" in marks:
+        if name == _COMPILING and "_torchdynamo_orig_callable" in vars(target):
             return partial(_call_inner, target, "_torchdynamo_orig_callable")
         if name == _DISABLING_LAZILY:
             return _lazily_disabled(target)
@@ -94,15 +105,11 @@ def marked_function(target: Any) -> Model | None:
 
 
 def _lazily_disabled(wrapper: types.FunctionType) -> Model:
-    """torch hides these from its own compiler. Two of them are well worth tracing."""
+    """Model a function that torch hides from its own compiler. Two of them are worth tracing."""
     name = f"{wrapper.__module__}.{wrapper.__qualname__}"
     if name == "torch.utils.checkpoint.checkpoint":
         return checkpoint
-    return partial(_call_inner, wrapper, "__wrapped__") if name.endswith("Optimizer.zero_grad") else _for_real
-
-
-def _for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise RunInCPython
+    return partial(_call_inner, wrapper, "__wrapped__") if name.endswith("Optimizer.zero_grad") else run_in_cpython
 
 
 def _disabled(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
@@ -119,3 +126,22 @@ models(torch.ScriptMethod.__call__)(_torchscript)
 def _call_inner(wrapper: Any, name: str, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     inner = tracer.env.found(getattr(wrapper, name), tracer.env.refer_to(wrapper).attribute(name))
     return tracer.call(inner, args, kwargs)
+
+
+@models(*private("_check_with"))
+def check_with(tracer: TorchTracer, error_type: Value, cond: Value, message: Value = NONE) -> Value:
+    if tracer.env.type_of(cond) is not bool:
+        raise WillRaise("a check on something that is not a bool")
+    if type(cond) is Symbolic:
+        assume(tracer.graph, cond)
+    elif not tracer.truth(cond):
+        raise WillRaise("a check that fails")
+    return NONE
+
+
+@models(*private("_check_is_size"))
+def check_is_size(tracer: TorchTracer, i: Value, message: Value = NONE, *, max: Value = NONE) -> Value:
+    check_with(tracer, NONE, tracer.apply(operator.ge, i, Const(0)))
+    if not tracer.env.is_object(max, None):
+        check_with(tracer, NONE, tracer.apply(operator.le, i, max))
+    return NONE

@@ -5,22 +5,19 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, WillRaise
 from firesteel.capture.interpreter.registry import Model, models, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
+from firesteel.capture.tensors.models.shared import errors_left_to_eager, run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators
-from firesteel.capture.tensors.recording.operator_calls import constant_arguments
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.capture.tensors.recording.traced_modes import NESTING, WRITERS
-from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import tracing
 from firesteel.torch_api.tracing import private
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 FALSE = Const(False)
 # Functions that give a setting, or a fact about the machine, and have no effects.
@@ -33,16 +30,13 @@ _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_traci
 
 
 def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    positional, named = constant_arguments(tracer, args, kwargs)
-    positional += named.values()
+    positional = [tracer.constant(arg) for arg in (*args, *kwargs.values())]
     if reader is torch.is_autocast_enabled and not positional:
         positional = ["cuda"]
-    try:
+    with errors_left_to_eager():
         if not all(is_plain(type(each)) for each in (*positional, reader(*positional))):
             raise RunInCPython
-    except synchronous(TypeError, RuntimeError) as error:
-        raise WillRaise(str(error)) from None
-    return Const(tracer.graph.state.read(reader, *positional))
+    return Const(tracer.graph.modes.read(reader, *positional))
 
 
 def _write(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> Value:
@@ -51,12 +45,12 @@ def _write(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> 
         which = ["cuda"]
     if type(setting) is not type(tracer.constant(_read(reader, tracer, *map(Const, which)))):
         raise WillRaise("a mode is set to a value of the wrong type")
-    tracer.graph.state.write(reader, *which, setting)
+    tracer.graph.modes.write(reader, *which, setting)
     return NONE
 
 
 def _nest(function: Callable[[], Any], tracer: TorchTracer) -> Value:
-    depth = tracer.graph.state.nest(function)
+    depth = tracer.graph.modes.nest(function)
     return Const(depth) if NESTING[function] else NONE
 
 
@@ -76,14 +70,15 @@ models(*private("is_autocast_cpu_enabled"))(lambda tracer: _read(torch.is_autoca
 
 @rule
 def setting_reader(target: Any) -> Model | None:
-    """The getters behind `torch.backends`, such as `torch._C._get_mkldnn_enabled`."""
+    """Model the getters behind `torch.backends`, such as `torch._C._get_mkldnn_enabled`."""
     if type(target) is types.BuiltinFunctionType and target.__name__.startswith("_get_"):
         if target.__name__ not in _NOT_SETTINGS and private(f"_C.{target.__name__}") == [target]:
             return partial(_read, target)
     return None
 
 
-@models(
+# No graph can make these changes.
+models(
     *(method for cls in (torch.inference_mode, torch.device) for method in (cls.__enter__, cls.__exit__)),
     torch.manual_seed,
     torch.Generator.manual_seed,
@@ -91,20 +86,17 @@ def setting_reader(target: Any) -> Model | None:
     torch.Generator.set_state,
     torch.set_default_dtype,
     torch.set_default_device,
-)
-def change_for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    """No graph can make these changes, so they happen between two."""
-    raise RunInCPython
+)(run_in_cpython)
 
 
 @models(torch.get_default_device)
 def default_device(tracer: TorchTracer) -> Value:
-    device = tracer.graph.state.default_device
+    device = tracer.graph.modes.default_device
     return Const(torch.device("cpu") if device is None else torch.empty(0, device=device).device)
 
 
 def _when_nothing_intercepts(answer: Value, tracer: TorchTracer) -> Value:
-    tracer.graph.state.require_plain_dispatch()
+    tracer.graph.modes.require_plain_dispatch()
     return answer
 
 
@@ -124,7 +116,7 @@ models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
 
 @models(tracing.has_torch_function_unary, tracing.has_torch_function_variadic)
 def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
-    tracer.graph.state.require_plain_dispatch()
+    tracer.graph.modes.require_plain_dispatch()
     for value in values:
         if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
             raise SkipFrame(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)

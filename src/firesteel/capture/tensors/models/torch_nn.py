@@ -1,36 +1,91 @@
-"""The places where `torch.nn` and `torch.distributions` step outside what can be traced."""
+"""Models of `torch.nn`: shortcuts through `nn.Module`, and the few places that cannot be traced as written.
+
+The common paths of `Module.__call__` and `__getattr__` would otherwise be a third of all tracing. Each shortcut leaves
+the guards that tracing would, and off the common path the real function is traced.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
 
-from firesteel.capture.interpreter import calls
-from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
+from firesteel.capture.interpreter import attributes
+from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models, polyfills
-from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, new_tuple
-from firesteel.capture.tensors.models.torch_compiler import caller_is_in
-from firesteel.capture.tensors.models.torch_modes import change_for_real
+from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
+from firesteel.capture.tensors.models.shared import as_written, caller_is_in, errors_left_to_eager, run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import is_tensor
 from firesteel.capture.tensors.recording.operator_calls import record
-from firesteel.support.interrupts import synchronous
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.torch_api.tracing import private
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+MEMBERS = ("_parameters", "_buffers", "_modules")
+_CALL, _CALL_IMPL, _GET = (vars(Module)[name] for name in ("_wrapped_call_impl", "_call_impl", "__getattr__"))
 
 
-@models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")
-def initialise_lazily(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise RunInCPython
+def _unless_patched(function: Any) -> list[Any]:
+    """Return no target if a library replaced the function before firesteel was imported."""
+    return [function] if function.__globals__ is _CALL_IMPL.__globals__ is vars(torch_module) else []
 
 
-def as_written(tracer: TorchTracer, function: Any, *args: Value, **kwargs: Value) -> Outcome:
-    return calls.inline(tracer, tracer.env.known(function, tracer.env.refer_to(function), typed=True), args, kwargs)
+@models(*_unless_patched(_GET))
+def get_member(tracer: TorchTracer, module: Value, name: Value, /) -> Outcome:
+    own = attributes.instance_table(tracer, module)
+    for kind in MEMBERS:
+        members = own.get(Const(kind))
+        if members is None or tracer.env.type_of(members) is not dict:
+            break
+        if (found := tracer.table(members).get(name)) is not None:
+            return found
+    return as_written(tracer, _GET, module, name)
+
+
+@models(*_unless_patched(_CALL))
+def call_module(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    if type(module) is not Known or not _only_calls_forward(tracer, module):
+        return as_written(tracer, _CALL, module, *args, **kwargs)
+    return tracer.call(tracer.attribute(module, "forward"), args, kwargs)
+
+
+def _only_calls_forward(tracer: TorchTracer, module: Known) -> bool:
+    env = tracer.env
+
+    def stored(name: str) -> Value | None:
+        found = attributes.on_object(tracer, module, name)
+        return found if isinstance(found, Value) else None
+
+    lookup = tracer.class_attribute(env.type_of(module), "__getattribute__")
+    if type(lookup) is not Const:
+        return False
+    compiled = stored("_compiled_call_impl")
+    method = stored("_call_impl")
+    if compiled is None or not env.is_object(compiled, None) or type(method) is not Virtual:
+        return False
+    function = method.fields.get("__func__")
+    if type(function) is not Known or function.obj is not _CALL_IMPL:
+        return False
+    env.constant(function)
+    tracer.graph.modes.require_plain_dispatch()  # which rules out torch.jit.trace
+    everywhere = tracer.table(env.field(function, "__globals__"))
+    hooks = [*map(stored, HOOKS), *[everywhere.get(Const(f"_global{name}")) for name in HOOKS]]
+    return all(each is not None and _is_empty(tracer, each) for each in hooks)
+
+
+def _is_empty(tracer: TorchTracer, hooks: Value) -> bool:
+    if type(hooks) is Known and isinstance(hooks.obj, dict) and not hooks.obj:
+        if tracer.env.canonical(hooks).content is None:  # so the program has not added one itself
+            return not tracer.env.truth(hooks)
+    return not tracer.truth(hooks)
+
+
+models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")(run_in_cpython)
 
 
 @models(*private("_C._nn._parse_to"))
@@ -40,23 +95,21 @@ def parse_to(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
             return tracer.constant(value)
         return torch.empty(0, **{name: tracer.constant(tracer.attribute(value, name)) for name in ("dtype", "device")})
 
-    try:
+    with errors_left_to_eager():
         parsed = private("_C._nn._parse_to")[0](*map(example, args), **{k: example(v) for k, v in kwargs.items()})
-    except synchronous(TypeError, RuntimeError) as error:
-        raise WillRaise(str(error)) from None
     return new_tuple(map(Const, parsed))
 
 
 @models("torch.nn.modules.module.Module._apply")
 def convert_module(tracer: TorchTracer, module: Value, fn: Value, recurse: Value = Const(True)) -> Value:
     """A `forward` often moves a layer to where it already is. Any real conversion happens between two graphs."""
-    steps = tracer.graph.size
-    if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > steps:
+    before = tracer.graph.size
+    if not tracer.truth(tracer.run(tracer.inline(_changes_nothing, module, fn, recurse))) or tracer.graph.size > before:
         raise RunInCPython
     return module
 
 
-def _changes_nothing(module: nn.Module, convert: Any, recurse: bool) -> bool:
+def _changes_nothing(module: Module, convert: Any, recurse: bool) -> bool:
     return all(convert(each) is each for each in (*module.parameters(recurse), *module.buffers(recurse)))
 
 
@@ -70,14 +123,14 @@ def get_lazily(tracer: TorchTracer, descriptor: Value, instance: Value, owner: V
 
 @models(torch.batch_norm)
 def batch_norm(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    """With `momentum=None`, a layer works its momentum out from a counter that is a tensor."""
+    """With `momentum=None`, a layer computes its momentum from a counter that is a tensor."""
     if len(args) == 9 and type(momentum := args[6]) is Symbolic and not tracer.graph.is_backed(momentum):
         if not any(tracer.env.is_object(each, None) for each in args[3:5]) and tracer.truth(args[5]):
-            return tracer.inline(_normalise_and_average, *args)
+            return tracer.inline(_normalize_and_average, *args)
     return record(tracer, torch.batch_norm, args, kwargs)
 
 
-def _normalise_and_average(
+def _normalize_and_average(
     input: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, *rest: Any
 ) -> Tensor:
     latest = torch.zeros_like(mean), torch.zeros_like(variance)
@@ -107,4 +160,4 @@ def _leave(block: Any) -> None:
     block.__exit__(None, None, None)
 
 
-models(_enter_kernel_choice, _leave)(change_for_real)
+models(_enter_kernel_choice, _leave)(run_in_cpython)

@@ -1,30 +1,93 @@
-"""Operators reached through `torch.ops`, custom ones among them, and calls that other processes take part in."""
+"""The one model for all of torch's operators, and the models of custom operators and `torch.distributed`."""
 
 from __future__ import annotations
 
+import dis
 import sys
 import types
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firesteel.capture.interpreter.exits import Restart, RunInCPython, throw
+from firesteel.capture.interpreter.exits import Restart, RunInCPython, SideExit, throw
+from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import Model, models, rule
 from firesteel.capture.interpreter.values import Const, Known, Value
-from firesteel.capture.tensors.models import custom_operators
-from firesteel.capture.tensors.recording.operator_calls import is_operator_name, record
+from firesteel.capture.tensors.models.shared import as_written, run_in_cpython
+from firesteel.capture.tensors.recording.dynamism import KeepsChanging
+from firesteel.capture.tensors.recording.op_arguments import OpArguments
+from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
 from firesteel.guards.sources import literal, named
 from firesteel.support.interrupts import synchronous
-from firesteel.torch_api.tracing import OPERATOR_TYPES
+from firesteel.torch_api import operators
+from firesteel.torch_api.autograd import any_autocast_enabled
+from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, OPERATOR_TYPES, TensorBase, is_aten_name
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+# Bindings written by hand, which no ATen schema is named after.
+_BINDINGS = frozenset(
+    """bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long short xpu new new_tensor type
+    tensor as_tensor asarray range ndimension nelement to tolist""".split()
+)
+# Operators whose effects or results fakes cannot represent.
+_OPAQUE = frozenset(
+    """backward retain_grad record_stream pin_memory is_pinned is_set_to from_file manual_seed _print _version
+    sym_storage_offset _is_zerotensor _efficientzerotensor is_vulkan_available cudnn_is_acceptable _make_dual
+    _unpack_dual _fw_primal _lazy_clone dequantize int_repr set_data apply_ map_ map2_ _pack_padded_sequence""".split()
+)
+_OPAQUE_WORDS = ("sparse", "quantize_", "quantized", "mkldnn", "nested", "_cufft", "_cudnn", "_debug", "fbgemm")
+# Python functions that only call operators. Recording each whole is faster, and needs one guard.
+_WHOLE_MODULES = frozenset({"torch.nn.functional", "torch.functional", "torch.masked._ops"})
+_WHOLE_METHODS = frozenset("norm split unflatten unique unique_consecutive stft istft lu __reversed__".split())
+
+
+@rule
+def operator_model(target: Any) -> Model | None:
+    cls = type(target)
+    if cls is types.FunctionType:
+        return partial(_python_function, target) if _is_recorded_whole(target) else None
+    if cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        is_torchs = target.__objclass__ is TensorBase
+    else:
+        is_builtin = cls is types.BuiltinFunctionType
+        is_torchs = is_builtin and any(getattr(each, target.__name__, None) is target for each in OPERATOR_NAMESPACES)
+    return partial(_operator, target) if is_torchs and is_operator_name(target.__name__) else None
+
+
+def is_operator_name(name: str) -> bool:
+    if name in _OPAQUE or (any(word in name for word in _OPAQUE_WORDS) and "fake_quantize" not in name):
+        return False
+    return name in _BINDINGS or name in SPECIAL_METHODS or is_aten_name(name)
+
+
+def _is_recorded_whole(function: types.FunctionType) -> bool:
+    module = function.__globals__.get("__name__")
+    if module == "torch._tensor":
+        return method_name(function) in _WHOLE_METHODS | SPECIAL_METHODS
+    wraps_two = module == "torch._jit_internal" and function.__code__.co_qualname.startswith("boolean_dispatch.")
+    is_public = not function.__name__.startswith("_") and "<locals>" not in function.__code__.co_qualname
+    return function.__module__ in _WHOLE_MODULES and (wraps_two or (module in _WHOLE_MODULES and is_public))
+
+
+def _operator(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    return record(tracer, function, args, kwargs)
+
+
+def _python_function(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    try:
+        return record(tracer, function, args, kwargs, retry=False)
+    except KeepsChanging:
+        raise
+    except SideExit:  # traced line by line, only the operation at fault leaves the graph
+        return as_written(tracer, function, *args, **kwargs)
+
 
 # Their Python steers communication, streams and sharded storage. The computation between such calls is compiled.
 _DISTRIBUTED = ("torch.distributed.", "torch.nn.parallel.")
-_DISTRIBUTED_QUESTIONS = frozenset("get_rank get_world_size get_backend is_initialized".split())
+_DISTRIBUTED_QUERIES = frozenset("get_rank get_world_size get_backend is_initialized".split())
 _DISTRIBUTED_WRAPPERS = frozenset("forward _run_ddp_forward _inside_ddp_forward no_sync __getattr__".split())
 
 
@@ -34,22 +97,15 @@ def registered_operator(target: Any) -> Model | None:
         return None
     namespace, name = str(target).split(".")[:2]
     if namespace in ("aten", "prims"):
-        return partial(_record, target) if namespace == "prims" or is_operator_name(name) else None
-    return partial(custom_operators.call, target)
-
-
-def _record(operator: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    return record(tracer, operator, args, kwargs)
-
-
-def _for_real(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise RunInCPython
+        return partial(_operator, target) if namespace == "prims" or is_operator_name(name) else None
+    return partial(_custom_operator, target)
 
 
 @models(*(f"torch._ops.{owner}.__getattr__" for owner in ("_Ops", "_OpNamespace", "OpOverloadPacket")))
 def load_operator(tracer: TorchTracer, owner: Value, name: Value) -> Value:
-    """torch makes these objects on demand and keeps them, so a second trace finds them in plain sight."""
-    real, key = tracer.constant(owner), tracer.constant(name)
+    """torch creates these objects on demand and stores them as attributes, where a retrace finds them."""
+    real = tracer.constant(owner)
+    key = tracer.constant(name)
     try:
         getattr(real, key)
     except synchronous(AttributeError) as error:
@@ -64,18 +120,86 @@ def load_operator(tracer: TorchTracer, owner: Value, name: Value) -> Value:
 def distributed_call(target: Any) -> Model | None:
     if type(target) is types.FunctionType:
         module, name = str(target.__globals__.get("__name__")), target.__name__
-        if module == "torch.distributed.distributed_c10d" and name in _DISTRIBUTED_QUESTIONS:
-            return partial(_ask, target)
+        if module == "torch.distributed.distributed_c10d" and name in _DISTRIBUTED_QUERIES:
+            return partial(_distributed_query, target)
         steers = module.startswith(_DISTRIBUTED) and name not in _DISTRIBUTED_WRAPPERS
-        return _for_real if steers else None
+        return run_in_cpython if steers else None
     work = getattr(sys.modules.get("torch.distributed"), "Work", None)
-    return _for_real if work is not None and getattr(target, "__func__", target) is work.wait else None
+    return run_in_cpython if work is not None and getattr(target, "__func__", target) is work.wait else None
 
 
-def _ask(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+def _distributed_query(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     values = [*args, *kwargs.values()]  # each has one parameter, the group
     reals = [value.obj for value in values if isinstance(value, (Const, Known))]
     if len(reals) < len(values) or not torch.distributed.is_initialized():
         raise RunInCPython
     env = tracer.env
     return env.found(function(*reals), env.refer_to(function).call(*map(env.source_of, values)))
+
+
+# Custom operators
+
+_HARMLESS_BUILTINS = (abs, enumerate, float, int, len, list, max, min, range, sum, tuple, zip)
+_HARMLESS_GLOBALS = (torch, torch.nn.functional, *_HARMLESS_BUILTINS)
+_HARMLESS_ATTRIBUTES = frozenset("T append device dtype functional mT ndim nn shape".split())
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def _custom_operator(target: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Run a custom operator in CPython: whatever its schema says, its code may read or change Python state.
+
+    That takes back the answer of `is_compiling()`, though, and code that has asked often fits one graph only under that
+    answer. There an operator stays in the graph if its bytecode shows that it only computes.
+    """
+    if tracer.retrace.compiling and tracer.retrace.asked_compiling:
+        try:
+            if _only_computes(tracer, target) and _reaches_its_kernel_at_once(tracer, [*args, *kwargs.values()]):
+                return record(tracer, target, args, kwargs)
+        except SideExit:
+            pass
+    raise RunInCPython
+
+
+def _reaches_its_kernel_at_once(tracer: TorchTracer, values: Iterable[Value]) -> bool:
+    """Autograd would run more of the user's code, and autocast or a default device would act inside the kernel."""
+    operands = OpArguments(tracer)
+    for value in values:
+        operands.convert(value)
+    with tracer.graph.on_fakes(symbolic=False):
+        needs_history = torch.is_grad_enabled() and any(op.example.requires_grad for op in operands.ops)
+        return not (needs_history or any_autocast_enabled() or tracer.graph.modes.default_device)
+
+
+def _only_computes(tracer: TorchTracer, target: Any) -> bool:
+    """Tell whether the operator's code can reach nothing but its arguments, torch's operators and a few builtins."""
+    env = tracer.env
+    overloads = operators.overloads_of(target)
+    if len(overloads) != 1 or operators.written_parameters(op := overloads[0]) or not operators.results(op):
+        return False
+    real = operators.python_kernel(op)
+    if type(real) is not types.FunctionType or real.__closure__ or real.__defaults__ or real.__kwdefaults__:
+        return False
+    kernel = env.found(real, env.refer_to(operators.python_kernel).call(env.refer_to(op)))
+    code = env.constant(env.field(kernel, "__code__"))
+    if any(type(constant) is types.CodeType for constant in code.co_consts):
+        return False
+    uses = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+    return all(_is_harmless(tracer, kernel, use.opname, use.argval) for use in uses)
+
+
+def _is_harmless(tracer: TorchTracer, kernel: Value, opname: str, name: str) -> bool:
+    if opname in _ATTRIBUTE_READS:
+        return name in _HARMLESS_ATTRIBUTES or isinstance(vars(torch).get(name), torch.dtype) or _computes(name)
+    if opname != "LOAD_GLOBAL":
+        return False
+    scopes = (tracer.table(tracer.env.field(kernel, scope)) for scope in ("__globals__", "__builtins__"))
+    value = next((found for scope in scopes if (found := scope.get(Const(name))) is not None), None)
+    is_listed = isinstance(value, (Const, Known)) and any(value.obj is each for each in _HARMLESS_GLOBALS)
+    return value is not None and is_listed and tracer.env.constant(value) is not None
+
+
+def _computes(name: str) -> bool:
+    """Tell whether the name is that of an operator, and of none that draws random numbers."""
+    is_bound = any(hasattr(owner, name) for owner in (TensorBase, *OPERATOR_NAMESPACES))
+    draws = any(torch.Tag.nondeterministic_seeded in op.tags for op in operators.overloads(name))
+    return is_bound and is_operator_name(name) and not draws

@@ -1,9 +1,9 @@
-"""What it takes to trace an optimizer's step as one graph."""
+"""Models that let an optimizer's step be traced as one graph."""
 
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,13 +11,11 @@ from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual
-from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
+from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals
 from firesteel.torch_api.autograd import version
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 
 class _StepCounts(dict[float, Known]):
@@ -29,9 +27,10 @@ def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     """Read a parameter's step count ahead of the graph, so that no Python arithmetic comes between its kernels."""
     if not is_tensor(tracer, x):
         return x
-    graph, env, counter = tracer.graph, tracer.env, tensor_step(tracer, x)
-    increments = (step for step in reversed(graph.steps) if step.target is operator.iadd)
-    counted = version(counter.example) == 1 and any(step.args == (counter, 1) for step in increments)
+    graph = tracer.graph
+    counter = op_of(tracer, x)
+    increments = (op for op in reversed(graph.ops) if op.target is operator.iadd)
+    counted = version(counter.example) == 1 and any(op.args == (counter, 1) for op in increments)
     if not (counted and counter.target is None and counter.example.is_cpu and counter.example.is_floating_point()):
         return tracer.call(Const(torch.Tensor.item), [x])
     given = graph.inputs.all[counter]
@@ -41,7 +40,7 @@ def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     # Parameters mostly keep in step, and then share the arithmetic on the count.
     first = tracer.scratch(_StepCounts).setdefault(count.obj, count)
     if first is not count:
-        env.guard(Equals(count.source, first.source))
+        tracer.env.guard(Equals(count.source, first.source))
     return first
 
 
@@ -64,7 +63,7 @@ def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -
 
 @models("torch.autograd.profiler.record_function.__enter__")
 def enter_label(tracer: TorchTracer, label: Value) -> Value:
-    """A graph has no place for a profiler's label. This leaves the object so that its `__exit__` does nothing."""
+    """Drop a profiler label, for which a graph has no place. The object is left so that `__exit__` does nothing."""
     if type(label) is not Virtual:
         raise RunInCPython
     tracer.apply(setattr, label, Const("run_callbacks_on_exit"), Const(False))
@@ -83,5 +82,5 @@ def exit_label(tracer: TorchTracer, label: Value, /, *error: Value) -> Value:
     "torch.optim.optimizer.Optimizer._cuda_graph_capture_health_check",
 )
 def health_check(tracer: TorchTracer, optimizer: Value) -> Value:
-    """It only warns of a stream capture, which is never under way while tracing."""
+    """Skip the check: it only warns of a stream capture, which is never under way while tracing."""
     return NONE

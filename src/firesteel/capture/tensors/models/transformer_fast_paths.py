@@ -1,4 +1,4 @@
-"""The fast paths that `nn.Transformer*` and `nn.MultiheadAttention` take in inference.
+"""Polyfills of the fast paths that `nn.Transformer*` and `nn.MultiheadAttention` take in inference.
 
 Each is one opaque operator, which would leave nothing to compile. So its steps are traced, and they are not those of
 the ordinary path: any number in a mask but 0 hides, a causal hint is ignored, and an empty row gives NaN.
@@ -7,7 +7,7 @@ the ordinary path: any number in a mask but 0 hides, a causal hint is ignored, a
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +17,19 @@ from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.registry import models, polyfills
 from firesteel.capture.interpreter.values import Const, Value
-from firesteel.capture.tensors.models.torch_nn import as_written
+from firesteel.capture.tensors.models.shared import as_written
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.torch_api.tracing import private
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 BY_KEY = 1  # the type of a mask that has one row for each item of the batch
 _DETECT = private("nn.modules.transformer._detect_is_causal_mask")
 _STACKS = nn.TransformerEncoder.forward.__code__, nn.TransformerDecoder.forward.__code__
-_ASSERT, _CANONICAL_MASK = private("_assert_async")[0], private("nn.functional._canonical_mask")[0]
+_ASSERT = private("_assert_async")[0]
+_CANONICAL_MASK = private("nn.functional._canonical_mask")[0]
 
 
 @polyfills(*private("_native_multi_head_attention"))
-def attend_to_itself(
+def multi_head_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -65,7 +64,7 @@ def attend_to_itself(
 
 
 @polyfills(*private("_transformer_encoder_layer_fwd"))
-def encode_once(
+def encoder_layer(
     x: Tensor,
     width: int,
     heads: int,
@@ -89,13 +88,13 @@ def encode_once(
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         projections = weight, bias, out_weight, out_bias
-        return attend_to_itself(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
-    def feed(x: Tensor) -> Tensor:
+    def feed_forward(x: Tensor) -> Tensor:
         wide = functional.linear(x, up_weight, up_bias)
         return functional.linear(functional.gelu(wide) if use_gelu else wide.relu(), down_weight, down_bias)
 
-    for block, gain, shift in ((attend, first_gain, first_shift), (feed, second_gain, second_shift)):
+    for block, gain, shift in ((attend, first_gain, first_shift), (feed_forward, second_gain, second_shift)):
         change = block(functional.layer_norm(x, gain.shape, gain, shift, eps) if norm_first else x)
         x = (change + x).to(change.dtype)  # eager adds in place, which shows under the CPU's autocast
         x = x if norm_first else functional.layer_norm(x, gain.shape, gain, shift, eps)
@@ -105,22 +104,22 @@ def encode_once(
 @models(*_DETECT)
 def detect_causal_mask(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """Reading the mask would break the graph. The standard layers take the answer only to choose a kernel."""
-    if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_can_do_without, outer[0], *args)):
+    if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_ignores_causal_hint, outer[0], *args)):
         return Const(False)
     return as_written(tracer, *_DETECT, *args, **kwargs)
 
 
 def _variables_of_a_stack(tracer: TorchTracer) -> list[Value]:
-    """Those of the caller, parameters first, if that is the `forward` of an encoder or a decoder."""
+    """Return the caller's variables, parameters first, if it is the `forward` of an encoder or a decoder."""
     return tracer.frames[-1].slots if tracer.frames and tracer.frames[-1].listing.code in _STACKS else []
 
 
-def _can_do_without(stack: Any, mask: Tensor | None, is_causal: bool | None, size: int | None) -> bool:
+def _ignores_causal_hint(stack: Any, mask: Tensor | None, is_causal: bool | None, size: int | None) -> bool:
     return mask is not None and is_causal is None and all(map(_is_standard, stack.layers))
 
 
 def _is_standard(layer: Any) -> bool:
-    """Whether none of the user's code is given the causal hint."""
+    """Tell whether no user code is given the causal hint."""
     kind = nn.TransformerDecoderLayer if isinstance(layer, nn.TransformerDecoderLayer) else nn.TransformerEncoderLayer
     if type(layer).forward is not kind.forward or type(layer)._sa_block is not kind._sa_block:
         return False
@@ -163,10 +162,10 @@ def _would_nest(
         return False
     if not getattr(self, "use_nested_tensor", False) or not torch.backends.mha.get_fastpath_enabled():
         return False
-    return _infers(self.layers[0]) and not (torch.is_grad_enabled() and src.requires_grad)
+    return _is_inference(self.layers[0]) and not (torch.is_grad_enabled() and src.requires_grad)
 
 
-def _infers(layer: Any) -> bool:
+def _is_inference(layer: Any) -> bool:
     if layer.training or not torch.is_grad_enabled():
         return not layer.training
     parts = layer.self_attn, layer.norm1, layer.norm2, layer.linear1, layer.linear2
@@ -174,9 +173,9 @@ def _infers(layer: Any) -> bool:
 
 
 def _hides_its_nesting(self: Any, *args: Any, **kwargs: Any) -> bool:
-    """Whether each layer takes its fast path, so that none of the user's code meets a nested tensor."""
+    """Tell whether each layer takes its fast path, so that none of the user's code meets a nested tensor."""
     return all(
-        type(layer).forward is nn.TransformerEncoderLayer.forward and _infers(layer) and not _is_hooked(layer)
+        type(layer).forward is nn.TransformerEncoderLayer.forward and _is_inference(layer) and not _is_hooked(layer)
         for layer in self.layers
     )
 
@@ -186,7 +185,7 @@ def _is_autocast(self: Any) -> bool:
 
 
 def _is_hooked(module: Any) -> bool:
-    """`modules()` would take many times as long to trace."""
+    """Look for forward hooks by recursion, since `modules()` would take many times as long to trace."""
     children = [each for each in module._modules.values() if each is not None]
     return bool(module._forward_hooks or module._forward_pre_hooks) or any(map(_is_hooked, children))
 

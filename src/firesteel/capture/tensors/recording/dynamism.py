@@ -1,7 +1,7 @@
 """Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw.
 
 That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process. A source
-may hold a private key, so the history knows it by a digest.
+may hold a private key, so the history stores its digest.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import torch
 
 from firesteel.capture.interpreter.exits import RunInCPython
+from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.errors import SizeRangeError
 from firesteel.guards.helpers import sample_of
 from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting
@@ -24,19 +25,17 @@ from firesteel.runtime.cache.fingerprints import digest
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.compiler_marks import static_marks
 
-if TYPE_CHECKING:
-    from firesteel.capture.interpreter.retrace import RetraceState
-
-FAMILY = 4  # this many inputs of one shape, changing alike, are no accident: the layers of a cache, say
+FAMILY_SIZE = 4  # this many inputs of one shape that change alike share their symbols: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
-PATIENCE = 3  # past this many values, an operator that takes no symbol runs between two graphs
-FROZEN_STATES = 3
+MAX_SPECIALIZATIONS = 3  # past this many values, an operator that takes no symbol runs between two graphs
+FROZEN_STATES = 3  # a weight that has been in more states than this is no longer frozen
 _SALT = os.urandom(16)  # never stored, so no other process can confirm a guess at a private number
-_PRIVATE, _FROZEN = "private ", "frozen "
+_PRIVATE = "private "
+_FROZEN = "frozen "
 
 
 class KeepsChanging(RunInCPython):
-    """An operator takes no symbol where the program keeps giving it new values, so it runs between two graphs."""
+    """An operator takes no symbol for an argument that keeps changing, so it runs between two graphs."""
 
 
 class SeenTensor(TypedDict):
@@ -48,18 +47,22 @@ class SeenTensor(TypedDict):
 
 class Dynamism:
     def __init__(self, retrace: RetraceState) -> None:
-        self.history, self.choice = retrace.history, retrace.options.dynamic
+        self.history = retrace.history
+        self.choice = retrace.options.dynamic
         self.pinned: set[str] = retrace.static_sources  # sources that some operator needs static
         self._changing: list[int] = self.history.setdefault("changing sizes", [])
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
-        """The dimensions that get a symbol, with the bounds of each."""
-        shape, seen, marks = list(tensor.shape), self._seen(tensor, source), marked_ranges(tensor)
+        """Return the dimensions that get a symbol, with the bounds of each."""
+        shape = list(tensor.shape)
+        seen = self._seen(tensor, source)
+        marks = marked_ranges(tensor)
         if marks:  # a range holds for the later tensors in the same place too, unless they bring their own marks
             seen["bounds"] = [list(each) for each in marked_bounds(tensor)]
         marks |= {dim: (least, most) for dim, least, most in seen["bounds"] if (dim, least, most) in bounds_met}
         _check_ranges(tuple(shape), marks, source)
-        is_parameter, is_data = isinstance(tensor, torch.nn.Parameter), not is_weight(tensor, source)
+        static_shapes = PARAMETER_SHAPES if isinstance(tensor, torch.nn.Parameter) else 1
+        is_data = not is_weight(tensor, source)
         if not seen["shapes"] and is_data and self.choice is None and _is_in_a_record(source):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
             seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
@@ -68,7 +71,7 @@ class Dynamism:
         dynamic = set(seen["dynamic"])
         if self.choice and is_data:
             dynamic.update(range(len(shape)))
-        elif self.choice is not False and len(seen["shapes"]) > (PARAMETER_SHAPES if is_parameter else 1):
+        elif self.choice is not False and len(seen["shapes"]) > static_shapes:
             for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
                 if len(set(sizes)) > 1:
                     dynamic.add(dim)
@@ -78,20 +81,20 @@ class Dynamism:
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
         return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
 
-    def keeps_still(self, weight: torch.Tensor, source: Source) -> bool:
-        """False once a weight has been replaced or written so often that freezing it is a waste."""
+    def is_stable(self, weight: torch.Tensor, source: Source) -> bool:
+        """Return False once a weight has been replaced or written so often that freezing it is a waste."""
         states = self.history.setdefault(_FROZEN + source.text, [])
         _include(states, [id(weight), weight.data_ptr(), version(weight), hash(sample_of(weight))])
         return len(states) <= FROZEN_STATES
 
     def family(self, tensor: torch.Tensor, source: Source) -> Hashable | None:
-        """A key that is equal for the inputs that are to share their symbols, until they are seen to differ."""
+        """Return a key that is equal for inputs that share their symbols, until they are seen to differ."""
         shapes = tuple(map(tuple, self._seen(tensor, source)["shapes"]))
-        many = len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY
+        many = len(shapes) > 1 and self._first_shapes[shapes[0]] >= FAMILY_SIZE
         return shapes if many or _is_in_a_record(source) else None
 
     def stride_varies(self, tensor: torch.Tensor, source: Source, dim: int, *, sizes_vary: bool) -> bool:
-        """Whether a stride that is no product of sizes gets a symbol."""
+        """Tell whether a stride that is no product of sizes gets a symbol."""
         seen = self._seen(tensor, source)
         _include(seen["strides"], [dim, tensor.stride(dim)])
         if source.text in self.pinned or source.method("stride").item(dim).text in self.pinned:
@@ -101,27 +104,26 @@ class Dynamism:
 
     def number_varies(self, number: float, source: Source) -> bool:
         seen = self.history.setdefault(_key(type(number).__name__, source), [])
-        if len(seen) <= PATIENCE:
+        if len(seen) <= MAX_SPECIALIZATIONS:
             _include(seen, repr(number) if is_setting(source) else _PRIVATE + digest(_SALT, number))
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
-        return len(seen) > 1 or bool(
-            self.choice and not any(isinstance(part, (AttrSource, MethodSource)) for part in source.walk())
-        )
+        is_attribute = (isinstance(part, (AttrSource, MethodSource)) for part in source.walk())
+        return len(seen) > 1 or bool(self.choice and not any(is_attribute))
 
     def keeps_changing(self, origin: Any, source: Source) -> bool:
-        """Whether a tensor has been compiled for many shapes, or a number for many values."""
+        """Tell whether a tensor has been compiled for many shapes, or a number for many values."""
         if isinstance(origin, torch.Tensor):
-            return len(self._seen(origin, source)["shapes"]) > PATIENCE
+            return len(self._seen(origin, source)["shapes"]) > MAX_SPECIALIZATIONS
         values = self.history.get(_key(type(origin).__name__, source), ())
-        return len(values) > (1 if self.is_scheduled(source) else PATIENCE)
+        return len(values) > (1 if self.is_scheduled(source) else MAX_SPECIALIZATIONS)
 
     def has_changed(self, size: int) -> bool:
         return size in self._changing
 
     def is_scheduled(self, source: Source) -> bool:
-        """Whether this is the learning rate of a parameter group, which schedulers exist to change."""
+        """Tell whether this is the learning rate of a parameter group, which schedulers exist to change."""
         match source:
             case ItemSource(group, LiteralSource("lr")):
                 return self.choice is not False and group.mentions("param_groups")
@@ -139,7 +141,7 @@ class Dynamism:
 
 
 def portable(history: dict[str, Any]) -> dict[str, Any]:
-    """What another process can use. It cannot recognise a private number, but may know that one has changed."""
+    """Return the history for other processes. They cannot recognize a private number, only that it changed."""
 
     def is_one_private_number(seen: Any) -> bool:
         return type(seen) is list and len(seen) == 1 and str(seen[0]).startswith(_PRIVATE)
@@ -152,12 +154,12 @@ def _key(kind: str, source: Source) -> str:
 
 
 def is_weight(tensor: object, source: Source) -> bool:
-    """Whether a tensor is a parameter or a buffer."""
+    """Tell whether a tensor is a parameter or a buffer."""
     return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers")
 
 
 def _is_in_a_record(source: Source) -> bool:
-    """Whether the path goes on from an element of a sequence, as in `layers[3].keys` or `past[3][0]`."""
+    """Tell whether the path goes on from an element of a sequence, as in `layers[3].keys` or `past[3][0]`."""
     steps = (part for part in source.walk() if isinstance(part, (AttrSource, ItemSource, MethodSource)))
     return any(_is_element(step.base) for step in steps)
 

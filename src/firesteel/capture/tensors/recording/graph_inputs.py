@@ -6,16 +6,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
+from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
-from firesteel.capture.tensors.recording.input_guards import INT64
-from firesteel.capture.tensors.recording.recorded_ops import Step, scalars_in
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.guards.kinds import Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, FormulaSource, Source, literal
 from firesteel.marks import Range
@@ -25,14 +25,12 @@ from firesteel.torch_api.fakes.input_fakes import InputFakes
 from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
 from firesteel.torch_api.tracing import function_modes_hidden
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-MOST_DIVISIONS = 6  # in one size or stride; windows that are padded to fit, stage after stage, soon pass it
+INT64 = range(-(2**63), 2**63)
+MAX_DIVISIONS = 6  # in one size or stride; padding to fit a window, stage after stage, soon exceeds it
 
 
 @dataclass(slots=True)
-class Input:
+class GraphInput:
     real: Any
     source: Source
     origin: Known  # the value that the tensor or the symbol comes from
@@ -44,59 +42,65 @@ class Input:
         return is_weight(self.real, self.source)
 
 
-class Inputs:
-    def __init__(self, tracer: TorchTracer) -> None:
-        self.tracer, self.env = tracer, tracer.env
-        self.shapes = InputFakes()
-        self.cache = CallCache(self.shapes.mode, tracer.retrace)
+class GraphInputs:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.env = tracer.env
+        self.fakes = InputFakes()
+        self.cache = CallCache(self.fakes.mode, tracer.retrace)
         self.dynamism = Dynamism(tracer.retrace)
-        self.all: dict[Step, Input] = {}
-        self.tensors: dict[int, Step] = {}  # by the identity of the real tensor
-        self.symbols: dict[Any, Step] = {}
-        self._numbers: dict[str, Step] = {}
+        self.all: dict[RecordedOp, GraphInput] = {}
+        self.tensors: dict[int, RecordedOp] = {}  # by the identity of the real tensor
+        self.symbols: dict[Any, RecordedOp] = {}
+        self._numbers: dict[str, RecordedOp] = {}
         self.varying: set[str] = set()  # the sources of symbols, and of other numbers that are sure to change
         self._families: dict[Hashable, Any] = {}
 
     # Tensors
 
-    def tensor(self, value: Known) -> Step:
-        """The placeholder for a canonical value."""
-        if (step := self.tensors.get(id(value.obj))) is None:
+    def tensor(self, value: Known) -> RecordedOp:
+        """Return the placeholder for a canonical value."""
+        if (op := self.tensors.get(id(value.obj))) is None:
             with function_modes_hidden():
-                self._refuse_exotic(value)
+                self._require_dense(value)
                 sizes = self._sizes(value)
-                given = Input(value.obj, value.source, value, sizes, self._strides(value, sizes))
-                step = self.tensors[id(value.obj)] = Step(None, (), {}, self._fake(given), self.tracer.stack())
-            self.all[step] = given
-        return step
+                given = GraphInput(value.obj, value.source, value, sizes, self._strides(value, sizes))
+                op = self.tensors[id(value.obj)] = RecordedOp.placeholder(self._fake(given), self.tracer.stack())
+            self.all[op] = given
+        return op
 
-    def _fake(self, given: Input) -> torch.Tensor:
+    def _fake(self, given: GraphInput) -> torch.Tensor:
         real = given.real
         metadata = (given.sizes, given.strides, real.dtype, real.device)
         with torch.inference_mode(False):
             if all(type(size) is int for size in given.sizes):
-                fake = self.shapes.tensor(*metadata)
+                fake = self.fakes.tensor(*metadata)
             else:
-                fake = self.cache.input(lambda: self.shapes.tensor(*metadata), *metadata)
+                fake = self.cache.input(lambda: self.fakes.tensor(*metadata), *metadata)
             if real.requires_grad:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)
         return fake
 
     def writes(self) -> int:
-        """How often the trace has written the inputs' memory, through `.data` too."""
-        return sum(self.cache.aliases(step.example).writes for step in self.tensors.values())
+        """Count the trace's writes to the inputs' memory, those through `.data` included."""
+        return sum(self.cache.aliases(op.example).writes for op in self.tensors.values())
 
-    def mark_weights(self, tensors: Iterable[Step]) -> None:
-        """Say which inputs `freeze=True` may take as constants: those that modules hold, and that keep still."""
+    def aliased_by(self, fake: torch.Tensor) -> GraphInput | None:
+        """Return the input that a fake is a view of, if any."""
+        root = self.cache.aliases(fake).root
+        return next((self.all[op] for op in self.tensors.values() if op.example is root), None)
+
+    def mark_weights(self, tensors: Iterable[RecordedOp]) -> None:
+        """Mark the inputs that `freeze=True` may take as constants: those that modules hold and that seldom change."""
         modules = [value for value in self.env.examined() if isinstance(value.obj, torch.nn.Module)]
         attributes = {id(each) for module in modules for each in vars(module.obj).values()}
-        for step in tensors:
-            given = self.all[step]
+        for op in tensors:
+            given = self.all[op]
             is_held = (given.is_weight or id(given.real) in attributes) and not given.real.is_inference()
-            step.meta["weight"] = is_held and self.dynamism.keeps_still(given.real, given.source)
+            op.meta["weight"] = is_held and self.dynamism.is_stable(given.real, given.source)
 
-    def _refuse_exotic(self, value: Known) -> None:
+    def _require_dense(self, value: Known) -> None:
         real = value.obj
         source = value.source
         layout = real.layout is not torch.strided and str(real.layout).partition(".")[2]
@@ -125,14 +129,15 @@ class Inputs:
                 if source.text in self.dynamism.pinned:
                     continue
                 if key not in self._families:
-                    self._families[key] = self._symbol(self.shapes.size(sizes[dim]), sizes[dim], source, value)
+                    self._families[key] = self._symbol(self.fakes.size(sizes[dim]), sizes[dim], source, value)
                 sizes[dim] = self._families[key]
                 _assume_within(sizes[dim], limits)
         return sizes
 
     def _strides(self, value: Known, sizes: list[Any]) -> list[Any]:
-        """Write each stride as the extent of a smaller dimension where it is one."""
-        shape, strides = value.obj.shape, list(value.obj.stride())
+        """Express each stride as an inner dimension's size times stride if possible, so that it needs no symbol."""
+        shape = value.obj.shape
+        strides = list(value.obj.stride())
         sizes_vary = any(type(size) is not int for size in sizes)
         extents: dict[int, Any] = {0: 0, 1: 1}
         for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], shape[dim] != 1, -dim)):
@@ -141,7 +146,7 @@ class Inputs:
                 strides[dim] = extents[stride]
             elif self.dynamism.stride_varies(value.obj, value.source, dim, sizes_vary=sizes_vary):
                 source = value.source.method("stride").item(dim)
-                strides[dim] = self._symbol(self.shapes.size(stride), stride, source, value)
+                strides[dim] = self._symbol(self.fakes.size(stride), stride, source, value)
             extents.setdefault(stride, strides[dim])
             if shape[dim] > 1 and stride:
                 extents[stride * shape[dim]] = strides[dim] * sizes[dim]
@@ -149,8 +154,8 @@ class Inputs:
 
     # Numbers
 
-    def number(self, value: Known) -> Step | None:
-        """The placeholder for an int or a float that changes between calls, or None if it is better specialised."""
+    def number(self, value: Known) -> RecordedOp | None:
+        """Return the placeholder for an int or a float that changes between calls, or None to specialize on it."""
         number, source = value.obj, value.source
         if source.text in self._numbers:
             return self._numbers[source.text]
@@ -158,13 +163,15 @@ class Inputs:
             return None
         if not self._follows_a_change(source) or source.text in self.dynamism.pinned:
             return None
-        scalar = self._symbol(self.shapes.number(number), number, source, value)
-        step = self._numbers[source.text] = self.symbols[expression(scalar)]
-        return step
+        scalar = self._symbol(self.fakes.number(number), number, source, value)
+        op = self._numbers[source.text] = self.symbols[expression(scalar)]
+        return op
 
     def _follows_a_change(self, source: Source) -> bool:
-        """Whether a number, or any that it is worked out from, changes. All of them enter the history."""
-        pending, seen, changes = [source], set(), False
+        """Tell whether a number, or any that it is computed from, changes. All of them enter the history."""
+        pending = [source]
+        seen = set()
+        changes = False
         while pending:
             if (part := pending.pop()).text in self.varying or self.dynamism.is_scheduled(part):
                 changes = True
@@ -178,42 +185,42 @@ class Inputs:
     # Symbols
 
     def _symbol(self, scalar: Any, real: float, source: Source, origin: Known) -> Any:
-        step = self.symbols[expression(scalar)] = Step(None, (), {}, scalar, self.tracer.stack())
-        self.all[step] = Input(real, source, origin)
+        op = self.symbols[expression(scalar)] = RecordedOp.placeholder(scalar, self.tracer.stack())
+        self.all[op] = GraphInput(real, source, origin)
         self.varying.add(source.text)
         return scalar
 
     def is_backed(self, scalar: Any) -> bool:
-        """Whether a symbolic scalar follows from the inputs' sizes and numbers alone."""
+        """Tell whether a symbolic scalar follows from the inputs' sizes and numbers alone."""
         return all(symbol in self.symbols for symbol in expression(scalar).free_symbols)
 
-    def symbols_in(self, examples: Iterable[Any]) -> list[Step]:
-        """The placeholders of the symbols that some examples mention, in the order of their making."""
+    def symbols_in(self, examples: Iterable[Any]) -> list[RecordedOp]:
+        """List the placeholders of the symbols that some examples mention, oldest first."""
         scalars = [scalar for example in examples for scalar in scalars_in(example)]
         free = {symbol for scalar in scalars for symbol in expression(scalar).free_symbols}
-        return [step for symbol, step in self.symbols.items() if symbol in free]
+        return [op for symbol, op in self.symbols.items() if symbol in free]
 
-    def keeps_changing(self, symbols: Iterable[Step]) -> bool:
-        """Whether to fix these symbols would be to compile again and again."""
-        origins = [self.all[step].origin for step in symbols]
+    def keeps_changing(self, symbols: Iterable[RecordedOp]) -> bool:
+        """Tell whether specializing on these symbols would cause one recompile after another."""
+        origins = [self.all[op].origin for op in symbols]
         return any(self.dynamism.keeps_changing(origin.obj, origin.source) for origin in origins)
 
-    def fixed_since(self, count: int) -> list[Step]:
-        """The symbols that operators have fixed to one value, since there were `count` assumptions."""
-        equations = [each for each in self.shapes.assumptions()[count:] if each.is_Equality and each.lhs.is_Symbol]
+    def fixed_since(self, count: int) -> list[RecordedOp]:
+        """List the symbols that operators have fixed to one value since there were `count` assumptions."""
+        equations = [each for each in self.fakes.assumptions()[count:] if each.is_Equality and each.lhs.is_Symbol]
         return [self.symbols[each.lhs] for each in equations if each.rhs.is_Number and each.lhs in self.symbols]
 
     def pin(self, examples: Iterable[Any]) -> None:
-        """Trace again, with static sizes for the inputs that these examples depend on, if there are any."""
-        if steps := self.symbols_in(examples):
-            if self.keeps_changing(steps):
+        """Retrace with static sizes for the inputs that these examples depend on, if there are any."""
+        if ops := self.symbols_in(examples):
+            if self.keeps_changing(ops):
                 raise KeepsChanging
-            self._restart({self.all[step].origin.source.text for step in steps})
+            self._restart({self.all[op].origin.source.text for op in ops})
 
     def keep_simple(self, example: Any) -> None:
-        """Trace again with fewer symbols if a size has grown so involved that reasoning about it would take minutes."""
+        """Retrace with fewer symbols if a size has grown so complex that sympy would take minutes over it."""
         for scalar in scalars_in(example):
-            if len(divisions := divisions_in(expression(scalar))) > MOST_DIVISIONS:
+            if len(divisions := divisions_in(expression(scalar))) > MAX_DIVISIONS:
                 used = Counter(symbol for each in divisions for symbol in each.free_symbols if symbol in self.symbols)
                 culprits = [self.all[self.symbols[symbol]] for symbol, _ in used.most_common()]
                 unchanged = [given for given in culprits if not self.dynamism.has_changed(given.real)]
@@ -224,28 +231,27 @@ class Inputs:
         self.dynamism.pinned |= static
         self.tracer.retrace.restart()
 
-    def spell(self, scalar: Any) -> Source:
-        """How each call works out an int, or a backed symbolic scalar, ahead of the graph."""
+    def source_of(self, scalar: Any) -> Source:
+        """Return the source by which each call computes an int or a backed symbolic scalar, ahead of the graph."""
         if type(scalar) is int:
             return literal(scalar)
-        return self.spell_expression(
-            form if (form := original_expression(scalar)) in self.symbols else expression(scalar)
-        )
+        original = original_expression(scalar)
+        return self.source_of_expression(original if original in self.symbols else expression(scalar))
 
-    def spell_expression(self, form: Any) -> Source:
+    def source_of_expression(self, form: Any) -> Source:
         if form in self.symbols:
             return self.all[self.symbols[form]].source
         if form.is_Integer:
             return literal(int(form))
         if form.is_Relational:
-            return BinarySource(self.spell_expression(form.lhs), form.rel_op, self.spell_expression(form.rhs))
+            return BinarySource(self.source_of_expression(form.lhs), form.rel_op, self.source_of_expression(form.rhs))
         formula, symbols = as_template(form)
-        return FormulaSource(formula, tuple(map(self.spell_expression, symbols)))
+        return FormulaSource(formula, tuple(map(self.source_of_expression, symbols)))
 
 
 def _assume_within(size: Any, limits: Range) -> None:
     least, greatest = limits
-    # Asking is what records the guard, and lets later operations count on the bound.
+    # Evaluating a comparison records the guard, and lets later operations rely on the bound.
     if least is not None:
         bool(size >= least)
     if greatest is not None:

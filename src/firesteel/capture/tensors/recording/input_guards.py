@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firesteel.capture.tensors.recording.recorded_ops import Step
+from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.guards.helpers import are_as_frozen, are_disjoint, sample_of
 from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
 from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
 from firesteel.marks import marked_bounds
 from firesteel.runtime.cpu.operands import have_memory
+from firesteel.support.strides import last_offset
 from firesteel.torch_api.symbolic import constant_of
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.graph_inputs import Input, Inputs
 
-INT64 = range(-(2**63), 2**63)
-
-
-def guard_inputs(inputs: Inputs) -> None:
+def guard_inputs(inputs: GraphInputs) -> None:
     env = inputs.env
-    for step in inputs.tensors.values():
-        for guard in _tensor_guards(inputs, inputs.all[step]):
-            env.guard(guard, cause=step.stack)
-    floats = {symbol for symbol, step in inputs.symbols.items() if type(step.example) is torch.SymFloat}
-    for symbol, step in inputs.symbols.items():
+    for op in inputs.tensors.values():
+        for guard in _tensor_guards(inputs, inputs.all[op]):
+            env.guard(guard, cause=op.stack)
+    floats = {symbol for symbol, op in inputs.symbols.items() if type(op.example) is torch.SymFloat}
+    for symbol, op in inputs.symbols.items():
         if symbol not in floats:
-            env.guard(_bounds_guard(inputs, symbol, inputs.all[step]), cause=step.stack)
-    for relation in inputs.shapes.assumptions():
-        steps = [step for symbol, step in inputs.symbols.items() if symbol in relation.free_symbols]
+            env.guard(_bounds_guard(inputs, symbol, inputs.all[op]), cause=op.stack)
+    for relation in inputs.fakes.assumptions():
+        ops = [op for symbol, op in inputs.symbols.items() if symbol in relation.free_symbols]
         if relation.is_Equality and floats & relation.free_symbols:
-            for given in map(inputs.all.__getitem__, steps):  # floats are equal only if their bits are
+            for given in map(inputs.all.__getitem__, ops):  # floats are equal only if their bits are
                 env.constant(env.known(given.real, given.source))
-        elif steps:
-            env.guard(Truth(inputs.spell_expression(relation)), cause=steps[-1].stack)
-    if on_gpu := [step for step in inputs.tensors.values() if inputs.all[step].real.is_cuda]:
-        listed = tuple_source(inputs.all[step].source for step in on_gpu)
+        elif ops:
+            env.guard(Truth(inputs.source_of_expression(relation)), cause=ops[-1].stack)
+    if on_gpu := [op for op in inputs.tensors.values() if inputs.all[op].real.is_cuda]:
+        listed = tuple_source(inputs.all[op].source for op in on_gpu)
         env.guard(Truth(env.refer_to(have_memory).call(listed)), cause=on_gpu[0].stack)
 
 
-def _tensor_guards(inputs: Inputs, given: Input) -> Iterator[Guard]:
+def _tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
     real, source = given.real, given.source
     if _are_static([*given.sizes, *given.strides]):
         yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
@@ -62,12 +58,12 @@ def _are_static(numbers: Sequence[object]) -> bool:
     return all(type(number) is int for number in numbers)
 
 
-def _tuple(inputs: Inputs, numbers: Sequence[Any]) -> Source:
-    return literal(tuple(numbers)) if _are_static(numbers) else tuple_source(map(inputs.spell, numbers))
+def _tuple(inputs: GraphInputs, numbers: Sequence[Any]) -> Source:
+    return literal(tuple(numbers)) if _are_static(numbers) else tuple_source(map(inputs.source_of, numbers))
 
 
-def _bounds_guard(inputs: Inputs, symbol: Any, given: Input) -> Guard:
-    least, greatest = inputs.shapes.bounds(symbol)
+def _bounds_guard(inputs: GraphInputs, symbol: Any, given: GraphInput) -> Guard:
+    least, greatest = inputs.fakes.bounds(symbol)
     if type(given.origin.obj) is int:  # unlike a size, it may not fit a register
         least = INT64[0] if least is None else least
         greatest = INT64[-1] if greatest is None else greatest
@@ -76,10 +72,10 @@ def _bounds_guard(inputs: Inputs, symbol: Any, given: Input) -> Guard:
     return Between(given.source, literal(least), literal(greatest))
 
 
-def guard_overlap(inputs: Inputs, written: list[Step], others: list[Step]) -> bool:
+def guard_overlap(inputs: GraphInputs, written: list[RecordedOp], others: list[RecordedOp]) -> bool:
     """Assume that the written tensors stay apart from all the rest, or stay entangled. Say which."""
-    count = sum(inputs.all[step].real.numel() > 0 for step in written)
-    tensors = [inputs.all[step] for step in written + others if inputs.all[step].real.numel()]
+    count = sum(inputs.all[op].real.numel() > 0 for op in written)
+    tensors = [inputs.all[op] for op in written + others if inputs.all[op].real.numel()]
     if not count or len(tensors) < 2:
         return True
     reals = [given.real for given in tensors]
@@ -93,17 +89,17 @@ def guard_overlap(inputs: Inputs, written: list[Step], others: list[Step]) -> bo
 
 def _span(sizes: Sequence[Any], strides: Sequence[Any], like: torch.Tensor) -> Any:
     """The bytes from the start of a tensor's first element to the end of its last."""
-    return (1 + sum(map(operator.mul, (size - 1 for size in sizes), strides))) * like.element_size()
+    return (1 + last_offset(sizes, strides)) * like.element_size()
 
 
-def guard_frozen(inputs: Inputs, steps: Sequence[Step]) -> None:
+def guard_frozen(inputs: GraphInputs, ops: Sequence[RecordedOp]) -> None:
     """Assume that the weights whose values were compiled in are the same tensors, and have not been written."""
-    weights = [inputs.all[step] for step in steps]
-    for step, given in zip(steps, weights):
+    weights = [inputs.all[op] for op in ops]
+    for op, given in zip(ops, weights):
         inputs.env.constant(given.origin)
-        inputs.env.guard(Equals(given.source.attribute("_version"), literal(given.real._version)), cause=step.stack)
+        inputs.env.guard(Equals(given.source.attribute("_version"), literal(given.real._version)), cause=op.stack)
     addresses = tuple(given.real.data_ptr() for given in weights)
     samples = [sample_of(given.real) for given in weights]
     known = map(literal, (addresses, tuple(map(len, samples)), zlib.crc32(b"".join(samples))))
     listed = tuple_source(given.source for given in weights)
-    inputs.env.guard(Truth(inputs.env.refer_to(are_as_frozen).call(listed, *known)), cause=steps[0].stack)
+    inputs.env.guard(Truth(inputs.env.refer_to(are_as_frozen).call(listed, *known)), cause=ops[0].stack)

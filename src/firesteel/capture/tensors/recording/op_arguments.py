@@ -1,23 +1,21 @@
-"""Turns the values of a call into the arguments of a step."""
+"""Converts the interpreter's values to the arguments of a recorded operation."""
 
 from __future__ import annotations
 
 import enum
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.tensors.recording import symbolic_numbers
-from firesteel.capture.tensors.recording.recorded_ops import Step
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES
 from firesteel.torch_api.tracing import disabled_torch_function, has_symbolic_geometry
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."
@@ -32,7 +30,7 @@ def is_tensor(tracer: TorchTracer, value: Value) -> bool:
 
 
 def overrides_operators(tracer: TorchTracer, cls: type) -> bool:
-    """Whether torch hands its operators on instances of `cls` to Python code."""
+    """Tell whether `cls` overrides `__torch_function__` or `__torch_dispatch__`."""
     if cls in PLAIN_TENSORS or is_plain(cls) or cls in (tuple, list, torch.Size, slice):
         return False
     handler = tracer.class_attribute(cls, "__torch_function__")
@@ -42,17 +40,21 @@ def overrides_operators(tracer: TorchTracer, cls: type) -> bool:
 
 
 def require_plain(tracer: TorchTracer, value: Value) -> None:
-    """Refuse a tensor subclass, or any other object, that has its own idea of torch's operators."""
+    """Break the graph at a tensor subclass, or any other object, that overrides torch's operators."""
     if overrides_operators(tracer, cls := tracer.env.type_of(value)):
         raise GraphBreak(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
 
 
-def tensor_step(tracer: TorchTracer, value: Value) -> Step:
+def op_of(tracer: TorchTracer, value: Value) -> RecordedOp:
     if type(value) is not Symbolic:
         require_plain(tracer, value)
     if not is_tensor(tracer, value):
         raise WillRaise(f"a {tracer.env.type_of(value).__name__} is used as a tensor")
-    return tracer.graph.step_of(value)
+    return tracer.graph.op_of(value)
+
+
+def fake_of(tracer: TorchTracer, value: Value) -> Any:
+    return op_of(tracer, value).example
 
 
 def is_array(cls: type) -> bool:
@@ -64,7 +66,7 @@ class _SharedTensors(dict[Value, Known]):
 
 
 def from_array(tracer: TorchTracer, array: Value) -> Known:
-    """The tensor that shares a NumPy array's memory. Each call makes it afresh, ahead of the graph."""
+    """Return a tensor that shares a NumPy array's memory. Each call makes it anew, ahead of the graph."""
     array = tracer.env.canonical(array)
     assert isinstance(array, (Const, Known))
     shared = tracer.scratch(_SharedTensors)
@@ -78,19 +80,20 @@ def from_array(tracer: TorchTracer, array: Value) -> Known:
     return shared[array]
 
 
-class Arguments:
-    """Converts one call's values, and notes what they held."""
+class OpArguments:
+    """Converts one call's values, and collects the tensors and symbolic numbers among them."""
 
     def __init__(self, tracer: TorchTracer, *, specialise: bool = False, arrays: bool = False) -> None:
         self.tracer = tracer
         self.tensors: dict[int, Value] = {}  # by the identity of their fakes
-        self.steps: list[Step] = []  # those of the tensors
-        self.numbers: list[Step] = []
-        self._specialise, self._arrays = specialise, arrays
+        self.ops: list[RecordedOp] = []  # those of the tensors
+        self.numbers: list[RecordedOp] = []
+        self._specialise = specialise
+        self._arrays = arrays
 
     @property
     def symbolic(self) -> bool:
-        return bool(self.numbers) or any(has_symbolic_geometry(step.example) for step in self.steps)
+        return bool(self.numbers) or any(has_symbolic_geometry(op.example) for op in self.ops)
 
     def convert(self, value: Value) -> Any:
         tracer, env = self.tracer, self.tracer.env
@@ -98,10 +101,10 @@ class Arguments:
         if cls in (int, float, bool):
             return self._number(value)
         if issubclass(cls, torch.Tensor):
-            step = tensor_step(tracer, value)
-            self.tensors.setdefault(id(step.example), value)
-            self.steps.append(step)
-            return step
+            op = op_of(tracer, value)
+            self.tensors.setdefault(id(op.example), value)
+            self.ops.append(op)
+            return op
         if is_plain(cls):
             return self._numpy_scalar(value) if cls.__module__ == "numpy" else env.constant(value)
         if cls is slice:
@@ -126,7 +129,7 @@ class Arguments:
         if self._specialise and (type(value) is not Symbolic or self.tracer.graph.is_backed(value)):
             return self.tracer.constant(value)
         argument = symbolic_numbers.argument(self.tracer.graph, value)
-        if type(argument) is Step and type(argument.example) in SYMBOLIC_TYPES:
+        if type(argument) is RecordedOp and type(argument.example) in SYMBOLIC_TYPES:
             self.numbers.append(argument)
         return argument
 
@@ -135,6 +138,6 @@ class Arguments:
         number = value.obj.item()
         if self._arrays or type(number) not in (int, float):  # in a literal, its own type decides the dtype
             return self.tracer.env.constant(value)
-        return self._number(
-            Const(number) if type(value) is Const else self.tracer.compute_method(number, value, "item")
-        )
+        if type(value) is Const:
+            return number
+        return self._number(self.tracer.compute_method(number, value, "item"))

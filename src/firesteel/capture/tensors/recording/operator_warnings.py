@@ -1,4 +1,4 @@
-"""An operator's own warnings. They are overheard while it runs on fakes, and each call of the segment gives them."""
+"""Captures the warnings that an operator gives on fakes, so that each call of the segment can replay them."""
 
 from __future__ import annotations
 
@@ -6,24 +6,22 @@ import re
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.values import Const, Known, Value
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.process.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.torch_api.symbolic import statically_known_true
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-MOST_CALLERS = 4  # the frames above an operator that its `stacklevel` is followed to
+MAX_CALLERS = 4  # how many frames above an operator its `stacklevel` is followed
 _SYMBOL = re.compile(r"\b[su]\d+\b")
 _VARIANCES = ("var", "std", "var_mean", "std_mean")
 
 
-class Given(NamedTuple):
+class OperatorWarning(NamedTuple):
     text: str
     category: type[Warning]
     callers_up: int | None  # how far above the calling frame it points, or None if into torch's own Python
@@ -36,13 +34,15 @@ def _relay(relays: Sequence[Any], function: Any, args: Any, kwargs: Any) -> Any:
     return relays[-1](relays[:-1], function, args, kwargs) if relays else function(*args, **kwargs)
 
 
-# Each has a module name of its own, by which a warning tells which one it points at.
-_CALLERS = {f"{__name__}.caller{up}": up for up in range(MOST_CALLERS)}
+# An operator is called through a chain of relays. Each has its own module name, which reveals a warning's `stacklevel`.
+_CALLERS = {f"{__name__}.caller{up}": up for up in range(MAX_CALLERS)}
 _RELAYS = [types.FunctionType(_relay.__code__, {**globals(), "__name__": name}) for name in _CALLERS]
 
 
-def overhear(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
-    """Call an operator on fakes. Gives its result, and the warnings that it would give on every call."""
+def call_with_warnings(
+    tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, list[OperatorWarning]]:
+    """Call an operator on fakes. Return its result, and the warnings that it would give on every call."""
     result, given = _call(tracer, function, args, kwargs)
     if given and not getattr(function, "__name__", "").endswith("_") and "out" not in kwargs:
         again = _call(tracer, function, args, kwargs)[1]
@@ -53,29 +53,31 @@ def overhear(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwarg
     return result, given
 
 
-def _call(tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Given]]:
+def _call(
+    tracer: TorchTracer, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, list[OperatorWarning]]:
     scope = getattr(function, "__globals__", {})
     shown = scope.pop("__warningregistry__", None)  # no filter is asked about a warning that is in there
     try:
-        with capturing_warnings() as heard:
+        with capturing_warnings() as captured:
             result = _relay(_RELAYS, function, args, kwargs)
     finally:
         if shown is not None:
             scope["__warningregistry__"] = shown
-    if heard:  # a kernel that has warned must be tried the next time too
-        tracer.graph.inputs.shapes.mode.dry_runs.clear()
-    return result, list(map(_placed, heard))
+    if captured:  # a kernel that has warned must get a dry run the next time too
+        tracer.graph.inputs.fakes.mode.dry_runs.clear()
+    return result, list(map(_placed, captured))
 
 
-def _placed(warning: CapturedWarning) -> Given:
+def _placed(warning: CapturedWarning) -> OperatorWarning:
     is_inside_torch = warning.module.startswith("torch.") and warning.module in sys.modules
     is_of_the_fakes = warning.module.startswith(("torch._", "torch.fx", "firesteel.torch_api"))
     up = None if is_inside_torch and not is_of_the_fakes else _CALLERS.get(warning.module, 0)
-    return Given(warning.text, warning.category, up, warning.module, warning.file, warning.line)
+    return OperatorWarning(warning.text, warning.category, up, warning.module, warning.file, warning.line)
 
 
-def _place(tracer: TorchTracer, warning: Given) -> tuple[Value, int, Value]:
-    """The file, the line and the globals."""
+def _place(tracer: TorchTracer, warning: OperatorWarning) -> tuple[Value, int, Value]:
+    """Return the file, line and globals that eager would attribute a warning to."""
     frames = [frame for frame in tracer.frames if not frame.is_own]
     if warning.callers_up is None:
         return Const(warning.file), warning.line, tracer.env.field(Const(sys.modules[warning.module]), "__dict__")
@@ -86,15 +88,15 @@ def _place(tracer: TorchTracer, warning: Given) -> tuple[Value, int, Value]:
     return file, frame.lines()[-1].number, tracer.env.field(frame.function, "__globals__")
 
 
-def _give_now(tracer: TorchTracer, warning: Given) -> None:
-    """torch gives some warnings once in a process, and the run on fakes has used that up."""
+def _give_now(tracer: TorchTracer, warning: OperatorWarning) -> None:
+    """Give a once-per-process warning now, since the run on fakes has used it up."""
     file, line, scope = _place(tracer, warning)
     if isinstance(file, (Const, Known)) and isinstance(scope, (Const, Known)):
         with quiet(False), interrupts.suppress(Warning):
             stdlib.warn_at(warning.text, warning.category, file.obj, line, scope.obj)
 
 
-def replay(tracer: TorchTracer, given: Sequence[Given]) -> None:
+def replay(tracer: TorchTracer, given: Sequence[OperatorWarning]) -> None:
     env = tracer.env
     for warning in given:
         could_raise = env.refer_to(may_be_error).call(env.refer_to(warning.category))
@@ -106,8 +108,8 @@ def replay(tracer: TorchTracer, given: Sequence[Given]) -> None:
         tracer.graph.replays_warnings = True
 
 
-def check_unheard(name: str, args: Any, kwargs: Any, result: Any) -> None:
-    """Only the real kernel of a variance warns of too few degrees of freedom, and fakes do not always try that."""
+def check_variance(name: str, args: Any, kwargs: Any, result: Any) -> None:
+    """Leave a variance with too few degrees of freedom to eager, since only its real kernel warns of that."""
     if name in _VARIANCES and (tensor := args[0] if args else kwargs.get("input")) is not None:
         is_biased = any(each is False for each in (*args[1:3], kwargs.get("unbiased")))
         correction = 0 if is_biased else 1 if kwargs.get("correction") is None else kwargs["correction"]

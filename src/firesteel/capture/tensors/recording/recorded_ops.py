@@ -1,4 +1,4 @@
-"""Recorded operations, and the FX graph that they become once the segment's end is known."""
+"""Recorded operations, and the FX graph that is built from them once the segment's end is known."""
 
 from __future__ import annotations
 
@@ -10,89 +10,90 @@ import torch
 from torch import fx
 
 from firesteel.support.lines import Stack
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of
+from firesteel.torch_api.tracing import graph_module
 
 
 @dataclass(eq=False, slots=True)
-class Step:
-    """A call whose arguments may hold other steps. A string names a method, and an input has no target."""
+class RecordedOp:
+    """A call whose arguments may hold other ops. A string target names a method, and a placeholder has none."""
 
     target: Callable[..., Any] | str | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    example: Any
+    example: Any  # the result on fakes
     stack: Stack
     optional: bool = False  # it cannot fail and has no effects, so it is left out unless something reads it
     meta: dict[str, Any] = field(default_factory=dict)
 
+    @staticmethod
+    def placeholder(example: Any, stack: Stack) -> RecordedOp:
+        return RecordedOp(None, (), {}, example, stack)
 
-def substitute(tree: Any, replace: Callable[[Step], Any]) -> Any:
-    """Copy an argument, with something else in the place of each step."""
-    cls = type(tree)
-    if cls is Step:
-        return replace(tree)
-    if cls is tuple or cls is list:
-        return cls([substitute(item, replace) for item in tree])
-    if cls is dict:
-        return {key: substitute(item, replace) for key, item in tree.items()}
-    if cls is slice:
-        return slice(*substitute((tree.start, tree.stop, tree.step), replace))
-    return tree
+    @property
+    def function(self) -> Any:
+        return getattr(torch.Tensor, self.target) if isinstance(self.target, str) else self.target
 
 
-def settled(step: Step) -> Any:
-    """The step, or its value if it is a number that guards have fixed in the meantime."""
-    if type(step.example) is torch.SymInt and (step.optional or step.target is None):
-        if type(number := constant_of(step.example)) is int:
+def examples_of(arguments: Any) -> Any:
+    """Copy nested arguments, replacing each op by its example."""
+    return map_leaves(lambda op: op.example, arguments, RecordedOp)
+
+
+def folded(op: RecordedOp) -> Any:
+    """Return the op, or its value if it is an int that guards have fixed since it was recorded."""
+    if type(op.example) is torch.SymInt and (op.optional or op.target is None):
+        if type(number := constant_of(op.example)) is int:
             return number
-    return step
+    return op
 
 
-def needed(steps: Sequence[Step], outputs: Iterable[Step]) -> tuple[list[Step], list[Step]]:
-    """The steps that must run, and the steps from outside that they read, both in order of first use."""
+def live_ops(ops: Sequence[RecordedOp], outputs: Iterable[RecordedOp]) -> tuple[list[RecordedOp], list[RecordedOp]]:
+    """Drop dead ops. Return the rest, and the outside ops that they read, both in order of first use."""
     read = dict.fromkeys(outputs)
-
-    def note(step: Step) -> None:
-        if settled(step) is step:
-            read.pop(step, None)
-            read[step] = None
-
     kept = []
-    for step in reversed(steps):
-        if step in read or not step.optional:
-            read.pop(step, None)
-            kept.append(step)
-            substitute((step.kwargs, step.args[::-1]), note)
+    for op in reversed(ops):
+        if op in read or not op.optional:
+            read.pop(op, None)
+            kept.append(op)
+            for operand in leaves((op.kwargs, op.args[::-1]), RecordedOp):
+                if folded(operand) is operand:
+                    read.pop(operand, None)
+                    read[operand] = None
     return kept[::-1], list(read)[::-1]
 
 
-def build(inputs: Sequence[Step], steps: Sequence[Step], outputs: Sequence[Step]) -> fx.GraphModule:
-    from firesteel.torch_api.tracing import graph_module
+def build_graph(
+    inputs: Sequence[RecordedOp], ops: Sequence[RecordedOp], outputs: Sequence[RecordedOp]
+) -> fx.GraphModule:
+    graph = fx.Graph()
+    nodes: dict[RecordedOp, fx.Node] = {}
+    subgraphs: dict[str, fx.GraphModule] = {}
 
-    graph, nodes, inner = fx.Graph(), dict[Step, fx.Node](), dict[str, fx.GraphModule]()
-
-    def node_of(step: Step) -> Any:
-        return nodes[step] if step in nodes else settled(step)
+    def node_of(op: RecordedOp) -> Any:
+        return nodes[op] if op in nodes else folded(op)
 
     def named(argument: Any) -> Any:
         if not isinstance(argument, fx.GraphModule):
             return argument
-        inner[name := f"graph_{len(inner)}"] = argument
+        name = f"graph_{len(subgraphs)}"
+        subgraphs[name] = argument
         return graph.get_attr(name)
 
-    for step in inputs:
-        nodes[step] = node = graph.placeholder(f"input_{len(nodes)}")
-        node.meta.update(step.meta, example_value=step.example, stack=step.stack)
-    for step in steps:
-        kind = "call_method" if isinstance(step.target, str) else "call_function"
-        args, kwargs = substitute((tuple(map(named, step.args)), step.kwargs), node_of)
-        nodes[step] = node = graph.create_node(kind, step.target, args, kwargs)
-        node.meta.update(step.meta, example_value=step.example, stack=step.stack)
+    for op in inputs:
+        nodes[op] = node = graph.placeholder(f"input_{len(nodes)}")
+        node.meta.update(op.meta, example_value=op.example, stack=op.stack)
+    for op in ops:
+        kind = "call_method" if isinstance(op.target, str) else "call_function"
+        args, kwargs = map_leaves(node_of, (tuple(map(named, op.args)), op.kwargs), RecordedOp)
+        nodes[op] = node = graph.create_node(kind, op.target, args, kwargs)
+        node.meta.update(op.meta, example_value=op.example, stack=op.stack)
     graph.output(tuple(map(node_of, outputs)))
-    return graph_module(graph, inner)
+    return graph_module(graph, subgraphs)
 
 
 def scalars_in(example: Any) -> list[Any]:
-    """The symbolic scalars that an example is, or that describe it."""
+    """List the symbolic sizes and strides of a fake, or the example itself if it is a symbolic scalar."""
     parts = (*example.shape, *example.stride()) if isinstance(example, torch.Tensor) else (example,)
     return [part for part in parts if type(part) in SYMBOLIC_TYPES]

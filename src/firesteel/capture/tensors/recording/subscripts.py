@@ -1,21 +1,19 @@
-"""Subscripts and sizes that hold a changing int, or a tensor of one. torch would fix it to its present value."""
+"""Rewrites subscripts and sizes that hold a changing int or a 0-d int tensor, on which torch would specialize."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
 from firesteel.capture.tensors.recording import symbolic_numbers
-from firesteel.capture.tensors.recording.op_arguments import is_tensor, tensor_step
+from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-
-# Eager lets a tensor of one int stand for a size in these.
+# Eager accepts a 0-d int tensor as a size in these.
 _SIZED_FACTORIES = frozenset("zeros ones empty full rand randn arange randperm".split())
 _SIZED_METHODS = frozenset(
     "view reshape expand repeat narrow topk split pad new_zeros new_ones new_empty new_full".split()
@@ -23,7 +21,7 @@ _SIZED_METHODS = frozenset(
 
 
 def rewrite(tracer: TorchTracer, function: Any, name: str, args: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
-    """A call that means the same, and that leaves such ints to the graph."""
+    """Return an equivalent call that keeps such ints symbolic."""
     if name in ("__getitem__", "__setitem__") and len(args) > 1:
         if name == "__getitem__" and tracer.graph.batch_levels and (indices := _batched_indices(tracer, args[1])):
             return torch.ops.aten.index.Tensor, (args[0], indices)
@@ -35,14 +33,14 @@ def rewrite(tracer: TorchTracer, function: Any, name: str, args: Sequence[Value]
 
 
 def _select_changing(tracer: TorchTracer, tensor: Value, index: Value) -> tuple[Value, Value]:
-    """Apply the changing ints with `select`, ahead of the rest as eager does. Gives that view and what is left."""
+    """Apply the changing ints with `select`, ahead of the rest as eager does. Return the view and the rest."""
     given = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     items = [_with_int_bounds(tracer, item) for item in given]
     index = index if items == given else new_tuple(items)
     if not any(_changes(tracer, item) for item in items):
         return tensor, index
     widths: list[Any] = [_width(tracer, item) for item in items]
-    rank = tensor_step(tracer, tensor).example.dim()
+    rank = fake_of(tracer, tensor).dim()
     if None in widths or widths.count(...) > 1 or (used := sum(each for each in widths if each is not ...)) > rank:
         return tensor, index
     widths = [rank - used if each is ... else each for each in widths]
@@ -54,7 +52,7 @@ def _select_changing(tracer: TorchTracer, tensor: Value, index: Value) -> tuple[
 
 
 def _batched_indices(tracer: TorchTracer, index: Value) -> Value | None:
-    """Under vmap a tensor of one int may stand for many, so it gathers. Gives the subscript as a list of tensors."""
+    """Under vmap a 0-d int tensor may be batched, and must gather. Return the subscript as a tuple of tensors."""
     items = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
     in_tensors = [_holds_an_int(tracer, item) for item in items]
     if not any(in_tensors) or not all(held or tracer.env.type_of(item) is int for held, item in zip(in_tensors, items)):
@@ -67,7 +65,7 @@ def _batched_indices(tracer: TorchTracer, index: Value) -> Value | None:
 
 
 def _with_ints(tracer: TorchTracer, sizes: Value) -> Value:
-    """A size, or a sequence of them, with each tensor's one int in the place of that tensor."""
+    """Replace each 0-d int tensor in a size, or in a sequence of sizes, by its value."""
     if tracer.env.type_of(sizes) in (tuple, list):
         given = tracer.items(sizes).all()
         if any(_holds_an_int(tracer, size) for size in given):
@@ -78,7 +76,7 @@ def _with_ints(tracer: TorchTracer, sizes: Value) -> Value:
 def _holds_an_int(tracer: TorchTracer, value: Value) -> bool:
     if not is_tensor(tracer, value):
         return False
-    fake = tensor_step(tracer, value).example
+    fake = fake_of(tracer, value)
     return not fake.dim() and fake.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -97,10 +95,10 @@ def _with_int_bounds(tracer: TorchTracer, item: Value) -> Value:
 
 
 def _width(tracer: TorchTracer, item: Value) -> Any:
-    """How many dimensions a part of a subscript stands for: a number, the ellipsis, or None if it is unusual."""
+    """Return how many dimensions an item of a subscript consumes: a number, `...`, or None if it is unusual."""
     cls = tracer.env.type_of(item)
     if is_tensor(tracer, item):
-        fake = tensor_step(tracer, item).example
+        fake = fake_of(tracer, item)
         return fake.dim() if fake.dtype in (torch.bool, torch.uint8) else 1
     if cls is list:
         return 1 if all(tracer.env.type_of(each) is int for each in tracer.items(item).all()) else None

@@ -1,24 +1,22 @@
-"""torch's thread-local modes, as the traced program sees them. The real ones never change for long."""
+"""torch's thread-local modes as the traced program sees them. The real modes change only during a run on fakes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from firesteel.capture.interpreter.environment import Environment
 from firesteel.capture.interpreter.exits import RunEagerly
 from firesteel.capture.interpreter.values import Const
-from firesteel.capture.tensors.recording.recorded_ops import Step
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.guards.helpers import interceptor
 from firesteel.guards.kinds import Equals, Identical, Truth
 from firesteel.guards.sources import literal, named
-from firesteel.runtime.modes import autocast_depth
+from firesteel.runtime.modes import AUTOCAST_DEVICES, autocast_depth
 from firesteel.torch_api.autograd import any_autocast_enabled, saved_tensor_hooks_hidden, set_grad_enabled
-
-if TYPE_CHECKING:
-    from firesteel.capture.tensors.recording.tensor_tracer import Recorder
 
 # Each reader of a mode, with its writer. Autocast's take the kind of device first.
 WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -29,18 +27,18 @@ WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1, torch.clear_autocast_cache: 0}
 CHANGES = frozenset({*WRITERS.values(), *NESTING})
-AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-class ThreadState:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.env = recorder, recorder.tracer.env
+class TracedModes:
+    def __init__(self, env: Environment, record: Callable[..., RecordedOp]) -> None:
+        self.env = env
+        self._record = record
         self.changed: dict[tuple[Any, ...], Any] = {}  # (reader, *its arguments) -> what the program set
         self.deeper = 0  # autocast blocks entered, less those left
         self._initial: dict[tuple[Any, ...], Any] = {}
 
     def initial(self, reader: Callable[..., Any], *args: Any) -> Any:
-        """What a function of the thread's state gives as the segment begins, under a guard."""
+        """Return what a reader of the thread's state gives at the start of the segment, under a guard."""
         if (key := (reader, *args)) not in self._initial:
             name = reader.__name__
             function = named(f"torch.{name}") if vars(torch).get(name) is reader else self.env.refer_to(reader)
@@ -61,11 +59,11 @@ class ThreadState:
         *which, setting = args
         if self.read(reader, *which) != setting:
             self.changed[(reader, *which)] = setting
-            self.recorder.add(WRITERS[reader], args, {}, None)
+            self._record(WRITERS[reader], args, {}, None)
 
     def nest(self, function: Callable[[], Any]) -> int:
         self.deeper += NESTING[function]
-        self.recorder.add(function, (), {}, None)
+        self._record(function, (), {}, None)
         return int(self.initial(autocast_depth)) + self.deeper
 
     @property
@@ -75,7 +73,8 @@ class ThreadState:
     @contextmanager
     def with_gradients(self) -> Iterator[None]:
         """Trace code that its caller, and not the graph, will run in grad mode."""
-        before, self.changed[(torch.is_grad_enabled,)] = self.grad_enabled, True
+        before = self.grad_enabled
+        self.changed[(torch.is_grad_enabled,)] = True
         yield
         self.changed[(torch.is_grad_enabled,)] = before
 
@@ -89,7 +88,7 @@ class ThreadState:
             raise RunEagerly(f"{found} is active, and must see each operator", "Call the compiled code outside it.")
 
     def guard_modes(self) -> None:
-        """Assume all the state that decides what operators give."""
+        """Guard all the state that decides what operators give."""
         for reader in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
             self.initial(reader)
         if self.initial(any_autocast_enabled):
@@ -114,11 +113,11 @@ class ThreadState:
             for (reader, *which), setting in before:
                 WRITERS[reader](*which, setting)
 
-    def is_change(self, step: Step) -> bool:
-        return step.target in CHANGES
+    def is_change(self, op: RecordedOp) -> bool:
+        return op.target in CHANGES
 
-    def replay(self, changes: Sequence[Step]) -> None:
-        """Have the segment itself change the modes, for want of a graph."""
-        for step in changes:
-            call = "{}(" + ", ".join(["{}"] * len(step.args)) + ")"
-            self.env.write(call, Const(step.target), *map(Const, step.args))
+    def replay(self, changes: Sequence[RecordedOp]) -> None:
+        """Have the segment itself change the modes, when there is no graph to do it."""
+        for op in changes:
+            call = "{}(" + ", ".join(["{}"] * len(op.args)) + ")"
+            self.env.write(call, Const(op.target), *map(Const, op.args))
