@@ -16,8 +16,8 @@ X = torch.arange(3.0)
 
 
 def test_a_cache_is_read_as_it_would_be_called():
-    from firesteel.runtime.polyfills.lru_caches import entry_of
     from firesteel.runtime.polyfills.operations import MISSING
+    from firesteel.runtime.polyfills.stdlib import entry_of
     from firesteel.torch_api.unsafe import can_read_lru_caches
 
     assert can_read_lru_caches()

@@ -19,7 +19,7 @@ from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
 from firesteel.platform import current_platform, linux
 from firesteel.runtime.cpu import recycling
-from firesteel.runtime.polyfills import lru_caches
+from firesteel.runtime.polyfills import stdlib
 from firesteel.support import tested
 from firesteel.support.tested import Shortcut
 from firesteel.torch_api import unsafe
@@ -87,7 +87,7 @@ def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
 def test_an_unusual_python_has_cached_functions_called(monkeypatch):
     monkeypatch.setitem(tested.TESTED, Shortcut.LRU_CACHES, {"python": ()})
     monkeypatch.setattr("firesteel.capture.cached_calls.can_read_lru_caches", unsafe.can_read_lru_caches.__wrapped__)
-    monkeypatch.setattr(lru_caches, "lru_cache_fields", None)
+    monkeypatch.setattr(stdlib, "lru_cache_fields", None)
     scale = functools.lru_cache(lambda n: n + 1)
     fast, before = firesteel.compile(lambda x: x.abs() * scale(2)), firesteel.stats()
     assert [fast(torch.ones(())).item() for _ in range(3)] == [3] * 3

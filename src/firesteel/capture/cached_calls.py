@@ -23,7 +23,7 @@ from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, 
 from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import DefaultSource, Source
-from firesteel.runtime.polyfills import lru_caches
+from firesteel.runtime.polyfills import stdlib
 from firesteel.runtime.polyfills.operations import MISSING
 from firesteel.torch_api.unsafe import can_read_lru_caches
 
@@ -62,7 +62,7 @@ def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: V
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
     key = [cached, *[_checked_key(tracer, new_tuple(part)) for part in (args, named)]]
     try:
-        entry = call_in_guards(tracer, lru_caches.entry_of, *key)
+        entry = call_in_guards(tracer, stdlib.entry_of, *key)
     except SideExit:  # an argument does not exist until the graph has run
         raise RunInCPython from None
     others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
@@ -88,8 +88,8 @@ def _checked_key(tracer: TorchTracer, value: Value) -> Value:
 
 
 def _require_no_eviction(tracer: TorchTracer, key: list[Value], others: int) -> None:
-    if not tracer.env.is_object(call_in_guards(tracer, lru_caches.capacity_of, key[0]), None):
-        if not tracer.env.truth(call_in_guards(tracer, lru_caches.outlasts, *key, Const(others))):
+    if not tracer.env.is_object(call_in_guards(tracer, stdlib.capacity_of, key[0]), None):
+        if not tracer.env.truth(call_in_guards(tracer, stdlib.outlasts, *key, Const(others))):
             raise RunInCPython
 
 
@@ -115,7 +115,7 @@ def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, .
 
 
 def _traced(tracer: TorchTracer, cached: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    function = call_in_guards(tracer, lru_caches.function_of, cached)
+    function = call_in_guards(tracer, stdlib.function_of, cached)
     size = tracer.graph.size
     with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
         result = tracer.run(tracer.call(function, args, kwargs))
@@ -124,7 +124,7 @@ def _traced(tracer: TorchTracer, cached: Value, args: tuple[Value, ...], kwargs:
     return result
 
 
-class _Hidden:
+class _Poisoned:
     def _refuse(self, *_: object) -> Any:
         raise RunInCPython
 
@@ -144,7 +144,7 @@ def _writes_hidden(tracer: TorchTracer) -> Iterator[None]:
     held = [(owner, name, getattr(owner, name)) for owner, name in places]
     try:
         for owner, name, _ in held:
-            setattr(owner, name, _Hidden())
+            setattr(owner, name, _Poisoned())
         yield
     finally:
         for owner, name, content in held:
@@ -162,8 +162,8 @@ def _as_data(tracer: TorchTracer, result: Value) -> tuple[Any, Source]:
         plain = folding.reify(tracer, result)
         return plain.obj, plain.source()
     attributes = folding.reify(tracer, result.fields["__dict__"])
-    source = env.refer_to(lru_caches.instance_with).call(env.refer_to(cls), attributes.source())
-    return lru_caches.instance_with(cls, attributes.obj), source
+    source = env.refer_to(stdlib.instance_with).call(env.refer_to(cls), attributes.source())
+    return stdlib.instance_with(cls, attributes.obj), source
 
 
 def check_escape(tracer: TorchTracer, value: Known) -> None:

@@ -65,7 +65,7 @@ LABELLED_DEPTH = 16  # of the frames whose locals lend their names to sources in
 STEPS_BETWEEN_CHECKS = 64  # of the limits
 
 
-class Backend(Protocol):
+class LaterStages(Protocol):
     """What capture needs of the later stages."""
 
     def compile_graph(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph: ...
@@ -81,7 +81,7 @@ class Captured(NamedTuple):
     opener: Callable[[], Opener | None]  # for the disk cache
 
 
-def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend) -> Captured:
+def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: LaterStages) -> Captured:
     races = 0
     while True:
         attempt = TraceAttempt(chain, inputs, retrace, backend)
@@ -118,7 +118,7 @@ class TraceAttempt:
     """One pass of the tracer. One attempt finds a side exit, and the next stops before it, free of its effects."""
 
     def __init__(
-        self, chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: Backend
+        self, chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: LaterStages
     ) -> None:
         self.retrace, self.backend = retrace, backend
         self.first_code: CodeType | None = None  # the user's code in which the segment starts

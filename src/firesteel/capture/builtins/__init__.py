@@ -5,11 +5,11 @@ builtin's place. Start at `operator_dispatch.py`. `lru_cache` has its model in `
 """
 
 from firesteel.capture.builtins import (  # noqa: F401
-    algorithms,
     callables,
     classes,
     descriptors,
     exceptions,
+    iterable_consumers,
     iteration,
     mappings,
     operator_dispatch,

@@ -32,7 +32,7 @@ from firesteel.capture.interpreter.registry import gets, models, models_each
 from firesteel.capture.interpreter.set_order import SETS, in_order
 from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import DONE, NONE, Concrete, Const, Known, Storage, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import DONE, NONE, Concrete, Const, Contents, Known, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
 from firesteel.runtime.polyfills.iterators import POLYFILLS, IteratorPolyfill
 from firesteel.runtime.polyfills.operations import type_name
@@ -139,7 +139,7 @@ def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> V
 # Iterators from outside
 
 SAMPLES: list[Any] = [(), [], deque(), range(0), "", b"", {}, OrderedDict(), {}.values(), {}.items()]
-FOLLOWED = {type(iter(sample)) for sample in (*SAMPLES, "é", set())} - {type(iter(deque()))}
+FOLLOWED = {type(iter(sample)) for sample in (*SAMPLES, "é", {0})} - {type(iter(deque()))}
 # These have no state but that of their sources.
 STATELESS: dict[type, type[IteratorPolyfill]] = {zip: iterators.Zip, map: iterators.Map, filter: iterators.Filter}
 
@@ -230,7 +230,7 @@ BUILT_IN_TYPES = CURSOR_TYPES | LAZY_TYPES
 
 
 @dataclass
-class Cursor(Storage):
+class Cursor(Contents):
     """A built-in iterator over `container`. The call `start(owner)` makes the real one."""
 
     start: Any

@@ -14,7 +14,14 @@ from itertools import accumulate
 from types import CodeType
 from typing import Any
 
-from firesteel.capture.bytecode.instructions import Handler, Instruction, Listing, Op, UndecodableError, stack_depths
+from firesteel.capture.bytecode.instructions import (
+    ExceptionHandler,
+    Instruction,
+    Listing,
+    Op,
+    UndecodableError,
+    stack_depths,
+)
 from firesteel.capture.bytecode.versions import (
     FUNCTION_ATTRIBUTES,
     RULES,
@@ -113,14 +120,14 @@ def _expand(opcode: CPythonOp, rules: Mapping[str, Expansion]) -> MicroOps:
     return rule(opcode) if callable(rule) else rule
 
 
-def _handlers(code: CodeType, opcodes: list[CPythonOp], index_at: dict[int, int]) -> list[Handler | None]:
-    handlers: list[Handler | None] = [None] * len(opcodes)
+def _handlers(code: CodeType, opcodes: list[CPythonOp], index_at: dict[int, int]) -> list[ExceptionHandler | None]:
+    handlers: list[ExceptionHandler | None] = [None] * len(opcodes)
     offsets = [opcode.offset for opcode in opcodes]
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         target = opcodes[bisect_left(offsets, entry.target)]
         if (target.name, target.arg) != ("CALL_INTRINSIC_1", STOP_ITERATION_INTRINSIC):
             first, end = bisect_left(offsets, entry.start), bisect_left(offsets, entry.end)
-            handlers[first:end] = [Handler(index_at[entry.target], entry.depth, entry.lasti)] * (end - first)
+            handlers[first:end] = [ExceptionHandler(index_at[entry.target], entry.depth, entry.lasti)] * (end - first)
     return handlers
 
 
@@ -134,7 +141,7 @@ def _pass_throws_to_delegates(instructions: list[Instruction], sends: list[int])
     for first in filter(depths.__contains__, sends):
         send = replace(instructions[first], offset=None)
         suspension = next(index for index in range(first, len(instructions)) if instructions[index].op is Op.YIELD)
-        handler = Handler(len(instructions), depths[suspension] - 1, lasti=False)
+        handler = ExceptionHandler(len(instructions), depths[suspension] - 1, lasti=False)
         instructions[suspension] = replace(instructions[suspension], handler=handler)
         instructions += [replace(send, op=op, arg=arg) for op, arg, _ in THROW_TO_DELEGATE]
         instructions.append(replace(send, op=Op.JUMP, arg=None, target=first + len(THROW_TO_DELEGATE)))

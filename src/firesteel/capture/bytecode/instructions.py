@@ -57,7 +57,7 @@ class Op(enum.Enum):
     RERAISE = enum.auto()  # exception -> ; raises it as it is, with no new context
 
 
-class Handler(NamedTuple):
+class ExceptionHandler(NamedTuple):
     """An exception handler: cut the stack to `depth`, push 0 if `lasti`, push the error and jump to `target`."""
 
     target: int
@@ -71,7 +71,7 @@ class Instruction:
     arg: Any
     line: int
     target: int | None = None  # the index of the instruction that a jump goes to
-    handler: Handler | None = None
+    handler: ExceptionHandler | None = None
     offset: int | None = None  # in CPython's bytecode, if CPython can take over just before this one
     origin: int = 0  # the offset of the CPython instruction that this one is a part of
 

@@ -313,7 +313,6 @@ class Interpreter(Tracer):
             vars(part).clear()
 
     def advance(self, floor: int = 0) -> Value | None:
-        """Run one instruction. Give the result once the frame at `floor` returns; its errors escape as Raised."""
         frame = self.frames[-1]
         instruction = frame.listing.instructions[frame.index]
         frame.index += 1

@@ -17,7 +17,7 @@ from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak, NoAddressYet, NotPlain, Raised, RunInCPython
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import check_size
-from firesteel.capture.interpreter.values import NONE, Concrete, Const, Known, Storage, Value, Virtual, is_plain
+from firesteel.capture.interpreter.values import NONE, Concrete, Const, Contents, Known, Value, Virtual, is_plain
 from firesteel.guards.kinds import Contains, Equals, HasLength, Truth
 from firesteel.guards.sources import Source, literal, named
 from firesteel.runtime.polyfills.operations import NULL
@@ -93,7 +93,7 @@ def is_traced(key: Hashable) -> bool:
 TableEntry = tuple[Value, Value]
 
 
-class Table(Storage):
+class Table(Contents):
     """The entries of a dict in order, or the members of a set."""
 
     version = 0  # counts the keys that came or went

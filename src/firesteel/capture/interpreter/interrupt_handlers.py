@@ -14,7 +14,7 @@ import enum
 import os
 from collections.abc import Iterator, Sequence
 
-from firesteel.capture.bytecode.instructions import Handler, Listing, Op
+from firesteel.capture.bytecode.instructions import ExceptionHandler, Listing, Op
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import is_in_torch
@@ -60,7 +60,7 @@ def _active(frames: Sequence[Frame]) -> Iterator[tuple[tuple[Frame, int], _Claus
             yield from (((frame, target), kind) for target, kind in listing.derived["handlers", handler].items())
 
 
-def _outwards(listing: Listing, handler: Handler | None) -> Iterator[tuple[int, _Clause]]:
+def _outwards(listing: Listing, handler: ExceptionHandler | None) -> Iterator[tuple[int, _Clause]]:
     """Yield a handler and those around it. A handler's own code is covered by the next one."""
     seen = set()
     while handler is not None and handler not in seen:

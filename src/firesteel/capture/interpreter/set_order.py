@@ -38,7 +38,7 @@ class _History:
     )  # the step that first iterated over a set in a guessed order
 
 
-class Recipe(NamedTuple):
+class SetRecipe(NamedTuple):
     """The arguments of `replay`."""
 
     program: SetProgram
@@ -88,7 +88,7 @@ def _history(tracer: Tracer, members: Value) -> list[SetOperation]:
     return history[::-1]
 
 
-def _recipe(history: list[SetOperation], members: Value) -> Recipe:
+def _recipe(history: list[SetOperation], members: Value) -> SetRecipe:
     functions = {operation.function: Const(operation.function) for operation in history}
     calls = [(functions[operation.function], *operation.operands) for operation in history]
     made = {operation.target for operation in history}
@@ -96,7 +96,7 @@ def _recipe(history: list[SetOperation], members: Value) -> Recipe:
     registers = {value: position for position, value in enumerate(inputs)}
     for position, operation in enumerate(history, len(inputs)):
         registers.setdefault(operation.target, position)
-    return Recipe(tuple(tuple(map(registers.__getitem__, call)) for call in calls), registers[members], inputs)
+    return SetRecipe(tuple(tuple(map(registers.__getitem__, call)) for call in calls), registers[members], inputs)
 
 
 def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
@@ -198,7 +198,7 @@ def check_order_is_known(tracer: Tracer, members: Virtual) -> None:
         raise Rewind(step)
 
 
-def recipe_for(tracer: Tracer, members: Virtual) -> Recipe:
+def recipe_for(tracer: Tracer, members: Virtual) -> SetRecipe:
     """Return the operations that build a virtual set after the segment's writes."""
     history = _history(tracer, members)
     for operation in history:

@@ -12,12 +12,12 @@ from typing import Any
 from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.limits import MAX_ITEMS
-from firesteel.capture.interpreter.values import Const, Known, Storage, Value, Virtual
+from firesteel.capture.interpreter.values import Const, Contents, Known, Value, Virtual
 from firesteel.guards.kinds import HasLength, LongerThan
 from firesteel.guards.sources import BinarySource, SliceSource, literal, named
 
 
-class Items(Storage):
+class Items(Contents):
     """The items of a list or a deque, or of a known tuple or range."""
 
     version = 0  # counts the changes that move items, which end an iteration over a deque

@@ -14,7 +14,7 @@ from firesteel.guards.sources import LITERAL_TYPES, Source
 from firesteel.runtime.polyfills.operations import EXHAUSTED, NULL
 
 
-class Storage:
+class Contents:
     """The mutable contents of a container, or the position of an iterator over one."""
 
     def held(self) -> list[Value]:
@@ -26,7 +26,7 @@ class Value:
     """`content` holds a container's items or an iterator's position; `fields` holds slots and C-level attributes."""
 
     __slots__ = ("content", "fields")
-    content: tuple[Value, ...] | Storage | None
+    content: tuple[Value, ...] | Contents | None
     fields: dict[str, Value]
 
 
@@ -73,7 +73,7 @@ class Virtual(Value):
     __slots__ = ("cls",)
     __match_args__ = ("cls",)
 
-    def __init__(self, cls: type, content: tuple[Value, ...] | Storage | None = None, /, **fields: Value) -> None:
+    def __init__(self, cls: type, content: tuple[Value, ...] | Contents | None = None, /, **fields: Value) -> None:
         self.cls, self.content, self.fields = cls, content, fields
 
     def __repr__(self) -> str:
