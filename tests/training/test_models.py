@@ -30,13 +30,13 @@ def distance(found, expected):
 def test_architecture(kind):
     torch.manual_seed(0)
     model = small_model(kind).train()
-    inputs, twin = fresh_inputs(model), copy.deepcopy(model)
+    inputs, clone = fresh_inputs(model), copy.deepcopy(model)
     precise = copy.deepcopy(model)
     expected, eager_bytes = gradients(model, inputs)
     with compiling() as graphs:
-        found, our_bytes = gradients(twin, inputs, fast(twin, fullgraph=False))
+        found, our_bytes = gradients(clone, inputs, fast(clone, fullgraph=False))
     assert found.keys() == expected.keys() and our_bytes <= eager_bytes
-    torch.testing.assert_close(dict(twin.named_buffers()), dict(model.named_buffers()), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(dict(clone.named_buffers()), dict(model.named_buffers()), rtol=1e-3, atol=1e-3)
     # Only the user's own backward functions may keep a graph out of the disk cache.
     assert all(
         hasattr(each, "backward") or "transformers" in str(each)
@@ -56,12 +56,12 @@ def test_gradient_checkpointing(compiled):
     model = small_model("gpt2").train()
     _, plain_bytes = gradients(copy.deepcopy(model), inputs := fresh_inputs(model))
     model.gradient_checkpointing_enable()
-    twin = copy.deepcopy(model)
-    twin.gradient_checkpointing_enable()
+    clone = copy.deepcopy(model)
+    clone.gradient_checkpointing_enable()
     expected, _ = gradients(model, inputs)
     with compiling():
-        for layer in twin.h if compiled == "layers" else ():
+        for layer in clone.h if compiled == "layers" else ():
             layer.forward = fast(layer.forward)
-        found, our_bytes = gradients(twin, inputs, fast(twin, fullgraph=False) if compiled == "model" else None)
+        found, our_bytes = gradients(clone, inputs, fast(clone, fullgraph=False) if compiled == "model" else None)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     assert our_bytes < plain_bytes / 4

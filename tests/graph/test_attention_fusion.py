@@ -1,8 +1,10 @@
+"""Attention that is written out becomes the fused operator, and means the same."""
+
 import math
 
 import pytest
 import torch
-from checks_harness import compile_and_run, lines_with, same_as_eager
+from graph_harness import compile_and_run, lines_with, same_as_eager
 from torch import nn
 from torch.nn import functional as F
 

@@ -1,6 +1,8 @@
+"""Only the rows that are read are computed."""
+
 import pytest
 import torch
-from checks_harness import lines_with, same_as_eager
+from graph_harness import lines_with, same_as_eager
 from torch import nn
 from torch.nn import functional as F
 
@@ -27,7 +29,7 @@ class Layer(nn.Module):
         return F.layer_norm(x + self.down(F.gelu(self.up(x))), [8])
 
 
-READERS = {  # and how many products and attentions then have fewer rows
+READERS = {  # and how many GEMMs and attentions then have fewer rows
     "first token": (lambda layer, x: layer(x)[:, 0].tanh(), 4),
     "last two, reshaped": (lambda layer, x: layer(x)[:, -2:].transpose(0, 1).reshape(-1) + 1, 4),
     "one of the batch": (lambda layer, x: layer(x)[1] * 2, 0),

@@ -1,8 +1,10 @@
+"""A user's passes, and the tools for writing them."""
+
 import logging
 
 import pytest
 import torch
-from checks_harness import compile_and_run, lines_with, same_as_eager
+from graph_harness import compile_and_run, lines_with, same_as_eager
 from torch import fx, nn
 from torch.nn import functional as F
 

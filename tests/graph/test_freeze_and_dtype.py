@@ -1,6 +1,8 @@
+"""`freeze=True` and `dtype=` change what they promise to, and nothing else."""
+
 import pytest
 import torch
-from checks_harness import compile_and_run, lines_with, same_as_eager
+from graph_harness import compile_and_run, lines_with, same_as_eager
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

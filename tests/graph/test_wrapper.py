@@ -1,0 +1,49 @@
+"""The wrapper has just the steps that a graph needs, in an order that keeps eager's behaviour."""
+
+import pytest
+import torch
+from graph_harness import check, randn
+
+from firesteel import pipeline
+from firesteel.graph.wrapper import ir
+
+
+@pytest.fixture
+def wrappers(monkeypatch):
+    seen, print_wrapper = [], pipeline.print_wrapper
+    monkeypatch.setattr(pipeline, "print_wrapper", lambda each, parts: seen.append(each) or print_wrapper(each, parts))
+    return seen
+
+
+def kinds(steps):
+    """The types of the steps on tensors and on autograd's graph, in order."""
+    flat = [kinds(step.body) if hasattr(step, "body") else [type(step)] for step in steps]
+    return [kind for each in flat for kind in each if kind is not ir.SetGradMode]
+
+
+def test_a_pure_graph_is_called_with_no_wrapper(wrappers):
+    (graph,) = check(lambda x: x.sin(), randn((3,)))
+    assert wrappers[0].is_trivial and "forward" not in graph.artifact.parts
+
+
+def test_every_view_is_regenerated_before_an_input_is_restrided(wrappers):
+    def program(x, y):
+        x.add_(1).t_()  # capture leaves a bare `x.t_()` to Python
+        y.mul_(2).unsqueeze_(0)
+        return x[1], y.sin()
+
+    check(program, randn((2, 3), (3,)))
+    assert kinds(wrappers[0].steps)[-6:] == [ir.CallForward, *[ir.RegenerateView] * 3, *[ir.Restride] * 2]
+
+
+def test_a_written_input_gets_the_history_of_its_new_value(wrappers):
+    check(lambda x, w: x.mul_(w).sum(), lambda: [torch.randn(3), torch.randn(3, requires_grad=True)])
+    found = kinds(wrappers[0].steps)
+    assert found[-4:] == [ir.CallForward, ir.AttachBackward, ir.CopyBack, ir.AttachBackward]
+    assert set(found[:-4]) == {ir.CheckWritable}
+
+
+def test_a_live_output_is_saved_with_no_copy(wrappers):
+    check(lambda x: x.exp(), randn((3,), requires_grad=True))
+    (region,) = wrappers[0].regions.values()
+    assert region.saved == wrappers[0].outputs == (ir.ResultRef(0),)
