@@ -229,7 +229,7 @@ def test_an_entry_that_does_not_load_is_a_miss(monkeypatch):
     def program(x):
         return x.sin() + 1
 
-    def load_fails_once(artifact):
+    def load_fails_once(artifact, overrides):
         monkeypatch.undo()
         raise OSError("undefined symbol")
 

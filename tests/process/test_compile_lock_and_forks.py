@@ -52,7 +52,7 @@ def stalled_in(place):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(compile_lock, "PATIENCE", 0.01)
+    monkeypatch.setattr(compile_lock, "STALL_SECONDS", 0.01)
     monkeypatch.setattr(compile_lock, "LONGEST_WAIT", 600)
 
 
@@ -101,7 +101,7 @@ def test_a_fork_waits_for_a_compile_that_is_under_way():
 
     before = firesteel.stats()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compile_lock, "PATIENCE", 600)
+        patch.setattr(compile_lock, "STALL_SECONDS", 600)
         (thread := threading.Thread(target=compile_it)).start()
         assert started.wait(120)
         with at_event(entering("is_stalled"), lambda frame: forking.set()):

@@ -17,7 +17,6 @@ from torch import nn
 import firesteel
 from firesteel import cache
 from firesteel.cache import codec, folder
-from firesteel.capture import segments
 from firesteel.cli.launcher import _reported
 from firesteel.loops.lowering import RULES
 from firesteel.report import logs
@@ -207,7 +206,7 @@ def sin_to_cos(module):
 
 
 def plant_in_capture(patch):
-    patch.setattr(segments, "capture", lambda chain, inputs, *_: {}[inputs[1][1]])
+    patch.setattr("firesteel.pipeline.capture", lambda chain, inputs, *_: {}[inputs[1][1]])
 
 
 def plant_in_a_kernel(patch):

@@ -17,7 +17,7 @@ import torch
 import firesteel
 from firesteel import explanation as explanation_module
 from firesteel.report import progress
-from firesteel.report.journal import Fallback
+from firesteel.report.journal import AtenFallback
 from firesteel.support.lines import UserLine
 
 HOSTILE = "</pre></td><script>document.title = 'ran'</script><img src=x onerror=\"document.title='ran'\">"
@@ -76,7 +76,7 @@ def test_it_prints(explained):
 def test_an_operator_is_listed_once_for_each_of_the_users_lines():
     line, explanation = UserLine("model.py", 3, "forward"), explanation_module.Explanation()
     for number in (1, 2):
-        explanation.fallbacks[Fallback("aten.sort", "why", (line, UserLine(torch.__file__, number, "inner")))] += 1
+        explanation.fallbacks[AtenFallback("aten.sort", "why", (line, UserLine(torch.__file__, number, "inner")))] += 1
     assert str(explanation).endswith("Left to ATen\n  (2 times) aten.sort: why  # model.py:3 in forward")
 
 

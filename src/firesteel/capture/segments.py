@@ -52,8 +52,7 @@ from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.cache.opener import Opener
 from firesteel.runtime.cache.references import Reference
 from firesteel.runtime.polyfills.operations import invoke
-from firesteel.runtime.rehearsal import Rehearsal
-from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Record, Segment
+from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Record, Rehearsal, Segment
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
 from firesteel.support.source import block

@@ -8,8 +8,8 @@ from typing import Any
 
 from firesteel.guards.kinds import Assumption, Exists, Pin
 from firesteel.guards.sources import ReferenceSource, Source
-from firesteel.support.generated import execute
 from firesteel.support.lines import Stack, UserLine
+from firesteel.support.source import execute
 
 DEEPEST_INLINE = 12  # Python's parser limits the nesting of an expression
 

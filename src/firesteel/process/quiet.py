@@ -30,11 +30,11 @@ class _WhileQuiet(type):
         return _is_quiet.get() and not issubclass(category, FiresteelWarning) and not may_be_error(category)
 
 
-class _Hidden(Warning, metaclass=_WhileQuiet):
+class _Silenced(Warning, metaclass=_WhileQuiet):
     """A category that matches every warning, but only in a thread that is being quiet."""
 
 
-_FILTER = ("ignore", None, _Hidden, None, 0)
+_FILTER = ("ignore", None, _Silenced, None, 0)
 
 
 @contextlib.contextmanager

@@ -13,10 +13,10 @@ from firesteel.errors import listeners, warn
 from firesteel.report import listings, logs, progress
 from firesteel.report.counters import count
 from firesteel.report.journal import (
+    AtenFallback,
     Break,
     Compilation,
     CompileContext,
-    Fallback,
     Graph,
     Journal,
     Recompile,
@@ -165,7 +165,7 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
 
 def left_to_aten(operator: str, reason: str, stack: Stack) -> None:
     count("aten_fallbacks")
-    fallback = Fallback(operator, reason, stack)
+    fallback = AtenFallback(operator, reason, stack)
     log("perf_hints", lambda: str(fallback))
     for journal in journals:
         journal.fallbacks[fallback] += 1

@@ -52,7 +52,7 @@ class Graph(NamedTuple):
     lines: tuple[UserLine, ...]  # every line outside torch on the way to one of its operations
 
 
-class Fallback(NamedTuple):
+class AtenFallback(NamedTuple):
     """An operator that runs in ATen, between runs of generated kernels."""
 
     operator: str
@@ -100,7 +100,7 @@ class Journal:
     graphs: list[Graph] = field(default_factory=list)
     breaks: Counter[Break] = field(default_factory=Counter)  # how often the program passed through each
     recompiles: list[Recompile] = field(default_factory=list)
-    fallbacks: Counter[Fallback] = field(default_factory=Counter)
+    fallbacks: Counter[AtenFallback] = field(default_factory=Counter)
     hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and our warnings
     spans: list[Span] = field(default_factory=list)
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers

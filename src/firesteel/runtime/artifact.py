@@ -10,8 +10,8 @@ import torch
 
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.cpu.binding import NativeCode
-from firesteel.support.generated import execute
 from firesteel.support.interrupts import when_freed
+from firesteel.support.source import execute
 
 if TYPE_CHECKING:
     from firesteel.runtime.transactions.random_streams import Stream

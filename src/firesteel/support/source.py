@@ -1,7 +1,8 @@
-"""Writes Python source for every generator: blocks, literals, and expressions that another process can load."""
+"""Writes and runs generated Python: blocks, literals, and expressions that another process can load."""
 
 from __future__ import annotations
 
+import functools
 import keyword
 import math
 import re
@@ -169,3 +170,27 @@ def _register(table: dict[str, Any], prefix: str, value: Any) -> str:
     name = next((name for name, held in table.items() if held is value), f"{prefix}_{len(table)}")
     table[name] = value
     return name
+
+
+# Running it
+
+
+def execute(source: str, kind: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """Run `source` as a module whose globals are `namespace`, and return those."""
+    exec(compile(source, f"<firesteel {kind}>", "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+class LazyRun:
+    """The `run` of source that few programs need, which is compiled when it is first called."""
+
+    def __init__(self, source: str, namespace: dict[str, Any]) -> None:
+        self._source = source
+        self._namespace = dict(namespace)
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        return execute(self._source, "graph", self._namespace)["run"]
+
+    def __call__(self, *args: Any) -> Any:
+        return self._run(*args)

@@ -9,13 +9,12 @@ from firesteel.options import Options
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
 from firesteel.runtime.ops.higher_order import Branch
-from firesteel.runtime.rehearsal import Rehearsal
-from firesteel.runtime.segment import Segment
+from firesteel.runtime.segment import Rehearsal, Segment
 from firesteel.verify.bisection import RecordedBranch, reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
 from firesteel.verify.recording import GraphRecord
-from firesteel.verify.state import Check, VerificationState
+from firesteel.verify.state import CheckKind, VerificationState
 
 
 def recorded_build(job: pipeline.GraphJob) -> pipeline.BuiltGraph:
@@ -60,9 +59,9 @@ def attach_checks(
     graph_check = None
     if unchecked:
         graph_check = GraphCheck(state, unchecked.graph, unchecked.build, unchecked.build.record)
-        state.require(Check.FORWARD, graph_check.check_forward)
+        state.require(CheckKind.FORWARD, graph_check.check_forward)
         if backward := unchecked.build.backward:
             state.require_backward(graph_check.watch_for_backward, backward)
     if rehearsal:
-        state.require(Check.PYTHON, PythonCheck(state, segment, rehearsal, graph_check, name, options))
+        state.require(CheckKind.PYTHON, PythonCheck(state, segment, rehearsal, graph_check, name, options))
     state.apply()

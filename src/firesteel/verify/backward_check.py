@@ -31,7 +31,7 @@ from firesteel.torch_api.autograd import backward_pass_number
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import Case, GraphRecord, Recording, Values
 from firesteel.verify.replay import RepeatableCall, checking, log_skipped_for_memory, run_check
-from firesteel.verify.reproducers.graphs import write_case
+from firesteel.verify.reproducers.graph_script import write_case
 
 Result = TypeVar("Result")
 

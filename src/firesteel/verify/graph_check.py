@@ -31,8 +31,8 @@ from firesteel.verify.backward_check import BackwardCheck
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import GraphRecord
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, checking, layouts_of, run_check
-from firesteel.verify.reproducers.graphs import write_captured
-from firesteel.verify.state import Check, VerificationState
+from firesteel.verify.reproducers.graph_script import write_captured
+from firesteel.verify.state import CheckKind, VerificationState
 
 Ending = RunResult | Exception
 _NEEDS_FUSION = "it needs too much memory unless it is fused"
@@ -87,7 +87,7 @@ class GraphCheck:
 
     def _give_up(self, reason: str) -> None:
         log("perf_hints", lambda: f"A graph is not verified, since {reason}.")
-        self._state.waive(Check.FORWARD, Check.BACKWARD)
+        self._state.waive(CheckKind.FORWARD, CheckKind.BACKWARD)
 
     def failed(self, fault: FiresteelError) -> None:
         self._state.graph_failed(fault, self._fallback)
@@ -135,9 +135,9 @@ class GraphCheck:
         self.passed()
         return tuple(actual.outputs)
 
-    def passed(self, *others: Check) -> None:
+    def passed(self, *others: CheckKind) -> None:
         count("graphs_verified")
-        self._state.passed(Check.FORWARD, *others)
+        self._state.passed(CheckKind.FORWARD, *others)
 
     def _run_for_real(self, call: RepeatableCall, inputs: Sequence[Any]) -> RunResult:
         run = self.with_backward_checked(call)
@@ -198,8 +198,8 @@ class GraphCheck:
 
     def watch_for_backward(self, *inputs: Any) -> tuple[Any, ...]:
         """Serve a call of a graph whose forward pass has passed, and keep what a check of its backward pass needs."""
-        if self._state.is_out_of_attempts(Check.BACKWARD) or (call := self.begin(inputs)) is None:
-            self._state.waive(Check.BACKWARD)
+        if self._state.is_out_of_attempts(CheckKind.BACKWARD) or (call := self.begin(inputs)) is None:
+            self._state.waive(CheckKind.BACKWARD)
             return self._state.run_graph_unchecked(*inputs)
         run = self.with_backward_checked(call)
         with call.recording():
@@ -207,7 +207,7 @@ class GraphCheck:
 
     def with_backward_checked(self, call: RepeatableCall) -> Run:
         """Return the compiled code, bound to backward graphs that check themselves against this call's inputs."""
-        self._state.count_attempt(Check.BACKWARD)
+        self._state.count_attempt(CheckKind.BACKWARD)
         if not self._backward or has_saved_tensor_hooks():  # a hook may change what is saved
             self._state.backward_is_uncheckable()
             return self._graph.run
@@ -217,7 +217,7 @@ class GraphCheck:
 
     def _backward_checked(self, fault: FiresteelError | None) -> None:
         if fault is None:
-            self._state.passed(Check.FORWARD, Check.BACKWARD)
+            self._state.passed(CheckKind.FORWARD, CheckKind.BACKWARD)
         else:
             self.failed(fault)
 

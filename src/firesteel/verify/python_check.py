@@ -25,16 +25,15 @@ from firesteel.report.logs import log
 from firesteel.runtime import stance
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.recovery import shielded
-from firesteel.runtime.rehearsal import Rehearsal
-from firesteel.runtime.segment import SOME_GUARD, FirstCall, Segment
+from firesteel.runtime.segment import SOME_GUARD, FirstCall, Rehearsal, Segment
 from firesteel.runtime.transactions.random_streams import RandomState
-from firesteel.support.generated import execute
 from firesteel.support.interrupts import synchronous
+from firesteel.support.source import execute
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.verify.graph_check import Ending, GraphCheck
 from firesteel.verify.heap import HeapMatcher, ShadowHeap, write_field
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, run_check
-from firesteel.verify.state import Check, VerificationState
+from firesteel.verify.state import CheckKind, VerificationState
 
 _NOT_OF_THE_PROGRAM = (RecursionError, Warning, FiresteelError)  # errors that say nothing about capture
 _RACE = "another thread may have changed what it reads or writes"
@@ -81,7 +80,7 @@ class PythonCheck:
             # A container may be unreadable, as an OrderedDict is once `dict`'s own methods have changed it.
             if call and isinstance(heap := attempt(lambda: ShadowHeap(places, reached.values())), ShadowHeap):
                 return _CheckedCall(self, call, operands, heap, replay, reached)
-        self.state.waive(Check.PYTHON)
+        self.state.waive(CheckKind.PYTHON)
         return self.segment.run(*inputs)
 
     def _writes_a_temporary(self, operands: Sequence[Any], reached: dict[Source, object]) -> bool:
@@ -100,15 +99,15 @@ class PythonCheck:
     def passed(self) -> None:
         count("segments_verified")
         if self.graph_check:
-            self.graph_check.passed(Check.PYTHON)
+            self.graph_check.passed(CheckKind.PYTHON)
         else:
-            self.state.passed(Check.PYTHON)
+            self.state.passed(CheckKind.PYTHON)
 
     def undecided(self, reason: str) -> None:
         log("perf_hints", lambda: f"This call of {self.name} could not be checked against real Python: {reason}.")
-        self.state.count_attempt(Check.PYTHON)
-        if self.state.is_out_of_attempts(Check.PYTHON) and not self.state.repeats:
-            self.state.waive(Check.PYTHON)
+        self.state.count_attempt(CheckKind.PYTHON)
+        if self.state.is_out_of_attempts(CheckKind.PYTHON) and not self.state.repeats:
+            self.state.waive(CheckKind.PYTHON)
 
 
 class _Conclusion(NamedTuple):

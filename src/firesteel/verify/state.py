@@ -19,7 +19,7 @@ from firesteel.runtime.segment import Segment
 MOST_ATTEMPTS = 8  # calls that a check may take without a verdict, before it is waived
 
 
-class Check(enum.Enum):
+class CheckKind(enum.Enum):
     PYTHON = enum.auto()  # the whole segment, against the user's real Python
     FORWARD = enum.auto()  # the compiled graph, against the captured one
     BACKWARD = enum.auto()  # the backward graphs, against the operators that eager autograd would call
@@ -35,37 +35,37 @@ class VerificationState:
         self._segment_code = self._installed = segment.run
         self._graph_code = segment.graph.run if segment.graph else None  # its fallback, once it has failed
         self._graph_has_failed = False
-        self._pending: dict[Check, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
-        self._attempts: Counter[Check] = Counter()
+        self._pending: dict[CheckKind, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
+        self._attempts: Counter[CheckKind] = Counter()
         self._unverified_backward: tuple[str, ...] = ()  # which a process that loads the segment must still check
         self._stored_with: tuple[str, ...] | None = None
 
-    def require(self, check: Check, serve: Callable[..., Any]) -> None:
+    def require(self, check: CheckKind, serve: Callable[..., Any]) -> None:
         self._pending[check] = serve
 
     def require_backward(self, serve: Run, names: Iterable[str]) -> None:
-        self.require(Check.BACKWARD, serve)
+        self.require(CheckKind.BACKWARD, serve)
         self._unverified_backward = tuple(names)
 
     @property
     def checks_graph(self) -> bool:
-        return Check.FORWARD in self._pending or Check.BACKWARD in self._pending
+        return CheckKind.FORWARD in self._pending or CheckKind.BACKWARD in self._pending
 
-    def count_attempt(self, check: Check) -> None:
+    def count_attempt(self, check: CheckKind) -> None:
         self._attempts[check] += 1
 
-    def is_out_of_attempts(self, check: Check) -> bool:
+    def is_out_of_attempts(self, check: CheckKind) -> bool:
         return self._attempts[check] >= MOST_ATTEMPTS
 
     # Transitions
 
-    def passed(self, *checks: Check) -> None:
-        if Check.BACKWARD in checks:
+    def passed(self, *checks: CheckKind) -> None:
+        if CheckKind.BACKWARD in checks:
             self._unverified_backward = ()
         if not self.repeats:
             self.waive(*checks)
 
-    def waive(self, *checks: Check) -> None:
+    def waive(self, *checks: CheckKind) -> None:
         for check in checks:
             self._pending.pop(check, None)
         self.apply()
@@ -82,7 +82,7 @@ class VerificationState:
             self._entry.discard()
         self._graph_code = fallback
         self._graph_has_failed = True
-        self.waive(*Check)
+        self.waive(*CheckKind)
         report_fault(fault)
 
     def capture_failed(self, fault: FiresteelError) -> None:
@@ -95,17 +95,17 @@ class VerificationState:
         """Install the code that is to serve calls now, and store the segment if only backward checks remain."""
         segment = self._segment
         if segment.run is self._installed:  # and not withdrawn
-            segment.run = self._installed = self._pending.get(Check.PYTHON, self._segment_code)
+            segment.run = self._installed = self._pending.get(CheckKind.PYTHON, self._segment_code)
         installed = None
         while (serve := self._graph_server()) is not installed:  # another thread may report a failure meanwhile
             segment.namespace["graph"] = installed = serve
-        is_verified = Check.PYTHON not in self._pending and Check.FORWARD not in self._pending
+        is_verified = CheckKind.PYTHON not in self._pending and CheckKind.FORWARD not in self._pending
         if self._entry and is_verified and self._stored_with != (unverified := self._unverified_backward):
             self._entry.store(unverified)
             self._stored_with = unverified
 
     def _graph_server(self) -> Run | None:
-        return self._pending.get(Check.FORWARD) or self._pending.get(Check.BACKWARD) or self._graph_code
+        return self._pending.get(CheckKind.FORWARD) or self._pending.get(CheckKind.BACKWARD) or self._graph_code
 
     def run_graph_unchecked(self, *inputs: Any) -> tuple[Any, ...]:
         self.apply()  # in case an interrupt cut the last transition short

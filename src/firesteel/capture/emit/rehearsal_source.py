@@ -15,7 +15,7 @@ from firesteel.capture.bytecode.instructions import Listing
 from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
 from firesteel.capture.interpreter.values import Virtual
 from firesteel.report.logs import log
-from firesteel.runtime.rehearsal import Rehearsal
+from firesteel.runtime.segment import Rehearsal
 from firesteel.support.source import block, function
 
 # Making a second one of these is an effect in itself, or gives something that cannot be compared.

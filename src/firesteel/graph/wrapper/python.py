@@ -17,8 +17,7 @@ from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.ops.partial_writes import update
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
-from firesteel.support.generated import LazyRun
-from firesteel.support.source import SourceWriter, block, function
+from firesteel.support.source import LazyRun, SourceWriter, block, function
 from firesteel.torch_api import autograd
 
 _RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, TensorSpec)  # printed as calls of their classes
