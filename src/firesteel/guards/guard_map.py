@@ -83,15 +83,15 @@ class _NodeEncoder:
         if type(node) is LiteralSource and type(node.value) not in (bool, int, float, str):
             encoded = ["ScopeSource", node.text]  # a message needs no more of it
         else:
-            encoded = [type(node).__name__, *[self._field(getattr(node, name)) for name in node.__match_args__]]
+            encoded = [type(node).__name__]
+            for name in node.__match_args__:
+                encoded.append(self._field(getattr(node, name)))
         self.nodes.append(encoded)
         return len(self.nodes) - 1
 
     def _field(self, field: object) -> object:
         if isinstance(field, Source):
-            if field.text not in self._positions:
-                self._positions[field.text] = [self.add(field)]
-            return self._positions[field.text]
+            return self._positions.get(field.text) or self._positions.setdefault(field.text, [self.add(field)])
         return tuple(map(self._field, field)) if type(field) is tuple else field
 
 

@@ -42,9 +42,14 @@ class Prologue:
         self._commented: UserLine | None = None
         parts = [(part, cause) for guard, cause in assumptions for part in guard.parts()]
         self._uses = self._count_uses([*[source for guard, _ in parts for source in guard.operands], *reads])
+        tested = {guard.subject.text for guard, _ in parts if type(guard) is not Exists}
         for guard, self._cause in parts:
             if type(guard) is Exists:
-                self._assign(guard.subject)
+                text = guard.subject.text
+                if text in tested and self._uses[text] == 2:  # its only other use is in a guard, which evaluates it
+                    self._uses[text] = 1
+                else:
+                    self._assign(guard.subject)
                 continue
             if isinstance(guard, Pin) and guard.reference.name not in self._referred:
                 self.bindable.add(guard.reference.name)

@@ -66,10 +66,11 @@ class TableRow(NamedTuple):
     number: int = 0
 
 
-def encode(rows: Sequence[TableRow]) -> bytes:
+def encode(rows: Sequence[tuple[Opcode, Sequence[int], int]]) -> bytes:
     """Lay rows out as cells of int32."""
     cells = [cell for opcode, operands, number in rows for cell in (opcode, number, len(operands), *operands)]
-    results = sum(row.number if row.opcode is Opcode.SNAPSHOT else row.opcode in GIVES_RESULT for row in rows)
+    snapshot = Opcode.SNAPSHOT
+    results = sum([number if opcode is snapshot else opcode in GIVES_RESULT for opcode, _, number in rows])
     return array("i", [len(cells), results, *cells, 0, 0]).tobytes()  # the loop reads two operands of every row
 
 

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterable, Sequence
 
 from firesteel.guards.kinds import Assumption, Guard
 from firesteel.guards.sources import Source
-from firesteel.guards.table import Opcode, TableRow, encode
+from firesteel.guards.table import Opcode, encode
 
-
-class Bank(enum.IntEnum):
-    """The registers hold the constants, then the segment's inputs, and then the rows' results."""
-
-    CONSTANTS = 0
-    INPUTS = 1
-    RESULTS = 2
-
-
-Register = tuple[Bank, int]
+# The registers hold the constants, then the segment's inputs, and then the rows' results.
+CONSTANTS, INPUTS, RESULTS = range(3)
+Register = tuple[int, int]  # its bank, and its place there
 
 
 class Tabulation:
@@ -30,7 +22,7 @@ class Tabulation:
     def __init__(self, parameters: Sequence[str], assumptions: Iterable[Assumption], reads: Iterable[Source]) -> None:
         self.constants: list[str] = []  # as expressions
         self._rows: list[tuple[Opcode, list[Register], int]] = []
-        self._registers: dict[str, Register | None] = {name: (Bank.INPUTS, at) for at, name in enumerate(parameters)}
+        self._registers: dict[str, Register | None] = {name: (INPUTS, at) for at, name in enumerate(parameters)}
         self._input_count = len(parameters)
         self._result_count = 0
         self.residual = [each for each in assumptions if not self._add_guard(each.guard)]
@@ -43,8 +35,7 @@ class Tabulation:
 
     def encode(self) -> bytes:
         starts = (0, len(self.constants), len(self.constants) + self._input_count)
-        rows = [TableRow(opcode, tuple([starts[bank] + at for bank, at in used]), n) for opcode, used, n in self._rows]
-        return encode(rows)
+        return encode([(opcode, [starts[bank] + at for bank, at in used], n) for opcode, used, n in self._rows])
 
     def _add_guard(self, guard: Guard) -> bool:
         rows = guard.rows()
@@ -53,9 +44,11 @@ class Tabulation:
         return rows is not None and all(self._add_row(*row) for row in rows)
 
     def _add_row(self, opcode: Opcode, operands: Sequence[Source], number: int = 0) -> bool:
-        registers = [register for each in operands if (register := self._register(each))]
-        if len(registers) < len(operands):
-            return False
+        registers = []
+        for operand in operands:
+            if (register := self._registers.get(operand.text) or self._register(operand)) is None:
+                return False
+            registers.append(register)
         self._rows.append((opcode, registers, number))
         return True
 
@@ -69,11 +62,11 @@ class Tabulation:
         row = source.row()
         if row is None and not source.operands:
             self.constants.append(source.text)
-            return Bank.CONSTANTS, len(self.constants) - 1
+            return CONSTANTS, len(self.constants) - 1
         if row is None or not self._add_row(*row):
             return None
         self._result_count += 1
-        return Bank.RESULTS, self._result_count - 1
+        return RESULTS, self._result_count - 1
 
     def _computed_parts(self, sources: list[Source]) -> list[Source]:
         """Return the largest parts of `sources` that are in registers."""

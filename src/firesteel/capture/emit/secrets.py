@@ -41,8 +41,11 @@ _NAMED_TYPES = (
 def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Sequence[Assumption]) -> Opener | None:
     """Return None if the guards fix no private value."""
     namespace = dict(segment.namespace)
-    found = ((at, _private_value(*each, namespace)) for at, each in enumerate(assumptions))
-    values = {at: value for at, value in found if value is not None}
+    values = {
+        at: value
+        for at, (guard, cause) in enumerate(assumptions)
+        if isinstance(guard, (Equals, Between)) and (value := _private_value(guard, cause, namespace)) is not None
+    }
     if not values:
         return None
     guards = [Learns(guard.subject) if at in values else guard for at, (guard, _) in enumerate(assumptions)]
@@ -60,19 +63,21 @@ def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Seque
     )
 
 
-def _private_value(guard: Guard, cause: Stack, namespace: Mapping[str, Any]) -> Any:
+def _private_value(guard: Equals | Between, cause: Stack, namespace: Mapping[str, Any]) -> Any:
     """Return the value to which a guard fixes its subject, or None unless that is private."""
-    match guard:
-        case Equals(subject, constant):
-            pass
-        case Between(subject, constant, greatest) if constant == greatest:
-            pass
-        case _:
-            return None
-    whole = subject.base if isinstance(subject, ItemSource) else subject
-    if _is_metadata(whole) or any(isinstance(part, RootSource) for part in constant.walk()):
+    if isinstance(guard, Between) and guard.least != guard.greatest:
         return None
-    value = constant.value if isinstance(constant, LiteralSource) else evaluate(constant, namespace)
+    subject = guard.subject
+    constant = guard.least if isinstance(guard, Between) else guard.expected
+    whole = subject.base if isinstance(subject, ItemSource) else subject
+    if _is_metadata(whole):
+        return None
+    if isinstance(constant, LiteralSource):
+        value = constant.value
+    elif any(isinstance(part, RootSource) for part in constant.walk()):
+        return None
+    else:
+        value = evaluate(constant, namespace)
     return value if content_of(value) and not _is_public(value, subject, whole, cause) else None
 
 
