@@ -5,8 +5,6 @@ in eager. A miss can wait that long only if tracing shows that the function just
 substitutes for the entry in any call that finds none. CPython runs any other miss, in program order.
 """
 
-from __future__ import annotations
-
 import functools
 import types
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Captures one segment: traces until a return or a side exit, and assembles the function for that region."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Tells whether a program could notice the moment at which an object is freed."""
 
-from __future__ import annotations
-
 import gc
 import types
 from collections.abc import Iterable, Iterator

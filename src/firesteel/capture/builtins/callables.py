@@ -1,7 +1,5 @@
 """Callables that wrap callables: `partial`, `cmp_to_key`, the getters of `operator`, and firesteel's own."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any
@@ -116,9 +114,8 @@ def _compare_keys(method: Any, tracer: Tracer, left: Value, right: Value, /) -> 
     compare = _comparison_of(left)
     if type(right) is not Virtual or right.cls is not KeyWrapper or "obj" not in left.fields.keys() & right.fields:
         raise RunInCPython
-    return tracer.inline(
-        _holds, Const(getattr(operator, method.__name__)), compare, left.fields["obj"], right.fields["obj"]
-    )
+    relation = Const(getattr(operator, method.__name__))
+    return tracer.inline(_holds, relation, compare, left.fields["obj"], right.fields["obj"])
 
 
 # firesteel's own wrappers and marks

@@ -1,7 +1,5 @@
 """Instantiation, `super`, and type tests."""
 
-from __future__ import annotations
-
 import abc
 import collections
 import functools
@@ -10,7 +8,7 @@ from operator import or_
 from typing import Any
 
 from firesteel.capture.builtins import sets
-from firesteel.capture.interpreter import attributes, calls, containers
+from firesteel.capture.interpreter import attributes, calls, containers, values
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Outcome
@@ -18,16 +16,7 @@ from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import (
-    ABSENT,
-    NONE,
-    Concrete,
-    Const,
-    Value,
-    Virtual,
-    new_tuple,
-    shown_type,
-)
+from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Value, Virtual, new_tuple
 from firesteel.runtime.cache.references import is_immutable
 
 # The built-in layouts that a virtual instance of a user's class can have.
@@ -35,6 +24,7 @@ LAYOUTS = (
     object, list, dict, set, tuple, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque,
     types.SimpleNamespace, functools.partial,
 )  # fmt: skip
+CLASS_HINT = "Define the class outside the compiled function."
 _ERRORS_WITH_FIELDS = (OSError, UnicodeError, SyntaxError, BaseExceptionGroup)
 _NO_INSTANCES = 1 << 7  # a bit of `type.__flags__`
 
@@ -135,8 +125,8 @@ def _initialise_namespace(namespace: Any, /, **attributes: Any) -> None:
 @models(type)
 def type_of(tracer: Tracer, obj: Value, /, *rest: Value, **kwargs: Value) -> Value:
     if rest or kwargs:
-        raise GraphBreak("a class is made", "Define the class outside the compiled function.")
-    return Const(shown_type(tracer.env.type_of(obj)))
+        raise GraphBreak("a class is made", CLASS_HINT)
+    return Const(values.shown_type(tracer.env.type_of(obj)))
 
 
 @models(super)
@@ -187,7 +177,7 @@ def _claimed_classes(tracer: Tracer, obj: Value) -> list[type]:
     """Return the real type, and `__class__` if the type overrides that."""
     cls = tracer.env.type_of(obj)
     if _inherits(tracer, cls, "__class__") and not str(cls.__module__).startswith("firesteel.runtime"):
-        return list(dict.fromkeys([cls, shown_type(cls)]))
+        return list(dict.fromkeys([cls, values.shown_type(cls)]))
     return [cls, tracer.constant(tracer.attribute(obj, "__class__"))]
 
 

@@ -1,30 +1,19 @@
 """`getattr`, `setattr` and their relatives, and the built-in descriptors."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import threading
 import types
 from typing import Any
 
-from firesteel.capture.interpreter import attributes, containers, folding
+from firesteel.capture.interpreter import attributes, containers, folding, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.registry import GETTERS, SETTERS, Model, gets, models, rule
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import (
-    ABSENT,
-    NONE,
-    Concrete,
-    Const,
-    Value,
-    Virtual,
-    is_const,
-    is_plain,
-)
+from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Value, Virtual, is_plain
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import MISSING
@@ -56,7 +45,7 @@ def _has(obj: object, name: str) -> bool:
 @models(hasattr)
 def has_attribute(tracer: Tracer, obj: Value, name: Value, /) -> Outcome:
     found = attributes.get(tracer, obj, _name(tracer, name), Const(MISSING))
-    return tracer.inline(_has, obj, name) if isinstance(found, Frame) else Const(not is_const(found, MISSING))
+    return tracer.inline(_has, obj, name) if isinstance(found, Frame) else Const(not values.is_const(found, MISSING))
 
 
 models(setattr)(lambda tracer, obj, name, value, /: call_special(tracer, obj, "__setattr__", name, value))

@@ -1,7 +1,5 @@
 """Exceptions as objects, and raising them."""
 
-from __future__ import annotations
-
 import sys
 import types
 from typing import Any

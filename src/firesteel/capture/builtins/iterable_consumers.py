@@ -3,8 +3,6 @@
 Most are polyfills, so that a graph break inside one is like any other.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import importlib.util

@@ -5,8 +5,6 @@ over a container is a Cursor. For one from outside, as in a loop that resumes af
 looks up where it stands, so that its position is never specialised.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 import sys
@@ -20,14 +18,14 @@ from typing import Any
 from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.bytecode import generator_protocol
-from firesteel.capture.interpreter import limits, threads
+from firesteel.capture.bytecode.generator_protocol import next_or, send, suspension_of
+from firesteel.capture.interpreter import limits, threads, values
 from firesteel.capture.interpreter.calls import call_method, listing_of
 from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, Split, WillRaise, throw
 from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
-from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.registry import gets, models, models_each
 from firesteel.capture.interpreter.set_order import SETS, in_order
 from firesteel.capture.interpreter.storage import Items, KnownItems
@@ -62,7 +60,7 @@ def _show(tracer: Tracer, cls: type, state: Value, made_at: int) -> Value:
 
 @models(iterators.shown)
 def shown(tracer: Tracer, state: Virtual, maker: Value) -> Value:
-    return _show(tracer, state.cls.real_type, state, tracer.made_at[maker])  # type: ignore[attr-defined]
+    return _show(tracer, values.shown_type(state.cls), state, tracer.made_at[maker])
 
 
 def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
@@ -111,14 +109,14 @@ def _picked(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Value:
         picks: Iterator[tuple[Value, ...]] = cls(*args, **kwargs)
     except (TypeError, ValueError) as error:
         raise WillRaise(str(error)) from None
-    rows = [new_tuple(pick) for pick in itertools.islice(picks, MAX_ITEMS + 1)]
-    if len(rows) > MAX_ITEMS:
-        raise GraphBreak(f"`{cls.__name__}` gives more than {MAX_ITEMS} items")
+    rows = [new_tuple(pick) for pick in itertools.islice(picks, limits.MAX_ITEMS + 1)]
+    if len(rows) > limits.MAX_ITEMS:
+        raise GraphBreak(f"`{cls.__name__}` gives more than {limits.MAX_ITEMS} items")
     return _show(tracer, cls, tracer.apply(iter, new_tuple(rows)), tracer.step)
 
 
 def _how_many(tracer: Tracer, count: Value) -> int | None:
-    if tracer.env.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > MAX_ITEMS:
+    if tracer.env.type_of(count) not in (int, type(None)) or abs(tracer.constant(count) or 0) > limits.MAX_ITEMS:
         raise RunInCPython
     number: int | None = tracer.constant(count)
     return number
@@ -184,10 +182,10 @@ def _polyfill_for(tracer: Tracer, iterator: Value) -> Value | None:
     if cls not in STATELESS:
         return None
     _, operands, *strict = tracer.unpack(call_in_guards(tracer, cls.__reduce__, iterator))
-    values = tracer.unpack(operands)
-    if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in values[cls is not zip :]):
+    arguments = tracer.unpack(operands)
+    if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in arguments[cls is not zip :]):
         return None
-    return new_state(STATELESS[cls], tracer, *values)
+    return new_state(STATELESS[cls], tracer, *arguments)
 
 
 def _is_short(tracer: Tracer, length: Value) -> bool:
@@ -336,7 +334,7 @@ def iterate(tracer: Tracer, iterable: Value, sentinel: Value | None = None, /) -
     if sentinel is not None:
         return new_lazy(iterators.Until, tracer, iterable, sentinel)
     cls = tracer.env.type_of(iterable)
-    if issubclass(cls, iterators.IteratorPolyfill):
+    if issubclass(cls, IteratorPolyfill):
         return iterable
     method = tracer.class_attribute(cls, "__iter__")
     if method is None and (get := tracer.class_attribute(cls, "__getitem__")) is not None:
@@ -375,20 +373,12 @@ def advance(tracer: Tracer, iterator: Value, default: Value | None = None, /) ->
         return _advance_built_in(tracer, iterator, default)
     if cls is types.GeneratorType:
         state = _suspension_in(tracer, iterator)
-        return (
-            tracer.inline(generator_protocol.next_or, state, default)
-            if default
-            else tracer.inline(generator_protocol.send, state)
-        )
+        return tracer.inline(next_or, state, default) if default else tracer.inline(send, state)
     if (method := tracer.class_attribute(cls, "__next__")) is None:
         throw(TypeError, f"'{type_name(cls)}' object is not an iterator")
     if tracer.env.type_of(method) is types.WrapperDescriptorType:
         raise _made_outside(cls)
-    if (
-        default is DONE
-        and issubclass(cls, iterators.IteratorPolyfill)
-        and not issubclass(cls, iterators.CallingPolyfill)
-    ):
+    if default is DONE and issubclass(cls, IteratorPolyfill) and not issubclass(cls, iterators.CallingPolyfill):
         return tracer.inline(cls.step, iterator)
     return tracer.inline(_next_or, iterator, default) if default else call_method(tracer, method, iterator, [])
 
@@ -423,9 +413,7 @@ models(operations.step)(lambda tracer, iterator: advance(tracer, iterator, DONE)
 
 def _suspension_in(tracer: Tracer, generator: Value) -> Value:
     if isinstance(generator, Known):
-        state = tracer.compute(
-            generator_protocol.suspension_of(generator.obj), generator_protocol.suspension_of, generator
-        )
+        state = tracer.compute(suspension_of(generator.obj), suspension_of, generator)
         if tracer.env.is_object(state, None):
             hint = "Make the generator inside the compiled function."
             raise GraphBreak("a generator that was made outside compiled code is advanced", hint)
@@ -437,7 +425,7 @@ def _generator_method(protocol: Any, tracer: Tracer, generator: Value, /, *args:
     return tracer.inline(protocol, _suspension_in(tracer, generator), *args)
 
 
-for _protocol in (generator_protocol.send, generator_protocol.throw, generator_protocol.close):
+for _protocol in (send, generator_protocol.throw, generator_protocol.close):
     models(vars(types.GeneratorType)[_protocol.__name__])(partial(_generator_method, _protocol))
 
 

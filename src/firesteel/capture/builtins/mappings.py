@@ -1,7 +1,5 @@
 """Dicts, their subclasses and their views."""
 
-from __future__ import annotations
-
 import collections
 import types
 from collections import OrderedDict, defaultdict

@@ -121,9 +121,8 @@ for _name, _symbol in ARITHMETIC.items():
     models(_binary.function)(_binary)
     models(getattr(operator, f"__i{_name}__"))(_binary._replace(in_place=f"__i{_name}__"))
 for _name, (_symbol, _mirror) in COMPARISONS.items():
-    models(getattr(operator, _name))(
-        BinaryOperator(getattr(operator, _name), _symbol, f"__{_name}__", f"__{_mirror}__")
-    )
+    _binary = BinaryOperator(getattr(operator, _name), _symbol, f"__{_name}__", f"__{_mirror}__")
+    models(_binary.function)(_binary)
 models(divmod)(BinaryOperator(divmod, "divmod()", "__divmod__", "__rdivmod__"))
 
 

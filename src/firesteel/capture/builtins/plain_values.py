@@ -1,7 +1,5 @@
 """Numbers and text: conversions, and the pure functions and methods of plain values."""
 
-from __future__ import annotations
-
 import cmath
 import math
 import operator

@@ -1,7 +1,5 @@
 """Tuples, lists, deques and `torch.Size`."""
 
-from __future__ import annotations
-
 import operator
 import sys
 import types

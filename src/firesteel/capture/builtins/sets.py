@@ -1,7 +1,5 @@
 """Sets and frozen sets, and the set algebra of dict views."""
 
-from __future__ import annotations
-
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable

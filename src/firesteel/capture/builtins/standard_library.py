@@ -1,7 +1,5 @@
 """Context variables, warnings, logging, weak references, copying, frame introspection and imports."""
 
-from __future__ import annotations
-
 import abc
 import builtins
 import contextvars
@@ -21,7 +19,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.builtins.classes import layout_of
+from firesteel.capture.builtins.classes import CLASS_HINT, layout_of
 from firesteel.capture.bytecode.decode import only_defines_methods
 from firesteel.capture.interpreter.environment import PendingWrite
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame, throw
@@ -71,9 +69,8 @@ def single_dispatch(target: Any) -> Model | None:
 
 # What a lock protects must be read after it is taken and written before it is released.
 for _lock in (threading.Lock(), threading.RLock()):
-    models(*[vars(type(_lock))[name] for name in ("acquire", "release", "__enter__", "__exit__")])(
-        exits_with(RunInCPython)
-    )
+    for _name in ("acquire", "release", "__enter__", "__exit__"):
+        models(vars(type(_lock))[_name])(exits_with(RunInCPython))
 
 # A draw moves its generator on, so it cannot be made among guards that may yet fail.
 models(random.Random.random, random.Random.getrandbits)(exits_with(RunInCPython))
@@ -221,9 +218,7 @@ def define_class(tracer: Tracer, body: Value, name: Value, /, *bases: Value, **k
     code = tracer.constant(tracer.env.field(body, "__code__"))
     is_inert = not keywords and code not in tracer.retrace.used_classes and only_defines_methods(code)
     if not (is_inert and all(_is_extended_quietly(tracer, base) for base in bases)):
-        raise SkipFrame(
-            "a class is defined, a new one on every call", "Define the class outside the compiled function."
-        )
+        raise SkipFrame("a class is defined, a new one on every call", CLASS_HINT)
     return Virtual(DeferredClass, code=Const(code))
 
 

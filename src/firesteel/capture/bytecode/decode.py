@@ -1,7 +1,5 @@
 """Decodes a code object: expands each opcode by its version's table, and links the jumps and handlers."""
 
-from __future__ import annotations
-
 import dis
 import re
 import sys
@@ -14,6 +12,7 @@ from itertools import accumulate
 from types import CodeType
 from typing import Any
 
+from firesteel.capture.bytecode import versions
 from firesteel.capture.bytecode.instructions import (
     ExceptionHandler,
     Instruction,
@@ -22,21 +21,12 @@ from firesteel.capture.bytecode.instructions import (
     UndecodableError,
     stack_depths,
 )
-from firesteel.capture.bytecode.versions import (
-    FUNCTION_ATTRIBUTES,
-    RULES,
-    STOP_ITERATION_INTRINSIC,
-    THROW_TO_DELEGATE,
-    CPythonOp,
-    Expansion,
-    JumpGoal,
-    MicroOps,
-)
+from firesteel.capture.bytecode.versions import CPythonOp, Expansion, JumpGoal, MicroOps
 from firesteel.support.interrupts import when_freed
 
 _PREFIXES = frozenset({"EXTENDED_ARG", "KW_NAMES", "PRECALL"})
 _SYNTAX = {"CHECK_EG_MATCH": "except*", "BUILD_INTERPOLATION": "a t-string", "BUILD_TEMPLATE": "a t-string"}
-SUPPORTED = sys.implementation.name == "cpython" and sys.version_info[:2] in RULES
+SUPPORTED = sys.implementation.name == "cpython" and sys.version_info[:2] in versions.RULES
 
 # Both go by identity, since code from two files can compare equal. A listing holds its code, so
 # only its other parts can be kept for as long as the code lives.
@@ -53,7 +43,8 @@ def decode(code: CodeType) -> Listing:
         if not SUPPORTED:
             raise UndecodableError(f"the bytecode of Python {sys.version.split()[0]} is not known")
         cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
-        _parts[key] = translate(code, RULES[sys.version_info[:2]]), code.co_varnames + cells + code.co_freevars, {}
+        instructions = translate(code, versions.RULES[sys.version_info[:2]])
+        _parts[key] = instructions, code.co_varnames + cells + code.co_freevars, {}
         when_freed(code, _parts.pop, key, None)
         when_freed(code, _listings.pop, key, None)
     _listings[key] = weakref.ref(listing := Listing(code, *_parts[key]))
@@ -104,7 +95,7 @@ def _read(code: CodeType) -> list[CPythonOp]:
             load = opcodes.pop()
             keywords, start = load.value, load.start
         if name == "SET_FUNCTION_ATTRIBUTE":
-            opcodes[-1].names = (FUNCTION_ATTRIBUTES[arg], *opcodes[-1].names)
+            opcodes[-1].names = (versions.FUNCTION_ATTRIBUTES[arg], *opcodes[-1].names)
         else:
             opcodes.append(CPythonOp(name, arg, each.argval, line, each.offset, start, keywords))
             if cells and "LOAD_FAST" in name:
@@ -125,7 +116,7 @@ def _handlers(code: CodeType, opcodes: list[CPythonOp], index_at: dict[int, int]
     offsets = [opcode.offset for opcode in opcodes]
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         target = opcodes[bisect_left(offsets, entry.target)]
-        if (target.name, target.arg) != ("CALL_INTRINSIC_1", STOP_ITERATION_INTRINSIC):
+        if (target.name, target.arg) != ("CALL_INTRINSIC_1", versions.STOP_ITERATION_INTRINSIC):
             first, end = bisect_left(offsets, entry.start), bisect_left(offsets, entry.end)
             handlers[first:end] = [ExceptionHandler(index_at[entry.target], entry.depth, entry.lasti)] * (end - first)
     return handlers
@@ -143,8 +134,8 @@ def _pass_throws_to_delegates(instructions: list[Instruction], sends: list[int])
         suspension = next(index for index in range(first, len(instructions)) if instructions[index].op is Op.YIELD)
         handler = ExceptionHandler(len(instructions), depths[suspension] - 1, lasti=False)
         instructions[suspension] = replace(instructions[suspension], handler=handler)
-        instructions += [replace(send, op=op, arg=arg) for op, arg, _ in THROW_TO_DELEGATE]
-        instructions.append(replace(send, op=Op.JUMP, arg=None, target=first + len(THROW_TO_DELEGATE)))
+        instructions += [replace(send, op=op, arg=arg) for op, arg, _ in versions.THROW_TO_DELEGATE]
+        instructions.append(replace(send, op=Op.JUMP, arg=None, target=first + len(versions.THROW_TO_DELEGATE)))
 
 
 _OF_DEFINITIONS = re.compile(

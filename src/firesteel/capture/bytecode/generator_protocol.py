@@ -4,8 +4,6 @@ The tracer inlines these functions, so a graph break inside a generator is like 
 segment becomes a real one that drives its Suspension, which a later segment opens up again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from typing import Any
 

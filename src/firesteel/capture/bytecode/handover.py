@@ -1,7 +1,5 @@
 """The trampoline's two operations on a frame record: deoptimizing it into CPython, and finding its handler."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -7,8 +7,6 @@ follow it; those settle the result without running any of the user's code. (An A
 raises is followed by a RERAISE that is never reached, so that every path visibly ends.)
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -5,8 +5,6 @@ stack and jumps in. The values arrive in one extra free variable, which the prol
 the last slot it moves no other, and once empty it does not show in `locals()`.
 """
 
-from __future__ import annotations
-
 import dis
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
@@ -169,9 +167,8 @@ class _ResumedFrame(NamedTuple):
         code, derived = self.listing.code, self.listing.derived
         own = len(self.slots) - len(code.co_freevars)
         values = [*self.stack, *raising_call, *self.slots[:own]]
-        entry = _EntryPoint(
-            offset, tuple(value is NULL for value in values), self.handled is not None, bool(raising_call)
-        )
+        is_null = tuple(value is NULL for value in values)
+        entry = _EntryPoint(offset, is_null, handling=self.handled is not None, raising=bool(raising_call))
         if entry not in derived:
             derived[entry] = _resume_code(code, own, entry)
         if entry.handling:

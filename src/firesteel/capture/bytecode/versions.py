@@ -1,7 +1,5 @@
 """The expansion of each CPython opcode: a table for 3.11, then what each later version changes."""
 
-from __future__ import annotations
-
 import builtins
 import dis
 import enum

@@ -1,7 +1,5 @@
 """The writer of a segment's epilogue: the lines after the graph, which build escaping objects and replay writes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 

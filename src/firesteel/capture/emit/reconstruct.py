@@ -1,7 +1,5 @@
 """Reconstructs each kind of virtual object as a real one. None of the user's code runs: that was traced already."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import operator
@@ -65,9 +63,8 @@ def build_object(writer: EpilogueWriter, value: Virtual) -> str:
 @builds(BaseException)
 def build_error(writer: EpilogueWriter, value: Virtual) -> str:
     name = _blank(writer, value)
-    writer.lines.append(
-        f"{writer.refer_to(layout_of(value.cls))}.__init__({name}, *{writer.name(value.fields['args'])})"
-    )
+    layout = writer.refer_to(layout_of(value.cls))
+    writer.lines.append(f"{layout}.__init__({name}, *{writer.name(value.fields['args'])})")
     return _fill(writer, value, "args")
 
 
@@ -167,9 +164,8 @@ def build_function(writer: EpilogueWriter, function: Virtual) -> str:
 def build_built_in_method(writer: EpilogueWriter, method: Virtual) -> str:
     function, receiver = method.fields["__func__"], method.fields["__self__"]
     on_class = writer.env.type_of(function) is types.ClassMethodDescriptorType
-    binding = (
-        f"None, {writer.name(receiver)}" if on_class else f"{writer.name(receiver)}, type({writer.name(receiver)})"
-    )
+    name = writer.name(receiver)
+    binding = f"None, {name}" if on_class else f"{name}, type({name})"
     return writer.define(method, f"{writer.name(function)}.__get__({binding})")
 
 

@@ -1,7 +1,5 @@
 """Emits a segment's rehearsal: its epilogue with each write aimed at a copy, for first-call verification."""
 
-from __future__ import annotations
-
 import contextvars
 import inspect
 import types
@@ -48,9 +46,8 @@ def rehearsal_of(
         f"return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
     saw_compiling = tracer.retrace.asked_compiling and tracer.retrace.compiling
-    return Rehearsal(
-        function("rehearsal", [*parameters, "reads"], body), reached, bool(tracer.graph.hooked), saw_compiling
-    )
+    source = function("rehearsal", [*parameters, "reads"], body)
+    return Rehearsal(source, reached, bool(tracer.graph.hooked), saw_compiling)
 
 
 def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:

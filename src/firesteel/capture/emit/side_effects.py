@@ -1,7 +1,5 @@
 """Replays a segment's writes, in program order and each to no more than it touched, and guards their aliasing."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections import OrderedDict, deque
@@ -41,9 +39,8 @@ def replay_mutations(writer: EpilogueWriter) -> None:
         writer.lines.append(SideEffect(call))
     # Iterators go first, while their containers are as they were.
     for iterator, progress in writer.tracer.scratch(SteppedIterators).items():
-        writer.lines.append(
-            SideEffect(f"{writer.refer_to(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})")
-        )
+        call = f"{writer.refer_to(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"
+        writer.lines.append(SideEffect(call))
     pending = [each for table in list(writer.tracer.edited) for each in _table_edits(writer, table)]
     pending += [
         (each.moments[-1], partial(_edit_sequence, writer, each)) for each in writer.tracer.modified_sequences()

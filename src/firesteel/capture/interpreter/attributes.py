@@ -1,30 +1,18 @@
 """Attribute lookup and assignment, written once over the real MRO."""
 
-from __future__ import annotations
-
 import builtins
 import threading
 import types
 from collections.abc import Callable
 from typing import Any
 
-from firesteel.capture.interpreter import containers
+from firesteel.capture.interpreter import containers, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame, Outcome
 from firesteel.capture.interpreter.hash_tables import Table, new_dict
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import (
-    ABSENT,
-    NONE,
-    Concrete,
-    Const,
-    Known,
-    Value,
-    Virtual,
-    is_plain,
-    shown_type,
-)
+from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 
@@ -85,7 +73,7 @@ def missing(tracer: Tracer, obj: Value, name: str) -> Value:
         throw(AttributeError, f"type object '{tracer.constant(obj).__name__}' has no attribute '{name}'")
     if issubclass(cls, types.ModuleType) and (module := instance_table(tracer, obj).get(Const("__name__"))):
         throw(AttributeError, f"module '{tracer.constant(module)}' has no attribute '{name}'")
-    throw(AttributeError, f"'{type_name(shown_type(cls))}' object has no attribute '{name}'")
+    throw(AttributeError, f"'{type_name(values.shown_type(cls))}' object has no attribute '{name}'")
 
 
 def has_dict(cls: type) -> bool:
@@ -125,7 +113,7 @@ def on_object(tracer: Tracer, obj: Value, name: str) -> Outcome | None:
     cls = tracer.env.type_of(obj)
     found = tracer.class_attribute(cls, name)
     if name == "__class__" and isinstance(found, Const) and type(found.obj) is not property:
-        return Const(shown_type(cls))
+        return Const(values.shown_type(cls))
     if name == "__dict__" and issubclass(cls, threading.local):
         return instance_dict(tracer, obj)
     if has_dict(cls) and not (found is not None and is_data_descriptor(tracer, found)):
@@ -186,7 +174,7 @@ def lookup_of(owner: type) -> Lookup:
         return LOOKUPS[owner]
     if is_extension_metaclass(owner):
         return on_type
-    if is_plain(owner) or (owner.__module__ in ORDINARY_MODULES and owner.__name__ not in PROXIES):
+    if values.is_plain(owner) or (owner.__module__ in ORDINARY_MODULES and owner.__name__ not in PROXIES):
         return on_object
     raise GraphBreak(f"an attribute of a `{owner.__qualname__}`, whose lookup is not Python code")
 

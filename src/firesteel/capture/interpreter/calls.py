@@ -1,7 +1,5 @@
 """Calls: through a model, by inlining a Python function, or through the callee's `__call__`."""
 
-from __future__ import annotations
-
 import inspect
 import types
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Finds the storage behind a container or a class, and the hash key of a value."""
 
-from __future__ import annotations
-
 import enum
 import gc
 import sys

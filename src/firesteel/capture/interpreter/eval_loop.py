@@ -3,8 +3,6 @@
 A handler returns a value to push, a Frame to enter, Returned to leave its own frame, or None.
 """
 
-from __future__ import annotations
-
 import builtins
 import types
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Side exits, and the other ways in which tracing an instruction can end early."""
 
-from __future__ import annotations
-
 from typing import NoReturn
 
 from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple

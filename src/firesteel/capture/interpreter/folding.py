@@ -5,8 +5,6 @@ a learning rate or a label is recomputed in each call, with Python's own arithme
 or a shape comes to depend on it.
 """
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -7,8 +7,6 @@ An interrupt that stops a graph is raised where the segment started. So a segmen
 - it would miss the clean-up of what a graph break has just acquired, as in `with lock:`.
 """
 
-from __future__ import annotations
-
 import builtins
 import enum
 import os

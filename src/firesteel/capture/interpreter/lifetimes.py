@@ -5,8 +5,6 @@ reference. So a segment ends where the program drops the last reference to an ob
 reads a weak reference whose object may have gone. A guard says that the other dropped objects have no finalizer.
 """
 
-from __future__ import annotations
-
 import dis
 import operator
 import types
@@ -57,9 +55,8 @@ class Lifetimes:
             everything = self._held(frames)
             self.tracer.work += len(everything) // _VALUES_PER_INSTRUCTION
             held = {id(value.obj) for value in everything if type(value) is Known}
-        return any(
-            not all(map(self._has_ended, self.watched.pop(value))) for value in missing if id(value.obj) not in held
-        )
+        dropped = (self.watched.pop(value) for value in missing if id(value.obj) not in held)
+        return any(not all(map(self._has_ended, finalized)) for finalized in dropped)
 
     def released(self, frames: Iterable[Frame], *others: Value) -> list[Known]:
         """Return the real objects that the program has dropped, if these frames and values are all that it holds."""

@@ -1,7 +1,5 @@
 """The registry of models, which say what a callable does without running it. An unregistered call is a break."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable
 from functools import partial

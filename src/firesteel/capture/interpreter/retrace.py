@@ -1,7 +1,5 @@
 """The state that survives a retrace. Tracing has no effects, so an attempt that goes wrong is simply redone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType

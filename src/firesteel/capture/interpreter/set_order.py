@@ -4,8 +4,6 @@ It follows from the hashes of the members and from the set's whole history. So e
 logged. If the order comes to matter, CPython replays that log: to find the order, to guard it, and to build the set.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -33,9 +31,7 @@ class SetOperation(NamedTuple):
 @dataclass
 class _History:
     operations: list[SetOperation] = field(default_factory=list)
-    guessed: dict[Value, int] = field(
-        default_factory=dict
-    )  # the step that first iterated over a set in a guessed order
+    guessed: dict[Value, int] = field(default_factory=dict)  # the step that first saw a set in a guessed order
 
 
 class SetRecipe(NamedTuple):

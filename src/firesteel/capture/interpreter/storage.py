@@ -4,8 +4,6 @@ A virtual sequence holds all of its items. A known one is read lazily, so that i
 looked at: appending to a growing list assumes nothing about its length.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 

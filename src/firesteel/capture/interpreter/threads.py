@@ -3,8 +3,6 @@
 While the process has one thread, a guard says so. Otherwise CPython runs such an operation.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The tracer's state, and the object protocol that it offers to models."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from abc import ABC, abstractmethod
@@ -11,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 import torch
 
 from firesteel.capture.bytecode.instructions import Instruction
-from firesteel.capture.interpreter import limits
+from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak, Rewind, RunEagerly
 from firesteel.capture.interpreter.frames import Frame, Outcome
@@ -19,18 +17,7 @@ from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.registry import Model
 from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.storage import Items, KnownItems
-from firesteel.capture.interpreter.values import (
-    DONE,
-    NONE,
-    Const,
-    Known,
-    Symbolic,
-    Value,
-    Virtual,
-    is_const,
-    parts,
-    reachable,
-)
+from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Symbolic, Value, Virtual
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import Stack
 
@@ -176,9 +163,8 @@ class Tracer(ABC):
     def builtin_step(self) -> int:
         """Return the step that called the builtin whose polyfill is running, or else the current step."""
         own = itertools.takewhile(lambda frame: frame.is_own, reversed(self.frames))
-        return min(
-            [self.step, *(frame.called_at for frame in own if frame.is_polyfill and frame.called_at is not None)]
-        )
+        calls = [frame.called_at for frame in own if frame.is_polyfill and frame.called_at is not None]
+        return min([self.step, *calls])
 
     def make_for_real(self, value: Value) -> NoReturn:
         """Trace again, and leave it to CPython to make this object."""
@@ -221,7 +207,7 @@ class Tracer(ABC):
         if self.env.type_of(iterable) in SEQUENCES:
             return list(self.items(iterable).all())
         iterator, items = self.apply(operations.loop_over, iterable), []
-        while not is_const(item := self.apply(operations.step, iterator), DONE.obj):
+        while not values.is_const(item := self.apply(operations.step, iterator), DONE.obj):
             items.append(item)
             if len(items) > limits.MAX_ITEMS:
                 raise GraphBreak(f"an iterable of more than {limits.MAX_ITEMS} items is consumed at once")
@@ -234,14 +220,11 @@ class Tracer(ABC):
     def modified_sequences(self) -> list[KnownItems]:
         return [items for items in self.known_sequences() if items.is_modified]
 
-    def footprint(self, values: Iterable[Value]) -> object:
-        """Return a token that changes with each write to an outside object, or to one that `values` lead to."""
+    def footprint(self, roots: Iterable[Value]) -> object:
+        """Return a token that changes with each write to an outside object, or to one that `roots` lead to."""
         outside = len(self.env.writes), sum(len(table.edits) for table in self.edited)
-        return (
-            outside,
-            sum(items.version for items in self.known_sequences()),
-            [parts(made) for made in reachable(values)],
-        )
+        versions = sum(items.version for items in self.known_sequences())
+        return outside, versions, [values.parts(made) for made in values.reachable(roots)]
 
     def note_edit(self, table: KnownTable) -> None:
         self.edited[table] = None

@@ -5,8 +5,6 @@ CPython's order of effects and its messages, and none uses the syntax that it im
 instead.
 """
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable, Iterator

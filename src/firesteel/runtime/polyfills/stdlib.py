@@ -1,7 +1,5 @@
 """Helpers that guards and segments call, to read state of the standard library and to replay effects on it."""
 
-from __future__ import annotations
-
 import contextvars
 import gc
 import itertools
