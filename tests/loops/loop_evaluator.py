@@ -1,4 +1,4 @@
-"""The reference meaning of a program, for tests and for telling a target's fault from a fault of lowering.
+"""The reference semantics of the loop IR, for telling a target's fault from a fault of lowering.
 
 It holds the program to the IR's rules. An access out of bounds, two points that write one address, a trapping
 division or a wrong dtype is an `AssertionError`. Memory starts out poisoned, in an arena laid out as planned.
@@ -18,6 +18,15 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import reads
+from firesteel.loops.ir.contraction import (
+    Attention,
+    AttentionGradients,
+    Convolution,
+    FilterGradient,
+    Matmul,
+    SiblingMatmuls,
+)
+from firesteel.runtime.ops import attention
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view, span
 from firesteel.support.trees import map_leaves
@@ -137,7 +146,7 @@ class _Machine:
                     copy[once] = tensor[once]
 
     def contract(self, step: ir.Contract) -> None:
-        results = list(step.contraction.evaluate(self.argument(step.operands)))
+        results = list(_contract(step.contraction, self.argument(step.operands)))
         if consumer := step.consumer:
             between = consumer.intermediate
             sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
@@ -157,6 +166,38 @@ class _Machine:
         self.failed |= grid.failed
 
 
+def _contract(kind: ir.Contraction, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The value that an epilogue is given, if there is one, and then each extra."""
+    wide = [each if each is None or each.dtype not in HALVES else each.float() for each in operands]
+    match kind, wide:
+        case Matmul(), (left, right):
+            return [left @ right]
+        case SiblingMatmuls(width), (left, *rights):
+            return [(left @ torch.cat(rights, 1)).unflatten(1, (-1, width))]
+        case Convolution(stride, dilation, groups), (image, weight):
+            none = [0] * len(stride)
+            return [torch.convolution(image, weight, None, stride, none, dilation, False, none, groups)]
+        case FilterGradient(Convolution(stride, dilation, groups), window, parts), (gradient, image):
+            for axis, (taps, step, gap) in enumerate(zip(window, stride, dilation), 2):
+                image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
+            windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
+            shares = gradient.T.unflatten(0, (groups, -1)).chunk(parts, 2), windows.chunk(parts, 1)
+            return [torch.stack(list(map(torch.matmul, *shares)))]
+        case Attention(), (query, key, value, *_):
+            return attention.attend(query, key, value, **_settings(kind, *operands[3:]))
+        case AttentionGradients(forward, parts, shares), (query, key, value, _, _, gradient, *sums):
+            settings = _settings(forward, *operands[3:5])
+            of_query, *shared = attention.gradients_by_head(gradient, query, key, value, *sums, **settings)
+            summed = [each.unflatten(1, (key.shape[1] * shares, -1)).sum(2) for each in shared]
+            return [(of_query / parts).repeat_interleave(parts, 1), *summed]
+    raise AssertionError(f"{kind} has no reference semantics")
+
+
+def _settings(kind: Attention, mask: Tensor | None, visible: Tensor | None) -> dict[str, Any]:
+    numbers = {name: getattr(kind, name) for name in ("scale", "fill", "adds_fill", "is_safe")}
+    return {"attn_mask": mask, "visible": visible, "is_causal": kind.causal, **numbers}
+
+
 def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
     if isinstance(names, ir.Buffer | ir.Scalar):
         return [(names, values)]
@@ -164,7 +205,7 @@ def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
 
 
 class _Grid:
-    """Runs all the points of a kernel at once. A value has a row for each, and a column for each point of a pass."""
+    """Runs all the points of a kernel at once. A value has a row for each, and a column for each serial iteration."""
 
     def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Tensor | None) -> None:
         self.memory, self.scalars, self.produced = memory, scalars, produced
@@ -238,7 +279,7 @@ class _Grid:
             case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
                 return _combined(combine, self.values[value].expand(self.shape), isinstance(statement, ir.Scan))
             case ir.Reload(_, source):
-                assert self.kept[source][0] == self.nest, "recalled over other loops"
+                assert self.kept[source][0] == self.nest, "reloaded over other loops"
                 return self.kept[source][1]
         assert self.produced is not None
         return self.produced.reshape(-1, 1)

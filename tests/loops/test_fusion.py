@@ -76,7 +76,7 @@ def test_costly_work_is_done_once():
     assert [len(launch.kernel.loops) for launch in broadcast.steps] == [1, 2]
 
 
-def test_bias_activation_and_residual_are_the_epilogue_of_a_product():
+def test_bias_activation_and_residual_are_the_epilogue_of_a_gemm():
     def block(x, w, b):
         return F.gelu(F.linear(x, w, b)) + x
 
@@ -84,7 +84,7 @@ def test_bias_activation_and_residual_are_the_epilogue_of_a_product():
     assert isinstance(step, ir.Contract)
 
 
-def test_a_recurrent_step_is_a_product_and_one_kernel_and_steps_share_their_code():
+def test_a_recurrent_step_is_a_gemm_and_one_kernel_and_steps_share_their_code():
     def recur(steps, weight):
         h = c = torch.zeros_like(steps[0])
         for x in steps:
@@ -111,7 +111,7 @@ def test_a_convolutional_network_stays_channels_last():
     assert len([buffer for buffer in written if len(buffer.sizes) == 4 and buffer.sizes[2] > 3]) == 4
 
 
-def test_attention_and_its_gradients_are_written_as_the_next_product_reads_them():
+def test_attention_and_its_gradients_are_written_as_the_next_gemm_reads_them():
     def attend(x, w):
         q, k, v = ((x @ each).unflatten(-1, (2, 16)).transpose(1, 2) for each in w)
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2) @ w[0]
@@ -175,7 +175,7 @@ def test_a_program_prints_its_kernels_and_steps():
     assert "kernel0(x0, t0)  # test_fusion.py:" in text
 
 
-def test_a_window_larger_than_its_image_takes_a_turn_for_each_pixel_only():
+def test_a_window_larger_than_its_image_takes_an_iteration_for_each_pixel_only():
     program = only(compiled(lambda x: F.avg_pool2d(x, 1280, ceil_mode=True), [torch.randn(2, 3, 7, 7)]))
     loops = [
         loop

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from firesteel.loops.ir.axes import axes_of, dense, inverse, reshaped, rewrite
 from firesteel.loops.ir.index import Symbol, at_most, dot, maximum, minimum, specialize, stride_along
-from firesteel.loops.lower.axes import axes_of, dense, inverse, reshaped, rewrite
 
 n, m, s = Symbol("n", low=1), Symbol("m", low=2), Symbol("s", low=None)
 i, j, k = Symbol("i", n), Symbol("j", m), Symbol("k", 6)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import firesteel
 from firesteel import FiresteelWarning, MismatchError
 from firesteel.graph.optimize import attention_fusion
-from firesteel.loops.lower.axes import dense
+from firesteel.loops.ir.axes import dense
 from firesteel.loops.lower.host_calls import HostCalls
 from firesteel.loops.lowering import RULES
 from firesteel.runtime.artifact import CompiledGraph

@@ -3,7 +3,7 @@
 A `Program` is a list of steps over buffers. A `Kernel` is a nest of parallel loops around statements in SSA form.
 It names no buffer, offset or scalar of the program, so equal layers give kernels that are `==` and hash alike.
 
-This file defines the nodes. Beside it are the algebra of sizes and addresses (`index`), GEMM, convolution and
+This file defines the nodes. Beside it are the algebra of sizes and addresses (`index`, `axes`), GEMM, convolution and
 attention (`contraction`), the description of a target (`target`), and `analysis`, `validate` and `printer`.
 """
 
@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import torch
 
@@ -85,6 +85,24 @@ class _Statement:
         return self
 
 
+class _Unary(_Statement):
+    __slots__ = ()
+    value: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+
+class _Indexed(_Statement):
+    __slots__ = ()
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
 @dataclass(frozen=True, slots=True)
 class Constant(_Statement):
     result: Value
@@ -104,15 +122,11 @@ class Argument(_Statement):
 
 
 @dataclass(frozen=True, slots=True)
-class IndexValue(_Statement):
+class IndexValue(_Indexed):
     """The value of an index expression, as an int64."""
 
     result: Value
     index: Index
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
 
     def map(self, rewrite: Rewrite) -> Self:
         return type(self)(self.result, rewrite(self.index))
@@ -144,7 +158,7 @@ class Apply(_Statement):
 
 
 @dataclass(frozen=True, slots=True)
-class Load(_Statement):
+class Load(_Indexed):
     """Element `index` of a pointer parameter. Where `mask` is false it reads nothing and gives zero."""
 
     result: Value
@@ -156,16 +170,12 @@ class Load(_Statement):
     def operands(self) -> tuple[Value, ...]:
         return () if self.mask is None else (self.mask,)
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
-
     def map(self, rewrite: Rewrite) -> Self:
         return type(self)(self.result, self.pointer, rewrite(self.index), self.mask)
 
 
 @dataclass(frozen=True, slots=True)
-class Store(_Statement):
+class Store(_Indexed):
     """Writes `value`, or with `combine` merges it into what is there. Where `mask` is false it does nothing."""
 
     pointer: int
@@ -178,16 +188,12 @@ class Store(_Statement):
     def operands(self) -> tuple[Value, ...]:
         return (self.value,) if self.mask is None else (self.value, self.mask)
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
-
     def map(self, rewrite: Rewrite) -> Self:
         return type(self)(self.pointer, rewrite(self.index), self.value, self.mask, self.combine)
 
 
 @dataclass(frozen=True, slots=True)
-class IndirectIndex(_Statement):
+class IndirectIndex(_Unary):
     """Lets indices use an int64 value as `symbol`: the value if `0 <= value < symbol.extent`, and otherwise 0.
 
     The extent is never 0, so a bad index still gives a safe address. A `Check` beside it reports the error.
@@ -195,10 +201,6 @@ class IndirectIndex(_Statement):
 
     symbol: Symbol
     value: Value
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,7 +215,7 @@ class Check(_Statement):
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce(_Statement):
+class Reduce(_Unary):
     """Combines `value` over its serial loop, in any order. `result` is in scope after the loop, not within it.
 
     An empty loop gives the identity. The target keeps long float sums accurate, in blocks or pairs.
@@ -223,22 +225,14 @@ class Reduce(_Statement):
     combine: Combine
     value: Value
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
-
 
 @dataclass(frozen=True, slots=True)
-class Scan(_Statement):
+class Scan(_Unary):
     """Combines `value` over the iterations of its serial loop up to and including this one, in order."""
 
     result: Value
     combine: Combine
     value: Value
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -366,11 +360,8 @@ class Launch:
     operators: tuple[str, ...] = ()  # and the ATen operators, in order
 
 
-class Contraction(Protocol):
-    """What a `Contract` step computes: a GEMM, a convolution or attention. It is hashable, and `str` names it."""
-
-    def evaluate(self, operands: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor]:
-        """The reference semantics: the value that an epilogue is given, if there is one, and then each extra."""
+class Contraction:
+    """What a `Contract` step computes, in float32 if its operands are narrower. It is hashable, and `str` names it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""What a `Contract` step can compute, and its reference semantics.
+"""What a `Contract` step can compute.
 
 Matmuls and convolutions are all GEMMs over strided memory, whose M, N and K may each be several loops. Each says which
 `Axes` its operands give, and a target schedules only those.
@@ -11,18 +11,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import torch
-
+from firesteel.loops.ir import Contraction
 from firesteel.loops.ir.index import Index
-from firesteel.runtime.ops import attention
 
-Operands = Sequence[torch.Tensor | None]
 SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
 
 
-class Layout(Protocol):
+class HasStrides(Protocol):
     @property
     def sizes(self) -> tuple[Index, ...]: ...
     @property
@@ -60,22 +57,11 @@ class Axes(NamedTuple):
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
 
 
-class GemmLike(ABC):
+class GemmLike(Contraction, ABC):
     """A contraction that is a sum of products of two operands."""
 
     @abstractmethod
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]: ...
-
-    @abstractmethod
-    def axes(self, left: Layout, right: Layout, /) -> Axes: ...
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _widened(operands: Operands) -> list[torch.Tensor]:
-    return [each.to(compute_dtype(each.dtype)) for each in operands if each is not None]
+    def axes(self, left: HasStrides, right: HasStrides, /) -> Axes: ...
 
 
 @dataclass(frozen=True)
@@ -85,11 +71,7 @@ class Matmul(GemmLike):
     def __str__(self) -> str:
         return "matmul"
 
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        left, right = _widened(operands)
-        return [left @ right]
-
-    def axes(self, left: Layout, right: Layout) -> Axes:
+    def axes(self, left: HasStrides, right: HasStrides) -> Axes:
         rank = len(left.sizes)
         sizes = map(_plainer, right.sizes[:-2], left.sizes)
         batch = [Axis(size, left.strides[d], right.strides[d], d) for d, size in enumerate(sizes)]
@@ -115,11 +97,7 @@ class SiblingMatmuls(GemmLike):
     def __str__(self) -> str:
         return "sibling matmuls"
 
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        left, *rights = _widened(operands)
-        return [(left @ torch.cat(rights, 1)).unflatten(1, (-1, self.width))]
-
-    def axes(self, left: Layout, /, *rights: Layout) -> Axes:
+    def axes(self, left: HasStrides, /, *rights: HasStrides) -> Axes:
         *firsts, pieces = itertools.accumulate(right.sizes[1] // self.width for right in rights)
         depth = rights[0].sizes[0]
         return Axes(
@@ -145,17 +123,12 @@ class Convolution(GemmLike):
         mixing = ", may_mix" * self.may_mix
         return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups}{mixing})"
 
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        image, weight = _widened(operands)
-        none = [0] * len(self.stride)
-        return [torch.convolution(image, weight, None, self.stride, none, self.dilation, False, none, self.groups)]
-
     def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
         """Whether its groups are so small that vectors lie across them. Both operands are then contiguous that way."""
         outputs, inputs = weight_sizes[:2]
         return self.groups > 1 and inputs in SMALL_GROUPS and outputs == self.groups * inputs
 
-    def axes(self, image: Layout, weight: Layout) -> Axes:
+    def axes(self, image: HasStrides, weight: HasStrides) -> Axes:
         outputs, inputs = weight.sizes[0] // self.groups, weight.sizes[1]
         rows = [Axis(image.sizes[0], image.strides[0], 0, 0)]
         taps = []
@@ -193,16 +166,7 @@ class FilterGradient(GemmLike):
     def __str__(self) -> str:
         return f"filter gradient of {self.forward}"
 
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        gradient, image = _widened(operands)
-        stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
-        for axis, (taps, step, gap) in enumerate(zip(self.window, stride, dilation), 2):
-            image = image.unfold(axis, gap * (taps - 1) + 1, step)[..., ::gap]
-        windows = image.movedim(1, -1).unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, len(gradient), -1)
-        shares = gradient.T.unflatten(0, (groups, -1)).chunk(self.parts, 2), windows.chunk(self.parts, 1)
-        return [torch.stack(list(map(torch.matmul, *shares)))]
-
-    def axes(self, gradient: Layout, image: Layout) -> Axes:
+    def axes(self, gradient: HasStrides, image: HasStrides) -> Axes:
         stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
         outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
         images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts
@@ -224,7 +188,7 @@ class FilterGradient(GemmLike):
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Contraction):
     """`runtime.ops.attention.attend`, with each row's log-sum-exp as an extra.
 
     Operands are `query, key, value, mask, visible`, each `[batch, heads, length, width]` and contiguous in its last
@@ -242,17 +206,9 @@ class Attention:
         steps = f", fill={self.fill}, adds_fill={self.adds_fill}, is_safe={self.is_safe}" if self.as_written else ""
         return f"attention(scale={self.scale}, causal={self.causal}{steps})"
 
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        query, key, value = _widened(operands[:3])
-        return attention.attend(query, key, value, **self.settings(*operands[3:]))
-
-    def settings(self, mask: torch.Tensor | None, visible: torch.Tensor | None) -> dict[str, Any]:
-        numbers = {name: getattr(self, name) for name in ("scale", "fill", "adds_fill", "is_safe")}
-        return {"attn_mask": mask, "visible": visible, "is_causal": self.causal, **numbers}
-
 
 @dataclass(frozen=True)
-class AttentionGradients:
+class AttentionGradients(Contraction):
     """The gradients of query, key and value, as three extras.
 
     Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
@@ -266,10 +222,3 @@ class AttentionGradients:
 
     def __str__(self) -> str:
         return f"gradients of {self.forward}"
-
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        query, key, value, gradient, logsumexp, overlap = _widened([*operands[:3], *operands[5:]])
-        settings = self.forward.settings(*operands[3:5])
-        of_query, *shared = attention.gradients_by_head(gradient, query, key, value, logsumexp, overlap, **settings)
-        shares = [each.unflatten(1, (key.shape[1] * self.shares, -1)).sum(2) for each in shared]
-        return [(of_query / self.parts).repeat_interleave(self.parts, 1), *shares]

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir.axes import Indices, axes_of, dense, varying, with_innermost
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import Target
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, axes_of, dense, varying
-from firesteel.loops.lower.rules import DATA_DEPENDENT, RULES, TAKE_ANY_SIZES, Declined, require
+from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Declined, require
 from firesteel.loops.lower.stages import (
     Assertion,
     BufferStage,
@@ -84,7 +84,7 @@ class Context:
         return all(at_most(1, size) for size in sizes)
 
     def require_traced(self, *sizes: Index) -> None:
-        require(not self.symbols.data_dependent(sizes), DATA_DEPENDENT)
+        require(not self.symbols.data_dependent(sizes), reasons.DATA_DEPENDENT)
 
     def require_sizes_for(self, operator: object, sizes: Sequence[Index]) -> None:
         """Keep empty and data-dependent sizes from a rule that does not take `any_sizes`."""
@@ -262,7 +262,7 @@ class Context:
         views = tuple(self._operand(each, axes) if each else None for each, axes in pairs)
         shape = tuple(sizes or ())
         axis = result_innermost % len(shape) if shape else None
-        strides = () if axis is None else layout.with_innermost(shape, range(len(shape)), axis)
+        strides = () if axis is None else with_innermost(shape, axis)
         others = tuple(Stage(tuple(each), dtype, dense(tuple(each))) for each in extras)
         for other in others:
             other.innermost = len(other.sizes) - 1 if views[0] and len(other.sizes) == len(views[0].sizes) else None
@@ -278,7 +278,7 @@ class Context:
         natural = self.layout_of(tensor)
         choices = axes or list(range(tensor.rank))[:-3:-1]
         nearest = min(choices, key=lambda axis: (sizes[axis] == 1, self.hint(natural[axis])), default=None)
-        wanted = () if nearest is None else layout.with_innermost(sizes, range(tensor.rank), nearest)
+        wanted = () if nearest is None else with_innermost(sizes, nearest)
 
         def accept(view: StridedView) -> bool:
             return not axes or any(sizes[axis] == 1 or view.strides[axis] == 1 for axis in axes)

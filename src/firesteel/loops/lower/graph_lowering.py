@@ -12,10 +12,10 @@ from torch import fx
 
 from firesteel.loops import ir
 from firesteel.loops.ir.index import product
-from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
+from firesteel.loops.lower import layout, operators, reasons  # noqa: F401 - importing `operators` fills the table of rules
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.host_calls import HostCalls
-from firesteel.loops.lower.rules import NO_LOWERING, RULES, Declined, aten, require
+from firesteel.loops.lower.rules import RULES, Declined, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.partial_writes import update, updated, updates_between
@@ -104,7 +104,7 @@ class _GraphLowering:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
-        reason = NO_LOWERING
+        reason = reasons.NO_LOWERING
         if node.target in RULES:
             mark = len(cx.events)
             try:

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir
+from firesteel.loops.ir.axes import Indices, dense
 from firesteel.loops.ir.index import Index, Symbol
 from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, dense
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import aten
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, StridedView

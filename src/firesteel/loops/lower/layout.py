@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from firesteel.loops.ir.axes import Indices, address, affine, axes_of, dense, rewrite, varying, with_innermost
 from firesteel.loops.ir.index import Index, Symbol, at_most, memoized, stride_along
-from firesteel.loops.lower.axes import Indices, address, affine, axes_of, dense, rewrite, varying
 from firesteel.loops.lower.stages import ContractionStage, Lazy, Read, StridedView, indices_in
 
 Hint = Callable[[Index], int]
@@ -82,7 +82,7 @@ def pin(tensor: Lazy, accept: Callable[[StridedView], bool], wanted: Indices, hi
     if (view is None or not accept(view)) and not stage.pinned:
         stage.strides = dense(stage.sizes, order_of(_pulled_back(tensor, wanted, hint), hint))
         if stage.innermost is not None:
-            stage.strides = with_innermost(stage.sizes, order_of(stage.strides, hint), stage.innermost)
+            stage.strides = with_innermost(stage.sizes, stage.innermost, order_of(stage.strides, hint))
         view = strided(tensor)
     if view is None or not accept(view):
         stage.strides = before
@@ -95,10 +95,6 @@ def _pulled_back(tensor: Lazy, strides: Indices, hint: Hint) -> list[int]:
     """For each axis of the stage, the least of the view's strides that move along it."""
     by_loop = {axis: hint(stride) for axis, stride in zip(axes_of(tensor.sizes), strides, strict=True)}
     return [min((by_loop[loop] for loop in varying((each,))), default=0) for each in tensor.coordinates]
-
-
-def with_innermost(sizes: Indices, order: Sequence[int], axis: int) -> Indices:
-    return dense(sizes, (*(other for other in order if other != axis), axis))
 
 
 def rearranged(constant: torch.Tensor, view: Lazy, strides: Indices) -> torch.Tensor | None:

@@ -18,19 +18,6 @@ aten = torch.ops.aten
 RULES: dict[object, Callable[..., Any]] = {}
 TAKE_ANY_SIZES: set[object] = set()
 
-# Reasons that many rules give. The user reads one after the operator's name.
-NO_LOWERING = "it has no lowering"
-NOT_FLOAT = "its input is not floating-point"
-IS_BOOL = "its input is a bool tensor"
-IS_16_BIT = "its input is float16 or bfloat16"
-BOOL_OR_MIXED = "its operands are bools, or differ in dtype"
-MIXED_DTYPES = "its operands differ in dtype"
-SHAPES_DIFFER = "the shapes of its operands are not known to match"
-DATA_DEPENDENT = "a size or an offset depends on data"
-MAY_BE_EMPTY = "a tensor may be empty"
-NO_AXES = "its input has no dimensions"
-PINS_MEMORY = "it pins memory"
-
 
 class Declined(Exception):
     """A rule does not take this use of its operator, so ATen runs it. The message tells the user why."""

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
 from firesteel.loops.ir.index import Index, Symbol, product
-from firesteel.loops.lower.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
 from firesteel.loops.lower.terms import (
     ConstantTerm,
     IndexTerm,

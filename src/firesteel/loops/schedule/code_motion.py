@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import reads, writes
-from firesteel.loops.lower.axes import Indices
+from firesteel.loops.ir.axes import Indices
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import NEAR, Assertion, BufferStage, Computed, HostCall, Stage, ancestors, reads_in
 from firesteel.loops.lower.terms import Term

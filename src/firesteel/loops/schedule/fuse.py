@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from firesteel.loops.ir.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
 from firesteel.loops.ir.index import Symbol, extent_of, stride_along
 from firesteel.loops.ir.target import WORD_BYTES
 from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
 from firesteel.loops.lower.context import CHEAP, Context
 from firesteel.loops.lower.graph_lowering import InputWrite, LoweredGraph
 from firesteel.loops.lower.stages import (
@@ -391,7 +391,7 @@ def _can_inline(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
 
 
 def _worth_dividing(cx: Context, group: FusionGroup, rows: Sequence[Symbol]) -> bool:
-    """It is not if it would leave threads idle, or turn a stream through memory into a walk down its columns."""
+    """Dividing does not pay if it leaves threads idle, or turns a stream through memory into a walk down columns."""
     if len(rows) == len(group.loops) or cx.target.fits_cache(_iterations(cx, group.loops)):
         return True
     return _iterations(cx, rows) >= cx.target.min_parallel_rows and group.innermost(group.sinks[0].place) not in rows

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import axes
+from firesteel.loops.ir.axes import Bindings, Indices, axes_of, bindings, loops_in, rewrite, varying
 from firesteel.loops.ir.index import Index, Symbol, extent_of, product, stride_along
-from firesteel.loops.lower import axes
-from firesteel.loops.lower.axes import Bindings, Indices, axes_of, bindings, loops_in, rewrite, varying
 from firesteel.loops.lower.stages import ContractionStage, NodeOrigin, Read, Stage, indices_in
 from firesteel.loops.lower.terms import (
     ConstantTerm,

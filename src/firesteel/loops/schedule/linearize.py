@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir.axes import Indices, address, varying
 from firesteel.loops.ir.index import Index, Symbol, trip_count
 from firesteel.loops.ir.target import WORD_BYTES, Target
-from firesteel.loops.lower.axes import Indices, address, varying
 from firesteel.loops.lower.stages import Read, Stage
 from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, Mask, Range, RangeTerm, ScanTerm, Term
 from firesteel.loops.schedule.group import ContractionTerm, FusionGroup, NestReduction, Sink

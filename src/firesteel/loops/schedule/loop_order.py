@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import statements
+from firesteel.loops.ir.axes import Bindings, Indices, axes_of, rewrite, varying
 from firesteel.loops.ir.index import Index, Symbol, extent_of, memoized, stride_along, substitute, symbols_of, terms_of
-from firesteel.loops.lower.axes import Bindings, Indices, axes_of, rewrite, varying
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.schedule.linearize import Draft
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import writes
+from firesteel.loops.ir.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
-from firesteel.loops.lower.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.stages import (
     BufferStage,

@@ -10,13 +10,14 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
+from firesteel.loops.ir.axes import replaced
 from firesteel.loops.ir.index import Expr
-from firesteel.loops.lower.axes import replaced
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.concat_pad import concatenate
 from firesteel.loops.lower.operators.promotion import TermFunction, element, elementwise, fits, promote, require_float
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import IS_BOOL, MIXED_DTYPES, NOT_FLOAT, aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import clamp, erf, exp, expm1, fma, larger, log1p, sigmoid, smaller, tanh
 from firesteel.loops.lower.terms import Operand, Term, constant, where, widened
@@ -40,7 +41,7 @@ def activation(
             dtype = promote(*tensors)
             whole = integers and dtype in INTEGERS and len(args) == 3
             whole = whole and all(type(n) is int and fits(n, dtype) for n in args[1:])
-            require(dtype.is_floating_point or whole, NOT_FLOAT)
+            require(dtype.is_floating_point or whole, reasons.NOT_FLOAT)
 
             def setting(value: object) -> object:
                 is_run_time = isinstance(value, ir.Scalar | Expr)
@@ -61,7 +62,7 @@ def activation(
 
 @lowers(aten.relu.default, any_sizes=True)
 def relu(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool, IS_BOOL)
+    require(x.dtype != torch.bool, reasons.IS_BOOL)
     return elementwise(cx, lambda value: larger(value, 0), x)
 
 
@@ -244,7 +245,7 @@ def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
 
 @lowers(aten.log_sigmoid_backward.default, any_sizes=True)
 def log_sigmoid_backward(cx: Context, gradient: Lazy, x: Lazy, _: Lazy) -> Lazy:
-    require(promote(gradient, x).is_floating_point, NOT_FLOAT)
+    require(promote(gradient, x).is_floating_point, reasons.NOT_FLOAT)
     return elementwise(cx, lambda slope, value: slope * sigmoid(-value), gradient, x)
 
 
@@ -264,7 +265,7 @@ def glu(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
 @lowers(aten.glu_backward.default)
 def glu_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
     require_float(x)
-    require(x.dtype == gradient.dtype, MIXED_DTYPES)
+    require(x.dtype == gradient.dtype, reasons.MIXED_DTYPES)
     axis = dim % x.rank
     value, gate = (narrow(x, axis, first, gradient.sizes[axis]) for first in (0, gradient.sizes[axis]))
     opening = cx.pointwise(sigmoid, gate)

@@ -11,9 +11,9 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import (
-    OVERFLOWS,
     Argument,
     ScalarArg,
     TermFunction,
@@ -25,10 +25,6 @@ from firesteel.loops.lower.operators.promotion import (
     require_float,
 )
 from firesteel.loops.lower.rules import (
-    IS_16_BIT,
-    IS_BOOL,
-    MIXED_DTYPES,
-    NOT_FLOAT,
     Declined,
     aten,
     aten_ops,
@@ -162,7 +158,7 @@ _table({"nextafter": _op("nextafter")}, lambda dtype: dtype if dtype in (torch.f
 
 def _add_scaled(cx: Context, a: Argument, b: Argument, alpha: ScalarArg, sign: int) -> Lazy:
     dtype = promote(a, b)
-    require(dtype != torch.bool or (sign > 0 and alpha == 1), IS_BOOL)
+    require(dtype != torch.bool or (sign > 0 and alpha == 1), reasons.IS_BOOL)
     if isinstance(alpha, int | float) and alpha == 1:
         return elementwise(cx, operator.add if sign > 0 else operator.sub, a, b)
     representable(cx, alpha, dtype)
@@ -188,13 +184,13 @@ def subtract_from(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -
 @lowers(aten.addcmul.default, any_sizes=True)
 def add_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
     dtype = promote(x, a, b)
-    require(dtype != torch.bool, IS_BOOL)
+    require(dtype != torch.bool, reasons.IS_BOOL)
     return elementwise(cx, lambda x, a, b: x + element(value, widened(dtype)) * a * b, x, a, b)
 
 
 @lowers(aten.addcdiv.default, any_sizes=True)
 def add_quotient(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
-    require(a.dtype.is_floating_point or b.dtype.is_floating_point, NOT_FLOAT)
+    require(a.dtype.is_floating_point or b.dtype.is_floating_point, reasons.NOT_FLOAT)
     return elementwise(cx, lambda x, a, b: x + element(value, x.dtype) * a / b, x, a, b)
 
 
@@ -207,7 +203,7 @@ def interpolate(cx: Context, start: Lazy, end: Lazy, weight: Argument) -> Lazy:
         return fma(where(near, w, w - 1), b - a, where(near, a, b))
 
     require_float(start)
-    require(start.dtype == end.dtype, MIXED_DTYPES)
+    require(start.dtype == end.dtype, reasons.MIXED_DTYPES)
     return elementwise(cx, between, start, end, weight, exact=True)
 
 
@@ -217,7 +213,7 @@ def clamp_between(cx: Context, x: Lazy, min: Argument | None = None, max: Argume
     bounds = [bound for bound, _ in steps]
     dtype = promote(x, *bounds)
     require(steps, "it has no bound")
-    require(dtype != torch.bool, IS_BOOL)
+    require(dtype != torch.bool, reasons.IS_BOOL)
     for bound in bounds:
         representable(cx, bound, dtype)
 
@@ -248,7 +244,7 @@ def choose(cx: Context, condition: Lazy, a: Argument, b: Argument, dtype: torch.
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor, any_sizes=True)
 def masked_fill(cx: Context, x: Lazy, mask: Lazy, value: Argument) -> Lazy:
-    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype, OVERFLOWS)
+    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype, reasons.OVERFLOWS)
     representable(cx, value, x.dtype)
     return choose(cx, mask, value, x, x.dtype)
 
@@ -281,7 +277,7 @@ def round_to(cx: Context, x: Lazy, *, decimals: int) -> Lazy:
 @lowers(aten.logit.default, any_sizes=True)
 def logit(cx: Context, x: Lazy, eps: float | None = None) -> Lazy:
     dtype = floating(x.dtype)
-    require(eps is None or dtype not in HALVES, IS_16_BIT)
+    require(eps is None or dtype not in HALVES, reasons.IS_16_BIT)
     require(eps is None or static(eps)[0] <= 0.5, "eps is more than 0.5")
 
     def log_odds(p: Term) -> Term:
@@ -350,7 +346,7 @@ def _truncating_divide(a: Term, b: Term) -> Term:
 def _dividing(cx: Context, a: Argument, b: Argument) -> torch.dtype:
     """Return the dtype of a division, and check an integer divisor."""
     dtype = promote(a, b)
-    require(dtype != torch.bool, IS_BOOL)
+    require(dtype != torch.bool, reasons.IS_BOOL)
     require(not (dtype in INTEGERS and isinstance(b, int) and b == 0), "it divides an integer by 0")
     if dtype in INTEGERS and not isinstance(b, int):
         cx.check(lambda divisor: element(divisor, dtype).ne(0), b)

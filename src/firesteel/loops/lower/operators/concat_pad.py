@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, at_most, maximum, minimum
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, axes_of, replaced
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import views
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, representable, require_float
-from firesteel.loops.lower.rules import IS_BOOL, MAY_BE_EMPTY, NO_AXES, aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite, reads_in
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
 
@@ -68,8 +68,8 @@ def _register_padding(name: str, fold: Callable[[Index, Index], Index]) -> None:
         return [i if margin == (0, 0) else fold(i - margin[0], size - 1) for i, margin, size in places]
 
     def require_inside(cx: Context, x: Lazy, padding: Sequence[Index]) -> None:
-        require(x.dtype != torch.bool, IS_BOOL)
-        require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+        require(x.dtype != torch.bool, reasons.IS_BOOL)
+        require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
         require(fold is _replicated or all(at_most(0, side) for side in padding), "its padding may be negative")
 
     @lowers(*aten_ops(f"{name}_pad1d {name}_pad2d {name}_pad3d"))
@@ -193,8 +193,8 @@ def stack(cx: Context, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
 def roll(cx: Context, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Lazy:
     if not dims:
         return roll(cx, x.flatten(), shifts, [0]).reshape(x.sizes)
-    require(x.rank, NO_AXES)
-    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    require(x.rank, reasons.NO_AXES)
+    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
     for shift, dim in zip(shifts, dims, strict=True):
         axis = views.axis_of(x, dim)
         size = x.sizes[axis]

@@ -14,15 +14,15 @@ from typing import NamedTuple
 import torch
 
 from firesteel.loops.ir import HALVES
-from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGradient, compute_dtype
+from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced, with_innermost
+from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGradient
 from firesteel.loops.ir.index import Index, divide_exactly, product
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, axes_of, dense, replaced
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.matmul import matmul, require_one_float, split_k_parts, widen
-from firesteel.loops.lower.rules import SHAPES_DIFFER, aten, lowers, require, static
+from firesteel.loops.lower.rules import aten, lowers, require, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
-from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
+from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
 
 
 class Sliding(NamedTuple):
@@ -101,7 +101,7 @@ def convolution_gradients(
 def _slides(cx: Context, image: Lazy, weight: Lazy, groups: int, *settings: Sequence[Index]) -> list[Sliding]:
     _, _, *window = static(*weight.sizes)
     static(image.sizes[1], groups)
-    require(image.rank == weight.rank, SHAPES_DIFFER)
+    require(image.rank == weight.rank, reasons.SHAPES_DIFFER)
     slides = [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
     cx.require_kernel(_convolution_of(slides, groups), [image, weight])
     return slides
@@ -166,20 +166,20 @@ def _direct(
         groups *= outputs // inputs
     unpadded = unpadded or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
     kind = replace(_licensed(cx, slides, groups), unpadded=unpadded)
-    image = _padded(cx, _in_compute_dtype(cx, image, weight, slides, groups), slides, sizes[2:])
+    image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype in HALVES:  # so a dot product reads adjacent channels of the weights too
-        by_channel = layout.with_innermost(weight.sizes, range(weight.rank), 1)
+        by_channel = with_innermost(weight.sizes, 1)
         is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
         if not layout.pin(weight, is_by_channel, by_channel, cx.hint):
             weight = cx.laid_out(weight, by_channel)
     innermost = (
         [1, 0] if kind.is_depthwise(weight.sizes) else [1 if inputs >= cx.target.gemm.few_channels else None, None]
     )
-    dtype = compute_dtype(image.dtype)
+    dtype = widened(image.dtype)
     return cx.contract(kind, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
 
 
-def _in_compute_dtype(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
     """Windows are not packed, so widen the image, unless the target has a dot product for its channels."""
     (channels,) = static(image.sizes[1] // groups)
     dot = cx.target.dot_product(image.dtype)
@@ -219,9 +219,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
         Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
         for taps, each in zip(longest, slides)
     ]
-    padded = _padded(
-        cx, _in_compute_dtype(cx, image, weight, reaches, groups), reaches, steps
-    )  # once, for all the phases
+    padded = _padded(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, steps)  # once, for all the phases
 
     def convolved(part: Sequence[Phases]) -> Lazy:
         """Convolve for some phases, giving `[images, groups, *phases, channels, *steps]`."""
@@ -238,7 +236,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
     if all(each.stride == 1 for each in slides):
         return convolved(parts[0]).reshape(sizes)
     values = [convolved(part) if all(each.taps for each in part) else None for part in parts]
-    dtype = compute_dtype(image.dtype)
+    dtype = widened(image.dtype)
     rank = len(slides)
 
     def write(whole: Lazy, part: Sequence[Phases], value: Lazy | None) -> StageWrite:
@@ -250,7 +248,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding
         return StageWrite(extents, place, constant(0, dtype) if value is None else value.at(point))
 
     room = (*sizes[:2], *[count * each.stride for count, each in zip(steps, slides)])
-    stage = Computed(room, dtype, layout.with_innermost(room, range(len(room)), 1), pinned=True)
+    stage = Computed(room, dtype, with_innermost(room, 1), pinned=True)
     whole = cx.assemble(stage, None, lambda whole: [write(whole, *each) for each in zip(parts, values)])
     return whole.view(sizes, lambda point: (*point[:2], *[place + skip for place, skip in zip(point[2:], skipped)]))
 

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir import INTEGERS
+from firesteel.loops.ir.axes import Indices
 from firesteel.loops.ir.index import Expr, at_most
-from firesteel.loops.lower.axes import Indices
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, full
-from firesteel.loops.lower.rules import PINS_MEMORY, aten, aten_ops, lowers, require
+from firesteel.loops.lower.rules import aten, aten_ops, lowers, require
 from firesteel.loops.lower.stages import Computed, Lazy
 from firesteel.loops.lower.term_math import fma
 from firesteel.loops.lower.terms import Term, from_index, holds, mask_of, where
 
 
 def _filled(cx: Context, value: object, options: dict[str, object]) -> Lazy:
-    require(not options.get("pin_memory"), PINS_MEMORY)
+    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     return full(cx, cx.sizes, value, cx.dtype)
 
 
@@ -56,7 +57,7 @@ def fill(cx: Context, x: Lazy, value: Lazy) -> Lazy:
 def arange(cx: Context, *args: Any, **options: object) -> Lazy:
     start, _, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     whole = all(isinstance(arg, int | Expr) for arg in args)
-    require(not options.get("pin_memory"), PINS_MEMORY)
+    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     require(cx.dtype.is_floating_point or (whole and cx.dtype in INTEGERS), "it makes integers from float bounds")
     if whole:
         return cx.map(cx.sizes, lambda at: from_index(start + at[0] * step), cx.dtype)
@@ -66,14 +67,14 @@ def arange(cx: Context, *args: Any, **options: object) -> Lazy:
 
 @lowers(aten.eye.default, aten.eye.m)
 def eye(cx: Context, *_: object, **options: object) -> Lazy:
-    require(not options.get("pin_memory"), PINS_MEMORY)
+    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     return cx.map(cx.sizes, lambda at: holds(mask_of((at[1] - at[0], 0, 1))), cx.dtype)
 
 
 @lowers(aten.linspace.default)
 def linspace(cx: Context, start: ScalarArg, end: ScalarArg, _: object, **options: object) -> Lazy:
     """Count each half from its own end, so that both ends are exact."""
-    require(not options.get("pin_memory"), PINS_MEMORY)
+    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     require(cx.dtype in (torch.float32, torch.float64), "its dtype is not float32 or float64")
     first, last = element(start, cx.dtype), element(end, cx.dtype)
     (count,) = cx.sizes

@@ -9,20 +9,15 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
+from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, at_most, product
-from firesteel.loops.lower.axes import Indices, axes_of, replaced
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import arithmetic
 from firesteel.loops.lower.operators.promotion import Argument, ScalarArg, element, full, require_float
 from firesteel.loops.lower.operators.reductions import scan
 from firesteel.loops.lower.operators.views import axis_of
 from firesteel.loops.lower.rules import (
-    BOOL_OR_MIXED,
-    IS_BOOL,
-    MAY_BE_EMPTY,
-    MIXED_DTYPES,
-    NO_AXES,
-    SHAPES_DIFFER,
     aten,
     aten_ops,
     lowers,
@@ -48,7 +43,7 @@ UNKNOWN_REDUCTION = "it has no kernel for this reduction"
 def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Indirect]:
     """Check `indices`, and return a function that reads them. With `wraps`, a negative one counts from the end."""
     require(indices.dtype in (torch.int32, torch.int64), "its index is a mask, or is not int32 or int64")
-    require(cx.never_empty(extent), MAY_BE_EMPTY)
+    require(cx.never_empty(extent), reasons.MAY_BE_EMPTY)
     size = element(extent, torch.int64)
     lowest = element(-extent if wraps else 0, torch.int64)
     cx.check(lambda i: (i.to(torch.int64) >= lowest) & (i.to(torch.int64) < size), indices)
@@ -109,16 +104,16 @@ def embedding_backward(
 
 @lowers(aten.index_select.default, any_sizes=True)
 def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
-    require(x.rank and indices.rank <= 1, SHAPES_DIFFER)
+    require(x.rank and indices.rank <= 1, reasons.SHAPES_DIFFER)
     axis = axis_of(x, dim)
     found = checked(cx, indices, x.sizes[axis])
     return _gather(cx, x, cx.sizes, lambda point: _with(point, axis, found([point[axis]])))
 
 
 def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
-    require(indices.rank == x.rank, SHAPES_DIFFER)
+    require(indices.rank == x.rank, reasons.SHAPES_DIFFER)
     for other, (size, limit) in enumerate(zip(indices.sizes, x.sizes, strict=True)):
-        require(other == axis or at_most(size, limit), SHAPES_DIFFER)
+        require(other == axis or at_most(size, limit), reasons.SHAPES_DIFFER)
 
 
 @lowers(aten.gather.default)
@@ -167,26 +162,26 @@ def subscript(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
 
 @lowers(*aten_ops("index_put _unsafe_index_put"))
 def index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
-    require(values.dtype == x.dtype, MIXED_DTYPES)
+    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
     masks = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(masks) == 1 and masks[0][1].dtype == torch.bool and product(values.sizes) == 1 and not accumulate:
         axis, mask = masks[0]
-        require(mask.sizes == x.sizes[axis : axis + mask.rank], SHAPES_DIFFER)
+        require(mask.sizes == x.sizes[axis : axis + mask.rank], reasons.SHAPES_DIFFER)
         mask = mask.reshape((*mask.sizes, *[1] * (x.rank - axis - mask.rank)))
         return arithmetic.choose(cx, mask, values.reshape([]), x, x.dtype)
     sizes, locate, ordered = _subscripted(cx, x, indices)
     broadcasts = values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1]))
-    require(broadcasts, SHAPES_DIFFER)
+    require(broadcasts, reasons.SHAPES_DIFFER)
     return _scatter(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
 
 
 def _along(
     cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: ir.Combine | None, wraps: bool = False
 ) -> Lazy:
-    require(x.rank and indices.rank <= 1, SHAPES_DIFFER)
-    require(values.dtype == x.dtype, MIXED_DTYPES)
+    require(x.rank and indices.rank <= 1, reasons.SHAPES_DIFFER)
+    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
     axis = axis_of(x, dim)
-    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)), SHAPES_DIFFER)
+    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)), reasons.SHAPES_DIFFER)
     found = checked(cx, indices, x.sizes[axis], wraps)
     return _scatter(cx, x, values, lambda point: _with(point, axis, found([point[axis]])), [axis], combine)
 
@@ -206,7 +201,7 @@ def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, al
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Argument) -> Lazy:
-    require(x.rank, NO_AXES)
+    require(x.rank, reasons.NO_AXES)
     require(indices.dtype == torch.int64, NOT_INT64)
     sizes = replaced(x.sizes, axis_of(x, dim), product(indices.sizes))
     values = value.expand(sizes) if isinstance(value, Lazy) else full(cx, sizes, value, x.dtype)
@@ -218,7 +213,7 @@ def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Argument, *, 
     base, indices = _at_least_1d(x), _at_least_1d(indices)
     values = _at_least_1d(source) if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
     axis = axis_of(base, dim)
-    require(values.dtype == x.dtype, MIXED_DTYPES)
+    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
     require(reduce is None or reduce in _REDUCTIONS, UNKNOWN_REDUCTION)
     _within_other_axes(cx, indices, base, axis)
     _within_other_axes(cx, indices, values, None)
@@ -250,7 +245,10 @@ def scatter_reduce(
 @lowers(aten.index_reduce.default)
 def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, **options: bool) -> Lazy:
     axis = axis_of(x, dim)
-    require(x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]), SHAPES_DIFFER)
+    require(
+        x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]),
+        reasons.SHAPES_DIFFER,
+    )
     require(reduce in ("prod", "mean", "amax", "amin"), UNKNOWN_REDUCTION)
     return scatter_reduce(cx, x, dim, indices.view(source.sizes, lambda at: [at[axis]]), source, reduce, **options)
 
@@ -258,7 +256,7 @@ def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, re
 @lowers(aten.put.default)
 def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = False) -> Lazy:
     require(indices.dtype == torch.int64, NOT_INT64)
-    require(product(indices.sizes) == product(values.sizes), SHAPES_DIFFER)
+    require(product(indices.sizes) == product(values.sizes), reasons.SHAPES_DIFFER)
     flat, places, values = map(Lazy.flatten, (x, indices, values))
     return _along(cx, flat, 0, places, values, "add" if accumulate else None, wraps=True).reshape(x.sizes)
 
@@ -267,8 +265,8 @@ def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = Fa
 def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
     """A running count of the mask tells each element which one of `source` is its own."""
     require(mask.dtype == torch.bool, NOT_A_MASK)
-    require(source.dtype == x.dtype, MIXED_DTYPES)
-    require(cx.never_empty(*source.sizes, *cx.sizes), MAY_BE_EMPTY)
+    require(source.dtype == x.dtype, reasons.MIXED_DTYPES)
+    require(cx.never_empty(*source.sizes, *cx.sizes), reasons.MAY_BE_EMPTY)
     chosen, old, new = mask.expand(cx.sizes).flatten(), x.expand(cx.sizes).flatten(), source.flatten()
     counts = scan(cx, "add", chosen, 0, torch.int64)
     cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(new.sizes[0], torch.int64))
@@ -282,7 +280,7 @@ def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
 @lowers(aten.masked_scatter_backward.default)
 def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) -> Lazy:
     require(mask.dtype == torch.bool, NOT_A_MASK)
-    require(cx.never_empty(*cx.sizes), MAY_BE_EMPTY)
+    require(cx.never_empty(*cx.sizes), reasons.MAY_BE_EMPTY)
     chosen, values = mask.expand(gradient.sizes).flatten(), gradient.flatten()
     count = product(cx.sizes)
     counts = scan(cx, "add", chosen, 0, torch.int64)
@@ -300,8 +298,8 @@ def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) 
 def isin(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
     dtype = torch.promote_types(x.dtype, others.dtype)
     others = others.flatten()
-    require(torch.bool not in (x.dtype, others.dtype), IS_BOOL)
-    require(x.rank, NO_AXES)
+    require(torch.bool not in (x.dtype, others.dtype), reasons.IS_BOOL)
+    require(x.rank, reasons.NO_AXES)
     require(not assume_unique, "with assume_unique, eager's answer for repeated values depends on its algorithm")
     require(cx.count(others.sizes) <= MAX_COMPARED, "sorting is faster for so many values")
     found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
@@ -315,8 +313,8 @@ def search_sorted(
     """Bisect exactly as eager does, so that bounds which are not sorted give its answer too."""
     require(options.get("sorter") is None, "it has a sorter")
     require(side in (None, "right") or (side == "left" and not right), "`side` is invalid, or contradicts `right`")
-    require(bounds.dtype == x.dtype != torch.bool, BOOL_OR_MIXED)
-    require(bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != (), SHAPES_DIFFER)
+    require(bounds.dtype == x.dtype != torch.bool, reasons.BOOL_OR_MIXED)
+    require(bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != (), reasons.SHAPES_DIFFER)
     (count,) = static(bounds.sizes[-1])
     require(count <= MAX_BOUNDS, "it has too many boundaries to unroll the search")
 

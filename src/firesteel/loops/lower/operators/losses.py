@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from firesteel.loops.ir.axes import Indices, removed
 from firesteel.loops.ir.index import Index, product
-from firesteel.loops.lower.axes import Indices, removed
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, TermFunction, element, require_float
 from firesteel.loops.lower.operators.reductions import average, reduce
 from firesteel.loops.lower.rules import (
-    MAY_BE_EMPTY,
-    MIXED_DTYPES,
-    SHAPES_DIFFER,
     aten,
     aten_ops,
     lowers,
@@ -33,8 +31,10 @@ def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, igno
     skipped = element(ignored, torch.int64)
     _require_alike(x, weight)
     require(target.dtype == torch.int64, "its targets are not int64")
-    require(target.sizes == removed(x.sizes, axis) and (weight is None or weight.sizes == (classes,)), SHAPES_DIFFER)
-    require(cx.never_empty(classes), MAY_BE_EMPTY)
+    require(
+        target.sizes == removed(x.sizes, axis) and (weight is None or weight.sizes == (classes,)), reasons.SHAPES_DIFFER
+    )
+    require(cx.never_empty(classes), reasons.MAY_BE_EMPTY)
     cx.check(lambda t: t.eq(skipped) | ((t >= 0) & (t < element(classes, torch.int64))), target)
 
     def share(t: Term) -> Term:
@@ -79,7 +79,7 @@ def nll_loss_backward(
     """Compare with the class instead of scattering, so that this fuses into the backward of the log-softmax."""
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
     _require_alike(x, gradient, total_weight)
-    require(gradient.rank <= target.rank, SHAPES_DIFFER)
+    require(gradient.rank <= target.rank, reasons.SHAPES_DIFFER)
     strides = cx.eager_strides(1)
     spans = [cx.hint(stride) for stride, size in zip(strides, x.sizes, strict=True) if size != 1 and stride != 0]
     require(x.rank < 4 or spans == sorted(spans, reverse=True), "its input is not contiguous")
@@ -108,7 +108,7 @@ def _slopes(cx: Context, gradient: Lazy, slopes: Lazy, reduction: int) -> Lazy:
 
 def _require_alike(x: Lazy, *others: Lazy | None) -> None:
     require_float(x)
-    require(all(each is None or each.dtype == x.dtype for each in others), MIXED_DTYPES)
+    require(all(each is None or each.dtype == x.dtype for each in others), reasons.MIXED_DTYPES)
 
 
 def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
@@ -118,7 +118,7 @@ def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
 @lowers(aten.binary_cross_entropy.default)
 def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None = None, reduction: int = MEAN) -> Lazy:
     _require_alike(x, target, weight)
-    require(x.sizes == target.sizes, SHAPES_DIFFER)
+    require(x.sizes == target.sizes, reasons.SHAPES_DIFFER)
     cx.check(lambda p, t: (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), x, target)
     losses = cx.pointwise(lambda p, t: (t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100), x, target)
     return _reduced(cx, _times(cx, losses, weight), reduction)

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, SiblingMatmuls, compute_dtype
+from firesteel.loops.ir.axes import Indices, replaced
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, SiblingMatmuls
 from firesteel.loops.ir.index import Index, at_most, product
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, replaced
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import SHAPES_DIFFER, aten, lowers, require, static
+from firesteel.loops.lower.rules import aten, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Lazy
-from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
+from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.support.fx_nodes import args_of, operand, value_of
 
@@ -37,7 +37,7 @@ def require_one_float(*tensors: Lazy | None) -> None:
 
 def widen(cx: Context, tensor: Lazy) -> Lazy:
     """Convert a 16-bit operand to float32 once, since the kernel reads it many times without packing it."""
-    return cx.cast(tensor, compute_dtype(tensor.dtype))
+    return cx.cast(tensor, widened(tensor.dtype))
 
 
 @lowers(aten.mm.default, aten.bmm.default)
@@ -95,7 +95,7 @@ def _split_k(cx: Context, left: Lazy, right: Lazy, parts: int) -> Lazy:
 
 def _gemm(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     sizes = (*left.sizes[:-1], right.sizes[-1])
-    dtype = compute_dtype(left.dtype)
+    dtype = widened(left.dtype)
     if (dot := cx.target.dot_product(left.dtype)) and not cx.trades_exactness:
         left = left if at_most(dot.min_work, product(sizes) * left.sizes[-1]) else widen(cx, left)
     last_two = len(sizes) - 1, len(sizes) - 2
@@ -151,7 +151,7 @@ def _merged_with_siblings(cx: Context, left: Lazy) -> Lazy | None:
     sizes = (left.sizes[0], ends[-1], width)
     operands = [left, *[member.weights for member in family]]
     innermost = [None, *[0] * len(family)]
-    (products,) = cx.contract(SiblingMatmuls(width), operands, sizes, compute_dtype(left.dtype), innermost=innermost)
+    (products,) = cx.contract(SiblingMatmuls(width), operands, sizes, widened(left.dtype), innermost=innermost)
 
     def with_bias(point: Indices) -> Term:
         total = constant(0, products.dtype)
@@ -220,7 +220,7 @@ def _attention_of(
     width, _ = static(query.sizes[3], value.sizes[3])
     require(dropout_p == 0, "it has dropout")
     require(isinstance(scale, int | float | None), "its scale is known only at run time")
-    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], SHAPES_DIFFER)
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], reasons.SHAPES_DIFFER)
     require(query.sizes[1] % key.sizes[1] == 0, "its query heads are not a multiple of its key heads")
     # ATen scales the -inf of hidden scores too.
     require(steps or not is_causal or scale is None or scale > 0, "it is causal, and its scale is not positive")
@@ -246,7 +246,7 @@ def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, *
     operands = [widen(cx, query), key, value, *_masks(cx, key, settings)]
     rows = query.sizes[:3]
     sizes = (*rows, value.sizes[3])
-    return cx.contract(kind, operands, sizes, compute_dtype(query.dtype), innermost=[3] * 5, extras=[rows])
+    return cx.contract(kind, operands, sizes, widened(query.dtype), innermost=[3] * 5, extras=[rows])
 
 
 @lowers(FLASH_BACKWARD, attend_backward)

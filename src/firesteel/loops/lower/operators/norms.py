@@ -8,16 +8,13 @@ from typing import Any
 
 import torch
 
+from firesteel.loops.ir.axes import Indices, dense, with_innermost
 from firesteel.loops.ir.index import Index
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, dense
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
 from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
 from firesteel.loops.lower.rules import (
-    MAY_BE_EMPTY,
-    MIXED_DTYPES,
-    SHAPES_DIFFER,
     aten,
     aten_ops,
     lowers,
@@ -40,7 +37,7 @@ def _floats(x: Lazy, *others: Lazy | None) -> None:
     """Parameters may be float32 beside 16-bit activations."""
     kinds = {other.dtype for other in others if other is not None}
     require_float(x)
-    require(kinds <= {x.dtype, widened(x.dtype)}, MIXED_DTYPES)
+    require(kinds <= {x.dtype, widened(x.dtype)}, reasons.MIXED_DTYPES)
 
 
 def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy, Lazy]:
@@ -172,7 +169,7 @@ def layer_norm(
     cx: Context, x: Lazy, shape: Sequence[Index], weight: Lazy | None, bias: Lazy | None, eps: ScalarArg
 ) -> Results:
     _floats(x, weight, bias)
-    require(cx.never_empty(*shape), MAY_BE_EMPTY)
+    require(cx.never_empty(*shape), reasons.MAY_BE_EMPTY)
     cx.require_traced(*x.sizes[-len(shape) :])
     axes = range(x.rank - len(shape), x.rank)
     mean, scale, _ = _statistics(cx, x, axes, eps)
@@ -217,7 +214,7 @@ def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Res
 def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Results:
     _floats(direction, gradient, length, norms)
     overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, direction), _all_but(direction, dim))
-    require(length.sizes == norms.sizes == overlap.sizes, SHAPES_DIFFER)
+    require(length.sizes == norms.sizes == overlap.sizes, reasons.SHAPES_DIFFER)
     for_length, scale = (cx.pointwise(Term.__truediv__, each, norms) for each in (overlap, length))
     along = cx.pointwise(lambda s, d, n: s * d / n, scale, for_length, norms)
     return cx.pointwise(lambda g, v, s, a: s * g - a * v, gradient, direction, scale, along), for_length
@@ -234,7 +231,7 @@ def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *se
     *_, groups, eps = settings
     _floats(x, weight, bias)
     given = cx.eager_strides(0)
-    layouts = dense(x.sizes), layout.with_innermost(x.sizes, range(x.rank), 1)
+    layouts = dense(x.sizes), with_innermost(x.sizes, 1)
     require(any(layout.same_strides(x.sizes, given, each) for each in layouts), "its input is not contiguous")
     x, weight, bias = _in_groups(x, groups, weight, bias)
     if x.rank == 3 or cx.layout_of(x)[2] != 1:
@@ -269,7 +266,7 @@ def group_norm_backward(
 
 def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:
     _floats(x, *parameters)
-    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters), SHAPES_DIFFER)
+    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters), reasons.SHAPES_DIFFER)
     return [p and p.reshape((1, x.sizes[1], *[1] * (x.rank - 2))) for p in parameters]
 
 
@@ -285,7 +282,7 @@ def frozen_batch_norm(
     cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, mean: Any, variance: Any, _: object, eps: ScalarArg
 ) -> Results:
     require(mean is not None and variance is not None, NO_STATISTICS)
-    require(cx.never_empty(x.sizes[1]) and 0 not in x.sizes, MAY_BE_EMPTY)
+    require(cx.never_empty(x.sizes[1]) and 0 not in x.sizes, reasons.MAY_BE_EMPTY)
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
     scale = cx.pointwise(lambda value: _inverse_root(value, eps), variance)
     return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
@@ -295,7 +292,7 @@ def frozen_batch_norm(
 def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     """The results include the new running statistics, if there are old ones."""
     old_mean, old_variance, training, momentum, eps = rest
-    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
     weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
     axes = [0, *range(2, x.rank)]
     running = [] if old_mean is None else [old_mean, old_variance]
@@ -330,7 +327,7 @@ def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Lazy | None, bia
 def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy | None, *rest: Any) -> Results:
     old_mean, old_variance, mean, scale, training, eps, _ = rest
     statistics = (mean, scale) if training else (old_mean, old_variance)
-    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
     require(None not in statistics, NO_STATISTICS)
     weight, mean, scale = _by_channel(x, weight, *statistics)
     if not training:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir.axes import Indices, axes_of, dense
 from firesteel.loops.ir.index import Index, dot, maximum, minimum, product
-from firesteel.loops.lower.axes import Indices, axes_of, dense
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.gather_scatter import checked
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
-from firesteel.loops.lower.rules import IS_BOOL, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy, Point, StageWrite
 from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
@@ -27,7 +28,7 @@ MAX_UNROLLED = 9  # taps
 Setting = Index | Sequence[Index]  # one for all axes, or one for each
 
 
-class Window(NamedTuple):
+class PoolWindow(NamedTuple):
     """Along one axis: where the window of an output begins and ends, and its longest count of taps."""
 
     bounds: Callable[[Index], tuple[Index, Index]]
@@ -37,28 +38,32 @@ class Window(NamedTuple):
 
 def _sliding(
     rank: int, kernel: Setting, stride: Setting = (), padding: Setting = 0, dilation: Setting = 1
-) -> list[Window]:
-    def window(taps: int, step: int, margin: int, gap: int) -> Window:
-        return Window(lambda i: (i * step - margin, i * step - margin + (taps - 1) * gap + 1), taps, gap)
+) -> list[PoolWindow]:
+    def window(taps: int, step: int, margin: int, gap: int) -> PoolWindow:
+        return PoolWindow(lambda i: (i * step - margin, i * step - margin + (taps - 1) * gap + 1), taps, gap)
 
     given = kernel, stride or kernel, padding, dilation
     settings = [each if isinstance(each, Sequence) else [each] for each in given]
     return [window(*row) for row in zip(*[static(*each) * (rank // len(each)) for each in settings], strict=True)]
 
 
-def _adaptive(sizes: Indices, counts: Indices) -> list[Window]:
-    def window(size: Index, count: int) -> Window:
+def _adaptive(sizes: Indices, counts: Indices) -> list[PoolWindow]:
+    def window(size: Index, count: int) -> PoolWindow:
         exact = size % count == 0
         taps = size // count if exact else size // count + 2
         if isinstance(size, int):
             taps = max(-(-(i + 1) * size // count) - i * size // count for i in range(count))
-        return Window(lambda i: (i * size // count, ((i + 1) * size + count - 1) // count), taps)
+        return PoolWindow(lambda i: (i * size // count, ((i + 1) * size + count - 1) // count), taps)
 
     return [window(size, count) for size, count in zip(sizes, static(*counts), strict=True)]
 
 
 def _pool(
-    cx: Context, combine: ir.Combine, x: Lazy, windows: Sequence[Window], each: Callable[[Term, Indices, Indices], Term]
+    cx: Context,
+    combine: ir.Combine,
+    x: Lazy,
+    windows: Sequence[PoolWindow],
+    each: Callable[[Term, Indices, Indices], Term],
 ) -> Lazy:
     """Combine `each(element, the output's point, the element's)` over the part of each window that is inside."""
     first = x.rank - len(windows)
@@ -82,9 +87,9 @@ def _pool(
     return cx.map(cx.sizes, lambda at: functools.reduce(lambda a, b: apply(combine, a, b), [tap(at, s) for s in steps]))
 
 
-def _largest(cx: Context, x: Lazy, windows: Sequence[Window]) -> tuple[Lazy, Lazy]:
+def _largest(cx: Context, x: Lazy, windows: Sequence[PoolWindow]) -> tuple[Lazy, Lazy]:
     """Find each maximum, and the position of the first one or else of the last NaN, whose positions are negated."""
-    require(x.dtype != torch.bool, IS_BOOL)
+    require(x.dtype != torch.bool, reasons.IS_BOOL)
     best = _pool(cx, "max", x, windows, lambda value, *_: value)
     strides = dense(x.sizes[-len(windows) :])
     none = ir.identity("min", torch.int64)
@@ -96,7 +101,7 @@ def _largest(cx: Context, x: Lazy, windows: Sequence[Window]) -> tuple[Lazy, Laz
     return best, cx.pointwise(lambda found: where(found < 0, ~found, found), _pool(cx, "min", x, windows, candidate))
 
 
-def _divisor(sizes: Indices, windows: Sequence[Window], point: Indices, with_padding: bool) -> Index:
+def _divisor(sizes: Indices, windows: Sequence[PoolWindow], point: Indices, with_padding: bool) -> Index:
     """Count a window's elements, with its padding or not, but never what lies past it."""
     lengths = []
     for window, i, size in zip(windows, point[-len(windows) :], sizes[-len(windows) :], strict=True):
@@ -110,7 +115,7 @@ def _divided(
     cx: Context,
     x: Lazy,
     sizes: Indices,
-    windows: Sequence[Window],
+    windows: Sequence[PoolWindow],
     with_padding: bool = True,
     divisor: Index | None = None,
 ) -> Lazy:
@@ -124,18 +129,18 @@ def _divided(
     return cx.map(x.sizes, quotient)
 
 
-def _covering(windows: Sequence[Window]) -> list[Window]:
+def _covering(windows: Sequence[PoolWindow]) -> list[PoolWindow]:
     """Transpose sliding windows: along each axis, the outputs whose windows hold an element."""
 
-    def covering(window: Window) -> Window:
+    def covering(window: PoolWindow) -> PoolWindow:
         first, end = window.bounds(0)
         step = window.bounds(1)[0] - first
-        return Window(lambda i: ((i - end) // step + 1, (i - first) // step + 1), (window.taps + step - 1) // step)
+        return PoolWindow(lambda i: ((i - end) // step + 1, (i - first) // step + 1), (window.taps + step - 1) // step)
 
     return [covering(window) for window in windows]
 
 
-def _sums(cx: Context, x: Lazy, windows: Sequence[Window]) -> Lazy:
+def _sums(cx: Context, x: Lazy, windows: Sequence[PoolWindow]) -> Lazy:
     return _pool(cx, "add", x, windows, lambda value, *_: value)
 
 

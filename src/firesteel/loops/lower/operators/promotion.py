@@ -12,8 +12,9 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import INTEGERS
 from firesteel.loops.ir.index import Expr, Index, Symbol
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.rules import NOT_FLOAT, Declined, require
+from firesteel.loops.lower.rules import Declined, require
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.terms import ArgumentTerm, Term, constant, from_index
 
@@ -22,12 +23,8 @@ Argument: TypeAlias = Lazy | ScalarArg
 TermFunction: TypeAlias = Callable[..., Term]
 
 
-OVERFLOWS = "a number does not fit the tensor's dtype"
-NOT_REAL = "an argument is not a real number"
-
-
 def require_float(*tensors: Lazy) -> None:
-    require(all(tensor.dtype.is_floating_point for tensor in tensors), NOT_FLOAT)
+    require(all(tensor.dtype.is_floating_point for tensor in tensors), reasons.NOT_FLOAT)
 
 
 def _category(dtype: torch.dtype) -> int:
@@ -36,7 +33,7 @@ def _category(dtype: torch.dtype) -> int:
 
 def _scalar_dtype(value: object) -> torch.dtype:
     kind = value.type if isinstance(value, ir.Scalar) else int if isinstance(value, Expr) else type(value)
-    require(kind in (bool, int, float), NOT_REAL)
+    require(kind in (bool, int, float), reasons.NOT_REAL)
     return {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[kind]
 
 
@@ -65,9 +62,9 @@ def element(value: object, dtype: torch.dtype) -> Term:
         case ir.Scalar(name, kind):
             return (ArgumentTerm(name) if kind is float else from_index(Symbol(name))).to(dtype)
         case bool() | int() | float():
-            require(dtype not in INTEGERS or fits(value, dtype), OVERFLOWS)
+            require(dtype not in INTEGERS or fits(value, dtype), reasons.OVERFLOWS)
             return constant(value, dtype)
-    raise Declined(NOT_REAL)
+    raise Declined(reasons.NOT_REAL)
 
 
 def fits(value: float, dtype: torch.dtype) -> bool:
@@ -79,7 +76,7 @@ def fits(value: float, dtype: torch.dtype) -> bool:
 def representable(cx: Context, value: object, dtype: torch.dtype) -> None:
     """Check that a number fits `dtype`, since eager refuses to fill or bound a tensor with one that does not."""
     if isinstance(value, int | float):
-        require(fits(value, dtype), OVERFLOWS)
+        require(fits(value, dtype), reasons.OVERFLOWS)
     elif isinstance(value, Expr | ir.Scalar) and dtype not in (torch.bool, torch.float64):
         if _scalar_dtype(value) != torch.bool and not (isinstance(value, Expr) and fits(2**62, dtype)):
             wide = element(value, torch.float64)

@@ -11,19 +11,13 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
+from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.ir.index import Index, dot, product
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import Indices, axes_of, dense, replaced
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
 from firesteel.loops.lower.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.lower.rules import (
-    BOOL_OR_MIXED,
-    IS_16_BIT,
-    IS_BOOL,
-    MAY_BE_EMPTY,
-    MIXED_DTYPES,
-    NO_AXES,
     aten,
     aten_ops,
     lowers,
@@ -150,7 +144,7 @@ def mean(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype
 
 
 def _extreme(cx: Context, combine: ir.Combine, x: Lazy, axes: Sequence[int]) -> Lazy:
-    require(cx.never_empty(count_of(x, axes)), MAY_BE_EMPTY)
+    require(cx.never_empty(count_of(x, axes)), reasons.MAY_BE_EMPTY)
     return reduce(cx, combine, x, axes)
 
 
@@ -180,7 +174,7 @@ def _register_extremes(name: ir.Combine) -> None:
 
     @lowers(*aten_ops(f"arg{name}"))
     def positions(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
-        require(x.dtype != torch.bool, IS_BOOL)
+        require(x.dtype != torch.bool, reasons.IS_BOOL)
         return both(cx, x, dim, keepdim)[1]
 
 
@@ -250,7 +244,7 @@ def norm(
     axes = axes_for(x, dim)
     (p,) = static(ord)
     require_float(x)
-    require(cx.never_empty(count_of(x, axes)), MAY_BE_EMPTY)
+    require(cx.never_empty(count_of(x, axes)), reasons.MAY_BE_EMPTY)
     x = cx.cast(x, dtype or x.dtype)
     if p == 0:
         result = reduce(cx, "add", x, axes, lambda value: value.ne(0).to(value.dtype))
@@ -271,7 +265,7 @@ def legacy_norm(cx: Context, x: Lazy, p: ScalarArg | None = None, *rest: Any, **
 
 @lowers(aten.renorm.default)
 def renorm(cx: Context, x: Lazy, p: float, dim: int, limit: float) -> Lazy:
-    require(x.dtype not in HALVES, IS_16_BIT)
+    require(x.dtype not in HALVES, reasons.IS_16_BIT)
     require(x.rank > 1 and static(p, limit)[0] > 0 <= limit, "it needs two dimensions, p > 0 and maxnorm >= 0")
     norms = norm(cx, x, p, [axis for axis in range(x.rank) if axis != axis_of(x, dim)], keepdim=True)
     return cx.pointwise(Term.__mul__, x, cx.pointwise(lambda n: where(n > limit, limit / (n + 1e-7), 1), norms))
@@ -303,19 +297,19 @@ def nansum(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dty
 
 @lowers(aten.dot.default, aten.vdot.default)
 def inner_product(cx: Context, a: Lazy, b: Lazy) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool, BOOL_OR_MIXED)
+    require(a.dtype == b.dtype != torch.bool, reasons.BOOL_OR_MIXED)
     return reduce(cx, "add", cx.pointwise(Term.__mul__, a, b), [0]).reshape([])
 
 
 @lowers(aten.trace.default)
 def trace(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool, IS_BOOL)
+    require(x.dtype != torch.bool, reasons.IS_BOOL)
     return _total("add")(cx, diagonal(cx, x))
 
 
 @lowers(aten.addr.default)
 def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1, alpha: float = 1) -> Lazy:
-    require(x.dtype == a.dtype == b.dtype, MIXED_DTYPES)
+    require(x.dtype == a.dtype == b.dtype, reasons.MIXED_DTYPES)
     require_float(x)
     static(beta, alpha)
     outer = cx.pointwise(lambda row, column: alpha * row * column, a.reshape([*a.sizes, 1]), b)
@@ -324,7 +318,7 @@ def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1
 
 @lowers(aten.linalg_cross.default)
 def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool, BOOL_OR_MIXED)
+    require(a.dtype == b.dtype != torch.bool, reasons.BOOL_OR_MIXED)
     axis = axis_of(a, dim)
 
     def rotated(x: Lazy, by: int) -> Lazy:
@@ -355,7 +349,7 @@ def _register_running_extreme(name: str, combine: ir.Combine) -> None:
     @lowers(*aten_ops(name))
     def running_extreme(cx: Context, x: Lazy, dim: int) -> tuple[Lazy, Lazy]:
         """The position is that of the last element to reach the extreme, or of the last NaN."""
-        require(x.rank, NO_AXES)
+        require(x.rank, reasons.NO_AXES)
         axis = axis_of(x, dim)
         best = scan(cx, combine, x, axis, x.dtype)
 
@@ -368,7 +362,7 @@ def _register_running_extreme(name: str, combine: ir.Combine) -> None:
 @lowers(aten.logcumsumexp.default)
 def running_log_sum(cx: Context, x: Lazy, dim: int) -> Lazy:
     """A Hillis-Steele scan: each round doubles the span that an element sums. Unlike a serial scan, it vectorizes."""
-    require(x.rank, NO_AXES)
+    require(x.rank, reasons.NO_AXES)
     require_float(x)
     axis = axis_of(x, dim)
     (size,) = static(x.sizes[axis])

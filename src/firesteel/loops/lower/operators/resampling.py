@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir import HALVES
+from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, divide_exactly
-from firesteel.loops.lower.axes import Indices, axes_of, replaced
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import element
 from firesteel.loops.lower.operators.reductions import reduce
-from firesteel.loops.lower.rules import IS_16_BIT, MAY_BE_EMPTY, NOT_FLOAT, aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, floor, fma, larger, smaller
 from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
@@ -115,7 +116,7 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
 def _antialiased(reach: int, cx: Context, size: int, count: int, factor: float | None, corners: bool) -> Taps:
     """Make a filter that reaches `reach` inputs to each side, and widens by as much as the image shrinks."""
     static(size, count)
-    require(cx.dtype not in HALVES, IS_16_BIT)
+    require(cx.dtype not in HALVES, reasons.IS_16_BIT)
     require(factor is None or size != count, AMBIGUOUS)
     step = _step(size, count, factor, corners, cx.dtype)
     longest = (size - 1) / max(count - 1, 1) if corners else 1 / factor if factor else size / count
@@ -164,8 +165,8 @@ def _scattered(cx: Context, gradient: Lazy, axis: int, size: Index, taps: Taps) 
 
 def _register(names: str, taps_for: Callable[..., Taps], has_corners: bool) -> None:
     def by_axis(cx: Context, small: Indices, large: Indices, settings: Sequence[Any]) -> dict[int, Taps]:
-        require(cx.dtype.is_floating_point, NOT_FLOAT)
-        require(cx.never_empty(*small, *large), MAY_BE_EMPTY)
+        require(cx.dtype.is_floating_point, reasons.NOT_FLOAT)
+        require(cx.never_empty(*small, *large), reasons.MAY_BE_EMPTY)
         corners = settings[:has_corners]
         factors = [*settings[has_corners:], *[None] * len(small)]
         static(*[factor for factor in factors if factor is not None])
@@ -198,7 +199,7 @@ _register("_upsample_bicubic2d_aa", functools.partial(_antialiased, 2), True)
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def sample_grid(cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool) -> Lazy:
     require(x.dtype == grid.dtype in (torch.float32, torch.float64), "its operands are not both float32 or float64")
-    require(cx.never_empty(*x.sizes), MAY_BE_EMPTY)
+    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
     require(
         mode == BILINEAR and padding in (ZEROS, BORDER),
         "only bilinear sampling with zero or border padding has a kernel",

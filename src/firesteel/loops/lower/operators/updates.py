@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from firesteel.loops.ir.axes import Indices, axes_of, bindings, replaced, rewrite
 from firesteel.loops.ir.index import Index, at_most
-from firesteel.loops.lower.axes import Indices, axes_of, bindings, replaced, rewrite
+from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context, Writes
 from firesteel.loops.lower.operators import views
 from firesteel.loops.lower.operators.concat_pad import pad
 from firesteel.loops.lower.operators.promotion import Argument, require_float
-from firesteel.loops.lower.rules import NO_AXES, NO_LOWERING, RULES, SHAPES_DIFFER, Declined, aten, lowers, require
+from firesteel.loops.lower.rules import RULES, Declined, aten, lowers, require
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import ConstantTerm, Term, constant, widened
 from firesteel.runtime.ops.partial_writes import updated
@@ -59,7 +60,7 @@ def slice_scatter(
 ) -> Lazy:
     axis = views.axis_of(base, dim)
     region = views.slice_of(cx, base, dim, start, end, step)
-    require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)), SHAPES_DIFFER)
+    require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)), reasons.SHAPES_DIFFER)
     if step == 1 and base.whole and (padded := _over_constant(cx, base, value, axis, _start_of(region, axis))):
         return padded
     return write_through(cx, base, value, lambda tensor: views.slice_of(cx, tensor, dim, start, end, step))
@@ -69,7 +70,7 @@ def slice_scatter(
 def select_scatter(cx: Context, base: Lazy, value: Lazy, dim: int, index: Index) -> Lazy:
     axis = views.axis_of(base, dim)
     region = views.select(cx, base, dim, index)
-    require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)), SHAPES_DIFFER)
+    require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)), reasons.SHAPES_DIFFER)
     slab = views.unsqueeze(cx, value, axis)
     if base.whole and (padded := _over_constant(cx, base, slab, axis, _start_of(region, axis))):
         return padded
@@ -78,7 +79,7 @@ def select_scatter(cx: Context, base: Lazy, value: Lazy, dim: int, index: Index)
 
 @lowers(aten.diagonal_scatter.default)
 def diagonal_scatter(cx: Context, base: Lazy, value: Lazy, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lazy:
-    require(views.diagonal(cx, base, offset, dim1, dim2).sizes == value.sizes, SHAPES_DIFFER)
+    require(views.diagonal(cx, base, offset, dim1, dim2).sizes == value.sizes, reasons.SHAPES_DIFFER)
     return write_through(cx, base, value, lambda tensor: views.diagonal(cx, tensor, offset, dim1, dim2))
 
 
@@ -90,7 +91,7 @@ def as_strided_scatter(
     for size, stride in sorted(zip(sizes, strides, strict=True), key=lambda pair: cx.hint(pair[1])):
         require(size == 1 or at_most(reach, stride), "the elements that it writes may overlap")
         reach = reach + (size - 1) * stride
-    require(tuple(sizes) == value.sizes, SHAPES_DIFFER)
+    require(tuple(sizes) == value.sizes, reasons.SHAPES_DIFFER)
     return write_through(cx, base, value, lambda tensor: views.as_strided(cx, tensor, sizes, strides, offset))
 
 
@@ -111,7 +112,7 @@ def diagonal_backward(cx: Context, gradient: Lazy, _: object, offset: int, dim1:
 
 @lowers(aten.unfold_backward.default)
 def unfold_backward(cx: Context, gradient: Lazy, _: object, dim: int, size: Index, step: Index) -> Lazy:
-    require(cx.sizes, NO_AXES)
+    require(cx.sizes, reasons.NO_AXES)
     require_float(gradient)
     axis = dim % len(cx.sizes)
 
@@ -126,7 +127,7 @@ def update_input(cx: Context, whole: Lazy, region: Lazy, _: object, op: Operator
     """Lower a write to a part of an input, as stores to just the elements that eager stores to."""
     require(whole.whole and region.stage is whole.stage, "only ATen can take the view that it writes")
     functional = _out_of_place(op)
-    require(functional in RULES, NO_LOWERING)
+    require(functional in RULES, reasons.NO_LOWERING)
     cx.require_sizes_for(functional, [size for each in (whole, region, *leaves(args, Lazy)) for size in each.sizes])
     cx.sizes, cx.dtype = region.sizes, region.dtype
     writes = _KINDS.get(name_of(op), _indexed)(cx, functional, region, *args, **kwargs)
@@ -162,7 +163,7 @@ def _where(cx: Context, mask: Lazy, functional: Operator, region: Lazy, *args: A
 
 def _masked(cx: Context, functional: Operator, region: Lazy, mask: Lazy, value: Argument) -> Writes:
     mask = cx.apart_from(region, mask)
-    require(mask.rank <= region.rank and cx.broadcast([region, mask]) == region.sizes, SHAPES_DIFFER)
+    require(mask.rank <= region.rank and cx.broadcast([region, mask]) == region.sizes, reasons.SHAPES_DIFFER)
     return _where(cx, mask, functional, region, mask, value)
 
 

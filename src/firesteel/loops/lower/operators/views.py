@@ -9,15 +9,11 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir import HALVES
+from firesteel.loops.ir.axes import removed, replaced
 from firesteel.loops.ir.index import Index, at_most, dot, maximum, minimum, product
-from firesteel.loops.lower import layout
-from firesteel.loops.lower.axes import removed, replaced
+from firesteel.loops.lower import layout, reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import (
-    MAY_BE_EMPTY,
-    NO_AXES,
-    PINS_MEMORY,
-    SHAPES_DIFFER,
     aten,
     aten_ops,
     lowers,
@@ -50,13 +46,13 @@ def alias(cx: Context, x: Lazy, **_: object) -> Lazy:
 
 @lowers(aten._to_copy.default, torch.ops.prims.convert_element_type.default, any_sizes=True)
 def convert(cx: Context, x: Lazy, dtype: torch.dtype | None = None, **options: Any) -> Lazy:
-    require(not options.get("pin_memory"), PINS_MEMORY)
+    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     return cx.cast(x, dtype or x.dtype)
 
 
 @lowers(aten.copy.default, any_sizes=True)
 def copy(cx: Context, destination: Lazy, source: Lazy, non_blocking: bool = False) -> Lazy:
-    require(isinstance(source, Lazy) and source.rank <= destination.rank, SHAPES_DIFFER)
+    require(isinstance(source, Lazy) and source.rank <= destination.rank, reasons.SHAPES_DIFFER)
     cx.broadcast([destination, source])
     return cx.cast(source, destination.dtype).expand(destination.sizes)
 
@@ -164,7 +160,7 @@ def select_or_gather(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     if not cx.symbols.data_dependent([index]):
         return select(cx, x, dim, index)
     axis = axis_of(x, dim)
-    require(cx.never_empty(x.sizes[axis]), MAY_BE_EMPTY)
+    require(cx.never_empty(x.sizes[axis]), reasons.MAY_BE_EMPTY)
     given = from_index(index)
     size = from_index(x.sizes[axis])
     cx.check(lambda: (given >= -size) & (given < size))
@@ -206,7 +202,7 @@ def diagonal(cx: Context, x: Lazy, offset: int = 0, dim1: int = 0, dim2: int = 1
 
 @lowers(*view_forms("unfold"))
 def unfold(cx: Context, x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
-    require(x.rank, NO_AXES)
+    require(x.rank, reasons.NO_AXES)
     axis = axis_of(x, dim)
     return x.view(cx.sizes, lambda point: replaced(point[:-1], axis, point[axis] * step + point[-1]))
 

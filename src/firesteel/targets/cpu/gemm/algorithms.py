@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, Operands
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike
 from firesteel.targets.cpu.gemm import blocked, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import emit_depthwise, emit_direct, emit_im2col
@@ -81,7 +81,7 @@ def algorithms_for(plan: GemmPlan) -> list[GemmAlgorithm]:
 
 
 @dataclass(frozen=True)
-class PlannedGemm:
+class PlannedGemm(ir.Contraction):
     """A contraction whose plan is settled, as it is by autotuning and by prepacking.
 
     With a `layout`, the step's right operands are consecutive views of one buffer, with a row for each packed matrix.
@@ -105,10 +105,6 @@ class PlannedGemm:
 
     def __str__(self) -> str:
         return f"{self.contraction} prepacked" if self.layout else str(self.contraction)
-
-    def evaluate(self, operands: Operands) -> Sequence[torch.Tensor]:
-        assert self.layout is None, "only a kernel reads a packed operand"
-        return self.contraction.evaluate(operands)
 
 
 def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:

@@ -13,7 +13,7 @@ from firesteel import cache
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.lower.layout import with_innermost
+from firesteel.loops.ir.axes import with_innermost
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
@@ -101,7 +101,7 @@ def isolated(
         storage = ir.Storage.CONSTANT if name in constants else ir.Storage.INPUT
         buffer = ir.Buffer(name, storage, view.buffer.dtype, device, (_span(view),), (1,))
         operands.append(ir.View(buffer, view.sizes, view.strides))
-    strides = with_innermost(sizes, range(len(sizes)), gemm.plan.axes.column.result)
+    strides = with_innermost(sizes, gemm.plan.axes.column.result)
     result = ir.Buffer("result", ir.Storage.FRESH, dtype, device, sizes, strides)
     value = ir.Value(0, dtype)
     loops = tuple(ix.Symbol(f"i{axis}", size) for axis, size in enumerate(sizes))

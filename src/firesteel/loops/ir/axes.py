@@ -53,6 +53,11 @@ def dense(sizes: Indices, order: tuple[int, ...] | None = None) -> Indices:
     return tuple(strides)
 
 
+def with_innermost(sizes: Indices, axis: int, order: Sequence[int] | None = None) -> Indices:
+    """Dense strides with stride 1 along `axis`, and the other axes in `order`."""
+    return dense(sizes, (*(other for other in order or range(len(sizes)) if other != axis), axis))
+
+
 @memoized
 def affine(index: Index, axes: Indices) -> tuple[Indices, Index] | None:
     """The strides and offset that give `index` from `axes`, if there are any."""
