@@ -41,7 +41,7 @@ def test_winograd_on_sizes_that_fill_no_patch(images, inputs, outputs, groups, t
     operands = random(images, inputs, 30, 33), random(outputs, inputs // groups, 3, 3)
     with captured("kernel_code") as code:
         check(convolve, *operands, target=target, threads=3, options=WITH_WINOGRAD)
-    assert "interpolate_patch" in code[0]
+    assert "winograd_output" in code[0]
 
 
 @pytest.mark.parametrize("layout", ["rows", "channels"])

@@ -346,7 +346,7 @@ class IRBuilder(FunctionBuilder):
         with self.counted(self.value(start), self.value(stop), self.value(step), runs=runs) as counter:
             yield SSAValue(self, torch.int64, 1, counter, self.depth)
 
-    def subroutine(self, key: Hashable, emit: Callable[[IRBuilder], SSAValue | None], hint: str = "routine") -> str:
+    def subroutine(self, key: Hashable, emit: Callable[[IRBuilder], SSAValue | None], hint: str = "outlined") -> str:
         """Have `emit` write a function, once for each key in a module, and return its name."""
         if key not in self.module.subroutines:
             builder = IRBuilder(self.module)
