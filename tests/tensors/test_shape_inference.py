@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firesteel.torch_api.fakes.input_fakes import InputFakes
+from firesteel.torch_api.fakes.inference import InputFakes
 from firesteel.torch_api.fakes.mode import activated
 
 OPERATIONS = [

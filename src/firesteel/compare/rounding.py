@@ -14,7 +14,7 @@ from firesteel.options import DTYPES
 from firesteel.support.strides import span
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties
-from firesteel.torch_api.dispatch_modes import bare
+from firesteel.torch_api.dispatch_modes import bypassing_modes
 from firesteel.torch_api.operators import Operator, name_of, parameters
 
 THIN_SLICE = 8  # a view that spans this many times its own elements is copied densely
@@ -156,7 +156,7 @@ def _may_assert(op: Operator, tensors: list[Tensor]) -> bool:
 
 def _try_on_the_cpu(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Call the operator on CPU copies, with a generator of its own, unseen by other modes."""
-    with bare():
+    with bypassing_modes():
         args, kwargs = map_leaves(lambda each: each.detach().to("cpu", copy=True), (args, kwargs), Tensor)
         own = {"generator": torch.Generator(), "device": torch.device("cpu")}
         op(*args, **kwargs | {each.name: own[each.name] for each in parameters(op) if each.name in own})

@@ -20,7 +20,7 @@ from firesteel.platform import current_platform
 from firesteel.process.collector import without_collector
 from firesteel.process.shield import LONGEST_WAIT, is_users, postpone
 from firesteel.support.lines import is_own
-from firesteel.torch_api.thread_state import DispatchFlags
+from firesteel.torch_api.dispatch_modes import DispatchFlags
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ from firesteel.process.collector import has_paused_collector, resume_collector
 from firesteel.process.shield import InterruptShield, is_users
 from firesteel.runtime.modes import Modes
 from firesteel.support.interrupts import interrupt_behind, suppress
-from firesteel.torch_api.thread_state import ThreadState
+from firesteel.torch_api.dispatch_modes import ThreadState
 
 Result = TypeVar("Result")
 

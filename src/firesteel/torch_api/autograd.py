@@ -64,7 +64,7 @@ def graph_is_retained() -> bool:
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
-def watches_each_operator() -> bool:
+def in_anomaly_or_forward_mode() -> bool:
     """Tell whether anomaly detection or forward-mode differentiation is on."""
     return torch.is_anomaly_enabled() or torch.autograd.forward_ad._current_level >= 0
 
@@ -73,12 +73,12 @@ def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
 
-def asks_for_all() -> bool:
+def reaches_all_leaves() -> bool:
     """Tell whether the running backward pass goes to every leaf, as one with no `inputs` does."""
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def is_asked_for(function: Any) -> bool:
+def needs_gradient(function: Any) -> bool:
     """Tell whether the running backward pass needs the gradient that goes to an autograd node."""
     try:
         return function is not None and bool(_C._will_engine_execute_node(function))
@@ -96,7 +96,7 @@ def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequ
     return run(tensors, gradients, *flags, tuple(targets), allow_unreachable=True, accumulate_grad=False)  # type: ignore[no-any-return]
 
 
-def tells_what_it_saves(function: Any) -> bool:
+def exposes_saved_tensors(function: Any) -> bool:
     """Tell whether an ATen autograd node exposes its saved tensors. Those of most foreach operators do not."""
     return type(function).__name__ != "CppFunction"
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_C: Any = torch._C
+
 # From libtorch's stable C interface. A handle is the address of an `at::Tensor`.
 DATA_POINTER = "aoti_torch_get_data_ptr"
 EMPTY_STRIDED = "aoti_torch_empty_strided"
@@ -32,7 +34,7 @@ DTYPE_CODES = {
 
 
 def bump_versions(*tensors: torch.Tensor) -> None:
-    torch._C._increment_version(tensors)
+    _C._increment_version(tensors)
 
 
 profiler = torch.autograd.profiler  # its `_is_profiler_enabled` is the cheapest way to ask
@@ -40,10 +42,15 @@ profiler = torch.autograd.profiler  # its `_is_profiler_enabled` is the cheapest
 
 def begin_span(name: str) -> Any:
     """Open a range in `torch.profiler`. One that an exception leaves open ends when it is freed."""
-    span = torch._C._profiler._RecordFunctionFast(name)
+    span = _C._profiler._RecordFunctionFast(name)
     span.__enter__()
     return span
 
 
 def end_span(span: Any) -> None:
     span.__exit__(None, None, None)
+
+
+def forget_cublas_workspaces() -> None:
+    """Make the next GEMM on each stream allocate a new workspace, which a CUDA graph's capture puts in its pool."""
+    _C._cuda_clearCublasWorkspaces()

@@ -20,10 +20,6 @@ OPERATOR_TYPES = (required("_ops.OpOverload"), required("_ops.OpOverloadPacket")
 OPERATOR_NAMESPACES = tuple(required(f"_C._{name}") for name in ("VariableFunctions", "nn", "fft", "linalg", "special"))
 
 check = required("_check")
-disabled_torch_function = required("_C._disabled_torch_function_impl")
-has_torch_function = required("_C._has_torch_function")
-has_torch_function_unary = required("_C._has_torch_function_unary")
-has_torch_function_variadic = required("_C._has_torch_function_variadic")
 
 function_mode_count = required("_C._len_torch_function_stack")
 dispatch_mode_count = required("_C._len_torch_dispatch_stack")

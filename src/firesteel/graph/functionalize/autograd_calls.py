@@ -18,7 +18,7 @@ from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.autograd.eager_graph import TensorLayout
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties, operators
-from firesteel.torch_api.autograd import holds_saved, saved_names, tells_what_it_saves, version, view_base
+from firesteel.torch_api.autograd import exposes_saved_tensors, holds_saved, saved_names, version, view_base
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 from firesteel.torch_api.symbolic import SYMBOLIC, expression
 
@@ -147,7 +147,7 @@ class AutogradTracer(Functionalizer):
         if target.base is not None and target.base.geometry.dtype != target.tensor.dtype:
             raise UnsupportedError("a write with gradients goes through a view of another dtype")
         _connect_operands(call, function)
-        if call.is_custom or target.base is not None or not tells_what_it_saves(function):
+        if call.is_custom or target.base is not None or not exposes_saved_tensors(function):
             _infer_saved(call, read)
         else:
             _find_saved(call, function)

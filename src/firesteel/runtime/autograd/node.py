@@ -119,8 +119,8 @@ def _routed(info: RegionInfo, gradients: Gradients) -> Gradients:
 def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> Sequence[Tensor] | EagerGraph:
     """Return the saved tensors if compiled code can serve this pass, and otherwise eager's functions."""
     info = region.info
-    is_partial = not autograd.asks_for_all() and not all(_asks_for_any(ctx, branch) for branch in info.branches)
-    if info.reentrant and not autograd.asks_for_all() and _asks_for_any(ctx, info.reentrant):
+    is_partial = not autograd.reaches_all_leaves() and not all(_asks_for_any(ctx, branch) for branch in info.branches)
+    if info.reentrant and not autograd.reaches_all_leaves() and _asks_for_any(ctx, info.reentrant):
         raise RuntimeError(
             "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
             "parameter to .backward(). Pass use_reentrant=False, or call .backward() with no `inputs`."
@@ -143,7 +143,7 @@ def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> S
 def _needs_eager(info: RegionInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
     return (
         torch.is_grad_enabled()
-        or autograd.watches_each_operator()
+        or autograd.in_anomaly_or_forward_mode()
         or (is_partial and (info.has_custom_op or not graph_is_retained()))
         or (info.is_separable and any(gradient is None for gradient in gradients))
         or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
@@ -153,11 +153,11 @@ def _needs_eager(info: RegionInfo, saved: Sequence[Tensor], gradients: Gradients
 
 def _asks_for_any(ctx: Any, positions: Sequence[int]) -> bool:
     upstream = ctx.next_functions
-    return any(autograd.is_asked_for(upstream[at][0]) for at in positions)
+    return any(autograd.needs_gradient(upstream[at][0]) for at in positions)
 
 
 def _asked_for(ctx: Any) -> list[bool]:
-    return [autograd.asks_for_all() or autograd.is_asked_for(function) for function, _ in ctx.next_functions]
+    return [autograd.reaches_all_leaves() or autograd.needs_gradient(function) for function, _ in ctx.next_functions]
 
 
 def _check_as_saved(ctx: Any) -> None:
@@ -232,7 +232,7 @@ def _is_unchanged(gradient: Tensor | None, given: Tensor) -> bool:
 def _layouts_are_visible(ctx: Any) -> bool:
     """Tell whether anyone sees these gradients before they are in a `.grad`, which has a layout of its own."""
     variables = [getattr(function, "variable", None) for function, _ in ctx.next_functions]
-    return not autograd.asks_for_all() or any(leaf is None or autograd.has_hooks(leaf) for leaf in variables)
+    return not autograd.reaches_all_leaves() or any(leaf is None or autograd.has_hooks(leaf) for leaf in variables)
 
 
 # What a graph's wrapper calls

@@ -24,7 +24,7 @@ from firesteel.runtime.ops.host_support import KernelError, bump_versions
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import set_version, version
-from firesteel.torch_api.cuda import forget_cublas_workspaces
+from firesteel.torch_api.native import forget_cublas_workspaces
 
 MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
 MOST_WATCHED = 256  # sets of sizes that have been seen once

@@ -18,7 +18,7 @@ from torch import Tensor
 from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api.dispatch_modes import bare
+from firesteel.torch_api.dispatch_modes import bypassing_modes
 from firesteel.torch_api.operators import Operator, name_of, written_parameters
 
 SMALL = 1 << 12  # elements; a larger elementwise call runs on a miniature of its operands
@@ -26,32 +26,32 @@ MAX_WORK = 1 << 22  # elements read or written, which is a few milliseconds
 FMAS_PER_ELEMENT = 64  # multiply-adds that take as long as moving one element
 
 
-class Layout(NamedTuple):
+class TensorSpec(NamedTuple):
     sizes: Sequence[Any]
     strides: Sequence[Any]
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: Tensor) -> Layout:
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    def of(tensor: Tensor) -> TensorSpec:
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 Strategy = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
 
 
 def dry_run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the Layout of each result, nested as the results are, or None if a dry run cannot tell."""
+    """Return the TensorSpec of each result, nested as the results are, or None if a dry run cannot tell."""
     strategy = _strategy_for(op)
     if strategy is None:
         return None
     try:
-        with bare():
+        with bypassing_modes():
             return strategy(op, args, kwargs)
     except synchronous(Exception):  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
         return None
 
 
-def _zeros(layout: Layout) -> Tensor:
+def _zeros(layout: TensorSpec) -> Tensor:
     length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(layout.sizes, layout.strides))
     if length <= SMALL:
         return torch.zeros(length, dtype=layout.dtype, device="cpu").as_strided(layout.sizes, layout.strides)
@@ -59,9 +59,9 @@ def _zeros(layout: Layout) -> Tensor:
     return torch.frombuffer(pages, dtype=layout.dtype).as_strided(layout.sizes, layout.strides)
 
 
-def _run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], layout: Callable[[Tensor], Layout]) -> Any:
+def _run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], layout: Callable[[Tensor], TensorSpec]) -> Any:
     args, kwargs = map_leaves(lambda tensor: _zeros(layout(tensor)), (args, kwargs), Tensor)
-    return map_leaves(Layout.of, op(*args, **kwargs), Tensor)
+    return map_leaves(TensorSpec.of, op(*args, **kwargs), Tensor)
 
 
 # Elementwise operators cost the same at any size
@@ -70,9 +70,9 @@ def _run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], layout: Call
 def _elementwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     sizes = _broadcast([tensor.shape for tensor in leaves((args, kwargs), Tensor)])
     if math.prod(sizes) <= SMALL:
-        return _run(op, args, kwargs, Layout.of)
+        return _run(op, args, kwargs, TensorSpec.of)
     result = _run(op, args, kwargs, _miniature)
-    if type(result) is not Layout or result.sizes != tuple(min(size, 2) for size in sizes):
+    if type(result) is not TensorSpec or result.sizes != tuple(min(size, 2) for size in sizes):
         return None
     return _dense(sizes, result)
 
@@ -85,9 +85,9 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return tuple(reversed(sizes))
 
 
-def _miniature(tensor: Tensor) -> Layout:
+def _miniature(tensor: Tensor) -> TensorSpec:
     """Shrink each size to at most 2. The strides keep their order, their zeros and whether they leave gaps."""
-    layout = Layout.of(tensor)
+    layout = TensorSpec.of(tensor)
     spread = [size if stride else 1 for size, stride in zip(layout.sizes, layout.strides)]
     packed = _dense(spread, layout).strides
     gap = 1 if all(size == 1 or old == new for size, old, new in zip(spread, layout.strides, packed)) else 2
@@ -98,14 +98,14 @@ def _miniature(tensor: Tensor) -> Layout:
     )
 
 
-def _dense(sizes: Sequence[int], like: Layout) -> Layout:
+def _dense(sizes: Sequence[int], like: TensorSpec) -> TensorSpec:
     """Lay `sizes` out without gaps, in the axis order of `like`."""
     strides = [0] * len(sizes)
     step = 1
     for axis in sorted(range(len(sizes)), key=lambda axis: (like.strides[axis], like.sizes[axis] != 1, -axis)):
         strides[axis] = step
         step *= max(sizes[axis], 1)
-    return Layout(tuple(sizes), tuple(strides), like.dtype)
+    return TensorSpec(tuple(sizes), tuple(strides), like.dtype)
 
 
 def _gemm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -117,7 +117,7 @@ def _gemm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if addend and _broadcast([addend[0].shape, sizes]) != sizes:
         return None
     dtype = _run(op, args, kwargs, _miniature).dtype
-    return _dense(sizes, Layout(sizes, range(len(sizes), 0, -1), dtype))
+    return _dense(sizes, TensorSpec(sizes, range(len(sizes), 0, -1), dtype))
 
 
 # The others run at full size, if an upper bound on their work allows
@@ -125,7 +125,7 @@ def _gemm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _within(work: Callable[..., float]) -> Strategy:
     def strategy(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return _run(op, args, kwargs, Layout.of) if work(*args, **kwargs) <= MAX_WORK else None
+        return _run(op, args, kwargs, TensorSpec.of) if work(*args, **kwargs) <= MAX_WORK else None
 
     return strategy
 

@@ -25,9 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from firesteel.process.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api import aten_properties, operators
-from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bare
+from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bypassing_modes
 from firesteel.torch_api.fakes.corrections import CORRECTIONS
-from firesteel.torch_api.fakes.dry_runs import Layout, dry_run
+from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
 
@@ -74,7 +74,7 @@ class FakeMode(FakeTensorMode):
     """
 
     def __init__(self, symbols: Any = None) -> None:
-        self.dry_runs = ShapeCache[Any]()  # the Layout of each result, or None if the dry run gave no answer
+        self.dry_runs = ShapeCache[Any]()  # the TensorSpec of each result, or None if the dry run gave no answer
         self.fields: dict[str, Any] | None = None  # the attributes of a new fake on the CPU
         self._is_lazy = is_tested(Shortcut.LIGHT_FAKES)
         if self._is_lazy:
@@ -126,7 +126,7 @@ class FakeMode(FakeTensorMode):
             with self:
                 return operators.expand_composite(op, args, kwargs, symbolic=False)
         if kind is _Kind.VIEW:
-            with bare():
+            with bypassing_modes():
                 result = op(meta_of(args[0]), *args[1:], **kwargs)
             return wrap(self, result) if isinstance(result, Tensor) else [wrap(self, piece) for piece in result]
         key = self.dry_runs.key(op, torch.get_default_dtype(), args, kwargs)
@@ -139,9 +139,9 @@ class FakeMode(FakeTensorMode):
         return args[0] if kind is _Kind.IN_PLACE else self._allocate(layouts)
 
     def _allocate(self, layouts: Any) -> Any:
-        if type(layouts) is not Layout:
+        if type(layouts) is not TensorSpec:
             return layouts and type(layouts)(map(self._allocate, layouts))
-        with bare():
+        with bypassing_modes():
             return wrap(self, torch.empty_strided(layouts.sizes, layouts.strides, dtype=layouts.dtype, device=META))
 
     def _corrected_fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -203,7 +203,7 @@ def meta_of(fake: Any) -> Tensor:
         with torch.no_grad(), in_kernel_invocation_manager(fake.fake_mode):
             return aten.alias.default(fake).detach()  # type: ignore[no-any-return]
     # An operator would ask the fake for its device, and outside the mode that imports sympy by way of DTensor.
-    with torch.inference_mode(fake.is_inference()), bare():
+    with torch.inference_mode(fake.is_inference()), bypassing_modes():
         meta = torch.empty(0, dtype=fake.dtype, device=META)
         return meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
 

@@ -11,6 +11,5 @@ from firesteel.capture.tensors.models import (  # noqa: F401
     torch_modes,
     torch_nn,
     torch_ops,
-    torch_optim,
     transformer_fast_paths,
 )

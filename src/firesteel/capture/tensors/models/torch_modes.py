@@ -114,7 +114,7 @@ models(torch.jit.is_scripting)(lambda tracer: FALSE)
 models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
 
 
-@models(tracing.has_torch_function_unary, tracing.has_torch_function_variadic)
+@models(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
 def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
     tracer.graph.modes.require_plain_dispatch()
     for value in values:
@@ -123,6 +123,6 @@ def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
     return FALSE
 
 
-@models(tracing.has_torch_function)
+@models(torch.overrides.has_torch_function)
 def any_of_them_overrides(tracer: TorchTracer, values: Value) -> Value:
     return any_overrides(tracer, *tracer.unpack(values))

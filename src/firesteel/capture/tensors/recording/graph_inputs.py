@@ -21,7 +21,7 @@ from firesteel.guards.sources import BinarySource, FormulaSource, Source, litera
 from firesteel.marks import Range
 from firesteel.runtime.cpu.operands import has_memory
 from firesteel.torch_api.autograd import with_history
-from firesteel.torch_api.fakes.input_fakes import InputFakes
+from firesteel.torch_api.fakes.inference import InputFakes
 from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
 from firesteel.torch_api.tracing import function_modes_hidden
 

@@ -10,9 +10,9 @@ import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, Restart, RunInCPython, SideExit, WillRaise
 from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Value
-from firesteel.capture.tensors.recording import kernel_settings, operator_warnings, subscripts
+from firesteel.capture.tensors.recording import kernel_settings, operator_warnings
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
-from firesteel.capture.tensors.recording.op_arguments import ForeignArgument, OpArguments
+from firesteel.capture.tensors.recording.op_arguments import ForeignArgument, OpArguments, keep_ints_symbolic
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -52,7 +52,7 @@ def record(
 ) -> Value:
     """Record one call. If the operator turns out to take no symbolic numbers, specialize on them and retry."""
     name = getattr(function, "__name__", "")
-    function, args = subscripts.rewrite(tracer, function, name, args)
+    function, args = keep_ints_symbolic(tracer, function, name, args)
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
         operands = OpArguments(tracer, specialise=specialise, arrays=arrays)
