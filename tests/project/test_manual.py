@@ -59,7 +59,7 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_names_all_that_is_public():
     source = "".join(path.read_text(encoding="utf-8") for path in Path(firesteel.__file__).parent.rglob("*.py"))
     names = {*firesteel.__all__, *(field.name for field in dataclasses.fields(Options))}
-    names |= set(re.findall(r"FIRESTEEL_[A-Z_]+", source))
+    names |= set(re.findall(r'"(FIRESTEEL_[A-Z_]+)"', source))  # the C ABI's constants are not quoted
     assert not names - set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
 
 
