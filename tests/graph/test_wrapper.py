@@ -4,6 +4,7 @@ import pytest
 import torch
 from graph_harness import check, randn
 
+import firesteel
 from firesteel import pipeline
 from firesteel.graph.wrapper import ir
 
@@ -26,14 +27,23 @@ def test_a_pure_graph_is_called_with_no_wrapper(wrappers):
     assert wrappers[0].is_trivial and "forward" not in graph.artifact.parts
 
 
-def test_every_view_is_regenerated_before_an_input_is_restrided(wrappers):
-    def program(x, y):
-        x.add_(1).t_()  # capture leaves a bare `x.t_()` to Python
-        y.mul_(2).unsqueeze_(0)
-        return x[1], y.sin()
+def test_an_output_that_is_a_view_is_regenerated(wrappers):
+    check(lambda x: (x[1], x.sin()), randn((2, 3)))
+    assert kinds(wrappers[0].steps) == [ir.CallForward, ir.RegenerateView]
 
-    check(program, randn((2, 3), (3,)))
-    assert kinds(wrappers[0].steps)[-6:] == [ir.CallForward, *[ir.RegenerateView] * 3, *[ir.Restride] * 2]
+
+RESTRIDES = {
+    "method": lambda x: x.t_(),
+    "overload": lambda x: torch.ops.aten.t_.default(x),
+    "keyword": lambda x: torch.ops.aten.transpose_(self=x, dim0=0, dim1=1),
+}
+
+
+@pytest.mark.parametrize("name", RESTRIDES)
+def test_no_graph_changes_the_geometry_of_an_input(name):
+    restride = RESTRIDES[name]
+    check(lambda x: (x.cos(), restride(x), x[1].sin()), randn((2, 3)), randn((2, 3)))
+    assert not firesteel.stats()["reruns"]
 
 
 def test_a_written_input_gets_the_history_of_its_new_value(wrappers):

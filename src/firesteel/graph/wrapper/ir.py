@@ -116,14 +116,6 @@ class CopyBack:
     value: Variable
 
 
-@dataclass(frozen=True)
-class Restride:
-    """Give an input the sizes, strides and offset of a view of it, as after `t_`."""
-
-    target: InputRef
-    like: LocalRef
-
-
 # Steps on autograd's graph
 
 
@@ -201,7 +193,7 @@ class UndoDrawsOnError:
 
 
 WrapperStep: TypeAlias = (
-    (CheckWritable | CallForward | RegenerateView | WritePart | CopyBack | Restride)
+    (CheckWritable | CallForward | RegenerateView | WritePart | CopyBack)
     | (KeepHistory | NewJunction | AttachBackward | AttachCustomBackward | WatchVersions)
     | (SetGradMode | SetModes | TryFinally | UndoDrawsOnError)
 )

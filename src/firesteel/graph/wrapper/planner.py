@@ -47,7 +47,6 @@ class WrapperPlanner:
         self._inputs = {ir.InputRef(at): each for at, each in enumerate(traced.inputs)}
         self._with_grad: list[ir.WrapperStep] = []  # after the call, with gradients enabled
         self._without_grad: list[ir.WrapperStep] = []  # after those
-        self._restrides: list[ir.WrapperStep] = []  # after those, since every view is of the old geometry
         self._numbers = itertools.count()
         # The variables for fake tensors (by id), for whole storages, for graph inputs and for autograd's edges.
         self._tensors: dict[int, ir.Variable] = {id(each.value): ref for ref, each in self._inputs.items()}
@@ -151,15 +150,13 @@ class WrapperPlanner:
         return view
 
     def _plan_inputs(self) -> None:
-        for ref, given in self._inputs.items():
+        for given in self._traced.inputs:
             if given.alias is None:
                 continue
+            if self._aliases[given.value] is not given.alias:  # capture ends the graph at any such call that it knows
+                raise UnsupportedError("the shape of an input changes in place")
             if given.is_written and not given.gains_history:
                 self.writes[given.node] = self._aliases.read(given.alias)
-            if self._aliases[given.value] is not given.alias:
-                if given.value.requires_grad:
-                    raise UnsupportedError("the shape of an input that requires gradients changes in place")
-                self._restrides.append(ir.Restride(ref, self._regenerate(self._view(given.value), self._without_grad)))
 
     # Autograd's graph
 
@@ -245,7 +242,7 @@ class WrapperPlanner:
             for number, region in regions.items()
             if region.watched
         ]
-        steps = self._in_grad_modes(self._call_forward(), [*self._without_grad, *self._restrides, *watches])
+        steps = self._in_grad_modes(self._call_forward(), [*self._without_grad, *watches])
         written = [ref for ref, each in self._inputs.items() if each.is_written]
         if streams:
             steps = [ir.UndoDrawsOnError(steps, streams, tuple(ref.position for ref in written))]

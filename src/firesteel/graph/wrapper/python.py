@@ -113,9 +113,6 @@ class _WrapperPrinter(_ValuePrinter):
                 return [self.call(update, (target, *args), kwargs)]
             case ir.CopyBack(target, value):
                 return [f"{self.format(target)}.copy_({self.format(value)})"]
-            case ir.Restride(target, view):
-                like = self.format(view)
-                return [f"{self.format(target)}.as_strided_({like}.shape, {like}.stride(), {like}.storage_offset())"]
             case ir.KeepHistory(target, source):
                 return self._assign(target, self.call(node.current_history, [source]))
             case ir.NewJunction(target, sizes, dtype, device):

@@ -98,8 +98,10 @@ def _prepare(tracer: TorchTracer, function: Any, name: str, args: tuple[Any, ...
     graph = tracer.graph
     if (device := graph.modes.default_device) and kwargs.get("device") is None and takes_default_device(function):
         kwargs["device"] = device
-    if name in _RESHAPING and (name == "set_" or (args and type(args[0]) is RecordedOp and args[0].target is None)):
-        raise RunInCPython
+    if (stem := name.partition(".")[0]) in _RESHAPING:  # an overload of `torch.ops.aten` is named like `t_.default`
+        subject = args[0] if args else kwargs.get("self", kwargs.get("input"))
+        if stem == "set_" or (type(subject) is RecordedOp and subject.target is None):
+            raise RunInCPython
     if name.startswith("as_strided"):
         _check_as_strided(graph, name, args, kwargs)
 
