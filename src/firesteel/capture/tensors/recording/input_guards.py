@@ -73,7 +73,7 @@ def _bounds_guard(inputs: GraphInputs, symbol: Any, given: GraphInput) -> Guard:
 
 
 def guard_overlap(inputs: GraphInputs, written: list[RecordedOp], others: list[RecordedOp]) -> bool:
-    """Assume that the written tensors stay apart from all the rest, or stay entangled. Say which."""
+    """Assume that the written tensors stay apart from all the rest, or go on overlapping. Return whether they are apart."""
     count = sum(inputs.all[op].real.numel() > 0 for op in written)
     tensors = [inputs.all[op] for op in written + others if inputs.all[op].real.numel()]
     if not count or len(tensors) < 2:
@@ -88,7 +88,7 @@ def guard_overlap(inputs: GraphInputs, written: list[RecordedOp], others: list[R
 
 
 def _span(sizes: Sequence[Any], strides: Sequence[Any], like: torch.Tensor) -> Any:
-    """The bytes from the start of a tensor's first element to the end of its last."""
+    """Count the bytes from the start of a tensor's first element to the end of its last."""
     return (1 + last_offset(sizes, strides)) * like.element_size()
 
 
