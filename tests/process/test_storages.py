@@ -29,7 +29,7 @@ def outcome(function, *args):
 @pytest.fixture(params=["driver", "python"])
 def checked_by(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr("firesteel.torch_api.unsafe.handle_offset", lambda: 0)
+        monkeypatch.setattr("firesteel.runtime.cpu.binding.handle_offset", lambda: 0)
 
 
 CHANGES = {

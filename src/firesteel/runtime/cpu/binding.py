@@ -20,7 +20,7 @@ from firesteel.platform import current_platform, resources
 from firesteel.platform.loader import Image, Library, builtin, find_function
 from firesteel.runtime.cpu import abi, operands, timing
 from firesteel.torch_api import native as torch_native
-from firesteel.torch_api import unsafe
+from firesteel.torch_api.unsafe import handle_offset
 
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
@@ -107,7 +107,7 @@ def run_context(library: Library) -> abi.RunContext:
 
 
 def _binding_head() -> BindingHead:
-    offset = unsafe.handle_offset() if all(map(find_function, INSPECTION)) else 0
+    offset = handle_offset() if all(map(find_function, INSPECTION)) else 0
     types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
     return BindingHead(offset, *types, ctypes.addressof(timing.timers))
 
@@ -118,6 +118,6 @@ def _pause() -> None:
 
 def _allocator(library: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """Give `empty_strided(sizes, strides)` for CPU tensors of one dtype."""
-    if dtype in torch_native.DTYPE_CODES and unsafe.handle_offset() and all(map(find_function, ALLOCATION)):
+    if dtype in torch_native.DTYPE_CODES and handle_offset() and all(map(find_function, ALLOCATION)):
         return builtin("empty_strided", library, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")

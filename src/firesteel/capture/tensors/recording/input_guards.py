@@ -73,7 +73,7 @@ def _bounds_guard(inputs: GraphInputs, symbol: Any, given: GraphInput) -> Guard:
 
 
 def guard_overlap(inputs: GraphInputs, written: list[RecordedOp], others: list[RecordedOp]) -> bool:
-    """Assume that the written tensors stay apart from all the rest, or go on overlapping. Return whether they are apart."""
+    """Assume that the written tensors stay apart from all the rest, or go on overlapping. Return which."""
     count = sum(inputs.all[op].real.numel() > 0 for op in written)
     tensors = [inputs.all[op] for op in written + others if inputs.all[op].real.numel()]
     if not count or len(tensors) < 2:
