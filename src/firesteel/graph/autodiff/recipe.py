@@ -18,7 +18,7 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.extract import ancestors
 from firesteel.graph.functionalize.autograd_calls import TensorUse
 from firesteel.graph.nodes import UnsupportedError, is_view
-from firesteel.runtime.autograd.eager_graph import Recipe, Ref, TensorLayout, TensorSpec
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
 from firesteel.support.fx_nodes import (
     Arguments,
     checkpoint_of,
@@ -139,7 +139,7 @@ def make_recipe(region: BackwardRegion, nodes: list[Node], derivation: Derivatio
             recipe.layouts.append(translate(layout))
         return layouts[layout]
 
-    def leaf(given: Node | TensorUse) -> Ref | Tensor | TensorSpec:
+    def leaf(given: Node | TensorUse) -> Ref | Tensor | ShellSpec:
         if not isinstance(given, TensorUse):
             return values[derivation.current(given)]
         assert given.layout
@@ -148,7 +148,7 @@ def make_recipe(region: BackwardRegion, nodes: list[Node], derivation: Derivatio
             node = derivation.current(given.value)
             value = locate(node, given) if node in derivation.saved else values[node]
         history = histories.get(given.edge) if given.edge else None  # a result has none yet
-        return TensorSpec(number(given.layout), value, history, number(given.whole) if given.whole else None)
+        return ShellSpec(number(given.layout), value, history, number(given.whole) if given.whole else None)
 
     def translate(tree: Any) -> Any:
         return map_leaves(leaf, tree, (Node, TensorUse))

@@ -10,7 +10,7 @@ from firesteel.graph.wrapper import ir
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import node
 from firesteel.runtime.autograd.custom_function import CustomBackward
-from firesteel.runtime.autograd.eager_graph import Recipe, Ref, TensorLayout, TensorSpec
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
 from firesteel.runtime.autograd.node import RegionInfo
 from firesteel.runtime.modes import change_modes
 from firesteel.runtime.ops.higher_order import Branch
@@ -20,7 +20,7 @@ from firesteel.runtime.transactions.rollback import check_history_writable, chec
 from firesteel.support.source import LazyRun, SourceWriter, block, function
 from firesteel.torch_api import autograd
 
-_RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, TensorSpec)  # printed as calls of their classes
+_RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec)  # printed as calls of their classes
 
 
 def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact]) -> Artifact:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, saved_tensors_hooks
 
-from firesteel.runtime.autograd.saved_values import DerivedValue, LazyValue, SavedValue, force
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.dispatch_modes import Intercepting
@@ -40,7 +39,7 @@ class TensorLayout(NamedTuple):
     device: torch.device
 
 
-class TensorSpec(NamedTuple):
+class ShellSpec(NamedTuple):
     """One tensor that a call takes or gives."""
 
     layout: int  # a position in `Recipe.layouts`
@@ -54,8 +53,82 @@ class Recipe(NamedTuple):
 
     derived: list[tuple[Callable[..., Any], Any, Any]]  # (op, args, kwargs) that compute what eager saves
     layouts: list[TensorLayout]
-    calls: list[tuple[Operator, Any, Any, Any]]  # (op, args, kwargs, result), with a `TensorSpec` for each tensor
+    calls: list[tuple[Operator, Any, Any, Any]]  # (op, args, kwargs, result), with a `ShellSpec` for each tensor
     results: list[tuple[int, int]]  # the histories of the region's results
+
+
+# The tensors that eager would have saved, each computed from what compiled code saved when it is first read
+
+
+class LazyValue:
+    def get(self) -> Any:
+        raise NotImplementedError
+
+
+def force(tree: Any) -> Any:
+    """Replace each lazy value in nested arguments by what it stands for."""
+    return map_leaves(lambda value: value.get(), tree, LazyValue)
+
+
+class SavedValue(LazyValue):
+    """A tensor whose version is checked on each read, as autograd checks those that it saves."""
+
+    def __init__(self, tensor: Tensor, expected: int | None = None) -> None:
+        self._tensor = tensor
+        self._version = autograd.version(tensor) if expected is None else expected
+
+    def get(self) -> Tensor:
+        if (current := autograd.version(self._tensor)) != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"[{self._tensor.type()} {list(self._tensor.shape)}] is at version {current}; "
+                f"expected version {self._version} instead."
+            )
+        return self._tensor.detach()
+
+
+class FreedValue(LazyValue):
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def get(self) -> Tensor:
+        raise RuntimeError(self._message)
+
+
+class DerivedValue(LazyValue):
+    """A call on other values. A view is regenerated for each reader, so that a write to its base is noticed."""
+
+    def __init__(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._is_view = getattr(op, "is_view", False)
+        op = torch.reshape if op is torch.ops.aten.view.default else op  # a kernel may have chosen other strides
+        self._call: tuple[Any, ...] | None = op, args, kwargs  # None once the result is known
+        self._result: Any = None
+
+    def get(self) -> Any:
+        if self._call is None:
+            return self._result
+        with torch.no_grad(), autograd.autocast_disabled():
+            stack = self._missing()
+            while stack:  # a chain may be longer than Python's stack is deep
+                if missing := stack[-1]._missing():
+                    stack += missing
+                else:
+                    stack.pop()._compute()
+            return self._compute()
+
+    def _missing(self) -> list[DerivedValue]:
+        pending = [each for each in leaves(self._call, DerivedValue) if each._call is not None]
+        return [missing for each in pending for missing in (each._missing() if each._is_view else [each])]
+
+    def _compute(self) -> Any:
+        if self._call is None:
+            return self._result
+        op, args, kwargs = force(self._call)
+        result = op(*args, **kwargs)
+        if not self._is_view:
+            self._result = result
+            self._call = None
+        return result
 
 
 # Shell tensors
@@ -237,7 +310,7 @@ class _RecipeReplay:
         written: list[ShellTensor] = []
         fresh: list[ShellTensor] = []
 
-        def argument(spec: TensorSpec | Ref) -> Any:
+        def argument(spec: ShellSpec | Ref) -> Any:
             if isinstance(spec, Ref):
                 return force(self._resolve(spec))
             layout = self._layouts[spec.layout]
@@ -256,7 +329,7 @@ class _RecipeReplay:
             operands.append(shell)
             return shell
 
-        def new_result(spec: TensorSpec) -> ShellTensor:
+        def new_result(spec: ShellSpec) -> ShellTensor:
             fresh.append(ShellTensor(self._layouts[spec.layout], self._resolve(spec.value)))
             return fresh[-1]
 
@@ -268,7 +341,7 @@ class _RecipeReplay:
             target.value = self._resolve(result.value)
             return target
 
-        args, kwargs = map_leaves(argument, (args, kwargs), (TensorSpec, Ref))
-        answer = overwrite if written else lambda: map_leaves(new_result, result, TensorSpec)
+        args, kwargs = map_leaves(argument, (args, kwargs), (ShellSpec, Ref))
+        answer = overwrite if written else lambda: map_leaves(new_result, result, ShellSpec)
         _call_answered(operands[0], op, args, kwargs, answer)
         self.results.append(written or fresh)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.autograd.custom_function import CustomBackward, zeros_of
-from firesteel.runtime.autograd.eager_graph import EagerGraph, Recipe
+from firesteel.runtime.autograd.eager_graph import EagerGraph, FreedValue, LazyValue, Recipe, SavedValue
 from firesteel.runtime.autograd.gradient_layouts import (
     GradientLayout,
     dense_in_order,
@@ -25,7 +25,6 @@ from firesteel.runtime.autograd.gradient_layouts import (
     restore_layout,
     stride_pattern,
 )
-from firesteel.runtime.autograd.saved_values import FreedValue, LazyValue, SavedValue
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import autograd
