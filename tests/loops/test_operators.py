@@ -198,6 +198,12 @@ def test_backward_graphs_share_a_size_that_two_inputs_turn_out_to_have():
     compiled(bags, (i, table, w), dynamic=True, evaluated=True, left=left)
 
 
+@pytest.mark.parametrize("size", [3, 64])
+def test_the_gradient_of_elu_treats_a_nan_as_eagers_loop_of_that_size_does(size):
+    function = function_of("x, y, z", "F.elu(x) | F.celu(y, 2.0) | F.selu(z * 1, inplace=True)")
+    compiled(function, [torch.full([size], math.nan, requires_grad=True) for _ in range(3)])
+
+
 def test_the_page_of_operators_is_current():
     page = runpy.run_path(str(ROOT / "tools/list_operators.py"))["page"]()
     assert (ROOT / "docs/operators.md").read_text() == page, "run `python tools/list_operators.py`"

@@ -159,16 +159,16 @@ def celu(x: Term, alpha: Operand = 1.0) -> Term:
     return elu(x, alpha, 1, 1 / alpha)
 
 
-@activation("elu_backward")
+@activation("elu_backward", by_loop=True)
 def elu_backward(
-    gradient: Term, x: Term, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool
+    gradient: Term, x: Term, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, *, in_vectors: bool
 ) -> Term:
     require(
         not is_result or (isinstance(alpha, int | float) and alpha >= 0),
         "it works from the result, with an alpha that may be negative",
     )
     below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
-    return where(x <= 0, gradient * input_scale * below, gradient * scale)
+    return where(~(x > 0) if in_vectors else x <= 0, gradient * input_scale * below, gradient * scale)
 
 
 @activation("softplus")
