@@ -11,7 +11,7 @@ import torch
 from capture_harness import Graphs, counting, same
 
 import firesteel
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.eval_loop import Interpreter
 from firesteel.runtime.proxy import parts_of
 
 X = torch.linspace(-1, 1, 4)
@@ -179,9 +179,9 @@ def test_ctrl_c_while_tracing_has_no_effects_and_runs_clean_up_that_is_due(monke
             raise KeyboardInterrupt
         return plain(tracer, floor)
 
-    plain, log, fast = Tracer.advance, [], Graphs().compile(program)
+    plain, log, fast = Interpreter.advance, [], Graphs().compile(program)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Tracer, "advance", advance)
+        patch.setattr(Interpreter, "advance", advance)
         fast(X, log)
     assert log == ["before", "finally"]
     same(fast(X, log), X.cos())
