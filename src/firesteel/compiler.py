@@ -15,7 +15,7 @@ import torch
 
 from firesteel.errors import CompilerError, is_fault, report_fault
 from firesteel.options import Options
-from firesteel.platform import current_platform, resources
+from firesteel.platform import current_platform, has_room, require_room
 from firesteel.process.collector import collector_paused
 from firesteel.process.shield import import_uninterrupted
 from firesteel.report import events, logs
@@ -58,7 +58,7 @@ class Compiler:
         except synchronous(Exception) as error:
             if not is_fault(error):
                 raise
-            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not resources.has_room(ROOM_TO_CAPTURE):
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not has_room(ROOM_TO_CAPTURE):
                 self._report_shortage(error)
                 return _temporary_fallback()
             if isinstance(error, RecursionError) and _frames_left() < FRAMES_TO_COMPILE:
@@ -72,7 +72,7 @@ class Compiler:
             with timed("load", "firesteel.runtime"):
                 if segment := cache.find(inputs, site.history):
                     return segment
-        resources.require_room(ROOM_TO_CAPTURE if "firesteel.pipeline" in sys.modules else ROOM_TO_IMPORT, "compiling")
+        require_room(ROOM_TO_CAPTURE if "firesteel.pipeline" in sys.modules else ROOM_TO_IMPORT, "compiling")
         import_uninterrupted("firesteel.pipeline", "firesteel.verify.attach")
         from firesteel.capture.tensors.recording.dynamism import portable
         from firesteel.pipeline import capture_segment

@@ -17,12 +17,16 @@ import firesteel
 from firesteel import compiler
 from firesteel.compare.comparator import Comparator
 from firesteel.llvm import codegen
-from firesteel.platform import current_platform, resources
+from firesteel.platform import current_platform
 from firesteel.report import logs
-from firesteel.runtime.cpu import pools, recycling
+from firesteel.runtime.cpu import pools
 
 MB = 1 << 20
 LARGE, SMALL = torch.ones(4096, 16), torch.ones(8, 16)
+
+
+def arena_bytes():
+    return sum(arena.size for arena in pools._idle)
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +50,9 @@ def test_the_pools_shrink_when_large_calls_stop(dynamic):
     fast = firesteel.compile(wide_model(), dynamic=dynamic, verify="never")
     fast(SMALL)
     call(fast, LARGE, 2)
-    assert pools.arena_bytes() >= 16 * MB and recycling.held() >= MB
+    assert arena_bytes() >= 16 * MB and pools.recycled_bytes() >= MB
     call(fast, SMALL, 2 * pools.ROUND)
-    assert pools.arena_bytes() + recycling.held() < 2 * MB and recycling.held() == 0
+    assert arena_bytes() + pools.recycled_bytes() < 2 * MB and pools.recycled_bytes() == 0
 
 
 def test_what_calls_keep_needing_is_kept(monkeypatch):
@@ -57,7 +61,7 @@ def test_what_calls_keep_needing_is_kept(monkeypatch):
     monkeypatch.setattr(pools, "Arena", mock.Mock(side_effect=AssertionError))
     for _ in range(8):
         call(fast, SMALL, pools.ROUND // 2)
-        held, reused = recycling.held(), fast(x).data_ptr()
+        held, reused = pools.recycled_bytes(), fast(x).data_ptr()
         assert held and reused == address
     assert not firesteel.stats()["reruns"]
 
@@ -72,11 +76,11 @@ def test_the_arenas_of_threads_that_have_ended_go_back():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(serve, range(4)))
-    assert pools.arena_bytes() >= 32 * MB
+    assert arena_bytes() >= 32 * MB
     for _ in range(2):  # one caller goes on
         pools.give_back(pools.take(8 * MB))
         pools.trim()
-    assert 8 * MB <= pools.arena_bytes() < 16 * MB
+    assert 8 * MB <= arena_bytes() < 16 * MB
 
 
 def test_a_block_that_is_in_use_at_each_trim_is_dropped_too():
@@ -85,17 +89,17 @@ def test_a_block_that_is_in_use_at_each_trim_is_dropped_too():
         block = pools.take(100)
         pools.trim()
         pools.give_back(block)
-    assert pools.arena_bytes() == 0
+    assert arena_bytes() == 0
 
 
 def test_all_goes_back_with_the_model():
     fast = firesteel.compile(wide_model())
     call(fast, LARGE, 3)
-    assert pools.arena_bytes() and recycling.held()
+    assert arena_bytes() and pools.recycled_bytes()
     del fast
     gc.collect()
     gc.collect()  # the first has let go of the code, which refers to itself
-    assert pools.arena_bytes() + recycling.held() == 0
+    assert arena_bytes() + pools.recycled_bytes() == 0
 
 
 def test_an_arena_that_cannot_be_mapped_leaves_the_call_to_eager(monkeypatch):
@@ -104,7 +108,7 @@ def test_an_arena_that_cannot_be_mapped_leaves_the_call_to_eager(monkeypatch):
     fast(LARGE[:1024])
     monkeypatch.setattr(pools.mmap, "mmap", mock.Mock(side_effect=OSError(12, "Cannot allocate memory")))
     torch.testing.assert_close(fast(LARGE), model(LARGE))
-    assert firesteel.stats()["reruns"] == 1 and pools.arena_bytes() + recycling.held() == 0
+    assert firesteel.stats()["reruns"] == 1 and arena_bytes() + pools.recycled_bytes() == 0
 
 
 @pytest.mark.parametrize("room", [0, 30 * MB], ids=["capture", "LLVM"])
@@ -115,7 +119,8 @@ def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
     codegen.forget_object_code()
     fast, before = firesteel.compile(lambda x: x.sin() * 3), firesteel.stats()
     with monkeypatch.context() as short, pytest.warns(firesteel.FiresteelWarning, match="too little memory") as said:
-        short.setattr(resources, "has_room", lambda size: size <= room)
+        for module in ("platform", "compiler", "llvm.codegen"):
+            short.setattr(f"firesteel.{module}.has_room", lambda size: size <= room)
         for _ in range(4):
             torch.testing.assert_close(fast(SMALL), SMALL.sin() * 3)
     assert len(said) == 1 and not (firesteel.stats() - before)["reproducers"]

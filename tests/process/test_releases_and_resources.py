@@ -18,7 +18,7 @@ from firesteel.compare.rounding import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
 from firesteel.platform import current_platform, linux
-from firesteel.runtime.cpu import recycling
+from firesteel.runtime.cpu import pools
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import tested
 from firesteel.support.tested import Shortcut
@@ -70,7 +70,7 @@ def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monk
         torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)
     stats = firesteel.stats()
     assert stats["kernels"] and stats["functions_compiled"] and not stats["reruns"] and not stats["guard_snapshots"]
-    assert recycling.held() == 0 and FakeMode().has_symbols
+    assert pools.recycled_bytes() == 0 and FakeMode().has_symbols
     assert unsafe.handle_offset() == 0 and unsafe.metadata_fields(x) is None and unsafe.storage_state(x) is None
 
 

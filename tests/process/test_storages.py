@@ -11,7 +11,7 @@ from process_harness import at_event, entering, warmed
 from torch import nn
 
 import firesteel
-from firesteel.runtime.cpu.operands import have_memory
+from firesteel.runtime.cpu.binding import have_memory
 
 
 def lazy_zeros(*sizes):

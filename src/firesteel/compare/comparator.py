@@ -13,7 +13,7 @@ import torch
 
 from firesteel.compare.tolerance import Deviation, Difference, Tolerance, difference, pairs, rms, tensor_of
 from firesteel.options import DTYPES
-from firesteel.platform.resources import is_out_of_memory
+from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view

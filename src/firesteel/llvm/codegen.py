@@ -21,7 +21,7 @@ from firesteel.errors import CompilerError
 from firesteel.llvm.function import Module
 from firesteel.llvm.linker import ObjectFile, link
 from firesteel.llvm.machine import Machine
-from firesteel.platform import current_platform, resources
+from firesteel.platform import THREAD_BYTES, current_platform, has_room, require_room
 from firesteel.platform.loader import Image
 from firesteel.process.shield import run_in_thread
 from firesteel.report.counters import count, timed
@@ -37,7 +37,7 @@ MOST_REMEMBERED = 20_000  # functions, of about 2 KB each
 LEAST_ROOM = 32 << 20
 ROOM_PER_CHARACTER = 400  # of the text that a thread compiles
 PARSED_PER_CHARACTER = 100  # of each text that waits for a thread
-ROOM_PER_THREAD = resources.THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
+ROOM_PER_THREAD = THREAD_BYTES + (128 << 20)  # glibc maps this much to give a thread its own heap
 
 _compiled: dict[Machine, dict[str, ObjectFile]] = {}
 
@@ -102,12 +102,12 @@ def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threadi
     room = LEAST_ROOM + ROOM_PER_CHARACTER * max(map(len, texts))
     threads = min(threads, current_platform().cores(), len(texts), MOST_THREADS)
     room_for_all = threads * (room + ROOM_PER_THREAD) + PARSED_PER_CHARACTER * sum(map(len, texts))
-    if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and resources.has_room(room_for_all):
+    if threads > 1 and is_tested(Shortcut.PARALLEL_LLVM) and has_room(room_for_all):
         with interrupts.suppress(_NoThreadError):
             return _compile_on_threads(texts, machine, threads, stop)
     objects = []
     for text in _until(stop, texts):
-        resources.require_room(room, "LLVM")
+        require_room(room, "LLVM")
         with _borrowed_target(machine) as target:
             objects.append(bytes(target.emit_object(_parsed(text, machine))))
     return objects

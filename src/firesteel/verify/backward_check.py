@@ -21,7 +21,7 @@ from firesteel.compare.tape import Tape
 from firesteel.compare.tolerance import Pair, difference
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.graph.joint import BackwardGraph
-from firesteel.platform.resources import is_out_of_memory
+from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.transactions.random_streams import RandomState, default_streams

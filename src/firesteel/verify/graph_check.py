@@ -16,12 +16,12 @@ from firesteel.compare.samples import detached_copies
 from firesteel.compare.tolerance import Difference, other_strides
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.pipeline import BuiltGraph, captured_transaction
-from firesteel.platform.resources import is_out_of_memory
+from firesteel.platform import is_out_of_memory
 from firesteel.process.quiet import quiet
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
-from firesteel.runtime.cpu.operands import has_memory
+from firesteel.runtime.cpu.binding import has_memory
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import Escaping

@@ -19,7 +19,7 @@ from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError, FiresteelError, MismatchError
 from firesteel.guards.sources import Source
 from firesteel.options import Options
-from firesteel.platform.resources import is_out_of_memory
+from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime import stance

@@ -14,8 +14,7 @@ from firesteel.compare.samples import detached_copies
 from firesteel.compare.tape import Tape
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError
-from firesteel.platform import current_platform
-from firesteel.platform.resources import is_out_of_memory
+from firesteel.platform import current_platform, is_out_of_memory
 from firesteel.process.quiet import quiet
 from firesteel.report.counters import timed
 from firesteel.report.logs import log

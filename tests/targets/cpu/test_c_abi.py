@@ -16,10 +16,10 @@ from firesteel.platform import current_platform
 from firesteel.platform.loader import Library
 from firesteel.runtime.cpu import abi
 from firesteel.targets import host
+from firesteel.targets.cpu.compile import CpuLaunches
 from firesteel.targets.cpu.executor.c_entry import executor
 from firesteel.targets.cpu.kernel_set import KernelSet
-from firesteel.targets.cpu.launches import CpuLaunches
-from firesteel.targets.host.build import build_host_program
+from firesteel.targets.host import build_host_program
 
 
 class Standalone:

@@ -9,9 +9,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import firesteel
-from firesteel.runtime.cpu import recycling
+from firesteel.runtime.cpu import pools
 
-SIZE = recycling.SMALLEST
+SIZE = pools.SMALLEST_RECYCLED
 
 
 def doubling(**options):
@@ -20,7 +20,7 @@ def doubling(**options):
 
 def kept():
     gc.collect()
-    return recycling.held()
+    return pools.recycled_bytes()
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
@@ -81,10 +81,10 @@ def test_what_is_kept_is_bounded_and_released(monkeypatch):
     fast, before = doubling(dynamic=True), kept()
     results = [fast(torch.full((SIZE + n % 7 // 4,), float(n))) for n in range(12)]
     assert [each[0] for each in results] == [2 * n for n in range(12)]
-    assert 4 * SIZE <= kept() - before <= recycling.SPARES * 4 * (SIZE + 1)
+    assert 4 * SIZE <= kept() - before <= pools.SPARES * 4 * (SIZE + 1)
     firesteel.reset()
     assert kept() == before
-    monkeypatch.setattr(recycling, "MOST_KEPT", SIZE)
+    monkeypatch.setattr(pools, "MOST_RECYCLED", SIZE)
     assert fast(torch.ones(SIZE)).eq(2).all() and kept() == before
 
 

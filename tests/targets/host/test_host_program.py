@@ -10,11 +10,11 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.lowering import lower
 from firesteel.options import Options
 from firesteel.targets import host
+from firesteel.targets.cpu.compile import CpuLaunches
 from firesteel.targets.cpu.description import describe
 from firesteel.targets.cpu.kernel_set import KernelSet
-from firesteel.targets.cpu.launches import CpuLaunches
-from firesteel.targets.cuda.launches import CudaLaunches, _with_absolute_scalars
-from firesteel.targets.host.build import build_host_program
+from firesteel.targets.cuda.compile import CudaLaunches, _with_absolute_scalars
+from firesteel.targets.host import build_host_program
 from firesteel.targets.host.to_python import to_python
 
 

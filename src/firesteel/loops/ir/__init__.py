@@ -361,7 +361,15 @@ class Launch:
 
 
 class Contraction:
-    """What a `Contract` step computes, in float32 if its operands are narrower. It is hashable, and `str` names it."""
+    """What a `Contract` step computes, in float32 if its operands are narrower. It is hashable."""
+
+    @property
+    def kind(self) -> str:
+        """Its name in reports, without the parameters that `str` adds."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.kind
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,8 +68,7 @@ class GemmLike(Contraction, ABC):
 class Matmul(GemmLike):
     """`left @ right`, with equal leading sizes."""
 
-    def __str__(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     def axes(self, left: HasStrides, right: HasStrides) -> Axes:
         rank = len(left.sizes)
@@ -92,10 +91,8 @@ def _plainer(size: Index, equal: Index) -> Index:
 class SiblingMatmuls(GemmLike):
     """One matrix times several, each the transpose of a contiguous one. The result is `[rows, pieces, width]`."""
 
+    kind = "sibling matmuls"
     width: int
-
-    def __str__(self) -> str:
-        return "sibling matmuls"
 
     def axes(self, left: HasStrides, /, *rights: HasStrides) -> Axes:
         *firsts, pieces = itertools.accumulate(right.sizes[1] // self.width for right in rights)
@@ -113,6 +110,7 @@ class SiblingMatmuls(GemmLike):
 class Convolution(GemmLike):
     """Convolves an image that is already padded, and adds no bias."""
 
+    kind = "convolution"
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
@@ -159,6 +157,7 @@ class FilterGradient(GemmLike):
     It is `[parts, groups, outputs, taps * inputs]`, where each split-K part sums over an equal share of the images.
     """
 
+    kind = "filter gradient of convolution"
     forward: Convolution
     window: tuple[int, ...]
     parts: int = 1
@@ -195,6 +194,7 @@ class Attention(Contraction):
     axis. Query heads share key heads in equal runs. The last two are optional, and broadcast over their other axes.
     """
 
+    kind = "attention"
     scale: float
     causal: bool  # query i sees the keys up to i
     fill: float = -math.inf
@@ -216,6 +216,7 @@ class AttentionGradients(Contraction):
     one for each run of a key's query heads. These lie side by side on the axis of heads, and are to be added up.
     """
 
+    kind = "gradients of attention"
     forward: Attention
     parts: int = 1
     shares: int = 1

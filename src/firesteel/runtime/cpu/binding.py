@@ -1,7 +1,10 @@
-"""Loads a program's machine code, and binds each run of kernels to a Python function.
+"""Loads a program's machine code, binds each run of kernels to a Python function, and validates its tensors.
 
 The native half is `targets/cpu/executor/cpython_entry.py`. It has CPython's own calling convention, so a call costs
 what a builtin's does. The records here are what the two halves share.
+
+Guards cannot vouch for a tensor that other code can reach: its storage may have been released, and another thread may
+change it after they have run. So the binding looks once more, and holds the storage while kernels run.
 """
 
 from __future__ import annotations
@@ -10,21 +13,24 @@ import ctypes
 import functools
 import os
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.platform import current_platform, resources
+from firesteel.platform import THREAD_BYTES, current_platform, require_room
 from firesteel.platform.loader import Image, Library, builtin, find_function
-from firesteel.runtime.cpu import abi, operands, timing
+from firesteel.runtime.cpu import abi, timing
+from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native
 from firesteel.torch_api.unsafe import handle_offset
 
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
 UNLIMITED_THREADS = 2**31 - 1
+ANY = -1  # in place of a stride or a dtype
+LOWEST_ON_A_GPU = 1 << 36
 
 
 class BindingHead(NamedTuple):
@@ -69,7 +75,7 @@ class NativeCode:
 
     def load(self) -> dict[str, object]:
         """Give the global names that the host program needs."""
-        resources.require_room(torch.get_num_threads() * resources.THREAD_BYTES, "OpenMP's threads")
+        require_room(torch.get_num_threads() * THREAD_BYTES, "OpenMP's threads")
         library = Library(self.image, optional_imports())
         head, context = _binding_head(), run_context(library)
         runs = {name: self._bind(name, library, head, context) for name in self.runs}
@@ -80,7 +86,7 @@ class NativeCode:
 
         def bound(context: abi.RunContext, timed: object) -> Callable[..., bool]:
             words = array("q", [*head, *context]).tobytes() + run.signature + run.table
-            return builtin(name, library, "run", *BoundState(words, timed, operands.hold, _pause))
+            return builtin(name, library, "run", *BoundState(words, timed, hold, _pause))
 
         def timed(*arguments: object) -> bool:
             with profile.clock(arguments) as clock:
@@ -121,3 +127,46 @@ def _allocator(library: Library, dtype: torch.dtype) -> Callable[..., torch.Tens
     if dtype in torch_native.DTYPE_CODES and handle_offset() and all(map(find_function, ALLOCATION)):
         return builtin("empty_strided", library, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")
+
+
+class Expected(NamedTuple):
+    """The start of a tensor's row in a signature. Its strides follow. The compiler fills it with index expressions."""
+
+    elements: Any
+    span: Any  # elements, from the first to the last
+    itemsize: int
+    dtype: int
+    rank: int
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements exist: not if its storage was released or shrunk, or it is autograd's lazy zeros."""
+    return tensor.is_meta or not tensor.numel() or _covers(tensor, span(tensor.shape, tensor.stride()))
+
+
+def have_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    """Guard a GPU's tensors, which no binding of ours validates. Without memory, an address is only an offset."""
+    return min(map(torch.Tensor.data_ptr, tensors)) >= LOWEST_ON_A_GPU or all(map(has_memory, tensors))
+
+
+def _covers(tensor: torch.Tensor, elements: int) -> bool:
+    start = tensor.storage_offset() * tensor.itemsize
+    return start + elements * tensor.itemsize <= tensor.untyped_storage().nbytes() and tensor.data_ptr() > start
+
+
+def hold(tensor: torch.Tensor, row: bytes) -> tuple[int, torch.Tensor]:
+    """The slow path: give the first element's address, and an alias that keeps it alive. Raise if it has changed."""
+    words = array("q", row)
+    alias = tensor.data
+    if not words:  # it is the host's own
+        return alias.data_ptr(), alias
+    expected, strides = Expected(*words[: len(Expected._fields)]), words[len(Expected._fields) :]
+    is_alike = alias.is_cpu and alias.numel() == expected.elements
+    if is_alike and not expected.elements:
+        return 0, alias
+    is_alike &= expected.dtype in (ANY, torch_native.DTYPE_CODES.get(alias.dtype)) and expected.rank == alias.dim()
+    if not is_alike or any(wanted not in (ANY, actual) for wanted, actual in zip(strides, alias.stride())):
+        raise RuntimeError(f"a tensor has become {alias.dtype} {tuple(alias.shape)} while compiled code was using it")
+    if not _covers(alias, expected.span):
+        raise RuntimeError(f"a tensor of shape {tuple(alias.shape)} has no memory: its storage may have been released")
+    return alias.data_ptr(), alias

@@ -1,25 +1,35 @@
 """Keeps memory between calls, since fresh pages cost more than most kernels do, and decides when it goes back.
 
-All programs share the arenas here, for their intermediate values. `recycling.py` has the other pool, of results.
+There are two pools: arenas, which all programs share for their intermediate values, and the storages of large results.
 Time is counted in calls: a thread of ours to watch the clock would be in the way of forks.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import mmap
+import weakref
+from collections.abc import Callable
+
+import torch
 
 from firesteel.platform import current_platform
 from firesteel.platform.interface import HUGE_PAGE
 from firesteel.platform.loader import address_of
-from firesteel.runtime.cpu import recycling
 from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.tested import Shortcut, is_tested
+from firesteel.torch_api.unsafe import storage_state
 
 ROUND = 64  # calls of compiled functions. What a whole round has not needed is freed
-LARGEST_KEPT = 1 << 30
+LARGEST_ARENA = 1 << 30  # that is kept
 HEADROOM = 8  # an arena is larger by this part, for sizes that creep up
 SLACK = 4  # a call that uses less than this part of a large arena is no reason to keep it
+SMALLEST_RECYCLED = 256 << 10  # bytes of one result
+MOST_RECYCLED = 1 << 30  # bytes of all
+SPARES = 2  # for each result, since in `y = f(x)` the last one still lives during the call
 
+Numbers = tuple[int, ...]
 round_ends = itertools.cycle([False] * (ROUND - 1) + [True])  # each call takes one, which runs no Python
 
 
@@ -61,8 +71,81 @@ def take(size: int) -> Arena:
 
 
 def give_back(arena: Arena) -> None:
-    if arena.size <= LARGEST_KEPT and arena.needed_in >= _round - 1:
+    if arena.size <= LARGEST_ARENA and arena.needed_in >= _round - 1:
         _idle.append(arena)
+
+
+class _Spare:
+    """A tensor that the user never sees, over the storage of one that they were given."""
+
+    __slots__ = ("__weakref__", "_state", "_unused", "is_needed", "layout", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, layout: object, state: memoryview) -> None:
+        self.tensor, self.layout = tensor, layout
+        self.is_needed = True
+        self._state = state
+        self._unused = bytes(state)  # the state of a storage that only `tensor` refers to
+        _sizes[weakref.ref(self, _sizes.pop)] = tensor.nbytes  # a callback in Python could swallow a Ctrl-C
+
+    @property
+    def is_free(self) -> bool:
+        return self._state == self._unused
+
+
+class Recycler:
+    """Allocates one result of one program, in the memory of an earlier call's once nothing else holds that.
+
+    The C library returns large blocks to the system, and faulting them in again can take a quarter of a training step.
+    """
+
+    def __init__(self, allocate: Callable[[Numbers, Numbers], torch.Tensor], itemsize: int) -> None:
+        self._allocate = allocate
+        self._fewest = SMALLEST_RECYCLED // itemsize if is_tested(Shortcut.RECYCLING) else math.inf
+        self._spares: list[_Spare] = []
+        self._reference = weakref.ref(self, _holders.discard)
+
+    def empty(self, sizes: Numbers, strides: Numbers) -> torch.Tensor:
+        if math.prod(sizes) < self._fewest:
+            return self._allocate(sizes, strides)
+        layout = sizes, strides, torch.is_inference_mode_enabled()
+        spares = self._take()
+        spare = next((each for each in spares if each.layout == layout and each.is_free), None)
+        if spare is None:
+            spares = [each for each in spares if each.layout == layout][1 - SPARES :]
+            tensor = self._allocate(sizes, strides)
+            if recycled_bytes() + tensor.nbytes > MOST_RECYCLED or (state := storage_state(tensor)) is None:
+                return tensor
+            spares.append(spare := _Spare(tensor, layout, state))
+        result = spare.tensor.data  # no view, and with a version of its own
+        spare.is_needed = True
+        self._put_back(spares)
+        return result
+
+    def trim(self) -> None:
+        needed = [spare for spare in self._take() if spare.is_needed]
+        for spare in needed:
+            spare.is_needed = False
+        self._put_back(needed)
+
+    def _put_back(self, spares: list[_Spare]) -> None:
+        if spares:
+            self._spares += spares
+            _holders.add(self._reference)
+
+    def _take(self) -> list[_Spare]:
+        """Remove all spares, one at a time, so that no two threads get the same."""
+        taken: list[_Spare] = []
+        while self._spares:
+            try:
+                taken.insert(0, self._spares.pop())
+            except synchronous(IndexError):  # another thread has taken the last
+                break
+        return taken
+
+
+_sizes: dict[weakref.ref[_Spare], int] = {}
+_holders: set[weakref.ref[Recycler]] = set()  # those that may have spares
+release_arenas = _idle.clear
 
 
 def trim() -> None:
@@ -73,16 +156,22 @@ def trim() -> None:
             with suppress(ValueError):  # another thread has taken it
                 _idle.remove(arena)
     _round += 1
-    recycling.trim()
-
-
-release_arenas = _idle.clear
+    for recycler in _take_holders() if _holders else ():
+        recycler.trim()
 
 
 def release() -> None:
     release_arenas()
-    recycling.release()
+    for recycler in _take_holders():
+        recycler._take()
 
 
-def arena_bytes() -> int:
-    return sum(arena.size for arena in _idle.copy())
+def recycled_bytes() -> int:
+    """Count the bytes of all spares, also of those that the user holds too."""
+    return sum(_sizes.copy().values())
+
+
+def _take_holders() -> list[Recycler]:
+    references = _holders.copy()
+    _holders.difference_update(references)
+    return [recycler for reference in references if (recycler := reference()) is not None]

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import get_num_threads
 
-from firesteel.runtime.cpu.pools import give_back, take
-from firesteel.runtime.cpu.recycling import Recycler
+from firesteel.runtime.cpu.pools import Recycler, give_back, take
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import copy_with_strides, same_addresses

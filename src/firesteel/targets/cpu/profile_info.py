@@ -13,7 +13,7 @@ from firesteel.loops.ir.printer import format_kernel
 from firesteel.runtime.cpu.timing import Formula, KernelInfo
 from firesteel.support.lines import Stack, UserLine
 from firesteel.targets.cpu.kernel_set import EmittedKernel
-from firesteel.targets.host.build import NativeStep, in_program_names
+from firesteel.targets.host import NativeStep, in_program_names
 
 OPERATION_NAMES = {ix.Quotient: "//", ix.Remainder: "%", ix.Minimum: "min", ix.Maximum: "max"}
 
@@ -62,8 +62,7 @@ def _describe(step: ir.Launch | ir.Contract, kernel: EmittedKernel) -> KernelInf
     for launch in step.launches:
         sizes += _bytes(launch, step.consumer.intermediate if step.consumer else None)
         code += f" -> {format_kernel(launch.kernel)}"
-    kind = str(step.contraction).partition("(")[0].removesuffix(" prepacked")
-    return KernelInfo(kernel.name, kind, code, _formula(kernel.flops), ("+", sizes))
+    return KernelInfo(kernel.name, step.contraction.kind, code, _formula(kernel.flops), ("+", sizes))
 
 
 def _flops(body: Sequence[ir.Statement]) -> ix.Index:

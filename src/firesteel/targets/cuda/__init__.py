@@ -1,6 +1,6 @@
 """The CUDA target: the loop IR's kernels as Triton, with GEMM, convolution and attention left to ATen.
 
-Start at `compile.py`. `launches.py` is the target's part of the host program, and `triton_kernel.py` prints kernels.
+Start at `compile.py`, which has the target's part of the host program. `triton_kernel.py` prints kernels.
 """
 
 from __future__ import annotations

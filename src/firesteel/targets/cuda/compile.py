@@ -1,29 +1,52 @@
-"""Compiles an ATen graph to an artifact: the source of Triton kernels, and the Python that launches them."""
+"""Compiles an ATen graph to an artifact: Triton kernels, and the Python that launches them on the current stream.
+
+Reading the error flag waits for the GPU. So it is read as late as can be: at the end of the call, or before an
+operator whose effects could not be undone. A kernel that writes an input for good tests it on the GPU instead.
+
+If Triton fails, the call starts again in ATen. So the kernels that follow an irreversible effect are compiled ahead
+of it.
+"""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import fx
 
+from firesteel.errors import CompilerError
 from firesteel.loops import ir, lowering
 from firesteel.loops.ir import analysis
+from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.target import ReductionSplit, Target
 from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.cuda.launch import ErrorFlag, float_bits, irreversible, on_device, placed_seed
 from firesteel.support.trees import leaves
-from firesteel.targets import aten
-from firesteel.targets.cuda.description import describe
-from firesteel.targets.cuda.launches import CudaLaunches, is_among, reads_values
-from firesteel.targets.host.build import build_host_program
+from firesteel.targets import aten, host
+from firesteel.targets.cuda.triton_kernel import MODULE_HEADER, KernelVariant, TritonKernel
+from firesteel.targets.host import (
+    OWNED,
+    Evaluate,
+    HostStatement,
+    HostVariable,
+    NativeStep,
+    RuntimeCall,
+    build_host_program,
+    in_program_names,
+    may_fail,
+    scalars_defined_by,
+)
 from firesteel.targets.host.to_python import to_python
 from firesteel.torch_api import aten_properties
-from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.operators import Operator, draws, name_of, parameters
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
+FLAG, ARENA = "flag", "arena"  # variables of the host program
 
 LOAD_KERNELS = '''from firesteel.runtime.cuda.launch import load_kernels
 
@@ -97,3 +120,175 @@ def _is_capturable(op: object) -> bool:
     if not isinstance(op, Operator):
         return op is operator.getitem
     return op.is_view or torch.Tag.pointwise in op.tags or is_among(op, aten_properties.CUDA_CAPTURABLE)
+
+
+def describe(device: torch.device) -> Target:
+    """Describe a GPU, with no contractions, so that cuBLAS and cuDNN run those. The thresholds are not tuned."""
+    return Target(
+        device=device,
+        threads=1,  # only contractions are divided by their number
+        vector_bytes=16,
+        cache_line_bytes=64,
+        cache_bytes=256 << 10,
+        spill_bytes=1 << 20,
+        min_parallel_rows=4,
+        reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
+    )
+
+
+class CudaLaunches:
+    """Implements `Launches`, and collects the Triton `kernels`."""
+
+    def __init__(self, program: ir.Program, device: torch.device) -> None:
+        self.kernels: dict[tuple[ir.Kernel, KernelVariant], TritonKernel] = {}
+        self._program, self._device = program, device
+        self._arena_views: dict[torch.dtype, HostVariable] = {}
+        self._has_flag = False
+        self._is_unchecked = False  # a kernel may have set the flag since the host last read it
+        self._has_undo = False
+        self._first_effect: HostStatement | None = None  # that cannot be undone
+        self._early_scalars = {each.name for each in program.inputs if isinstance(each, ir.Scalar)}  # known before it
+        self._preparations: list[HostStatement] = []
+
+    def kernel_source(self) -> str:
+        return "\n\n".join([MODULE_HEADER, *(kernel.source() for kernel in self.kernels.values())])
+
+    def launch(self, steps: Sequence[NativeStep]) -> list[HostStatement]:
+        last_check = next(filter(may_fail, reversed(steps)), None)
+        statements: list[HostStatement] = []
+        for step in steps:
+            match step:
+                case ir.Launch():
+                    statements += self._launch(step)
+                case ir.Contract():
+                    raise CompilerError(f"the CUDA target has no kernel for {step.contraction}")
+                case ir.Commit():
+                    pass  # the writes after it test the flag on the GPU
+            if step is last_check:
+                statements.append(Evaluate(RuntimeCall(HostVariable(FLAG, "send"))))
+        return statements
+
+    def around_call(self, call: ir.Call, statements: list[HostStatement]) -> list[HostStatement]:
+        before = self._check_flag() if call.measures or not call.is_pure or reads_values(call) else []
+        before += [Evaluate(RuntimeCall(placed_seed, [seed]), seed) for seed in _seeds_read_by(call)]
+        if not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs)):
+            self._first_effect = self._first_effect or statements[0]
+        if self._first_effect is None:
+            self._early_scalars.update(scalars_defined_by(call))
+        return before + statements
+
+    def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
+        body = body + self._check_flag()
+        if not self.kernels:
+            return [host.Transaction(body, self._program.written)]
+        if self._first_effect is not None:
+            start = next(at for at, statement in enumerate(body) if statement is self._first_effect)
+            body[start:] = [*self._preparations, host.WithContext(RuntimeCall(irreversible), body[start:])]
+        setup = [Evaluate(RuntimeCall(ErrorFlag, [self._device]), HostVariable(FLAG))] if self._has_flag else []
+        if self._arena_views:
+            arena = RuntimeCall(
+                torch.empty, [self._program.arena_bytes], {"dtype": torch.uint8, "device": self._device}
+            )
+            setup.append(Evaluate(arena, HostVariable(ARENA)))
+            for dtype, view in self._arena_views.items():
+                setup.append(Evaluate(RuntimeCall(HostVariable(ARENA, "view"), [dtype]), view))
+        transaction = host.Transaction(body, self._program.written)
+        return [host.WithContext(RuntimeCall(on_device, [self._device]), [*setup, transaction])]
+
+    def _check_flag(self) -> list[HostStatement]:
+        if not self._is_unchecked:
+            return []
+        self._is_unchecked = False
+        return [Evaluate(RuntimeCall(HostVariable(FLAG, "check"), [host.UNDO_LOG] if self._has_undo else []))]
+
+    def _launch(self, launch: ir.Launch) -> list[HostStatement]:
+        writes_input = any(buffer.storage is ir.Storage.INPUT for buffer in analysis.writes(launch))
+        run = self._run(launch, is_gated=writes_input and self._is_unchecked and not launch.undo)
+        statements: list[HostStatement] = [run]
+        if launch.undo:
+            undo = self._run(launch.undo, is_gated=False)
+            statements = [_preparation(undo.entry, undo.arguments), run, host.LogUndo(undo)]
+            self._has_undo = True
+        elif writes_input:
+            self._first_effect = self._first_effect or run
+        if self._first_effect is not None:
+            self._prepare_early(launch, run)
+        if may_fail(launch):
+            self._has_flag = self._is_unchecked = True
+        return statements
+
+    def _prepare_early(self, launch: ir.Launch, run: host.RunKernels) -> None:
+        """A dtype stands for a tensor that may not exist yet. Nothing can stand for a scalar that is computed later."""
+        symbols = (symbol for pointer in launch.pointers for symbol in ix.symbols_of(self._address(pointer)[1]))
+        if {*launch.scalars, *(symbol.name for symbol in symbols)} <= self._early_scalars:
+            arguments = [a.dtype if isinstance(a, ir.Buffer) and a.storage in OWNED else a for a in run.arguments]
+            self._preparations.append(_preparation(run.entry, arguments))
+
+    def _run(self, launch: ir.Launch, is_gated: bool) -> host.RunKernels:
+        """Give the call of a `Launcher`: three sizes, and then the arguments of its kernel."""
+        names = [pointer.buffer.name for pointer in launch.pointers]
+        addresses = [self._address(pointer) for pointer in launch.pointers]
+        variant = KernelVariant(tuple(map(names.index, names)), tuple(offset != 0 for _, offset in addresses), is_gated)
+        if (kernel := self.kernels.get((launch.kernel, variant))) is None:
+            kernel = TritonKernel(f"kernel{len(self.kernels)}", launch.kernel, variant)
+            self.kernels[launch.kernel, variant] = kernel
+
+        lengths = [in_program_names(launch, ix.trip_count(each.loops)) for each in launch.kernel.serial_loops]
+        bounds = [_with_absolute_scalars(in_program_names(launch, each)) for each in kernel.index_bounds]
+        arguments = [
+            in_program_names(launch, ix.trip_count(launch.kernel.loops)),
+            _greatest(lengths),
+            _greatest(bounds),
+        ]
+        arguments += [tensor for tensor, _ in addresses]
+        arguments += [offset for _, offset in addresses if offset != 0]
+        arguments += [
+            _as_integer(ir.Scalar(name, own.type)) for name, own in zip(launch.scalars, launch.kernel.scalars)
+        ]
+        if kernel.takes_flag:
+            arguments.append(HostVariable(FLAG, "tensor"))
+        return host.RunKernels(kernel.entry, arguments, stacks=launch.stacks)
+
+    def _address(self, pointer: ir.Pointer) -> tuple[ir.Buffer | HostVariable, ix.Index]:
+        """Give a tensor, and an offset in its elements."""
+        buffer, offset = pointer
+        if buffer.storage is not ir.Storage.ARENA:
+            return buffer, offset
+        view = self._arena_views.setdefault(buffer.dtype, HostVariable(str(buffer.dtype).replace("torch.", "arena_")))
+        return view, self._program.offsets[buffer.name] // buffer.dtype.itemsize + offset
+
+
+def is_among(target: object, names: Collection[str]) -> bool:
+    return isinstance(target, Operator) and target.namespace == "aten" and name_of(target) in names
+
+
+def reads_values(call: ir.Call) -> bool:
+    """Whether a call waits for a tensor's values, to give a Python number."""
+    gives_numbers = any(leaves(call.results, ir.Scalar)) and not is_among(call.target, aten_properties.RETURNS_SIZES)
+    return gives_numbers and bool(analysis.reads(call))
+
+
+def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
+    if not (isinstance(call.target, Operator) and is_among(call.target, aten_properties.READS_SEED_ON_HOST)):
+        return []
+    given = {**dict(zip((each.name for each in parameters(call.target)), call.args)), **call.kwargs}
+    return [] if given["dropout_p"] == 0 else [given["philox_seed"], given["philox_offset"]]
+
+
+def _preparation(entry: str, arguments: Sequence[object]) -> HostStatement:
+    return Evaluate(RuntimeCall(HostVariable(entry, "prepare"), arguments))
+
+
+def _as_integer(scalar: ir.Scalar) -> object:
+    return scalar if scalar.type is int else RuntimeCall(float_bits if scalar.type is float else int, [scalar])
+
+
+def _with_absolute_scalars(bound: ix.Index) -> ix.Index:
+    signed = (symbol for symbol in ix.symbols_of(bound) if not ix.at_most(0, symbol))
+    return ix.substitute(bound, {symbol: ix.maximum(symbol, -symbol) for symbol in signed})
+
+
+def _greatest(indices: Sequence[ix.Index]) -> object:
+    static = max((each for each in indices if isinstance(each, int)), default=0)
+    symbolic = dict.fromkeys(each for each in indices if not isinstance(each, int))
+    return RuntimeCall(max, [static, *symbolic]) if symbolic else static

@@ -10,7 +10,7 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.cpu import recycling
+from firesteel.runtime.cpu import pools
 from firesteel.runtime.ops import host_support
 from firesteel.support.lines import Stack
 from firesteel.support.source import SourceWriter, block, function
@@ -99,7 +99,7 @@ class _HostPrinter:
         if not self._has_native_allocator:
             return self.writer.call(torch.empty_strided, layout, {"dtype": dtype, "device": buffer.device})
         allocate = self.writer.define(f"allocator({dtype})", str(dtype).replace("torch", "empty"))
-        if is_output and not ix.at_most(buffer.dense_bytes, recycling.SMALLEST - 1):
+        if is_output and not ix.at_most(buffer.dense_bytes, pools.SMALLEST_RECYCLED - 1):
             recycler = f"Recycler({allocate}, {dtype.itemsize}).empty  # for {buffer.name}"
             allocate = self.writer.define(recycler, f"empty_{buffer.name}")
         return f"{allocate}({self.writer.arguments(layout)})"

@@ -19,7 +19,7 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars
 from firesteel.guards.kinds import Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, FormulaSource, Source, literal
 from firesteel.marks import Range
-from firesteel.runtime.cpu.operands import has_memory
+from firesteel.runtime.cpu.binding import has_memory
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
 from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression

@@ -14,7 +14,7 @@ from firesteel.guards.helpers import are_as_frozen, are_disjoint, sample_of
 from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
 from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
 from firesteel.marks import marked_bounds
-from firesteel.runtime.cpu.operands import have_memory
+from firesteel.runtime.cpu.binding import have_memory
 from firesteel.support.strides import last_offset
 from firesteel.torch_api.symbolic import constant_of
 

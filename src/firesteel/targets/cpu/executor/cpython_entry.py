@@ -19,8 +19,7 @@ from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.platform.interface import HUGE_PAGE, Platform
 from firesteel.runtime.cpu import abi
-from firesteel.runtime.cpu.binding import BindingHead, BoundState, SignatureHead
-from firesteel.runtime.cpu.operands import ANY, Expected
+from firesteel.runtime.cpu.binding import ANY, BindingHead, BoundState, Expected, SignatureHead
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.c_entry import CStruct, evaluate_row, executor
 from firesteel.torch_api import native as torch_native
@@ -67,7 +66,7 @@ class _RunEntry:
         self.argument_slots = self.slots + abi.THREADS_SLOT
         self.row = b.stack(int64, self.signature["max_words"])
         self.expected = CStruct(Expected._fields, self.row)
-        # What holds each tensor's storage, or 0: a handle of an alias, or the result of `operands.hold`.
+        # What holds each tensor's storage, or 0: a handle of an alias, or the result of `binding.hold`.
         self.aliases, self.objects = b.stack(int64, self.count), b.stack(int64, self.count)
         self.scratch = b.stack(int64, 2)
         self.result = b.variable(0)

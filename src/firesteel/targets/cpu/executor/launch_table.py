@@ -61,7 +61,7 @@ def wants_team(work: ix.Index) -> bool:
 
 
 class LaunchTable:
-    """`expected` has an `operands.Expected` row for each tensor to validate. `extra` has further arguments."""
+    """`expected` has an `binding.Expected` row for each tensor to validate. `extra` has further arguments."""
 
     def __init__(
         self,

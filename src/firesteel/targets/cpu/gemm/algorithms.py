@@ -103,6 +103,10 @@ class PlannedGemm(ir.Contraction):
             axes = axes._replace(rows=rows, inside=())
         return cls(step.contraction, GemmPlan(machine, axes, left.buffer.dtype, right.buffer.dtype))
 
+    @property
+    def kind(self) -> str:
+        return self.contraction.kind
+
     def __str__(self) -> str:
         return f"{self.contraction} prepacked" if self.layout else str(self.contraction)
 
