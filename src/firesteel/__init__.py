@@ -1,6 +1,6 @@
 """A just-in-time compiler for PyTorch programs. Every module whose names are not listed here is private."""
 
-from firesteel.api import compile, reset
+from firesteel.api import compile, explain, reset
 from firesteel.errors import (
     CompilerError,
     FiresteelError,
@@ -9,7 +9,6 @@ from firesteel.errors import (
     MismatchError,
     RecompileLimitError,
 )
-from firesteel.explanation import explain
 from firesteel.marks import disable, graph_break, mark_dynamic
 from firesteel.report.counters import compile_times, stats
 from firesteel.report.logs import set_logs

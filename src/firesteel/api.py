@@ -1,14 +1,17 @@
-"""`compile` and `reset`, and the checking of their arguments."""
+"""`compile`, `reset` and `explain`, and the checking of their arguments."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import functools
+import os
 import sys
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
@@ -16,13 +19,18 @@ from firesteel.cache import folder
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.options import Options
-from firesteel.report import counters, events, logs
+from firesteel.report import counters, events, listings, logs
+from firesteel.report.journal import Journal
 from firesteel.runtime import dispatch
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module, parts_of
+from firesteel.support import private_files
 from firesteel.support.interrupts import synchronous, when_freed
 from firesteel.torch_api import names
 from firesteel.torch_api.compiler_marks import is_inductor_option
+
+if TYPE_CHECKING:
+    from firesteel.runtime.cpu.timing import KernelTime
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
@@ -211,3 +219,91 @@ def _notice(ignored: list[str]) -> None:
         _noticed.update(new)
         instead = " To treat weights as constants, pass freeze=True." if "freezing" in new else ""
         warn(f"firesteel ignores these options of torch's own compiler: {', '.join(new)}.{instead}")
+
+
+# `explain`: what the compiler makes of a program, as data, as text and as a page
+
+GENEROUS_LIMIT = 64  # of recompiles, so that an explanation can tell which limit would suffice
+_SUMMED = ("calls", "seconds", "flops", "bytes")
+
+
+@dataclass(eq=False, repr=False)
+class Explanation(Journal):
+    name: str = ""
+    kernels: list[KernelTime] = field(default_factory=list)
+    result: Any = None  # of the last call
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        from firesteel.runtime.cpu.timing import time_kernels
+
+        times: list[KernelTime] = []
+        try:
+            with events.recording(self), time_kernels() as times:
+                yield
+        finally:
+            self._add_times(times)
+
+    def _add_times(self, times: list[KernelTime]) -> None:
+        """Merge in new timings. Steps with the same code and lines, as in a model's layers, count as one kernel."""
+        merged: dict[object, KernelTime] = {}
+        for kernel in (*self.kernels, *times):
+            if (earlier := merged.get(key := (kernel.name, kernel.stacks))) is not None:
+                sums = {name: getattr(earlier, name) + getattr(kernel, name) for name in _SUMMED}
+                kernel = dataclasses.replace(kernel, **sums)
+            merged[key] = kernel
+        self.kernels = list(merged.values())
+
+    def __repr__(self) -> str:
+        return listings.summary(self.name, self, self.kernels)
+
+    def _repr_html_(self) -> str:
+        from firesteel.report import page
+
+        return page.framed(page.render(self.name, self, self.kernels, None))
+
+    def html(self) -> str:
+        """Render one self-contained page. Measuring the machine's limits for it takes a second or two."""
+        from firesteel.report import page
+
+        return page.render(self.name, self, self.kernels, machine_limits() if self.kernels else None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        private_files.write(path, self.html().encode(errors="backslashreplace"))
+
+
+def machine_limits() -> tuple[float, float]:
+    """Measure float32 operations a second, and bytes read from memory a second, on torch's threads."""
+    from firesteel.targets.cpu.roofline import Roofline
+
+    limits = Roofline()
+    return max(limits.gflops(15)) * 1e9, max(limits.gigabytes_per_second(8)) * 1e9
+
+
+def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explanation]:
+    """Return a function that compiles and calls `model` once, as `compile(model, **settings)` would, and explains it.
+
+    Call that again with other arguments to see recompiles: each explanation covers all calls so far.
+    A compiled `model` keeps its settings. `fullgraph`, `recompile_limit` and `disable` are lifted, to show all.
+    """
+    check_callable(model, "explain")
+    name = settings.pop("name", None)
+    for unused in ("disable", "isolate_recompiles"):
+        settings.pop(unused, None)
+    if issubclass(type(model), Compiled):
+        model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
+        earlier, name = dispatcher.options, name or dispatcher.name
+        settings = {each.name: getattr(earlier, each.name) for each in dataclasses.fields(earlier)} | settings
+    options = options_from(settings, settings.pop("options", None))
+    limit = max(options.recompile_limit, GENEROUS_LIMIT)
+    options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit)
+    name = str(name or name_of(model))
+    compiled = isolated(model, options, name)
+    explanation = Explanation(name=name)
+
+    def call(*args: Any, **kwargs: Any) -> Explanation:
+        with explanation.recording():
+            explanation.result = compiled(*args, **kwargs)
+        return explanation
+
+    return call

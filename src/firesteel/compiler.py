@@ -101,7 +101,7 @@ class Compiler:
             self._reported_shortage = True
 
     def _report_fault(self, error: Exception, call: tuple[Any, ...] | None) -> None:
-        from firesteel.verify.reproducers.script import write_failed_compile
+        from firesteel.verify.reproducer import write_failed_compile
 
         error.add_note(write_failed_compile(error, call, self.options))
         notes = "".join(f"\n{note}" for note in error.__notes__ if note)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import firesteel
 from firesteel import cache
-from firesteel.cache import codec, folder, installation, store
+from firesteel.cache import codec, folder, store
 from firesteel.errors import OptionError
 from firesteel.platform import current_platform
 from firesteel.platform.loader import Image
@@ -172,7 +172,7 @@ def test_a_key_keeps_a_bounded_number_of_variants(monkeypatch):
 @pytest.mark.parametrize("part", ["firesteel", "torch", "Python", "Triton", "CPU", "CPU features"])
 def test_another_environment_is_a_miss_that_names_the_part(part):
     def write():
-        installation._fixed_parts()[part] += " other"
+        store._fixed_parts()[part] += " other"
         assert cache.put("test", "key", "theirs")
 
     elsewhere(write)
@@ -188,14 +188,14 @@ def test_a_narrower_instruction_set_is_a_miss(monkeypatch):
 
 
 def test_the_source_digest_follows_content_and_not_place(tmp_path, monkeypatch):
-    copy = shutil.copytree(Path(installation.PACKAGE, "runtime"), tmp_path / "one", copy_function=shutil.copy)
-    monkeypatch.setattr(installation, "PACKAGE", str(copy))
-    before = installation._source_digest()
-    monkeypatch.setattr(installation, "PACKAGE", shutil.move(copy, tmp_path / "two"))
-    assert installation._source_digest() == before
+    copy = shutil.copytree(Path(store.PACKAGE, "runtime"), tmp_path / "one", copy_function=shutil.copy)
+    monkeypatch.setattr(store, "PACKAGE", str(copy))
+    before = store._source_digest()
+    monkeypatch.setattr(store, "PACKAGE", shutil.move(copy, tmp_path / "two"))
+    assert store._source_digest() == before
     with open(tmp_path / "two" / "cache" / "store.py", "a") as file:
         file.write("#")
-    assert installation._source_digest() != before
+    assert store._source_digest() != before
 
 
 def test_a_copy_of_the_folder_works(home, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firesteel.compare import tolerance
-from firesteel.compare.samples import detached_copies
+from firesteel.compare.reruns import detached_copies
 from firesteel.testing import assert_same
 
 Point = collections.namedtuple("Point", "x y")

@@ -17,7 +17,7 @@ from torch import nn
 import firesteel
 from firesteel import cache
 from firesteel.cache import codec, folder
-from firesteel.cli.launcher import _reported
+from firesteel.cli import _reported
 from firesteel.loops.lowering import RULES
 from firesteel.report import logs
 from firesteel.runtime.cache import segment_cache

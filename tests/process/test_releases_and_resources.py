@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import firesteel
-from firesteel.cache import installation
-from firesteel.compare import rounding
-from firesteel.compare.rounding import WithNoise
+from firesteel.cache import store
+from firesteel.compare import reruns
+from firesteel.compare.reruns import WithNoise
 from firesteel.guards import checker, snapshot
 from firesteel.llvm import codegen, machine
 from firesteel.platform import current_platform, linux
@@ -218,7 +218,7 @@ def test_the_cache_key_has_the_version_of_triton(tmp_path, monkeypatch):
     (tmp_path / "triton" / "__init__.py").write_text("__version__ = '3.99.1'\nraise ImportError\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton", raising=False)
-    assert installation._fixed_parts.__wrapped__()["Triton"] == "3.99.1"
+    assert store._fixed_parts.__wrapped__()["Triton"] == "3.99.1"
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -230,7 +230,7 @@ def test_noise_never_pushes_a_probability_out_of_its_range(sign):
 
 
 def test_a_disturbed_index_never_reaches_a_device(monkeypatch):
-    monkeypatch.setattr(rounding, "_is_on_a_device", lambda tensor: True)
+    monkeypatch.setattr(reruns, "_is_on_a_device", lambda tensor: True)
     on_the_device = []
 
     class Device(torch.utils._python_dispatch.TorchDispatchMode):

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import explanation as explanation_module
-from firesteel.report import progress
+from firesteel import api
+from firesteel.report import events
 from firesteel.report.journal import AtenFallback
 from firesteel.support.lines import UserLine
 
@@ -74,7 +74,7 @@ def test_it_prints(explained):
 
 
 def test_an_operator_is_listed_once_for_each_of_the_users_lines():
-    line, explanation = UserLine("model.py", 3, "forward"), explanation_module.Explanation()
+    line, explanation = UserLine("model.py", 3, "forward"), api.Explanation()
     for number in (1, 2):
         explanation.fallbacks[AtenFallback("aten.sort", "why", (line, UserLine(torch.__file__, number, "inner")))] += 1
     assert str(explanation).endswith("Left to ATen\n  (2 times) aten.sort: why  # model.py:3 in forward")
@@ -181,7 +181,7 @@ def test_the_report_marks_the_source_and_keeps_text_as_text(report):
 
 
 def test_a_notebook_gets_the_page_in_a_frame(explained, monkeypatch):
-    monkeypatch.setattr(explanation_module, "machine_limits", lambda: pytest.fail("showing a cell must be quick"))
+    monkeypatch.setattr(api, "machine_limits", lambda: pytest.fail("showing a cell must be quick"))
     ((tag, attributes),) = Parsed(explained._repr_html_()).tags
     assert tag == "iframe" and "sandbox" in attributes
     check_page(attributes["srcdoc"])
@@ -241,10 +241,10 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, is_long, monke
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0 if is_long else 600)
+    monkeypatch.setattr(events, "QUIET_SECONDS", 0 if is_long else 600)
     firesteel.compile(lambda x: x + 1, backend=backend, name="model")(torch.ones(1))
     if is_terminal and is_long:
         assert "firesteel is compiling model: capture (" in stream.getvalue()
-        assert stream.getvalue().endswith(progress.ERASE)
+        assert stream.getvalue().endswith(events.ERASE)
     else:
         assert stream.getvalue() == ""

@@ -7,7 +7,7 @@ import torch
 
 from firesteel.capture.tensors.models import tensor_queries, torch_modes, torch_ops
 from firesteel.capture.tensors.recording import constant_tensors, op_arguments, operator_calls
-from firesteel.compare import rounding
+from firesteel.compare import reruns
 from firesteel.graph.optimize import affine
 from firesteel.runtime.transactions import undo_log
 from firesteel.torch_api import aten_properties
@@ -20,7 +20,7 @@ ATEN_TABLES = {name: table for name, table in vars(aten_properties).items() if i
     "dry runs": dry_runs.STRATEGIES,
     "corrections": [name.removeprefix("aten::").partition(".")[0] for name in corrections.CORRECTIONS],
     "partial writes": undo_log.SELECTIVE,
-    "domains": rounding.DOMAINS,
+    "domains": reruns.DOMAINS,
     "affine rules": affine._RULES,
 }
 PYTHON_TABLES = {

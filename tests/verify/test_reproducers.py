@@ -11,7 +11,7 @@ import firesteel
 from firesteel import CompilerError, MismatchError
 from firesteel.loops.lowering import RULES
 from firesteel.verify import bisection
-from firesteel.verify.reproducers.script import replay
+from firesteel.verify.reproducer import replay
 
 aten = torch.ops.aten
 SECRET = 1234.5

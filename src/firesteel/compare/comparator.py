@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.compare.reruns import InFloat64, Tape, WithNoise, is_random
 from firesteel.compare.tolerance import Deviation, Difference, Tolerance, difference, pairs, rms, tensor_of
 from firesteel.options import DTYPES
 from firesteel.platform import is_out_of_memory
@@ -81,8 +82,6 @@ class Comparator:
         self, misses: dict[str, _Miss], expected: Any, rerun: Callable[[], Any], floor: float
     ) -> Comparison:
         """Rerun the reference with noise and in float64, to learn whether rounding alone explains the misses."""
-        from firesteel.compare.rounding import InFloat64, WithNoise
-        from firesteel.compare.tape import Tape, is_random
 
         def results(*modes: Any) -> list[tuple[str, torch.Tensor]]:
             """Return the missed results under these modes, or none if an operator refuses them or a perturbed index."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from firesteel.compare.comparator import Comparator, Verdict, coarsest
-from firesteel.compare.samples import detached_copies
+from firesteel.compare.reruns import Tape, detached_copies
 from firesteel.compare.tolerance import Difference, difference, pairs
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
@@ -157,8 +157,6 @@ def _forked_rng() -> AbstractContextManager[None]:
 def _comparison(
     title: str, module: fx.GraphModule, inputs: Sequence[Any], rtol: float | None, atol: float | None
 ) -> Callable[[fx.GraphModule], None]:
-    from firesteel.compare.tape import Tape
-
     written = _written(module)
     tape = Tape()
 

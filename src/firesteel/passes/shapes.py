@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.compare.samples import sample_like
+from firesteel.compare.reruns import sample_like
 from firesteel.errors import OptionError
 from firesteel.support.fx_nodes import invoke, meta, placeholders, run_graph, value_of
 from firesteel.support.trees import leaves, map_leaves

@@ -1,4 +1,4 @@
 """How the compiler explains itself. Stages call `events`, `logs` and `counters`, which also fill any open `journal`.
 
-`summary` and `page` render a journal for `explain`.
+`listings` and `page` render a journal for `explain`.
 """

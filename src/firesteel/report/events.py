@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import itertools
+import linecache
 import os
+import shutil
+import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from firesteel.errors import listeners, warn
-from firesteel.report import listings, logs, progress
+from firesteel.report import listings, logs
 from firesteel.report.counters import count
 from firesteel.report.journal import (
     AtenFallback,
@@ -25,7 +31,7 @@ from firesteel.report.journal import (
 )
 from firesteel.report.logs import log
 from firesteel.support.interrupts import suppress, synchronous
-from firesteel.support.lines import Stack, is_in_torch
+from firesteel.support.lines import Stack, UserLine, is_in_torch, is_own
 
 if TYPE_CHECKING:
     from torch import fx
@@ -60,7 +66,7 @@ def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(within(CompileContext(name, _frame_of(name, chain), version)))
         if is_outermost:
-            stack.enter_context(progress.shown(context))
+            stack.enter_context(_progress_shown(context))
             stack.enter_context(_profiled())
         yield
     for journal in journals:
@@ -173,3 +179,104 @@ def left_to_aten(operator: str, reason: str, stack: Stack) -> None:
 
 def clear() -> None:
     _frames.clear()
+
+
+# One line of progress on a terminal, while a long compilation runs
+
+QUIET_SECONDS = 3.0
+REDRAW_SECONDS = 0.2
+ERASE = "\r\x1b[K"
+
+
+@contextlib.contextmanager
+def _progress_shown(context: CompileContext) -> Iterator[None]:
+    if not _is_ours_to_draw_on(sys.stderr):
+        yield
+        return
+    done = threading.Event()
+    drawer = threading.Thread(target=_draw, args=(sys.stderr, context, done), name="firesteel progress", daemon=True)
+    drawer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        drawer.join()
+
+
+def _is_ours_to_draw_on(stream: TextIO) -> bool:
+    """Tell whether the stream is a terminal to which no log and no other rank writes."""
+    with suppress(AttributeError, OSError, ValueError):
+        is_alone = not logs.any_asked_for() and os.environ.get("LOCAL_RANK", "0") == "0"
+        return stream.isatty() and os.environ.get("TERM") != "dumb" and is_alone
+    return False
+
+
+def _draw(stream: TextIO, context: CompileContext, done: threading.Event) -> None:
+    start = time.perf_counter()
+    if done.wait(QUIET_SECONDS):
+        return
+    with suppress(OSError, ValueError):
+        while not done.is_set():
+            phase = f": {context.phase}" if context.phase else ""
+            text = f"firesteel is compiling {context.function}{phase} ({time.perf_counter() - start:.0f} s)"
+            text = " ".join(logs.without_controls(text).split())
+            print(ERASE + text[: shutil.get_terminal_size().columns - 1], end="", file=stream, flush=True)
+            done.wait(REDRAW_SECONDS)
+        print(ERASE, end="", file=stream, flush=True)
+
+
+# The interpreter's steps through the user's code, for the `trace_*` artifacts and for journals
+
+
+def trace_logger() -> TraceLogger | None:
+    """Return a logger for one pass of the tracer, or None if nobody listens."""
+    wanted = journals or any(map(logs.enabled, ("trace_source", "trace_call", "trace_bytecode")))
+    return TraceLogger() if wanted else None
+
+
+class TraceLogger:
+    def __init__(self) -> None:
+        self._at: tuple[CodeType, int] | None = None  # the last instruction of the user's
+        self._line: tuple[UserLine, int] | None = None
+        self._operations = 0
+        self._listings: dict[CodeType, dict[int, dis.Instruction]] = {}
+
+    def step(self, code: CodeType, offset: int, number: int, depth: int, operations: int) -> None:
+        """Log an instruction before it runs. `depth` counts the user's frames, and `operations` the graph so far."""
+        if operations > self._operations and self._at is not None:
+            at = self._at
+            log("trace_call", lambda: _underlined(*at))
+        self._operations = operations
+        if is_own(code) or (code, offset) == self._at:
+            return
+        self._at, line = (code, offset), UserLine(code.co_filename, number, code.co_name)
+        if number and (line, depth) != self._line:
+            self._line = line, depth
+            log("trace_source", lambda: f"{line} (inline depth {depth}): {linecache.getline(*line[:2]).strip()}")
+            for journal in journals:
+                journal.traced.add((line.file, number))
+        log("trace_bytecode", lambda: f"{line}: {self._instruction(code, offset)}")
+
+    def _instruction(self, code: CodeType, offset: int) -> str:
+        if code not in self._listings:
+            self._listings[code] = {each.offset: each for each in dis.get_instructions(code)}
+        instruction = self._listings[code][offset]
+        return f"{offset} {instruction.opname} {instruction.argrepr}".rstrip()
+
+
+def _underlined(code: CodeType, offset: int) -> str:
+    """Return the source of one instruction, with carets under it."""
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first = first or code.co_firstlineno
+    rows = [str(UserLine(code.co_filename, first, code.co_name))]
+    for number in range(first, (last or first) + 1):
+        if text := linecache.getline(code.co_filename, number).rstrip().expandtabs(1):
+            left = _column(text, start) if number == first and start is not None else len(text) - len(text.lstrip())
+            right = _column(text, end) if number == last and end is not None else len(text)
+            rows += [text, " " * left + "^" * (right - left)]
+    return "\n".join(rows)
+
+
+def _column(text: str, offset: int) -> int:
+    """Convert CPython's offset in bytes to one in characters."""
+    return len(text.encode(errors="replace")[:offset].decode(errors="ignore"))

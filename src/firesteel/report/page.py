@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
-from firesteel.report import summary
+from firesteel.report import listings
 from firesteel.report.journal import Compilation, Journal, Span
 from firesteel.support.lines import Stack, UserLine, format_stack, is_in_torch, line_of
 
@@ -62,7 +62,7 @@ def render(name: str, journal: Journal, kernels: Sequence[KernelTime], limits: t
     loader = jinja2.FileSystemLoader(os.path.dirname(__file__))
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(
-        duration=summary.duration, counted=summary.counted, stack=format_stack, basename=os.path.basename
+        duration=listings.duration, counted=listings.counted, stack=format_stack, basename=os.path.basename
     )
     files = _files(journal, kernels)
     anchors = {(file.path, row.number): f"f{at}-{row.number}" for at, file in enumerate(files) for row in file.rows}

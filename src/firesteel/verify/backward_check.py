@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.compare.comparator import RTOL, Comparison, Verdict, typical_size
-from firesteel.compare.tape import Tape
+from firesteel.compare.reruns import Tape
 from firesteel.compare.tolerance import Pair, difference
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.graph.joint import BackwardGraph
@@ -31,7 +31,7 @@ from firesteel.torch_api.autograd import backward_pass_number
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import Case, GraphRecord, Recording, Values
 from firesteel.verify.replay import RepeatableCall, checking, log_skipped_for_memory, run_check
-from firesteel.verify.reproducers.graph_script import write_case
+from firesteel.verify.reproducer import write_case
 
 Result = TypeVar("Result")
 

@@ -28,7 +28,7 @@ from firesteel.support.fx_nodes import is_backward, is_tensor, run_graph, stack_
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import format_stack
 from firesteel.verify.recording import Case, GraphRecord, call_as_eager
-from firesteel.verify.reproducers.graph_script import write_case
+from firesteel.verify.reproducer import write_case
 
 REDUCTION_SECONDS = 15  # of this thread's own time, so that a busy machine finds as much; the user is waiting
 MOST_CUT_SINGLY = 12  # operators of a case, up to which each is also tried as an input on its own

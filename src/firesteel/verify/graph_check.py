@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from firesteel.compare.comparator import Comparison, Verdict
-from firesteel.compare.samples import detached_copies
+from firesteel.compare.reruns import detached_copies
 from firesteel.compare.tolerance import Difference, other_strides
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.pipeline import BuiltGraph, captured_transaction
@@ -31,7 +31,7 @@ from firesteel.verify.backward_check import BackwardCheck
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import GraphRecord
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, checking, layouts_of, run_check
-from firesteel.verify.reproducers.graph_script import write_captured
+from firesteel.verify.reproducer import write_captured
 from firesteel.verify.state import CheckKind, VerificationState
 
 Ending = RunResult | Exception

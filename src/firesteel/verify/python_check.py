@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from firesteel.compare.comparator import Comparator, Verdict, coarsest
-from firesteel.compare.samples import detached_copies
+from firesteel.compare.reruns import detached_copies
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError, FiresteelError, MismatchError
 from firesteel.guards.sources import Source

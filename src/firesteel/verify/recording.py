@@ -13,8 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.compare.comparator import Comparator, coarsest
-from firesteel.compare.samples import detached_copies
-from firesteel.compare.tape import is_foreign
+from firesteel.compare.reruns import detached_copies, is_foreign
 from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
 from firesteel.graph.extract import extract
 from firesteel.graph.geometry import estimated_bytes

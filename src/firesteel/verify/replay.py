@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from firesteel.compare.comparator import Comparator, Comparison, Verdict
-from firesteel.compare.samples import detached_copies
-from firesteel.compare.tape import Tape
+from firesteel.compare.reruns import Tape, detached_copies
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError
 from firesteel.platform import current_platform, is_out_of_memory

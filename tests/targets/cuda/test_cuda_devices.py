@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import firesteel
 from firesteel import pipeline
 from firesteel.cache import codec
-from firesteel.compare.tape import Tape, is_random
+from firesteel.compare.reruns import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.runtime.cuda import graphs, launch

@@ -13,8 +13,7 @@ from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, polyfills, rule
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual, new_tuple
-from firesteel.runtime.proxy import Compiled, CompiledModule, Method
-from firesteel.runtime.redirect import ForwardRedirect
+from firesteel.runtime.proxy import Compiled, CompiledModule, ForwardRedirect, Method
 
 _GETTER_TYPES: tuple[type, ...] = (operator.itemgetter, operator.attrgetter)
 KeyWrapper: Any = type(functools.cmp_to_key(operator.sub))

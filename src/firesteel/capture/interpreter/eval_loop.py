@@ -21,7 +21,7 @@ from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
-from firesteel.report import trace_logs
+from firesteel.report import events
 
 
 class Returned(NamedTuple):
@@ -302,7 +302,7 @@ class Interpreter(Tracer):
         super().__init__(retrace)
         self.lifetimes = Lifetimes(self)
         self.env = Environment(self.stack, self.now, self.lifetimes.loosen)
-        self.logger = trace_logs.trace_logger()  # None unless a log asks for each step
+        self.logger = events.trace_logger()  # None unless a log asks for each step
 
     def close(self) -> None:
         """Release the user's objects now. The tracer is full of cycles, which would keep them until a collection."""

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from firesteel import cache
-from firesteel.cache.installation import settings
+from firesteel.cache.store import settings
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.report.counters import count

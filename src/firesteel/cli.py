@@ -1,0 +1,286 @@
+"""The command `firesteel`."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import pkgutil
+import platform
+import runpy
+import shlex
+import sys
+import time
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+
+import torch
+
+from firesteel import api, drop_in
+from firesteel.api import Explanation
+from firesteel.cache import folder, store
+from firesteel.errors import FiresteelError, FiresteelWarning, OptionError, environment_flag
+from firesteel.platform import current_platform
+from firesteel.report.counters import stats
+from firesteel.report.listings import columns, duration
+from firesteel.support import private_files
+from firesteel.support.lines import is_own
+from firesteel.version import VERSION
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    ours, program = _split_at_program(arguments) if arguments[:1] == ["run"] else (arguments, [])
+    parser = _parser()
+    options = parser.parse_args(ours)
+    try:
+        return _dispatch(options, program)
+    except OptionError as error:
+        parser.exit(2, f"firesteel: {error}\n")
+
+
+def _dispatch(options: argparse.Namespace, program_arguments: list[str]) -> int:
+    if options.command == "run":
+        return run(options.program, program_arguments, is_module=options.is_module, report=options.report)
+    if options.command == "replay":
+        from firesteel.verify.reproducer import replay
+
+        return replay(options.reproducer)
+
+    if options.command == "doctor":
+        return examine()
+    return clear_cache() if options.action == "clear" else describe_cache()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="firesteel", description="A just-in-time compiler for PyTorch programs.")
+    parser.add_argument("--version", action="version", version=f"firesteel {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", usage=usage)
+
+    usage = "firesteel run [-h] [--report FILE] (script.py | -m module) [ARGUMENTS ...]"
+    run = command("run", "run an unchanged script, with torch.compile served by firesteel", usage)
+    run.add_argument("--report", metavar="FILE", help="write an HTML report there when the script ends")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    run.add_argument("program", help="the script or module; all that follows is its own arguments")
+    command("doctor", "print versions, processor, threads and cache, and run a self-check")
+    command("cache", "describe or empty the disk cache").add_argument("action", choices=["info", "clear"])
+    replay = command("replay", "run the reproducer that a mismatch or a compiler fault left")
+    replay.add_argument("reproducer", nargs="?", help="the path that the warning or error named; else the newest")
+    return parser
+
+
+def _split_at_program(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Split off what follows the program's name, which is the program's even if it looks like our options."""
+    position = 1
+    while position < len(arguments) and arguments[position].startswith("-"):
+        takes_value = len(arguments[position]) > 2 and "--report".startswith(arguments[position])
+        position += 1 + takes_value
+    return arguments[: position + 1], arguments[position + 1 :]
+
+
+# `firesteel run`: runs a program as `python` would, with firesteel serving `torch.compile`
+
+
+def run(program: str, arguments: list[str], *, is_module: bool, report: str | None) -> int:
+    """Run the program, and return its exit code. Its SystemExit passes through, and so does Ctrl-C."""
+    if not is_module and not os.path.exists(program):
+        raise OptionError(f"cannot open {program!r}: there is no such file")
+    sys.argv = [program, *arguments]
+    drop_in.install()
+    with _reported(report, shlex.join(sys.argv)) if report else contextlib.nullcontext():
+        try:
+            _run_module(program) if is_module else _run_script(program)
+        except Exception as error:
+            entry = error.__traceback__
+            while entry and (is_own(entry.tb_frame.f_code) or entry.tb_frame.f_globals is vars(runpy)):
+                entry = entry.tb_next
+            sys.excepthook(type(error), error.with_traceback(entry), entry)
+            return 1
+    return 0
+
+
+def _run_module(name: str) -> None:
+    _search_first(os.getcwd())
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_script(path: str) -> None:
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
+        runpy.run_path(path, run_name="__main__")
+        return
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive the last line.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", os.path.abspath(path))
+    vars(main).update(__file__=loader.path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+@contextlib.contextmanager
+def _reported(path: str, title: str) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        stem, suffix = os.path.splitext(path)
+        path = f"{stem}.rank{os.environ.get('RANK', '0')}{suffix}"
+    path = os.path.abspath(path)
+    explanation = Explanation(name=title)
+    process = os.getpid()
+    try:
+        private_files.touch(path)  # fail now, not after hours of training
+    except OSError as error:
+        raise OptionError(f"cannot write the report to {path!r}: {error.strerror}") from None
+    try:
+        with explanation.recording():
+            yield
+    finally:
+        if os.getpid() == process:  # not in a forked child
+            try:
+                explanation.save(path)
+                print(f"firesteel: the report is in {path}", file=sys.stderr)
+            except OSError as error:  # the program's own exit code counts for more
+                print(f"firesteel: cannot write the report to {path!r}: {error.strerror}", file=sys.stderr)
+
+
+# `firesteel doctor` and `firesteel cache`
+
+Rows = list[tuple[str, str]]
+
+
+def examine() -> int:
+    settings = [(name, value) for name, value in sorted(os.environ.items()) if name.startswith("FIRESTEEL_")]
+    print(columns([*_versions(), *_processor(), *_cache(), *settings]), end="\n\n", flush=True)
+    passed = True
+    for name, check in CHECKS.items():
+        start = time.perf_counter()
+        try:
+            with warnings.catch_warnings(), _without_disk_cache():
+                warnings.simplefilter("error", FiresteelWarning)
+                check()
+            print(f"ok      {name} ({duration(time.perf_counter() - start)})", flush=True)
+        except Exception as error:
+            passed = False
+            print(f"FAILED  {name}: {error}", flush=True)
+    return 0 if passed else 1
+
+
+def describe_cache() -> int:
+    print(columns(_cache()))
+    return 0
+
+
+def clear_cache() -> int:
+    before = folder.all_files()
+    folder.clear()
+    left = folder.all_files()
+    freed = sum(file.size for file in before) - sum(file.size for file in left)
+    print(f"Removed {len(before) - len(left):,} entries ({_size(freed)}) from {folder.location()}")
+    if left:
+        print(f"{len(left):,} could not be removed, or have just been written")
+    return int(bool(left))
+
+
+def _versions() -> Rows:
+    parts = store.fingerprint()
+    return [
+        *((name, parts[name]) for name in ("firesteel", "torch", "Python")),
+        *((name, _installed(name)) for name in ("llvmlite", "triton")),
+        ("system", platform.platform()),
+    ]
+
+
+def _installed(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _processor() -> Rows:
+    try:
+        from firesteel.llvm import machine
+
+        cpu = machine.current()
+        target = f"{cpu.cpu}, {cpu.name}: {cpu.registers} vector registers of {cpu.vector_bytes * 8} bits"
+    except (ImportError, OSError, FiresteelError) as error:
+        target = f"cannot be compiled for: {error}"
+    has_openmp = current_platform().thread_pool() is not None
+    team = "torch's OpenMP" if has_openmp else "but kernels use one, since this torch has no OpenMP runtime"
+    return [
+        ("CPU", target),
+        ("CPU features", store.fingerprint()["CPU features"] or "unknown"),
+        ("threads", f"{torch.get_num_threads()} ({team})"),
+        ("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none"),
+    ]
+
+
+def _cache() -> Rows:
+    files = folder.all_files()
+    kinds = Counter(file.path.parent.name.partition("-")[0] for file in files)
+    by_kind = ", ".join(f"{number:,} {kind}" for kind, number in sorted(kinds.items()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FiresteelWarning)
+        refusal = folder.refusal()
+    is_writable = os.access(next(path for path in folder.entries().parents if path.exists()), os.W_OK)
+    return [
+        ("cache folder", str(folder.location())),
+        ("cache state", f"off: {refusal}" if refusal else "on" if is_writable else "read-only"),
+        ("cache entries", f"{len(files):,}" + (f" ({by_kind})" if files else "")),
+        ("cache size", f"{_size(sum(file.size for file in files))} of at most {_size(folder.size_cap())}"),
+    ]
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+@contextlib.contextmanager
+def _without_disk_cache() -> Iterator[None]:
+    """Turn the cache off, since an entry from an earlier run would hide a compiler that no longer works."""
+    before = os.environ.get("FIRESTEEL_NO_CACHE", "")
+    os.environ["FIRESTEEL_NO_CACHE"] = "1"
+    try:
+        yield
+    finally:
+        os.environ["FIRESTEEL_NO_CACHE"] = before
+
+
+def _compare(run: Callable[[torch.nn.Module, torch.Tensor], object]) -> None:
+    if environment_flag("FIRESTEEL_DISABLE"):
+        raise FiresteelError("FIRESTEEL_DISABLE is set, so nothing is compiled")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(96, 200), torch.nn.GELU(), torch.nn.LayerNorm(200), torch.nn.Softmax(1))
+    x = torch.randn(257, 96)
+    api.reset()
+    compiled = api.compile(model, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(run(compiled, x), run(model, x), rtol=1e-3, atol=1e-4)
+    if not stats()["kernels"]:
+        raise FiresteelError("no kernel was generated")
+
+
+def _inference(model: torch.nn.Module, x: torch.Tensor) -> object:
+    with torch.no_grad():
+        return model(x)
+
+
+def _gradients(model: torch.nn.Module, x: torch.Tensor) -> object:
+    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+
+CHECKS: dict[str, Callable[[], None]] = {
+    "inference compiles to native code, and equals eager": lambda: _compare(_inference),
+    "training compiles to native code, and equals eager": lambda: _compare(_gradients),
+}

@@ -1,1 +1,0 @@
-"""Standalone scripts that show a fault again, with the user's data redacted. Start at `script`."""
