@@ -21,8 +21,8 @@ from firesteel.cli import _reported
 from firesteel.loops.lowering import RULES
 from firesteel.report import logs
 from firesteel.runtime.cache import segment_cache
-from firesteel.runtime.cache.fingerprints import digest
-from firesteel.runtime.cache.opener import Learner
+from firesteel.runtime.cache.references import digest
+from firesteel.runtime.cache.segment_cache import Learner
 from firesteel.verify import bisection
 
 aten = torch.ops.aten

@@ -17,8 +17,7 @@ from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import EpilogueWriter
 from firesteel.capture.emit.rehearsal_source import rehearsal_of
-from firesteel.capture.emit.secrets import write_opener
-from firesteel.capture.emit.segment_source import assemble
+from firesteel.capture.emit.segment_source import assemble, write_opener
 from firesteel.capture.interpreter import eval_loop, lifetimes, limits
 from firesteel.capture.interpreter.exits import (
     GraphBreak,
@@ -47,8 +46,8 @@ from firesteel.process.shield import is_only_thread
 from firesteel.report import events
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
-from firesteel.runtime.cache.opener import Opener
 from firesteel.runtime.cache.references import Reference
+from firesteel.runtime.cache.segment_cache import Opener
 from firesteel.runtime.polyfills.operations import invoke
 from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Record, Rehearsal, Segment
 from firesteel.support.interrupts import synchronous

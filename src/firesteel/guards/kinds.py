@@ -234,7 +234,7 @@ class Between(Guard):
 
 @node
 class Learns(Guard):
-    """In an opener, it takes the place of a guard that fixes the subject's value. See runtime/cache/opener.py."""
+    """In an opener, it takes the place of a guard that fixes the subject's value."""
 
     def python(self, show: Show) -> str:
         return f"learns({show(self.subject)})"

@@ -1,12 +1,22 @@
-"""The objects that generated code refers to by name, and how another process finds the same ones."""
+"""The objects that generated code refers to by name, and how another process finds the same ones.
+
+A name alone never identifies one. Its fingerprint covers all that the tracer takes for granted once it has pinned the
+object. What it reads beyond that, such as a class's attributes or a function's defaults, has guards of its own.
+"""
 
 from __future__ import annotations
 
+import enum
+import hashlib
 import importlib
+import os
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from firesteel.torch_api.operators import OWN_NAMESPACES
 
 _IMMUTABLE_TYPE = 1 << 8  # bits of `type.__flags__`
 _HEAP_TYPE = 1 << 9
@@ -78,3 +88,85 @@ class Reference(NamedTuple):
     @property
     def binding(self) -> object:
         return weakref.ref(self.obj) if self.weak else self.obj
+
+
+_VALID_VERSION_TAG = 1 << 19  # a type's flag that comes and goes with CPython's caches
+_OPERATOR_CLASSES = ("OpOverload", "OpOverloadPacket")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+
+
+def fingerprint(obj: Any) -> str | None:
+    """Return None for an object that nothing short of its address identifies."""
+    describe = next((describe for kinds, describe in _KINDS if issubclass(type(obj), kinds)), _other)
+    parts = describe(obj)
+    return digest(type(obj).__name__, *parts) if parts else None
+
+
+def _code(code: types.CodeType) -> tuple[Any, ...]:
+    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_qualname, code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars
+    place = os.path.basename(code.co_filename), code.co_firstlineno, code.co_linetable.hex()
+    return code.co_code.hex(), code.co_exceptiontable.hex(), _constant(code.co_consts), signature, names, place
+
+
+def _constant(value: Any) -> Any:
+    if type(value) is tuple:
+        return [_constant(item) for item in value]
+    if type(value) is frozenset:  # whose order differs from process to process
+        return sorted(map(ascii, value)), "set"
+    return fingerprint(value) if type(value) is types.CodeType else (value,)
+
+
+def _release(module: object) -> object:
+    """Identify code that is not Python by the version of its package."""
+    package = sys.modules.get(str(module).partition(".")[0])
+    return module, package and str(vars(package).get("__version__"))
+
+
+def _class(cls: type) -> tuple[Any, ...]:
+    layout = cls.__flags__ & ~_VALID_VERSION_TAG, cls.__basicsize__, cls.__dictoffset__
+    members = [name for name, found in vars(cls).items() if type(found) is types.MemberDescriptorType]
+    home = _release(cls.__module__) if is_immutable(cls) else cls.__module__
+    return home, cls.__name__, [base.__qualname__ for base in cls.__mro__], layout, members
+
+
+def _function(function: types.FunctionType) -> tuple[Any, ...]:
+    """A function's attributes include the marks that `disable` and its kin leave."""
+    return function.__module__, function.__name__, _code(function.__code__), sorted(map(str, vars(function)))
+
+
+def _built_in(function: types.BuiltinFunctionType) -> tuple[Any, ...] | None:
+    owner = function.__self__
+    if isinstance(owner, type):
+        return function.__name__, _class(owner)
+    is_free = owner is None or isinstance(owner, types.ModuleType) or type(owner).__module__.startswith("pybind11")
+    return (function.__qualname__, _release(function.__module__)) if is_free or _is_capsule(owner) else None
+
+
+def _is_capsule(obj: object) -> bool:
+    return type(obj).__name__ == "PyCapsule"  # what older releases of pybind11 bind their functions to
+
+
+def _other(obj: Any) -> tuple[Any, ...] | None:
+    cls = type(obj)
+    if cls is object:  # a sentinel
+        return ("",)
+    if cls.__module__ == "numpy" and cls.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
+        return obj.__name__, _release("numpy")
+    if cls.__module__ == "torch._ops" and cls.__name__ in _OPERATOR_CLASSES:
+        return (str(obj),) if str(obj).partition(".")[0] in OWN_NAMESPACES else None
+    return None
+
+
+_KINDS: list[tuple[Any, Callable[[Any], tuple[Any, ...] | None]]] = [
+    (types.CodeType, _code),
+    (type, _class),
+    (types.FunctionType, _function),
+    (types.BuiltinFunctionType, _built_in),
+    (DESCRIPTORS, lambda descriptor: (descriptor.__name__, _class(descriptor.__objclass__))),
+    (types.ModuleType, lambda module: (vars(module).get("__name__"),)),
+    (enum.Enum, lambda member: (_class(type(member)), member._name_, repr(member._value_))),
+]

@@ -21,7 +21,7 @@ from firesteel.errors import SizeRangeError
 from firesteel.guards.helpers import sample_of
 from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
-from firesteel.runtime.cache.fingerprints import digest
+from firesteel.runtime.cache.references import digest
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.compiler_marks import static_marks
 
