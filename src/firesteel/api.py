@@ -32,7 +32,7 @@ from firesteel.torch_api.compiler_marks import is_inductor_option
 if TYPE_CHECKING:
     from firesteel.runtime.cpu.timing import KernelTime
 
-Model = TypeVar("Model", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 # torch's own back ends, each with the one of ours that does the same job.
@@ -51,9 +51,9 @@ _dispatchers: dict[int, dict[Hashable, dispatch.Dispatcher]] = {}
 
 
 @overload
-def compile(model: Model, **settings: Any) -> Model: ...
+def compile(model: Function, **settings: Any) -> Function: ...
 @overload
-def compile(model: None = None, **settings: Any) -> Callable[[Model], Model]: ...
+def compile(model: None = None, **settings: Any) -> Callable[[Function], Function]: ...
 
 
 def compile(  # type: ignore[misc]

@@ -28,7 +28,7 @@ from firesteel.runtime.trampoline import Callers
 from firesteel.support.interrupts import synchronous
 
 if TYPE_CHECKING:
-    from firesteel.capture.interpreter.retrace import RetraceState
+    from firesteel.capture.interpreter.exits import RetraceState
 
 ROOM_TO_CAPTURE = 24 << 20  # bytes of address space
 ROOM_TO_IMPORT = 320 << 20  # LLVM's library takes half of this
@@ -88,7 +88,7 @@ class Compiler:
         return segment
 
     def retrace_state(self, site: Site) -> RetraceState:
-        from firesteel.capture.interpreter.retrace import RetraceState
+        from firesteel.capture.interpreter.exits import RetraceState
 
         reports_compiling = self.options.fullgraph or not site.chain
         return RetraceState(self.options, site.history, self._rolled_loops, compiling=reports_compiling)

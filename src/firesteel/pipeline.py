@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from firesteel.capture.interpreter.retrace import RetraceState
+from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.segments import Captured, capture
 from firesteel.graph.functionalize.mutations import find_mutations
 from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, functionalize, optimize, partition

@@ -16,7 +16,7 @@ from typing import Any
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit
 from firesteel.capture.interpreter.folding import call_in_guards
-from firesteel.capture.interpreter.registry import exits_with, models
+from firesteel.capture.interpreter.tracer import exits_with, models
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, is_plain, new_tuple
 from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer

@@ -15,14 +15,14 @@ import firesteel.capture.tensors.models  # noqa: F401
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
-from firesteel.capture.emit.epilogue import EpilogueWriter
-from firesteel.capture.emit.rehearsal_source import rehearsal_of
+from firesteel.capture.emit.epilogue import EpilogueWriter, rehearsal_of
 from firesteel.capture.emit.segment_source import assemble, write_opener
 from firesteel.capture.interpreter import eval_loop, lifetimes, limits
 from firesteel.capture.interpreter.exits import (
     GraphBreak,
     Raised,
     Restart,
+    RetraceState,
     Rewind,
     RunEagerly,
     RunInCPython,
@@ -32,7 +32,6 @@ from firesteel.capture.interpreter.exits import (
 )
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
-from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
 from firesteel.errors import FiresteelError, GraphBreakError

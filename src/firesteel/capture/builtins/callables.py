@@ -8,10 +8,18 @@ from firesteel import marks
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS
 from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_keywords
-from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, polyfills, rule
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import (
+    Model,
+    Outcome,
+    Tracer,
+    exits_with,
+    gets,
+    models,
+    models_each,
+    polyfills,
+    rule,
+)
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual, new_tuple
 from firesteel.runtime.proxy import Compiled, CompiledModule, ForwardRedirect, Method
 

@@ -11,11 +11,9 @@ from firesteel.capture.builtins import sets
 from firesteel.capture.interpreter import attributes, calls, containers, values
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.folding import call_in_guards
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, models, polyfills, rule
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Value, Virtual, new_tuple
 from firesteel.runtime.cache.references import is_immutable
 

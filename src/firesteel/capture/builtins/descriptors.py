@@ -9,10 +9,9 @@ from typing import Any
 from firesteel.capture.interpreter import attributes, containers, folding, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.registry import GETTERS, SETTERS, Model, gets, models, rule
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import GETTERS, SETTERS, Model, Outcome, Tracer, gets, models, rule
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Value, Virtual, is_plain
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations

@@ -5,9 +5,18 @@ import types
 from typing import Any
 
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, Rewind, RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, polyfills, rule, sets
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import (
+    Model,
+    Outcome,
+    Tracer,
+    exits_with,
+    gets,
+    models,
+    models_each,
+    polyfills,
+    rule,
+    sets,
+)
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Value, Virtual, new_tuple, shown_type
 from firesteel.runtime.polyfills import operations
 

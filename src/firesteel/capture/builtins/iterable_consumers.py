@@ -16,10 +16,8 @@ from firesteel.capture.builtins.operator_dispatch import all_plain, fold_numbers
 from firesteel.capture.builtins.sequences import is_sequence
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, models_each, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, models, models_each, polyfills, rule
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.runtime.polyfills.operations import MISSING
 

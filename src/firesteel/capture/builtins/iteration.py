@@ -19,17 +19,16 @@ from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.bytecode.generator_protocol import next_or, send, suspension_of
-from firesteel.capture.interpreter import limits, threads, values
+from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.calls import call_method, listing_of
-from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of
+from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of, is_alone, is_local
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, Split, WillRaise, throw
 from firesteel.capture.interpreter.folding import call_in_guards
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
-from firesteel.capture.interpreter.registry import gets, models, models_each
 from firesteel.capture.interpreter.set_order import SETS, in_order
 from firesteel.capture.interpreter.storage import Items, KnownItems
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, gets, models, models_each
 from firesteel.capture.interpreter.values import DONE, NONE, Concrete, Const, Contents, Known, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
 from firesteel.runtime.polyfills.iterators import POLYFILLS, IteratorPolyfill
@@ -193,7 +192,7 @@ def _is_short(tracer: Tracer, length: Value) -> bool:
 
 
 def _look_into(tracer: Tracer, iterator: Value) -> IteratorProgress:
-    if tracer.env.type_of(iterator) not in FOLLOWED or not (threads.is_local(iterator) or threads.is_alone(tracer)):
+    if tracer.env.type_of(iterator) not in FOLLOWED or not (is_local(iterator) or is_alone(tracer)):
         raise RunInCPython
     try:
         found = call_in_guards(tracer, stdlib.state_of, iterator, Const(limits.SHORT_LOOP))

@@ -10,10 +10,8 @@ from firesteel.capture.builtins.operator_dispatch import differs
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.registry import models, polyfills
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
 

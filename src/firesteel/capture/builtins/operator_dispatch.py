@@ -12,9 +12,8 @@ from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.interpreter import attributes, folding
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import NoAddressYet, RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import exits_with, models, polyfills
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, exits_with, models, polyfills
 from firesteel.capture.interpreter.values import (
     NOT_IMPLEMENTED,
     Concrete,

@@ -17,10 +17,9 @@ from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.calls import BUILTIN_METHODS
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.folding import as_base_value
-from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import Model, models, models_each, rule
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Symbolic, Value, Virtual, is_plain
 from firesteel.runtime.polyfills.operations import special_method
 

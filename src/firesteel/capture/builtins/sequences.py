@@ -14,11 +14,9 @@ from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
 from firesteel.capture.builtins.plain_values import as_index, folds
 from firesteel.capture.interpreter import containers, folding
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, new_error, throw
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
-from firesteel.capture.interpreter.registry import models, models_each, polyfills
 from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
-from firesteel.capture.interpreter.tracer import SEQUENCES, Tracer
+from firesteel.capture.interpreter.tracer import SEQUENCES, Outcome, Tracer, models, models_each, polyfills
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Concrete, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous

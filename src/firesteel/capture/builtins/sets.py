@@ -13,11 +13,9 @@ from firesteel.capture.builtins.plain_values import folds
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import set_order
 from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, throw
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import Table, is_traced, new_dict
-from firesteel.capture.interpreter.registry import models, models_each
 from firesteel.capture.interpreter.set_order import SETS, note
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, models, models_each
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.stdlib import dict_of, ordered_dict_of

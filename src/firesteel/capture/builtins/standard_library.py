@@ -24,9 +24,8 @@ from firesteel.capture.bytecode.decode import only_defines_methods
 from firesteel.capture.interpreter.environment import PendingWrite
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SkipFrame, throw
 from firesteel.capture.interpreter.folding import call_in_guards
-from firesteel.capture.interpreter.frames import Frame, Outcome
-from firesteel.capture.interpreter.registry import Model, exits_with, gets, models, models_each, rule
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, exits_with, gets, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Concrete, Const, DeferredClass, Known, Value, Virtual, is_const
 from firesteel.runtime import finalizers
 from firesteel.runtime.cache.references import is_immutable

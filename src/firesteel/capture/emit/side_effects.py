@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from firesteel.capture.builtins.iteration import SteppedIterators
 from firesteel.capture.cached_calls import CachedCalls
 from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
+from firesteel.capture.interpreter.containers import is_alone, is_local, place_of
 from firesteel.capture.interpreter.environment import Moment, PendingWrite
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
-from firesteel.capture.interpreter.threads import is_alone, is_local, place_of
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source

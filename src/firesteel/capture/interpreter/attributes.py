@@ -9,9 +9,9 @@ from typing import Any
 from firesteel.capture.interpreter import containers, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import Table, new_dict
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name

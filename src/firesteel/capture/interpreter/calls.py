@@ -8,13 +8,12 @@ from typing import Any
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.generator_protocol import Suspension
 from firesteel.capture.bytecode.instructions import Listing, UndecodableError
-from firesteel.capture.interpreter import threads
+from firesteel.capture.interpreter import containers
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.lifetimes import MadeGenerators
-from firesteel.capture.interpreter.registry import Model, find_model
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, find_model
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.kinds import Equals
 from firesteel.guards.sources import literal
@@ -32,7 +31,7 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[s
             env.constant(callee)
             if type(callee.obj) in BUILTIN_METHODS[:2]:
                 _check_receiver(tracer, callee.obj, args)
-                threads.before_method(tracer, callee.obj, args)
+                containers.keep_atomic(tracer, callee.obj, args)
             return _run_model(tracer, model, args, kwargs)
         if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
             return call(tracer, unbound[0], [unbound[1], *args], kwargs)

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from firesteel.capture.bytecode.instructions import Instruction, Op
 from firesteel.capture.interpreter import calls, containers, folding, limits
 from firesteel.capture.interpreter.environment import Environment
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, SkipFrame, Split, WillRaise, throw
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RetraceState, SkipFrame, Split, WillRaise, throw
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.lifetimes import Lifetimes
-from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
 from firesteel.report import events

@@ -6,7 +6,7 @@ import inspect
 import os
 
 from firesteel.capture.bytecode.instructions import Listing, live_slots
-from firesteel.capture.interpreter.retrace import LoopKey
+from firesteel.capture.interpreter.exits import LoopKey
 from firesteel.capture.interpreter.values import NONE, Concrete, Const, Value, Virtual
 from firesteel.support.lines import Stack, UserLine, is_own
 
@@ -92,6 +92,3 @@ class Frame:
         values = self.stack[start:]
         del self.stack[start:]
         return values
-
-
-Outcome = Value | Frame  # a result, or the frame that will return it

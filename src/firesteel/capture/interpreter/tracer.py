@@ -1,9 +1,11 @@
-"""The tracer's state, and the object protocol that it offers to models."""
+"""What models are written against: the tracer's state, its object protocol, and the decorators that register them."""
 
 import itertools
 import operator
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 import torch
@@ -11,18 +13,19 @@ import torch
 from firesteel.capture.bytecode.instructions import Instruction
 from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.environment import Environment, Moment
-from firesteel.capture.interpreter.exits import GraphBreak, Rewind, RunEagerly
-from firesteel.capture.interpreter.frames import Frame, Outcome
+from firesteel.capture.interpreter.exits import GraphBreak, RetraceState, Rewind, RunEagerly, SideExit
+from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
-from firesteel.capture.interpreter.registry import Model
-from firesteel.capture.interpreter.retrace import RetraceState
 from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Symbolic, Value, Virtual
 from firesteel.runtime.polyfills import operations
 from firesteel.support.lines import Stack
 
 T = TypeVar("T")
-
+Outcome = Value | Frame  # a result, or the frame that will return it
+# A model takes the tracer and the call's arguments as Values. It may return a Frame (from `tracer.call`)
+# as its last act, and a break inside that frame then costs no more than any other.
+Model = Callable[..., Outcome]
 
 SEQUENCES = (tuple, list, torch.Size)
 
@@ -230,3 +233,89 @@ class Tracer(ABC):
         self.edited[table] = None
         if table.base is type:
             self.class_attributes.clear()
+
+
+# The registry of models, which say what a callable does without running it. An unregistered call is a break.
+
+ModelRule = Callable[[Any], Model | None]
+
+_by_identity: dict[int, tuple[object, Model]] = {}
+_by_name: dict[str, Model] = {}
+_rules: list[ModelRule] = []
+GETTERS: dict[type, Model] = {}
+SETTERS: dict[type, Model] = {}
+
+
+def models(*callables: object) -> Callable[[T], T]:
+    """Register `model(tracer, *args, **kwargs)`. A string names a Python function that may not be imported yet."""
+
+    def register(model: Any) -> Any:
+        for target in callables:
+            if isinstance(target, str):
+                _by_name[target] = model
+            else:
+                _by_identity[id(target)] = (target, model)
+        return model
+
+    return register
+
+
+def models_each(*callables: object) -> Callable[[T], T]:
+    """Register `model(callable, tracer, *args, **kwargs)`, for a model that needs to know which one was called."""
+
+    def register(model: Any) -> Any:
+        for target in callables:
+            models(target)(partial(model, target))
+        return model
+
+    return register
+
+
+def exits_with(side_exit: type[SideExit], *args: str) -> Model:
+    """Make a model that takes a side exit, whatever it is called with."""
+
+    def model(tracer: object, /, *operands: object, **keywords: object) -> NoReturn:
+        raise side_exit(*args)
+
+    return model
+
+
+def polyfills(*callables: object) -> Callable[[T], T]:
+    """Register a polyfill: a plain Python function to be traced in place of these callables."""
+
+    def register(replacement: Any) -> Any:
+        models(*callables)(lambda tracer, /, *args, **kwargs: tracer.inline(replacement, *args, **kwargs))
+        return replacement
+
+    return register
+
+
+def rule(find: ModelRule) -> ModelRule:
+    """Register a function that returns the model for a whole family of callables, and None for others."""
+    _rules.append(find)
+    return find
+
+
+def _by_class(table: dict[type, Any]) -> Callable[..., Callable[[T], T]]:
+    def decorator(*classes: type) -> Callable[[T], T]:
+        def register(function: T) -> T:
+            table.update(dict.fromkeys(classes, function))
+            return function
+
+        return register
+
+    return decorator
+
+
+gets = _by_class(GETTERS)  # getter(tracer, obj, name), for the C-level attributes that a class defines
+sets = _by_class(SETTERS)  # setter(tracer, obj, name, value), likewise; ABSENT deletes
+
+
+def find_model(target: object) -> Model | None:
+    if entry := _by_identity.get(id(target)):
+        return entry[1]
+    if type(target) is types.FunctionType:
+        name = f"{target.__globals__.get('__name__')}.{target.__code__.co_qualname}"
+        if name in _by_name:
+            return _by_name[name]
+    return next(filter(None, (find(target) for find in _rules)), None)

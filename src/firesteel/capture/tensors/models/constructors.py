@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.tracer import Outcome, models
 from firesteel.capture.interpreter.values import NONE, Const, Value
 from firesteel.capture.tensors.models.shared import fold
 from firesteel.capture.tensors.recording.op_arguments import from_array, is_array, is_tensor

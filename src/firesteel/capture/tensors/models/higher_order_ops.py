@@ -12,10 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit
-from firesteel.capture.interpreter.frames import Outcome
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.registry import Model, models, polyfills, rule
 from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Model, Outcome, models, polyfills, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.models.shared import as_written
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of

@@ -11,7 +11,7 @@ from typing import Any
 from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
-from firesteel.capture.interpreter.registry import gets, models
+from firesteel.capture.interpreter.tracer import gets, models
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.recording.op_arguments import is_array, is_tensor
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
-from firesteel.capture.interpreter.frames import Outcome, is_own
+from firesteel.capture.interpreter.frames import is_own
+from firesteel.capture.interpreter.tracer import Outcome
 from firesteel.capture.interpreter.values import Const, Value
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
-from firesteel.capture.interpreter.registry import gets, models, polyfills, sets
 from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import gets, models, polyfills, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.models.shared import errors_left_to_eager, fold
 from firesteel.capture.tensors.recording import constant_tensors

@@ -11,7 +11,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
-from firesteel.capture.interpreter.registry import models
+from firesteel.capture.interpreter.tracer import models
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple, parts, reachable
 from firesteel.capture.tensors.models.shared import run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, op_of

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, WillRaise
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.tracer import Model, Outcome, models, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value
 from firesteel.capture.tensors.models.shared import as_written, caller_is_in, run_in_cpython
 from firesteel.capture.tensors.models.torch_autograd import checkpoint

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, WillRaise
-from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.tracer import Model, models, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
 from firesteel.capture.tensors.models.shared import errors_left_to_eager, run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators

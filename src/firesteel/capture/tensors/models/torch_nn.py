@@ -17,8 +17,7 @@ from torch.nn.modules import module as torch_module
 
 from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import RunInCPython
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, polyfills
+from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.capture.tensors.models.shared import as_written, caller_is_in, errors_left_to_eager, run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.exits import Restart, RunInCPython, SideExit, throw
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import Model, models, rule
+from firesteel.capture.interpreter.tracer import Model, Outcome, models, rule
 from firesteel.capture.interpreter.values import Const, Known, Value
 from firesteel.capture.tensors.models.shared import as_written, run_in_cpython
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging

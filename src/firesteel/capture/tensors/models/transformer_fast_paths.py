@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from firesteel.capture.interpreter.exits import GraphBreak
-from firesteel.capture.interpreter.frames import Outcome
-from firesteel.capture.interpreter.registry import models, polyfills
+from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
 from firesteel.capture.interpreter.values import Const, Value
 from firesteel.capture.tensors.models.shared import as_written
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer

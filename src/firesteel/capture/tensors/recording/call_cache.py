@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from firesteel.capture.interpreter.exits import Restart
-from firesteel.capture.interpreter.retrace import RetraceState
+from firesteel.capture.interpreter.exits import Restart, RetraceState
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.fakes.mode import FakeMode, meta_of, replica
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError

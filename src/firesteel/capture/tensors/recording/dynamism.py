@@ -15,8 +15,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from firesteel.capture.interpreter.exits import RunInCPython
-from firesteel.capture.interpreter.retrace import RetraceState
+from firesteel.capture.interpreter.exits import RetraceState, RunInCPython
 from firesteel.errors import SizeRangeError
 from firesteel.guards.helpers import sample_of
 from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting

@@ -10,7 +10,7 @@ import torch
 
 from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.eval_loop import Interpreter
-from firesteel.capture.interpreter.retrace import RetraceState
+from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.interpreter.values import Symbolic, Value
 from firesteel.capture.tensors.recording import input_guards, kernel_settings, symbolic_numbers
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
