@@ -77,7 +77,7 @@ EXPECTED = {
     ],
     "trace_call": [r"\n    return x\.sin\(\) \* 2\n {11}\^{7}\n", r"\n    return x\.sin\(\) \* 2\n {11}\^{11}\n"],
     "trace_bytecode": [rf"{HERE} in program: \d+ LOAD_GLOBAL .*activate", r"in activate: \d+ RETURN_VALUE"],
-    "side_effects": [r"Replayed after the graph:\n.*HISTORY.*'visited'"],
+    "side_effects": [r"Replayed after the graph:\n.*(kept\d+).*'visited'(.|\n)*where \1 is HISTORY"],
     "sym_node": [r"mul\(.*2\) +-> 2\*s\d+"],
     "aot_graphs": [r"aten\.sin\(", r"def backward\w*\((.|\n)*aten\.mm"],
     "aot_joint_graph": [r"aten\.sin\((.|\n)*aten\.cos\("],

@@ -1,8 +1,7 @@
 """Captures one segment: traces until a return or a side exit, and assembles the function for that region."""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
@@ -346,6 +345,7 @@ class TraceAttempt:
 
     def _assemble(self, writer: EpilogueWriter, graph: GraphCall | None, outcome: str, exit: Exit | None) -> Segment:
         env = self.tracer.env
+        epilogue_reads = dict(writer.reads)  # without the graph's inputs
         body = [*_graph_call(writer, graph), *map(str, writer.lines), f"return {outcome}"]
         self.tracer.graph.guard()
         env.guard_identities()
@@ -358,16 +358,15 @@ class TraceAttempt:
             segment.use_table(GuardTable(loop, made.rows))
         if graph is not None:
             segment.use(graph.compiled)
-        events.segment_made(segment, self.first_code, _in_the_users_words(writer, segment.guards))
+        events.segment_made(segment, self.first_code, _describe_epilogue(writer.lines, epilogue_reads, segment.guards))
         return segment
 
 
-def _in_the_users_words(writer: EpilogueWriter, guards: GuardMap) -> Iterator[str]:
-    """Yield the statements after the graph, with the user's names in place of generated variables."""
-    words = {name: reference.label for name, reference in writer.env.references.items()}
-    words |= {name: guards.word(source) for source, name in writer.reads.items()}
-    for line in map(str, writer.lines):
-        yield re.sub(r"\w+", lambda name: words.get(name[0], name[0]), line)
+def _describe_epilogue(lines: Sequence[object], reads: Mapping[Source, str], guards: GuardMap) -> Iterator[str]:
+    """Yield the statements after the graph, and then the user's words for the variables that the guards have read."""
+    if lines:
+        yield from map(str, lines)
+        yield from (f"  where {name} is {guards.word(source)}" for source, name in reads.items())
 
 
 def _graph_call(writer: EpilogueWriter, graph: GraphCall | None) -> list[str]:
