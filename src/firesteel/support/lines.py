@@ -11,7 +11,7 @@ import torch
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_MODULE_CALL = os.path.join("torch", "nn", "modules", "module.py")
+MODULE_CALL_FILE = os.path.join("torch", "nn", "modules", "module.py")
 
 
 def is_own(code: CodeType) -> bool:
@@ -38,7 +38,7 @@ Stack = tuple[UserLine, ...]  # outermost call first
 def format_stack(stack: Stack) -> str:
     """Lay a stack out as a traceback does, with the source of each line, and without the plumbing of module calls."""
     rows = []
-    for line in [*(line for line in stack[:-1] if not line.file.endswith(_MODULE_CALL)), *stack[-1:]]:
+    for line in [*(line for line in stack[:-1] if not line.file.endswith(MODULE_CALL_FILE)), *stack[-1:]]:
         rows.append(f'  File "{line.file}", line {line.number}, in {line.function}')
         if text := linecache.getline(line.file, line.number).strip():
             rows.append(f"    {text}")

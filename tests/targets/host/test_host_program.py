@@ -27,7 +27,7 @@ def test_a_tensor_lives_from_its_first_use_to_its_last():
     program = lowered(lambda x: torch.linalg.matrix_exp(x * 2) + 1, torch.ones(4, 4))
     built = build_host_program(program, CpuLaunches(program, KernelSet(machine.current(), Options())))
     statements = list(host.walk(built.body))
-    kinds = "Transaction Allocate RunKernels CallOperator Conform Free Allocate RunKernels"
+    kinds = "Transaction Allocate RunKernels Call Free Allocate RunKernels"
     assert [type(each).__name__ for each in statements] == kinds.split()
     doubled, result = (each for each in statements if isinstance(each, host.Allocate))
     assert (doubled.is_output, result.is_output) == (False, True)

@@ -19,7 +19,7 @@ from firesteel.platform import current_platform
 from firesteel.support.lines import Stack, UserLine
 
 # An integer expression as JSON: a number, the name of a scalar, or a key of OPERATIONS with its operands.
-Formula: TypeAlias = "int | str | tuple[str, Sequence[Formula]]"
+Formula: TypeAlias = "int | str | tuple[str, tuple[Formula, ...]]"
 OPERATIONS: Mapping[str, Callable[[list[int]], int]] = {
     "+": sum,
     "*": math.prod,
@@ -57,6 +57,19 @@ class KernelInfo(NamedTuple):
     bytes: Formula
 
 
+class RunInfo(NamedTuple):
+    steps: Sequence[tuple[KernelInfo, tuple[Stack, ...]] | None]  # None is not reported
+    scalars: Mapping[str, int]  # the position of each among the run's arguments
+
+
+def encode(runs: Mapping[str, RunInfo]) -> bytes:
+    """Give compressed JSON, which a start from the disk cache need not read. It has each distinct step once."""
+    numbers: dict[object, int] = {}
+    steps = {name: [numbers.setdefault(step, len(numbers)) for step in run.steps] for name, run in runs.items()}
+    scalars = {name: run.scalars for name, run in runs.items()}
+    return zlib.compress(json.dumps([list(numbers), steps, scalars]).encode(), 1)
+
+
 @contextmanager
 def time_kernels() -> Iterator[list[KernelTime]]:
     """Give a list that gains each step when it first runs, on any thread."""
@@ -73,48 +86,38 @@ def time_kernels() -> Iterator[list[KernelTime]]:
 
 
 class RunProfile:
-    """Turns the clock readings of one run of kernels into `KernelTime`s. `targets/cpu/profile_info.py` wrote `info`."""
+    """Turns the clock readings of one run of kernels into `KernelTime`s."""
 
-    def __init__(self, info: bytes, name: str) -> None:
-        self._encoded, self._name = info, name
+    def __init__(self, encoded: bytes, name: str) -> None:
+        self._encoded, self._name = encoded, name
 
     @contextmanager
     def clock(self, arguments: Sequence[Any]) -> Iterator[int]:
         """Give the address for `RunContext.clock` in a call with these arguments, and record its readings after."""
-        readings = (ctypes.c_int64 * (len(self._steps) + 1))()
+        readings = (ctypes.c_int64 * (len(self._info.steps) + 1))()
         yield ctypes.addressof(readings)
-        scalars = {name: arguments[position] for name, position in self._info["scalars"][self._name].items()}
+        scalars = {name: arguments[position] for name, position in self._info.scalars.items()}
         with _lock:
-            for position, (step, (start, end)) in enumerate(zip(self._steps, itertools.pairwise(readings))):
-                if step is not None and start and end:
-                    self._record(position, *step, (end - start) / 1e9, scalars)
-
-    def _record(
-        self, position: int, kernel: KernelInfo, stacks: tuple[Stack, ...], seconds: float, scalars: Mapping[str, int]
-    ) -> None:
-        for times, known in _open:
-            time = known.get((self, position))
-            if time is None:
-                time = known[self, position] = KernelTime(kernel.name, kernel.kind, stacks, kernel.code)
-                times.append(time)
-            time.calls += 1
-            time.seconds += seconds
-            time.flops += _evaluate(kernel.flops, scalars)
-            time.bytes += _evaluate(kernel.bytes, scalars)
+            for (times, known), (position, step) in itertools.product(_open, enumerate(self._info.steps)):
+                start, end = readings[position : position + 2]
+                if step is None or not (start and end):
+                    continue
+                kernel, stacks = step
+                if (time := known.get((self, position))) is None:
+                    time = known[self, position] = KernelTime(kernel.name, kernel.kind, stacks, kernel.code)
+                    times.append(time)
+                time.calls += 1
+                time.seconds += (end - start) / 1e9
+                time.flops += _evaluate(kernel.flops, scalars)
+                time.bytes += _evaluate(kernel.bytes, scalars)
 
     @functools.cached_property
-    def _info(self) -> Any:
-        return json.loads(zlib.decompress(self._encoded))
+    def _info(self) -> RunInfo:
+        def decode(kernel: list[Any], stacks: list[Any]) -> tuple[KernelInfo, tuple[Stack, ...]]:
+            return KernelInfo(*kernel), tuple(tuple(UserLine(*line) for line in stack) for stack in stacks)
 
-    @functools.cached_property
-    def _steps(self) -> list[tuple[KernelInfo, tuple[Stack, ...]] | None]:
-        info = self._info
-
-        def decode(kernel: int, stacks: list[int]) -> tuple[KernelInfo, tuple[Stack, ...]]:
-            lines = tuple(tuple(UserLine(*info["lines"][line]) for line in info["stacks"][each]) for each in stacks)
-            return KernelInfo(*info["kernels"][kernel]), lines
-
-        return [step and decode(*step) for step in info["steps"][self._name]]
+        distinct, steps, scalars = json.loads(zlib.decompress(self._encoded))
+        return RunInfo([distinct[at] and decode(*distinct[at]) for at in steps[self._name]], scalars[self._name])
 
 
 def _evaluate(formula: Formula, scalars: Mapping[str, int]) -> int:

@@ -71,13 +71,12 @@ class _InputPosition(NamedTuple):
     position: int
 
 
-@dataclass
-class _Recording:
+class _Recording(NamedTuple):
     replay: Callable[[], None]
     copied: dict[int, torch.Tensor]  # by the position of the input
     outputs: Sequence[Any]
-    flag: torch.Tensor | None = None
-    undo_log: Sequence[Sequence[Any]] = ()
+    flag: torch.Tensor | None
+    undo_log: Sequence[Sequence[Any]]
 
 
 @dataclass
@@ -155,18 +154,16 @@ class CudaGraphRunner:
                 set_version(tensor, before)
         count("cuda_graphs")
         log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {sorted(moving)}.")
-        if not checks:
-            return _Recording(replay, copies, outputs)
-        flag, undo_log = checks[-1]
+        flag, undo_log = checks[-1] if checks else (None, ())
         positions = {id(inputs[at]): _InputPosition(at) for at in self._written}
         undo_log = [[positions.get(id(each), each) for each in undo] for undo in undo_log]
         return _Recording(replay, copies, outputs, flag, undo_log)
 
     def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        _copy([(copy, inputs[at]) for at, copy in recording.copied.items()])
+        for at, copy in recording.copied.items():
+            _copy(copy, inputs[at])
         recording.replay()
-        results = [_empty_like(each) if isinstance(each, torch.Tensor) else each for each in recording.outputs]
-        _copy([pair for pair in zip(results, recording.outputs) if isinstance(pair[0], torch.Tensor)])
+        results = [_copy(_empty_like(out), out) if isinstance(out, torch.Tensor) else out for out in recording.outputs]
         if recording.flag is not None and recording.flag.item():
             for undo, *arguments in reversed(recording.undo_log):
                 undo(*(inputs[each.position] if isinstance(each, _InputPosition) else each for each in arguments))
@@ -183,6 +180,6 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(skipped + len(flat_view(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)
 
 
-def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    for target, source in pairs:
-        flat_view(target).copy_(flat_view(source))
+def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    flat_view(target).copy_(flat_view(source))
+    return target

@@ -14,6 +14,7 @@ import linecache
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -102,66 +103,58 @@ def load_module(source: str) -> dict[str, Any]:
     return namespace
 
 
+@dataclass
 class Launcher:
     """Launches a kernel whole, or as a split reduction. `rows` and `partials` are the dtypes of their scratch."""
 
-    def __init__(
-        self,
-        whole: Any,
-        form: KernelForm,
-        rows: Sequence[torch.dtype] = (),
-        stages: Sequence[Any] = (),
-        last: Any = None,
-        partials: Sequence[torch.dtype] = (),
-    ) -> None:
+    whole: Any
+    form: KernelForm
+    rows: Sequence[torch.dtype] = ()
+    stages: Sequence[Any] = ()
+    last: Any = None
+    partials: Sequence[torch.dtype] = ()
+
+    def __post_init__(self) -> None:
         import triton.language as tl
 
-        self._whole, self._form, self._rows = whole, form, rows
-        self._stages, self._last, self._partials = stages, last, partials
         self._index_types = tl.int32, tl.int64
         self._prepared: set[Hashable] = set()
 
-    def __call__(self, points: int, length: int, index_bound: int, *arguments: Any) -> None:
+    def __call__(self, *arguments: Any) -> None:
         def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
             device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
             return torch.empty(count, dtype=dtype, device=device)
 
-        self._each_launch(launch, allocate, points, length, index_bound, arguments)
+        for each in self._launches(allocate, *arguments):
+            launch(*each)
 
-    def prepare(self, points: int, length: int, index_bound: int, *arguments: Any) -> None:
+    def prepare(self, *arguments: Any) -> None:
         """Compile what a call would launch. A dtype may stand for a tensor that is aligned."""
-        self._each_launch(self._compile_once, lambda count, dtype: dtype, points, length, index_bound, arguments)
+        for function, grid, given, warps in self._launches(lambda count, dtype: dtype, *arguments):
+            *values, x_block, r_block, splits, index_type = given
+            key = id(function), x_block, r_block, splits, id(index_type), warps, *map(_specialization, values)
+            if key not in self._prepared:
+                compile_kernel(function, grid, given, warps)
+                self._prepared.add(key)
 
-    def _each_launch(
-        self,
-        action: Callable[[Any, tuple[int, int], Sequence[Any], int], None],
-        allocate: Callable[[int, torch.dtype], object],
-        points: int,
-        length: int,
-        index_bound: int,
-        arguments: tuple[Any, ...],
-    ) -> None:
+    def _launches(
+        self, allocate: Callable[[int, torch.dtype], object], points: int, length: int, index_bound: int, *given: Any
+    ) -> Iterator[tuple[Any, tuple[int, int], Sequence[Any], int]]:
+        """Yield each function with its grid, its arguments and its number of warps."""
         if points <= 0:
             return
-        in_order = self._form.order is StoreOrder.STRICT or (
-            self._form.order is StoreOrder.RELAXED and torch.are_deterministic_algorithms_enabled()
+        in_order = self.form.order is StoreOrder.STRICT or (
+            self.form.order is StoreOrder.RELAXED and torch.are_deterministic_algorithms_enabled()
         )
-        x_block, r_block, splits, warps = choose_config(self._form, points, length, in_order, bool(self._stages))
-        dtypes, per_point = (self._rows, length) if splits == 1 else (self._partials, splits)
-        arguments += tuple([allocate(points * per_point, dtype) for dtype in dtypes])
-        arguments += x_block, r_block, splits, self._index_types[index_bound >= INT32_BOUND]
+        x_block, r_block, splits, warps = choose_config(self.form, points, length, in_order, bool(self.stages))
+        dtypes, per_point = (self.rows, length) if splits == 1 else (self.partials, splits)
+        scratch = [allocate(points * per_point, dtype) for dtype in dtypes]
+        arguments = *given, *scratch, x_block, r_block, splits, self._index_types[index_bound >= INT32_BOUND]
         programs = -(-points // x_block)
-        for function in [self._whole] if splits == 1 else self._stages:
-            action(function, (programs, splits), arguments, warps)
-        if splits > 1 and self._last is not None:
-            action(self._last, (programs, 1), arguments, warps)
-
-    def _compile_once(self, function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
-        *values, x_block, r_block, splits, index_type = arguments
-        key = id(function), x_block, r_block, splits, id(index_type), warps, *map(_specialization, values)
-        if key not in self._prepared:
-            compile_kernel(function, grid, arguments, warps)
-            self._prepared.add(key)
+        for function in [self.whole] if splits == 1 else self.stages:
+            yield function, (programs, splits), arguments, warps
+        if splits > 1 and self.last is not None:
+            yield self.last, (programs, 1), arguments, warps
 
 
 def _specialization(argument: object) -> Hashable:
@@ -226,8 +219,7 @@ class AtenFallback:
 
 
 def float_bits(number: float) -> int:
-    bits: int = struct.unpack("q", struct.pack("d", number))[0]
-    return bits
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

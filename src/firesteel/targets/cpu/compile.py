@@ -19,16 +19,17 @@ from firesteel.platform import current_platform
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.cpu import timing
 from firesteel.runtime.cpu.binding import ANY, Expected, NativeCode
 from firesteel.runtime.ops.partial_writes import update
+from firesteel.support.trees import leaves
 from firesteel.targets import host
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
 from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Word, word_of
 from firesteel.targets.cpu.gemm.autotune import tune
 from firesteel.targets.cpu.gemm.prepack import pack_constants
-from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, pointers_of
-from firesteel.targets.cpu.profile_info import ProfileInfo
+from firesteel.targets.cpu.kernel_set import KernelSet, pointers_of
 from firesteel.targets.host import HostStatement, NativeStep, build_host_program, may_fail, scalars_defined_by
 from firesteel.targets.host.to_python import comment, to_python
 from firesteel.torch_api.native import DTYPE_CODES
@@ -42,7 +43,7 @@ EXPOSED = (ir.Storage.INPUT, ir.Storage.RESULT)  # tensors that the host did not
 def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
     target = target or machine.current()
     if options.mode.startswith("max-autotune"):
-        program = tune(program, target, lambda trial: compile_program(trial, replace(options, mode="default"), target))
+        program = tune(program, target, lambda each: compile_program(each, replace(options, mode="default"), target))
     program = pack_constants(program, target)
     kernels = KernelSet(target, options)
     with timed("codegen"):
@@ -54,29 +55,26 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     kernels.module.include(cpython_binding(target, current_platform()))
     image = machine_code(kernels.module)
     runs = {entry: table.encode(image.exports) for entry, table in launches.tables.items()}
-    return replace(artifact, native=NativeCode(image, runs, launches.profile_info.encode()))
+    profile_info = timing.encode({entry: table.profile_info() for entry, table in launches.tables.items()})
+    return replace(artifact, native=NativeCode(image, runs, profile_info))
 
 
 def _listing(entry: str, table: LaunchTable) -> str:
     """List a table's steps as a comment. The `kernel_code` log has the functions of these names."""
-    steps = (f"#     {step.kernel or 'stop if a check has failed'}{comment(step.stacks)}\n" for step in table.steps)
-    return f"\n# {entry} runs:\n{''.join(steps)}"
+    steps = (s.kernel.name + comment(s.stacks) if s.kernel else "stop if a check has failed" for s in table.steps)
+    return f"\n# {entry} runs:\n" + "".join(f"#     {step}\n" for step in steps)
 
 
 class CpuLaunches:
-    """Implements `Launches`. It has `kernels` emit each step, and collects `tables` and `profile_info`."""
+    """Implements `Launches`. It has `kernels` emit each step, and collects `tables`."""
 
     def __init__(self, program: ir.Program, kernels: KernelSet) -> None:
         self.tables: dict[str, LaunchTable] = {}
-        self.profile_info = ProfileInfo()
         self._program, self._kernels = program, kernels
         self._scratch_sizes: list[ix.Index] = []  # of the runs whose scratch is in MEMORY
-        self._input_scalars = {
-            host.THREADS.name,
-            *(each.name for each in program.inputs if isinstance(each, ir.Scalar)),
-        }
+        self._input_scalars = {host.THREADS.name, *(each.name for each in leaves(program.inputs, ir.Scalar))}
         self._defined_scalars = set(self._input_scalars)
-        self._final_writes = _FinalWrites(program)
+        self._final, self._uninterruptible = _final_writes(program.steps)
         self._progress = 0
         self._undoable_until: int | None = None
 
@@ -93,12 +91,12 @@ class CpuLaunches:
         run = host.RunKernels(entry, self.tables[entry].arguments(), reports_failure=any(map(may_fail, steps)))
         return [*statements, run if own_scratch == 0 else host.WithWorkspace(SCRATCH, own_scratch, [run])]
 
-    def around_call(self, call: ir.Call, statements: list[HostStatement]) -> list[HostStatement]:
+    def call(self, call: ir.Call) -> list[HostStatement]:
         self._defined_scalars.update(scalars_defined_by(call))
-        if not self._final_writes.includes(call):
-            return statements
+        if id(call) not in self._final:
+            return [call]
         self._count(call)
-        return [*statements, host.CountStep()]
+        return [call, host.CountStep()]
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
         written = self._program.written
@@ -111,7 +109,7 @@ class CpuLaunches:
 
     def _count(self, step: ir.ProgramStep) -> int:
         """Give the transaction's progress once `step` has run."""
-        if self._undoable_until is None and self._final_writes.includes(step):
+        if self._undoable_until is None and id(step) in self._final:
             self._undoable_until = self._progress
         self._progress += 1
         return self._progress
@@ -133,61 +131,50 @@ class CpuLaunches:
             scratch = 0
         shared_start = [*private_start, *word_of(all_private)]
 
-        entry = f"{kind}_{len(self.tables)}"
         rows: list[TableStep] = []
         exposed: set[ir.Buffer] = set()
-        profiled: set[str] = set()  # the scalars that flops and bytes depend on
         for (step, undoes), kernel in zip(steps, kernels):
-            profiled |= self.profile_info.add_step(entry, step, None if undoes else kernel)
             if kernel is None or isinstance(step, ir.Commit):
                 rows.append(TableStep(None))
                 continue
+            pointers = pointers_of(step)
             words = [word_of(kernel.work), shared_start if kernel.shared_bytes != 0 else []]
             words += [private_start, word_of(private)] if kernel.private_bytes != 0 else [[], []]
-            may_pause = not undoes and self._final_writes.may_stop_before(step)
-            rows.append(TableStep(kernel.name, words + self._arguments(step, kernel), step.stacks, may_pause, undoes))
-            exposed.update(pointer.buffer for pointer in pointers_of(step) if pointer.buffer.storage in EXPOSED)
+            words += [self._argument(each, pointers) for each in kernel.arguments]
+            may_pause = not undoes and id(step) not in self._uninterruptible
+            rows.append(TableStep(kernel.info, words, step.stacks, may_pause, undoes))
+            exposed.update(pointer.buffer for pointer in pointers if pointer.buffer.storage in EXPOSED)
 
+        profiled = {symbol.name for kernel in emitted for symbol in kernel.info_symbols}
         extra: list[Slot] = [ir.Scalar(name, int) for name in sorted(profiled & self._defined_scalars)]
         if self._program.written:
             extra.append(host.ProgressAddress())
         expected = {buffer: _expected(buffer) for buffer in sorted(exposed, key=lambda buffer: buffer.name)}
-        table = self.tables[entry] = LaunchTable(rows, work, expected, extra)
-        self.profile_info.add_arguments(entry, table.slots)
+        entry = f"{kind}_{len(self.tables)}"
+        self.tables[entry] = LaunchTable(rows, work, expected, extra)
         return entry, scratch
 
-    def _arguments(self, step: ir.Launch | ir.Contract, kernel: EmittedKernel) -> list[Word]:
-        pointers = pointers_of(step)
-        return [self._address(pointers[each]) if isinstance(each, int) else _scalar(each) for each in kernel.arguments]
-
-    def _address(self, pointer: ir.Pointer) -> Word:
-        buffer, offset = pointer.buffer, pointer.offset * pointer.buffer.dtype.itemsize
+    def _argument(self, argument: int | ir.Scalar, pointers: Sequence[ir.Pointer]) -> Word:
+        if isinstance(argument, ir.Scalar):  # a bool travels as an integer
+            return [(ir.Scalar(argument.name, float if argument.type is float else int), 1)]
+        buffer, elements = pointers[argument]
+        offset = elements * buffer.dtype.itemsize
         if buffer.storage is not ir.Storage.ARENA:
             return [(buffer, 1), *word_of(offset)]
         # A buffer with no place in the arena is in the kernel's own scratch.
         return [(MEMORY, 1), *word_of(offset + self._program.offsets.get(buffer.name, 0))]
 
 
-class _FinalWrites:
-    """Finds the writes to inputs that have no undo, and so where an interrupt leaves inputs as eager could have.
+def _final_writes(steps: Sequence[ir.ProgramStep]) -> tuple[set[int], set[int]]:
+    """Give the ids of the steps that write inputs with no undo, and of those before which a call must not stop.
 
-    A call may stop before the first of those, and after the last. In between, only if they come in eager's order.
+    An interrupt must leave inputs as eager could have. So it comes between such writes only if they keep eager's order.
     """
-
-    def __init__(self, program: ir.Program) -> None:
-        steps = program.steps
-        commits = ((at, step) for at, step in enumerate(steps) if isinstance(step, ir.Commit))
-        start, commit = next(commits, (len(steps), ir.Commit()))
-        final = [at for at in range(start, len(steps)) if _writes_an_input(steps[at])]
-        self._final = {id(steps[at]) for at in final}
-        unbroken = steps[final[0] + 1 : final[-1] + 1] if final and not commit.keeps_order else ()
-        self._unbroken = set(map(id, unbroken))
-
-    def includes(self, step: ir.ProgramStep) -> bool:
-        return id(step) in self._final
-
-    def may_stop_before(self, step: ir.ProgramStep) -> bool:
-        return id(step) not in self._unbroken
+    commits = ((at, step) for at, step in enumerate(steps) if isinstance(step, ir.Commit))
+    start, commit = next(commits, (len(steps), ir.Commit()))
+    final = [at for at in range(start, len(steps)) if _writes_an_input(steps[at])]
+    uninterruptible = steps[final[0] + 1 : final[-1] + 1] if final and not commit.keeps_order else ()
+    return {id(steps[at]) for at in final}, set(map(id, uninterruptible))
 
 
 def _writes_an_input(step: ir.ProgramStep) -> bool:
@@ -209,11 +196,6 @@ def _checked_before_writes(steps: Sequence[NativeStep]) -> list[NativeStep]:
     return checked
 
 
-def _scalar(scalar: ir.Scalar) -> Word:
-    """A bool travels as an integer."""
-    return [(ir.Scalar(scalar.name, float if scalar.type is float else int), 1)]
-
-
 def _expected(buffer: ir.Buffer) -> list[Word]:
     """Give a tensor's `Expected` row. A stride counts only where the size is sure to exceed 1."""
     sizes, strides = buffer.sizes, buffer.strides
@@ -225,5 +207,4 @@ def _expected(buffer: ir.Buffer) -> list[Word]:
 
 
 def _largest(sizes: Iterable[ix.Index]) -> ix.Index:
-    candidates: list[ix.Index] = [0, *dict.fromkeys(sizes)]
-    return functools.reduce(ix.maximum, candidates)
+    return functools.reduce(ix.maximum, dict.fromkeys([0, *sizes]))

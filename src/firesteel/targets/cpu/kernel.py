@@ -32,7 +32,6 @@ class KernelView(NamedTuple):
     sizes: tuple[IntValue, ...]
     strides: tuple[IntValue, ...]
     symbolic_sizes: tuple[ix.Index, ...]  # for `work` and for the size of scratch
-    symbolic_strides: tuple[ix.Index, ...]
 
 
 class KernelBuilder(IRBuilder):
@@ -57,7 +56,7 @@ class KernelBuilder(IRBuilder):
 
     def next_view(self, view: ir.View) -> KernelView:
         sizes, strides = (tuple(map(self.index, indices)) for indices in (view.sizes, view.strides))
-        return KernelView(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes, view.strides)
+        return KernelView(self.next_pointer(view.buffer.dtype), sizes, strides, view.sizes)
 
     def scalar(self, name: str, type_: type[int | float] = int) -> SSAValue:
         word = self._argument(ir.Scalar(name, type_))

@@ -1,7 +1,8 @@
-"""Emits the kernels of one program into one LLVM module. Equal steps share a kernel."""
+"""Emits the kernels of one program into one LLVM module, and describes each for profiles. Equal steps share one."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,17 +10,22 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.printer import format_kernel
 from firesteel.options import Options
+from firesteel.runtime.cpu.timing import Formula, KernelInfo
 from firesteel.targets.cpu.gemm.algorithms import emit_contraction
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
+from firesteel.targets.host import in_program_names
+
+OPERATION_NAMES = {ix.Quotient: "//", ix.Remainder: "%", ix.Minimum: "min", ix.Maximum: "max"}
 
 
 class EmittedKernel(NamedTuple):
-    name: str
+    info: KernelInfo
+    info_symbols: frozenset[ix.Symbol]  # that its formulas depend on
     arguments: Sequence[int | ir.Scalar]  # an int is a position in `pointers_of(step)`
     work: ix.Index
-    flops: ix.Index
     private_bytes: ix.Index
     shared_bytes: ix.Index
 
@@ -33,9 +39,7 @@ class KernelSet:
 
     def emit(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
         key = _key(step)
-        if (kernel := self._emitted.get(key)) is None:
-            kernel = self._emitted[key] = self._emit_new(step)
-        return kernel
+        return self._emitted.get(key) or self._emitted.setdefault(key, self._emit_new(step))
 
     def _emit_new(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
         k = KernelBuilder(self.module, self._options)
@@ -45,8 +49,10 @@ class KernelSet:
             emit_contraction(k, step)
         name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)
         self.names.add(name)
-        flops = 2 * k.work if k.flops is None else k.flops
-        return EmittedKernel(name, k.arguments, k.work, flops, k.private_bytes, k.shared_bytes)
+        kind, code, flops, moved = _describe(step, k)
+        info = KernelInfo(name, kind, code, _formula(flops), _formula(moved))
+        symbols = ix.symbols_of(flops) | ix.symbols_of(moved)
+        return EmittedKernel(info, symbols, k.arguments, k.work, k.private_bytes, k.shared_bytes)
 
 
 def pointers_of(step: ir.Launch | ir.Contract) -> Sequence[ir.Pointer]:
@@ -66,3 +72,61 @@ def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
         places = [each.offset if each.buffer is consumer.intermediate else None for each in consumer.launch.pointers]
         layouts += (consumer.corner, consumer.sizes, consumer.ranges, *places)
     return step.contraction, layouts, *map(_key, step.launches)
+
+
+def _describe(step: ir.Launch | ir.Contract, k: KernelBuilder) -> tuple[str, str, ix.Index, ix.Index]:
+    """Give a step's kind, its code, its flops, and the bytes that it moves."""
+    if isinstance(step, ir.Launch):
+        flops = in_program_names(step, ix.trip_count(step.kernel.loops) * _flops(step.kernel.body))
+        return "loops", format_kernel(step.kernel), flops, _bytes(step)
+    views = [view for view in (*step.operands, *step.extras) if view is not None]
+    code = f"{step.contraction}({', '.join(str(list(view.sizes)) for view in views)})"
+    code += "".join(f" -> {format_kernel(launch.kernel)}" for launch in step.launches)
+    moved = sum((_bytes(launch, step.consumer.intermediate if step.consumer else None) for launch in step.launches), 0)
+    for view in views:
+        distinct = ix.product(size for size, stride in zip(view.sizes, view.strides) if stride != 0)
+        moved += distinct * view.buffer.dtype.itemsize
+    return step.contraction.kind, code, 2 * k.work if k.flops is None else k.flops, moved
+
+
+def _flops(body: Sequence[ir.Statement]) -> ix.Index:
+    """Count the floating-point operations at one point of a kernel. A function such as `exp` counts as one."""
+    total: ix.Index = 0
+    for each in body:
+        match each:
+            case ir.SerialLoop(loops, inner):
+                total += ix.trip_count(loops) * _flops(inner)
+            case ir.Apply(result, op) if result.dtype.is_floating_point and op not in ir.OTHER:
+                total += 2 if op == "fma" else 1
+            case ir.Reduce(result) | ir.Scan(result) if result.dtype.is_floating_point:
+                total += 1
+    return total
+
+
+def _bytes(launch: ir.Launch, in_scratch: ir.Buffer | None = None) -> ix.Index:
+    """Count, for each pointer, the bytes that its accesses reach, but no more than its buffer has."""
+    kernel = launch.kernel
+    reached: defaultdict[int, dict[ix.Index, ix.Index]] = defaultdict(dict)
+    for loops, body in [((), kernel.body), *((each.loops, each.body) for each in kernel.serial_loops)]:
+        around = {*kernel.loops, *loops}
+        for access in body:
+            if isinstance(access, ir.Load | ir.Store) and launch.pointers[access.pointer].buffer is not in_scratch:
+                moving = {symbol for symbol in ix.symbols_of(access.index) if symbol.extent is not None}
+                reached[access.pointer][access.index] = ix.trip_count(moving if moving <= around else around)
+    total: ix.Index = 0
+    for pointer, counts in reached.items():
+        buffer = launch.pointers[pointer].buffer
+        accessed = in_program_names(launch, sum(counts.values(), 0)) * buffer.dtype.itemsize
+        total += ix.minimum(accessed, buffer.dense_bytes)
+    return total
+
+
+def _formula(index: ix.Index) -> Formula:
+    match index:
+        case int():
+            return index
+        case ix.Symbol(name):
+            return name
+        case ix.Operation(left, right):
+            return OPERATION_NAMES[type(index)], (_formula(left), _formula(right))
+    return "+", tuple(("*", (coefficient, *map(_formula, monomial))) for monomial, coefficient in index.terms)

@@ -29,24 +29,14 @@ from firesteel.runtime.cuda.launch import ErrorFlag, float_bits, irreversible, o
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
 from firesteel.targets.cuda.triton_kernel import MODULE_HEADER, KernelVariant, TritonKernel
-from firesteel.targets.host import (
-    OWNED,
-    Evaluate,
-    HostStatement,
-    HostVariable,
-    NativeStep,
-    RuntimeCall,
-    build_host_program,
-    in_program_names,
-    may_fail,
-    scalars_defined_by,
-)
+from firesteel.targets.host import Evaluate, HostStatement, HostVariable, RuntimeCall, in_program_names
 from firesteel.targets.host.to_python import to_python
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, draws, name_of, parameters
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
 FLAG, ARENA = "flag", "arena"  # variables of the host program
+TO_INTEGER = {float: float_bits, bool: int}
 
 LOAD_KERNELS = '''from firesteel.runtime.cuda.launch import load_kernels
 
@@ -55,12 +45,10 @@ globals().update(load_kernels("""
 
 '''
 WITH_CUDA_GRAPHS = """
-
 from firesteel.runtime.cuda.graphs import CudaGraphRunner
 run = CudaGraphRunner(run, torch.device({!r}), written={})
 """
 WITH_FALLBACK = """
-
 from firesteel.runtime.cuda.launch import AtenFallback
 run = AtenFallback(run, in_aten)
 """
@@ -68,7 +56,7 @@ run = AtenFallback(run, in_aten)
 
 def is_lowered(op: Operator) -> bool:
     """Whether `op` should reach the target whole, and not be decomposed."""
-    return lowering.is_lowered(op) or is_among(op, aten_properties.VENDOR_TUNED)
+    return lowering.is_lowered(op) or _is_among(op, aten_properties.VENDOR_TUNED)
 
 
 def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device) -> Artifact:
@@ -80,8 +68,8 @@ def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device)
 def compile_program(program: ir.Program, options: Options, device: torch.device) -> Artifact:
     with timed("codegen"):
         launches = CudaLaunches(program, device)
-        artifact = to_python(build_host_program(program, launches), program.constants)
-        kernel_source = launches.kernel_source()
+        artifact = to_python(host.build_host_program(program, launches), program.constants)
+        kernel_source = "\n\n".join([MODULE_HEADER, *(kernel.source() for kernel in launches.kernels.values())])
     source = (LOAD_KERNELS.format(kernel_source) if launches.kernels else "") + artifact.source
     if options.mode in GRAPH_MODES:
         if reason := _capture_obstacle(program, device):
@@ -101,13 +89,13 @@ def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
     180395 and 190348). So only operators that are known never to wait for the device are tried.
     """
     for call in (step for step in program.steps if isinstance(step, ir.Call)):
-        name = f"{call.target}{f' ({call.stacks[0][-1]})' if call.stacks and call.stacks[0] else ''}"
+        name = f"{call.target} ({call.stacks[0][-1]})" if call.stacks and call.stacks[0] else call.target
         read, written = analysis.reads(call), analysis.writes(call)
         if elsewhere := [buffer.device for buffer in read + written if buffer.device != device]:
             return f"{name} uses a tensor on {elsewhere[0]}"
         if call.measures:
             return f"the sizes of {name} depend on data"
-        if (reads_values(call) or read and call.results is None) and call.is_pure:
+        if (_reads_values(call) or read and call.results is None) and call.is_pure:
             return f"{name} brings a tensor's value to the host"
         if not call.is_pure or any(leaves((call.args, call.kwargs), torch.Generator)):
             return f"{name} may do more than launch kernels"
@@ -119,7 +107,7 @@ def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
 def _is_capturable(op: object) -> bool:
     if not isinstance(op, Operator):
         return op is operator.getitem
-    return op.is_view or torch.Tag.pointwise in op.tags or is_among(op, aten_properties.CUDA_CAPTURABLE)
+    return op.is_view or torch.Tag.pointwise in op.tags or _is_among(op, aten_properties.CUDA_CAPTURABLE)
 
 
 def describe(device: torch.device) -> Target:
@@ -150,32 +138,26 @@ class CudaLaunches:
         self._early_scalars = {each.name for each in program.inputs if isinstance(each, ir.Scalar)}  # known before it
         self._preparations: list[HostStatement] = []
 
-    def kernel_source(self) -> str:
-        return "\n\n".join([MODULE_HEADER, *(kernel.source() for kernel in self.kernels.values())])
-
-    def launch(self, steps: Sequence[NativeStep]) -> list[HostStatement]:
-        last_check = next(filter(may_fail, reversed(steps)), None)
+    def launch(self, steps: Sequence[host.NativeStep]) -> list[HostStatement]:
+        last_check = next(filter(host.may_fail, reversed(steps)), None)
         statements: list[HostStatement] = []
         for step in steps:
-            match step:
-                case ir.Launch():
-                    statements += self._launch(step)
-                case ir.Contract():
-                    raise CompilerError(f"the CUDA target has no kernel for {step.contraction}")
-                case ir.Commit():
-                    pass  # the writes after it test the flag on the GPU
+            if isinstance(step, ir.Contract):
+                raise CompilerError(f"the CUDA target has no kernel for {step.contraction}")
+            if isinstance(step, ir.Launch):  # a `Commit` needs nothing: the writes after it test the flag on the GPU
+                statements += self._launch(step)
             if step is last_check:
                 statements.append(Evaluate(RuntimeCall(HostVariable(FLAG, "send"))))
         return statements
 
-    def around_call(self, call: ir.Call, statements: list[HostStatement]) -> list[HostStatement]:
-        before = self._check_flag() if call.measures or not call.is_pure or reads_values(call) else []
+    def call(self, call: ir.Call) -> list[HostStatement]:
+        before = self._check_flag() if call.measures or not call.is_pure or _reads_values(call) else []
         before += [Evaluate(RuntimeCall(placed_seed, [seed]), seed) for seed in _seeds_read_by(call)]
         if not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs)):
-            self._first_effect = self._first_effect or statements[0]
+            self._first_effect = self._first_effect or call
         if self._first_effect is None:
-            self._early_scalars.update(scalars_defined_by(call))
-        return before + statements
+            self._early_scalars.update(host.scalars_defined_by(call))
+        return [*before, call]
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
         body = body + self._check_flag()
@@ -186,12 +168,10 @@ class CudaLaunches:
             body[start:] = [*self._preparations, host.WithContext(RuntimeCall(irreversible), body[start:])]
         setup = [Evaluate(RuntimeCall(ErrorFlag, [self._device]), HostVariable(FLAG))] if self._has_flag else []
         if self._arena_views:
-            arena = RuntimeCall(
-                torch.empty, [self._program.arena_bytes], {"dtype": torch.uint8, "device": self._device}
-            )
-            setup.append(Evaluate(arena, HostVariable(ARENA)))
-            for dtype, view in self._arena_views.items():
-                setup.append(Evaluate(RuntimeCall(HostVariable(ARENA, "view"), [dtype]), view))
+            of_bytes = {"dtype": torch.uint8, "device": self._device}
+            setup.append(Evaluate(RuntimeCall(torch.empty, [self._program.arena_bytes], of_bytes), HostVariable(ARENA)))
+        for dtype, view in self._arena_views.items():
+            setup.append(Evaluate(RuntimeCall(HostVariable(ARENA, "view"), [dtype]), view))
         transaction = host.Transaction(body, self._program.written)
         return [host.WithContext(RuntimeCall(on_device, [self._device]), [*setup, transaction])]
 
@@ -213,7 +193,7 @@ class CudaLaunches:
             self._first_effect = self._first_effect or run
         if self._first_effect is not None:
             self._prepare_early(launch, run)
-        if may_fail(launch):
+        if host.may_fail(launch):
             self._has_flag = self._is_unchecked = True
         return statements
 
@@ -221,7 +201,7 @@ class CudaLaunches:
         """A dtype stands for a tensor that may not exist yet. Nothing can stand for a scalar that is computed later."""
         symbols = (symbol for pointer in launch.pointers for symbol in ix.symbols_of(self._address(pointer)[1]))
         if {*launch.scalars, *(symbol.name for symbol in symbols)} <= self._early_scalars:
-            arguments = [a.dtype if isinstance(a, ir.Buffer) and a.storage in OWNED else a for a in run.arguments]
+            arguments = [a.dtype if isinstance(a, ir.Buffer) and a.storage in host.OWNED else a for a in run.arguments]
             self._preparations.append(_preparation(run.entry, arguments))
 
     def _run(self, launch: ir.Launch, is_gated: bool) -> host.RunKernels:
@@ -235,16 +215,12 @@ class CudaLaunches:
 
         lengths = [in_program_names(launch, ix.trip_count(each.loops)) for each in launch.kernel.serial_loops]
         bounds = [_with_absolute_scalars(in_program_names(launch, each)) for each in kernel.index_bounds]
-        arguments = [
-            in_program_names(launch, ix.trip_count(launch.kernel.loops)),
-            _greatest(lengths),
-            _greatest(bounds),
-        ]
-        arguments += [tensor for tensor, _ in addresses]
+        points = in_program_names(launch, ix.trip_count(launch.kernel.loops))
+        arguments = [points, _greatest(lengths), _greatest(bounds), *(tensor for tensor, _ in addresses)]
         arguments += [offset for _, offset in addresses if offset != 0]
-        arguments += [
-            _as_integer(ir.Scalar(name, own.type)) for name, own in zip(launch.scalars, launch.kernel.scalars)
-        ]
+        for name, own in zip(launch.scalars, launch.kernel.scalars):  # each travels as an integer
+            scalar = ir.Scalar(name, own.type)
+            arguments.append(RuntimeCall(TO_INTEGER[own.type], [scalar]) if own.type in TO_INTEGER else scalar)
         if kernel.takes_flag:
             arguments.append(HostVariable(FLAG, "tensor"))
         return host.RunKernels(kernel.entry, arguments, stacks=launch.stacks)
@@ -258,18 +234,18 @@ class CudaLaunches:
         return view, self._program.offsets[buffer.name] // buffer.dtype.itemsize + offset
 
 
-def is_among(target: object, names: Collection[str]) -> bool:
+def _is_among(target: object, names: Collection[str]) -> bool:
     return isinstance(target, Operator) and target.namespace == "aten" and name_of(target) in names
 
 
-def reads_values(call: ir.Call) -> bool:
+def _reads_values(call: ir.Call) -> bool:
     """Whether a call waits for a tensor's values, to give a Python number."""
-    gives_numbers = any(leaves(call.results, ir.Scalar)) and not is_among(call.target, aten_properties.RETURNS_SIZES)
+    gives_numbers = any(leaves(call.results, ir.Scalar)) and not _is_among(call.target, aten_properties.RETURNS_SIZES)
     return gives_numbers and bool(analysis.reads(call))
 
 
 def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
-    if not (isinstance(call.target, Operator) and is_among(call.target, aten_properties.READS_SEED_ON_HOST)):
+    if not (isinstance(call.target, Operator) and _is_among(call.target, aten_properties.READS_SEED_ON_HOST)):
         return []
     given = {**dict(zip((each.name for each in parameters(call.target)), call.args)), **call.kwargs}
     return [] if given["dropout_p"] == 0 else [given["philox_seed"], given["philox_offset"]]
@@ -277,10 +253,6 @@ def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
 
 def _preparation(entry: str, arguments: Sequence[object]) -> HostStatement:
     return Evaluate(RuntimeCall(HostVariable(entry, "prepare"), arguments))
-
-
-def _as_integer(scalar: ir.Scalar) -> object:
-    return scalar if scalar.type is int else RuntimeCall(float_bits if scalar.type is float else int, [scalar])
 
 
 def _with_absolute_scalars(bound: ix.Index) -> ix.Index:

@@ -9,7 +9,6 @@ so apart from ATen calls none of their statements needs Python.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -17,7 +16,7 @@ from typing import Protocol, TypeAlias
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
-from firesteel.support.lines import Stack
+from firesteel.support.lines import MODULE_CALL_FILE, Stack
 from firesteel.support.trees import leaves
 
 # Values
@@ -52,7 +51,7 @@ class RuntimeCall:
     kwargs: Mapping[str, object] = field(default_factory=dict)
 
 
-THREADS = ix.Symbol("threads")  # defined by `ReadThreadCount`
+THREADS = ix.Symbol("threads")
 UNDO_LOG = HostVariable("undo_log")  # defined by a `Transaction` that contains a `LogUndo`
 
 # Statements
@@ -70,31 +69,8 @@ class Free:
 
 
 @dataclass(frozen=True, slots=True)
-class CallOperator:
-    """Calls the target and binds the results. `ReadSize` and `Conform` do the rest of what `ir.Call` means."""
-
-    call: ir.Call
-
-
-@dataclass(frozen=True, slots=True)
-class ReadSize:
-    """Binds a scalar to a size that data has decided."""
-
-    name: str
-    buffer: ir.Buffer
-    axis: int
-
-
-@dataclass(frozen=True, slots=True)
-class Conform:
-    """Checks the dtype and sizes of an operator's result, and copies it if it lacks the buffer's strides."""
-
-    buffer: ir.Buffer
-
-
-@dataclass(frozen=True, slots=True)
 class ReadThreadCount:
-    pass
+    """Defines `THREADS`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,10 +127,10 @@ class Transaction:
     undoable_until: int | None = None
 
 
+CompoundStatement: TypeAlias = WithContext | WithWorkspace | Transaction
 HostStatement: TypeAlias = (
-    Allocate | Free | CallOperator | ReadSize | Conform | ReadThreadCount | RunKernels | LogUndo | CountStep | Evaluate
-    | WithContext | WithWorkspace | Transaction
-)  # fmt: skip
+    Allocate | Free | ir.Call | ReadThreadCount | RunKernels | LogUndo | CountStep | Evaluate | CompoundStatement
+)
 
 
 @dataclass(frozen=True)
@@ -169,26 +145,24 @@ def walk(body: Sequence[HostStatement]) -> Iterator[HostStatement]:
     """Yield each statement in order, and after a compound one its own."""
     for statement in body:
         yield statement
-        if isinstance(statement, WithContext | WithWorkspace | Transaction):
+        if isinstance(statement, CompoundStatement):
             yield from walk(statement.body)
 
 
 # Building
 
 NativeStep: TypeAlias = ir.Launch | ir.Contract | ir.Commit
-
 OWNED = (ir.Storage.FRESH, ir.Storage.RESULT)  # tensors that the host program allocates, or gets from ATen
-MODULE_CALL_FILE = os.path.join("torch", "nn", "modules", "module.py")
 
 
 class Launches(Protocol):
-    """A target's part of a host program. `launch` and `around_call` are asked in program order, and `enclose` last."""
+    """A target's part of a host program. `launch` and `call` are asked in program order, and `enclose` last."""
 
     def launch(self, steps: Sequence[NativeStep]) -> list[HostStatement]:
         """Give the statements for a run: all the steps between two ATen calls."""
 
-    def around_call(self, call: ir.Call, statements: list[HostStatement]) -> list[HostStatement]:
-        """Give the `statements` of an ATen call, with whatever keeps it in order with the kernels."""
+    def call(self, call: ir.Call) -> list[HostStatement]:
+        """Give an ATen call, with whatever keeps it in order with the kernels."""
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
         """Put `body` in a `Transaction`, inside what the launches need for the whole call, such as the arena."""
@@ -196,8 +170,8 @@ class Launches(Protocol):
 
 def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
     runs = list(_runs_and_calls(program.steps))
-    used = [_by_name(_owned_buffers(each)) for each in runs]
-    outputs = _by_name(_owned_buffers(program.outputs))
+    used = [_owned(_buffers_of([each] if isinstance(each, ir.Call) else each)) for each in runs]
+    outputs = _owned(analysis.buffers_in(program.outputs))
     last_use = {name: position for position, buffers in enumerate(used) for name in buffers}
     allocated: set[str] = set()
     body: list[HostStatement] = []
@@ -210,7 +184,7 @@ def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
 
     for position, (each, buffers) in enumerate(zip(runs, used)):
         allocate(buffers)
-        body += launches.around_call(each, _call(each)) if isinstance(each, ir.Call) else launches.launch(each)
+        body += launches.call(each) if isinstance(each, ir.Call) else launches.launch(each)
         dead = [name for name in buffers if last_use[name] == position and name not in outputs]
         if dead and position < len(runs) - 1:
             body.append(Free(dead))
@@ -236,14 +210,6 @@ def scalars_defined_by(call: ir.Call) -> list[str]:
     return [*(each.name for each in leaves(call.results, ir.Scalar)), *(name for name, _, _ in call.measures)]
 
 
-def _call(call: ir.Call) -> list[HostStatement]:
-    return [
-        CallOperator(call),
-        *(ReadSize(*measure) for measure in call.measures),
-        *(Conform(buffer) for buffer in _owned_buffers(call.results) if buffer.strides is not None),
-    ]
-
-
 def _runs_and_calls(steps: Sequence[ir.ProgramStep]) -> Iterator[ir.Call | list[NativeStep]]:
     """Group the steps between ATen calls into runs. A `Commit` stays only where the flag may be set."""
     run: list[NativeStep] = []
@@ -259,25 +225,13 @@ def _runs_and_calls(steps: Sequence[ir.ProgramStep]) -> Iterator[ir.Call | list[
         yield run
 
 
-def _owned_buffers(value: object) -> Iterator[ir.Buffer]:
-    match value:
-        case ir.Buffer() if value.storage in OWNED:
-            yield value
-        case ir.View() | ir.Pointer():
-            yield from _owned_buffers(value.buffer)
-        case ir.Launch():
-            yield from _owned_buffers((value.pointers, value.undo))
-        case ir.Contract():
-            yield from _owned_buffers((value.operands, value.extras, value.launches))
-        case ir.Call():
-            yield from _owned_buffers((value.args, list(value.kwargs.values()), value.results))
-        case list() | tuple():
-            for item in value:
-                yield from _owned_buffers(item)
+def _buffers_of(steps: Sequence[ir.ProgramStep]) -> list[ir.Buffer]:
+    undos = [step.undo for step in steps if isinstance(step, ir.Launch) and step.undo]
+    return [buffer for step in (*steps, *undos) for buffer in analysis.reads(step) + analysis.writes(step)]
 
 
-def _by_name(buffers: Iterable[ir.Buffer]) -> dict[str, ir.Buffer]:
-    return {buffer.name: buffer for buffer in buffers}
+def _owned(buffers: Iterable[ir.Buffer]) -> dict[str, ir.Buffer]:
+    return {buffer.name: buffer for buffer in buffers if buffer.storage in OWNED}
 
 
 def _title(program: ir.Program) -> str:

@@ -14,6 +14,7 @@ from firesteel.runtime.cpu import pools
 from firesteel.runtime.ops import host_support
 from firesteel.support.lines import Stack
 from firesteel.support.source import SourceWriter, block, function
+from firesteel.support.trees import leaves
 from firesteel.targets import host
 
 
@@ -52,14 +53,15 @@ class _HostPrinter:
                 return [f"{buffer.name} = {self._allocation(buffer, is_output)}"]
             case host.Free(names):
                 return [f"del {', '.join(names)}"]
-            case host.CallOperator(call):
-                assignment = "" if call.results is None else f"{_pattern(call.results)} = "
-                return [assignment + writer.call(call.target, call.args, call.kwargs) + comment(call.stacks)]
-            case host.ReadSize(name, buffer, axis):
-                return [f"{name} = {buffer.name}.size({axis})"]
-            case host.Conform(buffer):
-                layout = writer.arguments((buffer.dtype, buffer.sizes, buffer.strides))
-                return [f"{buffer.name} = conform({buffer.name}, {layout})"]
+            case ir.Call(target, args, kwargs, results, measures, stacks):
+                assignment = "" if results is None else f"{_pattern(results)} = "
+                lines = [assignment + writer.call(target, args, kwargs) + comment(stacks)]
+                lines += [f"{name} = {buffer.name}.size({axis})" for name, buffer, axis in measures]
+                for buffer in leaves(results, ir.Buffer):
+                    if buffer.strides is not None and buffer.storage in host.OWNED:
+                        layout = writer.arguments((buffer.dtype, buffer.sizes, buffer.strides))
+                        lines.append(f"{buffer.name} = conform({buffer.name}, {layout})")
+                return lines
             case host.ReadThreadCount():
                 return [f"{host.THREADS} = get_num_threads()"]
             case host.RunKernels(entry, arguments, reports_failure, stacks):

@@ -11,6 +11,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.runtime.cpu import abi
 from firesteel.runtime.cpu.binding import EncodedRun, SignatureHead
+from firesteel.runtime.cpu.timing import KernelInfo, RunInfo
 from firesteel.support.lines import Stack
 from firesteel.targets import host
 
@@ -29,25 +30,23 @@ INTEGER, FLOAT, TENSOR = range(3)  # the kinds of arguments, in their order
 
 
 class TableStep(NamedTuple):
-    kernel: str | None  # None: stop if a check has failed
+    kernel: KernelInfo | None  # None: stop if a check has failed
     words: Sequence[Word] = ((),)  # the first is its work
-    stacks: Sequence[Stack] = ()
+    stacks: tuple[Stack, ...] = ()
     may_pause: bool = False
     undoes: int = 0
 
 
 def word_of(index: ix.Index) -> Word:
     """Split a polynomial into terms. The host evaluates the monomials, and the executor the sum."""
+    return [(_slot(monomial), coefficient) for monomial, coefficient in ix.terms_of(index)]
 
-    def slot(monomial: ix.Monomial) -> Slot:
-        match monomial:
-            case ():
-                return None
-            case (ix.Symbol(name),):
-                return ir.Scalar(name, int)
-        return ix.product(monomial)
 
-    return [(slot(monomial), coefficient) for monomial, coefficient in ix.terms_of(index)]
+def _slot(monomial: ix.Monomial) -> Slot:
+    match monomial:
+        case (ix.Symbol(name),):
+            return ir.Scalar(name, int)
+    return ix.product(monomial) if monomial else None
 
 
 def shareable(works: Iterable[ix.Index]) -> ix.Index:
@@ -61,24 +60,24 @@ def wants_team(work: ix.Index) -> bool:
 
 
 class LaunchTable:
-    """`expected` has an `binding.Expected` row for each tensor to validate. `extra` has further arguments."""
+    """`work` is `shareable`, `expected` has an `Expected` row for each tensor to validate, and `extra` more slots."""
 
     def __init__(
-        self,
-        steps: Sequence[TableStep],
-        shareable_work: ix.Index,
-        expected: Mapping[ir.Buffer, Sequence[Word]],
-        extra: Iterable[Slot],
+        self, steps: Sequence[TableStep], work: ix.Index, expected: Mapping[ir.Buffer, list[Word]], extra: list[Slot]
     ) -> None:
         self.steps, self.expected = steps, expected
-        self.wants_team = wants_team(shareable_work)
-        self._shareable_work = word_of(shareable_work)
+        self.wants_team = wants_team(work)
+        self._shareable_work = word_of(work)
         rows = [[self._shareable_work], *(step.words for step in steps), *expected.values()]
         used = dict.fromkeys([THREADS, *(slot for row in rows for word in row for slot, _ in word), *extra])
         self.slots: list[Slot] = sorted((slot for slot in used if slot is not None), key=_kind)  # from THREADS_SLOT on
 
     def arguments(self) -> list[Slot]:
         return [THREADS if self.wants_team else 1, *self.slots[1:]]
+
+    def profile_info(self) -> RunInfo:
+        steps = [(step.kernel, step.stacks) if step.kernel and not step.undoes else None for step in self.steps]
+        return RunInfo(steps, {slot.name: at for at, slot in enumerate(self.slots) if isinstance(slot, ir.Scalar)})
 
     def encode(self, offsets: Mapping[str, int]) -> EncodedRun:
         """`offsets` has each kernel's place in the image."""
@@ -90,9 +89,8 @@ class LaunchTable:
         table = [*abi.TableHead(len(self.steps), max_words, numbers.get(host.ProgressAddress(), 0), is_undo)]
         table += _row([self._shareable_work], numbers)
         for step in self.steps:
-            table += abi.StepHead(
-                abi.CHECK if step.kernel is None else offsets[step.kernel], step.may_pause, step.undoes
-            )
+            kernel = abi.CHECK if step.kernel is None else offsets[step.kernel.name]
+            table += abi.StepHead(kernel, step.may_pause, step.undoes)
             table += _row(step.words, numbers)
 
         total_work = Counter[Slot]()
