@@ -30,3 +30,10 @@ def fenced(tensor, at_end=True):
     offset = (pages + 1) * page - size if at_end else page
     flat = torch.frombuffer(memory, dtype=tensor.dtype, count=span, offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def host_statements(body):
+    """Yield each statement of a host program in order, and after a compound one its own."""
+    for statement in body:
+        yield statement
+        yield from host_statements(getattr(statement, "body", ()))

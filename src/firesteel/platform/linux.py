@@ -10,7 +10,7 @@ import os
 import platform
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,7 @@ SIGACTION_BYTES = 256  # more than any `struct sigaction` has
 # The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
 MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
 FEATURE_LINES = ("flags", "Features")
+VERSION_1_QUOTA, VERSION_2_QUOTA = ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)  # a control group's files
 
 _libc = ctypes.CDLL(None)
 _libc_with_gil = ctypes.PyDLL(None)
@@ -57,8 +58,14 @@ class Linux(Platform):
             raise CompilerError("the system does not allow this process to make memory executable")
         return memory
 
-    def find_function(self, name: str) -> int:
-        return _find_function(name)
+    @staticmethod
+    @functools.cache
+    def find_function(name: str) -> int:
+        """Search as the dynamic linker did for torch, so that OpenMP is the runtime that torch uses."""
+        for path in (None, torch._C.__file__):
+            if (function := getattr(ctypes.CDLL(path), name, None)) is not None:
+                return ctypes.cast(function, ctypes.c_void_p).value or 0
+        return 0
 
     # Memory
 
@@ -153,16 +160,6 @@ class Linux(Platform):
         return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-@functools.cache
-def _find_function(name: str) -> int:
-    """Search as the dynamic linker did for torch, so that OpenMP is the runtime that torch uses."""
-    for path in (None, torch._C.__file__):
-        function = getattr(ctypes.CDLL(path), name, None)
-        if function is not None:
-            return ctypes.cast(function, ctypes.c_void_p).value or 0
-    return 0
-
-
 def _emit_futex(b: IRBuilder, word: PointerValue, operation: int, argument: SSAValue) -> None:
     number = SYS_FUTEX_X86_64 if b.machine.is_x86 else SYS_FUTEX_AARCH64
     b.call("syscall", number, word, operation, argument, 0, declare=True)
@@ -177,7 +174,7 @@ def _pool_key() -> int:
     """
     key = ctypes.c_uint()
     _libc_with_gil.pthread_key_create(ctypes.byref(key), None)
-    if address := _find_function("omp_pause_resource_all"):
+    if address := Linux.find_function("omp_pause_resource_all"):
         end_pool = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)
 
         def before_fork() -> None:
@@ -201,7 +198,7 @@ def _may_be_forked() -> bool:
 
 def _processors() -> int:
     """Ask OpenMP first: under OMP_PROC_BIND it has bound this thread to one core, but remembers the process's set."""
-    if address := _find_function("omp_get_num_procs"):
+    if address := Linux.find_function("omp_get_num_procs"):
         return int(ctypes.CFUNCTYPE(ctypes.c_int)(address)())
     return len(os.sched_getaffinity(0))
 
@@ -209,23 +206,18 @@ def _processors() -> int:
 @functools.cache
 def _quotas(membership: Path, mounts: Path) -> list[int]:
     """Give the CPU quotas of the process's control group and of its ancestors, in whole cores."""
-    found = []
-    for folder, names in _control_groups(membership, mounts):
-        with suppress(OSError, ValueError):  # a group with no quota has "max", or no such file
-            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-            found += [quota // period] if quota > 0 else []
-    return found
-
-
-def _control_groups(membership: Path, mounts: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """Yield each group's folder and its files for quota and period. A container may see its own group as the root."""
-    lines = []
-    with suppress(OSError):
+    try:
         lines = membership.read_text().splitlines()
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            own = Path(group.lstrip("/"))
-            for each in (own, *own.parents):
-                yield mounts / ("cpu" if controllers else "") / each, names
+    except synchronous(OSError):
+        return []
+    found = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        root, names = (mounts / "cpu", VERSION_1_QUOTA) if controllers else (mounts, VERSION_2_QUOTA)
+        own = Path(group.lstrip("/"))
+        for each in (own, *own.parents):  # a container may see its own group as the root
+            with suppress(OSError, ValueError):  # a group with no quota has "max", or no such file
+                quota, period = map(int, " ".join((root / each / name).read_text() for name in names).split())
+                found += [quota // period] if quota > 0 else []
+    return found

@@ -31,7 +31,7 @@ class Library:
         """The caller makes sure that an `optional` import is not called if it is missing."""
         code = bytearray(image.code)
         for name, place in image.imports.items():
-            address = find_function(name)
+            address = current_platform().find_function(name)
             if not address and name not in optional:
                 raise CompilerError(f"compiled code needs the function {name}, which this process lacks")
             struct.pack_into("Q", code, place, address)
@@ -51,13 +51,9 @@ def builtin(name: str, library: Library, symbol: str, *state: object) -> Callabl
     """Make a builtin function of `symbol(self, arguments, count)`, where `self` is a tuple that starts with `state`."""
     definition = _PyMethodDef(name.encode(), library.address(symbol), METH_FASTCALL, None)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    new_function = prototype(find_function("PyCFunction_NewEx"))
+    new_function = prototype(current_platform().find_function("PyCFunction_NewEx"))
     function: Callable[..., Any] = new_function(ctypes.addressof(definition), (*state, definition, library), None)
     return function
-
-
-def find_function(name: str) -> int:
-    return current_platform().find_function(name)
 
 
 def address_of(memory: mmap.mmap) -> int:

@@ -21,7 +21,7 @@ def compile_captured(module: fx.GraphModule, writers: Collection[fx.Node] | None
 
     With `writers`, `run` takes an undo journal first, and makes those calls within it.
     """
-    return _GraphPrinter(module, writers=writers).artifact()
+    return _GraphPrinter(module, module.graph, writers).artifact()
 
 
 def compile_functional(module: fx.GraphModule) -> Artifact:
@@ -34,7 +34,7 @@ def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
     graph = fx.Graph()
     graph.output(graph.graph_copy(original, {}))
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    chains = {write: updates_between(*write.args[:2]) for write in writes}
+    chains = {write: chain for write in writes if (chain := updates_between(*write.args[:2])) is not None}
 
     def cloned(node: fx.Node) -> fx.Node:
         """An operand may lie in an input that is overwritten first."""
@@ -43,22 +43,19 @@ def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
         with graph.inserting_before(writes[0]):
             return graph.call_function(aten.clone.default, (node,))
 
-    replaced = {write: chain for write, chain in chains.items() if chain is not None}
-    for write, chain in replaced.items():
+    for write, chain in chains.items():
         for each in chain:
             args, kwargs = fx.node.map_arg((each.args[2:], each.kwargs), cloned)
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(update, (write.args[0], *args), kwargs)
-    for write in replaced:
+    for write in chains:
         graph.erase_node(write)
     return graph
 
 
 class _GraphPrinter:
-    def __init__(
-        self, module: fx.GraphModule, graph: fx.Graph | None = None, writers: Collection[fx.Node] | None = None
-    ) -> None:
-        self.module, self.graph, self.writers = module, graph or module.graph, writers
+    def __init__(self, module: fx.GraphModule, graph: fx.Graph, writers: Collection[fx.Node] | None = None) -> None:
+        self.module, self.graph, self.writers = module, graph, writers
         self.names = {node: f"v{number}" for number, node in enumerate(self.graph.nodes)}
         self.parts: dict[str, Artifact] = {}
         self.writer = SourceWriter(self._special)
@@ -73,7 +70,7 @@ class _GraphPrinter:
             return self.names[value]
         if isinstance(value, (fx.GraphModule, Artifact)):
             name = f"part_{len(self.parts)}"
-            self.parts[name] = value if isinstance(value, Artifact) else type(self)(value).artifact()
+            self.parts[name] = value if isinstance(value, Artifact) else type(self)(value, value.graph).artifact()
             return name
         return None
 

@@ -6,6 +6,7 @@ import struct
 import pytest
 import torch
 from cpu_harness import lowered
+from native_harness import host_statements
 
 from firesteel.llvm import machine
 from firesteel.llvm.codegen import machine_code
@@ -43,7 +44,7 @@ class Standalone:
                 return tensors[argument.name].data_ptr()
             return self.threads if isinstance(argument, ir.Scalar) else argument
 
-        for statement in host.walk(self.program.body):
+        for statement in host_statements(self.program.body):
             match statement:
                 case host.Allocate(buffer):
                     tensors[buffer.name] = torch.empty_strided(buffer.sizes, buffer.strides, dtype=buffer.dtype)

@@ -92,7 +92,7 @@ def test_efficient_attentions_backward_has_its_seeds_placed(dropout):
 
 @pytest.mark.parametrize("is_capturing", [False, True])
 def test_a_seed_from_a_replay_is_on_the_cpu_outside_a_capture(is_capturing, monkeypatch):
-    monkeypatch.setattr(launch, "is_capturing", lambda: is_capturing)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
     seed = mock.Mock(is_cpu=False)
     assert launch.placed_seed(seed) is (seed if is_capturing else seed.cpu())
 

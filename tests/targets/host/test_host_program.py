@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from native_harness import host_statements
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from firesteel.errors import CompilerError
@@ -26,7 +27,7 @@ def lowered(function, *inputs):
 def test_a_tensor_lives_from_its_first_use_to_its_last():
     program = lowered(lambda x: torch.linalg.matrix_exp(x * 2) + 1, torch.ones(4, 4))
     built = build_host_program(program, CpuLaunches(program, KernelSet(machine.current(), Options())))
-    statements = list(host.walk(built.body))
+    statements = list(host_statements(built.body))
     kinds = "Transaction Allocate RunKernels Call Free Allocate RunKernels"
     assert [type(each).__name__ for each in statements] == kinds.split()
     doubled, result = (each for each in statements if isinstance(each, host.Allocate))

@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.platform import THREAD_BYTES, current_platform, require_room
-from firesteel.platform.loader import Image, Library, builtin, find_function
+from firesteel.platform.loader import Image, Library, builtin
 from firesteel.runtime.cpu import abi, timing
 from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native
+from firesteel.torch_api.native import DTYPE_CODES
 from firesteel.torch_api.unsafe import handle_offset
 
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
@@ -76,8 +77,20 @@ class NativeCode:
     def load(self) -> dict[str, object]:
         """Give the global names that the host program needs."""
         require_room(torch.get_num_threads() * THREAD_BYTES, "OpenMP's threads")
+        platform = current_platform()
         library = Library(self.image, optional_imports())
-        head, context = _binding_head(), run_context(library)
+        offset = handle_offset() if all(map(platform.find_function, INSPECTION)) else 0
+        types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
+        head = BindingHead(offset, *types, ctypes.addressof(timing.timers))
+        pool = platform.thread_pool()
+        is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
+        context = abi.RunContext(
+            image=library.start,
+            max_threads=1 if pool is None else UNLIMITED_THREADS,
+            cores=platform.cores(),
+            spins=abi.BRIEF_SPINS if is_passive else abi.PATIENT_SPINS,
+            thread_pool=pool or 0,
+        )
         runs = {name: self._bind(name, library, head, context) for name in self.runs}
         return {**runs, "allocator": functools.partial(_allocator, library)}
 
@@ -100,32 +113,14 @@ def optional_imports() -> frozenset[str]:
     return current_platform().thread_pool_imports | ALLOCATION | INSPECTION
 
 
-def run_context(library: Library) -> abi.RunContext:
-    pool = current_platform().thread_pool()
-    is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    return abi.RunContext(
-        image=library.start,
-        max_threads=1 if pool is None else UNLIMITED_THREADS,
-        cores=current_platform().cores(),
-        spins=abi.BRIEF_SPINS if is_passive else abi.PATIENT_SPINS,
-        thread_pool=pool or 0,
-    )
-
-
-def _binding_head() -> BindingHead:
-    offset = handle_offset() if all(map(find_function, INSPECTION)) else 0
-    types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
-    return BindingHead(offset, *types, ctypes.addressof(timing.timers))
-
-
 def _pause() -> None:
     """On entering a Python function, CPython runs signal handlers and raises what other threads have sent."""
 
 
 def _allocator(library: Library, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """Give `empty_strided(sizes, strides)` for CPU tensors of one dtype."""
-    if dtype in torch_native.DTYPE_CODES and handle_offset() and all(map(find_function, ALLOCATION)):
-        return builtin("empty_strided", library, "allocate", torch_native.DTYPE_CODES[dtype], dtype.itemsize)
+    if dtype in DTYPE_CODES and handle_offset() and all(map(current_platform().find_function, ALLOCATION)):
+        return builtin("empty_strided", library, "allocate", DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")
 
 
@@ -164,7 +159,7 @@ def hold(tensor: torch.Tensor, row: bytes) -> tuple[int, torch.Tensor]:
     is_alike = alias.is_cpu and alias.numel() == expected.elements
     if is_alike and not expected.elements:
         return 0, alias
-    is_alike &= expected.dtype in (ANY, torch_native.DTYPE_CODES.get(alias.dtype)) and expected.rank == alias.dim()
+    is_alike &= expected.dtype in (ANY, DTYPE_CODES.get(alias.dtype)) and expected.rank == alias.dim()
     if not is_alike or any(wanted not in (ANY, actual) for wanted, actual in zip(strides, alias.stride())):
         raise RuntimeError(f"a tensor has become {alias.dtype} {tuple(alias.shape)} while compiled code was using it")
     if not _covers(alias, expected.span):

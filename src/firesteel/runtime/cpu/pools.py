@@ -78,18 +78,14 @@ def give_back(arena: Arena) -> None:
 class _Spare:
     """A tensor that the user never sees, over the storage of one that they were given."""
 
-    __slots__ = ("__weakref__", "_state", "_unused", "is_needed", "layout", "tensor")
+    __slots__ = ("__weakref__", "is_needed", "layout", "state", "tensor", "unshared")
 
     def __init__(self, tensor: torch.Tensor, layout: object, state: memoryview) -> None:
         self.tensor, self.layout = tensor, layout
         self.is_needed = True
-        self._state = state
-        self._unused = bytes(state)  # the state of a storage that only `tensor` refers to
+        self.state = state
+        self.unshared = bytes(state)  # what it shows while only `tensor` refers to the storage
         _sizes[weakref.ref(self, _sizes.pop)] = tensor.nbytes  # a callback in Python could swallow a Ctrl-C
-
-    @property
-    def is_free(self) -> bool:
-        return self._state == self._unused
 
 
 class Recycler:
@@ -109,7 +105,7 @@ class Recycler:
             return self._allocate(sizes, strides)
         layout = sizes, strides, torch.is_inference_mode_enabled()
         spares = self._take()
-        spare = next((each for each in spares if each.layout == layout and each.is_free), None)
+        spare = next((each for each in spares if each.layout == layout and each.state == each.unshared), None)
         if spare is None:
             spares = [each for each in spares if each.layout == layout][1 - SPARES :]
             tensor = self._allocate(sizes, strides)

@@ -85,11 +85,12 @@ def time_kernels() -> Iterator[list[KernelTime]]:
             timers.value = len(_open)
 
 
+@dataclass(eq=False)
 class RunProfile:
     """Turns the clock readings of one run of kernels into `KernelTime`s."""
 
-    def __init__(self, encoded: bytes, name: str) -> None:
-        self._encoded, self._name = encoded, name
+    encoded: bytes
+    name: str
 
     @contextmanager
     def clock(self, arguments: Sequence[Any]) -> Iterator[int]:
@@ -116,8 +117,8 @@ class RunProfile:
         def decode(kernel: list[Any], stacks: list[Any]) -> tuple[KernelInfo, tuple[Stack, ...]]:
             return KernelInfo(*kernel), tuple(tuple(UserLine(*line) for line in stack) for stack in stacks)
 
-        distinct, steps, scalars = json.loads(zlib.decompress(self._encoded))
-        return RunInfo([distinct[at] and decode(*distinct[at]) for at in steps[self._name]], scalars[self._name])
+        distinct, steps, scalars = json.loads(zlib.decompress(self.encoded))
+        return RunInfo([distinct[at] and decode(*distinct[at]) for at in steps[self.name]], scalars[self.name])
 
 
 def _evaluate(formula: Formula, scalars: Mapping[str, int]) -> int:

@@ -62,7 +62,7 @@ def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Call
 
 def current_stream(device: torch.device) -> Hashable | None:
     """Identify the current stream. Give None inside the user's own capture, which records the kernels as they are."""
-    return None if launch.is_capturing() else torch.cuda.current_stream(device).cuda_stream
+    return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(device).cuda_stream
 
 
 class _InputPosition(NamedTuple):
@@ -99,7 +99,7 @@ class CudaGraphRunner:
 
     def __init__(self, run: Run, device: torch.device, written: Sequence[int]) -> None:
         self._run, self._device, self._written = run, device, written
-        self._variants: dict[Hashable, _CallPattern] = {}
+        self._patterns: dict[Hashable, _CallPattern] = {}
         self._recordings_left = MOST_RECORDINGS
         self._lock = threading.Lock()
 
@@ -118,21 +118,21 @@ class CudaGraphRunner:
         addresses = {at: each.data_ptr() for at, each in tensors.items()}
         scalars = [repr(each) for each in inputs if isinstance(each, int | float)]
         key = stream, *scalars, *(addresses.get(at) for at in self._written)  # a written input is never copied
-        variant = self._variants.get(key)
-        if variant is None:
-            if len(self._variants) > MOST_WATCHED:
-                self._variants = {key: each for key, each in self._variants.items() if each.recording}
+        pattern = self._patterns.get(key)
+        if pattern is None:
+            if len(self._patterns) > MOST_WATCHED:
+                self._patterns = {key: each for key, each in self._patterns.items() if each.recording}
             owners = {at: weakref.ref(tensors[at].untyped_storage()) for at in tensors.keys() - self._written}
-            self._variants[key] = _CallPattern(addresses, owners)
+            self._patterns[key] = _CallPattern(addresses, owners)
             return None
-        if not variant.addresses.items() <= addresses.items():
-            variant.narrow(addresses)
-        if variant.recording is None and self._recordings_left:
+        if not pattern.addresses.items() <= addresses.items():
+            pattern.narrow(addresses)
+        if pattern.recording is None and self._recordings_left:
             self._recordings_left -= 1
-            variant.recording = self._record(inputs, addresses.keys() - variant.addresses.keys())
-            if not self._recordings_left and variant.recording:
+            pattern.recording = self._record(inputs, addresses.keys() - pattern.addresses.keys())
+            if not self._recordings_left and pattern.recording:
                 log("cudagraphs", lambda: f"After {MOST_RECORDINGS} CUDA graphs, other sizes and addresses get none.")
-        return variant.recording
+        return pattern.recording
 
     def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
         versions = [(inputs[at], version(inputs[at])) for at in self._written]

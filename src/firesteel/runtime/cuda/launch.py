@@ -134,7 +134,7 @@ class Launcher:
             *values, x_block, r_block, splits, index_type = given
             key = id(function), x_block, r_block, splits, id(index_type), warps, *map(_specialization, values)
             if key not in self._prepared:
-                compile_kernel(function, grid, given, warps)
+                _compile(function, grid, given, warps)
                 self._prepared.add(key)
 
     def _launches(
@@ -164,7 +164,7 @@ def _specialization(argument: object) -> Hashable:
     return not isinstance(argument, torch.Tensor) or argument.data_ptr() % ALIGNMENT == 0
 
 
-def compile_kernel(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
+def _compile(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
     try:
         if (kernel := function.warmup(*arguments, grid=grid, num_warps=warps, **OPTIONS)) is not None:
             kernel[(*grid, 1)]  # this loads it, and has the C compiler build its launcher
@@ -242,7 +242,9 @@ class ErrorFlag:
     def __init__(self, device: torch.device) -> None:
         self.tensor = self._copy = torch.zeros(1, dtype=torch.int32, device=device)
         self._arrived: torch.cuda.Event | None = None
-        self._is_captured = deferred.checks is not None or (self.tensor.is_cuda and is_capturing())
+        self._is_captured = deferred.checks is not None or (
+            self.tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
 
     def send(self) -> None:
         if self.tensor.is_cuda and not self._is_captured:
@@ -263,8 +265,4 @@ def placed_seed(seed: torch.Tensor) -> torch.Tensor:
 
     Each pass has it on the GPU if it is captured and otherwise on the CPU, though only one of the two may be captured.
     """
-    return seed if seed.is_cpu or is_capturing() else seed.cpu()
-
-
-def is_capturing() -> bool:
-    return bool(torch.cuda.is_current_stream_capturing())
+    return seed if seed.is_cpu or torch.cuda.is_current_stream_capturing() else seed.cpu()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
-from ctypes import addressof
+from ctypes import addressof, c_int64
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +20,7 @@ __all__ = [
     "get_num_threads", "give_back", "profiler", "roll_back", "stop_past_undoing", "take", "view",
 ]  # fmt: skip
 
-Progress = ctypes.c_int64  # the steps that have run. The executor counts them, so no interrupt can come in between
+Progress = c_int64  # the steps that have run. The executor counts them, so no interrupt can come in between
 
 
 class KernelError(RuntimeError):

@@ -18,7 +18,7 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.targets.cpu.executor import team
+from firesteel.targets.cpu.executor.c_entry import FAILED, KERNEL_BARRIER, NEXT_TASK, barrier
 from firesteel.targets.cpu.vectorize.instruction_selection import evaluate_index
 
 WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
@@ -83,7 +83,7 @@ class KernelBuilder(IRBuilder):
     def barrier(self) -> None:
         """Wait for the team, all of which must get here. The executor itself puts barriers between kernels."""
         if not self.is_alone:
-            team.barrier(self, self._team, team.KERNEL_BARRIER, self.threads)
+            barrier(self, self._team, KERNEL_BARRIER, self.threads)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -105,7 +105,7 @@ class KernelBuilder(IRBuilder):
     def tasks(self, count: IntValue) -> Iterator[SSAValue]:
         """Loop over `range(count)` with a dynamic schedule. There can be only one such loop between two barriers."""
         task = self.variable(self.thread)
-        counter = (self._team + team.NEXT_TASK).view(torch.int64)
+        counter = (self._team + NEXT_TASK).view(torch.int64)
         with self.repeat_while(lambda: task.value < count):
             yield task.value
             task.value += 1
@@ -115,7 +115,7 @@ class KernelBuilder(IRBuilder):
     def fail_if(self, condition: SSAValue) -> None:
         """Set the call's error flag if any lane is true."""
         with self.when(self.any(condition), rarely=True):
-            self.atomic_store(self._team + team.FAILED, 1)
+            self.atomic_store(self._team + FAILED, 1)
 
     def _argument(self, source: int | ir.Scalar) -> SSAValue:
         if source not in self.arguments:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -58,21 +57,17 @@ class Roofline:
         self._pool = ThreadPoolExecutor(self.threads)
 
     def gflops(self, repeats: int = 15) -> list[float]:
-        lanes = self.machine.lanes()
-        seconds = self._timer("multiply_adds", torch.ones(self._pieces, CHAINS * lanes), ITERATIONS)
-        return [2 * lanes * CHAINS * ITERATIONS * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+        data = torch.ones(self._pieces, CHAINS * self.machine.lanes())
+        flops = 2 * data.numel() * ITERATIONS
+        return [flops / self._seconds("multiply_adds", data, ITERATIONS) / 1e9 for _ in range(repeats)]
 
     def gigabytes_per_second(self, repeats: int = 15) -> list[float]:
         count = READ_BYTES // self._pieces // PIECE_ALIGNMENT * PIECE_ALIGNMENT // torch.float32.itemsize
-        seconds = self._timer("reads", torch.ones(self._pieces, count), count)
-        return [torch.float32.itemsize * count * self._pieces / seconds() / 1e9 for _ in range(repeats)]
+        data = torch.ones(self._pieces, count)
+        return [data.nbytes / self._seconds("reads", data, count) / 1e9 for _ in range(repeats)]
 
-    def _timer(self, name: str, data: torch.Tensor, count: int) -> Callable[[], float]:
+    def _seconds(self, name: str, data: torch.Tensor, count: int) -> float:
         function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library.address(name))
-
-        def seconds() -> float:
-            start = time.perf_counter()
-            list(self._pool.map(lambda row: function(row.data_ptr(), count), data))  # ctypes releases the GIL
-            return time.perf_counter() - start
-
-        return seconds
+        start = time.perf_counter()
+        list(self._pool.map(lambda row: function(row.data_ptr(), count), data))  # ctypes releases the GIL
+        return time.perf_counter() - start

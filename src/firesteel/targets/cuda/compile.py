@@ -29,14 +29,13 @@ from firesteel.runtime.cuda.launch import ErrorFlag, float_bits, irreversible, o
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
 from firesteel.targets.cuda.triton_kernel import MODULE_HEADER, KernelVariant, TritonKernel
-from firesteel.targets.host import Evaluate, HostStatement, HostVariable, RuntimeCall, in_program_names
+from firesteel.targets.host import HostStatement, HostVariable, RuntimeCall, in_program_names
 from firesteel.targets.host.to_python import to_python
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator, draws, name_of, parameters
 
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
 FLAG, ARENA = "flag", "arena"  # variables of the host program
-TO_INTEGER = {float: float_bits, bool: int}
 
 LOAD_KERNELS = '''from firesteel.runtime.cuda.launch import load_kernels
 
@@ -61,11 +60,7 @@ def is_lowered(op: Operator) -> bool:
 
 def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device) -> Artifact:
     in_aten = aten.compile_functional(graph)
-    artifact = compile_program(lowering.lower(graph, options, describe(device)), options, device)
-    return replace(artifact, source=artifact.source + WITH_FALLBACK, parts={"in_aten": in_aten})
-
-
-def compile_program(program: ir.Program, options: Options, device: torch.device) -> Artifact:
+    program = lowering.lower(graph, options, describe(device))
     with timed("codegen"):
         launches = CudaLaunches(program, device)
         artifact = to_python(host.build_host_program(program, launches), program.constants)
@@ -79,7 +74,7 @@ def compile_program(program: ir.Program, options: Options, device: torch.device)
     log("output_code", lambda: source)
     log("kernel_code", lambda: kernel_source)
     count("kernels", len(launches.kernels))
-    return replace(artifact, source=source)
+    return replace(artifact, source=source + WITH_FALLBACK, parts={"in_aten": in_aten})
 
 
 def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
@@ -147,12 +142,12 @@ class CudaLaunches:
             if isinstance(step, ir.Launch):  # a `Commit` needs nothing: the writes after it test the flag on the GPU
                 statements += self._launch(step)
             if step is last_check:
-                statements.append(Evaluate(RuntimeCall(HostVariable(FLAG, "send"))))
+                statements.append(RuntimeCall(HostVariable(FLAG, "send")))
         return statements
 
     def call(self, call: ir.Call) -> list[HostStatement]:
         before = self._check_flag() if call.measures or not call.is_pure or _reads_values(call) else []
-        before += [Evaluate(RuntimeCall(placed_seed, [seed]), seed) for seed in _seeds_read_by(call)]
+        before += [RuntimeCall(placed_seed, [seed], result=seed) for seed in _seeds_read_by(call)]
         if not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs)):
             self._first_effect = self._first_effect or call
         if self._first_effect is None:
@@ -166,12 +161,12 @@ class CudaLaunches:
         if self._first_effect is not None:
             start = next(at for at, statement in enumerate(body) if statement is self._first_effect)
             body[start:] = [*self._preparations, host.WithContext(RuntimeCall(irreversible), body[start:])]
-        setup = [Evaluate(RuntimeCall(ErrorFlag, [self._device]), HostVariable(FLAG))] if self._has_flag else []
+        setup = [RuntimeCall(ErrorFlag, [self._device], result=HostVariable(FLAG))] if self._has_flag else []
         if self._arena_views:
             of_bytes = {"dtype": torch.uint8, "device": self._device}
-            setup.append(Evaluate(RuntimeCall(torch.empty, [self._program.arena_bytes], of_bytes), HostVariable(ARENA)))
+            setup.append(RuntimeCall(torch.empty, [self._program.arena_bytes], of_bytes, HostVariable(ARENA)))
         for dtype, view in self._arena_views.items():
-            setup.append(Evaluate(RuntimeCall(HostVariable(ARENA, "view"), [dtype]), view))
+            setup.append(RuntimeCall(HostVariable(ARENA, "view"), [dtype], result=view))
         transaction = host.Transaction(body, self._program.written)
         return [host.WithContext(RuntimeCall(on_device, [self._device]), [*setup, transaction])]
 
@@ -179,7 +174,7 @@ class CudaLaunches:
         if not self._is_unchecked:
             return []
         self._is_unchecked = False
-        return [Evaluate(RuntimeCall(HostVariable(FLAG, "check"), [host.UNDO_LOG] if self._has_undo else []))]
+        return [RuntimeCall(HostVariable(FLAG, "check"), [host.UNDO_LOG] if self._has_undo else [])]
 
     def _launch(self, launch: ir.Launch) -> list[HostStatement]:
         writes_input = any(buffer.storage is ir.Storage.INPUT for buffer in analysis.writes(launch))
@@ -187,7 +182,7 @@ class CudaLaunches:
         statements: list[HostStatement] = [run]
         if launch.undo:
             undo = self._run(launch.undo, is_gated=False)
-            statements = [_preparation(undo.entry, undo.arguments), run, host.LogUndo(undo)]
+            statements = [RuntimeCall(HostVariable(undo.entry, "prepare"), undo.arguments), run, host.LogUndo(undo)]
             self._has_undo = True
         elif writes_input:
             self._first_effect = self._first_effect or run
@@ -202,7 +197,7 @@ class CudaLaunches:
         symbols = (symbol for pointer in launch.pointers for symbol in ix.symbols_of(self._address(pointer)[1]))
         if {*launch.scalars, *(symbol.name for symbol in symbols)} <= self._early_scalars:
             arguments = [a.dtype if isinstance(a, ir.Buffer) and a.storage in host.OWNED else a for a in run.arguments]
-            self._preparations.append(_preparation(run.entry, arguments))
+            self._preparations.append(RuntimeCall(HostVariable(run.entry, "prepare"), arguments))
 
     def _run(self, launch: ir.Launch, is_gated: bool) -> host.RunKernels:
         """Give the call of a `Launcher`: three sizes, and then the arguments of its kernel."""
@@ -220,7 +215,9 @@ class CudaLaunches:
         arguments += [offset for _, offset in addresses if offset != 0]
         for name, own in zip(launch.scalars, launch.kernel.scalars):  # each travels as an integer
             scalar = ir.Scalar(name, own.type)
-            arguments.append(RuntimeCall(TO_INTEGER[own.type], [scalar]) if own.type in TO_INTEGER else scalar)
+            arguments.append(
+                scalar if own.type is int else RuntimeCall(float_bits if own.type is float else int, [scalar])
+            )
         if kernel.takes_flag:
             arguments.append(HostVariable(FLAG, "tensor"))
         return host.RunKernels(kernel.entry, arguments, stacks=launch.stacks)
@@ -249,10 +246,6 @@ def _seeds_read_by(call: ir.Call) -> list[ir.Buffer]:
         return []
     given = {**dict(zip((each.name for each in parameters(call.target)), call.args)), **call.kwargs}
     return [] if given["dropout_p"] == 0 else [given["philox_seed"], given["philox_offset"]]
-
-
-def _preparation(entry: str, arguments: Sequence[object]) -> HostStatement:
-    return Evaluate(RuntimeCall(HostVariable(entry, "prepare"), arguments))
 
 
 def _with_absolute_scalars(bound: ix.Index) -> ix.Index:

@@ -14,20 +14,11 @@ from firesteel.loops.ir import index as ix
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+AS_LOGICAL = {"add": "or", "mul": "and", "min": "and", "max": "or"}  # on bools
 
-FOR_ALL = {
-    **{op: f"{{0}} {sign} {{1}}" for op, sign in SIGNS.items()},
-    "abs": "tl.abs({0})",
-    "where": "tl.where({0}, {1}, {2})",
-}
-FOR_BOOLS = {
-    **FOR_ALL,
-    "not": "{0} == 0",
-    "add": "{0} | {1}",
-    "mul": "{0} & {1}",
-    "min": "{0} & {1}",
-    "max": "{0} | {1}",
-}
+FOR_ALL = {op: f"{{0}} {sign} {{1}}" for op, sign in SIGNS.items()}
+FOR_ALL |= {"abs": "tl.abs({0})", "where": "tl.where({0}, {1}, {2})"}
+FOR_BOOLS = {**FOR_ALL, "not": "{0} == 0", **{op: FOR_ALL[logical] for op, logical in AS_LOGICAL.items()}}
 FOR_INTEGERS = {
     **FOR_ALL,
     "neg": "-{0}",

@@ -13,8 +13,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +37,7 @@ from firesteel.runtime.cuda.launch import KernelForm, Launcher, StoreOrder
 X_AXIS, R_AXIS = 1, 2  # as bits, the axes on which a block is wider than 1
 LONGEST_PERSISTENT_INNER, LONGEST_PERSISTENT_OUTER = 8192, 64  # points of a serial loop along memory, and across it
 FIRST_TEMPORARY = 1_000_000  # no value of the IR has such a number
+INDENT = "    "
 
 
 class KernelVariant(NamedTuple):
@@ -54,8 +54,12 @@ class TritonKernel:
         self.entry = f"launch_{name}"
         self.form = _form_of(kernel)
         self.revisits = _revisits_memory(kernel, variant)
-        self.index_bounds = list(dict.fromkeys(map(ix.magnitude, _indices(kernel))))
         statements = list(flattened(kernel.body))
+        # Everything that is computed in the type `INDEX`.
+        indices = [ix.trip_count(kernel.loops), *(ix.trip_count(each.loops) for each in kernel.serial_loops)]
+        for each in statements:
+            indices += [each.symbol] if isinstance(each, ir.IndirectIndex) else each.indices
+        self.index_bounds = list(dict.fromkeys(map(ix.magnitude, indices)))
         self.takes_flag = variant.is_gated or any(isinstance(each, ir.Check) for each in statements)
         # Any part of it may then be computed again, at any time.
         self.can_recompute = not (self.revisits or any(isinstance(each, ir.Scan) for each in statements))
@@ -119,16 +123,6 @@ def _revisits_memory(kernel: ir.Kernel, variant: KernelVariant) -> bool:
     return any(isinstance(each, ir.Store) and visits[variant.buffers[each.pointer]] > 1 for each in accesses)
 
 
-def _indices(kernel: ir.Kernel) -> Iterator[ix.Index]:
-    """Yield everything that is computed in the type `INDEX`."""
-    yield ix.trip_count(kernel.loops)
-    yield from (ix.trip_count(each.loops) for each in kernel.serial_loops)
-    for statement in flattened(kernel.body):
-        if isinstance(statement, ir.IndirectIndex):
-            yield statement.symbol
-        yield from statement.indices
-
-
 class _FunctionPrinter:
     """Prints the whole kernel, or one stage. The stage after the last serial loop has the effects outside those."""
 
@@ -137,7 +131,7 @@ class _FunctionPrinter:
         self.is_last = stage in (None, len(self.kernel.serial_loops))
         self.name = owner.name + ("" if stage is None else "_last" if self.is_last else f"_stage{stage}")
         self.lines: list[str] = []
-        self.indent = "    "
+        self.indent = INDENT
         self.axes: dict[ir.Value | ix.Symbol | None, int] = {}
         self.scope = X_AXIS  # the axes of the loops around the current statement
         self.width = "R"
@@ -203,50 +197,42 @@ class _FunctionPrinter:
             shape = self._shape(X_AXIS | R_AXIS if isinstance(total, ir.Reduce) else X_AXIS)
             self._line(f"total{total.result.number} = {_identity(total, shape)}")
         place_in_row = f"x.to(tl.int64) * {expressions.grouped(length)} + r"
-        with self._iterations(length):
-            self._delinearize("r", loop.loops, R_AXIS)
-            for statement in loop.body:
-                if isinstance(statement, ir.Reload):
-                    self._reload(statement, place_in_row)
-                else:
-                    self._statement(statement)
-                if isinstance(result := _defined_by(statement), ir.Value) and result in self.owner.spilled:
-                    self._store(f"row{result.number}", place_in_row, X_AXIS | R_AXIS, _name(result))
+        self._begin_iterations(length)
+        self._delinearize("r", loop.loops, R_AXIS)
+        for statement in loop.body:
+            if isinstance(statement, ir.Reload) and statement.source in self.owner.spilled:
+                self._load(statement.result, f"row{statement.source.number}", place_in_row, self.scope, None)
+            else:
+                if isinstance(statement, ir.Reload) and not self.owner.form.is_persistent:
+                    self._rematerialize(statement.source)
+                self._statement(statement)
+            if isinstance(result := _defined_by(statement), ir.Value) and result in self.owner.spilled:
+                self._store(f"row{result.number}", place_in_row, self.scope, _name(result))
+        self.scope, self.indent = X_AXIS, INDENT
         for reduce in (statement for statement in carried if isinstance(statement, ir.Reduce)):
             result = reduce.result
             self._define(result, expressions.fold(reduce.combine, result.dtype, f"total{result.number}"), X_AXIS)
             if self.stage is not None:
                 self._store(f"partial{result.number}", "x * S + tl.program_id(1)", X_AXIS, _name(result))
 
-    @contextmanager
-    def _iterations(self, length: ix.Index) -> Iterator[None]:
-        outer_indent, lanes = self.indent, f"tl.arange(0, {self.width})[None, :].to(INDEX)"
+    def _begin_iterations(self, length: ix.Index) -> None:
+        lanes = f"tl.arange(0, {self.width})[None, :].to(INDEX)"
         if self.owner.form.is_persistent:
             self._line(f"r = {lanes}")
         else:
             first, step = ("0", "R") if self.stage is None else ("tl.program_id(1) * R", "S * R")
             # Triton would take a bare count from 2**31 to 2**32 as unsigned, and then compare it as signed.
             self._line(f"for start in range({first}, tl.cast({expressions.index(length)}, INDEX), {step}):")
-            self.indent += "    "
+            self.indent += INDENT
             self.has_stored |= self.owner.revisits  # by the previous iteration
             self._line(f"r = start + {lanes}")
         self.scope = X_AXIS | R_AXIS
-        yield
-        self.scope, self.indent = X_AXIS, outer_indent
 
     def _combine_partials(self, loop: ir.SerialLoop) -> None:
         for reduce in (statement for statement in loop.body if isinstance(statement, ir.Reduce)):
             result = reduce.result
             partials = f"tl.load(partial{result.number} + x * S + tl.arange(0, S)[None, :], x_mask)"
             self._define(result, expressions.fold(reduce.combine, result.dtype, partials), X_AXIS)
-
-    def _reload(self, reload: ir.Reload, place_in_row: str) -> None:
-        if reload.source in self.owner.spilled:
-            self._load(reload.result, f"row{reload.source.number}", place_in_row, X_AXIS | R_AXIS, None)
-            return
-        if not self.owner.form.is_persistent:
-            self._rematerialize(reload.source)
-        self._statement(reload)
 
     def _rematerialize(self, value: ir.Value) -> None:
         """Compute a value of an earlier serial loop again, which costs a GPU less than a row in memory does."""
@@ -322,9 +308,8 @@ class _FunctionPrinter:
         how, dtype = scan.combine, scan.result.dtype
         total, block = f"total{scan.result.number}", f"b{scan.result.number}"
         self._line(f"{block} = tl.where(r_mask, {_name(scan.value)}, {_identity(scan, self._shape(self.scope))})")
-        self._define(
-            scan.result, expressions.combine(how, dtype, total, expressions.scan(how, dtype, block)), self.scope
-        )
+        scanned = expressions.scan(how, dtype, block)
+        self._define(scan.result, expressions.combine(how, dtype, total, scanned), self.scope)
         self._line(f"{total} = {expressions.combine(how, dtype, total, f'({expressions.fold(how, dtype, block)})')}")
 
     # Blocks, masks and memory

@@ -44,11 +44,12 @@ class ProgressAddress:
 
 @dataclass(frozen=True, slots=True)
 class RuntimeCall:
-    """A call into a target's run-time library."""
+    """A call into a target's run-time library, as an operand or as a statement, which may bind its `result`."""
 
     function: Callable[..., object] | HostVariable
     args: Sequence[object] = ()
     kwargs: Mapping[str, object] = field(default_factory=dict)
+    result: HostVariable | ir.Buffer | None = None
 
 
 THREADS = ix.Symbol("threads")
@@ -96,12 +97,6 @@ class CountStep:
 
 
 @dataclass(frozen=True, slots=True)
-class Evaluate:
-    call: RuntimeCall
-    result: HostVariable | ir.Buffer | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class WithContext:
     context: RuntimeCall
     body: Sequence[HostStatement]
@@ -127,10 +122,10 @@ class Transaction:
     undoable_until: int | None = None
 
 
-CompoundStatement: TypeAlias = WithContext | WithWorkspace | Transaction
 HostStatement: TypeAlias = (
-    Allocate | Free | ir.Call | ReadThreadCount | RunKernels | LogUndo | CountStep | Evaluate | CompoundStatement
-)
+    Allocate | Free | ir.Call | RuntimeCall | ReadThreadCount | RunKernels | LogUndo | CountStep
+    | WithContext | WithWorkspace | Transaction
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -139,14 +134,6 @@ class HostProgram:
     body: Sequence[HostStatement]
     outputs: tuple[object, ...]
     title: str | None  # the name of a call in torch's profiler, if it computes anything
-
-
-def walk(body: Sequence[HostStatement]) -> Iterator[HostStatement]:
-    """Yield each statement in order, and after a compound one its own."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, CompoundStatement):
-            yield from walk(statement.body)
 
 
 # Building

@@ -42,6 +42,7 @@ class _HostPrinter:
     def __init__(self, has_native_allocator: bool) -> None:
         self.writer = SourceWriter(self._operand)
         self._has_native_allocator = has_native_allocator
+        self._has_undo = False
 
     def body(self, statements: Sequence[host.HostStatement]) -> list[str]:
         return [line for statement in statements for line in self._statement(statement)]
@@ -68,11 +69,12 @@ class _HostPrinter:
                 run = f"{entry}({writer.arguments(arguments)})"
                 return block(f"if {run}", ["raise KernelError()"]) if reports_failure else [run + comment(stacks)]
             case host.LogUndo(undo):
+                self._has_undo = True
                 return [f"{host.UNDO_LOG.name}.append(({undo.entry}, {writer.arguments(undo.arguments)}))"]
             case host.CountStep():
                 return ["progress.value += 1"]
-            case host.Evaluate(value, result):
-                return [("" if result is None else f"{result.name} = ") + writer.format(value)]
+            case host.RuntimeCall(result=result):
+                return [("" if result is None else f"{result.name} = ") + writer.format(statement)]
             case host.WithContext(context, body):
                 return block(f"with {writer.format(context)}", self.body(body))
             case host.WithWorkspace(workspace, size, body):
@@ -89,7 +91,7 @@ class _HostPrinter:
         recovery = []
         if transaction.undoable_until is not None:
             recovery += block(f"if progress.value > {transaction.undoable_until}", [f"stop_past_undoing({written})"])
-        if any(isinstance(each, host.LogUndo) for each in host.walk(transaction.body)):
+        if self._has_undo:
             setup.append(f"{host.UNDO_LOG.name} = []")
             recovery.append(f"roll_back({host.UNDO_LOG.name})")
         if recovery:

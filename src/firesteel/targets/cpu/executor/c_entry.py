@@ -17,9 +17,19 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import PointerValue, SSAValue
+from firesteel.platform import current_platform
 from firesteel.platform.interface import Platform
 from firesteel.runtime.cpu import abi
-from firesteel.targets.cpu.executor import launch_table, team
+from firesteel.targets.cpu.executor import launch_table
+
+# A team of threads shares an array of int32 on the caller's stack: an error flag, a task counter and barriers.
+# Fields that different threads write lie on separate cache lines.
+FAILED, SPINS = 0, 1
+NEXT_TASK = 16  # an int64
+STEP_BARRIER, KERNEL_BARRIER = 32, 64  # two, since a kernel may use only a part of the team
+ARRIVED, GENERATION, SLEEPERS = 0, 16, 17  # within a barrier
+TEAM_WORDS = 96
+ISB_FULL_SYSTEM = 15
 
 
 class CStruct:
@@ -55,13 +65,6 @@ class _TeamJob(NamedTuple):
     progress: int  # for an undo: how far the failed call had come
 
 
-@functools.cache
-def executor(machine: Machine, platform: Platform) -> Module:
-    b = IRBuilder(Module(machine))
-    b.finish(abi.ENTRY, _emit_run(b, platform), export=True)
-    return b.module
-
-
 def evaluate_row(b: IRBuilder, row: PointerValue, slots: PointerValue, words: PointerValue) -> PointerValue:
     """Fill `words` from a row of terms, and give the row's end."""
     length = b.load(row) * 3
@@ -75,15 +78,17 @@ def evaluate_row(b: IRBuilder, row: PointerValue, slots: PointerValue, words: Po
     return row + (length + 1)
 
 
-def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
+@functools.cache
+def executor(machine: Machine, platform: Platform) -> Module:
+    b = IRBuilder(Module(machine))
     context = CStruct(abi.RunContext._fields, b.pointer_parameter(int64))
     table = CStruct(abi.TableHead._fields, b.pointer_parameter(int64))
     slots = b.pointer_parameter(int64)
     cursor = CStruct(abi.RunCursor._fields, b.pointer_parameter(int64))
 
-    shared = b.stack(int32, team.WORDS)
-    b.store(shared, b.value(0, int32, team.WORDS))
-    b.store(shared + team.FAILED, cursor["has_failed"])
+    shared = b.stack(int32, TEAM_WORDS)
+    b.store(shared, b.value(0, int32, TEAM_WORDS))
+    b.store(shared + FAILED, cursor["has_failed"])
     work = b.stack(int64, 1)
     first_step = evaluate_row(b, table.end, slots, work)
     progress = b.at(b.load(slots + table["progress_slot"]), int64)
@@ -102,7 +107,7 @@ def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
     threads = b.min(b.load(slots + abi.THREADS_SLOT), context["max_threads"])
 
     def in_parallel() -> None:
-        b.store(shared + team.SPINS, b.select(threads > context["cores"], abi.BRIEF_SPINS, context["spins"]))
+        b.store(shared + SPINS, b.select(threads > context["cores"], abi.BRIEF_SPINS, context["spins"]))
         platform.emit_parallel(b, context["thread_pool"], threads, steps, job.start)
 
     is_worth_a_team = (threads > 1) & (b.load(work) >= launch_table.WORK_FOR_A_TEAM)
@@ -110,11 +115,12 @@ def _emit_run(b: IRBuilder, platform: Platform) -> SSAValue:
 
     with b.when(table["progress_slot"].ne(0) & table["is_undo"].eq(0)):
         b.store(progress, b.load(progress) + cursor["steps_done"] - job["steps_done"])
-    cursor["has_failed"] = b.load(shared + team.FAILED)
+    cursor["has_failed"] = b.load(shared + FAILED)
     is_over = cursor["next_step"].eq(0)
     _emit_reading(b, platform, context, table["steps"], is_over)
     outcome = b.select(cursor["has_failed"].ne(0), abi.RunStatus.CHECK_FAILED.value, abi.RunStatus.DONE.value)
-    return b.select(is_over, outcome, abi.RunStatus.PAUSED.value)
+    b.finish(abi.ENTRY, b.select(is_over, outcome, abi.RunStatus.PAUSED.value), export=True)
+    return b.module
 
 
 def _emit_steps(b: IRBuilder, platform: Platform) -> None:
@@ -141,11 +147,11 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
 
         # Consecutive steps that the first thread runs alone need no barrier between them.
         with b.when(~is_synchronized.value & (is_check | ~(is_alone & was_alone.value))):
-            team.barrier(b, shared, team.STEP_BARRIER, threads)
+            barrier(b, shared, STEP_BARRIER, threads)
         _emit_reading(b, platform, context, done.value, thread.eq(0))
-        has_failed = is_check & b.atomic_load(shared + team.FAILED).ne(0)
+        has_failed = is_check & b.atomic_load(shared + FAILED).ne(0)
         with b.when(is_check):  # a later step may set the flag, so all must have read it first
-            team.barrier(b, shared, team.STEP_BARRIER, threads)
+            barrier(b, shared, STEP_BARRIER, threads)
         with b.when(~is_check & (step["undoes"] <= job["progress"]) & (thread < wanted)):
             b.call(b.at(context["image"] + step["kernel"], torch.uint8), words, thread, wanted, shared)
 
@@ -168,3 +174,43 @@ def _emit_reading(b: IRBuilder, platform: Platform, context: CStruct, step: SSAV
     """Record the time at which a step starts, if the caller has asked for it."""
     with b.when(context["clock"].ne(0) & is_due, rarely=True):
         b.store(context.pointer("clock") + step, platform.emit_clock(b))
+
+
+def barrier(b: IRBuilder, team: PointerValue, which: int, threads: SSAValue) -> None:
+    """Wait for `threads` threads. Passing the barrier also rewinds the task counter."""
+    with b.when(threads > 1):
+        b.call(b.subroutine("barrier", _emit_barrier, "barrier"), team, team + which, threads)
+
+
+def _emit_barrier(b: IRBuilder) -> None:
+    """A centralized barrier with a generation count, whose waiters spin and then sleep."""
+    team, state = b.pointer_parameter(int32), b.pointer_parameter(int32)
+    threads = b.parameter()
+    generation = b.atomic_load(state + GENERATION)
+
+    def release() -> None:
+        b.store(state + ARRIVED, b.value(0))
+        b.store((team + NEXT_TASK).view(int64), b.value(0))
+        b.atomic_add(state + GENERATION, 1)
+        with b.when(b.atomic_load(state + SLEEPERS).ne(0), rarely=True):
+            current_platform().emit_wake(b, state + GENERATION, threads)
+
+    def wait() -> None:
+        spins = b.variable(b.load(team + SPINS))
+        with b.repeat_while(lambda: b.atomic_load(state + GENERATION).eq(generation)):
+            spins.value -= 1
+            b.either(spins.value > 0, spin, sleep)
+
+    def spin() -> None:
+        if b.machine.is_x86:
+            b.call("llvm.x86.sse2.pause", declare=True)
+        else:
+            b.call("llvm.aarch64.isb", b.value(ISB_FULL_SYSTEM, int32), declare=True)
+
+    def sleep() -> None:
+        # A thread that spins for long may hold the core that the awaited one needs.
+        b.atomic_add(state + SLEEPERS, 1)
+        current_platform().emit_wait(b, state + GENERATION, generation)
+        b.atomic_add(state + SLEEPERS, -1)
+
+    b.either((b.atomic_add(state + ARRIVED, 1) + 1).eq(threads.to(int32)), release, wait)

@@ -34,10 +34,8 @@ def cpython_binding(machine: Machine, platform: Platform) -> Module:
     """Give a module with both builtins and the executor."""
     module = Module(machine)
     module.include(executor(machine, platform))
-    b = IRBuilder(module)
-    b.finish("run", _RunEntry(b).emit(), export=True)
-    b = IRBuilder(module)
-    b.finish("allocate", _emit_allocate(b, platform), export=True)
+    _RunEntry(IRBuilder(module)).emit()
+    _emit_allocate(IRBuilder(module), platform)
     return module
 
 
@@ -45,6 +43,11 @@ def _c_call(b: IRBuilder, name: str, *arguments: IntValue | PointerValue, return
     """Call a C function. Addresses travel as int64."""
     words = [each.address if isinstance(each, PointerValue) else each for each in arguments]
     return b.call_for(returns, name, *words, declare=True)
+
+
+def _torch_call(b: IRBuilder, name: str, *arguments: IntValue | PointerValue) -> SSAValue:
+    """Call libtorch's C interface, and give whether that succeeded."""
+    return _c_call(b, name, *arguments, returns=int32).eq(0)
 
 
 def _has_no_error(b: IRBuilder) -> SSAValue:
@@ -71,14 +74,14 @@ class _RunEntry:
         self.scratch = b.stack(int64, 2)
         self.result = b.variable(0)
 
-    def emit(self) -> SSAValue:
+    def emit(self) -> None:
         b = self.b
 
         def call_timed() -> None:
             self.result.value = _c_call(b, "PyObject_Vectorcall", self._own("timed"), self.arguments, self.count, 0)
 
         b.either(b.load(self.head.pointer("timers")).eq(0) | self.context["clock"].ne(0), self._run, call_timed)
-        return self.result.value
+        b.finish("run", self.result.value, export=True)
 
     def _own(self, name: str) -> SSAValue:
         return _c_call(self.b, "PyTuple_GetItem", self.state, BoundState._fields.index(name))
@@ -137,7 +140,7 @@ class _RunEntry:
             yield
         with b.loop(first, self.count) as i:
             with b.when(b.load(self.aliases + i).ne(0)):
-                _c_call(b, torch_native.DELETE_HANDLE, b.load(self.aliases + i), returns=int32)
+                _torch_call(b, torch_native.DELETE_HANDLE, b.load(self.aliases + i))
             with b.when(b.load(self.objects + i).ne(0), rarely=True):
                 b.call("Py_DecRef", b.load(self.objects + i), declare=True)
 
@@ -151,18 +154,18 @@ class _RunEntry:
         b.store(self.objects + i, b.value(0))
 
         def trust() -> None:
-            is_done.value = _c_call(b, torch_native.DATA_POINTER, handle, slot, returns=int32).eq(0)
+            is_done.value = _torch_call(b, torch_native.DATA_POINTER, handle, slot)
 
         def validate() -> None:
             holder = b.variable(handle)
             with b.when(releases_gil | (self._get(handle, "storage_size") >= LARGE_STORAGE)):
-                _c_call(b, torch_native.ALIAS, handle, 0, self.row, self.row, 0, alias, returns=int32)  # of rank 0
+                _torch_call(b, torch_native.ALIAS, handle, 0, self.row, self.row, 0, alias)  # of rank 0
                 holder.value = b.load(alias)
             with b.when(holder.value.ne(0)):
                 start = self._get(holder.value, "storage_offset") * self.expected["itemsize"]
                 with b.when(self._has_memory(holder.value, start) & self._has_layout(handle)):
-                    status = _c_call(b, torch_native.DATA_POINTER, holder.value, slot, returns=int32)
-                    is_done.value = status.eq(0) & (b.load(slot) > start)
+                    is_found = _torch_call(b, torch_native.DATA_POINTER, holder.value, slot)
+                    is_done.value = is_found & (b.load(slot) > start)
 
         kind = b.load(b.at(tensor + TYPE_OFFSET, int64))
         with b.when(kind.eq(self.head["tensor_type"]) | kind.eq(self.head["parameter_type"])):
@@ -172,7 +175,7 @@ class _RunEntry:
 
     def _get(self, handle: SSAValue, what: str, dtype: torch.dtype = int64) -> SSAValue:
         self.b.store(self.scratch, self.b.value(-1))  # which no test passes, should the call fail
-        _c_call(self.b, torch_native.GETTERS[what], handle, self.scratch, returns=int32)
+        _torch_call(self.b, torch_native.GETTERS[what], handle, self.scratch)
         return self.b.load(self.scratch.view(dtype)).to(int64)
 
     def _has_memory(self, handle: SSAValue, start: SSAValue) -> SSAValue:
@@ -182,9 +185,8 @@ class _RunEntry:
 
     def _has_layout(self, handle: SSAValue) -> SSAValue:
         b, rank = self.b, self.expected["rank"]
-        matches = b.variable(
-            self._get(handle, "numel").eq(self.expected["elements"]) & self._get(handle, "dim").eq(rank)
-        )
+        has_its_size = self._get(handle, "numel").eq(self.expected["elements"])
+        matches = b.variable(has_its_size & self._get(handle, "dim").eq(rank))
         with b.when(matches.value):
             strides = b.at(self._get(handle, "strides"), int64)
             with b.loop(0, rank) as axis:
@@ -205,7 +207,7 @@ class _RunEntry:
                 b.store(self.argument_slots + i, _int_item(b, pair, 0))
 
 
-def _emit_allocate(b: IRBuilder, platform: Platform) -> SSAValue:
+def _emit_allocate(b: IRBuilder, platform: Platform) -> None:
     """Sizes and strides are tuples, and describe a dense tensor. `self` has the dtype's code and its item size."""
     state, arguments, _ = b.parameter(), b.pointer_parameter(int64), b.parameter()
     dtype = _int_item(b, state, 0)
@@ -223,20 +225,18 @@ def _emit_allocate(b: IRBuilder, platform: Platform) -> SSAValue:
         with b.when(size.value >= HUGE_PAGE, rarely=True):
             _emit_huge_page_advice(b, platform, b.load(handle), size.value)
         result.value = _c_call(b, torch_native.WRAP, b.load(handle))
-        _c_call(b, torch_native.DELETE_HANDLE, b.load(handle), returns=int32)
+        _torch_call(b, torch_native.DELETE_HANDLE, b.load(handle))
 
     with b.when(_has_no_error(b)):
-        status = _c_call(
-            b, torch_native.EMPTY_STRIDED, rank, sizes, strides, dtype, CPU, NO_INDEX, handle, returns=int32
-        )
-        b.either(status.eq(0), wrap, lambda: _c_call(b, "PyErr_NoMemory"))
-    return result.value
+        is_allocated = _torch_call(b, torch_native.EMPTY_STRIDED, rank, sizes, strides, dtype, CPU, NO_INDEX, handle)
+        b.either(is_allocated, wrap, lambda: _c_call(b, "PyErr_NoMemory"))
+    b.finish("allocate", result.value, export=True)
 
 
 def _emit_huge_page_advice(b: IRBuilder, platform: Platform, handle: SSAValue, size: SSAValue) -> None:
     """A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does."""
     address = b.stack(int64, 1)
-    with b.when(_c_call(b, torch_native.DATA_POINTER, handle, address, returns=int32).eq(0)):
+    with b.when(_torch_call(b, torch_native.DATA_POINTER, handle, address)):
         start = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE
         end = (b.load(address) + size) & -HUGE_PAGE
         with b.when(start < end):
