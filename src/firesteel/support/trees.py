@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 Leaf = TypeVar("Leaf")
+_BRANCHES = (tuple, list, dict, slice)
 
 
 @overload
@@ -16,17 +17,17 @@ def leaves(tree: object, kind: None = None) -> Iterator[Any]: ...
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]: ...
 def leaves(tree: object, kind: type[Any] | None = None) -> Iterator[Any]:
     """Yield the instances of `kind` in order, or every leaf if no kind is given."""
-    if kind is not None and isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, (tuple, list)):
-        for item in tree:
-            yield from leaves(item, kind)
-    elif isinstance(tree, dict):
-        yield from leaves(list(tree.values()), kind)
-    elif isinstance(tree, slice):
-        yield from leaves((tree.start, tree.stop, tree.step), kind)
-    elif kind is None:
-        yield tree
+    pending = [tree]  # a stack, since a generator for each leaf would cost several times as much
+    while pending:
+        item = pending.pop()
+        if isinstance(item, kind) if kind else not isinstance(item, _BRANCHES):
+            yield item
+        elif isinstance(item, (tuple, list)):
+            pending += reversed(item)
+        elif isinstance(item, dict):
+            pending += reversed(item.values())
+        elif isinstance(item, slice):
+            pending += item.step, item.stop, item.start
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type | tuple[type, ...] | None = None) -> Any:
@@ -35,15 +36,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type | tuple[typ
     Plain ints inside a sequence are skipped, since sizes make up most of all leaves. With no `kind`, a `torch.Size`
     becomes a list, because it could not hold what its symbolic sizes are mapped to.
     """
-    if kind is not None and isinstance(tree, kind):
+    if isinstance(tree, kind) if kind else not isinstance(tree, _BRANCHES):
         return function(tree)
     if isinstance(tree, (tuple, list)):
         items = [item if type(item) is int else map_leaves(function, item, kind) for item in tree]
+        if type(tree) is tuple:
+            return tuple(items)
         if isinstance(tree, list) or (kind is None and type(tree) is torch.Size):
             return items
         return getattr(tree, "_make", type(tree))(items)
     if isinstance(tree, dict):
-        return {key: map_leaves(function, item, kind) for key, item in tree.items()}
+        return {key: map_leaves(function, item, kind) for key, item in tree.items()} if tree else {}
     if isinstance(tree, slice):
         return slice(*map_leaves(function, [tree.start, tree.stop, tree.step], kind))
-    return function(tree) if kind is None else tree
+    return tree

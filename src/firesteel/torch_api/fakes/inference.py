@@ -59,7 +59,7 @@ class Fakes:
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Infer the result of a call. The caller must never change the fakes."""
-        key = self._cache.key(op, torch.is_inference_mode_enabled(), args, kwargs)
+        key = self._cache.key(args, kwargs, op, torch.is_inference_mode_enabled())
         if (result := self._cache.get(key)) is not None:
             return self._copy_of(result)
         result = op(*args, **kwargs)

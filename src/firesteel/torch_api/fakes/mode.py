@@ -129,7 +129,7 @@ class FakeMode(FakeTensorMode):
             with bypassing_modes():
                 result = op(meta_of(args[0]), *args[1:], **kwargs)
             return wrap(self, result) if isinstance(result, Tensor) else [wrap(self, piece) for piece in result]
-        key = self.dry_runs.key(op, torch.get_default_dtype(), args, kwargs)
+        key = self.dry_runs.key(args, kwargs, op, torch.get_default_dtype())
         if key in self.dry_runs:
             layouts = self.dry_runs[key]
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -34,10 +34,10 @@ class ShapeCache(dict[Hashable | None, Entry]):
         self._numbers: dict[Hashable, int] = {}
         self._pinned: dict[int, tuple[Tensor, int]] = {}  # by id; the fake is held so that its id stays unique
 
-    def key(self, *call: object) -> Hashable | None:
-        """Return a key that is equal for calls whose arguments have equal metadata, or None if there is none."""
+    def key(self, args: Sequence[object], kwargs: dict[str, Any], *context: Hashable) -> Hashable | None:
+        """Return a key for the metadata of a call's arguments, or None. `context` has all else that matters."""
         try:
-            return self._describe(call)
+            return context, self._describe(args), *map(self._describe, kwargs.items())
         except UncacheableError:
             return None
 
@@ -67,20 +67,18 @@ class ShapeCache(dict[Hashable | None, Entry]):
 
     def _describe(self, value: Any) -> Hashable:
         cls: Any = type(value)
+        if cls is FakeTensor:
+            return Tensor, self._number_of(value)
         if cls is int or cls is str or value is None:
             return value
         if isinstance(value, (tuple, list)):
             return cls, *[item if type(item) is int else self._describe(item) for item in value]
-        if isinstance(value, Tensor):
-            return Tensor, self._number_of(value)
-        if isinstance(value, dict):
-            return dict, *map(self._describe, value.items())
         if cls is slice:
             return slice, self._describe((value.start, value.stop, value.step))
         if cls in SYMBOLIC:
             if depends_on_data(value):
                 raise UncacheableError
             return cls, original_expression(value)
-        if cls.__hash__ is None:
+        if cls.__hash__ is None or isinstance(value, Tensor):
             raise UncacheableError
         return cls, repr(value) if isinstance(value, (float, complex)) else value  # 0.0 == -0.0, and NaN != NaN

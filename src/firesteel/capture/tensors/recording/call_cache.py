@@ -65,13 +65,13 @@ class CallCache:
             self._alias_sets[id(fake)] = fake, AliasSet(fake)
         return self._alias_sets[id(fake)][1]
 
-    def key(self, call: tuple[Any, ...], operands: Sequence[Tensor]) -> Hashable | None:
+    def key(self, args: Any, kwargs: Any, operands: Sequence[Tensor], *context: Hashable) -> Hashable | None:
         """Return a key for a call on fakes, all of which are in `operands`, or None if it must run."""
         if not self._enabled:
             return None
         first_use: dict[int, int] = {}
-        sharing = [first_use.setdefault(id(fake), len(first_use)) for fake in operands]
-        return self._results.key(call, sharing, [int(fake.requires_grad) for fake in operands])
+        uses = [(first_use.setdefault(id(fake), len(first_use)), fake.requires_grad) for fake in operands]
+        return self._results.key(args, kwargs, tuple(uses), *context)
 
     def __contains__(self, key: Hashable | None) -> bool:
         return key in self._results
@@ -82,7 +82,7 @@ class CallCache:
 
     def input(self, make: Callable[[], Tensor], *metadata: Any) -> Tensor:
         """Return a new fake with no history. `make` is called only once for equal metadata."""
-        if (key := self.key(metadata, ())) is None:
+        if (key := self.key(metadata, {}, ())) is None:
             return make()
         if key not in self._results:
             self._results.store(key, self._template(make(), ()))

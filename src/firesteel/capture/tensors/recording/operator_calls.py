@@ -117,7 +117,7 @@ def _run(
     refused = tracer.retrace.unstable_operators
     if refused and (function, tracer.stack()) in refused:
         raise KeepsChanging
-    key = cache.key((function, fake_args, fake_kwargs, graph.modes.changed), fakes)
+    key = cache.key(fake_args, fake_kwargs, fakes, function, *graph.modes.changed.items())
     if key in cache:
         return cache.load(key, fakes), False
     cache.before_call(fakes)

@@ -86,8 +86,9 @@ def build_graph(
         node.meta.update(op.meta, example_value=op.example, stack=op.stack)
     for op in ops:
         kind = "call_method" if isinstance(op.target, str) else "call_function"
-        args, kwargs = map_leaves(node_of, (tuple(map(named, op.args)), op.kwargs), RecordedOp)
-        nodes[op] = node = graph.create_node(kind, op.target, args, kwargs)
+        args = map_leaves(node_of, tuple(map(named, op.args)), RecordedOp)
+        nodes[op] = node = graph.create_node(kind, op.target, kwargs=map_leaves(node_of, op.kwargs, RecordedOp))
+        node.args = args  # `create_node` would take three times as long to scan them
         node.meta.update(op.meta, example_value=op.example, stack=op.stack)
     graph.output(tuple(map(node_of, outputs)))
     return graph_module(graph, subgraphs)
