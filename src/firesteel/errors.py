@@ -35,6 +35,10 @@ class MismatchError(FiresteelError):
 class CompilerError(FiresteelError):
     """A fault in the compiler itself."""
 
+    def caused_by(self, error: BaseException) -> CompilerError:
+        self.__cause__ = error
+        return self
+
 
 class OptionError(FiresteelError, ValueError):
     """An argument of `compile`, or a setting, has a value that is not valid."""

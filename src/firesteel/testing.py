@@ -6,17 +6,7 @@ from typing import Any
 
 import torch
 
-from firesteel.compare.tolerance import (
-    Deviation,
-    Difference,
-    Pair,
-    Tolerance,
-    cosine_similarity,
-    difference,
-    pairs,
-    structural_difference,
-    tensor_of,
-)
+from firesteel.compare.tolerance import Deviation, Pair, Tolerance, difference, pairs, structural_difference, tensor_of
 from firesteel.errors import OptionError
 from firesteel.options import check_tolerances
 
@@ -54,37 +44,38 @@ def assert_same(
         raise OptionError(f"exact must have the structure of expected, and at {odd.path} {odd.structure}")
     failures = []
     for pair in pairs(actual, expected):
-        default = _default_tolerance(pair.expected)
+        dtype = getattr(tensor_of(pair.expected), "dtype", torch.float64)
+        default = _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(dtype.itemsize, _BFLOAT16)
         tolerance = Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
         if (found := difference(pair, tolerance)) is not None:
             truth = tensor_of(truths[pair.path].actual) if pair.path in truths else None
-            if (found := _unless_excused(found, pair, truth, multiple, cosine)) is not None:
-                failures.append(f"{found}.")
+            if (measures := _unless_excused(pair, truth, multiple, cosine)) is not None:
+                failures.append(f"{found}.{measures}")
     if failures:
         more = [f"... and {len(failures) - _MOST_SHOWN} more."] if len(failures) > _MOST_SHOWN else []
         raise AssertionError("\n".join(["The results differ.", *failures[:_MOST_SHOWN], *more]))
 
 
-def _default_tolerance(expected: Any) -> Tolerance:
-    dtype = getattr(tensor_of(expected), "dtype", torch.float64)
-    return _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(dtype.itemsize, _BFLOAT16)
-
-
-def _unless_excused(
-    found: Difference, pair: Pair, exact: torch.Tensor | None, multiple: float, cosine: float | None
-) -> Difference | None:
+def _unless_excused(pair: Pair, exact: torch.Tensor | None, multiple: float, cosine: float | None) -> str | None:
+    """Return None if `exact` or `cosine` lets a pair pass, and otherwise what they measured."""
     if structural_difference(pair):
-        return found
-    actual, expected, text = tensor_of(pair.actual), tensor_of(pair.expected), found.text
+        return ""
+    actual, expected, text = tensor_of(pair.actual), tensor_of(pair.expected), ""
     if actual is None or expected is None or not expected.is_floating_point():
-        return found
+        return ""
     if exact is not None and exact.shape == expected.shape:
         ours, theirs = Deviation(actual, expected).errors_from(exact)
         if ours <= multiple * theirs:
             return None
-        text += f". Its RMS error from the exact result is {ours:.3g}, and that of the expected one is {theirs:.3g}"
+        text += f" Its RMS error from the exact result is {ours:.3g}, and that of the expected one is {theirs:.3g}."
     if cosine is not None:
-        if (similarity := cosine_similarity(actual, expected)) >= cosine:
+        if (similarity := _cosine_similarity(actual.double().flatten(), expected.double().flatten())) >= cosine:
             return None
-        text += f". The cosine similarity is {similarity:.6f}"
-    return found._replace(text=text)
+        text += f" The cosine similarity is {similarity:.6f}."
+    return text
+
+
+def _cosine_similarity(a: torch.Tensor, b: torch.Tensor) -> float:
+    shared = (a.isnan() & b.isnan()) | (a.isinf() & (a == b))
+    a, b = a.masked_fill(shared, 0), b.masked_fill(shared, 0)
+    return 1.0 if torch.equal(a, b) else float(a @ b / (a.norm() * b.norm()))

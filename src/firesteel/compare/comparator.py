@@ -105,7 +105,8 @@ class Comparator:
             for path, noisy in results(WithNoise(seed, sign, narrow)):
                 miss = misses[path]
                 miss.spread = max(miss.spread, miss.distance_of(noisy))
-                if miss.is_within_spread() and miss.is_slight(share, floor):
+                is_slight = miss.dtype.is_floating_point and miss.error <= max(share * rms(miss.expected), floor)
+                if miss.is_within_spread() and is_slight:
                     del misses[path]
             if misses and (seed, sign) == (1, -1):
                 draws = Tape(is_random)  # a wider type would take other numbers from the stream
@@ -134,22 +135,19 @@ class _Miss(Deviation):
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, found: Difference) -> None:
         super().__init__(actual, expected)
         self.difference = found
-        self._dtype = expected.dtype
+        self.dtype = expected.dtype
         self.error = self.distance_of(actual)
         self.spread = 0.0  # the farthest that noise has moved the expected result
 
     def is_within_spread(self) -> bool:
         return self.error <= ROUNDING_MARGIN * self.spread
 
-    def is_slight(self, share: float, floor: float) -> bool:
-        return self._dtype.is_floating_point and self.error <= max(share * rms(self.expected), floor)
-
     def is_as_accurate(self, exact: torch.Tensor) -> bool:
         if not exact.shape == self.actual.shape == self.expected.shape:
             return False
-        if not self._dtype.is_floating_point:
+        if not self.dtype.is_floating_point:
             return torch.equal(self.actual, exact)
         ours, theirs = self.errors_from(exact)
         size = rms(self._masked(exact))
         # Where eager's result is mostly error, one that is no worse may still be wrong for another reason.
-        return ours <= min(ROUNDING_MARGIN * theirs, SLIGHT * size) + torch.finfo(self._dtype).eps * size
+        return ours <= min(ROUNDING_MARGIN * theirs, SLIGHT * size) + torch.finfo(self.dtype).eps * size

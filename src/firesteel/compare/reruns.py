@@ -100,10 +100,27 @@ class Interceptor(Observer):
         raise NotImplementedError
 
 
-class _RecordedCall(NamedTuple):
-    result: Any  # or the error that it raised
-    written: list[Tensor]
-    random: RandomState  # as it left the streams that it drew from
+class _WrittenArgument(NamedTuple):
+    position: int
+
+
+class _RecordedCall:
+    """What a call returned or raised, what it wrote, and where it left the random streams that it drew from."""
+
+    def __init__(self, result: Any, written: list[Tensor], random: RandomState) -> None:
+        aliases = {id(each): _WrittenArgument(at) for at, each in enumerate(written)}
+        self._result = map_leaves(lambda each: aliases.get(id(each)) or each.clone(), result, Tensor)
+        self._written = [each.clone() for each in written]
+        self._random = random
+
+    def replay(self, written: list[Tensor]) -> Any:
+        for target, value in zip(written, self._written):
+            target.copy_(value)
+        self._random.skip_to()
+        if isinstance(self._result, Exception):
+            raise self._result
+        rebuild = lambda each: each.clone() if isinstance(each, Tensor) else written[each.position]
+        return map_leaves(rebuild, self._result, (Tensor, _WrittenArgument))
 
 
 class Tape:
@@ -139,35 +156,13 @@ class TapePlayer(Interceptor):
             try:
                 result = op(*args, **kwargs)
             except synchronous(Exception) as error:
-                entries.append(_RecordedCall(error, [each.clone() for each in written], before.moved()))
+                entries.append(_RecordedCall(error, written, before.moved()))
                 raise
-            entries.append(_RecordedCall(_copied(result, written), [each.clone() for each in written], before.moved()))
+            entries.append(_RecordedCall(result, written, before.moved()))
         else:
-            result = _replay(entries[number], written)
+            result = entries[number].replay(written)
         self._given.update((id(each), each) for each in leaves(result, Tensor) if op.namespace.endswith("_functional"))
         return result
-
-
-class _WrittenArgument(NamedTuple):
-    """A result that is one of the written arguments."""
-
-    position: int
-
-
-def _copied(result: Any, written: list[Tensor]) -> Any:
-    positions = {id(each): at for at, each in enumerate(written)}
-    copy = lambda each: _WrittenArgument(positions[id(each)]) if id(each) in positions else each.clone()
-    return map_leaves(copy, result, Tensor)
-
-
-def _replay(entry: _RecordedCall, written: list[Tensor]) -> Any:
-    for target, value in zip(written, entry.written):
-        target.copy_(value)
-    entry.random.skip_to()
-    if isinstance(entry.result, Exception):
-        raise entry.result
-    rebuild = lambda each: each.clone() if isinstance(each, Tensor) else written[each.position]
-    return map_leaves(rebuild, entry.result, (Tensor, _WrittenArgument))
 
 
 # Other rounding: next to none, or some more
@@ -181,7 +176,9 @@ def _is_float(tensor: Tensor) -> bool:
 
 
 def _in_its_layout(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Apply an elementwise change and keep the strides, which later views may count on."""
+    """Change a float tensor elementwise, and keep its strides, which later views may count on."""
+    if not _is_float(tensor):
+        return tensor
     flat = tensor.as_strided([span(tensor.shape, tensor.stride())], [1])
     if len(flat) > THIN_SLICE * tensor.numel():
         return change(tensor)
@@ -211,9 +208,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    if not _is_float(tensor) or tensor.dtype == _wide(tensor.dtype):
-        return tensor
-    return _in_its_layout(lambda flat: flat.to(_wide(flat.dtype)), tensor)
+    wide = _wide(tensor.dtype)
+    return tensor if tensor.dtype == wide else _in_its_layout(lambda flat: flat.to(wide), tensor)
 
 
 class WithNoise(Interceptor):
@@ -242,17 +238,12 @@ class WithNoise(Interceptor):
         written = {id(each) for each in written_by(op, args, kwargs)}
         if "batch_norm" in name:
             written.update(id(each) for each in args[3:5])  # whatever the schema says
-        args, kwargs = map_leaves(
-            lambda each: each if id(each) in written else self._perturbed(each), (args, kwargs), Tensor
-        )
-        result = call_safely(op, args, kwargs)
+        perturbed = lambda each: each if id(each) in written else _in_its_layout(self._noisy, each)
+        result = call_safely(op, *map_leaves(perturbed, (args, kwargs), Tensor))
         for each in leaves(result, Tensor):
             if _is_float(each) and 0 not in each.stride():
-                each.copy_(self._perturbed(each))
+                each.copy_(_in_its_layout(self._noisy, each))
         return result
-
-    def _perturbed(self, tensor: Tensor) -> Tensor:
-        return _in_its_layout(self._noisy, tensor) if _is_float(tensor) else tensor
 
     def _noisy(self, tensor: Tensor) -> Tensor:
         info = torch.finfo(tensor.dtype)
@@ -282,17 +273,17 @@ _ONLY_ON_GPUS = ("attention", "cudnn", "miopen")  # their integers are seeds and
 def call_safely(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an operator on perturbed operands, and raise the CPU's error where a device would assert."""
     if domains := DOMAINS.get(name_of(op)):
-        names = [each.name for each in parameters(op)]
-        args = tuple(_within(value, domains.get(name)) for name, value in zip(names, args))
-        kwargs = {name: _within(value, domains.get(name)) for name, value in kwargs.items()}
+        is_limited = lambda name, value: name in domains and isinstance(value, Tensor) and value.is_floating_point()
+        within = lambda name, value: value.clamp(*domains[name]) if is_limited(name, value) else value
+        args = tuple(within(each.name, value) for each, value in zip(parameters(op), args))
+        kwargs = {name: within(name, value) for name, value in kwargs.items()}
     tensors = list(leaves((args, kwargs), Tensor))
     if any(map(_is_on_a_device, tensors)) and _may_assert(op, tensors):
-        _try_on_the_cpu(op, args, kwargs)
+        with bypassing_modes():  # first on CPU copies, with a generator of its own
+            copies, named = map_leaves(lambda each: each.detach().to("cpu", copy=True), (args, kwargs), Tensor)
+            own = {"generator": torch.Generator(), "device": torch.device("cpu")}
+            op(*copies, **named | {each.name: own[each.name] for each in parameters(op) if each.name in own})
     return op(*args, **kwargs)
-
-
-def _within(value: Any, domain: tuple[int, int | None] | None) -> Any:
-    return value.clamp(*domain) if domain and isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _is_on_a_device(tensor: Tensor) -> bool:
@@ -307,11 +298,3 @@ def _may_assert(op: Operator, tensors: list[Tensor]) -> bool:
     if op.is_view or torch.Tag.pointwise in op.tags or any(word in name for word in _ONLY_ON_GPUS):
         return False
     return len(tensors) + ("repeat" in name) > 1 and any(each.dtype in (torch.int32, torch.int64) for each in tensors)
-
-
-def _try_on_the_cpu(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Call the operator on CPU copies, with a generator of its own, unseen by other modes."""
-    with bypassing_modes():
-        args, kwargs = map_leaves(lambda each: each.detach().to("cpu", copy=True), (args, kwargs), Tensor)
-        own = {"generator": torch.Generator(), "device": torch.device("cpu")}
-        op(*args, **kwargs | {each.name: own[each.name] for each in parameters(op) if each.name in own})

@@ -55,9 +55,8 @@ def _children(value: Any) -> dict[str, Any] | None:
         return None
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
     state = {name: getattr(value, name) for name in slots if not name.startswith("__")} | getattr(value, "__dict__", {})
-    is_record = not any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]) or any(
-        isinstance(item, Tensor) for item in state.values()
-    )
+    has_equality = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
+    is_record = not has_equality or any(isinstance(item, Tensor) for item in state.values())
     if not state or not is_record or type(value).__module__ in ("builtins", "enum"):
         return None
     return {f".{name}": item for name, item in state.items()}
@@ -264,10 +263,3 @@ class Deviation:
         exact = self._masked(exact)
         lost = ~(self.expected - exact).isfinite() & _equal(self.actual, self.expected)
         return distance(torch.where(lost, exact, self.actual), exact), rms(self.expected - exact)
-
-
-def cosine_similarity(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.double().flatten(), expected.double().flatten()
-    shared = _equal(actual, expected) & ~expected.isfinite()
-    actual, expected = actual.masked_fill(shared, 0), expected.masked_fill(shared, 0)
-    return 1.0 if torch.equal(actual, expected) else float(actual @ expected / (actual.norm() * expected.norm()))

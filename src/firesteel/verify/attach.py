@@ -52,16 +52,15 @@ def attach_checks(
     segment: Segment, rehearsal: Rehearsal | None, entry: CacheEntry | None, name: str, options: Options
 ) -> None:
     """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them."""
-    unchecked = segment.graph if isinstance(segment.graph, _UncheckedGraph) else None
-    if unchecked:
-        segment.use(unchecked.graph)  # which holds no record and no example input
     state = VerificationState(segment, entry, repeats=options.verify == "always")
     graph_check = None
-    if unchecked:
+    if isinstance(unchecked := segment.graph, _UncheckedGraph):
+        segment.use(unchecked.graph)  # which holds no record and no example input
         graph_check = GraphCheck(state, unchecked.graph, unchecked.build, unchecked.build.record)
-        state.require(CheckKind.FORWARD, graph_check.check_forward)
+        state.pending[CheckKind.FORWARD] = graph_check
         if backward := unchecked.build.backward:
-            state.require_backward(graph_check.watch_for_backward, backward)
+            state.pending[CheckKind.BACKWARD] = graph_check.watch_for_backward
+            state.unverified_backward = tuple(backward)
     if rehearsal:
-        state.require(CheckKind.PYTHON, PythonCheck(state, segment, rehearsal, graph_check, name, options))
+        state.pending[CheckKind.PYTHON] = PythonCheck(state, segment, rehearsal, graph_check, name, options)
     state.apply()

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,19 +21,18 @@ from firesteel.compare.reruns import Tape
 from firesteel.compare.tolerance import Pair, difference
 from firesteel.errors import FiresteelError, MismatchError
 from firesteel.graph.joint import BackwardGraph
-from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.transactions.random_streams import RandomState, default_streams
 from firesteel.support.fx_nodes import has_effect, is_backward
-from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import backward_pass_number
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import Case, GraphRecord, Recording, Values
-from firesteel.verify.replay import RepeatableCall, checking, log_skipped_for_memory, run_check
+from firesteel.verify.replay import RepeatableCall, checking, memory_allowing, run_check
 from firesteel.verify.reproducer import write_case
 
-Result = TypeVar("Result")
+Graphs = Mapping[str, BackwardGraph]
+Report = Callable[[FiresteelError | None], None]  # told of each check: its fault, or None
 
 SECTION_BYTES = 2 << 20  # a forward pass with n times this much to keep is rematerialized in sqrt(n) sections
 # Some gradients are zero but for rounding, such as that of a bias ahead of a softmax or a norm. So a gradient may also
@@ -41,50 +40,24 @@ SECTION_BYTES = 2 << 20  # a forward pass with n times this much to keep is rema
 ZERO_GRADIENT_SHARE = 0.1
 
 
-class BackwardCheck:
-    """Checks the backward graphs of one forward call, and lets go of that call's inputs once it has seen them all."""
+def with_checks(
+    compiled: Mapping[str, Run], graphs: Graphs, record: GraphRecord, call: RepeatableCall, report: Report
+) -> dict[str, Run]:
+    """Return backward graphs that check their first runs. The call's inputs are let go once all of them have run."""
+    unchecked = dict.fromkeys(graphs, memory_allowing(lambda: _EagerBackward(record, call, graphs, report)))
 
-    def __init__(
-        self,
-        record: GraphRecord,
-        call: RepeatableCall,
-        graphs: Mapping[str, BackwardGraph],
-        report: Callable[[FiresteelError | None], None],
-    ) -> None:
-        self._unseen = set(graphs)
-        self._reference = _memory_allowing(lambda: _EagerBackward(record, call, graphs, report))
+    def run(name: str, *inputs: Any) -> tuple[Any, ...]:
+        if (reference := unchecked.pop(name, None)) and memory_allowing(reference.inputs_are_unchanged):
+            return reference.check(name, compiled[name], inputs)
+        return compiled[name](*inputs)
 
-    def run(self, name: str, compiled: Run, *inputs: Any) -> tuple[Any, ...]:
-        reference = self._reference if name in self._unseen else None
-        self._unseen.discard(name)
-        if not self._unseen:
-            self._reference = None
-        if reference is None or not _memory_allowing(reference.inputs_are_unchanged):
-            return compiled(*inputs)
-        return reference.check(name, compiled, inputs)
-
-
-def _memory_allowing(step: Callable[[], Result]) -> Result | None:
-    """Return None if memory runs out. A check needs more than the code that it checks, so that is no fault."""
-    try:
-        return step()
-    except synchronous(MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-    log_skipped_for_memory()
-    return None
+    return {name: functools.partial(run, name) for name in graphs}
 
 
 class _EagerBackward:
     """The backward pass of one call, run operator by operator from that call's inputs."""
 
-    def __init__(
-        self,
-        record: GraphRecord,
-        call: RepeatableCall,
-        graphs: Mapping[str, BackwardGraph],
-        report: Callable[[FiresteelError | None], None],
-    ) -> None:
+    def __init__(self, record: GraphRecord, call: RepeatableCall, graphs: Graphs, report: Report) -> None:
         self._record = record
         self._call = call
         self._graphs = graphs
@@ -95,11 +68,9 @@ class _EagerBackward:
 
     def inputs_are_unchanged(self) -> bool:
         """Tell whether the inputs are as the forward pass saw them. Look once in each backward pass."""
-        if self._unchanged_in_pass != (number := backward_pass_number()):
-            if self._checksums_differ():
-                return False
+        if self._unchanged_in_pass != (number := backward_pass_number()) and not self._checksums_differ():
             self._unchanged_in_pass = number
-        return True
+        return self._unchanged_in_pass == number
 
     def _checksums_differ(self) -> bool:
         return not torch.equal(self._checksums, _checksums(self._call.inputs))
@@ -114,7 +85,7 @@ class _EagerBackward:
         if effects:  # these happen once, on operands that are sure to be right
             tape, random = Tape(), RandomState(default_streams())
             with checking(), tape.playing():
-                results = _memory_allowing(lambda: list(expected))
+                results = memory_allowing(lambda: list(expected))
             with random.replayed(), tape.playing():
                 actual = compiled(*inputs)
             if results is None:
@@ -193,13 +164,10 @@ class _EagerBackward:
 
 def _checksums(inputs: Sequence[Any]) -> Tensor:
     """Sum each tensor. This shows a write through `.data`, which changes no version counter."""
-    with torch.no_grad():
-        sums = [complex(each.sum()) for each in inputs if isinstance(each, Tensor) and _can_sum(each)]
+    tensors = [each for each in inputs if isinstance(each, Tensor) and not each.is_meta]
+    with torch.no_grad():  # 8-bit floats have no sum
+        sums = [complex(each.sum()) for each in tensors if each.itemsize > 1 or not each.is_floating_point()]
     return torch.view_as_real(torch.tensor(sums, dtype=torch.complex128, device="cpu")).nan_to_num()
-
-
-def _can_sum(tensor: Tensor) -> bool:
-    return not tensor.is_meta and (tensor.itemsize > 1 or not tensor.is_floating_point())
 
 
 class ForwardValues:

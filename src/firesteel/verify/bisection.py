@@ -9,6 +9,7 @@ import bisect
 import contextlib
 import functools
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -40,6 +41,9 @@ _NOT_FOUND = "The search found no pass or kernel at fault. It does not look into
 class Finding(NamedTuple):
     stage: Pass | None  # None is the code generator
     case: Case  # as small as it could be made
+
+    def write(self, kind: str, report: str, record: GraphRecord) -> str:
+        return write_case(kind, report, self.case, record.options, record.frozen)
 
     def __str__(self) -> str:
         calls = [node for node in self.case.body if op_name(node)]
@@ -80,11 +84,8 @@ def diagnose(
     count("mismatches")
     summary, culprit = "Compiled code gave another result than PyTorch does.", finding or _NOT_FOUND
     report = f"{summary}\n{culprit}"  # for the disk, so without the values that differ
-    if finding is None:
-        reproducer = write_whole(report)
-    else:
-        reproducer = write_case("mismatch", report, finding.case, record.options, record.frozen)
-    return MismatchError(f"{summary}\n{found}.\n{culprit}\n{reproducer}")
+    where = finding.write("mismatch", report, record) if finding else write_whole(report)
+    return MismatchError(f"{summary}\n{found}.\n{culprit}\n{where}")
 
 
 @contextlib.contextmanager
@@ -97,8 +98,7 @@ def reproducing_crashes(record: GraphRecord) -> Iterator[None]:
             with suppress(Exception):
                 if (finding := _find_crash(record, error)) is not None:
                     error.add_note(str(finding))
-                    report = f"{type(error).__name__}\n{finding}"
-                    error.add_note(write_case("crash", report, finding.case, record.options, record.frozen))
+                    error.add_note(finding.write("crash", f"{type(error).__name__}\n{finding}", record))
         raise
 
 
@@ -174,12 +174,9 @@ def _find_crash(record: GraphRecord, error: Exception) -> Finding | None:
     return crash(_reduce(record.case_without_values(), lambda part: crash(part) is not None))
 
 
-def _origin(error: BaseException) -> tuple[Any, ...]:
+def _origin(error: BaseException) -> tuple[object, ...]:
     """Identify a fault by its type and the line that raised it."""
-    entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        entry = entry.tb_next
-    return type(error), entry and (entry.tb_frame.f_code, entry.tb_lineno)
+    return type(error), [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][-1:]
 
 
 def _first_wrong_operator(record: GraphRecord, case: Case) -> Case | None:
@@ -245,24 +242,15 @@ def _reduce(case: Case, fails: Callable[[Case], bool]) -> Case:
     deadline = time.thread_time() + REDUCTION_SECONDS
 
     def if_failing(make: Callable[[Any], Case], argument: Any) -> Case | None:
-        if time.thread_time() > deadline:
-            return None
-        smaller = make(argument)
-        return smaller if fails(smaller) else None
+        return smaller if time.thread_time() <= deadline and fails(smaller := make(argument)) else None
 
     def shortest(limit: int, make: Callable[[int], Case]) -> Case | None:
-        failing: dict[int, Case] = {}
-
-        def fails_at(length: int) -> bool:
-            if (smaller := if_failing(make, length)) is not None:
-                failing[length] = smaller
-            return smaller is not None
-
+        failing = functools.cache(lambda length: if_failing(make, length))
         length = 1
-        while length < limit and not fails_at(length):  # small cases compile fastest, so gallop before bisecting
+        while length < limit and not failing(length):  # small cases compile fastest, so gallop before bisecting
             length *= 2
-        bisect.bisect_left(range(min(length, limit)), True, length // 2 + 1, key=fails_at)
-        return failing[min(failing)] if failing else None
+        length = bisect.bisect_left(range(min(length, limit)), True, length // 2 + 1, key=lambda at: bool(failing(at)))
+        return failing(length) if length < limit else None
 
     case = shortest(len(case.cut_points) + bool(case.writes), functools.partial(_prefix, case)) or case
     if len(case.outputs) + len(case.writes) > 1:

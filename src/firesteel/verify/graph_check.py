@@ -27,12 +27,12 @@ from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.targets import aten
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
-from firesteel.verify.backward_check import BackwardCheck
+from firesteel.verify.backward_check import with_checks
 from firesteel.verify.bisection import diagnose
 from firesteel.verify.recording import GraphRecord
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, checking, layouts_of, run_check
 from firesteel.verify.reproducer import write_captured
-from firesteel.verify.state import CheckKind, VerificationState
+from firesteel.verify.state import MOST_ATTEMPTS, CheckKind, VerificationState
 
 Ending = RunResult | Exception
 _NEEDS_FUSION = "it needs too much memory unless it is fused"
@@ -65,25 +65,23 @@ class GraphCheck:
 
     def begin(self, inputs: Sequence[Any]) -> RepeatableCall | None:
         """Start a call that is to be checked. Return None if it cannot be."""
-        if not self._state.checks_graph:  # another thread has just finished
+        if self._state.pending.keys() <= {CheckKind.PYTHON}:  # another thread has just finished
             return None
         if not all(has_memory(each) for each in inputs if isinstance(each, Tensor)):  # a later call is checked
             return None
+        reference = lambda *given: self._loaded_reference(*given)  # most calls that real Python checks never load it
+        start = lambda: RepeatableCall(self._graph, inputs, reference, self._record.comparator, self._record.needs_tape)
         if not self._record.fits_in_memory:
             self._give_up(_NEEDS_FUSION)
         elif not RandomState(self._graph.streams).can_be_replayed:
             self._give_up("it draws from a GPU's generator, which other threads share")
-        elif not isinstance(call := attempt(lambda: self._new_call(inputs)), Exception):
+        elif not isinstance(call := attempt(start), Exception):
             return call
         elif is_out_of_memory(call):
             self._give_up("there is no memory for copies of its inputs")
         else:
             raise call
         return None
-
-    def _new_call(self, inputs: Sequence[Any]) -> RepeatableCall:
-        reference = lambda *given: self._loaded_reference(*given)  # most calls that real Python checks never load it
-        return RepeatableCall(self._graph, inputs, reference, self._record.comparator, taped=self._record.needs_tape)
 
     def _give_up(self, reason: str) -> None:
         log("perf_hints", lambda: f"A graph is not verified, since {reason}.")
@@ -94,7 +92,7 @@ class GraphCheck:
 
     # The forward pass
 
-    def check_forward(self, *inputs: Any) -> tuple[Any, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         """Serve a call of the graph: run the reference, then the compiled code, and compare."""
         return shielded(lambda: self._check_forward(inputs))
 
@@ -148,17 +146,14 @@ class GraphCheck:
         self, call: RepeatableCall, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool
     ) -> tuple[Any, ...]:
         eager = self._fallback
-        if raised:  # no fault if eager refuses the real inputs though it took their copies, as with a write to a leaf
-            with call.replaying():
-                outputs = eager(*inputs)
+        if not raised:
             self.failed(fault)
-            return outputs
-        self.failed(fault)
         with call.replaying():
             ending = attempt(lambda: eager(*inputs))
-        if isinstance(ending, Exception):
+        if isinstance(ending, Exception):  # eager may refuse real inputs whose copies it took, as a write to a leaf
             call.random.take_back(call.replay_reference)
             raise ending
+        self.failed(fault)
         return ending
 
     def find_fault(
@@ -198,7 +193,7 @@ class GraphCheck:
 
     def watch_for_backward(self, *inputs: Any) -> tuple[Any, ...]:
         """Serve a call of a graph whose forward pass has passed, and keep what a check of its backward pass needs."""
-        if self._state.is_out_of_attempts(CheckKind.BACKWARD) or (call := self.begin(inputs)) is None:
+        if self._state.attempts[CheckKind.BACKWARD] >= MOST_ATTEMPTS or (call := self.begin(inputs)) is None:
             self._state.waive(CheckKind.BACKWARD)
             return self._state.run_graph_unchecked(*inputs)
         run = self.with_backward_checked(call)
@@ -207,19 +202,15 @@ class GraphCheck:
 
     def with_backward_checked(self, call: RepeatableCall) -> Run:
         """Return the compiled code, bound to backward graphs that check themselves against this call's inputs."""
-        self._state.count_attempt(CheckKind.BACKWARD)
+        self._state.attempts[CheckKind.BACKWARD] += 1
         if not self._backward or has_saved_tensor_hooks():  # a hook may change what is saved
-            self._state.backward_is_uncheckable()
+            self._state.unverified_backward = ()  # no other process could check them either
             return self._graph.run
-        check = BackwardCheck(self._record, call, self._backward, self._backward_checked)
-        checked = {name: functools.partial(check.run, name, self._parts[name]) for name in self._backward}
+        report = lambda fault: (
+            self.failed(fault) if fault else self._state.passed(CheckKind.FORWARD, CheckKind.BACKWARD)
+        )
+        checked = with_checks(self._parts, self._backward, self._record, call, report)
         return self._artifact.load({**self._parts, **checked, "run": self._graph.run})
-
-    def _backward_checked(self, fault: FiresteelError | None) -> None:
-        if fault is None:
-            self._state.passed(CheckKind.FORWARD, CheckKind.BACKWARD)
-        else:
-            self.failed(fault)
 
 
 def _error_to_raise(actual: Ending, expected: Ending) -> Exception | None:

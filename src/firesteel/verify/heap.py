@@ -31,8 +31,7 @@ Entries = list[tuple[Any, Any]]  # a sequence's keys are positions
 class ShadowField:
     """The shadow of one slot or cell, which `write_field` accepts in place of its owner."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
+    value: object = None
 
 
 def write_field(obj: object, name: str, value: object) -> None:
@@ -83,19 +82,15 @@ KINDS = (
     _mapping(OrderedDict),
     _mapping(dict),
     _collection(list, list.extend, lambda obj: []),
-    _collection(deque, deque.extend, lambda obj: deque(maxlen=helpers.read_field(obj, "maxlen"))),
+    _collection(deque, deque.extend, lambda obj: deque(maxlen=read_field(obj, "maxlen"))),
     _collection(set, set.update, lambda obj: set()),
     ContainerKind(type, _class_entries, lambda obj: type("Shadow", (), {}), _fill_class),
 )
 
 
 def _field(name: str) -> ContainerKind:
-    def entries(obj: object) -> Entries:
-        return [(name, obj.value if type(obj) is ShadowField else helpers.read_field(obj, name))]
-
-    return ContainerKind(
-        object, entries, lambda obj: ShadowField(None), lambda obj, given: write_field(obj, name, given[0][1])
-    )
+    entries = lambda obj: [(name, obj.value if type(obj) is ShadowField else read_field(obj, name))]
+    return ContainerKind(object, entries, lambda obj: ShadowField(), lambda obj, one: write_field(obj, *one[0]))
 
 
 def kind_of(obj: object) -> ContainerKind | None:
@@ -120,9 +115,6 @@ class Shadow:
     def rehearsed(self) -> Entries:
         return self._before if self._shadow is None else self.kind.entries(self._shadow)
 
-    def real(self) -> Entries:
-        return self.kind.entries(self.original)
-
     def commit(self) -> None:
         """Give the original the state that the rehearsal left."""
         if self._shadow is not None:
@@ -133,7 +125,7 @@ class ShadowHeap:
     """Shadows of what the segment writes, and of what it only reads, since capture may have missed a write."""
 
     def __init__(self, places: Iterable[tuple[Any, ...]], reached: Iterable[object]) -> None:
-        self._all: dict[tuple[int, str | None], Shadow] = {}
+        self.shadows: dict[tuple[int, str | None], Shadow] = {}
         for obj in reached:
             if type(obj) is types.CellType:
                 self._add(obj, "cell_contents")
@@ -143,16 +135,13 @@ class ShadowHeap:
             self._add(*place)
 
     def _add(self, obj: object, field: str | None = None) -> None:
-        if (id(obj), field) not in self._all:
+        if (id(obj), field) not in self.shadows:
             kind = kind_of(obj) if field is None else _field(field)
             assert kind is not None
-            self._all[id(obj), field] = Shadow(obj, kind)
+            self.shadows[id(obj), field] = Shadow(obj, kind)
 
     def shadow_of(self, obj: object, field: str | None = None) -> Any:
-        return self._all[id(obj), field].get()
-
-    def __iter__(self) -> Iterator[Shadow]:
-        return iter(self._all.values())
+        return self.shadows[id(obj), field].get()
 
 
 def _is_worth_watching(obj: Any) -> bool:
@@ -165,14 +154,7 @@ def _is_worth_watching(obj: Any) -> bool:
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range, decimal.Decimal)
 _ATOMS_OF_TORCH = (torch.device, torch.finfo, torch.iinfo)
-_SINGLETONS = (
-    type,
-    enum.Enum,
-    types.ModuleType,
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-)  # equal only if identical
+_SINGLETONS = (type, enum.Enum, types.ModuleType, torch.dtype, torch.layout, torch.memory_format)
 _WITHOUT_IDENTITY = (*_ATOMS, *_ATOMS_OF_TORCH, tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
 # State that is in no `__dict__` and in no slot.
 _C_FIELDS: dict[type, tuple[str, ...]] = {
@@ -202,16 +184,14 @@ class HeapMatcher:
         self._theirs: dict[int, object] = {}
         self._ours: dict[int, object] = {}
 
-    def match(self, path: str, ours: Any, theirs: Any) -> None:
-        self._walk([(path, ours, theirs)])
-
     def match_shadow(self, path: Callable[[], str], shadow: Shadow) -> None:
-        ours, theirs = shadow.rehearsed(), shadow.real()
+        ours, theirs = shadow.rehearsed(), shadow.kind.entries(shadow.original)
         are_identical = (a[1] is b[1] and _is_same_key(a[0], b[0]) for a, b in zip(ours, theirs))
         if len(ours) != len(theirs) or not all(are_identical):
-            self._walk(list(self._entries(path(), shadow.kind.base, ours, theirs))[::-1])
+            self.match(self._entries(path(), shadow.kind.base, ours, theirs))
 
-    def _walk(self, pending: list[tuple[str, Any, Any]]) -> None:
+    def match(self, roots: Iterable[tuple[str, Any, Any]]) -> None:
+        pending = list(roots)[::-1]
         while pending:
             path, ours, theirs = pending.pop()
             if ours is not theirs:
@@ -300,11 +280,8 @@ def _is_same_key(ours: object, theirs: object) -> bool:
 def _sorted_members(members: Entries) -> Entries:
     """Sort a set's members, since a copy iterates in another order. Those that cannot be sorted are only counted."""
     atoms = [member if type(member) in _ATOMS else NULL for _, member in members]
-    return list(enumerate(sorted(atoms, key=lambda atom: (type(atom).__name__, _sort_key(atom)))))
-
-
-def _sort_key(atom: object) -> Any:
-    return atom if type(atom) is int else repr(atom)
+    atoms.sort(key=lambda atom: (type(atom).__name__, atom if type(atom) is int else repr(atom)))
+    return list(enumerate(atoms))
 
 
 def _fields_of(cls: type) -> Iterator[str]:

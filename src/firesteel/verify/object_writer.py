@@ -53,8 +53,10 @@ class ObjectWriter:
         kind = type(value)
         if id(value) in self._names:
             return self._names[id(value)][0]
-        if kind in LITERALS or kind in (slice, torch.Size):
-            return SourceWriter().format(value) if kind in (slice, torch.Size) else literal(value)
+        if kind in LITERALS:
+            return literal(value)
+        if kind in (slice, torch.Size):
+            return SourceWriter().format(value)
         if kind in (tuple, list, set, frozenset):
             items = "".join(f"{self.format(item, is_element=True)}, " for item in value)
             listed = f"[{items[:-2]}]"
@@ -119,8 +121,8 @@ class ObjectWriter:
             parts = path.split(".") if path else []
             if path is not None and functools.reduce(lambda at, part: getattr(at, part, None), parts, home) is value:
                 self.imports.add(f"import {home.__name__}")
-                if self.redactor and _is_installed(home):
-                    self.redactor.note_library(home)
+                if self.redactor:
+                    self.redactor.note_libraries([home])
                 return ".".join([home.__name__, *parts])
         return None
 
@@ -130,14 +132,11 @@ class ObjectWriter:
         name = self._assign("object", value, f"object.__new__({self.format(type(value))})")
         homes = [home for cls in type(value).__mro__ if (home := sys.modules.get(cls.__module__))]
         if self.redactor:
-            for home in filter(_is_installed, homes):
-                self.redactor.note_library(home)
+            self.redactor.note_libraries(homes)
 
         def field(item: Any) -> str:
-            is_geometry = (
-                type(item) is tuple and len(item) <= LONGEST_GEOMETRY and all(type(each) is int for each in item)
-            )
-            return repr(item) if is_geometry and _is_installed(homes[0]) else self.format(item)
+            are_ints = type(item) is tuple and len(item) <= LONGEST_GEOMETRY and set(map(type, item)) <= {int}
+            return repr(item) if are_ints and _is_installed(homes[0]) else self.format(item)
 
         fields = ", ".join(f"{self.format(key)}: {field(item)}" for key, item in vars(value).items())
         self.statements.append(f"vars({name}).update({{{fields}}})")
@@ -206,15 +205,8 @@ class Redactor:
         self._words: set[object] = {"", b""}
         self._placeholders: dict[object, str] = {}
 
-    def note_source(self, tree: ast.AST) -> None:
-        data = set(_data_in(tree))
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Constant) and node not in data:
-                self._words.add(node.value)
-            self._words.update(getattr(node, field, None) for field in ("id", "attr", "arg"))
-
-    def note_library(self, module: types.ModuleType) -> None:
-        self._words |= _words_in(module)
+    def note_libraries(self, modules: list[types.ModuleType]) -> None:
+        self._words.update(*map(_words_in, filter(_is_installed, modules)))
 
     def text(self, value: Text) -> Text:
         if value in self._words or (isinstance(value, str) and re.sub(r"\d{1,3}$", "", value) in self._words):
@@ -224,8 +216,12 @@ class Redactor:
 
     def source(self, tree: ast.AST) -> str:
         """Return the source of a function or a class, without the data that it assigns to attributes."""
-        self.note_source(tree)
-        for node, is_element in _data_in(tree).items():
+        data = _data_in(tree)
+        for each in ast.walk(tree):
+            if isinstance(each, ast.Constant) and each not in data:
+                self._words.add(each.value)
+            self._words.update(getattr(each, field, None) for field in ("id", "attr", "arg"))
+        for node, is_element in data.items():
             if isinstance(node.value, (str, bytes)):
                 node.value = self.text(node.value)  # type: ignore[type-var]
             elif is_element:

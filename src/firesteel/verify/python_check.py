@@ -7,6 +7,7 @@ tensors that it writes, and its writes to Python objects go to shadow copies of 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,47 +34,40 @@ from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.verify.graph_check import Ending, GraphCheck
 from firesteel.verify.heap import HeapMatcher, ShadowHeap, write_field
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, run_check
-from firesteel.verify.state import CheckKind, VerificationState
+from firesteel.verify.state import MOST_ATTEMPTS, CheckKind, VerificationState
 
 _NOT_OF_THE_PROGRAM = (RecursionError, Warning, FiresteelError)  # errors that say nothing about capture
 _RACE = "another thread may have changed what it reads or writes"
 
 
+@dataclass(eq=False)
 class PythonCheck:
     """Takes a segment's calls until one has shown that the segment does what the real Python does.
 
     `graph_check` is None if the segment has no graph, or one that runs as captured. Only capture can then be at fault.
     """
 
-    def __init__(
-        self,
-        state: VerificationState,
-        segment: Segment,
-        rehearsal: Rehearsal,
-        graph_check: GraphCheck | None,
-        name: str,
-        options: Options,
-    ) -> None:
-        self.state = state
-        self.segment = segment
-        self.graph_check = graph_check
-        self.name = name
-        self.options = options
-        self.hooks_tensors = rehearsal.hooks_tensors
-        self.depends_on_compiling = rehearsal.depends_on_compiling
-        self._graph = segment.graph or CompiledGraph(lambda: ())
-        self._reached = rehearsal.reached
-        scope = segment.namespace | {"write_field": write_field}
-        self._rehearsal = execute(rehearsal.source, "rehearsal", scope).pop("rehearsal")
+    state: VerificationState
+    segment: Segment
+    rehearsal: Rehearsal
+    graph_check: GraphCheck | None
+    name: str
+    options: Options
+
+    def __post_init__(self) -> None:
+        self._graph = self.segment.graph or CompiledGraph(lambda: ())
+        scope = self.segment.namespace | {"write_field": write_field}
+        self._rehearse = execute(self.rehearsal.source, "rehearsal", scope).pop("rehearsal")
 
     def __call__(self, *inputs: Any) -> Any:
         if stance.is_in_reference_run():  # the function has called itself
             return SOME_GUARD
-        reached, self._reached = self._reached, {}  # later calls may have other objects
+        reached = self.rehearsal.reached
+        self.rehearsal = replace(self.rehearsal, reached={})  # later calls may have other objects
         if isinstance(reads := self.segment.read(inputs), int):
             return reads
         with timed("verify"):
-            operands, places, replay = self._rehearsal(*inputs, reads)
+            operands, places, replay = self._rehearse(*inputs, reads)
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
             can_compare = not has_saved_tensor_hooks() and not self._writes_a_temporary(operands, reached)
             call = shielded(partial(self._begin, operands)) if can_compare else None
@@ -105,8 +99,8 @@ class PythonCheck:
 
     def undecided(self, reason: str) -> None:
         log("perf_hints", lambda: f"This call of {self.name} could not be checked against real Python: {reason}.")
-        self.state.count_attempt(CheckKind.PYTHON)
-        if self.state.is_out_of_attempts(CheckKind.PYTHON) and not self.state.repeats:
+        self.state.attempts[CheckKind.PYTHON] += 1
+        if self.state.attempts[CheckKind.PYTHON] >= MOST_ATTEMPTS and not self.state.repeats:
             self.state.waive(CheckKind.PYTHON)
 
 
@@ -115,23 +109,15 @@ class _Conclusion(NamedTuple):
     replacement: tuple[Any] | None = None  # a result to return in place of real Python's
 
 
+@dataclass(eq=False, repr=False)
 class _CheckedCall(FirstCall):
-    def __init__(
-        self,
-        check: PythonCheck,
-        call: RepeatableCall,
-        operands: Sequence[Any],
-        heap: ShadowHeap,
-        replay: Callable[..., tuple[Any]],
-        reached: dict[Source, object],
-    ) -> None:
-        self.check = check
-        self.call = call
-        self.operands = operands  # the graph's real inputs
-        self.heap = heap
-        self.replay = replay  # the segment's epilogue
-        self.reached = reached
-        self._given: Sequence[Any] = ()  # the inputs of the last run of the compiled code
+    check: PythonCheck
+    call: RepeatableCall
+    operands: Sequence[Any]  # the graph's real inputs
+    heap: ShadowHeap
+    replay: Callable[..., tuple[Any]]  # the segment's epilogue
+    reached: dict[Source, object]
+    _given: Sequence[Any] = ()  # the inputs of the last run of the compiled code
 
     def run(self, python: Callable[[], Any]) -> Any:
         try:
@@ -146,24 +132,20 @@ class _CheckedCall(FirstCall):
         return (shielded(partial(self._conclude, self._after_result, result)) or (result,))[0]
 
     def _conclude(self, compare: Callable[[Any], _Conclusion], real: Any) -> tuple[Any] | None:
-        conclusion = run_check(self.check.name, partial(compare, real)) or self._undecided(
-            "there was not enough memory"
-        )
+        conclusion = run_check(self.check.name, partial(compare, real)) or self._undecided("memory ran out")
         if isinstance(conclusion, CompilerError):
             conclusion = _Conclusion(partial(self.check.state.capture_failed, conclusion))
         vars(self).clear()  # a traceback may hold this frame, and must not keep the copies
         conclusion.act()
         return conclusion.replacement
 
-    # The two ways in which the real run ends
-
     def _after_error(self, error: Exception) -> _Conclusion:
         actual = self._run_compiled(with_history=False)
         if isinstance(actual, Exception):  # as it should, and the next call is checked
             return _Conclusion(lambda: None)
-        if failure := self._graph_failure(actual, self._run_reference()):
+        if failure := self._graph_failure(actual, _ending_of(self.call.replay_reference)):
             return failure
-        if self.check.depends_on_compiling:
+        if self.check.rehearsal.depends_on_compiling:
             outputs = self._with_real_inputs(self._run_compiled(with_history=True))
             return self._adopt_rehearsal(self.replay(self.heap.shadow_of, *outputs), actual)
         if self.call.written:  # eager refuses some writes to the real tensors that it allows to their copies
@@ -173,24 +155,24 @@ class _CheckedCall(FirstCall):
     def _after_result(self, result: Any) -> _Conclusion:
         check, call = self.check, self.call
         real = call.result((), self.operands, {})
-        may_replace = check.depends_on_compiling or check.graph_check is not None
+        may_replace = check.rehearsal.depends_on_compiling or check.graph_check is not None
         # A history that starts at the copy of a written input would lead nowhere.
         with_history = may_replace and not any(each.requires_grad for each in real.inputs.values())
-        can_replace = with_history and not check.hooks_tensors
+        can_replace = with_history and not check.rehearsal.hooks_tensors
         actual = self._run_compiled(with_history=with_history)
         if isinstance(actual, Exception):  # if the reference raises too, the program has caught that error
-            return self._graph_failure(actual, self._run_reference()) or self._undecided("its graph raised")
+            return self._graph_failure(actual, _ending_of(call.replay_reference)) or self._undecided("its graph raised")
         outputs = self._with_real_inputs(actual)
         rehearsed = self.replay(self.heap.shadow_of, *outputs)
         matcher = HeapMatcher(outputs, set(map(id, self.reached.values())), with_history=with_history)
-        for shadow in self.heap:
+        for shadow in self.heap.shadows.values():
             matcher.match_shadow(partial(self._name_of, shadow.original), shadow)
         left_in_heap = list(matcher.visited)
-        matcher.match("The result", rehearsed[0], result)
+        matcher.match([("The result", rehearsed[0], result)])
         real = real._replace(outputs=[matcher.real_outputs.get(at, each) for at, each in enumerate(actual.outputs)])
         difference = matcher.difference
         if difference or not call.agree(actual, real) or check.options.verify == "passes":
-            expected = self._run_reference()
+            expected = _ending_of(call.replay_reference)
             if failure := self._graph_failure(actual, expected):
                 return failure
             assert isinstance(expected, RunResult)
@@ -204,11 +186,9 @@ class _CheckedCall(FirstCall):
             returned = matcher.visited[len(left_in_heap) :]
             replaces = can_replace and _prefers_rehearsed(returned, left_in_heap, actual.inputs.values())
             return _Conclusion(check.passed, rehearsed if replaces else None)
-        if not check.depends_on_compiling:
+        if not check.rehearsal.depends_on_compiling:
             return self._differs(difference)
         return self._adopt_rehearsal(rehearsed, actual) if can_replace else _Conclusion(check.passed)
-
-    # Running the graph
 
     def _run_compiled(self, *, with_history: bool) -> Ending:
         call, graph_check = self.call, self.check.graph_check
@@ -217,10 +197,7 @@ class _CheckedCall(FirstCall):
             inputs = [inputs[at] if at in call.written else real for at, real in enumerate(self.operands)]
         self._given = inputs
         load = lambda: graph_check.with_backward_checked(call) if graph_check else call.reference
-        return _unless_out_of_memory(attempt(lambda: call.replay(load(), inputs)))
-
-    def _run_reference(self) -> Ending:
-        return _unless_out_of_memory(attempt(self.call.replay_reference))
+        return _ending_of(lambda: call.replay(load(), inputs))
 
     def _with_real_inputs(self, actual: Ending) -> list[Any]:
         """Return the outputs. One that is an input is the real tensor, and not its copy."""
@@ -228,8 +205,6 @@ class _CheckedCall(FirstCall):
             raise actual
         real = {id(copy): each for copy, each in zip(self._given, self.operands) if isinstance(each, Tensor)}
         return [real.get(id(output), output) for output in actual.outputs]
-
-    # Conclusions
 
     def _graph_failure(self, actual: Ending, expected: Ending) -> _Conclusion | None:
         graph_check = self.check.graph_check
@@ -240,7 +215,7 @@ class _CheckedCall(FirstCall):
 
     def _adopt_rehearsal(self, result: tuple[Any], actual: RunResult) -> _Conclusion:
         """Make the rehearsal's writes for real. The real run went another way, since it was not told of compiling."""
-        for shadow in self.heap:
+        for shadow in self.heap.shadows.values():
             shadow.commit()
         for at, values in actual.inputs.items():
             _overwrite(self.operands[at], values)
@@ -262,8 +237,8 @@ class _CheckedCall(FirstCall):
         return next((f"`{self.check.segment.guards.word(source)}`" for source in sources), f"A {type(obj).__name__}")
 
 
-def _unless_out_of_memory(ending: Ending) -> Ending:
-    if isinstance(ending, Exception) and is_out_of_memory(ending):
+def _ending_of(run: Callable[[], RunResult]) -> Ending:
+    if isinstance(ending := attempt(run), Exception) and is_out_of_memory(ending):
         raise ending
     return ending
 

@@ -172,6 +172,7 @@ class GraphRecord:
         joint = job.joint
         self.options = job.options
         self.recording = Recording(joint.graph, joint.constants)
+        self.effects = [node for node in self.recording.nodes if has_effect(node)]
         self.inputs = list(joint.inputs)
         self.results = list(joint.results)
         self.writes = dict(joint.writes)
@@ -185,14 +186,12 @@ class GraphRecord:
     @functools.cached_property
     def comparator(self) -> Comparator:
         dtypes = {fake.dtype for fake in leaves(self.recording.fakes, Tensor)}
-        return Comparator(coarsest([*dtypes, self.options.dtype]), self.options.rtol, self.options.atol, self._depth())
-
-    def _depth(self) -> int:
         depths: dict[Node, int] = {}
         for node, (_, _, operands) in self.recording.arguments.items():
             rounds = bool(operands) and not is_view(node) and not is_backward(node)
             depths[node] = rounds + max(map(depths.__getitem__, operands), default=0)
-        return max(depths.values(), default=0)
+        precision = coarsest([*dtypes, self.options.dtype])
+        return Comparator(precision, self.options.rtol, self.options.atol, max(depths.values(), default=0))
 
     @functools.cached_property
     def fits_in_memory(self) -> bool:
@@ -203,19 +202,14 @@ class GraphRecord:
         return LIVE_COPIES * max(sizes, default=0) < current_platform().physical_memory()
 
     @functools.cached_property
-    def effects(self) -> list[Node]:
-        return [node for node in self.recording.nodes if has_effect(node)]
-
-    @functools.cached_property
     def needs_tape(self) -> bool:
         """Whether the graph has effects that a private generator does not make repeatable."""
-
-        def is_unrepeatable(node: Node) -> bool:
+        for node in self.effects:
             op: Any = node.target
             args, kwargs, _ = self.recording.arguments[node]
-            return not draws(op, args, kwargs) and (not op_name(node) or is_foreign(op))
-
-        return any(map(is_unrepeatable, self.effects))
+            if not draws(op, args, kwargs) and (not op_name(node) or is_foreign(op)):
+                return True
+        return False
 
     def replay_forward(self, call: RepeatableCall, also: Sequence[Node] = ()) -> tuple[Values, bool]:
         """Return the values of the inputs, the forward effects and `also`, and whether the draws were the call's."""

@@ -49,7 +49,7 @@ class RepeatableCall:
     """
 
     def __init__(
-        self, graph: CompiledGraph, inputs: Sequence[Any], reference: Run, comparator: Comparator, *, taped: bool
+        self, graph: CompiledGraph, inputs: Sequence[Any], reference: Run, comparator: Comparator, taped: bool
     ) -> None:
         self._schedules = _schedules_of_other_threads()
         self.written = sorted(graph.written)
@@ -77,22 +77,16 @@ class RepeatableCall:
         finally:
             self._recorded_random = self.random.now()
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[Operands]:
-        with self.recording_draws(), self._playing() as operands:
-            yield operands
+    def recording(self) -> contextlib.AbstractContextManager[Operands]:
+        return self._playing(self.recording_draws())
+
+    def replaying(self) -> contextlib.AbstractContextManager[Operands]:
+        return self._playing(self.random.replayed())
 
     @contextlib.contextmanager
-    def replaying(self) -> Iterator[Operands]:
-        with self.random.replayed(), self._playing() as operands:
-            yield operands
-
-    @contextlib.contextmanager
-    def _playing(self) -> Iterator[Operands]:
-        if not self.is_taped:
-            yield {}
-            return
-        with self._tape.playing() as player:
+    def _playing(self, draws: contextlib.AbstractContextManager[object]) -> Iterator[Operands]:
+        player = self._tape.playing()
+        with draws, player if self.is_taped else contextlib.nullcontext():
             yield player.operands
 
     def record_reference(self) -> RunResult:
@@ -154,19 +148,21 @@ def checking() -> Iterator[None]:
         current_platform().trim_heap()
 
 
+def memory_allowing(step: Callable[[], Result]) -> Result | None:
+    """Return None if memory runs out. A check needs more than the code that it checks, so that is no fault."""
+    try:
+        return step()
+    except synchronous(Exception) as error:
+        if not is_out_of_memory(error):
+            raise
+    log("perf_hints", lambda: "A check is skipped, since there is not enough memory for it.")
+    return None
+
+
 def run_check(what: str, check: Callable[[], Result]) -> Result | CompilerError | None:
     """Run a check with warnings hidden. Return None if memory ran out, and a fault if the check itself went wrong."""
     try:
         with checking(), quiet():
-            return check()
+            return memory_allowing(check)
     except synchronous(Exception) as error:
-        if is_out_of_memory(error):
-            log_skipped_for_memory()
-            return None
-        fault = CompilerError(f"firesteel failed to verify {what}: {type(error).__name__}: {error}")
-        fault.__cause__ = error
-        return fault
-
-
-def log_skipped_for_memory() -> None:
-    log("perf_hints", lambda: "A check is skipped, since there is not enough memory for it.")
+        return CompilerError(f"firesteel failed to verify {what}: {type(error).__name__}: {error}").caused_by(error)

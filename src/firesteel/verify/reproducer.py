@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import os
 import subprocess
 import sys
@@ -25,7 +24,7 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support import private_files
 from firesteel.support.fx_nodes import stack_of, value_of
-from firesteel.support.interrupts import synchronous
+from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.source import SourceWriter
 from firesteel.torch_api.unsafe import read_data
 from firesteel.verify.object_writer import CannotRebuildError, ObjectWriter, Redactor
@@ -50,14 +49,10 @@ def _new_folder(kind: str, debug_dir: str | None) -> Path:
     """Make a folder for one reproducer. It is private, since that shows the user's code and may hold their data."""
     run = debug_folder(debug_dir) / _run_name(os.getpid())
     private_files.make_folder(run)
-    for number in itertools.count(len(list(run.iterdir())) + 1):
-        if number > MOST_IN_A_RUN:
-            break
-        try:
+    for number in range(len(list(run.iterdir())) + 1, MOST_IN_A_RUN + 1):
+        with suppress(FileExistsError):  # another thread was first
             (folder := run / f"{number:02}-{kind}").mkdir(mode=0o700)
-        except FileExistsError:  # another thread was first
-            continue
-        return folder
+            return folder
     raise OSError(f"{run} has {MOST_IN_A_RUN} already")
 
 
@@ -139,7 +134,8 @@ def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: 
 
     `call` is the function with its args and kwargs.
     """
-    if any(note.startswith(PREFIX) for note in getattr(error, "__notes__", ())):
+    notes = getattr(error, "__notes__", ())
+    if any(note.startswith(PREFIX) for note in notes):
         return ""
 
     def fill(script: ReproducerScript) -> None:
@@ -149,14 +145,11 @@ def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: 
         script.note_modes()
         script.call(script.format(function), args, kwargs, options)
 
-    return write_reproducer("capture", _without_values(error), options, fill)
-
-
-def _without_values(error: BaseException) -> str:
-    """Say where an error was raised, and from which of the user's lines. Its text is left out: it may quote data."""
-    stacks = [note for note in getattr(error, "__notes__", ()) if note.startswith('  File "')]
+    # The error's text is left out, since it may quote data.
     frames = "".join(traceback.format_tb(error.__traceback__))
-    return "\n".join([f"Traceback (most recent call last):\n{frames}{type(error).__name__}", *stacks])
+    stacks = "".join(f"\n{note}" for note in notes if note.startswith('  File "'))
+    report = f"Traceback (most recent call last):\n{frames}{type(error).__name__}{stacks}"
+    return write_reproducer("capture", report, options, fill)
 
 
 def replay(path: str | os.PathLike[str] | None = None) -> int:

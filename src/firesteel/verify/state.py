@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from firesteel.errors import FiresteelError, report_fault
@@ -34,78 +34,51 @@ class VerificationState:
         self.repeats = repeats
         self._segment_code = self._installed = segment.run
         self._graph_code = segment.graph.run if segment.graph else None  # its fallback, once it has failed
-        self._graph_has_failed = False
-        self._pending: dict[CheckKind, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
-        self._attempts: Counter[CheckKind] = Counter()
-        self._unverified_backward: tuple[str, ...] = ()  # which a process that loads the segment must still check
+        self.pending: dict[CheckKind, Callable[..., Any]] = {}  # each with the function that serves calls meanwhile
+        self.attempts: Counter[CheckKind] = Counter()
+        self.unverified_backward: tuple[str, ...] = ()  # which a process that loads the segment must still check
         self._stored_with: tuple[str, ...] | None = None
-
-    def require(self, check: CheckKind, serve: Callable[..., Any]) -> None:
-        self._pending[check] = serve
-
-    def require_backward(self, serve: Run, names: Iterable[str]) -> None:
-        self.require(CheckKind.BACKWARD, serve)
-        self._unverified_backward = tuple(names)
-
-    @property
-    def checks_graph(self) -> bool:
-        return CheckKind.FORWARD in self._pending or CheckKind.BACKWARD in self._pending
-
-    def count_attempt(self, check: CheckKind) -> None:
-        self._attempts[check] += 1
-
-    def is_out_of_attempts(self, check: CheckKind) -> bool:
-        return self._attempts[check] >= MOST_ATTEMPTS
-
-    # Transitions
 
     def passed(self, *checks: CheckKind) -> None:
         if CheckKind.BACKWARD in checks:
-            self._unverified_backward = ()
+            self.unverified_backward = ()
         if not self.repeats:
             self.waive(*checks)
 
     def waive(self, *checks: CheckKind) -> None:
         for check in checks:
-            self._pending.pop(check, None)
+            self.pending.pop(check, None)
         self.apply()
-
-    def backward_is_uncheckable(self) -> None:
-        """Note that no other process could check the backward graphs either."""
-        self._unverified_backward = ()
 
     def graph_failed(self, fault: FiresteelError, fallback: Run) -> None:
         """Put the captured graph in the place of the compiled code, and report the first fault only."""
-        if self._graph_has_failed:
-            return
+        is_first = self._graph_code is not fallback
         if self._entry:
             self._entry.discard()
         self._graph_code = fallback
-        self._graph_has_failed = True
         self.waive(*CheckKind)
-        report_fault(fault)
+        if is_first:
+            report_fault(fault)
 
     def capture_failed(self, fault: FiresteelError) -> None:
         self._segment.withdraw()
         report_fault(fault)
 
-    # Their effect on the segment
-
     def apply(self) -> None:
         """Install the code that is to serve calls now, and store the segment if only backward checks remain."""
         segment = self._segment
         if segment.run is self._installed:  # and not withdrawn
-            segment.run = self._installed = self._pending.get(CheckKind.PYTHON, self._segment_code)
+            segment.run = self._installed = self.pending.get(CheckKind.PYTHON, self._segment_code)
         installed = None
         while (serve := self._graph_server()) is not installed:  # another thread may report a failure meanwhile
             segment.namespace["graph"] = installed = serve
-        is_verified = CheckKind.PYTHON not in self._pending and CheckKind.FORWARD not in self._pending
-        if self._entry and is_verified and self._stored_with != (unverified := self._unverified_backward):
+        is_verified = CheckKind.PYTHON not in self.pending and CheckKind.FORWARD not in self.pending
+        if self._entry and is_verified and self._stored_with != (unverified := self.unverified_backward):
             self._entry.store(unverified)
             self._stored_with = unverified
 
     def _graph_server(self) -> Run | None:
-        return self._pending.get(CheckKind.FORWARD) or self._pending.get(CheckKind.BACKWARD) or self._graph_code
+        return self.pending.get(CheckKind.FORWARD) or self.pending.get(CheckKind.BACKWARD) or self._graph_code
 
     def run_graph_unchecked(self, *inputs: Any) -> tuple[Any, ...]:
         self.apply()  # in case an interrupt cut the last transition short
