@@ -37,11 +37,8 @@ PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 # torch's own back ends, each with the one of ours that does the same job.
 BACKEND_FOR = {
-    "inductor": None,
-    "cudagraphs": None,
-    "firesteel": None,
-    "aot_eager": "eager",
-    "aot_eager_decomp_partition": "eager",
+    **dict.fromkeys(("inductor", "cudagraphs", "firesteel")),
+    **dict.fromkeys(("aot_eager", "aot_eager_decomp_partition"), "eager"),
 }
 SHAPE_HINTS = ("shapes_spec", "dynamic_shapes")  # one argument of torch.compile, by release
 
@@ -94,13 +91,13 @@ def compile(  # type: ignore[misc]
     """
     capturing = {"fullgraph": fullgraph, "dynamic": dynamic, "recompile_limit": recompile_limit, "backend": backend}
     compiling = {"mode": mode, "freeze": freeze, "dtype": dtype, "passes": passes, "verify": verify}
-    checked = options_from({**capturing, **compiling, **more}, options)
+    checked = _options_from({**capturing, **compiling, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
-    turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not (_python_is_known() and _torch_is_known())
+    turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _is_supported()
 
     def apply(model: Any) -> Any:
-        check_callable(model, "compile")
+        _check_callable(model, "compile")
         return model if turned_off else _wrap(model, checked, name)
 
     return apply if model is None else apply(model)
@@ -114,21 +111,16 @@ def reset() -> None:
     events.clear()
 
 
-def check_callable(model: object, entry: str) -> None:
+def _check_callable(model: object, entry: str) -> None:
     if not callable(model):
         raise OptionError(f"firesteel.{entry} takes a function or a module, not {type(model).__name__!r}")
 
 
 @functools.cache
-def _python_is_known() -> bool:
-    known = sys.implementation.name == "cpython" and sys.version_info[:2] in PYTHONS
-    if not known:
+def _is_supported() -> bool:
+    if sys.implementation.name != "cpython" or sys.version_info[:2] not in PYTHONS:
         warn(f"firesteel does not know the bytecode of Python {sys.version.split()[0]}, so everything runs eagerly.")
-    return known
-
-
-@functools.cache
-def _torch_is_known() -> bool:
+        return False
     if missing := names.missing():
         warn(f"torch {torch.__version__} lacks {', '.join(missing)}, so everything runs eagerly.")
     return not missing
@@ -163,12 +155,6 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     return known[key]
 
 
-def isolated(model: Any, options: Options, name: str) -> Any:
-    """Compile a model anew, sharing code with nothing else."""
-    compiler = functools.partial(Compiler, name, options)
-    return CompiledFunction(model, dispatch.Dispatcher(name, id(compiler), options, compiler), _wrap)
-
-
 def name_of(model: Any) -> str:
     """Name a model for logs. A module's method is named after the module's class, not the one that defines it."""
     if type(model) is types.MethodType and isinstance(model.__self__, torch.nn.Module):
@@ -179,7 +165,7 @@ def name_of(model: Any) -> str:
 # From the arguments of `compile`, which include all of torch.compile's, to `Options`
 
 
-def options_from(arguments: Mapping[str, Any], options: Mapping[str, Any] | None) -> Options:
+def _options_from(arguments: Mapping[str, Any], options: Mapping[str, Any] | None) -> Options:
     """Check the keyword `arguments`, where None means the default, and torch.compile's `options` dict."""
     if not isinstance(options, Mapping | None):
         raise OptionError(f"options must be a dict from names to values, not {options!r}")
@@ -204,7 +190,10 @@ def options_from(arguments: Mapping[str, Any], options: Mapping[str, Any] | None
                 _check_name(name)
             ignored.append(name)
     checked = Options(**ours)
-    _notice(ignored)
+    if new := [name for name in ignored if name not in _noticed]:
+        _noticed.update(new)
+        instead = " To treat weights as constants, pass freeze=True." if "freezing" in new else ""
+        warn(f"firesteel ignores these options of torch's own compiler: {', '.join(new)}.{instead}")
     return checked
 
 
@@ -212,13 +201,6 @@ def _check_name(name: str) -> None:
     if name not in OPTION_NAMES:
         nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, OPTION_NAMES, n=1))
         raise OptionError(f"Unknown option {name!r}.{nearest} The valid ones are {', '.join(OPTION_NAMES)}.")
-
-
-def _notice(ignored: list[str]) -> None:
-    if new := [name for name in ignored if name not in _noticed]:
-        _noticed.update(new)
-        instead = " To treat weights as constants, pass freeze=True." if "freezing" in new else ""
-        warn(f"firesteel ignores these options of torch's own compiler: {', '.join(new)}.{instead}")
 
 
 # `explain`: what the compiler makes of a program, as data, as text and as a page
@@ -242,17 +224,7 @@ class Explanation(Journal):
             with events.recording(self), time_kernels() as times:
                 yield
         finally:
-            self._add_times(times)
-
-    def _add_times(self, times: list[KernelTime]) -> None:
-        """Merge in new timings. Steps with the same code and lines, as in a model's layers, count as one kernel."""
-        merged: dict[object, KernelTime] = {}
-        for kernel in (*self.kernels, *times):
-            if (earlier := merged.get(key := (kernel.name, kernel.stacks))) is not None:
-                sums = {name: getattr(earlier, name) + getattr(kernel, name) for name in _SUMMED}
-                kernel = dataclasses.replace(kernel, **sums)
-            merged[key] = kernel
-        self.kernels = list(merged.values())
+            self.kernels = _merged([*self.kernels, *times])
 
     def __repr__(self) -> str:
         return listings.summary(self.name, self, self.kernels)
@@ -272,6 +244,17 @@ class Explanation(Journal):
         private_files.write(path, self.html().encode(errors="backslashreplace"))
 
 
+def _merged(times: list[KernelTime]) -> list[KernelTime]:
+    """Count steps with the same code and lines, as in a model's layers, as one kernel."""
+    merged: dict[object, KernelTime] = {}
+    for kernel in times:
+        if (earlier := merged.get(key := (kernel.name, kernel.stacks))) is not None:
+            sums = {name: getattr(earlier, name) + getattr(kernel, name) for name in _SUMMED}
+            kernel = dataclasses.replace(kernel, **sums)
+        merged[key] = kernel
+    return list(merged.values())
+
+
 def machine_limits() -> tuple[float, float]:
     """Measure float32 operations a second, and bytes read from memory a second, on torch's threads."""
     from firesteel.targets.cpu.roofline import Roofline
@@ -286,19 +269,20 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
     Call that again with other arguments to see recompiles: each explanation covers all calls so far.
     A compiled `model` keeps its settings. `fullgraph`, `recompile_limit` and `disable` are lifted, to show all.
     """
-    check_callable(model, "explain")
+    _check_callable(model, "explain")
     name = settings.pop("name", None)
-    for unused in ("disable", "isolate_recompiles"):
-        settings.pop(unused, None)
+    settings = {key: value for key, value in settings.items() if key not in ("disable", "isolate_recompiles")}
     if issubclass(type(model), Compiled):
         model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
         earlier, name = dispatcher.options, name or dispatcher.name
-        settings = {each.name: getattr(earlier, each.name) for each in dataclasses.fields(earlier)} | settings
-    options = options_from(settings, settings.pop("options", None))
+        settings = {each: getattr(earlier, each) for each in OPTION_NAMES} | settings
+    options = _options_from(settings, settings.pop("options", None))
     limit = max(options.recompile_limit, GENEROUS_LIMIT)
     options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit)
     name = str(name or name_of(model))
-    compiled = isolated(model, options, name)
+    compiler = functools.partial(Compiler, name, options)
+    dispatcher = dispatch.Dispatcher(name, id(compiler), options, compiler)  # in a family of its own: it shares no code
+    compiled = CompiledFunction(model, dispatcher, _wrap)
     explanation = Explanation(name=name)
 
     def call(*args: Any, **kwargs: Any) -> Explanation:

@@ -11,6 +11,7 @@ import pkgutil
 import platform
 import runpy
 import shlex
+import subprocess
 import sys
 import time
 import types
@@ -18,6 +19,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -39,22 +41,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(ours)
     try:
-        return _dispatch(options, program)
+        match options.command:
+            case "run":
+                return run(options.program, program, is_module=options.is_module, report=options.report)
+            case "replay":
+                return replay(options.reproducer)
+            case "doctor":
+                return examine()
+            case "cache" if options.action == "clear":
+                return clear_cache()
+        print(columns(_cache()))
+        return 0
     except OptionError as error:
         parser.exit(2, f"firesteel: {error}\n")
-
-
-def _dispatch(options: argparse.Namespace, program_arguments: list[str]) -> int:
-    if options.command == "run":
-        return run(options.program, program_arguments, is_module=options.is_module, report=options.report)
-    if options.command == "replay":
-        from firesteel.verify.reproducer import replay
-
-        return replay(options.reproducer)
-
-    if options.command == "doctor":
-        return examine()
-    return clear_cache() if options.action == "clear" else describe_cache()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,7 +96,7 @@ def run(program: str, arguments: list[str], *, is_module: bool, report: str | No
     drop_in.install()
     with _reported(report, shlex.join(sys.argv)) if report else contextlib.nullcontext():
         try:
-            _run_module(program) if is_module else _run_script(program)
+            _run_as_main(program, is_module)
         except Exception as error:
             entry = error.__traceback__
             while entry and (is_own(entry.tb_frame.f_code) or entry.tb_frame.f_globals is vars(runpy)):
@@ -107,26 +106,20 @@ def run(program: str, arguments: list[str], *, is_module: bool, report: str | No
     return 0
 
 
-def _run_module(name: str) -> None:
-    _search_first(os.getcwd())
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
-def _run_script(path: str) -> None:
-    if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
+def _run_as_main(path: str, is_module: bool) -> None:
+    if not is_module and pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
         runpy.run_path(path, run_name="__main__")
         return
-    _search_first(os.path.dirname(os.path.realpath(path)))
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
+    if is_module:
+        runpy.run_module(path, run_name="__main__", alter_sys=True)
+        return
     # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive the last line.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", os.path.abspath(path))
     vars(main).update(__file__=loader.path, __loader__=loader, __builtins__=builtins, __cached__=None)
     exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
-
-
-def _search_first(folder: str) -> None:
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
 
 
 @contextlib.contextmanager
@@ -153,31 +146,48 @@ def _reported(path: str, title: str) -> Iterator[None]:
                 print(f"firesteel: cannot write the report to {path!r}: {error.strerror}", file=sys.stderr)
 
 
+def replay(path: str | os.PathLike[str] | None = None) -> int:
+    """Run a reproducer, or all those under a folder, or the newest. Each has a process of its own.
+
+    Return 0 if no fault shows, 1 if one does, and 2 if there is nothing to run.
+    """
+    from firesteel.verify.reproducer import SCRIPT, debug_folder
+
+    start = debug_folder() if path is None else Path(path)
+    scripts = [start] if start.is_file() else sorted(start.rglob(SCRIPT))
+    if not scripts:
+        print(f"There is no reproducer at {start}.", file=sys.stderr)
+        return 2
+    failures = 0
+    for script in scripts if path is not None else [max(scripts, key=lambda each: each.stat().st_mtime)]:
+        print(f"Running {script}", flush=True)
+        failures += subprocess.run([sys.executable, script], check=False).returncode != 0
+    return min(failures, 1)
+
+
 # `firesteel doctor` and `firesteel cache`
 
 Rows = list[tuple[str, str]]
 
 
 def examine() -> int:
+    from unittest import mock
+
     settings = [(name, value) for name, value in sorted(os.environ.items()) if name.startswith("FIRESTEEL_")]
     print(columns([*_versions(), *_processor(), *_cache(), *settings]), end="\n\n", flush=True)
     passed = True
-    for name, check in CHECKS.items():
-        start = time.perf_counter()
+    for kind, step in SELF_CHECKS.items():
+        name, start = f"{kind} compiles to native code, and equals eager", time.perf_counter()
         try:
-            with warnings.catch_warnings(), _without_disk_cache():
+            # An entry of the disk cache would hide a compiler that no longer works.
+            with warnings.catch_warnings(), mock.patch.dict(os.environ, FIRESTEEL_NO_CACHE="1"):
                 warnings.simplefilter("error", FiresteelWarning)
-                check()
+                _compare(step)
             print(f"ok      {name} ({duration(time.perf_counter() - start)})", flush=True)
         except Exception as error:
             passed = False
             print(f"FAILED  {name}: {error}", flush=True)
     return 0 if passed else 1
-
-
-def describe_cache() -> int:
-    print(columns(_cache()))
-    return 0
 
 
 def clear_cache() -> int:
@@ -192,19 +202,10 @@ def clear_cache() -> int:
 
 
 def _versions() -> Rows:
-    parts = store.fingerprint()
-    return [
-        *((name, parts[name]) for name in ("firesteel", "torch", "Python")),
-        *((name, _installed(name)) for name in ("llvmlite", "triton")),
-        ("system", platform.platform()),
-    ]
-
-
-def _installed(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    rows = [(name, store.fingerprint()[name]) for name in ("firesteel", "torch", "Python")]
+    for name in ("llvmlite", "triton"):
+        rows.append((name, next((each.version for each in metadata.distributions(name=name)), "not installed")))
+    return [*rows, ("system", platform.platform())]
 
 
 def _processor() -> Rows:
@@ -246,17 +247,6 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-@contextlib.contextmanager
-def _without_disk_cache() -> Iterator[None]:
-    """Turn the cache off, since an entry from an earlier run would hide a compiler that no longer works."""
-    before = os.environ.get("FIRESTEEL_NO_CACHE", "")
-    os.environ["FIRESTEEL_NO_CACHE"] = "1"
-    try:
-        yield
-    finally:
-        os.environ["FIRESTEEL_NO_CACHE"] = before
-
-
 def _compare(run: Callable[[torch.nn.Module, torch.Tensor], object]) -> None:
     if environment_flag("FIRESTEEL_DISABLE"):
         raise FiresteelError("FIRESTEEL_DISABLE is set, so nothing is compiled")
@@ -271,16 +261,7 @@ def _compare(run: Callable[[torch.nn.Module, torch.Tensor], object]) -> None:
         raise FiresteelError("no kernel was generated")
 
 
-def _inference(model: torch.nn.Module, x: torch.Tensor) -> object:
-    with torch.no_grad():
-        return model(x)
-
-
-def _gradients(model: torch.nn.Module, x: torch.Tensor) -> object:
-    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
-
-
-CHECKS: dict[str, Callable[[], None]] = {
-    "inference compiles to native code, and equals eager": lambda: _compare(_inference),
-    "training compiles to native code, and equals eager": lambda: _compare(_gradients),
+SELF_CHECKS: dict[str, Callable[[torch.nn.Module, torch.Tensor], object]] = {
+    "inference": torch.no_grad()(lambda model, x: model(x)),
+    "training": lambda model, x: torch.autograd.grad(model(x).square().sum(), list(model.parameters())),
 }

@@ -45,6 +45,7 @@ class Compiler:
         self._reported_shortage = False
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+        """Load or compile the segment that starts at `site`. `inputs` are the arguments of the segment."""
         if self.options.backend != "eager" and (refusal := current_platform().refusal):
             report_fault(CompilerError(refusal))
             return Segment.fallback()
@@ -61,7 +62,8 @@ class Compiler:
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not has_room(ROOM_TO_CAPTURE):
                 self._report_shortage(error)
                 return _temporary_fallback()
-            if isinstance(error, RecursionError) and _frames_left() < FRAMES_TO_COMPILE:
+            frames_left = sys.getrecursionlimit() - sum(1 for _ in traceback.walk_stack(None))
+            if isinstance(error, RecursionError) and frames_left < FRAMES_TO_COMPILE:
                 return _temporary_fallback()
             self._report_fault(error, None if site.chain else inputs)
             return Segment.fallback()
@@ -78,8 +80,8 @@ class Compiler:
         from firesteel.pipeline import capture_segment
         from firesteel.verify.attach import attach_checks, recorded_build
 
-        captured = capture_segment(site.chain, inputs, self.retrace_state(site), recorded_build)
-        segment, references, rehearsal, opener = captured
+        retrace = self.retrace_state(site)
+        segment, references, rehearsal, opener = capture_segment(site.chain, inputs, retrace, recorded_build)
         if segment.exit:  # CPython may have to take a frame over when too few frames are left to import these
             import_uninterrupted("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
         is_recompile = site.compiled > 0
@@ -106,9 +108,8 @@ class Compiler:
         error.add_note(write_failed_compile(error, call, self.options))
         notes = "".join(f"\n{note}" for note in error.__notes__ if note)
         fault = CompilerError(f"firesteel failed to compile {self.name}: {type(error).__name__}: {error}{notes}")
-        fault.__cause__ = error
         count("faults")
-        report_fault(fault)
+        report_fault(fault.caused_by(error))
 
     def report_break(self, found: Break) -> None:
         if found not in self._reported_breaks:
@@ -124,10 +125,6 @@ class Compiler:
         from firesteel.capture.bytecode import handover
 
         return handover.catch(place, frame, error)
-
-
-def _frames_left() -> int:
-    return sys.getrecursionlimit() - sum(1 for _ in traceback.walk_stack(None))
 
 
 def _temporary_fallback() -> Segment:

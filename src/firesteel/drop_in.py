@@ -10,18 +10,18 @@ import contextlib
 import functools
 import multiprocessing.spawn
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from firesteel import api
-from firesteel.api import BACKEND_FOR
 from firesteel.errors import OptionError, environment_flag
 from firesteel.marks import disable, mark_dynamic
 from firesteel.options import BACKENDS
 from firesteel.runtime.stance import set_stance
+from firesteel.support.fx_nodes import captured_value, placeholders
 from firesteel.torch_api.symbolic import expression
 
 # The rest of torch calls torch.compile for what only its own tracer does, such as `torch.cond` in eager code.
@@ -52,17 +52,19 @@ def install() -> None:
             torch_reset()
 
     torch.compile, torch.compiler.reset, torch.compiler.set_stance = compile, reset, set_stance
-    _pass_on_to_spawned_processes()
+    # A spawned process unpickles its parent's preparation data before the script runs, and so calls this function.
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer()}
 
 
 def _registered(backend: Any) -> Any:
     """Look up the function behind a name that a script or a package has registered with torch."""
-    if not isinstance(backend, str) or backend in (*BACKEND_FOR, *BACKENDS):
+    if not isinstance(backend, str) or backend in (*api.BACKEND_FOR, *BACKENDS):
         return backend
     from torch._dynamo.backends.registry import list_backends, lookup_backend
 
     if backend not in list_backends(exclude_tags=()):
-        valid = ", ".join(map(repr, dict.fromkeys([*BACKENDS, *BACKEND_FOR, *list_backends()])))
+        valid = ", ".join(map(repr, dict.fromkeys([*BACKENDS, *api.BACKEND_FOR, *list_backends()])))
         raise OptionError(f"Unknown backend {backend!r}. The valid ones are {valid}.")
     return lookup_backend(backend)
 
@@ -70,12 +72,6 @@ def _registered(backend: Any) -> Any:
 class _Installer:
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return install, ()
-
-
-def _pass_on_to_spawned_processes() -> None:
-    """Have spawned processes call `install`. They unpickle the parent's preparation data before the script runs."""
-    prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer()}
 
 
 def backend(
@@ -100,7 +96,11 @@ def backend(
         with contextlib.ExitStack() as marked:  # the first call tells us which sizes torch has seen change
             while dynamic_dims:
                 position, dims = dynamic_dims.popitem()
-                marked.enter_context(_marked(inputs[position], dims))
+                attributes = vars(inputs[position])
+                before = set(attributes)
+                mark_dynamic(inputs[position], dims)
+                for name in attributes.keys() - before:
+                    marked.callback(attributes.pop, name, None)
             return compiled(*inputs)
 
     return run
@@ -117,18 +117,6 @@ def _hide_backward_passes_from_torch() -> None:
     for each in vars(autograd).values():
         if isinstance(each, type(torch.autograd.Function)):
             set_code_exec_strategy(each.backward.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-
-
-@contextlib.contextmanager
-def _marked(tensor: torch.Tensor, dims: list[int]) -> Iterator[None]:
-    before = set(vars(tensor))
-    mark_dynamic(tensor, dims)
-    added = set(vars(tensor)) - before
-    try:
-        yield
-    finally:
-        for name in added:
-            vars(tensor).pop(name, None)
 
 
 def _replace_higher_order_operators(module: fx.GraphModule) -> None:
@@ -159,7 +147,7 @@ def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
     torch passes a float that may change, such as a norm's `eps`, as a tensor that the graph calls `item` on.
     """
     positions = set()
-    for position, node in enumerate([node for node in module.graph.nodes if node.op == "placeholder"]):
+    for position, node in enumerate(placeholders(module.graph)):
         was_wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
         if was_wrapped and node.users and all(user.target == "item" for user in node.users):
             positions.add(position)
@@ -174,7 +162,7 @@ def _read_sizes_from_tensors(module: fx.GraphModule) -> dict[int, list[int]]:
 
     torch passes each symbolic size as an input of its own, which would hide from us that it is a tensor's.
     """
-    inputs = [(node, node.meta.get("example_value")) for node in module.graph.nodes if node.op == "placeholder"]
+    inputs = [(node, captured_value(node)) for node in placeholders(module.graph)]
     sizes = {str(value): node for node, value in inputs if isinstance(value, torch.SymInt)}
     dynamic_dims: dict[int, list[int]] = {}
     for position, (node, value) in enumerate(inputs):

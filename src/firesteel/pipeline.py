@@ -87,7 +87,9 @@ def compile_graph(captured: fx.GraphModule, examples: list[Any], options: Option
             reason = str(error)
             count("graphs_run_as_captured")
             log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
-    return _as_captured(captured, examples)
+    mutations = find_mutations(captured, examples)
+    artifact = captured_transaction(captured, mutations.writers, mutations.written, mutations.streams)
+    return CompiledGraph(artifact.load(), artifact, frozenset(mutations.written), mutations.streams)
 
 
 @dataclass(frozen=True)
@@ -161,11 +163,7 @@ def code_generator(devices: Collection[torch.device], options: Options) -> CodeG
     from firesteel.targets.cpu.compile import compile_program
     from firesteel.targets.cpu.description import describe
 
-    def compile(module: fx.GraphModule) -> Artifact:
-        program = lower(module, options, describe())  # lowered, fused and scheduled
-        return compile_program(program, options)
-
-    return CodeGenerator(is_lowered, compile)
+    return CodeGenerator(is_lowered, lambda module: compile_program(lower(module, options, describe()), options))
 
 
 def accelerator_generator(devices: Collection[torch.device], options: Options) -> CodeGenerator:
@@ -213,12 +211,6 @@ def _with_users_backend(
     if not callable(run):
         raise TypeError(f"a back end must return a callable, and {backend!r} returned {run!r}")
     return CompiledGraph(with_backups(run, mutations.written, mutations.streams), None, frozenset(mutations.written))
-
-
-def _as_captured(captured: fx.GraphModule, examples: list[Any]) -> CompiledGraph:
-    mutations = find_mutations(captured, examples)
-    artifact = captured_transaction(captured, mutations.writers, mutations.written, mutations.streams)
-    return CompiledGraph(artifact.load(), artifact, frozenset(mutations.written), mutations.streams)
 
 
 def captured_transaction(

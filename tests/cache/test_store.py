@@ -163,7 +163,7 @@ def test_variants_are_listed_by_last_use_and_replaced_by_name():
 
 
 def test_a_key_keeps_a_bounded_number_of_variants(monkeypatch):
-    monkeypatch.setattr(store, "MOST_VARIANTS", 3)
+    monkeypatch.setattr(folder, "MOST_VARIANTS", 3)
     for number in range(6):
         cache.put("test", "key", number, str(number))
     assert len(list(cache.variants("test", "key"))) == 3

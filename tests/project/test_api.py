@@ -98,8 +98,8 @@ def test_it_can_be_turned_off(monkeypatch):
 
 def test_an_unknown_python_runs_eagerly_with_one_warning(monkeypatch, request):
     monkeypatch.setattr(api, "PYTHONS", ())
-    api._python_is_known.cache_clear()
-    request.addfinalizer(api._python_is_known.cache_clear)
+    api._is_supported.cache_clear()
+    request.addfinalizer(api._is_supported.cache_clear)
     with pytest.warns(firesteel.FiresteelWarning, match="does not know the bytecode") as caught:
         assert firesteel.compile(where_am_i) is firesteel.compile(where_am_i) is where_am_i
     assert len(caught) == 1

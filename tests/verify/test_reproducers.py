@@ -9,9 +9,9 @@ from torch import nn
 
 import firesteel
 from firesteel import CompilerError, MismatchError
+from firesteel.cli import replay
 from firesteel.loops.lowering import RULES
 from firesteel.verify import bisection
-from firesteel.verify.reproducer import replay
 
 aten = torch.ops.aten
 SECRET = 1234.5

@@ -26,13 +26,8 @@ from firesteel.support.strides import flat_view, span
 from firesteel.torch_api.unsafe import read_data, write_data
 
 LARGEST_TENSOR = 1 << 16  # bytes; a literal of the program fits, and what is larger may well be a weight
-RECORD_HOMES = (
-    "firesteel.runtime.",
-    "firesteel.guards.",
-    "firesteel.platform.",
-    "firesteel.support.lines.",
-    "firesteel.report.journal.",
-)  # a warm start imports these
+# Where records may be defined. A warm start imports these anyway.
+RECORD_HOMES = tuple(f"firesteel.{at}." for at in ("runtime", "guards", "platform", "support.lines", "report.journal"))
 
 
 class UnportableError(Exception):
@@ -116,8 +111,7 @@ def _tensor_fields(tensor: torch.Tensor) -> list[Any]:
         raise UnportableError("it holds a tensor that is not plain data on the CPU or on CUDA")
     if (length := span(tensor.shape, tensor.stride()) * tensor.element_size()) > LARGEST_TENSOR:
         raise UnportableError(f"it holds a tensor of {length:,} bytes, and weights are never stored")
-    memory = tensor if tensor.is_cpu else flat_view(tensor).cpu()
-    data = read_data(memory, length)
+    data = read_data(tensor if tensor.is_cpu else flat_view(tensor).cpu(), length)
     return [tensor.dtype, list(tensor.shape), list(tensor.stride()), data, str(tensor.device)]
 
 
@@ -125,13 +119,10 @@ def _build_tensor(dtype: torch.dtype, sizes: list[int], strides: list[int], data
     # It outlives the call that loads it, so it takes on none of that call's modes.
     with torch.inference_mode(False):
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
-    if type(tensor) is not torch.Tensor or tensor.untyped_storage().nbytes() != len(data):
-        raise ValueError("a tensor's bytes do not fit its shape")
-    write_data(tensor, data)
-    if device == "cpu":
-        return tensor
-    with torch.inference_mode(False):
-        return tensor.as_strided([len(data) // dtype.itemsize], [1]).to(device).as_strided(sizes, strides)
+        if type(tensor) is not torch.Tensor or tensor.untyped_storage().nbytes() != len(data):
+            raise ValueError("a tensor's bytes do not fit its shape")
+        write_data(tensor, data)
+        return tensor if device == "cpu" else flat_view(tensor).to(device).as_strided(sizes, strides)
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {

@@ -17,10 +17,11 @@ from typing import NamedTuple
 from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.platform import current_platform
 from firesteel.support import private_files
-from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.interrupts import suppress
 
 ENTRY, PARTIAL = ".entry", ".partial"
 DEFAULT_CAP = "2G"
+MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look
 KEPT_FRACTION = 0.8  # of the cap, after an eviction, so that the next write does not start another
 ABANDONED_AFTER = 3600  # seconds, for the partial file of a writer that was killed
 
@@ -53,26 +54,33 @@ def refusal() -> str | None:
         return "FIRESTEEL_NO_CACHE is set"
     if reason := current_platform().refusal:
         return reason
-    for path in (location(), location() / "entries"):
+    for path in (location(), entries()):
         with suppress(OSError):  # the first write makes it
             if not current_platform().is_private(path.stat()):  # whoever can write an entry can run code as us
                 reason = f"another user can write to {path}, and it would hold code that this process runs"
-                warn_once(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
+                if reason not in _warned:
+                    _warned.add(reason)
+                    warn(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
                 return reason
     return None
-
-
-def warn_once(text: str) -> None:
-    if text not in _warned:
-        _warned.add(text)
-        warn(text)
 
 
 def entries() -> Path:
     return location() / "entries"
 
 
-def write(path: Path, content: bytes) -> None:
+def add_entry(path: Path, content: bytes) -> None:
+    try:
+        _write(path, content)
+    except FileNotFoundError:  # another process has just swept the empty folder away
+        _write(path, content)
+    for file in files_in(path.parent)[MOST_VARIANTS:]:
+        remove(file.path)
+    with suppress(OSError):
+        _account_for(len(content))
+
+
+def _write(path: Path, content: bytes) -> None:
     """Put a file in place, whole or not at all. After a power cut it may be torn, which its checksum shows."""
     private_files.make_folder(path.parent)
     partial = path.with_name(f"{os.urandom(8).hex()}{PARTIAL}")
@@ -109,13 +117,12 @@ def all_files(suffix: str | tuple[str, ...] = ENTRY) -> list[EntryFile]:
 
 
 def _key_folders() -> list[Path]:
-    try:
+    with suppress(OSError):
         return [Path(item.path) for item in os.scandir(entries()) if item.is_dir(follow_symlinks=False)]
-    except synchronous(OSError):
-        return []
+    return []
 
 
-def account_for(size: int) -> None:
+def _account_for(size: int) -> None:
     """Note a write, and evict the entries that were used longest ago if the cap may have been passed."""
     tally, cap = entries() / "tally", size_cap()
     with suppress(OSError, ValueError):  # a tally that is missing or damaged is counted anew
@@ -130,7 +137,7 @@ def account_for(size: int) -> None:
             total -= files[-1].size
             remove(files.pop().path)
     _sweep([file for file in all_files(PARTIAL) if file.used < time.time() - ABANDONED_AFTER])
-    write(tally, b"%d\n" % total)
+    _write(tally, b"%d\n" % total)
 
 
 def clear() -> None:

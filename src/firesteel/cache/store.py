@@ -30,7 +30,6 @@ from firesteel.support.interrupts import suppress, synchronous
 from firesteel.torch_api.autograd import gradient_bucket_bytes
 from firesteel.version import VERSION
 
-MOST_VARIANTS = 64  # of one key: edits to a program leave old ones behind, and each costs a look
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -52,7 +51,7 @@ def put(kind: str, key: str, value: object, variant: str = "", *, label: str = "
         size = CHECKSUM_BYTES + len(body)
         if size > folder.size_cap():
             raise codec.UnportableError("it is larger than FIRESTEEL_CACHE_SIZE")
-        _write(path, _checksum(path, body) + body)
+        folder.add_entry(path, _checksum(path, body) + body)
     except synchronous(codec.UnportableError, OSError) as error:
         reason = str(error)
         count("cache_not_stored")
@@ -92,17 +91,6 @@ def variants(kind: str, key: str, *, label: str = "") -> Iterator[tuple[str, Any
 def discard(kind: str, key: str, variant: str = "") -> None:
     if enabled():
         folder.remove(_path(kind, key, variant))
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        folder.write(path, content)
-    except FileNotFoundError:  # another process has just swept the empty folder away
-        folder.write(path, content)
-    for file in folder.files_in(path.parent)[MOST_VARIANTS:]:
-        folder.remove(file.path)
-    with suppress(OSError):
-        folder.account_for(len(content))
 
 
 def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:

@@ -8,10 +8,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from firesteel.errors import FiresteelWarning
 from firesteel.support.interrupts import suppress
+
+Value = TypeVar("Value")
 
 _is_quiet = ContextVar("firesteel_is_quiet", default=False)
 
@@ -34,29 +36,22 @@ class _Silenced(Warning, metaclass=_WhileQuiet):
     """A category that matches every warning, but only in a thread that is being quiet."""
 
 
-_FILTER = ("ignore", None, _Silenced, None, 0)
-
-
 @contextlib.contextmanager
-def _filtering(entry: tuple[Any, ...]) -> Iterator[None]:
-    """Add a filter. `catch_warnings` would silence other threads too, and forget which warnings were shown."""
+def _filtering(entry: tuple[Any, ...], switch: ContextVar[Value], value: Value) -> Iterator[Value]:
+    """Add a filter, and set its switch. `catch_warnings` would affect other threads, and forget what was shown."""
     filters = _filters()
-    filters.insert(0, entry)
+    token = switch.set(value)
     try:
-        yield
+        filters.insert(0, entry)
+        yield value
     finally:
+        switch.reset(token)
         with suppress(ValueError):  # the filters were reset meanwhile
             filters.remove(entry)
 
 
-@contextlib.contextmanager
-def quiet(is_quiet: bool = True) -> Iterator[None]:
-    token = _is_quiet.set(is_quiet)
-    try:
-        with _filtering(_FILTER):
-            yield
-    finally:
-        _is_quiet.reset(token)
+def quiet(is_quiet: bool = True) -> contextlib.AbstractContextManager[object]:
+    return _filtering(("ignore", None, _Silenced, None, 0), _is_quiet, is_quiet)
 
 
 class CapturedWarning(NamedTuple):
@@ -67,7 +62,7 @@ class CapturedWarning(NamedTuple):
     line: int
 
 
-_captured: ContextVar[list[CapturedWarning] | None] = ContextVar("firesteel_heard", default=None)
+_captured: ContextVar[list[CapturedWarning] | None] = ContextVar("firesteel_captured", default=None)
 _asked = threading.local()  # what Python has shown the filter of one warning so far
 
 
@@ -101,13 +96,6 @@ class _Captured(Warning, metaclass=_WhileCapturing):
 _CAPTURING = ("ignore", _Text(), _Captured, _Module(), 0)
 
 
-@contextlib.contextmanager
-def capturing_warnings() -> Iterator[list[CapturedWarning]]:
+def capturing_warnings() -> contextlib.AbstractContextManager[list[CapturedWarning]]:
     """Collect this thread's warnings in place of giving them. A filter is the one hook that needs no patching."""
-    captured: list[CapturedWarning] = []
-    token = _captured.set(captured)
-    try:
-        with _filtering(_CAPTURING):
-            yield captured
-    finally:
-        _captured.reset(token)
+    return _filtering(_CAPTURING, _captured, [])  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import itertools
 import linecache
 import os
@@ -16,6 +17,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, TextIO
 
 from firesteel.errors import listeners, warn
+from firesteel.process.shield import run_in_thread
 from firesteel.report import listings, logs
 from firesteel.report.counters import count
 from firesteel.report.journal import (
@@ -30,6 +32,7 @@ from firesteel.report.journal import (
     journals,
 )
 from firesteel.report.logs import log
+from firesteel.support.fx_nodes import stack_of
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import Stack, UserLine, is_in_torch, is_own
 
@@ -65,9 +68,10 @@ def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]
     is_outermost = compile_context.get() is None
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(within(CompileContext(name, _frame_of(name, chain), version)))
-        if is_outermost:
+        if is_outermost and _is_ours_to_draw_on(sys.stderr):
             stack.enter_context(_progress_shown(context))
-            stack.enter_context(_profiled())
+        if is_outermost and (path := os.environ.get("FIRESTEEL_PROFILE")):
+            stack.enter_context(_profiled(path))
         yield
     for journal in journals:
         journal.compilations.append(Compilation(name, context.frame, version, start, time.perf_counter() - start))
@@ -88,11 +92,8 @@ def _frame_of(name: str, chain: Sequence[Place]) -> int:
 
 
 @contextlib.contextmanager
-def _profiled() -> Iterator[None]:
-    """Profile the block if FIRESTEEL_PROFILE names a file, which then holds all compilations so far."""
-    if not (path := os.environ.get("FIRESTEEL_PROFILE")):
-        yield
-        return
+def _profiled(path: str) -> Iterator[None]:
+    """Profile the block, and write the profile of all compilations so far."""
     import cProfile
 
     profile = _profiles.setdefault(path, cProfile.Profile())
@@ -117,12 +118,9 @@ def graph_captured(module: fx.GraphModule) -> None:
         log("sym_node", lambda: arithmetic)
     if journals:
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-        lines = tuple(
-            dict.fromkeys(line for node in calls for line in node.meta.get("stack", ()) if not is_in_torch(line.file))
-        )
-        graph = Graph(
-            context.function if (context := compile_context.get()) else "", len(calls), listings.code(module), lines
-        )
+        lines = dict.fromkeys(line for node in calls for line in stack_of(node) if not is_in_torch(line.file))
+        function = context.function if (context := compile_context.get()) else ""
+        graph = Graph(function, len(calls), listings.code(module), tuple(lines))
         for journal in journals:
             journal.graphs.append(graph)
 
@@ -138,7 +136,6 @@ def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[s
 
 
 def break_found(found: Break) -> None:
-    """Report a graph break, once for each compiled function."""
     count("graph_breaks")
     log("graph_breaks", lambda: str(found))
     for journal in journals:
@@ -157,8 +154,6 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
     if not (journals or logs.enabled("recompiles") or logs.enabled("recompiles_verbose")):
         return
     failures = [segment.guards.failure(line, segment.namespace, inputs) for segment, line in misses]
-    if not failures:
-        return
     # The variant that passed the most guards differs least from this call.
     nearest = failures[max(range(len(misses)), key=lambda age: misses[age][1])]
     each = "".join(f"\nVariant {len(failures) - 1 - age}: {failed}" for age, failed in enumerate(failures))
@@ -190,17 +185,16 @@ ERASE = "\r\x1b[K"
 
 @contextlib.contextmanager
 def _progress_shown(context: CompileContext) -> Iterator[None]:
-    if not _is_ours_to_draw_on(sys.stderr):
-        yield
-        return
     done = threading.Event()
     drawer = threading.Thread(target=_draw, args=(sys.stderr, context, done), name="firesteel progress", daemon=True)
-    drawer.start()
     try:
+        with suppress(RuntimeError):  # no further thread is to be had
+            run_in_thread(lambda stop: drawer.start())  # from where no interrupt can land inside `start`
         yield
     finally:
         done.set()
-        drawer.join()
+        if drawer.ident is not None:
+            drawer.join()
 
 
 def _is_ours_to_draw_on(stream: TextIO) -> bool:
@@ -239,7 +233,7 @@ class TraceLogger:
         self._at: tuple[CodeType, int] | None = None  # the last instruction of the user's
         self._line: tuple[UserLine, int] | None = None
         self._operations = 0
-        self._listings: dict[CodeType, dict[int, dis.Instruction]] = {}
+        self._disassembled = functools.cache(lambda code: {each.offset: each for each in dis.get_instructions(code)})
 
     def step(self, code: CodeType, offset: int, number: int, depth: int, operations: int) -> None:
         """Log an instruction before it runs. `depth` counts the user's frames, and `operations` the graph so far."""
@@ -255,28 +249,20 @@ class TraceLogger:
             log("trace_source", lambda: f"{line} (inline depth {depth}): {linecache.getline(*line[:2]).strip()}")
             for journal in journals:
                 journal.traced.add((line.file, number))
-        log("trace_bytecode", lambda: f"{line}: {self._instruction(code, offset)}")
-
-    def _instruction(self, code: CodeType, offset: int) -> str:
-        if code not in self._listings:
-            self._listings[code] = {each.offset: each for each in dis.get_instructions(code)}
-        instruction = self._listings[code][offset]
-        return f"{offset} {instruction.opname} {instruction.argrepr}".rstrip()
+        if logs.enabled("trace_bytecode"):
+            instruction = self._disassembled(code)[offset]
+            log("trace_bytecode", lambda: f"{line}: {offset} {instruction.opname} {instruction.argrepr}".rstrip())
 
 
 def _underlined(code: CodeType, offset: int) -> str:
     """Return the source of one instruction, with carets under it."""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     first = first or code.co_firstlineno
+    column = lambda text, bytes_before: len(text.encode(errors="replace")[:bytes_before].decode(errors="ignore"))
     rows = [str(UserLine(code.co_filename, first, code.co_name))]
     for number in range(first, (last or first) + 1):
         if text := linecache.getline(code.co_filename, number).rstrip().expandtabs(1):
-            left = _column(text, start) if number == first and start is not None else len(text) - len(text.lstrip())
-            right = _column(text, end) if number == last and end is not None else len(text)
+            left = column(text, start) if number == first and start is not None else len(text) - len(text.lstrip())
+            right = column(text, end) if number == last and end is not None else len(text)
             rows += [text, " " * left + "^" * (right - left)]
     return "\n".join(rows)
-
-
-def _column(text: str, offset: int) -> int:
-    """Convert CPython's offset in bytes to one in characters."""
-    return len(text.encode(errors="replace")[:offset].decode(errors="ignore"))

@@ -106,6 +106,10 @@ class Journal:
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers
 
     @property
+    def compile_seconds(self) -> float:
+        return sum(compilation.seconds for compilation in self.compilations)
+
+    @property
     def recompile_limit(self) -> int:
         """The least limit that lets every variant so far be compiled."""
         return 1 + max((compilation.version for compilation in self.compilations), default=0)

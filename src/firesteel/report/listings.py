@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dis
-import io
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from firesteel.report.journal import Journal
 from firesteel.report.logs import without_controls
-from firesteel.support.fx_nodes import captured_value
+from firesteel.support.fx_nodes import captured_value, placeholders, stack_of
 from firesteel.support.lines import line_of
 from firesteel.torch_api.symbolic import SYMBOLIC, hint_of
 
@@ -36,8 +35,11 @@ def table(graph: fx.Graph) -> str:
 
 def code(module: fx.GraphModule) -> str:
     """Print a graph as Python, with each value's type, and each user line ahead of the operations that it made."""
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-    lines = ["def graph(", *(f"    {node}: {_type_of(node)}," for node in inputs), "):"]
+    lines = [
+        "def graph(",
+        *(f"    {node}: {_type_of(captured_value(node))}," for node in placeholders(module.graph)),
+        "):",
+    ]
     last = ""
     for node in module.graph.nodes:
         if node.op == "output":
@@ -49,7 +51,7 @@ def code(module: fx.GraphModule) -> str:
                 call = f"{node.args[0]}.{node.target}({_operands(node, skip=1)})"
             else:
                 call = f"{_target(node)}({_operands(node)})"
-            lines.append(f"    {node}: {_type_of(node)} = {call}")
+            lines.append(f"    {node}: {_type_of(captured_value(node))} = {call}")
     return "\n".join(lines)
 
 
@@ -75,21 +77,15 @@ def symbolic_numbers(graph: fx.Graph) -> str:
 def replacement(original: CodeType | None, source: str) -> str:
     if original is None:
         return f"The segment:\n{source}"
-    listing = io.StringIO()
-    dis.dis(original, file=listing, depth=0)
+    listing = dis.Bytecode(original).dis()
     place = f"{original.co_qualname} ({original.co_filename}:{original.co_firstlineno})"
-    return (
-        f"The bytecode of {place}:\n{listing.getvalue()}\nThe segment that replaces it, up to its next exit:\n{source}"
-    )
+    return f"The bytecode of {place}:\n{listing}\nThe segment that replaces it, up to its next exit:\n{source}"
 
 
-def _type_of(node: fx.Node) -> str:
-    def describe(value: Any) -> str:
-        if isinstance(value, torch.Tensor):
-            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        return f"({', '.join(map(describe, value))})" if isinstance(value, (tuple, list)) else str(value)
-
-    return describe(captured_value(node))
+def _type_of(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return f"({', '.join(map(_type_of, value))})" if isinstance(value, (tuple, list)) else str(value)
 
 
 def _target(node: fx.Node) -> str:
@@ -107,8 +103,7 @@ def _operands(node: fx.Node, skip: int = 0) -> str:
 
 
 def _place(node: fx.Node) -> str:
-    stack = node.meta.get("stack")
-    return str(line_of(stack)) if stack else ""
+    return str(line_of(stack)) if (stack := stack_of(node)) else ""
 
 
 # A journal
@@ -123,12 +118,6 @@ def counted(number: int, noun: str) -> str:
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
     return f"{seconds * scale:,.0f} {unit}" if seconds * scale >= 100 else f"{seconds * scale:.3g} {unit}"
-
-
-def headline(journal: Journal) -> str:
-    numbers = {"graph": journal.graphs, "graph break": journal.breaks, "recompile": journal.recompiles}
-    seconds = sum(compilation.seconds for compilation in journal.compilations)
-    return f"{', '.join(counted(len(items), noun) for noun, items in numbers.items())}; compiled in {duration(seconds)}"
 
 
 def summary(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
@@ -153,26 +142,27 @@ def summary(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
         "Hints and warnings": journal.hints,
         "Slowest kernels": _slowest(kernels),
     }
-    return "\n\n".join([f"{name}: {headline(journal)}", *(_section(*each) for each in sections.items() if each[1])])
+    numbers = {"graph": journal.graphs, "graph break": journal.breaks, "recompile": journal.recompiles}
+    totals = ", ".join(counted(len(items), noun) for noun, items in numbers.items())
+    lines = [f"{name}: {totals}; compiled in {duration(journal.compile_seconds)}"]
+    for title, items in sections.items():
+        if items:
+            lines += [
+                "",
+                title,
+                *(without_controls(textwrap.indent(item, "    ").removeprefix("  ")) for item in items),
+            ]
+    return "\n".join(lines)
 
 
 def _with_count(text: str, times: int) -> str:
     return f"({times:,} times) {text}" if times > 1 else text
 
 
-def _section(title: str, items: Iterable[str]) -> str:
-    body = "\n".join(textwrap.indent(item, "    ").removeprefix("  ") for item in items)
-    return f"{title}\n{without_controls(body)}"
-
-
 def _slowest(kernels: Sequence[KernelTime]) -> list[str]:
     total = sum(kernel.seconds for kernel in kernels) or 1.0
-    rows = [
-        (duration(kernel.seconds), f"{kernel.seconds / total:.0%}", kernel.kind, _last_line(kernel))
-        for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds)[:SLOWEST_SHOWN]
-    ]
+    rows = []
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds)[:SLOWEST_SHOWN]:
+        line = next((str(line_of(stack)) for stack in kernel.stacks if stack), "")
+        rows.append((duration(kernel.seconds), f"{kernel.seconds / total:.0%}", kernel.kind, line))
     return columns(rows).splitlines()
-
-
-def _last_line(kernel: KernelTime) -> str:
-    return next((str(line_of(stack)) for stack in kernel.stacks if stack), "")

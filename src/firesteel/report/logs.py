@@ -6,14 +6,18 @@ the compiler can show, on the logger `firesteel.artifacts.<name>`, and is off un
 
 from __future__ import annotations
 
+import difflib
 import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+from torch import distributed
 
 from firesteel.errors import OptionError
 from firesteel.report.journal import compile_context
@@ -195,8 +199,6 @@ def _own_modules(name: str) -> list[str]:
 
 def _check_name(name: str) -> None:
     if not _is_known(name):
-        import difflib
-
         nearest = difflib.get_close_matches(name, [*_artifacts, *_COMPONENTS, "default"], n=1)
         hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
         raise OptionError(f"There is no log named {name!r}. {hint}FIRESTEEL_LOGS=help lists them all.")
@@ -233,30 +235,23 @@ def _open_handlers() -> list[logging.Handler]:
 
 
 def _attach(logger: logging.Logger, handler: logging.Handler) -> None:
-    propagate, logger.propagate = logger.propagate, False  # or a handler of the root would repeat each record
+    _undo.extend([handler.close, partial(logger.removeHandler, handler)])
+    _undo.append(partial(setattr, logger, "propagate", logger.propagate))
+    logger.propagate = False  # or a handler of the root would repeat each record
     logger.addHandler(handler)
-    _undo.extend(
-        [handler.close, lambda: logger.removeHandler(handler), lambda: setattr(logger, "propagate", propagate)]
-    )
 
 
 def _switch(name: str, level: int) -> None:
     if name == "help":
         print(help_text(), file=sys.stderr)
-    elif name == "default":
-        for artifact in _DEFAULT:
-            _switch(artifact, level)
-    elif name in _artifacts:
-        _set_level(_loggers[name], level)
+        return
+    if name == "default" or name in _artifacts:
+        loggers = [_loggers[artifact] for artifact in (_DEFAULT if name == "default" else [name])]
     else:
-        for path in _COMPONENTS.get(name) or _own_modules(name) or [name]:
-            _set_level(logging.getLogger(path), level)
-
-
-def _set_level(logger: logging.Logger, level: int) -> None:
-    before = logger.level
-    logger.setLevel(level)
-    _undo.append(lambda: logger.setLevel(before))
+        loggers = [logging.getLogger(path) for path in _COMPONENTS.get(name) or _own_modules(name) or [name]]
+    for logger in loggers:
+        _undo.append(partial(logger.setLevel, logger.level))
+        logger.setLevel(level)
 
 
 def help_text() -> str:
@@ -286,19 +281,15 @@ class _PrefixFormatter(logging.Formatter):
             copies = (logging.makeLogRecord({**vars(record), "msg": line, "args": ()}) for line in lines)
             return "\n".join(map(logging.Formatter(own_format).format, copies))
         compile_id = f"[{context.frame}/{context.version}] " if (context := compile_context.get()) else ""
-        return "\n".join(f"{_rank()}{compile_id}{record.levelname} {name}: {line}" for line in lines)
+        is_joined = distributed.is_available() and distributed.is_initialized()
+        rank = distributed.get_rank() if is_joined else os.environ.get("RANK")
+        rank_id = "" if rank is None else f"[rank{rank}] "
+        return "\n".join(f"{rank_id}{compile_id}{record.levelname} {name}: {line}" for line in lines)
 
 
 def without_controls(text: str) -> str:
     """Escape control characters, so that the user's strings cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-
-
-def _rank() -> str:
-    distributed = sys.modules.get("torch.distributed")
-    joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    rank = distributed.get_rank() if distributed and joined else os.environ.get("RANK")
-    return "" if rank is None else f"[rank{rank}] "
 
 
 # A program that sets the root logger to INFO has not asked for the compiler's logs.

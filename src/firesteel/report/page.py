@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import html
+import itertools
 import linecache
 import os
 from collections import Counter, defaultdict
@@ -74,7 +75,6 @@ def render(name: str, journal: Journal, kernels: Sequence[KernelTime], limits: t
         line_of=line_of,
         journal=journal,
         recompiles=Counter(journal.recompiles),
-        compile_seconds=sum(compilation.seconds for compilation in journal.compilations),
         files=files,
         anchors=anchors,
         timeline=_timeline(journal),
@@ -127,7 +127,7 @@ def _file(path: str, marked: dict[int, SourceRow]) -> SourceFile:
     near = {number + step for number in marked for step in range(-CONTEXT, CONTEXT + 1)}
     numbers = sorted(number for number in near if 1 <= number <= len(source))
     rows = [marked.get(number) or SourceRow(number, source[number - 1].rstrip()) for number in numbers]
-    for before, after in zip(rows, rows[1:]):
+    for before, after in itertools.pairwise(rows):
         after.after_gap = after.number > before.number + 1
     return SourceFile(path, rows, not _is_library(path) or any(row.state in ("break", "recompile") for row in rows))
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from firesteel import errors
 from firesteel.options import Options
@@ -20,12 +20,13 @@ from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
-from firesteel.runtime.trampoline import Callers, Trampoline
+from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 
 if TYPE_CHECKING:
+    from firesteel.compiler import Compiler
     from firesteel.guards.guard_map import GuardNote
 
 # Past either of these, a segment is no longer given frames whose places repeat.
@@ -57,25 +58,10 @@ class Site:
                 return
 
 
-class SegmentProvider(Protocol):
-    """What dispatch needs of the stages, which are imported only when one of these is called."""
-
-    def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        """Load or compile the segment that starts at `site`. `inputs` are the arguments of the segment."""
-
-    def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
-        """Have CPython run a frame to its end."""
-
-    def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
-        """Return the frame's line and the index of its handler, if any, and make its stack ready for that."""
-
-    def report_break(self, found: Break) -> None: ...
-
-
 class Dispatcher:
     """The compiled code of one function or module. It holds no reference to that."""
 
-    def __init__(self, name: str, family: int, options: Options, compiler: Callable[[], SegmentProvider]) -> None:
+    def __init__(self, name: str, family: int, options: Options, compiler: Callable[[], Compiler]) -> None:
         self.name = name
         self.options = options
         self.family = family  # the same for closures of one code, and for instances of one class
@@ -147,9 +133,8 @@ class Dispatcher:
         log("perf_hints", lambda: f"{self.name}: a graph raised {outcome!r}, so its segment is run again eagerly")
         if isinstance(outcome, COMPILER_BUGS):
             fault = errors.CompilerError(f"The code compiled for {self.name} failed: {outcome!r}")
-            fault.__cause__ = outcome
             segment.withdraw()
-            errors.report_fault(fault)
+            errors.report_fault(fault.caused_by(outcome))
         # Its frames hold the graph's tensors, whose memory the eager run may need.
         outcome.__traceback__ = outcome.__context__ = outcome.__cause__ = None
         return False
@@ -179,7 +164,7 @@ class Dispatcher:
                     misses.add(segment)
             if made == MOST_ATTEMPTS:
                 break
-            if self._has_given_up(site):
+            if self._is_full(site) and not any(segment.is_dead for segment in site.segments):
                 return None, None
             if (added := with_compile_lock(site, partial(self._extend, site, inputs, misses))) is None:
                 return None, None
@@ -189,9 +174,8 @@ class Dispatcher:
             errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
 
-    def _has_given_up(self, site: Site) -> bool:
-        is_full = site.compiled >= self.options.recompile_limit and self._warned
-        return is_full and not any(segment.is_dead for segment in site.segments)
+    def _is_full(self, site: Site) -> bool:
+        return site.compiled >= self.options.recompile_limit and self._warned
 
     def _extend(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> int | None:
         """Compile a segment, unless another thread just has. Return how many were made, or None if none may be."""
@@ -222,7 +206,7 @@ class Dispatcher:
         dead = {segment for segment in site.segments if segment.is_dead}
         site.change(lambda segments: tuple(segment for segment in segments if segment not in dead))
         site.compiled = max(site.compiled - len(dead), 0)
-        if site.compiled >= self.options.recompile_limit and self._warned:
+        if self._is_full(site):
             return False
         misses = [(segment, segment.probe(inputs)) for segment in site.segments]
         failed = misses[0][0].guards.get(misses[0][1]) if misses else None

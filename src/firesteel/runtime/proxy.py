@@ -91,15 +91,12 @@ class CompiledFunction(Compiled):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), _home(self))
+        home: Any = sys.modules.get(self.__module__)
+        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
         return name if found is self else super().__reduce_ex__(protocol)  # as a decorator, it has taken the name
 
     def __repr__(self) -> str:
         return f"<compiled {self._firesteel[0]!r}>"
-
-
-def _home(function: object) -> Any:
-    return sys.modules.get(function.__module__)
 
 
 class CompiledModule(Compiled):

@@ -29,6 +29,7 @@ from firesteel.runtime.artifact import CompiledGraph
 
 if TYPE_CHECKING:
     from firesteel.guards.guard_map import GuardMap
+    from firesteel.guards.sources import Source
 
 Record = list[Any]
 MOST_CALLERS = 6  # of the user's frames, that Python code finds above itself at an exit
@@ -69,10 +70,6 @@ class Exit:
     should_raise: bool = False  # the call is expected to fail, and is a graph break only if it does not
 
 
-if TYPE_CHECKING:
-    from firesteel.guards.sources import Source
-
-
 @dataclass(frozen=True)
 class Rehearsal:
     """A segment's body in a form that changes nothing: each write goes to a shadow copy of its object.
@@ -105,7 +102,7 @@ class Segment:
         self.exit = exit
         self.source = ""
         self._guards = guards
-        self.namespace: dict[str, Any] = {**SCOPE, **bindings, "binds": _is_bound_already}
+        self.namespace: dict[str, Any] = {**SCOPE, **bindings, "binds": lambda name, obj: False}
         exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
         self.graph: CompiledGraph | None = None
@@ -165,14 +162,13 @@ class Segment:
 
     def read(self, inputs: tuple[Any, ...]) -> int | list[Any]:
         """Run the guards alone. Return what they have read for the segment's body, or the line that failed."""
-        reads: int | list[Any] = self.namespace["segment"](*inputs, probing=True)
-        return reads
+        return self.namespace["segment"](*inputs, probing=True)
 
     def bind(self, inputs: tuple[Any, ...], binds: Callable[[str, object], bool]) -> int:
         """Probe a segment from the disk that no other thread has yet, and let `binds` resolve its references."""
-        self.namespace["binds"] = binds
+        refuse, self.namespace["binds"] = self.namespace["binds"], binds
         line = self.probe(inputs)
-        self.namespace["binds"] = _is_bound_already
+        self.namespace["binds"] = refuse
         return line
 
     def places(self, frames: Sequence[Record]) -> tuple[Place, ...]:
@@ -188,7 +184,3 @@ class Segment:
         """Whether it can never apply again, as when something that it was compiled for is gone."""
         references = (value for value in self.namespace.values() if type(value) is weakref.ref)
         return self._is_retired or any(reference() is None for reference in references)
-
-
-def _is_bound_already(name: str, obj: object) -> bool:
-    return False

@@ -35,7 +35,9 @@ class set_stance(contextlib.ContextDecorator):
     ) -> None:
         if stance not in STANCES:
             raise OptionError(f"Unknown stance {stance!r}. The valid ones are {', '.join(map(repr, STANCES))}.")
-        self._stance, self._before, self._is_entered = stance, [_switch_to(stance)], True
+        self._stance = stance
+        self._before = [_switch_to(stance)]
+        self._is_entered = True
 
     def __call__(self, function: Any) -> Any:
         self.__exit__()
@@ -62,33 +64,27 @@ class _Thread(threading.local):
     is_in_reference_run = False
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 @contextlib.contextmanager
 def reference_run() -> Iterator[None]:
     """Compile nothing on this thread, while it runs plain Python as the reference for a segment that inlined it all."""
-    before = _thread.is_in_reference_run
+    before = thread.is_in_reference_run
     try:
-        _thread.is_in_reference_run = True
+        thread.is_in_reference_run = True
         yield
     finally:
-        _thread.is_in_reference_run = before
-
-
-def is_in_reference_run() -> bool:
-    return _thread.is_in_reference_run
+        thread.is_in_reference_run = before
 
 
 def allows_compiling(dispatcher: Any, failed: object) -> bool:
     """Tell whether a call that no segment serves may compile. `failed` is the guard that failed, if any did."""
-    if _thread.is_in_reference_run:
+    if thread.is_in_reference_run:
         return False
     if current == "fail_on_recompile":
         cause = "it has not been compiled yet" if failed is None else f"this guard failed: {failed}"
-        raise RecompileRefusedError(
-            f"The stance is 'fail_on_recompile', and {dispatcher.name} needs compiling: {cause}"
-        )
+        raise RecompileRefusedError(f"The stance is {current!r}, and {dispatcher.name} needs compiling: {cause}")
     if current.endswith("eager_then_compile") and dispatcher not in _called_once:
         _called_once.add(dispatcher)
         return False

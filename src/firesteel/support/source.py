@@ -26,13 +26,9 @@ def is_name(text: str) -> bool:
 # Statements
 
 
-def indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
 def block(header: str, body: Iterable[str]) -> list[str]:
     """Return the lines of a compound statement, such as `block("try", lines)`."""
-    return [f"{header}:", *indented(list(body) or ["pass"])]
+    return [f"{header}:", *(f"    {line}" for line in list(body) or ["pass"])]
 
 
 def function(name: str, parameters: Iterable[str], body: Iterable[str]) -> str:

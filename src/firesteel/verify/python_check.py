@@ -60,7 +60,7 @@ class PythonCheck:
         self._rehearse = execute(self.rehearsal.source, "rehearsal", scope).pop("rehearsal")
 
     def __call__(self, *inputs: Any) -> Any:
-        if stance.is_in_reference_run():  # the function has called itself
+        if stance.thread.is_in_reference_run:  # the function has called itself
             return SOME_GUARD
         reached = self.rehearsal.reached
         self.rehearsal = replace(self.rehearsal, reached={})  # later calls may have other objects

@@ -1,12 +1,10 @@
-"""Writes standalone scripts that show a fault again, and runs them for `firesteel replay`."""
+"""Writes standalone scripts that show a fault again. Each process has a private folder for its own."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import os
-import subprocess
-import sys
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -150,23 +148,6 @@ def write_failed_compile(error: Exception, call: Sequence[Any] | None, options: 
     stacks = "".join(f"\n{note}" for note in notes if note.startswith('  File "'))
     report = f"Traceback (most recent call last):\n{frames}{type(error).__name__}{stacks}"
     return write_reproducer("capture", report, options, fill)
-
-
-def replay(path: str | os.PathLike[str] | None = None) -> int:
-    """Run a reproducer, or all those under a folder, or the newest. Each has a process of its own.
-
-    Return 0 if no fault shows, 1 if one does, and 2 if there is nothing to run.
-    """
-    start = debug_folder() if path is None else Path(path)
-    scripts = [start] if start.is_file() else sorted(start.rglob(SCRIPT))
-    if not scripts:
-        print(f"There is no reproducer at {start}.", file=sys.stderr)
-        return 2
-    failures = 0
-    for script in scripts if path is not None else [max(scripts, key=lambda each: each.stat().st_mtime)]:
-        print(f"Running {script}", flush=True)
-        failures += subprocess.run([sys.executable, script], check=False).returncode != 0
-    return min(failures, 1)
 
 
 # Reproducers of graphs
