@@ -12,7 +12,7 @@ from firesteel.errors import (
 from firesteel.marks import disable, graph_break, mark_dynamic
 from firesteel.report.counters import compile_times, stats
 from firesteel.report.logs import set_logs
-from firesteel.runtime.stance import set_stance
+from firesteel.runtime.dispatch import set_stance
 
 __all__ = [
     "CompilerError",

@@ -60,7 +60,11 @@ class Compiler:
             if not is_fault(error):
                 raise
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or not has_room(ROOM_TO_CAPTURE):
-                self._report_shortage(error)
+                count("faults")
+                if not self._reported_shortage:
+                    fault = CompilerError(f"There is too little memory to compile {self.name}: {error!r}")
+                    report_fault(fault, f"It runs eagerly, and is tried again every {CALLS_BEFORE_RETRY} calls.")
+                    self._reported_shortage = True
                 return _temporary_fallback()
             frames_left = sys.getrecursionlimit() - sum(1 for _ in traceback.walk_stack(None))
             if isinstance(error, RecursionError) and frames_left < FRAMES_TO_COMPILE:
@@ -94,13 +98,6 @@ class Compiler:
 
         reports_compiling = self.options.fullgraph or not site.chain
         return RetraceState(self.options, site.history, self._rolled_loops, compiling=reports_compiling)
-
-    def _report_shortage(self, error: Exception) -> None:
-        count("faults")
-        if not self._reported_shortage:
-            fault = CompilerError(f"There is too little memory to compile {self.name}: {error!r}")
-            report_fault(fault, f"It runs eagerly, and is tried again every {CALLS_BEFORE_RETRY} calls.")
-            self._reported_shortage = True
 
     def _report_fault(self, error: Exception, call: tuple[Any, ...] | None) -> None:
         from firesteel.verify.reproducer import write_failed_compile

@@ -20,7 +20,7 @@ from firesteel import api
 from firesteel.errors import OptionError, environment_flag
 from firesteel.marks import disable, mark_dynamic
 from firesteel.options import BACKENDS
-from firesteel.runtime.stance import set_stance
+from firesteel.runtime.dispatch import set_stance
 from firesteel.support.fx_nodes import captured_value, placeholders
 from firesteel.torch_api.symbolic import expression
 

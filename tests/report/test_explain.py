@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import traceback
 
@@ -248,3 +249,18 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, is_long, monke
         assert stream.getvalue().endswith(events.ERASE)
     else:
         assert stream.getvalue() == ""
+
+
+def test_the_progress_line_is_started_out_of_reach_of_interrupts_and_may_lack_a_thread(monkeypatch):
+    start, starters = threading.Thread.start, []
+
+    def refuse(thread):
+        if "progress" not in thread.name:
+            return start(thread)
+        starters.append(threading.current_thread())
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(events, "_is_ours_to_draw_on", lambda stream: True)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert firesteel.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2
+    assert starters and threading.current_thread() not in starters

@@ -88,8 +88,7 @@ _awaited: dict[str, int] = {}  # names in FIRESTEEL_LOGS that the user's code ma
 
 def log(artifact: str, text: Callable[[], str]) -> None:
     """Record `text()` under an artifact's name. The text is made only if someone listens."""
-    logger = _loggers[artifact]
-    if logger.isEnabledFor(logging.INFO):
+    if (logger := _loggers[artifact]).isEnabledFor(logging.INFO):
         logger.info("%s", text(), stacklevel=2)
 
 
@@ -149,13 +148,10 @@ def set_logs(settings: str = "", /, *, modules: Mapping[str, int] | None = None,
     `set_logs(capture=logging.DEBUG, guards=True)`, and `modules` gives levels to module paths.
     """
     levels = _parse(settings)
-    for name, value in {**(modules or {}), **named}.items():
+    given = {**(modules or {}), **named}
+    for name in (*given, *levels):
         _check_name(name)
-        if value is not None:
-            levels[name] = _level_of(name, value)
-    for name in levels:
-        _check_name(name)
-    _apply(levels)
+    _apply(levels | {name: _level_of(name, value) for name, value in given.items() if value is not None})
 
 
 def check_environment() -> None:

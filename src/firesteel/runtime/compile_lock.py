@@ -126,22 +126,18 @@ def _before_fork() -> None:
     if caller is not None:
         try:
             _wait(_Ticket(_FORK, id(caller)))
-            _wait_for_imports()
+            end = time.monotonic() + LONGEST_WAIT
+            while time.monotonic() < end and _others_are_importing():
+                time.sleep(POLL_SECONDS)
         except BaseException as interrupt:  # CPython would drop it
             here, parent = caller.f_lasti, os.getpid()
             postpone(interrupt, lambda *_: caller.f_lasti != here and os.getpid() == parent)
 
 
-def _wait_for_imports() -> None:
-    """Wait for those of our imports that other threads make without the lock."""
-
-    def is_importing(calls: list[_StackEntry]) -> bool:
-        return any(inner.is_importlib and is_own(outer.code) for inner, outer in itertools.pairwise(calls))
-
-    me = threading.get_ident()
-    end = time.monotonic() + LONGEST_WAIT
-    while time.monotonic() < end and any(is_importing(calls) for at, calls in _stacks().items() if at != me):
-        time.sleep(POLL_SECONDS)
+def _others_are_importing() -> bool:
+    """Tell whether another thread is in one of the imports that we make without the lock."""
+    calls = [itertools.pairwise(stack) for thread, stack in _stacks().items() if thread != threading.get_ident()]
+    return any(inner.is_importlib and is_own(outer.code) for inner, outer in itertools.chain(*calls))
 
 
 def _after_fork() -> None:

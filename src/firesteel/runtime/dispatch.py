@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +17,6 @@ from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
-from firesteel.runtime import stance
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.recovery import shielded
@@ -66,6 +67,7 @@ class Dispatcher:
         self.options = options
         self.family = family  # the same for closures of one code, and for instances of one class
         self._new_compiler = compiler
+        self._has_run_eagerly = False  # under a DEFERRING stance
         self.reset()
         _dispatchers.add(weakref.ref(self, _dispatchers.discard))
 
@@ -210,7 +212,7 @@ class Dispatcher:
             return False
         misses = [(segment, segment.probe(inputs)) for segment in site.segments]
         failed = misses[0][0].guards.get(misses[0][1]) if misses else None
-        if not stance.allows_compiling(self, failed):
+        if not self._stance_allows_compiling(failed):
             return False
         if failed is not None:
             site.failures.setdefault((failed.subject, failed.cause[-1:]), []).append(failed)
@@ -220,6 +222,17 @@ class Dispatcher:
         if misses:
             events.recompiling(self.name, misses, inputs, site)
         return True
+
+    def _stance_allows_compiling(self, failed: GuardNote | None) -> bool:
+        if this_thread.is_in_reference_run:
+            return False
+        if _stance == "fail_on_recompile":
+            cause = "it has not been compiled yet" if failed is None else f"this guard failed: {failed}"
+            raise errors.RecompileRefusedError(f"The stance is {_stance!r}, and {self.name} needs compiling: {cause}")
+        if _stance in DEFERRING and not self._has_run_eagerly:
+            self._has_run_eagerly = True
+            return False
+        return _stance not in ("eager_on_recompile", "force_eager")
 
     def _report_limit(self, site: Site) -> None:
         text = f"{self.name} has reached recompile_limit={self.options.recompile_limit}."
@@ -255,3 +268,66 @@ def _all() -> list[Dispatcher]:
 def reset_all() -> None:
     for dispatcher in _all():
         dispatcher.reset()
+
+
+# The stance: whether calls use compiled code, and whether they may compile more. It holds for the whole process.
+
+DEFERRING = ("eager_then_compile", "aot_eager_then_compile")
+STANCES = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile", *DEFERRING)
+
+_stance = "default"
+forces_eager = False  # read on every call
+
+
+class set_stance(contextlib.ContextDecorator):
+    """Change how all compiled functions behave. As torch's, it is a call, a context manager or a decorator.
+
+    Guards are always checked and the back end stays, whatever the other arguments of torch's say.
+    """
+
+    def __init__(
+        self, stance: str = "default", *, skip_guard_eval_unsafe: bool = False, force_backend: object = None
+    ) -> None:
+        if stance not in STANCES:
+            raise errors.OptionError(f"Unknown stance {stance!r}. The valid ones are {', '.join(map(repr, STANCES))}.")
+        self._stance = stance
+        self._before = [_switch_to(stance)]
+        self._is_entered = True
+
+    def __call__(self, function: Any) -> Any:
+        self.__exit__()
+        return super().__call__(function)
+
+    def __enter__(self) -> None:
+        if not self._is_entered:
+            self._before.append(_switch_to(self._stance))
+        self._is_entered = False
+
+    def __exit__(self, *_: object) -> None:
+        self._is_entered = False
+        if self._before:
+            _switch_to(self._before.pop())
+
+
+def _switch_to(stance: str) -> str:
+    global _stance, forces_eager
+    before, _stance, forces_eager = _stance, stance, stance == "force_eager"
+    return before
+
+
+class _Thread(threading.local):
+    is_in_reference_run = False
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def reference_run() -> Iterator[None]:
+    """Compile nothing on this thread, while it runs plain Python as the reference for a segment that inlined it all."""
+    before = this_thread.is_in_reference_run
+    try:
+        this_thread.is_in_reference_run = True
+        yield
+    finally:
+        this_thread.is_in_reference_run = before

@@ -15,7 +15,7 @@ from torch.autograd import profiler
 
 from firesteel.errors import FiresteelError, drop_own_frames
 from firesteel.options import Options
-from firesteel.runtime import stance
+from firesteel.runtime import dispatch
 from firesteel.runtime.dispatch import Dispatcher
 
 Wrap = Callable[[Any, Options], Any]
@@ -36,7 +36,7 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target, dispatcher, _ = parts_of(self)
-        if stance.forces_eager:
+        if dispatch.forces_eager:
             return target(*args, **kwargs)
         try:
             if profiler._is_profiler_enabled:

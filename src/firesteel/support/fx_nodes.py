@@ -59,7 +59,6 @@ def tensor_of(node: Node) -> Tensor:
 
 
 def is_tensor(argument: object) -> TypeGuard[Node]:
-    """Tell whether an argument is a node that gives one tensor."""
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
@@ -85,7 +84,6 @@ def is_backward(node: Node) -> bool:
 
 
 def checkpoint_of(node: Node) -> int | None:
-    """Return the number of the checkpoint that the node is inside."""
     return node.meta.get("recompute")
 
 
@@ -94,7 +92,6 @@ def defines_symbol(node: Node) -> bool:
 
 
 def target_of(node: Node) -> Callable[..., Any]:
-    """Return the function that a `call_function` node calls."""
     assert not isinstance(node.target, str), node.format_node()
     return node.target
 

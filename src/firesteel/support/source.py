@@ -32,12 +32,10 @@ def block(header: str, body: Iterable[str]) -> list[str]:
 
 
 def function(name: str, parameters: Iterable[str], body: Iterable[str]) -> str:
-    """Return the text of a function definition."""
     return "\n".join([*block(f"def {name}({', '.join(parameters)})", body), ""])
 
 
 def tuple_of(items: Iterable[str]) -> str:
-    """Return a tuple display of these expressions."""
     texts = list(items)
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
@@ -177,16 +175,7 @@ def execute(source: str, kind: str, namespace: dict[str, Any]) -> dict[str, Any]
     return namespace
 
 
-class LazyRun:
-    """The `run` of source that few programs need, which is compiled when it is first called."""
-
-    def __init__(self, source: str, namespace: dict[str, Any]) -> None:
-        self._source = source
-        self._namespace = dict(namespace)
-
-    @functools.cached_property
-    def _run(self) -> Any:
-        return execute(self._source, "graph", self._namespace)["run"]
-
-    def __call__(self, *args: Any) -> Any:
-        return self._run(*args)
+def lazy_run(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """Return the `run` of source that few programs need, which is compiled when it is first called."""
+    module = functools.cache(functools.partial(execute, source, "graph", dict(namespace)))
+    return lambda *args: module()["run"](*args)

@@ -20,7 +20,7 @@ from firesteel.platform import is_out_of_memory
 from firesteel.process.quiet import quiet
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
+from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.cpu.binding import has_memory
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.transactions.random_streams import RandomState
@@ -44,24 +44,15 @@ class GraphCheck:
         self._graph = graph
         self._record = record
         # Not `built` itself, which holds the example inputs.
-        self._captured = built.job.captured
-        self._writers = built.job.joint.writers
+        captured, writers = built.job.captured, built.job.joint.writers
         self._artifact = built.artifact
         self._parts = built.loaded_parts
         self._backward = built.backward
-
-    @functools.cached_property
-    def _reference(self) -> Artifact:
-        return aten.compile_captured(self._captured)
-
-    @functools.cached_property
-    def _loaded_reference(self) -> Run:
-        return self._reference.load()
-
-    @functools.cached_property
-    def _fallback(self) -> Run:
-        written = sorted(self._graph.written)
-        return captured_transaction(self._captured, self._writers, written, self._graph.streams).load()
+        # Most calls that real Python checks need none of these.
+        self._reference = reference = functools.cache(lambda: aten.compile_captured(captured))
+        self._load_reference = functools.cache(lambda: reference().load())
+        written = sorted(graph.written)
+        self._fallback = functools.cache(lambda: captured_transaction(captured, writers, written, graph.streams).load())
 
     def begin(self, inputs: Sequence[Any]) -> RepeatableCall | None:
         """Start a call that is to be checked. Return None if it cannot be."""
@@ -69,7 +60,7 @@ class GraphCheck:
             return None
         if not all(has_memory(each) for each in inputs if isinstance(each, Tensor)):  # a later call is checked
             return None
-        reference = lambda *given: self._loaded_reference(*given)  # most calls that real Python checks never load it
+        reference = lambda *given: self._load_reference()(*given)
         start = lambda: RepeatableCall(self._graph, inputs, reference, self._record.comparator, self._record.needs_tape)
         if not self._record.fits_in_memory:
             self._give_up(_NEEDS_FUSION)
@@ -88,7 +79,7 @@ class GraphCheck:
         self._state.waive(CheckKind.FORWARD, CheckKind.BACKWARD)
 
     def failed(self, fault: FiresteelError) -> None:
-        self._state.graph_failed(fault, self._fallback)
+        self._state.graph_failed(fault, self._fallback())
 
     # The forward pass
 
@@ -145,7 +136,7 @@ class GraphCheck:
     def _fall_back(
         self, call: RepeatableCall, inputs: Sequence[Any], fault: FiresteelError, *, raised: bool
     ) -> tuple[Any, ...]:
-        eager = self._fallback
+        eager = self._fallback()
         if not raised:
             self.failed(fault)
         with call.replaying():
@@ -172,7 +163,7 @@ class GraphCheck:
                     return None
                 comparison = self._compare(call, *again)
             make_case = lambda: record.case(record.replay_forward(call)[0], record.results, record.writes)
-            write_whole = lambda report: write_captured(report, self._reference, inputs, record.options)
+            write_whole = lambda report: write_captured(report, self._reference(), inputs, record.options)
             return diagnose(record, comparison, make_case, write_whole)
 
         return run_check("a graph", search)

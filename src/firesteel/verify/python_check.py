@@ -23,7 +23,7 @@ from firesteel.options import Options
 from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
-from firesteel.runtime import stance
+from firesteel.runtime import dispatch
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, FirstCall, Rehearsal, Segment
@@ -60,7 +60,7 @@ class PythonCheck:
         self._rehearse = execute(self.rehearsal.source, "rehearsal", scope).pop("rehearsal")
 
     def __call__(self, *inputs: Any) -> Any:
-        if stance.thread.is_in_reference_run:  # the function has called itself
+        if dispatch.this_thread.is_in_reference_run:  # the function has called itself
             return SOME_GUARD
         reached = self.rehearsal.reached
         self.rehearsal = replace(self.rehearsal, reached={})  # later calls may have other objects
@@ -121,7 +121,7 @@ class _CheckedCall(FirstCall):
 
     def run(self, python: Callable[[], Any]) -> Any:
         try:
-            with timed("verify"), self.call.recording_draws(), stance.reference_run():
+            with timed("verify"), self.call.recording_draws(), dispatch.reference_run():
                 result = python()
         except synchronous(Exception) as error:
             if isinstance(error, _NOT_OF_THE_PROGRAM) or is_out_of_memory(error):

@@ -116,7 +116,6 @@ class Case:
         return replace(self, outputs=tuple(outputs), writes={}).without_unused_inputs()
 
     def with_inputs(self, nodes: Iterable[Node]) -> Case:
-        """Return the case in which these nodes are inputs too."""
         blank = replace(self, inputs=self.inputs | dict.fromkeys(nodes)).without_unused_inputs()
         if any(value is None for value in self.inputs.values()):
             return blank

@@ -109,7 +109,6 @@ class RepeatableCall:
         return RunResult(list(outputs), written, operands, layouts_of(inputs), self.random.now())
 
     def agree(self, one: RunResult, other: RunResult) -> bool:
-        """Tell whether two runs are within the plain tolerance."""
         return one.random == other.random and self.comparator.agrees(one.values(other), other.values(one))
 
     def compare(self, actual: RunResult, expected: RunResult) -> Comparison:

@@ -17,7 +17,7 @@ from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.ops.partial_writes import update
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
-from firesteel.support.source import LazyRun, SourceWriter, block, function
+from firesteel.support.source import SourceWriter, block, function, lazy_run
 from firesteel.torch_api import autograd
 
 _RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec)  # printed as calls of their classes
@@ -46,7 +46,7 @@ def _print_recipe(recipe: Recipe) -> Artifact:
     printer = _ValuePrinter()
     body = function("run", [], [f"return {printer.format(recipe)}"])
     outer = SourceWriter()
-    text = f"run = {outer.format(LazyRun)}({printer.header() + body!r}, globals())\n"
+    text = f"run = {outer.format(lazy_run)}({printer.header() + body!r}, globals())\n"
     return Artifact(outer.header() + text, printer.constants, live=printer.live)
 
 
