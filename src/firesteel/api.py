@@ -27,7 +27,7 @@ from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module,
 from firesteel.support import private_files
 from firesteel.support.interrupts import synchronous, when_freed
 from firesteel.torch_api import names
-from firesteel.torch_api.compiler_marks import is_inductor_option
+from firesteel.torch_api.tracing import is_inductor_option
 
 if TYPE_CHECKING:
     from firesteel.runtime.cpu.timing import KernelTime

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from firesteel.errors import OptionError
-from firesteel.torch_api.compiler_marks import dynamic_marks
+from firesteel.torch_api.tracing import dynamic_marks
 
 Range = tuple[int | None, int | None]
 Bounds = tuple[int, int | None, int | None]  # a dimension and its range

@@ -6,19 +6,19 @@ import pytest
 import torch
 
 from firesteel.capture.tensors.models import tensor_queries, torch_modes, torch_ops
-from firesteel.capture.tensors.recording import constant_tensors, op_arguments, operator_calls
+from firesteel.capture.tensors.recording import op_arguments, operator_calls
 from firesteel.compare import reruns
 from firesteel.graph.optimize import affine
 from firesteel.runtime.transactions import undo_log
 from firesteel.torch_api import aten_properties
-from firesteel.torch_api.fakes import corrections, dry_runs
+from firesteel.torch_api.fakes import dry_runs, mode
 from firesteel.torch_api.names import private
 from firesteel.torch_api.tracing import is_aten_name
 
 ATEN_TABLES = {name: table for name, table in vars(aten_properties).items() if isinstance(table, frozenset)} | {
     "foreach": [f"_foreach_{name}" for name in aten_properties.FOREACH_LOOPS],
     "dry runs": dry_runs.STRATEGIES,
-    "corrections": [name.removeprefix("aten::").partition(".")[0] for name in corrections.CORRECTIONS],
+    "corrections": [name.removeprefix("aten::").partition(".")[0] for name in mode.CORRECTIONS],
     "partial writes": undo_log.SELECTIVE,
     "domains": reruns.DOMAINS,
     "affine rules": affine._RULES,
@@ -34,7 +34,7 @@ PYTHON_TABLES = {
     "reshaping": (operator_calls._RESHAPING, torch.Tensor),
     "sized factories": (op_arguments._SIZED_FACTORIES, torch),
     "sized methods": (op_arguments._SIZED_METHODS, torch.Tensor, torch.nn.functional),
-    "foldable": (constant_tensors.FOLDABLE, torch, torch.Tensor, operator),
+    "foldable": (tensor_queries.FOLDABLE, torch, torch.Tensor, operator),
 }
 
 

@@ -18,8 +18,7 @@ from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, S
 from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.tracer import exits_with, models
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, is_plain, new_tuple
-from firesteel.capture.tensors.recording.purity import without_effects
-from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
 from firesteel.guards.sources import DefaultSource, Source
 from firesteel.runtime.polyfills import stdlib
 from firesteel.runtime.polyfills.operations import MISSING

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,6 +17,12 @@ set_grad_enabled = required("_C._set_grad_enabled")
 autocast_disabled = required("_C._DisableAutocast")
 no_torch_function = required("_C._disabled_torch_function_impl")
 any_autocast_enabled = required("_C._is_any_autocast_enabled")
+next_sequence_number: Callable[[], int] = required("autograd._get_sequence_nr")
+
+# These describe the running backward pass.
+backward_pass_number: Callable[[], int] = required("_C._current_graph_task_id")
+graph_is_retained: Callable[[], bool] = required("_C._autograd._get_current_graph_task_keep_graph")
+reaches_all_leaves: Callable[[], bool] = required("autograd._is_checkpoint_valid")  # it was given no `inputs`
 
 _DEFAULT_BUCKET_BYTES = 25 << 20  # DistributedDataParallel's
 
@@ -33,8 +39,7 @@ def set_version(tensor: torch.Tensor, count: int) -> None:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor's base if it is a view, and otherwise the tensor itself."""
-    base = tensor._base
-    return tensor if base is None else base
+    return tensor if tensor._base is None else tensor._base
 
 
 def refuses_history_of_view(error: Exception) -> bool:
@@ -59,11 +64,6 @@ def gradient_bucket_bytes() -> int | None:
     return int(getattr(wrapper, "bucket_bytes_cap", _DEFAULT_BUCKET_BYTES))
 
 
-def graph_is_retained() -> bool:
-    """Tell whether the running backward pass has `retain_graph` set."""
-    return bool(_C._autograd._get_current_graph_task_keep_graph())
-
-
 def in_anomaly_or_forward_mode() -> bool:
     """Tell whether anomaly detection or forward-mode differentiation is on."""
     return torch.is_anomaly_enabled() or torch.autograd.forward_ad._current_level >= 0
@@ -71,11 +71,6 @@ def in_anomaly_or_forward_mode() -> bool:
 
 def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks)
-
-
-def reaches_all_leaves() -> bool:
-    """Tell whether the running backward pass goes to every leaf, as one with no `inputs` does."""
-    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def needs_gradient(function: Any) -> bool:
@@ -141,10 +136,6 @@ def only_autograd() -> Iterator[None]:
             yield
 
 
-def next_sequence_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
-
-
 def sequence_number(function: Any) -> int:
     return int(function._sequence_nr())
 
@@ -186,8 +177,3 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
         yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
-
-
-def backward_pass_number() -> int:
-    """Return a number that identifies the running call of `backward` or `grad`."""
-    return int(_C._current_graph_task_id())

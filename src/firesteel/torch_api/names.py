@@ -9,12 +9,9 @@ import torch
 # Calls and backward passes use these where no fallback could catch their absence.
 _USED_LATER = (
     "_C._autograd._top_saved_tensors_default_hooks",
-    "_C._autograd._get_current_graph_task_keep_graph",
     "_C._autograd._unsafe_set_version_counter",
     "_C._will_engine_execute_node",
     "Tensor._make_wrapper_subclass",
-    "autograd._is_checkpoint_valid",
-    "_C._current_graph_task_id",
     "_C._increment_version",
     "autograd.forward_ad._current_level",
     "autograd.profiler._is_profiler_enabled",

@@ -19,7 +19,7 @@ from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.dispatch_modes import bypassing_modes
-from firesteel.torch_api.operators import Operator, name_of, written_parameters
+from firesteel.torch_api.operators import Operator, name_of
 
 SMALL = 1 << 12  # elements; a larger elementwise call runs on a miniature of its operands
 MAX_WORK = 1 << 22  # elements read or written, which is a few milliseconds
@@ -40,15 +40,21 @@ Strategy = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
 
 
 def dry_run(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the TensorSpec of each result, nested as the results are, or None if a dry run cannot tell."""
+    """Return the TensorSpec of each result, or None. The operator is ATen's, and writes at most its first operand."""
     strategy = _strategy_for(op)
-    if strategy is None:
+    if strategy is None or _is_sized_by_data(op, args):
         return None
     try:
         with bypassing_modes():
             return strategy(op, args, kwargs)
     except synchronous(Exception):  # either the call is wrong or zeros do not suit it, and the fake kernel knows which
         return None
+
+
+def _is_sized_by_data(op: Operator, args: Any) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def _zeros(layout: TensorSpec) -> Tensor:
@@ -135,10 +141,6 @@ def _operands(*args: Any, **kwargs: Any) -> int:
     return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in leaves((args, kwargs), Tensor)) // 2
 
 
-def _given_sizes(*args: Any, **kwargs: Any) -> int:
-    return math.prod(next(arg for arg in args if isinstance(arg, (tuple, list))))
-
-
 def _range(first: float, end: float | None = None, step: float = 1, **kwargs: Any) -> float:
     return first if end is None else (end - first) / step
 
@@ -149,38 +151,22 @@ def _rows(table: Tensor, *args: Any, **kwargs: Any) -> int:
     return math.prod(indices) * table.numel() // min((size for size in table.shape if size > 1), default=1)
 
 
-def _embedding(table: Tensor, indices: Tensor, *args: Any) -> int:
-    return indices.numel() * table.shape[1]
-
-
 def _padded(tensor: Tensor, padding: Sequence[int], *args: Any) -> int:
     margins = itertools.chain(map(sum, zip(padding[::2], padding[1::2])), itertools.repeat(0))
     return math.prod(size + margin for size, margin in zip(reversed(tensor.shape), margins))
 
 
-def _resized(image: Tensor, sizes: Sequence[int], *args: Any) -> int:
-    return image.numel() + math.prod(image.shape[: -len(sizes)]) * math.prod(sizes)
-
-
-def _repeated(tensor: Tensor, counts: Sequence[int]) -> int:
-    return tensor.numel() * math.prod(counts)
-
-
 def _convolution(
     image: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, _: Any, transposed: bool, *rest: Any
 ) -> float:
-    positions = image.shape[0] * math.prod(size + 2 * max(padding) for size in image.shape[2:])
     if transposed:
         return math.inf
+    positions = image.shape[0] * math.prod(size + 2 * max(padding) for size in image.shape[2:])
     return positions / math.prod(stride) * max(weight.numel() / FMAS_PER_ELEMENT, weight.shape[0])
 
 
 def _attention(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> int:
     return query.numel() * max(key.shape[2] // FMAS_PER_ELEMENT, 1)
-
-
-def _attention_backward(gradient: Tensor, *args: Any, **kwargs: Any) -> int:
-    return 2 * _attention(*args)
 
 
 _NO_LARGER = """
@@ -197,32 +183,30 @@ _NO_LARGER = """
 _ELEMENTWISE = """
     _prelu_kernel _to_copy clone copy_ elu elu_backward empty_like fill_ floor_divide full_like gelu gelu_backward
     hardsigmoid hardswish hardtanh leaky_relu leaky_relu_backward masked_fill masked_fill_ mish ones_like softplus
-    hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ silu_ zero_ zeros_like
+    hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ scalar_tensor silu_ zero_ zeros_like
     """
 _SIZED = "empty empty_strided full new_empty new_full new_ones new_zeros ones select_backward slice_backward zeros"
-_PADDED = "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 _RESIZED = "_adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d"
-STRATEGIES: dict[str, Strategy] = {
-    **dict.fromkeys(_NO_LARGER.split(), _within(_operands)),
-    **dict.fromkeys([*_ELEMENTWISE.split(), "scalar_tensor"], _elementwise),
-    **dict.fromkeys(_SIZED.split(), _within(_given_sizes)),
-    **dict.fromkeys(["mm", "bmm", "addmm", "baddbmm"], _gemm),
-    **dict.fromkeys(["index", "index_select"], _within(_rows)),
+_FAMILIES: dict[str, Strategy] = {
+    _NO_LARGER: _within(_operands),
+    _ELEMENTWISE: _elementwise,
+    _SIZED: _within(lambda *args, **_: math.prod(next(arg for arg in args if isinstance(arg, (tuple, list))))),
+    _RESIZED: _within(lambda x, sizes, *_: x.numel() + math.prod(x.shape[: -len(sizes)]) * math.prod(sizes)),
+    "mm bmm addmm baddbmm": _gemm,
+    "index index_select": _within(_rows),
     "_grouped_mm": _within(lambda *args, **kwargs: 0),  # with offsets of zero, every group is empty
     "arange": _within(_range),
-    **dict.fromkeys(_PADDED.split(), _within(_padded)),
-    **dict.fromkeys(_RESIZED.split(), _within(_resized)),
-    "repeat": _within(_repeated),
+    "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d": _within(_padded),
+    "repeat": _within(lambda x, counts: x.numel() * math.prod(counts)),
     "convolution": _within(_convolution),
-    "embedding": _within(_embedding),
+    "embedding": _within(lambda table, indices, *_: indices.numel() * table.shape[1]),
     "_scaled_dot_product_flash_attention_for_cpu": _within(_attention),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _within(_attention_backward),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _within(lambda _, *args, **__: 2 * _attention(*args)),
 }
+STRATEGIES = {name: strategy for names, strategy in _FAMILIES.items() for name in names.split()}
 
 
 @functools.cache
 def _strategy_for(op: Operator) -> Strategy | None:
-    if op.namespace != "aten" or written_parameters(op) not in ((), ((0, "self"),)):
-        return None
     is_elementwise = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     return _elementwise if is_elementwise else STRATEGIES.get(name_of(op))

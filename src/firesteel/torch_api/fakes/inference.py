@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -110,8 +111,7 @@ class Fakes:
         return torch.SymFloat(SymNode(expression, self.symbols, float, None))
 
     def _checks(self) -> Iterator[Any]:
-        for checks in self.symbols.deferred_runtime_asserts.values() if self.symbols else ():
-            yield from checks
+        return itertools.chain(*self.symbols.deferred_runtime_asserts.values() if self.symbols else ())
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class InputFakes:
 
     def __init__(self) -> None:
         self.mode = FakeMode()
-        self._made = 0
+        self._names = (_Name(f"input{number}") for number in itertools.count(1))
 
     @property
     def env(self) -> Any:
@@ -136,19 +136,21 @@ class InputFakes:
 
     def size(self, hint: int) -> Any:
         """Make a symbol for a size of at least 2."""
-        symbol = self.env.create_symbol(hint, self._name(), _dynamic())
-        return self.env.create_symintnode(symbol, hint=hint)
+        return self._scalar(self.env.create_symbol, hint)
 
     def number(self, hint: float) -> Any:
         """Make a symbol for any int, or any float."""
-        symbol = self.env.create_unspecified_symbol(hint, self._name(), _dynamic())
+        return self._scalar(self.env.create_unspecified_symbol, hint)
+
+    def _scalar(self, create_symbol: Any, hint: float) -> Any:
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
         node = self.env.create_symintnode if type(hint) is int else self.env.create_symfloatnode
-        return node(symbol, hint=hint)
+        return node(create_symbol(hint, next(self._names), DimDynamic.DYNAMIC), hint=hint)
 
     def tensor(self, sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if all(type(number) is int for number in (*sizes, *strides)):
-            meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
-            return wrap(self.mode, meta, device)
+            return wrap(self.mode, torch.empty_strided(sizes, strides, dtype=dtype, device="meta"), device)
         with activated(self.mode, symbolic=True):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
@@ -160,13 +162,3 @@ class InputFakes:
         limits = self.env.var_to_range[symbol]
         lower, upper = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))
         return lower, upper
-
-    def _name(self) -> Source:
-        self._made += 1
-        return _Name(f"input{self._made}")
-
-
-def _dynamic() -> Any:
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-    return DimDynamic.DYNAMIC

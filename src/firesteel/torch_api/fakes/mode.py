@@ -10,7 +10,7 @@ import enum
 import functools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -18,15 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel.process.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
+from firesteel.support.trees import map_leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bypassing_modes
-from firesteel.torch_api.fakes.corrections import CORRECTIONS
 from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
@@ -39,12 +40,7 @@ _in_fake_kernel = ContextVar("firesteel_in_fake_kernel", default=False)
 logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not (record.exc_info and _in_fake_kernel.get()))
 
 
-class _Kind(enum.Enum):
-    COMPOSITE = enum.auto()
-    VIEW = enum.auto()
-    FRESH = enum.auto()
-    IN_PLACE = enum.auto()
-    OTHER = enum.auto()
+_Kind = enum.Enum("_Kind", "COMPOSITE VIEW FRESH IN_PLACE OTHER")
 
 
 @functools.cache
@@ -133,16 +129,14 @@ class FakeMode(FakeTensorMode):
         if key in self.dry_runs:
             layouts = self.dry_runs[key]
         else:
-            layouts = self.dry_runs.store(key, None if _is_sized_by_data(op, args) else dry_run(op, args, kwargs))
+            layouts = self.dry_runs.store(key, dry_run(op, args, kwargs))
         if layouts is None:
             return self._corrected_fake_kernel(op, types, args, kwargs)
-        return args[0] if kind is _Kind.IN_PLACE else self._allocate(layouts)
+        return args[0] if kind is _Kind.IN_PLACE else map_leaves(self._allocate, layouts, TensorSpec)
 
-    def _allocate(self, layouts: Any) -> Any:
-        if type(layouts) is not TensorSpec:
-            return layouts and type(layouts)(map(self._allocate, layouts))
+    def _allocate(self, spec: TensorSpec) -> Tensor:
         with bypassing_modes():
-            return wrap(self, torch.empty_strided(layouts.sizes, layouts.strides, dtype=layouts.dtype, device=META))
+            return wrap(self, torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device=META))
 
     def _corrected_fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         infer = functools.partial(self._fake_kernel, op, types, args, kwargs)
@@ -234,12 +228,6 @@ def _is_static_on_cpu(value: Any) -> bool:
     return cls in _STATIC_TYPES or value is torch.strided or (cls is torch.device and value == CPU)
 
 
-def _is_sized_by_data(op: Operator, args: Any) -> bool:
-    if op is aten.index.Tensor:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return torch.Tag.dynamic_output_shape in op.tags
-
-
 # Why a call failed on fakes
 
 _NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
@@ -266,3 +254,65 @@ def refuses_symbols(error: Exception) -> bool:
 def is_limit_of_fakes(error: Exception) -> bool:
     """Tell whether an operator failed only because its operands are fake or symbolic."""
     return isinstance(error, data_dependent_errors()) or lacks_fake_kernel(error) or refuses_symbols(error)
+
+
+# Corrections of torch's fake kernels for CPU operators, where their strides are not eager's or they take no symbols
+
+Infer = Callable[[], Any]  # runs torch's fake kernel
+
+
+def _new(like: Any, sizes: Sequence[Any], layout: torch.memory_format) -> Tensor:
+    with like.fake_mode:
+        return torch.empty(sizes, dtype=like.dtype, device="cpu", memory_format=layout)
+
+
+def _with_first_result_in(layout: torch.memory_format, results: Any) -> Any:
+    if isinstance(results, Tensor):
+        return _new(results, results.shape, layout)
+    return _with_first_result_in(layout, results[0]), *results[1:]
+
+
+def _as_first_operand(infer: Infer, x: Tensor, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(suggest_memory_format(x), infer())
+
+
+def _resized(infer: Infer, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -> Any:
+    sizes = [*x.shape[:2], *size]
+    is_static = all(type(each) is int for each in (*sizes, *x.shape))
+    return infer() if is_static else _new(x, sizes, suggest_memory_format(x))
+
+
+def _unique_along(infer: Infer, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
+    """Eager stacks the slices that it keeps, and then moves that axis to its place."""
+    values, inverse, counts = infer()
+    if dim is None or not x.ndim:
+        return values, inverse, counts
+    axis = dim % x.ndim  # torch's fake kernel gives too many axes for -1
+    kept, others = values.shape[axis], [*x.shape[:axis], *x.shape[axis + 1 :]]
+    with x.fake_mode:
+        stacked = _new(x, [kept, *others], torch.contiguous_format).movedim(0, axis)
+        return x.new_empty_strided(stacked.shape, stacked.stride()), inverse, counts.new_empty([kept])
+
+
+_CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
+_AS_FIRST_OPERAND = """
+    _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training channel_shuffle max_unpool2d native_batch_norm reflection_pad2d
+    reflection_pad3d replication_pad2d replication_pad3d
+    """
+_RESIZED = """
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
+    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    """
+_BACKWARDS = " ".join(f"{name}_backward" for name in _RESIZED.split())
+# Each correction takes an Infer, and the operator's arguments.
+_FAMILIES: dict[str, Callable[..., Any]] = {
+    _CONTIGUOUS: lambda infer, *_, **__: _with_first_result_in(torch.contiguous_format, infer()),
+    _AS_FIRST_OPERAND: _as_first_operand,
+    _RESIZED: _resized,
+    _BACKWARDS: lambda infer, gradient, _, sizes, *__, **___: _new(gradient, sizes, suggest_memory_format(gradient)),
+    "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
+    "unique_dim": _unique_along,
+    "unique_consecutive": lambda infer, x, return_inverse=0, return_counts=0, dim=None: _unique_along(infer, x, dim),
+}
+CORRECTIONS = {f"aten::{name}": correction for names, correction in _FAMILIES.items() for name in names.split()}

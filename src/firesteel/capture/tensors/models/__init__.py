@@ -1,13 +1,12 @@
 """Models of torch's functions, one module for each part of torch. Importing this package registers them."""
 
-# Rules are tried in the order of import. A mark on a function must win, so `torch_compiler` precedes `torch_ops`.
+# Rules are tried in the order of import. A mark on a function must win, so `torch_modes` precedes `torch_ops`.
 from firesteel.capture.tensors.models import (  # noqa: F401
     constructors,
     higher_order_ops,
     numpy_arrays,
     tensor_queries,
     torch_autograd,
-    torch_compiler,
     torch_modes,
     torch_nn,
     torch_ops,

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
-from firesteel.capture.interpreter.tracer import Outcome, models
+from firesteel.capture.interpreter.tracer import Outcome, models, models_each
 from firesteel.capture.interpreter.values import NONE, Const, Value
-from firesteel.capture.tensors.models.shared import fold
 from firesteel.capture.tensors.recording.op_arguments import from_array, is_array, is_tensor
-from firesteel.capture.tensors.recording.operator_calls import record
+from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, record
 from firesteel.capture.tensors.recording.symbolic_numbers import is_changing
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.torch_api.tracing import check
 
-models(torch.iinfo)(partial(fold, torch.iinfo))
-models(torch.device)(partial(fold, torch.device))
+
+@models_each(torch.iinfo, torch.device, torch.promote_types, torch.can_cast)
+def fold(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Model a pure function by calling it now, specialized on its arguments."""
+    positional = [tracer.constant(arg) for arg in args]
+    named = {name: tracer.constant(arg) for name, arg in kwargs.items()}
+    with errors_left_to_eager():
+        return Const(function(*positional, **named))
 
 
 @models(torch.finfo)
@@ -89,7 +93,11 @@ def variable(tracer: TorchTracer, data: Value = NONE, requires_grad: Value = NON
     return record(tracer, torch.Tensor.detach, (data,))
 
 
-def _legacy(constructor: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+_LEGACY_KINDS = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+
+
+@models_each(torch.Tensor, *(getattr(torch, f"{kind}Tensor") for kind in _LEGACY_KINDS))
+def legacy_constructor(constructor: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """Model a legacy constructor, as in `torch.FloatTensor(2, 3)` or `torch.LongTensor([1, 2])`."""
     if kwargs or any(tracer.env.is_instance(arg, torch.Tensor) for arg in args):
         raise RunInCPython
@@ -100,13 +108,6 @@ def _legacy(constructor: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Va
             raise WillRaise("a tensor is made from a bare number")
         return tensor(tracer, args[0], **options)
     return record(tracer, torch.empty, args or (Const(0),), options)
-
-
-LEGACY_TYPES = [
-    getattr(torch, f"{kind}Tensor") for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
-]
-for _constructor in (torch.Tensor, *LEGACY_TYPES):
-    models(_constructor)(partial(_legacy, _constructor))
 
 
 @models(type(torch.FloatTensor).__instancecheck__)
@@ -137,21 +138,15 @@ def _linspace(start: float, end: float, steps: int, *, dtype: Any = None, device
     return torch.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places)).to(dtype)
 
 
-def _when_changing(
-    function: Any, polyfill: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value
-) -> Outcome:
+@models_each(torch.eye, torch.linspace)
+def when_changing(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     numbers = [*args, *(value for name, value in kwargs.items() if name not in ("dtype", "device"))]
     dtype = tracer.constant(kwargs.get("dtype", Const(None)))
-    is_usual = all(tracer.env.type_of(each) in (int, float) for each in numbers) and (
-        function is torch.eye or dtype in (None, torch.float32, torch.float64)
-    )
-    if is_usual and any(is_changing(tracer.graph, each) for each in numbers):
-        return tracer.inline(polyfill, *args, **kwargs)
+    is_exact = function is torch.eye or dtype in (None, torch.float32, torch.float64)
+    are_numbers = all(tracer.env.type_of(each) in (int, float) for each in numbers)
+    if is_exact and are_numbers and any(is_changing(tracer.graph, each) for each in numbers):
+        return tracer.inline(_eye if function is torch.eye else _linspace, *args, **kwargs)
     return record(tracer, function, args, kwargs)
-
-
-models(torch.eye)(partial(_when_changing, torch.eye, _eye))
-models(torch.linspace)(partial(_when_changing, torch.linspace, _linspace))
 
 
 def _one_hot_of_all_classes(input: Tensor) -> Tensor:

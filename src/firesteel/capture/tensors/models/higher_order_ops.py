@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,12 @@ from torch.overrides import TorchFunctionMode
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Model, Outcome, models, polyfills, rule
+from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, polyfills, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, new_tuple
-from firesteel.capture.tensors.models.shared import as_written
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
 from firesteel.capture.tensors.recording.operator_calls import record
-from firesteel.capture.tensors.recording.purity import without_effects
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, examples_of, live_ops
-from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
 from firesteel.runtime.autograd.custom_function import attach
 from firesteel.runtime.ops import higher_order
 from firesteel.support.interrupts import synchronous
@@ -59,25 +56,12 @@ def flatten(tracer: TorchTracer, tree: Value) -> FlatTree:
     return FlatTree([tensor for part in parts for tensor in part.tensors], form, rebuild)
 
 
-@dataclass
 class Region:
-    """A traced call, whose ops are kept out of the enclosing graph."""
+    """Traces a call, and keeps its ops out of the enclosing graph. `own` has the placeholders of its arguments."""
 
-    ops: list[RecordedOp]
-    outputs: list[RecordedOp]
-    free: list[RecordedOp]  # the ops from outside that it reads
-    form: Any
-    rebuild: Callable[[Iterator[Value]], Value]
-
-    @classmethod
-    def trace(
-        cls,
-        tracer: TorchTracer,
-        function: Value,
-        args: Sequence[Value],
-        own: Sequence[RecordedOp] = (),
-        kwargs: Mapping[str, Value] | None = None,
-    ) -> Region:
+    def __init__(
+        self, tracer: TorchTracer, function: Value, own: Sequence[RecordedOp], /, *args: Value, **kwargs: Value
+    ) -> None:
         graph = tracer.graph
         outer, numbers = graph.ops, graph.numbers
         modes = dict(graph.modes.changed)
@@ -85,27 +69,23 @@ class Region:
         writes = [graph.inputs.cache.aliases(fake).writes for fake in earlier]
         graph.ops, graph.numbers = [], dict(numbers)
         try:
-            given = [function, *args, *(kwargs or {}).values()]
+            given = [function, *args, *kwargs.values()]
             with without_effects(tracer, "a function that is given to a higher-order operator", given):
-                tensors, form, rebuild = flatten(tracer, tracer.run(tracer.call(function, args, kwargs)))
-            outputs = [op_of(tracer, tensor) for tensor in tensors]
-            ops, free = live_ops(graph.ops, outputs)
+                tensors, self.form, self.rebuild = flatten(tracer, tracer.run(tracer.call(function, args, kwargs)))
+            self.outputs = [op_of(tracer, tensor) for tensor in tensors]
+            self.ops, read = live_ops(graph.ops, self.outputs)
         finally:
             graph.ops, graph.numbers = outer, numbers
-        restored = all(
-            graph.modes.read(*key) == modes.get(key, graph.modes.initial(*key)) for key in graph.modes.changed
-        )
+        restored = all(now == modes.get(key, graph.modes.initial(*key)) for key, now in graph.modes.changed.items())
         if writes != [graph.inputs.cache.aliases(fake).writes for fake in earlier] or not restored:
             raise GraphBreak("a function that is given to a higher-order operator writes to its surroundings")
-        return cls(ops, outputs, [op for op in free if op not in own], form, rebuild)
+        self.free = [op for op in read if op not in own]  # the ops from outside that it reads
 
     def module(self, inputs: Sequence[RecordedOp]) -> torch.fx.GraphModule:
         return build_graph(inputs, self.ops, self.outputs)
 
 
-def shared_inputs(
-    tracer: TorchTracer, regions: Sequence[Region], own: Sequence[RecordedOp] = ()
-) -> tuple[RecordedOp, ...]:
+def shared_inputs(tracer: TorchTracer, own: Sequence[RecordedOp], *regions: Region) -> tuple[RecordedOp, ...]:
     """List what some regions read from outside, and the symbols of all their sizes."""
     free = [op for region in regions for op in region.free]
     return tuple(dict.fromkeys([*free, *tracer.graph.inputs.symbols_in(op.example for op in (*own, *free))]))
@@ -161,11 +141,11 @@ def cond(tracer: TorchTracer, pred: Value, true_fn: Value, false_fn: Value, oper
         if not is_tensor(tracer, pred):
             pred = record(tracer, torch.scalar_tensor, (pred,), {"dtype": Const(torch.bool)})
         args = tracer.unpack(operands)
-        yes, no = (Region.trace(tracer, function, args) for function in (true_fn, false_fn))
+        yes, no = (Region(tracer, function, (), *args) for function in (true_fn, false_fn))
         if yes.form != no.form:
             raise GraphBreak("the branches of `torch.cond` give results of differing structure")
         fakes = tuple(fresh_like(tracer, one.example, other.example) for one, other in zip(yes.outputs, no.outputs))
-        inputs = shared_inputs(tracer, (yes, no))
+        inputs = shared_inputs(tracer, (), yes, no)
         call = (op_of(tracer, pred), yes.module(inputs), no.module(inputs), inputs)
     return yes.rebuild(iter(graph.results(higher_order.cond, call, {}, fakes)))
 
@@ -180,11 +160,11 @@ def while_loop(tracer: TorchTracer, cond_fn: Value, body_fn: Value, carried_inpu
         first = tuple(op_of(tracer, tensor) for tensor in tensors)
         carried = [RecordedOp.placeholder(fresh_like(tracer, op.example), tracer.stack()) for op in first]
         args = tracer.unpack(rebuild(map(graph.value_of, carried)))
-        test, body = (Region.trace(tracer, function, args, carried) for function in (cond_fn, body_fn))
+        test, body = (Region(tracer, function, carried, *args) for function in (cond_fn, body_fn))
         if test.form is not torch.Tensor or body.form != form:
             raise GraphBreak("`torch.while_loop` carries something other than tensors, or tests no tensor")
         fakes = tuple(fresh_like(tracer, before.example, after.example) for before, after in zip(carried, body.outputs))
-        extra = shared_inputs(tracer, (test, body), carried)
+        extra = shared_inputs(tracer, carried, test, body)
         call = (test.module([*carried, *extra]), body.module([*carried, *extra]), first, extra)
     return rebuild(iter(graph.results(higher_order.while_loop, call, {}, fakes)))
 
@@ -192,10 +172,9 @@ def while_loop(tracer: TorchTracer, cond_fn: Value, body_fn: Value, carried_inpu
 # torch.func: the function is traced for one sample, and the node applies torch's transform to that subgraph
 
 _MODULES = ("torch._functorch.eager_transforms", "torch._functorch.vmap")
-
-
-def untraced(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    raise GraphBreak("a torch.func transform that cannot be traced", "It runs eagerly, between compiled code.")
+untraced = exits_with(
+    GraphBreak, "a torch.func transform that cannot be traced", "It runs eagerly, between compiled code."
+)
 
 
 @contextmanager
@@ -216,7 +195,7 @@ def _record_transform(
 ) -> Any:
     """Record a transform of a region, and return an iterator over its results."""
     graph = tracer.graph
-    shared = shared_inputs(tracer, [region], own)
+    shared = shared_inputs(tracer, own, region)
     if any(op.target is attach for op in region.ops):
         raise GraphBreak("a custom autograd function is called under a torch.func transform")
     call = (region.module([*own, *shared]), tuple(given), shared)
@@ -248,15 +227,14 @@ def vmap(
         trees = {at: flatten(tracer, arg) for at, arg in enumerate(args) if dims[at] is not None}
         given = [op_of(tracer, tensor) for tree in trees.values() for tensor in tree.tensors]
         flat_dims = tuple(dims[at] for at, tree in trees.items() for _ in tree.tensors)
-        if not given or not all(-op.example.dim() <= dim < op.example.dim() for op, dim in zip(given, flat_dims)):
-            untraced(tracer)
-        if any(op.example.shape[dim] == 0 for op, dim in zip(given, flat_dims)):
+        shapes = [(op.example.shape, dim) for op, dim in zip(given, flat_dims)]
+        if not given or not all(-len(shape) <= dim < len(shape) and shape[dim] != 0 for shape, dim in shapes):
             untraced(tracer)
         own = _placeholders(tracer, given, lambda at, fake: fake.select(flat_dims[at], 0))
         samples = map(graph.value_of, own)
         one_sample = [trees[at].rebuild(samples) if at in trees else arg for at, arg in enumerate(args)]
         graph.batch_levels += 1
-        region = Region.trace(tracer, func, one_sample, own, kwargs)
+        region = Region(tracer, func, own, *one_sample, **kwargs)
         graph.batch_levels -= 1
         options = {"in_dims": flat_dims, "out_dims": tracer.constant(out_dims)}
         if type(options["out_dims"]) is not int and region.form != ([], [torch.Tensor] * len(region.outputs)):
@@ -285,7 +263,7 @@ def grad_and_value(
             arguments[at] = tree.rebuild(points)
         named = {tracer.constant(key): value for key, value in tracer.table(kwargs).entries()}
         with graph.modes.with_gradients():
-            region = Region.trace(tracer, func, arguments, own, named)
+            region = Region(tracer, func, own, *arguments, **named)
         with_aux = type(region.form) is tuple and len(region.form[1]) == 2 and region.form[1][0] is torch.Tensor
         if not (with_aux if tracer.truth(has_aux) else region.form is torch.Tensor):
             untraced(tracer)
@@ -343,7 +321,7 @@ def _only_helps_vmap(tracer: TorchTracer, mode: Value) -> bool:
 @models(TorchFunctionMode.__enter__)
 def enter_mode(tracer: TorchTracer, mode: Value) -> Outcome:
     if not _only_helps_vmap(tracer, mode):
-        return as_written(tracer, TorchFunctionMode.__enter__, mode)
+        return tracer.as_written(TorchFunctionMode.__enter__, mode)
     tracer.graph.skipped_modes += 1
     return mode
 
@@ -351,6 +329,6 @@ def enter_mode(tracer: TorchTracer, mode: Value) -> Outcome:
 @models(TorchFunctionMode.__exit__)
 def exit_mode(tracer: TorchTracer, mode: Value, /, *error: Value) -> Outcome:
     if not (_only_helps_vmap(tracer, mode) and tracer.graph.skipped_modes):
-        return as_written(tracer, TorchFunctionMode.__exit__, mode, *error)
+        return tracer.as_written(TorchFunctionMode.__exit__, mode, *error)
     tracer.graph.skipped_modes -= 1
     return NONE

@@ -58,11 +58,7 @@ def _has_arrays(tracer: TorchTracer, values: Any) -> bool:
 
 
 def _compute_before_graph(
-    tracer: TorchTracer,
-    function: Any,
-    call_source: Callable[..., CallSource],
-    args: tuple[Value, ...],
-    kwargs: dict[str, Value],
+    tracer: TorchTracer, function: Any, call_source: Callable[..., CallSource], /, *args: Value, **kwargs: Value
 ) -> Value:
     graph = tracer.graph
     if graph.has_inputs and graph.inputs.writes() and _has_arrays(tracer, [*args, *kwargs.values()]):
@@ -77,9 +73,7 @@ def _compute_before_graph(
         result = function(*[obj for obj, _ in positional], **{name: obj for name, (obj, _) in keywords.items()})
     except synchronous(Exception) as error:
         raise WillRaise(f"{type(error).__name__}: {error}") from None
-    call = call_source(
-        *[source for _, source in positional], **{name: source for name, (_, source) in keywords.items()}
-    )
+    call = call_source(*[each for _, each in positional], **{name: each for name, (_, each) in keywords.items()})
     # Equal calls give different arrays, so each has a source of its own.
     return _adopt(tracer, result, dataclasses.replace(call, serial=next(tracer.serials)))
 
@@ -91,20 +85,18 @@ def _adopt(tracer: TorchTracer, result: Any, source: Source) -> Value:
 
 
 def _function(function: Any, takes_numbers: bool, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Any:
-    if takes_numbers and not _has_arrays(tracer, args) and not _makes_an_array(tracer, function, args):
-        return pure(function)(tracer, *args, **kwargs)
-    return _compute_before_graph(tracer, function, tracer.env.refer_to(function).call, args, kwargs)
-
-
-def _makes_an_array(tracer: TorchTracer, function: Any, args: tuple[Value, ...]) -> bool:
-    return hasattr(function, "nin") and any(tracer.env.type_of(arg) in (tuple, list) for arg in args)
+    if takes_numbers and not _has_arrays(tracer, args):
+        makes_an_array = hasattr(function, "nin") and any(tracer.env.type_of(arg) in (tuple, list) for arg in args)
+        if not makes_an_array:
+            return pure(function)(tracer, *args, **kwargs)
+    return _compute_before_graph(tracer, function, tracer.env.refer_to(function).call, *args, **kwargs)
 
 
 def _method(method: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     def call_source(array: Source, /, *sources: Source, **keywords: Source) -> CallSource:
         return array.attribute(method.__name__).call(*sources, **keywords)
 
-    return _compute_before_graph(tracer, method, call_source, args, kwargs)
+    return _compute_before_graph(tracer, method, call_source, *args, **kwargs)
 
 
 def _attribute(tracer: TorchTracer, array: Value, name: str) -> Value:

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import gets, models, polyfills, sets
+from firesteel.capture.interpreter.tracer import gets, models, models_each, polyfills, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
-from firesteel.capture.tensors.models.shared import errors_left_to_eager, fold
-from firesteel.capture.tensors.recording import constant_tensors
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of, require_plain
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT
-from firesteel.capture.tensors.recording.operator_calls import record
+from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, record
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.symbolic_numbers import assume, expected_truth
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.fakes.mode import data_dependent_errors
 from firesteel.torch_api.symbolic import constant_of
-from firesteel.torch_api.tracing import TensorBase
+from firesteel.torch_api.tracing import TensorBase, function_modes_hidden
 
 MAX_LISTED = 256  # elements that `tolist` keeps in the graph
 _DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
@@ -33,7 +35,7 @@ _LAYOUT_FLAGS = "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized"
 # The guards on an input fix these, and so those of every tensor that is computed from it.
 _FIXED = frozenset(f"dtype device layout ndim itemsize requires_grad {_DEVICE_FLAGS} {_LAYOUT_FLAGS}".split())
 _VIEWS = frozenset("T mT H mH real imag data".split())
-_FIXED_METHODS = "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device"
+_FIXED_METHODS = "dim ndimension element_size is_floating_point is_complex is_signed is_conj is_neg get_device".split()
 
 
 def _unused_input(tracer: TorchTracer, tensor: Value) -> Known | None:
@@ -63,9 +65,8 @@ def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
     require_plain(tracer, tensor)
     if type(tensor) is Symbolic:
         return _autograd_attribute(tensor, name)
-    if name == "grad":
-        return env.field(tensor, name)
-    if name in ("is_leaf", "grad_fn", "retains_grad", "_base") and _history_is_unchanged(tracer, tensor):
+    is_of_history = name in ("is_leaf", "grad_fn", "retains_grad", "_base")
+    if name == "grad" or (is_of_history and _history_is_unchanged(tracer, tensor)):
         return env.field(tensor, name)
     raise GraphBreak(f"a tensor's `{name}` is read")
 
@@ -109,14 +110,12 @@ def requires_grad_(tracer: TorchTracer, tensor: Value, requires_grad: Value = Co
     return tensor
 
 
-def _fixed_method(name: str, tracer: TorchTracer, input: Value) -> Value:
+@models_each(*(vars(owner)[name] for owner in (TensorBase, torch) for name in _FIXED_METHODS if name in vars(owner)))
+def fixed_method(function: Any, tracer: TorchTracer, input: Value) -> Value:
+    name = function.__name__
     if is_tensor(tracer, input) and (known := _unused_input(tracer, input)):
         return tracer.compute_method(getattr(known.obj, name)(), known, name)
     return Const(getattr(fake_of(tracer, input), name)())
-
-
-for _name in _FIXED_METHODS.split():
-    models(*filter(None, (getattr(Tensor, _name), vars(torch).get(_name))))(partial(_fixed_method, _name))
 
 
 # Sizes
@@ -140,18 +139,14 @@ def _per_dimension(method: str, cls: type, tracer: TorchTracer, tensor: Value, d
 
 
 size = models(Tensor.size)(partial(_per_dimension, "size", torch.Size))
-stride = models(Tensor.stride)(partial(_per_dimension, "stride", tuple))
+models(Tensor.stride)(partial(_per_dimension, "stride", tuple))
+models(Tensor.__len__)(lambda tracer, tensor: size(tracer, tensor, Const(0)))
 
 
 @models(Tensor.numel, Tensor.nelement, torch.numel)
 def numel(tracer: TorchTracer, input: Value) -> Value:
     op = op_of(tracer, input)
     return _measure(tracer, op, "numel", op.example.numel())
-
-
-@models(Tensor.__len__)
-def length(tracer: TorchTracer, tensor: Value) -> Value:
-    return size(tracer, tensor, Const(0))
 
 
 @models(Tensor.storage_offset)
@@ -166,7 +161,8 @@ def storage_offset(tracer: TorchTracer, tensor: Value) -> Value:
     return tracer.apply(operator.add, start, within)
 
 
-def _metadata_query(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+@models_each(Tensor.is_contiguous, Tensor.is_same_size, torch.is_same_size, torch.result_type, Tensor.dim_order)
+def metadata_query(function: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     """Model a function whose result depends only on the metadata of its tensors."""
 
     def example(value: Value) -> Any:
@@ -180,14 +176,6 @@ def _metadata_query(function: Callable[..., Any], tracer: TorchTracer, /, *args:
                 return Const(function(*positional, **named))
         except data_dependent_errors():
             raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
-
-
-for _function in (Tensor.is_contiguous, Tensor.is_same_size, torch.is_same_size, torch.result_type, Tensor.dim_order):
-    models(_function)(partial(_metadata_query, _function))
-
-
-models(torch.promote_types)(partial(fold, torch.promote_types))
-models(torch.can_cast)(partial(fold, torch.can_cast))
 
 
 @models(Tensor.is_inference, torch.is_inference)
@@ -217,7 +205,7 @@ def _item(tracer: TorchTracer, tensor: Value) -> Value:
 
 
 def _constant_item(tracer: TorchTracer, tensor: Value) -> Value | None:
-    return None if fake_of(tracer, tensor).dim() else constant_tensors.listed(tracer, tensor)
+    return None if fake_of(tracer, tensor).dim() else _constant_list(tracer, tensor)
 
 
 @models(Tensor.__int__)
@@ -258,7 +246,7 @@ def to_bool(tracer: TorchTracer, input: Value) -> Value:
 @models(Tensor.tolist)
 def to_list(tracer: TorchTracer, tensor: Value) -> Value:
     op = op_of(tracer, tensor)
-    if (listed := constant_tensors.listed(tracer, tensor)) is not None:
+    if (listed := _constant_list(tracer, tensor)) is not None:
         return listed
     count = tracer.constant(numel(tracer, tensor))
     if count > MAX_LISTED or op.example.is_complex():
@@ -276,3 +264,73 @@ def equal(input: Tensor, other: Tensor) -> object:
 @polyfills(Tensor.allclose, torch.allclose)
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> object:
     return torch.isclose(input, other, rtol, atol, equal_nan).all().item()
+
+
+# Small tensors that are made from constants alone are evaluated, as in `torch.arange(2, n).tolist()`
+
+MAX_CONSTANT_ELEMENTS = 4096
+MAX_CONSTANT_OPS = 64
+_FACTORIES = "arange linspace tensor as_tensor ones zeros full"
+# These give the same bits in the graph as here, since they only move or compare elements.
+_EXACT = """getitem unbind view reshape flatten squeeze unsqueeze flip cat stack clone detach contiguous to cpu long
+    int float bool eq ne lt le gt ge all any max min neg abs"""
+_EXACT_ON_INTS = "add sub mul floordiv mod pow sum prod cumsum"
+FOLDABLE = frozenset(f"{_FACTORIES} {_EXACT} {_EXACT_ON_INTS}".split())
+
+
+class _NotConstant(Exception):
+    """The tensor may differ from call to call."""
+
+
+def _constant_list(tracer: TorchTracer, tensor: Value) -> Value | None:
+    """Return what `tolist` gives, or None if the tensor may differ from call to call."""
+    if type(tensor) is Symbolic:
+        done: dict[RecordedOp, Any] = {}
+        with suppress(_NotConstant), function_modes_hidden():
+            real = _evaluate(tracer, tensor.node, done)
+            return None if _may_be_written(tracer, done) else folding.adopt(tracer, real.tolist(), None)
+    return None
+
+
+def _may_be_written(tracer: TorchTracer, ops: Iterable[RecordedOp]) -> bool:
+    """Tell whether any other operator uses this memory. Some, like `_foreach_add_`, write without bumping a version."""
+    aliases = tracer.graph.inputs.cache.aliases
+    watched = {aliases(op.example) for op in ops if isinstance(op.example, torch.Tensor)}
+    others = [(op.args, op.kwargs) for op in tracer.graph.ops if _name(op) not in FOLDABLE or "out" in op.kwargs]
+    operands = leaves(others, RecordedOp)
+    return any(isinstance(each.example, torch.Tensor) and aliases(each.example) in watched for each in operands)
+
+
+def _name(op: RecordedOp) -> str:
+    return op.target if isinstance(op.target, str) else getattr(op.target, "__name__", "")
+
+
+def _evaluate(tracer: TorchTracer, op: RecordedOp, done: dict[RecordedOp, Any]) -> Any:
+    if op not in done:
+        done[op] = None
+        if len(done) > MAX_CONSTANT_OPS or not _is_repeatable(tracer, op):
+            raise _NotConstant
+        args, kwargs = map_leaves(lambda operand: _evaluate(tracer, operand, done), (op.args, op.kwargs), RecordedOp)
+        try:
+            done[op] = op.function(*args, **kwargs)
+        except synchronous(Exception):  # the graph will fail too, at the right moment
+            raise _NotConstant from None
+    return done[op]
+
+
+def _is_repeatable(tracer: TorchTracer, op: RecordedOp) -> bool:
+    if not isinstance(op.target, str) and getattr(op.target, "__module__", None) not in ("torch", "_operator"):
+        return False
+    results = op.example if isinstance(op.example, (tuple, list)) else [op.example]
+    if "out" in op.kwargs or not all(_is_small_and_unwritten(tracer, each) for each in results):
+        return False
+    if _name(op) in _EXACT_ON_INTS.split():
+        return not any(each.is_floating_point() for each in results)
+    return _name(op) in FOLDABLE
+
+
+def _is_small_and_unwritten(tracer: TorchTracer, fake: Any) -> bool:
+    if not isinstance(fake, torch.Tensor) or not fake.is_cpu or fake.is_complex():
+        return False
+    count = fake.numel()
+    return type(count) is int and count <= MAX_CONSTANT_ELEMENTS and not tracer.graph.inputs.cache.aliases(fake).writes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.tracer import models
 from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple, parts, reachable
-from firesteel.capture.tensors.models.shared import run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, op_of
-from firesteel.capture.tensors.recording.purity import may_draw, without_effects
-from firesteel.capture.tensors.recording.recorded_ops import examples_of
-from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.capture.tensors.recording.op_recorder import OpRecorder
+from firesteel.capture.tensors.recording.operator_calls import run_in_cpython
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
 from firesteel.runtime.autograd.custom_function import attach
+from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import map_leaves
+from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import version
+from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.tracing import private
 
 TRUE = Const(True)
@@ -188,10 +193,38 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
-    if not repeats_draws and may_draw(graph, graph.ops[start:]):
+    if not repeats_draws and _may_draw(graph, graph.ops[start:]):
         raise RunInCPython  # the backward pass draws other numbers, and advances the stream
     for op in graph.ops[start:]:
         op.meta["recompute"] = start + 1  # the number identifies this checkpoint
         if reentrant:
             op.meta["reentrant"] = True
     return result
+
+
+class _DrawDetector(Observer):
+    may_draw = False
+
+    def observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.may_draw |= operators.draws(op, args, kwargs) or op.namespace not in operators.COMPUTING_NAMESPACES
+        return op(*args, **kwargs)
+
+
+def _may_draw(graph: OpRecorder, ops: Sequence[RecordedOp]) -> bool:
+    """Tell whether ops may consume random numbers, by rerunning them on new fakes and watching their ATen calls."""
+    calls = [op for op in ops if isinstance(op.example, (Tensor, tuple, list)) and not op.optional]
+    try:
+        with graph.on_fakes(symbolic=bool(graph.inputs.symbols)), torch.no_grad(), _DrawDetector() as detector:
+            for op in (each for each in calls if each.target is not attach):
+                args, kwargs = map_leaves(_new_example, (op.args, op.kwargs), RecordedOp)
+                op.function(*args, **kwargs)
+    except synchronous(Exception):  # so assume the worst
+        return True
+    return bool(detector.may_draw)
+
+
+def _new_example(op: RecordedOp) -> Any:
+    fake = op.example
+    if not isinstance(fake, Tensor):
+        return fake
+    return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)

@@ -1,7 +1,8 @@
-"""Models of the functions that read and change torch's modes and settings."""
+"""Models of the functions that read and change torch's modes and settings, or direct a compiler."""
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Callable
 from functools import partial
@@ -9,15 +10,18 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, WillRaise
-from firesteel.capture.interpreter.tracer import Model, models, rule
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, SkipFrame, WillRaise
+from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
-from firesteel.capture.tensors.models.shared import errors_left_to_eager, run_in_cpython
+from firesteel.capture.tensors.models.torch_autograd import checkpoint
 from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators
+from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, run_in_cpython
+from firesteel.capture.tensors.recording.symbolic_numbers import assume
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.capture.tensors.recording.traced_modes import NESTING, WRITERS
+from firesteel.marks import mark_dynamic
 from firesteel.torch_api import tracing
-from firesteel.torch_api.tracing import private
+from firesteel.torch_api.tracing import is_allowed_in_graph, private
 
 FALSE = Const(False)
 # Functions that give a setting, or a fact about the machine, and have no effects.
@@ -29,6 +33,7 @@ _SETTINGS = """get_default_dtype is_inference_mode_enabled get_num_threads is_an
 _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_tracing_state")
 
 
+@models_each(*WRITERS, *(reader for path in _SETTINGS.split() for reader in private(path)))
 def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     positional = [tracer.constant(arg) for arg in (*args, *kwargs.values())]
     if reader is torch.is_autocast_enabled and not positional:
@@ -39,7 +44,9 @@ def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kw
     return Const(tracer.graph.modes.read(reader, *positional))
 
 
-def _write(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> Value:
+@models_each(*WRITERS.values())
+def _write(writer: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> Value:
+    reader = next(each for each in WRITERS if WRITERS[each] is writer)
     *which, setting = [tracer.constant(arg) for arg in args] or [None]
     if reader is torch.is_autocast_enabled and not which:
         which = ["cuda"]
@@ -49,22 +56,14 @@ def _write(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> 
     return NONE
 
 
+@models_each(*NESTING)
 def _nest(function: Callable[[], Any], tracer: TorchTracer) -> Value:
     depth = tracer.graph.modes.nest(function)
     return Const(depth) if NESTING[function] else NONE
 
 
-for _reader, _writer in WRITERS.items():
-    models(_reader)(partial(_read, _reader))
-    models(_writer)(partial(_write, _reader))
-for _function in NESTING:
-    models(_function)(partial(_nest, _function))
-for _path in _SETTINGS.split():
-    for _reader in private(_path):
-        models(_reader)(partial(_read, _reader))
-for _device, _word in (("cpu", "cpu"), ("cuda", "gpu")):
-    for _reader in private(f"get_autocast_{_word}_dtype"):
-        models(_reader)(lambda tracer, device=_device: _read(torch.get_autocast_dtype, tracer, Const(device)))
+models(*private("get_autocast_cpu_dtype"))(lambda tracer: _read(torch.get_autocast_dtype, tracer, Const("cpu")))
+models(*private("get_autocast_gpu_dtype"))(lambda tracer: _read(torch.get_autocast_dtype, tracer, Const("cuda")))
 models(*private("is_autocast_cpu_enabled"))(lambda tracer: _read(torch.is_autocast_enabled, tracer, Const("cpu")))
 
 
@@ -95,23 +94,21 @@ def default_device(tracer: TorchTracer) -> Value:
     return Const(torch.device("cpu") if device is None else torch.empty(0, device=device).device)
 
 
-def _when_nothing_intercepts(answer: Value, tracer: TorchTracer) -> Value:
+_WHEN_NOTHING_INTERCEPTS = {
+    tracing.jit_tracing_state: None,
+    tracing.dispatch_mode_count: 0,
+    **dict.fromkeys([tracing.jit_is_tracing, torch.jit.is_tracing, tracing.transforms_active], False),
+    **dict.fromkeys(private("_C._is_torch_function_mode_enabled"), False),
+}
+
+
+@models_each(*_WHEN_NOTHING_INTERCEPTS)
+def ask_of_interception(function: Any, tracer: TorchTracer) -> Value:
     tracer.graph.modes.require_plain_dispatch()
-    return answer
+    return Const(_WHEN_NOTHING_INTERCEPTS[function])
 
-
-for _function, _answer in (
-    (tracing.jit_tracing_state, NONE),
-    (tracing.jit_is_tracing, FALSE),
-    (torch.jit.is_tracing, FALSE),
-    (tracing.transforms_active, FALSE),
-    (tracing.dispatch_mode_count, Const(0)),
-    *((function, FALSE) for function in private("_C._is_torch_function_mode_enabled")),
-):
-    models(_function)(partial(_when_nothing_intercepts, _answer))
 
 models(torch.jit.is_scripting)(lambda tracer: FALSE)
-models(*private("_C._log_api_usage_once"))(lambda tracer, event: NONE)
 
 
 @models(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
@@ -123,6 +120,120 @@ def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
     return FALSE
 
 
-@models(torch.overrides.has_torch_function)
-def any_of_them_overrides(tracer: TorchTracer, values: Value) -> Value:
-    return any_overrides(tracer, *tracer.unpack(values))
+models(torch.overrides.has_torch_function)(lambda tracer, values: any_overrides(tracer, *tracer.unpack(values)))
+
+
+# `torch.compiler` and `torch._check`
+
+_DISABLING = {
+    "DisableContext.__call__.<locals>._fn",
+    "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
+}
+_COMPILING = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+_DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
+_disabled = exits_with(GraphBreak, "a call of a function under `torch.compiler.disable`", "Remove the decorator.")
+_torchscript = exits_with(GraphBreak, "a call of TorchScript code", "Call the Python that it was made from.")
+models(torch.ScriptMethod.__call__)(_torchscript)
+_MARKS = "mark_dynamic maybe_mark_dynamic mark_static mark_unbacked mark_static_address".split()
+
+
+@models(
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    "torch._utils.is_compiling",
+    "torch._dynamo.external_utils.is_compiling",
+)
+def is_compiling(tracer: TorchTracer) -> Value:
+    """Answer False to torch's own code, which would otherwise change its results or expect its own compiler."""
+    if tracer.caller_is_in("") and not tracer.caller_is_in("_utils.py") and not tracer.caller_is_in("_dynamo"):
+        return Const(False)
+    tracer.retrace.asked_compiling = True
+    return Const(tracer.retrace.compiling)
+
+
+@models("torch._dynamo.decorators.graph_break")
+def graph_break(tracer: TorchTracer, msg: Value = NONE) -> Value:
+    if tracer.caller_is_in("optim"):  # it works around a fault of torch's own compiler
+        return NONE
+    raise GraphBreak("the program asks for a graph break", "Remove the call of `graph_break`.")
+
+
+@models(
+    mark_dynamic,  # marks are for a compiled function's inputs, and mean nothing inside it
+    *(f"torch._dynamo.decorators.{name}" for name in _MARKS),
+    "torch._dynamo.mutation_guard.GenerationTracker.tag",  # once Dynamo has run, it notes each new module for itself
+    torch.compiler.cudagraph_mark_step_begin,
+    *private("_C._log_api_usage_once"),
+    # These only warn of a stream capture, which is never under way while tracing.
+    *(f"torch.optim.optimizer.Optimizer._{device}_graph_capture_health_check" for device in ("accelerator", "cuda")),
+)
+def do_nothing(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    return NONE
+
+
+@rule
+def allowed_function(target: Any) -> Model | None:
+    """A function under `allow_in_graph` or `assume_constant_result` never breaks: it is traced, or else run whole."""
+    if type(target) is not types.FunctionType:
+        return None
+    is_marked = is_allowed_in_graph(target) or vars(target).get("_dynamo_marked_constant")
+    return partial(_call_whole, target) if is_marked else None
+
+
+def _call_whole(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    # The next attempt must not go inside again, or the segment would be guarded on all that the function reads.
+    refused = tracer.retrace.refused_calls
+    floor = len(tracer.frames)
+    if (call := (function, tracer.stack())) in refused:
+        raise RunInCPython
+    try:
+        return tracer.run(tracer.as_written(function, *args, **kwargs))
+    except SideExit:
+        del tracer.frames[floor:]
+        refused.add(call)
+        raise RunInCPython from None
+
+
+@rule
+def marked_function(target: Any) -> Model | None:
+    if type(target) is torch.jit.ScriptFunction:
+        inlines = "_torchdynamo_inline" in vars(target)
+        return partial(_call_inner, target, "_torchdynamo_inline") if inlines else _torchscript
+    if type(target) is not types.FunctionType or not str(target.__globals__.get("__name__")).startswith("torch._"):
+        return None
+    name = target.__code__.co_qualname
+    original = partial(_call_inner, target, "_torchdynamo_orig_callable")
+    if name in _DISABLING:  # torch's compiler disables the optimizers' methods for itself
+        return original if str(target.__module__).startswith("torch.optim.") else _disabled
+    if name == _COMPILING and "_torchdynamo_orig_callable" in vars(target):
+        return original
+    if name == _DISABLING_LAZILY:  # torch hides these from its own compiler, but two are worth tracing
+        hidden = f"{target.__module__}.{target.__qualname__}"
+        if hidden == "torch.utils.checkpoint.checkpoint":
+            return checkpoint
+        return partial(_call_inner, target, "__wrapped__") if hidden.endswith("Optimizer.zero_grad") else run_in_cpython
+    return None
+
+
+def _call_inner(wrapper: Any, name: str, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    inner = tracer.env.found(getattr(wrapper, name), tracer.env.refer_to(wrapper).attribute(name))
+    return tracer.call(inner, args, kwargs)
+
+
+@models(*private("_check_with"))
+def check_with(tracer: TorchTracer, error_type: Value, cond: Value, message: Value = NONE) -> Value:
+    if tracer.env.type_of(cond) is not bool:
+        raise WillRaise("a check on something that is not a bool")
+    if type(cond) is Symbolic:
+        assume(tracer.graph, cond)
+    elif not tracer.truth(cond):
+        raise WillRaise("a check that fails")
+    return NONE
+
+
+@models(*private("_check_is_size"))
+def check_is_size(tracer: TorchTracer, i: Value, message: Value = NONE, *, max: Value = NONE) -> Value:
+    check_with(tracer, NONE, tracer.apply(operator.ge, i, Const(0)))
+    if not tracer.env.is_object(max, None):
+        check_with(tracer, NONE, tracer.apply(operator.le, i, max))
+    return NONE

@@ -19,9 +19,8 @@ from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
-from firesteel.capture.tensors.models.shared import as_written, caller_is_in, errors_left_to_eager, run_in_cpython
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
-from firesteel.capture.tensors.recording.operator_calls import record
+from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals
@@ -47,13 +46,13 @@ def get_member(tracer: TorchTracer, module: Value, name: Value, /) -> Outcome:
             break
         if (found := tracer.table(members).get(name)) is not None:
             return found
-    return as_written(tracer, _GET, module, name)
+    return tracer.as_written(_GET, module, name)
 
 
 @models(*_unless_patched(_CALL))
 def call_module(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     if type(module) is not Known or not _only_calls_forward(tracer, module):
-        return as_written(tracer, _CALL, module, *args, **kwargs)
+        return tracer.as_written(_CALL, module, *args, **kwargs)
     return tracer.call(tracer.attribute(module, "forward"), args, kwargs)
 
 
@@ -64,8 +63,7 @@ def _only_calls_forward(tracer: TorchTracer, module: Known) -> bool:
         found = attributes.on_object(tracer, module, name)
         return found if isinstance(found, Value) else None
 
-    lookup = tracer.class_attribute(env.type_of(module), "__getattribute__")
-    if type(lookup) is not Const:
+    if type(tracer.class_attribute(env.type_of(module), "__getattribute__")) is not Const:
         return False
     compiled = stored("_compiled_call_impl")
     method = stored("_call_impl")
@@ -119,9 +117,9 @@ def _changes_nothing(module: Module, convert: Any, recurse: bool) -> bool:
 @models("torch.distributions.utils.lazy_property.__get__")
 def get_lazily(tracer: TorchTracer, descriptor: Value, instance: Value, owner: Value = NONE) -> Outcome:
     """A distribution looks its parameters up on its class only to ask which are lazy."""
-    if tracer.env.is_object(instance, None) and caller_is_in(tracer, "distributions"):
+    if tracer.env.is_object(instance, None) and tracer.caller_is_in("distributions"):
         return descriptor
-    return as_written(tracer, torch.distributions.utils.lazy_property.__get__, descriptor, instance, owner)
+    return tracer.as_written(torch.distributions.utils.lazy_property.__get__, descriptor, instance, owner)
 
 
 @models(torch.batch_norm)
@@ -150,7 +148,7 @@ def choose_attention_kernels(*args: Any, **kwargs: Any) -> Iterator[Any]:
     try:
         yield {}
     finally:
-        _leave(block)
+        _leave_kernel_choice(block)
 
 
 def _enter_kernel_choice(args: Any, kwargs: Any) -> Any:
@@ -159,11 +157,11 @@ def _enter_kernel_choice(args: Any, kwargs: Any) -> Any:
     return block
 
 
-def _leave(block: Any) -> None:
+def _leave_kernel_choice(block: Any) -> None:
     block.__exit__(None, None, None)
 
 
-models(_enter_kernel_choice, _leave)(run_in_cpython)
+models(_enter_kernel_choice, _leave_kernel_choice)(run_in_cpython)
 
 # Optimizers: these let a step be traced as one graph
 
@@ -224,13 +222,4 @@ def enter_label(tracer: TorchTracer, label: Value) -> Value:
 def exit_label(tracer: TorchTracer, label: Value, /, *error: Value) -> Value:
     if tracer.truth(tracer.attribute(label, "run_callbacks_on_exit")):
         raise RunInCPython
-    return NONE
-
-
-@models(
-    "torch.optim.optimizer.Optimizer._accelerator_graph_capture_health_check",
-    "torch.optim.optimizer.Optimizer._cuda_graph_capture_health_check",
-)
-def health_check(tracer: TorchTracer, optimizer: Value) -> Value:
-    """Skip the check: it only warns of a stream capture, which is never under way while tracing."""
     return NONE

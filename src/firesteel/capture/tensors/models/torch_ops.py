@@ -14,10 +14,9 @@ import torch
 from firesteel.capture.interpreter.exits import Restart, RunInCPython, SideExit, throw
 from firesteel.capture.interpreter.tracer import Model, Outcome, models, rule
 from firesteel.capture.interpreter.values import Const, Known, Value
-from firesteel.capture.tensors.models.shared import as_written, run_in_cpython
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
 from firesteel.capture.tensors.recording.op_arguments import OpArguments
-from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record
+from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
 from firesteel.guards.sources import literal, named
@@ -81,7 +80,7 @@ def _python_function(function: Any, tracer: TorchTracer, /, *args: Value, **kwar
     except KeepsChanging:
         raise
     except SideExit:  # traced line by line, only the operation at fault leaves the graph
-        return as_written(tracer, function, *args, **kwargs)
+        return tracer.as_written(function, *args, **kwargs)
 
 
 # Their Python steers communication, streams and sharded storage. The computation between such calls is compiled.

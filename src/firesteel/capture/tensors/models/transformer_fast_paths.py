@@ -16,7 +16,6 @@ from torch.nn import functional
 from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
 from firesteel.capture.interpreter.values import Const, Value
-from firesteel.capture.tensors.models.shared import as_written
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.torch_api.tracing import private
 
@@ -29,20 +28,11 @@ _CANONICAL_MASK = private("nn.functional._canonical_mask")[0]
 
 @polyfills(*private("_native_multi_head_attention"))
 def multi_head_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    weight: Tensor,
-    bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    average_attn_weights: bool = True,
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int,
+    weight: Tensor, bias: Tensor, out_weight: Tensor, out_bias: Tensor,
+    mask: Tensor | None = None, need_weights: bool = True, average_attn_weights: bool = True,
     mask_type: int | None = None,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     if query is key and key is value:
         projected = functional.linear(query, weight, bias).chunk(3, -1)
     else:
@@ -64,27 +54,13 @@ def multi_head_attention(
 
 @polyfills(*private("_transformer_encoder_layer_fwd"))
 def encoder_layer(
-    x: Tensor,
-    width: int,
-    heads: int,
-    weight: Tensor,
-    bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    use_gelu: bool,
-    norm_first: bool,
-    eps: float,
-    first_gain: Tensor,
-    first_shift: Tensor,
-    second_gain: Tensor,
-    second_shift: Tensor,
-    up_weight: Tensor,
-    up_bias: Tensor,
-    down_weight: Tensor,
-    down_bias: Tensor,
-    mask: Tensor | None = None,
-    mask_type: int | None = None,
-) -> Tensor:
+    x: Tensor, width: int, heads: int,
+    weight: Tensor, bias: Tensor, out_weight: Tensor, out_bias: Tensor,
+    use_gelu: bool, norm_first: bool, eps: float,
+    first_gain: Tensor, first_shift: Tensor, second_gain: Tensor, second_shift: Tensor,
+    up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, down_bias: Tensor,
+    mask: Tensor | None = None, mask_type: int | None = None,
+) -> Tensor:  # fmt: skip
     def attend(x: Tensor) -> Tensor:
         projections = weight, bias, out_weight, out_bias
         return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
@@ -105,7 +81,7 @@ def detect_causal_mask(tracer: TorchTracer, /, *args: Value, **kwargs: Value) ->
     """Reading the mask would break the graph. The standard layers take the answer only to choose a kernel."""
     if (outer := _variables_of_a_stack(tracer)) and tracer.truth(tracer.apply(_ignores_causal_hint, outer[0], *args)):
         return Const(False)
-    return as_written(tracer, *_DETECT, *args, **kwargs)
+    return tracer.as_written(*_DETECT, *args, **kwargs)
 
 
 def _variables_of_a_stack(tracer: TorchTracer) -> list[Value]:
@@ -128,18 +104,14 @@ def _is_standard(layer: Any) -> bool:
 @models(nn.TransformerEncoder.forward)
 def encode(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     if not tracer.truth(tracer.run(tracer.inline(_would_nest, *args, **kwargs))):
-        return as_written(tracer, nn.TransformerEncoder.forward, *args, **kwargs)
+        return tracer.as_written(nn.TransformerEncoder.forward, *args, **kwargs)
     if not tracer.truth(tracer.run(tracer.inline(_hides_its_nesting, *args, **kwargs))):
-        raise GraphBreak(
-            "`TransformerEncoder` would hand nested tensors to a hook, or to a layer that is not the standard one",
-            "Construct it with `enable_nested_tensor=False`.",
-        )
-    if tracer.truth(tracer.apply(_is_autocast, args[0])):
-        raise GraphBreak(
-            "`TransformerEncoder` would nest its input under the CPU's autocast, and torch refuses the mixed dtypes",
-            "Construct it with `enable_nested_tensor=False`.",
-        )
-    return tracer.inline(_encode_as_if_nested, *args, **kwargs)
+        trouble = "hand nested tensors to a hook, or to a layer that is not the standard one"
+    elif tracer.truth(tracer.apply(_is_autocast, args[0])):
+        trouble = "nest its input under the CPU's autocast, and torch refuses the mixed dtypes"
+    else:
+        return tracer.inline(_encode_as_if_nested, *args, **kwargs)
+    raise GraphBreak(f"`TransformerEncoder` would {trouble}", "Construct it with `enable_nested_tensor=False`.")
 
 
 @models(*private("_nested_tensor_from_mask_left_aligned"))

@@ -7,6 +7,7 @@ which tensor it is a view of. That matters only when such memory is written, and
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,7 +18,7 @@ from firesteel.capture.interpreter.exits import Restart, RetraceState
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.fakes.mode import FakeMode, meta_of, replica
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
-from firesteel.torch_api.tracing import device_of, forget_data, function_modes_hidden, storage_key
+from firesteel.torch_api.tracing import forget_data, function_modes_hidden, storage_key
 
 
 @dataclass(eq=False, slots=True)
@@ -85,7 +86,7 @@ class CallCache:
         if (key := self.key(metadata, {}, ())) is None:
             return make()
         if key not in self._results:
-            self._results.store(key, self._template(make(), ()))
+            self._results[key] = self._template(make(), ())
         return self._rebuild(self._results[key], ())
 
     # Calls that do run
@@ -109,10 +110,8 @@ class CallCache:
         for fake in leaves(result, Tensor):
             self._find_base(fake, operands)
         if key is not None and not written:
-            try:
-                self._results.store(key, self._template(result, operands))
-            except UncacheableError:
-                return
+            with suppress(UncacheableError):
+                self._results[key] = self._template(result, operands)
 
     def after_failure(self, operands: Sequence[Tensor]) -> None:
         """Replicas of one result share a storage, so the operator may wrongly have found them to overlap."""
@@ -145,7 +144,7 @@ class CallCache:
         number = self._results.pin(result)  # it raises for all but a fake, and for a size that depends on data
         aliases = self.aliases(result)
         view_of = next((position for position, fake in enumerate(operands) if self.aliases(fake) is aliases), None)
-        return _NewTensor(meta_of(result), device_of(result), number, result.requires_grad, result.is_leaf, view_of)
+        return _NewTensor(meta_of(result), result.fake_device, number, result.requires_grad, result.is_leaf, view_of)
 
     def _rebuild(self, template: _SameAs | _NewTensor, operands: Sequence[Tensor]) -> Tensor:
         if isinstance(template, _SameAs):

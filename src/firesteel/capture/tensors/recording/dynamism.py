@@ -22,7 +22,7 @@ from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, Meth
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
 from firesteel.runtime.cache.references import digest
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.compiler_marks import static_marks
+from firesteel.torch_api.tracing import static_marks
 
 FAMILY_SIZE = 4  # this many inputs of one shape that change alike share their symbols: the layers of a cache, say
 PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes than this have shared the code
@@ -49,7 +49,7 @@ class Dynamism:
         self.history = retrace.history
         self.choice = retrace.options.dynamic
         self.pinned: set[str] = retrace.static_sources  # sources that some operator needs static
-        self._changing: list[int] = self.history.setdefault("changing sizes", [])
+        self.changing_sizes: list[int] = self.history.setdefault("changing sizes", [])
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
         """Return the dimensions that get a symbol, with the bounds of each."""
@@ -64,7 +64,7 @@ class Dynamism:
         is_data = not is_weight(tensor, source)
         if not seen["shapes"] and is_data and self.choice is None and _is_in_a_record(source):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
-            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self._changing]
+            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self.changing_sizes]
         _include(seen["shapes"], shape)
         _include(seen["dynamic"], *marks)
         dynamic = set(seen["dynamic"])
@@ -74,7 +74,7 @@ class Dynamism:
             for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
                 if len(set(sizes)) > 1:
                     dynamic.add(dim)
-                    _include(self._changing, *(size for size in sizes if size > 1))
+                    _include(self.changing_sizes, *(size for size in sizes if size > 1))
         if not dynamic or source.text in self.pinned:
             return {}
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
@@ -118,9 +118,6 @@ class Dynamism:
         values = self.history.get(_key(type(origin).__name__, source), ())
         return len(values) > (1 if self.is_scheduled(source) else MAX_SPECIALIZATIONS)
 
-    def has_changed(self, size: int) -> bool:
-        return size in self._changing
-
     def is_scheduled(self, source: Source) -> bool:
         """Tell whether this is the learning rate of a parameter group, which schedulers exist to change."""
         match source:
@@ -141,11 +138,9 @@ class Dynamism:
 
 def portable(history: dict[str, Any]) -> dict[str, Any]:
     """Return the history for other processes. They cannot recognize a private number, only that it changed."""
-
-    def is_one_private_number(seen: Any) -> bool:
-        return type(seen) is list and len(seen) == 1 and str(seen[0]).startswith(_PRIVATE)
-
-    return {key: seen for key, seen in history.items() if not (key.startswith(_FROZEN) or is_one_private_number(seen))}
+    lone = {key: seen[0] for key, seen in history.items() if type(seen) is list and len(seen) == 1}
+    private = {key for key, value in lone.items() if str(value).startswith(_PRIVATE)}
+    return {key: seen for key, seen in history.items() if not (key.startswith(_FROZEN) or key in private)}
 
 
 def _key(kind: str, source: Source) -> str:
@@ -180,13 +175,8 @@ def _include(items: list[Any], *new: Any) -> None:
 
 def _check_ranges(shape: tuple[int, ...], marks: dict[int, Range], source: Source) -> None:
     for dim, (least, greatest) in marks.items():
-        if least is not None and shape[dim] < least:
-            broken = f"at least {least}"
-        elif greatest is not None and shape[dim] > greatest:
-            broken = f"at most {greatest}"
-        else:
-            continue
-        raise SizeRangeError(
-            f"dimension {dim} of the input `{source}`, of shape {shape}, has size {shape[dim]} "
-            f"but was marked as {broken}"
-        )
+        too_small = least is not None and shape[dim] < least
+        if too_small or (greatest is not None and shape[dim] > greatest):
+            found = f"dimension {dim} of the input `{source}`, of shape {shape}, has size {shape[dim]}"
+            limit = f"at least {least}" if too_small else f"at most {greatest}"
+            raise SizeRangeError(f"{found} but was marked as {limit}")

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +19,6 @@ from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.guards.kinds import Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, FormulaSource, Source, literal
-from firesteel.marks import Range
 from firesteel.runtime.cpu.binding import has_memory
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
@@ -36,10 +36,6 @@ class GraphInput:
     origin: Known  # the value that the tensor or the symbol comes from
     sizes: Sequence[Any] = ()
     strides: Sequence[Any] = ()
-
-    @property
-    def is_weight(self) -> bool:
-        return is_weight(self.real, self.source)
 
 
 class GraphInputs:
@@ -73,10 +69,8 @@ class GraphInputs:
         real = given.real
         metadata = (given.sizes, given.strides, real.dtype, real.device)
         with torch.inference_mode(False):
-            if all(type(size) is int for size in given.sizes):
-                fake = self.fakes.tensor(*metadata)
-            else:
-                fake = self.cache.input(lambda: self.fakes.tensor(*metadata), *metadata)
+            make = partial(self.fakes.tensor, *metadata)
+            fake = make() if all(type(size) is int for size in given.sizes) else self.cache.input(make, *metadata)
             if real.requires_grad:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)
@@ -97,12 +91,13 @@ class GraphInputs:
         attributes = {id(each) for module in modules for each in vars(module.obj).values()}
         for op in tensors:
             given = self.all[op]
-            is_held = (given.is_weight or id(given.real) in attributes) and not given.real.is_inference()
+            is_held = (
+                is_weight(given.real, given.source) or id(given.real) in attributes
+            ) and not given.real.is_inference()
             op.meta["weight"] = is_held and self.dynamism.is_stable(given.real, given.source)
 
     def _require_dense(self, value: Known) -> None:
-        real = value.obj
-        source = value.source
+        real, source = value.obj, value.source
         layout = real.layout is not torch.strided and str(real.layout).partition(".")[2]
         kinds: list[tuple[object, Callable[[], Guard]]] = [
             (real.is_nested and "nested", lambda: Truth(source.attribute("is_nested"))),
@@ -123,7 +118,7 @@ class GraphInputs:
         sizes: list[Any] = list(value.obj.shape)
         if dynamic := self.dynamism.dimensions(value.obj, value.source):
             family = self.dynamism.family(value.obj, value.source)
-            for dim, limits in dynamic.items():
+            for dim, (least, greatest) in dynamic.items():
                 key = (family or value.source, dim, sizes[dim])
                 source = value.source.attribute("shape").item(dim)
                 if source.text in self.dynamism.pinned:
@@ -131,7 +126,9 @@ class GraphInputs:
                 if key not in self._families:
                     self._families[key] = self._symbol(self.fakes.size(sizes[dim]), sizes[dim], source, value)
                 sizes[dim] = self._families[key]
-                _assume_within(sizes[dim], limits)
+                # Evaluating a comparison records the guard, and lets later operations rely on the bound.
+                bool(least is None or sizes[dim] >= least)
+                bool(greatest is None or sizes[dim] <= greatest)
         return sizes
 
     def _strides(self, value: Known, sizes: list[Any]) -> list[Any]:
@@ -223,7 +220,7 @@ class GraphInputs:
             if len(divisions := divisions_in(expression(scalar))) > MAX_DIVISIONS:
                 used = Counter(symbol for each in divisions for symbol in each.free_symbols if symbol in self.symbols)
                 culprits = [self.all[self.symbols[symbol]] for symbol, _ in used.most_common()]
-                unchanged = [given for given in culprits if not self.dynamism.has_changed(given.real)]
+                unchanged = [given for given in culprits if given.real not in self.dynamism.changing_sizes]
                 if culprits:
                     self._restart({(unchanged or culprits)[0].source.text})
 
@@ -247,12 +244,3 @@ class GraphInputs:
             return BinarySource(self.source_of_expression(form.lhs), form.rel_op, self.source_of_expression(form.rhs))
         formula, symbols = as_template(form)
         return FormulaSource(formula, tuple(map(self.source_of_expression, symbols)))
-
-
-def _assume_within(size: Any, limits: Range) -> None:
-    least, greatest = limits
-    # Evaluating a comparison records the guard, and lets later operations rely on the bound.
-    if least is not None:
-        bool(size >= least)
-    if greatest is not None:
-        bool(size <= greatest)

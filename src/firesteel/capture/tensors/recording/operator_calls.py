@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, Restart, RunInCPython, SideExit, WillRaise
-from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Value
-from firesteel.capture.tensors.recording import kernel_settings, operator_warnings
+from firesteel.capture.interpreter.tracer import exits_with
+from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Const, Known, Value
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
 from firesteel.capture.tensors.recording.op_arguments import ForeignArgument, OpArguments, keep_ints_symbolic
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
+from firesteel.process.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
+from firesteel.runtime.polyfills import stdlib
+from firesteel.support import interrupts
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import last_offset
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.fakes.mode import data_dependent_errors, lacks_fake_kernel, refuses_symbols
+from firesteel.torch_api.symbolic import statically_known_true
 from firesteel.torch_api.tracing import function_modes_hidden, takes_default_device
 
 _SPECIAL = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div".split()
@@ -33,6 +41,18 @@ SPECIAL_METHODS = frozenset({*_SYNTAX, *(f"__r{name}__" for name in _SPECIAL)})
 _RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_ set_""".split()
 )
+
+
+run_in_cpython = exits_with(RunInCPython)  # the model of a function that must run on real objects
+
+
+@contextmanager
+def errors_left_to_eager() -> Iterator[None]:
+    """If torch refuses its arguments in here, have CPython make the call, so that the user's line raises."""
+    try:
+        yield
+    except synchronous(TypeError, RuntimeError) as error:
+        raise WillRaise(str(error)) from None
 
 
 def method_name(function: Any) -> str | None:
@@ -52,6 +72,7 @@ def record(
 ) -> Value:
     """Record one call. If the operator turns out to take no symbolic numbers, specialize on them and retry."""
     name = getattr(function, "__name__", "")
+    stem = name.partition(".")[0]  # an overload of `torch.ops.aten` is named like `t_.default`
     function, args = keep_ints_symbolic(tracer, function, name, args)
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
@@ -63,8 +84,8 @@ def record(
             if name in SPECIAL_METHODS and not name.endswith("item__") and _is_no_number(tracer, args[-1]):
                 return NOT_IMPLEMENTED
             raise
-        _prepare(tracer, function, name, positional, named)
-        kernel_settings.before_operator(tracer.graph, name.partition(".")[0], operands.ops)
+        _prepare(tracer.graph, function, stem, positional, named)
+        tracer.graph.modes.before_operator(stem, operands.ops)
         try:
             result, wrote = _run(tracer, function, positional, named, operands)
         except (Restart, SideExit):
@@ -85,7 +106,7 @@ def record(
         return operands.tensors[id(result)]
     _refuse_leaves(result, operands)
     op = tracer.graph.add(_target(function), positional, named, result)
-    kernel_settings.after_operator(tracer.graph, name.partition(".")[0], op)
+    tracer.graph.modes.after_operator(stem, op)
     return tracer.graph.value_of(op, operands.tensors)
 
 
@@ -94,21 +115,18 @@ def _is_no_number(tracer: TorchTracer, value: Value) -> bool:
     return not env.is_instance(value, (int, float, complex)) and env.type_of(value).__module__ != "numpy"
 
 
-def _prepare(tracer: TorchTracer, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    graph = tracer.graph
+def _prepare(graph: OpRecorder, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (device := graph.modes.default_device) and kwargs.get("device") is None and takes_default_device(function):
         kwargs["device"] = device
-    if (stem := name.partition(".")[0]) in _RESHAPING:  # an overload of `torch.ops.aten` is named like `t_.default`
+    if name in _RESHAPING:
         subject = args[0] if args else kwargs.get("self", kwargs.get("input"))
-        if stem == "set_" or (type(subject) is RecordedOp and subject.target is None):
+        if name == "set_" or (type(subject) is RecordedOp and subject.target is None):
             raise RunInCPython
     if name.startswith("as_strided"):
         _check_as_strided(graph, name, args, kwargs)
 
 
-def _run(
-    tracer: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: OpArguments
-) -> tuple[Any, bool]:
+def _run(tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: OpArguments) -> tuple[Any, bool]:
     """Run a call on fakes. Return its result, and whether it wrote any operand."""
     graph = tracer.graph
     fakes = [op.example for op in operands.ops]
@@ -127,7 +145,7 @@ def _run(
     assumed = len(graph.inputs.fakes.assumptions()) if operands.symbolic else None
     try:
         with graph.on_fakes(symbolic=operands.symbolic):
-            result, warned = operator_warnings.call_with_warnings(tracer, function, fake_args, fake_kwargs)
+            result, warned = _call_for_warnings(tracer, function, fake_args, fake_kwargs)
     except synchronous(RuntimeError):
         cache.after_failure(fakes)
         raise
@@ -139,13 +157,13 @@ def _run(
             refused.add((function, tracer.stack()))  # so that the next trace stops before the symbol is fixed
             raise KeepsChanging
         graph.inputs.keep_simple(result)
-    if any(version(fake) != count for fake, count in tracer.graph.hooked):
+    if any(version(fake) != count for fake, count in graph.hooked):
         raise RunInCPython  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]
     if warned:
-        operator_warnings.replay(tracer, warned)
+        _replay_warnings(tracer, warned)
     else:
-        operator_warnings.check_variance(getattr(function, "__name__", ""), fake_args, fake_kwargs, result)
+        _check_variance(getattr(function, "__name__", ""), fake_args, fake_kwargs, result)
     with function_modes_hidden():
         cache.after_call(None if warned else key, result, fakes, written)
     return result, bool(written)
@@ -200,3 +218,103 @@ def _check_as_strided(graph: OpRecorder, name: str, args: tuple[Any, ...], kwarg
         at_start = given.real.storage_offset() == 0
         graph.tracer.env.guard(Truth(given.source.method("storage_offset"), not at_start))
         graph.needs_eager |= not at_start
+
+
+# The warnings that an operator gives on fakes are captured, so that each call of the segment can replay them
+
+MAX_CALLERS = 4  # how many frames above an operator its `stacklevel` is followed
+_SYMBOL = re.compile(r"\b[su]\d+\b")
+_VARIANCES = ("var", "std", "var_mean", "std_mean")
+
+
+class OperatorWarning(NamedTuple):
+    text: str
+    category: type[Warning]
+    callers_up: int | None  # how far above the calling frame it points, or None if into torch's own Python
+    module: str
+    file: str
+    line: int
+
+
+def _relay(relays: Sequence[Any], function: Any, args: Any, kwargs: Any) -> Any:
+    return relays[-1](relays[:-1], function, args, kwargs) if relays else function(*args, **kwargs)
+
+
+# An operator is called through a chain of relays. Each has its own module name, which reveals a warning's `stacklevel`.
+_CALLERS = {f"{__name__}.caller{up}": up for up in range(MAX_CALLERS)}
+_RELAYS = [types.FunctionType(_relay.__code__, {**globals(), "__name__": name}) for name in _CALLERS]
+
+
+def _call_for_warnings(tracer: TorchTracer, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[OperatorWarning]]:
+    """Call an operator on fakes. Return its result, and the warnings that it would give on every call."""
+    result, given = _call(tracer, function, args, kwargs)
+    if given and not getattr(function, "__name__", "").endswith("_") and "out" not in kwargs:
+        again = _call(tracer, function, args, kwargs)[1]
+        for warning in given:
+            if warning not in again:
+                _give_now(tracer, warning)
+        given = [warning for warning in given if warning in again]
+    return result, given
+
+
+def _call(tracer: TorchTracer, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[OperatorWarning]]:
+    scope = getattr(function, "__globals__", {})
+    shown = scope.pop("__warningregistry__", None)  # no filter is asked about a warning that is in there
+    try:
+        with capturing_warnings() as captured:
+            result = _relay(_RELAYS, function, args, kwargs)
+    finally:
+        if shown is not None:
+            scope["__warningregistry__"] = shown
+    if captured:  # a kernel that has warned must get a dry run the next time too
+        tracer.graph.inputs.fakes.mode.dry_runs.clear()
+    return result, list(map(_placed, captured))
+
+
+def _placed(warning: CapturedWarning) -> OperatorWarning:
+    is_inside_torch = warning.module.startswith("torch.") and warning.module in sys.modules
+    is_of_the_fakes = warning.module.startswith(("torch._", "torch.fx", "firesteel.torch_api"))
+    up = None if is_inside_torch and not is_of_the_fakes else _CALLERS.get(warning.module, 0)
+    return OperatorWarning(warning.text, warning.category, up, warning.module, warning.file, warning.line)
+
+
+def _place(tracer: TorchTracer, warning: OperatorWarning) -> tuple[Value, int, Value]:
+    """Return the file, line and globals that eager would attribute a warning to."""
+    frames = [frame for frame in tracer.frames if not frame.is_own]
+    if warning.callers_up is None:
+        return Const(warning.file), warning.line, tracer.env.field(Const(sys.modules[warning.module]), "__dict__")
+    if not frames:
+        raise RunInCPython
+    frame = frames[max(len(frames) - 1 - warning.callers_up, 0)]
+    file = tracer.attribute(Const(frame.listing.code), "co_filename")
+    return file, frame.lines()[-1].number, tracer.env.field(frame.function, "__globals__")
+
+
+def _give_now(tracer: TorchTracer, warning: OperatorWarning) -> None:
+    """Give a once-per-process warning now, since the run on fakes has used it up."""
+    file, line, scope = _place(tracer, warning)
+    if isinstance(file, (Const, Known)) and isinstance(scope, (Const, Known)):
+        with quiet(False), interrupts.suppress(Warning):
+            stdlib.warn_at(warning.text, warning.category, file.obj, line, scope.obj)
+
+
+def _replay_warnings(tracer: TorchTracer, given: Sequence[OperatorWarning]) -> None:
+    env = tracer.env
+    for warning in given:
+        could_raise = env.refer_to(may_be_error).call(env.refer_to(warning.category))
+        if env.truth(env.known(may_be_error(warning.category), could_raise)) or _SYMBOL.search(warning.text):
+            raise RunInCPython
+        file, line, scope = _place(tracer, warning)
+        operands = Const(warning.text), Const(warning.category), file, Const(line), scope
+        env.write("{}({}, {}, {}, {}, {})", Const(stdlib.warn_at), *operands)
+        tracer.graph.replays_warnings = True
+
+
+def _check_variance(name: str, args: Any, kwargs: Any, result: Any) -> None:
+    """Leave a variance with too few degrees of freedom to eager, since only its real kernel warns of that."""
+    if name in _VARIANCES and (tensor := args[0] if args else kwargs.get("input")) is not None:
+        is_biased = any(each is False for each in (*args[1:3], kwargs.get("unbiased")))
+        correction = 0 if is_biased else 1 if kwargs.get("correction") is None else kwargs["correction"]
+        results = (result[0] if isinstance(result, tuple) else result).numel()
+        if statically_known_true(results > 0) and statically_known_true(tensor.numel() <= correction * results):
+            raise RunInCPython

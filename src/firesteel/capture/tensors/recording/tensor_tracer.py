@@ -1,25 +1,42 @@
-"""The interpreter with its tensor recorder, which compiles the recorded graph when a segment ends."""
+"""The interpreter with its tensor recorder, which compiles and guards the recorded graph when a segment ends."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import os
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.eval_loop import Interpreter
-from firesteel.capture.interpreter.exits import RetraceState
-from firesteel.capture.interpreter.values import Symbolic, Value
-from firesteel.capture.tensors.recording import input_guards, kernel_settings, symbolic_numbers
+from firesteel.capture.interpreter.exits import GraphBreak, RetraceState, RunEagerly
+from firesteel.capture.interpreter.frames import is_own
+from firesteel.capture.interpreter.hash_tables import KnownTable
+from firesteel.capture.interpreter.tracer import Outcome
+from firesteel.capture.interpreter.values import Known, Symbolic, Value, parts, reachable
+from firesteel.capture.tensors.recording import symbolic_numbers
+from firesteel.capture.tensors.recording.dynamism import is_weight
+from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
-from firesteel.capture.tensors.recording.recorded_ops import build_graph, live_ops
-from firesteel.guards.sources import Source
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
+from firesteel.capture.tensors.recording.traced_modes import CHANGES
+from firesteel.guards.helpers import are_as_frozen, are_disjoint, flushes_denormals, sample_of
+from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
+from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
+from firesteel.marks import marked_bounds
 from firesteel.options import Options
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.cpu.binding import have_memory
+from firesteel.support.strides import last_offset
+from firesteel.torch_api.symbolic import constant_of
+from firesteel.torch_api.tracing import SETTINGS
 
 Backend = Callable[[torch.fx.GraphModule, list[Any], Options], CompiledGraph]
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 class GraphCall(NamedTuple):
@@ -35,48 +52,51 @@ class TensorRecorder(OpRecorder):
         return symbolic_numbers.operate(self, function, operands)
 
     def compile(self, outputs: list[Symbolic], backend: Backend) -> GraphCall | None:
-        """Compile the graph with these outputs, or return None if there is nothing to run.
-
-        Mode changes that are still pending go into the graph, or into `env.write`. One more
-        instruction may be traced after this, for the sake of its guards alone.
-        """
+        """Compile the graph, or return None if there is nothing to run. Later tracing may add only guards."""
         if self.skipped_modes:  # the code after this segment will need them
             self.tracer.retrace.needs_real_modes = True
             self.tracer.retrace.restart()
         results = [output.node for output in outputs]
         ops, read = live_ops(self.ops, results)
-        if not outputs and all(map(self.modes.is_change, ops)):
+        if not outputs and all(op.target in CHANGES for op in ops):
             self.modes.replay(ops)
             return None
         inputs = self.inputs
+        options = self.tracer.retrace.options
         self.modes.guard_modes()
-        kernel_settings.guard_graph(self, ops)
+        for reader in (flushes_denormals, *SETTINGS["warnings"]):  # constants are folded under the first
+            self.modes.initial(reader)
+        records_history = any(getattr(op.example, "requires_grad", False) for op in ops)
+        if records_history and self.modes.initial(torch.is_anomaly_enabled):
+            if not options.fullgraph:
+                hint = "Turn it off once you have its report."
+                raise RunEagerly("anomaly mode is on, and must see each operator", hint)
+            self.needs_eager = True
         tensors = [op for op in read if isinstance(op.example, torch.Tensor)]
         symbols = inputs.symbols_in(op.example for op in read)
         placeholders = list(dict.fromkeys([*tensors, *symbols, *read]))
-        if self.tracer.retrace.options.freeze:
+        if options.freeze:
             inputs.mark_weights(tensors)
         reals = [inputs.all[op].real for op in placeholders]
 
         def compile_with(options: Options) -> CompiledGraph:
             return backend(build_graph(placeholders, ops, results), reals, options)
 
-        options = self.tracer.retrace.options
         eager = dataclasses.replace(options, backend="eager")
         compiled = compile_with(eager if self.needs_eager else options)
         if compiled.written and not self.needs_eager:
             written = [op for position, op in enumerate(tensors) if position in compiled.written]
             others = [op for position, op in enumerate(tensors) if position not in compiled.written]
-            if not input_guards.guard_overlap(inputs, written, others):
+            if not _guard_overlap(inputs, written, others):
                 compiled = compile_with(eager)
         if compiled.frozen:
-            input_guards.guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
+            _guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
         return GraphCall(compiled, [inputs.all[op].source for op in placeholders])
 
     def guard(self) -> None:
         """Add the guards on input metadata and size relations. Call it last, when no more can be assumed."""
         if self.has_inputs:
-            input_guards.guard_inputs(self.inputs)
+            _guard_inputs(self.inputs)
 
 
 class TorchTracer(Interpreter):
@@ -91,3 +111,131 @@ class TorchTracer(Interpreter):
     def now(self) -> Moment:
         graph = self.graph
         return Moment(next(self.serials), self.step, len(graph.ops), graph.has_inputs and len(graph.inputs.all))
+
+    def as_written(self, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
+        """Trace a function's own code, bypassing its model, under guards on that code."""
+        return self.inline(self.env.known(function, self.env.refer_to(function), typed=True), *args, **kwargs)
+
+    def caller_is_in(self, folder: str) -> bool:
+        """Tell whether the code being traced lies in a folder of torch."""
+        codes = (frame.listing.code for frame in reversed(self.frames))
+        return next(code for code in codes if not is_own(code)).co_filename.startswith(_TORCH_FOLDER + folder)
+
+
+# Guards on a graph's inputs: their metadata, the relations between their sizes, and their overlap
+
+
+def _guard_inputs(inputs: GraphInputs) -> None:
+    env = inputs.env
+    for op in inputs.tensors.values():
+        for guard in _tensor_guards(inputs, inputs.all[op]):
+            env.guard(guard, cause=op.stack)
+    floats = {symbol for symbol, op in inputs.symbols.items() if type(op.example) is torch.SymFloat}
+    for symbol, op in inputs.symbols.items():
+        if symbol not in floats:
+            env.guard(_bounds_guard(inputs, symbol, inputs.all[op]), cause=op.stack)
+    for relation in inputs.fakes.assumptions():
+        ops = [op for symbol, op in inputs.symbols.items() if symbol in relation.free_symbols]
+        if relation.is_Equality and floats & relation.free_symbols:
+            for given in map(inputs.all.__getitem__, ops):  # floats are equal only if their bits are
+                env.constant(env.known(given.real, given.source))
+        elif ops:
+            env.guard(Truth(inputs.source_of_expression(relation)), cause=ops[-1].stack)
+    if on_gpu := [op for op in inputs.tensors.values() if inputs.all[op].real.is_cuda]:
+        listed = tuple_source(inputs.all[op].source for op in on_gpu)
+        env.guard(Truth(env.refer_to(have_memory).call(listed)), cause=on_gpu[0].stack)
+
+
+def _tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
+    real, source = given.real, given.source
+    if _are_static([*given.sizes, *given.strides]):
+        yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
+    else:
+        sizes, strides = _tuple(inputs, given.sizes), _tuple(inputs, given.strides)
+        yield from metadata_guards(source, real.dtype, real.device, sizes, strides)
+    if real.is_floating_point() or real.is_complex():
+        yield Truth(source.attribute("requires_grad"), real.requires_grad)
+    if given.sizes and not is_weight(real, source):
+        # A tensor that is marked with other ranges must meet the tracer, which enforces them.
+        yield MarkedAs(source, inputs.env.refer_to(marked_bounds), literal(marked_bounds(real)))
+
+
+def _are_static(numbers: Sequence[object]) -> bool:
+    return all(type(number) is int for number in numbers)
+
+
+def _tuple(inputs: GraphInputs, numbers: Sequence[Any]) -> Source:
+    return literal(tuple(numbers)) if _are_static(numbers) else tuple_source(map(inputs.source_of, numbers))
+
+
+def _bounds_guard(inputs: GraphInputs, symbol: Any, given: GraphInput) -> Guard:
+    least, greatest = inputs.fakes.bounds(symbol)
+    if type(given.origin.obj) is int:  # unlike a size, it may not fit a register
+        least = INT64[0] if least is None else least
+        greatest = INT64[-1] if greatest is None else greatest
+    if greatest is None:
+        return Truth(BinarySource(given.source, ">=", literal(least)))
+    return Between(given.source, literal(least), literal(greatest))
+
+
+def _guard_overlap(inputs: GraphInputs, written: list[RecordedOp], others: list[RecordedOp]) -> bool:
+    """Assume that the written tensors stay apart from all the rest, or go on overlapping. Return which."""
+    count = sum(inputs.all[op].real.numel() > 0 for op in written)
+    tensors = [inputs.all[op] for op in written + others if inputs.all[op].real.numel()]
+    if not count or len(tensors) < 2:
+        return True
+    reals = [given.real for given in tensors]
+    apart = are_disjoint(reals, [_span(real.shape, real.stride(), real) for real in reals], count)
+    lengths = _tuple(inputs, [constant_of(_span(given.sizes, given.strides, given.real)) for given in tensors])
+    listed = tuple_source(given.source for given in tensors)
+    call = inputs.env.refer_to(are_disjoint).call(listed, lengths, literal(count))
+    inputs.env.guard(Truth(call, apart), cause=written[0].stack)
+    return apart
+
+
+def _span(sizes: Sequence[Any], strides: Sequence[Any], like: torch.Tensor) -> Any:
+    """Count the bytes from the start of a tensor's first element to the end of its last."""
+    return (1 + last_offset(sizes, strides)) * like.element_size()
+
+
+def _guard_frozen(inputs: GraphInputs, ops: Sequence[RecordedOp]) -> None:
+    """Assume that the weights whose values were compiled in are the same tensors, and have not been written."""
+    weights = [inputs.all[op] for op in ops]
+    for op, given in zip(ops, weights):
+        inputs.env.constant(given.origin)
+        inputs.env.guard(Equals(given.source.attribute("_version"), literal(given.real._version)), cause=op.stack)
+    addresses = tuple(given.real.data_ptr() for given in weights)
+    samples = [sample_of(given.real) for given in weights]
+    known = map(literal, (addresses, tuple(map(len, samples)), zlib.crc32(b"".join(samples))))
+    listed = tuple_source(given.source for given in weights)
+    inputs.env.guard(Truth(inputs.env.refer_to(are_as_frozen).call(listed, *known)), cause=ops[0].stack)
+
+
+# Side effects in a traced call that eager would run twice, or perhaps not at all
+
+
+@contextmanager
+def without_effects(tracer: TorchTracer, what: str, given: Iterable[Value]) -> Iterator[None]:
+    """Break the graph if the code traced in here writes to an outside object, or to one reachable from `given`."""
+    made = reachable(given)
+    before = _outside(tracer), list(map(parts, made))
+    yield
+    if (_outside(tracer), list(map(parts, made))) != before:
+        raise GraphBreak(f"{what} has side effects", "Move them out of it.")
+
+
+def _outside(tracer: TorchTracer) -> tuple[Any, ...]:
+    items = {each: list(each.all() if each.changed else each.appended()) for each in tracer.known_sequences()}
+    changed = {each: (values, len(each.dropped)) for each, values in items.items() if each.is_modified}
+    last = {(table, tracer.key(key)): value for table in tracer.edited for key, value in table.edits}
+    edits = {place: value for place, value in last.items() if not _is_put_back(*place, value)}
+    return len(tracer.env.writes), tracer.graph.inputs.writes(), changed, edits
+
+
+def _is_put_back(table: KnownTable, key: Hashable, value: Value | None) -> bool:
+    """Tell whether an edit restores the original item, as `functional_call` does with the weights it swaps."""
+    if key in table.read:
+        return table.read[key] is value
+    if type(value) is not Known or value.source.operands[:1] != [table.source]:
+        return False
+    return type(table.real) is dict and table.real.get(key) is value.obj

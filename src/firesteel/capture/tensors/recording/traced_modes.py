@@ -1,7 +1,9 @@
-"""torch's thread-local modes as the traced program sees them. The real modes change only during a run on fakes."""
+"""torch's modes and settings as the traced program sees them. The real modes change only during a run on fakes."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,14 +11,15 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.environment import Environment
-from firesteel.capture.interpreter.exits import RunEagerly
+from firesteel.capture.interpreter.exits import RunEagerly, RunInCPython
 from firesteel.capture.interpreter.values import Const
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
-from firesteel.guards.helpers import interceptor
+from firesteel.guards import helpers
 from firesteel.guards.kinds import Equals, Identical, Truth
 from firesteel.guards.sources import literal, named
 from firesteel.runtime.modes import AUTOCAST_DEVICES, autocast_depth
 from firesteel.torch_api.autograd import any_autocast_enabled, saved_tensor_hooks_hidden, set_grad_enabled
+from firesteel.torch_api.tracing import SETTINGS
 
 # Each reader of a mode, with its writer. Autocast's take the kind of device first.
 WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -27,6 +30,25 @@ WRITERS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1, torch.clear_autocast_cache: 0}
 CHANGES = frozenset({*WRITERS.values(), *NESTING})
+
+
+# The settings by which torch picks some operators' kernels, and so their strides: everywhere, and only off the CPU.
+_KERNEL_CHOICES: dict[re.Pattern[str], tuple[Sequence[Any], Sequence[Any]]] = {
+    re.compile("scaled_dot_product_attention|multi_head_attention"): (
+        SETTINGS["attention"],
+        [*SETTINGS["GPU attention"], *SETTINGS["deterministic"], helpers.attention_priorities],
+    ),
+    re.compile("conv|lstm|gru|rnn_"): (SETTINGS["CPU libraries"], SETTINGS["cuDNN"]),
+    re.compile("batch_norm|instance_norm|grid_sample|affine_grid|ctc_loss"): ((), SETTINGS["cuDNN"]),
+    re.compile("einsum"): ([helpers.einsum_strategy], ()),
+}
+# In deterministic mode these raise, warn or use another algorithm, in the forward or the backward pass.
+_NONDETERMINISTIC = re.compile(r"unpool|^put_?$|resize_")
+_NONDETERMINISTIC_OFF_THE_CPU = re.compile(
+    r"unpool|^put_?$|resize_|pool|interpolate|upsample|pad|nll_loss|cross_entropy|ctc_loss|embedding_bag|histc|bincount"
+    r"|kthvalue|median|grid_sample|cumsum|_reduce"
+)
+_EMPTY = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 
 
 class TracedModes:
@@ -81,10 +103,10 @@ class TracedModes:
     @property
     def default_device(self) -> torch.device | None:
         self.require_plain_dispatch()
-        return self.initial(interceptor)
+        return self.initial(helpers.interceptor)
 
     def require_plain_dispatch(self) -> None:
-        if isinstance(found := self.initial(interceptor), str):
+        if isinstance(found := self.initial(helpers.interceptor), str):
             raise RunEagerly(f"{found} is active, and must see each operator", "Call the compiled code outside it.")
 
     def guard_modes(self) -> None:
@@ -113,11 +135,31 @@ class TracedModes:
             for (reader, *which), setting in before:
                 WRITERS[reader](*which, setting)
 
-    def is_change(self, op: RecordedOp) -> bool:
-        return op.target in CHANGES
-
     def replay(self, changes: Sequence[RecordedOp]) -> None:
         """Have the segment itself change the modes, when there is no graph to do it."""
         for op in changes:
             call = "{}(" + ", ".join(["{}"] * len(op.args)) + ")"
             self.env.write(call, Const(op.target), *map(Const, op.args))
+
+    # A graph is guarded only on the settings that could affect its operators
+
+    def before_operator(self, name: str, operands: Sequence[RecordedOp]) -> None:
+        on_cpu = all(op.example.device.type == "cpu" for op in operands)
+        for operators, (everywhere, off_the_cpu) in _KERNEL_CHOICES.items():
+            if operators.search(name):
+                for reader in (*everywhere, *(() if on_cpu else off_the_cpu)):
+                    self.initial(reader)
+        if (_NONDETERMINISTIC if on_cpu else _NONDETERMINISTIC_OFF_THE_CPU).search(name) and self._is_deterministic():
+            raise RunInCPython
+
+    def after_operator(self, name: str, op: RecordedOp) -> None:
+        """In deterministic mode, fill the result of `empty` with NaN or the greatest value, as eager does."""
+        if _EMPTY.fullmatch(name) and self._is_deterministic() and self.initial(helpers.fills_empty_tensors):
+            made = op.example
+            if made.is_complex() or made.requires_grad or name.endswith("strided"):
+                raise RunInCPython
+            marker = math.nan if made.is_floating_point() else made.dtype is torch.bool or torch.iinfo(made.dtype).max
+            self._record("fill_", (op, marker), {}, made)
+
+    def _is_deterministic(self) -> bool:
+        return any(map(self.initial, SETTINGS["deterministic"]))
