@@ -5,6 +5,7 @@ python tools/fit_polynomials.py > src/firesteel/llvm/polynomials.py
 
 import struct
 import sys
+import textwrap
 
 from mpmath import mp
 
@@ -97,12 +98,11 @@ def main():
         for dtype, degree, end in zip(("float32", "float64"), degrees, ERF_REACHES_ONE):
             coefficients, error = remez(function, weight, mp.mpf(low), mp.mpf(high or end), degree)
             print(f"{name} {dtype}: relative error {float(error):.1e}", file=sys.stderr)
-            print(f"    torch.{dtype}: (")
-            for number in map(float, coefficients):
-                single = f"{struct.unpack('f', struct.pack('f', number))[0]:.9g}"
-                print(f"        {single if dtype == 'float32' else number},")
-            print("    ),")
-        print("}")
+            single = lambda number: f"{struct.unpack('f', struct.pack('f', number))[0]:.9g}"
+            numbers = ", ".join(map(single if dtype == "float32" else str, map(float, coefficients)))
+            rows = textwrap.indent(textwrap.fill(f"{numbers},", 112, break_on_hyphens=False), " " * 8)
+            print(f"    torch.{dtype}: (\n{rows}\n    ),")
+        print("}  # fmt: skip")
 
 
 if __name__ == "__main__":

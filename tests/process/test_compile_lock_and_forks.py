@@ -14,7 +14,7 @@ import torch
 from process_harness import Deadline, at_event, entering, exit_code_of, raising_on_signal, warmed
 
 import firesteel
-from firesteel.llvm.codegen import forget_object_code
+from firesteel.llvm import codegen
 from firesteel.runtime import compile_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -67,7 +67,7 @@ def test_others_go_on_while_a_compile_waits(place):
 
 def test_compiling_leaves_no_thread_behind():
     before = threading.enumerate()
-    forget_object_code()
+    codegen._compiled.clear()
     warmed(lambda x: x.erf(), X)
     assert threading.enumerate() == before
 

@@ -116,7 +116,7 @@ def test_a_shortage_costs_one_warning_and_passes(room, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_STRICT", "0")
     monkeypatch.setattr(compiler, "CALLS_BEFORE_RETRY", 2)
     firesteel.compile(lambda x: -x)(SMALL)
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     fast, before = firesteel.compile(lambda x: x.sin() * 3), firesteel.stats()
     with monkeypatch.context() as short, pytest.warns(firesteel.FiresteelWarning, match="too little memory") as said:
         for module in ("platform", "compiler", "llvm.codegen"):
@@ -134,7 +134,7 @@ def test_llvm_does_without_threads_that_cannot_start(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     start = mock.Mock(side_effect=RuntimeError("can't start new thread"))
     monkeypatch.setattr(threading.Thread, "start", start)
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     torch.testing.assert_close(firesteel.compile(lambda x: x.cos() * 3)(SMALL), SMALL.cos() * 3)
     assert start.called and firesteel.stats()["graphs_verified"] == 1
 

@@ -62,7 +62,7 @@ def unknown_releases(monkeypatch):
 def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monkeypatch):
     monkeypatch.setattr(codegen, "_emit_unlocked", None)
     monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     model, x = small_model(), torch.randn(512, 4)
     fast = firesteel.compile(model)
     for rows in (512, 512, 512, 512, 300, 400):

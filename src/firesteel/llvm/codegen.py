@@ -55,15 +55,6 @@ def machine_code(module: Module) -> Image:
     return image
 
 
-def assembly(module: Module) -> str:
-    with _borrowed_target(module.machine) as target:
-        return str(target.emit_assembly(_parsed(str(module), module.machine)))
-
-
-def forget_object_code() -> None:
-    _compiled.clear()
-
-
 def _object_files(module: Module) -> dict[str, ObjectFile]:
     """Give each function's object file. Programs share many: forward and backward, or two shapes of one model."""
     names = module.functions()
@@ -72,7 +63,10 @@ def _object_files(module: Module) -> dict[str, ObjectFile]:
     batches = _batches(module, [name for name in names if name not in files])
     count("functions_compiled", sum(map(len, batches)))
     with timed("llvm"):
-        for batch, elf in zip(batches, _compile_all([module.text(batch) for batch in batches], module.machine)):
+        texts = [module.text(batch) for batch in batches]
+        compile_all = functools.partial(_compile, texts, module.machine, torch.get_num_threads())
+        # On this thread, an interrupt could make llvmlite free an object twice, or in the wrong order.
+        for batch, elf in zip(batches, run_in_thread(compile_all) if texts else []):
             files.update(dict.fromkeys(batch, ObjectFile(elf)))
     if len(known) > MOST_REMEMBERED:
         known.clear()
@@ -91,11 +85,6 @@ def _batches(module: Module, names: Sequence[str]) -> list[list[str]]:
         batches[-1].append(name)
         room -= size
     return batches
-
-
-def _compile_all(texts: Sequence[str], machine: Machine) -> list[bytes]:
-    """Compile on another thread: an interrupt could make llvmlite free an object twice, or in the wrong order."""
-    return run_in_thread(functools.partial(_compile, texts, machine, torch.get_num_threads())) if texts else []
 
 
 def _compile(texts: Sequence[str], machine: Machine, threads: int, stop: threading.Event) -> list[bytes]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.ssa import PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, PointerValue, SSAValue
 
 GLOBAL_NAME = re.compile(r"@([\w.]+)")
 
@@ -64,10 +64,8 @@ class Module:
             if used not in names:
                 parts.append(self.declarations.get(used) or self.definitions[used].external)
         width = self.machine.vector_bytes * 8
-        parts.append(
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-        )
-        return "\n\n".join(parts) + "\n"
+        footer = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+        return "\n\n".join([*parts, footer]) + "\n"
 
     def __str__(self) -> str:
         return self.text(dict.fromkeys(self.functions()))
@@ -156,7 +154,7 @@ class FunctionBuilder:
         self._scopes[-1].label = label
 
     @contextmanager
-    def when(self, condition: SSAValue | bool, *, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: Condition, *, rarely: bool = False) -> Iterator[None]:
         """Run the body only if `condition` holds. A value leaves it through a Variable."""
         then, done = self.fresh("then"), self.fresh("done")
         with self.scope(then, is_branch=True) as body:
@@ -166,7 +164,7 @@ class FunctionBuilder:
         branch = f"br {test}, label %{then}, label %{done}{weights}"
         self.splice([branch, f"{then}:", *body.lines, f"br label %{done}"], done)
 
-    def either(self, condition: SSAValue | bool, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    def either(self, condition: Condition, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Run one of two bodies. A static condition emits only that one."""
         if isinstance(condition, bool):
             (then if condition else otherwise)()
@@ -178,6 +176,11 @@ class FunctionBuilder:
                 emit_body()
             lines += [f"{label}:", *body.lines, f"br label %{done}"]
         self.splice(lines, done)
+
+    def first_that_holds(self, cases: Sequence[tuple[Condition, Callable[[], object]]]) -> None:
+        """Emit an if-else chain. The last case is the `else`, whatever its test."""
+        (test, body), *others = cases
+        self.either(test if others else True, body, lambda: self.first_that_holds(others))
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], SSAValue]) -> Iterator[None]:

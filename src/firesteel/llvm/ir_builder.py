@@ -12,26 +12,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, overload
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, overload
 
 import torch
 
-from firesteel.llvm import conversions, masked
+from firesteel.llvm import masked, ssa
 from firesteel.llvm.function import FunctionBuilder
-from firesteel.llvm.ssa import (
-    HALVES,
-    UNSIGNED,
-    IntValue,
-    Numeric,
-    PointerValue,
-    PrefixMask,
-    SSAValue,
-    Variable,
-    literal,
-    stored_as,
-    type_suffix,
-    type_text,
-)
+from firesteel.llvm.ssa import Condition, IntValue, Numeric, PointerValue, PrefixMask, SSAValue, stored_as, type_text
+from firesteel.support.trees import leaves
+
+P = ParamSpec("P")
+Operand = int | SSAValue | PointerValue
+Callee = str | PointerValue
 
 # For floats, signed and unsigned integers.
 INSTRUCTIONS = {
@@ -67,20 +60,20 @@ class IRBuilder(FunctionBuilder):
             return self.splat(operand, lanes)
         if dtype is None:
             dtype = {bool: torch.bool, int: torch.int64}[type(operand)]
-        text = literal(operand, dtype)
+        text = ssa.literal(operand, dtype)
         return SSAValue(self, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", 0, operand)
 
     def vector(self, numbers: Sequence[float], dtype: torch.dtype) -> SSAValue:
         if len(numbers) == 1:
             return self.value(numbers[0], dtype)
-        elements = ", ".join(f"{type_text(dtype)} {literal(number, dtype)}" for number in numbers)
+        elements = ", ".join(f"{type_text(dtype)} {ssa.literal(number, dtype)}" for number in numbers)
         return SSAValue(self, dtype, len(numbers), f"<{elements}>", 0)
 
     def iota(self, lanes: int, dtype: torch.dtype = torch.int64) -> SSAValue:
         return self.vector(range(lanes), dtype)
 
-    def variable(self, initial: Numeric) -> Variable:
-        return Variable(self, self.value(initial))
+    def variable(self, initial: Numeric) -> ssa.Variable:
+        return ssa.Variable(self, self.value(initial))
 
     def pure(self, dtype: torch.dtype, lanes: int, text: str, *operands: SSAValue | PointerValue) -> SSAValue:
         return SSAValue(self, dtype, lanes, *self.define(text, *operands))
@@ -105,8 +98,8 @@ class IRBuilder(FunctionBuilder):
     def binary(self, symbol: str, left: Numeric, right: Numeric) -> SSAValue:
         a, b = self.alike(left, right)
         is_float = a.dtype.is_floating_point
-        instruction = INSTRUCTIONS[symbol][0 if is_float else 2 if a.dtype in UNSIGNED else 1]
-        if instruction is None or a.dtype in HALVES:
+        instruction = INSTRUCTIONS[symbol][0 if is_float else 2 if a.dtype in ssa.UNSIGNED else 1]
+        if instruction is None or a.dtype in ssa.HALVES:
             raise TypeError(f"{symbol} is not defined for {a.dtype}")
         if not is_float:
             if b.number is not None and b.number == RIGHT_IDENTITY.get(symbol):
@@ -126,30 +119,38 @@ class IRBuilder(FunctionBuilder):
 
     def compare(self, relation: str, left: Numeric, right: Numeric) -> SSAValue:
         a, b = self.alike(left, right)
-        if a.dtype in HALVES:
+        if a.dtype in ssa.HALVES:
             raise TypeError(f"comparison is not defined for {a.dtype}")
         if a.dtype.is_floating_point:
             test = f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
         else:
-            test = f"icmp {'' if relation in ('eq', 'ne') else 'u' if a.dtype in UNSIGNED else 's'}{relation}"
+            test = f"icmp {'' if relation in ('eq', 'ne') else 'u' if a.dtype in ssa.UNSIGNED else 's'}{relation}"
         return self.pure(torch.bool, a.lanes, f"{test} {a}, {b.name}", a, b)
 
-    def select(self, condition: SSAValue | bool, then: Numeric, otherwise: Numeric) -> SSAValue:
+    def select(self, condition: Condition, then: Numeric, otherwise: Numeric) -> SSAValue:
         a, b = self.alike(then, otherwise)
         if isinstance(condition, bool):
             return a if condition else b
         a, b = self.splat(a, condition.lanes), self.splat(b, condition.lanes)
         return self.pure(a.dtype, a.lanes, f"select {condition}, {a}, {b}", condition, a, b)
 
+    def pick(self, condition: Condition, then: IntValue, otherwise: IntValue) -> IntValue:
+        """Like `select`, but the result stays an int where it can."""
+        if isinstance(condition, bool):
+            return then if condition else otherwise
+        return then if then is otherwise else self.select(condition, then, otherwise)
+
     def elementwise(self, intrinsic: str, *operands: Numeric) -> SSAValue:
         """Call one of LLVM's generic intrinsics, such as sqrt, floor or copysign."""
         values = self.alike(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
-        return self.intrinsic(f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}", dtype, lanes, *values)
+        return self.intrinsic(f"llvm.{intrinsic}.{ssa.type_suffix(dtype, lanes)}", dtype, lanes, *values)
 
     def intrinsic(self, name: str, dtype: torch.dtype, lanes: int, *operands: SSAValue) -> SSAValue:
         """Call a pure intrinsic by its full name, given the type of its result."""
-        return self.pure(dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands), *operands)
+        return self.pure(
+            dtype, lanes, self._call_text(name, type_text(dtype, lanes), operands, declare=True), *operands
+        )
 
     def fma(self, a: Numeric, b: Numeric, c: Numeric) -> SSAValue:
         """a * b + c, rounded once."""
@@ -188,9 +189,6 @@ class IRBuilder(FunctionBuilder):
         """`a if a > b else b`, one instruction on x86: a NaN on either side gives `b`."""
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.select(a > b, a, b)
 
-    def convert(self, value: SSAValue, dtype: torch.dtype) -> SSAValue:
-        return conversions.convert(value, dtype)
-
     # Lanes
 
     def splat(self, value: SSAValue, lanes: int) -> SSAValue:
@@ -202,9 +200,8 @@ class IRBuilder(FunctionBuilder):
             return self.value(value.number, value.dtype, lanes)
         vector = type_text(value.dtype, lanes)
         one = self.pure(value.dtype, lanes, f"insertelement {vector} poison, {value}, i64 0", value)
-        return self.pure(
-            value.dtype, lanes, f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer", one
-        )
+        text = f"shufflevector {one}, {vector} poison, <{lanes} x i32> zeroinitializer"
+        return self.pure(value.dtype, lanes, text, one)
 
     def shuffle(self, a: SSAValue, b: SSAValue, picks: Sequence[int]) -> SSAValue:
         """Pick lanes from `a` followed by `b`."""
@@ -238,9 +235,8 @@ class IRBuilder(FunctionBuilder):
     def first(self, count: IntValue, lanes: int) -> SSAValue | None:
         """The mask of the first `count` lanes (none if negative), or None where that is surely all of them."""
         if not isinstance(count, int):
-            return PrefixMask(
-                self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32), count
-            )
+            mask = self.iota(lanes, torch.int32) < self.max(self.min(count, lanes), 0).to(torch.int32)
+            return PrefixMask(mask, count)
         if count >= lanes:
             return None
         return PrefixMask(self.vector([lane < count for lane in range(lanes)], torch.bool), max(count, 0))
@@ -286,7 +282,6 @@ class IRBuilder(FunctionBuilder):
         """Load the elements at a vector of int32 or int64 offsets."""
         if offsets.lanes == 1:
             return self.load(pointer + offsets, 1, mask)
-        mask = None if mask is None else self.splat(mask, offsets.lanes)
         return masked.gather(pointer.view(stored_as(pointer.dtype)), offsets, mask).to(pointer.dtype)
 
     def scatter(self, pointer: PointerValue, offsets: SSAValue, value: SSAValue, mask: SSAValue | None = None) -> None:
@@ -295,7 +290,7 @@ class IRBuilder(FunctionBuilder):
         if lanes == 1:
             return self.store(pointer + offsets, value, mask)
         value = self.splat(value.to(pointer.dtype).to(dtype), lanes)
-        return masked.scatter(pointer.view(dtype), offsets, value, None if mask is None else self.splat(mask, lanes))
+        masked.scatter(pointer.view(dtype), offsets, value, mask)
 
     def prefetch(self, pointer: PointerValue, *, level: int = 1) -> None:
         """Prefetch a cache line for reading. Any address is harmless."""
@@ -311,7 +306,7 @@ class IRBuilder(FunctionBuilder):
         return PointerValue(self, dtype, self.allocate(f"[{count} x {type_text(stored_as(dtype))}]"), 0)
 
     def table(self, numbers: Sequence[float], dtype: torch.dtype) -> PointerValue:
-        elements = ", ".join(f"{type_text(dtype)} {literal(number, dtype)}" for number in numbers)
+        elements = ", ".join(f"{type_text(dtype)} {ssa.literal(number, dtype)}" for number in numbers)
         return self.symbol(self.module.data(f"[{len(numbers)} x {type_text(dtype)}] [{elements}]"), dtype)
 
     def symbol(self, name: str, dtype: torch.dtype = torch.uint8) -> PointerValue:
@@ -333,7 +328,7 @@ class IRBuilder(FunctionBuilder):
         stored = self.value(value, pointer.dtype)
         self.emit(f"store atomic {stored}, {pointer} release, align {pointer.dtype.itemsize}")
 
-    # Control flow, beside FunctionBuilder's `when`, `either` and `repeat_while`
+    # Control flow, beside FunctionBuilder's
 
     @contextmanager
     def loop(self, start: IntValue, stop: IntValue, step: IntValue = 1, *, runs: bool = False) -> Iterator[IntValue]:
@@ -353,27 +348,16 @@ class IRBuilder(FunctionBuilder):
             self.module.subroutines[key] = builder.finish(hint, emit(builder))
         return self.module.subroutines[key]
 
-    def call(self, function: str | PointerValue, *arguments: IntValue | PointerValue, declare: bool = False) -> None:
+    def call(self, function: Callee, *arguments: Operand, declare: bool = False) -> None:
         """Call a subroutine, a function pointer or, with `declare`, a function outside the module."""
         self.emit(self._call_text(function, "void", arguments, declare))
 
     def call_for(
-        self,
-        dtype: torch.dtype,
-        function: str | PointerValue,
-        *arguments: IntValue | PointerValue,
-        lanes: int = 1,
-        declare: bool = False,
+        self, dtype: torch.dtype, function: Callee, *arguments: Operand, lanes: int = 1, declare: bool = False
     ) -> SSAValue:
         return self.effect(dtype, lanes, self._call_text(function, type_text(dtype, lanes), arguments, declare))
 
-    def _call_text(
-        self,
-        function: str | PointerValue,
-        returns: str,
-        arguments: Sequence[IntValue | PointerValue],
-        declare: bool = True,
-    ) -> str:
+    def _call_text(self, function: Callee, returns: str, arguments: Sequence[Operand], declare: bool) -> str:
         values = [each if isinstance(each, SSAValue | PointerValue) else self.value(each) for each in arguments]
         if isinstance(function, str):
             if declare and function not in self.module.declarations:
@@ -381,3 +365,53 @@ class IRBuilder(FunctionBuilder):
                 self.module.declarations[function] = f"declare {returns} @{function}({types})"
             function = self.symbol(function)
         return f"call {returns} {function.name}({', '.join(map(repr, values))})"
+
+
+# Outlined functions. They take their sizes at run time, so all the layers of a program share one copy.
+
+
+class Fixed(int):
+    """An argument on which an outlined function is specialized."""
+
+
+def fixed(number: IntValue) -> IntValue:
+    return Fixed(number) if isinstance(number, int) else number
+
+
+def outlined(emit: Callable[Concatenate[IRBuilder, P], None]) -> Callable[Concatenate[IRBuilder, P], None]:
+    """Make a call of `emit` emit a call of a native function, which `emit` writes once for each set of keywords.
+
+    Positional arguments are passed at run time: numbers, values, pointers, and named tuples of them. None stays
+    None, and a `Fixed` number arrives as an int.
+    """
+
+    def call(b: IRBuilder, /, *arguments: P.args, **static: P.kwargs) -> None:
+        def write(callee: IRBuilder) -> None:
+            emit(callee, *_map(partial(_parameter_like, callee), arguments), **static)
+
+        key = emit, _map(_signature, arguments), tuple(static.items())
+        passed = (each for each in leaves(arguments) if each is not None and not isinstance(each, Fixed))
+        b.call(b.subroutine(key, write, emit.__name__.lstrip("_")), *passed)
+
+    return call
+
+
+def _map(function: Callable[[Operand], object], tree: Any) -> Any:
+    """Like `map_leaves`, but ints are mapped too."""
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)([_map(function, branch) for branch in tree])
+    return None if tree is None else function(tree)
+
+
+def _signature(argument: Operand) -> Hashable:
+    if isinstance(argument, Fixed):
+        return argument
+    if isinstance(argument, int):
+        return "i1" if isinstance(argument, bool) else "i64"
+    return argument.dtype if isinstance(argument, PointerValue) else argument.type
+
+
+def _parameter_like(b: IRBuilder, argument: Operand) -> Operand:
+    if isinstance(argument, PointerValue):
+        return b.pointer_parameter(argument.dtype)
+    return int(argument) if isinstance(argument, Fixed) else b.parameter(b.value(argument).dtype)

@@ -5,7 +5,6 @@ Linking while compiling leaves the loader nothing to do but map the bytes, so a 
 
 from __future__ import annotations
 
-import enum
 import struct
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -25,59 +24,34 @@ STUBS = {
 }
 
 
-class Relocation(enum.IntEnum):
-    """The relocation types of the two ELF ABIs that LLVM emits for our code."""
-
-    R_X86_64_PC32 = 2
-    R_X86_64_PLT32 = 4
-    R_AARCH64_PREL32 = 261
-    R_AARCH64_ADR_PREL_PG_HI21 = 275
-    R_AARCH64_ADD_ABS_LO12_NC = 277
-    R_AARCH64_LDST8_ABS_LO12_NC = 278
-    R_AARCH64_JUMP26 = 282
-    R_AARCH64_CALL26 = 283
-    R_AARCH64_LDST16_ABS_LO12_NC = 284
-    R_AARCH64_LDST32_ABS_LO12_NC = 285
-    R_AARCH64_LDST64_ABS_LO12_NC = 286
-    R_AARCH64_LDST128_ABS_LO12_NC = 299
-
-
-# These put the target's offset in its page into an instruction, in units of so many bytes.
-LO12_SCALES = {
-    Relocation.R_AARCH64_ADD_ABS_LO12_NC: 1,
-    Relocation.R_AARCH64_LDST8_ABS_LO12_NC: 1,
-    Relocation.R_AARCH64_LDST16_ABS_LO12_NC: 2,
-    Relocation.R_AARCH64_LDST32_ABS_LO12_NC: 4,
-    Relocation.R_AARCH64_LDST64_ABS_LO12_NC: 8,
-    Relocation.R_AARCH64_LDST128_ABS_LO12_NC: 16,
-}
-SUPPORTED = frozenset(Relocation)
+# The relocation types of the two ELF ABIs that LLVM emits for our code.
+R_X86_64_PC32, R_X86_64_PLT32 = 2, 4
+R_AARCH64_PREL32, R_AARCH64_ADR_PREL_PG_HI21, R_AARCH64_JUMP26, R_AARCH64_CALL26 = 261, 275, 282, 283
+# R_AARCH64_{ADD,LDST8,...,LDST128}_ABS_LO12_NC give the target's offset in its page, in units of so many bytes.
+LO12_SCALES = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
 
 
 class Section(NamedTuple):
-    name: int
     type: int
-    flags: int
-    address: int
     offset: int
     size: int
     link: int
     info: int
     alignment: int
-    entry_size: int
 
 
-def _relocated(kind: Relocation, word: int, target: int, place: int) -> int:
+def _relocated(kind: int, word: int, target: int, place: int) -> int:
     """Give the 32-bit word at `place`, patched to refer to `target`."""
-    match kind:
-        case Relocation.R_X86_64_PC32 | Relocation.R_X86_64_PLT32 | Relocation.R_AARCH64_PREL32:
-            return (target - place) & 0xFFFFFFFF
-        case Relocation.R_AARCH64_JUMP26 | Relocation.R_AARCH64_CALL26:
-            return word | (target - place) >> 2 & 0x3FFFFFF
-        case Relocation.R_AARCH64_ADR_PREL_PG_HI21:
-            pages = (target >> 12) - (place >> 12)
-            return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
-    return word | (target & 0xFFF) // LO12_SCALES[kind] << 10
+    if kind in (R_X86_64_PC32, R_X86_64_PLT32, R_AARCH64_PREL32):
+        return (target - place) & 0xFFFFFFFF
+    if kind in (R_AARCH64_JUMP26, R_AARCH64_CALL26):
+        return word | (target - place) >> 2 & 0x3FFFFFF
+    if kind == R_AARCH64_ADR_PREL_PG_HI21:
+        pages = (target >> 12) - (place >> 12)
+        return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+    if kind in LO12_SCALES:
+        return word | (target & 0xFFF) // LO12_SCALES[kind] << 10
+    raise CompilerError(f"cannot link a relocation of type {kind}")
 
 
 class ElfSymbol(NamedTuple):
@@ -91,7 +65,7 @@ class ObjectFile:
         self._elf = elf
         self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", elf)
         headers = elf[table : table + count * SECTION_HEADER_BYTES]
-        self.sections = [Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", headers)]
+        self.sections = [Section(*fields) for fields in struct.iter_unpack("<4xI16xQQIIQ8x", headers)]
         self._relocations = {section.info: section for section in self.sections if section.type == SHT_RELA}
         symbols = next(section for section in self.sections if section.type == SHT_SYMTAB)
         names = self.contents(self.sections[symbols.link])
@@ -135,11 +109,9 @@ def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str]) -> Image:
             section = file.sections[number]
             start = starts[file, number] = append(file.contents(section), section.alignment)
             for offset, kind, symbol, addend in file.relocations(number):
-                if kind not in SUPPORTED:
-                    raise CompilerError(f"cannot link a relocation of type {kind}")
                 target, place = place_of(file, file.symbols[symbol]) + addend, start + offset
                 (word,) = struct.unpack_from("<I", code, place)
-                struct.pack_into("<I", code, place, _relocated(Relocation(kind), word, target, place))
+                struct.pack_into("<I", code, place, _relocated(kind, word, target, place))
         return starts[file, number]
 
     places = {public: place_of(files[name], files[name].named[name]) for public, name in exports.items()}

@@ -1,4 +1,4 @@
-"""Describes a processor to the code generator: its instruction set, registers and caches."""
+"""Describes a processor to the code generator: its instruction set, registers and cache."""
 
 from __future__ import annotations
 
@@ -28,9 +28,7 @@ class Machine:
     features: frozenset[str]  # LLVM's names
     vector_bytes: int
     registers: int  # vector registers
-    l1: int = 32 * KIB  # bytes of data cache for one core
-    l2: int = 1024 * KIB
-    l3: int = 8192 * KIB  # shared
+    l2: int = 1024 * KIB  # bytes of cache for one core
     absent: frozenset[str] = frozenset()  # features that `cpu` may imply, and that the system hides
 
     def lanes(self, dtype: torch.dtype = torch.float32) -> int:
@@ -63,9 +61,7 @@ def current() -> Machine:
     runnable = [each.name for each in GENERIC.values() if each.features <= machine.features]
     if name not in runnable:
         raise OptionError(f"FIRESTEEL_CPU is {name!r}, but this processor runs only: {', '.join(runnable)}")
-    return replace(
-        GENERIC[name], triple=machine.triple, absent=machine.absent, l1=machine.l1, l2=machine.l2, l3=machine.l3
-    )
+    return replace(GENERIC[name], triple=machine.triple, absent=machine.absent, l2=machine.l2)
 
 
 @functools.cache
@@ -81,8 +77,7 @@ def host() -> Machine:
     features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:
-            sizes = current_platform().cache_sizes()
-            l1, l2, l3 = (sizes.get(level, size) for level, size in enumerate((machine.l1, machine.l2, machine.l3), 1))
+            l2 = current_platform().cache_sizes().get(2, machine.l2)
             absent = frozenset(reported) - features
-            return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l1=l1, l2=l2, l3=l3)
+            return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l2=l2)
     raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")

@@ -6,9 +6,11 @@ NEON has none. Left to itself LLVM would branch on every lane, which is slow bot
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
-from firesteel.llvm.ssa import PointerValue, PrefixMask, SSAValue, type_suffix, type_text
+from firesteel.llvm.ssa import Condition, PointerValue, PrefixMask, SSAValue, type_suffix, type_text
 
 
 def load(pointer: PointerValue, mask: SSAValue) -> SSAValue:
@@ -58,21 +60,29 @@ def store(pointer: PointerValue, value: SSAValue, mask: SSAValue) -> None:
 
 def gather(pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None) -> SSAValue:
     b, dtype, lanes = pointer.builder, pointer.dtype, offsets.lanes
-    addresses = _addresses(pointer, offsets)
-    if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
-        addresses, mask = _diverted(addresses, mask, b.table([0], dtype)), None
+    operands = _scattered(pointer, offsets, mask, lambda: b.table([0], dtype))
     name = f"llvm.masked.gather.{type_suffix(dtype, lanes)}.v{lanes}p0"
-    operands = addresses, _alignment(pointer), _or_all(mask, offsets), b.value(0, dtype, lanes)
-    return b.call_for(dtype, name, *operands, lanes=lanes, declare=True)
+    return b.call_for(dtype, name, *operands, b.value(0, dtype, lanes), lanes=lanes, declare=True)
 
 
 def scatter(pointer: PointerValue, offsets: SSAValue, value: SSAValue, mask: SSAValue | None) -> None:
     b, lanes = pointer.builder, offsets.lanes
+    operands = _scattered(pointer, offsets, mask, lambda: b.stack(pointer.dtype, 1))
+    b.call(f"llvm.masked.scatter.{type_suffix(pointer.dtype, lanes)}.v{lanes}p0", value, *operands, declare=True)
+
+
+def _scattered(
+    pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None, harmless: Callable[[], PointerValue]
+) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """Give the addresses, alignment and mask. Without an instruction, masked lanes go to a `harmless` element."""
+    b, lanes = pointer.builder, offsets.lanes
+    mask = None if mask is None else b.splat(mask, lanes)
     addresses = _addresses(pointer, offsets)
-    if mask is not None and not _has_scatter(pointer) and _static_count(mask) is None:
-        addresses, mask = _diverted(addresses, mask, b.stack(pointer.dtype, 1)), None
-    name = f"llvm.masked.scatter.{type_suffix(pointer.dtype, lanes)}.v{lanes}p0"
-    b.call(name, value, addresses, _alignment(pointer), _or_all(mask, offsets), declare=True)
+    has_instruction = b.machine.name == "avx512" and pointer.dtype.itemsize >= 4
+    if mask is not None and not has_instruction and _static_count(mask) is None:
+        others = _addresses(harmless(), b.value(0, torch.int32, lanes))
+        addresses, mask = _pointers(f"select {mask}, {addresses}, {others}", mask, addresses, others), None
+    return addresses, _alignment(pointer), b.value(True if mask is None else mask, torch.bool, lanes)
 
 
 def _has_instruction(pointer: PointerValue) -> bool:
@@ -80,15 +90,11 @@ def _has_instruction(pointer: PointerValue) -> bool:
     return machine.name == "avx512" or (machine.name == "avx2" and pointer.dtype.itemsize >= 4)
 
 
-def _has_scatter(pointer: PointerValue) -> bool:
-    return pointer.builder.machine.name == "avx512" and pointer.dtype.itemsize >= 4
-
-
 def _static_count(mask: SSAValue) -> int | None:
     return mask.count if isinstance(mask, PrefixMask) and isinstance(mask.count, int) else None
 
 
-def _is_full(mask: SSAValue) -> SSAValue | bool:
+def _is_full(mask: SSAValue) -> Condition:
     return mask.count >= mask.lanes if isinstance(mask, PrefixMask) else ~mask.builder.any(~mask)
 
 
@@ -104,21 +110,12 @@ def _copy_lanes(source: PointerValue, target: PointerValue, mask: SSAValue) -> N
         b.store(target + lane, b.load(source + lane))
 
 
-def _or_all(mask: SSAValue | None, like: SSAValue) -> SSAValue:
-    return like.builder.value(True, torch.bool, like.lanes) if mask is None else mask
-
-
 def _alignment(pointer: PointerValue) -> SSAValue:
     return pointer.builder.value(pointer.dtype.itemsize, torch.int32)
 
 
 def _addresses(pointer: PointerValue, offsets: SSAValue) -> SSAValue:
     return _pointers(f"getelementptr {type_text(pointer.dtype)}, {pointer}, {offsets}", offsets, pointer)
-
-
-def _diverted(addresses: SSAValue, mask: SSAValue, elsewhere: PointerValue) -> SSAValue:
-    others = _addresses(elsewhere, mask.builder.value(0, torch.int32, mask.lanes))
-    return _pointers(f"select {mask}, {addresses}, {others}", mask, addresses, others)
 
 
 def _pointers(text: str, vector: SSAValue, *operands: SSAValue | PointerValue) -> SSAValue:

@@ -46,12 +46,6 @@ FORMATS = {
 }  # fmt: skip
 
 
-def apply(name: str, *operands: SSAValue) -> SSAValue:
-    """Emit a function of C's math library, by its name there."""
-    function = VECTORIZED.get(name)
-    return function(*operands) if function else library(name, *operands)
-
-
 def exp(x: SSAValue) -> SSAValue:
     form = FORMATS[x.dtype]
     return _scaled_exp(*_reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2)))
@@ -98,7 +92,7 @@ def erf(x: SSAValue) -> SSAValue:
     size = b.min(FORMATS[x.dtype].saturated, abs(x))
     first, *rest = (8 * coefficient for coefficient in polynomials.ERF[x.dtype])  # so that nothing underflows early
     square = size * size  # even and odd terms apart make two short chains of one long one
-    t = b.fma(b.fma(_horner(square, rest[1::2]), size, _horner(square, rest[::2])), square, size * first)
+    t = b.fma(b.fma(horner(square, rest[1::2]), size, horner(square, rest[::2])), square, size * first)
     for scale in (1 / 16, 1 / 8, 1 / 4):  # each iteration squares `1 + 2 * scale * t`
         t = b.fma(t * scale, t, t)
     return b.elementwise("copysign", t / (t + 1.0), x)
@@ -107,7 +101,7 @@ def erf(x: SSAValue) -> SSAValue:
 def erfc(x: SSAValue) -> SSAValue:
     b = x.builder
     size = b.min(28.0, abs(x))
-    flat = _horner((size - 2.0) / (size + 2.0), polynomials.ERFC[x.dtype])
+    flat = horner((size - 2.0) / (size + 2.0), polynomials.ERFC[x.dtype])
     ratio = (flat + 1.0) / b.fma(size, 2.0, 1.0)
     square = size * size
     result = b.fma(ratio, b.fma(-size, size, square), ratio) * exp(-square)  # with what rounding took from the square
@@ -154,14 +148,6 @@ def cos(x: SSAValue) -> SSAValue:
     return _redo_in_libm("cos", exact, size > form.reducible, x)
 
 
-def tan(x: SSAValue) -> SSAValue:
-    return sin(x) / cos(x)
-
-
-def atan(x: SSAValue) -> SSAValue:
-    return atan2(x, x.builder.value(1.0, x.dtype))
-
-
 def atan2(y: SSAValue, x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     y, x = b.alike(y, x)
@@ -169,18 +155,10 @@ def atan2(y: SSAValue, x: SSAValue) -> SSAValue:
     ratio = b.select(is_steep, abs(x), abs(y)) / b.select(is_steep, abs(y), abs(x))
     ratio = b.select(abs(x).eq(abs(y)), b.select(y.eq(0.0), b.value(0.0, x.dtype), 1.0), ratio)  # 0 / 0 and inf / inf
     z = ratio * ratio
-    angle = b.fma(_horner(z, polynomials.ATAN[x.dtype]) * z, ratio, ratio)
+    angle = b.fma(horner(z, polynomials.ATAN[x.dtype]) * z, ratio, ratio)
     angle = b.select(is_steep, (form.pi[1] / 2 - angle) + form.pi[0] / 2, angle)
     angle = b.select(x.view(form.integer) < 0, (form.pi[1] - angle) + form.pi[0], angle)
     return b.elementwise("copysign", angle, y)
-
-
-def asin(x: SSAValue) -> SSAValue:
-    return atan2(x, _other_leg(x))
-
-
-def acos(x: SSAValue) -> SSAValue:
-    return atan2(_other_leg(x), x)
 
 
 def atanh(x: SSAValue) -> SSAValue:
@@ -262,7 +240,7 @@ def _other_leg(x: SSAValue) -> SSAValue:
     return x.builder.elementwise("sqrt", x.builder.fma(-x, x, 1.0))
 
 
-def _horner(x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
+def horner(x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
     *lower, highest = coefficients
     result = x.builder.value(highest, x.dtype, x.lanes)
     for coefficient in reversed(lower):
@@ -284,28 +262,9 @@ def _reduce_by_ln2(x: SSAValue) -> tuple[SSAValue, SSAValue]:
 
 
 def _scaled_exp(shifted: SSAValue, r: SSAValue) -> SSAValue:
-    """`exp(r) * 2**n`, where `shifted` is `n + rounder`."""
-    return _scale(r.builder.fma(r.builder.fma(_horner(r, polynomials.EXPM1[r.dtype]), r, 1.0), r, 1.0), shifted)
-
-
-def _expm1_near_zero(r: SSAValue) -> SSAValue:
-    return r.builder.fma(_horner(r, polynomials.EXPM1[r.dtype]), r * r, r)
-
-
-def _expm1_in_range(x: SSAValue) -> SSAValue:
-    shifted, r = _reduce_by_ln2(x)
-    scale = _power_of_two(shifted)
-    return x.builder.fma(scale, _expm1_near_zero(r), scale - 1.0)
-
-
-def _power_of_two(shifted: SSAValue) -> SSAValue:
-    form = FORMATS[shifted.dtype]
-    return ((shifted.view(form.integer) - form.bias) << form.fraction_bits).view(shifted.dtype)
-
-
-def _scale(x: SSAValue, shifted: SSAValue) -> SSAValue:
-    """`x * 2**n`, rounded once even where that is subnormal."""
-    b, form = x.builder, FORMATS[x.dtype]
+    """`exp(r) * 2**n`, where `shifted` is `n + rounder`. Scaling rounds once, even where the result is subnormal."""
+    b, form = r.builder, FORMATS[r.dtype]
+    x = horner(r, (1.0, 1.0, *polynomials.EXPM1[r.dtype]))
     if "avx512f" in b.machine.features and x.lanes >= b.machine.lanes(x.dtype):
         return _scale_at_once(x, shifted - form.rounder)
     both = shifted.view(form.integer)  # the sum of two factors' exponents, under bits that are shifted out
@@ -323,6 +282,21 @@ def _scale_at_once(x: SSAValue, n: SSAValue) -> SSAValue:
     return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)
 
 
+def _expm1_near_zero(r: SSAValue) -> SSAValue:
+    return r.builder.fma(horner(r, polynomials.EXPM1[r.dtype]), r * r, r)
+
+
+def _expm1_in_range(x: SSAValue) -> SSAValue:
+    shifted, r = _reduce_by_ln2(x)
+    scale = _power_of_two(shifted)
+    return x.builder.fma(scale, _expm1_near_zero(r), scale - 1.0)
+
+
+def _power_of_two(shifted: SSAValue) -> SSAValue:
+    form = FORMATS[shifted.dtype]
+    return ((shifted.view(form.integer) - form.bias) << form.fraction_bits).view(shifted.dtype)
+
+
 def _log_parts(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     """`n` and `log(m)`, where `x = m * 2**n` and `m` is within a factor of sqrt(2) from 1."""
     b, form = x.builder, FORMATS[x.dtype]
@@ -333,7 +307,7 @@ def _log_parts(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     s = f / (f + 2.0)
     z = s * s
     power = n.to(torch.int32).to(x.dtype)
-    return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, _horner(z, polynomials.LOG[z.dtype]), -f), s, f)
+    return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, horner(z, polynomials.LOG[z.dtype]), -f), s, f)
 
 
 def _log_edges(x: SSAValue, result: SSAValue) -> SSAValue:
@@ -348,14 +322,17 @@ def _reduced_sin(x: SSAValue, multiple: SSAValue, shifted: SSAValue) -> SSAValue
     for part in form.pi:
         x = b.fma(multiple, -part, x)
     z = x * x
-    result = _clamp(b.fma(_horner(z, polynomials.SIN[z.dtype]) * z, x, x), 1.0)
+    result = _clamp(b.fma(horner(z, polynomials.SIN[z.dtype]) * z, x, x), 1.0)
     odd = shifted.view(form.integer) << x.dtype.itemsize * 8 - 1
     return (result.view(form.integer) ^ odd).view(x.dtype)
 
 
 VECTORIZED: Mapping[str, Callable[..., SSAValue]] = {
-    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc)},
-    **{each.__name__: each for each in (sin, cos, tan, sinh, cosh, tanh, hypot, fmod)},
-    **{each.__name__: each for each in (asin, acos, atan, atan2, asinh, acosh, atanh)},
+    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc, hypot, fmod)},
+    **{each.__name__: each for each in (sin, cos, atan2, sinh, cosh, tanh, asinh, acosh, atanh)},
+    "tan": lambda x: sin(x) / cos(x),
+    "asin": lambda x: atan2(x, _other_leg(x)),
+    "acos": lambda x: atan2(_other_leg(x), x),
+    "atan": lambda x: atan2(x, x.builder.value(1.0, x.dtype)),
     "pow": power,
 }

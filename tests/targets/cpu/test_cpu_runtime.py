@@ -44,10 +44,10 @@ def test_object_code_is_reused_in_a_process_and_from_the_disk():
         torch.testing.assert_close(load(lowered(function, x))(x)[0], function(x))
         return (stats() - before)["functions_compiled"]
 
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     assert compiled_functions(lambda x: layers(x, 1)) > 5
     assert compiled_functions(lambda x: layers(x, 1).cumsum(0)) in (1, 2)  # not the executor, nor the mean
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     assert compiled_functions(lambda x: layers(x, 1)) == 0
 
 
@@ -56,7 +56,7 @@ def test_llvm_runs_on_several_threads(monkeypatch):
         return [getattr(x[size:], name)() for size, name in enumerate(("sin", "exp", "erf", "log", "tanh", "atan"))]
 
     monkeypatch.setattr(codegen, "BATCH_CHARACTERS", 1)
-    codegen.forget_object_code()
+    codegen._compiled.clear()
     x = torch.rand(100)
     with thread_count(4):
         run = load(lowered(lambda x: tuple(function(x)), x))

@@ -18,6 +18,7 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul
 from firesteel.targets.cpu.gemm import winograd
+from firesteel.targets.cpu.gemm.primitives import static
 
 WINOGRAD_LINES = winograd.F4.side  # it computes so many at a time
 PACKING_ROWS = 3  # a tile that also packs the weights needs this many times the rows
@@ -156,7 +157,7 @@ def _lines_of(step: ir.Contract, intermediate: ir.Buffer, max_bytes: int) -> Lin
     axes = step.contraction.axes(left, right)
     rows = [axis.result for axis in axes.rows if axis.extent != 1]
     loops = [epilogue.kernel.loops[axis] for axis in (*rows, axes.column.result)]
-    extents = [_static(loop.extent) for loop in loops]
+    extents = [static(loop.extent) for loop in loops]
     strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     if not rows or store.index != ix.dot(loops, strides) or math.prod(extents) != ix.product(intermediate.sizes):
         return None
@@ -179,8 +180,8 @@ def _footprint_of(launch: ir.Launch, intermediate: ir.Buffer, lines: Lines) -> F
     loops = kernel.loops[: 1 + has_image_loop]
     *image_loop, loop = loops
     merged_images = 1 if has_image_loop else lines.images  # those that `loop` itself runs through
-    stride = _static(ix.stride_along(loads[0].index, loop))
-    extent, leftover = divmod(_static(loop.extent), merged_images)
+    stride = static(ix.stride_along(loads[0].index, loop))
+    extent, leftover = divmod(static(loop.extent), merged_images)
     if stride <= 0 or leftover or (merged_images > 1 and extent * stride != image_size):
         return None
     iterations = max(lines.size // stride, 1)
@@ -220,15 +221,10 @@ def _stays_within(index: ix.Index, conditions: Iterator[ir.InRange], size: int) 
     for condition in conditions:
         span = ix.static_range(condition.index)
         if span and (loops := ix.symbols_of(condition.index)):
-            ours, theirs = (_static(ix.stride_along(each, min(loops, key=str))) for each in (index, condition.index))
+            ours, theirs = (static(ix.stride_along(each, min(loops, key=str))) for each in (index, condition.index))
             times = max(ours // theirs, 0)
             index -= times * condition.index
             least += times * (max(span[0], condition.low) if isinstance(condition.low, int) else span[0])
             most += times * (min(span[1], condition.high - 1) if isinstance(condition.high, int) else span[1])
     rest = ix.static_range(index)
     return rest is not None and 0 <= least + rest[0] and most + rest[1] < size
-
-
-def _static(index: ix.Index | None) -> int:
-    assert isinstance(index, int), f"{index} should be static"
-    return index

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike
 from firesteel.targets.cpu.gemm import blocked, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
-from firesteel.targets.cpu.gemm.direct_convolution import emit_depthwise, emit_direct, emit_im2col
+from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
 from firesteel.targets.cpu.gemm.flash_attention import BackwardEmitter, ForwardEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
-from firesteel.targets.cpu.gemm.primitives import first_that_holds
+from firesteel.targets.cpu.gemm.skinny import gemv_rows
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.instruction_selection import evaluate_index
@@ -34,7 +34,7 @@ class GemmAlgorithm(NamedTuple):
     suits: Callable[[GemmPlan], bool]
     emit: Callable[[GemmEmitter], None]
     # A further condition on M. Where M is symbolic, the kernel tests it in each call.
-    suits_rows: Callable[[GemmPlan, IntValue], SSAValue | bool] | None = None
+    suits_rows: Callable[[GemmPlan, IntValue], Condition] | None = None
     # Packs a constant right operand at compile time. The result has the batch as its first axis.
     prepack: Callable[[GemmPlan, torch.Tensor], tuple[torch.Tensor, PackedLayout]] | None = None
     is_tunable: bool = True
@@ -42,29 +42,14 @@ class GemmAlgorithm(NamedTuple):
 
 # The first row that suits is taken.
 ALGORITHMS = (
-    GemmAlgorithm("implicit im2col", lambda plan: plan.axes.im2col is not None, emit_im2col),
+    GemmAlgorithm("im2col", lambda plan: plan.axes.im2col is not None, partial(blocked.emit, operand=Im2colOperand)),
     GemmAlgorithm("depthwise", lambda plan: plan.axes.column.left != 0, emit_depthwise, is_tunable=False),
     GemmAlgorithm("small-N", skinny.suits_small_n, skinny.emit_small_n, is_tunable=False),
-    GemmAlgorithm("Winograd", winograd.suits, winograd.emit, prepack=winograd.prepack),
+    GemmAlgorithm("Winograd", winograd.suits, lambda g: winograd.WinogradEmitter(g).emit(), prepack=winograd.prepack),
     GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, emit_direct, prepack=blocked.prepack),
-    GemmAlgorithm(
-        "GEMV",
-        lambda plan: not plan.is_prepacked and skinny.gemv_rows(plan) > 0,
-        skinny.emit_gemv,
-        lambda plan, rows: rows <= skinny.gemv_rows(plan),
-    ),
-    GemmAlgorithm(
-        "transposed",
-        lambda plan: not plan.is_prepacked and skinny.transposed_rows(plan) > skinny.gemv_rows(plan),
-        skinny.emit_transposed,
-        skinny.transposing_pays,
-    ),
-    GemmAlgorithm(
-        "no-pack",
-        lambda plan: not plan.is_prepacked and skinny.no_pack_rows(plan) > skinny.gemv_rows(plan),
-        skinny.emit_no_pack,
-        lambda plan, rows: rows <= skinny.no_pack_rows(plan),
-    ),
+    GemmAlgorithm("GEMV", lambda plan: gemv_rows(plan) > 0, skinny.emit_gemv, lambda plan, m: m <= gemv_rows(plan)),
+    GemmAlgorithm("transposed", skinny.suits_transposed, skinny.emit_transposed, skinny.transposing_pays),
+    GemmAlgorithm("no-pack", skinny.suits_no_pack, skinny.emit_no_pack, lambda plan, m: m <= skinny.MAX_NO_PACK_ROWS),
     GemmAlgorithm("blocked", lambda plan: True, blocked.emit, prepack=blocked.prepack),
 )
 
@@ -127,7 +112,7 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     def emit_gemm(offset: IntValue, epilogue: Epilogue) -> None:
         g = GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue)
         holds = lambda algorithm: algorithm.suits_rows is None or algorithm.suits_rows(g.plan, g.rows)
-        first_that_holds(k, [(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
+        k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
 
     if step.consumer is None:
         emit_gemm(0, epilogue)
@@ -171,14 +156,3 @@ def _emit_with_consumer(
         emit_loops(rest.at(dict(zip(outer, counters))))
     k.work = work * tiles + cost_model.work(launch.kernel)
     k.flops = (k.flops or 0) * tiles
-
-
-def rewrite_gemms(
-    program: ir.Program, machine: Machine, rewrite: Callable[[ir.Contract, PlannedGemm], ir.Contract]
-) -> ir.Program:
-    def rewritten(step: ir.ProgramStep) -> ir.ProgramStep:
-        if isinstance(step, ir.Contract) and (planned := PlannedGemm.of(step, machine)):
-            return rewrite(step, planned)
-        return step
-
-    return replace(program, steps=tuple(map(rewritten, program.steps)))

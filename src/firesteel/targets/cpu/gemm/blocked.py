@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.blocking import MANY_ROWS, GemmPlan
-from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Indirection
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks, strips
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Indirection, Prefetcher
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher
-from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, pick, round_up, static, unravel
-from firesteel.targets.cpu.gemm.work_sharing import chunks, strips
+from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, round_up, static, unravel
 
 WORTH_PACKING = 4 * STRIP  # rows for which a thread packs a block again
 MAX_PARTITION = 768  # rows
@@ -32,7 +30,7 @@ class CacheBlock(NamedTuple):
     depth: IntValue
     column: IntValue
     columns: IntValue
-    is_last: SSAValue | bool  # of the sum
+    is_last: Condition  # of the sum
 
 
 class StridedOperand:
@@ -100,8 +98,8 @@ def _following(
     terms = block.depth * g.plan.taps
     steps = terms // g.plan.microkernel.kr
     has_next = goes_on | ~g.k.value(block.is_last)
-    first = pick(g.k, block.is_last, 0, block.first + block.depth)
-    return terms, steps, has_next, first, pick(g.k, block.is_last, block.column + block.columns, block.column)
+    first = g.k.pick(block.is_last, 0, block.first + block.depth)
+    return terms, steps, has_next, first, g.k.pick(block.is_last, block.column + block.columns, block.column)
 
 
 def prepack(plan: GemmPlan, right: torch.Tensor) -> tuple[torch.Tensor, PackedLayout]:
@@ -134,7 +132,7 @@ def emit(
 ) -> None:
     """A convolution's `indirect(top, rows, tap_stride)` emits the offsets of a strip of rows."""
     k, plan, registers, blocks = g.k, g.plan, g.plan.registers, g.plan.blocks
-    kc, nc = (pick(k, g.rows >= MANY_ROWS, *both) for both in zip(blocks.many_rows, blocks.few_rows))
+    kc, nc = (k.pick(g.rows >= MANY_ROWS, *both) for both in zip(blocks.many_rows, blocks.few_rows))
     column_blocks = ceil_div(g.columns, nc)
     depth = k.max(g.depth, 1)
     prefetcher = Prefetcher.idle(k)
@@ -186,5 +184,5 @@ def _partition_rows(g: GemmEmitter, column_blocks: IntValue) -> tuple[IntValue, 
         return 1, rows
     threads_per_item = ceil_div(k.threads, k.max(g.batch, 1))
     wanted = k.min(round_up(ceil_div(rows, MAX_PARTITION), threads_per_item), rows // WORTH_PACKING)
-    partitions = pick(k, is_tall, wanted, 1)
+    partitions = k.pick(is_tall, wanted, 1)
     return partitions, round_up(ceil_div(rows, partitions), g.plan.registers.mr)

@@ -13,18 +13,15 @@ import math
 
 import torch
 
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import fixed, outlined
+from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm import blocked
 from firesteel.targets.cpu.gemm.blocked import CacheBlock, StridedOperand
 from firesteel.targets.cpu.gemm.blocking import MAX_NC, GemmPlan, merged, points
-from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP_CAPACITY, Indirection
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP_CAPACITY, Indirection, Prefetcher
 from firesteel.targets.cpu.gemm.packing import Panels, pack, pack_transposed
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, each_vector, may_be_ragged, round_up, static
-from firesteel.targets.cpu.gemm.work_sharing import chunks
 
 MAX_REORDERED_ROWS = 4096
 MAX_MASKED_TAPS = 63  # the bits of an int64
@@ -111,10 +108,6 @@ def _borders_first(plan: GemmPlan) -> tuple[list[int], list[int]] | None:
 def _tap_mask(inside: tuple[tuple[bool, ...], ...]) -> int:
     """Combine the taps that a window needs along each axis."""
     return sum(all(along) << tap for tap, along in enumerate(itertools.product(*inside)))
-
-
-def emit_im2col(g: GemmEmitter) -> None:
-    blocked.emit(g, Im2colOperand)
 
 
 class Im2colOperand(StridedOperand):

@@ -12,44 +12,34 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import outlined
-from firesteel.llvm.ssa import IntValue, SSAValue
+from firesteel.llvm.ir_builder import IRBuilder, outlined
+from firesteel.llvm.ssa import Condition, IntValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients
-from firesteel.targets.cpu.gemm.gemv import GEMV_MR, Gemv, clear, gemv_axpy
+from firesteel.targets.cpu.gemm import online_softmax as softmax
+from firesteel.targets.cpu.gemm.emitter import chunks, strips
 from firesteel.targets.cpu.gemm.microkernel import (
     MAX_MR,
     STRIP,
     STRIP_CAPACITY,
     BlockGemm,
+    Prefetcher,
     RegisterBlocking,
     microkernels_for,
 )
-from firesteel.targets.cpu.gemm.online_softmax import (
-    SAFE_MAGNITUDE,
-    RangeCheck,
-    Scores,
-    SoftmaxState,
-    normalize,
-    online_softmax,
-    scale_and_fill,
-    softmax_gradient,
-)
+from firesteel.targets.cpu.gemm.online_softmax import RangeCheck, Scores, SoftmaxState, scale_and_fill
 from firesteel.targets.cpu.gemm.packing import Panels, pack
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import (
     Matrix,
     capped,
     each_vector,
     is_one,
     may_be_ragged,
-    pick,
     round_up,
     static,
     unravel,
 )
-from firesteel.targets.cpu.gemm.work_sharing import chunks, strips
+from firesteel.targets.cpu.gemm.skinny import GEMV_MR, Gemv, clear, gemv_axpy
 from firesteel.targets.cpu.kernel import KernelBuilder, KernelView
 from firesteel.targets.cpu.vectorize.statements import Epilogue
 
@@ -62,11 +52,26 @@ SOFTMAX_COST = 16  # of one score, in multiply-adds
 ATEN_KEY_BLOCK = 512  # ATen's causal kernel skips only whole blocks of keys, and weighs the rest of one by 0
 SMALLEST_SCALE = 1e-3  # that the range check counts on
 
+Operands = Sequence[KernelView | None]
+
 
 def _head(view: KernelView, item: IntValue, head: IntValue) -> Matrix:
     """One head's rows. An axis of size 1 broadcasts."""
     by_item, by_head, by_row = (0 if is_one(size) else stride for size, stride in zip(view.sizes[:3], view.strides))
     return Matrix(view.pointer + (item * by_item + head * by_head), by_row)
+
+
+class _Queries(NamedTuple):
+    """A chunk of one head's queries."""
+
+    item: IntValue
+    head: IntValue
+    top: IntValue
+    rows: IntValue
+    is_slow: Condition
+
+    def of(self, view: KernelView) -> Matrix:
+        return _head(view, self.item, self.head)
 
 
 class PackedBlock:
@@ -82,13 +87,7 @@ class PackedBlock:
         pack(self.k, self.registers.layout, block, self.panels, depth, columns)
 
     def multiply(
-        self,
-        left: Matrix,
-        out: Matrix,
-        rows: IntValue,
-        columns: IntValue,
-        depth: IntValue,
-        add: SSAValue | bool = False,
+        self, left: Matrix, out: Matrix, rows: IntValue, columns: IntValue, depth: IntValue, add: Condition = False
     ) -> None:
         BlockGemm(left, self.panels, out, rows, columns, depth, add, self.prefetcher).emit(self.k, self.registers)
 
@@ -96,7 +95,7 @@ class PackedBlock:
 class AttentionEmitter:
     """What the forward and the backward kernel share."""
 
-    def __init__(self, k: KernelBuilder, node: Attention, operands: Sequence[KernelView | None]) -> None:
+    def __init__(self, k: KernelBuilder, node: Attention, operands: Operands) -> None:
         self.k, self.node = k, node
         self.query, self.key, self.value = filter(None, operands[:3])
         self.masks = operands[3:5]
@@ -126,16 +125,12 @@ class AttentionEmitter:
         return self.k.value(number, self.dtype)
 
     def scores(
-        self,
-        dots: Matrix,
-        rows: IntValue,
-        columns: IntValue,
-        masks: Sequence[Matrix | None],
-        lead: IntValue,
-        is_slow: SSAValue | bool,
+        self, dots: Matrix, queries: _Queries, first: IntValue, columns: IntValue, masks: Sequence[Matrix | None]
     ) -> Scores:
-        """Describe a block whose first query lies `lead` places after its first key."""
-        k, (mask, visible) = self.k, masks
+        """Describe the scores of some queries with `columns` keys from `first` on."""
+        k, rows, is_slow = self.k, queries.rows, queries.is_slow
+        mask, visible = masks
+        lead = queries.top - first
         scale, fill = self.constant(self.node.scale), self.constant(self.node.fill)
         if not self.node.causal:
             seen = columns if may_be_ragged(self.keys, self.lanes) else None
@@ -143,26 +138,13 @@ class AttentionEmitter:
         with k.when(is_slow, rarely=True):  # the scores above the diagonal are then materialized, and seen
             scale_and_fill(k, dots, rows, columns, scale, lead + 1, fill, self.node.adds_fill)
         scale = k.select(k.value(is_slow), 1.0, scale)
-        return Scores(dots, rows, columns, scale, mask, visible, fill, pick(k, is_slow, columns, lead + 1), 1)
+        return Scores(dots, rows, columns, scale, mask, visible, fill, k.pick(is_slow, columns, lead + 1), 1)
 
     @property
     def query_key_limit(self) -> float:
         """The magnitude up to which queries and keys give scores that count for nothing beside the fill."""
         scale = max(abs(self.node.scale), SMALLEST_SCALE)
-        return math.sqrt(min(-self.node.fill, SAFE_MAGNITUDE**2) / (4 * self.width * scale))
-
-
-class _Queries(NamedTuple):
-    """A chunk of one head's queries."""
-
-    item: IntValue
-    head: IntValue
-    top: IntValue
-    rows: IntValue
-    is_slow: SSAValue | bool
-
-    def of(self, view: KernelView) -> Matrix:
-        return _head(view, self.item, self.head)
+        return math.sqrt(min(-self.node.fill, softmax.SAFE_MAGNITUDE**2) / (4 * self.width * scale))
 
 
 class _Keys(NamedTuple):
@@ -178,12 +160,7 @@ class ForwardEmitter(AttentionEmitter):
     """A job is one head. Each block of its keys meets its queries strip by strip."""
 
     def __init__(
-        self,
-        k: KernelBuilder,
-        node: Attention,
-        operands: Sequence[KernelView | None],
-        epilogue: Epilogue,
-        logsumexp: KernelView,
+        self, k: KernelBuilder, node: Attention, operands: Operands, epilogue: Epilogue, logsumexp: KernelView
     ) -> None:
         super().__init__(k, node, operands)
         self.epilogue, self.logsumexp = epilogue, logsumexp
@@ -209,7 +186,7 @@ class ForwardEmitter(AttentionEmitter):
                 queries = queries._replace(is_slow=self._is_out_of_range(queries, key_head) | self.is_gemv)
             seen = self.keys
             if self.node.causal:
-                seen = pick(k, queries.is_slow, self._keys_eager_reads(top + rows), k.min(top + rows, self.keys))
+                seen = k.pick(queries.is_slow, self._keys_eager_reads(top + rows), k.min(top + rows, self.keys))
             with k.loop(0, k.max(seen, 1), self.key_block, runs=True) as first:
                 length = k.min(seen - first, self.key_block)
                 keys, values = (_head(each, item, key_head).at(first) for each in (self.key, self.value))
@@ -229,7 +206,7 @@ class ForwardEmitter(AttentionEmitter):
 
     def _is_out_of_range(self, queries: _Queries, key_head: IntValue) -> SSAValue:
         check = RangeCheck(self.k, self.dtype)
-        keys = pick(self.k, self.is_gemv, 0, self.keys)
+        keys = self.k.pick(self.is_gemv, 0, self.keys)
         check.scan(_head(self.value, queries.item, key_head), keys, self.value_width)
         if self.node.causal and (self.node.adds_fill or self.node.fill != -math.inf):
             check.scan(queries.of(self.query).at(queries.top), queries.rows, self.width, self.query_key_limit)
@@ -256,7 +233,7 @@ class ForwardEmitter(AttentionEmitter):
             columns = block.length
             if self.node.causal:
                 up_to_diagonal = k.max(k.min(top + row + rows - block.first, block.length), 0)
-                columns = pick(k, queries.is_slow, block.length, up_to_diagonal)
+                columns = k.pick(queries.is_slow, block.length, up_to_diagonal)
             self.packed_keys.multiply(queries.of(self.query).at(top + row), self.dots, rows, columns, self.width)
             self._softmax(queries, block, row, rows, columns)
 
@@ -268,8 +245,8 @@ class ForwardEmitter(AttentionEmitter):
 
     def _softmax(self, queries: _Queries, block: _Keys, row: IntValue, rows: IntValue, columns: IntValue) -> None:
         masks = [each and queries.of(each).at(queries.top + row, block.first) for each in self.masks]
-        scores = self.scores(self.dots, rows, columns, masks, queries.top + row - block.first, queries.is_slow)
-        online_softmax(self.k, scores, self.state.at(row), self.value_width, block.first > 0)
+        scores = self.scores(self.dots, queries._replace(top=queries.top + row, rows=rows), block.first, columns, masks)
+        softmax.online_softmax(self.k, scores, self.state.at(row), self.value_width, block.first > 0)
 
     def _add_values_exactly(self, queries: _Queries, block: _Keys, row: IntValue, rows: IntValue) -> None:
         """Read the values in place, and just those that eager reads."""
@@ -284,7 +261,7 @@ class ForwardEmitter(AttentionEmitter):
             gemv = Gemv(self.dots.at(at), block.values, self.totals.at(row + at), height, self.value_width, depth)
             gemv_axpy(k, gemv, ragged=may_be_ragged(self.value_width, self.lanes))
 
-    def _prefetch_after(self, job: IntValue, queries: _Queries, block: _Keys, is_last: SSAValue | bool) -> None:
+    def _prefetch_after(self, job: IntValue, queries: _Queries, block: _Keys, is_last: Condition) -> None:
         """A head is a little of each of many rows, which the hardware prefetcher does not foresee."""
         k, width = self.k, self.width
         item, head, key_head = self._locate(k.select(is_last, k.min(job + 1, self.batch * self.heads - 1), job))
@@ -298,8 +275,10 @@ class ForwardEmitter(AttentionEmitter):
     def _finish(self, queries: _Queries) -> None:
         """Divide the totals by the sums of the weights, and run the epilogue."""
         k, (item, head, top, rows, is_slow) = self.k, queries
-        normalize(k, self.state, queries.of(self.logsumexp).at(top), rows, self.factors, is_safe=self.node.is_safe)
-        shares = k.value(pick(k, is_slow, self.keys, 1) if self.node.as_written else 1).to(self.dtype)
+        softmax.normalize(
+            k, self.state, queries.of(self.logsumexp).at(top), rows, self.factors, is_safe=self.node.is_safe
+        )
+        shares = k.value(k.pick(is_slow, self.keys, 1) if self.node.as_written else 1).to(self.dtype)
         with k.loop(0, rows, runs=True) as row:
             factor = k.load(self.factors + row) * shares
 
@@ -323,11 +302,7 @@ class BackwardEmitter(AttentionEmitter):
     """
 
     def __init__(
-        self,
-        k: KernelBuilder,
-        node: AttentionGradients,
-        operands: Sequence[KernelView | None],
-        results: Sequence[KernelView],
+        self, k: KernelBuilder, node: AttentionGradients, operands: Operands, results: Sequence[KernelView]
     ) -> None:
         super().__init__(k, node.forward, operands)
         self.parts, self.shares = node.parts, node.shares
@@ -393,9 +368,7 @@ class BackwardEmitter(AttentionEmitter):
         clear(self.k, self.key_sums, count, self.width)
         clear(self.k, self.value_sums, count, self.value_width)
 
-    def _meet_queries(
-        self, job: _Job, following: _Job, first: IntValue, count: IntValue, is_slow: SSAValue | bool
-    ) -> None:
+    def _meet_queries(self, job: _Job, following: _Job, first: IntValue, count: IntValue, is_slow: Condition) -> None:
         """Run all queries that see a block of keys past it, while prefetching what the following job reads there."""
         k = self.k
         gemms = (self.key_columns, self.width), (self.value_columns, self.value_width)
@@ -403,7 +376,7 @@ class BackwardEmitter(AttentionEmitter):
             gemm.prefetcher.rows(self._key_head(view, following).at(first), count, width, width)
         eager_start = 0 if self.node.as_written else first // ATEN_KEY_BLOCK * ATEN_KEY_BLOCK
         with k.loop(0, self.group_size) as member:
-            start = pick(k, is_slow, eager_start, first) if self.node.causal else 0
+            start = k.pick(is_slow, eager_start, first) if self.node.causal else 0
             with k.loop(start, self.queries, self.query_block) as top:
                 head = job.group * self.group_size + member
                 rows = k.min(self.queries - top, self.query_block)
@@ -411,26 +384,18 @@ class BackwardEmitter(AttentionEmitter):
                 for (gemm, width), view in zip(gemms, (self.query, self.grad_output)):
                     block = _head(view, following.item, following.group * self.group_size + member).at(top)
                     gemm.prefetcher.urgent.rows(block, wanted, width, width)
-                self._block_gradients(job, head, top, rows, first, count, is_slow)
+                self._block_gradients(job, _Queries(job.item, head, top, rows, is_slow), first, count)
 
-    def _block_gradients(
-        self,
-        job: _Job,
-        head: IntValue,
-        top: IntValue,
-        rows: IntValue,
-        first: IntValue,
-        count: IntValue,
-        is_slow: SSAValue | bool,
-    ) -> None:
+    def _block_gradients(self, job: _Job, queries: _Queries, first: IntValue, count: IntValue) -> None:
         """Emit the five GEMMs of one block of queries with one block of keys."""
         k, node, weights, grads = self.k, self.node, self.weights, self.grads
-        here = lambda view: _head(view, job.item, head).at(top)
+        _, head, top, rows, is_slow = queries
+        here = lambda view: queries.of(view).at(top)
         self.key_columns.multiply(here(self.query), weights, rows, count, self.width)
         self.value_columns.multiply(here(self.grad_output), grads, rows, count, self.value_width)
         masks = [each and here(each).at(0, first) for each in self.masks]
-        scores = self.scores(weights, rows, count, masks, top - first, is_slow)
-        softmax_gradient(k, scores, grads, here(self.logsumexp), here(self.delta), self.constant(node.scale))
+        scores = self.scores(weights, queries, first, count, masks)
+        softmax.softmax_gradient(k, scores, grads, here(self.logsumexp), here(self.delta), self.constant(node.scale))
         if node.causal and not node.adds_fill:
             with k.when(is_slow):  # a fill stops the gradient, and ATen's kernel fills the weights instead
                 filled = grads if node.as_written else weights
@@ -446,7 +411,7 @@ class BackwardEmitter(AttentionEmitter):
 
 @outlined
 def _write_sums(
-    b: IRBuilder, sums: Matrix, target: Matrix, rows: IntValue, columns: IntValue, accumulate: SSAValue | bool
+    b: IRBuilder, sums: Matrix, target: Matrix, rows: IntValue, columns: IntValue, accumulate: Condition
 ) -> None:
     lanes = b.machine.lanes(sums.start.dtype)
     with b.loop(0, rows) as row:

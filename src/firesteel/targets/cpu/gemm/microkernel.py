@@ -1,4 +1,4 @@
-"""The table of microkernels, their register blocking, and the loops that cover a block of the result with them.
+"""The table of microkernels, their register blocking and prefetching, and the loops that cover a block with them.
 
 A microkernel keeps a tile of MR x NR results in registers. Each step loads one row of a packed panel of the right
 operand, and multiplies it by one broadcast word of each row of the left operand, which is read in place.
@@ -15,19 +15,20 @@ from typing import NamedTuple
 import torch
 from torch import bfloat16, float32, float64
 
-from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.outlining import fixed, outlined
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, word_of
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher, unroll_factor
-from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div, first_that_holds
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div
+from firesteel.targets.cpu.kernel import CACHE_LINE
 
 MAX_MR = 8  # each row takes a general register
 FULL_MRS = MAX_MR, 6, 4
 STRIP = 24  # rows that are multiplied and then finished while they are in L1: a multiple of each full MR
 STRIP_CAPACITY = 2 * STRIP + MAX_MR  # rows that hold the last, longer strip and the tile that overhangs it
 ROWS_FOR_THREE_VECTORS = 3, 4, 7, 8  # these take an MR of 4 or less, and 4 x 2 sums cannot hide their latency
+START, STOP, STEP, SECOND, ADVANCE = FIELDS = range(5)  # of a Prefetcher's record
+RECORD_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,69 @@ def _tile_heights(rows: object, mr: int) -> tuple[int, ...]:
     return mr, mr - 1 if rows >= (mr - 1) * (-rows % mr) else rows % mr
 
 
+def unroll_factor(machine: Machine) -> int:
+    """The steps in one iteration of the microkernel: enough that the loop takes no slots from the multiply-adds."""
+    return 64 // machine.registers
+
+
+class Prefetcher(NamedTuple):
+    """Software prefetch of the next block, a little in each iteration, so that arithmetic hides the wait for it.
+
+    A burst between microkernel calls would fill the queue of cache misses, and their own loads would wait behind it.
+    The state is a record in memory, which counts bytes. A tile prefetches START and START + SECOND, moves on by STEP
+    in each iteration, and leaves START larger by ADVANCE. Tiles that begin at STOP or later prefetch nothing.
+    """
+
+    words: PointerValue
+
+    @classmethod
+    def idle(cls, b: IRBuilder) -> Prefetcher:
+        prefetcher = cls(b.stack(torch.int64, 2 * RECORD_WORDS))
+        b.store(prefetcher.words, b.value(0, torch.int64, 2 * RECORD_WORDS))
+        return prefetcher
+
+    @property
+    def urgent(self) -> Prefetcher:
+        """A second record, which tiles serve first."""
+        return Prefetcher(self.words + RECORD_WORDS)
+
+    def span(self, start: PointerValue, elements: IntValue, tiles: IntValue, steps: IntValue) -> None:
+        """Spread consecutive elements over some tiles of `steps` steps each."""
+        b = start.builder
+        size = elements * start.dtype.itemsize
+        iterations = steps // unroll_factor(b.machine)
+        step = b.min(b.divide(size, tiles * iterations) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
+        self._set(start, size, step, step >> 1, step * iterations)
+
+    def rows(self, block: Matrix, rows: IntValue, columns: IntValue, steps: IntValue) -> None:
+        """Give each tile two rows of a block."""
+        b, itemsize = block.start.builder, block.start.dtype.itemsize
+        step = b.divide(columns * itemsize + CACHE_LINE, steps // unroll_factor(b.machine)) + 1
+        pitch = block.row_stride * itemsize
+        self._set(block.start, rows * pitch, b.min(step, 2 * CACHE_LINE), pitch, 2 * pitch)
+
+    def edge(self, block: Matrix, rows: IntValue, columns: int, steps: IntValue) -> None:
+        """Walk down the last two cache lines of a narrow block, a row in each iteration."""
+        pitch = block.row_stride * block.start.dtype.itemsize
+        iterations = steps // unroll_factor(block.start.builder.machine)
+        self._set(block.start + (columns - 1), rows * pitch, pitch, -CACHE_LINE, iterations * pitch)
+
+    def _set(self, start: PointerValue, size: IntValue, step: IntValue, second: IntValue, advance: IntValue) -> None:
+        b = start.builder
+        for field, value in zip(FIELDS, (start.address, start.address + size, step, second, advance)):
+            b.store(self.words + field, b.value(value))
+
+    def take(self, harmless: PointerValue) -> tuple[SSAValue, SSAValue, SSAValue]:
+        """Take one tile's START, STEP and SECOND. When nothing is left, they stay on `harmless`."""
+        b = harmless.builder
+        is_urgent = b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP)
+        words = self.words + b.select(is_urgent, RECORD_WORDS, 0)
+        start, stop, step, second, advance = (b.load(words + field) for field in FIELDS)
+        b.store(words + START, start + advance)
+        remains = start < stop
+        return b.select(remains, start, harmless.address), b.select(remains, step, 0), b.select(remains, second, 0)
+
+
 class Indirection(NamedTuple):
     """The offsets through which a convolution reads its left operand: one for each row, plus one for each tap."""
 
@@ -154,7 +218,7 @@ class BlockGemm(NamedTuple):
     rows: IntValue
     columns: IntValue
     steps: IntValue
-    accumulate: SSAValue | bool
+    accumulate: Condition
     prefetcher: Prefetcher
     indirection: Indirection | None = None
 
@@ -186,7 +250,7 @@ def _macrokernel(b: IRBuilder, block: BlockGemm, *, blocking: RegisterBlocking) 
                 _microkernel(b, tiles, microkernel=blocking.microkernel, mr=mr, vectors=vectors)
                 done.value = row + mr
 
-            first_that_holds(b, [(_fits(mr, heights[0], block.rows - row), partial(run, mr)) for mr in heights[::-1]])
+            b.first_that_holds([(_fits(mr, heights[0], block.rows - row), partial(run, mr)) for mr in heights[::-1]])
 
     edge_columns = max(blocking.edges, default=0) * blocking.lanes
     whole = b.divide(block.columns + (blocking.nr - 1 - edge_columns), blocking.nr)
@@ -196,7 +260,7 @@ def _macrokernel(b: IRBuilder, block: BlockGemm, *, blocking: RegisterBlocking) 
         rest = block.columns - whole * blocking.nr
         edge = lambda vectors: partial(down_the_rows, whole, 1, vectors, (blocking.mr,))
         with b.when(rest > 0):
-            first_that_holds(b, [(rest <= each * blocking.lanes, edge(each)) for each in blocking.edges[::-1]])
+            b.first_that_holds([(rest <= each * blocking.lanes, edge(each)) for each in blocking.edges[::-1]])
 
 
 def _fits(height: int, mr: int, remaining: SSAValue) -> SSAValue:

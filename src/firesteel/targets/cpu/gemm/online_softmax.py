@@ -11,15 +11,14 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm import vector_math
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import outlined
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ir_builder import IRBuilder, outlined
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.microkernel import STRIP_CAPACITY
 from firesteel.targets.cpu.gemm.packing import INTEGERS
 from firesteel.targets.cpu.gemm.primitives import Matrix, fold_each, round_up
 
-# 2**r for r within 1/2 of 0, to a relative error of 1e-7. The highest power comes first.
-EXP2 = 0.001326472731307149, 0.009671512991189957, 0.05550733581185341, 0.24022242426872253, 0.6931470036506653, 1.0
+# 2**r for r within 1/2 of 0, to a relative error of 1e-7
+EXP2 = 1.0, 0.6931470036506653, 0.24022242426872253, 0.05550733581185341, 0.009671512991189957, 0.001326472731307149
 UNDERFLOW_32, UNDERFLOW_64 = -88.0, -708.0  # below these, exp is subnormal
 SAFE_MAGNITUDE = 1e15  # a sum of products of two such numbers is still finite
 
@@ -71,9 +70,7 @@ class SoftmaxState(NamedTuple):
 
 
 @outlined
-def online_softmax(
-    b: IRBuilder, scores: Scores, state: SoftmaxState, width: IntValue, resumes: SSAValue | bool
-) -> None:
+def online_softmax(b: IRBuilder, scores: Scores, state: SoftmaxState, width: IntValue, resumes: Condition) -> None:
     """Replace the dot products by `exp(score - maximum)`. If it `resumes`, rescale the state to the new maximum."""
     dtype = state.maxima.dtype
     lanes = b.machine.lanes(dtype)
@@ -146,7 +143,7 @@ def scale_and_fill(
     scale: SSAValue,
     lead: IntValue,
     fill: SSAValue,
-    adds: SSAValue | bool,
+    adds: Condition,
 ) -> None:
     """Scale a block of scratch. Past the first `lead + row` columns, put `fill` in an element's place, or add it."""
     lanes = b.machine.lanes(scale.dtype)
@@ -202,7 +199,4 @@ def _exp(x: SSAValue) -> SSAValue:
     rounder = 1.5 * 2**23 + 127  # leaves the biased exponent in the low bits, and 0 there gives the float 0
     rounded = b.fma(x, 1 / math.log(2), rounder)
     fraction = b.fma(x, 1 / math.log(2), rounder - rounded)
-    power = b.value(EXP2[0], x.dtype)
-    for coefficient in EXP2[1:]:
-        power = b.fma(power, fraction, coefficient)
-    return power * (rounded.view(torch.int32) << 23).view(x.dtype)
+    return vector_math.horner(fraction, EXP2) * (rounded.view(torch.int32) << 23).view(x.dtype)

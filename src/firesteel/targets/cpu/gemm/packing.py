@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import outlined
+from firesteel.llvm.ir_builder import IRBuilder, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.primitives import Matrix, is_one, round_up
 from firesteel.targets.cpu.kernel import CACHE_LINE

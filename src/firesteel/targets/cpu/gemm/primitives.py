@@ -9,6 +9,7 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 
 Size = TypeVar("Size", int, IntValue)
+VectorBody = Callable[[IntValue, SSAValue | None], None]  # given the position and the mask
 
 
 class Matrix(NamedTuple):
@@ -63,19 +64,6 @@ def may_be_ragged(count: object, size: int) -> bool:
     return not isinstance(count, int) or count % size != 0
 
 
-def pick(b: IRBuilder, condition: SSAValue | bool, then: IntValue, otherwise: IntValue) -> IntValue:
-    """Like `select`, but the result stays an int where it can."""
-    if isinstance(condition, bool):
-        return then if condition else otherwise
-    return then if then is otherwise else b.select(condition, then, otherwise)
-
-
-def first_that_holds(b: IRBuilder, cases: Sequence[tuple[SSAValue | bool, Callable[[], object]]]) -> None:
-    """Emit an if-else chain. The last case is the `else`, whatever its test."""
-    (test, body), *others = cases
-    b.either(test if others else True, body, lambda: first_that_holds(b, others))
-
-
 def unravel(position: IntValue, extents: Sequence[IntValue]) -> list[IntValue]:
     """The coordinates of a position in row-major order."""
     coordinates: list[IntValue] = []
@@ -88,14 +76,9 @@ def unravel(position: IntValue, extents: Sequence[IntValue]) -> list[IntValue]:
 
 
 def each_vector(
-    b: IRBuilder,
-    count: IntValue,
-    total: IntValue,
-    lanes: int,
-    body: Callable[[IntValue, SSAValue | None], None],
-    start: IntValue = 0,
+    b: IRBuilder, count: IntValue, total: IntValue, lanes: int, body: VectorBody, start: IntValue = 0
 ) -> None:
-    """Emit `body(position, mask)` up to `count`. The range is a piece of `total` that starts at a whole vector."""
+    """Emit `body` up to `count`. The range is a piece of `total` that starts at a whole vector."""
     with b.loop(start, count, lanes, runs=isinstance(start, int) and start == 0) as position:
         masked = lambda: body(position, b.first(count - position, lanes))
         if not may_be_ragged(total, lanes):

@@ -4,42 +4,150 @@ from __future__ import annotations
 
 import math
 import operator
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import fixed, outlined
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import MAX_KC, MAX_NC, GemmPlan, divides, points
-from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.gemv import GEMV_MR, Gemv, gemv_axpy
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, BlockGemm, Indirection, Microkernel
-from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, BlockGemm, Indirection, Microkernel, Prefetcher
+from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, word_of
 from firesteel.targets.cpu.gemm.primitives import (
     Matrix,
+    VectorBody,
     balanced,
     capped,
     ceil_div,
     fold_each,
+    is_one,
     may_be_ragged,
     next_power_of_two,
     round_up,
     static,
 )
-from firesteel.targets.cpu.gemm.work_sharing import chunks
 
-# GEMV
+# GEMV, for up to a few rows. It is bound by memory, so it reads the right operand once and in place.
 
+GEMV_MR = 4  # rows whose dot products run at once
+STREAMS = 4  # and columns
+AXPY_TERMS = 8  # rows of the right operand that are added up between two visits to the result
 MAX_DOT_ROWS, MAX_AXPY_ROWS = 16, 4  # up to which each kernel beats packing
 GEMV_NC = 2048
 
 
+class Gemv(NamedTuple):
+    """`out = left @ right`. `out` needs room for whole vectors, 3 more columns and a multiple of `GEMV_MR` rows."""
+
+    left: Matrix
+    right: Matrix
+    out: Matrix
+    rows: IntValue
+    columns: IntValue
+    depth: IntValue
+
+    def emit(self, b: IRBuilder, microkernel: Microkernel, ragged: bool = True) -> None:
+        """Unless `ragged`, the columns fill whole vectors."""
+        if not (is_one(self.left.column_stride) and is_one(self.right.row_stride)):
+            clear(b, self.out, self.rows, self.columns)
+            return gemv_axpy(b, self, ragged=ragged)
+        kr = microkernel.kr
+        left = as_words(self.left.transposed, kr).transposed
+        words = self._replace(left=left, right=as_words(self.right, kr), depth=self.depth // kr)
+        mr = capped(self.rows, GEMV_MR)
+        ragged = may_be_ragged(words.depth, b.machine.lanes(microkernel.accumulator))
+        dots = partial(_gemv_dots, b, words, microkernel=microkernel, mr=mr, ragged=ragged)
+        b.either(self.rows <= mr, partial(dots, spread=True), partial(dots, spread=False))
+
+
+@outlined
+def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, ragged: bool, spread: bool) -> None:
+    """Take dot products of operands that are both contiguous along the sum.
+
+    With `spread`, the columns in hand lie far apart, and each is followed by its neighbour. That makes a few long
+    streams through memory, which the hardware prefetches at full speed. Otherwise they are neighbours.
+    """
+    left, right, out, rows, columns, steps = gemv
+    lanes = b.machine.lanes(microkernel.accumulator)
+    left_word, right_word = (word_of(each, microkernel.kr) for each in (microkernel.left, microkernel.right))
+    streams = min(STREAMS, (b.machine.registers - 1) // (mr + 1))
+    groups = ceil_div(columns, streams)
+    with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, mr) as row:
+        picks = [group + each * groups if spread else group * streams + each for each in range(streams)]
+        weights = [right.start + b.min(column, columns - 1) * right.column_stride for column in picks]
+        inputs = [left.row(b.min(rows - 1, row + each) if each else row) for each in range(mr)]
+        totals = [b.variable(b.value(0, microkernel.accumulator, lanes)) for _ in range(mr * streams)]
+
+        def step(k: IntValue, mask: SSAValue | None) -> None:
+            if mask is None and not spread:
+                for weight in weights:
+                    b.prefetch(weight + streams * right.column_stride + k, level=2)
+            ws = [b.load(weight + k, lanes, mask).to(right_word) for weight in weights]
+            for each, start in enumerate(inputs):
+                x = b.load(start + k, lanes, mask).to(left_word)
+                for total, w in zip(totals[each * streams :], ws):
+                    total.value = microkernel.step(x, w, total.value)
+
+        _with_masked_tail(b, steps, lanes, ragged, step)
+        vectors = [total.value for total in totals]
+        sums = fold_each((vectors * 2)[: next_power_of_two(len(vectors))], operator.add)
+        piece = 1 if spread else math.gcd(streams, lanes)
+        for first in range(0, len(totals), piece):
+            vector, lane = sums[first // lanes], first % lanes
+            target = out.row(row + first // streams) + picks[first % streams]
+            b.store(target, b.shuffle(vector, vector, range(lane, lane + piece)))
+
+
+def _with_masked_tail(b: IRBuilder, count: IntValue, lanes: int, ragged: bool, body: VectorBody) -> None:
+    whole = count // lanes * lanes
+    with b.loop(0, whole, lanes) as position:
+        body(position, None)
+    if ragged:
+        with b.when(whole < count):
+            body(whole, b.first(count - whole, lanes))
+
+
+@outlined
+def clear(b: IRBuilder, out: Matrix, rows: IntValue, columns: IntValue) -> None:
+    lanes = b.machine.lanes(out.start.dtype)
+    with b.loop(0, rows) as row, b.loop(0, columns, lanes) as column:
+        b.store(out.row(row) + column, b.value(0, out.start.dtype, lanes))
+
+
+@outlined
+def gemv_axpy(b: IRBuilder, gemv: Gemv, *, ragged: bool) -> None:
+    """Add multiples of the right operand's contiguous rows to `out`. They are taken from far apart, as streams."""
+    left, right, out, rows, columns, depth = gemv
+    dtype = out.start.dtype
+    lanes = b.machine.lanes(dtype)
+
+    def add(ks: list[IntValue]) -> None:
+        with b.loop(0, rows) as row:
+            factors = [b.splat(b.load(left.at(row, k).start).to(dtype), lanes) for k in ks]
+
+            def step(column: IntValue, mask: SSAValue | None) -> None:
+                first, *others = [b.load(right.row(k) + column, lanes, mask).to(dtype) for k in ks]
+                total = first * factors[0]
+                for term, factor in zip(others, factors[1:]):
+                    total = b.fma(term, factor, total)
+                b.store(out.row(row) + column, b.load(out.row(row) + column, lanes) + total)
+
+            _with_masked_tail(b, columns, lanes, ragged, step)
+
+    groups = depth // AXPY_TERMS
+    with b.loop(0, groups) as group:
+        add([group + each * groups for each in range(AXPY_TERMS)])
+    with b.loop(groups * AXPY_TERMS, depth) as k:
+        add([k])
+
+
 def gemv_rows(plan: GemmPlan) -> int:
     """The most rows that go to GEMV."""
-    if not plan.is_matrix or plan.axes.im2col:
+    if not plan.is_matrix or plan.axes.im2col or plan.is_prepacked:
         return 0
     if plan.k_axis.left == plan.k_axis.right == 1:
         return plan.registers.lanes // 2 if transposed_rows(plan) >= MAX_DOT_ROWS else MAX_DOT_ROWS
@@ -47,7 +155,7 @@ def gemv_rows(plan: GemmPlan) -> int:
 
 
 def is_always_gemv(plan: GemmPlan) -> bool:
-    """Whether GEMV beats even prepacked weights."""
+    """Whether GEMV beats even prepacking the weights."""
     return gemv_rows(plan) > 0 and ix.at_most(plan.rows, MAX_AXPY_ROWS)
 
 
@@ -77,13 +185,17 @@ def transposed_rows(plan: GemmPlan) -> int:
     shares_rows = all(axis.extent == 1 or axis.left == 0 for axis in plan.axes.batch)
     can_swap = microkernel.left == microkernel.right and not plan.converts_right and plan.k_axis.right == 1
     is_suited = plan.is_matrix and shares_rows and can_swap and not plan.config.blocked_only
-    if not (is_suited and isinstance(depth, int) and isinstance(columns, int)):
+    if plan.is_prepacked or not (is_suited and isinstance(depth, int) and isinstance(columns, int)):
         return 0
     worthwhile = depth * columns // (depth + columns) // 2  # the rows and results must be far fewer than the weights
     return min(worthwhile, plan.machine.l2 // microkernel.accumulator.itemsize // depth, MAX_TRANSPOSED_ROWS)
 
 
-def transposing_pays(plan: GemmPlan, rows: IntValue) -> SSAValue | bool:
+def suits_transposed(plan: GemmPlan) -> bool:
+    return transposed_rows(plan) > gemv_rows(plan)
+
+
+def transposing_pays(plan: GemmPlan, rows: IntValue) -> Condition:
     idle_rows = -rows & (plan.registers.lanes // _transposed_microkernel(plan).lanes_per_result - 1)
     return (rows <= transposed_rows(plan)) & (idle_rows < PACKING_COST)
 
@@ -155,13 +267,11 @@ MIN_NO_PACK_COLUMNS = 129
 NO_PACK_KC = 48  # about as many rows as a block's tiles can prefetch
 
 
-def no_pack_rows(plan: GemmPlan) -> int:
-    """The most rows that go to the no-pack GEMM."""
+def suits_no_pack(plan: GemmPlan) -> bool:
     is_like_panels = plan.axes.column.right == plan.microkernel.kr == 1 and not plan.converts_right
-    if not (plan.is_matrix and is_like_panels) or plan.packs_left or plan.config.blocked_only:
-        return 0
-    is_wide = not ix.at_most(plan.columns, MIN_NO_PACK_COLUMNS - 1)
-    return MAX_NO_PACK_ROWS if is_wide and ix.at_most(plan.registers.lanes, plan.k_axis.right) else 0
+    if not (plan.is_matrix and is_like_panels) or plan.is_prepacked or plan.packs_left or plan.config.blocked_only:
+        return False
+    return ix.at_most(plan.registers.lanes, plan.k_axis.right) and not ix.at_most(plan.columns, MIN_NO_PACK_COLUMNS - 1)
 
 
 def emit_no_pack(g: GemmEmitter) -> None:

@@ -16,14 +16,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.outlining import fixed, outlined
+from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
-from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm, Prefetcher
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, pack
-from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import (
     Matrix,
     balanced,
@@ -34,7 +32,6 @@ from firesteel.targets.cpu.gemm.primitives import (
     static,
     unravel,
 )
-from firesteel.targets.cpu.gemm.work_sharing import chunks
 
 # The transforms
 
@@ -252,11 +249,7 @@ def prepack(plan: GemmPlan, right: torch.Tensor) -> tuple[torch.Tensor, PackedLa
     return (torch.kron(powers, powers) @ F.pad(taps, [0, PLANE_PADDING])).flatten(0, 1), layout
 
 
-def emit(g: GemmEmitter) -> None:
-    _WinogradEmitter(g).emit()
-
-
-class _WinogradEmitter(WinogradBlocking):
+class WinogradEmitter(WinogradBlocking):
     def __init__(self, g: GemmEmitter) -> None:
         super().__init__(g.plan)
         self.g, self.k = g, g.k

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -15,32 +16,18 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 
 
-def emit_operation(op: str, operands: Sequence[SSAValue], dtype: torch.dtype) -> SSAValue:
-    if op == "cast":
-        return operands[0].to(dtype)
-    if op == "bitcast":
-        return operands[0].view(dtype)
-    if op in OPERATIONS:
-        return OPERATIONS[op](*operands)
-    return vector_math.apply(op, *operands)
-
-
 def emit_combine(how: ir.Combine, total: SSAValue, value: SSAValue) -> SSAValue:
     if total.dtype in HALVES:
         return emit_combine(how, total.to(torch.float32), value.to(torch.float32)).to(total.dtype)
     return OPERATIONS["or" if how == "add" and total.dtype == torch.bool else how](total, value)
 
 
-def _extreme(name: str) -> Callable[[SSAValue, SSAValue], SSAValue]:
-    def extreme(x: SSAValue, y: SSAValue) -> SSAValue:
-        b = x.builder
-        if x.number is not None:
-            x, y = y, x
-        result: SSAValue = getattr(b, name)(y, x)  # keeps a NaN in x
-        never_nan = not x.dtype.is_floating_point or (y.number is not None and not math.isnan(y.number))
-        return result if never_nan else b.select(y.ne(y), y, result)
-
-    return extreme
+def _extreme(choose: Callable[[IRBuilder, SSAValue, SSAValue], SSAValue], x: SSAValue, y: SSAValue) -> SSAValue:
+    if x.number is not None:
+        x, y = y, x
+    result = choose(x.builder, y, x)  # keeps a NaN in x
+    never_nan = not x.dtype.is_floating_point or (y.number is not None and not math.isnan(y.number))
+    return result if never_nan else x.builder.select(y.ne(y), y, result)
 
 
 def _intrinsic(name: str) -> Callable[..., SSAValue]:
@@ -48,6 +35,7 @@ def _intrinsic(name: str) -> Callable[..., SSAValue]:
 
 
 OPERATIONS: Mapping[str, Callable[..., SSAValue]] = {
+    **vector_math.VECTORIZED,
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "gt", "ge")},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": _intrinsic("roundeven"),
@@ -58,8 +46,8 @@ OPERATIONS: Mapping[str, Callable[..., SSAValue]] = {
     "shr": operator.rshift,
     "eq": SSAValue.eq,
     "ne": SSAValue.ne,
-    "min": _extreme("min"),
-    "max": _extreme("max"),
+    "min": partial(_extreme, IRBuilder.min),
+    "max": partial(_extreme, IRBuilder.max),
     "div": lambda x, y: x / y if x.dtype.is_floating_point else x // y,
     "rem": lambda x, y: vector_math.fmod(x, y) if x.dtype.is_floating_point else x % y,
     "fma": lambda x, y, z: x.builder.fma(x, y, z),

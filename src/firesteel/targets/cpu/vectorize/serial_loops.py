@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import CACHE_LINE
@@ -44,7 +44,7 @@ class RowBlock(NamedTuple):
 
     first: IntValue
     stop: IntValue
-    is_last: SSAValue | bool
+    is_last: Condition
     saved: Mapping[ir.Value, PointerValue]
 
 

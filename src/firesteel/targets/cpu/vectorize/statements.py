@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from firesteel.guards.helpers import flushes_denormals
+from firesteel.llvm import vector_math
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost
-from firesteel.targets.cpu.vectorize.instruction_selection import emit_combine, emit_operation, evaluate_index
+from firesteel.targets.cpu.vectorize.instruction_selection import OPERATIONS, emit_combine, evaluate_index
 
 INT32_LIMIT = 2**31
 
@@ -169,7 +171,9 @@ def _apply(point: Point, statement: ir.Apply) -> SSAValue:
     dtype = statement.result.dtype
     if statement.op in ir.DIVISION and not dtype.is_floating_point and point.mask is not None and operands[1].lanes > 1:
         operands[1] = point.k.select(point.mask, operands[1], 1)  # a reloaded row has nothing past its end
-    return emit_operation(statement.op, operands, dtype)
+    if statement.op in ("cast", "bitcast"):
+        return operands[0].to(dtype) if statement.op == "cast" else operands[0].view(dtype)
+    return OPERATIONS.get(statement.op, partial(vector_math.library, statement.op))(*operands)
 
 
 def _in_range(point: Point, statement: ir.InRange) -> SSAValue:
