@@ -23,7 +23,6 @@ from firesteel.capture.tensors.recording.dynamism import is_weight
 from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
-from firesteel.capture.tensors.recording.traced_modes import CHANGES
 from firesteel.guards.helpers import are_as_frozen, are_disjoint, flushes_denormals, sample_of
 from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
 from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
@@ -58,7 +57,7 @@ class TensorRecorder(OpRecorder):
             self.tracer.retrace.restart()
         results = [output.node for output in outputs]
         ops, read = live_ops(self.ops, results)
-        if not outputs and all(op.target in CHANGES for op in ops):
+        if not outputs and all(map(self.modes.is_change, ops)):
             self.modes.replay(ops)
             return None
         inputs = self.inputs

@@ -135,6 +135,9 @@ class TracedModes:
             for (reader, *which), setting in before:
                 WRITERS[reader](*which, setting)
 
+    def is_change(self, op: RecordedOp) -> bool:
+        return op.target in CHANGES
+
     def replay(self, changes: Sequence[RecordedOp]) -> None:
         """Have the segment itself change the modes, when there is no graph to do it."""
         for op in changes:
