@@ -187,7 +187,7 @@ def test_no_broad_handler_catches_interrupts():
     found = [
         f"{path.relative_to(package)}:{kind.lineno}"
         for path in package.rglob("*.py")
-        if path.parent.name != "cli"
+        if path != package / "cli.py"
         and re.search(r"(except|suppress).*(Exception|RuntimeError|OSError)", text := path.read_text())
         for node in ast.walk(ast.parse(text))
         for kind in kinds_of(node)
