@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firesteel.errors import CompilerError, report_fault
-from firesteel.guards.table import GuardTable, TableCheck
+from firesteel.guards.table import GuardFails, GuardTable, TableCheck
 from firesteel.platform import current_platform
 from firesteel.platform.loader import Library
 from firesteel.process.shield import is_only_thread
@@ -54,8 +54,6 @@ class Checker:
         return self._whole_table(*inputs)
 
     def _try_snapshot(self, inputs: tuple[Any, ...]) -> None:
-        from firesteel.guards.snapshot import GuardFails
-
         try:
             check = self._take_snapshot(inputs)
         except GuardFails:
@@ -71,14 +69,14 @@ class Checker:
                 report_fault(fault, "All of them are checked on each call instead.")
             return
         self._errors = 0
-        self._install(check or self._whole_table)
+        self._install(check)
 
-    def _take_snapshot(self, inputs: tuple[Any, ...]) -> TableCheck | None:
-        """Return the shortened table, or None where objects may not be laid out as a snapshot expects."""
+    def _take_snapshot(self, inputs: tuple[Any, ...]) -> TableCheck:
+        """Return the shortened table, or the whole one where objects may not be laid out as a snapshot expects."""
         from firesteel.guards.snapshot import Snapshot
 
         if not (unsafe.can_watch_objects() and (versions := _dict_versions(self._table.library()))):
-            return None
+            return self._whole_table
         snapshot = Snapshot(self._table.rows, self._constants, inputs, self._volatile, versions)
         changed = {at for at, stamp in snapshot.stamps.items() if self._stamps.get(at, stamp) != stamp}
         self._stamps = snapshot.stamps

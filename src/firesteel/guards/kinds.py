@@ -1,7 +1,7 @@
 """The kinds of guard. Each gives its meaning here, and nowhere else.
 
 `python` is the condition, `rows` are the tests that check it in a guard table, and `expectation` is what a message
-says about a call that fails it.
+says about a call that fails it. A guard whose `holds` is False assumes the opposite.
 """
 
 from __future__ import annotations
@@ -12,21 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.guards.sources import (
-    BinarySource,
-    CallSource,
-    LengthSource,
-    LiteralSource,
-    Node,
-    ReferenceSource,
-    RootSource,
-    ScopeSource,
-    Show,
-    Source,
-    literal,
-    named,
-    node,
-)
+from firesteel.guards import sources
+from firesteel.guards.sources import BinarySource, CallSource, LiteralSource, Node, Show, Source, literal, named, node
 from firesteel.guards.table import LARGEST_NUMBER, Opcode
 from firesteel.support.lines import Stack
 
@@ -83,8 +70,6 @@ class Exists(Guard):
 
 @node
 class Truth(Guard):
-    """The subject is true, or else false."""
-
     holds: bool = True
 
     def python(self, show: Show) -> str:
@@ -98,19 +83,19 @@ class Truth(Guard):
         return self.subject.readable(show) if is_comparison else self.python(show)
 
     def rows(self) -> list[Test]:
-        if isinstance(self.subject, LengthSource):
+        if isinstance(self.subject, sources.LengthSource):
             return [(Opcode.LONGER if self.holds else Opcode.LENGTH, (self.subject.base,), 0)]
         return [(Opcode.TRUTH, (self.subject,), self.holds)]
 
     def expectation(self) -> Expectation:
         match self.subject:
-            case CallSource(ScopeSource("bool"), (inner,)):
+            case CallSource(sources.ScopeSource("bool"), (inner,)):
                 return Truth(inner, self.holds).expectation()
             case BinarySource(left, "==" | "!=" as symbol, right):
                 return Expectation(left, right, self.holds == (symbol == "=="))
             case BinarySource(left, "<" | "<=" | ">" | ">=", right):
                 return Expectation(right if isinstance(left, LiteralSource) else left)
-            case LengthSource():
+            case sources.LengthSource():
                 return Expectation(self.subject, literal(0), not self.holds)
         return Expectation(self.subject, literal(self.holds))
 
@@ -120,8 +105,6 @@ class Truth(Guard):
 
 @node
 class Identical(Guard):
-    """The subject is `other`, or else is not."""
-
     other: Source
     holds: bool = True
 
@@ -133,7 +116,7 @@ class Identical(Guard):
 
     def expectation(self) -> Expectation:
         match self.subject, self.other:
-            case BinarySource() | CallSource(ScopeSource("bool")), LiteralSource(bool(truth)):
+            case BinarySource() | CallSource(sources.ScopeSource("bool")), LiteralSource(bool(truth)):
                 return Truth(self.subject, self.holds == truth).expectation()
         return Expectation(self.subject, self.other, self.holds)
 
@@ -146,7 +129,7 @@ class Pin(Guard):
     finds to `binds`, which takes it if its fingerprint matches.
     """
 
-    reference: ReferenceSource
+    reference: sources.ReferenceSource
 
     def _or_binds(self, test: str, found: str) -> str:
         return test if self.reference.is_importable else f"{test} or binds({self.reference.name!r}, {found})"
@@ -173,8 +156,6 @@ class IsObject(Pin):
 
 @node
 class HasType(Pin):
-    """The subject's class is exactly the object."""
-
     def python(self, show: Show) -> str:
         found = f"type({show(self.subject)})"
         return self._or_binds(f"{found} is {show(self.reference)}", found)
@@ -223,8 +204,6 @@ class SameValue(Equals):
 
 @node
 class Between(Guard):
-    """The subject lies between two bounds, both included."""
-
     least: Source
     greatest: Source
 
@@ -245,8 +224,6 @@ class Learns(Guard):
 
 @node
 class HasLength(Guard):
-    """The subject has exactly `count` items."""
-
     count: int
 
     def python(self, show: Show) -> str:
@@ -261,8 +238,6 @@ class HasLength(Guard):
 
 @node
 class LongerThan(Guard):
-    """The subject has more than `count` items."""
-
     count: int
 
     def python(self, show: Show) -> str:
@@ -277,8 +252,6 @@ class LongerThan(Guard):
 
 @node
 class Contains(Guard):
-    """The subject has `key`, or else lacks it."""
-
     key: Source
     holds: bool = True
 
@@ -362,5 +335,5 @@ def _tensor_pattern(
     def inline(source: Source) -> str:
         return source.python(inline)
 
-    guards = metadata_guards(RootSource("tensor"), dtype, device, literal(sizes), literal(strides))
+    guards = metadata_guards(sources.RootSource("tensor"), dtype, device, literal(sizes), literal(strides))
     return named(f"TensorPattern(lambda tensor: {' and '.join([guard.python(inline) for guard in guards])})")

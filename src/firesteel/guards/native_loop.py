@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
@@ -29,23 +28,11 @@ def guard_loop(machine: Machine) -> Image:
     b = IRBuilder(module)
     b.finish("check", _TableInterpreter(b).emit(), export=True)
     for number in range(DICT_WATCHERS if sys.version_info >= (3, 13) else 0):
-        b = IRBuilder(module)
-        b.finish(f"unwatch_{number}", _emit_unwatch(b, number), export=True)
+        b = IRBuilder(module)  # the callback of a dict watcher; see `unsafe.dict_versions`
+        _event, table = b.parameter(int32), b.parameter()
+        status = b.call_for(int32, "PyDict_Unwatch", b.value(number, int32), table, declare=True)
+        b.finish(f"unwatch_{number}", status, export=True)
     return machine_code(module)
-
-
-def _emit_unwatch(b: IRBuilder, number: int) -> SSAValue:
-    """Emit the callback of a dict watcher. See `unsafe.dict_versions`."""
-    _event, table = b.parameter(int32), b.parameter()
-    return b.call_for(int32, "PyDict_Unwatch", b.value(number, int32), table, declare=True)
-
-
-class _DecodedRow(NamedTuple):
-    operands: PointerValue  # to the numbers of their registers
-    operand_count: SSAValue
-    n: SSAValue
-    a: SSAValue
-    b: SSAValue
 
 
 class _TableInterpreter:
@@ -83,7 +70,7 @@ class _TableInterpreter:
         opcode, number, count = (b.load(cells + part).to(int64) for part in range(ROW_CELLS))
         operands = cells + ROW_CELLS
         second = b.load(self.registers + b.select(count > 1, b.load(operands + 1).to(int64), 0))
-        actions = self._actions(_DecodedRow(operands, count, number, self._operand(operands), second))
+        actions = self._actions(number, self._operand(operands), second, operands, count)
         self.done.value += count + ROW_CELLS
 
         def dispatch(first: Opcode, *rest: Opcode) -> None:
@@ -91,10 +78,11 @@ class _TableInterpreter:
 
         dispatch(*Opcode)
 
-    def _actions(self, row: _DecodedRow) -> dict[Opcode, Callable[[], None]]:
+    def _actions(
+        self, n: SSAValue, a: SSAValue, b: SSAValue, operands: PointerValue, count: SSAValue
+    ) -> dict[Opcode, Callable[[], None]]:
         """The native form of `table.MEANINGS`. An error of CPython's is -1 or NULL, which fails every test."""
         api, test, give = self._api, self._test, self._give
-        _, _, n, a, b = row
         return {
             Opcode.CONTAINS: lambda: test(api("PySequence_Contains", a, b, returns=int32).eq(n)),
             Opcode.ITEM: lambda: give(api("PyObject_GetItem", a, b)),
@@ -106,23 +94,23 @@ class _TableInterpreter:
             Opcode.TENSOR: lambda: self._match_tensor(a, b),
             Opcode.LENGTH: lambda: test(api("PyObject_Size", a).eq(n)),
             Opcode.LONGER: lambda: test(api("PyObject_Size", a) > n),
-            Opcode.CALL: lambda: self._call(row),
+            Opcode.CALL: lambda: self._call(a, operands, count),
             Opcode.TUPLE: lambda: give(api("PySequence_Tuple", a)),
-            Opcode.PACK: lambda: self._pack(row),
+            Opcode.PACK: lambda: self._pack(operands, count),
             Opcode.SNAPSHOT: lambda: self._check_snapshot(a, b, n),
         }
 
-    def _call(self, row: _DecodedRow) -> None:
-        with self.b.loop(1, row.operand_count) as position:
-            self.b.store(self.arguments + (position - 1), self._operand(row.operands + position))
-        self._give(self._api("PyObject_Vectorcall", row.a, self.arguments.address, row.operand_count - 1, 0))
+    def _call(self, callee: SSAValue, operands: PointerValue, count: SSAValue) -> None:
+        with self.b.loop(1, count) as position:
+            self.b.store(self.arguments + (position - 1), self._operand(operands + position))
+        self._give(self._api("PyObject_Vectorcall", callee, self.arguments.address, count - 1, 0))
 
-    def _pack(self, row: _DecodedRow) -> None:
+    def _pack(self, operands: PointerValue, count: SSAValue) -> None:
         b = self.b
-        items = self._api("PyTuple_New", row.operand_count)
+        items = self._api("PyTuple_New", count)
         self._give(items)
-        with b.when(self.holds.value), b.loop(0, row.operand_count) as position:
-            b.store(b.at(items + TUPLE_ITEMS, int64) + position, self._own(self._operand(row.operands + position)))
+        with b.when(self.holds.value), b.loop(0, count) as position:
+            b.store(b.at(items + TUPLE_ITEMS, int64) + position, self._own(self._operand(operands + position)))
 
     def _match_tensor(self, pattern: SSAValue, tensor: SSAValue) -> None:
         """Compare the tensor with the words that a `helpers.TensorPattern` has cached, and ask it if they differ."""

@@ -216,8 +216,6 @@ class FieldSource(AttrSource):
 
 @node
 class ItemSource(Source):
-    """A subscript."""
-
     base: Source
     key: Source
 
@@ -245,8 +243,6 @@ class SliceSource(Source):
 
 @node
 class LengthSource(Source):
-    """The length of a container."""
-
     base: Source
 
     def python(self, show: Show) -> str:
@@ -294,8 +290,6 @@ class MethodSource(Source):
 
 @node
 class BinarySource(Source):
-    """Arithmetic or a comparison."""
-
     left: Source
     symbol: str
     right: Source
@@ -312,8 +306,6 @@ class BinarySource(Source):
 
 @node
 class UnarySource(Source):
-    """A sign or a complement."""
-
     symbol: str
     operand: Source
 
@@ -326,8 +318,6 @@ class UnarySource(Source):
 
 @node
 class TupleSource(Source):
-    """A tuple display."""
-
     items: tuple[Source, ...]
 
     def python(self, show: Show) -> str:

@@ -60,6 +60,10 @@ HEADER_CELLS = 2  # the counts of cells and of results
 ROW_CELLS = 3  # ahead of a row's operands: its opcode, its number and their count
 
 
+class GuardFails(Exception):
+    """Another thread has changed something since the table passed."""
+
+
 class TableRow(NamedTuple):
     opcode: Opcode
     operands: tuple[int, ...]  # registers

@@ -15,22 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import cache
+from firesteel.guards import sources
 from firesteel.guards.guard_map import GuardMap
 from firesteel.guards.kinds import Assumption, Between, Contains, Equals, Guard, Identical, Learns, Pin, Truth
 from firesteel.guards.printers import Prologue, Tabulation, evaluate
-from firesteel.guards.sources import (
-    AttrSource,
-    ItemSource,
-    LengthSource,
-    LiteralSource,
-    MethodSource,
-    ReferenceSource,
-    RootSource,
-    ScopeSource,
-    Source,
-    is_setting,
-    named,
-)
+from firesteel.guards.sources import ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting, named
 from firesteel.runtime.cache.segment_cache import Learner, Opener, content_of
 from firesteel.runtime.segment import SOME_GUARD, Segment
 from firesteel.support.lines import Stack, is_in_torch
@@ -38,6 +27,11 @@ from firesteel.support.source import block, function, tuple_of
 
 FEWEST_ROWS = 24  # that are worth a native call
 FIRST_GUARD_LINE = 3  # after `def` and `try`
+# Literals of these types are mere names, and hold neither text nor a number.
+_NAMED_TYPES = (
+    *(types.NoneType, bool, types.EllipsisType, types.NotImplementedType),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
+)
 
 
 class SegmentSource(NamedTuple):
@@ -79,13 +73,6 @@ def _trying(lines: list[str], failure: str) -> list[str]:
     return block("try", lines) + block("except synchronous(Exception) as error", [f"return {failure}"])
 
 
-# Literals of these types are mere names, and hold neither text nor a number.
-_NAMED_TYPES = (
-    *(types.NoneType, bool, types.EllipsisType, types.NotImplementedType),
-    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
-)
-
-
 def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Sequence[Assumption]) -> Opener | None:
     """Return None if the guards fix no private value."""
     namespace = dict(segment.namespace)
@@ -106,9 +93,8 @@ def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Seque
     in_the_clear = {source.text for source in concealer.concealed.values()}
     labels = {text: label for text, label in segment.guards.labels.items() if text in in_the_clear}
     made = assemble(parameters, concealed, {}, [], labels, tabulate=False)
-    return Opener(
-        Segment.from_source(made.source, {}, None, made.guards), concealer.literals(), concealer.learner.secret
-    )
+    opener = Segment.from_source(made.source, {}, None, made.guards)
+    return Opener(opener, concealer.literals(), concealer.learner.secret)
 
 
 def _private_value(guard: Equals | Between, cause: Stack, namespace: Mapping[str, Any]) -> Any:
@@ -118,8 +104,9 @@ def _private_value(guard: Equals | Between, cause: Stack, namespace: Mapping[str
     subject = guard.subject
     constant = guard.least if isinstance(guard, Between) else guard.expected
     whole = subject.base if isinstance(subject, ItemSource) else subject
-    if _is_metadata(whole):
-        return None
+    match whole:
+        case sources.LengthSource() | sources.AttrSource(_, "shape" | "_version") | MethodSource(_, "stride", ()):
+            return None  # metadata
     if isinstance(constant, LiteralSource):
         value = constant.value
     elif any(isinstance(part, RootSource) for part in constant.walk()):
@@ -127,13 +114,6 @@ def _private_value(guard: Equals | Between, cause: Stack, namespace: Mapping[str
     else:
         value = evaluate(constant, namespace)
     return value if content_of(value) and not _is_public(value, subject, whole, cause) else None
-
-
-def _is_metadata(source: Source) -> bool:
-    match source:
-        case LengthSource() | AttrSource(_, "shape" | "_version") | MethodSource(_, "stride", ()):
-            return True
-    return False
 
 
 def _is_public(value: Any, subject: Source, whole: Source, cause: Stack) -> bool:
@@ -207,12 +187,9 @@ class _Concealer:
         return source.map(self.conceal)
 
     def _leaf(self, source: Source) -> Source:
-        is_name = isinstance(source, (RootSource, ScopeSource, ReferenceSource))
-        if (
-            is_name
-            or not self.learner.learned
-            or (type(source) is LiteralSource and type(source.value) in _NAMED_TYPES)
-        ):
+        is_name = isinstance(source, (RootSource, sources.ScopeSource, sources.ReferenceSource))
+        is_named_value = type(source) is LiteralSource and type(source.value) in _NAMED_TYPES
+        if is_name or is_named_value or not self.learner.learned:
             return source
         if source in self._positions:
             return named(f"learned[{self._positions[source]}]")

@@ -24,19 +24,9 @@ from firesteel.capture.interpreter.values import (
     is_copied,
     is_plain,
 )
+from firesteel.guards import kinds
 from firesteel.guards.helpers import read_field
-from firesteel.guards.kinds import (
-    Assumption,
-    Equals,
-    Exists,
-    Guard,
-    HasLength,
-    HasType,
-    Identical,
-    IsObject,
-    SameValue,
-    Truth,
-)
+from firesteel.guards.kinds import Assumption, Equals, Guard, HasType, Identical, Truth
 from firesteel.guards.sources import LITERAL_TYPES, BinarySource, ReferenceSource, Source, literal, named, tuple_source
 from firesteel.runtime.cache.references import Reference, import_path
 from firesteel.runtime.polyfills.operations import NULL
@@ -104,7 +94,7 @@ class Environment:
     def found(self, obj: object, source: Source, *, typed: bool = False) -> Known:
         """Like `known`, for a source whose evaluation may fail in another call. The segment then does not apply."""
         if source.text not in self.guards:
-            self.guard(Exists(source), about=source.text)
+            self.guard(kinds.Exists(source), about=source.text)
         return self.known(obj, source, typed=typed)
 
     def type_of(self, value: Value) -> type:
@@ -121,7 +111,7 @@ class Environment:
             source = value.source
             for marker in MARKER_NAMES:  # the guard below implies that it is none of them
                 self.guards.pop((source.text, marker), None)
-            guard = Identical(source, literal(None)) if value.obj is None else HasType(source, self._pinned(cls))
+            guard = Identical(source, literal(None)) if value.obj is None else HasType(source, self._reference(cls))
             self.guard(guard, about=source.text)
         return cls
 
@@ -151,11 +141,11 @@ class Environment:
             self.guard(Equals(source, literal(obj)))
         elif is_plain(cls):
             self.type_of(value)
-            self.guard(SameValue(source, self.refer_to(obj)))
+            self.guard(kinds.SameValue(source, self.refer_to(obj)))
         else:
             # The guard on its type may be all that finds that class in another process.
             keeps_type_guard = value.typed and not import_path(cls)
-            self.guard(IsObject(source, self._pinned(obj)), about=None if keeps_type_guard else source.text)
+            self.guard(kinds.IsObject(source, self._reference(obj)), about=None if keeps_type_guard else source.text)
         value.typed = True
         self._settled.add(source.text)
         return obj
@@ -246,7 +236,7 @@ class Environment:
         """Assume that none of `few` is any other of them, or any of `others`."""
         if len(few) > MOST_PAIRED:
             addresses = named("map").call(named("id"), tuple_source(few + others))
-            self.guard(HasLength(named("set").call(addresses), len(few + others)))
+            self.guard(kinds.HasLength(named("set").call(addresses), len(few + others)))
             return
         for position, one in enumerate(few):
             for other in few[position + 1 :] + others:
@@ -274,10 +264,10 @@ class Environment:
         if obj is NULL:
             self.guard(Identical(value.source.field(name), literal(NULL)))
             field: Value = ABSENT
-        elif isinstance(cls.__getattribute__, types.FunctionType):
-            field = self.found(obj, value.source.field(name), typed=name in ALWAYS_DICTS)
         else:
-            field = self.found(obj, value.source.attribute(name), typed=name in ALWAYS_DICTS)
+            is_intercepted = isinstance(cls.__getattribute__, types.FunctionType)
+            source = value.source.field(name) if is_intercepted else value.source.attribute(name)
+            field = self.found(obj, source, typed=name in ALWAYS_DICTS)
         value.fields[name] = field
         return field
 
@@ -287,11 +277,9 @@ class Environment:
         if type(value) is Const:
             raise GraphBreak(f"a write to `{name}` of a {type(value.obj).__name__}")
         if type(value) is Known:
-            old = value.source.field(name)
-            self.loosen(value.fields.get(name) or self.known(read_field(value.obj, name), old))
-        value.fields[name] = new
-        if type(value) is Known:
+            self.loosen(value.fields.get(name) or self.known(read_field(value.obj, name), value.source.field(name)))
             self.write("write_field({}, {}, {})", value, Const(name), new, target=(value, name))
+        value.fields[name] = new
 
     def write(self, statement: str, *operands: Value, target: Hashable = None) -> None:
         """Have the segment run a statement after its graph, in program order. It must not fail."""
@@ -332,13 +320,11 @@ class Environment:
             return self.refer_to(cls).call(literal(obj.item()))
         if id(obj) in self._paths and import_path(obj) is None:
             return self._paths[id(obj)][1]()
-        return self._new_reference(obj, pinned=False)
+        return self._reference(obj, pinned=False)
 
-    def _pinned(self, obj: object) -> ReferenceSource:
-        """Return the reference to an object that a guard compares with."""
-        return self._referred.get(id(obj)) or self._new_reference(obj, pinned=True)
-
-    def _new_reference(self, obj: object, *, pinned: bool) -> ReferenceSource:
+    def _reference(self, obj: object, *, pinned: bool = True) -> ReferenceSource:
+        if id(obj) in self._referred:
+            return self._referred[id(obj)]
         label = re.sub(r"^[^A-Za-z]+|\W", "", _name_of(obj), flags=re.ASCII) or "object"
         name = next(name for serial in itertools.count() if (name := f"{label}_{serial}") not in self.references)
         reference = self.references[name] = Reference.to(obj, label, name, pinned=pinned)

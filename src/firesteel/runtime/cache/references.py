@@ -20,6 +20,7 @@ from firesteel.torch_api.operators import OWN_NAMESPACES
 
 _IMMUTABLE_TYPE = 1 << 8  # bits of `type.__flags__`
 _HEAP_TYPE = 1 << 9
+_VALID_VERSION_TAG = 1 << 19  # it comes and goes with CPython's caches
 DESCRIPTORS = (
     types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
     types.GetSetDescriptorType, types.MemberDescriptorType,
@@ -81,17 +82,13 @@ class Reference(NamedTuple):
     def to(cls, obj: Any, label: str, name: str, *, pinned: bool) -> Reference:
         """A pinned object is one that a guard compares with. It is held weakly, unless it lasts or holds nothing."""
         path = import_path(obj)
-        lasting = path is not None or type(obj) in (types.CodeType, types.BuiltinFunctionType)
-        lasting = lasting or (issubclass(type(obj), type) and is_immutable(obj))
+        is_builtin_class = issubclass(type(obj), type) and is_immutable(obj)
+        lasting = path is not None or type(obj) in (types.CodeType, types.BuiltinFunctionType) or is_builtin_class
         return cls(label, name, obj, path, weak=pinned and not lasting and bool(type(obj).__weakrefoffset__))
 
     @property
     def binding(self) -> object:
         return weakref.ref(self.obj) if self.weak else self.obj
-
-
-_VALID_VERSION_TAG = 1 << 19  # a type's flag that comes and goes with CPython's caches
-_OPERATOR_CLASSES = ("OpOverload", "OpOverloadPacket")
 
 
 def digest(*parts: object) -> str:
@@ -142,12 +139,9 @@ def _built_in(function: types.BuiltinFunctionType) -> tuple[Any, ...] | None:
     owner = function.__self__
     if isinstance(owner, type):
         return function.__name__, _class(owner)
-    is_free = owner is None or isinstance(owner, types.ModuleType) or type(owner).__module__.startswith("pybind11")
-    return (function.__qualname__, _release(function.__module__)) if is_free or _is_capsule(owner) else None
-
-
-def _is_capsule(obj: object) -> bool:
-    return type(obj).__name__ == "PyCapsule"  # what older releases of pybind11 bind their functions to
+    is_pybind = type(owner).__module__.startswith("pybind11") or type(owner).__name__ == "PyCapsule"  # older releases
+    is_free = owner is None or isinstance(owner, types.ModuleType) or is_pybind
+    return (function.__qualname__, _release(function.__module__)) if is_free else None
 
 
 def _other(obj: Any) -> tuple[Any, ...] | None:
@@ -156,7 +150,7 @@ def _other(obj: Any) -> tuple[Any, ...] | None:
         return ("",)
     if cls.__module__ == "numpy" and cls.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return obj.__name__, _release("numpy")
-    if cls.__module__ == "torch._ops" and cls.__name__ in _OPERATOR_CLASSES:
+    if cls.__module__ == "torch._ops" and cls.__name__ in ("OpOverload", "OpOverloadPacket"):
         return (str(obj),) if str(obj).partition(".")[0] in OWN_NAMESPACES else None
     return None
 

@@ -18,6 +18,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from firesteel import cache
@@ -80,6 +81,55 @@ Reason = Callable[[], str]  # for a miss
 _recalled: set[str] = set()  # variants that this process compiles again, to check their backward graphs
 
 
+class Opener(NamedTuple):
+    segment: Segment  # it has guards, and no body
+    literals: dict[int, bytes]  # see `Learner`
+    secret: bytes
+
+
+class Learner:
+    """Digests private values into a secret, one by one.
+
+    The path to a later value may hold a key that was made of earlier ones. So the opener names its literals, and
+    `literals` has the code that defines them, by the count of the values that it is sealed under.
+    """
+
+    def __init__(self, literals: Mapping[int, bytes], namespace: dict[str, Any]) -> None:
+        self._literals = literals
+        self._namespace = namespace
+        self._digest = hashlib.blake2b()
+        self.learned: list[object] = []
+        self.confirmed = 0  # how many are known to be those that the segment was compiled for
+        namespace.update(learns=self.learns, learned=self.learned)
+
+    @property
+    def secret(self) -> bytes:
+        return self._digest.digest()
+
+    def learns(self, value: object) -> bool:
+        self.learned.append(value)
+        self._digest.update(content_of(value))
+        if (sealed := self._literals.get(len(self.learned))) is not None:
+            try:
+                exec(marshal.loads(cache.unseal(sealed, self.secret)), self._namespace)
+            except cache.WrongSecretError:
+                return False
+            self.confirmed = len(self.learned)
+        return True
+
+
+def content_of(value: Any) -> bytes:
+    """Return the text and the numbers in a value, which may be none. None of the user's code runs."""
+    cls = type(value)
+    if cls in (str, bytes, int, float, complex):
+        return marshal.dumps(value, 2)  # later formats tell of interning and of reference counts
+    if cls is tuple:
+        return b"".join(map(content_of, value))
+    if cls is re.Pattern:
+        return content_of(value.pattern)
+    return content_of(value.item()) if cls.__module__ == "numpy" and getattr(value, "ndim", None) == 0 else b""
+
+
 def may_store(options: Options) -> bool:
     """Whether segments may be stored. The user's own passes and back ends are Python that no guard covers."""
     checks_again = options.verify in ("always", "passes")
@@ -98,43 +148,37 @@ class SegmentCache:
 
     def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
         """Return a segment whose guards pass. `history` learns what the process that stored it had seen."""
-        recompiled = None
-        for variant, (options, content) in cache.variants("segment", self.key, label=self.label):
-            opened = self._other_options(options) or self._open(content, variant, inputs)
-            if callable(opened):
+        hit = closest = None
+        for variant, stored in cache.variants("segment", self.key, label=self.label):
+            if callable(opened := self._open(stored, variant, inputs)):
                 self._log_miss(opened)
                 continue
             entry, key = opened
             if entry.unverified and variant in _recalled:
                 continue
             binder = _Binder(entry.program, entry.exit)
-            if (stale := binder.run(inputs)) is None:
-                if self._load_graph_and_table(binder.segment, entry, variant, key):
-                    count("cache_hits")
-                    log("cache", lambda: f"hit: {self.label}")
-                    _merge_history(history, entry)
-                    return binder.segment
-                continue
-            self._log_miss(stale)
-            if recompiled is None and entry.is_recompile and binder.saw_the_same_code:
-                recompiled = entry
-        if recompiled is not None:
-            _merge_history(history, recompiled)
-        return None
+            if stale := binder.run(inputs):
+                self._log_miss(stale)
+                if closest is None and entry.is_recompile and not binder.waiting:  # it saw the same code
+                    closest = entry
+            elif self._load_graph_and_table(binder.segment, entry, variant, key):
+                count("cache_hits")
+                log("cache", lambda: f"hit: {self.label}")
+                hit, closest = binder.segment, entry
+                break
+        if closest is not None:
+            history |= marshal.loads(closest.history) | history
+        return hit
 
     def _log_miss(self, reason: Reason) -> None:
         log("cache", lambda: f"miss: a stored variant of {self.label} does not apply, since {reason()}")
 
-    def _other_options(self, stored: dict[str, str]) -> Reason | None:
+    def _open(self, stored: Variant, variant: str, inputs: tuple[Any, ...]) -> tuple[StoredSegment, str] | Reason:
+        """Return the entry and its graph's key, if the options agree and the inputs lead to its secret, if any."""
+        options, content = stored
         for name, value in self.options.items():
-            if stored.get(name) != value:
-                return lambda: f"it was compiled with {name}={stored.get(name)}, not {value}"
-        return None
-
-    def _open(
-        self, content: StoredSegment | Sealed, variant: str, inputs: tuple[Any, ...]
-    ) -> tuple[StoredSegment, str] | Reason:
-        """Return the entry and the key of its graph, if these inputs lead to the values that it is sealed under."""
+            if options.get(name) != value:
+                return lambda: f"it was compiled with {name}={options.get(name)}, not {value}"
         if isinstance(content, StoredSegment):
             return content, variant
         binder = _Binder(content.opener, None)
@@ -151,7 +195,7 @@ class SegmentCache:
             return False
         try:
             if artifact is not None:
-                overrides = dict.fromkeys(entry.unverified, self._recalling(segment, variant))
+                overrides = dict.fromkeys(entry.unverified, partial(self._recall, weakref.ref(segment), variant))
                 segment.use(CompiledGraph(artifact.load(overrides), artifact))
             if entry.table:
                 segment.use_table(entry.table)
@@ -162,18 +206,13 @@ class SegmentCache:
             return False
         return True
 
-    def _recalling(self, segment: Segment, variant: str) -> Callable[..., NoReturn]:
-        """Return a substitute for a backward graph that was never verified. The next call compiles it, to check it."""
-        held = weakref.ref(segment)
-
-        def recall(*inputs: object) -> NoReturn:
-            _recalled.add(variant)
-            if (loaded := held()) is not None and not loaded.is_dead:
-                log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
-                loaded.retire()
-            raise UseEagerBackward
-
-        return recall
+    def _recall(self, held: weakref.ref[Segment], variant: str, *inputs: object) -> NoReturn:
+        """Run in place of a backward graph that was never verified. The next call compiles it, to check it."""
+        _recalled.add(variant)
+        if (segment := held()) is not None and not segment.is_dead:
+            log("cache", lambda: f"recalled: {self.label}, since its backward pass has never been verified")
+            segment.retire()
+        raise UseEagerBackward
 
     def prepare(
         self,
@@ -245,15 +284,6 @@ def _home_of(target: Any) -> tuple[Any, ...]:
     return os.path.basename(code.co_filename), code.co_name == "<lambda>" and code.co_firstlineno
 
 
-def _merge_history(history: dict[str, Any], entry: StoredSegment) -> None:
-    for key, seen in marshal.loads(entry.history).items():
-        history.setdefault(key, seen)
-
-
-def _stored_code(segment: Segment, references: Iterable[Reference]) -> StoredCode:
-    return StoredCode(marshal.dumps(segment.code), segment.guards.to_bytes(), _describe(references, segment))
-
-
 def _why_still_sealed(binder: _Binder, learner: Learner, stale: Reason | None) -> str:
     """Word the miss of an opener. One secret covers several values, and does not tell which of them differs."""
     from firesteel.guards.kinds import Learns
@@ -268,8 +298,8 @@ def _why_still_sealed(binder: _Binder, learner: Learner, stale: Reason | None) -
     return "a private value that it was compiled for has changed: " + "one of " * (len(suspects) > 1) + listed
 
 
-def _describe(references: Iterable[Reference], segment: Segment) -> list[StoredReference]:
-    """Describe the references that the segment uses. Raise UnportableError if another process could not find one."""
+def _stored_code(segment: Segment, references: Iterable[Reference]) -> StoredCode:
+    """Raise UnportableError if another process could not find one of the references that the segment uses."""
     used = set(_names_in(segment.code))
     described = []
     for label, name, obj, path, weak in references:
@@ -278,7 +308,7 @@ def _describe(references: Iterable[Reference], segment: Segment) -> list[StoredR
             if mark is None or (path is None and name not in segment.guards.bindable):
                 raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{label}`")
             described.append(StoredReference(label, name, path, mark, weak))
-    return described
+    return StoredCode(marshal.dumps(segment.code), segment.guards.to_bytes(), described)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -303,10 +333,6 @@ class _Binder:
         self.line = PASSED
         self.taken: set[int] = set()
         self.refused: StoredReference | None = None
-
-    @property
-    def saw_the_same_code(self) -> bool:
-        return not self.waiting
 
     def run(self, inputs: tuple[Any, ...]) -> Reason | None:
         """Return None if the guards pass, and otherwise the reason."""
@@ -334,52 +360,3 @@ class _Binder:
         self.taken.add(id(obj))
         self.segment.namespace[name] = weakref.ref(obj) if wanted.weak else obj
         return True
-
-
-class Opener(NamedTuple):
-    segment: Segment  # it has guards, and no body
-    literals: dict[int, bytes]  # see `Learner`
-    secret: bytes
-
-
-class Learner:
-    """Digests private values into a secret, one by one.
-
-    The path to a later value may hold a key that was made of earlier ones. So the opener names its literals, and
-    `literals` has the code that defines them, by the count of the values that it is sealed under.
-    """
-
-    def __init__(self, literals: Mapping[int, bytes], namespace: dict[str, Any]) -> None:
-        self._literals = literals
-        self._namespace = namespace
-        self._digest = hashlib.blake2b()
-        self.learned: list[object] = []
-        self.confirmed = 0  # how many are known to be those that the segment was compiled for
-        namespace.update(learns=self.learns, learned=self.learned)
-
-    @property
-    def secret(self) -> bytes:
-        return self._digest.digest()
-
-    def learns(self, value: object) -> bool:
-        self.learned.append(value)
-        self._digest.update(content_of(value))
-        if (sealed := self._literals.get(len(self.learned))) is not None:
-            try:
-                exec(marshal.loads(cache.unseal(sealed, self.secret)), self._namespace)
-            except cache.WrongSecretError:
-                return False
-            self.confirmed = len(self.learned)
-        return True
-
-
-def content_of(value: Any) -> bytes:
-    """Return the text and the numbers in a value, which may be none. None of the user's code runs."""
-    cls = type(value)
-    if cls in (str, bytes, int, float, complex):
-        return marshal.dumps(value, 2)  # later formats tell of interning and of reference counts
-    if cls is tuple:
-        return b"".join(map(content_of, value))
-    if cls is re.Pattern:
-        return content_of(value.pattern)
-    return content_of(value.item()) if cls.__module__ == "numpy" and getattr(value, "ndim", None) == 0 else b""
