@@ -1,7 +1,5 @@
 """Decides when a guard table is worth a snapshot, and when to take another."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

@@ -1,14 +1,12 @@
 """Maps a segment's lines back to its guards, also after a trip through the disk, and words them for the user."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import marshal
 import types
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -122,7 +120,7 @@ class GuardMap:
         return zlib.compress(marshal.dumps((nodes, lines, dict(self.labels))), level=1)
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> GuardMap:
+    def from_bytes(cls, data: bytes) -> Self:
         """No bytes stand for no guards."""
         nodes, lines, labels = marshal.loads(zlib.decompress(data)) if data else ([], {}, {})
         return cls(_StoredAssumptions(nodes, lines), labels)

@@ -1,7 +1,5 @@
 """The functions that generated guards call, and SCOPE: the names that every segment may use beside the builtins."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

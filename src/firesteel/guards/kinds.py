@@ -34,9 +34,6 @@ class Guard(Node):
 
     subject: Source
 
-    def negation(self, show: Show) -> str:
-        return f"not ({self.python(show)})"
-
     def rows(self) -> list[Test] | None:
         """Return the tests that check this guard in a table, or None to leave it to Python."""
         return None
@@ -75,16 +72,13 @@ class Truth(Guard):
     def python(self, show: Show) -> str:
         return show(self.subject) if self.holds else f"not {show(self.subject)}"
 
-    def negation(self, show: Show) -> str:
-        return f"not {show(self.subject)}" if self.holds else show(self.subject)
-
     def readable(self, show: Show) -> str:
         is_comparison = self.holds and isinstance(self.subject, BinarySource)
         return self.subject.readable(show) if is_comparison else self.python(show)
 
     def rows(self) -> list[Test]:
-        if isinstance(self.subject, sources.LengthSource):
-            return [(Opcode.LONGER if self.holds else Opcode.LENGTH, (self.subject.base,), 0)]
+        if isinstance(self.subject, CallSource) and self.subject.callee == sources.LEN:
+            return [(Opcode.LONGER if self.holds else Opcode.LENGTH, self.subject.args, 0)]
         return [(Opcode.TRUTH, (self.subject,), self.holds)]
 
     def expectation(self) -> Expectation:
@@ -95,7 +89,7 @@ class Truth(Guard):
                 return Expectation(left, right, self.holds == (symbol == "=="))
             case BinarySource(left, "<" | "<=" | ">" | ">=", right):
                 return Expectation(right if isinstance(left, LiteralSource) else left)
-            case sources.LengthSource():
+            case CallSource(sources.LEN):
                 return Expectation(self.subject, literal(0), not self.holds)
         return Expectation(self.subject, literal(self.holds))
 
@@ -257,9 +251,6 @@ class Contains(Guard):
 
     def python(self, show: Show) -> str:
         return f"{show(self.key)} {'in' if self.holds else 'not in'} {show(self.subject)}"
-
-    def negation(self, show: Show) -> str:
-        return f"{show(self.key)} {'not in' if self.holds else 'in'} {show(self.subject)}"
 
     def rows(self) -> list[Test]:
         return [(Opcode.CONTAINS, (self.subject, self.key), self.holds)]

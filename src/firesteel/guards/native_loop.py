@@ -1,7 +1,5 @@
 """Emits the native interpreter of guard tables. It holds the GIL throughout. Only a compile imports this module."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

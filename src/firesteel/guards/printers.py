@@ -1,13 +1,11 @@
 """Prints guards as Python and as the rows of a table. Both do CSE: a source that is used twice is evaluated once."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from firesteel.guards.kinds import Assumption, Exists, Guard, Pin
-from firesteel.guards.sources import ReferenceSource, Source
+from firesteel.guards.sources import ReferenceSource, Source, reachable
 from firesteel.guards.table import Opcode, encode
 from firesteel.support.lines import Stack, UserLine
 from firesteel.support.source import execute
@@ -54,8 +52,8 @@ class Prologue:
                 continue
             if isinstance(guard, Pin) and guard.reference.name not in self._referred:
                 self.bindable.add(guard.reference.name)
-            condition = guard.negation(self._express)
-            self._add(f"if {condition}: return {failure or self._next_line}", Assumption(guard, self._cause))
+            condition = guard.python(self._express)
+            self._add(f"if not ({condition}): return {failure or self._next_line}", Assumption(guard, self._cause))
         self._cause = None
         for source in reads:
             self._assign(source)
@@ -99,17 +97,15 @@ class Prologue:
         if source.text not in self._variables:
             expression = source.python(self._express)
             name = self._variables[source.text] = self._wanted.get(source.text) or f"v{len(self._variables)}"
-            self._add(
-                f"{name} = {expression}", None if self._cause is None else Assumption(Exists(source), self._cause)
-            )
+            assumption = None if self._cause is None else Assumption(Exists(source), self._cause)
+            self._add(f"{name} = {expression}", assumption)
         return self._variables[source.text]
 
 
 def evaluate(source: Source, scope: Mapping[str, Any]) -> Any:
     """Return the value of `source`, where `scope` has the globals and the parameters of its segment."""
     lines = Prologue([], {source: "value"}).lines or [f"value = {source.text}"]
-    namespace = dict(scope)
-    return execute("\n".join(lines), "source", namespace)["value"]
+    return execute("\n".join(lines), "source", dict(scope))["value"]
 
 
 # The registers hold the constants, then the segment's inputs, and then the rows' results.
@@ -131,7 +127,7 @@ class Tabulation:
         self._result_count = 0
         self.residual = [each for each in assumptions if not self._add_guard(each.guard)]
         needed = [source for guard, _ in self.residual for source in guard.operands]
-        self.kept = self._computed_parts([*needed, *reads])
+        self.kept = list(filter(self._is_computed, reachable([*needed, *reads], stops_at=self._is_computed)))
         self._add_row(Opcode.PACK, self.kept)
 
     def __len__(self) -> int:
@@ -172,16 +168,5 @@ class Tabulation:
         self._result_count += 1
         return RESULTS, self._result_count - 1
 
-    def _computed_parts(self, sources: list[Source]) -> list[Source]:
-        """Return the largest parts of `sources` that are in registers."""
-        computed = []
-        seen = set()
-        while sources:
-            source = sources.pop()
-            if source.operands and source.text not in seen:
-                seen.add(source.text)
-                if self._registers.get(source.text) is None:
-                    sources += source.operands
-                else:
-                    computed.append(source)
-        return computed
+    def _is_computed(self, source: Source) -> bool:
+        return bool(source.operands and self._registers.get(source.text))

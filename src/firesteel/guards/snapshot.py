@@ -5,8 +5,6 @@ A snapshot lists the words of memory that decide those rows. Comparing them take
 differs, the whole table runs again.
 """
 
-from __future__ import annotations
-
 import itertools
 import types
 import weakref

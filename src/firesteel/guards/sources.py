@@ -105,7 +105,7 @@ class Source(Node):
         return ItemSource(self, key if isinstance(key, Source) else literal(key))
 
     def length(self) -> Source:
-        return LengthSource(self)
+        return LEN.call(self)
 
     def call(self, /, *args: Source, **kwargs: Source) -> CallSource:
         return CallSource(self, args, tuple([(literal(name), value) for name, value in kwargs.items()]))
@@ -114,15 +114,7 @@ class Source(Node):
         return MethodSource(self, name, args)
 
     def walk(self) -> Iterator[Source]:
-        """Yield this source and all that it is made of, each once."""
-        pending = [self]
-        seen = {self.text}
-        while pending:
-            yield (source := pending.pop())
-            for operand in source.operands:
-                if operand.text not in seen:
-                    seen.add(operand.text)
-                    pending.append(operand)
+        return reachable([self])
 
     def depends_on(self, other: Source) -> bool:
         return other in self.walk()
@@ -242,17 +234,6 @@ class SliceSource(Source):
 
 
 @node
-class LengthSource(Source):
-    base: Source
-
-    def python(self, show: Show) -> str:
-        return f"len({show(self.base)})"
-
-    def row(self) -> Computation:
-        return Opcode.CALL, (named("len"), self.base)
-
-
-@node
 class CallSource(Source):
     """A call of a function without effects."""
 
@@ -350,8 +331,21 @@ class FormulaSource(Source):
 
 
 named = ScopeSource
+LEN = named("len")
 _BINARY = {getattr(operator, name): symbol for symbol, name in BINARY_OPERATORS.items()}
 _UNARY = {getattr(operator, name): symbol for symbol, name in UNARY_OPERATORS.items()}
+
+
+def reachable(roots: Iterable[Source], stops_at: Callable[[Source], bool] | None = None) -> Iterator[Source]:
+    """Yield the roots and all that they are made of, each once, without entering a source that it `stops_at`."""
+    pending = list(roots)
+    seen = set()
+    while pending:
+        if (source := pending.pop()).text not in seen:
+            seen.add(source.text)
+            if not (stops_at and stops_at(source)):
+                pending += source.operands
+            yield source
 
 
 def literal(value: object) -> Source:

@@ -4,8 +4,6 @@ A deep model has thousands of guards, nearly all of a few shapes. As Python they
 a call, out of a cold cache. A row makes the same calls of CPython's API, and is a fraction of the size.
 """
 
-from __future__ import annotations
-
 import enum
 from array import array
 from collections.abc import Callable, Iterator, Sequence

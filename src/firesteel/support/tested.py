@@ -4,8 +4,6 @@ Each use also probes the layout that it relies on, but a probe cannot prove that
 docs/development.md says how to add a release.
 """
 
-from __future__ import annotations
-
 import enum
 import re
 import sys

@@ -1,7 +1,5 @@
 """The names and codes by which native code reaches tensors, and the bookkeeping that a native call owes torch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

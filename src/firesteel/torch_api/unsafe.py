@@ -133,12 +133,9 @@ def dict_versions(callback: Callable[[int], int], code: object) -> DictVersions 
     clears a bit where the version was, and a word of our own counts how often a dict at that address was watched anew.
     `callback` gives the address of the native function for each watcher's number, and `code` owns those functions.
     """
-    versions = _DictWatcher.start(callback, code) if sys.version_info >= (3, 13) else _version_tag
+    version_tag: DictVersions = lambda table: [id(table) + _DICT_VERSION]
+    versions = _DictWatcher.start(callback, code) if sys.version_info >= (3, 13) else version_tag
     return versions if versions and _sees_writes(versions) else None
-
-
-def _version_tag(table: object) -> list[int]:
-    return [id(table) + _DICT_VERSION]
 
 
 class _DictWatcher:

@@ -4,8 +4,6 @@
 tell which one failed, and is the one that runs. `runtime/cache/segment_cache.py` explains openers.
 """
 
-from __future__ import annotations
-
 import marshal
 import types
 from collections import defaultdict
@@ -19,7 +17,7 @@ from firesteel.guards import sources
 from firesteel.guards.guard_map import GuardMap
 from firesteel.guards.kinds import Assumption, Between, Contains, Equals, Guard, Identical, Learns, Pin, Truth
 from firesteel.guards.printers import Prologue, Tabulation, evaluate
-from firesteel.guards.sources import ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting, named
+from firesteel.guards.sources import AttrSource, CallSource, ItemSource, LiteralSource, MethodSource, Source
 from firesteel.runtime.cache.segment_cache import Learner, Opener, content_of
 from firesteel.runtime.segment import SOME_GUARD, Segment
 from firesteel.support.lines import Stack, is_in_torch
@@ -75,13 +73,8 @@ def _trying(lines: list[str], failure: str) -> list[str]:
 
 def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Sequence[Assumption]) -> Opener | None:
     """Return None if the guards fix no private value."""
-    namespace = dict(segment.namespace)
-    values = {
-        at: value
-        for at, (guard, cause) in enumerate(assumptions)
-        if isinstance(guard, (Equals, Between)) and (value := _private_value(guard, cause, namespace)) is not None
-    }
-    if not values:
+    fixed = enumerate(_private_value(guard, cause, segment.namespace) for guard, cause in assumptions)
+    if not (values := {at: value for at, value in fixed if value is not None}):
         return None
     guards = [Learns(guard.subject) if at in values else guard for at, (guard, _) in enumerate(assumptions)]
     concealer = _Concealer()
@@ -97,19 +90,22 @@ def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Seque
     return Opener(opener, concealer.literals(), concealer.learner.secret)
 
 
-def _private_value(guard: Equals | Between, cause: Stack, namespace: Mapping[str, Any]) -> Any:
+def _private_value(guard: Guard, cause: Stack, namespace: Mapping[str, Any]) -> Any:
     """Return the value to which a guard fixes its subject, or None unless that is private."""
-    if isinstance(guard, Between) and guard.least != guard.greatest:
+    if isinstance(guard, Equals):
+        constant = guard.expected
+    elif isinstance(guard, Between) and guard.least == guard.greatest:
+        constant = guard.least
+    else:
         return None
     subject = guard.subject
-    constant = guard.least if isinstance(guard, Between) else guard.expected
     whole = subject.base if isinstance(subject, ItemSource) else subject
     match whole:
-        case sources.LengthSource() | sources.AttrSource(_, "shape" | "_version") | MethodSource(_, "stride", ()):
+        case CallSource(sources.LEN) | AttrSource(_, "shape" | "_version") | MethodSource(_, "stride", ()):
             return None  # metadata
     if isinstance(constant, LiteralSource):
         value = constant.value
-    elif any(isinstance(part, RootSource) for part in constant.walk()):
+    elif any(isinstance(part, sources.RootSource) for part in constant.walk()):
         return None
     else:
         value = evaluate(constant, namespace)
@@ -120,8 +116,8 @@ def _is_public(value: Any, subject: Source, whole: Source, cause: Stack) -> bool
     """Public are numeric settings, the geometry that torch's modules read from theirs, and the numbering of layers."""
     if type(value) is tuple:
         return value == tuple(map(str, range(len(value))))
-    is_geometry = type(value) is int and is_setting(whole) and bool(cause) and is_in_torch(cause[-1].file)
-    return is_geometry or (type(value) in (int, float) and is_setting(subject))
+    is_geometry = type(value) is int and sources.is_setting(whole) and bool(cause) and is_in_torch(cause[-1].file)
+    return is_geometry or (type(value) in (int, float) and sources.is_setting(subject))
 
 
 def _backward_slice(guards: Sequence[Guard]) -> list[int]:
@@ -132,13 +128,6 @@ def _backward_slice(guards: Sequence[Guard]) -> list[int]:
             binders.setdefault(guard.reference, guard)
     needed: set[Source] = set()
     lookups: set[tuple[Source, ...]] = set()  # pairs of a table and a key
-
-    def need(source: Source) -> None:
-        if source not in needed:
-            needed.add(source)
-            lookups.add(tuple(source.operands[-2:]))
-            for operand in source.operands:
-                need(operand)
 
     def is_needed(guard: Guard) -> bool:
         match guard:
@@ -154,8 +143,10 @@ def _backward_slice(guards: Sequence[Guard]) -> list[int]:
     for at, guard in reversed(list(enumerate(guards))):
         if is_needed(guard):
             kept.append(at)
-            for operand in [guard.subject] if isinstance(guard, Pin) else guard.operands:
-                need(operand)
+            operands = [guard.subject] if isinstance(guard, Pin) else guard.operands
+            for source in sources.reachable(operands, stops_at=needed.__contains__):
+                needed.add(source)
+                lookups.add(tuple(source.operands[-2:]))
     return kept[::-1]
 
 
@@ -187,15 +178,15 @@ class _Concealer:
         return source.map(self.conceal)
 
     def _leaf(self, source: Source) -> Source:
-        is_name = isinstance(source, (RootSource, sources.ScopeSource, sources.ReferenceSource))
+        is_name = isinstance(source, (sources.RootSource, sources.ScopeSource, sources.ReferenceSource))
         is_named_value = type(source) is LiteralSource and type(source.value) in _NAMED_TYPES
         if is_name or is_named_value or not self.learner.learned:
             return source
         if source in self._positions:
-            return named(f"learned[{self._positions[source]}]")
+            return sources.named(f"learned[{self._positions[source]}]")
         name = f"private{len(self.concealed)}"
         self._definitions[len(self.learner.learned), self.learner.secret].append(f"{name} = {source.text}")
-        return named(name)
+        return sources.named(name)
 
     def literals(self) -> dict[int, bytes]:
         return {

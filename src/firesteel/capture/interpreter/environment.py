@@ -1,7 +1,5 @@
 """The one path by which the tracer reads objects from outside the trace. Every answer leaves a guard behind."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import types
@@ -12,18 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.capture.interpreter import values
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
-from firesteel.capture.interpreter.values import (
-    ABSENT,
-    Const,
-    DeferredClass,
-    Known,
-    Symbolic,
-    Value,
-    Virtual,
-    is_copied,
-    is_plain,
-)
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_copied, is_plain
 from firesteel.guards import kinds
 from firesteel.guards.helpers import read_field
 from firesteel.guards.kinds import Assumption, Equals, Guard, HasType, Identical, Truth
@@ -102,7 +91,7 @@ class Environment:
             return type(value.obj)
         if type(value) is not Known:
             assert isinstance(value, (Virtual, Symbolic))
-            if value.cls is DeferredClass:
+            if value.cls is values.DeferredClass:
                 raise RunInCPython
             return value.cls
         cls = type(value.obj)
@@ -259,11 +248,11 @@ class Environment:
             if type(value) is Const:
                 return self.field(value, name)
         if name in value.fields or type(value) is not Known:
-            return value.fields.get(name, ABSENT)
+            return value.fields.get(name, values.ABSENT)
         obj = read_field(value.obj, name)
         if obj is NULL:
             self.guard(Identical(value.source.field(name), literal(NULL)))
-            field: Value = ABSENT
+            field: Value = values.ABSENT
         else:
             is_intercepted = isinstance(cls.__getattribute__, types.FunctionType)
             source = value.source.field(name) if is_intercepted else value.source.attribute(name)

@@ -4,8 +4,6 @@ A name alone never identifies one. Its fingerprint covers all that the tracer ta
 object. What it reads beyond that, such as a class's attributes or a function's defaults, has guards of its own.
 """
 
-from __future__ import annotations
-
 import enum
 import hashlib
 import importlib
@@ -14,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from firesteel.torch_api.operators import OWN_NAMESPACES
 
@@ -79,7 +77,7 @@ class Reference(NamedTuple):
     weak: bool
 
     @classmethod
-    def to(cls, obj: Any, label: str, name: str, *, pinned: bool) -> Reference:
+    def to(cls, obj: Any, label: str, name: str, *, pinned: bool) -> Self:
         """A pinned object is one that a guard compares with. It is held weakly, unless it lasts or holds nothing."""
         path = import_path(obj)
         is_builtin_class = issubclass(type(obj), type) and is_immutable(obj)
