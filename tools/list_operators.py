@@ -55,7 +55,7 @@ def page():
     for operator, rule in RULES.items():
         if not hasattr(operator, "overloadpacket"):  # a function of firesteel's own
             continue
-        names[titles.get(rule.__module__.rpartition(".")[2], OTHERS)].add(operator.overloadpacket.__name__)
+        names[titles.get(rule.func.__module__.rpartition(".")[2], OTHERS)].add(operator.overloadpacket.__name__)
     sections = [INTRODUCTION.format(count=len(set().union(*names.values())))]
     for title in (*FAMILIES, OTHERS):
         listed = ", ".join(f"`{name}`" for name in sorted(names[title], key=lambda name: (name.strip("_"), name)))

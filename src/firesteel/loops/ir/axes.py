@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.index import Index, Symbol, memoized
 
 Indices: TypeAlias = tuple[Index, ...]
+Item = TypeVar("Item")
 Bindings: TypeAlias = tuple[tuple[Symbol, Index], ...]
 
 
@@ -112,7 +113,7 @@ def inverse(coordinates: Indices, sizes: Indices) -> Bindings | None:
     return tuple(found.items())
 
 
-def replaced(values: Sequence[Index], axis: int, value: Index) -> Indices:
+def replaced(values: Sequence[Index], axis: int, value: Item) -> tuple[Index | Item, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 
 

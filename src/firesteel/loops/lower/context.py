@@ -12,8 +12,8 @@ from firesteel.loops import ir
 from firesteel.loops.ir.axes import Indices, axes_of, dense, varying, with_innermost
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import Target
-from firesteel.loops.lower import layout, reasons
-from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Declined, require
+from firesteel.loops.lower import layout
+from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Declined, Reason, require
 from firesteel.loops.lower.stages import (
     Assertion,
     BufferStage,
@@ -80,11 +80,8 @@ class Context:
         """Estimate the number of elements."""
         return self.hint(product(sizes))
 
-    def never_empty(self, *sizes: Index) -> bool:
-        return all(at_most(1, size) for size in sizes)
-
     def require_traced(self, *sizes: Index) -> None:
-        require(not self.symbols.data_dependent(sizes), reasons.DATA_DEPENDENT)
+        require(not self.symbols.data_dependent(sizes), Reason.DATA_DEPENDENT)
 
     def require_sizes_for(self, operator: object, sizes: Sequence[Index]) -> None:
         """Keep empty and data-dependent sizes from a rule that does not take `any_sizes`."""

@@ -12,10 +12,10 @@ from torch import fx
 
 from firesteel.loops import ir
 from firesteel.loops.ir.index import product
-from firesteel.loops.lower import layout, operators, reasons  # noqa: F401 - importing `operators` fills the table of rules
+from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.host_calls import HostCalls
-from firesteel.loops.lower.rules import RULES, Declined, aten, require
+from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.partial_writes import update, updated, updates_between
@@ -104,7 +104,7 @@ class _GraphLowering:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
-        reason = reasons.NO_LOWERING
+        reason = Reason.NO_LOWERING
         if node.target in RULES:
             mark = len(cx.events)
             try:
@@ -131,6 +131,7 @@ class _GraphLowering:
         examples = list(leaves(cx.example, torch.Tensor))
         is_native = all(map(self.host.is_native, examples)) and not any(each.is_opaque for each in operands)
         require(is_native, "kernels do not take this dtype, layout or device")
+        require(not kwargs.get("pin_memory"), "it pins memory")
         shapes = [cx.symbols.indices(each.shape) for each in examples] + [each.sizes for each in operands]
         cx.require_sizes_for(node.target, [size for shape in shapes for size in shape])
         if not examples:

@@ -6,10 +6,14 @@ size. It returns what the operator returns, and each result is then cast to eage
 
 from __future__ import annotations
 
+import enum
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+from firesteel.loops.ir.index import Index, at_most
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -23,13 +27,33 @@ class Declined(Exception):
     """A rule does not take this use of its operator, so ATen runs it. The message tells the user why."""
 
 
-def lowers(*operators: object, any_sizes: bool = False) -> Callable[[Rule], Rule]:
-    """Register a rule. Only with `any_sizes` does it see tensors that are empty, or whose sizes depend on data."""
+class Reason(enum.StrEnum):
+    """The reasons that several rules give. The user reads one after the operator's name."""
+
+    NO_LOWERING = "it has no lowering"
+    NOT_FLOAT = "its input is not floating-point"
+    IS_BOOL = "its input is a bool tensor"
+    IS_16_BIT = "its input is float16 or bfloat16"
+    BOOL_OR_MIXED = "its operands are bools, or differ in dtype"
+    MIXED_DTYPES = "its operands differ in dtype"
+    SHAPES_DIFFER = "the shapes of its operands are not known to match"
+    DATA_DEPENDENT = "a size or an offset depends on data"
+    MAY_BE_EMPTY = "a tensor may be empty"
+    NO_AXES = "its input has no dimensions"
+    OVERFLOWS = "a number does not fit the tensor's dtype"
+    NOT_REAL = "an argument is not a real number"
+
+
+def lowers(*operators: object, any_sizes: bool = False, **settings: object) -> Callable[[Rule], Rule]:
+    """Register a rule, which gets the `settings` as keyword arguments.
+
+    Only with `any_sizes` does it see tensors that are empty, or whose sizes depend on data.
+    """
 
     def register(rule: Rule) -> Rule:
         for operator in operators:
             assert operator not in RULES, f"{operator} has two rules"
-            RULES[operator] = rule
+            RULES[operator] = functools.partial(rule, **settings)
         TAKE_ANY_SIZES.update(operators if any_sizes else ())
         return rule
 
@@ -52,3 +76,7 @@ def static(*values: object) -> tuple[Any, ...]:
     """Return the values, or decline unless all are plain numbers."""
     require(all(isinstance(value, int | float) for value in values), "it needs a number that is known at compile time")
     return values
+
+
+def require_nonempty(*sizes: Index) -> None:
+    require(all(at_most(1, size) for size in sizes), Reason.MAY_BE_EMPTY)

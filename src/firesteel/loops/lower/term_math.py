@@ -7,7 +7,7 @@ from functools import partial
 
 from firesteel.loops.lower.terms import Operand, Term, apply, where
 
-exp, log, sqrt, tanh, erf = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf"))
+exp, log, sqrt, tanh, erf, hypot = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf", "hypot"))
 floor, trunc, copysign, smaller, larger = (partial(apply, op) for op in ("floor", "trunc", "copysign", "min", "max"))
 
 

@@ -10,19 +10,26 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
-from firesteel.loops.ir.axes import replaced
 from firesteel.loops.ir.index import Expr
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.concat_pad import concatenate
-from firesteel.loops.lower.operators.promotion import TermFunction, element, elementwise, fits, promote, require_float
+from firesteel.loops.lower.operators.promotion import (
+    TermFunction,
+    element,
+    elementwise,
+    fits,
+    promote,
+    require_float,
+    times,
+)
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import clamp, erf, exp, expm1, fma, larger, log1p, sigmoid, smaller, tanh
 from firesteel.loops.lower.terms import Operand, Term, constant, where, widened
 
 ATEN_VECTORIZES_FROM = 16  # elements; eager takes a scalar loop for fewer
+NOT_INVERTIBLE = "it works from the result, with a slope or an alpha that may be negative"
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -41,7 +48,7 @@ def activation(
             dtype = promote(*tensors)
             whole = integers and dtype in INTEGERS and len(args) == 3
             whole = whole and all(type(n) is int and fits(n, dtype) for n in args[1:])
-            require(dtype.is_floating_point or whole, reasons.NOT_FLOAT)
+            require(dtype.is_floating_point or whole, Reason.NOT_FLOAT)
 
             def setting(value: object) -> object:
                 is_run_time = isinstance(value, ir.Scalar | Expr)
@@ -60,9 +67,27 @@ def activation(
     return register
 
 
+_FORMULAS: dict[str, TermFunction] = {  # `g` is the gradient of the result `y`
+    "threshold_backward": lambda g, x, limit: where(x <= limit, 0, g),
+    "leaky_relu _prelu_kernel": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
+    "hardsigmoid_backward": lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0),
+    "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
+    "softplus": lambda x, beta=1, limit=20: where(x * beta > limit, x, log1p(exp(x * beta)) / beta),
+    "softplus_backward": lambda g, x, beta, limit: where(x * beta > limit, g, g * sigmoid(x * beta)),
+    "silu": lambda x: x / (1 + exp(-x)),
+    "mish": lambda x: x * tanh(log1p(exp(x))),
+    "sigmoid_backward": lambda g, y: g * (1 - y) * y,
+    "tanh_backward": lambda g, y: g * (1 - y * y),
+    "native_dropout_backward": lambda g, kept, scale: g * kept * scale,
+}
+for _names, _formula in _FORMULAS.items():
+    activation(_names)(_formula)
+
+
 @lowers(aten.relu.default, any_sizes=True)
 def relu(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool, reasons.IS_BOOL)
+    require(x.dtype != torch.bool, Reason.IS_BOOL)
     return elementwise(cx, lambda value: larger(value, 0), x)
 
 
@@ -71,28 +96,10 @@ def threshold(x: Term, limit: Operand, value: Operand) -> Term:
     return where(x <= limit, value, x)
 
 
-@activation("threshold_backward")
-def threshold_backward(gradient: Term, x: Term, limit: Operand) -> Term:
-    return where(x <= limit, 0, gradient)
-
-
-@activation("leaky_relu")
-def leaky_relu(x: Term, slope: Operand = 0.01) -> Term:
-    return where(x > 0, x, x * slope)
-
-
 @activation("leaky_relu_backward")
 def leaky_relu_backward(gradient: Term, x: Term, slope: Operand, is_result: bool) -> Term:
-    require(
-        not is_result or (isinstance(slope, int | float) and slope >= 0),
-        "it works from the result, with a slope that may be negative",
-    )
+    require(not is_result or (isinstance(slope, int | float) and slope >= 0), NOT_INVERTIBLE)
     return where(x > 0, gradient, gradient * slope)
-
-
-@activation("_prelu_kernel")
-def prelu(x: Term, weight: Term) -> Term:
-    return where(x > 0, x, x * weight)
 
 
 @lowers(aten._prelu_kernel_backward.default, any_sizes=True)
@@ -110,21 +117,6 @@ def hardtanh(x: Term, low: Operand = -1, high: Operand = 1) -> Term:
 @activation("hardtanh_backward", by_loop=True)
 def hardtanh_backward(gradient: Term, x: Term, low: Operand, high: Operand, *, in_vectors: bool) -> Term:
     return where((x > low) & (x < high), gradient, 0) if in_vectors else where((x <= low) | (x >= high), 0, gradient)
-
-
-@activation("hardsigmoid")
-def hardsigmoid(x: Term) -> Term:
-    return clamp(x + 3, 0, 6) / 6
-
-
-@activation("hardsigmoid_backward")
-def hardsigmoid_backward(gradient: Term, x: Term) -> Term:
-    return where((x > -3) & (x < 3), gradient * (1 / 6), 0)
-
-
-@activation("hardswish")
-def hardswish(x: Term) -> Term:
-    return x * clamp(x + 3, 0, 6) / 6
 
 
 @activation("hardswish_backward", by_loop=True)
@@ -163,38 +155,15 @@ def celu(x: Term, alpha: Operand = 1.0) -> Term:
 def elu_backward(
     gradient: Term, x: Term, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, *, in_vectors: bool
 ) -> Term:
-    require(
-        not is_result or (isinstance(alpha, int | float) and alpha >= 0),
-        "it works from the result, with an alpha that may be negative",
-    )
+    require(not is_result or (isinstance(alpha, int | float) and alpha >= 0), NOT_INVERTIBLE)
     below = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
     return where(~(x > 0) if in_vectors else x <= 0, gradient * input_scale * below, gradient * scale)
-
-
-@activation("softplus")
-def softplus(x: Term, beta: Operand = 1, limit: Operand = 20) -> Term:
-    return where(x * beta > limit, x, log1p(exp(x * beta)) / beta)
-
-
-@activation("softplus_backward")
-def softplus_backward(gradient: Term, x: Term, beta: Operand, limit: Operand) -> Term:
-    return where(x * beta > limit, gradient, gradient * sigmoid(x * beta))
-
-
-@activation("silu")
-def silu(x: Term) -> Term:
-    return x / (1 + exp(-x))
 
 
 @activation("silu_backward")
 def silu_backward(gradient: Term, x: Term) -> Term:
     gate = sigmoid(x)
     return gradient * gate * fma(x, 1 - gate, 1)
-
-
-@activation("mish")
-def mish(x: Term) -> Term:
-    return x * tanh(log1p(exp(x)))
 
 
 @activation("mish_backward")
@@ -224,16 +193,6 @@ def gelu_backward(gradient: Term, x: Term, *, approximate: str = "none") -> Term
     return gradient * fma(x, density, 0.5 * (1 + gate))
 
 
-@activation("sigmoid_backward")
-def sigmoid_backward(gradient: Term, result: Term) -> Term:
-    return gradient * (1 - result) * result
-
-
-@activation("tanh_backward")
-def tanh_backward(gradient: Term, result: Term) -> Term:
-    return gradient * (1 - result * result)
-
-
 @lowers(aten.log_sigmoid_forward.default, any_sizes=True)
 def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
     require(x.dtype in (torch.float32, torch.float64), "its input is not float32 or float64")
@@ -245,31 +204,25 @@ def log_sigmoid(cx: Context, x: Lazy) -> tuple[Lazy, Lazy]:
 
 @lowers(aten.log_sigmoid_backward.default, any_sizes=True)
 def log_sigmoid_backward(cx: Context, gradient: Lazy, x: Lazy, _: Lazy) -> Lazy:
-    require(promote(gradient, x).is_floating_point, reasons.NOT_FLOAT)
+    require(promote(gradient, x).is_floating_point, Reason.NOT_FLOAT)
     return elementwise(cx, lambda slope, value: slope * sigmoid(-value), gradient, x)
-
-
-@activation("native_dropout_backward")
-def dropout_backward(gradient: Term, kept: Term, scale: Operand) -> Term:
-    return gradient * kept * scale
 
 
 @lowers(aten.glu.default)
 def glu(cx: Context, x: Lazy, dim: int = -1) -> Lazy:
     require_float(x)
     axis = dim % x.rank
-    gate = x.view(cx.sizes, lambda point: replaced(point, axis, point[axis] + cx.sizes[axis]))
-    return elementwise(cx, lambda a, b: a * sigmoid(b), x.view(cx.sizes, lambda point: point), gate)
+    value, gate = (narrow(x, axis, first, cx.sizes[axis]) for first in (0, cx.sizes[axis]))
+    return elementwise(cx, lambda a, b: a * sigmoid(b), value, gate)
 
 
 @lowers(aten.glu_backward.default)
 def glu_backward(cx: Context, gradient: Lazy, x: Lazy, dim: int) -> Lazy:
-    require_float(x)
-    require(x.dtype == gradient.dtype, reasons.MIXED_DTYPES)
+    require_float(x, gradient)
     axis = dim % x.rank
     value, gate = (narrow(x, axis, first, gradient.sizes[axis]) for first in (0, gradient.sizes[axis]))
     opening = cx.pointwise(sigmoid, gate)
-    for_value = cx.pointwise(Term.__mul__, gradient, opening)
+    for_value = times(cx, gradient, opening)
     for_gate = cx.pointwise(lambda g, a, s: (1 - s) * s * a * g, gradient, value, opening)
     return concatenate(cx, [for_value, for_gate], axis)
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
-from firesteel.loops.lower import reasons
+from firesteel.loops.lower import term_math
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import (
     Argument,
@@ -24,29 +24,9 @@ from firesteel.loops.lower.operators.promotion import (
     representable,
     require_float,
 )
-from firesteel.loops.lower.rules import (
-    Declined,
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Declined, Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
-from firesteel.loops.lower.term_math import (
-    copysign,
-    expm1,
-    floor,
-    fma,
-    larger,
-    log,
-    log1p,
-    log_add_exp,
-    sigmoid,
-    smaller,
-    sqrt,
-    trunc,
-)
+from firesteel.loops.lower.term_math import copysign, floor, fma, larger, log, log_add_exp, smaller, sqrt, trunc
 from firesteel.loops.lower.terms import ConstantTerm, Term, apply, constant, where, widened
 from firesteel.torch_api.operators import results
 
@@ -67,16 +47,12 @@ def _table(functions: dict[str, TermFunction], dtype_of: Callable[[torch.dtype],
         lowers(*[op for op in aten_ops(names, *_FORMS) if "Tensor" in str(results(op)[0].type)], any_sizes=True)(rule)
 
 
-def _op(name: str) -> TermFunction:
-    return functools.partial(apply, name)
-
-
 def _on_floats(function: TermFunction, otherwise: TermFunction) -> TermFunction:
     return lambda *xs: (function if xs[0].dtype.is_floating_point else otherwise)(*xs)
 
 
-def _always(value: bool) -> TermFunction:
-    return lambda _: constant(value, torch.bool)
+def _float_test(test: TermFunction) -> TermFunction:
+    return _on_floats(test, lambda _: constant(False, torch.bool))
 
 
 def _sign(x: Term) -> Term:
@@ -99,7 +75,7 @@ def _times_log(logarithm: TermFunction) -> TermFunction:
 
 _table(
     {
-        **{name: _op(name) for name in ir.COMPARISONS},
+        **{name: partial(apply, name) for name in ir.COMPARISONS},
         "maximum": larger,
         "minimum": smaller,
         "fmax": lambda a, b: where(a.is_nan(), b, where(b.is_nan(), a, larger(a, b))),
@@ -108,9 +84,9 @@ _table(
         "heaviside": lambda x, middle: where(x.eq(0), middle, (x > 0).to(x.dtype)),
         "signbit": _on_floats(lambda x: copysign(constant(1, x.dtype), x) < 0, lambda x: x < 0),
         "isnan": Term.is_nan,
-        "isinf": _on_floats(lambda x: abs(x).eq(math.inf), _always(False)),
-        "isposinf": _on_floats(lambda x: x.eq(math.inf), _always(False)),
-        "isneginf": _on_floats(lambda x: x.eq(-math.inf), _always(False)),
+        "isinf": _float_test(lambda x: abs(x).eq(math.inf)),
+        "isposinf": _float_test(lambda x: x.eq(math.inf)),
+        "isneginf": _float_test(lambda x: x.eq(-math.inf)),
     },
     lambda dtype: dtype,
 )
@@ -119,46 +95,53 @@ _table(
         "neg": operator.neg,
         "abs": abs,
         "frac": lambda x: x - trunc(x) if x.dtype.is_floating_point else constant(0, x.dtype),
-        **{name: _on_floats(_op(name), lambda x: x) for name in ("floor", "ceil", "trunc", "round")},
+        **{name: _on_floats(partial(apply, name), lambda x: x) for name in ("floor", "ceil", "trunc", "round")},
     },
     lambda dtype: None if dtype == torch.bool else dtype,
 )
-_table({f"bitwise_{name}": _op(name) for name in ir.BITWISE}, lambda dtype: None if dtype.is_floating_point else dtype)
-_table({f"logical_{name}": _op(name) for name in ir.BITWISE}, lambda _: torch.bool)
+_table(
+    {f"bitwise_{name}": partial(apply, name) for name in ir.BITWISE},
+    lambda dtype: None if dtype.is_floating_point else dtype,
+)
+_table({f"logical_{name}": partial(apply, name) for name in ir.BITWISE}, lambda _: torch.bool)
 _table(
     {"bitwise_left_shift __lshift__": _shift("shl"), "bitwise_right_shift __rshift__": _shift("shr")},
     lambda dtype: dtype if dtype in INTEGERS else None,
 )
 _table(
     {
-        **{name: _op(name) for name in (ir.VECTOR_MATH | ir.LIBRARY_MATH) - {"pow", "nextafter", "hypot"}},
-        "log1p": log1p,
-        "expm1": expm1,
+        **{name: partial(apply, name) for name in (ir.VECTOR_MATH | ir.LIBRARY_MATH) - {"pow", "nextafter", "hypot"}},
+        "log1p": term_math.log1p,
+        "expm1": term_math.expm1,
         "sqrt": sqrt,
         "rsqrt": lambda x: 1 / sqrt(x),
         "reciprocal": lambda x: 1 / x,
-        "sigmoid": sigmoid,
+        "sigmoid": term_math.sigmoid,
         "copysign": copysign,
         "deg2rad": lambda x: x * (math.pi / 180),
         "rad2deg": lambda x: x * (180 / math.pi),
         "sinc": lambda x: where(x.eq(0), 1, apply("sin", x * math.pi) / (x * math.pi)),
         "xlogy": _times_log(log),
-        "special_xlog1py": _times_log(log1p),
+        "special_xlog1py": _times_log(term_math.log1p),
         "special_entr": lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * log(x))),
         "angle": lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi),
     },
     floating,
 )
 _table(
-    {"hypot": _op("hypot"), "logaddexp": log_add_exp, "logaddexp2": lambda a, b: log_add_exp(a, b, math.log(2))},
+    {"hypot": term_math.hypot, "logaddexp": log_add_exp, "logaddexp2": partial(log_add_exp, log_of_base=math.log(2))},
     lambda dtype: dtype if dtype.is_floating_point else None,
 )
-_table({"nextafter": _op("nextafter")}, lambda dtype: dtype if dtype in (torch.float32, torch.float64) else None)
+_table(
+    {"nextafter": partial(apply, "nextafter")}, lambda dtype: dtype if dtype in (torch.float32, torch.float64) else None
+)
 
 
-def _add_scaled(cx: Context, a: Argument, b: Argument, alpha: ScalarArg, sign: int) -> Lazy:
+@lowers(aten.add.Tensor, aten.add.Scalar, any_sizes=True, sign=1)
+@lowers(aten.sub.Tensor, aten.sub.Scalar, any_sizes=True, sign=-1)
+def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1, *, sign: int) -> Lazy:
     dtype = promote(a, b)
-    require(dtype != torch.bool or (sign > 0 and alpha == 1), reasons.IS_BOOL)
+    require(dtype != torch.bool or (sign > 0 and alpha == 1), Reason.IS_BOOL)
     if isinstance(alpha, int | float) and alpha == 1:
         return elementwise(cx, operator.add if sign > 0 else operator.sub, a, b)
     representable(cx, alpha, dtype)
@@ -166,31 +149,20 @@ def _add_scaled(cx: Context, a: Argument, b: Argument, alpha: ScalarArg, sign: i
     return elementwise(cx, lambda x, y: fma(y, factor if sign > 0 else -factor, x), a, b)
 
 
-@lowers(aten.add.Tensor, aten.add.Scalar, any_sizes=True)
-def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
-    return _add_scaled(cx, a, b, alpha, 1)
-
-
-@lowers(aten.sub.Tensor, aten.sub.Scalar, any_sizes=True)
-def subtract(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
-    return _add_scaled(cx, a, b, alpha, -1)
-
-
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, any_sizes=True)
 def subtract_from(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
-    return _add_scaled(cx, b, a, alpha, -1)
+    return add(cx, b, a, alpha, sign=-1)
 
 
 @lowers(aten.addcmul.default, any_sizes=True)
 def add_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
-    dtype = promote(x, a, b)
-    require(dtype != torch.bool, reasons.IS_BOOL)
-    return elementwise(cx, lambda x, a, b: x + element(value, widened(dtype)) * a * b, x, a, b)
+    require(promote(x, a, b) != torch.bool, Reason.IS_BOOL)
+    return elementwise(cx, lambda x, a, b: x + element(value, x.dtype) * a * b, x, a, b)
 
 
 @lowers(aten.addcdiv.default, any_sizes=True)
 def add_quotient(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, value: ScalarArg = 1) -> Lazy:
-    require(a.dtype.is_floating_point or b.dtype.is_floating_point, reasons.NOT_FLOAT)
+    require(a.dtype.is_floating_point or b.dtype.is_floating_point, Reason.NOT_FLOAT)
     return elementwise(cx, lambda x, a, b: x + element(value, x.dtype) * a / b, x, a, b)
 
 
@@ -202,18 +174,17 @@ def interpolate(cx: Context, start: Lazy, end: Lazy, weight: Argument) -> Lazy:
         near = abs(w) < 0.5
         return fma(where(near, w, w - 1), b - a, where(near, a, b))
 
-    require_float(start)
-    require(start.dtype == end.dtype, reasons.MIXED_DTYPES)
+    require_float(start, end)
     return elementwise(cx, between, start, end, weight, exact=True)
 
 
-@lowers(aten.clamp.default, aten.clamp.Tensor, any_sizes=True)
+@lowers(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor, any_sizes=True)
 def clamp_between(cx: Context, x: Lazy, min: Argument | None = None, max: Argument | None = None) -> Lazy:
     steps = [(bound, function) for bound, function in ((min, larger), (max, smaller)) if bound is not None]
     bounds = [bound for bound, _ in steps]
     dtype = promote(x, *bounds)
     require(steps, "it has no bound")
-    require(dtype != torch.bool, reasons.IS_BOOL)
+    require(dtype != torch.bool, Reason.IS_BOOL)
     for bound in bounds:
         representable(cx, bound, dtype)
 
@@ -223,11 +194,6 @@ def clamp_between(cx: Context, x: Lazy, min: Argument | None = None, max: Argume
         return value
 
     return elementwise(cx, bounded, x, *bounds)
-
-
-@lowers(aten.clamp_min.default, aten.clamp_min.Tensor, any_sizes=True)
-def clamp_min(cx: Context, x: Lazy, bound: Argument) -> Lazy:
-    return clamp_between(cx, x, min=bound)
 
 
 @lowers(aten.clamp_max.default, aten.clamp_max.Tensor, any_sizes=True)
@@ -244,7 +210,7 @@ def choose(cx: Context, condition: Lazy, a: Argument, b: Argument, dtype: torch.
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor, any_sizes=True)
 def masked_fill(cx: Context, x: Lazy, mask: Lazy, value: Argument) -> Lazy:
-    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype, reasons.OVERFLOWS)
+    require(not isinstance(value, Lazy) or torch.promote_types(value.dtype, x.dtype) == x.dtype, Reason.OVERFLOWS)
     representable(cx, value, x.dtype)
     return choose(cx, mask, value, x, x.dtype)
 
@@ -277,12 +243,12 @@ def round_to(cx: Context, x: Lazy, *, decimals: int) -> Lazy:
 @lowers(aten.logit.default, any_sizes=True)
 def logit(cx: Context, x: Lazy, eps: float | None = None) -> Lazy:
     dtype = floating(x.dtype)
-    require(eps is None or dtype not in HALVES, reasons.IS_16_BIT)
+    require(eps is None or dtype not in HALVES, Reason.IS_16_BIT)
     require(eps is None or static(eps)[0] <= 0.5, "eps is more than 0.5")
 
     def log_odds(p: Term) -> Term:
         if eps is not None and eps >= 0:
-            p = smaller(larger(p, eps), 1 - constant(eps, dtype))
+            p = term_math.clamp(p, eps, 1 - constant(eps, dtype))
         return log(p / (1 - p))
 
     return elementwise(cx, log_odds, x, dtype=dtype)
@@ -343,38 +309,24 @@ def _truncating_divide(a: Term, b: Term) -> Term:
     return trunc(a / b) if a.dtype.is_floating_point else _divide_integers(a, b)[0]
 
 
-def _dividing(cx: Context, a: Argument, b: Argument) -> torch.dtype:
-    """Return the dtype of a division, and check an integer divisor."""
+@lowers(*aten_ops("remainder", "Tensor", "Scalar", "Scalar_Tensor"), any_sizes=True, function=_remainder)
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar, any_sizes=True, function=_fmod)
+def checked_division(cx: Context, a: Argument, b: Argument, *, function: TermFunction) -> Lazy:
     dtype = promote(a, b)
-    require(dtype != torch.bool, reasons.IS_BOOL)
+    require(dtype != torch.bool, Reason.IS_BOOL)
     require(not (dtype in INTEGERS and isinstance(b, int) and b == 0), "it divides an integer by 0")
     if dtype in INTEGERS and not isinstance(b, int):
         cx.check(lambda divisor: element(divisor, dtype).ne(0), b)
-    return dtype
+    return elementwise(cx, function, a, b, dtype=dtype)
 
 
 @lowers(*aten_ops("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"), any_sizes=True)
+@lowers(aten.floor_divide.default, aten.floor_divide.Scalar, any_sizes=True, rounding_mode="floor")
 def divide(cx: Context, a: Argument, b: Argument, *, rounding_mode: str | None = None) -> Lazy:
     if rounding_mode is None:
         return _with_exact_scalar(cx, operator.truediv, a, b, floating(promote(a, b)))
     require(promote(a, b) not in HALVES, "in 16 bits, how eager rounds it depends on the layout")
-    function = _floor_divide if rounding_mode == "floor" else _truncating_divide
-    return elementwise(cx, function, a, b, dtype=_dividing(cx, a, b))
-
-
-@lowers(aten.floor_divide.default, aten.floor_divide.Scalar, any_sizes=True)
-def floor_divide(cx: Context, a: Argument, b: Argument) -> Lazy:
-    return divide(cx, a, b, rounding_mode="floor")
-
-
-@lowers(*aten_ops("remainder", "Tensor", "Scalar", "Scalar_Tensor"), any_sizes=True)
-def remainder(cx: Context, a: Argument, b: Argument) -> Lazy:
-    return elementwise(cx, _remainder, a, b, dtype=_dividing(cx, a, b))
-
-
-@lowers(aten.fmod.Tensor, aten.fmod.Scalar, any_sizes=True)
-def fmod(cx: Context, a: Argument, b: Argument) -> Lazy:
-    return elementwise(cx, _fmod, a, b, dtype=_dividing(cx, a, b))
+    return checked_division(cx, a, b, function=_floor_divide if rounding_mode == "floor" else _truncating_divide)
 
 
 def _whole_power(x: Term, exponent: int) -> Term:
@@ -385,7 +337,7 @@ def _whole_power(x: Term, exponent: int) -> Term:
 
 
 _POWERS: dict[float, TermFunction] = {
-    **{exponent: functools.partial(_whole_power, exponent=exponent) for exponent in range(7)},
+    **{exponent: partial(_whole_power, exponent=exponent) for exponent in range(7)},
     0.5: sqrt,
     -0.5: lambda x: 1 / sqrt(x),
     -1: lambda x: 1 / x,
@@ -402,4 +354,4 @@ def power(cx: Context, base: Argument, exponent: Argument) -> Lazy:
         return elementwise(cx, lambda x: _whole_power(x, exponent), base, dtype=dtype)
     if isinstance(exponent, int | float) and exponent in _POWERS:
         return elementwise(cx, _POWERS[exponent], base, dtype=dtype)
-    return elementwise(cx, functools.partial(apply, "pow"), base, exponent)
+    return elementwise(cx, partial(apply, "pow"), base, exponent)

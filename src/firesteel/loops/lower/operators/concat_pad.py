@@ -10,11 +10,11 @@ import torch
 
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, at_most, maximum, minimum
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import views
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, representable, require_float
-from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite, reads_in
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where
 
@@ -52,54 +52,40 @@ def pad(cx: Context, x: Lazy, padding: Sequence[Index], value: ScalarArg = 0) ->
     return cx.assemble(stage, None, writes)
 
 
-def _replicated(i: Index, last: Index) -> Index:
-    return minimum(maximum(i, 0), last)
+def _unpadding(x: Lazy, padding: Indices, reflects: bool) -> Callable[[Indices], list[Index]]:
+    """Make the map from a point of the padded tensor to the element of `x` that it repeats."""
+    require(x.dtype != torch.bool, Reason.IS_BOOL)
+    require_nonempty(*x.sizes)
+    require(not reflects or all(at_most(0, side) for side in padding), "its padding may be negative")
+
+    def source(i: Index, margin: tuple[Index, Index], size: Index) -> Index:
+        if margin == (0, 0):
+            return i
+        i, last = i - margin[0], size - 1
+        return minimum(maximum(i, -i), 2 * last - i) if reflects else minimum(maximum(i, 0), last)
+
+    return lambda point: list(map(source, point, _margins(x, padding), x.sizes))
 
 
-def _reflected(i: Index, last: Index) -> Index:
-    return minimum(maximum(i, -i), 2 * last - i)
+@lowers(*aten_ops("replication_pad1d replication_pad2d replication_pad3d"), reflects=False)
+@lowers(*aten_ops("reflection_pad1d reflection_pad2d reflection_pad3d"), reflects=True)
+def pad_with_edges(cx: Context, x: Lazy, padding: Indices, *, reflects: bool) -> Lazy:
+    return x.view(cx.sizes, _unpadding(x, padding, reflects))
 
 
-def _register_padding(name: str, fold: Callable[[Index, Index], Index]) -> None:
-    """`fold` maps a coordinate that may be outside, and the last one inside, to the one that is read."""
-
-    def source(x: Lazy, padding: Sequence[Index], point: Indices) -> list[Index]:
-        places = zip(point, _margins(x, padding), x.sizes, strict=True)
-        return [i if margin == (0, 0) else fold(i - margin[0], size - 1) for i, margin, size in places]
-
-    def require_inside(cx: Context, x: Lazy, padding: Sequence[Index]) -> None:
-        require(x.dtype != torch.bool, reasons.IS_BOOL)
-        require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
-        require(fold is _replicated or all(at_most(0, side) for side in padding), "its padding may be negative")
-
-    @lowers(*aten_ops(f"{name}_pad1d {name}_pad2d {name}_pad3d"))
-    def forward(cx: Context, x: Lazy, padding: Sequence[Index]) -> Lazy:
-        require_inside(cx, x, padding)
-        return x.view(cx.sizes, lambda point: source(x, padding, point))
-
-    @lowers(*aten_ops(f"{name}_pad1d_backward {name}_pad2d_backward {name}_pad3d_backward"))
-    def backward(cx: Context, gradient: Lazy, x: Lazy, padding: Sequence[Index]) -> Lazy:
-        require_inside(cx, x, padding)
-        padded = range(x.rank - len(padding) // 2, x.rank)
-        return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(x, padding, point), g)])
+@lowers(*aten_ops("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward"), reflects=False)
+@lowers(*aten_ops("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward"), reflects=True)
+def pad_with_edges_backward(cx: Context, gradient: Lazy, x: Lazy, padding: Indices, *, reflects: bool) -> Lazy:
+    source = _unpadding(x, padding, reflects)
+    padded = range(x.rank - len(padding) // 2, x.rank)
+    return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(point), g)])
 
 
-_register_padding("replication", _replicated)
-_register_padding("reflection", _reflected)
-
-
-def _diagonals(cx: Context, x: Lazy, first: Index | None, stop: Index | None) -> Lazy:
+@lowers(aten.tril.default, upper=False)
+@lowers(aten.triu.default, upper=True)
+def triangle(cx: Context, x: Lazy, diagonal: Index = 0, *, upper: bool) -> Lazy:
+    first, stop = (diagonal, None) if upper else (None, diagonal + 1)
     return cx.map(x.sizes, lambda at: where(holds(mask_of((at[-1] - at[-2], first, stop))), x.at(at), 0), x.dtype)
-
-
-@lowers(aten.tril.default)
-def lower_triangle(cx: Context, x: Lazy, diagonal: Index = 0) -> Lazy:
-    return _diagonals(cx, x, None, diagonal + 1)
-
-
-@lowers(aten.triu.default)
-def upper_triangle(cx: Context, x: Lazy, diagonal: Index = 0) -> Lazy:
-    return _diagonals(cx, x, diagonal, None)
 
 
 @lowers(aten.diag_embed.default)
@@ -119,10 +105,8 @@ def _patches(image: Indices, *settings: Sequence[Index]) -> tuple[Indices, Indic
     """Return the sizes of the padded image and of its patches, by tap and then by place, and the map between them."""
     kernel, dilation, padding, stride = (static(*each) * (2 // len(each)) for each in settings)
     padded = (*image[:-2], *(size + 2 * margin for size, margin in zip(image[-2:], padding)))
-    counts = [
-        (size - gap * (taps - 1) - 1) // step + 1
-        for size, taps, gap, step in zip(padded[-2:], kernel, dilation, stride)
-    ]
+    axes = zip(padded[-2:], kernel, dilation, stride)
+    counts = [(size - gap * (taps - 1) - 1) // step + 1 for size, taps, gap, step in axes]
 
     def locate(at: Indices) -> Indices:
         return (*at[:-4], at[-4] * dilation[0] + at[-2] * stride[0], at[-3] * dilation[1] + at[-1] * stride[1])
@@ -137,11 +121,9 @@ def im2col(cx: Context, x: Lazy, kernel: Indices, dilation: Indices, padding: In
 
 
 @lowers(aten.col2im.default)
-def col2im(
-    cx: Context, x: Lazy, _: object, kernel: Indices, dilation: Indices, padding: Indices, stride: Indices
-) -> Lazy:
+def col2im(cx: Context, x: Lazy, _: object, kernel: Indices, gaps: Indices, padding: Indices, stride: Indices) -> Lazy:
     require_float(x)
-    padded, sizes, locate = _patches(cx.sizes, kernel, dilation, padding, stride)
+    padded, sizes, locate = _patches(cx.sizes, kernel, gaps, padding, stride)
     ordered = range(len(sizes) - 4, len(sizes))
     sums = cx.scatter_add(x.reshape(sizes), padded, ordered, lambda at, value: [(locate(at), value)])
     return sums.view(cx.sizes, lambda at: (*at[:-2], at[-2] + padding[0], at[-1] + padding[-1]))
@@ -193,8 +175,8 @@ def stack(cx: Context, tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
 def roll(cx: Context, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Lazy:
     if not dims:
         return roll(cx, x.flatten(), shifts, [0]).reshape(x.sizes)
-    require(x.rank, reasons.NO_AXES)
-    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
+    require(x.rank, Reason.NO_AXES)
+    require_nonempty(*x.sizes)
     for shift, dim in zip(shifts, dims, strict=True):
         axis = views.axis_of(x, dim)
         size = x.sizes[axis]

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +17,11 @@ from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced, with_innermost
 from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGradient
 from firesteel.loops.ir.index import Index, divide_exactly, product
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.matmul import matmul, require_one_float, split_k_parts, widen
-from firesteel.loops.lower.rules import aten, lowers, require, static
+from firesteel.loops.lower.operators.matmul import matmul, split_k_parts, widen
+from firesteel.loops.lower.operators.promotion import require_float
+from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
 
@@ -38,6 +39,9 @@ class Sliding(NamedTuple):
         return (steps - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
+Slides = Sequence[Sliding]  # for each axis of the image
+
+
 class Phases(NamedTuple):
     """Along one axis of a transposed convolution: a run of phases (positions modulo the stride) with equal taps."""
 
@@ -47,20 +51,9 @@ class Phases(NamedTuple):
 
 
 @lowers(aten.convolution.default)
-def convolution(
-    cx: Context,
-    image: Lazy,
-    weight: Lazy,
-    bias: Lazy | None,
-    stride: Sequence[Index],
-    padding: Sequence[Index],
-    dilation: Sequence[Index],
-    transposed: bool,
-    output_padding: Sequence[Index],
-    groups: int,
-) -> Lazy:
-    require_one_float(image, weight, bias)
-    slides = _slides(cx, image, weight, groups, stride, padding, dilation)
+def convolution(cx: Context, image: Lazy, weight: Lazy, bias: Lazy | None, *settings: Any) -> Lazy:
+    require_float(image, weight, bias)
+    slides, groups, transposed = _geometry(cx, image, weight, settings)
     result = (_transposed if transposed else _direct)(cx, image, weight, slides, groups, cx.sizes)
     if bias is None:
         return result
@@ -68,23 +61,11 @@ def convolution(
 
 
 @lowers(aten.convolution_backward.default)
-def convolution_gradients(
-    cx: Context,
-    gradient: Lazy,
-    image: Lazy,
-    weight: Lazy,
-    bias_sizes: Sequence[Index] | None,
-    stride: Sequence[Index],
-    padding: Sequence[Index],
-    dilation: Sequence[Index],
-    transposed: bool,
-    output_padding: Sequence[Index],
-    groups: int,
-    wanted: Sequence[bool],
-) -> Sequence[Lazy | None]:
+def convolution_gradients(cx: Context, gradient: Lazy, image: Lazy, weight: Lazy, *rest: Any) -> list[Lazy | None]:
     """A convolution and its transpose are each other's gradient."""
-    require_one_float(gradient, image, weight)
-    slides = _slides(cx, image, weight, groups, stride, padding, dilation)
+    _bias_sizes, *settings, wanted = rest
+    require_float(gradient, image, weight)
+    slides, groups, transposed = _geometry(cx, image, weight, settings)
     few, many = (image, gradient) if transposed else (gradient, image)
     results: list[Lazy | None] = [None] * 3
     if wanted[0]:
@@ -98,20 +79,23 @@ def convolution_gradients(
     return results
 
 
-def _slides(cx: Context, image: Lazy, weight: Lazy, groups: int, *settings: Sequence[Index]) -> list[Sliding]:
+def _geometry(cx: Context, image: Lazy, weight: Lazy, settings: Sequence[Any]) -> tuple[Slides, int, bool]:
+    """Return how the window moves, the number of groups, and whether the convolution is transposed."""
+    stride, padding, dilation, transposed, _output_padding, groups = settings
     _, _, *window = static(*weight.sizes)
     static(image.sizes[1], groups)
-    require(image.rank == weight.rank, reasons.SHAPES_DIFFER)
-    slides = [Sliding(*row) for row in zip(window, *[static(*each) * (len(window) // len(each)) for each in settings])]
+    require(image.rank == weight.rank, Reason.SHAPES_DIFFER)
+    by_axis = [static(*each) * (len(window) // len(each)) for each in (stride, padding, dilation)]
+    slides = list(map(Sliding, window, *by_axis))
     cx.require_kernel(_convolution_of(slides, groups), [image, weight])
-    return slides
+    return slides, groups, transposed
 
 
-def _convolution_of(slides: Sequence[Sliding], groups: int) -> Convolution:
+def _convolution_of(slides: Slides, groups: int) -> Convolution:
     return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
 
 
-def _licensed(cx: Context, slides: Sequence[Sliding], groups: int) -> Convolution:
+def _licensed(cx: Context, slides: Slides, groups: int) -> Convolution:
     """Let the target use an inexact algorithm, if it has one and the options allow it."""
     kind = _convolution_of(slides, groups)
     return replace(kind, may_mix=cx.trades_exactness and cx.target.may_mix(kind, [each.taps for each in slides]))
@@ -126,7 +110,7 @@ def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], steps: Sequence[
     return tuple(range(margin, margin + side) for margin, side in zip(margins, sides))
 
 
-def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], steps: Sequence[Index]) -> Lazy:
+def _padded(cx: Context, image: Lazy, slides: Slides, steps: Sequence[Index]) -> Lazy:
     """Pad with zeros wherever the windows leave the image, over so many steps."""
     even = [size + 2 * each.margin for size, each in zip(image.sizes[2:], slides)]
     if list(steps) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
@@ -142,21 +126,14 @@ def _padded(cx: Context, image: Lazy, slides: Sequence[Sliding], steps: Sequence
 
 
 def _direct(
-    cx: Context,
-    image: Lazy,
-    weight: Lazy,
-    slides: Sequence[Sliding],
-    groups: int,
-    sizes: Indices,
-    unpadded: tuple[range, ...] = (),
+    cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int, sizes: Indices, within: tuple[range, ...] = ()
 ) -> Lazy:
-    """`unpadded` is for an image that has its padding already."""
+    """If the image has its padding already, `within` says where the rest of it lies."""
     (inputs,) = static(weight.sizes[1])
+    has_few_channels = inputs < cx.target.gemm.few_channels
     if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
         is_whole = all(steps == size // each.taps for steps, each, size in zip(sizes[2:], slides, image.sizes[2:]))
-        if is_whole and (
-            inputs < cx.target.gemm.few_channels or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)
-        ):
+        if is_whole and (has_few_channels or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
             return _patchwise(cx, image, weight, sizes)
     (outputs,) = static(weight.sizes[0] // groups)
     if groups > 1 and inputs in SMALL_GROUPS and inputs < outputs <= SMALL_GROUPS[-1] and outputs % inputs == 0:
@@ -164,7 +141,7 @@ def _direct(
         repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
-    unpadded = unpadded or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
+    unpadded = within or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
     kind = replace(_licensed(cx, slides, groups), unpadded=unpadded)
     image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype in HALVES:  # so a dot product reads adjacent channels of the weights too
@@ -172,20 +149,16 @@ def _direct(
         is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
         if not layout.pin(weight, is_by_channel, by_channel, cx.hint):
             weight = cx.laid_out(weight, by_channel)
-    innermost = (
-        [1, 0] if kind.is_depthwise(weight.sizes) else [1 if inputs >= cx.target.gemm.few_channels else None, None]
-    )
-    dtype = widened(image.dtype)
-    return cx.contract(kind, [image, weight], sizes, dtype, innermost=innermost, result_innermost=1)[0]
+    innermost = [1, 0] if kind.is_depthwise(weight.sizes) else [None if has_few_channels else 1, None]
+    return cx.contract(kind, [image, weight], sizes, widened(image.dtype), innermost=innermost, result_innermost=1)[0]
 
 
-def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int) -> Lazy:
     """Windows are not packed, so widen the image, unless the target has a dot product for its channels."""
     (channels,) = static(image.sizes[1] // groups)
+    is_depthwise = groups > 1 and channels in SMALL_GROUPS
     dot = cx.target.dot_product(image.dtype)
-    if dot is None or channels < cx.target.gemm.few_channels or channels % dot.depth:
-        return widen(cx, image)
-    if groups > 1 and channels in SMALL_GROUPS:
+    if dot is None or channels < cx.target.gemm.few_channels or channels % dot.depth or is_depthwise:
         return widen(cx, image)
     pixels = cx.count([image.sizes[0], *image.sizes[2:]]) // math.prod(each.stride for each in slides)
     is_laid_out = cx.is_constant(weight) or all(each.taps == 1 for each in slides)
@@ -207,7 +180,7 @@ def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
     return result.reshape([*pixels, sizes[1]]).permute([0, len(pixels), *range(1, len(pixels))])
 
 
-def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Sequence[Sliding], groups: int, sizes: Indices) -> Lazy:
+def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int, sizes: Indices) -> Lazy:
     """Each phase of the stride is a direct convolution with some of the taps, so nothing is multiplied by a gap."""
     require(all(1 in (each.stride, each.dilation) for each in slides), "it is transposed, strided and dilated")
     channels = sizes[1] // groups
@@ -258,7 +231,7 @@ def _phases(slide: Sliding) -> list[Phases]:
     return [each for each in (Phases(0, longer, taps + 1), Phases(longer, slide.stride - longer, taps)) if each.length]
 
 
-def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequence[Phases], groups: int) -> Lazy:
+def _filters_of(cx: Context, weight: Lazy, slides: Slides, part: Sequence[Phases], groups: int) -> Lazy:
     """Gather the taps of some phases, back to front, with an output channel for each phase."""
     inputs, channels = weight.sizes[0] // groups, weight.sizes[1]
     rank = len(slides)
@@ -277,7 +250,7 @@ def _filters_of(cx: Context, weight: Lazy, slides: Sequence[Sliding], part: Sequ
     return cx.laid_out(view, dense(view.sizes)).reshape(sizes)
 
 
-def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[Sliding], groups: int) -> Lazy:
+def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, groups: int) -> Lazy:
     gradient = widen(cx, gradient)
     image = _padded(cx, widen(cx, image), slides, gradient.sizes[2:])
     window = tuple(each.taps for each in slides)
@@ -295,7 +268,6 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Sequence[
     wanted = split_k_parts(cx, outputs, inputs, rows.sizes[0])
     parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
     kind = FilterGradient(_convolution_of(slides, groups), window, parts)
-    result = shares = cx.contract(kind, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
-    if parts > 1:
-        result = cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
+    shares = cx.contract(kind, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
+    result = shares if parts == 1 else cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
     return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

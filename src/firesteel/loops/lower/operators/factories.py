@@ -9,7 +9,6 @@ import torch
 from firesteel.loops.ir import INTEGERS
 from firesteel.loops.ir.axes import Indices
 from firesteel.loops.ir.index import Expr, at_most
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, full
 from firesteel.loops.lower.rules import aten, aten_ops, lowers, require
@@ -18,34 +17,21 @@ from firesteel.loops.lower.term_math import fma
 from firesteel.loops.lower.terms import Term, from_index, holds, mask_of, where
 
 
-def _filled(cx: Context, value: object, options: dict[str, object]) -> Lazy:
-    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
-    return full(cx, cx.sizes, value, cx.dtype)
+@lowers(*aten_ops("zeros zeros_like new_zeros zero"), any_sizes=True, value=0)
+@lowers(*aten_ops("ones ones_like new_ones"), any_sizes=True, value=1)
+@lowers(*aten_ops("full full_like new_full scalar_tensor"), aten.fill.Scalar, any_sizes=True)
+def filled(cx: Context, *args: object, value: int | None = None, **options: object) -> Lazy:
+    return full(cx, cx.sizes, args[-1] if value is None else value, cx.dtype)
 
 
 @lowers(aten.empty.memory_format, any_sizes=True)
 @lowers(*aten_ops("empty_like empty_strided empty_permuted new_empty new_empty_strided"), any_sizes=True)
 def empty(cx: Context, *_: object, **options: object) -> Lazy:
     """Kernels read zeros. ATen gets memory that nothing has written, as when it draws random numbers like it."""
-    tensor = _filled(cx, 0, options)
+    tensor = filled(cx, value=0)
     assert isinstance(tensor.stage, Computed)
     tensor.stage.undefined = True
     return tensor
-
-
-@lowers(*aten_ops("zeros zeros_like new_zeros zero"), any_sizes=True)
-def zeros(cx: Context, *_: object, **options: object) -> Lazy:
-    return _filled(cx, 0, options)
-
-
-@lowers(*aten_ops("ones ones_like new_ones"), any_sizes=True)
-def ones(cx: Context, *_: object, **options: object) -> Lazy:
-    return _filled(cx, 1, options)
-
-
-@lowers(*aten_ops("full full_like new_full scalar_tensor"), aten.fill.Scalar, any_sizes=True)
-def full_of(cx: Context, *args: object, **options: object) -> Lazy:
-    return _filled(cx, args[-1], options)
 
 
 @lowers(aten.fill.Tensor)
@@ -57,7 +43,6 @@ def fill(cx: Context, x: Lazy, value: Lazy) -> Lazy:
 def arange(cx: Context, *args: Any, **options: object) -> Lazy:
     start, _, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     whole = all(isinstance(arg, int | Expr) for arg in args)
-    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     require(cx.dtype.is_floating_point or (whole and cx.dtype in INTEGERS), "it makes integers from float bounds")
     if whole:
         return cx.map(cx.sizes, lambda at: from_index(start + at[0] * step), cx.dtype)
@@ -67,14 +52,12 @@ def arange(cx: Context, *args: Any, **options: object) -> Lazy:
 
 @lowers(aten.eye.default, aten.eye.m)
 def eye(cx: Context, *_: object, **options: object) -> Lazy:
-    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     return cx.map(cx.sizes, lambda at: holds(mask_of((at[1] - at[0], 0, 1))), cx.dtype)
 
 
 @lowers(aten.linspace.default)
 def linspace(cx: Context, start: ScalarArg, end: ScalarArg, _: object, **options: object) -> Lazy:
     """Count each half from its own end, so that both ends are exact."""
-    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     require(cx.dtype in (torch.float32, torch.float64), "its dtype is not float32 or float64")
     first, last = element(start, cx.dtype), element(end, cx.dtype)
     (count,) = cx.sizes

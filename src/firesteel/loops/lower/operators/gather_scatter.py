@@ -11,19 +11,12 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, at_most, product
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import arithmetic
 from firesteel.loops.lower.operators.promotion import Argument, ScalarArg, element, full, require_float
 from firesteel.loops.lower.operators.reductions import scan
 from firesteel.loops.lower.operators.views import axis_of
-from firesteel.loops.lower.rules import (
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Indirect, Lazy, Point, StageWrite
 from firesteel.loops.lower.term_math import larger
 from firesteel.loops.lower.terms import Term, apply, combine_for, constant, where
@@ -36,14 +29,13 @@ _REDUCTIONS: dict[str, ir.Combine]
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 NOT_INT64 = "its indices are not int64"
-NOT_A_MASK = "its mask is not a bool tensor"
 UNKNOWN_REDUCTION = "it has no kernel for this reduction"
 
 
 def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Indirect]:
     """Check `indices`, and return a function that reads them. With `wraps`, a negative one counts from the end."""
     require(indices.dtype in (torch.int32, torch.int64), "its index is a mask, or is not int32 or int64")
-    require(cx.never_empty(extent), reasons.MAY_BE_EMPTY)
+    require_nonempty(extent)
     size = element(extent, torch.int64)
     lowest = element(-extent if wraps else 0, torch.int64)
     cx.check(lambda i: (i.to(torch.int64) >= lowest) & (i.to(torch.int64) < size), indices)
@@ -55,15 +47,11 @@ def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> C
     return lookup
 
 
-def _with(point: Sequence[Index], axis: int, lookup: Indirect) -> list[Index | Indirect]:
-    return [*point[:axis], lookup, *point[axis + 1 :]]
-
-
 def _gather(cx: Context, x: Lazy, sizes: Sequence[Index], locate: Locate) -> Lazy:
     return cx.map(sizes, lambda point: x.at(locate(point)), x.dtype)
 
 
-def _scatter(
+def scatter_into(
     cx: Context, base: Lazy, values: Lazy, locate: Locate, ordered: Sequence[int], combine: ir.Combine | None = None
 ) -> Lazy:
     """`locate` takes a point of `values` to one of `base`. Only points along `ordered` axes may collide."""
@@ -76,10 +64,6 @@ def _scatter(
     return cx.update(base, lambda out: [StageWrite(values.sizes, out.place(locate(point)), value, tuple(ordered), how)])
 
 
-def _at_least_1d(x: Lazy) -> Lazy:
-    return x if x.rank else x.reshape([1])
-
-
 @lowers(aten.embedding.default, any_sizes=True)
 def embedding(cx: Context, table: Lazy, indices: Lazy, *_: object) -> Lazy:
     require(table.rank == 2, "its table is not a matrix")
@@ -88,10 +72,8 @@ def embedding(cx: Context, table: Lazy, indices: Lazy, *_: object) -> Lazy:
 
 
 @lowers(aten.embedding_dense_backward.default)
-def embedding_backward(
-    cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, by_frequency: bool
-) -> Lazy:
-    require(not by_frequency, "it scales gradients by frequency")
+def embedding_backward(cx: Context, gradient: Lazy, indices: Lazy, count: Index, padding: Index, scales: bool) -> Lazy:
+    require(not scales, "it scales gradients by frequency")
     require_float(gradient)
     row = checked(cx, indices, count)
     skipped = element(padding, torch.int64)
@@ -99,30 +81,30 @@ def embedding_backward(
     if padding != -1:
         kept = cx.map(gradient.sizes, lambda at: where(row(at[:-1]).value.eq(skipped), 0, gradient.at(at)))
     zeros = cx.zeros(cx.sizes, gradient.dtype)
-    return _scatter(cx, zeros, kept, lambda point: [row(point[:-1]), point[-1]], range(indices.rank), "add")
+    return scatter_into(cx, zeros, kept, lambda point: [row(point[:-1]), point[-1]], range(indices.rank), "add")
 
 
 @lowers(aten.index_select.default, any_sizes=True)
 def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
-    require(x.rank and indices.rank <= 1, reasons.SHAPES_DIFFER)
+    require(x.rank and indices.rank <= 1, Reason.SHAPES_DIFFER)
     axis = axis_of(x, dim)
     found = checked(cx, indices, x.sizes[axis])
-    return _gather(cx, x, cx.sizes, lambda point: _with(point, axis, found([point[axis]])))
+    return _gather(cx, x, cx.sizes, lambda point: replaced(point, axis, found([point[axis]])))
 
 
 def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
-    require(indices.rank == x.rank, reasons.SHAPES_DIFFER)
+    require(indices.rank == x.rank, Reason.SHAPES_DIFFER)
     for other, (size, limit) in enumerate(zip(indices.sizes, x.sizes, strict=True)):
-        require(other == axis or at_most(size, limit), reasons.SHAPES_DIFFER)
+        require(other == axis or at_most(size, limit), Reason.SHAPES_DIFFER)
 
 
 @lowers(aten.gather.default)
 def gather(cx: Context, x: Lazy, dim: int, indices: Lazy, *, sparse_grad: bool = False) -> Lazy:
-    x, indices = _at_least_1d(x), _at_least_1d(indices)
+    x, indices = x.reshape(x.sizes or [1]), indices.reshape(indices.sizes or [1])
     axis = axis_of(x, dim)
     _within_other_axes(cx, indices, x, axis)
     found = checked(cx, indices, x.sizes[axis])
-    return _gather(cx, x, indices.sizes, lambda point: _with(point, axis, found(point))).reshape(cx.sizes)
+    return _gather(cx, x, indices.sizes, lambda point: replaced(point, axis, found(point))).reshape(cx.sizes)
 
 
 @lowers(aten.take.default)
@@ -162,28 +144,28 @@ def subscript(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
 
 @lowers(*aten_ops("index_put _unsafe_index_put"))
 def index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulate: bool = False) -> Lazy:
-    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
+    require(values.dtype == x.dtype, Reason.MIXED_DTYPES)
     masks = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(masks) == 1 and masks[0][1].dtype == torch.bool and product(values.sizes) == 1 and not accumulate:
         axis, mask = masks[0]
-        require(mask.sizes == x.sizes[axis : axis + mask.rank], reasons.SHAPES_DIFFER)
+        require(mask.sizes == x.sizes[axis : axis + mask.rank], Reason.SHAPES_DIFFER)
         mask = mask.reshape((*mask.sizes, *[1] * (x.rank - axis - mask.rank)))
         return arithmetic.choose(cx, mask, values.reshape([]), x, x.dtype)
     sizes, locate, ordered = _subscripted(cx, x, indices)
     broadcasts = values.rank <= len(sizes) and all(a in (1, b) for a, b in zip(values.sizes[::-1], sizes[::-1]))
-    require(broadcasts, reasons.SHAPES_DIFFER)
-    return _scatter(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
+    require(broadcasts, Reason.SHAPES_DIFFER)
+    return scatter_into(cx, x, values.expand(sizes), locate, ordered, "add" if accumulate else None)
 
 
 def _along(
     cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, combine: ir.Combine | None, wraps: bool = False
 ) -> Lazy:
-    require(x.rank and indices.rank <= 1, reasons.SHAPES_DIFFER)
-    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
+    require(x.rank and indices.rank <= 1, Reason.SHAPES_DIFFER)
+    require(values.dtype == x.dtype, Reason.MIXED_DTYPES)
     axis = axis_of(x, dim)
-    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)), reasons.SHAPES_DIFFER)
+    require(values.sizes == replaced(x.sizes, axis, product(indices.sizes)), Reason.SHAPES_DIFFER)
     found = checked(cx, indices, x.sizes[axis], wraps)
-    return _scatter(cx, x, values, lambda point: _with(point, axis, found([point[axis]])), [axis], combine)
+    return scatter_into(cx, x, values, lambda point: replaced(point, axis, found([point[axis]])), [axis], combine)
 
 
 @lowers(aten.index_copy.default, any_sizes=True)
@@ -201,7 +183,7 @@ def index_add(cx: Context, x: Lazy, dim: int, indices: Lazy, values: Lazy, *, al
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Argument) -> Lazy:
-    require(x.rank, reasons.NO_AXES)
+    require(x.rank, Reason.NO_AXES)
     require(indices.dtype == torch.int64, NOT_INT64)
     sizes = replaced(x.sizes, axis_of(x, dim), product(indices.sizes))
     values = value.expand(sizes) if isinstance(value, Lazy) else full(cx, sizes, value, x.dtype)
@@ -209,23 +191,21 @@ def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Argument) -
 
 
 @lowers(*aten_ops("scatter", "src", "value", "reduce", "value_reduce"))
+@lowers(aten.scatter_add.default, reduce="add")
 def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Argument, *, reduce: str | None = None) -> Lazy:
-    base, indices = _at_least_1d(x), _at_least_1d(indices)
-    values = _at_least_1d(source) if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
+    base, indices = x.reshape(x.sizes or [1]), indices.reshape(indices.sizes or [1])
+    values = (
+        source.reshape(source.sizes or [1]) if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
+    )
     axis = axis_of(base, dim)
-    require(values.dtype == x.dtype, reasons.MIXED_DTYPES)
+    require(values.dtype == x.dtype, Reason.MIXED_DTYPES)
     require(reduce is None or reduce in _REDUCTIONS, UNKNOWN_REDUCTION)
     _within_other_axes(cx, indices, base, axis)
     _within_other_axes(cx, indices, values, None)
     found = checked(cx, indices, base.sizes[axis])
     used = values.view(indices.sizes, lambda point: point)
     combine = _REDUCTIONS[reduce] if reduce else None
-    return _scatter(cx, base, used, lambda at: _with(at, axis, found(at)), [axis], combine).reshape(x.sizes)
-
-
-@lowers(aten.scatter_add.default)
-def scatter_add(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy) -> Lazy:
-    return scatter(cx, x, dim, indices, source, reduce="add")
+    return scatter_into(cx, base, used, lambda at: replaced(at, axis, found(at)), [axis], combine).reshape(x.sizes)
 
 
 @lowers(aten.scatter_reduce.two)
@@ -245,10 +225,8 @@ def scatter_reduce(
 @lowers(aten.index_reduce.default)
 def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, reduce: str, **options: bool) -> Lazy:
     axis = axis_of(x, dim)
-    require(
-        x.rank and indices.rank == 1 and source.sizes == replaced(x.sizes, axis, indices.sizes[0]),
-        reasons.SHAPES_DIFFER,
-    )
+    require(x.rank and indices.rank == 1, Reason.SHAPES_DIFFER)
+    require(source.sizes == replaced(x.sizes, axis, indices.sizes[0]), Reason.SHAPES_DIFFER)
     require(reduce in ("prod", "mean", "amax", "amin"), UNKNOWN_REDUCTION)
     return scatter_reduce(cx, x, dim, indices.view(source.sizes, lambda at: [at[axis]]), source, reduce, **options)
 
@@ -256,40 +234,38 @@ def index_reduce(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Lazy, re
 @lowers(aten.put.default)
 def put(cx: Context, x: Lazy, indices: Lazy, values: Lazy, accumulate: bool = False) -> Lazy:
     require(indices.dtype == torch.int64, NOT_INT64)
-    require(product(indices.sizes) == product(values.sizes), reasons.SHAPES_DIFFER)
+    require(product(indices.sizes) == product(values.sizes), Reason.SHAPES_DIFFER)
     flat, places, values = map(Lazy.flatten, (x, indices, values))
     return _along(cx, flat, 0, places, values, "add" if accumulate else None, wraps=True).reshape(x.sizes)
 
 
+def _ranks(cx: Context, mask: Lazy, limit: Index) -> Callable[[Indices], Indirect]:
+    """Number the true elements of a flat mask with a running count, and check that there are at most `limit`."""
+    require(mask.dtype == torch.bool, "its mask is not a bool tensor")
+    counts = scan(cx, "add", mask, 0, torch.int64)
+    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(limit, torch.int64))
+    return lambda at: Indirect(counts.at(at) - 1, limit)
+
+
 @lowers(aten.masked_scatter.default)
 def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
-    """A running count of the mask tells each element which one of `source` is its own."""
-    require(mask.dtype == torch.bool, NOT_A_MASK)
-    require(source.dtype == x.dtype, reasons.MIXED_DTYPES)
-    require(cx.never_empty(*source.sizes, *cx.sizes), reasons.MAY_BE_EMPTY)
+    require(source.dtype == x.dtype, Reason.MIXED_DTYPES)
+    require_nonempty(*source.sizes, *cx.sizes)
     chosen, old, new = mask.expand(cx.sizes).flatten(), x.expand(cx.sizes).flatten(), source.flatten()
-    counts = scan(cx, "add", chosen, 0, torch.int64)
-    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(new.sizes[0], torch.int64))
-
-    def value(at: Indices) -> Term:
-        return where(chosen.at(at), new.at([Indirect(counts.at(at) - 1, new.sizes[0])]), old.at(at))
-
-    return cx.map(old.sizes, value, x.dtype).reshape(cx.sizes)
+    rank = _ranks(cx, chosen, new.sizes[0])
+    return cx.map(old.sizes, lambda at: where(chosen.at(at), new.at([rank(at)]), old.at(at)), x.dtype).reshape(cx.sizes)
 
 
 @lowers(aten.masked_scatter_backward.default)
 def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) -> Lazy:
-    require(mask.dtype == torch.bool, NOT_A_MASK)
-    require(cx.never_empty(*cx.sizes), reasons.MAY_BE_EMPTY)
+    require_nonempty(*cx.sizes)
     chosen, values = mask.expand(gradient.sizes).flatten(), gradient.flatten()
     count = product(cx.sizes)
-    counts = scan(cx, "add", chosen, 0, torch.int64)
+    rank = _ranks(cx, chosen, count)
     at = axes_of(values.sizes)
-    cx.check(lambda: counts.at([counts.sizes[0] - 1]) <= element(count, torch.int64))
 
     def writes(result: Lazy) -> list[StageWrite]:
-        place = result.place([Indirect(counts.at(at) - 1, count)])
-        return [StageWrite(values.sizes, place, values.at(at), (0,), only_where=chosen.at(at))]
+        return [StageWrite(values.sizes, result.place([rank(at)]), values.at(at), (0,), only_where=chosen.at(at))]
 
     return cx.update(full(cx, [count], 0, gradient.dtype), writes).reshape(cx.sizes)
 
@@ -298,8 +274,8 @@ def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) 
 def isin(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, invert: bool = False) -> Lazy:
     dtype = torch.promote_types(x.dtype, others.dtype)
     others = others.flatten()
-    require(torch.bool not in (x.dtype, others.dtype), reasons.IS_BOOL)
-    require(x.rank, reasons.NO_AXES)
+    require(torch.bool not in (x.dtype, others.dtype), Reason.IS_BOOL)
+    require(x.rank, Reason.NO_AXES)
     require(not assume_unique, "with assume_unique, eager's answer for repeated values depends on its algorithm")
     require(cx.count(others.sizes) <= MAX_COMPARED, "sorting is faster for so many values")
     found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
@@ -313,8 +289,8 @@ def search_sorted(
     """Bisect exactly as eager does, so that bounds which are not sorted give its answer too."""
     require(options.get("sorter") is None, "it has a sorter")
     require(side in (None, "right") or (side == "left" and not right), "`side` is invalid, or contradicts `right`")
-    require(bounds.dtype == x.dtype != torch.bool, reasons.BOOL_OR_MIXED)
-    require(bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != (), reasons.SHAPES_DIFFER)
+    require(bounds.dtype == x.dtype != torch.bool, Reason.BOOL_OR_MIXED)
+    require(bounds.rank == 1 or bounds.sizes[:-1] == x.sizes[:-1] != (), Reason.SHAPES_DIFFER)
     (count,) = static(bounds.sizes[-1])
     require(count <= MAX_BOUNDS, "it has too many boundaries to unroll the search")
 

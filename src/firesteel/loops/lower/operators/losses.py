@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from firesteel.loops.ir.axes import Indices, removed
 from firesteel.loops.ir.index import Index, product
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import ScalarArg, TermFunction, element, require_float
+from firesteel.loops.lower.operators.promotion import ScalarArg, TermFunction, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, reduce
-from firesteel.loops.lower.rules import (
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, exp, larger, log, log1p, smaller
 from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
 
-NONE, MEAN, SUM = range(3)
+NONE, MEAN, SUM = range(3)  # values of `reduction`
 
 
 def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, ignored: Index) -> tuple[int, Lazy, Lazy]:
@@ -29,12 +24,11 @@ def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, igno
     axis = min(1, x.rank - 1)
     classes = x.sizes[axis]
     skipped = element(ignored, torch.int64)
-    _require_alike(x, weight)
+    require_float(x, weight)
     require(target.dtype == torch.int64, "its targets are not int64")
-    require(
-        target.sizes == removed(x.sizes, axis) and (weight is None or weight.sizes == (classes,)), reasons.SHAPES_DIFFER
-    )
-    require(cx.never_empty(classes), reasons.MAY_BE_EMPTY)
+    require(target.sizes == removed(x.sizes, axis), Reason.SHAPES_DIFFER)
+    require(weight is None or weight.sizes == (classes,), Reason.SHAPES_DIFFER)
+    require_nonempty(classes)
     cx.check(lambda t: t.eq(skipped) | ((t >= 0) & (t < element(classes, torch.int64))), target)
 
     def share(t: Term) -> Term:
@@ -44,14 +38,8 @@ def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, igno
     return axis, cx.pointwise(lambda t: t.ne(skipped), target), cx.pointwise(share, target)
 
 
-def _total(cx: Context, x: Lazy) -> Lazy:
-    return reduce(cx, "add", x, range(x.rank)).reshape([])
-
-
 @lowers(*aten_ops("nll_loss_forward nll_loss2d_forward"))
-def nll_loss(
-    cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, reduction: int, ignored: Index
-) -> tuple[Lazy, Lazy]:
+def nll_loss(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, reduction: int, ignored: Index) -> Sequence[Lazy]:
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
 
     def loss(point: Indices) -> Term:
@@ -61,25 +49,18 @@ def nll_loss(
     losses = cx.map(target.sizes, loss)
     if reduction == NONE and x.rank > 1:
         return losses, cx.zeros([], losses.dtype)
-    total, total_weight = _total(cx, losses), _total(cx, shares)
+    total, total_weight = _reduced(cx, losses, SUM), _reduced(cx, shares, SUM)
     return cx.pointwise(Term.__truediv__, total, total_weight) if reduction == MEAN else total, total_weight
 
 
 @lowers(*aten_ops("nll_loss_backward nll_loss2d_backward"))
 def nll_loss_backward(
-    cx: Context,
-    gradient: Lazy,
-    x: Lazy,
-    target: Lazy,
-    weight: Lazy | None,
-    reduction: int,
-    ignored: Index,
-    total_weight: Lazy,
+    cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Lazy | None, reduction: int, ignored: Index, total: Lazy
 ) -> Lazy:
     """Compare with the class instead of scattering, so that this fuses into the backward of the log-softmax."""
     axis, counts, shares = _class_weights(cx, x, target, weight, ignored)
-    _require_alike(x, gradient, total_weight)
-    require(gradient.rank <= target.rank, reasons.SHAPES_DIFFER)
+    require_float(x, gradient, total)
+    require(gradient.rank <= target.rank, Reason.SHAPES_DIFFER)
     strides = cx.eager_strides(1)
     spans = [cx.hint(stride) for stride, size in zip(strides, x.sizes, strict=True) if size != 1 and stride != 0]
     require(x.rank < 4 or spans == sorted(spans, reverse=True), "its input is not contiguous")
@@ -87,7 +68,7 @@ def nll_loss_backward(
     def slope(counted: Term, share: Term, g: Term, total: Term) -> Term:
         return where(counted, -share * (g / total if reduction == MEAN else g), 0)
 
-    slopes = cx.pointwise(slope, counts, shares, gradient, total_weight.reshape([]))
+    slopes = cx.pointwise(slope, counts, shares, gradient, total.reshape([]))
 
     def element_at(at: Indices) -> Term:
         return where(target.at(removed(at, axis)).eq(from_index(at[axis])), slopes.at(removed(at, axis)), 0)
@@ -98,7 +79,8 @@ def nll_loss_backward(
 def _reduced(cx: Context, losses: Lazy, reduction: int) -> Lazy:
     if reduction == NONE:
         return losses
-    return average(cx, losses, range(losses.rank)).reshape([]) if reduction == MEAN else _total(cx, losses)
+    axes = range(losses.rank)
+    return (average(cx, losses, axes) if reduction == MEAN else reduce(cx, "add", losses, axes)).reshape([])
 
 
 def _slopes(cx: Context, gradient: Lazy, slopes: Lazy, reduction: int) -> Lazy:
@@ -106,49 +88,36 @@ def _slopes(cx: Context, gradient: Lazy, slopes: Lazy, reduction: int) -> Lazy:
     return cx.pointwise(lambda g, slope: slope * (g.to(slope.dtype) / count), gradient, slopes)
 
 
-def _require_alike(x: Lazy, *others: Lazy | None) -> None:
-    require_float(x)
-    require(all(each is None or each.dtype == x.dtype for each in others), reasons.MIXED_DTYPES)
-
-
-def _times(cx: Context, losses: Lazy, weight: Lazy | None) -> Lazy:
-    return losses if weight is None else cx.pointwise(Term.__mul__, losses, weight)
-
-
 @lowers(aten.binary_cross_entropy.default)
 def binary_cross_entropy(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None = None, reduction: int = MEAN) -> Lazy:
-    _require_alike(x, target, weight)
-    require(x.sizes == target.sizes, reasons.SHAPES_DIFFER)
+    require_float(x, target, weight)
+    require(x.sizes == target.sizes, Reason.SHAPES_DIFFER)
     cx.check(lambda p, t: (p >= 0) & (p <= 1) & (t >= 0) & (t <= 1), x, target)
     losses = cx.pointwise(lambda p, t: (t - 1) * larger(log1p(-p), -100) - t * larger(log(p), -100), x, target)
-    return _reduced(cx, _times(cx, losses, weight), reduction)
+    return _reduced(cx, times(cx, losses, weight), reduction)
 
 
 @lowers(aten.binary_cross_entropy_backward.default)
 def binary_cross_entropy_backward(
     cx: Context, gradient: Lazy, x: Lazy, target: Lazy, weight: Lazy | None = None, reduction: int = MEAN
 ) -> Lazy:
-    _require_alike(x, target, weight)
+    require_float(x, target, weight)
     slopes = cx.pointwise(lambda p, t: (p - t) / larger((1 - p) * p, 1e-12), x, target)
-    return _slopes(cx, gradient, _times(cx, slopes, weight), reduction)
+    return _slopes(cx, gradient, times(cx, slopes, weight), reduction)
 
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
 def logistic_loss(
-    cx: Context,
-    x: Lazy,
-    target: Lazy,
-    weight: Lazy | None = None,
-    pos_weight: Lazy | None = None,
-    reduction: int = MEAN,
+    cx: Context, x: Lazy, target: Lazy, weight: Lazy | None = None, emphasis: Lazy | None = None, reduction: int = MEAN
 ) -> Lazy:
-    _require_alike(x, target, weight, pos_weight)
+    """`emphasis` is ATen's `pos_weight`."""
+    require_float(x, target, weight, emphasis)
 
     def loss(logit: Term, t: Term, emphasis: Term | None) -> Term:
         log_chance = smaller(logit, 0) - log1p(exp(-abs(logit)))
         return (1 - t) * logit - (log_chance if emphasis is None else log_chance * ((emphasis - 1) * t + 1))
 
-    return _reduced(cx, _times(cx, cx.pointwise(loss, x, target, pos_weight), weight), reduction)
+    return _reduced(cx, times(cx, cx.pointwise(loss, x, target, emphasis), weight), reduction)
 
 
 def _register(name: str, loss: TermFunction, slope: TermFunction, gain: int = 1) -> None:
@@ -158,7 +127,7 @@ def _register(name: str, loss: TermFunction, slope: TermFunction, gain: int = 1)
     """
 
     def elements(cx: Context, function: TermFunction, x: Lazy, target: Lazy, *width: ScalarArg) -> Lazy:
-        _require_alike(x, target)
+        require_float(x, target)
         require(all(each > 0 for each in static(*width)), "delta or beta is not positive")
         return cx.pointwise(function, x, target, *width)
 

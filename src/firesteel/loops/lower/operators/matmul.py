@@ -17,22 +17,15 @@ from torch import fx
 from firesteel.loops.ir.axes import Indices, replaced
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, SiblingMatmuls
 from firesteel.loops.ir.index import Index, at_most, product
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import ScalarArg
+from firesteel.loops.lower.operators.promotion import ScalarArg, require_float
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import aten, lowers, require, static
+from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Lazy
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.support.fx_nodes import args_of, operand, value_of
-
-
-def require_one_float(*tensors: Lazy | None) -> None:
-    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
-    require(
-        len(dtypes) == 1 and all(dtype.is_floating_point for dtype in dtypes), "its operands are not of one float type"
-    )
 
 
 def widen(cx: Context, tensor: Lazy) -> Lazy:
@@ -42,7 +35,7 @@ def widen(cx: Context, tensor: Lazy) -> Lazy:
 
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    require_one_float(left, right)
+    require_float(left, right)
     if cx.node.target is aten.mm.default and (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
@@ -51,19 +44,12 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     limits = cx.target.gemm
     depth, columns = left.sizes[-1], right.sizes[-1]
     if left.rank > 2 and at_most(columns, limits.tiny_columns) and at_most(columns * depth, limits.tiny_elements):
-        return _as_reduction(cx, left, right)
-    if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], right.sizes[1], left.sizes[1])) > 1:
+        # Matrices that would fill no register tile make an ordinary reduction, which fuses with its neighbors.
+        sizes = (*left.sizes[:-1], columns)
+        return cx.fold("add", sizes, [depth], lambda at, k: left.at((*at[:-1], *k)) * right.at((*at[:-2], *k, at[-1])))
+    if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], columns, depth)) > 1:
         return _split_k(cx, left, right, parts)
     return _gemm(cx, left, right)
-
-
-def _as_reduction(cx: Context, left: Lazy, right: Lazy) -> Lazy:
-    """A batch of matrices that would fill no register tile is an ordinary reduction, which fuses with its neighbors."""
-
-    def term(at: Indices, by: Indices) -> Term:
-        return left.at((*at[:-1], *by)) * right.at((*at[:-2], *by, at[-1]))
-
-    return cx.fold("add", (*left.sizes[:-1], right.sizes[-1]), left.sizes[-1:], term)
 
 
 def split_k_parts(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
@@ -109,7 +95,7 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: ScalarArg = 1, alpha: ScalarArg = 1) -> Lazy:
-    require_one_float(bias, left, right)
+    require_float(bias, left, right)
     require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
     if (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
@@ -216,11 +202,11 @@ def _attention_of(
     **steps: Any,
 ) -> Attention:
     """Only `attend` has `visible` and the settings of its `steps`."""
-    require_one_float(query, key, value)
+    require_float(query, key, value)
     width, _ = static(query.sizes[3], value.sizes[3])
     require(dropout_p == 0, "it has dropout")
     require(isinstance(scale, int | float | None), "its scale is known only at run time")
-    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], reasons.SHAPES_DIFFER)
+    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], Reason.SHAPES_DIFFER)
     require(query.sizes[1] % key.sizes[1] == 0, "its query heads are not a multiple of its key heads")
     # ATen scales the -inf of hidden scores too.
     require(steps or not is_causal or scale is None or scale > 0, "it is causal, and its scale is not positive")
@@ -252,7 +238,10 @@ def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, *
 @lowers(FLASH_BACKWARD, attend_backward)
 def attention_gradients(cx: Context, gradient: Lazy, *args: Any, **settings: Any) -> Sequence[Lazy]:
     query, key, value, result, logsumexp, *options = args
-    kind = _split_gradients(cx, _attention_of(query, key, value, *options, **settings), query, key)
+    kind = AttentionGradients(_attention_of(query, key, value, *options, **settings))
+    if isinstance(group := query.sizes[1] // key.sizes[1], int):
+        parts, shares = cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
+        kind = AttentionGradients(kind.forward, parts, shares)
     gradient = widen(cx, gradient)
     # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
     term = (lambda g, y: g * y + g * 0) if kind.forward.as_written and not kind.forward.is_safe else Term.__mul__
@@ -261,18 +250,10 @@ def attention_gradients(cx: Context, gradient: Lazy, *args: Any, **settings: Any
     pieces = (query, kind.parts), (key, kind.shares), (value, kind.shares)
     extras = [replaced(each.sizes, 1, each.sizes[1] * count) for each, count in pieces]
     results = cx.contract(kind, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)
-    return [_sum_of_parts(cx, result, each.sizes, count) for result, (each, count) in zip(results, pieces)]
 
+    def summed(parts: Lazy, sizes: Indices, count: int) -> Lazy:
+        return cx.fold("add", sizes, (count,), lambda at, by: parts.at(replaced(at, 1, at[1] * count + by[0])))
 
-def _split_gradients(cx: Context, forward: Attention, query: Lazy, key: Lazy) -> AttentionGradients:
-    group = query.sizes[1] // key.sizes[1]
-    if not isinstance(group, int):
-        return AttentionGradients(forward)
-    parts, shares = cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
-    return AttentionGradients(forward, parts, shares)
-
-
-def _sum_of_parts(cx: Context, pieces: Lazy, sizes: Sequence[Index], count: int) -> Lazy:
-    if count == 1:
-        return pieces
-    return cx.fold("add", sizes, (count,), lambda at, by: pieces.at(replaced(at, 1, at[1] * count + by[0])))
+    return [
+        result if count == 1 else summed(result, each.sizes, count) for result, (each, count) in zip(results, pieces)
+    ]

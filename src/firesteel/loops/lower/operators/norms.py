@@ -9,25 +9,17 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir.axes import Indices, dense, with_innermost
-from firesteel.loops.ir.index import Index
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.ir.index import at_most
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
-from firesteel.loops.lower.rules import (
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import exp, fma, log, sqrt
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
 
 ATEN_VECTOR_BYTES = 32  # of eager's kernel for moments, whose overflows these rules reproduce
-
-
 NO_STATISTICS = "it lacks the statistics that it needs"
 
 Results = Sequence[Lazy | None]
@@ -35,29 +27,26 @@ Results = Sequence[Lazy | None]
 
 def _floats(x: Lazy, *others: Lazy | None) -> None:
     """Parameters may be float32 beside 16-bit activations."""
-    kinds = {other.dtype for other in others if other is not None}
     require_float(x)
-    require(kinds <= {x.dtype, widened(x.dtype)}, reasons.MIXED_DTYPES)
+    require(all(each is None or each.dtype in (x.dtype, widened(x.dtype)) for each in others), Reason.MIXED_DTYPES)
 
 
 def _exponentials(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy, Lazy]:
-    _floats(x)
+    require_float(x)
     top = reduce(cx, "max", x, axes)
     powers = cx.pointwise(lambda value, shift: exp(value - shift), x, top)
     return top, powers, reduce(cx, "add", powers, axes)
 
 
-def _widened_if(cx: Context, x: Lazy, half_to_float: bool) -> Lazy:
-    """Only CUDA takes the flag, which its autocast sets."""
-    is_valid = not half_to_float or (x.dtype == torch.float16 and cx.example.device.type == "cuda")
-    require(is_valid, "half_to_float is only for float16 on CUDA")
-    return cx.cast(x, cx.dtype) if half_to_float else x
-
-
 @lowers(aten._softmax.default, any_sizes=True)
-def softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
-    x = _widened_if(cx, x, half_to_float)
-    _, powers, total = _exponentials(cx, x, axes_for(x, dim))
+@lowers(aten._log_softmax.default, any_sizes=True, as_log=True)
+def softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False, *, as_log: bool = False) -> Lazy:
+    if half_to_float:  # which CUDA's autocast sets
+        require(x.dtype == torch.float16 and cx.example.is_cuda, "half_to_float is only for float16 on CUDA")
+        x = cx.cast(x, cx.dtype)
+    top, powers, total = _exponentials(cx, x, axes_for(x, dim))
+    if as_log:
+        return cx.pointwise(lambda value, m, rest: value - m - rest, x, top, cx.pointwise(log, total), dtype=x.dtype)
     return cx.pointwise(Term.__mul__, powers, cx.pointwise(lambda value: 1 / value, total), dtype=x.dtype)
 
 
@@ -70,17 +59,10 @@ def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = Non
     return cx.pointwise(lambda power, s, m: where(m.eq(-math.inf), 0, power * s), powers, scale, top, dtype=x.dtype)
 
 
-@lowers(aten._log_softmax.default, any_sizes=True)
-def log_softmax(cx: Context, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
-    x = _widened_if(cx, x, half_to_float)
-    top, _, total = _exponentials(cx, x, axes_for(x, dim))
-    return cx.pointwise(lambda value, m, rest: value - m - rest, x, top, cx.pointwise(log, total), dtype=x.dtype)
-
-
 @lowers(aten._softmax_backward_data.default, any_sizes=True)
 def softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
     _floats(gradient, result)
-    overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, result), axes_for(result, dim))
+    overlap = reduce(cx, "add", times(cx, gradient, result), axes_for(result, dim))
     return cx.pointwise(lambda g, y, total: y * (g - total), gradient, result, overlap, dtype=cx.dtype)
 
 
@@ -125,33 +107,26 @@ def _normalized(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | No
 
 
 def _backward(
-    cx: Context,
-    gradient: Lazy,
-    x: Lazy,
-    mean: Lazy,
-    scale: Lazy,
-    weight: Lazy | None,
-    axes: Sequence[int],
-    shared: Sequence[int],
-) -> tuple[Lazy, Lazy, Lazy]:
-    """Compute a norm's gradients. Its statistics are over `axes`, and its parameters are `shared` along others.
+    cx: Context, gradient: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, first: int, shared: list[int]
+) -> Results:
+    """Compute the gradients of a norm over the axes from `first` on, whose parameters are `shared` along some axes.
 
     Each reader has its own copy of the normalized input, which is cheaper to rematerialize than to store.
     """
+    axes = range(first, x.rank)
+    mean, scale = (each.reshape((*x.sizes[:first], *[1] * len(axes))) for each in (mean, scale))
 
     def unit() -> Lazy:
         return cx.pointwise(lambda v, m, s: (v - m) * s, x, mean, scale)
 
-    for_weight = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, unit()), shared)
+    for_weight = reduce(cx, "add", times(cx, gradient, unit()), shared)
     for_bias = reduce(cx, "add", gradient, shared)
-    weighted = gradient if weight is None else cx.pointwise(Term.__mul__, gradient, weight)
+    weighted = times(cx, gradient, weight)
     own = unit()
     drift = average(cx, weighted, axes)
-    tilt = average(cx, cx.pointwise(Term.__mul__, weighted, own), axes)
-    for_input = cx.pointwise(
-        lambda g, u, a, b, s: (g - a - u * b) * s, weighted, own, drift, tilt, scale, dtype=x.dtype
-    )
-    return for_input, for_weight, for_bias
+    tilt = average(cx, times(cx, weighted, own), axes)
+    result = cx.pointwise(lambda g, u, a, b, s: (g - a - u * b) * s, weighted, own, drift, tilt, scale, dtype=x.dtype)
+    return _as_results(cx, result, for_weight, for_bias)
 
 
 def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
@@ -165,11 +140,9 @@ def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
 
 
 @lowers(aten.native_layer_norm.default, any_sizes=True)
-def layer_norm(
-    cx: Context, x: Lazy, shape: Sequence[Index], weight: Lazy | None, bias: Lazy | None, eps: ScalarArg
-) -> Results:
+def layer_norm(cx: Context, x: Lazy, shape: Indices, weight: Lazy | None, bias: Lazy | None, eps: ScalarArg) -> Results:
     _floats(x, weight, bias)
-    require(cx.never_empty(*shape), reasons.MAY_BE_EMPTY)
+    require_nonempty(*shape)
     cx.require_traced(*x.sizes[-len(shape) :])
     axes = range(x.rank - len(shape), x.rank)
     mean, scale, _ = _statistics(cx, x, axes, eps)
@@ -179,20 +152,11 @@ def layer_norm(
 
 @lowers(aten.native_layer_norm_backward.default)
 def layer_norm_backward(
-    cx: Context,
-    gradient: Lazy,
-    x: Lazy,
-    shape: Sequence[Index],
-    mean: Lazy,
-    scale: Lazy,
-    weight: Lazy | None,
-    *_: object,
+    cx: Context, gradient: Lazy, x: Lazy, shape: Indices, mean: Lazy, scale: Lazy, weight: Lazy | None, *_: object
 ) -> Results:
     _floats(x, gradient, mean, scale, weight)
     first = x.rank - len(shape)
-    rows = (*x.sizes[:first], *[1] * len(shape))
-    statistics = mean.reshape(rows), scale.reshape(rows)
-    return _as_results(cx, *_backward(cx, gradient, x, *statistics, weight, range(first, x.rank), range(first)))
+    return _backward(cx, gradient, x, mean, scale, weight, first, [*range(first)])
 
 
 def _all_but(x: Lazy, dim: int) -> list[int]:
@@ -203,18 +167,16 @@ def _all_but(x: Lazy, dim: int) -> list[int]:
 def weight_norm(cx: Context, direction: Lazy, length: Lazy, dim: int = 0) -> Results:
     _floats(direction, length)
     norms = cx.pointwise(sqrt, reduce(cx, "add", direction, _all_but(direction, dim), lambda value: value * value))
-    require(
-        dim in (0, direction.rank - 1) and length.sizes == norms.sizes,
-        "its dim is not the first or the last, or its shapes differ",
-    )
+    require(dim in (0, direction.rank - 1), "its dim is not the first or the last")
+    require(length.sizes == norms.sizes, Reason.SHAPES_DIFFER)
     return cx.pointwise(Term.__mul__, direction, cx.pointwise(Term.__truediv__, length, norms)), norms
 
 
 @lowers(aten._weight_norm_interface_backward.default)
 def weight_norm_backward(cx: Context, gradient: Lazy, direction: Lazy, length: Lazy, norms: Lazy, dim: int) -> Results:
     _floats(direction, gradient, length, norms)
-    overlap = reduce(cx, "add", cx.pointwise(Term.__mul__, gradient, direction), _all_but(direction, dim))
-    require(length.sizes == norms.sizes == overlap.sizes, reasons.SHAPES_DIFFER)
+    overlap = reduce(cx, "add", times(cx, gradient, direction), _all_but(direction, dim))
+    require(length.sizes == norms.sizes == overlap.sizes, Reason.SHAPES_DIFFER)
     for_length, scale = (cx.pointwise(Term.__truediv__, each, norms) for each in (overlap, length))
     along = cx.pointwise(lambda s, d, n: s * d / n, scale, for_length, norms)
     return cx.pointwise(lambda g, v, s, a: s * g - a * v, gradient, direction, scale, along), for_length
@@ -236,17 +198,15 @@ def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *se
     x, weight, bias = _in_groups(x, groups, weight, bias)
     if x.rank == 3 or cx.layout_of(x)[2] != 1:
         mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
-        scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
-        return _as_results(cx, _normalized(cx, x, mean, scale, weight, bias), mean, scale)
-    # With the channels last, a group is too narrow for a vector. So its statistics are put together from theirs.
-    pixels = count_of(x, range(3, x.rank))
-    means, within = squared_deviations(cx, x, range(3, x.rank))
-    mean, between = squared_deviations(cx, means, [2])
+    else:  # with the channels last, a group is too narrow for a vector, so its statistics are put together from theirs
+        pixels = count_of(x, range(3, x.rank))
+        means, within = squared_deviations(cx, x, range(3, x.rank))
+        mean, between = squared_deviations(cx, means, [2])
 
-    def inverse_deviation(a: Term, b: Term) -> Term:
-        return _inverse_root((a / element(pixels, a.dtype) + b) / element(x.sizes[2], a.dtype), eps)
+        def inverse_deviation(a: Term, b: Term) -> Term:
+            return _inverse_root((a / element(pixels, a.dtype) + b) / element(x.sizes[2], a.dtype), eps)
 
-    scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
+        scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
     scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
     return _as_results(cx, _normalized(cx, x, mean, scale, weight, bias), mean, scale)
 
@@ -258,21 +218,18 @@ def group_norm_backward(
     *_, groups, _ = settings
     _floats(x, gradient, mean, scale, weight)
     x, weight = _in_groups(x, groups, weight)
-    rows = (*x.sizes[:2], *[1] * (x.rank - 2))
-    statistics = mean.reshape(rows), scale.reshape(rows)
-    shared = [0, *range(3, x.rank)]
-    return _as_results(cx, *_backward(cx, gradient.reshape(x.sizes), x, *statistics, weight, range(2, x.rank), shared))
+    return _backward(cx, gradient.reshape(x.sizes), x, mean, scale, weight, 2, [0, *range(3, x.rank)])
 
 
 def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:
     _floats(x, *parameters)
-    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters), reasons.SHAPES_DIFFER)
+    require(x.rank >= 2 and all(p is None or p.sizes == x.sizes[1:2] for p in parameters), Reason.SHAPES_DIFFER)
     return [p and p.reshape((1, x.sizes[1], *[1] * (x.rank - 2))) for p in parameters]
 
 
 def _scaled_and_shifted(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
     """As in eager, a channel's statistics and parameters become one factor and one term."""
-    factor = scale if weight is None else cx.pointwise(Term.__mul__, scale, weight)
+    factor = times(cx, scale, weight)
     term = cx.pointwise(lambda m, f, b: -(m * f) if b is None else fma(-m, f, b), mean, factor, bias)
     return cx.pointwise(fma, x, factor, term, dtype=x.dtype)
 
@@ -282,9 +239,9 @@ def frozen_batch_norm(
     cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, mean: Any, variance: Any, _: object, eps: ScalarArg
 ) -> Results:
     require(mean is not None and variance is not None, NO_STATISTICS)
-    require(cx.never_empty(x.sizes[1]) and 0 not in x.sizes, reasons.MAY_BE_EMPTY)
+    require(at_most(1, x.sizes[1]) and 0 not in x.sizes, Reason.MAY_BE_EMPTY)
     weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
-    scale = cx.pointwise(lambda value: _inverse_root(value, eps), variance)
+    scale = cx.pointwise(_inverse_root, variance, eps)
     return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
 
 
@@ -292,9 +249,9 @@ def frozen_batch_norm(
 def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     """The results include the new running statistics, if there are old ones."""
     old_mean, old_variance, training, momentum, eps = rest
-    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
+    require_nonempty(*x.sizes)
     weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
-    axes = [0, *range(2, x.rank)]
+    axes = _all_but(x, 1)
     running = [] if old_mean is None else [old_mean, old_variance]
     if training:
         mean, scale, squares = _statistics(cx, x, axes, eps)
@@ -305,7 +262,7 @@ def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *re
     else:
         require(running, NO_STATISTICS)
         mean = old_mean
-        scale = cx.pointwise(lambda value: _inverse_root(value, eps), old_variance)
+        scale = cx.pointwise(_inverse_root, old_variance, eps)
     result = _scaled_and_shifted(cx, x, mean, scale, weight, bias)
     return _as_results(cx, *[result, mean, scale, *running][: len(cx.example)])
 
@@ -327,18 +284,18 @@ def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Lazy | None, bia
 def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy | None, *rest: Any) -> Results:
     old_mean, old_variance, mean, scale, training, eps, _ = rest
     statistics = (mean, scale) if training else (old_mean, old_variance)
-    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
+    require_nonempty(*x.sizes)
     require(None not in statistics, NO_STATISTICS)
     weight, mean, scale = _by_channel(x, weight, *statistics)
     if not training:
-        scale = cx.pointwise(lambda value: _inverse_root(value, eps), scale)
-    axes = [0, *range(2, x.rank)]
+        scale = cx.pointwise(_inverse_root, scale, eps)
+    axes = _all_but(x, 1)
     for_bias = reduce(cx, "add", gradient, axes)
     overlap = reduce(cx, "add", cx.pointwise(lambda g, v, m: g * (v - m), gradient, x, mean), axes)
-    for_weight = cx.pointwise(Term.__mul__, overlap, scale)
-    factor = scale if weight is None else cx.pointwise(Term.__mul__, scale, weight)
+    for_weight = times(cx, overlap, scale)
+    factor = times(cx, scale, weight)
     if not training:
-        return _as_results(cx, cx.pointwise(Term.__mul__, gradient, factor), for_weight, for_bias)
+        return _as_results(cx, times(cx, gradient, factor), for_weight, for_bias)
     count = element(count_of(x, axes), for_bias.dtype)
     drift = cx.pointwise(lambda total: total / count, for_bias)
     tilt = cx.pointwise(lambda total, s: total * s / count, for_weight, scale)

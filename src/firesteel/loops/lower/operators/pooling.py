@@ -11,19 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.axes import Indices, axes_of, dense
+from firesteel.loops.ir.axes import Indices, dense
 from firesteel.loops.ir.index import Index, dot, maximum, minimum, product
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.gather_scatter import checked
+from firesteel.loops.lower.operators.gather_scatter import checked, scatter_into
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
-from firesteel.loops.lower.rules import aten_ops, lowers, require, static
-from firesteel.loops.lower.stages import Lazy, Point, StageWrite
+from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, static
+from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
 MAX_UNROLLED = 9  # taps
-
 
 Setting = Index | Sequence[Index]  # one for all axes, or one for each
 
@@ -36,9 +34,10 @@ class PoolWindow(NamedTuple):
     dilation: int = 1
 
 
-def _sliding(
-    rank: int, kernel: Setting, stride: Setting = (), padding: Setting = 0, dilation: Setting = 1
-) -> list[PoolWindow]:
+Windows = list[PoolWindow]  # for each of the last axes
+
+
+def _sliding(rank: int, kernel: Setting, stride: Setting = (), padding: Setting = 0, dilation: Setting = 1) -> Windows:
     def window(taps: int, step: int, margin: int, gap: int) -> PoolWindow:
         return PoolWindow(lambda i: (i * step - margin, i * step - margin + (taps - 1) * gap + 1), taps, gap)
 
@@ -47,7 +46,7 @@ def _sliding(
     return [window(*row) for row in zip(*[static(*each) * (rank // len(each)) for each in settings], strict=True)]
 
 
-def _adaptive(sizes: Indices, counts: Indices) -> list[PoolWindow]:
+def _adaptive(sizes: Indices, counts: Indices) -> Windows:
     def window(size: Index, count: int) -> PoolWindow:
         exact = size % count == 0
         taps = size // count if exact else size // count + 2
@@ -58,14 +57,8 @@ def _adaptive(sizes: Indices, counts: Indices) -> list[PoolWindow]:
     return [window(size, count) for size, count in zip(sizes, static(*counts), strict=True)]
 
 
-def _pool(
-    cx: Context,
-    combine: ir.Combine,
-    x: Lazy,
-    windows: Sequence[PoolWindow],
-    each: Callable[[Term, Indices, Indices], Term],
-) -> Lazy:
-    """Combine `each(element, the output's point, the element's)` over the part of each window that is inside."""
+def _pool(cx: Context, combine: ir.Combine, x: Lazy, windows: Windows, each: Callable[..., Term] | None = None) -> Lazy:
+    """Combine the part of each window that is inside: its elements, or `each(element, output's point, its point)`."""
     first = x.rank - len(windows)
     # A window that is longer than its axis goes through the axis instead.
     whole = [each.dilation == 1 and cx.hint(each.taps) > cx.hint(size) for each, size in zip(windows, x.sizes[first:])]
@@ -77,7 +70,7 @@ def _pool(
             start, end = window.bounds(i)
             at += (j if is_whole else start + j * window.dilation,)
             inside += mask_of((at[-1] - start, 0, None) if is_whole else (at[-1], 0, size), (at[-1] - end, None, 0))
-        value = each(x.at(at, inside), point, at)
+        value = each(x.at(at, inside), point, at) if each else x.at(at, inside)
         return where(holds(inside), value, ir.identity(combine, value.dtype))
 
     taps = [size if is_whole else each.taps for each, size, is_whole in zip(windows, x.sizes[first:], whole)]
@@ -87,10 +80,10 @@ def _pool(
     return cx.map(cx.sizes, lambda at: functools.reduce(lambda a, b: apply(combine, a, b), [tap(at, s) for s in steps]))
 
 
-def _largest(cx: Context, x: Lazy, windows: Sequence[PoolWindow]) -> tuple[Lazy, Lazy]:
+def _largest(cx: Context, x: Lazy, windows: Windows) -> tuple[Lazy, Lazy]:
     """Find each maximum, and the position of the first one or else of the last NaN, whose positions are negated."""
-    require(x.dtype != torch.bool, reasons.IS_BOOL)
-    best = _pool(cx, "max", x, windows, lambda value, *_: value)
+    require(x.dtype != torch.bool, Reason.IS_BOOL)
+    best = _pool(cx, "max", x, windows)
     strides = dense(x.sizes[-len(windows) :])
     none = ir.identity("min", torch.int64)
 
@@ -101,57 +94,38 @@ def _largest(cx: Context, x: Lazy, windows: Sequence[PoolWindow]) -> tuple[Lazy,
     return best, cx.pointwise(lambda found: where(found < 0, ~found, found), _pool(cx, "min", x, windows, candidate))
 
 
-def _divisor(sizes: Indices, windows: Sequence[PoolWindow], point: Indices, with_padding: bool) -> Index:
-    """Count a window's elements, with its padding or not, but never what lies past it."""
-    lengths = []
-    for window, i, size in zip(windows, point[-len(windows) :], sizes[-len(windows) :], strict=True):
-        start, end = window.bounds(i)
-        margin = -window.bounds(0)[0] if with_padding else 0
-        lengths.append(minimum(end, size + margin) - maximum(start, -margin))
-    return product(lengths)
-
-
 def _divided(
-    cx: Context,
-    x: Lazy,
-    sizes: Indices,
-    windows: Sequence[PoolWindow],
-    with_padding: bool = True,
-    divisor: Index | None = None,
+    cx: Context, x: Lazy, sizes: Indices, windows: Windows, with_padding: bool = True, divisor: Index | None = None
 ) -> Lazy:
+    """Divide by the count of each window's elements, with its padding or not, but never with what lies past it."""
     require_float(x)
     require(divisor != 0, "its divisor is 0")
 
+    def length(window: PoolWindow, i: Index, size: Index) -> Index:
+        start, end = window.bounds(i)
+        margin = -window.bounds(0)[0] if with_padding else 0
+        return minimum(end, size + margin) - maximum(start, -margin)
+
     def quotient(point: Indices) -> Term:
-        count = _divisor(sizes, windows, point, with_padding) if divisor is None else divisor
+        count = divisor or product(map(length, windows, point[-len(windows) :], sizes[-len(windows) :]))
         return x.at(point) / element(count, widened(x.dtype))
 
     return cx.map(x.sizes, quotient)
 
 
-def _covering(windows: Sequence[PoolWindow]) -> list[PoolWindow]:
-    """Transpose sliding windows: along each axis, the outputs whose windows hold an element."""
-
-    def covering(window: PoolWindow) -> PoolWindow:
-        first, end = window.bounds(0)
-        step = window.bounds(1)[0] - first
-        return PoolWindow(lambda i: ((i - end) // step + 1, (i - first) // step + 1), (window.taps + step - 1) // step)
-
-    return [covering(window) for window in windows]
-
-
-def _sums(cx: Context, x: Lazy, windows: Sequence[PoolWindow]) -> Lazy:
-    return _pool(cx, "add", x, windows, lambda value, *_: value)
+def _covering(window: PoolWindow) -> PoolWindow:
+    """Transpose a sliding window, to give the outputs whose windows hold an element."""
+    first, end = window.bounds(0)
+    step = window.bounds(1)[0] - first
+    return PoolWindow(lambda i: ((i - end) // step + 1, (i - first) // step + 1), (window.taps + step - 1) // step)
 
 
 def _put_back(cx: Context, x: Lazy, indices: Lazy, rank: int, combine: ir.Combine | None) -> Lazy:
     """Scatter into zeros: each element goes to the place in its plane that `indices` names."""
     planes = (*cx.sizes[:-rank], product(cx.sizes[-rank:]))
-    point = axes_of(x.sizes)
-    place: Point = [*point[:-rank], checked(cx, indices, planes[-1])(point)]
-    ordered = tuple(range(x.rank - rank, x.rank))
-    zeros = cx.zeros(planes, x.dtype)
-    result = cx.update(zeros, lambda out: [StageWrite(x.sizes, out.place(place), x.at(point), ordered, combine)])
+    found = checked(cx, indices, planes[-1])
+    ordered = range(x.rank - rank, x.rank)
+    result = scatter_into(cx, cx.zeros(planes, x.dtype), x, lambda at: [*at[:-rank], found(at)], ordered, combine)
     return result.reshape(cx.sizes)
 
 
@@ -176,12 +150,13 @@ def _register(rank: int) -> None:
     def average_pool(cx: Context, x: Lazy, *settings: Any) -> Lazy:
         """The settings are `kernel, stride, padding, ceil_mode, count_include_pad, divisor`."""
         windows = _sliding(rank, *settings[:3])
-        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, *settings[4:])
+        return _divided(cx, _pool(cx, "add", x, windows), x.sizes, windows, *settings[4:])
 
     @lowers(*aten_ops(f"avg_pool{rank}d_backward"))
     def average_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *settings: Any) -> Lazy:
         windows = _sliding(rank, *settings[:3])
-        return _sums(cx, _divided(cx, gradient, x.sizes, windows, *settings[4:]), _covering(windows))
+        shares = _divided(cx, gradient, x.sizes, windows, *settings[4:])
+        return _pool(cx, "add", shares, list(map(_covering, windows)))
 
     @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d"))
     def adaptive_average_pool(cx: Context, x: Lazy, _: object) -> Lazy:
@@ -189,14 +164,14 @@ def _register(rank: int) -> None:
         if product(cx.sizes[-rank:]) == 1:
             return average(cx, x, range(x.rank - rank, x.rank))
         windows = _adaptive(x.sizes[-rank:], cx.sizes[-rank:])
-        return _divided(cx, _sums(cx, x, windows), x.sizes, windows, with_padding=False)
+        return _divided(cx, _pool(cx, "add", x, windows), x.sizes, windows, with_padding=False)
 
     @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d_backward"))
     def adaptive_average_pool_backward(cx: Context, gradient: Lazy, x: Lazy) -> Lazy:
         """The windows that hold an element are its own window, when pooling the other way."""
         sizes, counts = x.sizes[-rank:], gradient.sizes[-rank:]
         shares = _divided(cx, gradient, x.sizes, _adaptive(sizes, counts), with_padding=False)
-        return _sums(cx, shares, _adaptive(counts, sizes))
+        return _pool(cx, "add", shares, _adaptive(counts, sizes))
 
     @lowers(*aten_ops(f"max_unpool{rank}d"))
     def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: object) -> Lazy:

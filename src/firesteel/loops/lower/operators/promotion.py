@@ -12,9 +12,8 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import INTEGERS
 from firesteel.loops.ir.index import Expr, Index, Symbol
-from firesteel.loops.lower import reasons
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.rules import Declined, require
+from firesteel.loops.lower.rules import Declined, Reason, require
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.terms import ArgumentTerm, Term, constant, from_index
 
@@ -23,17 +22,15 @@ Argument: TypeAlias = Lazy | ScalarArg
 TermFunction: TypeAlias = Callable[..., Term]
 
 
-def require_float(*tensors: Lazy) -> None:
-    require(all(tensor.dtype.is_floating_point for tensor in tensors), reasons.NOT_FLOAT)
-
-
-def _category(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+def require_float(x: Lazy, *alike: Lazy | None) -> None:
+    """Decline unless `x` has a float dtype, and all the others that are given have the same."""
+    require(x.dtype.is_floating_point, Reason.NOT_FLOAT)
+    require(all(each is None or each.dtype == x.dtype for each in alike), Reason.MIXED_DTYPES)
 
 
 def _scalar_dtype(value: object) -> torch.dtype:
     kind = value.type if isinstance(value, ir.Scalar) else int if isinstance(value, Expr) else type(value)
-    require(kind in (bool, int, float), reasons.NOT_REAL)
+    require(kind in (bool, int, float), Reason.NOT_REAL)
     return {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[kind]
 
 
@@ -45,7 +42,8 @@ def promote(*operands: Argument) -> torch.dtype:
             tiers[operand.rank == 0].append(operand.dtype)
         else:
             tiers[2].append(_scalar_dtype(operand))
-    return max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=_category)
+    candidates = (functools.reduce(torch.promote_types, tier) for tier in tiers if tier)
+    return max(candidates, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))
 
 
 def floating(dtype: torch.dtype) -> torch.dtype:
@@ -62,9 +60,9 @@ def element(value: object, dtype: torch.dtype) -> Term:
         case ir.Scalar(name, kind):
             return (ArgumentTerm(name) if kind is float else from_index(Symbol(name))).to(dtype)
         case bool() | int() | float():
-            require(dtype not in INTEGERS or fits(value, dtype), reasons.OVERFLOWS)
+            require(dtype not in INTEGERS or fits(value, dtype), Reason.OVERFLOWS)
             return constant(value, dtype)
-    raise Declined(reasons.NOT_REAL)
+    raise Declined(Reason.NOT_REAL)
 
 
 def fits(value: float, dtype: torch.dtype) -> bool:
@@ -76,7 +74,7 @@ def fits(value: float, dtype: torch.dtype) -> bool:
 def representable(cx: Context, value: object, dtype: torch.dtype) -> None:
     """Check that a number fits `dtype`, since eager refuses to fill or bound a tensor with one that does not."""
     if isinstance(value, int | float):
-        require(fits(value, dtype), reasons.OVERFLOWS)
+        require(fits(value, dtype), Reason.OVERFLOWS)
     elif isinstance(value, Expr | ir.Scalar) and dtype not in (torch.bool, torch.float64):
         if _scalar_dtype(value) != torch.bool and not (isinstance(value, Expr) and fits(2**62, dtype)):
             wide = element(value, torch.float64)
@@ -105,3 +103,8 @@ def elementwise(
         return result if result.dtype == torch.bool else result.stored_as(common)
 
     return cx.pointwise(body, *operands)
+
+
+def times(cx: Context, x: Lazy, factor: Lazy | None) -> Lazy:
+    """Multiply by an optional factor, with no promotion and no rounding to 16 bits."""
+    return x if factor is None else cx.pointwise(Term.__mul__, x, factor)

@@ -13,23 +13,19 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.ir.index import Index, dot, product
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.views import axis_of, diagonal, without_axes
-from firesteel.loops.lower.rules import (
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Reason, Rule, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.term_math import exp, larger, log, log_add_exp, sqrt
 from firesteel.loops.lower.terms import ScanTerm, Term, apply, from_index, holds, mask_of, where, widened
+from firesteel.support.trees import map_leaves
 
 MIN_INNER_LENGTH = 256  # if the other axes of a long reduction have so many elements, they are reduced first
 
+Reduced = Sequence[int]  # axes, counted from the first
 Dims = int | Sequence[int] | None
 
 
@@ -41,7 +37,7 @@ def axes_for(x: Lazy, dims: Dims) -> list[int]:
 
 
 def reduce(
-    cx: Context, combine: ir.Combine, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v
+    cx: Context, combine: ir.Combine, x: Lazy, axes: Reduced, each: Callable[[Term], Term] = lambda v: v
 ) -> Lazy:
     """Combine `each(element)` over `axes`, which stay with size 1. The result is not rounded to 16 bits.
 
@@ -74,20 +70,20 @@ def reduce(
     return reduce(cx, combine, parts, [axis])
 
 
-def finish(x: Lazy, axes: Sequence[int], keepdim: bool) -> Lazy:
+def finish(x: Lazy, axes: Reduced, keepdim: bool) -> Lazy:
     return x if keepdim else without_axes(x, axes)
 
 
-def count_of(x: Lazy, axes: Sequence[int]) -> Index:
+def count_of(x: Lazy, axes: Reduced) -> Index:
     return product(x.sizes[axis] for axis in axes)
 
 
-def average(cx: Context, x: Lazy, axes: Sequence[int], each: Callable[[Term], Term] = lambda v: v) -> Lazy:
+def average(cx: Context, x: Lazy, axes: Reduced, each: Callable[[Term], Term] = lambda v: v) -> Lazy:
     total = reduce(cx, "add", x, axes, each)
     return cx.pointwise(lambda value: value / element(count_of(x, axes), value.dtype), total)
 
 
-def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int], rough: Lazy | None = None) -> tuple[Lazy, Lazy]:
+def squared_deviations(cx: Context, x: Lazy, axes: Reduced, rough: Lazy | None = None) -> tuple[Lazy, Lazy]:
     """Compute the mean, and the sum of squares about it.
 
     Two passes keep their accuracy however large the mean is. The second also measures the rounding of the first, so
@@ -106,7 +102,7 @@ def squared_deviations(cx: Context, x: Lazy, axes: Sequence[int], rough: Lazy | 
     return mean, cx.pointwise(about_the_mean, squares, drift, excess)
 
 
-def _squared_deviations_in_float64(cx: Context, x: Lazy, axes: Sequence[int]) -> tuple[Lazy, Lazy]:
+def _squared_deviations_in_float64(cx: Context, x: Lazy, axes: Reduced) -> tuple[Lazy, Lazy]:
     """With digits to spare, the first element serves as the rough mean. A computed `x` would be stored for that."""
     wide = cx.cast(x, torch.float64)
     if x.dtype == torch.float64 or isinstance(x.stage, Computed):
@@ -116,40 +112,66 @@ def _squared_deviations_in_float64(cx: Context, x: Lazy, axes: Sequence[int]) ->
     return mean, cx.pointwise(lambda total: where(total < math.inf, total, math.nan), squares)  # of an infinite element
 
 
+def reduction(*operators: object, any_sizes: bool = False, **settings: object) -> Callable[[Rule], Rule]:
+    """Register a rule that gets `axes` in place of `dim` and `keepdim`, and keeps those axes in its results."""
+
+    def register(function: Rule) -> Rule:
+        @lowers(*operators, any_sizes=any_sizes, **settings)
+        def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, **options: Any) -> Any:
+            axes = axes_for(x, dim)
+            return map_leaves(lambda each: finish(each, axes, keepdim), function(cx, x, axes, **options), Lazy)
+
+        return function
+
+    return register
+
+
 def accumulated(x: Lazy, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
 
 
-def _total(combine: ir.Combine) -> Callable[..., Lazy]:
-    def rule(
-        cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-    ) -> Lazy:
-        axes = axes_for(x, dim)
-        result = accumulated(x, dtype)
-        return cx.cast(finish(reduce(cx, combine, x, axes, lambda value: value.to(result)), axes, keepdim), result)
-
-    return rule
+@reduction(aten.sum.default, aten.sum.dim_IntList, any_sizes=True, combine="add")
+@reduction(aten.prod.default, aten.prod.dim_int, any_sizes=True, combine="mul")
+def sum_or_product(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine, dtype: torch.dtype | None = None) -> Lazy:
+    return reduce(cx, combine, x, axes, lambda value: value.to(accumulated(x, dtype)))
 
 
-lowers(aten.sum.default, aten.sum.dim_IntList, any_sizes=True)(_total("add"))
-lowers(aten.prod.default, aten.prod.dim_int, any_sizes=True)(_total("mul"))
+@reduction(aten.nansum.default, any_sizes=True)
+def nansum(cx: Context, x: Lazy, axes: Reduced, dtype: torch.dtype | None = None) -> Lazy:
+    require(dtype is None or dtype.is_floating_point, "its result is not floating-point")
+    numbers = cx.pointwise(lambda value: where(value.is_nan(), 0, value), x, dtype=x.dtype)
+    return sum_or_product(cx, numbers, axes, "add", dtype)
 
 
-@lowers(aten.mean.default, aten.mean.dim, any_sizes=True)
-def mean(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Lazy:
-    axes = axes_for(x, dim)
+@reduction(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, any_sizes=True)
+def count_nonzero(cx: Context, x: Lazy, axes: Reduced) -> Lazy:
+    return reduce(cx, "add", x, axes, lambda value: value.ne(0).to(torch.int64))
+
+
+@reduction(aten.mean.default, aten.mean.dim, any_sizes=True)
+def mean(cx: Context, x: Lazy, axes: Reduced, dtype: torch.dtype | None = None) -> Lazy:
     result = widened(dtype or x.dtype)
     require(result.is_floating_point, "its result is not floating-point")
-    return finish(average(cx, x, axes, lambda value: value.to(result)), axes, keepdim)
+    return average(cx, x, axes, lambda value: value.to(result))
 
 
-def _extreme(cx: Context, combine: ir.Combine, x: Lazy, axes: Sequence[int]) -> Lazy:
-    require(cx.never_empty(count_of(x, axes)), reasons.MAY_BE_EMPTY)
+@reduction(aten.amax.default, aten.max.default, combine="max")
+@reduction(aten.amin.default, aten.min.default, combine="min")
+def extreme(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine) -> Lazy:
+    require_nonempty(count_of(x, axes))
     return reduce(cx, combine, x, axes)
 
 
-def _first_position(cx: Context, x: Lazy, best: Lazy, axes: Sequence[int]) -> Lazy:
-    """Find the first position of the extreme, in logical order. A NaN is the extreme if there is one."""
+@reduction(aten.aminmax.default)
+def both_extremes(cx: Context, x: Lazy, axes: Reduced) -> tuple[Lazy, Lazy]:
+    return extreme(cx, x, axes, "min"), extreme(cx, x, axes, "max")
+
+
+@reduction(aten.max.dim, combine="max")
+@reduction(aten.min.dim, combine="min")
+def extreme_and_position(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine) -> tuple[Lazy, Lazy]:
+    """The position is the first one, in logical order. A NaN is the extreme if there is one."""
+    best = extreme(cx, x, axes, combine)
     strides = dense(tuple(x.sizes[axis] for axis in axes))
 
     def candidate(point: Indices) -> Term:
@@ -157,68 +179,43 @@ def _first_position(cx: Context, x: Lazy, best: Lazy, axes: Sequence[int]) -> La
         found = from_index(dot([point[axis] for axis in axes], strides))
         return where(value.eq(best.at(point)) | value.is_nan(), found, ir.identity("min", torch.int64))
 
-    return reduce(cx, "min", cx.map(x.sizes, candidate), axes)
+    return best, reduce(cx, "min", cx.map(x.sizes, candidate), axes)
 
 
-def _register_extremes(name: ir.Combine) -> None:
-    @lowers(*aten_ops(f"a{name} {name}"))
-    def values(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
-        axes = axes_for(x, dim)
-        return finish(_extreme(cx, name, x, axes), axes, keepdim)
-
-    @lowers(*aten_ops(name, "dim"))
-    def both(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> tuple[Lazy, Lazy]:
-        axes = axes_for(x, dim)
-        best = _extreme(cx, name, x, axes)
-        return finish(best, axes, keepdim), finish(_first_position(cx, x, best, axes), axes, keepdim)
-
-    @lowers(*aten_ops(f"arg{name}"))
-    def positions(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
-        require(x.dtype != torch.bool, reasons.IS_BOOL)
-        return both(cx, x, dim, keepdim)[1]
+@reduction(aten.argmax.default, combine="max")
+@reduction(aten.argmin.default, combine="min")
+def position(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine) -> Lazy:
+    require(x.dtype != torch.bool, Reason.IS_BOOL)
+    return extreme_and_position(cx, x, axes, combine)[1]
 
 
-_register_extremes("max")
-_register_extremes("min")
+@lowers(*aten_ops("any", "default", "dim", "dims"), any_sizes=True, combine="max")
+@lowers(*aten_ops("all", "default", "dim", "dims"), any_sizes=True, combine="min")
+def truth(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, combine: ir.Combine) -> Lazy:
+    axes = [] if isinstance(dim, Sequence) and not dim else axes_for(x, dim)
+    return finish(reduce(cx, combine, x, axes, lambda value: value.to(torch.bool)), axes, keepdim)
 
 
-def _truth(combine: ir.Combine) -> Callable[..., Lazy]:
-    def rule(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False) -> Lazy:
-        axes = [] if isinstance(dim, Sequence) and not dim else axes_for(x, dim)
-        return finish(reduce(cx, combine, x, axes, lambda value: value.to(torch.bool)), axes, keepdim)
+@reduction(aten.var.correction, root=False, with_mean=False)
+@reduction(aten.std.correction, root=True, with_mean=False)
+@reduction(aten.var_mean.correction, root=False, with_mean=True)
+@reduction(aten.std_mean.correction, root=True, with_mean=True)
+def variance(cx: Context, x: Lazy, axes: Reduced, root: bool, with_mean: bool, correction: float | None = None) -> Any:
+    (taken,) = static(1 if correction is None else correction)
+    count = count_of(x, axes)
+    require_float(x)
+    require(cx.hint(count) > taken, "it has no degrees of freedom, of which eager warns")
+    # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
+    center, squares = (_squared_deviations_in_float64 if cx.on_the_cpu else squared_deviations)(cx, x, axes)
 
-    return rule
+    def spread(total: Term) -> Term:
+        quotient = total / larger(element(count, total.dtype) - taken, 0)
+        return sqrt(quotient) if root else quotient
 
-
-lowers(*aten_ops("any", "default", "dim", "dims"), any_sizes=True)(_truth("max"))
-lowers(*aten_ops("all", "default", "dim", "dims"), any_sizes=True)(_truth("min"))
-
-
-def _variance(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def rule(cx: Context, x: Lazy, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
-        axes = axes_for(x, dim)
-        (taken,) = static(1 if correction is None else correction)
-        count = count_of(x, axes)
-        require_float(x)
-        require(cx.hint(count) > taken, "it has no degrees of freedom, of which eager warns")
-        # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
-        center, squares = (_squared_deviations_in_float64 if cx.on_the_cpu else squared_deviations)(cx, x, axes)
-
-        def spread(total: Term) -> Term:
-            variance = total / larger(element(count, total.dtype) - taken, 0)
-            return sqrt(variance) if root else variance
-
-        result = finish(cx.pointwise(spread, squares), axes, keepdim)
-        if not with_mean:
-            return result
-        center = cx.pointwise(lambda m, total: where(total.is_nan(), total, m), center, squares)  # as a running mean is
-        return result, finish(center, axes, keepdim)
-
-    return rule
-
-
-for _name in ("var", "std", "var_mean", "std_mean"):
-    lowers(*aten_ops(_name, "correction"))(_variance(_name.startswith("std"), _name.endswith("mean")))
+    result = cx.pointwise(spread, squares)
+    if not with_mean:
+        return result
+    return result, cx.pointwise(lambda m, total: where(total.is_nan(), total, m), center, squares)  # as a running mean
 
 
 @lowers(aten.logsumexp.default)
@@ -233,18 +230,12 @@ def log_sum_exp(cx: Context, x: Lazy, dim: Dims, keepdim: bool = False) -> Lazy:
 
 @lowers(aten.linalg_vector_norm.default)
 def norm(
-    cx: Context,
-    x: Lazy,
-    ord: ScalarArg = 2,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    cx: Context, x: Lazy, ord: ScalarArg = 2, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Lazy:
     axes = axes_for(x, dim)
     (p,) = static(ord)
     require_float(x)
-    require(cx.never_empty(count_of(x, axes)), reasons.MAY_BE_EMPTY)
+    require_nonempty(count_of(x, axes))
     x = cx.cast(x, dtype or x.dtype)
     if p == 0:
         result = reduce(cx, "add", x, axes, lambda value: value.ne(0).to(value.dtype))
@@ -265,7 +256,7 @@ def legacy_norm(cx: Context, x: Lazy, p: ScalarArg | None = None, *rest: Any, **
 
 @lowers(aten.renorm.default)
 def renorm(cx: Context, x: Lazy, p: float, dim: int, limit: float) -> Lazy:
-    require(x.dtype not in HALVES, reasons.IS_16_BIT)
+    require(x.dtype not in HALVES, Reason.IS_16_BIT)
     require(x.rank > 1 and static(p, limit)[0] > 0 <= limit, "it needs two dimensions, p > 0 and maxnorm >= 0")
     norms = norm(cx, x, p, [axis for axis in range(x.rank) if axis != axis_of(x, dim)], keepdim=True)
     return cx.pointwise(Term.__mul__, x, cx.pointwise(lambda n: where(n > limit, limit / (n + 1e-7), 1), norms))
@@ -276,41 +267,21 @@ def distance(cx: Context, a: Lazy, b: Lazy, p: ScalarArg = 2) -> Lazy:
     return norm(cx, cx.emit(aten.sub.Tensor, a, b), p)
 
 
-@lowers(aten.aminmax.default)
-def aminmax(cx: Context, x: Lazy, *, dim: Dims = None, keepdim: bool = False) -> list[Lazy]:
-    axes = axes_for(x, dim)
-    return [finish(each, axes, keepdim) for each in (_extreme(cx, "min", x, axes), _extreme(cx, "max", x, axes))]
-
-
-@lowers(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, any_sizes=True)
-def count_nonzero(cx: Context, x: Lazy, dim: Dims = None) -> Lazy:
-    axes = axes_for(x, dim)
-    return without_axes(reduce(cx, "add", x, axes, lambda value: value.ne(0).to(torch.int64)), axes)
-
-
-@lowers(aten.nansum.default, any_sizes=True)
-def nansum(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Lazy:
-    require(dtype is None or dtype.is_floating_point, "its result is not floating-point")
-    numbers = cx.pointwise(lambda value: where(value.is_nan(), 0, value), x, dtype=x.dtype)
-    return _total("add")(cx, numbers, dim, keepdim, dtype=dtype)
-
-
 @lowers(aten.dot.default, aten.vdot.default)
 def inner_product(cx: Context, a: Lazy, b: Lazy) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool, reasons.BOOL_OR_MIXED)
-    return reduce(cx, "add", cx.pointwise(Term.__mul__, a, b), [0]).reshape([])
+    require(a.dtype == b.dtype != torch.bool, Reason.BOOL_OR_MIXED)
+    return reduce(cx, "add", times(cx, a, b), [0]).reshape([])
 
 
 @lowers(aten.trace.default)
 def trace(cx: Context, x: Lazy) -> Lazy:
-    require(x.dtype != torch.bool, reasons.IS_BOOL)
-    return _total("add")(cx, diagonal(cx, x))
+    require(x.dtype != torch.bool, Reason.IS_BOOL)
+    return sum_or_product(cx, diagonal(cx, x), [0], "add").reshape([])
 
 
 @lowers(aten.addr.default)
 def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1, alpha: float = 1) -> Lazy:
-    require(x.dtype == a.dtype == b.dtype, reasons.MIXED_DTYPES)
-    require_float(x)
+    require_float(x, a, b)
     static(beta, alpha)
     outer = cx.pointwise(lambda row, column: alpha * row * column, a.reshape([*a.sizes, 1]), b)
     return outer if beta == 0 else cx.pointwise(lambda old, new: beta * old + new, x, outer)
@@ -318,7 +289,7 @@ def add_outer_product(cx: Context, x: Lazy, a: Lazy, b: Lazy, *, beta: float = 1
 
 @lowers(aten.linalg_cross.default)
 def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
-    require(a.dtype == b.dtype != torch.bool, reasons.BOOL_OR_MIXED)
+    require(a.dtype == b.dtype != torch.bool, Reason.BOOL_OR_MIXED)
     axis = axis_of(a, dim)
 
     def rotated(x: Lazy, by: int) -> Lazy:
@@ -338,31 +309,31 @@ def scan(cx: Context, combine: ir.Combine, x: Lazy, axis: int, dtype: torch.dtyp
     return cx.assemble(stage, None, lambda out: [StageWrite(x.sizes, out.place(point), running, ordered=(axis,))])
 
 
-def _register_running_total(name: str, combine: ir.Combine) -> None:
-    @lowers(*aten_ops(name))
-    def running_total(cx: Context, x: Lazy, dim: int, *, dtype: torch.dtype | None = None) -> Lazy:
-        require(accumulated(x, dtype) != torch.bool, "it accumulates in bool")
-        return scan(cx, combine, x, axis_of(x, dim), accumulated(x, dtype))
+@lowers(aten.cumsum.default, combine="add")
+@lowers(aten.cumprod.default, combine="mul")
+def running_total(cx: Context, x: Lazy, dim: int, *, combine: ir.Combine, dtype: torch.dtype | None = None) -> Lazy:
+    require(accumulated(x, dtype) != torch.bool, "it accumulates in bool")
+    return scan(cx, combine, x, axis_of(x, dim), accumulated(x, dtype))
 
 
-def _register_running_extreme(name: str, combine: ir.Combine) -> None:
-    @lowers(*aten_ops(name))
-    def running_extreme(cx: Context, x: Lazy, dim: int) -> tuple[Lazy, Lazy]:
-        """The position is that of the last element to reach the extreme, or of the last NaN."""
-        require(x.rank, reasons.NO_AXES)
-        axis = axis_of(x, dim)
-        best = scan(cx, combine, x, axis, x.dtype)
+@lowers(aten.cummax.default, combine="max")
+@lowers(aten.cummin.default, combine="min")
+def running_extreme(cx: Context, x: Lazy, dim: int, *, combine: ir.Combine) -> tuple[Lazy, Lazy]:
+    """The position is that of the last element to reach the extreme, or of the last NaN."""
+    require(x.rank, Reason.NO_AXES)
+    axis = axis_of(x, dim)
+    best = scan(cx, combine, x, axis, x.dtype)
 
-        def record(point: Indices) -> Term:
-            return where(x.at(point).eq(best.at(point)) | x.at(point).is_nan(), from_index(point[axis]), 0)
+    def record(point: Indices) -> Term:
+        return where(x.at(point).eq(best.at(point)) | x.at(point).is_nan(), from_index(point[axis]), 0)
 
-        return best, scan(cx, "max", cx.map(x.sizes, record), axis, torch.int64)
+    return best, scan(cx, "max", cx.map(x.sizes, record), axis, torch.int64)
 
 
 @lowers(aten.logcumsumexp.default)
 def running_log_sum(cx: Context, x: Lazy, dim: int) -> Lazy:
     """A Hillis-Steele scan: each round doubles the span that an element sums. Unlike a serial scan, it vectorizes."""
-    require(x.rank, reasons.NO_AXES)
+    require(x.rank, Reason.NO_AXES)
     require_float(x)
     axis = axis_of(x, dim)
     (size,) = static(x.sizes[axis])
@@ -375,9 +346,3 @@ def running_log_sum(cx: Context, x: Lazy, dim: int) -> Lazy:
     for doublings in range((size - 1).bit_length()):
         x = cx.map(x.sizes, functools.partial(joined, x, 1 << doublings))
     return x
-
-
-_register_running_total("cumsum", "add")
-_register_running_total("cumprod", "mul")
-_register_running_extreme("cummax", "max")
-_register_running_extreme("cummin", "min")

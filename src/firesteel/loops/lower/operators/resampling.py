@@ -14,11 +14,10 @@ import torch
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, divide_exactly
-from firesteel.loops.lower import reasons
-from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.context import Context, Contribution
 from firesteel.loops.lower.operators.promotion import element
 from firesteel.loops.lower.operators.reductions import reduce
-from firesteel.loops.lower.rules import aten, aten_ops, lowers, require, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, floor, fma, larger, smaller
 from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
@@ -68,9 +67,8 @@ def _is_one_choice(size: int, count: int, factor: float | None) -> bool:
     step = torch.tensor(1 / factor, **options) if factor else torch.tensor(size, **options) / count
     exact = (torch.arange(count, **options) + 0.5).double() * step.item()
     again = (exact - 0.5).float().double() + 0.5
-    return count <= LONGEST and all(
-        torch.equal(exact.float().floor(), each.floor().float()) for each in (again, again.float())
-    )
+    chosen = exact.float().floor()
+    return count <= LONGEST and all(torch.equal(chosen, each.floor().float()) for each in (again, again.float()))
 
 
 def _linear(t: Term) -> dict[int, Term]:
@@ -116,7 +114,7 @@ def _weighted(weights: Weights, cx: Context, size: Index, count: Index, factor: 
 def _antialiased(reach: int, cx: Context, size: int, count: int, factor: float | None, corners: bool) -> Taps:
     """Make a filter that reaches `reach` inputs to each side, and widens by as much as the image shrinks."""
     static(size, count)
-    require(cx.dtype not in HALVES, reasons.IS_16_BIT)
+    require(cx.dtype not in HALVES, Reason.IS_16_BIT)
     require(factor is None or size != count, AMBIGUOUS)
     step = _step(size, count, factor, corners, cx.dtype)
     longest = (size - 1) / max(count - 1, 1) if corners else 1 / factor if factor else size / count
@@ -145,7 +143,7 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: float |
 
 def _gathered(cx: Context, x: Lazy, axis: int, count: Index, taps: Taps) -> Lazy:
     def blend(at: Indices) -> Term:
-        terms = [weigh(x.at([*at[:axis], source, *at[axis + 1 :]])) for source, weigh in taps(at[axis])]
+        terms = [weigh(x.at(replaced(at, axis, source))) for source, weigh in taps(at[axis])]
         return functools.reduce(operator.add, terms)
 
     return cx.map(replaced(x.sizes, axis, count), blend)
@@ -157,16 +155,16 @@ def _scattered(cx: Context, gradient: Lazy, axis: int, size: Index, taps: Taps) 
     if (times := divide_exactly(gradient.sizes[axis], size)) and taps(i) == [(i // times, _unweighted)]:
         return cx.fold("add", sizes, [times], lambda at, n: gradient.at(replaced(at, axis, at[axis] * times + n[0])))
 
-    def spread(at: Indices, g: Term) -> list[tuple[list[Index | Indirect], Term]]:
-        return [([*at[:axis], source, *at[axis + 1 :]], weigh(g)) for source, weigh in taps(at[axis])]
+    def spread(at: Indices, g: Term) -> list[Contribution]:
+        return [(replaced(at, axis, source), weigh(g)) for source, weigh in taps(at[axis])]
 
     return cx.scatter_add(gradient, sizes, [axis], spread)
 
 
 def _register(names: str, taps_for: Callable[..., Taps], has_corners: bool) -> None:
     def by_axis(cx: Context, small: Indices, large: Indices, settings: Sequence[Any]) -> dict[int, Taps]:
-        require(cx.dtype.is_floating_point, reasons.NOT_FLOAT)
-        require(cx.never_empty(*small, *large), reasons.MAY_BE_EMPTY)
+        require(cx.dtype.is_floating_point, Reason.NOT_FLOAT)
+        require_nonempty(*small, *large)
         corners = settings[:has_corners]
         factors = [*settings[has_corners:], *[None] * len(small)]
         static(*[factor for factor in factors if factor is not None])
@@ -199,11 +197,8 @@ _register("_upsample_bicubic2d_aa", functools.partial(_antialiased, 2), True)
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def sample_grid(cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool) -> Lazy:
     require(x.dtype == grid.dtype in (torch.float32, torch.float64), "its operands are not both float32 or float64")
-    require(cx.never_empty(*x.sizes), reasons.MAY_BE_EMPTY)
-    require(
-        mode == BILINEAR and padding in (ZEROS, BORDER),
-        "only bilinear sampling with zero or border padding has a kernel",
-    )
+    require_nonempty(*x.sizes)
+    require(mode == BILINEAR and padding in (ZEROS, BORDER), "it is not bilinear, with zero or border padding")
     # The CPU's kernel for images weighs what lies outside as 0, so a coordinate that is not finite gives NaN.
     # The others leave it out.
     weighs_all = x.rank == 4 and cx.on_the_cpu

@@ -9,21 +9,16 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir import HALVES
-from firesteel.loops.ir.axes import removed, replaced
+from firesteel.loops.ir.axes import Indices, removed, replaced
 from firesteel.loops.ir.index import Index, at_most, dot, maximum, minimum, product
-from firesteel.loops.lower import layout, reasons
+from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.rules import (
-    aten,
-    aten_ops,
-    lowers,
-    require,
-    static,
-)
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.terms import Term, from_index, where
 from firesteel.support.fx_nodes import operand, tensor_of
 
+Bound = Index | None  # of a slice
 _TO_THE_END = 1 << 62
 
 
@@ -40,29 +35,22 @@ def axis_of(x: Lazy, dim: object) -> int:
 
 
 @lowers(*view_forms("alias detach lift_fresh"), aten.clone.default, any_sizes=True)
-def alias(cx: Context, x: Lazy, **_: object) -> Lazy:
-    return x
-
-
 @lowers(aten._to_copy.default, torch.ops.prims.convert_element_type.default, any_sizes=True)
 def convert(cx: Context, x: Lazy, dtype: torch.dtype | None = None, **options: Any) -> Lazy:
-    require(not options.get("pin_memory"), reasons.PINS_MEMORY)
     return cx.cast(x, dtype or x.dtype)
 
 
 @lowers(aten.copy.default, any_sizes=True)
 def copy(cx: Context, destination: Lazy, source: Lazy, non_blocking: bool = False) -> Lazy:
-    require(isinstance(source, Lazy) and source.rank <= destination.rank, reasons.SHAPES_DIFFER)
+    require(isinstance(source, Lazy) and source.rank <= destination.rank, Reason.SHAPES_DIFFER)
     cx.broadcast([destination, source])
     return cx.cast(source, destination.dtype).expand(destination.sizes)
 
 
 @lowers(aten.view.dtype)
 def bitcast(cx: Context, x: Lazy, dtype: torch.dtype) -> Lazy:
-    require(
-        dtype.itemsize == x.dtype.itemsize and not {dtype, x.dtype} & {torch.bool, *HALVES},
-        "the dtypes differ in size, or one is bool or a 16-bit float",
-    )
+    require(dtype.itemsize == x.dtype.itemsize, "the dtypes differ in size")
+    require({dtype, x.dtype}.isdisjoint({torch.bool, *HALVES}), "a dtype is bool or a 16-bit float")
     return cx.pointwise(lambda value: Term("bitcast", dtype, (value,)), x)
 
 
@@ -124,18 +112,13 @@ def _from_the_start(index: Index, size: Index) -> Index:
 
 
 @lowers(*view_forms("slice", "Tensor"), any_sizes=True)
-def slice_of(
-    cx: Context, x: Lazy, dim: int = 0, start: Index | None = None, end: Index | None = None, step: Index = 1
-) -> Lazy:
+def slice_of(cx: Context, x: Lazy, dim: int = 0, start: Bound = None, end: Bound = None, step: Index = 1) -> Lazy:
     axis = axis_of(x, dim)
     size = x.sizes[axis]
     cx.require_traced(start or 0, end or 0, step)
     first = 0 if start is None else maximum(0, _from_the_start(start, size))
-    last = (
-        size
-        if end is None or (isinstance(end, int) and end >= _TO_THE_END)
-        else minimum(size, _from_the_start(end, size))
-    )
+    is_huge = isinstance(end, int) and end >= _TO_THE_END
+    last = size if end is None or is_huge else minimum(size, _from_the_start(end, size))
     length = maximum(0, (last - first + step - 1) // step)
     if length == size and first == 0 and step == 1:
         return x
@@ -160,7 +143,7 @@ def select_or_gather(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     if not cx.symbols.data_dependent([index]):
         return select(cx, x, dim, index)
     axis = axis_of(x, dim)
-    require(cx.never_empty(x.sizes[axis]), reasons.MAY_BE_EMPTY)
+    require_nonempty(x.sizes[axis])
     given = from_index(index)
     size = from_index(x.sizes[axis])
     cx.check(lambda: (given >= -size) & (given < size))
@@ -202,15 +185,13 @@ def diagonal(cx: Context, x: Lazy, offset: int = 0, dim1: int = 0, dim2: int = 1
 
 @lowers(*view_forms("unfold"))
 def unfold(cx: Context, x: Lazy, dim: int, size: Index, step: Index) -> Lazy:
-    require(x.rank, reasons.NO_AXES)
+    require(x.rank, Reason.NO_AXES)
     axis = axis_of(x, dim)
     return x.view(cx.sizes, lambda point: replaced(point[:-1], axis, point[axis] * step + point[-1]))
 
 
 @lowers(*view_forms("as_strided"))
-def as_strided(
-    cx: Context, x: Lazy, sizes: Sequence[Index], strides: Sequence[Index], offset: Index | None = None
-) -> Lazy:
+def as_strided(cx: Context, x: Lazy, sizes: Indices, strides: Indices, offset: Index | None = None) -> Lazy:
     """Address eager's layout of the first argument, which must be dense and hold all that is addressed."""
     own = cx.eager_strides(0)
     start = cx.symbols.index(tensor_of(operand(cx.node)).storage_offset())
