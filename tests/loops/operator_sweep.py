@@ -56,7 +56,8 @@ UNSETTLED = {
     name: elements
     for names, elements in {
         # The last few elements of ATen's loops differ from its vectors.
-        "hardtanh relu6 hardswish hardshrink softshrink elu celu selu": lambda r: r.is_gradient and r.input.isnan(),
+        "hardtanh relu6 hardswish hardshrink softshrink": lambda r: r.is_gradient and r.input.isnan(),
+        "elu celu selu": lambda r: r.is_gradient and r.input.isnan() & (r.eager.isnan() ^ r.ours.isnan()),
         "logit": lambda r: r.is_gradient and (r.input == 0) & (r.ours == -r.eager),
         # Running moments meet an infinity in an order of their own, and end in NaN or in that infinity.
         "var_mean std_mean native_layer_norm": lambda r: r.neither_is_finite(),

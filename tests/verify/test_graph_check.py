@@ -12,7 +12,7 @@ import firesteel
 from firesteel import FiresteelWarning, MismatchError
 from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.ir.axes import dense
-from firesteel.loops.lower.host_calls import HostCalls
+from firesteel.loops.lower.graph_lowering import HostCalls
 from firesteel.loops.lowering import RULES
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.proxy import parts_of

@@ -11,12 +11,10 @@ from firesteel.loops.ir.printer import format_fusion, format_program
 from firesteel.loops.ir.target import Target
 from firesteel.loops.ir.validate import validate
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.graph_lowering import lower_graph
+from firesteel.loops.lower.graph_lowering import GraphLowering
 from firesteel.loops.lower.rules import RULES
-from firesteel.loops.schedule.code_motion import hoist_calls, hoist_stages
 from firesteel.loops.schedule.fuse import fuse
-from firesteel.loops.schedule.memory_plan import plan_arena
-from firesteel.loops.schedule.step_builder import StepBuilder
+from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls, plan_arena
 from firesteel.options import Options
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
@@ -31,8 +29,7 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
     """Turn the operators on the target's device into kernels, and all others into ATen calls."""
     with timed("lower"):
         cx = Context(target, options.trades_exactness)
-        lowered = lower_graph(cx, graph)
-        cx.events = hoist_stages(cx.events, cx.count)
+        lowered = GraphLowering(cx, graph).run()
         builder = StepBuilder(cx, fuse(cx, lowered), lowered.inputs)
         steps = target.fuse_consumers(hoist_calls(builder.build(), cx.hint))
         offsets, arena_bytes = plan_arena(steps, cx.hint)

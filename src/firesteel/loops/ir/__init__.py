@@ -13,7 +13,7 @@ import enum
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -44,7 +44,6 @@ LIBRARY_MATH = frozenset(  # as in C's math library, and rare enough that a targ
 OTHER = frozenset({"where", "cast", "bitcast"})
 
 Combine: TypeAlias = Literal["add", "mul", "min", "max", "and", "or"]  # `and` and `or` are for bools
-Rewrite: TypeAlias = Callable[[Index], Index]
 
 
 def identity(combine: Combine, dtype: torch.dtype) -> bool | int | float:
@@ -68,39 +67,18 @@ class Value(NamedTuple):
 
 
 class _Statement:
-    __slots__ = ()
+    __slots__: tuple[str, ...] = ()
 
     @property
     def operands(self) -> tuple[Value, ...]:
         """The values that the statement reads."""
-        return ()
+        fields = [getattr(self, name) for name in self.__slots__ if name != "result"]
+        return tuple([each for each in fields if isinstance(each, Value)])
 
     @property
     def indices(self) -> tuple[Index, ...]:
         """The index expressions that the statement evaluates."""
-        return ()
-
-    def map(self, rewrite: Rewrite) -> Self:
-        """The statement with `rewrite` applied to each of its `indices`."""
-        return self
-
-
-class _Unary(_Statement):
-    __slots__ = ()
-    value: Value
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
-
-
-class _Indexed(_Statement):
-    __slots__ = ()
-    index: Index
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
+        return (self.index,) if isinstance(self, (IndexValue, Load, Store)) else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,14 +100,11 @@ class Argument(_Statement):
 
 
 @dataclass(frozen=True, slots=True)
-class IndexValue(_Indexed):
+class IndexValue(_Statement):
     """The value of an index expression, as an int64."""
 
     result: Value
     index: Index
-
-    def map(self, rewrite: Rewrite) -> Self:
-        return type(self)(self.result, rewrite(self.index))
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,10 +120,6 @@ class InRange(_Statement):
     def indices(self) -> tuple[Index, ...]:
         return tuple(each for each in (self.index, self.low, self.high) if each is not None)
 
-    def map(self, rewrite: Rewrite) -> Self:
-        low, high = (None if bound is None else rewrite(bound) for bound in (self.low, self.high))
-        return type(self)(self.result, rewrite(self.index), low, high)
-
 
 @dataclass(frozen=True, slots=True)
 class Apply(_Statement):
@@ -158,7 +129,7 @@ class Apply(_Statement):
 
 
 @dataclass(frozen=True, slots=True)
-class Load(_Indexed):
+class Load(_Statement):
     """Element `index` of a pointer parameter. Where `mask` is false it reads nothing and gives zero."""
 
     result: Value
@@ -166,16 +137,9 @@ class Load(_Indexed):
     index: Index
     mask: Value | None = None
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return () if self.mask is None else (self.mask,)
-
-    def map(self, rewrite: Rewrite) -> Self:
-        return type(self)(self.result, self.pointer, rewrite(self.index), self.mask)
-
 
 @dataclass(frozen=True, slots=True)
-class Store(_Indexed):
+class Store(_Statement):
     """Writes `value`, or with `combine` merges it into what is there. Where `mask` is false it does nothing."""
 
     pointer: int
@@ -184,16 +148,9 @@ class Store(_Indexed):
     mask: Value | None = None
     combine: Combine | None = None
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,) if self.mask is None else (self.value, self.mask)
-
-    def map(self, rewrite: Rewrite) -> Self:
-        return type(self)(self.pointer, rewrite(self.index), self.value, self.mask, self.combine)
-
 
 @dataclass(frozen=True, slots=True)
-class IndirectIndex(_Unary):
+class IndirectIndex(_Statement):
     """Lets indices use an int64 value as `symbol`: the value if `0 <= value < symbol.extent`, and otherwise 0.
 
     The extent is never 0, so a bad index still gives a safe address. A `Check` beside it reports the error.
@@ -209,13 +166,9 @@ class Check(_Statement):
 
     condition: Value
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.condition,)
-
 
 @dataclass(frozen=True, slots=True)
-class Reduce(_Unary):
+class Reduce(_Statement):
     """Combines `value` over its serial loop, in any order. `result` is in scope after the loop, not within it.
 
     An empty loop gives the identity. The target keeps long float sums accurate, in blocks or pairs.
@@ -227,7 +180,7 @@ class Reduce(_Unary):
 
 
 @dataclass(frozen=True, slots=True)
-class Scan(_Unary):
+class Scan(_Statement):
     """Combines `value` over the iterations of its serial loop up to and including this one, in order."""
 
     result: Value
@@ -244,10 +197,6 @@ class Reload(_Statement):
 
     result: Value
     source: Value
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.source,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,9 +215,6 @@ class SerialLoop(_Statement):
 
     loops: tuple[Symbol, ...]
     body: tuple[Statement, ...]
-
-    def map(self, rewrite: Rewrite) -> Self:
-        return type(self)(self.loops, tuple(statement.map(rewrite) for statement in self.body))
 
 
 Definition: TypeAlias = (

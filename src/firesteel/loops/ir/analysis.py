@@ -46,32 +46,22 @@ def varying_symbols(body: Sequence[ir.Statement], loop: Symbol) -> set[Symbol]:
 
 def reads(step: ir.ProgramStep) -> list[ir.Buffer]:
     """The buffers that a step only reads. It may read those that it writes, too."""
-    match step:
-        case ir.Launch():
-            return _buffers(step, written=False)
-        case ir.Contract():
-            return buffers_in(step.operands) + _of_launches(step, written=False)
-        case ir.Call():
-            return buffers_in((step.args, step.kwargs))
-    return []
+    return _buffers(step, written=False)
 
 
 def writes(step: ir.ProgramStep) -> list[ir.Buffer]:
+    return _buffers(step, written=True)
+
+
+def _buffers(step: ir.ProgramStep, written: bool) -> list[ir.Buffer]:
     match step:
         case ir.Launch():
-            return _buffers(step, written=True)
+            pairs = zip(step.pointers, step.kernel.pointers, strict=True)
+            return [pointer.buffer for pointer, parameter in pairs if parameter.written == written]
         case ir.Contract():
-            return buffers_in(step.extras) + _of_launches(step, written=True)
+            intermediate = step.consumer and step.consumer.intermediate
+            fused = [each for launch in step.launches for each in _buffers(launch, written) if each is not intermediate]
+            return buffers_in(step.extras if written else step.operands) + fused
         case ir.Call():
-            return buffers_in(step.results)
+            return buffers_in(step.results if written else (step.args, step.kwargs))
     return []
-
-
-def _of_launches(step: ir.Contract, written: bool) -> list[ir.Buffer]:
-    intermediate = step.consumer and step.consumer.intermediate
-    return [each for launch in step.launches for each in _buffers(launch, written) if each is not intermediate]
-
-
-def _buffers(launch: ir.Launch, written: bool) -> list[ir.Buffer]:
-    pairs = zip(launch.pointers, launch.kernel.pointers, strict=True)
-    return [pointer.buffer for pointer, parameter in pairs if parameter.written == written]

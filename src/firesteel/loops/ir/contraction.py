@@ -49,9 +49,7 @@ class Axes(NamedTuple):
     sums: tuple[Axis, ...]
     # Implicit im2col: K and N have no one stride in the right operand, and these are the axes that each is made of.
     im2col: tuple[tuple[Axis, ...], tuple[Axis, ...]] | None = None
-    siblings: tuple[
-        Index, ...
-    ] = ()  # the iterations of the batch at which the next operand takes over as the right one
+    siblings: tuple[Index, ...] = ()  # the batch iterations at which the next operand takes over as the right one
     may_mix: bool = False  # see `Convolution`
     # If known, by axis of the image, output and tap: whether the tap lies inside the image, and not on its padding.
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -164,10 +165,7 @@ def extent_of(loop: Symbol) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return functools.reduce(operator.mul, factors, 1)
 
 
 def trip_count(loops: Iterable[Symbol]) -> Index:
@@ -294,15 +292,7 @@ def _sum(a: Expr, b: Index) -> Index:
 
 @memoized
 def _product(a: Expr, b: Index) -> Index:
-    return _collect((_times(m, n), c * d) for m, c in a.terms for n, d in terms_of(b))
-
-
-def _times(a: Monomial, b: Monomial) -> Monomial:
-    return tuple(sorted(a + b, key=str)) if a and b else a or b
-
-
-def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
-    return -len(term[0]), [atom.text for atom in term[0]]
+    return _collect((tuple(sorted(m + n, key=str)), c * d) for m, c in a.terms for n, d in terms_of(b))
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
@@ -311,7 +301,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
         sums[monomial] = sums.get(monomial, 0) + c
     kept = [term for term in sums.items() if term[1]]
     if len(kept) > 1:
-        return Sum(tuple(sorted(kept, key=_term_order)))
+        return Sum(tuple(sorted(kept, key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))))
     if not kept:
         return 0
     monomial, c = kept[0]

@@ -80,33 +80,16 @@ def _loops(loops: Sequence[Symbol]) -> str:
 
 def _body(body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
     for statement in body:
+        result = getattr(statement, "result", None)
+        definition = f"v{result.number}: {_dtype(result.dtype)} = " if result else ""
+        yield indent + definition + _statement(statement)
         if isinstance(statement, ir.SerialLoop):
-            yield f"{indent}for {_loops(statement.loops)}:"
             yield from _body(statement.body, indent + "    ")
-        else:
-            yield indent + _statement(statement)
 
 
-def _value(value: ir.Value) -> str:
-    return f"v{value.number}"
-
-
-def _masked(mask: ir.Value | None) -> str:
-    return "" if mask is None else f" if {_value(mask)}"
-
-
-def _statement(statement: ir.Definition | ir.Store | ir.IndirectIndex | ir.Check) -> str:
-    match statement:
-        case ir.Store(pointer, index, value, mask, combine):
-            return f"p{pointer}[{index}] {combine or ''}= {_value(value)}{_masked(mask)}"
-        case ir.IndirectIndex(symbol, value):
-            return f"{symbol} < {symbol.extent} = {_value(value)}"
-        case ir.Check(condition):
-            return f"check {_value(condition)}"
-    return f"{_value(statement.result)}: {_dtype(statement.result.dtype)} = {_definition(statement)}"
-
-
-def _definition(statement: ir.Definition) -> str:
+def _statement(statement: ir.Statement) -> str:
+    operands = [f"v{value.number}" for value in statement.operands]
+    masked = f" if {operands[-1]}" if isinstance(statement, ir.Load | ir.Store) and statement.mask else ""
     match statement:
         case ir.Constant():
             return statement.text
@@ -116,14 +99,20 @@ def _definition(statement: ir.Definition) -> str:
             return str(index)
         case ir.InRange(_, index, low, high):
             return f"{'' if low is None else f'{low} <= '}{index}{'' if high is None else f' < {high}'}"
-        case ir.Apply(_, op, operands):
-            return f"{op}({', '.join(map(_value, operands))})"
-        case ir.Load(_, pointer, index, mask):
-            return f"p{pointer}[{index}]{_masked(mask)}"
-        case ir.Reduce(_, combine, value) | ir.Scan(_, combine, value):
-            return f"{type(statement).__name__.lower()} {combine} {_value(value)}"
-        case ir.Reload(_, source):
-            return f"reload {_value(source)}"
+        case ir.Apply(_, op):
+            return f"{op}({', '.join(operands)})"
+        case ir.Load(_, pointer, index):
+            return f"p{pointer}[{index}]{masked}"
+        case ir.Store(pointer, index):
+            return f"p{pointer}[{index}] {statement.combine or ''}= {operands[0]}{masked}"
+        case ir.IndirectIndex(symbol):
+            return f"{symbol} < {symbol.extent} = {operands[0]}"
+        case ir.Reduce() | ir.Scan():
+            return f"{type(statement).__name__.lower()} {statement.combine} {operands[0]}"
+        case ir.Reload() | ir.Check():
+            return f"{type(statement).__name__.lower()} {operands[0]}"
+        case ir.SerialLoop(loops):
+            return f"for {_loops(loops)}:"
     return "contraction result"
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from itertools import chain
 
 import torch
 
@@ -59,8 +59,8 @@ def _is_typed(op: str, result: torch.dtype, operands: Sequence[torch.dtype]) -> 
     return result == (torch.bool if op in ir.COMPARISONS else operands[0])
 
 
-def _combines(combine: ir.Combine, dtype: torch.dtype) -> bool:
-    return dtype in (BOOL if combine in ("and", "or") else NUMBERS)
+def _combines(combine: ir.Combine | None, dtype: torch.dtype) -> bool:
+    return combine is None or dtype in (BOOL if combine in ("and", "or") else NUMBERS)
 
 
 class _KernelChecker:
@@ -122,10 +122,9 @@ class _KernelChecker:
             self.accesses.add((access.pointer, access.index))
 
     def check_indices(self, indices: Iterable[ix.Index], scope: set[object], where: object) -> None:
-        for index in indices:
-            for symbol in ix.symbols_of(index):
-                is_bound = self.scalars.get(symbol.name) is int if symbol.extent is None else symbol in scope
-                _expect(is_bound, "{} uses the unbound symbol {}", where, symbol)
+        for symbol in chain.from_iterable(map(ix.symbols_of, indices)):
+            is_bound = self.scalars.get(symbol.name) is int if symbol.extent is None else symbol in scope
+            _expect(is_bound, "{} uses the unbound symbol {}", where, symbol)
 
     def is_typed(self, statement: ir.Statement) -> bool:
         match statement:
@@ -133,11 +132,7 @@ class _KernelChecker:
                 return _is_typed(op, result.dtype, [operand.dtype for operand in operands])
             case ir.Load(value, pointer, _, mask) | ir.Store(pointer, _, value, mask):
                 _expect(0 <= pointer < len(self.kernel.pointers), "{} has no such pointer", statement)
-                if (
-                    isinstance(statement, ir.Store)
-                    and statement.combine
-                    and not _combines(statement.combine, value.dtype)
-                ):
+                if isinstance(statement, ir.Store) and not _combines(statement.combine, value.dtype):
                     return False
                 return value.dtype == self.kernel.pointers[pointer].dtype and (mask is None or mask.dtype in BOOL)
             case ir.Constant(result) | ir.ContractionResult(result):
@@ -153,12 +148,6 @@ class _KernelChecker:
             case ir.Reload(result, source):
                 return result.dtype == source.dtype
         return True
-
-
-class _Allocation(NamedTuple):
-    name: str
-    start: int
-    stop: int
 
 
 class _ProgramChecker:
@@ -195,9 +184,8 @@ class _ProgramChecker:
         return a != b and self.number(a - b) not in (0, None)
 
     def check_bound(self, indices: Iterable[ix.Index]) -> None:
-        for index in indices:
-            for symbol in ix.symbols_of(index):
-                _expect(self.scalars.get(symbol.name) in (int, bool), "the symbol {} is unbound", symbol)
+        for symbol in chain.from_iterable(map(ix.symbols_of, indices)):
+            _expect(self.scalars.get(symbol.name) in (int, bool), "the symbol {} is unbound", symbol)
 
     def span(self, sizes: Sequence[ix.Index], strides: Sequence[ix.Index] | None) -> int | None:
         """The number of elements from a layout's first to its last, if it is known."""
@@ -210,12 +198,12 @@ class _ProgramChecker:
 
     def check_buffer(self, buffer: ir.Buffer, is_read: bool) -> int | None:
         """Return its span."""
+        is_given = buffer.storage not in (ir.Storage.ARENA, ir.Storage.FRESH)
         if buffer.name not in self.spans:
             self.spans[buffer.name] = self.span(buffer.sizes, buffer.strides)
-            if buffer.storage in (ir.Storage.ARENA, ir.Storage.FRESH):
+            if not is_given:
                 self.check_bound((*buffer.sizes, *(buffer.strides or ())))
                 self.filled.update([buffer.name] if buffer.undefined or 0 in buffer.sizes else [])
-        is_given = buffer.storage not in (ir.Storage.ARENA, ir.Storage.FRESH)
         _expect(buffer.name in self.filled or not (is_read or is_given), "{} is read before it is written", buffer.name)
         return self.spans[buffer.name]
 
@@ -280,9 +268,7 @@ class _ProgramChecker:
             is_laid_out = all(len(view.sizes) == 4 and view.strides[3] == 1 for view in matrices)
             _expect(is_laid_out, "an operand of attention is not 4-D and contiguous in its last axis")
             query, key, value = (view.sizes for view in operands[:3])
-            _expect(
-                not self.differ(query[3], key[3]) and not self.differ(key[2], value[2]), "its operands' sizes differ"
-            )
+            _expect(not (self.differ(query[3], key[3]) or self.differ(key[2], value[2])), "its operands' sizes differ")
         for launch in step.launches:
             self.check_launch(launch, is_epilogue=launch is step.epilogue)
             _expect(ir.Check not in self.kernels[id(launch.kernel)].kinds, "a contraction must not fail")
@@ -338,9 +324,9 @@ class _ProgramChecker:
             last.update((name, max(number, last.get(name, 0))) for name in used)
             last.update((buffer.name, math.inf) for buffer in undo_logs)
         size = self.number(self.program.arena_bytes)
-        live: list[_Allocation] = []
+        live: dict[str, range] = {}  # the bytes of each
         for number, buffers in enumerate(starting):
-            live = [each for each in live if last[each.name] >= number]
+            live = {name: taken for name, taken in live.items() if last[name] >= number}
             for buffer in buffers:
                 _expect(buffer.name in self.program.offsets, "{} has no place in the arena", buffer.name)
                 start, span = self.number(self.program.offsets[buffer.name]), self.spans[buffer.name]
@@ -349,7 +335,7 @@ class _ProgramChecker:
                 stop = start + span * buffer.dtype.itemsize
                 _expect(start % ir.ARENA_ALIGNMENT == 0, "{} is not aligned", buffer.name)
                 _expect(0 <= start and (size is None or stop <= size), "{} lies outside the arena", buffer.name)
-                for other in live:
-                    is_apart = stop <= other.start or other.stop <= start
-                    _expect(is_apart, "{} and {} overlap in the arena while both are live", other.name, buffer.name)
-                live.append(_Allocation(buffer.name, start, stop))
+                for other, taken in live.items():
+                    is_apart = stop <= taken.start or taken.stop <= start
+                    _expect(is_apart, "{} and {} overlap in the arena while both are live", other, buffer.name)
+                live[buffer.name] = range(start, stop)

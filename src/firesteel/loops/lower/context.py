@@ -1,8 +1,9 @@
-"""The builder that lowering rules make stages with."""
+"""The builder that lowering rules make stages with, and its table of symbolic sizes."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir.axes import Indices, axes_of, dense, varying, with_innermost
-from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.ir.index import Index, Symbol, at_most, maximum, minimum, product, substitute, symbols_of
 from firesteel.loops.ir.target import Target
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Declined, Reason, require
@@ -31,17 +32,89 @@ from firesteel.loops.lower.stages import (
     reads_in,
     subterms,
 )
-from firesteel.loops.lower.symbol_table import SymbolTable
 from firesteel.loops.lower.terms import ConstantTerm, ReduceTerm, Term, constant, widened
 from firesteel.support.fx_nodes import operand, tensor_of, value_of
 from firesteel.support.trees import leaves
+from firesteel.torch_api import symbolic
 
 CHEAP = 12  # the cost up to which an element is rematerialized wherever it is needed
 MAX_BODY_DEPTH = 8  # what a body of more terms is taken to have
+UNKNOWN_SIZE = 256  # what heuristics take a data-dependent size to be
+MAX_EXPONENT = 8
 
 Event = TypeVar("Event", bound=Stage | HostCall)
 Writes = Callable[[Lazy], Sequence[StageWrite]]  # given the tensor that they go to
 Contribution = tuple[Point, Term]  # what is added to a sum, and where
+
+
+def _evaluate(function: str, args: Sequence[Index]) -> Index:
+    """Apply one of sympy's functions, by name."""
+    match function, args:
+        case "Add", _:
+            return sum(args)
+        case "Mul" | "Identity", _:
+            return product(args)
+        case "Min" | "Max", _:
+            return functools.reduce(minimum if function == "Min" else maximum, args)
+        case "Pow" | "PowByNatural", [base, int(exponent)] if 0 <= exponent <= MAX_EXPONENT:
+            return product([base] * exponent)
+        case "FloorDiv" | "CleanDiv" | "Mod" | "PythonMod", [a, b]:
+            require(at_most(1, b), "a size is divided by a number that may be 0")
+            return a % b if function.endswith("Mod") else a // b
+    raise Declined("a size is an expression that kernels cannot compute")
+
+
+class SymbolTable:
+    """Converts torch's symbolic sizes to index expressions, and keeps the values that they had while tracing."""
+
+    def __init__(self) -> None:
+        self.traced: dict[str, int] = {}  # the value of each symbol that does not depend on data
+        self._indices: dict[object, Index] = {}  # by sympy expression
+        self._hints: dict[Index, int] = {}
+
+    def index(self, size: int | torch.SymInt) -> Index:
+        """Convert a size, or decline unless it follows from the symbols that are bound by now."""
+        return size if isinstance(size, int) else self._convert(symbolic.expression(size))
+
+    def indices(self, sizes: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
+        return tuple(map(self.index, sizes))
+
+    def known(self, size: int | torch.SymInt) -> Index | None:
+        try:
+            return self.index(size)
+        except Declined:
+            return None
+
+    def bind(self, name: str, value: int | torch.SymInt, low: int | None = None, is_input: bool = False) -> Symbol:
+        """Note that the run-time scalar `name` holds `value` from here on."""
+        if is_input:  # capture guards on its range
+            low = symbolic.lower_bound(value, low)
+        symbol = Symbol(name, low=low)
+        self._indices.setdefault(symbolic.expression(value), symbol)
+        if (hint := symbolic.hint_of(value)) is not None:
+            self.traced[name] = int(hint)
+        return symbol
+
+    def data_dependent(self, sizes: Sequence[Index]) -> bool:
+        """Tracing could not guard on such sizes, so it has assumed things of them that only ATen will check."""
+        return any(symbol.name not in self.traced for size in sizes for symbol in symbols_of(size))
+
+    def hint(self, index: Index) -> int:
+        """Estimate an index. The estimate may decide what is fast, never what is right."""
+        if isinstance(index, int):
+            return index
+        if index not in self._hints:
+            hint = substitute(index, {each: self.traced.get(each.name, UNKNOWN_SIZE) for each in symbols_of(index)})
+            self._hints[index] = hint if isinstance(hint, int) else 0
+        return self._hints[index]
+
+    def _convert(self, expression: Any) -> Index:
+        if expression not in self._indices:
+            if expression.is_Integer:
+                return int(expression)
+            args = [self._convert(arg) for arg in expression.args]
+            self._indices[expression] = _evaluate(type(expression).__name__, args)
+        return self._indices[expression]
 
 
 class Context:
@@ -217,7 +290,7 @@ class Context:
         copy = self.map(tensor.sizes, tensor.at, tensor.dtype).stage
         copy.strides = strides
         copy.pinned = True
-        return StridedView(copy, tensor.sizes, strides)
+        return copy.memory
 
     def is_constant(self, tensor: Lazy) -> bool:
         return isinstance(tensor.stage, BufferStage) and tensor.stage.buffer.name in self.constants

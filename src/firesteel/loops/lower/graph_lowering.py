@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,17 +12,28 @@ import torch
 from torch import fx
 
 from firesteel.loops import ir
-from firesteel.loops.ir.index import product
+from firesteel.loops.ir.axes import Indices, dense
+from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.host_calls import HostCalls
 from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.partial_writes import update, updated, updates_between
-from firesteel.support.fx_nodes import args_of, has_effect, operand, placeholders, stack_of, tensor_of, value_of
-from firesteel.support.trees import leaves
-from firesteel.torch_api.symbolic import expression, hint_of
+from firesteel.support.fx_nodes import (
+    args_of,
+    has_effect,
+    operand,
+    placeholders,
+    stack_of,
+    target_of,
+    tensor_of,
+    value_of,
+)
+from firesteel.support.trees import leaves, map_leaves
+from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, expression, hint_of
+
+_SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, int: int, float: float, bool: bool}
 
 
 class InputWrite(NamedTuple):
@@ -47,11 +59,7 @@ class LoweredGraph:
         return tuple(stage.buffer for stage in dict.fromkeys(stages))
 
 
-def lower_graph(cx: Context, module: fx.GraphModule) -> LoweredGraph:
-    return _GraphLowering(cx, module).run()
-
-
-class _GraphLowering:
+class GraphLowering:
     def __init__(self, cx: Context, module: fx.GraphModule) -> None:
         self.cx = cx
         self.module = module
@@ -94,7 +102,7 @@ class _GraphLowering:
     def lower_node(self, node: fx.Node) -> Any:
         cx = self.cx
         if node.op == "get_attr":
-            return self.attribute(operator.attrgetter(str(node.target))(self.module))
+            return self.host.constant(operator.attrgetter(str(node.target))(self.module))
         if node.target is operator.getitem and isinstance(whole := cx.values[operand(node)], tuple | list):
             return whole[args_of(node)[1]]
         if node.target is aten.copy_.default:
@@ -104,7 +112,7 @@ class _GraphLowering:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
-        reason = Reason.NO_LOWERING
+        reason: str = Reason.NO_LOWERING
         if node.target in RULES:
             mark = len(cx.events)
             try:
@@ -116,13 +124,6 @@ class _GraphLowering:
         if hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
             left_to_aten(str(called), reason, cx.origin.stack)
         return self.host.call(node)
-
-    def attribute(self, value: object) -> object:
-        if not isinstance(value, torch.Tensor):
-            return value
-        name = self.host.fresh_name("c")
-        self.cx.constants[name] = value
-        return Lazy.of(self.host.add_buffer(name, ir.Storage.CONSTANT, value))
 
     def apply_rule(self, node: fx.Node) -> Any:
         cx = self.cx
@@ -172,9 +173,7 @@ class _GraphLowering:
             self.result.kernel_writes[target.stage] = InputWrite(value, cx.origin, None if updates is None else stages)
         return target
 
-    def write_in_aten(
-        self, function: Callable[..., Any], given: fx.Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> None:
+    def write_in_aten(self, function: Callable[..., Any], given: fx.Node, args: Any, kwargs: Any) -> None:
         args, kwargs = fx.node.map_arg((args, kwargs), self.host.late_argument)
         args = self.host.argument(given), *args
         self.result.aten_writes.append(HostCall(function, args, dict(kwargs), None, origin=self.cx.origin))
@@ -201,3 +200,137 @@ class _GraphLowering:
             stage = cx.copy(tensor, strides).stage
         stage.output = sizes, strides
         return StridedView(stage, sizes, strides)
+
+
+class HostCalls:
+    """Lowers what stays on the host: the inputs, operators that ATen runs, and arithmetic on Python scalars."""
+
+    def __init__(self, cx: Context, writes_inputs: bool) -> None:
+        self.cx = cx
+        self.writes_inputs = writes_inputs
+        self._numbers = itertools.count()
+
+    def fresh_name(self, letter: str) -> str:
+        return f"{letter}{next(self._numbers)}"
+
+    def is_native(self, example: torch.Tensor) -> bool:
+        """Whether kernels can read and write such a tensor."""
+        is_strided = example.layout == torch.strided and not example.is_nested
+        return is_strided and example.dtype in ir.DTYPES and example.device == self.cx.target.device
+
+    def add_buffer(self, name: str, storage: ir.Storage, example: torch.Tensor) -> BufferStage:
+        sizes = self.cx.symbols.indices(example.shape)
+        is_lazily_negated = example.is_neg() and storage is not ir.Storage.RESULT
+        strides = self.strides(example, sizes) if self.is_native(example) and not is_lazily_negated else None
+        buffer = ir.Buffer(name, storage, example.dtype, example.device, sizes, strides)
+        return self.cx.add(BufferStage(sizes, example.dtype, strides or dense(sizes), pinned=True, buffer=buffer))
+
+    def strides(self, example: torch.Tensor, sizes: Indices) -> Indices:
+        """Eager's strides, or where no index expresses those, dense ones in the same order."""
+        found = [self.cx.symbols.known(stride) for stride in example.stride()]
+        if None not in found:
+            return tuple(stride for stride in found if stride is not None)
+        hints = [stride if isinstance(stride, int) else hint_of(stride) or 0 for stride in example.stride()]
+        return dense(sizes, layout.order_of(hints, self.cx.hint))
+
+    def constant(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        name = self.fresh_name("c")
+        self.cx.constants[name] = value
+        return Lazy.of(self.add_buffer(name, ir.Storage.CONSTANT, value))
+
+    def tensor_input(self, name: str, example: torch.Tensor) -> BufferStage:
+        """A gradient may have a size that only the forward graph has worked out, such as `int(n * 0.7)`."""
+        measured = self._name_sizes(example)
+        stage = self.add_buffer(name, ir.Storage.INPUT, example)
+        for symbol, axis in measured:
+            self.cx.add(HostCall(torch.Tensor.size, (stage.memory, axis), {}, ir.Scalar(symbol, int)))
+        return stage
+
+    def scalar_input(self, name: str, example: object) -> tuple[ir.Scalar | None, object]:
+        """Return the program's input, or None if other values give it, and its value for later nodes."""
+        if isinstance(example, torch.SymInt) and (known := self.cx.symbols.known(example)) is not None:
+            return None, known
+        if type(example) not in _SCALAR_TYPES:
+            return None, example
+        scalar = ir.Scalar(name, _SCALAR_TYPES[type(example)])
+        return scalar, self._bind(scalar, example, is_input=True)
+
+    def argument(self, node: fx.Node) -> Any:
+        """Lower an operand of a call. A tensor gets eager's strides, since draws and result strides depend on them."""
+        tensor = self.cx.values[node]
+        if not isinstance(tensor, Lazy):
+            return map_leaves(lambda each: self._with_strides(each, each.stage.strides), tensor, Lazy)
+        stage = tensor.stage
+        strides = self.strides(tensor_of(node), tensor.sizes)
+        if isinstance(stage, BufferStage) and tensor.whole:  # it may also be a copy of that buffer, in another layout
+            if tensor.is_opaque or layout.same_strides(tensor.sizes, stage.strides, strides):
+                return stage.memory
+        return self._with_strides(tensor, strides)
+
+    def late_argument(self, node: fx.Node) -> Any:
+        """Lower an operand of a call that runs after inputs have been overwritten."""
+        value = self.argument(node)
+        stage = value.stage if isinstance(value, StridedView) else None
+        if isinstance(stage, BufferStage) and stage.buffer.storage is ir.Storage.INPUT:
+            return self._clone(value, tensor_of(node)).stage.memory
+        return value
+
+    def _with_strides(self, tensor: Lazy, strides: Indices) -> StridedView:
+        cx = self.cx
+        sizes = tensor.sizes
+        view = layout.pin(tensor, lambda view: layout.same_strides(sizes, view.strides, strides), strides, cx.hint)
+        if view is None:  # copy each element once, and broadcast the copy
+            compact = tuple(1 if stride == 0 else size for size, stride in zip(sizes, strides, strict=True))
+            packed = dense(compact, layout.order_of(strides, cx.hint))
+            view = cx.copy(tensor.view(compact, lambda point: point), packed)
+            strides = tuple(old if old == 0 or size == 1 else new for size, old, new in zip(sizes, strides, packed))
+        return StridedView(view.stage, sizes, strides, view.offset)
+
+    def call(self, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.argument)
+        results = self._call(target_of(node), args, dict(kwargs), value_of(node))
+        schema = getattr(node.target, "_schema", None)
+        if schema is None or not any(result.alias_info for result in schema.returns):
+            return results
+        # Kernels assume that distinct buffers do not overlap, so a view that only ATen can make is copied.
+        aliases = leaves([value_of(each) for each in (node, *node.all_input_nodes)], torch.Tensor)
+        if not self.writes_inputs and not any(map(self.is_native, aliases)):
+            return results
+        examples = leaves(value_of(node), torch.Tensor)
+        return map_leaves(lambda view: self._clone(view.stage.memory, next(examples)), results, Lazy)
+
+    def _clone(self, view: StridedView, example: torch.Tensor) -> Lazy:
+        return self._call(aten.clone.default, (view,), {}, example)
+
+    def _call(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], example: object) -> Any:
+        call = self.cx.add(HostCall(target, args, kwargs, None))
+        call.results, value = self._results(call, example)
+        return value
+
+    def _results(self, call: HostCall, example: object) -> tuple[object, object]:
+        """Return the names that the call gives to what it returns, and the values that later nodes get."""
+        if isinstance(example, list | tuple):
+            pairs = [self._results(call, each) for each in example]
+            return tuple(named for named, _ in pairs), tuple(value for _, value in pairs)
+        if isinstance(example, torch.Tensor):
+            measured = self._name_sizes(example)
+            stage = self.add_buffer(self.fresh_name("r"), ir.Storage.RESULT, example)
+            call.measures += tuple((name, stage, axis) for name, axis in measured)
+            return stage, Lazy.of(stage)
+        if type(example) not in _SCALAR_TYPES:
+            return None, example
+        scalar = ir.Scalar(self.fresh_name("v"), _SCALAR_TYPES[type(example)])
+        return scalar, self._bind(scalar, example)
+
+    def _name_sizes(self, example: torch.Tensor) -> list[tuple[str, int]]:
+        """Bind a new symbol to each size that the others do not give. Return each with the axis to measure it on."""
+        symbols = self.cx.symbols
+        unknown = ((axis, size) for axis, size in enumerate(example.shape) if symbols.known(size) is None)
+        return [(symbols.bind(self.fresh_name("u"), size, low=0).name, axis) for axis, size in unknown]
+
+    def _bind(self, scalar: ir.Scalar, example: object, is_input: bool = False) -> Index | ir.Scalar:
+        if isinstance(example, torch.SymInt):
+            return self.cx.symbols.bind(scalar.name, example, is_input=is_input)
+        return Symbol(scalar.name, low=None) if scalar.type is int else scalar

@@ -57,7 +57,7 @@ def strided(tensor: Lazy) -> StridedView | None:
     """Express `tensor` as a view of its stage's memory, under the strides that the stage has now."""
     stage, sizes = tensor.stage, tensor.sizes
     if tensor.whole:
-        return StridedView(stage, sizes, stage.strides)
+        return stage.memory
     if 0 in sizes:
         return StridedView(stage, sizes, dense(sizes)) if 0 in stage.sizes else None
     found = affine(address(tensor.coordinates, stage.strides), axes_of(sizes))

@@ -14,17 +14,7 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir.axes import Indices, address, axes_of, bindings, digits, in_bounds, reshaped, rewrite
 from firesteel.loops.ir.index import Index, Symbol, product
-from firesteel.loops.lower.terms import (
-    ConstantTerm,
-    IndexTerm,
-    Mask,
-    Term,
-    as_index,
-    constant,
-    from_index,
-    never,
-    widened,
-)
+from firesteel.loops.lower.terms import ConstantTerm, IndexTerm, Mask, Term, constant, from_index, never, widened
 from firesteel.support.lines import Stack
 
 NEAR = 8  # how many of a stage's `ancestors` heuristics look at
@@ -38,9 +28,6 @@ class NodeOrigin(NamedTuple):
     stack: Stack = ()
 
 
-_NOWHERE = NodeOrigin()
-
-
 @dataclass(eq=False, repr=False)
 class Stage:
     """An array. Its strides are a preference until something that reads its memory pins them."""
@@ -48,11 +35,16 @@ class Stage:
     sizes: Indices
     dtype: torch.dtype
     strides: Indices
-    origin: NodeOrigin = _NOWHERE
+    origin: NodeOrigin = NodeOrigin()
     pinned: bool = False
     innermost: int | None = None  # an axis that has stride 1 in any layout, because a contraction writes along it
     position: int = -1  # in program order
     output: tuple[Indices, Indices] | None = None  # the sizes and strides of the graph's output whose memory it fills
+
+    @property
+    def memory(self) -> StridedView:
+        """All of it, under the strides that it has now."""
+        return StridedView(self, self.sizes, self.strides)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -102,7 +94,7 @@ class HostCall:
     kwargs: Mapping[str, Any]
     results: Any
     measures: tuple[tuple[str, BufferStage, int], ...] = ()
-    origin: NodeOrigin = _NOWHERE
+    origin: NodeOrigin = NodeOrigin()
     position: int = -1
 
 
@@ -207,7 +199,7 @@ class Lazy:
         for each in point:
             if not isinstance(each, Indirect):
                 values.append(each)
-            elif (known := as_index(each.value)) is not None and in_bounds((known,), (each.extent,)):
+            elif (known := each.value.as_index()) is not None and in_bounds((known,), (each.extent,)):
                 values.append(known)
             else:
                 values.append(symbol := Symbol(f"x{len(indirect)}", each.extent))

@@ -6,6 +6,7 @@ widened to float32, and `to` rounds it.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import struct
@@ -78,6 +79,14 @@ class Term:
     def indices(self) -> tuple[Index, ...]:
         """The indices that it varies with, apart from those of its `args`."""
         return ()
+
+    def as_index(self) -> Index | None:
+        """The index that an int64 term equals, if it is too small for one more operation to wrap it."""
+        if self.dtype != torch.int64 or not isinstance(self, IndexTerm | ConstantTerm):
+            return None
+        index = self.index if isinstance(self, IndexTerm) else int(self.value)
+        is_small = all(abs(c) < _SMALL_COEFFICIENT for _, c in terms_of(index))
+        return index if is_small and all(symbol.low is not None for symbol in symbols_of(index)) else None
 
     def is_nan(self) -> Term:
         return self.ne(self) if self.dtype.is_floating_point else constant(False, torch.bool)
@@ -201,26 +210,11 @@ def never(mask: Mask) -> bool:
 def holds(mask: Mask) -> Term:
     if never(mask):
         return constant(False, torch.bool)
-    result = constant(True, torch.bool)
-    for condition in mask:
-        result = result & RangeTerm(condition)
-    return result
+    return functools.reduce(operator.and_, map(RangeTerm, mask), constant(True, torch.bool))
 
 
 def from_index(index: Index) -> Term:
     return constant(index, torch.int64) if isinstance(index, int) else IndexTerm(index)
-
-
-def as_index(term: Term) -> Index | None:
-    """The index that an int64 term equals, if it is too small for one more operation to wrap it."""
-    if isinstance(term, IndexTerm):
-        index = term.index
-    elif isinstance(term, ConstantTerm) and term.dtype == torch.int64:
-        index = int(term.value)
-    else:
-        return None
-    is_small = all(abs(c) < _SMALL_COEFFICIENT for _, c in terms_of(index))
-    return index if is_small and all(symbol.low is not None for symbol in symbols_of(index)) else None
 
 
 def constant(value: Number, dtype: torch.dtype) -> Term:
@@ -265,7 +259,7 @@ def apply(op: str, *operands: Operand) -> Term:
     args = _in_one_dtype(operands)
     dtype = args[0].dtype
     if dtype == torch.int64 and len(args) == 2:
-        a, b = map(as_index, args)
+        a, b = map(Term.as_index, args)
         if a is not None and b is not None and (folded := _fold_indices(op, a, b)) is not None:
             return folded
     if op in ir.COMPARISONS:

@@ -1,2 +1,2 @@
-"""Turns stages into steps: `fuse` forms the kernels, `linearize` and `loop_order` write their statements,
-`step_builder` binds them to buffers, `code_motion` reorders work, and `memory_plan` lays out the arena."""
+"""Turns stages into steps: `fuse` forms each `group`, `linearize` writes its statements, and `step_builder` binds the
+kernels to buffers, orders the steps and plans the arena."""

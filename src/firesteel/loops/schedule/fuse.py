@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from firesteel.loops.ir.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
-from firesteel.loops.ir.index import Symbol, extent_of, stride_along
+from firesteel.loops.ir.index import Symbol, stride_along, trip_count
 from firesteel.loops.ir.target import WORD_BYTES
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import CHEAP, Context
@@ -33,9 +33,10 @@ from firesteel.loops.lower.stages import (
     StridedView,
     ancestors,
     indices_in,
+    reads_in,
 )
 from firesteel.loops.lower.terms import ReduceTerm, ScanTerm, Term
-from firesteel.loops.schedule.group import ContractionTerm, FusionGroup, Sink, Use
+from firesteel.loops.schedule.group import FusionGroup, Sink, Use
 from firesteel.support.trees import leaves
 
 MAX_DEPTH = 120  # bounds the recursion over a kernel's terms
@@ -65,6 +66,7 @@ class Fused:
 
 
 def fuse(cx: Context, graph: LoweredGraph) -> Fused:
+    cx.events = _hoist_stages(cx)
     fuser = _Fuser(cx)
     fuser.hold([graph.outputs, [(call.args, call.kwargs) for call in graph.aten_writes]], math.inf)
     fuser.write_inputs(graph.kernel_writes)
@@ -74,6 +76,41 @@ def fuse(cx: Context, graph: LoweredGraph) -> Fused:
         call.position = fuser.result.commit + len(graph.kernel_writes)
     fuser.result.calls += graph.aten_writes
     return fuser.result
+
+
+def _hoist_stages(cx: Context) -> list[Stage | HostCall]:
+    """Move each stage up to just after its last operand, if that is no smaller, and renumber the positions.
+
+    The readers of an array then stand together, so they can share a kernel or an epilogue, and it dies sooner.
+    Checks move up too, with what they need, since a write that no check follows needs no undo log.
+    Nothing passes a call, whose scalar results a stage may use.
+    """
+    checked: set[Stage] = set()
+    for event in cx.events:
+        if isinstance(event, Assertion):
+            needed = {each for read in reads_in(event.condition) for each in ancestors(read.stage, NEAR)}
+            checked.update([event], (each for each in needed if cx.count(each.sizes) <= cx.count(event.sizes)))
+    anchors: dict[Stage | HostCall, int] = {}
+    last_call = -1
+    for event in cx.events:
+        anchors[event] = event.position
+        if isinstance(event, HostCall):
+            last_call = event.position
+        elif (term := _definition(event)) is not None:
+            operands = [read.stage for read in reads_in(term)]
+            largest = max((cx.count(each.sizes) for each in operands if not isinstance(each, BufferStage)), default=-1)
+            if event in checked or largest >= cx.count(event.sizes):
+                anchors[event] = max([last_call, *(anchors[each] for each in operands)])
+    ordered = sorted(cx.events, key=lambda event: (anchors[event], event.position))
+    for position, event in enumerate(ordered):
+        event.position = position
+    return ordered
+
+
+def _definition(stage: Stage) -> Term | None:
+    if isinstance(stage, Assertion):
+        return stage.condition
+    return stage.body if isinstance(stage, Computed) and not stage.writes else None
 
 
 class _Fuser:
@@ -299,12 +336,11 @@ class _Fuser:
             self.result.deferred.update((group, source) for stage in updates for group in self.stores.get(stage, ()))
             return
         point = writer.resolve(writer.point)
-        stale = [
-            read
-            for group, read in uses
-            if group.position > writer.position or (group is writer and writer.resolve(read.coordinates) != point)
-        ]
-        if stale:
+
+        def is_stale(group: FusionGroup, read: Read) -> bool:
+            return group.position > writer.position or (group is writer and writer.resolve(read.coordinates) != point)
+
+        if stale := [read for group, read in uses if is_stale(group, read)]:
             snapshot = Stage(source.sizes, source.dtype, dense(source.sizes))
             group = self.begin(source.sizes, self.result.commit - 1, next(iter(writer.origins)))
             self.store(group, snapshot, Read(source, axes_of(source.sizes)))
@@ -321,7 +357,7 @@ class _Fuser:
             self.result.contractions.append(stage)
             self.hold(stage.operands, stage.position)
             return
-        result = ContractionTerm(stage.dtype)
+        result = Term("contraction", stage.dtype)
         uses = self.first_reader(stage, before=min([self.result.commit - 1, *needed]))
         if uses and _can_be_epilogue(stage, *uses[0]):
             group, first = uses[0]
@@ -366,7 +402,7 @@ def _worth_inlining(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
         return False
     if stage.per_row:
         return len(distinct) == 1 and _can_inline(cx, stage, uses)
-    evaluations = sum(_iterations(cx, group.loops_around(read.indices)) for group, read in distinct.values())
+    evaluations = sum(cx.hint(trip_count(group.loops_around(read.indices))) for group, read in distinct.values())
     # Each piece of a concatenation is computed over all of it, under a mask.
     repeats = MAX_MASKED_REPEATS if stage.own_cost <= CHEAP and all(read.mask for _, read in uses) else 1
     return evaluations <= repeats * cx.count(stage.sizes) and _can_inline(cx, stage, uses)
@@ -392,10 +428,7 @@ def _can_inline(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
 
 def _worth_dividing(cx: Context, group: FusionGroup, rows: Sequence[Symbol]) -> bool:
     """Dividing does not pay if it leaves threads idle, or turns a stream through memory into a walk down columns."""
-    if len(rows) == len(group.loops) or cx.target.fits_cache(_iterations(cx, group.loops)):
+    if len(rows) == len(group.loops) or cx.target.fits_cache(cx.hint(trip_count(group.loops))):
         return True
-    return _iterations(cx, rows) >= cx.target.min_parallel_rows and group.innermost(group.sinks[0].place) not in rows
-
-
-def _iterations(cx: Context, loops: Sequence[Symbol]) -> int:
-    return math.prod(cx.hint(extent_of(loop)) for loop in loops)
+    is_parallel = cx.hint(trip_count(rows)) >= cx.target.min_parallel_rows
+    return is_parallel and group.innermost(group.sinks[0].place) not in rows

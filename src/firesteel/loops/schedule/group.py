@@ -11,32 +11,12 @@ from firesteel.loops import ir
 from firesteel.loops.ir import axes
 from firesteel.loops.ir.axes import Bindings, Indices, axes_of, bindings, loops_in, rewrite, varying
 from firesteel.loops.ir.index import Index, Symbol, extent_of, product, stride_along
+from firesteel.loops.lower import terms
 from firesteel.loops.lower.stages import ContractionStage, NodeOrigin, Read, Stage, indices_in
-from firesteel.loops.lower.terms import (
-    ConstantTerm,
-    IndexTerm,
-    Mask,
-    RangeTerm,
-    ReduceTerm,
-    ScanTerm,
-    Term,
-    constant,
-    from_index,
-    holds,
-    mask_of,
-    never,
-)
+from firesteel.loops.lower.terms import ConstantTerm, IndexTerm, Mask, RangeTerm, ReduceTerm, ScanTerm, Term
 
 Use: TypeAlias = tuple["FusionGroup", Read]
-
-
-class ContractionTerm(Term):
-    """In an epilogue: the element that the contraction has just computed."""
-
-    __slots__ = ()
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__("contraction", dtype)
+Adopted: TypeAlias = dict[Term, Term]  # from the terms of a stage to those of the kernel
 
 
 class NestReduction(Term):
@@ -141,27 +121,26 @@ class FusionGroup:
     def adopt_place(self, place: Read, sizes: Indices) -> Read:
         return Read(place.stage, *self._locate(place, bindings(axes_of(sizes), self.point), (), 0, {}))
 
-    def _adopt(self, term: Term, values: Bindings, mask: Mask, depth: int, done: dict[Term, Term]) -> Term:
+    def _adopt(self, term: Term, values: Bindings, mask: Mask, depth: int, done: Adopted) -> Term:
         if term in done:
             return done[term]
+        adopt = lambda operand: self._adopt(operand, values, mask, depth, done)
         if isinstance(term, Read):
             result = self._read(term.stage, *self._locate(term, values, mask, depth, done), depth)
         elif isinstance(term, IndexTerm):
-            result = from_index(self._substitute(term.indices, values)[0])
+            result = terms.from_index(self._substitute(term.indices, values)[0])
         elif isinstance(term, RangeTerm):
-            result = holds(self._mask((term.range,), values))
+            result = terms.holds(self._mask((term.range,), values))
         elif isinstance(term, ReduceTerm):
             nest, steps = self._nest_for(term.over)
             operand = self._adopt(term.args[0], values + bindings(axes_of(term.over, "r"), steps), mask, depth, {})
             result = NestReduction(term.combine, operand, nest)
         elif not term.args:
             result = term
-        elif term.op == "where" and isinstance(
-            test := self._adopt(term.args[0], values, mask, depth, done), ConstantTerm
-        ):
-            result = self._adopt(term.args[1 if test.value else 2], values, mask, depth, done)
+        elif term.op == "where" and isinstance(test := adopt(term.args[0]), ConstantTerm):
+            result = adopt(term.args[1 if test.value else 2])
         else:
-            result = self._intern(term, tuple([self._adopt(arg, values, mask, depth, done) for arg in term.args]))
+            result = self._intern(term, tuple(map(adopt, term.args)))
         done[term] = result
         return result
 
@@ -173,9 +152,7 @@ class FusionGroup:
             self.size += 1
         return self._terms[key]
 
-    def _locate(
-        self, read: Read, values: Bindings, mask: Mask, depth: int, done: dict[Term, Term]
-    ) -> tuple[Indices, Mask]:
+    def _locate(self, read: Read, values: Bindings, mask: Mask, depth: int, done: Adopted) -> tuple[Indices, Mask]:
         mask = tuple(dict.fromkeys(mask + self._mask(read.mask, values))) if read.mask else mask
         found = [self._adopt(arg, values, mask, depth, done) for arg in read.args]
         indirect = tuple((symbol, self._indirect(value, symbol.extent)) for symbol, value in zip(read.symbols, found))
@@ -188,8 +165,8 @@ class FusionGroup:
         return self._symbols[value, extent]
 
     def _read(self, stage: Stage, coordinates: Indices, mask: Mask, depth: int) -> Term:
-        if mask and never(mask):
-            return constant(0, torch.uint8).stored_as(stage.dtype)
+        if mask and terms.never(mask):
+            return terms.constant(0, torch.uint8).stored_as(stage.dtype)
         if mask and axes.in_bounds(coordinates, stage.sizes):
             mask = ()
         read = self._reads.get((stage, coordinates, mask))
@@ -200,7 +177,7 @@ class FusionGroup:
         return read
 
     def _mask(self, mask: Mask, values: Bindings) -> Mask:
-        return mask_of(*[(self._substitute((index,), values)[0], low, high) for index, low, high in mask])
+        return terms.mask_of(*[(self._substitute((index,), values)[0], low, high) for index, low, high in mask])
 
     def _substitute(self, indices: Indices, values: Bindings) -> Indices:
         """Also split any loop that `//` or `%` takes apart, so that indices stay affine."""

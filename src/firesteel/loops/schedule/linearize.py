@@ -1,23 +1,43 @@
-"""Turns a group's terms into statements in SSA form, with CSE and LICM: each value once, in the outermost scope."""
+"""Turns a group into a kernel.
+
+`Linearizer` writes its terms as statements in SSA form, with CSE and LICM: each value once, in the outermost scope.
+`canonicalize` then orders and coalesces the loops, and makes parameters of offsets and of the program's scalars, so
+that kernels which differ only in those are equal.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.axes import Indices, address, varying
-from firesteel.loops.ir.index import Index, Symbol, trip_count
+from firesteel.loops.ir.analysis import statements
+from firesteel.loops.ir.axes import Bindings, Indices, address, axes_of, rewrite, varying
+from firesteel.loops.ir.index import (
+    Index,
+    Symbol,
+    extent_of,
+    memoized,
+    stride_along,
+    substitute,
+    symbols_of,
+    terms_of,
+    trip_count,
+)
 from firesteel.loops.ir.target import WORD_BYTES, Target
+from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import Read, Stage
 from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, Mask, Range, RangeTerm, ScanTerm, Term
-from firesteel.loops.schedule.group import ContractionTerm, FusionGroup, NestReduction, Sink
+from firesteel.loops.schedule.group import FusionGroup, NestReduction, Sink
 
 RELOAD_COST, LOAD_COST = 1, 2
 SPILL_COST = 4  # from this cost on, and for any gather, a later serial loop reloads a value and does not recompute it
+
+Nest = tuple[Symbol, ...]
 
 
 @dataclass
@@ -44,13 +64,7 @@ class _Scope:
     indirect: set[Symbol] = field(default_factory=set)
 
 
-def linearize(
-    group: FusionGroup, sinks: Sequence[Sink], buffer_of: Callable[[Stage], ir.Buffer], target: Target
-) -> Draft:
-    return _Linearizer(group, buffer_of, target).run(sinks)
-
-
-class _Linearizer:
+class Linearizer:
     def __init__(self, group: FusionGroup, buffer_of: Callable[[Stage], ir.Buffer], target: Target) -> None:
         self.group, self.buffer_of, self.target = group, buffer_of, target
         self.draft = Draft(group.loops, group.nests[0] if group.ordered else ())
@@ -183,7 +197,7 @@ class _Linearizer:
                 return self.define(scope, ir.Constant, dtype, term.value, key=repr(term.value))
             case ArgumentTerm():
                 return self.define(scope, ir.Argument, dtype, term.name)
-            case ContractionTerm():
+            case Term(op="contraction"):
                 return self.define(scope, ir.ContractionResult, dtype)
             case IndexTerm():
                 return self.define(scope, ir.IndexValue, dtype, self.index(term.index))
@@ -245,3 +259,115 @@ def _inlined(term: Term) -> Term:
     while isinstance(term, Read) and term.inlined is not None:
         term = term.inlined
     return term
+
+
+class EpilogueLoops(NamedTuple):
+    sizes: Indices  # of the contraction's result
+    bindings: Bindings  # each of the draft's loops, in terms of `axes_of(sizes)`
+
+
+class CanonicalKernel(NamedTuple):
+    kernel: ir.Kernel
+    offsets: Sequence[int]  # for each of its pointers
+    scalars: tuple[str, ...]  # the program's names for its own
+
+
+def canonicalize(draft: Draft, hint: Hint, epilogue: EpilogueLoops | None) -> CanonicalKernel:
+    flat = list(statements(draft.body))
+    accesses = [each for each in flat if isinstance(each, ir.Load | ir.Store)]
+    addresses = tuple(access.index for access in sorted(accesses, key=lambda each: isinstance(each, ir.Load)))
+    others = tuple(each.index for each in flat if isinstance(each, ir.IndexValue | ir.InRange))
+    bounds = [bound for each in flat if isinstance(each, ir.InRange) for bound in each.indices[1:]]
+    nests = list(dict.fromkeys(each.loops for each in flat if isinstance(each, ir.SerialLoop)))
+    indirect = list(dict.fromkeys(each.symbol for each in flat if isinstance(each, ir.IndirectIndex)))
+
+    extents = [extent_of(loop) for loops in (draft.loops, *nests, indirect) for loop in loops]
+    scalars = _scalar_names((*extents, *(epilogue.sizes if epilogue else ()), *addresses, *others, *bounds))
+    values: dict[Symbol, Index] = dict(scalars)  # what each of the draft's symbols becomes
+
+    def coalesce(loops: Sequence[Symbol], letter: str, first: int = 0) -> Nest:
+        runs = _runs(tuple(loops), addresses + others)
+        new = tuple(Symbol(f"{letter}{n}", substitute(extent, scalars)) for n, (_, extent) in enumerate(runs, first))
+        values.update(dict.fromkeys(loops, 0))
+        values.update({last: symbol for (last, _), symbol in zip(runs, new, strict=True)})
+        return new
+
+    if epilogue is None:
+        loops = coalesce(_by_stride(draft.loops, addresses, hint), "i")
+    else:
+        loops = tuple(Symbol(f"i{axis}", substitute(size, scalars)) for axis, size in enumerate(epilogue.sizes))
+        axes = {axis: loop for axis, loop in zip(axes_of(epilogue.sizes), loops) if isinstance(axis, Symbol)}
+        values.update({loop: substitute(value, scalars | axes) for loop, value in epilogue.bindings})
+    new_nests: dict[Nest, Nest] = {}
+    for nest in nests:
+        ranked = nest if nest == tuple(draft.ordered) else _by_stride(nest, addresses, hint)
+        new_nests[nest] = coalesce(ranked, "j", sum(map(len, new_nests.values())))
+    new_indirect = {old: Symbol(f"k{n}", substitute(extent_of(old), scalars)) for n, old in enumerate(indirect)}
+    pairs = tuple((values | new_indirect).items())
+    offsets = [_offset([each.index for each in accesses if each.pointer == n]) for n in range(len(draft.buffers))]
+    arguments = dict.fromkeys(each.name for each in flat if isinstance(each, ir.Argument))
+    floats = {name: f"f{n}" for n, name in enumerate(arguments)}
+
+    def renamed(index: Index) -> Index:
+        return rewrite((index,), pairs)[0]
+
+    def rename(statement: ir.Statement) -> ir.Statement:
+        match statement:
+            case ir.Load() | ir.Store():
+                return replace(statement, index=renamed(statement.index - offsets[statement.pointer]))
+            case ir.IndexValue(result, index):
+                return ir.IndexValue(result, renamed(index))
+            case ir.InRange(result, index, low, high):
+                return ir.InRange(result, renamed(index), low and renamed(low), high and renamed(high))
+            case ir.IndirectIndex(symbol, value):
+                return ir.IndirectIndex(new_indirect[symbol], value)
+            case ir.Argument(result, name):
+                return ir.Argument(result, floats[name])
+            case ir.SerialLoop(nest, body):
+                return ir.SerialLoop(new_nests[nest], tuple(map(rename, body)))
+        return statement
+
+    written = {access.pointer for access in accesses if isinstance(access, ir.Store)}
+    kernel = ir.Kernel(
+        tuple(ir.Parameter(buffer.dtype, n in written) for n, buffer in enumerate(draft.buffers)),
+        (*[ir.Scalar(new.name, int) for new in scalars.values()], *[ir.Scalar(new, float) for new in floats.values()]),
+        loops,
+        tuple(map(rename, draft.body)),
+    )
+    return CanonicalKernel(kernel, offsets, (*[old.name for old in scalars], *floats))
+
+
+def _scalar_names(indices: Indices) -> dict[Symbol, Symbol]:
+    found = [each for index in indices for each in sorted(symbols_of(index), key=str) if each.extent is None]
+    return {old: Symbol(f"n{n}", low=old.low) for n, old in enumerate(dict.fromkeys(found))}
+
+
+def _by_stride(loops: Sequence[Symbol], addresses: Indices, hint: Hint) -> Sequence[Symbol]:
+    """Rank each loop by its stride in the access with the most loops that it moves. Stores go before loads."""
+    if len(loops) < 2:
+        return loops
+    widest = sorted(addresses, key=lambda index: -len(varying((index,))))
+
+    def stride(loop: Symbol) -> float:
+        steps = (stride_along(index, loop) for index in widest)
+        return next((abs(hint(step)) for step in steps if step and not varying((step,))), math.inf)
+
+    return sorted(loops, key=lambda loop: -stride(loop))
+
+
+@memoized
+def _runs(loops: Nest, indices: Indices) -> tuple[tuple[Symbol, Index], ...]:
+    """Find the runs of loops that step through every index as one loop would: the last of each, and its extent."""
+    runs: list[tuple[Symbol, Index]] = []
+    for loop in loops:
+        extent = extent_of(loop)
+        strides = ((stride_along(index, runs[-1][0]), stride_along(index, loop)) for index in indices) if runs else ()
+        if runs and all(low is not None and high == low * extent for high, low in strides):
+            extent = extent * runs.pop()[1]
+        runs.append((loop, extent))
+    return tuple(runs)
+
+
+def _offset(indices: Sequence[Index]) -> int:
+    """The constant that all the addresses of a pointer share."""
+    return max(0, min(index if isinstance(index, int) else dict(terms_of(index)).get((), 0) for index in indices))

@@ -1,17 +1,19 @@
-"""Gives each stored stage a buffer, and turns fused groups and calls into the steps of a transaction."""
+"""Turns fused groups and calls into the steps of a transaction over buffers, and plans the memory of those."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import writes
+from firesteel.loops.ir.analysis import reads, writes
 from firesteel.loops.ir.axes import address, bindings, dense, inverse, rewrite, varying
-from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
+from firesteel.loops.ir.index import Index, Symbol, at_most, dot, extent_of, memoized, symbols_of
 from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import (
     BufferStage,
     Computed,
@@ -25,11 +27,13 @@ from firesteel.loops.lower.stages import (
 from firesteel.loops.lower.terms import Term, from_index
 from firesteel.loops.schedule.fuse import Fused
 from firesteel.loops.schedule.group import FusionGroup, Sink
-from firesteel.loops.schedule.linearize import linearize
-from firesteel.loops.schedule.loop_order import CanonicalKernel, EpilogueLoops, canonicalize
+from firesteel.loops.schedule.linearize import CanonicalKernel, EpilogueLoops, Linearizer, canonicalize
 from firesteel.support.trees import leaves, map_leaves
 
 RECENT_CHECKS = 8  # how far back a check is compared with others, to drop a repeat
+MAX_HOISTED_BYTES = 64 << 20  # results that are made early are live for longer
+
+LiveRange = tuple[int, int]  # the first and the last step that use a buffer
 
 
 class StepBuilder:
@@ -91,9 +95,8 @@ class StepBuilder:
             storage = ir.Storage.ARENA if is_planned and is_private else ir.Storage.FRESH
             name = f"t{len(self.buffers)}"
             undefined = isinstance(stage, Computed) and stage.undefined
-            self.buffers[stage] = ir.Buffer(
-                name, storage, stage.dtype, self.cx.target.device, sizes, strides, undefined
-            )
+            device = self.cx.target.device
+            self.buffers[stage] = ir.Buffer(name, storage, stage.dtype, device, sizes, strides, undefined)
         return self.buffers[stage]
 
     def view(self, view: StridedView) -> ir.View:
@@ -118,7 +121,7 @@ class StepBuilder:
 
     def contract(self, stage: ContractionStage, epilogue: ir.Launch | None) -> ir.Contract:
         operands = tuple(self.view(each) if each else None for each in stage.operands)
-        extras = tuple(ir.View(self.buffer(extra), extra.sizes, extra.strides) for extra in stage.extras)
+        extras = tuple(self.view(extra.memory) for extra in stage.extras)
         stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
         return ir.Contract(stage.contraction, operands, epilogue, extras, stacks)
 
@@ -128,7 +131,7 @@ class StepBuilder:
             loops = inverse(group.resolve(group.point), stage.sizes)
             assert loops is not None
             epilogue = EpilogueLoops(stage.sizes, loops)
-        draft = linearize(group, sinks, self.buffer, self.cx.target)
+        draft = Linearizer(group, self.buffer, self.cx.target).run(sinks)
         key = tuple(draft.loops), tuple(draft.ordered), tuple(draft.body), epilogue, *[b.dtype for b in draft.buffers]
         if (done := self.kernels.get(key)) is None:
             done = self.kernels[key] = canonicalize(draft, self.cx.hint, epilogue)
@@ -182,3 +185,70 @@ def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:
         if (step.pointers, step.scalars, step.kernel) == (check.pointers, check.scalars, check.kernel):
             return True
     return False
+
+
+def hoist_calls(steps: Sequence[ir.ProgramStep], hint: Hint) -> list[ir.ProgramStep]:
+    """Lengthen the runs of native steps: a pure call that needs nothing from the current run goes ahead of it.
+
+    Calls keep their order among themselves, and with it the random stream.
+    """
+    done: list[ir.ProgramStep] = []
+    run: list[ir.ProgramStep] = []
+    written: set[str] = set()
+    hoisted_bytes = 0
+    for step in steps:
+        if isinstance(step, ir.Call):
+            hoisted_bytes += sum(hint(buffer.dense_bytes) for buffer in writes(step))
+            depends = any(buffer.name in written for buffer in reads(step))
+            if depends or hoisted_bytes > MAX_HOISTED_BYTES or not step.is_pure:
+                done += run
+                run, written, hoisted_bytes = [], set(), 0
+            done.append(step)
+        else:
+            run.append(step)
+            written.update(buffer.name for buffer in writes(step))
+    return done + run
+
+
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    start: Index
+    size: Index
+    ranges: list[LiveRange] = dataclasses.field(default_factory=list)  # in order
+
+    def is_free(self, first: int, last: int) -> bool:
+        before = bisect.bisect(self.ranges, (last + 1,))
+        return not before or self.ranges[before - 1][1] < first
+
+
+def plan_arena(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, Index], Index]:
+    """Return the offset of each arena buffer, and the size of the arena. Disjoint live ranges share a slot.
+
+    The largest buffers are placed first, each in the tightest slot that is free, so a slot never has to grow.
+    """
+    ranges: dict[str, LiveRange] = {}
+    sizes: dict[str, Index] = {}
+    for number, step in enumerate(steps):
+        undo_logs = reads(step.undo) if isinstance(step, ir.Launch) and step.undo else []  # live to the end
+        for buffer in reads(step) + writes(step) + undo_logs:
+            if buffer.storage is ir.Storage.ARENA:
+                if buffer.name not in sizes:
+                    sizes[buffer.name] = _aligned(buffer.dense_bytes)
+                first, last = ranges.get(buffer.name, (number, number))
+                ranges[buffer.name] = first, len(steps) if buffer in undo_logs else max(last, number)
+    slots: list[_Slot] = []
+    offsets: dict[str, Index] = {}
+    end: Index = 0
+    for name in sorted(ranges, key=lambda name: -hint(sizes[name])):
+        free = (each for each in reversed(slots) if each.is_free(*ranges[name]) and at_most(sizes[name], each.size))
+        if (slot := next(free, None)) is None:
+            slots.append(slot := _Slot(end, sizes[name]))
+            end = end + slot.size
+        bisect.insort(slot.ranges, ranges[name])
+        offsets[name] = slot.start
+    return offsets, end
+
+
+@memoized
+def _aligned(size: Index) -> Index:
+    return dot([(size + ir.ARENA_ALIGNMENT - 1) // ir.ARENA_ALIGNMENT], [ir.ARENA_ALIGNMENT])
