@@ -14,6 +14,7 @@ from firesteel.report import logs
 
 ROOT = Path(__file__).parents[2]
 USER_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REPRODUCER_FILES = {"reproduce.py"}
 PAGES = [*USER_PAGES, *sorted(ROOT.glob("docs/internals/*.md"))]
 
 
@@ -50,6 +51,14 @@ def test_links_lead_somewhere_and_samples_parse(page):
     assert not [target for target in links(page) if not target.exists()]
     for source in samples(page):
         ast.parse(source)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("src", "tests", "benchmarks", "tools", "examples")
+    files = [path.as_posix() for folder in folders for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = set(re.findall(r"`([\w/]+\.py)`", page.read_text(encoding="utf-8"))) - REPRODUCER_FILES
+    assert not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
 
 
 def test_the_readme_lists_every_page():
