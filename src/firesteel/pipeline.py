@@ -18,13 +18,13 @@ from torch import Tensor, fx
 
 from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.segments import Captured, capture
-from firesteel.graph.functionalize.mutations import find_mutations
-from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, functionalize, optimize, partition
+from firesteel.graph.functionalize.trace import find_mutations, functionalize
+from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, optimize, partition
 from firesteel.graph.nodes import UnsupportedError, format_graph
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import joint_passes, late_passes
 from firesteel.graph.optimize.rewrite import Edit
-from firesteel.graph.wrapper.python import print_wrapper
+from firesteel.graph.wrapper.to_python import print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.platform.loader import Image

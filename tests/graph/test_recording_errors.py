@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.graph.functionalize import mutations
+from firesteel.graph.functionalize import trace
 from firesteel.graph.functionalize.functionalizer import Functionalizer
 
 
@@ -21,7 +21,7 @@ def test_an_error_in_functionalization_is_a_fault(monkeypatch, planted, trains):
 
 
 def test_an_error_in_the_search_for_mutations_is_a_fault(monkeypatch):
-    monkeypatch.setattr(mutations, "_like", fail)
+    monkeypatch.setattr(trace, "_like", fail)
     with pytest.raises(firesteel.CompilerError, match="planted"):
         firesteel.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
 

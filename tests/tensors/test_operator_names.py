@@ -9,7 +9,7 @@ from firesteel.capture.tensors.models import tensor_queries, torch_modes, torch_
 from firesteel.capture.tensors.recording import op_arguments, operator_calls
 from firesteel.compare import reruns
 from firesteel.graph.optimize import affine
-from firesteel.runtime.transactions import undo_log
+from firesteel.runtime.transactions import rollback
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.fakes import dry_runs, mode
 from firesteel.torch_api.names import private
@@ -19,7 +19,7 @@ ATEN_TABLES = {name: table for name, table in vars(aten_properties).items() if i
     "foreach": [f"_foreach_{name}" for name in aten_properties.FOREACH_LOOPS],
     "dry runs": dry_runs.STRATEGIES,
     "corrections": [name.removeprefix("aten::").partition(".")[0] for name in mode.CORRECTIONS],
-    "partial writes": undo_log.SELECTIVE,
+    "partial writes": rollback.SELECTIVE,
     "domains": reruns.DOMAINS,
     "affine rules": affine._RULES,
 }

@@ -1,4 +1,4 @@
-"""Adds nodes to an ATen graph, each with its fake value, and emits the nodes that compute symbolic scalars."""
+"""Builds ATen graphs: adds nodes with their fake values, emits symbolic scalars, and copies a part into a module."""
 
 from __future__ import annotations
 
@@ -6,25 +6,46 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from firesteel.graph.geometry import Size, contiguous_strides, is_contiguous, same_sizes, same_strides, same_type
-from firesteel.graph.nodes import UnsupportedError, draws
+from firesteel.graph.geometry import (
+    Size,
+    is_contiguous,
+    is_dense,
+    may_self_overlap,
+    same_sizes,
+    same_strides,
+    same_type,
+)
+from firesteel.graph.nodes import UnsupportedError, draws, is_view, storage_owner
 from firesteel.process.quiet import quiet
 from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.functional import on_copies
-from firesteel.support.fx_nodes import Provenance, defines_symbol, meta, provenance_of, tensor_of, value_of
-from firesteel.support.trees import leaves, map_leaves
+from firesteel.support.fx_nodes import (
+    Provenance,
+    defines_symbol,
+    is_tensor,
+    meta,
+    operand,
+    outputs_of,
+    provenance_of,
+    stack_of,
+    tensor_of,
+    value_of,
+)
+from firesteel.support.trees import map_leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression, original_expression
+from firesteel.torch_api.tracing import graph_module
 
 if TYPE_CHECKING:
     import sympy
@@ -110,9 +131,8 @@ class GraphBuilder:
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         """Add a call whose arguments hold nodes, symbolic scalars and constants, and infer its value."""
         fake_args, fake_kwargs = map_leaves(_fake, args), map_leaves(_fake, kwargs)
-        value = (
-            self.fakes.run(op, fake_args, fake_kwargs) if isinstance(op, Operator) else op(*fake_args, **fake_kwargs)
-        )
+        is_operator = isinstance(op, Operator)
+        value = self.fakes.run(op, fake_args, fake_kwargs) if is_operator else op(*fake_args, **fake_kwargs)
         deferred = self.check(self.fakes.new_checks())
         node = self.add(op, args, kwargs, value)
         callee = args[0] if op is on_copies else op
@@ -136,10 +156,6 @@ class GraphBuilder:
         if same_type(tensor_of(node), like) and same_strides(tensor_of(node), like):
             return node
         return self.copy(node, like, like.stride())
-
-    def cast(self, node: Node, like: Tensor) -> Node:
-        """Return the node's values with the dtype and sizes of `like`, under any strides."""
-        return node if same_type(tensor_of(node), like) else self.copy(node, like, contiguous_strides(like.shape))
 
     def contiguous(self, node: Node) -> Node:
         if is_contiguous(tensor_of(node)):
@@ -239,5 +255,83 @@ def _fake(value: object) -> object:
     return value_of(value) if isinstance(value, Node) else value
 
 
-def holds_tensor(value: object) -> bool:
-    return next(leaves(value, Tensor), None) is not None
+# Copying part of a graph
+
+
+def ancestors(
+    roots: Iterable[Node],
+    given: Iterable[Node] = (),
+    operands: Callable[[Node], Iterable[Node]] = operator.attrgetter("all_input_nodes"),
+) -> list[Node]:
+    """Return the nodes that `roots` need beyond those `given`, each as late as the order of the roots allows."""
+    done = set(given)
+    order = []
+    stack = list(roots)[::-1]
+    while stack:
+        if stack[-1] in done:
+            stack.pop()
+        elif missing := [each for each in operands(stack[-1]) if each not in done]:
+            stack += reversed(missing)
+        else:
+            done.add(stack[-1])
+            order.append(stack.pop())
+    return order
+
+
+def extract(
+    source: GraphBuilder, inputs: Sequence[Node], body: Iterable[Node], outputs: list[Any], writes: Mapping[Node, Node]
+) -> fx.GraphModule:
+    """Return a module that computes `body` from `inputs`, stores `writes` into inputs, and gives fresh `outputs`."""
+    graph = fx.Graph()
+    copies: dict[Node, Node] = {}
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta.update(node.meta)
+    for node in body:
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = add_node(graph, node.op, node.target, args, kwargs, node.name)
+        copies[node].meta.update(node.meta)
+    constants = {node.target: source.constants[node.target] for node in graph.find_nodes(op="get_attr")}
+    builder = GraphBuilder(graph, source.fakes, constants)
+    for target, value in writes.items():
+        builder.provenance = {"stack": stack_of(value)}
+        meta(builder.add(aten.copy_.default, (copies[target], copies[value]), {}, value_of(target)))["effect"] = True
+    graph.output(map_arg(tuple(outputs), copies.__getitem__))
+    unalias_results(builder)
+    return graph_module(graph, constants)
+
+
+def input_stores(graph: fx.Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=aten.copy_.default)
+
+
+def unalias_results(builder: GraphBuilder) -> None:
+    """Give a graph the form that targets take: each output has memory of its own, and the stores to inputs come last.
+
+    It copies the outputs that share memory with an input, a constant or an earlier output, and views with gaps.
+    """
+    graph = builder.graph
+    stores = input_stores(graph)
+    results = list(outputs_of(graph))
+    claimed = set()
+    with graph.inserting_before(stores[0] if stores else graph.output_node()):
+        for at, node in enumerate(results):
+            if is_tensor(node):
+                owner = storage_owner(node)
+                has_gaps = owner is not node and not is_dense(tensor_of(node))
+                if owner in claimed or owner.op != "call_function" or has_gaps:
+                    results[at] = _copy(builder, node)
+                claimed.add(storage_owner(results[at]))
+        for store in stores:
+            if storage_owner(operand(store, 1)).op == "placeholder":  # it must be read before any input is overwritten
+                store.update_arg(1, _copy(builder, operand(store, 1)))
+    graph.output_node().args = (tuple(results),)
+
+
+def _copy(builder: GraphBuilder, node: Node) -> Node:
+    """Copy a tensor. Only a view loses its gaps: a whole tensor with gaps may have them in eager too."""
+    builder.provenance = {"stack": stack_of(node)}
+    value = tensor_of(node)
+    if not is_view(node) and not is_dense(value) and not may_self_overlap(value):
+        return builder.copy(node, value, value.stride())
+    return builder.call(aten.clone.default, node)

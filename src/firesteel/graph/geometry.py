@@ -92,28 +92,22 @@ def disjoint(a: Tensor, b: Tensor) -> bool:
     """Tell whether two views of one storage are sure to share no element."""
     if a.itemsize != b.itemsize:
         return False
-    if _apart(_bounds(a), _bounds(b)):
-        return True
-    # Columns of one matrix interleave, but lie apart within each row.
-    for period in {stride for stride in a.stride() if type(stride) is int and stride > 1}:
-        first, second = _bounds(a, period), _bounds(b, period)
-        if statically_known_true(first[1] < period) and statically_known_true(second[1] < period):
-            if _apart(first, second):
+    # Columns of one matrix interleave, but lie apart within each row: modulo its stride.
+    for period in (None, *{stride for stride in a.stride() if type(stride) is int and stride > 1}):
+        (a_first, a_last), (b_first, b_last) = _bounds(a, period), _bounds(b, period)
+        if period is None or (statically_known_true(a_last < period) and statically_known_true(b_last < period)):
+            if statically_known_true(a_last < b_first) or statically_known_true(b_last < a_first):
                 return True
     return False
 
 
-def _bounds(tensor: Tensor, period: int | None = None) -> tuple[Size, Size]:
+def _bounds(tensor: Tensor, period: int | None) -> tuple[Size, Size]:
     """Return the offsets of the first and last elements, modulo `period`."""
     first = last = tensor.storage_offset() % period if period else tensor.storage_offset()
     for size, stride in zip(tensor.shape, tensor.stride()):
         if not (period and equal(stride % period, 0)):
             last = last + (size - 1) * stride
     return first, last
-
-
-def _apart(a: tuple[Size, Size], b: tuple[Size, Size]) -> bool:
-    return statically_known_true(a[1] < b[0]) or statically_known_true(b[1] < a[0])
 
 
 def size_hint(size: Size) -> int:

@@ -14,18 +14,8 @@ from torch.fx import Node
 
 from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops.attention import attend, attend_backward
-from firesteel.runtime.ops.functional import on_copies
-from firesteel.runtime.ops.partial_writes import updated
-from firesteel.support.fx_nodes import (
-    args_of,
-    is_tensor,
-    operand,
-    placeholders,
-    stack_of,
-    target_of,
-    tensor_of,
-    value_of,
-)
+from firesteel.runtime.ops.functional import on_copies, updated
+from firesteel.support.fx_nodes import args_of, is_tensor, operand, placeholders, stack_of, tensor_of, value_of
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.operators import Operator, name_of, parameters
 from firesteel.torch_api.symbolic import depends_on_data
@@ -50,7 +40,7 @@ def _name(target: Any) -> str:
     return name_of(target) if isinstance(target, Operator) and target.namespace == "aten" else ""
 
 
-def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bind_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by name, defaults included."""
     if op in _OWN_OPERATORS:  # which have no defaults
         return dict(zip(inspect.signature(op).parameters, args), **kwargs)
@@ -60,7 +50,7 @@ def bind_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    return bind_arguments(target_of(node), node.args, node.kwargs)
+    return bind_arguments(node.target, node.args, node.kwargs)
 
 
 @functools.cache
@@ -122,18 +112,18 @@ def format_graph(graph: fx.Graph, name: str = "graph") -> str:
         if node.op == "output":
             lines.append(f"    return {node.args[0]!r}")
         elif node.op != "placeholder":
-            stack = stack_of(node)
-            lines.append(f"    {format_node(node)}" + (f"  # {stack[-1]}" if stack else ""))
+            where = f"  # {stack[-1]}" if (stack := stack_of(node)) else ""
+            lines.append(f"    {node}: {format_type(value_of(node))} = {_format_call(node)}{where}")
     return "\n".join(lines)
 
 
-def format_node(node: Node) -> str:
+def _format_call(node: Node) -> str:
     text = str(node.target)
-    if node.op == "call_function":
-        callee = text if isinstance(node.target, Operator) else getattr(node.target, "__name__", text)
-        operands = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
-        text = f"{callee.removesuffix('.default')}({', '.join(operands)})"
-    return f"{node}: {format_type(value_of(node))} = {text}"
+    if node.op != "call_function":
+        return text
+    callee = text if isinstance(node.target, Operator) else getattr(node.target, "__name__", text)
+    operands = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
+    return f"{callee.removesuffix('.default')}({', '.join(operands)})"
 
 
 def format_type(value: object) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torch.fx import Node
 from firesteel.compare.reruns import sample_like
 from firesteel.errors import OptionError
 from firesteel.support.fx_nodes import invoke, meta, placeholders, run_graph, value_of
-from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression
+from firesteel.torch_api.symbolic import SYMBOLIC, expression, unbacked_scalars
 from firesteel.torch_api.tracing import is_fake
 
 
@@ -53,7 +52,9 @@ def propagate_shapes(module: fx.GraphModule) -> None:
             meta(node)["val"] = fakes.like(value) if node.op == "get_attr" and isinstance(value, Tensor) else value
         return value_of(node)
 
-    with _admitting_real_tensors(fakes), fakes.active(), torch.no_grad():
+    with fakes.active(), torch.no_grad(), ExitStack() as stack:
+        stack.callback(setattr, fakes.mode, "allow_non_fake_inputs", fakes.mode.allow_non_fake_inputs)
+        fakes.mode.allow_non_fake_inputs = True  # submodules hold real parameters
         for node, value in zip(nodes, values):
             value = fakes.like(value) if isinstance(value, Tensor) and not is_fake(value) else value
             meta(node)["val"] = [value] if str(node.target).startswith("*") else value
@@ -68,24 +69,13 @@ def _describes(example: Any, value: Any) -> bool:
     return all(type(size) is not int or size == real for size, real in zip(example.shape, value.shape))
 
 
-@contextmanager
-def _admitting_real_tensors(fakes: Fakes) -> Iterator[None]:
-    """Let fakes meet the real parameters that submodules hold."""
-    before = fakes.mode.allow_non_fake_inputs
-    fakes.mode.allow_non_fake_inputs = True
-    try:
-        yield
-    finally:
-        fakes.mode.allow_non_fake_inputs = before
-
-
 def is_decided_by_data(node: Node) -> bool:
     """Tell whether running the node again would make new symbols for sizes or numbers that already have one."""
 
     def unbacked_symbols(nodes: Iterable[Node]) -> set[object]:
-        scalars = leaves(map_leaves(lambda tensor: tensor.shape, list(map(value_of, nodes)), Tensor))
-        unbacked = [each for each in scalars if isinstance(each, SYMBOLIC) and depends_on_data(each)]
-        return {symbol for each in unbacked for symbol in expression(each).free_symbols}
+        return {
+            symbol for each in unbacked_scalars(list(map(value_of, nodes))) for symbol in expression(each).free_symbols
+        }
 
     if value_of(node) is None:
         return True  # an assertion

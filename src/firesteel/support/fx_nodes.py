@@ -108,10 +108,6 @@ def args_of(node: Node) -> tuple[Any, ...]:
     return node.args
 
 
-def kwargs_of(node: Node) -> Mapping[str, Any]:
-    return node.kwargs
-
-
 def placeholders(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 

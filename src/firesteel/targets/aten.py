@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.ops.partial_writes import update, updates_between
+from firesteel.runtime.ops.functional import update, updates_between
 from firesteel.support.fx_nodes import is_tensor, operand, outputs_of, placeholders, stack_of, tensor_of
 from firesteel.support.source import SourceWriter, block, function, is_name, tuple_of
 from firesteel.support.strides import with_strides

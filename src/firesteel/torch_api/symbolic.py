@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from firesteel.support.trees import leaves
+
 SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -52,6 +54,12 @@ def original_expression(value: Any) -> Any:
 def depends_on_data(value: Any) -> bool:
     """Tell whether a symbolic scalar mentions a value that was read from a tensor."""
     return any(symbol.name.startswith(("u", "zuf")) for symbol in original_expression(value).free_symbols)
+
+
+def unbacked_scalars(values: object) -> list[Any]:
+    """List the scalars that depend on data, among nested fake values and in their sizes."""
+    scalars = leaves([each.shape if isinstance(each, torch.Tensor) else each for each in leaves(values)])
+    return [each for each in scalars if isinstance(each, SYMBOLIC) and depends_on_data(each)]
 
 
 def as_template(expression: Any) -> tuple[str, list[Any]]:

@@ -21,8 +21,7 @@ from firesteel.compare.tolerance import Difference
 from firesteel.errors import MismatchError, is_fault
 from firesteel.graph.builder import plain_modes
 from firesteel.graph.nodes import UnsupportedError, op_name
-from firesteel.passes import Pass
-from firesteel.passes.chaining import apply, name_of
+from firesteel.passes import Pass, apply, name_of
 from firesteel.report.counters import count, timed
 from firesteel.runtime.ops.higher_order import Branch, cond, while_loop
 from firesteel.support.fx_nodes import is_backward, is_tensor, run_graph, stack_of, target_of

@@ -14,8 +14,7 @@ from torch.fx import Node
 
 from firesteel.compare.comparator import Comparator, coarsest
 from firesteel.compare.reruns import detached_copies, is_foreign
-from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
-from firesteel.graph.extract import extract
+from firesteel.graph.builder import GraphBuilder, extract, isolated, plain_modes
 from firesteel.graph.geometry import estimated_bytes
 from firesteel.graph.nodes import draws, is_view, op_name
 from firesteel.graph.optimize.rewrite import as_pass

@@ -11,6 +11,7 @@ import heapq
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,9 +82,8 @@ def record_backward(traced: Trace) -> BackwardPass:
     if not roots:
         return BackwardPass()
     bucket_bytes = autograd.gradient_bucket_bytes()
-    walk = _GraphWalk(traced, bucket_bytes or BYTES_ON_ONE_PROCESS)
     with traced.tracer, plain_modes():
-        backward = walk.run(roots)
+        backward = _GraphWalk(traced, bucket_bytes or BYTES_ON_ONE_PROCESS).run(roots)
     if bucket_bytes is not None:
         log("ddp_graphs", lambda: _describe_buckets(traced, backward, bucket_bytes))
     return backward
@@ -251,10 +251,9 @@ class _GraphWalk:
             outgoing = self.outgoing[region]
             if edge not in outgoing and hasattr(edge.function, "variable"):
                 region.parameter_bytes += estimated_bytes(edge.function.variable)
-            outgoing[edge] = outgoing.get(edge) if gradient is None else _accumulate(outgoing.get(edge), gradient)
+            _accumulate(outgoing, edge, gradient)
         elif gradient is not None:
-            pending = self.pending[edge.function]
-            pending[region, edge.slot] = _accumulate(pending.get((region, edge.slot)), gradient)
+            _accumulate(self.pending[edge.function], (region, edge.slot), gradient)
 
     def _leave_to_user(self, region: BackwardRegion) -> None:
         """Send on gradients of the right shapes, in place of those that the user's own backward will compute."""
@@ -267,8 +266,9 @@ class _GraphWalk:
                 self.pending[edge.function][region, edge.slot] = torch.empty(sizes, dtype=dtype, device=device)
 
 
-def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
-    return gradient if total is None else total + gradient
+def _accumulate(totals: dict[Any, Any], key: object, gradient: Tensor | None) -> None:
+    total = totals.get(key)
+    totals[key] = gradient if total is None else total if gradient is None else total + gradient
 
 
 @calls_as_eager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import GraphBuilder
+from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.geometry import contiguous_strides, estimated_bytes, is_contiguous, is_dense, may_self_overlap
 from firesteel.graph.nodes import has_tag, is_pointwise, is_view, op_name, storage_owner
 from firesteel.process.shield import import_uninterrupted
@@ -29,9 +29,10 @@ from firesteel.support.fx_nodes import (
 from firesteel.support.trees import leaves
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.operators import Operator
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.symbolic import SYMBOLIC, unbacked_scalars
 
 _CHECKPOINT_PENALTY = 1 << 20  # per byte, so that what the user asked to have recomputed is saved only if it must be
+_FUSIBLE = {*aten_properties.FACTORIES, *aten_properties.ASSEMBLING}  # beside views and pointwise operators
 _MIN_CHANNELS = 8  # of an image that is worth saving with its channels last
 _FlowEdge: TypeAlias = tuple[Hashable, Hashable, int | None]  # start, end and capacity. None cannot be cut
 
@@ -68,7 +69,11 @@ def choose_saved(builder: GraphBuilder, gradients: Iterable[Node], free: set[Nod
     saved = {node for node in seen if (node, "out") in backward_side and (node, "in") not in backward_side}
     for node, readers in copied.items():
         if readers := [each for each in readers if (each, "in") in backward_side]:
-            saved.add(_copy_for(builder, node, readers))
+            builder.provenance = {"stack": stack_of(node)}
+            with builder.graph.inserting_before(min(readers)):
+                saved.add(copy := builder.copy(node, tensor_of(node), tensor_of(node).stride()))
+            for reader in readers:
+                reader.replace_input_with(node, copy)
     return _with_channels_last(builder, saved, free | exposed)
 
 
@@ -78,32 +83,11 @@ def _is_view_of_any(node: Node, owners: Collection[Node]) -> bool:
     return node in owners and is_tensor(node)
 
 
-def _copy_for(builder: GraphBuilder, node: Node, readers: list[Node]) -> Node:
-    builder.provenance = {"stack": stack_of(node)}
-    with builder.graph.inserting_before(min(readers)):
-        copy = builder.copy(node, tensor_of(node), tensor_of(node).stride())
-    for reader in readers:
-        reader.replace_input_with(node, copy)
-    return copy
-
-
 def _read_by_backward(gradients: Iterable[Node]) -> dict[Node, list[Node]]:
     """Return the forward nodes that the backward pass reads, each with its readers."""
-    readers: dict[Node, list[Node]] = {}
-    stack = list(dict.fromkeys(gradients))
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
-        if not is_backward(node):
-            readers.setdefault(node, [])
-            continue
-        for source in node.all_input_nodes:
-            if not is_backward(source):
-                readers.setdefault(source, []).append(node)
-            if source not in seen:
-                seen.add(source)
-                stack.append(source)
-    return readers
+    reached = ancestors(gradients, operands=lambda node: node.all_input_nodes if is_backward(node) else ())
+    backward = set(filter(is_backward, reached))
+    return {node: [user for user in node.users if user in backward] for node in reached if node not in backward}
 
 
 def _pinned(readers: dict[Node, list[Node]]) -> set[Node]:
@@ -119,10 +103,8 @@ def _pinned(readers: dict[Node, list[Node]]) -> set[Node]:
         fuses = _is_fusible(reader) or has_tag(reader.target, torch.Tag.reduction)
         return op_name(reader) in aten_properties.COMPARISONS or not fuses
 
-    owners = (
-        storage_owner(node) for node, users in readers.items() if is_tensor(node) and any(map(needs_original, users))
-    )
-    return {node for node in owners if not _is_constant(node)}
+    needed = [node for node, users in readers.items() if is_tensor(node) and any(map(needs_original, users))]
+    return {owner for owner in map(storage_owner, needed) if not _is_constant(owner)}
 
 
 def _is_constant(node: Node) -> bool:
@@ -130,10 +112,7 @@ def _is_constant(node: Node) -> bool:
 
 
 def _is_fusible(node: Node) -> bool:
-    name = op_name(node)
-    return (
-        is_view(node) or is_pointwise(node) or name in aten_properties.FACTORIES or name in aten_properties.ASSEMBLING
-    )
+    return is_view(node) or is_pointwise(node) or op_name(node) in _FUSIBLE
 
 
 def _is_checkpointed(node: Node) -> bool:
@@ -236,5 +215,4 @@ def _images(graph: fx.Graph) -> list[Node]:
 
 def _suits_channels_last(image: Tensor) -> bool:
     is_wide = isinstance(image.shape[1], int) and image.shape[1] >= _MIN_CHANNELS
-    is_known = all(isinstance(size, int) or not depends_on_data(size) for size in image.shape)
-    return image.is_cpu and is_wide and is_known and is_contiguous(image)
+    return image.is_cpu and is_wide and not unbacked_scalars(image) and is_contiguous(image)

@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.autodiff.backward import BackwardRegion
-from firesteel.graph.builder import GraphBuilder
-from firesteel.graph.extract import ancestors
+from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.functionalize.autograd_calls import TensorUse
 from firesteel.graph.nodes import UnsupportedError, is_view
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
@@ -33,9 +32,7 @@ from firesteel.support.fx_nodes import (
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import SYMBOLIC
 
-Locate = Callable[
-    [Node, TensorUse | None], Ref
-]  # finds a saved node, for one use of it or as an operand of other nodes
+Locate = Callable[[Node, TensorUse | None], Ref]  # finds a saved node, for one use of it or as another's operand
 
 
 class Derivation:
@@ -134,10 +131,7 @@ def make_recipe(region: BackwardRegion, nodes: list[Node], derivation: Derivatio
     histories = {edge: (0, at) for at, edge in enumerate(region.upstream)}
 
     def number(layout: TensorLayout) -> int:
-        if layout not in layouts:
-            layouts[layout] = len(layouts)
-            recipe.layouts.append(translate(layout))
-        return layouts[layout]
+        return layouts.setdefault(layout, len(layouts))
 
     def leaf(given: Node | TensorUse) -> Ref | Tensor | ShellSpec:
         if not isinstance(given, TensorUse):
@@ -168,5 +162,6 @@ def make_recipe(region: BackwardRegion, nodes: list[Node], derivation: Derivatio
             op, result = torch.ops.aten.native_batch_norm.default, result[:3]
         recipe.calls.append((op, translate(call.args), translate(call.kwargs), translate(result)))
         histories.update((use.edge, (len(recipe.calls), at)) for at, use in enumerate(call.results) if use.edge)
+    recipe.layouts.extend(map(translate, layouts))
     recipe.results.extend(histories[edge] for edge in region.results)
     return recipe

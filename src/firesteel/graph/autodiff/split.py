@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,9 +14,9 @@ from torch.fx import Node
 from firesteel.graph.autodiff.backward import BackwardPass, BackwardRegion
 from firesteel.graph.autodiff.min_cut import choose_saved
 from firesteel.graph.autodiff.recipe import Derivation, make_recipe
-from firesteel.graph.extract import ancestors, extract
+from firesteel.graph.builder import ancestors, extract
 from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
-from firesteel.graph.functionalize.autograd_calls import Edge, TensorUse
+from firesteel.graph.functionalize.autograd_calls import TensorUse
 from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import dense_order, is_dense
 from firesteel.graph.nodes import UnsupportedError, storage_owner
@@ -82,59 +81,40 @@ class _LiveTensor(NamedTuple):
     position: int
 
 
-def split_backward(
-    traced: Trace,
-    backward: BackwardPass,
-    recorded: Mapping[Node, Arguments],
-    gradients: list[Node],
-    results: list[Node],
-    result_storages: Mapping[int, TracedStorage],
-) -> dict[int, SplitRegion]:
-    """Return the regions by number, but for those whose backward is the user's own.
+class Splitter:
+    """Splits a joint graph, whose forward `results` are as the passes left them."""
 
-    `gradients` and the forward `results` are as the passes left them, and `recorded` has the graph from before.
-    """
-    live = _live_tensors(traced, backward.saved, results, result_storages)
-    free = {*live, *(each.node for each in traced.inputs if each.alias is None)}
-    exposed = {*(each.node for each in traced.inputs), *map(storage_owner, results)}
-    saved = choose_saved(traced.builder, gradients, free, exposed)
-    splitter = _Splitter(traced, backward.held, live, saved, Derivation(traced.builder, recorded, saved, free))
-    remaining = iter(gradients)
-    return {
-        number: splitter.split(region, [None if node is None else next(remaining) for node in region.gradients])
-        for number, region in enumerate(backward.regions)
-        if region.custom is None
-    }
+    def __init__(
+        self, traced: Trace, backward: BackwardPass, results: list[Node], result_storages: Mapping[int, TracedStorage]
+    ) -> None:
+        self.traced = traced
+        self.backward = backward
+        self.exposed = {*(each.node for each in traced.inputs), *map(storage_owner, results)}
+        self.live: dict[Node, _LiveTensor] = {}
+        kept = backward.saved
+        for at, given in enumerate(traced.inputs):
+            is_read_again = any(map(checkpoint_of, given.node.users))
+            if given.alias and not given.is_written and (given.alias.storage in kept or is_read_again):
+                self.live[given.node] = _LiveTensor(given.alias.storage, given.value, at)
+        outputs = [each for each in traced.outputs if isinstance(each, Tensor) and traced.aliases[each].parent is None]
+        roots = {traced.aliases[each].storage: each for each in outputs}
+        for at, storage in result_storages.items():
+            if storage in kept and storage.input is None and not checkpoint_of(results[at]):
+                self.live.setdefault(results[at], _LiveTensor(storage, roots.get(storage), len(traced.inputs) + at))
 
+    def split(self, gradients: list[Node], recorded: Mapping[Node, Arguments]) -> dict[int, SplitRegion]:
+        """Return the regions by number, but for the user's own. `recorded` has the graph from before the passes."""
+        free = {*self.live, *(each.node for each in self.traced.inputs if each.alias is None)}
+        self.saved = choose_saved(self.traced.builder, gradients, free, self.exposed)
+        self.derivation = Derivation(self.traced.builder, recorded, self.saved, free)
+        remaining = iter(gradients)
+        return {
+            number: self._region(region, [None if node is None else next(remaining) for node in region.gradients])
+            for number, region in enumerate(self.backward.regions)
+            if region.custom is None
+        }
 
-def _live_tensors(
-    traced: Trace, kept: set[TracedStorage], results: list[Node], result_storages: Mapping[int, TracedStorage]
-) -> dict[Node, _LiveTensor]:
-    live = {}
-    for at, given in enumerate(traced.inputs):
-        if (
-            given.alias
-            and not given.is_written
-            and (given.alias.storage in kept or any(map(checkpoint_of, given.node.users)))
-        ):
-            live[given.node] = _LiveTensor(given.alias.storage, given.value, at)
-    outputs = [each for each in traced.outputs if isinstance(each, Tensor) and traced.aliases[each].parent is None]
-    roots = {traced.aliases[each].storage: each for each in outputs}
-    for at, storage in result_storages.items():
-        if storage in kept and storage.input is None and not checkpoint_of(results[at]):
-            live.setdefault(results[at], _LiveTensor(storage, roots.get(storage), len(traced.inputs) + at))
-    return live
-
-
-@dataclass
-class _Splitter:
-    traced: Trace
-    held: Mapping[Edge, Tensor]
-    live: Mapping[Node, _LiveTensor]
-    saved: set[Node]
-    derivation: Derivation
-
-    def split(self, region: BackwardRegion, gradients: list[Node | None]) -> SplitRegion:
+    def _region(self, region: BackwardRegion, gradients: list[Node | None]) -> SplitRegion:
         tangents = list(region.tangents.values())
         computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
         scalars, tensors, body = self._subgraph(computed, tangents)
@@ -185,10 +165,10 @@ class _Splitter:
         found = {}
         for at, edge in enumerate(region.results):
             use = next((use for use in last.results if use.is_saved and use.edge == edge), None)
-            if use is None or edge not in self.held:
+            if use is None or edge not in self.backward.held:
                 continue
             if use.alias.storage.input is None:
-                found[at] = self.traced.aliases[self.held[edge]]
+                found[at] = self.traced.aliases[self.backward.held[edge]]
             elif last.op not in _PIECEWISE_LINEAR:
                 raise UnsupportedError("a second derivative could not reach an input that is written and then saved")
         return found
@@ -210,7 +190,13 @@ class _SavedList:
         self._live = live
         self._positions: dict[Node, int] = {}
         self._is_checkpointed = region.calls[0].is_checkpointed
-        as_is, as_view = _how_eager_saves(region, live)
+        held = {id(each.tensor) for each in live.values()}
+        as_is, as_view = set[TracedStorage](), set[TracedStorage]()  # how eager saves each
+        for call in region.calls:
+            for use in filter(lambda use: use.is_saved, call.uses):
+                # A checkpoint reads its weights afresh.
+                is_itself = call.is_checkpointed or (use in call.operands and id(use.tensor) in held)
+                (as_is if is_itself else as_view).add(use.alias.storage)
         for_versions = (node for node, each in live.items() if each.storage in region.saved)
         for node in dict.fromkeys([*nodes, *for_versions]):
             self._positions[node] = len(self.tensors if is_tensor(node) else self.scalars)
@@ -246,19 +232,6 @@ class _SavedList:
         if use is not None and node in self._live and use.tensor is self._live[node].tensor:
             at = self.alias_pairs.get(at, at)
         return Ref("saved" if is_tensor(node) else "scalars", at)
-
-
-def _how_eager_saves(region: BackwardRegion, live: Mapping[Node, _LiveTensor]) -> tuple[set[TracedStorage], ...]:
-    """Return the storages that eager saves as the user's very tensor, and those that it saves as a view."""
-    held = {id(each.tensor) for each in live.values()}
-    as_is, as_view = set[TracedStorage](), set[TracedStorage]()
-    for call in region.calls:
-        for use in call.uses:
-            if use.is_saved:
-                # A checkpoint reads its weights afresh.
-                is_itself = call.is_checkpointed or (use in call.operands and id(use.tensor) in held)
-                (as_is if is_itself else as_view).add(use.alias.storage)
-    return as_is, as_view
 
 
 def _reachability(region: BackwardRegion) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:

@@ -1,5 +1,5 @@
 """Functionalization: runs a captured graph on fake tensors, and records its ATen calls with no mutation.
 
 Start at `trace.py`. `functionalizer.py` has a handler for each kind of operator, and `aliasing.py` turns writes through
-views into new values. `mutations.py` serves the graphs that run as captured.
+views into new values.
 """

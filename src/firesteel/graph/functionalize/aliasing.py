@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder
-from firesteel.graph.geometry import disjoint, equal, is_dense, may_self_overlap
+from firesteel.graph.geometry import contiguous_strides, disjoint, equal, is_dense, may_self_overlap, same_type
 from firesteel.graph.nodes import UnsupportedError
-from firesteel.runtime.ops.partial_writes import updated
+from firesteel.runtime.ops.functional import updated
 from firesteel.support.fx_nodes import tensor_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.operators import Operator
@@ -149,8 +149,9 @@ class AliasTracker:
 
     def write(self, target: Alias, value: Node) -> None:
         _refuse_self_overlap(target.geometry)
-        value = self.builder.cast(value, target.geometry)
         part, whole = target.geometry, target.root.geometry
+        if not same_type(tensor_of(value), part):
+            value = self.builder.copy(value, part, contiguous_strides(part.shape))
         if equal(part.numel() * part.itemsize, whole.numel() * whole.itemsize):
             target.storage.is_overwritten = True
         if target.storage.holds_callers_values:

@@ -18,7 +18,7 @@ from firesteel.graph.functionalize.aliasing import Alias, AliasTracker, TracedSt
 from firesteel.graph.geometry import Size, equal, is_contiguous, is_dense, same_elements, same_sizes
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, has_tag
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
-from firesteel.runtime.transactions.undo_log import SELECTIVE
+from firesteel.runtime.transactions.rollback import SELECTIVE
 from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.strides import last_offset
 from firesteel.support.trees import leaves, map_leaves
@@ -29,6 +29,7 @@ from firesteel.torch_api.symbolic import SYMBOLIC, statically_known_true
 from firesteel.torch_api.tracing import is_fake
 
 aten = torch.ops.aten
+_SEEDED = torch.Tag.nondeterministic_seeded
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -41,12 +42,10 @@ class Functionalizer(Observer):
 
     def observe(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         if args and isinstance(args[0], (int, float, *SYMBOLIC)) and (op.is_view or op is aten._to_copy.default):
-            args = self._as_tensor(args[0]), *args[1:]  # as the rules of `vmap` pass them
+            dtype = torch.float64 if isinstance(args[0], (float, torch.SymFloat)) else torch.int64
+            number = self.builder.call(aten.scalar_tensor.default, args[0], dtype=dtype, device=CPU)
+            args = self.results(number), *args[1:]  # the rules of `vmap` pass a number for a tensor
         return _handler(op)(self, op, args, kwargs)
-
-    def _as_tensor(self, number: object) -> Tensor:
-        dtype = torch.float64 if isinstance(number, (float, torch.SymFloat)) else torch.int64
-        return self.results(self.builder.call(aten.scalar_tensor.default, number, dtype=dtype, device=CPU))
 
     def read(self, value: Any) -> Any:
         """Replace the tensors in a nested value by the nodes of their current values."""
@@ -67,9 +66,8 @@ class Functionalizer(Observer):
         if isinstance(value, Tensor):
             return self.aliases.fresh(node)
         if isinstance(value, (tuple, list)):
-            items = [
-                None if item is None else self.results(self.builder.item(node, at)) for at, item in enumerate(value)
-            ]
+            nodes = (None if item is None else self.builder.item(node, at) for at, item in enumerate(value))
+            items = [each and self.results(each) for each in nodes]
             return items if isinstance(value, list) else tuple(items)
         return value
 
@@ -137,9 +135,8 @@ class Functionalizer(Observer):
             raise UnsupportedError("as_strided names an offset into the storage of an input")
         offset = (alias.geometry.storage_offset() if offset is None else offset) - root.geometry.storage_offset()
         count = root.geometry.numel()
-        inside = statically_known_true(offset >= 0) and statically_known_true(
-            offset + last_offset(sizes, strides) < count
-        )
+        last = offset + last_offset(sizes, strides)
+        inside = statically_known_true(offset >= 0) and statically_known_true(last < count)
         if not inside or not is_dense(root.geometry) or root.geometry.dtype != alias.geometry.dtype:
             raise UnsupportedError("as_strided may reach outside its tensor")
         if not equal(offset, 0):
@@ -219,7 +216,7 @@ class Functionalizer(Observer):
 
     def _call_variant(self, op: Operator, args: Args, kwargs: Kwargs, targets: list[Tensor]) -> list[Node] | None:
         variant = functional_variant(op)
-        if variant is None or (has_tag(op, torch.Tag.nondeterministic_seeded) and not is_contiguous(targets[0])):
+        if variant is None or (has_tag(op, _SEEDED) and not is_contiguous(targets[0])):
             return None  # the variant may fill a tensor in another order
         outs = {name for _, name in written_parameters(op)} & set(kwargs)
         if variant is aten.bernoulli.p:  # which has no default
@@ -297,11 +294,8 @@ _HANDLERS: dict[Operator, Handler] = {
     aten.cudnn_batch_norm.default: Functionalizer.cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: Functionalizer.cudnn_batch_norm_backward,
     aten.mkldnn_rnn_layer.default: Functionalizer.lstm,
-    aten.unbind.int: Functionalizer.pieces,
-    aten.split.Tensor: Functionalizer.pieces,
-    aten.split_with_sizes.default: Functionalizer.pieces,
-    aten.unsafe_split.Tensor: Functionalizer.pieces,
-    aten.unsafe_split_with_sizes.default: Functionalizer.pieces,
+    **dict.fromkeys([aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default], Functionalizer.pieces),
+    **dict.fromkeys([aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default], Functionalizer.pieces),
 }
 
 
@@ -343,9 +337,7 @@ def functional_variant(op: Operator) -> Operator | None:
     declared = parameters(op)
     if name.endswith("_") and written_parameters(op) == ((0, "self"),):
         name = name[:-1]
-    elif all(each.kwarg_only for each in declared if is_written(each)) and not has_tag(
-        op, torch.Tag.nondeterministic_seeded
-    ):
+    elif all(each.kwarg_only for each in declared if is_written(each)) and not has_tag(op, _SEEDED):
         declared = [each for each in declared if not is_written(each)]
     else:
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from firesteel.torch_api.dispatch_modes import eager_kernels
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data
+from firesteel.torch_api.symbolic import unbacked_scalars
 
 _UPSAMPLERS = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
 _UPSAMPLERS |= {mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")}
@@ -31,8 +31,7 @@ def _interpolate(
     """Call ATen's kernel. For symbolic sizes torch traces a formula that rounds differently and makes NaN of inf."""
     given = None if recompute_scale_factor else scale_factor
     factors = list(given) if isinstance(given, (tuple, list)) else [given] * (input.ndim - 2)
-    is_unknown = any(isinstance(each, SYMBOLIC) and depends_on_data(each) for each in sizes)
-    if mode not in _UPSAMPLERS or antialias or is_unknown or not input.is_cpu:
+    if mode not in _UPSAMPLERS or antialias or unbacked_scalars(sizes) or not input.is_cpu:
         return None
     if not all(each is None or type(each) in (int, float) for each in factors):
         return None

@@ -28,9 +28,8 @@ class AffineForm(NamedTuple):
 
     def plus(self, other: AffineForm, times: int = 1) -> AffineForm:
         axes = range(-1, -1 - max(len(self.slopes), len(other.slopes)), -1)
-        return AffineForm(
-            self.offset + times * other.offset, tuple(self.slope(a) + times * other.slope(a) for a in axes)
-        )
+        slopes = tuple(self.slope(axis) + times * other.slope(axis) for axis in axes)
+        return AffineForm(self.offset + times * other.offset, slopes)
 
     def extreme(self, sizes: Sequence[Size], pick: Callable[[int, int], int]) -> Size:
         """Return the least or the greatest value over a tensor of these sizes, as `pick` is `min` or `max`."""
@@ -86,9 +85,8 @@ def _simplified(fact: AffineForm | HalfSpace | bool, tensor: torch.Tensor) -> Fa
     offset, slopes = fact.affine if isinstance(fact, HalfSpace) else fact
     affine = AffineForm(offset, tuple(0 if equal(size, 1) else slope for slope, size in zip(slopes, reversed(sizes))))
     if isinstance(fact, AffineForm):
-        return (
-            affine if tensor.dtype is torch.int64 and all(abs(slope) < _TOO_LARGE for slope in affine.slopes) else None
-        )
+        is_small = all(abs(slope) < _TOO_LARGE for slope in affine.slopes)
+        return affine if tensor.dtype is torch.int64 and is_small else None
     if statically_known_true(affine.extreme(sizes, min) >= 0):
         return True
     return False if statically_known_true(affine.extreme(sizes, max) < 0) else HalfSpace(affine)
@@ -159,9 +157,8 @@ def _triangle(known: AffineAnalysis, node: Node) -> Fact:
     diagonal = known.affine(named_arguments(node)["diagonal"])
     if known.of(node.args[0]) is not True or diagonal is None or tensor_of(node).dtype is torch.int64:
         return None
-    return HalfSpace(
-        AffineForm(diagonal.offset, (-1, 1)) if op_name(node) == "tril" else AffineForm(-diagonal.offset, (1, -1))
-    )
+    sign = 1 if op_name(node) == "tril" else -1
+    return HalfSpace(AffineForm(sign * diagonal.offset, (-sign, sign)))
 
 
 def _unchanged(known: AffineAnalysis, node: Node) -> Fact:
@@ -182,9 +179,8 @@ def _reshape(known: AffineAnalysis, node: Node) -> Fact:
         slopes = {axis: affine.slope(was) for (was, _), (axis, _) in zip(old, new)}
         return AffineForm(affine.offset, tuple(slopes.get(-1 - at, 0) for at in range(tensor_of(node).ndim)))
 
-    return (
-        _mapped(known.of(node.args[0]), transform) if tensor_of(node).dtype is tensor_of(operand(node)).dtype else None
-    )
+    is_bitcast = tensor_of(node).dtype is not tensor_of(operand(node)).dtype
+    return None if is_bitcast else _mapped(known.of(node.args[0]), transform)
 
 
 def _slice(known: AffineAnalysis, node: Node) -> Fact:
@@ -208,10 +204,6 @@ def _cat(known: AffineAnalysis, node: Node) -> Fact:
     affine = rest.plus(AffineForm(-rest.slope(axis)))
     gap = affine.plus(first, -1)
     return affine if equal(gap.offset, 0) and not any(s for at, s in enumerate(gap.slopes) if -1 - at != axis) else None
-
-
-def _cumsum(known: AffineAnalysis, node: Node) -> Fact:
-    return AffineForm(0) if known.of(node.args[0]) is False else None
 
 
 def _index(known: AffineAnalysis, node: Node) -> Fact:
@@ -250,7 +242,7 @@ _RULES: dict[str, Callable[[AffineAnalysis, Node], Fact]] = {
         "view unsqueeze squeeze": _reshape,
         "slice": _slice,
         "cat": _cat,
-        "cumsum": _cumsum,
+        "cumsum": lambda known, node: AffineForm(0) if known.of(node.args[0]) is False else None,
         "index": _index,
     }.items()
     for name in names.split()

@@ -16,8 +16,8 @@ from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import is_view, named_arguments, op_name
 from firesteel.graph.optimize.affine import AffineAnalysis, HalfSpace
 from firesteel.graph.optimize.attention_operands import MASKING_SCORE, known_number, simplify_attention_operands
-from firesteel.graph.optimize.cleanup import eliminate_common_subexpressions, eliminate_dead_code
 from firesteel.graph.optimize.rewrite import NewCall, build, replace
+from firesteel.graph.optimize.simplify import eliminate_common_subexpressions, eliminate_dead_code
 from firesteel.report.counters import count
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.support.fx_nodes import args_of, is_backward, is_tensor, operand, tensor_of
@@ -148,9 +148,8 @@ def _linear_readings(node: Node) -> list[tuple[Any, float, _Mask | None]]:
     args = args_of(node)
     if kind in ("mul", "div") and not node.kwargs.get("rounding_mode"):
         pairs = [args[:2], args[1::-1]] if kind == "mul" else [args[:2]]
-        return [
-            (a, n if kind == "mul" else 1 / n, None) for a, b in pairs if (n := known_number(b)) and math.isfinite(n)
-        ]
+        numbers = [(source, known_number(other)) for source, other in pairs]
+        return [(source, n if kind == "mul" else 1 / n, None) for source, n in numbers if n and math.isfinite(n)]
     if kind == "add" and is_tensor(args[1]) and named_arguments(node)["alpha"] == 1:
         return [(a, 1.0, _Mask(b, 1.0)) for a, b in (args[:2], args[1::-1])]
     if kind == "masked_fill":
@@ -196,14 +195,10 @@ def _fuse(builder: GraphBuilder, softmax: Node, scores: _Scores, value_gemm: Nod
     with builder.before(value_gemm):
         matrices = *args_of(scores.score_gemm)[-2:], operand(value_gemm, 1)
         query, transposed, value = (_with_heads(builder, each, groups) for each in matrices)
-        is_transpose = transposed.target is aten.transpose.int and {axis % 4 for axis in args_of(transposed)[1:]} == {
-            2,
-            3,
-        }
+        swapped = args_of(transposed)[1:] if transposed.target is aten.transpose.int else ()
+        is_transpose = {axis % 4 for axis in swapped} == {2, 3}
         key = operand(transposed) if is_transpose else builder.call(aten.transpose.int, transposed, 2, 3)
-        operands = [
-            each if equal(tensor_of(each).stride(-1), 1) else builder.contiguous(each) for each in (query, key, value)
-        ]
+        operands = [x if equal(tensor_of(x).stride(-1), 1) else builder.contiguous(x) for x in (query, key, value)]
     masks = [(*mask[:-1], list(mask.leading)) for mask in scores.masks]
     dtype = tensor_of(query).dtype
     added, visible = build(builder, value_gemm, NewCall(_joined_masks, masks, leading, dtype))

@@ -18,10 +18,10 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import is_view, named_arguments, op_name
 from firesteel.graph.optimize.affine import AffineAnalysis, HalfSpace
-from firesteel.graph.optimize.cleanup import eliminate_dead_code
 from firesteel.graph.optimize.rewrite import reinfer
+from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
-from firesteel.support.fx_nodes import args_of, invoke, is_tensor, kwargs_of, operand, tensor_of, value_of
+from firesteel.support.fx_nodes import args_of, invoke, is_tensor, operand, tensor_of, value_of
 from firesteel.torch_api import aten_properties
 from firesteel.torch_api.dispatch_modes import real_tensors
 
@@ -44,8 +44,11 @@ def simplify_attention_operands(builder: GraphBuilder) -> None:
         added = functools.cache(lambda mask: _reduced_mask(builder, known, mask))
         filled = functools.cache(lambda visible, fill: _reduced_condition(builder, known, visible, fill))
         for node in masked:
-            if (visible := node.kwargs.get("visible")) is not None:
-                _use_condition(node, filled(visible, node.kwargs["fill"]))
+            if is_tensor(visible := node.kwargs.get("visible")):
+                reduced = filled(visible, node.kwargs["fill"])
+                if reduced.fill is None or _spans_the_scores(node, visible):
+                    node.update_kwarg("visible", reduced.rest)
+                    node.update_kwarg("is_causal", node.kwargs["is_causal"] or reduced.fill is not None)
             else:
                 _use_mask(builder, node, added(node.kwargs["attn_mask"]))
         eliminate_dead_code(builder)
@@ -56,7 +59,7 @@ def simplify_attention_operands(builder: GraphBuilder) -> None:
 
 
 def masks_of(attention: Node) -> list[Node]:
-    return [mask for key in ("attn_mask", "visible") if (mask := kwargs_of(attention).get(key)) is not None]
+    return [mask for key in ("attn_mask", "visible") if isinstance(mask := attention.kwargs.get(key), Node)]
 
 
 # Masks
@@ -65,12 +68,6 @@ def masks_of(attention: Node) -> list[Node]:
 class _ReducedMask(NamedTuple):
     rest: Node | None  # what is left of a mask
     fill: float | None = None  # what it has above the diagonal, if `is_causal` is to do that part
-
-
-def _use_condition(node: Node, reduced: _ReducedMask) -> None:
-    if reduced.fill is None or _spans_the_scores(node, kwargs_of(node)["visible"]):
-        node.update_kwarg("visible", reduced.rest)
-        node.update_kwarg("is_causal", node.kwargs["is_causal"] or reduced.fill is not None)
 
 
 def _use_mask(builder: GraphBuilder, node: Node, reduced: _ReducedMask) -> None:
@@ -137,11 +134,9 @@ def _reduced_condition(builder: GraphBuilder, known: AffineAnalysis, visible: No
     """Reduce a boolean mask, which says which scores are left as they are."""
     if (table := _constant_value(builder, visible)) is not None:
         return _reduced_table(visible, table, fill)
-    conjuncts = {conjunct: known.truth(conjunct) for conjunct in _conjuncts(visible)}
-    rest = [conjunct for conjunct, fact in conjuncts.items() if fact is not True]
-    others = [
-        conjunct for conjunct in rest if not (isinstance(fact := conjuncts[conjunct], HalfSpace) and fact.is_causal())
-    ]
+    conjuncts = {each: known.truth(each) for each in _conjuncts(visible)}
+    rest = [each for each, fact in conjuncts.items() if fact is not True]
+    others = [each for each in rest if not (isinstance(fact := conjuncts[each], HalfSpace) and fact.is_causal())]
     causal = len(others) < len(rest) and (fill == -math.inf or not others)  # a finite fill shows in a row all hidden
     rest = others if causal else rest
     if len(rest) == len(conjuncts):

@@ -10,25 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.builder import GraphBuilder
-from firesteel.graph.extract import ancestors
-from firesteel.graph.functionalize.functionalizer import Args
+from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.nodes import is_view, named_arguments, op_name, storage_owner
-from firesteel.graph.optimize.cleanup import eliminate_dead_code
 from firesteel.graph.optimize.rewrite import NewCall, RuleSet
+from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.support.fx_nodes import (
-    args_of,
-    has_effect,
-    interpret,
-    invoke,
-    is_tensor,
-    meta,
-    placeholders,
-    tensor_of,
-    value_of,
-)
+from firesteel.support.fx_nodes import args_of, has_effect, interpret, invoke, is_tensor, meta, tensor_of, value_of
 from firesteel.support.interrupts import suppress
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import leaves
@@ -45,11 +33,9 @@ def weights_of(
 ) -> dict[int, Tensor]:
     """Return the inputs that capture can guard as weights, and that the graph only reads, by position."""
     if trains:
-        log(
-            "perf_hints", lambda: "Nothing is frozen in a graph that needs gradients. NewCall it under torch.no_grad()."
-        )
+        log("perf_hints", lambda: "Nothing is frozen in a graph that needs gradients. Call it under torch.no_grad().")
         return {}
-    marked = [at for at, node in enumerate(placeholders(captured.graph)) if meta(node).get("weight")]
+    marked = [at for at, node in enumerate(captured.graph.find_nodes(op="placeholder")) if meta(node).get("weight")]
     return {at: examples[at].detach() for at in marked if at not in written and not examples[at].is_meta}
 
 
@@ -74,7 +60,7 @@ def fold_constants(builder: GraphBuilder) -> None:
     order = ancestors(wanted)
     failed: set[Node] = set()  # such a call stays, and raises in each run, as in eager
 
-    def compute(node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
+    def compute(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if node.op == "get_attr":
             return builder.constants[str(node.target)]
         if failed.isdisjoint(node.all_input_nodes):

@@ -19,8 +19,8 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import Size, equal, same_sizes, size_hint
 from firesteel.graph.nodes import is_pointwise, is_view, named_arguments, op_name
 from firesteel.graph.optimize.attention_operands import ATTENTIONS, masks_of
-from firesteel.graph.optimize.cleanup import eliminate_dead_code
 from firesteel.graph.optimize.rewrite import reinfer
+from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.report.counters import count
 from firesteel.support.fx_nodes import args_of, has_effect, is_tensor, operand, tensor_of, value_of
 from firesteel.support.trees import map_leaves
@@ -143,9 +143,8 @@ def _operand_windows(node: Node, window: Window) -> Windows | None:
     if node.target in (aten.mm.default, aten.addmm.default) and window.axis == 0:
         return _unless_read_whole(_broadcast(node.args[:-2], window, 2) | {operand(node, -2): window}, node.args[-1])
     if node.target in ATTENTIONS and window.axis == 2 and not named["is_causal"]:
-        return _unless_read_whole(
-            _broadcast(masks_of(node), window, 4) | {source: window}, named["key"], named["value"]
-        )
+        rows = _broadcast(masks_of(node), window, 4) | {source: window}
+        return _unless_read_whole(rows, named["key"], named["value"])
     if kind == "native_layer_norm" and window.axis < rank - len(named["normalized_shape"]):
         return _unless_read_whole({source: window}, *node.args[2:4])
     if kind in ("_softmax", "_log_softmax") and named["dim"] % rank != window.axis:

@@ -7,20 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention_fusion import fuse_attention
 from firesteel.graph.optimize.attention_operands import simplify_attention_operands
-from firesteel.graph.optimize.cleanup import (
-    eliminate_common_subexpressions,
-    eliminate_dead_code,
-    inline_scalars,
-    move_scalars_to_device,
-    shrink_dropout_masks,
-)
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.graph.optimize.rewrite import Edit, as_pass
-from firesteel.graph.optimize.simplify import simplifications
 from firesteel.graph.optimize.user_passes import as_user_pass
 from firesteel.options import Options
 from firesteel.passes import chain
@@ -30,15 +23,15 @@ from firesteel.torch_api.fakes.inference import Fakes
 def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:
     """Return the passes that see the forward and backward passes as one graph, before it is partitioned."""
     return {
-        "eliminate_dead_code": eliminate_dead_code,
-        "inline_scalars": inline_scalars,
-        "shrink_dropout_masks": shrink_dropout_masks,
-        "simplify": simplifications.apply,
-        "move_scalars_to_device": lambda builder: move_scalars_to_device(builder, is_lowered),
-        "eliminate_common_subexpressions": eliminate_common_subexpressions,
+        "eliminate_dead_code": simplify.eliminate_dead_code,
+        "inline_scalars": simplify.inline_scalars,
+        "shrink_dropout_masks": simplify.shrink_dropout_masks,
+        "simplify": simplify.simplifications.apply,
+        "move_scalars_to_device": lambda builder: simplify.move_scalars_to_device(builder, is_lowered),
+        "eliminate_common_subexpressions": simplify.eliminate_common_subexpressions,
         "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
         "attention_operands": simplify_attention_operands,
-        "eliminate_dead_code_again": eliminate_dead_code,
+        "eliminate_dead_code_again": simplify.eliminate_dead_code,
     }
 
 
@@ -50,12 +43,10 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
     if (dtype := options.dtype) is not None:
         edits += [
             ("dtype", lambda builder: compute_in(builder, dtype)),
-            ("simplify", simplifications.apply),
-            ("eliminate_dead_code", eliminate_dead_code),
+            ("simplify", simplify.simplifications.apply),
+            ("eliminate_dead_code", simplify.eliminate_dead_code),
         ]
     if weights:
-        edits += [
-            ("freeze", lambda builder: freeze(builder, weights)),
-            ("attention_operands", simplify_attention_operands),
-        ]
+        edits.append(("freeze", lambda builder: freeze(builder, weights)))
+        edits.append(("attention_operands", simplify_attention_operands))
     return chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))

@@ -15,8 +15,8 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal
 from firesteel.graph.nodes import is_pointwise, is_view, named_arguments, op_name
 from firesteel.graph.optimize.attention_operands import MASKING_SCORE
-from firesteel.graph.optimize.cleanup import eliminate_dead_code
 from firesteel.graph.optimize.rewrite import reinfer
+from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.options import DTYPES
 from firesteel.passes.shapes import is_decided_by_data
 from firesteel.support.fx_nodes import has_effect, is_tensor, operand, tensor_of, value_of

@@ -14,15 +14,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from firesteel.errors import CompilerError
-from firesteel.graph.builder import GraphBuilder, isolated, plain_modes
-from firesteel.graph.extract import fresh_outputs
+from firesteel.graph.builder import GraphBuilder, isolated, plain_modes, unalias_results
 from firesteel.graph.functionalize.functionalizer import Functionalizer
 from firesteel.graph.geometry import same_type
-from firesteel.graph.nodes import storage_owner
-from firesteel.passes import Pass
-from firesteel.passes.chaining import keeps_shapes
+from firesteel.passes import Pass, keeps_shapes
 from firesteel.passes.shapes import is_decided_by_data
-from firesteel.support.fx_nodes import args_of, invoke, is_tensor, meta, operand, outputs_of, tensor_of, value_of
+from firesteel.support.fx_nodes import args_of, invoke, is_tensor, meta, operand, tensor_of, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api.fakes.inference import Fakes
@@ -50,7 +47,7 @@ def editing(module: fx.GraphModule, fakes: Fakes) -> Iterator[GraphBuilder]:
     builder = GraphBuilder(graph, fakes, dict(before))
     with isolated(fakes), plain_modes():
         yield builder
-        _unalias_results(builder)
+        unalias_results(builder)
     after = {node.target for node in graph.find_nodes(op="get_attr")}
     for name in before.keys() - after:
         if "." not in name:
@@ -60,39 +57,18 @@ def editing(module: fx.GraphModule, fakes: Fakes) -> Iterator[GraphBuilder]:
     module.recompile()
 
 
-def input_stores(graph: fx.Graph) -> list[Node]:
-    """Return the `copy_` calls with which a graph ends."""
-    return graph.find_nodes(op="call_function", target=aten.copy_.default)
-
-
-def _unalias_results(builder: GraphBuilder) -> None:
-    """Copy the outputs, and the new values of inputs, that an edit has found to be tensors which exist already."""
-    graph = builder.graph
-    stores = input_stores(graph)
-    with graph.inserting_before(stores[0] if stores else graph.output_node()):
-        graph.output_node().args = (tuple(fresh_outputs(builder, outputs_of(graph))),)
-        for store in stores:
-            if storage_owner(operand(store, 1)).op == "placeholder":
-                store.update_arg(1, builder.call(aten.clone.default, store.args[1]))
-
-
 def reinfer(builder: GraphBuilder, node: Node) -> None:
     """Infer a node's value again, after its operands have changed. The builder must stand ahead of it."""
-    if node.target is aten.view.default and not _can_view(builder, node):
-        node.update_arg(0, builder.contiguous(operand(node)))
+    if node.target is aten.view.default:
+        try:
+            builder.fakes.run(node.target, map_arg(node.args, value_of), {})
+        except synchronous(RuntimeError, ValueError):  # the new strides allow no such view
+            node.update_arg(0, builder.contiguous(operand(node)))
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     if not hasattr(node.target, "namespace"):  # not an operator
         meta(node)["val"] = invoke(node, args, kwargs)
     elif "val" not in meta(node) or not is_decided_by_data(node):
         meta(node)["val"] = builder.fakes.run(node.target, args, kwargs)
-
-
-def _can_view(builder: GraphBuilder, node: Node) -> bool:
-    try:
-        builder.fakes.run(node.target, map_arg(node.args, value_of), {})
-    except synchronous(RuntimeError, ValueError):
-        return False
-    return True
 
 
 def supersede(old: Node, new: Node) -> None:

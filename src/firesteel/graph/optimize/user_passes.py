@@ -11,12 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from firesteel.errors import FiresteelError, OptionError
-from firesteel.graph.builder import GraphBuilder, holds_tensor, plain_modes
+from firesteel.graph.builder import GraphBuilder, input_stores, plain_modes
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError, draws, format_type, op_name
-from firesteel.graph.optimize.rewrite import NewCall, build, editing, input_stores, reinfer
-from firesteel.passes import Pass
-from firesteel.passes.chaining import apply, keeps_shapes, name_of
+from firesteel.graph.optimize.rewrite import NewCall, build, editing, reinfer
+from firesteel.passes import Pass, apply, keeps_shapes, name_of
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.support.fx_nodes import (
     args_of,
@@ -32,6 +31,7 @@ from firesteel.support.fx_nodes import (
     value_of,
 )
 from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.fakes.inference import Fakes
@@ -92,7 +92,8 @@ def _normalize(builder: GraphBuilder, node: Node, old_targets: set[object]) -> N
     elif was_there and target is aten.copy_.default and operand(node).op == "placeholder" and not node.users:
         meta(node).update({"val": value_of(operand(node)), "effect": True})
     elif (was_there and "val" in meta(node)) or (target is operator.getitem and not is_tensor(node.args[0])):
-        if not has_effect(node) and (target is operator.getitem or (op_name(node) and holds_tensor(value_of(node)))):
+        gives_tensors = op_name(node) and list(leaves(value_of(node), Tensor))
+        if not has_effect(node) and (target is operator.getitem or gives_tensors):
             with builder.before(node):
                 reinfer(builder, node)
             meta(node)["effect"] = draws(target, node.args, node.kwargs)

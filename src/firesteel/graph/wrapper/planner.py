@@ -21,7 +21,7 @@ from firesteel.graph.geometry import is_dense
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.wrapper import ir
 from firesteel.runtime.autograd.custom_function import CustomBackward
-from firesteel.runtime.ops.partial_writes import updates_between
+from firesteel.runtime.ops.functional import updates_between
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import tensor_of
 from firesteel.support.trees import leaves, map_leaves
@@ -57,9 +57,19 @@ class WrapperPlanner:
         self._edges: dict[Edge, ir.Variable] = {edge: ir.InputRef(at) for edge, at in backward.inputs.items()}
         outputs = {id(each): each for each in traced.outputs if isinstance(each, Tensor)}
         self._outputs_per_storage = Counter(self._aliases[each].storage for each in outputs.values())
-        self._region_results = self._plan_regions()
+        for edge, at in backward.inputs.items() if backward.regions else ():
+            if traced.inputs[at].gains_history:
+                self._edges[edge] = old = self._local("history")
+                self._with_grad.append(ir.KeepHistory(old, ir.InputRef(at)))
+        self._saved_by_users = {Edge.of(each): each for region in backward.regions for each in region.custom_saved}
+        self._region_results = [self._plan_region(number, region) for number, region in enumerate(backward.regions)]
         self._outputs = self._translate(traced.outputs)
-        self._plan_inputs()
+        for given in traced.inputs:
+            # Capture ends the graph at any call that it knows to change an input's geometry.
+            if given.alias and self._aliases[given.value] is not given.alias:
+                raise UnsupportedError("the shape of an input changes in place")
+            if given.alias and given.is_written and not given.gains_history:
+                self.writes[given.node] = self._aliases.read(given.alias)
 
     # Values
 
@@ -106,13 +116,10 @@ class WrapperPlanner:
         if tensor.grad_fn is not None:
             return self._regenerate(self._view(tensor, autograd.view_base(tensor)), self._with_grad)
         view = self._view(tensor)
-        detaches = not tensor.requires_grad and self._may_require_grad(storage)
-        return self._regenerate(ir.Detached(view) if detaches else view, self._without_grad)
-
-    def _may_require_grad(self, storage: TracedStorage) -> bool:
         inputs = self._traced.inputs
-        is_possible = storage.input is None or inputs[storage.input].value.requires_grad
-        return is_possible and any(each.requires_grad for each in inputs)
+        may_require_grad = storage.input is None or inputs[storage.input].value.requires_grad
+        detaches = may_require_grad and not tensor.requires_grad and any(each.requires_grad for each in inputs)
+        return self._regenerate(ir.Detached(view) if detaches else view, self._without_grad)
 
     def _root(self, tensor: Tensor) -> ir.Variable:
         """Return the variable for the whole storage behind a tensor."""
@@ -149,45 +156,23 @@ class WrapperPlanner:
                 view = ir.ViewOf(view, alias.step.op, self._translate(alias.step.args))
         return view
 
-    def _plan_inputs(self) -> None:
-        for given in self._traced.inputs:
-            if given.alias is None:
-                continue
-            if self._aliases[given.value] is not given.alias:  # capture ends the graph at any such call that it knows
-                raise UnsupportedError("the shape of an input changes in place")
-            if given.is_written and not given.gains_history:
-                self.writes[given.node] = self._aliases.read(given.alias)
-
     # Autograd's graph
 
-    def _plan_regions(self) -> list[tuple[ir.Variable, ...]]:
-        """Attach each region to autograd's graph, and return the variables for its results."""
-        regions = self._backward.regions
-        for edge, at in self._backward.inputs.items() if regions else ():
-            if self._traced.inputs[at].gains_history:
-                self._edges[edge] = old = self._local("history")
-                self._with_grad.append(ir.KeepHistory(old, ir.InputRef(at)))
-        saved_by_users = {Edge.of(each): each for region in regions for each in region.custom_saved}
-        return [self._plan_region(number, region, saved_by_users) for number, region in enumerate(regions)]
-
-    def _plan_region(
-        self, number: int, region: BackwardRegion, saved_by_users: Mapping[Edge, Tensor]
-    ) -> tuple[ir.Variable, ...]:
+    def _plan_region(self, number: int, region: BackwardRegion) -> tuple[ir.Variable, ...]:
+        """Attach a region to autograd's graph, and return the variables for its results."""
         held = self._backward.held
-        upstream = tuple(
-            self._edges.get(edge) or self._variable(self._backward.views[edge]) for edge in region.upstream
-        )
+        views = self._backward.views
+        upstream = tuple(self._edges.get(edge) or self._variable(views[edge]) for edge in region.upstream)
         for edge, tangent in zip(region.results, region.tangents.values()):
             if edge in held:
                 self._edges[edge] = self._held_result(held[edge])
-            elif edge in saved_by_users:  # the user's backward reads its values, and may use its history
-                self._edges[edge] = self._regenerate(ir.Detached(self._view(saved_by_users[edge])), self._with_grad)
+            elif (kept := self._saved_by_users.get(edge)) is not None:  # the user's backward reads it and its history
+                self._edges[edge] = self._regenerate(ir.Detached(self._view(kept)), self._with_grad)
             else:
                 like = tensor_of(tangent)
                 self._edges[edge] = junction = self._local("junction")
-                self._with_grad.append(
-                    ir.NewJunction(junction, self._translate(list(like.shape)), like.dtype, like.device)
-                )
+                sizes = self._translate(list(like.shape))
+                self._with_grad.append(ir.NewJunction(junction, sizes, like.dtype, like.device))
         results = tuple(self._edges[edge] for edge in region.results)
         if region.custom is None:
             self._with_grad.append(ir.AttachBackward(number, results, upstream))

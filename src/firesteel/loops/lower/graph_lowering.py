@@ -19,7 +19,7 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
 from firesteel.report.events import left_to_aten
-from firesteel.runtime.ops.partial_writes import update, updated, updates_between
+from firesteel.runtime.ops.functional import update, updated, updates_between
 from firesteel.support.fx_nodes import (
     args_of,
     has_effect,

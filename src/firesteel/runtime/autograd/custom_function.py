@@ -13,18 +13,18 @@ from torch import Tensor
 class _UserContext:
     """What the user's backward gets as `ctx`. As in eager, only reading the saved tensors checks or recomputes them."""
 
-    __slots__ = ("__dict__", "__unpack", "needs_input_grad")
+    __slots__ = ("__dict__", "__node", "__present", "needs_input_grad")
 
-    def __init__(
-        self, attributes: dict[str, Any], needs: tuple[bool, ...], unpack: Callable[[], tuple[Tensor | None, ...]]
-    ) -> None:
-        self.__dict__ = attributes
-        self.needs_input_grad = needs
-        self.__unpack = unpack
+    def __init__(self, custom: CustomBackward, node: Any) -> None:
+        self.__dict__ = custom.attributes
+        self.needs_input_grad = custom.needs
+        self.__node = node
+        self.__present = custom.saved
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:
-        return self.__unpack()
+        tensors = iter(self.__node.saved_tensors if any(self.__present) else ())
+        return tuple(next(tensors) if present else None for present in self.__present)
 
     saved_variables = saved_tensors
 
@@ -45,7 +45,7 @@ class CustomBackward(NamedTuple):
             zeros_of(*kind) if kind and arrived.get(at) is None else arrived.get(at)
             for at, kind in enumerate(self.results)
         ]
-        ctx = _UserContext(self.attributes, self.needs, lambda: self._unpack(node))
+        ctx = _UserContext(self, node)
         defines_backward = self.function.backward is not torch.autograd.Function.backward
         found = (self.function.backward if defines_backward else self.function.vjp)(ctx, *gradients)
         found = found if isinstance(found, tuple) else (found,)
@@ -56,40 +56,13 @@ class CustomBackward(NamedTuple):
             )
         return tuple(itertools.compress(found, self.needs))
 
-    def _unpack(self, node: Any) -> tuple[Tensor | None, ...]:
-        tensors = iter(node.saved_tensors if any(self.saved) else ())
-        return tuple(next(tensors) if present else None for present in self.saved)
-
-
-class _ForwardState(NamedTuple):
-    function: Any
-    results: Sequence[Any]
-    saved: Sequence[Tensor | None]
-    attributes: Mapping[str, Any]
-    non_differentiable: Sequence[int]
-    materialize: bool
-
 
 class Attached(torch.autograd.Function):
     """The node of a custom function while a graph is traced, and in a graph that runs as captured."""
 
     @staticmethod
-    def forward(ctx: Any, done: _ForwardState, *args: Any) -> tuple[Any, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(done.results[at] for at in done.non_differentiable))
-        ctx.save_for_backward(*(each for each in done.saved if each is not None))
-        ctx.custom = CustomBackward(
-            done.function,
-            dict(done.attributes),
-            ctx.needs_input_grad[1:],
-            tuple(each is not None for each in done.saved),
-            tuple(
-                (each.shape, each.dtype, each.device) if done.materialize and isinstance(each, Tensor) else None
-                for each in done.results
-            ),
-            tuple(range(len(done.results))),
-        )
-        return tuple(done.results)
+    def forward(ctx: Any, finish: Callable[[Any], tuple[Any, ...]], *args: Any) -> tuple[Any, ...]:
+        return finish(ctx)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -112,6 +85,15 @@ def attach(
     materialize: bool = True,
 ) -> tuple[Any, ...]:
     """Do what `function.apply(*args)` does once its forward, run with no gradients, has given `results`."""
-    return tuple(
-        Attached.apply(_ForwardState(function, results, saved, attributes, non_differentiable, materialize), *args)
-    )
+
+    def finish(ctx: Any) -> tuple[Any, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(results[at] for at in non_differentiable))
+        ctx.save_for_backward(*(each for each in saved if each is not None))
+        present = tuple(each is not None for each in saved)
+        types = tuple((x.shape, x.dtype, x.device) if materialize and isinstance(x, Tensor) else None for x in results)
+        fed = tuple(range(len(results)))
+        ctx.custom = CustomBackward(function, dict(attributes), ctx.needs_input_grad[1:], present, types, fed)
+        return tuple(results)
+
+    return tuple(Attached.apply(finish, *args))

@@ -197,36 +197,24 @@ def _unpack_in_pass(freed_in: set[int], packed: tuple[Any, Any]) -> Tensor:
 # The graph
 
 
-class _EnterRegion(torch.autograd.Function):
-    """Where a tensor from upstream enters. Gradients stop here for now, and those of a later pass go through."""
+class _Relay(torch.autograd.Function):
+    """Makes a shell with the history of `source`. A tensor from upstream enters the region through one.
+
+    With `held`, it sends what a later pass brings to the last function to the results that the user holds, whose hooks
+    must see it. Autograd has no way to give a function's own result another history. So a hook puts those gradients in
+    `taken`, and this function, which lies just upstream, hands them over.
+    """
 
     @staticmethod
-    def forward(ctx: Any, layout: TensorLayout, history: Tensor) -> ShellTensor:
+    def forward(ctx: Any, layout: TensorLayout, taken: list[Any], source: Tensor, *held: Tensor) -> ShellTensor:
         ctx.set_materialize_grads(False)
+        ctx.taken = taken
+        ctx.held_count = len(held)
         return ShellTensor(layout)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, gradient
-
-
-class _Detour(torch.autograd.Function):
-    """Sends what a later pass brings to the last function to the results that the user holds, whose hooks must see it.
-
-    Autograd has no way to give a function's own result another history. So a hook takes those gradients from the
-    function, and this one, which lies just upstream, hands them over.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, taken: list[tuple[Tensor | None, ...]], shell: ShellTensor, *held: Tensor) -> ShellTensor:
-        ctx.set_materialize_grads(False)
-        ctx.taken = taken
-        ctx.held_count = len(held)
-        return ShellTensor(shell.geometry)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, gradient, *(ctx.taken.pop() if ctx.taken else [None] * ctx.held_count)
+        return None, None, gradient, *(ctx.taken.pop() if ctx.taken else [None] * ctx.held_count)
 
 
 def _take(taken: list[Any], slots: list[int], gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -302,7 +290,7 @@ class _RecipeReplay:
             upstream = self._histories[at]
             if upstream is None or not upstream.requires_grad:
                 upstream = ShellTensor(layout).requires_grad_()
-            self.entered[at] = _EnterRegion.apply(layout, upstream)
+            self.entered[at] = _Relay.apply(layout, [], upstream)
         return self.entered[at]
 
     def call(self, op: Operator, args: Any, kwargs: Any, result: Any, held: list[Tensor]) -> None:
@@ -317,7 +305,7 @@ class _RecipeReplay:
             whole = layout if spec.whole is None else self._layouts[spec.whole]
             shell = self._with_history(spec.history, whole)
             if held and spec.history is not None:
-                shell = _Detour.apply(self.taken, shell, *held)
+                shell = _Relay.apply(shell.geometry, self.taken, shell, *held)
                 held.clear()
             if spec.whole is not None:
                 written.append(shell := _clone(shell, whole))

@@ -18,15 +18,9 @@ from torch import Tensor
 from firesteel.runtime.artifact import Run
 from firesteel.runtime.autograd.custom_function import CustomBackward, zeros_of
 from firesteel.runtime.autograd.eager_graph import EagerGraph, FreedValue, LazyValue, Recipe, SavedValue
-from firesteel.runtime.autograd.gradient_layouts import (
-    GradientLayout,
-    dense_in_order,
-    layout_of,
-    restore_layout,
-    stride_pattern,
-)
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
 
@@ -63,26 +57,15 @@ class CompiledRegion:
         self.recipe = functools.cache(recipe)
         self.info = info
         # How eager lays out the new gradients, for each way that gradients have been seen to arrive.
-        self.eager_layouts: dict[Hashable, list[GradientLayout | None]] = {}
-
-
-class _Payload(NamedTuple):
-    """Carries tensors into `forward` without autograd taking them for inputs."""
-
-    region: CompiledRegion | CustomBackward
-    results: tuple[Tensor, ...]
-    scalars: tuple[Any, ...]
-    saved: tuple[Tensor, ...]
-    history_only: list[Tensor]  # results that are saved without their memory
-    histories: list[Tensor] | None  # of the tensors upstream, for a second derivative to reach
+        self.eager_layouts: dict[Hashable, list[_GradientLayout | None]] = {}
 
 
 class Compiled(torch.autograd.Function):
     """Its name shows in a result's `grad_fn`, as `CompiledBackward`."""
 
     @staticmethod
-    def forward(ctx: Any, payload: _Payload, *upstream: Tensor) -> tuple[Tensor, ...]:
-        ctx.region, results, ctx.scalars, saved, history_only, ctx.histories = payload
+    def forward(ctx: Any, payload: tuple[Any, ...], *upstream: Tensor) -> tuple[Tensor, ...]:
+        ctx.region, results, ctx.scalars, saved, history_only, ctx.histories = payload  # which autograd does not see
         ctx.remainder = None  # eager's functions, which a partial pass left for later
         ctx.watched = ()  # inputs that were written, and that eager then saves where compiled code has a copy
         ctx.freed_in = None  # the passes in which a second derivative freed what eager's functions saved
@@ -90,7 +73,7 @@ class Compiled(torch.autograd.Function):
             ctx.result_types = [(result.shape, result.dtype, result.device) for result in results]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved, *history_only)
-        ctx.layouts = list(map(layout_of, saved))
+        ctx.layouts = list(map(_layout_of, saved))
         ctx.versions = list(map(version, saved))
         return results
 
@@ -108,7 +91,7 @@ class Compiled(torch.autograd.Function):
         try:
             return None, *_run_compiled(ctx, region.backward, saved, gradients)
         except UseEagerBackward:
-            return None, *_eager_graph(ctx, _version_checked(saved), {}, False).gradients(gradients, _asked_for(ctx))
+            return None, *_eager_graph(ctx, saved).gradients(gradients, _asked_for(ctx))
 
 
 def _routed(info: RegionInfo, gradients: Gradients) -> Gradients:
@@ -131,12 +114,12 @@ def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> S
     except synchronous(RuntimeError) as error:
         if not is_partial or (values := _salvage(ctx, error)) is None:
             raise
-        return _eager_graph(ctx, values, {}, is_partial)
-    saved = list(map(restore_layout, unpacked, ctx.layouts))
+        return _eager_graph(ctx, values, is_partial)
+    saved = list(map(_restore_layout, unpacked, ctx.layouts))
     if not _needs_eager(info, saved, gradients, is_partial):
         return saved
     held = {at: unpacked[position] for at, position in info.held.items()} if torch.is_grad_enabled() else {}
-    return _eager_graph(ctx, _version_checked(saved), held, is_partial)
+    return _eager_graph(ctx, saved, is_partial, held)
 
 
 def _needs_eager(info: RegionInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
@@ -172,10 +155,6 @@ def _check_as_saved(ctx: Any) -> None:
         ctx.watched = ()
 
 
-def _version_checked(saved: Sequence[Tensor]) -> list[LazyValue]:
-    return [SavedValue(each if each.is_leaf else each.detach()) for each in saved]
-
-
 def _salvage(ctx: Any, error: RuntimeError) -> list[LazyValue] | None:
     """Defer the error about saved tensors that were written or freed to the functions that read them."""
     try:
@@ -187,12 +166,15 @@ def _salvage(ctx: Any, error: RuntimeError) -> list[LazyValue] | None:
     return [SavedValue(each.detach(), expected) for each, expected in zip(unchecked, ctx.versions)]
 
 
-def _eager_graph(ctx: Any, saved: Sequence[LazyValue], held: Mapping[int, Tensor], is_partial: bool) -> EagerGraph:
+def _eager_graph(
+    ctx: Any, saved: Sequence[Tensor | LazyValue], is_partial: bool = False, held: Mapping[int, Tensor] | None = None
+) -> EagerGraph:
+    values = [SavedValue(x if x.is_leaf else x.detach()) if isinstance(x, Tensor) else x for x in saved]
     histories = ctx.histories or [None] * len(ctx.region.info.routes)
     freed_in: set[int] = set()
     if torch.is_grad_enabled() and graph_is_retained():
         freed_in = ctx.freed_in = freed_in if ctx.freed_in is None else ctx.freed_in
-    graph = EagerGraph(ctx.region.recipe(), ctx.scalars, saved, histories, held, freed_in)
+    graph = EagerGraph(ctx.region.recipe(), ctx.scalars, values, histories, held or {}, freed_in)
     if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
         ctx.remainder = graph
     return graph
@@ -202,17 +184,15 @@ def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: G
     region: CompiledRegion = ctx.region
     info = region.info
     given = [
-        dense_in_order(zeros_of(*ctx.result_types[at]) if gradient is None else gradient, order)
+        _dense_in_order(zeros_of(*ctx.result_types[at]) if gradient is None else gradient, order)
         for at, (gradient, order) in enumerate(zip(gradients, info.orders))
     ]
     layouts = None
     if (info.has_gaps or not all(map(_is_unchanged, gradients, given))) and _layouts_are_visible(ctx):
-        patterns = tuple(map(stride_pattern, gradients))
+        patterns = tuple(map(_stride_pattern, gradients))
         if (layouts := region.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
-            eager = _eager_graph(ctx, _version_checked(saved), {}, False).gradients(
-                gradients, [True] * len(info.routes)
-            )
-            layouts = region.eager_layouts[patterns] = list(map(GradientLayout.of, eager))
+            eager = _eager_graph(ctx, saved).gradients(gradients, [True] * len(info.routes))
+            layouts = region.eager_layouts[patterns] = list(map(_GradientLayout.of, eager))
             if info.has_custom_op:  # which must not be called twice
                 return eager
             del eager
@@ -245,14 +225,14 @@ def attach_backward(
     upstream: tuple[Tensor, ...],
 ) -> tuple[Tensor, ...]:
     """Give `results`, which are already computed, a history that leads to `upstream`."""
-    histories = None
-    history_only = []
+    histories = None  # of the tensors upstream, for a second derivative to reach
+    history_only = []  # results that are saved without their memory
     if isinstance(region, CompiledRegion) and region.info.saves:
         histories = [each if each.is_leaf else current_history(each) for each in upstream]
         history_only = [results[at] for at, position in region.info.held.items() if position >= len(saved)]
     try:
         with _saving_without_memory(history_only) if history_only else _NO_HOOKS:
-            return Compiled.apply(_Payload(region, results, scalars, saved, history_only, histories), *upstream)
+            return Compiled.apply((region, results, scalars, saved, history_only, histories), *upstream)
     except synchronous(Exception) as error:
         if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
@@ -297,3 +277,62 @@ class _Identity(torch.autograd.Function):
 def current_history(tensor: Tensor) -> Tensor:
     """Make a junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
     return _Identity.apply(tensor)
+
+
+# Backward graphs have fixed layouts, while those of eager follow the gradients that arrive
+
+
+def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _restore_layout(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
+    """Give a saved tensor the layout that kernels rely on, after an unpack hook or an assignment to `.data`."""
+    if _layout_of(saved) == layout:
+        return saved
+    sizes, strides, dtype, device = layout
+    if saved.shape != sizes:
+        raise RuntimeError(f"a tensor of shape {tuple(sizes)} was saved for backward, and is now {tuple(saved.shape)}")
+    return copy_with_strides(saved.to(device, dtype), strides)
+
+
+def _dense_in_order(gradient: Tensor, order: list[int] | tuple[int, ...] | None) -> Tensor:
+    """Make a gradient dense, with its axes in this order from the outermost. None means contiguous."""
+    if gradient.layout != torch.strided:
+        gradient = gradient.to_dense()
+    gradient = gradient.resolve_conj().resolve_neg()
+    if order is None:
+        return gradient.contiguous()
+    return gradient.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _stride_pattern(gradient: Tensor | None) -> Hashable:
+    """Return the part of a gradient's layout that decides the layouts of those made from it, whatever its sizes."""
+    if gradient is None or gradient.layout != torch.strided:
+        return None
+    return tuple(_axis_order(gradient.stride())), tuple(map(bool, gradient.stride())), gradient.is_contiguous()
+
+
+class _GradientLayout(NamedTuple):
+    """How eager once laid out a gradient."""
+
+    sizes: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(gradient: Tensor | None) -> _GradientLayout | None:
+        if gradient is None or gradient.layout != torch.strided:
+            return None
+        return _GradientLayout(gradient.shape, gradient.stride())
+
+    def apply(self, gradient: Tensor) -> Tensor:
+        if gradient.shape == self.sizes:
+            is_right = same_addresses(self.sizes, self.strides, gradient.stride())
+            return gradient if is_right else copy_with_strides(gradient, self.strides)
+        repeats = [size > 1 and not stride for size, stride in zip(self.sizes, self.strides)]
+        distinct = gradient[tuple(slice(1 if each else None) for each in repeats)]
+        return _dense_in_order(distinct, _axis_order(self.strides)).expand(gradient.shape)
+
+
+def _axis_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])

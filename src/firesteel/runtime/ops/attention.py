@@ -61,17 +61,10 @@ def scores_of(
 
 
 def gradients_by_head(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    logsumexp: Tensor,
-    delta: Tensor,
-    *,
-    is_safe: bool,
-    **masking: Any,
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, logsumexp: Tensor, delta: Tensor, **masking: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the three gradients, not summed over grouped heads. `delta` is each row's `result . gradient`."""
+    del masking["is_safe"]  # the log-sum-exp has it already
     weights = (scores_of(query, key, **masking) - logsumexp[..., None]).exp()
     gradient = _upcast(gradient)
     grad_scores = weights * (gradient @ _repeat_heads(value, query).mT - delta[..., None]) * masking["scale"]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
+from torch.fx import Node
 
 from firesteel.runtime.transactions.random_streams import generator_in_use
+from firesteel.support.fx_nodes import operand
 from firesteel.torch_api.operators import Operator, results, written_parameters
 
 
@@ -60,3 +64,36 @@ def mask_from(state: torch.Tensor, sizes: list[int], probability: float) -> torc
 
 def _draw(generator: torch.Generator, sizes: list[int], probability: float) -> torch.Tensor:
     return torch.empty(sizes, dtype=torch.bool, device="cpu").bernoulli_(probability, generator=generator)
+
+
+# Writes to a part of an input. Its other elements may be another thread's, or read-only, and are left alone.
+# A `copy_` of a chain of `updated` into the input that the chain starts from means: make these writes, and no others.
+
+
+aten = torch.ops.aten
+
+Views: TypeAlias = Sequence[tuple[Operator, Sequence[Any]]]  # each with its arguments after the tensor
+
+
+def update(whole: Tensor, views: Views, op: Operator, /, *args: Any, **kwargs: Any) -> None:
+    """Call an in-place operator on a view of `whole`."""
+    for view, settings in views:
+        whole = view(whole, *settings)
+    op(whole, *args, **kwargs)
+
+
+def updated(whole: Tensor, region: Tensor, views: Views, op: Operator, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Return a copy of `whole` after `update`. `region` is what `views` make of it, for lowerings to read."""
+    copy = whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
+    update(copy, views, op, *args, **kwargs)
+    return copy
+
+
+def updates_between(given: Node, value: Node) -> list[Node] | None:
+    """Return the calls of `updated` from an input to its new value, in order, or None if all of it is written."""
+    chain = []
+    while value.target is updated or value.target is aten.clone.default:
+        if value.target is updated:
+            chain.append(value)
+        value = operand(value)
+    return chain[::-1] if value is given else None

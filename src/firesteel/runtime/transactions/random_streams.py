@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import torch
+from torch import Generator, Tensor
 
 from firesteel.process.shield import is_only_thread
 from firesteel.support.interrupts import suppress
+from firesteel.torch_api import operators
+from firesteel.torch_api.dispatch_modes import CPU, Observer
+from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.unsafe import address_of
 
-Stream: TypeAlias = torch.device | torch.Generator  # a device stands for its default generator
+Stream: TypeAlias = torch.device | Generator  # a device stands for its default generator
 
 
 class _Private(threading.local):
-    generators: dict[torch.Generator, torch.Generator] | None = None  # by the shared ones that they stand for
+    generators: dict[Generator, Generator] | None = None  # by the shared ones that they stand for
 
 
 _private = _Private()
@@ -31,8 +36,8 @@ def default_streams() -> list[Stream]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
-def shared_generator(stream: Stream) -> torch.Generator:
-    if isinstance(stream, torch.Generator):
+def shared_generator(stream: Stream) -> Generator:
+    if isinstance(stream, Generator):
         return stream
     if stream.type == "cpu":
         return torch.default_generator
@@ -41,7 +46,7 @@ def shared_generator(stream: Stream) -> torch.Generator:
     return module.default_generators[module.current_device() if stream.index is None else stream.index]
 
 
-def generator_in_use(stream: Stream) -> torch.Generator:
+def generator_in_use(stream: Stream) -> Generator:
     """Return the generator that this thread now draws from."""
     shared = shared_generator(stream)
     return _private.generators.get(shared, shared) if _private.generators else shared
@@ -77,13 +82,11 @@ class RandomState:
         if not self._states:
             yield
             return
-        from firesteel.runtime.transactions.private_draws import PrivateDraws
-
         outer = _private.generators
-        own = {each: torch.Generator(each.device).set_state(state) for each, state in self._states.items()}
+        own = {each: Generator(each.device).set_state(state) for each, state in self._states.items()}
         try:
             _private.generators = (outer or {}) | own
-            with PrivateDraws(own):
+            with _PrivateDraws(own):
                 yield
         finally:
             _private.generators = outer
@@ -111,3 +114,44 @@ class RandomState:
                 return
         for generator, state in self._states.items():
             generator.set_state(state)
+
+
+class _PrivateDraws(Observer):
+    """A dispatch mode under which random operators draw from private generators."""
+
+    def __init__(self, generators: Mapping[Generator, Generator]) -> None:
+        super().__init__()
+        # By the addresses of the shared ones that they stand for, since torch hands a mode new wrappers of those.
+        self._generators = {address_of(shared): private for shared, private in generators.items()}
+
+    def observe(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operators.is_composite(op):
+            with self:
+                return operators.expand_composite(op, args, kwargs, symbolic=False)
+        if torch.Tag.nondeterministic_seeded not in op.tags or op.namespace != "aten":
+            return op(*args, **kwargs)
+        of_operands = (each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        device = kwargs.get("device") or next(of_operands, CPU)
+        if device.type == "meta":
+            return op(*args, **kwargs)
+        names = [parameter.name for parameter in operators.parameters(op)]
+        if "generator" in names:
+            named = dict(zip(names, args)) | kwargs
+            given = named.get("generator") or shared_generator(device)
+            named["generator"] = self._generators.get(address_of(given), given)
+            return op(*[named.pop(name) for name in names[: len(args)]], **named)
+        if device.type == "cpu":  # the kernel calls an operator that does take one
+            with self:
+                return operators.call_cpu_kernel(op, args, kwargs)
+        # This kernel knows only the shared generator. No other thread exists: see `can_be_replayed`.
+        shared = shared_generator(device)
+        private = self._generators.get(address_of(shared))
+        if private is None:
+            return op(*args, **kwargs)
+        present = shared.get_state()
+        try:
+            shared.set_state(private.get_state())
+            return op(*args, **kwargs)
+        finally:
+            private.set_state(shared.get_state())
+            shared.set_state(present)

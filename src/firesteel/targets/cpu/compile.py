@@ -21,7 +21,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cpu import timing
 from firesteel.runtime.cpu.binding import ANY, Expected, NativeCode
-from firesteel.runtime.ops.partial_writes import update
+from firesteel.runtime.ops.functional import update
 from firesteel.support.trees import leaves
 from firesteel.targets import host
 from firesteel.targets.cpu.executor import launch_table

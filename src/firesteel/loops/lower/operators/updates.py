@@ -17,7 +17,7 @@ from firesteel.loops.lower.operators.views import Bound
 from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, lowers, require
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import ConstantTerm, Term
-from firesteel.runtime.ops.partial_writes import updated
+from firesteel.runtime.ops.functional import updated
 from firesteel.support.trees import leaves
 from firesteel.torch_api.operators import Operator, name_of
 

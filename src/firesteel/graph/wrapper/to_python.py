@@ -13,8 +13,8 @@ from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
 from firesteel.runtime.autograd.node import RegionInfo
 from firesteel.runtime.modes import change_modes
+from firesteel.runtime.ops.functional import update
 from firesteel.runtime.ops.higher_order import Branch
-from firesteel.runtime.ops.partial_writes import update
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
 from firesteel.support.source import SourceWriter, block, function, lazy_run
