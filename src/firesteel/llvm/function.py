@@ -189,21 +189,3 @@ class FunctionBuilder:
             self.splice([f"br {condition()}, label %{then}, label %{done}"], then)
             yield
         self.splice([f"br label %{head}", f"{head}:", *body.lines, f"br label %{head}"], done)
-
-    @contextmanager
-    def counted(self, start: SSAValue, stop: SSAValue, step: SSAValue, *, runs: bool) -> Iterator[str]:
-        """Loop over an int64, and yield the counter's name. `runs` promises at least one iteration."""
-        head, done = self.fresh("loop"), self.fresh("done")
-        index = self.fresh("%i")
-        with self.scope(head, is_branch=False) as body:
-            yield index
-        enter = [f"br label %{head}"]
-        if not runs:
-            enter = [f"{index}.any = icmp slt {start}, {stop.name}", f"br i1 {index}.any, label %{head}, label %{done}"]
-        counter = f"{index} = phi i64 [{start.name}, %{self._scopes[-1].label}], [{index}.next, %{body.label}]"
-        again = [
-            f"{index}.next = add nsw i64 {index}, {step.name}",
-            f"{index}.more = icmp slt i64 {index}.next, {stop.name}",
-            f"br i1 {index}.more, label %{head}, label %{done}",
-        ]
-        self.splice([*enter, f"{head}:", counter, *body.lines, *again], done)

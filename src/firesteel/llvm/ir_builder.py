@@ -25,6 +25,8 @@ from firesteel.support.trees import leaves
 P = ParamSpec("P")
 Operand = int | SSAValue | PointerValue
 Callee = str | PointerValue
+Combine = Callable[[SSAValue, SSAValue], SSAValue]
+VectorBody = Callable[[IntValue, SSAValue | None], None]  # given the position and the mask
 
 # For floats, signed and unsigned integers.
 INSTRUCTIONS = {
@@ -212,11 +214,20 @@ class IRBuilder(FunctionBuilder):
             picks = [2 * pick for pick in picks]
         return self.pure(a.dtype, len(picks), f"shufflevector {a}, {b}, {self.vector(picks, torch.int32)}", a, b)
 
-    def fold(self, vector: SSAValue, combine: Callable[[SSAValue, SSAValue], SSAValue]) -> SSAValue:
+    def fold(self, vector: SSAValue, combine: Combine) -> SSAValue:
         """Reduce a power of two of lanes to a scalar, pairwise."""
         while vector.lanes > 1:
             vector = combine(*self.halves(vector))
         return vector
+
+    def fold_each(self, vectors: list[SSAValue], combine: Combine) -> list[SSAValue]:
+        """Reduce each of a power of two of vectors. The results come one to a lane, in order."""
+        lanes = vectors[0].lanes
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(vectors[::2], vectors[1::2] or vectors)
+            vectors = [combine(self.shuffle(x, y, even), self.shuffle(x, y, odd)) for x, y in pairs]
+        return vectors
 
     def halves(self, vector: SSAValue) -> tuple[SSAValue, SSAValue]:
         half = vector.lanes // 2
@@ -338,8 +349,27 @@ class IRBuilder(FunctionBuilder):
             if isinstance(step, int) and start + step >= stop:
                 yield start
                 return
-        with self.counted(self.value(start), self.value(stop), self.value(step), runs=runs) as counter:
-            yield SSAValue(self, torch.int64, 1, counter, self.depth)
+        start, stop, step = self.value(start), self.value(stop), self.value(step)
+        head, done, index = self.fresh("loop"), self.fresh("done"), self.fresh("%i")
+        with self.scope(head, is_branch=False) as body:
+            yield SSAValue(self, torch.int64, 1, index, self.depth)
+        branch = lambda test: f"br i1 {index}.{test}, label %{head}, label %{done}"
+        enter = [f"br label %{head}"] if runs else [f"{index}.any = icmp slt {start}, {stop.name}", branch("any")]
+        counter = f"{index} = phi i64 [{start.name}, %{self._scopes[-1].label}], [{index}.next, %{body.label}]"
+        advance = f"{index}.next = add nsw i64 {index}, {step.name}"
+        test = f"{index}.more = icmp slt i64 {index}.next, {stop.name}"
+        self.splice([*enter, f"{head}:", counter, *body.lines, advance, test, branch("more")], done)
+
+    def each_vector(self, count: IntValue, total: IntValue, lanes: int, body: VectorBody, start: IntValue = 0) -> None:
+        """Emit `body` up to `count`. The range is a piece of `total` that starts at a whole vector."""
+        with self.loop(start, count, lanes, runs=isinstance(start, int) and start == 0) as position:
+            partly = lambda: body(position, self.first(count - position, lanes))
+            if not ssa.may_be_ragged(total, lanes):
+                body(position, None)
+            elif self.machine.name == "avx512":  # where a mask costs nothing
+                partly()
+            else:
+                self.either(count - position >= lanes, lambda: body(position, None), partly)
 
     def subroutine(self, key: Hashable, emit: Callable[[IRBuilder], SSAValue | None], hint: str = "outlined") -> str:
         """Have `emit` write a function, once for each key in a module, and return its name."""
@@ -389,7 +419,7 @@ def outlined(emit: Callable[Concatenate[IRBuilder, P], None]) -> Callable[Concat
         def write(callee: IRBuilder) -> None:
             emit(callee, *_map(partial(_parameter_like, callee), arguments), **static)
 
-        key = emit, _map(_signature, arguments), tuple(static.items())
+        key = emit, _map(partial(_signature, b), arguments), tuple(static.items())
         passed = (each for each in leaves(arguments) if each is not None and not isinstance(each, Fixed))
         b.call(b.subroutine(key, write, emit.__name__.lstrip("_")), *passed)
 
@@ -403,12 +433,10 @@ def _map(function: Callable[[Operand], object], tree: Any) -> Any:
     return None if tree is None else function(tree)
 
 
-def _signature(argument: Operand) -> Hashable:
-    if isinstance(argument, Fixed):
-        return argument
-    if isinstance(argument, int):
-        return "i1" if isinstance(argument, bool) else "i64"
-    return argument.dtype if isinstance(argument, PointerValue) else argument.type
+def _signature(b: IRBuilder, argument: Operand) -> Hashable:
+    if isinstance(argument, PointerValue):
+        return argument.dtype
+    return argument if isinstance(argument, Fixed) else b.value(argument).type
 
 
 def _parameter_like(b: IRBuilder, argument: Operand) -> Operand:

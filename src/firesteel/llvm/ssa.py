@@ -50,12 +50,8 @@ def literal(number: float, dtype: torch.dtype) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-def _binary(symbol: str) -> Callable[[SSAValue, Numeric], SSAValue]:
-    return lambda x, y: x.builder.binary(symbol, x, y)
-
-
-def _reflected(symbol: str) -> Callable[[SSAValue, Numeric], SSAValue]:
-    return lambda x, y: x.builder.binary(symbol, y, x)
+def _binary(symbol: str, *, reflected: bool = False) -> Callable[[SSAValue, Numeric], SSAValue]:
+    return lambda x, y: x.builder.binary(symbol, y, x) if reflected else x.builder.binary(symbol, x, y)
 
 
 def _comparison(relation: str) -> Callable[[SSAValue, Numeric], SSAValue]:
@@ -92,13 +88,13 @@ class SSAValue:
     __lshift__ = _binary("<<")
     __rshift__ = _binary(">>")
     __sub__ = _binary("-")
-    __rsub__ = _reflected("-")
+    __rsub__ = _binary("-", reflected=True)
     __truediv__ = _binary("/")
-    __rtruediv__ = _reflected("/")
+    __rtruediv__ = _binary("/", reflected=True)
     __floordiv__ = _binary("//")
-    __rfloordiv__ = _reflected("//")
+    __rfloordiv__ = _binary("//", reflected=True)
     __mod__ = _binary("%")
-    __rmod__ = _reflected("%")
+    __rmod__ = _binary("%", reflected=True)
     __lt__ = _comparison("lt")
     __le__ = _comparison("le")
     __gt__ = _comparison("gt")
@@ -193,6 +189,10 @@ class Variable:
     def value(self, new: Numeric) -> None:
         value = self._builder.value(new, self._like.dtype, self._like.lanes)
         self._builder.emit(f"store {value}, ptr {self._slot}")
+
+
+def may_be_ragged(count: object, size: int) -> bool:
+    return not isinstance(count, int) or count % size != 0
 
 
 def stored_as(dtype: torch.dtype) -> torch.dtype:

@@ -17,10 +17,9 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul
-from firesteel.targets.cpu.gemm import winograd
 from firesteel.targets.cpu.gemm.primitives import static
+from firesteel.targets.cpu.gemm.winograd import F4
 
-WINOGRAD_LINES = winograd.F4.side  # it computes so many at a time
 PACKING_ROWS = 3  # a tile that also packs the weights needs this many times the rows
 LOOKAHEAD = 3  # steps after a contraction, among which its consumer is looked for
 
@@ -100,7 +99,9 @@ def _tiled(
     capacity = budget.max_bytes // intermediate.dtype.itemsize
     units = _units_per_tile(lines, footprint, capacity, budget.min_per_thread, threads)
     if isinstance(step.contraction, Convolution) and step.contraction.may_mix and lines.axis == 2:
-        units = _in_whole_patches(units, footprint)
+        # Shrink a tile until Winograd's patches waste no line of it, or only one where windows overlap.
+        waste = int(footprint.lines(0) > 0)
+        units = next((each for each in range(units, 0, -1) if -footprint.lines(each) % F4.side <= waste), units)
     tiles = math.ceil(footprint.units / units)  # in an image
     height = min(footprint.lines(units), lines.height)
     min_rows = budget.min_rows * (1 if weights.buffer.storage is ir.Storage.CONSTANT else PACKING_ROWS)
@@ -136,12 +137,6 @@ def _units_per_tile(lines: Lines, footprint: Footprint, capacity: int, min_per_t
     tiles = max(math.ceil(footprint.units / fitting) * lines.images, min_per_thread * threads)
     balanced = math.ceil(tiles / threads) * threads
     return math.ceil(footprint.units / math.ceil(balanced / lines.images))
-
-
-def _in_whole_patches(units: int, footprint: Footprint) -> int:
-    """Shrink a tile until Winograd's patches waste no line of it, or only one where windows overlap."""
-    waste = int(footprint.lines(0) > 0)
-    return next((each for each in range(units, 0, -1) if -footprint.lines(each) % WINOGRAD_LINES <= waste), units)
 
 
 def _lines_of(step: ir.Contract, intermediate: ir.Buffer, max_bytes: int) -> Lines | None:

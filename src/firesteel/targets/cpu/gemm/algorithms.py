@@ -24,7 +24,6 @@ from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.skinny import gemv_rows
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
-from firesteel.targets.cpu.vectorize.instruction_selection import evaluate_index
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_loops
 from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
 
@@ -56,13 +55,11 @@ ALGORITHMS = (
 
 def algorithms_for(plan: GemmPlan) -> list[GemmAlgorithm]:
     """The algorithms that may run, in order. The last takes any number of rows."""
-    suited = []
-    for algorithm in ALGORITHMS:
-        if algorithm.suits(plan):
-            suited.append(algorithm)
-            if algorithm.suits_rows is None:
-                break
-    return suited
+    suited = (each for each in ALGORITHMS if each.suits(plan))
+    chain = [next(suited)]
+    while chain[-1].suits_rows is not None:
+        chain.append(next(suited))
+    return chain
 
 
 @dataclass(frozen=True)
@@ -117,20 +114,18 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     if step.consumer is None:
         emit_gemm(0, epilogue)
     else:
-        _emit_with_consumer(step.epilogue, step.consumer, planned.plan.axes, epilogue, emit_gemm)
+        _emit_with_consumer(step, planned.plan.axes, epilogue, emit_gemm)
 
 
 def _emit_with_consumer(
-    producer: ir.Launch,
-    consumer: ir.FusedConsumer,
-    axes: Axes,
-    epilogue: Epilogue,
-    emit_gemm: Callable[[IntValue, Epilogue], None],
+    step: ir.Contract, axes: Axes, epilogue: Epilogue, emit_gemm: Callable[[IntValue, Epilogue], None]
 ) -> None:
     """One thread takes a tile through the GEMM and its fused consumer, with the intermediate in its own scratch.
 
     `emit_gemm` emits the GEMM of one tile, given the tile's offset in the left operand.
     """
+    producer, consumer = step.epilogue, step.consumer
+    assert producer and consumer
     k, launch = epilogue.start.k, consumer.launch
     start = Point.start(k, launch)
     outer, inner = launch.kernel.loops[: len(consumer.ranges)], launch.kernel.loops[len(consumer.ranges) :]
@@ -139,7 +134,7 @@ def _emit_with_consumer(
     tiles = ix.extent_of(consumer.tile)
 
     with k.tasks(k.index(tiles)) as tile, k.alone(), ExitStack() as loops:
-        at = lambda index: evaluate_index(k, index, lambda _: tile)
+        at = lambda index: k.index(index, lambda _: tile)
         origin = scratch + -at(ix.substitute(store.index, dict(zip(producer.kernel.loops, consumer.corner))))
 
         def redirected(point: Point, launch: ir.Launch) -> list[PointerValue]:

@@ -23,9 +23,7 @@ MAX_PARTITION = 768  # rows
 MAX_WEIGHTS_PER_ROW = 3  # beyond this, reading the weights for each partition costs more than the rows' locality saves
 
 
-class CacheBlock(NamedTuple):
-    """A block of the right operand."""
-
+class CacheBlock(NamedTuple):  # of the right operand
     first: IntValue  # term of the sum
     depth: IntValue
     column: IntValue
@@ -68,8 +66,6 @@ class StridedOperand:
 
 
 class PrepackedOperand:
-    """A right operand that was packed at compile time."""
-
     def __init__(self, g: GemmEmitter, item: IntValue, layout: PackedLayout) -> None:
         self.g, self.layout, self.taps = g, layout, g.plan.taps
         self.row_size = self.taps * round_up(g.columns, layout.nr)

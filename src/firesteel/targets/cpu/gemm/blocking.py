@@ -12,7 +12,7 @@ import torch
 from firesteel.llvm.machine import Machine
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axes, Axis
-from firesteel.targets.cpu.gemm.microkernel import STRIP, microkernels_for
+from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
 from firesteel.targets.cpu.gemm.primitives import balanced, capped, round_up, static
 
 MAX_KC, MAX_NC = 1024, 512
@@ -67,10 +67,12 @@ class GemmPlan:
         self.rows = points(self.axes.rows)
         self.columns = self.axes.column.extent
         self.row_axes = merged(self.axes.rows)
-        candidates = microkernels_for(self.machine, self.left, self.right)
+        candidates = Microkernel.all_for(self.machine, self.left, self.right)
 
+        # Channels that are innermost in both operands go last, where they can merge with the taps along a line.
+        channel, *taps = self.axes.sums
+        sums = merged([*taps, channel] if channel.left == channel.right == 1 else self.axes.sums)
         # The microkernel loops over the longest summed axis. The others are a convolution's taps.
-        sums = merged(_contiguous_last(self.axes.sums))
         eligible = [axis for axis in sums if candidates[0].kr == 1 or axis.left == 1] or sums  # words are contiguous
         self.k_axis = max(eligible[::-1], key=lambda axis: axis.extent if isinstance(axis.extent, int) else math.inf)
         self.tap_axes = [axis for axis in sums if axis is not self.k_axis]
@@ -124,11 +126,6 @@ class GemmPlan:
         if isinstance(self.columns, int):
             nc = round_up(balanced(self.columns, nc), nr)
         return BlockSize(kc, nc)
-
-
-def _contiguous_last(sums: Sequence[Axis]) -> Sequence[Axis]:
-    """Channels that are innermost in both operands go last, where they can merge with the taps along a line."""
-    return (*sums[1:], sums[0]) if sums[0].left == sums[0].right == 1 else sums
 
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:

@@ -56,6 +56,11 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     pages = _HugePages()
     packed: dict[tuple[object, ...], tuple[str, PackedLayout]] = {}
 
+    def tensor_of(view: ir.View) -> torch.Tensor:
+        base = constants[view.buffer.name]
+        sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
+        return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
+
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
         left, *rights = filter(None, step.operands)
         if not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
@@ -64,7 +69,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         if (prepack := algorithms_for(plan)[-1].prepack) is None:
             return step
         if (key := (*rights, plan)) not in packed:
-            weights = [_tensor_of(view, constants[view.buffer.name]) for view in rights]
+            weights = list(map(tensor_of, rights))
             # The column-major weights of sibling GEMMs go end to end, as their axes describe them.
             matrices, layout = prepack(plan, torch.cat([each.T for each in weights]).T if weights[1:] else weights[0])
             name = f"{rights[0].buffer.name}_panels{len(packed)}"
@@ -87,11 +92,6 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
 def _is_constant(view: ir.View) -> bool:
     is_static = not any(map(symbols_of, (view.offset, *view.sizes, *view.strides)))
     return view.buffer.storage is ir.Storage.CONSTANT and is_static and 0 not in view.strides
-
-
-def _tensor_of(view: ir.View, base: torch.Tensor) -> torch.Tensor:
-    sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
-    return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
 
 
 class _HugePages:

@@ -14,14 +14,14 @@ import math
 import torch
 
 from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, may_be_ragged
 from firesteel.targets.cpu.gemm import blocked
 from firesteel.targets.cpu.gemm.blocked import CacheBlock, StridedOperand
 from firesteel.targets.cpu.gemm.blocking import MAX_NC, GemmPlan, merged, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
 from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP_CAPACITY, Indirection, Prefetcher
 from firesteel.targets.cpu.gemm.packing import Panels, pack, pack_transposed
-from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, each_vector, may_be_ragged, round_up, static
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, round_up, static
 
 MAX_REORDERED_ROWS = 4096
 MAX_MASKED_TAPS = 63  # the bits of an int64
@@ -47,8 +47,6 @@ def emit_direct(g: GemmEmitter) -> None:
 
 
 class FilterOperand(StridedOperand):
-    """Filters, which are packed tap by tap."""
-
     def pack(self, source: Matrix, panels: Panels, block: CacheBlock, tap_stride: IntValue) -> None:
         k, taps, layout = self.k, self.plan.taps, self.plan.registers.layout
 
@@ -235,4 +233,4 @@ def _depthwise(
         for pixel, total in enumerate(totals):
             b.store(out.row(pixel) + column, total.value)
 
-    each_vector(b, columns, columns if ragged else lanes, lanes, convolve)
+    b.each_vector(columns, columns if ragged else lanes, lanes, convolve)

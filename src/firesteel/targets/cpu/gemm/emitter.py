@@ -17,7 +17,7 @@ from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import MAX_NC, GemmPlan, points
 from firesteel.targets.cpu.gemm.microkernel import STRIP
 from firesteel.targets.cpu.gemm.packing import PackedLayout
-from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, each_vector, is_one, static, unravel
+from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, static, unravel
 from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
 from firesteel.targets.cpu.vectorize.statements import Epilogue
 
@@ -126,7 +126,7 @@ class GemmEmitter:
             done = columns & -wide
             with k.loop(0, done, wide) as position:
                 finish_vector(position, None, wide)
-        each_vector(k, columns, self.columns, self.lanes, finish_vector, done)
+        k.each_vector(columns, self.columns, self.lanes, finish_vector, done)
 
 
 # Sharing the work among the threads: an even static split, with work stealing on top of it

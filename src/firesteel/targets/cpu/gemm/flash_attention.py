@@ -13,32 +13,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from firesteel.llvm.ir_builder import IRBuilder, outlined
-from firesteel.llvm.ssa import Condition, IntValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, SSAValue, may_be_ragged
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients
 from firesteel.targets.cpu.gemm import online_softmax as softmax
 from firesteel.targets.cpu.gemm.emitter import chunks, strips
-from firesteel.targets.cpu.gemm.microkernel import (
-    MAX_MR,
-    STRIP,
-    STRIP_CAPACITY,
-    BlockGemm,
-    Prefetcher,
-    RegisterBlocking,
-    microkernels_for,
-)
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Microkernel, Prefetcher
 from firesteel.targets.cpu.gemm.online_softmax import RangeCheck, Scores, SoftmaxState, scale_and_fill
 from firesteel.targets.cpu.gemm.packing import Panels, pack
-from firesteel.targets.cpu.gemm.primitives import (
-    Matrix,
-    capped,
-    each_vector,
-    is_one,
-    may_be_ragged,
-    round_up,
-    static,
-    unravel,
-)
+from firesteel.targets.cpu.gemm.primitives import Matrix, capped, is_one, round_up, static, unravel
 from firesteel.targets.cpu.gemm.skinny import GEMV_MR, Gemv, clear, gemv_axpy
 from firesteel.targets.cpu.kernel import KernelBuilder, KernelView
 from firesteel.targets.cpu.vectorize.statements import Epilogue
@@ -74,27 +57,7 @@ class _Queries(NamedTuple):
         return _head(view, self.item, self.head)
 
 
-class PackedBlock:
-    """The right operand of one of attention's GEMMs, packed in scratch."""
-
-    def __init__(self, k: KernelBuilder, registers: RegisterBlocking, kc: int, nc: int) -> None:
-        self.k, self.registers = k, registers
-        self.prefetcher = Prefetcher.idle(k)
-        scratch = k.private(registers.layout.word, kc * round_up(nc, registers.nr))
-        self.panels = Panels(scratch, registers.nr, kc * registers.nr)
-
-    def pack(self, block: Matrix, depth: IntValue, columns: IntValue) -> None:
-        pack(self.k, self.registers.layout, block, self.panels, depth, columns)
-
-    def multiply(
-        self, left: Matrix, out: Matrix, rows: IntValue, columns: IntValue, depth: IntValue, add: Condition = False
-    ) -> None:
-        BlockGemm(left, self.panels, out, rows, columns, depth, add, self.prefetcher).emit(self.k, self.registers)
-
-
 class AttentionEmitter:
-    """What the forward and the backward kernel share."""
-
     def __init__(self, k: KernelBuilder, node: Attention, operands: Operands) -> None:
         self.k, self.node = k, node
         self.query, self.key, self.value = filter(None, operands[:3])
@@ -105,7 +68,7 @@ class AttentionEmitter:
         self.dtype = self.query.pointer.dtype
         self.lanes = k.machine.lanes(self.dtype)
         # The softmax's weights are a left operand too, so each term is loaded alone.
-        self.microkernel = next(each for each in microkernels_for(k.machine, self.dtype, self.dtype) if each.kr == 1)
+        self.microkernel = next(each for each in Microkernel.all_for(k.machine, self.dtype, self.dtype) if each.kr == 1)
 
     def count_work(self, multiply_adds: int, slowdown: int = 1) -> None:
         """Set the kernel's work and flops, given those of one query with one key."""
@@ -117,9 +80,6 @@ class AttentionEmitter:
         """Allocate a block, with room for the tiles that overhang it."""
         columns = round_up(columns, self.lanes)
         return Matrix(self.k.private(self.dtype, (rows + MAX_MR) * columns), columns)
-
-    def packed_block(self, rows: object, columns: object, kc: int, nc: int) -> PackedBlock:
-        return PackedBlock(self.k, self.microkernel.blocking(self.k.machine, rows, columns), kc, nc)
 
     def constant(self, number: float) -> SSAValue:
         return self.k.value(number, self.dtype)
@@ -147,9 +107,26 @@ class AttentionEmitter:
         return math.sqrt(min(-self.node.fill, softmax.SAFE_MAGNITUDE**2) / (4 * self.width * scale))
 
 
-class _Keys(NamedTuple):
-    """A block of keys and their values."""
+class PackedBlock:
+    """The right operand of one of attention's GEMMs, packed in scratch."""
 
+    def __init__(self, attention: AttentionEmitter, rows: object, columns: object, kc: int, nc: int) -> None:
+        k = self.k = attention.k
+        registers = self.registers = attention.microkernel.blocking(k.machine, rows, columns)
+        self.prefetcher = Prefetcher.idle(k)
+        scratch = k.private(registers.layout.word, kc * round_up(nc, registers.nr))
+        self.panels = Panels(scratch, registers.nr, kc * registers.nr)
+
+    def pack(self, block: Matrix, depth: IntValue, columns: IntValue) -> None:
+        pack(self.k, self.registers.layout, block, self.panels, depth, columns)
+
+    def multiply(
+        self, left: Matrix, out: Matrix, rows: IntValue, columns: IntValue, depth: IntValue, add: Condition = False
+    ) -> None:
+        BlockGemm(left, self.panels, out, rows, columns, depth, add, self.prefetcher).emit(self.k, self.registers)
+
+
+class _Keys(NamedTuple):
     first: IntValue
     length: IntValue
     keys: Matrix
@@ -173,8 +150,8 @@ class ForwardEmitter(AttentionEmitter):
         maxima, self.factors = (k.private(self.dtype, query_block + self.lanes) for _ in range(2))
         self.state = SoftmaxState(maxima, self.scratch(query_block + self.lanes, self.lanes), self.totals)
         columns = None if node.causal else self.keys
-        self.packed_keys = self.packed_block(self.queries, columns, self.width, self.key_block)
-        self.packed_values = self.packed_block(self.queries, self.value_width, self.key_block, self.value_width)
+        self.packed_keys = PackedBlock(self, self.queries, columns, self.width, self.key_block)
+        self.packed_values = PackedBlock(self, self.queries, self.value_width, self.key_block, self.value_width)
         self.is_gemv = self.queries <= GEMV_MR  # so few queries read keys and values in place
 
     def emit(self) -> None:
@@ -286,7 +263,7 @@ class ForwardEmitter(AttentionEmitter):
                 point = [item, head, top + row, column]
                 self.epilogue.emit(point, k.load(self.totals.row(row) + column, self.lanes) * factor, mask)
 
-            each_vector(k, self.value_width, self.value_width, self.lanes, finish_vector)
+            k.each_vector(self.value_width, self.value_width, self.lanes, finish_vector)
 
 
 class _Job(NamedTuple):
@@ -318,9 +295,9 @@ class BackwardEmitter(AttentionEmitter):
         self.query_sums = self.scratch(queries, self.width)
         self.key_sums, self.value_sums = (self.scratch(keys, each) for each in widths)
         # Rows come in counts that differ from block to block. Tiles of one height cover them, and compile sooner.
-        self.key_columns, self.value_columns = (self.packed_block(STRIP, self.keys, each, keys) for each in widths)
-        self.packed_keys = self.packed_block(STRIP, self.width, keys, self.width)
-        self.packed_queries, self.packed_grads = (self.packed_block(STRIP, each, queries, each) for each in widths)
+        self.key_columns, self.value_columns = (PackedBlock(self, STRIP, self.keys, each, keys) for each in widths)
+        self.packed_keys = PackedBlock(self, STRIP, self.width, keys, self.width)
+        self.packed_queries, self.packed_grads = (PackedBlock(self, STRIP, each, queries, each) for each in widths)
 
     def emit(self) -> None:
         k, batch, groups = self.k, self.key.sizes[0], self.grad_key.sizes[1]
@@ -422,4 +399,4 @@ def _write_sums(
                 vector.value += b.load(target.row(row) + column, lanes, mask)
             b.store(target.row(row) + column, vector.value, mask)
 
-        each_vector(b, columns, columns, lanes, write)
+        b.each_vector(columns, columns, lanes, write)

@@ -45,6 +45,10 @@ class Microkernel:
     emit: Callable[[IRBuilder, SSAValue, SSAValue, SSAValue], SSAValue]  # left, right, sums -> sums
     paired: Microkernel | None = None  # a variant that sums the even and the odd terms in two neighbouring lanes
 
+    @staticmethod
+    def all_for(machine: Machine, left: torch.dtype, right: torch.dtype) -> list[Microkernel]:
+        return [each for each in MICROKERNELS if each.runs_on(machine) and each.accepts(left, right)]
+
     @property
     def lanes_per_result(self) -> int:
         return self.right.itemsize * self.kr // self.accumulator.itemsize
@@ -77,11 +81,7 @@ class Microkernel:
         return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 
-def _widest(machine: Machine) -> int:
-    """With an MR of 6, the sums then take three quarters of the registers."""
-    return machine.registers // 8
-
-
+_widest = lambda machine: machine.registers // 8  # with an MR of 6, the sums then take three quarters of the registers
 _FMA32_PAIRED = Microkernel("fma32x2", (), float32, float32, float32, 2, _widest, IRBuilder.fma)
 # In order of preference. A row with a KR above 1 is passed over where the strides do not give whole words.
 MICROKERNELS = [
@@ -89,10 +89,6 @@ MICROKERNELS = [
     Microkernel("fma32", (), float32, float32, float32, 1, _widest, IRBuilder.fma, paired=_FMA32_PAIRED),
     Microkernel("fma64", (), float64, float64, float64, 1, _widest, IRBuilder.fma),
 ]
-
-
-def microkernels_for(machine: Machine, left: torch.dtype, right: torch.dtype) -> list[Microkernel]:
-    return [each for each in MICROKERNELS if each.runs_on(machine) and each.accepts(left, right)]
 
 
 def dot_products(machine: Machine) -> dict[torch.dtype, int]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from firesteel.llvm import vector_math
-from firesteel.llvm.ir_builder import IRBuilder, outlined
+from firesteel.llvm.ir_builder import Combine, IRBuilder, outlined
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.microkernel import STRIP_CAPACITY
 from firesteel.targets.cpu.gemm.packing import INTEGERS
-from firesteel.targets.cpu.gemm.primitives import Matrix, fold_each, round_up
+from firesteel.targets.cpu.gemm.primitives import Matrix, round_up
 
 # 2**r for r within 1/2 of 0, to a relative error of 1e-7
 EXP2 = 1.0, 0.6931470036506653, 0.24022242426872253, 0.05550733581185341, 0.009671512991189957, 0.001326472731307149
@@ -184,10 +183,10 @@ def _check_range(
         b.store(flag, b.value(1, torch.int32))
 
 
-def _fold_rows(b: IRBuilder, vectors: Matrix, row: IntValue, how: Callable[[SSAValue, SSAValue], SSAValue]) -> SSAValue:
+def _fold_rows(b: IRBuilder, vectors: Matrix, row: IntValue, how: Combine) -> SSAValue:
     """Reduce a vector's worth of rows, of one vector each, to a lane each."""
     lanes = b.machine.lanes(vectors.start.dtype)
-    return fold_each([b.load(vectors.row(row + each), lanes) for each in range(lanes)], how)[0]
+    return b.fold_each([b.load(vectors.row(row + each), lanes) for each in range(lanes)], how)[0]
 
 
 def _exp(x: SSAValue) -> SSAValue:

@@ -9,27 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
-from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
+from firesteel.llvm.ir_builder import IRBuilder, VectorBody, fixed, outlined
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue, may_be_ragged
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import MAX_KC, MAX_NC, GemmPlan, divides, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
 from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, BlockGemm, Indirection, Microkernel, Prefetcher
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, word_of
-from firesteel.targets.cpu.gemm.primitives import (
-    Matrix,
-    VectorBody,
-    balanced,
-    capped,
-    ceil_div,
-    fold_each,
-    is_one,
-    may_be_ragged,
-    next_power_of_two,
-    round_up,
-    static,
-)
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, ceil_div, is_one, round_up, static
 
 # GEMV, for up to a few rows. It is bound by memory, so it reads the right operand once and in place.
 
@@ -94,7 +82,7 @@ def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, r
 
         _with_masked_tail(b, steps, lanes, ragged, step)
         vectors = [total.value for total in totals]
-        sums = fold_each((vectors * 2)[: next_power_of_two(len(vectors))], operator.add)
+        sums = b.fold_each((vectors * 2)[: _next_power_of_two(len(vectors))], operator.add)
         piece = 1 if spread else math.gcd(streams, lanes)
         for first in range(0, len(totals), piece):
             vector, lane = sums[first // lanes], first % lanes
@@ -328,7 +316,7 @@ def emit_small_n(g: GemmEmitter) -> None:
     padded = round_up(length, g.lanes)
     mr = MAX_MR if (MAX_MR + 1) * columns < k.machine.registers else MAX_MR // 2
     weights = Matrix(k.private(g.dtype, taps * columns * padded), fixed(padded))
-    stride = next_power_of_two(columns)
+    stride = _next_power_of_two(columns)
     sums = Matrix(k.private(g.dtype, STRIP * stride + g.lanes), stride)
     row_offsets = k.stack(torch.int64, STRIP)
     indirection = Indirection(row_offsets, g.offset_table(tap_axes, "left"), taps, fixed(columns * padded))
@@ -381,6 +369,10 @@ def _small_n_dots(
             step(term, None)
         if length % lanes:
             step(length - length % lanes, b.first(length % lanes, lanes))
-    picks = [min(column, columns - 1) for column in range(next_power_of_two(columns))]
-    for position, vector in enumerate(fold_each([row[each].value for row in totals for each in picks], operator.add)):
+    picks = [min(column, columns - 1) for column in range(_next_power_of_two(columns))]
+    for position, vector in enumerate(b.fold_each([row[each].value for row in totals for each in picks], operator.add)):
         b.store(out + position * lanes, vector)
+
+
+def _next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
@@ -22,16 +21,7 @@ from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
 from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm, Prefetcher
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, pack
-from firesteel.targets.cpu.gemm.primitives import (
-    Matrix,
-    balanced,
-    capped,
-    ceil_div,
-    each_vector,
-    round_up,
-    static,
-    unravel,
-)
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, ceil_div, round_up, static, unravel
 
 # The transforms
 
@@ -44,24 +34,14 @@ STORE_PREFETCH = 32  # elements. Stores that miss would wait for one another
 Transform = Callable[..., list[SSAValue]]
 
 
-class Scheme(NamedTuple):
-    """The one-dimensional transforms of F(side, 3)."""
+class Scheme:
+    """The one-dimensional transforms of F(side, 3). `roots` are the points beside 0 and infinity."""
 
-    roots: tuple[float, ...]  # the points beside 0 and infinity
-    input_transform: Transform
-    output_transform: Transform
-
-    @property
-    def side(self) -> int:
-        return len(self.roots)
-
-    @property
-    def patch(self) -> int:
-        return self.side + WINDOW - 1
-
-    @property
-    def points(self) -> int:
-        return self.patch * self.patch
+    def __init__(self, roots: tuple[float, ...], input_transform: Transform, output_transform: Transform) -> None:
+        self.roots, self.input_transform, self.output_transform = roots, input_transform, output_transform
+        self.side = len(roots)
+        self.patch = self.side + WINDOW - 1
+        self.points = self.patch * self.patch
 
     def filter_transform(self, g0: SSAValue, g1: SSAValue, g2: SSAValue) -> list[SSAValue]:
         fma = g0.builder.fma
@@ -149,7 +129,7 @@ def _winograd_input(
         load = lambda y, x: b.load(image.at(b.min(last_y, y), b.min(last_x, x)).start + k, lanes, mask)
         _transform_2d(b, scheme.input_transform, scheme.patch, load, store)
 
-    each_vector(b, depth, depth, lanes, transform)
+    b.each_vector(depth, depth, lanes, transform)
 
 
 @outlined
@@ -179,12 +159,13 @@ def suits(plan: GemmPlan) -> bool:
     if not axes.may_mix or plan.registers.layout.word != WORD or plan.config.blocked_only:
         return False
     channel, down, across = axes.sums
+    direct_cost = TAPS * max(_typical_patches(plan, 1) + (0 if plan.is_prepacked else PACKING_COST), MIN_DIRECT_COST)
     return (
         all(tap.extent == WINDOW and tap.left == axis.left for tap, axis in zip((down, across), axes.rows[1:]))
         and down.right == WINDOW * across.right
         and channel.left == 1
         and all(isinstance(axis.extent, int) and axis.extent >= MIN_CHANNELS for axis in (channel, axes.column))
-        and min(_cost(plan, F2), _cost(plan, F4)) < _direct_cost(plan)
+        and min(_cost(plan, F2), _cost(plan, F4)) < direct_cost
     )
 
 
@@ -192,10 +173,6 @@ def _typical_patches(plan: GemmPlan, side: int) -> int:
     extents = (axis.extent for axis in plan.axes.rows)
     images, *sides = (each if isinstance(each, int) else typical for each, typical in zip(extents, TYPICAL_SIZES))
     return images * math.prod(ceil_div(each, side) for each in sides)
-
-
-def _direct_cost(plan: GemmPlan) -> float:
-    return TAPS * max(_typical_patches(plan, 1) + (0 if plan.is_prepacked else PACKING_COST), MIN_DIRECT_COST)
 
 
 def _cost(plan: GemmPlan, scheme: Scheme) -> float:

@@ -41,10 +41,8 @@ MIN_ROWS_IN_L2 = 16  # a longer row would be evicted before its turn, if it were
 
 def cost(statements: Iterable[ir.Statement]) -> int:
     """Estimate the instructions for one vector of these statements, apart from any serial loops among them."""
-    free = ir.Constant | ir.Argument | ir.SerialLoop
-    return sum(
-        COSTS.get(each.op, 1) if isinstance(each, ir.Apply) else not isinstance(each, free) for each in statements
-    )
+    paid = (each for each in statements if not isinstance(each, ir.Constant | ir.Argument | ir.SerialLoop))
+    return sum(COSTS.get(each.op, 1) if isinstance(each, ir.Apply) else 1 for each in paid)
 
 
 def work(kernel: ir.Kernel) -> ix.Index:
@@ -72,9 +70,8 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], p
     widths = [lanes * factor for factor in INTERLEAVE_FACTORS]
     if body_cost <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
         # Interleaving makes independent chains, which hide the latency of the accumulation.
-        lanes = next(
-            (each for each in widths if extent >= MIN_INTERLEAVED_ITERATIONS * each or not extent % each), lanes
-        )
+        suited = (each for each in widths if extent >= MIN_INTERLEAVED_ITERATIONS * each or not extent % each)
+        lanes = next(suited, lanes)
     elif _has_vector_math(statements) and points * body_cost >= LARGE and body_cost <= 2 * HEAVY:
         # The same for polynomials, where the kernel is large enough to repay twice the code.
         lanes = next((each for each in widths if ix.extent_of(loop) % each == 0), lanes)

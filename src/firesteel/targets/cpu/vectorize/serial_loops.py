@@ -13,8 +13,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.vectorize import cost_model
-from firesteel.targets.cpu.vectorize.instruction_selection import emit_combine
-from firesteel.targets.cpu.vectorize.statements import Point
+from firesteel.targets.cpu.vectorize.statements import Point, emit_combine
 
 SUM_BLOCK = 128  # terms that a lane adds up before the sum moves on to a float64 total
 
@@ -168,9 +167,8 @@ class BodyEmitter:
                 mask = None if self._lanes else point.mask
                 point[statement.result] = accumulators[statement.result].add(point[statement.value], mask)
             elif isinstance(statement, ir.Reload):
-                point[statement.result] = k.load(
-                    self._spilled(statement.source, point, serial), point.lanes, point.mask
-                )
+                address = self._spilled(statement.source, point, serial)
+                point[statement.result] = k.load(address, point.lanes, point.mask)
             else:
                 point.run(statement)
             result = getattr(statement, "result", None)

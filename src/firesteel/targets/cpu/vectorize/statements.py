@@ -1,7 +1,9 @@
-"""Emits the loop IR's statements for one vector of iterations."""
+"""Emits the loop IR's statements for one vector of iterations, and selects the instructions for its operations."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +12,12 @@ import torch
 
 from firesteel.guards.helpers import flushes_denormals
 from firesteel.llvm import vector_math
-from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue, type_suffix
+from firesteel.llvm.ir_builder import IRBuilder
+from firesteel.llvm.ssa import HALVES, IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost
-from firesteel.targets.cpu.vectorize.instruction_selection import OPERATIONS, emit_combine, evaluate_index
 
 INT32_LIMIT = 2**31
 
@@ -90,7 +92,7 @@ class Point:
 
     def scalar_index(self, index: ix.Index) -> IntValue:
         """Emit the index of the first lane."""
-        return evaluate_index(self.k, index, self._lookup)
+        return self.k.index(index, self._lookup)
 
     def address(self, pointer: int, index: ix.Index) -> PointerValue:
         return self.pointers[pointer] + self.scalar_index(index)
@@ -126,7 +128,7 @@ class Point:
             value = value if isinstance(value, int) else value.to(dtype)
             return self.k.iota(self.lanes, dtype) + value if symbol == self.along else value
 
-        offsets = self.k.value(evaluate_index(self.k, varying, lookup), dtype, self.lanes)
+        offsets = self.k.value(self.k.index(varying, lookup), dtype, self.lanes)
         return self.scalar_index(index - varying), offsets
 
     def active(self, mask: ir.Value | None) -> SSAValue | None:
@@ -229,21 +231,17 @@ def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: SSA
         if stride is None and _is_mostly_consecutive(point, load.index):
             return _load_if_consecutive(pointer + base, offsets, mask)
         return k.gather(pointer + base, offsets, mask)
-    first = pointer + point.scalar_index(load.index)
+    first = point.address(load.pointer, load.index)
     if stride == 1:
         return k.load(first, lanes, mask)
     mask = None if mask is None else k.splat(mask, lanes)
     if stride == -1:
         return _reversed(k.load(first + (1 - lanes), lanes, None if mask is None else _reversed(mask)))
     # Every other element: two loads that overlap by one, so that nothing past the last lane is touched.
-    masks: list[SSAValue | None] = [None, None]
-    if mask is not None:
-        off = k.value(False, torch.bool, lanes)
-        masks = [
-            k.shuffle(mask, off, [lanes if lane % 2 else lane // 2 for lane in range(lanes)]),
-            k.shuffle(mask, off, [(lanes + lane) // 2 if lane % 2 else lanes for lane in range(lanes)]),
-        ]
-    low, high = k.load(first, lanes, masks[0]), k.load(first + (lanes - 1), lanes, masks[1])
+    spread = lambda picks: None if mask is None else k.shuffle(mask, k.value(False, torch.bool, lanes), picks)
+    even = spread([lanes if lane % 2 else lane // 2 for lane in range(lanes)])
+    odd = spread([(lanes + lane) // 2 if lane % 2 else lanes for lane in range(lanes)])
+    low, high = k.load(first, lanes, even), k.load(first + (lanes - 1), lanes, odd)
     return k.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
 
 
@@ -283,7 +281,7 @@ def _store(point: Point, store: ir.Store) -> None:
 
     def write(mask: SSAValue | None) -> None:
         if lanes == 1 or point.stride(store.index) == 1:
-            address = pointer + point.scalar_index(store.index)
+            address = point.address(store.pointer, store.index)
             k.store(address, merged(lambda: k.load(address, lanes, mask)), mask)
         else:
             base, offsets = point.split(store.index)
@@ -306,3 +304,45 @@ def _constant(point: Point, constant: ir.Constant) -> SSAValue:
     if value.dtype in (torch.float32, torch.float64) and flushes_denormals():
         return point.k.intrinsic(f"llvm.arithmetic.fence.{type_suffix(value.dtype)}", value.dtype, 1, value)
     return value
+
+
+# Instruction selection
+
+
+def emit_combine(how: ir.Combine, total: SSAValue, value: SSAValue) -> SSAValue:
+    if total.dtype in HALVES:
+        return emit_combine(how, total.to(torch.float32), value.to(torch.float32)).to(total.dtype)
+    return OPERATIONS["or" if how == "add" and total.dtype == torch.bool else how](total, value)
+
+
+def _extreme(choose: Callable[[IRBuilder, SSAValue, SSAValue], SSAValue], x: SSAValue, y: SSAValue) -> SSAValue:
+    if x.number is not None:
+        x, y = y, x
+    result = choose(x.builder, y, x)  # keeps a NaN in x
+    never_nan = not x.dtype.is_floating_point or (y.number is not None and not math.isnan(y.number))
+    return result if never_nan else x.builder.select(y.ne(y), y, result)
+
+
+def _intrinsic(name: str) -> Callable[..., SSAValue]:
+    return lambda *operands: operands[0].builder.elementwise(name, *operands)
+
+
+OPERATIONS: Mapping[str, Callable[..., SSAValue]] = {
+    **vector_math.VECTORIZED,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "gt", "ge")},
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+    "round": _intrinsic("roundeven"),
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "eq": SSAValue.eq,
+    "ne": SSAValue.ne,
+    "min": partial(_extreme, IRBuilder.min),
+    "max": partial(_extreme, IRBuilder.max),
+    "div": lambda x, y: x / y if x.dtype.is_floating_point else x // y,
+    "rem": lambda x, y: vector_math.fmod(x, y) if x.dtype.is_floating_point else x % y,
+    "fma": lambda x, y, z: x.builder.fma(x, y, z),
+    "where": lambda condition, x, y: x.builder.select(condition, x, y),
+}
