@@ -26,7 +26,6 @@ from firesteel.graph.geometry import (
 )
 from firesteel.graph.nodes import UnsupportedError, draws, is_view, storage_owner
 from firesteel.process.quiet import quiet
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support.fx_nodes import (
     Provenance,
@@ -42,6 +41,7 @@ from firesteel.support.fx_nodes import (
 )
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api import autograd
+from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.operators import COMPUTING_NAMESPACES, Operator
 from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression, original_expression

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from firesteel.process.collector import has_paused_collector, resume_collector
 from firesteel.process.shield import InterruptShield, is_users
-from firesteel.runtime.modes import Modes
 from firesteel.support.interrupts import interrupt_behind, suppress
+from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.dispatch_modes import ThreadState
 
 Result = TypeVar("Result")

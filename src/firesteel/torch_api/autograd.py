@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -177,3 +177,52 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
         yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
+
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Modes(NamedTuple):
+    """A thread's grad and autocast modes, as a value."""
+
+    grad: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]  # for each kind of device
+    autocast_cache: bool
+    autocast_depth: int
+
+    @staticmethod
+    def current() -> Modes:
+        autocast = tuple((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in AUTOCAST_DEVICES)
+        return Modes(torch.is_grad_enabled(), autocast, torch.is_autocast_cache_enabled(), autocast_depth())
+
+    def install(self) -> None:
+        set_grad_enabled(self.grad)
+        for kind, (enabled, dtype) in zip(AUTOCAST_DEVICES, self.autocast):
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        depth = autocast_depth()
+        for _ in range(depth, self.autocast_depth):
+            torch.autocast_increment_nesting()
+        for _ in range(self.autocast_depth, depth):
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        before = Modes.current()
+        self.install()
+        try:
+            yield
+        finally:
+            before.install()
+
+
+def change_modes(grad: bool, autocast: tuple[tuple[bool, torch.dtype], ...], cache: bool, deeper: int) -> None:
+    """Set the modes that a graph leaves behind. No guard fixes the autocast nesting depth, so it is relative."""
+    Modes(grad, autocast, cache, autocast_depth() + deeper).install()
+
+
+def autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())

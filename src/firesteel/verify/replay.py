@@ -18,9 +18,9 @@ from firesteel.process.quiet import quiet
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import CompiledGraph, Run
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.autograd import Modes
 
 Result = TypeVar("Result")
 Operands = dict[str, list[Tensor]]  # of each call of a custom operator

@@ -24,7 +24,6 @@ from firesteel.graph.functionalize.substitutes import SUBSTITUTES
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import attach
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.ops.higher_order import Branch, Rerun, cond, while_loop
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, invoke, meta, placeholders, provenance_of, run_graph, stack_of
@@ -32,6 +31,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack, is_own
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd, operators
+from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.dispatch_modes import Intercepting, real_tensors
 from firesteel.torch_api.fakes import mode
 from firesteel.torch_api.fakes.inference import Fakes

@@ -11,8 +11,8 @@ import torch
 from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.eager_graph import Recipe
 from firesteel.runtime.autograd.node import RegionInfo
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.operators import Operator
 
 # Values. Wherever a field says `Any`, these may be nested in tuples, lists and dicts, among constants.

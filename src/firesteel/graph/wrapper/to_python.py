@@ -12,13 +12,13 @@ from firesteel.runtime.autograd import node
 from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
 from firesteel.runtime.autograd.node import RegionInfo
-from firesteel.runtime.modes import change_modes
 from firesteel.runtime.ops.functional import update
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
 from firesteel.support.source import SourceWriter, block, function, lazy_run
 from firesteel.torch_api import autograd
+from firesteel.torch_api.autograd import change_modes
 
 _RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec)  # printed as calls of their classes
 

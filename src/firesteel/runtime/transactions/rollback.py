@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.modes import Modes
 from firesteel.runtime.transactions.random_streams import RandomState, Stream
 from firesteel.support.interrupts import interrupt_behind
 from firesteel.support.strides import flat_view
 from firesteel.support.trees import leaves
 from firesteel.torch_api import operators
-from firesteel.torch_api.autograd import ends_recomputation, is_ordinary, set_version, version, view_base
+from firesteel.torch_api.autograd import Modes, ends_recomputation, is_ordinary, set_version, version, view_base
 from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.tracing import storage_key

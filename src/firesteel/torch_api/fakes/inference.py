@@ -106,9 +106,8 @@ class Fakes:
 
         if expression.is_Relational or expression.is_Boolean and not expression.is_Symbol:
             return torch.SymBool(SymNode(expression, self.symbols, bool, None))
-        if expression.is_integer:
-            return torch.SymInt(SymNode(expression, self.symbols, int, None))
-        return torch.SymFloat(SymNode(expression, self.symbols, float, None))
+        wrapper, cls = (torch.SymInt, int) if expression.is_integer else (torch.SymFloat, float)
+        return wrapper(SymNode(expression, self.symbols, cls, None))
 
     def _checks(self) -> Iterator[Any]:
         return itertools.chain(*self.symbols.deferred_runtime_asserts.values() if self.symbols else ())

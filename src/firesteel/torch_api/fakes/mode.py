@@ -117,7 +117,7 @@ class FakeMode(FakeTensorMode):
         kind = _kind(op)
         kwargs = kwargs or {}
         if kind is _Kind.OTHER or not _is_static_on_cpu((*args, *kwargs.values())):
-            return self._corrected_fake_kernel(op, types, args, kwargs)
+            return self._fake_kernel(op, types, args, kwargs)
         if kind is _Kind.COMPOSITE:
             with self:
                 return operators.expand_composite(op, args, kwargs, symbolic=False)
@@ -126,32 +126,26 @@ class FakeMode(FakeTensorMode):
                 result = op(meta_of(args[0]), *args[1:], **kwargs)
             return wrap(self, result) if isinstance(result, Tensor) else [wrap(self, piece) for piece in result]
         key = self.dry_runs.key(args, kwargs, op, torch.get_default_dtype())
-        if key in self.dry_runs:
-            layouts = self.dry_runs[key]
-        else:
-            layouts = self.dry_runs.store(key, dry_run(op, args, kwargs))
+        layouts = self.dry_runs[key] if key in self.dry_runs else self.dry_runs.store(key, dry_run(op, args, kwargs))
         if layouts is None:
-            return self._corrected_fake_kernel(op, types, args, kwargs)
+            return self._fake_kernel(op, types, args, kwargs)
         return args[0] if kind is _Kind.IN_PLACE else map_leaves(self._allocate, layouts, TensorSpec)
 
     def _allocate(self, spec: TensorSpec) -> Tensor:
         with bypassing_modes():
             return wrap(self, torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device=META))
 
-    def _corrected_fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        infer = functools.partial(self._fake_kernel, op, types, args, kwargs)
-        correct = CORRECTIONS.get(op.name())
-        if correct is None or getattr(args[0], "fake_device", None) != CPU:
-            return infer()
-        return correct(infer, *args, **kwargs)
-
     def _fake_kernel(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        token = _in_fake_kernel.set(True)
-        try:
-            with self.shape_env.ignore_fresh_unbacked_symbols():
-                return self.dispatch(op, types, args, kwargs)
-        finally:
-            _in_fake_kernel.reset(token)
+        def infer() -> Any:
+            token = _in_fake_kernel.set(True)
+            try:
+                with self.shape_env.ignore_fresh_unbacked_symbols():
+                    return self.dispatch(op, types, args, kwargs)
+            finally:
+                _in_fake_kernel.reset(token)
+
+        correct = CORRECTIONS.get(op.name())
+        return correct(infer, *args, **kwargs) if correct and getattr(args[0], "fake_device", None) == CPU else infer()
 
 
 @functools.cache

@@ -4,7 +4,6 @@
 from firesteel.capture.tensors.models import (  # noqa: F401
     constructors,
     higher_order_ops,
-    numpy_arrays,
     tensor_queries,
     torch_autograd,
     torch_modes,

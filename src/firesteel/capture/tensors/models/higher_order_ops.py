@@ -1,7 +1,5 @@
 """Models of `cond`, `while_loop`, `vmap` and `grad`. Each is one node, whose functions become subgraphs."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Models of the queries on a tensor: its sizes, dtype, device, autograd flags, and value as a Python number."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,10 +15,9 @@ from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import gets, models, models_each, polyfills, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of, require_plain
-from firesteel.capture.tensors.recording.op_recorder import DATA_HINT
-from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, record
+from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, assume, expected_truth
+from firesteel.capture.tensors.recording.operator_calls import call_now, record
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
-from firesteel.capture.tensors.recording.symbolic_numbers import assume, expected_truth
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
@@ -168,14 +165,14 @@ def metadata_query(function: Callable[..., Any], tracer: TorchTracer, /, *args: 
     def example(value: Value) -> Any:
         return fake_of(tracer, value) if is_tensor(tracer, value) else tracer.constant(value)
 
-    positional = list(map(example, args))
-    named = {name: example(value) for name, value in kwargs.items()}
-    with errors_left_to_eager():
+    def query(*fakes: Any, **named: Any) -> Any:
         try:
             with tracer.graph.on_fakes(symbolic=False):
-                return Const(function(*positional, **named))
+                return function(*fakes, **named)
         except data_dependent_errors():
             raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
+
+    return Const(call_now(query, example, args, kwargs))
 
 
 @models(Tensor.is_inference, torch.is_inference)

@@ -1,7 +1,5 @@
 """Models of autograd's API: custom functions, hooks, checkpoints and backward passes."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +22,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.dispatch_modes import Observer
+from firesteel.torch_api.dispatch_modes import Intercepting
 from firesteel.torch_api.tracing import private
 
 TRUE = Const(True)
@@ -140,15 +138,12 @@ def _attach(
         return tracer.unpack(saved[name]) if name in saved else []
 
     outputs = tensors(results)
-    constant = [op.example for op in tensors(listed("non_differentiable")) if op]
+    constant = {id(op.example) for op in tensors(listed("non_differentiable")) if op}
     attributes = {name: _attribute(operands, value) for name, value in saved.items() if name not in _SET_BY_METHODS}
     call = (function, tensors(args), outputs, tensors(listed("to_save")), attributes)
-    options: dict[str, Any] = {
-        "non_differentiable": tuple(
-            position for position, op in enumerate(outputs) if op and any(op.example is each for each in constant)
-        ),
-        "materialize": tracer.truth(saved.get("materialize_grads", TRUE)),
-    }
+    detached = tuple(position for position, op in enumerate(outputs) if op and id(op.example) in constant)
+    materialize = tracer.truth(saved.get("materialize_grads", TRUE))
+    options: dict[str, Any] = {"non_differentiable": detached, "materialize": materialize}
     with graph.on_fakes(symbolic=operands.symbolic):
         fakes = attach(*examples_of(call), **options)
     attached = graph.results(attach, call, options, fakes)
@@ -161,8 +156,7 @@ def _attribute(operands: OpArguments, value: Value) -> Any:
     cls = tracer.env.type_of(value)
     if cls is torch.Size:  # a graph would hold it as a plain tuple
         sizes = tuple(map(operands.convert, tracer.unpack(value)))
-        example = torch.Size(examples_of(sizes))
-        return tracer.graph.add(torch.Size, (sizes,), {}, example, optional=True)
+        return tracer.graph.add(torch.Size, (sizes,), {}, torch.Size(examples_of(sizes)), optional=True)
     if cls is tuple or (cls is list and type(value) is Virtual):
         return cls(_attribute(operands, item) for item in tracer.unpack(value))
     if issubclass(cls, (tuple, list, dict, set, enum.Enum)):
@@ -202,29 +196,23 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
     return result
 
 
-class _DrawDetector(Observer):
-    may_draw = False
-
-    def observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.may_draw |= operators.draws(op, args, kwargs) or op.namespace not in operators.COMPUTING_NAMESPACES
-        return op(*args, **kwargs)
-
-
 def _may_draw(graph: OpRecorder, ops: Sequence[RecordedOp]) -> bool:
     """Tell whether ops may consume random numbers, by rerunning them on new fakes and watching their ATen calls."""
-    calls = [op for op in ops if isinstance(op.example, (Tensor, tuple, list)) and not op.optional]
+    draws = []
+
+    def watch(op: Any, args: Any, kwargs: Any) -> Any:
+        draws.append(operators.draws(op, args, kwargs) or op.namespace not in operators.COMPUTING_NAMESPACES)
+        return op(*args, **kwargs)
+
+    def renewed(fake: Tensor) -> Tensor:
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+
     try:
-        with graph.on_fakes(symbolic=bool(graph.inputs.symbols)), torch.no_grad(), _DrawDetector() as detector:
-            for op in (each for each in calls if each.target is not attach):
-                args, kwargs = map_leaves(_new_example, (op.args, op.kwargs), RecordedOp)
-                op.function(*args, **kwargs)
+        with graph.on_fakes(symbolic=bool(graph.inputs.symbols)), torch.no_grad(), Intercepting(watch):
+            for op in ops:
+                if isinstance(op.example, (Tensor, tuple, list)) and not op.optional and op.target is not attach:
+                    args, kwargs = map_leaves(renewed, examples_of((op.args, op.kwargs)), Tensor)
+                    op.function(*args, **kwargs)
     except synchronous(Exception):  # so assume the worst
         return True
-    return bool(detector.may_draw)
-
-
-def _new_example(op: RecordedOp) -> Any:
-    fake = op.example
-    if not isinstance(fake, Tensor):
-        return fake
-    return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+    return any(draws)

@@ -1,7 +1,5 @@
 """Models of the functions that read and change torch's modes and settings, or direct a compiler."""
 
-from __future__ import annotations
-
 import operator
 import types
 from collections.abc import Callable
@@ -14,9 +12,9 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideEx
 from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
-from firesteel.capture.tensors.recording.op_arguments import SUBCLASS_HINT, overrides_operators
-from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, run_in_cpython
-from firesteel.capture.tensors.recording.symbolic_numbers import assume
+from firesteel.capture.tensors.recording.op_arguments import require_plain
+from firesteel.capture.tensors.recording.op_recorder import assume
+from firesteel.capture.tensors.recording.operator_calls import call_now, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.capture.tensors.recording.traced_modes import NESTING, WRITERS
 from firesteel.marks import mark_dynamic
@@ -35,13 +33,11 @@ _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_traci
 
 @models_each(*WRITERS, *(reader for path in _SETTINGS.split() for reader in private(path)))
 def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    positional = [tracer.constant(arg) for arg in (*args, *kwargs.values())]
-    if reader is torch.is_autocast_enabled and not positional:
-        positional = ["cuda"]
-    with errors_left_to_eager():
-        if not all(is_plain(type(each)) for each in (*positional, reader(*positional))):
-            raise RunInCPython
-    return Const(tracer.graph.modes.read(reader, *positional))
+    given = [*args, *kwargs.values()] or ([Const("cuda")] if reader is torch.is_autocast_enabled else [])
+    which = list(map(tracer.constant, given))
+    if not all(is_plain(type(each)) for each in (*which, call_now(reader, tracer.constant, given, {}))):
+        raise RunInCPython
+    return Const(tracer.graph.modes.read(reader, *which))
 
 
 @models_each(*WRITERS.values())
@@ -115,8 +111,7 @@ models(torch.jit.is_scripting)(lambda tracer: FALSE)
 def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
     tracer.graph.modes.require_plain_dispatch()
     for value in values:
-        if type(value) is not Symbolic and overrides_operators(tracer, cls := tracer.env.type_of(value)):
-            raise SkipFrame(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
+        require_plain(tracer, value, SkipFrame)
     return FALSE
 
 

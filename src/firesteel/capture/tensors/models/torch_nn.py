@@ -4,8 +4,6 @@ The common paths of `Module.__call__` and `__getattr__` would otherwise be a thi
 the guards that tracing would, and off the common path the real function is traced.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +15,10 @@ from torch.nn.modules import module as torch_module
 
 from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import RunInCPython
-from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
+from firesteel.capture.interpreter.tracer import Outcome, models, models_each, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
-from firesteel.capture.tensors.recording.operator_calls import errors_left_to_eager, record, run_in_cpython
+from firesteel.capture.tensors.recording.operator_calls import call_now, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals
@@ -89,16 +87,14 @@ def _is_empty(tracer: TorchTracer, hooks: Value) -> bool:
 models("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")(run_in_cpython)
 
 
-@models(*private("_C._nn._parse_to"))
-def parse_to(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+@models_each(*private("_C._nn._parse_to"))
+def parse_to(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     def example(value: Value) -> Any:
         if not is_tensor(tracer, value):
             return tracer.constant(value)
         return torch.empty(0, **{name: tracer.constant(tracer.attribute(value, name)) for name in ("dtype", "device")})
 
-    with errors_left_to_eager():
-        parsed = private("_C._nn._parse_to")[0](*map(example, args), **{k: example(v) for k, v in kwargs.items()})
-    return new_tuple(map(Const, parsed))
+    return new_tuple(map(Const, call_now(function, example, args, kwargs)))
 
 
 @models("torch.nn.modules.module.Module._apply")

@@ -1,7 +1,5 @@
 """The one model for all of torch's operators, and the models of custom operators and `torch.distributed`."""
 
-from __future__ import annotations
-
 import dis
 import sys
 import types

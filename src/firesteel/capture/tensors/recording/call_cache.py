@@ -4,8 +4,6 @@ A cache hit gives a *replica*: a fake with the right sizes, strides, dtype and `
 which tensor it is a view of. That matters only when such memory is written, and the trace then restarts uncached.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ That history holds only dicts, lists, strings and numbers, so that it can be kep
 may hold a private key, so the history stores its digest.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The tensors and numbers that a graph takes from outside, and the symbols for their sizes."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence

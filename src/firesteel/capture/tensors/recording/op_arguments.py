@@ -1,7 +1,5 @@
 """Converts the interpreter's values to the arguments of a recorded operation."""
 
-from __future__ import annotations
-
 import enum
 import operator
 import sys
@@ -12,7 +10,7 @@ import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
-from firesteel.capture.tensors.recording import symbolic_numbers
+from firesteel.capture.tensors.recording.op_recorder import is_changing, number_argument
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
@@ -21,7 +19,7 @@ from firesteel.torch_api.symbolic import SYMBOLIC_TYPES
 from firesteel.torch_api.tracing import has_symbolic_geometry
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."
+_SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."
 
 
 class ForeignArgument(GraphBreak):
@@ -32,25 +30,19 @@ def is_tensor(tracer: TorchTracer, value: Value) -> bool:
     return tracer.env.is_instance(value, torch.Tensor)
 
 
-def overrides_operators(tracer: TorchTracer, cls: type) -> bool:
-    """Tell whether `cls` overrides `__torch_function__` or `__torch_dispatch__`."""
+def require_plain(tracer: TorchTracer, value: Value, side_exit: type[GraphBreak] = GraphBreak) -> None:
+    """Break the graph at an object, such as a tensor subclass, that overrides torch's operators."""
+    cls = tracer.env.type_of(value)
     if cls in PLAIN_TENSORS or is_plain(cls) or cls in (tuple, list, torch.Size, slice):
-        return False
+        return
     handler = tracer.class_attribute(cls, "__torch_function__")
-    if handler is not None and not tracer.env.same(handler, Const(no_torch_function)):
-        return True
-    return any("__torch_dispatch__" in vars(base) for base in cls.__mro__ if base is not torch.Tensor)
-
-
-def require_plain(tracer: TorchTracer, value: Value) -> None:
-    """Break the graph at a tensor subclass, or any other object, that overrides torch's operators."""
-    if overrides_operators(tracer, cls := tracer.env.type_of(value)):
-        raise GraphBreak(f"an operation on a {cls.__name__}, which overrides torch's operators", SUBCLASS_HINT)
+    has_handler = handler is not None and not tracer.env.same(handler, Const(no_torch_function))
+    if has_handler or any("__torch_dispatch__" in vars(base) for base in cls.__mro__ if base is not torch.Tensor):
+        raise side_exit(f"an operation on a {cls.__name__}, which overrides torch's operators", _SUBCLASS_HINT)
 
 
 def op_of(tracer: TorchTracer, value: Value) -> RecordedOp:
-    if type(value) is not Symbolic:
-        require_plain(tracer, value)
+    require_plain(tracer, value)
     if not is_tensor(tracer, value):
         raise WillRaise(f"a {tracer.env.type_of(value).__name__} is used as a tensor")
     return tracer.graph.op_of(value)
@@ -131,7 +123,7 @@ class OpArguments:
             return value.obj
         if self._specialise and (type(value) is not Symbolic or self.tracer.graph.is_backed(value)):
             return self.tracer.constant(value)
-        argument = symbolic_numbers.argument(self.tracer.graph, value)
+        argument = number_argument(self.tracer.graph, value)
         if type(argument) is RecordedOp and type(argument.example) in SYMBOLIC_TYPES:
             self.numbers.append(argument)
         return argument
@@ -219,7 +211,7 @@ def _holds_an_int(tracer: TorchTracer, value: Value) -> bool:
 
 def _changes(tracer: TorchTracer, item: Value) -> bool:
     if tracer.env.type_of(item) is int:
-        return symbolic_numbers.is_changing(tracer.graph, item)
+        return is_changing(tracer.graph, item)
     return _holds_an_int(tracer, item)
 
 

@@ -1,13 +1,10 @@
 """Records a call of a tensor operator: converts its arguments, runs it on fakes, and wraps the result."""
 
-from __future__ import annotations
-
 import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +43,12 @@ _RESHAPING = frozenset(
 run_in_cpython = exits_with(RunInCPython)  # the model of a function that must run on real objects
 
 
-@contextmanager
-def errors_left_to_eager() -> Iterator[None]:
-    """If torch refuses its arguments in here, have CPython make the call, so that the user's line raises."""
+def call_now(function: Any, convert: Callable[[Value], Any], args: Sequence[Value], kwargs: Mapping[str, Value]) -> Any:
+    """Call a pure function while tracing. If it refuses, CPython makes the call, so that the user's line raises."""
+    positional = list(map(convert, args))
+    named = {name: convert(value) for name, value in kwargs.items()}
     try:
-        yield
+        return function(*positional, **named)
     except synchronous(TypeError, RuntimeError) as error:
         raise WillRaise(str(error)) from None
 

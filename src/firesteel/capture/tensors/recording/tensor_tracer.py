@@ -1,7 +1,5 @@
 """The interpreter with its tensor recorder, which compiles and guards the recorded graph when a segment ends."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import zlib
@@ -18,7 +16,6 @@ from firesteel.capture.interpreter.frames import is_own
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.tracer import Outcome
 from firesteel.capture.interpreter.values import Known, Symbolic, Value, parts, reachable
-from firesteel.capture.tensors.recording import symbolic_numbers
 from firesteel.capture.tensors.recording.dynamism import is_weight
 from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
@@ -44,11 +41,7 @@ class GraphCall(NamedTuple):
 
 
 class TensorRecorder(OpRecorder):
-    """Completes the interpreter's `GraphRecorder` protocol, and closes the graph."""
-
-    def operate(self, function: Callable[..., Any], *operands: Value) -> Value | None:
-        """Apply a function such as `operator.add` or `max` to symbolic numbers. None leaves it to `folding.fold`."""
-        return symbolic_numbers.operate(self, function, operands)
+    """Closes the recorded graph."""
 
     def compile(self, outputs: list[Symbolic], backend: Backend) -> GraphCall | None:
         """Compile the graph, or return None if there is nothing to run. Later tracing may add only guards."""

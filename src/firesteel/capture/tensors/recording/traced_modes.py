@@ -1,7 +1,5 @@
 """torch's modes and settings as the traced program sees them. The real modes change only during a run on fakes."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +15,13 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.guards import helpers
 from firesteel.guards.kinds import Equals, Identical, Truth
 from firesteel.guards.sources import literal, named
-from firesteel.runtime.modes import AUTOCAST_DEVICES, autocast_depth
-from firesteel.torch_api.autograd import any_autocast_enabled, saved_tensor_hooks_hidden, set_grad_enabled
+from firesteel.torch_api.autograd import (
+    AUTOCAST_DEVICES,
+    any_autocast_enabled,
+    autocast_depth,
+    saved_tensor_hooks_hidden,
+    set_grad_enabled,
+)
 from firesteel.torch_api.tracing import SETTINGS
 
 # Each reader of a mode, with its writer. Autocast's take the kind of device first.
