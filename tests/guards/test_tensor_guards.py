@@ -136,3 +136,12 @@ def test_frozen_weights_that_change_are_compiled_in_afresh_and_at_last_left_out(
         return seen
 
     assert agree(scenario, fullgraph=True, freeze=True)["graphs"] == 4
+
+
+@pytest.mark.parametrize("backend", ["eager", lambda graph, examples: graph], ids=["eager", "callable"])
+def test_other_back_ends_take_parameters_in_inference_mode(backend):
+    weight = torch.nn.Parameter(torch.arange(3.0))
+    fast = firesteel.compile(lambda x: x.add_(weight) * weight, backend=backend, fullgraph=True)
+    with torch.inference_mode():
+        for _ in range(2):
+            assert fast(x := torch.ones(3)).tolist() == [0, 2, 6] and x.tolist() == [1, 2, 3]

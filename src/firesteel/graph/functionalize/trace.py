@@ -328,7 +328,8 @@ def _branch_streams(node: Node) -> list[Stream]:
 
 
 def _like(fake: Tensor, example: Tensor) -> Tensor:
-    blank = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+    with torch.inference_mode(False):  # an inference tensor cannot require gradients
+        blank = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
     return _with_autograd_state(blank, example)
 
 
