@@ -86,8 +86,8 @@ class Compiler:
 
         retrace = self.retrace_state(site)
         segment, references, rehearsal, opener = capture_segment(site.chain, inputs, retrace, recorded_build)
-        if segment.exit:  # CPython may have to take a frame over when too few frames are left to import these
-            import_uninterrupted("firesteel.capture.bytecode.handover", "firesteel.capture.bytecode.resume")
+        if segment.exit:  # CPython may have to take a frame over when too few frames are left to import this
+            import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0
         entry = cache.prepare(segment, references, opener(), portable(site.history), is_recompile) if cache else None
         attach_checks(segment, rehearsal, entry, self.name, self.options)
@@ -114,14 +114,14 @@ class Compiler:
             events.break_found(found)
 
     def finish(self, place: Place, frame: Record, callers: Callers) -> Any:
-        from firesteel.capture.bytecode import handover
+        from firesteel.capture.bytecode import resume
 
-        return handover.finish(place, frame, callers)
+        return resume.finish_record(place, frame, callers)
 
     def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
-        from firesteel.capture.bytecode import handover
+        from firesteel.capture.bytecode import resume
 
-        return handover.catch(place, frame, error)
+        return resume.catch(place, frame, error)
 
 
 def _temporary_fallback() -> Segment:

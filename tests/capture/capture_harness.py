@@ -7,7 +7,7 @@ import torch
 
 import firesteel
 from firesteel.capture.interpreter.exits import RunInCPython, SkipFrame, Split
-from firesteel.compiler import Compiler
+from firesteel.capture.segments import TraceAttempt
 
 EXITS = [RunInCPython, Split, lambda: SkipFrame("a test asks for it", "")]
 
@@ -42,15 +42,21 @@ class Graphs:
 @contextlib.contextmanager
 def exit_forced(step, stop):
     """End each call's first segment at `step`. Yields a list, which is empty if no trace got that far."""
-    reached, plain_plan = [], Compiler.retrace_state
+    reached, plain_trace = [], TraceAttempt._trace
 
-    def plan(compiler, site):
-        made = plain_plan(compiler, site)
-        if not site.chain:
-            made.forced_exit = (step, lambda: reached.append(step) or stop())
-        return made
+    def trace(attempt):
+        tracer, plain_advance = attempt.tracer, attempt.tracer.advance
 
-    with mock.patch.object(Compiler, "retrace_state", plan):
+        def advance(floor=0):
+            if not attempt.given and tracer.step == step:
+                reached.append(step)
+                raise stop()
+            return plain_advance(floor)
+
+        with mock.patch.object(tracer, "advance", advance):
+            return plain_trace(attempt)
+
+    with mock.patch.object(TraceAttempt, "_trace", trace):
         yield reached
 
 

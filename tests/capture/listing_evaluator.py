@@ -3,7 +3,7 @@
 import builtins
 import inspect
 import sys
-from types import CellType, FunctionType
+from types import CellType, FunctionType, SimpleNamespace
 
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Op, live_slots
@@ -115,7 +115,9 @@ class Frame:
                     self.index = instruction.target
             except BaseException as error:
                 thrown = error
-        return (yield from Suspended(value, suspend(*self.state(thrown=True))))
+        listing, index, scope, slots, stack, handled = self.state(thrown=True)
+        function = SimpleNamespace(__code__=listing.code, __globals__=scope)
+        return (yield from Suspended(value, suspend(index, function, handled, *slots, *stack)))
 
     def take(self, count):
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -188,12 +190,9 @@ class Frame:
         self.stack.append(self.slots[slot].cell_contents)
 
     def STORE_CELL(self, slot):
-        self.slots[slot].cell_contents = self.stack.pop()
-
-    def DELETE_CELL(self, slot):
-        self.LOAD_CELL(slot)
-        self.stack.pop()
-        del self.slots[slot].cell_contents
+        self.slots[slot].cell_contents = value = self.stack.pop()
+        if value is NULL:
+            del self.slots[slot].cell_contents
 
     def LOAD_GLOBAL(self, name):
         value = self.evaluator.globals.get(name, getattr(builtins, name, NULL))

@@ -10,8 +10,9 @@ import pytest
 from listing_evaluator import Evaluator
 
 from firesteel.capture.bytecode.decode import decode
-from firesteel.capture.bytecode.instructions import Op, UndecodableError, live_slots, stack_depths
+from firesteel.capture.bytecode.instructions import Op, live_slots, stack_depths
 from firesteel.capture.bytecode.resume import finish
+from firesteel.capture.bytecode.versions import UndecodableError
 from firesteel.runtime.polyfills.operations import NULL
 
 EFFECTS = {Op.APPLY, Op.CALL, Op.CALL_STAR}

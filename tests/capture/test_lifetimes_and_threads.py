@@ -60,6 +60,47 @@ def test_a_frame_that_cpython_finishes_frees_the_locals_that_it_drops(resumed):
     assert graphs.calls == 2
 
 
+def test_a_generator_that_cpython_resumes_frees_what_it_drops_and_what_it_yields():
+    def items():
+        settings = Settings()
+        yield
+        watched = weakref.ref(settings)
+        del settings
+        yield watched() is None
+        yield Settings()
+
+    def program(x):
+        next(generator := items())
+        return x + 1, generator
+
+    graphs = Graphs()
+    for run in (program, *[graphs.compile(program)] * 2):
+        _, generator = run(X)
+        assert next(generator)
+        watched = weakref.ref(next(generator))
+        assert watched() is None
+    assert graphs.calls == 2
+
+
+def test_a_generator_that_a_later_segment_resumes_frees_what_it_drops():
+    def items():
+        settings = Settings()
+        yield
+        watched = weakref.ref(settings)
+        del settings
+        firesteel.graph_break()
+        yield watched() is None
+
+    def program(x):
+        next(generator := items())
+        firesteel.graph_break()
+        return x + 1, next(generator)
+
+    graphs = Graphs()
+    assert [run(X)[1] for run in (program, *[graphs.compile(program)] * 2)] == [True] * 3
+    assert graphs.calls == 2
+
+
 def test_tensors_are_freed_without_the_cycle_collector():
     fast = firesteel.compile(lambda x: (x + 1, firesteel.graph_break(), x * 2)[2])
     fast(X)

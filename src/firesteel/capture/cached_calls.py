@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel.capture.interpreter import folding
-from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit
+from firesteel.capture.interpreter.exits import Raised, Restart, RunInCPython, SideExit, left_to_cpython
 from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.tracer import exits_with, models
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, is_plain, new_tuple
@@ -33,7 +33,6 @@ class CachedCall:
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
     result: Value
-    step: int
 
 
 @dataclass
@@ -58,18 +57,18 @@ def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: V
     cached = _checked_key(tracer, env.canonical(cached))
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
     key = [cached, *[_checked_key(tracer, new_tuple(part)) for part in (args, named)]]
-    try:
+    with left_to_cpython(SideExit):  # an argument does not exist until the graph has run
         entry = call_in_guards(tracer, stdlib.entry_of, *key)
-    except SideExit:  # an argument does not exist until the graph has run
-        raise RunInCPython from None
     others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
     if any(type(result) is Known and result.source in calls.substitutes for result in others.values()):
-        _require_no_eviction(tracer, key, len(others))
+        is_bounded = not env.is_object(call_in_guards(tracer, stdlib.capacity_of, key[0]), None)
+        if is_bounded and not env.truth(call_in_guards(tracer, stdlib.outlasts, *key, Const(len(others)))):
+            raise RunInCPython  # those misses may evict this entry
     if entry.source not in (results := calls.keys[cached]):
         is_hit = entry.obj is not MISSING and not env.is_object(entry, MISSING)
         results[entry.source] = entry if is_hit else _miss(tracer, cached, entry, args, kwargs)
     if not calls.depth:
-        calls.made.append(CachedCall(cached, args, kwargs, results[entry.source], tracer.step))
+        calls.made.append(CachedCall(cached, args, kwargs, results[entry.source]))
     return results[entry.source]
 
 
@@ -84,12 +83,6 @@ def _checked_key(tracer: TorchTracer, value: Value) -> Value:
     return new_tuple(items) if cls is tuple else value
 
 
-def _require_no_eviction(tracer: TorchTracer, key: list[Value], others: int) -> None:
-    if not tracer.env.is_object(call_in_guards(tracer, stdlib.capacity_of, key[0]), None):
-        if not tracer.env.truth(call_in_guards(tracer, stdlib.outlasts, *key, Const(others))):
-            raise RunInCPython
-
-
 def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     calls = tracer.scratch(CachedCalls)
     floor = len(tracer.frames)
@@ -97,7 +90,12 @@ def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, .
     if tracer.step not in refused:
         calls.depth += 1
         try:
-            obj, source = _as_data(tracer, _traced(tracer, cached, args, kwargs))
+            function, size = call_in_guards(tracer, stdlib.function_of, cached), tracer.graph.size
+            with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
+                result = tracer.run(tracer.call(function, args, kwargs))
+            if tracer.graph.size != size:
+                raise RunInCPython
+            obj, source = _as_data(tracer, result)
         except (SideExit, Raised):
             del tracer.frames[floor:]
             refused.add(tracer.step)
@@ -109,16 +107,6 @@ def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, .
             calls.depth -= 1
     tracer.env.is_object(entry, MISSING)
     raise RunInCPython
-
-
-def _traced(tracer: TorchTracer, cached: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-    function = call_in_guards(tracer, stdlib.function_of, cached)
-    size = tracer.graph.size
-    with without_effects(tracer, "a cached function", ()), _writes_hidden(tracer):
-        result = tracer.run(tracer.call(function, args, kwargs))
-    if tracer.graph.size != size:
-        raise RunInCPython
-    return result
 
 
 class _Poisoned:

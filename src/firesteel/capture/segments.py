@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from torch import fx
 
@@ -16,19 +16,8 @@ from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import EpilogueWriter, rehearsal_of
 from firesteel.capture.emit.segment_source import assemble, write_opener
-from firesteel.capture.interpreter import eval_loop, lifetimes, limits
-from firesteel.capture.interpreter.exits import (
-    GraphBreak,
-    Raised,
-    Restart,
-    RetraceState,
-    Rewind,
-    RunEagerly,
-    RunInCPython,
-    SideExit,
-    Split,
-    WillRaise,
-)
+from firesteel.capture.interpreter import eval_loop, exits, lifetimes, limits
+from firesteel.capture.interpreter.exits import Raised, Restart, RetraceState, RunEagerly, RunInCPython, SideExit, Split
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual
@@ -145,7 +134,7 @@ class TraceAttempt:
             if is_own(place.code) and real[0].__closure__ is None and "<" not in place.code.co_qualname:
                 record[0] = Const(real[0])
             function.typed = True
-            env.set_source(place.code, lambda function=function: function.source.attribute("__code__"))  # type: ignore[misc]
+            env.set_source(place.code, partial(function.source.attribute, "__code__"))
             env.slots.update(record[2:])
             frame = Frame.from_record(decode(place.code), place.index, record)
             self.given[frame] = (place.index, record, source)
@@ -168,9 +157,8 @@ class TraceAttempt:
         try:
             result = self._trace()
             return self._end_at_exit() if result is None else self._end_with(result)
-        except Rewind as rewind:
+        except exits.Rewind as rewind:
             self._stop_at(rewind.step, RunInCPython())
-            raise Restart from None
         except RunEagerly as stop:
             stop.stack = stop.stack or self.tracer.stack()
             self._refuse_if_whole(stop)
@@ -191,12 +179,16 @@ class TraceAttempt:
             if frame.index == 0 and len(tracer.frames) < LABELLED_DEPTH:
                 self._label(frame)
             try:
-                if retrace.rolled_loops or retrace.forced_exit:
-                    self._check_planned_exits(frame)
+                if retrace.rolled_loops and (planned := retrace.rolled_loops.get(frame.loop_key(frame.index))):
+                    if tracer.step or not isinstance(planned, Split):  # or else the segment starts at this header
+                        raise type(planned)(*planned.args)
                 if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
                     raise Split
                 if not tracer.step % STEPS_BETWEEN_CHECKS:
-                    self._check_limits()
+                    tracer.check_work()
+                    if tracer.graph.size > limits.MAX_NODES:
+                        reason = f"the graph grows past {limits.MAX_NODES} operations"
+                        raise RunEagerly(reason, "Compile the repeated part on its own.")
                 size = tracer.graph.size
                 if (result := tracer.advance()) is not None:
                     return result
@@ -207,25 +199,15 @@ class TraceAttempt:
                 raise
             except SideExit as stop:
                 stop.stack = tracer.stack()
-                self._stop_at(tracer.builtin_step() if isinstance(stop, WillRaise) else tracer.step, stop)
-                raise Restart from None
+                self._stop_at(tracer.builtin_step() if isinstance(stop, exits.WillRaise) else tracer.step, stop)
             except Raised as raised:
-                origin = tracer.raised_at.get(raised.error)
-                if origin is None:
+                if raised.error not in tracer.raised_at:
                     self._stop_at(tracer.step, RunInCPython())
-                else:
-                    self._stop_at(origin, WillRaise("an operation that was expected to fail"))
-                raise Restart from None
+                self._stop_at(tracer.raised_at[raised.error], exits.WillRaise("an operation that was expected to fail"))
             tracer.step += 1
         if not self._can_stop_as_planned():
             retrace.restart()
         return None
-
-    def _check_limits(self) -> None:
-        self.tracer.check_work()
-        if self.tracer.graph.size > limits.MAX_NODES:
-            reason = f"the graph grows past {limits.MAX_NODES} operations"
-            raise RunEagerly(reason, "Compile the repeated part on its own.")
 
     def _can_stop_as_planned(self) -> bool:
         """Check the instruction at the exit, which may differ if a thread has changed what the program reads."""
@@ -235,27 +217,18 @@ class TraceAttempt:
             return not tracer.step or _is_at_boundary(tracer.frames[-1])
         return tracer.instruction.op in CALLS
 
-    def _check_planned_exits(self, frame: Frame) -> None:
-        tracer = self.tracer
-        stop = self.retrace.rolled_loops.get(frame.loop_key(frame.index))
-        if isinstance(stop, Split) and not tracer.step:
-            stop = None  # the segment starts at this header
-        if self.retrace.forced_exit and tracer.step == self.retrace.forced_exit[0]:
-            raise self.retrace.forced_exit[1]()
-        if stop is not None:
-            raise type(stop)(*stop.args)
-
-    def _stop_at(self, step: int, stop: SideExit) -> None:
-        """Plan the exit. CPython can run a call on its own; for anything else, it takes over the frame."""
+    def _stop_at(self, step: int, stop: SideExit) -> NoReturn:
+        """Retrace up to this exit. CPython can run a call on its own; for anything else, it takes over the frame."""
         self._refuse_if_whole(stop)
         if isinstance(stop, Split) and self.given and not self.boundaries[step]:
             stop = RunInCPython()  # the next segment would start where this one does
         if not isinstance(stop, Split):
             stop.finishes = stop.finishes or not self.is_call[step]
         self.retrace.stop_before(self.boundaries[step] if stop.finishes or isinstance(stop, Split) else step, stop)
+        raise Restart from None
 
     def _refuse_if_whole(self, stop: SideExit) -> None:
-        if isinstance(stop, GraphBreak) and self.retrace.options.fullgraph:
+        if isinstance(stop, exits.GraphBreak) and self.retrace.options.fullgraph:
             raise GraphBreakError(str(_as_break(stop))) from None
 
     # Ending
@@ -290,8 +263,8 @@ class TraceAttempt:
         users = [position for position, each in enumerate(frames) if not each.is_own]
         callers = tuple((at, frames[at].lines()[-1].number) for at in reversed(users[-MOST_CALLERS:]))
         stop.stack = stop.stack or tracer.stack()
-        should_raise = isinstance(stop, WillRaise) and action is Action.CALL
-        why = _as_break(stop) if should_raise or isinstance(stop, GraphBreak) else None
+        should_raise = isinstance(stop, exits.WillRaise) and action is Action.CALL
+        why = _as_break(stop) if should_raise or isinstance(stop, exits.GraphBreak) else None
         exit = Exit(action, tuple(each.index for each in frames), callers, why, should_raise)
         graph = self._compile_graph(writer)
         if action is not Action.CONTINUE:
@@ -303,16 +276,11 @@ class TraceAttempt:
                     tracer.advance(len(frames))
         return self._assemble(writer, graph, f"[{records}], {call}", exit)
 
-    def _stop_for_other_threads(self) -> None:
-        if (step := side_effects.last_urgent_write(self.tracer, may_split_graph=not self.given)) is None:
-            return
-        later = (at for at in range(step + 1, len(self.boundaries)) if self.boundaries[at] == at)
-        if (boundary := next(later, None)) is not None:
-            self._stop_at(boundary, Split())
-            raise Restart
-
     def _replay(self) -> EpilogueWriter:
-        self._stop_for_other_threads()
+        if (step := side_effects.last_urgent_write(self.tracer, may_split_graph=not self.given)) is not None:
+            later = (at for at in range(step + 1, len(self.boundaries)) if self.boundaries[at] == at)
+            if boundary := next(later, None):
+                self._stop_at(boundary, Split())
         writer = EpilogueWriter(self.tracer)
         side_effects.replay_mutations(writer)
         writer.replay_writes()

@@ -7,7 +7,7 @@ from weakref import getweakrefcount, getweakrefs, ref
 
 import torch
 
-GUARD_BUDGET, TRACE_BUDGET = 16, 256  # how many objects a guard and a trace look at, behind the ones that are let go of
+GUARD_BUDGET, TRACE_BUDGET = 16, 256  # how many objects a guard and a trace search, behind the dropped ones
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device})
 _LEAVES = _SCALARS | {torch.Tensor, torch.nn.Parameter}
 _LASTING = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
@@ -38,14 +38,10 @@ def has_finalizer(obj: object) -> bool:
     cls = type(obj)
     if cls in _SCALARS or cls is types.GeneratorType or issubclass(cls, _LASTING):
         return False
-    if getweakrefcount(obj) and any(getattr(each, "__callback__", None) for each in _references(obj)):
+    # Among the weak references are proxies, which forward every attribute to the object.
+    if getweakrefcount(obj) and any(issubclass(type(each), ref) and each.__callback__ for each in getweakrefs(obj)):
         return True
     return cls not in _LEAVES and hasattr(cls, "__del__")
-
-
-def _references(obj: object) -> list[object]:
-    """Return the weak references to an object, but not its proxies, which forward every attribute to it."""
-    return [each for each in getweakrefs(obj) if issubclass(type(each), ref)]
 
 
 def go_unnoticed(*objects: object) -> bool:

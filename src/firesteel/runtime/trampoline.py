@@ -1,27 +1,38 @@
 """Carries one call from segment to segment, and has CPython run what lies between them."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, MethodType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from firesteel.errors import FiresteelError
 from firesteel.report import events
-from firesteel.report.journal import journals
+from firesteel.report.journal import Break, journals
 from firesteel.runtime.polyfills.operations import invoke
 from firesteel.runtime.segment import MOST_CALLERS, Action, FirstCall, Place, Record, Segment
 from firesteel.support.lines import is_own
-
-if TYPE_CHECKING:
-    from firesteel.runtime.dispatch import Dispatcher
 
 Callers = Sequence[tuple[Place, FunctionType]]
 
 _NO_RESULT: Any = object()
 _CALLERS = slice(-2, -2 - MOST_CALLERS, -1)  # of the innermost frame, nearest first
+
+
+class Handover(Protocol):
+    """The operations on a frame that need its bytecode. `capture/bytecode/resume.py` implements them."""
+
+    def finish(self, place: Place, frame: Record, callers: Callers) -> Any: ...
+    def catch(self, place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]: ...
+
+
+class SegmentRunner(Protocol):
+    """What a trampoline needs of its dispatcher."""
+
+    @property
+    def compiler(self) -> Handover: ...
+    def resume(self, places: list[Place], frames: list[Record]) -> tuple[Segment | None, Any, int]: ...
+    def report_late_break(self, found: Break) -> None: ...
 
 
 class Trampoline:
@@ -31,7 +42,7 @@ class Trampoline:
     stack.
     """
 
-    def __init__(self, dispatcher: Dispatcher, segment: Segment, outcome: tuple[Any, ...]) -> None:
+    def __init__(self, dispatcher: SegmentRunner, segment: Segment, outcome: tuple[Any, ...]) -> None:
         self.dispatcher = dispatcher
         self.first = [(segment, outcome, 0)]  # until it is acted on
         self.places: list[Place] = []
@@ -146,15 +157,11 @@ _PARAMETERS = (".function", ".args", ".kwargs")  # no user's frame has such name
 _EIGHT_UNITS_OF_THE_SAME_LINE = bytes([0x80 | 13 << 3 | 7, 0])  # in a line table; without columns, so no carets
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
 @functools.lru_cache(maxsize=4096)
 def _code(file: str, name: str, line: int) -> CodeType:
-    table = _EIGHT_UNITS_OF_THE_SAME_LINE * (len(_call.__code__.co_code) // 16 + 1)
+    table = _EIGHT_UNITS_OF_THE_SAME_LINE * (len(invoke.__code__.co_code) // 16 + 1)
     place = {"co_filename": file, "co_name": name, "co_qualname": name, "co_firstlineno": line}
-    return _call.__code__.replace(co_varnames=_PARAMETERS, co_linetable=table, **place)  # type: ignore[arg-type]
+    return invoke.__code__.replace(co_varnames=_PARAMETERS, co_linetable=table, **place)  # type: ignore[arg-type]
 
 
 def fake_caller(function: FunctionType, line: int) -> Callable[..., Any]:

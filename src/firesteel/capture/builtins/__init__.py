@@ -4,17 +4,5 @@ A *model* is a function of the tracer and the call's values. A *polyfill* is pla
 builtin's place. Start at `operator_dispatch.py`. `lru_cache` has its model in `capture/cached_calls.py`.
 """
 
-from firesteel.capture.builtins import (  # noqa: F401
-    callables,
-    classes,
-    descriptors,
-    exceptions,
-    iterable_consumers,
-    iteration,
-    mappings,
-    operator_dispatch,
-    plain_values,
-    sequences,
-    sets,
-    standard_library,
-)
+# These import the others.
+from firesteel.capture.builtins import exceptions, iterable_consumers, iteration, standard_library  # noqa: F401

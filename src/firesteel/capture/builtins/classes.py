@@ -8,6 +8,7 @@ from operator import or_
 from typing import Any
 
 from firesteel.capture.builtins import sets
+from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import attributes, calls, containers, values
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.folding import call_in_guards
@@ -222,17 +223,11 @@ def is_callable(tracer: Tracer, obj: Value, /) -> Value:
 
 @models(vars(type)["__subclasses__"])
 def subclasses(tracer: Tracer, cls: Value) -> Value:
-    real = tracer.env.constant(cls)
-    return new_list(tracer.unpack(tracer.compute(type.__subclasses__(real), type.__subclasses__, Const(real))))
+    return new_list(tracer.unpack(call_in_guards(tracer, type.__subclasses__, Const(tracer.env.constant(cls)))))
 
 
+models(vars(type)["__repr__"])(lambda tracer, cls: call_in_guards(tracer, type.__repr__, Const(tracer.constant(cls))))
 models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bases(tracer, tracer.constant(cls)))))
-
-
-@models(vars(type)["__repr__"])
-def describe_class(tracer: Tracer, cls: Value) -> Value:
-    real = tracer.env.constant(cls)
-    return tracer.compute(type.__repr__(real), type.__repr__, Const(real))
 
 
 def _type_expression(combine: Any, is_reflected: bool, tracer: Tracer, left: Value, right: Value, /) -> Value:
@@ -244,10 +239,9 @@ def _type_expression(combine: Any, is_reflected: bool, tracer: Tracer, left: Val
     return Const(made)
 
 
-for _cls in (type, types.UnionType, types.GenericAlias):
-    for _name in ("__or__", "__ror__"):
-        if _name in vars(_cls):
-            models(vars(_cls)[_name])(functools.partial(_type_expression, or_, _name == "__ror__"))
+for _name in ("__or__", "__ror__"):
+    _unite = functools.partial(_type_expression, or_, _name == "__ror__")
+    models(*methods(_name, type, types.UnionType, types.GenericAlias))(_unite)
 
 
 @rule
@@ -285,4 +279,4 @@ def directory(tracer: Tracer, obj: Value = ABSENT, /) -> Outcome:
         raise GraphBreak(f"`dir()` of a {cls.__name__}")
     tables = [containers.namespace(tracer, base) for base in containers.bases(tracer, cls)]
     tables += [attributes.instance_table(tracer, obj)] if attributes.has_dict(cls) else []
-    return new_list(map(Const, sorted({tracer.constant(key) for table in tables for key, _ in table.entries()})))
+    return new_list(map(Const, sorted({tracer.constant(key) for table in tables for key in table.keys()})))

@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from firesteel.capture.interpreter import attributes, containers, folding, values
-from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.calls import BUILTIN_METHODS, call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_dict
@@ -89,30 +89,17 @@ def built_in_attribute_access(target: Any) -> Model | None:
 # Functions and their wrappers
 
 
-def _instance(tracer: Tracer, obj: Value) -> Value | None:
-    return None if tracer.env.is_object(obj, None) else obj
-
-
 @models(types.FunctionType.__get__, vars(functools._lru_cache_wrapper)["__get__"])
-def bind_function(tracer: Tracer, function: Value, obj: Value, owner: Value = NONE) -> Value:
-    if _instance(tracer, obj) is not None:
-        return Virtual(types.MethodType, __func__=function, __self__=obj)
-    return _unbound(tracer, function, owner)
-
-
-def _unbound(tracer: Tracer, descriptor: Value, owner: Value) -> Value:
-    if tracer.env.is_object(owner, None):
-        raise WillRaise("`__get__(None, None)`")
-    return descriptor
-
-
 @models(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__)
-def bind_built_in(tracer: Tracer, method: Value, obj: Value, owner: Value = NONE) -> Outcome:
-    if _instance(tracer, obj) is None:
-        return _unbound(tracer, method, owner)
-    if not tracer.env.is_instance(obj, tracer.constant(method).__objclass__):
+def bind_function(tracer: Tracer, function: Value, obj: Value, owner: Value = NONE) -> Value:
+    if tracer.env.is_object(obj, None):
+        if tracer.env.is_object(owner, None):
+            raise WillRaise("`__get__(None, None)`")
+        return function
+    is_built_in = tracer.env.type_of(function) in BUILTIN_METHODS
+    if is_built_in and not tracer.env.is_instance(obj, tracer.constant(function).__objclass__):
         raise WillRaise("a built-in method is bound to an object of another type")
-    return attributes.bind(tracer, method, obj, object)
+    return Virtual(types.BuiltinMethodType if is_built_in else types.MethodType, __func__=function, __self__=obj)
 
 
 @models(types.ClassMethodDescriptorType.__get__)
@@ -123,20 +110,16 @@ def bind_built_in_to_class(tracer: Tracer, method: Value, obj: Value, owner: Val
     return Virtual(types.BuiltinMethodType, __func__=method, __self__=owner)
 
 
-@models(staticmethod.__get__)
-def unwrap_static(tracer: Tracer, wrapper: Value, obj: Value, owner: Value = NONE) -> Value:
-    return tracer.env.field(wrapper, "__func__")
-
-
 @models(classmethod.__get__)
 def bind_to_class(tracer: Tracer, wrapper: Value, obj: Value, owner: Value = NONE) -> Value:
-    cls = _instance(tracer, owner) or Const(tracer.env.type_of(obj))
+    cls = Const(tracer.env.type_of(obj)) if tracer.env.is_object(owner, None) else owner
     function = tracer.env.field(wrapper, "__func__")
     if tracer.env.is_instance(function, property):
         raise GraphBreak("a classmethod that wraps a property, which Python versions treat differently")
     return Virtual(types.MethodType, __func__=function, __self__=cls)
 
 
+models(staticmethod.__get__)(lambda tracer, wrapper, obj, owner=NONE: tracer.env.field(wrapper, "__func__"))
 if "__get__" in vars(types.MethodType):
     models(vars(types.MethodType)["__get__"])(lambda tracer, method, obj, owner=NONE: method)
 
@@ -150,7 +133,7 @@ def _accessor(tracer: Tracer, prop: Value, kind: str, *args: Value) -> Outcome:
 
 @models(property.__get__)
 def get_property(tracer: Tracer, prop: Value, obj: Value, owner: Value = NONE) -> Outcome:
-    return prop if _instance(tracer, obj) is None else _accessor(tracer, prop, "fget", obj)
+    return prop if tracer.env.is_object(obj, None) else _accessor(tracer, prop, "fget", obj)
 
 
 models(property.__set__)(lambda tracer, prop, obj, value: _accessor(tracer, prop, "fset", obj, value))
@@ -162,7 +145,7 @@ models(property.__delete__)(lambda tracer, prop, obj: _accessor(tracer, prop, "f
 
 @models(TupleGetter.__get__)
 def get_named_item(tracer: Tracer, getter: Value, obj: Value, owner: Value = NONE) -> Value:
-    if _instance(tracer, obj) is None:
+    if tracer.env.is_object(obj, None):
         return getter
     assert isinstance(getter, Concrete)
     reduced = tracer.env.source_of(getter).method("__reduce__")
@@ -172,7 +155,7 @@ def get_named_item(tracer: Tracer, getter: Value, obj: Value, owner: Value = NON
 
 @models(types.MemberDescriptorType.__get__, types.GetSetDescriptorType.__get__)
 def get_field(tracer: Tracer, descriptor: Value, obj: Value, owner: Value = NONE) -> Outcome:
-    if _instance(tracer, obj) is None:
+    if tracer.env.is_object(obj, None):
         return descriptor
     real = tracer.constant(descriptor)
     name, holder = real.__name__, real.__objclass__

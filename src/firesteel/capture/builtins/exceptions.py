@@ -83,14 +83,10 @@ class VirtualTraceback:
     real_type = types.TracebackType
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_for_real(self), name)
+        raise NotImplementedError  # only the tracer has one
 
 
-def _for_real(traceback: VirtualTraceback) -> Any:
-    return traceback
-
-
-models(_for_real)(exits_with(RunInCPython))
+models(VirtualTraceback.__getattr__)(exits_with(RunInCPython))
 
 
 @gets(*WITH_FIELDS)

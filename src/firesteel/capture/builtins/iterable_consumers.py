@@ -119,15 +119,11 @@ def order(tracer: Tracer, ranks: Value, reverse: Value) -> Value:
         return new_list(map(Const, _order([precedes(rank) for rank in tracer.unpack(ranks)], tracer.truth(reverse))))
 
 
-def _as_flag(reverse: Any) -> bool:
-    return bool(reverse if sys.version_info >= (3, 12) else operator.index(reverse))
-
-
 @polyfills(sorted)
 def _sorted(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = list(iterable)
     if type(reverse) is not bool:
-        reverse = _as_flag(reverse)
+        reverse = bool(reverse if sys.version_info >= (3, 12) else operator.index(reverse))
     ranks = items if key is None else [key(item) for item in items]
     return [items[position] for position in _order(ranks, reverse)]
 
@@ -158,14 +154,12 @@ def python_version(target: Any) -> Model | None:
     if type(target) is not types.BuiltinFunctionType or target.__module__ not in ACCELERATORS:
         return None
     polyfill = _without(target.__module__).get(target.__name__)
-    return polyfill and functools.partial(_call_python_version, polyfill, target.__module__ == "_heapq")
+    return polyfill and functools.partial(_call_python_version, polyfill)
 
 
-def _call_python_version(
-    polyfill: Any, takes_a_heap: bool, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value
-) -> Outcome:
+def _call_python_version(polyfill: Any, tracer: Tracer, first: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     """Trace the Python version. It refuses bad arguments differently, so those are left to the real function."""
-    cls = tracer.env.type_of(first)
+    cls, takes_a_heap = tracer.env.type_of(first), polyfill.__module__ == "heapq"
     if takes_a_heap and (cls is not list or kwargs):
         raise RunInCPython
     if takes_a_heap and polyfill.__name__.startswith(_TAKE_AN_ITEM) and tracer.items(first).at(0) is None:

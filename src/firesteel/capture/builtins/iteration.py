@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,15 @@ from firesteel.capture.bytecode.generator_protocol import next_or, send, suspens
 from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.calls import call_method, listing_of
 from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of, is_alone, is_local
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, Split, WillRaise, throw
+from firesteel.capture.interpreter.exits import (
+    GraphBreak,
+    Raised,
+    RunInCPython,
+    Split,
+    WillRaise,
+    left_to_cpython,
+    throw,
+)
 from firesteel.capture.interpreter.folding import call_in_guards
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
@@ -62,15 +70,9 @@ def shown(tracer: Tracer, state: Virtual, maker: Value) -> Value:
     return _show(tracer, values.shown_type(state.cls), state, tracer.made_at[maker])
 
 
-def _or_for_real(tracer: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
-    try:
-        return tracer.run(tracer.inline(function, *args, **kwargs))
-    except Raised:
-        raise RunInCPython from None
-
-
 def new_state(cls: type[IteratorPolyfill], tracer: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    _or_for_real(tracer, cls.__init__, state := Virtual(cls), *args, **kwargs)
+    with left_to_cpython(Raised):
+        tracer.run(tracer.inline(cls.__init__, state := Virtual(cls), *args, **kwargs))
     return state
 
 
@@ -96,7 +98,8 @@ def make_reversed(tracer: Tracer, sequence: Value, /) -> Outcome:
 
 @models(itertools.tee)
 def tee(tracer: Tracer, /, *args: Value) -> Value:
-    states = tracer.unpack(_or_for_real(tracer, iterators.branches, *args))
+    with left_to_cpython(Raised):
+        states = tracer.unpack(tracer.apply(iterators.branches, *args))
     return new_tuple(_show(tracer, iterators.Tee.real_type, state, tracer.step) for state in states)
 
 
@@ -159,7 +162,14 @@ def _step_real(tracer: Tracer, iterator: Value) -> Value | None:
     iterator = tracer.env.identify(iterator)
     stepped = tracer.scratch(SteppedIterators)
     if iterator not in stepped:
-        stepped[iterator] = _look_into(tracer, iterator)
+        if tracer.env.type_of(iterator) not in FOLLOWED or not (is_local(iterator) or is_alone(tracer)):
+            raise RunInCPython
+        with left_to_cpython(WillRaise):
+            found = call_in_guards(tracer, stdlib.state_of, iterator, Const(limits.SHORT_LOOP))
+        if tracer.env.is_object(found, None):
+            raise RunInCPython
+        items, start, container = tracer.items(found).all()
+        stepped[iterator] = IteratorProgress(items, start, container)
     progress = stepped[iterator]
     if progress.has_ended:
         return None
@@ -167,7 +177,7 @@ def _step_real(tracer: Tracer, iterator: Value) -> Value | None:
         raise RunInCPython
     base = base_of(tracer.env.type_of(progress.items), SEQUENCE_BASES)  # whatever a subclass overrides
     length = tracer.apply(vars(base)["__len__"], progress.items)
-    if progress.steps and not _is_short(tracer, length):
+    if progress.steps and not tracer.truth(tracer.apply(operator.le, length, Const(limits.SHORT_LOOP))):
         raise Split
     position = tracer.apply(operator.add, progress.start, Const(progress.steps))
     progress.steps += 1
@@ -185,23 +195,6 @@ def _polyfill_for(tracer: Tracer, iterator: Value) -> Value | None:
     if strict or not all(tracer.env.type_of(source) in FOLLOWED for source in arguments[cls is not zip :]):
         return None
     return new_state(STATELESS[cls], tracer, *arguments)
-
-
-def _is_short(tracer: Tracer, length: Value) -> bool:
-    return tracer.truth(tracer.apply(operator.le, length, Const(limits.SHORT_LOOP)))
-
-
-def _look_into(tracer: Tracer, iterator: Value) -> IteratorProgress:
-    if tracer.env.type_of(iterator) not in FOLLOWED or not (is_local(iterator) or is_alone(tracer)):
-        raise RunInCPython
-    try:
-        found = call_in_guards(tracer, stdlib.state_of, iterator, Const(limits.SHORT_LOOP))
-    except WillRaise:
-        raise RunInCPython from None
-    if tracer.env.is_object(found, None):
-        raise RunInCPython
-    items, start, container = tracer.items(found).all()
-    return IteratorProgress(items, start, container)
 
 
 def _was_changed(tracer: Tracer, container: Value) -> bool:
@@ -250,7 +243,8 @@ class Cursor(Contents):
         if self.snapshot is not None and self.position == len(self.snapshot):
             item = None
         elif isinstance(self.storage, Table):
-            item = self._next_entry(self.storage)
+            assert self.snapshot is not None
+            item = self._entry(self.storage, self.snapshot[self.position])
         else:
             item = self._next_item(tracer, self.storage)
         self.has_ended = item is None
@@ -265,9 +259,7 @@ class Cursor(Contents):
             return Const(item.obj)
         return item
 
-    def _next_entry(self, table: Table) -> Value | None:
-        assert self.snapshot is not None
-        key = self.snapshot[self.position]
+    def _entry(self, table: Table, key: Value) -> Value:
         if self.part == "keys":
             return key
         if (value := table.get(key)) is None:  # its hash has changed
@@ -282,7 +274,9 @@ def _new_cursor(tracer: Tracer, cls: type, cursor: Cursor) -> Value:
     return iterator
 
 
-def _over_sequence(start: Any, cls: type, tracer: Tracer, sequence: Value, /) -> Value:
+@models_each(deque.__reversed__, *methods("__iter__", *SEQUENCE_BASES))
+def _over_sequence(start: Any, tracer: Tracer, sequence: Value, /) -> Value:
+    cls = type(start(range(0) if start is range.__iter__ else start.__objclass__()))  # as for an empty one
     if start is str.__iter__ and not tracer.truth(tracer.apply(str.isascii, sequence)):
         cls = type(iter("é"))
     if start is range.__iter__ and isinstance(sequence, Concrete):
@@ -303,15 +297,11 @@ def _over_table(start: Any, cls: type, part: str, tracer: Tracer, owner: Value, 
     container = viewed(owner) if tracer.env.type_of(owner) in VIEWS else owner
     table = tracer.table(container)
     is_set = tracer.env.is_instance(container, SETS)
-    keys = in_order(tracer, container) if is_set else [key for key, _ in table.entries()]
+    keys = in_order(tracer, container) if is_set else table.keys()
     keys = keys[::-1] if start.__name__ == "__reversed__" else keys
     return _new_cursor(tracer, cls, Cursor(start, owner, container, table, keys, part=part))
 
 
-for _sample in SAMPLES[:6]:
-    _start = type(_sample).__iter__
-    models(_start)(partial(_over_sequence, _start, type(iter(_sample))))
-models(deque.__reversed__)(partial(_over_sequence, deque.__reversed__, type(reversed(deque()))))
 _cls: type
 for _cls in (*READABLE, *SETS, *VIEWS):
     _base, _part = VIEWS.get(_cls, (_cls if _cls is not types.MappingProxyType else dict, "keys"))
@@ -420,12 +410,9 @@ def _suspension_in(tracer: Tracer, generator: Value) -> Value:
     return generator.fields["state"]
 
 
-def _generator_method(protocol: Any, tracer: Tracer, generator: Value, /, *args: Value) -> Outcome:
-    return tracer.inline(protocol, _suspension_in(tracer, generator), *args)
-
-
-for _protocol in (send, generator_protocol.throw, generator_protocol.close):
-    models(vars(types.GeneratorType)[_protocol.__name__])(partial(_generator_method, _protocol))
+@models_each(types.GeneratorType.send, types.GeneratorType.throw, types.GeneratorType.close)
+def _generator_method(method: Any, tracer: Tracer, generator: Value, /, *args: Value) -> Outcome:
+    return tracer.inline(getattr(generator_protocol, method.__name__), _suspension_in(tracer, generator), *args)
 
 
 @gets(types.GeneratorType)
@@ -436,9 +423,11 @@ def generator_field(tracer: Tracer, generator: Value, name: str) -> Value:
 
 
 @models(generator_protocol.proceed)
-def proceed(tracer: Tracer, suspended: Value, value: Value, error: Value) -> Outcome:
+def proceed(tracer: Tracer, state: Value, value: Value, error: Value) -> Outcome:
+    suspended = tracer.env.field(state, "frame")
     if tracer.env.type_of(suspended) is not tuple:
         raise GraphBreak("a generator that CPython has taken over is advanced", "Consume it in Python code.")
+    tracer.env.set_field(state, "frame", Const(True))
     index, *record = tracer.items(suspended).all()
     if type(suspended) is Known:
         tracer.env.slots.update(record[2:])

@@ -1,17 +1,17 @@
 """Dicts, their subclasses and their views."""
 
 import collections
+import operator
 import types
 from collections import OrderedDict, defaultdict
 from functools import partial
 from typing import Any
 
-from firesteel.capture.builtins.operator_dispatch import differs
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.tracer import Outcome, Tracer, models, polyfills
+from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, models, models_each, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
 
@@ -21,8 +21,6 @@ VIEWS: dict[type, tuple[Any, str]] = {
     type(getattr(base(), part)()): (base, part) for base in WRITABLE for part in ("keys", "values", "items")
 }
 
-
-# Reading
 
 models(*methods("__len__", *READABLE))(lambda tracer, mapping, /: tracer.table(mapping).length())
 
@@ -71,9 +69,6 @@ def _equal(left: dict[Any, Any], right: Any) -> Any:
 def _equal_in_order(left: Any, right: Any) -> Any:
     equal = dict.__eq__(left, right)
     return list(left) == list(right) if equal is True and isinstance(right, OrderedDict) else equal
-
-
-models(*methods("__ne__", *WRITABLE))(differs)
 
 
 # Views
@@ -136,13 +131,9 @@ def update(tracer: Tracer, mapping: Value, source: Value | None = None, /, **nam
     return NONE
 
 
-def _store(mapping: Any, key: Any, value: Any) -> None:
-    mapping[key] = value
-
-
 @polyfills(OrderedDict.update, OrderedDict.__init__)
 def _update_ordered(mapping: Any, source: Any = (), /, **named: Any) -> None:
-    _update(_store, mapping, source, named)  # unlike a dict, it goes through a subclass's `__setitem__`
+    _update(operator.setitem, mapping, source, named)  # unlike a dict, it goes through a subclass's `__setitem__`
 
 
 @polyfills(defaultdict.__init__)
@@ -178,13 +169,10 @@ def build_dict_with_keys(tracer: Tracer, *values_then_keys: Value) -> Value:
 
 
 @models(operations.merge_keywords)
-def merge_keywords(tracer: Tracer, *operands: Value) -> Outcome:
-    named = dict(zip(operations.merge_keywords.__code__.co_varnames, operands, strict=False))
-    keywords, mapping = named["keywords"], named["mapping"]
-    if tracer.env.type_of(mapping) is dict:
-        if all(tracer.table(keywords).get(key) is None for key, _ in tracer.table(mapping).entries()):
-            return update(tracer, keywords, mapping)
-    return tracer.inline(operations.merge_keywords, *operands)
+def merge_keywords(tracer: Tracer, keywords: Value, mapping: Value, function: Value) -> Outcome:
+    if tracer.env.type_of(mapping) is dict and not any(map(tracer.table(keywords).get, tracer.table(mapping).keys())):
+        return update(tracer, keywords, mapping)
+    return tracer.inline(operations.merge_keywords, keywords, mapping, function)
 
 
 models(dict.copy, types.MappingProxyType.copy)(lambda tracer, old, /: new_dict(tracer, tracer.table(old).entries()))
@@ -291,15 +279,26 @@ def pop_item(tracer: Tracer, mapping: Value, /, last: Value = Const(True)) -> Va
 @models(OrderedDict.clear)
 def clear(tracer: Tracer, container: Value, /) -> Value:
     table = tracer.table(container)
-    for key, _ in table.entries():
+    for key in table.keys():
         table.delete(key)
     return NONE
 
 
-def _of_dict(
-    model: Any, counts: tuple[int, ...], tracer: Tracer, mapping: Value, /, *args: Value, **named: Value
-) -> Any:
-    """Model a method of `dict` itself, which takes one of `counts` arguments."""
+# The model of each method of `dict` itself that writes, and how many arguments it may take.
+_WRITERS: dict[object, tuple[Model, tuple[int, ...]]] = {
+    dict.__setitem__: (set_item, (2,)),
+    dict.__delitem__: (delete_item, (1,)),
+    dict.pop: (pop, (1, 2)),
+    dict.popitem: (pop_item, (0,)),
+    dict.setdefault: (set_default, (1, 2)),
+    dict.clear: (clear, (0,)),
+    **dict.fromkeys((dict.update, dict.__init__), (update, (0, 1))),
+}
+
+
+@models_each(*_WRITERS)
+def _write_dict(method: object, tracer: Tracer, mapping: Value, /, *args: Value, **named: Value) -> Outcome:
+    model, counts = _WRITERS[method]
     if tracer.env.is_instance(mapping, OrderedDict):
         raise RunInCPython  # it bypasses the list that keeps the order
     if len(args) not in counts or (named and model is not update):
@@ -307,24 +306,11 @@ def _of_dict(
     return model(tracer, mapping, *args, **named)
 
 
-for _method, _model, _counts in [
-    (dict.__setitem__, set_item, (2,)),
-    (dict.__delitem__, delete_item, (1,)),
-    (dict.pop, pop, (1, 2)),
-    (dict.popitem, pop_item, (0,)),
-    (dict.setdefault, set_default, (1, 2)),
-    (dict.clear, clear, (0,)),
-    (dict.update, update, (0, 1)),
-    (dict.__init__, update, (0, 1)),
-]:
-    models(_method)(partial(_of_dict, _model, _counts))
-
-
 @models(OrderedDict.move_to_end)
 def move_to_end(tracer: Tracer, mapping: Value, /, key: Value, last: Value = Const(True)) -> Value:
     table = tracer.table(mapping)
     if table.complete and table.get(key) is not None:  # it keeps its own key, and an end may have it already
-        keys = [other for other, _ in table.entries()]
+        keys = table.keys()
         key = next(other for other in keys if tracer.key(other) == tracer.key(key))
         if key is keys[-1 if tracer.truth(last) else 0]:
             return NONE

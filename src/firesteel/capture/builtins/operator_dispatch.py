@@ -5,28 +5,17 @@ from __future__ import annotations
 import operator
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from firesteel.capture.builtins.descriptors import call_special
-from firesteel.capture.interpreter import attributes, folding
+from firesteel.capture.interpreter import attributes, folding, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import NoAddressYet, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.tracer import Outcome, Tracer, exits_with, models, polyfills
-from firesteel.capture.interpreter.values import (
-    NOT_IMPLEMENTED,
-    Concrete,
-    Const,
-    Known,
-    Symbolic,
-    Value,
-    Virtual,
-    is_const,
-    is_copied,
-    is_plain,
-    new_tuple,
-)
+from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Concrete, Const, Known, Symbolic, Value, Virtual
 from firesteel.guards.sources import named
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import hash_from, special_method
@@ -50,8 +39,8 @@ def fold_numbers(tracer: Tracer, function: Callable[..., Any], *operands: Value)
     return folding.fold(tracer, function, operands)
 
 
-def all_plain(tracer: Tracer, *values: Value) -> bool:
-    return all(is_plain(tracer.env.type_of(value)) for value in values)
+def all_plain(tracer: Tracer, *operands: Value) -> bool:
+    return all(values.is_plain(tracer.env.type_of(operand)) for operand in operands)
 
 
 def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right: Any) -> Any:
@@ -69,6 +58,10 @@ def _first_implemented(attempts: tuple[Any, ...], symbol: str, left: Any, right:
     raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
 
 
+def _bound_attempt(tracer: Tracer, method: Value, obj: Value, other: Value) -> Value:
+    return values.new_tuple([tracer.run(attributes.bind(tracer, method, obj, tracer.env.type_of(obj))), other])
+
+
 class BinaryOperator(NamedTuple):
     function: Callable[[Any, Any], Any]  # for plain operands, which have no in-place form
     symbol: str
@@ -83,8 +76,10 @@ class BinaryOperator(NamedTuple):
         for position, (method, obj, other) in enumerate(attempts):
             outcome = call_method(tracer, method, obj, [other])
             if isinstance(outcome, Frame):
-                return self._in_python(tracer, attempts[position:], left, right)
-            if not is_const(outcome, NotImplemented):
+                rest = values.new_tuple(_bound_attempt(tracer, *attempt) for attempt in attempts[position:])
+                symbol = Const(self.symbol + "=" * bool(self.in_place))
+                return tracer.inline(_first_implemented, rest, symbol, left, right)
+            if not values.is_const(outcome, NotImplemented):
                 return outcome
         if self.symbol in ("==", "!="):
             return Const(tracer.env.same(left, right) is (self.symbol == "=="))
@@ -105,14 +100,6 @@ class BinaryOperator(NamedTuple):
             order.insert(0, (first, self.in_place, left, right))
         found = [(tracer.class_attribute(cls, name), obj, other) for cls, name, obj, other in order]
         return [(method, obj, other) for method, obj, other in found if method is not None]
-
-    def _in_python(self, tracer: Tracer, attempts: list[tuple[Value, Value, Value]], *operands: Value) -> Outcome:
-        bound = [
-            new_tuple([tracer.run(attributes.bind(tracer, method, obj, tracer.env.type_of(obj))), other])
-            for method, obj, other in attempts
-        ]
-        symbol = Const(self.symbol + "=" * bool(self.in_place))
-        return tracer.inline(_first_implemented, new_tuple(bound), symbol, *operands)
 
 
 for _name, _symbol in ARITHMETIC.items():
@@ -142,14 +129,13 @@ def holds(tracer: Tracer, left: Value, right: Value, compare: Value) -> Outcome:
 # Equality and truth
 
 models(object.__eq__)(lambda tracer, left, right, /: Const(True) if tracer.env.same(left, right) else NOT_IMPLEMENTED)
-for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
-    models(vars(object)[_name])(lambda tracer, left, right, /: NOT_IMPLEMENTED)
+models(*[vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")])(lambda tracer, a, b, /: NOT_IMPLEMENTED)
 
 
-@models(object.__ne__)
+@models(object.__ne__, types.MethodType.__ne__, types.BuiltinFunctionType.__ne__, dict.__ne__, OrderedDict.__ne__)
 def differs(tracer: Tracer, left: Value, right: Value, /) -> Value:
     equal = tracer.run(call_special(tracer, left, "__eq__", right))
-    return equal if is_const(equal, NotImplemented) else Const(not tracer.truth(equal))
+    return equal if values.is_const(equal, NotImplemented) else Const(not tracer.truth(equal))
 
 
 @polyfills(types.MethodType.__eq__)
@@ -164,9 +150,6 @@ def same_built_in(tracer: Tracer, left: Value, right: Value, /) -> Value:
     if tracer.env.type_of(right) is not types.BuiltinFunctionType:
         return NOT_IMPLEMENTED
     return Const(tracer.constant(left) == tracer.constant(right))
-
-
-models(types.MethodType.__ne__, types.BuiltinFunctionType.__ne__)(differs)
 
 
 def _truth_by_method(method: Callable[[], Any]) -> bool:
@@ -186,9 +169,9 @@ def truth(tracer: Tracer, value: Value, /) -> Outcome:
     if type(value) is Const and type(value.obj) is bool:
         return value
     cls = tracer.env.type_of(value)
-    if is_plain(cls) and cls is not bool and type(value) is Known:
+    if values.is_plain(cls) and cls is not bool and type(value) is Known:
         return Const(tracer.env.truth(value))
-    if is_plain(cls):
+    if values.is_plain(cls):
         answer: Outcome = value if cls is bool else fold_numbers(tracer, operator.truth, value)
     elif (method := tracer.class_attribute(cls, "__bool__")) is not None:
         answer = call_method(tracer, method, value, [])
@@ -282,7 +265,7 @@ def _is_same(tracer: Tracer, left: Value, right: Value) -> bool:
     if left is not right and Symbolic in (type(left), type(right)) and not tracer.frames[-1].is_own:
         if tracer.env.type_of(left) is tracer.env.type_of(right) is int:
             size = tracer.constant(left)
-            return bool(size == tracer.constant(right) and not is_copied(size))
+            return bool(size == tracer.constant(right) and not values.is_copied(size))
     return tracer.env.same(left, right)
 
 
@@ -319,7 +302,7 @@ def address(tracer: Tracer, obj: Value, /) -> Value:
     """Model `id`. For a real object it is a Known number, which each call recomputes."""
     if type(obj) is Virtual and obj.cls is tuple and not obj.content:
         obj = Const(())
-    if type(obj) is Known or (type(obj) is Const and not is_copied(obj.obj)):
+    if type(obj) is Known or (type(obj) is Const and not values.is_copied(obj.obj)):
         number = tracer.env.known(id(obj.obj), named("id").call(tracer.env.source_of(obj)), typed=True)
         tracer.addresses[number] = obj
         return number

@@ -92,30 +92,27 @@ def plain_method(target: Any) -> Model | None:
     is_numpy = owner.__module__ == "numpy" and owner.__name__ == "generic"
     if not (is_plain(owner) or is_numpy) or name in ("__iter__", "__reversed__", "__getattribute__", "__setattr__"):
         return None
+    return partial(_plain_method, target)
 
-    formats = owner is str and name in ("format", "__mod__")
-    is_operator = name in BINARY_METHODS and not formats
 
-    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-        if name == "join" and len(args) == 2:
-            if not tracer.is_iterable(args[1]):
+def _plain_method(method: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    name = method.__name__
+    formats = method.__objclass__ is str and name in ("format", "__mod__")
+    if len(args) == 2 and not formats:
+        own, other = args
+        if name == "join":
+            if not tracer.is_iterable(other):
                 raise WillRaise("a join of what is not iterable")
-            args = (args[0], new_list([as_base_value(tracer, part) for part in tracer.unpack(args[1])]))
-        elif is_operator and len(args) == 2 and not all_plain(tracer, as_base_value(tracer, args[-1])):
+            args = own, new_list([as_base_value(tracer, part) for part in tracer.unpack(other)])
+        elif name in BINARY_METHODS and not all_plain(tracer, as_base_value(tracer, other)):
             return NOT_IMPLEMENTED
-        elif name == "__getitem__" and len(args) == 2 and tracer.env.type_of(args[1]) is not slice:
-            args = (args[0], args[1] if all_plain(tracer, args[1]) else as_index(tracer, args[1]))
-        operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
-        return folding.fold(tracer, target, operands, kwargs)
-
-    return model
+        elif name == "__getitem__" and tracer.env.type_of(other) is not slice and not all_plain(tracer, other):
+            args = own, as_index(tracer, other)
+    operands = [arg if formats and position else as_base_value(tracer, arg) for position, arg in enumerate(args)]
+    return folding.fold(tracer, method, operands, kwargs)
 
 
-RESULT_TYPES = {
-    **dict.fromkeys(("__str__", "__repr__", "__format__"), str),
-    **dict.fromkeys(("__int__", "__index__"), int),
-    "__float__": float,
-}
+RETURNS = {"__str__": str, "__repr__": str, "__format__": str, "__int__": int, "__index__": int, "__float__": float}
 
 
 def _checked(kind: type, obj: Any, name: str, /, *args: Any) -> Any:
@@ -131,47 +128,25 @@ def _checked(kind: type, obj: Any, name: str, /, *args: Any) -> Any:
 def converted(tracer: Tracer, obj: Value, name: str, *args: Value) -> Outcome:
     """Call a special method, and check the type of what a Python one returns."""
     outcome = call_special(tracer, obj, name, *args)
-    if isinstance(outcome, Frame) and not outcome.is_own and name in RESULT_TYPES:
-        return tracer.inline(_checked, Const(RESULT_TYPES[name]), obj, Const(name), *args)
+    if isinstance(outcome, Frame) and not outcome.is_own and name in RETURNS:
+        return tracer.inline(_checked, Const(RETURNS[name]), obj, Const(name), *args)
     return outcome
 
 
-def unary(function: Callable[..., Any], *methods: str) -> Model:
-    """Model a builtin that folds on plain values, and otherwise calls the first of `methods` that the type has."""
-
-    def model(tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
-        if not args or all_plain(tracer, args[0]):
-            if kwargs:
-                return folding.fold(tracer, function, args, kwargs)
-            return fold_numbers(tracer, function, *args)
-        cls, more = tracer.env.type_of(args[0]), [*args[1:], *kwargs.values()]
-        if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
-            raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
-        more = [each for each in more if not tracer.env.is_object(each, None)]
-        for name in methods:
-            if tracer.class_attribute(cls, name) is not None:
-                return converted(tracer, args[0], name, *more)
-        raise WillRaise(f"`{function.__name__}` of a {cls.__name__}")
-
-    return model
-
-
-UNARY: list[tuple[Any, list[str]]] = [
-    (operator.neg, ["__neg__"]),
-    (operator.pos, ["__pos__"]),
-    (operator.invert, ["__invert__"]),
-    (operator.index, ["__index__"]),
-    (operator.abs, ["__abs__"]),
-    (abs, ["__abs__"]),
-    (round, ["__round__"]),
-    (int, ["__int__", "__index__"]),
-    (float, ["__float__"]),
-    (str, ["__str__"]),
-    (repr, ["__repr__"]),
-    (ascii, []),
-]
-for _function, _methods in UNARY:
-    models(_function)(unary(_function, *_methods))
+@models_each(operator.neg, operator.pos, operator.invert, operator.index, operator.abs)
+@models_each(abs, round, int, float, str, repr, ascii)
+def unary(function: Any, tracer: Tracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Fold on plain values, and otherwise call the special method that is named after the builtin."""
+    if not args or all_plain(tracer, args[0]):
+        return folding.fold(tracer, function, args, kwargs) if kwargs else fold_numbers(tracer, function, *args)
+    cls, more = tracer.env.type_of(args[0]), [*args[1:], *kwargs.values()]
+    if more and (function is not round or len(more) > 1 or kwargs.keys() - {"ndigits"}):
+        raise GraphBreak(f"`{function.__name__}` of a {cls.__name__} is given more arguments")
+    more = [each for each in more if not tracer.env.is_object(each, None)]
+    for name in {int: ["__int__", "__index__"], ascii: []}.get(function, [f"__{function.__name__}__"]):
+        if tracer.class_attribute(cls, name) is not None:
+            return converted(tracer, args[0], name, *more)
+    raise WillRaise(f"`{function.__name__}` of a {cls.__name__}")
 
 
 @models(format)

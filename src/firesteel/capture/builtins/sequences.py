@@ -4,8 +4,7 @@ import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +12,17 @@ import torch
 from firesteel.capture.builtins.operator_dispatch import COMPARISONS, search
 from firesteel.capture.builtins.plain_values import as_index, folds
 from firesteel.capture.interpreter import containers, folding
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise, new_error, throw
+from firesteel.capture.interpreter.exits import (
+    GraphBreak,
+    Raised,
+    RunInCPython,
+    WillRaise,
+    left_to_cpython,
+    new_error,
+    throw,
+)
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
-from firesteel.capture.interpreter.storage import Items, KnownItems, new_list
+from firesteel.capture.interpreter.storage import KnownItems, new_list
 from firesteel.capture.interpreter.tracer import SEQUENCES, Outcome, Tracer, models, models_each, polyfills
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Concrete, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
@@ -67,15 +74,11 @@ def is_sequence(tracer: Tracer, value: Value) -> bool:
 # Making and reading
 
 
-def _collect(iterable: Any) -> list[Any]:
+def _collect(iterable: Any, as_tuple: bool = False) -> Sequence[Any]:
     items = []
     for item in iterable:
         items.append(item)
-    return items
-
-
-def _collect_tuple(iterable: Any) -> tuple[Any, ...]:
-    return tuple(_collect(iterable))
+    return tuple(items) if as_tuple else items
 
 
 @models(list)
@@ -89,7 +92,7 @@ def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
         return iterable
     if is_sequence(tracer, iterable):
         return new_tuple(tracer.unpack(iterable))
-    return tracer.inline(_collect_tuple, iterable)
+    return tracer.inline(_collect, iterable, Const(True))
 
 
 @models(torch.Size)
@@ -113,8 +116,7 @@ models(list.copy)(lambda tracer, sequence, /: new_list(tracer.items(sequence).al
 def get_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
     items = tracer.items(sequence)
     is_open = type(key) is Known and tracer.env.type_of(key) is int and not tracer.env.is_settled(key)
-    if is_open and isinstance(items, KnownItems) and items.untouched:
-        assert isinstance(key, Known)
+    if is_open and isinstance(key, Known) and isinstance(items, KnownItems) and items.untouched:
         if -len(items.real) <= key.obj < len(items.real):  # each call looks its own item up
             return tracer.env.found(items.real[key.obj], items.source.item(key.source))
     position = _subscript(tracer, sequence, key)
@@ -171,9 +173,7 @@ def repeat(tracer: Tracer, sequence: Value, times: Value, /) -> Value:
     return _like(tracer, sequence, items * count)
 
 
-# Searching and comparing: folded if all is plain, and otherwise item by item in Python
-
-
+# Searching and comparing: folded if all is plain, and otherwise item by item in Python.
 # `base` is the built-in type, since a subclass's own `__iter__` has no say.
 
 
@@ -238,8 +238,7 @@ def _compare(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Outco
 
 def _limit(tracer: Tracer, sequence: Value) -> int | None:
     """Return the `maxlen` of a deque, or None for an unbounded sequence."""
-    is_deque = tracer.env.is_instance(sequence, deque)
-    limit = tracer.env.field(sequence, "maxlen") if is_deque else ABSENT
+    limit = tracer.env.field(sequence, "maxlen") if tracer.env.is_instance(sequence, deque) else ABSENT
     return None if limit is ABSENT else tracer.constant(limit)
 
 
@@ -312,11 +311,18 @@ def initialise_deque(tracer: Tracer, queue: Value, /, iterable: Value = Const(()
     return tracer.call(Const(deque.extend), [queue, iterable])
 
 
+def _written_subscript(tracer: Tracer, sequence: Value, key: Value) -> Any:
+    position, length = _subscript(tracer, sequence, key), len(tracer.items(sequence).all())
+    if not isinstance(position, slice) and not -length <= position < length:
+        raise WillRaise("an index that is out of range")
+    return position
+
+
 @models(list.__setitem__, deque.__setitem__)
 def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Value:
-    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
+    position, items = _written_subscript(tracer, sequence, key), tracer.items(sequence)
     if not isinstance(position, slice):
-        items.replace(_within(items, position), value)
+        items.replace(position, value)
     elif tracer.is_iterable(value):
         new = tracer.unpack(value)
         _on_values(items.edit().__setitem__, position, new)
@@ -325,16 +331,10 @@ def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Va
     return NONE
 
 
-def _within(items: Items, position: int) -> int:
-    if not -len(items.all()) <= position < len(items.all()):
-        raise WillRaise("an index that is out of range")
-    return position
-
-
 @models(list.__delitem__, deque.__delitem__)
 def delete_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
-    position, items = _subscript(tracer, sequence, key), tracer.items(sequence)
-    _on_values(items.edit().__delitem__, position if isinstance(position, slice) else _within(items, position))
+    position = _written_subscript(tracer, sequence, key)
+    _on_values(tracer.items(sequence).edit().__delitem__, position)
     return NONE
 
 
@@ -354,15 +354,12 @@ def pop(tracer: Tracer, sequence: Value, position: Value = Const(-1), /) -> Valu
     return item
 
 
-def _pop_end(end: int, tracer: Tracer, queue: Value, /) -> Value:
+@models_each(deque.pop, deque.popleft)
+def _pop_end(method: Any, tracer: Tracer, queue: Value, /) -> Value:
     try:
-        return tracer.items(queue).pop(end)
+        return tracer.items(queue).pop(-1 if method is deque.pop else 0)
     except synchronous(IndexError):
         throw(IndexError, "pop from an empty deque")
-
-
-models(deque.pop)(partial(_pop_end, -1))
-models(deque.popleft)(partial(_pop_end, 0))
 
 
 @models(deque.rotate)
@@ -397,10 +394,8 @@ def sort(tracer: Tracer, sequence: Value, /, *, key: Value = NONE, reverse: Valu
     unsorted = new_list(items.all())
     items.edit().clear()
     version = items.version
-    try:
+    with left_to_cpython(Raised):
         result = tracer.run(tracer.call(Const(sorted), [unsorted], {"key": key, "reverse": reverse}))
-    except Raised:
-        raise RunInCPython from None
     if items.version != version:
         raise RunInCPython
     items.edit()[:] = tracer.unpack(result)

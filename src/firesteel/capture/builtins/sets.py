@@ -12,13 +12,13 @@ from firesteel.capture.builtins.operator_dispatch import COMPARISONS
 from firesteel.capture.builtins.plain_values import folds
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.interpreter import set_order
-from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, throw
+from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise, left_to_cpython, throw
 from firesteel.capture.interpreter.hash_tables import Table, is_traced, new_dict
 from firesteel.capture.interpreter.set_order import SETS, note
 from firesteel.capture.interpreter.tracer import Outcome, Tracer, models, models_each
 from firesteel.capture.interpreter.values import NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import operations
-from firesteel.runtime.polyfills.stdlib import dict_of, ordered_dict_of
+from firesteel.runtime.polyfills.stdlib import dict_of
 
 SET_LIKE = (*SETS, KEYS, ITEMS)
 # The name of each method, of its operator and of its in-place method.
@@ -30,10 +30,6 @@ ALGEBRA = [
 ]
 
 
-def _members(table: Table) -> list[Value]:
-    return [member for member, _ in table.entries()]
-
-
 # Algebra. The real method decides, on real containers of the members' keys.
 
 
@@ -43,22 +39,22 @@ class SetOperand(NamedTuple):
     container: Callable[[list[Hashable]], Any]  # makes one that CPython's methods treat in the same way
 
 
-def _made(tracer: Tracer, function: Callable[..., Any], operand: Value) -> Value:
-    note(tracer, step := Virtual(object), function, operand)
+def _made(tracer: Tracer, function: Callable[..., Any], *operands: Value) -> Value:
+    note(tracer, step := Virtual(object), function, *operands)
     return step
 
 
 def _operand(tracer: Tracer, value: Value) -> SetOperand:
     cls = tracer.env.type_of(value)
     if issubclass(cls, SETS):
-        return SetOperand(value, _members(tracer.table(value)), set if issubclass(cls, set) else frozenset)
+        return SetOperand(value, tracer.table(value).keys(), set if issubclass(cls, set) else frozenset)
     if cls is dict:
-        keys = _members(tracer.table(value))
-        return SetOperand(_made(tracer, dict_of, new_tuple(keys)), keys, dict.fromkeys)
+        keys = tracer.table(value).keys()
+        return SetOperand(_made(tracer, dict_of, Const(dict), new_tuple(keys)), keys, dict.fromkeys)
     if issubclass(cls, KEYS):
         base: Any = dict if tracer.env.type_of(viewed(value)) in (dict, MappingProxyType) else OrderedDict
-        keys = _members(tracer.table(viewed(value)))
-        view = _made(tracer, base.keys, _made(tracer, dict_of if base is dict else ordered_dict_of, new_tuple(keys)))
+        keys = tracer.table(viewed(value)).keys()
+        view = _made(tracer, base.keys, _made(tracer, dict_of, Const(base), new_tuple(keys)))
         return SetOperand(view, keys, lambda hashed: base.fromkeys(hashed).keys())
     items = tracer.unpack(value)
     return SetOperand(new_tuple(items), items, tuple)
@@ -76,10 +72,17 @@ def _result(tracer: Tracer, function: Callable[..., Any], operands: list[SetOper
     return [member for key, member in pairs if id(key) in kept]
 
 
-def _refuse_iterators(tracer: Tracer, others: tuple[Value, ...]) -> None:
-    """Leave the call to CPython if an operand is an iterator, which the method may leave half consumed."""
-    if any(tracer.class_attribute(tracer.env.type_of(other), "__next__") for other in others):
+def _has_iterator(tracer: Tracer, *operands: Value) -> bool:
+    """Whether an operand is an iterator, which a method that can stop early may leave half consumed."""
+    return any(tracer.class_attribute(tracer.env.type_of(operand), "__next__") for operand in operands)
+
+
+def _operands(tracer: Tracer, method: Any, own: Value, others: tuple[Value, ...]) -> list[SetOperand]:
+    if method.__name__.startswith("intersection") and _has_iterator(tracer, *others):
         raise RunInCPython
+    if method.__name__.startswith("symmetric_difference") and len(others) != 1:
+        raise WillRaise("a call with the wrong arguments")
+    return [_operand(tracer, each) for each in (own, *others)]
 
 
 def _new(tracer: Tracer, cls: type, members: list[Value]) -> Virtual:
@@ -87,11 +90,7 @@ def _new(tracer: Tracer, cls: type, members: list[Value]) -> Virtual:
 
 
 def _combine(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Value:
-    if method.__name__ == "intersection":
-        _refuse_iterators(tracer, others)
-    if method.__name__ == "symmetric_difference" and len(others) != 1:
-        raise WillRaise("a call with the wrong arguments")
-    operands = [_operand(tracer, each) for each in (own, *others)]
+    operands = _operands(tracer, method, own, others)
     cls = frozenset if method.__objclass__ is frozenset else set
     result = _new(tracer, cls, _result(tracer, method, operands))
     note(tracer, result, method, *[operand.noted for operand in operands])
@@ -101,11 +100,7 @@ def _combine(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Valu
 def _change(method: Any, tracer: Tracer, own: Value, /, *others: Value) -> Value:
     if type(own) is not Virtual:
         raise RunInCPython  # a replay of single writes would leave it in another order
-    if method is set.intersection_update:
-        _refuse_iterators(tracer, others)
-    if method is set.symmetric_difference_update and len(others) != 1:
-        raise WillRaise("a call with the wrong arguments")
-    operands = [_operand(tracer, each) for each in (own, *others)]
+    operands = _operands(tracer, method, own, others)
     table, members = tracer.table(own), _result(tracer, method, operands)
     for member in set(operands[0].members) - set(members):
         table.delete(member)
@@ -151,6 +146,8 @@ for _name, _symbol, _in_place in ALGEBRA:
     if _in_place != "update":
         models_each(vars(set)[_in_place])(_change)
     models(vars(set)[f"__i{_symbol}__"])(partial(_operator_in_place, vars(set)[_in_place]))
+models(set.copy)(lambda tracer, own, /: _combine(set.copy, tracer, own))
+models(set.clear)(lambda tracer, own, /: _change(set.clear, tracer, own))
 
 
 # Making
@@ -182,9 +179,6 @@ def initialise(tracer: Tracer, own: Value, iterable: Value = Const(()), /) -> Va
     return update(tracer, own, iterable)
 
 
-models(set.copy)(lambda tracer, own, /: _combine(set.copy, tracer, own))
-
-
 @models(frozenset.copy)
 def copy_frozen(tracer: Tracer, own: Value, /) -> Value:
     return own if tracer.env.type_of(own) is frozenset else _combine(frozenset.copy, tracer, own)
@@ -201,7 +195,7 @@ def _table_of(tracer: Tracer, value: Value) -> Table:
 
 
 def _is_within(small: Table, large: Table) -> bool:
-    return all(large.get(member) is not None for member in _members(small))
+    return all(large.get(member) is not None for member in small.keys())
 
 
 def _pairs_compare(compare: Any, left: Any, right: Any) -> bool:
@@ -224,20 +218,17 @@ def _comparison(compare: Any, tracer: Tracer, left: Value, right: Value, /) -> O
 
 
 def _relation(holds: Callable[[Table, Table], bool], tracer: Tracer, own: Value, other: Value, /) -> Value:
-    _refuse_iterators(tracer, (other,))
-    if tracer.env.is_instance(own, ITEMS):
+    if _has_iterator(tracer, other) or tracer.env.is_instance(own, ITEMS):
         raise RunInCPython
-    try:
+    with left_to_cpython(Raised):  # which may have its answer before it gets that far
         tables = _table_of(tracer, own), _table_of(tracer, other)
-    except Raised:
-        raise RunInCPython from None  # CPython may have its answer before it gets that far
     return Const(holds(*tables))
 
 
 RELATIONS: dict[str, Callable[[Table, Table], bool]] = {
     "issubset": _is_within,
     "issuperset": lambda own, other: _is_within(other, own),
-    "isdisjoint": lambda own, other: all(own.get(member) is None for member in _members(other)),
+    "isdisjoint": lambda own, other: all(own.get(member) is None for member in other.keys()),
 }
 for _name in COMPARISONS:
     models(*methods(f"__{_name}__", *SET_LIKE))(partial(_comparison, getattr(operator, _name)))
@@ -279,12 +270,9 @@ def remove(tracer: Tracer, own: Value, member: Value, /) -> Value:
     return discard(tracer, own, member)
 
 
-models(set.clear)(lambda tracer, own, /: _change(set.clear, tracer, own))
-
-
 @models(set.pop)
 def pop(tracer: Tracer, own: Value, /) -> Value:
-    if not (members := _members(table := tracer.table(own))):
+    if not (members := (table := tracer.table(own)).keys()):
         throw(KeyError, "pop from an empty set")
     if type(own) is not Virtual:
         raise RunInCPython  # where it starts to look is hidden in the set

@@ -13,15 +13,8 @@ from types import CodeType
 from typing import Any
 
 from firesteel.capture.bytecode import versions
-from firesteel.capture.bytecode.instructions import (
-    ExceptionHandler,
-    Instruction,
-    Listing,
-    Op,
-    UndecodableError,
-    stack_depths,
-)
-from firesteel.capture.bytecode.versions import CPythonOp, Expansion, JumpGoal, MicroOps
+from firesteel.capture.bytecode.instructions import ExceptionHandler, Instruction, Listing, Op, stack_depths
+from firesteel.capture.bytecode.versions import CPythonOp, Expansion, JumpGoal, MicroOps, UndecodableError
 from firesteel.support.interrupts import when_freed
 
 _PREFIXES = frozenset({"EXTENDED_ARG", "KW_NAMES", "PRECALL"})
@@ -95,13 +88,20 @@ def _read(code: CodeType) -> list[CPythonOp]:
             load = opcodes.pop()
             keywords, start = load.value, load.start
         if name == "SET_FUNCTION_ATTRIBUTE":
-            opcodes[-1].names = (versions.FUNCTION_ATTRIBUTES[arg], *opcodes[-1].names)
+            opcodes[-1].names = _attributes(arg) + opcodes[-1].names
         else:
-            opcodes.append(CPythonOp(name, arg, each.argval, line, each.offset, start, keywords))
+            names = _attributes(arg) if name == "MAKE_FUNCTION" else keywords
+            opcodes.append(CPythonOp(name, arg, each.argval, line, each.offset, start, names))
             if cells and "LOAD_FAST" in name:
                 opcodes[-1].on_cell = not cells.isdisjoint(each.argval if type(each.argval) is tuple else [each.argval])
         keywords, start = (), None
     return opcodes
+
+
+def _attributes(flags: int) -> tuple[str, ...]:
+    """Return the attributes of a new function that these flags stand for."""
+    names = ("__defaults__", "__kwdefaults__", "__annotations__", "__closure__", "__annotate__")
+    return tuple(name for bit, name in enumerate(names) if flags >> bit & 1)
 
 
 def _expand(opcode: CPythonOp, rules: Mapping[str, Expansion]) -> MicroOps:

@@ -7,7 +7,7 @@ segment becomes a real one that drives its Suspension, which a later segment ope
 from collections.abc import Generator
 from typing import Any
 
-from firesteel.capture.bytecode.decode import decode
+from firesteel.capture.bytecode.resume import suspend, to_next_yield
 from firesteel.runtime.polyfills.operations import pass_on
 
 
@@ -18,34 +18,28 @@ class Suspension:
     frame: Any
 
 
-def proceed(frame: Any, value: Any, error: BaseException | None) -> tuple[Any, Any]:
-    """Run a frame to its next `yield`. Return its continuation (None once it has returned) and the value."""
-    if type(frame) is tuple:
-        from firesteel.capture.bytecode.resume import suspend
+def proceed(state: Suspension, value: Any, error: BaseException | None) -> tuple[Any, Any]:
+    """Run the frame to its next `yield`. Return its continuation (None once it has returned) and the value.
 
-        index, function, handled, *rest = frame
-        listing = decode(function.__code__)
-        slots = len(listing.slot_names)
-        frame = suspend(listing, index, function.__globals__, rest[:slots], rest[slots:], handled)
-    try:
-        return frame, frame.send(value) if error is None else frame.throw(error)
-    except StopIteration as stop:
-        return None, stop.value
+    Nothing holds the old record meanwhile, since it would keep alive the locals that the generator drops.
+    """
+    frame, state.frame = state.frame, True
+    if type(frame) is tuple:
+        frame = suspend(*frame)
+    return to_next_yield(frame, value, error)
 
 
 def advance(state: Suspension, value: Any, error: BaseException | None) -> Any:
-    frame = state.frame
-    if frame is None:
+    if state.frame is None:
         if error is not None:
             pass_on(error)
         return None
-    if frame is True:
+    if state.frame is True:
         raise ValueError("generator already executing")
-    if value is not None and type(frame) is tuple and frame[0] == 0:
+    if value is not None and type(state.frame) is tuple and state.frame[0] == 0:
         raise TypeError("can't send non-None value to a just-started generator")
-    state.frame = True
     try:
-        state.frame, result = proceed(frame, value, error)
+        state.frame, result = proceed(state, value, error)
     except BaseException as failure:
         state.frame = None
         if isinstance(failure, StopIteration):
@@ -84,17 +78,17 @@ def close(state: Suspension) -> None:
 
 
 def _drive(state: Suspension) -> Generator[Any, Any, Any]:
-    result = None
+    results = [None]  # a local would keep each item alive while this is suspended
     while True:
         try:
-            value, error = (yield result), None
+            value, error = (yield results.pop()), None
         except BaseException as thrown:
             if state.frame is True:  # dropped while a segment runs its frame
                 raise
             value, error = None, thrown
-        result = advance(state, value, error)
+        results.append(advance(state, value, error))
         if state.frame is None:
-            return result
+            return results.pop()
 
 
 def real_generator(state: Suspension, name: str, qualname: str) -> Generator[Any, Any, Any]:

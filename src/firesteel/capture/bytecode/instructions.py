@@ -19,7 +19,6 @@ class Op(enum.Enum):
 
     __hash__ = object.__hash__  # an enum's own is written in Python, and these key the table of handlers
 
-    NOP = enum.auto()
     CONST = enum.auto()  # value: -> value
     NULL = enum.auto()  # -> NULL
     POP = enum.auto()
@@ -34,8 +33,7 @@ class Op(enum.Enum):
     DELETE = enum.auto()  # slot
     MAKE_CELL = enum.auto()  # slot: wraps what the slot holds in a new cell
     LOAD_CELL = enum.auto()  # slot: -> the content of its cell
-    STORE_CELL = enum.auto()
-    DELETE_CELL = enum.auto()
+    STORE_CELL = enum.auto()  # slot: value -> ; storing NULL empties the cell
     LOAD_GLOBAL = enum.auto()  # name: -> value, from the globals or the builtins
     GLOBALS = enum.auto()  # -> the frame's globals, for APPLY to write or to import with
 
@@ -86,10 +84,6 @@ class Listing:
     instructions: tuple[Instruction, ...]
     slot_names: tuple[str, ...]  # CPython's order: locals, then other cells, then free variables
     derived: dict[object, Any] = field(default_factory=dict, repr=False)  # liveness and resume code, made on demand
-
-
-class UndecodableError(Exception):
-    """The code uses an instruction that has no decoding, so a call to it is left to CPython."""
 
 
 # Control-flow analyses

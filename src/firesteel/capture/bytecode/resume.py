@@ -12,13 +12,45 @@ from inspect import CO_GENERATOR
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
-from bytecode import UNSET, ConcreteBytecode, ConcreteInstr
-from bytecode.concrete import ExceptionTableEntry
-from bytecode.instr import InstrLocation
-
+from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Instruction, Listing, Op
 from firesteel.errors import CompilerError
 from firesteel.runtime.polyfills.operations import NULL
+from firesteel.runtime.segment import Place, Record
+from firesteel.runtime.trampoline import Callers, fake_caller
+from firesteel.support.lines import is_own
+
+_FIRST_SLOT = 2  # of a frame's record, after the function and the handled exception
+
+
+def finish_record(place: Place, frame: Record, callers: Callers) -> Any:
+    """Have CPython run a frame of the trampoline's. This empties the record, which would keep dropped locals alive."""
+    listing = decode(place.code)
+    above = [fake_caller(caller, _instruction_before(at).line) for at, caller in callers if not is_own(at.code)]
+    function, handled = _take(frame, _FIRST_SLOT)
+    slots, scope = len(listing.slot_names), function.__globals__
+    result = finish(listing, place.index, scope, _take(frame, slots), _take(frame, len(frame)), handled, above=above)
+    return to_next_yield(result, None, None) if place.code.co_flags & CO_GENERATOR else result
+
+
+def catch(place: Place, frame: Record, error: BaseException) -> tuple[int, int | None]:
+    """Return the frame's line and the index of its handler, if it has one, and prepare its stack for that."""
+    instruction = _instruction_before(place)
+    handler, first = instruction.handler, _FIRST_SLOT + len(decode(place.code).slot_names)
+    if handler is None or len(frame) < first + handler.depth:
+        return instruction.line, None
+    frame[first + handler.depth :] = [0] * handler.lasti + [error]
+    return instruction.line, handler.target
+
+
+def _take(frame: Record, count: int) -> list[Any]:
+    taken = frame[:count]
+    del frame[:count]
+    return taken
+
+
+def _instruction_before(place: Place) -> Instruction:
+    return decode(place.code).instructions[max(place.index - 1, 0)]
 
 
 def finish(
@@ -39,8 +71,7 @@ def finish(
     first, since such functions as `namedtuple` look at those.
     """
     frame = _ResumedFrame(listing, globals, list(slots), list(stack), handled)
-    index, thrown = frame.settle(index, thrown)
-    start = frame.entered_at(index) if thrown is None else frame.raising(thrown, listing.instructions[index - 1])
+    start = frame.as_function(*frame.settle(index, thrown))
     del frame, slots, stack, thrown  # so that objects die when the frame lets go of them
     for caller in above:
         start = partial(caller, start, (), {})
@@ -49,23 +80,26 @@ def finish(
     return _call_apart(start)
 
 
-def suspend(
-    listing: Listing,
-    index: int,
-    globals: dict[str, Any],
-    slots: Sequence[Any],
-    stack: Sequence[Any],
-    handled: BaseException | None,
-) -> Generator[Any, Any, Any]:
+def suspend(index: int, function: FunctionType, handled: BaseException | None, *rest: Any) -> Generator[Any, Any, Any]:
     """Make a real generator that waits at the YIELD before `index` for a `send`, a `throw` or a `close`.
 
-    `stack` holds neither the value yielded nor one sent. At index 0 the generator has not started.
+    `rest` is its slots and its stack, with neither the value yielded nor one sent. At index 0 it has not started.
     """
+    listing = decode(function.__code__)
+    slots, stack = rest[: len(listing.slot_names)], rest[len(listing.slot_names) :]
     if index == 0:
-        return finish(listing, 0, globals, slots, stack, handled)
-    generator = finish(listing, index - 1, globals, slots, [*stack, None], handled)
+        return finish(listing, 0, function.__globals__, slots, stack, handled)
+    generator = finish(listing, index - 1, function.__globals__, slots, [*stack, None], handled)
     next(generator)  # runs the YIELD alone
     return generator
+
+
+def to_next_yield(generator: Generator[Any, Any, Any], value: Any, error: BaseException | None) -> tuple[Any, Any]:
+    """Return the generator (None once it has returned) and the value that it gives."""
+    try:
+        return generator, generator.send(value) if error is None else generator.throw(error)
+    except StopIteration as stop:
+        return None, stop.value
 
 
 _finished: Any = (None for _ in ())
@@ -154,16 +188,15 @@ class _ResumedFrame(NamedTuple):
                 raise CompilerError(f"CPython cannot take {self.listing.code.co_qualname} over at {instruction}")
         return False
 
-    def entered_at(self, index: int) -> Callable[[], Any]:
-        offset = self.listing.instructions[index].offset
+    def as_function(self, index: int, thrown: BaseException | None) -> Callable[[], Any]:
+        """Return a function that goes on at instruction `index`, or raises `thrown` at the one before."""
+        if thrown is None:
+            offset, raising_call = self.listing.instructions[index].offset, []
+        else:
+            failed = self.listing.instructions[index - 1]
+            del self.stack[failed.handler.depth if failed.handler else 0 :]
+            offset, raising_call = failed.origin, [_propagate, thrown]
         assert offset is not None
-        return self._bind(offset, [])
-
-    def raising(self, error: BaseException, instruction: Instruction) -> Callable[[], Any]:
-        del self.stack[instruction.handler.depth if instruction.handler else 0 :]
-        return self._bind(instruction.origin, [_propagate, error])
-
-    def _bind(self, offset: int, raising_call: list[Any]) -> Callable[[], Any]:
         code, derived = self.listing.code, self.listing.derived
         own = len(self.slots) - len(code.co_freevars)
         values = [*self.stack, *raising_call, *self.slots[:own]]
@@ -180,18 +213,18 @@ class _ResumedFrame(NamedTuple):
         return partial(function, *[None] * code.co_argcount, **dict.fromkeys(keywords))
 
 
-def _prologue(code: CodeType, own_slots: int, entry: _EntryPoint) -> Iterator[tuple[str, int]]:
+def _prologue(code: CodeType, own_slots: int, entry: _EntryPoint) -> Iterator[tuple[str, int | None]]:
     state = own_slots + len(code.co_freevars)
     yield "COPY_FREE_VARS", len(code.co_freevars) + 1
     if code.co_flags & CO_GENERATOR:
-        yield from [("RETURN_GENERATOR", UNSET), ("POP_TOP", UNSET)]
+        yield from [("RETURN_GENERATOR", None), ("POP_TOP", None)]
     yield from [("RESUME", 0), ("LOAD_DEREF", state), ("DELETE_DEREF", state)]
     yield "UNPACK_SEQUENCE", len(entry.is_null) + entry.handling
     if entry.handling:
-        yield "POP_EXCEPT", UNSET  # makes the top of the stack the exception being handled
+        yield "POP_EXCEPT", None  # makes the top of the stack the exception being handled
     for position, is_null in enumerate(reversed(entry.is_null)):
         if is_null:
-            yield from [("PUSH_NULL", UNSET), ("SWAP", position + 2), ("POP_TOP", UNSET)]
+            yield from [("PUSH_NULL", None), ("SWAP", position + 2), ("POP_TOP", None)]
     for slot in reversed(range(own_slots)):
         yield "STORE_FAST", slot
     if not entry.raising:
@@ -201,23 +234,23 @@ def _prologue(code: CodeType, own_slots: int, entry: _EntryPoint) -> Iterator[tu
 _CALL = [(name, 0) for name in ("PRECALL", "CALL") if name in dis.opmap]  # of a function and its first argument
 
 
-def _instructions(names_and_args: Iterable[tuple[str, int]], location: InstrLocation) -> list[ConcreteInstr]:
-    instructions = []
-    for name, arg in names_and_args:
-        instruction = ConcreteInstr(name, arg, location=location)
-        instructions += [instruction, *[ConcreteInstr("CACHE", 0, location=location)] * instruction.use_cache_opcodes()]
-    return instructions
-
-
 def _resume_code(code: CodeType, own_slots: int, entry: _EntryPoint) -> CodeType:
+    from bytecode import UNSET, ConcreteBytecode, ConcreteInstr  # slow to import, and seldom needed
+    from bytecode.concrete import ExceptionTableEntry
+
+    def assembled(names_and_args: Iterable[tuple[str, int | None]]) -> Iterator[ConcreteInstr]:
+        for name, arg in names_and_args:
+            yield (instruction := ConcreteInstr(name, UNSET if arg is None else arg, location=body[place].location))
+            yield from [ConcreteInstr("CACHE", 0, location=instruction.location)] * instruction.use_cache_opcodes()
+
     body: Any = ConcreteBytecode.from_code(code, extended_arg=True)
     place = entry.offset // 2  # the library counts in units of two bytes
     for instruction in body:
         if instruction.name == "RERAISE":
             instruction.arg = 0  # or else it would trust the `lasti` on the stack, which is our 0
 
-    prologue = _instructions(_prologue(code, own_slots, entry), body[place].location)
-    call = _instructions(_CALL if entry.raising else [], body[place].location)
+    prologue = list(assembled(_prologue(code, own_slots, entry)))
+    call = list(assembled(_CALL if entry.raising else []))
     shift = sum(instruction.size for instruction in prologue + call) // 2
     table = []
     for old in body.exception_table:

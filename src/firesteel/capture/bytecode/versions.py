@@ -6,9 +6,10 @@ import enum
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from firesteel.capture.bytecode.instructions import Op, UndecodableError
+from firesteel.capture.bytecode.instructions import Op
 from firesteel.runtime.polyfills import operations
 from firesteel.runtime.polyfills.operations import EXHAUSTED
 
@@ -27,6 +28,10 @@ class CPythonOp:
     on_cell: bool = False  # its slot may hold a cell
 
 
+class UndecodableError(Exception):
+    """The code uses an instruction that has no decoding, so a call to it is left to CPython."""
+
+
 class JumpGoal(enum.Enum):
     TARGET = enum.auto()  # where the CPython instruction jumps to
     NEXT = enum.auto()  # the CPython instruction after this one
@@ -43,22 +48,8 @@ Expansion = MicroOps | Callable[[CPythonOp], MicroOps]
 
 POP, NULL, GLOBALS = MicroOp(Op.POP), MicroOp(Op.NULL), MicroOp(Op.GLOBALS)
 JUMP, RERAISE = MicroOp(Op.JUMP, goal=JumpGoal.TARGET), MicroOp(Op.RERAISE)
-
-
-def const(value: object) -> MicroOp:
-    return MicroOp(Op.CONST, value)
-
-
-def copy(position: int) -> MicroOp:
-    return MicroOp(Op.COPY, position)
-
-
-def swap(position: int) -> MicroOp:
-    return MicroOp(Op.SWAP, position)
-
-
-def spread(count: int) -> MicroOp:
-    return MicroOp(Op.SPREAD, count)
+const, copy, swap, spread = (partial(MicroOp, op) for op in (Op.CONST, Op.COPY, Op.SWAP, Op.SPREAD))
+jump_if, jump_unless = (partial(MicroOp, op, goal=JumpGoal.TARGET) for op in (Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT))
 
 
 def build(kind: type, count: int) -> MicroOp:
@@ -67,14 +58,6 @@ def build(kind: type, count: int) -> MicroOp:
 
 def apply(function: Callable[..., Any], count: int) -> MicroOp:
     return MicroOp(Op.APPLY, (function, count))
-
-
-def jump_if(value: object, goal: JumpGoal = JumpGoal.TARGET) -> MicroOp:
-    return MicroOp(Op.JUMP_IF_IS, value, goal)
-
-
-def jump_unless(value: object, goal: JumpGoal = JumpGoal.TARGET) -> MicroOp:
-    return MicroOp(Op.JUMP_IF_IS_NOT, value, goal)
 
 
 def with_arg(op: Op) -> Expansion:
@@ -89,13 +72,6 @@ _BINARY = [  # indexed by the argument of BINARY_OP
 ]
 _COMPARISONS = dict(zip(dis.cmp_op, (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)))
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {1: str, 2: repr, 3: ascii}
-FUNCTION_ATTRIBUTES = {
-    1: "__defaults__",
-    2: "__kwdefaults__",
-    4: "__annotations__",
-    8: "__closure__",
-    16: "__annotate__",
-}
 
 _TRUTH = apply(operator.truth, 1)
 _BRANCHES = {
@@ -138,10 +114,6 @@ def _maybe_callee(load: Callable[[CPythonOp], MicroOps], add_null: MicroOps) -> 
     return lambda opcode: [*load(opcode), *(add_null if opcode.arg & 1 else ())]
 
 
-def _call(opcode: CPythonOp) -> MicroOps:
-    return [MicroOp(Op.CALL, (opcode.arg, opcode.names))]
-
-
 def _raise(opcode: CPythonOp) -> MicroOps:
     if opcode.arg:
         return [apply(operations.throw, opcode.arg), RERAISE]
@@ -158,15 +130,6 @@ def _format_value(opcode: CPythonOp) -> MicroOps:
 def _unpack_starred(opcode: CPythonOp) -> MicroOps:
     after, before = divmod(opcode.arg, 256)
     return [const(before), const(after), apply(operations.unpack_starred, 3), spread(before + 1 + after)]
-
-
-def _import_name(opcode: CPythonOp) -> MicroOps:
-    # level, fromlist -> globals, name, fromlist, level
-    return [const(opcode.value), swap(2), GLOBALS, swap(4), apply(operations.import_name, 4)]
-
-
-def _make_function(opcode: CPythonOp) -> MicroOps:
-    return [MicroOp(Op.MAKE_FUNCTION, tuple(name for bit, name in FUNCTION_ATTRIBUTES.items() if opcode.arg & bit))]
 
 
 PYTHON_3_11: Mapping[str, Expansion] = {
@@ -187,11 +150,11 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "LOAD_CLOSURE": with_arg(Op.LOAD_RAW),
     "LOAD_DEREF": with_arg(Op.LOAD_CELL),
     "STORE_DEREF": with_arg(Op.STORE_CELL),
-    "DELETE_DEREF": with_arg(Op.DELETE_CELL),
+    "DELETE_DEREF": lambda opcode: [MicroOp(Op.LOAD_CELL, opcode.arg), POP, NULL, MicroOp(Op.STORE_CELL, opcode.arg)],
     "LOAD_GLOBAL": lambda opcode: [*([NULL] if opcode.arg & 1 else ()), *_global(opcode)],
     "STORE_GLOBAL": lambda opcode: [GLOBALS, const(opcode.value), *_SET_ITEM],
     "DELETE_GLOBAL": lambda opcode: [GLOBALS, const(opcode.value), apply(operations.delete_global, 2), POP],
-    "IMPORT_NAME": _import_name,
+    "IMPORT_NAME": lambda opcode: [const(opcode.value), GLOBALS, apply(operations.import_name, 4)],
     "IMPORT_FROM": lambda opcode: [copy(1), const(opcode.value), apply(operations.import_from, 2)],
     # Attributes, items and operators
     "LOAD_ATTR": _attribute,
@@ -229,9 +192,9 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "UNPACK_SEQUENCE": lambda opcode: [const(opcode.arg), apply(operations.unpack, 2), spread(opcode.arg)],
     "UNPACK_EX": _unpack_starred,
     # Calls
-    "CALL": _call,
+    "CALL": lambda opcode: [MicroOp(Op.CALL, (opcode.arg, opcode.names))],
     "CALL_FUNCTION_EX": lambda opcode: [MicroOp(Op.CALL_STAR, bool(opcode.arg & 1))],
-    "MAKE_FUNCTION": _make_function,
+    "MAKE_FUNCTION": lambda opcode: [MicroOp(Op.MAKE_FUNCTION, opcode.names)],
     "RETURN_VALUE": [MicroOp(Op.RETURN)],
     # Branches and loops
     "JUMP_FORWARD": [JUMP],
@@ -241,11 +204,11 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "JUMP_IF_TRUE_OR_POP": [copy(1), _TRUTH, jump_if(True), POP],
     "JUMP_IF_FALSE_OR_POP": [copy(1), _TRUTH, jump_if(False), POP],
     "GET_ITER": [apply(operations.loop_over, 1)],
-    "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, JumpGoal.NEXT), POP, POP, JUMP],
+    "FOR_ITER": [*_NEXT_ITEM, jump_unless(EXHAUSTED, goal=JumpGoal.NEXT), POP, POP, JUMP],
     # Generators
     "YIELD_VALUE": [MicroOp(Op.YIELD)],
     "GET_YIELD_FROM_ITER": [apply(operations.loop_over, 1)],
-    "SEND": [*_SEND, jump_if(False, JumpGoal.NEXT), swap(2), POP, JUMP],
+    "SEND": [*_SEND, jump_if(False, goal=JumpGoal.NEXT), swap(2), POP, JUMP],
     # Exceptions and `with`
     "RAISE_VARARGS": _raise,
     "RERAISE": [RERAISE],
@@ -256,8 +219,8 @@ PYTHON_3_11: Mapping[str, Expansion] = {
     "WITH_EXCEPT_START": [copy(4), copy(2), apply(operations.exit_context, 2)],
     # `match`
     "GET_LEN": [copy(1), apply(len, 1)],
-    "MATCH_SEQUENCE": [copy(1), apply(operations.is_sequence, 1)],
-    "MATCH_MAPPING": [copy(1), apply(operations.is_mapping, 1)],
+    "MATCH_SEQUENCE": [copy(1), const(operations.SEQUENCE_FLAG), apply(operations.has_flag, 2)],
+    "MATCH_MAPPING": [copy(1), const(operations.MAPPING_FLAG), apply(operations.has_flag, 2)],
     "MATCH_KEYS": [copy(2), copy(2), apply(operations.match_keys, 2)],
     "MATCH_CLASS": lambda opcode: [const(opcode.arg), apply(operations.match_class, 4)],
 }
@@ -274,10 +237,6 @@ def _intrinsic(opcode: CPythonOp) -> MicroOps:
     if opcode.arg not in _INTRINSICS:
         raise UndecodableError("it declares type parameters or a type alias")
     return _INTRINSICS[opcode.arg]
-
-
-def _load_fast(opcode: CPythonOp) -> MicroOps:
-    return [MicroOp(Op.LOAD_RAW if opcode.on_cell else Op.LOAD, opcode.arg)]
 
 
 PYTHON_3_12: Mapping[str, Expansion] = {
@@ -299,13 +258,12 @@ PYTHON_3_12: Mapping[str, Expansion] = {
 }
 
 
-def _pair(first: Op, second: Op) -> Expansion:
-    """Expand a superinstruction, whose argument holds two slots."""
+def _on_slots(*ops: Op) -> Expansion:
+    """Expand an opcode on one slot, or a superinstruction, whose argument holds two."""
 
     def rule(opcode: CPythonOp) -> MicroOps:
-        load = Op.LOAD_RAW if opcode.on_cell else Op.LOAD
-        slots = divmod(opcode.arg, 16)
-        return [MicroOp(load if op is Op.LOAD else op, slot) for op, slot in zip((first, second), slots)]
+        slots = divmod(opcode.arg, 16) if len(ops) == 2 else [opcode.arg]
+        return [MicroOp(Op.LOAD_RAW if op is Op.LOAD and opcode.on_cell else op, slot) for op, slot in zip(ops, slots)]
 
     return rule
 
@@ -317,10 +275,10 @@ def _compare(opcode: CPythonOp) -> MicroOps:
 
 PYTHON_3_13: Mapping[str, Expansion] = {
     **PYTHON_3_12,
-    "LOAD_FAST": _load_fast,
-    "LOAD_FAST_LOAD_FAST": _pair(Op.LOAD, Op.LOAD),
-    "STORE_FAST_LOAD_FAST": _pair(Op.STORE, Op.LOAD),
-    "STORE_FAST_STORE_FAST": _pair(Op.STORE, Op.STORE),
+    "LOAD_FAST": _on_slots(Op.LOAD),
+    "LOAD_FAST_LOAD_FAST": _on_slots(Op.LOAD, Op.LOAD),
+    "STORE_FAST_LOAD_FAST": _on_slots(Op.STORE, Op.LOAD),
+    "STORE_FAST_STORE_FAST": _on_slots(Op.STORE, Op.STORE),
     "LOAD_GLOBAL": _maybe_callee(_global, [NULL]),
     "LOAD_ATTR": _maybe_callee(_attribute, [NULL]),
     "LOAD_SUPER_ATTR": _maybe_callee(_super_attribute, [NULL]),
@@ -333,8 +291,7 @@ PYTHON_3_13: Mapping[str, Expansion] = {
     "FORMAT_SIMPLE": [apply(format, 1)],
     "FORMAT_WITH_SPEC": [apply(format, 2)],
     "DICT_MERGE": _merge_keywords(callee_depth=3),
-    "CALL_KW": _call,
-    "MAKE_FUNCTION": lambda opcode: [MicroOp(Op.MAKE_FUNCTION, opcode.names)],
+    "CALL_KW": PYTHON_3_11["CALL"],
 }
 
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
@@ -345,8 +302,8 @@ PYTHON_3_14: Mapping[str, Expansion] = {
     "NOT_TAKEN": [],
     "LOAD_SMALL_INT": with_arg(Op.CONST),
     "LOAD_COMMON_CONSTANT": lambda opcode: [const(_COMMON_CONSTANTS[opcode.arg])],
-    "LOAD_FAST_BORROW": _load_fast,
-    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": _pair(Op.LOAD, Op.LOAD),
+    "LOAD_FAST_BORROW": _on_slots(Op.LOAD),
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": _on_slots(Op.LOAD, Op.LOAD),
     "POP_ITER": [POP],
     "CALL_FUNCTION_EX": [MicroOp(Op.CALL_STAR, True)],
     "LOAD_SPECIAL": lambda opcode: [const(_CONTEXT_METHODS[opcode.arg]), apply(operations.context_method, 2), NULL],

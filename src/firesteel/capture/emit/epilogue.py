@@ -4,7 +4,8 @@ import contextvars
 import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from firesteel.capture import cached_calls
 from firesteel.capture.builtins.exceptions import VirtualTraceback
@@ -15,6 +16,7 @@ from firesteel.capture.interpreter.exits import Rewind, RunEagerly
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_NESTING
 from firesteel.capture.interpreter.storage import Items, KnownItems
+from firesteel.capture.interpreter.tracer import register_in
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import AttrSource, ItemSource, MethodSource, Source
@@ -24,18 +26,9 @@ from firesteel.support.source import block, function
 
 MOST_RECOMPUTED = 64  # operations between the old value of a place and its new one
 
-Builder = Callable[["EpilogueWriter", Virtual], str]
-BUILDERS: dict[type, Builder] = {}
-
-
-def builds(*bases: type) -> Callable[[Builder], Builder]:
-    """Register how virtual instances of these built-in bases are reconstructed. A builder returns their variable."""
-
-    def register(builder: Builder) -> Builder:
-        BUILDERS.update(dict.fromkeys(bases, builder))
-        return builder
-
-    return register
+# How virtual instances of each built-in base are reconstructed. A builder returns their variable.
+BUILDERS: dict[type, Callable[["EpilogueWriter", Virtual], str]] = {}
+builds = partial(register_in, BUILDERS)
 
 
 class SideEffect(NamedTuple):
@@ -170,9 +163,7 @@ class EpilogueWriter:
             pairs = ", ".join(f"{self.name(key)}: {self.name(item)}" for key, item in entries)
             self.lines.append(f"read_field({self.built[value]}, '__dict__').update({{{pairs}}})")
 
-    def write_to(
-        self, template: str, owner: str, *operands: str, field: str | None = None, real: str | None = None
-    ) -> None:
+    def write_to(self, template: str, owner: str, *operands: str, field: str | None = None, real: str = "") -> None:
         """Add a statement that changes the contents of `owner`, which is `{0}` in it, or else one of its fields.
 
         `real` takes the template's place outside a rehearsal.
@@ -198,17 +189,8 @@ class EpilogueWriter:
 _UNREPEATABLE = (types.GeneratorType, Suspension, contextvars.Token, Address, VirtualTraceback)
 
 
-def _runs_torchs_compiler(callee: Any) -> bool:
-    is_control_flow = str(callee.__module__).startswith("torch._higher_order_ops")
-    return is_control_flow or callee.__code__.co_qualname.startswith("_TorchDynamoContext.")
-
-
 def rehearsal_of(
-    writer: EpilogueWriter,
-    parameters: Sequence[str],
-    graph_inputs: Sequence[str],
-    result: str,
-    resumed: Sequence[Listing],
+    writer: EpilogueWriter, parameters: list[str], graph_inputs: list[str], result: str, resumed: list[Listing]
 ) -> Rehearsal | None:
     """Return the rehearsal of a segment that ends with `result`, or None if real Python cannot check it."""
     tracer = writer.tracer
@@ -229,17 +211,15 @@ def rehearsal_of(
 
 
 def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
-    callees = [callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType]
-    for callee in filter(_runs_torchs_compiler, callees):
-        return f"`{callee.__name__}` would start torch's own compiler"
+    for callee in (callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType):
+        is_control_flow = str(callee.__module__).startswith("torch._higher_order_ops")
+        if is_control_flow or callee.__code__.co_qualname.startswith("_TorchDynamoContext."):
+            return f"`{callee.__name__}` would start torch's own compiler"
     for cls in {value.cls for value in writer.built if type(value) is Virtual}:
         if issubclass(cls, _UNREPEATABLE) or any("__del__" in vars(base) for base in cls.__mro__):
             return f"it makes a `{cls.__name__}` that outlives it"
     in_generator = any(listing.code.co_flags & inspect.CO_GENERATOR for listing in resumed)
-    if in_generator or any(map(_is_paused_by_us, reached)):
+    states = (suspension_of(obj) if type(obj) is types.GeneratorType else obj for obj in reached)
+    if in_generator or any(type(state) is Suspension for state in states):
         return "it goes on with a generator that compiled code started"
     return None
-
-
-def _is_paused_by_us(obj: object) -> bool:
-    return type(obj) is Suspension or (type(obj) is types.GeneratorType and suspension_of(obj) is not None)

@@ -9,29 +9,20 @@ from typing import cast
 
 import torch
 
-from firesteel.capture.builtins.callables import KeyWrapper
 from firesteel.capture.builtins.classes import layout_of
 from firesteel.capture.builtins.exceptions import VirtualTraceback
 from firesteel.capture.builtins.iteration import CURSOR_TYPES, LAZY_TYPES, Cursor
 from firesteel.capture.builtins.mappings import VIEWS
 from firesteel.capture.builtins.operator_dispatch import Address
+from firesteel.capture.builtins.standard_library import KeyWrapper
 from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.emit.epilogue import EpilogueWriter, builds
-from firesteel.capture.interpreter import set_order
+from firesteel.capture.interpreter import set_order, values
 from firesteel.capture.interpreter.exits import Rewind
 from firesteel.capture.interpreter.frames import DeadSlot
 from firesteel.capture.interpreter.hash_tables import Table
 from firesteel.capture.interpreter.storage import Items
-from firesteel.capture.interpreter.values import (
-    ABSENT,
-    NONE,
-    DeferredClass,
-    Symbolic,
-    Value,
-    Virtual,
-    held_by,
-    is_plain,
-)
+from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
 from firesteel.runtime.polyfills import iterators, stdlib
 
 
@@ -49,9 +40,9 @@ def _fill(writer: EpilogueWriter, value: Virtual, *skipped: str) -> str:
     return name
 
 
-def _is_flat(writer: EpilogueWriter, values: list[Value]) -> bool:
+def _is_flat(writer: EpilogueWriter, items: list[Value]) -> bool:
     """Whether these can be named at once, with no chance that one leads back to their container."""
-    return all(type(value) is not Virtual or value in writer.built for value in values)
+    return all(type(item) is not Virtual or item in writer.built for item in items)
 
 
 @builds(object)
@@ -113,7 +104,6 @@ def build_dict(writer: EpilogueWriter, value: Virtual) -> str:
 @builds(set, frozenset)
 def build_set(writer: EpilogueWriter, value: Virtual) -> str:
     _check_keys(writer, writer.tracer.table(value))
-    set_order.check_order_is_known(writer.tracer, value)
     if writer.building.count(value) > 1:  # a member leads back to it
         writer.tracer.make_for_real(value)
     program, result, inputs = set_order.recipe_for(writer.tracer, value)
@@ -134,12 +124,6 @@ def build_proxy(writer: EpilogueWriter, proxy: Virtual) -> str:
     if "owner" in proxy.fields:
         return writer.define(proxy, f"vars({writer.name(proxy.fields['owner'])})")
     return writer.define(proxy, f"{writer.refer_to(proxy.cls)}({writer.name(proxy.fields['mapping'])})")
-
-
-@builds(types.GeneratorType)
-def build_generator(writer: EpilogueWriter, generator: Virtual) -> str:
-    arguments = writer.names(generator.fields[name] for name in ("state", "__name__", "__qualname__"))
-    return writer.define(generator, f"{writer.refer_to(generator_protocol.real_generator)}({arguments})")
 
 
 @builds(types.CellType)
@@ -186,16 +170,15 @@ def build_key(writer: EpilogueWriter, key: Virtual) -> str:
 def build_dead_slot(writer: EpilogueWriter, slot: Virtual) -> str:
     """Build nothing for a dead slot, but keep alive the real objects that it leads to."""
     loose = writer.tracer.lifetimes.loose
-    real = [value for value in held_by([slot.fields["of"]]) if value in writer.built or value in loose]
-    kept = [value for value in real if type(value) is not Symbolic or not is_plain(value.cls)]
+    real = [value for value in values.held_by([slot.fields["of"]]) if value in writer.built or value in loose]
+    kept = [value for value in real if type(value) is not Symbolic or not values.is_plain(value.cls)]
     return f"({writer.names(kept)})" if len(kept) > 1 else writer.name(kept[0] if kept else NONE)
 
 
 @builds(DeferredClass)
 def build_class(writer: EpilogueWriter, cls: Virtual) -> str:
-    retrace = writer.tracer.retrace
-    retrace.used_classes.add(writer.tracer.constant(cls.fields["code"]))
-    retrace.restart()
+    writer.tracer.retrace.used_classes.add(writer.tracer.constant(cls.fields["code"]))
+    writer.tracer.retrace.restart()
 
 
 @builds(*CURSOR_TYPES)
@@ -203,9 +186,9 @@ def build_cursor(writer: EpilogueWriter, iterator: Virtual) -> str:
     """Step a fresh iterator to the same position, if its container is by now as the program left it."""
     cursor = cast(Cursor, iterator.content)
     storage = cursor.storage
-    may_have_shrunk = isinstance(storage, Items) and cursor.position and storage.version != cursor.version
-    has_shrunk = may_have_shrunk and len(storage.all()) < cursor.position  # type: ignore[union-attr]
-    may_have_grown = cursor.has_ended and storage.version != cursor.version
+    is_edited = storage.version != cursor.version
+    has_shrunk = is_edited and isinstance(storage, Items) and cursor.position and len(storage.all()) < cursor.position
+    may_have_grown = is_edited and cursor.has_ended
     if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
         writer.tracer.make_for_real(iterator)
     fresh = f"{writer.refer_to(cursor.start)}({writer.name(cursor.owner)})"
@@ -227,9 +210,11 @@ def build_token(writer: EpilogueWriter, token: Virtual) -> str:
     return name
 
 
-# The types that are built by one expression over their fields. `{cls}` is the class.
+# The types that are built by one expression over their fields. `{cls}` is the class, or else its maker.
+MAKERS: dict[type, object] = {types.GeneratorType: generator_protocol.real_generator}
 EXPRESSIONS: dict[type, str] = {
     types.MethodType: "{cls}({__func__}, {__self__})",
+    types.GeneratorType: "{cls}({state}, {__name__}, {__qualname__})",
     slice: "slice({start}, {stop}, {step})",
     super: "super({__thisclass__}, {__self__})",
     operator.itemgetter: "{cls}(*{arguments})",
@@ -244,4 +229,5 @@ EXPRESSIONS: dict[type, str] = {
 def build_by_expression(writer: EpilogueWriter, value: Virtual) -> str:
     template = EXPRESSIONS[value.cls]
     names = {field: writer.name(item) for field, item in value.fields.items() if f"{{{field}}}" in template}
-    return writer.define(value, template.format(cls=writer.refer_to(value.cls) if "{cls}" in template else "", **names))
+    maker = writer.refer_to(MAKERS.get(value.cls, value.cls)) if "{cls}" in template else ""
+    return writer.define(value, template.format(cls=maker, **names))

@@ -35,16 +35,19 @@ Pending = tuple[Moment, Callable[[], None]]
 
 def replay_mutations(writer: EpilogueWriter) -> None:
     """Emit the pending changes to caches, iterators, containers and fields."""
-    for call in _cached_calls(writer):
-        writer.lines.append(SideEffect(call))
+    tracer = writer.tracer
+    entries: dict[Value, str] = {}  # a cached call that takes another's result is passed the real entry
+    for number, cached in enumerate(tracer.scratch(CachedCalls).made):
+        args = [entries.get(value) or writer.name(value) for value in cached.args]
+        args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in cached.kwargs.items()]
+        entries[cached.result] = f"entry{number}"
+        writer.lines.append(SideEffect(f"entry{number} = {writer.name(cached.cached)}({', '.join(args)})"))
     # Iterators go first, while their containers are as they were.
-    for iterator, progress in writer.tracer.scratch(SteppedIterators).items():
+    for iterator, progress in tracer.scratch(SteppedIterators).items():
         call = f"{writer.refer_to(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"
         writer.lines.append(SideEffect(call))
-    pending = [each for table in list(writer.tracer.edited) for each in _table_edits(writer, table)]
-    pending += [
-        (each.moments[-1], partial(_edit_sequence, writer, each)) for each in writer.tracer.modified_sequences()
-    ]
+    pending = [each for table in list(tracer.edited) for each in _table_edits(writer, table)]
+    pending += [(each.moments[-1], partial(_edit_sequence, writer, each)) for each in tracer.modified_sequences()]
     latest = max((moment for moment, _ in pending), default=None)
     fields = {write.target: write for write in writer.env.writes if type(write.target) is tuple}
     pending += [(write.moment, partial(_set_field, writer, write)) for write in fields.values()]
@@ -52,16 +55,6 @@ def replay_mutations(writer: EpilogueWriter) -> None:
     for moment, emit in sorted(pending, key=lambda each: each[0]):
         emit()
         writer.containers_are_replayed |= moment == latest
-
-
-def _cached_calls(writer: EpilogueWriter) -> Iterator[str]:
-    """Yield the real calls of cached functions. One that takes another's result is passed the real entry."""
-    entries: dict[Value, str] = {}
-    for number, call in enumerate(writer.tracer.scratch(CachedCalls).made):
-        args = [entries.get(value) or writer.name(value) for value in call.args]
-        args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in call.kwargs.items()]
-        entries[call.result] = f"entry{number}"
-        yield f"entry{number} = {writer.name(call.cached)}({', '.join(args)})"
 
 
 def _table_edits(writer: EpilogueWriter, table: KnownTable) -> Iterator[Pending]:
@@ -116,7 +109,7 @@ def _set_field(writer: EpilogueWriter, write: PendingWrite) -> None:
     descriptor = inspect.getattr_static(type(owner.obj), name, None)
     is_slot = type(owner.obj) is types.CellType or type(descriptor) is types.MemberDescriptorType
     is_direct = is_slot and type(value) is Known and writer.is_read_again(value)
-    direct = "object.__setattr__({0}, {1}, {2})" if is_direct else None
+    direct = "object.__setattr__({0}, {1}, {2})" if is_direct else ""
     writer.write_to(write.statement, *operands, field=name, real=direct)
 
 
@@ -158,13 +151,18 @@ class SharedWrite(NamedTuple):
     value: Value | None = None
     old: Source | None = None  # of what the place held, if that is known
 
+    @property
+    def can_show(self) -> bool:
+        """Whether it stores something new, which need not wait for the graph."""
+        return self.value.source != self.old if type(self.value) is Known else type(self.value) is not Symbolic
+
 
 def _changes(tracer: TorchTracer) -> Iterator[SharedWrite]:
     """Yield the writes that other threads may see."""
     for table in tracer.edited:
         for (key, value), moment in zip(table.edits, table.moments, strict=True):
             held = table.read.get(key.obj, key) if type(key) is Const and is_plain(type(key.obj)) else key
-            fills_a_cache = held is None and not _is_plain(value)
+            fills_a_cache = held is None and not (isinstance(value, Concrete) and is_plain(type(value.obj)))
             if not (is_local(table.owner) and "owner" not in table.owner.fields) and not fills_a_cache:
                 yield SharedWrite(moment, (table, place_of(key)), value, table.source_at(key))
     for items in tracer.modified_sequences():
@@ -173,10 +171,6 @@ def _changes(tracer: TorchTracer) -> Iterator[SharedWrite]:
     for write in tracer.env.writes:
         if type(write.target) is tuple and not is_local(owner := write.target[0]):
             yield SharedWrite(write.moment, write.target, write.operands[-1], owner.source.attribute(write.target[1]))
-
-
-def _is_plain(value: Value | None) -> bool:
-    return isinstance(value, Concrete) and is_plain(type(value.obj))
 
 
 def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | None:
@@ -192,25 +186,18 @@ def last_urgent_write(tracer: TorchTracer, *, may_split_graph: bool) -> int | No
     if is_told := retrace.compiling and retrace.asked_compiling:
         # Under that flag, libraries keep a thread's own state in shared objects and put it back. It must not show.
         changes = [change for change in changes if last[change.place] is change]
-    changes = [change for change in changes if type(change.value) is not Symbolic and not _is_put_back(change)]
+    changes = [change for change in changes if change.can_show]
     urgent = [change for change in changes if change.moment.steps <= work[0]][-1:]
     if may_split_graph and not is_told:
         between = [change for change in changes if work[0] < change.moment.steps <= work[-1]]
-        urgent += [change for change in between if _is_passing_flag(change, last) or _is_ticket(tracer, change)][:1]
+        urgent += [change for change in between if _is_worth_a_split(tracer, change, last[change.place])][:1]
     return urgent[-1].moment.step if urgent and not is_alone(tracer) else None
 
 
-def _is_put_back(change: SharedWrite) -> bool:
-    return type(change.value) is Known and change.value.source == change.old
-
-
-def _is_passing_flag(change: SharedWrite, last: dict[Any, SharedWrite]) -> bool:
-    is_flag = type(change.value) is Const and type(change.value.obj) is bool
-    return is_flag and last[change.place].moment.steps > change.moment.steps
-
-
-def _is_ticket(tracer: TorchTracer, change: SharedWrite) -> bool:
-    """Whether a write updates a number that the graph reads only afterwards."""
+def _is_worth_a_split(tracer: TorchTracer, change: SharedWrite, last: SharedWrite) -> bool:
+    """Whether it sets a flag that `last` overwrites, or updates a number that the graph reads only afterwards."""
+    if type(change.value) is Const and type(change.value.obj) is bool:
+        return last.moment.steps > change.moment.steps
     if type(change.value) is not Known or change.old is None or not change.value.source.depends_on(change.old):
         return False
     inputs = enumerate(tracer.graph.inputs.all.values())

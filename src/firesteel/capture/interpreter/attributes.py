@@ -4,12 +4,12 @@ import builtins
 import threading
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from firesteel.capture.interpreter import containers, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
-from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import Table, new_dict
 from firesteel.capture.interpreter.tracer import Outcome, Tracer
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual
@@ -44,7 +44,6 @@ def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> 
     cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__getattribute__")
     assert method is not None
-    fallback = None
     try:
         if tracer.env.type_of(method) is types.WrapperDescriptorType:
             found = lookup_of(tracer.constant(method).__objclass__)(tracer, obj, name)
@@ -54,17 +53,14 @@ def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> 
         if not tracer.env.is_instance(raised.error, AttributeError):
             raise
         found = None
-    if not isinstance(found, Value):
-        fallback = tracer.class_attribute(cls, "__getattr__")
-    if found is None and fallback is not None:
-        if default is not None:
-            return tracer.inline(_or_default, obj, Const(name), default)
-        return call_method(tracer, fallback, obj, [Const(name)])
-    if found is None:
-        return default or missing(tracer, obj, name)
-    if isinstance(found, Frame) and default is not None:
-        return tracer.inline(_or_default, obj, Const(name), default)
-    return found if fallback is None else tracer.inline(_or_fallback, obj, Const(name))
+    if isinstance(found, Value):
+        return found
+    fallback = tracer.class_attribute(cls, "__getattr__")
+    if default is not None:
+        return tracer.inline(_or_default, obj, Const(name), default) if found or fallback else default
+    if fallback is None:
+        return found or missing(tracer, obj, name)
+    return tracer.inline(_or_fallback, obj, Const(name)) if found else call_method(tracer, fallback, obj, [Const(name)])
 
 
 def missing(tracer: Tracer, obj: Value, name: str) -> Value:
@@ -92,10 +88,8 @@ def instance_table(tracer: Tracer, obj: Value) -> Table:
 
 
 def is_data_descriptor(tracer: Tracer, value: Value) -> bool:
-    cls = tracer.env.type_of(value)
-    if tracer.class_attribute(cls, "__get__") is None:
-        return False
-    return bool(tracer.class_attribute(cls, "__set__") or tracer.class_attribute(cls, "__delete__"))
+    has = partial(tracer.class_attribute, tracer.env.type_of(value))
+    return bool(has("__get__") and (has("__set__") or has("__delete__")))
 
 
 def bind(tracer: Tracer, found: Value, obj: Value | None, owner: type) -> Outcome:

@@ -2,18 +2,19 @@
 
 import inspect
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.generator_protocol import Suspension
-from firesteel.capture.bytecode.instructions import Listing, UndecodableError
+from firesteel.capture.bytecode.instructions import Listing
+from firesteel.capture.bytecode.versions import UndecodableError
 from firesteel.capture.interpreter import containers
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.lifetimes import MadeGenerators
-from firesteel.capture.interpreter.tracer import Model, Outcome, Tracer, find_model
+from firesteel.capture.interpreter.tracer import NO_KEYWORDS, Keywords, Model, Outcome, Tracer, find_model
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.kinds import Equals
 from firesteel.guards.sources import literal
@@ -24,7 +25,7 @@ BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 BUILTIN_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 
 
-def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Outcome:
     env = tracer.env
     if isinstance(callee, Concrete):
         if model := model_of(tracer, callee.obj):
@@ -50,15 +51,15 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Mapping[s
 
 
 def call_method(
-    tracer: Tracer, method: Value, obj: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None
+    tracer: Tracer, method: Value, obj: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS
 ) -> Outcome:
     """Call what the type of `obj` holds, as CPython calls a special method."""
     cls = tracer.env.type_of(method)
     if cls in (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
-        return call(tracer, method, [obj, *args], kwargs or {})
+        return call(tracer, method, [obj, *args], kwargs)
     if (get := tracer.class_attribute(cls, "__get__")) is not None:
-        method = tracer.run(call(tracer, get, [method, obj, Const(tracer.env.type_of(obj))], {}))
-    return call(tracer, method, args, kwargs or {})
+        method = tracer.run(call(tracer, get, [method, obj, Const(tracer.env.type_of(obj))]))
+    return call(tracer, method, args, kwargs)
 
 
 def model_of(tracer: Tracer, target: object) -> Model | None:
@@ -84,7 +85,7 @@ def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
             raise WillRaise(f"`{method.__qualname__}` is applied to an object of another type")
 
 
-def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Keywords) -> Outcome:
     try:
         outcome = model(tracer, *args, **kwargs)
     except synchronous(TypeError) as error:
@@ -134,7 +135,7 @@ def listing_of(tracer: Tracer, function: Value) -> Listing:
         raise GraphBreak(f"`{code.co_qualname}` cannot be traced: {error}") from None
 
 
-def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Outcome:
+def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Keywords) -> Outcome:
     if type(function) is Known and is_own(function.obj.__code__) and function.obj.__closure__ is None:
         function = Const(tracer.env.constant(function))
     listing = listing_of(tracer, function)
@@ -149,7 +150,7 @@ def inline(tracer: Tracer, function: Value, args: Sequence[Value], kwargs: Mappi
 
 
 def _bind(
-    tracer: Tracer, function: Value, code: types.CodeType, args: Sequence[Value], kwargs: Mapping[str, Value]
+    tracer: Tracer, function: Value, code: types.CodeType, args: Sequence[Value], kwargs: Keywords
 ) -> list[Value]:
     """Bind a call's arguments to the function's parameters, in the order of their slots."""
     env, positional = tracer.env, code.co_argcount
@@ -177,10 +178,8 @@ def _bind(
         if default is None:
             raise WillRaise(f"no value for `{name}`")
         bound[name] = default
-    slots = [bound[name] for name in names]
-    slots += [new_tuple(args[positional:])] if takes_args else []
-    slots += [new_keywords(tracer, extra)] if takes_kwargs else []
-    return slots
+    slots = [bound[name] for name in names] + ([new_tuple(args[positional:])] if takes_args else [])
+    return [*slots, new_keywords(tracer, extra)] if takes_kwargs else slots
 
 
 def _new_generator(tracer: Tracer, frame: Frame) -> Value:
@@ -190,11 +189,11 @@ def _new_generator(tracer: Tracer, frame: Frame) -> Value:
         raise GraphBreak(reason, "Exhaust it, or call its `close()`.")
     state = Virtual(Suspension, frame=new_tuple([Const(0), frame.function, frame.handled, *frame.slots]))
     tracer.scratch(MadeGenerators).append((state, frame.listing))
-    renamed = frame.function.fields if type(frame.function) is Virtual else {}
-    names = {"__name__": code.co_name, "__qualname__": code.co_qualname}
-    fields = {field: renamed.get(field, Const(name)) for field, name in names.items()}
-    if type(function := frame.function) is Known and not frame.is_own:  # read only if the program comes to ask
-        fields = {
-            name: tracer.env.known(getattr(function.obj, name), function.source.attribute(name)) for name in names
-        }
+    function = frame.function
+    fields: dict[str, Value] = {}
+    for field, name in ("__name__", code.co_name), ("__qualname__", code.co_qualname):
+        if type(function) is Known and not frame.is_own:  # read only if the program comes to ask
+            fields[field] = tracer.env.known(getattr(function.obj, field), function.source.attribute(field))
+        else:
+            fields[field] = function.fields.get(field, Const(name)) if type(function) is Virtual else Const(name)
     return Virtual(types.GeneratorType, state=state, **fields)

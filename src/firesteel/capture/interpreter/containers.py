@@ -75,15 +75,11 @@ def _behind(tracer: Tracer, proxy: Known) -> Value:
     return mapping
 
 
-def _is_fixed(cls: type) -> bool:
-    return is_immutable(cls) or is_ours(cls)
-
-
 def namespace(tracer: Tracer, cls: type) -> Table:
     """Return the `__dict__` of a class."""
     if cls not in tracer.namespaces:
         env = tracer.env
-        fixed = _is_fixed(cls)
+        fixed = is_immutable(cls) or is_ours(cls)
         real = type.__dict__["__dict__"].__get__(cls)
         if fixed:
             env.set_source(real, lambda: named("vars").call(env.refer_to(cls)))
@@ -96,7 +92,7 @@ def bases(tracer: Tracer, cls: type) -> tuple[type, ...]:
     """Return the MRO of a class, and guard each of its members."""
     if cls not in tracer.pinned_mros:
         tracer.pinned_mros.add(cls)
-        if not _is_fixed(cls):
+        if not (is_immutable(cls) or is_ours(cls)):
             env = tracer.env
             mro = env.refer_to(cls).attribute("__mro__")
             for position, base in enumerate(cls.__mro__[1:], 1):
@@ -154,7 +150,7 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if issubclass(cls, tuple):
         return tuple(key(tracer, item) for item in items(tracer, value).all())
     if issubclass(cls, frozenset):
-        return frozenset(key(tracer, member) for member, _ in table(tracer, value).entries())
+        return frozenset(key(tracer, member) for member in table(tracer, value).keys())
     if issubclass(cls, SCALAR_BASES) and isinstance(value, Concrete):  # such as a member of an IntEnum
         return key(tracer, as_base_value(tracer, value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")

@@ -5,7 +5,7 @@ A handler returns a value to push, a Frame to enter, Returned to leave its own f
 
 import builtins
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.lifetimes import Lifetimes
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Outcome, Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, register_in
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
 from firesteel.report import events
@@ -27,23 +27,9 @@ class Returned(NamedTuple):
     value: Value
 
 
-class CallOperands(NamedTuple):
-    callee: Value
-    args: list[Value]
-    kwargs: dict[str, Value]
-
-
-OpcodeHandler = Callable[[Tracer, Frame, Instruction], Outcome | Returned | None]
-HANDLERS: dict[Op, OpcodeHandler] = {}
+HANDLERS: dict[Op, Callable[[Tracer, Frame, Instruction], Outcome | Returned | None]] = {}
+handles = partial(register_in, HANDLERS)
 WITH_IDENTITY = {int, float, complex, str, bytes, tuple, frozenset}  # constants that `is` can tell from a copy
-
-
-def handles(op: Op, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        HANDLERS[op] = partial(handler, **settings) if settings else handler
-        return handler
-
-    return register
 
 
 # The stack
@@ -98,7 +84,10 @@ HANDLERS[Op.LOAD_RAW] = lambda tracer, frame, instruction: frame.slots[int(instr
 HANDLERS[Op.GLOBALS] = lambda tracer, frame, instruction: tracer.env.field(frame.function, "__globals__")
 
 
-def _unbound(frame: Frame, slot: int) -> None:
+def _bound(tracer: Tracer, frame: Frame, slot: int, value: Value) -> Value:
+    """Return the value of a variable, or raise CPython's error if it is unbound."""
+    if not tracer.env.is_absent(value):
+        return value
     name = frame.listing.slot_names[slot]
     if name in frame.listing.code.co_freevars:
         problem = "where it is not associated with a value in enclosing scope"
@@ -108,10 +97,7 @@ def _unbound(frame: Frame, slot: int) -> None:
 
 @handles(Op.LOAD)
 def load(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value: Value = frame.slots[instruction.arg]
-    if tracer.env.is_absent(value):
-        _unbound(frame, instruction.arg)
-    return value
+    return _bound(tracer, frame, instruction.arg, frame.slots[instruction.arg])
 
 
 @handles(Op.STORE)
@@ -134,21 +120,12 @@ def make_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 @handles(Op.LOAD_CELL)
 def load_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value:
-    value = tracer.env.field(frame.slots[instruction.arg], "cell_contents")
-    if tracer.env.is_absent(value):
-        _unbound(frame, instruction.arg)
-    return value
+    return _bound(tracer, frame, instruction.arg, tracer.env.field(frame.slots[instruction.arg], "cell_contents"))
 
 
 @handles(Op.STORE_CELL)
 def store_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
     tracer.env.set_field(frame.slots[instruction.arg], "cell_contents", frame.stack.pop())
-
-
-@handles(Op.DELETE_CELL)
-def delete_cell(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
-    load_cell(tracer, frame, instruction)
-    tracer.env.set_field(frame.slots[instruction.arg], "cell_contents", ABSENT)
 
 
 @handles(Op.LOAD_GLOBAL)
@@ -166,15 +143,15 @@ def load_global(tracer: Tracer, frame: Frame, instruction: Instruction) -> Value
 # Calls
 
 
-def take_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> CallOperands:
+def take_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> tuple[Value, list[Value], dict[str, Value]]:
     """Pop the operands of APPLY or CALL, for the tracer to call or for CPython to."""
     if instruction.op is Op.APPLY:
         function, count = instruction.arg
-        return CallOperands(Const(function), frame.take(count), {})
+        return Const(function), frame.take(count), {}
     count, names = instruction.arg
     callee, *args = _take_callee(tracer, frame, frame.take(count))
     split = len(args) - len(names)
-    return CallOperands(callee, args[:split], dict(zip(names, args[split:], strict=True)) if names else {})
+    return callee, args[:split], dict(zip(names, args[split:], strict=True)) if names else {}
 
 
 def take_star_call(tracer: Tracer, frame: Frame, instruction: Instruction) -> tuple[Value, Value, Value]:
@@ -188,13 +165,7 @@ def _take_callee(tracer: Tracer, frame: Frame, args: list[Value]) -> list[Value]
     return [value for value in frame.take(2) if not tracer.env.is_absent(value)] + args
 
 
-@handles(Op.APPLY)
-def apply(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
-    function, count = instruction.arg
-    return calls.call(tracer, Const(function), frame.take(count), {})
-
-
-@handles(Op.CALL)
+@handles(Op.APPLY, Op.CALL)
 def call(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome:
     return calls.call(tracer, *take_call(tracer, frame, instruction))
 
@@ -251,10 +222,9 @@ def _count_iteration(tracer: Tracer, frame: Frame, header: int) -> None:
     retrace.restart()
 
 
-@handles(Op.JUMP_IF_IS, when=True)
-@handles(Op.JUMP_IF_IS_NOT, when=False)
-def branch(tracer: Tracer, frame: Frame, instruction: Instruction, *, when: bool) -> None:
-    if tracer.env.is_object(frame.stack.pop(), instruction.arg) is when:
+@handles(Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT)
+def branch(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
+    if tracer.env.is_object(frame.stack.pop(), instruction.arg) is (instruction.op is Op.JUMP_IF_IS):
         jump(tracer, frame, instruction)
 
 
@@ -296,6 +266,7 @@ class Interpreter(Tracer):
     hashes_by_identity = containers.hashes_by_identity
     class_attribute = containers.class_attribute
     constant = folding.constant
+    call = calls.call
 
     def __init__(self, retrace: RetraceState) -> None:
         super().__init__(retrace)
@@ -322,18 +293,16 @@ class Interpreter(Tracer):
         except Raised as raised:
             self._unwind(raised, floor)
             return None
-        if outcome is None:
-            return None
-        if type(outcome) is Frame:
-            self.enter(outcome)
-            return None
         if type(outcome) is Returned:
             self.frames.pop()
             if len(self.frames) == floor:
                 return outcome.value
             outcome = outcome.value
-        assert isinstance(outcome, Value), (instruction, outcome)
-        self.frames[-1].stack.append(outcome)
+        if type(outcome) is Frame:
+            self.enter(outcome)
+        elif outcome is not None:
+            assert isinstance(outcome, Value), (instruction, outcome)
+            self.frames[-1].stack.append(outcome)
         return None
 
     def _unwind(self, raised: Raised, floor: int) -> None:
@@ -344,9 +313,6 @@ class Interpreter(Tracer):
                 return
             self.frames.pop()
         raise raised
-
-    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome:
-        return calls.call(self, callee, args, kwargs or {})
 
     def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
         return calls.inline(self, function if isinstance(function, Value) else Const(function), args, kwargs)

@@ -1,6 +1,7 @@
 """Side exits, the other ways in which tracing an instruction can end early, and the state that survives a retrace."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
@@ -34,7 +35,7 @@ class NoAddressYet(RunInCPython):
 class WillRaise(RunInCPython):
     """The operation fails on these operands. CPython runs it, so that the error is eager's own."""
 
-    def __init__(self, reason: str = "an operation that fails") -> None:
+    def __init__(self, reason: str) -> None:
         self.reason = reason
 
 
@@ -78,6 +79,15 @@ class Raised(Exception):
         self.error = error
 
 
+@contextmanager
+def left_to_cpython(failure: type[Exception]) -> Iterator[None]:
+    """Have CPython run the whole operation if tracing this part of it fails so."""
+    try:
+        yield
+    except failure:
+        raise RunInCPython from None
+
+
 def new_error(cls: type[BaseException], *args: Value | str) -> Virtual:
     return Virtual(cls, args=new_tuple(Const(arg) if isinstance(arg, str) else arg for arg in args))
 
@@ -103,7 +113,6 @@ class RetraceState:
     asked_compiling: bool = False
     stop: SideExit | None = None
     stop_step: int = -1  # the segment ends before this step
-    forced_exit: tuple[int, Callable[[], SideExit]] | None = None  # lets tests exit at any step
 
     finalizers: dict[Source, list[object]] = field(default_factory=dict)  # caches the search behind each object
     dropped_generators: set[CodeType] = field(default_factory=set)  # dropped inside a `try` or `with`

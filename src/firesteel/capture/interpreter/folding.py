@@ -6,7 +6,7 @@ or a shape comes to depend on it.
 """
 
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, NotPlain, Raised, Wi
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.limits import MAX_ITEMS
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import NO_KEYWORDS, Keywords, Tracer
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
 from firesteel.guards.kinds import Equals, HasLength
 from firesteel.guards.sources import Source, literal, named, operator_source, tuple_source
@@ -51,11 +51,11 @@ def reify(tracer: Tracer, value: Value, depth: int = 0) -> Reified:
         if cls in (tuple, list, torch.Size):
             return _gather(tracer, cls, tracer.items(value).all(), depth)
         if cls in (set, frozenset):
-            members = _gather(tracer, cls, [member for member, _ in tracer.table(value).entries()], depth)
+            members = _gather(tracer, cls, tracer.table(value).keys(), depth)
             if len(members.obj) < 2:
                 return members
-            ordered, source = set_order.real_set(tracer, value)
-            return Reified(ordered, lambda: source, True)
+            ordered = set_order.replayed(tracer, value)
+            return Reified(ordered.obj, lambda: ordered.source, True)
         if cls is dict:
             return _gather(tracer, cls, [new_tuple(entry) for entry in tracer.table(value).entries()], depth)
         if cls is slice:
@@ -97,36 +97,26 @@ def constant(tracer: Tracer, value: Value) -> Any:
     return tracer.env.constant(value)
 
 
-def fold(
-    tracer: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs: Mapping[str, Value] | None = None
-) -> Value:
+def fold(tracer: Tracer, function: Callable[..., Any], args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Value:
     """Call a pure function now, and in each call's guards if an operand varies."""
     positional = [reify(tracer, arg) for arg in args]
-    keywords = {name: reify(tracer, arg) for name, arg in (kwargs or {}).items()}
-    varies = any(part.varies for part in (*positional, *keywords.values()))
+    keywords = {name: reify(tracer, arg) for name, arg in kwargs.items()}
+    varying = [part for part in (*positional, *keywords.values()) if part.varies]
     try:
         result = function(*[part.obj for part in positional], **{name: part.obj for name, part in keywords.items()})
     except synchronous(Exception) as error:
-        if varies:
-            for arg in (*args, *(kwargs or {}).values()):
-                _guard_repr(tracer, arg)
+        for part in varying:  # the error's text may quote it
+            tracer.env.guard(Equals(named("repr").call(part.source()), literal(repr(part.obj))))
         if type(error).__module__ != "builtins" or not all(is_plain(type(arg)) for arg in error.args):
             raise WillRaise(f"{type(error).__name__}: {error}") from None
         raise Raised(new_error(type(error), *map(Const, error.args))) from None
-    if not varies:
+    if not varying:
         return adopt(tracer, result, None)
     operands = [part.source() for part in positional]
     if not keywords and (short := operator_source(function, operands)):
         return adopt(tracer, result, short)
     sources = {name: part.source() for name, part in keywords.items()}
     return adopt(tracer, result, tracer.env.refer_to(function).call(*operands, **sources))
-
-
-def _guard_repr(tracer: Tracer, value: Value) -> None:
-    """Guard on an operand's exact value, since an error's text may quote it."""
-    plain = reify(tracer, value)
-    if plain.varies:
-        tracer.env.guard(Equals(named("repr").call(plain.source()), literal(repr(plain.obj))))
 
 
 def adopt(tracer: Tracer, obj: Any, source: Source | None) -> Value:

@@ -126,6 +126,9 @@ class Table(Contents):
     def entries(self) -> list[TableEntry]:
         return list(self._entries.values())
 
+    def keys(self) -> list[Value]:
+        return [key for key, _ in self.entries()]
+
     def length(self) -> Value:
         return Const(len(self._entries))
 
@@ -149,6 +152,8 @@ class KnownTable(Table):
     def __init__(self, tracer: KeyTracer, owner: Value, base: Any, real: Any, source: Source | None) -> None:
         super().__init__(tracer)
         self.env, self.owner, self.base, self.real, self.source = tracer.env, owner, base, real, source
+        self._is_exact = type(real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)  # not a subclass
+        self._is_set = base in (set, frozenset)
         self.complete = False
         self.read_whole = False  # in a way that no list of constant keys describes
         self.read: dict[Hashable, Value | None] = {}  # what it held when the segment began
@@ -211,7 +216,7 @@ class KnownTable(Table):
 
     def source_at(self, key: Value) -> Source | None:
         """Return the source of the value that an earlier lookup of `key` found, if there was one."""
-        if self.source is None or not self._is_exact() or not isinstance(key, Concrete):
+        if self.source is None or not self._is_exact or not isinstance(key, Concrete):
             return None
         keys = [key.source] if isinstance(key, Known) else []
         keys += [literal(key.obj)] if type(key.obj) in (str, int) and self.env.is_settled(key) else []
@@ -237,8 +242,7 @@ class KnownTable(Table):
             return self.env.known(self.real, source) if self.env.is_instance(key, (tuple, frozenset)) else None
         if type(key) is Const and key.obj in self.read:
             return self.read[key.obj]
-        held = self._call("get", self.env.source_of(key))
-        return self.env.known(self._method("get")(key.obj), held)
+        return self.env.known(self._method("get")(key.obj), self._call("get", self.env.source_of(key)))
 
     def _is_open(self, key: Value) -> bool:
         """Whether the real table can be asked for `key` on each call, which spares specialising on it."""
@@ -258,34 +262,31 @@ class KnownTable(Table):
 
     def _look_up(self, key: object, key_source: Source) -> Value | None:
         present = self._method("__contains__")(key)
-        is_set = self.base in (set, frozenset)
+        has_value = present and not self._is_set
+        if self.source is not None and not self._is_exact:
+            self.env.guard(Truth(self._call("__contains__", key_source), present))
+        elif self.source is not None and not has_value:
+            self.env.guard(Contains(self.source, key_source, present))
+        if not has_value:
+            return NONE if present else None
         if self.source is None:
-            if not present or is_set:
-                return NONE if present else None
             self.env.set_source(self.real[key], lambda: self.env.source_of(self.owner).item(key_source))
             return Const(self.real[key])
-        if not self._is_exact():
-            self.env.guard(Truth(self._call("__contains__", key_source), present))
-        elif not present or is_set:
-            self.env.guard(Contains(self.source, key_source, present))
-        if not present or is_set:
-            return NONE if present else None
         return self.env.found(self._method("__getitem__")(key), self._call("__getitem__", key_source))
 
     def _load(self) -> None:
         if self.complete:
             return
         # In one step, which no other thread can come between.
-        is_set = self.base in (set, frozenset)
-        pairs = list(zip(self._method("__iter__")(), repeat(None)) if is_set else self._method("items")())
+        pairs = list(zip(self._method("__iter__")(), repeat(None)) if self._is_set else self._method("items")())
         check_size(pairs)
         real_keys = [key for key, _ in pairs]
         keys: list[Value] = [Const(key) for key in real_keys]
         if self.source is not None:
             listed = named("tuple").call(self._call("__iter__"))
             if not real_keys:
-                self.env.guard(Truth(self.source if self._is_exact() else self._call("__len__"), False))
-            elif is_set and all(type(key) is str for key in real_keys):
+                self.env.guard(Truth(self.source if self._is_exact else self._call("__len__"), False))
+            elif self._is_set and all(type(key) is str for key in real_keys):
                 # Their order differs from process to process, so it is assumed only if the program sees it.
                 in_order = named("tuple").call(named("sorted").call(listed))
                 self.env.guard(Equals(in_order, literal(tuple(sorted(real_keys)))))
@@ -295,7 +296,7 @@ class KnownTable(Table):
                 self.env.guard(HasLength(listed, len(keys)))
                 keys = [self.env.known(key, listed.item(position)) for position, key in enumerate(real_keys)]
         for position, (key, (_, obj)) in enumerate(zip(keys, pairs, strict=True)):
-            super().set(key, NONE if is_set else self._original(key, obj, position))
+            super().set(key, NONE if self._is_set else self._original(key, obj, position))
         self.complete = self.read_whole = True
         for key, value in self.edits:
             if value is None:
@@ -305,24 +306,20 @@ class KnownTable(Table):
 
     def _original(self, key: Value, obj: object, position: int) -> Value:
         if type(key) is Known and is_traced(self.tracer.key(key)):  # a lookup would run the user's `__hash__`
-            values = named("tuple").call(self._call("values"))
-            return self.env.known(obj, values.item(position))
+            return self.env.known(obj, named("tuple").call(self._call("values")).item(position))
         if self.source is None:
             return Const(obj)
         return self.env.known(obj, self._call("__getitem__", self.env.source_of(key)))
 
-    def _is_exact(self) -> bool:
-        return type(self.real) in (dict, OrderedDict, set, frozenset, types.MappingProxyType)
-
     def _method(self, name: str) -> Callable[..., Any]:
         """Return the built-in method, bound to the real table, whatever a subclass overrides."""
-        method: Callable[..., Any] = getattr(type(self.real) if self._is_exact() else self.base, name)
+        method: Callable[..., Any] = getattr(type(self.real) if self._is_exact else self.base, name)
         return method.__get__(self.real)
 
     def _call(self, name: str, *operands: Source) -> Source:
         """Return the source of a call of the built-in method. For `__iter__` it is any iterable over the keys."""
         assert self.source is not None
-        if not self._is_exact():
+        if not self._is_exact:
             return self.env.refer_to(self.base).method(name, self.source, *operands)
         if name == "__getitem__":
             return self.source.item(*operands)

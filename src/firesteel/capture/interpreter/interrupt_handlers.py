@@ -20,7 +20,7 @@ from firesteel.support.lines import is_in_torch
 _BROAD = {"BaseException", "Exception", "RuntimeError", "OSError"}
 _FOR_INTERRUPTS = {"KeyboardInterrupt", "TimeoutError"}
 _INSTALLED = {"site-packages", "dist-packages"}
-_BEFORE_A_CLAUSE = (Op.HANDLED, Op.SET_HANDLED, Op.COPY, Op.SWAP, Op.NOP)
+_BEFORE_A_CLAUSE = (Op.HANDLED, Op.SET_HANDLED, Op.COPY, Op.SWAP)
 _NAMING = (Op.LOAD_GLOBAL, Op.LOAD_CELL, Op.LOAD)
 
 
@@ -95,6 +95,6 @@ def _caught(listing: Listing, at: int) -> set[str] | None:
         elif op is Op.APPLY and argument[0] is operations.exception_matches:
             following = next(each.target for each in instructions[place:] if each.target is not None)
             return names | (_caught(listing, following) or set())
-        elif op not in (Op.APPLY, Op.CONST, Op.BUILD, Op.COPY, Op.SWAP, Op.NOP):
+        elif op not in (Op.APPLY, Op.CONST, Op.BUILD, Op.COPY, Op.SWAP):
             break
     return None

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from firesteel.capture.bytecode.generator_protocol import suspension_of
-from firesteel.capture.bytecode.instructions import Instruction, Listing, Op
+from firesteel.capture.bytecode.instructions import Listing, Op
 from firesteel.capture.interpreter.exits import Raised, new_error
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.tracer import Tracer
@@ -109,7 +109,7 @@ def _has_finalizer(obj: Any) -> bool:
 # Generators that are made and dropped within one segment
 
 _EFFECTLESS = {
-    Op.NOP, Op.CONST, Op.POP, Op.COPY, Op.SWAP, Op.BUILD, Op.LOAD_GLOBAL, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT,
+    Op.CONST, Op.POP, Op.COPY, Op.SWAP, Op.BUILD, Op.LOAD_GLOBAL, Op.JUMP, Op.JUMP_IF_IS, Op.JUMP_IF_IS_NOT,
     Op.HANDLED, Op.SET_HANDLED, Op.RERAISE,
 }  # fmt: skip
 _TESTS = (exception_matches, operator.truth)
@@ -136,24 +136,20 @@ def check_dropped(tracer: Tracer, kept: dict[Value, str]) -> None:
 
 def _closes_quietly(tracer: Tracer, frame: Frame) -> bool:
     """Whether GeneratorExit gets out of the frame having met nothing but `except` clauses that do not match."""
-    error, instructions = new_error(GeneratorExit), frame.listing.instructions
+    error = new_error(GeneratorExit)
     if not frame.catch(error):
         return True
-    if instructions[frame.index].offset is None:  # the handler of a `yield from`, whose delegate is checked apart
+    if frame.listing.instructions[frame.index].offset is None:  # in a `yield from`, whose delegate is checked apart
         frame.index += 1
         if not frame.catch(error):
             return True
     floor = len(tracer.frames)
     tracer.enter(frame)
     try:
-        while _only_tests(tracer.instruction):
+        while (at := tracer.instruction).op in _EFFECTLESS or (at.op is Op.APPLY and at.arg[0] in _TESTS):
             tracer.advance(floor)
     except Raised as raised:
         return raised.error is error
     finally:
         del tracer.frames[floor:]
     return False
-
-
-def _only_tests(instruction: Instruction) -> bool:
-    return instruction.op in _EFFECTLESS or (instruction.op is Op.APPLY and instruction.arg[0] in _TESTS)

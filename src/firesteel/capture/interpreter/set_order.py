@@ -42,10 +42,6 @@ class SetRecipe(NamedTuple):
     inputs: list[Value]
 
 
-class _NoHashYet(Exception):
-    """A member hashes by an address that it has yet to get, or by the user's own code."""
-
-
 def note(tracer: Tracer, target: Value, function: Callable[..., Any], *operands: Value) -> None:
     if type(target) is Virtual:
         tracer.made_at.setdefault(target, tracer.step)
@@ -102,17 +98,12 @@ def _real_key(tracer: Tracer, key: Hashable) -> tuple[Any, Source]:
     if isinstance(key, AddressKey):
         return int(key), key.source
     if isinstance(key, (Value, TracedKey)):
-        raise _NoHashYet
+        raise RunInCPython  # it hashes by an address that it has yet to get, or by the user's own code
     if isinstance(key, (tuple, frozenset)):
         parts = [_real_key(tracer, part) for part in key]
         listed = tuple_source(source for _, source in parts)
         return type(key)(obj for obj, _ in parts), listed if type(key) is tuple else named("frozenset").call(listed)
     return key, tracer.env.refer_to(key)
-
-
-def _real_input(tracer: Tracer, value: Value) -> tuple[Any, Source]:
-    is_given = _is_real_set(value) or (type(value) is Const and callable(value.obj))
-    return _real_key(tracer, value if is_given else tracer.key(value))
 
 
 class Replayed(NamedTuple):
@@ -121,31 +112,26 @@ class Replayed(NamedTuple):
     inputs: list[Any]
 
 
-def _replayed(tracer: Tracer, members: Value) -> Replayed:
+def replayed(tracer: Tracer, members: Value) -> Replayed:
+    """Return a real set in the same order."""
     if _is_edited(tracer, members):
         raise RunInCPython  # nothing copies a set with its layout, so its writes must come first
     if type(members) is not Virtual:
         obj, source = _real_key(tracer, members)
         return Replayed(obj, source, [obj])
     program, result, inputs = _recipe(_history(tracer, members), members)
-    objects, sources = zip(*[_real_input(tracer, value) for value in inputs], strict=True)
+    given = {value for value in inputs if _is_real_set(value) or (type(value) is Const and callable(value.obj))}
+    keys = (value if value in given else tracer.key(value) for value in inputs)
+    objects, sources = zip(*[_real_key(tracer, key) for key in keys], strict=True)
     source = tracer.env.refer_to(replay).call(literal(program), literal(result), *sources)
     return Replayed(replay(program, result, *objects), source, list(objects))
-
-
-def real_set(tracer: Tracer, members: Value) -> tuple[Any, Source]:
-    """Return a real set in the order of one that has plain members, and its source."""
-    try:
-        return _replayed(tracer, members)[:2]
-    except _NoHashYet:  # of a member that it once had
-        raise RunInCPython from None
 
 
 def in_order(tracer: Tracer, members: Value) -> list[Value]:
     table = tracer.table(members)
     if isinstance(table, KnownTable) and table.edits:
         raise RunInCPython
-    listed = [member for member, _ in table.entries()]
+    listed = table.keys()
     if len(listed) < 2:
         return listed
     if isinstance(table, KnownTable) and table.source is not None:
@@ -160,11 +146,8 @@ def in_order(tracer: Tracer, members: Value) -> list[Value]:
 
 def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> list[Value]:
     """Return those of `candidates` that the operations so far leave in the set, in its order."""
-    try:
-        real = _replayed(tracer, members)
-        keys = [_real_key(tracer, tracer.key(member)) for member in candidates]
-    except _NoHashYet:
-        raise RunInCPython from None
+    real = replayed(tracer, members)
+    keys = [_real_key(tracer, tracer.key(member)) for member in candidates]
     base: Any = set if isinstance(real.obj, set) else frozenset
     positions = {obj: position for position, (obj, _) in enumerate(keys)}
     order = [positions[obj] for obj in base.__iter__(real.obj)]
@@ -188,14 +171,10 @@ def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> Non
         raise RunInCPython
 
 
-def check_order_is_known(tracer: Tracer, members: Virtual) -> None:
-    """Rewind if the program has iterated over a set in a guessed order, which the real set might contradict."""
-    if (step := tracer.scratch(_History).guessed.get(members)) is not None:
-        raise Rewind(step)
-
-
 def recipe_for(tracer: Tracer, members: Virtual) -> SetRecipe:
     """Return the operations that build a virtual set after the segment's writes."""
+    if (step := tracer.scratch(_History).guessed.get(members)) is not None:
+        raise Rewind(step)  # the real set might contradict the order that the program has seen
     history = _history(tracer, members)
     for operation in history:
         if any(_is_edited(tracer, operand) for operand in operation.operands):

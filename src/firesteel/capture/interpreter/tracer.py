@@ -26,7 +26,8 @@ Outcome = Value | Frame  # a result, or the frame that will return it
 # A model takes the tracer and the call's arguments as Values. It may return a Frame (from `tracer.call`)
 # as its last act, and a break inside that frame then costs no more than any other.
 Model = Callable[..., Outcome]
-
+Keywords = Mapping[str, Value]
+NO_KEYWORDS: Keywords = types.MappingProxyType({})
 SEQUENCES = (tuple, list, torch.Size)
 
 
@@ -77,7 +78,7 @@ class Tracer(ABC):
         """Run one instruction. Return the result once the frame at `floor` returns; its errors escape as Raised."""
 
     @abstractmethod
-    def call(self, callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value] | None = None) -> Outcome: ...
+    def call(self, callee: Value, args: Sequence[Value], kwargs: Keywords = NO_KEYWORDS) -> Outcome: ...
 
     @abstractmethod
     def inline(self, function: Callable[..., Any] | Value, /, *args: Value, **kwargs: Value) -> Outcome:
@@ -239,8 +240,8 @@ class Tracer(ABC):
 
 ModelRule = Callable[[Any], Model | None]
 
-_by_identity: dict[int, tuple[object, Model]] = {}
-_by_name: dict[str, Model] = {}
+_models: dict[int | str, Model] = {}  # by the callable's address or name
+_registered: list[object] = []  # keeps those addresses from being reused
 _rules: list[ModelRule] = []
 GETTERS: dict[type, Model] = {}
 SETTERS: dict[type, Model] = {}
@@ -248,22 +249,14 @@ SETTERS: dict[type, Model] = {}
 
 def models(*callables: object) -> Callable[[T], T]:
     """Register `model(tracer, *args, **kwargs)`. A string names a Python function that may not be imported yet."""
-
-    def register(model: Any) -> Any:
-        for target in callables:
-            if isinstance(target, str):
-                _by_name[target] = model
-            else:
-                _by_identity[id(target)] = (target, model)
-        return model
-
-    return register
+    _registered.extend(callables)
+    return register_in(_models, *[target if isinstance(target, str) else id(target) for target in callables])
 
 
-def models_each(*callables: object) -> Callable[[T], T]:
+def models_each(*callables: object) -> Callable[[Model], Model]:
     """Register `model(callable, tracer, *args, **kwargs)`, for a model that needs to know which one was called."""
 
-    def register(model: Any) -> Any:
+    def register(model: Model) -> Model:
         for target in callables:
             models(target)(partial(model, target))
         return model
@@ -296,26 +289,20 @@ def rule(find: ModelRule) -> ModelRule:
     return find
 
 
-def _by_class(table: dict[type, Any]) -> Callable[..., Callable[[T], T]]:
-    def decorator(*classes: type) -> Callable[[T], T]:
-        def register(function: T) -> T:
-            table.update(dict.fromkeys(classes, function))
-            return function
+def register_in(table: dict[Any, Any], *keys: object) -> Callable[[T], T]:
+    def register(function: T) -> T:
+        table.update(dict.fromkeys(keys, function))
+        return function
 
-        return register
-
-    return decorator
+    return register
 
 
-gets = _by_class(GETTERS)  # getter(tracer, obj, name), for the C-level attributes that a class defines
-sets = _by_class(SETTERS)  # setter(tracer, obj, name, value), likewise; ABSENT deletes
+gets = partial(register_in, GETTERS)  # getter(tracer, obj, name), for the C-level attributes that a class defines
+sets = partial(register_in, SETTERS)  # setter(tracer, obj, name, value), likewise; ABSENT deletes
 
 
 def find_model(target: object) -> Model | None:
-    if entry := _by_identity.get(id(target)):
-        return entry[1]
-    if type(target) is types.FunctionType:
-        name = f"{target.__globals__.get('__name__')}.{target.__code__.co_qualname}"
-        if name in _by_name:
-            return _by_name[name]
-    return next(filter(None, (find(target) for find in _rules)), None)
+    model = _models.get(id(target))
+    if model is None and type(target) is types.FunctionType:
+        model = _models.get(f"{target.__globals__.get('__name__')}.{target.__code__.co_qualname}")
+    return model or next(filter(None, (find(target) for find in _rules)), None)

@@ -36,8 +36,7 @@ class IteratorPolyfill:
         return self
 
     def __next__(self) -> Any:
-        item = self.step()
-        if item is EXHAUSTED:
+        if (item := self.step()) is EXHAUSTED:
             raise StopIteration
         return item
 
@@ -75,8 +74,7 @@ class Enumerate(IteratorPolyfill, real_type=enumerate):
         self.count, self.source = operator.index(start), loop_over(iterable)
 
     def step(self) -> Any:
-        item = step(self.source)
-        if item is EXHAUSTED:
+        if (item := step(self.source)) is EXHAUSTED:
             return item
         count = self.count
         self.count = count + 1
@@ -92,8 +90,7 @@ class Zip(IteratorPolyfill, real_type=zip):
     def step(self) -> Any:
         items: list[Any] = []
         for source in self.sources:
-            item = step(source)
-            if item is EXHAUSTED:
+            if (item := step(source)) is EXHAUSTED:
                 if self.strict:
                     self._check_all_ended(len(items))
                 return item

@@ -15,7 +15,7 @@ from firesteel.support.markers import Marker
 NULL, MISSING, EXHAUSTED = Marker.NULL, Marker.MISSING, Marker.EXHAUSTED
 
 # Bits of `type.__flags__`.
-_SEQUENCE, _MAPPING, _IMMUTABLE, _HEAP_TYPE, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 8, 1 << 9, 1 << 22
+SEQUENCE_FLAG, MAPPING_FLAG, _IMMUTABLE, _HEAP_TYPE, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 8, 1 << 9, 1 << 22
 _SINCE_3_14 = sys.version_info >= (3, 14)
 
 
@@ -58,11 +58,11 @@ def special_method(owner: object, name: str) -> Any:
     return MISSING
 
 
-def import_name(globals: dict[str, Any], name: str, fromlist: tuple[str, ...] | None, level: int) -> Any:
+def import_name(level: int, fromlist: tuple[str, ...] | None, name: str, globals: dict[str, Any]) -> Any:
     return __import__(name, globals, None, fromlist, level)  # type: ignore[arg-type]
 
 
-# Names in messages
+# Expressions, and helpers for their messages
 
 
 def type_name(kind: type) -> str:
@@ -72,19 +72,8 @@ def type_name(kind: type) -> str:
     return kind.__module__ + "." + kind.__name__
 
 
-def _function_name(function: Any) -> str:
-    name = getattr(function, "__qualname__", None)
-    if name is None:
-        return str(function)
-    module = getattr(function, "__module__", None)
-    return f"{name}()" if module is None or module == "builtins" else f"{module}.{name}()"
-
-
 def _has_iteration(value: object) -> bool:
     return special_method(value, "__iter__") is not MISSING or special_method(value, "__getitem__") is not MISSING
-
-
-# Expressions
 
 
 def invoke(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,8 +112,7 @@ def delete_global(globals: dict[str, Any], name: str) -> None:
 
 
 def import_from(module: Any, name: str) -> Any:
-    value = getattr(module, name, MISSING)
-    if value is not MISSING:
+    if (value := getattr(module, name, MISSING)) is not MISSING:
         return value
     package = getattr(module, "__name__", "<unknown module name>")
     value = sys.modules.get(f"{package}.{name}", MISSING)  # in a circular import, not yet an attribute
@@ -165,6 +153,13 @@ def update_dict(items: dict[Any, Any], mapping: Any) -> None:
     if type(mapping) is not dict and not hasattr(mapping, "keys"):
         raise TypeError(f"'{type_name(type(mapping))}' object is not a mapping")
     dict.update(items, mapping)
+
+
+def _function_name(function: Any) -> str:
+    if (name := getattr(function, "__qualname__", None)) is None:
+        return str(function)
+    module = getattr(function, "__module__", None)
+    return f"{name}()" if module is None or module == "builtins" else f"{module}.{name}()"
 
 
 def merge_keywords(keywords: dict[str, Any], mapping: Any, function: Any) -> None:
@@ -220,8 +215,7 @@ def _start_unpacking(iterable: Any) -> Iterator[Any]:
 def _take(iterator: Iterator[Any], count: int) -> list[Any]:
     items = []
     for _ in range(count):
-        item = step(iterator)
-        if item is EXHAUSTED:
+        if (item := step(iterator)) is EXHAUSTED:
             break
         items.append(item)
     return items
@@ -283,8 +277,7 @@ def enter_context(manager: Any) -> tuple[Any, Any]:
 
 
 def context_method(manager: Any, name: str) -> Any:
-    method = special_method(manager, name)
-    if method is not MISSING:
+    if (method := special_method(manager, name)) is not MISSING:
         return method
     kind = type(manager)
     missed = f" (missed {name} method)" if _SINCE_3_14 or name == "__exit__" else ""
@@ -323,12 +316,8 @@ def throw_to(delegate: Any, error: BaseException) -> tuple[Any, bool]:
 # `match`. The last two return a tuple of the matched parts, or None.
 
 
-def is_sequence(subject: Any) -> bool:
-    return type(subject).__flags__ & _SEQUENCE != 0
-
-
-def is_mapping(subject: Any) -> bool:
-    return type(subject).__flags__ & _MAPPING != 0
+def has_flag(subject: Any, flag: int) -> bool:
+    return type(subject).__flags__ & flag != 0
 
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -336,8 +325,7 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     for key in keys:
         if key in keys[: len(values)]:
             raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
-        value = subject.get(key, MISSING)
-        if value is MISSING:
+        if (value := subject.get(key, MISSING)) is MISSING:
             return None
         values.append(value)
     return tuple(values)
@@ -359,8 +347,7 @@ def match_class(subject: Any, kind: Any, keywords: tuple[str, ...], positional: 
         if name in seen:
             raise TypeError(f"{type_name(kind)}() got multiple sub-patterns for attribute {name!r}")
         seen.append(name)
-        value = getattr(subject, name, MISSING)
-        if value is MISSING:
+        if (value := getattr(subject, name, MISSING)) is MISSING:
             return None
         values.append(value)
     return tuple(values)

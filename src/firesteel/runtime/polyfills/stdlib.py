@@ -4,7 +4,6 @@ import contextvars
 import gc
 import itertools
 import warnings
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
@@ -63,12 +62,8 @@ def replay(program: SetProgram, result: int, *inputs: Any) -> Any:
     return registers[result]
 
 
-def dict_of(keys: tuple[Any, ...]) -> dict[Any, None]:
-    return dict.fromkeys(keys)
-
-
-def ordered_dict_of(keys: tuple[Any, ...]) -> dict[Any, None]:
-    return OrderedDict.fromkeys(keys)
+def dict_of(cls: type[dict[Any, Any]], keys: tuple[Any, ...]) -> dict[Any, Any]:
+    return cls.fromkeys(keys)
 
 
 def is_in_order(members: Collection[Any], expected: tuple[Any, ...]) -> bool:
