@@ -9,10 +9,8 @@ from firesteel.loops.lowering import RULES
 FAMILIES = {
     "Arithmetic, comparison and math": "arithmetic",
     "Activations": "activations",
-    "Views, copies and casts": "views",
-    "Concatenation and padding": "concat_pad",
-    "Writes through views": "updates",
-    "Factories": "factories",
+    "Views, writes through them, copies and casts": "views",
+    "Factories, concatenation and padding": "construction",
     "Reductions and scans": "reductions",
     "Softmax and norms": "norms",
     "Gathers and scatters": "gather_scatter",

@@ -73,9 +73,8 @@ def affine(index: Index, axes: Indices) -> tuple[Indices, Index] | None:
 
 @memoized
 def in_bounds(coordinates: Indices, sizes: Indices) -> bool:
-    return all(
-        ix.at_most(0, index) and ix.at_most(index + 1, size) for index, size in zip(coordinates, sizes, strict=True)
-    )
+    pairs = zip(coordinates, sizes, strict=True)
+    return all(ix.at_most(0, index) and ix.at_most(index + 1, size) for index, size in pairs)
 
 
 @memoized

@@ -11,19 +11,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from firesteel.loops.ir import Contraction
+from firesteel.loops.ir import Contraction, View
 from firesteel.loops.ir.index import Index
 
 SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
-
-
-class HasStrides(Protocol):
-    @property
-    def sizes(self) -> tuple[Index, ...]: ...
-    @property
-    def strides(self) -> tuple[Index, ...]: ...
 
 
 class Axis(NamedTuple):
@@ -59,7 +52,7 @@ class GemmLike(Contraction, ABC):
     """A contraction that is a sum of products of two operands."""
 
     @abstractmethod
-    def axes(self, left: HasStrides, right: HasStrides, /) -> Axes: ...
+    def axes(self, left: View, right: View, /) -> Axes: ...
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ class Matmul(GemmLike):
 
     kind = "matmul"
 
-    def axes(self, left: HasStrides, right: HasStrides) -> Axes:
+    def axes(self, left: View, right: View) -> Axes:
         rank = len(left.sizes)
         sizes = map(_plainer, right.sizes[:-2], left.sizes)
         batch = [Axis(size, left.strides[d], right.strides[d], d) for d, size in enumerate(sizes)]
@@ -92,7 +85,7 @@ class SiblingMatmuls(GemmLike):
     kind = "sibling matmuls"
     width: int
 
-    def axes(self, left: HasStrides, /, *rights: HasStrides) -> Axes:
+    def axes(self, left: View, /, *rights: View) -> Axes:
         *firsts, pieces = itertools.accumulate(right.sizes[1] // self.width for right in rights)
         depth = rights[0].sizes[0]
         return Axes(
@@ -124,7 +117,7 @@ class Convolution(GemmLike):
         outputs, inputs = weight_sizes[:2]
         return self.groups > 1 and inputs in SMALL_GROUPS and outputs == self.groups * inputs
 
-    def axes(self, image: HasStrides, weight: HasStrides) -> Axes:
+    def axes(self, image: View, weight: View) -> Axes:
         outputs, inputs = weight.sizes[0] // self.groups, weight.sizes[1]
         rows = [Axis(image.sizes[0], image.strides[0], 0, 0)]
         taps = []
@@ -163,7 +156,7 @@ class FilterGradient(GemmLike):
     def __str__(self) -> str:
         return f"filter gradient of {self.forward}"
 
-    def axes(self, gradient: HasStrides, image: HasStrides) -> Axes:
+    def axes(self, gradient: View, image: View) -> Axes:
         stride, dilation, groups = self.forward.stride, self.forward.dilation, self.forward.groups
         outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
         images, terms = image.sizes[0] // self.parts, gradient.sizes[0] // self.parts

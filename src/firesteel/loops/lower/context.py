@@ -154,10 +154,11 @@ class Context:
         return self.hint(product(sizes))
 
     def require_traced(self, *sizes: Index) -> None:
-        require(not self.symbols.data_dependent(sizes), Reason.DATA_DEPENDENT)
+        require(not self.symbols.data_dependent(sizes), "a size or an offset depends on data")
 
-    def require_sizes_for(self, operator: object, sizes: Sequence[Index]) -> None:
-        """Keep empty and data-dependent sizes from a rule that does not take `any_sizes`."""
+    def require_rule(self, operator: object, sizes: Sequence[Index]) -> None:
+        """Decline unless `operator` has a rule, which needs `any_sizes` if these are empty or depend on data."""
+        require(operator in RULES, Reason.NO_LOWERING)
         if 0 in sizes or self.symbols.data_dependent(sizes):
             is_taken = operator in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes)
             require(is_taken, "a size is 0, or depends on data")

@@ -20,16 +20,8 @@ from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.functional import update, updated, updates_between
-from firesteel.support.fx_nodes import (
-    args_of,
-    has_effect,
-    operand,
-    placeholders,
-    stack_of,
-    target_of,
-    tensor_of,
-    value_of,
-)
+from firesteel.support import fx_nodes
+from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, expression, hint_of
 
@@ -69,16 +61,17 @@ class GraphLowering:
     def run(self) -> LoweredGraph:
         cx = self.cx
         *nodes, output = self.module.graph.nodes
-        self.result.inputs = self.bind_inputs(placeholders(self.module.graph))
+        self.result.inputs = self.bind_inputs(fx_nodes.placeholders(self.module.graph))
         outputs = dict.fromkeys(output.all_input_nodes)
         for number, node in enumerate(nodes):
             if node.op != "placeholder":
                 cx.node = node
-                cx.origin = NodeOrigin(number, getattr(node.target, "__name__", "").partition(".")[0], stack_of(node))
+                name = getattr(node.target, "__name__", "").partition(".")[0]
+                cx.origin = NodeOrigin(number, name, fx_nodes.stack_of(node))
                 cx.values[node] = self.lower_node(node)
             if node in outputs:
                 outputs[node] = self.output(node)  # at once, before any reader pins another layout
-        self.result.outputs = tuple(fx.node.map_arg(args_of(output)[0], outputs.__getitem__))
+        self.result.outputs = tuple(fx.node.map_arg(fx_nodes.args_of(output)[0], outputs.__getitem__))
         return self.result
 
     def bind_inputs(self, nodes: list[fx.Node]) -> tuple[ir.Buffer | ir.Scalar | None, ...]:
@@ -103,11 +96,11 @@ class GraphLowering:
         cx = self.cx
         if node.op == "get_attr":
             return self.host.constant(operator.attrgetter(str(node.target))(self.module))
-        if node.target is operator.getitem and isinstance(whole := cx.values[operand(node)], tuple | list):
-            return whole[args_of(node)[1]]
+        if node.target is operator.getitem and isinstance(whole := cx.values[fx_nodes.operand(node)], tuple | list):
+            return whole[fx_nodes.args_of(node)[1]]
         if node.target is aten.copy_.default:
             return self.write_input(node)
-        if isinstance(example := cx.example, torch.SymInt) and not has_effect(node):
+        if isinstance(example := cx.example, torch.SymInt) and not fx_nodes.has_effect(node):
             if (known := cx.symbols.known(example)) is not None:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
@@ -134,7 +127,7 @@ class GraphLowering:
         require(is_native, "kernels do not take this dtype, layout or device")
         require(not kwargs.get("pin_memory"), "it pins memory")
         shapes = [cx.symbols.indices(each.shape) for each in examples] + [each.sizes for each in operands]
-        cx.require_sizes_for(node.target, [size for shape in shapes for size in shape])
+        cx.require_rule(node.target, [size for shape in shapes for size in shape])
         if not examples:
             return cx.emit(node.target, *args, **kwargs)
         cx.sizes = shapes[0]
@@ -159,7 +152,7 @@ class GraphLowering:
     def write_input(self, node: fx.Node) -> Lazy:
         """Lower a `copy_` into an input. Kernels make it if they can, and otherwise ATen does."""
         cx = self.cx
-        given, new = args_of(node)[:2]
+        given, new = fx_nodes.args_of(node)[:2]
         target, value = cx.values[given], cx.values[new]
         updates = updates_between(given, new)
         stages = [cx.values[each].stage for each in updates or ()]
@@ -290,7 +283,7 @@ class HostCalls:
 
     def call(self, node: fx.Node) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.argument)
-        results = self._call(target_of(node), args, dict(kwargs), value_of(node))
+        results = self._call(fx_nodes.target_of(node), args, dict(kwargs), value_of(node))
         schema = getattr(node.target, "_schema", None)
         if schema is None or not any(result.alias_info for result in schema.returns):
             return results

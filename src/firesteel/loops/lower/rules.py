@@ -37,7 +37,6 @@ class Reason(enum.StrEnum):
     BOOL_OR_MIXED = "its operands are bools, or differ in dtype"
     MIXED_DTYPES = "its operands differ in dtype"
     SHAPES_DIFFER = "the shapes of its operands are not known to match"
-    DATA_DEPENDENT = "a size or an offset depends on data"
     MAY_BE_EMPTY = "a tensor may be empty"
     NO_AXES = "its input has no dimensions"
     OVERFLOWS = "a number does not fit the tensor's dtype"

@@ -127,15 +127,12 @@ class Read(Term):
     __slots__ = ("coordinates", "depth", "inlined", "mask", "stage", "symbols")
 
     def __init__(self, stage: Stage, coordinates: Indices, mask: Mask = (), indirect: Mapping[Symbol, Term] = {}):
-        super().__init__("read", stage.dtype, tuple(indirect.values()))
+        indices = (*coordinates, *(condition.value for condition in mask)) if mask else coordinates
+        super().__init__("read", stage.dtype, tuple(indirect.values()), indices)
         self.stage, self.coordinates, self.mask = stage, coordinates, mask
         self.symbols = tuple(indirect)
         self.depth = 0  # in a kernel: how far from a store
         self.inlined: Term | None = None  # in a kernel: what fusion put in its place
-
-    @property
-    def indices(self) -> Indices:
-        return (*self.coordinates, *(condition.value for condition in self.mask)) if self.mask else self.coordinates
 
 
 class StageWrite(NamedTuple):
@@ -225,8 +222,10 @@ class Lazy:
 
     def reshape(self, sizes: Sequence[Index]) -> Lazy:
         new = tuple(sizes)
-        if new == self.sizes or 0 in new:
-            return self if new == self.sizes else Lazy(self.stage, new, self.coordinates)
+        if new == self.sizes:
+            return self
+        if 0 in new:
+            return Lazy(self.stage, new, self.coordinates)
         return self.view(new, lambda point: reshaped(point, new, self.sizes))
 
     def flatten(self) -> Lazy:

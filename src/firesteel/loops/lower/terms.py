@@ -17,10 +17,12 @@ import torch
 
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
+from firesteel.loops.ir.axes import Indices
 from firesteel.loops.ir.index import Index, at_most, symbols_of, terms_of
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Term | Number"
+TermFunction: TypeAlias = Callable[..., "Term"]
 
 _ON_BOOLS: dict[str, ir.Combine] = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _ORDERINGS = {"lt": (None, 0), "le": (None, 1), "ge": (0, None), "gt": (1, None)}  # as bounds on `a - b`
@@ -45,10 +47,11 @@ def _binary(op: str, swap: bool = False) -> Callable[[Term, Operand], Term]:
 class Term:
     """An operation of `ir.Apply` on `args`. Subclasses are the leaves, reductions and scans. `==` is identity."""
 
-    __slots__ = ("args", "dtype", "op")
+    __slots__ = ("args", "dtype", "indices", "op")
 
-    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Term, ...] = ()) -> None:
+    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Term, ...] = (), indices: Indices = ()) -> None:
         self.op, self.dtype, self.args = op, dtype, args
+        self.indices = indices  # those that it varies with, apart from those of its `args`
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
@@ -74,11 +77,6 @@ class Term:
     def cost(self) -> int:
         """About how many vector instructions it takes, without its `args`."""
         return _COSTS.get(self.op, 1)
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        """The indices that it varies with, apart from those of its `args`."""
-        return ()
 
     def as_index(self) -> Index | None:
         """The index that an int64 term equals, if it is too small for one more operation to wrap it."""
@@ -142,35 +140,28 @@ class IndexTerm(Term):
     __slots__ = ("index",)
 
     def __init__(self, index: Index) -> None:
-        super().__init__("index", torch.int64)
+        super().__init__("index", torch.int64, indices=(index,))
         self.index = index
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
 
 
 class RangeTerm(Term):
     __slots__ = ("range",)
 
     def __init__(self, condition: Range) -> None:
-        super().__init__("range", torch.bool)
+        super().__init__("range", torch.bool, indices=(condition.value,))
         self.range = condition
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.range.value,)
 
 
 class ReduceTerm(Term):
     """Combines its operand over the variables `axes_of(over, "r")`. It is only ever the whole body of a stage."""
 
-    __slots__ = ("combine", "over")
+    __slots__ = ("combine", "nest", "over")
 
-    def __init__(self, combine: ir.Combine, operand: Term, over: tuple[Index, ...]) -> None:
+    def __init__(self, combine: ir.Combine, operand: Term, over: Indices, nest: int = -1) -> None:
         super().__init__("reduce", operand.dtype, (operand,))
         self.combine = combine_for(combine, operand.dtype)
         self.over = over
+        self.nest = nest  # in a kernel: the serial loops that stand for those variables
 
 
 class ScanTerm(Term):

@@ -19,17 +19,6 @@ Use: TypeAlias = tuple["FusionGroup", Read]
 Adopted: TypeAlias = dict[Term, Term]  # from the terms of a stage to those of the kernel
 
 
-class NestReduction(Term):
-    """What a `ReduceTerm` becomes in a kernel: it combines its operand over one of the group's `nests`."""
-
-    __slots__ = ("combine", "nest")
-
-    def __init__(self, combine: ir.Combine, operand: Term, nest: int) -> None:
-        super().__init__("reduce", operand.dtype, (operand,))
-        self.combine = combine
-        self.nest = nest
-
-
 class Sink(NamedTuple):
     """A store, or with no place a check."""
 
@@ -134,7 +123,7 @@ class FusionGroup:
         elif isinstance(term, ReduceTerm):
             nest, steps = self._nest_for(term.over)
             operand = self._adopt(term.args[0], values + bindings(axes_of(term.over, "r"), steps), mask, depth, {})
-            result = NestReduction(term.combine, operand, nest)
+            result = ReduceTerm(term.combine, operand, term.over, nest)
         elif not term.args:
             result = term
         elif term.op == "where" and isinstance(test := adopt(term.args[0]), ConstantTerm):
@@ -188,11 +177,8 @@ class FusionGroup:
         return indices
 
     def _splittable(self, indices: Indices) -> tuple[list[Symbol], Symbol, Index, Index] | None:
-        for loop, high, low in axes.digits(indices):
-            for loops in (self.loops, *self.nests):
-                if loop in loops:
-                    return loops, loop, high, low
-        return None
+        cuts = ((loops, *cut) for cut in axes.digits(indices) for loops in (self.loops, *self.nests) if cut[0] in loops)
+        return next(cuts, None)
 
     def _new_loop(self, extent: Index) -> Symbol:
         self._loop_count += 1

@@ -15,24 +15,15 @@ from typing import NamedTuple
 import torch
 
 from firesteel.loops import ir
+from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import statements
 from firesteel.loops.ir.axes import Bindings, Indices, address, axes_of, rewrite, varying
-from firesteel.loops.ir.index import (
-    Index,
-    Symbol,
-    extent_of,
-    memoized,
-    stride_along,
-    substitute,
-    symbols_of,
-    terms_of,
-    trip_count,
-)
+from firesteel.loops.ir.index import Index, Symbol, memoized
 from firesteel.loops.ir.target import WORD_BYTES, Target
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import Read, Stage
-from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, Mask, Range, RangeTerm, ScanTerm, Term
-from firesteel.loops.schedule.group import FusionGroup, NestReduction, Sink
+from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, RangeTerm, ReduceTerm, ScanTerm, Term
+from firesteel.loops.schedule.group import FusionGroup, Sink
 
 RELOAD_COST, LOAD_COST = 1, 2
 SPILL_COST = 4  # from this cost on, and for any gather, a later serial loop reloads a value and does not recompute it
@@ -72,14 +63,14 @@ class Linearizer:
         self.earlier: dict[Term, ir.Value] = {}  # what earlier serial loops computed
         self.reloaded: set[Term] = set()
         self.placements: dict[Term, _Placement] = {}
-        self.reductions: list[NestReduction] = []
+        self.reductions: list[ReduceTerm] = []
         self.pointers: dict[str, int] = {}
         self.value_count = 0
 
     def run(self, sinks: Sequence[Sink]) -> Draft:
         """Emit one serial loop for each level and nest that has work, and then the sinks outside all nests."""
         placed = [(self.place_sink(sink), sink) for sink in sinks]
-        loops: dict[tuple[int, int], list[NestReduction | Sink]] = {}
+        loops: dict[tuple[int, int], list[ReduceTerm | Sink]] = {}
         for term in self.reductions:
             loops.setdefault((self.placements[term].level - 1, term.nest), []).append(term)
         last = max([placement.level for placement, _ in placed] + [level for level, _ in loops])
@@ -97,11 +88,11 @@ class Linearizer:
         """Whether it stores to an input. It must then come after every load, which may be of the old value."""
         return sink.place is not None and self.buffer_of(sink.place.stage).storage is ir.Storage.INPUT
 
-    def emit_loop(self, nest: int, work: Sequence[NestReduction | Sink]) -> None:
+    def emit_loop(self, nest: int, work: Sequence[ReduceTerm | Sink]) -> None:
         self.scope = scope = _Scope(nest, [])
         results: dict[Term, ir.Value] = {}
         for term in work:
-            if isinstance(term, NestReduction):
+            if isinstance(term, ReduceTerm):
                 results[term] = self.define(scope, ir.Reduce, term.dtype, term.combine, self.value(term.args[0]))
         self.emit_sinks([each for each in work if isinstance(each, Sink)])
         self.outer.terms.update(results)
@@ -136,7 +127,7 @@ class Linearizer:
             placement = self.place_after(operands, self.group.nest_of(indices))
         else:
             placement = self.place_after(term.args)
-        if isinstance(term, NestReduction):
+        if isinstance(term, ReduceTerm):
             placement = _Placement(None, placement.level + 1)
             self.reductions.append(term)
         elif isinstance(term, ScanTerm):
@@ -171,7 +162,7 @@ class Linearizer:
 
     def worth_reloading(self, term: Term) -> bool:
         assert self.scope.nest is not None
-        length = trip_count(self.group.nests[self.scope.nest])
+        length = ix.trip_count(self.group.nests[self.scope.nest])
         if term.dtype in ir.HALVES or (isinstance(length, int) and length * WORD_BYTES > self.target.spill_bytes):
             return False
         return term in self.reloaded or self.cost(term, set()) >= SPILL_COST
@@ -192,7 +183,7 @@ class Linearizer:
         dtype = term.dtype
         match term:
             case Read():
-                return self.define(scope, ir.Load, dtype, *self.locate(term), self.mask(term.mask))
+                return self.define(scope, ir.Load, dtype, *self.locate(term), self.mask(term))
             case ConstantTerm():
                 return self.define(scope, ir.Constant, dtype, term.value, key=repr(term.value))
             case ArgumentTerm():
@@ -202,7 +193,8 @@ class Linearizer:
             case IndexTerm():
                 return self.define(scope, ir.IndexValue, dtype, self.index(term.index))
             case RangeTerm():
-                return self.in_range(term.range)
+                index, low, high = term.range
+                return self.define(scope, ir.InRange, dtype, self.index(index), low, high)
             case ScanTerm():
                 return self.define(scope, ir.Scan, dtype, term.combine, self.value(term.args[0]))
         if term.op == "cast" and dtype in ir.HALVES:
@@ -240,16 +232,12 @@ class Linearizer:
             self.draft.buffers.append(buffer)
         return self.pointers[buffer.name], self.index(address(self.group.resolve(read.coordinates), read.stage.strides))
 
-    def in_range(self, condition: Range) -> ir.Value:
-        scope = self.scope_of(RangeTerm(condition))
-        return self.define(scope, ir.InRange, torch.bool, self.index(condition.value), condition.low, condition.high)
-
-    def mask(self, mask: Mask) -> ir.Value | None:
+    def mask(self, read: Read) -> ir.Value | None:
         result = None
-        for condition in mask:
-            value = self.in_range(condition)
+        for condition in read.mask:
+            value = self.value(RangeTerm(condition))
             if result is not None:
-                varies = any(self.group.nest_of((each.value,)) is not None for each in mask)
+                varies = any(self.group.nest_of((each.value,)) is not None for each in read.mask)
                 value = self.define(self.scope if varies else self.outer, ir.Apply, torch.bool, "and", (result, value))
             result = value
         return result
@@ -281,13 +269,15 @@ def canonicalize(draft: Draft, hint: Hint, epilogue: EpilogueLoops | None) -> Ca
     nests = list(dict.fromkeys(each.loops for each in flat if isinstance(each, ir.SerialLoop)))
     indirect = list(dict.fromkeys(each.symbol for each in flat if isinstance(each, ir.IndirectIndex)))
 
-    extents = [extent_of(loop) for loops in (draft.loops, *nests, indirect) for loop in loops]
-    scalars = _scalar_names((*extents, *(epilogue.sizes if epilogue else ()), *addresses, *others, *bounds))
+    extents = [ix.extent_of(loop) for loops in (draft.loops, *nests, indirect) for loop in loops]
+    indices = (*extents, *(epilogue.sizes if epilogue else ()), *addresses, *others, *bounds)
+    found = [each for index in indices for each in sorted(ix.symbols_of(index), key=str) if each.extent is None]
+    scalars = {old: Symbol(f"n{n}", low=old.low) for n, old in enumerate(dict.fromkeys(found))}
     values: dict[Symbol, Index] = dict(scalars)  # what each of the draft's symbols becomes
 
     def coalesce(loops: Sequence[Symbol], letter: str, first: int = 0) -> Nest:
         runs = _runs(tuple(loops), addresses + others)
-        new = tuple(Symbol(f"{letter}{n}", substitute(extent, scalars)) for n, (_, extent) in enumerate(runs, first))
+        new = tuple(Symbol(f"{letter}{n}", ix.substitute(extent, scalars)) for n, (_, extent) in enumerate(runs, first))
         values.update(dict.fromkeys(loops, 0))
         values.update({last: symbol for (last, _), symbol in zip(runs, new, strict=True)})
         return new
@@ -295,14 +285,14 @@ def canonicalize(draft: Draft, hint: Hint, epilogue: EpilogueLoops | None) -> Ca
     if epilogue is None:
         loops = coalesce(_by_stride(draft.loops, addresses, hint), "i")
     else:
-        loops = tuple(Symbol(f"i{axis}", substitute(size, scalars)) for axis, size in enumerate(epilogue.sizes))
+        loops = tuple(Symbol(f"i{axis}", ix.substitute(size, scalars)) for axis, size in enumerate(epilogue.sizes))
         axes = {axis: loop for axis, loop in zip(axes_of(epilogue.sizes), loops) if isinstance(axis, Symbol)}
-        values.update({loop: substitute(value, scalars | axes) for loop, value in epilogue.bindings})
+        values.update({loop: ix.substitute(value, scalars | axes) for loop, value in epilogue.bindings})
     new_nests: dict[Nest, Nest] = {}
     for nest in nests:
         ranked = nest if nest == tuple(draft.ordered) else _by_stride(nest, addresses, hint)
         new_nests[nest] = coalesce(ranked, "j", sum(map(len, new_nests.values())))
-    new_indirect = {old: Symbol(f"k{n}", substitute(extent_of(old), scalars)) for n, old in enumerate(indirect)}
+    new_indirect = {old: Symbol(f"k{n}", ix.substitute(ix.extent_of(old), scalars)) for n, old in enumerate(indirect)}
     pairs = tuple((values | new_indirect).items())
     offsets = [_offset([each.index for each in accesses if each.pointer == n]) for n in range(len(draft.buffers))]
     arguments = dict.fromkeys(each.name for each in flat if isinstance(each, ir.Argument))
@@ -337,11 +327,6 @@ def canonicalize(draft: Draft, hint: Hint, epilogue: EpilogueLoops | None) -> Ca
     return CanonicalKernel(kernel, offsets, (*[old.name for old in scalars], *floats))
 
 
-def _scalar_names(indices: Indices) -> dict[Symbol, Symbol]:
-    found = [each for index in indices for each in sorted(symbols_of(index), key=str) if each.extent is None]
-    return {old: Symbol(f"n{n}", low=old.low) for n, old in enumerate(dict.fromkeys(found))}
-
-
 def _by_stride(loops: Sequence[Symbol], addresses: Indices, hint: Hint) -> Sequence[Symbol]:
     """Rank each loop by its stride in the access with the most loops that it moves. Stores go before loads."""
     if len(loops) < 2:
@@ -349,7 +334,7 @@ def _by_stride(loops: Sequence[Symbol], addresses: Indices, hint: Hint) -> Seque
     widest = sorted(addresses, key=lambda index: -len(varying((index,))))
 
     def stride(loop: Symbol) -> float:
-        steps = (stride_along(index, loop) for index in widest)
+        steps = (ix.stride_along(index, loop) for index in widest)
         return next((abs(hint(step)) for step in steps if step and not varying((step,))), math.inf)
 
     return sorted(loops, key=lambda loop: -stride(loop))
@@ -360,8 +345,8 @@ def _runs(loops: Nest, indices: Indices) -> tuple[tuple[Symbol, Index], ...]:
     """Find the runs of loops that step through every index as one loop would: the last of each, and its extent."""
     runs: list[tuple[Symbol, Index]] = []
     for loop in loops:
-        extent = extent_of(loop)
-        strides = ((stride_along(index, runs[-1][0]), stride_along(index, loop)) for index in indices) if runs else ()
+        extent = ix.extent_of(loop)
+        strides = ((ix.stride_along(index, runs[-1][0]), ix.stride_along(index, loop)) for index in indices)
         if runs and all(low is not None and high == low * extent for high, low in strides):
             extent = extent * runs.pop()[1]
         runs.append((loop, extent))
@@ -370,4 +355,4 @@ def _runs(loops: Nest, indices: Indices) -> tuple[tuple[Symbol, Index], ...]:
 
 def _offset(indices: Sequence[Index]) -> int:
     """The constant that all the addresses of a pointer share."""
-    return max(0, min(index if isinstance(index, int) else dict(terms_of(index)).get((), 0) for index in indices))
+    return max(0, min(index if isinstance(index, int) else dict(ix.terms_of(index)).get((), 0) for index in indices))

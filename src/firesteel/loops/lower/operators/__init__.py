@@ -3,9 +3,8 @@
 from firesteel.loops.lower.operators import (  # noqa: F401
     activations,
     arithmetic,
-    concat_pad,
+    construction,
     convolution,
-    factories,
     gather_scatter,
     losses,
     matmul,
@@ -13,6 +12,5 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     pooling,
     reductions,
     resampling,
-    updates,
     views,
 )

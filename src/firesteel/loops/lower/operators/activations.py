@@ -12,21 +12,13 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES, INTEGERS
 from firesteel.loops.ir.index import Expr
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.concat_pad import concatenate
-from firesteel.loops.lower.operators.promotion import (
-    TermFunction,
-    element,
-    elementwise,
-    fits,
-    promote,
-    require_float,
-    times,
-)
+from firesteel.loops.lower.operators.construction import concatenate
+from firesteel.loops.lower.operators.promotion import element, elementwise, fits, promote, require_float, times
 from firesteel.loops.lower.operators.views import narrow
 from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import clamp, erf, exp, expm1, fma, larger, log1p, sigmoid, smaller, tanh
-from firesteel.loops.lower.terms import Operand, Term, constant, where, widened
+from firesteel.loops.lower.terms import Operand, Term, TermFunction, constant, where, widened
 
 ATEN_VECTORIZES_FROM = 16  # elements; eager takes a scalar loop for fewer
 NOT_INVERTIBLE = "it works from the result, with a slope or an alpha that may be negative"

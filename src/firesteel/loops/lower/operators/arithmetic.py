@@ -16,7 +16,6 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import (
     Argument,
     ScalarArg,
-    TermFunction,
     element,
     elementwise,
     floating,
@@ -27,7 +26,7 @@ from firesteel.loops.lower.operators.promotion import (
 from firesteel.loops.lower.rules import Declined, Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import copysign, floor, fma, larger, log, log_add_exp, smaller, sqrt, trunc
-from firesteel.loops.lower.terms import ConstantTerm, Term, apply, constant, where, widened
+from firesteel.loops.lower.terms import ConstantTerm, Term, TermFunction, apply, constant, where, widened
 from firesteel.torch_api.operators import results
 
 MAX_DECIMALS = 300  # past so many, the scale overflows float64
@@ -139,7 +138,9 @@ _table(
 
 @lowers(aten.add.Tensor, aten.add.Scalar, any_sizes=True, sign=1)
 @lowers(aten.sub.Tensor, aten.sub.Scalar, any_sizes=True, sign=-1)
-def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1, *, sign: int) -> Lazy:
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, any_sizes=True, sign=-1, swaps=True)
+def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1, *, sign: int, swaps: bool = False) -> Lazy:
+    a, b = (b, a) if swaps else (a, b)
     dtype = promote(a, b)
     require(dtype != torch.bool or (sign > 0 and alpha == 1), Reason.IS_BOOL)
     if isinstance(alpha, int | float) and alpha == 1:
@@ -147,11 +148,6 @@ def add(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1, *, sign: in
     representable(cx, alpha, dtype)
     factor = element(alpha, dtype)
     return elementwise(cx, lambda x, y: fma(y, factor if sign > 0 else -factor, x), a, b)
-
-
-@lowers(aten.rsub.Tensor, aten.rsub.Scalar, any_sizes=True)
-def subtract_from(cx: Context, a: Argument, b: Argument, alpha: ScalarArg = 1) -> Lazy:
-    return add(cx, b, a, alpha, sign=-1)
 
 
 @lowers(aten.addcmul.default, any_sizes=True)
@@ -261,12 +257,10 @@ def assert_true(cx: Context, condition: Lazy, *_: object) -> None:
 
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, any_sizes=True)
-def multiply(cx: Context, a: Argument, b: Argument) -> Lazy:
-    return _with_exact_scalar(cx, operator.mul, a, b, promote(a, b))
-
-
-def _with_exact_scalar(cx: Context, function: TermFunction, a: Argument, b: Argument, dtype: torch.dtype) -> Lazy:
+def scale(cx: Context, a: Argument, b: Argument, divides: bool = False) -> Lazy:
     """Eager does not round a factor or a divisor to 16 bits if it is one number, even in a tensor."""
+    function: TermFunction = operator.truediv if divides else operator.mul
+    dtype = floating(promote(a, b)) if divides else promote(a, b)
     if dtype in HALVES and isinstance(b, Lazy) and all(size == 1 for size in b.sizes):
         return cx.pointwise(lambda x, y: function(element(x, dtype), y.to(torch.float32)), a, b, dtype=dtype)
     return elementwise(cx, function, a, b, dtype=dtype, exact=True)
@@ -324,7 +318,7 @@ def checked_division(cx: Context, a: Argument, b: Argument, *, function: TermFun
 @lowers(aten.floor_divide.default, aten.floor_divide.Scalar, any_sizes=True, rounding_mode="floor")
 def divide(cx: Context, a: Argument, b: Argument, *, rounding_mode: str | None = None) -> Lazy:
     if rounding_mode is None:
-        return _with_exact_scalar(cx, operator.truediv, a, b, floating(promote(a, b)))
+        return scale(cx, a, b, divides=True)
     require(promote(a, b) not in HALVES, "in 16 bits, how eager rounds it depends on the layout")
     return checked_division(cx, a, b, function=_floor_divide if rounding_mode == "floor" else _truncating_divide)
 

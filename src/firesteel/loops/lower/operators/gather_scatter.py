@@ -47,10 +47,6 @@ def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> C
     return lookup
 
 
-def _gather(cx: Context, x: Lazy, sizes: Sequence[Index], locate: Locate) -> Lazy:
-    return cx.map(sizes, lambda point: x.at(locate(point)), x.dtype)
-
-
 def scatter_into(
     cx: Context, base: Lazy, values: Lazy, locate: Locate, ordered: Sequence[int], combine: ir.Combine | None = None
 ) -> Lazy:
@@ -68,7 +64,7 @@ def scatter_into(
 def embedding(cx: Context, table: Lazy, indices: Lazy, *_: object) -> Lazy:
     require(table.rank == 2, "its table is not a matrix")
     row = checked(cx, indices, table.sizes[0])
-    return _gather(cx, table, cx.sizes, lambda point: [row(point[:-1]), point[-1]])
+    return cx.map(cx.sizes, lambda at: table.at([row(at[:-1]), at[-1]]), table.dtype)
 
 
 @lowers(aten.embedding_dense_backward.default)
@@ -89,7 +85,7 @@ def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
     require(x.rank and indices.rank <= 1, Reason.SHAPES_DIFFER)
     axis = axis_of(x, dim)
     found = checked(cx, indices, x.sizes[axis])
-    return _gather(cx, x, cx.sizes, lambda point: replaced(point, axis, found([point[axis]])))
+    return cx.map(cx.sizes, lambda at: x.at(replaced(at, axis, found([at[axis]]))), x.dtype)
 
 
 def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
@@ -104,7 +100,7 @@ def gather(cx: Context, x: Lazy, dim: int, indices: Lazy, *, sparse_grad: bool =
     axis = axis_of(x, dim)
     _within_other_axes(cx, indices, x, axis)
     found = checked(cx, indices, x.sizes[axis])
-    return _gather(cx, x, indices.sizes, lambda point: replaced(point, axis, found(point))).reshape(cx.sizes)
+    return cx.map(indices.sizes, lambda at: x.at(replaced(at, axis, found(at))), x.dtype).reshape(cx.sizes)
 
 
 @lowers(aten.take.default)
@@ -112,7 +108,7 @@ def take(cx: Context, x: Lazy, indices: Lazy) -> Lazy:
     require(indices.dtype == torch.int64, NOT_INT64)
     flat = x.flatten()
     found = checked(cx, indices, flat.sizes[0], wraps=True)
-    return _gather(cx, flat, indices.sizes, lambda point: [found(point)])
+    return cx.map(indices.sizes, lambda at: flat.at([found(at)]), x.dtype)
 
 
 def _subscripted(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Indices, Locate, range]:
@@ -139,7 +135,7 @@ def _subscripted(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> tuple[
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, any_sizes=True)
 def subscript(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
     sizes, locate, _ = _subscripted(cx, x, indices)
-    return _gather(cx, x, sizes, locate)
+    return cx.map(sizes, lambda at: x.at(locate(at)), x.dtype)
 
 
 @lowers(*aten_ops("index_put _unsafe_index_put"))
@@ -194,9 +190,8 @@ def index_fill(cx: Context, x: Lazy, dim: int, indices: Lazy, value: Argument) -
 @lowers(aten.scatter_add.default, reduce="add")
 def scatter(cx: Context, x: Lazy, dim: int, indices: Lazy, source: Argument, *, reduce: str | None = None) -> Lazy:
     base, indices = x.reshape(x.sizes or [1]), indices.reshape(indices.sizes or [1])
-    values = (
-        source.reshape(source.sizes or [1]) if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
-    )
+    source = source if isinstance(source, Lazy) else full(cx, indices.sizes, source, x.dtype)
+    values = source.reshape(source.sizes or [1])
     axis = axis_of(base, dim)
     require(values.dtype == x.dtype, Reason.MIXED_DTYPES)
     require(reduce is None or reduce in _REDUCTIONS, UNKNOWN_REDUCTION)

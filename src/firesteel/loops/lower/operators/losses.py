@@ -9,12 +9,12 @@ import torch
 from firesteel.loops.ir.axes import Indices, removed
 from firesteel.loops.ir.index import Index, product
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import ScalarArg, TermFunction, element, require_float, times
+from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, reduce
 from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, exp, larger, log, log1p, smaller
-from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
+from firesteel.loops.lower.terms import Term, TermFunction, constant, from_index, where, widened
 
 NONE, MEAN, SUM = range(3)  # values of `reduction`
 

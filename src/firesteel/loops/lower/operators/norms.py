@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir.axes import Indices, dense, with_innermost
-from firesteel.loops.ir.index import at_most
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
@@ -59,18 +58,13 @@ def safe_softmax(cx: Context, x: Lazy, dim: int, dtype: torch.dtype | None = Non
     return cx.pointwise(lambda power, s, m: where(m.eq(-math.inf), 0, power * s), powers, scale, top, dtype=x.dtype)
 
 
-@lowers(aten._softmax_backward_data.default, any_sizes=True)
-def softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
+@lowers(aten._softmax_backward_data.default, any_sizes=True, as_log=False)
+@lowers(aten._log_softmax_backward_data.default, any_sizes=True, as_log=True)
+def softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype, *, as_log: bool) -> Lazy:
     _floats(gradient, result)
-    overlap = reduce(cx, "add", times(cx, gradient, result), axes_for(result, dim))
-    return cx.pointwise(lambda g, y, total: y * (g - total), gradient, result, overlap, dtype=cx.dtype)
-
-
-@lowers(aten._log_softmax_backward_data.default, any_sizes=True)
-def log_softmax_backward(cx: Context, gradient: Lazy, result: Lazy, dim: int, _: torch.dtype) -> Lazy:
-    _floats(gradient, result)
-    total = reduce(cx, "add", gradient, axes_for(result, dim))
-    return cx.pointwise(lambda g, y, s: g - exp(y) * s, gradient, result, total, dtype=cx.dtype)
+    total = reduce(cx, "add", gradient if as_log else times(cx, gradient, result), axes_for(result, dim))
+    slope = lambda g, y, s: g - exp(y) * s if as_log else y * (g - s)
+    return cx.pointwise(slope, gradient, result, total, dtype=cx.dtype)
 
 
 def _inverse_root(variance: Term, epsilon: ScalarArg) -> Term:
@@ -235,21 +229,17 @@ def _scaled_and_shifted(cx: Context, x: Lazy, mean: Lazy, scale: Lazy, weight: L
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, any_sizes=True)
-def frozen_batch_norm(
-    cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, mean: Any, variance: Any, _: object, eps: ScalarArg
-) -> Results:
-    require(mean is not None and variance is not None, NO_STATISTICS)
-    require(at_most(1, x.sizes[1]) and 0 not in x.sizes, Reason.MAY_BE_EMPTY)
-    weight, bias, mean, variance = _by_channel(x, weight, bias, mean, variance)
-    scale = cx.pointwise(_inverse_root, variance, eps)
-    return _as_results(cx, _scaled_and_shifted(cx, x, mean, scale, weight, bias), mean, scale)
+def frozen_batch_norm(cx: Context, x: Lazy, *args: Any) -> Results:
+    weight, bias, mean, variance, momentum, eps = args
+    return batch_norm(cx, x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @lowers(aten._native_batch_norm_legit_functional.default, any_sizes=True)
 def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     """The results include the new running statistics, if there are old ones."""
     old_mean, old_variance, training, momentum, eps = rest
-    require_nonempty(*x.sizes)
+    require(0 not in x.sizes, Reason.MAY_BE_EMPTY)
+    require_nonempty(*(x.sizes if training else x.sizes[1:2]))
     weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
     axes = _all_but(x, 1)
     running = [] if old_mean is None else [old_mean, old_variance]
@@ -260,7 +250,7 @@ def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *re
         seen = mean, cx.pointwise(lambda total: total / (count - 1), squares)
         running = [cx.pointwise(lambda a, b: share * b + (1 - share) * a, *pair) for pair in zip(running, seen)]
     else:
-        require(running, NO_STATISTICS)
+        require(old_mean and old_variance, NO_STATISTICS)
         mean = old_mean
         scale = cx.pointwise(_inverse_root, old_variance, eps)
     result = _scaled_and_shifted(cx, x, mean, scale, weight, bias)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -15,11 +15,10 @@ from firesteel.loops.ir.index import Expr, Index, Symbol
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import Declined, Reason, require
 from firesteel.loops.lower.stages import Lazy
-from firesteel.loops.lower.terms import ArgumentTerm, Term, constant, from_index
+from firesteel.loops.lower.terms import ArgumentTerm, Term, TermFunction, constant, from_index
 
 ScalarArg: TypeAlias = bool | int | float | Expr | ir.Scalar  # a Python number, known now or at run time
 Argument: TypeAlias = Lazy | ScalarArg
-TermFunction: TypeAlias = Callable[..., Term]
 
 
 def require_float(x: Lazy, *alike: Lazy | None) -> None:

@@ -229,11 +229,12 @@ def log_sum_exp(cx: Context, x: Lazy, dim: Dims, keepdim: bool = False) -> Lazy:
 
 
 @lowers(aten.linalg_vector_norm.default)
+@lowers(*aten_ops("norm", "Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"))
 def norm(
-    cx: Context, x: Lazy, ord: ScalarArg = 2, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    cx: Context, x: Lazy, ord: object = 2, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Lazy:
     axes = axes_for(x, dim)
-    (p,) = static(ord)
+    (p,) = static(2 if ord is None else ord)
     require_float(x)
     require_nonempty(count_of(x, axes))
     x = cx.cast(x, dtype or x.dtype)
@@ -247,11 +248,6 @@ def norm(
         total = reduce(cx, "add", x, axes, lambda value: apply("pow", abs(value), p))
         result = cx.pointwise(lambda value: apply("pow", value, 1 / p), total)
     return finish(result, axes, keepdim)
-
-
-@lowers(*aten_ops("norm", "Scalar", "ScalarOpt_dim", "ScalarOpt_dtype", "ScalarOpt_dim_dtype"))
-def legacy_norm(cx: Context, x: Lazy, p: ScalarArg | None = None, *rest: Any, **options: Any) -> Lazy:
-    return norm(cx, x, 2 if p is None else p, *rest, **options)
 
 
 @lowers(aten.renorm.default)
