@@ -253,10 +253,10 @@ def models(*callables: object) -> Callable[[T], T]:
     return register_in(_models, *[target if isinstance(target, str) else id(target) for target in callables])
 
 
-def models_each(*callables: object) -> Callable[[Model], Model]:
+def models_each(*callables: object) -> Callable[[T], T]:
     """Register `model(callable, tracer, *args, **kwargs)`, for a model that needs to know which one was called."""
 
-    def register(model: Model) -> Model:
+    def register(model: Any) -> Any:
         for target in callables:
             models(target)(partial(model, target))
         return model
