@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.report import logs
 from firesteel.testing import assert_same
 
 
@@ -109,8 +110,9 @@ def test_state_draws_broadcasts_and_outputs_are_not_shared_constants():
 
 def test_nothing_is_frozen_when_gradients_are_needed():
     model, x = nn.Linear(3, 3), torch.randn(2, 3)
-    with torch.enable_grad():
+    with torch.enable_grad(), logs.captured("perf_hints") as hints:
         firesteel.compile(model, freeze=True)(x).sum().backward()
+    assert any("Call it under torch.no_grad()" in hint for hint in hints)
     assert_same(model.weight.grad, x.sum(0).expand(3, 3))
 
 

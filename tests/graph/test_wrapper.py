@@ -29,7 +29,7 @@ def test_a_pure_graph_is_called_with_no_wrapper(wrappers):
 
 def test_an_output_that_is_a_view_is_regenerated(wrappers):
     check(lambda x: (x[1], x.sin()), randn((2, 3)))
-    assert kinds(wrappers[0].steps) == [ir.CallForward, ir.RegenerateView]
+    assert kinds(wrappers[0].steps) == [ir.CallForward, ir.Assign]
 
 
 RESTRIDES = {

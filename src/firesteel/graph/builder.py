@@ -231,10 +231,8 @@ class GraphBuilder:
         kind = type(formula).__name__
         if formula.is_Symbol and formula in self._definitions:
             return self._definitions[formula]
-        if formula.is_Integer:
-            return int(formula)
-        if formula.is_Float:
-            return float(formula)
+        if formula.is_Integer or formula.is_Float:
+            return int(formula) if formula.is_Integer else float(formula)
         if kind in ("BooleanTrue", "BooleanFalse"):
             return bool(formula)
         if kind == "Identity":

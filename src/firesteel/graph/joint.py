@@ -75,16 +75,13 @@ def partition(joint: JointGraph) -> tuple[fx.GraphModule, dict[str, BackwardGrap
             splitter = Splitter(joint.traced, joint.backward, results, planner.result_storages)
             regions = splitter.split(gradients, joint.recorded)
         wrapper = planner.finish(regions, joint.streams)
-        forward = _forward_graph(joint, planner.results, dict(zip(joint.writes, new_values)))
+        calls = [node for node in joint.graph.nodes if node.op == "call_function" and not is_backward(node)]
+        kept = [node for node in calls if has_effect(node) or can_fail(node) or defines_symbol(node)]
+        needed = set(ancestors([*planner.results, *new_values, *kept], joint.inputs))
+        body = [node for node in joint.graph.nodes if node in needed]
+        writes = dict(zip(joint.writes, new_values))
+        forward = extract(joint.traced.builder, joint.inputs, body, planner.results, writes)
     return forward, {backward_name(at): each.graph for at, each in regions.items() if each.graph}, wrapper
-
-
-def _forward_graph(joint: JointGraph, results: list[Node], writes: dict[Node, Node]) -> fx.GraphModule:
-    calls = [node for node in joint.graph.nodes if node.op == "call_function" and not is_backward(node)]
-    kept = [node for node in calls if has_effect(node) or can_fail(node) or defines_symbol(node)]
-    needed = set(ancestors([*results, *writes.values(), *kept], joint.inputs))
-    body = [node for node in joint.graph.nodes if node in needed]
-    return extract(joint.traced.builder, joint.inputs, body, results, writes)
 
 
 def _devices(nodes: Iterable[Node]) -> set[torch.device]:

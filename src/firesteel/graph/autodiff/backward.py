@@ -7,6 +7,7 @@ or, if no gradient reaches it, not at all.
 
 from __future__ import annotations
 
+import ctypes
 import heapq
 import itertools
 from collections import Counter, defaultdict
@@ -21,7 +22,6 @@ from torch.fx import Node
 from firesteel.graph.builder import plain_modes
 from firesteel.graph.functionalize.aliasing import TracedStorage
 from firesteel.graph.functionalize.autograd_calls import AutogradCall, Edge, GradFn, next_edges
-from firesteel.graph.functionalize.substitutes import DERIVATIVES
 from firesteel.graph.functionalize.trace import Trace, calls_as_eager
 from firesteel.graph.geometry import Size, contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.nodes import UnsupportedError
@@ -290,8 +290,8 @@ def _call_backward(function: GradFn, gradients: dict[int, Tensor]) -> list[Tenso
     expected = expected_gradients(function)
     given = [gradients.get(slot) for slot in range(len(expected))]
     if not isinstance(function, BackwardCFunction):
-        substitute = DERIVATIVES.get(function.name())
-        found = substitute(function, *given) if substitute else function(*given)
+        is_prod = function.name() in ("ProdBackward0", "ProdBackward1")
+        found = _prod_backward(function, gradients[0]) if is_prod else function(*given)
         return list(found) if isinstance(found, tuple) else [found]
     # It is the Python backward of a custom operator.
     device = next(iter(gradients.values())).device
@@ -311,3 +311,18 @@ def _check_plain_view(view: Tensor, base: Tensor) -> None:
         if function is None or isinstance(function, BackwardCFunction) or len(function.next_functions) != 1:
             raise UnsupportedError("a view that leaves the graph has a backward pass of its own")
         function = function.next_functions[0][0]
+
+
+def _prod_backward(function: GradFn, gradient: Tensor) -> Tensor:
+    """Divide unless there is a zero, as eager does. On fakes, autograd always takes the way that is safe for zeros."""
+    safe = function(gradient)
+    x, result = function._saved_self, function._saved_result
+    if x.ndim == 0 or not x.is_floating_point():
+        return safe
+    zeros = (x == 0).sum()
+    if function.name() == "ProdBackward0":
+        safe = safe.where(zeros == 1, 0)
+    elif not function._saved_keepdim:
+        axis = ctypes.c_int64(function._saved_dim).value  # it comes unsigned
+        gradient, result = gradient.unsqueeze(axis), result.unsqueeze(axis)
+    return safe.where(zeros > 0, (gradient * (result / x)).to(safe.dtype))

@@ -38,7 +38,6 @@ class Edge(NamedTuple):
 
 
 def next_edges(function: GradFn) -> list[Edge]:
-    """Return the edges to which a function sends gradients."""
     return [Edge(*pair) for pair in function.next_functions if pair[0] is not None]
 
 

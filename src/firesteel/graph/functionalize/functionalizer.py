@@ -87,12 +87,16 @@ class Functionalizer(Observer):
         with self:
             return operators.expand_composite(op, args, kwargs, symbolic=self.builder.fakes.symbolic)
 
-    def unroll(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def unroll(self, op: Operator, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
+        """Run a foreach operator one tensor at a time, so that the steps for each tensor can be fused."""
+        name = name_of(op).removeprefix("_foreach_")
+        count = len(next(arg for arg in args if isinstance(arg, (list, tuple))))
         with self:
-            results = _unroll_foreach(op, args, kwargs)
-        if results is None:  # here below autograd, nothing else counts the writes
-            torch.autograd.graph.increment_version(args[0])
-        return results
+            results = [_foreach_step(name, position, args, kwargs) for position in range(count)]
+        if not name.endswith("_"):
+            return results
+        torch.autograd.graph.increment_version(args[0])  # here below autograd, nothing else counts the writes
+        return None
 
     def constant(self, op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
         (data,) = args
@@ -306,8 +310,9 @@ def _handler(op: Operator) -> Handler:
         return _HANDLERS[op]
     if operators.is_composite(op):
         return Functionalizer.expand
-    if _is_foreach_loop(op):
-        return Functionalizer.unroll
+    if name.startswith("_foreach_") and "out" not in str(op).rpartition(".")[2]:
+        if name.removeprefix("_foreach_").removesuffix("_") in aten_properties.FOREACH_LOOPS:
+            return Functionalizer.unroll
     if name in SELECTIVE:
         return Functionalizer.write_selected
     if op.is_view:
@@ -358,30 +363,14 @@ def written_arguments(op: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
 _FOREACH_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}  # the others have their operators' names
 
 
-def _is_foreach_loop(op: Operator) -> bool:
-    name = name_of(op)
-    if op.namespace != "aten" or not name.startswith("_foreach_") or "out" in str(op).rpartition(".")[2]:
-        return False
-    return name.removeprefix("_foreach_").removesuffix("_") in aten_properties.FOREACH_LOOPS
-
-
-def _unroll_foreach(op: Operator, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
-    """Run a foreach operator one tensor at a time, so that the steps for each tensor can be fused."""
-    name = name_of(op).removeprefix("_foreach_")
+def _foreach_step(name: str, position: int, args: Args, kwargs: Kwargs) -> Tensor:
     stem = name.removesuffix("_")
-    in_place = name.endswith("_")
-    count = len(next(arg for arg in args if isinstance(arg, (list, tuple))))
-    results = []
-    for position in range(count):
-        first, *rest = (arg[position] if isinstance(arg, (list, tuple)) else arg for arg in args)
-        options = dict(kwargs)
-        if stem in ("addcdiv", "addcmul") and len(rest) == 3:
-            value = rest.pop()
-            options["value"] = value[position].item() if isinstance(value, Tensor) else value
-        if stem == "norm":
-            results.append(torch.linalg.vector_norm(first, **dict(zip(("ord", "dtype"), rest))))
-        elif not isinstance(first, Tensor):
-            results.append(torch.pow(first, *rest))
-        else:
-            results.append(getattr(first, _FOREACH_METHODS.get(stem, stem) + "_" * in_place)(*rest, **options))
-    return None if in_place else results
+    first, *rest = (arg[position] if isinstance(arg, (list, tuple)) else arg for arg in args)
+    if stem in ("addcdiv", "addcmul") and len(rest) == 3:
+        value = rest.pop()
+        kwargs = kwargs | {"value": value[position].item() if isinstance(value, Tensor) else value}
+    if stem == "norm":
+        return torch.linalg.vector_norm(first, **dict(zip(("ord", "dtype"), rest)))
+    if not isinstance(first, Tensor):
+        return torch.pow(first, *rest)
+    return getattr(first, name.replace(stem, _FOREACH_METHODS.get(stem, stem)))(*rest, **kwargs)

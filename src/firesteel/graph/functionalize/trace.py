@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import operator
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
@@ -15,12 +16,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+from torch.nn import functional
 
 from firesteel.graph.builder import GraphBuilder, isolated
 from firesteel.graph.functionalize.aliasing import Alias
 from firesteel.graph.functionalize.autograd_calls import AutogradTracer, GradFn
 from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, is_strided, written_arguments
-from firesteel.graph.functionalize.substitutes import SUBSTITUTES
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.custom_function import attach
@@ -32,7 +33,7 @@ from firesteel.support.lines import Stack, is_own
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd, operators
 from firesteel.torch_api.autograd import Modes
-from firesteel.torch_api.dispatch_modes import Intercepting, real_tensors
+from firesteel.torch_api.dispatch_modes import Intercepting, eager_kernels, real_tensors
 from firesteel.torch_api.fakes import mode
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.fakes.mode import is_limit_of_fakes
@@ -42,7 +43,7 @@ from firesteel.torch_api.tracing import graph_module, is_fake, storage_key
 
 _CompileBranch = Callable[[fx.GraphModule], Branch]  # the stages for a nested graph, which the caller supplies
 _AsCaptured = Callable[[fx.GraphModule], Artifact]
-_ONE_HOT = (torch.nn.functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
+_ONE_HOT = (functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
 # These act on autograd's own graph, which no ATen call shows.
 _AUTOGRAD_EFFECTS = frozenset("backward grad register_hook register_post_accumulate_grad_hook retain_grad".split())
 
@@ -164,7 +165,7 @@ def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any
         raise UnsupportedError(f"{node.name} acts on autograd's graph")
     example = captured_value(node)
     earlier_writes = traced.aliases.input_writes
-    substitute = SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None
+    substitute = _SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None
     if substitute is None or (value := substitute(example.shape, *args, **kwargs)) is None:
         value = invoke(node, args, kwargs)
     if traced.aliases.input_writes > earlier_writes:
@@ -375,3 +376,56 @@ def _observe(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
         with Intercepting(observe):
             run_graph(captured.graph, inputs, call)
     return Mutations(tuple(sorted(written)), tuple(streams), frozenset(writers))
+
+
+# Substitutes for the functions whose code path on fake tensors is not the one that eager takes
+
+
+_UPSAMPLERS = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
+_UPSAMPLERS |= {mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")}
+
+
+def _interpolate(
+    sizes: Sequence[Any],
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor | None:
+    """Call ATen's kernel. For symbolic sizes torch traces a formula that rounds differently and makes NaN of inf."""
+    given = None if recompute_scale_factor else scale_factor
+    factors = list(given) if isinstance(given, (tuple, list)) else [given] * (input.ndim - 2)
+    if mode not in _UPSAMPLERS or antialias or unbacked_scalars(sizes) or not input.is_cpu:
+        return None
+    if not all(each is None or type(each) in (int, float) for each in factors):
+        return None
+    op = getattr(torch.ops.aten, f"{_UPSAMPLERS[mode]}{input.ndim - 2}d").default
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    with eager_kernels():
+        return op(input, sizes[2:], *corners, *factors)
+
+
+def _max_pool1d(function: Callable[..., Tensor], sizes: Sequence[Any], *args: Any, **kwargs: Any) -> Tensor:
+    """Give a contiguous result where no gradient is needed, as eager's special kernel for that case does."""
+    result = function(*args, **kwargs)
+    return result.contiguous() if result.is_cpu and not result.requires_grad else result
+
+
+def _check_quantiles(sizes: Sequence[Any], input: Tensor, q: object, *args: Any, **kwargs: Any) -> None:
+    """Add the range check that ATen skips for fakes."""
+    if isinstance(q, Tensor) and input.is_cpu:
+        torch.ops.aten._assert_async(((q >= 0) & (q <= 1)).all())
+
+
+# Each takes the sizes of the result and then the call's own arguments, and gives None for a call that it leaves alone.
+_SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+    functional.interpolate: _interpolate,
+    functional.upsample: _interpolate,
+    functional.upsample_nearest: _interpolate,
+    functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
+    **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
+    **dict.fromkeys([torch.quantile, torch.nanquantile, "quantile", "nanquantile"], _check_quantiles),
+}

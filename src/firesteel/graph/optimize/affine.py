@@ -44,11 +44,6 @@ class HalfSpace(NamedTuple):
     def opposite(self) -> HalfSpace:
         return HalfSpace(AffineForm(-1).plus(self.affine, -1))
 
-    def is_causal(self) -> bool:
-        """Tell whether row i holds the columns up to i."""
-        slopes = self.affine.slopes
-        return equal(self.affine.offset, 0) and slopes[:2] == (-1, 1) and not any(slopes[2:])
-
 
 Fact: TypeAlias = AffineForm | HalfSpace | bool | None  # a bool holds for all elements, and None is unknown
 
@@ -76,6 +71,13 @@ class AffineAnalysis:
     def truth(self, argument: object) -> HalfSpace | bool | None:
         fact = self.of(argument)
         return None if isinstance(fact, AffineForm) else fact
+
+    def is_causal(self, mask: object, *, inverted: bool = False) -> bool:
+        """Tell whether row i of a boolean mask, or of its negation, holds the columns up to i."""
+        if not isinstance(fact := self.of(mask), HalfSpace):
+            return False
+        offset, slopes = (fact.opposite() if inverted else fact).affine
+        return equal(offset, 0) and slopes[:2] == (-1, 1) and not any(slopes[2:])
 
 
 def _simplified(fact: AffineForm | HalfSpace | bool, tensor: torch.Tensor) -> Fact:

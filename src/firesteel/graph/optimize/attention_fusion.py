@@ -14,7 +14,7 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import is_view, named_arguments, op_name
-from firesteel.graph.optimize.affine import AffineAnalysis, HalfSpace
+from firesteel.graph.optimize.affine import AffineAnalysis
 from firesteel.graph.optimize.attention_operands import MASKING_SCORE, known_number, simplify_attention_operands
 from firesteel.graph.optimize.rewrite import NewCall, build, replace
 from firesteel.graph.optimize.simplify import eliminate_common_subexpressions, eliminate_dead_code
@@ -57,7 +57,8 @@ def fuse_attention(builder: GraphBuilder, *, with_gradients: bool = False) -> No
     known = functools.cache(lambda: AffineAnalysis(graph))
     for softmax in [node for op in _SOFTMAXES for node in graph.find_nodes(op="call_function", target=op)]:
         rank = tensor_of(softmax).ndim
-        if rank < 2 or softmax.args[1] not in (-1, rank - 1) or _is_differentiated(softmax) != with_gradients:
+        is_differentiated = len(_forward_readers(softmax)) < len(softmax.users) or bool(_softmax_backward(softmax))
+        if rank < 2 or softmax.args[1] not in (-1, rank - 1) or is_differentiated != with_gradients:
             continue
         value_gemm = _value_gemm(softmax)
         scores = _match_scores(operand(softmax))
@@ -221,12 +222,10 @@ def _fuse(builder: GraphBuilder, softmax: Node, scores: _Scores, value_gemm: Nod
 
 
 def _is_causal(known: AffineAnalysis, mask: _Mask) -> bool:
-    if mask.fill is None:
-        is_where = op_name(mask.values) == "where" and known_number(mask.values.args[1]) == 0
-        fact = known.truth(mask.values.args[0]) if is_where else None
-        return isinstance(fact, HalfSpace) and fact.is_causal()
-    fact = known.truth(mask.values)
-    return isinstance(fact, HalfSpace) and (fact.opposite() if mask.hides else fact).is_causal()
+    if mask.fill is not None:
+        return known.is_causal(mask.values, inverted=mask.hides)
+    is_where = op_name(mask.values) == "where" and known_number(mask.values.args[1]) == 0
+    return is_where and known.is_causal(mask.values.args[0])
 
 
 def _with_heads(builder: GraphBuilder, matrices: Node, groups: list[Any]) -> Node:
@@ -275,10 +274,6 @@ def _forward_readers(node: Node) -> list[Node]:
     """Return the users that are not there for the backward pass alone."""
     forward = [user for user in node.users if not is_backward(user)]
     return [user for user in forward if not (is_view(user) and user.users and not _forward_readers(user))]
-
-
-def _is_differentiated(softmax: Node) -> bool:
-    return len(_forward_readers(softmax)) < len(softmax.users) or _softmax_backward(softmax) is not None
 
 
 def _softmax_backward(weights: Node) -> Node | None:

@@ -17,7 +17,7 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, same_sizes
 from firesteel.graph.nodes import is_view, named_arguments, op_name
-from firesteel.graph.optimize.affine import AffineAnalysis, HalfSpace
+from firesteel.graph.optimize.affine import AffineAnalysis
 from firesteel.graph.optimize.rewrite import reinfer
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
@@ -117,8 +117,7 @@ def _reduced_mask(builder: GraphBuilder, known: AffineAnalysis, mask: Node) -> _
     condition, first, second = args_of(choice)
     chosen, otherwise = known_number(first), known_number(second)
     if otherwise == 0 and chosen is not None and chosen <= MASKING_SCORE:
-        is_causal = isinstance(hidden := known.truth(condition), HalfSpace) and hidden.opposite().is_causal()
-        return _ReducedMask(None, chosen) if is_causal else _ReducedMask(mask)
+        return _ReducedMask(None, chosen) if known.is_causal(condition, inverted=True) else _ReducedMask(mask)
     if chosen != 0 or otherwise is None or not otherwise <= MASKING_SCORE:
         return _ReducedMask(mask)
     reduced = _reduced_condition(builder, known, condition, otherwise)
@@ -134,9 +133,9 @@ def _reduced_condition(builder: GraphBuilder, known: AffineAnalysis, visible: No
     """Reduce a boolean mask, which says which scores are left as they are."""
     if (table := _constant_value(builder, visible)) is not None:
         return _reduced_table(visible, table, fill)
-    conjuncts = {each: known.truth(each) for each in _conjuncts(visible)}
-    rest = [each for each, fact in conjuncts.items() if fact is not True]
-    others = [each for each in rest if not (isinstance(fact := conjuncts[each], HalfSpace) and fact.is_causal())]
+    conjuncts = dict.fromkeys(_conjuncts(visible))
+    rest = [each for each in conjuncts if known.truth(each) is not True]
+    others = [each for each in rest if not known.is_causal(each)]
     causal = len(others) < len(rest) and (fill == -math.inf or not others)  # a finite fill shows in a row all hidden
     rest = others if causal else rest
     if len(rest) == len(conjuncts):

@@ -13,8 +13,7 @@ from firesteel.graph.optimize.attention_operands import simplify_attention_opera
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
-from firesteel.graph.optimize.rewrite import Edit, as_pass
-from firesteel.graph.optimize.user_passes import as_user_pass
+from firesteel.graph.optimize.rewrite import Edit, as_pass, as_user_pass
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.torch_api.fakes.inference import Fakes

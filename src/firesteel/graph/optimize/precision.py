@@ -18,7 +18,7 @@ from firesteel.graph.optimize.attention_operands import MASKING_SCORE
 from firesteel.graph.optimize.rewrite import reinfer
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.options import DTYPES
-from firesteel.passes.shapes import is_decided_by_data
+from firesteel.passes import is_decided_by_data
 from firesteel.support.fx_nodes import has_effect, is_tensor, operand, tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties

@@ -25,9 +25,7 @@ class InputRef:
 
 @dataclass(frozen=True)
 class ResultRef:
-    """A result of the forward graph."""
-
-    position: int
+    position: int  # among the results of the forward graph
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,23 @@ class Untracked:
 
 @dataclass(frozen=True)
 class ShapeOf:
-    """A `torch.Size`."""
+    sizes: list[Any]  # of a `torch.Size`
+
+
+@dataclass(frozen=True)
+class Junction:
+    """A new tensor with no memory, at which the gradients of several regions will meet."""
 
     sizes: list[Any]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class HistoryOf:
+    """A junction with the history that an input has before it is written."""
+
+    source: InputRef
 
 
 Variable: TypeAlias = InputRef | ResultRef | LocalRef
@@ -94,14 +106,14 @@ class CallForward:
 
 
 @dataclass(frozen=True)
-class RegenerateView:
+class Assign:
     target: Variable
-    view: Expression
+    value: Expression | HistoryOf | Junction
 
 
 @dataclass(frozen=True)
 class WritePart:
-    """Have ATen write a part of an input, as `partial_writes.update` does with these arguments."""
+    """Have ATen write a part of an input, as `functional.update` does with these arguments."""
 
     target: Untracked
     args: tuple[Any, ...]
@@ -117,24 +129,6 @@ class CopyBack:
 
 
 # Steps on autograd's graph
-
-
-@dataclass(frozen=True)
-class KeepHistory:
-    """Make a junction with the history that an input has before it is written."""
-
-    target: LocalRef
-    source: InputRef
-
-
-@dataclass(frozen=True)
-class NewJunction:
-    """Make a tensor with no memory, at which the gradients of several regions will meet."""
-
-    target: LocalRef
-    sizes: list[Any]
-    dtype: torch.dtype
-    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -193,8 +187,8 @@ class UndoDrawsOnError:
 
 
 WrapperStep: TypeAlias = (
-    (CheckWritable | CallForward | RegenerateView | WritePart | CopyBack)
-    | (KeepHistory | NewJunction | AttachBackward | AttachCustomBackward | WatchVersions)
+    (CheckWritable | CallForward | Assign | WritePart | CopyBack)
+    | (AttachBackward | AttachCustomBackward | WatchVersions)
     | (SetGradMode | SetModes | TryFinally | UndoDrawsOnError)
 )
 

@@ -59,8 +59,7 @@ class WrapperPlanner:
         self._outputs_per_storage = Counter(self._aliases[each].storage for each in outputs.values())
         for edge, at in backward.inputs.items() if backward.regions else ():
             if traced.inputs[at].gains_history:
-                self._edges[edge] = old = self._local("history")
-                self._with_grad.append(ir.KeepHistory(old, ir.InputRef(at)))
+                self._edges[edge] = self._name(ir.HistoryOf(ir.InputRef(at)))
         self._saved_by_users = {Edge.of(each): each for region in backward.regions for each in region.custom_saved}
         self._region_results = [self._plan_region(number, region) for number, region in enumerate(backward.regions)]
         self._outputs = self._translate(traced.outputs)
@@ -79,11 +78,10 @@ class WrapperPlanner:
         self.results.append(node)
         return ir.ResultRef(len(self.results) - 1)
 
-    def _local(self, hint: str) -> ir.LocalRef:
-        return ir.LocalRef(f"{hint}_{next(self._numbers)}")
-
-    def _regenerate(self, view: ir.Expression, steps: list[ir.WrapperStep]) -> ir.LocalRef:
-        steps.append(ir.RegenerateView(target := self._local("view"), view))
+    def _name(self, value: ir.Expression | ir.HistoryOf | ir.Junction, *, with_grad: bool = True) -> ir.LocalRef:
+        kind = "junction" if isinstance(value, (ir.HistoryOf, ir.Junction)) else "view"
+        target = ir.LocalRef(f"{kind}_{next(self._numbers)}")
+        (self._with_grad if with_grad else self._without_grad).append(ir.Assign(target, value))
         return target
 
     def _translate(self, tree: Any) -> Any:
@@ -114,12 +112,12 @@ class WrapperPlanner:
         if is_alone and not tensor.requires_grad and is_dense(tensor):  # nobody can tell that it is no view
             return self._result(self._traced.builder.fit(self._aliases.read(alias), alias.geometry), storage)
         if tensor.grad_fn is not None:
-            return self._regenerate(self._view(tensor, autograd.view_base(tensor)), self._with_grad)
+            return self._name(self._view(tensor, autograd.view_base(tensor)))
         view = self._view(tensor)
         inputs = self._traced.inputs
         may_require_grad = storage.input is None or inputs[storage.input].value.requires_grad
         detaches = may_require_grad and not tensor.requires_grad and any(each.requires_grad for each in inputs)
-        return self._regenerate(ir.Detached(view) if detaches else view, self._without_grad)
+        return self._name(ir.Detached(view) if detaches else view, with_grad=False)
 
     def _root(self, tensor: Tensor) -> ir.Variable:
         """Return the variable for the whole storage behind a tensor."""
@@ -135,7 +133,7 @@ class WrapperPlanner:
             whole = ir.Untracked(ir.InputRef(at))
             for each in updates:
                 self._without_grad.append(ir.WritePart(whole, *map_arg((each.args[2:], each.kwargs), self._result)))
-            return self._regenerate(whole, self._with_grad)
+            return self._name(whole)
         result = self._result(value, root.storage)
         self._roots.setdefault(root.storage, result)
         return result
@@ -167,12 +165,10 @@ class WrapperPlanner:
             if edge in held:
                 self._edges[edge] = self._held_result(held[edge])
             elif (kept := self._saved_by_users.get(edge)) is not None:  # the user's backward reads it and its history
-                self._edges[edge] = self._regenerate(ir.Detached(self._view(kept)), self._with_grad)
+                self._edges[edge] = self._name(ir.Detached(self._view(kept)))
             else:
                 like = tensor_of(tangent)
-                self._edges[edge] = junction = self._local("junction")
-                sizes = self._translate(list(like.shape))
-                self._with_grad.append(ir.NewJunction(junction, sizes, like.dtype, like.device))
+                self._edges[edge] = self._name(ir.Junction(self._translate(list(like.shape)), like.dtype, like.device))
         results = tuple(self._edges[edge] for edge in region.results)
         if region.custom is None:
             self._with_grad.append(ir.AttachBackward(number, results, upstream))
@@ -196,9 +192,8 @@ class WrapperPlanner:
         # It lies in another tensor's memory, though autograd does not know it for a view.
         if alias.storage.is_written_input:
             raise UnsupportedError("a written input shares its memory with a tensor of another history")
-        known = self._tensors.get(id(tensor))
-        target = self._tensors[id(tensor)] = known or self._local("view")
-        self._with_grad.append(ir.RegenerateView(target, ir.Detached(self._view(tensor))))
+        target = self._tensors.setdefault(id(tensor), ir.LocalRef(f"view_{next(self._numbers)}"))
+        self._with_grad.append(ir.Assign(target, ir.Detached(self._view(tensor))))
         return target
 
     def _custom_backward(self, custom: CustomBackward) -> CustomBackward:
@@ -222,12 +217,10 @@ class WrapperPlanner:
         """Add the nodes that the regions save to `results`, and return the wrapper."""
         saved: dict[Node, ir.Variable] = dict(self._scalars)
         wrapped = {number: self._wrap_region(number, region, saved) for number, region in regions.items()}
-        watches = [
-            ir.WatchVersions(self._region_results[number][0], list(map(ir.InputRef, region.watched)))
-            for number, region in regions.items()
-            if region.watched
-        ]
-        steps = self._in_grad_modes(self._call_forward(), [*self._without_grad, *watches])
+        for number, region in regions.items():
+            if watched := list(map(ir.InputRef, region.watched)):
+                self._without_grad.append(ir.WatchVersions(self._region_results[number][0], watched))
+        steps = self._in_grad_modes(self._call_forward(), self._without_grad)
         written = [ref for ref, each in self._inputs.items() if each.is_written]
         if streams:
             steps = [ir.UndoDrawsOnError(steps, streams, tuple(ref.position for ref in written))]

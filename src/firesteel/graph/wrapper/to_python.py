@@ -87,6 +87,10 @@ class _WrapperPrinter(_ValuePrinter):
                 return f"{self.format(base)}.detach()"
             case ir.Untracked(base):
                 return f"{self.format(base)}.data"
+            case ir.Junction(sizes, dtype, device):
+                return self.call(node.junction, (sizes, dtype, device))
+            case ir.HistoryOf(source):
+                return self.call(node.current_history, [source])
             case ir.ShapeOf(sizes):
                 return f"torch.Size({self.format(sizes)})"
         return super().format(value)
@@ -107,16 +111,12 @@ class _WrapperPrinter(_ValuePrinter):
                 if disables_autocast:
                     lines = block(f"with {self.call(autograd.autocast_disabled)}", lines)
                 return block("with torch.inference_mode()", lines) if enters_inference_mode else lines
-            case ir.RegenerateView(target, view):
-                return self._assign(target, self.format(view))
+            case ir.Assign(target, value):
+                return self._assign(target, self.format(value))
             case ir.WritePart(target, args, kwargs):
                 return [self.call(update, (target, *args), kwargs)]
             case ir.CopyBack(target, value):
                 return [f"{self.format(target)}.copy_({self.format(value)})"]
-            case ir.KeepHistory(target, source):
-                return self._assign(target, self.call(node.current_history, [source]))
-            case ir.NewJunction(target, sizes, dtype, device):
-                return self._assign(target, self.call(node.junction, (sizes, dtype, device)))
             case ir.AttachBackward(number, results, upstream):
                 region = self._wrapper.regions[number]
                 operands = ir.LocalRef(f"region_{number}"), results, region.scalars, region.saved, upstream

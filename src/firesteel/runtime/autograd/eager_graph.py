@@ -105,8 +105,6 @@ class DerivedValue(LazyValue):
         self._result: Any = None
 
     def get(self) -> Any:
-        if self._call is None:
-            return self._result
         with torch.no_grad(), autograd.autocast_disabled():
             stack = self._missing()
             while stack:  # a chain may be longer than Python's stack is deep
@@ -188,12 +186,6 @@ def _unpack(packed: tuple[Any, Any]) -> Tensor:
     return force(value)
 
 
-def _unpack_in_pass(freed_in: set[int], packed: tuple[Any, Any]) -> Tensor:
-    if not autograd.graph_is_retained():
-        freed_in.add(autograd.backward_pass_number())
-    return _unpack(packed)
-
-
 # The graph
 
 
@@ -239,7 +231,11 @@ class EagerGraph:
         held: Mapping[int, Tensor],
         freed_in: set[int],
     ) -> None:
-        unpack = functools.partial(_unpack_in_pass, freed_in)
+        def unpack(packed: tuple[Any, Any]) -> Tensor:
+            if not autograd.graph_is_retained():
+                freed_in.add(autograd.backward_pass_number())
+            return _unpack(packed)
+
         # With no mode, torch would import its distributed tensors to ask whether a shell is one.
         with autograd.only_autograd(), Intercepting(_dispatch), saved_tensors_hooks(_pack, unpack):
             replay = _RecipeReplay(recipe, scalars, saved, histories)

@@ -26,6 +26,7 @@ from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, i
 
 _NO_HOOKS = contextlib.nullcontext()
 Gradients = Sequence[Tensor | None]
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
 class UseEagerBackward(Exception):
@@ -57,7 +58,7 @@ class CompiledRegion:
         self.recipe = functools.cache(recipe)
         self.info = info
         # How eager lays out the new gradients, for each way that gradients have been seen to arrive.
-        self.eager_layouts: dict[Hashable, list[_GradientLayout | None]] = {}
+        self.eager_layouts: dict[Hashable, list[_Layout | None]] = {}
 
 
 class Compiled(torch.autograd.Function):
@@ -192,7 +193,8 @@ def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: G
         patterns = tuple(map(_stride_pattern, gradients))
         if (layouts := region.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
             eager = _eager_graph(ctx, saved).gradients(gradients, [True] * len(info.routes))
-            layouts = region.eager_layouts[patterns] = list(map(_GradientLayout.of, eager))
+            layouts = [_layout_of(x) if x is not None and x.layout == torch.strided else None for x in eager]
+            region.eager_layouts[patterns] = layouts
             if info.has_custom_op:  # which must not be called twice
                 return eager
             del eager
@@ -201,7 +203,7 @@ def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: G
     found = _routed(info, (*gradients, *computed))
     if layouts is None:
         return found
-    return [each if each is None or not layout else layout.apply(each) for each, layout in zip(found, layouts)]
+    return [each if each is None or not layout else _relaid(each, layout) for each, layout in zip(found, layouts)]
 
 
 def _is_unchanged(gradient: Tensor | None, given: Tensor) -> bool:
@@ -282,11 +284,11 @@ def current_history(tensor: Tensor) -> Tensor:
 # Backward graphs have fixed layouts, while those of eager follow the gradients that arrive
 
 
-def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+def _layout_of(tensor: Tensor) -> _Layout:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _restore_layout(saved: Tensor, layout: tuple[Any, ...]) -> Tensor:
+def _restore_layout(saved: Tensor, layout: _Layout) -> Tensor:
     """Give a saved tensor the layout that kernels rely on, after an unpack hook or an assignment to `.data`."""
     if _layout_of(saved) == layout:
         return saved
@@ -313,25 +315,13 @@ def _stride_pattern(gradient: Tensor | None) -> Hashable:
     return tuple(_axis_order(gradient.stride())), tuple(map(bool, gradient.stride())), gradient.is_contiguous()
 
 
-class _GradientLayout(NamedTuple):
-    """How eager once laid out a gradient."""
-
-    sizes: torch.Size
-    strides: tuple[int, ...]
-
-    @staticmethod
-    def of(gradient: Tensor | None) -> _GradientLayout | None:
-        if gradient is None or gradient.layout != torch.strided:
-            return None
-        return _GradientLayout(gradient.shape, gradient.stride())
-
-    def apply(self, gradient: Tensor) -> Tensor:
-        if gradient.shape == self.sizes:
-            is_right = same_addresses(self.sizes, self.strides, gradient.stride())
-            return gradient if is_right else copy_with_strides(gradient, self.strides)
-        repeats = [size > 1 and not stride for size, stride in zip(self.sizes, self.strides)]
-        distinct = gradient[tuple(slice(1 if each else None) for each in repeats)]
-        return _dense_in_order(distinct, _axis_order(self.strides)).expand(gradient.shape)
+def _relaid(gradient: Tensor, layout: _Layout) -> Tensor:
+    """Lay out a gradient as eager once did, perhaps for other sizes."""
+    sizes, strides, *_ = layout
+    if gradient.shape == sizes:
+        return gradient if same_addresses(sizes, strides, gradient.stride()) else copy_with_strides(gradient, strides)
+    distinct = gradient[tuple(slice(1 if size > 1 and not stride else None) for size, stride in zip(sizes, strides))]
+    return _dense_in_order(distinct, _axis_order(strides)).expand(gradient.shape)
 
 
 def _axis_order(strides: Sequence[int]) -> list[int]:

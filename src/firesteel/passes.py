@@ -8,22 +8,26 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.fx import Node
 
 from firesteel.compare.comparator import Comparator, Verdict, coarsest
-from firesteel.compare.reruns import Tape, detached_copies
+from firesteel.compare.reruns import Tape, detached_copies, sample_like
 from firesteel.compare.tolerance import difference, pairs
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
 from firesteel.report.logs import register_artifact
+from firesteel.support.fx_nodes import invoke, meta, placeholders, run_graph, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves
+from firesteel.torch_api.symbolic import SYMBOLIC, expression, unbacked_scalars
+from firesteel.torch_api.tracing import is_fake
 
 __all__ = ["Pass", "chain", "checked", "checked_at_batch_size", "logged", "register_artifact", "relaxed", "timed"]
 
@@ -44,18 +48,16 @@ class chain:
             self.passes += each.passes if isinstance(each, chain) else (each,)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any] | None = None) -> fx.GraphModule:
-        from firesteel.passes.shapes import propagate_shapes
-
         if inputs is not None:
             module.meta["inputs"] = tuple(inputs)
         stale = inputs is not None or not self.passes or not _keeps_shapes(self.passes[0])
         for each in self.passes:
             if stale:
-                propagate_shapes(module)
+                _propagate_shapes(module)
             module = apply(each, module)
             stale = not _keeps_shapes(each)
         if stale:
-            propagate_shapes(module)
+            _propagate_shapes(module)
         return module
 
     def __repr__(self) -> str:
@@ -100,6 +102,76 @@ def name_of(function: Any) -> str:
     if isinstance(function, chain):
         return repr(function)
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+# Shape propagation, and inputs that fit the shapes
+
+
+def _inputs(module: fx.GraphModule) -> tuple[Any, ...]:
+    """Return the inputs that the module was given along with it, or else random ones of the shapes that it takes."""
+    if "inputs" in module.meta:
+        return tuple(module.meta["inputs"])
+    generator = torch.Generator().manual_seed(0)
+    return tuple(sample_like(_example(node), generator) for node in placeholders(module.graph))
+
+
+def _example(node: fx.Node) -> Any:
+    if "val" not in meta(node):
+        raise OptionError(f"The shape of the input {node.name} is not known. Call chain(...)(module, inputs).")
+    return value_of(node)
+
+
+def _propagate_shapes(module: fx.GraphModule) -> None:
+    """Set `meta["val"]` of every node, without computing anything."""
+    from firesteel.torch_api.fakes.inference import Fakes  # which a warm start must not import
+
+    nodes = placeholders(module.graph)
+    given = module.meta.get("inputs")
+    known = list(map(value_of, nodes))
+    if given is not None and len(given) != len(nodes):
+        raise OptionError(f"The module takes {len(nodes)} inputs, and {len(given)} were given.")
+    if given is not None and not all(map(_describes, known, given)):
+        fakes = Fakes([])
+        values = list(given)
+    else:
+        fakes = Fakes(known)
+        values = list(map(_example, nodes))
+
+    def infer(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not (node.op == "call_function" and "val" in meta(node) and is_decided_by_data(node)):
+            value = invoke(node, args, kwargs)
+            meta(node)["val"] = fakes.like(value) if node.op == "get_attr" and isinstance(value, Tensor) else value
+        return value_of(node)
+
+    with fakes.active(), torch.no_grad(), ExitStack() as stack:
+        stack.callback(setattr, fakes.mode, "allow_non_fake_inputs", fakes.mode.allow_non_fake_inputs)
+        fakes.mode.allow_non_fake_inputs = True  # submodules hold real parameters
+        for node, value in zip(nodes, values):
+            value = fakes.like(value) if isinstance(value, Tensor) and not is_fake(value) else value
+            meta(node)["val"] = [value] if str(node.target).startswith("*") else value
+        meta(module.graph.output_node())["val"] = run_graph(module.graph, list(map(value_of, nodes)), infer)
+
+
+def _describes(example: Any, value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return isinstance(example, SYMBOLIC) or (type(example) is type(value) and example == value)
+    if not is_fake(example) or (example.dtype, example.ndim) != (value.dtype, value.ndim):
+        return False
+    return all(type(size) is not int or size == real for size, real in zip(example.shape, value.shape))
+
+
+def is_decided_by_data(node: Node) -> bool:
+    """Tell whether running the node again would make new symbols for sizes or numbers that already have one."""
+
+    def unbacked_symbols(nodes: Iterable[Node]) -> set[object]:
+        return {
+            symbol for each in unbacked_scalars(list(map(value_of, nodes))) for symbol in expression(each).free_symbols
+        }
+
+    if value_of(node) is None:
+        return True  # an assertion
+    own = unbacked_symbols([node])
+    return bool(own) and not own <= unbacked_symbols(node.all_input_nodes)
 
 
 # Decorators that check, time and log a pass. Each takes a function or a method, with or without arguments
@@ -213,17 +285,11 @@ def _wrap(function: Function | None, observe: PassObserver) -> Any:
     return observed
 
 
-def _inputs(module: fx.GraphModule) -> Sequence[Any]:
-    from firesteel.passes.shapes import inputs_of
-
-    return inputs_of(module)
-
-
 def _written(module: fx.GraphModule) -> list[int] | None:
     """Return the positions of the inputs that an ATen graph writes. Any other graph might write them all."""
     if not module.meta.get("functional"):
         return None
-    inputs = module.graph.find_nodes(op="placeholder")
+    inputs = placeholders(module.graph)
     return [inputs.index(node.args[0]) for node in module.graph.nodes if node.target is torch.ops.aten.copy_.default]
 
 
@@ -244,7 +310,7 @@ def _comparison(
 
     expected = results(module)
     original = fx.GraphModule(module, copy.deepcopy(module.graph))
-    dtypes = [each.dtype for each in leaves([expected, [node.meta.get("val") for node in module.graph.nodes]], Tensor)]
+    dtypes = [each.dtype for each in leaves([expected, list(map(value_of, module.graph.nodes))], Tensor)]
     comparator = Comparator(coarsest(dtypes or [torch.float32]), rtol, atol)
 
     def compare(result: fx.GraphModule) -> None:
@@ -271,7 +337,7 @@ def _comparison(
 def _rebatched(module: fx.GraphModule, size: int) -> list[Any]:
     """Resize the batch: the first axis of the first tensor or, if sizes are symbolic, wherever its symbol is."""
     inputs = list(_inputs(module))
-    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    examples = list(map(value_of, placeholders(module.graph)))
     batched = [at for at, each in enumerate(inputs) if isinstance(each, Tensor) and each.ndim and len(each)]
     batched = [at for at in batched if not isinstance(inputs[at], torch.nn.Parameter)]
     symbolic = [at for at in batched if examples[at] is not None and isinstance(examples[at].shape[0], torch.SymInt)]
