@@ -31,6 +31,8 @@ def compile_functional(module: fx.GraphModule) -> Artifact:
 
 def _with_updates_in_place(original: fx.Graph) -> fx.Graph:
     """Reinplace: replay the partial writes to an input, in place of copying in its whole new value."""
+    if not original.find_nodes(op="call_function", target=aten.copy_.default):
+        return original
     graph = fx.Graph()
     graph.output(graph.graph_copy(original, {}))
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)

@@ -79,6 +79,10 @@ class CallCache:
         with function_modes_hidden():
             return map_leaves(lambda each: self._rebuild(each, operands), self._results[key], (_SameAs, _NewTensor))
 
+    def pin(self, fake: Tensor) -> None:
+        """Read an input's metadata once, and not at each of its uses."""
+        self._results.pin(fake)
+
     def input(self, make: Callable[[], Tensor], *metadata: Any) -> Tensor:
         """Return a new fake with no history. `make` is called only once for equal metadata."""
         if (key := self.key(metadata, {}, ())) is None:

@@ -60,6 +60,7 @@ class GraphInputs:
                 sizes = self._sizes(value)
                 given = GraphInput(value.obj, value.source, value, sizes, self._strides(value, sizes))
                 op = self.tensors[id(value.obj)] = RecordedOp.placeholder(self._fake(given), self.tracer.stack())
+                self.cache.pin(op.example)
             self.all[op] = given
         return op
 
