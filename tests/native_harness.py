@@ -6,7 +6,7 @@ import mmap
 
 import torch
 
-from firesteel.platform.loader import address_of
+from firesteel.platform import address_of
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from firesteel.graph.optimize.rewrite import Edit
 from firesteel.graph.wrapper.to_python import print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain
-from firesteel.platform.loader import Image
+from firesteel.platform import Image
 from firesteel.process.shield import import_uninterrupted
 from firesteel.report import events
 from firesteel.report.counters import count, timed

@@ -20,8 +20,7 @@ import firesteel
 from firesteel import cache
 from firesteel.cache import codec, folder, store
 from firesteel.errors import OptionError
-from firesteel.platform import current_platform
-from firesteel.platform.loader import Image
+from firesteel.platform import Image, current_platform
 from firesteel.report import logs
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.segment import Action

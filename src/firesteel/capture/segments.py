@@ -27,7 +27,7 @@ from firesteel.guards.guard_map import GuardMap
 from firesteel.guards.sources import RootSource, Source, is_input
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
-from firesteel.platform.loader import Image
+from firesteel.platform import Image
 from firesteel.process.quiet import quiet
 from firesteel.process.shield import is_only_thread
 from firesteel.report import events

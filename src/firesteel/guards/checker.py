@@ -7,8 +7,7 @@ from typing import Any
 
 from firesteel.errors import CompilerError, report_fault
 from firesteel.guards.table import GuardFails, GuardTable, TableCheck
-from firesteel.platform import current_platform
-from firesteel.platform.loader import Library
+from firesteel.platform import Library, current_platform
 from firesteel.process.shield import is_only_thread
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous

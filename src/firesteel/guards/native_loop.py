@@ -12,7 +12,7 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import PointerValue, SSAValue
-from firesteel.platform.loader import Image
+from firesteel.platform import Image
 from firesteel.torch_api.unsafe import DICT_WATCHERS, TUPLE_ITEMS, TYPE, WORD
 
 int32, int64 = torch.int32, torch.int64

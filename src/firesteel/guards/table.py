@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from firesteel.platform.loader import Image, Library, builtin
+from firesteel.platform import Image, Library, builtin
 from firesteel.support.interrupts import synchronous
 
 TableCheck = Callable[..., tuple[Any, ...] | None]

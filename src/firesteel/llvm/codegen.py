@@ -20,8 +20,7 @@ from firesteel import cache
 from firesteel.errors import CompilerError
 from firesteel.llvm.function import Module
 from firesteel.llvm.machine import Machine
-from firesteel.platform import THREAD_BYTES, current_platform, has_room, require_room
-from firesteel.platform.loader import Image
+from firesteel.platform import THREAD_BYTES, Image, current_platform, has_room, require_room
 from firesteel.process.shield import run_in_thread
 from firesteel.report.counters import count, timed
 from firesteel.support import interrupts

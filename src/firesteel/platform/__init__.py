@@ -1,20 +1,27 @@
 """Everything that depends on the operating system, behind one value: `current_platform()`.
 
 Start at `interface.py`, which lists what a system must provide. `linux.py` is the one implementation, and a port adds
-another beside it. `loader.py` and the checks for memory here are portable code on top. Nothing here imports LLVM.
+another beside it. This file has portable code on top: checks for memory, and the loader. Nothing here imports LLVM.
 """
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import struct
 import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from firesteel.errors import CompilerError
 from firesteel.platform.interface import Platform
 from firesteel.support.interrupts import suppress
 
 THREAD_BYTES = 9 << 20  # the usual stack, and thread-local data
-
+METH_FASTCALL = 0x80
 
 _current = Platform()
 if sys.platform == "linux":
@@ -45,3 +52,48 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` reports a failed allocation. torch's CPU allocator raises a plain `RuntimeError`."""
     is_from_the_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
     return is_from_the_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
+@dataclass(frozen=True)
+class Image:
+    """Position-independent code, which runs at any page boundary."""
+
+    code: bytes
+    imports: Mapping[str, int]  # where the address of each external function belongs
+    exports: Mapping[str, int]  # where each function starts
+
+
+class Library:
+    """A loaded image. It is unmapped with this object, so whoever may still call it holds on to it."""
+
+    def __init__(self, image: Image, optional: frozenset[str] = frozenset()) -> None:
+        """The caller makes sure that an `optional` import is not called if it is missing."""
+        code = bytearray(image.code)
+        for name, place in image.imports.items():
+            address = current_platform().find_function(name)
+            if not address and name not in optional:
+                raise CompilerError(f"compiled code needs the function {name}, which this process lacks")
+            struct.pack_into("Q", code, place, address)
+        self._exports = image.exports
+        self._memory = current_platform().map_code(bytes(code))
+        self.start = address_of(self._memory)
+
+    def address(self, name: str) -> int:
+        return self.start + self._exports[name]
+
+
+class _PyMethodDef(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+def builtin(name: str, library: Library, symbol: str, *state: object) -> Callable[..., Any]:
+    """Make a builtin function of `symbol(self, arguments, count)`, where `self` is a tuple that starts with `state`."""
+    definition = _PyMethodDef(name.encode(), library.address(symbol), METH_FASTCALL, None)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new_function = prototype(current_platform().find_function("PyCFunction_NewEx"))
+    function: Callable[..., Any] = new_function(ctypes.addressof(definition), (*state, definition, library), None)
+    return function
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

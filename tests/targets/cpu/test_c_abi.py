@@ -13,8 +13,7 @@ from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.platform import current_platform
-from firesteel.platform.loader import Library
+from firesteel.platform import Library, current_platform
 from firesteel.runtime.cpu import abi
 from firesteel.targets import host
 from firesteel.targets.cpu.compile import CpuLaunches

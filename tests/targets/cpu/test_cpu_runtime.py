@@ -17,8 +17,7 @@ from firesteel.errors import CompilerError, OptionError
 from firesteel.llvm import codegen, machine
 from firesteel.loops import ir
 from firesteel.options import Options
-from firesteel.platform import current_platform
-from firesteel.platform.loader import Image, Library
+from firesteel.platform import Image, Library, current_platform
 from firesteel.runtime.cpu import binding, pools
 from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program

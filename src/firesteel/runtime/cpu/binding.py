@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.platform import THREAD_BYTES, current_platform, require_room
-from firesteel.platform.loader import Image, Library, builtin
+from firesteel.platform import THREAD_BYTES, Image, Library, builtin, current_platform, require_room
 from firesteel.runtime.cpu import abi, timing
 from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native

@@ -14,9 +14,8 @@ from collections.abc import Callable
 
 import torch
 
-from firesteel.platform import current_platform
+from firesteel.platform import address_of, current_platform
 from firesteel.platform.interface import HUGE_PAGE
-from firesteel.platform.loader import address_of
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api.unsafe import storage_state

@@ -137,7 +137,7 @@ class CudaGraphRunner:
     def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
         versions = [(inputs[at], version(inputs[at])) for at in self._written]
         checks: list[tuple[torch.Tensor, Sequence[Any]]] = []
-        launch.deferred.checks = checks
+        launch.deferred_checks.set(checks)
         try:
             with torch.inference_mode(False), torch.no_grad():  # so that any later call may write the copies
                 copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
@@ -149,7 +149,7 @@ class CudaGraphRunner:
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
             return None
         finally:
-            launch.deferred.checks = None
+            launch.deferred_checks.set(None)
             for tensor, before in versions:
                 set_version(tensor, before)
         count("cuda_graphs")

@@ -12,8 +12,8 @@ import functools
 import hashlib
 import linecache
 import struct
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -227,13 +227,8 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-class _DeferredChecks(threading.local):
-    """Collects, while a CUDA graph is captured, the checks that each replay has to make."""
-
-    checks: list[tuple[torch.Tensor, Sequence[Any]]] | None = None
-
-
-deferred = _DeferredChecks()
+# While a CUDA graph is captured: the checks that each replay has to make, as a flag and an undo log.
+deferred_checks: ContextVar[list[tuple[torch.Tensor, Sequence[Any]]] | None] = ContextVar("checks", default=None)
 
 
 class ErrorFlag:
@@ -242,9 +237,9 @@ class ErrorFlag:
     def __init__(self, device: torch.device) -> None:
         self.tensor = self._copy = torch.zeros(1, dtype=torch.int32, device=device)
         self._arrived: torch.cuda.Event | None = None
-        self._is_captured = deferred.checks is not None or (
-            self.tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
+        self._deferred = deferred_checks.get()
+        is_capturing = self.tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._is_captured = is_capturing or self._deferred is not None
 
     def send(self) -> None:
         if self.tensor.is_cuda and not self._is_captured:
@@ -252,8 +247,8 @@ class ErrorFlag:
             self._arrived = torch.cuda.current_stream().record_event()
 
     def check(self, undo_log: Sequence[Any] = ()) -> None:
-        if deferred.checks is not None:
-            deferred.checks.append((self.tensor, undo_log))
+        if self._deferred is not None:
+            self._deferred.append((self.tensor, undo_log))
         if self._arrived is not None:
             self._arrived.synchronize()
         if not self._is_captured and self._copy.item():

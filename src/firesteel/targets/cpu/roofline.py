@@ -11,7 +11,7 @@ import torch
 from firesteel.llvm import codegen, machine
 from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.platform.loader import Library
+from firesteel.platform import Library
 
 CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
 STREAMS = 4

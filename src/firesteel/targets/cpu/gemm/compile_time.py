@@ -16,9 +16,8 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.axes import with_innermost
 from firesteel.loops.ir.index import symbols_of
-from firesteel.platform import current_platform
+from firesteel.platform import address_of, current_platform
 from firesteel.platform.interface import HUGE_PAGE
-from firesteel.platform.loader import address_of
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
