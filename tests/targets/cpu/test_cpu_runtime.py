@@ -22,6 +22,8 @@ from firesteel.runtime.cpu import binding, pools
 from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program
 
+OPTIONAL_IMPORTS = current_platform().thread_pool_imports | binding.ALLOCATION | binding.INSPECTION
+
 
 def layers(x, count):
     for _ in range(count):
@@ -143,7 +145,7 @@ def test_bad_arguments_raise():
 
 
 def test_without_torchs_c_interface_or_openmp(monkeypatch):
-    missing, find = binding.optional_imports(), current_platform().find_function
+    missing, find = OPTIONAL_IMPORTS, current_platform().find_function
     monkeypatch.setattr(current_platform(), "find_function", lambda name: 0 if name in missing else find(name))
     x = torch.randn(500_000)
     assert torch.equal(*load(pointwise_program(["neg"], torch.float32))(len(x), x), -x)
@@ -195,7 +197,7 @@ def test_code_calls_only_what_every_host_has(target):
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
     others = {name for name in code.image.imports if not name.startswith("Py")}
-    assert others <= library | binding.optional_imports() | {
+    assert others <= library | OPTIONAL_IMPORTS | {
         "syscall",
         "clock_gettime",
         "madvise",

@@ -45,11 +45,11 @@ def argument(value):
 def main():
     driver, jobs, counts = AbsentDriver(), json.load(sys.stdin), {}
     triton.runtime.driver.set_active(driver)
-    load = functools.cache(launch.load_module)
+    load = functools.cache(launch.load_kernels)
     for driver.device, architecture in enumerate(ARCHITECTURES):
         binaries = []
         for job in jobs:
-            function, arguments = load(job["source"])["kernel"], [argument(each) for each in job["arguments"]]
+            function, arguments = load(job["source"])["launcher"].whole, [argument(each) for each in job["arguments"]]
             try:
                 kernel = function.run(*arguments, grid=(1,), warmup=True, num_warps=job["warps"], **launch.OPTIONS)
             except Exception:

@@ -87,7 +87,7 @@ def alone(job):
     """A launch without its graph's other kernels and its own name, so that equal ones are compiled once."""
     header, *functions = job["source"].split("\n\n\n")
     (function,) = (each for each in functions if f"def {job['name']}(" in each)
-    source = f"{header}\n\n\n{function.replace(job['name'], 'kernel')}\n"
+    source = f"{header}\n\n\n{function.replace(job['name'], 'kernel')}\nlauncher = Launcher(kernel, None)\n"
     return {"source": source, "arguments": job["arguments"], "warps": job["warps"]}
 
 

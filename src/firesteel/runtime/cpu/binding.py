@@ -26,6 +26,7 @@ from firesteel.torch_api import native as torch_native
 from firesteel.torch_api.native import DTYPE_CODES
 from firesteel.torch_api.unsafe import handle_offset
 
+# An image may import these although the process lacks them. Each has a slower substitute.
 ALLOCATION = {torch_native.EMPTY_STRIDED, torch_native.DELETE_HANDLE, torch_native.WRAP, torch_native.DATA_POINTER}
 INSPECTION = {torch_native.DATA_POINTER, torch_native.DELETE_HANDLE, torch_native.ALIAS, *torch_native.GETTERS.values()}
 UNLIMITED_THREADS = 2**31 - 1
@@ -49,6 +50,16 @@ class SignatureHead(NamedTuple):
     first_tensor: int
     max_words: int  # in a row
     length: int  # of the whole signature, in words
+
+
+class Expected(NamedTuple):
+    """The start of a tensor's row in a signature. Its strides follow. The compiler fills it with index expressions."""
+
+    elements: Any
+    span: Any  # elements, from the first to the last
+    itemsize: int
+    dtype: int
+    rank: int
 
 
 class BoundState(NamedTuple):
@@ -77,7 +88,7 @@ class NativeCode:
         """Give the global names that the host program needs."""
         require_room(torch.get_num_threads() * THREAD_BYTES, "OpenMP's threads")
         platform = current_platform()
-        library = Library(self.image, optional_imports())
+        library = Library(self.image, optional=platform.thread_pool_imports | ALLOCATION | INSPECTION)
         offset = handle_offset() if all(map(platform.find_function, INSPECTION)) else 0
         types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
         head = BindingHead(offset, *types, ctypes.addressof(timing.timers))
@@ -107,11 +118,6 @@ class NativeCode:
         return bound(context, timed)
 
 
-def optional_imports() -> frozenset[str]:
-    """Give the functions that an image may import although the process lacks them. Each has a slower substitute."""
-    return current_platform().thread_pool_imports | ALLOCATION | INSPECTION
-
-
 def _pause() -> None:
     """On entering a Python function, CPython runs signal handlers and raises what other threads have sent."""
 
@@ -121,16 +127,6 @@ def _allocator(library: Library, dtype: torch.dtype) -> Callable[..., torch.Tens
     if dtype in DTYPE_CODES and handle_offset() and all(map(current_platform().find_function, ALLOCATION)):
         return builtin("empty_strided", library, "allocate", DTYPE_CODES[dtype], dtype.itemsize)
     return functools.partial(torch.empty_strided, dtype=dtype, device="cpu")
-
-
-class Expected(NamedTuple):
-    """The start of a tensor's row in a signature. Its strides follow. The compiler fills it with index expressions."""
-
-    elements: Any
-    span: Any  # elements, from the first to the last
-    itemsize: int
-    dtype: int
-    rank: int
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

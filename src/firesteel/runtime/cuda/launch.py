@@ -91,16 +91,12 @@ def choose_config(form: KernelForm, points: int, length: int, in_order: bool, ca
 
 
 def load_kernels(source: str) -> dict[str, Launcher]:
-    return {name: value for name, value in load_module(source).items() if isinstance(value, Launcher)}
-
-
-def load_module(source: str) -> dict[str, Any]:
     """Triton compiles each function on its first launch, and keeps a disk cache of its own."""
     name = f"firesteel_kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     linecache.cache[f"{name}.py"] = len(source), None, source.splitlines(keepends=True), f"{name}.py"  # Triton reads it
     namespace: dict[str, Any] = {"__name__": name}
     exec(compile(source, f"{name}.py", "exec", dont_inherit=True), namespace)
-    return namespace
+    return {name: value for name, value in namespace.items() if isinstance(value, Launcher)}
 
 
 @dataclass

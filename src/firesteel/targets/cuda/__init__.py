@@ -18,10 +18,9 @@ OLDEST_GPU = (8, 0)  # that Triton supports
 def device_for(devices: Collection[torch.device]) -> torch.device | None:
     """Choose the device to make kernels for. Operators on the others are called in ATen, and with None all are."""
     device = min((each for each in devices if each.type == "cuda"), key=lambda each: each.index or 0, default=None)
-    reason = _obstacle(device, devices)
-    if reason is not None:
+    if reason := _obstacle(device, devices):
         log("perf_hints", lambda: f"This graph runs operator by operator, since {reason}.")
-    return device if reason is None else None
+    return None if reason else device
 
 
 def _obstacle(device: torch.device | None, devices: Collection[torch.device]) -> str | None:

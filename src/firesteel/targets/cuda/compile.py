@@ -126,11 +126,10 @@ class CudaLaunches:
         self.kernels: dict[tuple[ir.Kernel, KernelVariant], TritonKernel] = {}
         self._program, self._device = program, device
         self._arena_views: dict[torch.dtype, HostVariable] = {}
-        self._has_flag = False
         self._is_unchecked = False  # a kernel may have set the flag since the host last read it
         self._has_undo = False
         self._first_effect: HostStatement | None = None  # that cannot be undone
-        self._early_scalars = {each.name for each in program.inputs if isinstance(each, ir.Scalar)}  # known before it
+        self._early_scalars = {each.name for each in leaves(program.inputs, ir.Scalar)}  # known before it
         self._preparations: list[HostStatement] = []
 
     def launch(self, steps: Sequence[host.NativeStep]) -> list[HostStatement]:
@@ -161,7 +160,8 @@ class CudaLaunches:
         if self._first_effect is not None:
             start = next(at for at, statement in enumerate(body) if statement is self._first_effect)
             body[start:] = [*self._preparations, host.WithContext(RuntimeCall(irreversible), body[start:])]
-        setup = [RuntimeCall(ErrorFlag, [self._device], result=HostVariable(FLAG))] if self._has_flag else []
+        has_flag = any(kernel.takes_flag for kernel in self.kernels.values())
+        setup = [RuntimeCall(ErrorFlag, [self._device], result=HostVariable(FLAG))] if has_flag else []
         if self._arena_views:
             of_bytes = {"dtype": torch.uint8, "device": self._device}
             setup.append(RuntimeCall(torch.empty, [self._program.arena_bytes], of_bytes, HostVariable(ARENA)))
@@ -189,7 +189,7 @@ class CudaLaunches:
         if self._first_effect is not None:
             self._prepare_early(launch, run)
         if host.may_fail(launch):
-            self._has_flag = self._is_unchecked = True
+            self._is_unchecked = True
         return statements
 
     def _prepare_early(self, launch: ir.Launch, run: host.RunKernels) -> None:
@@ -203,7 +203,8 @@ class CudaLaunches:
         """Give the call of a `Launcher`: three sizes, and then the arguments of its kernel."""
         names = [pointer.buffer.name for pointer in launch.pointers]
         addresses = [self._address(pointer) for pointer in launch.pointers]
-        variant = KernelVariant(tuple(map(names.index, names)), tuple(offset != 0 for _, offset in addresses), is_gated)
+        offsets = {number: offset for number, (_, offset) in enumerate(addresses) if offset != 0}
+        variant = KernelVariant(tuple(map(names.index, names)), tuple(offsets), is_gated)
         if (kernel := self.kernels.get((launch.kernel, variant))) is None:
             kernel = TritonKernel(f"kernel{len(self.kernels)}", launch.kernel, variant)
             self.kernels[launch.kernel, variant] = kernel
@@ -212,12 +213,10 @@ class CudaLaunches:
         bounds = [_with_absolute_scalars(in_program_names(launch, each)) for each in kernel.index_bounds]
         points = in_program_names(launch, ix.trip_count(launch.kernel.loops))
         arguments = [points, _greatest(lengths), _greatest(bounds), *(tensor for tensor, _ in addresses)]
-        arguments += [offset for _, offset in addresses if offset != 0]
-        for name, own in zip(launch.scalars, launch.kernel.scalars):  # each travels as an integer
-            scalar = ir.Scalar(name, own.type)
-            arguments.append(
-                scalar if own.type is int else RuntimeCall(float_bits if own.type is float else int, [scalar])
-            )
+        arguments += offsets.values()
+        for name, (_, kind) in zip(launch.scalars, launch.kernel.scalars):  # each travels as an integer
+            scalar = ir.Scalar(name, kind)
+            arguments.append(scalar if kind is int else RuntimeCall(float_bits if kind is float else int, [scalar]))
         if kernel.takes_flag:
             arguments.append(HostVariable(FLAG, "tensor"))
         return host.RunKernels(kernel.entry, arguments, stacks=launch.stacks)

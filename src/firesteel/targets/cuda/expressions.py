@@ -53,14 +53,11 @@ def type_of(dtype: torch.dtype) -> str:
 
 
 def constant(value: bool | int | float, dtype: torch.dtype, shape: str) -> str:
-    if dtype in HALVES or (dtype.is_floating_point and not _survives_as_literal(value)):
+    survives_as_literal = math.isfinite(value) and (value != 0 or math.copysign(1, value) > 0)
+    if dtype in HALVES or (dtype.is_floating_point and not survives_as_literal):
         bits = torch.tensor(value, dtype=dtype, device="cpu").view(BITS[dtype.itemsize])
         return f"{constant(bits.item(), bits.dtype, shape)}.to({type_of(dtype)}, bitcast=True)"
     return f"tl.full({shape}, {float(value) if dtype.is_floating_point else int(value)}, {type_of(dtype)})"
-
-
-def _survives_as_literal(value: float) -> bool:
-    return math.isfinite(value) and (value != 0 or math.copysign(1, value) > 0)
 
 
 def apply(op: str, operands: Sequence[str], source: torch.dtype, result: torch.dtype) -> str:

@@ -44,7 +44,7 @@ class KernelVariant(NamedTuple):
     """All that a kernel's source needs to know of its launch."""
 
     buffers: tuple[int, ...]  # for each pointer, the first one into the same buffer
-    has_offset: tuple[bool, ...]
+    offsets: tuple[int, ...]  # the pointers that have one
     is_gated: bool  # it does nothing once the error flag is set
 
 
@@ -156,7 +156,7 @@ class _FunctionPrinter:
     def _signature(self) -> str:
         owner, kernel = self.owner, self.kernel
         names = [f"p{number}" for number in range(len(kernel.pointers))]
-        names += [f"offset{number}" for number, has_one in enumerate(owner.variant.has_offset) if has_one]
+        names += [f"offset{number}" for number in owner.variant.offsets]
         names += [f"given_{scalar.name}" for scalar in kernel.scalars] + ["flag"] * owner.takes_flag
         if self.stage is None:
             names += [f"row{value.number}" for value in owner.spilled]
@@ -167,11 +167,10 @@ class _FunctionPrinter:
         return f"@triton.jit{f'(do_not_specialize={floats})' if floats else ''}\ndef {self.name}({', '.join(names)}):"
 
     def _prologue(self) -> None:
-        variant = self.owner.variant
-        if variant.is_gated:
+        if self.owner.variant.is_gated:
             self._line("if tl.load(flag) != 0:")
             self._line("    return")
-        for number in (number for number, has_one in enumerate(variant.has_offset) if has_one):
+        for number in self.owner.variant.offsets:
             self._line(f"p{number} += offset{number}")
         for scalar in (scalar for scalar in self.kernel.scalars if scalar.type is not float):
             self._line(f"{scalar.name} = tl.cast(given_{scalar.name}, INDEX)")

@@ -160,22 +160,19 @@ def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
     used = [_owned(_buffers_of([each] if isinstance(each, ir.Call) else each)) for each in runs]
     outputs = _owned(analysis.buffers_in(program.outputs))
     last_use = {name: position for position, buffers in enumerate(used) for name in buffers}
-    allocated: set[str] = set()
+    fresh = {name: b for buffers in (*used, outputs) for name, b in buffers.items() if b.storage is ir.Storage.FRESH}
+
+    def allocations(names: Iterable[str]) -> list[HostStatement]:
+        return [Allocate(fresh.pop(name), is_output=name in outputs) for name in names if name in fresh]
+
     body: list[HostStatement] = []
-
-    def allocate(buffers: dict[str, ir.Buffer]) -> None:
-        for name, buffer in buffers.items():
-            if buffer.storage is ir.Storage.FRESH and name not in allocated:
-                allocated.add(name)
-                body.append(Allocate(buffer, is_output=name in outputs))
-
     for position, (each, buffers) in enumerate(zip(runs, used)):
-        allocate(buffers)
+        body += allocations(buffers)
         body += launches.call(each) if isinstance(each, ir.Call) else launches.launch(each)
         dead = [name for name in buffers if last_use[name] == position and name not in outputs]
         if dead and position < len(runs) - 1:
             body.append(Free(dead))
-    allocate(outputs)
+    body += allocations(outputs)
     title = _title(program) if program.steps else None
     return HostProgram(program.inputs, launches.enclose(body), tuple(program.outputs), title)
 

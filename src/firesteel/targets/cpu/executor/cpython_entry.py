@@ -222,8 +222,14 @@ def _emit_allocate(b: IRBuilder, platform: Platform) -> None:
     handle, result = b.stack(int64, 1), b.variable(0)
 
     def wrap() -> None:
+        # A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does.
         with b.when(size.value >= HUGE_PAGE, rarely=True):
-            _emit_huge_page_advice(b, platform, b.load(handle), size.value)
+            address = b.stack(int64, 1)
+            with b.when(_torch_call(b, torch_native.DATA_POINTER, b.load(handle), address)):
+                start = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE
+                end = (b.load(address) + size.value) & -HUGE_PAGE
+                with b.when(start < end):
+                    platform.emit_advise_huge_pages(b, start, end - start)
         result.value = _c_call(b, torch_native.WRAP, b.load(handle))
         _torch_call(b, torch_native.DELETE_HANDLE, b.load(handle))
 
@@ -231,13 +237,3 @@ def _emit_allocate(b: IRBuilder, platform: Platform) -> None:
         is_allocated = _torch_call(b, torch_native.EMPTY_STRIDED, rank, sizes, strides, dtype, CPU, NO_INDEX, handle)
         b.either(is_allocated, wrap, lambda: _c_call(b, "PyErr_NoMemory"))
     b.finish("allocate", result.value, export=True)
-
-
-def _emit_huge_page_advice(b: IRBuilder, platform: Platform, handle: SSAValue, size: SSAValue) -> None:
-    """A large block is often new to the process, and then a fault for each 4 KB costs more than the kernel does."""
-    address = b.stack(int64, 1)
-    with b.when(_torch_call(b, torch_native.DATA_POINTER, handle, address)):
-        start = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE
-        end = (b.load(address) + size) & -HUGE_PAGE
-        with b.when(start < end):
-            platform.emit_advise_huge_pages(b, start, end - start)

@@ -43,9 +43,8 @@ def word_of(index: ix.Index) -> Word:
 
 
 def _slot(monomial: ix.Monomial) -> Slot:
-    match monomial:
-        case (ix.Symbol(name),):
-            return ir.Scalar(name, int)
+    if len(monomial) == 1 and isinstance(monomial[0], ix.Symbol):
+        return ir.Scalar(monomial[0].name, int)
     return ix.product(monomial) if monomial else None
 
 
