@@ -26,7 +26,7 @@ from firesteel.graph.functionalize.trace import Trace, calls_as_eager
 from firesteel.graph.geometry import Size, contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.report.logs import log
-from firesteel.runtime.autograd.custom_function import CustomBackward
+from firesteel.runtime.autograd.node import CustomBackward
 from firesteel.support.fx_nodes import tensor_of
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd

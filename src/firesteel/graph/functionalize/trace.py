@@ -24,7 +24,7 @@ from firesteel.graph.functionalize.autograd_calls import AutogradTracer, GradFn
 from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, is_strided, written_arguments
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.autograd.custom_function import attach
+from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.higher_order import Branch, Rerun, cond, while_loop
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, invoke, meta, placeholders, provenance_of, run_graph, stack_of

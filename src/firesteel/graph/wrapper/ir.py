@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.eager_graph import Recipe
-from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.runtime.autograd.node import CustomBackward, RegionInfo
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.operators import Operator

@@ -20,7 +20,7 @@ from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import is_dense
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.wrapper import ir
-from firesteel.runtime.autograd.custom_function import CustomBackward
+from firesteel.runtime.autograd.node import CustomBackward
 from firesteel.runtime.ops.functional import updates_between
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import tensor_of

@@ -9,9 +9,8 @@ from typing import Any, assert_never
 from firesteel.graph.wrapper import ir
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import node
-from firesteel.runtime.autograd.custom_function import CustomBackward
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
-from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.runtime.autograd.node import CustomBackward, RegionInfo
 from firesteel.runtime.ops.functional import update
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import RandomState

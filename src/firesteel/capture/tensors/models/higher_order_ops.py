@@ -17,7 +17,7 @@ from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
 from firesteel.capture.tensors.recording.operator_calls import record
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, examples_of, live_ops
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
-from firesteel.runtime.autograd.custom_function import attach
+from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops import higher_order
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import with_history

@@ -17,7 +17,7 @@ from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.operator_calls import run_in_cpython
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
-from firesteel.runtime.autograd.custom_function import attach
+from firesteel.runtime.autograd.node import attach
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api import operators
