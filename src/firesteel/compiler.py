@@ -80,7 +80,6 @@ class Compiler:
                     return segment
         require_room(ROOM_TO_CAPTURE if "firesteel.pipeline" in sys.modules else ROOM_TO_IMPORT, "compiling")
         import_uninterrupted("firesteel.pipeline", "firesteel.verify.attach")
-        from firesteel.capture.tensors.recording.dynamism import portable
         from firesteel.pipeline import capture_segment
         from firesteel.verify.attach import attach_checks, recorded_build
 
@@ -89,7 +88,7 @@ class Compiler:
         if segment.exit:  # CPython may have to take a frame over when too few frames are left to import this
             import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0
-        entry = cache.prepare(segment, references, opener(), portable(site.history), is_recompile) if cache else None
+        entry = cache.prepare(segment, references, opener(), site.history, is_recompile) if cache else None
         attach_checks(segment, rehearsal, entry, self.name, self.options)
         return segment
 

@@ -163,6 +163,15 @@ def test_a_later_variant_does_not_tell_of_earlier_requests(variants):
     assert_no_trace(readable(variants))
 
 
+def test_the_order_of_a_set_behind_a_private_key_is_not_remembered_on_disk(variants):
+    tags = {text: {object(), object()} for text in (TEXT, OTHER_TEXT)}
+    fast = firesteel.compile(lambda x, text: (x + 1, list({*tags[pinned(text)]} | {1.5})) if text else x + 2)
+    for text in (TEXT, None):
+        fast(torch.ones(2), text)
+    assert isinstance(variants[-1].content, segment_cache.StoredSegment)
+    assert_no_trace(readable(variants[-1]))
+
+
 def test_a_changing_number_that_is_fixed_again_is_sealed(variants):
     fast = firesteel.compile(lambda x, ids: x.roll(ids[0]) + len(range(ids[0])[:3]) * [0, 1][ids[0] % 2], dynamic=True)
     for number in INTS:

@@ -19,6 +19,7 @@ from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
+from firesteel.runtime.history import History
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
@@ -47,7 +48,7 @@ class Site:
     chain: tuple[Place, ...]
     segments: tuple[Segment, ...] = ()  # last used first; replaced whole, by `change`
     compiled: int = 0
-    history: dict[str, Any] = field(default_factory=dict)  # the sizes and numbers that compiles have seen
+    history: History = field(default_factory=History)
     failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
 
     def change(self, rearranged: Callable[[tuple[Segment, ...]], tuple[Segment, ...]]) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
 from firesteel.options import Options
+from firesteel.runtime.history import History
 from firesteel.support.lines import Stack
 
 
@@ -107,7 +108,7 @@ class RetraceState:
     """The settings of one segment's capture, and what each attempt has learned for the next."""
 
     options: Options
-    history: dict[str, Any]  # the sizes and numbers that earlier variants saw; it belongs to the site
+    history: History  # it belongs to the site
     rolled_loops: dict[LoopKey, SideExit]  # the exit at the header of each loop that is too long to unroll
     compiling: bool  # what `torch.compiler.is_compiling()` returns
     asked_compiling: bool = False

@@ -165,7 +165,7 @@ def left_in_order(tracer: Tracer, members: Value, candidates: list[Value]) -> li
 
 def _refuse_if_unsteady(tracer: Tracer, source: Source, order: list[int]) -> None:
     """Give up on an order that keeps changing, as that of new objects does, since each would need a variant."""
-    seen = tracer.retrace.history.setdefault(f"orders of {source.text}", [])
+    seen = tracer.retrace.history.set_orders.setdefault(source.text, [])
     seen += [] if order in seen else [order]
     if len(seen) > MOST_ORDERS:
         raise RunInCPython

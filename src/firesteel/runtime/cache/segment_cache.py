@@ -30,6 +30,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.autograd.node import UseEagerBackward
 from firesteel.runtime.cache.references import Path, Reference, digest, fingerprint, follow
+from firesteel.runtime.history import History
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
 from firesteel.support.interrupts import synchronous
 
@@ -146,7 +147,7 @@ class SegmentCache:
         chosen = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
         self.options = {name: repr(value) for name, value in (chosen | settings()).items()}
 
-    def find(self, inputs: tuple[Any, ...], history: dict[str, Any]) -> Segment | None:
+    def find(self, inputs: tuple[Any, ...], history: History) -> Segment | None:
         """Return a segment whose guards pass. `history` learns what the process that stored it had seen."""
         hit = closest = None
         for variant, stored in cache.variants("segment", self.key, label=self.label):
@@ -167,7 +168,7 @@ class SegmentCache:
                 hit, closest = binder.segment, entry
                 break
         if closest is not None:
-            history |= marshal.loads(closest.history) | history
+            history.learn(closest.history)
         return hit
 
     def _log_miss(self, reason: Reason) -> None:
@@ -219,7 +220,7 @@ class SegmentCache:
         segment: Segment,
         references: list[Reference],
         opener: Opener | None,
-        history: dict[str, Any],
+        history: History,
         is_recompile: bool,
     ) -> CacheEntry | None:
         """Make a new segment ready to be stored once it is verified. Return None if it is not portable."""
@@ -232,9 +233,7 @@ class SegmentCache:
             log("cache", lambda: f"not stored: {self.label}, since {reason}")
             return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        entry = StoredSegment(
-            program, segment.exit, segment.table, bool(segment.graph), marshal.dumps(history), is_recompile
-        )
+        entry = StoredSegment(program, segment.exit, segment.table, bool(segment.graph), history.dumps(), is_recompile)
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
         prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph.artifact if segment.graph else None)

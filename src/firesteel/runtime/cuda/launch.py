@@ -194,7 +194,7 @@ def irreversible() -> Iterator[None]:
 _reported: set[str] = set()  # a missing C compiler fails every graph alike
 
 
-class AtenFallback:
+class TritonOrAten:
     """Runs a graph's kernels until Triton fails, and from then on its ATen calls."""
 
     def __init__(self, kernels: Run, in_aten: Run) -> None:

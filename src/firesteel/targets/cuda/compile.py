@@ -48,8 +48,8 @@ from firesteel.runtime.cuda.graphs import CudaGraphRunner
 run = CudaGraphRunner(run, torch.device({!r}), written={})
 """
 WITH_FALLBACK = """
-from firesteel.runtime.cuda.launch import AtenFallback
-run = AtenFallback(run, in_aten)
+from firesteel.runtime.cuda.launch import TritonOrAten
+run = TritonOrAten(run, in_aten)
 """
 
 

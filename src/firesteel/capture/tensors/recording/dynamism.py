@@ -1,15 +1,10 @@
-"""Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw.
-
-That history holds only dicts, lists, strings and numbers, so that it can be kept from process to process. A source
-may hold a private key, so the history stores its digest.
-"""
+"""Decides which sizes, strides and numbers become symbols, from what earlier variants of a segment saw."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 
@@ -19,6 +14,7 @@ from firesteel.guards.helpers import sample_of
 from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, MethodSource, RootSource, Source, is_setting
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
 from firesteel.runtime.cache.references import digest
+from firesteel.runtime.history import SeenTensor
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
@@ -27,19 +23,10 @@ PARAMETER_SHAPES = 3  # a parameter stays static until modules of more shapes th
 MAX_SPECIALIZATIONS = 3  # past this many values, an operator that takes no symbol runs between two graphs
 FROZEN_STATES = 3  # a weight that has been in more states than this is no longer frozen
 _SALT = os.urandom(16)  # never stored, so no other process can confirm a guess at a private number
-_PRIVATE = "private "
-_FROZEN = "frozen "
 
 
 class KeepsChanging(RunInCPython):
     """An operator takes no symbol for an argument that keeps changing, so it runs between two graphs."""
-
-
-class SeenTensor(TypedDict):
-    shapes: list[list[int]]  # distinct, oldest first
-    strides: list[list[int]]  # [dimension, stride] that no size explained
-    dynamic: list[int]  # dimensions that were marked, or guessed, to change
-    bounds: list[list[Any]]  # [dimension, least, greatest] of the last marks
 
 
 class Dynamism:
@@ -47,7 +34,6 @@ class Dynamism:
         self.history = retrace.history
         self.choice = retrace.options.dynamic
         self.pinned: set[str] = retrace.static_sources  # sources that some operator needs static
-        self.changing_sizes: list[int] = self.history.setdefault("changing sizes", [])
 
     def dimensions(self, tensor: torch.Tensor, source: Source) -> dict[int, Range]:
         """Return the dimensions that get a symbol, with the bounds of each."""
@@ -62,7 +48,7 @@ class Dynamism:
         is_data = not is_weight(tensor, source)
         if not seen["shapes"] and is_data and self.choice is None and _is_in_a_record(source):
             # A cache that an earlier call filled is new to the code, but is as long as that call's input was.
-            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self.changing_sizes]
+            seen["dynamic"] = [dim for dim, size in enumerate(shape) if size in self.history.changing_sizes]
         _include(seen["shapes"], shape)
         _include(seen["dynamic"], *marks)
         dynamic = set(seen["dynamic"])
@@ -72,7 +58,7 @@ class Dynamism:
             for dim, sizes in enumerate(zip(*seen["shapes"], strict=True)):
                 if len(set(sizes)) > 1:
                     dynamic.add(dim)
-                    _include(self.changing_sizes, *(size for size in sizes if size > 1))
+                    _include(self.history.changing_sizes, *(size for size in sizes if size > 1))
         if not dynamic or source.text in self.pinned:
             return {}
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
@@ -80,7 +66,7 @@ class Dynamism:
 
     def is_stable(self, weight: torch.Tensor, source: Source) -> bool:
         """Return False once a weight has been replaced or written so often that freezing it is a waste."""
-        states = self.history.setdefault(_FROZEN + source.text, [])
+        states = self.history.weight_states.setdefault(source.text, [])
         _include(states, [id(weight), weight.data_ptr(), version(weight), hash(sample_of(weight))])
         return len(states) <= FROZEN_STATES
 
@@ -100,9 +86,9 @@ class Dynamism:
         return (changed and (self.choice is not False or sizes_vary)) or (sizes_vary and len(seen["shapes"]) == 1)
 
     def number_varies(self, number: float, source: Source) -> bool:
-        seen = self.history.setdefault(_key(type(number).__name__, source), [])
+        seen = self.history.numbers.setdefault(_key(type(number).__name__, source), [])
         if len(seen) <= MAX_SPECIALIZATIONS:
-            _include(seen, repr(number) if is_setting(source) else _PRIVATE + digest(_SALT, number))
+            _include(seen, repr(number) if is_setting(source) else digest(_SALT, number).encode())
         if self.choice is False:
             return False
         # Attributes, globals and defaults are mostly settings, so even `dynamic=True` waits for them to change.
@@ -113,7 +99,7 @@ class Dynamism:
         """Tell whether a tensor has been compiled for many shapes, or a number for many values."""
         if isinstance(origin, torch.Tensor):
             return len(self._seen(origin, source)["shapes"]) > MAX_SPECIALIZATIONS
-        values = self.history.get(_key(type(origin).__name__, source), ())
+        values = self.history.numbers.get(_key(type(origin).__name__, source), ())
         return len(values) > (1 if self.is_scheduled(source) else MAX_SPECIALIZATIONS)
 
     def is_scheduled(self, source: Source) -> bool:
@@ -125,20 +111,11 @@ class Dynamism:
 
     def _seen(self, tensor: torch.Tensor, source: Source) -> SeenTensor:
         key = _key(f"{tensor.dim()}-d", source)
-        seen: SeenTensor = self.history.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[], bounds=[]))
-        return seen
+        return self.history.tensors.setdefault(key, SeenTensor(shapes=[], strides=[], dynamic=[], bounds=[]))
 
     @cached_property
     def _first_shapes(self) -> Counter[tuple[int, ...]]:
-        tensors = (seen for key, seen in self.history.items() if re.match(r"\d+-d ", key))
-        return Counter(tuple(seen["shapes"][0]) for seen in tensors if seen["shapes"])
-
-
-def portable(history: dict[str, Any]) -> dict[str, Any]:
-    """Return the history for other processes. They cannot recognize a private number, only that it changed."""
-    lone = {key: seen[0] for key, seen in history.items() if type(seen) is list and len(seen) == 1}
-    private = {key for key, value in lone.items() if str(value).startswith(_PRIVATE)}
-    return {key: seen for key, seen in history.items() if not (key.startswith(_FROZEN) or key in private)}
+        return Counter(tuple(seen["shapes"][0]) for seen in self.history.tensors.values() if seen["shapes"])
 
 
 def _key(kind: str, source: Source) -> str:

@@ -219,7 +219,7 @@ class GraphInputs:
             if len(divisions := divisions_in(expression(scalar))) > MAX_DIVISIONS:
                 used = Counter(symbol for each in divisions for symbol in each.free_symbols if symbol in self.symbols)
                 culprits = [self.all[self.symbols[symbol]] for symbol, _ in used.most_common()]
-                unchanged = [given for given in culprits if given.real not in self.dynamism.changing_sizes]
+                unchanged = [given for given in culprits if given.real not in self.dynamism.history.changing_sizes]
                 if culprits:
                     self._restart({(unchanged or culprits)[0].source.text})
 
