@@ -15,7 +15,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir.contraction import Matmul
 from firesteel.options import Options
 from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.gemm import compile_time, microkernel
+from firesteel.targets.cpu.gemm import autotune, microkernel
 from firesteel.targets.cpu.gemm.algorithms import PlannedGemm
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.microkernel import Microkernel
@@ -97,7 +97,7 @@ def test_a_new_row_may_sum_four_bytes_into_an_int32(rows, left, right, add_row):
     inputs = [each.as_strided([each.numel()], [1]) for each in (x, weights)]
     constants = {"right": inputs.pop()} if right == "constant" else {}
     gemm = PlannedGemm(Matmul(), GemmPlan(TARGETS[0], Matmul().axes(*views), x.dtype, weights.dtype))
-    run = compile_program(compile_time.isolated(gemm, views, (rows, 134), constants), Options(), TARGETS[0]).load()
+    run = compile_program(autotune.isolated(gemm, views, (rows, 134), constants), Options(), TARGETS[0]).load()
     assert torch.equal(run(*inputs)[0], (x.double() @ weights.double()).int()) and steps
 
 

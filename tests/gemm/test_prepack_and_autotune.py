@@ -6,8 +6,8 @@ from torch.nn import functional as F
 from firesteel.llvm import machine
 from firesteel.options import Options
 from firesteel.report.counters import counts
-from firesteel.targets.cpu.gemm import compile_time
-from firesteel.targets.cpu.gemm.compile_time import pack_constants
+from firesteel.targets.cpu.gemm import autotune
+from firesteel.targets.cpu.gemm.prepack import pack_constants
 
 
 def constants_after_packing(function, image):
@@ -69,7 +69,7 @@ def test_weights_of_a_gemv_are_not_copied():
 
 @pytest.mark.parametrize("winner", [1, -1])
 def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monkeypatch):
-    race, raced = compile_time._best_times, []
+    race, raced = autotune._best_times, []
 
     def rigged(runs, inputs):
         seconds = race(runs, inputs)
@@ -77,8 +77,8 @@ def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monke
         raced.append(len(runs))
         return seconds
 
-    monkeypatch.setattr(compile_time, "_best_times", rigged)
-    monkeypatch.setattr(compile_time, "SECONDS", 0)
+    monkeypatch.setattr(autotune, "_best_times", rigged)
+    monkeypatch.setattr(autotune, "SECONDS", 0)
     state, before = torch.get_rng_state(), counts["tuned_gemms"]
     twice = lambda x, first, second: (x @ first).relu() @ second
     size = 300 + winner
@@ -90,8 +90,8 @@ def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monke
 
 
 def test_autotuning_times_constant_filters_as_they_are_packed(monkeypatch):
-    monkeypatch.setattr(compile_time, "SECONDS", 0)
-    monkeypatch.setattr(compile_time, "BLOCKS", [])
+    monkeypatch.setattr(autotune, "SECONDS", 0)
+    monkeypatch.setattr(autotune, "BLOCKS", [])
     before = counts["tuned_gemms"]
     check_frozen(F.conv2d, random(1, 32, 14, 14), random(32, 32, 3, 3), options=Options(mode="max-autotune"))
     assert counts["tuned_gemms"] == before + 1

@@ -14,7 +14,8 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.graph_lowering import GraphLowering
 from firesteel.loops.lower.rules import RULES
 from firesteel.loops.schedule.fuse import fuse
-from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls, plan_arena
+from firesteel.loops.schedule.memory_plan import plan_arena
+from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
 from firesteel.options import Options
 from firesteel.report.counters import timed
 from firesteel.report.logs import log

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from firesteel.guards import native_loop as guard_loop
-from firesteel.llvm import codegen, machine
+from firesteel.llvm import linker, machine
 from firesteel.runtime.cpu import abi, binding, pools
 
 NEON = machine.GENERIC["neon"]
@@ -41,7 +41,7 @@ def pytest_configure():
 
 
 def load(self, natively=binding.NativeCode.load):
-    if codegen.STUBS[codegen.EM_AARCH64] not in self.image.code:
+    if linker.STUBS[linker.EM_AARCH64] not in self.image.code:
         return natively(self)
     runs = {name: functools.partial(call, self.image, run.table) for name, run in self.runs.items()}
     return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}

@@ -1,8 +1,7 @@
-"""Turns fused groups and calls into the steps of a transaction over buffers, and plans the memory of those."""
+"""Turns fused groups and calls into the steps of a transaction over buffers."""
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import reads, writes
 from firesteel.loops.ir.axes import address, bindings, dense, inverse, rewrite, varying
-from firesteel.loops.ir.index import Index, Symbol, at_most, dot, extent_of, memoized, symbols_of
+from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import (
@@ -32,8 +31,6 @@ from firesteel.support.trees import leaves, map_leaves
 
 RECENT_CHECKS = 8  # how far back a check is compared with others, to drop a repeat
 MAX_HOISTED_BYTES = 64 << 20  # results that are made early are live for longer
-
-LiveRange = tuple[int, int]  # the first and the last step that use a buffer
 
 
 class StepBuilder:
@@ -208,47 +205,3 @@ def hoist_calls(steps: Sequence[ir.ProgramStep], hint: Hint) -> list[ir.ProgramS
             run.append(step)
             written.update(buffer.name for buffer in writes(step))
     return done + run
-
-
-@dataclasses.dataclass(eq=False)
-class _Slot:
-    start: Index
-    size: Index
-    ranges: list[LiveRange] = dataclasses.field(default_factory=list)  # in order
-
-    def is_free(self, first: int, last: int) -> bool:
-        before = bisect.bisect(self.ranges, (last + 1,))
-        return not before or self.ranges[before - 1][1] < first
-
-
-def plan_arena(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, Index], Index]:
-    """Return the offset of each arena buffer, and the size of the arena. Disjoint live ranges share a slot.
-
-    The largest buffers are placed first, each in the tightest slot that is free, so a slot never has to grow.
-    """
-    ranges: dict[str, LiveRange] = {}
-    sizes: dict[str, Index] = {}
-    for number, step in enumerate(steps):
-        undo_logs = reads(step.undo) if isinstance(step, ir.Launch) and step.undo else []  # live to the end
-        for buffer in reads(step) + writes(step) + undo_logs:
-            if buffer.storage is ir.Storage.ARENA:
-                if buffer.name not in sizes:
-                    sizes[buffer.name] = _aligned(buffer.dense_bytes)
-                first, last = ranges.get(buffer.name, (number, number))
-                ranges[buffer.name] = first, len(steps) if buffer in undo_logs else max(last, number)
-    slots: list[_Slot] = []
-    offsets: dict[str, Index] = {}
-    end: Index = 0
-    for name in sorted(ranges, key=lambda name: -hint(sizes[name])):
-        free = (each for each in reversed(slots) if each.is_free(*ranges[name]) and at_most(sizes[name], each.size))
-        if (slot := next(free, None)) is None:
-            slots.append(slot := _Slot(end, sizes[name]))
-            end = end + slot.size
-        bisect.insort(slot.ranges, ranges[name])
-        offsets[name] = slot.start
-    return offsets, end
-
-
-@memoized
-def _aligned(size: Index) -> Index:
-    return dot([(size + ir.ARENA_ALIGNMENT - 1) // ir.ARENA_ALIGNMENT], [ir.ARENA_ALIGNMENT])

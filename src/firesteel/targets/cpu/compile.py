@@ -27,7 +27,8 @@ from firesteel.targets import host
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
 from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Word, word_of
-from firesteel.targets.cpu.gemm.compile_time import pack_constants, tune
+from firesteel.targets.cpu.gemm.autotune import tune
+from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import KernelSet, pointers_of
 from firesteel.targets.host import HostStatement, NativeStep, build_host_program, may_fail, scalars_defined_by
 from firesteel.targets.host.to_python import comment, to_python

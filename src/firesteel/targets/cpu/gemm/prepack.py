@@ -1,0 +1,96 @@
+"""Packs a GEMM's constant right operand once, at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from firesteel.llvm.machine import Machine
+from firesteel.loops import ir
+from firesteel.loops.ir import analysis
+from firesteel.loops.ir.index import symbols_of
+from firesteel.platform import address_of, current_platform
+from firesteel.platform.interface import HUGE_PAGE
+from firesteel.targets.cpu.gemm import skinny
+from firesteel.targets.cpu.gemm.algorithms import PlannedGemm, algorithms_for
+from firesteel.targets.cpu.gemm.packing import PackedLayout
+from firesteel.targets.cpu.gemm.primitives import round_up, static
+from firesteel.targets.cpu.kernel import CACHE_LINE
+
+WORTH_A_REGION = 256 << 10  # bytes
+REGION = 64 << 20  # bytes; the part that is never written costs nothing
+
+
+def rewrite_gemms(
+    program: ir.Program, machine: Machine, rewrite: Callable[[ir.Contract, PlannedGemm], ir.Contract]
+) -> ir.Program:
+    def rewritten(step: ir.ProgramStep) -> ir.ProgramStep:
+        if isinstance(step, ir.Contract) and (planned := PlannedGemm.of(step, machine)):
+            return rewrite(step, planned)
+        return step
+
+    return replace(program, steps=tuple(map(rewritten, program.steps)))
+
+
+def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
+    """Replace each constant right operand by its packed form, and drop the constants that nothing reads any more."""
+    if not program.constants:
+        return program
+    constants = dict(program.constants)
+    pages = _HugePages()
+    packed: dict[tuple[object, ...], tuple[str, PackedLayout]] = {}
+
+    def tensor_of(view: ir.View) -> torch.Tensor:
+        base = constants[view.buffer.name]
+        sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
+        return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
+
+    def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
+        left, *rights = filter(None, step.operands)
+        if not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
+            return step
+        plan = replace(gemm.plan, is_prepacked=True)
+        if (prepack := algorithms_for(plan)[-1].prepack) is None:
+            return step
+        if (key := (*rights, plan)) not in packed:
+            weights = list(map(tensor_of, rights))
+            # The column-major weights of sibling GEMMs go end to end, as their axes describe them.
+            matrices, layout = prepack(plan, torch.cat([each.T for each in weights]).T if weights[1:] else weights[0])
+            name = f"{rights[0].buffer.name}_panels{len(packed)}"
+            constants[name] = pages.copy_of(matrices).view(len(matrices), -1)
+            packed[key] = name, layout
+        name, layout = packed[key]
+        count, size = constants[name].shape
+        buffer = replace(rights[0].buffer, name=name, dtype=layout.dtype, sizes=(count, size), strides=(size, 1))
+        bounds = 0, *plan.axes.siblings, count
+        views = [ir.View(buffer, (stop - at, size), (size, 1), at * size) for at, stop in zip(bounds, bounds[1:])]
+        return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=(left, *views))
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        program = rewrite_gemms(program, machine, prepacked)
+    read = {buffer.name for buffer in analysis.buffers_in(program.outputs)}
+    read.update(buffer.name for step in program.steps for buffer in analysis.reads(step))
+    return replace(program, constants={name: tensor for name, tensor in constants.items() if name in read})
+
+
+def _is_constant(view: ir.View) -> bool:
+    is_static = not any(map(symbols_of, (view.offset, *view.sizes, *view.strides)))
+    return view.buffer.storage is ir.Storage.CONSTANT and is_static and 0 not in view.strides
+
+
+class _HugePages:
+    """Memory for packed operands. Each call reads them from end to end, and each small page would be a TLB miss."""
+
+    _free = memoryview(b"")
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        size = round_up(tensor.numel() * tensor.element_size(), CACHE_LINE)
+        if size > len(self._free):
+            if size < WORTH_A_REGION:
+                return tensor.contiguous()
+            memory = current_platform().map_memory(max(size, REGION) + HUGE_PAGE, huge_pages=True)
+            self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
+        piece, self._free = self._free[:size], self._free[size:]
+        return torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor)
