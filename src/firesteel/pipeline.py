@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Place
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
 from firesteel.support.fx_nodes import captured_value, placeholders
+from firesteel.support.records import record
 from firesteel.support.source import SourceWriter
 from firesteel.support.tested import Shortcut, is_tested
 from firesteel.targets import aten, cuda
@@ -92,7 +93,7 @@ def compile_graph(captured: fx.GraphModule, examples: list[Any], options: Option
     return CompiledGraph(artifact.load(), artifact, frozenset(mutations.written), mutations.streams)
 
 
-@dataclass(frozen=True)
+@record
 class GraphJob:
     """A joint ATen graph that no pass has touched yet, and the passes and code generator that it is to go through."""
 
@@ -174,7 +175,7 @@ def accelerator_generator(devices: Collection[torch.device], options: Options) -
     return CodeGenerator(triton.is_lowered, lambda module: triton.compile_graph(module, options, device))
 
 
-@dataclass(frozen=True)
+@record
 class BuiltGraph:
     """The finished code of a graph, not yet loaded."""
 

@@ -6,7 +6,6 @@ import contextlib
 import enum
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from firesteel.options import DTYPES
 from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
+from firesteel.support.records import record
 from firesteel.support.strides import flat_view
 
 RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -43,7 +43,7 @@ class Comparison(NamedTuple):
     difference: Difference | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Comparator:
     precision: torch.dtype  # the coarsest type that the program computes in
     rtol: float | None = None

@@ -5,7 +5,6 @@ Each node prints itself as Python, and names the row that computes it in a guard
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 from firesteel.guards.table import MOST_ARGUMENTS, Opcode
 from firesteel.support import source as syntax
 from firesteel.support.markers import Marker
+from firesteel.support.records import record
 
 LONGEST_TEXT = 600
 LITERAL_TYPES = frozenset({*syntax.LITERALS, Marker})
@@ -33,8 +33,8 @@ _Kind = TypeVar("_Kind", bound=type)
 
 @dataclass_transform(eq_default=False, frozen_default=True)
 def node(cls: _Kind) -> _Kind:
-    """Declare a kind of node. mypy holds it frozen: a check at run time would slow down every cold start."""
-    kind: Any = dataclasses.dataclass(eq=False, repr=False, slots=True)(cls)
+    """Declare a kind of node."""
+    kind: Any = record(eq=False, slots=True)(cls)
     KINDS[kind.__name__] = kind
     return kind  # type: ignore[no-any-return]
 

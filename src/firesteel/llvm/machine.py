@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from llvmlite import binding as llvm
@@ -12,6 +12,7 @@ from llvmlite import binding as llvm
 from firesteel.errors import CompilerError, OptionError
 from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
+from firesteel.support.records import record
 
 KIB = 1024
 AVX2_FEATURES = frozenset({"avx2", "fma", "f16c"})
@@ -20,7 +21,7 @@ AVX512_FEATURES = AVX2_FEATURES | {"avx512f", "avx512dq", "avx512bw", "avx512vl"
 ARM_EXTENSIONS = frozenset("sve sve2 sme bf16 i8mm dotprod fullfp16 fp16fml lse rcpc cssc mops".split())
 
 
-@dataclass(frozen=True)
+@record
 class Machine:
     name: str  # "avx512", "avx2" or "neon"
     triple: str

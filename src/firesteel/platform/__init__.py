@@ -11,7 +11,6 @@ import mmap
 import struct
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ import torch
 from firesteel.errors import CompilerError
 from firesteel.platform.interface import Platform
 from firesteel.support.interrupts import suppress
+from firesteel.support.records import record
 
 THREAD_BYTES = 9 << 20  # the usual stack, and thread-local data
 METH_FASTCALL = 0x80
@@ -54,7 +54,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_from_the_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
-@dataclass(frozen=True)
+@record
 class Image:
     """Position-independent code, which runs at any page boundary."""
 

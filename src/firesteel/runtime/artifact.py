@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.cpu.binding import NativeCode
 from firesteel.support.interrupts import when_freed
+from firesteel.support.records import record
 from firesteel.support.source import execute
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Run = Callable[..., tuple[Any, ...]]
 
 
-@dataclass(frozen=True)
+@record
 class Artifact:
     """Python source that defines `run(*inputs)`, and the values of the global names that it uses."""
 
@@ -45,7 +46,7 @@ class Artifact:
         return run
 
 
-@dataclass(frozen=True)
+@record
 class CompiledGraph:
     """What a back end makes of one captured graph.
 

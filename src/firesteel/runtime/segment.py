@@ -16,7 +16,6 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -26,6 +25,7 @@ from firesteel.guards.helpers import SCOPE
 from firesteel.guards.table import GuardTable
 from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.support.records import record
 
 if TYPE_CHECKING:
     from firesteel.guards.guard_map import GuardMap
@@ -61,7 +61,7 @@ class Action(enum.Enum):
     EAGER = enum.auto()  # the segment did nothing: CPython runs all the frames that it was given
 
 
-@dataclass(frozen=True)
+@record
 class Exit:
     action: Action
     indices: tuple[int, ...] = ()  # where each frame goes on, outermost first
@@ -70,7 +70,7 @@ class Exit:
     should_raise: bool = False  # the call is expected to fail, and is a graph break only if it does not
 
 
-@dataclass(frozen=True)
+@record
 class Rehearsal:
     """A segment's body in a form that changes nothing: each write goes to a shadow copy of its object.
 

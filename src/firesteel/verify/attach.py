@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from firesteel import pipeline
 from firesteel.options import Options
@@ -10,6 +10,7 @@ from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Rehearsal, Segment
+from firesteel.support.records import record
 from firesteel.verify.bisection import RecordedBranch, reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
@@ -25,7 +26,7 @@ def recorded_build(job: pipeline.GraphJob) -> pipeline.BuiltGraph:
     return _RecordedBuild(job, built.artifact, built.backward, record)
 
 
-@dataclass(frozen=True)
+@record
 class _RecordedBuild(pipeline.BuiltGraph):
     record: GraphRecord
 
@@ -40,7 +41,7 @@ class _RecordedBuild(pipeline.BuiltGraph):
         return RecordedBranch(self.artifact, self.record)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class _UncheckedGraph(CompiledGraph):
     """Carries a graph's record through capture, to `attach_checks`."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from firesteel.graph.optimize.rewrite import as_pass
 from firesteel.pipeline import GraphJob
 from firesteel.platform import current_platform
 from firesteel.support.fx_nodes import Arguments, has_effect, interpret, invoke, is_backward, is_tensor, value_of
+from firesteel.support.records import record
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import leaves
 from firesteel.torch_api.fakes.inference import Fakes
@@ -84,7 +85,7 @@ class Recording:
         return given | dict(self.run(self.needed(nodes, given), given.__getitem__, set(nodes)))
 
 
-@dataclass(frozen=True)
+@record
 class Case:
     """Part of a recording, with a value for each input, or None where there is none."""
 

@@ -9,9 +9,11 @@ raises is followed by a RERAISE that is never reached, so that every path visibl
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import CodeType
 from typing import Any, NamedTuple
+
+from firesteel.support.records import record
 
 
 class Op(enum.Enum):
@@ -61,7 +63,7 @@ class ExceptionHandler(NamedTuple):
     lasti: bool
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Instruction:
     op: Op
     arg: Any
@@ -72,7 +74,7 @@ class Instruction:
     origin: int = 0  # the offset of the CPython instruction that this one is a part of
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Listing:
     """A decoded code object.
 

@@ -5,7 +5,6 @@ import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from firesteel.runtime.cache.references import Reference, import_path
 from firesteel.runtime.polyfills.operations import NULL
 from firesteel.support.lines import Stack
 from firesteel.support.markers import Marker
+from firesteel.support.records import record
 
 SINGLETONS = (type(None), bool, type(...), type(NotImplemented), Marker, torch.dtype)
 ALWAYS_DICTS = ("__dict__", "__globals__", "__builtins__")
@@ -321,7 +321,7 @@ class Environment:
         return source
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(slots=True, eq=False)
 class PendingWrite:
     """One statement to replay. Of a run of writes to one `target`, only the last is kept."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -11,61 +10,62 @@ import torch
 from firesteel.runtime.autograd.eager_graph import Recipe
 from firesteel.runtime.autograd.node import CustomBackward, RegionInfo
 from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.support.records import record
 from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.operators import Operator
 
 # Values. Wherever a field says `Any`, these may be nested in tuples, lists and dicts, among constants.
 
 
-@dataclass(frozen=True)
+@record
 class InputRef:
     position: int
 
 
-@dataclass(frozen=True)
+@record
 class ResultRef:
     position: int  # among the results of the forward graph
 
 
-@dataclass(frozen=True)
+@record
 class LocalRef:
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class ViewOf:
     base: Expression
     op: Operator
     args: tuple[Any, ...]  # after the base
 
 
-@dataclass(frozen=True)
+@record
 class AliasOf:
     """A view of all of a tensor, which shares its history and its version counter."""
 
     base: Expression
 
 
-@dataclass(frozen=True)
+@record
 class Detached:
     """An alias with no history, which shares the version counter."""
 
     base: Expression
 
 
-@dataclass(frozen=True)
+@record
 class Untracked:
     """An alias with no history, and a version counter of its own: `.data`."""
 
     base: Expression
 
 
-@dataclass(frozen=True)
+@record
 class ShapeOf:
     sizes: list[Any]  # of a `torch.Size`
 
 
-@dataclass(frozen=True)
+@record
 class Junction:
     """A new tensor with no memory, at which the gradients of several regions will meet."""
 
@@ -74,7 +74,7 @@ class Junction:
     device: torch.device
 
 
-@dataclass(frozen=True)
+@record
 class HistoryOf:
     """A junction with the history that an input has before it is written."""
 
@@ -88,7 +88,7 @@ Expression: TypeAlias = Variable | ViewOf | AliasOf | Detached | Untracked
 # Steps on tensors
 
 
-@dataclass(frozen=True)
+@record
 class CheckWritable:
     """Raise, ahead of any write, if eager would refuse a write to one of these."""
 
@@ -96,7 +96,7 @@ class CheckWritable:
     with_history: bool  # autograd records the write
 
 
-@dataclass(frozen=True)
+@record
 class CallForward:
     arguments: list[InputRef | Untracked]
     result_count: int
@@ -104,13 +104,13 @@ class CallForward:
     enters_inference_mode: bool
 
 
-@dataclass(frozen=True)
+@record
 class Assign:
     target: Variable
     value: Expression | HistoryOf | Junction
 
 
-@dataclass(frozen=True)
+@record
 class WritePart:
     """Have ATen write a part of an input, as `functional.update` does with these arguments."""
 
@@ -119,7 +119,7 @@ class WritePart:
     kwargs: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@record
 class CopyBack:
     """Store an input's new value, in such a way that it gets the value's history."""
 
@@ -130,7 +130,7 @@ class CopyBack:
 # Steps on autograd's graph
 
 
-@dataclass(frozen=True)
+@record
 class AttachBackward:
     """Hand a region to autograd: give `results` a history that leads to `upstream`."""
 
@@ -139,7 +139,7 @@ class AttachBackward:
     upstream: tuple[Variable, ...]
 
 
-@dataclass(frozen=True)
+@record
 class AttachCustomBackward:
     """Do the same for a user's `autograd.Function`."""
 
@@ -149,7 +149,7 @@ class AttachCustomBackward:
     saved: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
+@record
 class WatchVersions:
     """Have the region that gave `result` refuse to run after a further write to one of these inputs."""
 
@@ -160,25 +160,25 @@ class WatchVersions:
 # Steps on the thread's state
 
 
-@dataclass(frozen=True)
+@record
 class SetGradMode:
     enabled: bool
 
 
-@dataclass(frozen=True)
+@record
 class SetModes:
     """Leave the grad and autocast modes as the captured graph does."""
 
     modes: Modes  # `autocast_depth` is relative to the start of the call
 
 
-@dataclass(frozen=True)
+@record
 class TryFinally:
     body: list[WrapperStep]
     cleanup: WrapperStep
 
 
-@dataclass(frozen=True)
+@record
 class UndoDrawsOnError:
     body: list[WrapperStep]
     streams: tuple[Stream, ...]
@@ -192,7 +192,7 @@ WrapperStep: TypeAlias = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class WrappedRegion:
     graph: str | None  # the name of its backward graph, if it has one
     scalars: tuple[Variable, ...]
@@ -201,7 +201,7 @@ class WrappedRegion:
     recipe: Recipe
 
 
-@dataclass(frozen=True)
+@record
 class Wrapper:
     input_count: int
     steps: list[WrapperStep]

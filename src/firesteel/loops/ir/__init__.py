@@ -12,13 +12,14 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.support.lines import Stack
+from firesteel.support.records import record
 
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -81,7 +82,7 @@ class _Statement:
         return (self.index,) if isinstance(self, (IndexValue, Load, Store)) else ()
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Constant(_Statement):
     result: Value
     value: bool | int | float = field(compare=False)  # exactly representable in the dtype
@@ -91,7 +92,7 @@ class Constant(_Statement):
         object.__setattr__(self, "text", repr(self.value))
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Argument(_Statement):
     """One of the kernel's float64 scalars. An integer scalar is a `Symbol` in an index."""
 
@@ -99,7 +100,7 @@ class Argument(_Statement):
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class IndexValue(_Statement):
     """The value of an index expression, as an int64."""
 
@@ -107,7 +108,7 @@ class IndexValue(_Statement):
     index: Index
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class InRange(_Statement):
     """The bool `low <= index < high`. A bound of None needs no test."""
 
@@ -121,14 +122,14 @@ class InRange(_Statement):
         return tuple(each for each in (self.index, self.low, self.high) if each is not None)
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Apply(_Statement):
     result: Value
     op: str
     operands: tuple[Value, ...] = field()  # without `field`, the inherited property would be taken for a default
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Load(_Statement):
     """Element `index` of a pointer parameter. Where `mask` is false it reads nothing and gives zero."""
 
@@ -138,7 +139,7 @@ class Load(_Statement):
     mask: Value | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Store(_Statement):
     """Writes `value`, or with `combine` merges it into what is there. Where `mask` is false it does nothing."""
 
@@ -149,7 +150,7 @@ class Store(_Statement):
     combine: Combine | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class IndirectIndex(_Statement):
     """Lets indices use an int64 value as `symbol`: the value if `0 <= value < symbol.extent`, and otherwise 0.
 
@@ -160,14 +161,14 @@ class IndirectIndex(_Statement):
     value: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Check(_Statement):
     """Sets the call's error flag where `condition` is false. The kernel goes on."""
 
     condition: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Reduce(_Statement):
     """Combines `value` over its serial loop, in any order. `result` is in scope after the loop, not within it.
 
@@ -179,7 +180,7 @@ class Reduce(_Statement):
     value: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Scan(_Statement):
     """Combines `value` over the iterations of its serial loop up to and including this one, in order."""
 
@@ -188,7 +189,7 @@ class Scan(_Statement):
     value: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Reload(_Statement):
     """What `source` was in this iteration of an earlier serial loop over the same variables.
 
@@ -199,14 +200,14 @@ class Reload(_Statement):
     source: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class ContractionResult(_Statement):
     """In an epilogue: the contraction's result at this point of the loops."""
 
     result: Value
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class SerialLoop(_Statement):
     """A sequential loop over `loops`, outermost first. Its body holds no other.
 
@@ -237,7 +238,7 @@ class Scalar(NamedTuple):
     type: type[int | float | bool]
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Kernel:
     """`body` runs once at each point of `loops`, in any order or all at once. Any extent may be 0 at run time.
 
@@ -263,7 +264,7 @@ class Storage(enum.Enum):
     RESULT = enum.auto()  # what a `Call` returns
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Buffer:
     name: str  # a Python identifier, unique among the program's buffers and scalars
     storage: Storage
@@ -279,7 +280,7 @@ class Buffer:
         return product(self.sizes) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class View:
     """`as_strided` of a buffer. The offset counts elements from the buffer's own first one."""
 
@@ -294,7 +295,7 @@ class Pointer(NamedTuple):
     offset: Index = 0  # in elements
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Launch:
     """Runs a kernel. If the call fails at or after this step, `undo` runs: the latest such step's first."""
 
@@ -318,7 +319,7 @@ class Contraction:
         return self.kind
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class FusedConsumer:
     """A kernel that runs tile by tile with the contraction before it, as with Halide's `compute_at`.
 
@@ -335,7 +336,7 @@ class FusedConsumer:
     ranges: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Contract:
     """Runs a contraction. It never fails, and writes nothing that its operands cover.
 
@@ -355,7 +356,7 @@ class Contract:
         return [each for each in (self.epilogue, self.consumer and self.consumer.launch) if each]
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Call:
     """Python on the host: an ATen operator, or a function of scalars such as `operator.mul`.
 
@@ -381,7 +382,7 @@ class Call:
         return schema.name.startswith("aten::") and not schema.is_mutable and "print" not in schema.name
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Commit:
     """If the error flag is set, the call fails here. The steps after it may write inputs, and cannot fail."""
 
@@ -391,7 +392,7 @@ class Commit:
 ProgramStep: TypeAlias = Launch | Contract | Call | Commit
 
 
-@dataclass(frozen=True)
+@record
 class Program:
     """Steps run in order. A set error flag fails the call before the next `Call`, at `Commit`, or at the end.
 

@@ -10,11 +10,11 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from firesteel.loops.ir import Contraction, View
 from firesteel.loops.ir.index import Index
+from firesteel.support.records import record
 
 SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
 
@@ -55,7 +55,7 @@ class GemmLike(Contraction, ABC):
     def axes(self, left: View, right: View, /) -> Axes: ...
 
 
-@dataclass(frozen=True)
+@record
 class Matmul(GemmLike):
     """`left @ right`, with equal leading sizes."""
 
@@ -78,7 +78,7 @@ def _plainer(size: Index, equal: Index) -> Index:
     return size if isinstance(size, int) else equal
 
 
-@dataclass(frozen=True)
+@record
 class SiblingMatmuls(GemmLike):
     """One matrix times several, each the transpose of a contiguous one. The result is `[rows, pieces, width]`."""
 
@@ -97,7 +97,7 @@ class SiblingMatmuls(GemmLike):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Convolution(GemmLike):
     """Convolves an image that is already padded, and adds no bias."""
 
@@ -141,7 +141,7 @@ def _inside(image: range, outputs: Axis, taps: Axis, stride: int, dilation: int)
     return tuple(tuple(output * stride + offset in image for offset in offsets) for output in range(outputs.extent))
 
 
-@dataclass(frozen=True)
+@record
 class FilterGradient(GemmLike):
     """A convolution's weight gradient, from the result's gradient, as `[pixels, outputs]`, and the padded image.
 
@@ -177,7 +177,7 @@ class FilterGradient(GemmLike):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Attention(Contraction):
     """`runtime.ops.attention.attend`, with each row's log-sum-exp as an extra.
 
@@ -198,7 +198,7 @@ class Attention(Contraction):
         return f"attention(scale={self.scale}, causal={self.causal}{steps})"
 
 
-@dataclass(frozen=True)
+@record
 class AttentionGradients(Contraction):
     """The gradients of query, key and value, as three extras.
 

@@ -7,7 +7,7 @@ its own kernels decide the answer. Whatever it says, a program computes the same
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir.contraction import Convolution
 from firesteel.loops.ir.index import Index
+from firesteel.support.records import record
 
 WORD_BYTES = 4  # what heuristics take an element to be, whatever its dtype
 
@@ -44,7 +45,7 @@ class DotProduct(NamedTuple):
     min_work: int = 0  # it is inexact, and eager uses it only in a GEMM of at least so many multiply-adds
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class GemmThresholds:
     """The sizes at which contractions are lowered in a special way. The defaults turn each way off."""
 
@@ -59,7 +60,7 @@ class GemmThresholds:
     padded_side: int = 0  # a convolution is told where the padding lies, if no side of the image is longer
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Target:
     device: torch.device  # operators on any other are called in ATen
     threads: int  # a guess at those of later calls

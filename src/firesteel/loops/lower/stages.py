@@ -16,6 +16,7 @@ from firesteel.loops.ir.axes import Indices, address, axes_of, bindings, digits,
 from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.loops.lower.terms import ConstantTerm, IndexTerm, Mask, Term, constant, from_index, never, widened
 from firesteel.support.lines import Stack
+from firesteel.support.records import record
 
 NEAR = 8  # how many of a stage's `ancestors` heuristics look at
 
@@ -98,7 +99,7 @@ class HostCall:
     position: int = -1
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class StridedView:
     """A view of a stage's memory."""
 
@@ -160,7 +161,7 @@ class StageWrite(NamedTuple):
         return self._replace(place=Read(region.stage, coordinates, (), dict(zip(place.symbols, place.args))))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@record(slots=True, eq=False)
 class Lazy:
     """A tensor as rules see it: a view of a stage, whose `coordinates` are in terms of `axes_of(sizes)`."""
 

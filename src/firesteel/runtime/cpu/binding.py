@@ -14,13 +14,13 @@ import functools
 import os
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.platform import THREAD_BYTES, Image, Library, builtin, current_platform, require_room
 from firesteel.runtime.cpu import abi, timing
+from firesteel.support.records import record
 from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native
 from firesteel.torch_api.native import DTYPE_CODES
@@ -76,7 +76,7 @@ class EncodedRun(NamedTuple):
     table: bytes  # for the executor
 
 
-@dataclass(frozen=True)
+@record
 class NativeCode:
     """The machine code of one program."""
 

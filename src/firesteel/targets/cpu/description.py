@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -21,6 +20,7 @@ from firesteel.loops.ir.contraction import (
 )
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, ReductionSplit, SplitK, Target
+from firesteel.support.records import record
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
 from firesteel.targets.cpu.gemm import winograd
 from firesteel.targets.cpu.gemm.microkernel import dot_products
@@ -44,7 +44,7 @@ MAX_QUERY_PARTS = 8
 BALANCED_JOBS_PER_THREAD = 4  # with so many, a remainder matters little
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class CpuTarget(Target):
     tiles: TileBudget
 

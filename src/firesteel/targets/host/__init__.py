@@ -10,19 +10,20 @@ so apart from ATen calls none of their statements needs Python.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Protocol, TypeAlias
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.support.lines import MODULE_CALL_FILE, Stack
+from firesteel.support.records import record
 from firesteel.support.trees import leaves
 
 # Values
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class HostVariable:
     """A named object that is neither a buffer nor a scalar, or an attribute of one."""
 
@@ -30,19 +31,19 @@ class HostVariable:
     attribute: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Workspace:
     """Raw memory that a `WithWorkspace` provides. As an operand, it is its address."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class ProgressAddress:
     """The address of the int64 in which a `Transaction` counts the steps that have run."""
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class RuntimeCall:
     """A call into a target's run-time library, as an operand or as a statement, which may bind its `result`."""
 
@@ -58,23 +59,23 @@ UNDO_LOG = HostVariable("undo_log")  # defined by a `Transaction` that contains 
 # Statements
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Allocate:
     buffer: ir.Buffer
     is_output: bool
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Free:
     names: Sequence[str]  # of buffers
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class ReadThreadCount:
     """Defines `THREADS`."""
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class RunKernels:
     """Calls one of the target's entry points. If it `reports_failure`, a true result raises `KernelError`."""
 
@@ -84,32 +85,32 @@ class RunKernels:
     stacks: Sequence[Stack] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class LogUndo:
     """Records kernels to run if a later statement of the transaction raises."""
 
     undo: RunKernels
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class CountStep:
     """Adds one to the transaction's progress. Kernels are counted by their executor."""
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class WithContext:
     context: RuntimeCall
     body: Sequence[HostStatement]
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class WithWorkspace:
     workspace: Workspace
     size: ix.Index  # in bytes
     body: Sequence[HostStatement]
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Transaction:
     """Runs `body` and bumps the versions of `written`. If that raises, it runs the logged undos, the latest first.
 
@@ -128,7 +129,7 @@ HostStatement: TypeAlias = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@record
 class HostProgram:
     inputs: Sequence[ir.Buffer | ir.Scalar | None]  # None: not used
     body: Sequence[HostStatement]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike
+from firesteel.support.records import record
 from firesteel.targets.cpu.gemm import blocked, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
@@ -62,7 +63,7 @@ def algorithms_for(plan: GemmPlan) -> list[GemmAlgorithm]:
     return chain
 
 
-@dataclass(frozen=True)
+@record
 class PlannedGemm(ir.Contraction):
     """A contraction whose plan is settled, as it is by autotuning and by prepacking.
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from torch import bfloat16, float32, float64
 from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
+from firesteel.support.records import record
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, word_of
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div
 from firesteel.targets.cpu.kernel import CACHE_LINE
@@ -31,7 +31,7 @@ START, STOP, STEP, SECOND, ADVANCE = FIELDS = range(5)  # of a Prefetcher's reco
 RECORD_WORDS = 8
 
 
-@dataclass(frozen=True)
+@record
 class Microkernel:
     """A multiply-accumulate instruction, and all that the schedules need to know about it."""
 
