@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What the first call's check costs, beside one eager call. One workload a process, since peak memory only grows.
+"""What the first call's check costs, beside one eager call.
 
 python benchmarks/verification.py WORKLOAD [--bfloat16]
 """
@@ -10,6 +10,7 @@ import argparse
 import os
 import resource
 import time
+from pathlib import Path
 
 import torch
 from workloads import WORKLOADS
@@ -28,6 +29,7 @@ def main() -> None:
     torch.set_grad_enabled(load.kind == "train")
 
     def call(function: torch.nn.Module) -> str:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
         start = time.perf_counter()
         output = function(**load.inputs)
         if load.kind == "train":
