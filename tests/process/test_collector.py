@@ -37,5 +37,5 @@ def test_a_collector_that_the_program_switched_off_stays_off():
 def test_no_collection_runs_while_other_threads_frames_are_read(monkeypatch):
     enabled = []
     monkeypatch.setattr(compile_lock, "is_users", lambda frame: enabled.append(gc.isenabled()))
-    compile_lock._stacks()
+    compile_lock._stacks([threading.get_ident()])
     assert enabled and not any(enabled)

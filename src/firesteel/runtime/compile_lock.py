@@ -7,11 +7,12 @@ which may wait for the very thread that is next in line. So nobody waits for a h
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple, TypeVar
@@ -77,21 +78,24 @@ class _StackEntry(NamedTuple):
         return "importlib._bootstrap" in self.code.co_filename
 
 
-def _stacks() -> dict[int, list[_StackEntry]]:
+def _stacks(threads: Iterable[int]) -> dict[int, list[_StackEntry]]:
     """Return each thread's stack, innermost first. No frame is kept: two threads that held each other's would leak."""
     # CPython 3.11 may collect while it makes a frame's object. A finalizer could then let the frame's thread leave it.
-    return without_collector(_read_stacks)
+    return without_collector(lambda: _read_stacks(threads))
 
 
-def _read_stacks() -> dict[int, list[_StackEntry]]:
+def _read_stacks(threads: Iterable[int]) -> dict[int, list[_StackEntry]]:
     stacks = {}
-    tops = sys._current_frames()
-    while tops:
-        thread, frame = tops.popitem()
+    for thread in threads:
+        # One call into C, so no other thread's frame is held while Python runs. If that frame ended meanwhile, we
+        # would free its locals, such as LLVM's objects, whose finalizers drop an interrupt.
+        frame = next(map(dict.get, map(operator.call, [sys._current_frames]), [thread]))
+        if frame is None:
+            continue
         calls = stacks[thread] = list[_StackEntry]()
         while frame is not None:
             calls.append(_StackEntry(id(frame), frame.f_code, is_users(frame)))
-            frame = frame.f_back  # type: ignore[assignment]
+            frame = frame.f_back
     return stacks
 
 
@@ -105,7 +109,7 @@ def _wait(ticket: _Ticket) -> None:
     is_nested = any(each.thread == ticket.thread for each in _ahead_of(ticket))
     end = time.monotonic() + LONGEST_WAIT
     while not is_nested and (ahead := _ahead_of(ticket)) and time.monotonic() < end:
-        stacks = _stacks()
+        stacks = _stacks([each.thread for each in ahead])
         if sum(each.is_stalled(stacks) for each in ahead) == len(ahead):
             break
         time.sleep(POLL_SECONDS)
@@ -136,7 +140,8 @@ def _before_fork() -> None:
 
 def _others_are_importing() -> bool:
     """Tell whether another thread is in one of the imports that we make without the lock."""
-    calls = [itertools.pairwise(stack) for thread, stack in _stacks().items() if thread != threading.get_ident()]
+    others = without_collector(lambda: set(sys._current_frames())) - {threading.get_ident()}
+    calls = map(itertools.pairwise, _stacks(others).values())
     return any(inner.is_importlib and is_own(outer.code) for inner, outer in itertools.chain(*calls))
 
 
