@@ -55,5 +55,5 @@ def test_a_written_input_gets_the_history_of_its_new_value(wrappers):
 
 def test_a_live_output_is_saved_with_no_copy(wrappers):
     check(lambda x: x.exp(), randn((3,), requires_grad=True))
-    (region,) = wrappers[0].regions.values()
-    assert region.saved == wrappers[0].outputs == (ir.ResultRef(0),)
+    (cluster,) = wrappers[0].clusters.values()
+    assert cluster.saved == wrappers[0].outputs == (ir.ResultRef(0),)

@@ -35,7 +35,7 @@ class JointGraph:
         self.results = list(planner.results)
         self.writes = planner.writes  # the new value of each input that the graph stores itself
         self.gradients = backward.gradients
-        self.trains = bool(backward.regions)
+        self.trains = bool(backward.clusters)
         self.written = [at for at, each in enumerate(traced.inputs) if each.is_written]
         self.writers = frozenset(traced.writers)  # the nodes of the captured graph that write an input
         self.devices = _devices(graph.nodes)
@@ -69,19 +69,19 @@ def partition(joint: JointGraph) -> tuple[fx.GraphModule, dict[str, BackwardGrap
     planner = joint.planner
     results, new_values, gradients = map(list, outputs_of(joint.graph))
     planner.results = results  # as the passes left them
-    regions = {}
+    clusters = {}
     with isolated(joint.fakes), plain_modes():
         if joint.trains:
             splitter = Splitter(joint.traced, joint.backward, results, planner.result_storages)
-            regions = splitter.split(gradients, joint.recorded)
-        wrapper = planner.finish(regions, joint.streams)
+            clusters = splitter.split(gradients, joint.recorded)
+        wrapper = planner.finish(clusters, joint.streams)
         calls = [node for node in joint.graph.nodes if node.op == "call_function" and not is_backward(node)]
         kept = [node for node in calls if has_effect(node) or can_fail(node) or defines_symbol(node)]
         needed = set(ancestors([*planner.results, *new_values, *kept], joint.inputs))
         body = [node for node in joint.graph.nodes if node in needed]
         writes = dict(zip(joint.writes, new_values))
         forward = extract(joint.traced.builder, joint.inputs, body, planner.results, writes)
-    return forward, {backward_name(at): each.graph for at, each in regions.items() if each.graph}, wrapper
+    return forward, {backward_name(at): each.graph for at, each in clusters.items() if each.graph}, wrapper
 
 
 def _devices(nodes: Iterable[Node]) -> set[torch.device]:

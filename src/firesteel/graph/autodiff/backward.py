@@ -1,7 +1,7 @@
-"""Records the backward pass by walking autograd's own graph of the fake run, and cuts it into regions.
+"""Records the backward pass by walking autograd's own graph of the fake run, and cuts it into clusters.
 
-A region starts at a tensor that the user can hold, or where gradients from several regions meet. It
-takes in every function that only it feeds. So no work is done twice, and a region either runs whole
+A cluster starts at a tensor that the user can hold, or where gradients from several clusters meet. It
+takes in every function that only it feeds. So no work is done twice, and a cluster either runs whole
 or, if no gradient reaches it, not at all.
 """
 
@@ -32,22 +32,22 @@ from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import expected_gradients, sequence_number, view_base
 
-# A region holds all that it saved, and all its gradients, until it ends. So even one process does well to have several.
+# A cluster holds all that it saved, and all its gradients, until it ends. So even one process does well to have more.
 BYTES_ON_ONE_PROCESS = 128 << 20
-_MAX_BUCKETS = 3  # that a region may grow to, in search of a good place to end
+_MAX_BUCKETS = 3  # that a cluster may grow to, in search of a good place to end
 
 
 @dataclass(eq=False)
-class BackwardRegion:
+class BackwardCluster:
     """A part of the backward pass that becomes one autograd node."""
 
-    function: GradFn  # the first to run, which made the region's results in the forward pass
+    function: GradFn  # the first to run, which made the cluster's results in the forward pass
     tangents: dict[int, Node] = field(default_factory=dict)  # by slot: the placeholder of the gradient that arrives
     upstream: list[Edge] = field(default_factory=list)
     gradients: list[Node | None] = field(default_factory=list)  # for each edge upstream
     saved: set[TracedStorage] = field(default_factory=set)  # what eager keeps for it
     calls: list[AutogradCall] = field(default_factory=list)  # behind its functions, in the order that those run
-    custom: CustomBackward | None = None  # the user's own backward, which then makes up the whole region
+    custom: CustomBackward | None = None  # the user's own backward, which then makes up the whole cluster
     custom_saved: tuple[Tensor, ...] = ()
     parameter_bytes: int = 0
 
@@ -58,25 +58,25 @@ class BackwardRegion:
 
 @dataclass
 class BackwardPass:
-    """The regions, in the order of the forward pass, and the tensors at their ends."""
+    """The clusters, in the order of the forward pass, and the tensors at their ends."""
 
-    regions: list[BackwardRegion] = field(default_factory=list)
+    clusters: list[BackwardCluster] = field(default_factory=list)
     inputs: dict[Edge, int] = field(default_factory=dict)  # the positions of the graph's inputs
     held: dict[Edge, Tensor] = field(default_factory=dict)  # tensors that leave the graph, and own their history
     views: dict[Edge, Tensor] = field(default_factory=dict)  # views that leave it; real autograd handles these
 
     @property
     def gradients(self) -> list[Node]:
-        return [node for region in self.regions for node in region.gradients if node is not None]
+        return [node for cluster in self.clusters for node in cluster.gradients if node is not None]
 
     @property
     def saved(self) -> set[TracedStorage]:
         """The storages that eager keeps for the backward pass."""
-        return {storage for region in self.regions for storage in region.saved}
+        return {storage for cluster in self.clusters for storage in cluster.saved}
 
 
 def record_backward(traced: Trace) -> BackwardPass:
-    """Add to the graph the gradients of the tensors that leave it. There are no regions if none needs any."""
+    """Add to the graph the gradients of the tensors that leave it. There are no clusters if none needs any."""
     with traced.tracer:  # asking a view for its history may take that view again
         roots = _differentiable_results(traced)
     if not roots:
@@ -104,10 +104,10 @@ def _differentiable_results(traced: Trace) -> list[Tensor]:
 
 
 def _describe_buckets(traced: Trace, backward: BackwardPass, bucket_bytes: int) -> str:
-    lines = [f"The backward pass runs in {len(backward.regions)} parts, for buckets of {bucket_bytes} bytes:"]
-    for region in reversed(backward.regions):
-        stack = traced.stack_at(region.function)
-        lines.append(f"  {region.parameter_bytes} bytes of gradients" + (f", back from {stack[-1]}" if stack else ""))
+    lines = [f"The backward pass runs in {len(backward.clusters)} parts, for buckets of {bucket_bytes} bytes:"]
+    for cluster in reversed(backward.clusters):
+        stack = traced.stack_at(cluster.function)
+        lines.append(f"  {cluster.parameter_bytes} bytes of gradients" + (f", back from {stack[-1]}" if stack else ""))
     return "\n".join(lines)
 
 
@@ -122,9 +122,9 @@ class _GraphWalk:
         self.leaves = {id(each.value): at for at, each in enumerate(traced.inputs) if each.requires_grad}
         self.forward_storages = traced.aliases.storages()
         self.roots: defaultdict[GradFn, dict[int, Tensor]] = defaultdict(dict)  # by slot
-        # The gradients that wait at each function, by sender and slot, and those that leave each region.
-        self.pending: defaultdict[GradFn, dict[tuple[BackwardRegion, int], Tensor]] = defaultdict(dict)
-        self.outgoing: defaultdict[BackwardRegion, dict[Edge, Tensor | None]] = defaultdict(dict)
+        # The gradients that wait at each function, by sender and slot, and those that leave each cluster.
+        self.pending: defaultdict[GradFn, dict[tuple[BackwardCluster, int], Tensor]] = defaultdict(dict)
+        self.outgoing: defaultdict[BackwardCluster, dict[Edge, Tensor | None]] = defaultdict(dict)
 
     def run(self, roots: list[Tensor]) -> BackwardPass:
         for tensor in roots:
@@ -140,11 +140,11 @@ class _GraphWalk:
                 waiting[successor] -= 1
                 if not waiting[successor]:
                     heapq.heappush(ready, (-sequence_number(successor), id(successor), successor))
-        for region in self.result.regions:
-            if region.custom is None:
-                region.upstream = list(self.outgoing[region])
-                region.gradients = [self.traced.tracer.read(each) for each in self.outgoing[region].values()]
-        self.result.regions.reverse()
+        for cluster in self.result.clusters:
+            if cluster.custom is None:
+                cluster.upstream = list(self.outgoing[cluster])
+                cluster.gradients = [self.traced.tracer.read(each) for each in self.outgoing[cluster].values()]
+        self.result.clusters.reverse()
         return self.result
 
     def _add_root(self, tensor: Tensor) -> None:
@@ -190,80 +190,80 @@ class _GraphWalk:
         return edge in self.result.inputs
 
     def _differentiate(self, function: GradFn) -> None:
-        """Add a function to the one region that feeds it, or start a region with it."""
+        """Add a function to the one cluster that feeds it, or start a cluster with it."""
         arrived = self.pending.pop(function, {})
         roots = self.roots.get(function, {})
-        senders = {region for region, _ in arrived}
+        senders = {cluster for cluster, _ in arrived}
         if not senders and not roots:
             return
         self.traced.builder.provenance = {"stack": self.traced.stack_at(function), "backward": True}
         custom = getattr(function, "custom", None)
         gradients = {slot: gradient for (_, slot), gradient in arrived.items()}
-        if len(senders) == 1 and not roots and custom is None and self._has_room(region := senders.pop(), function):
-            return self._record(region, function, gradients)
+        if len(senders) == 1 and not roots and custom is None and self._has_room(cluster := senders.pop(), function):
+            return self._record(cluster, function, gradients)
         for (sender, slot), gradient in arrived.items():
             self.outgoing[sender][Edge(function, slot)] = gradient
-        region = BackwardRegion(function, custom=custom)
-        self.result.regions.append(region)
+        cluster = BackwardCluster(function, custom=custom)
+        self.result.clusters.append(cluster)
         if custom is not None:
-            region.custom_saved = _saved_by(function)
+            cluster.custom_saved = _saved_by(function)
         # A second derivative reaches the results that a custom function saves.
-        examples = {each.output_nr: each for each in region.custom_saved if each.grad_fn is function}
+        examples = {each.output_nr: each for each in cluster.custom_saved if each.grad_fn is function}
         examples |= gradients | roots
-        tangents = {slot: self._tangent(region, slot, examples[slot]) for slot in sorted(examples)}
+        tangents = {slot: self._tangent(cluster, slot, examples[slot]) for slot in sorted(examples)}
         if custom is None:
-            self._record(region, function, tangents)
+            self._record(cluster, function, tangents)
         else:
-            self._leave_to_user(region)
+            self._leave_to_user(cluster)
 
-    def _record(self, region: BackwardRegion, function: GradFn, gradients: dict[int, Tensor]) -> None:
+    def _record(self, cluster: BackwardCluster, function: GradFn, gradients: dict[int, Tensor]) -> None:
         self.traced.aliases.touched = set()
         found = _call_backward(function, gradients)
         read = self.traced.aliases.touched & self.forward_storages
         call = self.traced.tracer.call_behind(function, read)
-        region.calls.append(call)
-        region.saved.update(read, (use.alias.storage for use in call.uses if use.is_saved and not use.before))
+        cluster.calls.append(call)
+        cluster.saved.update(read, (use.alias.storage for use in call.uses if use.is_saved and not use.before))
         for pair, gradient in zip(function.next_functions, found):
             if pair[0] is not None:
-                self._send(region, Edge(*pair), gradient)
+                self._send(cluster, Edge(*pair), gradient)
 
-    def _has_room(self, region: BackwardRegion, function: GradFn) -> bool:
-        if region.custom is not None:
+    def _has_room(self, cluster: BackwardCluster, function: GradFn) -> bool:
+        if cluster.custom is not None:
             return False
-        if region.parameter_bytes < self.bucket_bytes or not self._successors(function):
+        if cluster.parameter_bytes < self.bucket_bytes or not self._successors(function):
             return True  # a weight's own transpose stays with its GEMM
         # Between two blocks, one gradient carries all, and a cut there costs no fusion. It is worth waiting for.
-        has_others = any(sender is region for waiting in self.pending.values() for sender, _ in waiting)
-        return has_others and region.parameter_bytes < _MAX_BUCKETS * self.bucket_bytes
+        has_others = any(sender is cluster for waiting in self.pending.values() for sender, _ in waiting)
+        return has_others and cluster.parameter_bytes < _MAX_BUCKETS * self.bucket_bytes
 
-    def _tangent(self, region: BackwardRegion, slot: int, example: Tensor) -> Tensor:
+    def _tangent(self, cluster: BackwardCluster, slot: int, example: Tensor) -> Tensor:
         builder = self.traced.builder
         strides = contiguous_strides(example.shape, dense_order(example))
         with builder.fakes.unobserved():
             value = torch.empty_strided(example.shape, strides, dtype=example.dtype, device=example.device)
-        region.tangents[slot] = builder.placeholder(f"gradient_{len(self.result.regions)}_{slot}", value)
-        return self.traced.aliases.fresh(region.tangents[slot])
+        cluster.tangents[slot] = builder.placeholder(f"gradient_{len(self.result.clusters)}_{slot}", value)
+        return self.traced.aliases.fresh(cluster.tangents[slot])
 
-    def _send(self, region: BackwardRegion, edge: Edge, gradient: Tensor | None) -> None:
+    def _send(self, cluster: BackwardCluster, edge: Edge, gradient: Tensor | None) -> None:
         if gradient is not None:
             gradient = _conform(gradient, *expected_gradients(edge.function)[edge.slot])
         if self._is_input(edge) or edge in self.result.views:
-            outgoing = self.outgoing[region]
+            outgoing = self.outgoing[cluster]
             if edge not in outgoing and hasattr(edge.function, "variable"):
-                region.parameter_bytes += estimated_bytes(edge.function.variable)
+                cluster.parameter_bytes += estimated_bytes(edge.function.variable)
             _accumulate(outgoing, edge, gradient)
         elif gradient is not None:
-            _accumulate(self.pending[edge.function], (region, edge.slot), gradient)
+            _accumulate(self.pending[edge.function], (cluster, edge.slot), gradient)
 
-    def _leave_to_user(self, region: BackwardRegion) -> None:
+    def _leave_to_user(self, cluster: BackwardCluster) -> None:
         """Send on gradients of the right shapes, in place of those that the user's own backward will compute."""
-        region.saved.update(self.traced.aliases[each].storage for each in region.custom_saved)
-        region.upstream = next_edges(region.function)
-        device = tensor_of(next(iter(region.tangents.values()))).device
-        for edge in region.upstream:
+        cluster.saved.update(self.traced.aliases[each].storage for each in cluster.custom_saved)
+        cluster.upstream = next_edges(cluster.function)
+        device = tensor_of(next(iter(cluster.tangents.values()))).device
+        for edge in cluster.upstream:
             if not self._is_input(edge) and edge not in self.result.views:
                 sizes, dtype = expected_gradients(edge.function)[edge.slot]
-                self.pending[edge.function][region, edge.slot] = torch.empty(sizes, dtype=dtype, device=device)
+                self.pending[edge.function][cluster, edge.slot] = torch.empty(sizes, dtype=dtype, device=device)
 
 
 def _accumulate(totals: dict[Any, Any], key: object, gradient: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""Splits the backward pass off the joint graph: for each region a graph, the values that it saves, and a recipe."""
+"""Splits the backward pass off the joint graph: for each cluster a graph, the values that it saves, and a recipe."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.graph.autodiff.backward import BackwardPass, BackwardRegion
+from firesteel.graph.autodiff.backward import BackwardCluster, BackwardPass
 from firesteel.graph.autodiff.min_cut import choose_saved
 from firesteel.graph.builder import GraphBuilder, ancestors, extract
 from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
@@ -20,7 +20,7 @@ from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import dense_order, is_dense
 from firesteel.graph.nodes import UnsupportedError, is_view, storage_owner
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
-from firesteel.runtime.autograd.node import RegionInfo
+from firesteel.runtime.autograd.node import ClusterInfo
 from firesteel.support.fx_nodes import (
     Arguments,
     checkpoint_of,
@@ -43,7 +43,7 @@ _PIECEWISE_LINEAR = (aten.relu_.default, aten.leaky_relu_.default, aten.threshol
 
 
 class BackwardGraph(NamedTuple):
-    """The backward pass of one region, and how it corresponds to the joint graph as recorded."""
+    """The backward pass of one cluster, and how it corresponds to the joint graph as recorded."""
 
     module: fx.GraphModule  # (*saved scalars, *saved tensors, *tangents) -> gradients
     tangents: Sequence[Node]
@@ -62,18 +62,18 @@ class SavedLive(NamedTuple):
 
 
 class SavedResult(NamedTuple):
-    """One of the region's own results, saved with the history that the region gives it."""
+    """One of the cluster's own results, saved with the history that the cluster gives it."""
 
     position: int
 
 
-class SplitRegion(NamedTuple):
-    """All that the backward pass of one region needs. The forward graph must return each `Node` that it saves."""
+class SplitCluster(NamedTuple):
+    """All that the backward pass of one cluster needs. The forward graph must return each `Node` that it saves."""
 
     graph: BackwardGraph | None  # None if it only passes gradients on
     scalars: list[Node]
     tensors: list[Node | SavedLive | SavedResult]
-    info: RegionInfo
+    info: ClusterInfo
     recipe: Recipe
     watched: list[int]  # inputs that autograd sees written, and that one of ATen's functions then saves
 
@@ -107,36 +107,38 @@ class Splitter:
             if storage in kept and storage.input is None and not checkpoint_of(results[at]):
                 self.live.setdefault(results[at], _LiveTensor(storage, roots.get(storage), len(traced.inputs) + at))
 
-    def split(self, gradients: list[Node], recorded: Mapping[Node, Arguments]) -> dict[int, SplitRegion]:
-        """Return the regions by number, but for the user's own. `recorded` has the graph from before the passes."""
+    def split(self, gradients: list[Node], recorded: Mapping[Node, Arguments]) -> dict[int, SplitCluster]:
+        """Return the clusters by number, but for the user's own. `recorded` has the graph from before the passes."""
         free = {*self.live, *(each.node for each in self.traced.inputs if each.alias is None)}
         self.saved = choose_saved(self.traced.builder, gradients, free, self.exposed)
         self.derivation = _Derivation(self.traced.builder, recorded, self.saved, free)
         remaining = iter(gradients)
         return {
-            number: self._region(region, [None if node is None else next(remaining) for node in region.gradients])
-            for number, region in enumerate(self.backward.regions)
-            if region.custom is None
+            number: self._cluster(cluster, [None if node is None else next(remaining) for node in cluster.gradients])
+            for number, cluster in enumerate(self.backward.clusters)
+            if cluster.custom is None
         }
 
-    def _region(self, region: BackwardRegion, gradients: list[Node | None]) -> SplitRegion:
-        tangents = list(region.tangents.values())
+    def _cluster(self, cluster: BackwardCluster, gradients: list[Node | None]) -> SplitCluster:
+        tangents = list(cluster.tangents.values())
         computed = list(dict.fromkeys(node for node in gradients if node is not None and node not in tangents))
         scalars, tensors, body = self._subgraph(computed, tangents)
         graph = None
         if computed:
             module = extract(self.traced.builder, [*scalars, *tensors, *tangents], body, computed, {})
-            recorded = {new: old for new, old in zip(gradients, region.gradients) if old is not None}
+            recorded = {new: old for new, old in zip(gradients, cluster.gradients) if old is not None}
             live = {at: self.live[node].position for at, node in enumerate(tensors, len(scalars)) if node in self.live}
             graph = BackwardGraph(module, tangents, [recorded[node] for node in computed], live)
-        needed = self.derivation.needed_by(region)
-        saves = _SavedList(region, self.live, [*scalars, *tensors, *filter(self.derivation.saved.__contains__, needed)])
-        held = saves.add_results(self._saved_results(region))
+        needed = self.derivation.needed_by(cluster)
+        saves = _SavedList(
+            cluster, self.live, [*scalars, *tensors, *filter(self.derivation.saved.__contains__, needed)]
+        )
+        held = saves.add_results(self._saved_results(cluster))
         positions = {node: at for at, node in enumerate(tangents + computed)}
-        branches, reentrant = _reachability(region)
-        info = RegionInfo(
+        branches, reentrant = _reachability(cluster)
+        info = ClusterInfo(
             routes=tuple(None if node is None else positions[node] for node in gradients),
-            saves=bool(saves.tensors or held) or any(call.saves for call in region.calls),
+            saves=bool(saves.tensors or held) or any(call.saves for call in cluster.calls),
             scalar_count=len(scalars),
             tensor_count=len(tensors),
             orders=tuple(_axis_order(tensor_of(tangent)) for tangent in tangents),
@@ -144,12 +146,12 @@ class Splitter:
             alias_pairs=saves.alias_pairs,
             branches=branches,
             reentrant=reentrant,
-            has_custom_op=any(call.is_custom for call in region.calls),
-            has_gaps=not all(is_dense(tensor_of(node)) for node in region.gradients if node is not None),
-            is_separable=operators.name_of(region.calls[0].op).startswith("_foreach_"),
+            has_custom_op=any(call.is_custom for call in cluster.calls),
+            has_gaps=not all(is_dense(tensor_of(node)) for node in cluster.gradients if node is not None),
+            is_separable=operators.name_of(cluster.calls[0].op).startswith("_foreach_"),
         )
-        recipe = _make_recipe(region, needed, self.derivation, saves)
-        return SplitRegion(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(region))
+        recipe = _make_recipe(cluster, needed, self.derivation, saves)
+        return SplitCluster(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(cluster))
 
     def _subgraph(self, outputs: list[Node], tangents: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
         """Return the saved scalars and tensors that a backward graph reads, and its nodes in the order to run them."""
@@ -164,11 +166,11 @@ class Splitter:
         inputs = [node for node in read if node in given and node not in tangents]
         return [node for node in inputs if not is_tensor(node)], list(filter(is_tensor, inputs)), body
 
-    def _saved_results(self, region: BackwardRegion) -> dict[int, Alias]:
+    def _saved_results(self, cluster: BackwardCluster) -> dict[int, Alias]:
         """Return, by position, the results that the user holds and that the call which made them saves."""
-        last = region.calls[0]
+        last = cluster.calls[0]
         found = {}
-        for at, edge in enumerate(region.results):
+        for at, edge in enumerate(cluster.results):
             use = next((use for use in last.results if use.is_saved and use.edge == edge), None)
             if use is None or edge not in self.backward.held:
                 continue
@@ -178,31 +180,31 @@ class Splitter:
                 raise UnsupportedError("a second derivative could not reach an input that is written and then saved")
         return found
 
-    def _saved_after_write(self, region: BackwardRegion) -> list[int]:
-        calls = [call for call in region.calls if not (call.is_custom or call.is_checkpointed)]
+    def _saved_after_write(self, cluster: BackwardCluster) -> list[int]:
+        calls = [call for call in cluster.calls if not (call.is_custom or call.is_checkpointed)]
         saved = {use.alias.storage.input for call in calls for use in call.uses if use.is_saved and not use.before}
         inputs = enumerate(self.traced.inputs)
         return [at for at, each in inputs if at in saved and each.is_written and each.counts_a_write]
 
 
 class _SavedList:
-    """The scalars and tensors that one region saves, such that a change to a live tensor reaches it as in eager."""
+    """The scalars and tensors that one cluster saves, such that a change to a live tensor reaches it as in eager."""
 
-    def __init__(self, region: BackwardRegion, live: Mapping[Node, _LiveTensor], nodes: Iterable[Node]) -> None:
+    def __init__(self, cluster: BackwardCluster, live: Mapping[Node, _LiveTensor], nodes: Iterable[Node]) -> None:
         self.scalars: list[Node] = []
         self.tensors: list[Node | SavedLive | SavedResult] = []
         self.alias_pairs: dict[int, int] = {}  # the positions of a view and of its tensor, where eager saves both
         self._live = live
         self._positions: dict[Node, int] = {}
-        self._is_checkpointed = region.calls[0].is_checkpointed
+        self._is_checkpointed = cluster.calls[0].is_checkpointed
         held = {id(each.tensor) for each in live.values()}
         as_is, as_view = set[TracedStorage](), set[TracedStorage]()  # how eager saves each
-        for call in region.calls:
+        for call in cluster.calls:
             for use in filter(lambda use: use.is_saved, call.uses):
                 # A checkpoint reads its weights afresh.
                 is_itself = call.is_checkpointed or (use in call.operands and id(use.tensor) in held)
                 (as_is if is_itself else as_view).add(use.alias.storage)
-        for_versions = (node for node, each in live.items() if each.storage in region.saved)
+        for_versions = (node for node, each in live.items() if each.storage in cluster.saved)
         for node in dict.fromkeys([*nodes, *for_versions]):
             self._positions[node] = len(self.tensors if is_tensor(node) else self.scalars)
             if each := live.get(node):
@@ -218,7 +220,7 @@ class _SavedList:
                 self.tensors.append(SavedLive(each.position, as_view=False))
 
     def add_results(self, results: Mapping[int, Alias]) -> dict[int, int]:
-        """Save some of the region's own results, each in the place of a view of it if any. Return where they are."""
+        """Save some of the cluster's own results, each in the place of a view of it if any. Return where they are."""
         if self._is_checkpointed:  # the runtime adds these at the end, without their memory
             return {at: position for position, at in enumerate(results, len(self.tensors))}
         views = {self._live[node].storage: at for node, at in self._positions.items() if node in self._live}
@@ -240,12 +242,12 @@ class _SavedList:
         return Ref("saved" if is_tensor(node) else "scalars", at)
 
 
-def _reachability(region: BackwardRegion) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
-    """Compute `RegionInfo.branches` and `RegionInfo.reentrant`, from a mask of each call's upstream edges."""
-    reach = {edge: 1 << at for at, edge in enumerate(region.upstream)}
+def _reachability(cluster: BackwardCluster) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+    """Compute `ClusterInfo.branches` and `ClusterInfo.reentrant`, from a mask of each call's upstream edges."""
+    reach = {edge: 1 << at for at, edge in enumerate(cluster.upstream)}
     of_saving_calls = set()
     of_reentrant_calls = 0
-    for call in reversed(region.calls):
+    for call in reversed(cluster.calls):
         mask = functools.reduce(operator.or_, (reach.get(use.edge, 0) for use in call.operands if use.edge), 0)
         reach.update((use.edge, mask) for use in call.results if use.edge)
         if mask and (call.saves or call.is_custom):
@@ -300,11 +302,11 @@ class _Derivation:
     def arguments(self, node: Node) -> Arguments:
         return Arguments.of(node) if node in self._present else self._recorded[node]
 
-    def needed_by(self, region: BackwardRegion) -> list[Node]:
-        """Return the nodes that a region's recipe loads or computes, in order."""
-        uses = [use for call in region.calls for use in call.uses]
+    def needed_by(self, cluster: BackwardCluster) -> list[Node]:
+        """Return the nodes that a cluster's recipe loads or computes, in order."""
+        uses = [use for call in cluster.calls for use in call.uses]
         values = [use.value for use in uses if use.value is not None]
-        scalars = leaves([(call.args, call.kwargs) for call in region.calls], Node)
+        scalars = leaves([(call.args, call.kwargs) for call in cluster.calls], Node)
         sizes = set(leaves(list({layout for use in uses for layout in (use.layout, use.whole)}), Node))
         wanted = [self.current(node) for node in (*values, *scalars, *sorted(sizes, key=str))]
         return self._in_order(wanted, self._load_or_save)
@@ -359,12 +361,12 @@ def _is_unrepeatable(node: Node) -> bool:
     return node.op == "placeholder" or has_effect(node) or defines_symbol(node)
 
 
-def _make_recipe(region: BackwardRegion, nodes: list[Node], derivation: _Derivation, saves: _SavedList) -> Recipe:
-    """Translate a region's calls, and the `nodes` that they need, into data that refers to no graph."""
+def _make_recipe(cluster: BackwardCluster, nodes: list[Node], derivation: _Derivation, saves: _SavedList) -> Recipe:
+    """Translate a cluster's calls, and the `nodes` that they need, into data that refers to no graph."""
     recipe = Recipe([], [], [], [])
     values: dict[Node, Ref | Tensor] = {}
     layouts: dict[TensorLayout, int] = {}
-    histories = {edge: (0, at) for at, edge in enumerate(region.upstream)}
+    histories = {edge: (0, at) for at, edge in enumerate(cluster.upstream)}
 
     def number(layout: TensorLayout) -> int:
         return layouts.setdefault(layout, len(layouts))
@@ -392,12 +394,12 @@ def _make_recipe(region: BackwardRegion, nodes: list[Node], derivation: _Derivat
             args, kwargs, _ = derivation.arguments(node)
             values[node] = Ref("derived", len(recipe.derived))
             recipe.derived.append((target_of(node), translate(args), translate(kwargs)))
-    for call in reversed(region.calls):
+    for call in reversed(cluster.calls):
         op, result = call.op, call.result
         if op is aten.cudnn_batch_norm.default:  # the native one was recorded in its place
             op, result = aten.native_batch_norm.default, result[:3]
         recipe.calls.append((op, translate(call.args), translate(call.kwargs), translate(result)))
         histories.update((use.edge, (len(recipe.calls), at)) for at, use in enumerate(call.results) if use.edge)
     recipe.layouts.extend(map(translate, layouts))
-    recipe.results.extend(histories[edge] for edge in region.results)
+    recipe.results.extend(histories[edge] for edge in cluster.results)
     return recipe

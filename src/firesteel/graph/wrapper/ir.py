@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from firesteel.runtime.autograd.eager_graph import Recipe
-from firesteel.runtime.autograd.node import CustomBackward, RegionInfo
+from firesteel.runtime.autograd.node import ClusterInfo, CustomBackward
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.records import record
 from firesteel.torch_api.autograd import Modes
@@ -67,7 +67,7 @@ class ShapeOf:
 
 @record
 class Junction:
-    """A new tensor with no memory, at which the gradients of several regions will meet."""
+    """A new tensor with no memory, at which the gradients of several clusters will meet."""
 
     sizes: list[Any]
     dtype: torch.dtype
@@ -132,9 +132,9 @@ class CopyBack:
 
 @record
 class AttachBackward:
-    """Hand a region to autograd: give `results` a history that leads to `upstream`."""
+    """Hand a cluster to autograd: give `results` a history that leads to `upstream`."""
 
-    region: int  # a key of `Wrapper.regions`
+    cluster: int  # a key of `Wrapper.clusters`
     results: tuple[Variable, ...]
     upstream: tuple[Variable, ...]
 
@@ -151,7 +151,7 @@ class AttachCustomBackward:
 
 @record
 class WatchVersions:
-    """Have the region that gave `result` refuse to run after a further write to one of these inputs."""
+    """Have the cluster that gave `result` refuse to run after a further write to one of these inputs."""
 
     result: Variable
     inputs: list[InputRef]
@@ -193,11 +193,11 @@ WrapperStep: TypeAlias = (
 
 
 @record
-class WrappedRegion:
+class WrappedCluster:
     graph: str | None  # the name of its backward graph, if it has one
     scalars: tuple[Variable, ...]
     saved: tuple[Expression, ...]
-    info: RegionInfo
+    info: ClusterInfo
     recipe: Recipe
 
 
@@ -206,7 +206,7 @@ class Wrapper:
     input_count: int
     steps: list[WrapperStep]
     outputs: tuple[Any, ...]
-    regions: Mapping[int, WrappedRegion]
+    clusters: Mapping[int, WrappedCluster]
 
     @property
     def is_trivial(self) -> bool:

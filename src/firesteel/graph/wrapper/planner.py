@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from firesteel.graph.autodiff.backward import BackwardPass, BackwardRegion
-from firesteel.graph.autodiff.split import SavedLive, SavedResult, SplitRegion
+from firesteel.graph.autodiff.backward import BackwardCluster, BackwardPass
+from firesteel.graph.autodiff.split import SavedLive, SavedResult, SplitCluster
 from firesteel.graph.functionalize.aliasing import TracedStorage
 from firesteel.graph.functionalize.autograd_calls import Edge
 from firesteel.graph.functionalize.trace import Trace
@@ -29,12 +29,12 @@ from firesteel.torch_api import autograd
 from firesteel.torch_api.symbolic import SYMBOLIC
 
 
-def backward_name(region: int) -> str:
-    return f"backward_{region}"
+def backward_name(cluster: int) -> str:
+    return f"backward_{cluster}"
 
 
 class WrapperPlanner:
-    """It plans all that needs the fake tensors before the passes run. `finish` adds what the regions save."""
+    """It plans all that needs the fake tensors before the passes run. `finish` adds what the clusters save."""
 
     def __init__(self, traced: Trace, backward: BackwardPass) -> None:
         self.results: list[Node] = []  # of the forward graph
@@ -57,11 +57,13 @@ class WrapperPlanner:
         self._edges: dict[Edge, ir.Variable] = {edge: ir.InputRef(at) for edge, at in backward.inputs.items()}
         outputs = {id(each): each for each in traced.outputs if isinstance(each, Tensor)}
         self._outputs_per_storage = Counter(self._aliases[each].storage for each in outputs.values())
-        for edge, at in backward.inputs.items() if backward.regions else ():
+        for edge, at in backward.inputs.items() if backward.clusters else ():
             if traced.inputs[at].gains_history:
                 self._edges[edge] = self._name(ir.HistoryOf(ir.InputRef(at)))
-        self._saved_by_users = {Edge.of(each): each for region in backward.regions for each in region.custom_saved}
-        self._region_results = [self._plan_region(number, region) for number, region in enumerate(backward.regions)]
+        self._saved_by_users = {Edge.of(each): each for cluster in backward.clusters for each in cluster.custom_saved}
+        self._cluster_results = [
+            self._plan_cluster(number, cluster) for number, cluster in enumerate(backward.clusters)
+        ]
         self._outputs = self._translate(traced.outputs)
         for given in traced.inputs:
             # Capture ends the graph at any call that it knows to change an input's geometry.
@@ -156,12 +158,12 @@ class WrapperPlanner:
 
     # Autograd's graph
 
-    def _plan_region(self, number: int, region: BackwardRegion) -> tuple[ir.Variable, ...]:
-        """Attach a region to autograd's graph, and return the variables for its results."""
+    def _plan_cluster(self, number: int, cluster: BackwardCluster) -> tuple[ir.Variable, ...]:
+        """Attach a cluster to autograd's graph, and return the variables for its results."""
         held = self._backward.held
         views = self._backward.views
-        upstream = tuple(self._edges.get(edge) or self._variable(views[edge]) for edge in region.upstream)
-        for edge, tangent in zip(region.results, region.tangents.values()):
+        upstream = tuple(self._edges.get(edge) or self._variable(views[edge]) for edge in cluster.upstream)
+        for edge, tangent in zip(cluster.results, cluster.tangents.values()):
             if edge in held:
                 self._edges[edge] = self._held_result(held[edge])
             elif (kept := self._saved_by_users.get(edge)) is not None:  # the user's backward reads it and its history
@@ -169,15 +171,15 @@ class WrapperPlanner:
             else:
                 like = tensor_of(tangent)
                 self._edges[edge] = self._name(ir.Junction(self._translate(list(like.shape)), like.dtype, like.device))
-        results = tuple(self._edges[edge] for edge in region.results)
-        if region.custom is None:
+        results = tuple(self._edges[edge] for edge in cluster.results)
+        if cluster.custom is None:
             self._with_grad.append(ir.AttachBackward(number, results, upstream))
         else:
-            backward = self._custom_backward(region.custom._replace(fed=tuple(region.tangents)))
-            ends = dict(zip([*region.upstream, *region.results], [*upstream, *results]))
-            saved = tuple(self._saved_by_user(each, ends) for each in region.custom_saved)
+            backward = self._custom_backward(cluster.custom._replace(fed=tuple(cluster.tangents)))
+            ends = dict(zip([*cluster.upstream, *cluster.results], [*upstream, *results]))
+            saved = tuple(self._saved_by_user(each, ends) for each in cluster.custom_saved)
             self._with_grad.append(ir.AttachCustomBackward(backward, results, upstream, saved))
-        for edge, result in zip(region.results, results):
+        for edge, result in zip(cluster.results, results):
             alias = self._aliases[held[edge]] if edge in held else None
             if alias is not None and alias.parent is None and alias.storage.input is not None:
                 self._edges[edge] = written = ir.InputRef(alias.storage.input)
@@ -185,7 +187,7 @@ class WrapperPlanner:
         return results
 
     def _held_result(self, tensor: Tensor) -> ir.Variable:
-        """Return the variable for a region's result that the user holds. It has no history yet."""
+        """Return the variable for a cluster's result that the user holds. It has no history yet."""
         alias = self._aliases[tensor]
         if alias.parent is None:
             return self._variable(tensor) if alias.storage.input is None else self._final_value(tensor)
@@ -213,13 +215,13 @@ class WrapperPlanner:
 
     # After the passes
 
-    def finish(self, regions: Mapping[int, SplitRegion], streams: tuple[Stream, ...]) -> ir.Wrapper:
-        """Add the nodes that the regions save to `results`, and return the wrapper."""
+    def finish(self, clusters: Mapping[int, SplitCluster], streams: tuple[Stream, ...]) -> ir.Wrapper:
+        """Add the nodes that the clusters save to `results`, and return the wrapper."""
         saved: dict[Node, ir.Variable] = dict(self._scalars)
-        wrapped = {number: self._wrap_region(number, region, saved) for number, region in regions.items()}
-        for number, region in regions.items():
-            if watched := list(map(ir.InputRef, region.watched)):
-                self._without_grad.append(ir.WatchVersions(self._region_results[number][0], watched))
+        wrapped = {number: self._wrap_cluster(number, cluster, saved) for number, cluster in clusters.items()}
+        for number, cluster in clusters.items():
+            if watched := list(map(ir.InputRef, cluster.watched)):
+                self._without_grad.append(ir.WatchVersions(self._cluster_results[number][0], watched))
         steps = self._in_grad_modes(self._call_forward(), self._without_grad)
         written = [ref for ref, each in self._inputs.items() if each.is_written]
         if streams:
@@ -230,7 +232,7 @@ class WrapperPlanner:
             steps.insert(0, ir.CheckWritable(written, with_history=False))
         return ir.Wrapper(len(self._inputs), steps + self._final_modes(), self._outputs, wrapped)
 
-    def _wrap_region(self, number: int, region: SplitRegion, saved: dict[Node, ir.Variable]) -> ir.WrappedRegion:
+    def _wrap_cluster(self, number: int, cluster: SplitCluster, saved: dict[Node, ir.Variable]) -> ir.WrappedCluster:
         def returned(node: Node) -> ir.Variable:
             if node not in saved:
                 saved[node] = self._result(node)
@@ -238,7 +240,7 @@ class WrapperPlanner:
 
         def tensor(entry: Node | SavedLive | SavedResult) -> ir.Expression:
             if isinstance(entry, SavedResult):
-                return self._region_results[number][entry.position]
+                return self._cluster_results[number][entry.position]
             if not isinstance(entry, SavedLive):
                 return returned(entry)
             if entry.position < len(self._inputs):
@@ -247,9 +249,11 @@ class WrapperPlanner:
             result = ir.ResultRef(entry.position - len(self._inputs))
             return ir.Detached(result) if entry.as_view else result
 
-        scalars = tuple(map(returned, region.scalars))
-        tensors = tuple(map(tensor, region.tensors))
-        return ir.WrappedRegion(region.graph and backward_name(number), scalars, tensors, region.info, region.recipe)
+        scalars = tuple(map(returned, cluster.scalars))
+        tensors = tuple(map(tensor, cluster.tensors))
+        return ir.WrappedCluster(
+            cluster.graph and backward_name(number), scalars, tensors, cluster.info, cluster.recipe
+        )
 
     def _call_forward(self) -> ir.CallForward:
         inference = torch.is_inference_mode_enabled()

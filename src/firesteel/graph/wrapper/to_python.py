@@ -10,7 +10,7 @@ from firesteel.graph.wrapper import ir
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import node
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
-from firesteel.runtime.autograd.node import CustomBackward, RegionInfo
+from firesteel.runtime.autograd.node import ClusterInfo, CustomBackward
 from firesteel.runtime.ops.functional import update
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import RandomState
@@ -26,7 +26,7 @@ def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact]) -> Artifac
     """Return the whole call. `parts` has the compiled code of "forward" and of each backward graph."""
     if wrapper.is_trivial:
         return _with_branches_as_parts(parts["forward"])
-    recipes = {f"recipe_{number}": _print_recipe(region.recipe) for number, region in wrapper.regions.items()}
+    recipes = {f"recipe_{number}": _print_recipe(cluster.recipe) for number, cluster in wrapper.clusters.items()}
     printer = _WrapperPrinter(wrapper)
     source = printer.source()
     return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **recipes}, printer.live))
@@ -61,14 +61,14 @@ class _WrapperPrinter(_ValuePrinter):
         self._inputs = tuple(map(ir.InputRef, range(wrapper.input_count)))
 
     def source(self) -> str:
-        regions = [
-            f"region_{number} = {self.format(node.CompiledRegion)}({region.graph}, recipe_{number}, "
-            f"{self.call(RegionInfo, (), region.info._asdict())})\n"
-            for number, region in self._wrapper.regions.items()
+        clusters = [
+            f"cluster_{number} = {self.format(node.CompiledCluster)}({cluster.graph}, recipe_{number}, "
+            f"{self.call(ClusterInfo, (), cluster.info._asdict())})\n"
+            for number, cluster in self._wrapper.clusters.items()
         ]
         body = [*self._steps(self._wrapper.steps), f"return {self.format(self._wrapper.outputs)}"]
         run = function("run", map(self.format, self._inputs), body)
-        return f"{self.header()}{''.join(regions)}\n{run}"
+        return f"{self.header()}{''.join(clusters)}\n{run}"
 
     def format(self, value: Any) -> str:
         match value:
@@ -117,8 +117,8 @@ class _WrapperPrinter(_ValuePrinter):
             case ir.CopyBack(target, value):
                 return [f"{self.format(target)}.copy_({self.format(value)})"]
             case ir.AttachBackward(number, results, upstream):
-                region = self._wrapper.regions[number]
-                operands = ir.LocalRef(f"region_{number}"), results, region.scalars, region.saved, upstream
+                cluster = self._wrapper.clusters[number]
+                operands = ir.LocalRef(f"cluster_{number}"), results, cluster.scalars, cluster.saved, upstream
                 return self._assign(results, self.call(node.attach_backward, operands))
             case ir.AttachCustomBackward(backward, results, upstream, saved):
                 return self._assign(results, self.call(node.attach_backward, (backward, results, (), saved, upstream)))

@@ -1,4 +1,4 @@
-"""Eager's own autograd functions for one region of a backward pass, made on demand from what compiled code saved.
+"""Eager's own autograd functions for one cluster of a backward pass, made on demand from what compiled code saved.
 
 They serve what compiled gradients cannot: `create_graph=True`, batched gradients, and a pass that leaves a branch for
 later. Each operator is called under autograd on shell tensors, which have a layout and no memory. So no kernel runs,
@@ -49,12 +49,12 @@ class ShellSpec(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """A region's forward calls. A `Ref` may stand for any number or tensor in these."""
+    """A cluster's forward calls. A `Ref` may stand for any number or tensor in these."""
 
     derived: list[tuple[Callable[..., Any], Any, Any]]  # (op, args, kwargs) that compute what eager saves
     layouts: list[TensorLayout]
     calls: list[tuple[Operator, Any, Any, Any]]  # (op, args, kwargs, result), with a `ShellSpec` for each tensor
-    results: list[tuple[int, int]]  # the histories of the region's results
+    results: list[tuple[int, int]]  # the histories of the cluster's results
 
 
 # The tensors that eager would have saved, each computed from what compiled code saved when it is first read
@@ -190,7 +190,7 @@ def _unpack(packed: tuple[Any, Any]) -> Tensor:
 
 
 class _Relay(torch.autograd.Function):
-    """Makes a shell with the history of `source`. A tensor from upstream enters the region through one.
+    """Makes a shell with the history of `source`. A tensor from upstream enters the cluster through one.
 
     With `held`, it sends what a later pass brings to the last function to the results that the user holds, whose hooks
     must see it. Autograd has no way to give a function's own result another history. So a hook puts those gradients in
@@ -215,10 +215,10 @@ def _take(taken: list[Any], slots: list[int], gradients: tuple[Tensor | None, ..
 
 
 class EagerGraph:
-    """A region's autograd functions. Only they hold values, so each is freed when eager would free it.
+    """A cluster's autograd functions. Only they hold values, so each is freed when eager would free it.
 
     There is one of the `histories` for each tensor upstream. `held` has the results that the user holds and that the
-    last function saves, by their position among the region's results. A pass that frees what one of the functions
+    last function saves, by their position among the cluster's results. A pass that frees what one of the functions
     saved adds its number to `freed_in`.
     """
 

@@ -1,8 +1,8 @@
 """Joins the results of a compiled forward pass to autograd's graph.
 
-The forward pass is one call. Its backward pass is cut into regions, each an autograd node of its
+The forward pass is one call. Its backward pass is cut into clusters, each an autograd node of its
 own, so that every tensor the user holds is a true point of the graph: a hook sees its whole gradient,
-an unused result costs nothing, and saved tensors are freed region by region.
+an unused result costs nothing, and saved tensors are freed cluster by cluster.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ class UseEagerBackward(Exception):
     """Raised in place of running a backward graph, to have eager's functions give the gradients."""
 
 
-class RegionInfo(NamedTuple):
-    """How to call a region's backward graph, and when eager's functions must serve instead."""
+class ClusterInfo(NamedTuple):
+    """How to call a cluster's backward graph, and when eager's functions must serve instead."""
 
     routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *the graph's results)
     saves: bool  # as in eager, what saves nothing can run again
@@ -50,10 +50,10 @@ class RegionInfo(NamedTuple):
     is_separable: bool  # each result has operands of its own, which get no gradient if it gets none
 
 
-class CompiledRegion:
+class CompiledCluster:
     """The part of a backward pass from some results up to the next tensors that autograd knows."""
 
-    def __init__(self, backward: Run | None, recipe: Callable[[], Recipe], info: RegionInfo) -> None:
+    def __init__(self, backward: Run | None, recipe: Callable[[], Recipe], info: ClusterInfo) -> None:
         self.backward = backward  # (*scalars, *saved, *gradients) -> new gradients
         self.recipe = functools.cache(recipe)
         self.info = info
@@ -66,7 +66,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, payload: tuple[Any, ...], *upstream: Tensor) -> tuple[Tensor, ...]:
-        ctx.region, results, ctx.scalars, saved, history_only, ctx.histories = payload  # which autograd does not see
+        ctx.cluster, results, ctx.scalars, saved, history_only, ctx.histories = payload  # which autograd does not see
         ctx.remainder = None  # eager's functions, which a partial pass left for later
         ctx.watched = ()  # inputs that were written, and that eager then saves where compiled code has a copy
         ctx.freed_in = None  # the passes in which a second derivative freed what eager's functions saved
@@ -80,28 +80,28 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        region = ctx.region
+        cluster = ctx.cluster
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        if not isinstance(region, CompiledRegion):
-            return None, *region(ctx, *gradients)
-        if isinstance(saved := ctx.remainder or _saved_or_eager(ctx, region, gradients), EagerGraph):
+        if not isinstance(cluster, CompiledCluster):
+            return None, *cluster(ctx, *gradients)
+        if isinstance(saved := ctx.remainder or _saved_or_eager(ctx, cluster, gradients), EagerGraph):
             return None, *saved.gradients(gradients, _asked_for(ctx))
-        if region.backward is None:
-            return None, *_routed(region.info, gradients)
+        if cluster.backward is None:
+            return None, *_routed(cluster.info, gradients)
         try:
-            return None, *_run_compiled(ctx, region.backward, saved, gradients)
+            return None, *_run_compiled(ctx, cluster.backward, saved, gradients)
         except UseEagerBackward:
             return None, *_eager_graph(ctx, saved).gradients(gradients, _asked_for(ctx))
 
 
-def _routed(info: RegionInfo, gradients: Gradients) -> Gradients:
+def _routed(info: ClusterInfo, gradients: Gradients) -> Gradients:
     return [None if route is None else gradients[route] for route in info.routes]
 
 
-def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> Sequence[Tensor] | EagerGraph:
+def _saved_or_eager(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Sequence[Tensor] | EagerGraph:
     """Return the saved tensors if compiled code can serve this pass, and otherwise eager's functions."""
-    info = region.info
+    info = cluster.info
     is_partial = not autograd.reaches_all_leaves() and not all(_asks_for_any(ctx, branch) for branch in info.branches)
     if info.reentrant and not autograd.reaches_all_leaves() and _asks_for_any(ctx, info.reentrant):
         raise RuntimeError(
@@ -123,7 +123,7 @@ def _saved_or_eager(ctx: Any, region: CompiledRegion, gradients: Gradients) -> S
     return _eager_graph(ctx, saved, is_partial, held)
 
 
-def _needs_eager(info: RegionInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
+def _needs_eager(info: ClusterInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
     return (
         torch.is_grad_enabled()
         or autograd.in_anomaly_or_forward_mode()
@@ -171,19 +171,19 @@ def _eager_graph(
     ctx: Any, saved: Sequence[Tensor | LazyValue], is_partial: bool = False, held: Mapping[int, Tensor] | None = None
 ) -> EagerGraph:
     values = [SavedValue(x if x.is_leaf else x.detach()) if isinstance(x, Tensor) else x for x in saved]
-    histories = ctx.histories or [None] * len(ctx.region.info.routes)
+    histories = ctx.histories or [None] * len(ctx.cluster.info.routes)
     freed_in: set[int] = set()
     if torch.is_grad_enabled() and graph_is_retained():
         freed_in = ctx.freed_in = freed_in if ctx.freed_in is None else ctx.freed_in
-    graph = EagerGraph(ctx.region.recipe(), ctx.scalars, values, histories, held or {}, freed_in)
+    graph = EagerGraph(ctx.cluster.recipe(), ctx.scalars, values, histories, held or {}, freed_in)
     if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
         ctx.remainder = graph
     return graph
 
 
 def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: Gradients) -> Gradients:
-    region: CompiledRegion = ctx.region
-    info = region.info
+    cluster: CompiledCluster = ctx.cluster
+    info = cluster.info
     given = [
         _dense_in_order(_zeros_of(*ctx.result_types[at]) if gradient is None else gradient, order)
         for at, (gradient, order) in enumerate(zip(gradients, info.orders))
@@ -191,10 +191,10 @@ def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: G
     layouts = None
     if (info.has_gaps or not all(map(_is_unchanged, gradients, given))) and _layouts_are_visible(ctx):
         patterns = tuple(map(_stride_pattern, gradients))
-        if (layouts := region.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
+        if (layouts := cluster.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
             eager = _eager_graph(ctx, saved).gradients(gradients, [True] * len(info.routes))
             layouts = [_layout_of(x) if x is not None and x.layout == torch.strided else None for x in eager]
-            region.eager_layouts[patterns] = layouts
+            cluster.eager_layouts[patterns] = layouts
             if info.has_custom_op:  # which must not be called twice
                 return eager
             del eager
@@ -220,7 +220,7 @@ def _layouts_are_visible(ctx: Any) -> bool:
 
 
 def attach_backward(
-    region: CompiledRegion | CustomBackward,
+    cluster: CompiledCluster | CustomBackward,
     results: tuple[Tensor, ...],
     scalars: tuple[Any, ...],
     saved: tuple[Tensor, ...],
@@ -229,12 +229,12 @@ def attach_backward(
     """Give `results`, which are already computed, a history that leads to `upstream`."""
     histories = None  # of the tensors upstream, for a second derivative to reach
     history_only = []  # results that are saved without their memory
-    if isinstance(region, CompiledRegion) and region.info.saves:
+    if isinstance(cluster, CompiledCluster) and cluster.info.saves:
         histories = [each if each.is_leaf else current_history(each) for each in upstream]
-        history_only = [results[at] for at, position in region.info.held.items() if position >= len(saved)]
+        history_only = [results[at] for at, position in cluster.info.held.items() if position >= len(saved)]
     try:
         with _saving_without_memory(history_only) if history_only else _NO_HOOKS:
-            return Compiled.apply((region, results, scalars, saved, history_only, histories), *upstream)
+            return Compiled.apply((cluster, results, scalars, saved, history_only, histories), *upstream)
     except synchronous(Exception) as error:
         if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
@@ -254,7 +254,7 @@ def _saving_without_memory(results: Sequence[Tensor]) -> torch.autograd.graph.sa
 
 
 def watch_versions(result: Tensor, *inputs: Tensor) -> None:
-    """Have the region that gave `result` refuse to run after a further write to one of these inputs."""
+    """Have the cluster that gave `result` refuse to run after a further write to one of these inputs."""
     ctx: Any = result.grad_fn  # a run on copies, for verification, may have none
     if ctx is not None and not autograd.has_saved_tensor_hooks():  # eager checks no version of what a hook packs
         ctx.watched = [SavedValue(each.detach()) for each in inputs]

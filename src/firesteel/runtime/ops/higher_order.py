@@ -1,4 +1,4 @@
-"""Operators whose arguments are graphs, which take and give flat tuples: control flow and `torch.func`'s transforms."""
+"""Operators whose arguments are graphs, which take and give flat tuples."""
 
 from __future__ import annotations
 
@@ -59,18 +59,3 @@ class Rerun(torch.autograd.Function):
         targets = list(itertools.compress(inputs, ctx.needs_input_grad))
         found = iter(torch.autograd.grad(results, targets, given_gradients, None, create_graph, allow_unused=True))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
-
-
-def vmap(body: Run, batched: Sequence[Tensor], shared: Sequence[Any], **options: Any) -> tuple[Tensor, ...]:
-    return tuple(torch.vmap(lambda *samples: tuple(body(*samples, *shared)), **options)(*batched))
-
-
-def gradients(body: Run, points: Sequence[Tensor], shared: Sequence[Any]) -> tuple[Tensor, ...]:
-    """Return the gradients of the first output at `points`, and then all outputs."""
-
-    def split(points: tuple[Tensor, ...]) -> tuple[Tensor, list[Tensor]]:
-        value, *rest = body(*points, *shared)
-        return value, rest
-
-    grads, (value, rest) = torch.func.grad_and_value(split, has_aux=True)(tuple(points))
-    return (*grads, value, *rest)
