@@ -15,13 +15,14 @@ from torch.fx import Node
 from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.runtime.ops.functional import on_copies, updated
+from firesteel.runtime.ops.quantized import hadamard, quantized_convolution, quantized_mm
 from firesteel.support.fx_nodes import args_of, is_tensor, operand, placeholders, stack_of, tensor_of, value_of
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.operators import Operator, name_of, parameters
 from firesteel.torch_api.symbolic import depends_on_data
 
 aten = torch.ops.aten
-_OWN_OPERATORS = (attend, attend_backward)
+_OWN_OPERATORS = (attend, attend_backward, hadamard, quantized_mm, quantized_convolution)
 
 
 class UnsupportedError(Exception):
@@ -42,8 +43,8 @@ def _name(target: Any) -> str:
 
 def bind_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by name, defaults included."""
-    if op in _OWN_OPERATORS:  # which have no defaults
-        return dict(zip(inspect.signature(op).parameters, args), **kwargs)
+    if op in _OWN_OPERATORS:
+        return (op.__kwdefaults__ or {}) | dict(zip(inspect.signature(op).parameters, args), **kwargs)
     bound = {each.name: each.default_value for each in parameters(op)}
     bound.update(zip(list(bound), args), **kwargs)
     return bound
