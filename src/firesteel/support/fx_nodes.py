@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard, cast
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel.support.lines import Stack
@@ -174,3 +174,40 @@ def run_graph(graph: Graph, inputs: Sequence[Any], call: CallHook = invoke) -> A
     wanted = set(graph.output_node().all_input_nodes)
     values = given | {node: value for node, value in interpret(body, given.__getitem__, call) if node in wanted}
     return map_arg(outputs_of(graph), values.__getitem__)
+
+
+# Nested graphs
+
+
+class Body:
+    """An ATen graph as an argument of a region. Nodes may share one, so a pass makes a new body and edits none."""
+
+    def __init__(self, module: GraphModule, name: str = "body") -> None:
+        self.module = module  # which holds the graph's constants
+        self.name = name
+
+    @property
+    def graph(self) -> Graph:
+        return self.module.graph
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(run_graph(self.graph, inputs))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def bodies_of(node: Node) -> list[Body]:
+    """Return the bodies that a node of an ATen graph runs. It is a region if there are any."""
+    return [each for each in node.args[:3] if type(each) is Body]
+
+
+def nested_nodes(graph: Graph, seen: set[Body] | None = None) -> Iterator[Node]:
+    """Yield the nodes of an ATen graph, and those of each body within it, once."""
+    seen = set() if seen is None else seen
+    for node in graph.nodes:
+        yield node
+        for body in bodies_of(node):
+            if body not in seen:
+                seen.add(body)
+                yield from nested_nodes(body.graph, seen)

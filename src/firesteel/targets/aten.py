@@ -9,7 +9,7 @@ from torch import fx
 
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import update, updates_between
-from firesteel.support.fx_nodes import is_tensor, operand, outputs_of, placeholders, stack_of, tensor_of
+from firesteel.support.fx_nodes import Body, is_tensor, operand, outputs_of, placeholders, stack_of, tensor_of
 from firesteel.support.source import SourceWriter, block, function, is_name, tuple_of
 from firesteel.support.strides import with_strides
 
@@ -60,6 +60,7 @@ class _GraphPrinter:
         self.module, self.graph, self.writers = module, graph, writers
         self.names = {node: f"v{number}" for number, node in enumerate(self.graph.nodes)}
         self.parts: dict[str, Artifact] = {}
+        self._part_names: dict[int, str] = {}  # by identity, since nodes may share a body
         self.writer = SourceWriter(self._special)
 
     def artifact(self) -> Artifact:
@@ -70,11 +71,13 @@ class _GraphPrinter:
     def _special(self, value: object) -> str | None:
         if isinstance(value, fx.Node):
             return self.names[value]
-        if isinstance(value, (fx.GraphModule, Artifact)):
-            name = f"part_{len(self.parts)}"
-            self.parts[name] = value if isinstance(value, Artifact) else type(self)(value, value.graph).artifact()
-            return name
-        return None
+        if not isinstance(value, (fx.GraphModule, Body, Artifact)):
+            return None
+        name = self._part_names.setdefault(id(value), f"part_{len(self._part_names)}")
+        if name not in self.parts:
+            module = value.module if isinstance(value, Body) else value
+            self.parts[name] = module if isinstance(module, Artifact) else type(self)(module, module.graph).artifact()
+        return name
 
     def _statements(self) -> Iterator[str]:
         nodes = [node for node in self.graph.nodes if node.op != "placeholder"]

@@ -1,4 +1,8 @@
-"""Operators whose arguments are graphs, which take and give flat tuples."""
+"""Operators whose arguments are graphs, which take and give flat tuples.
+
+A *region* is a node that runs a *body*: a closed graph, which several nodes may share. These functions are the
+references that define them. docs/internals/graph.md says what a body may do in a captured graph and in an ATen graph.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,29 @@ from torch import Tensor
 from firesteel.runtime.artifact import Artifact, Run
 
 
+def call(body: Run, operands: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(body(*operands))
+
+
+def loop(
+    body: Run, count: int, carried: Sequence[Tensor], invariants: Sequence[Any], reverse: bool = False
+) -> tuple[Tensor, ...]:
+    """Run `body(index, *carried, *invariants) -> (*carried, *rows)`. Return the last carried values, and the stacks.
+
+    Row `index` of a stack comes from the iteration with that index, whichever way the loop runs. Only a loop that
+    stacks nothing may have a count of 0.
+    """
+    if count <= 0:
+        return tuple(tensor.clone() for tensor in carried)
+    width = len(carried)
+    rows = []
+    for index in reversed(range(count)) if reverse else range(count):
+        results = body(index, *carried, *invariants)
+        carried = results[:width]
+        rows.append(results[width:])
+    return (*carried, *map(torch.stack, zip(*(rows[::-1] if reverse else rows))))
+
+
 def cond(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple((if_true if predicate else if_false)(*operands))
 
@@ -23,6 +50,9 @@ def while_loop(condition: Run, body: Run, carried: Sequence[Any], extra: Sequenc
     while condition(*carried, *extra)[0]:
         carried = body(*carried, *extra)
     return tuple(tensor.clone() for tensor in first) if carried is first else tuple(carried)
+
+
+REGIONS = (call, loop, cond, while_loop)
 
 
 @dataclass(eq=False, repr=False)

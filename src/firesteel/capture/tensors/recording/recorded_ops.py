@@ -69,7 +69,7 @@ def build_graph(
 ) -> fx.GraphModule:
     graph = fx.Graph()
     nodes: dict[RecordedOp, fx.Node] = {}
-    subgraphs: dict[str, fx.GraphModule] = {}
+    names: dict[fx.GraphModule, str] = {}  # of the bodies, which nodes may share
 
     def node_of(op: RecordedOp) -> Any:
         return nodes[op] if op in nodes else folded(op)
@@ -77,9 +77,7 @@ def build_graph(
     def named(argument: Any) -> Any:
         if not isinstance(argument, fx.GraphModule):
             return argument
-        name = f"graph_{len(subgraphs)}"
-        subgraphs[name] = argument
-        return graph.get_attr(name)
+        return graph.get_attr(names.setdefault(argument, f"graph_{len(names)}"))
 
     for op in inputs:
         nodes[op] = node = graph.placeholder(f"input_{len(nodes)}")
@@ -91,7 +89,7 @@ def build_graph(
         node.args = args  # `create_node` would take three times as long to scan them
         node.meta.update(op.meta, example_value=op.example, stack=op.stack)
     graph.output(tuple(map(node_of, outputs)))
-    return graph_module(graph, subgraphs)
+    return graph_module(graph, {name: body for body, name in names.items()})
 
 
 def scalars_in(example: Any) -> list[Any]:
