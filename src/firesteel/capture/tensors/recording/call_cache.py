@@ -64,6 +64,10 @@ class CallCache:
             self._alias_sets[id(fake)] = fake, AliasSet(fake)
         return self._alias_sets[id(fake)][1]
 
+    def write_counts(self) -> dict[AliasSet, int]:
+        """Return how often each alias set has been written so far, if at all."""
+        return {each: each.writes for _, each in self._alias_sets.values() if each.writes}
+
     def key(self, args: Any, kwargs: Any, operands: Sequence[Tensor], *context: Hashable) -> Hashable | None:
         """Return a key for a call on fakes, all of which are in `operands`, or None if it must run."""
         if not self._enabled:
