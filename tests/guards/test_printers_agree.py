@@ -48,6 +48,14 @@ TENSORS = [
     *[torch._neg_view(torch.ones(2, 3)), torch.ones(2, 3).to_sparse(), torch.ones(2, 3, device="meta"), None],
     *[torch.ones(2, 3, dtype=torch.cfloat), torch.ones(2, 3, dtype=torch.cfloat).conj(), torch.ones([1] * 6)],
 ]
+MODEL = TARGET.attribute("model")
+
+
+def like(*guards):
+    pattern = kinds.Pattern("block_0", (MODEL,), tuple(Assumption(guard, ()) for guard in guards))
+    return kinds.Like(X, MODEL, pattern, ())
+
+
 # A guard on `x`, the values to try, and what the guard means, written independently.
 KINDS = [
     (kinds.Exists(X.item("a")), CONTAINERS, lambda x: isinstance(x, dict) and "a" in x),
@@ -73,6 +81,8 @@ KINDS = [
     (kinds.LongerThan(X, 2**40), [range(2**41), range(9)], lambda x: len(x) > 9),
     (kinds.Contains(X, literal("a")), CONTAINERS, lambda x: "a" in x),
     (kinds.Contains(X, literal("a"), False), CONTAINERS, lambda x: "a" not in x),
+    (like(kinds.Truth(MODEL), kinds.Equals(MODEL.item(0), literal(1))), CONTAINERS, lambda x: x in ([1], [1, 2], (1,))),
+    (like(kinds.Between(MODEL, literal(1), literal(2))), NUMBERS, lambda x: 1 <= x <= 2),
     (kinds.MarkedAs(X, named("marked_bounds_0"), literal(())), TENSORS[:5], lambda x: x is not TENSORS[3]),
     (kinds.TensorMatch(X, torch.float32, CPU, (2, 3), (3, 1)), TENSORS, lambda x: id(x) in map(id, TENSORS[:4])),
     (kinds.TensorMatch(X, torch.cfloat, CPU, (2, 3), (3, 1)), TENSORS, lambda x: x is TENSORS[-3]),

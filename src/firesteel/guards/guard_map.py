@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from firesteel.guards.kinds import Assumption
+from firesteel.guards.kinds import Assumption, Like, Pattern
 from firesteel.guards.printers import evaluate
 from firesteel.guards.sources import (
     KINDS,
@@ -22,6 +22,7 @@ from firesteel.guards.sources import (
     ReferenceSource,
     Show,
     Source,
+    rerooting,
 )
 from firesteel.report.journal import FailedGuard
 from firesteel.support.interrupts import suppress
@@ -72,6 +73,11 @@ class GuardMap:
         if line not in self.by_line:
             return FailedGuard("the code that was compiled earlier has been withdrawn", "", "", "", ())
         guard, cause = self.by_line[line]
+        scope = {**namespace, **dict(zip(namespace["segment"].__code__.co_varnames, inputs))}
+        if type(guard) is Like:
+            with suppress(Exception):
+                inner, cause = self.by_line[evaluate(guard.pattern.call(guard.subject, *guard.others), scope)]
+                guard = inner.map(rerooting(guard.model, guard.subject))
         subject, expected, holds = guard.expectation()
         old = new = ""
         if expected is not None:
@@ -79,9 +85,8 @@ class GuardMap:
             if type(expected) is LiteralSource and type(expected.value) in SHOWN_BY_REPR:
                 old = describe(expected.value)
             old = old if holds else f"not {old}"
-        parameters = namespace["segment"].__code__.co_varnames
         with suppress(Exception):  # sources have no effects, but the path to the subject may be gone
-            value = evaluate(subject, {**namespace, **dict(zip(parameters, inputs))})
+            value = evaluate(subject, scope)
             new = describe(value)
             if type(value) in (tuple, list, dict, set):
                 old = {"False": "empty", "True": "not empty"}.get(old, old)
@@ -103,7 +108,7 @@ class GuardMap:
         positions: dict[str, list[int]] = {}  # of sources, by text
 
         def add(node: Node) -> int:
-            if type(node) is LiteralSource and type(node.value) not in (bool, int, float, str):
+            if type(node) is Pattern or (type(node) is LiteralSource and type(node.value) not in (bool, int, float, str)):
                 nodes.append(["ScopeSource", node.text])  # a message needs no more of it
             else:
                 nodes.append([type(node).__name__, *[encode(getattr(node, name)) for name in node.__match_args__]])

@@ -259,6 +259,39 @@ class Contains(Guard):
         return Expectation(self.subject if isinstance(self.key, LiteralSource) else self.key)
 
 
+# Repeated blocks
+
+
+@node
+class Pattern(Source):
+    """A function of the segment's that checks the guards on one block, with `parameters` in the place of some sources.
+
+    It returns the line of the guard that fails, or None. The first parameter is the source of that block.
+    """
+
+    name: str
+    parameters: tuple[Source, ...]
+    assumptions: tuple[Assumption, ...]
+
+    def python(self, show: Show) -> str:
+        return self.name
+
+
+@node
+class Like(Guard):
+    """The subject passes the guards that `model` has passed. So a deep model's guards are written out for one block."""
+
+    model: Source
+    pattern: Pattern
+    others: tuple[Source, ...]  # the arguments for the rest of the pattern's parameters
+
+    def python(self, show: Show) -> str:
+        return f"not {show(self.pattern)}({', '.join(map(show, (self.subject, *self.others)))})"
+
+    def readable(self, show: Show) -> str:
+        return f"{show(self.subject)} is like {show(self.model)}"
+
+
 # Tensors
 
 

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from firesteel.guards.kinds import Assumption, Exists, Guard, Pin
+from firesteel.guards.kinds import Assumption, Exists, Guard, Like, Pattern, Pin
 from firesteel.guards.sources import ReferenceSource, Source, reachable
-from firesteel.guards.table import Opcode, encode
+from firesteel.guards.table import GIVES_RESULT, Opcode, encode
 from firesteel.support.lines import Stack, UserLine
-from firesteel.support.source import execute
+from firesteel.support.source import block, execute, function
 
+FIRST_GUARD_LINE = 3  # after `def` and `try`
 DEEPEST_INLINE = 12  # Python's parser limits the nesting of an expression
 
 
@@ -86,7 +87,7 @@ class Prologue:
         if not source.operands:
             if type(source) is ReferenceSource:
                 self._referred.add(source.name)
-            return text
+            return self._variables.get(text, text)
         if text in self._variables or text in self._wanted or self._uses[text] > 1 or depth > DEEPEST_INLINE:
             return self._assign(source)
         return source.python(lambda operand: self._express(operand, depth + 1))
@@ -102,9 +103,23 @@ class Prologue:
         return self._variables[source.text]
 
 
-def evaluate(source: Source, scope: Mapping[str, Any]) -> Any:
-    """Return the value of `source`, where `scope` has the globals and the parameters of its segment."""
-    lines = Prologue([], {source: "value"}).lines or [f"value = {source.text}"]
+def define(pattern: Pattern, reads: Sequence[Source] = (), *, first_line: int = 1) -> tuple[str, dict[int, Assumption]]:
+    """Return a pattern's function, and the guard on each line. If there are `reads`, it gives a list of those."""
+    given = {source: f"given{at}" for at, source in enumerate(pattern.parameters)}
+    names = given | {source: f"read{at}" for at, source in enumerate(reads) if source not in given}
+    prologue = Prologue(pattern.assumptions, names, first_line=first_line + FIRST_GUARD_LINE - 1, given=given)
+    result = f"[{', '.join(names[source] for source in reads)}]" if reads else None
+    body = [*trying(prologue.lines or ["pass"], "error.__traceback__.tb_lineno"), f"return {result}"]
+    return function(pattern.name, given.values(), body), prologue.by_line
+
+
+def trying(lines: list[str], failure: str) -> list[str]:
+    return block("try", lines) + block("except synchronous(Exception) as error", [f"return {failure}"])
+
+
+def evaluate(source: Source, scope: Mapping[str, Any], given: Mapping[Source, str] = {}) -> Any:
+    """Return the value of `source`. `scope` has the globals and parameters of its segment, and the variables `given`."""
+    lines = Prologue([], {source: "value"}, given=given).lines or [f"value = {given.get(source, source.text)}"]
     return execute("\n".join(lines), "source", dict(scope))["value"]
 
 
@@ -124,11 +139,14 @@ class Tabulation:
         self._rows: list[tuple[Opcode, list[Register], int]] = []
         self._registers: dict[str, Register | None] = {name: (INPUTS, at) for at, name in enumerate(parameters)}
         self._input_count = len(parameters)
-        self._result_count = 0
+        self._results: dict[tuple[object, ...], Register] = {}  # by the row that gives each
+        self._patterns: dict[str, Tabulation] = {}
         self.residual = [each for each in assumptions if not self._add_guard(each.guard)]
         needed = [source for guard, _ in self.residual for source in guard.operands]
-        self.kept = list(filter(self._is_computed, reachable([*needed, *reads], stops_at=self._is_computed)))
-        self._add_row(Opcode.PACK, self.kept)
+        needed += reads
+        self._find_copied(needed if self._patterns else ())
+        self.kept = list(filter(self._is_computed, reachable(needed, stops_at=self._is_computed)))
+        self._rows.append((Opcode.PACK, self._operands(self.kept) or [], 0))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -138,19 +156,42 @@ class Tabulation:
         return encode([(opcode, [starts[bank] + at for bank, at in used], n) for opcode, used, n in self._rows])
 
     def _add_guard(self, guard: Guard) -> bool:
+        if type(guard) is Like:
+            return self._add_copy(guard)
         rows = guard.rows()
         if rows == []:  # computing the subject is the whole test
             return self._register(guard.subject) is not None
         return rows is not None and all(self._add_row(*row) for row in rows)
 
-    def _add_row(self, opcode: Opcode, operands: Sequence[Source], number: int = 0) -> bool:
-        registers = []
-        for operand in operands:
-            if (register := self._registers.get(operand.text) or self._register(operand)) is None:
-                return False
-            registers.append(register)
-        self._rows.append((opcode, registers, number))
+    def _add_copy(self, guard: Like) -> bool:
+        """Add the rows of a pattern, on other registers."""
+        pattern = guard.pattern
+        if pattern.name not in self._patterns:
+            self._patterns[pattern.name] = Tabulation([each.text for each in pattern.parameters], pattern.assumptions, ())
+        table = self._patterns[pattern.name]
+        if table.residual or (inputs := self._operands([guard.subject, *guard.others])) is None:
+            return False
+        banks: tuple[list[Register], ...] = list(map(self._constant, table.constants)), inputs, []
+        for opcode, used, number in table._rows[:-1]:
+            registers = [banks[bank][at] for bank, at in used]
+            if opcode in GIVES_RESULT:
+                banks[RESULTS].append(self._result(opcode, registers))
+            else:
+                self._rows.append((opcode, registers, number))
         return True
+
+    def _add_row(self, opcode: Opcode, operands: Sequence[Source], number: int) -> bool:
+        if (registers := self._operands(operands)) is not None:
+            self._rows.append((opcode, registers, number))
+        return registers is not None
+
+    def _operands(self, sources: Sequence[Source]) -> list[Register] | None:
+        registers = []
+        for source in sources:
+            if (register := self._registers.get(source.text) or self._register(source)) is None:
+                return None
+            registers.append(register)
+        return registers
 
     def _register(self, source: Source) -> Register | None:
         """Return where the value of `source` is once the rows so far have run, or None if it needs Python."""
@@ -161,12 +202,31 @@ class Tabulation:
     def _compute(self, source: Source) -> Register | None:
         row = source.row()
         if row is None and not source.operands:
-            self.constants.append(source.text)
-            return CONSTANTS, len(self.constants) - 1
-        if row is None or not self._add_row(*row):
+            return self._constant(source.text)
+        if row is None or (registers := self._operands(row[1])) is None:
             return None
-        self._result_count += 1
-        return RESULTS, self._result_count - 1
+        return self._result(row[0], registers)
+
+    def _constant(self, text: str) -> Register:
+        if (register := self._registers.get(text)) is None:
+            register = self._registers[text] = CONSTANTS, len(self.constants)
+            self.constants.append(text)
+        return register
+
+    def _result(self, opcode: Opcode, registers: list[Register]) -> Register:
+        if (row := (opcode, *registers)) not in self._results:
+            self._results[row] = RESULTS, len(self._results)
+            self._rows.append((opcode, registers, 0))
+        return self._results[row]
+
+    def _find_copied(self, sources: Iterable[Source]) -> None:
+        """Find the registers of the sources that the copies of patterns have computed."""
+        unknown = reachable(sources, stops_at=lambda source: source.text in self._registers)
+        for source in sorted(unknown, key=lambda source: len(source.text)):  # operands first
+            if source.text not in self._registers and (row := source.row()):
+                key = row[0], *[self._registers.get(each.text) for each in row[1]]
+                if key in self._results:
+                    self._registers[source.text] = self._results[key]
 
     def _is_computed(self, source: Source) -> bool:
         return bool(source.operands and self._registers.get(source.text))

@@ -78,6 +78,10 @@ class Node:
 
         return type(self)(*[changed(getattr(self, name)) for name in self.__match_args__])
 
+    def may_contain(self, other: Source) -> bool:
+        """Return False if the text alone shows that `other` is no part of this node."""
+        return other.text in self.text or "<" in self.text  # as in a digest
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Node) and self.text == other.text
 
@@ -117,7 +121,7 @@ class Source(Node):
         return reachable([self])
 
     def depends_on(self, other: Source) -> bool:
-        return other in self.walk()
+        return self.may_contain(other) and other in self.walk()
 
     def mentions(self, *names: str) -> bool:
         """Whether the path leads through an attribute or a key with one of these names."""
@@ -346,6 +350,22 @@ def reachable(roots: Iterable[Source], stops_at: Callable[[Source], bool] | None
             if not (stops_at and stops_at(source)):
                 pending += source.operands
             yield source
+
+
+def rerooting(old: Source, new: Source) -> Callable[[Source], Source]:
+    """Return a function that rebuilds a source with `new` in the place of `old`."""
+    done = {old.text: new}
+
+    def reroot(source: Source) -> Source:
+        pending = [source]  # a stack, since a chain of arithmetic may be thousands of nodes long
+        while source.text not in done:
+            if waiting := [each for each in pending[-1].operands if each.operands and each.text not in done]:
+                pending += waiting
+            elif (top := pending.pop()).text not in done:
+                done[top.text] = top.map(lambda each: done.get(each.text, each)) if top.operands else top
+        return done[source.text]
+
+    return reroot
 
 
 def literal(value: object) -> Source:

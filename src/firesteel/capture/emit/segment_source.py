@@ -15,16 +15,15 @@ import torch
 from firesteel import cache
 from firesteel.guards import sources
 from firesteel.guards.guard_map import GuardMap
-from firesteel.guards.kinds import Assumption, Between, Contains, Equals, Guard, Identical, Learns, Pin, Truth
-from firesteel.guards.printers import Prologue, Tabulation, evaluate
+from firesteel.guards.kinds import Assumption, Between, Contains, Equals, Guard, Identical, Learns, Like, Pin, Truth
+from firesteel.guards.printers import FIRST_GUARD_LINE, Prologue, Tabulation, define, evaluate, trying
 from firesteel.guards.sources import AttrSource, CallSource, ItemSource, LiteralSource, MethodSource, Source
 from firesteel.runtime.cache.segment_cache import Learner, Opener, content_of
 from firesteel.runtime.segment import SOME_GUARD, Segment
 from firesteel.support.lines import Stack, is_in_torch
-from firesteel.support.source import block, function, tuple_of
+from firesteel.support.source import function, tuple_of
 
 FEWEST_ROWS = 24  # that are worth a native call
-FIRST_GUARD_LINE = 3  # after `def` and `try`
 # Literals of these types are mere names, and hold neither text nor a number.
 _NAMED_TYPES = (
     *(types.NoneType, bool, types.EllipsisType, types.NotImplementedType),
@@ -50,25 +49,25 @@ def assemble(
 ) -> SegmentSource:
     """`reads` are the sources that `body` needs, with their variables. `labels` are for the GuardMap."""
     prologue = Prologue(assumptions, reads, first_line=FIRST_GUARD_LINE)
-    guards = GuardMap(prologue.by_line, labels, prologue.bindable)
-    checks = _trying(prologue.lines, "error.__traceback__.tb_lineno")
+    checks = trying(prologue.lines, "error.__traceback__.tb_lineno")
     probe = f"if probing: return [{', '.join(reads.values())}]"
     source = function("segment", [*parameters, "probing=False"], [*checks, probe, *body])
+    for pattern in dict.fromkeys(guard.pattern for guard, _ in assumptions if type(guard) is Like):
+        definition, by_line = define(pattern, first_line=source.count("\n") + 1)
+        source += definition
+        prologue.by_line |= by_line
+    guards = GuardMap(prologue.by_line, labels, prologue.bindable)
     if not tabulate or len(table := Tabulation(parameters, assumptions, reads)) < FEWEST_ROWS:
         return SegmentSource(source, guards)
     kept = {source: reads.get(source, f"found{position}") for position, source in enumerate(table.kept)}
     quick_checks = [
         f"if (found := check_table({', '.join(parameters)})) is None: return {SOME_GUARD}",
         f"[{', '.join(kept.values())}] = found",
-        *_trying(Prologue(table.residual, reads, failure=SOME_GUARD, given=kept).lines, str(SOME_GUARD)),
+        *trying(Prologue(table.residual, reads, failure=SOME_GUARD, given=kept).lines, str(SOME_GUARD)),
     ]
     quick = function("quick", parameters, quick_checks + body)
     constants = function("table_constants", [], [f"return {tuple_of(table.constants)}"])
     return SegmentSource(source, guards, quick + constants, table.encode())
-
-
-def _trying(lines: list[str], failure: str) -> list[str]:
-    return block("try", lines) + block("except synchronous(Exception) as error", [f"return {failure}"])
 
 
 def write_opener(segment: Segment, parameters: Sequence[str], assumptions: Sequence[Assumption]) -> Opener | None:

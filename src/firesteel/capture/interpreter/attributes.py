@@ -41,6 +41,8 @@ def _or_default(obj: Any, name: str, default: Any) -> Any:
 
 def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> Outcome:
     """Model `getattr`. If the user's Python does the lookup, it runs under a polyfill that catches AttributeError."""
+    if tracer.observer and (observed := tracer.observer.look_up(obj, name)):
+        return observed
     cls = tracer.env.type_of(obj)
     method = tracer.class_attribute(cls, "__getattribute__")
     assert method is not None

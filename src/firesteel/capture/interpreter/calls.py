@@ -40,6 +40,8 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Keywords 
     if cls is types.FunctionType:
         return inline(tracer, callee, args, kwargs)
     if cls is types.MethodType or (cls in BOUND_BUILTINS and type(callee) is Virtual):
+        if tracer.observer and (observed := tracer.observer.call(callee, args, kwargs)):
+            return observed
         return call(tracer, env.field(callee, "__func__"), [env.field(callee, "__self__"), *args], kwargs)
     if cls not in BOUND_BUILTINS + BUILTIN_METHODS:
         method = tracer.class_attribute(cls, "__call__")

@@ -48,6 +48,7 @@ class Environment:
         self.references: dict[str, Reference] = {}
         self.writes: list[PendingWrite] = []
         self.slots: set[Value] = set()  # of frames that an earlier segment left
+        self.touched: set[Value] | None = None  # if set, it collects the objects whose state is read or written
         self.now = now
         self._cause = cause
         self._referred: dict[int, ReferenceSource] = {}
@@ -207,11 +208,11 @@ class Environment:
 
     def canonical(self, value: Value) -> Value:
         """Return the one value for this object, however it was reached. It carries the object's state."""
-        if not isinstance(value, (Const, Known)):
-            return value
-        first = self._canonical.setdefault(id(value.obj), value)
+        first = self._canonical.setdefault(id(value.obj), value) if isinstance(value, (Const, Known)) else value
         if first is not value:
             self.same(first, value)
+        if self.touched is not None:
+            self.touched.add(first)
         return first
 
     def identify(self, value: Value) -> Value:
@@ -220,6 +221,9 @@ class Environment:
         if type(value) is Known or (type(value) is Const and not _is_literal(value.obj)):
             self._identified[self.type_of(value)][id(value.obj)] = self.source_of(value)
         return value
+
+    def is_identified(self, value: Const | Known) -> bool:
+        return id(value.obj) in self._identified.get(type(value.obj), ())
 
     def keep_apart(self, few: list[Source], others: list[Source]) -> None:
         """Assume that none of `few` is any other of them, or any of `others`."""

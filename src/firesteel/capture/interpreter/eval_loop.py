@@ -294,7 +294,8 @@ class Interpreter(Tracer):
             self._unwind(raised, floor)
             return None
         if type(outcome) is Returned:
-            self.frames.pop()
+            for tell in self.frames.pop().on_return:
+                tell(outcome.value)
             if len(self.frames) == floor:
                 return outcome.value
             outcome = outcome.value

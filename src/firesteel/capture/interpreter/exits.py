@@ -123,6 +123,7 @@ class RetraceState:
     unstable_operators: set[tuple[object, Stack]] = field(default_factory=set)  # they would fix a changing size
     static_sources: set[str] = field(default_factory=set)  # inputs whose sizes some operator needs static
     python_sites: set[str] = field(default_factory=set)  # higher-order operators that cannot be one node
+    unsummarized: set[type] = field(default_factory=set)  # modules whose replay went astray, so each call is traced
     needs_real_modes: bool = False  # torch function modes outlive the segment, so they cannot be skipped
     needs_exact_fakes: bool = False  # memoized fake tensors have lost some aliasing
 

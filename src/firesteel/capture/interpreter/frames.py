@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Callable
 
 from firesteel.capture.bytecode.instructions import Listing, live_slots
 from firesteel.capture.interpreter.exits import LoopKey
@@ -19,7 +20,8 @@ class DeadSlot:
 
 class Frame:
     __slots__ = (
-        "_lines", "called_at", "callers", "function", "handled", "index", "is_own", "listing", "loops", "slots", "stack"
+        "_lines", "called_at", "callers", "function", "handled", "index", "is_own", "listing", "loops", "on_return",
+        "slots", "stack",
     )  # fmt: skip
 
     def __init__(self, function: Value, listing: Listing, slots: list[Value]) -> None:
@@ -29,6 +31,7 @@ class Frame:
         self.handled: Value = NONE  # what `except` is handling, here or in a caller; a generator's own only
         self.is_own = is_own(listing.code)
         self.called_at: int | None = None  # the step of the call, if that is in this segment
+        self.on_return: tuple[Callable[[Value], None], ...] = ()  # each is told of the result
         self.callers: Stack = ()
         self._lines: Stack = ()
         self.loops: dict[int, tuple[int, int]] = {}  # loop header -> iterations so far, graph size when it began

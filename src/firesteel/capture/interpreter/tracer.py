@@ -41,6 +41,13 @@ class GraphRecorder(Protocol):
     def operate(self, function: Callable[..., Any], *operands: Value) -> Value | None: ...
 
 
+class MethodObserver(Protocol):
+    """Sees the use of some objects' methods. Where it returns None, the tracer goes on as usual."""
+
+    def look_up(self, obj: Value, name: str) -> Value | None: ...
+    def call(self, method: Value, args: Sequence[Value], kwargs: Keywords) -> Outcome | None: ...
+
+
 class Tracer(ABC):
     """The state of one attempt, and the interface that models are written against.
 
@@ -65,6 +72,7 @@ class Tracer(ABC):
         self.pinned_mros: set[type] = set()
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
+        self.observer: MethodObserver | None = None
         self._scratch: dict[type, object] = {}
 
     def scratch(self, record: type[T]) -> T:
@@ -223,6 +231,14 @@ class Tracer(ABC):
 
     def modified_sequences(self) -> list[KnownItems]:
         return [items for items in self.known_sequences() if items.is_modified]
+
+    def written(self) -> set[int]:
+        """Return the `id` of each real object that is no longer as the program would find it."""
+        owners = [each.owner for each in self.edited] + [each.owner for each in self.modified_sequences()]
+        owners += [write.target[0] for write in self.env.writes if type(write.target) is tuple]
+        for record in self._scratch.values():  # where a model keeps an object's state, such as an iterator's position
+            owners += [owner for owner, state in record.items() if state] if isinstance(record, dict) else ()
+        return {id(owner.obj) for owner in owners if isinstance(owner, (Const, Known))}
 
     def footprint(self, roots: Iterable[Value]) -> object:
         """Return a token that changes with each write to an outside object, or to one that `roots` lead to."""
