@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.analysis import reads
+from firesteel.loops.ir.analysis import buffers_in, reads, writes
 from firesteel.loops.ir.contraction import (
     Attention,
     AttentionGradients,
@@ -68,29 +69,55 @@ class _Machine:
         self.program, self.failed = program, False
         self.values = {each.name: value for each, value in zip(program.inputs, inputs, strict=True) if each}
         self.values.update(program.constants)
+        self.undo: list[ir.Launch] = []
+        self.mentions = _mentions(program.steps) + Counter(each.name for each in buffers_in(program.outputs))
         self.arena = torch.full([self.number(program.arena_bytes)], _POISON, dtype=torch.uint8)
 
     def run(self) -> tuple[Any, ...]:
-        undo: list[ir.Launch] = []
         try:
-            for step in self.program.steps:
-                if isinstance(step, ir.Launch):
-                    self.launch(step)
-                    undo += [step.undo] if step.undo else []
-                elif isinstance(step, ir.Contract):
-                    self.contract(step)
-                else:
-                    self.check()
-                    if isinstance(step, ir.Call):
-                        self.call(step)
+            self.run_steps(self.program.steps)
             self.check()
         except synchronous(Exception):
-            for launch in reversed(undo):
+            for launch in reversed(self.undo):
                 self.launch(launch)
             raise
         for buffer in self.program.written:
             torch.autograd.graph.increment_version(self.values[buffer.name])
         return self.argument(self.program.outputs)
+
+    def run_steps(self, steps: Sequence[ir.ProgramStep]) -> None:
+        for step in steps:
+            match step:
+                case ir.Launch():
+                    self.launch(step)
+                    self.undo += [step.undo] if step.undo else []
+                case ir.Contract():
+                    self.contract(step)
+                case ir.Loop(index, count, body):
+                    for self.values[index.name] in range(self.number(count)):
+                        self.run_block(body)
+                case ir.WhileLoop(test, predicate, body):
+                    self.run_block(test)
+                    while self.holds(predicate):
+                        self.run_block(body)
+                        self.run_block(test)
+                case ir.Branch(predicate, if_true, if_false):
+                    self.run_block(if_true if self.holds(predicate) else if_false)
+                case _:
+                    self.check()
+                    if isinstance(step, ir.Call):
+                        self.call(step)
+
+    def run_block(self, steps: Sequence[ir.ProgramStep]) -> None:
+        """Then forget the tensors that no other step uses, so that the next run cannot lean on them."""
+        self.run_steps(steps)
+        for name, count in _mentions(steps).items():
+            if count == self.mentions[name]:
+                self.values.pop(name, None)
+
+    def holds(self, predicate: ir.Buffer | ir.Scalar) -> bool:
+        self.check()
+        return bool(self.argument(predicate))
 
     def check(self) -> None:
         if self.failed:
@@ -166,6 +193,11 @@ class _Machine:
         self.failed |= grid.failed
 
 
+def _mentions(steps: Sequence[ir.ProgramStep]) -> Counter[str]:
+    buffers = (each for step in steps for each in reads(step) + writes(step))
+    return Counter(each.name for each in buffers if each.storage in (ir.Storage.FRESH, ir.Storage.RESULT))
+
+
 def _contract(kind: ir.Contraction, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The value that an epilogue is given, if there is one, and then each extra."""
     wide = [each if each is None or each.dtype not in HALVES else each.float() for each in operands]
@@ -209,7 +241,7 @@ class _Grid:
 
     def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Tensor | None) -> None:
         self.memory, self.scalars, self.produced = memory, scalars, produced
-        self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] == "n"}
+        self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] != "f"}
         self.values: dict[ir.Value, Tensor] = {}
         self.kept: dict[ir.Value, tuple[Sequence[ix.Symbol], Tensor]] = {}
         self.shape = [1, 1]

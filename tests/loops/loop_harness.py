@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import firesteel
 from firesteel.loops import ir
+from firesteel.loops.ir import analysis
 from firesteel.loops.ir.target import ReductionSplit
 from firesteel.loops.schedule import fuse
 from firesteel.runtime.artifact import Artifact
@@ -47,11 +48,11 @@ def cpu_with(**changes):
 
 def calls_in(program):
     """The ATen operators that it leaves to the host."""
-    return [str(step.target) for step in program.steps if isinstance(step, ir.Call) and hasattr(step.target, "_schema")]
+    return [str(call.target) for call in analysis.calls_in(program.steps) if hasattr(call.target, "_schema")]
 
 
 def kernels_in(program):
-    return [step for step in program.steps if isinstance(step, ir.Launch)]
+    return [step for step in analysis.walk(program.steps) if isinstance(step, ir.Launch)]
 
 
 def compiled(function, *calls, evaluated=False, left=(), dynamic=False, **tolerances):

@@ -8,11 +8,12 @@ from firesteel.errors import environment_flag
 from firesteel.loops import ir
 from firesteel.loops.ir.analysis import buffers_in, reads
 from firesteel.loops.ir.printer import format_fusion, format_program
+from firesteel.loops.ir.rewrite import Steps, with_blocks
 from firesteel.loops.ir.target import Target
 from firesteel.loops.ir.validate import validate
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.graph_lowering import GraphLowering
 from firesteel.loops.lower.rules import RULES
+from firesteel.loops.regions import Regions
 from firesteel.loops.schedule.fuse import fuse
 from firesteel.loops.schedule.memory_plan import plan_arena
 from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
@@ -30,9 +31,9 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
     """Turn the operators on the target's device into kernels, and all others into ATen calls."""
     with timed("lower"):
         cx = Context(target, options.trades_exactness)
-        lowered = GraphLowering(cx, graph).run()
-        builder = StepBuilder(cx, fuse(cx, lowered), lowered.inputs)
-        steps = target.fuse_consumers(hoist_calls(builder.build(), cx.hint))
+        lowered = Regions(cx, graph).run()
+        builder = StepBuilder(cx, fuse(cx, lowered), lowered.inputs, "t")
+        steps = _for_target(hoist_calls(builder.build(), cx.hint), target)
         offsets, arena_bytes = plan_arena(steps, cx.hint)
 
         outputs = builder.for_host(lowered.outputs)
@@ -44,3 +45,11 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
     if environment_flag("FIRESTEEL_STRICT"):
         validate(program, cx.symbols.traced)
     return program
+
+
+def _for_target(steps: Steps, target: Target) -> Steps:
+    """Let the target rewrite each list of steps and each loop, from the innermost out."""
+    rewritten: list[ir.ProgramStep] = []
+    for step in (with_blocks(each, lambda block: _for_target(block, target)) for each in steps):
+        rewritten += target.optimize_loop(step) if isinstance(step, ir.Loop | ir.WhileLoop) else [step]
+    return target.fuse_consumers(rewritten)

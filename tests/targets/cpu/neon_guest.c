@@ -49,7 +49,7 @@ int main(int count, char **arguments) {
     }
     if (mprotect(file + 4096, job->code_end - 4096, PROT_READ | PROT_EXEC)) return perror("mprotect"), 1;
     Run *run = (Run *)(file + job->run);
-    int64_t cursor[3] = {0};
+    int64_t cursor[256] = {0};
     do job->status = run(file + job->context, file + job->table, file + job->slots, cursor);
     while (job->status == FIRESTEEL_PAUSED);
     return 0;

@@ -59,7 +59,8 @@ class Standalone:
     def _run(self, table, slots):
         run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(self.library.address("firesteel_run"))
         context = struct.pack("6q", self.library.start, self.threads, self.threads, 100, 0, 0)
-        cursor, statuses = (ctypes.c_int64 * 3)(), []
+        head = abi.TableHead(*struct.unpack_from(f"{len(abi.TableHead._fields)}q", table))
+        cursor, statuses = (ctypes.c_int64 * (len(abi.RunCursor._fields) + head.registers))(), []
         while not statuses or statuses[-1] == abi.RunStatus.PAUSED:
             statuses.append(run(context, table, struct.pack(f"{len(slots)}q", *slots), cursor))
         return statuses

@@ -62,4 +62,4 @@ def test_the_listing_names_the_functions_of_the_llvm_module():
     with captured("output_code") as listings, captured("kernel_code") as modules:
         firesteel.compile(project)(torch.randn(5, 8), torch.randn(8, 8))
     steps = [line.split() for line in listings[0].partition("# kernels_0 runs:\n")[2].splitlines()]
-    assert len(steps) == 2 and all(f"@{step[1]}(" in modules[0] and step[-1] == "project" for step in steps)
+    assert len(steps) == 2 and all(f"@{step[2]}(" in modules[0] and step[-1] == "project" for step in steps)

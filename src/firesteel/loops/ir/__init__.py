@@ -1,10 +1,11 @@
 """The loop IR: what lowering hands to a target.
 
-A `Program` is a list of steps over buffers. A `Kernel` is a nest of parallel loops around statements in SSA form.
+A `Program` is a list of steps over buffers, and a `Region` is a step with steps inside it.
+A `Kernel` is a nest of parallel loops around statements in SSA form.
 It names no buffer, offset or scalar of the program, so equal layers give kernels that are `==` and hash alike.
 
 This file defines the nodes. Beside it are the algebra of sizes and addresses (`index`, `axes`), GEMM, convolution and
-attention (`contraction`), the description of a target (`target`), and `analysis`, `validate` and `printer`.
+attention (`contraction`), the description of a target (`target`), and `analysis`, `rewrite`, `validate` and `printer`.
 """
 
 from __future__ import annotations
@@ -389,7 +390,41 @@ class Commit:
     keeps_order: bool = False  # they write in eager's order, so the call may be interrupted between them
 
 
-ProgramStep: TypeAlias = Launch | Contract | Call | Commit
+@record(slots=True)
+class Loop:
+    """Runs `body` for each `index` in `range(count)`. The index is one of the program's scalars meanwhile.
+
+    Values are carried and stacked in buffers, at offsets that depend on the index.
+    """
+
+    index: Symbol
+    count: Index  # never negative
+    body: tuple[ProgramStep, ...]
+    stacks: tuple[Stack, ...] = ()
+
+
+@record(slots=True)
+class WhileLoop:
+    """Runs `test`, which writes the bool `predicate`. If that holds, it runs `body` and begins again."""
+
+    test: tuple[ProgramStep, ...]
+    predicate: Buffer
+    body: tuple[ProgramStep, ...]
+    stacks: tuple[Stack, ...] = ()
+
+
+@record(slots=True)
+class Branch:
+    predicate: Buffer | Scalar  # a bool
+    if_true: tuple[ProgramStep, ...]
+    if_false: tuple[ProgramStep, ...]
+    stacks: tuple[Stack, ...] = ()
+
+
+# A region's blocks write no input, so they hold no `Commit` and no undo. A buffer that only one block uses is local to
+# it: it keeps nothing from one run of the block to the next. A set error flag fails the call where a predicate is read.
+Region: TypeAlias = Loop | WhileLoop | Branch
+ProgramStep: TypeAlias = Launch | Contract | Call | Commit | Region
 
 
 @record

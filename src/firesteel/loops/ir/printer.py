@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.ir.analysis import blocks, launches_of, reads, walk, writes
 from firesteel.loops.ir.index import Symbol
 from firesteel.support.lines import Stack, line_of
 
@@ -21,12 +21,20 @@ def format_program(program: ir.Program) -> str:
     lines.append(f"program({', '.join(_declared(each, program) for each in program.inputs)}):")
     lines.append(f"    arena of {program.arena_bytes} bytes")
     declared = {each.name for each in program.inputs if each is not None}
-    for step in program.steps:
-        for buffer in reads(step) + writes(step):
-            if buffer.name not in declared:
-                declared.add(buffer.name)
-                lines.append(f"    {_declared(buffer, program)}")
-        lines.append(f"    {_step(step, names)}{_comment(getattr(step, 'stacks', ())[:1])}")
+
+    def block(steps: Sequence[ir.ProgramStep], indent: str) -> None:
+        for step in steps:
+            for buffer in reads(step) + writes(step):
+                if buffer.name not in declared:
+                    declared.add(buffer.name)
+                    lines.append(indent + _declared(buffer, program))
+            lines.append(indent + _step(step, names) + _comment(getattr(step, "stacks", ())[:1]))
+            for number, inner in enumerate(blocks(step)):
+                if number:
+                    lines.append(indent + (f"while {step.predicate.name}:" if type(step) is ir.WhileLoop else "else:"))
+                block(inner, indent + "    ")
+
+    block(program.steps, "    ")
     lines.append(f"    return {_argument(program.outputs)}")
     return "\n".join(lines)
 
@@ -35,15 +43,24 @@ def format_fusion(program: ir.Program) -> str:
     """List, for each step, the operators and the user's lines that it computes."""
     names = _kernel_names(program)
 
-    def line(step: ir.Launch | ir.Contract | ir.Call) -> str:
+    def line(step: ir.ProgramStep) -> str:
         if isinstance(step, ir.Call):
             return f"host: {_target(step)}"
-        launches = _launches(step)
+        if blocks(step):
+            return _step(step, names)
+        launches = launches_of(step)
         kernels = [names[launch.kernel] for launch in launches]
         chain = " -> ".join([str(step.contraction), *kernels] if isinstance(step, ir.Contract) else kernels)
         return f"{chain}: {', '.join(name for launch in launches for name in launch.operators)}" if launches else chain
 
-    return "\n".join(line(step) + _comment(step.stacks) for step in program.steps if not isinstance(step, ir.Commit))
+    def lines(steps: Sequence[ir.ProgramStep], indent: str) -> Iterator[str]:
+        for step in steps:
+            if not isinstance(step, ir.Commit):
+                yield indent + line(step) + _comment(step.stacks)
+            for inner in blocks(step):
+                yield from lines(inner, indent + "    ")
+
+    return "\n".join(lines(program.steps, ""))
 
 
 def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
@@ -53,12 +70,8 @@ def format_kernel(kernel: ir.Kernel, name: str = "kernel") -> str:
     return "\n".join([*lines, *_body(kernel.body, " " * 8)])
 
 
-def _launches(step: ir.ProgramStep) -> list[ir.Launch]:
-    return step.launches if isinstance(step, ir.Contract) else [step] if isinstance(step, ir.Launch) else []
-
-
 def _kernel_names(program: ir.Program) -> dict[ir.Kernel, str]:
-    launches = [each for step in program.steps for each in _launches(step)]
+    launches = [each for step in walk(program.steps) for each in launches_of(step)]
     launches += [launch.undo for launch in launches if launch.undo]
     kernels = dict.fromkeys(launch.kernel for launch in launches)
     return {kernel: f"kernel{number}" for number, kernel in enumerate(kernels)}
@@ -158,4 +171,10 @@ def _step(step: ir.ProgramStep, names: dict[ir.Kernel, str]) -> str:
             arguments = [*map(_argument, step.args), *(f"{k}={_argument(v)}" for k, v in step.kwargs.items())]
             sizes = "".join(f"; {name} = {buffer.name}.size({axis})" for name, buffer, axis in step.measures)
             return f"{_argument(step.results)} = {_target(step)}({', '.join(arguments)}){sizes}"
+        case ir.Loop(index, count):
+            return f"for {index} < {count}:"
+        case ir.WhileLoop():
+            return "test:"
+        case ir.Branch(predicate):
+            return f"if {predicate.name}:"
     return "commit"

@@ -7,7 +7,6 @@ sure to be a fault. Each kernel is checked once, however often it is launched.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
@@ -16,7 +15,7 @@ import torch
 from firesteel.errors import CompilerError
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.ir.analysis import blocks, live_ranges, walk, writes
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, GemmLike, Matmul
 from firesteel.support.trees import leaves
 
@@ -162,7 +161,12 @@ class _ProgramChecker:
         self.reaches: dict[object, list[tuple[int, int, int]]] = {}
 
     def run(self) -> None:
-        for number, step in enumerate(self.program.steps):
+        self.check_steps(self.program.steps)
+        self.check_host_arguments(self.program.outputs)
+        self.check_arena()
+
+    def check_steps(self, steps: Sequence[ir.ProgramStep]) -> None:
+        for number, step in enumerate(steps):
             try:
                 match step:
                     case ir.Launch():
@@ -171,10 +175,35 @@ class _ProgramChecker:
                         self.check_contract(step)
                     case ir.Call():
                         self.check_call(step)
+                    case ir.Loop() | ir.WhileLoop() | ir.Branch():
+                        self.check_region(step)
             except InvalidProgramError as error:
                 raise InvalidProgramError(f"step {number} of the loop IR is invalid: {error}") from None
-        self.check_host_arguments(self.program.outputs)
-        self.check_arena()
+
+    def check_region(self, region: ir.Region) -> None:
+        """A block's scalars end with it. A loop's addresses are checked in its first iteration."""
+        for step in walk([region]):
+            _expect(not (isinstance(step, ir.Commit) or getattr(step, "undo", None)), "a region commits or undoes")
+        _expect(self.written_inputs.isdisjoint(each.name for each in writes(region)), "a region writes an input")
+        scalars, values, before = self.scalars, self.values, set(self.filled)
+        filled = set(before)
+        for block in blocks(region):
+            self.scalars = dict(scalars)
+            if isinstance(region, ir.Loop):
+                self.check_bound([region.count])
+                _expect(ix.at_most(0, region.count), "a loop's count may be negative")
+                self.scalars[region.index.name] = int
+                self.values = {**values, region.index.name: 0} if self.number(region.count) else {}
+            elif isinstance(region, ir.Branch):
+                self.filled = set(before)
+            self.check_steps(block)
+            filled |= self.filled
+        self.scalars, self.values, self.filled = scalars, values, filled
+        if not isinstance(region, ir.Loop):
+            predicate = region.predicate
+            self.check_host_arguments(predicate)
+            is_bool = predicate.type is bool if isinstance(predicate, ir.Scalar) else predicate.dtype == torch.bool
+            _expect(is_bool, "the predicate {} is not a bool", predicate.name)
 
     def number(self, index: ix.Index) -> int | None:
         value = ix.specialize(index, self.values)
@@ -314,28 +343,20 @@ class _ProgramChecker:
                     self.check_view(leaf, is_read=True)
 
     def check_arena(self) -> None:
-        """Sweep the steps with the list of live allocations. An undo log stays live to the end."""
-        starting: list[list[ir.Buffer]] = []
-        last: dict[str, float] = {}
-        for number, step in enumerate(self.program.steps):
-            undo_logs = reads(step.undo) if isinstance(step, ir.Launch) and step.undo else []
-            used = {b.name: b for b in (*reads(step), *writes(step), *undo_logs) if b.storage is ir.Storage.ARENA}
-            starting.append([buffer for name, buffer in used.items() if name not in last])
-            last.update((name, max(number, last.get(name, 0))) for name in used)
-            last.update((buffer.name, math.inf) for buffer in undo_logs)
+        """Sweep the buffers in the order in which they begin, with the list of live allocations."""
+        ranges = live_ranges(self.program.steps)
         size = self.number(self.program.arena_bytes)
         live: dict[str, range] = {}  # the bytes of each
-        for number, buffers in enumerate(starting):
-            live = {name: taken for name, taken in live.items() if last[name] >= number}
-            for buffer in buffers:
-                _expect(buffer.name in self.program.offsets, "{} has no place in the arena", buffer.name)
-                start, span = self.number(self.program.offsets[buffer.name]), self.spans[buffer.name]
-                if start is None or not span:
-                    continue
-                stop = start + span * buffer.dtype.itemsize
-                _expect(start % ir.ARENA_ALIGNMENT == 0, "{} is not aligned", buffer.name)
-                _expect(0 <= start and (size is None or stop <= size), "{} lies outside the arena", buffer.name)
-                for other, taken in live.items():
-                    is_apart = stop <= taken.start or taken.stop <= start
-                    _expect(is_apart, "{} and {} overlap in the arena while both are live", other, buffer.name)
-                live[buffer.name] = range(start, stop)
+        for buffer, (first, _) in sorted(ranges.values(), key=lambda each: each[1]):
+            live = {name: taken for name, taken in live.items() if ranges[name][1][1] >= first}
+            _expect(buffer.name in self.program.offsets, "{} has no place in the arena", buffer.name)
+            start, span = self.number(self.program.offsets[buffer.name]), self.spans[buffer.name]
+            if start is None or not span:
+                continue
+            stop = start + span * buffer.dtype.itemsize
+            _expect(start % ir.ARENA_ALIGNMENT == 0, "{} is not aligned", buffer.name)
+            _expect(0 <= start and (size is None or stop <= size), "{} lies outside the arena", buffer.name)
+            for other, taken in live.items():
+                is_apart = stop <= taken.start or taken.stop <= start
+                _expect(is_apart, "{} and {} overlap in the arena while both are live", other, buffer.name)
+            live[buffer.name] = range(start, stop)

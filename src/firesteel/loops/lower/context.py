@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from firesteel.loops.lower.stages import (
     BufferStage,
     Computed,
     ContractionStage,
-    HostCall,
+    Event,
     Lazy,
     NodeOrigin,
     Point,
@@ -42,7 +44,7 @@ MAX_BODY_DEPTH = 8  # what a body of more terms is taken to have
 UNKNOWN_SIZE = 256  # what heuristics take a data-dependent size to be
 MAX_EXPONENT = 8
 
-Event = TypeVar("Event", bound=Stage | HostCall)
+AnyEvent = TypeVar("AnyEvent", bound=Event)
 Writes = Callable[[Lazy], Sequence[StageWrite]]  # given the tensor that they go to
 Contribution = tuple[Point, Term]  # what is added to a sum, and where
 
@@ -69,8 +71,35 @@ class SymbolTable:
 
     def __init__(self) -> None:
         self.traced: dict[str, int] = {}  # the value of each symbol that does not depend on data
-        self._indices: dict[object, Index] = {}  # by sympy expression
+        self._indices: dict[Any, Index] = {}  # by sympy expression
         self._hints: dict[Index, int] = {}
+        self.turns: dict[Symbol, Symbol] = {}  # for the index of each loop around, a variable that has its range
+        self.own_turn: Symbol | None = None  # of the loop whose body this is, with no branch in between
+
+    def nested(self) -> SymbolTable:
+        """Give the table for a body, whose own symbols end with it."""
+        inner = copy.copy(self)
+        inner._indices, inner.turns = dict(self._indices), dict(self.turns)
+        return inner
+
+    def define(self, size: int | torch.SymInt, index: Index) -> None:
+        """Note that `size`, as a body or its caller was traced with it, is `index` from here on."""
+        if isinstance(size, int) or (known := self.known(size)) == index:
+            return
+        if (expression := symbolic.expression(size)).is_Symbol and known is not None:
+            self._indices = {old: new for old, new in self._indices.items() if not old.has(expression)}
+        if expression.is_Symbol or known is None:
+            self._indices[expression] = index
+
+    def ranged(self, index: Index) -> Index:
+        """Put the ranges of the loops around into an index, so that `at_most`, `minimum` and `//` can use them."""
+        return substitute(index, self.turns)
+
+    def unranged(self, index: Index) -> Index:
+        return substitute(index, {ranged: turn for turn, ranged in self.turns.items()})
+
+    def follows_loops(self, index: Index) -> bool:
+        return not symbols_of(index).isdisjoint(self.turns)
 
     def index(self, size: int | torch.SymInt) -> Index:
         """Convert a size, or decline unless it follows from the symbols that are bound by now."""
@@ -125,13 +154,24 @@ class Context:
         self.trades_exactness = trades_exactness
         self.symbols = SymbolTable()
         self.hint = self.symbols.hint
-        self.events: list[Stage | HostCall] = []  # in program order
+        self.events: list[Event] = []  # in program order
         self.values: dict[torch.fx.Node, Any] = {}
         self.constants: dict[str, torch.Tensor] = {}
         self.node: torch.fx.Node
         self.origin = NodeOrigin()
         self.sizes: Indices = ()
         self.dtype = torch.float32
+        self._numbers = itertools.count()
+
+    def nested(self) -> Context:
+        """Give the context for a body that is scheduled by itself. It shares the constants, and the supply of names."""
+        inner = copy.copy(self)
+        inner.symbols, inner.events, inner.values = self.symbols.nested(), [], {}
+        inner.symbols.own_turn = None
+        return inner
+
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
 
     # What is known of the node and of sizes
 
@@ -175,7 +215,7 @@ class Context:
 
     # Stages that are defined element by element
 
-    def add(self, event: Event) -> Event:
+    def add(self, event: AnyEvent) -> AnyEvent:
         event.position = len(self.events)
         event.origin = self.origin
         self.events.append(event)

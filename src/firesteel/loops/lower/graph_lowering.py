@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from torch import fx
 
 from firesteel.loops import ir
 from firesteel.loops.ir.axes import Indices, dense
-from firesteel.loops.ir.index import Index, Symbol, product
+from firesteel.loops.ir.index import Index, Symbol, at_most, product
 from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
@@ -26,6 +25,7 @@ from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, expression, hint_of
 
 _SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, int: int, float: float, bool: bool}
+_NEVER_RAISE = {operator.add, operator.sub, operator.mul, operator.neg, torch.sym_max, torch.sym_min}
 
 
 class InputWrite(NamedTuple):
@@ -52,27 +52,34 @@ class LoweredGraph:
 
 
 class GraphLowering:
-    def __init__(self, cx: Context, module: fx.GraphModule) -> None:
+    """`lower_region` takes a node that has bodies, and gives its results or declines."""
+
+    def __init__(self, cx: Context, module: fx.GraphModule, lower_region: Callable[[GraphLowering], Any]) -> None:
         self.cx = cx
         self.module = module
+        self.lower_region = lower_region
         self.host = HostCalls(cx, writes_inputs=any(node.target is aten.copy_.default for node in module.graph.nodes))
         self.result = LoweredGraph()
 
     def run(self) -> LoweredGraph:
+        self.result.inputs = self.bind_inputs(fx_nodes.placeholders(self.module.graph))
+        self.result.outputs = self.lower_nodes(self.output)
+        return self.result
+
+    def lower_nodes(self, finish: Callable[[fx.Node], Any]) -> tuple[Any, ...]:
+        """The placeholders have their values. Return what `finish` makes of each output."""
         cx = self.cx
         *nodes, output = self.module.graph.nodes
-        self.result.inputs = self.bind_inputs(fx_nodes.placeholders(self.module.graph))
         outputs = dict.fromkeys(output.all_input_nodes)
-        for number, node in enumerate(nodes):
+        for node in nodes:
             if node.op != "placeholder":
                 cx.node = node
                 name = getattr(node.target, "__name__", "").partition(".")[0]
-                cx.origin = NodeOrigin(number, name, fx_nodes.stack_of(node))
+                cx.origin = NodeOrigin(cx.origin.number + 1, name, fx_nodes.stack_of(node))
                 cx.values[node] = self.lower_node(node)
             if node in outputs:
-                outputs[node] = self.output(node)  # at once, before any reader pins another layout
-        self.result.outputs = tuple(fx.node.map_arg(fx_nodes.args_of(output)[0], outputs.__getitem__))
-        return self.result
+                outputs[node] = finish(node)  # at once, before any reader pins another layout
+        return tuple(fx.node.map_arg(fx_nodes.args_of(output)[0], outputs.__getitem__))
 
     def bind_inputs(self, nodes: list[fx.Node]) -> tuple[ir.Buffer | ir.Scalar | None, ...]:
         """Bind plain symbols first, since the other scalars and the sizes of the tensors are made of them."""
@@ -105,18 +112,28 @@ class GraphLowering:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
+                if cx.symbols.follows_loops(known) and self.never_raises(node):
+                    return known
         reason: str = Reason.NO_LOWERING
-        if node.target in RULES:
+        if (is_region := bool(fx_nodes.bodies_of(node))) or node.target in RULES:
             mark = len(cx.events)
             try:
-                return self.apply_rule(node)
+                return self.lower_region(self) if is_region else self.apply_rule(node)
             except Declined as refusal:
                 del cx.events[mark:]
                 reason = str(refusal)
         called = node.args[3] if node.target is updated else node.target
-        if hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
+        if is_region:
+            left_to_aten(fx_nodes.target_of(node).__name__, reason, cx.origin.stack)
+        elif hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
             left_to_aten(str(called), reason, cx.origin.stack)
         return self.host.call(node)
+
+    def never_raises(self, node: fx.Node) -> bool:
+        if node.target not in (operator.floordiv, operator.mod):
+            return node.target in _NEVER_RAISE
+        divisor: Any = fx.node.map_arg(node.args[1], self.cx.values.__getitem__)
+        return at_most(1, divisor)
 
     def apply_rule(self, node: fx.Node) -> Any:
         cx = self.cx
@@ -172,15 +189,17 @@ class GraphLowering:
         self.result.aten_writes.append(HostCall(function, args, dict(kwargs), None, origin=self.cx.origin))
 
     def output(self, node: fx.Node) -> Any:
-        """Let the stage fill the output's own memory, if the output is all of it and in the same order."""
-        cx = self.cx
-        tensor = cx.values[node]
+        tensor = self.cx.values[node]
         if not isinstance(tensor, Lazy):
             return tensor
         if tensor.is_opaque:
             return layout.strided(tensor)
+        return self.placed(tensor, self.host.strides(tensor_of(node), tensor.sizes))
+
+    def placed(self, tensor: Lazy, strides: Indices) -> StridedView:
+        """Let the stage fill an output's own memory, if the output is all of it and in the same order."""
+        cx = self.cx
         stage, sizes = tensor.stage, tensor.sizes
-        strides = self.host.strides(tensor_of(node), sizes)
         if isinstance(stage, BufferStage):
             fits = stage.buffer.storage is ir.Storage.RESULT and tensor.whole and stage.strides == strides
         else:
@@ -201,10 +220,6 @@ class HostCalls:
     def __init__(self, cx: Context, writes_inputs: bool) -> None:
         self.cx = cx
         self.writes_inputs = writes_inputs
-        self._numbers = itertools.count()
-
-    def fresh_name(self, letter: str) -> str:
-        return f"{letter}{next(self._numbers)}"
 
     def is_native(self, example: torch.Tensor) -> bool:
         """Whether kernels can read and write such a tensor."""
@@ -229,7 +244,7 @@ class HostCalls:
     def constant(self, value: object) -> object:
         if not isinstance(value, torch.Tensor):
             return value
-        name = self.fresh_name("c")
+        name = self.cx.fresh_name("c")
         self.cx.constants[name] = value
         return Lazy.of(self.add_buffer(name, ir.Storage.CONSTANT, value))
 
@@ -309,19 +324,19 @@ class HostCalls:
             return tuple(named for named, _ in pairs), tuple(value for _, value in pairs)
         if isinstance(example, torch.Tensor):
             measured = self._name_sizes(example)
-            stage = self.add_buffer(self.fresh_name("r"), ir.Storage.RESULT, example)
+            stage = self.add_buffer(self.cx.fresh_name("r"), ir.Storage.RESULT, example)
             call.measures += tuple((name, stage, axis) for name, axis in measured)
             return stage, Lazy.of(stage)
         if type(example) not in _SCALAR_TYPES:
             return None, example
-        scalar = ir.Scalar(self.fresh_name("v"), _SCALAR_TYPES[type(example)])
+        scalar = ir.Scalar(self.cx.fresh_name("v"), _SCALAR_TYPES[type(example)])
         return scalar, self._bind(scalar, example)
 
     def _name_sizes(self, example: torch.Tensor) -> list[tuple[str, int]]:
         """Bind a new symbol to each size that the others do not give. Return each with the axis to measure it on."""
         symbols = self.cx.symbols
         unknown = ((axis, size) for axis, size in enumerate(example.shape) if symbols.known(size) is None)
-        return [(symbols.bind(self.fresh_name("u"), size, low=0).name, axis) for axis, size in unknown]
+        return [(symbols.bind(self.cx.fresh_name("u"), size, low=0).name, axis) for axis, size in unknown]
 
     def _bind(self, scalar: ir.Scalar, example: object, is_input: bool = False) -> Index | ir.Scalar:
         if isinstance(example, torch.SymInt):

@@ -5,7 +5,7 @@ Whether a stage is ever stored, and in which kernel it is computed, is for fusio
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,6 +99,21 @@ class HostCall:
     position: int = -1
 
 
+@dataclass(eq=False, repr=False)
+class Expansion:
+    """Steps that were scheduled by themselves, for a region or a call, and the memory that each parameter stands for.
+
+    They fill the plain stages that follow this event, and only read the others.
+    """
+
+    steps: Sequence[ir.ProgramStep]
+    arguments: Mapping[str, StridedView]  # by the name of the parameter's buffer
+    initial: Mapping[Stage, Stage]  # for each value that a loop starts from, the result whose memory it lies in
+    exposed: Collection[str]  # the parameters that the host reads
+    origin: NodeOrigin = NodeOrigin()
+    position: int = -1
+
+
 @record(slots=True)
 class StridedView:
     """A view of a stage's memory."""
@@ -107,6 +122,9 @@ class StridedView:
     sizes: Indices
     strides: Indices
     offset: Index = 0
+
+
+Event = Stage | HostCall | Expansion
 
 
 class Indirect(NamedTuple):

@@ -25,6 +25,8 @@ from firesteel.loops.lower.stages import (
     BufferStage,
     Computed,
     ContractionStage,
+    Event,
+    Expansion,
     HostCall,
     NodeOrigin,
     Read,
@@ -54,6 +56,7 @@ class Fused:
     commit: int  # the first position at which inputs are overwritten
     groups: list[FusionGroup] = field(default_factory=list)
     calls: list[HostCall] = field(default_factory=list)
+    expansions: list[Expansion] = field(default_factory=list)
     contractions: list[ContractionStage] = field(default_factory=list)  # those that have no epilogue
     homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
     deferred: dict[FusionGroup, BufferStage] = field(default_factory=dict)  # writes to a copy, replayed at the commit
@@ -78,7 +81,7 @@ def fuse(cx: Context, graph: LoweredGraph) -> Fused:
     return fuser.result
 
 
-def _hoist_stages(cx: Context) -> list[Stage | HostCall]:
+def _hoist_stages(cx: Context) -> list[Event]:
     """Move each stage up to just after its last operand, if that is no smaller, and renumber the positions.
 
     The readers of an array then stand together, so they can share a kernel or an epilogue, and it dies sooner.
@@ -90,7 +93,7 @@ def _hoist_stages(cx: Context) -> list[Stage | HostCall]:
         if isinstance(event, Assertion):
             needed = {each for read in reads_in(event.condition) for each in ancestors(read.stage, NEAR)}
             checked.update([event], (each for each in needed if cx.count(each.sizes) <= cx.count(event.sizes)))
-    anchors: dict[Stage | HostCall, int] = {}
+    anchors: dict[Event, int] = {}
     last_call = -1
     for event in cx.events:
         anchors[event] = event.position
@@ -107,7 +110,7 @@ def _hoist_stages(cx: Context) -> list[Stage | HostCall]:
     return ordered
 
 
-def _definition(stage: Stage) -> Term | None:
+def _definition(stage: Stage | Expansion) -> Term | None:
     if isinstance(stage, Assertion):
         return stage.condition
     return stage.body if isinstance(stage, Computed) and not stage.writes else None
@@ -124,10 +127,14 @@ class _Fuser:
         self.stores: dict[Stage, list[FusionGroup]] = {}  # the kernels that make a stage's writes
         self.recent: deque[tuple[FusionGroup, Computed, set[Stage]]] = deque(maxlen=MAX_SIBLINGS)
 
-    def place(self, event: Stage | HostCall) -> None:
+    def place(self, event: Event) -> None:
         if isinstance(event, HostCall):
             self.hold((event.args, event.kwargs), event.position)
             self.result.calls.append(event)
+        elif isinstance(event, Expansion):
+            self.hold([*event.arguments.values(), *(each.memory for each in event.initial)], event.position)
+            self.result.homes.update(event.initial)
+            self.result.expansions.append(event)
         elif isinstance(event, Assertion):
             if 0 not in event.sizes:
                 group = self.begin(event.sizes, event.position, event.origin)

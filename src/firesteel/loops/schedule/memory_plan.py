@@ -7,11 +7,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.ir.analysis import LiveRange, live_ranges
 from firesteel.loops.ir.index import Index, at_most, dot, memoized
 from firesteel.loops.lower.layout import Hint
-
-LiveRange = tuple[int, int]  # the first and the last step that use a buffer
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,16 +28,9 @@ def plan_arena(steps: Sequence[ir.ProgramStep], hint: Hint) -> tuple[dict[str, I
 
     The largest buffers are placed first, each in the tightest slot that is free, so a slot never has to grow.
     """
-    ranges: dict[str, LiveRange] = {}
-    sizes: dict[str, Index] = {}
-    for number, step in enumerate(steps):
-        undo_logs = reads(step.undo) if isinstance(step, ir.Launch) and step.undo else []  # live to the end
-        for buffer in reads(step) + writes(step) + undo_logs:
-            if buffer.storage is ir.Storage.ARENA:
-                if buffer.name not in sizes:
-                    sizes[buffer.name] = _aligned(buffer.dense_bytes)
-                first, last = ranges.get(buffer.name, (number, number))
-                ranges[buffer.name] = first, len(steps) if buffer in undo_logs else max(last, number)
+    live = live_ranges(steps)
+    ranges = {name: found for name, (_, found) in live.items()}
+    sizes = {name: _aligned(buffer.dense_bytes) for name, (buffer, _) in live.items()}
     slots: list[_Slot] = []
     offsets: dict[str, Index] = {}
     end: Index = 0

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import reads, writes
+from firesteel.loops.ir.analysis import calls_in, reads, scalars_defined_by, writes
 from firesteel.loops.ir.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
+from firesteel.loops.ir.rewrite import relocated
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import (
     BufferStage,
     Computed,
     ContractionStage,
+    Expansion,
     HostCall,
     NodeOrigin,
     Read,
@@ -34,20 +36,25 @@ MAX_HOISTED_BYTES = 64 << 20  # results that are made early are live for longer
 
 
 class StepBuilder:
-    def __init__(self, cx: Context, fused: Fused, inputs: Sequence[ir.Buffer | ir.Scalar | None]) -> None:
+    def __init__(self, cx: Context, fused: Fused, inputs: Sequence[ir.Buffer | ir.Scalar | None], stem: str) -> None:
+        """`inputs` are those of the whole program. The names of its buffers begin with `stem`."""
         self.cx = cx
+        self.stem = stem
         self.fused = fused
         self.scalar_inputs = {each.name for each in inputs if isinstance(each, ir.Scalar)}
         self.buffers: dict[Stage, ir.Buffer] = {}
         self.kernels: dict[object, CanonicalKernel] = {}  # equal layers give equal drafts
-        arguments = [(call.args, call.kwargs) for call in fused.calls]
+        arguments: list[object] = [(call.args, call.kwargs) for call in fused.calls]
+        arguments += [each.arguments[name] for each in fused.expansions for name in each.exposed]
         self.seen_by_host = {fused.home(view.stage) for view in leaves(arguments, StridedView)}
 
     def build(self) -> list[ir.ProgramStep]:
         """A write to an input goes after the commit if nothing later can fail, and otherwise keeps an undo log."""
         fused = self.fused
-        events: list[FusionGroup | HostCall | ContractionStage] = [*fused.groups, *fused.calls, *fused.contractions]
+        events: list[FusionGroup | HostCall | ContractionStage | Expansion] = [*fused.groups, *fused.calls]
+        events += [*fused.contractions, *fused.expansions]
         checks = [group.position for group in fused.groups if group.sinks[0].place is None]
+        checks += [each.position for each in fused.expansions]
         last_failure = max([*checks, *(c.position for c in fused.calls if c.position < fused.commit)], default=-1)
         keeps_order = not fused.deferred and all(each.position < fused.commit for each in events)
         steps: list[ir.ProgramStep] = []
@@ -61,6 +68,8 @@ class StepBuilder:
                 committed = True
             if isinstance(event, HostCall):
                 steps.append(self.call(event))
+            elif isinstance(event, Expansion):
+                steps += self.expand(event)
             elif isinstance(event, ContractionStage):
                 steps.append(self.contract(event, None))
             elif event.contraction is not None:
@@ -90,7 +99,7 @@ class StepBuilder:
             is_planned = all(symbol.name in self.scalar_inputs for size in sizes for symbol in symbols_of(size))
             is_private = stage.output is None and stage not in self.seen_by_host
             storage = ir.Storage.ARENA if is_planned and is_private else ir.Storage.FRESH
-            name = f"t{len(self.buffers)}"
+            name = f"{self.stem}{len(self.buffers)}"
             undefined = isinstance(stage, Computed) and stage.undefined
             device = self.cx.target.device
             self.buffers[stage] = ir.Buffer(name, storage, stage.dtype, device, sizes, strides, undefined)
@@ -115,6 +124,21 @@ class StepBuilder:
         measures = tuple((name, stage.buffer, axis) for name, stage, axis in call.measures)
         stacks = (call.origin.stack,) if call.origin.stack else ()
         return ir.Call(call.target, self.for_host(call.args), self.for_host(call.kwargs), results, measures, stacks)
+
+    def expand(self, expansion: Expansion) -> Sequence[ir.ProgramStep]:
+        """Give a body's parameters their memory, and its temporaries names of their own."""
+        suffix = self.cx.fresh_name("_")
+        places = {name: ir.Pointer(self.buffer(view.stage), view.offset) for name, view in expansion.arguments.items()}
+
+        def locate(buffer: ir.Buffer) -> ir.Pointer:
+            if buffer.name not in places:
+                is_shared = buffer.storage is ir.Storage.CONSTANT
+                places[buffer.name] = ir.Pointer(
+                    dataclasses.replace(buffer, name=buffer.name + suffix * (not is_shared))
+                )
+            return places[buffer.name]
+
+        return relocated(expansion.steps, locate)
 
     def contract(self, stage: ContractionStage, epilogue: ir.Launch | None) -> ir.Contract:
         operands = tuple(self.view(each) if each else None for each in stage.operands)
@@ -187,17 +211,21 @@ def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:
 def hoist_calls(steps: Sequence[ir.ProgramStep], hint: Hint) -> list[ir.ProgramStep]:
     """Lengthen the runs of native steps: a pure call that needs nothing from the current run goes ahead of it.
 
-    Calls keep their order among themselves, and with it the random stream.
+    Calls keep their order among themselves, and with it the random stream. The expansions of one body define the same
+    scalars, so a call that defines one again stays behind the kernels that use the old value.
     """
     done: list[ir.ProgramStep] = []
     run: list[ir.ProgramStep] = []
     written: set[str] = set()
+    defined: set[str] = set()
     hoisted_bytes = 0
     for step in steps:
-        if isinstance(step, ir.Call):
+        if calls_in([step]):
             hoisted_bytes += sum(hint(buffer.dense_bytes) for buffer in writes(step))
             depends = any(buffer.name in written for buffer in reads(step))
-            if depends or hoisted_bytes > MAX_HOISTED_BYTES or not step.is_pure:
+            stays = not (isinstance(step, ir.Call) and step.is_pure and defined.isdisjoint(scalars_defined_by(step)))
+            defined.update(scalars_defined_by(step) if isinstance(step, ir.Call) else ())
+            if depends or hoisted_bytes > MAX_HOISTED_BYTES or stays:
                 done += run
                 run, written, hoisted_bytes = [], set(), 0
             done.append(step)

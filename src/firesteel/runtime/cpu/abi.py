@@ -6,11 +6,11 @@
         int64_t cores;         // a team larger than this sleeps at barriers almost at once
         int64_t spins;         // how often a thread polls a barrier before it sleeps
         int64_t thread_pool;   // the platform's handle, or 0
-        int64_t *clock;        // NULL, or room for a reading in nanoseconds before each step and after the last
+        int64_t *clock;        // NULL, or a zeroed pair for each step and one more: its nanoseconds, and its runs
     };
     struct firesteel_cursor {  // all zero before the first call
-        const int64_t *next_step;
-        int64_t steps_done, has_failed;
+        int64_t next_step, has_failed;
+        int64_t registers[];   // as many as the table's head says
     };
     enum { FIRESTEEL_DONE, FIRESTEEL_CHECK_FAILED, FIRESTEEL_PAUSED };
 
@@ -21,11 +21,13 @@
 addresses. A long run returns FIRESTEEL_PAUSED now and then. Call again with the same cursor to go on, or give up.
 Addresses in `slots` may change between those calls. The table is constant, and the function is reentrant.
 
-A table is an array of int64. Each word that a kernel takes is a sum of slots times coefficients:
+A table is an array of int64. Each word that a step takes is a sum of slots times registers times coefficients. The
+registers hold the indices of loops and what follows from them. Register 0 holds the number 1.
 
-    table = TableHead, row (the work that threads can share), step...
-    step  = StepHead, row (the kernel's words, see targets/cpu/kernel.py)
-    row   = number of terms, (slot, coefficient, 1 if the term ends a word)...
+    table = TableHead, StepHead..., row (the work that threads can share), row...
+    row   = number of terms, (slot, register, coefficient, 1 if the term ends a word)...
+
+A step's first word is its work. A kernel's other words are in targets/cpu/kernel.py, and an instruction's are `a, b`.
 """
 
 from __future__ import annotations
@@ -35,8 +37,22 @@ from typing import NamedTuple
 
 ENTRY = "firesteel_run"
 ONE_SLOT, THREADS_SLOT = 0, 1
-CHECK = -1  # in place of a kernel: stop if the error flag is set
+ONE_REGISTER = 0
+TERM_WORDS = 4
 PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # one takes 20 to 40 ns
+
+
+class Instruction(enum.IntEnum):
+    """What a step does in place of a kernel. Each thread runs it on registers of its own, and sets one of them."""
+
+    CHECK = -1  # wait for the team, and stop if the error flag is set
+    READ = -2  # the same, and then take the byte at the address `a`
+    JUMP = -3  # take `a`, and go to the step's target if `a < b`
+    MULTIPLY = -4
+    MINIMUM = -5
+    MAXIMUM = -6
+    QUOTIENT = -7  # these two are Python's, where `b` counts as 1 at least
+    REMAINDER = -8
 
 
 class RunStatus(enum.IntEnum):
@@ -56,18 +72,21 @@ class RunContext(NamedTuple):
 
 class RunCursor(NamedTuple):
     next_step: int = 0
-    steps_done: int = 0
     has_failed: int = 0
 
 
 class TableHead(NamedTuple):
     steps: int
     max_words: int  # in a row
-    progress_slot: int  # 0, or the slot with the address of an int64 to which the executor adds the steps that it runs
+    registers: int
+    progress_slot: int  # 0, or the slot with the address of an int64 to which the executor adds how far it comes
     is_undo: int  # then it only reads that count
 
 
 class StepHead(NamedTuple):
-    kernel: int  # its offset in the image, or CHECK
+    operation: int  # a kernel's offset in the image, or an `Instruction`
+    row: int  # its offset in the table
+    register: int
+    target: int  # the number of a step
     may_pause: int  # before it
     undoes: int  # it is skipped unless the progress is at least this

@@ -37,7 +37,7 @@ _open: list[tuple[list[KernelTime], dict[tuple[RunProfile, int], KernelTime]]] =
 
 @dataclass
 class KernelTime:
-    """One step of a compiled program. The last four fields are sums over its calls."""
+    """One step of a compiled program. The last four fields are sums over its runs, as in a loop."""
 
     name: str  # equal steps have one name, which is that of their function in the `kernel_code` log
     kind: str  # "loops", "matmul", "convolution", "attention", ...
@@ -95,22 +95,22 @@ class RunProfile:
     @contextmanager
     def clock(self, arguments: Sequence[Any]) -> Iterator[int]:
         """Give the address for `RunContext.clock` in a call with these arguments, and record its readings after."""
-        readings = (ctypes.c_int64 * (len(self._info.steps) + 1))()
+        readings = (ctypes.c_int64 * (2 * len(self._info.steps) + 2))()
         yield ctypes.addressof(readings)
         scalars = {name: arguments[position] for name, position in self._info.scalars.items()}
         with _lock:
             for (times, known), (position, step) in itertools.product(_open, enumerate(self._info.steps)):
-                start, end = readings[position : position + 2]
-                if step is None or not (start and end):
+                nanoseconds, runs = readings[2 * position : 2 * position + 2]
+                if step is None or not runs:
                     continue
                 kernel, stacks = step
                 if (time := known.get((self, position))) is None:
                     time = known[self, position] = KernelTime(kernel.name, kernel.kind, stacks, kernel.code)
                     times.append(time)
-                time.calls += 1
-                time.seconds += (end - start) / 1e9
-                time.flops += _evaluate(kernel.flops, scalars)
-                time.bytes += _evaluate(kernel.bytes, scalars)
+                time.calls += runs
+                time.seconds += nanoseconds / 1e9
+                time.flops += runs * _evaluate(kernel.flops, scalars)
+                time.bytes += runs * _evaluate(kernel.bytes, scalars)
 
     @functools.cached_property
     def _info(self) -> RunInfo:
@@ -125,6 +125,6 @@ def _evaluate(formula: Formula, scalars: Mapping[str, int]) -> int:
     if isinstance(formula, int):
         return formula
     if isinstance(formula, str):
-        return scalars[formula]
+        return scalars.get(formula, 0)  # the index of a native loop is not among them
     operation, operands = formula
     return OPERATIONS[operation]([_evaluate(each, scalars) for each in operands])

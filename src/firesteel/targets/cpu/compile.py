@@ -6,7 +6,7 @@ The host program makes one call of the executor for each run of kernels, and tak
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from firesteel.llvm import machine
@@ -14,23 +14,26 @@ from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import may_fail, scalars_defined_by
 from firesteel.options import Options
 from firesteel.platform import current_platform
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.cpu import timing
+from firesteel.runtime.cpu import abi, timing
 from firesteel.runtime.cpu.binding import ANY, Expected, NativeCode
 from firesteel.runtime.ops.functional import update
 from firesteel.support.trees import leaves
 from firesteel.targets import host
 from firesteel.targets.cpu.executor import launch_table
+from firesteel.targets.cpu.executor.assembler import Assembler
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
-from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Word, word_of
+from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Term, Word, word_of
 from firesteel.targets.cpu.gemm.autotune import tune
 from firesteel.targets.cpu.gemm.prepack import pack_constants
-from firesteel.targets.cpu.kernel_set import KernelSet, pointers_of
-from firesteel.targets.host import HostStatement, NativeStep, build_host_program, may_fail, scalars_defined_by
+from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, pointers_of
+from firesteel.targets.cpu.vectorize import cost_model
+from firesteel.targets.host import HostStatement, NativeStep, build_host_program, in_program_names
 from firesteel.targets.host.to_python import comment, to_python
 from firesteel.torch_api.native import DTYPE_CODES
 from firesteel.torch_api.operators import Operator, written_parameters
@@ -61,8 +64,13 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
 
 def _listing(entry: str, table: LaunchTable) -> str:
     """List a table's steps as a comment. The `kernel_code` log has the functions of these names."""
-    steps = (s.kernel.name + comment(s.stacks) if s.kernel else "stop if a check has failed" for s in table.steps)
-    return f"\n# {entry} runs:\n" + "".join(f"#     {step}\n" for step in steps)
+
+    def line(step: TableStep) -> str:
+        if isinstance(step.operation, timing.KernelInfo):
+            return step.operation.name + comment(step.stacks)
+        return step.operation.name.lower() + f" to {step.target}" * (step.operation is abi.Instruction.JUMP)
+
+    return f"\n# {entry} runs:\n" + "".join(f"#  {at:3}  {line(step)}\n" for at, step in enumerate(table.steps))
 
 
 class CpuLaunches:
@@ -75,17 +83,37 @@ class CpuLaunches:
         self._input_scalars = {host.THREADS.name, *(each.name for each in leaves(program.inputs, ir.Scalar))}
         self._defined_scalars = set(self._input_scalars)
         self._final, self._uninterruptible = _final_writes(program.steps)
+        self._counts_progress = bool(program.written)
         self._progress = 0
         self._undoable_until: int | None = None
 
+    def is_native(self, region: ir.Region) -> bool:
+        """The host is needed for ATen, and for memory whose size changes from one iteration to the next."""
+        steps = list(analysis.walk([region]))
+        indices = {step.index.name for step in steps if isinstance(step, ir.Loop)}
+        sizes = [size for buffer in analysis.writes(region) for size in buffer.sizes]
+        for kernel in (self._kernels.emit(step) for step in steps if isinstance(step, ir.Launch | ir.Contract)):
+            sizes += kernel.private_bytes, kernel.shared_bytes
+        varies = any(symbol.name in indices for size in sizes for symbol in ix.symbols_of(size))
+        return not (varies or analysis.calls_in([region]))
+
+    def region(self, region: ir.Region, build: host.BuildBlock) -> list[HostStatement]:
+        """Its runs are no progress of the transaction, since they write no input."""
+        outside = self._counts_progress, set(self._defined_scalars)
+        self._counts_progress = False
+        self._defined_scalars.update([region.index.name] if isinstance(region, ir.Loop) else ())
+        statement = host.control_flow(region, build)
+        self._counts_progress, self._defined_scalars = outside
+        return [statement]
+
     def launch(self, steps: Sequence[NativeStep]) -> list[HostStatement]:
-        steps = _checked_before_writes(steps)
-        progress = [self._count(step) for step in steps]
-        entry, own_scratch = self._add_table("kernels", [(step, 0) for step in steps])
+        steps = _with_checks(steps)
+        entry, own_scratch, lengths = self._add_table("kernels", [(step, 0) for step in steps])
+        progress = [self._count(step, length * self._counts_progress) for step, length in zip(steps, lengths)]
         statements: list[HostStatement] = []
         undos = [(step.undo, at) for step, at in zip(steps, progress) if isinstance(step, ir.Launch) and step.undo]
         if undos:
-            undo_entry, undo_scratch = self._add_table("undo", undos[::-1])
+            undo_entry, undo_scratch, _ = self._add_table("undo", undos[::-1])
             assert undo_scratch == 0, "an undo only copies"
             statements.append(host.LogUndo(host.RunKernels(undo_entry, self.tables[undo_entry].arguments())))
         run = host.RunKernels(entry, self.tables[entry].arguments(), reports_failure=any(map(may_fail, steps)))
@@ -95,7 +123,7 @@ class CpuLaunches:
         self._defined_scalars.update(scalars_defined_by(call))
         if id(call) not in self._final:
             return [call]
-        self._count(call)
+        self._count(call, 1)
         return [call, host.CountStep()]
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
@@ -107,62 +135,106 @@ class CpuLaunches:
             body = [host.ReadThreadCount(), *body]
         return body
 
-    def _count(self, step: ir.ProgramStep) -> int:
-        """Give the transaction's progress once `step` has run."""
+    def _count(self, step: ir.ProgramStep, length: int) -> int:
+        """Give the transaction's progress once `step` has run, which takes `length` steps of a table."""
         if self._undoable_until is None and id(step) in self._final:
             self._undoable_until = self._progress
-        self._progress += 1
+        self._progress += length
         return self._progress
 
-    def _add_table(self, kind: str, steps: Sequence[tuple[NativeStep, int]]) -> tuple[str, ix.Index]:
-        """Each step comes with the progress that it undoes, or 0. Give the entry's name, and its bytes of SCRATCH."""
-        kernels = [None if isinstance(step, ir.Commit) else self._kernels.emit(step) for step, _ in steps]
-        emitted = [kernel for kernel in kernels if kernel is not None]
-        work = launch_table.shareable(kernel.work for kernel in emitted)
+    def _add_table(self, kind: str, steps: Sequence[tuple[NativeStep, int]]) -> tuple[str, ix.Index, list[int]]:
+        """Each step comes with the progress that it undoes, or 0.
+
+        Give the entry's name, its bytes of SCRATCH, and how many steps of the table each of these has become.
+        """
+        nested = analysis.walk(step for step, _ in steps)
+        emitted = {id(step): self._kernels.emit(step) for step in nested if isinstance(step, ir.Launch | ir.Contract)}
+        builder = _TableBuilder(self._program, emitted, self._uninterruptible)
+        lengths = [builder.add(step, undoes) for step, undoes in steps]
+        work = builder.assembler.work
 
         # Each thread has the same private bytes in every step, which therefore stay in its own cache.
-        private = _largest(kernel.private_bytes for kernel in emitted)
-        all_private = private * (host.THREADS if launch_table.wants_team(work) else 1)
-        scratch = all_private + _largest(kernel.shared_bytes for kernel in emitted)
+        private = _largest(kernel.private_bytes for kernel in emitted.values())
+        all_private = private * (host.THREADS if launch_table.wants_team(work.shareable) else 1)
+        scratch = all_private + _largest(kernel.shared_bytes for kernel in emitted.values())
         private_start: Word = [(SCRATCH, 1)]
         if all(symbol.name in self._input_scalars for symbol in ix.symbols_of(scratch)):
             self._scratch_sizes.append(scratch)
             private_start = [(MEMORY, 1), *word_of(self._program.arena_bytes)]
             scratch = 0
-        shared_start = [*private_start, *word_of(all_private)]
+        builder.shared_start += [*private_start, *word_of(all_private)]
+        builder.private_start += private_start
+        builder.private_stride += word_of(private)
 
-        rows: list[TableStep] = []
-        exposed: set[ir.Buffer] = set()
-        for (step, undoes), kernel in zip(steps, kernels):
-            if kernel is None or isinstance(step, ir.Commit):
-                rows.append(TableStep(None))
-                continue
-            pointers = pointers_of(step)
-            words = [word_of(kernel.work), shared_start if kernel.shared_bytes != 0 else []]
-            words += [private_start, word_of(private)] if kernel.private_bytes != 0 else [[], []]
-            words += [self._argument(each, pointers) for each in kernel.arguments]
-            may_pause = not undoes and id(step) not in self._uninterruptible
-            rows.append(TableStep(kernel.info, words, step.stacks, may_pause, undoes))
-            exposed.update(pointer.buffer for pointer in pointers if pointer.buffer.storage in EXPOSED)
-
-        profiled = {symbol.name for kernel in emitted for symbol in kernel.info_symbols}
-        extra: list[Slot] = [ir.Scalar(name, int) for name in sorted(profiled & self._defined_scalars)]
-        if self._program.written:
+        known = {symbol.name for kernel in emitted.values() for symbol in kernel.info_symbols} & self._defined_scalars
+        extra: list[Slot] = [ir.Scalar(name, int) for name in sorted(known)]
+        if self._counts_progress:
             extra.append(host.ProgressAddress())
-        expected = {buffer: _expected(buffer) for buffer in sorted(exposed, key=lambda buffer: buffer.name)}
+        expected = {buffer: _expected(buffer) for buffer in sorted(builder.exposed, key=lambda buffer: buffer.name)}
         entry = f"{kind}_{len(self.tables)}"
-        self.tables[entry] = LaunchTable(rows, work, expected, extra)
-        return entry, scratch
+        self.tables[entry] = LaunchTable(builder.assembler.steps, work, expected, extra)
+        return entry, scratch, lengths
+
+
+class _TableBuilder:
+    """Gives each step of a run its words. Those of the scratch are filled in last, when its size is known."""
+
+    def __init__(self, program: ir.Program, emitted: Mapping[int, EmittedKernel], uninterruptible: set[int]) -> None:
+        self._program, self._emitted, self._uninterruptible = program, emitted, uninterruptible
+        self.assembler = Assembler()
+        self.exposed: set[ir.Buffer] = set()
+        self.shared_start: list[Term] = []
+        self.private_start: list[Term] = []
+        self.private_stride: list[Term] = []
+
+    def add(self, step: ir.ProgramStep, undoes: int = 0) -> int:
+        """Give the number of the table's steps that it takes."""
+        assembler, start = self.assembler, len(self.assembler.steps)
+        blocks = [functools.partial(self._add_block, block) for block in analysis.blocks(step)]
+        match step:
+            case ir.Launch() | ir.Contract():
+                self._add_kernel(step, undoes)
+            case ir.Loop(index, count):
+                assembler.loop(index, count, blocks[0], _serial_work(step))
+            case ir.WhileLoop(predicate=predicate):
+                assembler.while_loop(blocks[0], [(predicate, 1)], blocks[1], _serial_work(step))
+            case ir.Branch(ir.Scalar(name)):
+                assembler.branch([(ir.Scalar(name, int), 1)], *blocks)
+            case ir.Branch(predicate):
+                assembler.branch(assembler.read([(predicate, 1)]), *blocks)
+            case _:
+                assembler.add(TableStep(abi.Instruction.CHECK))
+        return len(assembler.steps) - start
+
+    def _add_block(self, steps: Sequence[ir.ProgramStep]) -> None:
+        for step in steps:
+            self.add(step)
+
+    def _add_kernel(self, step: ir.Launch | ir.Contract, undoes: int) -> None:
+        kernel, pointers = self._emitted[id(step)], pointers_of(step)
+        words = [self.assembler.word(kernel.work), self.shared_start if kernel.shared_bytes != 0 else []]
+        words += [self.private_start, self.private_stride] if kernel.private_bytes != 0 else [[], []]
+        words += [self._argument(each, pointers) for each in kernel.arguments]
+        may_pause = not undoes and id(step) not in self._uninterruptible
+        self.assembler.add(TableStep(kernel.info, words, step.stacks, may_pause, undoes), kernel.work)
+        self.exposed.update(pointer.buffer for pointer in pointers if pointer.buffer.storage in EXPOSED)
 
     def _argument(self, argument: int | ir.Scalar, pointers: Sequence[ir.Pointer]) -> Word:
+        word = self.assembler.word
         if isinstance(argument, ir.Scalar):  # a bool travels as an integer
-            return [(ir.Scalar(argument.name, float if argument.type is float else int), 1)]
+            return [(argument, 1)] if argument.type is float else word(ix.Symbol(argument.name))
         buffer, elements = pointers[argument]
         offset = elements * buffer.dtype.itemsize
         if buffer.storage is not ir.Storage.ARENA:
-            return [(buffer, 1), *word_of(offset)]
+            return [(buffer, 1), *word(offset)]
         # A buffer with no place in the arena is in the kernel's own scratch.
-        return [(MEMORY, 1), *word_of(offset + self._program.offsets.get(buffer.name, 0))]
+        return [(MEMORY, 1), *word(offset + self._program.offsets.get(buffer.name, 0))]
+
+
+def _serial_work(loop: ir.Loop | ir.WhileLoop) -> ix.Index:
+    """The work in one iteration of the kernels that have no parallel loop. They declare none, to get one thread."""
+    launches = (step for block in analysis.blocks(loop) for step in block if isinstance(step, ir.Launch))
+    return sum((in_program_names(each, cost_model.work(each.kernel)) for each in launches if not each.kernel.loops), 0)
 
 
 def _final_writes(steps: Sequence[ir.ProgramStep]) -> tuple[set[int], set[int]]:
@@ -183,12 +255,15 @@ def _writes_an_input(step: ir.ProgramStep) -> bool:
     return any(buffer.storage is ir.Storage.INPUT for buffer in analysis.writes(step))
 
 
-def _checked_before_writes(steps: Sequence[NativeStep]) -> list[NativeStep]:
-    """Test the flag before each undoable write: with a wrong index, it could hit another thread's elements."""
+def _with_checks(steps: Sequence[NativeStep]) -> list[NativeStep]:
+    """Test the flag before each undoable write: with a wrong index, it could hit another thread's elements.
+
+    Test it before a loop too, whose count may be as wrong, and far too large to wait for.
+    """
     checked: list[NativeStep] = []
     is_unchecked = False
     for step in steps:
-        if is_unchecked and isinstance(step, ir.Launch) and step.undo:
+        if is_unchecked and (isinstance(step, ir.Loop) or (isinstance(step, ir.Launch) and step.undo)):
             checked.append(ir.Commit())
             is_unchecked = False
         checked.append(step)

@@ -74,7 +74,7 @@ def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device)
     log("output_code", lambda: source)
     log("kernel_code", lambda: kernel_source)
     count("kernels", len(launches.kernels))
-    return replace(artifact, source=source + WITH_FALLBACK, parts={"in_aten": in_aten})
+    return replace(artifact, source=source + WITH_FALLBACK, parts={**artifact.parts, "in_aten": in_aten})
 
 
 def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
@@ -83,7 +83,9 @@ def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
     A capture that CUDA refuses can leave torch's allocator broken, or leak the capture's memory (pytorch pull requests
     180395 and 190348). So only operators that are known never to wait for the device are tried.
     """
-    for call in (step for step in program.steps if isinstance(step, ir.Call)):
+    if any(isinstance(step, ir.Branch | ir.WhileLoop) for step in analysis.walk(program.steps)):
+        return "its control flow depends on data"
+    for call in analysis.calls_in(program.steps):
         name = f"{call.target} ({call.stacks[0][-1]})" if call.stacks and call.stacks[0] else call.target
         read, written = analysis.reads(call), analysis.writes(call)
         if elsewhere := [buffer.device for buffer in read + written if buffer.device != device]:
@@ -128,12 +130,25 @@ class CudaLaunches:
         self._arena_views: dict[torch.dtype, HostVariable] = {}
         self._is_unchecked = False  # a kernel may have set the flag since the host last read it
         self._has_undo = False
-        self._first_effect: HostStatement | None = None  # that cannot be undone
+        self._first_effect: HostStatement | ir.Region | None = None  # that cannot be undone
         self._early_scalars = {each.name for each in leaves(program.inputs, ir.Scalar)}  # known before it
         self._preparations: list[HostStatement] = []
 
+    def is_native(self, region: ir.Region) -> bool:
+        return False
+
+    def region(self, region: ir.Region, build: host.BuildBlock) -> list[HostStatement]:
+        """Each block begins and ends with the flag read, so no predicate and no later turn sees a failed check."""
+        before, early_scalars = self._check_flag(), set(self._early_scalars)
+        if any(map(_has_effect, analysis.calls_in([region]))):
+            self._first_effect = self._first_effect or region
+        statement = host.control_flow(region, lambda block: build(block) + self._check_flag())
+        self._first_effect = statement if self._first_effect is region else self._first_effect
+        self._early_scalars = early_scalars
+        return [*before, statement]
+
     def launch(self, steps: Sequence[host.NativeStep]) -> list[HostStatement]:
-        last_check = next(filter(host.may_fail, reversed(steps)), None)
+        last_check = next(filter(analysis.may_fail, reversed(steps)), None)
         statements: list[HostStatement] = []
         for step in steps:
             if isinstance(step, ir.Contract):
@@ -147,10 +162,10 @@ class CudaLaunches:
     def call(self, call: ir.Call) -> list[HostStatement]:
         before = self._check_flag() if call.measures or not call.is_pure or _reads_values(call) else []
         before += [RuntimeCall(placed_seed, [seed], result=seed) for seed in _seeds_read_by(call)]
-        if not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs)):
+        if _has_effect(call):
             self._first_effect = self._first_effect or call
         if self._first_effect is None:
-            self._early_scalars.update(host.scalars_defined_by(call))
+            self._early_scalars.update(analysis.scalars_defined_by(call))
         return [*before, call]
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
@@ -188,7 +203,7 @@ class CudaLaunches:
             self._first_effect = self._first_effect or run
         if self._first_effect is not None:
             self._prepare_early(launch, run)
-        if host.may_fail(launch):
+        if analysis.may_fail(launch):
             self._is_unchecked = True
         return statements
 
@@ -232,6 +247,10 @@ class CudaLaunches:
 
 def _is_among(target: object, names: Collection[str]) -> bool:
     return isinstance(target, Operator) and target.namespace == "aten" and name_of(target) in names
+
+
+def _has_effect(call: ir.Call) -> bool:
+    return not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs))
 
 
 def _reads_values(call: ir.Call) -> bool:

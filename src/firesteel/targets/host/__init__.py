@@ -9,7 +9,9 @@ so apart from ATen calls none of their statements needs Python.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Protocol, TypeAlias
 
@@ -18,7 +20,6 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.support.lines import MODULE_CALL_FILE, Stack
 from firesteel.support.records import record
-from firesteel.support.trees import leaves
 
 # Values
 
@@ -111,6 +112,29 @@ class WithWorkspace:
 
 
 @record(slots=True)
+class For:
+    index: ix.Symbol
+    count: ix.Index
+    body: Sequence[HostStatement]
+
+
+@record(slots=True)
+class While:
+    """Runs `test`, and then `body` and itself again if `predicate` holds."""
+
+    test: Sequence[HostStatement]
+    predicate: ir.Buffer
+    body: Sequence[HostStatement]
+
+
+@record(slots=True)
+class If:
+    predicate: ir.Buffer | ir.Scalar
+    body: Sequence[HostStatement]
+    otherwise: Sequence[HostStatement]
+
+
+@record(slots=True)
 class Transaction:
     """Runs `body` and bumps the versions of `written`. If that raises, it runs the logged undos, the latest first.
 
@@ -125,7 +149,7 @@ class Transaction:
 
 HostStatement: TypeAlias = (
     Allocate | Free | ir.Call | RuntimeCall | ReadThreadCount | RunKernels | LogUndo | CountStep
-    | WithContext | WithWorkspace | Transaction
+    | WithContext | WithWorkspace | For | While | If | Transaction
 )  # fmt: skip
 
 
@@ -139,12 +163,16 @@ class HostProgram:
 
 # Building
 
-NativeStep: TypeAlias = ir.Launch | ir.Contract | ir.Commit
+NativeStep: TypeAlias = ir.Launch | ir.Contract | ir.Commit | ir.Region
+BuildBlock: TypeAlias = Callable[[Sequence[ir.ProgramStep]], list[HostStatement]]
 OWNED = (ir.Storage.FRESH, ir.Storage.RESULT)  # tensors that the host program allocates, or gets from ATen
 
 
 class Launches(Protocol):
-    """A target's part of a host program. `launch` and `call` are asked in program order, and `enclose` last."""
+    """A target's part of a host program. It is asked in program order, and to `enclose` last."""
+
+    def is_native(self, region: ir.Region) -> bool:
+        """Whether a region can be one step of a run. Otherwise the host runs its control flow."""
 
     def launch(self, steps: Sequence[NativeStep]) -> list[HostStatement]:
         """Give the statements for a run: all the steps between two ATen calls."""
@@ -152,37 +180,61 @@ class Launches(Protocol):
     def call(self, call: ir.Call) -> list[HostStatement]:
         """Give an ATen call, with whatever keeps it in order with the kernels."""
 
+    def region(self, region: ir.Region, build: BuildBlock) -> list[HostStatement]:
+        """Give `control_flow(region, build)`, with whatever keeps it in order with the kernels."""
+
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
         """Put `body` in a `Transaction`, inside what the launches need for the whole call, such as the arena."""
 
 
 def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
-    runs = list(_runs_and_calls(program.steps))
-    used = [_owned(_buffers_of([each] if isinstance(each, ir.Call) else each)) for each in runs]
     outputs = _owned(analysis.buffers_in(program.outputs))
-    last_use = {name: position for position, buffers in enumerate(used) for name in buffers}
-    fresh = {name: b for buffers in (*used, outputs) for name, b in buffers.items() if b.storage is ir.Storage.FRESH}
+    mentions = Counter(buffer.name for buffer in _buffers_of(program.steps))
+    allocated: set[str] = set()
 
-    def allocations(names: Iterable[str]) -> list[HostStatement]:
-        return [Allocate(fresh.pop(name), is_output=name in outputs) for name in names if name in fresh]
+    def allocations(buffers: Iterable[ir.Buffer]) -> list[HostStatement]:
+        new = [each for each in buffers if each.storage is ir.Storage.FRESH and each.name not in allocated]
+        allocated.update(each.name for each in new)
+        return [Allocate(each, is_output=each.name in outputs) for each in new]
 
-    body: list[HostStatement] = []
-    for position, (each, buffers) in enumerate(zip(runs, used)):
-        body += allocations(buffers)
-        body += launches.call(each) if isinstance(each, ir.Call) else launches.launch(each)
-        dead = [name for name in buffers if last_use[name] == position and name not in outputs]
-        if dead and position < len(runs) - 1:
-            body.append(Free(dead))
-    body += allocations(outputs)
+    def used_by(unit: ir.ProgramStep | list[NativeStep]) -> dict[str, ir.Buffer]:
+        """The tensors that must exist around a run, a call or a region. A block sees to those that are local to it."""
+        if isinstance(unit, list):
+            return _owned(_buffers_of(unit))
+        counts = [Counter(each.name for each in _buffers_of(block)) for block in analysis.blocks(unit)]
+        local = {name for each in counts for name in each if each[name] == mentions[name]} - outputs.keys()
+        return _owned(each for each in _buffers_of([unit]) if each.name not in local)
+
+    def build(steps: Sequence[ir.ProgramStep], outer: Collection[str]) -> list[HostStatement]:
+        units = list(_runs_and_others(steps, launches))
+        used = list(map(used_by, units))
+        last_use = {name: position for position, buffers in enumerate(used) for name in buffers}
+        body: list[HostStatement] = []
+        for position, (unit, buffers) in enumerate(zip(units, used)):
+            body += allocations(buffers.values())
+            if isinstance(unit, list):
+                body += launches.launch(unit)
+            elif isinstance(unit, ir.Call):
+                body += launches.call(unit)
+            else:
+                body += launches.region(unit, functools.partial(build, outer=buffers))
+            dead = [name for name in buffers if last_use[name] == position and name not in outer]
+            if dead and position < len(units) - 1:
+                body.append(Free(dead))
+        return body
+
+    body = build(program.steps, outputs) + allocations(outputs.values())
     title = _title(program) if program.steps else None
     return HostProgram(program.inputs, launches.enclose(body), tuple(program.outputs), title)
 
 
-def may_fail(step: NativeStep) -> bool:
-    """Whether a step can set the error flag."""
-    launch = step.epilogue if isinstance(step, ir.Contract) else step
-    body = launch.kernel.body if isinstance(launch, ir.Launch) else ()
-    return any(isinstance(statement, ir.Check) for statement in analysis.statements(body))
+def control_flow(region: ir.Region, build: BuildBlock) -> HostStatement:
+    match region:
+        case ir.Loop(index, count, body):
+            return For(index, count, build(body))
+        case ir.WhileLoop(test, predicate, body):
+            return While(build(test), predicate, build(body))
+    return If(region.predicate, build(region.if_true), build(region.if_false))
 
 
 def in_program_names(launch: ir.Launch, index: ix.Index) -> ix.Index:
@@ -191,20 +243,18 @@ def in_program_names(launch: ir.Launch, index: ix.Index) -> ix.Index:
     return ix.substitute(index, {each: ix.Symbol(names[each.name], low=each.low) for each in ix.symbols_of(index)})
 
 
-def scalars_defined_by(call: ir.Call) -> list[str]:
-    return [*(each.name for each in leaves(call.results, ir.Scalar)), *(name for name, _, _ in call.measures)]
-
-
-def _runs_and_calls(steps: Sequence[ir.ProgramStep]) -> Iterator[ir.Call | list[NativeStep]]:
-    """Group the steps between ATen calls into runs. A `Commit` stays only where the flag may be set."""
+def _runs_and_others(
+    steps: Sequence[ir.ProgramStep], launches: Launches
+) -> Iterator[ir.Call | ir.Region | list[NativeStep]]:
+    """Group the steps between those of the host into runs. A `Commit` stays only where the flag may be set."""
     run: list[NativeStep] = []
     for step in steps:
-        if isinstance(step, ir.Call):
+        if isinstance(step, ir.Call) or (isinstance(step, ir.Region) and not launches.is_native(step)):
             if run:
                 yield run
             yield step
             run = []
-        elif not isinstance(step, ir.Commit) or any(map(may_fail, run)):
+        elif not isinstance(step, ir.Commit) or any(map(analysis.may_fail, run)):
             run.append(step)
     if run:
         yield run
@@ -221,7 +271,9 @@ def _owned(buffers: Iterable[ir.Buffer]) -> dict[str, ir.Buffer]:
 
 def _title(program: ir.Program) -> str:
     """Name the program after the user's outermost line at its first step."""
-    stacks = (stack for step in program.steps if not isinstance(step, ir.Commit) for stack in step.stacks)
+    stacks = (
+        stack for step in analysis.walk(program.steps) if not isinstance(step, ir.Commit) for stack in step.stacks
+    )
     lines = next(filter(None, stacks), ())
     line = next((line for line in lines if not line.file.endswith(MODULE_CALL_FILE)), None)
     return "firesteel graph" if line is None else f"firesteel graph: {line}"

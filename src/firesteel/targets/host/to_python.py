@@ -12,10 +12,11 @@ from firesteel.loops.ir import index as ix
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.ops import host_support
+from firesteel.support.fx_nodes import Body
 from firesteel.support.lines import Stack
 from firesteel.support.source import SourceWriter, block, function
 from firesteel.support.trees import leaves
-from firesteel.targets import host
+from firesteel.targets import aten, host
 
 
 def to_python(
@@ -30,7 +31,8 @@ def to_python(
     lines.append(f"return {writer.format(program.outputs)}")
     names = [f"unused_{position}" if each is None else each.name for position, each in enumerate(program.inputs)]
     source = f"from {host_support.__name__} import *\n{writer.header()}\n\n{function('run', names, lines)}"
-    return Artifact(source, {**constants, **writer.constants}, live=writer.live)
+    parts = {name: aten.compile_functional(body.module) for body, name in printer.bodies.items()}
+    return Artifact(source, {**constants, **writer.constants}, parts, writer.live)
 
 
 def comment(stacks: Sequence[Stack]) -> str:
@@ -43,6 +45,7 @@ class _HostPrinter:
         self.writer = SourceWriter(self._operand)
         self._has_native_allocator = has_native_allocator
         self._has_undo = False
+        self.bodies: dict[Body, str] = {}  # of the regions that are left to ATen
 
     def body(self, statements: Sequence[host.HostStatement]) -> list[str]:
         return [line for statement in statements for line in self._statement(statement)]
@@ -79,6 +82,13 @@ class _HostPrinter:
                 return block(f"with {writer.format(context)}", self.body(body))
             case host.WithWorkspace(workspace, size, body):
                 return [f"{workspace.name} = take({size})", *self.body(body), f"give_back({workspace.name})"]
+            case host.For(index, count, body):
+                return block(f"for {index} in range({count})", self.body(body))
+            case host.While(test, predicate, body):
+                leave = block(f"if not {predicate.name}", ["break"])
+                return block("while True", [*self.body(test), *leave, *self.body(body)])
+            case host.If(predicate, body, otherwise):
+                return [*block(f"if {predicate.name}", self.body(body)), *block("else", self.body(otherwise))]
             case host.Transaction():
                 return self._transaction(statement)
         assert_never(statement)
@@ -120,6 +130,8 @@ class _HostPrinter:
                 layout = self.writer.arguments((sizes, strides, offset))
                 is_fresh = buffer.storage is ir.Storage.FRESH
                 return f"{buffer.name}.as_strided({layout})" if is_fresh else f"view({buffer.name}, {layout})"
+            case Body():
+                return self.bodies.setdefault(value, f"body_{len(self.bodies)}")
             case host.HostVariable(name, attribute):
                 return name if attribute is None else f"{name}.{attribute}"
             case host.Workspace(name):

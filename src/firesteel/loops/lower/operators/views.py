@@ -13,13 +13,13 @@ import torch
 
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, bindings, removed, replaced, rewrite
-from firesteel.loops.ir.index import Index, at_most, dot, maximum, minimum, product
+from firesteel.loops.ir.index import Index, at_most, dot, extent_of, maximum, minimum, product, stride_along, substitute
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context, Writes
 from firesteel.loops.lower.operators.promotion import Argument, full, require_float
 from firesteel.loops.lower.rules import Declined, Reason, aten, aten_ops, lowers, require, require_nonempty, static
-from firesteel.loops.lower.stages import Computed, Indirect, Lazy, StageWrite
-from firesteel.loops.lower.terms import ConstantTerm, Term, from_index, where
+from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
+from firesteel.loops.lower.terms import ConstantTerm, Term, holds, mask_of
 from firesteel.runtime.ops.functional import updated
 from firesteel.support.fx_nodes import operand, tensor_of
 from firesteel.support.trees import leaves
@@ -123,14 +123,15 @@ def _from_the_start(index: Index, size: Index) -> Index:
 def slice_of(cx: Context, x: Lazy, dim: int = 0, start: Bound = None, end: Bound = None, step: Index = 1) -> Lazy:
     axis = axis_of(x, dim)
     size = x.sizes[axis]
-    cx.require_traced(start or 0, end or 0, step)
+    cx.require_traced(*[each for each in (start, end) if each and not cx.symbols.follows_loops(each)], step)
+    start, end = (each and cx.symbols.ranged(each) for each in (start, end))
     first = 0 if start is None else maximum(0, _from_the_start(start, size))
     is_huge = isinstance(end, int) and end >= _TO_THE_END
     last = size if end is None or is_huge else minimum(size, _from_the_start(end, size))
     length = maximum(0, (last - first + step - 1) // step)
     if length == size and first == 0 and step == 1:
         return x
-    return narrow(x, axis, first, length, step)
+    return narrow(x, axis, cx.symbols.unranged(first), cx.symbols.unranged(length), step)
 
 
 def narrow(x: Lazy, axis: int, first: Index, length: Index, step: Index = 1) -> Lazy:
@@ -146,24 +147,26 @@ def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> 
 
 
 @lowers(*view_forms("select", "int"))
-def select_or_gather(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
-    """An index that comes from data, as in `x[t]`, has to be checked."""
-    if not cx.symbols.data_dependent([index]):
-        return select(cx, x, dim, index)
-    axis = axis_of(x, dim)
-    require_nonempty(x.sizes[axis])
-    given = from_index(index)
-    size = from_index(x.sizes[axis])
-    cx.check(lambda: (given >= -size) & (given < size))
-    chosen = Indirect(where(given < 0, given + size, given), x.sizes[axis])
-    return cx.map(cx.sizes, lambda point: x.at([*point[:axis], chosen, *point[axis:]]), x.dtype)
-
-
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
     axis = axis_of(x, dim)
-    cx.require_traced(index)
-    chosen = _from_the_start(index, x.sizes[axis])
+    size = x.sizes[axis]
+    chosen = _checked(cx, index, size) if cx.symbols.data_dependent([index]) else _from_the_start(index, size)
     return x.view(removed(x.sizes, axis), lambda point: (*point[:axis], chosen, *point[axis:]))
+
+
+def _checked(cx: Context, index: Index, size: Index) -> Index:
+    """Check an index that comes from data or from a loop, unless its range is known, and clamp it."""
+    symbols = cx.symbols
+    ranged = _from_the_start(symbols.ranged(index), size)
+    if at_most(0, ranged) and at_most(ranged + 1, size):
+        return symbols.unranged(ranged)
+    require_nonempty(size)
+    ends = [index]
+    if (turn := symbols.own_turn) is not None and stride_along(index, turn):  # the check can then leave the loop
+        ends = [substitute(index, {turn: each}) for each in (0, extent_of(symbols.turns[turn]) - 1)]
+    given = map(symbols.unranged, ends)
+    cx.check(lambda: holds(mask_of(*[(each, -size, size) for each in given])))
+    return symbols.unranged(minimum(maximum(ranged, 0), size - 1))
 
 
 @lowers(*view_forms("unbind", "int"))

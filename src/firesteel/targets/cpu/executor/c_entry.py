@@ -61,21 +61,35 @@ class _TeamJob(NamedTuple):
     team: int
     cursor: int
     first_step: int
-    steps_done: int
+    registers: int
     progress: int  # for an undo: how far the failed call had come
+    is_paused: int
+    timed_step: int  # whose clock is running
 
 
-def evaluate_row(b: IRBuilder, row: PointerValue, slots: PointerValue, words: PointerValue) -> PointerValue:
-    """Fill `words` from a row of terms, and give the row's end."""
-    length = b.load(row) * 3
+def evaluate_row(
+    b: IRBuilder, row: PointerValue, slots: PointerValue, words: PointerValue, registers: PointerValue | None = None
+) -> PointerValue:
+    """Fill `words` from a row of terms, and give the row's end. A row outside the steps needs no registers."""
+    length = b.load(row) * abi.TERM_WORDS
     word, total = b.variable(0), b.variable(0)
-    with b.loop(0, length, 3) as term:
-        slot, coefficient, ends_word = (b.load(row + (term + part)) for part in (1, 2, 3))
-        total.value += b.load(slots + slot) * coefficient
+    with b.loop(0, length, abi.TERM_WORDS) as term:
+        slot, register, coefficient, ends_word = (b.load(row + (term + part)) for part in (1, 2, 3, 4))
+        factor = coefficient if registers is None else coefficient * b.load(registers + register)
+        total.value += b.load(slots + slot) * factor
         b.store(words + word.value, total.value)
         word.value += ends_word
         total.value &= ends_word - 1
     return row + (length + 1)
+
+
+def _step_head(table: CStruct, number: SSAValue) -> CStruct:
+    return CStruct(abi.StepHead._fields, table.end + number * len(abi.StepHead._fields))
+
+
+def _copy(b: IRBuilder, source: PointerValue, target: PointerValue, count: SSAValue) -> None:
+    with b.loop(0, count) as at:
+        b.store(target + at, b.load(source + at))
 
 
 @functools.cache
@@ -90,15 +104,18 @@ def executor(machine: Machine, platform: Platform) -> Module:
     b.store(shared, b.value(0, int32, TEAM_WORDS))
     b.store(shared + FAILED, cursor["has_failed"])
     work = b.stack(int64, 1)
-    first_step = evaluate_row(b, table.end, slots, work)
+    evaluate_row(b, _step_head(table, table["steps"]).start, slots, work)
+    registers = b.stack(int64, table["registers"])
+    _copy(b, cursor.end, registers, table["registers"])
+    b.store(registers + abi.ONE_REGISTER, b.value(1))
     progress = b.at(b.load(slots + table["progress_slot"]), int64)
 
     job = CStruct(_TeamJob._fields, b.stack(int64, len(_TeamJob._fields)))
     pointers = {"context": context.start, "table": table.start, "slots": slots, "team": shared, "cursor": cursor.start}
-    for name, pointer in pointers.items():
+    for name, pointer in {**pointers, "registers": registers}.items():
         job[name] = pointer.address
-    job["first_step"] = b.select(cursor["next_step"].eq(0), first_step.address, cursor["next_step"])
-    job["steps_done"] = cursor["steps_done"]
+    job["first_step"] = cursor["next_step"]
+    job["timed_step"] = table["steps"]
     job["progress"] = b.value(0)
     with b.when(table["is_undo"].ne(0), rarely=True):
         job["progress"] = b.load(progress)
@@ -114,12 +131,11 @@ def executor(machine: Machine, platform: Platform) -> Module:
     b.either(is_worth_a_team, in_parallel, lambda: b.call(steps, job.start, 0, 1))
 
     with b.when(table["progress_slot"].ne(0) & table["is_undo"].eq(0)):
-        b.store(progress, b.load(progress) + cursor["steps_done"] - job["steps_done"])
+        b.store(progress, b.load(progress) + cursor["next_step"] - job["first_step"])
     cursor["has_failed"] = b.load(shared + FAILED)
-    is_over = cursor["next_step"].eq(0)
-    _emit_reading(b, platform, context, table["steps"], is_over)
+    _switch_clocks(b, platform, job, table["steps"], b.value(True))
     outcome = b.select(cursor["has_failed"].ne(0), abi.RunStatus.CHECK_FAILED.value, abi.RunStatus.DONE.value)
-    b.finish(abi.ENTRY, b.select(is_over, outcome, abi.RunStatus.PAUSED.value), export=True)
+    b.finish(abi.ENTRY, b.select(job["is_paused"].ne(0), abi.RunStatus.PAUSED.value, outcome), export=True)
     return b.module
 
 
@@ -130,50 +146,82 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
     context = CStruct(abi.RunContext._fields, job.pointer("context"))
     table = CStruct(abi.TableHead._fields, job.pointer("table"))
     slots, shared = job.pointer("slots"), job.pointer("team", int32)
-    words = b.stack(int64, table["max_words"])
+    words, registers = b.stack(int64, table["max_words"]), b.stack(int64, table["registers"])
+    _copy(b, job.pointer("registers"), registers, table["registers"])
 
-    next_step, done = b.variable(job["first_step"]), b.variable(job["steps_done"])
+    next_step = b.variable(job["first_step"])
     work_left = b.variable(threads * launch_table.WORK_BETWEEN_PAUSES)
     is_synchronized = b.variable(True)  # the team has done nothing since it started, or since its last barrier
     was_alone = b.variable(True)
-    goes_on = b.variable(True)
+    has_stopped, is_paused = b.variable(False), b.variable(False)
 
-    with b.repeat_while(lambda: goes_on.value):
-        step = CStruct(abi.StepHead._fields, b.at(next_step.value, int64))
-        following = CStruct(abi.StepHead._fields, evaluate_row(b, step.end, slots, words))
-        work = b.load(words)
+    with b.repeat_while(lambda: (next_step.value < table["steps"]) & ~has_stopped.value):
+        number = next_step.value
+        step = _step_head(table, number)
+        evaluate_row(b, table.start + step["row"], slots, words, registers)
+        work, operation = b.load(words), step["operation"]
         wanted = b.max(b.min(work // launch_table.WORK_FOR_A_THREAD, threads), 1)
-        is_check, is_alone = step["kernel"].eq(abi.CHECK), wanted.eq(1)
+        is_kernel = operation >= 0
+        waits = ~is_kernel & (operation >= abi.Instruction.READ.value)
 
         # Consecutive steps that the first thread runs alone need no barrier between them.
-        with b.when(~is_synchronized.value & (is_check | ~(is_alone & was_alone.value))):
+        with b.when(~is_synchronized.value & (waits | (is_kernel & ~(wanted.eq(1) & was_alone.value)))):
             barrier(b, shared, STEP_BARRIER, threads)
-        _emit_reading(b, platform, context, done.value, thread.eq(0))
-        has_failed = is_check & b.atomic_load(shared + FAILED).ne(0)
-        with b.when(is_check):  # a later step may set the flag, so all must have read it first
-            barrier(b, shared, STEP_BARRIER, threads)
-        with b.when(~is_check & (step["undoes"] <= job["progress"]) & (thread < wanted)):
-            b.call(b.at(context["image"] + step["kernel"], torch.uint8), words, thread, wanted, shared)
+        _switch_clocks(b, platform, job, number, thread.eq(0))
+        next_step.value = number + 1
 
-        is_synchronized.value = is_check
-        was_alone.value = is_alone
-        work_left.value -= work
-        done.value += 1
-        goes_on.value = ~has_failed & (done.value < table["steps"])
-        next_step.value = b.select(goes_on.value, following.start.address, 0)
-        with b.when(goes_on.value & (work_left.value < 0), rarely=True):
-            goes_on.value = following["may_pause"].eq(0)
+        def run_kernel() -> None:
+            with b.when((step["undoes"] <= job["progress"]) & (thread < wanted)):
+                b.call(b.at(context["image"] + operation, torch.uint8), words, thread, wanted, shared)
+            is_synchronized.value = b.value(False)
+            was_alone.value = wanted.eq(1)
+
+        def wait() -> None:
+            has_stopped.value = b.atomic_load(shared + FAILED).ne(0)
+            with b.when(operation.eq(abi.Instruction.READ.value)):
+                b.store(registers + step["register"], b.load(b.at(b.load(words + 1), torch.uint8)))
+            barrier(b, shared, STEP_BARRIER, threads)  # a later step may write either, so all must have read them
+            is_synchronized.value = b.value(True)
+
+        def compute() -> None:
+            left, right = b.load(words + 1), b.load(words + 2)
+            b.store(registers + step["register"], _compute(b, operation, left, right))
+            is_taken = operation.eq(abi.Instruction.JUMP.value) & (left < right)
+            next_step.value = b.select(is_taken, step["target"], number + 1)
+
+        b.first_that_holds([(is_kernel, run_kernel), (waits, wait), (True, compute)])
+        work_left.value -= work + launch_table.WORK_OF_A_STEP
+        with b.when(work_left.value < 0, rarely=True), b.when((next_step.value < table["steps"]) & ~has_stopped.value):
+            is_paused.value = has_stopped.value = _step_head(table, next_step.value)["may_pause"].ne(0)
 
     with b.when(thread.eq(0)):
         cursor = CStruct(abi.RunCursor._fields, job.pointer("cursor"))
         cursor["next_step"] = next_step.value
-        cursor["steps_done"] = done.value
+        _copy(b, registers, cursor.end, table["registers"])
+        job["is_paused"] = is_paused.value
 
 
-def _emit_reading(b: IRBuilder, platform: Platform, context: CStruct, step: SSAValue, is_due: SSAValue) -> None:
-    """Record the time at which a step starts, if the caller has asked for it."""
+def _compute(b: IRBuilder, instruction: SSAValue, left: SSAValue, right: SSAValue) -> SSAValue:
+    result = left
+    for code, value in {"MULTIPLY": left * right, "MINIMUM": b.min(left, right), "MAXIMUM": b.max(left, right)}.items():
+        result = b.select(instruction.eq(abi.Instruction[code].value), value, result)
+    chosen = b.variable(result)
+    with b.when(instruction <= abi.Instruction.QUOTIENT.value):
+        divisor = b.max(right, 1)
+        sign = b.select(left < 0, -1, 0)  # the quotient of a negative number is that of its complement, complemented
+        quotient = b.divide(left ^ sign, divisor) ^ sign
+        chosen.value = b.select(instruction.eq(abi.Instruction.QUOTIENT.value), quotient, left - quotient * divisor)
+    return chosen.value
+
+
+def _switch_clocks(b: IRBuilder, platform: Platform, job: CStruct, step: SSAValue, is_due: SSAValue) -> None:
+    """Stop the clock of the last step and start this one's, if the caller has asked for times."""
+    context = CStruct(abi.RunContext._fields, job.pointer("context"))
     with b.when(context["clock"].ne(0) & is_due, rarely=True):
-        b.store(context.pointer("clock") + step, platform.emit_clock(b))
+        now = platform.emit_clock(b)
+        for word, change in ((2 * job["timed_step"], now), (2 * step, 0 - now), (2 * step + 1, b.value(1))):
+            b.store(context.pointer("clock") + word, b.load(context.pointer("clock") + word) + change)
+        job["timed_step"] = step
 
 
 def barrier(b: IRBuilder, team: PointerValue, which: int, threads: SSAValue) -> None:

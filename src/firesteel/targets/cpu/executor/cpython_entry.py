@@ -92,9 +92,11 @@ class _RunEntry:
         self._unbox_numbers()
         first_row = evaluate_row(b, self.signature.end, self.slots, self.row)
         releases_gil = b.load(self.row) >= launch_table.WORK_TO_RELEASE_THE_GIL
-        cursor = b.stack(int64, len(abi.RunCursor._fields))
-        b.store(cursor, b.value(0, int64, len(abi.RunCursor._fields)))
         table = self.signature.start + self.signature["length"]
+        cursor_words = CStruct(abi.TableHead._fields, table)["registers"] + len(abi.RunCursor._fields)
+        cursor = b.stack(int64, cursor_words)
+        with b.loop(0, cursor_words) as word:
+            b.store(cursor + word, b.value(0))
         status, thread_state, goes_on = b.variable(abi.RunStatus.DONE.value), b.variable(0), b.variable(True)
 
         with b.repeat_while(lambda: goes_on.value):

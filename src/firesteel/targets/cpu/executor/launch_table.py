@@ -16,6 +16,7 @@ from firesteel.support.lines import Stack
 from firesteel.targets import host
 
 # In the unit of `KernelBuilder.work`.
+WORK_OF_A_STEP = 1024  # in the executor itself
 WORK_FOR_A_THREAD = 48 * 1024  # about 1 microsecond
 WORK_FOR_A_TEAM = 256 * 1024  # about 5 microseconds
 WORK_TO_RELEASE_THE_GIL = 2**21  # about 40 microseconds
@@ -23,35 +24,55 @@ WORK_BETWEEN_PAUSES = 2**30  # for each thread: about 20 ms
 
 # What the host passes in a slot. A buffer stands for its address, and None for the number 1.
 Slot: TypeAlias = ir.Scalar | ix.Index | host.Workspace | host.ProgressAddress | ir.Buffer | None
-Word: TypeAlias = Sequence[tuple[Slot, int]]  # a sum of slots times coefficients
+
+
+class InRegister(NamedTuple):
+    """The value of one of the executor's registers, times a slot."""
+
+    number: int
+    slot: Slot = None
+
+
+Term: TypeAlias = tuple[Slot | InRegister, int]  # with its coefficient
+Word: TypeAlias = Sequence[Term]  # a sum
 
 THREADS = ir.Scalar(host.THREADS.name, int)
 INTEGER, FLOAT, TENSOR = range(3)  # the kinds of arguments, in their order
 
 
 class TableStep(NamedTuple):
-    kernel: KernelInfo | None  # None: stop if a check has failed
+    operation: KernelInfo | abi.Instruction
     words: Sequence[Word] = ((),)  # the first is its work
     stacks: tuple[Stack, ...] = ()
     may_pause: bool = False
     undoes: int = 0
+    register: int = 0  # that an instruction sets
+    target: int = 0  # of a jump
 
 
 def word_of(index: ix.Index) -> Word:
     """Split a polynomial into terms. The host evaluates the monomials, and the executor the sum."""
-    return [(_slot(monomial), coefficient) for monomial, coefficient in ix.terms_of(index)]
+    return [(slot_of(monomial), coefficient) for monomial, coefficient in ix.terms_of(index)]
 
 
-def _slot(monomial: ix.Monomial) -> Slot:
+def slot_of(monomial: ix.Monomial) -> Slot:
     if len(monomial) == 1 and isinstance(monomial[0], ix.Symbol):
         return ir.Scalar(monomial[0].name, int)
     return ix.product(monomial) if monomial else None
 
 
-def shareable(works: Iterable[ix.Index]) -> ix.Index:
-    """Sum the work of those steps that may be worth more than one thread."""
-    counts = Counter(works).items()
-    return sum((work * times for work, times in counts if not ix.at_most(work, 2 * WORK_FOR_A_THREAD - 1)), 0)
+class Work(NamedTuple):
+    """Estimates for a whole run."""
+
+    total: ix.Index
+    shareable: ix.Index  # that of the steps which may be worth more than one thread
+
+    @staticmethod
+    def of(steps: Iterable[tuple[ix.Index, ix.Index]]) -> Work:
+        """Sum, over steps, the work of one run times the number of runs."""
+        counts = [(work, work * runs * times) for (work, runs), times in Counter(steps).items()]
+        shareable = (whole for each, whole in counts if not ix.at_most(each, 2 * WORK_FOR_A_THREAD - 1))
+        return Work(sum((whole for _, whole in counts), 0), sum(shareable, 0))
 
 
 def wants_team(work: ix.Index) -> bool:
@@ -59,48 +80,56 @@ def wants_team(work: ix.Index) -> bool:
 
 
 class LaunchTable:
-    """`work` is `shareable`, `expected` has an `Expected` row for each tensor to validate, and `extra` more slots."""
+    """`expected` has an `Expected` row for each tensor to validate, and `extra` more slots."""
 
     def __init__(
-        self, steps: Sequence[TableStep], work: ix.Index, expected: Mapping[ir.Buffer, list[Word]], extra: list[Slot]
+        self, steps: Sequence[TableStep], work: Work, expected: Mapping[ir.Buffer, list[Word]], extra: list[Slot]
     ) -> None:
         self.steps, self.expected = steps, expected
-        self.wants_team = wants_team(work)
-        self._shareable_work = word_of(work)
-        rows = [[self._shareable_work], *(step.words for step in steps), *expected.values()]
-        used = dict.fromkeys([THREADS, *(slot for row in rows for word in row for slot, _ in word), *extra])
+        self.wants_team = wants_team(work.shareable)
+        self._total_work, self._shareable_work = map(word_of, work)
+        rows = [[self._shareable_work, self._total_work], *(step.words for step in steps), *expected.values()]
+        self._factors = dict.fromkeys([THREADS, *(factor for row in rows for word in row for factor, _ in word)])
+        used = dict.fromkeys([*(each.slot if isinstance(each, InRegister) else each for each in self._factors), *extra])
         self.slots: list[Slot] = sorted((slot for slot in used if slot is not None), key=_kind)  # from THREADS_SLOT on
 
     def arguments(self) -> list[Slot]:
         return [THREADS if self.wants_team else 1, *self.slots[1:]]
 
     def profile_info(self) -> RunInfo:
-        steps = [(step.kernel, step.stacks) if step.kernel and not step.undoes else None for step in self.steps]
+        steps = [
+            (op, stacks) if type(op) is KernelInfo and not undoes else None
+            for op, _, stacks, _, undoes, *_ in self.steps
+        ]
         return RunInfo(steps, {slot.name: at for at, slot in enumerate(self.slots) if isinstance(slot, ir.Scalar)})
 
     def encode(self, offsets: Mapping[str, int]) -> EncodedRun:
         """`offsets` has each kernel's place in the image."""
-        numbers: dict[Slot, int] = {slot: number for number, slot in enumerate(self.slots, abi.THREADS_SLOT)}
-        numbers[None] = abi.ONE_SLOT
+        slots: dict[Slot, int] = {slot: number for number, slot in enumerate(self.slots, abi.THREADS_SLOT)}
+        slots[None] = abi.ONE_SLOT
+        numbers = {
+            each: (slots[each.slot], each.number) if isinstance(each, InRegister) else (slots[each], abi.ONE_REGISTER)
+            for each in (*self._factors, None)
+        }
 
         max_words = max(len(step.words) for step in self.steps)
-        is_undo = any(step.undoes for step in self.steps)
-        table = [*abi.TableHead(len(self.steps), max_words, numbers.get(host.ProgressAddress(), 0), is_undo)]
-        table += _row([self._shareable_work], numbers)
+        registers = 1 + max(step.register for step in self.steps)
+        progress_slot, is_undo = slots.get(host.ProgressAddress(), 0), any(step.undoes for step in self.steps)
+        table = [*abi.TableHead(len(self.steps), max_words, registers, progress_slot, is_undo)]
+        first_row = len(table) + len(self.steps) * len(abi.StepHead._fields)
+        encoded = _row([self._shareable_work], numbers)
         for step in self.steps:
-            kernel = abi.CHECK if step.kernel is None else offsets[step.kernel.name]
-            table += abi.StepHead(kernel, step.may_pause, step.undoes)
-            table += _row(step.words, numbers)
+            operation = offsets[step.operation.name] if isinstance(step.operation, KernelInfo) else step.operation
+            row = first_row + len(encoded)
+            table += abi.StepHead(operation, row, step.register, step.target, step.may_pause, step.undoes)
+            encoded += _row(step.words, numbers)
 
-        total_work = Counter[Slot]()
-        for slot, coefficient in (term for step in self.steps for term in step.words[0]):
-            total_work[slot] += coefficient
-        rows: list[Sequence[Word]] = [[list(total_work.items())]]
+        rows: list[Sequence[Word]] = [[self._total_work]]
         rows += [self.expected.get(slot, ()) for slot in self.slots if isinstance(slot, ir.Buffer)]
         words = [number for row in rows for number in _row(row, numbers)]
         first_float, first_tensor = (sum(_kind(slot) < kind for slot in self.slots) for kind in (FLOAT, TENSOR))
         head = SignatureHead(first_float, first_tensor, max(map(len, rows)), len(SignatureHead._fields) + len(words))
-        return EncodedRun(array("q", [*head, *words]).tobytes(), array("q", table).tobytes())
+        return EncodedRun(array("q", [*head, *words]).tobytes(), array("q", table + encoded).tobytes())
 
 
 def _kind(slot: Slot) -> int:
@@ -109,11 +138,11 @@ def _kind(slot: Slot) -> int:
     return FLOAT if isinstance(slot, ir.Scalar) and slot.type is float else INTEGER
 
 
-def _row(words: Sequence[Word], numbers: Mapping[Slot, int]) -> list[int]:
+def _row(words: Sequence[Word], numbers: Mapping[Slot | InRegister, tuple[int, int]]) -> list[int]:
     terms = []
     for word in words:
         for slot, coefficient in word or [(None, 0)]:
             wrapped = (coefficient + 2**63) % 2**64 - 2**63
-            terms += [numbers[slot], wrapped, 0]
+            terms += [*numbers[slot], wrapped, 0]
         terms[-1] = 1
-    return [len(terms) // 3, *terms]
+    return [len(terms) // abi.TERM_WORDS, *terms]

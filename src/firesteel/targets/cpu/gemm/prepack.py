@@ -11,6 +11,7 @@ from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.index import symbols_of
+from firesteel.loops.ir.rewrite import map_steps
 from firesteel.platform import address_of, current_platform
 from firesteel.platform.interface import HUGE_PAGE
 from firesteel.targets.cpu.gemm import skinny
@@ -31,7 +32,7 @@ def rewrite_gemms(
             return rewrite(step, planned)
         return step
 
-    return replace(program, steps=tuple(map(rewritten, program.steps)))
+    return replace(program, steps=map_steps(program.steps, rewritten))
 
 
 def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:

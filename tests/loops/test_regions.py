@@ -1,0 +1,227 @@
+"""Calls, loops and branches, from ATen graphs down to the executor."""
+
+import signal
+
+import pytest
+import torch
+from loop_evaluator import CheckFailedError, evaluate
+from loop_harness import calls_in, kernels_in
+from region_harness import Compiled, aten, checked, cond, loop, shared, while_loop
+
+from firesteel.loops import ir
+from firesteel.loops.ir import analysis
+from firesteel.loops.ir.printer import format_fusion, format_program
+from firesteel.runtime.cpu.timing import time_kernels
+from firesteel.runtime.ops.host_support import KernelError
+
+tanh, total = aten.tanh.default, aten.sum.default
+
+
+def steps_of(compiled, kind):
+    return [step for step in analysis.walk(compiled.program.steps) if isinstance(step, kind)]
+
+
+def is_one_native_call(compiled):
+    return len(compiled.artifact.native.runs) == 1 and not steps_of(compiled, ir.Call)
+
+
+def rnn(n, xs, h, weight, reverse=False):
+    def turn(t, h, xs, weight):
+        h = tanh(h @ aten.t.default(weight) + xs[t])
+        return h, aten.clone.default(h)
+
+    return loop(turn, n, [h], [xs, weight], reverse)
+
+
+def rnn_inputs(n, rows=5, width=24):
+    return n, torch.randn(n, rows, width), torch.randn(rows, width), torch.randn(width, width) / width
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_recurrence_with_a_gemm_is_one_native_call(reverse):
+    compiled = checked(lambda *inputs: rnn(*inputs, reverse), *map(rnn_inputs, (7, 2, 3)))
+    assert is_one_native_call(compiled) and not any(map(analysis.may_fail, compiled.program.steps))
+    assert "for turn" in format_program(compiled.program) and "    matmul" in format_fusion(compiled.program)
+
+
+def test_a_count_may_be_zero_or_negative():
+    def integrate(n, x, y):
+        return loop(lambda t, x, y: (x + y * 0.1, y - x * 0.1), n, [x, y])
+
+    x, y = torch.randn(2, 37, dtype=torch.float64)
+    assert is_one_native_call(checked(integrate, *[(n, x, y.clone()) for n in (9, 0, 1, -3, 4)]))
+
+
+def test_carried_values_may_change_places():
+    def rotate(n, x, y, z):
+        return loop(lambda t, x, y, z: (y, aten.flip.default(x, [0]) + 1, z, x), n, [x, y, z])
+
+    checked(rotate, *[(n, *(torch.randn(19) for _ in range(3))) for n in (4, 1, 3)])
+
+
+def test_a_row_is_written_in_place():
+    def fill(n, out):
+        return loop(lambda t, out: [aten.select_scatter.default(out, tanh(out[t]) + 1, 0, t + 1)], n - 1, [out])
+
+    compiled = checked(fill, *[(n, torch.randn(n, 40)) for n in (6, 2)])
+    (inner,) = steps_of(compiled, ir.Loop)
+    assert all(not step.kernel.loops[0].extent - 40 for step in inner.body) and is_one_native_call(compiled)
+
+
+@pytest.mark.parametrize(
+    "index", [lambda t: 2 * t + 1, lambda t: -1 - 2 * t, lambda t: t * t, lambda t: (t - 3) // 2 + t % 3 * t]
+)
+def test_an_index_out_of_range_fails_the_call(index):
+    def add_up(n, table, x):
+        return loop(lambda t, x, table: [x + table[index(t)]], n, [x], [table])
+
+    table, x = torch.randn(10, 8), torch.randn(8)
+    compiled = checked(add_up, *[(n, table, x) for n in (3, 4, 0)])
+    assert is_one_native_call(compiled)
+    with pytest.raises(IndexError):
+        compiled.reference(6, table, x)
+    with pytest.raises(KernelError):
+        compiled.run(6, table, x)
+    with pytest.raises(CheckFailedError):
+        evaluate(compiled.program, (6, table, x))
+
+
+def test_regions_nest():
+    def inner(s, x, xs, t):
+        return cond(total(x) < 0, lambda x, row: [x + aten.abs.default(row)], lambda x, row: [x - 1], [x, xs[t - s]])
+
+    def outer(t, x, xs):
+        (x,) = loop(inner, t + 1, [x], [xs, t])
+        (x,) = while_loop(lambda x: [total(x * x) < 50], lambda x: [aten.flip.default(x, [0]) * 2], [x])
+        return x * 0.3, total(x)
+
+    compiled = checked(
+        lambda n, xs, x: loop(outer, n, [x], [xs]), *[(n, torch.randn(n, 9), torch.randn(9)) for n in (5, 3)]
+    )
+    assert is_one_native_call(compiled)
+
+
+def test_a_team_agrees_on_each_predicate():
+    def iterate(x, weight, k):
+        def turn(x, k, weight):
+            (x,) = cond(aten.remainder.Scalar(k, 3), lambda x, w: [tanh(x @ w)], lambda x, w: [x + 1], [x, weight])
+            return x, k + 1
+
+        return while_loop(lambda x, k, weight: [k < 20], turn, [x, k], [weight])
+
+    inputs = torch.randn(64, 96), torch.randn(96, 96) / 20
+    compiled, threads = Compiled(iterate, *inputs, torch.tensor(0)), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for start in (0, 19, 20):
+            compiled.check(*inputs, torch.tensor(start), evaluated=False)
+    finally:
+        torch.set_num_threads(threads)
+    assert is_one_native_call(compiled) and "get_num_threads" in compiled.artifact.source
+
+
+def test_a_body_with_aten_calls_is_a_loop_on_the_host():
+    def turn(t, x, xs):
+        ordered = aten.sort.default(x + xs[t])[0]
+        (x,) = cond(t % 2 == 0, lambda x: [aten.sort.default(x * -1)[0]], lambda x: [x * 0.5], [ordered])
+        return x + aten.sum.dim_IntList(aten.slice.Tensor(xs, 0, 0, t), [0]), ordered
+
+    compiled = checked(
+        lambda n, xs, x: loop(turn, n, [x * 2], [xs + 1]), *[(n, torch.randn(n, 9), torch.randn(9)) for n in (4, 3)]
+    )
+    assert "in range(" in compiled.artifact.source and "aten.sort.default" in calls_in(compiled.program)
+
+
+def test_a_region_that_kernels_cannot_carry_runs_in_aten():
+    compiled = Compiled(lambda n, z: loop(lambda t, z: [z * z], n, [z]), 3, z := torch.randn(4, dtype=torch.cfloat))
+    assert not compiled.check(2, z).artifact.live
+
+
+def test_what_is_invariant_leaves_the_loop():
+    def turn(t, x, weight, picks):
+        return [tanh(x @ aten.index_select.default(weight, 0, picks))]
+
+    x, weight, picks = torch.randn(3, 8), torch.randn(10, 8), torch.randint(10, (8,))
+    function = lambda n, x, *invariants: loop(turn, n, [x], invariants)
+    compiled = checked(function, (2, x, weight, picks), (0, x, weight, picks + 10))
+    assert [type(step) for step in steps_of(compiled, ir.Loop)[-1].body] == [ir.Contract]
+
+
+def test_a_frozen_weight_reaches_a_loop_packed():
+    _, xs, h, weight = rnn_inputs(6, rows=12)
+    compiled = checked(lambda n, xs, h: rnn(n, xs, h, weight), (6, xs, h))
+    assert ["panels" in name for name in compiled.artifact.constants] == [True]
+
+
+def test_calls_share_their_kernels_and_keep_channels_last():
+    @shared
+    def block(x, weight):
+        return [
+            aten.relu.default(x + aten.convolution.default(x, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1))
+        ]
+
+    def network(x, *weights):
+        for weight in weights:
+            (x,) = block(x, weight)
+        return [total(x)]
+
+    compiled = checked(network, (torch.randn(1, 16, 6, 6), *torch.randn(5, 16, 16, 3, 3).div(16).unbind()))
+    epilogues = [step.epilogue for step in steps_of(compiled, ir.Contract)]
+    assert len(epilogues) == 5 and len({id(each.kernel) for each in epilogues}) == 2
+    assert all(analysis.writes(each)[0].strides[1] == 1 for each in epilogues)
+
+
+def test_calls_with_aten_calls_and_with_frozen_weights():
+    block = shared(lambda x, weight: [aten.sort.default(x @ weight)[0] * aten._local_scalar_dense.default(x[0][0])])
+    x, *weights = torch.randn(4, 12, 12).unbind()
+
+    def network(x, first, second):
+        return [*block(*block(x, first), second), *block(x, weights[2])]
+
+    assert sum("panels" in name for name in checked(network, (x, *weights[:2])).artifact.constants) == 1
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_signal_interrupts_an_endless_loop(counted):
+    def spin(n, x):
+        turn = lambda x: [aten.sin.default(x)]
+        return loop(lambda t, x: turn(x), n, [x]) if counted else while_loop(lambda x: [total(x) < 99], turn, [x])
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    compiled = Compiled(spin, 2, torch.ones(3))
+    run, handler = compiled.run, signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        with pytest.raises(TimeoutError):
+            run(2**50, torch.ones(3))
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+
+
+def test_a_loop_goes_on_after_a_pause_and_is_timed():
+    def count(n, x):
+        return loop(lambda t, x: [aten.flip.default(x, [0]) + t], n, [x])
+
+    n, compiled = 1_000_001, Compiled(count, 3, torch.arange(2))
+    assert compiled.run(n, torch.arange(2))[0].tolist() == [n * (n - 1) // 2 + each for each in (1, 0)]
+    with time_kernels() as times:
+        compiled.run(7, torch.arange(2))
+    assert sorted(each.calls for each in times) == [1, 1, 7] and all(0 < each.seconds < 1e3 for each in times)
+
+
+def test_a_failure_in_a_loop_undoes_an_earlier_write():
+    def program(n, table, x):
+        aten.copy_.default(table, written := aten.select_scatter.default(table, x, 0, 1))
+        return loop(lambda t, x, table: [aten.flip.default(x, [0]) + table[t * t]], n, [x], [written])
+
+    table, x = torch.randn(5, 8), torch.randn(8)
+    compiled, before = Compiled(program, 2, table, x), table.clone()
+    assert any(launch.undo for launch in kernels_in(compiled.program))
+    with pytest.raises(KernelError):
+        compiled.run(9, table, x)
+    assert torch.equal(table, before)
+    torch.testing.assert_close(compiled.run(3, table, x), compiled.reference(3, before, x))
+    assert torch.equal(table, before)
