@@ -108,7 +108,9 @@ class GuardMap:
         positions: dict[str, list[int]] = {}  # of sources, by text
 
         def add(node: Node) -> int:
-            if type(node) is Pattern or (type(node) is LiteralSource and type(node.value) not in (bool, int, float, str)):
+            if type(node) is Pattern or (
+                type(node) is LiteralSource and type(node.value) not in (bool, int, float, str)
+            ):
                 nodes.append(["ScopeSource", node.text])  # a message needs no more of it
             else:
                 nodes.append([type(node).__name__, *[encode(getattr(node, name)) for name in node.__match_args__]])

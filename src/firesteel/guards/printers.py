@@ -118,7 +118,7 @@ def trying(lines: list[str], failure: str) -> list[str]:
 
 
 def evaluate(source: Source, scope: Mapping[str, Any], given: Mapping[Source, str] = {}) -> Any:
-    """Return the value of `source`. `scope` has the globals and parameters of its segment, and the variables `given`."""
+    """Evaluate `source`. `scope` has the globals and parameters of its segment, and the variables `given`."""
     lines = Prologue([], {source: "value"}, given=given).lines or [f"value = {given.get(source, source.text)}"]
     return execute("\n".join(lines), "source", dict(scope))["value"]
 
@@ -167,7 +167,9 @@ class Tabulation:
         """Add the rows of a pattern, on other registers."""
         pattern = guard.pattern
         if pattern.name not in self._patterns:
-            self._patterns[pattern.name] = Tabulation([each.text for each in pattern.parameters], pattern.assumptions, ())
+            self._patterns[pattern.name] = Tabulation(
+                [each.text for each in pattern.parameters], pattern.assumptions, ()
+            )
         table = self._patterns[pattern.name]
         if table.residual or (inputs := self._operands([guard.subject, *guard.others])) is None:
             return False
