@@ -15,14 +15,14 @@ from torch.fx import Node
 from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.runtime.ops.functional import on_copies, updated
-from firesteel.runtime.ops.quantized import hadamard, quantized_convolution, quantized_mm
+from firesteel.runtime.ops.quantized import hadamard, quantize_rows, quantized_convolution, quantized_mm
 from firesteel.support.fx_nodes import args_of, is_tensor, operand, placeholders, stack_of, tensor_of, value_of
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.operators import Operator, name_of, parameters
 from firesteel.torch_api.symbolic import depends_on_data
 
 aten = torch.ops.aten
-_OWN_OPERATORS = (attend, attend_backward, hadamard, quantized_mm, quantized_convolution)
+_OWN_OPERATORS = (attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution)
 
 
 class UnsupportedError(Exception):

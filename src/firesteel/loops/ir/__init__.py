@@ -191,6 +191,18 @@ class Scan(_Statement):
 
 
 @record(slots=True)
+class Hadamard(_Statement):
+    """`value` in each `block` of iterations of its serial loop, times Sylvester's matrix of 1 and -1.
+
+    The block is a power of two, and divides the extent of the loop's last variable.
+    """
+
+    result: Value
+    block: int
+    value: Value
+
+
+@record(slots=True)
 class Reload(_Statement):
     """What `source` was in this iteration of an earlier serial loop over the same variables.
 
@@ -220,7 +232,7 @@ class SerialLoop(_Statement):
 
 
 Definition: TypeAlias = (
-    Constant | Argument | IndexValue | InRange | Apply | Load | Reduce | Scan | Reload | ContractionResult
+    Constant | Argument | IndexValue | InRange | Apply | Load | Reduce | Scan | Hadamard | Reload | ContractionResult
 )
 Statement: TypeAlias = Definition | Store | IndirectIndex | Check | SerialLoop
 

@@ -122,6 +122,8 @@ def _statement(statement: ir.Statement) -> str:
             return f"{symbol} < {symbol.extent} = {operands[0]}"
         case ir.Reduce() | ir.Scan():
             return f"{type(statement).__name__.lower()} {statement.combine} {operands[0]}"
+        case ir.Hadamard(_, block):
+            return f"hadamard {block} {operands[0]}"
         case ir.Reload() | ir.Check():
             return f"{type(statement).__name__.lower()} {operands[0]}"
         case ir.SerialLoop(loops):

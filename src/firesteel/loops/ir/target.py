@@ -70,6 +70,7 @@ class Target:
     spill_bytes: int  # the longest row in which one serial loop may keep values for a later one
     min_parallel_rows: int  # fewer would leave threads idle
     reduction_split: ReductionSplit | None = None
+    hadamard_block: int = 0  # the largest that a `Hadamard` statement may have
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for
     dot_products: tuple[DotProduct, ...] = ()
     gemm: GemmThresholds = field(default_factory=GemmThresholds)

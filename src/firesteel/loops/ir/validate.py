@@ -103,8 +103,10 @@ class _KernelChecker:
 
     def define(self, statement: ir.Definition, scope: set[object], serial: ir.SerialLoop | None) -> None:
         _expect(statement.result.number not in self.defined, "{} defines a value again", statement)
-        if isinstance(statement, ir.Reduce | ir.Scan | ir.Reload):
+        if isinstance(statement, ir.Reduce | ir.Scan | ir.Hadamard | ir.Reload):
             _expect(serial, "{} is outside a serial loop", statement)
+        if serial and isinstance(statement, ir.Hadamard):
+            _expect(ix.extent_of(serial.loops[-1]) % statement.block == 0, "{} has a partial block", statement)
         if serial and isinstance(statement, ir.Reload):
             is_earlier = self.defined.get(statement.source.number) == serial.loops and statement.source not in scope
             _expect(is_earlier, "{} does not reload from an earlier loop over the same variables", statement)
@@ -144,7 +146,7 @@ class _KernelChecker:
                 return value.dtype == torch.bool
             case ir.Reduce(result, combine, value) | ir.Scan(result, combine, value):
                 return result.dtype == value.dtype and _combines(combine, value.dtype)
-            case ir.Reload(result, source):
+            case ir.Reload(result, source) | ir.Hadamard(result, _, source):
                 return result.dtype == source.dtype
         return True
 

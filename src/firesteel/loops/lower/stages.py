@@ -166,6 +166,7 @@ class StageWrite(NamedTuple):
     ordered: tuple[int, ...] = ()
     combine: ir.Combine | None = None
     only_where: Term | None = None
+    also: tuple[tuple[Read, Term], ...] = ()  # places in later stages that the same kernel fills, with their values
 
     @staticmethod
     def copying(value: Lazy, region: Lazy) -> StageWrite:

@@ -31,7 +31,7 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least value that rounds to infini
 _COSTS = {
     **dict.fromkeys(["constant", "argument", "contraction"], 0),
     **dict.fromkeys(["div", "rem", "sqrt"], 8),
-    **dict.fromkeys(ir.VECTOR_MATH, 20),
+    **dict.fromkeys([*ir.VECTOR_MATH, "hadamard"], 20),
     **dict.fromkeys(ir.LIBRARY_MATH, 100),
 }
 
@@ -153,7 +153,7 @@ class RangeTerm(Term):
 
 
 class ReduceTerm(Term):
-    """Combines its operand over the variables `axes_of(over, "r")`. It is only ever the whole body of a stage."""
+    """Combines its operand over the variables `axes_of(over, "r")`. In a stage's body, it is the whole."""
 
     __slots__ = ("combine", "nest", "over")
 
@@ -172,6 +172,16 @@ class ScanTerm(Term):
     def __init__(self, combine: ir.Combine, operand: Term) -> None:
         super().__init__("scan", operand.dtype, (operand,))
         self.combine = combine_for(combine, operand.dtype)
+
+
+class HadamardTerm(Term):
+    """A rotation of each `block` along the ordered axis of the write that holds it."""
+
+    __slots__ = ("block",)
+
+    def __init__(self, block: int, operand: Term) -> None:
+        super().__init__("hadamard", operand.dtype, (operand,))
+        self.block = block
 
 
 def combine_for(combine: ir.Combine, dtype: torch.dtype) -> ir.Combine:

@@ -281,6 +281,10 @@ class _Fuser:
         value = group.adopt(write.value, write.sizes, group.point)
         condition = None if write.only_where is None else group.adopt(write.only_where, write.sizes, group.point)
         group.sinks.append(Sink(place, value, write.combine, condition))
+        for place, value in write.also:
+            group.sinks.append(
+                Sink(group.adopt_place(place, write.sizes), group.adopt(value, write.sizes, group.point))
+            )
 
     def scatter_whole_lines(self, group: FusionGroup, place: Read) -> None:
         """Strip-mine a scatter of rows, so that it takes a few cache lines of each at a time, and not one column."""

@@ -13,7 +13,16 @@ from firesteel.loops.ir.axes import Bindings, Indices, axes_of, bindings, loops_
 from firesteel.loops.ir.index import Index, Symbol, extent_of, product, stride_along
 from firesteel.loops.lower import terms
 from firesteel.loops.lower.stages import ContractionStage, NodeOrigin, Read, Stage, indices_in
-from firesteel.loops.lower.terms import ConstantTerm, IndexTerm, Mask, RangeTerm, ReduceTerm, ScanTerm, Term
+from firesteel.loops.lower.terms import (
+    ConstantTerm,
+    HadamardTerm,
+    IndexTerm,
+    Mask,
+    RangeTerm,
+    ReduceTerm,
+    ScanTerm,
+    Term,
+)
 
 Use: TypeAlias = tuple["FusionGroup", Read]
 Adopted: TypeAlias = dict[Term, Term]  # from the terms of a stage to those of the kernel
@@ -46,6 +55,7 @@ class FusionGroup:
         self.indirect: dict[Symbol, tuple[Term, Indices]] = {}  # the value, and the indices that it varies with
         self.divided = False
         self.ordered = False  # its stores belong to its first nest, whose iterations take effect in order
+        self.block = 1  # divides the extent of the last loop of its first nest, however that is split
         self.hosts = True  # it may store the values that it needs, for later kernels
         self.contraction: ContractionStage | None = None  # whose epilogue it is
         self.size = 0  # in terms
@@ -124,6 +134,10 @@ class FusionGroup:
             nest, steps = self._nest_for(term.over)
             operand = self._adopt(term.args[0], values + bindings(axes_of(term.over, "r"), steps), mask, depth, {})
             result = ReduceTerm(term.combine, operand, term.over, nest)
+        elif isinstance(term, HadamardTerm):
+            self.block = term.block
+            operand = adopt(term.args[0])
+            result = self._terms.setdefault((term.op, operand), HadamardTerm(term.block, operand))
         elif not term.args:
             result = term
         elif term.op == "where" and isinstance(test := adopt(term.args[0]), ConstantTerm):
@@ -178,7 +192,7 @@ class FusionGroup:
 
     def _splittable(self, indices: Indices) -> tuple[list[Symbol], Symbol, Index, Index] | None:
         cuts = ((loops, *cut) for cut in axes.digits(indices) for loops in (self.loops, *self.nests) if cut[0] in loops)
-        return next(cuts, None)
+        return next((cut for cut in cuts if cut[3] % self.block == 0 or cut[1] != self.nests[0][-1]), None)
 
     def _new_loop(self, extent: Index) -> Symbol:
         self._loop_count += 1

@@ -22,7 +22,16 @@ from firesteel.loops.ir.index import Index, Symbol, memoized
 from firesteel.loops.ir.target import WORD_BYTES, Target
 from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import Read, Stage
-from firesteel.loops.lower.terms import ArgumentTerm, ConstantTerm, IndexTerm, RangeTerm, ReduceTerm, ScanTerm, Term
+from firesteel.loops.lower.terms import (
+    ArgumentTerm,
+    ConstantTerm,
+    HadamardTerm,
+    IndexTerm,
+    RangeTerm,
+    ReduceTerm,
+    ScanTerm,
+    Term,
+)
 from firesteel.loops.schedule.group import FusionGroup, Sink
 
 RELOAD_COST, LOAD_COST = 1, 2
@@ -130,7 +139,7 @@ class Linearizer:
         if isinstance(term, ReduceTerm):
             placement = _Placement(None, placement.level + 1)
             self.reductions.append(term)
-        elif isinstance(term, ScanTerm):
+        elif isinstance(term, ScanTerm | HadamardTerm):
             placement = _Placement(0, placement.level)
         self.placements[term] = placement
         return placement
@@ -197,6 +206,8 @@ class Linearizer:
                 return self.define(scope, ir.InRange, dtype, self.index(index), low, high)
             case ScanTerm():
                 return self.define(scope, ir.Scan, dtype, term.combine, self.value(term.args[0]))
+            case HadamardTerm():
+                return self.define(scope, ir.Hadamard, dtype, term.block, self.value(term.args[0]))
         if term.op == "cast" and dtype in ir.HALVES:
             wide = _inlined(term.args[0])
             if wide.op == "cast" and wide.args[0].dtype == dtype:  # widened and narrowed again

@@ -19,6 +19,8 @@ from torch import Tensor
 from firesteel.torch_api.tracing import is_fake
 
 aten = torch.ops.aten
+LARGEST_CODE = 127
+LEAST_MAGNITUDE = 2.0**-110  # what a row of zeros is scaled for; a smaller scale would have no reciprocal
 
 
 def quantized_mm(
@@ -70,6 +72,25 @@ def quantized_convolution(
     sums = aten.convolution(x.double(), codes.double(), None, *settings)
     factors = x_scales.double() * scales.double().T
     return (sums * factors.view(*factors.shape, *[1] * len(stride))).float().contiguous()
+
+
+def quantize_rows(x: Tensor, *, block: int) -> tuple[Tensor, Tensor]:
+    """Return the int8 codes of `hadamard(x)`, and a scale for each row. A row that is not finite has the scale NaN."""
+    if is_fake(x):
+        return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((*x.shape[:-1], 1))
+    steps, scales = unrounded_rows(x, block=block)
+    return steps.round_().to(torch.int8), scales
+
+
+def unrounded_rows(x: Tensor, *, block: int) -> tuple[Tensor, Tensor]:
+    rotated = hadamard(x, block=block)
+    scales = scale_for(rotated.abs().amax(-1, keepdim=True), LARGEST_CODE)
+    return rotated.mul_(scales.reciprocal()), scales
+
+
+def scale_for(magnitude: Tensor, code: int) -> Tensor:
+    """Return the scale at which `magnitude` becomes `code`, or NaN if it is infinite."""
+    return magnitude.clamp(min=LEAST_MAGNITUDE) / code + (magnitude - magnitude)
 
 
 def hadamard(x: Tensor, *, block: int) -> Tensor:

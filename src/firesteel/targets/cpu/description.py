@@ -95,6 +95,7 @@ def describe(machine: Machine | None = None) -> CpuTarget:
         cache_bytes=256 * KIB,
         spill_bytes=1024 * KIB,
         min_parallel_rows=4,
+        hadamard_block=64,
         reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
         contractions=CONTRACTIONS,
         dot_products=tuple(DotProduct(dtype, kr, ONEDNN_MIN_WORK) for dtype, kr in dot_products(machine).items()),

@@ -12,5 +12,6 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     pooling,
     reductions,
     resampling,
+    rotation,
     views,
 )

@@ -80,8 +80,15 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], p
     return lanes
 
 
+def hadamard_block(serial: ir.SerialLoop) -> int:
+    """A loop that rotates blocks has one in each vector, so that its butterflies stay in registers."""
+    return max((each.block for each in serial.body if isinstance(each, ir.Hadamard)), default=0)
+
+
 def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> int:
     """Choose the vector width along a serial loop. It is 1 where the iterations must go in order."""
+    if block := hadamard_block(serial):
+        return block
     if not serial.loops or any(isinstance(each, ir.Scan) for each in serial.body):
         return 1
     loop = serial.loops[-1]
@@ -95,6 +102,8 @@ def vectorizes_serial_loops(machine: Machine, kernel: ir.Kernel) -> bool:
     """Whether vectors lie along the serial loops (as for sums of rows) or the last parallel loop (of columns)."""
     if not kernel.loops or not kernel.serial_loops:
         return not kernel.loops
+    if any(map(hadamard_block, kernel.serial_loops)):
+        return True
     outer = kernel.loops[-1]
     lanes = min(machine.lanes(), lanes_for(machine, outer, kernel.body))
     outer_cost = _loop_cost(kernel.body, outer, lanes, kernel.body)

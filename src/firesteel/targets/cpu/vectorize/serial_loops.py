@@ -38,6 +38,19 @@ def vector_loop(
             body(point.vector_at(loop, whole, lanes, k.first(stop - whole, lanes)))
 
 
+def _butterflies(vector: SSAValue) -> SSAValue:
+    """The fast Walsh-Hadamard transform. Only its steps within one register need shuffles."""
+    b, lanes = vector.builder, vector.lanes
+    if lanes > b.machine.lanes(vector.dtype):
+        low, high = map(_butterflies, b.halves(vector))
+        return b.shuffle(low + high, low - high, range(lanes))
+    for distance in (1 << step for step in range(lanes.bit_length() - 1)):
+        partners = b.shuffle(vector, vector, [lane ^ distance for lane in range(lanes)])
+        signs = b.vector([-1.0 if lane & distance else 1.0 for lane in range(lanes)], vector.dtype)
+        vector = b.fma(vector, signs, partners)
+    return vector
+
+
 class RowBlock(NamedTuple):
     """A range of a serial loop, and where the accumulators of the current vector are saved between such ranges."""
 
@@ -166,6 +179,8 @@ class BodyEmitter:
             if isinstance(statement, ir.Reduce | ir.Scan):
                 mask = None if self._lanes else point.mask
                 point[statement.result] = accumulators[statement.result].add(point[statement.value], mask)
+            elif isinstance(statement, ir.Hadamard):
+                point[statement.result] = _butterflies(k.splat(point[statement.value], statement.block))
             elif isinstance(statement, ir.Reload):
                 address = self._spilled(statement.source, point, serial)
                 point[statement.result] = k.load(address, point.lanes, point.mask)
