@@ -1,5 +1,6 @@
 """Compiles a function from its ATen graph on, and holds the result to eager's in float64."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -8,13 +9,15 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from firesteel.llvm import machine
+from firesteel.llvm import codegen, machine
 from firesteel.loops import ir
 from firesteel.loops.ir.printer import format_program
 from firesteel.loops.lowering import lower
 from firesteel.options import Options
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.description import describe
+from firesteel.targets.cpu.gemm.prepack import pack_constants
+from firesteel.targets.cpu.kernel_set import KernelSet
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WITH_WINOGRAD = Options(freeze=True)
@@ -64,6 +67,21 @@ def compiled(function, inputs, *, symbolic=False, static=(), target=None, option
 
     run.program = program
     return run
+
+
+def assembly(function, inputs, target):
+    kernels = KernelSet(target, Options())
+    for step in pack_constants(lowered(function, inputs, target=target)[0], target).steps:
+        kernels.emit(step)
+    with codegen._borrowed_target(kernels.module.machine) as emitter:
+        return emitter.emit_assembly(codegen._parsed(str(kernels.module), kernels.module.machine))
+
+
+def inner_loop(text, instruction):
+    """The basic block of some assembly that has the most of an instruction."""
+    text = re.sub(r"^\s+#[A-Z_]+\n", "", text, flags=re.MULTILINE)  # what LLVM says of a fence
+    blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
+    return max(blocks, key=lambda block: len(re.findall(instruction, block)))
 
 
 def assert_matches(got, function, inputs):

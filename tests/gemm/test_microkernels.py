@@ -6,31 +6,16 @@ from functools import partial
 
 import pytest
 import torch
-from gemm_harness import TARGETS, assert_matches, check, compiled, lowered, random
+from gemm_harness import TARGETS, assembly, assert_matches, check, compiled, inner_loop, random
 from native_harness import fenced
 from torch.nn import functional as F
 
-from firesteel.llvm import codegen, machine
-from firesteel.loops import ir
-from firesteel.loops.ir.contraction import Matmul
-from firesteel.options import Options
-from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.gemm import autotune, microkernel
-from firesteel.targets.cpu.gemm.algorithms import PlannedGemm
-from firesteel.targets.cpu.gemm.blocking import GemmPlan
+from firesteel.llvm import machine
+from firesteel.targets.cpu.gemm import microkernel
 from firesteel.targets.cpu.gemm.microkernel import Microkernel
-from firesteel.targets.cpu.kernel_set import KernelSet
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES | {"avx512bf16"})
-
-
-def assembly(function, inputs, target):
-    kernels = KernelSet(target, Options())
-    for step in lowered(function, inputs, target=target)[0].steps:
-        kernels.emit(step)
-    with codegen._borrowed_target(kernels.module.machine) as emitter:
-        return emitter.emit_assembly(codegen._parsed(str(kernels.module), kernels.module.machine))
 
 
 @pytest.fixture
@@ -84,21 +69,6 @@ def test_a_new_row_for_float16_serves_every_algorithm(rows, left, right, add_row
     x, weights = random(rows, 600, dtype=half, layout=left), random(600, 134, dtype=half, layout=right)
     check_mm(x, weights, right == "constant", TARGETS[0])
     assert steps
-
-
-@each_algorithm
-def test_a_new_row_may_sum_four_bytes_into_an_int32(rows, left, right, add_row):
-    """Nothing lowers to it yet, so the program is built directly."""
-    steps = add_row(Microkernel("bytes", (), torch.uint8, torch.int8, torch.int32, 4, lambda machine: 2, None))
-    x = (random(rows, 4400, layout=left) * 40 + 128).clamp(0, 255).to(torch.uint8)
-    weights = (random(4400, 134, layout=right) * 40).clamp(-128, 127).to(torch.int8)
-    buffer = lambda each: ir.Buffer("", ir.Storage.INPUT, each.dtype, each.device, (each.numel(),), (1,))
-    views = [ir.View(buffer(each), tuple(each.shape), each.stride()) for each in (x, weights)]
-    inputs = [each.as_strided([each.numel()], [1]) for each in (x, weights)]
-    constants = {"right": inputs.pop()} if right == "constant" else {}
-    gemm = PlannedGemm(Matmul(), GemmPlan(TARGETS[0], Matmul().axes(*views), x.dtype, weights.dtype))
-    run = compile_program(autotune.isolated(gemm, views, (rows, 134), constants), Options(), TARGETS[0]).load()
-    assert torch.equal(run(*inputs)[0], (x.double() @ weights.double()).int()) and steps
 
 
 @each_target
@@ -156,8 +126,7 @@ def test_pairs_of_channels_may_start_at_odd_places(emulated_dots):
 )
 def test_the_microkernel_keeps_its_sums_in_registers(target, dtype, instruction, count):
     text = assembly(F.linear, (random(240, 256, dtype=dtype), random(256, 256, dtype=dtype)), target)
-    blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
-    loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+    loop = inner_loop(text, instruction)
     assert len(re.findall(instruction, loop)) == count
     assert not re.search(r"rsp|\[sp", loop), loop
     assert len(loop.splitlines()) < 2 * count

@@ -159,14 +159,6 @@ class IRBuilder(FunctionBuilder):
         x, y, z = self.alike(a, b, c)
         return self.elementwise("fma", x, y, z) if x.dtype.is_floating_point else x * y + z
 
-    def dot_bfloat16(self, a: SSAValue, b: SSAValue, total: SSAValue) -> SSAValue:
-        """Add to each float32 lane the products of a pair of bfloat16 lanes. Needs the feature avx512bf16."""
-        pairs = f"<{a.lanes} x bfloat>"
-        x, y = (f"{pairs} {self.define(f'bitcast {each} to {pairs}', each)[0]}" for each in (a, b))
-        name = f"llvm.x86.avx512bf16.dpbf16ps.{total.lanes * 32}"
-        self.module.declarations[name] = f"declare {total.type} @{name}({total.type}, {pairs}, {pairs})"
-        return self.pure(total.dtype, total.lanes, f"call {total.type} @{name}({total}, {x}, {y})", total, a, b)
-
     @overload
     def min(self, a: int, b: int) -> int: ...
     @overload

@@ -75,6 +75,7 @@ def host() -> Machine:
         reported = {}
     if triple.startswith(("aarch64", "arm64")):
         reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
+        reported["dotprod"] |= "asimddp" in current_platform().processor().features
     features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:

@@ -10,13 +10,23 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from firesteel.loops.ir import Contraction, View
 from firesteel.loops.ir.index import Index
 from firesteel.support.records import record
 
 SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
+
+Operand = TypeVar("Operand")
+
+
+class Codes(NamedTuple):
+    """Says that the right operand is int8, and how it is read. With an integer left one, the sums are int32."""
+
+    bits: int = 8  # or 4, if all lie in -8..7
+    offset: int = 0  # 0, or what is added to each to make it unsigned, as some instructions need
+    group: int = 0  # terms that share a scale, or 0 if the sums are not scaled
 
 
 class Axis(NamedTuple):
@@ -46,6 +56,8 @@ class Axes(NamedTuple):
     may_mix: bool = False  # see `Convolution`
     # If known, by axis of the image, output and tap: whether the tap lies inside the image, and not on its padding.
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
+    codes: Codes | None = None
+    experts: Axis | None = None  # the right operand's matrices, if each row chooses one
 
 
 class GemmLike(Contraction, ABC):
@@ -78,6 +90,38 @@ def _plainer(size: Index, equal: Index) -> Index:
     return size if isinstance(size, int) else equal
 
 
+class QuantizedOperands(NamedTuple, Generic[Operand]):
+    left: Operand  # [rows, depth]
+    right: Operand  # [depth, columns]
+    scales: Operand | None = None  # [groups, columns]
+    zeros: Operand | None = None  # [groups, columns]
+    left_scales: Operand | None = None  # float32 [rows, groups]
+    left_sums: Operand | None = None  # float32 [rows, groups]: of each group of `left`, if there are zeros or an offset
+    experts: Operand | None = None  # int64 [rows]: for each row, a place on a leading axis of right, scales and zeros
+
+
+@record
+class QuantizedMatmul(GemmLike):
+    """`left @ (right + offset)`, of `QuantizedOperands`.
+
+    With groups, the result is float32: each group's product, less `left_sums * (zeros + offset)`, is multiplied by
+    both scales, and these are added up. With groups or 4 bits, `right`, `scales` and `zeros` must be constants.
+    """
+
+    kind = "quantized matmul"
+    codes: Codes
+
+    def __str__(self) -> str:
+        return f"{self.kind}(bits={self.codes.bits}, offset={self.codes.offset}, group={self.codes.group})"
+
+    def axes(self, left: View, right: View, /, *_: View) -> Axes:
+        rows = Axis(left.sizes[0], left.strides[0], 0, 0)
+        column = Axis(right.sizes[-1], 0, right.strides[-1], 1)
+        terms = Axis(right.sizes[-2], left.strides[1], right.strides[-2])
+        experts = Axis(right.sizes[0], 0, right.strides[0]) if len(right.sizes) == 3 else None
+        return Axes((), (rows,), column, (terms,), codes=self.codes, experts=experts)
+
+
 @record
 class SiblingMatmuls(GemmLike):
     """One matrix times several, each the transpose of a contiguous one. The result is `[rows, pieces, width]`."""
@@ -107,10 +151,11 @@ class Convolution(GemmLike):
     groups: int
     may_mix: bool = False  # a result may be computed from pixels beyond its window, which cancel only up to rounding
     unpadded: tuple[range, ...] = ()  # if known, along each axis: the places beyond which all is zero
+    codes: Codes | None = None
 
     def __str__(self) -> str:
-        mixing = ", may_mix" * self.may_mix
-        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups}{mixing})"
+        notes = ", may_mix" * self.may_mix + (f", offset={self.codes.offset}" if self.codes else "")
+        return f"convolution(stride={self.stride}, dilation={self.dilation}, groups={self.groups}{notes})"
 
     def is_depthwise(self, weight_sizes: Sequence[Index]) -> bool:
         """Whether its groups are so small that vectors lie across them. Both operands are then contiguous that way."""
@@ -132,7 +177,8 @@ class Convolution(GemmLike):
         group = Axis(self.groups, inputs * image.strides[1], outputs * weight.strides[0], 1, outputs)
         column = Axis(outputs, 0, weight.strides[0], 1)
         inside = tuple(map(_inside, self.unpadded, rows[1:], taps, self.stride, self.dilation))
-        return Axes((group,), tuple(rows), column, (channel, *taps), may_mix=self.may_mix, inside=inside)
+        sums = channel, *taps
+        return Axes((group,), tuple(rows), column, sums, may_mix=self.may_mix, inside=inside, codes=self.codes)
 
 
 def _inside(image: range, outputs: Axis, taps: Axis, stride: int, dilation: int) -> tuple[tuple[bool, ...], ...]:

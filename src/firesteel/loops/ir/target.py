@@ -45,6 +45,15 @@ class DotProduct(NamedTuple):
     min_work: int = 0  # it is inexact, and eager uses it only in a GEMM of at least so many multiply-adds
 
 
+class IntegerDot(NamedTuple):
+    """An instruction that multiplies `depth` adjacent integers by as many codes, and accumulates their exact sum."""
+
+    left: torch.dtype
+    depth: int
+    bits: int  # the most that a code may have
+    is_unsigned: bool  # it needs the codes with an offset
+
+
 @record(kw_only=True)
 class GemmThresholds:
     """The sizes at which contractions are lowered in a special way. The defaults turn each way off."""
@@ -73,6 +82,7 @@ class Target:
     hadamard_block: int = 0  # the largest that a `Hadamard` statement may have
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for
     dot_products: tuple[DotProduct, ...] = ()
+    integer_dots: tuple[IntegerDot, ...] = ()  # fastest first
     gemm: GemmThresholds = field(default_factory=GemmThresholds)
 
     def fits_cache(self, elements: int) -> bool:
@@ -80,6 +90,11 @@ class Target:
 
     def dot_product(self, dtype: torch.dtype) -> DotProduct | None:
         return next((each for each in self.dot_products if each.dtype == dtype), None)
+
+    def integer_dot(self, dtype: torch.dtype, bits: int) -> IntegerDot | None:
+        """The best instruction for codes of so many bits, whose left operand holds every value of `dtype`."""
+        holds = lambda each: torch.promote_types(dtype, each.left) == each.left
+        return next((each for each in self.integer_dots if holds(each) and each.bits >= bits), None)
 
     def refusal(self, contraction: ir.Contraction, operand_sizes: Sequence[Sequence[Index]]) -> str | None:
         """Tell the user why this contraction is left to ATen. None accepts it."""

@@ -308,14 +308,16 @@ class _ProgramChecker:
             self.write(view.buffer)
 
     def check_gemm(self, step: ir.Contract, gemm: GemmLike, operands: Sequence[ir.View]) -> None:
-        _expect(len(operands) == len(step.operands) >= 2, "{} lacks an operand", gemm)
-        _expect(all(view.buffer.dtype.is_floating_point for view in operands), "{} has an integer operand", gemm)
+        _expect(len(operands) >= 2 and all(step.operands[:2]), "{} lacks an operand", gemm)
         if isinstance(gemm, Matmul):
             left, right = (view.sizes for view in operands)
             _expect(len(left) == len(right) >= 2, "its operands differ in rank")
             shared = zip((*left[:-2], left[-1]), right[:-1])
             _expect(not any(self.differ(a, b) for a, b in shared), "its operands' sizes differ")
         axes = gemm.axes(*operands)
+        is_float = all(view.buffer.dtype.is_floating_point for view in operands)
+        _expect(axes.codes or is_float, "{} has an integer operand", gemm)
+        _expect(not axes.codes or operands[1].buffer.dtype == torch.int8, "the codes of {} are not int8", gemm)
         extents: dict[int, ix.Index] = {}
         for axis in (*axes.batch, *axes.rows, axes.column):
             extents[axis.result] = extents.get(axis.result, 1) * axis.extent

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul
+from firesteel.loops.ir.contraction import Convolution, GemmLike, Matmul, QuantizedMatmul
 from firesteel.targets.cpu.gemm.primitives import static
 from firesteel.targets.cpu.gemm.winograd import F4
 
@@ -61,7 +61,9 @@ def fuse_consumers(steps: Sequence[ir.ProgramStep], budget: TileBudget, threads:
     mentions = Counter(buffer.name for step in steps for buffer in (*analysis.reads(step), *analysis.writes(step)))
     fused: list[ir.ProgramStep | None] = list(steps)
     for position, step in enumerate(steps):
-        if not (isinstance(step, ir.Contract) and isinstance(step.contraction, Matmul | Convolution)):
+        if not (isinstance(step, ir.Contract) and isinstance(step.contraction, Matmul | QuantizedMatmul | Convolution)):
+            continue
+        if any(step.operands[2:]):  # a tile moves only along the left operand
             continue
         intermediate = analysis.writes(step)[0]
         if intermediate.storage is not ir.Storage.ARENA or mentions[intermediate.name] != 2:
@@ -141,7 +143,7 @@ def _units_per_tile(lines: Lines, footprint: Footprint, capacity: int, min_per_t
 
 def _lines_of(step: ir.Contract, intermediate: ir.Buffer, max_bytes: int) -> Lines | None:
     """None unless the epilogue only fills `intermediate`, row after row. An image of up to `max_bytes` is one line."""
-    left, right = step.operands
+    left, right, *_ = step.operands
     epilogue = step.epilogue
     assert left and right and epilogue and isinstance(step.contraction, GemmLike)
     store, *others = (each for each in epilogue.kernel.body if isinstance(each, ir.Store | ir.Check))

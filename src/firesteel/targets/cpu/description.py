@@ -16,16 +16,19 @@ from firesteel.loops.ir.contraction import (
     Convolution,
     FilterGradient,
     Matmul,
+    QuantizedMatmul,
     SiblingMatmuls,
 )
 from firesteel.loops.ir.index import Index, at_most, product
-from firesteel.loops.ir.target import DotProduct, GemmThresholds, ReductionSplit, SplitK, Target
+from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, ReductionSplit, SplitK, Target
 from firesteel.support.records import record
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
 from firesteel.targets.cpu.gemm import winograd
-from firesteel.targets.cpu.gemm.microkernel import dot_products
+from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
-CONTRACTIONS = frozenset({Matmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients})
+CONTRACTIONS = frozenset(
+    {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients}
+)
 THRESHOLDS = GemmThresholds(
     split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),
     tiny_columns=4,
@@ -87,6 +90,9 @@ class CpuTarget(Target):
 def describe(machine: Machine | None = None) -> CpuTarget:
     """Describe `machine`, or the current one. The cache budgets are fixed, and do not follow its own caches."""
     machine = machine or machines.current()
+    dots = [each for each in Microkernel.all_on(machine) if each.kr > 1]
+    floats = [each for each in dots if each.left.is_floating_point]
+    integers = [each for each in dots if not each.left.is_floating_point]
     return CpuTarget(
         device=torch.device("cpu"),
         threads=torch.get_num_threads(),
@@ -98,7 +104,8 @@ def describe(machine: Machine | None = None) -> CpuTarget:
         hadamard_block=64,
         reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
         contractions=CONTRACTIONS,
-        dot_products=tuple(DotProduct(dtype, kr, ONEDNN_MIN_WORK) for dtype, kr in dot_products(machine).items()),
+        dot_products=tuple(DotProduct(each.left, each.kr, ONEDNN_MIN_WORK) for each in floats),
+        integer_dots=tuple(IntegerDot(each.left, each.kr, each.bits, not each.right.is_signed) for each in integers),
         gemm=THRESHOLDS,
         tiles=TileBudget(),
     )

@@ -10,6 +10,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     matmul,
     norms,
     pooling,
+    quantized,
     reductions,
     resampling,
     rotation,

@@ -53,8 +53,8 @@ class Phases(NamedTuple):
 @lowers(aten.convolution.default)
 def convolution(cx: Context, image: Lazy, weight: Lazy, bias: Lazy | None, *settings: Any) -> Lazy:
     require_float(image, weight, bias)
-    slides, groups, transposed = _geometry(cx, image, weight, settings)
-    result = (_transposed if transposed else _direct)(cx, image, weight, slides, groups, cx.sizes)
+    slides, groups, transposed = geometry(cx, image, weight, settings)
+    result = (_transposed if transposed else direct)(cx, image, weight, slides, groups, cx.sizes)
     if bias is None:
         return result
     return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(slides)))
@@ -65,11 +65,11 @@ def convolution_gradients(cx: Context, gradient: Lazy, image: Lazy, weight: Lazy
     """A convolution and its transpose are each other's gradient."""
     _bias_sizes, *settings, wanted = rest
     require_float(gradient, image, weight)
-    slides, groups, transposed = _geometry(cx, image, weight, settings)
+    slides, groups, transposed = geometry(cx, image, weight, settings)
     few, many = (image, gradient) if transposed else (gradient, image)
     results: list[Lazy | None] = [None] * 3
     if wanted[0]:
-        results[0] = (_direct if transposed else _transposed)(cx, gradient, weight, slides, groups, image.sizes)
+        results[0] = (direct if transposed else _transposed)(cx, gradient, weight, slides, groups, image.sizes)
     if wanted[1]:
         results[1] = _filter_gradient(cx, few, many, slides, groups)
     if wanted[2]:
@@ -79,7 +79,7 @@ def convolution_gradients(cx: Context, gradient: Lazy, image: Lazy, weight: Lazy
     return results
 
 
-def _geometry(cx: Context, image: Lazy, weight: Lazy, settings: Sequence[Any]) -> tuple[Slides, int, bool]:
+def geometry(cx: Context, image: Lazy, weight: Lazy, settings: Sequence[Any]) -> tuple[Slides, int, bool]:
     """Return how the window moves, the number of groups, and whether the convolution is transposed."""
     stride, padding, dilation, transposed, _output_padding, groups = settings
     _, _, *window = static(*weight.sizes)
@@ -87,21 +87,21 @@ def _geometry(cx: Context, image: Lazy, weight: Lazy, settings: Sequence[Any]) -
     require(image.rank == weight.rank, Reason.SHAPES_DIFFER)
     by_axis = [static(*each) * (len(window) // len(each)) for each in (stride, padding, dilation)]
     slides = list(map(Sliding, window, *by_axis))
-    cx.require_kernel(_convolution_of(slides, groups), [image, weight])
+    cx.require_kernel(convolution_of(slides, groups), [image, weight])
     return slides, groups, transposed
 
 
-def _convolution_of(slides: Slides, groups: int) -> Convolution:
+def convolution_of(slides: Slides, groups: int) -> Convolution:
     return Convolution(tuple(each.stride for each in slides), tuple(each.dilation for each in slides), groups)
 
 
 def _licensed(cx: Context, slides: Slides, groups: int) -> Convolution:
     """Let the target use an inexact algorithm, if it has one and the options allow it."""
-    kind = _convolution_of(slides, groups)
+    kind = convolution_of(slides, groups)
     return replace(kind, may_mix=cx.trades_exactness and cx.target.may_mix(kind, [each.taps for each in slides]))
 
 
-def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], steps: Sequence[Index]) -> tuple[range, ...]:
+def unpadded_in(cx: Context, image: Lazy, margins: Sequence[int], steps: Sequence[Index]) -> tuple[range, ...]:
     """Say where a small image lies within its padding, so that the target can skip the taps on zeros."""
     longest = cx.target.gemm.padded_side
     sides = [size for size in (*image.sizes[2:], *steps) if isinstance(size, int) and size <= longest]
@@ -110,7 +110,7 @@ def _unpadded(cx: Context, image: Lazy, margins: Sequence[int], steps: Sequence[
     return tuple(range(margin, margin + side) for margin, side in zip(margins, sides))
 
 
-def _padded(cx: Context, image: Lazy, slides: Slides, steps: Sequence[Index]) -> Lazy:
+def padded_for(cx: Context, image: Lazy, slides: Slides, steps: Sequence[Index]) -> Lazy:
     """Pad with zeros wherever the windows leave the image, over so many steps."""
     even = [size + 2 * each.margin for size, each in zip(image.sizes[2:], slides)]
     if list(steps) == [(size - each.reach(1)) // each.stride + 1 for size, each in zip(even, slides)]:
@@ -125,7 +125,7 @@ def _padded(cx: Context, image: Lazy, slides: Slides, steps: Sequence[Index]) ->
     return cx.map((*image.sizes[:2], *[each.reach(count) for each, count in zip(slides, steps)]), pixel)
 
 
-def _direct(
+def direct(
     cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int, sizes: Indices, within: tuple[range, ...] = ()
 ) -> Lazy:
     """If the image has its padding already, `within` says where the rest of it lies."""
@@ -141,9 +141,9 @@ def _direct(
         repeated = (image.sizes[0], weight.sizes[0], *image.sizes[2:])
         image = image.view(repeated, lambda at: replaced(at, 1, at[1] // outputs * inputs + at[1] % inputs))
         groups *= outputs // inputs
-    unpadded = within or _unpadded(cx, image, [each.margin for each in slides], sizes[2:])
+    unpadded = within or unpadded_in(cx, image, [each.margin for each in slides], sizes[2:])
     kind = replace(_licensed(cx, slides, groups), unpadded=unpadded)
-    image = _padded(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
+    image = padded_for(cx, _as_multiplied(cx, image, weight, slides, groups), slides, sizes[2:])
     if image.dtype in HALVES:  # so a dot product reads adjacent channels of the weights too
         by_channel = with_innermost(weight.sizes, 1)
         is_by_channel = lambda view: layout.same_strides(view.sizes, view.strides, by_channel)
@@ -192,7 +192,7 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: 
         Sliding(taps, 1, (taps - 1) * each.dilation - each.margin // each.stride, each.dilation)
         for taps, each in zip(longest, slides)
     ]
-    padded = _padded(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, steps)  # once, for all the phases
+    padded = padded_for(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, steps)  # once, for all phases
 
     def convolved(part: Sequence[Phases]) -> Lazy:
         """Convolve for some phases, giving `[images, groups, *phases, channels, *steps]`."""
@@ -201,8 +201,8 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: 
         covered = (*padded.sizes[:2], *[each.reach(count) for each, count in zip(unit_slides, steps)])
         source = padded.view(covered, lambda point: [place + start for place, start in zip(point, starts)])
         filters = _filters_of(cx, weight, slides, part, groups)
-        unpadded = _unpadded(cx, image, [each.margin - start for each, start in zip(reaches, starts[2:])], steps)
-        result = _direct(cx, source, filters, unit_slides, groups, (sizes[0], filters.sizes[0], *steps), unpadded)
+        unpadded = unpadded_in(cx, image, [each.margin - start for each, start in zip(reaches, starts[2:])], steps)
+        result = direct(cx, source, filters, unit_slides, groups, (sizes[0], filters.sizes[0], *steps), unpadded)
         return result.reshape([sizes[0], groups, *[each.length for each in part], channels, *steps])
 
     parts = list(itertools.product(*map(_phases, slides)))
@@ -245,14 +245,14 @@ def _filters_of(cx: Context, weight: Lazy, slides: Slides, part: Sequence[Phases
 
     view = weight.view([groups, *[each.length for each in part], channels, inputs, *window], locate)
     sizes = (groups * math.prod(each.length for each in part) * channels, inputs, *window)
-    if math.prod(window) == 1 or _convolution_of(slides, groups).is_depthwise(sizes):
+    if math.prod(window) == 1 or convolution_of(slides, groups).is_depthwise(sizes):
         return view.reshape(sizes)
     return cx.laid_out(view, dense(view.sizes)).reshape(sizes)
 
 
 def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, groups: int) -> Lazy:
     gradient = widen(cx, gradient)
-    image = _padded(cx, widen(cx, image), slides, gradient.sizes[2:])
+    image = padded_for(cx, widen(cx, image), slides, gradient.sizes[2:])
     window = tuple(each.taps for each in slides)
     pixels = (gradient.sizes[0], *gradient.sizes[2:])
     outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
@@ -267,7 +267,7 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, g
     sizes = (groups, outputs, math.prod(window) * inputs)
     wanted = split_k_parts(cx, outputs, inputs, rows.sizes[0])
     parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
-    kind = FilterGradient(_convolution_of(slides, groups), window, parts)
+    kind = FilterGradient(convolution_of(slides, groups), window, parts)
     shares = cx.contract(kind, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
     result = shares if parts == 1 else cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
     return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

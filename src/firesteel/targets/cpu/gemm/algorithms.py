@@ -14,9 +14,9 @@ from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike
+from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, QuantizedMatmul
 from firesteel.support.records import record
-from firesteel.targets.cpu.gemm import blocked, skinny, winograd
+from firesteel.targets.cpu.gemm import blocked, quantized, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
@@ -47,6 +47,7 @@ ALGORITHMS = (
     GemmAlgorithm("small-N", skinny.suits_small_n, skinny.emit_small_n, is_tunable=False),
     GemmAlgorithm("Winograd", winograd.suits, lambda g: winograd.WinogradEmitter(g).emit(), prepack=winograd.prepack),
     GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, emit_direct, prepack=blocked.prepack),
+    GemmAlgorithm("packed GEMV", quantized.suits_gemv, quantized.emit_gemv, quantized.has_few_rows),
     GemmAlgorithm("GEMV", lambda plan: gemv_rows(plan) > 0, skinny.emit_gemv, lambda plan, m: m <= gemv_rows(plan)),
     GemmAlgorithm("transposed", skinny.suits_transposed, skinny.emit_transposed, skinny.transposing_pays),
     GemmAlgorithm("no-pack", skinny.suits_no_pack, skinny.emit_no_pack, lambda plan, m: m <= skinny.MAX_NO_PACK_ROWS),
@@ -108,14 +109,20 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     left, *rights = [view.pointer for view in views if view]
 
     def emit_gemm(offset: IntValue, epilogue: Epilogue) -> None:
-        g = GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue)
-        holds = lambda algorithm: algorithm.suits_rows is None or algorithm.suits_rows(g.plan, g.rows)
-        k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
+        _emit_algorithms(GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue))
 
-    if step.consumer is None:
-        emit_gemm(0, epilogue)
-    else:
+    if step.consumer:
         _emit_with_consumer(step, planned.plan.axes, epilogue, emit_gemm)
+    elif isinstance(planned.contraction, QuantizedMatmul):
+        with quantized.each_expert(k, planned.plan, views, planned.layout, epilogue) as g:
+            _emit_algorithms(g)
+    else:
+        emit_gemm(0, epilogue)
+
+
+def _emit_algorithms(g: GemmEmitter) -> None:
+    holds = lambda algorithm: algorithm.suits_rows is None or algorithm.suits_rows(g.plan, g.rows)
+    g.k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
 
 
 def _emit_with_consumer(

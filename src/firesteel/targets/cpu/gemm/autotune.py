@@ -80,7 +80,7 @@ def _fastest(step: ir.Contract, gemm: PlannedGemm, is_constant: bool, compile_un
         return TuningConfig()
     views = list(filter(None, step.operands))
     generator = torch.Generator()  # leaves the user's random stream alone
-    inputs = [torch.rand(_span(view), generator=generator, dtype=view.buffer.dtype, device="cpu") for view in views]
+    inputs = [torch.rand(_span(view), generator=generator, device="cpu").to(view.buffer.dtype) for view in views]
     constants = {"right": inputs.pop()} if is_constant else {}
     assert step.epilogue is not None
     sizes = tuple(ix.extent_of(loop) for loop in step.epilogue.kernel.loops)

@@ -6,16 +6,18 @@ in where the panels come from.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
-from firesteel.targets.cpu.gemm.blocking import MANY_ROWS, GemmPlan
+from firesteel.targets.cpu.gemm.blocking import MANY_ROWS, GemmPlan, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks, strips
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Indirection, Prefetcher
-from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Indirection
+from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, unpack
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, round_up, static, unravel
 
 WORTH_PACKING = 4 * STRIP  # rows for which a thread packs a block again
@@ -69,22 +71,37 @@ class PrepackedOperand:
     def __init__(self, g: GemmEmitter, item: IntValue, layout: PackedLayout) -> None:
         self.g, self.layout, self.taps = g, layout, g.plan.taps
         self.row_size = self.taps * round_up(g.columns, layout.nr)
-        self.start = g.right + item * (g.depth * self.row_size)
+        self.start = g.right.view(layout.dtype) + self._elements(item * (g.depth * self.row_size))
+
+    def stored(self, first: IntValue, depth: IntValue, column: IntValue) -> Panels:
+        """The panels from `column` on, in the block of `depth` terms from `first`."""
+        start, layout = self._address(first, column * depth), self.layout
+        return Panels(start.view(layout.word), layout.nr, self._elements(depth // layout.kr * layout.nr * self.taps))
 
     def panels(self, block: CacheBlock, tap_stride: IntValue) -> Panels:
-        start = self._address(block.first, block.column * block.depth)
-        return Panels(start.view(self.layout.word), self.layout.nr, tap_stride * self.taps)
+        """Codes that are narrower than the microkernel takes them are decoded once for all the rows."""
+        plan, k = self.g.plan, self.g.k
+        stored, packed = self.stored(block.first, block.depth, block.column), self.layout._replace(kc=None)
+        if packed == (layout := plan.registers.layout):
+            return stored
+        scratch = k.private(layout.word, math.prod(plan.blocks.largest) * self.taps // layout.kr)
+        rows = ceil_div(block.columns, layout.nr) * stored.panel_stride // layout.nr
+        unpack(k, stored.start, scratch, rows, packed=packed, to=layout)
+        return Panels(scratch, layout.nr, tap_stride * self.taps)
 
     def prefetch_after(self, block: CacheBlock, prefetcher: Prefetcher, tiles: IntValue, goes_on: SSAValue) -> None:
         k = self.g.k
         _, steps, has_next, first, column = _following(self.g, block, goes_on)
         depth = k.min(self.g.depth - first, static(self.layout.kc))
-        size = k.select(has_next, depth * self.taps * block.columns, 0)
+        size = k.select(has_next, self._elements(depth * self.taps * block.columns), 0)
         prefetcher.span(self._address(first, column * depth), size, tiles, steps)
 
     def _address(self, first: IntValue, skipped: IntValue) -> PointerValue:
-        """The address in the block at term `first`, past `skipped` elements of each tap."""
-        return self.start + (first * self.row_size + skipped * self.taps)
+        """The address in the block at term `first`, past `skipped` weights of each tap."""
+        return self.start + self._elements(first * self.row_size + skipped * self.taps)
+
+    def _elements(self, weights: IntValue) -> IntValue:
+        return weights // self.layout.codes_per_element
 
 
 def _following(
@@ -99,10 +116,11 @@ def _following(
 
 
 def prepack(plan: GemmPlan, right: torch.Tensor) -> tuple[torch.Tensor, PackedLayout]:
-    axes = [*plan.axes.batch, *plan.tap_axes, plan.k_axis, plan.axes.column]
+    batch = [plan.axes.experts] if plan.axes.experts else plan.axes.batch
+    axes = [*batch, *plan.tap_axes, plan.k_axis, plan.axes.column]
     matrices = right.as_strided([static(axis.extent) for axis in axes], [static(axis.right) for axis in axes])
-    layout = plan.registers.layout._replace(kc=plan.blocks.largest.kc)
-    return layout.pack_tensor(matrices.reshape(static(plan.batch), plan.taps, -1, static(plan.columns))), layout
+    layout = plan.packed_layout
+    return layout.pack_tensor(matrices.reshape(static(points(batch)), plan.taps, -1, static(plan.columns))), layout
 
 
 def _matrix_strip(g: GemmEmitter, left: Matrix, top: IntValue, rows: IntValue, depth: IntValue) -> Matrix:
@@ -137,7 +155,8 @@ def emit(
 
     partitions, partition_rows = _partition_rows(g, column_blocks)
     jobs = g.batch * partitions * column_blocks
-    with chunks(k, jobs, partition_rows, registers.mr, blocks.mc, STRIP if g.packed else WORTH_PACKING) as chunk:
+    steal = None if plan.axes.experts else STRIP if g.packed else WORTH_PACKING  # no barrier lies between experts
+    with chunks(k, jobs, partition_rows, registers.mr, blocks.mc, steal) as chunk:
         item, partition, column_block = unravel(chunk.job, [g.batch, partitions, column_blocks])
         left = g.left_matrix(item)
         right = PrepackedOperand(g, item, g.packed) if g.packed else operand(g, item)
@@ -163,7 +182,7 @@ def emit(
                     following = left.at(top + row + height, first).transposed
                     prefetcher.urgent.edge(following, k.select(row + height < rows, block.depth, 0), STRIP, steps)
                 gemm = BlockGemm(strip, panels, out, height, columns, steps, first > 0, prefetcher, indirection)
-                gemm.emit(k, registers)
+                gemm._replace(groups=g.groups_at(top + row, column, first)).emit(k, registers)
                 with k.when(block.is_last):
                     g.finish(item, out, top + row, height, column, columns)
 

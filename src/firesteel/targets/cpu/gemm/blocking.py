@@ -13,9 +13,11 @@ from firesteel.llvm.machine import Machine
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axes, Axis
 from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
+from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import balanced, capped, round_up, static
 
 MAX_KC, MAX_NC = 1024, 512
+MIN_NR_VECTORS = 3  # for which there is a full tile with 32 registers
 MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
 L2_PARTS = 4  # a packed block takes one. The next block, the left rows and the sums need the rest
 MIN_MC = 4 * STRIP
@@ -67,7 +69,7 @@ class GemmPlan:
         self.rows = points(self.axes.rows)
         self.columns = self.axes.column.extent
         self.row_axes = merged(self.axes.rows)
-        candidates = Microkernel.all_for(self.machine, self.left, self.right)
+        candidates = Microkernel.all_for(self.machine, self.left, self.right, self.axes.codes)
 
         # Channels that are innermost in both operands go last, where they can merge with the taps along a line.
         channel, *taps = self.axes.sums
@@ -82,8 +84,26 @@ class GemmPlan:
         self.microkernel = next(each for each in candidates if each.kr == 1 or self._has_words_of(each.kr))
         self.converts_right = self.right != self.microkernel.right
         self.packs_left = self.is_matrix and (self.k_axis.left != 1 or self.left != self.microkernel.left)
-        self.registers = self.microkernel.blocking(self.machine, self.rows, self.columns, self.config.nr_vectors)
+        self.known_rows = self.rows if isinstance(self.rows, int) and not self.axes.experts else None
+        vectors = self.config.nr_vectors or (self._vectors_for_codes() if self.axes.codes else 0)
+        self.registers = self.microkernel.blocking(self.machine, self.known_rows, self.columns, vectors)
         self.blocks = self._cache_blocking()
+
+    @property
+    def packed_layout(self) -> PackedLayout:
+        """The layout of a prepacked right operand. Codes stay narrow, and theirs does not depend on the rows."""
+        layout, codes = self.registers.layout._replace(kc=self.blocks.largest.kc), self.axes.codes
+        if codes is None:
+            return layout
+        is_unsigned = codes.offset or codes.bits == 4
+        return layout._replace(dtype=torch.uint8 if is_unsigned else torch.int8, codes_per_element=8 // codes.bits)
+
+    def _vectors_for_codes(self) -> int:
+        """Threads share a GEMV by whole panels, so a narrower one is better if it makes their number even."""
+        widest = self.microkernel.nr_vectors(self.machine)
+        lanes = self.machine.lanes(self.microkernel.accumulator)
+        choices = range(widest, MIN_NR_VECTORS - 1, -1) if self.is_matrix else ()
+        return next((each for each in choices if divides(2 * each * lanes, self.columns)), widest)
 
     def _has_words_of(self, kr: int) -> bool:
         """Whether both operands can be read in place, or interleaved, as words of `kr` terms."""
@@ -105,10 +125,10 @@ class GemmPlan:
         else:
             many = self._block_size(room, NC_MANY_ROWS)
             few = self._block_size(room, max(NC_FEW_ROWS, self.registers.nr), widens=False)
-        if isinstance(self.rows, int):
-            many = few = many if self.rows >= MANY_ROWS else few
-        elif self.is_prepacked:  # the layout has one KC
+        if self.is_prepacked and (self.known_rows is None or self.axes.codes):  # the layout has one KC
             few = few._replace(kc=many.kc)
+        if self.known_rows is not None:
+            many = few = many if self.known_rows >= MANY_ROWS else few
         if ix.at_most(self.k_axis.extent, min(many.kc, few.kc)):
             return CacheBlocking(many, few, None)
         return CacheBlocking(many, few, max(budget // max(many.nc, few.nc) // STRIP * STRIP, MIN_MC))
@@ -116,8 +136,10 @@ class GemmPlan:
     def _block_size(self, room: int, nc: int, widens: bool = True) -> BlockSize:
         """The deepest block of `room` elements at this NC. With `widens`, a shallow sum gives more columns."""
         depth, nr = self.k_axis.extent, self.registers.nr
-        grain = self.registers.lanes * self.microkernel.kr
-        kc = max(min(room // capped(self.columns, nc), MAX_KC) // self.taps // grain, 1) * grain
+        grain, deepest = self.registers.lanes * self.microkernel.kr, MAX_KC
+        if codes := self.axes.codes:
+            grain, deepest = math.lcm(grain, codes.group or 1), MAX_KC * self.microkernel.kr
+        kc = max(min(room // capped(self.columns, nc), deepest) // self.taps // grain, 1) * grain
         if isinstance(depth, int):
             kc = min(round_up(balanced(depth, kc), grain), depth)
         if widens:

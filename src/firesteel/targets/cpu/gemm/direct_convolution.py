@@ -19,8 +19,9 @@ from firesteel.targets.cpu.gemm import blocked
 from firesteel.targets.cpu.gemm.blocked import CacheBlock, StridedOperand
 from firesteel.targets.cpu.gemm.blocking import MAX_NC, GemmPlan, merged, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP_CAPACITY, Indirection, Prefetcher
-from firesteel.targets.cpu.gemm.packing import Panels, pack, pack_transposed
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP_CAPACITY, Indirection
+from firesteel.targets.cpu.gemm.packing import Panels, Recoding, pack, pack_transposed
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, round_up, static
 
 MAX_REORDERED_ROWS = 4096
@@ -51,8 +52,9 @@ class FilterOperand(StridedOperand):
         k, taps, layout = self.k, self.plan.taps, self.plan.registers.layout
 
         def at_once() -> None:
-            columns = source._replace(row_stride=1)
-            pack_transposed(k, columns, panels, block.depth * taps, block.columns, nr=layout.nr, taps=taps)
+            columns, depth = source._replace(row_stride=1), block.depth * taps
+            recode = Recoding(source.start.dtype, layout.dtype)
+            pack_transposed(k, columns, panels, depth, block.columns, nr=layout.nr, recode=recode, taps=taps)
 
         def tap_by_tap() -> None:
             offsets = self.g.offset_table(self.plan.tap_axes, "right")

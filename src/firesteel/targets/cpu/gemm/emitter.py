@@ -15,7 +15,7 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import MAX_NC, GemmPlan, points
-from firesteel.targets.cpu.gemm.microkernel import STRIP
+from firesteel.targets.cpu.gemm.microkernel import STRIP, Groups
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, static, unravel
 from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
@@ -34,18 +34,22 @@ class GemmEmitter:
     operands: Sequence[PointerValue]
     packed: PackedLayout | None  # if the right operand is prepacked
     epilogue: Epilogue
+    groups: Groups | None = None
+    expert_rows: IntValue | None = None  # those of the current expert, which stand in for all
 
     def __post_init__(self) -> None:
         k, plan = self.k, self.plan
         self.left, self.right, *self._siblings = self.operands
         self.axes = plan.axes
-        self.dtype = plan.microkernel.accumulator
+        self.dtype = torch.float32 if self.groups else plan.microkernel.accumulator
         self.lanes = plan.registers.lanes
         sizes = plan.batch, plan.rows, plan.columns, plan.k_axis.extent
         self.batch, self.rows, self.columns, self.depth = map(k.index, sizes)
+        if self.expert_rows is not None:
+            self.rows = self.expert_rows
         self.row_order: PointerValue | None = None  # a permutation of the rows, if they are not computed in order
         weights = plan.batch * plan.columns * points(plan.axes.sums)
-        k.work = (plan.rows + WEIGHT_READ_COST) * weights
+        k.work = (plan.rows + WEIGHT_READ_COST) * (weights // plan.microkernel.kr if plan.axes.codes else weights)
         k.flops = 2 * plan.rows * weights
 
     def scratch(self, rows: int, row_stride: int) -> Matrix:
@@ -66,6 +70,12 @@ class GemmEmitter:
 
     def matrices(self, item: IntValue) -> tuple[Matrix, Matrix]:
         return self.left_matrix(item), self.right_matrix(item)
+
+    def groups_at(self, row: IntValue, column: IntValue, term: IntValue) -> Groups | None:
+        if self.groups is None:
+            return None
+        group = term // (self.groups.steps * self.plan.microkernel.kr)
+        return self.groups.at(row, column // self.plan.registers.nr, group)
 
     def coordinates(self, position: IntValue, axes: Sequence[Axis]) -> list[IntValue]:
         return unravel(position, [self.k.index(axis.extent) for axis in axes])

@@ -18,9 +18,10 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients
 from firesteel.targets.cpu.gemm import online_softmax as softmax
 from firesteel.targets.cpu.gemm.emitter import chunks, strips
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Microkernel, Prefetcher
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Microkernel
 from firesteel.targets.cpu.gemm.online_softmax import RangeCheck, Scores, SoftmaxState, scale_and_fill
 from firesteel.targets.cpu.gemm.packing import Panels, pack
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, is_one, round_up, static, unravel
 from firesteel.targets.cpu.gemm.skinny import GEMV_MR, Gemv, clear, gemv_axpy
 from firesteel.targets.cpu.kernel import KernelBuilder, KernelView

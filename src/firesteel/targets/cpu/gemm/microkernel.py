@@ -1,4 +1,4 @@
-"""The table of microkernels, their register blocking and prefetching, and the loops that cover a block with them.
+"""The table of microkernels, their register blocking, and the loops that cover a block with them.
 
 A microkernel keeps a tile of MR x NR results in registers. Each step loads one row of a packed panel of the right
 operand, and multiplies it by one broadcast word of each row of the left operand, which is read in place.
@@ -6,29 +6,32 @@ operand, and multiplies it by one broadcast word of each row of the left operand
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
-from torch import bfloat16, float32, float64
+from torch import bfloat16, float32, float64, int8, int16, int32, uint8
 
+from firesteel.llvm.dot_products import neon_dot, vdpbf16ps, vpdpbusd, vpmaddubsw, vpmaddwd
 from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue, Variable, may_be_ragged
+from firesteel.loops.ir.contraction import Codes
 from firesteel.support.records import record
-from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, word_of
-from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div
-from firesteel.targets.cpu.kernel import CACHE_LINE
+from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, decode, word_of
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher, prefetch_stream, unroll_factor
+from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, ceil_div, static
 
 MAX_MR = 8  # each row takes a general register
 FULL_MRS = MAX_MR, 6, 4
 STRIP = 24  # rows that are multiplied and then finished while they are in L1: a multiple of each full MR
 STRIP_CAPACITY = 2 * STRIP + MAX_MR  # rows that hold the last, longer strip and the tile that overhangs it
 ROWS_FOR_THREE_VECTORS = 3, 4, 7, 8  # these take an MR of 4 or less, and 4 x 2 sums cannot hide their latency
-START, STOP, STEP, SECOND, ADVANCE = FIELDS = range(5)  # of a Prefetcher's record
-RECORD_WORDS = 8
+
+Tile = list[list[Variable]]  # sums in registers, by row and vector
 
 
 @record
@@ -44,20 +47,27 @@ class Microkernel:
     nr_vectors: Callable[[Machine], int]  # NR in vectors. MR is then the most that fits in the registers
     emit: Callable[[IRBuilder, SSAValue, SSAValue, SSAValue], SSAValue]  # left, right, sums -> sums
     paired: Microkernel | None = None  # a variant that sums the even and the odd terms in two neighbouring lanes
+    bits: int = 8  # the most that an integer on the right may have
+    short_steps: int = 0  # if it sums in int16: for so many steps, after which the sums are widened
 
     @staticmethod
-    def all_for(machine: Machine, left: torch.dtype, right: torch.dtype) -> list[Microkernel]:
-        return [each for each in MICROKERNELS if each.runs_on(machine) and each.accepts(left, right)]
+    def all_on(machine: Machine) -> list[Microkernel]:
+        return [each for each in MICROKERNELS if machine.features.issuperset(each.features)]
+
+    @staticmethod
+    def all_for(
+        machine: Machine, left: torch.dtype, right: torch.dtype, codes: Codes | None = None
+    ) -> list[Microkernel]:
+        return [each for each in Microkernel.all_on(machine) if each.accepts(left, right, codes)]
 
     @property
     def lanes_per_result(self) -> int:
         return self.right.itemsize * self.kr // self.accumulator.itemsize
 
-    def runs_on(self, machine: Machine) -> bool:
-        return machine.features.issuperset(self.features)
-
-    def accepts(self, left: torch.dtype, right: torch.dtype) -> bool:
-        """Single elements can be widened as they are loaded or packed. Words of several cannot."""
+    def accepts(self, left: torch.dtype, right: torch.dtype, codes: Codes | None) -> bool:
+        """Codes and single elements can be converted as they are loaded or packed. Other words cannot."""
+        if codes:
+            return left == self.left and codes.bits <= self.bits and self.right.is_signed == (codes.offset == 0)
         if self.kr > 1:
             return (left, right) == (self.left, self.right)
         return (torch.promote_types(left, self.left), torch.promote_types(right, self.right)) == (self.left, self.right)
@@ -83,17 +93,23 @@ class Microkernel:
 
 _widest = lambda machine: machine.registers // 8  # with an MR of 6, the sums then take three quarters of the registers
 _FMA32_PAIRED = Microkernel("fma32x2", (), float32, float32, float32, 2, _widest, IRBuilder.fma)
+_MIXED_SIGNS = (int8, uint8), (uint8, int8)
 # In order of preference. A row with a KR above 1 is passed over where the strides do not give whole words.
 MICROKERNELS = [
-    Microkernel("vdpbf16ps", ("avx512bf16",), bfloat16, bfloat16, float32, 2, _widest, IRBuilder.dot_bfloat16),
+    Microkernel("vdpbf16ps", ("avx512bf16",), bfloat16, bfloat16, float32, 2, _widest, vdpbf16ps),
     Microkernel("fma32", (), float32, float32, float32, 1, _widest, IRBuilder.fma, paired=_FMA32_PAIRED),
     Microkernel("fma64", (), float64, float64, float64, 1, _widest, IRBuilder.fma),
+    *[Microkernel("vpdpbusd", ("avx512vnni",), *each, int32, 4, _widest, vpdpbusd) for each in _MIXED_SIGNS],
+    *[Microkernel("vpdpbusd", ("avxvnni",), *each, int32, 4, _widest, vpdpbusd) for each in _MIXED_SIGNS],
+    # A lane gets 16 products, each at most 128 * 15 or 255 * 8 in magnitude.
+    *[
+        Microkernel("vpmaddubsw", ("avx2",), *each, int32, 4, _widest, vpmaddubsw, bits=4, short_steps=8)
+        for each in _MIXED_SIGNS
+    ],
+    Microkernel("vpmaddwd", ("avx2",), int16, int16, int32, 2, _widest, vpmaddwd),
+    Microkernel("sdot", ("dotprod",), int8, int8, int32, 4, _widest, neon_dot),
+    Microkernel("udot", ("dotprod",), uint8, uint8, int32, 4, _widest, neon_dot),
 ]
-
-
-def dot_products(machine: Machine) -> dict[torch.dtype, int]:
-    """The KR of each dtype for which the machine has a dot product instruction."""
-    return {each.left: each.kr for each in MICROKERNELS if each.runs_on(machine) and each.kr > 1}
 
 
 class RegisterBlocking(NamedTuple):
@@ -104,6 +120,7 @@ class RegisterBlocking(NamedTuple):
     heights: tuple[int, ...]  # tallest first
     vectors: int
     edges: tuple[int, ...]  # the vectors of the narrower tiles for the last columns, widest first
+    streamed: PackedLayout | None = None  # if the panels come straight from memory, and are decoded in registers
 
     @property
     def mr(self) -> int:
@@ -129,69 +146,6 @@ def _tile_heights(rows: object, mr: int) -> tuple[int, ...]:
     return mr, mr - 1 if rows >= (mr - 1) * (-rows % mr) else rows % mr
 
 
-def unroll_factor(machine: Machine) -> int:
-    """The steps in one iteration of the microkernel: enough that the loop takes no slots from the multiply-adds."""
-    return 64 // machine.registers
-
-
-class Prefetcher(NamedTuple):
-    """Software prefetch of the next block, a little in each iteration, so that arithmetic hides the wait for it.
-
-    A burst between microkernel calls would fill the queue of cache misses, and their own loads would wait behind it.
-    The state is a record in memory, which counts bytes. A tile prefetches START and START + SECOND, moves on by STEP
-    in each iteration, and leaves START larger by ADVANCE. Tiles that begin at STOP or later prefetch nothing.
-    """
-
-    words: PointerValue
-
-    @classmethod
-    def idle(cls, b: IRBuilder) -> Prefetcher:
-        prefetcher = cls(b.stack(torch.int64, 2 * RECORD_WORDS))
-        b.store(prefetcher.words, b.value(0, torch.int64, 2 * RECORD_WORDS))
-        return prefetcher
-
-    @property
-    def urgent(self) -> Prefetcher:
-        """A second record, which tiles serve first."""
-        return Prefetcher(self.words + RECORD_WORDS)
-
-    def span(self, start: PointerValue, elements: IntValue, tiles: IntValue, steps: IntValue) -> None:
-        """Spread consecutive elements over some tiles of `steps` steps each."""
-        b = start.builder
-        size = elements * start.dtype.itemsize
-        iterations = steps // unroll_factor(b.machine)
-        step = b.min(b.divide(size, tiles * iterations) + 1, 4 * CACHE_LINE)  # hardware fills in every other line
-        self._set(start, size, step, step >> 1, step * iterations)
-
-    def rows(self, block: Matrix, rows: IntValue, columns: IntValue, steps: IntValue) -> None:
-        """Give each tile two rows of a block."""
-        b, itemsize = block.start.builder, block.start.dtype.itemsize
-        step = b.divide(columns * itemsize + CACHE_LINE, steps // unroll_factor(b.machine)) + 1
-        pitch = block.row_stride * itemsize
-        self._set(block.start, rows * pitch, b.min(step, 2 * CACHE_LINE), pitch, 2 * pitch)
-
-    def edge(self, block: Matrix, rows: IntValue, columns: int, steps: IntValue) -> None:
-        """Walk down the last two cache lines of a narrow block, a row in each iteration."""
-        pitch = block.row_stride * block.start.dtype.itemsize
-        iterations = steps // unroll_factor(block.start.builder.machine)
-        self._set(block.start + (columns - 1), rows * pitch, pitch, -CACHE_LINE, iterations * pitch)
-
-    def _set(self, start: PointerValue, size: IntValue, step: IntValue, second: IntValue, advance: IntValue) -> None:
-        b = start.builder
-        for field, value in zip(FIELDS, (start.address, start.address + size, step, second, advance)):
-            b.store(self.words + field, b.value(value))
-
-    def take(self, harmless: PointerValue) -> tuple[SSAValue, SSAValue, SSAValue]:
-        """Take one tile's START, STEP and SECOND. When nothing is left, they stay on `harmless`."""
-        b = harmless.builder
-        is_urgent = b.load(self.urgent.words + START) < b.load(self.urgent.words + STOP)
-        words = self.words + b.select(is_urgent, RECORD_WORDS, 0)
-        start, stop, step, second, advance = (b.load(words + field) for field in FIELDS)
-        b.store(words + START, start + advance)
-        remains = start < stop
-        return b.select(remains, start, harmless.address), b.select(remains, step, 0), b.select(remains, second, 0)
-
-
 class Indirection(NamedTuple):
     """The offsets through which a convolution reads its left operand: one for each row, plus one for each tap."""
 
@@ -205,6 +159,37 @@ class Indirection(NamedTuple):
         return self._replace(row_offsets=self.row_offsets + row, tap_masks=self.tap_masks and self.tap_masks + row)
 
 
+class Groups(NamedTuple):
+    """What scales the sums of each group of terms, as `QuantizedMatmul` says. A step of these panels is a group."""
+
+    steps: int  # of the microkernel, in a group
+    offset: int
+    scales: Panels | None
+    zeros: Panels | None
+    left_scales: Matrix | None
+    left_sums: Matrix | None
+
+    def at(self, row: IntValue, panel: IntValue, group: IntValue = 0) -> Groups:
+        right = [each and each.at(panel, group) for each in (self.scales, self.zeros)]
+        left = [each and each.at(row, group) for each in (self.left_scales, self.left_sums)]
+        return Groups._make([fixed(self.steps), fixed(self.offset), *right, *left])
+
+    def add(self, b: IRBuilder, sums: Tile, rows: list[IntValue], out: Matrix) -> None:
+        """Scale the first group's sums and add them to `out`, since the registers have no room for a second tile."""
+        lanes = b.machine.lanes(float32)
+        for column, vectors in zip(itertools.count(0, lanes), zip(*sums)):
+            load = lambda panels, column=column: b.load(panels.start + column, lanes).to(float32)
+            scale = [load(self.scales)] if self.scales else []
+            minus_zero = -self.offset - load(self.zeros) if self.zeros else -self.offset
+            for place, (row, vector) in enumerate(zip(rows, vectors)):
+                total = vector.value.to(float32)
+                if self.left_sums:
+                    total = b.fma(b.load(self.left_sums.row(row)), minus_zero, total)
+                left_scale = [b.load(self.left_scales.row(row))] if self.left_scales else []
+                address = out.row(place) + column
+                b.store(address, b.fma(total, reduce(operator.mul, scale + left_scale), b.load(address, lanes)))
+
+
 class BlockGemm(NamedTuple):
     """`out = left @ right`, or `out +=`, on one block. It writes whole tiles, so `out` needs room for them."""
 
@@ -215,8 +200,9 @@ class BlockGemm(NamedTuple):
     columns: IntValue
     steps: IntValue
     accumulate: Condition
-    prefetcher: Prefetcher
+    prefetcher: Prefetcher | None  # None for panels that are streamed
     indirection: Indirection | None = None
+    groups: Groups | None = None
 
     def emit(self, b: IRBuilder, blocking: RegisterBlocking) -> None:
         _macrokernel(b, self._specialized(), blocking=blocking)
@@ -224,26 +210,29 @@ class BlockGemm(NamedTuple):
     def _specialized(self) -> BlockGemm:
         """Fix the strides that become parts of addresses in the unrolled loop."""
         left, out = (each._replace(column_stride=fixed(each.column_stride)) for each in (self.left, self.out))
-        return self._replace(left=left, out=out, right=self.right._replace(step_stride=fixed(self.right.step_stride)))
+        right = self.right._replace(step_stride=fixed(self.right.step_stride))
+        return self._replace(left=left, right=right, out=out, groups=self.groups and self.groups.at(0, 0))
 
 
 @outlined
 def _macrokernel(b: IRBuilder, block: BlockGemm, *, blocking: RegisterBlocking) -> None:
     """Cover a block with microkernel calls: the whole panels, and then the narrower one at the edge."""
+    microkernel = blocking.microkernel
 
     def down_the_rows(first: IntValue, panels: IntValue, vectors: int, heights: tuple[int, ...]) -> None:
-        right = block.right.skip(first * block.right.panel_stride)
+        right = block.right.at(first)
         done = b.variable(0)
         with b.repeat_while(lambda: done.value < block.rows):
             row = done.value
             left = block.left if block.indirection else block.left.at(row)
             out = block.out.at(row, first * blocking.nr)
             indirection = block.indirection and block.indirection.from_row(row)
+            groups = block.groups and block.groups.at(row, first)
             rest = block._replace(left=left, right=right, out=out, columns=panels, indirection=indirection)
 
             def run(mr: int) -> None:
-                tiles = rest._replace(rows=block.rows - row)._specialized()
-                _microkernel(b, tiles, microkernel=blocking.microkernel, mr=mr, vectors=vectors)
+                tiles = rest._replace(rows=block.rows - row, groups=groups)._specialized()
+                _microkernel(b, tiles, microkernel=microkernel, mr=mr, vectors=vectors, layout=blocking.streamed)
                 done.value = row + mr
 
             b.first_that_holds([(_fits(mr, heights[0], block.rows - row), partial(run, mr)) for mr in heights[::-1]])
@@ -268,53 +257,85 @@ def _fits(height: int, mr: int, remaining: SSAValue) -> SSAValue:
 
 
 @outlined
-def _microkernel(b: IRBuilder, tiles: BlockGemm, *, microkernel: Microkernel, mr: int, vectors: int) -> None:
-    """Compute one row of tiles, whose number is `tiles.columns`. Their rows stay in L1 as the panels pass through."""
-    left, right, out, rows, count, steps, accumulate, prefetcher, indirect = tiles
+def _microkernel(
+    b: IRBuilder, tiles: BlockGemm, *, microkernel: Microkernel, mr: int, vectors: int, layout: PackedLayout | None
+) -> None:
+    """Compute one row of tiles, whose number is `tiles.columns`. Their rows stay in L1 as the panels pass through.
+
+    With a `layout`, the panels are streamed from memory as it has them.
+    """
+    left, right, out, rows, count, steps, accumulate, prefetcher, indirect, groups = tiles
     lanes = b.machine.lanes(microkernel.accumulator)
-    words = b.machine.lanes(right.start.dtype)
+    words = lanes // microkernel.lanes_per_result
     unroll = unroll_factor(b.machine)
-    unrolled_steps = steps & -unroll
+    steps_per_word = layout.codes_per_element if layout else 1
     picks = [b.min(rows - 1, row) if row else 0 for row in range(mr)]  # rows past the edge repeat the last one
     sources = [left.start + b.load(indirect.row_offsets + row) if indirect else left.row(row) for row in picks]
     masks = indirect.tap_masks if indirect else None
     needed = None if masks is None else reduce(operator.or_, [b.load(masks + row) for row in picks])
     is_needed = lambda tap: needed is None or (needed >> tap & 1).ne(0)
 
-    with b.loop(0, count, runs=True) as tile:
-        panel = right.start + tile * right.panel_stride
-        sums = [[b.variable(b.value(0, microkernel.accumulator, lanes)) for _ in range(vectors)] for _ in range(mr)]
-        prefetch_start, prefetch_step, prefetch_second = prefetcher.take(panel)
-        prefetch_cursor = b.variable(prefetch_start)
+    def zeros(dtype: torch.dtype) -> Tile:
+        return [[b.variable(b.value(0, dtype, b.machine.lanes(dtype))) for _ in range(vectors)] for _ in range(mr)]
 
+    def panel_rows(start: PointerValue, many: int) -> Iterator[Sequence[SSAValue]]:
+        for row in range(many // steps_per_word):
+            loaded = [b.load(start + (row * right.step_stride + v * words), words) for v in range(vectors)]
+            yield from zip(*[decode(layout, each, microkernel.right) for each in loaded]) if layout else [loaded]
+
+    def multiply(sums: Tile, first: IntValue, length: IntValue) -> None:
+        """Add the products of some steps, in each tap."""
         with b.loop(0, indirect.taps if indirect else 1, runs=True) as tap, b.when(is_needed(tap)):
             offset = b.load(indirect.tap_offsets + tap) if indirect else 0
-            start = panel + (tap * indirect.tap_stride if indirect else 0)
+            word = word_of(microkernel.left, microkernel.kr)
+            lefts = [(source + offset).view(word) + first * left.column_stride for source in sources]
+            start = panel.at(0, first // steps_per_word).start + (tap * indirect.tap_stride if indirect else 0)
 
             def emit_steps(k: IntValue, many: int) -> None:
-                word = word_of(microkernel.left, microkernel.kr)
-                lefts = [(source + offset).view(word) + k * left.column_stride for source in sources]
-                rights = start + k * right.step_stride
-                for step in range(many):
-                    loaded = [b.load(rights + (step * right.step_stride + v * words), words) for v in range(vectors)]
-                    for address, row_sums in zip(lefts, sums):
+                addresses = [each + k * left.column_stride for each in lefts]
+                rights = start + k * (right.step_stride // steps_per_word)
+                if prefetch is None:
+                    prefetch_stream(rights, many // steps_per_word * static(right.step_stride))
+                for step, loaded in enumerate(panel_rows(rights, many)):
+                    for address, row_sums in zip(addresses, sums):
                         broadcast = b.splat(b.load(address + step * left.column_stride), words)
                         for total, vector in zip(row_sums, loaded):
                             total.value = microkernel.step(broadcast, vector, total.value)
 
-            with b.loop(0, unrolled_steps, unroll) as k:
-                line = b.at(prefetch_cursor.value, torch.uint8)
-                b.prefetch(line, level=2)
-                b.prefetch(line + prefetch_second, level=2)
-                prefetch_cursor.value += prefetch_step
+            with b.loop(0, length & -unroll, unroll) as k:
+                if prefetch is not None:
+                    prefetch()
                 emit_steps(k, unroll)
-            with b.loop(unrolled_steps, steps) as k:
-                emit_steps(k, 1)
+            if may_be_ragged(length, unroll):
+                with b.loop(length & -unroll, length, steps_per_word) as k:
+                    emit_steps(k, steps_per_word)
 
+    def summed(first: IntValue, length: IntValue) -> Tile:
+        sums = zeros(microkernel.accumulator)
+        if not microkernel.short_steps:
+            multiply(sums, first, length)
+            return sums
+        with b.loop(0, length, microkernel.short_steps, runs=True) as done:
+            multiply(shorts := zeros(int16), first + done, microkernel.short_steps)
+            for total, short in zip(itertools.chain(*sums), itertools.chain(*shorts)):
+                total.value = vpmaddwd(b, short.value, b.value(1, int16, 2 * lanes), total.value)
+        return sums
+
+    with b.loop(0, count, runs=True) as tile:
+        panel = right.at(tile)
+        prefetch = prefetcher.take(panel.start) if prefetcher else None
         corner = out.at(0, tile * (vectors * lanes))
-        results = [(corner.row(row) + v * lanes, total) for row in range(mr) for v, total in enumerate(sums[row])]
-        with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate
-            for address, total in results:
-                total.value += b.load(address, lanes)
-        for address, total in results:
-            b.store(address, total.value)
+        addresses = lambda: [corner.row(row) + v * lanes for row in range(mr) for v in range(vectors)]
+        if groups:
+            with b.when(~b.value(accumulate)):
+                for address in addresses():
+                    b.store(address, b.value(0, float32, lanes))
+            with b.loop(0, steps // groups.steps, runs=True) as group:
+                groups.at(0, tile, group).add(b, summed(group * groups.steps, groups.steps), picks, corner)
+        else:
+            results = list(zip(itertools.chain(*summed(0, steps)), addresses()))
+            with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate
+                for total, address in results:
+                    total.value += b.load(address, lanes)
+            for total, address in results:
+                b.store(address, total.value)

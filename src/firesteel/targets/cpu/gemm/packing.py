@@ -16,7 +16,7 @@ from firesteel.targets.cpu.gemm.primitives import Matrix, is_one, round_up
 from firesteel.targets.cpu.kernel import CACHE_LINE
 
 PREFETCH_ROWS = 4  # each row is a short run, on which the hardware prefetcher would start too late
-INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 def word_of(dtype: torch.dtype, kr: int) -> torch.dtype:
@@ -31,13 +31,31 @@ def as_words(matrix: Matrix, kr: int) -> Matrix:
     return Matrix(matrix.start.view(word_of(matrix.start.dtype, kr)), 1, matrix.column_stride // kr)
 
 
+class Recoding(NamedTuple):
+    """Converts each element of some words. An int8 code becomes a uint8 by an offset of 128."""
+
+    source: torch.dtype
+    target: torch.dtype
+
+    def __call__(self, words: SSAValue) -> SSAValue:
+        if self.source == self.target:
+            return words
+        elements = words.view(self.source)
+        converted = (elements ^ -128 if self.target == torch.uint8 else elements).to(self.target)
+        return converted.view(word_of(self.target, elements.lanes // words.lanes))
+
+
 class PackedLayout(NamedTuple):
-    """A matrix as `[block of kc rows, panel of nr columns, tap, step, column, kr rows]`. Filters alone have taps."""
+    """A matrix as `[block of kc rows, panel of nr columns, tap, step, column, kr rows]`. Filters alone have taps.
+
+    Unsigned codes have an offset of half their range. A byte of 4-bit codes has those of two steps, the first low.
+    """
 
     dtype: torch.dtype
     kr: int
     nr: int
     kc: int | None = None  # None for a single block
+    codes_per_element: int = 1
 
     @property
     def word(self) -> torch.dtype:
@@ -45,13 +63,41 @@ class PackedLayout(NamedTuple):
 
     def pack_tensor(self, matrices: torch.Tensor) -> torch.Tensor:
         """Pack `[batch, tap, depth, column]` at compile time. The result has the batch as its first axis."""
+        if matrices.dtype == torch.int8:
+            return self._pack_codes(matrices)
+        return self._arrange(matrices).to(self.dtype)
+
+    def _pack_codes(self, matrices: torch.Tensor) -> torch.Tensor:
+        """Give a tensor of words, which ATen moves several times as fast as their bytes."""
+        codes = matrices.mT.contiguous()
+        if self.dtype == torch.uint8:
+            codes = codes + 8 if self.codes_per_element == 2 else codes ^ -128
+        terms = self.kr * self.codes_per_element
+        words = codes.flatten().clone() if codes.storage_offset() % self.kr else codes.flatten()
+        words = words.view(self.word)
+        if self.codes_per_element == 2:
+            words = words[::2] | words[1::2] << 4
+        of_words = PackedLayout(self.word, 1, self.nr, self.kc and self.kc // terms)
+        return of_words._arrange(words.view(*codes.shape[:-1], -1).mT)
+
+    def _arrange(self, matrices: torch.Tensor) -> torch.Tensor:
         if missing := -matrices.shape[3] % self.nr:
             matrices = F.pad(matrices, [0, missing])
         blocks = [
             block.unflatten(3, (-1, self.nr)).unflatten(2, (-1, self.kr)).permute(0, 4, 1, 2, 5, 3)
             for block in matrices.split(self.kc or matrices.shape[2], 2)
         ]
-        return (blocks[0] if len(blocks) == 1 else torch.cat([block.flatten(1) for block in blocks], 1)).to(self.dtype)
+        return blocks[0] if len(blocks) == 1 else torch.cat([block.flatten(1) for block in blocks], 1)
+
+
+def decode(layout: PackedLayout, words: SSAValue, dtype: torch.dtype) -> list[SSAValue]:
+    """Give, for each step that some packed words hold, words of `dtype`."""
+    if layout.codes_per_element == 1:
+        return [Recoding(layout.dtype, dtype)(words)]
+    pairs = words.view(torch.uint8)
+    pairs = pairs if dtype.itemsize == 1 else pairs.to(INTEGERS[dtype.itemsize])
+    halves = (each - 8 if dtype.is_signed else each for each in (pairs & 15, pairs >> 4))
+    return [each.to(dtype).view(word_of(dtype, layout.kr)) for each in halves]
 
 
 class Panels(NamedTuple):
@@ -64,6 +110,9 @@ class Panels(NamedTuple):
     def skip(self, words: IntValue) -> Panels:
         return self._replace(start=self.start + words)
 
+    def at(self, panel: IntValue, step: IntValue = 0) -> Panels:
+        return self.skip(panel * self.panel_stride + step * self.step_stride)
+
     def column(self, column: IntValue, nr: int) -> PointerValue:
         return self.start + (column // nr * self.panel_stride + column % nr)
 
@@ -72,12 +121,13 @@ def pack(
     b: IRBuilder, layout: PackedLayout, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue
 ) -> None:
     """Pack `depth` rows, converting their dtype. Lanes past the last column get zeros or that column."""
-    if layout.kr > 1 and not is_one(source.row_stride):
-        return _pack_interleaved(b, source, panels, depth // layout.kr, columns, nr=layout.nr, kr=layout.kr)
-    source = as_words(source, layout.kr)
+    recode = Recoding(source.start.dtype, layout.dtype)
     steps = depth // layout.kr
+    if layout.kr > 1 and not is_one(source.row_stride):
+        return _pack_interleaved(b, source, panels, steps, columns, nr=layout.nr, kr=layout.kr, recode=recode)
+    source = as_words(source, layout.kr)
     copy, transpose, gather = (
-        partial(how, b, source, panels, steps, columns, nr=layout.nr)
+        partial(how, b, source, panels, steps, columns, nr=layout.nr, recode=recode)
         for how in (_pack_copied, pack_transposed, _pack_gathered)
     )
     if is_one(source.column_stride):
@@ -87,36 +137,58 @@ def pack(
 
 
 @outlined
-def _pack_copied(b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, nr: int) -> None:
+def unpack(
+    b: IRBuilder, source: PointerValue, target: PointerValue, rows: IntValue, *, packed: PackedLayout, to: PackedLayout
+) -> None:
+    """Decode so many rows of prepacked panels, which follow one another."""
+    lanes = b.machine.lanes(to.word)
+    with b.loop(0, rows) as row:
+        start, first = source + row * packed.nr, target + row * (packed.codes_per_element * packed.nr)
+        for column in range(0, packed.nr, lanes):
+            for step, words in enumerate(decode(packed, b.load(start + column, lanes), to.dtype)):
+                b.store(first + (step * packed.nr + column), words)
+
+
+@outlined
+def _pack_copied(
+    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, nr: int, recode: Recoding
+) -> None:
     lanes = b.machine.lanes(panels.start.dtype)
     whole = columns // nr * nr
     with b.loop(0, depth) as k, b.loop(0, whole // nr) as panel:
         for column in range(0, nr, CACHE_LINE // source.start.dtype.itemsize):
             b.prefetch(source.row(k + PREFETCH_ROWS) + panel * nr + column)
         for column in range(0, nr, lanes):
-            vector = b.load(source.row(k) + panel * nr + column, lanes)
+            vector = recode(b.load(source.row(k) + panel * nr + column, lanes))
             b.store(panels.start + k * panels.step_stride + panel * panels.panel_stride + column, vector)
     with b.loop(whole, columns, lanes) as edge, b.loop(0, depth) as k:
-        vector = b.load(source.row(k) + edge, lanes, b.first(columns - edge, lanes))
+        vector = recode(b.load(source.row(k) + edge, lanes, b.first(columns - edge, lanes)))
         b.store(panels.column(edge, nr) + k * panels.step_stride, vector)
 
 
 @outlined
 def pack_transposed(
-    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, nr: int, taps: int = 1
+    b: IRBuilder,
+    source: Matrix,
+    panels: Panels,
+    depth: IntValue,
+    columns: IntValue,
+    *,
+    nr: int,
+    recode: Recoding,
+    taps: int = 1,
 ) -> None:
     """Pack contiguous columns of a vector or more.
 
     A filter's taps are innermost in its column. A panel gets them tap by tap, as the microkernel reads them, since
     the hardware prefetches no rows that lie far apart.
     """
-    dtype = panels.start.dtype
-    lanes = b.machine.lanes(dtype)
+    lanes = b.machine.lanes(panels.start.dtype)
     with b.loop(0, columns, lanes) as column, b.loop(0, depth, lanes, runs=True) as block:
         k = b.min(block, depth - lanes)  # the last square overlaps the one before it
         starts = [source.start + b.min(column + lane, columns - 1) * source.column_stride for lane in range(lanes)]
         corner = panels.column(column, nr)
-        vectors = _load_transposed(b, [start + k for start in starts], dtype)
+        vectors = _load_transposed(b, [start + k for start in starts], recode)
         for vector, row in zip(vectors, _packed_rows(b, k, depth, taps)):
             b.store(corner + row * panels.step_stride, vector)
 
@@ -132,11 +204,11 @@ def _packed_rows(b: IRBuilder, first: IntValue, depth: IntValue, taps: int) -> I
         row = b.select(row + channels >= depth, row + (channels + 1 - depth), row + channels)
 
 
-def _load_transposed(b: IRBuilder, rows: list[PointerValue], dtype: torch.dtype) -> Iterator[SSAValue]:
+def _load_transposed(b: IRBuilder, rows: list[PointerValue], recode: Recoding) -> Iterator[SSAValue]:
     """Yield the columns of the square whose rows start at these addresses."""
     lanes = len(rows)
-    if lanes != 8 or rows[0].dtype != dtype or dtype.itemsize != 4:
-        yield from b.transpose([b.load(row, lanes).to(dtype) for row in rows])
+    if lanes != 8 or rows[0].dtype.itemsize != 4 or recode.source.itemsize != recode.target.itemsize:
+        yield from b.transpose([recode(b.load(row, lanes)) for row in rows])
         return
     # With AVX2, loads can cross the halves of a vector for free, and shuffles cannot.
     mix = lambda x, y, picks: b.shuffle(x, y, [pick + half for half in (0, 4) for pick in picks])
@@ -144,27 +216,36 @@ def _load_transposed(b: IRBuilder, rows: list[PointerValue], dtype: torch.dtype)
         w, x, y, z = (b.shuffle(b.load(rows[i] + k, 4), b.load(rows[i + 4] + k, 4), range(8)) for i in range(4))
         for picks in ((0, 8, 1, 9), (2, 10, 3, 11)):
             upper, lower = mix(w, x, picks), mix(y, z, picks)
-            yield from (mix(upper, lower, (0, 1, 8, 9)), mix(upper, lower, (2, 3, 10, 11)))
+            yield from map(recode, (mix(upper, lower, (0, 1, 8, 9)), mix(upper, lower, (2, 3, 10, 11))))
 
 
 @outlined
 def _pack_gathered(
-    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, nr: int
+    b: IRBuilder, source: Matrix, panels: Panels, depth: IntValue, columns: IntValue, *, nr: int, recode: Recoding
 ) -> None:
     with b.loop(0, round_up(columns, b.machine.lanes(panels.start.dtype))) as column, b.loop(0, depth) as k:
-        element = b.load(source.at(k, b.min(column, columns - 1)).start)
+        element = recode(b.load(source.at(k, b.min(column, columns - 1)).start))
         b.store(panels.column(column, nr) + k * panels.step_stride, element)
 
 
 @outlined
 def _pack_interleaved(
-    b: IRBuilder, source: Matrix, panels: Panels, steps: IntValue, columns: IntValue, *, nr: int, kr: int
+    b: IRBuilder,
+    source: Matrix,
+    panels: Panels,
+    steps: IntValue,
+    columns: IntValue,
+    *,
+    nr: int,
+    kr: int,
+    recode: Recoding,
 ) -> None:
     """Zip each `kr` contiguous rows into one row of words."""
     lanes = b.machine.lanes(panels.start.dtype)
     zipped = [lane + half for lane in range(lanes) for half in (0, lanes)]
     with b.loop(0, steps) as k, b.loop(0, columns, lanes) as column:
-        rows = [b.load(source.row(kr * k + i) + column, lanes, b.first(columns - column, lanes)) for i in range(kr)]
+        mask = b.first(columns - column, lanes)
+        rows = [recode(b.load(source.row(kr * k + i) + column, lanes, mask)) for i in range(kr)]
         target = panels.column(column, nr) + k * panels.step_stride
         while len(rows) > 1:
             rows = [b.shuffle(x, y, zipped).view(word_of(x.dtype, 2)) for x, y in zip(rows[::2], rows[1::2])]

@@ -10,6 +10,7 @@ import torch
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
+from firesteel.loops.ir.contraction import QuantizedMatmul, QuantizedOperands
 from firesteel.loops.ir.index import symbols_of
 from firesteel.loops.ir.rewrite import map_steps
 from firesteel.platform import address_of, current_platform
@@ -41,15 +42,31 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         return program
     constants = dict(program.constants)
     pages = _HugePages()
-    packed: dict[tuple[object, ...], tuple[str, PackedLayout]] = {}
+    packed: dict[tuple[object, ...], tuple[ir.View, PackedLayout]] = {}
 
     def tensor_of(view: ir.View) -> torch.Tensor:
         base = constants[view.buffer.name]
         sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
         return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
 
+    def stored(source: ir.View, matrices: torch.Tensor) -> ir.View:
+        """Add a constant with a row for each packed matrix."""
+        name = f"{source.buffer.name}_panels{len(constants)}"
+        constants[name] = pages.copy_of(matrices).view(len(matrices), -1)
+        count, size = constants[name].shape
+        buffer = replace(source.buffer, name=name, dtype=matrices.dtype, sizes=(count, size), strides=(size, 1))
+        return ir.View(buffer, (count, size), (size, 1))
+
+    def scale_panels(view: ir.View, nr: int) -> ir.View:
+        if (key := (view, nr)) not in packed:
+            layout = PackedLayout(view.buffer.dtype, 1, nr)
+            matrices = tensor_of(view).reshape(-1, 1, *map(static, view.sizes[-2:]))
+            packed[key] = stored(view, layout.pack_tensor(matrices)), layout
+        return packed[key][0]
+
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
-        left, *rights = filter(None, step.operands)
+        is_quantized = isinstance(gemm.contraction, QuantizedMatmul)
+        left, *rights = filter(None, step.operands[: 2 if is_quantized else None])
         if not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
             return step
         plan = replace(gemm.plan, is_prepacked=True)
@@ -59,15 +76,17 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
             weights = list(map(tensor_of, rights))
             # The column-major weights of sibling GEMMs go end to end, as their axes describe them.
             matrices, layout = prepack(plan, torch.cat([each.T for each in weights]).T if weights[1:] else weights[0])
-            name = f"{rights[0].buffer.name}_panels{len(packed)}"
-            constants[name] = pages.copy_of(matrices).view(len(matrices), -1)
-            packed[key] = name, layout
-        name, layout = packed[key]
-        count, size = constants[name].shape
-        buffer = replace(rights[0].buffer, name=name, dtype=layout.dtype, sizes=(count, size), strides=(size, 1))
+            packed[key] = stored(rights[0], matrices), layout
+        whole, layout = packed[key]
+        count, size = whole.sizes
         bounds = 0, *plan.axes.siblings, count
-        views = [ir.View(buffer, (stop - at, size), (size, 1), at * size) for at, stop in zip(bounds, bounds[1:])]
-        return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=(left, *views))
+        views = [replace(whole, sizes=(stop - at, size), offset=at * size) for at, stop in zip(bounds, bounds[1:])]
+        operands = left, *views, *step.operands[1 + len(views) :]
+        if is_quantized:
+            given = QuantizedOperands._make(operands)
+            scales, zeros = (each and scale_panels(each, layout.nr) for each in (given.scales, given.zeros))
+            operands = given._replace(scales=scales, zeros=zeros)
+        return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=tuple(operands))
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         program = rewrite_gemms(program, machine, prepacked)

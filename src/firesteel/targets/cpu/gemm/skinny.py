@@ -15,8 +15,9 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axis
 from firesteel.targets.cpu.gemm.blocking import MAX_KC, MAX_NC, GemmPlan, divides, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, BlockGemm, Indirection, Microkernel, Prefetcher
-from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, word_of
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, BlockGemm, Indirection, Microkernel
+from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, Recoding, as_words, pack, word_of
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, ceil_div, is_one, round_up, static
 
 # GEMV, for up to a few rows. It is bound by memory, so it reads the right operand once and in place.
@@ -48,12 +49,15 @@ class Gemv(NamedTuple):
         words = self._replace(left=left, right=as_words(self.right, kr), depth=self.depth // kr)
         mr = capped(self.rows, GEMV_MR)
         ragged = may_be_ragged(words.depth, b.machine.lanes(microkernel.accumulator))
-        dots = partial(_gemv_dots, b, words, microkernel=microkernel, mr=mr, ragged=ragged)
+        recode = Recoding(self.right.start.dtype, microkernel.right)
+        dots = partial(_gemv_dots, b, words, microkernel=microkernel, recode=recode, mr=mr, ragged=ragged)
         b.either(self.rows <= mr, partial(dots, spread=True), partial(dots, spread=False))
 
 
 @outlined
-def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, ragged: bool, spread: bool) -> None:
+def _gemv_dots(
+    b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, recode: Recoding, mr: int, ragged: bool, spread: bool
+) -> None:
     """Take dot products of operands that are both contiguous along the sum.
 
     With `spread`, the columns in hand lie far apart, and each is followed by its neighbour. That makes a few long
@@ -61,7 +65,7 @@ def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, r
     """
     left, right, out, rows, columns, steps = gemv
     lanes = b.machine.lanes(microkernel.accumulator)
-    left_word, right_word = (word_of(each, microkernel.kr) for each in (microkernel.left, microkernel.right))
+    left_word = word_of(microkernel.left, microkernel.kr)
     streams = min(STREAMS, (b.machine.registers - 1) // (mr + 1))
     groups = ceil_div(columns, streams)
     with b.loop(0, groups) as group, b.loop(0, 1 if spread else rows, mr) as row:
@@ -74,7 +78,7 @@ def _gemv_dots(b: IRBuilder, gemv: Gemv, *, microkernel: Microkernel, mr: int, r
             if mask is None and not spread:
                 for weight in weights:
                     b.prefetch(weight + streams * right.column_stride + k, level=2)
-            ws = [b.load(weight + k, lanes, mask).to(right_word) for weight in weights]
+            ws = [recode(b.load(weight + k, lanes, mask)) for weight in weights]
             for each, start in enumerate(inputs):
                 x = b.load(start + k, lanes, mask).to(left_word)
                 for total, w in zip(totals[each * streams :], ws):
@@ -139,12 +143,12 @@ def gemv_rows(plan: GemmPlan) -> int:
         return 0
     if plan.k_axis.left == plan.k_axis.right == 1:
         return plan.registers.lanes // 2 if transposed_rows(plan) >= MAX_DOT_ROWS else MAX_DOT_ROWS
-    return MAX_AXPY_ROWS if plan.axes.column.right == 1 else 0
+    return MAX_AXPY_ROWS if plan.axes.column.right == 1 and plan.microkernel.right.is_signed else 0
 
 
 def is_always_gemv(plan: GemmPlan) -> bool:
-    """Whether GEMV beats even prepacking the weights."""
-    return gemv_rows(plan) > 0 and ix.at_most(plan.rows, MAX_AXPY_ROWS)
+    """Whether GEMV beats even prepacking the weights. Codes have a GEMV that reads them packed."""
+    return not plan.axes.codes and gemv_rows(plan) > 0 and ix.at_most(plan.rows, MAX_AXPY_ROWS)
 
 
 def emit_gemv(g: GemmEmitter) -> None:
@@ -171,7 +175,8 @@ def transposed_rows(plan: GemmPlan) -> int:
     """The most rows that go to the transposed GEMM."""
     depth, columns, microkernel = plan.k_axis.extent, plan.columns, plan.microkernel
     shares_rows = all(axis.extent == 1 or axis.left == 0 for axis in plan.axes.batch)
-    can_swap = microkernel.left == microkernel.right and not plan.converts_right and plan.k_axis.right == 1
+    is_readable = plan.k_axis.right == 1 and (plan.axes.codes or not plan.converts_right)
+    can_swap = microkernel.left == microkernel.right and is_readable and not plan.axes.experts
     is_suited = plan.is_matrix and shares_rows and can_swap and not plan.config.blocked_only
     if plan.is_prepacked or not (is_suited and isinstance(depth, int) and isinstance(columns, int)):
         return 0
@@ -229,7 +234,8 @@ def emit_transposed(g: GemmEmitter) -> None:
     out = g.scratch(max_rows * spread, longest)
     prefetcher = Prefetcher.idle(k)
     with chunks(k, g.batch, g.columns, grain, longest, steal=grain) as (item, column, columns, _):
-        weights = as_words(g.matrices(item)[1], layout.kr).transposed
+        right = g.matrices(item)[1]
+        weights = as_words(right, layout.kr).transposed
         tiles = ceil_div(columns, registers.mr) * k.max(width // registers.nr, 1)  # an edge finds them in cache
         next_column = k.min(column + (registers.mr if kc >= steps else columns), g.columns)
         next_columns = k.min(g.columns - next_column, columns)
@@ -237,14 +243,27 @@ def emit_transposed(g: GemmEmitter) -> None:
             count = k.min(steps - first, kc)
             block = panels.skip(first * layout.nr)
             prefetcher.span(weights.row(next_column) + first * next_columns, count * next_columns, tiles, count)
-            gemm = BlockGemm(weights.at(column, first), block, sums, columns, width, count, first > 0, prefetcher)
-            gemm.emit(k, registers)
+            source = weights.at(column, first)
+            if plan.converts_right:
+                copy = Matrix(k.private(layout.word, longest * (kc + g.lanes)), kc + g.lanes)
+                _convert(k, source, copy, columns, count, recode=Recoding(right.start.dtype, layout.dtype))
+                source = copy
+            BlockGemm(source, block, sums, columns, width, count, first > 0, prefetcher).emit(k, registers)
         row_major = Panels(out.start, longest, registers.nr)
         pack(k, PackedLayout(g.dtype, 1, registers.nr), sums.transposed, row_major, round_up(width, g.lanes), columns)
         other_lanes = range(longest, spread * longest, longest)
         with k.loop(0, g.rows) as row:
             point = g.coordinates(row, g.axes.rows)
             g.finish_row(item, out.start + row * (spread * longest), point, column, columns, other_lanes)
+
+
+@outlined
+def _convert(b: IRBuilder, source: Matrix, copy: Matrix, rows: IntValue, words: IntValue, *, recode: Recoding) -> None:
+    """Widen codes as they lie, which is far less work than transposing them."""
+    lanes = b.machine.lanes(copy.start.dtype)
+    with b.loop(0, rows) as row:
+        step = lambda at, mask: b.store(copy.row(row) + at, recode(b.load(source.row(row) + at, lanes, mask)))
+        _with_masked_tail(b, words, lanes, True, step)
 
 
 # The no-pack GEMM, for weights with contiguous rows, as in the backward pass of `nn.Linear`. So few tiles would
@@ -294,6 +313,8 @@ SMALL_N_STEAL = 16 * STRIP  # rows
 def suits_small_n(plan: GemmPlan) -> bool:
     lanes, terms = plan.registers.lanes, points(plan.axes.sums)
     if not (isinstance(plan.columns, int) and isinstance(terms, int)) or ix.at_most(plan.rows, MIN_SMALL_N_ROWS - 1):
+        return False
+    if plan.axes.codes:
         return False
     is_small = plan.columns <= SMALL_N * lanes and plan.columns * terms <= MAX_SMALL_N_WEIGHTS
     return is_small and static(points(_taps_and_run(plan)[1])) >= 2 * lanes

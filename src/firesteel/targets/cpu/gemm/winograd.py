@@ -19,8 +19,9 @@ from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
-from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm, Prefetcher
+from firesteel.targets.cpu.gemm.microkernel import MAX_MR, BlockGemm
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, pack
+from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, ceil_div, round_up, static, unravel
 
 # The transforms
