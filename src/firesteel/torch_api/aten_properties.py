@@ -35,10 +35,10 @@ VIEWS = _names("""
     view_as_complex view_as_real""")
 IN_PLACE_VIEWS = _names("as_strided_ squeeze_ t_ transpose_ unsqueeze_")
 UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")  # their schemas show no aliasing
-# These write arguments that their schemas do not mark as written, or give tensors that have no memory.
+# These write arguments that their schemas do not mark as written.
 MISLEADING_SCHEMA = _names("""
-    _efficientzerotensor batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats
-    miopen_batch_norm record_stream""")
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats miopen_batch_norm
+    record_stream""")
 # On the CPU, `_foreach_<name>` is a loop over the tensor method of the same name.
 FOREACH_LOOPS = _names("""
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp expm1 floor frac

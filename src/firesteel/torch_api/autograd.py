@@ -73,6 +73,11 @@ def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
 
+def is_observed(tensor: torch.Tensor) -> bool:
+    """Tell whether a hook, or `retain_grad`, sees the gradient of a tensor."""
+    return has_hooks(tensor) or tensor.retains_grad
+
+
 def needs_gradient(function: Any) -> bool:
     """Tell whether the running backward pass needs the gradient that goes to an autograd node."""
     try:
@@ -148,6 +153,38 @@ def expected_gradients(function: Any) -> list[tuple[list[Any], torch.dtype]]:
 def with_history(tensor: torch.Tensor) -> torch.Tensor:
     """Make an alias, neither a leaf nor a view, of a tensor that requires gradients."""
     return _C._functions.DelayedError("a placeholder has no backward pass", 1)(tensor)
+
+
+def end_of_history(tensor: torch.Tensor) -> object:
+    """Return the key by which `ends_of_history` knows a leaf, or a tensor that `with_history` made."""
+    return id(tensor) if tensor.grad_fn is None else tensor.grad_fn
+
+
+def ends_of_history(tensors: Sequence[torch.Tensor]) -> dict[object, bool]:
+    """Walk back through ATen's own functions. Return what stops the walk: the ids of leaves, and other functions."""
+    stack = [each.grad_fn for each in tensors]
+    seen = set(stack)
+    ends: dict[object, bool] = {}
+    while stack:
+        function: Any = stack.pop()
+        if hasattr(function, "variable"):
+            ends[id(function.variable)] = True
+        elif isinstance(function, torch.autograd.function.BackwardCFunction) or type(function).__name__ == "Error":
+            ends[function] = True
+        elif function is not None:
+            stack += (fresh := {each for each, _ in function.next_functions} - seen)
+            seen |= fresh
+    return ends
+
+
+def is_freed(function: Any) -> bool:
+    """Tell whether a backward pass has freed what one of ATen's functions saved."""
+    try:
+        for name in saved_names(type(function)):
+            getattr(function, f"_saved_{name}")
+    except synchronous(RuntimeError) as error:
+        return "a second time" in str(error)  # a plain RuntimeError
+    return False
 
 
 def views_replayed() -> AbstractContextManager[Any]:

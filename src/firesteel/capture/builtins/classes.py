@@ -4,6 +4,7 @@ import abc
 import collections
 import functools
 import types
+from collections.abc import Callable
 from operator import or_
 from typing import Any
 
@@ -244,6 +245,9 @@ for _name in ("__or__", "__ror__"):
     models(*methods(_name, type, types.UnionType, types.GenericAlias))(_unite)
 
 
+_CALLABLE_ALIAS = type(Callable[..., None])
+
+
 @rule
 def generic_alias(target: Any) -> Model | None:
     """Model `list[int]` and the like, which annotations and `typing.cast` evaluate."""
@@ -252,6 +256,8 @@ def generic_alias(target: Any) -> Model | None:
         return lambda tracer, cls, parameters, /: call_in_guards(tracer, target, cls, parameters)
     if target is types.GenericAlias or is_built_in:
         return functools.partial(_type_expression, types.GenericAlias, False)
+    if target is _CALLABLE_ALIAS:
+        return functools.partial(_type_expression, target, False)
     return None
 
 

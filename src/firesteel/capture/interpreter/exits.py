@@ -124,6 +124,8 @@ class RetraceState:
     static_sources: set[str] = field(default_factory=set)  # inputs whose sizes some operator needs static
     python_sites: set[str] = field(default_factory=set)  # higher-order operators that cannot be one node
     unsummarized: set[type] = field(default_factory=set)  # modules whose replay went astray, so each call is traced
+    escaping: set[Stack] = field(default_factory=set)  # calls whose results are confined to a graph, and outlive it
+    differentiates: bool = False  # the graph calls autograd, so its fakes need their true histories
     needs_real_modes: bool = False  # torch function modes outlive the segment, so they cannot be skipped
     needs_exact_fakes: bool = False  # memoized fake tensors have lost some aliasing
 

@@ -26,7 +26,7 @@ from firesteel.graph.functionalize.trace import Trace, calls_as_eager
 from firesteel.graph.geometry import Size, contiguous_strides, dense_order, estimated_bytes, same_sizes
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.report.logs import log
-from firesteel.runtime.autograd.node import CustomBackward
+from firesteel.runtime.autograd.node import CustomBackward, Freed
 from firesteel.support.fx_nodes import tensor_of
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd
@@ -50,6 +50,7 @@ class BackwardCluster:
     custom: CustomBackward | None = None  # the user's own backward, which then makes up the whole cluster
     custom_saved: tuple[Tensor, ...] = ()
     parameter_bytes: int = 0
+    is_freed: bool = False  # by a pass inside the graph, so that it can only raise
 
     @property
     def results(self) -> list[Edge]:
@@ -62,6 +63,7 @@ class BackwardPass:
 
     clusters: list[BackwardCluster] = field(default_factory=list)
     inputs: dict[Edge, int] = field(default_factory=dict)  # the positions of the graph's inputs
+    leaves: set[Edge] = field(default_factory=set)  # made in the graph and never seen again, so they need no gradient
     held: dict[Edge, Tensor] = field(default_factory=dict)  # tensors that leave the graph, and own their history
     views: dict[Edge, Tensor] = field(default_factory=dict)  # views that leave it; real autograd handles these
 
@@ -141,7 +143,10 @@ class _GraphWalk:
                 if not waiting[successor]:
                     heapq.heappush(ready, (-sequence_number(successor), id(successor), successor))
         for cluster in self.result.clusters:
-            if cluster.custom is None:
+            if cluster.is_freed:
+                cluster.upstream = list(self.outgoing[cluster])
+                cluster.custom = CustomBackward(Freed, {}, (), (), (), ())
+            elif cluster.custom is None:
                 cluster.upstream = list(self.outgoing[cluster])
                 cluster.gradients = [self.traced.tracer.read(each) for each in self.outgoing[cluster].values()]
         self.result.clusters.reverse()
@@ -185,7 +190,8 @@ class _GraphWalk:
     def _is_input(self, edge: Edge) -> bool:
         if edge not in self.result.inputs and hasattr(edge.function, "variable"):
             if id(edge.function.variable) not in self.leaves:
-                raise UnsupportedError("the graph makes a new leaf that requires gradients")
+                self.result.leaves.add(edge)
+                return True
             self.result.inputs[edge] = self.leaves[id(edge.function.variable)]
         return edge in self.result.inputs
 
@@ -199,11 +205,13 @@ class _GraphWalk:
         self.traced.builder.provenance = {"stack": self.traced.stack_at(function), "backward": True}
         custom = getattr(function, "custom", None)
         gradients = {slot: gradient for (_, slot), gradient in arrived.items()}
-        if len(senders) == 1 and not roots and custom is None and self._has_room(cluster := senders.pop(), function):
-            return self._record(cluster, function, gradients)
+        is_freed = self.traced.ran_backward and autograd.is_freed(function)
+        if len(senders) == 1 and not roots and custom is None:
+            if (cluster := senders.pop()).is_freed or (not is_freed and self._has_room(cluster, function)):
+                return self._record(cluster, function, gradients)
         for (sender, slot), gradient in arrived.items():
             self.outgoing[sender][Edge(function, slot)] = gradient
-        cluster = BackwardCluster(function, custom=custom)
+        cluster = BackwardCluster(function, custom=custom, is_freed=is_freed)
         self.result.clusters.append(cluster)
         if custom is not None:
             cluster.custom_saved = _saved_by(function)
@@ -217,6 +225,8 @@ class _GraphWalk:
             self._leave_to_user(cluster)
 
     def _record(self, cluster: BackwardCluster, function: GradFn, gradients: dict[int, Tensor]) -> None:
+        if cluster.is_freed:
+            return self._send_blanks(cluster, function)
         self.traced.aliases.touched = set()
         found = _call_backward(function, gradients)
         read = self.traced.aliases.touched & self.forward_storages
@@ -245,6 +255,8 @@ class _GraphWalk:
         return self.traced.aliases.fresh(cluster.tangents[slot])
 
     def _send(self, cluster: BackwardCluster, edge: Edge, gradient: Tensor | None) -> None:
+        if self._is_input(edge) and edge in self.result.leaves:
+            gradient = None
         if gradient is not None:
             gradient = _conform(gradient, *expected_gradients(edge.function)[edge.slot])
         if self._is_input(edge) or edge in self.result.views:
@@ -256,12 +268,17 @@ class _GraphWalk:
             _accumulate(self.pending[edge.function], (cluster, edge.slot), gradient)
 
     def _leave_to_user(self, cluster: BackwardCluster) -> None:
-        """Send on gradients of the right shapes, in place of those that the user's own backward will compute."""
         cluster.saved.update(self.traced.aliases[each].storage for each in cluster.custom_saved)
         cluster.upstream = next_edges(cluster.function)
+        self._send_blanks(cluster, cluster.function)
+
+    def _send_blanks(self, cluster: BackwardCluster, function: GradFn) -> None:
+        """Send on gradients of the right shapes, for a function that has no compiled code."""
         device = tensor_of(next(iter(cluster.tangents.values()))).device
-        for edge in cluster.upstream:
-            if not self._is_input(edge) and edge not in self.result.views:
+        for edge in next_edges(function):
+            if self._is_input(edge) or edge in self.result.views:
+                self.outgoing[cluster][edge] = None
+            else:
                 sizes, dtype = expected_gradients(edge.function)[edge.slot]
                 self.pending[edge.function][cluster, edge.slot] = torch.empty(sizes, dtype=dtype, device=device)
 

@@ -24,6 +24,7 @@ from firesteel.support.strides import last_offset
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, Observer
+from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.operators import Operator, is_written, name_of, overloads, parameters, written_parameters
 from firesteel.torch_api.symbolic import SYMBOLIC, statically_known_true
 from firesteel.torch_api.tracing import is_fake
@@ -39,12 +40,18 @@ class Functionalizer(Observer):
         super().__init__()
         self.builder = builder
         self.aliases = AliasTracker(builder)
+        self._forward_mode = ForwardMode()
 
     def observe(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         if args and isinstance(args[0], (int, float, *SYMBOLIC)) and (op.is_view or op is aten._to_copy.default):
             dtype = torch.float64 if isinstance(args[0], (float, torch.SymFloat)) else torch.int64
             number = self.builder.call(aten.scalar_tensor.default, args[0], dtype=dtype, device=CPU)
             args = self.results(number), *args[1:]  # the rules of `vmap` pass a number for a tensor
+        if self._forward_mode.takes(op, args, kwargs):
+            return self._forward_mode.call(self, self._handle, op, args, kwargs)
+        return self._handle(op, args, kwargs)
+
+    def _handle(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         return _handler(op)(self, op, args, kwargs)
 
     def read(self, value: Any) -> Any:

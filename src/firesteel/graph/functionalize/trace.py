@@ -26,6 +26,7 @@ from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.higher_order import Branch, Rerun, cond, while_loop
+from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.runtime.transactions.random_streams import Stream
 from firesteel.support.fx_nodes import captured_value, invoke, meta, placeholders, provenance_of, run_graph, stack_of
 from firesteel.support.interrupts import synchronous
@@ -85,6 +86,7 @@ class Trace:
         self.inputs: list[TracedInput] = []
         self.outputs: tuple[Any, ...] = ()
         self.writers: set[Node] = set()  # the captured calls that write an input
+        self.ran_backward = False  # a pass inside the graph may have freed some of autograd's functions
         self.timeline: list[tuple[int, Stack]] = []  # autograd's sequence number at each captured call
 
     def stack_at(self, function: GradFn) -> Stack:
@@ -163,6 +165,7 @@ def _with_autograd_state(tensor: Tensor, example: Tensor) -> Tensor:
 def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
     if getattr(node.target, "__name__", node.target) in _AUTOGRAD_EFFECTS:
         raise UnsupportedError(f"{node.name} acts on autograd's graph")
+    traced.ran_backward |= node.target is autograd_grad
     example = captured_value(node)
     earlier_writes = traced.aliases.input_writes
     substitute = _SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None

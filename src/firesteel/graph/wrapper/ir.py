@@ -72,6 +72,7 @@ class Junction:
     sizes: list[Any]
     dtype: torch.dtype
     device: torch.device
+    is_leaf: bool = False  # it requires gradients, and stands for a leaf that only the graph knows
 
 
 @record

@@ -162,6 +162,11 @@ class WrapperPlanner:
         """Attach a cluster to autograd's graph, and return the variables for its results."""
         held = self._backward.held
         views = self._backward.views
+        for edge in cluster.upstream:
+            if edge in self._backward.leaves and edge not in self._edges:
+                leaf = edge.function.variable
+                sizes = self._translate(list(leaf.shape))
+                self._edges[edge] = self._name(ir.Junction(sizes, leaf.dtype, leaf.device, is_leaf=True))
         upstream = tuple(self._edges.get(edge) or self._variable(views[edge]) for edge in cluster.upstream)
         for edge, tangent in zip(cluster.results, cluster.tangents.values()):
             if edge in held:

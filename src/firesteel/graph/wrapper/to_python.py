@@ -86,8 +86,8 @@ class _WrapperPrinter(_ValuePrinter):
                 return f"{self.format(base)}.detach()"
             case ir.Untracked(base):
                 return f"{self.format(base)}.data"
-            case ir.Junction(sizes, dtype, device):
-                return self.call(node.junction, (sizes, dtype, device))
+            case ir.Junction(sizes, dtype, device, is_leaf):
+                return self.call(node.junction, (sizes, dtype, device)) + ".requires_grad_()" * is_leaf
             case ir.HistoryOf(source):
                 return self.call(node.current_history, [source])
             case ir.ShapeOf(sizes):

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
 
+SECOND_TIME = (
+    "Trying to backward through the graph a second time, after its saved tensors have been freed. "
+    "Pass retain_graph=True to the earlier call of .backward() or autograd.grad()."
+)
 _NO_HOOKS = contextlib.nullcontext()
 Gradients = Sequence[Tensor | None]
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -146,10 +150,7 @@ def _asked_for(ctx: Any) -> list[bool]:
 def _check_as_saved(ctx: Any) -> None:
     """Raise where eager finds a saved tensor written or freed, though what compiled code saved is intact."""
     if any(each != autograd.backward_pass_number() for each in ctx.freed_in or ()):
-        raise RuntimeError(
-            "Trying to backward through the graph a second time, after a second derivative has freed its saved "
-            "tensors. Pass retain_graph=True to the earlier call of .backward() or autograd.grad()."
-        )
+        raise RuntimeError(SECOND_TIME)
     for each in ctx.watched:
         each.get()
     if not graph_is_retained():
@@ -376,6 +377,14 @@ class CustomBackward(NamedTuple):
                 f"(expected {len(self.needs)}, got {len(found)})"
             )
         return tuple(itertools.compress(found, self.needs))
+
+
+class Freed(torch.autograd.Function):
+    """Stands for functions whose saved tensors `autograd.grad` has freed, inside the compiled code."""
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> NoReturn:
+        raise RuntimeError(SECOND_TIME)
 
 
 class Attached(torch.autograd.Function):

@@ -29,6 +29,7 @@ from firesteel.support.trees import map_leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bypassing_modes
 from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
+from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
 
@@ -72,6 +73,7 @@ class FakeMode(FakeTensorMode):
     def __init__(self, symbols: Any = None) -> None:
         self.dry_runs = ShapeCache[Any]()  # the TensorSpec of each result, or None if the dry run gave no answer
         self.fields: dict[str, Any] | None = None  # the attributes of a new fake on the CPU
+        self.forward_mode = ForwardMode()
         self._is_lazy = is_tested(Shortcut.LIGHT_FAKES)
         if self._is_lazy:
             self._init_minimally(symbols)
@@ -114,8 +116,13 @@ class FakeMode(FakeTensorMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is DEVICE:
             return META if self.in_kernel_invocation else args[0].fake_device
-        kind = _kind(op)
         kwargs = kwargs or {}
+        if self.forward_mode.takes(op, args, kwargs):
+            return self.forward_mode.call(self, lambda op, *call: self._infer(op, types, *call), op, args, kwargs)
+        return self._infer(op, types, args, kwargs)
+
+    def _infer(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        kind = _kind(op)
         if kind is _Kind.OTHER or not _is_static_on_cpu((*args, *kwargs.values())):
             return self._fake_kernel(op, types, args, kwargs)
         if kind is _Kind.COMPOSITE:

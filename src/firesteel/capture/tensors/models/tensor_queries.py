@@ -16,12 +16,12 @@ from firesteel.capture.interpreter.tracer import gets, models, models_each, poly
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of, require_plain
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, assume, expected_truth
-from firesteel.capture.tensors.recording.operator_calls import call_now, record
+from firesteel.capture.tensors.recording.operator_calls import call_now, confine_leaf, record
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api.autograd import version
+from firesteel.torch_api.autograd import version, view_base
 from firesteel.torch_api.fakes.mode import data_dependent_errors
 from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import TensorBase, function_modes_hidden
@@ -91,6 +91,8 @@ def set_attribute(tracer: TorchTracer, tensor: Value, name: str, value: Value) -
     require_plain(tracer, tensor)
     if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
         return
+    if name == "requires_grad" and type(tensor) is Symbolic and env.is_object(value, True):
+        return _make_leaf(tracer, tensor)
     if name != "grad" or type(tensor) is Symbolic:
         raise RunInCPython
     if value is ABSENT or env.is_object(value, None):
@@ -99,6 +101,17 @@ def set_attribute(tracer: TorchTracer, tensor: Value, name: str, value: Value) -
     if fake is gradient or (fake.dtype, fake.device, fake.shape) != (gradient.dtype, gradient.device, gradient.shape):
         raise RunInCPython
     env.set_field(tensor, name, value)
+
+
+def _make_leaf(tracer: TorchTracer, tensor: Symbolic) -> None:
+    fake = tensor.example
+    is_input = any(op.example is fake for op in tracer.graph.inputs.tensors.values())
+    in_inference = tracer.graph.modes.initial(torch.is_inference_mode_enabled)
+    if is_input or in_inference or not fake.is_floating_point() or view_base(fake) is not fake:
+        raise RunInCPython
+    confine_leaf(tracer, tracer.graph.add("requires_grad_", (tensor.node,), {}, fake))
+    with tracer.graph.on_fakes(symbolic=False):
+        fake.requires_grad_()
 
 
 @models(Tensor.requires_grad_)

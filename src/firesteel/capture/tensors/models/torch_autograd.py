@@ -1,7 +1,8 @@
 """Models of autograd's API: custom functions, hooks, checkpoints and backward passes."""
 
 import enum
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +12,29 @@ from torch.autograd.function import Function, FunctionCtx
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.tracer import models
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virtual, new_tuple, parts, reachable
+from firesteel.capture.interpreter.values import (
+    NONE,
+    Const,
+    Known,
+    Symbolic,
+    Value,
+    Virtual,
+    new_tuple,
+    parts,
+    reachable,
+)
 from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, op_of
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
-from firesteel.capture.tensors.recording.operator_calls import run_in_cpython
+from firesteel.capture.tensors.recording.operator_calls import call_now, confine_leaf, run_in_cpython, run_whole
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
+from firesteel.guards.kinds import Truth
 from firesteel.runtime.autograd.node import attach
+from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import map_leaves
 from firesteel.torch_api import operators
-from firesteel.torch_api.autograd import version
+from firesteel.torch_api.autograd import end_of_history, ends_of_history, is_observed, version
 from firesteel.torch_api.dispatch_modes import Intercepting
 from firesteel.torch_api.tracing import private
 
@@ -36,11 +49,80 @@ models(
     Tensor.__reduce_ex__,
     Tensor.register_post_accumulate_grad_hook,
     torch.autograd.backward,
-    torch.autograd.grad,
     *private("Tensor._make_subclass"),
     "torch.utils.hooks.BackwardHook.setup_input_hook",
     "torch.utils.hooks.BackwardHook.setup_output_hook",
 )(run_in_cpython)
+
+
+# `autograd.grad` is a node, if the whole pass lies inside the graph and runs none of the user's code
+
+_GRAD = inspect.signature(torch.autograd.grad)
+
+
+@models(torch.autograd.grad)
+def grad(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    graph = tracer.graph
+    named = call_now(_GRAD.bind, lambda value: value, args, kwargs).arguments
+    outputs, inputs = (_tensors(tracer, named.pop(name)) for name in ("outputs", "inputs"))
+    if callable(tracer.retrace.options.backend) or not all(type(each) is Symbolic for each in outputs):
+        raise RunInCPython
+    if graph.transform_levels or graph.hooked or any("reentrant" in op.meta for op in graph.ops):
+        raise RunInCPython
+    graph.require_histories()
+    given = named.pop("grad_outputs", NONE)
+    listed = [NONE] * len(outputs) if tracer.env.is_object(given, None) else _tensors(tracer, given, or_none=True)
+    seeds = tuple(op_of(tracer, each) if is_tensor(tracer, each) else None for each in listed)
+    options = {name: tracer.constant(value) for name, value in named.items()}
+    if not options.pop("only_inputs", True):
+        raise RunInCPython  # which warns
+    roots, targets = (tuple(op_of(tracer, each) for each in part) for part in (outputs, inputs))
+    _require_closed_pass(tracer, roots, targets)
+    op = run_whole(tracer, autograd_grad, (roots, targets, seeds), options)
+    for part in (found := graph.items_of(op)):
+        if part.example is not None and part.example.is_leaf and part.example.requires_grad:
+            if not any(seed and seed.example is part.example for seed in seeds):
+                confine_leaf(tracer, part)  # `materialize_grads` has made it
+    unchanged = {id(seed.example): value for seed, value in zip(seeds, listed) if seed}
+    return new_tuple(graph.value_of(part, unchanged) for part in found)
+
+
+def _tensors(tracer: TorchTracer, value: Value, *, or_none: bool = False) -> list[Value]:
+    env = tracer.env
+    items = tracer.unpack(value) if env.is_instance(value, (tuple, list)) or _is_lazy(tracer, value) else [value]
+    if not all(is_tensor(tracer, each) or (or_none and env.is_object(each, None)) for each in items):
+        raise RunInCPython
+    return items
+
+
+def _is_lazy(tracer: TorchTracer, value: Value) -> bool:
+    """Tell whether it is an iterable such as `model.parameters()` or `weights.values()`."""
+    return type(value) is Virtual and not issubclass(value.cls, Mapping) and tracer.is_iterable(value)
+
+
+def _require_closed_pass(tracer: TorchTracer, roots: Sequence[RecordedOp], targets: Sequence[RecordedOp]) -> None:
+    """Guard that the pass ends at the graph's inputs, and that no hook sees it. Or else leave it to CPython."""
+    graph, env = tracer.graph, tracer.env
+    inputs = {op: graph.inputs.all[op] for op in graph.inputs.tensors.values() if op.example.requires_grad}
+    outer_targets = [op for op in inputs if any(op.example is target.example for target in targets)]
+    with graph.on_fakes(symbolic=bool(graph.inputs.symbols)):
+        ends = ends_of_history([op.example for op in roots])
+        reached = {op: given for op, given in inputs.items() if ends.pop(end_of_history(op.example), None)}
+        for op in graph.confined:
+            if isinstance(op.example, Tensor):
+                ends.pop(end_of_history(op.example), None)
+    if ends:  # a custom function, or a region
+        raise RunInCPython
+    for op, given in reached.items():
+        # An input with a history may have been computed from another, whose gradient then lies beyond the graph.
+        if any(target is not op for target in outer_targets):
+            env.guard(Truth(given.source.attribute("is_leaf"), given.real.is_leaf))
+            if not given.real.is_leaf:
+                raise RunInCPython
+    for given in map(inputs.__getitem__, outer_targets):
+        env.guard(Truth(env.refer_to(is_observed).call(given.source), is_observed(given.real)))
+        if is_observed(given.real):
+            raise RunInCPython
 
 
 # Hooks. Each output of a graph gets its full gradient in the backward pass, so a hook can be registered afterwards.
@@ -78,6 +160,11 @@ def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: V
     if kwargs or getattr(function, "boxed_grads_call", False):
         raise RunInCPython
     needs = [is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args]
+    if tracer.graph.transform_levels:
+        is_only_batched = tracer.graph.transform_levels == tracer.graph.batch_levels and not any(needs)
+        if not (is_only_batched and tracer.truth(tracer.attribute(cls, "generate_vmap_rule"))):
+            reason = f"the rules of the custom function `{function.__name__}` are Python that torch calls"
+            raise GraphBreak(reason, "Write it with torch's operators, or accept the split.")
     context = tracer.apply(FunctionCtx)
     tracer.apply(setattr, context, Const("needs_input_grad"), new_tuple(map(Const, needs)))
     grad_enabled = modes.grad_enabled
@@ -178,6 +265,8 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
         kwargs.pop(name, None)
     if "context_fn" in kwargs:
         raise GraphBreak("a checkpoint has a `context_fn`")
+    if graph.transform_levels:
+        raise GraphBreak("it has a checkpoint", "Move the checkpoint out of the transform.")
     if not graph.modes.grad_enabled and not (reentrant and kwargs):
         return tracer.run(tracer.call(function, args, kwargs))
     needs = any(is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args)
@@ -187,7 +276,7 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
-    if not repeats_draws and _may_draw(graph, graph.ops[start:]):
+    if not repeats_draws and may_draw(graph, graph.ops[start:]):
         raise RunInCPython  # the backward pass draws other numbers, and advances the stream
     for op in graph.ops[start:]:
         op.meta["recompute"] = start + 1  # the number identifies this checkpoint
@@ -196,7 +285,7 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
     return result
 
 
-def _may_draw(graph: OpRecorder, ops: Sequence[RecordedOp]) -> bool:
+def may_draw(graph: OpRecorder, ops: Sequence[RecordedOp]) -> bool:
     """Tell whether ops may consume random numbers, by rerunning them on new fakes and watching their ATen calls."""
     draws = []
 

@@ -21,6 +21,7 @@ from firesteel.capture.tensors.recording.traced_modes import TracedModes
 from firesteel.process.quiet import quiet
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
+from firesteel.support.lines import Stack
 from firesteel.torch_api.fakes.mode import activated, unbacked_symbol
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of, statically_known_true
 from firesteel.torch_api.tracing import check, function_modes_hidden
@@ -37,6 +38,9 @@ class OpRecorder:
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.batch_levels = 0  # calls of vmap that are under way
+        self.transform_levels = 0  # calls of any transform of `torch.func` that are under way
+        self.has_transforms = False  # so a fake's strides may not be the real tensor's
+        self.confined: dict[RecordedOp, Stack] = {}  # what cannot leave the graph, and the call that made it
         self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
         self.replays_warnings = False  # the segment gives its operators' warnings, so ATen must not give them too
         self.needs_eager = False  # the graph must run operator by operator, as when it reads beyond an input's elements
@@ -88,12 +92,21 @@ class OpRecorder:
         if cls in SYMBOLIC_TYPES:
             return self.number(op)
         if isinstance(example, (tuple, list)):
-            parts = [self.add(operator.getitem, (op, at), {}, each, optional=True) for at, each in enumerate(example)]
-            items = [self.value_of(part, operands) for part in parts]
+            items = [self.value_of(part, operands) for part in self.items_of(op)]
             return new_list(items) if cls is list else new_tuple(items, cls)
         if not is_plain(cls):
             raise GraphBreak(f"a tensor operation gives a {cls.__name__}")
         return Const(example)
+
+    def items_of(self, op: RecordedOp) -> list[RecordedOp]:
+        return [self.add(operator.getitem, (op, at), {}, each, optional=True) for at, each in enumerate(op.example)]
+
+    def require_histories(self) -> None:
+        """Retrace, if need be, so that autograd's graph of the fakes is that of the real tensors."""
+        retrace = self.tracer.retrace
+        if not retrace.differentiates:
+            retrace.differentiates = retrace.needs_exact_fakes = True
+            retrace.restart()
 
     def number(self, op: RecordedOp) -> Value:
         """Wrap the result of an op that gives a symbolic scalar."""

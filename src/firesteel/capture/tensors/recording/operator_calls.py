@@ -23,10 +23,11 @@ from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import last_offset
+from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.fakes.mode import data_dependent_errors, lacks_fake_kernel, refuses_symbols
 from firesteel.torch_api.symbolic import statically_known_true
-from firesteel.torch_api.tracing import function_modes_hidden, takes_default_device
+from firesteel.torch_api.tracing import function_modes_hidden, is_aten_name, takes_default_device
 
 _SPECIAL = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div".split()
 _SYNTAX = {
@@ -101,11 +102,41 @@ def record(
     if result is NotImplemented:
         return NOT_IMPLEMENTED
     if id(result) in operands.tensors and not wrote and not name.endswith("_"):  # such as `contiguous`
+        if name == "contiguous" and tracer.graph.has_transforms:
+            return tracer.graph.value_of(tracer.graph.add(name, positional, named, result))
         return operands.tensors[id(result)]
-    _refuse_leaves(result, operands)
+    if isinstance(result, torch.Tensor) and result.layout is not torch.strided:
+        raise GraphBreak("an operation gives a tensor that is not dense", "Only dense tensors are compiled.")
     op = tracer.graph.add(_target(function), positional, named, result)
+    if _is_new_leaf(result, operands):
+        confine_leaf(tracer, op)
     tracer.graph.modes.after_operator(stem, op)
     return tracer.graph.value_of(op, operands.tensors)
+
+
+def run_whole(tracer: TorchTracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RecordedOp:
+    """Record a call that makes many operator calls, as a transform does. Its arguments are converted already."""
+    graph = tracer.graph
+    operands = [op.example for op in leaves((args, kwargs), RecordedOp) if isinstance(op.example, torch.Tensor)]
+    try:
+        with graph.on_fakes(symbolic=bool(graph.inputs.symbols)):
+            result = function(*examples_of(args), **examples_of(kwargs))
+    except synchronous(Exception) as error:
+        if isinstance(error, data_dependent_errors()):
+            raise GraphBreak("what an operator in it does depends on the data of a tensor", DATA_HINT) from None
+        if _blames_symbols(error):
+            graph.inputs.pin(op.example for op in leaves((args, kwargs), RecordedOp))
+        if lacks_fake_kernel(error):
+            raise GraphBreak("an operator in it cannot be traced", "It runs eagerly, between compiled code.") from None
+        raise WillRaise(f"a derivative or a batching rule fails: {_first_line(error)}") from None
+    with function_modes_hidden():
+        graph.inputs.cache.after_call(None, result, operands, [])
+    return graph.add(function, args, kwargs, result)
+
+
+def _first_line(error: Exception) -> str:
+    """Leave out the C++ stack that some of torch's errors end with."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _is_no_number(tracer: TorchTracer, value: Value) -> bool:
@@ -178,17 +209,26 @@ def _diagnose(tracer: TorchTracer, name: str, error: Exception, operands: OpArgu
     if retry and operands.symbolic and _blames_symbols(error):
         tracer.graph.inputs.pin(op.example for op in (*operands.ops, *operands.numbers))
     if lacks_fake_kernel(error):
-        return GraphBreak(f"`{name}` cannot say what it gives without running", "Register a fake kernel for it.")
-    return WillRaise(f"`{name}` fails: {type(error).__name__}: {error}")
+        is_torchs = is_aten_name(name.partition(".")[0]) or name in vars(torch.nn.functional)
+        hint = "It runs eagerly, between compiled code." if is_torchs else "Register a fake kernel for it."
+        return GraphBreak(f"`{name}` cannot say what it gives without running", hint)
+    return WillRaise(f"`{name}` fails: {_first_line(error)}")
 
 
-def _refuse_leaves(result: Any, operands: OpArguments) -> None:
-    if isinstance(result, torch.Tensor):
-        if result.layout is not torch.strided:
-            raise GraphBreak("an operation gives a tensor that is not dense", "Only dense tensors are compiled.")
-        # `is_leaf` comes last: it raises for a view of a parameter that was made and written under `no_grad`.
-        if result.requires_grad and not any(op.example.requires_grad for op in operands.ops) and result.is_leaf:
-            raise RunInCPython  # gradients accumulate in a leaf, so it must be a real tensor
+def _is_new_leaf(result: Any, operands: OpArguments) -> bool:
+    if not isinstance(result, torch.Tensor) or not result.requires_grad:
+        return False
+    # `is_leaf` comes last: it raises for a view of a parameter that was made and written under `no_grad`.
+    return not any(op.example.requires_grad for op in operands.ops) and result.is_leaf
+
+
+def confine_leaf(tracer: TorchTracer, op: RecordedOp) -> None:
+    """Gradients accumulate in a leaf, so it must be a real tensor, unless the program never sees it after the graph."""
+    graph, retrace = tracer.graph, tracer.retrace
+    if graph.transform_levels or callable(retrace.options.backend) or tracer.stack() in retrace.escaping:
+        raise RunInCPython
+    graph.require_histories()
+    graph.confined[op] = tracer.stack()
 
 
 def _target(function: Any) -> Callable[..., Any] | str:

@@ -26,6 +26,7 @@ from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
 from firesteel.marks import marked_bounds
 from firesteel.options import Options
 from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.cpu.binding import have_memory
 from firesteel.support.strides import last_offset
 from firesteel.torch_api.symbolic import constant_of
@@ -49,6 +50,9 @@ class TensorRecorder(OpRecorder):
             self.tracer.retrace.needs_real_modes = True
             self.tracer.retrace.restart()
         results = [output.node for output in outputs]
+        if escaping := [stack for op, stack in self.confined.items() if self._escapes(op, results)]:
+            self.tracer.retrace.escaping.update(escaping)
+            self.tracer.retrace.restart()
         ops, read = live_ops(self.ops, results)
         if not outputs and all(map(self.modes.is_change, ops)):
             self.modes.replay(ops)
@@ -84,6 +88,15 @@ class TensorRecorder(OpRecorder):
         if compiled.frozen:
             _guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
         return GraphCall(compiled, [inputs.all[op].source for op in placeholders])
+
+    def _escapes(self, op: RecordedOp, results: list[RecordedOp]) -> bool:
+        """Tell whether the program can reach a confined value after the graph. A leaf's views lead to it."""
+        if not isinstance(op.example, torch.Tensor):
+            return op in results
+        aliases = self.inputs.cache.aliases
+        fakes = [each.example for each in results if getattr(each.example, "requires_grad", False)]
+        is_on_a_context = any(each.target is attach for each in self.ops)
+        return is_on_a_context or any(aliases(fake) is aliases(op.example) for fake in fakes)
 
     def guard(self) -> None:
         """Add the guards on input metadata and size relations. Call it last, when no more can be assumed."""
