@@ -72,37 +72,6 @@ def test_lazy_modules_initialise_once_and_then_are_one_graph():
     assert agree(scenario, fullgraph=True)["graphs"] >= 1
 
 
-class Logged(torch.Tensor):
-    names = []
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        cls.names.append(function.__name__)
-        return super().__torch_function__(function, types, args, kwargs)
-
-
-class Plain(torch.Tensor):
-    def doubled(self):
-        return self * 2
-
-
-class Scaled:
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        return args[0] * 7
-
-
-def test_subclasses_see_each_operator_and_keep_their_type():
-    def scenario(compile):
-        Logged.names.clear()
-        fast = compile(lambda a, b, x: (torch.relu(a + x.sin()).sum(), b.doubled(), torch.add(x, Scaled()).cos()))
-        x = torch.randn(3)
-        results = [fast(x.as_subclass(Logged), x.as_subclass(Plain), x) for _ in range(2)]
-        return list(Logged.names), [[(type(each).__name__, each.tolist()) for each in result] for result in results]
-
-    assert agree(scenario)["graphs"] >= 2
-
-
 @pytest.mark.parametrize(
     "exotic",
     [

@@ -17,6 +17,7 @@ import torch
 from firesteel.support.interrupts import synchronous, unless_interrupted
 from firesteel.support.markers import Marker
 from firesteel.torch_api import unsafe
+from firesteel.torch_api.overrides import set_aside
 from firesteel.torch_api.tracing import (
     attention_order,
     default_device_mode,
@@ -73,8 +74,11 @@ def write_field(obj: object, name: str, value: object) -> None:
 # torch's state
 
 
-def interceptor() -> str | torch.device | None:
-    """Return what else sees each operator on this thread: a description, the default device if that is all, or None."""
+def interceptor() -> str | tuple[torch.device | None, int] | None:
+    """Return what else sees each operator on this thread, or None.
+
+    That is a description if it cannot be traced, and otherwise the default device and how many modes are set aside.
+    """
     if dispatch_mode_count():
         return "a TorchDispatchMode"
     if transforms_active():
@@ -84,8 +88,8 @@ def interceptor() -> str | torch.device | None:
     if forward_ad._current_level >= 0:
         return "forward-mode autograd"
     if function_mode_count():
-        return default_device_mode() or "a TorchFunctionMode"
-    return None
+        return (device, len(set_aside.modes)) if (device := default_device_mode()) else "a TorchFunctionMode"
+    return (None, len(set_aside.modes)) if set_aside.modes else None
 
 
 def flushes_denormals() -> bool:

@@ -21,6 +21,8 @@ from firesteel.compare.tolerance import Difference, Pair, Tolerance, difference,
 from firesteel.guards import helpers
 from firesteel.guards.helpers import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
+from firesteel.torch_api.autograd import is_ordinary
+from firesteel.torch_api.overrides import outline_of, retyped
 
 LONGEST_INT_SHOWN = 1000  # bits; Python refuses to print much longer ones
 MOST_WATCHED_ITEMS = 20_000  # in a container that the segment does not write
@@ -179,6 +181,8 @@ class HeapMatcher:
         self.real_outputs: dict[int, Any] = {}  # by the position of the output
         self.visited: list[object] = []  # the rehearsal's new objects, as often as they were met
         self._positions = {id(output): at for at, output in enumerate(outputs)}
+        self._outputs = outputs
+        self._aliased: set[int] = set()  # the outputs that an instance of a subclass has been found over
         self._lasting = lasting
         self._with_history = with_history
         self._theirs: dict[int, object] = {}
@@ -229,6 +233,15 @@ class HeapMatcher:
         return is_new
 
     def _tensors(self, path: str, ours: Tensor, theirs: Tensor) -> None:
+        if not is_ordinary(ours):  # a wrapper subclass, whose values are in its attributes
+            if (outline := outline_of(ours)) != outline_of(theirs):
+                self._differs(path, f"it is {outline}, not {outline_of(theirs)}")
+            return
+        if type(ours) is not Tensor and id(ours) not in self._positions:  # an alias of an output, in another class
+            ours, theirs = retyped(ours, Tensor), retyped(theirs, Tensor)
+            twins = (each for each in self._outputs if isinstance(each, Tensor) and each.dtype is ours.dtype)
+            ours = next((each for each in twins if id(each) not in self._aliased and each.is_set_to(ours)), ours)
+            self._aliased.add(id(ours))
         if self._with_history and ours.requires_grad != theirs.requires_grad:
             self._differs(path, f"its requires_grad is {ours.requires_grad}, not {theirs.requires_grad}")
         if id(ours) in self._positions:

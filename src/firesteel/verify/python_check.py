@@ -30,7 +30,8 @@ from firesteel.runtime.segment import SOME_GUARD, FirstCall, Rehearsal, Segment
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.support.interrupts import synchronous
 from firesteel.support.source import execute
-from firesteel.torch_api.autograd import has_saved_tensor_hooks
+from firesteel.torch_api.autograd import has_saved_tensor_hooks, is_ordinary
+from firesteel.torch_api.overrides import setting_modes_aside, subclasses_disabled, tensor_field
 from firesteel.verify.graph_check import Ending, GraphCheck
 from firesteel.verify.heap import HeapMatcher, ShadowHeap, write_field
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, run_check
@@ -132,7 +133,8 @@ class _CheckedCall(FirstCall):
         return (shielded(partial(self._conclude, self._after_result, result)) or (result,))[0]
 
     def _conclude(self, compare: Callable[[Any], _Conclusion], real: Any) -> tuple[Any] | None:
-        conclusion = run_check(self.check.name, partial(compare, real)) or self._undecided("memory ran out")
+        with setting_modes_aside(), subclasses_disabled():
+            conclusion = run_check(self.check.name, partial(compare, real)) or self._undecided("memory ran out")
         if isinstance(conclusion, CompilerError):
             conclusion = _Conclusion(partial(self.check.state.capture_failed, conclusion))
         vars(self).clear()  # a traceback may hold this frame, and must not keep the copies
@@ -273,11 +275,13 @@ def _overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested and value.numel() > 0
+    if not (isinstance(value, Tensor) and is_ordinary(value)):
+        return False
+    return value.layout == torch.strided and not value.is_nested and value.numel() > 0
 
 
 def _has_history(value: object) -> bool:
-    return isinstance(value, Tensor) and value.grad_fn is not None
+    return isinstance(value, Tensor) and tensor_field(value, "grad_fn") is not None
 
 
 def _identities(objects: Iterable[Any]) -> set[object]:

@@ -22,7 +22,7 @@ TupleGetter: Any = type(vars(collections.namedtuple("Sample", "field"))["field"]
 HOLDERS = (
     types.FunctionType, types.CellType, types.MethodType, types.BuiltinFunctionType, types.MethodDescriptorType,
     types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType, BaseException, property,
-    staticmethod, classmethod, functools.partial, collections.deque,
+    types.MethodWrapperType, staticmethod, classmethod, functools.partial, collections.deque,
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.interpreter import attributes, folding, values
 from firesteel.capture.interpreter.calls import call_method
+from firesteel.capture.interpreter.containers import is_bound_slot
 from firesteel.capture.interpreter.exits import NoAddressYet, RunInCPython, WillRaise
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.tracer import Outcome, Tracer, exits_with, models, polyfills
@@ -145,8 +146,13 @@ def _same_method(left: Any, right: Any) -> Any:
     return left.__self__ is right.__self__ and left.__func__ == right.__func__
 
 
-@models(types.BuiltinFunctionType.__eq__)
+models(types.MethodWrapperType.__ne__)(differs)
+
+
+@models(types.BuiltinFunctionType.__eq__, types.MethodWrapperType.__eq__)
 def same_built_in(tracer: Tracer, left: Value, right: Value, /) -> Value:
+    if any(are_slots := [is_bound_slot(tracer, each) for each in (left, right)]):
+        return Const(tracer.key(left) == tracer.key(right)) if all(are_slots) else NOT_IMPLEMENTED
     if tracer.env.type_of(right) is not types.BuiltinFunctionType:
         return NOT_IMPLEMENTED
     return Const(tracer.constant(left) == tracer.constant(right))

@@ -23,7 +23,9 @@ from firesteel.capture.interpreter.frames import DeadSlot
 from firesteel.capture.interpreter.hash_tables import Table
 from firesteel.capture.interpreter.storage import Items
 from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
+from firesteel.capture.tensors.subclasses.instances import OUTLINE, TWIN, VIEWED
 from firesteel.runtime.polyfills import iterators, stdlib
+from firesteel.torch_api import overrides
 
 
 def _blank(writer: EpilogueWriter, value: Virtual, *args: str) -> str:
@@ -49,6 +51,24 @@ def _is_flat(writer: EpilogueWriter, items: list[Value]) -> bool:
 def build_object(writer: EpilogueWriter, value: Virtual) -> str:
     _blank(writer, value)
     return _fill(writer, value)
+
+
+@builds(torch.Tensor)
+def build_tensor(writer: EpilogueWriter, value: Virtual) -> str:
+    """Build an instance of a subclass. Only torch can tie a view of a wrapper to a base that the program sees too."""
+    cls, fields = writer.refer_to(value.cls), value.fields
+    if TWIN in fields:
+        twin = cast(Symbolic, fields[TWIN])
+        is_detached = twin.node.target == "detach" and not twin.example.requires_grad
+        maker = writer.refer_to(overrides.detached_as if is_detached else overrides.retyped)
+        writer.define(value, f"{maker}({writer.name(twin)}, {cls})")
+        return _fill(writer, value, TWIN)
+    base = fields.get(VIEWED, value)
+    relatives = [each for each in writer.built if type(each) is Virtual and each.fields.get(VIEWED, each) is base]
+    if relatives or type(base) is not Virtual:
+        writer.tracer.make_for_real(value if VIEWED in fields else relatives[0])
+    writer.define(value, f"{writer.refer_to(overrides.new_wrapper)}({cls}, {writer.name(fields[OUTLINE])})")
+    return _fill(writer, value, OUTLINE, VIEWED)
 
 
 @builds(BaseException)
@@ -195,10 +215,10 @@ def build_cursor(writer: EpilogueWriter, iterator: Virtual) -> str:
     return writer.define(iterator, f"{writer.refer_to(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
 
 
-@builds(*LAZY_TYPES, iterators.GroupBy)
-def build_lazy(writer: EpilogueWriter, iterator: Virtual) -> str:
-    """Have CPython make the iterator where the program does, since no call puts a real one into a given state."""
-    writer.tracer.make_for_real(iterator)
+@builds(*LAZY_TYPES, iterators.GroupBy, overrides.subclasses_disabled, overrides.overrides_disabled)
+def build_lazy(writer: EpilogueWriter, value: Virtual) -> str:
+    """Have CPython make the object where the program does, since no call puts a real one into a given state."""
+    writer.tracer.make_for_real(value)
 
 
 @builds(contextvars.Token)

@@ -33,7 +33,7 @@ def call(tracer: Tracer, callee: Value, args: Sequence[Value], kwargs: Keywords 
             if type(callee.obj) in BUILTIN_METHODS[:2]:
                 _check_receiver(tracer, callee.obj, args)
                 containers.keep_atomic(tracer, callee.obj, args)
-            return _run_model(tracer, model, args, kwargs)
+            return run_model(tracer, model, args, kwargs)
         if type(callee.obj) in BOUND_BUILTINS and (unbound := _unbind(tracer, callee)):
             return call(tracer, unbound[0], [unbound[1], *args], kwargs)
     cls = env.type_of(callee)
@@ -87,7 +87,7 @@ def _check_receiver(tracer: Tracer, method: Any, args: Sequence[Value]) -> None:
             raise WillRaise(f"`{method.__qualname__}` is applied to an object of another type")
 
 
-def _run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Keywords) -> Outcome:
+def run_model(tracer: Tracer, model: Model, args: Sequence[Value], kwargs: Keywords) -> Outcome:
     try:
         outcome = model(tracer, *args, **kwargs)
     except synchronous(TypeError) as error:

@@ -22,10 +22,13 @@ from firesteel.guards.sources import RootSource, named
 from firesteel.process.shield import is_only_thread
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
+from firesteel.torch_api.tracing import OPERATOR_TYPES
 
 SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
 TABLE_BASES = (OrderedDict, dict, set, frozenset)
-IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__, types.BuiltinFunctionType.__hash__)
+IDENTITY_HASHES = tuple(
+    cls.__hash__ for cls in (object, torch.Tensor, enum.Enum, types.BuiltinFunctionType, *OPERATOR_TYPES)
+)
 LOWEST_ADDRESS = 1 << 22
 
 
@@ -135,6 +138,9 @@ def key(tracer: Tracer, value: Value) -> Hashable:
         if isinstance(constant, (int, float)) and constant >= LOWEST_ADDRESS and constant % 8 == 0:
             _meet_addresses(tracer, number_is_key=True)
         return constant
+    if is_bound_slot(tracer, value):
+        name = tracer.constant(tracer.attribute(value, "__name__"))
+        return types.MethodWrapperType, name, tracer.env.identify(tracer.env.field(value, "__self__"))
     if hashes_by_identity(tracer, cls):
         return tracer.env.identify(value)
     method = tracer.class_attribute(cls, "__hash__")
@@ -154,6 +160,13 @@ def key(tracer: Tracer, value: Value) -> Hashable:
     if issubclass(cls, SCALAR_BASES) and isinstance(value, Concrete):  # such as a member of an IntEnum
         return key(tracer, as_base_value(tracer, value))
     raise GraphBreak(f"a {cls.__name__} is used as a key")
+
+
+def is_bound_slot(tracer: Tracer, value: Value) -> bool:
+    """Whether a value is such as `Tensor.shape.__get__`, which each lookup makes anew."""
+    if type(value) is Virtual and value.cls is types.BuiltinMethodType:
+        return tracer.env.type_of(value.fields["__func__"]) is types.WrapperDescriptorType
+    return tracer.env.type_of(value) is types.MethodWrapperType
 
 
 def _awaits_writes(tracer: Tracer, value: Value) -> bool:

@@ -259,6 +259,7 @@ ModelRule = Callable[[Any], Model | None]
 _models: dict[int | str, Model] = {}  # by the callable's address or name
 _registered: list[object] = []  # keeps those addresses from being reused
 _rules: list[ModelRule] = []
+_wrappers: list[Callable[[Any, Model], Model]] = []
 GETTERS: dict[type, Model] = {}
 SETTERS: dict[type, Model] = {}
 
@@ -305,6 +306,12 @@ def rule(find: ModelRule) -> ModelRule:
     return find
 
 
+def wraps_models(wrap: Callable[[Any, Model], Model]) -> Callable[[Any, Model], Model]:
+    """Register a function that is given each callable and its model, and returns the model to use."""
+    _wrappers.append(wrap)
+    return wrap
+
+
 def register_in(table: dict[Any, Any], *keys: object) -> Callable[[T], T]:
     def register(function: T) -> T:
         table.update(dict.fromkeys(keys, function))
@@ -321,4 +328,7 @@ def find_model(target: object) -> Model | None:
     model = _models.get(id(target))
     if model is None and type(target) is types.FunctionType:
         model = _models.get(f"{target.__globals__.get('__name__')}.{target.__code__.co_qualname}")
-    return model or next(filter(None, (find(target) for find in _rules)), None)
+    model = model or next(filter(None, (find(target) for find in _rules)), None)
+    for wrap in _wrappers:
+        model = model and wrap(target, model)
+    return model

@@ -4,6 +4,7 @@
 from firesteel.capture.tensors.models import (  # noqa: F401
     constructors,
     higher_order_ops,
+    overrides,
     tensor_queries,
     torch_autograd,
     torch_func,

@@ -12,8 +12,8 @@ from torch import Tensor
 from firesteel.capture.builtins.plain_values import pure
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
-from firesteel.capture.interpreter.tracer import Outcome, gets, models, models_each
-from firesteel.capture.interpreter.values import NONE, Const, Known, Value
+from firesteel.capture.interpreter.tracer import Model, Outcome, gets, models, models_each, rule
+from firesteel.capture.interpreter.values import NONE, Const, Known, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import from_array, is_array, is_tensor
 from firesteel.capture.tensors.recording.op_recorder import is_changing
 from firesteel.capture.tensors.recording.operator_calls import call_now, record
@@ -35,6 +35,19 @@ def finfo(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
     if not (args or kwargs):
         args = (Const(tracer.graph.modes.initial(torch.get_default_dtype)),)
     return fold(torch.finfo, tracer, *args, **kwargs)
+
+
+@rule
+def return_type(target: Any) -> Model | None:
+    """Model the classes of `torch.return_types`."""
+    is_one = type(target) is type and target.__module__ == "torch.return_types" and issubclass(target, tuple)
+    return partial(_new_result, target) if is_one else None
+
+
+def _new_result(cls: Any, tracer: TorchTracer, sequence: Value) -> Value:
+    if len(items := tracer.unpack(sequence)) != cls.n_fields:
+        raise WillRaise(f"a {cls.__name__} is made of {len(items)} items")
+    return new_tuple(items, cls)
 
 
 @models(torch.from_numpy)

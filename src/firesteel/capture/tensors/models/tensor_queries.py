@@ -14,11 +14,12 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRa
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import gets, models, models_each, polyfills, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
-from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of, require_plain
+from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, assume, expected_truth
 from firesteel.capture.tensors.recording.operator_calls import call_now, confine_leaf, record
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.capture.tensors.subclasses.torch_function import overridable_attribute
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.autograd import version, view_base
@@ -39,7 +40,6 @@ def _unused_input(tracer: TorchTracer, tensor: Value) -> Known | None:
     """Return the tensor if it comes from outside and no operation has used it. A query then costs one guard."""
     if type(tensor) is Symbolic:
         return None
-    require_plain(tracer, tensor)
     graph = tracer.graph
     graph.modes.require_plain_dispatch()
     known = graph.known(tensor)
@@ -47,6 +47,7 @@ def _unused_input(tracer: TorchTracer, tensor: Value) -> Known | None:
 
 
 @gets(TensorBase)
+@overridable_attribute
 def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
     env = tracer.env
     if name in _FIXED:
@@ -59,7 +60,6 @@ def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
         return record(tracer, getattr, (tensor, Const(name)))
     if name == "nbytes":
         return tracer.apply(operator.mul, numel(tracer, tensor), get_attribute(tracer, tensor, "itemsize"))
-    require_plain(tracer, tensor)
     if type(tensor) is Symbolic:
         return _autograd_attribute(tensor, name)
     is_of_history = name in ("is_leaf", "grad_fn", "retains_grad", "_base")
@@ -86,9 +86,9 @@ def _autograd_attribute(tensor: Symbolic, name: str) -> Value:
 
 
 @sets(TensorBase)
+@overridable_attribute
 def set_attribute(tracer: TorchTracer, tensor: Value, name: str, value: Value) -> None:
     env = tracer.env
-    require_plain(tracer, tensor)
     if name == "requires_grad" and env.same(get_attribute(tracer, tensor, name), value):
         return
     if name == "requires_grad" and type(tensor) is Symbolic and env.is_object(value, True):

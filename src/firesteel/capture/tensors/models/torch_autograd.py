@@ -36,7 +36,6 @@ from firesteel.support.trees import map_leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import end_of_history, ends_of_history, is_observed, version
 from firesteel.torch_api.dispatch_modes import Intercepting
-from firesteel.torch_api.tracing import private
 
 TRUE = Const(True)
 _SET_BY_METHODS = ("to_save", "non_differentiable", "materialize_grads", "needs_input_grad", "saved_for_forward")
@@ -49,7 +48,6 @@ models(
     Tensor.__reduce_ex__,
     Tensor.register_post_accumulate_grad_hook,
     torch.autograd.backward,
-    *private("Tensor._make_subclass"),
     "torch.utils.hooks.BackwardHook.setup_input_hook",
     "torch.utils.hooks.BackwardHook.setup_output_hook",
 )(run_in_cpython)

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, SkipFrame, WillRaise
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, WillRaise
 from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
-from firesteel.capture.tensors.recording.op_arguments import require_plain
 from firesteel.capture.tensors.recording.op_recorder import assume
 from firesteel.capture.tensors.recording.operator_calls import call_now, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -25,7 +24,7 @@ FALSE = Const(False)
 # Functions that give a setting, or a fact about the machine, and have no effects.
 _SETTINGS = """get_default_dtype is_inference_mode_enabled get_num_threads is_anomaly_enabled
     is_anomaly_check_nan_enabled _C._is_autocast_available _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
-    _C._is_torch_function_enabled _C._is_torch_function_all_disabled cuda.is_available cuda.device_count
+    cuda.is_available cuda.device_count
     xpu.is_available mps.is_available backends.mps.is_available accelerator.is_available cuda.is_initialized
     cuda.is_bf16_supported distributed.is_available distributed.is_initialized"""
 _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_tracing_state")
@@ -94,7 +93,6 @@ _WHEN_NOTHING_INTERCEPTS = {
     tracing.jit_tracing_state: None,
     tracing.dispatch_mode_count: 0,
     **dict.fromkeys([tracing.jit_is_tracing, torch.jit.is_tracing, tracing.transforms_active], False),
-    **dict.fromkeys(private("_C._is_torch_function_mode_enabled"), False),
 }
 
 
@@ -105,17 +103,6 @@ def ask_of_interception(function: Any, tracer: TorchTracer) -> Value:
 
 
 models(torch.jit.is_scripting)(lambda tracer: FALSE)
-
-
-@models(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
-def any_overrides(tracer: TorchTracer, /, *values: Value) -> Value:
-    tracer.graph.modes.require_plain_dispatch()
-    for value in values:
-        require_plain(tracer, value, SkipFrame)
-    return FALSE
-
-
-models(torch.overrides.has_torch_function)(lambda tracer, values: any_overrides(tracer, *tracer.unpack(values)))
 
 
 # `torch.compiler` and `torch._check`

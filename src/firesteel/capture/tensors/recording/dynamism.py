@@ -123,7 +123,10 @@ def _key(kind: str, source: Source) -> str:
 
 
 def is_weight(tensor: object, source: Source) -> bool:
-    """Tell whether a tensor is a parameter or a buffer."""
+    """Tell whether a tensor is a parameter or a buffer, or lies inside a wrapper subclass that is one."""
+    match source:
+        case ItemSource(AttrSource(wrapper, "__dict__")) if wrapper.mentions("_parameters"):
+            return True
     return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers")
 
 

@@ -16,7 +16,7 @@ from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.guards.kinds import Guard, Identical, Truth
-from firesteel.guards.sources import BinarySource, FormulaSource, Source, literal
+from firesteel.guards.sources import BinarySource, CallSource, FormulaSource, Source, literal
 from firesteel.runtime.cpu.binding import has_memory
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
@@ -93,6 +93,7 @@ class GraphInputs:
             is_held = (
                 is_weight(given.real, given.source) or id(given.real) in attributes
             ) and not given.real.is_inference()
+            is_held &= not isinstance(given.source, CallSource)  # each call makes another twin of a subclass
             op.meta["weight"] = is_held and self.dynamism.is_stable(given.real, given.source)
 
     def _require_dense(self, value: Known) -> None:

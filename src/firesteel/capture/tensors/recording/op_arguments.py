@@ -15,11 +15,11 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import no_torch_function
+from firesteel.torch_api.overrides import no_torch_dispatch
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES
 from firesteel.torch_api.tracing import has_symbolic_geometry
 
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_SUBCLASS_HINT = "Operations on tensor subclasses run outside the graph. Unwrap the tensor to have them compiled."
+_NEVER_OVERRIDE = frozenset({torch.Tensor, torch.nn.Parameter, tuple, list, torch.Size, slice})
 
 
 class ForeignArgument(GraphBreak):
@@ -30,15 +30,39 @@ def is_tensor(tracer: TorchTracer, value: Value) -> bool:
     return tracer.env.is_instance(value, torch.Tensor)
 
 
-def require_plain(tracer: TorchTracer, value: Value, side_exit: type[GraphBreak] = GraphBreak) -> None:
-    """Break the graph at an object, such as a tensor subclass, that overrides torch's operators."""
+def needs_dispatch(tracer: TorchTracer, value: Value) -> bool:
+    """Tell whether a value overrides torch's operators, or is an instance of a tensor subclass that was made here."""
     cls = tracer.env.type_of(value)
-    if cls in PLAIN_TENSORS or is_plain(cls) or cls in (tuple, list, torch.Size, slice):
-        return
+    if cls in _NEVER_OVERRIDE or is_plain(cls):
+        return False
+    is_made_here = type(value) is Virtual and issubclass(cls, torch.Tensor)
+    return is_made_here or has_torch_function(tracer, value) or is_wrapper(tracer, value)
+
+
+def has_torch_function(tracer: TorchTracer, value: Value) -> bool:
+    cls = tracer.env.type_of(value)
+    if cls in _NEVER_OVERRIDE or is_plain(cls):
+        return False
     handler = tracer.class_attribute(cls, "__torch_function__")
-    has_handler = handler is not None and not tracer.env.same(handler, Const(no_torch_function))
-    if has_handler or any("__torch_dispatch__" in vars(base) for base in cls.__mro__ if base is not torch.Tensor):
-        raise side_exit(f"an operation on a {cls.__name__}, which overrides torch's operators", _SUBCLASS_HINT)
+    return handler is not None and not tracer.env.same(handler, Const(no_torch_function))
+
+
+def has_torch_dispatch(tracer: TorchTracer, cls: type) -> bool:
+    if cls in _NEVER_OVERRIDE or not issubclass(cls, torch.Tensor):
+        return False
+    handler = tracer.class_attribute(cls, "__torch_dispatch__")
+    return handler is not None and not tracer.env.same(handler, Const(no_torch_dispatch))
+
+
+def is_wrapper(tracer: TorchTracer, value: Value) -> bool:
+    return has_torch_dispatch(tracer, tracer.env.type_of(value))
+
+
+def require_plain(tracer: TorchTracer, value: Value) -> None:
+    """Break the graph at such a value, where it has not come by way of `capture/tensors/subclasses`."""
+    if needs_dispatch(tracer, value):
+        reason = f"a {tracer.env.type_of(value).__name__} is used where only a plain tensor can be compiled"
+        raise GraphBreak(reason, "Pass a plain tensor, as `as_subclass(torch.Tensor)` gives, or accept the split.")
 
 
 def op_of(tracer: TorchTracer, value: Value) -> RecordedOp:

@@ -18,6 +18,7 @@ from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, 
 from firesteel.capture.tensors.recording.graph_inputs import GraphInputs
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.traced_modes import TracedModes
+from firesteel.capture.tensors.recording.traced_overrides import TracedOverrides
 from firesteel.process.quiet import quiet
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
@@ -35,6 +36,7 @@ class OpRecorder:
         self.size = 0  # operations recorded; each one also resets `tracer.work`
         self.ops: list[RecordedOp] = []
         self.modes = TracedModes(tracer.env, self.add)
+        self.overrides = TracedOverrides(self.modes)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.batch_levels = 0  # calls of vmap that are under way

@@ -36,7 +36,7 @@ _SYNTAX = {
 }
 SPECIAL_METHODS = frozenset({*_SYNTAX, *(f"__r{name}__" for name in _SPECIAL)})
 # These change a tensor's sizes, strides or history, which a graph cannot do to one of its inputs.
-_RESHAPING = frozenset(
+RESHAPING = frozenset(
     """resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_ set_""".split()
 )
 
@@ -71,6 +71,8 @@ def record(
 ) -> Value:
     """Record one call. If the operator turns out to take no symbolic numbers, specialize on them and retry."""
     name = getattr(function, "__name__", "")
+    if tracer.graph.overrides.has_mode:
+        raise GraphBreak(f"a TorchFunctionMode cannot be traced over the function that leads to `{name}`")
     stem = name.partition(".")[0]  # an overload of `torch.ops.aten` is named like `t_.default`
     function, args = keep_ints_symbolic(tracer, function, name, args)
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
@@ -147,7 +149,7 @@ def _is_no_number(tracer: TorchTracer, value: Value) -> bool:
 def _prepare(graph: OpRecorder, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (device := graph.modes.default_device) and kwargs.get("device") is None and takes_default_device(function):
         kwargs["device"] = device
-    if name in _RESHAPING:
+    if name in RESHAPING:
         subject = args[0] if args else kwargs.get("self", kwargs.get("input"))
         if name == "set_" or (type(subject) is RecordedOp and subject.target is None):
             raise RunInCPython

@@ -49,6 +49,8 @@ class TensorRecorder(OpRecorder):
         if self.skipped_modes:  # the code after this segment will need them
             self.tracer.retrace.needs_real_modes = True
             self.tracer.retrace.restart()
+        if self.overrides.blocks:
+            self.tracer.make_for_real(self.overrides.blocks[0])
         results = [output.node for output in outputs]
         if escaping := [stack for op, stack in self.confined.items() if self._escapes(op, results)]:
             self.tracer.retrace.escaping.update(escaping)

@@ -105,8 +105,16 @@ class TracedModes:
 
     @property
     def default_device(self) -> torch.device | None:
+        return self._function_modes()[0]
+
+    @property
+    def function_mode_count(self) -> int:
+        """How many of the user's torch function modes are active at the start of the segment."""
+        return self._function_modes()[1]
+
+    def _function_modes(self) -> tuple[torch.device | None, int]:
         self.require_plain_dispatch()
-        return self.initial(helpers.interceptor)
+        return self.initial(helpers.interceptor) or (None, 0)
 
     def require_plain_dispatch(self) -> None:
         if isinstance(found := self.initial(helpers.interceptor), str):
