@@ -10,6 +10,7 @@ from region_harness import Compiled, aten, checked, cond, loop, shared, while_lo
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
+from firesteel.loops.ir.index import specialize, trip_count
 from firesteel.loops.ir.printer import format_fusion, format_program
 from firesteel.runtime.cpu.timing import time_kernels
 from firesteel.runtime.ops.host_support import KernelError
@@ -68,6 +69,46 @@ def test_a_row_is_written_in_place():
     assert all(not step.kernel.loops[0].extent - 40 for step in inner.body) and is_one_native_call(compiled)
 
 
+def test_a_stencil_takes_one_pass():
+    def turn(t, u):
+        rows = lambda first, stop: aten.slice.Tensor(u, 0, first, stop)
+        inner = aten.slice.Tensor(rows(0, -2) + rows(2, 99) - rows(1, -1), 1, 2, -1)
+        u = aten.slice_scatter.default(u, aten.slice_scatter.default(rows(1, -1), inner, 1, 2, -1), 0, 1, -1)
+        return [aten.select_scatter.default(u, u[1], 0, 0)]
+
+    compiled = checked(lambda n, u: loop(turn, 3, [u]), *[(n, torch.randn(n, 20)) for n in (12, 4)])
+    (inner,) = steps_of(compiled, ir.Loop)
+    points = [specialize(trip_count(step.kernel.loops), {"n0": 12}) for step in inner.body]
+    assert sum(points) <= 12 * 20 + 2 * 20
+
+
+@pytest.mark.parametrize("width", [1, 5, 300])
+def test_a_pointwise_recurrence_runs_inside_its_kernel(width):
+    def turn(t, x, y, last, xs):
+        new = aten.where.self(x < 0, y * (t * 0.01), x * 0.5 - xs[t])
+        return new, x + y * 0.5, xs[t] * 2, new + 1
+
+    def scan(n, xs, x):
+        return loop(turn, n, [x, x + 1, x], [xs], reverse=True)
+
+    calls = [(n, torch.randn(n, width), torch.randn(1, width)[0]) for n in (40, 2)]
+    compiled = checked(scan, *calls)
+    with time_kernels() as times:
+        compiled.run(*calls[0])
+    assert max(each.calls for each in times) <= 3 and is_one_native_call(compiled)
+
+
+def test_weights_are_packed_once_ahead_of_a_loop():
+    def power(n, x, weight):
+        return loop(lambda t, x, weight: [tanh(x @ aten.t.default(weight))], n, [x], [weight])
+
+    x, weight = torch.randn(7, 1100), torch.randn(1100, 1100) / 40
+    compiled = Compiled(power, 3, x, weight).check(3, x, weight, evaluated=False)
+    with time_kernels() as times:
+        compiled.check(4, x, weight.mul_(2), evaluated=False)
+    assert [(each.calls, each.code.split("(")[0]) for each in times if each.calls > 1] == [(4, "matmul prepacked")]
+
+
 @pytest.mark.parametrize(
     "index", [lambda t: 2 * t + 1, lambda t: -1 - 2 * t, lambda t: t * t, lambda t: (t - 3) // 2 + t % 3 * t]
 )
@@ -92,6 +133,7 @@ def test_regions_nest():
 
     def outer(t, x, xs):
         (x,) = loop(inner, t + 1, [x], [xs, t])
+        (x,) = cond(t % 3 == 1, lambda x: [x * 2], lambda x: [x + 1], [x])
         (x,) = while_loop(lambda x: [total(x * x) < 50], lambda x: [aten.flip.default(x, [0]) * 2], [x])
         return x * 0.3, total(x)
 
@@ -124,6 +166,7 @@ def test_a_body_with_aten_calls_is_a_loop_on_the_host():
     def turn(t, x, xs):
         ordered = aten.sort.default(x + xs[t])[0]
         (x,) = cond(t % 2 == 0, lambda x: [aten.sort.default(x * -1)[0]], lambda x: [x * 0.5], [ordered])
+        x = aten.logaddexp2.default(x, aten.linspace.default(0, t / 2 + 1, 9))
         return x + aten.sum.dim_IntList(aten.slice.Tensor(xs, 0, 0, t), [0]), ordered
 
     compiled = checked(

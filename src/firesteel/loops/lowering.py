@@ -33,7 +33,7 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
         cx = Context(target, options.trades_exactness)
         lowered = Regions(cx, graph).run()
         builder = StepBuilder(cx, fuse(cx, lowered), lowered.inputs, "t")
-        steps = _for_target(hoist_calls(builder.build(), cx.hint), target)
+        steps = _fuse_consumers(hoist_calls(builder.build(), cx.hint), target)
         offsets, arena_bytes = plan_arena(steps, cx.hint)
 
         outputs = builder.for_host(lowered.outputs)
@@ -47,9 +47,5 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
     return program
 
 
-def _for_target(steps: Steps, target: Target) -> Steps:
-    """Let the target rewrite each list of steps and each loop, from the innermost out."""
-    rewritten: list[ir.ProgramStep] = []
-    for step in (with_blocks(each, lambda block: _for_target(block, target)) for each in steps):
-        rewritten += target.optimize_loop(step) if isinstance(step, ir.Loop | ir.WhileLoop) else [step]
-    return target.fuse_consumers(rewritten)
+def _fuse_consumers(steps: Steps, target: Target) -> Steps:
+    return target.fuse_consumers([with_blocks(step, lambda block: _fuse_consumers(block, target)) for step in steps])

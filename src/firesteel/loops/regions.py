@@ -23,11 +23,11 @@ from firesteel.loops.ir.rewrite import Steps
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.graph_lowering import GraphLowering, LoweredGraph
-from firesteel.loops.lower.rules import Declined, require
+from firesteel.loops.lower.operators.promotion import element
+from firesteel.loops.lower.rules import require
 from firesteel.loops.lower.stages import BufferStage, Computed, Expansion, Lazy, Stage, StridedView
-from firesteel.loops.lower.terms import from_index
 from firesteel.loops.schedule.fuse import fuse
-from firesteel.loops.schedule.loop_motion import copy_of, in_place, split_invariants
+from firesteel.loops.schedule.loop_bodies import copy_of, in_place, split_invariants, stencils_out_of_place
 from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
 from firesteel.runtime.ops import higher_order
 from firesteel.support import fx_nodes
@@ -120,7 +120,7 @@ class Regions:
         stacks = [(cx.symbols.indices(each.shape), each.dtype) for each in cx.example[width:]]
 
         def schedule(states: Sequence[StridedView]) -> Subprogram:
-            inner = cx.nested()
+            inner = cx.nested(is_loop=True)
             inner.symbols.turns[turn] = Symbol(turn.name, cx.symbols.ranged(count))
             inner.symbols.own_turn = turn
             layouts = [*(each.strides for each in states), *(dense(sizes[1:]) for sizes, _ in stacks)]
@@ -165,7 +165,7 @@ class Regions:
         given = [_operand(cx, each) for each in extra]
 
         def schedule(states: Sequence[StridedView]) -> Subprogram:
-            return self.schedule(cx.nested(), body, [*states, *given], [each.strides for each in states])
+            return self.schedule(cx.nested(is_loop=True), body, [*states, *given], [each.strides for each in states])
 
         states, scheduled = _agree_on_layouts(outer, carried, schedule)
         tested = self.schedule(cx.nested(), test, [*states, *given], [None], torch.bool)
@@ -222,6 +222,8 @@ class Regions:
             if node in outputs_of(body.graph)[at + 1 :]:  # each has memory of its own
                 views[at] = place(node, strides)
         lowering.result.outputs = tuple(views)
+        if cx.is_repeated:
+            stencils_out_of_place(cx)
         builder = StepBuilder(cx, fuse(cx, lowering.result), self.top.result.inputs, cx.fresh_name("b") + "t")
         steps = hoist_calls(builder.build(), cx.hint)
         pairs = zip(operands, values)
@@ -328,11 +330,10 @@ def _match(cx: Context, example: object, value: object) -> None:
 
 def _predicate(cx: Context, predicate: Lazy | ir.Scalar | Expr) -> tuple[ir.Buffer | ir.Scalar, dict[str, StridedView]]:
     """Give a bool that the host has, or else a parameter with the memory in which a kernel leaves one."""
-    if isinstance(predicate, ir.Scalar) and predicate.type is bool:
+    if type(predicate) is ir.Scalar and predicate.type is bool:
         return predicate, {}
-    if isinstance(predicate, ir.Scalar) or (isinstance(predicate, Lazy) and predicate.is_opaque):
-        raise Declined("kernels cannot read its predicate")
-    value = predicate.reshape(()).at(()) if isinstance(predicate, Lazy) else from_index(predicate)
+    require(not (isinstance(predicate, Lazy) and predicate.is_opaque), "kernels cannot read its predicate")
+    value = predicate.reshape(()).at(()) if isinstance(predicate, Lazy) else element(predicate, torch.bool)
     view = cx.copy(cx.map((), lambda _: value, torch.bool), ())
     buffer = ir.Buffer(cx.fresh_name("p"), ir.Storage.INPUT, torch.bool, cx.target.device, (), ())
     return buffer, {buffer.name: view}

@@ -203,6 +203,18 @@ class Hadamard(_Statement):
 
 
 @record(slots=True)
+class Carry(_Statement):
+    """A phi node: `initial` in the first iteration of its serial loop, and then what `following` was in the last one.
+
+    `result` stays in scope after the loop. Lowering makes none: a target does, when it moves a `Loop` into a kernel.
+    """
+
+    result: Value
+    initial: Value
+    following: Value
+
+
+@record(slots=True)
 class Reload(_Statement):
     """What `source` was in this iteration of an earlier serial loop over the same variables.
 
@@ -232,8 +244,9 @@ class SerialLoop(_Statement):
 
 
 Definition: TypeAlias = (
-    Constant | Argument | IndexValue | InRange | Apply | Load | Reduce | Scan | Hadamard | Reload | ContractionResult
-)
+    Constant | Argument | IndexValue | InRange | Apply | Load
+    | Reduce | Scan | Carry | Hadamard | Reload | ContractionResult
+)  # fmt: skip
 Statement: TypeAlias = Definition | Store | IndirectIndex | Check | SerialLoop
 
 

@@ -37,7 +37,7 @@ def varying_symbols(body: Sequence[ir.Statement], loop: Symbol) -> set[Symbol]:
     """The indirect indices in `body` that may change along `loop`."""
     varying: set[ir.Value | Symbol] = {loop}
     for statement in statements(body):
-        if isinstance(statement, ir.Reload | ir.Scan | ir.Hadamard | ir.Reduce):
+        if isinstance(statement, ir.Reload | ir.Scan | ir.Hadamard | ir.Reduce | ir.Carry):
             varying.add(statement.result)
         elif isinstance(statement, ir.Store | ir.Check | ir.SerialLoop):
             continue

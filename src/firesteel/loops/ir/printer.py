@@ -126,6 +126,8 @@ def _statement(statement: ir.Statement) -> str:
             return f"hadamard {block} {operands[0]}"
         case ir.Reload() | ir.Check():
             return f"{type(statement).__name__.lower()} {operands[0]}"
+        case ir.Carry():
+            return f"{operands[0]}, then {operands[1]}"
         case ir.SerialLoop(loops):
             return f"for {_loops(loops)}:"
     return "contraction result"

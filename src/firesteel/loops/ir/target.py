@@ -118,7 +118,3 @@ class Target:
     def fuse_consumers(self, steps: Sequence[ir.ProgramStep]) -> Sequence[ir.ProgramStep]:
         """Give contractions a `FusedConsumer` where that pays. The steps are in order, with no memory plan yet."""
         return steps
-
-    def optimize_loop(self, loop: ir.Loop | ir.WhileLoop) -> Sequence[ir.ProgramStep]:
-        """Give the steps that do what a loop does, in the way that suits the target. There is no memory plan yet."""
-        return [loop]

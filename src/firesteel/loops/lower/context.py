@@ -161,13 +161,15 @@ class Context:
         self.origin = NodeOrigin()
         self.sizes: Indices = ()
         self.dtype = torch.float32
+        self.is_repeated = False  # it lowers a part of a loop's body
         self._numbers = itertools.count()
 
-    def nested(self) -> Context:
+    def nested(self, is_loop: bool = False) -> Context:
         """Give the context for a body that is scheduled by itself. It shares the constants, and the supply of names."""
         inner = copy.copy(self)
         inner.symbols, inner.events, inner.values = self.symbols.nested(), [], {}
         inner.symbols.own_turn = None
+        inner.is_repeated |= is_loop
         return inner
 
     def fresh_name(self, stem: str) -> str:

@@ -12,20 +12,21 @@ from torch import fx
 
 from firesteel.loops import ir
 from firesteel.loops.ir.axes import Indices, dense
-from firesteel.loops.ir.index import Index, Symbol, at_most, product
+from firesteel.loops.ir.index import Index, Symbol, product
 from firesteel.loops.lower import layout, operators  # noqa: F401 - importing `operators` fills the table of rules
 from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.operators.scalars import following_loops
 from firesteel.loops.lower.rules import RULES, Declined, Reason, aten, require
 from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin, Stage, StridedView
+from firesteel.loops.lower.terms import Formula
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.functional import update, updated, updates_between
 from firesteel.support import fx_nodes
 from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, expression, hint_of
+from firesteel.torch_api.symbolic import SYMBOLIC, SYMBOLIC_TYPES, expression, hint_of
 
 _SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, int: int, float: float, bool: bool}
-_NEVER_RAISE = {operator.add, operator.sub, operator.mul, operator.neg, torch.sym_max, torch.sym_min}
 
 
 class InputWrite(NamedTuple):
@@ -112,8 +113,10 @@ class GraphLowering:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
                 if is_traced or node.target is aten.sym_size.int:  # other arithmetic on data may raise
                     return known
-                if cx.symbols.follows_loops(known) and self.never_raises(node):
-                    return known
+        if cx.symbols.turns and isinstance(example, SYMBOLIC) and not fx_nodes.has_effect(node):
+            args = fx.node.map_arg(fx_nodes.args_of(node), cx.values.__getitem__)
+            if (number := following_loops(cx, node.target, args)) is not None:
+                return number
         reason: str = Reason.NO_LOWERING
         if (is_region := bool(fx_nodes.bodies_of(node))) or node.target in RULES:
             mark = len(cx.events)
@@ -128,12 +131,6 @@ class GraphLowering:
         elif hasattr(called, "_schema") and any(True for _ in leaves(example, torch.Tensor)):
             left_to_aten(str(called), reason, cx.origin.stack)
         return self.host.call(node)
-
-    def never_raises(self, node: fx.Node) -> bool:
-        if node.target not in (operator.floordiv, operator.mod):
-            return node.target in _NEVER_RAISE
-        divisor: Any = fx.node.map_arg(node.args[1], self.cx.values.__getitem__)
-        return at_most(1, divisor)
 
     def apply_rule(self, node: fx.Node) -> Any:
         cx = self.cx
@@ -268,6 +265,8 @@ class HostCalls:
     def argument(self, node: fx.Node) -> Any:
         """Lower an operand of a call. A tensor gets eager's strides, since draws and result strides depend on them."""
         tensor = self.cx.values[node]
+        if isinstance(tensor, Formula):
+            return self._evaluated(tensor)
         if not isinstance(tensor, Lazy):
             return map_leaves(lambda each: self._with_strides(each, each.stage.strides), tensor, Lazy)
         stage = tensor.stage
@@ -276,6 +275,12 @@ class HostCalls:
             if tensor.is_opaque or layout.same_strides(tensor.sizes, stage.strides, strides):
                 return stage.memory
         return self._with_strides(tensor, strides)
+
+    def _evaluated(self, formula: Formula) -> ir.Scalar:
+        function, args = formula.call
+        scalar = ir.Scalar(self.cx.fresh_name("v"), formula.type)
+        self.cx.add(HostCall(function, map_leaves(self._evaluated, args, Formula), {}, scalar))
+        return scalar
 
     def late_argument(self, node: fx.Node) -> Any:
         """Lower an operand of a call that runs after inputs have been overwritten."""

@@ -107,6 +107,13 @@ class Term:
         return Term("cast", dtype, (self,))
 
 
+class Formula(ir.Scalar):
+    """A Python float or bool that follows from the index of a loop. Kernels compute it, so the host need not."""
+
+    term: Term
+    call: tuple[Callable[..., object], tuple[object, ...]]  # how the host would, for an operator that is left to ATen
+
+
 class Range(NamedTuple):
     """The condition `low <= value < high`. A bound of None always holds."""
 

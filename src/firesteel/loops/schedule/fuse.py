@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from firesteel.loops.ir.axes import Indices, address, axes_of, dense, inverse, rewrite, varying
 from firesteel.loops.ir.index import Symbol, stride_along, trip_count
 from firesteel.loops.ir.target import WORD_BYTES
@@ -47,6 +49,7 @@ MAX_COPIES = 8  # of one stage's code
 MAX_MASKED_REPEATS = 2  # evaluations of each element of a cheap stage that is only read under masks
 MAX_SIBLINGS = 4  # recent kernels that a stage may join, and small writes that may share one
 MAX_SCATTERED_LINES = 4  # cache lines of a row that a scatter writes at a time
+_ANY_OPERAND = Stage((), torch.bool, ())
 
 
 @dataclass
@@ -230,6 +233,8 @@ class _Fuser:
         if stage.body is not None and any(_cuts_vectors(write, stage) for write in stage.writes):
             stage.writes = ()
         if stage.base is not None:
+            if self.cx.is_repeated:  # a read that moved past an update would keep it from being made in place
+                self.recent.clear()
             group = self.begin(stage.sizes, stage.position, stage.origin)
             self.store(group, stage, stage.base.at(axes_of(stage.sizes)))
             group.hosts = False
@@ -252,6 +257,9 @@ class _Fuser:
             self.recent.append((group, stage, operands))
 
     def largest_operands(self, stage: Computed) -> set[Stage]:
+        """In a loop, pointwise stages are siblings whatever they read: a body of one kernel can take in its loop."""
+        if self.cx.is_repeated and not stage.per_row:
+            return {stage, _ANY_OPERAND}
         counts = {each: self.cx.count(each.sizes) for each in ancestors(stage, NEAR)}
         return {each for each, count in counts.items() if count == max(counts.values())}
 

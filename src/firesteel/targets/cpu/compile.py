@@ -30,8 +30,10 @@ from firesteel.targets.cpu.executor.assembler import Assembler
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
 from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Term, Word, word_of
 from firesteel.targets.cpu.gemm.autotune import tune
+from firesteel.targets.cpu.gemm.loop_packing import pack_ahead_of_loops
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, pointers_of
+from firesteel.targets.cpu.recurrences import interchange_loops
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.host import HostStatement, NativeStep, build_host_program, in_program_names
 from firesteel.targets.host.to_python import comment, to_python
@@ -48,6 +50,8 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     if options.mode.startswith("max-autotune"):
         program = tune(program, target, lambda each: compile_program(each, replace(options, mode="default"), target))
     program = pack_constants(program, target)
+    if any(isinstance(step, ir.Region) for step in program.steps):
+        program = interchange_loops(pack_ahead_of_loops(program, target))
     kernels = KernelSet(target, options)
     with timed("codegen"):
         launches = CpuLaunches(program, kernels)

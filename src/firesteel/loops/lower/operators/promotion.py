@@ -15,7 +15,7 @@ from firesteel.loops.ir.index import Expr, Index, Symbol
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import Declined, Reason, require
 from firesteel.loops.lower.stages import Lazy
-from firesteel.loops.lower.terms import ArgumentTerm, Term, TermFunction, constant, from_index
+from firesteel.loops.lower.terms import ArgumentTerm, Formula, Term, TermFunction, constant, from_index
 
 ScalarArg: TypeAlias = bool | int | float | Expr | ir.Scalar  # a Python number, known now or at run time
 Argument: TypeAlias = Lazy | ScalarArg
@@ -56,6 +56,8 @@ def element(value: object, dtype: torch.dtype) -> Term:
             return value.to(dtype)
         case Expr():
             return from_index(value).to(dtype)
+        case Formula():
+            return value.term.to(dtype)
         case ir.Scalar(name, kind):
             return (ArgumentTerm(name) if kind is float else from_index(Symbol(name))).to(dtype)
         case bool() | int() | float():

@@ -41,7 +41,7 @@ MIN_ROWS_IN_L2 = 16  # a longer row would be evicted before its turn, if it were
 
 def cost(statements: Iterable[ir.Statement]) -> int:
     """Estimate the instructions for one vector of these statements, apart from any serial loops among them."""
-    paid = (each for each in statements if not isinstance(each, ir.Constant | ir.Argument | ir.SerialLoop))
+    paid = (each for each in statements if not isinstance(each, ir.Constant | ir.Argument | ir.Carry | ir.SerialLoop))
     return sum(COSTS.get(each.op, 1) if isinstance(each, ir.Apply) else 1 for each in paid)
 
 
@@ -68,7 +68,11 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], p
     lanes = machine.lanes(torch.float64 if has_doubles else torch.float32)
     extent, body_cost = estimate(loop), cost(statements)
     widths = [lanes * factor for factor in INTERLEAVE_FACTORS]
-    if body_cost <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
+    if carries := sum(isinstance(each, ir.Carry) for each in statements):
+        # Each iteration of a recurrence waits for the last, so independent chains go side by side while they fit.
+        fitting = (each for each in widths if 2 * carries * each <= machine.registers * lanes)
+        lanes = next((each for each in fitting if extent >= each and body_cost <= 2 * HEAVY), lanes)
+    elif body_cost <= LIGHT and any(isinstance(each, ir.Reduce) for each in statements):
         # Interleaving makes independent chains, which hide the latency of the accumulation.
         suited = (each for each in widths if extent >= MIN_INTERLEAVED_ITERATIONS * each or not extent % each)
         lanes = next(suited, lanes)
@@ -89,7 +93,7 @@ def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> 
     """Choose the vector width along a serial loop. It is 1 where the iterations must go in order."""
     if block := hadamard_block(serial):
         return block
-    if not serial.loops or any(isinstance(each, ir.Scan) for each in serial.body):
+    if not serial.loops or any(isinstance(each, ir.Scan | ir.Carry) for each in serial.body):
         return 1
     loop = serial.loops[-1]
     varying = varying_symbols(serial.body, loop)
@@ -100,7 +104,7 @@ def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> 
 
 def vectorizes_serial_loops(machine: Machine, kernel: ir.Kernel) -> bool:
     """Whether vectors lie along the serial loops (as for sums of rows) or the last parallel loop (of columns)."""
-    if not kernel.loops or not kernel.serial_loops:
+    if not kernel.loops or not kernel.serial_loops or _has_carries(kernel):
         return not kernel.loops
     if any(map(hadamard_block, kernel.serial_loops)):
         return True
@@ -120,7 +124,7 @@ def vectorizes_serial_loops(machine: Machine, kernel: ir.Kernel) -> bool:
 
 def blocks_rows(machine: Machine, kernel: ir.Kernel) -> bool:
     """Whether a kernel with vectors along its parallel loop goes down many long rows, and can pause between them."""
-    if len(kernel.serial_loops) != 1 or len((serial := kernel.serial_loops[0]).loops) != 1:
+    if len(kernel.serial_loops) != 1 or len((serial := kernel.serial_loops[0]).loops) != 1 or _has_carries(kernel):
         return False
     across, down = kernel.loops[-1], serial.loops[0]
     is_large = estimate(across) >= MIN_BLOCKED_WIDTH and estimate(down) >= MIN_BLOCKED_HEIGHT
@@ -156,6 +160,10 @@ def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tupl
 
 def indirect_symbols(kernel: ir.Kernel) -> set[ix.Symbol]:
     return {each.symbol for each in flattened(kernel.body) if isinstance(each, ir.IndirectIndex)}
+
+
+def _has_carries(kernel: ir.Kernel) -> bool:
+    return any(isinstance(each, ir.Carry) for each in flattened(kernel.body))
 
 
 def _has_vector_math(statements: Sequence[ir.Statement]) -> bool:

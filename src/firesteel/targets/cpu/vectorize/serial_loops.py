@@ -1,4 +1,4 @@
-"""Emits the serial loops of a kernel: reductions, scans, and values that one loop spills for a later one."""
+"""Emits the serial loops of a kernel: reductions, scans, recurrences, and values that one spills for a later one."""
 
 from __future__ import annotations
 
@@ -142,7 +142,19 @@ class BodyEmitter:
             with k.when(block.first > 0):
                 for result, accumulator in accumulators.items():
                     accumulator.resume(block.saved[result])
-        body = lambda point: self._run_point(point, serial, accumulators)
+        carries = {
+            statement: k.variable(k.splat(outside[statement.initial], outside.lanes))
+            for statement in serial.body
+            if isinstance(statement, ir.Carry)
+        }
+
+        def body(point: Point) -> None:
+            for carry, variable in carries.items():
+                point[carry.result] = variable.value
+            self._run_point(point, serial, accumulators)
+            for carry, variable in carries.items():
+                variable.value = point[carry.following]
+
         with ExitStack() as nest:
             if not ix.at_most(1, ix.trip_count(serial.loops)):
                 nest.enter_context(k.when(outside.scalar_index(ix.trip_count(serial.loops)) > 0))
@@ -168,6 +180,8 @@ class BodyEmitter:
         for statement in serial.body:
             if isinstance(statement, ir.Reduce):
                 outside[statement.result] = accumulators[statement.result].result(fold=not self._lanes)
+        for carry, variable in carries.items():
+            outside[carry.result] = variable.value
 
     def _run_point(self, point: Point, serial: ir.SerialLoop, accumulators: dict[ir.Value, Accumulator]) -> None:
         k = point.k
@@ -184,7 +198,7 @@ class BodyEmitter:
             elif isinstance(statement, ir.Reload):
                 address = self._spilled(statement.source, point, serial)
                 point[statement.result] = k.load(address, point.lanes, point.mask)
-            else:
+            elif not isinstance(statement, ir.Carry):
                 point.run(statement)
             result = getattr(statement, "result", None)
             if result is not None and result.number in self._spills:

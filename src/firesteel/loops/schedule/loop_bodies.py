@@ -1,15 +1,65 @@
-"""Improves a loop's scheduled body: updates carried values in place, and moves invariant steps out."""
+"""Improves the body of a loop: chooses how each carried value is updated, and moves invariant steps out."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.analysis import reads, writes
-from firesteel.loops.ir.index import Symbol, product, symbols_of
+from firesteel.loops.ir.axes import axes_of, varying
+from firesteel.loops.ir.index import Index, Symbol, maximum, minimum, product, symbols_of
 from firesteel.loops.ir.rewrite import Steps
+from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.stages import Computed, Lazy, Read, StageWrite
+
+# Before fusion
+
+
+def stencils_out_of_place(cx: Context) -> None:
+    """Rewrite each `u[box] = f(u)` whose box is most of `u`, so that it takes one pass.
+
+    In place it takes two, through a temporary. Out of place, only the border around the box is copied.
+    """
+    for stage in cx.events:
+        if isinstance(stage, Computed) and (base := stage.base) and len(stage.writes) == 1 and stage.body is None:
+            (write,) = stage.writes
+            if 2 * cx.count(write.sizes) > cx.count(stage.sizes) and (direct := _without_temporary(write)):
+                corner = [each - axis for each, axis in zip(write.place.coordinates, axes_of(write.sizes))]
+                if len(write.sizes) == base.rank and not varying(tuple(corner)):
+                    boxes = _border(stage.sizes, corner, write.sizes)
+                    copies = [StageWrite.copying(_box(base, *box), _box(Lazy.of(stage), *box)) for box in boxes]
+                    stage.base, stage.writes = None, (direct, *copies)
+
+
+def _without_temporary(write: StageWrite) -> StageWrite | None:
+    """Undo `Context.apart_from`, for a plain write."""
+    is_plain = lambda each: each == StageWrite(write.sizes, each.place, each.value)
+    match write.value.stored_as(write.place.dtype):
+        case Read(stage=Computed(base=None, body=None, writes=[stored])) as read if is_plain(write) and is_plain(
+            stored
+        ):
+            if read.coordinates == stored.place.coordinates == axes_of(write.sizes):
+                return write._replace(value=stored.value)
+    return None
+
+
+def _border(
+    whole: Sequence[Index], corner: Sequence[Index], sizes: Sequence[Index]
+) -> Iterator[tuple[Sequence[Index], Sequence[Index]]]:
+    """Yield the corner and the sizes of the slabs that surround a box: one on either side along each axis."""
+    for axis, (extent, first, size) in enumerate(zip(whole, corner, sizes)):
+        for start, length in ((0, minimum(first, extent)), (first + size, maximum(extent - first - size, 0))):
+            rest = whole[axis + 1 :]
+            yield (*corner[:axis], start, *[0] * len(rest)), (*sizes[:axis], length, *rest)
+
+
+def _box(tensor: Lazy, corner: Sequence[Index], sizes: Sequence[Index]) -> Lazy:
+    return tensor.view(sizes, lambda point: [first + each for first, each in zip(corner, point)])
+
+
+# After scheduling
 
 
 def in_place(steps: Steps, old: ir.Buffer, new: ir.Buffer) -> Steps | None:
@@ -55,12 +105,12 @@ def copy_of(source: ir.Buffer, target: ir.Buffer) -> ir.Launch:
     return ir.Launch(kernel, (ir.Pointer(source), ir.Pointer(target)), names)
 
 
-def split_invariants(steps: Steps, varying: Collection[str]) -> tuple[Steps, Steps]:
+def split_invariants(steps: Steps, changing: Collection[str]) -> tuple[Steps, Steps]:
     """LICM. Give the steps that do the same in each iteration, and the others.
 
-    `varying` names the buffers and scalars that the loop itself changes. Of the host's calls, only arithmetic moves.
+    `changing` names the buffers and scalars that the loop itself changes. Of the host's calls, only arithmetic moves.
     """
-    varying = set(varying)
+    changing = set(changing)
     writers = Counter(buffer.name for step in steps for buffer in set(writes(step)))
     invariant: list[ir.ProgramStep] = []
     rest: list[ir.ProgramStep] = []
@@ -70,9 +120,9 @@ def split_invariants(steps: Steps, varying: Collection[str]) -> tuple[Steps, Ste
         may_move = isinstance(step, ir.Launch | ir.Contract | ir.Call) and all(writers[name] == 1 for name in written)
         if isinstance(step, ir.Call):
             may_move = step.is_pure and not used and not hasattr(step.target, "_schema")
-        if may_move and varying.isdisjoint([*used, *analysis.scalars_used_by(step)]):  # type: ignore[arg-type]
+        if may_move and changing.isdisjoint([*used, *analysis.scalars_used_by(step)]):  # type: ignore[arg-type]
             invariant.append(step)
         else:
             rest.append(step)
-            varying.update(written, *map(analysis.scalars_defined_by, analysis.calls_in([step])))
+            changing.update(written, *map(analysis.scalars_defined_by, analysis.calls_in([step])))
     return invariant, rest
