@@ -79,7 +79,7 @@ def assembly(function, inputs, target):
 
 def inner_loop(text, instruction):
     """The basic block of some assembly that has the most of an instruction."""
-    text = re.sub(r"^\s+#[A-Z_]+\n", "", text, flags=re.MULTILINE)  # what LLVM says of a fence
+    text = re.sub(r"^\s+#[A-Z_]+\n", "", text, flags=re.MULTILINE)  # the marks around empty assembly
     blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
     return max(blocks, key=lambda block: len(re.findall(instruction, block)))
 

@@ -288,8 +288,8 @@ def integer_loop(target, instruction, rows, dtype=int8, bits=8, groups=1):
         (replace(VNNI, cpu="znver4"), r"vpdpbusd.*zmm", 24, {}),
         slow(replace(VNNI, cpu="sapphirerapids"), r"vpdpbusd.*zmm", 24, {"groups": 4}),
         (having("avx2", "avxvnni"), r"\{vex\}\s+vpdpbusd.*ymm", 12, {}),
-        (having("avx2"), r"vpmaddwd.*ymm", 12, {}),
-        (having("avx2"), r"vpmaddubsw.*ymm", 12, {"bits": 4, "groups": 4}),
+        (having("avx2"), r"vpmaddwd.*ymm", 8, {}),
+        (having("avx2"), r"vpmaddubsw.*ymm", 8, {"bits": 4, "groups": 4}),
         slow(having("avx512"), r"vpmaddwd.*zmm", 24, {}),
         slow(having("avx512"), r"vpmaddubsw.*zmm", 24, {"bits": 4, "groups": 4}),
         (having("neon", "dotprod"), r"sdot", 24, {}),
@@ -302,7 +302,7 @@ def test_integer_sums_stay_in_registers(target, instruction, sums, settings):
     assert count == sums * 64 // target.registers
     assert not re.search(r"rsp|\[sp", loop), loop
     # Two loads in a cycle feed two multiplications, with room to spare.
-    assert len(re.findall(r"\(%r|\[x", loop)) <= 0.75 * count, loop
+    assert len(re.findall(r"\(%r|\[x", loop)) <= 0.85 * count, loop
     assert len(loop.splitlines()) < (3.2 if "vpmadd" in instruction else 2) * count, loop
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.ssa import SSAValue, type_suffix
+from firesteel.llvm.ssa import SSAValue
 
 PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}  # by the bytes of a register
 PMADDWD = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
@@ -51,7 +51,5 @@ def _unsigned_first(left: SSAValue, right: SSAValue) -> tuple[SSAValue, SSAValue
 
 
 def _in_order(sums: SSAValue) -> SSAValue:
-    """LLVM would turn a chain of integer additions into a tree, which spills. Its fence takes only floats."""
-    floats = sums.view(torch.float32)
-    name = f"llvm.arithmetic.fence.{type_suffix(floats.dtype, floats.lanes)}"
-    return sums.builder.intrinsic(name, floats.dtype, floats.lanes, floats).view(sums.dtype)
+    """Pin an addition with empty assembly. LLVM would make a tree of the chain and hoist its loads, and both spill."""
+    return sums.builder.effect(sums.dtype, sums.lanes, f'call {sums.type} asm sideeffect "", "=v,0"({sums})')

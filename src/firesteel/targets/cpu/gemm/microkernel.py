@@ -49,6 +49,7 @@ class Microkernel:
     paired: Microkernel | None = None  # a variant that sums the even and the odd terms in two neighbouring lanes
     bits: int = 8  # the most that an integer on the right may have
     short_steps: int = 0  # if it sums in int16: for so many steps, after which the sums are widened
+    temporaries: int = 0  # registers for products, if adding them is an instruction of its own
 
     @staticmethod
     def all_on(machine: Machine) -> list[Microkernel]:
@@ -87,7 +88,7 @@ class Microkernel:
             needed = ceil_div(columns, lanes)
             widest = min(widest, needed)
             edges = [needed % widest] if needed % widest else []
-        mr = next(each for each in FULL_MRS if (each + 1) * widest < machine.registers)
+        mr = next(each for each in FULL_MRS if (each + 1) * widest + self.temporaries < machine.registers)
         return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 
@@ -103,10 +104,10 @@ MICROKERNELS = [
     *[Microkernel("vpdpbusd", ("avxvnni",), *each, int32, 4, _widest, vpdpbusd) for each in _MIXED_SIGNS],
     # A lane gets 16 products, each at most 128 * 15 or 255 * 8 in magnitude.
     *[
-        Microkernel("vpmaddubsw", ("avx2",), *each, int32, 4, _widest, vpmaddubsw, bits=4, short_steps=8)
+        Microkernel("vpmaddubsw", ("avx2",), *each, int32, 4, _widest, vpmaddubsw, bits=4, short_steps=8, temporaries=2)
         for each in _MIXED_SIGNS
     ],
-    Microkernel("vpmaddwd", ("avx2",), int16, int16, int32, 2, _widest, vpmaddwd),
+    Microkernel("vpmaddwd", ("avx2",), int16, int16, int32, 2, _widest, vpmaddwd, temporaries=2),
     Microkernel("sdot", ("dotprod",), int8, int8, int32, 4, _widest, neon_dot),
     Microkernel("udot", ("dotprod",), uint8, uint8, int32, 4, _widest, neon_dot),
 ]
