@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Measure what no kernel can beat on this machine: fused multiply-adds from registers, and reads from memory.
+"""Measure what no kernel can beat on this machine: multiply-adds from registers, and reads from memory.
 
     python benchmarks/limits.py [--json] [WORKLOAD ...]
 
-Both run on `torch.get_num_threads()` threads. A shared machine drifts, so a workload of the race takes turns with the
+All run on `torch.get_num_threads()` threads. A shared machine drifts, so a workload of the race takes turns with the
 limit that binds it, and the median of the turns' shares is given. It counts the arithmetic of products and attention,
-or for generation the weights that are read, over the time of the whole call.
+or for generation the weights that are read, over the time of the whole call. The integer limits are those of the
+instructions that give exact sums for 8-bit and 4-bit weights, and count two operations for each multiply-add.
 """
 
 from __future__ import annotations
@@ -53,6 +54,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
     options, limits = parser.parse_args(), Roofline()
     samples = {"GFLOP/s of float32 multiply-adds": limits.gflops(), "GB/s of reads": limits.gigabytes_per_second()}
+    for weights in ("int8", "int4"):
+        samples[f"GOP/s of {weights} multiply-adds ({limits.microkernels[weights].name})"] = limits.gflops(5, weights)
     if options.json:
         return print(json.dumps({"threads": limits.threads, **samples}))
     print(f"{limits.machine.cpu}, {limits.machine.name}, {limits.threads} threads")

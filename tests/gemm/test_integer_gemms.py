@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 import torch
-from gemm_harness import HOST, TARGETS, assembly, compiled, inner_loop, random
+from gemm_harness import HOST, TARGETS, assembly, compiled, inner_loop, lowered, random
+from loop_evaluator import evaluate
 from native_harness import fenced, thread_count
 from torch import int8, uint8
 from torch.fx.experimental import proxy_tensor
@@ -78,6 +79,7 @@ def target(request, monkeypatch):
     monkeypatch.setattr(microkernel, "MICROKERNELS", rows)
     if not is_native:
         monkeypatch.setattr(IRBuilder, "intrinsic", emulated)
+        monkeypatch.setattr(dot_products, "_in_order", lambda sums: sums)  # its assembly needs a real register
     return target
 
 
@@ -255,6 +257,21 @@ def test_scales_bias_activation_and_residual_are_the_epilogue_and_a_norm_is_the_
         run = run_natively(function, [codes(1600, 32), random(1600, 1), random(1600, 64)], target, rtol=1e-5)
     *_, gemm = run.program.steps
     assert isinstance(gemm, ir.Contract) and gemm.consumer
+
+
+def test_the_contractions_mean_what_the_loop_ir_says(target):
+    weights, scales, filters = codes(2, 5, 64, bits=4), powers_of_two(2, 5, 2), codes(5, 12, 2)
+
+    def function(x, x_scales, experts):
+        grouped = quantized_mm(x, x_scales, weights, scales, bits=4, zeros=scales, experts=experts)
+        settings = {"stride": [1], "padding": [1], "dilation": [1], "groups": 1}
+        convolved = quantized_convolution(
+            x[:, :48].view(3, 12, 4), x_scales[:, :1], filters, scales[0, :, :1], **settings
+        )
+        return grouped, convolved, exact_product(x, weights[0].T)
+
+    inputs = [codes(3, 64), powers_of_two(3, 2), torch.tensor([1, 0, 1])]
+    assert all(map(torch.equal, evaluate(lowered(function, inputs, target=target)[0], inputs), function(*inputs)))
 
 
 def test_without_an_instruction_codes_are_multiplied_as_floats(monkeypatch):

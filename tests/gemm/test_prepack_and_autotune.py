@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from gemm_harness import TARGETS, assert_matches, check, compiled, lowered, random
 from torch.nn import functional as F
 
 from firesteel.llvm import machine
+from firesteel.loops import ir
 from firesteel.options import Options
 from firesteel.report.counters import counts
 from firesteel.targets.cpu.gemm import autotune
@@ -71,8 +74,8 @@ def test_weights_of_a_gemv_are_not_copied():
 def test_autotuning_keeps_the_fastest_choice_and_the_random_stream(winner, monkeypatch):
     race, raced = autotune._best_times, []
 
-    def rigged(runs, inputs):
-        seconds = race(runs, inputs)
+    def rigged(runs, *rest):
+        seconds = race(runs, *rest)
         seconds[winner] = 0.0
         raced.append(len(runs))
         return seconds
@@ -95,3 +98,27 @@ def test_autotuning_times_constant_filters_as_they_are_packed(monkeypatch):
     before = counts["tuned_gemms"]
     check_frozen(F.conv2d, random(1, 32, 14, 14), random(32, 32, 3, 3), options=Options(mode="max-autotune"))
     assert counts["tuned_gemms"] == before + 1
+
+
+@pytest.mark.parametrize(("aten_seconds", "depth"), [(0.5, 128), (0.9, 256)])
+def test_large_products_go_to_a_matrix_unit_if_that_measures_faster(aten_seconds, depth, monkeypatch):
+    race, races = autotune._best_times, []
+
+    def rigged(runs, inputs, _):
+        races.append(race(runs, inputs, 0))
+        ours, theirs = (run(*inputs) for run in runs)
+        torch.testing.assert_close(ours[0].bfloat16(), theirs)
+        return [1.0, aten_seconds]
+
+    monkeypatch.setattr(autotune, "_best_times", rigged)
+    made_up = replace(machine.host(), features=machine.host().features | {"amx-bf16"})
+
+    def is_left_to_aten(rows, dtype=torch.bfloat16, target=made_up):
+        inputs = [random(*sizes, dtype=dtype) for sizes in ((rows, depth), (130, depth), (130,))]
+        return any(isinstance(step, ir.Call) for step in lowered(F.linear, inputs, target=target)[0].steps)
+
+    others = replace(made_up, features=made_up.features - {"amx-bf16"})
+    assert not any([is_left_to_aten(4), is_left_to_aten(40, torch.float32), is_left_to_aten(40, target=others)])
+    assert not races
+    assert is_left_to_aten(40) == is_left_to_aten(50) == (aten_seconds < 0.8)
+    assert len(races) == 1  # the second program found the choice in the cache

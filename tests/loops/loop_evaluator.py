@@ -6,6 +6,7 @@ division or a wrong dtype is an `AssertionError`. Memory starts out poisoned, in
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -22,9 +23,11 @@ from firesteel.loops.ir.analysis import buffers_in, reads, writes
 from firesteel.loops.ir.contraction import (
     Attention,
     AttentionGradients,
+    Codes,
     Convolution,
     FilterGradient,
     Matmul,
+    QuantizedMatmul,
     SiblingMatmuls,
 )
 from firesteel.runtime.ops import attention
@@ -198,12 +201,31 @@ def _mentions(steps: Sequence[ir.ProgramStep]) -> Counter[str]:
     return Counter(each.name for each in buffers if each.storage in (ir.Storage.FRESH, ir.Storage.RESULT))
 
 
+def _quantized_matmul(codes, left, right, scales, zeros, left_scales, left_sums, experts):
+    by_row = lambda weight: weight.double()[experts] if experts is not None else weight.double()[None]
+    groups = left.shape[1] // (codes.group or left.shape[1])
+    weights = by_row(right).unflatten(1, (groups, -1)) + codes.offset
+    sums = (left.double().unflatten(1, (groups, 1, -1)) @ weights).squeeze(2)
+    if not codes.group:
+        return sums[:, 0].float() if left.is_floating_point() else sums[:, 0].long().int()
+    if left_sums is not None:
+        sums -= left_sums[..., None] * (codes.offset + (0 if zeros is None else by_row(zeros)))
+    sums *= (1 if scales is None else by_row(scales)) * (1 if left_scales is None else left_scales[..., None])
+    return sums.sum(1).float()
+
+
 def _contract(kind: ir.Contraction, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The value that an epilogue is given, if there is one, and then each extra."""
     wide = [each if each is None or each.dtype not in HALVES else each.float() for each in operands]
     match kind, wide:
         case Matmul(), (left, right):
             return [left @ right]
+        case QuantizedMatmul(codes), _:
+            return [_quantized_matmul(codes, *wide)]
+        case Convolution(codes=Codes(offset=offset)), (image, weight):
+            return [
+                _contract(dataclasses.replace(kind, codes=None), [image.double(), weight.double() + offset])[0].int()
+            ]
         case SiblingMatmuls(width), (left, *rights):
             return [(left @ torch.cat(rights, 1)).unflatten(1, (-1, width))]
         case Convolution(stride, dilation, groups), (image, weight):

@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import dataclasses
 import functools
 import struct
 import subprocess
@@ -17,7 +18,7 @@ from firesteel.guards import native_loop as guard_loop
 from firesteel.llvm import linker, machine
 from firesteel.runtime.cpu import abi, binding, pools
 
-NEON = machine.GENERIC["neon"]
+NEON = dataclasses.replace(machine.GENERIC["neon"], features=frozenset({"neon", "dotprod"}))
 PAGE = 4096
 folder = tempfile.TemporaryDirectory(prefix="firesteel-neon-")
 guest = Path(folder.name, "guest")

@@ -100,6 +100,10 @@ class Target:
         """Tell the user why this contraction is left to ATen. None accepts it."""
         return None if type(contraction) in self.contractions else "on this device, ATen has the kernels for it"
 
+    def prefers_aten(self, dtype: torch.dtype, sizes: Sequence[int], is_constant: bool) -> bool:
+        """Whether ATen is faster at a matmul of about these rows, depth and columns. Its weight may be a constant."""
+        return False
+
     def may_mix(self, convolution: Convolution, window: Sequence[int]) -> bool:
         """Whether it has a faster algorithm for this convolution, which needs the licence `Convolution.may_mix`."""
         return False

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import field
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -21,9 +24,11 @@ from firesteel.loops.ir.contraction import (
 )
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, ReductionSplit, SplitK, Target
+from firesteel.options import Options
 from firesteel.support.records import record
+from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
-from firesteel.targets.cpu.gemm import winograd
+from firesteel.targets.cpu.gemm import autotune, winograd
 from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
 CONTRACTIONS = frozenset(
@@ -50,6 +55,8 @@ BALANCED_JOBS_PER_THREAD = 4  # with so many, a remainder matters little
 @record(kw_only=True)
 class CpuTarget(Target):
     tiles: TileBudget
+    machine: Machine
+    measured: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def refusal(self, contraction: ir.Contraction, operand_sizes: Sequence[Sequence[Index]]) -> str | None:
         match contraction, operand_sizes:
@@ -59,6 +66,10 @@ class CpuTarget(Target):
                 if not (at_most(query[-1], MAX_HEAD_WIDTH) and at_most(value[-1], MAX_HEAD_WIDTH)):
                     return f"its heads are wider than {MAX_HEAD_WIDTH}"
         return super().refusal(contraction, operand_sizes)
+
+    def prefers_aten(self, dtype: torch.dtype, sizes: Sequence[int], is_constant: bool) -> bool:
+        compile_untuned = partial(compile_program, options=Options(), target=self.machine)
+        return autotune.aten_is_faster(self.machine, dtype, sizes, is_constant, compile_untuned, self.measured)
 
     def may_mix(self, convolution: Convolution, window: Sequence[int]) -> bool:
         """Winograd's algorithm is for dense 3x3 windows."""
@@ -108,4 +119,5 @@ def describe(machine: Machine | None = None) -> CpuTarget:
         integer_dots=tuple(IntegerDot(each.left, each.kr, each.bits, not each.right.is_signed) for each in integers),
         gemm=THRESHOLDS,
         tiles=TileBudget(),
+        machine=machine,
     )

@@ -1,4 +1,4 @@
-"""Measures this machine's roofline, for the HTML report: peak FMA throughput, and memory read bandwidth."""
+"""Measures this machine's roofline, for the HTML report: peak multiply-adds, and memory read bandwidth."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from firesteel.llvm import codegen, machine
 from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.platform import Library
+from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
 CHAINS = 12  # independent sums, enough to hide the latency of a multiply-add
 STREAMS = 4
@@ -21,16 +22,17 @@ PIECE_ALIGNMENT = 1024  # bytes: whole vectors for each stream
 READ_BYTES = 512 << 20  # far more than any cache
 
 
-def emit_multiply_adds(b: IRBuilder) -> None:
+def emit_multiply_adds(b: IRBuilder, name: str, microkernel: Microkernel) -> None:
     data, iterations, lanes = b.pointer_parameter(torch.float32), b.parameter(), b.machine.lanes()
+    dtype = torch.int16 if microkernel.short_steps else microkernel.accumulator
+    totals = [b.variable(b.load(data + chain * lanes, lanes).view(dtype)) for chain in range(CHAINS)]
     factor = b.load(data, lanes)
-    totals = [b.variable(b.load(data + chain * lanes, lanes)) for chain in range(CHAINS)]
     with b.loop(0, iterations):
-        for total in totals:
-            total.value = b.fma(factor, factor, total.value)
+        for total in totals:  # LLVM would hoist a product that is an instruction of its own, if it never changed
+            total.value = microkernel.step(total.value if microkernel.temporaries else factor, factor, total.value)
     for chain, total in enumerate(totals):
-        b.store(data + chain * lanes, total.value)
-    b.finish("multiply_adds", export=True)
+        b.store(data + chain * lanes, total.value.view(torch.float32))
+    b.finish(name, export=True)
 
 
 def emit_reads(b: IRBuilder) -> None:
@@ -44,22 +46,29 @@ def emit_reads(b: IRBuilder) -> None:
 
 
 class Roofline:
-    """Runs both microbenchmarks on `torch.get_num_threads()` threads. Each repeat gives one sample."""
+    """Runs the microbenchmarks on `torch.get_num_threads()` threads. Each repeat gives one sample."""
 
     def __init__(self) -> None:
         self.machine = machine.current()
         self.threads = torch.get_num_threads()
         module = Module(self.machine)
-        emit_multiply_adds(IRBuilder(module))
+        rows = Microkernel.all_on(self.machine)
+        self.microkernels = {"float32": next(row for row in rows if row.left == torch.float32)}
+        for bits in (8, 4):  # the fastest for such codes, or else float32's
+            suited = (row for row in rows if row.accumulator == torch.int32 and row.bits >= bits)
+            self.microkernels[f"int{bits}"] = next(suited, self.microkernels["float32"])
+        for name, microkernel in self.microkernels.items():
+            emit_multiply_adds(IRBuilder(module), name, microkernel)
         emit_reads(IRBuilder(module))
         self._library = Library(codegen.machine_code(module))
         self._pieces = PIECES * self.threads
         self._pool = ThreadPoolExecutor(self.threads)
 
-    def gflops(self, repeats: int = 15) -> list[float]:
+    def gflops(self, repeats: int = 15, weights: str = "float32") -> list[float]:
+        """Count two operations for each multiply-add, with the instruction for `weights`, a key of `microkernels`."""
         data = torch.ones(self._pieces, CHAINS * self.machine.lanes())
-        flops = 2 * data.numel() * ITERATIONS
-        return [flops / self._seconds("multiply_adds", data, ITERATIONS) / 1e9 for _ in range(repeats)]
+        flops = 2 * data.numel() * ITERATIONS * self.microkernels[weights].kr
+        return [flops / self._seconds(weights, data, ITERATIONS) / 1e9 for _ in range(repeats)]
 
     def gigabytes_per_second(self, repeats: int = 15) -> list[float]:
         count = READ_BYTES // self._pieces // PIECE_ALIGNMENT * PIECE_ALIGNMENT // torch.float32.itemsize

@@ -36,6 +36,7 @@ def widen(cx: Context, tensor: Lazy) -> Lazy:
 @lowers(aten.mm.default, aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     require_float(left, right)
+    _require_no_faster_in_aten(cx, left, right)
     if cx.node.target is aten.mm.default and (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
@@ -50,6 +51,12 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], columns, depth)) > 1:
         return _split_k(cx, left, right, parts)
     return _gemm(cx, left, right)
+
+
+def _require_no_faster_in_aten(cx: Context, left: Lazy, right: Lazy) -> None:
+    sizes = [cx.hint(size) for size in (*left.sizes[-2:], right.sizes[-1] if right.rank > 1 else 1)]
+    is_faster = cx.target.prefers_aten(left.dtype, sizes, cx.is_constant(right))
+    require(not is_faster, "ATen measures faster at this size, on this processor's matrix unit")
 
 
 def split_k_parts(cx: Context, rows: Index, columns: Index, depth: Index) -> int:
@@ -97,6 +104,7 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: ScalarArg = 1, alpha: ScalarArg = 1) -> Lazy:
     require_float(bias, left, right)
     require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
+    _require_no_faster_in_aten(cx, left, right)
     if (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
     result = (matrix_vector if right.rank == 1 else matmul)(cx, left, right)
