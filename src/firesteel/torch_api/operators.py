@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -103,3 +106,51 @@ def python_kernel(op: Operator) -> Any:
     function, kernels = getattr(definition, "_init_fn", None), getattr(definition, "_backend_fns", {}).values()
     closures = [getattr(getattr(kernel, "__wrapped__", None), "__closure__", None) or () for kernel in kernels]
     return function if all(any(cell.cell_contents is function for cell in each) for each in closures) else None
+
+
+def schema_of(op: Operator) -> str:
+    return str(op._schema)
+
+
+def composite_kernel(op: Operator) -> FunctionType | None:
+    """Return the Python function that is an operator's only kernel, as `CompositeImplicitAutograd`, or None."""
+    return _composite_kernel(op, torch._C._dispatch_dump(op.name()))
+
+
+_ARGUMENTS: dict[str, Any] = {
+    "Optional": None, "List": [], "int": 0, "SymInt": 0, "float": 0.0, "number": 0, "bool": False, "str": "",
+    "ScalarType": torch.float32, "Device": "cpu",
+}  # fmt: skip
+
+
+@functools.cache
+def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
+    """Only C++ holds the function. So the operator is called, and a profiler hook stops it before its first line."""
+    kernels = [line for line in registrations.splitlines() if " :: " in line]
+    if len(kernels) != 1 or not kernels[0].startswith("CompositeImplicitAutograd") or ":: (none) " not in kernels[0]:
+        return None
+    frames: list[FrameType] = []
+
+    def stop(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            frames.append(frame)
+            raise RuntimeError
+
+    def call() -> None:
+        examples = _ARGUMENTS | {"Tensor": torch.empty(0)}
+        arguments = {each.name: examples[kind_of(each)] for each in parameters(op)}
+        sys.setprofile(stop)
+        try:
+            op._op(**arguments)
+        finally:
+            sys.setprofile(None)
+
+    with ThreadPoolExecutor(1, "firesteel") as pool:  # a new thread has no mode, and no profiler of the user's
+        pool.submit(call)
+    functions = (each for frame in frames for each in gc.get_referents(frame) if type(each) is FunctionType)
+    return next((each for each in functions if each.__code__ is frames[0].f_code), None)
+
+
+def kind_of(parameter: Any) -> str:
+    """Return the outermost name in a parameter's type, such as `Tensor`, `List` or `ScalarType`."""
+    return str(parameter.real_type).partition("[")[0]

@@ -20,6 +20,7 @@ from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError, draws, format_type, op_name
 from firesteel.passes import Pass, apply, is_decided_by_data, keeps_shapes, name_of
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
+from firesteel.runtime.ops.quantized import quantized_mm
 from firesteel.support.fx_nodes import (
     args_of,
     has_effect,
@@ -115,7 +116,7 @@ def _pairs(node: Node, results: Any) -> list[tuple[Node, Any]]:
 class NewCall:
     """A call to be added. Its arguments hold nodes, other new calls and constants.
 
-    The target is an ATen operator, or any function of tensors, whose own calls are then recorded.
+    The target is an ATen operator or `quantized_mm`, or any function of tensors, whose own calls are then recorded.
     """
 
     def __init__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -165,7 +166,7 @@ def build(builder: GraphBuilder, node: Node, replacement: NewCall | Node) -> Any
 
 def _build(builder: GraphBuilder, call: NewCall) -> Any:
     args, kwargs = map_leaves(lambda inner: _build(builder, inner), (call.args, call.kwargs), NewCall)
-    if isinstance(call.target, Operator):
+    if isinstance(call.target, Operator) or call.target is quantized_mm:
         return builder.call(call.target, *args, **kwargs)
     functionalizer = Functionalizer(builder)
 

@@ -5,6 +5,7 @@ object. What it reads beyond that, such as a class's attributes or a function's 
 """
 
 import enum
+import functools
 import hashlib
 import importlib
 import os
@@ -14,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from firesteel.torch_api.operators import OWN_NAMESPACES
+from firesteel.torch_api.operators import OWN_NAMESPACES, composite_kernel, overloads_of, schema_of
 
 _IMMUTABLE_TYPE = 1 << 8  # bits of `type.__flags__`
 _HEAP_TYPE = 1 << 9
@@ -148,8 +149,13 @@ def _other(obj: Any) -> tuple[Any, ...] | None:
         return ("",)
     if cls.__module__ == "numpy" and cls.__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return obj.__name__, _release("numpy")
+    if cls is functools._lru_cache_wrapper and type(function := vars(obj).get("__wrapped__")) is types.FunctionType:
+        return _function(function)
     if cls.__module__ == "torch._ops" and cls.__name__ in ("OpOverload", "OpOverloadPacket"):
-        return (str(obj),) if str(obj).partition(".")[0] in OWN_NAMESPACES else None
+        if str(obj).partition(".")[0] in (*OWN_NAMESPACES, "quantized"):
+            return (str(obj),)
+        overloads = overloads_of(obj)  # the Python that defines a composite is traced, and has guards of its own
+        return tuple(map(schema_of, overloads)) if all(map(composite_kernel, overloads)) else None
     return None
 
 

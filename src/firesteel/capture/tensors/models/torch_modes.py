@@ -26,7 +26,9 @@ _SETTINGS = """get_default_dtype is_inference_mode_enabled get_num_threads is_an
     is_anomaly_check_nan_enabled _C._is_autocast_available _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
     cuda.is_available cuda.device_count
     xpu.is_available mps.is_available backends.mps.is_available accelerator.is_available cuda.is_initialized
-    cuda.is_bf16_supported distributed.is_available distributed.is_initialized"""
+    cuda.is_bf16_supported distributed.is_available distributed.is_initialized cpu._is_avx2_supported
+    cpu._is_avx512_supported cpu._is_avx512_bf16_supported cpu._is_vnni_supported cpu._is_amx_tile_supported
+    cpu._is_amx_fp16_supported"""
 _NOT_SETTINGS = ("_get_function_stack_at", "_get_dispatch_stack_at", "_get_tracing_state")
 
 

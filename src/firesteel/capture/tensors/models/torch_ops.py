@@ -3,17 +3,18 @@
 import dis
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from firesteel.capture.interpreter.exits import Restart, RunInCPython, SideExit, throw
-from firesteel.capture.interpreter.tracer import Model, Outcome, models, rule
-from firesteel.capture.interpreter.values import Const, Known, Value
+from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, models, rule
+from firesteel.capture.interpreter.values import Const, Known, Value, new_tuple
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
-from firesteel.capture.tensors.recording.op_arguments import OpArguments
+from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_tensor
 from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
@@ -147,12 +148,66 @@ def _custom_operator(target: Any, tracer: TorchTracer, /, *args: Value, **kwargs
     That takes back the answer of `is_compiling()`, though, and code that has asked often fits one graph only under that
     answer. There an operator stays in the graph if its bytecode shows that it only computes.
     """
+    if (result := _through_composite(tracer, target, args, kwargs)) is not None:
+        return result
     if tracer.retrace.compiling and tracer.retrace.asked_compiling:
         try:
             if _only_computes(tracer, target) and _reaches_its_kernel_at_once(tracer, [*args, *kwargs.values()]):
                 return record(tracer, target, args, kwargs)
         except SideExit:
             pass
+    raise RunInCPython
+
+
+def _through_composite(tracer: TorchTracer, target: Any, args: Sequence[Value], kwargs: Keywords) -> Value | None:
+    """An operator that is only a name for a Python function is traced as that function. None leaves it to CPython."""
+    env, refused = tracer.env, tracer.retrace.refused_calls
+    op, *others = operators.overloads_of(target)
+    results = list(map(operators.kind_of, operators.results(op)))
+    if others or set(results) != {"Tensor"} or (call := (target, tracer.stack())) in refused:
+        return None
+    if (real := operators.composite_kernel(op)) is None:
+        return None
+    overload = env.refer_to(target)
+    if op is not target:
+        overload = overload.attribute(str(op).rpartition(".")[2])
+    kernel = env.found(real, env.refer_to(operators.composite_kernel).call(overload))
+    types = {each.name: str(each.real_type) for each in operators.parameters(op)}
+    if len(args) > len(types) or not kwargs.keys() <= types.keys():
+        return None
+    floor = len(tracer.frames)
+    try:
+        positional = [_as_parameter(tracer, kind, value) for kind, value in zip(types.values(), args)]
+        named = {name: _as_parameter(tracer, types[name], value) for name, value in kwargs.items()}
+        result = tracer.run(tracer.call(kernel, positional, named))
+        tensors = tracer.unpack(result) if len(results) > 1 else [result]
+        if len(tensors) != len(results) or not all(is_tensor(tracer, each) for each in tensors):
+            raise RunInCPython
+    except SideExit:
+        del tracer.frames[floor:]
+        refused.add(call)
+        raise RunInCPython from None
+    return new_tuple(tensors) if len(results) > 1 else result
+
+
+_PARAMETER_TYPES: dict[str, type | tuple[type, ...]] = {
+    "Tensor": torch.Tensor, "number": (int, float, complex), "bool": bool, "str": str, "ScalarType": torch.dtype,
+    "Device": torch.device,
+}  # fmt: skip
+
+
+def _as_parameter(tracer: TorchTracer, kind: str, value: Value) -> Value:
+    """Convert an argument as the dispatcher does on the way to a Python kernel. `kind` is such as `List[int]`."""
+    outer, _, inner = kind.removesuffix("]").partition("[")
+    cls = tracer.env.type_of(value)
+    if outer == "Optional":
+        return value if cls is type(None) else _as_parameter(tracer, inner, value)
+    if outer == "List" and issubclass(cls, (tuple, list)):
+        return new_list([_as_parameter(tracer, inner, item) for item in tracer.unpack(value)])
+    if outer == "float" and cls in (int, float):
+        return tracer.apply(float, value)
+    if (outer in ("int", "SymInt") and cls is int) or issubclass(cls, _PARAMETER_TYPES.get(outer, ())):
+        return value
     raise RunInCPython
 
 

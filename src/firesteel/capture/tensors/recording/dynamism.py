@@ -127,7 +127,7 @@ def is_weight(tensor: object, source: Source) -> bool:
     match source:
         case ItemSource(AttrSource(wrapper, "__dict__")) if wrapper.mentions("_parameters"):
             return True
-    return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers")
+    return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers", "_packed_params")
 
 
 def _is_in_a_record(source: Source) -> bool:
