@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from torch import fx
 
+import firesteel.capture.blocks.repeats
 import firesteel.capture.builtins
 import firesteel.capture.emit.reconstruct
 import firesteel.capture.tensors.models  # noqa: F401

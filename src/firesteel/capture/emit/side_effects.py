@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from firesteel.capture.blocks.repeats import with_replayed
 from firesteel.capture.builtins.iteration import SteppedIterators
 from firesteel.capture.cached_calls import CachedCalls
 from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
@@ -139,7 +140,8 @@ def guard_aliasing(writer: EpilogueWriter) -> None:
 def _keep_apart(writer: EpilogueWriter, written: list[Known], read: list[Known]) -> None:
     if written:
         ours = set(written)
-        writer.env.keep_apart([value.source for value in written], [v.source for v in read if v not in ours])
+        others = [value for value in with_replayed(writer.tracer, read) if value not in ours]
+        writer.env.keep_apart([value.source for value in written], [v.source for v in others])
 
 
 # Writes that other threads may be waiting for

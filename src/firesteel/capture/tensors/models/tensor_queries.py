@@ -298,7 +298,9 @@ def _constant_list(tracer: TorchTracer, tensor: Value) -> Value | None:
         done: dict[RecordedOp, Any] = {}
         with suppress(_NotConstant), function_modes_hidden():
             real = _evaluate(tracer, tensor.node, done)
-            return None if _may_be_written(tracer, done) else folding.adopt(tracer, real.tolist(), None)
+            if not _may_be_written(tracer, done):
+                tracer.graph.evaluated.update(done)
+                return folding.adopt(tracer, real.tolist(), None)
     return None
 
 

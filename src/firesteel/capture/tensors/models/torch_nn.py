@@ -47,8 +47,11 @@ def get_member(tracer: TorchTracer, module: Value, name: Value, /) -> Outcome:
     return tracer.as_written(_GET, module, name)
 
 
-@models(*_unless_patched(_CALL))
+MODULE_CALLS = _unless_patched(_CALL)
+
+
 def call_module(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Trace a module's call. `capture/blocks/` has the model, which comes here unless it can replay another's."""
     if type(module) is not Known or not _only_calls_forward(tracer, module):
         return tracer.as_written(_CALL, module, *args, **kwargs)
     return tracer.call(tracer.attribute(module, "forward"), args, kwargs)

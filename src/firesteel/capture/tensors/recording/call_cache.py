@@ -81,7 +81,7 @@ class CallCache:
 
     def load(self, key: Hashable, operands: Sequence[Tensor]) -> Any:
         with function_modes_hidden():
-            return map_leaves(lambda each: self._rebuild(each, operands), self._results[key], (_SameAs, _NewTensor))
+            return map_leaves(lambda each: self.rebuild(each, operands), self._results[key], (_SameAs, _NewTensor))
 
     def pin(self, fake: Tensor) -> None:
         """Read an input's metadata once, and not at each of its uses."""
@@ -92,8 +92,8 @@ class CallCache:
         if (key := self.key(metadata, {}, ())) is None:
             return make()
         if key not in self._results:
-            self._results[key] = self._template(make(), ())
-        return self._rebuild(self._results[key], ())
+            self._results[key] = self.template(make(), ())
+        return self.rebuild(self._results[key], ())
 
     # Calls that do run
 
@@ -117,7 +117,7 @@ class CallCache:
             self._find_base(fake, operands)
         if key is not None and not written:
             with suppress(UncacheableError):
-                self._results[key] = self._template(result, operands)
+                self._results[key] = self.template(result, operands)
 
     def after_failure(self, operands: Sequence[Tensor]) -> None:
         """Replicas of one result share a storage, so the operator may wrongly have found them to overlap."""
@@ -139,11 +139,12 @@ class CallCache:
         if owners:
             self._alias_sets[id(result)] = result, owners[0]
 
-    def _template(self, result: Any, operands: Sequence[Tensor]) -> Any:
+    def template(self, result: Any, operands: Sequence[Tensor]) -> Any:
+        """Describe a result, so that `rebuild` can make its replica for other operands."""
         if result is None:
             return None
         if isinstance(result, (tuple, list)):
-            return getattr(result, "_make", type(result))([self._template(item, operands) for item in result])
+            return getattr(result, "_make", type(result))([self.template(item, operands) for item in result])
         for position, fake in enumerate(operands):
             if result is fake:
                 return _SameAs(position)
@@ -152,7 +153,7 @@ class CallCache:
         view_of = next((position for position, fake in enumerate(operands) if self.aliases(fake) is aliases), None)
         return _NewTensor(meta_of(result), result.fake_device, number, result.requires_grad, result.is_leaf, view_of)
 
-    def _rebuild(self, template: _SameAs | _NewTensor, operands: Sequence[Tensor]) -> Tensor:
+    def rebuild(self, template: _SameAs | _NewTensor, operands: Sequence[Tensor]) -> Tensor:
         if isinstance(template, _SameAs):
             return operands[template.position]
         with torch.inference_mode(False):

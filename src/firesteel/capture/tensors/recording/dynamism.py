@@ -95,6 +95,9 @@ class Dynamism:
         is_attribute = (isinstance(part, (AttrSource, MethodSource)) for part in source.walk())
         return len(seen) > 1 or bool(self.choice and not any(is_attribute))
 
+    def has_seen(self, number: float, source: Source) -> bool:
+        return _key(type(number).__name__, source) in self.history.numbers
+
     def keeps_changing(self, origin: Any, source: Source) -> bool:
         """Tell whether a tensor has been compiled for many shapes, or a number for many values."""
         if isinstance(origin, torch.Tensor):

@@ -34,6 +34,7 @@ class GraphInput:
     origin: Known  # the value that the tensor or the symbol comes from
     sizes: Sequence[Any] = ()
     strides: Sequence[Any] = ()
+    is_guarded: bool = False  # as a part of a block that is like another
 
 
 class GraphInputs:
@@ -158,13 +159,13 @@ class GraphInputs:
             return self._numbers[source.text]
         if not (number in INT64 if type(number) is int else math.isfinite(number)):
             return None
-        if not self._follows_a_change(source) or source.text in self.dynamism.pinned:
+        if not self.follows_a_change(source) or source.text in self.dynamism.pinned:
             return None
         scalar = self._symbol(self.fakes.number(number), number, source, value)
         op = self._numbers[source.text] = self.symbols[expression(scalar)]
         return op
 
-    def _follows_a_change(self, source: Source) -> bool:
+    def follows_a_change(self, source: Source) -> bool:
         """Tell whether a number, or any that it is computed from, changes. All of them enter the history."""
         pending = [source]
         seen = set()

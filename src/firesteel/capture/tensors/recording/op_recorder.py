@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -39,6 +39,8 @@ class OpRecorder:
         self.overrides = TracedOverrides(self.modes)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
+        self.evaluated: set[RecordedOp] = set()  # constant tensors whose values the trace has used
+        self.blocks: list[list[RecordedOp]] = []  # the ops of each call of a repeated module
         self.batch_levels = 0  # calls of vmap that are under way
         self.transform_levels = 0  # calls of any transform of `torch.func` that are under way
         self.has_transforms = False  # so a fake's strides may not be the real tensor's
@@ -56,6 +58,11 @@ class OpRecorder:
     @property
     def has_inputs(self) -> bool:
         return "inputs" in vars(self)
+
+    def context(self) -> Hashable:
+        """Return all that decides what a call records, apart from its arguments and what it reads under guards."""
+        modes = *self.modes.changed.items(), self.modes.deeper, self.skipped_modes, len(self.overrides.blocks)
+        return id(self.ops), *modes, self.has_transforms, len(self.confined)
 
     # Recording
 

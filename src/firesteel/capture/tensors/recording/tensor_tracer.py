@@ -135,7 +135,7 @@ class TorchTracer(Interpreter):
 def _guard_inputs(inputs: GraphInputs) -> None:
     env = inputs.env
     for op in inputs.tensors.values():
-        for guard in _tensor_guards(inputs, inputs.all[op]):
+        for guard in () if inputs.all[op].is_guarded else tensor_guards(inputs, inputs.all[op]):
             env.guard(guard, cause=op.stack)
     floats = {symbol for symbol, op in inputs.symbols.items() if type(op.example) is torch.SymFloat}
     for symbol, op in inputs.symbols.items():
@@ -153,7 +153,7 @@ def _guard_inputs(inputs: GraphInputs) -> None:
         env.guard(Truth(env.refer_to(have_memory).call(listed)), cause=on_gpu[0].stack)
 
 
-def _tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
+def tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
     real, source = given.real, given.source
     if _are_static([*given.sizes, *given.strides]):
         yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
