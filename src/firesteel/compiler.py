@@ -40,7 +40,7 @@ class Compiler:
     def __init__(self, name: str, options: Options) -> None:
         self.name = name
         self.options = options
-        self._rolled_loops: dict[Any, Any] = {}
+        self._split_loops: dict[Any, Any] = {}
         self._reported_breaks: set[Break] = set()
         self._reported_shortage = False
 
@@ -96,7 +96,7 @@ class Compiler:
         from firesteel.capture.interpreter.exits import RetraceState
 
         reports_compiling = self.options.fullgraph or not site.chain
-        return RetraceState(self.options, site.history, self._rolled_loops, compiling=reports_compiling)
+        return RetraceState(self.options, site.history, self._split_loops, compiling=reports_compiling)
 
     def _report_fault(self, error: Exception, call: tuple[Any, ...] | None) -> None:
         from firesteel.verify.reproducer import write_failed_compile

@@ -10,13 +10,15 @@ from capture_harness import Graphs, counting, same
 
 import firesteel
 from firesteel.capture.interpreter import limits
+from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 X = torch.linspace(-1, 1, 4)
 
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    """The real ones take seconds to reach."""
+    """The real ones take seconds to reach, and only a loop that cannot be rolled reaches them."""
+    monkeypatch.setattr(TorchTracer, "can_roll", lambda tracer: False)
     for name, value in {"MAX_ITERATIONS": 200, "LONG_LOOP": 20, "LONG_LOOP_NODES": 100, "MAX_WORK": 20_000}.items():
         monkeypatch.setattr(limits, name, value)
 
@@ -97,7 +99,7 @@ def test_a_long_loop_of_tensor_work_compiles_its_body_once(fullgraph, low_limits
     assert graphs.calls == limits.MAX_ITERATIONS * 2
 
 
-def test_a_long_while_loop_is_rolled_too(low_limits):
+def test_a_long_while_loop_is_split_too(low_limits):
     def program(x, iterations):
         iteration = 0
         while iteration < iterations:

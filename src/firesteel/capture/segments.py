@@ -22,7 +22,8 @@ from firesteel.capture.interpreter.exits import Raised, Restart, RetraceState, R
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual
-from firesteel.capture.tensors.recording.tensor_tracer import GraphCall, TorchTracer
+from firesteel.capture.rolling.planner import RollingTracer
+from firesteel.capture.tensors.recording.tensor_tracer import GraphCall
 from firesteel.errors import FiresteelError, GraphBreakError
 from firesteel.guards.guard_map import GuardMap
 from firesteel.guards.sources import RootSource, Source, is_input
@@ -106,7 +107,7 @@ class TraceAttempt:
     ) -> None:
         self.retrace, self.backend = retrace, backend
         self.first_code: CodeType | None = None  # the user's code in which the segment starts
-        self.tracer = TorchTracer(retrace)
+        self.tracer = RollingTracer(retrace)
         self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
@@ -180,7 +181,7 @@ class TraceAttempt:
             if frame.index == 0 and len(tracer.frames) < LABELLED_DEPTH:
                 self._label(frame)
             try:
-                if retrace.rolled_loops and (planned := retrace.rolled_loops.get(frame.loop_key(frame.index))):
+                if retrace.split_loops and (planned := retrace.split_loops.get(frame.loop_key(frame.index))):
                     if tracer.step or not isinstance(planned, Split):  # or else the segment starts at this header
                         raise type(planned)(*planned.args)
                 if tracer.lifetimes.watched and boundary == tracer.step and tracer.lifetimes.is_finalizer_due():
@@ -200,6 +201,7 @@ class TraceAttempt:
                 raise
             except SideExit as stop:
                 stop.stack = tracer.stack()
+                tracer.reconsider(stop)
                 self._stop_at(tracer.builtin_step() if isinstance(stop, exits.WillRaise) else tracer.step, stop)
             except Raised as raised:
                 if raised.error not in tracer.raised_at:
@@ -308,6 +310,7 @@ class TraceAttempt:
     def _compile_graph(self, writer: EpilogueWriter) -> GraphCall | None:
         lifetimes.check_dropped(self.tracer, writer.built)
         self.is_tracing = False
+        self.tracer.headers = set()  # the step at an exit is traced once more, for its guards alone
         graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
         writer.replay_writes()
         return graph

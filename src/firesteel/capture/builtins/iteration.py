@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from firesteel.capture.builtins.mappings import READABLE, VIEWS, viewed
+from firesteel.capture.builtins.plain_values import RangeBounds, bounds_of
 from firesteel.capture.builtins.sequences import methods
 from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.bytecode.generator_protocol import next_or, send, suspension_of
@@ -36,6 +37,7 @@ from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.set_order import SETS, in_order
 from firesteel.capture.interpreter.storage import Items, KnownItems
+from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.tracer import Outcome, Tracer, gets, models, models_each
 from firesteel.capture.interpreter.values import DONE, NONE, Concrete, Const, Contents, Known, Value, Virtual, new_tuple
 from firesteel.runtime.polyfills import iterators, operations, stdlib
@@ -232,6 +234,18 @@ class Cursor(Contents):
     part: str = ""  # of a dict or a set: "keys", "values" or "items"
     position: int = 0
     has_ended: bool = False
+    rolled: Value | None = None  # the symbolic number of steps that a rolled loop has taken, besides `position`
+
+    def where(self, tracer: Tracer) -> Value:
+        steps = Const(self.position)
+        return steps if self.rolled is None else tracer.apply(operator.add, self.rolled, steps)
+
+    def move_to(self, position: Value) -> None:
+        self.position, self.rolled = (position.obj, None) if type(position) is Const else (0, position)
+
+    def items_left(self, tracer: Tracer) -> Value:
+        """Count what is left of a range, as a number that may be negative."""
+        return tracer.apply(operator.sub, _length_of_range(tracer, self.container), self.where(tracer))
 
     @property
     def is_stale(self) -> bool:
@@ -240,7 +254,11 @@ class Cursor(Contents):
     def step(self, tracer: Tracer) -> Value | None:
         if self.has_ended:
             return None
-        if self.snapshot is not None and self.position == len(self.snapshot):
+        if type(self.container) is Virtual and isinstance(self.container.content, Items):
+            self.storage = self.container.content  # a rolled loop gives a list new storage
+        if self.rolled is not None:
+            item = self._item_at(tracer, self.where(tracer))
+        elif self.snapshot is not None and self.position == len(self.snapshot):
             item = None
         elif isinstance(self.storage, Table):
             assert self.snapshot is not None
@@ -254,10 +272,21 @@ class Cursor(Contents):
     def _next_item(self, tracer: Tracer, items: Items) -> Value | None:
         item = items.from_end(self.position + 1) if self.start is deque.__reversed__ else items.at(self.position)
         if isinstance(item, Known) and isinstance(self.container, Known) and type(self.container.obj) is range:
+            if tracer.headers:  # the turns that are peeled must not fix the bounds
+                return self._item_at(tracer, Const(self.position))
             for name in ("start", "step"):  # the stop may still vary
                 tracer.constant(tracer.attribute(self.container, name))
             return Const(item.obj)
         return item
+
+    def _item_at(self, tracer: Tracer, position: Value) -> Value | None:
+        if isinstance(self.storage, OpenItems):
+            return self.storage.lookup(position)
+        if tracer.env.type_of(self.container) is not range:
+            raise GraphBreak("each turn takes another item of a container")
+        start, stop, step = bounds_of(tracer, self.container)
+        item = tracer.apply(operator.add, start, tracer.apply(operator.mul, position, Const(step)))
+        return item if tracer.truth(tracer.apply(operator.lt if step > 0 else operator.gt, item, stop)) else None
 
     def _entry(self, table: Table, key: Value) -> Value:
         if self.part == "keys":
@@ -290,7 +319,23 @@ def _over_sequence(start: Any, tracer: Tracer, sequence: Value, /) -> Value:
 
 @models(range.__reversed__)
 def _over_range_backwards(tracer: Tracer, steps: Value, /) -> Outcome:
-    return iterate(tracer, tracer.apply(range.__getitem__, steps, tracer.apply(slice, NONE, NONE, Const(-1))))
+    def bounds() -> list[Value]:
+        start, _, step = bounds_of(tracer, steps)
+        end = tracer.apply(
+            operator.add, start, tracer.apply(operator.mul, _length_of_range(tracer, steps), Const(step))
+        )
+        return [*(tracer.apply(operator.sub, each, Const(step)) for each in (end, start)), Const(-step)]
+
+    backwards = tracer.apply(range.__getitem__, steps, tracer.apply(slice, NONE, NONE, Const(-1)))
+    tracer.scratch(RangeBounds)[backwards] = bounds
+    return iterate(tracer, backwards)
+
+
+def _length_of_range(tracer: Tracer, steps: Value) -> Value:
+    """Return the length of a range that is not empty, and a number below 1 for one that is."""
+    start, stop, step = bounds_of(tracer, steps)
+    span = tracer.apply(operator.sub, *((stop, start) if step > 0 else (start, stop)))
+    return tracer.apply(operator.floordiv, tracer.apply(operator.add, span, Const(abs(step) - 1)), Const(abs(step)))
 
 
 def _over_table(start: Any, cls: type, part: str, tracer: Tracer, owner: Value, /) -> Value:

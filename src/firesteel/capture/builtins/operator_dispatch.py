@@ -306,6 +306,7 @@ class _Addresses(dict[object, Virtual]):
 @models(id)
 def address(tracer: Tracer, obj: Value, /) -> Value:
     """Model `id`. For a real object it is a Known number, which each call recomputes."""
+    tracer.env.require_identity(obj)
     if type(obj) is Virtual and obj.cls is tuple and not obj.content:
         obj = Const(())
     if type(obj) is Known or (type(obj) is Const and not values.is_copied(obj.obj)):

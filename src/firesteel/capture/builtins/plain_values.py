@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -178,9 +178,26 @@ def as_index(tracer: Tracer, value: Value) -> Value:
     return tracer.apply(operator.index, value)
 
 
+class RangeBounds(dict[Value, Callable[[], Sequence[Value]]]):
+    """The start, stop and step of each range that was made from numbers that vary, in terms of those."""
+
+
 @models(range)
 def make_range(tracer: Tracer, /, *bounds: Value) -> Value:
-    return folding.fold(tracer, range, [as_index(tracer, bound) for bound in bounds])
+    numbers = [as_index(tracer, bound) for bound in bounds]
+    steps = folding.fold(tracer, range, numbers)
+    if type(steps) is not Const:
+        start_and_stop = [Const(0), *numbers] if len(numbers) == 1 else numbers
+        tracer.scratch(RangeBounds)[steps] = lambda: [*start_and_stop, Const(1)][:3]
+    return steps
+
+
+def bounds_of(tracer: Tracer, steps: Value) -> tuple[Value, Value, int]:
+    """Return a range's start and stop as symbols where they change from call to call, and its step."""
+    made = tracer.scratch(RangeBounds).get(steps)
+    start, stop, step = made() if made else [tracer.attribute(steps, name) for name in ("start", "stop", "step")]
+    start, stop = (tracer.graph.operate(operator.add, each, Const(0)) or each for each in (start, stop))
+    return start, stop, tracer.constant(step)
 
 
 @models(slice)

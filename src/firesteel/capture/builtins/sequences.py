@@ -5,7 +5,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -23,6 +23,7 @@ from firesteel.capture.interpreter.exits import (
 )
 from firesteel.capture.interpreter.limits import MAX_ITEMS, MOST_COMPARED
 from firesteel.capture.interpreter.storage import KnownItems, new_list
+from firesteel.capture.interpreter.stretches import OpenItems, Part, new_sequence, parts_of
 from firesteel.capture.interpreter.tracer import SEQUENCES, Outcome, Tracer, models, models_each, polyfills
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Concrete, Const, Known, Value, new_tuple
 from firesteel.runtime.polyfills import operations
@@ -33,10 +34,10 @@ def methods(name: str, *classes: type) -> list[Any]:
     return [vars(cls)[name] for cls in classes if name in vars(cls)]
 
 
-def _like(tracer: Tracer, sequence: Value, items: list[Value]) -> Value:
+def _like(tracer: Tracer, sequence: Value, parts: Sequence[Part]) -> Value:
     """Make a sequence of the built-in type that `sequence` extends."""
     base = containers.base_of(tracer.env.type_of(sequence), (torch.Size, tuple, list))
-    return new_list(items) if base is list else new_tuple(items, base)
+    return new_sequence(tracer, base, parts)
 
 
 def _is_bare_tuple(tracer: Tracer, sequence: Value) -> bool:
@@ -83,7 +84,9 @@ def _collect(iterable: Any, as_tuple: bool = False) -> Sequence[Any]:
 
 @models(list)
 def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
-    return new_list(tracer.unpack(iterable)) if is_sequence(tracer, iterable) else tracer.inline(_collect, iterable)
+    if is_sequence(tracer, iterable):
+        return new_sequence(tracer, list, parts_of(tracer.items(iterable)))
+    return tracer.inline(_collect, iterable)
 
 
 @models(tuple)
@@ -91,7 +94,7 @@ def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
     if tracer.env.type_of(iterable) is tuple:
         return iterable
     if is_sequence(tracer, iterable):
-        return new_tuple(tracer.unpack(iterable))
+        return new_sequence(tracer, tuple, parts_of(tracer.items(iterable)))
     return tracer.inline(_collect, iterable, Const(True))
 
 
@@ -119,15 +122,21 @@ def get_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
     if is_open and isinstance(key, Known) and isinstance(items, KnownItems) and items.untouched:
         if -len(items.real) <= key.obj < len(items.real):  # each call looks its own item up
             return tracer.env.found(items.real[key.obj], items.source.item(key.source))
+    if isinstance(items, OpenItems) and tracer.env.type_of(key) is int:
+        return items.lookup(key) or _out_of_range(tracer, sequence)
     position = _subscript(tracer, sequence, key)
     if isinstance(position, slice):
+        if isinstance(items, OpenItems) and position != slice(None):
+            return _like(tracer, sequence, items.sliced(position))
         chosen = _on_values(items.all().__getitem__, position)
         is_whole = len(chosen) == len(items.all()) and position.step in (None, 1)
         return sequence if is_whole and _is_bare_tuple(tracer, sequence) else _like(tracer, sequence, chosen)
-    if (item := items.at(position) if position >= 0 else items.from_end(-position)) is None:
-        base = containers.base_of(tracer.env.type_of(sequence), (tuple, list, deque))
-        throw(IndexError, f"{base.__name__} index out of range")
-    return item
+    return (items.at(position) if position >= 0 else items.from_end(-position)) or _out_of_range(tracer, sequence)
+
+
+def _out_of_range(tracer: Tracer, sequence: Value) -> NoReturn:
+    base = containers.base_of(tracer.env.type_of(sequence), (tuple, list, deque))
+    throw(IndexError, f"{base.__name__} index out of range")
 
 
 @models(operations.unpack)
@@ -141,7 +150,7 @@ def unpack(tracer: Tracer, iterable: Value, count: Value) -> Outcome:
 def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
     if not tracer.env.is_instance(right, containers.base_of(tracer.env.type_of(left), (tuple, list))):
         return _unsupported(tracer, left, right, "__radd__")
-    first, second = tracer.items(left).all(), tracer.items(right).all()
+    first, second = parts_of(tracer.items(left)), parts_of(tracer.items(right))
     if _is_bare_tuple(tracer, left) and (not second or (not first and _is_bare_tuple(tracer, right))):
         return right if second else left
     return _like(tracer, left, first + second)
@@ -340,12 +349,12 @@ def delete_item(tracer: Tracer, sequence: Value, key: Value, /) -> Value:
 
 @models(list.insert)
 def insert(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Value:
-    tracer.items(sequence).edit().insert(_position(tracer, key), value)
+    tracer.items(sequence).insert(_position(tracer, key), value)
     return NONE
 
 
 models(list.clear, deque.clear)(lambda tracer, sequence, /: tracer.items(sequence).edit().clear() or NONE)
-models(list.reverse, deque.reverse)(lambda tracer, sequence, /: tracer.items(sequence).edit().reverse() or NONE)
+models(list.reverse, deque.reverse)(lambda tracer, sequence, /: tracer.items(sequence).reverse() or NONE)
 
 
 @models(list.pop)

@@ -22,7 +22,9 @@ from firesteel.capture.interpreter.exits import Rewind
 from firesteel.capture.interpreter.frames import DeadSlot
 from firesteel.capture.interpreter.hash_tables import Table
 from firesteel.capture.interpreter.storage import Items
+from firesteel.capture.interpreter.stretches import OpenItems, Stretch
 from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
+from firesteel.capture.rolling.lists import StackedRows
 from firesteel.capture.tensors.subclasses.instances import OUTLINE, TWIN, VIEWED
 from firesteel.runtime.polyfills import iterators, stdlib
 from firesteel.torch_api import overrides
@@ -90,8 +92,23 @@ def build_tuple(writer: EpilogueWriter, value: Virtual) -> str:
     return _fill(writer, value)
 
 
+def _rows(writer: EpilogueWriter, stretch: Stretch) -> str:
+    """Return an expression for the items that a rolled loop has added to a list: a copy of each row of its stack."""
+    rows = stretch.rows
+    if not isinstance(rows, StackedRows) or not rows.may_escape(stretch):
+        rows.give_up()
+    copies = f"map({writer.refer_to(torch.clone)}, {writer.name(rows.stacks[0])}[{':-1' if rows.last[0] else ':'}])"
+    return f"[*{copies}, {writer.names(filter(None, rows.last))}][::{stretch.step}]"
+
+
 @builds(list, deque)
 def build_list(writer: EpilogueWriter, value: Virtual) -> str:
+    if isinstance(value.content, OpenItems) and value.cls is list:
+        name = writer.define(value, "[]")
+        for part in value.content.parts:
+            items_of_part = f"[{writer.name(part)}]" if isinstance(part, Value) else _rows(writer, part)
+            writer.lines.append(f"{name} += {items_of_part}")
+        return name
     items, base = writer.tracer.items(value).all(), writer.refer_to(list if issubclass(value.cls, list) else deque)
     if value.cls is list and _is_flat(writer, items):
         return writer.define(value, f"[{writer.names(items)}]")
@@ -212,7 +229,9 @@ def build_cursor(writer: EpilogueWriter, iterator: Virtual) -> str:
     if cursor.is_stale or has_shrunk or may_have_grown or not writer.is_up_to_date(cursor.container, storage):
         writer.tracer.make_for_real(iterator)
     fresh = f"{writer.refer_to(cursor.start)}({writer.name(cursor.owner)})"
-    return writer.define(iterator, f"{writer.refer_to(stdlib.advanced)}({fresh}, {cursor.position + cursor.has_ended})")
+    steps = f"{writer.name(cursor.rolled)} + " if cursor.rolled else ""
+    steps += str(cursor.position + cursor.has_ended)
+    return writer.define(iterator, f"{writer.refer_to(stdlib.advanced)}({fresh}, {steps})")
 
 
 @builds(*LAZY_TYPES, iterators.GroupBy, overrides.subclasses_disabled, overrides.overrides_disabled)

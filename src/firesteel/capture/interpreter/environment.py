@@ -5,7 +5,7 @@ import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -49,6 +49,9 @@ class Environment:
         self.writes: list[PendingWrite] = []
         self.slots: set[Value] = set()  # of frames that an earlier segment left
         self.touched: set[Value] | None = None  # if set, it collects the objects whose state is read or written
+        self.guard_log: list[Guard] = []  # in the order in which they were made
+        # Tensors that stand for others, whose identity they lack. Each has what to do if the program asks for that.
+        self.stand_ins: dict[Value, Callable[[], NoReturn]] = {}
         self.now = now
         self._cause = cause
         self._referred: dict[int, ReferenceSource] = {}
@@ -70,6 +73,7 @@ class Environment:
         key: Hashable = (type(guard).__name__, guard.text) if about is None else about
         if about is not None or key not in self.guards:
             self.guards[key] = Assumption(guard, self._cause() if cause is None else cause)
+            self.guard_log.append(guard)
 
     def known(self, obj: object, source: Source, *, typed: bool = False) -> Known:
         """Return the value for `obj`, which `source` reaches. It assumes nothing, not even that `source` evaluates."""
@@ -174,6 +178,9 @@ class Environment:
         for one, other in ((left, right), (right, left)):
             if type(one) is Const and type(one.obj) in SINGLETONS:
                 return self.is_object(other, one.obj)
+        for one, other in ((left, right), (right, left)):
+            if one in self.stand_ins and self.is_instance(other, torch.Tensor):
+                self.require_identity(one)
         left, right = map(_shared, (left, right))
         if not (isinstance(left, (Const, Known)) and isinstance(right, (Const, Known))):
             return False
@@ -204,6 +211,10 @@ class Environment:
             self.guard(Truth(named("operator.is_").call(value.source, original), answer))
         return answer
 
+    def require_identity(self, value: Value) -> None:
+        if value in self.stand_ins:
+            self.stand_ins[value]()
+
     # Objects with state
 
     def canonical(self, value: Value) -> Value:
@@ -217,6 +228,7 @@ class Environment:
 
     def identify(self, value: Value) -> Value:
         """Like `canonical`, where it matters too that different values stay different objects."""
+        self.require_identity(value)
         value = self.canonical(value)
         if type(value) is Known or (type(value) is Const and not _is_literal(value.obj)):
             self._identified[self.type_of(value)][id(value.obj)] = self.source_of(value)

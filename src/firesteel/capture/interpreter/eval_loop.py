@@ -13,7 +13,7 @@ from firesteel.capture.bytecode.instructions import Instruction, Op
 from firesteel.capture.interpreter import calls, containers, folding, limits
 from firesteel.capture.interpreter.environment import Environment
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RetraceState, SkipFrame, Split, WillRaise, throw
-from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.frames import Frame, Turns
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.lifetimes import Lifetimes
 from firesteel.capture.interpreter.storage import new_list
@@ -206,19 +206,20 @@ def jump(tracer: Tracer, frame: Frame, instruction: Instruction) -> None:
 
 def _count_iteration(tracer: Tracer, frame: Frame, header: int) -> None:
     """Count a back edge. If the loop has become too long to unroll, trace again with an exit at its header."""
-    count, first_size = frame.loops.get(header, (0, tracer.graph.size))
-    frame.loops = {start: loop for start, loop in frame.loops.items() if start < header}  # inner loops start afresh
-    frame.loops[header] = (count + 1, first_size)
-    grown = tracer.graph.size - first_size
+    frame.loops = {start: loop for start, loop in frame.loops.items() if start <= header}  # inner loops start afresh
+    turns = frame.loops.setdefault(header, Turns(tracer.graph.size))
+    count, grown = turns.count, tracer.graph.size - turns.first_size
+    turns.count += 1
+    tracer.end_turn(frame, header, turns)
     is_long = count > limits.LONG_LOOP and grown > limits.LONG_LOOP_NODES
     if not (is_long or count > limits.MAX_ITERATIONS or grown > limits.MAX_LOOP_NODES):
         return
     retrace = tracer.retrace
-    if frame.loop_key(header) in retrace.rolled_loops:  # to no avail: the loop runs inside one outer instruction
+    if frame.loop_key(header) in retrace.split_loops:  # to no avail: the loop runs inside one outer instruction
         raise GraphBreak("a long loop runs inside a built-in operation", "Write the loop as a `for` statement.")
     worth_compiling = retrace.options.fullgraph or grown >= limits.NODES_WORTH_A_SEGMENT * count
     skip = SkipFrame("a long loop does too little in each iteration to gain from compiling", "Vectorize the loop.")
-    retrace.rolled_loops[frame.loop_key(header)] = Split() if worth_compiling else skip
+    retrace.split_loops[frame.loop_key(header)] = Split() if worth_compiling else skip
     retrace.restart()
 
 
@@ -282,6 +283,8 @@ class Interpreter(Tracer):
 
     def advance(self, floor: int = 0) -> Value | None:
         frame = self.frames[-1]
+        if self.headers and (frame.listing, frame.index) in self.headers:
+            self.begin_turn(frame)
         instruction = frame.listing.instructions[frame.index]
         frame.index += 1
         self.work += 1

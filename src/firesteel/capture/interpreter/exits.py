@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
@@ -22,7 +22,7 @@ class SideExit(Exception):
 
 
 class Split(SideExit):
-    """The next segment starts here, and CPython runs nothing: at a rolled loop's header, or as a finalizer is due."""
+    """The next segment starts here, and CPython runs nothing: at a long loop's header, or as a finalizer is due."""
 
 
 class RunInCPython(SideExit):
@@ -109,7 +109,7 @@ class RetraceState:
 
     options: Options
     history: History  # it belongs to the site
-    rolled_loops: dict[LoopKey, SideExit]  # the exit at the header of each loop that is too long to unroll
+    split_loops: dict[LoopKey, SideExit]  # the exit at the header of each loop that is too long to unroll
     compiling: bool  # what `torch.compiler.is_compiling()` returns
     asked_compiling: bool = False
     stop: SideExit | None = None
@@ -126,6 +126,8 @@ class RetraceState:
     unsummarized: set[type] = field(default_factory=set)  # modules whose replay went astray, so each call is traced
     escaping: set[Stack] = field(default_factory=set)  # calls whose results are confined to a graph, and outlive it
     differentiates: bool = False  # the graph calls autograd, so its fakes need their true histories
+    loop_plans: dict[Any, Any] = field(default_factory=dict)  # see `rolling/planner.py`
+    whole_unbinds: set[Stack] = field(default_factory=set)  # calls of `unbind` that must make all of their rows at once
     needs_real_modes: bool = False  # torch function modes outlive the segment, so they cannot be skipped
     needs_exact_fakes: bool = False  # memoized fake tensors have lost some aliasing
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from firesteel.capture.bytecode.instructions import Listing, live_slots
 from firesteel.capture.interpreter.exits import LoopKey
@@ -16,6 +18,15 @@ _BUILTINS_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bui
 
 class DeadSlot:
     """The class of the value in a dead slot. Its field `of` is what the program left there."""
+
+
+@dataclass(slots=True)
+class Turns:
+    """A loop that a frame is in."""
+
+    first_size: int  # of the graph
+    count: int = 0  # back edges so far
+    progress: Any = None  # see `rolling/planner.py`
 
 
 class Frame:
@@ -34,7 +45,7 @@ class Frame:
         self.on_return: tuple[Callable[[Value], None], ...] = ()  # each is told of the result
         self.callers: Stack = ()
         self._lines: Stack = ()
-        self.loops: dict[int, tuple[int, int]] = {}  # loop header -> iterations so far, graph size when it began
+        self.loops: dict[int, Turns] = {}  # by the index of their headers
 
     @classmethod
     def from_record(cls, listing: Listing, index: int, record: list[Value]) -> Frame:

@@ -204,6 +204,12 @@ class KnownTable(Table):
         last = {key.obj if type(key) is Const else key: (key, value) for key, value in self.edits}
         return [part for key, value in last.values() if value is not None for part in (key, value)]
 
+    def keep_last_edits(self, start: int) -> None:
+        """Of the edits from `start` on, which all assign to constant keys, keep the last for each key."""
+        last = {self.tracer.key(key): (key, value) for key, value in self.edits[start:]}
+        self.edits[start:], self.moments[start:] = last.values(), [self.env.now() for _ in last]
+        self._digested = min(self._digested, start)
+
     def entries(self) -> list[TableEntry]:
         self._load()
         return super().entries()

@@ -80,16 +80,21 @@ class Lifetimes:
         return False
 
     def _held(self, frames: Iterable[Frame], *others: Value) -> list[Value]:
-        tracer, roots = self.tracer, list(others)
+        roots = [*others, *self.in_outside()]
         for frame in frames:
             roots += [frame.function, frame.handled, *frame.slots, *frame.stack]
-        for value in tracer.env.examined():
-            roots += value.fields.values() if tracer.env.writes else ()
+        return held_by(roots)
+
+    def in_outside(self) -> list[Value]:
+        """Return the values that the trace may have put into objects from outside."""
+        tracer, roots = self.tracer, list[Value]()
+        for value in tracer.env.examined() if tracer.env.writes else ():
+            roots += value.fields.values()
         for items in tracer.modified_sequences():
             roots += items.all() if items.loaded else items.appended()
         for table in tracer.edited:
             roots += table.written()
-        return held_by(roots)
+        return roots
 
     def _has_ended(self, obj: object) -> bool:
         """Whether it is a generator that this trace has run to its end."""

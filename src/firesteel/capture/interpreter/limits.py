@@ -1,8 +1,10 @@
-"""How far the tracer unrolls and inlines before it rolls a loop, or lets CPython take over."""
+"""How far the tracer unrolls and inlines before it rolls or splits a loop, or lets CPython take over."""
 
 MAX_DEPTH = 256  # frames
+UNROLLED_TURNS = 32  # a loop with a constant count is rolled past these, if its turns are alike
+FEWEST_ROLLED = 8  # turns, however large they are
 MAX_ITERATIONS = 4096  # of any one loop
-LONG_LOOP, LONG_LOOP_NODES = 400, 2000  # a loop past both is rolled, so that compile time stays in seconds
+LONG_LOOP, LONG_LOOP_NODES = 400, 2000  # a loop past both is split at its header, so that compile time stays in seconds
 MAX_LOOP_NODES = 16_000
 SHORT_LOOP = 128  # items; after a break in a longer loop, each iteration is a segment
 NODES_WORTH_A_SEGMENT = 4  # with fewer, going from segment to segment costs more than eager does

@@ -44,6 +44,12 @@ class Items(Contents):
         self.version += len(items)
         self._items.extend(items)
 
+    def insert(self, position: int, item: Value) -> None:
+        self.edit().insert(position, item)
+
+    def reverse(self) -> None:
+        self.edit().reverse()
+
     def push(self, item: Value, limit: int) -> None:
         """Append to a deque that keeps its last `limit` items."""
         (items := self.edit()).append(item)

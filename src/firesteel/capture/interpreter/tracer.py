@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 import torch
 
-from firesteel.capture.bytecode.instructions import Instruction
+from firesteel.capture.bytecode.instructions import Instruction, Listing
 from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.environment import Environment, Moment
 from firesteel.capture.interpreter.exits import GraphBreak, RetraceState, Rewind, RunEagerly, SideExit
-from firesteel.capture.interpreter.frames import Frame
+from firesteel.capture.interpreter.frames import Frame, Turns
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.storage import Items, KnownItems
 from firesteel.capture.interpreter.values import DONE, NONE, Const, Known, Symbolic, Value, Virtual
@@ -73,6 +73,7 @@ class Tracer(ABC):
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.models: dict[int, tuple[object, Model | None]] = {}
         self.observer: MethodObserver | None = None
+        self.headers: set[tuple[Listing, int]] = set()  # of the loops that may be rolled
         self._scratch: dict[type, object] = {}
 
     def scratch(self, record: type[T]) -> T:
@@ -121,6 +122,14 @@ class Tracer(ABC):
 
     @abstractmethod
     def now(self) -> Moment: ...
+
+    @abstractmethod
+    def begin_turn(self, frame: Frame) -> None:
+        """The frame is at one of `headers`. Roll the loop if the time has come."""
+
+    @abstractmethod
+    def end_turn(self, frame: Frame, header: int, turns: Turns) -> None:
+        """The frame takes a back edge."""
 
     # Running
 

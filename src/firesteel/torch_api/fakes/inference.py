@@ -141,6 +141,12 @@ class InputFakes:
         """Make a symbol for any int, or any float."""
         return self._scalar(self.env.create_unspecified_symbol, hint)
 
+    def index(self) -> Any:
+        """Make a symbol for the index of a loop, in its first turn."""
+        index = self.number(0)
+        torch._check(index >= 0)
+        return index
+
     def _scalar(self, create_symbol: Any, hint: float) -> Any:
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 

@@ -6,6 +6,7 @@ from firesteel.capture.tensors.models import (  # noqa: F401
     higher_order_ops,
     overrides,
     tensor_queries,
+    tensor_rows,
     torch_ao,
     torch_autograd,
     torch_func,

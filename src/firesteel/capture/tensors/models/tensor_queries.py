@@ -61,6 +61,7 @@ def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
     if name == "nbytes":
         return tracer.apply(operator.mul, numel(tracer, tensor), get_attribute(tracer, tensor, "itemsize"))
     if type(tensor) is Symbolic:
+        env.require_identity(tensor)
         return _autograd_attribute(tensor, name)
     is_of_history = name in ("is_leaf", "grad_fn", "retains_grad", "_base")
     if name == "grad" or (is_of_history and _history_is_unchanged(tracer, tensor)):
@@ -161,6 +162,7 @@ def numel(tracer: TorchTracer, input: Value) -> Value:
 
 @models(Tensor.storage_offset)
 def storage_offset(tracer: TorchTracer, tensor: Value) -> Value:
+    tracer.env.require_identity(tensor)
     op = op_of(tracer, tensor)
     within = _measure(tracer, op, "storage_offset", op.example.storage_offset())
     if (given := tracer.graph.inputs.aliased_by(op.example)) is None:
@@ -306,6 +308,8 @@ def _constant_list(tracer: TorchTracer, tensor: Value) -> Value | None:
 
 def _may_be_written(tracer: TorchTracer, ops: Iterable[RecordedOp]) -> bool:
     """Tell whether any other operator uses this memory. Some, like `_foreach_add_`, write without bumping a version."""
+    if tracer.graph.loop_depth and not set(ops) <= set(tracer.graph.ops):
+        return True  # by the rest of the turn
     aliases = tracer.graph.inputs.cache.aliases
     watched = {aliases(op.example) for op in ops if isinstance(op.example, torch.Tensor)}
     others = [(op.args, op.kwargs) for op in tracer.graph.ops if _name(op) not in FOLDABLE or "out" in op.kwargs]

@@ -47,6 +47,7 @@ class GraphInputs:
         self.all: dict[RecordedOp, GraphInput] = {}
         self.tensors: dict[int, RecordedOp] = {}  # by the identity of the real tensor
         self.symbols: dict[Any, RecordedOp] = {}
+        self.indices: dict[Any, RecordedOp] = {}  # the symbols of rolled loops, which no call gives
         self._numbers: dict[str, RecordedOp] = {}
         self.varying: set[str] = set()  # the sources of symbols, and of other numbers that are sure to change
         self._families: dict[Hashable, Any] = {}

@@ -45,9 +45,13 @@ class OpRecorder:
         self.transform_levels = 0  # calls of any transform of `torch.func` that are under way
         self.has_transforms = False  # so a fake's strides may not be the real tensor's
         self.confined: dict[RecordedOp, Stack] = {}  # what cannot leave the graph, and the call that made it
+        self.loop_depth = 0  # rolled loops whose bodies are being recorded
         self.skipped_modes = 0  # torch function modes that the program is in, and that the trace does without
         self.replays_warnings = False  # the segment gives its operators' warnings, so ATen must not give them too
         self.needs_eager = False  # the graph must run operator by operator, as when it reads beyond an input's elements
+        # Each of these may restart the trace: the first given the graph's outputs, the second once it is compiled.
+        self.preconditions: list[Callable[[Sequence[Symbolic]], None]] = []
+        self.postconditions: list[Callable[[], None]] = []
 
     @cached_property
     def inputs(self) -> GraphInputs:
@@ -152,6 +156,8 @@ class OpRecorder:
         if type(scalar) in (int, bool):
             return Const(scalar)
         if not self.is_backed(number):
+            if self._follows_an_index(number):
+                raise GraphBreak("Python code needs the number of the turn")
             raise GraphBreak("Python code needs a number that depends on the data of a tensor", DATA_HINT)
         return self.tracer.env.known(number.cls(hint_of(scalar)), self.inputs.source_of(scalar), typed=True)
 
@@ -159,10 +165,18 @@ class OpRecorder:
         """Tell whether `as_known` would succeed."""
         return type(value.example) in SYMBOLIC_TYPES and self.inputs.is_backed(value.example)
 
+    def _follows_an_index(self, value: Symbolic) -> bool:
+        """Tell whether a number depends on the index of a rolled loop, and on no data."""
+        symbols = expression(value.example).free_symbols if type(value.example) in SYMBOLIC_TYPES else set()
+        others = symbols - self.inputs.symbols.keys()
+        return bool(others) and others <= self.inputs.indices.keys()
+
     def specialise(self, value: Symbolic) -> Any:
         """Return a number's present value, under a guard. Raise GraphBreak if it depends on data."""
         if type(value.example) not in SYMBOLIC_TYPES:
             raise GraphBreak("Python code needs the data of a tensor", DATA_HINT)
+        if value.cls is bool and self._follows_an_index(value):
+            return bool(value.example)  # its guard will bound the loop's count
         if value.cls is int and self.is_backed(value):
             return int(value.example)  # later sizes then simplify too
         return self.tracer.env.constant(self.as_known(value))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -65,8 +66,16 @@ def operands_of(*subgraphs: Subgraph) -> tuple[RecordedOp, ...]:
     return tuple(dict.fromkeys([*free, *subgraphs[0].graph.inputs.symbols_in(examples)]))
 
 
-def new_fake(graph: OpRecorder, like: torch.Tensor) -> torch.Tensor:
-    """Make a fake that aliases nothing, with the sizes, strides, dtype and `requires_grad` of another."""
+def new_fake(graph: OpRecorder, like: torch.Tensor, *, rows: Any = None) -> torch.Tensor:
+    """Make a fake that aliases nothing, with the sizes, strides, dtype and `requires_grad` of another.
+
+    Given `rows`, make a contiguous stack of that many.
+    """
+    sizes, strides = list(like.shape), list(like.stride())
+    if rows is not None:
+        sizes, strides = [rows, *sizes], [1]
+        for size in reversed(like.shape):
+            strides.insert(0, strides[0] * (max(size, 1) if type(size) is int else size))
     with torch.inference_mode(False), torch.enable_grad():
-        fake = graph.inputs.fakes.tensor(like.shape, like.stride(), like.dtype, like.device)
+        fake = graph.inputs.fakes.tensor(sizes, strides, like.dtype, like.device)
         return with_history(fake.requires_grad_()) if like.requires_grad else fake

@@ -51,6 +51,8 @@ class TensorRecorder(OpRecorder):
             self.tracer.retrace.restart()
         if self.overrides.blocks:
             self.tracer.make_for_real(self.overrides.blocks[0])
+        for precondition in self.preconditions:
+            precondition(outputs)
         results = [output.node for output in outputs]
         if escaping := [stack for op, stack in self.confined.items() if self._escapes(op, results)]:
             self.tracer.retrace.escaping.update(escaping)
@@ -89,6 +91,8 @@ class TensorRecorder(OpRecorder):
                 compiled = compile_with(eager)
         if compiled.frozen:
             _guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
+        for postcondition in self.postconditions:
+            postcondition()
         return GraphCall(compiled, [inputs.all[op].source for op in placeholders])
 
     def _escapes(self, op: RecordedOp, results: list[RecordedOp]) -> bool:
@@ -119,6 +123,10 @@ class TorchTracer(Interpreter):
         graph = self.graph
         return Moment(next(self.serials), self.step, len(graph.ops), graph.has_inputs and len(graph.inputs.all))
 
+    def can_roll(self) -> bool:
+        """Tell whether a `loop` node may be recorded here. Its fakes have no true autograd history."""
+        return not (self.graph.transform_levels or self.retrace.differentiates or self.graph.overrides.has_mode)
+
     def as_written(self, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
         """Trace a function's own code, bypassing its model, under guards on that code."""
         return self.inline(self.env.known(function, self.env.refer_to(function), typed=True), *args, **kwargs)
@@ -146,7 +154,7 @@ def _guard_inputs(inputs: GraphInputs) -> None:
         if relation.is_Equality and floats & relation.free_symbols:
             for given in map(inputs.all.__getitem__, ops):  # floats are equal only if their bits are
                 env.constant(env.known(given.real, given.source))
-        elif ops:
+        elif ops and relation.free_symbols.isdisjoint(inputs.indices):  # a loop's count answers for those
             env.guard(Truth(inputs.source_of_expression(relation)), cause=ops[-1].stack)
     if on_gpu := [op for op in inputs.tensors.values() if inputs.all[op].real.is_cuda]:
         listed = tuple_source(inputs.all[op].source for op in on_gpu)

@@ -13,6 +13,7 @@ from torch import Tensor
 from firesteel.capture.interpreter import folding
 from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, is_wrapper, needs_dispatch, op_of
 from firesteel.capture.tensors.recording.operator_calls import record
@@ -100,7 +101,8 @@ def operands_in(tracer: TorchTracer, values: Iterable[Value], depth: int = 0) ->
         if needs_dispatch(tracer, value):
             yield value
         elif depth < MOST_NESTED and tracer.env.is_instance(value, (tuple, list)):
-            yield from operands_in(tracer, tracer.items(value).all(), depth + 1)
+            items = tracer.items(value)  # the rows of an open sequence are plain tensors
+            yield from operands_in(tracer, items.held() if isinstance(items, OpenItems) else items.all(), depth + 1)
 
 
 def in_dispatch_order(tracer: TorchTracer, operands: Iterable[Value]) -> list[Value]:
