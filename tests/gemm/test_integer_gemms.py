@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_map_only
 from firesteel.llvm import dot_products, machine
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.loops import ir
+from firesteel.options import Options
 from firesteel.runtime.ops import quantized
+from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.gemm import microkernel
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -257,6 +259,22 @@ def test_scales_bias_activation_and_residual_are_the_epilogue_and_a_norm_is_the_
         run = run_natively(function, [codes(1600, 32), random(1600, 1), random(1600, 64)], target, rtol=1e-5)
     *_, gemm = run.program.steps
     assert isinstance(gemm, ir.Contract) and gemm.consumer
+
+
+@pytest.mark.parametrize("is_constant", [True, slow(False)])
+def test_the_rows_may_depend_on_data_and_be_none(is_constant):
+    weight = [codes(20, 64), powers_of_two(20, 1)]
+
+    def function(x, chosen, *given):
+        rows = x[chosen]
+        return quantized_mm(rows, rows[:, :1].float(), *(given or weight), bits=8)
+
+    inputs_of = lambda count: [codes(30, 64), torch.arange(30) < count, *([] if is_constant else weight)]
+    program, arguments = lowered(function, inputs_of(3), symbolic=True, static=(1, 20, 30, 64))
+    assert any(isinstance(step, ir.Contract) for step in program.steps)
+    run = compile_program(program, Options()).load()
+    for inputs in map(inputs_of, (0, 1, 30)):
+        torch.testing.assert_close(run(*arguments(inputs))[0], function(*inputs))
 
 
 def test_the_contractions_mean_what_the_loop_ir_says(target):

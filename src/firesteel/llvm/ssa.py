@@ -229,7 +229,9 @@ def _cast(instruction: str, x: SSAValue, dtype: torch.dtype) -> SSAValue:
 def _truncate(x: SSAValue, dtype: torch.dtype) -> SSAValue:
     """C leaves values out of range undefined, so eager gives what the processor's instruction gives."""
     b = x.builder
-    wide = torch.int64 if dtype.itemsize == 8 or dtype in UNSIGNED else torch.int32
+    # A float32 beyond int32 is a multiple of 256, and so is x86's result for it. Vectors of int64 would be far slower.
+    is_same_in_int32 = b.machine.is_x86 and (x.dtype, dtype) == (torch.float32, torch.uint8)
+    wide = torch.int64 if dtype.itemsize == 8 or (dtype in UNSIGNED and not is_same_in_int32) else torch.int32
     if b.machine.is_x86:
         lowest = torch.iinfo(wide).min
         whole = b.select(abs(x) < -float(lowest), _cast("fptosi", x, wide), lowest)

@@ -66,7 +66,7 @@ class Quantized(NamedTuple):
         return values.reshape(self.codes.sizes)
 
 
-@lowers(quantized_mm)
+@lowers(quantized_mm, any_sizes=True)  # the rows that an expert gets depend on data, and ATen has no such kernel
 def quantized_matmul(
     cx: Context,
     x: Lazy,
@@ -82,6 +82,8 @@ def quantized_matmul(
     left, right = Quantized(x, x_scales, x_zeros), Quantized(codes, scales, zeros)
     depth, left_groups, right_groups = static(codes.sizes[-1], left.groups, right.groups)
     _require_codes(cx, x, codes)
+    require(0 not in (*x.sizes, *codes.sizes), Reason.MAY_BE_EMPTY)
+    cx.require_traced(*codes.sizes)
     if experts:
         cx.check(lambda expert: (expert >= 0) & (expert < static(codes.sizes[0])[0]), experts)
     is_packed = all(_can_be_prepacked(cx, each) for each in right if each)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue
@@ -46,7 +46,8 @@ def each_expert(
         return GemmEmitter(k, plan, pointers, packed, Epilogue(epilogue.start, (top, 0)), groups, rows)
 
     if experts is None:
-        yield emitter(0, None, 0)
+        with nullcontext() if ix.at_most(1, plan.rows) else k.when(left.sizes[0] > 0):
+            yield emitter(0, None, 0)
         return
     with _runs(k, experts.pointer, experts.sizes[0]) as (top, rows, expert):
         # A check elsewhere fails the call for an index that is out of range.
