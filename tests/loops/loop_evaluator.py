@@ -263,7 +263,7 @@ class _Grid:
 
     def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Tensor | None) -> None:
         self.memory, self.scalars, self.produced = memory, scalars, produced
-        self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] != "f"}
+        self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] == "n"}
         self.values: dict[ir.Value, Tensor] = {}
         self.kept: dict[ir.Value, tuple[Sequence[ix.Symbol], Tensor]] = {}
         self.shape = [1, 1]

@@ -1,5 +1,6 @@
 """Calls, loops and branches, from ATen graphs down to the executor."""
 
+import random
 import signal
 
 import pytest
@@ -67,6 +68,16 @@ def test_a_row_is_written_in_place():
     compiled = checked(fill, *[(n, torch.randn(n, 40)) for n in (6, 2)])
     (inner,) = steps_of(compiled, ir.Loop)
     assert all(not step.kernel.loops[0].extent - 40 for step in inner.body) and is_one_native_call(compiled)
+
+
+def test_a_row_that_is_read_after_it_is_cleared_needs_no_copy():
+    def turn(t, rows, x):
+        cleared = aten.select_scatter.default(rows, aten.zeros_like.default(x), 0, t)
+        return cleared, tanh(aten.flip.default(x, [0]) + rows[t])
+
+    function = lambda n, rows, x: loop(turn, n, [rows, x], reverse=True)
+    compiled = checked(function, *[(n, torch.randn(n, 40), torch.randn(40)) for n in (6, 2)])
+    assert [step.kernel.loops[0].extent for step in steps_of(compiled, ir.Loop)[0].body] == [40, 40]
 
 
 def test_a_stencil_takes_one_pass():
@@ -268,3 +279,52 @@ def test_a_failure_in_a_loop_undoes_an_earlier_write():
     assert torch.equal(table, before)
     torch.testing.assert_close(compiled.run(3, table, x), compiled.reference(3, before, x))
     assert torch.equal(table, before)
+
+
+# Random bodies, over square matrices
+
+
+def random_value(rng, t, values, table, depth):
+    x, y = rng.choice(values), rng.choice(values)
+    side = x.node.meta["val"].shape[0]
+    part = lambda x, first, stop: aten.slice.Tensor(x, 1, first, stop)
+    nested = lambda t, *values: [random_value(rng, t, values[:2], values[2], depth + 1)]
+    pointwise = [
+        lambda: x,
+        lambda: x * 0.5 - y * 0.3,
+        lambda: tanh(x + table[t]),
+        lambda: x * 0.5 + table[-1 - t // 2] * (t * 0.1),
+        lambda: aten.where.self(x < 0, y, aten.zeros_like.default(x)),
+    ]
+    others = [
+        lambda: aten.clone.default(aten.t.default(x), memory_format=torch.contiguous_format),
+        lambda: aten.flip.default(x + 1, [0]),
+        lambda: tanh(x @ y),
+        lambda: aten._softmax.default(x, 1, False),
+        lambda: x * 0.5 + y[0],
+        lambda: aten.select_scatter.default(x, y[(t + 1) % side] + 1, 0, t % side),
+        lambda: aten.slice_scatter.default(x, part(x, 0, -1) * 0.5 + part(y, 1, side), 1, 1, side),
+        lambda: aten.sort.default(x)[0],
+        lambda: cond(x[0][0] < 0, lambda *a: nested(a[3], *a), lambda *a: nested(a[3], *a), [x, y, table, t])[0],
+        lambda: loop(nested, t % 3, [x], [aten.flip.default(y * 0.5, [1]), table], rng.random() < 0.5)[0],
+    ]
+    return rng.choice(pointwise if depth > 1 else pointwise + others)()
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 150))])
+def test_random_loops(seed):
+    rng = random.Random(seed)
+    side, width, depth = rng.choice([3, 8, 19, 70]), rng.randint(1, 3), rng.choice([0, 0, 2])
+
+    def turn(t, *operands):
+        *values, table = operands
+        for _ in range(rng.randint(1, 5)):
+            values.append(random_value(rng, t, values, table, depth))
+        chosen = [rng.choice(values[-4:]) for _ in range(width + rng.randint(0, 2))]
+        return [aten.clone.default(each, memory_format=torch.contiguous_format) for each in chosen]
+
+    def inputs(n):
+        return n, *(torch.randn(*sizes, side, side, dtype=torch.float64) for sizes in [[n], *[[]] * width])
+
+    torch.manual_seed(seed)
+    checked(lambda n, table, *carried: loop(turn, n, carried, [table], rng.random() < 0.5), *map(inputs, (5, 2, 4)))

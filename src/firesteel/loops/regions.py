@@ -18,7 +18,7 @@ from torch import fx
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.axes import Indices, dense
-from firesteel.loops.ir.index import Expr, Index, Symbol, at_most, maximum, minimum, product
+from firesteel.loops.ir.index import Expr, Index, Symbol, maximum, product
 from firesteel.loops.ir.rewrite import Steps
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
@@ -27,11 +27,10 @@ from firesteel.loops.lower.operators.promotion import element
 from firesteel.loops.lower.rules import require
 from firesteel.loops.lower.stages import BufferStage, Computed, Expansion, Lazy, Stage, StridedView
 from firesteel.loops.schedule.fuse import fuse
-from firesteel.loops.schedule.loop_bodies import copy_of, in_place, split_invariants, stencils_out_of_place
+from firesteel.loops.schedule.loop_bodies import copy_of, in_place, stencils_out_of_place, without_invariants
 from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
 from firesteel.runtime.ops import higher_order
-from firesteel.support import fx_nodes
-from firesteel.support.fx_nodes import Body, outputs_of, placeholders, value_of
+from firesteel.support.fx_nodes import Body, bodies_of, nested_nodes, outputs_of, placeholders, target_of, value_of
 from firesteel.support.trees import leaves
 
 Layouts = Sequence[Indices | None]  # strides for each result. None leaves them to the body
@@ -44,7 +43,10 @@ class Subprogram(NamedTuple):
     parameters: Sequence[ir.Buffer | None]  # None for an operand that it was given by value: a scalar or a constant
     results: Sequence[ir.Buffer]
     preferred: Sequence[Indices]  # the strides that the results would best have
-    exposed: frozenset[str]  # the buffers that the host reads
+
+    @property
+    def is_one_kernel(self) -> bool:
+        return len(self.steps) <= 1 and all(isinstance(step, ir.Launch) for step in self.steps)
 
     def bound_to(self, operands: Iterable[object]) -> dict[str, StridedView]:
         pairs = zip(self.parameters, operands, strict=True)
@@ -56,10 +58,14 @@ class Regions:
 
     def __init__(self, cx: Context, module: fx.GraphModule) -> None:
         self.top = GraphLowering(cx, module, self.lower)
-        self.callers = Counter(
-            body for node in fx_nodes.nested_nodes(module.graph) for body in fx_nodes.bodies_of(node)
-        )
+        self.callers = Counter(body for node in nested_nodes(module.graph) for body in bodies_of(node))
         self.shared: dict[object, Subprogram] = {}
+        self.rules: dict[object, Callable[..., Sequence[object]]] = {
+            higher_order.call: self.lower_call,
+            higher_order.cond: self.lower_cond,
+            higher_order.loop: self.lower_loop,
+            higher_order.while_loop: self.lower_while_loop,
+        }
 
     def run(self) -> LoweredGraph:
         return self.top.run()
@@ -69,10 +75,12 @@ class Regions:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), outer.cx.values.__getitem__)
         if node.target is not higher_order.call:
             require(_has_plain_results(outer), "kernels do not take the dtype, layout or device of one of its results")
-        return getattr(self, f"lower_{fx_nodes.target_of(node).__name__}")(outer, *args, **kwargs)
+        return self.rules[target_of(node)](outer, *args, **kwargs)
 
     def lower_call(self, outer: GraphLowering, body: Body, operands: Sequence[Any]) -> Sequence[object]:
-        """A call with frozen weights of its own is inlined too, since lowering packs and rearranges those."""
+        """Two more kinds are inlined: a call with frozen weights of its own, since lowering packs and rearranges those,
+        and a call of one kernel, which may fuse with the next.
+        """
         cx = outer.cx
         own = [cx.values[each] for each in cx.node.all_input_nodes if len(each.users) == 1]
         has_weights = any(cx.is_constant(each) and each.rank > 1 for each in leaves(own, Lazy))
@@ -82,9 +90,12 @@ class Regions:
         key = body, *map(_signature, given)
         if (shared := self.shared.get(key)) is None:
             shared = self.shared[key] = self.schedule(cx.nested(), body, given, _output_layouts(outer))
+        if shared.is_one_kernel:
+            self.callers[body] = 1
+            return self.inline(outer, body, operands)
         results = [_memory_like(each) for each in shared.results]
         arguments = shared.bound_to(given) | _filling(shared, results)
-        return _expand(cx, shared.steps, arguments, results, shared.exposed)
+        return _expand(cx, shared.steps, arguments, results)
 
     def lower_cond(
         self, outer: GraphLowering, predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]
@@ -101,7 +112,7 @@ class Regions:
         for branch in (first, second):
             arguments |= branch.bound_to(given) | _filling(branch, results)
         step = ir.Branch(test, tuple(first.steps), tuple(second.steps), _stacks(cx))
-        return _expand(cx, [step], arguments, results, {test.name, *first.exposed, *second.exposed})
+        return _expand(cx, [step], arguments, results)
 
     def lower_loop(
         self,
@@ -133,28 +144,21 @@ class Regions:
             require(stack.sizes[1:] == row.sizes, "the sizes of its rows may differ")
             arguments[row.name] = StridedView(stack, row.sizes, stack.strides[1:], index * product(row.sizes))
         finals: list[Lazy] = []
-        varying = {turn.name, *(each.name for each in scheduled.results)}
+        changing = [each.name for each in scheduled.results]
         for state, old, new in zip(states, filter(None, scheduled.parameters[1:]), scheduled.results):
-            varying.add(old.name)
+            changing.append(old.name)
             if (updating := in_place(steps, old, new)) is not None:
                 steps = updating
                 finals.append(Lazy.of(state.stage))
-                arguments[new.name] = state
             else:
                 size = product(old.sizes)
                 pair = Stage((2, *old.sizes), old.dtype, (size, *state.strides), pinned=True)
                 finals.append(Lazy.of(pair).view(old.sizes, lambda point: (trips % 2, *point)))
                 arguments[old.name] = StridedView(pair, *_layout(state), turn % 2 * size)
                 arguments[new.name] = StridedView(pair, *_layout(state), (1 - turn % 2) * size)
-        ahead, steps = split_invariants(steps, varying)
-        if not at_most(1, count) and any(map(analysis.may_fail, ahead)):
-            kernels = tuple(each for each in ahead if not isinstance(each, ir.Call))
-            ahead = [*analysis.calls_in(ahead), ir.Loop(turn, minimum(trips, 1), kernels)]
-        steps = [*ahead, ir.Loop(turn, trips, tuple(steps), _stacks(cx))]
-        initial = {
-            cx.copy(first, state.strides).stage: last.stage for first, state, last in zip(carried, states, finals)
-        }
-        stacked = _expand(cx, steps, arguments, [*initial.values(), *results], scheduled.exposed, initial)[width:]
+        steps = without_invariants(ir.Loop(turn, trips, tuple(steps), _stacks(cx)), changing)
+        initial = _initial_values(cx, carried, states, [each.stage for each in finals])
+        stacked = _expand(cx, steps, arguments, [*initial.values(), *results], initial)[width:]
         return [*finals, *stacked]
 
     def lower_while_loop(
@@ -174,21 +178,22 @@ class Regions:
         for state, old, new in zip(states, filter(None, scheduled.parameters), scheduled.results):
             if (updating := in_place(steps, old, new)) is not None:
                 steps = updating
-                arguments[new.name] = state
             else:
                 copies.append(copy_of(new, old))
         step = ir.WhileLoop(tuple(tested.steps), tested.results[0], (*steps, *copies), _stacks(cx))
-        initial = {cx.copy(first, state.strides).stage: state.stage for first, state in zip(carried, states)}
-        return _expand(cx, [step], arguments, list(initial.values()), scheduled.exposed | tested.exposed, initial)
+        initial = _initial_values(cx, carried, states, [each.stage for each in states])
+        return _expand(cx, [step], arguments, list(initial.values()), initial)
 
     def inline(self, outer: GraphLowering, body: Body, operands: Sequence[Any]) -> Sequence[object]:
         cx, examples = outer.cx, outer.cx.example
         saved = cx.symbols, cx.values, cx.node
         cx.symbols, cx.values = cx.symbols.nested(), {}
-        inner = self.enter(cx, body, operands)
-        inner.host = outer.host
-        results = inner.lower_nodes(cx.values.__getitem__)
-        cx.symbols, cx.values, cx.node = saved
+        try:
+            inner = self.enter(cx, body, operands)
+            inner.host = outer.host
+            results = inner.lower_nodes(cx.values.__getitem__)
+        finally:
+            cx.symbols, cx.values, cx.node = saved
         for example, result in zip(examples, results, strict=True):
             _match(cx, example, result)
         return results
@@ -229,12 +234,7 @@ class Regions:
         pairs = zip(operands, values)
         parameters = [value.stage.buffer if isinstance(each, StridedView) else None for each, value in pairs]
         results = [builder.buffer(view.stage) for view in views]
-        exposed = frozenset(buffer.name for step in analysis.walk(steps) for buffer in _read_by_host(step))
-        return Subprogram(steps, parameters, results, [preferred[node] for node in outputs_of(body.graph)], exposed)
-
-
-def _read_by_host(step: ir.ProgramStep) -> list[ir.Buffer]:
-    return analysis.reads(step) if isinstance(step, ir.Call) else analysis.buffers_in(getattr(step, "predicate", ()))
+        return Subprogram(steps, parameters, results, [preferred[node] for node in outputs_of(body.graph)])
 
 
 # The edges of a body
@@ -278,6 +278,13 @@ def _agree_on_layouts(
     return states, scheduled
 
 
+def _initial_values(
+    cx: Context, carried: Sequence[Lazy], states: Sequence[StridedView], homes: Sequence[Stage]
+) -> dict[Stage, Stage]:
+    """Copy each value that a loop starts from. Fusion stores it straight into the memory that the loop updates."""
+    return {cx.copy(value, state.strides).stage: home for value, state, home in zip(carried, states, homes)}
+
+
 def _require_alike(first: Iterable[Lazy | ir.Buffer], second: Iterable[ir.Buffer]) -> None:
     require(all((a.sizes, a.dtype) == (b.sizes, b.dtype) for a, b in zip(first, second)), "its values may change shape")
 
@@ -288,7 +295,8 @@ def _operand(cx: Context, value: object) -> object:
         return value
     if value.is_opaque:
         return value.stage.memory
-    return layout.pin(value, lambda view: True, (), cx.hint) or cx.copy(value, cx.layout_of(value))
+    wanted = value.stage.strides if value.whole else cx.layout_of(value)
+    return layout.pin(value, lambda view: True, wanted, cx.hint) or cx.copy(value, wanted)
 
 
 def _signature(operand: object) -> object:
@@ -356,13 +364,19 @@ def _stacks(cx: Context) -> tuple[Any, ...]:
     return (cx.origin.stack,) if cx.origin.stack else ()
 
 
+def _read_by_host(step: ir.ProgramStep) -> list[ir.Buffer]:
+    if isinstance(step, ir.WhileLoop | ir.Branch):
+        return analysis.buffers_in(step.predicate)
+    return analysis.reads(step) if isinstance(step, ir.Call) else []
+
+
 def _expand(
     cx: Context,
     steps: Steps,
     arguments: Mapping[str, StridedView],
     results: Sequence[Stage],
-    exposed: Iterable[str],
     initial: Mapping[Stage, Stage] = {},
 ) -> list[Lazy]:
+    exposed = {buffer.name for step in analysis.walk(steps) for buffer in _read_by_host(step)}
     cx.add(Expansion(steps, arguments, initial, arguments.keys() & exposed))
     return [Lazy.of(cx.add(each)) for each in results]

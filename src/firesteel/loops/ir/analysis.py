@@ -72,8 +72,9 @@ def launches_of(step: ir.ProgramStep) -> list[ir.Launch]:
 
 def may_fail(step: ir.ProgramStep) -> bool:
     """Whether a step can set the error flag."""
-    bodies = (launch.kernel.body for each in walk([step]) for launch in launches_of(each))
-    return any(isinstance(statement, ir.Check) for body in bodies for statement in statements(body))
+    if isinstance(step, ir.Launch):
+        return ir.Check in map(type, statements(step.kernel.body))
+    return any(may_fail(each) for block in blocks(step) for each in block)  # a contraction never does
 
 
 def calls_in(steps: Iterable[ir.ProgramStep]) -> list[ir.Call]:
@@ -147,7 +148,7 @@ def _buffers(step: ir.ProgramStep, written: bool) -> list[ir.Buffer]:
         case ir.Contract():
             intermediate = step.consumer and step.consumer.intermediate
             fused = [each for launch in step.launches for each in _buffers(launch, written) if each is not intermediate]
-            return buffers_in(step.extras if written else step.operands) + fused
+            return [view.buffer for view in (step.extras if written else step.operands) if view] + fused
         case ir.Call():
             return buffers_in(step.results if written else (step.args, step.kwargs))
     predicate = buffers_in(step.predicate) if isinstance(step, ir.WhileLoop | ir.Branch) and not written else []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.analysis import reads, writes
 from firesteel.loops.ir.axes import axes_of, varying
-from firesteel.loops.ir.index import Index, Symbol, maximum, minimum, product, symbols_of
-from firesteel.loops.ir.rewrite import Steps
+from firesteel.loops.ir.index import Index, Symbol, at_most, maximum, minimum, product, substitute, symbols_of
+from firesteel.loops.ir.rewrite import Steps, relocated
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.stages import Computed, Lazy, Read, StageWrite
 
@@ -63,15 +64,33 @@ def _box(tensor: Lazy, corner: Sequence[Index], sizes: Sequence[Index]) -> Lazy:
 
 
 def in_place(steps: Steps, old: ir.Buffer, new: ir.Buffer) -> Steps | None:
-    """Give the steps for when `new` shares the memory of `old`, or None if it would overwrite what is yet to be read.
+    """Give the steps with `old` for `new`, or None if that would overwrite what is yet to be read.
 
     An update of a part, as in `out[t] = x`, begins with a copy of the whole. That then goes.
     """
     first = next((step for step in steps if new in writes(step)), None)
     steps = [step for step in steps if step is not first or not _is_copy(step, old, new)]
-    writer = next((at for at, step in enumerate(steps) if new in writes(step)), len(steps))
-    readers = [at for at in range(writer, len(steps)) if old in reads(steps[at])]
-    return steps if not readers or (readers == [writer] and _is_pointwise(steps[writer], old, new)) else None
+    for order in (steps, _postponed(steps, new)):
+        writer = next((at for at, step in enumerate(order) if new in writes(step)), len(order))
+        readers = [at for at in range(writer, len(order)) if old in reads(order[at])]
+        if not readers or (readers == [writer] and _is_pointwise(order[writer], old, new)):
+            return relocated(order, lambda buffer: ir.Pointer(old if buffer == new else buffer))
+    return None
+
+
+def _postponed(steps: Steps, buffer: ir.Buffer) -> Steps:
+    """Move the steps that write a buffer, and those that must follow them, behind all others. Calls do not move."""
+    early: list[ir.ProgramStep] = []
+    late: list[ir.ProgramStep] = []
+    read, written = set[ir.Buffer](), {buffer}
+    for step in steps:
+        if written.isdisjoint(reads(step) + writes(step)) and read.isdisjoint(writes(step)):
+            early.append(step)
+        else:
+            late.append(step)
+            read.update(reads(step))
+            written.update(writes(step))
+    return steps if analysis.calls_in(late) else early + late
 
 
 def _is_copy(step: ir.ProgramStep, old: ir.Buffer, new: ir.Buffer) -> bool:
@@ -97,32 +116,34 @@ def _is_pointwise(step: ir.ProgramStep, old: ir.Buffer, new: ir.Buffer) -> bool:
 def copy_of(source: ir.Buffer, target: ir.Buffer) -> ir.Launch:
     """Copy between two dense buffers of one layout."""
     count = product(source.sizes)
-    names = tuple(sorted(symbol.name for symbol in symbols_of(count)))
-    point, value = Symbol("i0", count), ir.Value(0, source.dtype)
+    scalars = {old: Symbol(f"n{at}", low=old.low) for at, old in enumerate(sorted(symbols_of(count), key=str))}
+    point, value = Symbol("i0", substitute(count, scalars)), ir.Value(0, source.dtype)
     pointers = ir.Parameter(source.dtype, False), ir.Parameter(source.dtype, True)
     body = ir.Load(value, 0, point), ir.Store(1, point, value)
-    kernel = ir.Kernel(pointers, tuple(ir.Scalar(name, int) for name in names), (point,), body)
-    return ir.Launch(kernel, (ir.Pointer(source), ir.Pointer(target)), names)
+    kernel = ir.Kernel(pointers, tuple(ir.Scalar(new.name, int) for new in scalars.values()), (point,), body)
+    return ir.Launch(kernel, (ir.Pointer(source), ir.Pointer(target)), tuple(old.name for old in scalars))
 
 
-def split_invariants(steps: Steps, changing: Collection[str]) -> tuple[Steps, Steps]:
-    """LICM. Give the steps that do the same in each iteration, and the others.
-
-    `changing` names the buffers and scalars that the loop itself changes. Of the host's calls, only arithmetic moves.
-    """
-    changing = set(changing)
-    writers = Counter(buffer.name for step in steps for buffer in set(writes(step)))
-    invariant: list[ir.ProgramStep] = []
-    rest: list[ir.ProgramStep] = []
-    for step in steps:
+def without_invariants(loop: ir.Loop, carried_and_stacked: Collection[str]) -> Steps:
+    """LICM: move the steps that do the same in each iteration ahead of the loop. Of calls, only arithmetic moves."""
+    changing = {loop.index.name, *carried_and_stacked}
+    writers = Counter(buffer.name for step in loop.body for buffer in set(writes(step)))
+    calls: list[ir.ProgramStep] = []
+    kernels: list[ir.ProgramStep] = []
+    body: list[ir.ProgramStep] = []
+    for step in loop.body:
         written = [buffer.name for buffer in writes(step)]
         used = [*written, *(buffer.name for buffer in reads(step))]
-        may_move = isinstance(step, ir.Launch | ir.Contract | ir.Call) and all(writers[name] == 1 for name in written)
-        if isinstance(step, ir.Call):
-            may_move = step.is_pure and not used and not hasattr(step.target, "_schema")
-        if may_move and changing.isdisjoint([*used, *analysis.scalars_used_by(step)]):  # type: ignore[arg-type]
-            invariant.append(step)
-        else:
-            rest.append(step)
+        match step:
+            case ir.Call(target) if step.is_pure and not used and not hasattr(target, "_schema"):
+                home = calls if changing.isdisjoint(analysis.scalars_used_by(step)) else body
+            case ir.Launch() | ir.Contract() if all(writers[name] == 1 for name in written):
+                home = kernels if changing.isdisjoint([*used, *analysis.scalars_used_by(step)]) else body
+            case _:
+                home = body
+        home.append(step)
+        if home is body:
             changing.update(written, *map(analysis.scalars_defined_by, analysis.calls_in([step])))
-    return invariant, rest
+    if not at_most(1, loop.count) and any(map(analysis.may_fail, kernels)):  # an empty loop must not fail
+        kernels = [ir.Loop(loop.index, minimum(loop.count, 1), tuple(kernels))]
+    return [*calls, *kernels, replace(loop, body=tuple(body))]

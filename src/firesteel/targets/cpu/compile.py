@@ -9,6 +9,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from firesteel.llvm import machine
 from firesteel.llvm.codegen import machine_code
 from firesteel.loops import ir
@@ -174,7 +176,7 @@ class CpuLaunches:
         extra: list[Slot] = [ir.Scalar(name, int) for name in sorted(known)]
         if self._counts_progress:
             extra.append(host.ProgressAddress())
-        expected = {buffer: _expected(buffer) for buffer in sorted(builder.exposed, key=lambda buffer: buffer.name)}
+        expected = {each: _expected(each.sizes, each.strides, each.dtype) for each in builder.exposed}
         entry = f"{kind}_{len(self.tables)}"
         self.tables[entry] = LaunchTable(builder.assembler.steps, work, expected, extra)
         return entry, scratch, lengths
@@ -186,7 +188,7 @@ class _TableBuilder:
     def __init__(self, program: ir.Program, emitted: Mapping[int, EmittedKernel], uninterruptible: set[int]) -> None:
         self._program, self._emitted, self._uninterruptible = program, emitted, uninterruptible
         self.assembler = Assembler()
-        self.exposed: set[ir.Buffer] = set()
+        self.exposed: dict[ir.Buffer, None] = {}
         self.shared_start: list[Term] = []
         self.private_start: list[Term] = []
         self.private_stride: list[Term] = []
@@ -221,7 +223,7 @@ class _TableBuilder:
         words += [self._argument(each, pointers) for each in kernel.arguments]
         may_pause = not undoes and id(step) not in self._uninterruptible
         self.assembler.add(TableStep(kernel.info, words, step.stacks, may_pause, undoes), kernel.work)
-        self.exposed.update(pointer.buffer for pointer in pointers if pointer.buffer.storage in EXPOSED)
+        self.exposed.update((pointer.buffer, None) for pointer in pointers if pointer.buffer.storage in EXPOSED)
 
     def _argument(self, argument: int | ir.Scalar, pointers: Sequence[ir.Pointer]) -> Word:
         word = self.assembler.word
@@ -275,12 +277,12 @@ def _with_checks(steps: Sequence[NativeStep]) -> list[NativeStep]:
     return checked
 
 
-def _expected(buffer: ir.Buffer) -> list[Word]:
+@ix.memoized
+def _expected(sizes: Sequence[ix.Index], strides: Sequence[ix.Index] | None, dtype: torch.dtype) -> list[Word]:
     """Give a tensor's `Expected` row. A stride counts only where the size is sure to exceed 1."""
-    sizes, strides = buffer.sizes, buffer.strides
     assert strides is not None
     span = ix.dot([size - 1 for size in sizes], strides, 1)
-    expected = Expected(ix.product(sizes), span, buffer.dtype.itemsize, DTYPE_CODES.get(buffer.dtype, ANY), len(sizes))
+    expected = Expected(ix.product(sizes), span, dtype.itemsize, DTYPE_CODES.get(dtype, ANY), len(sizes))
     fixed = [stride if type(stride) is int and ix.at_most(2, size) else ANY for size, stride in zip(sizes, strides)]
     return [word_of(each) for each in (*expected, *fixed)]
 

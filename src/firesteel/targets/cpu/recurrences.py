@@ -45,8 +45,10 @@ def _interchanged(loop: ir.Loop, launch: ir.Launch) -> ir.Loop | None:
     accesses = [each for each in body if isinstance(each, Access)]
     by_buffer = [[each for each in accesses if each.pointer == number] for number in written]
     carried = [each for each in by_buffer if _is_carried(each, turn, loops)]
-    if not carried or not all(each in carried or _keeps_to_columns(each, turn, loops) for each in by_buffer):
+    if not all(each in carried or _keeps_to_columns(each, turn, loops) for each in by_buffer):
         return None
+    if not carried and any(isinstance(each, ir.Load) and each.pointer in written for each in accesses):
+        return None  # only a `Carry` keeps the vectorizer from taking several iterations at once
 
     length = ix.maximum(STRIP_WORK // ix.maximum(in_program_names(launch, cost_model.work(launch.kernel)), 1), 1)
     if cost_model.estimate(*loops) >= WIDE and any(turn in ix.symbols_of(each.index) for each in accesses):
@@ -127,7 +129,8 @@ def _keeps_to_columns(accesses: Sequence[Access], turn: ix.Symbol, loops: Sequen
     columns = {_part(each.index, set(loops)) for each in accesses}
     rows = [each.index - _part(each.index, set(loops)) for each in accesses]
     moving = _part(rows[0], {turn})
-    if len(columns) > 1 or moving == 0 or varying(tuple(rows)) or turn in ix.symbols_of(column := columns.pop()):
+    column = columns.pop()
+    if columns or moving == 0 or varying(tuple(rows)) or turn in ix.symbols_of(column) or varying((column,)) - {*loops}:
         return False
     monomial, coefficient = ix.terms_of(moving)[0]
     width = ix.product(atom for atom in monomial if turn not in atom.symbols) * abs(coefficient)

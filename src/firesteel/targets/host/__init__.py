@@ -189,7 +189,7 @@ class Launches(Protocol):
 
 def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
     outputs = _owned(analysis.buffers_in(program.outputs))
-    mentions = Counter(buffer.name for buffer in _buffers_of(program.steps))
+    mentions = functools.cache(lambda: Counter(buffer.name for buffer in _buffers_of(program.steps)))
     allocated: set[str] = set()
 
     def allocations(buffers: Iterable[ir.Buffer]) -> list[HostStatement]:
@@ -202,7 +202,7 @@ def build_host_program(program: ir.Program, launches: Launches) -> HostProgram:
         if isinstance(unit, list):
             return _owned(_buffers_of(unit))
         counts = [Counter(each.name for each in _buffers_of(block)) for block in analysis.blocks(unit)]
-        local = {name for each in counts for name in each if each[name] == mentions[name]} - outputs.keys()
+        local = {name for each in counts for name in each if each[name] == mentions()[name]} - outputs.keys()
         return _owned(each for each in _buffers_of([unit]) if each.name not in local)
 
     def build(steps: Sequence[ir.ProgramStep], outer: Collection[str]) -> list[HostStatement]:

@@ -46,6 +46,8 @@ class _LoopPacker:
 
     def hoist(self, loop: ir.ProgramStep, end: int) -> tuple[list[ir.Launch], ir.ProgramStep, int]:
         changing = set(analysis.writes(loop))
+        scalars = {step.index.name for step in analysis.walk([loop]) if isinstance(step, ir.Loop)}
+        scalars.update(*map(analysis.scalars_defined_by, analysis.calls_in([loop])))
         launches: list[ir.Launch] = []
         packed: dict[tuple[ir.View, PackedLayout], ir.Buffer] = {}
 
@@ -57,7 +59,8 @@ class _LoopPacker:
             layout = gemm.plan.packed_layout
             if (right, layout) not in packed:
                 size = static(right.sizes[-2]) * round_up(static(right.sizes[-1]), layout.nr)
-                if right.buffer in changing or end + size * layout.dtype.itemsize > MAX_PACKED_BYTES:
+                moves = any(symbol.name in scalars for symbol in ix.symbols_of(right.offset))
+                if moves or right.buffer in changing or end + size * layout.dtype.itemsize > MAX_PACKED_BYTES:
                     return step
                 name = f"{right.buffer.name}_panels{len(self.offsets)}"
                 panels = ir.Buffer(name, ir.Storage.ARENA, layout.dtype, right.buffer.device, (1, size), (size, 1))
@@ -79,7 +82,7 @@ class _LoopPacker:
             return None
         _, right = filter(None, step.operands)
         plan = replace(gemm.plan, is_prepacked=True)
-        is_static = all(isinstance(each, int) for each in (*right.sizes[-2:], *right.strides[-2:], right.offset))
+        is_static = all(isinstance(each, int) for each in (*right.sizes[-2:], *right.strides[-2:]))
         is_plain = plan.batch == plan.microkernel.kr == 1 and not plan.converts_right and 0 not in right.sizes
         is_blocked = algorithms_for(plan)[-1].prepack is blocked.prepack
         return replace(gemm, plan=plan) if is_static and is_plain and is_blocked else None
