@@ -116,7 +116,7 @@ def shared(function):
 class Compiled:
     """An int is a symbol, and a leading size that equals it is that symbol."""
 
-    def __init__(self, function, *inputs, target=None):
+    def __init__(self, function, *inputs):
         mode = FakeTensorMode(shape_env=(env := ShapeEnv()))
         numbers = {}
         for n in filter(lambda each: isinstance(each, int), inputs):
@@ -133,7 +133,10 @@ class Compiled:
                 return torch.empty(numbers[len(x)], *x.shape[1:], dtype=x.dtype)
 
         self.reference = Body(Tracer(mode).trace(function, [*map(example, inputs)]))
-        self.program = lower(self.reference.module, Options(), target or describe())
+
+    @functools.cached_property
+    def program(self):
+        return lower(self.reference.module, Options(), describe())
 
     @functools.cached_property
     def artifact(self):

@@ -175,7 +175,7 @@ class Regions:
         tested = self.schedule(cx.nested(), test, [*states, *given], [None], torch.bool)
         steps, copies = scheduled.steps, []
         arguments = scheduled.bound_to([*states, *given]) | tested.bound_to([*states, *given])
-        for state, old, new in zip(states, filter(None, scheduled.parameters), scheduled.results):
+        for old, new in zip(filter(None, scheduled.parameters), scheduled.results):
             if (updating := in_place(steps, old, new)) is not None:
                 steps = updating
             else:
