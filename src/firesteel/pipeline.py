@@ -133,7 +133,7 @@ def build(job: GraphJob) -> BuiltGraph:
         forward.meta["inputs"] = job.examples
     modules = {"forward": forward} | {name: graph.module for name, graph in backward.items()}
     parts = {name: _build_part(job, name, module) for name, module in modules.items()}
-    return BuiltGraph(job, print_wrapper(wrapper, parts), backward)
+    return BuiltGraph(job, print_wrapper(wrapper, parts, job.options), backward)
 
 
 def _build_part(job: GraphJob, name: str, module: fx.GraphModule) -> Artifact:

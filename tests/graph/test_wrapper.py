@@ -12,7 +12,7 @@ from firesteel.graph.wrapper import ir
 @pytest.fixture
 def wrappers(monkeypatch):
     seen, print_wrapper = [], pipeline.print_wrapper
-    monkeypatch.setattr(pipeline, "print_wrapper", lambda each, parts: seen.append(each) or print_wrapper(each, parts))
+    monkeypatch.setattr(pipeline, "print_wrapper", lambda each, *rest: seen.append(each) or print_wrapper(each, *rest))
     return seen
 
 

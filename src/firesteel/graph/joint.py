@@ -18,6 +18,7 @@ from firesteel.graph.wrapper.ir import Wrapper
 from firesteel.graph.wrapper.planner import WrapperPlanner, backward_name
 from firesteel.support.fx_nodes import Arguments, defines_symbol, has_effect, is_backward, outputs_of, value_of
 from firesteel.support.trees import leaves
+from firesteel.torch_api.autograd import in_a_full_pass
 from firesteel.torch_api.tracing import is_fake
 
 
@@ -47,6 +48,10 @@ class JointGraph:
 
 def differentiate(traced: Trace) -> JointGraph:
     """Add the backward pass, if any result needs gradients, and decide what the graph returns to its wrapper."""
+    return in_a_full_pass(lambda: _differentiate(traced))
+
+
+def _differentiate(traced: Trace) -> JointGraph:
     builder = traced.builder
     with isolated(builder.fakes), traced.end._replace(autocast_cache=False).installed():
         with refusals_as_unsupported():

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.names import private, required
 
+Result = TypeVar("Result")
 _C: Any = torch._C  # its stubs leave the submodules out
 set_grad_enabled = required("_C._set_grad_enabled")
 autocast_disabled = required("_C._DisableAutocast")
@@ -96,6 +97,30 @@ def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequ
     return run(tensors, gradients, *flags, tuple(targets), allow_unreachable=True, accumulate_grad=False)  # type: ignore[no-any-return]
 
 
+def in_a_full_pass(work: Callable[[], Result]) -> Result:
+    """Do work that calls autograd's functions. Those leave out each gradient that a running pass does not ask for."""
+    if reaches_all_leaves():
+        return work()
+    endings: list[Any] = []
+    grad = torch.is_grad_enabled()
+
+    def hook(gradient: torch.Tensor) -> None:
+        try:
+            with torch.set_grad_enabled(grad):
+                endings.append(work())
+        except BaseException as error:  # raised below, with its own traceback
+            endings.append(error)
+
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(hook)
+    run: Any = torch.autograd.Variable._execution_engine.run_backward
+    with torch.autograd.set_multithreading_enabled(False):
+        run((leaf,), (leaf.detach(),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    if isinstance(endings[0], BaseException):
+        raise endings.pop()
+    return endings.pop()  # type: ignore[no-any-return]
+
+
 def exposes_saved_tensors(function: Any) -> bool:
     """Tell whether an ATen autograd node exposes its saved tensors. Those of most foreach operators do not."""
     return type(function).__name__ != "CppFunction"
@@ -137,8 +162,9 @@ def only_autograd() -> Iterator[None]:
     from torch.utils._python_dispatch import _disable_current_modes
 
     with torch.inference_mode(False), torch.enable_grad(), autocast_disabled(), _C.DisableTorchFunction():
-        with temporarily_clear_interpreter_stack(), _disable_current_modes():
-            yield
+        with temporarily_clear_interpreter_stack(), _disable_current_modes(), _C._DisablePythonDispatcher():
+            with saved_tensor_hooks_hidden(False):
+                yield
 
 
 def sequence_number(function: Any) -> int:
@@ -207,9 +233,9 @@ def ends_recomputation(error: Exception) -> bool:
 
 
 @contextmanager
-def saved_tensor_hooks_hidden() -> Iterator[None]:
+def saved_tensor_hooks_hidden(hidden: bool = True) -> Iterator[None]:
     """Keep the user's pack and unpack hooks (checkpointing, offloading) from seeing the compiler's own runs."""
-    before = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    before = _C._autograd._saved_tensors_hooks_set_tracing(hidden)
     try:
         yield
     finally:

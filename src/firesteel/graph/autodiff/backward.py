@@ -188,12 +188,23 @@ class _GraphWalk:
         return [edge.function for edge in edges if edge.function is not None and not self._is_input(edge)]
 
     def _is_input(self, edge: Edge) -> bool:
+        if self.traced.shell_edges and edge not in self.result.inputs and (tensor := self._behind(edge)) is not None:
+            self.result.inputs[edge] = self.leaves[id(tensor)]
         if edge not in self.result.inputs and hasattr(edge.function, "variable"):
             if id(edge.function.variable) not in self.leaves:
                 self.result.leaves.add(edge)
                 return True
             self.result.inputs[edge] = self.leaves[id(edge.function.variable)]
         return edge in self.result.inputs
+
+    def _behind(self, edge: Edge) -> Tensor | None:
+        """Return the input that the edge of a shell stands for. An in-place call saves a clone of its shell."""
+        known = self.traced.shell_edges
+        while edge not in known and edge.function.name() == "CloneBackward0":
+            if self.traced.tracer.has_seen(edge.function):
+                return None
+            (edge,) = next_edges(edge.function)
+        return known.get(edge)
 
     def _differentiate(self, function: GradFn) -> None:
         """Add a function to the one cluster that feeds it, or start a cluster with it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,11 @@ from firesteel.graph.autodiff.backward import BackwardCluster, BackwardPass
 from firesteel.graph.autodiff.min_cut import choose_saved
 from firesteel.graph.builder import GraphBuilder, ancestors, extract
 from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
-from firesteel.graph.functionalize.autograd_calls import TensorUse
+from firesteel.graph.functionalize.autograd_calls import Edge, TensorUse
 from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import dense_order, is_dense
 from firesteel.graph.nodes import UnsupportedError, is_view, storage_owner
-from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, Tap, TensorLayout
 from firesteel.runtime.autograd.node import ClusterInfo
 from firesteel.support.fx_nodes import (
     Arguments,
@@ -150,7 +150,7 @@ class Splitter:
             has_gaps=not all(is_dense(tensor_of(node)) for node in cluster.gradients if node is not None),
             is_separable=operators.name_of(cluster.calls[0].op).startswith("_foreach_"),
         )
-        recipe = _make_recipe(cluster, needed, self.derivation, saves)
+        recipe = _make_recipe(cluster, needed, self.derivation, saves, held)
         return SplitCluster(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(cluster))
 
     def _subgraph(self, outputs: list[Node], tangents: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
@@ -361,17 +361,33 @@ def _is_unrepeatable(node: Node) -> bool:
     return node.op == "placeholder" or has_effect(node) or defines_symbol(node)
 
 
-def _make_recipe(cluster: BackwardCluster, nodes: list[Node], derivation: _Derivation, saves: _SavedList) -> Recipe:
+def _saved_intermediates(cluster: BackwardCluster) -> Iterator[tuple[Edge, TensorLayout, bool]]:
+    """Yield each result of a call that some function saves, its layout, and whether a pass from it frees anything."""
+    saved = {use.edge for call in cluster.calls for use in call.uses if use.is_saved}
+    frees: set[Edge | None] = set()
+    for call in reversed(cluster.calls):
+        results = [use for use in call.results if use.edge]
+        if call.saves or any(use.edge in frees for use in call.operands):
+            frees.update(use.edge for use in results)
+        for use in results:
+            if use.edge and use.edge in saved and (layout := call.operands[0].whole or use.layout):
+                yield use.edge, layout, use.edge in frees
+
+
+def _make_recipe(
+    cluster: BackwardCluster, nodes: list[Node], derivation: _Derivation, saves: _SavedList, held: Collection[int]
+) -> Recipe:
     """Translate a cluster's calls, and the `nodes` that they need, into data that refers to no graph."""
-    recipe = Recipe([], [], [], [])
-    values: dict[Node, Ref | Tensor] = {}
+    constants: list[Tensor] = []
+    recipe = Recipe([], [], [], [], [], constants)
+    values: dict[Node, Ref] = {}
     layouts: dict[TensorLayout, int] = {}
     histories = {edge: (0, at) for at, edge in enumerate(cluster.upstream)}
 
     def number(layout: TensorLayout) -> int:
         return layouts.setdefault(layout, len(layouts))
 
-    def leaf(given: Node | TensorUse) -> Ref | Tensor | ShellSpec:
+    def leaf(given: Node | TensorUse) -> Ref | ShellSpec:
         if not isinstance(given, TensorUse):
             return values[derivation.current(given)]
         assert given.layout
@@ -389,7 +405,8 @@ def _make_recipe(cluster: BackwardCluster, nodes: list[Node], derivation: _Deriv
         if node in derivation.saved:
             values[node] = saves.locate(node, None)
         elif node.op == "get_attr":
-            values[node] = derivation.constants[str(node.target)]
+            values[node] = Ref("constants", len(constants))
+            constants.append(derivation.constants[str(node.target)])
         else:
             args, kwargs, _ = derivation.arguments(node)
             values[node] = Ref("derived", len(recipe.derived))
@@ -400,6 +417,9 @@ def _make_recipe(cluster: BackwardCluster, nodes: list[Node], derivation: _Deriv
             op, result = aten.native_batch_norm.default, result[:3]
         recipe.calls.append((op, translate(call.args), translate(call.kwargs), translate(result)))
         histories.update((use.edge, (len(recipe.calls), at)) for at, use in enumerate(call.results) if use.edge)
+    for edge, layout, frees in _saved_intermediates(cluster):
+        position = cluster.results.index(edge) if edge in cluster.results else None
+        recipe.taps.append(Tap(histories[edge], number(layout), position if position in held else None, frees))
     recipe.layouts.extend(map(translate, layouts))
     recipe.results.extend(histories[edge] for edge in cluster.results)
     return recipe

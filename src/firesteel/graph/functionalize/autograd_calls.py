@@ -137,6 +137,10 @@ class AutogradTracer(Functionalizer):
                 waiting.append(call)
         self._unmatched = waiting[::-1]
 
+    def has_seen(self, function: GradFn) -> bool:
+        self._match_functions()
+        return function in self._calls
+
     def call_behind(self, function: GradFn, read: Collection[TracedStorage]) -> AutogradCall:
         """Complete and return the call that made a function, whose backward has `read` these forward storages."""
         self._match_functions()

@@ -24,6 +24,7 @@ from firesteel.graph.functionalize.autograd_calls import AutogradTracer, GradFn
 from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, is_strided, written_arguments
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.artifact import Artifact
+from firesteel.runtime.autograd.derivative import derivative, traced_derivative
 from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.higher_order import Branch, Rerun, cond, while_loop
 from firesteel.runtime.ops.transforms import autograd_grad
@@ -87,6 +88,7 @@ class Trace:
         self.outputs: tuple[Any, ...] = ()
         self.writers: set[Node] = set()  # the captured calls that write an input
         self.ran_backward = False  # a pass inside the graph may have freed some of autograd's functions
+        self.shell_edges: dict[tuple[GradFn, int], Tensor] = {}  # of a traced `Derivative`, and the inputs behind them
         self.timeline: list[tuple[int, Stack]] = []  # autograd's sequence number at each captured call
 
     def stack_at(self, function: GradFn) -> Stack:
@@ -166,6 +168,9 @@ def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any
     if getattr(node.target, "__name__", node.target) in _AUTOGRAD_EFFECTS:
         raise UnsupportedError(f"{node.name} acts on autograd's graph")
     traced.ran_backward |= node.target is autograd_grad
+    if node.target is derivative:
+        gradients, traced.shell_edges = traced_derivative(*args)
+        return gradients
     example = captured_value(node)
     earlier_writes = traced.aliases.input_writes
     substitute = _SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, assert_never
 
 from firesteel.graph.wrapper import ir
+from firesteel.options import Options
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd import node
-from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, TensorLayout
+from firesteel.runtime.autograd.derivative import Derivative
+from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, Tap, TensorLayout, junction
 from firesteel.runtime.autograd.node import ClusterInfo, CustomBackward
+from firesteel.runtime.cache.references import digest
 from firesteel.runtime.ops.functional import update
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import RandomState
@@ -19,17 +22,27 @@ from firesteel.support.source import SourceWriter, block, function, lazy_run
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import change_modes
 
-_RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec)  # printed as calls of their classes
+_RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec, Tap)  # printed as calls of their classes
 
 
-def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact]) -> Artifact:
+# What a derivative that is compiled on demand takes over from the user's options.
+_INHERITED = ("mode", "dtype", "passes", "verify", "rtol", "atol", "debug_dir", "save_tensors")
+_DERIVATIVE_VARIANTS = 32  # for sizes and strides, and for which gradients arrive and are wanted
+
+
+def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact], options: Options) -> Artifact:
     """Return the whole call. `parts` has the compiled code of "forward" and of each backward graph."""
     if wrapper.is_trivial:
         return _with_branches_as_parts(parts["forward"])
-    recipes = {f"recipe_{number}": _print_recipe(cluster.recipe) for number, cluster in wrapper.clusters.items()}
+    recipes = {number: _print_recipe(cluster.recipe) for number, cluster in wrapper.clusters.items()}
     printer = _WrapperPrinter(wrapper)
-    source = printer.source()
-    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **recipes}, printer.live))
+    source = printer.source(recipes, options)
+    named = {f"recipe_{number}": recipe for number, recipe in recipes.items()}
+    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **named}, printer.live))
+
+
+def _code_of(artifact: Artifact) -> tuple[Any, ...]:
+    return artifact.source, list(map(_code_of, artifact.parts.values()))
 
 
 def _with_branches_as_parts(artifact: Artifact) -> Artifact:
@@ -60,15 +73,22 @@ class _WrapperPrinter(_ValuePrinter):
         self._wrapper = wrapper
         self._inputs = tuple(map(ir.InputRef, range(wrapper.input_count)))
 
-    def source(self) -> str:
-        clusters = [
-            f"cluster_{number} = {self.format(node.CompiledCluster)}({cluster.graph}, recipe_{number}, "
-            f"{self.call(ClusterInfo, (), cluster.info._asdict())})\n"
-            for number, cluster in self._wrapper.clusters.items()
-        ]
+    def source(self, recipes: Mapping[int, Artifact], options: Options) -> str:
+        clusters = [self._cluster(number, recipe, options) for number, recipe in recipes.items()]
         body = [*self._steps(self._wrapper.steps), f"return {self.format(self._wrapper.outputs)}"]
         run = function("run", map(self.format, self._inputs), body)
         return f"{self.header()}{''.join(clusters)}\n{run}"
+
+    def _cluster(self, number: int, recipe: Artifact, options: Options) -> str:
+        cluster = self._wrapper.clusters[number]
+        compile = "None"
+        if not recipe.live and not cluster.info.has_custom_op:
+            settings = {name: getattr(options, name) for name in _INHERITED} | {"recompile_limit": _DERIVATIVE_VARIANTS}
+            call = f"firesteel.compile(function, name=name, {self.arguments((), settings)})"
+            compile = self.define(f"lambda function, name: {call}", "compile")
+        derivative = self.call(Derivative, (ir.LocalRef(f"recipe_{number}"), digest(_code_of(recipe))))
+        operands = cluster.graph, derivative, compile, self.call(ClusterInfo, (), cluster.info._asdict())
+        return f"cluster_{number} = {self.format(node.CompiledCluster)}({', '.join(map(str, operands))})\n"
 
     def format(self, value: Any) -> str:
         match value:
@@ -87,7 +107,7 @@ class _WrapperPrinter(_ValuePrinter):
             case ir.Untracked(base):
                 return f"{self.format(base)}.data"
             case ir.Junction(sizes, dtype, device, is_leaf):
-                return self.call(node.junction, (sizes, dtype, device)) + ".requires_grad_()" * is_leaf
+                return self.call(junction, (sizes, dtype, device)) + ".requires_grad_()" * is_leaf
             case ir.HistoryOf(source):
                 return self.call(node.current_history, [source])
             case ir.ShapeOf(sizes):

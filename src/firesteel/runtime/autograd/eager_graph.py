@@ -1,8 +1,10 @@
 """Eager's own autograd functions for one cluster of a backward pass, made on demand from what compiled code saved.
 
-They serve what compiled gradients cannot: `create_graph=True`, batched gradients, and a pass that leaves a branch for
-later. Each operator is called under autograd on shell tensors, which have a layout and no memory. So no kernel runs,
-nothing is drawn, and autograd makes the very function that it makes in eager. What that saves is computed when read.
+Each operator is called under autograd on shell tensors, which have a layout and no memory. So no kernel runs, nothing
+is drawn, and autograd makes the very function that it makes in eager. What that saves is computed when read.
+
+Higher derivatives are compiled by tracing these functions. They run as they are for what compiled code cannot serve,
+such as batched gradients, and a pass that leaves a branch for later.
 """
 
 from __future__ import annotations
@@ -21,13 +23,22 @@ from firesteel.torch_api.dispatch_modes import Intercepting
 from firesteel.torch_api.operators import Operator
 
 aten = torch.ops.aten
+SECOND_TIME = (
+    "Trying to backward through the graph a second time, after its saved tensors have been freed. "
+    "Pass retain_graph=True to the earlier call of .backward() or autograd.grad()."
+)
+
+
+def junction(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Make a tensor that only marks a point of autograd's graph. Nobody reads its values."""
+    return torch.empty_strided(sizes, [0] * len(sizes), dtype=dtype, device=device)
 
 
 # The recipe, which the compiler makes
 
 
 class Ref(NamedTuple):
-    table: Literal["scalars", "saved", "derived"]
+    table: Literal["scalars", "saved", "constants", "derived"]
     position: int
 
 
@@ -43,9 +54,18 @@ class ShellSpec(NamedTuple):
     """One tensor that a call takes or gives."""
 
     layout: int  # a position in `Recipe.layouts`
-    value: Ref | Tensor | None  # None where no derivative reads it
+    value: Ref | None  # None where no derivative reads it
     history: tuple[int, int] | None  # (n, i) is result i of call n, counted from 1, and (0, i) is upstream
     whole: int | None  # the layout of all that gets a new history, if the call writes it
+
+
+class Tap(NamedTuple):
+    """A result of one of the calls that a function saves, so that a second derivative can reach it."""
+
+    history: tuple[int, int]
+    layout: int
+    held: int | None  # its position among the cluster's results, if the user holds it
+    frees: bool  # a function between it and the tensors upstream saves something
 
 
 class Recipe(NamedTuple):
@@ -55,6 +75,8 @@ class Recipe(NamedTuple):
     layouts: list[TensorLayout]
     calls: list[tuple[Operator, Any, Any, Any]]  # (op, args, kwargs, result), with a `ShellSpec` for each tensor
     results: list[tuple[int, int]]  # the histories of the cluster's results
+    taps: list[Tap]
+    constants: Sequence[Tensor]
 
 
 # The tensors that eager would have saved, each computed from what compiled code saved when it is first read
@@ -183,7 +205,10 @@ def _unpack(packed: tuple[Any, Any]) -> Tensor:
     layout, value = packed
     if value is None:
         return torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=layout.device)
-    return force(value)
+    tensor = force(value)
+    if layout is not None:
+        bool(tuple(tensor.shape) == tuple(layout.sizes))  # in a trace, this tells that their symbols are equal
+    return tensor
 
 
 # The graph
@@ -242,21 +267,35 @@ class EagerGraph:
             for call in recipe.calls:
                 replay.call(*call, held=list(held.values()) if call is recipe.calls[-1] else [])
             results = [replay.results[call - 1][at] for call, at in recipe.results]
-            self._diverted = [GradientEdge(results[at].grad_fn, results[at].output_nr) for at in held]
+            self.edges = [GradientEdge(each.grad_fn, each.output_nr) for each in results]
+            self._diverted = [self.edges[at] for at in held]
             self._results = [_clone(each, each.geometry) for each in results]
-        self._entries = {at: GradientEdge(shell.grad_fn, 0) for at, shell in sorted(replay.entered.items())}
+        self.entries = {at: GradientEdge(shell.grad_fn, 0) for at, shell in sorted(replay.entered.items())}
         self._taken = replay.taken
 
-    def gradients(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    def gradients(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
         """Run as a part of the backward pass that is under way."""
         roots = [(result, each) for result, each in zip(self._results, given) if each is not None]
-        targets = {at: entry for at, entry in self._entries.items() if wanted[at]}
+        targets = {at: entry for at, entry in self.entries.items() if wanted[at]}
         found = dict(zip(targets, autograd.run_nested(roots, list(targets.values())))) if targets else {}
         if self._diverted:
             slots = [edge.output_nr for edge in self._diverted]
             self._diverted[0].node.register_prehook(functools.partial(_take, self._taken, slots))
             self._diverted = []
-        return [found.get(at) for at in range(len(wanted))]
+        return tuple(map(found.get, range(len(wanted))))
+
+
+def resolver(recipe: Recipe, scalars: Sequence[Any], saved: Any) -> Callable[[Any], Any]:
+    """Return a function that replaces each `Ref` in a tree by its value, which may be lazy."""
+    derived: list[LazyValue] = []
+    tables = {"scalars": scalars, "saved": saved, "constants": recipe.constants, "derived": derived}
+
+    def resolve(tree: Any) -> Any:
+        return map_leaves(lambda ref: tables[ref.table][ref.position], tree, Ref)
+
+    for call in recipe.derived:
+        derived.append(DerivedValue(*resolve(call)))
+    return resolve
 
 
 class _RecipeReplay:
@@ -267,14 +306,8 @@ class _RecipeReplay:
         self.entered: dict[int, ShellTensor] = {}  # by position upstream
         self.taken: list[tuple[Tensor | None, ...]] = []
         self._histories = histories
-        derived: list[LazyValue] = []
-        self._tables = {"scalars": scalars, "saved": saved, "derived": derived}
-        for call in recipe.derived:
-            derived.append(DerivedValue(*self._resolve(call)))
+        self._resolve = resolver(recipe, scalars, saved)
         self._layouts: list[TensorLayout] = force(self._resolve(recipe.layouts))
-
-    def _resolve(self, tree: Any) -> Any:
-        return map_leaves(lambda ref: self._tables[ref.table][ref.position], tree, Ref)
 
     def _with_history(self, history: tuple[int, int] | None, layout: TensorLayout) -> ShellTensor:
         if history is None:

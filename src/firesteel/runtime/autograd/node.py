@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,19 +18,26 @@ import torch
 from torch import Tensor
 
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.autograd.eager_graph import EagerGraph, FreedValue, LazyValue, Recipe, SavedValue
+from firesteel.runtime.autograd import taps
+from firesteel.runtime.autograd.derivative import Derivative, Gradients
+from firesteel.runtime.autograd.eager_graph import (
+    SECOND_TIME,
+    EagerGraph,
+    FreedValue,
+    LazyValue,
+    SavedValue,
+    force,
+    junction,
+    resolver,
+)
+from firesteel.runtime.autograd.taps import asked_for
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
 
-SECOND_TIME = (
-    "Trying to backward through the graph a second time, after its saved tensors have been freed. "
-    "Pass retain_graph=True to the earlier call of .backward() or autograd.grad()."
-)
 _NO_HOOKS = contextlib.nullcontext()
-Gradients = Sequence[Tensor | None]
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
@@ -55,14 +63,36 @@ class ClusterInfo(NamedTuple):
 
 
 class CompiledCluster:
-    """The part of a backward pass from some results up to the next tensors that autograd knows."""
+    """The part of a backward pass from some results up to the next tensors that autograd knows.
 
-    def __init__(self, backward: Run | None, recipe: Callable[[], Recipe], info: ClusterInfo) -> None:
+    `compile` is `firesteel.compile` with the user's options, or None if the derivative must run in eager.
+    """
+
+    def __init__(
+        self, backward: Run | None, derivative: Derivative, compile: Callable[..., Any] | None, info: ClusterInfo
+    ) -> None:
         self.backward = backward  # (*scalars, *saved, *gradients) -> new gradients
-        self.recipe = functools.cache(recipe)
+        self.derivative = derivative
+        self.compile = compile
         self.info = info
         # How eager lays out the new gradients, for each way that gradients have been seen to arrive.
         self.eager_layouts: dict[Hashable, list[_Layout | None]] = {}
+        self._tap_types: tuple[Any, list[Any]] = None, []  # for the last scalars
+
+    @functools.cached_property
+    def compiled_derivative(self) -> Any:
+        assert self.compile is not None
+        return self.compile(self.derivative, name=f"derivative {self.derivative.key[:8]}")
+
+    def tap_types(self, scalars: Sequence[Any]) -> list[Any]:
+        """Return the sizes, dtype and device of each of the recipe's taps."""
+        known, types = self._tap_types
+        if known != scalars:
+            recipe = self.derivative.recipe()
+            layouts = force(resolver(recipe, scalars, defaultdict(LazyValue))(recipe.layouts))
+            types = [(each.sizes, each.dtype, each.device) for each in (layouts[tap.layout] for tap in recipe.taps)]
+            self._tap_types = scalars, types
+        return types
 
 
 class Compiled(torch.autograd.Function):
@@ -74,6 +104,7 @@ class Compiled(torch.autograd.Function):
         ctx.remainder = None  # eager's functions, which a partial pass left for later
         ctx.watched = ()  # inputs that were written, and that eager then saves where compiled code has a copy
         ctx.freed_in = None  # the passes in which a second derivative freed what eager's functions saved
+        ctx.tapped = None  # a weak reference to the node that a pass with `create_graph=True` made for the taps
         if len(results) > 1:
             ctx.result_types = [(result.shape, result.dtype, result.device) for result in results]
         ctx.set_materialize_grads(False)
@@ -85,29 +116,53 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         cluster = ctx.cluster
-        if all(gradient is None for gradient in gradients):
+        is_reached = not all(gradient is None for gradient in gradients)
+        if ctx.tapped is not None and (partner := taps.partner_of(ctx)) is not None:
+            if is_reached:
+                _unpack(ctx, taps.is_partial(ctx))  # for its errors
+            return None, *taps.meet_taps(partner, gradients)
+        if not is_reached:
             return (None,) * len(ctx.needs_input_grad)
         if not isinstance(cluster, CompiledCluster):
             return None, *cluster(ctx, *gradients)
-        if isinstance(saved := ctx.remainder or _saved_or_eager(ctx, cluster, gradients), EagerGraph):
-            return None, *saved.gradients(gradients, _asked_for(ctx))
+        return None, *_gradients(ctx, cluster, gradients)
+
+
+def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Gradients:
+    """Serve a pass with the backward graph, with the compiled derivative, or else with eager's functions."""
+    info = cluster.info
+    if ctx.remainder is not None:
+        return ctx.remainder.gradients(gradients, asked_for(ctx))  # type: ignore[no-any-return]
+    is_partial = taps.is_partial(ctx)
+    if isinstance(unpacked := _unpack(ctx, is_partial), list):
+        return _eager_graph(ctx, unpacked, is_partial).gradients(gradients, asked_for(ctx))
+    saved = list(map(_restore_layout, unpacked, ctx.layouts))
+    held = {}
+    if torch.is_grad_enabled():
+        held = {at: unpacked[position] for at, position in info.held.items()}
+        if cluster.compile is not None and graph_is_retained() and taps.are_plain(gradients):
+            if cluster.backward is None and not info.saves:
+                return _routed(info, gradients)
+            if (found := taps.differentiable_gradients(ctx, saved, held, gradients)) is not None:
+                return found
+    elif not _needs_eager(info, saved, gradients, is_partial):
         if cluster.backward is None:
-            return None, *_routed(cluster.info, gradients)
+            return _routed(info, gradients)
         try:
-            return None, *_run_compiled(ctx, cluster.backward, saved, gradients)
+            return _run_compiled(ctx, cluster.backward, saved, gradients)
         except UseEagerBackward:
-            return None, *_eager_graph(ctx, saved).gradients(gradients, _asked_for(ctx))
+            is_partial = False
+    return _eager_graph(ctx, saved, is_partial, held).gradients(gradients, asked_for(ctx))
 
 
 def _routed(info: ClusterInfo, gradients: Gradients) -> Gradients:
     return [None if route is None else gradients[route] for route in info.routes]
 
 
-def _saved_or_eager(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Sequence[Tensor] | EagerGraph:
-    """Return the saved tensors if compiled code can serve this pass, and otherwise eager's functions."""
-    info = cluster.info
-    is_partial = not autograd.reaches_all_leaves() and not all(_asks_for_any(ctx, branch) for branch in info.branches)
-    if info.reentrant and not autograd.reaches_all_leaves() and _asks_for_any(ctx, info.reentrant):
+def _unpack(ctx: Any, is_partial: bool) -> tuple[Tensor, ...] | list[LazyValue]:
+    """Return the saved tensors, or raise as eager would. Where a partial pass may not need a bad one, defer that."""
+    info = ctx.cluster.info
+    if info.reentrant and not autograd.reaches_all_leaves() and taps.asks_for_any(ctx, info.reentrant):
         raise RuntimeError(
             "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
             "parameter to .backward(). Pass use_reentrant=False, or call .backward() with no `inputs`."
@@ -115,36 +170,21 @@ def _saved_or_eager(ctx: Any, cluster: CompiledCluster, gradients: Gradients) ->
     if (ctx.watched or ctx.freed_in) and not is_partial:
         _check_as_saved(ctx)
     try:
-        unpacked = ctx.saved_tensors if info.saves else ()
+        return ctx.saved_tensors if info.saves else ()  # type: ignore[no-any-return]
     except synchronous(RuntimeError) as error:
         if not is_partial or (values := _salvage(ctx, error)) is None:
             raise
-        return _eager_graph(ctx, values, is_partial)
-    saved = list(map(_restore_layout, unpacked, ctx.layouts))
-    if not _needs_eager(info, saved, gradients, is_partial):
-        return saved
-    held = {at: unpacked[position] for at, position in info.held.items()} if torch.is_grad_enabled() else {}
-    return _eager_graph(ctx, saved, is_partial, held)
+        return values
 
 
 def _needs_eager(info: ClusterInfo, saved: Sequence[Tensor], gradients: Gradients, is_partial: bool) -> bool:
     return (
-        torch.is_grad_enabled()
-        or autograd.in_anomaly_or_forward_mode()
+        autograd.in_anomaly_or_forward_mode()
         or (is_partial and (info.has_custom_op or not graph_is_retained()))
         or (info.is_separable and any(gradient is None for gradient in gradients))
         or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
         or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in info.alias_pairs.items())
     )
-
-
-def _asks_for_any(ctx: Any, positions: Sequence[int]) -> bool:
-    upstream = ctx.next_functions
-    return any(autograd.needs_gradient(upstream[at][0]) for at in positions)
-
-
-def _asked_for(ctx: Any) -> list[bool]:
-    return [autograd.reaches_all_leaves() or autograd.needs_gradient(function) for function, _ in ctx.next_functions]
 
 
 def _check_as_saved(ctx: Any) -> None:
@@ -176,7 +216,7 @@ def _eager_graph(
     freed_in: set[int] = set()
     if torch.is_grad_enabled() and graph_is_retained():
         freed_in = ctx.freed_in = freed_in if ctx.freed_in is None else ctx.freed_in
-    graph = EagerGraph(ctx.cluster.recipe(), ctx.scalars, values, histories, held or {}, freed_in)
+    graph = EagerGraph(ctx.cluster.derivative.recipe(), ctx.scalars, values, histories, held or {}, freed_in)
     if is_partial and not graph_is_retained() and not held:  # autograd is about to free what this node saved
         ctx.remainder = graph
     return graph
@@ -259,11 +299,6 @@ def watch_versions(result: Tensor, *inputs: Tensor) -> None:
     ctx: Any = result.grad_fn  # a run on copies, for verification, may have none
     if ctx is not None and not autograd.has_saved_tensor_hooks():  # eager checks no version of what a hook packs
         ctx.watched = [SavedValue(each.detach()) for each in inputs]
-
-
-def junction(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Make a tensor that only marks a point of autograd's graph. Nobody reads its values."""
-    return torch.empty_strided(sizes, [0] * len(sizes), dtype=dtype, device=device)
 
 
 class _Identity(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
 from firesteel.capture.bytecode.instructions import Op
-from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit
 from firesteel.capture.interpreter.tracer import models
 from firesteel.capture.interpreter.values import (
     NONE,
@@ -29,6 +29,8 @@ from firesteel.capture.tensors.recording.operator_calls import call_now, confine
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
 from firesteel.guards.kinds import Truth
+from firesteel.report.logs import log
+from firesteel.runtime.autograd.derivative import Derivative, derivative, traced_derivative
 from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.support.interrupts import synchronous
@@ -121,6 +123,22 @@ def _require_closed_pass(tracer: TorchTracer, roots: Sequence[RecordedOp], targe
         env.guard(Truth(env.refer_to(is_observed).call(given.source), is_observed(given.real)))
         if is_observed(given.real):
             raise RunInCPython
+
+
+@models(Derivative.__call__)
+def cluster_derivative(tracer: TorchTracer, function: Value, /, *args: Value) -> Value:
+    """Record a pass through a compiled cluster that a higher derivative needs. Equal keys mean equal recipes."""
+    assert isinstance(function, Known)
+    tracer.constant(tracer.attribute(function, "key"))
+    try:
+        operands = tuple(map(OpArguments(tracer).convert, args[:-1]))
+        op = run_whole(tracer, lambda *fakes: traced_derivative(*fakes)[0], (function.obj, *operands), {})
+    except SideExit as stop:  # it is no line of the user's that breaks
+        reason = stop.reason
+        log("perf_hints", lambda: f"A higher derivative runs operator by operator, since {reason}.")
+        raise RunInCPython from None
+    op.target = derivative
+    return tracer.graph.value_of(op)
 
 
 # Hooks. Each output of a graph gets its full gradient in the backward pass, so a hook can be registered afterwards.

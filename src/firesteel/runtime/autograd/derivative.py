@@ -1,0 +1,82 @@
+"""The gradients of one cluster, as a function that is compiled on demand like any other.
+
+That gives it guards, symbolic sizes, verification and the disk cache. Its own results have compiled clusters behind
+them, so derivatives of every order are compiled. Plain Python runs it with eager's functions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from firesteel.runtime.autograd.eager_graph import EagerGraph, LazyValue, Recipe, SavedValue
+from firesteel.torch_api.autograd import graph_is_retained
+
+Gradients = Sequence[Tensor | None]
+
+
+class Derivative:
+    """`key` is equal for equal recipes, in any process."""
+
+    def __init__(self, recipe: Callable[[], Recipe], key: str) -> None:
+        self.recipe = functools.cache(recipe)
+        self.key = key
+
+    def __call__(
+        self,
+        scalars: Sequence[Any],
+        saved: Sequence[Tensor | LazyValue],
+        constants: Sequence[Tensor],
+        histories: Sequence[Tensor | None],
+        taps: Sequence[Tensor],
+        given: Gradients,
+        wanted: Sequence[bool],
+        freed_in: set[int],
+    ) -> Gradients:
+        """Return the `wanted` gradients upstream, from those `given` for the results and then for the recipe's taps.
+
+        In grad mode they get a history, which leads to `given`, to the `histories` of the tensors upstream, and to
+        `taps`, which have the histories of the recipe's taps. `freed_in` is as for `EagerGraph`.
+        """
+        held = {tap.held: tensor for tap, tensor in zip(self.recipe().taps, taps) if tap.held is not None}
+        later = freed_in if graph_is_retained() else set()  # the call itself has no effects
+        return self.graph(scalars, saved, constants, histories, held, later).gradients(given, wanted)
+
+    def graph(
+        self,
+        scalars: Sequence[Any],
+        saved: Sequence[Tensor | LazyValue],
+        constants: Sequence[Tensor],
+        histories: Sequence[Tensor | None],
+        held: Mapping[int, Tensor],
+        freed_in: set[int],
+    ) -> EagerGraph:
+        recipe = self.recipe()
+        recipe = recipe._replace(results=[*recipe.results, *(tap.history for tap in recipe.taps)], constants=constants)
+        values = [SavedValue(each) if isinstance(each, Tensor) else each for each in saved]
+        return EagerGraph(recipe, scalars, values, histories, held, freed_in)
+
+
+def derivative(function: Derivative, *operands: Any) -> Gradients:
+    """The node for a call of a `Derivative`, in a captured graph."""
+    return function(*operands, set())
+
+
+def traced_derivative(
+    function: Derivative,
+    scalars: Sequence[Any],
+    saved: Sequence[Tensor],
+    constants: Sequence[Tensor],
+    histories: Sequence[Tensor | None],
+    taps: Sequence[Tensor],
+    given: Gradients,
+    wanted: Sequence[bool],
+) -> tuple[Gradients, dict[tuple[Any, int], Tensor]]:
+    """Run that node on fakes. The gradients' histories then end at the edges of shells: return what each stands for."""
+    graph = function.graph(scalars, saved, constants, [None] * len(wanted), {}, set())
+    ends = {graph.entries[at]: each for at, each in enumerate(histories) if each is not None and at in graph.entries}
+    ends.update(zip(graph.edges[len(function.recipe().results) :], taps))
+    return graph.gradients(given, wanted), {(edge.node, edge.output_nr): each for edge, each in ends.items()}

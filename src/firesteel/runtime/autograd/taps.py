@@ -1,0 +1,147 @@
+"""Gives a cluster's intermediate tensors a history, when a pass with `create_graph=True` first needs one.
+
+Gradients that are computed from saved intermediates depend on them. One more autograd node, beside the cluster's own,
+has a junction for each of these *taps*, and takes what a later pass brings them to the tensors upstream. If that pass
+also reaches the cluster's results, the two nodes meet, and go through the cluster's functions once, as eager does.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.runtime.autograd.derivative import Gradients
+from firesteel.runtime.autograd.eager_graph import SECOND_TIME, FreedValue, LazyValue, SavedValue, force, junction
+from firesteel.support.interrupts import synchronous
+from firesteel.torch_api import autograd
+
+
+def asked_for(ctx: Any) -> list[bool]:
+    return [autograd.reaches_all_leaves() or autograd.needs_gradient(function) for function, _ in ctx.next_functions]
+
+
+def asks_for_any(ctx: Any, positions: Sequence[int]) -> bool:
+    upstream = ctx.next_functions
+    return any(autograd.needs_gradient(upstream[at][0]) for at in positions)
+
+
+def is_partial(ctx: Any) -> bool:
+    """Tell whether the pass leaves out a function that saves something."""
+    branches = ctx.cluster.info.branches
+    return not autograd.reaches_all_leaves() and not all(asks_for_any(ctx, branch) for branch in branches)
+
+
+def are_plain(gradients: Gradients) -> bool:
+    """Tell whether compiled code can take these gradients, in the thread's present modes."""
+    tensors = [each for each in gradients if each is not None]
+    is_plain = all(autograd.is_ordinary(each) and each.layout == torch.strided for each in tensors)
+    return is_plain and not autograd.in_anomaly_or_forward_mode()
+
+
+def differentiable_gradients(
+    node: Any, saved: Sequence[Tensor], held: Mapping[int, Tensor], given: Gradients
+) -> Gradients | None:
+    """Serve a pass with `create_graph=True` through a cluster's own node, or return None if compiled code cannot."""
+    cluster = node.cluster
+    histories = node.histories or ()
+    if not all(each.requires_grad for each in histories):
+        return None
+    node.freed_in = set() if node.freed_in is None else node.freed_in
+    values = [SavedValue(each if each.is_leaf else each.detach()) for each in saved]
+    if (tapped := node.tapped and node.tapped()) is not None:
+        if (taps := _taps_of(tapped)) is None:
+            return None
+    elif any(tap.held is None for tap in cluster.derivative.recipe().taps):
+        with autograd.saved_tensor_hooks_hidden():
+            tapped = Tapped.apply((node, values, held), *histories)[0].grad_fn
+        node.tapped = weakref.ref(tapped)
+        taps = _taps_of(tapped) or ()
+    else:
+        taps = [held[tap.held] for tap in cluster.derivative.recipe().taps]
+    return _run(node, values, histories, taps, given)
+
+
+def _taps_of(tapped: Any) -> Sequence[Tensor] | None:
+    try:
+        return tapped.saved_tensors  # type: ignore[no-any-return]
+    except synchronous(RuntimeError):  # a pass has freed them
+        return None
+
+
+def _run(
+    ctx: Any,
+    values: Sequence[LazyValue],
+    histories: Sequence[Tensor],
+    taps: Sequence[Tensor],
+    given: Gradients,
+) -> Gradients:
+    cluster = ctx.cluster
+    wanted = asked_for(ctx)
+    function = cluster.derivative
+    try:
+        saved = force(values)
+    except synchronous(RuntimeError):  # only the functions that read a written or freed tensor may raise
+        saved = values
+    else:
+        function = cluster.compiled_derivative if are_plain(given) else function
+    ends = (histories or [None] * len(wanted), taps) if torch.is_grad_enabled() else ([None] * len(wanted), ())
+    return function(ctx.scalars, saved, cluster.derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
+
+
+class Tapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, payload: tuple[Any, ...], *histories: Tensor) -> tuple[Tensor, ...]:
+        node, ctx.values, held = payload
+        ctx.cluster, ctx.scalars, ctx.freed_in, ctx.histories = node.cluster, node.scalars, node.freed_in, histories
+        ctx.node = weakref.ref(node)
+        ctx.waiting = {}  # by the number of a pass: what the first of the two nodes has left for the second
+        ctx.set_materialize_grads(False)
+        taps = ctx.cluster.derivative.recipe().taps
+        junctions = tuple(junction(*kind) for kind in ctx.cluster.tap_types(ctx.scalars))
+        ctx.save_for_backward(*(each if tap.held is None else held[tap.held] for tap, each in zip(taps, junctions)))
+        return junctions
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        mine = gradients, ctx.saved_tensors if torch.is_grad_enabled() else ()
+        theirs = [None] * len(ctx.cluster.info.orders)
+        if (node := ctx.node()) is not None and partner_of(node) is ctx and autograd.needs_gradient(node):
+            if (theirs := _meet(ctx, mine)) is None:
+                return (None,) * len(ctx.needs_input_grad)
+        return None, *_through_taps(ctx, theirs, *mine)
+
+
+def partner_of(node: Any) -> Any:
+    """Return the node of a cluster's taps, if it runs in this pass and the cluster's own node may meet it."""
+    if (tapped := node.tapped()) is None or node.remainder is not None or not autograd.needs_gradient(tapped):
+        return None
+    return tapped if autograd.graph_is_retained() or not is_partial(node) else None
+
+
+def meet_taps(tapped: Any, given: Gradients) -> Gradients:
+    """Serve a pass through a cluster's own node together with its partner."""
+    if (theirs := _meet(tapped, (*given,))) is None:
+        return [None] * len(tapped.histories)
+    return _through_taps(tapped, given, *theirs)
+
+
+def _meet(tapped: Any, mine: Any) -> Any:
+    """Return what the other node has left. If this one is the first, leave `mine` and return None."""
+    number = autograd.backward_pass_number()
+    return None if tapped.waiting.setdefault(number, mine) is mine else tapped.waiting.pop(number)
+
+
+def _through_taps(tapped: Any, given: Gradients, at_taps: Gradients, taps: Sequence[Tensor]) -> Gradients:
+    if all(each is None for each in (*given, *at_taps)):
+        return [None] * len(tapped.histories)
+    found = _run(tapped, tapped.values, tapped.histories, taps, (*given, *at_taps))
+    if not autograd.graph_is_retained() and not is_partial(tapped):
+        reached = [tap for tap, each in zip(tapped.cluster.derivative.recipe().taps, at_taps) if each is not None]
+        if any(tap.frees for tap in reached) or any(each is not None for each in given):
+            tapped.values = [FreedValue(SECOND_TIME)] * len(tapped.values)
+            tapped.freed_in.add(autograd.backward_pass_number())
+    return found
