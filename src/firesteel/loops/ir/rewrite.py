@@ -62,7 +62,7 @@ def relocated(steps: Steps, locate: Callable[[ir.Buffer], ir.Pointer]) -> tuple[
                 epilogue = epilogue and launch(epilogue)
                 return ir.Contract(contraction, tensors(operands), epilogue, tensors(extras), stacks, consumer)
             case ir.Call(target, args, kwargs, results, measures, stacks):
-                return ir.Call(target, *tensors((args, kwargs, results, measures)), stacks)
+                return ir.Call(target, tensors(args), tensors(kwargs), tensors(results), tensors(measures), stacks)
             case ir.WhileLoop() | ir.Branch():
                 return replace(old, predicate=tensors(old.predicate))
         return old

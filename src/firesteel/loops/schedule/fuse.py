@@ -102,7 +102,7 @@ def _hoist_stages(cx: Context) -> list[Event]:
         anchors[event] = event.position
         if isinstance(event, HostCall):
             last_call = event.position
-        elif (term := _definition(event)) is not None:
+        elif isinstance(event, Stage) and (term := _definition(event)) is not None:
             operands = [read.stage for read in reads_in(term)]
             largest = max((cx.count(each.sizes) for each in operands if not isinstance(each, BufferStage)), default=-1)
             if event in checked or largest >= cx.count(event.sizes):
@@ -113,7 +113,7 @@ def _hoist_stages(cx: Context) -> list[Event]:
     return ordered
 
 
-def _definition(stage: Stage | Expansion) -> Term | None:
+def _definition(stage: Stage) -> Term | None:
     if isinstance(stage, Assertion):
         return stage.condition
     return stage.body if isinstance(stage, Computed) and not stage.writes else None
