@@ -13,6 +13,7 @@ import torch
 
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.storage import new_list
+from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_ours, is_plain, parts
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -138,6 +139,8 @@ class Interface:
         is_second_name = any(each.node is value.node for each in self.tensors)
         if value.fields or value.node.target is None or is_second_name or (is_of_an_input and not is_of_an_argument):
             raise NotRepeatable
+        if aliases in self.tracer.graph.watched:
+            raise NotRepeatable
         _is_leaf(fake)
         try:
             return NewTensor(value.node, value.cls, cache.template(fake, self._fakes()))
@@ -163,7 +166,11 @@ def form_of_constant(value: Const) -> object:
 
 
 def is_container(value: Virtual) -> bool:
-    if value.fields or not (value.cls in (list, dict) or type(value.content) is tuple):
+    if (
+        value.fields
+        or isinstance(value.content, OpenItems)
+        or not (value.cls in (list, dict) or type(value.content) is tuple)
+    ):
         return False
     return value.cls is not dict or all(type(key) is Const for key in parts(value)[::2])
 

@@ -410,6 +410,7 @@ class GenericTurn:
                 remedies.peel_last(_GRADIENT)
 
         self.graph.preconditions.append(check)
+        self.graph.watched |= unwritten | {self._aliases(op_of(tracer, final)) for final in inexact + feeding}
 
 
 _SHARED = "the program relies on which of the loop's tensors share memory"

@@ -123,4 +123,5 @@ class StackedRows(TensorRows):
         contiguous = {"memory_format": Const(torch.contiguous_format)}
         copy = self.tracer.run(self.tracer.call(Const(Tensor.clone), [super().take(stack, position)], contiguous))
         self.copies.append(copy)
+        self.tracer.graph.watched.add(self.tracer.graph.inputs.cache.aliases(fake_of(self.tracer, copy)))
         return copy

@@ -15,6 +15,7 @@ from firesteel.capture.interpreter.frames import is_own
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, is_plain, new_tuple
+from firesteel.capture.tensors.recording.call_cache import AliasSet
 from firesteel.capture.tensors.recording.graph_inputs import GraphInputs
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.traced_modes import TracedModes
@@ -52,6 +53,7 @@ class OpRecorder:
         # Each of these may restart the trace: the first given the graph's outputs, the second once it is compiled.
         self.preconditions: list[Callable[[Sequence[Symbolic]], None]] = []
         self.postconditions: list[Callable[[], None]] = []
+        self.watched: set[AliasSet] = set()  # the memory whose later use a precondition looks at
 
     @cached_property
     def inputs(self) -> GraphInputs:
