@@ -9,7 +9,8 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -18,7 +19,7 @@ import torch
 from firesteel.cache import folder
 from firesteel.compiler import Compiler
 from firesteel.errors import OptionError, environment_flag, warn
-from firesteel.options import Options
+from firesteel.options import Options, is_named_by
 from firesteel.report import counters, events, listings, logs
 from firesteel.report.journal import Journal
 from firesteel.runtime import dispatch
@@ -65,6 +66,8 @@ def compile(  # type: ignore[misc]
     recompile_limit: int | None = 8,
     freeze: bool = False,
     dtype: torch.dtype | None = None,
+    quantize: str | None = None,
+    exclude: str | Collection[str] = (),
     passes: Sequence[Callable[[torch.fx.GraphModule], torch.fx.GraphModule]] = (),
     verify: str = "first",
     name: str | None = None,
@@ -83,6 +86,8 @@ def compile(  # type: ignore[misc]
         recompile_limit: How many variants of one segment of code to compile before new ones run eagerly.
         freeze: Treat the weights as constants, which are folded and prepacked. For inference only.
         dtype: Compute in this floating-point type. Inputs and outputs keep theirs.
+        quantize: Multiply in "int8", with weights of that type or of "int4". It implies `freeze`.
+        exclude: The layers that `quantize` leaves alone, as `named_modules()` names them. `*` stands for any text.
         passes: Your own rewrites of the ATen graph, each from GraphModule to GraphModule.
         verify: Compare with eager PyTorch on the "first" call, "always", after all "passes", or "never".
         name: What logs, reports and profiles call it.
@@ -91,13 +96,14 @@ def compile(  # type: ignore[misc]
     """
     capturing = {"fullgraph": fullgraph, "dynamic": dynamic, "recompile_limit": recompile_limit, "backend": backend}
     compiling = {"mode": mode, "freeze": freeze, "dtype": dtype, "passes": passes, "verify": verify}
-    checked = _options_from({**capturing, **compiling, **more}, options)
+    checked = _options_from({**capturing, **compiling, "quantize": quantize, "exclude": exclude, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _is_supported()
 
     def apply(model: Any) -> Any:
         _check_callable(model, "compile")
+        _check_excluded(model, checked)
         return model if turned_off else _wrap(model, checked, name)
 
     return apply if model is None else apply(model)
@@ -114,6 +120,32 @@ def reset() -> None:
 def _check_callable(model: object, entry: str) -> None:
     if not callable(model):
         raise OptionError(f"firesteel.{entry} takes a function or a module, not {type(model).__name__!r}")
+
+
+def _check_excluded(model: Any, options: Options) -> None:
+    if not options.exclude:
+        return
+    if (module := _module_of(model)) is None:
+        raise OptionError("exclude names the layers of a module, so compile that module or a method of it")
+    parameters = [name for name, _ in module.named_parameters(remove_duplicate=False)]
+    for pattern in options.exclude:
+        if not any(is_named_by(pattern, each) for each in parameters):
+            layers = dict.fromkeys(each.rpartition(".")[0] or each for each in parameters)
+            near = [f"*.{pattern}"] if any(is_named_by(f"*.{pattern}", each) for each in parameters) else None
+            hint = "".join(f" Did you mean {each!r}?" for each in near or difflib.get_close_matches(pattern, layers, 1))
+            raise OptionError(f"exclude has {pattern!r}, which names no layer of {name_of(module)}.{hint}")
+
+
+def _module_of(model: Any) -> torch.nn.Module | None:
+    """Return the module that a model is, or is a method of."""
+    model = parts_of(model)[0] if issubclass(type(model), Compiled) else model
+    owner = model.__self__ if type(model) is types.MethodType else model
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def _compiler_for(model: Any, options: Options, name: str) -> Callable[[], Compiler]:
+    module = _module_of(model) if options.quantize else None
+    return functools.partial(Compiler, name, options, None if module is None else weakref.ref(module))
 
 
 @functools.cache
@@ -151,7 +183,7 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     except synchronous(TypeError):  # it takes no weak reference, or a back end cannot be hashed
         known, key = {}, None
     if key not in known:
-        known[key] = dispatch.Dispatcher(name, id(family), options, functools.partial(Compiler, name, options))
+        known[key] = dispatch.Dispatcher(name, id(family), options, _compiler_for(model, options, name))
     return known[key]
 
 
@@ -280,7 +312,8 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
     limit = max(options.recompile_limit, GENEROUS_LIMIT)
     options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit)
     name = str(name or name_of(model))
-    compiler = functools.partial(Compiler, name, options)
+    _check_excluded(model, options)
+    compiler = _compiler_for(model, options, name)
     dispatcher = dispatch.Dispatcher(name, id(compiler), options, compiler)  # in a family of its own: it shares no code
     compiled = CompiledFunction(model, dispatcher, _wrap)
     explanation = Explanation(name=name)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 import sys
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.errors import CompilerError, is_fault, report_fault
+from firesteel.errors import CompilerError, is_fault, report_fault, warn
 from firesteel.options import Options
 from firesteel.platform import current_platform, has_room, require_room
 from firesteel.process.collector import collector_paused
@@ -37,12 +38,13 @@ CALLS_BEFORE_RETRY = 256  # that run eagerly after memory or frames ran short
 
 
 class Compiler:
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: Options, module: Callable[[], torch.nn.Module | None] | None = None) -> None:
         self.name = name
+        self._module = module  # a weak reference to the module that `quantize` names layers in
         self.options = options
         self._split_loops: dict[Any, Any] = {}
         self._reported_breaks: set[Break] = set()
-        self._reported_shortage = False
+        self._reported_shortage = self._reported_distance = False
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
         """Load or compile the segment that starts at `site`. `inputs` are the arguments of the segment."""
@@ -73,7 +75,9 @@ class Compiler:
             return Segment.fallback()
 
     def _load_or_compile(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        cache = SegmentCache(self.name, self.options, site.chain, inputs) if may_store(self.options) else None
+        # After a break, the same guards may lead to a layer that is excluded, and to one that is not.
+        is_stored = may_store(self.options) and not (self.options.exclude and site.chain)
+        cache = SegmentCache(self.name, self.options, site.chain, inputs) if is_stored else None
         if cache and not (logs.needs_compiling() or journals):
             with timed("load", "firesteel.runtime"):
                 if segment := cache.find(inputs, site.history):
@@ -89,14 +93,15 @@ class Compiler:
             import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0
         entry = cache.prepare(segment, references, opener(), site.history, is_recompile) if cache else None
-        attach_checks(segment, rehearsal, entry, self.name, self.options)
+        attach_checks(segment, rehearsal, entry, self.name, self.options, self._report_distance)
         return segment
 
     def retrace_state(self, site: Site) -> RetraceState:
         from firesteel.capture.interpreter.exits import RetraceState
 
         reports_compiling = self.options.fullgraph or not site.chain
-        return RetraceState(self.options, site.history, self._split_loops, compiling=reports_compiling)
+        module = self._module() if self._module else None
+        return RetraceState(self.options, site.history, self._split_loops, reports_compiling, module)
 
     def _report_fault(self, error: Exception, call: tuple[Any, ...] | None) -> None:
         from firesteel.verify.reproducer import write_failed_compile
@@ -106,6 +111,11 @@ class Compiler:
         fault = CompilerError(f"firesteel failed to compile {self.name}: {type(error).__name__}: {error}{notes}")
         count("faults")
         report_fault(fault.caused_by(error))
+
+    def _report_distance(self, text: str) -> None:
+        if not self._reported_distance:
+            self._reported_distance = True
+            warn(f"Quantized, {self.name} {text}")
 
     def report_break(self, found: Break) -> None:
         if found not in self._reported_breaks:

@@ -23,6 +23,7 @@ from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, opti
 from firesteel.graph.nodes import UnsupportedError, format_graph
 from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import joint_passes, late_passes
+from firesteel.graph.optimize.quantization import name_weights
 from firesteel.graph.optimize.rewrite import Edit
 from firesteel.graph.wrapper.to_python import print_wrapper
 from firesteel.options import Options
@@ -112,11 +113,15 @@ def prepare(captured: fx.GraphModule, examples: list[Any], options: Options, bui
 
     def compile_branch(branch: fx.GraphModule) -> Branch:
         fakes = [captured_value(node) for node in placeholders(branch.graph)]
-        return build(prepare(branch, fakes, replace(options, freeze=False), build)).as_branch()
+        return build(
+            prepare(branch, fakes, replace(options, freeze=False, quantize=None, exclude=()), build)
+        ).as_branch()
 
     with timed("graph.trace", GRAPH_LOGGER):
         joint = differentiate(functionalize(captured, examples, compile_branch, aten.compile_captured))
     log("aot_joint_graph" if joint.trains else "aot_graphs", lambda: format_graph(joint.graph))
+    if options.quantize:
+        name_weights(captured, joint.inputs, trains=joint.trains)
     generator = code_generator(joint.devices, options)
     weights = weights_of(captured, examples, joint.written, trains=joint.trains) if options.freeze else {}
     early = joint_passes(generator.is_lowered)

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from firesteel.graph.geometry import is_contiguous
+from firesteel.runtime.ops import rounding
 from firesteel.runtime.ops.attention import attend, attend_backward
 from firesteel.runtime.ops.functional import on_copies, updated
 from firesteel.runtime.ops.quantized import hadamard, quantize_rows, quantized_convolution, quantized_mm
@@ -22,7 +23,10 @@ from firesteel.torch_api.operators import Operator, name_of, parameters
 from firesteel.torch_api.symbolic import depends_on_data
 
 aten = torch.ops.aten
-_OWN_OPERATORS = (attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution)
+_OWN_OPERATORS = frozenset(
+    [attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution]
+    + [rounding.input_factors, rounding.quantize_matrix, rounding.channel_factors, rounding.quantize_filters]
+)
 
 
 class UnsupportedError(Exception):

@@ -27,6 +27,7 @@ from firesteel.report.journal import (
     CompileContext,
     Graph,
     Journal,
+    LayerType,
     Recompile,
     compile_context,
     journals,
@@ -170,6 +171,19 @@ def left_to_aten(operator: str, reason: str, stack: Stack) -> None:
     log("perf_hints", lambda: str(fallback))
     for journal in journals:
         journal.fallbacks[fallback] += 1
+
+
+def wants_layers() -> bool:
+    return bool(journals) or logs.enabled("quantization")
+
+
+def layers_quantized(layers: Iterable[LayerType]) -> None:
+    distinct = list(dict.fromkeys(layers))
+    count("layers_quantized", sum(layer.type.startswith("int") for layer in distinct))
+    if distinct:
+        log("quantization", lambda: "\n".join(listings.layers(distinct)))
+    for journal in journals:
+        journal.layers[:] = dict.fromkeys([*journal.layers, *distinct])
 
 
 def clear() -> None:

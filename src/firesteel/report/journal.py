@@ -64,6 +64,20 @@ class AtenFallback(NamedTuple):
         return f"{self.operator} is left to ATen: {self.reason}{place}"
 
 
+class LayerType(NamedTuple):
+    """What `quantize` has made of a layer."""
+
+    name: str
+    sizes: tuple[int, ...]  # of its weight
+    type: str
+    error: float | None  # of its rounded weights, relative to a typical one
+    reason: str  # why it is wider than was asked
+
+    def cells(self) -> tuple[str, ...]:
+        error = "" if self.error is None else f"{self.error:.2%}"
+        return self.name, "x".join(map(str, self.sizes)), self.type, error, self.reason
+
+
 class Span(NamedTuple):
     """One run of a phase, by `time.perf_counter`."""
 
@@ -101,6 +115,7 @@ class Journal:
     breaks: Counter[Break] = field(default_factory=Counter)  # how often the program passed through each
     recompiles: list[Recompile] = field(default_factory=list)
     fallbacks: Counter[AtenFallback] = field(default_factory=Counter)
+    layers: list[LayerType] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and our warnings
     spans: list[Span] = field(default_factory=list)
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers

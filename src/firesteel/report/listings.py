@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firesteel.report.journal import Journal
+from firesteel.report.journal import Journal, LayerType
 from firesteel.report.logs import without_controls
 from firesteel.support.fx_nodes import captured_value, placeholders, stack_of
 from firesteel.support.lines import line_of
@@ -139,6 +139,7 @@ def summary(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
         "Graph breaks": breaks,
         "Recompiles": recompiles,
         "Left to ATen": fallbacks,
+        "Layers": layers(journal.layers),
         "Hints and warnings": journal.hints,
         "Slowest kernels": _slowest(kernels),
     }
@@ -153,6 +154,11 @@ def summary(name: str, journal: Journal, kernels: Sequence[KernelTime]) -> str:
                 *(without_controls(textwrap.indent(item, "    ").removeprefix("  ")) for item in items),
             ]
     return "\n".join(lines)
+
+
+def layers(rows: Sequence[LayerType]) -> list[str]:
+    heads = "layer", "weight", "type", "error", "why it is wider"
+    return columns([heads, *(row.cells() for row in rows)]).splitlines() if rows else []
 
 
 def _with_count(text: str, times: int) -> str:

@@ -65,6 +65,7 @@ _artifacts = {
     "aot_graphs": _LogArtifact("the functional ATen graphs, forward and backward"),
     "aot_joint_graph": _LogArtifact("forward and backward as one graph, before they are split"),
     "post_grad_graphs": _LogArtifact("the ATen graph after the passes"),
+    "quantization": _LogArtifact("each layer's type and error under quantize=, and why one is wider"),
     "fusion": _LogArtifact("which operators share a kernel"),
     "schedule": _LogArtifact("the loop program: kernels, ATen calls and the memory plan"),
     "output_code": _LogArtifact("the generated code"),

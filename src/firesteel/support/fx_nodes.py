@@ -36,10 +36,14 @@ class NodeMeta(Provenance, total=False):
     example_value: Any  # the fake result
     weight: bool  # an input that freezing may treat as a constant
 
+    # In both, under `quantize=`
+    names: tuple[str, ...]  # of the parameter that an input is, or of those that a constant was made from
+
     # In an ATen graph
     val: Any  # the fake result: a tensor, a symbolic scalar, None, or a sequence of those (public)
     effect: bool  # must run exactly once, and in order with other effects
     symbol: sympy.Symbol  # the size symbol whose value this node defines
+    layers: tuple[tuple[str, int], ...]  # the name and the width of each layer that a quantized product computes
     replaced_by: Node  # set on a node that a rewrite removed
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+from torch import fx
 
 from firesteel import pipeline
 from firesteel.options import Options
-from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
 from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Rehearsal, Segment
@@ -14,6 +17,7 @@ from firesteel.support.records import record
 from firesteel.verify.bisection import RecordedBranch, reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
+from firesteel.verify.quantized_check import is_quantized
 from firesteel.verify.recording import GraphRecord
 from firesteel.verify.state import CheckKind, VerificationState
 
@@ -21,8 +25,14 @@ from firesteel.verify.state import CheckKind, VerificationState
 def recorded_build(job: pipeline.GraphJob) -> pipeline.BuiltGraph:
     """Run `pipeline.build`, and keep a record of the graph as it was before, for the checks and for bisection."""
     record = GraphRecord(job)
+
+    def generate(module: fx.GraphModule) -> Artifact:
+        if not job.joint.trains and is_quantized(module.graph):
+            record.quantized = module
+        return job.generator.compile(module)
+
     with reproducing_crashes(record):
-        built = pipeline.build(job)
+        built = pipeline.build(replace(job, generator=job.generator._replace(compile=generate)))
     return _RecordedBuild(job, built.artifact, built.backward, record)
 
 
@@ -50,14 +60,19 @@ class _UncheckedGraph(CompiledGraph):
 
 
 def attach_checks(
-    segment: Segment, rehearsal: Rehearsal | None, entry: CacheEntry | None, name: str, options: Options
+    segment: Segment,
+    rehearsal: Rehearsal | None,
+    entry: CacheEntry | None,
+    name: str,
+    options: Options,
+    report_distance: Callable[[str], None],
 ) -> None:
     """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them."""
     state = VerificationState(segment, entry, repeats=options.verify == "always")
     graph_check = None
     if isinstance(unchecked := segment.graph, _UncheckedGraph):
         segment.use(unchecked.graph)  # which holds no record and no example input
-        graph_check = GraphCheck(state, unchecked.graph, unchecked.build, unchecked.build.record)
+        graph_check = GraphCheck(state, unchecked.graph, unchecked.build, unchecked.build.record, report_distance)
         state.pending[CheckKind.FORWARD] = graph_check
         if backward := unchecked.build.backward:
             state.pending[CheckKind.BACKWARD] = graph_check.watch_for_backward

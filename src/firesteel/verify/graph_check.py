@@ -6,7 +6,7 @@ Where the user's real Python is the reference, `python_check` makes the runs and
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,9 +29,10 @@ from firesteel.targets import aten
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.verify.backward_check import with_checks
 from firesteel.verify.bisection import diagnose
+from firesteel.verify.quantized_check import FAR, QuantizedCheck, distance
 from firesteel.verify.recording import GraphRecord
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, checking, layouts_of, run_check
-from firesteel.verify.reproducer import write_captured
+from firesteel.verify.reproducer import write_captured, write_case
 from firesteel.verify.state import MOST_ATTEMPTS, CheckKind, VerificationState
 
 Ending = RunResult | Exception
@@ -39,7 +40,14 @@ _NEEDS_FUSION = "it needs too much memory unless it is fused"
 
 
 class GraphCheck:
-    def __init__(self, state: VerificationState, graph: CompiledGraph, built: BuiltGraph, record: GraphRecord) -> None:
+    def __init__(
+        self,
+        state: VerificationState,
+        graph: CompiledGraph,
+        built: BuiltGraph,
+        record: GraphRecord,
+        report_distance: Callable[[str], None],
+    ) -> None:
         self._state = state
         self._graph = graph
         self._record = record
@@ -48,6 +56,10 @@ class GraphCheck:
         self._artifact = built.artifact
         self._parts = built.loaded_parts
         self._backward = built.backward
+        self._report_distance = report_distance
+        artifact, parts = self._artifact, self._parts
+        with_forward = lambda forward: artifact.load({**parts, "forward": forward}) if "forward" in parts else forward
+        self._quantized = record.quantized and QuantizedCheck(record.quantized, record.generate_code, with_forward)
         # Most calls that real Python checks need none of these.
         self._reference = reference = functools.cache(lambda: aten.compile_captured(captured))
         self._load_reference = functools.cache(lambda: reference().load())
@@ -154,6 +166,9 @@ class GraphCheck:
         record = self._record
 
         def search() -> MismatchError | None:
+            if self._quantized and isinstance(actual, RunResult) and isinstance(expected, RunResult):
+                if record.options.quantize or distance(actual, expected) <= FAR["int8"]:
+                    return self._quantized_fault(self._quantized, call, actual, expected)
             comparison = self._compare(call, actual, expected)
             if comparison.verdict is not Verdict.SAME and call.other_threads_have_run():
                 # One may have written an input between the two runs, so repeat both on private copies.
@@ -167,6 +182,30 @@ class GraphCheck:
             return diagnose(record, comparison, make_case, write_whole)
 
         return run_check("a graph", search)
+
+    def _quantized_fault(
+        self, check: QuantizedCheck, call: RepeatableCall, actual: RunResult, in_float: RunResult
+    ) -> MismatchError | None:
+        """Hold the kernels to the quantized graph. Its distance from the float model is no fault, but may be news."""
+        record = self._record
+        verdict, found = check.compare(call, actual, in_float)
+        if verdict is Verdict.WRONG and call.other_threads_have_run():  # one may have written an input meanwhile
+            call.inputs = detached_copies(call.inputs)
+            verdict, found = check.compare(call, call.replay(self._graph.run), call.replay_reference())
+        if verdict is Verdict.WRONG:
+            count("mismatches")
+            summary = "Compiled code gave another result than the quantized graph does."
+            case = record.case(record.replay_forward(call)[0], record.results, record.writes)
+            where = write_case("mismatch", summary, case, record.options, record.frozen)
+            return MismatchError(f"{summary}\n{found}.\n{where}")
+        if kind := record.options.quantize:
+            apart = distance(actual, in_float)
+            log("quantization", lambda: f"The results differ from the float model's by {apart:.2%}.")
+            if not apart <= FAR[kind]:
+                layer, error = check.worst_layer(call)
+                worst = f" Rounding costs most in {layer}: {error:.1%} of its result. `exclude` can keep it in float."
+                self._report_distance(f"differs from its float form by {apart:.0%}.{worst if layer else ''}")
+        return None
 
     def _compare(self, call: RepeatableCall, actual: Ending, expected: Ending) -> Comparison:
         if isinstance(actual, Exception):

@@ -178,6 +178,7 @@ class _CheckedCall(FirstCall):
             if failure := self._graph_failure(actual, expected):
                 return failure
             assert isinstance(expected, RunResult)
+            real = real._replace(outputs=[matcher.real_outputs.get(*each) for each in enumerate(expected.outputs)])
             if call.other_threads_have_run() and (difference or not call.agree(expected, real)):
                 return self._undecided(_RACE)
             # These two call the same operators, but for such things as `empty`.
@@ -251,6 +252,8 @@ def _ending_of(run: Callable[[], RunResult]) -> Ending:
 def _give_compiled_values(outputs: Sequence[Any], real_outputs: Mapping[int, Any], inputs: Iterable[Any]) -> None:
     """Put the compiled values into the tensors that real Python made. Its writes to the inputs stand as they are."""
     given = _identities(inputs)
+    if any(_is_dense(real) and real.shape != outputs[at].shape for at, real in real_outputs.items()):
+        return  # a size depends on data, which quantizing has changed
     for at, real in real_outputs.items():
         if _is_dense(real) and given.isdisjoint(_identities([real])):
             _overwrite(real, outputs[at])

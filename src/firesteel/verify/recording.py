@@ -133,7 +133,7 @@ class Case:
         graph = fx.Graph()
         copies: dict[Node, Node] = {}
         for node in (*self.inputs, *self.body):
-            keys = ["stack", "symbol"]
+            keys = ["stack", "symbol", "names"]
             if node in self.inputs:
                 copies[node] = graph.placeholder(node.name)
             else:
@@ -181,6 +181,7 @@ class GraphRecord:
         self.passes = [as_pass(name, edit, joint.fakes) for name, edit in job.joint_passes.items()]
         self.passes += job.late_passes.passes
         self.generate_code = job.generator.compile
+        self.quantized: fx.GraphModule | None = None  # the forward graph after all passes, if it computes with codes
 
     @functools.cached_property
     def comparator(self) -> Comparator:

@@ -70,7 +70,7 @@ def tensor(sizes, strides, dtype, device, low=0, high=1, file=None):
         flat = torch.randint(low, high + 1, [count])
     return flat.to(device, dtype).as_strided(sizes, strides)
 """
-_NOT_PASSED_ON = ("debug_dir", "save_tensors")
+_NOT_PASSED_ON = ("debug_dir", "save_tensors", "exclude")
 
 
 class ReproducerScript(ObjectWriter):

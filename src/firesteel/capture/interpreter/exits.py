@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
+import torch
+
 from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tuple
 from firesteel.guards.sources import Source
 from firesteel.options import Options
@@ -111,6 +113,7 @@ class RetraceState:
     history: History  # it belongs to the site
     split_loops: dict[LoopKey, SideExit]  # the exit at the header of each loop that is too long to unroll
     compiling: bool  # what `torch.compiler.is_compiling()` returns
+    module: torch.nn.Module | None = None  # the one that the user compiled, if its parameters need their names
     asked_compiling: bool = False
     stop: SideExit | None = None
     stop_step: int = -1  # the segment ends before this step

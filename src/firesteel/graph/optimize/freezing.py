@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def freeze(builder: GraphBuilder, weights: Mapping[str, Tensor]) -> None:
     for node in graph.find_nodes(op="placeholder"):
         if node.name in weights and node.users:
             with graph.inserting_before(first):
-                node.replace_all_uses_with(builder.constant(weights[node.name], tensor_of(node)))
+                _replace_by_constant(builder, node, weights[node.name])
     fold_constants(builder)  # a filter may itself be computed, as under weight_norm
     if graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
         _norm_rules.apply(builder)
@@ -75,11 +75,30 @@ def fold_constants(builder: GraphBuilder) -> None:
     for node in wanted:
         if node not in failed:
             with graph.inserting_before(node):
-                node.replace_all_uses_with(builder.constant(values[node], tensor_of(node)))
+                _replace_by_constant(builder, node, values[node])
             count("constants_folded")
     for node in reversed(order):
         if node not in failed and not node.users:
             graph.erase_node(node)
+
+
+def _replace_by_constant(builder: GraphBuilder, node: Node, value: Tensor) -> None:
+    constant = builder.constant(value, tensor_of(node))
+    if names := [name for each in ancestors([node]) for name in meta(each).get("names", ())]:
+        meta(constant)["names"] = tuple(dict.fromkeys(names))
+    node.replace_all_uses_with(constant)
+
+
+def evaluate(builder: GraphBuilder, function: Callable[..., Any], node: Node, **settings: Any) -> Any:
+    """Call a function now, on the real value of a constant or of a view of one."""
+    compute = lambda each, *call: builder.constants[each.target] if each.op == "get_attr" else invoke(each, *call)
+    with real_tensors(), torch.inference_mode(False), torch.no_grad():
+        return function(dict(interpret(ancestors([node]), value_of, compute))[node], **settings)
+
+
+def decide(builder: GraphBuilder, function: Callable[..., Any], node: Node, **settings: Any) -> Any:
+    """Do as `evaluate`, for a result that the rest of the graph will depend on."""
+    return evaluate(builder, function, node, **settings)
 
 
 def _worth_folding(graph: fx.Graph) -> dict[Node, None]:

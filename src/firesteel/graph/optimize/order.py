@@ -14,6 +14,7 @@ from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.graph.optimize.prequantized import find_quantized_products
+from firesteel.graph.optimize.quantization import quantize
 from firesteel.graph.optimize.rewrite import Edit, as_pass, as_user_pass
 from firesteel.options import Options
 from firesteel.passes import chain
@@ -50,4 +51,6 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
     if weights:
         edits.append(("freeze", lambda builder: freeze(builder, weights)))
         edits.append(("attention_operands", simplify_attention_operands))
+    if options.quantize:
+        edits.append(("quantize", lambda builder: quantize(builder, options)))
     return chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))

@@ -10,7 +10,6 @@ such sum exactly. All results are float32, and a scale that is NaN makes NaN of 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -90,7 +89,7 @@ def unrounded_rows(x: Tensor, *, block: int) -> tuple[Tensor, Tensor]:
 
 def scale_for(magnitude: Tensor, code: int) -> Tensor:
     """Return the scale at which `magnitude` becomes `code`, or NaN if it is infinite."""
-    return magnitude.clamp(min=LEAST_MAGNITUDE) / code + (magnitude - magnitude)
+    return magnitude.clamp(min=LEAST_MAGNITUDE) / code + magnitude * 0
 
 
 def hadamard(x: Tensor, *, block: int) -> Tensor:
@@ -103,7 +102,6 @@ def hadamard(x: Tensor, *, block: int) -> Tensor:
     return (x.reshape(-1, block) @ _sylvester(block).to(x.device)).view(x.shape)
 
 
-@functools.cache
 def _sylvester(size: int) -> Tensor:
     if size == 1:
         return torch.ones(1, 1, dtype=torch.float32, device="cpu")

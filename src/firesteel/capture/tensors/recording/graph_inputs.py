@@ -86,7 +86,7 @@ class GraphInputs:
         root = self.cache.aliases(fake).root
         return next((self.all[op] for op in self.tensors.values() if op.example is root), None)
 
-    def mark_weights(self, tensors: Iterable[RecordedOp]) -> None:
+    def mark_weights(self, tensors: Sequence[RecordedOp]) -> None:
         """Mark the inputs that `freeze=True` may take as constants: those that modules hold and that seldom change."""
         modules = [value for value in self.env.examined() if isinstance(value.obj, torch.nn.Module)]
         attributes = {id(each) for module in modules for each in vars(module.obj).values()}
@@ -97,6 +97,11 @@ class GraphInputs:
             ) and not given.real.is_inference()
             is_held &= not isinstance(given.source, CallSource)  # each call makes another twin of a subclass
             op.meta["weight"] = is_held and self.dynamism.is_stable(given.real, given.source)
+        if self.tracer.retrace.options.quantize:
+            names = _parameter_names(self.tracer.retrace.module, [module.obj for module in modules])
+            for op in tensors:
+                if isinstance(real := self.all[op].real, torch.nn.Parameter) and real.ndim > 1:
+                    op.meta["names"] = tuple(names.get(id(real), [f"a parameter of size {list(real.shape)}"]))
 
     def _require_dense(self, value: Known) -> None:
         real, source = value.obj, value.source
@@ -246,3 +251,16 @@ class GraphInputs:
             return BinarySource(self.source_of_expression(form.lhs), form.rel_op, self.source_of_expression(form.rhs))
         formula, symbols = as_template(form)
         return FormulaSource(formula, tuple(map(self.source_of_expression, symbols)))
+
+
+def _parameter_names(compiled: torch.nn.Module | None, seen: Sequence[torch.nn.Module]) -> dict[int, list[str]]:
+    """Name each parameter, by its id, within the compiled module, or else within the outermost one that was seen."""
+    inner = {id(child) for module in seen for child in module.children()}
+    roots = [module for module in seen if id(module) not in inner]
+    names: dict[int, list[str]] = {}
+    for root in roots if compiled is None else [*roots, compiled]:
+        own: dict[int, list[str]] = {}
+        for name, parameter in root.named_parameters(remove_duplicate=False):
+            own.setdefault(id(parameter), []).append(name)
+        names |= own
+    return names

@@ -82,7 +82,7 @@ class TensorRecorder(OpRecorder):
         def compile_with(options: Options) -> CompiledGraph:
             return backend(build_graph(placeholders, ops, results), reals, options)
 
-        eager = dataclasses.replace(options, backend="eager")
+        eager = dataclasses.replace(options, backend="eager", quantize=None, exclude=())
         compiled = compile_with(eager if self.needs_eager else options)
         if compiled.written and not self.needs_eager:
             written = [op for position, op in enumerate(tensors) if position in compiled.written]

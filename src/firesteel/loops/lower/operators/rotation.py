@@ -22,7 +22,7 @@ def _rotated(cx: Context, x: Lazy, point: Indices, block: int) -> Term:
     return HadamardTerm(block, x.at(point))
 
 
-@lowers(hadamard)
+@lowers(hadamard, any_sizes=True)
 def rotate(cx: Context, x: Lazy, *, block: int) -> Lazy:
     point = axes_of(x.sizes)
     value = _rotated(cx, x, point, block)
@@ -30,14 +30,14 @@ def rotate(cx: Context, x: Lazy, *, block: int) -> Lazy:
     return cx.assemble(stage, None, lambda out: [StageWrite(x.sizes, out.place(point), value, (x.rank - 1,))])
 
 
-@lowers(quantize_rows)
+@lowers(quantize_rows, any_sizes=True)
 def rotate_and_quantize(cx: Context, x: Lazy, *, block: int) -> Sequence[Lazy]:
     require(len(cx.node.users) > 1, "one of its results is not used")
     point, length = axes_of(x.sizes), x.sizes[-1:]
     # As integers, magnitudes are ordered alike and NaN is the largest, which takes one instruction in place of three.
     magnitude = _bits_as(_rotated(cx, x, (*point[:-1], *axes_of(length, "r")), block), torch.int32) & 0x7FFFFFFF
     largest = apply("max", _bits_as(ReduceTerm("max", magnitude, length), torch.float32), LEAST_MAGNITUDE)
-    scale = largest / LARGEST_CODE + (largest - largest)
+    scale = largest / LARGEST_CODE + largest * 0
     code = _bits_as(fma(_rotated(cx, x, point, block), 1 / scale, ROUNDER), torch.int32).to(torch.int8)
 
     rows = (*x.sizes[:-1], 1)

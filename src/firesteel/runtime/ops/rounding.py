@@ -1,0 +1,167 @@
+"""Turns float weights into codes, from the weights alone. A warm start runs this again, so it is kept quick.
+
+A matrix `W` is stored as `hadamard(W / (factors * block))`, and its input becomes `hadamard(x * factors)`, which leaves
+the product as it was. The rotation spreads outliers over a block, and the `factors` even out the input channels.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from firesteel.runtime.ops.quantized import LARGEST_CODE, dequantize, hadamard, scale_for
+from firesteel.torch_api.tracing import is_fake
+
+GRAIN, BLOCK = 32, 64  # a depth is padded to a multiple of the first, and rotated in blocks of one of the two
+CHUNK = 1 << 17  # weights at a time, which stay in cache
+STRONG = 8  # times the median. Channels up to this are left alone, since strong weights often meet strong inputs
+WEAKEST = 2.0**-40  # times the median: what a channel of zeros counts as
+TRIED_EXTREMES = -7.7, -8.4  # the codes that a 4-bit group's extreme weight is tried at
+SAMPLE_ROWS = 64
+ERROR_LIMITS = {4: 0.2, 8: 0.03}  # by bits. Weights with a normal distribution have 0.09 and 0.007
+
+
+def padded_depth(depth: int) -> int:
+    return -(-depth // GRAIN) * GRAIN
+
+
+def block_for(depth: int) -> int:
+    return GRAIN if padded_depth(depth) % BLOCK else BLOCK
+
+
+# Matrices, of [..., outputs, depth]
+
+
+def input_factors(*weights: Tensor) -> Tensor:
+    """Return what the input of these matrices is multiplied by, once it is padded.
+
+    The signs are arbitrary but fixed. Without them, the mean of a row would be rotated into one large element.
+    """
+    depth = weights[0].shape[-1]
+    padded = padded_depth(depth)
+    if is_fake(weights[0]):
+        return weights[0].new_empty(padded, dtype=torch.float32)
+    power = torch.stack([_channel_power(rows) for weight in weights for rows in _chunks(weight)]).sum(0)
+    signs = [1 - 2 * (pow(channel + 2, 65537, 2**31 - 1) & 1) for channel in range(padded)]
+    factors = torch.nn.functional.pad(_equalizing(power), [0, padded - depth], value=1.0)
+    return factors * factors.new_tensor(signs) / block_for(depth)
+
+
+def quantize_matrix(weight: Tensor, factors: Tensor, *, bits: int) -> tuple[Tensor, Tensor]:
+    """Return codes and scales: a float32 scale for each row of 8 bits, or a bfloat16 one for each block of 4."""
+    *outer, depth = weight.shape
+    padded, block = padded_depth(depth), block_for(depth)
+    groups, dtype = (1, torch.float32) if bits == 8 else (padded // block, torch.bfloat16)
+    codes = weight.new_empty((*outer, padded), dtype=torch.int8)
+    scales = weight.new_empty((*outer, groups), dtype=dtype)
+    if not is_fake(weight):
+        done = 0
+        for rows in _chunks(weight):
+            rotated = _rotated(rows, factors)
+            results = _to_bytes(rotated) if bits == 8 else _to_nibbles(rotated.view(-1, block))
+            for whole, part in zip((codes, scales), results):
+                whole.flatten(0, -2)[done : done + len(rows)] = part.view(len(rows), -1)
+            done += len(rows)
+    return codes, scales
+
+
+def _chunks(weight: Tensor) -> list[Tensor]:
+    matrices = weight.unbind() if weight.ndim > 2 else [weight]
+    return [rows for matrix in matrices for rows in matrix.split(max(1, CHUNK // weight.shape[-1]))]
+
+
+def _rotated(rows: Tensor, factors: Tensor) -> Tensor:
+    block = block_for(rows.shape[-1])
+    if missing := len(factors) - rows.shape[-1]:
+        rows = torch.nn.functional.pad(rows, [0, missing])
+    return hadamard(rows.float() * (factors * block).reciprocal(), block=block)
+
+
+def _channel_power(rows: Tensor) -> Tensor:
+    """Each row has a scale of its own, so all rows count alike."""
+    rows = rows.float()
+    return (rows / scale_for(rows.abs().amax(-1, keepdim=True), 1)).square_().sum(-2)
+
+
+def _equalizing(power: Tensor) -> Tensor:
+    """A channel with weak weights may have a huge input, which would take all the codes and add little to the sum."""
+    strength = power.nan_to_num(0).sqrt()
+    ratio = (strength / strength.masked_fill(strength == 0, math.nan).nanmedian(-1, keepdim=True)[0]).nan_to_num(1)
+    factors = ratio.clamp(WEAKEST, 1) * (ratio / STRONG).clamp(min=1)
+    return factors / factors.amax(-1, keepdim=True)  # so that no input overflows
+
+
+def _to_bytes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = scale_for(rows.abs().amax(-1, keepdim=True), LARGEST_CODE)
+    return (rows * scales.reciprocal()).round_(), scales
+
+
+def _to_nibbles(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit a scale by least squares to each trial's codes, and keep the best. Its sign lets the extreme use -8."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    extreme = scale_for(torch.maximum(high, -low), 1).copysign(high + low)
+    unit = groups * extreme.reciprocal()
+    best, step = torch.zeros_like(extreme), torch.ones_like(extreme)
+    for code in TRIED_EXTREMES:
+        trial = (unit * code).round_().clamp_(-8, 7)
+        overlap = (trial * unit).sum(-1, keepdim=True)
+        fitted = overlap / trial.square_().sum(-1, keepdim=True)
+        best, step = torch.fmax(best, overlap * fitted), fitted.where(overlap * fitted > best, step)
+    scales = (step * extreme).bfloat16()
+    return unit.mul_(extreme / scales).round_().clamp_(-8, 7), scales
+
+
+# Filters, of [outputs, channels of a group, ...]. They are not rotated, so that an image can stay unsigned
+
+
+def channel_factors(filters: Tensor, *, groups: int) -> Tensor:
+    """Return what each channel of the image is multiplied by."""
+    if is_fake(filters):
+        return filters.new_empty(groups * filters.shape[1], dtype=torch.float32)
+    power = _channel_power(filters.reshape(groups, len(filters) // groups, -1))
+    return _equalizing(power.view(groups, filters.shape[1], -1).sum(-1)).flatten()
+
+
+def quantize_filters(filters: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    codes = filters.new_empty(filters.shape, dtype=torch.int8)
+    if is_fake(filters):
+        return codes, filters.new_empty((len(filters), 1), dtype=torch.float32)
+    steps, scales = _to_bytes(_equalized(filters, factors))
+    return codes.copy_(steps.view(filters.shape)), scales
+
+
+def _equalized(filters: Tensor, factors: Tensor) -> Tensor:
+    by_channel = factors.view(-1, 1, filters.shape[1], 1)
+    by_group = filters.float().reshape(len(by_channel), -1, filters.shape[1], math.prod(filters.shape[2:]))
+    return (by_group / by_channel).reshape(len(filters), -1)
+
+
+# Which weights suffer
+
+
+def bits_needed(weight: Tensor, *, least: int, groups: int | None) -> int | None:
+    """Return the fewest bits, from `least` on, that keep the weight's error within its limit, or None if none do."""
+    if not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
+        return None
+    fits = lambda bits: rounding_error(weight, bits=bits, groups=groups) <= ERROR_LIMITS[bits]
+    return next((bits for bits in ERROR_LIMITS if bits >= least and fits(bits)), None)
+
+
+def rounding_error(weight: Tensor, *, bits: int, groups: int | None) -> float:
+    """Return the error of some rows, relative to their typical weight. Only a convolution's filters have `groups`.
+
+    The typical weight follows from the mean magnitude, which an outlier raises far less than it does the RMS.
+    """
+    if groups is None:
+        matrix = weight if weight.ndim == 2 else weight[:, :: len(weight)].flatten(0, 1)
+        rows = matrix[:: -(-len(matrix) // SAMPLE_ROWS)].float()
+        factors = input_factors(weight)
+        error = dequantize(*quantize_matrix(rows, factors, bits=bits)) - _rotated(rows, factors)
+        exact = rows / factors[: rows.shape[1]].abs() / math.sqrt(block_for(rows.shape[1]))
+    else:
+        exact = _equalized(weight, channel_factors(weight, groups=groups))
+        error = dequantize(*_to_bytes(exact)) - exact
+    typical = exact.abs().mean(-1, keepdim=True) * math.sqrt(math.pi / 2)
+    return float((error / scale_for(typical, 1)).square_().mean().sqrt())
