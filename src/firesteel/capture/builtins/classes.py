@@ -228,6 +228,7 @@ def subclasses(tracer: Tracer, cls: Value) -> Value:
 
 
 models(vars(type)["__repr__"])(lambda tracer, cls: call_in_guards(tracer, type.__repr__, Const(tracer.constant(cls))))
+models(types.FunctionType.__repr__)(lambda tracer, it: call_in_guards(tracer, types.FunctionType.__repr__, it))
 models(vars(type)["mro"])(lambda tracer, cls: new_list(map(Const, containers.bases(tracer, tracer.constant(cls)))))
 
 

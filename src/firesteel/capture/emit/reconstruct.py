@@ -25,6 +25,9 @@ from firesteel.capture.interpreter.storage import Items
 from firesteel.capture.interpreter.stretches import OpenItems, Stretch
 from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
 from firesteel.capture.rolling.lists import StackedRows
+from firesteel.capture.tensors.models.overrides import BLOCKS
+from firesteel.capture.tensors.models.torch_modes import InlinedCompile
+from firesteel.capture.tensors.models.torch_nn import ATTENTION_PARAMETERS
 from firesteel.capture.tensors.subclasses.instances import OUTLINE, TWIN, VIEWED
 from firesteel.runtime.polyfills import iterators, stdlib
 from firesteel.torch_api import overrides
@@ -234,7 +237,7 @@ def build_cursor(writer: EpilogueWriter, iterator: Virtual) -> str:
     return writer.define(iterator, f"{writer.refer_to(stdlib.advanced)}({fresh}, {steps})")
 
 
-@builds(*LAZY_TYPES, iterators.GroupBy, overrides.subclasses_disabled, overrides.overrides_disabled)
+@builds(*LAZY_TYPES, iterators.GroupBy, *BLOCKS, InlinedCompile, *ATTENTION_PARAMETERS)
 def build_lazy(writer: EpilogueWriter, value: Virtual) -> str:
     """Have CPython make the object where the program does, since no call puts a real one into a given state."""
     writer.tracer.make_for_real(value)

@@ -58,7 +58,7 @@ def linear_dynamic(tracer: TorchTracer, x: Value, packed: Value, reduce_range: V
 def _integer_linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
     """The whole input has one scale and one zero point. Less that point, its codes fit in an int8."""
     rows = x.reshape(-1, x.shape[-1])
-    least, greatest = rows.amin().clamp(max=0).double(), rows.amax().clamp(min=0).double()
+    least, greatest = rows.amin(1).amin().clamp(max=0).double(), rows.amax(1).amax().clamp(min=0).double()
     step = (greatest - least) / GREATEST_CODE
     step = torch.where(step.float().reciprocal().isinf(), SCALE_OF_ZEROS, step)
     zero = (-least / step).round().float()

@@ -23,11 +23,12 @@ from firesteel.capture.interpreter.values import (
     parts,
     reachable,
 )
-from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, op_of
+from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_tensor, op_of, require_plain
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.operator_calls import call_now, confine_leaf, run_in_cpython, run_whole
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
+from firesteel.capture.tensors.subclasses.instances import requires_grad
 from firesteel.guards.kinds import Truth
 from firesteel.report.logs import log
 from firesteel.runtime.autograd.derivative import Derivative, derivative, traced_derivative
@@ -175,7 +176,7 @@ def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: V
     function = tracer.constant(cls)
     if kwargs or getattr(function, "boxed_grads_call", False):
         raise RunInCPython
-    needs = [is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args]
+    needs = [requires_grad(tracer, arg) for arg in args]
     if tracer.graph.transform_levels:
         is_only_batched = tracer.graph.transform_levels == tracer.graph.batch_levels and not any(needs)
         if not (is_only_batched and tracer.truth(tracer.attribute(cls, "generate_vmap_rule"))):
@@ -188,14 +189,15 @@ def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: V
     result = _run_forward(tracer, cls, context, args)
     many = tracer.env.type_of(result) is tuple
     # As in eager, a result is never the very tensor that was passed in.
-    given = {id(fake_of(tracer, arg)) for arg in args if is_tensor(tracer, arg)}
+    given = {tracer.env.canonical(arg) for arg in args if is_tensor(tracer, arg)}
     results = list(tracer.items(result).all()) if many else [result]
     saved = {tracer.constant(key): item for key, item in tracer.table(tracer.attribute(context, "__dict__")).entries()}
     if "dirty_tensors" in saved:
         raise RunInCPython
     if not (grad_enabled and any(needs)):
         for position, each in enumerate(results):
-            if is_tensor(tracer, each) and id(fake_of(tracer, each)) in given:
+            if is_tensor(tracer, each) and tracer.env.canonical(each) in given:
+                require_plain(tracer, each)
                 results[position] = tracer.apply(Tensor.view_as, each, each)
     modes.write(torch.is_grad_enabled, grad_enabled)
     if grad_enabled and any(needs):
@@ -285,7 +287,7 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
         raise GraphBreak("it has a checkpoint", "Move the checkpoint out of the transform.")
     if not graph.modes.grad_enabled and not (reentrant and kwargs):
         return tracer.run(tracer.call(function, args, kwargs))
-    needs = any(is_tensor(tracer, arg) and fake_of(tracer, arg).requires_grad for arg in args)
+    needs = any(requires_grad(tracer, arg) for arg in args)
     if reentrant and (kwargs or not needs):
         raise RunInCPython
     start = len(graph.ops)

@@ -10,7 +10,7 @@ import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, WillRaise
 from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
-from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, is_plain
+from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
 from firesteel.capture.tensors.recording.op_recorder import assume
 from firesteel.capture.tensors.recording.operator_calls import call_now, run_in_cpython
@@ -133,6 +133,39 @@ def is_compiling(tracer: TorchTracer) -> Value:
         return Const(False)
     tracer.retrace.asked_compiling = True
     return Const(tracer.retrace.compiling)
+
+
+class InlinedCompile:
+    """What `torch.compile` gives inside traced code. It can only be called: for any other use, CPython makes it."""
+
+    __class__ = property()  # type: ignore[assignment]  # so that `isinstance` has to ask
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __getattribute__(self, name: str) -> Any: ...
+
+
+@models("torch.compile", "firesteel.drop_in.install.<locals>.compile")
+def compile_inline(tracer: TorchTracer, model: Value = NONE, **settings: Value) -> Value:
+    if not tracer.env.is_object(model, None) and not tracer.truth(tracer.apply(callable, model)):
+        raise RunInCPython
+    compiled = Virtual(InlinedCompile, model=model)
+    tracer.made_at[compiled] = tracer.step
+    return compiled
+
+
+@models(InlinedCompile.__call__)
+def call_inlined(tracer: TorchTracer, compiled: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    if not tracer.env.is_object(model := compiled.fields["model"], None):
+        return tracer.call(model, args, kwargs)
+    if len(args) != 1 or kwargs:
+        raise RunInCPython
+    made = compile_inline(tracer, *args)  # it is a decorator
+    tracer.made_at[made] = tracer.made_at[compiled]
+    return made
+
+
+models(InlinedCompile.__getattribute__)(lambda tracer, compiled, name: tracer.make_for_real(compiled))
 
 
 @models("torch._dynamo.decorators.graph_break")

@@ -162,6 +162,27 @@ def _leave_kernel_choice(block: Any) -> None:
 
 models(_enter_kernel_choice, _leave_kernel_choice)(run_in_cpython)
 
+# The biases of `torch.nn.attention` ask which of a GPU's kernels would take their operands
+
+ATTENTION_PARAMETERS = private("_C._SDPAParams")
+
+
+@models_each(*ATTENTION_PARAMETERS)
+def attention_parameters(cls: type, tracer: TorchTracer, query: Value, /, *rest: Value) -> Value:
+    if not (is_tensor(tracer, query) and op_of(tracer, query).example.device.type == "cpu"):
+        raise RunInCPython
+    parameters = Virtual(cls)
+    tracer.made_at[parameters] = tracer.step
+    return parameters
+
+
+@models("torch.backends.cuda.can_use_flash_attention", "torch.backends.cuda.can_use_efficient_attention")
+def can_use_kernel(tracer: TorchTracer, params: Value, debug: Value = Const(False)) -> Value:
+    if type(params) is not Virtual or tracer.truth(debug):
+        raise RunInCPython
+    return Const(False)
+
+
 # Optimizers: these let a step be traced as one graph
 
 

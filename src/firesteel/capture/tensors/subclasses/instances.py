@@ -15,7 +15,7 @@ from firesteel.capture.interpreter.exits import GraphBreak
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
-from firesteel.capture.tensors.recording.op_arguments import is_tensor, is_wrapper, needs_dispatch, op_of
+from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, is_wrapper, needs_dispatch, op_of
 from firesteel.capture.tensors.recording.operator_calls import record
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
@@ -72,6 +72,15 @@ def outline_of(tracer: TorchTracer, wrapper: Value) -> dict[str, Value]:
             raise GraphBreak(f"an operation on a {name}, which computes its own sizes or layout", SUBCLASS_HINT)
         outline = folding.adopt(tracer, found.obj, found.source)
     return dict(zip(overrides.OUTLINE, tracer.unpack(outline), strict=True))
+
+
+def requires_grad(tracer: TorchTracer, value: Value) -> bool:
+    """Tell whether a value is a tensor, of any class, that requires gradients. No override is asked."""
+    if not is_tensor(tracer, value):
+        return False
+    if is_wrapper(tracer, value):
+        return tracer.truth(outline_of(tracer, value)["requires_grad"])
+    return bool(fake_of(tracer, twin_of(tracer, value) if needs_dispatch(tracer, value) else value).requires_grad)
 
 
 def new_instance(tracer: TorchTracer, cls: type, twin: Value) -> Virtual:

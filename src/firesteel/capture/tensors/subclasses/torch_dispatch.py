@@ -18,7 +18,7 @@ from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Keywords
 from firesteel.capture.interpreter.values import Const, Value, Virtual, is_plain, new_tuple
-from firesteel.capture.tensors.recording.op_arguments import OpArguments, fake_of, is_tensor, is_wrapper
+from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_wrapper
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT
 from firesteel.capture.tensors.recording.recorded_ops import examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -28,8 +28,7 @@ from firesteel.capture.tensors.subclasses.instances import (
     Twins,
     in_dispatch_order,
     operands_in,
-    outline_of,
-    twin_of,
+    requires_grad,
 )
 from firesteel.guards.sources import named
 from firesteel.support.interrupts import synchronous
@@ -168,19 +167,10 @@ def _check_operator(tracer: TorchTracer, op: Any, arguments: list[Value], cls: t
     if torch.Tag.inplace_view in op.tags:
         raise GraphBreak(f"`{op}` reshapes a {cls.__name__} in place", SUBCLASS_HINT)
     if op is not aten.detach.default and tracer.graph.modes.grad_enabled:
-        if any(_requires_grad(tracer, each) for each in arguments):
+        lists = [tracer.items(each).all() if tracer.env.is_instance(each, list) else [each] for each in arguments]
+        if any(requires_grad(tracer, each) for items in lists for each in items):
             reason = f"the gradient of `{op}` goes through the `__torch_dispatch__` of a {cls.__name__}"
             raise GraphBreak(reason, "Call it under `torch.no_grad()` if no gradient is needed.")
-
-
-def _requires_grad(tracer: TorchTracer, value: Value) -> bool:
-    if tracer.env.is_instance(value, (tuple, list)):
-        return any(_requires_grad(tracer, item) for item in tracer.items(value).all())
-    if not is_tensor(tracer, value):
-        return False
-    if is_wrapper(tracer, value):
-        return tracer.truth(outline_of(tracer, value)["requires_grad"])
-    return bool(fake_of(tracer, twin_of(tracer, value) if any(operands_in(tracer, [value])) else value).requires_grad)
 
 
 def _give_source(tracer: TorchTracer, op: Any) -> None:
