@@ -89,7 +89,7 @@ def needs_gradient(function: Any) -> bool:
         raise
 
 
-def run_nested(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequence[Any]) -> Sequence[Any]:
+def run_nested(roots: Sequence[tuple[Any, torch.Tensor]], targets: Sequence[Any]) -> Sequence[Any]:
     """Run `autograd.grad` with the flags of the running backward pass. The public function would import sympy."""
     tensors, gradients = zip(*roots)
     flags = graph_is_retained(), torch.is_grad_enabled()
@@ -163,7 +163,7 @@ def only_autograd() -> Iterator[None]:
 
     with torch.inference_mode(False), torch.enable_grad(), autocast_disabled(), _C.DisableTorchFunction():
         with temporarily_clear_interpreter_stack(), _disable_current_modes(), _C._DisablePythonDispatcher():
-            with saved_tensor_hooks_hidden(False):
+            with saved_tensor_hooks_hidden(False), torch.autograd._force_original_view_tracking(False):
                 yield
 
 

@@ -361,17 +361,24 @@ def _is_unrepeatable(node: Node) -> bool:
     return node.op == "placeholder" or has_effect(node) or defines_symbol(node)
 
 
-def _saved_intermediates(cluster: BackwardCluster) -> Iterator[tuple[Edge, TensorLayout, bool]]:
-    """Yield each result of a call that some function saves, its layout, and whether a pass from it frees anything."""
+def _taps(cluster: BackwardCluster, held: Collection[int], number: Callable[[Any], int]) -> Iterator[Tap]:
+    """Yield the intermediate tensors that the cluster's functions save. `number` gives the position of a layout."""
     saved = {use.edge for call in cluster.calls for use in call.uses if use.is_saved}
+    positions = {cluster.results[at]: at for at in held}
     frees: set[Edge | None] = set()
-    for call in reversed(cluster.calls):
-        results = [use for use in call.results if use.edge]
-        if call.saves or any(use.edge in frees for use in call.operands):
-            frees.update(use.edge for use in results)
-        for use in results:
-            if use.edge and use.edge in saved and (layout := call.operands[0].whole or use.layout):
-                yield use.edge, layout, use.edge in frees
+    for count, call in enumerate(reversed(cluster.calls), 1):
+        target = call.operands[0]
+        follows_a_save = any(use.edge in frees for use in call.operands)
+        if target.base is not None and target.is_saved:
+            yield Tap((count, "before"), number(target.layout), None, follows_a_save)
+        for at, use in enumerate(call.results):
+            if use.edge is not None and (call.saves or follows_a_save):
+                frees.add(use.edge)
+            if use.edge is not None and use.edge in saved:
+                yield Tap((count, at), number(target.whole or use.layout), positions.get(use.edge), use.edge in frees)
+            # Hooks on a held base must see what reaches its view, and only eager's functions can arrange that.
+            if target.base is not None and use.is_saved and use.edge not in positions:
+                yield Tap((count, "after"), number(use.layout), None, True)
 
 
 def _make_recipe(
@@ -417,9 +424,7 @@ def _make_recipe(
             op, result = aten.native_batch_norm.default, result[:3]
         recipe.calls.append((op, translate(call.args), translate(call.kwargs), translate(result)))
         histories.update((use.edge, (len(recipe.calls), at)) for at, use in enumerate(call.results) if use.edge)
-    for edge, layout, frees in _saved_intermediates(cluster):
-        position = cluster.results.index(edge) if edge in cluster.results else None
-        recipe.taps.append(Tap(histories[edge], number(layout), position if position in held else None, frees))
+    recipe.taps.extend(_taps(cluster, held, number))
     recipe.layouts.extend(map(translate, layouts))
     recipe.results.extend(histories[edge] for edge in cluster.results)
     return recipe

@@ -23,26 +23,18 @@ from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import change_modes
 
 _RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec, Tap)  # printed as calls of their classes
-
-
 # What a derivative that is compiled on demand takes over from the user's options.
 _INHERITED = ("mode", "dtype", "passes", "verify", "rtol", "atol", "debug_dir", "save_tensors")
-_DERIVATIVE_VARIANTS = 32  # for sizes and strides, and for which gradients arrive and are wanted
 
 
 def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact], options: Options) -> Artifact:
     """Return the whole call. `parts` has the compiled code of "forward" and of each backward graph."""
     if wrapper.is_trivial:
         return _with_branches_as_parts(parts["forward"])
-    recipes = {number: _print_recipe(cluster.recipe) for number, cluster in wrapper.clusters.items()}
+    derivatives = {f"derivative_{at}": _print_derivative(cluster, options) for at, cluster in wrapper.clusters.items()}
     printer = _WrapperPrinter(wrapper)
-    source = printer.source(recipes, options)
-    named = {f"recipe_{number}": recipe for number, recipe in recipes.items()}
-    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **named}, printer.live))
-
-
-def _code_of(artifact: Artifact) -> tuple[Any, ...]:
-    return artifact.source, list(map(_code_of, artifact.parts.values()))
+    source = printer.source()
+    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **derivatives}, printer.live))
 
 
 def _with_branches_as_parts(artifact: Artifact) -> Artifact:
@@ -53,13 +45,18 @@ def _with_branches_as_parts(artifact: Artifact) -> Artifact:
     return dataclasses.replace(artifact, parts=parts | branches, live=live)
 
 
-def _print_recipe(recipe: Recipe) -> Artifact:
-    """Return code that gives the recipe. It is long and seldom needed, so Python compiles it only then."""
-    printer = _ValuePrinter()
-    body = function("run", [], [f"return {printer.format(recipe)}"])
-    outer = SourceWriter()
-    text = f"run = {outer.format(lazy_run)}({printer.header() + body!r}, globals())\n"
-    return Artifact(outer.header() + text, printer.constants, live=printer.live)
+def _print_derivative(cluster: ir.WrappedCluster, options: Options) -> Artifact:
+    """Return code that makes a `Derivative`. Its recipe is long and seldom needed, so Python compiles it only then."""
+    printer, outer = _ValuePrinter(), SourceWriter()
+    body = function("run", [], [f"return {printer.format(cluster.recipe)}"])
+    recipe = printer.header() + body
+    compile = "None"
+    if not (printer.live or cluster.info.has_custom_op):
+        settings = outer.arguments((), {name: getattr(options, name) for name in _INHERITED})
+        compile = f"lambda function, **more: firesteel.compile(function, {settings}, **more)"
+    operands = f"{outer.format(lazy_run)}({recipe!r}, globals()), {digest(recipe)!r}, {compile}"
+    text = f"run = {outer.format(Derivative)}({operands})\n"
+    return Artifact(outer.header() + text, printer.constants, live=printer.live | outer.live)
 
 
 class _ValuePrinter(SourceWriter):
@@ -73,22 +70,15 @@ class _WrapperPrinter(_ValuePrinter):
         self._wrapper = wrapper
         self._inputs = tuple(map(ir.InputRef, range(wrapper.input_count)))
 
-    def source(self, recipes: Mapping[int, Artifact], options: Options) -> str:
-        clusters = [self._cluster(number, recipe, options) for number, recipe in recipes.items()]
+    def source(self) -> str:
+        clusters = [
+            f"cluster_{number} = {self.format(node.CompiledCluster)}({cluster.graph}, derivative_{number}, "
+            f"{self.call(ClusterInfo, (), cluster.info._asdict())})\n"
+            for number, cluster in self._wrapper.clusters.items()
+        ]
         body = [*self._steps(self._wrapper.steps), f"return {self.format(self._wrapper.outputs)}"]
         run = function("run", map(self.format, self._inputs), body)
         return f"{self.header()}{''.join(clusters)}\n{run}"
-
-    def _cluster(self, number: int, recipe: Artifact, options: Options) -> str:
-        cluster = self._wrapper.clusters[number]
-        compile = "None"
-        if not recipe.live and not cluster.info.has_custom_op:
-            settings = {name: getattr(options, name) for name in _INHERITED} | {"recompile_limit": _DERIVATIVE_VARIANTS}
-            call = f"firesteel.compile(function, name=name, {self.arguments((), settings)})"
-            compile = self.define(f"lambda function, name: {call}", "compile")
-        derivative = self.call(Derivative, (ir.LocalRef(f"recipe_{number}"), digest(_code_of(recipe))))
-        operands = cluster.graph, derivative, compile, self.call(ClusterInfo, (), cluster.info._asdict())
-        return f"cluster_{number} = {self.format(node.CompiledCluster)}({', '.join(map(str, operands))})\n"
 
     def format(self, value: Any) -> str:
         match value:

@@ -6,24 +6,45 @@ them, so derivatives of every order are compiled. Plain Python runs it with eage
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from firesteel.runtime.autograd.eager_graph import EagerGraph, LazyValue, Recipe, SavedValue
+from firesteel.runtime.autograd.eager_graph import EagerGraph, LazyValue, Recipe, SavedValue, force, resolver
 from firesteel.torch_api.autograd import graph_is_retained
 
 Gradients = Sequence[Tensor | None]
+MOST_VARIANTS = 32  # for sizes and strides, and for which gradients arrive and are wanted
 
 
 class Derivative:
-    """`key` is equal for equal recipes, in any process."""
+    """`key` is equal for equal recipes. `compile` has the user's options, and is None if only eager may run it."""
 
-    def __init__(self, recipe: Callable[[], Recipe], key: str) -> None:
+    def __init__(self, recipe: Callable[[], Recipe], key: str, compile: Callable[..., Any] | None) -> None:
         self.recipe = functools.cache(recipe)
         self.key = key
+        self.compile = compile
+        self._tap_types: tuple[Any, list[Any]] = None, []  # for the last scalars
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        assert self.compile is not None
+        twin = copy.copy(self)  # which keeps the two out of a reference cycle
+        return self.compile(twin, name=f"derivative {self.key[:8]}", recompile_limit=MOST_VARIANTS)
+
+    def tap_types(self, scalars: Sequence[Any]) -> list[Any]:
+        """Return the sizes, dtype and device of each of the recipe's taps."""
+        known, types = self._tap_types
+        if known != scalars:
+            recipe = self.recipe()
+            layouts = force(resolver(recipe, scalars, defaultdict(LazyValue))(recipe.layouts))
+            types = [(each.sizes, each.dtype, each.device) for each in (layouts[tap.layout] for tap in recipe.taps)]
+            self._tap_types = scalars, types
+        return types
 
     def __call__(
         self,
@@ -54,10 +75,8 @@ class Derivative:
         held: Mapping[int, Tensor],
         freed_in: set[int],
     ) -> EagerGraph:
-        recipe = self.recipe()
-        recipe = recipe._replace(results=[*recipe.results, *(tap.history for tap in recipe.taps)], constants=constants)
         values = [SavedValue(each) if isinstance(each, Tensor) else each for each in saved]
-        return EagerGraph(recipe, scalars, values, histories, held, freed_in)
+        return EagerGraph(self.recipe()._replace(constants=constants), scalars, values, histories, held, freed_in)
 
 
 def derivative(function: Derivative, *operands: Any) -> Gradients:
@@ -78,5 +97,5 @@ def traced_derivative(
     """Run that node on fakes. The gradients' histories then end at the edges of shells: return what each stands for."""
     graph = function.graph(scalars, saved, constants, [None] * len(wanted), {}, set())
     ends = {graph.entries[at]: each for at, each in enumerate(histories) if each is not None and at in graph.entries}
-    ends.update(zip(graph.edges[len(function.recipe().results) :], taps))
+    ends.update(zip(graph.taps, taps))
     return graph.gradients(given, wanted), {(edge.node, edge.output_nr): each for edge, each in ends.items()}

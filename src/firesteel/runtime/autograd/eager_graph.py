@@ -60,9 +60,9 @@ class ShellSpec(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """A result of one of the calls that a function saves, so that a second derivative can reach it."""
+    """An intermediate tensor that a function saves, so that a second derivative can reach it."""
 
-    history: tuple[int, int]
+    history: tuple[int, int | str]  # as for a shell. The view that call n writes is (n, "before") and (n, "after")
     layout: int
     held: int | None  # its position among the cluster's results, if the user holds it
     frees: bool  # a function between it and the tensors upstream saves something
@@ -197,6 +197,10 @@ def _clone(shell: ShellTensor, layout: TensorLayout) -> ShellTensor:
     return _call_answered(shell, aten.clone.default, [shell], {}, lambda: ShellTensor(layout))
 
 
+def _edge_of(shell: ShellTensor) -> GradientEdge:
+    return GradientEdge(shell.grad_fn, shell.output_nr)  # type: ignore[arg-type]
+
+
 def _pack(tensor: Tensor) -> tuple[TensorLayout | None, Any]:
     return (tensor.geometry, tensor.value) if isinstance(tensor, ShellTensor) else (None, SavedValue(tensor.detach()))
 
@@ -267,15 +271,15 @@ class EagerGraph:
             for call in recipe.calls:
                 replay.call(*call, held=list(held.values()) if call is recipe.calls[-1] else [])
             results = [replay.results[call - 1][at] for call, at in recipe.results]
-            self.edges = [GradientEdge(each.grad_fn, each.output_nr) for each in results]
-            self._diverted = [self.edges[at] for at in held]
+            self.taps = [replay.edges[tap.history] for tap in recipe.taps]
+            self._diverted = [_edge_of(results[at]) for at in held]
             self._results = [_clone(each, each.geometry) for each in results]
-        self.entries = {at: GradientEdge(shell.grad_fn, 0) for at, shell in sorted(replay.entered.items())}
+        self.entries = {at: _edge_of(shell) for at, shell in sorted(replay.entered.items())}
         self._taken = replay.taken
 
     def gradients(self, given: Sequence[Tensor | None], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-        """Run as a part of the backward pass that is under way."""
-        roots = [(result, each) for result, each in zip(self._results, given) if each is not None]
+        """Run as a part of the pass that is under way. Gradients are `given` for the results, and then for any taps."""
+        roots = [(root, each) for root, each in zip([*self._results, *self.taps], given) if each is not None]
         targets = {at: entry for at, entry in self.entries.items() if wanted[at]}
         found = dict(zip(targets, autograd.run_nested(roots, list(targets.values())))) if targets else {}
         if self._diverted:
@@ -303,6 +307,7 @@ class _RecipeReplay:
         self, recipe: Recipe, scalars: Sequence[Any], saved: Sequence[LazyValue], histories: Sequence[Tensor | None]
     ) -> None:
         self.results: list[list[ShellTensor]] = []  # for each call, the shells that have its results' histories
+        self.edges: dict[tuple[int, int | str], GradientEdge] = {}  # for taps
         self.entered: dict[int, ShellTensor] = {}  # by position upstream
         self.taken: list[tuple[Tensor | None, ...]] = []
         self._histories = histories
@@ -360,5 +365,9 @@ class _RecipeReplay:
 
         args, kwargs = map_leaves(argument, (args, kwargs), (ShellSpec, Ref))
         answer = overwrite if written else lambda: map_leaves(new_result, result, ShellSpec)
+        number = len(self.results) + 1
+        self.edges[number, "before"] = _edge_of(operands[0])
         _call_answered(operands[0], op, args, kwargs, answer)
+        self.edges[number, "after"] = _edge_of(operands[0])
+        self.edges.update(((number, at), _edge_of(each)) for at, each in enumerate(written or fresh))
         self.results.append(written or fresh)

@@ -8,9 +8,7 @@ an unused result costs nothing, and saved tensors are freed cluster by cluster.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,9 +24,7 @@ from firesteel.runtime.autograd.eager_graph import (
     FreedValue,
     LazyValue,
     SavedValue,
-    force,
     junction,
-    resolver,
 )
 from firesteel.runtime.autograd.taps import asked_for
 from firesteel.runtime.transactions.rollback import Escaping
@@ -63,36 +59,14 @@ class ClusterInfo(NamedTuple):
 
 
 class CompiledCluster:
-    """The part of a backward pass from some results up to the next tensors that autograd knows.
+    """The part of a backward pass from some results up to the next tensors that autograd knows."""
 
-    `compile` is `firesteel.compile` with the user's options, or None if the derivative must run in eager.
-    """
-
-    def __init__(
-        self, backward: Run | None, derivative: Derivative, compile: Callable[..., Any] | None, info: ClusterInfo
-    ) -> None:
+    def __init__(self, backward: Run | None, derivative: Derivative, info: ClusterInfo) -> None:
         self.backward = backward  # (*scalars, *saved, *gradients) -> new gradients
         self.derivative = derivative
-        self.compile = compile
         self.info = info
         # How eager lays out the new gradients, for each way that gradients have been seen to arrive.
         self.eager_layouts: dict[Hashable, list[_Layout | None]] = {}
-        self._tap_types: tuple[Any, list[Any]] = None, []  # for the last scalars
-
-    @functools.cached_property
-    def compiled_derivative(self) -> Any:
-        assert self.compile is not None
-        return self.compile(self.derivative, name=f"derivative {self.derivative.key[:8]}")
-
-    def tap_types(self, scalars: Sequence[Any]) -> list[Any]:
-        """Return the sizes, dtype and device of each of the recipe's taps."""
-        known, types = self._tap_types
-        if known != scalars:
-            recipe = self.derivative.recipe()
-            layouts = force(resolver(recipe, scalars, defaultdict(LazyValue))(recipe.layouts))
-            types = [(each.sizes, each.dtype, each.device) for each in (layouts[tap.layout] for tap in recipe.taps)]
-            self._tap_types = scalars, types
-        return types
 
 
 class Compiled(torch.autograd.Function):
@@ -140,7 +114,7 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
     held = {}
     if torch.is_grad_enabled():
         held = {at: unpacked[position] for at, position in info.held.items()}
-        if cluster.compile is not None and graph_is_retained() and taps.are_plain(gradients):
+        if cluster.derivative.compile is not None and graph_is_retained() and taps.are_plain(gradients):
             if cluster.backward is None and not info.saves:
                 return _routed(info, gradients)
             if (found := taps.differentiable_gradients(ctx, saved, held, gradients)) is not None:

@@ -87,7 +87,7 @@ def _run(
     except synchronous(RuntimeError):  # only the functions that read a written or freed tensor may raise
         saved = values
     else:
-        function = cluster.compiled_derivative if are_plain(given) else function
+        function = function.compiled if are_plain(given) else function
     ends = (histories or [None] * len(wanted), taps) if torch.is_grad_enabled() else ([None] * len(wanted), ())
     return function(ctx.scalars, saved, cluster.derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
 
@@ -101,7 +101,7 @@ class Tapped(torch.autograd.Function):
         ctx.waiting = {}  # by the number of a pass: what the first of the two nodes has left for the second
         ctx.set_materialize_grads(False)
         taps = ctx.cluster.derivative.recipe().taps
-        junctions = tuple(junction(*kind) for kind in ctx.cluster.tap_types(ctx.scalars))
+        junctions = tuple(junction(*kind) for kind in ctx.cluster.derivative.tap_types(ctx.scalars))
         ctx.save_for_backward(*(each if tap.held is None else held[tap.held] for tap, each in zip(taps, junctions)))
         return junctions
 
