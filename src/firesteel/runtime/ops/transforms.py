@@ -14,6 +14,13 @@ from firesteel.runtime.artifact import Run
 Tensors = tuple[Tensor, ...]
 
 
+def require_gradients(*inputs: Tensor) -> None:
+    """A graph that calls autograd starts with this. Only the detached copies that checks run it on need it."""
+    for each in inputs:
+        if not each.requires_grad:
+            each.requires_grad_()
+
+
 def autograd_grad(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], given: Sequence[Tensor | None], **options: Any
 ) -> tuple[Tensor | None, ...]:

@@ -28,6 +28,7 @@ from firesteel.options import Options
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.cpu.binding import have_memory
+from firesteel.runtime.ops.transforms import autograd_grad, require_gradients
 from firesteel.support.strides import last_offset
 from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import SETTINGS
@@ -78,6 +79,9 @@ class TensorRecorder(OpRecorder):
         if options.freeze:
             inputs.mark_weights(tensors)
         reals = [inputs.all[op].real for op in placeholders]
+        if any(op.target is autograd_grad for op in ops):
+            tracked = tuple(op for op in tensors if inputs.all[op].real.requires_grad)
+            ops.insert(0, RecordedOp(require_gradients, tracked, {}, None, ops[0].stack))
 
         def compile_with(options: Options) -> CompiledGraph:
             return backend(build_graph(placeholders, ops, results), reals, options)
