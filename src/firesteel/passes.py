@@ -23,6 +23,7 @@ from firesteel.compare.tolerance import difference, pairs
 from firesteel.errors import MismatchError, OptionError, warn
 from firesteel.options import check_tolerances
 from firesteel.report.logs import register_artifact
+from firesteel.runtime.ops.higher_order import REGIONS
 from firesteel.support.fx_nodes import invoke, meta, placeholders, run_graph, value_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves
@@ -138,7 +139,8 @@ def _propagate_shapes(module: fx.GraphModule) -> None:
         values = list(map(_example, nodes))
 
     def infer(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        if not (node.op == "call_function" and "val" in meta(node) and is_decided_by_data(node)):
+        is_known = node.op == "call_function" and "val" in meta(node)
+        if not (is_known and (node.target in REGIONS or is_decided_by_data(node))):
             value = invoke(node, args, kwargs)
             meta(node)["val"] = fakes.like(value) if node.op == "get_attr" and isinstance(value, Tensor) else value
         return value_of(node)

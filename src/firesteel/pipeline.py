@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +24,7 @@ from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import joint_passes, late_passes
 from firesteel.graph.optimize.quantization import name_weights
 from firesteel.graph.optimize.rewrite import Edit
+from firesteel.graph.regions.recorder import RegionRecorder
 from firesteel.graph.wrapper.to_python import print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain
@@ -34,10 +34,8 @@ from firesteel.report import events
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
-from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Place
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
-from firesteel.support.fx_nodes import captured_value, placeholders
 from firesteel.support.records import record
 from firesteel.support.source import SourceWriter
 from firesteel.support.tested import Shortcut, is_tested
@@ -84,7 +82,7 @@ def compile_graph(captured: fx.GraphModule, examples: list[Any], options: Option
         return _with_users_backend(options.backend, captured, examples, options.mode)
     if options.backend != "eager":
         try:
-            return build(prepare(captured, examples, options, build)).load()
+            return build(prepare(captured, examples, options)).load()
         except UnsupportedError as error:
             reason = str(error)
             count("graphs_run_as_captured")
@@ -108,17 +106,14 @@ class GraphJob:
     generator: CodeGenerator
 
 
-def prepare(captured: fx.GraphModule, examples: list[Any], options: Options, build: Build) -> GraphJob:
+def prepare(captured: fx.GraphModule, examples: list[Any], options: Options) -> GraphJob:
     """Functionalize and differentiate. Raise `UnsupportedError` if the graph has no exact functional form."""
-
-    def compile_branch(branch: fx.GraphModule) -> Branch:
-        fakes = [captured_value(node) for node in placeholders(branch.graph)]
-        return build(
-            prepare(branch, fakes, replace(options, freeze=False, quantize=None, exclude=()), build)
-        ).as_branch()
-
+    # Freezing treats each block's weights on their own, and a user's pass may look across blocks.
+    regions = RegionRecorder(
+        aten.compile_captured, inlines_calls=bool(options.freeze or options.passes or options.dtype)
+    )
     with timed("graph.trace", GRAPH_LOGGER):
-        joint = differentiate(functionalize(captured, examples, compile_branch, aten.compile_captured))
+        joint = differentiate(functionalize(captured, examples, regions))
     log("aot_joint_graph" if joint.trains else "aot_graphs", lambda: format_graph(joint.graph))
     if options.quantize:
         name_weights(captured, joint.inputs, trains=joint.trains)
@@ -197,10 +192,6 @@ class BuiltGraph:
         storable = None if frozen else self.artifact  # weights never reach the disk
         run = self.artifact.load(self.loaded_parts)
         return CompiledGraph(run, storable, frozenset(joint.written), joint.streams, frozen)
-
-    def as_branch(self) -> Branch:
-        """Return the graph as an operand of `cond` or `while_loop`."""
-        return Branch(self.artifact)
 
 
 Build = Callable[[GraphJob], BuiltGraph]

@@ -182,6 +182,11 @@ class GraphBuilder:
 
     # Symbolic scalars
 
+    @property
+    def symbols(self) -> Mapping[sympy.Basic, Node]:
+        """The symbols that are defined so far, with their nodes."""
+        return self._definitions
+
     def remember(self, node: Node) -> None:
         """Let a scalar node stand for its value. A float is then computed as written, and not as sympy would."""
         value = value_of(node)

@@ -15,12 +15,24 @@ from torch.fx import Node
 from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops import rounding
 from firesteel.runtime.ops.attention import attend, attend_backward
-from firesteel.runtime.ops.functional import on_copies, updated
+from firesteel.runtime.ops.functional import draw_mask, on_copies, updated
+from firesteel.runtime.ops.higher_order import while_loop
 from firesteel.runtime.ops.quantized import hadamard, quantize_rows, quantized_convolution, quantized_mm
-from firesteel.support.fx_nodes import args_of, is_tensor, operand, placeholders, stack_of, tensor_of, value_of
+from firesteel.support.fx_nodes import (
+    args_of,
+    bodies_of,
+    is_tensor,
+    nested_nodes,
+    operand,
+    placeholders,
+    stack_of,
+    tensor_of,
+    value_of,
+)
+from firesteel.support.trees import leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.operators import Operator, name_of, parameters
-from firesteel.torch_api.symbolic import depends_on_data
+from firesteel.torch_api.symbolic import depends_on_data, statically_known_true
 
 aten = torch.ops.aten
 _OWN_OPERATORS = frozenset(
@@ -85,6 +97,14 @@ def draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return isinstance(op, Operator) and operators.draws(op, args, kwargs)
 
 
+def drawn_devices(graph: fx.Graph) -> list[torch.device]:
+    """List the devices whose random streams a graph draws from, in its bodies too."""
+    found = [
+        node for node in nested_nodes(graph) if node.target is draw_mask or draws(node.target, node.args, node.kwargs)
+    ]
+    return list(dict.fromkeys(each.device for each in leaves(list(map(value_of, found)), Tensor)))
+
+
 _INFALLIBLE_FUNCTIONS = frozenset(
     [getattr(operator, each) for each in "getitem add sub mul neg abs eq ne lt le gt ge and_ or_".split()]
     + [torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_ite, torch.sym_float]
@@ -96,6 +116,8 @@ def can_fail(node: Node) -> bool:
     """Tell whether some values of the operands make the call raise. Any call that is not known to be safe can."""
     if node.op != "call_function" or node.target in _INFALLIBLE_FUNCTIONS:
         return False
+    if bodies := bodies_of(node):  # a `while_loop` may never end
+        return node.target is while_loop or any(can_fail(each) for body in bodies for each in body.graph.nodes)
     args = args_of(node)
     if op_name(node) in aten_properties.DIVISIONS or node.target in (operator.floordiv, operator.mod):
         is_float_tensor = is_tensor(node) and tensor_of(node).is_floating_point()
@@ -103,7 +125,9 @@ def can_fail(node: Node) -> bool:
     if node.target is updated:
         return _name(args[3]) not in aten_properties.INFALLIBLE_UPDATES
     if node.target is aten.select.int:  # guards cover any index but one that is read from a tensor
-        return isinstance(args[2], Node) and depends_on_data(value_of(args[2]))
+        if not isinstance(args[2], Node) or not depends_on_data(position := value_of(args[2])):
+            return False
+        return not all(map(statically_known_true, (position >= 0, position < tensor_of(args[0]).shape[args[1]])))
     return not (is_view(node) or is_pointwise(node) or op_name(node) in aten_properties.INFALLIBLE)
 
 
@@ -111,7 +135,12 @@ def can_fail(node: Node) -> bool:
 
 
 def format_graph(graph: fx.Graph, name: str = "graph") -> str:
-    """Print a graph as Python, with each value's type and user line."""
+    """Print a graph as Python, with each value's type and user line. Its bodies follow."""
+    bodies = dict.fromkeys(body for node in nested_nodes(graph) for body in bodies_of(node))
+    return "\n\n".join([_format_function(graph, name), *(_format_function(body.graph, body.name) for body in bodies)])
+
+
+def _format_function(graph: fx.Graph, name: str) -> str:
     lines = [f"def {name}(", *(f"    {node}: {format_type(value_of(node))}," for node in placeholders(graph)), "):"]
     for node in graph.nodes:
         if node.op == "output":

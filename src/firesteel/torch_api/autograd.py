@@ -67,7 +67,11 @@ def gradient_bucket_bytes() -> int | None:
 
 def in_anomaly_or_forward_mode() -> bool:
     """Tell whether anomaly detection or forward-mode differentiation is on."""
-    return torch.is_anomaly_enabled() or torch.autograd.forward_ad._current_level >= 0
+    return torch.is_anomaly_enabled() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def has_hooks(leaf: torch.Tensor) -> bool:
@@ -119,6 +123,18 @@ def in_a_full_pass(work: Callable[[], Result]) -> Result:
     if isinstance(endings[0], BaseException):
         raise endings.pop()
     return endings.pop()  # type: ignore[no-any-return]
+
+
+def gradients_of(
+    roots: Sequence[tuple[torch.Tensor, torch.Tensor]], targets: Sequence[Any], *, retain: bool
+) -> Sequence[Any]:
+    """Run `autograd.grad` in this thread, from tensors with their gradients. Grad mode stands for `create_graph`."""
+    if not roots:
+        return [None] * len(targets)
+    run: Any = torch.autograd.Variable._execution_engine.run_backward
+    with torch.autograd.set_multithreading_enabled(False):
+        flags = retain, torch.is_grad_enabled()
+        return run(*zip(*roots), *flags, tuple(targets), allow_unreachable=True, accumulate_grad=False)  # type: ignore[no-any-return]
 
 
 def exposes_saved_tensors(function: Any) -> bool:
@@ -204,10 +220,11 @@ def ends_of_history(tensors: Sequence[torch.Tensor]) -> dict[object, bool]:
 
 
 def is_freed(function: Any) -> bool:
-    """Tell whether a backward pass has freed what one of ATen's functions saved."""
+    """Tell whether a backward pass has freed what one of autograd's functions saved."""
+    prefix = "saved" if isinstance(function, torch.autograd.function.BackwardCFunction) else "_saved"
     try:
         for name in saved_names(type(function)):
-            getattr(function, f"_saved_{name}")
+            getattr(function, f"{prefix}_{name}")
     except synchronous(RuntimeError) as error:
         return "a second time" in str(error)  # a plain RuntimeError
     return False
@@ -243,13 +260,14 @@ def saved_tensor_hooks_hidden(hidden: bool = True) -> Iterator[None]:
 
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+Autocast = tuple[tuple[bool, torch.dtype], ...]  # for each kind of device
 
 
 class Modes(NamedTuple):
     """A thread's grad and autocast modes, as a value."""
 
     grad: bool
-    autocast: tuple[tuple[bool, torch.dtype], ...]  # for each kind of device
+    autocast: Autocast
     autocast_cache: bool
     autocast_depth: int
 
@@ -281,7 +299,7 @@ class Modes(NamedTuple):
             before.install()
 
 
-def change_modes(grad: bool, autocast: tuple[tuple[bool, torch.dtype], ...], cache: bool, deeper: int) -> None:
+def change_modes(grad: bool, autocast: Autocast, cache: bool, deeper: int) -> None:
     """Set the modes that a graph leaves behind. No guard fixes the autocast nesting depth, so it is relative."""
     Modes(grad, autocast, cache, autocast_depth() + deeper).install()
 

@@ -102,6 +102,15 @@ class ThreadState:
         self._flags.restore()
 
 
+def innermost_with(method: str) -> Any:
+    """Return the innermost dispatch mode that has such a method, or None."""
+    return next((mode for mode in reversed(_dispatch_modes()) if hasattr(type(mode), method)), None)
+
+
+def are_tensors_fake() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def _dispatch_modes() -> list[Any]:
     return [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
 

@@ -62,6 +62,11 @@ def unbacked_scalars(values: object) -> list[Any]:
     return [each for each in scalars if isinstance(each, SYMBOLIC) and depends_on_data(each)]
 
 
+def free_symbols(values: object) -> set[Any]:
+    """Return the symbols of the symbolic scalars among nested values."""
+    return {symbol for each in leaves(values) if isinstance(each, SYMBOLIC) for symbol in expression(each).free_symbols}
+
+
 def as_template(expression: Any) -> tuple[str, list[Any]]:
     """Print a sympy expression as a Python format string. Also return the symbol for each of its fields."""
     from torch.utils._sympy.printers import PythonPrinter

@@ -11,10 +11,9 @@ from firesteel import pipeline
 from firesteel.options import Options
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
-from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.segment import Rehearsal, Segment
 from firesteel.support.records import record
-from firesteel.verify.bisection import RecordedBranch, reproducing_crashes
+from firesteel.verify.bisection import reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
 from firesteel.verify.quantized_check import is_quantized
@@ -45,10 +44,6 @@ class _RecordedBuild(pipeline.BuiltGraph):
         if self.job.options.verify == "never":
             return graph
         return _UncheckedGraph(*(getattr(graph, field.name) for field in fields(graph)), graph=graph, build=self)
-
-    def as_branch(self) -> Branch:
-        """A branch is checked as a part of the graph around it. Only bisection looks inside."""
-        return RecordedBranch(self.artifact, self.record)
 
 
 @record(kw_only=True)

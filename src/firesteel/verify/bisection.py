@@ -11,7 +11,7 @@ import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -19,21 +19,31 @@ from torch import fx
 from firesteel.compare.comparator import Comparison, Verdict
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import MismatchError, is_fault
+from firesteel.graph.bodies import constants_of
 from firesteel.graph.builder import plain_modes
 from firesteel.graph.nodes import UnsupportedError, op_name
 from firesteel.passes import Pass, apply, name_of
 from firesteel.report.counters import count, timed
-from firesteel.runtime.ops.higher_order import Branch, cond, while_loop
-from firesteel.support.fx_nodes import is_backward, is_tensor, run_graph, stack_of, target_of
+from firesteel.runtime.ops.higher_order import REGIONS
+from firesteel.support.fx_nodes import (
+    Body,
+    is_backward,
+    is_tensor,
+    outputs_of,
+    placeholders,
+    run_graph,
+    stack_of,
+    target_of,
+)
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import format_stack
-from firesteel.verify.recording import Case, GraphRecord, call_as_eager
+from firesteel.verify.recording import Case, GraphRecord, Recording, call_as_eager
 from firesteel.verify.reproducer import write_case
 
 REDUCTION_SECONDS = 15  # of this thread's own time, so that a busy machine finds as much; the user is waiting
 MOST_CUT_SINGLY = 12  # operators of a case, up to which each is also tried as an input on its own
 MOST_NAMED = 6  # operators in a report
-MOST_ITERATIONS = 64  # of a `while_loop` that are searched, since their operands are all held at once
+MOST_RUNS = 128  # of a region's bodies that are searched, since their operands are all held at once
 _NOT_FOUND = "The search found no pass or kernel at fault. It does not look into random operators."
 
 
@@ -74,9 +84,7 @@ def diagnose(
             verdict, found = Verdict.WRONG, faulty[1]
         if verdict is Verdict.UNSURE and (operator := _first_wrong_operator(record, case)):
             verdict, case = Verdict.WRONG, operator
-        if verdict is not Verdict.SAME and (finding := _mismatch_in_branches(case)) is not None:
-            verdict = Verdict.WRONG
-        elif verdict is Verdict.WRONG:
+        if verdict is Verdict.WRONG:
             finding = find_mismatch(record, case)
     if verdict is not Verdict.WRONG:
         return None
@@ -155,6 +163,8 @@ def find_mismatch(record: GraphRecord, case: Case) -> Finding | None:
         return False
 
     smallest = _reduce(case, fails)
+    if (inner := _mismatch_in_bodies(record, smallest)) is not None:
+        return inner
     return Finding(stage, smallest) if stage is not None or smallest is not case or fails(case) else None
 
 
@@ -191,46 +201,36 @@ def _first_wrong_operator(record: GraphRecord, case: Case) -> Case | None:
     return None
 
 
-# Into the branches of `cond` and `while_loop`, which are compiled as graphs of their own
-
-
-@dataclass(eq=False, repr=False)
-class RecordedBranch(Branch):
-    record: GraphRecord
-
-
-def _mismatch_in_branches(case: Case) -> Finding | None:
-    """Search the branches. A case calls them as they were compiled, and so is blind to their faults."""
-    compiled: dict[GraphRecord, Callable[..., Any]] = {}
-    for record, operands in _branch_calls(case):
-        inner = record.case(dict(zip(record.inputs, operands)), record.results, {})
-        if record not in compiled:
-            compiled[record] = _runnable(record, inner)
-        if (finding := _mismatch_in_branches(inner)) is not None:
-            return finding
-        if _wrong_result(record, inner, compiled[record], inner.results()) is not None:
+def _mismatch_in_bodies(record: GraphRecord, case: Case) -> Finding | None:
+    """Search the bodies that a case runs, each as a graph of its own, on the operands that it gets there."""
+    compiled: dict[Body, Callable[..., Any]] = {}
+    for body, operands in _runs_of_bodies(case):
+        recording = Recording(body.graph, constants_of(body.module))
+        inner = Case(recording, dict(zip(placeholders(body.graph), operands)), outputs_of(body.graph))
+        if body not in compiled:
+            compiled[body] = _runnable(record, inner)
+        if _wrong_result(record, inner, compiled[body], inner.results()) is not None:
             return find_mismatch(record, inner)
     return None
 
 
-def _branch_calls(case: Case) -> Iterator[tuple[GraphRecord, tuple[Any, ...]]]:
-    """Yield each call of a branch with its operands, in order. A branch that draws is no part of a case."""
-    calls: list[tuple[GraphRecord, tuple[Any, ...]]] = []
+def _runs_of_bodies(case: Case) -> Iterator[tuple[Body, tuple[Any, ...]]]:
+    """Yield the first runs of each body with their operands, in order. A region that draws is no part of a case."""
+    runs: list[tuple[Body, tuple[Any, ...]]] = []
 
-    def noted(branch: RecordedBranch, *operands: Any) -> tuple[Any, ...]:
-        if len(calls) < 2 * MOST_ITERATIONS:  # an iteration calls the condition and the body
-            calls.append((branch.record, operands))
-        return branch(*operands)
+    def noted(body: Body, *operands: Any) -> tuple[Any, ...]:
+        if len(runs) < MOST_RUNS:
+            runs.append((body, operands))
+        return body(*operands)
 
     for node in case.body:
-        if node.target in (cond, while_loop):
-            args, _, operands = case.recording.arguments[node]
+        args, _, operands = case.recording.arguments[node]
+        if node.target in REGIONS:
             args = fx.node.map_arg(args, dict(zip(operands, case.values(operands))).__getitem__)
-            args = tuple(functools.partial(noted, arg) if isinstance(arg, RecordedBranch) else arg for arg in args)
             with plain_modes():
-                target_of(node)(*args)
-            yield from calls
-            calls.clear()
+                target_of(node)(*(functools.partial(noted, each) if type(each) is Body else each for each in args))
+            yield from runs
+            runs.clear()
 
 
 # Test-case reduction

@@ -15,12 +15,24 @@ from torch.fx import Node
 from firesteel.compare.comparator import Comparator, coarsest
 from firesteel.compare.reruns import detached_copies, is_foreign
 from firesteel.graph.builder import GraphBuilder, extract, isolated, plain_modes
-from firesteel.graph.geometry import estimated_bytes
+from firesteel.graph.geometry import estimated_bytes, size_hint
 from firesteel.graph.nodes import draws, is_view, op_name
 from firesteel.graph.optimize.rewrite import as_pass
 from firesteel.pipeline import GraphJob
 from firesteel.platform import current_platform
-from firesteel.support.fx_nodes import Arguments, has_effect, interpret, invoke, is_backward, is_tensor, value_of
+from firesteel.runtime.ops.functional import random_state
+from firesteel.runtime.ops.higher_order import REGIONS, loop
+from firesteel.support.fx_nodes import (
+    Arguments,
+    Body,
+    has_effect,
+    interpret,
+    invoke,
+    is_backward,
+    is_tensor,
+    nested_nodes,
+    value_of,
+)
 from firesteel.support.records import record
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import leaves
@@ -164,6 +176,14 @@ def _as_declared(node: Node, value: Any) -> Any:
     return with_strides(value, strides) if all(type(stride) is int and stride for stride in strides) else value
 
 
+def _roundings(node: Node, args: tuple[Any, ...]) -> int:
+    """Bound the operators that round on a path through a node."""
+    if node.target not in REGIONS:
+        return 1
+    turns = size_hint(value_of(args[1]) if isinstance(args[1], Node) else args[1]) if node.target is loop else 1
+    return turns * max(len(each.graph.nodes) for each in args[:3] if type(each) is Body)
+
+
 class GraphRecord:
     """A joint graph before any pass, and the way that it was compiled, which bisection takes again."""
 
@@ -185,13 +205,19 @@ class GraphRecord:
 
     @functools.cached_property
     def comparator(self) -> Comparator:
-        dtypes = {fake.dtype for fake in leaves(self.recording.fakes, Tensor)}
+        fakes = [self.recording.fakes, *map(value_of, self._nodes_of_bodies)]
+        dtypes = {fake.dtype for fake in leaves(fakes, Tensor)}
         depths: dict[Node, int] = {}
-        for node, (_, _, operands) in self.recording.arguments.items():
-            rounds = bool(operands) and not is_view(node) and not is_backward(node)
+        for node, (args, _, operands) in self.recording.arguments.items():
+            rounds = 0 if not operands or is_view(node) or is_backward(node) else _roundings(node, args)
             depths[node] = rounds + max(map(depths.__getitem__, operands), default=0)
         precision = coarsest([*dtypes, self.options.dtype])
         return Comparator(precision, self.options.rtol, self.options.atol, max(depths.values(), default=0))
+
+    @functools.cached_property
+    def _nodes_of_bodies(self) -> list[Node]:
+        bodies = {each for args, _, _ in self.recording.arguments.values() for each in args[:3] if type(each) is Body}
+        return [node for body in bodies for node in nested_nodes(body.graph)]
 
     @functools.cached_property
     def fits_in_memory(self) -> bool:
@@ -204,10 +230,14 @@ class GraphRecord:
     @functools.cached_property
     def needs_tape(self) -> bool:
         """Whether the graph has effects that a private generator does not make repeatable."""
-        for node in self.effects:
+        for node in (*self.effects, *filter(has_effect, self._nodes_of_bodies)):
             op: Any = node.target
-            args, kwargs, _ = self.recording.arguments[node]
-            if not draws(op, args, kwargs) and (not op_name(node) or is_foreign(op)):
+            args, kwargs, _ = self.recording.arguments.get(node) or Arguments.of(node)
+            if (
+                op not in (*REGIONS, random_state)
+                and not draws(op, args, kwargs)
+                and (not op_name(node) or is_foreign(op))
+            ):
                 return True
         return False
 

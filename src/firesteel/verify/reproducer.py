@@ -21,7 +21,7 @@ from firesteel.report.counters import count
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.ops.functional import on_copies
 from firesteel.support import private_files
-from firesteel.support.fx_nodes import stack_of, value_of
+from firesteel.support.fx_nodes import Body, invoke, outputs_of, placeholders, stack_of, value_of
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.source import SourceWriter
 from firesteel.torch_api.unsafe import read_data
@@ -177,14 +177,36 @@ def write_captured(text: str, captured: Artifact, inputs: Sequence[Any], options
     return write_reproducer("mismatch", text, options, fill)
 
 
+def _format_node(node: Node, args: Any, kwargs: Any, writer: SourceWriter) -> str:
+    call = writer.call(node.target, args, kwargs)
+    if node.target is on_copies:
+        call = f"({writer.call(args[0], args[1:], kwargs)},)"
+    return f"    {writer.format(node)} = {call}" + (f"  # {stack[-1]}" if (stack := stack_of(node)) else "")
+
+
+def _format_body(body: Body, writer: SourceWriter, script: ReproducerScript) -> list[str]:
+    lines = [f"def {body.name}({writer.arguments(placeholders(body.graph))}):"]
+    for node in body.graph.nodes:
+        if node.op == "get_attr":
+            script.statements.append(f"{writer.format(node)} = {script.format(invoke(node, (), {}))}")
+        elif node.op == "call_function":
+            lines.append(_format_node(node, node.args, node.kwargs, writer))
+    return [*lines, f"    return {writer.format(tuple(outputs_of(body.graph)))}"]
+
+
 def _fill(case: Case, options: Options, frozen: Collection[str], script: ReproducerScript) -> None:
     names = {node: f"v{number}" for number, node in enumerate((*case.inputs, *case.body))}
 
     def special(value: Any) -> str | None:
         if isinstance(value, Node):
-            return names[value]
+            return names.setdefault(value, f"v{len(names)}")
+        if isinstance(value, Body):
+            if value not in functions:
+                functions[value] = _format_body(value, writer, script)
+            return value.name
         return f"torch.ops.{value}" if type(value) is type(torch.ops.aten.add.Tensor) else None
 
+    functions: dict[Body, list[str]] = {}
     writer = SourceWriter(special)
     generator = torch.Generator().manual_seed(0)
     values = {node: case.recording.constants[str(node.target)] for node in case.body if node.op == "get_attr"}
@@ -196,15 +218,12 @@ def _fill(case: Case, options: Options, frozen: Collection[str], script: Reprodu
     for node in case.body:
         if node not in values:
             args, kwargs, _ = case.recording.arguments[node]
-            call = writer.call(node.target, args, kwargs)
-            if node.target is on_copies:
-                call = f"({writer.call(args[0], args[1:], kwargs)},)"
-            lines.append(f"    {names[node]} = {call}" + (f"  # {stack[-1]}" if (stack := stack_of(node)) else ""))
+            lines.append(_format_node(node, args, kwargs, writer))
     lines += [f"    {names[target]}.copy_({names[value]})" for target, value in case.writes.items()]
     lines.append(f"    return {writer.format(case.outputs)}")
     script.imports.update(line for line in writer.header().splitlines() if line.startswith("import "))
     script.statements += [line for line in writer.header().splitlines() if not line.startswith("import ")]
-    script.statements.append(script.graph("\n".join(lines)))
+    script.statements += [script.graph("\n".join(each)) for each in (*functions.values(), lines)]
     symbolic = any(isinstance(value_of(node), (torch.SymInt, torch.SymFloat)) for node in case.inputs)
     options = dataclasses.replace(options, dynamic=symbolic, verify="passes" if options.verify == "passes" else "first")
     script.call("graph", tuple(values.values()), {}, options)

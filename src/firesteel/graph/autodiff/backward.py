@@ -321,12 +321,13 @@ def _call_backward(function: GradFn, gradients: dict[int, Tensor]) -> list[Tenso
         is_prod = function.name() in ("ProdBackward0", "ProdBackward1")
         found = _prod_backward(function, gradients[0]) if is_prod else function(*given)
         return list(found) if isinstance(found, tuple) else [found]
-    # It is the Python backward of a custom operator.
+    # It is the Python backward of a region, or of a custom operator.
     device = next(iter(gradients.values())).device
-    given = [
-        torch.zeros(sizes, dtype=dtype, device=device) if gradient is None else gradient
-        for gradient, (sizes, dtype) in zip(given, expected)
-    ]
+    if not hasattr(function, "takes_absent_gradients"):
+        given = [
+            torch.zeros(sizes, dtype=dtype, device=device) if gradient is None else gradient
+            for gradient, (sizes, dtype) in zip(given, expected)
+        ]
     found = function.apply(*given)
     needed = itertools.compress(found if isinstance(found, tuple) else (found,), function.needs_input_grad)
     return [None if successor is None else next(needed) for successor, _ in function.next_functions]

@@ -37,11 +37,14 @@ _MIN_CHANNELS = 8  # of an image that is worth saving with its channels last
 _FlowEdge: TypeAlias = tuple[Hashable, Hashable, int | None]  # start, end and capacity. None cannot be cut
 
 
-def choose_saved(builder: GraphBuilder, gradients: Iterable[Node], free: set[Node], exposed: set[Node]) -> set[Node]:
+def choose_saved(
+    builder: GraphBuilder, gradients: Iterable[Node], free: set[Node], exposed: set[Node], given: Collection[Node] = ()
+) -> set[Node]:
     """Return the forward nodes to save, with the fewest bytes. What eager saves is one of the cuts considered.
 
     The `free` nodes stay in memory anyway. The user may overwrite the `exposed` ones, so saving one takes a copy.
     So does recomputing from a free one: a write through `.data` does not reach what eager made of it earlier.
+    The backward pass has the `given` ones anyway, as they were: a body has its invariants so.
     """
     wanted = _read_by_backward(gradients)
     pinned = _pinned(wanted)
@@ -50,7 +53,9 @@ def choose_saved(builder: GraphBuilder, gradients: Iterable[Node], free: set[Nod
     seen = set(wanted)
     copied: dict[Node, list[Node]] = {}  # with their readers
     while stack:
-        node = stack.pop()
+        if (node := stack.pop()) in given:
+            edges += [("forward", (node, "in"), None), ((node, "in"), (node, "out"), 0)]
+            continue
         edges.append(((node, "in"), (node, "out"), _saving_cost(node, free, exposed)))
         if not _can_recompute(node) or (node in pinned and not _is_checkpointed(node)) or _joins_checkpoints(node):
             edges.append(("forward", (node, "in"), None))
@@ -74,7 +79,7 @@ def choose_saved(builder: GraphBuilder, gradients: Iterable[Node], free: set[Nod
                 saved.add(copy := builder.copy(node, tensor_of(node), tensor_of(node).stride()))
             for reader in readers:
                 reader.replace_input_with(node, copy)
-    return _with_channels_last(builder, saved, free | exposed)
+    return _with_channels_last(builder, saved, free | exposed | set(given))
 
 
 def _is_view_of_any(node: Node, owners: Collection[Node]) -> bool:

@@ -23,6 +23,7 @@ from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, Tap, 
 from firesteel.runtime.autograd.node import ClusterInfo
 from firesteel.support.fx_nodes import (
     Arguments,
+    bodies_of,
     checkpoint_of,
     defines_symbol,
     has_effect,
@@ -35,7 +36,6 @@ from firesteel.support.fx_nodes import (
     value_of,
 )
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api import operators
 from firesteel.torch_api.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
@@ -148,7 +148,7 @@ class Splitter:
             reentrant=reentrant,
             has_custom_op=any(call.is_custom for call in cluster.calls),
             has_gaps=not all(is_dense(tensor_of(node)) for node in cluster.gradients if node is not None),
-            is_separable=operators.name_of(cluster.calls[0].op).startswith("_foreach_"),
+            is_separable=str(cluster.calls[0].op).startswith("aten._foreach_"),
         )
         recipe = _make_recipe(cluster, needed, self.derivation, saves, held)
         return SplitCluster(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(cluster))
@@ -358,12 +358,13 @@ class _Derivation:
 
 
 def _is_unrepeatable(node: Node) -> bool:
-    return node.op == "placeholder" or has_effect(node) or defines_symbol(node)
+    return node.op == "placeholder" or has_effect(node) or defines_symbol(node) or bool(bodies_of(node))
 
 
 def _taps(cluster: BackwardCluster, held: Collection[int], number: Callable[[Any], int]) -> Iterator[Tap]:
     """Yield the intermediate tensors that the cluster's functions save. `number` gives the position of a layout."""
     saved = {use.edge for call in cluster.calls for use in call.uses if use.is_saved}
+    saved.update(use.edge for call in cluster.calls if call.is_region for use in call.operands)
     positions = {cluster.results[at]: at for at in held}
     frees: set[Edge | None] = set()
     for count, call in enumerate(reversed(cluster.calls), 1):

@@ -104,7 +104,7 @@ class AliasTracker:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.touched: set[TracedStorage] = set()  # those read since this was last cleared
-        self.input_writes = 0
+        self.written: list[Alias] = []  # the target of each write to an input
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Alias:
@@ -178,7 +178,8 @@ class AliasTracker:
         """Record that a write to `target` has given the root the value `whole`."""
         root = target.root
         root.storage.writes.append(target.geometry)
-        self.input_writes += root.storage.input is not None
+        if root.storage.input is not None:
+            self.written.append(target)
         root.node = whole
         root.seen = len(root.storage.writes)
 

@@ -62,7 +62,7 @@ class TensorUse:
 class AutogradCall:
     """An ATen call that autograd saw. A `TensorUse` stands for each tensor in `args`, `kwargs` and `result`."""
 
-    op: Operator
+    op: Any  # an operator, or the function that replays a region
     args: Args
     kwargs: Kwargs
     operands: list[TensorUse]
@@ -78,7 +78,11 @@ class AutogradCall:
 
     @property
     def is_custom(self) -> bool:
-        return self.op.namespace not in COMPUTING_NAMESPACES
+        return not self.is_region and self.op.namespace not in COMPUTING_NAMESPACES
+
+    @property
+    def is_region(self) -> bool:
+        return not isinstance(self.op, Operator)
 
 
 class AutogradTracer(Functionalizer):
@@ -116,6 +120,20 @@ class AutogradTracer(Functionalizer):
         provenance = self.builder.provenance
         return AutogradCall(op, args, kwargs, operands, "recompute" in provenance, "reentrant" in provenance)
 
+    def record_replay(self, replay: Any, args: Args, results: Any) -> AutogradCall:
+        """Record a region that autograd has made a function of. Its replay reads the value of each operand."""
+        operands: list[TensorUse] = []
+        args = self._with_uses(args, operands)
+        for use in operands:
+            use.value = self.aliases.read(use.alias)
+        provenance = self.builder.provenance
+        call = AutogradCall(
+            replay, args, {}, operands, "recompute" in provenance, "reentrant" in provenance, saves=True
+        )
+        call.result = self._with_uses(results, call.results)
+        self._unmatched.append(call)
+        return call
+
     def _with_uses(self, nested: Any, uses: list[TensorUse]) -> Any:
         """Copy arguments or results with a `TensorUse` for each tensor, and add those to `uses`."""
 
@@ -150,13 +168,15 @@ class AutogradTracer(Functionalizer):
         if target.base is not None and target.base.geometry.dtype != target.tensor.dtype:
             raise UnsupportedError("a write with gradients goes through a view of another dtype")
         _connect_operands(call, function)
-        if call.is_custom or target.base is not None or not exposes_saved_tensors(function):
+        if call.is_region:
+            pass  # its backward pass has marked what it saves
+        elif call.is_custom or target.base is not None or not exposes_saved_tensors(function):
             _infer_saved(call, read)
         else:
             _find_saved(call, function)
         for use in call.uses:
             use.layout = self._layout(use.alias.geometry)
-            if use.is_saved and not (use is target and _needs_only_layout(call)):
+            if use.is_saved and not use.value and not (use is target and _needs_only_layout(call)):
                 use.value = use.before or self.aliases.read(use.alias)
         if target.before is not None:
             target.whole = self._layout((target.base or target.alias).geometry)

@@ -54,6 +54,9 @@ class Functionalizer(Observer):
     def _handle(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         return _handler(op)(self, op, args, kwargs)
 
+    def record_region(self, region: Any, args: Args) -> Sequence[Tensor]:
+        raise UnsupportedError("a region is called where only operators can be recorded")
+
     def read(self, value: Any) -> Any:
         """Replace the tensors in a nested value by the nodes of their current values."""
         return map_leaves(lambda tensor: self.aliases.read(self.aliases[tensor]), value, Tensor)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_arg
 from torch.nn import functional
 
 from firesteel.graph.builder import GraphBuilder, isolated
@@ -23,28 +23,26 @@ from firesteel.graph.functionalize.aliasing import Alias
 from firesteel.graph.functionalize.autograd_calls import AutogradTracer, GradFn
 from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, is_strided, written_arguments
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
-from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.autograd.derivative import derivative, traced_derivative
-from firesteel.runtime.autograd.node import attach
-from firesteel.runtime.ops.higher_order import Branch, Rerun, cond, while_loop
+from firesteel.runtime.ops.higher_order import Region
+from firesteel.runtime.ops.recurrent import as_traced
 from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.runtime.transactions.random_streams import Stream
-from firesteel.support.fx_nodes import captured_value, invoke, meta, placeholders, provenance_of, run_graph, stack_of
+from firesteel.support.fx_nodes import captured_value, invoke, placeholders, provenance_of, run_graph, stack_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack, is_own
 from firesteel.support.trees import leaves
 from firesteel.torch_api import autograd, operators
 from firesteel.torch_api.autograd import Modes
-from firesteel.torch_api.dispatch_modes import Intercepting, eager_kernels, real_tensors
+from firesteel.torch_api.dispatch_modes import Intercepting, eager_kernels, innermost_with
 from firesteel.torch_api.fakes import mode
 from firesteel.torch_api.fakes.inference import Fakes
 from firesteel.torch_api.fakes.mode import is_limit_of_fakes
 from firesteel.torch_api.operators import Operator
-from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, unbacked_scalars
-from firesteel.torch_api.tracing import graph_module, is_fake, storage_key
+from firesteel.torch_api.symbolic import SYMBOLIC, depends_on_data, expression, unbacked_scalars
+from firesteel.torch_api.tracing import is_fake, storage_key
 
-_CompileBranch = Callable[[fx.GraphModule], Branch]  # the stages for a nested graph, which the caller supplies
-_AsCaptured = Callable[[fx.GraphModule], Artifact]
+RecordRegion = Callable[["Trace", Region, Args], Sequence[Tensor]]  # `graph/regions/`, which the caller supplies
 _ONE_HOT = (functional.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
 # These act on autograd's own graph, which no ATen call shows.
 _AUTOGRAD_EFFECTS = frozenset("backward grad register_hook register_post_accumulate_grad_hook retain_grad".split())
@@ -79,9 +77,11 @@ class TracedInput:
 class Trace:
     """A captured graph's effect on fake tensors, and the ATen graph that is being recorded of it."""
 
-    def __init__(self, fakes: Fakes, start: Modes) -> None:
+    def __init__(self, fakes: Fakes, start: Modes, record_region: RecordRegion, parent: Trace | None = None) -> None:
         self.builder = GraphBuilder(fx.Graph(), fakes, {})
-        self.tracer = AutogradTracer(self.builder)
+        self.record_region = record_region
+        self.parent = parent  # if this is the trace of a body
+        self.tracer = _Tracer(self)
         self.aliases = self.tracer.aliases
         self.start = self.end = start  # the thread's modes
         self.inputs: list[TracedInput] = []
@@ -91,10 +91,24 @@ class Trace:
         self.shell_edges: dict[tuple[GradFn, int], Tensor] = {}  # of a traced `Derivative`, and the inputs behind them
         self.timeline: list[tuple[int, Stack]] = []  # autograd's sequence number at each captured call
 
+    @staticmethod
+    def current() -> Trace:
+        """Return the trace whose tracer is on."""
+        return innermost_with("record_region").trace
+
     def stack_at(self, function: GradFn) -> Stack:
         """Return the user's stack at the call that made an autograd function."""
         at = bisect.bisect_right(self.timeline, autograd.sequence_number(function), key=lambda entry: entry[0])
         return self.timeline[max(at - 1, 0)][1]
+
+
+class _Tracer(AutogradTracer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace.builder)
+        self.trace = trace
+
+    def record_region(self, region: Region, args: Args) -> Sequence[Tensor]:
+        return self.trace.record_region(self.trace, region, args)
 
 
 def _fakes_of(captured: fx.GraphModule) -> Fakes:
@@ -102,41 +116,41 @@ def _fakes_of(captured: fx.GraphModule) -> Fakes:
     return Fakes(list(leaves([captured_value(node) for node in captured.graph.nodes])))
 
 
-def functionalize(
-    captured: fx.GraphModule, examples: list[Any], compile_branch: _CompileBranch, as_captured: _AsCaptured
-) -> Trace:
+def functionalize(captured: fx.GraphModule, examples: list[Any], record_region: RecordRegion) -> Trace:
     """Record the ATen calls of a captured graph, with no mutation. Raise `UnsupportedError` if that is not exact."""
     fakes = _fakes_of(captured)
-    traced = Trace(fakes, Modes.current())
+    traced = Trace(fakes, Modes.current(), record_region)
     builder = traced.builder
     inference = torch.is_inference_mode_enabled()
-    autocast_cache = traced.start.autocast_cache
-
-    def call(node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
-        nonlocal autocast_cache
-        if node.op == "get_attr":
-            return invoke(node, args, kwargs)
-        builder.provenance = provenance_of(node)
-        traced.timeline.append((autograd.next_sequence_number(), stack_of(node)))
-        if node.target is torch.set_autocast_cache_enabled:
-            (autocast_cache,) = args  # the cache stays off here: it would miss a write to a weight
-            return None
-        if _is_arithmetic(node, args):
-            return _record_arithmetic(builder, node, args, kwargs)
-        if node.target in (cond, while_loop):
-            return _record_control_flow(traced.tracer, node, args, compile_branch, as_captured)
-        return _record_call(traced, node, args, kwargs)
-
     with isolated(fakes), refusals_as_unsupported():
         for node, example in zip(placeholders(captured.graph), examples, strict=True):
             builder.provenance = {"stack": stack_of(node)}
             traced.inputs.append(_new_input(traced, captured_value(node), example))
         with traced.tracer:
-            traced.outputs = tuple(run_graph(captured.graph, [each.value for each in traced.inputs], call))
-        traced.end = Modes.current()._replace(autocast_cache=autocast_cache)
+            traced.outputs = run_captured(traced, captured, [each.value for each in traced.inputs])
+        traced.end = Modes.current()._replace(autocast_cache=traced.end.autocast_cache)
         if torch.is_inference_mode_enabled() != inference:
             raise UnsupportedError("the graph enters or leaves inference mode")
     return traced
+
+
+def run_captured(traced: Trace, captured: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Run a captured graph under a trace's tracer: the whole graph, or a body."""
+    builder = traced.builder
+
+    def call(node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
+        if node.op == "get_attr":
+            return invoke(node, args, kwargs)
+        builder.provenance = provenance_of(node)
+        traced.timeline.append((autograd.next_sequence_number(), stack_of(node)))
+        if node.target is torch.set_autocast_cache_enabled:  # the cache stays off here: it would miss a write
+            traced.end = traced.end._replace(autocast_cache=args[0])
+            return None
+        if _is_arithmetic(node, args):
+            return _record_arithmetic(builder, node, args, kwargs)
+        return _record_call(traced, node, args, kwargs)
+
+    return tuple(run_graph(captured.graph, inputs, call))
 
 
 def _new_input(traced: Trace, fake: Any, example: Any) -> TracedInput:
@@ -164,6 +178,11 @@ def _with_autograd_state(tensor: Tensor, example: Tensor) -> Tensor:
         return tensor if example.is_leaf else autograd.with_history(tensor)
 
 
+def _invoke_traced(node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
+    function = as_traced(node.target)
+    return invoke(node, args, kwargs) if function is node.target else function(*args, **kwargs)
+
+
 def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
     if getattr(node.target, "__name__", node.target) in _AUTOGRAD_EFFECTS:
         raise UnsupportedError(f"{node.name} acts on autograd's graph")
@@ -172,11 +191,11 @@ def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any
         gradients, traced.shell_edges = traced_derivative(*args)
         return gradients
     example = captured_value(node)
-    earlier_writes = traced.aliases.input_writes
+    earlier_writes = len(traced.aliases.written)
     substitute = _SUBSTITUTES.get(node.target) if isinstance(example, Tensor) else None
     if substitute is None or (value := substitute(example.shape, *args, **kwargs)) is None:
-        value = invoke(node, args, kwargs)
-    if traced.aliases.input_writes > earlier_writes:
+        value = _invoke_traced(node, args, kwargs)
+    if len(traced.aliases.written) > earlier_writes:
         traced.writers.add(node)
     if node.target in _ONE_HOT:  # ATen skips this check for fakes
         labels = next(leaves((args, kwargs), Tensor))
@@ -195,10 +214,15 @@ def _is_arithmetic(node: Node, args: Args) -> bool:
     return any(isinstance(each, SYMBOLIC) for each in leaves(args))
 
 
+def _formula(scalar: Any) -> Any:
+    return expression(scalar) if isinstance(scalar, SYMBOLIC) else scalar
+
+
 def _arithmetic_value(fakes: Fakes, node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
     """Return the value of such a node. What was read from a tensor has other symbols now than it had in capture."""
     example = captured_value(node)
-    if not isinstance(example, SYMBOLIC) or not depends_on_data(example):
+    now, then = (list(map(_formula, leaves(each))) for each in (args, map_arg(node.args, captured_value)))
+    if not isinstance(example, SYMBOLIC) or (now == then and not depends_on_data(example)):  # a body's may differ
         return example
     if any(isinstance(each, (float, torch.SymFloat)) for each in (example, *leaves(args))):
         return fakes.unknown(example)
@@ -245,67 +269,6 @@ def _eager_would_raise(error: Exception) -> bool:
     return innermost in _eager_callers or in_fake_kernel
 
 
-# `cond` and `while_loop` are one node each, whose branches are compiled on their own
-
-
-def _record_control_flow(
-    tracer: Functionalizer, node: Node, args: Args, compile_branch: _CompileBranch, as_captured: _AsCaptured
-) -> tuple[Tensor, ...]:
-    builder = tracer.builder
-    examples = captured_value(node)
-    branches = list(leaves(args, fx.GraphModule))
-    expected = [captured_value(each) for each in placeholders(branches[0].graph)]
-    if unbacked_scalars([expected, examples]):
-        raise UnsupportedError("a branch or a loop takes a size that depends on data")
-    with real_tensors(), torch.no_grad():
-        compiled = {branch: compile_branch(_with_fresh_outputs(branch)) for branch in branches}
-        may_draw = bool(_branch_streams(node))
-    layouts = iter(expected)
-
-    def argument(value: object) -> object:
-        if isinstance(value, fx.GraphModule):
-            return compiled[value]
-        if isinstance(value, (tuple, list)):
-            pairs = zip(tracer.read(value), layouts)
-            return [builder.fit(each, layout) if isinstance(layout, Tensor) else each for each, layout in pairs]
-        return tracer.read(value)
-
-    with builder.fakes.unobserved(), torch.no_grad():
-        called = builder.add(node.target, [*map(argument, args)], {}, tuple(map(builder.fakes.like, examples)))
-    meta(called)["effect"] = may_draw
-    results = tracer.results(called)
-    if not (torch.is_grad_enabled() and any(example.requires_grad for example in examples)):
-        return tuple(results)
-    if may_draw or autograd.any_autocast_enabled():
-        raise UnsupportedError("a branch or a loop needs gradients, and would not give the same if it ran again")
-    operands = [each for each in leaves(args) if not isinstance(each, fx.GraphModule)]
-    attributes = {
-        "again": Branch(as_captured(_single_call(node, args, len(results)))),
-        "scalars": [None if isinstance(each, Tensor) else each for each in operands],
-    }
-    saved = list(leaves(operands, Tensor))
-    constant = [at for at, example in enumerate(examples) if not example.requires_grad]
-    return attach(Rerun, operands, results, saved, attributes, non_differentiable=constant, materialize=False)
-
-
-def _with_fresh_outputs(branch: fx.GraphModule) -> fx.GraphModule:
-    """Make a branch's results contiguous and unaliased, so that all branches agree. Needless copies go later."""
-    graph = fx.Graph()
-    outputs = graph.graph_copy(branch.graph, {})
-    layout = {"memory_format": torch.contiguous_format}
-    graph.output(tuple(graph.call_function(torch.clone, (each,), layout) for each in leaves(outputs)))
-    return graph_module(graph, {node.target: getattr(branch, node.target) for node in graph.find_nodes(op="get_attr")})
-
-
-def _single_call(node: Node, args: Args, result_count: int) -> fx.GraphModule:
-    """Return a graph of just this call, which takes its operands one by one."""
-    graph = fx.Graph()
-    args = map_aggregate(args, lambda each: each if isinstance(each, fx.GraphModule) else graph.placeholder("x"))
-    called = graph.create_node(node.op, node.target, args)
-    graph.output(tuple(graph.call_function(operator.getitem, (called, at)) for at in range(result_count)))
-    return graph_module(graph, {})
-
-
 # What a graph that runs as captured may change, so that a failed call of it can be undone
 
 
@@ -326,14 +289,6 @@ def find_mutations(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
     streams = [each for each in found.streams if not (isinstance(each, torch.device) and each.type == "meta")]
     streams += leaves([(node.args, node.kwargs) for node in nodes], torch.Generator)
     return found._replace(streams=tuple(dict.fromkeys(streams)))
-
-
-def _branch_streams(node: Node) -> list[Stream]:
-    """Return the random streams that the branches of a `cond` or a `while_loop` may draw from."""
-    attributes = [invoke(each, (), {}) for each in node.all_input_nodes if each.op == "get_attr"]
-    branches = leaves((node.args, attributes), fx.GraphModule)
-    found = [find_mutations(each, list(map(captured_value, placeholders(each.graph)))) for each in branches]
-    return [stream for each in found for stream in each.streams]
 
 
 def _like(fake: Tensor, example: Tensor) -> Tensor:
@@ -366,12 +321,8 @@ def _observe(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
     def call(node: Node, args: Args, kwargs: Mapping[str, Any]) -> Any:
         if _is_arithmetic(node, args):
             return _arithmetic_value(fakes, node, args, kwargs)
-        if node.target in (cond, while_loop):  # capture lets no branch write, but one may draw
-            with real_tensors():
-                streams.extend(_branch_streams(node))
-            return tuple(_like(each, each) for each in captured_value(node))
         touched.clear()
-        result = invoke(node, args, kwargs)
+        result = _invoke_traced(node, args, kwargs)
         if touched and (positions := [at for at, key in storages.items() if key in touched]):
             written.update(positions)
             writers.add(node)

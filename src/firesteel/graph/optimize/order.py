@@ -7,14 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention_fusion import fuse_attention
 from firesteel.graph.optimize.attention_operands import simplify_attention_operands
+from firesteel.graph.optimize.code_motion import move_code_out_of_loops
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.graph.optimize.prequantized import find_quantized_products
 from firesteel.graph.optimize.quantization import quantize
+from firesteel.graph.optimize.regions import in_bodies, prune_regions, rewrite_bodies
 from firesteel.graph.optimize.rewrite import Edit, as_pass, as_user_pass
 from firesteel.options import Options
 from firesteel.passes import chain
@@ -23,8 +26,16 @@ from firesteel.torch_api.fakes.inference import Fakes
 
 def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:
     """Return the passes that see the forward and backward passes as one graph, before it is partitioned."""
-    return {
+
+    def optimize(builder: GraphBuilder) -> None:
+        for edit in passes.values():
+            edit(builder)
+
+    passes: dict[str, Edit] = {
         "eliminate_dead_code": simplify.eliminate_dead_code,
+        "prune_regions": prune_regions,
+        "optimize_bodies": lambda builder: rewrite_bodies(builder, as_pass("optimize", optimize, builder.fakes)),
+        "move_code_out_of_loops": move_code_out_of_loops,
         "inline_scalars": simplify.inline_scalars,
         "shrink_dropout_masks": simplify.shrink_dropout_masks,
         "simplify": simplify.simplifications.apply,
@@ -33,7 +44,9 @@ def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:
         "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
         "attention_operands": simplify_attention_operands,
         "eliminate_dead_code_again": simplify.eliminate_dead_code,
+        "prune_regions_again": prune_regions,
     }
+    return passes
 
 
 def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weights: Mapping[str, Tensor]) -> chain:
@@ -48,9 +61,11 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
             ("simplify", simplify.simplifications.apply),
             ("eliminate_dead_code", simplify.eliminate_dead_code),
         ]
+    local = chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))
+    edits = [("move_code_out_of_loops", move_code_out_of_loops)] if dtype is not None else []  # the weights' casts
     if weights:
         edits.append(("freeze", lambda builder: freeze(builder, weights)))
         edits.append(("attention_operands", simplify_attention_operands))
     if options.quantize:
         edits.append(("quantize", lambda builder: quantize(builder, options)))
-    return chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))
+    return chain(in_bodies(local, fakes), local, *(as_pass(name, edit, fakes) for name, edit in edits))

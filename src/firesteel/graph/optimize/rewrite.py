@@ -22,7 +22,9 @@ from firesteel.passes import Pass, apply, is_decided_by_data, keeps_shapes, name
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.ops.quantized import quantized_mm
 from firesteel.support.fx_nodes import (
+    Body,
     args_of,
+    bodies_of,
     has_effect,
     invoke,
     is_tensor,
@@ -196,7 +198,7 @@ def as_user_pass(function: Pass, fakes: Fakes) -> Pass:
         module.meta["functional"] = True
         try:
             with plain_modes():
-                module = apply(function, module)
+                module = _bodies_as_arguments(apply(function, _bodies_as_attributes(module)))
         except FiresteelError:
             raise
         except synchronous(Exception) as error:
@@ -217,6 +219,29 @@ def as_user_pass(function: Pass, fakes: Fakes) -> Pass:
     run.__name__ = title
     run.__wrapped__ = function  # type: ignore[attr-defined]
     return keeps_shapes(run)
+
+
+def _bodies_as_attributes(module: fx.GraphModule) -> fx.GraphModule:
+    """FX can print and run a graph only if its bodies are attributes of the module."""
+    for node in module.graph.nodes:
+        for body in bodies_of(node):
+            setattr(module, body.name, body)
+            with module.graph.inserting_before(node):
+                node.update_arg(node.args.index(body), module.graph.create_node("get_attr", body.name))  # type: ignore[arg-type]
+    return module
+
+
+def _bodies_as_arguments(module: fx.GraphModule) -> fx.GraphModule:
+    for node in module.graph.find_nodes(op="get_attr"):
+        if type(body := invoke(node, (), {})) is Body:
+            _substitute_in_users(node, body)
+            module.graph.erase_node(node)
+    return module
+
+
+def _substitute_in_users(node: Node, value: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: value if each is node else each)
 
 
 def _normalize(builder: GraphBuilder, node: Node, old_targets: set[object]) -> None:
@@ -268,8 +293,7 @@ def _substitute(builder: GraphBuilder, node: Node, result: Any) -> None:
         if isinstance(result, (tuple, list)) and user.target is operator.getitem and user.args[0] is node:
             user.args = (result[args_of(user)[1]],)
             user.target = _identity
-        else:
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: result if each is node else each)
+    _substitute_in_users(node, result)
     builder.graph.erase_node(node)
 
 

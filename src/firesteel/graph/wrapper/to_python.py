@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, assert_never
 
@@ -14,8 +14,8 @@ from firesteel.runtime.autograd.derivative import Derivative
 from firesteel.runtime.autograd.eager_graph import Recipe, Ref, ShellSpec, Tap, TensorLayout, junction
 from firesteel.runtime.autograd.node import ClusterInfo, CustomBackward
 from firesteel.runtime.cache.references import digest
+from firesteel.runtime.ops.derived_bodies import bind
 from firesteel.runtime.ops.functional import update
-from firesteel.runtime.ops.higher_order import Branch
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import check_history_writable, check_writable, take_back_draws
 from firesteel.support.source import SourceWriter, block, function, lazy_run
@@ -30,19 +30,15 @@ _INHERITED = ("mode", "dtype", "passes", "verify", "rtol", "atol", "debug_dir", 
 def print_wrapper(wrapper: ir.Wrapper, parts: Mapping[str, Artifact], options: Options) -> Artifact:
     """Return the whole call. `parts` has the compiled code of "forward" and of each backward graph."""
     if wrapper.is_trivial:
-        return _with_branches_as_parts(parts["forward"])
+        return parts["forward"]
     derivatives = {f"derivative_{at}": _print_derivative(cluster, options) for at, cluster in wrapper.clusters.items()}
     printer = _WrapperPrinter(wrapper)
     source = printer.source()
-    return _with_branches_as_parts(Artifact(source, printer.constants, {**parts, **derivatives}, printer.live))
+    return Artifact(source, printer.constants, {**parts, **derivatives}, printer.live)
 
 
-def _with_branches_as_parts(artifact: Artifact) -> Artifact:
-    """Turn the branches of `cond` and `while_loop` from live objects into parts, so that they can be stored."""
-    branches = {name: each.artifact for name, each in artifact.live.items() if isinstance(each, Branch)}
-    live = {name: each for name, each in artifact.live.items() if name not in branches}
-    parts = {name: _with_branches_as_parts(part) for name, part in artifact.parts.items()}
-    return dataclasses.replace(artifact, parts=parts | branches, live=live)
+def _nested(artifacts: Iterable[Artifact]) -> list[Artifact]:
+    return [each for artifact in artifacts for each in (artifact, *_nested(artifact.parts.values()))]
 
 
 def _print_derivative(cluster: ir.WrappedCluster, options: Options) -> Artifact:
@@ -50,17 +46,29 @@ def _print_derivative(cluster: ir.WrappedCluster, options: Options) -> Artifact:
     printer, outer = _ValuePrinter(), SourceWriter()
     body = function("run", [], [f"return {printer.format(cluster.recipe)}"])
     recipe = printer.header() + body
+    bodies = _nested(printer.parts.values())
+    key = digest((recipe, [each.source for each in bodies]))
     compile = "None"
-    if not (printer.live or cluster.info.has_custom_op):
+    if not (printer.live or any(each.live or each.constants for each in bodies) or cluster.info.has_custom_op):
         settings = outer.arguments((), {name: getattr(options, name) for name in _INHERITED})
         compile = f"lambda function, **more: firesteel.compile(function, {settings}, **more)"
-    operands = f"{outer.format(lazy_run)}({recipe!r}, globals()), {digest(recipe)!r}, {compile}"
+    operands = f"{outer.format(lazy_run)}({recipe!r}, globals()), {key!r}, {compile}"
     text = f"run = {outer.format(Derivative)}({operands})\n"
-    return Artifact(outer.header() + text, printer.constants, live=printer.live | outer.live)
+    return Artifact(outer.header() + text, printer.constants, printer.parts, printer.live | outer.live)
 
 
 class _ValuePrinter(SourceWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: dict[str, Artifact] = {}  # the bodies of regions
+
     def format(self, value: Any) -> str:
+        if type(value) is Artifact:
+            name = next((name for name, each in self.parts.items() if each is value), f"body_{len(self.parts)}")
+            self.parts[name] = value
+            return name
+        if type(value) is functools.partial:
+            return self.call(bind, (value.func, *value.args))
         return self.call(type(value), value) if type(value) in _RECORDS else super().format(value)
 
 

@@ -46,6 +46,10 @@ def lstm_layer(*args: Any) -> tuple[Any, ...]:
         return tuple(torch.ops.aten.mkldnn_rnn_layer.default(*args))
 
 
+def random_state(device: torch.device) -> Tensor:
+    return generator_in_use(device).get_state()
+
+
 # A checkpoint saves the state of the CPU's generator in the place of a dropout mask.
 
 

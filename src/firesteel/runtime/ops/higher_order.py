@@ -1,27 +1,85 @@
-"""Operators whose arguments are graphs, which take and give flat tuples.
+"""Regions: operators that run a *body*, a closed graph that takes and gives a flat tuple. Nodes may share one.
 
-A *region* is a node that runs a *body*: a closed graph, which several nodes may share. These functions are the
-references that define them. docs/internals/graph.md says what a body may do in a captured graph and in an ATen graph.
+These functions are the references that define them. docs/internals/graph.md says what a body may do in a captured
+graph and in an ATen graph. Like any operator, a region is seen by the tracer, and only infers its results on fakes.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from firesteel.runtime.artifact import Artifact, Run
+from firesteel.runtime.artifact import Run
+from firesteel.support.trees import leaves
+from firesteel.torch_api.dispatch_modes import are_tensors_fake, innermost_with
+
+Region: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
+def _region(on_fakes: Region | None = None) -> Callable[[Region], Region]:
+    def define(reference: Region) -> Region:
+        @functools.wraps(reference)
+        def region(*args: Any) -> tuple[Any, ...]:
+            if (tracer := innermost_with("record_region")) is not None:
+                return tuple(tracer.record_region(region, args))
+            return on_fakes(*args) if on_fakes and are_tensors_fake() else reference(*args)
+
+        return region
+
+    return define
+
+
+def reference_of(region: Region) -> Region:
+    """Return the plain Python of a region, under which a tracer sees each operator of each iteration."""
+    return region.__wrapped__  # type: ignore[attr-defined]
+
+
+# On fakes a body runs only as often as it takes to learn the results' types
+
+
+def _iterations(body: Run, carried: Sequence[Tensor], invariants: Sequence[Any]) -> tuple[Tensor, ...]:
+    """A gradient may take an iteration to get from each carried value to the next."""
+    width = len(carried)
+    needs_gradients = torch.is_grad_enabled() and any(
+        each.requires_grad for each in leaves((carried, invariants), Tensor)
+    )
+    for _ in range(1 + width * needs_gradients):
+        results = body(*carried, *invariants)
+        carried = [each.clone() for each in results[:width]]
+    return *carried, *results[width:]
+
+
+def _loop_on_fakes(
+    body: Run, count: int, carried: Sequence[Tensor], invariants: Sequence[Any], reverse: bool = False
+) -> tuple[Tensor, ...]:
+    results = _iterations(functools.partial(body, 0), carried, invariants)
+    stacks = (row.expand(count, *row.shape) for row in results[len(carried) :])
+    return *results[: len(carried)], *(each.clone(memory_format=torch.contiguous_format) for each in stacks)
+
+
+def _cond_on_fakes(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    def either(one: Tensor, other: Tensor) -> Tensor:
+        both = one + other if one.requires_grad or other.requires_grad else one.clone()
+        return both if str(one.stride()) == str(other.stride()) else both.contiguous()
+
+    return tuple(map(either, if_true(*operands), if_false(*operands)))
+
+
+def _while_on_fakes(test: Run, body: Run, carried: Sequence[Tensor], invariants: Sequence[Any]) -> tuple[Tensor, ...]:
+    test(*carried, *invariants)
+    return _iterations(body, carried, invariants)
+
+
+@_region()
 def call(body: Run, operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(body(*operands))
 
 
+@_region(_loop_on_fakes)
 def loop(
     body: Run, count: int, carried: Sequence[Tensor], invariants: Sequence[Any], reverse: bool = False
 ) -> tuple[Tensor, ...]:
@@ -38,54 +96,20 @@ def loop(
         results = body(index, *carried, *invariants)
         carried = results[:width]
         rows.append(results[width:])
-    return (*carried, *map(torch.stack, zip(*(rows[::-1] if reverse else rows))))
+    return *carried, *(torch.stack(each).contiguous() for each in zip(*(rows[::-1] if reverse else rows)))
 
 
-def cond(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Any, ...]:
+@_region(_cond_on_fakes)
+def cond(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple((if_true if predicate else if_false)(*operands))
 
 
-def while_loop(condition: Run, body: Run, carried: Sequence[Any], extra: Sequence[Any]) -> tuple[Any, ...]:
+@_region(_while_on_fakes)
+def while_loop(test: Run, body: Run, carried: Sequence[Tensor], invariants: Sequence[Any]) -> tuple[Tensor, ...]:
     first = carried
-    while condition(*carried, *extra)[0]:
-        carried = body(*carried, *extra)
+    while test(*carried, *invariants)[0]:
+        carried = body(*carried, *invariants)
     return tuple(tensor.clone() for tensor in first) if carried is first else tuple(carried)
 
 
 REGIONS = (call, loop, cond, while_loop)
-
-
-@dataclass(eq=False, repr=False)
-class Branch:
-    """A compiled graph, as an argument in another."""
-
-    artifact: Artifact
-
-    @functools.cached_property
-    def _run(self) -> Run:
-        return self.artifact.load()
-
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return self._run(*inputs)
-
-    def __repr__(self) -> str:
-        return "<branch>"
-
-
-class Rerun(torch.autograd.Function):
-    """Differentiates a branch or a loop by running the path that the data chose again, under eager autograd."""
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = iter(ctx.saved_tensors)
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():  # through an alias, the gradient stops short of an operand's own hooks and history
-            inputs = [next(tensors)[...] if scalar is None else scalar for scalar in ctx.scalars]
-            outputs = ctx.again(*inputs)
-        given = [(out, each) for out, each in zip(outputs, gradients) if each is not None and out.requires_grad]
-        if not given:
-            return (None,) * len(inputs)
-        results, given_gradients = zip(*given)
-        targets = list(itertools.compress(inputs, ctx.needs_input_grad))
-        found = iter(torch.autograd.grad(results, targets, given_gradients, None, create_graph, allow_unused=True))
-        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

@@ -60,6 +60,13 @@ class RandomState:
     def __init__(self, streams: Iterable[Stream]) -> None:
         self._states = {each: generator_in_use(each).get_state() for each in map(shared_generator, streams)}
 
+    @staticmethod
+    def of(states: Mapping[torch.device, Tensor]) -> RandomState:
+        """Return the snapshot in which the devices' generators have these states."""
+        snapshot = RandomState(())
+        snapshot._states = {shared_generator(device): state for device, state in states.items()}
+        return snapshot
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RandomState) and all(map(torch.equal, self._states.values(), other._states.values()))
 

@@ -12,7 +12,7 @@ import torch
 from torch._guards import Source
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from firesteel.torch_api.fakes.mode import FakeMode, activated, meta_of, replica, unbacked_symbol, wrap
+from firesteel.torch_api.fakes.mode import FakeMode, activated, loop_index, meta_of, replica, unbacked_symbol, wrap
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
 from firesteel.torch_api.symbolic import SYMBOLIC, python_type
 from firesteel.torch_api.tracing import is_fake
@@ -90,6 +90,12 @@ class Fakes:
         torch._check(size >= 0)
         self.new_checks()  # a size cannot fail that one
         return size
+
+    def loop_index(self, count: Any) -> Any:
+        self.symbolic = True
+        index = loop_index(self.mode.shape_env, count)
+        self.new_checks()
+        return index
 
     def new_checks(self) -> list[Any]:
         """Return the conditions assumed since the last call, which must be checked at run time."""

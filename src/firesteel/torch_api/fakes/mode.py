@@ -32,6 +32,7 @@ from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
 from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
+from firesteel.torch_api.symbolic import statically_known_true
 
 aten = torch.ops.aten
 _STATIC_TYPES = frozenset({int, str, type(None), bool, float, complex, torch.dtype, torch.memory_format})
@@ -214,6 +215,15 @@ def unbacked_symbol(symbols: Any, cls: type) -> Any:
     """Make a symbol for an `int`, `float` or `bool` that depends on tensor data."""
     with symbols.ignore_fresh_unbacked_symbols():
         return getattr(symbols, f"create_unbacked_sym{cls.__name__}")()
+
+
+def loop_index(symbols: Any, count: Any) -> Any:
+    """Make a symbol for the index of a loop, whose bounds need no check."""
+    index = unbacked_symbol(symbols, int)
+    torch._check(index >= 0)
+    if statically_known_true(count >= 1):  # or else that would be taken for granted
+        torch._check(index < count)
+    return index
 
 
 def _is_static_on_cpu(value: Any) -> bool:

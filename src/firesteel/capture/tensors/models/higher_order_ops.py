@@ -1,24 +1,31 @@
-"""Models of `cond` and `while_loop`. Each is one node, whose functions become subgraphs."""
+"""Models of `cond`, `while_loop`, `scan`, `associative_scan` and `map`. Each is a region of the graph.
+
+One that cannot be is traced as the plain Python that it stands for.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit, WillRaise
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
+from firesteel.capture.interpreter.tracer import Outcome, models
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
-from firesteel.capture.tensors.recording.operator_calls import record
-from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
+from firesteel.capture.tensors.recording.op_recorder import number_argument
+from firesteel.capture.tensors.recording.operator_calls import record, run_whole
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
+from firesteel.capture.tensors.recording.subgraphs import Subgraph, new_fake, operands_of, recording
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer, without_effects
+from firesteel.report.logs import log
 from firesteel.runtime.ops import higher_order
 from firesteel.support.interrupts import synchronous
-from firesteel.torch_api.autograd import with_history
-from firesteel.torch_api.fakes.mode import data_dependent_errors
+from firesteel.torch_api.fakes.mode import data_dependent_errors, loop_index
+from firesteel.torch_api.symbolic import statically_known_true
 
 
 class FlatTree(NamedTuple):
@@ -51,136 +58,295 @@ def flatten(tracer: TorchTracer, tree: Value) -> FlatTree:
     return FlatTree([tensor for part in parts for tensor in part.tensors], form, rebuild)
 
 
-class Region:
-    """Traces a call, and keeps its ops out of the enclosing graph. `own` has the placeholders of its arguments."""
-
-    def __init__(
-        self, tracer: TorchTracer, function: Value, own: Sequence[RecordedOp], /, *args: Value, **kwargs: Value
-    ) -> None:
-        graph = tracer.graph
-        outer, numbers = graph.ops, graph.numbers
-        modes = dict(graph.modes.changed)
-        earlier = [op.example for op in (*outer, *own) if isinstance(op.example, torch.Tensor)]
-        writes = [graph.inputs.cache.aliases(fake).writes for fake in earlier]
-        graph.ops, graph.numbers = [], dict(numbers)
-        try:
-            given = [function, *args, *kwargs.values()]
-            with without_effects(tracer, "a function that is given to a higher-order operator", given):
-                tensors, self.form, self.rebuild = flatten(tracer, tracer.run(tracer.call(function, args, kwargs)))
-            self.outputs = [op_of(tracer, tensor) for tensor in tensors]
-            self.ops, read = live_ops(graph.ops, self.outputs)
-        finally:
-            graph.ops, graph.numbers = outer, numbers
-        restored = all(now == modes.get(key, graph.modes.initial(*key)) for key, now in graph.modes.changed.items())
-        if writes != [graph.inputs.cache.aliases(fake).writes for fake in earlier] or not restored:
-            raise GraphBreak("a function that is given to a higher-order operator writes to its surroundings")
-        self.free = [op for op in read if op not in own]  # the ops from outside that it reads
-
-    def module(self, inputs: Sequence[RecordedOp]) -> torch.fx.GraphModule:
-        return build_graph(inputs, self.ops, self.outputs)
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    """Like `_leaves`, this is traced. torch's own would take longer, and would show in the user's stacks."""
+    if isinstance(first := trees[0], dict):
+        return {key: _map(function, *[tree[key] for tree in trees]) for key in first}
+    if not isinstance(first, (tuple, list)):
+        return function(*trees)
+    items = [_map(function, *parts) for parts in zip(*trees, strict=True)]
+    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
 
 
-def shared_inputs(tracer: TorchTracer, own: Sequence[RecordedOp], *regions: Region) -> tuple[RecordedOp, ...]:
-    """List what some regions read from outside, and the symbols of all their sizes."""
-    free = [op for region in regions for op in region.free]
-    return tuple(dict.fromkeys([*free, *tracer.graph.inputs.symbols_in(op.example for op in (*own, *free))]))
+def _leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(found.append, tree)
+    return found
 
 
-def fresh_like(tracer: TorchTracer, *alike: torch.Tensor) -> torch.Tensor:
-    """Make a fake that could stand for any of these."""
-    first = alike[0]
-    if any((each.dtype, each.device, each.shape) != (first.dtype, first.device, first.shape) for each in alike):
-        raise GraphBreak("a higher-order operator gives tensors of differing sizes or types")
-    with tracer.graph.on_fakes(symbolic=True):
-        fake = torch.empty(first.shape, dtype=first.dtype, device=first.device)
-        return with_history(fake.requires_grad_()) if any(each.requires_grad for each in alike) else fake
+# A function as a body
 
 
-def site_of(tracer: TorchTracer) -> str:
+class TracedFunction(NamedTuple):
+    subgraph: Subgraph
+    result: FlatTree
+
+    @property
+    def examples(self) -> list[Tensor]:
+        return [op.example for op in self.subgraph.outputs]
+
+
+def _trace(
+    tracer: TorchTracer, function: Value, own: Sequence[RecordedOp], arguments: Callable[[], Sequence[Value]]
+) -> TracedFunction:
+    """Trace a call, and keep its ops out of the enclosing graph. `own` has the placeholders of its arguments."""
+    with recording(tracer.graph, own) as subgraph:
+        args = arguments()
+        with without_effects(tracer, "its function", [function, *args]):
+            result = flatten(tracer, tracer.run(tracer.call(function, args)))
+        subgraph.close(op_of(tracer, tensor) for tensor in result.tensors)
+    if subgraph.written or not subgraph.keeps_modes:
+        raise GraphBreak("its function writes a tensor that it did not make, or leaves a mode changed")
+    return TracedFunction(subgraph, result)
+
+
+def _carrying(tracer: TorchTracer, tree: FlatTree) -> tuple[list[RecordedOp], list[RecordedOp]]:
+    """Return the ops of some values that a loop starts from, and the body's placeholders for them."""
+    first = [op_of(tracer, tensor) for tensor in tree.tensors]
+    return first, [RecordedOp.placeholder(new_fake(tracer.graph, op.example), tracer.stack()) for op in first]
+
+
+def _require_alike(first: Sequence[Tensor], second: Sequence[Tensor], is_same_form: bool, what: str) -> None:
+    if not is_same_form:
+        raise GraphBreak(f"{what} differ in their structure, or in something that is not a tensor")
+    for one, other in zip(first, second):
+        if (one.dtype, one.device, one.shape) != (other.dtype, other.device, other.shape):
+            types = (f"{each.dtype} {list(each.shape)} on {each.device}" for each in (one, other))
+            raise GraphBreak(f"{what} differ in size or type: {', and '.join(types)}")
+
+
+def _results(tracer: TorchTracer, region: Any, *args: Any) -> Iterator[Value]:
+    return iter(tracer.unpack(tracer.graph.value_of(run_whole(tracer, region, args, {}))))
+
+
+def _site(tracer: TorchTracer) -> str:
     return f"in Python: {tracer.stack()}"
 
 
 @contextmanager
-def or_else_in_python(tracer: TorchTracer) -> Iterator[None]:
-    """If the operator traced in here cannot be one node, retrace it as the plain Python that it stands for."""
-    site = site_of(tracer)
+def _or_else_in_python(tracer: TorchTracer, name: str, *, on_data: bool) -> Iterator[None]:
+    """If the operator traced in here cannot be a region, retrace it as plain Python, which breaks if `on_data`."""
+    site, retrace = _site(tracer), tracer.retrace
     try:
         yield
     except synchronous(Exception) as trouble:
         if not isinstance(trouble, (SideExit, Raised, *data_dependent_errors())):
             raise
-        if tracer.retrace.options.fullgraph and isinstance(trouble, GraphBreak):
+        cause = getattr(trouble, "reason", "") or "its function raises, or does what only Python can"
+        if on_data and retrace.options.fullgraph and isinstance(trouble, GraphBreak):
+            trouble.reason = f"`{name}` cannot be part of the graph, since {cause}"
             raise
-        tracer.retrace.python_sites.add(site)
-        tracer.retrace.restart()
+        log("perf_hints", lambda: f"`{name}` runs as plain Python, since {cause}.")
+        retrace.python_sites.add(site)
+        retrace.restart()
+
+
+def _polyfills_if(accepts: Callable[..., bool], target: str) -> Callable[[Any], Any]:
+    """Register a polyfill for the arguments that a function `accepts`. With others, the real one raises its error."""
+
+    def register(polyfill: Any) -> Any:
+        @models(target)
+        def model(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+            if not tracer.truth(tracer.run(tracer.inline(accepts, *args, **kwargs))):
+                raise WillRaise(f"`{target.rpartition('.')[2]}` refuses its arguments")
+            return tracer.inline(polyfill, *args, **kwargs)
+
+        return polyfill
+
+    return register
+
+
+def _as_predicate(tracer: TorchTracer, truth: Value) -> Value:
+    return (
+        truth
+        if is_tensor(tracer, truth)
+        else record(tracer, torch.scalar_tensor, (truth,), {"dtype": Const(torch.bool)})
+    )
+
+
+# cond
 
 
 def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
     return true_fn(*operands) if pred else false_fn(*operands)
 
 
-def _loop(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
+@models("torch._higher_order_ops.cond.cond")
+def cond(tracer: TorchTracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
+    operands = operands or new_tuple([])
+    if is_tensor(tracer, pred) and statically_known_true(op_of(tracer, pred).example.numel() != 1):
+        raise WillRaise("the predicate of `torch.cond` has not just one element")
+    on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not tracer.graph.is_backed(pred))
+    if not on_data or _site(tracer) in tracer.retrace.python_sites:
+        return tracer.inline(_branch, pred, true_fn, false_fn, operands)
+    with _or_else_in_python(tracer, "torch.cond", on_data=True):
+        predicate = op_of(tracer, _as_predicate(tracer, pred))
+        yes, no = (_trace(tracer, each, (), lambda: tracer.unpack(operands)) for each in (true_fn, false_fn))
+        _require_alike(yes.examples, no.examples, yes.result.form == no.result.form, "the results of its branches")
+        inputs = operands_of(yes.subgraph, no.subgraph)
+        bodies = yes.subgraph.module(inputs), no.subgraph.module(inputs)
+        return yes.result.rebuild(_results(tracer, higher_order.cond, predicate, *bodies, inputs))
+
+
+# while_loop
+
+
+def _while(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
     while cond_fn(*carried):
         carried = body_fn(*carried)
     return tuple(carried)
 
 
-@models("torch._higher_order_ops.cond.cond")
-def cond(tracer: TorchTracer, pred: Value, true_fn: Value, false_fn: Value, operands: Value | None = None) -> Outcome:
-    graph = tracer.graph
-    operands = operands or new_tuple([])
-    on_data = is_tensor(tracer, pred) or (type(pred) is Symbolic and not graph.is_backed(pred))
-    if not on_data or site_of(tracer) in tracer.retrace.python_sites:
-        return tracer.inline(_branch, pred, true_fn, false_fn, operands)
-    with or_else_in_python(tracer):
-        if not is_tensor(tracer, pred):
-            pred = record(tracer, torch.scalar_tensor, (pred,), {"dtype": Const(torch.bool)})
-        args = tracer.unpack(operands)
-        yes, no = (Region(tracer, function, (), *args) for function in (true_fn, false_fn))
-        if yes.form != no.form:
-            raise GraphBreak("the branches of `torch.cond` give results of differing structure")
-        fakes = tuple(fresh_like(tracer, one.example, other.example) for one, other in zip(yes.outputs, no.outputs))
-        inputs = shared_inputs(tracer, (), yes, no)
-        call = (op_of(tracer, pred), yes.module(inputs), no.module(inputs), inputs)
-    return yes.rebuild(iter(graph.results(higher_order.cond, call, {}, fakes)))
+def _while_on_tensors(cond_fn: Any, body_fn: Any, carried: Any) -> Any:
+    """An int is carried as a tensor."""
+    carried = tuple(carried)
+    are_ints = _map(lambda each: type(each) is int, carried)
+
+    def box(values: Any) -> Any:
+        as_tensor = lambda each: torch.scalar_tensor(each, dtype=torch.int64, device="cpu")
+        return _map(lambda is_int, each: as_tensor(each) if is_int else each, are_ints, tuple(values))
+
+    def unbox(values: Any) -> Any:
+        return _map(lambda is_int, each: each.item() if is_int else each, are_ints, values)
+
+    def test(*values: Any) -> Tensor:
+        truth = cond_fn(*unbox(values))
+        return truth if isinstance(truth, Tensor) else torch.scalar_tensor(truth, dtype=torch.bool, device="cpu")
+
+    return unbox(_while_region(test, lambda *values: box(body_fn(*unbox(values))), box(carried)))
+
+
+def _while_region(test: Any, body: Any, carried: Any) -> Any:
+    return _while(test, body, carried)
 
 
 @models("torch._higher_order_ops.while_loop.while_loop")
 def while_loop(tracer: TorchTracer, cond_fn: Value, body_fn: Value, carried_inputs: Value) -> Outcome:
-    graph = tracer.graph
-    if site_of(tracer) in tracer.retrace.python_sites:
-        return tracer.inline(_loop, cond_fn, body_fn, carried_inputs)
-    with or_else_in_python(tracer):
-        tensors, form, rebuild = flatten(tracer, new_tuple(tracer.unpack(carried_inputs)))
-        first = tuple(op_of(tracer, tensor) for tensor in tensors)
-        carried = [RecordedOp.placeholder(fresh_like(tracer, op.example), tracer.stack()) for op in first]
-        args = tracer.unpack(rebuild(map(graph.value_of, carried)))
-        test, body = (Region(tracer, function, carried, *args) for function in (cond_fn, body_fn))
-        if test.form is not torch.Tensor or body.form != form:
-            raise GraphBreak("`torch.while_loop` carries something other than tensors, or tests no tensor")
-        fakes = tuple(fresh_like(tracer, before.example, after.example) for before, after in zip(carried, body.outputs))
-        extra = shared_inputs(tracer, carried, test, body)
-        call = (test.module([*carried, *extra]), body.module([*carried, *extra]), first, extra)
-    return rebuild(iter(graph.results(higher_order.while_loop, call, {}, fakes)))
+    if _site(tracer) in tracer.retrace.python_sites:
+        return tracer.inline(_while, cond_fn, body_fn, carried_inputs)
+    with _or_else_in_python(tracer, "torch.while_loop", on_data=True):
+        return tracer.run(tracer.inline(_while_on_tensors, cond_fn, body_fn, carried_inputs))
 
 
-def _map(function: Callable[..., Any], *trees: Any) -> Any:
-    if isinstance(trees[0], dict):
-        return {key: _map(function, *[tree[key] for tree in trees]) for key in trees[0]}
-    if isinstance(trees[0], (tuple, list)):
-        return type(trees[0])([_map(function, *parts) for parts in zip(*trees)])
-    return function(*trees)
+@models(_while_region)
+def while_region(tracer: TorchTracer, cond_fn: Value, body_fn: Value, carried: Value) -> Value:
+    tree = flatten(tracer, carried)
+    first, own = _carrying(tracer, tree)
+    arguments = lambda: tracer.unpack(tree.rebuild(map(tracer.graph.value_of, own)))
+    test, body = (_trace(tracer, function, own, arguments) for function in (cond_fn, body_fn))
+    if test.examples[0].numel() != 1:
+        raise GraphBreak("its condition has not just one element")
+    _require_alike(examples_of(own), body.examples, body.result.form == tree.form, "the values that it carries")
+    invariants = operands_of(test.subgraph, body.subgraph)
+    bodies = (each.subgraph.module([*own, *invariants]) for each in (test, body))
+    return tree.rebuild(_results(tracer, higher_order.while_loop, *bodies, first, invariants))
 
 
-@polyfills("torch._higher_order_ops.associative_scan.associative_scan")
+# scan, and the operators that are one
+
+
+def _repeat(name: str, step: Any, count: int, carry: Any, reverse: bool) -> tuple[Any, Any]:
+    """Run `step(index, carry) -> (carry, row)`. Return the last carry, and the stacked rows."""
+    rows = []
+    for index in reversed(range(count)) if reverse else range(count):
+        carry, row = step(index, carry)
+        rows.append(row)
+    stack = lambda *each: None if each[0] is None else torch.stack(each)
+    return carry, _map(stack, *(rows[::-1] if reverse else rows))
+
+
+@models(_repeat)
+def repeat(tracer: TorchTracer, name: Value, step: Value, count: Value, carry: Value, reverse: Value) -> Outcome:
+    graph, turns = tracer.graph, number_argument(tracer.graph, count)
+    # A transform of `torch.func` has no rule for a region.
+    if turns == 1 or graph.transform_levels or _site(tracer) in tracer.retrace.python_sites:
+        return tracer.inline(_repeat, name, step, count, carry, reverse)
+    with _or_else_in_python(tracer, tracer.constant(name), on_data=False):
+        tree = flatten(tracer, carry)
+        first, own = _carrying(tracer, tree)
+        index = RecordedOp.placeholder(loop_index(graph.inputs.fakes.env, examples_of(turns)), tracer.stack())
+        body = _trace(
+            tracer, step, [index, *own], lambda: [graph.number(index), tree.rebuild(map(graph.value_of, own))]
+        )
+        _require_alike(
+            examples_of(own), body.examples, body.result.form[1][0] == tree.form, "the values that it carries"
+        )
+        invariants = operands_of(body.subgraph)
+        module = body.subgraph.module([index, *own, *invariants])
+        results = _results(tracer, higher_order.loop, module, turns, first, invariants, tracer.truth(reverse))
+        return body.result.rebuild(results)
+
+
+def _can_sweep(xs: Any, dim: Any, reverse: Any) -> bool:
+    """Tell whether these are tensors of one length along an axis, and have a first row."""
+    tensors = _leaves(xs)
+    if not (tensors and all(isinstance(each, Tensor) for each in tensors)):
+        return False
+    if type(dim) is not int or type(reverse) is not bool or not -tensors[0].ndim <= dim < tensors[0].ndim:
+        return False
+    axis, count = dim % tensors[0].ndim, tensors[0].shape[dim]
+    return count != 0 and all(each.ndim > axis and each.shape[axis] == count for each in tensors)
+
+
+def _can_scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> bool:
+    states = _leaves(init)
+    return len(states) > 0 and all(isinstance(each, Tensor) for each in states) and _can_sweep(xs, dim, reverse)
+
+
+@_polyfills_if(_can_scan, "torch._higher_order_ops.scan.scan")
+def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+    first = _leaves(xs)[0]
+    axis = dim % first.ndim
+
+    def step(index: int, carry: Any) -> tuple[Any, Any]:
+        carry, row = combine_fn(carry, _map(lambda x: x.select(axis, index), xs))
+        return carry, row
+
+    last, stacks = _repeat("scan", step, first.shape[axis], init, reverse)
+    return last, _map(lambda x: x.movedim(0, axis) if axis and axis < x.ndim else x, stacks)
+
+
+@_polyfills_if(lambda f, xs, *args: _can_sweep(xs, 0, False), "torch._higher_order_ops.map.map")
+def map_rows(f: Any, xs: Any, *args: Any) -> Any:
+    step = lambda index, carry: (carry, f(_map(lambda x: x[index], xs), *args))
+    return _repeat("map", step, _leaves(xs)[0].shape[0], (), False)[1]
+
+
+def _can_combine(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> bool:
+    if not _can_sweep(xs, dim, reverse):
+        return False
+    is_on_gpu = all(each.device.type in ("cuda", "xpu") for each in _leaves(xs))
+    return combine_mode == "generic" or (combine_mode == "pointwise" and is_on_gpu)
+
+
+@_polyfills_if(_can_combine, "torch._higher_order_ops.associative_scan.associative_scan")
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
+    """On a CPU a plain scan does the least work. A GPU needs wide steps, and 16-bit sums need a tree to keep digits."""
+    tensors = _leaves(xs)
+    axis = dim % tensors[0].ndim
+    xs = _map(lambda x: x.movedim(axis, 0).flip(0) if reverse else x.movedim(axis, 0), xs)
+    if (count := tensors[0].shape[axis]) > 1:
+        is_serial = all(each.is_cpu and not (each.is_floating_point() and each.itemsize < 4) for each in tensors)
+        xs = (_scan_serially if is_serial else _scan_by_doubling)(combine_fn, xs, count)
+    return _map(lambda x: (x.flip(0) if reverse else x).movedim(0, axis), xs)
+
+
+def _scan_serially(combine_fn: Any, xs: Any, count: int) -> Any:
+    later = _map(lambda x: x[1:], xs)
+
+    def step(index: int, carry: Any) -> tuple[Any, Any]:
+        combined = combine_fn(carry, _map(lambda x: x[index], later))
+        return combined, combined
+
+    _, stacks = _repeat("associative_scan", step, count - 1, _map(lambda x: x[0], xs), False)
+    return _map(lambda x, rest: torch.cat([x[:1], rest]).contiguous(), xs, stacks)
+
+
+def _scan_by_doubling(combine_fn: Any, xs: Any, count: int) -> Any:
     """Scan in log(n) rounds (Hillis and Steele): each doubles the span that every element covers."""
-    lengths: list[int] = []
-    _map(lambda x: lengths.append(x.shape[dim]), xs)
-    xs = _map(lambda x: x.flip(dim).movedim(dim, 0) if reverse else x.movedim(dim, 0), xs)
     reach = 1
-    while reach < lengths[0]:
-        combined = torch.vmap(combine_fn)(_map(lambda x: x[:-reach], xs), _map(lambda x: x[reach:], xs))  # noqa: B023
-        xs = _map(lambda x, later: torch.cat([x[:reach], later]), xs, combined)  # noqa: B023
+    while reach < count:
+        earlier, later = _map(lambda x: x[:-reach], xs), _map(lambda x: x[reach:], xs)  # noqa: B023
+        xs = _map(lambda x, rest: torch.cat([x[:reach], rest]), xs, torch.vmap(combine_fn)(earlier, later))  # noqa: B023
         reach *= 2
-    return _map(lambda x: (x.flip(0) if reverse else x).movedim(0, dim).contiguous(), xs)
+    return _map(lambda x: x.contiguous(), xs)

@@ -140,6 +140,22 @@ def _normalize_and_average(
     return output
 
 
+@models(torch._pack_padded_sequence)
+def pack_padded_sequence(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    return record(tracer, torch._pack_padded_sequence, args, kwargs)
+
+
+@models("torch.nn.modules.rnn.RNNBase.check_hidden_size")
+def check_hidden_size(tracer: TorchTracer, layer: Value, hx: Value, sizes: Value, /, *message: Value) -> Outcome:
+    """The number of packed sequences is data, and so can only be compared by a check."""
+    expected = tracer.unpack(sizes)
+    if all(type(size) is not Symbolic or tracer.graph.is_backed(size) for size in expected):
+        return tracer.as_written(torch.nn.RNNBase.check_hidden_size, layer, hx, sizes, *message)
+    for size, wanted in zip(tracer.unpack(tracer.attribute(hx, "shape")), expected):
+        tracer.apply(torch._check, tracer.apply(operator.eq, size, wanted))
+    return NONE
+
+
 @polyfills("torch.nn.attention.sdpa_kernel")
 def choose_attention_kernels(*args: Any, **kwargs: Any) -> Iterator[Any]:
     """The choice belongs to the whole process, so it is made between two graphs."""

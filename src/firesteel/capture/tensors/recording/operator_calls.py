@@ -19,6 +19,7 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, example
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
 from firesteel.process.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
+from firesteel.runtime.ops.recurrent import as_traced
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.support.interrupts import synchronous
@@ -176,7 +177,7 @@ def _run(tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: O
     assumed = len(graph.inputs.fakes.assumptions()) if operands.symbolic else None
     try:
         with graph.on_fakes(symbolic=operands.symbolic):
-            result, warned = _call_for_warnings(tracer, function, fake_args, fake_kwargs)
+            result, warned = _call_for_warnings(tracer, as_traced(function), fake_args, fake_kwargs)
     except synchronous(RuntimeError):
         cache.after_failure(fakes)
         raise

@@ -1,0 +1,200 @@
+"""Regions in the graph stage: bodies that are written here as FX graphs, and `torch`'s own control flow operators."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph_harness import check, fast, final_graphs, live_objects, randn, same
+from torch._higher_order_ops.associative_scan import associative_scan
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
+from torch.utils._pytree import tree_leaves, tree_map
+
+import firesteel
+from firesteel import passes
+from firesteel.report import logs
+
+
+def plain_scan(combine, carry, xs, dim=0, reverse=False):
+    rows, count = {}, tree_leaves(xs)[0].shape[dim]
+    for at in reversed(range(count)) if reverse else range(count):
+        carry, rows[at] = combine(carry, tree_map(lambda x: x.select(dim, at), xs))
+    stacks = tree_map(lambda *each: torch.stack(each), *[rows[at] for at in range(count)])
+    return carry, tree_map(lambda x: x.movedim(0, dim) if dim < x.ndim else x, stacks)
+
+
+def plain_while(more, body, carried):
+    while more(*carried):
+        carried = body(*carried)
+    return tree_map(lambda each: each.clone() if isinstance(each, torch.Tensor) else each, tuple(carried))
+
+
+def plain_map(function, xs, *args):
+    return plain_scan(lambda carry, x: (carry, function(x, *args)), (), xs)[1]
+
+
+def plain_associative_scan(combine, xs, dim, reverse=False, combine_mode=None):
+    def step(carry, x):
+        return (x, x) if carry is None else (combine(carry, x),) * 2
+
+    return plain_scan(step, None, xs, dim, reverse)[1]
+
+
+def plainly(program):
+    """Eager's own operators call torch.compile, which takes seconds."""
+    cond = lambda test, yes, no, operands: (yes if test else no)(*operands)
+    names = {"scan": plain_scan, "map_rows": plain_map, "associative_scan": plain_associative_scan}
+    return mock.patch.dict(globals(), names)(mock.patch.multiple(torch, cond=cond, while_loop=plain_while)(program))
+
+
+def recurrence(h, xs, w):
+    return scan(lambda h, x: ((h @ w + x @ w.T).tanh(),) * 2, h, xs)
+
+
+def trees_in_reverse(h, xs, w):
+    def step(carry, x):
+        new = carry["b"].sin() * x[0] + w[0]
+        return {"a": carry["a"] + new, "b": carry["a"].cos()}, (new, x[1].sum() > 0)
+
+    return scan(
+        step, {"a": h, "b": torch.ones(2, 4)}, [xs.transpose(0, 1), xs.permute(1, 0, 2).exp()], dim=1, reverse=True
+    )
+
+
+def dropped(h, xs, w):
+    last, rows = scan(lambda h, x: (F.dropout(h + x, 0.5).tanh(), h @ w), h, xs)
+    return last + torch.rand(4), rows
+
+
+def nested(h, xs, w):
+    inner = lambda h, x: scan(lambda s, row: ((s * row.sum() + w[1]).tanh(), s * 2), h, x)
+    return scan(inner, h, xs)
+
+
+def branch_in_a_scan(h, xs, w):
+    step = lambda h, x: (torch.cond(x.sum() > 0, lambda t: (t @ w).sin(), lambda t: t * w[0] + x, (h,)), h + 1)
+    return scan(step, h, xs)
+
+
+def looked_up(h, xs, w):
+    tokens = xs.detach().argmax(-1)
+    return scan(lambda h, token: ((h + F.embedding(token, w) @ w + w[token[:1]]).tanh(), h.sum()), h, tokens)
+
+
+def mapped(h, xs, w):
+    return map_rows(lambda x, scale: {"y": (x @ w).softmax(-1) * scale}, xs, h)
+
+
+def associative(h, xs, w):
+    combine = lambda left, right: (left[0] * right[0], right[0] * left[1] + right[1])
+    return associative_scan(combine, (xs.sigmoid(), xs @ w + h), 0, reverse=True, combine_mode="generic")
+
+
+def counted(h, xs, w):
+    return torch.while_loop(lambda i, h: i < len(xs), lambda i, h: (i + 1, (h @ w + xs[i]).tanh()), (0, h))
+
+
+PROGRAMS = [recurrence, trees_in_reverse, dropped, nested, branch_in_a_scan, looked_up, mapped, associative, counted]
+
+
+def inputs(length, requires_grad=True):
+    return lambda: [(each / 2).requires_grad_(requires_grad) for each in randn((2, 4), (length, 2, 4), (4, 4))()]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_control_flow_is_one_graph_with_compiled_gradients(program):
+    with logs.captured("post_grad_graphs") as texts:
+        (graph,) = check(program, inputs(5), inputs(5), eager=plainly(program))
+    assert "loop(" in texts[0] and any("loop(" in text for text in texts[1:])
+    assert not live_objects(graph.artifact)
+
+
+def test_a_scan_over_many_lengths_is_one_more_graph():
+    assert len(check(recurrence, *map(inputs, (3, 5, 6, 9)), eager=plainly(recurrence))) == 2
+
+
+def test_a_scan_agrees_with_torchs_own():
+    w = torch.randn(4, 4) / 2
+
+    def cell(state, x):
+        new = (state @ w + x).tanh()
+        return new, new.clone()
+
+    check(lambda first, xs: scan(cell, first, xs), randn((2, 4), (6, 2, 4)), verify="first")
+
+
+def test_only_the_recurrent_gemm_stays_in_each_loop():
+    def program(h, xs, w):
+        return scan(lambda h, x: ((h @ (w * 2) + F.linear(x, w, w[0])).tanh(), h @ w), h, xs)[1]
+
+    for text in final_graphs(program, *inputs(5)()):
+        _, body = text.split("\n\n")
+        assert body.count("mm(") == 1 and "select_backward" not in body and ", 2)" not in body, text
+
+
+def test_what_nobody_reads_is_neither_carried_nor_stacked():
+    def program(h, xs, w):
+        return scan(lambda carry, x: ((carry[0] + x, carry[1].sin()), x.cos()), (h, w), xs)[0][0]
+
+    (text,) = final_graphs(program, *inputs(5, False)())
+    assert "aten.sin" not in text and "aten.cos" not in text
+
+
+@pytest.mark.parametrize("program", [recurrence, dropped, branch_in_a_scan, counted])
+def test_second_derivatives(program):
+    def scenario(function):
+        given = inputs(3)()
+        loss = sum(each.sin().sum() for each in tree_leaves(function(*given)) if isinstance(each, torch.Tensor))
+        slopes = torch.autograd.grad(loss, given, create_graph=True)
+        return slopes, torch.autograd.grad(sum(each.square().sum() for each in slopes), given)
+
+    same(lambda function: scenario(plainly(program) if function is program else function), program)
+
+
+def test_a_gradient_of_a_scan_inside_the_graph():
+    def program(h, xs, w):
+        (slope,) = torch.autograd.grad(recurrence(h, xs, w)[1].square().sum(), xs, create_graph=True)
+        return slope.square().sum()
+
+    check(program, inputs(4), eager=plainly(program))
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"dtype": torch.float64}, {"backend": "eager"}], ids=str)
+def test_options_reach_bodies(options):
+    given = inputs(4, False)()
+    found = firesteel.compile(recurrence, fullgraph=True, **options)(*given)
+    torch.testing.assert_close(found, plainly(recurrence)(*given))
+
+
+def test_a_users_pass_sees_each_body_as_a_graph():
+    @passes.checked(rtol=9, atol=9)
+    def tanh_to_sine(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            node.target = torch.ops.aten.sin.default
+        return module
+
+    h, xs, w = inputs(3, False)()
+    expected = plain_scan(lambda h, x: ((h @ w + x @ w.T).sin(),) * 2, h, xs)
+    torch.testing.assert_close(fast(recurrence, passes=[tanh_to_sine])(h, xs, w), expected)
+
+
+def test_a_break_names_the_construct_and_the_cause():
+    program = lambda x: torch.cond(x.sum() > 0, lambda t: t[:2] * 2, lambda t: t + 1, (x,))
+    with pytest.raises(firesteel.GraphBreakError, match=r"`torch.cond` .* branches differ in size or type: .*\[2\]"):
+        fast(program)(torch.ones(3))
+
+
+def test_a_scan_with_side_effects_is_unrolled():
+    seen = []
+    program = lambda h, xs: scan(lambda h, x: (seen.append(1) or h + x, h * 2), h, xs)
+    with logs.captured("perf_hints") as hints:
+        fast(program)(torch.ones(2), torch.ones(3, 2))
+    assert len(seen) == 3 and any(
+        "`scan` runs as plain Python, since its function has side effects" in each for each in hints
+    )
+
+
+def test_wrong_arguments_raise_eagers_error():
+    with pytest.raises(RuntimeError, match="scan dimension > 0"):
+        firesteel.compile(recurrence)(*inputs(0)())
