@@ -33,6 +33,7 @@ class CachedCall:
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
     result: Value
+    times: Value = Const(1)  # more in a rolled loop
 
 
 @dataclass

@@ -236,6 +236,12 @@ class Cursor(Contents):
     has_ended: bool = False
     rolled: Value | None = None  # the symbolic number of steps that a rolled loop has taken, besides `position`
 
+    @property
+    def takes_symbols(self) -> bool:
+        """Whether its item can be had at a symbolic position."""
+        is_range = isinstance(self.container, Concrete) and type(self.container.obj) is range
+        return is_range or isinstance(self.storage, OpenItems)
+
     def where(self, tracer: Tracer) -> Value:
         steps = Const(self.position)
         return steps if self.rolled is None else tracer.apply(operator.add, self.rolled, steps)
@@ -280,10 +286,10 @@ class Cursor(Contents):
         return item
 
     def _item_at(self, tracer: Tracer, position: Value) -> Value | None:
+        if not self.takes_symbols:
+            raise GraphBreak("it takes another item of a container each time")
         if isinstance(self.storage, OpenItems):
             return self.storage.lookup(position)
-        if tracer.env.type_of(self.container) is not range:
-            raise GraphBreak("each turn takes another item of a container")
         start, stop, step = bounds_of(tracer, self.container)
         item = tracer.apply(operator.add, start, tracer.apply(operator.mul, position, Const(step)))
         return item if tracer.truth(tracer.apply(operator.lt if step > 0 else operator.gt, item, stop)) else None

@@ -150,7 +150,11 @@ def unpack(tracer: Tracer, iterable: Value, count: Value) -> Outcome:
 def concatenate(tracer: Tracer, left: Value, right: Value, /) -> Value:
     if not tracer.env.is_instance(right, containers.base_of(tracer.env.type_of(left), (tuple, list))):
         return _unsupported(tracer, left, right, "__radd__")
-    first, second = parts_of(tracer.items(left)), parts_of(tracer.items(right))
+    ahead, behind = tracer.items(left), tracer.items(right)
+    for items, other, at_front in ((ahead, behind, False), (behind, ahead, True)):
+        if isinstance(items, OpenItems) and tracer.env.type_of(left) in (tuple, list) and parts_of(other):
+            return items.joined(tracer.env.type_of(left), other, at_front=at_front)
+    first, second = parts_of(ahead), parts_of(behind)
     if _is_bare_tuple(tracer, left) and (not second or (not first and _is_bare_tuple(tracer, right))):
         return right if second else left
     return _like(tracer, left, first + second)

@@ -15,7 +15,7 @@ from firesteel.capture.interpreter.containers import is_alone, is_local, place_o
 from firesteel.capture.interpreter.environment import Moment, PendingWrite
 from firesteel.capture.interpreter.hash_tables import KnownTable
 from firesteel.capture.interpreter.storage import KnownItems
-from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, is_plain
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, is_const, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import Source
 from firesteel.runtime.polyfills import stdlib
@@ -42,7 +42,10 @@ def replay_mutations(writer: EpilogueWriter) -> None:
         args = [entries.get(value) or writer.name(value) for value in cached.args]
         args += [f"**{{{name!a}: {entries.get(value) or writer.name(value)}}}" for name, value in cached.kwargs.items()]
         entries[cached.result] = f"entry{number}"
-        writer.lines.append(SideEffect(f"entry{number} = {writer.name(cached.cached)}({', '.join(args)})"))
+        repeat = (
+            "" if is_const(cached.times, 1) else f"for _ in {writer.refer_to(range)}({writer.name(cached.times)}): "
+        )
+        writer.lines.append(SideEffect(f"{repeat}entry{number} = {writer.name(cached.cached)}({', '.join(args)})"))
     # Iterators go first, while their containers are as they were.
     for iterator, progress in tracer.scratch(SteppedIterators).items():
         call = f"{writer.refer_to(stdlib.advanced)}({writer.name(iterator)}, {progress.steps})"

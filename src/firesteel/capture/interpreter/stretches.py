@@ -91,6 +91,11 @@ class OpenItems(Items):
             return self._find(self.reversed_parts(), self.tracer.apply(operator.sub, Const(-1), position))
         return self._find(self.parts, position)
 
+    def joined(self, cls: type, other: Items, *, at_front: bool) -> Virtual:
+        """Return a new sequence that has the other items after these, or before them."""
+        parts = [*parts_of(other), *self.parts] if at_front else [*self.parts, *parts_of(other)]
+        return new_sequence(self.tracer, cls, parts)
+
     def sliced(self, bounds: slice) -> list[Part]:
         """Return the parts of a slice that only drops items at the ends, or only reverses."""
         if bounds == slice(None, None, -1):

@@ -25,6 +25,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 IRREGULAR = "what a turn does depends on its number"
 
 
+class TooShort(Exception):
+    """Only `turns` more turns are like this one."""
+
+    def __init__(self, turns: int) -> None:
+        self.turns = turns
+
+
 def present_value(number: Value) -> int | None:
     """Return an int's value in the call that is being traced, with no guard, or None if it depends on data."""
     assert isinstance(number, (Concrete, Symbolic))
@@ -88,8 +95,7 @@ class Index:
         if symbol in factor.free_symbols | rest.free_symbols:
             raise Unrollable(IRREGULAR)
         if relation.rel_op == "==":
-            yield Const(1)
-            return
+            raise TooShort(1)
         # Bring it to the form `factor * index < limit`. An inequality holds at least until the sign changes.
         is_less = "<" in relation.rel_op
         if relation.rel_op == "!=":

@@ -1,5 +1,8 @@
 """A list that gains an item in each turn: as the generic turn sees it, and as the rows of the loop's stacked result."""
 
+from __future__ import annotations
+
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -8,9 +11,9 @@ import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter.storage import Items
-from firesteel.capture.interpreter.stretches import ONE, OpenItems, Part, Stretch
+from firesteel.capture.interpreter.stretches import ONE, OpenItems, Part, Stretch, new_sequence, parts_of
 from firesteel.capture.interpreter.tracer import Tracer
-from firesteel.capture.interpreter.values import Const, Value, is_const, new_tuple
+from firesteel.capture.interpreter.values import Const, Value, Virtual, is_const, new_tuple
 from firesteel.capture.rolling.index import Index
 from firesteel.capture.rolling.state import Unrollable
 from firesteel.capture.tensors.models.tensor_rows import TensorRows
@@ -21,14 +24,14 @@ from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 class LooksBack(Exception):
     """The turn reads the item that was added `turns` turns before, so the loop must carry that many."""
 
-    def __init__(self, items: "GrowingItems", turns: int) -> None:
+    def __init__(self, items: GrowingItems, turns: int) -> None:
         self.items, self.turns = items, turns
 
 
 class GrowsAtFront(Exception):
     """The list was empty in the turn that was watched, so both of its ends were one."""
 
-    def __init__(self, items: "GrowingItems") -> None:
+    def __init__(self, items: GrowingItems) -> None:
         self.items = items
 
 
@@ -39,6 +42,30 @@ class GrowingItems(OpenItems):
         super().__init__(tracer, [])
         self.old, self.recent, self.index, self.at_front = old, recent, index, at_front
         self.added: list[Value] = []
+        self._holders: list[Virtual] = []  # of this storage, and of each that `joined` has made from it
+
+    def fill(self, sequence: Virtual) -> GrowingItems:
+        sequence.content = self
+        self._holders.append(sequence)
+        return self
+
+    def settle(self) -> list[Virtual]:
+        """Give each holder the items that it would have after a first turn, and return them all."""
+        for sequence in self._holders:
+            assert isinstance(sequence.content, GrowingItems)
+            self._store(sequence, sequence.content.added)
+        return self._holders
+
+    def complete(self, sequence: Virtual, added: Stretch) -> None:
+        """Give a holder the items that it has after the loop."""
+        self._store(sequence, [added])
+
+    def _store(self, sequence: Virtual, added: Sequence[Part]) -> None:
+        old = parts_of(self.old)
+        parts = [*OpenItems(self.tracer, added).reversed_parts(), *old] if self.at_front else [*old, *added]
+        sequence.content = new_sequence(self.tracer, sequence.cls, parts).content
+        if isinstance(sequence.content, Items):
+            sequence.content.version = self.old.version + 1
 
     @property
     def parts(self) -> NoReturn:
@@ -61,6 +88,16 @@ class GrowingItems(OpenItems):
         if not self.at_front:
             raise GrowsAtFront(self)
         self.added.append(item)
+
+    def joined(self, cls: type, other: Items, *, at_front: bool) -> Virtual:
+        if at_front and not self.at_front:
+            raise GrowsAtFront(self)
+        if at_front != self.at_front:
+            self.all()
+        longer = copy.copy(self)
+        longer.added = [*self.added, *other.all()[:: -1 if at_front else 1]]
+        longer.fill(sequence := Virtual(cls))
+        return sequence
 
     def length(self) -> Value:
         before = self.tracer.apply(operator.add, self.old.length(), Const(len(self.added)))
@@ -121,7 +158,7 @@ class StackedRows(TensorRows):
         if not self.are_contiguous:
             self.give_up()
         contiguous = {"memory_format": Const(torch.contiguous_format)}
-        copy = self.tracer.run(self.tracer.call(Const(Tensor.clone), [super().take(stack, position)], contiguous))
-        self.copies.append(copy)
-        self.tracer.graph.watched.add(self.tracer.graph.inputs.cache.aliases(fake_of(self.tracer, copy)))
-        return copy
+        row = self.tracer.run(self.tracer.call(Const(Tensor.clone), [super().take(stack, position)], contiguous))
+        self.copies.append(row)
+        self.tracer.graph.watched.add(self.tracer.graph.inputs.cache.aliases(fake_of(self.tracer, row)))
+        return row

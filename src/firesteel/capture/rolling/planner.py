@@ -12,9 +12,12 @@ from firesteel.capture.builtins.iteration import Cursor
 from firesteel.capture.interpreter import limits
 from firesteel.capture.interpreter.exits import GraphBreak, RetraceState, Rewind, SideExit, WillRaise
 from firesteel.capture.interpreter.frames import Frame, Turns
-from firesteel.capture.interpreter.stretches import OpenItems
-from firesteel.capture.rolling.generic_turn import Carries, GenericTurn, Relearn, Remedies, TooShort
+from firesteel.capture.interpreter.values import Known, Value, reachable
+from firesteel.capture.rolling.carries import Carries
+from firesteel.capture.rolling.generic_turn import GenericTurn, Relearn, is_for
+from firesteel.capture.rolling.index import TooShort
 from firesteel.capture.rolling.lists import GrowsAtFront, LooksBack
+from firesteel.capture.rolling.results import Remedies
 from firesteel.capture.rolling.state import Differs, Snapshot, Unrollable, compare
 from firesteel.capture.tensors.models.tensor_rows import Unbinds
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -27,6 +30,7 @@ MOST_PEELED_LAST = 2
 MOST_LOOKED_BACK = 4  # items of a list
 MOST_PHASES = 3  # `loop` nodes for one Python loop, as before and after a warm-up
 MOST_ATTEMPTS = 8  # that fail, for one loop
+_TESTS = (Truth, Identical, LongerThan)  # the guards that a loop's test may leave
 
 
 @dataclass(eq=False)
@@ -50,7 +54,8 @@ class Progress:
     phase: int = 0
     marks: tuple[int, int, int] = (0, 0, 0)  # at the last back edge: operations, input tensors, guards
     watched: Snapshot | None = None  # the state at the last header
-    is_generic: bool = False
+    is_judged: bool = False  # it has been found worth rolling, or impossible to roll
+    is_generic: bool = False  # the turn that stands for all is under way
 
 
 class RollingTracer(TorchTracer):
@@ -68,22 +73,22 @@ class RollingTracer(TorchTracer):
 
     def end_turn(self, frame: Frame, header: int, turns: Turns) -> None:
         graph = self.graph
-        if graph.size == turns.first_size and turns.count > 1 or not graph.has_inputs:
+        if not graph.has_inputs or (turns.count > 1 and graph.size == turns.first_size):
             return
         progress = turns.progress = turns.progress or Progress()
         size, tensors, guards = progress.marks
         progress.marks = graph.size, len(graph.inputs.tensors), len(self.env.guard_log)
         # A turn that reads new tensors, as each layer of a model does, is unlike the one before it.
-        if turns.count < 2 or graph.size == size or len(graph.inputs.tensors) > tensors or progress.is_generic:
+        if turns.count < 2 or graph.size == size or len(graph.inputs.tensors) > tensors:
             return
         key = self._key(frame, header, progress)
-        if key in self.plans or progress.phase == MOST_PHASES or not self.can_roll() or _is_over_a_container(frame):
+        if key in self.plans or progress.is_judged or progress.phase == MOST_PHASES or not self.can_roll():
             return
-        tests = [
-            guard.subject for guard in self.env.guard_log[guards:] if type(guard) in (Truth, Identical, LongerThan)
-        ]
+        tests = [guard.subject for guard in self.env.guard_log[guards:] if type(guard) in _TESTS]
+        changes = sum(map(graph.inputs.follows_a_change, tests))  # each of them enters the history
         is_large = turns.count >= limits.FEWEST_ROLLED and graph.size - turns.first_size > limits.LONG_LOOP_NODES
-        if sum(map(graph.inputs.follows_a_change, tests)) or is_large or turns.count > limits.UNROLLED_TURNS:
+        progress.is_judged = bool(changes) or is_large or turns.count > limits.UNROLLED_TURNS
+        if progress.is_judged and not (is_for(frame, header) and _takes_separate_items(frame.stack[-1])):
             code, number = frame.listing.code, frame.listing.instructions[header].line
             line = frame.lines()[-1] if frame.is_own else UserLine(code.co_filename, number, code.co_name)
             self.plans[key] = Plan(line, set(self.retrace.static_sources))
@@ -134,7 +139,7 @@ class RollingTracer(TorchTracer):
         except Differs as reason:
             self._peel(plan, 1, str(reason))
         except TooShort as short:
-            if short.turns and plan not in self._rolled:
+            if short.turns > 0 and plan not in self._rolled:
                 self._peel(plan, short.turns, "what a turn does depends on its number")
             plan.too_short.add(self._runs[plan])
             self._try_again(plan, "it is often short")
@@ -192,14 +197,12 @@ class RollingTracer(TorchTracer):
 
 def _path_of(turn: GenericTurn, lesson: LooksBack | GrowsAtFront) -> str:
     for path, items in turn.growing.items():
-        if items is lesson.items:
+        if items.old is lesson.items.old:
             return path
     raise lesson  # the list is an outer loop's
 
 
-def _is_over_a_container(frame: Frame) -> bool:
-    """Tell whether a `for` draws from a container of separate items, none of which can stand for the others."""
-    cursor = frame.stack[-1].content if frame.stack else None
-    if not isinstance(cursor, Cursor) or isinstance(cursor.storage, OpenItems):
-        return False
-    return type(getattr(cursor.container, "obj", None)) is not range
+def _takes_separate_items(iterator: Value) -> bool:
+    """Tell whether an iterator draws from a container of items, none of which can stand for the others."""
+    cursors = [each.content for each in reachable([iterator]) if isinstance(each.content, Cursor)]
+    return type(iterator) is Known or not all(cursor.takes_symbols for cursor in cursors)

@@ -12,7 +12,6 @@ import torch
 
 from firesteel.capture.builtins.iteration import Cursor, SteppedIterators
 from firesteel.capture.bytecode.instructions import live_slots
-from firesteel.capture.cached_calls import CachedCalls
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.storage import Items
@@ -106,7 +105,6 @@ def _effects(tracer: TorchTracer) -> dict[str, object]:
         "changes a dict or set from outside": others,
         "changes a list from outside": sum(items.version for items in tracer.known_sequences()),
         "advances an iterator from outside": sum(each.steps for each in tracer.scratch(SteppedIterators).values()),
-        "calls a function under `lru_cache`": len(tracer.scratch(CachedCalls).made),
     }
 
 
@@ -129,7 +127,7 @@ class Snapshot:
         self.effects = _effects(tracer)
         self.edits = {table: len(table.edits) for table in tracer.edited}
         self.places: dict[Value, dict[Path, Place]] = {}
-        self.lists: dict[Value, list[Part]] = {}
+        self.sequences: dict[Value, list[Part]] = {}
         self.tensors: dict[Symbolic, TensorState] = {}
         inputs = tracer.graph.inputs
         self.promoted = {op for op in inputs.tensors.values() if op.example.requires_grad}
@@ -142,8 +140,8 @@ class Snapshot:
 
     def _copy(self, value: Value) -> None:
         self.places[value] = places_in(self.tracer, value)
-        if type(value) is Virtual and value.cls is list and type(value.content) in (Items, OpenItems):
-            self.lists[value] = parts_of(self.tracer.items(value))
+        if type(value) is Virtual and value.cls in (list, tuple) and type(value.content) in (tuple, Items, OpenItems):
+            self.sequences[value] = parts_of(self.tracer.items(value))
         elif type(value) is Symbolic and isinstance(value.example, torch.Tensor):
             self.tensors[value] = self._state_of(value.example)
 
@@ -169,8 +167,9 @@ class Snapshot:
 
 
 class Growth(NamedTuple):
-    """A list that has gained one item."""
+    """A list that has gained one item, or a list or tuple that is one item longer than the one that it replaces."""
 
+    sequence: Virtual
     item: Value
     at_front: bool
 
@@ -196,13 +195,13 @@ def require_unchanged(tracer: TorchTracer, owner: Value, places: dict[Path, Plac
         raise Differs("a turn changes an object that it does not carry")
 
 
-def _growth(old: list[Part], new: list[Part]) -> Growth | None:
+def _growth(sequence: Virtual, old: list[Part], new: list[Part]) -> Growth | None:
     if len(new) <= len(old):
         return None
     for item, rest, at_front in ((new[-1], new[:-1], False), (new[0], new[1:], True)):
         if len(rest) == len(old) and all(map(operator.is_, old, rest)) and isinstance(item, Value):
-            return Growth(item, at_front)
-    raise Differs("a turn adds more than one item to a list")
+            return Growth(sequence, item, at_front)
+    raise Differs("a turn lengthens a list in another way than by one item at an end")
 
 
 def compare(before: Snapshot, after: Snapshot, copies: Collection[Value] = ()) -> Changes:
@@ -233,10 +232,11 @@ def compare(before: Snapshot, after: Snapshot, copies: Collection[Value] = ()) -
             matched.add(new)
             if old is not new:
                 is_new = new not in before.places and new not in copies
-                if not is_new or old.cls is not new.cls or type(old.content) is not type(new.content):
+                if not is_new or old.cls is not new.cls or isinstance(old.content, Cursor | KnownTable):
                     raise Differs(f"`{path}` is another object in each turn")
                 changes.replaced.add(path)
-            if old is new and old in before.lists and (growth := _growth(before.lists[old], after.lists[old])):
+            are_sequences = old in before.sequences and new in after.sequences
+            if are_sequences and (growth := _growth(new, before.sequences[old], after.sequences[new])):
                 changes.grown[path] = growth
             else:
                 descend(path, before.places[old], after.places[new])
@@ -275,7 +275,7 @@ def find_places(
             found[path] = place
         if type(value := place.value) is Virtual:
             if value not in seen:
-                seen[value] = _copy_of(tracer, value) if path in replaced else value
+                seen[value] = _copy_of(tracer, value) if path in replaced and path not in ends else value
                 below = {} if path in ends else places_in(tracer, seen[value])
                 pending += [(path + key, below[key]) for key in reversed(below)]
             if seen[value] is not value:

@@ -1,4 +1,4 @@
-"""Models of `unbind`, `stack` and `cat` that leave the number of rows symbolic, for the sake of rolled loops."""
+"""Models of `unbind`, `split`, `stack` and `cat` that leave the number of rows symbolic, for rolled loops."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from firesteel.capture.tensors.models.torch_ops import operator_model
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 CHANNELS_LAST_RANK = 4  # from here on, the strides of a concatenation follow those of its operands
 
 
@@ -45,10 +46,11 @@ class TensorRows(Rows):
 
 
 class UnboundRows(TensorRows):
-    """The result of `unbind`, whose rows are selected as the program asks for them."""
+    """The result of `unbind` or of a split into rows, which are selected as the program asks for them."""
 
-    def __init__(self, tracer: TorchTracer, tensor: Value, dim: int, length: Value) -> None:
+    def __init__(self, tracer: TorchTracer, tensor: Value, dim: int, length: Value, *, keeps_dim: bool) -> None:
         super().__init__(tracer, [tracer.apply(Tensor.movedim, tensor, Const(dim), ZERO)], length)
+        self.kept_dim = Const(dim) if keeps_dim else None
         self.site, self.fake = tracer.stack(), fake_of(tracer, tensor)
         self.are_contiguous = False
         self._writes = tracer.graph.inputs.cache.aliases(self.fake).writes
@@ -59,6 +61,12 @@ class UnboundRows(TensorRows):
         if len(self.taken) > 2 * limits.UNROLLED_TURNS:  # the gradient of each select is as large as the whole
             self.give_up()
         return super().row(position)
+
+    def take(self, stack: Value, position: Value) -> Value:
+        if self.kept_dim is None:
+            return super().take(stack, position)
+        row = self.tracer.apply(Tensor.narrow, stack, ZERO, position, ONE)
+        return self.tracer.apply(Tensor.movedim, row, ZERO, self.kept_dim)
 
     def give_up(self) -> NoReturn:
         self.tracer.retrace.whole_unbinds.add(self.site)
@@ -89,23 +97,49 @@ def _dimension(tracer: TorchTracer, rank: int, args: Sequence[Value], kwargs: di
     return dim % rank if -rank <= dim < rank else None
 
 
+def _lazily(tracer: TorchTracer, tensor: Value, dim: int | None, *, keeps_dim: bool) -> Value | None:
+    """Return a tuple of a tensor's rows that makes them on demand, if a loop over it would be worth rolling."""
+    fake, graph = fake_of(tracer, tensor), tracer.graph
+    if dim is None or tracer.stack() in tracer.retrace.whole_unbinds or not tracer.can_roll():
+        return None
+    if fake.requires_grad and not graph.modes.grad_enabled:
+        return None
+    length = tracer.apply(Tensor.size, tensor, Const(dim))
+    if graph.is_backed(length) if type(length) is Symbolic else fake.size(dim) > limits.UNROLLED_TURNS:
+        rows = UnboundRows(tracer, tensor, dim, length, keeps_dim=keeps_dim)
+        return new_sequence(tracer, tuple, [Stretch(rows, ZERO, length)])
+    return None
+
+
+def _rank(tracer: TorchTracer, args: Sequence[Value]) -> int:
+    """Return that of the first argument, or 0 if it is not a plain tensor."""
+    return fake_of(tracer, args[0]).dim() if args and tracer.env.type_of(args[0]) in _PLAIN else 0
+
+
 @models_each(Tensor.unbind, torch.unbind)
 def unbind(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
-    is_plain = args and tracer.env.type_of(args[0]) in (Tensor, torch.nn.Parameter)
-    if is_plain and tracer.can_roll() and tracer.stack() not in tracer.retrace.whole_unbinds:
-        fake = fake_of(tracer, args[0])
-        dim = _dimension(tracer, fake.dim(), args[1:], kwargs)
-        if dim is not None and (tracer.graph.modes.grad_enabled or not fake.requires_grad):
-            length = tracer.apply(Tensor.size, args[0], Const(dim))
-            if tracer.graph.is_backed(length) if type(length) is Symbolic else fake.size(dim) > limits.UNROLLED_TURNS:
-                return new_sequence(tracer, tuple, [Stretch(UnboundRows(tracer, args[0], dim, length), ZERO, length)])
+    rank = _rank(tracer, args)
+    rows = _lazily(tracer, args[0], _dimension(tracer, rank, args[1:], kwargs), keeps_dim=False) if rank else None
+    return rows or _as_any_operator(function, tracer, *args, **kwargs)
+
+
+@models_each(Tensor.split, torch.split, Tensor.chunk, torch.chunk)
+def split(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Model `x.split(1)` and `x.chunk(len(x))`."""
+    rank = _rank(tracer, args) if len(args) > 1 and type(args[1]) in (Const, Symbolic) else 0
+    if rank and (dim := _dimension(tracer, rank, args[2:], kwargs)) is not None:
+        wanted = ONE if function.__name__ == "split" else tracer.apply(Tensor.size, args[0], Const(dim))
+        number = args[1]
+        is_by_rows = number is wanted or (type(number) is type(wanted) is Const and repr(number) == repr(wanted))
+        if is_by_rows and (rows := _lazily(tracer, args[0], dim, keeps_dim=True)):
+            return rows
     return _as_any_operator(function, tracer, *args, **kwargs)
 
 
 def stack_of(tracer: TorchTracer, stretch: Stretch) -> Value:
     """Return the tensor whose rows are the items of a stretch."""
     rows = stretch.rows
-    if not isinstance(rows, TensorRows) or rows.in_tuples:
+    if not isinstance(rows, TensorRows) or rows.in_tuples or (isinstance(rows, UnboundRows) and rows.kept_dim):
         rows.give_up()
     lowest = stretch.first
     if stretch.step < 0:
