@@ -4,6 +4,7 @@
 python benchmarks/gemm.py [--only WORD]
 
 Frozen 3x3 convolutions may pass 100%: they are Winograd's, and a direct convolution's multiply-adds are counted.
+The int8 and int4 columns are held to the integer limits, and include quantizing the input.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from firesteel.targets.cpu.roofline import Roofline
 
 TURNS = 7
 LAYERS_BYTES, LAYERS_FLOPS, MOST_LAYERS = 64e6, 4e9, 24
+WEIGHT_BYTES = {"float32": 4, "int8": 1, "int4": 0.5}
 
 
 class Case(NamedTuple):
@@ -52,6 +54,7 @@ def convolution(side: int, inputs: int, outputs: int, taps: int) -> Case:
 
 CASES = [
     linear(1, 576, 1536),
+    linear(1, 576, 49152),
     linear(32, 384, 1536),
     linear(197, 768, 768),
     linear(512, 768, 3072),
@@ -67,14 +70,21 @@ CASES = [
 class Layers(torch.nn.Module):
     """Enough copies that the weights do not stay in cache. Little is returned, so allocation is not timed."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, weight_bytes: float = 4) -> None:
         super().__init__()
-        count = min(LAYERS_BYTES / 4 / math.prod(case.weight), LAYERS_FLOPS / case.flops, MOST_LAYERS)
+        count = min(LAYERS_BYTES / weight_bytes / math.prod(case.weight), LAYERS_FLOPS / case.flops, MOST_LAYERS)
         self.layer = case.layer
         self.weights = torch.nn.ParameterList(torch.randn(case.weight) for _ in range(math.ceil(count)))
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [self.layer(x, weight).diagonal(0, -1, -2).clone() for weight in self.weights]
+
+
+class QuantizedLayers(Layers):
+    """Each has an input of its own, since layers that share one would be merged."""
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [self.layer(x + n, weight).diagonal(0, -1, -2).clone() for n, weight in enumerate(self.weights)]
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -90,14 +100,20 @@ def main() -> None:
     only, limits = parser.parse_args().only, Roofline()
     gigabytes = max(limits.gigabytes_per_second(5))
     print(f"{limits.machine.cpu}, {limits.threads} threads, {max(limits.gflops(3)):.0f} GFLOP/s, {gigabytes:.0f} GB/s")
-    print(f"{'share of the nearer limit':42}{'eager':>9}{'default':>9}{'frozen':>9}")
+    print(f"{'share of the nearer limit':42}{'eager':>9}{'default':>9}{'frozen':>9}{'int8':>9}{'int4':>9}")
     for case in (case for case in CASES if only in case.name):
+        compiled = partial(firesteel.compile, verify="never")
         model = Layers(case)
-        contestants = [model, *[firesteel.compile(model, freeze=each, verify="never") for each in (False, True)]]
-        calls = [partial(each, case.input) for each in contestants]
-        turns = [[seconds(call) for call in calls] for _ in range(TURNS)]
-        least = max(case.flops / max(limits.gflops(3)), 4 * math.prod(case.weight) / gigabytes) / 1e9
-        print(f"{case.name:42}" + "".join(f"{least * len(model.weights) / min(each):9.0%}" for each in zip(*turns)))
+        contestants = [("float32", each) for each in (model, compiled(model), compiled(model, freeze=True))]
+        for weights in ["int8"] if case.layer is F.conv2d else ["int8", "int4"]:
+            contestants.append((weights, compiled(QuantizedLayers(case, WEIGHT_BYTES[weights]), quantize=weights)))
+        turns = [[seconds(partial(each, case.input)) for _, each in contestants] for _ in range(TURNS)]
+        shares = []
+        for (weights, each), times in zip(contestants, zip(*turns)):
+            reading = WEIGHT_BYTES[weights] * math.prod(case.weight) / gigabytes
+            least = max(case.flops / max(limits.gflops(3, weights)), reading) / 1e9
+            shares.append(least * len(each.weights) / min(times))
+        print(f"{case.name:42}" + "".join(f"{share:9.0%}" for share in shares))
         firesteel.reset()
 
 

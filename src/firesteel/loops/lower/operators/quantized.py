@@ -180,9 +180,9 @@ def _sums(cx: Context, x: Lazy, codes: Lazy, experts: Lazy | None, bits: int, do
     if dot and (missing := -static(codes.sizes[-1])[0] % dot.depth):
         x, codes = (cx.emit(aten.constant_pad_nd.default, each, [0, missing]) for each in (x, codes))
     x = cx.cast(x, dot.left) if dot else x
-    left_sums = _group_sums(cx, x, 1) if offset else None
+    excess = cx.pointwise(operator.mul, _group_sums(cx, x, 1), offset) if offset else None
     sums = _contract(cx, Codes(bits, offset), QuantizedOperands(x, codes, experts=experts), dot)
-    return cx.pointwise(lambda total, excess: total - excess * offset, sums, left_sums) if offset else sums
+    return cx.pointwise(operator.sub, sums, excess) if excess else sums
 
 
 def _grouped(
@@ -281,13 +281,13 @@ def _convolved(cx: Context, image: Lazy, filters: Lazy, slides: Slides, groups: 
     sizes, offset = cx.sizes, _offset(dot, 8)
     unpadded = unpadded_in(cx, image, [each.margin for each in slides], sizes[2:])
     kind = replace(convolution_of(slides, groups), unpadded=unpadded, codes=Codes(offset=offset))
-    windows = _window_sums(cx, image, slides, groups) if offset else None
+    excess = cx.pointwise(operator.mul, _window_sums(cx, image, slides, groups), offset) if offset else None
     operands = [_in_words(cx, each, 1, dot.depth) for each in (padded_for(cx, image, slides, sizes[2:]), filters)]
     (sums,) = cx.contract(kind, operands, sizes, int32, innermost=[1, 1], result_innermost=1)
-    if windows is None:
+    if excess is None:
         return sums
     group_of = lambda channel: channel // (sizes[1] // groups)
-    return cx.map(sizes, lambda at: sums.at(at) - windows.at((at[0], group_of(at[1]), *at[2:])) * offset)
+    return cx.map(sizes, lambda at: sums.at(at) - excess.at((at[0], group_of(at[1]), *at[2:])))
 
 
 def _window_sums(cx: Context, image: Lazy, slides: Slides, groups: int) -> Lazy:
