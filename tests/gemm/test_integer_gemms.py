@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 from gemm_harness import HOST, TARGETS, assembly, compiled, inner_loop, lowered, random
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from loop_evaluator import evaluate
 from native_harness import fenced, thread_count
 from torch import int8, uint8
@@ -18,9 +20,10 @@ from firesteel.llvm import dot_products, machine
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.loops import ir
 from firesteel.options import Options
+from firesteel.report.counters import counts
 from firesteel.runtime.ops import quantized
 from firesteel.targets.cpu.compile import compile_program
-from firesteel.targets.cpu.gemm import microkernel
+from firesteel.targets.cpu.gemm import autotune, microkernel
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -247,6 +250,50 @@ def test_convolutions_are_exact(dtype, image, filters, stride, padding, dilation
 
     inputs = [codes(*image, dtype=dtype), powers_of_two(image[0], 1), *([] if is_constant else [weights])]
     run_natively(function, inputs, target)
+
+
+@st.composite
+def products(draw):
+    """A call of `quantized_mm` with any of its arguments, and which of its tensors are inputs."""
+    rows, columns = draw(st.sampled_from([1, 2, 5, 8, 11, 50, 197])), draw(st.integers(1, 200))
+    group, groups = draw(st.sampled_from([1, 6, 32, 64, 100])), draw(st.sampled_from([1, 3, 70]))
+    dtype, bits = draw(st.sampled_from([int8, uint8, torch.float32])), draw(st.sampled_from([4, 8]))
+    experts, depth = draw(st.sampled_from([(), (1,), (3,)])), group * groups
+    turned = lambda tensor: tensor.mT.contiguous().mT if draw(st.booleans()) else tensor
+    some = lambda *sizes: turned(random(*sizes, draw(st.sampled_from([1, groups]))))
+    left = {"x": turned(random(rows, depth) if dtype.is_floating_point else codes(rows, depth, dtype=dtype))}
+    right = {"codes": turned(codes(*experts, columns, depth, bits=bits)), "scales": some(*experts, columns)}
+    if not dtype.is_floating_point:
+        left["x_scales"] = some(rows)
+    for side, scales, zeros in (left, "x_scales", "x_zeros"), (right, "scales", "zeros"):
+        if scales in side and draw(st.booleans()):
+            side[zeros] = side[scales].flip(-2).round().to(draw(st.sampled_from([int8, torch.float32])))
+    if experts:
+        left["experts"] = torch.arange(rows) // draw(st.integers(1, 30)) % experts[0]
+    inputs, constants = (left, right) if draw(st.booleans()) else (left | right, {})
+    return inputs, {"x_scales": None, "bits": bits, **constants}
+
+
+@pytest.mark.slow
+@settings(suppress_health_check=list(HealthCheck))
+@given(products(), st.sampled_from([1, 2, 5]))
+def test_any_product_matches_its_definition(target, product, threads):
+    inputs, others = product
+    function = lambda *tensors: quantized_mm(**others | dict(zip(inputs, tensors)))
+    program, _ = lowered(function, list(inputs.values()), target=target)
+    assert not any(isinstance(step, ir.Call) for step in program.steps)
+    with thread_count(threads):
+        (got,) = compile_program(program, Options(), target).load()(*map(fenced, inputs.values()))
+    want = function(*inputs.values())
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * max(want.abs().max(), 1))
+
+
+@pytest.mark.slow
+def test_autotuning_takes_codes(target, monkeypatch):
+    monkeypatch.setattr(autotune, "SECONDS", 0)
+    weights, before = codes(130, 400).T, counts["tuned_gemms"]
+    run_natively(lambda x: exact_product(x, weights), [codes(30, 400)], target, options=Options(mode="max-autotune"))
+    assert counts["tuned_gemms"] == before + 1
 
 
 def test_scales_bias_activation_and_residual_are_the_epilogue_and_a_norm_is_the_consumer(target):

@@ -88,7 +88,8 @@ class Microkernel:
             needed = ceil_div(columns, lanes)
             widest = min(widest, needed)
             edges = [needed % widest] if needed % widest else []
-        mr = next(each for each in FULL_MRS if (each + 1) * widest + self.temporaries < machine.registers)
+        room = machine.registers - self.temporaries
+        mr = next((each for each in FULL_MRS if (each + 1) * widest < room), FULL_MRS[-1])
         return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 

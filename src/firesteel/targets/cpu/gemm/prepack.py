@@ -83,7 +83,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         views = [replace(whole, sizes=(stop - at, size), offset=at * size) for at, stop in zip(bounds, bounds[1:])]
         operands = left, *views, *step.operands[1 + len(views) :]
         if is_quantized:
-            given = QuantizedOperands._make(operands)
+            given = QuantizedOperands(*operands)
             scales, zeros = (each and scale_panels(each, layout.nr) for each in (given.scales, given.zeros))
             operands = given._replace(scales=scales, zeros=zeros)
         return replace(step, contraction=PlannedGemm(gemm.contraction, plan, layout), operands=tuple(operands))

@@ -74,6 +74,8 @@ class Accumulator:
 
     def add(self, value: SSAValue, mask: SSAValue | None) -> SSAValue:
         old = self._partial.value
+        while value.lanes > old.lanes:  # a rotated block, which fills too many registers to have an accumulator as wide
+            value = emit_combine(self._combine, *value.builder.halves(value))
         new = emit_combine(self._combine, old, value)
         self._partial.value = new if mask is None else new.builder.select(mask, new, old)
         return new
@@ -132,8 +134,9 @@ class BodyEmitter:
         k = outside.k
         step = 1 if self._lanes else cost_model.serial_lanes(k.machine, outside.kernel, serial)
         is_long = not ix.at_most(ix.trip_count(serial.loops), SUM_BLOCK * step)
+        lanes = min(step, k.machine.lanes()) if cost_model.hadamard_block(serial) else self._lanes or step
         accumulators = {
-            statement.result: Accumulator(outside, statement, self._lanes or step, is_long)
+            statement.result: Accumulator(outside, statement, lanes, is_long)
             for statement in serial.body
             if isinstance(statement, ir.Reduce | ir.Scan)
         }
