@@ -155,7 +155,7 @@ class Rewriter:
         factors, matrices = self._matrices(family, bits)
         rows, depth = tensor_of(x).shape
         padded, block = rounding.padded_depth(depth), rounding.block_for(depth)
-        x = self._as(x, float32)
+        x = self._as(x, float32) if tensor_of(x).dtype is torch.float64 else x  # the factors widen a narrower type
         x = b.call(aten.constant_pad_nd.default, x, [0, padded - depth]) if padded > depth else x
         x = b.call(aten.mul.Tensor, x, factors)
         groups = padded // block if in_groups else 1
