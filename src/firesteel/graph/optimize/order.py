@@ -16,6 +16,7 @@ from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
 from firesteel.graph.optimize.prequantized import find_quantized_products
+from firesteel.graph.optimize.products import simplify_products
 from firesteel.graph.optimize.quantization import quantize
 from firesteel.graph.optimize.regions import in_bodies, prune_regions, rewrite_bodies
 from firesteel.graph.optimize.rewrite import Edit, as_pass, as_user_pass
@@ -54,7 +55,7 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
     users = [as_user_pass(each, fakes) for each in chain(*options.passes).passes]
     edits = list(joint.items()) if users else []  # again, on what the user's passes left
     edits += [("fuse_attention", fuse_attention), ("narrow", narrow_to_what_is_read)]
-    edits.append(("quantized_products", find_quantized_products))
+    edits += [("quantized_products", find_quantized_products), ("products", simplify_products)]
     if (dtype := options.dtype) is not None:
         edits += [
             ("dtype", lambda builder: compute_in(builder, dtype)),

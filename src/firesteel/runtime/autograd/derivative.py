@@ -6,12 +6,12 @@ them, so derivatives of every order are compiled. Plain Python runs it with eage
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from firesteel.runtime.autograd.eager_graph import EagerGraph, LazyValue, Recipe, SavedValue, force, resolver
@@ -28,13 +28,17 @@ class Derivative:
         self.recipe = functools.cache(recipe)
         self.key = key
         self.compile = compile
+        self._compiled: dict[bool, Any] = {}  # by grad mode
         self._tap_types: tuple[Any, list[Any]] = None, []  # for the last scalars
 
-    @functools.cached_property
     def compiled(self) -> Any:
-        assert self.compile is not None
-        twin = copy.copy(self)  # which keeps the two out of a reference cycle
-        return self.compile(twin, name=f"derivative {self.key[:8]}", recompile_limit=MOST_VARIANTS)
+        """Return the compiled function. Passes with and without `create_graph` take turns, so each kind has its own."""
+        if (kind := torch.is_grad_enabled()) not in self._compiled:
+            assert self.compile is not None
+            twin = Derivative(self.recipe, self.key, None)  # which keeps the two out of a reference cycle
+            name = f"{'differentiable ' * kind}derivative {self.key[:8]}"
+            self._compiled[kind] = self.compile(twin, name=name, recompile_limit=MOST_VARIANTS)
+        return self._compiled[kind]
 
     def tap_types(self, scalars: Sequence[Any]) -> list[Any]:
         """Return the sizes, dtype and device of each of the recipe's taps."""

@@ -93,7 +93,7 @@ class Compiled(torch.autograd.Function):
         is_reached = not all(gradient is None for gradient in gradients)
         if ctx.tapped is not None and (partner := taps.partner_of(ctx)) is not None:
             if is_reached:
-                _unpack(ctx, taps.is_partial(ctx))  # for its errors
+                _unpack(ctx, asked_for(ctx))  # for its errors
             return None, *taps.meet_taps(partner, gradients)
         if not is_reached:
             return (None,) * len(ctx.needs_input_grad)
@@ -105,11 +105,12 @@ class Compiled(torch.autograd.Function):
 def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Gradients:
     """Serve a pass with the backward graph, with the compiled derivative, or else with eager's functions."""
     info = cluster.info
+    wanted = asked_for(ctx)
     if ctx.remainder is not None:
-        return ctx.remainder.gradients(gradients, asked_for(ctx))  # type: ignore[no-any-return]
-    is_partial = taps.is_partial(ctx)
-    if isinstance(unpacked := _unpack(ctx, is_partial), list):
-        return _eager_graph(ctx, unpacked, is_partial).gradients(gradients, asked_for(ctx))
+        return ctx.remainder.gradients(gradients, wanted)  # type: ignore[no-any-return]
+    is_partial = taps.is_partial(ctx, wanted)
+    if isinstance(unpacked := _unpack(ctx, wanted), list):
+        return _eager_graph(ctx, unpacked, is_partial).gradients(gradients, wanted)
     saved = list(map(_restore_layout, unpacked, ctx.layouts))
     held = {}
     if torch.is_grad_enabled():
@@ -117,7 +118,7 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
         if cluster.derivative.compile is not None and graph_is_retained() and taps.are_plain(gradients):
             if cluster.backward is None and not info.saves:
                 return _routed(info, gradients)
-            if (found := taps.differentiable_gradients(ctx, saved, held, gradients)) is not None:
+            if (found := taps.differentiable_gradients(ctx, saved, held, gradients, wanted)) is not None:
                 return found
     elif not _needs_eager(info, saved, gradients, is_partial):
         if cluster.backward is None:
@@ -126,27 +127,27 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
             return _run_compiled(ctx, cluster.backward, saved, gradients)
         except UseEagerBackward:
             is_partial = False
-    return _eager_graph(ctx, saved, is_partial, held).gradients(gradients, asked_for(ctx))
+    return _eager_graph(ctx, saved, is_partial, held).gradients(gradients, wanted)
 
 
 def _routed(info: ClusterInfo, gradients: Gradients) -> Gradients:
     return [None if route is None else gradients[route] for route in info.routes]
 
 
-def _unpack(ctx: Any, is_partial: bool) -> tuple[Tensor, ...] | list[LazyValue]:
+def _unpack(ctx: Any, wanted: Sequence[bool]) -> tuple[Tensor, ...] | list[LazyValue]:
     """Return the saved tensors, or raise as eager would. Where a partial pass may not need a bad one, defer that."""
     info = ctx.cluster.info
-    if info.reentrant and not autograd.reaches_all_leaves() and taps.asks_for_any(ctx, info.reentrant):
+    if info.reentrant and not autograd.reaches_all_leaves() and any(wanted[at] for at in info.reentrant):
         raise RuntimeError(
             "When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an `inputs` "
             "parameter to .backward(). Pass use_reentrant=False, or call .backward() with no `inputs`."
         )
-    if (ctx.watched or ctx.freed_in) and not is_partial:
+    if (ctx.watched or ctx.freed_in) and not taps.is_partial(ctx, wanted):
         _check_as_saved(ctx)
     try:
         return ctx.saved_tensors if info.saves else ()  # type: ignore[no-any-return]
     except synchronous(RuntimeError) as error:
-        if not is_partial or (values := _salvage(ctx, error)) is None:
+        if not taps.is_partial(ctx, wanted) or (values := _salvage(ctx, error)) is None:
             raise
         return values
 
@@ -245,7 +246,7 @@ def attach_backward(
     histories = None  # of the tensors upstream, for a second derivative to reach
     history_only = []  # results that are saved without their memory
     if isinstance(cluster, CompiledCluster) and cluster.info.saves:
-        histories = [each if each.is_leaf else current_history(each) for each in upstream]
+        histories = [each if each.is_leaf or taps.is_tap(each) else current_history(each) for each in upstream]
         history_only = [results[at] for at, position in cluster.info.held.items() if position >= len(saved)]
     try:
         with _saving_without_memory(history_only) if history_only else _NO_HOOKS:

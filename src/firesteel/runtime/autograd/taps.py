@@ -15,24 +15,21 @@ import torch
 from torch import Tensor
 
 from firesteel.runtime.autograd.derivative import Gradients
-from firesteel.runtime.autograd.eager_graph import SECOND_TIME, FreedValue, LazyValue, SavedValue, force, junction
+from firesteel.runtime.autograd.eager_graph import SECOND_TIME, FreedValue, LazyValue, SavedValue, junction
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import autograd
 
 
 def asked_for(ctx: Any) -> list[bool]:
-    return [autograd.reaches_all_leaves() or autograd.needs_gradient(function) for function, _ in ctx.next_functions]
+    """Tell for each tensor upstream of a node whether the running pass needs its gradient."""
+    if autograd.reaches_all_leaves():
+        return [True] * len(ctx.cluster.info.routes)
+    return [autograd.needs_gradient(function) for function, _ in ctx.next_functions]
 
 
-def asks_for_any(ctx: Any, positions: Sequence[int]) -> bool:
-    upstream = ctx.next_functions
-    return any(autograd.needs_gradient(upstream[at][0]) for at in positions)
-
-
-def is_partial(ctx: Any) -> bool:
-    """Tell whether the pass leaves out a function that saves something."""
-    branches = ctx.cluster.info.branches
-    return not autograd.reaches_all_leaves() and not all(asks_for_any(ctx, branch) for branch in branches)
+def is_partial(ctx: Any, wanted: Sequence[bool]) -> bool:
+    """Tell whether a pass leaves out a function that saves something."""
+    return not all(wanted) and not all(any(wanted[at] for at in branch) for branch in ctx.cluster.info.branches)
 
 
 def are_plain(gradients: Gradients) -> bool:
@@ -43,7 +40,7 @@ def are_plain(gradients: Gradients) -> bool:
 
 
 def differentiable_gradients(
-    node: Any, saved: Sequence[Tensor], held: Mapping[int, Tensor], given: Gradients
+    node: Any, saved: Sequence[Tensor], held: Mapping[int, Tensor], given: Gradients, wanted: Sequence[bool]
 ) -> Gradients | None:
     """Serve a pass with `create_graph=True` through a cluster's own node, or return None if compiled code cannot."""
     cluster = node.cluster
@@ -62,7 +59,7 @@ def differentiable_gradients(
         taps = _taps_of(tapped) or ()
     else:
         taps = [held[tap.held] for tap in cluster.derivative.recipe().taps]
-    return _run(node, values, histories, taps, given)
+    return _run(node, values, histories, taps, given, wanted)
 
 
 def _taps_of(tapped: Any) -> Sequence[Tensor] | None:
@@ -78,18 +75,21 @@ def _run(
     histories: Sequence[Tensor],
     taps: Sequence[Tensor],
     given: Gradients,
+    wanted: Sequence[bool],
 ) -> Gradients:
-    cluster = ctx.cluster
-    wanted = asked_for(ctx)
-    function = cluster.derivative
+    function = derivative = ctx.cluster.derivative
     try:
-        saved = force(values)
+        saved = [each.get() for each in values]
     except synchronous(RuntimeError):  # only the functions that read a written or freed tensor may raise
         saved = values
     else:
-        function = function.compiled if are_plain(given) else function
+        function = derivative.compiled() if are_plain(given) else derivative
     ends = (histories or [None] * len(wanted), taps) if torch.is_grad_enabled() else ([None] * len(wanted), ())
-    return function(ctx.scalars, saved, cluster.derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
+    return function(ctx.scalars, saved, derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
+
+
+def is_tap(tensor: Tensor) -> bool:
+    return type(tensor.grad_fn).__name__ == "TappedBackward"
 
 
 class Tapped(torch.autograd.Function):
@@ -119,7 +119,7 @@ def partner_of(node: Any) -> Any:
     """Return the node of a cluster's taps, if it runs in this pass and the cluster's own node may meet it."""
     if (tapped := node.tapped()) is None or node.remainder is not None or not autograd.needs_gradient(tapped):
         return None
-    return tapped if autograd.graph_is_retained() or not is_partial(node) else None
+    return tapped if autograd.graph_is_retained() or not is_partial(node, asked_for(node)) else None
 
 
 def meet_taps(tapped: Any, given: Gradients) -> Gradients:
@@ -138,8 +138,9 @@ def _meet(tapped: Any, mine: Any) -> Any:
 def _through_taps(tapped: Any, given: Gradients, at_taps: Gradients, taps: Sequence[Tensor]) -> Gradients:
     if all(each is None for each in (*given, *at_taps)):
         return [None] * len(tapped.histories)
-    found = _run(tapped, tapped.values, tapped.histories, taps, (*given, *at_taps))
-    if not autograd.graph_is_retained() and not is_partial(tapped):
+    wanted = asked_for(tapped)
+    found = _run(tapped, tapped.values, tapped.histories, taps, (*given, *at_taps), wanted)
+    if not autograd.graph_is_retained() and not is_partial(tapped, wanted):
         reached = [tap for tap, each in zip(tapped.cluster.derivative.recipe().taps, at_taps) if each is not None]
         if any(tap.frees for tap in reached) or any(each is not None for each in given):
             tapped.values = [FreedValue(SECOND_TIME)] * len(tapped.values)
