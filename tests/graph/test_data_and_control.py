@@ -86,9 +86,9 @@ def test_a_branch_draws_from_eagers_stream():
     check_plainly(program, shifted(5, 3, False), shifted(5, -3, False))
 
 
-def test_the_operand_of_a_branch_not_taken_gets_no_gradient():
+def test_the_operand_of_a_branch_not_taken_gets_zeros_as_in_eager():
     program = lambda x, a, b: torch.cond(x.sum() > 0, lambda t: t * a, lambda t: t * b, (x,))
-    check_plainly(program, randn((5,), (5,), (5,), requires_grad=True))
+    check(program, randn((5,), (5,), (5,), requires_grad=True))
 
 
 @pytest.mark.parametrize("fails", [lambda x, i: x[i], lambda x, i: F.one_hot(i, 3)])

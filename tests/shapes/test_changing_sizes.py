@@ -120,7 +120,7 @@ def test_an_operator_that_takes_no_symbol_does_not_use_up_the_limit(program):
 def test_a_recurrent_layer_over_many_lengths():
     lstm = nn.LSTM(3, 4).requires_grad_(False)
     counts = agree_on(lambda x: lstm(x.sin())[0] * 2, *over(*[(n, 2, 3) for n in range(2, 14)]), fullgraph=True)
-    assert counts["graphs"] <= 6
+    assert counts["graphs"] == 2
 
 
 def test_strides_that_change():

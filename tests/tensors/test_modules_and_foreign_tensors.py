@@ -60,7 +60,7 @@ def test_packed_sequences():
         return rnn.pad_packed_sequence(packed)[0] * 2
 
     calls = [(torch.randn(3, 2, 4), torch.tensor(lengths)) for lengths in ([2, 3], [1, 2])]
-    assert agree_on(program, *calls)["graphs"] >= 2
+    assert agree_on(program, *calls, fullgraph=True)["graphs"] == 1
 
 
 def test_lazy_modules_initialise_once_and_then_are_one_graph():

@@ -119,7 +119,8 @@ class SymbolTable:
         if is_input:  # capture guards on its range
             low = symbolic.lower_bound(value, low)
         symbol = Symbol(name, low=low)
-        self._indices.setdefault(symbolic.expression(value), symbol)
+        if not (expression := symbolic.expression(value)).is_Integer:
+            self._indices.setdefault(expression, symbol)
         if (hint := symbolic.hint_of(value)) is not None:
             self.traced[name] = int(hint)
         return symbol
@@ -204,6 +205,12 @@ class Context:
         if 0 in sizes or self.symbols.data_dependent(sizes):
             is_taken = operator in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes)
             require(is_taken, "a size is 0, or depends on data")
+
+    def require_elements(self, *tensors: Lazy) -> None:
+        """For a rule that takes sizes from data, once a check has ruled out 0."""
+        sizes = [size for tensor in tensors for size in tensor.sizes]
+        if 0 in sizes or self.symbols.data_dependent(sizes):
+            require(all(at_most(1, size) for size in sizes), "a size is 0, or depends on data")
 
     def broadcast(self, tensors: Sequence[Lazy]) -> Indices:
         sizes: list[Index] = [1] * max((tensor.rank for tensor in tensors), default=0)

@@ -24,7 +24,7 @@ from firesteel.runtime.ops.functional import update, updated, updates_between
 from firesteel.support import fx_nodes
 from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api.symbolic import SYMBOLIC, SYMBOLIC_TYPES, expression, hint_of
+from firesteel.torch_api.symbolic import SYMBOLIC, SYMBOLIC_TYPES, depends_on_data, expression, hint_of, lower_bound
 
 _SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, int: int, float: float, bool: bool}
 
@@ -247,7 +247,7 @@ class HostCalls:
 
     def tensor_input(self, name: str, example: torch.Tensor) -> BufferStage:
         """A gradient may have a size that only the forward graph has worked out, such as `int(n * 0.7)`."""
-        measured = self._name_sizes(example)
+        measured = self._name_sizes(example, is_input=True)
         stage = self.add_buffer(name, ir.Storage.INPUT, example)
         for symbol, axis in measured:
             self.cx.add(HostCall(torch.Tensor.size, (stage.memory, axis), {}, ir.Scalar(symbol, int)))
@@ -335,13 +335,25 @@ class HostCalls:
         if type(example) not in _SCALAR_TYPES:
             return None, example
         scalar = ir.Scalar(self.cx.fresh_name("v"), _SCALAR_TYPES[type(example)])
+        if isinstance(example, torch.SymInt) and call.target is aten._local_scalar_dense.default:
+            return scalar, self._bind_checked(scalar.name, example, None)
         return scalar, self._bind(scalar, example)
 
-    def _name_sizes(self, example: torch.Tensor) -> list[tuple[str, int]]:
+    def _bind_checked(self, name: str, example: torch.SymInt, low: int | None) -> Symbol:
+        """Bind a number that comes from data. If the graph comes to check a lower bound, check that now, and use it."""
+        assumed = lower_bound(example, None) if depends_on_data(example) else None
+        if assumed is not None and (low is None or assumed > low):
+            holds = self._call(operator.le, (assumed, Symbol(name, low=low)), {}, True)
+            self._call(aten._assert_scalar.default, (holds, f"a number is less than {assumed}"), {}, None)
+            low = assumed
+        return self.cx.symbols.bind(name, example, low)
+
+    def _name_sizes(self, example: torch.Tensor, *, is_input: bool = False) -> list[tuple[str, int]]:
         """Bind a new symbol to each size that the others do not give. Return each with the axis to measure it on."""
         symbols = self.cx.symbols
         unknown = ((axis, size) for axis, size in enumerate(example.shape) if symbols.known(size) is None)
-        return [(symbols.bind(self.cx.fresh_name("u"), size, low=0).name, axis) for axis, size in unknown]
+        bind = symbols.bind if is_input else self._bind_checked
+        return [(bind(self.cx.fresh_name("u"), size, 0).name, axis) for axis, size in unknown]
 
     def _bind(self, scalar: ir.Scalar, example: object, is_input: bool = False) -> Index | ir.Scalar:
         if isinstance(example, torch.SymInt):

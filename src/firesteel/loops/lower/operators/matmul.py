@@ -33,9 +33,11 @@ def widen(cx: Context, tensor: Lazy) -> Lazy:
     return cx.cast(tensor, widened(tensor.dtype))
 
 
-@lowers(aten.mm.default, aten.bmm.default)
+@lowers(aten.mm.default, any_sizes=True)
+@lowers(aten.bmm.default)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     require_float(left, right)
+    _require_sizes(cx, left, right)
     _require_no_faster_in_aten(cx, left, right)
     if cx.node.target is aten.mm.default and (merged := _merged_with_siblings(cx, left)) is not None:
         return merged
@@ -51,6 +53,12 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], columns, depth)) > 1:
         return _split_k(cx, left, right, parts)
     return _gemm(cx, left, right)
+
+
+def _require_sizes(cx: Context, left: Lazy, right: Lazy) -> None:
+    cx.require_elements(left, right)
+    if left.sizes[-1] != (depth := right.sizes[-2:][0]):
+        cx.require_traced(left.sizes[-1], depth)
 
 
 def _require_no_faster_in_aten(cx: Context, left: Lazy, right: Lazy) -> None:
@@ -100,9 +108,11 @@ def matrix_vector(cx: Context, matrix: Lazy, vector: Lazy) -> Lazy:
     return matmul(cx, vector.reshape([1, *vector.sizes]), matrix.permute([1, 0])).reshape(matrix.sizes[:1])
 
 
-@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+@lowers(aten.addmm.default, any_sizes=True)
+@lowers(aten.baddbmm.default, aten.addmv.default)
 def add_matmul(cx: Context, bias: Lazy, left: Lazy, right: Lazy, *, beta: ScalarArg = 1, alpha: ScalarArg = 1) -> Lazy:
     require_float(bias, left, right)
+    _require_sizes(cx, left, right)
     require(static(alpha, beta)[0] != 0, "alpha is 0, where BLAS libraries differ on whether a NaN shows")
     _require_no_faster_in_aten(cx, left, right)
     if (merged := _merged_with_siblings(cx, left)) is not None:

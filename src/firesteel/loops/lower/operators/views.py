@@ -146,11 +146,12 @@ def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> 
     return narrow(x, axis, first, length)
 
 
-@lowers(*view_forms("select", "int"))
+@lowers(*view_forms("select", "int"), any_sizes=True)
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
+    cx.require_elements(x)
     axis = axis_of(x, dim)
     size = x.sizes[axis]
-    chosen = _checked(cx, index, size) if cx.symbols.data_dependent([index]) else _from_the_start(index, size)
+    chosen = _checked(cx, index, size) if cx.symbols.data_dependent([index, size]) else _from_the_start(index, size)
     return x.view(removed(x.sizes, axis), lambda point: (*point[:axis], chosen, *point[axis:]))
 
 
