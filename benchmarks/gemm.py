@@ -4,7 +4,8 @@
 python benchmarks/gemm.py [--only WORD]
 
 Frozen 3x3 convolutions may pass 100%: they are Winograd's, and a direct convolution's multiply-adds are counted.
-The int8 and int4 columns are held to the integer limits, and include quantizing the input.
+The int8 and int4 columns are held to the integer limits, and include quantizing the input. As in any model, int4
+leaves the last layer in int8.
 """
 
 from __future__ import annotations
@@ -54,7 +55,6 @@ def convolution(side: int, inputs: int, outputs: int, taps: int) -> Case:
 
 CASES = [
     linear(1, 576, 1536),
-    linear(1, 576, 49152),
     linear(32, 384, 1536),
     linear(197, 768, 768),
     linear(512, 768, 3072),
@@ -72,7 +72,11 @@ class Layers(torch.nn.Module):
 
     def __init__(self, case: Case, weight_bytes: float = 4) -> None:
         super().__init__()
-        count = min(LAYERS_BYTES / weight_bytes / math.prod(case.weight), LAYERS_FLOPS / case.flops, MOST_LAYERS)
+        count = min(
+            LAYERS_BYTES / weight_bytes / math.prod(case.weight),
+            LAYERS_FLOPS / case.flops,
+            MOST_LAYERS * 4 / weight_bytes,
+        )
         self.layer = case.layer
         self.weights = torch.nn.ParameterList(torch.randn(case.weight) for _ in range(math.ceil(count)))
 

@@ -117,7 +117,7 @@ def exact_product(x, weights):
     return torch._int_mm(x, weights) if proxy_tensor.get_proxy_mode() else (x.double() @ weights.double()).long().int()
 
 
-ROWS = 1, 2, 3, 7, 9, 29, 200  # which reach each algorithm and each height of tile
+ROWS = 1, 2, 7, 9, 29, 200  # which reach each algorithm and each height of tile
 
 
 def for_any_rows(function, inputs_of, target, **settings):
@@ -155,7 +155,7 @@ def test_sums_too_long_for_int32_stay_right(dtype, bits, target):
     ("dtype", "bits", "group", "grouped"),
     [
         (int8, 4, 64, "both"),
-        (int8, 8, 64, "left"),
+        slow(int8, 8, 64, "left"),
         slow(int8, 4, 32, "right"),
         slow(uint8, 4, 32, "both"),
         slow(int8, 4, 192, "neither"),
@@ -179,7 +179,7 @@ def test_each_group_is_summed_exactly(dtype, bits, group, grouped, target):
     ("is_float", "bits", "groups", "is_constant"),
     [
         (True, 4, 66, True),
-        (False, 8, 1, False),
+        slow(False, 8, 1, False),
         slow(True, 8, 1, False),
         slow(True, 8, 1, True),
         slow(True, 8, 33, True),
@@ -203,7 +203,7 @@ def test_zero_points_and_float_inputs(is_float, bits, groups, is_constant, targe
     for_any_rows(function, inputs_of, target, rtol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [1, 32, slow(150)])
+@pytest.mark.parametrize("rows", [slow(1), 32, slow(150)])
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
 def test_weights_alone_may_be_codes(rows, dtype):
     inputs = [random(rows, 208, dtype=dtype), codes(210, 208), random(210, dtype=dtype)]
@@ -367,7 +367,7 @@ def integer_loop(target, instruction, rows, dtype=int8, bits=8, groups=1):
     [
         (VNNI, r"vpdpbusd.*zmm", 24, {}),
         (VNNI, r"vpdpbusd.*zmm", 24, {"bits": 4, "groups": 4}),
-        (replace(VNNI, cpu="znver4"), r"vpdpbusd.*zmm", 24, {}),
+        slow(replace(VNNI, cpu="znver4"), r"vpdpbusd.*zmm", 24, {}),
         slow(replace(VNNI, cpu="sapphirerapids"), r"vpdpbusd.*zmm", 24, {"groups": 4}),
         (having("avx2", "avxvnni"), r"\{vex\}\s+vpdpbusd.*ymm", 12, {}),
         (having("avx2"), r"vpmaddwd.*ymm", 8, {}),

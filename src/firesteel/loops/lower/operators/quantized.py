@@ -49,8 +49,8 @@ class Quantized(NamedTuple):
     zeros: Lazy | None = None
 
     @property
-    def groups(self) -> Index:
-        return self.scales.sizes[-1] if self.scales else 1
+    def groups(self) -> int:
+        return static(self.scales.sizes[-1])[0] if self.scales else 1
 
     def at(self, outer: Sequence[Index | Indirect], group: Index, term: Index) -> Term:
         value = self.codes.at([*outer, term]).to(float32)
@@ -80,25 +80,22 @@ def quantized_matmul(
     experts: Lazy | None = None,
 ) -> Lazy:
     left, right = Quantized(x, x_scales, x_zeros), Quantized(codes, scales, zeros)
-    depth, left_groups, right_groups = static(codes.sizes[-1], left.groups, right.groups)
+    (depth,) = static(codes.sizes[-1])
     _require_codes(cx, x, codes)
     require(0 not in (*x.sizes, *codes.sizes), Reason.MAY_BE_EMPTY)
     cx.require_traced(*codes.sizes)
     if experts:
         cx.check(lambda expert: (expert >= 0) & (expert < static(codes.sizes[0])[0]), experts)
     is_packed = all(_can_be_prepacked(cx, each) for each in right if each)
-    if right_groups > 1 and not is_packed:
+    if right.groups > 1 and not is_packed:
         return _by_dequantizing(cx, left.dequantized(cx), right, experts)
 
-    group = depth // max(left_groups, right_groups)
+    group = depth // max(left.groups, right.groups)
     bits = bits if is_packed and group % NIBBLE_GRAIN == 0 else 8
     dot = cx.target.integer_dot(x.dtype, bits) if x_scales else None
-    if dot and group < depth:
-        are_alike = left_groups in (1, right_groups) or (right_groups == 1 and not zeros)
-        dot = dot if is_packed and are_alike and not x_zeros and group % dot.depth == 0 and group <= MAX_DEPTH else None
-    if dot is None:
-        left = Quantized(left.dequantized(cx))
-    how = _grouped if max(left.groups, right_groups) > 1 else _of_full_depth
+    if dot is None or (group < depth and not (is_packed and _suits_groups(left, right, group, dot))):
+        left, dot = Quantized(left.dequantized(cx)), None
+    how = _grouped if max(left.groups, right.groups) > 1 else _of_full_depth
     return how(cx, left, right, experts, bits, dot)
 
 
@@ -128,6 +125,12 @@ def _can_be_prepacked(cx: Context, tensor: Lazy) -> bool:
     if view is None or not all(isinstance(each, int) for each in (*view.sizes, *view.strides, view.offset)):
         return False
     return all(stride or size == 1 for size, stride in zip(view.sizes, view.strides))
+
+
+def _suits_groups(left: Quantized, right: Quantized, group: int, dot: IntegerDot) -> bool:
+    """Whether the microkernel can apply these scales to integer sums."""
+    are_alike = left.groups in (1, right.groups) or (right.groups == 1 and not right.zeros)
+    return are_alike and not left.zeros and group % dot.depth == 0 and group <= MAX_DEPTH
 
 
 def _weight_row(right: Quantized, experts: Lazy | None, row: Index, column: Index) -> list[Index | Indirect]:
@@ -175,11 +178,12 @@ def _of_full_depth(
 
 
 def _sums(cx: Context, x: Lazy, codes: Lazy, experts: Lazy | None, bits: int, dot: IntegerDot | None) -> Lazy:
-    """`x @ codes.T`. With integers it is int32, and wraps."""
+    """`x @ codes.T`. With integers it is int32 and wraps, so the offset's excess may overflow on the way."""
     offset = _offset(dot, bits)
     if dot and (missing := -static(codes.sizes[-1])[0] % dot.depth):
         x, codes = (cx.emit(aten.constant_pad_nd.default, each, [0, missing]) for each in (x, codes))
     x = cx.cast(x, dot.left) if dot else x
+    # What is defined ahead of the contraction is placed after it, and so cannot keep it from its epilogue.
     excess = cx.pointwise(operator.mul, _group_sums(cx, x, 1), offset) if offset else None
     sums = _contract(cx, Codes(bits, offset), QuantizedOperands(x, codes, experts=experts), dot)
     return cx.pointwise(operator.sub, sums, excess) if excess else sums
@@ -188,8 +192,8 @@ def _sums(cx: Context, x: Lazy, codes: Lazy, experts: Lazy | None, bits: int, do
 def _grouped(
     cx: Context, left: Quantized, right: Quantized, experts: Lazy | None, bits: int, dot: IntegerDot | None
 ) -> Lazy:
-    depth, *counts = static(right.codes.sizes[-1], left.groups, right.groups)
-    groups = max(counts)
+    (depth,) = static(right.codes.sizes[-1])
+    groups = max(left.groups, right.groups)
     codes = Codes(bits, _offset(dot, bits), depth // groups)
     x = cx.cast(left.codes, dot.left) if dot else left.codes
     operands = QuantizedOperands(x, right.codes, experts=experts)
@@ -232,7 +236,8 @@ def _contract(cx: Context, codes: Codes, operands: QuantizedOperands[Lazy], dot:
     order = [*range(right.rank - 2), right.rank - 1, right.rank - 2]
     turned = [each and each.permute(order) for each in (right, scales, zeros)]
     dtype = int32 if dot and not codes.group else float32
-    sizes, innermost = (x.sizes[0], right.sizes[-2]), [1, (-2, -1), None, None, None, None, 0]
+    sizes = x.sizes[0], right.sizes[-2]
+    innermost = QuantizedOperands[int | Sequence[int]](left=1, right=(-2, -1), experts=0)
     return cx.contract(QuantizedMatmul(codes), [x, *turned, *others], sizes, dtype, innermost=innermost)[0]
 
 

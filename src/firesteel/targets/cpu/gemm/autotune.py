@@ -10,7 +10,7 @@ import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -42,7 +42,6 @@ SMALLEST_TIMED, LARGEST_TIMED = (16, 128, 128), (256, 1024, 1024)
 MATRIX_UNIT_SECONDS = 0.05
 ATEN_MARGIN = 0.8  # a call of ATen also forgoes the epilogue, and ends a run of kernels
 
-Choice = TypeVar("Choice")
 Compile = Callable[[ir.Program], Artifact]
 
 
@@ -95,7 +94,7 @@ def aten_is_faster(
     return _remembered(repr((label, is_constant, machine.name, torch.get_num_threads())), label, measure, known)
 
 
-def _remembered(key: str, label: str, measure: Callable[[], Choice], known: dict[str, Any]) -> Choice:
+def _remembered(key: str, label: str, measure: Callable[[], object], known: dict[str, Any]) -> Any:
     """`known` has the choices of this program, which agree with one another even if the disk cache is off."""
     if key not in known:
         known[key] = cache.get("tuning", key, label=label)

@@ -216,7 +216,7 @@ def _load_transposed(b: IRBuilder, rows: list[PointerValue], recode: Recoding) -
         w, x, y, z = (b.shuffle(b.load(rows[i] + k, 4), b.load(rows[i + 4] + k, 4), range(8)) for i in range(4))
         for picks in ((0, 8, 1, 9), (2, 10, 3, 11)):
             upper, lower = mix(w, x, picks), mix(y, z, picks)
-            yield from map(recode, (mix(upper, lower, (0, 1, 8, 9)), mix(upper, lower, (2, 3, 10, 11))))
+            yield from (recode(mix(upper, lower, each)) for each in ((0, 1, 8, 9), (2, 3, 10, 11)))
 
 
 @outlined
