@@ -12,6 +12,7 @@ import firesteel.capture.blocks.repeats
 import firesteel.capture.builtins
 import firesteel.capture.emit.reconstruct
 import firesteel.capture.tensors.models  # noqa: F401
+from firesteel.capture.blocks.outlining import outline
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
@@ -311,7 +312,7 @@ class TraceAttempt:
         lifetimes.check_dropped(self.tracer, writer.built)
         self.is_tracing = False
         self.tracer.headers = set()  # the step at an exit is traced once more, for its guards alone
-        graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph)
+        graph = self.tracer.graph.compile(writer.outputs, self.backend.compile_graph, partial(outline, self.tracer))
         writer.replay_writes()
         return graph
 

@@ -118,7 +118,7 @@ def graph_captured(module: fx.GraphModule) -> None:
     if logs.enabled("sym_node") and (arithmetic := listings.symbolic_numbers(module.graph)):
         log("sym_node", lambda: arithmetic)
     if journals:
-        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+        calls = [node for each in module.modules() for node in each.graph.nodes if node.op.startswith("call")]
         lines = dict.fromkeys(line for node in calls for line in stack_of(node) if not is_in_torch(line.file))
         function = context.function if (context := compile_context.get()) else ""
         graph = Graph(function, len(calls), listings.code(module), tuple(lines))

@@ -33,18 +33,23 @@ def table(graph: fx.Graph) -> str:
     return columns([("kind", "name", "target", "operands", "line"), *rows])
 
 
-def code(module: fx.GraphModule) -> str:
-    """Print a graph as Python, with each value's type, and each user line ahead of the operations that it made."""
+def code(module: fx.GraphModule, name: str = "graph") -> str:
+    """Print a graph as Python, with each value's type, and each user line ahead of the operations that it made.
+
+    The bodies of its regions come first, each as a function in it.
+    """
     lines = [
-        "def graph(",
+        f"def {name}(",
         *(f"    {node}: {_type_of(captured_value(node))}," for node in placeholders(module.graph)),
         "):",
     ]
+    for inner, body in module.named_children():
+        lines += (f"    {line}" for line in code(body, inner).splitlines())
     last = ""
     for node in module.graph.nodes:
         if node.op == "output":
             lines.append(f"    return {node.args[0]!r}")
-        elif node.op != "placeholder":
+        elif node.op.startswith("call"):
             if (place := _place(node)) and place != last:
                 lines.append(f"    # {(last := place)}")
             if node.op == "call_method":

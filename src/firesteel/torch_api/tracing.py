@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import sys
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,6 +129,11 @@ def _defined_in(block: ast.AST) -> Iterator[str]:
             yield node.id
         elif isinstance(node, ast.stmt) and not isinstance(node, ast.FunctionDef):
             yield from _defined_in(node)
+
+
+def is_compile_region(function: object) -> bool:
+    """Tell whether a function is under `torch.compiler.nested_compile_region`."""
+    return type(function) is types.FunctionType and "__marked_compile_region_fn__" in vars(function)
 
 
 def is_allowed_in_graph(function: object) -> bool:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.stretches import OpenItems
+from firesteel.capture.interpreter.hash_tables import Table, new_dict
+from firesteel.capture.interpreter.storage import Items, new_list
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_ours, is_plain, parts
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -129,7 +128,7 @@ class Interface:
         aliases = cache.aliases(fake)
         given = aliases.root is not fake and self.inputs.aliased_by(fake)
         sharing = [(each.node is value.node, cache.aliases(each.example) is aliases) for each in self.tensors]
-        return value.cls, metadata, _is_leaf(fake), given and given.source, *sharing
+        return value.cls, metadata, _is_leaf(fake), value in self.tracer.env.stand_ins, given and given.source, *sharing
 
     def _template_of_tensor(self, value: Symbolic) -> NewTensor:
         fake, cache = value.example, self.inputs.cache
@@ -139,7 +138,7 @@ class Interface:
         is_second_name = any(each.node is value.node for each in self.tensors)
         if value.fields or value.node.target is None or is_second_name or (is_of_an_input and not is_of_an_argument):
             raise NotRepeatable
-        if aliases in self.tracer.graph.watched:
+        if aliases in self.tracer.graph.watched or value in self.tracer.env.stand_ins:  # by a rolled loop
             raise NotRepeatable
         _is_leaf(fake)
         try:
@@ -166,11 +165,7 @@ def form_of_constant(value: Const) -> object:
 
 
 def is_container(value: Virtual) -> bool:
-    if (
-        value.fields
-        or isinstance(value.content, OpenItems)
-        or not (value.cls in (list, dict) or type(value.content) is tuple)
-    ):
+    if value.fields or type(value.content) is not {list: Items, dict: Table}.get(value.cls, tuple):
         return False
     return value.cls is not dict or all(type(key) is Const for key in parts(value)[::2])
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from firesteel.capture.blocks.interface import Interface, NotRepeatable
+from firesteel.capture.blocks.outlining import Layers, Stacks
 from firesteel.capture.blocks.summaries import Replay, Summary
 from firesteel.capture.blocks.visits import Visit, bundle, when_done
 from firesteel.capture.interpreter.exits import Raised, SideExit
@@ -15,6 +16,7 @@ from firesteel.capture.interpreter.tracer import Keywords, Outcome, models
 from firesteel.capture.interpreter.values import NONE, Known, Value
 from firesteel.capture.tensors.models.torch_nn import MODULE_CALLS, call_module
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.torch_api.tracing import is_compile_region
 
 FEWEST_SIBLINGS = 4  # modules of one class in one container are a stack
 FEWEST_CALLS = 16  # of one class, after which its other modules count as repeated too
@@ -41,12 +43,16 @@ def call_block(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Va
         return call_module(tracer, module, *args, **kwargs)
     repeats, cls = tracer.scratch(Repeats), type(module.obj)
     repeats.calls[cls] += 1
-    siblings = _count_siblings(tracer, module)
-    if siblings < FEWEST_SIBLINGS and repeats.calls[cls] < FEWEST_CALLS:
-        return call_module(tracer, module, *args, **kwargs)
+    siblings, is_marked = _count_siblings(tracer, module), is_compile_region(vars(cls).get("forward"))
+    if siblings < FEWEST_SIBLINGS and not is_marked:
+        if repeats.calls[cls] < FEWEST_CALLS:
+            return call_module(tracer, module, *args, **kwargs)
+        return _replay_or_trace(tracer, module, siblings, args, kwargs)
     ops, start = tracer.graph.ops, len(tracer.graph.ops)
+    key = id(ops), cls, *module.source.operands[:1]
+    layers = tracer.scratch(Stacks).setdefault(key, Layers(siblings, is_marked, ops))
     outcome = _replay_or_trace(tracer, module, siblings, args, kwargs)
-    return when_done(outcome, lambda result: tracer.graph.blocks.append(ops[start:]))
+    return when_done(outcome, lambda result: layers.calls.append(range(start, len(ops))))
 
 
 def _count_siblings(tracer: TorchTracer, module: Known) -> int:

@@ -11,6 +11,7 @@ from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.optimize import simplify
 from firesteel.graph.optimize.attention_fusion import fuse_attention
 from firesteel.graph.optimize.attention_operands import simplify_attention_operands
+from firesteel.graph.optimize.call_hoisting import hoist_out_of_calls
 from firesteel.graph.optimize.code_motion import move_code_out_of_loops
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
@@ -63,7 +64,8 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
             ("eliminate_dead_code", simplify.eliminate_dead_code),
         ]
     local = chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))
-    edits = [("move_code_out_of_loops", move_code_out_of_loops)] if dtype is not None else []  # the weights' casts
+    edits = [("hoist_out_of_calls", hoist_out_of_calls)]
+    edits += [("move_code_out_of_loops", move_code_out_of_loops)] if dtype is not None else []  # the weights' casts
     if weights:
         edits.append(("freeze", lambda builder: freeze(builder, weights)))
         edits.append(("attention_operands", simplify_attention_operands))

@@ -76,6 +76,10 @@ class CallCache:
         uses = [(first_use.setdefault(id(fake), len(first_use)), fake.requires_grad) for fake in operands]
         return self._results.key(args, kwargs, tuple(uses), *context)
 
+    def metadata(self, examples: Sequence[Any]) -> Hashable | None:
+        """Return a key that is equal for equal fakes and scalars, or None if one is more than its metadata."""
+        return self._results.key(examples, {}, *[getattr(each, "requires_grad", None) for each in examples])
+
     def __contains__(self, key: Hashable | None) -> bool:
         return key in self._results
 

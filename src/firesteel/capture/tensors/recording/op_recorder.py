@@ -41,7 +41,6 @@ class OpRecorder:
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
         self.evaluated: set[RecordedOp] = set()  # constant tensors whose values the trace has used
-        self.blocks: list[list[RecordedOp]] = []  # the ops of each call of a repeated module
         self.batch_levels = 0  # calls of vmap that are under way
         self.transform_levels = 0  # calls of any transform of `torch.func` that are under way
         self.has_transforms = False  # so a fake's strides may not be the real tensor's

@@ -31,6 +31,10 @@ class RecordedOp:
     def placeholder(example: Any, stack: Stack) -> RecordedOp:
         return RecordedOp(None, (), {}, example, stack)
 
+    def operands(self) -> list[RecordedOp]:
+        """List the ops that it reads, without the ints that have become constants."""
+        return [each for each in leaves((self.args, self.kwargs), RecordedOp) if folded(each) is each]
+
     @property
     def function(self) -> Any:
         return getattr(torch.Tensor, self.target) if isinstance(self.target, str) else self.target
@@ -69,7 +73,7 @@ def build_graph(
 ) -> fx.GraphModule:
     graph = fx.Graph()
     nodes: dict[RecordedOp, fx.Node] = {}
-    names: dict[fx.GraphModule, str] = {}  # of the bodies, which nodes may share
+    bodies: dict[fx.GraphModule, fx.Node] = {}  # which nodes may share
 
     def node_of(op: RecordedOp) -> Any:
         return nodes[op] if op in nodes else folded(op)
@@ -77,7 +81,9 @@ def build_graph(
     def named(argument: Any) -> Any:
         if not isinstance(argument, fx.GraphModule):
             return argument
-        return graph.get_attr(names.setdefault(argument, f"graph_{len(names)}"))
+        if argument not in bodies:
+            bodies[argument] = graph.get_attr(f"graph_{len(bodies)}")
+        return bodies[argument]
 
     for op in inputs:
         nodes[op] = node = graph.placeholder(f"input_{len(nodes)}")
@@ -89,7 +95,7 @@ def build_graph(
         node.args = args  # `create_node` would take three times as long to scan them
         node.meta.update(op.meta, example_value=op.example, stack=op.stack)
     graph.output(tuple(map(node_of, outputs)))
-    return graph_module(graph, {name: body for body, name in names.items()})
+    return graph_module(graph, {str(node.target): body for body, node in bodies.items()})
 
 
 def scalars_in(example: Any) -> list[Any]:

@@ -34,6 +34,8 @@ from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import SETTINGS
 
 Backend = Callable[[torch.fx.GraphModule, list[Any], Options], CompiledGraph]
+Ops = list[RecordedOp]
+Outliner = Callable[[Ops, Ops, Options], tuple[Ops, Ops]]  # rewrites a graph's ops and results
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -45,7 +47,7 @@ class GraphCall(NamedTuple):
 class TensorRecorder(OpRecorder):
     """Closes the recorded graph."""
 
-    def compile(self, outputs: list[Symbolic], backend: Backend) -> GraphCall | None:
+    def compile(self, outputs: list[Symbolic], backend: Backend, outline: Outliner) -> GraphCall | None:
         """Compile the graph, or return None if there is nothing to run. Later tracing may add only guards."""
         if self.skipped_modes:  # the code after this segment will need them
             self.tracer.retrace.needs_real_modes = True
@@ -84,7 +86,7 @@ class TensorRecorder(OpRecorder):
             ops.insert(0, RecordedOp(require_gradients, tracked, {}, None, ops[0].stack))
 
         def compile_with(options: Options) -> CompiledGraph:
-            return backend(build_graph(placeholders, ops, results), reals, options)
+            return backend(build_graph(placeholders, *outline(ops, results, options)), reals, options)
 
         eager = dataclasses.replace(options, backend="eager", quantize=None, exclude=())
         compiled = compile_with(eager if self.needs_eager else options)
