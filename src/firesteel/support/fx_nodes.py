@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard, cast
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
@@ -149,6 +150,12 @@ def invoke(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
 
 
+def call_as_eager(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    if node.target is torch.ops.aten.view.default:  # a kernel may have chosen other strides than its fake did
+        return torch.reshape(*args)
+    return invoke(node, args, kwargs)
+
+
 def interpret(
     nodes: Sequence[Node],
     fetch: Callable[[Node], Any],
@@ -195,7 +202,7 @@ class Body:
         return self.module.graph
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(run_graph(self.graph, inputs))
+        return tuple(run_graph(self.graph, inputs, call_as_eager))
 
     def __repr__(self) -> str:
         return self.name

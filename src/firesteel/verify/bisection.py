@@ -27,6 +27,7 @@ from firesteel.report.counters import count, timed
 from firesteel.runtime.ops.higher_order import REGIONS
 from firesteel.support.fx_nodes import (
     Body,
+    call_as_eager,
     is_backward,
     is_tensor,
     outputs_of,
@@ -37,7 +38,7 @@ from firesteel.support.fx_nodes import (
 )
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import format_stack
-from firesteel.verify.recording import Case, GraphRecord, Recording, call_as_eager
+from firesteel.verify.recording import Case, GraphRecord, Recording
 from firesteel.verify.reproducer import write_case
 
 REDUCTION_SECONDS = 15  # of this thread's own time, so that a busy machine finds as much; the user is waiting

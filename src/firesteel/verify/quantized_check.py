@@ -32,9 +32,8 @@ from firesteel.runtime.ops.quantized import (
     quantized_mm,
     unrounded_rows,
 )
-from firesteel.support.fx_nodes import CallHook, meta, operand, outputs_of, run_graph, stack_of, value_of
+from firesteel.support.fx_nodes import CallHook, call_as_eager, meta, operand, outputs_of, run_graph, stack_of, value_of
 from firesteel.support.lines import line_of
-from firesteel.verify.recording import call_as_eager
 from firesteel.verify.replay import RepeatableCall, RunResult
 
 FAR = {"int8": 0.1, "int4": 0.5}  # relative distances from the float model, some four times what is usual

@@ -25,9 +25,9 @@ from firesteel.runtime.ops.higher_order import REGIONS, loop
 from firesteel.support.fx_nodes import (
     Arguments,
     Body,
+    call_as_eager,
     has_effect,
     interpret,
-    invoke,
     is_backward,
     is_tensor,
     nested_nodes,
@@ -43,12 +43,6 @@ aten = torch.ops.aten
 Values = dict[Node, Any]
 
 LIVE_COPIES = 4  # of its largest value, that a reference run is taken to hold at once
-
-
-def call_as_eager(node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    if node.target is aten.view.default:  # a kernel may have chosen other strides than its fake did
-        return torch.reshape(*args)
-    return invoke(node, args, kwargs)
 
 
 class Recording:
