@@ -8,6 +8,7 @@ WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 # The release that the CUDA build of this torch installs.
 TRITON ?= triton==3.7.1
+TORCHAO ?= torchao==0.18.0
 ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' \
 	|| { echo 'Skipped: this PyTorch sees no CUDA device.'; exit 0; };
 
@@ -16,7 +17,7 @@ RESULTS ?= build/race.json
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
 .PHONY: test-operators test-derivatives fuzz soak
-.PHONY: test-cpython test-neon test-triton test-gpu bench-gpu
+.PHONY: test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -88,6 +89,17 @@ $(VENV)/.triton: | $(VENV)/.setup
 
 test-triton: $(VENV)/.triton  ## interpret the GPU's kernels on the CPU, and compile them; QUICK=1 takes a part
 	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
+
+# So does torchao, which transformers imports wherever it finds it.
+$(VENV)/.torchao: | $(VENV)/.setup
+	$(PIP) --no-deps --upgrade --target $(VENV)/torchao '$(TORCHAO)'
+	touch $@
+
+test-torchao: $(VENV)/.torchao  ## compile models that torchao has quantized
+	PYTHONPATH=$(VENV)/torchao $(BIN)/python -m pytest tests/tensors/test_torchao.py $(ARGS)
+
+bench-torchao: $(VENV)/.torchao  ## time MiniLM as torchao and torch.ao quantize it, beside float32
+	PYTHONPATH=$(VENV)/torchao $(BIN)/python benchmarks/prequantized.py $(ARGS)
 
 test-gpu: setup  ## run the CUDA target's tests on a GPU
 	$(ON_A_GPU) env FIRESTEEL_TEST_GPU=1 $(BIN)/python -m pytest tests/targets/cuda -m '' $(ARGS)

@@ -113,6 +113,52 @@ PORTABLE = {
             return nn.functional.scaled_dot_product_attention(q, q, q)
         """,
     ),
+    "composite_operator": (
+        "has changed",
+        """
+        library = torch.library.Library("mine", "DEF")
+        library.define("scale(Tensor x) -> Tensor")
+        library.impl("scale", lambda x: x * <<2|3>>, "CompositeImplicitAutograd")
+        def program(x): return torch.ops.mine.scale(x).sin()
+        """,
+    ),
+    "subclass": (
+        "has changed",
+        """
+        class Scaled(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                result = super().__torch_function__(func, types, args, kwargs)
+                return result * <<2|3>> if func is torch.sin else result
+        BIAS = torch.ones(4).as_subclass(Scaled)
+        def program(x): return nn.functional.relu(torch.sin(x + BIAS)) / BIAS.shape[0]
+        """,
+    ),
+    "wrapper_subclass": (
+        "has changed",
+        """
+        class Boxed(torch.Tensor):
+            def __new__(cls, inner): return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+            def __init__(self, inner): self.inner = inner
+            @classmethod
+            def __torch_dispatch__(cls, func, types, args, kwargs):
+                result = func(*[getattr(each, "inner", each) for each in args])
+                return result * <<2|3>> if func is torch.ops.aten.sin.default else Boxed(result)
+        BIAS = Boxed(torch.ones(4))
+        def program(x): return (x + BIAS).sin()
+        """,
+    ),
+    "function_mode": (
+        "has changed",
+        """
+        class Scaling(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {})) * <<2|3>>
+        settings = Scaling
+        def program(x):
+            with Scaling(): return x.sin()
+        """,
+    ),
     "training": ("`program` has changed", "TRAINS = True\ndef program(x): return x.<<sin|cos>>() * x"),
 }
 # Guards cannot see these edits, or need not.
@@ -152,12 +198,6 @@ OTHERS = {
             @staticmethod
             def backward(context, gradient): return gradient * <<2|3>>
         def program(x): return Twice.apply(x).sin()
-        """,
-    "zz_operator": """
-        library = torch.library.Library("mine", "DEF")
-        library.define("scale(Tensor x) -> Tensor")
-        library.impl("scale", lambda x: x * <<2|3>>, "CompositeImplicitAutograd")
-        def program(x): return torch.ops.mine.scale(x).sin()
         """,
     "zz_pass": """
         OPTIONS = {"passes": [lambda module: module]}

@@ -647,3 +647,33 @@ def case_operator_redefined_with_another_backward(compile):
         return [torch.autograd.grad(f(x).sum(), x) for x in (leaf(6) for _ in CALLS)]
 
     return gradients(1.0), gradients(-0.5)
+
+
+# Subclasses and modes
+
+
+def case_bare_tensor_subclass_is_one_graph(compile):
+    """A subclass of tensor that adds nothing goes through a layer in one graph, and keeps its class."""
+
+    class Features(torch.Tensor):
+        pass
+
+    layer = nn.Linear(5, 3).requires_grad_(False)
+    f = compile(lambda x: layer(x).relu(), fullgraph=True)
+    results = [f(torch.randn(4, 5).as_subclass(Features)) for _ in CALLS]
+    return [(type(each).__name__, each.as_subclass(torch.Tensor)) for each in results]
+
+
+def case_function_mode_inside_one_graph(compile):
+    """A `TorchFunctionMode` that swaps one operator for another is captured with the code under it."""
+
+    class Smooth(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return F.softplus(*args) if func is torch.relu else func(*args, **(kwargs or {}))
+
+    def program(x):
+        with Smooth():
+            return torch.relu(x * 2) + 1
+
+    f = compile(program, fullgraph=True)
+    return [f(torch.randn(9)) for _ in CALLS]

@@ -1,5 +1,6 @@
 """`torch.nn` at its least regular, and the tensors, callees and modes that must stay outside a graph."""
 
+import collections
 import copy
 import warnings
 
@@ -9,6 +10,7 @@ from tensor_harness import agree, agree_on, one_graph
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firesteel
@@ -202,3 +204,45 @@ def test_torchs_own_breaks(stop):
 
     counts = agree_on(program, (torch.randn(3),))
     assert (counts["graphs"], counts["graph_breaks"]) == (2, 1)
+
+
+def test_pytrees_and_return_types():
+    point = collections.namedtuple("Point", "x y")
+
+    def program(x):
+        tree = {"list": [x, (x + 1, None)], "point": point(x, 2), "result": torch.return_types.max((x, x.neg()))}
+        leaves, spec = pytree.tree_flatten(tree)
+        again = pytree.tree_map_only(torch.Tensor, torch.sin, pytree.tree_unflatten(leaves, spec))
+        return again, again["result"].indices, spec == pytree.tree_structure(again)
+
+    one_graph(program, torch.randn(3), backend="eager")
+
+
+def test_torch_compile_is_inlined_unless_the_program_looks_at_what_it_gives():
+    layer = nn.Linear(3, 3)
+
+    def program(x):
+        return torch.compile(layer, backend="eager")(x) + torch.compile(backend="eager")(torch.sin)(x)
+
+    one_graph(program, torch.randn(3), backend="eager")
+    looks = firesteel.compile(lambda: isinstance(it := torch.compile(layer), nn.Module) and it._orig_mod)
+    assert looks() is layer
+
+
+def test_an_operator_that_only_names_a_function_is_traced():
+    factors = [2.0]
+
+    def kernel(x, sizes, shift=1.0):
+        return x.view(sizes) * factors[0], x + (shift if type(sizes) is list and type(shift) is float else 100)
+
+    def scenario(compile):
+        fast, factors[0] = compile(lambda x: torch.ops.named.both(x.sin(), (2, 2), shift=3)), 2.0
+        first = fast(torch.randn(4))
+        factors[0] = 5.0
+        return first, fast(torch.randn(4))
+
+    library = torch.library.Library("named", "DEF")
+    library.define("both(Tensor x, int[] sizes, float shift=1.0) -> (Tensor, Tensor)")
+    library.impl("both", kernel, "CompositeImplicitAutograd")
+    counts = agree(scenario, backend="eager")
+    assert counts["graphs"] == counts["segments"] == 2

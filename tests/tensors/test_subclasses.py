@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from tensor_harness import agree
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -253,6 +254,34 @@ def test_custom_functions_take_instances():
         return [seen([y := fast(x), *torch.autograd.grad(y.sum(), x)]) for _ in range(2)]
 
     agree(scenario, backend="eager")
+
+
+def test_a_custom_function_that_needs_no_gradient_is_traced():
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, weight: x @ weight.a.T)
+
+    check(Product.apply, lambda size: (*of(Logged)(2), *pairs(1)(size)), backend="eager")
+
+
+def test_stacks_of_layers_and_long_loops():
+    layers = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(5)]).requires_grad_(False)
+
+    def program(x, y):
+        for _ in range(34):
+            x = x.tanh()
+        return layers(x), layers(y)
+
+    check(program, lambda size: (*of(Logged)(size), *pairs(1)(size)), backend="eager", sizes=(3, 3))
+
+
+def test_the_biases_of_attention():
+    outer = causal_lower_right(3, 5)
+
+    def program(q, k):
+        biases = outer, causal_lower_right(3, k.shape[2]), causal_upper_left(3, k.shape[2])
+        return [F.scaled_dot_product_attention(q, k, k, bias) for bias in biases]
+
+    check(program, lambda _: (torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8)), backend="eager")
 
 
 def test_a_changed_class_is_traced_again():
