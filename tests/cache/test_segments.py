@@ -139,10 +139,10 @@ PORTABLE = {
         """
         class Boxed(torch.Tensor):
             def __new__(cls, inner): return torch.Tensor._make_wrapper_subclass(cls, inner.shape)
-            def __init__(self, inner): self.inner = inner
+            def __init__(self, inner): self.held = inner
             @classmethod
             def __torch_dispatch__(cls, func, types, args, kwargs):
-                result = func(*[getattr(each, "inner", each) for each in args])
+                result = func(*[getattr(each, "held", each) for each in args])
                 return result * <<2|3>> if func is torch.ops.aten.sin.default else Boxed(result)
         BIAS = Boxed(torch.ones(4))
         def program(x): return (x + BIAS).sin()
