@@ -17,6 +17,8 @@ from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
 
 Lookup = Callable[[Tracer, Value, str], Outcome | None]
+# For classes whose instances fill their own `__dict__` on demand, which another process may not have asked for yet.
+ON_DEMAND: dict[type, Lookup] = {}
 # The types of these modules look attributes up as `object` does, but for those in LOOKUPS and PROXIES.
 ORDINARY_MODULES = {"builtins", "collections", "functools", "itertools", "operator", "types", "_contextvars", "torch"}
 PROXIES = {"GenericAlias", "ProxyType", "CallableProxyType", "weakproxy", "weakcallableproxy"}
@@ -44,6 +46,8 @@ def get(tracer: Tracer, obj: Value, name: str, default: Value | None = None) -> 
     if tracer.observer and (observed := tracer.observer.look_up(obj, name)):
         return observed
     cls = tracer.env.type_of(obj)
+    if cls in ON_DEMAND and (made := ON_DEMAND[cls](tracer, obj, name)):
+        return made
     method = tracer.class_attribute(cls, "__getattribute__")
     assert method is not None
     try:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.interpreter.exits import Restart, RunInCPython, SideExit, throw
+from firesteel.capture.interpreter.attributes import ON_DEMAND
+from firesteel.capture.interpreter.exits import RunInCPython, SideExit, throw
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, models, rule
-from firesteel.capture.interpreter.values import Const, Known, Value, new_tuple
+from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, Tracer, models, register_in, rule
+from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, new_tuple
 from firesteel.capture.tensors.recording.dynamism import KeepsChanging
 from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_tensor
 from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record, run_in_cpython
@@ -22,7 +23,7 @@ from firesteel.guards.sources import literal, named
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import any_autocast_enabled
-from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, OPERATOR_TYPES, TensorBase, is_aten_name
+from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, OPERATOR_TYPES, TensorBase, is_aten_name, private
 
 # Bindings written by hand, which no ATen schema is named after.
 _BINDINGS = frozenset(
@@ -98,19 +99,26 @@ def registered_operator(target: Any) -> Model | None:
     return partial(_custom_operator, target)
 
 
+_LOADED = (*private("_ops._Ops"), *private("_ops._OpNamespace"), *OPERATOR_TYPES)
+
+
+@register_in(ON_DEMAND, *_LOADED)
+def load_operator(tracer: Tracer, owner: Value, name: str) -> Value | None:
+    """torch makes the objects along `torch.ops.aten.add.Tensor` when they are first asked for, as a guard may do."""
+    assert isinstance(owner, Concrete)
+    found = None if name.startswith("__") else getattr(owner.obj, name, None)
+    return tracer.env.found(found, tracer.env.source_of(owner).attribute(name)) if isinstance(found, _LOADED) else None
+
+
 @models(*(f"torch._ops.{owner}.__getattr__" for owner in ("_Ops", "_OpNamespace", "OpOverloadPacket")))
-def load_operator(tracer: TorchTracer, owner: Value, name: Value) -> Value:
-    """torch creates these objects on demand and stores them as attributes, where a retrace finds them."""
-    real = tracer.constant(owner)
-    key = tracer.constant(name)
+def other_attribute(tracer: TorchTracer, owner: Value, name: Value) -> Value:
+    real, key = tracer.constant(owner), tracer.constant(name)
     try:
-        getattr(real, key)
+        found = getattr(real, key)
     except synchronous(AttributeError) as error:
         tracer.env.guard(Truth(named("hasattr").call(tracer.env.source_of(owner), literal(key)), False))
         throw(AttributeError, str(error))
-    if key not in vars(real):
-        return tracer.compute(getattr(real, key), getattr, owner, Const(key))
-    raise Restart
+    return tracer.compute(found, getattr, owner, Const(key))
 
 
 @rule
