@@ -3,10 +3,11 @@
 import random
 import signal
 
+import loop_harness
 import pytest
 import torch
 from loop_evaluator import CheckFailedError, evaluate
-from loop_harness import calls_in, kernels_in
+from loop_harness import calls_in, kernels_in, only
 from region_harness import Compiled, aten, checked, cond, loop, shared, while_loop
 
 from firesteel.loops import ir
@@ -328,3 +329,21 @@ def test_random_loops(seed):
 
     torch.manual_seed(seed)
     checked(lambda n, table, *carried: loop(turn, n, carried, [table], rng.random() < 0.5), *map(inputs, (5, 2, 4)))
+
+
+# Sizes that tracing could not guard on
+
+
+def test_a_count_and_sizes_from_data_leave_the_loop_native():
+    def prefix(xs, length, h, weight, square):
+        count = length.item()
+        torch._check(count >= 1)
+        rows = (xs[torch.arange(count)] @ weight).unsqueeze(1)
+        return torch.rnn_tanh(rows, h.view(1, 1, 6), [square, square], False, 1, 0.0, False, False, False)[1]
+
+    xs, *others = torch.randn(9, 5), torch.randn(6), torch.randn(5, 6), torch.randn(6, 6)
+    calls = [(xs, torch.tensor(count), *others) for count in (4, 1, 9)]
+    left = "aten._local_scalar_dense.default", "aten._assert_scalar.default"
+    program = only(loop_harness.compiled(prefix, *calls, left=left))
+    (inner,) = (step for step in program.steps if isinstance(step, ir.Loop))
+    assert not analysis.calls_in([inner])

@@ -203,14 +203,14 @@ class Context:
         """Decline unless `operator` has a rule, which needs `any_sizes` if these are empty or depend on data."""
         require(operator in RULES, Reason.NO_LOWERING)
         if 0 in sizes or self.symbols.data_dependent(sizes):
-            is_taken = operator in TAKE_ANY_SIZES and all(at_most(0, size) for size in sizes)
+            is_taken = operator in TAKE_ANY_SIZES and all(at_most(0, self.symbols.ranged(size)) for size in sizes)
             require(is_taken, "a size is 0, or depends on data")
 
     def require_elements(self, *tensors: Lazy) -> None:
         """For a rule that takes sizes from data, once a check has ruled out 0."""
         sizes = [size for tensor in tensors for size in tensor.sizes]
         if 0 in sizes or self.symbols.data_dependent(sizes):
-            require(all(at_most(1, size) for size in sizes), "a size is 0, or depends on data")
+            require(all(at_most(1, self.symbols.ranged(size)) for size in sizes), "a size is 0, or depends on data")
 
     def broadcast(self, tensors: Sequence[Lazy]) -> Indices:
         sizes: list[Index] = [1] * max((tensor.rank for tensor in tensors), default=0)

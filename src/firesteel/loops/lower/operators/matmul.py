@@ -33,8 +33,7 @@ def widen(cx: Context, tensor: Lazy) -> Lazy:
     return cx.cast(tensor, widened(tensor.dtype))
 
 
-@lowers(aten.mm.default, any_sizes=True)
-@lowers(aten.bmm.default)
+@lowers(aten.mm.default, aten.bmm.default, any_sizes=True)
 def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     require_float(left, right)
     _require_sizes(cx, left, right)
@@ -57,8 +56,9 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
 
 def _require_sizes(cx: Context, left: Lazy, right: Lazy) -> None:
     cx.require_elements(left, right)
-    if left.sizes[-1] != (depth := right.sizes[-2:][0]):
-        cx.require_traced(left.sizes[-1], depth)
+    for size, other in zip((*left.sizes[:-2], left.sizes[-1]), right.sizes):  # the batch, and K
+        if size != other:
+            cx.require_traced(size, other)
 
 
 def _require_no_faster_in_aten(cx: Context, left: Lazy, right: Lazy) -> None:

@@ -13,7 +13,18 @@ import torch
 
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, bindings, removed, replaced, rewrite
-from firesteel.loops.ir.index import Index, at_most, dot, extent_of, maximum, minimum, product, stride_along, substitute
+from firesteel.loops.ir.index import (
+    Index,
+    at_most,
+    dot,
+    extent_of,
+    maximum,
+    minimum,
+    product,
+    stride_along,
+    substitute,
+    symbols_of,
+)
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context, Writes
 from firesteel.loops.lower.operators.promotion import Argument, full, require_float
@@ -123,7 +134,7 @@ def _from_the_start(index: Index, size: Index) -> Index:
 def slice_of(cx: Context, x: Lazy, dim: int = 0, start: Bound = None, end: Bound = None, step: Index = 1) -> Lazy:
     axis = axis_of(x, dim)
     size = x.sizes[axis]
-    cx.require_traced(*[each for each in (start, end) if each and not cx.symbols.follows_loops(each)], step)
+    cx.require_traced(step)
     start, end = (each and cx.symbols.ranged(each) for each in (start, end))
     first = 0 if start is None else maximum(0, _from_the_start(start, size))
     is_huge = isinstance(end, int) and end >= _TO_THE_END
@@ -148,7 +159,6 @@ def narrow_copy(cx: Context, x: Lazy, dim: int, start: Index, length: Index) -> 
 
 @lowers(*view_forms("select", "int"), any_sizes=True)
 def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
-    cx.require_elements(x)
     axis = axis_of(x, dim)
     size = x.sizes[axis]
     chosen = _checked(cx, index, size) if cx.symbols.data_dependent([index, size]) else _from_the_start(index, size)
@@ -156,14 +166,15 @@ def select(cx: Context, x: Lazy, dim: int, index: Index) -> Lazy:
 
 
 def _checked(cx: Context, index: Index, size: Index) -> Index:
-    """Check an index that comes from data or from a loop, unless its range is known, and clamp it."""
+    """Check and clamp an index that tracing could not guard on, unless it is known to be in range."""
     symbols = cx.symbols
     ranged = _from_the_start(symbols.ranged(index), size)
     if at_most(0, ranged) and at_most(ranged + 1, size):
         return symbols.unranged(ranged)
     require_nonempty(size)
     ends = [index]
-    if (turn := symbols.own_turn) is not None and stride_along(index, turn):  # the check can then leave the loop
+    turn = symbols.own_turn
+    if turn is not None and stride_along(index, turn) and turn not in symbols_of(size):  # the check can leave the loop
         ends = [substitute(index, {turn: each}) for each in (0, extent_of(symbols.turns[turn]) - 1)]
     given = map(symbols.unranged, ends)
     cx.check(lambda: holds(mask_of(*[(each, -size, size) for each in given])))
@@ -270,6 +281,8 @@ def _over_constant(cx: Context, base: Lazy, value: Lazy, axis: int, region: Lazy
         return None
     first = rewrite(region.coordinates, bindings(axes_of(region.sizes), [0] * region.rank))[axis]
     after = base.sizes[axis] - first - value.sizes[axis]
+    if cx.symbols.data_dependent([first]):
+        return None
     padding = [0, 0] * (base.rank - 1 - axis) + [first, after]
     return cx.emit(aten.constant_pad_nd.default, cx.cast(value, base.dtype), padding, stage.body.value)
 
@@ -280,6 +293,8 @@ def slice_scatter(
 ) -> Lazy:
     axis = axis_of(base, dim)
     region = slice_of(cx, base, dim, start, end, step)
+    if region.sizes != value.sizes:
+        cx.require_traced(*region.sizes)
     require(list(map(cx.hint, region.sizes)) == list(map(cx.hint, value.sizes)), Reason.SHAPES_DIFFER)
     if step == 1 and (padded := _over_constant(cx, base, value, axis, region)):
         return padded
