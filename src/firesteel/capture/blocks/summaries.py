@@ -201,7 +201,7 @@ class Replay:
         for op, model in summary.weights.items():
             weight = self.move(model.origin)
             weight.typed = True
-            own = self._ops[op] = self.tracer.graph.op_of(weight)
+            own = self._ops[op] = inputs.tensor_like(self.tracer.graph.known(weight), op, self._place(op.stack))
             if scalars_in(own.example):
                 return False
             if is_other and inputs.all[own].origin is weight:
@@ -266,6 +266,7 @@ class Replay:
                 copy.meta = {key: each + shift if key == "recompute" else each for key, each in metas[op].items()}
 
     def _place(self, stack: Stack) -> Stack:
+        """Move the user's lines inside the summary's call to this one."""
         there = self.summary.visit.stack
         return stack if there == self._stack else self._stack + stack[len(there) :]
 

@@ -16,7 +16,7 @@ class Surroundings:
     """The net changes to real objects, or to those whose `id` is in `among`. An item that was put back is none."""
 
     def __init__(self, tracer: Tracer, among: Collection[int] | None = None) -> None:
-        self.written = tracer.written() if among is None else tracer.written().intersection(among)
+        self.written = tracer.written(among)
         self.changes: dict[int, object] = {each: object() for each in self.written}  # equal to nothing, until described
         self.held: dict[int, list[Value]] = {}
         for table in tracer.edited:

@@ -290,8 +290,10 @@ class Environment:
         """Have the segment run a statement after its graph, in program order. It must not fail."""
         self.writes.append(PendingWrite(statement, operands, target, self.now()))
 
-    def examined(self) -> Iterable[Known]:
-        return [value for value in self._canonical.values() if type(value) is Known]
+    def examined(self, among: Iterable[int] | None = None) -> Iterable[Known]:
+        """Return the objects whose state has been used, or those of them whose `id` is `among` these."""
+        found = self._canonical.values() if among is None else map(self._canonical.get, among)
+        return [value for value in found if type(value) is Known]
 
     def reached(self) -> dict[Source, object]:
         """Return the real objects that sources have led to."""

@@ -4,7 +4,7 @@ import itertools
 import operator
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
@@ -241,13 +241,16 @@ class Tracer(ABC):
     def modified_sequences(self) -> list[KnownItems]:
         return [items for items in self.known_sequences() if items.is_modified]
 
-    def written(self) -> set[int]:
-        """Return the `id` of each real object that is no longer as the program would find it."""
-        owners = [each.owner for each in self.edited] + [each.owner for each in self.modified_sequences()]
+    def written(self, among: Collection[int] | None = None) -> set[int]:
+        """Return the `id` of each real object, or of each `among` these, that the trace has changed."""
+        contents = [value.content for value in self.env.examined(among)]
+        owners = [each.owner for each in self.edited]
+        owners += [each.owner for each in contents if isinstance(each, KnownItems) and each.is_modified]
         owners += [write.target[0] for write in self.env.writes if type(write.target) is tuple]
         for record in self._scratch.values():  # where a model keeps an object's state, such as an iterator's position
             owners += [owner for owner, state in record.items() if state] if isinstance(record, dict) else ()
-        return {id(owner.obj) for owner in owners if isinstance(owner, (Const, Known))}
+        found = {id(owner.obj) for owner in owners if isinstance(owner, (Const, Known))}
+        return found if among is None else found.intersection(among)
 
     def footprint(self, roots: Iterable[Value]) -> object:
         """Return a token that changes with each write to an outside object, or to one that `roots` lead to."""

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._guards import Source
@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 from firesteel.torch_api.fakes.mode import FakeMode, activated, loop_index, meta_of, replica, unbacked_symbol, wrap
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
 from firesteel.torch_api.symbolic import SYMBOLIC, python_type
-from firesteel.torch_api.tracing import is_fake
+from firesteel.torch_api.tracing import has_symbolic_geometry, is_fake
 
 
 class Fakes:
@@ -30,6 +30,7 @@ class Fakes:
         self.mode = mode or FakeMode(scalars[0].node.shape_env if scalars else None)
         self.symbolic = bool(scalars)
         self._cache = ShapeCache[Any]()
+        self._blanks: dict[object, Any] = {}  # by their metadata, which most of a deep model's weights share
         self._checks_seen = {id(check) for check in self._checks()}
         self._check_count = self.symbols.num_deferred_runtime_asserts if self.symbols else 0
 
@@ -47,8 +48,14 @@ class Fakes:
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         """Make a fake with the tensor's sizes, strides and dtype, and no history."""
-        options = {"dtype": tensor.dtype, "device": tensor.device}
-        return self.alias(self.run(torch.ops.aten.empty_strided.default, (tensor.shape, tensor.stride()), options))
+        geometry, options = (tensor.shape, tensor.stride()), {"dtype": tensor.dtype, "device": tensor.device}
+        if has_symbolic_geometry(tensor):
+            return self.alias(self.run(torch.ops.aten.empty_strided.default, geometry, options))
+        if (key := (*geometry, *options.values(), torch.is_inference_mode_enabled())) not in self._blanks:
+            self._blanks[key] = self.run(torch.ops.aten.empty_strided.default, geometry, options)
+        fake: Any = self.alias(self._blanks[key])
+        fake.firesteel_meta = self._blanks[key].firesteel_meta
+        return cast(torch.Tensor, fake)
 
     def alias(self, tensor: Any) -> torch.Tensor:
         """Make a fake with no history for the same elements as `tensor`, whose metadata must never change."""

@@ -18,6 +18,7 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars
 from firesteel.guards.kinds import Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, CallSource, FormulaSource, Source, literal
 from firesteel.runtime.cpu.binding import has_memory
+from firesteel.support.lines import Stack
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
 from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
@@ -64,6 +65,17 @@ class GraphInputs:
                 op = self.tensors[id(value.obj)] = RecordedOp.placeholder(self._fake(given), self.tracer.stack())
                 self.cache.pin(op.example)
             self.all[op] = given
+        return op
+
+    def tensor_like(self, value: Known, model: RecordedOp, stack: Stack) -> RecordedOp:
+        """Do as `tensor`, for one that guards hold to the static metadata of another input."""
+        real, source = value.obj, value.source
+        if id(real) in self.tensors or not has_memory(real) or self.dynamism.dimensions(real, source):
+            return self.tensor(value)
+        given = GraphInput(real, source, value, self.all[model].sizes, self.all[model].strides)
+        op = self.tensors[id(real)] = RecordedOp.placeholder(self._fake(given), stack)
+        self.cache.pin(op.example, like=model.example)
+        self.all[op] = given
         return op
 
     def _fake(self, given: GraphInput) -> torch.Tensor:
