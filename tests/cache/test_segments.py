@@ -134,7 +134,7 @@ PORTABLE = {
         def program(x): return nn.functional.relu(torch.sin(x + BIAS)) / BIAS.shape[0]
         """,
     ),
-    "wrapper_subclass": (
+    "y_wrapper_subclass": (  # late, since eager imports sympy for it
         "has changed",
         """
         class Boxed(torch.Tensor):

@@ -82,6 +82,7 @@ class Pair(Tensor):
         options = {"dtype": a.dtype, "device": a.device, "storage_offset": a.storage_offset()}
         return Tensor._make_wrapper_subclass(cls, a.shape, a.stride(), **options)
 
+    @torch.compiler.disable
     def __init__(self, a, b):
         self.a, self.b = a, b
 
@@ -407,6 +408,12 @@ def test_wrappers_as_parameters(freeze):
         return results
 
     assert agree(scenario, fullgraph=True, freeze=freeze)["graphs"] == 1 + freeze
+
+
+def test_a_wrapper_that_computes_its_own_sizes_is_a_break():
+    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+    with pytest.raises(GraphBreakError, match="NestedTensor, which computes its own sizes"):
+        firesteel.compile(torch.relu, fullgraph=True)(jagged)
 
 
 def test_gradients_through_a_wrapper_are_left_to_eager():

@@ -12,6 +12,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideEx
 from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
+from firesteel.capture.tensors.recording.op_arguments import has_torch_dispatch
 from firesteel.capture.tensors.recording.op_recorder import assume
 from firesteel.capture.tensors.recording.operator_calls import call_now, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -115,6 +116,7 @@ _DISABLING = {
 }
 _COMPILING = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 _DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
+_OF_WRAPPERS = ("__new__", "__init__", "__torch_dispatch__")
 _disabled = exits_with(GraphBreak, "a call of a function under `torch.compiler.disable`", "Remove the decorator.")
 _torchscript = exits_with(GraphBreak, "a call of TorchScript code", "Call the Python that it was made from.")
 models(torch.ScriptMethod.__call__)(_torchscript)
@@ -221,15 +223,31 @@ def marked_function(target: Any) -> Model | None:
     name = target.__code__.co_qualname
     original = partial(_call_inner, target, "_torchdynamo_orig_callable")
     if name in _DISABLING:  # torch's compiler disables the optimizers' methods for itself
-        return original if str(target.__module__).startswith("torch.optim.") else _disabled
+        is_of_an_optimizer = str(target.__module__).startswith("torch.optim.")
+        return original if is_of_an_optimizer else partial(_unless_of_a_wrapper, target, original, _disabled)
     if name == _COMPILING and "_torchdynamo_orig_callable" in vars(target):
         return original
     if name == _DISABLING_LAZILY:  # torch hides these from its own compiler, but two are worth tracing
         hidden = f"{target.__module__}.{target.__qualname__}"
         if hidden == "torch.utils.checkpoint.checkpoint":
             return checkpoint
-        return partial(_call_inner, target, "__wrapped__") if hidden.endswith("Optimizer.zero_grad") else run_in_cpython
+        inner = partial(_call_inner, target, "__wrapped__")
+        if hidden.endswith("Optimizer.zero_grad"):
+            return inner
+        return partial(_unless_of_a_wrapper, target, inner, run_in_cpython)
     return None
+
+
+def _unless_of_a_wrapper(
+    function: Any, traced: Model, hidden: Model, tracer: TorchTracer, /, *args: Value, **kwargs: Value
+) -> Outcome:
+    """A wrapper subclass hides these methods from torch's tracer, and still expects to be compiled."""
+    if args:
+        cls = tracer.constant(args[0]) if tracer.env.is_instance(args[0], type) else tracer.env.type_of(args[0])
+        methods = [vars(base).get(name) for base in cls.__mro__ for name in _OF_WRAPPERS]
+        if any(getattr(each, "__func__", each) is function for each in methods) and has_torch_dispatch(tracer, cls):
+            return traced(tracer, *args, **kwargs)
+    return hidden(tracer, *args, **kwargs)
 
 
 def _call_inner(wrapper: Any, name: str, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:

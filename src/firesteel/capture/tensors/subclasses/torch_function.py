@@ -16,7 +16,7 @@ from firesteel.capture.interpreter.calls import run_model
 from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, wraps_models
-from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Value, Virtual, new_tuple
+from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, Virtual, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import has_torch_function, is_wrapper
 from firesteel.capture.tensors.recording.operator_calls import RESHAPING, SPECIAL_METHODS, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -73,6 +73,9 @@ def _may_be_offered(target: Any) -> bool:
 
 def is_overridden(tracer: TorchTracer, operands: Sequence[Value]) -> bool:
     """Model `has_torch_function`."""
+    for each in operands:
+        if type(each) is Known and is_wrapper(tracer, each) and overrides.outline_of(each.obj) is None:
+            outline_of(tracer, each)  # which breaks the graph, ahead of an override that could not be traced far
     state = tracer.graph.overrides
     return state.has_mode or (
         any(has_torch_function(tracer, each) for each in operands) and state.subclasses_are_enabled
