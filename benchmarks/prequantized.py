@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times a model that torchao or torch.ao has quantized, beside the same model in float32.
 
-    python benchmarks/prequantized.py [--workload minilm] [--threads N] [--rounds N] [SCHEME ...]
+    python benchmarks/prequantized.py [--workload minilm] [--threads N] [--rounds N] [--tokens N] [SCHEME ...]
 
 Each is compiled as one graph, by default and with `freeze=True`. A figure is the median time of a call, with all the
 contestants interleaved. The cosine compares the compiled result with that of the same scheme in eager.
@@ -45,19 +45,21 @@ def main() -> None:
     parser.add_argument("--workload", default="minilm", choices=("minilm", "bert", "vit"))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--tokens", type=int, help="cut a text's input to this length")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     clock = time.process_time if args.threads == 1 else time.perf_counter
 
     workload = getattr(workloads, args.workload)()
+    inputs = {name: each[:, : args.tokens] for name, each in workload.inputs.items()}
     calls: dict[tuple[str, str], Callable[[], Any]] = {}
     cosines = {}
     for name in args.schemes or SCHEMES:
         SCHEMES[name](model := copy.deepcopy(workload.model))
         compiled = [firesteel.compile(model, fullgraph=True, freeze=freeze) for freeze in (False, True)]
         for column, each in zip(COLUMNS, (model, *compiled)):
-            calls[name, column] = partial(each, **workload.inputs)
+            calls[name, column] = partial(each, **inputs)
             calls[name, column]()
         want, *got = (calls[name, column]()[0].flatten() for column in COLUMNS)
         cosines[name] = min(torch.cosine_similarity(each, want, 0).item() for each in got)

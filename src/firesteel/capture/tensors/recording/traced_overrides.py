@@ -21,9 +21,10 @@ class TracedOverrides:
     @cached_property
     def stack(self) -> list[Value]:
         """The user's modes, outermost first."""
-        found = self._env.refer_to(overrides.modes_set_aside).call
-        real = overrides.modes_set_aside()
-        return [self._env.known(real[at], found().item(at)) for at in range(self._modes.function_mode_count)]
+        env, read = self._env, overrides.modes_set_aside
+        return [
+            env.known(read()[at], env.refer_to(read).call().item(at)) for at in range(self._modes.function_mode_count)
+        ]
 
     @property
     def subclasses_are_enabled(self) -> bool:
