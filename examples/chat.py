@@ -1,6 +1,6 @@
 """Chat with a small compiled language model. An empty line or Ctrl-D ends the conversation.
 
-python examples/chat.py [--eager] ["a single question"]
+python examples/chat.py [--eager | --quantize int8] ["a single question"]
 """
 
 import argparse
@@ -49,7 +49,9 @@ def main():
     parser.add_argument("question", nargs="?", help="answer this and stop")
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--tokens", type=int, default=200, help="the longest reply")
-    parser.add_argument("--eager", action="store_true", help="do not compile, for comparison")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--eager", action="store_true", help="do not compile, for comparison")
+    how.add_argument("--quantize", choices=["int8", "int4"], help="multiply in integers, with weights of this type")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -60,7 +62,7 @@ def main():
         sys.exit(f"{options.model} could not be loaded: {str(error).splitlines()[0]}")
 
     if not options.eager:
-        model = firesteel.compile(model, dynamic=True)
+        model = firesteel.compile(model, dynamic=True, quantize=options.quantize)
         print("Compiling... ", end="", flush=True)
         start = time.perf_counter()
         greeting = encode(tokenizer, [{"role": "user", "content": "Hello"}])

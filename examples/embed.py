@@ -1,6 +1,6 @@
 """Compile a sentence embedder, search with it, and compare it with eager PyTorch.
 
-python examples/embed.py ["a question"]
+python examples/embed.py [--quantize int8] ["a question"]
 """
 
 import argparse
@@ -57,13 +57,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="multiply in integers, with weights of this type")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, inputs, trained = load(options.model, [options.question, *SENTENCES])
     expected = embed(model, inputs)
 
-    fast = firesteel.compile(model, fullgraph=True)
+    fast = firesteel.compile(model, fullgraph=True, quantize=options.quantize)
     first_call = seconds(embed, fast, inputs)
     vectors = embed(fast, inputs)
 

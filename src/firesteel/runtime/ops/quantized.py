@@ -10,6 +10,7 @@ such sum exactly. All results are float32, and a scale that is NaN makes NaN of 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -102,6 +103,7 @@ def hadamard(x: Tensor, *, block: int) -> Tensor:
     return (x.reshape(-1, block) @ _sylvester(block).to(x.device)).view(x.shape)
 
 
+@functools.cache
 def _sylvester(size: int) -> Tensor:
     if size == 1:
         return torch.ones(1, 1, dtype=torch.float32, device="cpu")

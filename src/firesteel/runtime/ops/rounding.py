@@ -6,6 +6,7 @@ the product as it was. The rotation spreads outliers over a block, and the `fact
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -35,18 +36,14 @@ def block_for(depth: int) -> int:
 
 
 def input_factors(*weights: Tensor) -> Tensor:
-    """Return what the input of these matrices is multiplied by, once it is padded.
-
-    The signs are arbitrary but fixed. Without them, the mean of a row would be rotated into one large element.
-    """
+    """Return what the input of these matrices is multiplied by, once it is padded."""
     depth = weights[0].shape[-1]
     padded = padded_depth(depth)
     if is_fake(weights[0]):
         return weights[0].new_empty(padded, dtype=torch.float32)
     power = torch.stack([_channel_power(rows) for weight in weights for rows in _chunks(weight)]).sum(0)
-    signs = [1 - 2 * (pow(channel + 2, 65537, 2**31 - 1) & 1) for channel in range(padded)]
     factors = torch.nn.functional.pad(_equalizing(power), [0, padded - depth], value=1.0)
-    return factors * factors.new_tensor(signs) / block_for(depth)
+    return factors * factors.new_tensor(_signs(padded)) / block_for(depth)
 
 
 def quantize_matrix(weight: Tensor, factors: Tensor, *, bits: int) -> tuple[Tensor, Tensor]:
@@ -67,6 +64,12 @@ def quantize_matrix(weight: Tensor, factors: Tensor, *, bits: int) -> tuple[Tens
     return codes, scales
 
 
+@functools.cache
+def _signs(count: int) -> list[int]:
+    """Return signs that are arbitrary but fixed. Without them, a row's mean would be rotated into one large element."""
+    return [1 - 2 * (pow(channel + 2, 65537, 2**31 - 1) & 1) for channel in range(count)]
+
+
 def _chunks(weight: Tensor) -> list[Tensor]:
     matrices = weight.unbind() if weight.ndim > 2 else [weight]
     return [rows for matrix in matrices for rows in matrix.split(max(1, CHUNK // weight.shape[-1]))]
@@ -81,8 +84,8 @@ def _rotated(rows: Tensor, factors: Tensor) -> Tensor:
 
 def _channel_power(rows: Tensor) -> Tensor:
     """Each row has a scale of its own, so all rows count alike."""
-    rows = rows.float()
-    return (rows / scale_for(rows.abs().amax(-1, keepdim=True), 1)).square_().sum(-2)
+    squares = rows.float().square()
+    return (scale_for(squares.sum(-1), 1).reciprocal().unsqueeze(-2) @ squares).squeeze(-2)
 
 
 def _equalizing(power: Tensor) -> Tensor:
@@ -143,7 +146,7 @@ def _equalized(filters: Tensor, factors: Tensor) -> Tensor:
 
 def bits_needed(weight: Tensor, *, least: int, groups: int | None) -> int | None:
     """Return the fewest bits, from `least` on, that keep the weight's error within its limit, or None if none do."""
-    if not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
+    if not weight.sum(dtype=torch.float32).isfinite():
         return None
     fits = lambda bits: rounding_error(weight, bits=bits, groups=groups) <= ERROR_LIMITS[bits]
     return next((bits for bits in ERROR_LIMITS if bits >= least and fits(bits)), None)
