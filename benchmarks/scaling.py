@@ -44,7 +44,7 @@ def measure(kind: str, size: int) -> None:
     def call(model: Any, x: Any) -> None:
         result = model(x)
         if kind == "training":
-            result[0].square().mean().backward()
+            result[0].backward(torch.randn_like(result[0]))
 
     torch.set_grad_enabled(kind == "training")
     small, model = program(kind, 1, 16), program(kind, size, 128)

@@ -8,9 +8,11 @@ import torch
 from tensor_harness import agree, assert_alike
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import pipeline
+from firesteel.graph.autodiff import backward
 from firesteel.runtime.ops.attention import attend
 from firesteel.runtime.ops.higher_order import call
 from firesteel.support.fx_nodes import nested_nodes
@@ -135,6 +137,24 @@ def test_training_with_dropout_buffers_and_a_tied_weight(lowered):
     model.layers[3].up.weight = model.layers[1].up.weight
     assert not agree(training(model))["graphs_run_as_captured"]
     assert [len(calls_in(graph)) for graph in lowered] == [DEPTH - 1] * 2
+
+
+def test_checkpointed_layers_save_only_their_inputs(lowered):
+    class Model(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+    agree(training(Model(finishing(lambda self, y: functional.dropout(y, 0.25)))))
+    first, *rest = calls_in(lowered[0])
+    assert len(rest) == DEPTH - 2 and [each.is_floating_point() for each in first.meta["val"]] == [True, False]
+
+
+def test_the_backward_pass_is_still_cut_into_buckets(lowered, monkeypatch):
+    monkeypatch.setattr(backward, "BYTES_ON_ONE_PROCESS", 1500)
+    agree(training(Stack()))
+    assert len(lowered) > 2 and sum(len(calls_in(graph)) for graph in lowered[1:]) == DEPTH - 1
 
 
 def test_a_hook_on_a_tensor_inside_a_layer_sees_all_of_its_gradient():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -133,6 +133,7 @@ class _Finder:
         self.last_use = {operand: at for at, op in enumerate(ops) for operand in self.operands[op]}
         self.last_use |= dict.fromkeys(results, len(ops))
         self.live_before = [0, *itertools.accumulate(op in self.operands for op in graph.ops)]
+        self.checkpoints = Counter(op.meta["recompute"] for op in ops if "recompute" in op.meta)
         self.taken: set[int] = set()
 
     def groups(self, stacks: Iterable[Layers]) -> Iterator[list[Span]]:
@@ -177,23 +178,35 @@ class _Finder:
             return False
         if any(isinstance(op.example, (tuple, list)) or op.example is None for op in span.operands):
             return False
+        if not self._has_whole_checkpoints(span):
+            return False
         if len({self.graph.inputs.cache.aliases(op.example) for op in span.results}) < len(span.results):
             return False
         visible = {op for op in span.results if op in self.returned and op.example.requires_grad}
         return not visible or visible.isdisjoint(operand for op in span.ops for operand in self.operands[op])
 
+    def _has_whole_checkpoints(self, span: Span) -> bool:
+        marked = [op.meta for op in span.ops if op.meta]
+        if any(each.keys() != {"recompute"} for each in marked):
+            return False
+        return all(
+            self.checkpoints[key] == count for key, count in Counter(each["recompute"] for each in marked).items()
+        )
+
     def _key(self, span: Span) -> Hashable:
         numbers = {op: at for at, op in enumerate((*span.operands, *span.ops))}
         examples = [op.example for op in span.operands]
         metadata = self.graph.inputs.cache.metadata(examples) or span.ops[0]  # which no other span has
-        calls = [(op.target, _describe((op.args, op.kwargs, op.meta), numbers), op.stack[-1:]) for op in span.ops]
-        return metadata, *calls, *map(numbers.__getitem__, span.results)
+        calls = [(op.target, _describe((op.args, op.kwargs), numbers), op.stack[-1:]) for op in span.ops]
+        ids = [op.meta.get("recompute") for op in span.ops]
+        checkpoints = tuple(each and ids.index(each) + 1 for each in ids)
+        return metadata, checkpoints, *calls, *map(numbers.__getitem__, span.results)
 
     def _can_share(self, spans: Sequence[Span]) -> bool:
         graph, first = self.graph, spans[0]
         # Layers that all read one tensor, as heads do, are better left side by side, where their GEMMs merge.
         is_chained = any(one is not other and other.target for one, other in zip(first.operands, spans[1].operands))
-        if not is_chained or any(op.meta or graph.modes.is_change(op) for op in first.ops):
+        if not is_chained or any(map(graph.modes.is_change, first.ops)):
             return False
         examples = list(leaves([op.example for op in (*first.operands, *first.ops)]))
         is_on_the_cpu = all(each.device.type == "cpu" for each in examples if isinstance(each, torch.Tensor))
