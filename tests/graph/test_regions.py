@@ -1,15 +1,17 @@
 """Regions in the graph stage: bodies that are written here as FX graphs, and `torch`'s own control flow operators."""
 
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_harness import check, fast, final_graphs, live_objects, randn, same
+from graph_harness import check, fast, final_graphs, live_objects, observe, randn, same
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import passes
@@ -198,3 +200,113 @@ def test_a_scan_with_side_effects_is_unrolled():
 def test_wrong_arguments_raise_eagers_error():
     with pytest.raises(RuntimeError, match="scan dimension > 0"):
         firesteel.compile(recurrence)(*inputs(0)())
+
+
+# Python's own loops, which become regions over a length that is marked as dynamic
+
+
+def sequence(length, *shapes, requires_grad=True):
+    def make():
+        x, *others = randn((length, 4), *shapes, requires_grad=requires_grad)()
+        firesteel.mark_dynamic(x, 0)
+        return [x, *others]
+
+    return make
+
+
+def check_rolled(program, *makers, **options):
+    with logs.captured("post_grad_graphs") as texts:
+        check(program, *makers, **options)
+    assert "loop(" in texts[0]
+    return texts
+
+
+def test_an_infinite_derivative_that_eager_never_takes_does_no_harm():
+    def program(x, h):
+        total, h = h.sum(), h.abs()
+        for t in range(len(x)):
+            total = total + (h * x[t]).sum()
+            h = (h * (len(x) - 1 - t)).sqrt()  # of zero, in the last turn
+        return total
+
+    check_rolled(program, sequence(4, (4,)), sequence(6, (4,)))
+
+
+def test_an_operand_behind_an_unused_result_gets_no_gradient():
+    def program(x, w):
+        a, b = x[0] * 1, x[1] * 1
+        for row in x:
+            a, b = a.sin() + row, b * w
+        return a, b
+
+    def scenario(function):
+        x, w = sequence(5, (4,))()
+        function(x, w)[0].sum().backward()
+        return x.grad, w.grad
+
+    same(scenario, program)
+
+
+def test_a_loop_stores_only_the_rows_of_an_input_that_it_writes():
+    def program(x, out):
+        for t in range(len(x)):
+            out[t + 1] = out[t] * x[t]
+
+    (text,) = check_rolled(program, sequence(4, (9, 4), requires_grad=False), sequence(7, (9, 4), requires_grad=False))
+    assert "updated(" in text
+
+
+def test_a_write_shows_through_another_view_of_its_memory():
+    def program(x, u):
+        u = u * 1
+        inner, left = u[1:], u[:-1]
+        for row in x:
+            inner += left.sin() * row
+        return u
+
+    check_rolled(program, sequence(4, (5,), requires_grad=False), sequence(7, (5,), requires_grad=False))
+
+
+def test_a_row_of_the_tensor_that_a_loop_fills_is_saved_alone():
+    def program(x):
+        out = torch.ones_like(x)
+        for t in range(1, len(x)):
+            out[t] = out[t - 1].clone().sin() * x[t]
+        return out
+
+    forward, *_ = check_rolled(program, sequence(6), sequence(9))
+    assert not re.search(r"float32\[[^\]]*s\d+[^\]]*, s\d+, 4\]", forward), forward
+
+
+def test_a_loop_under_autocast_and_in_a_checkpoint():
+    def layer(x, w):
+        h = x[0].to(torch.bfloat16)
+        with torch.autocast("cpu"):
+            for row in x:
+                h = (h @ w).tanh() + row.to(torch.bfloat16)
+        return h.float()
+
+    program = lambda x, w: checkpoint(layer, x, w / 4, use_reentrant=False)
+    found, expected = (observe(each, sequence(5, (4, 4)))[1:] for each in (fast(program), program))
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
+
+
+def test_a_while_loop_that_never_runs_passes_gradients_on():
+    program = lambda x, w: torch.while_loop(lambda x: x.sum() > 9, lambda x: (x * w.sigmoid(),), (x,))
+    shifted = lambda shift: lambda: [(torch.randn(3) + shift).requires_grad_(), torch.randn(3, requires_grad=True)]
+
+    def scenario(function):
+        results = [(function(*given)[0], given) for given in (shifted(9)(), shifted(0)())]
+        return [torch.autograd.grad(y.square().sum(), given, materialize_grads=True) for y, given in results]
+
+    same(lambda function: scenario(plainly(program) if function is program else function), program)
+
+
+def test_batched_and_partial_passes_go_through_a_region():
+    def scenario(function):
+        h, xs, w = inputs(3)()
+        last = function(h, xs, w)[0]
+        batched = torch.autograd.grad(last, w, torch.randn(5, 2, 4), retain_graph=True, is_grads_batched=True)
+        return batched, torch.autograd.grad(last.sum(), h)
+
+    same(lambda function: scenario(plainly(recurrence) if function is recurrence else function), recurrence)

@@ -136,6 +136,10 @@ def stack_like(fakes: Fakes, count: Size, row: Tensor) -> Tensor:
     return blank(fakes, row, [count, *row.shape])
 
 
+def filled(builder: GraphBuilder, like: Tensor, value: float) -> Node:
+    return builder.call(aten.full.default, list(like.shape), value, dtype=like.dtype, device=like.device)
+
+
 # Loops
 
 

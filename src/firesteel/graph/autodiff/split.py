@@ -15,7 +15,7 @@ from firesteel.graph.autodiff.backward import BackwardCluster, BackwardPass
 from firesteel.graph.autodiff.min_cut import choose_saved
 from firesteel.graph.builder import GraphBuilder, ancestors, extract
 from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
-from firesteel.graph.functionalize.autograd_calls import Edge, TensorUse
+from firesteel.graph.functionalize.autograd_calls import AutogradCall, Edge, TensorUse
 from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.geometry import dense_order, is_dense
 from firesteel.graph.nodes import UnsupportedError, is_view, storage_owner
@@ -148,7 +148,7 @@ class Splitter:
             reentrant=reentrant,
             has_custom_op=any(call.is_custom for call in cluster.calls),
             has_gaps=not all(is_dense(tensor_of(node)) for node in cluster.gradients if node is not None),
-            is_separable=str(cluster.calls[0].op).startswith("aten._foreach_"),
+            reach=tuple(_reach(cluster.calls[0], slot) for slot in cluster.tangents),
         )
         recipe = _make_recipe(cluster, needed, self.derivation, saves, held)
         return SplitCluster(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(cluster))
@@ -259,6 +259,11 @@ def _reachability(cluster: BackwardCluster) -> tuple[list[tuple[int, ...]], tupl
         if all(mask & each != each for each in minimal):
             minimal.append(mask)
     return list(map(_set_bits, minimal)), _set_bits(of_reentrant_calls)
+
+
+def _reach(call: AutogradCall, slot: int) -> int:
+    """Each result of a foreach operator has operands of its own."""
+    return 1 << slot if str(call.op).startswith("aten._foreach_") else call.reach.get(slot, 1)
 
 
 def _set_bits(mask: int) -> tuple[int, ...]:

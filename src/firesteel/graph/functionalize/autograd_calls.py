@@ -71,6 +71,7 @@ class AutogradCall:
     result: Any = None
     results: list[TensorUse] = field(default_factory=list)
     saves: bool = False
+    reach: dict[int, int] = field(default_factory=dict)  # for a region: a mask of the operands behind each result
 
     @property
     def uses(self) -> list[TensorUse]:

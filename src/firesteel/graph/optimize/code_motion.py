@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from firesteel.graph.bodies import LoopEditor, Sweep, copy_nodes, has_own_sizes, sweep
+from firesteel.graph.bodies import LoopEditor, Sweep, copy_nodes, filled, has_own_sizes, sweep
 from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.geometry import equal, estimated_bytes, same_sizes, same_type, size_hint
 from firesteel.graph.nodes import can_fail, has_tag, is_view, op_name
@@ -275,10 +275,8 @@ class CodeMotion:
         return outer.call(node.target, self.total(operand(node)), *args, **kwargs)
 
     def _accumulated(self, node: Node, step: Callable[[Node], Node]) -> Node:
-        like = tensor_of(node)
-        zeros = self.outer.call(aten.full.default, list(like.shape), 0, dtype=like.dtype, device=like.device)
         self.inner.provenance = provenance_of(node)
-        carried = self.loop.carry(zeros)
+        carried = self.loop.carry(filled(self.outer, tensor_of(node), 0))
         self.loop.following[carried] = step(carried)
         return self.loop.final(carried)
 

@@ -71,7 +71,7 @@ class TracedBody:
             raise UnsupportedError("a body calls a custom autograd function")
         self.written = [at for at, each in self.inputs.items() if each.is_written]
         self.placeholders = [*filter(None, [self.index]), *(each.node for each in self.inputs.values()), *symbols]
-        self.derivatives: dict[tuple[int, ...], Any] = {}  # by the results that have gradients
+        self.cuts: dict[Any, Any] = {}  # its `CutBody` for each flow of gradients, which the nodes that run it share
 
     def _input(self, example: Any, requires_grad: bool) -> TracedInput:
         trace, position = self.trace, len(self.trace.inputs)

@@ -8,7 +8,9 @@ an unused result costs nothing, and saved tensors are freed cluster by cluster.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -55,7 +57,7 @@ class ClusterInfo(NamedTuple):
     reentrant: Sequence[int]  # the positions upstream to which a reentrant checkpoint leads
     has_custom_op: bool
     has_gaps: bool  # eager gives a gradient that is not dense
-    is_separable: bool  # each result has operands of its own, which get no gradient if it gets none
+    reach: Sequence[int]  # for each result, a mask of the operands behind it, which get no gradient if it gets none
 
 
 class CompiledCluster:
@@ -156,10 +158,15 @@ def _needs_eager(info: ClusterInfo, saved: Sequence[Tensor], gradients: Gradient
     return (
         autograd.in_anomaly_or_forward_mode()
         or (is_partial and (info.has_custom_op or not graph_is_retained()))
-        or (info.is_separable and any(gradient is None for gradient in gradients))
+        or (len(info.reach) > 1 and _leaves_out_an_operand(info.reach, gradients))
         or not all(gradient is None or is_ordinary(gradient) for gradient in gradients)
         or not all(saved[view].is_set_to(saved[tensor]) for view, tensor in info.alias_pairs.items())
     )
+
+
+def _leaves_out_an_operand(reach: Sequence[int], gradients: Gradients) -> bool:
+    reached = functools.reduce(operator.or_, (mask for mask, each in zip(reach, gradients) if each is not None), 0)
+    return any(mask & ~reached for mask in reach)
 
 
 def _check_as_saved(ctx: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, SideExit, WillRaise
 from firesteel.capture.interpreter.hash_tables import new_dict
 from firesteel.capture.interpreter.storage import new_list
-from firesteel.capture.interpreter.tracer import Outcome, models
+from firesteel.capture.interpreter.tracer import Outcome, models, polyfills
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
 from firesteel.capture.tensors.recording.op_recorder import number_argument
@@ -350,3 +350,26 @@ def _scan_by_doubling(combine_fn: Any, xs: Any, count: int) -> Any:
         xs = _map(lambda x, rest: torch.cat([x[:reach], rest]), xs, torch.vmap(combine_fn)(earlier, later))  # noqa: B023
         reach *= 2
     return _map(lambda x: x.contiguous(), xs)
+
+
+# A reproducer calls the regions themselves
+
+
+@polyfills(higher_order.loop)
+def loop(body: Any, count: int, carried: Any, invariants: Any, reverse: bool = False) -> tuple[Tensor, ...]:
+    def step(index: int, state: Any) -> tuple[Any, Any]:
+        results = body(index, *state, *invariants)
+        return results[: len(state)], results[len(state) :]
+
+    last, stacks = _repeat("loop", step, count, tuple(carried), reverse) if count > 0 else (carried, ())
+    return *last, *stacks
+
+
+@polyfills(higher_order.while_loop)
+def while_loop_with_invariants(test: Any, body: Any, carried: Any, invariants: Any) -> tuple[Tensor, ...]:
+    more, step = lambda *state: test(*state, *invariants)[0], lambda *state: body(*state, *invariants)
+    return _while_region(more, step, tuple(carried))
+
+
+polyfills(higher_order.call)(higher_order.reference_of(higher_order.call))
+models(higher_order.cond)(cond)
