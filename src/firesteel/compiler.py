@@ -27,6 +27,7 @@ from firesteel.runtime.dispatch import Site
 from firesteel.runtime.segment import Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
 from firesteel.support.interrupts import synchronous
+from firesteel.torch_api.functorch import transforms_set_aside
 
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.exits import RetraceState
@@ -53,7 +54,7 @@ class Compiler:
             return Segment.fallback()
         try:
             # Compiling makes many lasting objects, which would set off collections of all of torch's to no gain.
-            with events.compiling(self.name, site.chain, site.compiled), collector_paused():
+            with events.compiling(self.name, site.chain, site.compiled), collector_paused(), transforms_set_aside():
                 segment = self._load_or_compile(site, inputs)
                 if segment.exit and segment.exit.why and not segment.exit.should_raise:
                     self.report_break(segment.exit.why)

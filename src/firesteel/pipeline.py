@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.segments import Captured, capture
+from firesteel.capture.tensors.recording.tensor_tracer import refusal_under_transform
 from firesteel.graph.functionalize.trace import find_mutations, functionalize
 from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, optimize, partition
 from firesteel.graph.nodes import UnsupportedError, format_graph
@@ -25,7 +26,7 @@ from firesteel.graph.optimize.order import joint_passes, late_passes
 from firesteel.graph.optimize.quantization import name_weights
 from firesteel.graph.optimize.rewrite import Edit
 from firesteel.graph.regions.recorder import RegionRecorder
-from firesteel.graph.wrapper.to_python import print_wrapper
+from firesteel.graph.wrapper.to_python import print_compile, print_wrapper
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.platform import Image
@@ -34,8 +35,11 @@ from firesteel.report import events
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, CompiledGraph, Run
+from firesteel.runtime.autograd.transformed import Transformable
+from firesteel.runtime.cache.references import digest
 from firesteel.runtime.segment import Place
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
+from firesteel.support.fx_nodes import outputs_of
 from firesteel.support.records import record
 from firesteel.support.source import SourceWriter
 from firesteel.support.tested import Shortcut, is_tested
@@ -80,6 +84,8 @@ def compile_graph(captured: fx.GraphModule, examples: list[Any], options: Option
     """Compile a torch-level graph, under the grad and autocast modes that it starts in."""
     if callable(options.backend):
         return _with_users_backend(options.backend, captured, examples, options.mode)
+    if captured.meta.get("transformed"):
+        return _under_transforms(captured, examples, options)
     if options.backend != "eager":
         try:
             return build(prepare(captured, examples, options)).load()
@@ -208,6 +214,19 @@ def _with_users_backend(
     if not callable(run):
         raise TypeError(f"a back end must return a callable, and {backend!r} returned {run!r}")
     return CompiledGraph(with_backups(run, mutations.written, mutations.streams), None, frozenset(mutations.written))
+
+
+def _under_transforms(captured: fx.GraphModule, examples: list[Any], options: Options) -> CompiledGraph:
+    """Emit code that compiles a graph later, together with the transforms that it is called under."""
+    mutations = find_mutations(captured, examples)
+    if mutations.written or mutations.streams:
+        raise refusal_under_transform("writes to an argument, or draws random numbers")
+    part, writer = aten.compile_captured(captured), SourceWriter()
+    separable = all(len(node.users) == 1 for node in outputs_of(captured.graph))
+    operands = f"captured, 'graph {digest(part.source)[:8]}', {print_compile(writer, options)}, {separable}"
+    text = f"run = {writer.format(Transformable)}({operands})\n"
+    artifact = Artifact(writer.header() + text, parts={"captured": part}, live=writer.live)
+    return CompiledGraph(artifact.load(), artifact)
 
 
 def captured_transaction(

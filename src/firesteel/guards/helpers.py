@@ -17,15 +17,14 @@ import torch
 from firesteel.support.interrupts import synchronous, unless_interrupted
 from firesteel.support.markers import Marker
 from firesteel.torch_api import unsafe
+from firesteel.torch_api.functorch import in_users_dual_level, is_transformed
 from firesteel.torch_api.overrides import set_aside
 from firesteel.torch_api.tracing import (
     attention_order,
     default_device_mode,
     dispatch_mode_count,
-    forward_ad,
     function_mode_count,
     jit_is_tracing,
-    transforms_active,
 )
 
 NULL = Marker.NULL
@@ -74,19 +73,22 @@ def write_field(obj: object, name: str, value: object) -> None:
 # torch's state
 
 
+TRANSFORM = "a torch.func transform"
+
+
 def interceptor() -> str | tuple[torch.device | None, int] | None:
     """Return what else sees each operator on this thread, or None.
 
-    That is a description if it cannot be traced, and otherwise the default device and how many modes are set aside.
+    That is a description, or else the default device and how many modes are set aside.
     """
     if dispatch_mode_count():
         return "a TorchDispatchMode"
-    if transforms_active():
-        return "a torch.func transform"
     if jit_is_tracing():
         return "torch.jit.trace"
-    if forward_ad._current_level >= 0:
+    if in_users_dual_level():
         return "forward-mode autograd"
+    if is_transformed():
+        return "a TorchFunctionMode" if function_mode_count() or set_aside.modes else TRANSFORM
     if function_mode_count():
         return (device, len(set_aside.modes)) if (device := default_device_mode()) else "a TorchFunctionMode"
     return (None, len(set_aside.modes)) if set_aside.modes else None

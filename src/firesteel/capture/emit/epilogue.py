@@ -211,6 +211,8 @@ def rehearsal_of(
 
 
 def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequence[Listing]) -> str | None:
+    if writer.tracer.graph.modes.follows_transforms:
+        return "it runs under a torch.func transform"
     for callee in (callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType):
         module, name = str(callee.__module__), callee.__code__.co_qualname
         is_control_flow = module.startswith("torch._higher_order_ops")

@@ -23,7 +23,7 @@ from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import change_modes
 
 _RECORDS = (CustomBackward, Recipe, Ref, TensorLayout, ShellSpec, Tap)  # printed as calls of their classes
-# What a derivative that is compiled on demand takes over from the user's options.
+# What is compiled on demand takes these of the user's options.
 _INHERITED = ("mode", "dtype", "passes", "verify", "rtol", "atol", "debug_dir", "save_tensors")
 
 
@@ -41,6 +41,12 @@ def _nested(artifacts: Iterable[Artifact]) -> list[Artifact]:
     return [each for artifact in artifacts for each in (artifact, *_nested(artifact.parts.values()))]
 
 
+def print_compile(writer: SourceWriter, options: Options) -> str:
+    """Return an expression for `firesteel.compile` with the user's options, for code that compiles more on demand."""
+    settings = writer.arguments((), {name: getattr(options, name) for name in _INHERITED})
+    return f"lambda function, **more: firesteel.compile(function, {settings}, **more)"
+
+
 def _print_derivative(cluster: ir.WrappedCluster, options: Options) -> Artifact:
     """Return code that makes a `Derivative`. Its recipe is long and seldom needed, so Python compiles it only then."""
     printer, outer = _ValuePrinter(), SourceWriter()
@@ -48,10 +54,8 @@ def _print_derivative(cluster: ir.WrappedCluster, options: Options) -> Artifact:
     recipe = printer.header() + body
     bodies = _nested(printer.parts.values())
     key = digest((recipe, [each.source for each in bodies]))
-    compile = "None"
-    if not (printer.live or any(each.live or each.constants for each in bodies) or cluster.info.has_custom_op):
-        settings = outer.arguments((), {name: getattr(options, name) for name in _INHERITED})
-        compile = f"lambda function, **more: firesteel.compile(function, {settings}, **more)"
+    is_opaque = printer.live or any(each.live or each.constants for each in bodies) or cluster.info.has_custom_op
+    compile = "None" if is_opaque else print_compile(outer, options)
     operands = f"{outer.format(lazy_run)}({recipe!r}, globals()), {key!r}, {compile}"
     text = f"run = {outer.format(Derivative)}({operands})\n"
     return Artifact(outer.header() + text, printer.constants, printer.parts, printer.live | outer.live)

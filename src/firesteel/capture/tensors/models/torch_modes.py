@@ -86,6 +86,12 @@ models(
 )(run_in_cpython)
 
 
+@models(tracing.transforms_active)
+def transforms_active(tracer: TorchTracer) -> Value:
+    tracer.graph.modes.require_plain_dispatch()
+    return Const(bool(tracer.graph.transform_levels))
+
+
 @models(torch.get_default_device)
 def default_device(tracer: TorchTracer) -> Value:
     device = tracer.graph.modes.default_device
@@ -95,7 +101,7 @@ def default_device(tracer: TorchTracer) -> Value:
 _WHEN_NOTHING_INTERCEPTS = {
     tracing.jit_tracing_state: None,
     tracing.dispatch_mode_count: 0,
-    **dict.fromkeys([tracing.jit_is_tracing, torch.jit.is_tracing, tracing.transforms_active], False),
+    **dict.fromkeys([tracing.jit_is_tracing, torch.jit.is_tracing], False),
 }
 
 

@@ -39,8 +39,9 @@ class GraphInput:
 
 
 class GraphInputs:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, *, may_be_wrapped: bool) -> None:
         self.tracer = tracer
+        self.may_be_wrapped = may_be_wrapped  # by the transforms of `torch.func`
         self.env = tracer.env
         self.fakes = InputFakes()
         self.cache = CallCache(self.fakes.mode, tracer.retrace)
@@ -129,7 +130,7 @@ class GraphInputs:
             if kind:
                 self.env.guard(guard())
                 raise GraphBreak(f"an operation on a {kind} tensor", "Only dense tensors are compiled.")
-        if not has_memory(real):
+        if not (self.may_be_wrapped or has_memory(real)):
             self.env.guard(Truth(self.env.refer_to(has_memory).call(source), False))
             raise RunInCPython
 

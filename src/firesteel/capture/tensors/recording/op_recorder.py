@@ -20,6 +20,7 @@ from firesteel.capture.tensors.recording.graph_inputs import GraphInputs
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.traced_modes import TracedModes
 from firesteel.capture.tensors.recording.traced_overrides import TracedOverrides
+from firesteel.guards.helpers import TRANSFORM, interceptor
 from firesteel.process.quiet import quiet
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
@@ -53,12 +54,17 @@ class OpRecorder:
         self.preconditions: list[Callable[[Sequence[Symbolic]], None]] = []
         self.postconditions: list[Callable[[], None]] = []
         self.watched: set[AliasSet] = set()  # the memory whose later use a precondition looks at
+        options = tracer.retrace.options
+        if interceptor() == TRANSFORM and options.backend in (None, "firesteel") and not options.freeze:
+            self.modes.initial(interceptor)
+            self.modes.follows_transforms = self.has_transforms = True
+            self.transform_levels = 1
 
     @cached_property
     def inputs(self) -> GraphInputs:
         """The inputs are set up at the first tensor operation, so that other segments need no guard on modes."""
         self.modes.require_plain_dispatch()
-        return GraphInputs(self.tracer)
+        return GraphInputs(self.tracer, may_be_wrapped=self.modes.follows_transforms)
 
     @property
     def has_inputs(self) -> bool:

@@ -30,6 +30,7 @@ from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.cpu.binding import have_memory
 from firesteel.runtime.ops.transforms import autograd_grad, require_gradients
 from firesteel.support.strides import last_offset
+from firesteel.torch_api.autograd import any_autocast_enabled
 from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import SETTINGS
 
@@ -86,7 +87,12 @@ class TensorRecorder(OpRecorder):
             ops.insert(0, RecordedOp(require_gradients, tracked, {}, None, ops[0].stack))
 
         def compile_with(options: Options) -> CompiledGraph:
-            return backend(build_graph(placeholders, *outline(ops, results, options)), reals, options)
+            module = build_graph(placeholders, *outline(ops, results, options))
+            module.meta["transformed"] = self.modes.follows_transforms
+            return backend(module, reals, options)
+
+        if self.modes.follows_transforms:
+            self._require_transformable(ops, results, tensors)
 
         eager = dataclasses.replace(options, backend="eager", quantize=None, exclude=())
         compiled = compile_with(eager if self.needs_eager else options)
@@ -101,6 +107,16 @@ class TensorRecorder(OpRecorder):
             postcondition()
         return GraphCall(compiled, [inputs.all[op].source for op in placeholders])
 
+    def _require_transformable(self, ops: list[RecordedOp], results: list[RecordedOp], given: list[RecordedOp]) -> None:
+        """A graph under transforms is called in several ways, so it must do no more than compute new tensors."""
+        fakes = [op.example for op in results]
+        owners = [self.inputs.cache.aliases(each) for each in fakes if isinstance(each, torch.Tensor)]
+        taken = {self.inputs.cache.aliases(op.example) for op in given}
+        if len(set(owners) - taken) < len(fakes):
+            raise refusal_under_transform("gives a number, or a view of an argument or of another result")
+        if any(map(self.modes.is_change, ops)) or self.modes.initial(any_autocast_enabled) or self.hooked:
+            raise refusal_under_transform("uses autocast, a hook or a change of grad mode")
+
     def _escapes(self, op: RecordedOp, results: list[RecordedOp]) -> bool:
         """Tell whether the program can reach a confined value after the graph. A leaf's views lead to it."""
         if not isinstance(op.example, torch.Tensor):
@@ -114,6 +130,11 @@ class TensorRecorder(OpRecorder):
         """Add the guards on input metadata and size relations. Call it last, when no more can be assumed."""
         if self.has_inputs:
             _guard_inputs(self.inputs)
+
+
+def refusal_under_transform(cause: str) -> RunEagerly:
+    reason = f"a torch.func transform is active around compiled code that {cause}"
+    return RunEagerly(reason, "Compile the transformed function instead, as in `compile(vmap(f))`.")
 
 
 class TorchTracer(Interpreter):
@@ -162,14 +183,15 @@ def _guard_inputs(inputs: GraphInputs) -> None:
                 env.constant(env.known(given.real, given.source))
         elif ops and relation.free_symbols.isdisjoint(inputs.indices):  # a loop's count answers for those
             env.guard(Truth(inputs.source_of_expression(relation)), cause=ops[-1].stack)
-    if on_gpu := [op for op in inputs.tensors.values() if inputs.all[op].real.is_cuda]:
+    on_gpu = [op for op in inputs.tensors.values() if inputs.all[op].real.is_cuda]
+    if on_gpu and not inputs.may_be_wrapped:
         listed = tuple_source(inputs.all[op].source for op in on_gpu)
         env.guard(Truth(env.refer_to(have_memory).call(listed)), cause=on_gpu[0].stack)
 
 
 def tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
     real, source = given.real, given.source
-    if _are_static([*given.sizes, *given.strides]):
+    if _are_static([*given.sizes, *given.strides]) and not inputs.may_be_wrapped:
         yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
     else:
         sizes, strides = _tuple(inputs, given.sizes), _tuple(inputs, given.strides)

@@ -60,6 +60,7 @@ class TracedModes:
         self._record = record
         self.changed: dict[tuple[Any, ...], Any] = {}  # (reader, *its arguments) -> what the program set
         self.deeper = 0  # autocast blocks entered, less those left
+        self.follows_transforms = False  # the segment is compiled for the transforms that are active around it
         self._initial: dict[tuple[Any, ...], Any] = {}
 
     def initial(self, reader: Callable[..., Any], *args: Any) -> Any:
@@ -114,10 +115,10 @@ class TracedModes:
 
     def _function_modes(self) -> tuple[torch.device | None, int]:
         self.require_plain_dispatch()
-        return self.initial(helpers.interceptor) or (None, 0)
+        return (None, 0) if self.follows_transforms else self.initial(helpers.interceptor) or (None, 0)
 
     def require_plain_dispatch(self) -> None:
-        if isinstance(found := self.initial(helpers.interceptor), str):
+        if isinstance(found := self.initial(helpers.interceptor), str) and not self.follows_transforms:
             raise RunEagerly(f"{found} is active, and must see each operator", "Call the compiled code outside it.")
 
     def guard_modes(self) -> None:
