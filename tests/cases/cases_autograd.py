@@ -198,3 +198,10 @@ def case_checkpoint_that_does_not_keep_the_random_state(compile):
         x = leaf(12)
         seen.append((torch.autograd.grad(f(x), x), torch.rand(2)))
     return seen
+
+
+def case_jacobian_for_each_sample_is_one_graph(compile):
+    """The Jacobian of a small network for each sample of a batch is captured whole."""
+    w = torch.randn(3, 4)
+    f = compile(torch.vmap(torch.func.jacrev(lambda x: (x @ w).tanh())), fullgraph=True)
+    return [f(torch.randn(5, 3)) for _ in CALLS]

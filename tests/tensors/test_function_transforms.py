@@ -1,4 +1,4 @@
-"""`vmap` and `grad` are traced. What cannot be runs eagerly, between compiled code."""
+"""The transforms of `torch.func`, inside compiled code and around it. What cannot be traced runs eagerly."""
 
 import pytest
 import torch
@@ -7,9 +7,10 @@ from tensor_harness import agree, agree_on, one_graph
 from torch import nn
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.associative_scan import associative_scan
-from torch.func import functional_call, grad, grad_and_value, vmap
+from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
 
 import firesteel
+from firesteel.support.trees import leaves
 
 layer = nn.Linear(4, 2)
 
@@ -32,7 +33,33 @@ def with_auxiliaries(x, w):
         return grad_and_value(function, (1, 0), has_aux=True)(x, w, scale=2), grad(function, has_aux=True)(x, w, 3)
 
 
+def pullback_used_twice(x, w):
+    y, pull, total = vjp(lambda d, w: ({"y": F.dropout(d["x"] @ w)}, w.sum()), {"x": x}, w, has_aux=True)
+    return pull(y), vmap(pull)({"y": torch.stack([x, -x])}), total
+
+
+def linearized(x, w):
+    y, push = linearize(lambda x: (x @ w).sin(), x)
+    return y, push(x), push(y)
+
+
+def tangents_of_views(x, w):
+    def function(x):
+        y = x.t().clone()
+        y[0] += x[:, 1].abs()
+        return y[1:], x.detach() * 2, x[0].sign()
+
+    return jvp(function, (w[1:],), (w[:, :3].t(),))
+
+
 PROGRAMS = {
+    "hessians": lambda x, w: vmap(hessian(lambda row: (row @ w).tanh().sum()))(x),
+    "chunks": lambda x, w: jacrev(lambda a, b: ((a @ b).sin(), a * 2), (0, 1), chunk_size=5)(x[0], w),
+    "pytrees": lambda x, w: jacfwd(lambda pair: ({"y": pair[0] @ pair[1]}, pair[0] * 2), has_aux=True)([x[0], w]),
+    "same draws": lambda x, w: vmap(lambda row: row + torch.rand(4), randomness="same", chunk_size=2)(x),
+    "pullback": pullback_used_twice,
+    "linearize": linearized,
+    "views": tangents_of_views,
     "dimensions": lambda x, w: vmap(lambda a, b: (a * b.sum(), a @ x), in_dims=(1, 0), out_dims=(0, 1))(x, w),
     "structure": lambda x, w: vmap(lambda d, k: {"y": d["a"].dot(w[0]) * k}, in_dims=(0, None))({"a": x}, 3),
     "random": lambda x, w: vmap(F.dropout, randomness="different")(x),
@@ -43,9 +70,84 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")  # from torch's own `linearize`
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_is_one_graph(program):
     one_graph(program, torch.randn(3, 4), torch.randn(4, 4))
+    assert firesteel.stats()["kernels"] and not firesteel.stats()["graphs_run_as_captured"]
+
+
+def test_zero_tangents_and_bases_meet_infinities_as_in_eager():
+    def program(x, w):
+        return jacfwd(lambda x: x @ w)(x), jvp(lambda x: x * w[0] + x @ w, (x,), (torch.ones(3),))
+
+    x, w = torch.randn(3), torch.randn(3, 3)
+    hard_x, hard_w = x.clone(), w.clone()
+    hard_x[0] = hard_w[1, 0] = torch.inf
+    assert agree_on(program, (x, w), (hard_x, w), (x, hard_w), fullgraph=True)["graphs"] == 1
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda *_: None)
+    jvp = staticmethod(lambda ctx, tangent: tangent * 3)
+    generate_vmap_rule = True
+
+
+REFUSED = {
+    "jacfwd` is not compiled, since the rules of the custom function `Doubled`": jacfwd(Doubled.apply),
+    "jacrev` is not compiled, since a branch depends on the data": jacrev(lambda x: x if x.sum() > 0 else -x),
+    "grad` is not compiled, since its function writes to": grad(lambda x: x.detach().mul_(1).sum() + x.sum()),
+    "the function that `torch.func.vjp` gives outlives": lambda x: ((pair := vjp(torch.sin, x)), print(), pair[1](x))[
+        2
+    ],
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_a_break_names_the_transform_and_the_cause(words):
+    with pytest.raises(firesteel.GraphBreakError, match=words):
+        firesteel.compile(REFUSED[words], fullgraph=True)(torch.ones(3))
+    assert agree_on(REFUSED[words], (torch.randn(3),))["graph_breaks"]
+
+
+AROUND = {
+    "vmap": lambda f, x: vmap(f, 1)(x.t()),
+    "hessian": lambda f, x: hessian(lambda row: f(row)[0])(x[0]),
+    "forward twice": lambda f, x: jacfwd(jacfwd(f))(x[0]),
+    "reverse twice": lambda f, x: grad(lambda row: grad(lambda row: f(row)[0].sum())(row).square().sum())(x[0]),
+}
+
+
+@pytest.mark.parametrize("transformed", AROUND.values(), ids=AROUND)
+def test_a_transform_around_compiled_code_is_compiled(transformed):
+    def scenario(compile):
+        weight = torch.randn(4, 2, requires_grad=True)
+        fast = compile(lambda row: ((row @ weight).tanh(), weight * 2))
+        results = [transformed(fast, torch.randn(3, 4)) for _ in range(2)]
+        return results, torch.autograd.grad(next(leaves(results[1], torch.Tensor)).sum(), weight)
+
+    counts = agree(scenario, fullgraph=True)
+    assert counts["kernels"] and not counts["reruns"] and not counts["graphs_run_as_captured"]
+
+
+def test_around_compiled_code_a_result_is_batched_and_differentiable_only_as_in_eager():
+    def scenario(compile):
+        fast = compile(lambda x, scale, unused: (x.sin(), scale * 2, unused + 1))
+
+        def outer(x):
+            wave, scale, _ = fast(x, torch.ones(()), x.sqrt())  # a gradient of 0 there would become NaN
+            assert not scale.requires_grad
+            return (wave * scale.item()).sum()
+
+        return vmap(grad(outer))(torch.zeros(2, 3))
+
+    assert agree(scenario, fullgraph=True)["kernels"]
+
+
+def test_compiled_code_that_draws_runs_eagerly_under_a_transform():
+    counts = agree(lambda compile: vmap(compile(lambda x: F.dropout(x) * 2), randomness="different")(torch.ones(4, 8)))
+    assert counts["graph_breaks"] == 1
 
 
 def test_autograd_goes_through_transforms_at_any_batch_size():

@@ -30,6 +30,7 @@ from firesteel.torch_api.functorch import tree_flatten, tree_unflatten
 
 FALSE = Const(False)
 _EAGER_HINT = "The transform runs eagerly, between compiled code."
+_SINCE = " is not compiled, since "  # of nested transforms, only the outermost is named
 _TRANSFORMS: dict[str, Model] = {}
 
 
@@ -61,8 +62,8 @@ def _transform(private_name: str, name: str) -> Callable[[Model], Model]:
             except (WillRaise, RunEagerly):
                 raise
             except SideExit as stop:
-                cause = stop.reason or "this call must run on real tensors"
-                raise side_exit(f"{title} is not compiled, since {cause}", stop.hint or _EAGER_HINT) from None
+                cause = stop.reason.rpartition(_SINCE)[2] or "this call must run on real tensors"
+                raise side_exit(f"{title}{_SINCE}{cause}", stop.hint or _EAGER_HINT) from None
 
         _TRANSFORMS[private_name] = run
         return model

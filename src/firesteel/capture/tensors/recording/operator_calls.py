@@ -111,7 +111,7 @@ def record(
     if isinstance(result, torch.Tensor) and result.layout is not torch.strided:
         raise GraphBreak("an operation gives a tensor that is not dense", "Only dense tensors are compiled.")
     op = tracer.graph.add(_target(function), positional, named, result)
-    if _is_new_leaf(result, operands):
+    if _is_new_leaf(result, operands, named):
         confine_leaf(tracer, op)
     tracer.graph.modes.after_operator(stem, op)
     return tracer.graph.value_of(op, operands.tensors)
@@ -218,11 +218,12 @@ def _diagnose(tracer: TorchTracer, name: str, error: Exception, operands: OpArgu
     return WillRaise(f"`{name}` fails: {_first_line(error)}")
 
 
-def _is_new_leaf(result: Any, operands: OpArguments) -> bool:
+def _is_new_leaf(result: Any, operands: OpArguments, kwargs: Mapping[str, Any]) -> bool:
     if not isinstance(result, torch.Tensor) or not result.requires_grad:
         return False
+    inherits = any(op.example.requires_grad for op in operands.ops) and not kwargs.get("requires_grad")
     # `is_leaf` comes last: it raises for a view of a parameter that was made and written under `no_grad`.
-    return not any(op.example.requires_grad for op in operands.ops) and result.is_leaf
+    return not inherits and result.is_leaf
 
 
 def confine_leaf(tracer: TorchTracer, op: RecordedOp) -> None:
