@@ -69,6 +69,18 @@ def test_products_of_codes(form):
     assert kinds_of(layer, *calls, freeze=True) == {"quantized matmul"}
 
 
+def test_a_frozen_weight_is_packed_by_its_values():
+    layer = Layer(
+        FORMS["both sides"], codes=codes(24, 64) // 16, scales=torch.rand(24, 2, 1), zeros=codes(24, 2, 1) * 0
+    )
+    explain, inputs = firesteel.explain(layer, freeze=True), (torch.randn(5, 64) * 9, codes(5, 64))
+    for bits in (4, 8):
+        explanation = explain(*inputs)
+        torch.testing.assert_close(explanation.result, layer(*inputs), rtol=1e-4, atol=0.05)
+        assert any(f"bits={bits}" in kernel.code for kernel in explanation.kernels)
+        layer.codes[3, 40], layer.zeros[2] = 8, 1
+
+
 def test_scales_that_change_along_the_sum_are_left_alone():
     layer = Layer(lambda w, x: x @ (w.codes.float() * w.scales).t(), codes=codes(24, 64), scales=torch.rand(64))
     assert kinds_of(layer, [torch.randn(5, 64)]) == {"matmul"}

@@ -16,7 +16,7 @@ from firesteel.graph.optimize.code_motion import move_code_out_of_loops
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
 from firesteel.graph.optimize.precision import compute_in
-from firesteel.graph.optimize.prequantized import find_quantized_products
+from firesteel.graph.optimize.prequantized import find_quantized_products, specialize_frozen_products
 from firesteel.graph.optimize.products import simplify_products
 from firesteel.graph.optimize.quantization import quantize
 from firesteel.graph.optimize.regions import in_bodies, prune_regions, rewrite_bodies
@@ -68,6 +68,7 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
     edits += [("move_code_out_of_loops", move_code_out_of_loops)] if dtype is not None else []  # the weights' casts
     if weights:
         edits.append(("freeze", lambda builder: freeze(builder, weights)))
+        edits.append(("frozen_products", specialize_frozen_products))
         edits.append(("attention_operands", simplify_attention_operands))
     if options.quantize:
         edits.append(("quantize", lambda builder: quantize(builder, options)))

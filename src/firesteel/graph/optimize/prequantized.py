@@ -6,7 +6,7 @@ points are kept, so only the rounding of sums changes. `_int_mm` and `_weight_in
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,11 @@ from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, is_contiguous, same_sizes
-from firesteel.graph.optimize.rewrite import NewCall, RuleSet
+from firesteel.graph.nodes import storage_owner
+from firesteel.graph.optimize.freezing import decide, fold_constants
+from firesteel.graph.optimize.rewrite import NewCall, RuleSet, build, replace
 from firesteel.graph.optimize.simplify import eliminate_dead_code
-from firesteel.runtime.ops.quantized import quantized_mm
+from firesteel.runtime.ops.quantized import dequantize, fewest_bits, is_all_zero, quantized_mm
 from firesteel.support.fx_nodes import args_of, is_tensor, operand, tensor_of
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.packed_weights import nibble_layout, unpack_nibbles
@@ -48,10 +50,11 @@ class Dequantized(NamedTuple):
         """Return the codes, scales and zeros as `quantized_mm` takes them."""
         blocks = [*tensor_of(self.codes).shape[:-1], 1]
 
-        def per_group(node: Node | None) -> NewCall | None:
-            return node and NewCall(lambda each: each.expand(blocks).reshape(rows, depth // self.group).float(), node)
+        def per_group(factor: Tensor) -> Tensor:
+            return factor.expand(blocks).reshape(rows, depth // self.group).float()
 
-        return NewCall(Tensor.reshape, self.codes, [rows, depth]), per_group(self.scales), per_group(self.zeros)
+        scales, zeros = (NewCall(per_group, node) if node else None for node in (self.scales, self.zeros))
+        return NewCall(Tensor.reshape, self.codes, [rows, depth]), scales, zeros
 
 
 def _dequantized(matrix: Node) -> Dequantized | None:
@@ -154,3 +157,30 @@ def drop_unsigned_shift(node: Node) -> NewCall | None:
                     ):
                         return NewCall(aten._int_mm.default, operand(wide), weight)
     return None
+
+
+def specialize_frozen_products(builder: GraphBuilder) -> None:
+    """Use what only a weight's values tell: that its codes fit in 4 bits, that it has no zero points, and its sums."""
+    candidates = builder.graph.find_nodes(op="call_function", target=quantized_mm)
+    frozen = [node for node in candidates if all(map(_is_constant, (*node.args[2:], node.kwargs.get("zeros"))))]
+    for node in frozen:
+        x, x_scales, codes, scales = args_of(node)
+        zeros: Any = node.kwargs.get("zeros")
+        if zeros and decide(builder, is_all_zero, zeros):
+            zeros = None
+        bits = decide(builder, fewest_bits, codes)
+        product = NewCall(quantized_mm, x, x_scales, codes, scales, bits=bits, zeros=zeros)
+        if x_zeros := node.kwargs.get("x_zeros"):
+            product = NewCall(_less_zero_points, product, x_scales, x_zeros, codes, scales, zeros)
+        replace(builder, node, build(builder, node, product))
+    if frozen:
+        eliminate_dead_code(builder)
+        fold_constants(builder)
+
+
+def _is_constant(argument: object) -> bool:
+    return not isinstance(argument, Node) or storage_owner(argument).op == "get_attr"
+
+
+def _less_zero_points(product: Tensor, x_scales: Tensor, x_zeros: Tensor, *weight: Any) -> Tensor:
+    return product - (x_scales * x_zeros) * dequantize(*weight).sum(1)

@@ -117,3 +117,12 @@ def dequantize(
     groups = scales.shape[-1]
     values = codes.to(dtype).unflatten(-1, (groups, codes.shape[-1] // groups))
     return (values if zeros is None else values - zeros[..., None]).mul_(scales[..., None]).flatten(-2)
+
+
+def fewest_bits(codes: Tensor) -> int:
+    least, greatest = codes.aminmax()
+    return 4 if least >= -8 and greatest <= 7 else 8
+
+
+def is_all_zero(zeros: Tensor) -> bool:
+    return not zeros.any()

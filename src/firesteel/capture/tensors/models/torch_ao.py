@@ -64,7 +64,7 @@ def _integer_linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | No
     zero = (-least / step).round().float()
     scale = step.clamp(min=SMALLEST_SCALE).float()
     centred = ((rows * scale.reciprocal() + zero).round().clamp(min=0) - zero).clamp(max=GREATEST_CODE).to(torch.int8)
-    sums = torch._int_mm(centred, codes.t())
+    sums = torch.ops.aten._int_mm(centred, codes.t())
     if zeros is not None:
         sums = sums - centred.sum(1, keepdim=True, dtype=torch.int32) * zeros
     result = sums.float() * (scale * scales)
