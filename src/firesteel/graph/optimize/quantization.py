@@ -1,7 +1,7 @@
 """`quantize=`: chooses a type for each layer of a frozen graph, and rewrites the layer to multiply codes.
 
 What happens to a weight is written as calls on it, which freezing then folds. `docs/internals/quantization.md` has the
-measurements behind each choice.
+reasons for each choice.
 """
 
 from __future__ import annotations
@@ -51,17 +51,17 @@ def quantize(builder: GraphBuilder, options: Options) -> None:
     wider = _sensitive(candidates, head) if options.quantize == "int4" else {}
     bits: dict[Node, int] = {}
     decisions: dict[Hashable, tuple[int | None, float | None]] = {}
-    rows = [_row(layer, None, None, kept[layer.node]) for layer in layers if layer.node in kept]
+    rows = {layer.node: _row(layer, None, None, kept[layer.node]) for layer in layers if layer.node in kept}
     for layer in candidates:
         least = 4 if options.quantize == "int4" and layer.node not in wider else 8
         if (key := (weight_key(layer), least)) not in decisions:
             decisions[key] = _assess(builder, layer, least)
         needed, error = decisions[key]
         suffers = f"its error in {'int4' if needed else 'int8'} is too large"
-        rows.append(_row(layer, needed, error, wider.get(layer.node, "") if needed == least else suffers))
+        rows[layer.node] = _row(layer, needed, error, wider.get(layer.node, "") if needed == least else suffers)
         if needed:
             bits[layer.node] = needed
-    events.layers_quantized([*rows, *_unread(builder, layers)])
+    events.layers_quantized([*(rows[layer.node] for layer in layers), *_unread(builder, layers)])
 
     rewriter = Rewriter(builder)
     for family in _families([layer for layer in candidates if layer.node in bits]):
