@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import re
 
 import pytest
@@ -16,6 +15,7 @@ from rolled_programs import ROLLED, UNROLLED
 from torch.utils._pytree import tree_leaves
 
 import firesteel
+from firesteel.report import logs
 
 QUICK = {"a_generator", "indexed_and_sliced", "objects_and_closures", "first_and_last_turn", "updates_in_place"}
 QUICK |= {"a_list_that_is_returned", "a_carried_float", "nested", "returns_to_go", "writes_the_last_item"}
@@ -37,12 +37,6 @@ def operands(length, *, gradients=False):
 def gradients_of(result, inputs):
     outputs = [each for each in tree_leaves(result) if torch.is_tensor(each) and each.requires_grad]
     return torch.autograd.grad(sum(each.sin().sum() for each in outputs), inputs) if outputs else ()
-
-
-@pytest.fixture
-def hints(caplog):
-    with caplog.at_level(logging.INFO, logger="firesteel.perf_hints"):
-        yield caplog
 
 
 @pytest.mark.parametrize("name", each_of(ROLLED))
@@ -71,12 +65,13 @@ def test_native_code_and_its_gradients(name):
 
 
 @pytest.mark.parametrize("name", each_of(UNROLLED))
-def test_a_loop_whose_turns_differ_is_unrolled_with_a_hint(name, hints):
+def test_a_loop_whose_turns_differ_is_unrolled_with_a_hint(name):
     program, reason = UNROLLED[name]
     graphs = Graphs()
-    same(graphs.compile(program, fullgraph=True)(*operands(7)), program(*operands(7)))
+    with logs.captured("perf_hints") as hints:
+        same(graphs.compile(program, fullgraph=True)(*operands(7)), program(*operands(7)))
     assert "loop" not in graphs.operators
-    assert re.search(rf"The loop at rolled_programs.py:\d+ in {name} is unrolled, since .*{reason}", hints.text)
+    assert re.search(rf"The loop at rolled_programs.py:\d+ in {name} is unrolled, since .*{reason}", hints[0])
 
 
 @pytest.mark.parametrize("name", each_of(RECURRENCES))
@@ -128,10 +123,10 @@ def test_an_error_in_a_late_turn_comes_after_the_earlier_turns_effects():
         for t in range(len(places)):
             out[t] = table[places[t]] + out[t - 1]
 
-    fast, table, places = firesteel.compile(program), torch.arange(4.0), torch.arange(50) % 4
-    fast(table, places, torch.zeros(50))
+    fast, table, places = firesteel.compile(program), torch.arange(4.0), torch.arange(150) % 4
+    fast(table, places, torch.zeros(150))
     places[40] = 9
-    got, want = torch.zeros(2, 50)
+    got, want = torch.zeros(2, 150)
     for function, out in ((fast, got), (program, want)):
         with pytest.raises(IndexError):
             function(table, places, out)
@@ -162,7 +157,7 @@ def test_a_list_and_the_index_survive_a_graph_break_after_the_loop():
         h += t
         return states
 
-    graphs, x = Graphs(), torch.randn(40, 3)
+    graphs, x = Graphs(), torch.randn(140, 3)
     same(graphs.compile(program)(x), program(x))
     assert "loop" in graphs.operators
 
@@ -179,10 +174,10 @@ def test_each_turns_tensor_gets_its_whole_gradient():
 
     def observe(function, seen):
         w = torch.tensor(0.5, requires_grad=True)
-        loss, *states = function(torch.linspace(0, 1, 34), w, seen)
+        loss, *states = function(torch.linspace(0, 1, 6), w, seen)
         return torch.autograd.grad(loss, [w, *states]), seen
 
-    fast = Graphs().compile(program)
+    fast = Graphs().compile(program, dynamic=True)
     same(observe(fast, None), observe(program, None))
     same(observe(fast, []), observe(program, []))
 
@@ -194,7 +189,7 @@ def test_counters_and_cached_functions_count_every_turn():
         calls = 0
 
         def __call__(self, x):
-            for _ in range(50):
+            for _ in range(150):
                 self.calls += 1
                 x = x * scale("decay") + 1
             return x
@@ -203,7 +198,7 @@ def test_counters_and_cached_functions_count_every_turn():
     fast = graphs.compile(counted, verify="never")
     for _ in range(4):
         same(fast(torch.zeros(2)), torch.full((2,), 2.0))
-    assert (counted.calls, scale.cache_info().hits) == (200, 199)
+    assert (counted.calls, scale.cache_info().hits) == (600, 599)
     assert graphs.operators.count("loop") == len(graphs) <= 2
 
 

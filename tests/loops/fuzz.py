@@ -30,7 +30,7 @@ SECONDS = 600
 
 def run(seed):
     choose = random.Random(-seed)
-    families = choose.choice([FAMILIES, [*FAMILIES[:3], *choose.choices(FAMILIES, k=3)]])
+    families = choose.choice([FAMILIES, [*FAMILIES[:3], *choose.choices(FAMILIES, k=3)], [*FAMILIES, "loops"]])
     symbolic, gradients = choose.random() < 0.15, choose.random() < 0.15
     program = Program(seed, families, symbolic, gradients, longest=10 if symbolic else 24, special_calls=len(KINDS))
     try:

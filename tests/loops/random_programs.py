@@ -11,6 +11,7 @@ import ctypes
 import dataclasses
 import mmap
 import random
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from loop_harness import as_if_large, programs
 from special_values import KINDS, with_special_values
 
 import firesteel
+from firesteel.capture.interpreter import limits
 
 # In a line, a, b and c are earlier values, d and e are axes of a, k is a small count, and t is a dtype.
 # Its mark is = if it rounds as eager does, ~ if it may not, ! if it needs exact operands, and ^ if its gradient does.
@@ -70,12 +72,18 @@ LINES = {
         ! {a}.index_put_(({b}.flatten()[:1].long().clone(),), {a}[-1] * 2)
         ! {a}.index_add_({d}, {b}.flatten()[:2].long() % {a}.shape[{d}], {c}.narrow({d}, 0, 2).clone())
     """,
+    # `step` is a random line over the state h, the row x and an earlier value.
+    "loops": """
+        ~ scanned({step}, {a}, {d}) | ~ scanned({step}, {a}, {d})[-1] | ~ folded({step}, {a}, {d})
+        ~ filled({step}, {a}, {d}) | ~ scanned(lambda h, x: folded({step}, x + h, 0) + h, {a}, {d})
+    """,
 }
 LINES = {
     family: [line.strip().split(" ", 1) for row in text.strip().splitlines() for line in row.split("|")]
     for family, text in LINES.items()
 }
-FAMILIES = tuple(LINES)
+FAMILIES = tuple(family for family in LINES if family != "loops")
+STEPS = [text for family in FAMILIES[:4] for mark, text in LINES[family] if mark in "=~" and "{t}" not in text]
 DTYPES = [torch.float32] * 8 + [torch.int64] * 2
 DTYPES += [torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 SIZES = [2, 2, 3, 4, 4, 5, 6, 8, 9, 16, 17, 32, 35, 70]
@@ -84,6 +92,31 @@ ORDERLESS_KINDS = "nan", "zeros", "mask"
 # ATen's kernels disagree on whether padding meets a NaN weight, and on a NaN query that has few keys.
 UNSETTLED_AT_NAN = "F.conv1d", "F.scaled_dot_product_attention"
 LARGEST_VALUE, MOST_ELEMENTS = 100, 400_000
+
+
+def scanned(step, xs, dim):
+    h, states = xs.select(dim, 0).sin(), []
+    for x in xs.unbind(dim):
+        h = (step(h, x) / 8).tanh() + x / 2
+        states.append(h)
+    return torch.stack(states)
+
+
+def folded(step, xs, dim):
+    h = xs.select(dim, 0).sin()
+    for t in reversed(range(xs.shape[dim])):
+        h = (step(h, xs.select(dim, t)) / 8).tanh() + h / 2
+    return h
+
+
+def filled(step, xs, dim):
+    out = xs.sin().movedim(dim, 0).clone()
+    for t in range(1, len(out)):
+        out[t] += (step(out[t - 1].clone(), xs.select(dim, t)) / 8).tanh()
+    return out
+
+
+SCOPE = {"torch": torch, "F": F, "scanned": scanned, "folded": folded, "filled": filled}
 
 
 @dataclasses.dataclass
@@ -172,6 +205,9 @@ class Program:
     def try_line(self, family):
         choice, names = self.random.choice, list(self.values)
         mark, text = choice(LINES[family])
+        if family == "loops":
+            operands = dict(a="h", b=choice(["x", "x", "{b}"]), c=choice("hx"), d=-1, e=choice([0, -1]), k="{k}")
+            text = text.replace("{step}", f"lambda h, x: {choice(STEPS).format(**operands)}")
         a, b, c = choice(names[-2:] + self.unread + names), choice(names), choice(names)
         axes = range(-self.values[a].dim(), 0) or [0]
         fields = dict(a=a, b=b, c=c, d=choice(axes), e=choice(axes), k=choice([1, 2, 3]), t=choice(DTYPES))
@@ -185,7 +221,7 @@ class Program:
             return False
         line = text.format(**fields)
         try:
-            result = eval(line, {"torch": torch, "F": F}, self.values)
+            result = eval(line, SCOPE | self.values)
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
             return False
         if family != "writes" and not (0 < result.numel() <= MOST_ELEMENTS and result.dim() <= 5 and moderate(result)):
@@ -226,11 +262,12 @@ class Program:
 
     def check(self, evaluated=False):
         """Raises unless the results, their aliasing, any exception and all the inputs' memory are eager's."""
-        namespace = {"torch": torch, "F": F, "__name__": "random_program"}
+        namespace = {**SCOPE, "__name__": "random_program"}
         exec(compile(self.source, f"<program {self.seed}>", "exec"), namespace)
         function = namespace["program"]
         fast = firesteel.compile(function, dynamic=self.symbolic, verify="never")
-        with programs(evaluated) as made, as_if_large() if self.seed % 2 else contextlib.nullcontext():
+        short_loops = mock.patch.multiple(limits, FEWEST_ROLLED=2, WORTH_ROLLING=[(2, 0)])  # are rolled too
+        with short_loops, programs(evaluated) as made, as_if_large() if self.seed % 2 else contextlib.nullcontext():
             for call, (sizes, kind) in enumerate(self.calls()):
                 (want, wanted), (got, found) = (self.observe(each, sizes, call, kind) for each in (function, fast))
                 where = f"with sizes {sizes} and {kind or 'plain'} values"

@@ -46,6 +46,12 @@ def test_symbolic_sizes(seed, evaluated):
     check(Program(seed, FAMILIES, symbolic=True, longest=7), evaluated)
 
 
+@settings(max_examples=4)
+@given(seeds, st.booleans(), st.booleans())
+def test_loops(seed, symbolic, gradients):
+    check(Program(seed, ["loops", "loops", "pointwise"], symbolic, gradients, longest=3), evaluated=False)
+
+
 def test_a_wrong_kernel_does_not_pass(monkeypatch):
     """So the programs do run through the kernels, and the comparison can fail."""
     monkeypatch.setitem(loop_evaluator._FUNCTIONS, "add", lambda a, b: a)

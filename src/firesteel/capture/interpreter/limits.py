@@ -1,8 +1,10 @@
 """How far the tracer unrolls and inlines before it rolls or splits a loop, or lets CPython take over."""
 
 MAX_DEPTH = 256  # frames
-UNROLLED_TURNS = 32  # a loop with a constant count is rolled past these, if its turns are alike
-FEWEST_ROLLED = 8  # turns, however large they are
+# A loop with a constant count is rolled, if its turns are alike, once it is past both numbers of any pair. Until then
+# unrolling starts sooner, since it needs no symbols, and it lets turns fuse.
+FEWEST_ROLLED = 8
+WORTH_ROLLING = ((FEWEST_ROLLED, 2000), (32, 400), (128, 0))  # turns, operations
 MAX_ITERATIONS = 4096  # of any one loop
 LONG_LOOP, LONG_LOOP_NODES = 400, 2000  # a loop past both is split at its header, so that compile time stays in seconds
 MAX_LOOP_NODES = 16_000

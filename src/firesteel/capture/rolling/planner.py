@@ -86,8 +86,9 @@ class RollingTracer(TorchTracer):
             return
         tests = [guard.subject for guard in self.env.guard_log[guards:] if type(guard) in _TESTS]
         changes = sum(map(graph.inputs.follows_a_change, tests))  # each of them enters the history
-        is_large = turns.count >= limits.FEWEST_ROLLED and graph.size - turns.first_size > limits.LONG_LOOP_NODES
-        progress.is_judged = bool(changes) or is_large or turns.count > limits.UNROLLED_TURNS
+        grown = graph.size - turns.first_size
+        is_long = any(turns.count > count and grown > operations for count, operations in limits.WORTH_ROLLING)
+        progress.is_judged = is_long or bool(changes)
         if progress.is_judged and not (is_for(frame, header) and _takes_separate_items(frame.stack[-1])):
             code, number = frame.listing.code, frame.listing.instructions[header].line
             line = frame.lines()[-1] if frame.is_own else UserLine(code.co_filename, number, code.co_name)
@@ -190,7 +191,7 @@ class RollingTracer(TorchTracer):
         log("perf_hints", lambda: f"The loop at {plan.line} is unrolled, since {reason}.")
         plan.is_refused = True
         self.retrace.static_sources &= plan.pinned
-        if all(each.is_refused for each in self.plans.values()):
+        if all(each.is_refused for each in self.plans.values()):  # which saves the attempt that would find that out
             self.retrace.whole_unbinds.update(rows.site for rows in self.scratch(Unbinds))
         self.retrace.restart()
 

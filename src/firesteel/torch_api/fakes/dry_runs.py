@@ -185,7 +185,10 @@ _ELEMENTWISE = """
     hardsigmoid hardswish hardtanh leaky_relu leaky_relu_backward masked_fill masked_fill_ mish ones_like softplus
     hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ scalar_tensor silu_ zero_ zeros_like
     """
-_SIZED = "empty empty_strided full new_empty new_full new_ones new_zeros ones select_backward slice_backward zeros"
+_SIZED = """
+    empty empty_strided full new_empty new_empty_strided new_full new_ones new_zeros ones select_backward slice_backward
+    zeros
+    """
 _RESIZED = "_adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d"
 _FAMILIES: dict[str, Strategy] = {
     _NO_LARGER: _within(_operands),

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from firesteel.capture.interpreter import limits
 from firesteel.capture.interpreter.stretches import ONE, ZERO, OpenItems, Rows, Stretch, new_sequence
 from firesteel.capture.interpreter.tracer import Outcome, models_each
 from firesteel.capture.interpreter.values import Const, Symbolic, Value, new_tuple
@@ -16,6 +15,8 @@ from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+MOST_UNBOUND = 32  # rows of a static dimension that are made at once, since a loop over so few is seldom rolled
+MOST_SELECTED = 12  # rows that are taken one by one, as the turns around a rolled loop do
 CHANNELS_LAST_RANK = 4  # from here on, the strides of a concatenation follow those of its operands
 
 
@@ -57,11 +58,6 @@ class UnboundRows(TensorRows):
         tracer.scratch(Unbinds).append(self)
         tracer.graph.preconditions.append(self._check)
 
-    def row(self, position: Value) -> Value:
-        if len(self.taken) > 2 * limits.UNROLLED_TURNS:  # the gradient of each select is as large as the whole
-            self.give_up()
-        return super().row(position)
-
     def take(self, stack: Value, position: Value) -> Value:
         if self.kept_dim is None:
             return super().take(stack, position)
@@ -73,7 +69,9 @@ class UnboundRows(TensorRows):
         self.tracer.retrace.restart()
 
     def _check(self, outputs: Sequence[Symbolic]) -> None:
-        """Autograd refuses writes to what `unbind` gave, and allows them after `select`."""
+        if len(self.taken) > MOST_SELECTED:  # an unrolled loop took them, and each one's gradient would be full size
+            self.give_up()
+        # Autograd refuses writes to what `unbind` gave, and allows them after `select`.
         if self.fake.requires_grad and self.tracer.graph.inputs.cache.aliases(self.fake).writes != self._writes:
             self.give_up()
 
@@ -105,7 +103,7 @@ def _lazily(tracer: TorchTracer, tensor: Value, dim: int | None, *, keeps_dim: b
     if fake.requires_grad and not graph.modes.grad_enabled:
         return None
     length = tracer.apply(Tensor.size, tensor, Const(dim))
-    if graph.is_backed(length) if type(length) is Symbolic else fake.size(dim) > limits.UNROLLED_TURNS:
+    if graph.is_backed(length) if type(length) is Symbolic else fake.size(dim) > MOST_UNBOUND:
         rows = UnboundRows(tracer, tensor, dim, length, keeps_dim=keeps_dim)
         return new_sequence(tracer, tuple, [Stretch(rows, ZERO, length)])
     return None
