@@ -32,16 +32,6 @@ def stacked_cells():
 
 @recurrence
 def spiking_neurons():
-    class Spike(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, potential):
-            ctx.save_for_backward(potential)
-            return (potential > 0).float()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient / (1 + ctx.saved_tensors[0].abs()) ** 2
-
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -51,7 +41,8 @@ def spiking_neurons():
             self.potential, spikes = torch.zeros(2, 8), []
             for step in range(x.size(0)):
                 self.potential = 0.9 * self.potential + self.synapses(x[step])
-                spikes.append(Spike.apply(self.potential - 1))
+                soft = (self.potential - 1).sigmoid()
+                spikes.append(soft + ((self.potential > 1).float() - soft).detach())
                 self.potential = self.potential - spikes[-1]
                 self.steps += 1
             return torch.stack(spikes).mean(0)

@@ -37,6 +37,7 @@ from firesteel.capture.tensors.recording.op_arguments import op_of
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.capture.tensors.recording.subgraphs import Subgraph, new_fake, recording
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.polyfills import operations
 from firesteel.torch_api.tracing import forget_data
 
@@ -232,6 +233,8 @@ class GenericTurn:
 
         if not body.keeps_modes:
             raise Differs("a turn changes grad mode or autocast")
+        if any(op.target is attach for op in body.ops):
+            raise Unrollable("a turn calls a custom autograd function")
         if any(map(self.index.shapes, body.ops)):
             raise Unrollable("the size of a tensor depends on the number of the turn")
         fakes = [op.example for op in (*body.free, *body.outputs) if isinstance(op.example, Tensor)]

@@ -62,7 +62,9 @@ def _prune(builder: GraphBuilder, nodes: Sequence[Node]) -> bool:
     used = sorted({args_of(item)[1] for node in nodes for item in node.users})
     bodies = bodies_of(nodes[0])
     if nodes[0].target is loop:
-        if len(_needed_results(nodes[0], used)) == len(value_of(nodes[0])) and not _unread(bodies):
+        # A carried value stays for the sake of its last value, even if the body never reads it.
+        has_unread = any(at > len(args_of(nodes[0])[2]) for at in _unread(bodies))
+        if len(_needed_results(nodes[0], used)) == len(value_of(nodes[0])) and not has_unread:
             return False
         for node in nodes:
             _prune_loop(builder, node)
